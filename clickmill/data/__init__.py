@@ -1,0 +1,1 @@
+"""Reading click logs, and the Arrow shards that hold their raw values."""

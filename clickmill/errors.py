@@ -1,0 +1,21 @@
+"""Errors whose message is the whole story, so they are shown without a traceback."""
+
+
+class ClickmillError(Exception):
+    """A failure that trying again will not cure. Exit status 1."""
+
+
+class UserError(ClickmillError, ValueError):
+    """The user's input is wrong. The message names cause, place and fix. Exit status 2."""
+
+
+class GateError(ClickmillError):
+    """The model missed a quality limit that the recipe sets."""
+
+
+class JobError(ClickmillError):
+    """A launched job failed for good, after any restarts that it was allowed."""
+
+
+class DamagedError(ClickmillError):
+    """Stored data is incomplete or does not match its checksum."""

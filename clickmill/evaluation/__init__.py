@@ -1,0 +1,1 @@
+"""Metrics, and the stage that measures a checkpoint."""

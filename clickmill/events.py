@@ -1,0 +1,69 @@
+"""What a stage reports while it runs: a log in its folder, one JSON object to a line.
+
+Every event has ``kind`` and ``time``. The kinds and their other fields:
+
+- ``log``: ``level`` ("info" or "warning") and ``message``, for the user
+- ``progress``: ``label``, ``done``, ``total`` and ``unit``
+- ``metrics``: ``step`` and ``values``, finite numbers by name
+- ``losses``: ``step`` and ``values``, the loss of each step up to and including that one
+- ``checkpoint``: ``step`` and ``path``, relative to the folder, once it is whole
+"""
+
+import json
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from clickmill import storage
+
+Event = dict[str, Any]
+Listener = Callable[[Event], None]
+_LOG = "events.jsonl"
+
+
+@dataclass(frozen=True)
+class Events:
+    """Writes to a folder's log, tells a listener, both or neither."""
+
+    folder: str | None = None
+    listener: Listener | None = None
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        event = {"kind": kind, "time": time.time(), **fields}
+        if self.folder is not None:
+            storage.append(storage.join(self.folder, _LOG), json.dumps(event).encode() + b"\n")
+        if self.listener is not None:
+            self.listener(event)
+
+    def info(self, message: str) -> None:
+        self.emit("log", level="info", message=message)
+
+    def warn(self, message: str) -> None:
+        self.emit("log", level="warning", message=message)
+
+    def progress(self, label: str, done: int, total: int, unit: str = "rows") -> None:
+        self.emit("progress", label=label, done=done, total=total, unit=unit)
+
+    def metrics(self, step: int, values: Mapping[str, float | None]) -> None:
+        finite = {k: v for k, v in values.items() if v is not None and math.isfinite(v)}
+        self.emit("metrics", step=step, values=finite)
+
+
+class EventReader:
+    """Follows a folder's log from its start."""
+
+    def __init__(self, folder: str) -> None:
+        self._location = storage.join(folder, _LOG)
+        self._offset = 0
+
+    def poll(self) -> list[Event]:
+        """The events written since the last call."""
+        if not storage.exists(self._location):
+            return []
+        text = storage.read_bytes(self._location, self._offset)
+        text = text[: text.rfind(b"\n") + 1]
+        self._offset += len(text)
+        # A writer that was killed leaves the start of a line, and the next one writes after it.
+        return [json.loads(line[line.rfind(b'{"kind": ') :]) for line in text.splitlines()]

@@ -1,0 +1,1 @@
+"""Models that stand alone, and scoring with them."""

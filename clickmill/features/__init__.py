@@ -1,0 +1,1 @@
+"""The split into training, validation and test rows, and the encoder."""

@@ -1,0 +1,34 @@
+"""The recipe's ``[features]`` section."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from clickmill.section import Section
+
+TableRows = Annotated[int, Field(ge=2, lt=2**31)]
+
+
+class FeaturesConfig(Section):
+    """How raw values become model inputs."""
+
+    ids: Literal["vocabulary", "hash"] = Field(
+        default="vocabulary",
+        description="vocabulary: a table row for each frequent id. hash: ids share a fixed "
+        "number of rows.",
+    )
+    min_count: int = Field(
+        default=10,
+        ge=1,
+        description="An id seen less often in the training rows shares the row of unseen ids.",
+    )
+    hash_rows: TableRows = Field(default=100_000, description="Rows of each table in hash mode.")
+    hash_rows_by_column: dict[str, TableRows] = Field(
+        default={}, description="Columns whose table has another size than hash_rows."
+    )
+    number_buckets: int = Field(
+        default=32,
+        ge=0,
+        le=256,
+        description="Each number also gets an embedding, by up to this many quantiles. 0: none.",
+    )

@@ -1,0 +1,1 @@
+"""Smaller embedding tables, behind an accuracy gate."""

@@ -1,0 +1,150 @@
+"""The recipe: every setting of a run, read from TOML and from ``--set``."""
+
+import glob
+import os
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import Field, ValidationError, field_validator
+
+from clickmill.data.config import DataConfig
+from clickmill.errors import UserError
+from clickmill.export.config import ExportConfig
+from clickmill.features.config import FeaturesConfig
+from clickmill.models.config import ModelConfig
+from clickmill.quantization.config import QuantizeConfig
+from clickmill.section import Section
+from clickmill.training.config import LaunchConfig, TrainConfig
+
+BUILT_IN = Path(__file__).parent / "recipes"
+_CHECKPOINT_KEYS = ("resume_from", "warm_start")
+
+
+class Recipe(Section):
+    """Everything that a run needs to know."""
+
+    version: int = Field(default=1, ge=1, le=1, description="Version of the recipe format.")
+    name: str = Field(
+        default="criteo", description="Name of the MLflow experiment and the registered model."
+    )
+    seed: int = Field(
+        default=0, ge=0, lt=2**32, description="Seed of initial weights, row order and sampling."
+    )
+    data: DataConfig = DataConfig()
+    features: FeaturesConfig = FeaturesConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    launch: LaunchConfig = LaunchConfig()
+    quantize: QuantizeConfig = QuantizeConfig()
+    export: ExportConfig = ExportConfig()
+
+    @field_validator("name")
+    @classmethod
+    def _fits_in_a_uri(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+            raise ValueError(
+                f"{name!r} cannot name a model; use up to 100 letters, digits, '_', '-' and '.', "
+                "starting with a letter or digit"
+            )
+        return name
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
+
+
+def load_recipe(
+    source: str | None = None, data: Sequence[str] = (), settings: Sequence[str] = ()
+) -> Recipe:
+    """Read a file or built-in recipe, then apply ``KEY=VALUE`` settings and data paths.
+
+    Paths come back absolute: those in a file are relative to it, the others to the current folder.
+    """
+    values = _read(source) if source is not None else {}
+    for setting in settings:
+        _apply(values, setting)
+    if data and isinstance(values.setdefault("data", {}), dict):
+        values["data"]["paths"] = list(data)
+    _anchor_paths(values, Path.cwd())
+    return parse_recipe(values, source or "the recipe")
+
+
+def parse_recipe(values: dict[str, Any], origin: str = "the recipe") -> Recipe:
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            place = ".".join(str(part) for part in problem["loc"])
+            message = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] != "value_error":
+                message += f", not {problem['input']!r}"
+            problems.append(f"{place}: {message}" if place else message)
+        raise UserError(f"In {origin}: " + "\n  ".join(problems)) from None
+
+
+def _read(source: str) -> dict[str, Any]:
+    built_in = {path.stem: path for path in BUILT_IN.glob("*.toml")}
+    path = Path(source)
+    if not path.is_file():
+        if source in built_in:
+            return tomllib.loads(built_in[source].read_text(encoding="utf-8"))
+        raise UserError(
+            f"There is no recipe file {source}. Give a TOML file or a built-in recipe "
+            f"({', '.join(sorted(built_in))}); click logs go after --data."
+        )
+    try:
+        if path.stat().st_size > 2**20:
+            raise ValueError("it is larger than 1 MB")
+        raw = path.read_bytes()
+        utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
+        values = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read {source} as a TOML recipe: {error}. Click logs go after --data."
+        ) from None
+    _anchor_paths(values, path.absolute().parent)
+    return values
+
+
+def _apply(values: dict[str, Any], setting: str) -> None:
+    key, equals, text = setting.partition("=")
+    *sections, last = key.strip().split(".")
+    if not equals or not last:
+        raise UserError(f"--set {setting}: write KEY=VALUE, such as --set train.epochs=2.")
+    for section in sections:
+        values = values.setdefault(section, {})
+        if not isinstance(values, dict):
+            raise UserError(f"--set {setting}: {section} is a value, not a section.")
+    try:
+        (values[last],) = tomllib.loads(f"value = {text}").values()
+    except ValueError:
+        values[last] = text
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """Make paths absolute. Values of the wrong type are left for validation to report."""
+    data, train = values.get("data"), values.get("train")
+    if isinstance(data, dict) and isinstance(data.get("paths"), str | list):
+        paths = [data["paths"]] if isinstance(data["paths"], str) else data["paths"]
+        data["paths"] = [_anchor_pattern(path, folder) for path in paths]
+    if isinstance(train, dict):
+        for key in _CHECKPOINT_KEYS:
+            if isinstance(train.get(key), str) and not is_uri(train[key]):
+                train[key] = os.path.abspath(folder / os.path.expanduser(train[key]))
+
+
+def _anchor_pattern(path: Any, folder: Path) -> Any:
+    if not isinstance(path, str) or not path or is_uri(path):
+        return path
+    path = os.path.expanduser(path)
+    # The folder's own name is never a pattern, whatever characters it holds.
+    base = str(folder) if (folder / path).exists() else glob.escape(str(folder))
+    return os.path.normpath(os.path.join(base, path))
+
+
+def is_uri(location: str) -> bool:
+    return re.match(r"[a-z][a-z0-9+.-]+:/", location) is not None

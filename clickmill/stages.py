@@ -1,0 +1,70 @@
+"""The table of stages: what each one reads, what enters its key, and the function that runs it."""
+
+import pkgutil
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from clickmill.data.sources import Source
+from clickmill.events import Events
+from clickmill.recipe import Recipe
+from clickmill.spec import Spec
+from clickmill.store import Output, fingerprint
+
+
+@dataclass(frozen=True)
+class Stage:
+    #: An import path, so that a run with nothing to do imports nothing heavy.
+    function: str
+    needs: tuple[str, ...]
+    settings: Callable[[Recipe], Any]
+    #: Raise this when the same inputs would now give another result.
+    version: int = 1
+
+    def run(self, spec: Spec, events: Events) -> dict[str, Any]:
+        """Do the stage's work in this process, and return the body of its manifest."""
+        return pkgutil.resolve_name(self.function)(spec, events)
+
+
+def _features_settings(recipe: Recipe) -> Any:
+    # The rows that downsampling keeps are counted here, so that training can seek to any step.
+    sampled = recipe.train.keep_negatives < 1
+    sampling = [recipe.train.keep_negatives, recipe.seed] if sampled else None
+    return [recipe.data.keyed(), recipe.features.keyed(), sampling]
+
+
+def _train_settings(recipe: Recipe) -> Any:
+    start = None
+    if recipe.train.warm_start is not None:
+        from clickmill.checkpoints.index import read_index
+
+        start = read_index(recipe.train.warm_start).checksum
+    return [recipe.seed, recipe.model.keyed(), recipe.train.keyed(), start]
+
+
+STAGES = {
+    "preprocess": Stage("clickmill.data.preprocess:run", (), lambda recipe: None),
+    "features": Stage("clickmill.features.stage:run", ("preprocess",), _features_settings),
+    "train": Stage("clickmill.training.job:run", ("preprocess", "features"), _train_settings),
+    "evaluate": Stage(
+        "clickmill.evaluation.stage:run", ("preprocess", "features", "train"), lambda recipe: None
+    ),
+    "quantize": Stage(
+        "clickmill.quantization.stage:run",
+        ("preprocess", "features", "train", "evaluate"),
+        lambda recipe: recipe.quantize.keyed(),
+    ),
+    "export": Stage(
+        "clickmill.export.stage:run",
+        ("preprocess", "features", "train", "quantize"),
+        lambda recipe: recipe.export.keyed(),
+    ),
+}
+
+
+def stage_key(
+    name: str, recipe: Recipe, outputs: Mapping[str, Output], sources: Sequence[Source]
+) -> str:
+    stage = STAGES[name]
+    upstream = [outputs[need].id for need in stage.needs] or [source.digest for source in sources]
+    return fingerprint([name, stage.version, upstream, stage.settings(recipe)])

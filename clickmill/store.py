@@ -1,0 +1,116 @@
+"""The stage store: immutable outputs, found by key.
+
+``<root>/<stage>/<key>/`` holds a lock, a pointer and one folder for each attempt.
+"""
+
+import hashlib
+import json
+import time
+import uuid
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from clickmill import __version__, storage
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+
+
+def fingerprint(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]
+
+
+def read_manifest(folder: str) -> dict[str, Any]:
+    return storage.read_versioned(storage.join(folder, MANIFEST), FORMAT_VERSION)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A finished attempt at a stage."""
+
+    stage: str
+    key: str
+    id: str
+    path: str
+    reused: bool = True
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        return read_manifest(self.path)
+
+
+@dataclass(frozen=True)
+class Store:
+    root: str
+
+    def find(self, stage: str, key: str) -> Output | None:
+        """The output that the key points at."""
+        return self._finished(stage, key, self._pointer(stage, key).get("output"))
+
+    def outputs(self, stage: str) -> Iterator[Output]:
+        """Every finished attempt at a stage, whether or not its key still points at it."""
+        for key in storage.names(storage.join(self.root, stage)):
+            for attempt in storage.names(storage.join(self.root, stage, key)):
+                if output := self._finished(stage, key, attempt):
+                    yield output
+
+    def lock_path(self, stage: str, key: str) -> str:
+        return storage.join(self.root, stage, key, "lock")
+
+    def produce(
+        self,
+        stage: str,
+        key: str,
+        build: Callable[[str], dict[str, Any]],
+        redo: str | None = None,
+        on_wait: Callable[[], None] = lambda: None,
+    ) -> Output:
+        """Reuse the key's output, or publish what ``build(folder)`` writes and returns.
+
+        An unfinished attempt is continued in its own folder. ``redo`` forces a new attempt, once
+        for each token, so that retrying a forced run does not start it over.
+        """
+        if redo is None and (output := self.find(stage, key)):
+            return output
+        with storage.lock(self.lock_path(stage, key), on_wait):
+            output = self.find(stage, key)
+            if output and redo in (None, output.manifest["redo"]):
+                return output
+            pointer = self._pointer(stage, key)
+            if "unfinished" not in pointer or redo not in (None, pointer["redo"]):
+                pointer |= {"unfinished": uuid.uuid4().hex[:16], "redo": redo}
+                self._point(stage, key, pointer)
+            attempt = pointer["unfinished"]
+            folder = storage.join(self.root, stage, key, attempt)
+            if not self._finished(stage, key, attempt):
+                started = time.time()
+                result = build(folder)
+                header = {
+                    "format_version": FORMAT_VERSION,
+                    "clickmill": __version__,
+                    "stage": stage,
+                    "key": key,
+                    "id": attempt,
+                    "redo": redo,
+                    "finished": time.time(),
+                    "seconds": time.time() - started,
+                }
+                storage.write_json(storage.join(folder, MANIFEST), header | result)
+            self._point(stage, key, {"output": attempt})
+            return Output(stage, key, attempt, folder, reused=False)
+
+    def _finished(self, stage: str, key: str, attempt: str | None) -> Output | None:
+        if attempt is None:
+            return None
+        folder = storage.join(self.root, stage, key, attempt)
+        finished = storage.exists(storage.join(folder, MANIFEST))
+        return Output(stage, key, attempt, folder) if finished else None
+
+    def _pointer(self, stage: str, key: str) -> dict[str, Any]:
+        location = storage.join(self.root, stage, key, "pointer.json")
+        return storage.read_versioned(location, FORMAT_VERSION) if storage.exists(location) else {}
+
+    def _point(self, stage: str, key: str, pointer: dict[str, Any]) -> None:
+        location = storage.join(self.root, stage, key, "pointer.json")
+        storage.write_json(location, pointer | {"format_version": FORMAT_VERSION})

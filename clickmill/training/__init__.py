@@ -1,0 +1,1 @@
+"""The distributed training job and its checkpoints."""

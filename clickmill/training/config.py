@@ -1,0 +1,164 @@
+"""The recipe's ``[train]`` and ``[launch]`` sections."""
+
+from typing import Any, Literal, Self
+
+from pydantic import Field, model_validator
+
+from clickmill.section import Section
+
+Sharding = Literal["table_wise", "row_wise", "table_row_wise", "column_wise", "data_parallel"]
+
+#: The planner may choose among these, because they all learn the same model.
+PLANNED_SHARDINGS = ("table_wise", "row_wise", "table_row_wise")
+
+
+class TrainConfig(Section):
+    """How the model is trained."""
+
+    unkeyed = frozenset(
+        {
+            "checkpoint_every",
+            "checkpoint_minutes",
+            "keep_checkpoints",
+            "background_checkpoints",
+            "resume_from",
+            "warm_start",  # The checkpoint's content enters the key in place of its address.
+            "host_tables",
+            "profile_steps",
+        }
+    )
+
+    epochs: int = Field(default=1, ge=1, description="Passes over the training rows.")
+    batch_size: int | None = Field(
+        default=None,
+        ge=1,
+        description="Rows per step, over all ranks. Left out: chosen from the number of rows.",
+    )
+    precision: Literal["auto", "fp32", "bf16"] = Field(
+        default="auto",
+        description="Arithmetic of the dense layers. auto: bf16 where the hardware has it.",
+    )
+    table_optimizer: Literal["rowwise_adagrad", "adagrad", "sgd"] = Field(
+        default="rowwise_adagrad", description="Optimizer of the tables, fused into backward."
+    )
+    table_lr: float = Field(default=0.05, gt=0, description="Learning rate of the tables.")
+    dense_optimizer: Literal["adam", "adagrad", "sgd"] = Field(
+        default="adam", description="Optimizer of the dense layers."
+    )
+    dense_lr: float = Field(default=0.001, gt=0, description="Learning rate of the dense layers.")
+    warmup_fraction: float = Field(
+        default=0.02, ge=0, le=1, description="First share of the steps, when the rates rise."
+    )
+    decay_fraction: float = Field(
+        default=0.5, ge=0, le=1, description="Last share of the steps, when the rates fall to 0."
+    )
+    keep_negatives: float = Field(
+        default=1.0,
+        gt=0,
+        le=1,
+        description="Share of the non-clicks to train on. Probabilities stay calibrated.",
+    )
+
+    validate_every: int | None = Field(
+        default=None, ge=1, description="Steps between validations, besides each epoch's end."
+    )
+    patience: int | None = Field(
+        default=None,
+        ge=1,
+        description="Stop after this many validations in a row without a better AUC.",
+    )
+    target_auc: float | None = Field(
+        default=None, gt=0, le=1, description="Stop once the validation AUC reaches this."
+    )
+    keep_best: bool = Field(
+        default=True,
+        description="The result is the model with the best validation AUC, not the last one.",
+    )
+
+    checkpoint_every: int | None = Field(
+        default=None, ge=1, description="Steps between checkpoints, besides the timer."
+    )
+    checkpoint_minutes: float = Field(
+        default=10, gt=0, description="Minutes after which a checkpoint is due."
+    )
+    keep_checkpoints: int = Field(
+        default=2, ge=1, description="Recent checkpoints to keep while training, besides the best."
+    )
+    background_checkpoints: bool = Field(
+        default=True,
+        description="Write checkpoints while training goes on, where a copy fits in memory.",
+    )
+    compact_checkpoint: bool = Field(
+        default=False,
+        description="Store the result's tables as int8, without optimizer state.",
+    )
+    resume_from: str | None = Field(
+        default=None,
+        description="Folder or MLflow URI of a checkpoint of this same training, to go on from.",
+    )
+    warm_start: str | None = Field(
+        default=None,
+        description="Folder or MLflow URI of a checkpoint whose weights to start from.",
+    )
+
+    sharding: dict[str, Sharding] = Field(
+        default={},
+        description='Sharding type by table name, or "*" for all. Left out: the planner chooses.',
+    )
+    host_tables: list[str] = Field(
+        default=[], description="Tables to keep in host memory behind a GPU cache (CUDA only)."
+    )
+    collectives: Literal["fp32", "fp16", "bf16"] = Field(
+        default="fp32", description="Precision of embeddings between ranks (16 bits: CUDA only)."
+    )
+    profile_steps: int = Field(
+        default=0, ge=0, description="Record a profiler trace of this many steps."
+    )
+
+    @model_validator(mode="after")
+    def _phases_do_not_overlap(self) -> Self:
+        if self.warmup_fraction + self.decay_fraction > 1:
+            raise ValueError("warmup_fraction and decay_fraction overlap; lower one of them")
+        return self
+
+    def keyed(self) -> dict[str, Any]:
+        sharding = {
+            table: "planned" if kind in PLANNED_SHARDINGS else kind
+            for table, kind in self.sharding.items()
+        }
+        others = sharding.get("*", "planned")
+        explicit = {
+            table: kind
+            for table, kind in sharding.items()
+            if kind != ("planned" if table == "*" else others)
+        }
+        return super().keyed() | {"sharding": explicit}
+
+
+class LaunchConfig(Section):
+    """Where training runs. Nothing here changes what is learnt."""
+
+    scheduler: Literal["local"] = Field(default="local", description="The TorchX scheduler.")
+    nodes: int = Field(default=1, ge=1, description="Number of nodes.")
+    procs_per_node: int = Field(
+        default=1, ge=1, description="Ranks on each node. With CUDA, one for each GPU."
+    )
+    device: Literal["auto", "cpu", "cuda"] = Field(
+        default="auto", description="auto: CUDA where there are GPUs."
+    )
+    memory_gb: float | None = Field(
+        default=None, gt=0, description="Host memory of a node. Left out: this machine's."
+    )
+    gpu_memory_gb: float | None = Field(
+        default=None, gt=0, description="Memory of one GPU. Left out: as found."
+    )
+    max_restarts: int = Field(
+        default=3, ge=0, description="Restarts from the last checkpoint after a fault."
+    )
+    timeout_seconds: float = Field(
+        default=900, gt=0, description="A job that makes no progress for this long has hung."
+    )
+
+    @property
+    def world_size(self) -> int:
+        return self.nodes * self.procs_per_node

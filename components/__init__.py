@@ -1,0 +1,1 @@
+"""TorchX app definitions, and launching and watching a job."""

@@ -1,0 +1,45 @@
+"""Reusing or running one stage, in this process or as a TorchX job."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from clickmill.data.sources import Source
+from clickmill.events import Events, Listener
+from clickmill.recipe import Recipe
+from clickmill.spec import Spec
+from clickmill.stages import STAGES, stage_key
+from clickmill.store import Output, Store
+
+
+def execute(
+    store: Store,
+    stage: str,
+    recipe: Recipe,
+    sources: Sequence[Source],
+    outputs: Mapping[str, Output],
+    listener: Listener = lambda event: None,
+    redo: str | None = None,
+) -> Output:
+    """Return the stage's output, given the outputs of the stages before it.
+
+    The listener is called in this thread. Any exception here, a signal's too, stops the job.
+    """
+    needs = {need: outputs[need] for need in STAGES[stage].needs}
+
+    def build(folder: str) -> dict[str, Any]:
+        inputs = {need: output.path for need, output in needs.items()}
+        spec = Spec(stage, recipe, store.root, folder, inputs, tuple(sources), redo)
+        spec.write()
+        if stage == "train":
+            from components.jobs import run_job
+
+            result = run_job(spec, listener)
+        else:
+            result = STAGES[stage].run(spec, Events(folder, listener))
+        return {"inputs": {need: output.id for need, output in needs.items()}, **result}
+
+    def announce_wait() -> None:
+        Events(listener=listener).info(f"Another run is working on {stage}; waiting for it.")
+
+    key = stage_key(stage, recipe, outputs, sources)
+    return store.produce(stage, key, build, redo, announce_wait)

@@ -1,0 +1,1 @@
+"""Prefect tasks: reuse or run a stage, and record it in MLflow."""
