@@ -1,0 +1,60 @@
+# Every target first sets up .venv, given Python 3.11 or later, make and a C compiler.
+PYTHON ?= python3
+BIN := .venv/bin
+READY := .venv/.ready
+UV_VERSION := 0.13.15
+
+.PHONY: demo install test test-gpu test-long lint bench lock
+
+demo: $(READY)
+	$(BIN)/clickmill demo $(ARGS)
+
+install: $(READY)
+
+test: $(READY)
+	$(BIN)/pytest $(ARGS)
+
+test-gpu: $(READY)
+	$(BIN)/pytest -m gpu $(ARGS)
+
+test-long: $(READY)
+	$(BIN)/pytest -m long $(ARGS)
+
+lint: $(READY)
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: $(READY)
+	$(BIN)/python -m benchmarks $(ARGS)
+
+# Pins that still fit are kept; ARGS=--upgrade renews them. TorchRec asks for fbgemm-gpu even on
+# Arm, where there is none, so our own line, which has a marker, overrides its requirement.
+lock: | $(BIN)/uv
+	grep -o 'fbgemm-gpu==[^"]*' pyproject.toml > .venv/overrides.txt
+	$(BIN)/uv pip compile pyproject.toml --extra dev --overrides .venv/overrides.txt --universal \
+		--python-version 3.11 --no-header --no-annotate --quiet -o requirements.lock $(ARGS)
+
+# Without bytecode, importing TorchRec takes about three times as long.
+$(READY): requirements.lock pyproject.toml | $(BIN)/uv
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
+		-r requirements.lock -e .
+	@touch $@
+
+# Debian ships Python without ensurepip, but often with a pip that can fill another environment.
+$(BIN)/uv:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
+		echo "clickmill needs Python 3.11 or later, and '$(PYTHON)' is not one."; \
+		echo "Name another: make PYTHON=python3.12"; exit 1; } >&2
+	@echo "Setting up .venv. The first time, this downloads about 4 GB."
+	@if $(PYTHON) -c 'import ensurepip' 2>/dev/null; then \
+		{ test -x $(BIN)/pip || $(PYTHON) -m venv .venv; } && \
+		$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==$(UV_VERSION); \
+	elif $(PYTHON) -m pip --help 2>/dev/null | grep -q -e "--python "; then \
+		$(PYTHON) -m venv --without-pip .venv && \
+		$(PYTHON) -m pip --python $(BIN)/python install --quiet pip uv==$(UV_VERSION); \
+	else \
+		echo "'$(PYTHON)' has neither ensurepip nor pip 22.3 or later. On Debian or Ubuntu:" >&2; \
+		echo "  sudo apt-get install python3-venv" >&2; exit 1; \
+	fi
