@@ -16,6 +16,7 @@ from clickmill.errors import UserError
 from clickmill.export.config import ExportConfig
 from clickmill.features.config import FeaturesConfig
 from clickmill.models.config import ModelConfig
+from clickmill.operations.config import PromotionConfig, RetentionConfig, ScheduleConfig
 from clickmill.quantization.config import QuantizeConfig
 from clickmill.section import Section
 from clickmill.training.config import LaunchConfig, TrainConfig
@@ -41,6 +42,9 @@ class Recipe(Section):
     launch: LaunchConfig = LaunchConfig()
     quantize: QuantizeConfig = QuantizeConfig()
     export: ExportConfig = ExportConfig()
+    schedule: ScheduleConfig = ScheduleConfig()
+    promotion: PromotionConfig = PromotionConfig()
+    retention: RetentionConfig = RetentionConfig()
 
     @field_validator("name")
     @classmethod
