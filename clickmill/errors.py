@@ -19,3 +19,13 @@ class JobError(ClickmillError):
 
 class DamagedError(ClickmillError):
     """Stored data is incomplete or does not match its checksum."""
+
+
+class DivergedError(ClickmillError):
+    """Training produced numbers that are not finite."""
+
+    def __init__(self, symptom: str) -> None:
+        super().__init__(
+            f"{symptom}: training has diverged, and this state was not saved. "
+            "Lower train.table_lr or train.dense_lr."
+        )

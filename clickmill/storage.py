@@ -10,6 +10,7 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
 import filelock
+import xxhash
 
 from clickmill.errors import ClickmillError, DamagedError, UserError
 
@@ -57,6 +58,14 @@ def read_bytes(location: str, start: int = 0) -> bytes:
         return file.read()
 
 
+def digest(location: str) -> str:
+    hashed = xxhash.xxh3_128()
+    with open(location, "rb") as file:
+        while block := file.read(2**20):
+            hashed.update(block)
+    return hashed.hexdigest()
+
+
 @contextmanager
 def _explain_full_disk(location: str) -> Iterator[None]:
     try:
@@ -91,6 +100,11 @@ def create(location: str) -> Iterator[BinaryIO]:
 def write_bytes(location: str, content: bytes) -> None:
     with create(location) as file:
         file.write(content)
+
+
+def copy(source: str, target: str) -> None:
+    with open(source, "rb") as original, create(target) as file:
+        shutil.copyfileobj(original, file, 2**20)
 
 
 def append(location: str, content: bytes) -> None:

@@ -7,8 +7,6 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-import xxhash
-
 from clickmill import storage
 from clickmill.errors import UserError
 from clickmill.resources import cores
@@ -77,11 +75,7 @@ def _identify(path: str, store_root: str) -> Source:
     cache = storage.join(store_root, "digests", f"{fingerprint(path)}.json")
     if storage.exists(cache) and (known := storage.read_json(cache))["stamp"] == stamp:
         return Source(path, known["digest"], size, mtime_ns)
-    digest = xxhash.xxh3_128()
-    with open(path, "rb") as file:
-        while block := file.read(2**20):
-            digest.update(block)
-    source = Source(path, digest.hexdigest(), size, mtime_ns)
+    source = Source(path, storage.digest(path), size, mtime_ns)
     source.check_unchanged()
     storage.write_json(cache, {"format_version": 1, "stamp": stamp, "digest": source.digest})
     return source

@@ -1,1 +1,3 @@
 """The split into training, validation and test rows, and the encoder."""
+
+ENCODER_FILE = "encoder.safetensors"

@@ -1,0 +1,1 @@
+"""The checkpoint format: a JSON index and safetensors files, so nothing is unpickled."""

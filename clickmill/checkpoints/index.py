@@ -1,0 +1,93 @@
+"""A checkpoint's index. It is written last, so a folder without one is not a checkpoint."""
+
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import xxhash
+
+from clickmill import storage
+from clickmill.errors import DamagedError, UserError
+from clickmill.store import fingerprint
+
+FORMAT_VERSION = 1
+INDEX_FILE = "checkpoint.json"
+DENSE_FILE = "dense.safetensors"
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A rectangle of one table, in a file of its own."""
+
+    table: str
+    rows: tuple[int, int]
+    columns: tuple[int, int]
+    file: str
+    checksum: str
+
+
+@dataclass(frozen=True)
+class Index:
+    #: A fingerprint of the data and of the settings that decide what is learnt.
+    training: str
+    recipe: dict[str, Any]
+    schema: dict[str, Any]
+    tables: dict[str, int]
+    trained_on: dict[str, Any]
+    #: The step and the validation history. Schedule, data order and randomness follow from them.
+    progress: dict[str, Any]
+    #: Checksums of the files that are not chunks.
+    files: dict[str, str]
+    chunks: tuple[Chunk, ...]
+    #: Tables are int8, and there is no optimizer state.
+    compact: bool = False
+
+    @property
+    def checksum(self) -> str:
+        return fingerprint(asdict(self))
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        return self.files | {chunk.file: chunk.checksum for chunk in self.chunks}
+
+
+def write_index(folder: str, index: Index) -> None:
+    header = {"format_version": FORMAT_VERSION, "checksum": index.checksum}
+    storage.write_json(storage.join(folder, INDEX_FILE), header | asdict(index))
+
+
+def is_checkpoint(folder: str) -> bool:
+    return storage.exists(storage.join(folder, INDEX_FILE))
+
+
+def read_index(folder: str) -> Index:
+    if not is_checkpoint(folder):
+        raise UserError(
+            f"{folder} is not a checkpoint: it has no {INDEX_FILE}. Give the folder that holds it."
+        )
+    location = storage.join(folder, INDEX_FILE)
+    record = storage.read_versioned(location, FORMAT_VERSION)
+    del record["format_version"]
+    if record.pop("checksum", None) != fingerprint(record):
+        raise DamagedError(f"{location} does not match its checksum.")
+    record["chunks"] = tuple(
+        Chunk(**chunk | {"rows": tuple(chunk["rows"]), "columns": tuple(chunk["columns"])})
+        for chunk in record["chunks"]
+    )
+    return Index(**record)
+
+
+def write_file(folder: str, name: str, content: bytes) -> str:
+    """Write one of a checkpoint's files, and return its checksum."""
+    storage.write_bytes(storage.join(folder, name), content)
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def checked_path(folder: str, name: str, checksum: str) -> str:
+    """The local path of one of a checkpoint's files, once its checksum has been verified."""
+    location = storage.join(folder, name)
+    if not storage.exists(location):
+        raise DamagedError(f"{location} is missing.")
+    path = storage.local_path(location)
+    if storage.digest(path) != checksum:
+        raise DamagedError(f"{location} does not match its checksum.")
+    return path

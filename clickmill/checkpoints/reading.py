@@ -1,0 +1,126 @@
+"""Reading a checkpoint without a process group, whatever sharding wrote it."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Self
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from clickmill import storage
+from clickmill.checkpoints.index import DENSE_FILE, Chunk, Index, checked_path, read_index
+from clickmill.checkpoints.writing import TablePart
+from clickmill.features import ENCODER_FILE
+from clickmill.features.encoder import Encoder
+from clickmill.models.config import ModelConfig
+from clickmill.models.network import Network
+from clickmill.models.predictor import Predictor
+from clickmill.quantization.rowwise import from_int8
+from clickmill.spec import Spec
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: str
+    index: Index
+
+    @classmethod
+    def open(cls, folder: str) -> Self:
+        return cls(folder, read_index(folder))
+
+    @property
+    def config(self) -> ModelConfig:
+        return ModelConfig.model_validate(self.index.recipe["model"])
+
+    def file(self, name: str) -> dict[str, Tensor]:
+        return self._map(name, self.index.files[name])
+
+    def chunk(self, chunk: Chunk) -> dict[str, Tensor]:
+        return self._map(chunk.file, chunk.checksum)
+
+    def dense(self, prefix: str) -> dict[str, Tensor]:
+        """The dense ``"weights."`` or the state of their ``"optimizer."``."""
+        tensors = self.file(DENSE_FILE).items()
+        return {key.removeprefix(prefix): t for key, t in tensors if key.startswith(prefix)}
+
+    def fill(self, part: TablePart, with_state: bool) -> None:
+        """Copy the stored values into a rectangle of a table, one chunk at a time."""
+        for chunk in self.index.chunks:
+            if chunk.table != part.table:
+                continue
+            rows, columns = _overlap(chunk.rows, part.rows), _overlap(chunk.columns, part.columns)
+            if rows is None or columns is None:
+                continue
+            stored = self.chunk(chunk)
+            part.weight[rows[1], columns[1]] = _weights(stored, rows[0])[:, columns[0]]
+            if with_state and part.state is not None:
+                if part.state.dim() == 1:
+                    part.state[rows[1]] = stored["state"][rows[0]]
+                else:
+                    part.state[rows[1], columns[1]] = stored["state"][rows[0], columns[0]]
+
+    def table_blocks(self) -> Iterator[Tensor]:
+        """All tables' rows in order, as fp32 blocks about the size of a chunk."""
+        dim = self.config.embedding_dim
+        for number, (table, size) in enumerate(self.index.tables.items()):
+            starts = sorted({chunk.rows[0] for chunk in self.index.chunks if chunk.table == table})
+            for start, stop in zip(starts, [*starts[1:], size], strict=True):
+                part = TablePart(table, number, start, 0, torch.empty(stop - start, dim), None)
+                self.fill(part, with_state=False)
+                yield part.weight
+
+    def _map(self, name: str, checksum: str) -> dict[str, Tensor]:
+        """A file's tensors, verified, and mapped into memory rather than read."""
+        return safetensors.torch.load_file(checked_path(self.folder, name, checksum))
+
+
+def trained_checkpoint(spec: Spec) -> Checkpoint:
+    return Checkpoint.open(storage.join(spec.inputs["train"], spec.manifest("train")["checkpoint"]))
+
+
+def load_model(checkpoint: Checkpoint, tables: nn.Module | None = None) -> Predictor:
+    """The trained model. Unless other tables are given, it reads them from the chunks."""
+    schema = checkpoint.index.schema
+    network = Network(checkpoint.config, len(schema["numbers"]), len(checkpoint.index.tables))
+    network.load_state_dict(checkpoint.dense("weights."))
+    encoder = Encoder(checkpoint.file(ENCODER_FILE))
+    if tables is None:
+        tables = _StoredTables(checkpoint)
+    return Predictor(encoder, tables, network, len(schema["categories"]))
+
+
+class _StoredTables(nn.Module):
+    """Looks rows up in the mapped chunks, so the tables need not fit in memory."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        super().__init__()
+        numbers = {table: number for number, table in enumerate(checkpoint.index.tables)}
+        self.dim = checkpoint.config.embedding_dim
+        self.chunks = [
+            (numbers[chunk.table], chunk, checkpoint.chunk(chunk))
+            for chunk in checkpoint.index.chunks
+        ]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        embeddings = torch.empty(*rows.shape, self.dim)
+        for number, chunk, stored in self.chunks:
+            wanted = rows[:, number]
+            hits = ((wanted >= chunk.rows[0]) & (wanted < chunk.rows[1])).nonzero().squeeze(1)
+            target = embeddings[:, number, slice(*chunk.columns)]
+            target[hits] = _weights(stored, wanted[hits] - chunk.rows[0])
+        return embeddings
+
+
+def _weights(stored: dict[str, Tensor], rows: slice | Tensor) -> Tensor:
+    if "weight" in stored:
+        return stored["weight"][rows]
+    return from_int8(stored["codes"][rows], stored["ranges"][rows])
+
+
+def _overlap(stored: tuple[int, int], held: tuple[int, int]) -> tuple[slice, slice] | None:
+    """The common part of two ranges, as a slice into each."""
+    start, stop = max(stored[0], held[0]), min(stored[1], held[1])
+    if start >= stop:
+        return None
+    return slice(start - stored[0], stop - stored[0]), slice(start - held[0], stop - held[0])

@@ -1,0 +1,69 @@
+"""Writing the files of a checkpoint, a chunk at a time."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from clickmill.checkpoints.index import Chunk, checked_path, write_file
+from clickmill.errors import DivergedError
+from clickmill.quantization.rowwise import to_int8
+
+CHUNK_BYTES = 32 * 2**20
+
+
+@dataclass(frozen=True)
+class TablePart:
+    """The rectangle of a table that one rank holds, with its optimizer state."""
+
+    table: str
+    #: The table's place among all tables, which names its files.
+    number: int
+    first_row: int
+    first_column: int
+    weight: Tensor
+    #: Adagrad's sums, one for each row or for each value. SGD has none.
+    state: Tensor | None
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        return self.first_row, self.first_row + self.weight.shape[0]
+
+    @property
+    def columns(self) -> tuple[int, int]:
+        return self.first_column, self.first_column + self.weight.shape[1]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        return {"weight": self.weight} | ({} if self.state is None else {"state": self.state})
+
+
+def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:
+    for part in parts:
+        step = max(CHUNK_BYTES // (4 * part.weight.shape[1]), 1)
+        for start in range(0, len(part.weight), step):
+            tensors = {name: each[start : start + step] for name, each in part.tensors.items()}
+            rows = (part.first_row + start, part.first_row + start + len(tensors["weight"]))
+            name = f"tables/{part.number}-{rows[0]}-{part.first_column}.safetensors"
+            checksum = write_tensors(folder, name, tensors)
+            yield Chunk(part.table, rows, part.columns, name, checksum)
+
+
+def write_tensors(folder: str, name: str, tensors: dict[str, Tensor]) -> str:
+    """Write finite tensors, and return the file's checksum."""
+    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    for tensor in tensors.values():
+        if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise DivergedError("The weights are no longer finite")
+    return write_file(folder, name, safetensors.torch.save(tensors))
+
+
+def write_compact_chunk(source: str, target: str, chunk: Chunk) -> Chunk:
+    """Copy a chunk to another checkpoint as int8, without its optimizer state."""
+    weight = safetensors.torch.load_file(checked_path(source, chunk.file, chunk.checksum))["weight"]
+    codes, ranges = to_int8(weight)
+    return replace(
+        chunk, checksum=write_tensors(target, chunk.file, {"codes": codes, "ranges": ranges})
+    )

@@ -1,0 +1,51 @@
+"""The columns of a click log, and rows of raw values in memory."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Schema:
+    label: str
+    numbers: tuple[str, ...]
+    categories: tuple[str, ...]
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (self.label, *self.numbers, *self.categories)
+
+    def to_json(self) -> dict[str, Any]:
+        return {"label": self.label, "numbers": [*self.numbers], "categories": [*self.categories]}
+
+    @classmethod
+    def from_json(cls, record: dict[str, Any]) -> Self:
+        return cls(record["label"], tuple(record["numbers"]), tuple(record["categories"]))
+
+
+CRITEO = Schema(
+    "label", tuple(f"I{i}" for i in range(1, 14)), tuple(f"C{i}" for i in range(1, 27))
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    labels: np.ndarray  # int8 [rows]; -1 in a log without labels
+    dense: np.ndarray  # float32 [rows, numbers]; NaN where missing
+    ids: np.ndarray  # int64 [rows, categories]; -1 where missing
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: slice | np.ndarray) -> "Rows":
+        return Rows(self.labels[index], self.dense[index], self.ids[index])
+
+    @staticmethod
+    def concatenate(parts: Sequence["Rows"]) -> "Rows":
+        return Rows(
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.dense for part in parts]),
+            np.concatenate([part.ids for part in parts]),
+        )

@@ -1,0 +1,80 @@
+"""Shards: Arrow IPC files of raw values, read in blocks of a fixed number of rows."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clickmill import storage
+from clickmill.data.schema import Rows, Schema
+from clickmill.errors import DamagedError
+from clickmill.store import read_manifest
+
+FORMAT_VERSION = 1
+#: Rows in each record batch but a shard's last. Part of the format: readers seek by it.
+BLOCK_ROWS = 4096
+
+
+def write_shard(location: str, batch: pa.RecordBatch) -> None:
+    schema = batch.schema.with_metadata({"clickmill.format_version": str(FORMAT_VERSION)})
+    with storage.create(location) as file, pa.ipc.new_file(file, schema) as writer:
+        for start in range(0, batch.num_rows, BLOCK_ROWS):
+            writer.write_batch(batch.slice(start, BLOCK_ROWS))
+
+
+class Shards:
+    """The blocks of a preprocess output, numbered in the order of the data."""
+
+    def __init__(self, folder: str) -> None:
+        manifest = read_manifest(folder)
+        self.schema = Schema.from_json(manifest["schema"])
+        self._folder = folder
+        self._shards = manifest["shards"]
+        sizes = np.array([shard["rows"] for shard in self._shards])
+        blocks = -(-sizes // BLOCK_ROWS)
+        self._shard_of = np.repeat(np.arange(len(sizes)), blocks)
+        self._index_in_shard = np.concatenate([np.arange(count) for count in blocks])
+        self.block_rows = np.minimum(
+            sizes[self._shard_of] - self._index_in_shard * BLOCK_ROWS, BLOCK_ROWS
+        )
+        self._reader = functools.lru_cache(maxsize=256)(self._open)
+
+    def origin(self, block: int) -> tuple[str, np.ndarray]:
+        """What the block's rows are known by: their file's digest and their positions in it."""
+        shard = self._shards[self._shard_of[block]]
+        first = shard["position"] + self._index_in_shard[block] * BLOCK_ROWS
+        return shard["digest"], np.arange(first, first + self.block_rows[block])
+
+    def read(self, block: int) -> pa.RecordBatch:
+        return self._reader(int(self._shard_of[block])).get_batch(self._index_in_shard[block])
+
+    def _open(self, shard: int) -> pa.ipc.RecordBatchFileReader:
+        location = storage.join(self._folder, self._shards[shard]["path"])
+        try:
+            return pa.ipc.open_file(pa.memory_map(storage.local_path(location)))
+        except (FileNotFoundError, pa.ArrowInvalid) as error:
+            raise DamagedError(
+                f"The shard {location} is gone or damaged ({error}). "
+                "Run again with --redo preprocess."
+            ) from None
+
+
+def to_rows(table: pa.Table | pa.RecordBatch, schema: Schema, index: np.ndarray) -> Rows:
+    """The indexed rows, as the arrays that models take."""
+
+    def matrix(names: Sequence[str], missing: pa.Scalar) -> np.ndarray:
+        columns = np.empty((len(names), table.num_rows), missing.type.to_pandas_dtype())
+        for target, name in zip(columns, names, strict=True):
+            column = table[name]
+            if column.null_count:
+                column = pc.fill_null(column.cast(missing.type), missing)
+            target[:] = column.to_numpy()
+        return np.ascontiguousarray(columns.T).take(index, axis=0)
+
+    return Rows(
+        table[schema.label].to_numpy()[index],
+        matrix(schema.numbers, pa.scalar(np.nan, pa.float32())),
+        matrix(schema.categories, pa.scalar(-1, pa.int64())),
+    )

@@ -1,0 +1,82 @@
+"""The encoder: raw values to model inputs, the same module in training and in every export."""
+
+from collections.abc import Mapping
+
+import safetensors.torch
+import torch
+from torch import Tensor, nn
+
+from clickmill import storage
+from clickmill.features import ENCODER_FILE
+
+
+class Encoder(nn.Module):
+    """Maps ``dense`` and ``ids`` to standardised numbers with missing flags, and table rows."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.numbers = _Numbers(tensors["mean"], tensors["scale"])
+        self.ids = _Hash(tensors) if "hash_moduli" in tensors else _Vocabulary(tensors)
+        self.buckets = _Buckets(tensors["boundaries"]) if "boundaries" in tensors else None
+
+    def forward(self, dense: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
+        rows = self.ids(ids)
+        if self.buckets is not None:
+            rows = torch.cat([rows, self.buckets(dense)], dim=1)
+        return self.numbers(dense), rows
+
+
+def load_encoder(folder: str) -> Encoder:
+    """Load from a features output or a checkpoint."""
+    path = storage.local_path(storage.join(folder, ENCODER_FILE))
+    return Encoder(safetensors.torch.load_file(path))
+
+
+class _Numbers(nn.Module):
+    def __init__(self, mean: Tensor, scale: Tensor) -> None:
+        super().__init__()
+        self.mean, self.scale = nn.Buffer(mean), nn.Buffer(scale)
+
+    def forward(self, dense: Tensor) -> Tensor:
+        missing = torch.isnan(dense)
+        logs = torch.sign(dense) * torch.log1p(dense.abs())
+        # Far beyond the training range the network's answer means nothing, and could overflow.
+        standard = ((logs - self.mean) * self.scale).clamp(-16.0, 16.0)
+        return torch.cat([standard.masked_fill(missing, 0.0), missing.to(dense.dtype)], dim=1)
+
+
+class _Buckets(nn.Module):
+    def __init__(self, boundaries: Tensor) -> None:
+        super().__init__()
+        self.boundaries = nn.Buffer(boundaries)
+
+    def forward(self, dense: Tensor) -> Tensor:
+        # Comparing raw values, not their logs, gives the same bucket in every runtime.
+        above = (dense.unsqueeze(2) > self.boundaries).sum(dim=2)
+        return above + (~torch.isnan(dense)).to(above.dtype)
+
+
+class _Hash(nn.Module):
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.moduli = nn.Buffer(tensors["hash_moduli"])
+
+    def forward(self, ids: Tensor) -> Tensor:
+        return (ids % self.moduli + 1).masked_fill(ids < 0, 0)
+
+
+class _Vocabulary(nn.Module):
+    """Reads the table that ``lookup.build_lookup`` makes."""
+
+    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.moduli, self.offsets = nn.Buffer(tensors["moduli"]), nn.Buffer(tensors["offsets"])
+        self.slot_ids = nn.Buffer(tensors["slot_ids"])
+        self.slot_rows = nn.Buffer(tensors["slot_rows"])
+
+    def forward(self, ids: Tensor) -> Tensor:
+        wanted = ids.unsqueeze(2)
+        slots = wanted % self.moduli + self.offsets
+        found = self.slot_ids.index_select(0, slots.flatten()).view_as(slots) == wanted
+        rows = self.slot_rows.index_select(0, slots.flatten()).view_as(slots) * found
+        return (rows[:, :, 0] + rows[:, :, 1]).to(torch.int64)

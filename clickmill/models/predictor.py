@@ -1,0 +1,26 @@
+"""A whole model in plain torch, from raw values to the probability of a click."""
+
+import torch
+from torch import Tensor, nn
+
+
+class Predictor(nn.Module):
+    """``tables`` maps rows ``[batch, tables]`` to embeddings ``[batch, tables, dim]``."""
+
+    def __init__(self, encoder: nn.Module, tables: nn.Module, network: nn.Module, ids: int) -> None:
+        super().__init__()
+        self.encoder, self.tables, self.network = encoder, tables, network
+        self.id_columns = ids
+        self.number_columns = len(encoder.get_buffer("numbers.mean"))
+        self.eval().requires_grad_(False)
+
+    def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
+        # Without this, a single column would be broadcast to all of them, and score nonsense.
+        if dense.dim() != 2 or dense.shape[1] != self.number_columns:
+            raise ValueError(f"dense must have the shape [batch, {self.number_columns}]")
+        if ids.dim() != 2 or ids.shape[1] != self.id_columns or ids.shape[0] != dense.shape[0]:
+            raise ValueError(f"ids must have the shape [batch, {self.id_columns}]")
+        if ids.dtype != torch.int64:
+            raise ValueError("ids must be int64, because narrower types cannot hold every id")
+        numbers, rows = self.encoder(dense.float(), ids)
+        return torch.sigmoid(self.network(numbers, self.tables(rows)))
