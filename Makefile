@@ -47,7 +47,7 @@ $(BIN)/uv:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11))' || { \
 		echo "clickmill needs Python 3.11 or later, and '$(PYTHON)' is not one."; \
 		echo "Name another: make PYTHON=python3.12"; exit 1; } >&2
-	@echo "Setting up .venv. The first time, this downloads about 4 GB."
+	@echo "Setting up .venv. The first time, this downloads several GB."
 	@if $(PYTHON) -c 'import ensurepip' 2>/dev/null; then \
 		{ test -x $(BIN)/pip || $(PYTHON) -m venv .venv; } && \
 		$(BIN)/python -m pip install --quiet --disable-pip-version-check uv==$(UV_VERSION); \

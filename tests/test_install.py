@@ -26,7 +26,7 @@ def run(*command, **options):
 
 @pytest.fixture
 def scratch():
-    # Not tmp_path, which pytest keeps: an environment takes 7 GB.
+    # Not tmp_path, which pytest keeps: an environment takes 10 GB.
     with tempfile.TemporaryDirectory(prefix="clickmill-install-") as folder:
         yield Path(folder)
 
