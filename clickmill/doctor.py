@@ -23,6 +23,7 @@ _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 #: The oldest driver that runs each major release of CUDA.
 _OLDEST_DRIVER = {"12": 525, "13": 580}
 _INSTALL_DRIVER = "on Ubuntu:\n  sudo ubuntu-drivers install"
+_ON_CPU = "on the CPU:\n  clickmill run --set launch.device=cpu --data PATH"
 
 
 @dataclass(frozen=True)
@@ -143,34 +144,31 @@ def _devices(probe: _Probe) -> Iterator[Finding]:
             )
     yield Finding("NVIDIA driver", driver or "none", problem)
 
-    devices = ", ".join(["CPU", *probe.gpus])
-    if hidden:
-        yield Finding("devices", f"{devices} (CUDA_VISIBLE_DEVICES hides any GPU)")
-    else:
-        # A bad driver or a failed import is the cause, and is reported already.
-        explained = problem is not None or probe.error is not None
-        yield Finding("devices", devices, None if explained else _unusable_gpu(probe, driver))
+    # A bad driver or a failed import is the cause, and is reported already.
+    explained = problem is not None or probe.error is not None
+    unusable = None if explained else _unusable_gpu(probe, driver, hidden)
+    yield Finding("devices", ", ".join(["CPU", *probe.gpus]), unusable)
 
 
-def _unusable_gpu(probe: _Probe, driver: str | None) -> str | None:
+def _unusable_gpu(probe: _Probe, driver: str | None, hidden: bool) -> str | None:
     if driver is None and not probe.gpus:
         return None
+    if hidden:
+        return "There is a GPU, but this shell hides it. Run:\n  unset CUDA_VISIBLE_DEVICES"
+    if platform.machine() == "aarch64" and fbgemm.CUDA_BUILD not in fbgemm.builds():
+        return f"There is a GPU, but on Arm FBGEMM has a CPU build only. Train {_ON_CPU}"
     if probe.cuda is None:
         command = f"{fbgemm.pip('uninstall')} torch && {_repair_command(fbgemm.CUDA_BUILD)}"
         return f"There is a GPU, but this torch is a CPU build. Run:\n  {command}"
     if not probe.gpus:
         return (
             f"There is a GPU, but torch cannot use it: {probe.gpu_error}\n"
-            "Mend that, or train on the CPU:\n  export CUDA_VISIBLE_DEVICES="
+            f"Mend that, or train {_ON_CPU}"
         )
-    if fbgemm.CUDA_BUILD in fbgemm.builds():
-        return None
-    if platform.machine() == "aarch64":
-        return (
-            "On Arm, FBGEMM has a CPU build only. Train on the CPU:\n  export CUDA_VISIBLE_DEVICES="
-        )
-    command = _repair_command(fbgemm.CUDA_BUILD)
-    return f"There is a GPU, but this FBGEMM is a CPU build. Run:\n  {command}"
+    if fbgemm.CUDA_BUILD not in fbgemm.builds():
+        command = _repair_command(fbgemm.CUDA_BUILD)
+        return f"There is a GPU, but this FBGEMM is a CPU build. Run:\n  {command}"
+    return None
 
 
 def _driver() -> str | None:

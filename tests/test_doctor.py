@@ -154,20 +154,27 @@ def test_a_working_gpu(machine):
         ("580.65.06", "13.0", "devices", "no kernel image"),
     ],
 )
-def test_a_gpu_that_torch_cannot_use(machine, monkeypatch, driver, cuda, name, cause):
+def test_a_gpu_that_torch_cannot_use(machine, driver, cuda, name, cause):
     machine.plug_in_gpu(driver)
     machine.probe = doctor._Probe(cuda=cuda, gpu_error="no kernel image is available")
     assert problems().keys() == {name}
     assert cause in problems()[name]
+
+
+def test_a_hidden_gpu(machine, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
     assert problems() == {}
+    machine.plug_in_gpu("580.65.06")
+    assert command(problems()["devices"]) == "unset CUDA_VISIBLE_DEVICES"
 
 
-def test_a_gpu_that_fbgemm_cannot_use(machine):
+def test_a_gpu_that_fbgemm_cannot_use(machine, monkeypatch):
     machine.plug_in_gpu("580.65.06")
     machine.probe.gpus = [GPU]
     machine.use_cpu_build()
     assert command(problems()["devices"]) == repair("fbgemm-gpu-cpu", "fbgemm-gpu")
+    monkeypatch.setattr(platform, "machine", lambda: "aarch64")
+    assert "launch.device=cpu" in command(problems()["devices"])
 
 
 @pytest.mark.parametrize(
