@@ -98,8 +98,8 @@ def _repair_command(build: str | None = None) -> str:
 
 def _trio() -> Iterator[Finding]:
     pins, builds = _pins(), fbgemm.builds()
-    installed = {"torch": _version("torch"), "torchrec": _version("torchrec")}
-    for name, version in (installed | (builds or {fbgemm.CUDA_BUILD: None})).items():
+    for name in ("torch", "torchrec", *(builds or [fbgemm.CUDA_BUILD])):
+        version = _version(name)
         pin = pins[fbgemm.CUDA_BUILD if name in builds else name]
         problem = None
         if version is None or version.partition("+")[0] != pin:
