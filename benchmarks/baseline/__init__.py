@@ -1,0 +1,1 @@
+"""TorchRec, used the way Meta's ``torchrec_dlrm`` uses it."""

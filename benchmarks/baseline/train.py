@@ -1,0 +1,117 @@
+"""TorchRec's DLRM on its in-memory Criteo reader: one rank, Adagrad, fp32, eager."""
+
+# ruff: noqa: E402
+from clickmill import fbgemm
+
+fbgemm.prepare()
+
+import contextlib
+import os
+import time
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from sklearn.metrics import roc_auc_score
+from torch.distributed.optim import _apply_optimizer_in_backward
+from torch.utils.data import DataLoader
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec.datasets import criteo
+from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
+from torchrec.distributed.model_parallel import get_default_sharders
+from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
+from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
+from torchrec.optim.optimizers import in_backward_optimizer_filter
+
+from benchmarks.workload import DAYS, Training, Workload
+from clickmill.resources import cores
+
+_LEARNING_RATE = 0.005
+_IDS = "sparse_contig_freq"
+
+
+def train(workload: Workload, folder: Path) -> Training:
+    device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
+    torch.manual_seed(0)
+    torch.set_num_threads(cores())
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+
+    largest = [np.load(file).max(axis=0) for file in _files(folder, range(DAYS), _IDS)]
+    table_rows = (np.max(largest, axis=0) + 1).tolist()
+    model = _model(workload, table_rows, device)
+    dense = KeyedOptimizerWrapper(
+        dict(in_backward_optimizer_filter(model.named_parameters())),
+        lambda parameters: torch.optim.Adagrad(parameters, lr=_LEARNING_RATE),
+    )
+    optimizer = CombinedOptimizer([model.fused_optimizer, dense])
+    pipeline = TrainPipelineSparseDist(model, optimizer, device)
+
+    # Loading the rows into memory is left out of the time, and they are not shuffled.
+    batches = iter(_reader(workload, folder, "train", range(DAYS - 1), device))
+    rows, started = 0, time.perf_counter()
+    with contextlib.suppress(StopIteration):
+        while True:
+            _, _, labels = pipeline.progress(batches)
+            rows += len(labels)
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    seconds = time.perf_counter() - started
+
+    model.eval()
+    auc = _auc(pipeline, _reader(workload, folder, "val", [DAYS - 1], device))
+    dist.destroy_process_group()
+    return Training(rows, seconds, device.type, "fp32", sum(table_rows), auc)
+
+
+def _model(
+    workload: Workload, table_rows: list[int], device: torch.device
+) -> DistributedModelParallel:
+    tables = [
+        EmbeddingBagConfig(rows, workload.embedding_dim, name=f"t_{name}", feature_names=[name])
+        for name, rows in zip(criteo.DEFAULT_CAT_NAMES, table_rows, strict=True)
+    ]
+    network = DLRM(
+        EmbeddingBagCollection(tables, device=torch.device("meta")),
+        dense_in_features=criteo.INT_FEATURE_COUNT,
+        dense_arch_layer_sizes=[*workload.bottom_layers, workload.embedding_dim],
+        over_arch_layer_sizes=[*workload.top_layers, 1],
+        dense_device=device,
+    )
+    _apply_optimizer_in_backward(
+        torch.optim.Adagrad, network.sparse_arch.parameters(), {"lr": _LEARNING_RATE}
+    )
+    model = DLRMTrain(network)
+    topology = Topology(world_size=1, local_world_size=1, compute_device=device.type)
+    planner = EmbeddingShardingPlanner(topology, batch_size=workload.batch_size)
+    plan = planner.collective_plan(model, get_default_sharders(), dist.group.WORLD)
+    return DistributedModelParallel(model, device=device, plan=plan)
+
+
+def _files(folder: Path, days: Iterable[int], kind: str) -> list[str]:
+    return [str(folder / f"day_{day}_{kind}.npy") for day in days]
+
+
+def _reader(
+    workload: Workload, folder: Path, split: str, days: Iterable[int], device: torch.device
+) -> DataLoader:
+    files = [_files(folder, days, kind) for kind in ("dense", _IDS, "labels")]
+    rows = criteo.InMemoryBinaryCriteoIterDataPipe(
+        split, *files, batch_size=workload.batch_size, rank=0, world_size=1
+    )
+    pinned = device.type == "cuda"
+    return DataLoader(rows, batch_size=None, pin_memory=pinned, collate_fn=lambda batch: batch)
+
+
+@torch.no_grad()
+def _auc(pipeline: TrainPipelineSparseDist, reader: DataLoader) -> float:
+    batches, results = iter(reader), []
+    with contextlib.suppress(StopIteration):
+        while True:
+            results.append(pipeline.progress(batches)[1:])
+    logits, labels = (torch.cat(column).cpu() for column in zip(*results, strict=True))
+    return float(roc_auc_score(labels, logits))
