@@ -7,6 +7,9 @@ Every event has ``kind`` and ``time``. The kinds and their other fields:
 - ``metrics``: ``step`` and ``values``, finite numbers by name
 - ``losses``: ``step`` and ``values``, the loss of each step up to and including that one
 - ``checkpoint``: ``step`` and ``path``, relative to the folder, once it is whole
+
+What a listener hears of a job also has ``location``, the full form of any ``path``, and
+``replayed`` where an earlier run of the same attempt wrote it.
 """
 
 import json

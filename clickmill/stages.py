@@ -14,8 +14,9 @@ from clickmill.store import Output, fingerprint
 
 @dataclass(frozen=True)
 class Stage:
-    #: An import path, so that a run with nothing to do imports nothing heavy.
-    function: str
+    #: An import path, so that a run with nothing to do imports nothing heavy. Training has none,
+    #: because it only ever runs as a job.
+    function: str | None
     needs: tuple[str, ...]
     settings: Callable[[Recipe], Any]
     #: Raise this when the same inputs would now give another result.
@@ -23,6 +24,7 @@ class Stage:
 
     def run(self, spec: Spec, events: Events) -> dict[str, Any]:
         """Do the stage's work in this process, and return the body of its manifest."""
+        assert self.function is not None
         return pkgutil.resolve_name(self.function)(spec, events)
 
 
@@ -45,7 +47,7 @@ def _train_settings(recipe: Recipe) -> Any:
 STAGES = {
     "preprocess": Stage("clickmill.data.preprocess:run", (), lambda recipe: None),
     "features": Stage("clickmill.features.stage:run", ("preprocess",), _features_settings),
-    "train": Stage("clickmill.training.job:run", ("preprocess", "features"), _train_settings),
+    "train": Stage(None, ("preprocess", "features"), _train_settings),
     "evaluate": Stage(
         "clickmill.evaluation.stage:run", ("preprocess", "features", "train"), lambda recipe: None
     ),

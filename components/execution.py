@@ -30,7 +30,7 @@ def execute(
         inputs = {need: output.path for need, output in needs.items()}
         spec = Spec(stage, recipe, store.root, folder, inputs, tuple(sources), redo)
         spec.write()
-        if stage == "train":
+        if STAGES[stage].function is None:
             from components.jobs import run_job
 
             result = run_job(spec, listener)

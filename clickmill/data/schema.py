@@ -25,9 +25,7 @@ class Schema:
         return cls(record["label"], tuple(record["numbers"]), tuple(record["categories"]))
 
 
-CRITEO = Schema(
-    "label", tuple(f"I{i}" for i in range(1, 14)), tuple(f"C{i}" for i in range(1, 27))
-)
+CRITEO = Schema("label", tuple(f"I{i}" for i in range(1, 14)), tuple(f"C{i}" for i in range(1, 27)))
 
 
 @dataclass(frozen=True)

@@ -63,4 +63,6 @@ def _open(export: str) -> Scorer:
         return Scorer(export)
     except RuntimeError as error:
         reason = str(error).splitlines()[0]
-        raise DamagedError(f"The model in {export} is damaged ({reason}). Fetch it again.") from None
+        raise DamagedError(
+            f"The model in {export} is damaged ({reason}). Fetch it again."
+        ) from None

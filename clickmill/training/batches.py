@@ -1,0 +1,75 @@
+"""Batches as TorchRec's pipeline takes them, read ahead of training."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clickmill.data.schema import Rows
+from clickmill.features.rows import RowSet
+from clickmill.training.order import Order
+from clickmill.training.rec import Pipelineable
+from clickmill.training.world import World
+
+T = TypeVar("T")
+
+
+@dataclass
+class Batch(Pipelineable):
+    dense: Tensor
+    ids: Tensor
+    labels: Tensor
+    #: Each row's share of the loss. Padding has none, so it changes no weight.
+    weights: Tensor
+
+    @classmethod
+    def of(cls, rows: Rows, real: int, weight: float, pin: bool) -> Self:
+        weights = np.zeros(len(rows), np.float32)
+        weights[:real] = weight
+        arrays = (rows.dense, rows.ids, rows.labels.astype(np.float32), weights)
+        tensors = map(torch.from_numpy, arrays)
+        return cls(*(tensor.pin_memory() if pin else tensor for tensor in tensors))
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        return Batch(*(t.to(device, non_blocking=non_blocking) for t in vars(self).values()))
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for tensor in vars(self).values():
+            tensor.record_stream(stream)
+
+
+def training_batches(order: Order, start: int, stop: int, world: World) -> Iterator[Batch]:
+    # Gradients are averaged over the ranks, so each row's weight makes up for their number.
+    rounds = (
+        [Batch.of(b.rows, b.real, world.size / b.real_on_all_ranks, world.cuda) for b in batches]
+        for batches in order.rounds(start, stop, world.rank, world.size)
+    )
+    for batches in _read_ahead(rounds, world):
+        yield from batches
+
+
+def validation_batches(rows: RowSet, size: int, world: World) -> Iterator[Batch]:
+    """The rank's share of the rows. Every rank gets equally many batches, all of one size."""
+    schema = rows.shards.schema
+    blank = Rows(
+        np.zeros(size, np.int8),
+        np.zeros((size, len(schema.numbers)), np.float32),
+        np.zeros((size, len(schema.categories)), np.int64),
+    )
+    mine = _read_ahead(rows.batches(size, rows.share(world.rank, world.size)), world)
+    for _ in range(-(-rows.rows // (world.size * size))):
+        real = next(mine, blank[:0])
+        yield Batch.of(Rows.concatenate([real, blank[len(real) :]]), len(real), 1.0, world.cuda)
+
+
+def _read_ahead(items: Iterator[T], world: World) -> Iterator[T]:
+    """Produce the next item in a thread while the caller uses this one."""
+    with ThreadPoolExecutor(1, initializer=world.select_device) as reader:
+        coming = reader.submit(next, items, None)
+        while (item := coming.result()) is not None:
+            coming = reader.submit(next, items, None)
+            yield item

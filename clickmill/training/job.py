@@ -1,0 +1,125 @@
+"""The train stage, as each rank runs it."""
+
+import signal
+import threading
+from typing import Any
+
+import torch
+
+from clickmill import storage
+from clickmill.checkpoints.index import Index, is_checkpoint
+from clickmill.events import Events
+from clickmill.features import ENCODER_FILE
+from clickmill.features.encoder import load_encoder
+from clickmill.features.rows import SAMPLED, RowSet
+from clickmill.models.network import Network
+from clickmill.spec import Spec
+from clickmill.stages import STAGES
+from clickmill.store import fingerprint
+from clickmill.training.devices import has_bf16
+from clickmill.training.learner import Learner
+from clickmill.training.loop import Loop
+from clickmill.training.order import Order, automatic_batch_size
+from clickmill.training.plan import PlanReport, make_plan
+from clickmill.training.profiling import PROFILE_FOLDER, profiled
+from clickmill.training.reporting import Reporter
+from clickmill.training.restoring import check_starting_points, restore
+from clickmill.training.saving import Saver, checkpoint_name
+from clickmill.training.world import World
+
+
+def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
+    config, data = spec.recipe.train, (spec.inputs["preprocess"], spec.inputs["features"])
+    template = checkpoint_template(spec)
+    check_starting_points(spec, template)
+    rows = RowSet.open(*data, SAMPLED)
+    order = Order(rows, config.batch_size or automatic_batch_size(rows.rows), spec.recipe.seed)
+    steps = config.epochs * order.steps_per_epoch
+    precision = _choose_precision(config.precision, world, events)
+    events.info(
+        f"Training on {world.size} {world.device.type.upper()} rank(s) over {world.backend}, in "
+        f"{precision}: {steps:,} steps of {order.batch_size:,} rows."
+    )
+
+    learner, plan = build_learner(spec, world, order.batch_size, precision)
+    start = restore(spec, learner, template, events)
+    saver = Saver(spec, learner, template, events)
+    reporter = Reporter(events, config, order, start.step)
+    stopping = threading.Event()
+    signal.signal(signal.SIGTERM, lambda *_: stopping.set())
+    loop = Loop(learner, order, RowSet.open(*data, "val"), saver, reporter, events, stopping)
+    with profiled(spec, world, steps - start.step) as after_step:
+        end = loop.run(start, after_step)
+    if end.stopped:
+        events.info(f"Stopped at step {end.step:,} of {steps:,}: {end.stopped}.")
+
+    result_step = end.result_step(config)
+    checkpoint = checkpoint_name(result_step)
+    world.barrier()
+    if not is_checkpoint(spec.path(checkpoint)):  # A given checkpoint had nothing left to train.
+        saver.save(end, wait=True)
+        world.barrier()
+    if result_step != end.step:
+        events.info(f"The result is the best checkpoint, of step {result_step:,}.")
+    return {
+        "checkpoint": saver.compact(checkpoint) if config.compact_checkpoint else checkpoint,
+        "steps": end.step,
+        "result_step": result_step,
+        "stopped": end.stopped,
+        "resumed_from_step": start.step,
+        "batch_size": order.batch_size,
+        "world_size": world.size,
+        "device": world.device.type,
+        "backend": world.backend,
+        "precision": precision,
+        "plan": plan.tables,
+        "rows_trained": order.rows_before(end.step) - order.rows_before(start.step),
+        "train_seconds": reporter.seconds,
+        "profile": PROFILE_FOLDER if storage.exists(spec.path(PROFILE_FOLDER)) else None,
+    }
+
+
+def build_learner(
+    spec: Spec, world: World, batch_size: int, precision: str
+) -> tuple[Learner, PlanReport]:
+    """The sharded model. Its tables still have to be initialised or loaded."""
+    recipe, features = spec.recipe, spec.manifest("features")
+    tables, numbers = features["tables"], len(features["schema"]["numbers"])
+    # Nodes can differ in memory, so all follow the first rank's plan.
+    planned = None
+    if world.rank == 0:
+        planned = make_plan(recipe, tables, numbers, batch_size, world.device.type)
+    planned = world.gather(planned)[0]
+    assert planned is not None
+    torch.manual_seed(recipe.seed)
+    click_rate = features["clicks"]["train"] / features["rows"]["train"]
+    network = Network(recipe.model, numbers, len(tables), click_rate)
+    encoder = load_encoder(spec.inputs["features"])
+    learner = Learner(recipe, world, encoder, network, tables, planned[0], precision == "bf16")
+    return learner, planned[1]
+
+
+def checkpoint_template(spec: Spec) -> Index:
+    """What all checkpoints of this training have in common."""
+    recipe, features = spec.recipe, spec.manifest("features")
+    stage = STAGES["train"]
+    sections = {
+        name: getattr(recipe, name).keyed() for name in ("data", "features", "model", "train")
+    }
+    return Index(
+        training=fingerprint([stage.version, features["content"], stage.settings(recipe)]),
+        recipe={"seed": recipe.seed, **sections},
+        schema=features["schema"],
+        tables=features["tables"],
+        trained_on=features["splits"]["train"],
+        progress={},
+        files={ENCODER_FILE: features["encoder_checksum"]},
+        chunks=(),
+    )
+
+
+def _choose_precision(wanted: str, world: World, events: Events) -> str:
+    (lacking,) = world.any(not has_bf16(world.device.type))
+    if wanted == "bf16" and lacking:
+        events.warn("This hardware only emulates bf16, which is slower than fp32.")
+    return ("fp32" if lacking else "bf16") if wanted == "auto" else wanted

@@ -1,0 +1,170 @@
+"""The sharded model with its optimizers and pipeline: one step, one validation, and its state."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
+
+from clickmill.checkpoints.reading import Checkpoint
+from clickmill.checkpoints.writing import TablePart
+from clickmill.evaluation.metrics import ScoreCounts
+from clickmill.evaluation.scoring import over_all_ranks
+from clickmill.features.encoder import Encoder
+from clickmill.hashing import salt
+from clickmill.models.network import Network
+from clickmill.recipe import Recipe
+from clickmill.training import optimizers, rec
+from clickmill.training.batches import Batch
+from clickmill.training.initial import initialise
+from clickmill.training.model import ClickModel, Head, Inputs
+from clickmill.training.sharding import TABLES, make_sharder, make_tables, table_keys
+from clickmill.training.world import World
+
+
+class Learner:
+    def __init__(
+        self,
+        recipe: Recipe,
+        world: World,
+        encoder: Encoder,
+        network: Network,
+        tables: Mapping[str, int],
+        plan: rec.ShardingPlan,
+        bf16: bool,
+    ) -> None:
+        self.recipe, self.world, self.keys = recipe, world, table_keys(tables)
+        self.network = network.to(world.device)
+        # Only the network is replicated. TorchRec's own wrapper would take the whole model, and
+        # broadcast the vocabulary at every step.
+        replicated: nn.Module = network
+        if world.size > 1:
+            replicated = DistributedDataParallel(
+                network, broadcast_buffers=False, gradient_as_bucket_view=True
+            )
+        keys, dim = [*self.keys.values()], recipe.model.embedding_dim
+        model = ClickModel(
+            Inputs(encoder.to(world.device), keys),
+            make_tables(recipe, tables),
+            Head(replicated, keys, dim, bf16, recipe.train.keep_negatives),
+        )
+        self.model = rec.DistributedModelParallel(
+            model,
+            device=world.device,
+            plan=plan,
+            sharders=[make_sharder(recipe, world.device)],
+            init_data_parallel=False,
+        )
+        self.dense_optimizer = optimizers.dense_optimizer(recipe.train, network)
+        self._table_optimizers = [fused for _, fused in self.model.fused_optimizer.optimizers]
+        # TorchRec fuses no optimizer into data-parallel tables; they get the same one unfused.
+        self._replicas = {
+            key: self.model.module.tables.embedding_bags[key].weight
+            for key, sharding in plan.plan[TABLES].items()
+            if sharding.sharding_type == "data_parallel"
+        }
+        if self._replicas:
+            kind, settings = optimizers.table_optimizer(recipe.train)
+            self._table_optimizers.append(kind(self._replicas.values(), **settings))
+        both = _Together(self.dense_optimizer, *self._table_optimizers)
+        self.pipeline = rec.TrainPipelineSparseDist(
+            self.model, both, world.device, pipeline_postproc=True
+        )
+
+    def step(self, batches: Iterator[Batch], step: int, steps: int) -> Tensor:
+        """Train on the next batch. The result, averaged over the ranks, is its loss."""
+        config = self.recipe.train
+        factor = optimizers.rate_factor(config, step, steps)
+        self.dense_optimizer.param_groups[0]["lr"] = config.dense_lr * factor
+        # The pipeline's zero_grad hands these to the fused kernels, ahead of backward.
+        for optimizer in self._table_optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] = config.table_lr * factor
+        # With this, the step number is all the random state that a checkpoint needs.
+        generator = torch.default_generator
+        if self.world.cuda:
+            generator = torch.cuda.default_generators[self.world.device.index]
+        generator.manual_seed(salt("step", self.recipe.seed, step, self.world.rank))
+        return self.pipeline.progress(batches)[0].detach()
+
+    def validate(self, batches: Iterator[Batch]) -> dict[str, Any]:
+        """The metrics over all ranks. The pipeline must have run out of training batches."""
+        counts = ScoreCounts()
+        self.model.eval()
+        with torch.no_grad():
+            while True:
+                try:
+                    _, logits, labels, weights = self.pipeline.progress(batches)
+                except StopIteration:
+                    break
+                real = weights > 0
+                counts.add(labels[real].cpu().numpy(), logits[real].sigmoid().cpu().numpy())
+        self.model.train()
+        return over_all_ranks(counts).metrics()
+
+    def table_parts(self, with_replicas: bool = True) -> list[TablePart]:
+        """Views of the table rectangles that this rank holds, without the padding columns."""
+        dim = self.recipe.model.embedding_dim
+        # This also writes a GPU cache back to its host table.
+        weights = self.model.module.tables.state_dict()
+        fused = self.model.fused_optimizer.state_dict()["state"]
+        parts = []
+        for number, (name, key) in enumerate(self.keys.items()):
+            if key in self._replicas:
+                state = self._table_optimizers[-1].state[self._replicas[key]].get("sum")
+                held = [((0, 0), self._replicas[key].detach(), state)] if with_replicas else []
+            else:
+                shards = weights[f"embedding_bags.{key}.weight"].local_shards()
+                sums = fused.get(f"{TABLES}.embedding_bags.{key}.weight", {}).get(
+                    f"{key}.momentum1"
+                )
+                states = (
+                    [None] * len(shards)
+                    if sums is None
+                    else [s.tensor for s in sums.local_shards()]
+                )
+                held = [
+                    (shard.metadata.shard_offsets, shard.tensor.detach(), state)
+                    for shard, state in zip(shards, states, strict=True)
+                ]
+            for (row, column), weight, state in held:
+                if state is not None:
+                    rowwise = self.recipe.train.table_optimizer == "rowwise_adagrad"
+                    state = state.view(len(weight)) if rowwise else state[:, : dim - column]
+                if len(weight):
+                    parts.append(
+                        TablePart(name, number, row, column, weight[:, : dim - column], state)
+                    )
+        return parts
+
+    def dense_tensors(self) -> dict[str, Tensor]:
+        state = optimizers.optimizer_tensors(self.dense_optimizer, self.network)
+        return {f"weights.{name}": t for name, t in self.network.state_dict().items()} | {
+            f"optimizer.{name}": t for name, t in state.items()
+        }
+
+    def initialise_tables(self) -> None:
+        for part in self.table_parts():
+            initialise(part, self.recipe.model.embedding_dim, self.recipe.seed)
+
+    def load_dense(self, checkpoint: Checkpoint, with_state: bool) -> None:
+        self.network.load_state_dict(checkpoint.dense("weights."))
+        if with_state:
+            state = checkpoint.dense("optimizer.")
+            optimizers.load_optimizer(self.dense_optimizer, self.network, state)
+
+
+class _Together:
+    """Several optimizers behind the two calls that the pipeline makes."""
+
+    def __init__(self, *members: torch.optim.Optimizer) -> None:
+        self.members = members
+
+    def zero_grad(self) -> None:
+        for member in self.members:
+            member.zero_grad()
+
+    def step(self) -> None:
+        for member in self.members:
+            member.step()

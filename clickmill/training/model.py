@@ -1,0 +1,76 @@
+"""The model as it is trained: encoder, TorchRec tables, dense network and loss."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from clickmill.features.encoder import Encoder
+from clickmill.training.batches import Batch
+from clickmill.training.rec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor
+
+
+class ClickModel(nn.Module):
+    """The pipeline traces this forward, and runs ``inputs`` a step ahead, before the exchange."""
+
+    def __init__(self, inputs: "Inputs", tables: EmbeddingBagCollection, head: "Head") -> None:
+        super().__init__()
+        self.inputs, self.tables, self.head = inputs, tables, head
+
+    def forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
+        encoded = self.inputs(batch)
+        result = self.head(encoded[0], self.tables(encoded[1]), batch.labels, batch.weights)
+        return result[0], (result[0], result[1], batch.labels, batch.weights)
+
+
+class Inputs(nn.Module):
+    def __init__(self, encoder: Encoder, keys: Sequence[str]) -> None:
+        super().__init__()
+        self.encoder, self.keys = encoder, [*keys]
+
+    def forward(self, batch: Batch) -> tuple[Tensor, KeyedJaggedTensor]:
+        numbers, rows = self.encoder(batch.dense, batch.ids)
+        size, values = len(rows), rows.T.flatten()
+        # Sizes that TorchRec is not told, it reads back from the device, which stalls a GPU.
+        return numbers, KeyedJaggedTensor(
+            keys=self.keys,
+            values=values,
+            lengths=torch.ones(len(values), dtype=torch.int32, device=values.device),
+            offsets=torch.arange(len(values) + 1, dtype=torch.int32, device=values.device),
+            stride=size,
+            length_per_key=[size] * len(self.keys),
+            offset_per_key=list(range(0, len(values) + 1, size)),
+        )
+
+
+class Head(nn.Module):
+    """Gives the loss and the logits."""
+
+    def __init__(
+        self, network: nn.Module, keys: Sequence[str], dim: int, bf16: bool, keep_negatives: float
+    ) -> None:
+        super().__init__()
+        self.network, self.keys, self.dim, self.bf16 = network, [*keys], dim, bf16
+        # Dropping negatives raises the odds of a click by a known factor. Adding it in the loss
+        # alone leaves the model's own logit calibrated on the whole data.
+        self.sampling_shift = -math.log(keep_negatives)
+        self._key_order: Tensor | None = None
+
+    def forward(
+        self, numbers: Tensor, pooled: KeyedTensor, labels: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor]:
+        embeddings = pooled.values().view(len(numbers), len(self.keys), -1)
+        if pooled.keys() != self.keys:  # Their order follows the sharding plan.
+            if self._key_order is None:
+                order = [pooled.keys().index(key) for key in self.keys]
+                self._key_order = torch.tensor(order, device=numbers.device)
+            embeddings = embeddings.index_select(1, self._key_order)
+        if embeddings.shape[2] != self.dim:
+            embeddings = embeddings[:, :, : self.dim]
+        with torch.autocast(numbers.device.type, torch.bfloat16, enabled=self.bf16):
+            logits = self.network(numbers, embeddings)
+        loss = nn.functional.binary_cross_entropy_with_logits(
+            logits + self.sampling_shift, labels, weights, reduction="sum"
+        )
+        return loss, logits.detach()

@@ -1,0 +1,54 @@
+"""The optimizers, their schedule, and the dense optimizer's state as plain tensors."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from clickmill.training.config import TrainConfig
+from clickmill.training.rec import RowWiseAdagrad
+
+_EPSILON = 1e-8
+
+
+def table_optimizer(config: TrainConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+    if config.table_optimizer == "sgd":
+        return torch.optim.SGD, {"lr": config.table_lr}
+    kind = RowWiseAdagrad if config.table_optimizer == "rowwise_adagrad" else torch.optim.Adagrad
+    return kind, {"lr": config.table_lr, "eps": _EPSILON}
+
+
+def dense_optimizer(config: TrainConfig, network: nn.Module) -> torch.optim.Optimizer:
+    parameters, lr = network.parameters(), config.dense_lr
+    if config.dense_optimizer == "adam":
+        return torch.optim.Adam(parameters, lr, eps=_EPSILON, fused=True)
+    if config.dense_optimizer == "adagrad":
+        return torch.optim.Adagrad(parameters, lr, eps=_EPSILON)
+    return torch.optim.SGD(parameters, lr)
+
+
+def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
+    """Linear warm-up, a plateau, then linear decay. No step, counted from 0, has a rate of 0."""
+    rising = (step + 1) / (config.warmup_fraction * steps + 1)
+    falling = (steps - step) / (config.decay_fraction * steps + 1)
+    return min(rising, 1.0, falling)
+
+
+def optimizer_tensors(optimizer: torch.optim.Optimizer, network: nn.Module) -> dict[str, Tensor]:
+    return {
+        f"{name}.{key}": tensor
+        for name, parameter in network.named_parameters()
+        for key, tensor in optimizer.state.get(parameter, {}).items()
+    }
+
+
+def load_optimizer(
+    optimizer: torch.optim.Optimizer, network: nn.Module, tensors: Mapping[str, Tensor]
+) -> None:
+    places = {name: place for place, (name, _) in enumerate(network.named_parameters())}
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, tensor in tensors.items():
+        name, _, kind = key.rpartition(".")
+        state.setdefault(places[name], {})[kind] = tensor.clone()
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})

@@ -1,0 +1,108 @@
+"""The order of the training rows: a function of the seed and the step, whatever the ranks.
+
+An epoch shuffles the blocks and cuts that sequence into lanes. Each lane fills a fixed stretch of
+every global batch, and is shuffled within windows. A rank takes a fixed stretch of the global
+batch, so it reads only its own lanes, and any step can be found without reading earlier ones.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from clickmill.data.schema import Rows
+from clickmill.features.rows import RowSet, locate
+from clickmill.hashing import permutation
+
+WINDOW_ROWS = 8192
+
+
+def automatic_batch_size(rows: int) -> int:
+    """Grows with the square root: 256 for 100,000 rows, 2,048 for 5M, 65,536 for 4 billion."""
+    return 2 ** min(max(round(math.log2(0.8 * math.sqrt(rows))), 5), 16)
+
+
+@dataclass(frozen=True)
+class LocalBatch:
+    """A rank's part of a step, padded to the same size on every rank and step."""
+
+    rows: Rows
+    real: int
+    real_on_all_ranks: int
+
+
+@dataclass(frozen=True)
+class Order:
+    rows: RowSet
+    batch_size: int
+    seed: int
+    window_rows: int = WINDOW_ROWS
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return -(-self.rows.rows // self.batch_size)
+
+    def rows_before(self, step: int) -> int:
+        epoch, within = divmod(step, self.steps_per_epoch)
+        return epoch * self.rows.rows + within * self.batch_size
+
+    def rounds(self, start: int, stop: int, rank: int, ranks: int) -> Iterator[list[LocalBatch]]:
+        """A rank's batches for the steps from ``start`` to ``stop``, one window at a time."""
+        per_epoch = self.steps_per_epoch
+        for epoch in range(start // per_epoch, -(-stop // per_epoch)):
+            first, last = (
+                max(start - epoch * per_epoch, 0),
+                min(stop - epoch * per_epoch, per_epoch),
+            )
+            lanes = _Lanes(self, epoch)
+            for index in range(first // lanes.steps, -(-last // lanes.steps)):
+                base = index * lanes.steps
+                yield lanes.read(index, rank, ranks)[max(first - base, 0) : last - base]
+
+
+class _Lanes:
+    def __init__(self, order: Order, epoch: int) -> None:
+        self.order, self.epoch = order, epoch
+        blocks = np.flatnonzero(order.rows.counts)
+        self.blocks = blocks[permutation(len(blocks), "blocks", order.seed, epoch)]
+        self.ends = np.cumsum(order.rows.counts[self.blocks])
+
+        size = order.batch_size
+        count = min(max(size // 32, 16), 256, size)
+        self.edges = size * np.arange(count + 1) // count
+        widths = np.diff(self.edges)
+        full_steps, leftover = divmod(order.rows.rows, size)
+        lengths = full_steps * widths + np.clip(leftover - self.edges[:-1], 0, widths)
+        self.starts = np.concatenate([[0], np.cumsum(lengths)])
+        #: The steps that one window of each lane supplies.
+        self.steps = max(order.window_rows // int(widths.max()), 1)
+
+    def read(self, index: int, rank: int, ranks: int) -> list[LocalBatch]:
+        order, size, schema = self.order, self.order.batch_size, self.order.rows.shards.schema
+        steps = min(self.steps, order.steps_per_epoch - index * self.steps)
+        local = -(-size // ranks)
+        low, high = rank * local, min((rank + 1) * local, size)
+        labels = np.zeros((steps, local), np.int8)
+        dense = np.zeros((steps, local, len(schema.numbers)), np.float32)
+        ids = np.zeros((steps, local, len(schema.categories)), np.int64)
+
+        for lane in np.flatnonzero((self.edges[:-1] < high) & (self.edges[1:] > low)).tolist():
+            edge, width = self.edges[lane], self.edges[lane + 1] - self.edges[lane]
+            start = int(self.starts[lane] + index * self.steps * width)
+            stop = int(min(start + self.steps * width, self.starts[lane + 1]))
+            if start >= stop:
+                continue
+            shuffle = permutation(stop - start, "window", order.seed, self.epoch, lane, index)
+            step, place = np.divmod(np.arange(stop - start), width)
+            mine = (edge + place >= low) & (edge + place < high)
+            rows = order.rows.read(locate(self.blocks, self.ends, start, stop), shuffle[mine])
+            target = step[mine], edge + place[mine] - low
+            labels[target], dense[target], ids[target] = rows.labels, rows.dense, rows.ids
+
+        batches = []
+        for step in range(steps):
+            total = min(order.rows.rows - (index * self.steps + step) * size, size)
+            real = max(min(total, high) - low, 0)
+            batches.append(LocalBatch(Rows(labels[step], dense[step], ids[step]), real, total))
+        return batches

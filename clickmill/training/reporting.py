@@ -1,0 +1,42 @@
+"""Turning the losses of the steps into events."""
+
+import time
+
+from clickmill.events import Events
+from clickmill.training.config import TrainConfig
+from clickmill.training.optimizers import rate_factor
+from clickmill.training.order import Order
+
+_CURVE_POINTS = 200
+
+
+class Reporter:
+    def __init__(self, events: Events, config: TrainConfig, order: Order, start: int) -> None:
+        self._events, self._config, self._order = events, config, order
+        self._steps = config.epochs * order.steps_per_epoch
+        self._losses: list[float] = []
+        self._last_point = (start, 0.0)
+        self._resumed = time.monotonic()
+        #: Time spent on steps, without validation and waiting for checkpoints.
+        self.seconds = 0.0
+
+    def resume_clock(self) -> None:
+        self._resumed = time.monotonic()
+
+    def record(self, step: int, losses: list[float], flush: bool) -> None:
+        """Take the losses up to ``step``. A point of the curve averages all since the last one."""
+        self.seconds += time.monotonic() - self._resumed
+        self._losses += losses
+        rows = self._order.rows_before
+        self._events.progress("train", rows(step), rows(self._steps))
+        if flush or len(self._losses) >= self._steps / _CURVE_POINTS:
+            last_step, last_seconds = self._last_point
+            rate = self._config.dense_lr * rate_factor(self._config, step - 1, self._steps)
+            self._events.emit("losses", step=step, values=self._losses)
+            values = {
+                "train_loss": sum(self._losses) / len(self._losses),
+                "learning_rate": rate,
+                "rows_per_second": (rows(step) - rows(last_step)) / (self.seconds - last_seconds),
+            }
+            self._events.metrics(step, values)
+            self._losses, self._last_point = [], (step, self.seconds)

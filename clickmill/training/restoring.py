@@ -1,0 +1,135 @@
+"""Choosing where training starts: a checkpoint of its own, a given one, or fresh weights."""
+
+from dataclasses import replace
+
+from clickmill.checkpoints.index import Index, checked_path, is_checkpoint
+from clickmill.checkpoints.reading import Checkpoint
+from clickmill.errors import DamagedError, UserError
+from clickmill.events import Events
+from clickmill.features import ENCODER_FILE
+from clickmill.spec import Spec
+from clickmill.training.learner import Learner
+from clickmill.training.progress import Progress
+from clickmill.training.saving import checkpoint_name, discard, stored_steps
+from clickmill.training.world import World
+
+
+def check_starting_points(spec: Spec, template: Index) -> None:
+    """Refuse a given checkpoint that does not suit this training, before anything is allocated."""
+    config = spec.recipe.train
+    if config.resume_from is not None:
+        _check_resumable(Checkpoint.open(config.resume_from), template)
+    if config.warm_start is not None:
+        index = Checkpoint.open(config.warm_start).index
+        problem = None
+        if (index.files[ENCODER_FILE], index.tables) != (
+            template.files[ENCODER_FILE],
+            template.tables,
+        ):
+            problem = "its encoder was fitted on other rows or with other [features]"
+        elif keys := [
+            key for key in _differences(index, template, "model") if "dropout" not in key
+        ]:
+            problem = f"it has another {', '.join(keys)}"
+        if problem:
+            raise UserError(
+                f"Cannot warm-start from {config.warm_start}: {problem}. Use the same data, "
+                "[features] and [model], or remove train.warm_start."
+            )
+
+
+def restore(spec: Spec, learner: Learner, template: Index, events: Events) -> Progress:
+    """Load the newest sound checkpoint into the learner, on whatever ranks it was written."""
+    config, world = spec.recipe.train, learner.world
+    own = [spec.path(checkpoint_name(step)) for step in stored_steps(spec)]
+    own = world.gather(own)[0]
+    given = -1
+    if config.resume_from is not None:
+        given = Checkpoint.open(config.resume_from).index.progress["step"]
+
+    for folder in own:
+        if is_checkpoint(folder):
+            try:
+                checkpoint = _verified(folder, world)
+            except DamagedError as error:
+                events.warn(f"A checkpoint is damaged, so training goes back further: {error}")
+            else:
+                _check_resumable(checkpoint, template)
+                if checkpoint.index.progress["step"] < given:
+                    break
+                return _resume(spec, learner, checkpoint, events)
+        world.barrier()
+        if world.rank == 0:
+            discard(folder)
+
+    if config.resume_from is not None:
+        return _resume(spec, learner, _verified(config.resume_from, world), events)
+    if config.warm_start is not None:
+        load(learner, _verified(config.warm_start, world), with_state=False)
+        events.info(f"Starting from the weights in {config.warm_start}.")
+    else:
+        learner.initialise_tables()
+    return Progress()
+
+
+def load(learner: Learner, checkpoint: Checkpoint, with_state: bool) -> None:
+    for part in learner.table_parts():
+        checkpoint.fill(part, with_state)
+    learner.load_dense(checkpoint, with_state)
+
+
+def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events) -> Progress:
+    load(learner, checkpoint, with_state=True)
+    progress = Progress(**checkpoint.index.progress)
+    events.info(f"Resuming from step {progress.step:,}.")
+    best = progress.result_step(spec.recipe.train)
+    if best != progress.step:
+        try:
+            _verified(spec.path(checkpoint_name(best)), learner.world)
+        except DamagedError:
+            events.warn(
+                f"The best checkpoint so far, of step {best:,}, is absent or damaged, so the result "
+                "will be the best of those to come."
+            )
+            progress = replace(progress, best_step=None, best_auc=None)
+    return progress
+
+
+def _verified(folder: str, world: World) -> Checkpoint:
+    """Check every file, a share on each rank. If one is damaged, all ranks raise."""
+    problem = None
+    try:
+        if not is_checkpoint(folder):
+            raise DamagedError(f"{folder} has no index.")
+        checkpoint = Checkpoint.open(folder)
+        for name, checksum in [*checkpoint.index.checksums.items()][world.rank :: world.size]:
+            checked_path(folder, name, checksum)
+    except DamagedError as error:
+        problem = str(error)
+    if problems := [each for each in world.gather(problem) if each]:
+        raise DamagedError(problems[0])
+    return checkpoint
+
+
+def _check_resumable(checkpoint: Checkpoint, template: Index) -> None:
+    if checkpoint.index.compact:
+        raise UserError(
+            f"{checkpoint.folder} is a compact checkpoint, which has no optimizer state to resume "
+            "from. Give it as train.warm_start instead."
+        )
+    if checkpoint.index.training != template.training:
+        sections = ("seed", "data", "features", "model", "train")
+        keys = [key for each in sections for key in _differences(checkpoint.index, template, each)]
+        raise UserError(
+            f"{checkpoint.folder} is a checkpoint of another recipe: it differs in "
+            f"{', '.join(keys) or 'the data, or the weights it started from'}. Use the recipe and "
+            "data that it was trained with, or start without it."
+        )
+
+
+def _differences(stored: Index, wanted: Index, section: str) -> list[str]:
+    """The keys of a section that change what is learnt and have other values."""
+    theirs, ours = stored.recipe[section], wanted.recipe[section]
+    if not isinstance(ours, dict):
+        return [section] if theirs != ours else []
+    return [f"{section}.{key}" for key in ours if theirs.get(key) != ours[key]]

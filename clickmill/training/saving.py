@@ -1,0 +1,177 @@
+"""Saving checkpoints from all ranks, in the background where a copy fits in memory."""
+
+import re
+import time
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import asdict, dataclass, replace
+
+import torch
+from torch import Tensor
+
+from clickmill import storage
+from clickmill.checkpoints.index import (
+    DENSE_FILE,
+    INDEX_FILE,
+    Chunk,
+    Index,
+    is_checkpoint,
+    read_index,
+    write_index,
+)
+from clickmill.checkpoints.reading import Checkpoint
+from clickmill.checkpoints.writing import (
+    TablePart,
+    write_compact_chunk,
+    write_tables,
+    write_tensors,
+)
+from clickmill.errors import DamagedError
+from clickmill.events import Events
+from clickmill.features import ENCODER_FILE
+from clickmill.resources import available_memory, describe_bytes
+from clickmill.spec import Spec
+from clickmill.training.learner import Learner
+from clickmill.training.progress import Progress
+
+_SPARE_BYTES = 10**9
+Written = tuple[dict[str, str], list[Chunk]]
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoints/step-{step}"
+
+
+def stored_steps(spec: Spec) -> list[int]:
+    """The steps that have a folder, whole or not, newest first."""
+    found = (re.fullmatch(r"step-(\d+)", name) for name in storage.names(spec.path("checkpoints")))
+    return sorted((int(match[1]) for match in found if match), reverse=True)
+
+
+def discard(folder: str) -> None:
+    # The index goes first, so that an interruption leaves no half checkpoint that looks whole.
+    storage.remove(storage.join(folder, INDEX_FILE))
+    storage.remove(folder)
+
+
+@dataclass(frozen=True)
+class _Pending:
+    progress: Progress
+    written: Future[Written]
+
+
+class Saver:
+    """Every rank must make the same calls at the same steps."""
+
+    def __init__(self, spec: Spec, learner: Learner, template: Index, events: Events) -> None:
+        self._spec, self._learner, self._template, self._events = spec, learner, template, events
+        self._world = learner.world
+        self._writer = ThreadPoolExecutor(1)
+        self._pending: _Pending | None = None
+        self._buffer: Tensor | None = None
+        self._background = spec.recipe.train.background_checkpoints
+        self.last_started = time.monotonic()
+
+    @property
+    def writing(self) -> bool:
+        return self._pending is not None and not self._pending.written.done()
+
+    def save(self, progress: Progress, wait: bool) -> None:
+        self.commit()
+        self.last_started = time.monotonic()
+        first = self._world.rank == 0
+        parts = self._learner.table_parts(with_replicas=first)
+        dense = self._learner.dense_tensors() if first else {}
+        background = not wait and self._reserve_buffer(parts)
+        if background:
+            parts = self._snapshot(parts)
+            dense = {name: tensor.to("cpu", copy=True) for name, tensor in dense.items()}
+        folder = self._spec.path(checkpoint_name(progress.step))
+        self._pending = _Pending(progress, self._writer.submit(self._write, folder, parts, dense))
+        if not background:
+            self.commit()
+        stall = time.monotonic() - self.last_started
+        self._events.metrics(progress.step, {"checkpoint_stall_seconds": stall})
+
+    def commit(self) -> None:
+        """Wait for every rank's files, if a save is under way, and then write the index."""
+        if self._pending is None:
+            return
+        pending, self._pending = self._pending, None
+        written = self._world.gather(pending.written.result())
+        if self._world.rank == 0:
+            name = checkpoint_name(pending.progress.step)
+            index = replace(
+                self._template,
+                progress=asdict(pending.progress),
+                files=self._template.files | written[0][0],
+                chunks=tuple(chunk for _, chunks in written for chunk in chunks),
+            )
+            write_index(self._spec.path(name), index)
+            self._events.emit("checkpoint", step=pending.progress.step, path=name)
+            self._prune()
+
+    def compact(self, name: str) -> str:
+        """Store a checkpoint again with int8 tables and no optimizer state, and return its name."""
+        source, target = self._spec.path(name), self._spec.path(f"{name}-int8")
+        index, world = read_index(source), self._world
+        mine = index.chunks[world.rank :: world.size]
+        chunks = world.gather([write_compact_chunk(source, target, chunk) for chunk in mine])
+        if world.rank == 0:
+            weights = Checkpoint(source, index).dense("weights.")
+            dense = {f"weights.{key}": tensor for key, tensor in weights.items()}
+            files = index.files | self._write(target, [], dense)[0]
+            every = tuple(chunk for some in chunks for chunk in some)
+            write_index(target, replace(index, files=files, chunks=every, compact=True))
+        return f"{name}-int8"
+
+    def _write(self, folder: str, parts: list[TablePart], dense: dict[str, Tensor]) -> Written:
+        self._world.select_device()
+        files = {}
+        if dense:
+            files[DENSE_FILE] = write_tensors(folder, DENSE_FILE, dense)
+            encoder = storage.join(self._spec.inputs["features"], ENCODER_FILE)
+            storage.copy(encoder, storage.join(folder, ENCODER_FILE))
+        return files, list(write_tables(folder, parts))
+
+    def _reserve_buffer(self, parts: list[TablePart]) -> bool:
+        """Whether saves can go on in the background. This is decided once, by all ranks."""
+        if self._background and self._buffer is None:
+            values = sum(tensor.numel() for part in parts for tensor in part.tensors.values())
+            shares = sorted(self._world.gather(4 * values))
+            needed = sum(shares[-self._world.ranks_per_machine :])
+            (short,) = self._world.any(needed + _SPARE_BYTES > available_memory())
+            self._background = not short
+            if short:
+                self._events.warn(
+                    f"A background checkpoint needs {describe_bytes(needed)} more memory on a "
+                    "node, which is not free, so training will pause for each checkpoint."
+                )
+            else:
+                self._buffer = torch.empty(values)
+        return self._background
+
+    def _snapshot(self, parts: list[TablePart]) -> list[TablePart]:
+        assert self._buffer is not None
+        free, copies = self._buffer, []
+        for part in parts:
+            tensors = {}
+            for name, tensor in part.tensors.items():
+                tensors[name] = free[: tensor.numel()].view(tensor.shape).copy_(tensor)
+                free = free[tensor.numel() :]
+            copies.append(replace(part, **tensors))
+        return copies
+
+    def _prune(self) -> None:
+        """Keep the newest checkpoints, and the best one that each of them points back to."""
+        config, steps = self._spec.recipe.train, stored_steps(self._spec)
+        whole = [step for step in steps if is_checkpoint(self._spec.path(checkpoint_name(step)))]
+        kept = set(whole[: config.keep_checkpoints])
+        for step in [*kept]:
+            try:
+                index = read_index(self._spec.path(checkpoint_name(step)))
+            except DamagedError as error:
+                self._events.warn(f"A kept checkpoint is damaged: {error}")
+            else:
+                kept.add(Progress(**index.progress).result_step(config))
+        for step in set(whole) - kept:
+            discard(self._spec.path(checkpoint_name(step)))

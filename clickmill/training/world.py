@@ -1,0 +1,75 @@
+"""This rank's place among the others, and the small agreements between them."""
+
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from clickmill.training.config import LaunchConfig
+from clickmill.training.devices import choose_device
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    rank: int
+    size: int
+    ranks_per_node: int
+    #: Differs from ``ranks_per_node`` when the local scheduler puts several nodes on one machine.
+    ranks_per_machine: int
+    device: torch.device
+
+    @property
+    def cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.cuda else "gloo"
+
+    def select_device(self) -> None:
+        """Each thread that touches CUDA must call this, or it would use GPU 0."""
+        if self.cuda:
+            torch.cuda.set_device(self.device)
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether it is set on any rank."""
+        votes = torch.tensor(flags, dtype=torch.int32, device=self.device)
+        dist.all_reduce(votes)
+        return (votes > 0).tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def barrier(self) -> None:
+        self.any(False)
+
+
+def ranks_per_machine(launch: LaunchConfig) -> int:
+    return launch.world_size if launch.scheduler == "local" else launch.procs_per_node
+
+
+def join(launch: LaunchConfig, meeting_file: str | None = None) -> World:
+    """Join the process group that torchrun's variables describe, or meet through a file."""
+    rank, size, local_rank, local_size = (
+        int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
+    )
+    on_gpu = choose_device(launch, local_size) == "cuda"
+    device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
+    world = World(rank, size, local_size, max(ranks_per_machine(launch), local_size), device)
+    world.select_device()
+    dist.init_process_group(
+        world.backend,
+        rank=rank,
+        world_size=size,
+        store=dist.FileStore(meeting_file, size) if meeting_file else None,
+        timeout=timedelta(seconds=launch.timeout_seconds),
+    )
+    return world

@@ -1,0 +1,35 @@
+"""Running the stages for real, without Prefect and MLflow."""
+
+from clickmill.data.sources import expand, identify
+from clickmill.events import EventReader
+from clickmill.recipe import load_recipe
+from clickmill.stages import STAGES
+from clickmill.store import Store
+from components.execution import execute
+
+
+def run_stages(root, data, *settings, until="export", listener=lambda event: None):
+    paths = [str(path) for path in (data if isinstance(data, list) else [data])]
+    recipe = load_recipe(None, paths, settings)
+    store = Store(str(root))
+    sources = identify(expand(recipe.data.paths), store.root)
+    outputs = {}
+    for stage in STAGES:
+        outputs[stage] = execute(store, stage, recipe, sources, outputs, listener)
+        if stage == until:
+            break
+    return outputs
+
+
+def losses(folder):
+    """The loss of each step, from 1. Where a step was trained twice, the later one counts."""
+    by_step = {}
+    for event in EventReader(str(folder)).poll():
+        if event["kind"] == "losses":
+            first = event["step"] - len(event["values"]) + 1
+            by_step |= dict(enumerate(event["values"], first))
+    return by_step
+
+
+def messages(folder):
+    return [e["message"] for e in EventReader(str(folder)).poll() if e["kind"] == "log"]
