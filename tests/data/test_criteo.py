@@ -1,0 +1,139 @@
+import gzip
+import zlib
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clickmill.data.criteo import read_criteo
+from clickmill.errors import UserError
+
+ROW = ["1", *map(str, range(13)), *(f"{0xFFFFFF00 + i:08x}" for i in range(26))]
+
+
+def line(**changes):
+    fields = [*ROW]
+    for place, value in changes.items():
+        fields[int(place[1:])] = value
+    return "\t".join(fields) + "\n"
+
+
+def read(path, need_labels=True, piece_bytes=700):
+    with ThreadPoolExecutor(2) as pool:
+        pieces = read_criteo(
+            str(path),
+            pool,
+            lambda _, b: b,
+            need_labels=need_labels,
+            ahead=3,
+            piece_bytes=piece_bytes,
+        )
+        table = pa.Table.from_batches([batch for batch, _ in pieces])
+    return [list(row.values()) for row in table.to_pylist()]
+
+
+def simple_parser(text):
+    def category(field):
+        if len(field) == 8 and set(field) <= set("0123456789abcdefABCDEF"):
+            return int(field, 16)
+        return zlib.crc32(field.encode())
+
+    rows = [row.split("\t") for row in text.splitlines() if row]
+    return [
+        [int(row[0])]
+        + [float(np.float32(float(field))) if field else None for field in row[1:14]]
+        + [category(field) if field else None for field in row[14:]]
+        for row in rows
+    ]
+
+
+numbers = st.one_of(
+    st.just(""),
+    st.integers(-(10**20), 10**20).map(str),
+    st.integers(-9, 99).map(str),
+    st.floats(-1e9, 1e9).map(repr),
+    st.decimals(-1000, 1000, places=3).map(str),
+)
+categories = st.one_of(
+    st.integers(0, 2**32 - 1).map("{:08x}".format),
+    st.just(""),
+    st.sampled_from(["12345678", "1e345678", "FFFFFFFF", "UNSPECIFIED", "abc", "123456789", "é猫"]),
+)
+clean_rows = st.tuples(
+    st.sampled_from("01"),
+    *[st.sampled_from(["", "0", "-3", "260.0", "123456789012345"])] * 13,
+    *[st.sampled_from(["", "00000000", "80000000", "ffffffff", "DEADbeef"])] * 26,
+).map(list)
+
+
+@st.composite
+def rows(draw):
+    row = draw(clean_rows)
+    for place in draw(st.lists(st.integers(1, 39), max_size=3)):
+        row[place] = draw(numbers if place < 14 else categories)
+    return "\t".join(row)
+
+
+@settings(derandomize=True, max_examples=120, deadline=None)
+@given(
+    st.lists(rows(), min_size=1, max_size=8), st.sampled_from(["\n", "\r\n", "\n\n"]), st.booleans()
+)
+def test_matches_a_simple_parser(tmp_path_factory, lines, ending, zipped):
+    text = ending.join(lines) + ending
+    path = tmp_path_factory.getbasetemp() / "property"
+    path.write_bytes(gzip.compress(text.encode()) if zipped else text.encode())
+    assert read(path) == simple_parser(text)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        (line(f0=""), "line 31, column label: the label must be 0 or 1, not ''"),
+        (line(f0="2"), "line 31, column label"),
+        (line(f5="x7"), "line 31, column I5: 'x7' is not a number"),
+        (line(f5="-"), "line 31, column I5"),
+        (line(f1="inf"), "line 31, column I1"),
+        (line(f13="1e39"), "line 31, column I13: 1e39 is too large"),
+        ("\t".join(ROW[:20]) + "\n", "line 31, column C7: expected 40 .* found 20"),
+        (line(f39="aaaaaaaa\tb"), "line 31: expected 40 .* found 41"),
+    ],
+)
+def test_a_bad_row_is_named_by_file_line_and_column(tmp_path, bad, message):
+    path = tmp_path / "day_0"
+    path.write_text(line() * 20 + "\n" + line() * 9 + bad + line() * 9 + bad)
+    with pytest.raises(UserError, match=f"day_0, {message}"):
+        read(path)
+
+
+def test_bom_missing_words_and_no_final_newline(tmp_path):
+    path = tmp_path / "a"
+    path.write_text("\ufeff" + line(f1="NaN", f14="NULL", f15="\\N") + line().rstrip("\n"))
+    assert read(path) == simple_parser(line(f1="", f14="", f15="") + line())
+
+
+def test_a_cut_off_file_is_an_error_not_fewer_rows(tmp_path):
+    path = tmp_path / "a"
+    path.write_text((line() * 3)[:-4])
+    with pytest.raises(UserError, match="line 3: the file ends inside an id"):
+        read(path)
+    path.write_bytes(gzip.compress((line() * 300).encode())[:-20])
+    with pytest.raises(UserError, match="cut-off or damaged gzip"):
+        read(path)
+
+
+def test_rows_without_labels_can_be_scored_but_not_trained_on(tmp_path):
+    path = tmp_path / "a"
+    path.write_text(line(f1="")[2:] * 5)
+    assert read(path, need_labels=False) == [[-1, *simple_parser(line(f1=""))[0][1:]]] * 5
+    with pytest.raises(UserError, match="has no label"):
+        read(path)
+
+
+def test_a_file_without_lines_is_refused(tmp_path):
+    path = tmp_path / "a"
+    path.write_bytes(b"x" * 2**21)
+    with pytest.raises(UserError, match="has a line of over"):
+        read(path)

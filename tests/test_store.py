@@ -1,0 +1,100 @@
+import json
+import threading
+from pathlib import Path
+
+import pytest
+
+from clickmill import storage
+from clickmill.errors import UserError
+from clickmill.events import EventReader, Events
+from clickmill.recipe import load_recipe
+from clickmill.stages import STAGES, stage_key
+from clickmill.store import Output, Store
+
+
+def fail(folder):
+    storage.write_bytes(storage.join(folder, "half"), b"done")
+    raise KeyboardInterrupt
+
+
+def test_an_unfinished_attempt_is_continued_and_a_finished_one_reused(tmp_path):
+    store = Store(str(tmp_path))
+    with pytest.raises(KeyboardInterrupt):
+        store.produce("train", "k", fail)
+    assert store.find("train", "k") is None
+    output = store.produce("train", "k", lambda folder: {"found": storage.names(folder)})
+    assert (output.manifest["found"], output.reused) == (["half"], False)
+    again = store.produce("train", "k", fail)
+    assert (again.id, again.reused) == (output.id, True)
+
+
+def test_a_redo_overwrites_nothing_and_happens_once_for_each_token(tmp_path):
+    store = Store(str(tmp_path))
+    first = store.produce("train", "k", lambda _: {"value": 1})
+    with pytest.raises(KeyboardInterrupt):
+        store.produce("train", "k", fail, redo="a")
+    assert store.find("train", "k").id == first.id
+    second = store.produce("train", "k", lambda folder: {"value": storage.names(folder)}, redo="a")
+    assert (first.manifest["value"], second.manifest["value"]) == (1, ["half"])
+    assert store.produce("train", "k", fail, redo="a").id == second.id
+    assert store.find("train", "k").id == second.id
+
+
+def test_a_second_run_waits_for_the_holder_and_reuses_its_work(tmp_path):
+    store, waiting, results = Store(str(tmp_path)), threading.Event(), []
+    second = threading.Thread(
+        target=lambda: results.append(store.produce("train", "k", fail, on_wait=waiting.set))
+    )
+
+    def build(folder):
+        second.start()
+        assert waiting.wait(30)
+        return {}
+
+    first = store.produce("train", "k", build)
+    second.join()
+    assert [(output.id, output.reused) for output in results] == [(first.id, True)]
+
+
+def test_a_later_format_is_refused(tmp_path):
+    output = Store(str(tmp_path)).produce("train", "k", lambda _: {})
+    Path(output.path, "manifest.json").write_text(json.dumps({"format_version": 99}))
+    with pytest.raises(UserError, match="Upgrade clickmill"):
+        _ = output.manifest
+
+
+def test_the_event_log_survives_a_writer_killed_in_mid_line(tmp_path):
+    events, reader = Events(str(tmp_path)), EventReader(str(tmp_path))
+    events.info('a {"kind": "trap"}')
+    storage.append(str(tmp_path / "events.jsonl"), b'{"kind": "log", "ti')
+    assert [event["message"] for event in reader.poll()] == ['a {"kind": "trap"}']
+    events.metrics(3, {"good": 1.0, "bad": float("nan")})
+    assert [event["values"] for event in reader.poll()] == [{"good": 1.0}]
+
+
+@pytest.mark.parametrize(
+    ("setting", "changed"),
+    [
+        ("launch.nodes=4", []),
+        ("name=other", []),
+        ("train.checkpoint_every=7", []),
+        ("train.profile_steps=3", []),
+        ("train.resume_from=somewhere", []),
+        ('train.sharding={"*"="row_wise", C1="table_wise"}', []),
+        ("train.sharding.C1=column_wise", ["train"]),
+        ("train.sharding.C1=data_parallel", ["train"]),
+        ("seed=1", ["train"]),
+        ("train.precision=fp32", ["train"]),
+        ("train.keep_negatives=0.5", ["features", "train"]),
+        ("data.split=random", ["features"]),
+        ("quantize.precision=fp16", ["quantize"]),
+    ],
+)
+def test_what_enters_a_stage_key(setting, changed):
+    outputs = {name: Output(name, "key", "id", "path") for name in STAGES}
+    before, after = load_recipe(), load_recipe(settings=[setting])
+    assert changed == [
+        name
+        for name in STAGES
+        if stage_key(name, before, outputs, ()) != stage_key(name, after, outputs, ())
+    ]
