@@ -15,9 +15,7 @@ class ScheduleConfig(Section):
         default=None,
         description='When to run, such as "30 2 * * *". Left out: only on request.',
     )
-    timezone: str = Field(
-        default="UTC", description='Time zone of cron, such as "Europe/Paris".'
-    )
+    timezone: str = Field(default="UTC", description='Time zone of cron, such as "Europe/Paris".')
     quiet_minutes: float = Field(
         default=5,
         ge=0,

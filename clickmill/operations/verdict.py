@@ -17,7 +17,9 @@ class Verdict:
     reason: str
 
 
-def incomparable(candidate: Record, champion: Record, data_times: tuple[float, float]) -> str | None:
+def incomparable(
+    candidate: Record, champion: Record, data_times: tuple[float, float]
+) -> str | None:
     """Why two exports, given by their manifests, should not even be compared."""
     for kind in ("numbers", "categories"):
         ours, theirs = candidate["schema"][kind], champion["schema"][kind]

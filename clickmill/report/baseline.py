@@ -1,0 +1,48 @@
+"""The simple model that a trained one should beat: logistic regression on the same inputs."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from clickmill.evaluation.scoring import measure
+from clickmill.features.encoder import load_encoder
+from clickmill.features.rows import RowSet
+
+MOST_ROWS = 500_000
+#: One-hot inputs share this many weights, which bounds memory whatever the tables' size.
+_WEIGHTS = 2**22
+_BATCH_ROWS = 256
+_RATE = 0.05
+
+
+def measure_baseline(preprocess: str, features: str) -> dict[str, Any]:
+    """Fit one pass of Adagrad to the last training rows, and measure on the test rows."""
+    encoder = load_encoder(features)
+    weights, squares = np.zeros(_WEIGHTS), np.ones(_WEIGHTS)
+
+    def inputs(dense: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's weight indices and their values. A number is a table of one row."""
+        with torch.no_grad():
+            numbers, rows = (x.numpy() for x in encoder(torch.tensor(dense), torch.tensor(ids)))
+        values = np.hstack([np.ones(rows.shape), numbers, np.ones((len(rows), 1))])
+        slots = np.pad(rows, ((0, 0), (0, numbers.shape[1] + 1)))
+        spread = np.arange(slots.shape[1]) * 2_654_435_761
+        return (slots + spread) % _WEIGHTS, values
+
+    def probabilities(slots: np.ndarray, values: np.ndarray) -> np.ndarray:
+        return 1 / (1 + np.exp(-(weights[slots] * values).sum(axis=1).clip(-30, 30)))
+
+    train = RowSet.open(preprocess, features, "train")
+    used = min(train.rows, MOST_ROWS)
+    for batch in train.batches(_BATCH_ROWS, (train.rows - used, train.rows)):
+        slots, values = inputs(batch.dense, batch.ids)
+        errors = probabilities(slots, values) - batch.labels
+        touched, index = np.unique(slots, return_inverse=True)
+        gradient = np.bincount(index.ravel(), (values * errors[:, None]).ravel())
+        squares[touched] += gradient**2
+        weights[touched] -= _RATE * gradient / np.sqrt(squares[touched])
+
+    test = RowSet.open(preprocess, features, "test").batches(8192)
+    counts = measure(lambda dense, ids: probabilities(*inputs(dense, ids)), test)
+    return {"train_rows": used, "test": counts.metrics()}

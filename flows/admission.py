@@ -1,0 +1,109 @@
+"""What happens before a flow run's first task: checking its form, and waiting for its turn."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from operator import attrgetter
+from uuid import UUID
+
+from mlflow import MlflowException
+from prefect import get_client, get_run_logger
+from prefect.context import FlowRunContext
+from prefect.exceptions import ObjectNotFound
+from prefect.settings import get_current_settings
+from prefect.states import Crashed
+
+from clickmill import storage
+from clickmill.errors import ClickmillError, UserError
+from clickmill.recipe import Recipe, parse_recipe
+from flows import environment
+from tasks.context import Trigger
+from tasks.journal import Journal, try_lock
+from tasks.recording import close_abandoned
+from tasks.workspace import Workspace, without_password
+
+#: Settings that a run from the UI may not change: they choose where code runs, delete other
+#: runs' outputs, or belong to the deployment as a whole.
+FIXED = ("launch.scheduler", "retention", "schedule")
+
+
+@dataclass(frozen=True)
+class Ticket:
+    journal: Journal
+    trigger: Trigger
+    #: The flow run's page.
+    link: str
+
+
+@contextmanager
+def turn(recipe: Recipe) -> Iterator[Ticket | None]:
+    """Hold the recipe's turn. Gives None to a scheduled run that a waiting one makes needless.
+
+    These are the store's locks and not Prefect's concurrency limits, whose leases outlive a
+    killed run and can lapse under a live one.
+    """
+    context = FlowRunContext.get()
+    assert context is not None
+    assert context.flow_run is not None
+    flow_run, workspace = context.flow_run, environment.prepare()
+    for logger in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(logger).addFilter(_without_needless_traceback)
+    trigger: Trigger = "command"
+    with ExitStack() as held:
+        if flow_run.deployment_id is not None:
+            trigger = "schedule" if flow_run.auto_scheduled else "deployment"
+            if trigger == "deployment":
+                deployed = context.client.read_deployment(flow_run.deployment_id).parameters
+                check_fixed(recipe, parse_recipe(deployed.get("recipe", {}), "the deployment"))
+            with ExitStack() as waiting:
+                queue = workspace.lock(f"waiting-{recipe.name}")
+                if trigger == "schedule" and not waiting.enter_context(try_lock(queue)):
+                    yield None
+                    return
+                held.enter_context(
+                    storage.lock(workspace.lock(f"turn-{recipe.name}"), _say_waiting)
+                )
+        # With MLflow away, a later run tidies up; this one has its own retries.
+        with suppress(MlflowException):
+            bury_dead_runs(workspace, but=str(flow_run.id))
+        link = f"{ui_address(workspace)}/runs/flow-run/{flow_run.id}"
+        yield Ticket(Journal(workspace, str(flow_run.id)), trigger, link)
+
+
+def check_fixed(recipe: Recipe, deployed: Recipe) -> None:
+    for setting in FIXED:
+        if attrgetter(setting)(recipe) != attrgetter(setting)(deployed):
+            raise UserError(
+                f"{setting} cannot be changed for one run. Change it in the recipe file, then "
+                "start `clickmill up` or `clickmill deploy` again."
+            )
+
+
+def bury_dead_runs(workspace: Workspace, but: str | None = None) -> None:
+    """Runs that SIGKILL or a reboot ended would otherwise look busy for ever."""
+    with get_client(sync_client=True) as client:
+        for dead in close_abandoned(workspace):
+            with suppress(ObjectNotFound):
+                state = client.read_flow_run(UUID(dead)).state
+                if dead != but and state and (state.is_running() or state.is_cancelling()):
+                    crashed = Crashed(message="The process ended without a word.")
+                    client.set_flow_run_state(UUID(dead), crashed, force=True)
+
+
+def ui_address(workspace: Workspace) -> str:
+    if environment.uses_embedded_prefect(workspace):
+        return f"{workspace.address('prefect')}/v2"
+    address = without_password(str(get_current_settings().ui_url)).rstrip("/")
+    # Prefect's own server has its current UI under /v2; Prefect Cloud has only one.
+    return address if "/account/" in address or address.endswith("/v2") else f"{address}/v2"
+
+
+def _say_waiting() -> None:
+    get_run_logger().info("Another run of this recipe is under way; waiting for it to end.")
+
+
+def _without_needless_traceback(record: logging.LogRecord) -> bool:
+    if record.exc_info and isinstance(record.exc_info[1], ClickmillError):
+        record.exc_info = None
+    return True

@@ -1,0 +1,26 @@
+"""Arguments that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+RecipeName = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[RECIPE]", help="A TOML file or a built-in's name.", show_default=False
+    ),
+]
+Data = Annotated[
+    list[str] | None,
+    typer.Option("--data", metavar="PATH", help="A file, folder or quoted glob. Repeat for more."),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.epochs=2."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+Workdir = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="The work folder. Else CLICKMILL_WORKDIR, or .clickmill."),
+]

@@ -1,0 +1,214 @@
+"""The commands that do the work: demo, run, predict, plan and doctor."""
+
+import os
+import shlex
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, Literal
+
+import typer
+
+from clickmill.errors import UserError
+from flows.cli.options import Data, Json, RecipeName, Settings, Workdir
+
+if TYPE_CHECKING:
+    from clickmill.recipe import Recipe
+    from flows.cli.terminal import Terminal
+
+_Stage = Literal["preprocess", "features", "train", "evaluate", "quantize", "export"]
+_Last = Literal["preprocess", "features", "train", "evaluate", "quantize", "export", "register"]
+_DEMO_ROWS = 100_000
+
+
+def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = None) -> None:
+    """Run the whole pipeline on generated rows."""
+    from clickmill.recipe import BUILT_IN, load_recipe
+    from flows.cli.terminal import session
+
+    with session(workdir, logged=True) as terminal:
+        data = terminal.workspace.root / "demo" / "synthetic_clicks.tsv"
+        recipe = load_recipe(str(BUILT_IN / "demo.toml"), [str(data)], settings or [])
+        terminal.say(
+            f"The demo's {_DEMO_ROWS:,} rows are synthetic: its scores say nothing about real data."
+        )
+        if not data.exists():
+            from clickmill.data.synthetic import write_criteo
+
+            data.parent.mkdir(exist_ok=True)
+            write_criteo(data, _DEMO_ROWS)
+        launch = recipe.launch
+        if launch.device == "auto" and (gpus := _gpus()) < launch.world_size:
+            terminal.say(f"It trains {launch.world_size} ranks on the CPU (GPUs here: {gpus}).")
+            on_cpu = launch.model_copy(update={"device": "cpu"})
+            recipe = recipe.model_copy(update={"launch": on_cpu})
+        _run(terminal, recipe, as_json)
+
+
+def run(
+    recipe: RecipeName = None,
+    data: Data = None,
+    settings: Settings = None,
+    until: Annotated[_Last, typer.Option(help="Stop after this stage.")] = "register",
+    redo: Annotated[_Stage | None, typer.Option(help="Redo this stage and those after it.")] = None,
+    promote: Annotated[
+        bool, typer.Option("--promote", help="Replace the champion if this model is no worse.")
+    ] = False,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Turn click logs into a registered model, reusing finished stages."""
+    from clickmill.data.sources import expand
+    from clickmill.recipe import load_recipe
+    from flows.cli.terminal import session
+
+    with session(workdir, logged=True) as terminal:
+        loaded = load_recipe(recipe, data or [], settings or [])
+        expand(loaded.data.paths)  # A wrong path should not have to wait for the servers.
+        _run(terminal, loaded, as_json, promote=promote, redo=redo or "nothing", until=until)
+
+
+def predict(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An export's folder, or an MLflow URI.")
+    ],
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="The rows to score.")],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The CSV file of scores to write.")],
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Score raw rows with an exported or registered model."""
+    from clickmill.data.sources import expand
+    from clickmill.events import Events
+    from flows.cli.progress import showing_progress
+    from flows.cli.terminal import session
+
+    with session(workdir) as terminal, tempfile.TemporaryDirectory() as scratch:
+        expand(files)
+        with showing_progress(terminal, "scoring") as listener:
+            folder = _export_folder(terminal, model, Path(scratch, "export"))
+            from clickmill.export.predict import predict_files
+
+            result = predict_files(folder, files, os.path.abspath(out), Events(listener=listener))
+        if as_json:
+            terminal.print_json({"out": os.path.abspath(out), **result})
+            return
+        terminal.print(f"Wrote {result['rows']:,} scores to {out}.")
+        if result["metrics"]:
+            from tasks.results import describe_metrics
+
+            terminal.print(f"Against the rows' labels: {describe_metrics(result['metrics'])}.")
+
+
+def plan(
+    recipe: RecipeName = None,
+    data: Data = None,
+    settings: Settings = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Show how the tables would be sharded, and each rank's memory."""
+    from clickmill.recipe import load_recipe
+    from flows.cli.progress import showing_progress
+    from flows.cli.terminal import session
+    from tasks.planning import plan_for
+
+    with session(workdir, logged=True) as terminal:
+        loaded = load_recipe(recipe, data or [], settings or [])
+        with showing_progress(terminal, "planning") as listener:
+            report = plan_for(terminal.workspace, loaded, listener)
+        if as_json:
+            terminal.print_json(report.to_json())
+        else:
+            terminal.print(report.text())
+
+
+def doctor(as_json: Json = False, workdir: Workdir = None) -> None:
+    """Show versions and devices, and what is wrong with them."""
+    from flows.cli.terminal import session
+
+    with session(workdir) as terminal:
+        from clickmill.doctor import diagnose
+
+        findings = diagnose()
+        problems = [finding for finding in findings if finding.problem]
+        if as_json:
+            terminal.print_json({"ok": not problems, "findings": [vars(f) for f in findings]})
+        else:
+            terminal.print_fields({finding.name: finding.value for finding in findings})
+            terminal.print()
+            for finding in problems:
+                terminal.print(f"Problem with {finding.name}: {finding.problem}", "red")
+            if not problems:
+                terminal.print("No problems found.", "green")
+        raise typer.Exit(1 if problems else 0)
+
+
+def _run(terminal: "Terminal", recipe: "Recipe", as_json: bool, **choices: Any) -> None:
+    from flows.cli.progress import showing_progress
+    from flows.servers import prefect_for_one_run
+
+    workspace = terminal.workspace
+    with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
+        from flows.pipeline import pipeline
+        from tasks.tracking.client import connect
+        from tasks.watching import viewer
+
+        connect(workspace).get_experiment_by_name(recipe.name)
+        wait_for_prefect()
+        viewer.set(listener)
+        result = pipeline(recipe, **choices)
+    assert isinstance(result, dict)
+    if as_json:
+        terminal.print_json(result)
+    else:
+        _summarize(terminal, recipe, result)
+
+
+def _summarize(terminal: "Terminal", recipe: "Recipe", result: dict[str, Any]) -> None:
+    from tasks.results import highlights
+
+    root = terminal.workspace.root
+    where = [] if root == Path(".clickmill").resolve() else ["--workdir", _short(root)]
+    last = [stage for stage in result["stages"] if stage != "register"][-1]
+    fields = highlights(result) | {last.capitalize(): _short(result["stages"][last]["path"])}
+    if "report" in result:
+        fields["Report"] = _short(result["report"])
+    fields["Log"] = _short(terminal.log)
+    commands = [] if os.environ.get("MLFLOW_TRACKING_URI") else [["up"]]
+    if result["model_uri"]:
+        rows = _short(recipe.data.paths[-1])
+        commands.insert(0, ["predict", result["model_uri"], rows, "--out", "scores.csv"])
+    commands.append(["show", result["mlflow_run_id"]])
+    fields["Next"] = "\n".join(shlex.join(["clickmill", *words, *where]) for words in commands)
+    terminal.print()
+    terminal.print_fields(fields)
+
+
+def _short(path: Any) -> str:
+    inside = Path(path).is_relative_to(Path.cwd())
+    return os.path.relpath(path) if inside else str(path)
+
+
+def _gpus() -> int:
+    if not os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/dxg"):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def _export_folder(terminal: "Terminal", model: str, scratch: Path) -> str:
+    if model.startswith(("models:/", "runs:/")):
+        from tasks.tracking import references
+        from tasks.tracking.client import connect_existing
+
+        client = connect_existing(terminal.workspace)
+        return str(references.download_export(client, references.resolve(client, model), scratch))
+    path = Path(model)
+    for folder in (path, path / "artifacts", *([path.parent] if path.name == "model.pt" else [])):
+        if (folder / "model.pt").is_file():
+            return str(folder)
+    raise UserError(
+        f"{model} is not a folder with a model.pt in it. Give an export's folder, or an MLflow "
+        "URI such as models:/criteo@champion."
+    )

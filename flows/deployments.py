@@ -1,0 +1,126 @@
+"""A recipe as a Prefect deployment."""
+
+import os
+from datetime import UTC, datetime
+from typing import Any, cast
+from uuid import UUID
+
+from prefect import get_client
+from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.schedules import CronSchedule
+from prefect.client.schemas.sorting import FlowRunSort
+from prefect.deployments.runner import RunnerDeployment
+from prefect.settings import get_current_settings
+from prefect.states import Cancelled
+from prefect.types.entrypoint import EntrypointType
+from pydantic import ValidationError
+
+from clickmill import __version__
+from clickmill.errors import UserError
+from clickmill.recipe import Recipe
+from flows import environment
+from flows.admission import ui_address
+from flows.pipeline import pipeline
+from flows.servers import check_prefect
+from tasks.workspace import Workspace, without_password
+
+
+def deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
+    return RunnerDeployment.from_flow(
+        pipeline,
+        name=recipe.name,
+        version=__version__,
+        description=f"Turns click logs into a new version of the model `{recipe.name}`.",
+        parameters=parameters_of(recipe),
+        schedules=[] if (schedule := schedule_of(recipe)) is None else [schedule],
+        # The installed package is the code. Nothing is copied from, or found in, a user's folder.
+        entrypoint_type=EntrypointType.MODULE_PATH,
+        **options,
+    )
+
+
+def parameters_of(recipe: Recipe) -> dict[str, Any]:
+    return {
+        "recipe": recipe.model_dump(mode="json"),
+        "promote": False,
+        "redo": "nothing",
+        "until": "register",
+    }
+
+
+def schedule_of(recipe: Recipe) -> CronSchedule | None:
+    cron = recipe.schedule.cron
+    if cron is None:
+        return None
+    if not recipe.data.paths:
+        raise UserError(f"The recipe {recipe.name} has a schedule but no data. Set data.paths.")
+    try:
+        return CronSchedule(cron=cron, timezone=recipe.schedule.timezone)
+    except ValidationError:
+        raise UserError(
+            f"In the recipe {recipe.name}: schedule.cron: {cron!r} is no cron expression. Write "
+            'minute, hour, day, month and weekday, such as "30 2 * * *" for 02:30 each day.'
+        ) from None
+
+
+def deploy_to_pool(workspace: Workspace, recipe: Recipe, pool: str) -> dict[str, str]:
+    variables = environment.ALWAYS | {"CLICKMILL_WORKDIR": str(workspace.root)}
+    # Prefect shows job variables to everyone, so an address with a secret must be the worker's.
+    if (uri := os.environ.get("MLFLOW_TRACKING_URI")) and uri == without_password(uri):
+        variables["MLFLOW_TRACKING_URI"] = uri
+    deployment = deployment_for(recipe, work_pool_name=pool, job_variables={"env": variables})
+    if not get_current_settings().api.url:
+        raise UserError(
+            "There is no Prefect server to deploy to. Set PREFECT_API_URL, or use `clickmill up`."
+        )
+    check_prefect()
+    with get_client(sync_client=True) as client:
+        pools = [known.name for known in client.read_work_pools()]
+    if pool not in pools:
+        raise UserError(
+            f"There is no work pool {pool!r} (the pools: {', '.join(pools) or 'none'}). Make one "
+            "with `prefect work-pool create NAME --type process`."
+        )
+    made = deployment.apply()
+    drop_old_schedules(cast(UUID, made), recipe)
+    return {
+        "deployment": f"{pipeline.name}/{recipe.name}",
+        "id": str(made),
+        "url": deployment_link(workspace, made),
+        "workdir": str(workspace.root),
+    }
+
+
+def drop_old_schedules(deployment_id: UUID, recipe: Recipe) -> None:
+    """Prefect takes a deployment without schedules to mean "keep those that it had"."""
+    if recipe.schedule.cron is None:
+        with get_client(sync_client=True) as client:
+            for schedule in client.read_deployment_schedules(deployment_id):
+                client.delete_deployment_schedule(deployment_id, schedule.id)
+
+
+def deployment_link(workspace: Workspace, deployment_id: object) -> str:
+    return f"{ui_address(workspace)}/deployments/deployment/{deployment_id}"
+
+
+def collapse_missed_runs(deployment_id: UUID, recipe: Recipe) -> int:
+    """Leave one of the runs that fell due while nothing was serving, and count them all."""
+    due = FlowRunFilter.model_validate(
+        {
+            "deployment_id": {"any_": [deployment_id]},
+            "state": {"type": {"any_": ["SCHEDULED"]}},
+            "expected_start_time": {"before_": datetime.now(UTC)},
+        }
+    )
+    with get_client(sync_client=True) as client:
+        found = client.read_flow_runs(
+            flow_run_filter=due, sort=FlowRunSort.EXPECTED_START_TIME_DESC
+        )
+        missed = [run for run in found if run.auto_scheduled and run.run_count == 0]
+        for index, run in enumerate(missed):
+            if index == 0 and recipe.schedule.cron:
+                client.update_flow_run(run.id, parameters=parameters_of(recipe))
+            else:
+                state = Cancelled(name="Collapsed", message="A later run stands in for this one.")
+                client.set_flow_run_state(run.id, state, force=True)
+    return len(missed)

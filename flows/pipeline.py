@@ -1,0 +1,94 @@
+"""The flow: click logs in, a registered model out."""
+
+from typing import Any, Literal
+
+from prefect import flow, get_run_logger
+from prefect.states import Completed, State
+
+from clickmill.errors import GateError, UserError
+from clickmill.recipe import Recipe
+from clickmill.store import Output
+from flows import admission
+from tasks import stages
+from tasks.context import Run
+from tasks.gc.sweeping import apply_retention
+from tasks.inputs import find_data, settings_fingerprint, why_nothing_new
+from tasks.recording import close_record, failure_announced, failure_recorded, open_record
+from tasks.register import register
+from tasks.report import report
+from tasks.summary import post_summary, result_of
+
+Redo = Literal["nothing", "preprocess", "features", "train", "evaluate", "quantize", "export"]
+Until = Literal["preprocess", "features", "train", "evaluate", "quantize", "export", "register"]
+STEPS = (
+    stages.preprocess,
+    stages.features,
+    stages.train,
+    stages.evaluate,
+    stages.quantize,
+    stages.export,
+)
+
+
+@flow(name="clickmill", persist_result=False)
+def pipeline(
+    recipe: Recipe, promote: bool = False, redo: Redo = "nothing", until: Until = "register"
+) -> dict[str, Any] | State:
+    """Turn click logs into a registered, quantized model.
+
+    Args:
+        recipe: Every setting of the run.
+        promote: Let the new version replace the champion, if it is no worse.
+        redo: Redo this stage and those after it, even if their outputs exist.
+        until: Stop after this stage.
+    """
+    with failure_announced(recipe.name), admission.turn(recipe) as ticket:
+        if ticket is None:
+            return Completed(name="Collapsed", message="Another scheduled run is already waiting.")
+        check_choices(promote, redo, until)
+        journal, scheduled = ticket.journal, ticket.trigger == "schedule"
+        sources = find_data(journal, recipe, only_ready=scheduled)
+        is_first_try = not journal.read()
+        if (
+            scheduled
+            and is_first_try
+            and (why := why_nothing_new(journal.workspace, recipe, sources))
+        ):
+            return Completed(name="NothingNew", message=why)
+
+        with journal.running():
+            run = open_record(journal, recipe, sources, ticket.trigger, ticket.link)
+            get_run_logger().info("MLflow run: %s", run.link)
+            with failure_recorded(run):
+                settled = _make_model(run, promote or scheduled, redo, until)
+                result = result_of(run)
+                post_summary(run, result)
+                close_record(run, settings_fingerprint(recipe) if settled else None)
+        return result
+
+
+def _make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
+    """Returns whether the question of this model's promotion is settled."""
+    outputs: dict[str, Output] = {}
+    try:
+        for step in STEPS:
+            outputs[step.name] = step(run, dict(outputs), redo=step.name == redo)
+            if step.name == until:
+                break
+    except GateError as error:
+        report(run, outputs, failure=str(error))
+        raise
+    made = register(run, outputs, may_promote) if until == "register" else None
+    if "evaluate" in outputs:
+        report(run, outputs)
+    if run.recipe.retention.days is not None:
+        apply_retention(run)
+    return made is not None and (may_promote or made.champion == made.version)
+
+
+def check_choices(promote: bool, redo: str, until: str) -> None:
+    order = ["nothing", *(step.name for step in STEPS), "register"]
+    if order.index(redo) > order.index(until):
+        raise UserError(f"The run would stop after {until}, before it could redo {redo}.")
+    if promote and until != "register":
+        raise UserError(f"A run that stops after {until} has no version to promote.")

@@ -1,0 +1,213 @@
+"""``clickmill up``: both servers over the work folder's stores, and a runner for the recipes."""
+
+import asyncio
+import ipaddress
+import os
+import signal
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from urllib.parse import urlsplit
+from uuid import UUID
+
+from clickmill import storage
+from clickmill.data.sources import matches
+from clickmill.errors import ClickmillError, UserError
+from clickmill.recipe import Recipe
+from flows import environment, servers
+from tasks.journal import try_lock
+from tasks.workspace import Workspace
+
+_ADDRESS_VARIABLES = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
+_PASSWORDS = (
+    "PREFECT_SERVER_API_AUTH_STRING",
+    "MLFLOW_TRACKING_USERNAME",
+    "MLFLOW_TRACKING_PASSWORD",
+)
+
+
+def serve(
+    workspace: Workspace,
+    recipes: Sequence[Recipe],
+    host: str,
+    ports: Mapping[str, int],
+    say: Callable[[str], None],
+    announce: Callable[[dict[str, str]], None],
+) -> None:
+    """Return when asked to stop, with everything stopped."""
+    _check(recipes, host, say)
+    with ExitStack() as stack:
+        listeners = {
+            kind: stack.enter_context(servers.listen(host, port, f"--{kind}-port"))
+            for kind, port in ports.items()
+            if not _is_elsewhere(workspace, kind, host, port, say)
+        }
+        if not stack.enter_context(try_lock(workspace.lock("up"))):
+            raise UserError(
+                f"`clickmill up` is serving {workspace.root} already, at "
+                f"{workspace.address('prefect')}. Stop it first; one can serve several recipes."
+            )
+        say("Starting…")
+        started = _start(stack, workspace, listeners, recipes)
+        # Prefect puts the current folder on the import path of the flow runs that it starts.
+        (workspace.root / "empty").mkdir(exist_ok=True)
+        os.chdir(workspace.root / "empty")
+        _run(workspace, recipes, started, say, announce)
+
+
+def _check(recipes: Sequence[Recipe], host: str, say: Callable[[str], None]) -> None:
+    prefect, user, password = (os.environ.get(name, "") for name in _PASSWORDS)
+    if not _is_loopback(host) and not (prefect.partition(":")[2] and password):
+        raise UserError(
+            f"Anyone who reaches {host} could run code here, so both servers need a password. Set "
+            "PREFECT_SERVER_API_AUTH_STRING to USER:PASSWORD, and MLFLOW_TRACKING_USERNAME and "
+            "MLFLOW_TRACKING_PASSWORD."
+        )
+    if password and not user:
+        raise UserError("MLFLOW_TRACKING_PASSWORD is set, so set MLFLOW_TRACKING_USERNAME too.")
+    names = [recipe.name for recipe in recipes]
+    for recipe in recipes:
+        if names.count(recipe.name) > 1:
+            raise UserError(f"Two recipes are named {recipe.name}. Give each its own name.")
+        for pattern in recipe.data.paths:
+            if not matches(pattern):
+                say(f"Warning: no file matches {pattern} yet.")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _is_elsewhere(
+    workspace: Workspace, kind: str, host: str, port: int, say: Callable[[str], None]
+) -> bool:
+    """Whether the environment names another server than the one that we would start."""
+    variable = _ADDRESS_VARIABLES[kind]
+    if uri := os.environ.get(variable):
+        parts = urlsplit(uri)
+        name = parts.hostname or ""
+        is_here = name in (host, socket.gethostname()) or _is_loopback(name)
+        if uri != workspace.embedded_uri and not (is_here and parts.netloc.endswith(f":{port}")):
+            say(f"{variable} is set, so that service is used and not started.")
+            return True
+        del os.environ[variable]
+    return False
+
+
+def _start(
+    stack: ExitStack,
+    workspace: Workspace,
+    listeners: Mapping[str, socket.socket],
+    recipes: Sequence[Recipe],
+) -> list[servers.Server]:
+    addresses = {kind: _public_address(listener) for kind, listener in listeners.items()}
+    started = []
+    with servers.migration_lock(workspace):
+        if "prefect" in listeners:
+            environment.use_embedded_prefect(workspace)
+            addresses["prefect_api"] = f"{servers.address_of(listeners['prefect'])}/api"
+            os.environ["PREFECT_API_URL"] = addresses["prefect_api"]
+            os.environ["PREFECT_UI_URL"] = f"{addresses['prefect']}/v2"
+            if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
+                os.environ["PREFECT_API_AUTH_STRING"] = password
+            settings = {
+                "PREFECT_SERVER_UI_API_URL": "/api",
+                "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(workspace.root / "prefect" / "ui"),
+                # By default any web page that the user has open may call the API.
+                "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": addresses["prefect"],
+            }
+            server = servers.running("prefect", listeners["prefect"], workspace, settings)
+            started.append(stack.enter_context(server))
+
+        from flows.deployments import schedule_of
+        from tasks.tracking.client import connect
+
+        for recipe in recipes:
+            schedule_of(recipe)
+        connect(workspace).search_experiments(max_results=1)
+        if "mlflow" in listeners:
+            public = urlsplit(addresses["mlflow"])
+            settings = {}
+            if not _is_loopback(public.hostname or ""):
+                settings["MLFLOW_SERVER_ALLOWED_HOSTS"] = f"{public.netloc},127.0.0.1:*,localhost:*"
+                settings["MLFLOW_SERVER_CORS_ALLOWED_ORIGINS"] = addresses["mlflow"]
+            server = servers.running("mlflow", listeners["mlflow"], workspace, settings)
+            started.append(stack.enter_context(server))
+        for each in started:
+            each.wait_until_ready()
+    servers.check_prefect()
+    workspace.remember_addresses(addresses)
+    if "prefect" in listeners:
+        # From here on, other commands in this work folder use this server.
+        stack.enter_context(storage.lock(workspace.lock("serving")))
+    stack.callback(servers.deliver_messages)
+    return started
+
+
+def _public_address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        return f"http://{socket.gethostname()}:{port}"
+    return servers.address_of(listener)
+
+
+def _run(
+    workspace: Workspace,
+    recipes: Sequence[Recipe],
+    started: Sequence[servers.Server],
+    say: Callable[[str], None],
+    announce: Callable[[dict[str, str]], None],
+) -> None:
+    from prefect.runner import Runner
+
+    from flows.admission import bury_dead_runs, ui_address
+    from flows.deployments import (
+        collapse_missed_runs,
+        deployment_for,
+        deployment_link,
+        drop_old_schedules,
+    )
+
+    bury_dead_runs(workspace)
+    # Schedules stay on while we are away, so that a missed run is made up for.
+    runner = Runner(
+        "clickmill", query_seconds=2, prefetch_seconds=0, limit=None, pause_on_shutdown=False
+    )
+    links = {
+        "Prefect": f"{ui_address(workspace)}/runs",
+        "MLflow": workspace.mlflow_link("experiments"),
+    }
+    for recipe in recipes:
+        deployment = deployment_for(recipe)
+        # Setting these takes the deployment back from a pool that `deploy` gave it to.
+        deployment.work_pool_name = deployment.work_queue_name = None
+        made = runner.add_deployment(deployment)
+        assert isinstance(made, UUID)
+        drop_old_schedules(made, recipe)
+        if missed := collapse_missed_runs(made, recipe):
+            say(f"{recipe.name} missed {missed} scheduled runs; one run makes up for them.")
+        links[f"Recipe {recipe.name}"] = deployment_link(workspace, made)
+
+    async def supervise() -> None:
+        polling = asyncio.create_task(runner.start())
+        while not polling.done() and not runner.started:
+            await asyncio.sleep(0.05)
+        stopping = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        announce(links)
+        dead = []
+        while not (polling.done() or stopping.is_set() or dead):
+            await asyncio.sleep(0.2)
+            dead = [server for server in started if server.process.poll() is not None]
+        if runner.started:
+            await runner.astop()
+        await polling
+        if dead and not stopping.is_set():
+            raise ClickmillError(f"The {dead[0].title} server stopped. See {dead[0].log}.")
+
+    asyncio.run(supervise())

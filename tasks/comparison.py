@@ -1,0 +1,34 @@
+"""Measuring a registered version on this run's rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from clickmill.store import Output, read_manifest
+from tasks.context import Run
+from tasks.tracking import references, registry
+
+
+def export_folder(run: Run, number: int) -> str:
+    """A version's export on this machine: in the stage store, or else fetched from MLflow."""
+    target = references.of_version(run.client, run.recipe.name, number)
+    assert target.version is not None
+    for output in run.workspace.store.outputs("export"):
+        if output.id == target.version.tags[registry.EXPORT]:
+            return output.path
+    folder = run.journal.folder / "downloads" / f"version-{number}"
+    if not folder.exists():
+        references.download_export(run.client, target, folder)
+    return str(folder)
+
+
+def measure_unseen(
+    folder: str, outputs: Mapping[str, Output], split: str, unseen_by: str
+) -> dict[str, Any]:
+    """One export's metrics on the rows of a split that another export was not trained on."""
+    from clickmill.evaluation.scoring import measure
+    from clickmill.export.scoring import Scorer
+    from clickmill.features.rows import RowRule, RowSet
+
+    rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, split)
+    seen = RowRule.from_json(read_manifest(unseen_by)["trained_on"])
+    return measure(Scorer(folder).score, rows.batches(8192, exclude=seen)).metrics()

@@ -1,0 +1,38 @@
+"""The small record that every task of a flow run is given."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from mlflow import MlflowClient
+
+from clickmill.data.sources import Source
+from clickmill.recipe import Recipe
+from tasks.journal import Journal
+from tasks.tracking.client import connect
+from tasks.workspace import Workspace
+
+Trigger = Literal["command", "deployment", "schedule"]
+
+
+@dataclass(frozen=True)
+class Run:
+    journal: Journal
+    recipe: Recipe
+    sources: tuple[Source, ...]
+    mlflow_run_id: str
+    trigger: Trigger
+    #: The champion when the run began, which the report compares with.
+    champion: int | None
+
+    @property
+    def workspace(self) -> Workspace:
+        return self.journal.workspace
+
+    @property
+    def client(self) -> MlflowClient:
+        return connect(self.workspace)
+
+    @property
+    def link(self) -> str:
+        experiment = self.journal.read()["experiment_id"]
+        return self.workspace.mlflow_link(f"experiments/{experiment}/runs/{self.mlflow_run_id}")

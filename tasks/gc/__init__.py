@@ -1,0 +1,1 @@
+"""Freeing old outputs: first what must stay, then the sweep."""

@@ -1,0 +1,38 @@
+"""The sharding plan of a recipe, found without training."""
+
+from typing import TYPE_CHECKING
+
+from clickmill.data.sources import expand, identify
+from clickmill.errors import UserError
+from clickmill.events import Listener
+from clickmill.recipe import Recipe
+from clickmill.store import Output
+from components.execution import execute
+from tasks.workspace import Workspace
+
+if TYPE_CHECKING:
+    from clickmill.training.plan import PlanReport
+
+
+def plan_for(workspace: Workspace, recipe: Recipe, listener: Listener) -> "PlanReport":
+    """With data this runs preprocess and features, which a later run then reuses."""
+    if not recipe.data.paths and recipe.features.ids != "hash":
+        raise UserError(
+            "The size of a vocabulary depends on the data. Give --data PATH, or plan for "
+            "--set features.ids=hash."
+        )
+    outputs: dict[str, Output] = {}
+    if recipe.data.paths:
+        sources = identify(expand(recipe.data.paths), workspace.store.root)
+        for stage in ("preprocess", "features"):
+            outputs[stage] = execute(workspace.store, stage, recipe, sources, outputs, listener)
+
+    from clickmill.data.schema import CRITEO
+    from clickmill.features.fitting import hashed_tables
+    from clickmill.training.plan import describe_plan
+
+    if not outputs:
+        tables = hashed_tables(recipe.features, CRITEO)
+        return describe_plan(recipe, tables, len(CRITEO.numbers), None)
+    fitted, schema = outputs["features"].manifest, outputs["preprocess"].manifest["schema"]
+    return describe_plan(recipe, fitted["tables"], len(schema["numbers"]), fitted["rows"]["train"])

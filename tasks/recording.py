@@ -1,0 +1,118 @@
+"""Beginning and ending a flow run's MLflow run."""
+
+import logging
+import shutil
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import asdict
+
+from mlflow import MlflowException
+from prefect.runtime import flow_run
+
+from clickmill.data.sources import Source
+from clickmill.errors import ClickmillError
+from clickmill.recipe import Recipe
+from clickmill.store import fingerprint
+from tasks.context import Run, Trigger
+from tasks.journal import Journal, journals
+from tasks.notices import notify
+from tasks.retries import patient_task
+from tasks.tracking import registry, runs
+from tasks.tracking.aliases import CHAMPION
+from tasks.tracking.client import connect, is_missing
+from tasks.tracking.lineage import RECIPE, write_lineage
+from tasks.workspace import Workspace
+
+_logger = logging.getLogger(__name__)
+
+
+@patient_task
+def open_record(
+    journal: Journal, recipe: Recipe, sources: Sequence[Source], trigger: Trigger, link: str
+) -> Run:
+    client = connect(journal.workspace)
+    tags = {
+        runs.FLOW_RUN: journal.flow_run_id,
+        runs.FLOW_RUN_LINK: link,
+        runs.TRIGGER: trigger,
+        runs.DATA: fingerprint([source.digest for source in sources]),
+        "mlflow.source.name": "clickmill",
+        "mlflow.note.content": f"[Open the flow run in Prefect]({link})",
+    }
+    info = runs.open_run(client, journal.workspace, recipe, flow_run.name, tags).info
+    champion = journal.read().get("champion", registry.aliases(client, recipe.name).get(CHAMPION))
+    journal.write(
+        name=recipe.name,
+        trigger=trigger,
+        state="running",
+        sources=[asdict(source) for source in sources],
+        experiment_id=info.experiment_id,
+        mlflow_run_id=info.run_id,
+        champion=champion,
+    )
+    client.log_text(info.run_id, recipe.to_toml(), RECIPE)
+    write_lineage(client, info.run_id, sources, journal.outputs())
+    return Run(journal, recipe, tuple(sources), info.run_id, trigger, champion)
+
+
+@patient_task
+def close_record(run: Run, settled: str | None) -> None:
+    """``settled`` says to later scheduled runs that these settings and files need no more work."""
+    write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
+    if settled:
+        run.client.set_tag(run.mlflow_run_id, runs.SETTLED, settled)
+    run.client.set_terminated(run.mlflow_run_id, "FINISHED")
+    run.journal.write(state="finished")
+    shutil.rmtree(run.journal.folder / "downloads", ignore_errors=True)
+
+
+@contextmanager
+def failure_recorded(run: Run) -> Iterator[None]:
+    """Mark the MLflow run failed if the block raises, or killed if it is interrupted."""
+    try:
+        yield
+    except BaseException as error:
+        status = "FAILED" if isinstance(error, Exception) else "KILLED"
+        try:
+            if status == "FAILED":
+                runs.set_tags(run.client, run.mlflow_run_id, {runs.ERROR: explain(error)})
+            run.client.set_terminated(run.mlflow_run_id, status)
+            run.journal.write(state=status.lower())
+            write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
+        except Exception as second:
+            # The journal still says "running", so a later run will close this one.
+            _logger.warning("Could not record the failure in MLflow: %s", second)
+        raise
+
+
+@contextmanager
+def failure_announced(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        notify("run.failed", name, explain(error), flow_run_id=flow_run.id)
+        raise
+
+
+def explain(error: BaseException) -> str:
+    return str(error) if isinstance(error, ClickmillError) else f"{type(error).__name__}: {error}"
+
+
+def close_abandoned(workspace: Workspace) -> list[str]:
+    """End the MLflow runs of flow runs that died without a word. Returns those flow runs' ids."""
+    closed = []
+    for journal in journals(workspace):
+        if journal.read().get("state") != "running":
+            continue
+        with journal.if_idle() as idle:
+            if not idle or (record := journal.read())["state"] != "running":
+                continue
+            try:
+                connect(workspace).set_terminated(record["mlflow_run_id"], "KILLED")
+            except MlflowException as error:
+                # The run may have been deleted, or belong to another tracking server.
+                if not is_missing(error) and error.error_code != "INVALID_PARAMETER_VALUE":
+                    raise
+            journal.write(state="killed")
+            closed.append(journal.flow_run_id)
+    return closed

@@ -1,0 +1,72 @@
+"""The task that writes a run's report, with a baseline and the champion beside the model."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from clickmill import storage
+from clickmill.errors import UserError
+from clickmill.store import Output, fingerprint, read_manifest
+from tasks.comparison import export_folder, measure_unseen
+from tasks.context import Run
+from tasks.results import highlights
+from tasks.retries import patient_task
+from tasks.summary import result_of
+from tasks.tracking import registry, runs
+from tasks.tracking.lineage import REPORT
+
+#: Raise this when the same rows would now give the baseline or a champion other figures.
+_VERSION = 1
+
+
+@patient_task
+def report(run: Run, outputs: Mapping[str, Output], failure: str | None = None) -> None:
+    from clickmill.report.page import Contender, render_report
+
+    baseline = _once(run, "baseline", [outputs["features"].id], lambda: _baseline(outputs))
+    runs.log_metrics(run.client, run.mlflow_run_id, {"baseline_test_auc": baseline["test"]["auc"]})
+    note = f"one pass over {baseline['train_rows']:,} rows"
+    others = [
+        Contender("Logistic regression", baseline["test"], note),
+        Contender("Champion", *_champion(run, outputs)),
+    ]
+    facts = highlights(result_of(run)) | ({"Failed": failure} if failure else {})
+    facts = {title: fact for title, fact in facts.items() if title not in ("Test", "Exported")}
+    location = str(run.journal.folder / REPORT)
+    storage.write_bytes(location, render_report(run.recipe, outputs, others, facts).encode())
+    run.client.log_artifact(run.mlflow_run_id, location)
+
+
+def _baseline(outputs: Mapping[str, Output]) -> dict[str, Any]:
+    from clickmill.report.baseline import measure_baseline
+
+    return measure_baseline(outputs["preprocess"].path, outputs["features"].path)
+
+
+def _champion(run: Run, outputs: Mapping[str, Output]) -> tuple[dict[str, Any] | None, str]:
+    """The metrics of the version that served when the run began, and a note on them."""
+    number = run.champion
+    if number is None:
+        return None, "there was none when this run began"
+
+    def score() -> dict[str, Any]:
+        folder = export_folder(run, number)
+        if read_manifest(folder)["schema"] != outputs["preprocess"].manifest["schema"]:
+            raise UserError("it takes other input columns")
+        return {"test": measure_unseen(folder, outputs, "test", unseen_by=folder)}
+
+    try:
+        theirs = registry.get_version(run.client, run.recipe.name, number).tags.get(registry.EXPORT)
+        if "export" in outputs and theirs == outputs["export"].id:
+            return outputs["export"].manifest["test"], f"version {number}, this same model"
+        metrics = _once(run, "comparison", [outputs["features"].id, theirs], score)["test"]
+    except UserError as error:
+        return None, f"version {number} cannot be scored: {error}"
+    if not metrics["rows"]:
+        return None, f"version {number} was trained on all of these test rows"
+    return metrics, f"version {number}, on the rows it was not trained on"
+
+
+def _once(run: Run, kind: str, inputs: list[Any], work: Callable[[], dict]) -> dict[str, Any]:
+    key = fingerprint([kind, _VERSION, inputs])
+    run.journal.claim(kind, key)
+    return run.workspace.store.produce(kind, key, lambda folder: work()).manifest

@@ -1,0 +1,165 @@
+"""One task for each stage from preprocess to export: reuse or run it, and record it."""
+
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+
+from prefect import get_run_logger
+
+from clickmill import storage
+from clickmill.events import Event, EventReader, Listener
+from clickmill.recipe import Recipe
+from clickmill.stages import stage_key
+from clickmill.store import Output
+from components.execution import execute
+from tasks.context import Run
+from tasks.inputs import with_local_checkpoints
+from tasks.retries import patient_task
+from tasks.tracking import artifacts, runs
+from tasks.tracking.pyfunc import upload_model
+from tasks.tracking.relay import RESUME, CheckpointRelay, MetricRelay, Pump, upload_checkpoint
+from tasks.watching import Watcher
+
+Outputs = Mapping[str, Output]
+#: A cancelled flow run is killed 30 s after it is asked to stop.
+_PARTING_SECONDS = 15
+
+
+@patient_task
+def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
+    with _stage(run, "preprocess", outputs, redo) as output:
+        counts = {key: output.manifest[key] for key in ("rows", "clicks", "rejected")}
+        _log(run, "data", counts)
+    return output
+
+
+@patient_task
+def features(run: Run, outputs: Outputs, redo: bool) -> Output:
+    with _stage(run, "features", outputs, redo) as output:
+        _log(run, "rows", output.manifest["rows"])
+        _log(run, "table", {"rows": sum(output.manifest["tables"].values())})
+    return output
+
+
+@patient_task
+def train(run: Run, outputs: Outputs, redo: bool) -> Output:
+    with _stage(run, "train", outputs, redo, _train) as output:
+        manifest, client, run_id = output.manifest, run.client, run.mlflow_run_id
+        # The log on disk is the truth: this fills any gap, and gives a reused model its curves.
+        curves = MetricRelay(client, run_id)
+        for event in EventReader(output.path).poll():
+            curves.add(event)
+        curves.send()
+        used = ("batch_size", "world_size", "device", "backend", "precision", "steps")
+        runs.log_params(client, run_id, {"used": {key: manifest[key] for key in used}})
+
+        def send() -> None:
+            folder = storage.join(output.path, manifest["checkpoint"])
+            upload_checkpoint(client, run_id, folder, "checkpoint")
+            if manifest["profile"]:
+                traces = storage.local_path(storage.join(output.path, manifest["profile"]))
+                client.log_artifacts(run_id, traces, "profile")
+
+        _publish(run, "checkpoint", output, send)
+        artifacts.delete(client, run_id, RESUME)
+    return output
+
+
+@patient_task
+def evaluate(run: Run, outputs: Outputs, redo: bool) -> Output:
+    with _stage(run, "evaluate", outputs, redo) as output:
+        # Training's own val_* metrics are curves, and these are of the model that it chose.
+        _log(run, "result_val", output.manifest["val"])
+        _log(run, "test", output.manifest["test"])
+    return output
+
+
+@patient_task
+def quantize(run: Run, outputs: Outputs, redo: bool) -> Output:
+    with _stage(run, "quantize", outputs, redo) as output:
+        _log(run, "quantized", {key: output.manifest[key] for key in ("auc_loss", "table_bytes")})
+    return output
+
+
+@patient_task
+def export(run: Run, outputs: Outputs, redo: bool) -> Output:
+    with _stage(run, "export", outputs, redo) as output:
+        _log(run, "exported_test", output.manifest["test"])
+        _log(run, "model", {"bytes": output.manifest["model_bytes"]})
+
+        def send() -> None:
+            upload_model(run.client, run.mlflow_run_id, output, run.journal.folder)
+
+        _publish(run, "export", output, send)
+    return output
+
+
+def _execute(
+    run: Run,
+    stage: str,
+    outputs: Outputs,
+    redo: bool,
+    listener: Listener,
+    recipe: Recipe | None = None,
+) -> Output:
+    recipe = recipe or run.recipe
+    run.journal.claim(stage, stage_key(stage, recipe, outputs, run.sources))
+    token = run.journal.flow_run_id if redo else None
+    return execute(run.workspace.store, stage, recipe, run.sources, outputs, listener, token)
+
+
+def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher) -> Output:
+    recipe = with_local_checkpoints(run, watcher)
+    metrics = MetricRelay(run.client, run.mlflow_run_id)
+    checkpoints = CheckpointRelay(
+        run.client, run.mlflow_run_id, recipe.train.checkpoint_minutes * 60
+    )
+
+    def listen(event: Event) -> None:
+        watcher(event)
+        metrics.add(event)
+        if event["kind"] == "checkpoint":
+            checkpoints.add(event["step"], event["location"])
+
+    pumps = [Pump(checkpoints.send), Pump(metrics.send), Pump(watcher.update_bar)]
+    try:
+        output = _execute(run, stage, outputs, redo, listen, recipe)
+        checkpoints.discard()
+    except BaseException:
+        Pump.close_all(pumps, _PARTING_SECONDS)
+        raise
+    Pump.close_all(pumps, None)
+    return output
+
+
+@contextmanager
+def _stage(
+    run: Run,
+    stage: str,
+    outputs: Outputs,
+    redo: bool,
+    produce: Callable[[Run, str, Outputs, bool, Watcher], Output] = _execute,
+) -> Iterator[Output]:
+    """Give the block the stage's output to record. A retry goes on with the output it had."""
+    watcher = Watcher(stage)
+    watcher.announce("started")
+    output = run.journal.outputs().get(stage)
+    if output is None or output.manifest["inputs"].items() - _ids(outputs).items():
+        output = produce(run, stage, outputs, redo, watcher)
+        run.journal.note(output)
+    yield output
+    get_run_logger().info("%s %s", "Reused" if output.reused else "Made", output.path)
+    watcher.announce("reused" if output.reused else "done", output.manifest["seconds"])
+
+
+def _ids(outputs: Outputs) -> dict[str, str]:
+    return {stage: output.id for stage, output in outputs.items()}
+
+
+def _log(run: Run, prefix: str, values: Mapping[str, float | None]) -> None:
+    named = {f"{prefix}_{key}": value for key, value in values.items()}
+    runs.log_metrics(run.client, run.mlflow_run_id, named)
+
+
+def _publish(run: Run, kind: str, output: Output, send: Callable[[], None]) -> None:
+    with storage.lock(run.workspace.lock(f"upload-{run.recipe.name}-{kind}")):
+        artifacts.publish(run.client, run.recipe.name, run.mlflow_run_id, kind, output.id, send)

@@ -1,0 +1,98 @@
+"""Connecting to MLflow, and the rules that all of our records there follow."""
+
+import getpass
+import os
+import re
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
+from typing import Any, TypeVar
+
+from mlflow import MlflowClient, MlflowException
+from mlflow.store.entities import PagedList
+
+from clickmill import storage
+from clickmill.errors import UserError
+from tasks.workspace import Workspace
+
+FORMAT_VERSION = 1
+FORMAT = "clickmill.format"
+T = TypeVar("T")
+
+
+def connect(workspace: Workspace) -> MlflowClient:
+    return _connect(workspace, workspace.tracking_uri)
+
+
+def connect_existing(workspace: Workspace) -> MlflowClient:
+    """For looking things up, where a new and empty store would only hide a wrong folder."""
+    if not workspace.has_records:
+        raise UserError(
+            f"There are no runs in {workspace.root}. Give the right folder with --workdir, set "
+            "MLFLOW_TRACKING_URI, or start with `clickmill demo`."
+        )
+    return connect(workspace)
+
+
+@cache
+def _connect(workspace: Workspace, uri: str) -> MlflowClient:
+    if uri != workspace.embedded_uri:
+        return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    # Two processes that create the tables at once would both fail.
+    with storage.lock(workspace.lock("mlflow")):
+        # Opening the store first keeps MLflow's default experiment out of the current folder.
+        SqlAlchemyStore(uri, workspace.artifacts.as_uri())
+        client = MlflowClient(uri, uri)
+        client.search_registered_models(max_results=1)
+    return client
+
+
+def is_served(client: MlflowClient) -> bool:
+    return client.tracking_uri.startswith(("http://", "https://"))
+
+
+def check_format(tags: Mapping[str, str], what: str) -> None:
+    if FORMAT not in tags:
+        raise UserError(f"{what} was not made by clickmill.")
+    if int(tags[FORMAT]) > FORMAT_VERSION:
+        raise UserError(
+            f"{what} has record format {tags[FORMAT]}, and this release reads up to "
+            f"{FORMAT_VERSION}. Upgrade clickmill."
+        )
+
+
+def equals(field: str, value: str) -> str:
+    """A search filter. MLflow's filters have no escapes, so only plain names may enter one."""
+    if not re.fullmatch(r"[\w.-]+", value):
+        raise UserError(f"{value!r} is not a valid name; use letters, digits, '_', '-' and '.'.")
+    return f"{field} = '{value}'"
+
+
+def tag_equals(tag: str, value: str) -> str:
+    return equals(f"tags.`{tag}`", value)
+
+
+def every(search: Callable[..., PagedList[T]], *args: Any, **options: Any) -> Iterator[T]:
+    """All pages of a search."""
+    token = None
+    while True:
+        page = search(*args, page_token=token, **options)
+        yield from page
+        if not (token := page.token):
+            return
+
+
+def is_missing(error: MlflowException) -> bool:
+    return error.error_code == "RESOURCE_DOES_NOT_EXIST"
+
+
+def already_exists(error: MlflowException) -> bool:
+    return error.error_code == "RESOURCE_ALREADY_EXISTS"
+
+
+def user() -> str:
+    try:
+        return os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()
+    except (KeyError, OSError):  # A container's user may have no name.
+        return f"uid {os.getuid()}"

@@ -1,0 +1,33 @@
+"""The registered model's code. MLflow copies this file, and it must import nothing of ours."""
+
+import importlib.util
+import os
+import sys
+
+import pandas as pd
+from mlflow.models import set_model
+from mlflow.pyfunc import PythonModel, PythonModelContext
+
+
+class ClickModel(PythonModel):
+    """Takes raw columns, and gives a ``probability`` for each row."""
+
+    # The signature describes the input; MLflow would otherwise try to read it from annotations.
+    _skip_type_hint_validation = True
+
+    def load_context(self, context: PythonModelContext) -> None:
+        source = context.artifacts["scoring.py"]
+        spec = importlib.util.spec_from_file_location(f"clickmill_scoring_{id(self)}", source)
+        assert spec is not None
+        assert spec.loader is not None
+        module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(module)
+        self._scorer = module.Scorer(os.path.dirname(source))
+
+    def predict(
+        self, context: PythonModelContext, model_input: pd.DataFrame, params: dict | None = None
+    ) -> pd.DataFrame:
+        return pd.DataFrame({"probability": self._scorer.predict(model_input)}, model_input.index)
+
+
+set_model(ClickModel())

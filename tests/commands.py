@@ -1,0 +1,87 @@
+"""Running the ``clickmill`` command as a user does, in a folder of the user's own."""
+
+import json
+import os
+import subprocess
+import sys
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, TypeVar
+
+import psutil
+from mlflow import MlflowClient
+
+PROGRAMS = Path(sys.executable).parent
+PATIENCE = 600
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class User:
+    folder: Path
+    settings: dict[str, str] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        # Importing any of these in place of ours ends the process.
+        for name in ("tasks.py", "flows/__init__.py", "components.py", "uvicorn.py"):
+            (self.folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.folder / name).write_text(f"raise SystemExit('imported the user\\'s {name}')\n")
+
+    @property
+    def workdir(self) -> Path:
+        return self.folder / ".clickmill"
+
+    @property
+    def env(self) -> dict[str, str]:
+        ours = ("PREFECT", "MLFLOW", "_MLFLOW", "CLICKMILL", "PYTHONSAFEPATH")
+        return {k: v for k, v in os.environ.items() if not k.startswith(ours)} | self.settings
+
+    @property
+    def mlflow(self) -> MlflowClient:
+        uri = self.settings.get("MLFLOW_TRACKING_URI", f"sqlite:///{self.workdir}/mlflow.db")
+        return MlflowClient(uri, uri)
+
+    def start(self, *words: object, program: str = "clickmill", **options: Any) -> subprocess.Popen:
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        command = [PROGRAMS / program, *map(str, words)]
+        return subprocess.Popen(command, cwd=self.folder, env=self.env, **pipes | options)
+
+    def run(self, *words: object, status: int = 0) -> subprocess.CompletedProcess:
+        return finish(self.start(*words), status)
+
+    def json(self, *words: object, status: int = 0) -> dict[str, Any]:
+        return json.loads(self.run(*words, "--json", status=status).stdout)
+
+    def workers(self) -> list[psutil.Process]:
+        """The live processes of training jobs in this user's work folder."""
+        return [
+            process
+            for process in psutil.process_iter(["cmdline", "status"])
+            if process.info["status"] != psutil.STATUS_ZOMBIE
+            and f"{self.workdir}/stages/train" in " ".join(process.info["cmdline"] or [])
+        ]
+
+
+def finish(process: subprocess.Popen, status: int = 0) -> subprocess.CompletedProcess:
+    try:
+        out, err = process.communicate(timeout=PATIENCE)
+    finally:
+        process.kill()
+    assert process.returncode == status, f"{out}\n{err}"
+    assert "Traceback" not in err
+    return subprocess.CompletedProcess(process.args, status, out, err)
+
+
+def eventually(check: Callable[[], T | None], seconds: float = PATIENCE, every: float = 0.5) -> T:
+    """Wait for the first result that is true."""
+    deadline = time.monotonic() + seconds
+    while not (result := check()):
+        assert time.monotonic() < deadline, f"still not so after {seconds} s"
+        time.sleep(every)
+    return result
+
+
+def reused(result: dict[str, Any]) -> list[str]:
+    return [stage for stage, entry in result["stages"].items() if entry["reused"]]

@@ -1,0 +1,132 @@
+"""Versions, aliases and their log, on a real MLflow store."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from mlflow import MlflowClient
+
+from clickmill.errors import UserError
+from clickmill.recipe import parse_recipe
+from tasks import by_hand
+from tasks.status import status_of
+from tasks.tracking import aliases, lineage, references, registry
+
+
+@pytest.fixture
+def three(client: MlflowClient, add_version: Callable[..., str]) -> list[float]:
+    """Three versions that served in turn, and a moment in the reign of each."""
+    moments = []
+    for number in (1, 2, 3):
+        add_version(f"export{number}")
+        by_hand.promote(client, f"ctr/{number}", "better")
+        moments.append(time.time())
+    return moments
+
+
+def champion(client: MlflowClient) -> int:
+    return registry.aliases(client, "ctr")["champion"]
+
+
+def test_racing_registrations_of_one_export_make_one_version(
+    client: MlflowClient, add_version: Callable[..., str]
+) -> None:
+    run_id = add_version("first")
+    with ThreadPoolExecutor(6) as pool:
+        made = pool.map(
+            lambda _: registry.register(client, "ctr", "second", run_id, 0.0, run_id), range(6)
+        )
+        assert {int(version.version) for version in made} == {2}
+    assert [model.name for model in client.search_registered_models()] == ["ctr"]
+
+
+def test_the_lock_of_a_dead_holder_lapses(
+    client: MlflowClient, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(registry, "LOCK_SECONDS", 1)
+    abandoned = registry.locked(client, "ctr")
+    abandoned.__enter__()
+    started = time.monotonic()
+    with registry.locked(client, "ctr"):
+        assert time.monotonic() - started > 1
+
+
+def test_rollbacks_walk_back_and_never_forward(client: MlflowClient, three: list[float]) -> None:
+    assert [by_hand.rollback(client, "ctr", "bad").version for _ in range(2)] == [2, 1]
+    with pytest.raises(UserError, match="no earlier champion"):
+        by_hand.rollback(client, "ctr", "bad")
+
+    by_hand.promote(client, "ctr/3", "it was the data")
+    assert champion(client) == 3
+    assert registry.ROLLED_BACK in client.get_model_version("ctr", "3").tags
+    assert by_hand.rollback(client, "ctr", "it was not").version == 1
+
+
+def test_the_log_says_what_served_when(client: MlflowClient, three: list[float]) -> None:
+    by_hand.rollback(client, "ctr", "it's <slow>")
+
+    served = [lineage.serving_at(client, "ctr", when) for when in (*three, time.time())]
+    assert [int(target.version.version) for target in served] == [1, 2, 3, 2]
+    last = aliases.history(client, "ctr")[-1]
+    assert (last.previous, last.reason, bool(last.user)) == (3, "it's <slow>", True)
+    with pytest.raises(UserError, match="Its log begins at"):
+        lineage.serving_at(client, "ctr", three[0] - 3600)
+
+
+def test_a_move_outside_clickmill_is_not_guessed_at(
+    client: MlflowClient, three: list[float]
+) -> None:
+    client.set_registered_model_alias("ctr", "champion", "1")
+    unknown = time.time()
+    with pytest.raises(UserError, match="moved outside clickmill"):
+        lineage.serving_at(client, "ctr", unknown)
+
+    by_hand.promote(client, "ctr/2", "tidying up")
+
+    with pytest.raises(UserError, match="moved outside clickmill"):
+        lineage.serving_at(client, "ctr", unknown)
+    assert int(lineage.serving_at(client, "ctr", three[1]).version.version) == 2
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("ctr' or name != '", "names no run or model"),
+        ("other", "no registered model other"),
+        ("ctr/9", "no version 9 of ctr"),
+        ("models:/ctr@canary", "has the alias canary"),
+        ("0" * 32, "There is no run"),
+    ],
+)
+def test_a_wrong_reference_is_explained(
+    client: MlflowClient, add_version: Callable[..., str], reference: str, message: str
+) -> None:
+    add_version("first")
+    with pytest.raises(UserError, match=message):
+        references.resolve(client, reference)
+
+
+def test_a_name_cannot_alter_a_search(client: MlflowClient, three: list[float]) -> None:
+    with pytest.raises(UserError, match="not a valid name"):
+        by_hand.rollback(client, "x' and name != 'y", "bad")
+
+
+def test_a_later_record_format_is_refused(
+    client: MlflowClient, add_version: Callable[..., str]
+) -> None:
+    client.set_tag(run_id := add_version("first"), "clickmill.format", "2")
+    with pytest.raises(UserError, match="Upgrade clickmill"):
+        references.resolve(client, run_id)
+
+
+def test_status_fails_on_an_old_or_absent_champion(
+    client: MlflowClient, three: list[float]
+) -> None:
+    def problems(name: str, hours: float) -> list[str]:
+        recipe = parse_recipe({"name": name, "schedule": {"max_champion_age_hours": hours}})
+        return status_of(client, recipe)["problems"]
+
+    assert problems("ctr", 1) == []
+    assert "schedule.max_champion_age_hours is 1e-09" in problems("ctr", 1e-9)[0]
+    assert problems("other", 1) == ["other has no champion."]
