@@ -22,10 +22,10 @@ class DamagedError(ClickmillError):
 
 
 class DivergedError(ClickmillError):
-    """Training produced numbers that are not finite."""
+    """Training produced numbers that are not finite. Its argument is the symptom."""
 
-    def __init__(self, symptom: str) -> None:
-        super().__init__(
-            f"{symptom}: training has diverged, and this state was not saved. "
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}: training has diverged, and this state was not saved. "
             "Lower train.table_lr or train.dense_lr."
         )

@@ -19,7 +19,8 @@ from clickmill.models.config import ModelConfig
 from clickmill.operations.config import PromotionConfig, RetentionConfig, ScheduleConfig
 from clickmill.quantization.config import QuantizeConfig
 from clickmill.section import Section
-from clickmill.training.config import LaunchConfig, TrainConfig
+from clickmill.training.config import TrainConfig
+from clickmill.training.launch import LaunchConfig
 
 BUILT_IN = Path(__file__).parent / "recipes"
 _CHECKPOINT_KEYS = ("resume_from", "warm_start")
@@ -35,16 +36,16 @@ class Recipe(Section):
     seed: int = Field(
         default=0, ge=0, lt=2**32, description="Seed of initial weights, row order and sampling."
     )
-    data: DataConfig = DataConfig()
-    features: FeaturesConfig = FeaturesConfig()
-    model: ModelConfig = ModelConfig()
-    train: TrainConfig = TrainConfig()
-    launch: LaunchConfig = LaunchConfig()
-    quantize: QuantizeConfig = QuantizeConfig()
-    export: ExportConfig = ExportConfig()
-    schedule: ScheduleConfig = ScheduleConfig()
-    promotion: PromotionConfig = PromotionConfig()
-    retention: RetentionConfig = RetentionConfig()
+    data: DataConfig = Field(default=DataConfig(), title="[data]")
+    features: FeaturesConfig = Field(default=FeaturesConfig(), title="[features]")
+    model: ModelConfig = Field(default=ModelConfig(), title="[model]")
+    train: TrainConfig = Field(default=TrainConfig(), title="[train]")
+    launch: LaunchConfig = Field(default=LaunchConfig(), title="[launch]")
+    quantize: QuantizeConfig = Field(default=QuantizeConfig(), title="[quantize]")
+    export: ExportConfig = Field(default=ExportConfig(), title="[export]")
+    schedule: ScheduleConfig = Field(default=ScheduleConfig(), title="[schedule]")
+    promotion: PromotionConfig = Field(default=PromotionConfig(), title="[promotion]")
+    retention: RetentionConfig = Field(default=RetentionConfig(), title="[retention]")
 
     @field_validator("name")
     @classmethod

@@ -67,7 +67,8 @@ def digest(location: str) -> str:
 
 
 @contextmanager
-def _explain_full_disk(location: str) -> Iterator[None]:
+def explain_full_disk(location: str) -> Iterator[None]:
+    """Turn a full disk into an error for the user, also where a library does the writing."""
     try:
         yield
     except OSError as error:
@@ -85,7 +86,7 @@ def create(location: str) -> Iterator[BinaryIO]:
     folder, name = os.path.split(location)
     partial = os.path.join(folder, f".{name}.{uuid.uuid4().hex[:8]}.partial")
     try:
-        with _explain_full_disk(location):
+        with explain_full_disk(location):
             os.makedirs(folder, exist_ok=True)
             with open(partial, "wb") as file:
                 yield file
@@ -109,7 +110,7 @@ def copy(source: str, target: str) -> None:
 
 def append(location: str, content: bytes) -> None:
     """Add to a log. Unlike other writes, this one can be cut short by a crash."""
-    with _explain_full_disk(location):
+    with explain_full_disk(location):
         os.makedirs(os.path.dirname(location), exist_ok=True)
         with open(location, "ab") as file:
             file.write(content)
@@ -142,7 +143,7 @@ def read_versioned(location: str, newest: int) -> dict[str, Any]:
 @contextmanager
 def lock(location: str, on_wait: Callable[[], None] = lambda: None) -> Iterator[None]:
     """Hold a location alone. The kernel frees the lock of a holder that dies."""
-    with _explain_full_disk(location):
+    with explain_full_disk(location):
         os.makedirs(os.path.dirname(location), exist_ok=True)
         held = filelock.FileLock(location)
         try:

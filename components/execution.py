@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from clickmill import storage
 from clickmill.data.sources import Source
 from clickmill.events import Events, Listener
 from clickmill.recipe import Recipe
@@ -33,7 +34,8 @@ def execute(
         if STAGES[stage].function is None:
             from components.jobs import run_job
 
-            result = run_job(spec, listener)
+            with storage.explain_full_disk(folder):
+                result = run_job(spec, listener)
         else:
             result = STAGES[stage].run(spec, Events(folder, listener))
         return {"inputs": {need: output.id for need, output in needs.items()}, **result}

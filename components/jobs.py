@@ -11,8 +11,8 @@ from clickmill import storage
 from clickmill.errors import ClickmillError, JobError, UserError
 from clickmill.events import EventReader, Events, Listener
 from clickmill.spec import Spec
-from clickmill.training.config import LaunchConfig
 from clickmill.training.failures import Failure, read_failures
+from clickmill.training.launch import LaunchConfig
 from clickmill.training.worker import RESULT_FILE
 from components.launching import launched
 from components.training import training_app

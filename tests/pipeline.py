@@ -33,3 +33,17 @@ def losses(folder):
 
 def messages(folder):
     return [e["message"] for e in EventReader(str(folder)).poll() if e["kind"] == "log"]
+
+
+def weights(checkpoint):
+    """A checkpoint's tables and dense weights as one vector, whatever sharding wrote them."""
+    import torch
+
+    dense = [tensor for _, tensor in sorted(checkpoint.dense("weights.").items())]
+    return torch.cat([tensor.flatten() for tensor in (*checkpoint.table_blocks(), *dense)])
+
+
+def checkpoint_of(output):
+    from clickmill.checkpoints.reading import Checkpoint
+
+    return Checkpoint.open(f"{output.path}/{output.manifest['checkpoint']}")

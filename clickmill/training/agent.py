@@ -3,16 +3,17 @@
 import argparse
 import os
 import signal
+import socket
 import time
 
-from clickmill import storage
 from clickmill.resources import cores
 from clickmill.spec import Spec
-from clickmill.training.config import LaunchConfig
 from clickmill.training.failures import Failure, record, record_exception
+from clickmill.training.launch import LaunchConfig
 from clickmill.training.lifetime import die_with
 
-_JOIN_SECONDS = 900
+LOOPBACK = "127.0.0.1"
+_LEAST_JOIN_SECONDS = 120
 
 
 def main() -> None:
@@ -20,9 +21,8 @@ def main() -> None:
     parser.add_argument("spec", help="the stage's spec file")
     parser.add_argument("job", help="the folder of this launch, for its failures")
     parser.add_argument("--node", type=int, default=0, help="this node's number")
-    parser.add_argument(
-        "--rendezvous", help="HOST:PORT of node 0; left out, all are on one machine"
-    )
+    parser.add_argument("--host", default=LOOPBACK, help="where node 0 is")
+    parser.add_argument("--port", type=int, required=True, help="where node 0 listens")
     parser.add_argument("--parent", type=int, help="end when this process does")
     arguments = parser.parse_args()
     if arguments.parent:
@@ -38,6 +38,8 @@ def main() -> None:
         launch = Spec.read(arguments.spec).recipe.launch
         if launch.scheduler == "local":
             _share_machine(launch, arguments.node)
+        if arguments.host == LOOPBACK:
+            _store = _stay_on_loopback(arguments.node, arguments.port)
         torchrun.run(torchrun.parse_args(_torchrun_arguments(arguments, launch)))
     except ChildFailedError as error:
         # torchrun itself sends SIGTERM to the survivors, so that is the least telling ending.
@@ -56,26 +58,29 @@ def main() -> None:
 
 
 def _torchrun_arguments(arguments: argparse.Namespace, launch: LaunchConfig) -> list[str]:
-    options = {"nnodes": launch.nodes, "nproc-per-node": launch.procs_per_node}
-    worker = [arguments.spec, arguments.job, f"--parent={os.getpid()}"]
-    meeting: dict[str, object]
-    if arguments.rendezvous:
-        meeting = {"rdzv-endpoint": arguments.rendezvous, "node-rank": arguments.node}
-        meeting["rdzv-conf"] = f"timeout={max(round(launch.timeout_seconds), 60)}"
-    else:
-        # torchrun's usual store listens on every interface. Files need no port at all.
-        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
-        os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-        os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
-        meeting = {
-            "rdzv-backend": "c10d",
-            "rdzv-endpoint": storage.join(arguments.job, "nodes.store"),
-            "rdzv-conf": f"store_type=file,join_timeout={_JOIN_SECONDS},keep_alive_interval=60",
-            "local-addr": "127.0.0.1",
-        }
-        worker.append(f"--meeting-file={storage.join(arguments.job, 'ranks.store')}")
-    flags = [f"--{name}={value}" for name, value in (options | meeting).items()]
-    return [*flags, "--module", "clickmill.training.worker", *worker]
+    return [
+        f"--nnodes={launch.nodes}",
+        f"--nproc-per-node={launch.procs_per_node}",
+        f"--node-rank={arguments.node}",
+        f"--rdzv-endpoint={arguments.host}:{arguments.port}",
+        f"--rdzv-conf=timeout={max(round(launch.timeout_seconds), _LEAST_JOIN_SECONDS)}",
+        "--module",
+        "clickmill.training.worker",
+        *(arguments.spec, arguments.job, f"--parent={os.getpid()}"),
+    ]
+
+
+def _stay_on_loopback(node: int, port: int) -> object:
+    """Keep a job on one machine off its network. The result must live as long as the job."""
+    from torch.distributed import TCPStore
+
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if node != 0:
+        return None
+    # torchrun's store would listen on every interface, but it adopts one that is already there.
+    listener = socket.create_server((LOOPBACK, port)).detach()
+    return TCPStore(LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener)
 
 
 def _share_machine(launch: LaunchConfig, node: int) -> None:

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 
 from clickmill.errors import UserError
-from clickmill.training.config import LaunchConfig
+from clickmill.training.launch import LaunchConfig
 
 
 def choose_device(launch: LaunchConfig, ranks_here: int) -> str:

@@ -70,7 +70,7 @@ class Loop:
         self, progress: Progress, losses: list[Tensor], validate: bool, last: bool
     ) -> Progress:
         config, step = self.learner.recipe.train, progress.step
-        overdue = time.monotonic() - self.saver.last_started > 60 * config.checkpoint_minutes
+        overdue = time.monotonic() - self.saver.last_saved > 60 * config.checkpoint_minutes
         flags = torch.tensor([self.stopping.is_set(), overdue, self.saver.writing])
         notes = torch.cat([torch.stack(losses), flags.to(losses[0])])
         dist.all_reduce(notes)

@@ -2,13 +2,19 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from clickmill.features.encoder import Encoder
 from clickmill.training.batches import Batch
-from clickmill.training.rec import EmbeddingBagCollection, KeyedJaggedTensor, KeyedTensor
+from clickmill.training.rec import (
+    EmbeddingBagCollection,
+    KeyedJaggedTensor,
+    KeyedTensor,
+    PipelinedPostproc,
+)
 
 
 class ClickModel(nn.Module):
@@ -17,6 +23,16 @@ class ClickModel(nn.Module):
     def __init__(self, inputs: "Inputs", tables: EmbeddingBagCollection, head: "Head") -> None:
         super().__init__()
         self.inputs, self.tables, self.head = inputs, tables, head
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The pipeline puts a wrapper in place of ``inputs``, and the wrapper's own attribute then
+        # shows in the buffers' names (torchrec#2503). As a plain attribute it gets the calls, and
+        # the tree of modules stays as it was.
+        self.__dict__.pop(name, None)
+        if isinstance(value, PipelinedPostproc):
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
 
     def forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
         encoded = self.inputs(batch)

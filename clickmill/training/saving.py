@@ -69,15 +69,15 @@ class Saver:
         self._pending: _Pending | None = None
         self._buffer: Tensor | None = None
         self._background = spec.recipe.train.background_checkpoints
-        self.last_started = time.monotonic()
+        self.last_saved = time.monotonic()
 
     @property
     def writing(self) -> bool:
         return self._pending is not None and not self._pending.written.done()
 
     def save(self, progress: Progress, wait: bool) -> None:
+        started = time.monotonic()
         self.commit()
-        self.last_started = time.monotonic()
         first = self._world.rank == 0
         parts = self._learner.table_parts(with_replicas=first)
         dense = self._learner.dense_tensors() if first else {}
@@ -89,8 +89,8 @@ class Saver:
         self._pending = _Pending(progress, self._writer.submit(self._write, folder, parts, dense))
         if not background:
             self.commit()
-        stall = time.monotonic() - self.last_started
-        self._events.metrics(progress.step, {"checkpoint_stall_seconds": stall})
+        self.last_saved = time.monotonic()
+        self._events.metrics(progress.step, {"checkpoint_stall_seconds": self.last_saved - started})
 
     def commit(self) -> None:
         """Wait for every rank's files, if a save is under way, and then write the index."""

@@ -19,13 +19,12 @@ def main() -> None:
     parser.add_argument("spec", help="the stage's spec file")
     parser.add_argument("job", help="the folder of this launch, for its failures")
     parser.add_argument("--parent", type=int, help="end when this process does")
-    parser.add_argument("--meeting-file", help="meet the other ranks here, not at MASTER_ADDR")
     arguments = parser.parse_args()
     die_with(arguments.parent or os.getppid())
 
     status = 1
     try:
-        _train(Spec.read(arguments.spec), arguments.meeting_file)
+        _train(Spec.read(arguments.spec))
         status = 0
     except Exception as error:
         traceback.print_exc()
@@ -37,12 +36,12 @@ def main() -> None:
         os._exit(status)
 
 
-def _train(spec: Spec, meeting_file: str | None) -> None:
+def _train(spec: Spec) -> None:
     # Imported here, so that a broken installation reaches the user like any other failure.
     from clickmill.training import job
     from clickmill.training.world import join
 
-    world = join(spec.recipe.launch, meeting_file)
+    world = join(spec.recipe.launch)
     result = job.run(spec, Events(spec.folder if world.rank == 0 else None), world)
     if world.rank == 0:
         storage.write_json(spec.path(RESULT_FILE), result)

@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from clickmill.training.config import LaunchConfig
 from clickmill.training.devices import choose_device
+from clickmill.training.launch import LaunchConfig
 
 T = TypeVar("T")
 
@@ -56,8 +56,8 @@ def ranks_per_machine(launch: LaunchConfig) -> int:
     return launch.world_size if launch.scheduler == "local" else launch.procs_per_node
 
 
-def join(launch: LaunchConfig, meeting_file: str | None = None) -> World:
-    """Join the process group that torchrun's variables describe, or meet through a file."""
+def join(launch: LaunchConfig) -> World:
+    """Join the process group that torchrun's variables describe."""
     rank, size, local_rank, local_size = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     )
@@ -69,7 +69,6 @@ def join(launch: LaunchConfig, meeting_file: str | None = None) -> World:
         world.backend,
         rank=rank,
         world_size=size,
-        store=dist.FileStore(meeting_file, size) if meeting_file else None,
         timeout=timedelta(seconds=launch.timeout_seconds),
     )
     return world

@@ -1,0 +1,74 @@
+import itertools
+from dataclasses import dataclass
+
+import pytest
+
+from clickmill.checkpoints.reading import Checkpoint
+from clickmill.recipe import load_recipe
+from clickmill.spec import Spec
+from tests.pipeline import losses, messages, run_stages
+from tests.training import ranks
+
+#: 16,000 training rows make 32 steps, and the last has 35 rows: fewer than one rank's part.
+BASE = ("train.batch_size=515", "train.precision=fp32", "launch.device=cpu")
+
+
+@dataclass
+class Run:
+    spec: Spec
+    result: dict
+
+    @property
+    def losses(self):
+        return losses(self.spec.folder)
+
+    @property
+    def messages(self):
+        return "\n".join(messages(self.spec.folder))
+
+    @property
+    def checkpoint(self):
+        return Checkpoint.open(self.spec.path(self.result["checkpoint"]))
+
+
+class Trainer:
+    """Runs the train stage on standing ranks of a given shape, such as "1x2"."""
+
+    def __init__(self, factory, clicks):
+        self._clicks = clicks
+        self._root, self._numbers = factory.mktemp("training"), itertools.count()
+        self._ranks, self._done = {}, {}
+
+    def ranks(self, shape):
+        if shape not in self._ranks:
+            nodes, procs = map(int, shape.split("x"))
+            self._ranks[shape] = ranks.Ranks(nodes, procs)
+        return self._ranks[shape]
+
+    def spec(self, shape, *settings, folder=None):
+        settings = (*BASE, *settings, *self.ranks(shape).settings)
+        outputs = run_stages(self._root, self._clicks, *settings, until="features")
+        inputs = {name: output.path for name, output in outputs.items()}
+        folder = folder or self._root / f"attempt-{next(self._numbers)}"
+        recipe = load_recipe(None, [str(self._clicks)], settings)
+        return Spec("train", recipe, str(self._root), str(folder), inputs)
+
+    def __call__(self, shape, *settings, folder=None, stop_at=None):
+        spec = self.spec(shape, *settings, folder=folder)
+        return Run(spec, self.ranks(shape).call(ranks.train, spec, stop_at))
+
+    def undisturbed(self, shape, *settings):
+        if (shape, settings) not in self._done:
+            self._done[shape, settings] = self(shape, *settings)
+        return self._done[shape, settings]
+
+    def close(self):
+        for each in self._ranks.values():
+            each.close()
+
+
+@pytest.fixture(scope="package")
+def train(tmp_path_factory, clicks):
+    trainer = Trainer(tmp_path_factory, clicks)
+    yield trainer
+    trainer.close()

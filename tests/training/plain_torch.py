@@ -1,0 +1,60 @@
+"""DCNv2 trained in plain PyTorch, as the independent answer for the distributed job.
+
+It shares the inputs (encoded rows and initial weights) with the product, and no arithmetic.
+"""
+
+import torch
+from torch.nn import functional
+
+from clickmill.checkpoints.writing import TablePart
+from clickmill.features.encoder import load_encoder
+from clickmill.features.rows import RowSet
+from clickmill.models.network import Network
+from clickmill.store import read_manifest
+from clickmill.training.initial import initialise
+from clickmill.training.order import Order
+
+
+def plain_losses(preprocess, features, recipe):
+    config, manifest = recipe.train, read_manifest(features)
+    tables = [torch.empty(rows, recipe.model.embedding_dim) for rows in manifest["tables"].values()]
+    for name, table in zip(manifest["tables"], tables, strict=True):
+        initialise(TablePart(name, 0, 0, 0, table, None), table.shape[1], recipe.seed)
+        table.requires_grad_()
+    torch.manual_seed(recipe.seed)
+    w = dict(Network(recipe.model, 13, len(tables)).model.named_parameters())
+    prior = torch.tensor(manifest["clicks"]["train"] / manifest["rows"]["train"]).logit()
+
+    def layer(name, x):
+        return functional.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
+
+    def logits(numbers, rows):
+        bottom = layer("bottom.3", layer("bottom.0", numbers).relu()).relu()
+        x = x0 = torch.cat([bottom, *(t[rows[:, i]] for i, t in enumerate(tables))], dim=1)
+        for i in range(recipe.model.cross_layers):
+            x = x0 * layer(f"cross.{i}.1", layer(f"cross.{i}.0", x)) + x
+        return layer("top.6", layer("top.3", layer("top.0", x).relu()).relu())[:, 0] + prior
+
+    kind = torch.optim.SGD if config.dense_optimizer == "sgd" else torch.optim.Adam
+    optimizer, sums = kind(w.values(), config.dense_lr), [torch.zeros(len(t), 1) for t in tables]
+    encoder = load_encoder(features)
+    order = Order(RowSet.open(preprocess, features, "train"), config.batch_size, recipe.seed)
+    steps, losses = order.steps_per_epoch, {}
+    for step, batch in enumerate(b for some in order.rounds(0, steps, 0, 1) for b in some):
+        rows = batch.rows[: batch.real]
+        predicted = logits(*encoder(torch.from_numpy(rows.dense), torch.from_numpy(rows.ids)))
+        labels = torch.from_numpy(rows.labels).float()
+        loss = functional.binary_cross_entropy_with_logits(predicted, labels)
+        loss.backward()
+        losses[step + 1] = loss.item()
+        factor = min((step + 1) / (0.02 * steps + 1), 1, (steps - step) / (0.5 * steps + 1))
+        optimizer.param_groups[0]["lr"] = config.dense_lr * factor
+        optimizer.step()
+        optimizer.zero_grad()
+        for table, total in zip(tables, sums, strict=True):
+            change, table.grad = table.grad, None
+            if config.table_optimizer == "rowwise_adagrad":
+                total += change.square().mean(dim=1, keepdim=True)
+                change = change / (total.sqrt() + 1e-8)
+            table.data -= config.table_lr * factor * change
+    return losses

@@ -1,0 +1,87 @@
+"""Gloo ranks that stay up between tests, because importing TorchRec is most of a launch."""
+
+import multiprocessing
+import os
+import signal
+import socket
+import traceback
+from unittest import mock
+
+import torch
+from torch.distributed import TCPStore
+
+from clickmill.events import Events
+from clickmill.training.launch import LaunchConfig
+
+
+class Ranks:
+    def __init__(self, nodes, procs):
+        self.settings = [f"launch.nodes={nodes}", f"launch.procs_per_node={procs}"]
+        listener = socket.create_server(("127.0.0.1", 0))
+        address = listener.getsockname()
+        self._store = store = TCPStore(*address, is_master=True, master_listen_fd=listener.detach())
+        context = multiprocessing.get_context("spawn")
+        self._pipes, self._processes = [], []
+        for rank in range(nodes * procs):
+            ours, theirs = context.Pipe()
+            arguments = (theirs, rank, nodes, procs, store.port, os.getpid())
+            self._processes.append(context.Process(target=_serve, args=arguments, daemon=True))
+            self._processes[-1].start()
+            self._pipes.append(ours)
+
+    def call(self, function, *arguments):
+        """Run ``function(world, *arguments)`` on every rank. Returns or raises as rank 0 does."""
+        for pipe in self._pipes:
+            pipe.send((function, arguments))
+        answers = []
+        for pipe in self._pipes:
+            assert pipe.poll(300), "a rank hangs"
+            answers.append(pipe.recv())
+        for answer in answers:
+            if isinstance(answer, Exception):
+                raise answer
+        return answers[0]
+
+    def close(self):
+        for process in self._processes:
+            process.kill()
+            process.join()
+
+
+def _serve(pipe, rank, nodes, procs, port, parent):
+    from clickmill.training.lifetime import die_with
+
+    die_with(parent)
+    place = {"RANK": rank, "WORLD_SIZE": nodes * procs, "GROUP_RANK": rank // procs}
+    place |= {"LOCAL_RANK": rank % procs, "LOCAL_WORLD_SIZE": procs}
+    place |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": port, "TORCHELASTIC_USE_AGENT_STORE": True}
+    os.environ |= {name: str(value) for name, value in place.items()}
+    os.environ |= {"GLOO_SOCKET_IFNAME": "lo"}
+    torch.set_num_threads(1)
+    from clickmill.training.world import join
+
+    launch = LaunchConfig(nodes=nodes, procs_per_node=procs, device="cpu", timeout_seconds=200)
+    world = join(launch)
+    while True:
+        function, arguments = pipe.recv()
+        try:
+            pipe.send(function(world, *arguments))
+        except Exception as error:
+            traceback.print_exc()
+            pipe.send(error)
+
+
+def train(world, spec, stop_at=None):
+    """The train stage. With ``stop_at``, the last rank gets SIGTERM during that step."""
+    from clickmill.training import job
+    from clickmill.training.learner import Learner
+
+    original = Learner.step
+
+    def step(self, batches, number, steps):
+        if number + 1 == stop_at and world.rank == world.size - 1:
+            os.kill(os.getpid(), signal.SIGTERM)
+        return original(self, batches, number, steps)
+
+    with mock.patch.object(Learner, "step", step):
+        return job.run(spec, Events(spec.folder if world.rank == 0 else None), world)

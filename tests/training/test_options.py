@@ -1,0 +1,131 @@
+"""Validation, stopping, downsampling, compact checkpoints, precision and profiling."""
+
+import gzip
+import itertools
+import json
+from pathlib import Path
+
+import pytest
+import torch
+
+from clickmill import storage
+from clickmill.checkpoints.reading import Checkpoint, load_model
+from clickmill.errors import DivergedError, UserError
+from clickmill.evaluation.scoring import measure, measure_split, scores_of
+from clickmill.events import EventReader, Events
+from clickmill.features.rows import RowSet
+from tests.pipeline import weights
+
+
+def validations(run):
+    events = EventReader(run.spec.folder).poll()
+    metrics = [event for event in events if event["kind"] == "metrics"]
+    return {e["step"]: e["values"]["val_auc"] for e in metrics if "val_auc" in e["values"]}
+
+
+def measured(run, split="val"):
+    rows = RowSet.open(run.spec.inputs["preprocess"], run.spec.inputs["features"], split)
+    return measure(scores_of(load_model(run.checkpoint)), rows.batches(777)).metrics()
+
+
+def measure_on_ranks(world, spec, folder):
+    score = scores_of(load_model(Checkpoint.open(folder)))
+    return measure_split(score, spec, "val", Events()).metrics()
+
+
+def test_metrics_over_all_ranks_equal_those_of_one_process(train):
+    run = train("1x3", "train.validate_every=10", "train.keep_best=false")
+    assert [*validations(run)] == [10, 20, 30, 32]
+    assert validations(run)[32] == pytest.approx(measured(run)["auc"], abs=1e-5)
+    assert run.losses == pytest.approx(train.undisturbed("1x1").losses, abs=1e-5)
+    shared = train.ranks("1x3").call(measure_on_ranks, run.spec, run.checkpoint.folder)
+    assert shared == pytest.approx(measured(run), abs=1e-5)
+
+
+def test_overfitting_stops_early_and_the_best_checkpoint_is_the_result(train):
+    overfit = ("features.min_count=1", "train.epochs=9", "train.keep_checkpoints=1")
+    run = train("1x2", *overfit, "train.validate_every=8", "train.patience=3")
+    history = validations(run)
+    best = max(history, key=history.get)
+    assert (run.result["result_step"], run.result["steps"]) == (best, best + 3 * 8)
+    assert measured(run)["auc"] == pytest.approx(history[best], abs=1e-5)
+
+
+def test_training_stops_at_the_target_auc(train):
+    run = train("1x1", "train.validate_every=2", "train.target_auc=0.7")
+    *before, last = validations(run).values()
+    assert max(before) < 0.7 <= last
+    assert run.result["steps"] < 32
+
+
+def test_downsampled_training_stays_calibrated(train):
+    run = train("1x1", "train.keep_negatives=0.2", "train.batch_size=64", "train.epochs=2")
+    assert run.result["rows_trained"] < 2 * 7000
+    assert measured(run, "train")["calibration"] == pytest.approx(1, abs=0.08)
+
+
+def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(train, tmp_path):
+    wild = ("train.dense_optimizer=sgd", "train.dense_lr=1e30", "train.checkpoint_every=5")
+    with pytest.raises(DivergedError, match=r"The loss is (nan|inf) at step [2-5]: .*Lower"):
+        train("1x2", *wild, folder=tmp_path)
+    assert not (tmp_path / "checkpoints").exists()
+
+
+def test_bf16_learns_nearly_the_same(train):
+    run = train("1x1", "train.precision=bf16", "train.validate_every=8", "train.target_auc=0.01")
+    exact = {step: train.undisturbed("1x1").losses[step] for step in run.losses}
+    assert run.result["precision"] == "bf16"
+    assert run.losses != exact
+    assert run.losses == pytest.approx(exact, abs=5e-3)
+
+
+def restored_tables(world, spec, folder):
+    from clickmill.training.job import build_learner
+    from clickmill.training.restoring import load
+
+    learner, _ = build_learner(spec, world, 515, "fp32")
+    load(learner, Checkpoint.open(folder), with_state=False)
+    parts = [(p.number, p.first_row, p.weight.numpy().copy()) for p in learner.table_parts()]
+    return [
+        weight for *_, weight in sorted(itertools.chain(*world.gather(parts)), key=lambda p: p[:2])
+    ]
+
+
+def test_a_compact_checkpoint_is_small_and_restores_into_a_sharded_model(train):
+    # At this rate the tables stay as they were initialised.
+    model = ("model.embedding_dim=128", "features.min_count=1", "train.table_lr=1e-9")
+    short = ("train.validate_every=2", "train.target_auc=0.01")
+    run = train("1x2", *model, *short, "train.compact_checkpoint=true")
+    full = Checkpoint.open(run.spec.path("checkpoints/step-2"))
+    exact = torch.cat([*full.table_blocks()])
+    assert storage.size(f"{run.checkpoint.folder}/tables") <= 0.27 * exact.nbytes
+
+    spec = train.spec("1x3", *model, 'train.sharding={"*"="row_wise"}')
+    parts = train.ranks("1x3").call(restored_tables, spec, run.checkpoint.folder)
+    error = (torch.cat([torch.from_numpy(part) for part in parts]) - exact).abs()
+    step = (exact.amax(1, keepdim=True) - exact.amin(1, keepdim=True)) / 255
+    assert (error <= 0.5001 * step).all()
+    assert 0 < error.max() < 1e-3
+
+
+def test_a_warm_start_from_a_compact_checkpoint(train):
+    first = train("1x1", "train.compact_checkpoint=true")
+    whole, folder = train.undisturbed("1x1"), first.checkpoint.folder
+    assert measured(first)["auc"] == pytest.approx(measured(whole)["auc"], abs=8e-4)
+    still = ("train.table_lr=1e-12", "train.dense_lr=1e-12")
+    warm = train("1x2", f"train.warm_start={folder}", *still)
+    assert (weights(warm.checkpoint) - weights(first.checkpoint)).abs().max() < 1e-6
+    with pytest.raises(UserError, match=r"Give it as train\.warm_start"):
+        train("1x1", f"train.resume_from={folder}")
+    with pytest.raises(UserError, match=r"another model\.embedding_dim"):
+        train("1x1", f"train.warm_start={folder}", "model.embedding_dim=8")
+    with pytest.raises(UserError, match="its encoder was fitted on other rows"):
+        train("1x1", f"train.warm_start={folder}", "features.min_count=1")
+
+
+def test_a_profile_shows_the_encoder_running_in_the_pipeline(train):
+    run = train("1x2", "train.profile_steps=2")
+    traces = sorted(Path(run.spec.path(run.result["profile"])).iterdir())
+    assert [trace.name for trace in traces] == ["rank-0.json.gz", "rank-1.json.gz"]
+    names = [e["name"] for e in json.loads(gzip.decompress(traces[1].read_bytes()))["traceEvents"]]
+    assert sum("input_postproc" in name for name in names) == 2

@@ -1,0 +1,79 @@
+"""The encoder runs ahead of the input exchange, and that renames nothing (torchrec#2503)."""
+
+
+def names(model):
+    return {
+        "modules": [name for name, _ in model.named_modules()],
+        "parameters": [name for name, _ in model.named_parameters()],
+        "buffers": [name for name, _ in model.named_buffers()],
+        "state": [*model.state_dict()],
+    }
+
+
+def observe(world, spec, load=True):
+    import torch
+
+    from clickmill.features.rows import RowSet
+    from clickmill.training.batches import training_batches
+    from clickmill.training.job import build_learner
+    from clickmill.training.order import Order
+
+    piped, plain = (build_learner(spec, world, 515, "fp32")[0] for _ in range(2))
+    piped.initialise_tables()
+    before, calls = names(piped.model), []
+    piped.model.module.inputs.encoder.register_forward_hook(lambda *_: calls.append("encoder"))
+    piped.network.register_forward_hook(lambda *_: calls.append("network"))
+    order = Order(RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], "train"), 515, 0)
+    batches = training_batches(order, 0, 3, world)
+    for step in range(3):
+        piped.step(batches, step, 3)
+    if not load:
+        return before, names(piped.model)
+
+    def same():
+        pairs = zip(piped.table_parts(), plain.table_parts(), strict=True)
+        dense = zip(piped.network.parameters(), plain.network.parameters(), strict=True)
+        vocabularies = (
+            each.model.state_dict()["inputs.encoder.ids.slot_ids"] for each in (piped, plain)
+        )
+        return (
+            all(torch.equal(a.weight, b.weight) for a, b in pairs)
+            and all(torch.equal(a, b) for a, b in dense)
+            and torch.equal(*vocabularies)
+        )
+
+    equal = [same()]
+    plain.model.load_state_dict(piped.model.state_dict())
+    equal.append(same())
+    with torch.no_grad():
+        for tensor in (*plain.network.parameters(), *(part.weight for part in plain.table_parts())):
+            tensor += 1
+    equal.append(same())
+    piped.model.load_state_dict(plain.model.state_dict())
+    equal.append(same())
+    return before, names(piped.model), calls, equal
+
+
+def test_pipelining_runs_ahead_renames_nothing_and_loads_both_ways(train):
+    before, after, calls, equal = train.ranks("1x2").call(observe, train.spec("1x2"))
+    assert calls == ["encoder", "encoder", "network", "encoder", "network", "network"]
+    assert "inputs.encoder.ids.slot_ids" in before["state"]
+    assert after == before
+    assert equal == [False, True, False, True]
+
+
+def observe_unguarded(world, spec):
+    from unittest import mock
+
+    from torch import nn
+
+    from clickmill.training.model import ClickModel
+
+    with mock.patch.object(ClickModel, "__setattr__", nn.Module.__setattr__):
+        return observe(world, spec, load=False)
+
+
+def test_torchrec_still_renames_buffers_by_itself(train):
+    """When this fails, ``ClickModel.__setattr__`` can go."""
+    before, after = train.ranks("1x1").call(observe_unguarded, train.spec("1x1"))
+    assert after != before

@@ -1,0 +1,148 @@
+import json
+import shutil
+
+import pytest
+import torch
+
+from clickmill.checkpoints.index import read_index
+from clickmill.errors import DamagedError, UserError
+from clickmill.training.failures import Preempted
+from tests.pipeline import losses, messages, weights
+
+
+def interrupt(train, shape, folder, *settings, at=14):
+    with pytest.raises(Preempted, match="saved step 20"):
+        train(shape, *settings, folder=folder, stop_at=at)
+
+
+@pytest.fixture(scope="module")
+def interrupted(train, tmp_path_factory):
+    """Two ranks that saved in the background at step 10, and on SIGTERM at step 20."""
+    folder = tmp_path_factory.mktemp("interrupted")
+    interrupt(train, "1x2", folder, "train.checkpoint_every=10")
+    return folder
+
+
+@pytest.fixture
+def attempt(interrupted, tmp_path):
+    return shutil.copytree(interrupted, tmp_path / "attempt")
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ("model.dropout=0.2", "train.epochs=2", "train.validate_every=8"),
+        (
+            "train.table_optimizer=adagrad",
+            "train.dense_optimizer=adagrad",
+            'train.sharding={C1="column_wise", C2="data_parallel", C3="row_wise"}',
+        ),
+    ],
+    ids=["dropout-epochs-validation", "adagrad-mixed"],
+)
+def test_the_same_shape_resumes_bit_for_bit(train, tmp_path, settings):
+    whole = train("1x2", *settings)
+    interrupt(train, "1x2", tmp_path, *settings, at=17)
+    resumed = train("1x2", *settings, folder=tmp_path)
+    assert resumed.result["resumed_from_step"] == 20
+    assert resumed.losses == whole.losses
+    assert resumed.checkpoint.index == whole.checkpoint.index
+
+
+@pytest.mark.parametrize(
+    ("before", "after", "kind"),
+    [("1x2", "1x1", None), ("1x1", "1x2", None), ("1x2", "1x3", None), ("1x2", "1x2", "row_wise")],
+)
+def test_another_shape_goes_on_with_the_same_losses(train, tmp_path, before, after, kind):
+    whole = train.undisturbed("1x1")
+    interrupt(train, before, tmp_path)
+    settings = [f'train.sharding={{"*"="{kind}"}}'] if kind else []
+    resumed = train(after, *settings, folder=tmp_path)
+    assert resumed.result["resumed_from_step"] == 20
+    assert resumed.result["rows_trained"] == 16_000 - 20 * 515
+    assert resumed.losses == pytest.approx(whole.losses, abs=1e-5)
+
+
+def test_column_shards_and_replicas_keep_their_state_on_other_ranks(train, tmp_path):
+    sharding = 'train.sharding={"*"="column_wise", C1="data_parallel", I1="data_parallel"}'
+    interrupt(train, "1x2", tmp_path, sharding)
+    resumed = train("1x3", sharding, folder=tmp_path)
+    assert resumed.losses == pytest.approx(train("1x1", sharding).losses, abs=1e-5)
+
+
+def flip_a_bit(path):
+    content = bytearray(path.read_bytes())
+    content[-1] ^= 1
+    path.write_bytes(content)
+
+
+def edit_the_index(folder):
+    index = json.loads((folder / "checkpoint.json").read_text())
+    index["progress"]["step"] = 21
+    (folder / "checkpoint.json").write_text(json.dumps(index))
+
+
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda folder: flip_a_bit(folder / "tables" / "3-0-0.safetensors"),
+        lambda folder: (folder / "dense.safetensors").unlink(),
+        edit_the_index,
+    ],
+    ids=["bit", "missing", "index"],
+)
+def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(train, attempt, damage):
+    damage(attempt / "checkpoints" / "step-20")
+    resumed = train("1x2", folder=attempt)
+    assert "A checkpoint is damaged" in resumed.messages
+    assert resumed.result["resumed_from_step"] == 10
+    assert torch.equal(weights(resumed.checkpoint), weights(train.undisturbed("1x2").checkpoint))
+
+
+def test_a_checkpoint_from_elsewhere_resumes_only_its_own_training(train, attempt):
+    given = f"train.resume_from={attempt}/checkpoints/step-10"
+    resumed = train("1x1", given)
+    assert min(resumed.losses) == resumed.result["resumed_from_step"] + 1 == 11
+    assert resumed.losses[32] == pytest.approx(train.undisturbed("1x1").losses[32], abs=1e-5)
+    with pytest.raises(UserError, match=r"another recipe: it differs in seed, train\.dense_lr\."):
+        train("1x1", given, "seed=1", "train.dense_lr=0.5")
+    flip_a_bit(attempt / "checkpoints" / "step-10" / "dense.safetensors")
+    with pytest.raises(DamagedError, match=r"dense\.safetensors does not match"):
+        train("1x1", given)
+
+
+def test_a_finished_checkpoint_becomes_the_result_without_a_step(train):
+    whole = train.undisturbed("1x2")
+    again = train("1x1", f"train.resume_from={whole.checkpoint.folder}")
+    assert again.losses == {}
+    assert torch.equal(weights(again.checkpoint), weights(whole.checkpoint))
+
+
+def test_the_timer_saves_and_only_the_last_few_are_kept(train, tmp_path):
+    settings = ("train.checkpoint_minutes=1e-9", "train.background_checkpoints=false")
+    train("1x1", *settings, "train.keep_checkpoints=3", folder=tmp_path)
+    kept = sorted(path.name for path in (tmp_path / "checkpoints").iterdir())
+    assert kept == ["step-20", "step-30", "step-32"]
+
+
+def test_a_checkpoint_holds_nothing_to_unpickle(interrupted):
+    folder = interrupted / "checkpoints" / "step-20"
+    files = {str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file()}
+    assert files - {"checkpoint.json"} == read_index(str(folder)).checksums.keys()
+    assert all(name.endswith((".json", ".safetensors")) for name in files)
+
+
+def train_without_memory(world, spec):
+    from unittest import mock
+
+    from tests.training.ranks import train
+
+    with mock.patch("clickmill.training.saving.available_memory", return_value=10**6):
+        return train(world, spec)
+
+
+def test_saves_block_where_a_copy_would_not_fit(train):
+    spec = train.spec("1x2", "train.checkpoint_every=10")
+    train.ranks("1x2").call(train_without_memory, spec)
+    assert sum("will pause for each checkpoint" in each for each in messages(spec.folder)) == 1
+    assert losses(spec.folder) == train.undisturbed("1x2").losses
