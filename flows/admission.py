@@ -1,6 +1,7 @@
 """What happens before a flow run's first task: checking its form, and waiting for its turn."""
 
 import logging
+import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -12,11 +13,11 @@ from prefect import get_client, get_run_logger
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
-from prefect.states import Crashed
+from prefect.states import Crashed, State
 
 from clickmill import storage
 from clickmill.errors import ClickmillError, UserError
-from clickmill.recipe import Recipe, parse_recipe
+from clickmill.recipe import Recipe, is_uri, parse_recipe
 from flows import environment
 from tasks.context import Trigger
 from tasks.journal import Journal, try_lock
@@ -54,8 +55,10 @@ def turn(recipe: Recipe) -> Iterator[Ticket | None]:
         if flow_run.deployment_id is not None:
             trigger = "schedule" if flow_run.auto_scheduled else "deployment"
             if trigger == "deployment":
-                deployed = context.client.read_deployment(flow_run.deployment_id).parameters
+                with get_client(sync_client=True) as client:
+                    deployed = client.read_deployment(flow_run.deployment_id).parameters
                 check_fixed(recipe, parse_recipe(deployed.get("recipe", {}), "the deployment"))
+                _check_absolute(recipe)
             with ExitStack() as waiting:
                 queue = workspace.lock(f"waiting-{recipe.name}")
                 if trigger == "schedule" and not waiting.enter_context(try_lock(queue)):
@@ -80,6 +83,14 @@ def check_fixed(recipe: Recipe, deployed: Recipe) -> None:
             )
 
 
+def _check_absolute(recipe: Recipe) -> None:
+    for path in filter(
+        None, [*recipe.data.paths, recipe.train.resume_from, recipe.train.warm_start]
+    ):
+        if not (os.path.isabs(path) or is_uri(path)):
+            raise UserError(f"A run from the UI has no current folder, so write {path} in full.")
+
+
 def bury_dead_runs(workspace: Workspace, but: str | None = None) -> None:
     """Runs that SIGKILL or a reboot ended would otherwise look busy for ever."""
     with get_client(sync_client=True) as client:
@@ -87,7 +98,7 @@ def bury_dead_runs(workspace: Workspace, but: str | None = None) -> None:
             with suppress(ObjectNotFound):
                 state = client.read_flow_run(UUID(dead)).state
                 if dead != but and state and (state.is_running() or state.is_cancelling()):
-                    crashed = Crashed(message="The process ended without a word.")
+                    crashed: State = Crashed(message="The process ended without a word.")
                     client.set_flow_run_state(UUID(dead), crashed, force=True)
 
 

@@ -11,7 +11,7 @@ from prefect.client.schemas.schedules import CronSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import RunnerDeployment
 from prefect.settings import get_current_settings
-from prefect.states import Cancelled
+from prefect.states import Cancelled, State
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
@@ -121,6 +121,8 @@ def collapse_missed_runs(deployment_id: UUID, recipe: Recipe) -> int:
             if index == 0 and recipe.schedule.cron:
                 client.update_flow_run(run.id, parameters=parameters_of(recipe))
             else:
-                state = Cancelled(name="Collapsed", message="A later run stands in for this one.")
+                state: State = Cancelled(
+                    name="Collapsed", message="A later run stands in for this one."
+                )
                 client.set_flow_run_state(run.id, state, force=True)
     return len(missed)

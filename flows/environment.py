@@ -6,7 +6,7 @@ Both libraries read them on import, so this module imports neither.
 import os
 import sys
 from pathlib import Path
-from urllib.parse import unquote, urlsplit
+from urllib.parse import quote, unquote, urlsplit
 
 from clickmill.errors import UserError
 from tasks.workspace import Workspace, without_password
@@ -55,6 +55,8 @@ def use_embedded_prefect(workspace: Workspace) -> None:
     os.environ.pop("PREFECT_API_KEY", None)
     os.environ["PREFECT_HOME"] = str(home)
     os.environ["PREFECT_PROFILES_PATH"] = str(home / "profiles.toml")
+    database = f"sqlite+aiosqlite:///{quote(str(home / 'prefect.db'))}"
+    os.environ.setdefault("PREFECT_SERVER_DATABASE_CONNECTION_URL", database)
 
 
 def uses_embedded_prefect(workspace: Workspace) -> bool:

@@ -32,15 +32,15 @@ STEPS = (
 
 @flow(name="clickmill", persist_result=False)
 def pipeline(
-    recipe: Recipe, promote: bool = False, redo: Redo = "nothing", until: Until = "register"
+    *, promote: bool = False, redo: Redo = "nothing", until: Until = "register", recipe: Recipe
 ) -> dict[str, Any] | State:
     """Turn click logs into a registered, quantized model.
 
     Args:
-        recipe: Every setting of the run.
         promote: Let the new version replace the champion, if it is no worse.
         redo: Redo this stage and those after it, even if their outputs exist.
         until: Stop after this stage.
+        recipe: Every setting of the run. Paths must be absolute here.
     """
     with failure_announced(recipe.name), admission.turn(recipe) as ticket:
         if ticket is None:
@@ -58,7 +58,7 @@ def pipeline(
 
         with journal.running():
             run = open_record(journal, recipe, sources, ticket.trigger, ticket.link)
-            get_run_logger().info("MLflow run: %s", run.link)
+            get_run_logger().info("MLflow run: %s", run.link())
             with failure_recorded(run):
                 settled = _make_model(run, promote or scheduled, redo, until)
                 result = result_of(run)

@@ -46,6 +46,7 @@ def _mlflow_app() -> ASGIApp:
     # Plain folders, so that the same records work with and without this server.
     os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = workspace.artifacts.as_uri()
     os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+    os.environ["MLFLOW_ENABLE_AI_GATEWAY"] = "false"
     from mlflow.server.fastapi_app import app
 
     if password := os.environ.get("MLFLOW_TRACKING_PASSWORD"):

@@ -200,7 +200,7 @@ def _run(
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, stopping.set)
         announce(links)
-        dead = []
+        dead: list[servers.Server] = []
         while not (polling.done() or stopping.is_set() or dead):
             await asyncio.sleep(0.2)
             dead = [server for server in started if server.process.poll() is not None]

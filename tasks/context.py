@@ -32,7 +32,8 @@ class Run:
     def client(self) -> MlflowClient:
         return connect(self.workspace)
 
-    @property
-    def link(self) -> str:
+    def link(self, page: str = "") -> str:
         experiment = self.journal.read()["experiment_id"]
-        return self.workspace.mlflow_link(f"experiments/{experiment}/runs/{self.mlflow_run_id}")
+        return self.workspace.mlflow_link(
+            f"experiments/{experiment}/runs/{self.mlflow_run_id}{page}"
+        )

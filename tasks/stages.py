@@ -17,7 +17,7 @@ from tasks.retries import patient_task
 from tasks.tracking import artifacts, runs
 from tasks.tracking.pyfunc import upload_model
 from tasks.tracking.relay import RESUME, CheckpointRelay, MetricRelay, Pump, upload_checkpoint
-from tasks.watching import Watcher
+from tasks.watching import Watcher, WorkerOutput
 
 Outputs = Mapping[str, Output]
 #: A cancelled flow run is killed 30 s after it is asked to stop.
@@ -120,7 +120,9 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
         if event["kind"] == "checkpoint":
             checkpoints.add(event["step"], event["location"])
 
-    pumps = [Pump(checkpoints.send), Pump(metrics.send), Pump(watcher.update_bar)]
+    key = stage_key(stage, recipe, outputs, run.sources)
+    printed = WorkerOutput(storage.join(run.workspace.store.root, stage, key))
+    pumps = [*map(Pump, (checkpoints.send, metrics.send, watcher.update_bar, printed.relay))]
     try:
         output = _execute(run, stage, outputs, redo, listen, recipe)
         checkpoints.discard()

@@ -19,7 +19,7 @@ def result_of(run: Run) -> dict[str, Any]:
         "format_version": FORMAT_VERSION,
         "name": run.recipe.name,
         "mlflow_run_id": run.mlflow_run_id,
-        "mlflow_url": run.link,
+        "mlflow_url": run.link(),
         "flow_run_id": run.journal.flow_run_id,
         "model_uri": None,
         "promoted": False,
@@ -60,9 +60,9 @@ def result_of(run: Run) -> dict[str, Any]:
 
 
 def post_summary(run: Run, result: dict[str, Any]) -> None:
-    links = [f"[Open the run in MLflow]({run.link})"]
+    links = [f"[Open the run in MLflow]({run.link()})"]
     if "report" in result:
-        links.append(f"[Open the report]({run.link}/artifacts/report.html)")
+        links.append(f"[Open the report]({run.link('/artifacts/report.html')})")
     table = [f"| {title} | {_as_text(line)} |" for title, line in highlights(result).items()]
     markdown = "\n".join([" · ".join(links), "", "| Result | |", "|---|---|", *table])
     create_markdown_artifact(markdown, key="summary", description=_as_text(run.recipe.name))

@@ -3,6 +3,7 @@
 import logging
 import time
 from contextvars import ContextVar
+from pathlib import Path
 from uuid import UUID
 
 from prefect import get_run_logger
@@ -14,6 +15,7 @@ from clickmill.events import Event, Listener
 #: ``state`` of "started", "done" or "reused".
 viewer: ContextVar[Listener] = ContextVar("viewer", default=lambda event: None)
 _LOG_SECONDS = 10
+_MOST_OUTPUT_BYTES = 200_000
 
 
 class Watcher:
@@ -64,3 +66,31 @@ class Watcher:
             return False
         self._logged[what] = now
         return True
+
+
+class WorkerOutput:
+    """Copies what a training job's processes print from now on into the flow run's log."""
+
+    def __init__(self, key_folder: str) -> None:
+        self._folder = Path(key_folder)
+        self._logger = get_run_logger()
+        self._offsets = {log: log.stat().st_size for log in self._logs()}
+        self._allowance = _MOST_OUTPUT_BYTES
+
+    def relay(self, last: bool) -> None:
+        for log in self._logs() if self._allowance > 0 else []:
+            with log.open("rb") as file:
+                file.seek(self._offsets.get(log, 0))
+                text = file.read(self._allowance)
+            if not last and len(text) < self._allowance:
+                text = text[: text.rfind(b"\n") + 1]
+            self._offsets[log] = self._offsets.get(log, 0) + len(text)
+            self._allowance -= len(text)
+            if lines := text.decode(errors="replace").strip():
+                self._logger.info("Node %s: %s", log.parent.name, lines)
+            if self._allowance <= 0:
+                self._logger.info("The rest of the workers' output is only in %s.", log)
+                return
+
+    def _logs(self) -> list[Path]:
+        return sorted(self._folder.glob("*/jobs/*/**/combined.log"))

@@ -60,10 +60,11 @@ class Workspace:
         known = storage.read_versioned(location, FORMAT_VERSION) if storage.exists(location) else {}
         return known.get(service) or f"http://127.0.0.1:{DEFAULT_PORTS[service]}"
 
-    def mlflow_link(self, page: str = "") -> str:
+    def mlflow_link(self, page: str) -> str:
         served = self.tracking_uri.startswith(("http://", "https://"))
         base = without_password(self.tracking_uri) if served else self.address("mlflow")
-        return f"{base.rstrip('/')}/#/{page}"
+        # Without the query, MLflow's UI opens in its mode for language models.
+        return f"{base.rstrip('/')}/#/{page}?workflowType=machine_learning"
 
 
 def without_password(uri: str) -> str:

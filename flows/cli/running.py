@@ -156,7 +156,7 @@ def _run(terminal: "Terminal", recipe: "Recipe", as_json: bool, **choices: Any) 
         connect(workspace).get_experiment_by_name(recipe.name)
         wait_for_prefect()
         viewer.set(listener)
-        result = pipeline(recipe, **choices)
+        result = pipeline(recipe=recipe, **choices)
     assert isinstance(result, dict)
     if as_json:
         terminal.print_json(result)

@@ -81,9 +81,10 @@ def download(client: MlflowClient, run_id: str, path: str, target: Path) -> Path
         if _only_server_can_read(client, run_id):
             for file in _files(client, run_id, entry):
                 _stream(client, run_id, file, Path(staging))
+            fetched = Path(staging, path)
         else:
-            client.download_artifacts(run_id, path, staging)
-        Path(staging, path).rename(target)
+            fetched = Path(client.download_artifacts(run_id, path, staging))
+        fetched.rename(target)
     return target
 
 
@@ -100,8 +101,11 @@ def size(client: MlflowClient, run_id: str, path: str) -> int:
 
 
 def delete(client: MlflowClient, run_id: str, path: str) -> None:
-    if listing(client, run_id, path):
-        uri = client.get_run(run_id).info.artifact_uri
+    uri = client.get_run(run_id).info.artifact_uri
+    if folder := runs.local_folder(uri):
+        # MLflow decodes a local path twice here, and so misses a folder with a "%" in its name.
+        storage.remove(str(folder / path))
+    elif listing(client, run_id, path):
         get_artifact_repository(uri, tracking_uri=client.tracking_uri).delete_artifacts(path)
 
 

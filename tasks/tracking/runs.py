@@ -44,7 +44,9 @@ def experiment_id(client: MlflowClient, workspace: Workspace, name: str) -> str:
         is_file = client.tracking_uri.startswith("sqlite:")
         location = (workspace.artifacts / name).as_uri() if is_file else None
         try:
-            client.create_experiment(name, artifact_location=location)
+            client.create_experiment(
+                name, location, {"mlflow.experimentKind": "custom_model_development"}
+            )
         except MlflowException as error:
             if not already_exists(error):
                 raise

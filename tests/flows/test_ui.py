@@ -1,0 +1,187 @@
+"""The Prefect and MLflow UIs, in a real browser. Screenshots go to the test's temporary folder."""
+
+import json
+import re
+import shutil
+import signal
+import subprocess
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+import pytest
+from playwright.sync_api import Page, expect, sync_playwright
+
+from tests.commands import PROGRAMS, User, eventually, finish
+from tests.servers import Up, alive, answers, descendants, up
+
+RECIPE = """
+name = "clicks"
+data.paths = ["day_0.tsv"]
+launch.max_restarts = 0
+"""
+expect.set_options(timeout=120_000)
+
+
+@pytest.fixture(scope="module")
+def user(tmp_path_factory: pytest.TempPathFactory, clicks: Path) -> User:
+    user = User(tmp_path_factory.mktemp("ui"))
+    shutil.copy(clicks, user.folder / "day_0.tsv")
+    (user.folder / "clicks.toml").write_text(RECIPE)
+    return user
+
+
+@pytest.fixture(scope="module")
+def earlier(user: User) -> dict:
+    return user.json("run", "clicks.toml", "--until", "features")
+
+
+@pytest.fixture(scope="module")
+def servers(user: User, earlier: dict) -> Iterator[Up]:
+    with up(user, "clicks.toml") as running:
+        yield running
+
+
+@pytest.fixture
+def page(servers: Up) -> Iterator[Page]:
+    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
+    if chromium is None:
+        pytest.skip("no chromium on the PATH")
+    with sync_playwright() as playwright:
+        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback])
+        context = browser.new_context(viewport={"width": 1280, "height": 860})
+        context.set_default_timeout(120_000)
+        yield context.new_page()
+
+
+def custom_run(page: Page, servers: Up, user: User, epochs: int, promote: bool = False) -> str:
+    known = {run["id"] for run in servers.flow_runs()}
+    page.goto(servers.links["Recipe clicks"])
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.get_by_role("menuitem", name="Custom run").click()
+    expect(page.get_by_text("Passes over the training rows.")).to_be_visible()
+    if promote:
+        page.get_by_label("promote").click()
+    page.screenshot(path=user.folder / "custom-run.png")
+    page.get_by_role("spinbutton", name="Epochs").fill(str(epochs))
+    page.get_by_role("button", name="Submit").click()
+    (new,) = eventually(lambda: {run["id"] for run in servers.flow_runs()} - known, seconds=120)
+    page.goto("about:blank")
+    return new
+
+
+def open_flow_run(page: Page, servers: Up, flow_run_id: str) -> None:
+    page.goto(f"{servers.address('Prefect')}/v2/runs/flow-run/{flow_run_id}")
+
+
+def choose(page: Page, action: str) -> None:
+    page.get_by_role("button", name="Open menu").first.click()
+    page.get_by_role("menuitem", name=action).click()
+
+
+def mlflow_runs(user: User, flow_run_id: str) -> list:
+    return user.mlflow.search_runs(["1"], f"tags.`clickmill.flow_run_id` = '{flow_run_id}'")
+
+
+def test_earlier_runs_show_up(servers: Up, earlier: dict) -> None:
+    assert servers.api(f"flow_runs/{earlier['flow_run_id']}")["state_name"] == "Completed"
+    tasks = servers.api("task_runs/filter", {})
+    assert {"features", "close_record"} <= {task["name"].rpartition("-")[0] for task in tasks}
+    assert {task["state_name"] for task in tasks} == {"Completed"}
+    mlflow = servers.address("MLflow")
+    assert answers(f"{mlflow}/api/2.0/mlflow/runs/get?run_id={earlier['mlflow_run_id']}")
+
+
+def test_a_failed_custom_run_is_retried_and_leads_to_its_artifacts(
+    page: Page, servers: Up, user: User
+) -> None:
+    flow_run = custom_run(page, servers, user, epochs=2, promote=True)
+    for worker in eventually(user.workers, every=0.2):
+        worker.kill()
+    failed = servers.ended(flow_run)
+    assert failed["state_name"] == "Failed"
+    assert failed["parameters"]["promote"] is True
+    assert [run.info.status for run in mlflow_runs(user, flow_run)] == ["FAILED"]
+    assert "Traceback" not in servers.logs(flow_run)
+    (event,) = eventually(lambda: servers.events("clickmill.run.failed"), seconds=60)
+    assert "Training failed" in event["payload"]["message"]
+
+    open_flow_run(page, servers, flow_run)
+    choose(page, "Retry")
+    page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
+    eventually(lambda: servers.api(f"flow_runs/{flow_run}")["state_name"] != "Failed", seconds=60)
+    page.goto("about:blank")
+    assert servers.ended(flow_run, tries=2)["state_name"] == "Completed"
+    (run,) = mlflow_runs(user, flow_run)
+    assert (run.info.status, run.data.params["train.epochs"]) == ("FINISHED", "2")
+    assert "train_loss" in servers.logs(flow_run)
+
+    open_flow_run(page, servers, flow_run)
+    expect(page.get_by_text("MLflow run:").first).to_be_visible()
+    page.screenshot(path=user.folder / "flow-run.png")
+    page.get_by_role("tab", name="Artifacts").click()
+    page.get_by_role("link", name="summary").click()
+    expect(page.get_by_role("cell", name="models:/clicks/1")).to_be_visible()
+    page.screenshot(path=user.folder / "summary.png")
+    report_link = page.get_by_role("link", name="Open the report").get_attribute("href")
+    page.get_by_role("link", name="Open the run in MLflow").click()
+
+    back = page.get_by_role("link", name="Open the flow run in Prefect")
+    expect(back).to_have_attribute("href", re.compile(f"/v2/runs/flow-run/{flow_run}$"))
+    page.screenshot(path=user.folder / "mlflow-run.png")
+    page.goto(report_link)
+    report = page.frame_locator("iframe").first
+    expect(report.get_by_text("Logistic regression")).to_be_visible()
+    expect(report.locator("svg")).to_have_count(4)
+    page.screenshot(path=user.folder / "report.png")
+    page.get_by_text("checkpoint", exact=True).click()
+    page.get_by_text("checkpoint.json", exact=True).click()
+    expect(page.get_by_text("format_version").first).to_be_visible()
+    page.screenshot(path=user.folder / "checkpoint.png")
+
+
+def test_another_machine_needs_only_the_tracking_uri(
+    servers: Up, user: User, tmp_path: Path
+) -> None:
+    """The other machine is a mount namespace in which the work folder is empty."""
+    hide = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', user.workdir]
+    if not shutil.which("unshare") or subprocess.run([*hide, "true"]).returncode:
+        pytest.skip("mount namespaces are not allowed here")
+    other = User(tmp_path, {"MLFLOW_TRACKING_URI": servers.address("MLflow")})
+
+    def clickmill(*words: str) -> dict:
+        command = [*hide, PROGRAMS / "clickmill", *words, "--json"]
+        return json.loads(subprocess.check_output(command, cwd=other.folder, env=other.env))
+
+    assert clickmill("show", "clicks")["recipe"]["train"]["epochs"] == 2
+    for kind, file in (("export", "model.pt"), ("checkpoint", "checkpoint.json")):
+        (original,) = user.workdir.glob(f"mlartifacts/**/{file}")
+        fetched = Path(clickmill("fetch", "clicks@champion", kind)["path"])
+        assert (fetched / file).read_bytes() == original.read_bytes()
+        assert len(list(fetched.rglob("*"))) == len(list(original.parent.rglob("*")))
+    assert not other.workdir.exists()
+
+
+def test_cancel_stops_the_workers_and_kills_the_mlflow_run(
+    page: Page, servers: Up, user: User
+) -> None:
+    flow_run = custom_run(page, servers, user, epochs=5000)
+    eventually(lambda: "train_loss" in servers.logs(flow_run), every=1)
+    open_flow_run(page, servers, flow_run)
+    choose(page, "Cancel")
+    workers: list[psutil.Process] = user.workers()
+    assert workers
+    page.get_by_role("alertdialog").get_by_role("button", name="Cancel Flow Run").click()
+
+    eventually(lambda: not alive(workers) and not user.workers(), seconds=10, every=0.2)
+    assert servers.ended(flow_run)["state_name"] == "Cancelled"
+    eventually(lambda: mlflow_runs(user, flow_run)[0].info.status == "KILLED", seconds=60)
+
+
+def test_ctrl_c_stops_everything(servers: Up) -> None:
+    family = descendants(servers.process)
+    assert len(family) >= 2
+    servers.process.send_signal(signal.SIGINT)
+    finish(servers.process)
+    assert alive(family) == []
