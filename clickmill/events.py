@@ -16,7 +16,7 @@ import json
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from clickmill import storage
@@ -24,6 +24,8 @@ from clickmill import storage
 Event = dict[str, Any]
 Listener = Callable[[Event], None]
 _LOG = "events.jsonl"
+#: In S3 each event is a request, which a fast training loop should rarely wait for.
+_PROGRESS_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,7 @@ class Events:
 
     folder: str | None = None
     listener: Listener | None = None
+    _last_progress: dict[str, float] = field(default_factory=dict, compare=False)
 
     def emit(self, kind: str, **fields: Any) -> None:
         event = {"kind": kind, "time": time.time(), **fields}
@@ -47,7 +50,10 @@ class Events:
         self.emit("log", level="warning", message=message)
 
     def progress(self, label: str, done: int, total: int, unit: str = "rows") -> None:
-        self.emit("progress", label=label, done=done, total=total, unit=unit)
+        now = time.monotonic()
+        if done == total or now - self._last_progress.get(label, -math.inf) >= _PROGRESS_SECONDS:
+            self._last_progress[label] = now
+            self.emit("progress", label=label, done=done, total=total, unit=unit)
 
     def metrics(self, step: int, values: Mapping[str, float | None]) -> None:
         finite = {k: v for k, v in values.items() if v is not None and math.isfinite(v)}
@@ -59,14 +65,10 @@ class EventReader:
 
     def __init__(self, folder: str) -> None:
         self._location = storage.join(folder, _LOG)
-        self._offset = 0
+        self._cursor = 0
 
     def poll(self) -> list[Event]:
         """The events written since the last call."""
-        if not storage.exists(self._location):
-            return []
-        text = storage.read_bytes(self._location, self._offset)
-        text = text[: text.rfind(b"\n") + 1]
-        self._offset += len(text)
+        text, self._cursor = storage.read_appended(self._location, self._cursor)
         # A writer that was killed leaves the start of a line, and the next one writes after it.
         return [json.loads(line[line.rfind(b'{"kind": ') :]) for line in text.splitlines()]

@@ -96,7 +96,8 @@ class Store:
                     "finished": time.time(),
                     "seconds": time.time() - started,
                 }
-                storage.write_json(storage.join(folder, MANIFEST), header | result)
+                # Even a holder that lost its lease this very moment cannot change an output.
+                storage.write_json(storage.join(folder, MANIFEST), header | result, overwrite=False)
             self._point(stage, key, {"output": attempt})
             return Output(stage, key, attempt, folder, reused=False)
 

@@ -3,8 +3,6 @@
 from dataclasses import asdict, dataclass
 from typing import Any
 
-import xxhash
-
 from clickmill import storage
 from clickmill.errors import DamagedError, UserError
 from clickmill.store import fingerprint
@@ -74,20 +72,3 @@ def read_index(folder: str) -> Index:
         for chunk in record["chunks"]
     )
     return Index(**record)
-
-
-def write_file(folder: str, name: str, content: bytes) -> str:
-    """Write one of a checkpoint's files, and return its checksum."""
-    storage.write_bytes(storage.join(folder, name), content)
-    return xxhash.xxh3_128_hexdigest(content)
-
-
-def checked_path(folder: str, name: str, checksum: str) -> str:
-    """The local path of one of a checkpoint's files, once its checksum has been verified."""
-    location = storage.join(folder, name)
-    if not storage.exists(location):
-        raise DamagedError(f"{location} is missing.")
-    path = storage.local_path(location)
-    if storage.digest(path) != checksum:
-        raise DamagedError(f"{location} does not match its checksum.")
-    return path

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
 
-import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from clickmill import storage
-from clickmill.checkpoints.index import DENSE_FILE, Chunk, Index, checked_path, read_index
+from clickmill.checkpoints.files import read_tensors
+from clickmill.checkpoints.index import DENSE_FILE, Chunk, Index, read_index
 from clickmill.checkpoints.writing import TablePart
 from clickmill.features import ENCODER_FILE
 from clickmill.features.encoder import Encoder
@@ -34,10 +34,10 @@ class Checkpoint:
         return ModelConfig.model_validate(self.index.recipe["model"])
 
     def file(self, name: str) -> dict[str, Tensor]:
-        return self._map(name, self.index.files[name])
+        return read_tensors(self.folder, name, self.index.files[name])
 
     def chunk(self, chunk: Chunk) -> dict[str, Tensor]:
-        return self._map(chunk.file, chunk.checksum)
+        return read_tensors(self.folder, chunk.file, chunk.checksum)
 
     def dense(self, prefix: str) -> dict[str, Tensor]:
         """The dense ``"weights."`` or the state of their ``"optimizer."``."""
@@ -69,10 +69,6 @@ class Checkpoint:
                 part = TablePart(table, number, start, 0, torch.empty(stop - start, dim), None)
                 self.fill(part, with_state=False)
                 yield part.weight
-
-    def _map(self, name: str, checksum: str) -> dict[str, Tensor]:
-        """A file's tensors, verified, and mapped into memory rather than read."""
-        return safetensors.torch.load_file(checked_path(self.folder, name, checksum))
 
 
 def trained_checkpoint(spec: Spec) -> Checkpoint:

@@ -3,12 +3,10 @@
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
-import safetensors.torch
-import torch
 from torch import Tensor
 
-from clickmill.checkpoints.index import Chunk, checked_path, write_file
-from clickmill.errors import DivergedError
+from clickmill.checkpoints.files import read_tensors, write_tensors
+from clickmill.checkpoints.index import Chunk
 from clickmill.quantization.rowwise import to_int8
 
 CHUNK_BYTES = 32 * 2**20
@@ -51,19 +49,9 @@ def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:
             yield Chunk(part.table, rows, part.columns, name, checksum)
 
 
-def write_tensors(folder: str, name: str, tensors: dict[str, Tensor]) -> str:
-    """Write finite tensors, and return the file's checksum."""
-    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
-    for tensor in tensors.values():
-        if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
-            raise DivergedError("The weights are no longer finite")
-    return write_file(folder, name, safetensors.torch.save(tensors))
-
-
 def write_compact_chunk(source: str, target: str, chunk: Chunk) -> Chunk:
     """Copy a chunk to another checkpoint as int8, without its optimizer state."""
-    weight = safetensors.torch.load_file(checked_path(source, chunk.file, chunk.checksum))["weight"]
-    codes, ranges = to_int8(weight)
+    codes, ranges = to_int8(read_tensors(source, chunk.file, chunk.checksum)["weight"])
     return replace(
         chunk, checksum=write_tensors(target, chunk.file, {"codes": codes, "ranges": ranges})
     )

@@ -65,7 +65,6 @@ def _parse_all(spec: Spec, events: Events) -> list[Output]:
             done[source] = offset
 
         def build(folder: str) -> dict[str, Any]:
-            storage.remove(folder)
             shards = list(_parse(source, folder, parsers, cores() // readers + 2, advance))
             if not shards:
                 raise UserError(f"{source.path} has no rows. Leave it out, or fill it.")

@@ -1,7 +1,8 @@
 """Shards: Arrow IPC files of raw values, read in blocks of a fixed number of rows."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
@@ -15,6 +16,7 @@ from clickmill.store import read_manifest
 FORMAT_VERSION = 1
 #: Rows in each record batch but a shard's last. Part of the format: readers seek by it.
 BLOCK_ROWS = 4096
+_PARALLEL_FETCHES = 16
 
 
 def write_shard(location: str, batch: pa.RecordBatch) -> None:
@@ -40,6 +42,7 @@ class Shards:
             sizes[self._shard_of] - self._index_in_shard * BLOCK_ROWS, BLOCK_ROWS
         )
         self._reader = functools.lru_cache(maxsize=256)(self._open)
+        self._fetched: dict[int, pa.RecordBatch] = {}
 
     def origin(self, block: int) -> tuple[str, np.ndarray]:
         """What the block's rows are known by: their file's digest and their positions in it."""
@@ -48,12 +51,24 @@ class Shards:
         return shard["digest"], np.arange(first, first + self.block_rows[block])
 
     def read(self, block: int) -> pa.RecordBatch:
+        if (batch := self._fetched.get(block)) is not None:
+            return batch
         return self._reader(int(self._shard_of[block])).get_batch(self._index_in_shard[block])
+
+    def prefetch(self, blocks: Iterable[int]) -> None:
+        """Fetch remote blocks side by side, and keep these in memory in place of earlier ones."""
+        if storage.is_local(self._folder):
+            return
+        wanted = [*dict.fromkeys(blocks)]
+        self._fetched = {block: self._fetched[block] for block in wanted if block in self._fetched}
+        with ThreadPoolExecutor(_PARALLEL_FETCHES) as pool:
+            self._fetched = dict(zip(wanted, pool.map(self.read, wanted), strict=True))
 
     def _open(self, shard: int) -> pa.ipc.RecordBatchFileReader:
         location = storage.join(self._folder, self._shards[shard]["path"])
         try:
-            return pa.ipc.open_file(pa.memory_map(storage.local_path(location)))
+            opener = pa.memory_map if storage.is_local(location) else storage.open_ranges
+            return pa.ipc.open_file(opener(location))
         except (FileNotFoundError, pa.ArrowInvalid) as error:
             raise DamagedError(
                 f"The shard {location} is gone or damaged ({error}). "

@@ -40,8 +40,7 @@ def measure_split(score: Score, spec: Spec, split: str, events: Events) -> Score
     def batches() -> Iterator[Rows]:
         label = f"{spec.stage} ({split})"
         for index, batch in enumerate(rows.batches(BATCH_ROWS, (start, stop))):
-            if index % 16 == 0:
-                events.progress(label, index * BATCH_ROWS * ranks, rows.rows)
+            events.progress(label, index * BATCH_ROWS * ranks, rows.rows)
             yield batch
         events.progress(label, rows.rows, rows.rows)
 

@@ -39,7 +39,8 @@ def run(spec: Spec, events: Events) -> dict[str, Any]:
     storage.write_json(spec.path(scoring.INPUTS_FILE), _describe_inputs(checkpoint))
     storage.write_bytes(spec.path(SCORING_FILE), _standalone_scoring().encode())
 
-    saved = scoring.Scorer(storage.local_path(spec.folder)).score
+    with storage.local_copy(spec.folder) as folder:
+        saved = scoring.Scorer(folder).score
     val = RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], "val")
     rows = Rows.concatenate(list(islice(val.batches(BATCH_ROWS), 2)))
     difference = check_parity(saved, scores_of(model), scores_of(load_model(checkpoint)), rows)

@@ -48,8 +48,9 @@ def frequent_ids(rows: RowSet, min_count: int, events: Events) -> list[np.ndarra
 def _tables(rows: RowSet) -> Iterator[pa.Table]:
     blocks = np.flatnonzero(rows.counts)
     for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
-        batches = []
-        for block in blocks[start : start + _BLOCKS_AT_ONCE]:
+        batches, group = [], blocks[start : start + _BLOCKS_AT_ONCE]
+        rows.shards.prefetch(group)
+        for block in group:
             batch = rows.shards.read(block).select(rows.shards.schema.categories)
             if rows.counts[block] < batch.num_rows:
                 batch = batch.filter(rows.selection.mask(rows.shards, block))

@@ -28,8 +28,8 @@ class Encoder(nn.Module):
 
 def load_encoder(folder: str) -> Encoder:
     """Load from a features output or a checkpoint."""
-    path = storage.local_path(storage.join(folder, ENCODER_FILE))
-    return Encoder(safetensors.torch.load_file(path))
+    with storage.local_copy(storage.join(folder, ENCODER_FILE)) as path:
+        return Encoder(safetensors.torch.load_file(path))
 
 
 class _Numbers(nn.Module):

@@ -57,6 +57,7 @@ def _sample_numbers(rows: RowSet) -> np.ndarray:
     blocks = blocks[:: -(-len(blocks) // _SAMPLE_BLOCKS)]
     most = _SAMPLE_BLOCKS * _SAMPLE_ROWS_PER_BLOCK // len(blocks)
     spans = [(int(block), 0, min(int(rows.counts[block]), most)) for block in blocks]
+    rows.shards.prefetch(blocks)
     return rows.read(spans).dense.T
 
 

@@ -86,6 +86,7 @@ class RowSet:
         stride = size * -(-32_768 // size)
         for start in range(first, last, stride):
             spans = locate(blocks, ends, start, min(start + stride, last))
+            self.shards.prefetch(block for block, _, _ in spans)
             rows = self.read(spans)
             if exclude is not None:
                 rows = rows[np.concatenate([~self._within(exclude, span) for span in spans])]

@@ -17,6 +17,7 @@ from clickmill.features.split import SPLITS, split_rules
 from clickmill.spec import Spec
 from clickmill.store import fingerprint
 
+_BLOCKS_AT_ONCE = 256
 _NAMES = {"train": "training", "val": "validation", "test": "test"}
 
 
@@ -64,13 +65,14 @@ def _count(
     clicks = dict.fromkeys(selections, 0)
     ends = np.cumsum(shards.block_rows)
     for block in range(blocks):
+        if block % _BLOCKS_AT_ONCE == 0:
+            shards.prefetch(range(block, min(block + _BLOCKS_AT_ONCE, blocks)))
         labels = shards.read(block)[shards.schema.label].to_numpy()
         for name, selection in selections.items():
             mask = selection.mask(shards, block)
             counts[name][block] = np.count_nonzero(mask)
             clicks[name] += int(np.count_nonzero(labels & mask))
-        if block % 1024 == 1023 or block == blocks - 1:
-            events.progress("split", int(ends[block]), int(ends[-1]))
+        events.progress("split", int(ends[block]), int(ends[-1]))
     return counts, clicks
 
 

@@ -36,8 +36,8 @@ def load_tables(folder: str, sizes: Sequence[int], precision: str) -> nn.Module:
     """The module that looks rows up in the files, which are mapped rather than read."""
 
     def mapped(name: str) -> Tensor:
-        path = storage.local_path(_location(folder, name))
-        return torch.from_numpy(np.load(path, mmap_mode="c"))
+        with storage.local_copy(_location(folder, name)) as path:
+            return torch.from_numpy(np.load(path, mmap_mode="c"))
 
     offsets = torch.tensor([0, *accumulate(sizes[:-1])])
     if precision == "int8":

@@ -66,7 +66,9 @@ def _torchrun_arguments(arguments: argparse.Namespace, launch: LaunchConfig) -> 
         f"--rdzv-conf=timeout={max(round(launch.timeout_seconds), _LEAST_JOIN_SECONDS)}",
         "--module",
         "clickmill.training.worker",
-        *(arguments.spec, arguments.job, f"--parent={os.getpid()}"),
+        # Like TorchX, torchrun expands ${macros}; a doubled dollar sign is a plain one.
+        *(path.replace("$", "$$") for path in (arguments.spec, arguments.job)),
+        f"--parent={os.getpid()}",
     ]
 
 
@@ -88,6 +90,8 @@ def _share_machine(launch: LaunchConfig, node: int) -> None:
     from clickmill.training.devices import choose_device
 
     os.environ.setdefault("OMP_NUM_THREADS", str(max(cores() // launch.world_size, 1)))
+    # Idle OpenMP threads spin for milliseconds, which starves the others on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     if launch.nodes > 1 and choose_device(launch, launch.world_size) == "cuda":
         every = ",".join(map(str, range(launch.world_size)))
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")

@@ -1,10 +1,10 @@
 """Choosing the device and the arithmetic."""
 
 import glob
-from pathlib import Path
 
 import torch
 
+from clickmill.doctor import bf16_instructions
 from clickmill.errors import UserError
 from clickmill.training.launch import LaunchConfig
 
@@ -34,5 +34,4 @@ def has_bf16(device: str) -> bool:
     """Whether the hardware computes in bf16. Emulating it is slower than fp32."""
     if device == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    flags = set(Path("/proc/cpuinfo").read_text().split())
-    return bool(flags & {"avx512_bf16", "amx_bf16", "bf16"})
+    return bool(bf16_instructions())

@@ -41,7 +41,7 @@ class Learner:
         replicated: nn.Module = network
         if world.size > 1:
             replicated = DistributedDataParallel(
-                network, broadcast_buffers=False, gradient_as_bucket_view=True
+                network, forward_sync_buffers=False, gradient_as_bucket_view=True
             )
         keys, dim = [*self.keys.values()], recipe.model.embedding_dim
         model = ClickModel(

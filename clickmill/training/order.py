@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from clickmill.data.schema import Rows
-from clickmill.features.rows import RowSet, locate
+from clickmill.features.rows import RowSet, Span, locate
 from clickmill.hashing import permutation
 
 WINDOW_ROWS = 8192
@@ -87,16 +87,20 @@ class _Lanes:
         dense = np.zeros((steps, local, len(schema.numbers)), np.float32)
         ids = np.zeros((steps, local, len(schema.categories)), np.int64)
 
-        for lane in np.flatnonzero((self.edges[:-1] < high) & (self.edges[1:] > low)).tolist():
+        lanes = np.flatnonzero((self.edges[:-1] < high) & (self.edges[1:] > low)).tolist()
+        windows = {lane: spans for lane in lanes if (spans := self._window(lane, index))}
+        # A lane ends in the block that the next one starts in. Keeping it saves a second fetch.
+        last_blocks = self.blocks[np.searchsorted(self.ends, self.starts[1:][lanes])]
+        order.rows.shards.prefetch(
+            [*(block for spans in windows.values() for block, _, _ in spans), *last_blocks]
+        )
+        for lane, spans in windows.items():
             edge, width = self.edges[lane], self.edges[lane + 1] - self.edges[lane]
-            start = int(self.starts[lane] + index * self.steps * width)
-            stop = int(min(start + self.steps * width, self.starts[lane + 1]))
-            if start >= stop:
-                continue
-            shuffle = permutation(stop - start, "window", order.seed, self.epoch, lane, index)
-            step, place = np.divmod(np.arange(stop - start), width)
+            count = sum(stop - start for _, start, stop in spans)
+            shuffle = permutation(count, "window", order.seed, self.epoch, lane, index)
+            step, place = np.divmod(np.arange(count), width)
             mine = (edge + place >= low) & (edge + place < high)
-            rows = order.rows.read(locate(self.blocks, self.ends, start, stop), shuffle[mine])
+            rows = order.rows.read(spans, shuffle[mine])
             target = step[mine], edge + place[mine] - low
             labels[target], dense[target], ids[target] = rows.labels, rows.dense, rows.ids
 
@@ -106,3 +110,9 @@ class _Lanes:
             real = max(min(total, high) - low, 0)
             batches.append(LocalBatch(Rows(labels[step], dense[step], ids[step]), real, total))
         return batches
+
+    def _window(self, lane: int, index: int) -> list[Span]:
+        rows = self.steps * (self.edges[lane + 1] - self.edges[lane])
+        start = int(self.starts[lane] + index * rows)
+        stop = int(min(start + rows, self.starts[lane + 1]))
+        return locate(self.blocks, self.ends, start, stop) if start < stop else []

@@ -2,6 +2,9 @@
 
 # ruff: noqa: E402
 
+import logging
+from collections.abc import Callable
+
 from clickmill import fbgemm
 
 fbgemm.prepare()
@@ -33,6 +36,21 @@ from torchrec.distributed.types import ShardingPlan
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.streamable import Pipelineable
+
+
+def _without(words: str) -> Callable[[logging.LogRecord], bool]:
+    return lambda record: words not in record.getMessage()
+
+
+#: Warnings of every run that do not apply: the planner's topology is ours by design, a CPU has no
+#: streams to race on, and TorchRec itself makes the deprecated call.
+_HARMLESS = {
+    "torchrec.distributed.planner.types": "Topology",
+    "torchrec.distributed.train_pipeline.postproc": "has no dist stream",
+    "torch.fx._symbolic_trace": "is_fx_tracing",
+}
+for _logger, _words in _HARMLESS.items():
+    logging.getLogger(_logger).addFilter(_without(_words))
 
 __all__ = [
     "CommType",

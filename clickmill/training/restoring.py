@@ -2,7 +2,8 @@
 
 from dataclasses import replace
 
-from clickmill.checkpoints.index import Index, checked_path, is_checkpoint
+from clickmill.checkpoints.files import read_tensors
+from clickmill.checkpoints.index import Index, is_checkpoint
 from clickmill.checkpoints.reading import Checkpoint
 from clickmill.errors import DamagedError, UserError
 from clickmill.events import Events
@@ -88,8 +89,8 @@ def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events
             _verified(spec.path(checkpoint_name(best)), learner.world)
         except DamagedError:
             events.warn(
-                f"The best checkpoint so far, of step {best:,}, is absent or damaged, so the result "
-                "will be the best of those to come."
+                f"The best checkpoint so far, of step {best:,}, is absent or damaged, so the "
+                "result will be the best of those to come."
             )
             progress = replace(progress, best_step=None, best_auc=None)
     return progress
@@ -103,7 +104,7 @@ def _verified(folder: str, world: World) -> Checkpoint:
             raise DamagedError(f"{folder} has no index.")
         checkpoint = Checkpoint.open(folder)
         for name, checksum in [*checkpoint.index.checksums.items()][world.rank :: world.size]:
-            checked_path(folder, name, checksum)
+            read_tensors(folder, name, checksum)
     except DamagedError as error:
         problem = str(error)
     if problems := [each for each in world.gather(problem) if each]:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from clickmill import storage
+from clickmill.checkpoints.files import write_tensors
 from clickmill.checkpoints.index import (
     DENSE_FILE,
     INDEX_FILE,
@@ -19,12 +20,7 @@ from clickmill.checkpoints.index import (
     write_index,
 )
 from clickmill.checkpoints.reading import Checkpoint
-from clickmill.checkpoints.writing import (
-    TablePart,
-    write_compact_chunk,
-    write_tables,
-    write_tensors,
-)
+from clickmill.checkpoints.writing import TablePart, write_compact_chunk, write_tables
 from clickmill.errors import DamagedError
 from clickmill.events import Events
 from clickmill.features import ENCODER_FILE

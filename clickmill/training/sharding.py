@@ -148,11 +148,12 @@ def _does_not_fit(recipe: Recipe, tables: Mapping[str, int], capacity: Capacity)
     largest = max(tables, key=tables.__getitem__)
     on_gpu = capacity.device == "cuda"
     room = max(capacity.gpu_bytes if on_gpu else capacity.host_bytes, 0)
+    whole, alone = sum(tables.values()) * row_bytes, tables[largest] * row_bytes
     return UserError(
-        f"The model does not fit: its tables take {describe_bytes(sum(tables.values()) * row_bytes)}"
-        f" before optimizer state and batches ({largest} alone "
-        f"{describe_bytes(tables[largest] * row_bytes)}), and each of {capacity.ranks} rank(s) has "
-        f"{describe_bytes(room)} of {'GPU' if on_gpu else 'host'} memory left for them. Add nodes, "
+        f"The model does not fit: its tables take {describe_bytes(whole)} before optimizer state "
+        f"and batches ({largest} alone {describe_bytes(alone)}), and each of {capacity.ranks} "
+        f"rank(s) has {describe_bytes(room)} of {'GPU' if on_gpu else 'host'} memory left for "
+        "them. Add nodes, "
         "lower model.embedding_dim or the number of table rows, or loosen train.sharding"
         + (", or name the largest tables in train.host_tables." if on_gpu else ".")
     )

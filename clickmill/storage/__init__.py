@@ -1,0 +1,161 @@
+"""All reading and writing of stage data, on a local disk or in S3.
+
+A location is a path or an ``s3://bucket/key`` URL. A write is whole or absent.
+"""
+
+import importlib
+import json
+import posixpath
+import shutil
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from types import ModuleType
+from typing import Any, BinaryIO
+
+import xxhash
+
+from clickmill.errors import DamagedError, UserError
+from clickmill.storage import local
+from clickmill.storage.local import explain_full_disk as explain_full_disk
+
+_S3 = "s3://"
+
+
+def is_local(location: str) -> bool:
+    return not location.startswith(_S3)
+
+
+def _backend(location: str) -> ModuleType:
+    if is_local(location):
+        return local
+    try:
+        return importlib.import_module("clickmill.storage.s3")
+    except ModuleNotFoundError as error:
+        raise UserError(
+            f"{location} needs the package {error.name}. Install clickmill with its s3 extra."
+        ) from None
+
+
+def join(folder: str, *parts: str) -> str:
+    scheme = "" if is_local(folder) else _S3
+    return scheme + posixpath.normpath(posixpath.join(folder.removeprefix(scheme), *parts))
+
+
+def relative(location: str, folder: str) -> str:
+    return posixpath.relpath(location.replace(_S3, "/", 1), folder.replace(_S3, "/", 1))
+
+
+def exists(location: str) -> bool:
+    return _backend(location).exists(location)
+
+
+def names(folder: str) -> list[str]:
+    """The sorted names in a folder; none if it is absent."""
+    return _backend(folder).names(folder)
+
+
+def files(folder: str) -> dict[str, int]:
+    """The size of every file under a folder, by its relative path."""
+    return _backend(folder).files(folder)
+
+
+def size(location: str) -> int:
+    """Bytes in a file, or in all files under a folder."""
+    return _backend(location).size(location)
+
+
+def remove(location: str) -> None:
+    _backend(location).remove(location)
+
+
+def read_bytes(location: str) -> bytes:
+    return _backend(location).read_bytes(location)
+
+
+def open_ranges(location: str) -> BinaryIO:
+    """A file to seek in, of which only the parts that are read get fetched."""
+    return _backend(location).open_ranges(location)
+
+
+def local_copy(location: str) -> AbstractContextManager[str]:
+    """A path on this machine with a file's or folder's content, for the length of the block.
+
+    A memory map that is made within the block stays valid after it.
+    """
+    return _backend(location).local_copy(location)
+
+
+def local_path(location: str) -> str:
+    return location
+
+
+def create(location: str) -> AbstractContextManager[BinaryIO]:
+    """Write a file that appears, whole and durable, when the block ends."""
+    return _backend(location).create(location)
+
+
+def write_bytes(location: str, content: bytes) -> None:
+    with create(location) as file:
+        file.write(content)
+
+
+def copy(source: str, target: str) -> None:
+    with local_copy(source) as path, open(path, "rb") as original, create(target) as file:
+        shutil.copyfileobj(original, file, 2**20)
+
+
+def append(log: str, lines: bytes) -> None:
+    """Add to a log. Unlike other writes, this one can be cut short by a crash."""
+    _backend(log).append(log, lines)
+
+
+def read_appended(log: str, cursor: int) -> tuple[bytes, int]:
+    """The whole lines added since a cursor, which starts at 0, and the next cursor."""
+    return _backend(log).read_appended(log, cursor)
+
+
+def lock(location: str, on_wait: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
+    """Hold a location alone. The hold of a process that dies passes to the next one."""
+    return _backend(location).lock(location, on_wait)
+
+
+def try_lock(location: str) -> AbstractContextManager[bool]:
+    """Hold a lock if it is free now, and say whether it was."""
+    return _backend(location).try_lock(location)
+
+
+def digest(path: str) -> str:
+    hashed = xxhash.xxh3_128()
+    with open(path, "rb") as file:
+        while block := file.read(2**20):
+            hashed.update(block)
+    return hashed.hexdigest()
+
+
+def write_json(location: str, value: Any, overwrite: bool = True) -> None:
+    """Without ``overwrite``, a file that is already there stays as it is."""
+    content = json.dumps(value, indent=1).encode() + b"\n"
+    if overwrite:
+        write_bytes(location, content)
+    else:
+        _backend(location).write_once(location, content)
+
+
+def read_json(location: str) -> Any:
+    try:
+        return json.loads(read_bytes(location))
+    except ValueError as error:
+        raise DamagedError(f"{location} is damaged: {error}.") from None
+
+
+def read_versioned(location: str, newest: int) -> dict[str, Any]:
+    """Read a JSON record, and refuse one that a later release wrote."""
+    record = read_json(location)
+    if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
+        raise DamagedError(f"{location} is damaged: it has no format_version.")
+    if record["format_version"] > newest:
+        raise UserError(
+            f"{location} has format version {record['format_version']}, and this release reads "
+            f"up to {newest}. Upgrade clickmill."
+        )
+    return record

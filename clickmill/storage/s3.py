@@ -1,0 +1,182 @@
+"""Storage in S3, or in any server with its interface and conditional writes."""
+
+import io
+import os
+import posixpath
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any, BinaryIO, TypeVar, cast
+
+from clickmill.storage import lease
+from clickmill.storage.lease import lock as lock
+from clickmill.storage.lease import try_lock as try_lock
+from clickmill.storage.local import explain_full_disk
+from clickmill.storage.s3_requests import get, put_if, request
+
+T = TypeVar("T")
+#: Up to this size a file is written from memory, in one request.
+_SINGLE_PUT_BYTES = 64 * 2**20
+#: The end of a shard holds its table of contents, which Arrow reads in several small steps.
+_TAIL_BYTES = 16 * 2**10
+_log_lengths: dict[str, int] = {}
+
+
+def exists(location: str) -> bool:
+    with suppress(FileNotFoundError):
+        return bool(_request(location, lambda s3, place: s3.head_object(**place)))
+    return any(page.get("Contents") for page in _pages(location, PaginationConfig={"MaxItems": 1}))
+
+
+def names(folder: str) -> list[str]:
+    found = set()
+    for page in _pages(folder, Delimiter="/"):
+        keys = [entry["Key"] for entry in page.get("Contents", ())]
+        keys += [entry["Prefix"].removesuffix("/") for entry in page.get("CommonPrefixes", ())]
+        found |= {posixpath.basename(key) for key in keys}
+    return sorted(found - {""})
+
+
+def files(folder: str) -> dict[str, int]:
+    prefix = _prefix(folder.removeprefix("s3://").partition("/")[2])
+    return {
+        entry["Key"].removeprefix(prefix): entry["Size"]
+        for page in _pages(folder)
+        for entry in page.get("Contents", ())
+        if not entry["Key"].endswith("/")
+    }
+
+
+def size(location: str) -> int:
+    if inside := files(location):
+        return sum(inside.values())
+    return _request(location, lambda s3, place: s3.head_object(**place))["ContentLength"]
+
+
+def remove(location: str) -> None:
+    for each in [*(f"{location}/{name}" for name in files(location)), location]:
+        with suppress(FileNotFoundError):
+            _request(each, lambda s3, place: s3.delete_object(**place))
+
+
+def read_bytes(location: str) -> bytes:
+    lease.check(location)
+    return get(location)[0]
+
+
+def open_ranges(location: str) -> BinaryIO:
+    return cast(BinaryIO, _Ranges(location))
+
+
+@contextmanager
+def local_copy(location: str) -> Iterator[str]:
+    with (
+        explain_full_disk(tempfile.gettempdir()),
+        tempfile.TemporaryDirectory(prefix="clickmill-") as folder,
+    ):
+        target = os.path.join(folder, posixpath.basename(location))
+        inside = {f"{location}/{name}": os.path.join(target, name) for name in files(location)}
+        for source, path in (inside or {location: target}).items():
+            _download(source, path)
+        yield target
+
+
+@contextmanager
+def create(location: str) -> Iterator[BinaryIO]:
+    with (
+        explain_full_disk(tempfile.gettempdir()),
+        tempfile.SpooledTemporaryFile(_SINGLE_PUT_BYTES) as file,
+    ):
+        yield cast(BinaryIO, file)
+        length = file.seek(0, os.SEEK_END)
+
+        def send(s3: Any, place: dict[str, str]) -> None:
+            file.seek(0)
+            if length <= _SINGLE_PUT_BYTES:
+                s3.put_object(**place, Body=file.read())
+            else:
+                # A handle of its own, because a failed upload closes the one that it is given.
+                with open(file.fileno(), "rb", closefd=False) as again:
+                    again.seek(0)
+                    s3.upload_fileobj(again, **place)
+
+        _request(location, send)
+
+
+def write_once(location: str, content: bytes) -> None:
+    lease.check(location)
+    put_if(location, content, None)
+
+
+def append(log: str, lines: bytes) -> None:
+    """An object cannot grow, so a log is a folder of objects numbered from 0."""
+    lease.check(log)
+    number = _log_lengths.get(log) or len(names(log))
+    while put_if(f"{log}/{number:08d}", lines, None) is None:
+        number = max(number + 1, len(names(log)))
+    _log_lengths[log] = number + 1
+
+
+def read_appended(log: str, cursor: int) -> tuple[bytes, int]:
+    parts: list[bytes] = []
+    with suppress(FileNotFoundError):
+        while True:
+            parts.append(read_bytes(f"{log}/{cursor + len(parts):08d}"))
+    return b"".join(parts), cursor + len(parts)
+
+
+class _Ranges(io.RawIOBase):
+    def __init__(self, location: str) -> None:
+        self._location, self._position = location, 0
+        self._tail, self._size = self._fetch(f"-{_TAIL_BYTES}")
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._size)[whence]
+        return self._position
+
+    def read(self, count: int = -1) -> bytes:
+        start = self._position
+        stop = self._size if count < 0 else min(start + count, self._size)
+        self._position = max(start, stop)
+        tail_start = self._size - len(self._tail)
+        if start >= tail_start or start == stop:
+            return self._tail[start - tail_start : stop - tail_start]
+        return self._fetch(f"{start}-{stop - 1}")[0]
+
+    def _fetch(self, span: str) -> tuple[bytes, int]:
+        def send(s3: Any, place: dict[str, str]) -> tuple[bytes, int]:
+            answer = s3.get_object(**place, Range=f"bytes={span}")
+            return answer["Body"].read(), int(answer["ContentRange"].rpartition("/")[2])
+
+        return _request(self._location, send)
+
+
+def _request(location: str, send: Callable[[Any, dict[str, str]], T]) -> T:
+    def checked(s3: Any, place: dict[str, str]) -> T:
+        lease.check(location)
+        return send(s3, place)
+
+    return request(location, checked)
+
+
+def _download(location: str, path: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    _request(location, lambda s3, place: s3.download_file(**place, Filename=path))
+
+
+def _pages(folder: str, **options: Any) -> list[dict[str, Any]]:
+    def send(s3: Any, place: dict[str, str]) -> list[dict[str, Any]]:
+        pages = s3.get_paginator("list_objects_v2")
+        return list(pages.paginate(Bucket=place["Bucket"], Prefix=_prefix(place["Key"]), **options))
+
+    return _request(folder, send)
+
+
+def _prefix(key: str) -> str:
+    return f"{key.rstrip('/')}/" if key else ""
