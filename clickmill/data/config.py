@@ -33,9 +33,27 @@ class DataConfig(Section):
         lt=1,
         description="Share of rows for the test. Left out: as for validation.",
     )
+    val_days: int | None = Field(
+        default=None, ge=1, description="Validate on this many whole days, before the test rows."
+    )
+    test_days: int | None = Field(
+        default=None, ge=1, description="Test on this many whole days, the last ones."
+    )
+    logged_negatives: float = Field(
+        default=1.0,
+        gt=0,
+        le=1,
+        description="Share of the non-clicks that the logs hold, if they were downsampled. "
+        "Probabilities and metrics are then those of the whole traffic.",
+    )
 
     @model_validator(mode="after")
     def _leave_rows_for_training(self) -> Self:
         if (self.val_fraction or 0.1) + (self.test_fraction or 0.1) >= 1:
             raise ValueError("val_fraction and test_fraction leave no training rows; lower them")
+        for split in ("val", "test"):
+            if getattr(self, f"{split}_days") and getattr(self, f"{split}_fraction"):
+                raise ValueError(f"give either {split}_days or {split}_fraction")
+        if self.split == "random" and (self.val_days or self.test_days):
+            raise ValueError('val_days and test_days need split = "time"')
         return self

@@ -12,17 +12,34 @@ class Schema:
     label: str
     numbers: tuple[str, ...]
     categories: tuple[str, ...]
+    #: List-valued columns, each with its number of slots in ``Rows.ids``.
+    lists: tuple[tuple[str, int], ...] = ()
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (self.label, *self.numbers, *self.categories)
+        return (self.label, *self.numbers, *self.slots)
+
+    @property
+    def slots(self) -> dict[str, int]:
+        """How many columns of ``Rows.ids`` each column of ids takes, in order."""
+        return dict.fromkeys(self.categories, 1) | dict(self.lists)
+
+    @property
+    def id_width(self) -> int:
+        return sum(self.slots.values())
 
     def to_json(self) -> dict[str, Any]:
-        return {"label": self.label, "numbers": [*self.numbers], "categories": [*self.categories]}
+        return {
+            "label": self.label,
+            "numbers": [*self.numbers],
+            "categories": [*self.categories],
+            "lists": dict(self.lists),
+        }
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
-        return cls(record["label"], tuple(record["numbers"]), tuple(record["categories"]))
+        names = tuple(record["numbers"]), tuple(record["categories"])
+        return cls(record["label"], *names, tuple(record["lists"].items()))
 
 
 CRITEO = Schema("label", tuple(f"I{i}" for i in range(1, 14)), tuple(f"C{i}" for i in range(1, 27)))
@@ -32,7 +49,7 @@ CRITEO = Schema("label", tuple(f"I{i}" for i in range(1, 14)), tuple(f"C{i}" for
 class Rows:
     labels: np.ndarray  # int8 [rows]; -1 in a log without labels
     dense: np.ndarray  # float32 [rows, numbers]; NaN where missing
-    ids: np.ndarray  # int64 [rows, categories]; -1 where missing
+    ids: np.ndarray  # int64 [rows, id_width]; -1 where missing, and after a list's end
 
     def __len__(self) -> int:
         return len(self.labels)
