@@ -3,6 +3,7 @@
 import argparse
 import logging
 import multiprocessing
+import os
 import pkgutil
 import sys
 import tempfile
@@ -13,6 +14,8 @@ from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, TypeVar
+
+import psutil
 
 from benchmarks.comparison import Comparison, report
 from benchmarks.workload import DAYS, Training, Workload
@@ -40,6 +43,7 @@ def main() -> int:
     bf16 = bf16_instructions()
     print(f"{options.rows:,} rows, {cores()} cores, BF16 instructions: {', '.join(bf16) or 'none'}")
 
+    started, others = time.perf_counter(), _cpu_seconds_of_others()
     preparing: dict[str, list[float]] = {side: [] for side in _PREPROCESS}
     training: dict[str, list[Training]] = {side: [] for side in _TRAIN}
     with tempfile.TemporaryDirectory(prefix="clickmill-bench-") as root:
@@ -54,6 +58,10 @@ def main() -> int:
                     result = _in_new_process(_train, side, workload, Path(folder, side))
                     training[side].append(result)
 
+    busy = (_cpu_seconds_of_others() - others) / (time.perf_counter() - started)
+    print(
+        f"Other processes took {max(busy, 0):.2f} cores. Trust the ratios only if that is near 0."
+    )
     baseline, ours = training["baseline"], training["clickmill"]
     if (baseline[0].rows, baseline[0].device) != (ours[0].rows, ours[0].device):
         sys.exit(f"The two sides did different work:\n  {baseline[0]}\n  {ours[0]}")
@@ -73,6 +81,11 @@ def main() -> int:
             ),
         ]
     )
+
+
+def _cpu_seconds_of_others() -> float:
+    machine = psutil.cpu_times()
+    return machine.user + machine.nice + machine.system + machine.steal - sum(os.times()[:4])
 
 
 def _in_new_process(function: Callable[..., T], *arguments: Any) -> T:
