@@ -31,7 +31,7 @@ def execute(
         inputs = {need: output.path for need, output in needs.items()}
         spec = Spec(stage, recipe, store.root, folder, inputs, tuple(sources), redo)
         spec.write()
-        if STAGES[stage].function is None:
+        if STAGES[stage].function is None or stage in recipe.launch.jobs:
             from components.jobs import run_job
 
             with storage.explain_full_disk(folder):

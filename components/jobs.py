@@ -1,4 +1,4 @@
-"""Watching the training job, and starting it again from its last checkpoint after a fault."""
+"""Watching a stage's job, and starting it again after a fault."""
 
 import os
 import time
@@ -8,27 +8,31 @@ from typing import Any
 from torchx.specs import AppDef
 
 from clickmill import storage
-from clickmill.errors import ClickmillError, JobError, UserError
+from clickmill.errors import ClickmillError, GateError, JobError, UserError
 from clickmill.events import EventReader, Events, Listener
 from clickmill.spec import Spec
 from clickmill.training.failures import Failure, read_failures
-from clickmill.training.launch import LaunchConfig
-from clickmill.training.worker import RESULT_FILE
-from components.launching import launched
-from components.training import training_app
+from clickmill.training.worker import GATE, RESULT_FILE
+from components.app import stage_app
+from components.launching import Launch, launched, left_running
+from components.preflight import check_launch, check_secrets, remarks
+from components.schedulers import Job, Status
 
-_POLL_SECONDS = 0.1
 #: After the first failure, the time that the other processes get to record theirs.
 _GRACE_SECONDS = 3
+#: The time that a job gets to go by itself, once it has its result or its scheduler is ending it.
+_LEAVING_SECONDS = 120
 #: Starting Python and importing torch on a busy node is no hang, however short the time-out.
 _START_SECONDS = 300
 
 
 def run_job(
-    spec: Spec, listener: Listener, make_app: Callable[[Spec, str], AppDef] = training_app
+    spec: Spec, listener: Listener, make_app: Callable[[Spec, str], AppDef] = stage_app
 ) -> dict[str, Any]:
-    """Train to the end, and return the body of the stage's manifest."""
-    launch, reader = spec.recipe.launch, EventReader(spec.folder)
+    """Run the stage to its end, and return the body of its manifest."""
+    config, reader = spec.recipe.launch, EventReader(spec.folder)
+    # While a job lives, it alone writes to the stage's log.
+    told = Events(listener=listener)
 
     def relay(**marks: bool) -> bool:
         events = reader.poll()
@@ -37,26 +41,35 @@ def run_job(
             listener(event | place | marks)
         return bool(events)
 
+    check_launch(spec.recipe, spec.store)
+    check_secrets(config)
+    for remark in remarks(config) if spec.stage == "train" else []:
+        told.warn(remark)
     relay(replayed=True)
-    restarts = 0
-    while not storage.exists(spec.path(RESULT_FILE)):
-        job = spec.path("jobs", str(len(storage.names(spec.path("jobs"))) + 1))
-        storage.write_bytes(storage.join(job, "failures", ".keep"), b"")
-        with launched(make_app(spec, job), job) as running:
-            failures = _watch(running, relay, job, launch)
+    restarts, left = 0, left_running(spec, told)
+    while left or not storage.exists(spec.path(RESULT_FILE)):
+        with launched(spec, make_app, told, left) as launch:
+            status, failures = _watch(launch, relay, told, spec.path(RESULT_FILE))
+        left = None
         relay()
         if storage.exists(spec.path(RESULT_FILE)):
             break
-        cause = _explain(failures, launch, job)
-        if restarts == launch.max_restarts:
+        if status.phase == "cancelled":
+            raise JobError(f"{launch} was cancelled from outside. Run the same command to go on.")
+        work = "Training" if spec.stage == "train" else f"The {spec.stage} job"
+        cause = _explain(failures, launch.job, work)
+        if status.reason:
+            cause += f" ({config.scheduler.capitalize()} says: {status.reason})"
+        if restarts == config.max_restarts:
+            goal = "resume from the last checkpoint" if spec.stage == "train" else "go on"
             raise JobError(
-                f"Training failed after {restarts} restart(s): {cause}. Its logs are in {job}. "
-                "Run the same command again to resume from the last checkpoint."
+                f"{work} failed after {restarts} restart(s): {cause}. Its logs are in "
+                f"{launch.job.folder}. Run the same command again to {goal}."
             )
         restarts += 1
+        start = " from the last checkpoint" if spec.stage == "train" else ""
         Events(spec.folder).warn(
-            f"Training failed: {cause}. Restarting from the last checkpoint "
-            f"({restarts} of {launch.max_restarts})."
+            f"{work} failed: {cause}. Restarting{start} ({restarts} of {config.max_restarts})."
         )
         relay()
         time.sleep(min(2 ** (restarts - 1), 60))
@@ -70,39 +83,55 @@ def run_job(
 
 
 def _watch(
-    running: Callable[[], bool], relay: Callable[[], bool], job: str, launch: LaunchConfig
-) -> list[Failure]:
+    launch: Launch, relay: Callable[[], bool], told: Events, result: str
+) -> tuple[Status, list[Failure]]:
     """Wait until the job ends, fails in part or hangs, and return what went wrong."""
+    folder, config = launch.job.folder, launch.job.launch
+    pause = 0.1 if config.scheduler == "local" and storage.is_local(folder) else 1.0
     # The ranks time out on each other first, and can say more. This is for when all are stuck.
-    patience = launch.timeout_seconds * 1.5 + _GRACE_SECONDS
+    patience = config.timeout_seconds * 1.5 + _GRACE_SECONDS
     deadline = time.monotonic() + max(patience, _START_SECONDS)
-    while running():
+    waiting: Status | None = None
+    while (status := launch.status()).phase in ("queued", "running"):
         if relay():
             deadline = time.monotonic() + patience
-        if read_failures(job):
-            deadline = time.monotonic() + _GRACE_SECONDS
-            while running() and time.monotonic() < deadline:
-                time.sleep(_POLL_SECONDS)
+        if status.phase == "queued":
+            deadline = time.monotonic() + max(patience, _START_SECONDS)
+            if status != waiting:
+                told.info(f"{launch} is queued" + (f": {status.reason}." if status.reason else "."))
+            waiting = status
+        elif waiting:
+            told.info(f"{launch} has started.")
+            waiting = None
+        if read_failures(folder) or storage.exists(result):
             break
         if time.monotonic() > deadline:
-            return [Failure("timeout", "the job", "", time.time())]
-        time.sleep(_POLL_SECONDS)
-    return read_failures(job)
+            return status, [Failure("timeout", "the job", "", time.time())]
+        time.sleep(pause)
+
+    began, finished = time.monotonic(), storage.exists(result)
+    while (status := launch.status(soon=True)).alive:
+        leaving = finished or status.phase == "ending"
+        if time.monotonic() - began > (_LEAVING_SECONDS if leaving else _GRACE_SECONDS):
+            break
+        time.sleep(pause)
+    return status, read_failures(folder)
 
 
-def _explain(failures: list[Failure], launch: LaunchConfig, job: str) -> str:
+def _explain(failures: list[Failure], job: Job, work: str) -> str:
     """The cause of a fault that a restart may cure. Any other failure is raised."""
     if not failures:
-        return "its processes ended without a word: they were killed, or the disk is full"
-    first = failures[0]
+        disk = "the disk is full" if job.launch.scheduler == "local" else "could not start"
+        return f"its processes ended without a word: they were killed, or {disk}"
+    first, launch = failures[0], job.launch
     if first.kind == "user":
         raise UserError(first.message)
     if first.kind == "fatal":
-        raise ClickmillError(first.message)
+        raise (GateError if first.who == GATE else ClickmillError)(first.message)
     if not first.passing:
         raise JobError(
-            f"Training failed on {first.who}: {first.message}\n"
-            f"The traceback is in {storage.join(job, 'failures', first.who)}.json."
+            f"{work} failed on {first.who}: {first.message}\n"
+            f"The traceback is in {storage.join(job.folder, 'failures', first.who)}.json."
         )
     if first.kind == "timeout":
         waiting = {failure.who for failure in failures}

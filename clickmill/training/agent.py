@@ -1,14 +1,16 @@
-"""One node of a training job. TorchX starts this, and it runs the node's ranks under torchrun."""
+"""One node of a job. TorchX starts this, and it runs the node's ranks under torchrun."""
 
 import argparse
 import os
 import signal
 import socket
 import time
+from typing import Any
+from urllib.parse import quote, unquote
 
 from clickmill.resources import cores
 from clickmill.spec import Spec
-from clickmill.training.failures import Failure, record, record_exception
+from clickmill.training.failures import Failure, Kind, record, record_exception
 from clickmill.training.launch import LaunchConfig
 from clickmill.training.lifetime import die_with
 
@@ -16,15 +18,20 @@ LOOPBACK = "127.0.0.1"
 _LEAST_JOIN_SECONDS = 120
 
 
+def pack(path: str) -> str:
+    """A path as an argument. TorchX, torchrun and Kubernetes each expand "$" in their own way."""
+    return "".join(
+        char if char.isprintable() and char not in "$%" else quote(os.fsencode(char))
+        for char in path
+    )
+
+
+def unpack(argument: str) -> str:
+    return unquote(argument, errors="surrogateescape")
+
+
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("spec", help="the stage's spec file")
-    parser.add_argument("job", help="the folder of this launch, for its failures")
-    parser.add_argument("--node", type=int, default=0, help="this node's number")
-    parser.add_argument("--host", default=LOOPBACK, help="where node 0 is")
-    parser.add_argument("--port", type=int, required=True, help="where node 0 listens")
-    parser.add_argument("--parent", type=int, help="end when this process does")
-    arguments = parser.parse_args()
+    arguments = _parse_arguments()
     if arguments.parent:
         die_with(arguments.parent)
 
@@ -35,18 +42,21 @@ def main() -> None:
 
     who = f"node {arguments.node}"
     try:
-        launch = Spec.read(arguments.spec).recipe.launch
-        if launch.scheduler == "local":
-            _share_machine(launch, arguments.node)
+        spec = Spec.read(arguments.spec)
+        launch = spec.recipe.launch.for_stage(spec.stage)
+        _share_machine(launch, arguments.node)
+        if launch.time_limit_minutes and launch.scheduler in ("local", "docker"):
+            _stop_after(launch.time_limit_minutes, arguments.job, who)
         if arguments.host == LOOPBACK:
-            _store = _stay_on_loopback(arguments.node, arguments.port)
+            store = _stay_on_loopback(arguments.node, arguments.port)
+            arguments.port = store.port if store else arguments.port
         torchrun.run(torchrun.parse_args(_torchrun_arguments(arguments, launch)))
     except ChildFailedError as error:
         # torchrun itself sends SIGTERM to the survivors, so that is the least telling ending.
         rank, ended = min(
             error.failures.items(), key=lambda f: f[1].exitcode in (1, -signal.SIGTERM)
         )
-        kind = "peer" if ended.exitcode == 1 else "died"
+        kind: Kind = "peer" if ended.exitcode == 1 else "died"
         record(arguments.job, Failure(kind, who, _describe(rank, ended.exitcode), time.time()))
         raise SystemExit(1) from None
     except SignalException as error:
@@ -55,6 +65,27 @@ def main() -> None:
     except Exception as error:
         record_exception(arguments.job, who, error)
         raise
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("spec", type=unpack, help="the stage's spec file")
+    parser.add_argument("job", type=unpack, help="the folder of this launch, for its failures")
+    parser.add_argument("--node", type=int, default=0, help="this node's number")
+    parser.add_argument("--node-in", help="a variable that holds that number")
+    parser.add_argument("--host", default=LOOPBACK, help="where node 0 is")
+    parser.add_argument("--host-in", help="a variable that holds that address")
+    parser.add_argument("--port", type=int, default=0, help="where node 0 listens")
+    parser.add_argument("--parent", type=int, help="end when this process does")
+    arguments = parser.parse_args()
+    for variable in filter(None, (arguments.node_in, arguments.host_in)):
+        if not os.environ.get(variable):
+            parser.error(f"the scheduler did not set {variable}")
+    if arguments.node_in:
+        arguments.node = int(os.environ[arguments.node_in])
+    if arguments.host_in:
+        arguments.host = os.environ[arguments.host_in]
+    return arguments
 
 
 def _torchrun_arguments(arguments: argparse.Namespace, launch: LaunchConfig) -> list[str]:
@@ -66,13 +97,11 @@ def _torchrun_arguments(arguments: argparse.Namespace, launch: LaunchConfig) -> 
         f"--rdzv-conf=timeout={max(round(launch.timeout_seconds), _LEAST_JOIN_SECONDS)}",
         "--module",
         "clickmill.training.worker",
-        # Like TorchX, torchrun expands ${macros}; a doubled dollar sign is a plain one.
-        *(path.replace("$", "$$") for path in (arguments.spec, arguments.job)),
-        f"--parent={os.getpid()}",
+        *(pack(arguments.spec), pack(arguments.job), f"--parent={os.getpid()}"),
     ]
 
 
-def _stay_on_loopback(node: int, port: int) -> object:
+def _stay_on_loopback(node: int, port: int) -> Any:
     """Keep a job on one machine off its network. The result must live as long as the job."""
     from torch.distributed import TCPStore
 
@@ -81,22 +110,40 @@ def _stay_on_loopback(node: int, port: int) -> object:
     if node != 0:
         return None
     # torchrun's store would listen on every interface, but it adopts one that is already there.
-    listener = socket.create_server((LOOPBACK, port)).detach()
+    server = socket.create_server((LOOPBACK, port))
+    port, listener = server.getsockname()[1], server.detach()
     return TCPStore(LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener)
 
 
 def _share_machine(launch: LaunchConfig, node: int) -> None:
-    """Divide one machine's cores and GPUs among the nodes that the local scheduler puts on it."""
+    """Divide the cores among the ranks, and the GPUs among nodes that see the same ones."""
     from clickmill.training.devices import choose_device
 
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(cores() // launch.world_size, 1)))
+    local = launch.scheduler == "local"
+    shared = local or (launch.scheduler == "docker" and launch.cpus is None)
+    ranks = launch.world_size if shared else launch.procs_per_node
+    # Not every Slurm binds a job to the CPUs that it was given.
+    given = cores() if local else min(cores(), launch.cpus or cores())
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(given // ranks, 1)))
     # Idle OpenMP threads spin for milliseconds, which starves the others on a busy machine.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
-    if launch.nodes > 1 and choose_device(launch, launch.world_size) == "cuda":
+    if local and launch.nodes > 1 and choose_device(launch, launch.world_size) == "cuda":
         every = ",".join(map(str, range(launch.world_size)))
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
         mine = gpus[node * launch.procs_per_node :][: launch.procs_per_node]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
+
+
+def _stop_after(minutes: int, job: str, who: str) -> None:
+    """The time limit, where the scheduler has none."""
+
+    def stop(*_: object) -> None:
+        message = f"it reached launch.time_limit_minutes = {minutes}"
+        record(job, Failure("fault", f"the clock of {who}", message, time.time()))
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(minutes * 60)
 
 
 def _describe(rank: int, status: int) -> str:

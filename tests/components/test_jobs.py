@@ -13,6 +13,7 @@ import torch
 from clickmill.checkpoints.reading import Checkpoint, load_model
 from clickmill.errors import ClickmillError, JobError, UserError
 from clickmill.recipe import load_recipe
+from tests.components.faults import ODD, at_checkpoints
 from tests.pipeline import checkpoint_of, losses, messages, run_stages, weights
 from tests.processes import job_processes, wait_until, worker
 from tests.training.plain_torch import plain_losses
@@ -23,17 +24,6 @@ TWO_RANKS = (*FP32, "launch.procs_per_node=2", "train.checkpoint_every=20")
 
 def train(store, clicks, *settings, listener=lambda event: None):
     return run_stages(store, clicks, *settings, until="train", listener=listener)["train"]
-
-
-def at_checkpoints(*actions):
-    """A listener that takes the next action at each new checkpoint."""
-    waiting = [*actions]
-
-    def listener(event):
-        if event["kind"] == "checkpoint" and waiting and not event.get("replayed"):
-            waiting.pop(0)()
-
-    return listener
 
 
 @pytest.fixture(scope="module")
@@ -49,7 +39,7 @@ def test_every_shape_and_plain_torch_have_the_same_losses(tmp_path, clicks, undi
             sockets = process.net_connections()
             listening.update(each.laddr.ip for each in sockets if each.status == "LISTEN")
 
-    alone = run_stages(tmp_path / "a b'$(c)${app_id}$$", clicks, *FP32, until="train")
+    alone = run_stages(tmp_path / f"{ODD}%41", clicks, *FP32, until="train")
     spread = (*FP32, "launch.nodes=2", "train.checkpoint_every=20")
     nodes = train(tmp_path / "2x1", clicks, *spread, listener=at_checkpoints(note_listeners))
     plain = plain_losses(

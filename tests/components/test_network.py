@@ -11,8 +11,8 @@ import torch
 from clickmill.checkpoints.reading import Checkpoint
 from clickmill.recipe import load_recipe
 from clickmill.spec import Spec
+from components.app import stage_app
 from components.jobs import run_job
-from components.training import training_app
 from tests.pipeline import checkpoint_of, messages, run_stages, weights
 
 pytestmark = pytest.mark.long
@@ -63,7 +63,7 @@ def test_a_node_that_is_cut_off_and_comes_back_changes_nothing(tmp_path, clicks,
     spec.write()
 
     def app_in_namespaces(spec, job):
-        app = training_app(spec, job)
+        app = stage_app(spec, job)
         (role,) = app.roles
         roles = [
             replace(

@@ -1,0 +1,84 @@
+"""What a launch needs from a scheduler. Each module here supplies it for one of TorchX's."""
+
+import os
+import pkgutil
+import tempfile
+from dataclasses import dataclass
+from typing import Literal, Protocol
+
+from torchx.specs import AppDef
+
+from clickmill import storage
+from clickmill.training.launch import LaunchConfig
+
+#: "broken": it has lost a node, and the others run on. "ending": it was told to stop, and some
+#: process may still be writing.
+Phase = Literal["queued", "running", "broken", "ending", "done", "failed", "cancelled"]
+_PLAIN_S3_SETTINGS = (
+    "AWS_ENDPOINT_URL",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_EC2_METADATA_DISABLED",
+)
+
+
+@dataclass(frozen=True)
+class Status:
+    phase: Phase
+    #: The scheduler's reason for a wait or a failure.
+    reason: str = ""
+
+    @property
+    def alive(self) -> bool:
+        return self.phase in ("queued", "running", "broken", "ending")
+
+
+@dataclass(frozen=True)
+class Job:
+    #: Unique, and chosen before the job is submitted, so that it can always be found again.
+    name: str
+    launch: LaunchConfig
+    #: The job's folder in the stage store.
+    folder: str
+
+    @property
+    def local_folder(self) -> str:
+        """Where the scheduler writes its own files, which it cannot do in S3."""
+        if storage.is_local(self.folder):
+            return self.folder
+        root = os.environ.get("CLICKMILL_WORKDIR") or tempfile.gettempdir()
+        return os.path.join(os.path.abspath(root), "jobs", self.name)
+
+    @property
+    def env(self) -> dict[str, str]:
+        """The job's variables that may be shown."""
+        names = () if storage.is_local(self.folder) else _PLAIN_S3_SETTINGS
+        return {name: os.environ[name] for name in names if name in os.environ} | self.launch.env
+
+    def keep_log(self, node: int | str, text: bytes) -> None:
+        storage.write_bytes(storage.join(self.folder, "logs", str(node), "combined.log"), text)
+
+
+class Scheduler(Protocol):
+    """One job on one scheduler. A scheduler that does not answer raises ``ConnectionError``."""
+
+    def preview(self, app: AppDef) -> str:
+        """What ``submit`` would send, less any secret. This asks the scheduler nothing."""
+
+    def submit(self, app: AppDef) -> str:
+        """Returns the job's handle: the id by which the scheduler's own tools know it."""
+
+    def find(self) -> str | None:
+        """The handle of the job with this name, if it was ever submitted and is still known."""
+
+    def status(self, handle: str) -> Status: ...
+
+    def cancel(self, handle: str) -> None: ...
+
+    def collect(self, handle: str) -> None:
+        """Bring an ended job's logs into its folder, and free what the scheduler holds of it."""
+
+
+def scheduler_for(job: Job) -> Scheduler:
+    name = job.launch.scheduler
+    return pkgutil.resolve_name(f"{__name__}.{name}:{name.capitalize()}")(job)

@@ -1,0 +1,165 @@
+"""Kubernetes, with Volcano to start a job's pods together.
+
+TorchX 0.7 submits the job. It cannot read a pod's own credentials, and fails on a job that is
+"Completing" or deleted, so the connection and the states are ours.
+"""
+
+import functools
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import yaml
+from kubernetes import client, config
+from kubernetes.client.rest import ApiException
+from torchx.schedulers.kubernetes_scheduler import (
+    LABEL_REPLICA_ID,
+    LABEL_UNIQUE_NAME,
+    create_scheduler,
+    sanitize_for_serialization,
+)
+from torchx.specs import AppDef, AppDryRunInfo
+from urllib3.exceptions import HTTPError
+
+from clickmill.errors import UserError
+from components.schedulers import Job, Phase, Status, volcano
+
+_PHASES: dict[str, Phase] = {
+    **dict.fromkeys(("Pending", "Inqueue", "Restarting"), "queued"),
+    **dict.fromkeys(("Aborting", "Completing", "Terminating"), "ending"),
+    "Running": "running",
+    "Completed": "done",
+    "Aborted": "cancelled",
+}
+_PATIENCE = {"_request_timeout": 30}
+_LOG_LINES = 10_000
+
+
+class Kubernetes:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self._namespace = job.launch.namespace
+        self._address = ("batch.volcano.sh", "v1alpha1", self._namespace, "jobs", job.name)
+
+    def preview(self, app: AppDef) -> str:
+        manifest = self._request(app).request.resource
+        return yaml.safe_dump(manifest, sort_keys=False, explicit_start=True)
+
+    def submit(self, app: AppDef) -> str:
+        with self._explained():
+            create_scheduler("clickmill", self._client).schedule(self._request(app))
+        return f"{self._namespace}/{self._job.name}"
+
+    def find(self) -> str | None:
+        return f"{self._namespace}/{self._job.name}" if self._read() or self._pods() else None
+
+    def status(self, handle: str) -> Status:
+        found, pods = self._read(), self._pods()
+        state = (found or {}).get("status", {}).get("state", {})
+        phase = _PHASES.get(state.get("phase", "Pending"), "failed") if found else "cancelled"
+        status = Status(phase, _reason(pods) or state.get("reason", ""))
+        # Volcano calls a job over as soon as it has asked its pods to go.
+        if not status.alive and any(pod.status.phase == "Running" for pod in pods):
+            return Status("ending")
+        return status
+
+    def cancel(self, handle: str) -> None:
+        self._keep_logs()
+        with self._explained(if_there=True):
+            client.CustomObjectsApi(self._client).delete_namespaced_custom_object(
+                *self._address, propagation_policy="Background", **_PATIENCE
+            )
+
+    def collect(self, handle: str) -> None:
+        if self._read():
+            self.cancel(handle)
+
+    def _request(self, app: AppDef) -> AppDryRunInfo:
+        launch = self._job.launch
+        info = create_scheduler("clickmill").submit_dryrun(
+            app,
+            {
+                "queue": launch.queue or "default",
+                "namespace": self._namespace,
+                "service_account": launch.service_account,
+            },
+        )
+        manifest: Any = sanitize_for_serialization(info.request.resource)
+        info.request.resource = volcano.complete(manifest, self._job)
+        return info
+
+    def _read(self) -> dict[str, Any] | None:
+        with self._explained(if_there=True):
+            jobs = client.CustomObjectsApi(self._client)
+            return jobs.get_namespaced_custom_object(*self._address, **_PATIENCE)
+        return None
+
+    def _pods(self) -> list[Any]:
+        ours = f"{LABEL_UNIQUE_NAME}={self._job.name}"
+        with self._explained():
+            core = client.CoreV1Api(self._client)
+            return core.list_namespaced_pod(self._namespace, label_selector=ours, **_PATIENCE).items
+
+    def _keep_logs(self) -> None:
+        # Logs go with their pods. Failing to get or store them must not keep a job running.
+        with suppress(Exception):
+            for pod in self._pods():
+                with suppress(ApiException):
+                    log = client.CoreV1Api(self._client).read_namespaced_pod_log(
+                        pod.metadata.name,
+                        self._namespace,
+                        tail_lines=_LOG_LINES,
+                        _preload_content=False,
+                        _request_timeout=3,
+                    )
+                    self._job.keep_log(pod.metadata.labels[LABEL_REPLICA_ID], log.data)
+
+    @functools.cached_property
+    def _client(self) -> client.ApiClient:
+        settings, file = client.Configuration(), os.environ.get("KUBECONFIG")
+        try:
+            if "KUBERNETES_SERVICE_HOST" in os.environ and not file:
+                config.load_incluster_config(settings)
+            else:
+                config.load_kube_config(file, client_configuration=settings)
+        except config.ConfigException as error:
+            raise UserError(
+                f"There are no credentials for Kubernetes ({error}). Set KUBECONFIG, or run in a "
+                "pod whose service account may launch jobs."
+            ) from None
+        return client.ApiClient(settings)
+
+    @contextmanager
+    def _explained(self, if_there: bool = False) -> Iterator[None]:
+        try:
+            yield
+        except HTTPError as error:
+            raise ConnectionError(f"Kubernetes does not answer: {error}") from None
+        except ApiException as error:
+            said = error.reason
+            with suppress(ValueError, KeyError, TypeError):
+                said = json.loads(error.body)["message"]
+            if not 400 <= error.status < 500 or error.status == 429:
+                raise ConnectionError(f"Kubernetes says: {said}") from None
+            if error.status == 404 and if_there:
+                return
+            advice = {
+                401: "Renew the credentials that KUBECONFIG names.",
+                403: "Check launch.namespace, and grant the role in infra/kubernetes/worker.yaml.",
+                404: "Check launch.namespace, and that Volcano is installed.",
+            }.get(error.status, "Change [launch] to suit the cluster; --dry-run shows the job.")
+            raise UserError(f"Kubernetes refused: {said}. {advice}") from None
+
+
+def _reason(pods: list[Any]) -> str:
+    """Why a pod waits or failed, such as ImagePullBackOff, OOMKilled or DeadlineExceeded."""
+    for pod in pods:
+        if pod.status.reason:
+            return pod.status.reason
+        for container in pod.status.container_statuses or []:
+            state = container.state.waiting or container.state.terminated
+            if state and state.reason not in (None, "Completed", "Error"):
+                return state.reason
+    return ""

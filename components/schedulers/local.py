@@ -1,0 +1,59 @@
+"""Processes on this machine, which end with the process that launched them."""
+
+import shlex
+import shutil
+import signal
+import threading
+from dataclasses import replace
+from pathlib import Path
+
+from torchx.schedulers.local_scheduler import LocalOpts, create_scheduler
+from torchx.specs import AppDef, AppState, macros
+
+from components.schedulers import Job, Status
+
+
+class Local:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        # Making the scheduler replaces the handlers that Ctrl-C and Prefect's Cancel rely on.
+        handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
+        self._torchx = create_scheduler("clickmill")
+        if threading.current_thread() is threading.main_thread():
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+        self._handle: str | None = None
+
+    def preview(self, app: AppDef) -> str:
+        (role,) = app.roles
+        env = [f"{name}={value}" for name, value in (role.env | self._job.launch.env).items()]
+        nodes = [macros.Values("", "", str(n), "").apply(role) for n in range(role.num_replicas)]
+        return "\n".join(shlex.join(["env", *env, node.entrypoint, *node.args]) for node in nodes)
+
+    def submit(self, app: AppDef) -> str:
+        # TorchX expands ${macros} in variables; a doubled dollar sign is a plain one.
+        env = {name: value.replace("$", "$$") for name, value in self._job.launch.env.items()}
+        roles = [replace(role, env=role.env | env) for role in app.roles]
+        options = LocalOpts(log_dir=self._job.local_folder)
+        self._handle = self._torchx.submit(replace(app, roles=roles), options)
+        return self._handle
+
+    def find(self) -> str | None:
+        return self._handle
+
+    def status(self, handle: str) -> Status:
+        described = self._torchx.describe(handle)
+        state = described.state if described else AppState.FAILED
+        if state == AppState.RUNNING:
+            return Status("running")
+        return Status("done" if state == AppState.SUCCEEDED else "failed")
+
+    def cancel(self, handle: str) -> None:
+        self._torchx.cancel(handle)
+
+    def collect(self, handle: str) -> None:
+        self._torchx.close()
+        if self._job.local_folder != self._job.folder:
+            for log in Path(self._job.local_folder).rglob("combined.log"):
+                self._job.keep_log(log.parent.name, log.read_bytes())
+            shutil.rmtree(self._job.local_folder)

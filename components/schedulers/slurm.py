@@ -1,0 +1,163 @@
+"""Slurm. TorchX writes the batch script, and we talk to Slurm's commands ourselves.
+
+TorchX 0.7 loses sbatch's complaints, leaves a file in the current folder, reads states from the
+accounting database, which lags, and fails an assertion on "CANCELLED by 1000".
+"""
+
+import os
+import shlex
+import shutil
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+from torchx.schedulers.slurm_scheduler import SlurmBatchRequest, SlurmReplicaRequest
+from torchx.specs import AppDef, macros
+
+from clickmill.errors import UserError
+from components.schedulers import Job, Phase, Status
+
+_NODE_0 = "CLICKMILL_NODE_0"
+_PHASES: dict[str, Phase] = {
+    **dict.fromkeys(("PENDING", "CONFIGURING", "SUSPENDED", "STOPPED", "RESV_DEL_HOLD"), "queued"),
+    **dict.fromkeys(("REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "SPECIAL_EXIT"), "queued"),
+    **dict.fromkeys(("RUNNING", "RESIZING", "SIGNALING"), "running"),
+    **dict.fromkeys(("COMPLETING", "STAGE_OUT"), "ending"),
+    "COMPLETED": "done",
+    "CANCELLED": "cancelled",
+}
+#: Slurm's commands take options from variables, and an allocation around us sets many of them.
+#: The job has no business with Prefect and MLflow, or with their passwords.
+_WITHHELD = ("SLURM_", "SBATCH_", "SRUN_", "SQUEUE_", "SINFO_", "SCANCEL_", "PREFECT_", "MLFLOW_")
+_KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
+_OUR_OPTIONS = ("job-name", "ntasks", "chdir", "array", "export", "requeue", "wait", "wrap")
+_UNANSWERED = ("Unable to contact slurm controller", "timed out", "Zero Bytes were transmitted")
+
+
+class Slurm:
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def preview(self, app: AppDef) -> str:
+        # One replica on many nodes. TorchX would make a heterogeneous job, which only the backfill
+        # scheduler can start.
+        role = macros.Values("", "", "0", _NODE_0).apply(app.roles[0])
+        request = SlurmReplicaRequest.from_role(self._job.name, replace(role, env={}), {}, False)
+        request.sbatch_opts = self._sbatch_options(request.sbatch_opts)
+        request.srun_opts = self._srun_options()
+        script = SlurmBatchRequest(["sbatch"], {"node": request}, None, 0).materialize()
+        exports = [f"export {k}={shlex.quote(v)}\n" for k, v in (role.env | self._job.env).items()]
+        if self._job.launch.nodes > 1:
+            address = 'sinfo --all --noheader --nodes="$SLURMD_NODENAME" --format=%o | head -n 1'
+            exports.append(f'export {_NODE_0}="$({address})"\n')
+        return script.replace("set +e\n", "".join([*exports, "\nset +e\n"]), 1)
+
+    def submit(self, app: AppDef) -> str:
+        script, folder = self.preview(app), Path(self._job.local_folder)
+        for node in range(self._job.launch.nodes):
+            (folder / "logs" / str(node)).mkdir(parents=True, exist_ok=True)
+        (folder / "job.sbatch").write_text(script)
+        try:
+            # From the job's folder, so that no path of the user's is in the script's header.
+            answer = self._ask("sbatch", "--parsable", "job.sbatch", folder=folder)
+        except ConnectionError as error:
+            if any(words in str(error) for words in _UNANSWERED):
+                raise
+            raise UserError(
+                f"Slurm refused the job: {error} Change [launch] to suit the cluster; --dry-run "
+                "shows the script."
+            ) from None
+        return answer.strip().partition(";")[0]
+
+    def find(self) -> str | None:
+        return next((row[0] for row in self._queue()), None)
+
+    def status(self, handle: str) -> Status:
+        for number, state, reason in self._queue():
+            if number == handle:
+                return _status(state, reason)
+        # The controller forgets a job some minutes after its end.
+        try:
+            state = self._ask("sacct", "-nPX", f"--jobs={handle}", "--format=State")
+        except ConnectionError:
+            state = ""
+        status = _status(state.split()[0], "") if state.strip() else None
+        return status if status and not status.alive else Status("failed", "Slurm has lost it")
+
+    def cancel(self, handle: str) -> None:
+        self._ask("scancel", "--quiet", handle)
+
+    def collect(self, handle: str) -> None:
+        folder = Path(self._job.local_folder)
+        if str(folder) != self._job.folder and folder.exists():
+            for log in folder.glob("logs/*/combined.log"):
+                self._job.keep_log(log.parent.name, log.read_bytes())
+            for log in folder.glob("sbatch.log"):
+                self._job.keep_log("sbatch", log.read_bytes())
+            shutil.rmtree(folder)
+
+    def _sbatch_options(self, torchx: dict[str, str | None]) -> dict[str, str | None]:
+        launch = self._job.launch
+        options: dict[str, str | None] = {"nodes": str(launch.nodes), **torchx}
+        # We restart a job ourselves, so that each try has its own folder and is counted.
+        del options["requeue"]
+        options |= {"no-requeue": None, "output": "sbatch.log"}
+        if gpus := options.pop("gpus-per-task", None):
+            options["gpus-per-node"] = gpus
+        if launch.queue:
+            options["partition"] = launch.queue
+        if launch.time_limit_minutes:
+            options["time"] = str(launch.time_limit_minutes)
+        for name in launch.sbatch:
+            if name in options or name in _OUR_OPTIONS:
+                raise UserError(
+                    f"launch.sbatch cannot set --{name}, because clickmill decides that from the "
+                    "rest of [launch]. Remove it."
+                )
+        return options | {name: value or None for name, value in launch.sbatch.items()}
+
+    def _srun_options(self) -> dict[str, str]:
+        launch = self._job.launch
+        options = {"output": "logs/%n/combined.log", "wait": "60", "kill-on-bad-exit": "1"}
+        if launch.cpus:  # Since Slurm 22.05, srun does not inherit this.
+            options["cpus-per-task"] = str(launch.cpus)
+        if launch.image:
+            options["container-image"] = launch.image
+            if launch.env:
+                options["container-env"] = ",".join(launch.env)
+            if launch.mounts:
+                options["container-mounts"] = ",".join(
+                    f"{mount.source}:{mount.target}" + (":ro" if mount.read_only else "")
+                    for mount in launch.mounts
+                )
+        return options
+
+    def _queue(self) -> list[list[str]]:
+        which = ("--me", "--all", "--states=all", f"--name={self._job.name}")
+        rows = self._ask("squeue", *which, "--noheader", "--format=%i|%T|%r")
+        return [row.split("|", 2) for row in rows.splitlines()]
+
+    def _ask(self, *command: str, folder: Path | None = None) -> str:
+        kept = (*_KEPT, *self._job.launch.secrets)
+        env = {k: v for k, v in os.environ.items() if k in kept or not k.startswith(_WITHHELD)}
+        if shutil.which(command[0]) is None:
+            raise UserError(
+                f"There is no {command[0]} on this machine's PATH. Run on one of the cluster's "
+                "login nodes, or change launch.scheduler."
+            )
+        try:
+            done = subprocess.run(
+                command, cwd=folder, env=env, capture_output=True, text=True, timeout=120
+            )
+        except subprocess.TimeoutExpired:
+            raise ConnectionError(f"{command[0]} timed out.") from None
+        if done.returncode:
+            raise ConnectionError("; ".join(done.stderr.strip().splitlines()[-3:]) + ".")
+        return done.stdout
+
+
+def _status(state: str, reason: str) -> Status:
+    phase = _PHASES.get(state, "failed")
+    if phase == "queued":
+        return Status(phase, reason if state == "PENDING" and reason != "None" else "")
+    return Status(phase, state if phase == "failed" and state != "FAILED" else "")
