@@ -32,7 +32,7 @@ class Shards:
     def __init__(self, folder: str) -> None:
         manifest = read_manifest(folder)
         self.schema = Schema.from_json(manifest["schema"])
-        self._folder = folder
+        self.folder = folder
         self._shards = manifest["shards"]
         sizes = np.array([shard["rows"] for shard in self._shards])
         blocks = -(-sizes // BLOCK_ROWS)
@@ -57,7 +57,7 @@ class Shards:
 
     def prefetch(self, blocks: Iterable[int]) -> None:
         """Fetch remote blocks side by side, and keep these in memory in place of earlier ones."""
-        if storage.is_local(self._folder):
+        if storage.is_local(self.folder):
             return
         wanted = [*dict.fromkeys(blocks)]
         self._fetched = {block: self._fetched[block] for block in wanted if block in self._fetched}
@@ -65,7 +65,7 @@ class Shards:
             self._fetched = dict(zip(wanted, pool.map(self.read, wanted), strict=True))
 
     def _open(self, shard: int) -> pa.ipc.RecordBatchFileReader:
-        location = storage.join(self._folder, self._shards[shard]["path"])
+        location = storage.join(self.folder, self._shards[shard]["path"])
         try:
             opener = pa.memory_map if storage.is_local(location) else storage.open_ranges
             return pa.ipc.open_file(opener(location))
