@@ -29,3 +29,7 @@ class DivergedError(ClickmillError):
             f"{self.args[0]}: training has diverged, and this state was not saved. "
             "Lower train.table_lr or train.dense_lr."
         )
+
+
+class NothingNew(ClickmillError):
+    """A warm start has no rows to learn from. The flow ends well, with nothing done."""

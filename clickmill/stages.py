@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from clickmill.checkpoints.index import read_index
 from clickmill.data.sources import Source
 from clickmill.events import Events
 from clickmill.recipe import Recipe
@@ -32,16 +33,18 @@ def _features_settings(recipe: Recipe) -> Any:
     # The rows that downsampling keeps are counted here, so that training can seek to any step.
     sampled = recipe.train.keep_negatives < 1
     sampling = [recipe.train.keep_negatives, recipe.seed] if sampled else None
-    return [recipe.data.keyed(), recipe.features.keyed(), sampling]
+    start = _warm_start(recipe)
+    inherited = start and [start, recipe.train.only_new_rows]
+    return [recipe.data.keyed(), recipe.features.keyed(), sampling, inherited]
 
 
 def _train_settings(recipe: Recipe) -> Any:
-    start = None
-    if recipe.train.warm_start is not None:
-        from clickmill.checkpoints.index import read_index
+    return [recipe.seed, recipe.model.keyed(), recipe.train.keyed(), _warm_start(recipe)]
 
-        start = read_index(recipe.train.warm_start).checksum
-    return [recipe.seed, recipe.model.keyed(), recipe.train.keyed(), start]
+
+def _warm_start(recipe: Recipe) -> str | None:
+    folder = recipe.train.warm_start
+    return None if folder is None else read_index(folder).checksum
 
 
 STAGES = {

@@ -13,7 +13,7 @@ def write_tensors(folder: str, name: str, tensors: dict[str, Tensor]) -> str:
     """Write finite tensors, and return the file's checksum."""
     tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
     for tensor in tensors.values():
-        if tensor.is_floating_point() and not torch.stack(tensor.aminmax()).isfinite().all():
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
             raise DivergedError("The weights are no longer finite")
     content = safetensors.torch.save(tensors)
     storage.write_bytes(storage.join(folder, name), content)

@@ -30,7 +30,9 @@ class Index:
     recipe: dict[str, Any]
     schema: dict[str, Any]
     tables: dict[str, int]
+    #: The rows that this model and those it started from learnt, and their files' digests by path.
     trained_on: dict[str, Any]
+    sources: dict[str, str]
     #: The step and the validation history. Schedule, data order and randomness follow from them.
     progress: dict[str, Any]
     #: Checksums of the files that are not chunks.

@@ -1,7 +1,8 @@
 """Reading a checkpoint without a process group, whatever sharding wrote it."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Self
 
 import torch
@@ -75,35 +76,39 @@ def trained_checkpoint(spec: Spec) -> Checkpoint:
     return Checkpoint.open(storage.join(spec.inputs["train"], spec.manifest("train")["checkpoint"]))
 
 
-def load_model(checkpoint: Checkpoint, tables: nn.Module | None = None) -> Predictor:
-    """The trained model. Unless other tables are given, it reads them from the chunks."""
-    schema = checkpoint.index.schema
-    network = Network(checkpoint.config, len(schema["numbers"]), len(checkpoint.index.tables))
+def load_model(
+    checkpoint: Checkpoint, make_tables: Callable[[Tensor], nn.Module] | None = None
+) -> Predictor:
+    """The trained model. Its tables are the stored chunks, or made given each slot's table."""
+    numbers = len(checkpoint.index.schema["numbers"])
+    network = Network(checkpoint.config, numbers, len(checkpoint.index.tables))
     network.load_state_dict(checkpoint.dense("weights."))
     encoder = Encoder(checkpoint.file(ENCODER_FILE))
-    if tables is None:
-        tables = _StoredTables(checkpoint)
-    return Predictor(encoder, tables, network, len(schema["categories"]))
+    make_tables = make_tables or partial(_StoredTables, checkpoint)
+    return Predictor(encoder, make_tables(encoder.slot_tables()), network)
 
 
 class _StoredTables(nn.Module):
     """Looks rows up in the mapped chunks, so the tables need not fit in memory."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, slot_tables: Tensor) -> None:
         super().__init__()
-        numbers = {table: number for number, table in enumerate(checkpoint.index.tables)}
+        names = [[*checkpoint.index.tables][number] for number in slot_tables]
         self.dim = checkpoint.config.embedding_dim
+        mapped = {chunk: checkpoint.chunk(chunk) for chunk in checkpoint.index.chunks}
         self.chunks = [
-            (numbers[chunk.table], chunk, checkpoint.chunk(chunk))
-            for chunk in checkpoint.index.chunks
+            (slot, chunk, stored)
+            for chunk, stored in mapped.items()
+            for slot, name in enumerate(names)
+            if name == chunk.table
         ]
 
     def forward(self, rows: Tensor) -> Tensor:
         embeddings = torch.empty(*rows.shape, self.dim)
-        for number, chunk, stored in self.chunks:
-            wanted = rows[:, number]
+        for slot, chunk, stored in self.chunks:
+            wanted = rows[:, slot]
             hits = ((wanted >= chunk.rows[0]) & (wanted < chunk.rows[1])).nonzero().squeeze(1)
-            target = embeddings[:, number, slice(*chunk.columns)]
+            target = embeddings[:, slot, slice(*chunk.columns)]
             target[hits] = _weights(stored, wanted[hits] - chunk.rows[0])
         return embeddings
 

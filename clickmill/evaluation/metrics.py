@@ -18,6 +18,8 @@ _EPSILON = float(np.finfo(np.float32).eps)
 class ScoreCounts:
     """How many clicks and other rows got each score."""
 
+    #: How many rows each non-click stands for, where the logs hold only some of them.
+    negative_weight: float = 1.0
     most_scores: int = MOST_SCORES
     loss_sum: float = 0.0
     score_sum: float = 0.0
@@ -32,14 +34,16 @@ class ScoreCounts:
             raise DivergedError("The model's scores are not finite")
         clicked = labels == 1
         clipped = scores.astype(np.float64).clip(_EPSILON, 1 - _EPSILON)
-        self.loss_sum -= float(np.log(np.where(clicked, clipped, 1 - clipped)).sum())
-        self.score_sum += float(scores.sum(dtype=np.float64))
+        weights = np.where(clicked, 1.0, self.negative_weight)
+        self.loss_sum -= float((weights * np.log(np.where(clicked, clipped, 1 - clipped))).sum())
+        self.score_sum += float((weights * scores).sum())
         self._append(scores.view(np.uint32), clicked, ~clicked)
 
     @staticmethod
     def merge(parts: Iterable["ScoreCounts"]) -> "ScoreCounts":
         merged = ScoreCounts()
         for part in parts:
+            merged.negative_weight = part.negative_weight
             merged.loss_sum += part.loss_sum
             merged.score_sum += part.score_sum
             counted = part.compact()
@@ -67,6 +71,7 @@ class ScoreCounts:
         _, clicks, others = self.compact()
         positives, negatives = int(clicks.sum()), int(others.sum())
         rows = positives + negatives
+        traffic = (positives, negatives * self.negative_weight)
         auc = stderr = entropy = None
         if positives and negatives:
             # The share of the other class that each score ranks right; ties count half.
@@ -78,11 +83,11 @@ class ScoreCounts:
                 (clicks * (beaten - auc) ** 2).sum() / positives**2
                 + (others * (beating - auc) ** 2).sum() / negatives**2
             )
-            entropy = self.loss_sum / -sum(n * math.log(n / rows) for n in (positives, negatives))
+            entropy = self.loss_sum / -sum(n * math.log(n / sum(traffic)) for n in traffic)
         return {
             "auc": auc,
             "auc_stderr": stderr,
-            "logloss": self.loss_sum / rows if rows else None,
+            "logloss": self.loss_sum / sum(traffic) if rows else None,
             "normalized_entropy": entropy,
             "calibration": self.score_sum / positives if positives else None,
             "rows": rows,
@@ -96,7 +101,7 @@ class ScoreCounts:
             [0.0, *(np.cumsum(each[::-1])[picks] / max(each.sum(), 1)).tolist()]
             for each in (clicks, others)
         )
-        rows = clicks + others
+        rows = clicks + others * self.negative_weight
         group = ((np.cumsum(rows) - rows) * calibration_bins // rows.sum()).astype(int)
         sizes = np.bincount(group, rows)
         predicted, observed = (

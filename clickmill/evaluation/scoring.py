@@ -24,8 +24,8 @@ def scores_of(model: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Sc
     return score
 
 
-def measure(score: Score, batches: Iterable[Rows]) -> ScoreCounts:
-    counts = ScoreCounts()
+def measure(score: Score, batches: Iterable[Rows], negative_weight: float = 1.0) -> ScoreCounts:
+    counts = ScoreCounts(negative_weight)
     for rows in batches:
         counts.add(rows.labels, score(rows.dense, rows.ids))
     return counts
@@ -44,7 +44,7 @@ def measure_split(score: Score, spec: Spec, split: str, events: Events) -> Score
             yield batch
         events.progress(label, rows.rows, rows.rows)
 
-    return over_all_ranks(measure(score, batches()))
+    return over_all_ranks(measure(score, batches(), 1 / spec.recipe.data.logged_negatives))
 
 
 def over_all_ranks(counts: ScoreCounts) -> ScoreCounts:

@@ -2,7 +2,7 @@
 
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveInt
 
 from clickmill.section import Section
 
@@ -21,6 +21,16 @@ class FeaturesConfig(Section):
         default=10,
         ge=1,
         description="An id seen less often in the training rows shares the row of unseen ids.",
+    )
+    max_ids: PositiveInt | None = Field(
+        default=None, description="Keep only this many ids of a column, the most frequent ones."
+    )
+    max_ids_by_column: dict[str, PositiveInt] = Field(
+        default={}, description="Columns with another limit than max_ids."
+    )
+    drop_stale_ids: bool = Field(
+        default=False,
+        description="In a warm start, free the rows of ids that the training rows no longer hold.",
     )
     hash_rows: TableRows = Field(default=100_000, description="Rows of each table in hash mode.")
     hash_rows_by_column: dict[str, TableRows] = Field(

@@ -1,68 +1,174 @@
-"""Counting ids exactly."""
+"""Counting ids exactly in bounded memory: sorted runs go to the store, and are merged in passes."""
 
-from collections.abc import Iterator
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import Executor
+from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
+from clickmill import storage
+from clickmill.data.shards import Shards
 from clickmill.events import Events
-from clickmill.features.rows import RowSet
-from clickmill.resources import cores
+from clickmill.features.rows import RowSet, Selection
+from clickmill.workers import executor, slots
 
-_BLOCKS_AT_ONCE = 256
+_BLOCKS_PER_RUN = 128
+_IDS_PER_BATCH = 2**16
+_RUNS_PER_MERGE = 16
+_SCHEMA = pa.schema([("id", pa.int64()), ("count", pa.int64())])
+
+#: Sorted, distinct ids, and how often each was seen.
 Counts = tuple[np.ndarray, np.ndarray]
 
 
-@dataclass
-class _Counter:
-    missing: int = 0
-    #: Sorted ids with their counts. Runs of like size are merged, so no id is merged often.
-    runs: list[Counts] = field(default_factory=list)
+@dataclass(frozen=True)
+class Wanted:
+    """Which of a column's ids to keep."""
 
-    def add(self, column: pa.ChunkedArray) -> None:
-        self.missing += column.null_count
-        self.runs.append(np.unique(column.drop_null().to_numpy(), return_counts=True))
-        while len(self.runs) > 1 and len(self.runs[-2][0]) <= 2 * len(self.runs[-1][0]):
-            self.runs[-2:] = [_merge(self.runs[-2:])]
-
-    def frequent(self, min_count: int) -> np.ndarray:
-        ids, counts = _merge([(np.array([-1]), np.array([self.missing])), *self.runs])
-        return ids[counts >= min_count]
+    min_count: int
+    most: int | None
+    #: Sorted ids that are kept if they are seen at all.
+    known: np.ndarray
 
 
-def frequent_ids(rows: RowSet, min_count: int, events: Events) -> list[np.ndarray]:
-    """For each category, the sorted ids seen often enough. A missing value counts as id -1."""
-    names = rows.shards.schema.categories
-    counters = [_Counter() for _ in names]
-    done = 0
-    with ThreadPoolExecutor(cores()) as pool:
-        for table in _tables(rows):
-            list(pool.map(_Counter.add, counters, (table[name] for name in names)))
-            done += table.num_rows
-            events.progress("count ids", done, rows.rows)
-        return list(pool.map(lambda counter: counter.frequent(min_count), counters))
+@dataclass(frozen=True)
+class _Run:
+    location: str
+    batches: range
 
 
-def _tables(rows: RowSet) -> Iterator[pa.Table]:
+def count_ids(rows: RowSet, wanted: Sequence[Wanted], scratch: str, events: Events) -> list[Counts]:
+    """The wanted ids of each column. A missing value counts as id -1, and an empty list as none."""
     blocks = np.flatnonzero(rows.counts)
-    for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
-        batches, group = [], blocks[start : start + _BLOCKS_AT_ONCE]
-        rows.shards.prefetch(group)
-        for block in group:
-            batch = rows.shards.read(block).select(rows.shards.schema.categories)
-            if rows.counts[block] < batch.num_rows:
-                batch = batch.filter(rows.selection.mask(rows.shards, block))
-            batches.append(batch)
-        yield pa.Table.from_batches(batches)
+    size = min(_BLOCKS_PER_RUN, -(-len(blocks) // slots()))
+    groups = [blocks[start : start + size] for start in range(0, len(blocks), size)]
+    with executor() as pool:
+        futures = [
+            pool.submit(_spill, rows.shards.folder, rows.selection, group, f"{scratch}/0/{number}")
+            for number, group in enumerate(groups)
+        ]
+        spilled, done = [], 0
+        try:
+            for group, future in zip(groups, futures, strict=True):
+                spilled.append(future.result())
+                done += int(rows.counts[group].sum())
+                events.progress("count ids", done, rows.rows)
+        finally:
+            for future in futures:
+                future.cancel()
+        columns = _merge_down(pool, [[*runs] for runs in zip(*spilled, strict=True)], scratch)
+        counts = list(pool.map(_choose, columns, wanted))
+    storage.remove(scratch)
+    return counts
 
 
-def _merge(runs: list[Counts]) -> Counts:
-    ids, counts = (np.concatenate(parts) for parts in zip(*runs, strict=True))
+def most_frequent(counted: Counts, most: int | None) -> Counts:
+    """Of ids that are equally frequent the lower ones stay, so the result is always the same."""
+    ids, counts = counted
+    if most is None or len(ids) <= most:
+        return counted
+    kept = np.sort(np.argsort(-counts, kind="stable")[:most])
+    return ids[kept], counts[kept]
+
+
+def add_up(parts: Sequence[Counts]) -> Counts:
+    nothing = np.empty(0, np.int64)
+    ids, counts = (np.concatenate(each) for each in zip((nothing, nothing), *parts, strict=True))
     if not len(ids):
         return ids, counts
     order = np.argsort(ids, kind="stable")
     ids = ids[order]
     starts = np.flatnonzero(np.concatenate([[True], ids[1:] != ids[:-1]]))
     return ids[starts], np.add.reduceat(counts[order], starts)
+
+
+def _spill(folder: str, selection: Selection, blocks: np.ndarray, location: str) -> list[_Run]:
+    shards = Shards(folder)
+    shards.prefetch(blocks)
+    batches = [shards.read(block) for block in blocks]
+    masks = [selection.mask(shards, block) for block in blocks]
+    filters = [None if mask.all() else pa.array(mask) for mask in masks]
+
+    def counted(name: str, width: int) -> list[Counts]:
+        chosen = zip((batch[name] for batch in batches), filters, strict=True)
+        column = pa.chunked_array([a if mask is None else a.filter(mask) for a, mask in chosen])
+        missing = column.null_count
+        if name not in shards.schema.categories:
+            column, missing = pc.list_flatten(pc.list_slice(column, 0, width)), 0
+        present = np.unique(column.drop_null().to_numpy(), return_counts=True)
+        return [(np.array([-1]), np.array([missing])), present] if missing else [present]
+
+    return _write(location, (counted(*column) for column in shards.schema.slots.items()))
+
+
+def _merge_down(pool: Executor, columns: list[list[_Run]], scratch: str) -> list[list[_Run]]:
+    level = 0
+    while len(columns[0]) > _RUNS_PER_MERGE:
+        level += 1
+        futures = [
+            [
+                pool.submit(_merge, runs[n : n + _RUNS_PER_MERGE], f"{scratch}/{level}/{c}-{n}")
+                for n in range(0, len(runs), _RUNS_PER_MERGE)
+            ]
+            for c, runs in enumerate(columns)
+        ]
+        columns = [[future.result() for future in column] for column in futures]
+        storage.remove(f"{scratch}/{level - 1}")
+    return columns
+
+
+def _merge(runs: Sequence[_Run], location: str) -> _Run:
+    return _write(location, [_merged(runs)])[0]
+
+
+def _choose(runs: Sequence[_Run], wanted: Wanted) -> Counts:
+    kept: list[Counts] = []
+    for ids, counts in _merged(runs):
+        near = wanted.known[slice(*np.searchsorted(wanted.known, [ids[0] - 1, ids[-1]], "right"))]
+        chosen = (counts >= wanted.min_count) | np.isin(ids, near)
+        kept.append((ids[chosen], counts[chosen]))
+        if wanted.most is not None and sum(len(each) for each, _ in kept) > 2 * wanted.most:
+            kept = [most_frequent(add_up(kept), wanted.most)]
+    return most_frequent(add_up(kept), wanted.most)
+
+
+def _merged(runs: Sequence[_Run]) -> Iterator[Counts]:
+    """The runs added up, in rising stretches. One batch of each is in memory at a time."""
+    readers = [_read(run) for run in runs]
+    heads = {reader: head for reader in readers if (head := next(reader, None))}
+    while heads:
+        bound, taken = min(ids[-1] for ids, _ in heads.values()), []
+        for reader, (ids, counts) in [*heads.items()]:
+            end = np.searchsorted(ids, bound, "right")
+            taken.append((ids[:end], counts[:end]))
+            if rest := (ids[end:], counts[end:]) if end < len(ids) else next(reader, None):
+                heads[reader] = rest
+            else:
+                del heads[reader]
+        yield add_up(taken)
+
+
+def _write(location: str, runs: Iterable[Iterable[Counts]]) -> list[_Run]:
+    written, batches = [], 0
+    with storage.create(location) as file, pa.ipc.new_file(file, _SCHEMA) as writer:
+        for run in runs:
+            first = batches
+            for ids, counts in run:
+                for start in range(0, len(ids), _IDS_PER_BATCH):
+                    part = slice(start, start + _IDS_PER_BATCH)
+                    writer.write_batch(
+                        pa.record_batch([ids[part].astype(np.int64), counts[part]], _SCHEMA)
+                    )
+                    batches += 1
+            written.append(_Run(location, range(first, batches)))
+    return written
+
+
+def _read(run: _Run) -> Iterator[Counts]:
+    with storage.open_ranges(run.location) as file:
+        reader = pa.ipc.open_file(file)
+        for index in run.batches:
+            batch = reader.get_batch(index)
+            yield batch["id"].to_numpy(), batch["count"].to_numpy()

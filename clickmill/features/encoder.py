@@ -11,19 +11,36 @@ from clickmill.features import ENCODER_FILE
 
 
 class Encoder(nn.Module):
-    """Maps ``dense`` and ``ids`` to standardised numbers with missing flags, and table rows."""
+    """Maps ``dense`` and ``ids`` to standardised numbers with missing flags, and table rows.
+
+    The rows have one slot for each of ``ids``, then one for each number that has buckets. The
+    slots after a list's end hold -1.
+    """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
+        hashed, lists = "hash_moduli" in tensors, tensors["list_slots"].tolist()
+        singles = len(tensors["hash_moduli" if hashed else "moduli"]) - len(lists)
+        slots = torch.tensor([1] * singles + lists, dtype=torch.int64)
         self.numbers = _Numbers(tensors["mean"], tensors["scale"])
-        self.ids = _Hash(tensors) if "hash_moduli" in tensors else _Vocabulary(tensors)
+        self.ids = _Hash(tensors, slots) if hashed else _Vocabulary(tensors, slots)
         self.buckets = _Buckets(tensors["boundaries"]) if "boundaries" in tensors else None
+        self.in_list = nn.Buffer(torch.arange(int(slots.sum())) >= singles)
+        self.has_lists = bool(lists)
+        #: How many slots each table has.
+        self.table_slots = slots.tolist() + [1] * len(tensors.get("boundaries", ()))
 
     def forward(self, dense: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         rows = self.ids(ids)
+        if self.has_lists:
+            rows = rows.masked_fill(self.in_list & (ids < 0), -1)
         if self.buckets is not None:
             rows = torch.cat([rows, self.buckets(dense)], dim=1)
         return self.numbers(dense), rows
+
+    def slot_tables(self) -> Tensor:
+        """The table that each slot reads."""
+        return torch.repeat_interleave(torch.tensor(self.table_slots))
 
 
 def load_encoder(folder: str) -> Encoder:
@@ -57,9 +74,9 @@ class _Buckets(nn.Module):
 
 
 class _Hash(nn.Module):
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], slots: Tensor) -> None:
         super().__init__()
-        self.moduli = nn.Buffer(tensors["hash_moduli"])
+        self.moduli = nn.Buffer(tensors["hash_moduli"].repeat_interleave(slots))
 
     def forward(self, ids: Tensor) -> Tensor:
         return (ids % self.moduli + 1).masked_fill(ids < 0, 0)
@@ -68,9 +85,10 @@ class _Hash(nn.Module):
 class _Vocabulary(nn.Module):
     """Reads the table that ``lookup.build_lookup`` makes."""
 
-    def __init__(self, tensors: Mapping[str, Tensor]) -> None:
+    def __init__(self, tensors: Mapping[str, Tensor], slots: Tensor) -> None:
         super().__init__()
-        self.moduli, self.offsets = nn.Buffer(tensors["moduli"]), nn.Buffer(tensors["offsets"])
+        self.moduli = nn.Buffer(tensors["moduli"].repeat_interleave(slots, dim=0))
+        self.offsets = nn.Buffer(tensors["offsets"].repeat_interleave(slots, dim=0))
         self.slot_ids = nn.Buffer(tensors["slot_ids"])
         self.slot_rows = nn.Buffer(tensors["slot_rows"])
 

@@ -1,54 +1,83 @@
 """Fitting the encoder's tensors to the training rows."""
 
+from dataclasses import dataclass
+
 import numpy as np
 
 from clickmill.data.schema import Schema
 from clickmill.errors import UserError
 from clickmill.events import Events
 from clickmill.features.config import FeaturesConfig
-from clickmill.features.counting import frequent_ids
+from clickmill.features.history import Parent
 from clickmill.features.rows import RowSet
+from clickmill.features.vocabulary import fit_vocabularies, new_rows
 
 _SAMPLE_BLOCKS = 256
 _SAMPLE_ROWS_PER_BLOCK = 512
+_NUMBER_TENSORS = ("mean", "scale", "boundaries")
+
+
+@dataclass(frozen=True)
+class Fitted:
+    tensors: dict[str, np.ndarray]
+    #: The rows of each table: categories, then lists, then numbers.
+    tables: dict[str, int]
+    #: By table, the rows whose inherited weights belong to other ids or to none.
+    new_rows: dict[str, np.ndarray]
 
 
 def fit_encoder(
-    config: FeaturesConfig, rows: RowSet, events: Events
-) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-    """The encoder's tensors, and the rows of each table: categories first, then numbers."""
-    schema = rows.shards.schema
+    config: FeaturesConfig, rows: RowSet, parent: Parent | None, scratch: str, events: Events
+) -> Fitted:
+    schema, fresh = rows.shards.schema, {}
+    _check_columns(config, schema)
     if config.ids == "hash":
         tables = _hash_rows(config, schema)
         tensors = {"hash_moduli": np.array([*tables.values()], np.int64) - 1}
     else:
-        from clickmill.features.lookup import build_lookup
+        # Imported here because Numba takes a moment to load.
+        from clickmill.features.lookup import build_lookup, read_lookup
 
-        vocabularies = frequent_ids(rows, config.min_count, events)
-        tables = {c: len(ids) + 1 for c, ids in zip(schema.categories, vocabularies, strict=True)}
-        tensors = build_lookup(vocabularies)
-    tensors |= _fit_numbers(_sample_numbers(rows), config.number_buckets)
+        old = dict(zip(schema.slots, read_lookup(parent.encoder), strict=True)) if parent else {}
+        vocabularies = fit_vocabularies(config, rows, old, scratch, events)
+        tables = {name: vocabulary.table_rows for name, vocabulary in vocabularies.items()}
+        tensors = build_lookup([*vocabularies.values()])
+        fresh = {name: new_rows(vocabularies[name], each) for name, each in old.items()}
+    tensors["list_slots"] = np.array([slots for _, slots in schema.lists], np.int64)
+    if parent:
+        tensors |= {name: each for name, each in parent.encoder.items() if name in _NUMBER_TENSORS}
+    else:
+        tensors |= _fit_numbers(_sample_numbers(rows), config.number_buckets)
     if config.number_buckets:
         # One row for missing values, and one more bucket than there are boundaries.
         buckets = np.isfinite(tensors["boundaries"]).sum(axis=1) + 2
         tables |= dict(zip(schema.numbers, buckets.tolist(), strict=True))
-    return tensors, tables
+    return Fitted(tensors, tables, fresh)
 
 
 def hashed_tables(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
     """The most rows that each table can have in hash mode, known without any data."""
+    _check_columns(config, schema)
     buckets = dict.fromkeys(schema.numbers, config.number_buckets + 1)
     return _hash_rows(config, schema) | (buckets if config.number_buckets else {})
 
 
 def _hash_rows(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
-    for name in config.hash_rows_by_column:
-        if name not in schema.categories:
+    return dict.fromkeys(schema.slots, config.hash_rows) | config.hash_rows_by_column
+
+
+def _check_columns(config: FeaturesConfig, schema: Schema) -> None:
+    for setting in ("hash_rows_by_column", "max_ids_by_column"):
+        if unknown := sorted(getattr(config, setting).keys() - schema.slots.keys()):
             raise UserError(
-                f"features.hash_rows_by_column names {name!r}, which is not a categorical "
-                f"column. Choose from {', '.join(schema.categories)}."
+                f"features.{setting} names {unknown[0]!r}, which is not a column of ids. "
+                f"Choose from {', '.join(schema.slots)}."
             )
-    return dict.fromkeys(schema.categories, config.hash_rows) | config.hash_rows_by_column
+    if not schema.slots and not config.number_buckets:
+        raise UserError(
+            "The model would have no table: there is no column of ids, and "
+            "features.number_buckets is 0. Name such a column, or allow buckets."
+        )
 
 
 def _sample_numbers(rows: RowSet) -> np.ndarray:

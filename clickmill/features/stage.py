@@ -8,23 +8,31 @@ import xxhash
 
 from clickmill import storage
 from clickmill.data.shards import Shards
-from clickmill.errors import UserError
+from clickmill.errors import NothingNew, UserError
 from clickmill.events import Events
-from clickmill.features import ENCODER_FILE
+from clickmill.features import ENCODER_FILE, NEW_ROWS_FILE
 from clickmill.features.fitting import fit_encoder
+from clickmill.features.history import Parent, find_parent
 from clickmill.features.rows import COUNTS_FILE, SAMPLED, RowSet, Selection
-from clickmill.features.split import SPLITS, split_rules
+from clickmill.features.split import SPLITS, RowRule, split_rules
 from clickmill.spec import Spec
 from clickmill.store import fingerprint
 
 _BLOCKS_AT_ONCE = 256
-_NAMES = {"train": "training", "val": "validation", "test": "test"}
+#: All training rows, also those that a warm start skips. The encoder is fitted on them.
+_WINDOW = "window"
+_NAMES = {_WINDOW: "training", "val": "validation", "test": "test"}
 
 
 def run(spec: Spec, events: Events) -> dict[str, Any]:
     recipe, shards = spec.recipe, Shards(spec.inputs["preprocess"])
-    files = {file["digest"]: file["rows"] for file in spec.manifest("preprocess")["files"]}
+    files = spec.manifest("preprocess")["files"]
+    parent = find_parent(spec, shards.schema, events)
     rules = split_rules(recipe.data, files)
+    rules[_WINDOW] = trained_on = rules["train"]
+    if parent:
+        rules |= _after_warm_start(rules, parent, recipe.train.only_new_rows)
+        trained_on = parent.trained_on.together_with(trained_on)
     sampling: dict[str, Any] = {}
     if recipe.train.keep_negatives < 1:
         sampling = {"keep_negatives": recipe.train.keep_negatives, "seed": recipe.seed}
@@ -33,27 +41,49 @@ def run(spec: Spec, events: Events) -> dict[str, Any]:
 
     counts, clicks = _count(shards, selections, events)
     rows = {name: int(counts[name].sum()) for name in selections}
+    if parent and not rows[SAMPLED]:
+        raise NothingNew("The checkpoint to start from has already learnt every training row.")
     _check(rows, clicks, events)
-    training = RowSet(shards, selections["train"], counts["train"])
-    tensors, tables = fit_encoder(recipe.features, training, events)
+    window = RowSet(shards, selections[_WINDOW], counts.pop(_WINDOW))
+    fitted = fit_encoder(recipe.features, window, parent, spec.path("counting"), events)
 
     checksums = []
-    for name, content in ((ENCODER_FILE, tensors), (COUNTS_FILE, counts)):
+    outputs = {ENCODER_FILE: fitted.tensors, COUNTS_FILE: counts, NEW_ROWS_FILE: fitted.new_rows}
+    for name, content in outputs.items():
         saved = safetensors.numpy.save(content)
         storage.write_bytes(spec.path(name), saved)
         checksums.append(xxhash.xxh3_128_hexdigest(saved))
-    splits = {name: rule.to_json() for name, rule in rules.items()}
+    splits = {name: rules[name].to_json() for name in SPLITS}
+    inherits = parent.index.checksum if parent else None
+    content = [[file["digest"] for file in files], splits, sampling, checksums, inherits]
     return {
         "schema": shards.schema.to_json(),
         "rows": {name: rows[name] for name in SPLITS},
         "clicks": {name: clicks[name] for name in SPLITS},
+        "window": {"rows": rows[_WINDOW], "clicks": clicks[_WINDOW]},
         "splits": splits,
+        "trained_on": trained_on.to_json(),
         "sampling": sampling,
-        "tables": tables,
+        "tables": fitted.tables,
+        "warm_start": inherits,
         "encoder_checksum": checksums[0],
         # Unlike the output's id, this is the same in any work folder.
-        "content": fingerprint([[*files], splits, sampling, checksums]),
+        "content": fingerprint([*content, recipe.data.logged_negatives]),
     }
+
+
+def _after_warm_start(
+    rules: dict[str, RowRule], parent: Parent, only_new_rows: bool
+) -> dict[str, RowRule]:
+    """Rows that the parent learnt can no longer be held out, and need not be learnt again."""
+    if parent.trained_on.hashes != rules["train"].hashes:
+        raise UserError(
+            "Cannot warm-start: the checkpoint's rows were split in another way, so held-out rows "
+            "could be ones that it has learnt. Change data.split and the fractions back, or run "
+            "once without train.warm_start."
+        )
+    changed = SPLITS if only_new_rows else SPLITS[1:]
+    return {name: rules[name].without(parent.trained_on) for name in changed}
 
 
 def _count(
@@ -77,14 +107,14 @@ def _count(
 
 
 def _check(rows: dict[str, int], clicks: dict[str, int], events: Events) -> None:
-    total_rows, total_clicks = (sum(each[name] for name in SPLITS) for each in (rows, clicks))
+    total_rows, total_clicks = (sum(each[name] for name in _NAMES) for each in (rows, clicks))
     if total_clicks in (0, total_rows):
         kind = "clicks" if total_clicks == 0 else "rows without a click"
         raise UserError(
             f"There are no {kind} in the data's {total_rows:,} rows, so there is nothing to learn. "
-            "Check that the first column holds real labels."
+            "Check that the label column holds real labels."
         )
-    for name in SPLITS:
+    for name in _NAMES:
         if 0 < clicks[name] < rows[name]:
             continue
         problem = f"The {_NAMES[name]} split has {rows[name]:,} rows with {clicks[name]:,} clicks"

@@ -3,15 +3,19 @@
 import torch
 from torch import Tensor, nn
 
+from clickmill.features.encoder import Encoder
+
 
 class Predictor(nn.Module):
-    """``tables`` maps rows ``[batch, tables]`` to embeddings ``[batch, tables, dim]``."""
+    """``tables`` maps rows ``[batch, slots]`` to embeddings ``[batch, slots, dim]``."""
 
-    def __init__(self, encoder: nn.Module, tables: nn.Module, network: nn.Module, ids: int) -> None:
+    def __init__(self, encoder: Encoder, tables: nn.Module, network: nn.Module) -> None:
         super().__init__()
         self.encoder, self.tables, self.network = encoder, tables, network
-        self.id_columns = ids
-        self.number_columns = len(encoder.get_buffer("numbers.mean"))
+        self.id_columns, self.number_columns = len(encoder.in_list), len(encoder.numbers.mean)
+        self.has_lists = encoder.has_lists
+        #: Multiplying by this adds up the slots of each table.
+        self.pooling = nn.Buffer(nn.functional.one_hot(encoder.slot_tables()).T.float())
         self.eval().requires_grad_(False)
 
     def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
@@ -23,4 +27,8 @@ class Predictor(nn.Module):
         if ids.dtype != torch.int64:
             raise ValueError("ids must be int64, because narrower types cannot hold every id")
         numbers, rows = self.encoder(dense.float(), ids)
-        return torch.sigmoid(self.network(numbers, self.tables(rows)))
+        if self.has_lists:
+            embeddings = self.pooling @ (self.tables(rows.clamp(min=0)) * (rows >= 0).unsqueeze(2))
+        else:
+            embeddings = self.tables(rows)
+        return torch.sigmoid(self.network(numbers, embeddings))

@@ -1,6 +1,7 @@
 """The quantize stage: shrink the tables, and measure on validation rows what that costs."""
 
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 from torch import Tensor
@@ -48,4 +49,4 @@ def run(spec: Spec, events: Events) -> dict[str, Any]:
 
 def load_quantized(checkpoint: Checkpoint, folder: str, precision: str) -> Predictor:
     sizes = [*checkpoint.index.tables.values()]
-    return load_model(checkpoint, load_tables(folder, sizes, precision))
+    return load_model(checkpoint, partial(load_tables, folder, sizes, precision))

@@ -32,14 +32,16 @@ def write_tables(folder: str, blocks: Iterable[Tensor], rows: int, precision: st
     return written
 
 
-def load_tables(folder: str, sizes: Sequence[int], precision: str) -> nn.Module:
+def load_tables(
+    folder: str, sizes: Sequence[int], precision: str, slot_tables: Tensor
+) -> nn.Module:
     """The module that looks rows up in the files, which are mapped rather than read."""
 
     def mapped(name: str) -> Tensor:
         with storage.local_copy(_location(folder, name)) as path:
             return torch.from_numpy(np.load(path, mmap_mode="c"))
 
-    offsets = torch.tensor([0, *accumulate(sizes[:-1])])
+    offsets = torch.tensor([0, *accumulate(sizes[:-1])])[slot_tables]
     if precision == "int8":
         return _Int8Tables(offsets, mapped("codes"), mapped("ranges"))
     return _FloatTables(offsets, mapped("values"))

@@ -85,10 +85,6 @@ def local_copy(location: str) -> AbstractContextManager[str]:
     return _backend(location).local_copy(location)
 
 
-def local_path(location: str) -> str:
-    return location
-
-
 def create(location: str) -> AbstractContextManager[BinaryIO]:
     """Write a file that appears, whole and durable, when the block ends."""
     return _backend(location).create(location)

@@ -58,7 +58,7 @@ def validation_batches(rows: RowSet, size: int, world: World) -> Iterator[Batch]
     blank = Rows(
         np.zeros(size, np.int8),
         np.zeros((size, len(schema.numbers)), np.float32),
-        np.zeros((size, len(schema.categories)), np.int64),
+        np.zeros((size, schema.id_width), np.int64),
     )
     mine = _read_ahead(rows.batches(size, rows.share(world.rank, world.size)), world)
     for _ in range(-(-rows.rows // (world.size * size))):

@@ -100,6 +100,9 @@ class TrainConfig(Section):
         default=None,
         description="Folder or MLflow URI of a checkpoint whose weights to start from.",
     )
+    only_new_rows: bool = Field(
+        default=True, description="In a warm start, skip the rows that the checkpoint learnt from."
+    )
 
     sharding: dict[str, Sharding] = Field(
         default={},

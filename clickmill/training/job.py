@@ -25,6 +25,7 @@ from clickmill.training.profiling import PROFILE_FOLDER, profiled
 from clickmill.training.reporting import Reporter
 from clickmill.training.restoring import check_starting_points, restore
 from clickmill.training.saving import Saver, checkpoint_name
+from clickmill.training.warm_start import warm_checkpoint
 from clickmill.training.world import World
 
 
@@ -33,7 +34,10 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     template = checkpoint_template(spec)
     check_starting_points(spec, template)
     rows = RowSet.open(*data, SAMPLED)
-    order = Order(rows, config.batch_size or automatic_batch_size(rows.rows), spec.recipe.seed)
+    features = spec.manifest("features")
+    # A warm start learns from fewer rows, but in batches as large as a fresh start would.
+    in_window = features["window"]["rows"] * rows.rows // features["rows"]["train"]
+    order = Order(rows, config.batch_size or automatic_batch_size(in_window), spec.recipe.seed)
     steps = config.epochs * order.steps_per_epoch
     precision = _choose_precision(config.precision, world, events)
     events.info(
@@ -92,7 +96,8 @@ def build_learner(
     planned = world.gather(planned)[0]
     assert planned is not None
     torch.manual_seed(recipe.seed)
-    click_rate = features["clicks"]["train"] / features["rows"]["train"]
+    clicks, rows = features["window"]["clicks"], features["window"]["rows"]
+    click_rate = clicks / (clicks + (rows - clicks) / recipe.data.logged_negatives)
     network = Network(recipe.model, numbers, len(tables), click_rate)
     encoder = load_encoder(spec.inputs["features"])
     learner = Learner(recipe, world, encoder, network, tables, planned[0], precision == "bf16")
@@ -106,12 +111,16 @@ def checkpoint_template(spec: Spec) -> Index:
     sections = {
         name: getattr(recipe, name).keyed() for name in ("data", "features", "model", "train")
     }
+    learnt = [each for each in spec.sources if each.digest in features["trained_on"]["ranges"]]
+    parent = warm_checkpoint(spec)
+    inherited = parent.index.sources if parent else {}
     return Index(
         training=fingerprint([stage.version, features["content"], stage.settings(recipe)]),
         recipe={"seed": recipe.seed, **sections},
         schema=features["schema"],
         tables=features["tables"],
-        trained_on=features["splits"]["train"],
+        trained_on=features["trained_on"],
+        sources=inherited | {each.path: each.digest for each in learnt},
         progress={},
         files={ENCODER_FILE: features["encoder_checksum"]},
         chunks=(),

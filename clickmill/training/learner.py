@@ -4,8 +4,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
+from torch import Tensor
 
 from clickmill.checkpoints.reading import Checkpoint
 from clickmill.checkpoints.writing import TablePart
@@ -36,18 +35,17 @@ class Learner:
     ) -> None:
         self.recipe, self.world, self.keys = recipe, world, table_keys(tables)
         self.network = network.to(world.device)
-        # Only the network is replicated. TorchRec's own wrapper would take the whole model, and
-        # broadcast the vocabulary at every step.
-        replicated: nn.Module = network
-        if world.size > 1:
-            replicated = DistributedDataParallel(
-                network, forward_sync_buffers=False, gradient_as_bucket_view=True
-            )
         keys, dim = [*self.keys.values()], recipe.model.embedding_dim
         model = ClickModel(
             Inputs(encoder.to(world.device), keys),
             make_tables(recipe, tables),
-            Head(replicated, keys, dim, bf16, recipe.train.keep_negatives),
+            Head(
+                network,
+                keys,
+                dim,
+                bf16,
+                recipe.train.keep_negatives * recipe.data.logged_negatives,
+            ),
         )
         self.model = rec.DistributedModelParallel(
             model,
@@ -90,7 +88,7 @@ class Learner:
 
     def validate(self, batches: Iterator[Batch]) -> dict[str, Any]:
         """The metrics over all ranks. The pipeline must have run out of training batches."""
-        counts = ScoreCounts()
+        counts = ScoreCounts(1 / self.recipe.data.logged_negatives)
         self.model.eval()
         with torch.no_grad():
             while True:
@@ -148,7 +146,9 @@ class Learner:
         for part in self.table_parts():
             initialise(part, self.recipe.model.embedding_dim, self.recipe.seed)
 
-    def load_dense(self, checkpoint: Checkpoint, with_state: bool) -> None:
+    def load(self, checkpoint: Checkpoint, with_state: bool) -> None:
+        for part in self.table_parts():
+            checkpoint.fill(part, with_state)
         self.network.load_state_dict(checkpoint.dense("weights."))
         if with_state:
             state = checkpoint.dense("optimizer.")

@@ -5,7 +5,9 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
+from torch.nn.parallel import DistributedDataParallel
 
 from clickmill.features.encoder import Encoder
 from clickmill.training.batches import Batch
@@ -47,6 +49,8 @@ class Inputs(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, KeyedJaggedTensor]:
         numbers, rows = self.encoder(batch.dense, batch.ids)
+        if self.encoder.has_lists:
+            return numbers, self._bags(rows)
         size, values = len(rows), rows.T.flatten()
         # Sizes that TorchRec is not told, it reads back from the device, which stalls a GPU.
         return numbers, KeyedJaggedTensor(
@@ -59,18 +63,33 @@ class Inputs(nn.Module):
             offset_per_key=list(range(0, len(values) + 1, size)),
         )
 
+    def _bags(self, rows: Tensor) -> KeyedJaggedTensor:
+        """Bags are summed, which, unlike a mean, stays right when a table is split by rows."""
+        tables = rows.split(self.encoder.table_slots, dim=1)
+        slots = torch.cat([table.flatten() for table in tables])
+        lengths = torch.cat([(table >= 0).sum(dim=1, dtype=torch.int32) for table in tables])
+        return KeyedJaggedTensor(self.keys, slots[slots >= 0], lengths=lengths, stride=len(rows))
+
 
 class Head(nn.Module):
     """Gives the loss and the logits."""
 
     def __init__(
-        self, network: nn.Module, keys: Sequence[str], dim: int, bf16: bool, keep_negatives: float
+        self, network: nn.Module, keys: Sequence[str], dim: int, bf16: bool, kept_negatives: float
     ) -> None:
         super().__init__()
         self.network, self.keys, self.dim, self.bf16 = network, [*keys], dim, bf16
+        # Only the network is replicated. TorchRec's own wrapper would take the whole model, and
+        # broadcast the vocabulary at every step. Ours stays out of the tree of modules, where it
+        # would rename the weights, and make load_state_dict skip them.
+        self.__dict__["replicated"] = network
+        if dist.get_world_size() > 1:
+            self.__dict__["replicated"] = DistributedDataParallel(
+                network, forward_sync_buffers=False, gradient_as_bucket_view=True
+            )
         # Dropping negatives raises the odds of a click by a known factor. Adding it in the loss
         # alone leaves the model's own logit calibrated on the whole data.
-        self.sampling_shift = -math.log(keep_negatives)
+        self.sampling_shift = -math.log(kept_negatives)
         self._key_order: Tensor | None = None
 
     def forward(
@@ -85,7 +104,7 @@ class Head(nn.Module):
         if embeddings.shape[2] != self.dim:
             embeddings = embeddings[:, :, : self.dim]
         with torch.autocast(numbers.device.type, torch.bfloat16, enabled=self.bf16):
-            logits = self.network(numbers, embeddings)
+            logits = self.__dict__["replicated"](numbers, embeddings)
         loss = nn.functional.binary_cross_entropy_with_logits(
             logits + self.sampling_shift, labels, weights, reduction="sum"
         )

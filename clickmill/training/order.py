@@ -85,7 +85,7 @@ class _Lanes:
         low, high = rank * local, min((rank + 1) * local, size)
         labels = np.zeros((steps, local), np.int8)
         dense = np.zeros((steps, local, len(schema.numbers)), np.float32)
-        ids = np.zeros((steps, local, len(schema.categories)), np.int64)
+        ids = np.zeros((steps, local, schema.id_width), np.int64)
 
         lanes = np.flatnonzero((self.edges[:-1] < high) & (self.edges[1:] > low)).tolist()
         windows = {lane: spans for lane in lanes if (spans := self._window(lane, index))}

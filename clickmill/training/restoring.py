@@ -7,11 +7,11 @@ from clickmill.checkpoints.index import Index, is_checkpoint
 from clickmill.checkpoints.reading import Checkpoint
 from clickmill.errors import DamagedError, UserError
 from clickmill.events import Events
-from clickmill.features import ENCODER_FILE
 from clickmill.spec import Spec
 from clickmill.training.learner import Learner
 from clickmill.training.progress import Progress
 from clickmill.training.saving import checkpoint_name, discard, stored_steps
+from clickmill.training.warm_start import inherit, warm_checkpoint
 from clickmill.training.world import World
 
 
@@ -20,22 +20,14 @@ def check_starting_points(spec: Spec, template: Index) -> None:
     config = spec.recipe.train
     if config.resume_from is not None:
         _check_resumable(Checkpoint.open(config.resume_from), template)
-    if config.warm_start is not None:
-        index = Checkpoint.open(config.warm_start).index
-        problem = None
-        if (index.files[ENCODER_FILE], index.tables) != (
-            template.files[ENCODER_FILE],
-            template.tables,
-        ):
-            problem = "its encoder was fitted on other rows or with other [features]"
-        elif keys := [
-            key for key in _differences(index, template, "model") if "dropout" not in key
-        ]:
-            problem = f"it has another {', '.join(keys)}"
-        if problem:
+    if parent := warm_checkpoint(spec):
+        keys = [
+            key for key in _differences(parent.index, template, "model") if "dropout" not in key
+        ]
+        if keys:
             raise UserError(
-                f"Cannot warm-start from {config.warm_start}: {problem}. Use the same data, "
-                "[features] and [model], or remove train.warm_start."
+                f"Cannot warm-start from {parent.folder}: it has another {', '.join(keys)}. "
+                "Change that back, or run once without train.warm_start."
             )
 
 
@@ -65,22 +57,15 @@ def restore(spec: Spec, learner: Learner, template: Index, events: Events) -> Pr
 
     if config.resume_from is not None:
         return _resume(spec, learner, _verified(config.resume_from, world), events)
-    if config.warm_start is not None:
-        load(learner, _verified(config.warm_start, world), with_state=False)
-        events.info(f"Starting from the weights in {config.warm_start}.")
+    if parent := warm_checkpoint(spec):
+        inherit(spec, learner, _verified(parent.folder, world), events)
     else:
         learner.initialise_tables()
     return Progress()
 
 
-def load(learner: Learner, checkpoint: Checkpoint, with_state: bool) -> None:
-    for part in learner.table_parts():
-        checkpoint.fill(part, with_state)
-    learner.load_dense(checkpoint, with_state)
-
-
 def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events) -> Progress:
-    load(learner, checkpoint, with_state=True)
+    learner.load(checkpoint, with_state=True)
     progress = Progress(**checkpoint.index.progress)
     events.info(f"Resuming from step {progress.step:,}.")
     best = progress.result_step(spec.recipe.train)

@@ -43,6 +43,14 @@ def test_matches_scikit_learn(seed, rows, spread, decimals, ranks):
     assert metrics["calibration"] == pytest.approx(scores.sum(dtype=float) / labels.sum())
 
 
+def test_downsampled_logs_give_the_metrics_of_the_whole_traffic():
+    labels, scores = sample(0, 3000)
+    weights = np.where(labels == 1, 1, 4.0)
+    metrics = counted(labels, scores, parts=2, negative_weight=4.0).metrics()
+    assert metrics["logloss"] == pytest.approx(log_loss(labels, scores, sample_weight=weights))
+    assert metrics["calibration"] == pytest.approx((weights * scores).sum() / labels.sum())
+
+
 def test_memory_is_bounded_at_no_visible_cost():
     labels, scores = sample(0, 500_000)
     counts = counted(labels, scores, most_scores=20_000)

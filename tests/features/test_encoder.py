@@ -9,8 +9,9 @@ from hypothesis import strategies as st
 from clickmill.data.schema import Rows
 from clickmill.features import counting
 from clickmill.features.encoder import Encoder, load_encoder
-from clickmill.features.lookup import build_lookup
+from clickmill.features.lookup import build_lookup, read_lookup
 from clickmill.features.rows import RowSet
+from clickmill.features.vocabulary import Vocabulary
 from tests.pipeline import run_stages
 
 ids = st.one_of(st.integers(-1, 50), st.integers(0, 2**32 - 1), st.integers(0, 2**63 - 1))
@@ -20,8 +21,11 @@ ids = st.one_of(st.integers(-1, 50), st.integers(0, 2**32 - 1), st.integers(0, 2
 @given(st.lists(st.sets(ids, max_size=60), min_size=1, max_size=3), st.lists(ids, max_size=20))
 def test_lookup_matches_a_dictionary(vocabularies, others):
     columns = [sorted(vocabulary) for vocabulary in vocabularies]
-    tensors = build_lookup([np.array(column, np.int64) for column in columns])
-    numbers = {"mean": torch.zeros(1), "scale": torch.ones(1)}
+    tensors = build_lookup(
+        [Vocabulary(np.array(c, np.int64), np.arange(len(c)) + 1) for c in columns]
+    )
+    assert [each.ids.tolist() for each in read_lookup(tensors)] == columns
+    numbers = {"mean": torch.zeros(1), "scale": torch.ones(1), "list_slots": torch.empty(0)}
     encoder = Encoder({name: torch.from_numpy(a) for name, a in tensors.items()} | numbers)
     asked = [-1, 0, *others, *(each for column in columns for each in column)]
     rows = encoder.ids(torch.tensor(asked).unsqueeze(1).expand(-1, len(columns)))
@@ -39,7 +43,9 @@ def fitted(store, clicks, *settings):
 
 @pytest.mark.parametrize("split", ["time", "random"])
 def test_vocabulary_holds_the_frequent_training_ids(tmp_path, clicks, monkeypatch, split):
-    monkeypatch.setattr(counting, "_BLOCKS_AT_ONCE", 1)
+    # Small limits, so that these few rows take several passes of merging.
+    for limit, value in {"_BLOCKS_PER_RUN": 1, "_RUNS_PER_MERGE": 2, "_IDS_PER_BATCH": 50}.items():
+        monkeypatch.setattr(counting, limit, value)
     encoder, tables, train = fitted(tmp_path, clicks, f"data.split={split}", "features.min_count=3")
     assert len(train) == pytest.approx(16_000, abs=200)
     rows = encoder.ids(torch.from_numpy(train.ids)).numpy()
@@ -48,6 +54,18 @@ def test_vocabulary_holds_the_frequent_training_ids(tmp_path, clicks, monkeypatc
         frequent = {each for each, count in counts.items() if count >= 3}
         assert set(train.ids[rows[:, column] > 0, column].tolist()) == frequent
         assert len(set(rows[:, column]) - {0}) == len(frequent) == tables[f"C{column + 1}"] - 1
+    assert not [*tmp_path.glob("features/*/*/counting")]
+
+
+def test_a_cap_keeps_the_most_frequent_ids(tmp_path, clicks, monkeypatch):
+    monkeypatch.setattr(counting, "_IDS_PER_BATCH", 50)
+    caps = ("features.min_count=1", "features.max_ids=20", "features.max_ids_by_column.C3=100")
+    encoder, _, train = fitted(tmp_path, clicks, *caps)
+    rows = encoder.ids(torch.from_numpy(train.ids)).numpy()
+    for column in range(26):
+        counts = Counter(train.ids[:, column].tolist())
+        best = sorted(counts, key=lambda each: (-counts[each], each))[: 100 if column == 2 else 20]
+        assert set(train.ids[rows[:, column] > 0, column].tolist()) == set(best)
 
 
 @pytest.mark.parametrize("mode", ["vocabulary", "hash"])

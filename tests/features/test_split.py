@@ -1,14 +1,25 @@
 import numpy as np
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from clickmill.data.config import DataConfig
 from clickmill.errors import UserError
-from clickmill.features.split import split_rules
+from clickmill.features.split import SPLITS, RowRule, split_rules
 from tests.pipeline import run_stages
 
 
+def rules_of(files, days=None, **settings):
+    """Files named "val" and "test" have those roles. Left out, each file is a day."""
+    entries = [
+        {"digest": name, "rows": rows, "day": day, "role": name if name in SPLITS else "data"}
+        for (name, rows), day in zip(files.items(), days or range(len(files)), strict=True)
+    ]
+    return split_rules(DataConfig(**settings), entries)
+
+
 def sizes(files, **settings):
-    rules = split_rules(DataConfig(**settings), files).values()
+    rules = rules_of(files, **settings).values()
     return [sum(b - a for ranges in rule.ranges.values() for a, b in ranges) for rule in rules]
 
 
@@ -19,15 +30,44 @@ def test_time_split_sizes():
     assert sizes({"a": 900, "b": 100}, val_fraction=0.2, test_fraction=0.05) == [750, 200, 50]
 
 
+def test_held_out_days_and_files():
+    week = {"a": 500, "b1": 100, "b2": 100, "c1": 20, "c2": 80}
+    days = [0, 1, 1, 2, 2]
+    assert sizes(week, days=days) == [700, 50, 50]
+    assert sizes(week, days=days, val_days=1, test_days=1) == [500, 200, 100]
+    with pytest.raises(UserError, match=r"val_days = 2 leaves none of the 3 day"):
+        sizes(week, days=days, val_days=2, test_days=1)
+    assert sizes({"a": 1000, "val": 7}) == [900, 7, 100]
+    assert sizes({"a": 1000, "val": 7, "test": 8}) == [1000, 7, 8]
+    assert rules_of({"a": 1000, "test": 8}, split="random")["val"].hashes == (0.9, 1.0)
+
+
+ranges = (
+    st.sets(st.integers(0, 30), max_size=8)
+    .map(sorted)
+    .map(lambda edges: RowRule({"a": [edges[n : n + 2] for n in range(0, len(edges) - 1, 2)]}))
+)
+
+
+@settings(derandomize=True, max_examples=100)
+@given(ranges, ranges)
+def test_rules_add_and_subtract_as_sets_do(one, other):
+    def rows(rule):
+        return set(np.flatnonzero(rule.contains("a", np.arange(31))))
+
+    assert rows(one.without(other)) == rows(one) - rows(other)
+    assert rows(one.together_with(other)) == rows(one) | rows(other)
+
+
 def test_the_last_rows_are_validation_then_test():
-    rules = split_rules(DataConfig(val_fraction=0.2, test_fraction=0.05), {"a": 900, "b": 100})
+    rules = rules_of({"a": 900, "b": 100}, val_fraction=0.2, test_fraction=0.05)
     assert rules["val"].ranges == {"a": [[750, 900]], "b": [[0, 50]]}
     assert rules["test"].ranges == {"b": [[50, 100]]}
 
 
 def test_a_random_split_is_a_partition_that_new_files_do_not_move():
     def masks(files):
-        rules = split_rules(DataConfig(split="random"), files).values()
+        rules = rules_of(files, split="random").values()
         return np.stack([rule.contains("a", np.arange(100_000)) for rule in rules])
 
     alone = masks({"a": 100_000})

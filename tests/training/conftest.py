@@ -45,16 +45,18 @@ class Trainer:
             self._ranks[shape] = ranks.Ranks(nodes, procs)
         return self._ranks[shape]
 
-    def spec(self, shape, *settings, folder=None):
+    def spec(self, shape, *settings, folder=None, data=None):
+        data = data or self._clicks
         settings = (*BASE, *settings, *self.ranks(shape).settings)
-        outputs = run_stages(self._root, self._clicks, *settings, until="features")
+        outputs = run_stages(self._root, data, *settings, until="features")
         inputs = {name: output.path for name, output in outputs.items()}
         folder = folder or self._root / f"attempt-{next(self._numbers)}"
-        recipe = load_recipe(None, [str(self._clicks)], settings)
-        return Spec("train", recipe, str(self._root), str(folder), inputs)
+        fitted = Spec.read(f"{inputs['features']}/spec.json")
+        recipe = load_recipe(None, [str(data)], settings)
+        return Spec("train", recipe, str(self._root), str(folder), inputs, fitted.sources)
 
-    def __call__(self, shape, *settings, folder=None, stop_at=None):
-        spec = self.spec(shape, *settings, folder=folder)
+    def __call__(self, shape, *settings, stop_at=None, **places):
+        spec = self.spec(shape, *settings, **places)
         return Run(spec, self.ranks(shape).call(ranks.train, spec, stop_at))
 
     def undisturbed(self, shape, *settings):

@@ -3,6 +3,7 @@
 import gzip
 import itertools
 import json
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +11,7 @@ import torch
 
 from clickmill import storage
 from clickmill.checkpoints.reading import Checkpoint, load_model
+from clickmill.data.synthetic import write_criteo
 from clickmill.errors import DivergedError, UserError
 from clickmill.evaluation.scoring import measure, measure_split, scores_of
 from clickmill.events import EventReader, Events
@@ -58,10 +60,19 @@ def test_training_stops_at_the_target_auc(train):
     assert run.result["steps"] < 32
 
 
-def test_downsampled_training_stays_calibrated(train):
-    run = train("1x1", "train.keep_negatives=0.2", "train.batch_size=64", "train.epochs=2")
-    assert run.result["rows_trained"] < 2 * 7000
-    assert measured(run, "train")["calibration"] == pytest.approx(1, abs=0.08)
+def test_downsampled_training_stays_calibrated(train, tmp_path):
+    write_criteo(tmp_path / "log", 200_000)
+    run = train("1x1", "train.keep_negatives=0.2", data=tmp_path / "log")
+    assert run.result["rows_trained"] < 0.45 * 160_000
+    assert measured(run)["calibration"] == pytest.approx(1, abs=0.05)
+
+    # Logs that came downsampled: the model must be calibrated on the traffic, not on the logs.
+    lines = (tmp_path / "log").read_text().splitlines(keepends=True)
+    kept = [line for n, line in enumerate(lines) if line[0] == "1" or n % 5 == 0]
+    (tmp_path / "sampled").write_text("".join(kept))
+    logged = train("1x1", "data.logged_negatives=0.2", data=tmp_path / "sampled")
+    on_traffic = measured(replace(run, result={"checkpoint": logged.checkpoint.folder}))
+    assert on_traffic["calibration"] == pytest.approx(1, abs=0.05)
 
 
 def test_a_loss_that_is_not_finite_stops_the_run_before_it_is_saved(train, tmp_path):
@@ -81,10 +92,9 @@ def test_bf16_learns_nearly_the_same(train):
 
 def restored_tables(world, spec, folder):
     from clickmill.training.job import build_learner
-    from clickmill.training.restoring import load
 
     learner, _ = build_learner(spec, world, 515, "fp32")
-    load(learner, Checkpoint.open(folder), with_state=False)
+    learner.load(Checkpoint.open(folder), with_state=False)
     parts = [(p.number, p.first_row, p.weight.numpy().copy()) for p in learner.table_parts()]
     return [
         weight for *_, weight in sorted(itertools.chain(*world.gather(parts)), key=lambda p: p[:2])
@@ -112,15 +122,15 @@ def test_a_warm_start_from_a_compact_checkpoint(train):
     first = train("1x1", "train.compact_checkpoint=true")
     whole, folder = train.undisturbed("1x1"), first.checkpoint.folder
     assert measured(first)["auc"] == pytest.approx(measured(whole)["auc"], abs=8e-4)
-    still = ("train.table_lr=1e-12", "train.dense_lr=1e-12")
+    still = ("train.table_lr=1e-12", "train.dense_lr=1e-12", "train.only_new_rows=false")
     warm = train("1x2", f"train.warm_start={folder}", *still)
     assert (weights(warm.checkpoint) - weights(first.checkpoint)).abs().max() < 1e-6
     with pytest.raises(UserError, match=r"Give it as train\.warm_start"):
         train("1x1", f"train.resume_from={folder}")
     with pytest.raises(UserError, match=r"another model\.embedding_dim"):
-        train("1x1", f"train.warm_start={folder}", "model.embedding_dim=8")
-    with pytest.raises(UserError, match="its encoder was fitted on other rows"):
-        train("1x1", f"train.warm_start={folder}", "features.min_count=1")
+        train("1x1", f"train.warm_start={folder}", *still, "model.embedding_dim=8")
+    with pytest.raises(UserError, match=r"another features\.number_buckets"):
+        train("1x1", f"train.warm_start={folder}", "features.number_buckets=0")
 
 
 def test_a_profile_shows_the_encoder_running_in_the_pipeline(train):

@@ -20,11 +20,13 @@ def observe(world, spec, load=True):
 
     piped, plain = (build_learner(spec, world, 515, "fp32")[0] for _ in range(2))
     piped.initialise_tables()
-    before, calls = names(piped.model), []
+    calls = []
     piped.model.module.inputs.encoder.register_forward_hook(lambda *_: calls.append("encoder"))
     piped.network.register_forward_hook(lambda *_: calls.append("network"))
     order = Order(RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], "train"), 515, 0)
-    batches = training_batches(order, 0, 3, world)
+    with torch.no_grad():  # TorchRec adds a buffer in the first forward, pipelined or not.
+        plain.model(next(training_batches(order, 0, 1, world)))
+    before, batches = names(plain.model), training_batches(order, 0, 3, world)
     for step in range(3):
         piped.step(batches, step, 3)
     if not load:

@@ -1,0 +1,133 @@
+"""Each day's model starts from the day before's."""
+
+import pytest
+import torch
+
+from clickmill.checkpoints.reading import load_model
+from clickmill.checkpoints.writing import TablePart
+from clickmill.data.schema import Rows
+from clickmill.data.synthetic import write_criteo
+from clickmill.errors import NothingNew
+from clickmill.evaluation.scoring import measure, scores_of
+from clickmill.features import ENCODER_FILE
+from clickmill.features.lookup import read_lookup
+from clickmill.features.rows import RowSet
+from clickmill.store import read_manifest
+from tests.pipeline import messages, run_stages
+
+HELD_OUT = ("data.val_fraction=0.1", "data.test_fraction=0.1")
+STILL = ("train.table_lr=1e-12", "train.dense_lr=1e-12")
+
+
+@pytest.fixture
+def logs(tmp_path):
+    write_criteo(tmp_path / "day_0", 5000, day=0)
+    return tmp_path
+
+
+def starting_from(run):
+    return f"train.warm_start={run.checkpoint.folder}"
+
+
+def rows_of(run, split):
+    rows = RowSet.open(run.spec.inputs["preprocess"], run.spec.inputs["features"], split)
+    return Rows.concatenate([*rows.batches(4096)])
+
+
+def column(checkpoint, number):
+    """A column's row by id, and its table's weights and optimizer state."""
+    arrays = {name: each.numpy() for name, each in checkpoint.file(ENCODER_FILE).items()}
+    vocabulary, name = read_lookup(arrays)[number], f"C{number + 1}"
+    size = checkpoint.index.tables[name]
+    part = TablePart(name, number, 0, 0, torch.empty(size, 16), torch.empty(size))
+    checkpoint.fill(part, with_state=True)
+    return dict(zip(vocabulary.ids.tolist(), vocabulary.rows.tolist(), strict=True)), part
+
+
+def test_only_new_rows_are_learnt_and_known_ids_keep_their_rows(train, logs):
+    first = train("1x1", *HELD_OUT, data=logs)
+    with pytest.raises(NothingNew):
+        train("1x1", *HELD_OUT, starting_from(first), data=logs)
+
+    write_criteo(logs / "day_1", 5000, day=1)
+    row_wise = 'train.sharding={"*"="row_wise"}'
+    second = train("1x2", *HELD_OUT, *STILL, row_wise, starting_from(first), data=logs)
+    assert second.result["rows_trained"] == 8000 - 4000
+    held_out = Rows.concatenate([rows_of(first, "val"), rows_of(first, "test")])
+    assert (rows_of(second, "train").ids[:1000] == held_out.ids).all()
+    covered = second.checkpoint.index.trained_on["ranges"].values()
+    assert [sum(b - a for a, b in ranges) for ranges in covered] == [5000, 3000]
+
+    (old_rows, old), (new_rows, new) = (column(run.checkpoint, 1) for run in (first, second))
+    assert old_rows.items() < new_rows.items()
+    kept = [*old_rows.values()]
+    assert torch.allclose(new.weight[kept], old.weight[kept], atol=1e-8)
+    assert (new.state[kept] >= old.state[kept]).all()
+    # Nothing was learnt, so the new rows and the inherited scaling must change no score.
+    before, after = (scores_of(load_model(run.checkpoint)) for run in (first, second))
+    test = rows_of(second, "test")
+    assert after(test.dense, test.ids) == pytest.approx(before(test.dense, test.ids), abs=1e-6)
+
+
+def test_stale_ids_give_their_rows_to_new_ones(train, logs):
+    first = train("1x1", "features.min_count=2", data=logs)
+    (logs / "day_0").unlink()
+    write_criteo(logs / "day_1", 5000, day=1)
+    settings = ("features.min_count=2", "features.drop_stale_ids=true", *STILL)
+    second = train("1x1", *settings, starting_from(first), data=logs)
+    (old_rows, old), (new_rows, new) = (column(run.checkpoint, 2) for run in (first, second))
+    seen = set(rows_of(second, "train").ids[:, 2].tolist())
+    assert {i: row for i, row in old_rows.items() if i in seen}.items() <= new_rows.items()
+    assert new_rows.keys() <= seen
+    assert len(set(new_rows.values())) == len(new_rows)
+    reused = [row for i, row in new_rows.items() if i not in old_rows and row < len(old.weight)]
+    assert reused
+    assert torch.allclose(new.weight[reused], old.weight[0], atol=1e-8)
+
+
+def test_a_corrected_file_means_a_start_from_scratch(train, logs):
+    first = train("1x1", data=logs)
+    write_criteo(logs / "day_0", 5000, seed=1)
+    second = train("1x1", starting_from(first), data=logs)
+    assert "day_0 has been corrected" in messages(second.spec.inputs["features"])[0]
+    assert read_manifest(second.spec.inputs["features"])["warm_start"] is None
+    assert second.losses == train("1x1", data=logs).losses
+
+
+def drifting_day(path, day, rows):
+    """Each day, a tenth of the ids of every other column are replaced by new ones."""
+    write_criteo(path, rows, day=day)
+    lines = [line.split("\t") for line in path.read_text().splitlines()]
+    for fields in lines:
+        for place in range(14, 40, 2):
+            if fields[place]:
+                value = int(fields[place], 16)
+                fields[place] = f"{value ^ ((day + value % 10) // 10 << 20):08x}"
+    path.write_text("".join("\t".join(fields) + "\n" for fields in lines))
+
+
+@pytest.mark.long
+def test_a_week_of_warm_starts_is_as_good_as_a_fresh_start_at_a_fraction_of_the_steps(
+    train, tmp_path
+):
+    logs, run = tmp_path / "logs", None
+    logs.mkdir()
+    settings = ("data.val_fraction=0.01", "data.test_fraction=0.01", "train.batch_size=512")
+    for day in range(7):
+        drifting_day(logs / f"day_{day}", day, 60_000)
+        run = train("1x1", *settings, *([starting_from(run)] if run else []), data=logs)
+    scratch = train("1x1", *settings, data=logs)
+
+    drifting_day(tmp_path / "day_7", 7, 100_000)
+    outputs = run_stages(
+        tmp_path / "store", tmp_path / "day_7", "features.ids=hash", until="features"
+    )
+    eighth = RowSet.open(outputs["preprocess"].path, outputs["features"].path, "train")
+    warm, fresh = (
+        measure(scores_of(load_model(each.checkpoint)), eighth.batches(4096)).metrics()["auc"]
+        for each in (run, scratch)
+    )
+    steps = run.result["steps"], scratch.result["steps"]
+    print(f"AUC on day 8: warm {warm:.4f}, from scratch {fresh:.4f}; steps {steps}")
+    assert warm >= fresh - 0.002
+    assert steps[0] <= 0.25 * steps[1]
