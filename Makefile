@@ -2,9 +2,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/.ready
+TOOLS := $(CURDIR)/.venv/cluster-tools
 UV_VERSION := 0.13.15
 
-.PHONY: demo install test test-gpu test-long lint bench lock
+.PHONY: demo install test test-gpu test-long test-cluster lint bench bench-checkpoints lock
 
 demo: $(READY)
 	$(BIN)/clickmill demo $(ARGS)
@@ -20,6 +21,10 @@ test-gpu: $(READY)
 test-long: $(READY)
 	$(BIN)/pytest -m long $(ARGS)
 
+test-cluster: $(READY)
+	infra/install-test-tools "$(TOOLS)"
+	PATH="$(TOOLS)/bin:$$PATH:/usr/sbin" $(BIN)/pytest -m cluster $(ARGS)
+
 lint: $(READY)
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -28,6 +33,9 @@ lint: $(READY)
 
 bench: $(READY)
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-checkpoints: $(READY)
+	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
 
 # Pins that still fit are kept; ARGS=--upgrade renews them. TorchRec asks for fbgemm-gpu even on
 # Arm, where there is none, so our own line, which has a marker, overrides its requirement.
