@@ -1,0 +1,138 @@
+"""Watching a job, against a scheduler that follows a script; and later stages as real jobs."""
+
+import time
+from dataclasses import replace
+
+import pytest
+
+from clickmill import storage
+from clickmill.errors import GateError, JobError
+from clickmill.recipe import load_recipe
+from clickmill.spec import Spec
+from components import jobs, launching
+from components.schedulers import Status
+from tests.pipeline import run_stages
+
+SLURM = ("launch.scheduler=slurm", "launch.device=cpu", "launch.max_restarts=0")
+
+
+class Scripted:
+    """Gives each answer once, and then the last for ever. "done" also writes the result."""
+
+    def __init__(self, spec, *answers):
+        self.spec, self.answers, self.calls = spec, [*answers], []
+
+    def submit(self, app):
+        self.calls.append("submit")
+        return "7"
+
+    def status(self, handle):
+        answer = self.answers.pop(0) if len(self.answers) > 1 else self.answers[0]
+        if answer == "silence":
+            raise ConnectionError("It is restarting.")
+        if answer == "done":
+            storage.write_json(self.spec.path("result.json"), {"steps": 1})
+        return Status(answer, "Priority" if answer == "queued" else "")
+
+    def cancel(self, handle):
+        self.calls.append("cancel")
+        self.answers = ["ending", "cancelled"]
+
+    def collect(self, handle):
+        self.calls.append("collect")
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Each pause is ten seconds long on the clock, and takes none."""
+    now = [0.0]
+
+    class Clock:
+        monotonic, time = staticmethod(lambda: now[0]), time.time
+        sleep = staticmethod(lambda seconds: now.append(now.pop() + 10))
+
+    monkeypatch.setattr(jobs, "time", Clock)
+    monkeypatch.setattr(launching, "time", Clock)
+
+    def run(*answers, settings=(), left_with=None):
+        recipe = load_recipe(settings=[*SLURM, *settings])
+        spec = Spec("train", recipe, str(tmp_path), str(tmp_path / "attempt"))
+        run.scheduler, run.said = Scripted(spec, *answers), []
+        monkeypatch.setattr(launching, "scheduler_for", lambda job: run.scheduler)
+        if left_with is not None:
+            earlier = replace(spec, recipe=load_recipe(settings=[*SLURM, *left_with]))
+            job = launching.Job("earlier", earlier.recipe.launch, spec.path("jobs", "1"))
+            launching.Launch(job, None, "6").record()
+        return jobs.run_job(spec, lambda event: run.said.append(event["message"]))
+
+    return run
+
+
+def test_a_day_in_the_queue_is_no_hang(run):
+    assert run(*["queued"] * 3000, "running", "done")["restarts"] == 0
+    said = [
+        "Submitted Slurm job 7.",
+        "Slurm job 7 is queued: Priority.",
+        "Slurm job 7 has started.",
+    ]
+    assert run.said == said
+
+
+def test_a_running_job_that_says_nothing_is_cancelled(run):
+    with pytest.raises(JobError, match="the job hung"):
+        run("queued", "running")
+    assert run.scheduler.calls == ["submit", "cancel", "collect"]
+
+
+def test_a_job_outlives_a_short_silence_of_its_scheduler(run):
+    run("running", "silence", "silence", "running", "done")
+    assert run.scheduler.calls == ["submit", "collect"]
+    assert sum("No news of Slurm job 7" in line for line in run.said) == 1
+
+
+@pytest.mark.parametrize(
+    ("left_with", "answers", "calls"),
+    [
+        (["launch.max_restarts=5"], ["running", "done"], ["collect"]),
+        ([], ["failed", "failed", "done"], ["collect", "submit", "collect"]),
+        ([], ["done"], ["collect"]),
+    ],
+    ids=["running", "failed meanwhile", "finished meanwhile"],
+)
+def test_what_becomes_of_a_crashed_runs_job(run, left_with, answers, calls):
+    assert run(*answers, left_with=left_with)["steps"] == 1
+    assert run.scheduler.calls == calls
+
+
+def test_a_left_job_of_another_shape_has_ended_before_the_new_one_starts(run):
+    with pytest.raises(JobError, match="Slurm job 7 was cancelled from outside"):
+        run("running", left_with=["launch.nodes=2"])
+    assert run.scheduler.calls[:3] == ["cancel", "collect", "submit"]
+
+
+def test_later_stages_give_the_same_as_jobs(tmp_path, clicks, trained):
+    recipe = load_recipe(None, [str(clicks)], ["launch.procs_per_node=2", "launch.device=cpu"])
+    inputs = {stage: output.path for stage, output in trained.items()}
+
+    def as_job(stage, recipe):
+        spec = Spec(stage, recipe, str(tmp_path), str(tmp_path / stage), inputs)
+        spec.write()
+        return jobs.run_job(spec, lambda event: None)
+
+    evaluated = as_job("evaluate", recipe)
+    for split in ("val", "test"):
+        assert evaluated[split] == pytest.approx(trained["evaluate"].manifest[split])
+    # A model that only a perfect one could match, so that the gate fails.
+    inputs["evaluate"] = str(tmp_path / "perfect")
+    perfect = trained["evaluate"].manifest | {"val": {"auc": 1.0}}
+    storage.write_json(str(tmp_path / "perfect" / "manifest.json"), perfect)
+    with pytest.raises(GateError, match=r"^Quantizing to"):
+        as_job("quantize", recipe)
+
+
+@pytest.mark.long
+def test_the_time_limit_holds_without_a_cluster(tmp_path, clicks):
+    limit = ("launch.time_limit_minutes=1", "launch.max_restarts=0", "train.epochs=9999")
+    with pytest.raises(JobError, match=r"it reached launch\.time_limit_minutes = 1"):
+        run_stages(tmp_path, clicks, "launch.device=cpu", *limit)
+    assert any(tmp_path.glob("train/*/*/checkpoints/*/checkpoint.json"))
