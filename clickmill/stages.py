@@ -29,13 +29,17 @@ class Stage:
         return pkgutil.resolve_name(self.function)(spec, events)
 
 
+def _preprocess_settings(recipe: Recipe) -> Any:
+    return [recipe.data.parse_settings(), recipe.data.lists, recipe.data.max_bad_rows]
+
+
 def _features_settings(recipe: Recipe) -> Any:
     # The rows that downsampling keeps are counted here, so that training can seek to any step.
     sampled = recipe.train.keep_negatives < 1
     sampling = [recipe.train.keep_negatives, recipe.seed] if sampled else None
     start = _warm_start(recipe)
     inherited = start and [start, recipe.train.only_new_rows]
-    return [recipe.data.keyed(), recipe.features.keyed(), sampling, inherited]
+    return [recipe.data.split_settings(), recipe.features.keyed(), sampling, inherited]
 
 
 def _train_settings(recipe: Recipe) -> Any:
@@ -48,7 +52,7 @@ def _warm_start(recipe: Recipe) -> str | None:
 
 
 STAGES = {
-    "preprocess": Stage("clickmill.data.preprocess:run", (), lambda recipe: None),
+    "preprocess": Stage("clickmill.data.preprocess:run", (), _preprocess_settings),
     "features": Stage("clickmill.features.stage:run", ("preprocess",), _features_settings),
     "train": Stage(None, ("preprocess", "features"), _train_settings),
     "evaluate": Stage(
@@ -62,7 +66,7 @@ STAGES = {
     "export": Stage(
         "clickmill.export.stage:run",
         ("preprocess", "features", "train", "quantize"),
-        lambda recipe: recipe.export.keyed(),
+        lambda recipe: [recipe.export.keyed(), recipe.data.id_column],
     ),
 }
 
@@ -71,5 +75,6 @@ def stage_key(
     name: str, recipe: Recipe, outputs: Mapping[str, Output], sources: Sequence[Source]
 ) -> str:
     stage = STAGES[name]
-    upstream = [outputs[need].id for need in stage.needs] or [source.digest for source in sources]
+    files = [f"{source.digest} {source.day} {source.role}" for source in sources]
+    upstream = [outputs[need].id for need in stage.needs] or files
     return fingerprint([name, stage.version, upstream, stage.settings(recipe)])

@@ -1,6 +1,6 @@
 """Running the stages for real, without Prefect and MLflow."""
 
-from clickmill.data.sources import expand, identify
+from clickmill.data.choosing import find_sources
 from clickmill.events import EventReader
 from clickmill.recipe import load_recipe
 from clickmill.stages import STAGES
@@ -12,7 +12,7 @@ def run_stages(root, data, *settings, until="export", listener=lambda event: Non
     paths = [str(path) for path in (data if isinstance(data, list) else [data])]
     recipe = load_recipe(None, paths, settings)
     store = Store(str(root))
-    sources = identify(expand(recipe.data.paths), store.root)
+    sources = find_sources(recipe.data, store.root)
     outputs = {}
     for stage in STAGES:
         outputs[stage] = execute(store, stage, recipe, sources, outputs, listener)

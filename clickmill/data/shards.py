@@ -9,6 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickmill import storage
+from clickmill.data.columns import to_slots
 from clickmill.data.schema import Rows, Schema
 from clickmill.errors import DamagedError
 from clickmill.store import read_manifest
@@ -17,6 +18,12 @@ FORMAT_VERSION = 1
 #: Rows in each record batch but a shard's last. Part of the format: readers seek by it.
 BLOCK_ROWS = 4096
 _PARALLEL_FETCHES = 16
+
+
+def nullable(values: np.ndarray, valid: np.ndarray) -> pa.Array:
+    """A column that shares the values' memory."""
+    buffers = [pa.py_buffer(np.packbits(valid, bitorder="little")), pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
 def write_shard(location: str, batch: pa.RecordBatch) -> None:
@@ -88,8 +95,14 @@ def to_rows(table: pa.Table | pa.RecordBatch, schema: Schema, index: np.ndarray)
             target[:] = column.to_numpy()
         return np.ascontiguousarray(columns.T).take(index, axis=0)
 
+    ids = [matrix(schema.categories, pa.scalar(-1, pa.int64()))]
+    for name, slots in schema.lists:
+        lists = table[name].take(index)
+        ids.append(
+            to_slots(lists.combine_chunks() if isinstance(table, pa.Table) else lists, slots)
+        )
     return Rows(
         table[schema.label].to_numpy()[index],
         matrix(schema.numbers, pa.scalar(np.nan, pa.float32())),
-        matrix(schema.categories, pa.scalar(-1, pa.int64())),
+        np.hstack(ids) if schema.lists else ids[0],
     )

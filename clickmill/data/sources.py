@@ -3,30 +3,39 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from clickmill import storage
+from clickmill.data import remote, urls
 from clickmill.errors import UserError
 from clickmill.resources import cores
 from clickmill.store import fingerprint
+
+_DAY_KEYS = ("day", "date", "dt", "ds")
 
 
 @dataclass(frozen=True)
 class Source:
     """An input file, as it was when the run began."""
 
+    #: Its lasting name: an absolute path, or an address without credentials.
     path: str
     digest: str
     size: int
     mtime_ns: int
+    #: Counted from 0 over the run's files.
+    day: int = 0
+    #: "data", or "val" or "test" for a file that is given as that split.
+    role: str = "data"
 
     def check_unchanged(self) -> None:
-        if _stamp(self.path) != (self.size, self.mtime_ns):
-            raise UserError(
-                f"{self.path} changed after this run began. Start a new run once it is complete."
-            )
+        """A remote file is checked against its digest instead, when it is downloaded."""
+        if not urls.is_remote(self.path):
+            now = status(self.path)
+            if (now.size, now.mtime_ns) != (self.size, self.mtime_ns):
+                raise remote.changed(self.path)
 
 
 def expand(patterns: Sequence[str]) -> list[str]:
@@ -34,7 +43,7 @@ def expand(patterns: Sequence[str]) -> list[str]:
     if not patterns:
         raise UserError("There is no data to read. Give --data PATH, or data.paths in the recipe.")
     files: dict[str, None] = {}
-    for pattern in patterns:
+    for pattern in urls.conceal(patterns):
         matched = matches(pattern)
         if not matched:
             raise UserError(f"No file matches {pattern}. Check the path.")
@@ -44,6 +53,10 @@ def expand(patterns: Sequence[str]) -> list[str]:
 
 def matches(pattern: str) -> list[str]:
     """The files behind one path, folder or glob, less hidden files and markers like _SUCCESS."""
+    if urls.is_web(pattern):
+        return [pattern]
+    if urls.is_remote(pattern):
+        return sorted(remote.s3_matches(pattern), key=_natural)
     if os.path.exists(pattern) and not os.path.isdir(pattern):
         return [os.path.abspath(pattern)]
     if os.path.isdir(pattern):
@@ -54,40 +67,67 @@ def matches(pattern: str) -> list[str]:
     return sorted({os.path.abspath(file) for file in found}, key=_natural)
 
 
+def day_of(path: str) -> str:
+    """What a file's day is called: its Hive partition, its Spark folder, or its own path."""
+    *folders, name = path.split("/")
+    partitions = []
+    while folders and re.match(r"\w+=", folders[-1]):
+        partitions.append("/".join(folders))
+        if folders.pop().partition("=")[0].lower() in _DAY_KEYS:
+            return partitions[-1]
+    if partitions:
+        return partitions[0]
+    return "/".join(folders) if re.match(r"part[-_.]([mr]-)?[0-9]", name) else path
+
+
 def identify(files: Sequence[str], store_root: str) -> tuple[Source, ...]:
     """Digest the files. A digest is cached by path, size and modification time."""
     with ThreadPoolExecutor(cores()) as pool:
-        sources = tuple(pool.map(lambda file: _identify(file, store_root), files))
-    first: dict[str, str] = {}
-    for source in sources:
-        if source.size and first.setdefault(source.digest, source.path) != source.path:
+        sources = list(pool.map(lambda file: _identify(file, store_root), files))
+    # Parts without rows are often alike, so parts are compared once they have been parsed.
+    refuse_copies((s.path, s.digest) for s in sources if s.size and day_of(s.path) == s.path)
+    days = {day: number for number, day in enumerate(dict.fromkeys(map(day_of, files)))}
+    return tuple(replace(source, day=days[day_of(source.path)]) for source in sources)
+
+
+def refuse_copies(files: Iterable[tuple[str, Hashable]]) -> None:
+    first: dict[Hashable, str] = {}
+    for path, content in files:
+        if first.setdefault(content, path) != path:
             raise UserError(
-                f"{source.path} has the same content as {first[source.digest]}, so training rows "
-                "would leak into validation. Leave one of them out."
+                f"{path} has the same content as {first[content]}, so training rows would leak "
+                "into validation. Leave one of them out."
             )
-    return sources
 
 
-def _identify(path: str, store_root: str) -> Source:
-    size, mtime_ns = _stamp(path)
-    # The change time catches a rewrite that keeps the size and puts the old date back.
-    stamp = [size, mtime_ns, os.stat(path).st_ctime_ns]
-    cache = storage.join(store_root, "digests", f"{fingerprint(path)}.json")
-    if storage.exists(cache) and (known := storage.read_json(cache))["stamp"] == stamp:
-        return Source(path, known["digest"], size, mtime_ns)
-    source = Source(path, storage.digest(path), size, mtime_ns)
-    source.check_unchanged()
-    storage.write_json(cache, {"format_version": 1, "stamp": stamp, "digest": source.digest})
-    return source
-
-
-def _stamp(path: str) -> tuple[int, int]:
+def status(path: str) -> remote.Status:
+    if urls.is_remote(path):
+        return remote.status(path)
     if not os.path.isfile(path):
         raise UserError(f"{path} is gone, or is not a regular file. Give a file that stays put.")
     if not os.access(path, os.R_OK):
         raise UserError(f"{path} may not be read by this user. Check its permissions.")
-    status = os.stat(path)
-    return status.st_size, status.st_mtime_ns
+    found = os.stat(path)
+    # The change time catches a rewrite that keeps the size and puts the old date back.
+    return remote.Status(found.st_size, found.st_mtime_ns, str(found.st_ctime_ns))
+
+
+def _identify(path: str, store_root: str) -> Source:
+    now = status(path)
+    stamp = [now.size, now.mtime_ns, now.version]
+    # An address's query may choose the file, so it is part of what the cache goes by.
+    cache = storage.join(store_root, "digests", f"{fingerprint(urls.reveal(path))}.json")
+    if (
+        now.version
+        and storage.exists(cache)
+        and (known := storage.read_json(cache))["stamp"] == stamp
+    ):
+        return Source(path, known["digest"], now.size, now.mtime_ns)
+    digest = remote.digest(path) if urls.is_remote(path) else storage.digest(path)
+    source = Source(path, digest, now.size, now.mtime_ns)
+    source.check_unchanged()
+    storage.write_json(cache, {"format_version": 1, "stamp": stamp, "digest": source.digest})
+    return source
 
 
 def _files_under(path: str) -> Iterator[str]:

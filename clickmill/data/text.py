@@ -1,49 +1,122 @@
-"""Cutting a text file, plain or gzip, into pieces of whole lines."""
+"""Text in any encoding as UTF-8, cut into pieces of whole rows."""
 
 import codecs
-import zlib
+import io
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from isal import igzip, isal_zlib
-
+from clickmill.data.unpacking import look, stream_of
 from clickmill.errors import UserError
 
 PIECE_BYTES = 16 * 2**20
 MAX_LINE_BYTES = 2**20
+_SAMPLE_LINES = 1100
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
 
 
 @dataclass(frozen=True)
-class Piece:
-    text: memoryview
-    #: How far into the file on disk the piece ends.
-    file_offset: int
+class Span:
+    """A piece that whoever parses it reads from the file."""
+
+    path: str
+    start: int
+    stop: int
+
+    def read(self) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self.start)
+            return file.read(self.stop - self.start)
 
 
-def pieces(path: str, size: int = PIECE_BYTES) -> Iterator[Piece]:
-    """The file's text. Only the last piece can end without a newline."""
-    with open(path, "rb") as file:
-        stream: Any = igzip.GzipFile(fileobj=file) if file.peek(2)[:2] == b"\x1f\x8b" else file
+def as_utf8(stream: Any, encoding: str | None, name: str) -> Any:
+    """The text without a byte-order mark, its lines ending in LF or CRLF."""
+    head, stream = look(stream, 2**16)
+    marked = [known for mark, known in _MARKS.items() if head.startswith(mark)]
+    if marked or encoding is None:
+        encoding = marked[0] if marked else _unmarked_encoding(head, name)
+    if head.startswith(codecs.BOM_UTF8):
+        stream.read(3)
+    if encoding == "utf-8" and (b"\n" in head or b"\r" not in head[:-1]):
+        return stream
+    decoded, ready = io.TextIOWrapper(stream, encoding), io.BytesIO()
+
+    def read(size: int) -> bytes:
+        nonlocal ready
+        if block := ready.read(size):
+            return block
         try:
-            if stream.peek(3)[:3] == codecs.BOM_UTF8:
-                stream.read(3)
-            while text := _whole_lines(stream, size, path):
-                yield Piece(text, file.tell())
-        except (EOFError, igzip.BadGzipFile, isal_zlib.error, zlib.error) as error:
+            ready = io.BytesIO(decoded.read(2**18).encode())
+        except UnicodeError:
             raise UserError(
-                f"{path} is a cut-off or damaged gzip file ({error}). Copy or download it again."
+                f"{name} is cut off, or is not {encoding} text. Copy it again, or set "
+                "data.encoding."
             ) from None
+        return ready.read(size)
+
+    return stream_of(read)
 
 
-def _whole_lines(stream: Any, size: int, path: str) -> memoryview:
-    text = memoryview(bytearray(size + MAX_LINE_BYTES))
-    filled = stream.readinto(text[:size])
-    rest = stream.readline(MAX_LINE_BYTES)
-    if len(rest) == MAX_LINE_BYTES:
+def first_lines(stream: Any, name: str) -> tuple[list[str], Any]:
+    """Whole lines from the start, and a stream that still begins with them."""
+    head, stream = look(stream, 2 * MAX_LINE_BYTES)
+    lines = head.split(b"\n")
+    check_line(max(map(len, lines)), name)
+    whole = lines if len(head) < 2 * MAX_LINE_BYTES else lines[:-1]
+    return [line.decode(errors="replace") for line in whole[:_SAMPLE_LINES]], stream
+
+
+def spans(file: Any, path: str, name: str, size: int) -> Iterator[Span]:
+    """The rest of a plain file, found without reading it."""
+    start, end = file.tell(), os.fstat(file.fileno()).st_size
+    while start < end:
+        file.seek(start + size)
+        stop = min(start + size + len(_line(file, name)), end)
+        yield Span(path, start, stop)
+        start = stop
+
+
+def pieces(stream: Any, name: str, size: int, quoted: bool) -> Iterator[bytes]:
+    """The rest of a stream. Only the last piece can end without a newline."""
+    while start := stream.read(size):
+        parts, extra = [start, _line(stream, name)], 0
+        quotes = sum(part.count(b'"') for part in parts if quoted and b'"' in part)
+        # A quoted field may hold line breaks. The limit is for a stray quote that never closes.
+        while quotes % 2 and extra < MAX_LINE_BYTES and (line := _line(stream, name)):
+            parts.append(line)
+            quotes, extra = quotes + line.count(b'"'), extra + len(line)
+        yield b"".join(parts)
+
+
+def check_line(length: int, name: str) -> None:
+    if length > MAX_LINE_BYTES:
         raise UserError(
-            f"{path} has a line of over {MAX_LINE_BYTES:,} bytes. Give a text file with one row "
+            f"{name} has a line of over {MAX_LINE_BYTES:,} bytes. Give a text file with one row "
             "to a line."
         )
-    text[filled : filled + len(rest)] = rest
-    return text[: filled + len(rest)]
+
+
+def _line(stream: Any, name: str) -> bytes:
+    line = stream.readline(MAX_LINE_BYTES + 1)
+    check_line(len(line), name)
+    return line
+
+
+def _unmarked_encoding(head: bytes, name: str) -> str:
+    first = head[:256]
+    even, odd = first[0::2].count(0), first[1::2].count(0)
+    if max(even, odd) > len(first) / 4 and min(even, odd) < len(first) / 50:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    if even or odd:
+        raise UserError(
+            f"{name} is not text, Parquet or Arrow, plain or in gzip, zstd, bzip2, xz, zip or "
+            "tar. Convert it to one of those; if it is text, set data.encoding."
+        )
+    return "utf-8"

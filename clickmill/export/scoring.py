@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from clickmill.data.values import FLOAT32_MAX, parse_id, parse_number
+from clickmill.data.columns import to_criteo_ids, to_hashed_ids, to_id_lists, to_numbers, to_slots
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.pt"
@@ -27,8 +27,10 @@ class Scorer:
             inputs = json.load(file)
         if inputs["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{folder} was exported by a later release. Upgrade clickmill.")
+        self.inputs: dict[str, Any] = inputs
         self.numbers: list[str] = inputs["dense"]["columns"]
         self.categories: list[str] = inputs["ids"]["columns"]
+        self.lists: dict[str, int] = inputs["ids"]["lists"]
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*torch.jit.*")  # its deprecation notice
             self.model = torch.jit.load(os.path.join(folder, MODEL_FILE), map_location="cpu")
@@ -47,52 +49,40 @@ class Scorer:
 
     def predict(self, table: Any) -> np.ndarray:
         """Click probabilities for an Arrow table or a pandas frame. Other columns are ignored."""
-        dense = [_convert(table, name, _numbers) for name in self.numbers]
-        ids = [_convert(table, name, _ids) for name in self.categories]
-        return self.score(np.stack(dense, axis=1), np.stack(ids, axis=1))
+        to_ids = to_criteo_ids if self.inputs["ids"]["hash"] == "criteo" else to_hashed_ids
+        separator = self.inputs["ids"]["list_separator"]
+        dense = [np.empty((len(table), 0), np.float32)]
+        ids = [np.empty((len(table), 0), np.int64)]
+        dense += [_convert(table, name, to_numbers) for name in self.numbers]
+        ids += [_convert(table, name, to_ids) for name in self.categories]
+        for name, slots in self.lists.items():
+            lists = _convert(table, name, lambda column: to_id_lists(column, separator))
+            ids.append(to_slots(lists, slots))
+        return self.score(np.column_stack(dense), np.column_stack(ids))
 
 
-def _convert(table: Any, name: str, convert: Callable[[pa.Array], np.ndarray]) -> np.ndarray:
+def _convert(table: Any, name: str, convert: Callable[[pa.Array], Any]) -> Any:
     if name not in (table.column_names if hasattr(table, "column_names") else table.columns):
         raise ValueError(f"Column {name} is absent. Add it, with nulls where it has no value.")
     try:
-        column = table[name]
-        if not isinstance(column, pa.Array | pa.ChunkedArray):
-            column = pa.array(column, from_pandas=True)
-        if isinstance(column, pa.ChunkedArray):
-            column = column.combine_chunks()
-        if pa.types.is_dictionary(column.type):
-            column = column.dictionary_decode()
-        if column.null_count == len(column):
-            column = pa.nulls(len(column), pa.string())
-        return convert(column)
+        return convert(_as_arrow(table[name]))
     except (ValueError, pa.ArrowException) as error:
         raise ValueError(f"Column {name}: {error}.") from None
 
 
-def _numbers(column: pa.Array) -> np.ndarray:
-    if _is_text(column):
-        return _from_text(column, parse_number, np.float32)
-    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    if (np.abs(values) > FLOAT32_MAX).any():
-        raise ValueError("a value is infinite, or too large for float32")
-    return values.astype(np.float32)
+def _as_arrow(column: Any) -> pa.Array:
+    if isinstance(column, pa.Array | pa.ChunkedArray):
+        return column
+    try:
+        return pa.array(column, from_pandas=True)
+    except (pa.ArrowException, OverflowError):
+        # A request may give 7 in one row and "a7" in the next.
+        return pa.array(map(_as_text, column), pa.large_string())
 
 
-def _ids(column: pa.Array) -> np.ndarray:
-    if column.type == pa.uint32():  # as shards hold them
-        return column.cast(pa.int64()).fill_null(-1).to_numpy()
-    if not _is_text(column):
-        # An id such as 00123456 or 1e345678 that was read as a number cannot be recovered.
-        raise ValueError(f"ids must be text, not {column.type}; read the column as strings")
-    return _from_text(column, parse_id, np.int64)
-
-
-def _is_text(column: pa.Array) -> bool:
-    return column.type in (pa.string(), pa.large_string(), pa.string_view())
-
-
-def _from_text(column: pa.Array, parse: Callable[[str], float], dtype: type) -> np.ndarray:
-    encoded = column.cast(pa.large_string()).fill_null("").dictionary_encode()
-    values: np.ndarray = np.array([parse(text) for text in encoded.dictionary.to_pylist()], dtype)
-    return values[encoded.indices.to_numpy()]
+def _as_text(value: Any) -> str:
+    if isinstance(value, dict):
+        raise ValueError("it holds an object, where a value or a list is expected")
+    if isinstance(value, list | tuple | np.ndarray):
+        return json.dumps([_as_text(item) for item in value])
+    return "" if value is None or str(value) == "<NA>" else str(value)

@@ -2,18 +2,19 @@
 
 import ast
 import inspect
-import re
+import sys
 import warnings
 from itertools import islice
+from types import ModuleType
 from typing import Any
 
 import numpy as np
 import torch
 
 from clickmill import storage
-from clickmill.checkpoints.reading import Checkpoint, load_model, trained_checkpoint
-from clickmill.data import values
-from clickmill.data.schema import Rows
+from clickmill.checkpoints.reading import load_model, trained_checkpoint
+from clickmill.data.config import DataConfig
+from clickmill.data.schema import CRITEO, Rows, Schema
 from clickmill.errors import GateError
 from clickmill.evaluation.scoring import BATCH_ROWS, Score, measure_split, scores_of
 from clickmill.events import Events
@@ -27,6 +28,11 @@ SCORING_FILE = "scoring.py"
 PARITY = 1e-5
 #: How far they may lie from the checkpoint's on average. This catches a wrong table, not rounding.
 DRIFT = 0.01
+_ID_RULES = {
+    "criteo": "the value of eight hex digits; otherwise the CRC-32 of the UTF-8 text",
+    "fnv1a-63": "the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text, trimmed, with 7.0 "
+    "written as 7, and true and false in lower case",
+}
 
 
 def run(spec: Spec, events: Events) -> dict[str, Any]:
@@ -36,8 +42,9 @@ def run(spec: Spec, events: Events) -> dict[str, Any]:
     with warnings.catch_warnings(), storage.create(spec.path(scoring.MODEL_FILE)) as file:
         warnings.filterwarnings("ignore", message=".*torch.jit.*")  # its deprecation notice
         torch.jit.save(torch.jit.script(model), file)
-    storage.write_json(spec.path(scoring.INPUTS_FILE), _describe_inputs(checkpoint))
-    storage.write_bytes(spec.path(SCORING_FILE), _standalone_scoring().encode())
+    inputs = _describe_inputs(Schema.from_json(checkpoint.index.schema), spec.recipe.data)
+    storage.write_json(spec.path(scoring.INPUTS_FILE), inputs)
+    storage.write_bytes(spec.path(SCORING_FILE), _standalone(scoring).encode())
 
     with storage.local_copy(spec.folder) as folder:
         saved = scoring.Scorer(folder).score
@@ -78,26 +85,35 @@ def check_parity(saved: Score, quantized: Score, trained: Score, rows: Rows) -> 
     return difference
 
 
-def _describe_inputs(checkpoint: Checkpoint) -> dict[str, Any]:
-    schema = checkpoint.index.schema
+def _describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
+    kind = "criteo" if schema == CRITEO else "fnv1a-63"
     return {
         "format_version": scoring.FORMAT_VERSION,
         "call": "probability = model(dense, ids)",
         "torch": torch.__version__.partition("+")[0],
-        "dense": {"dtype": "float32", "columns": schema["numbers"], "missing": "NaN"},
+        "dense": {"dtype": "float32", "columns": schema.numbers, "missing": "NaN"},
         "ids": {
             "dtype": "int64",
-            "columns": schema["categories"],
+            "width": schema.id_width,
+            "order": "the columns, then the first ids of each list in its slots, padded with -1",
+            "columns": schema.categories,
+            "lists": dict(schema.lists),
+            "list_separator": config.list_separator or "|",
             "missing": -1,
-            "from_text": "the value of eight hex digits; otherwise the CRC-32 of the UTF-8 text",
+            "hash": kind,
+            "from_text": _ID_RULES[kind],
         },
         "probability": {"dtype": "float32"},
+        "files": config.model_dump(include={"label", "id_column", "column_names"}),
     }
 
 
-def _standalone_scoring() -> str:
-    """``scoring`` with the code of ``values`` in place of its one import from the project."""
-    source = inspect.getsource(values)
-    code = "".join(source.splitlines(keepends=True)[ast.parse(source).body[0].end_lineno :])
-    pattern = rf"^from {re.escape(values.__name__)} import .*$"
-    return re.sub(pattern, lambda _: code, inspect.getsource(scoring), flags=re.MULTILINE)
+def _standalone(module: ModuleType, docstring: bool = True) -> str:
+    """A module's source, with the code of the project's modules in place of their imports."""
+    lines = inspect.getsource(module).splitlines(keepends=True)
+    statements = ast.parse("".join(lines)).body
+    for node in reversed(statements):
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("clickmill."):
+            code = _standalone(sys.modules[str(node.module)], docstring=False)
+            lines[node.lineno - 1 : node.end_lineno] = [code]
+    return "".join(lines[0 if docstring else statements[0].end_lineno :])

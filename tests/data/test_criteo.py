@@ -1,54 +1,14 @@
 import gzip
-import zlib
-from concurrent.futures import ThreadPoolExecutor
 
-import numpy as np
-import pyarrow as pa
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clickmill.data.criteo import read_criteo
+from clickmill.data.criteo import parse_clean
 from clickmill.errors import UserError
+from tests.data.logs import ROW, line, preprocess, read, rows_of, simple_parser
 
-ROW = ["1", *map(str, range(13)), *(f"{0xFFFFFF00 + i:08x}" for i in range(26))]
-
-
-def line(**changes):
-    fields = [*ROW]
-    for place, value in changes.items():
-        fields[int(place[1:])] = value
-    return "\t".join(fields) + "\n"
-
-
-def read(path, need_labels=True, piece_bytes=700):
-    with ThreadPoolExecutor(2) as pool:
-        pieces = read_criteo(
-            str(path),
-            pool,
-            lambda _, b: b,
-            need_labels=need_labels,
-            ahead=3,
-            piece_bytes=piece_bytes,
-        )
-        table = pa.Table.from_batches([batch for batch, _ in pieces])
-    return [list(row.values()) for row in table.to_pylist()]
-
-
-def simple_parser(text):
-    def category(field):
-        if len(field) == 8 and set(field) <= set("0123456789abcdefABCDEF"):
-            return int(field, 16)
-        return zlib.crc32(field.encode())
-
-    rows = [row.split("\t") for row in text.splitlines() if row]
-    return [
-        [int(row[0])]
-        + [float(np.float32(float(field))) if field else None for field in row[1:14]]
-        + [category(field) if field else None for field in row[14:]]
-        for row in rows
-    ]
-
+pytestmark = pytest.mark.usefixtures("small_pieces")
 
 numbers = st.one_of(
     st.just(""),
@@ -79,13 +39,25 @@ def rows(draw):
 
 @settings(derandomize=True, max_examples=120, deadline=None)
 @given(
-    st.lists(rows(), min_size=1, max_size=8), st.sampled_from(["\n", "\r\n", "\n\n"]), st.booleans()
+    st.lists(rows(), min_size=1, max_size=8),
+    st.sampled_from(["\n", "\r\n", "\n\n"]),
+    st.sampled_from("\t,;|"),
+    st.booleans(),
 )
-def test_matches_a_simple_parser(tmp_path_factory, lines, ending, zipped):
+def test_matches_a_simple_parser(tmp_path_factory, lines, ending, separator, zipped):
     text = ending.join(lines) + ending
     path = tmp_path_factory.getbasetemp() / "property"
-    path.write_bytes(gzip.compress(text.encode()) if zipped else text.encode())
+    content = text.replace("\t", separator).encode()
+    path.write_bytes(gzip.compress(content) if zipped else content)
     assert read(path) == simple_parser(text)
+
+
+@settings(derandomize=True, max_examples=30, deadline=None)
+@given(st.lists(clean_rows, min_size=1, max_size=3), st.sampled_from("\t,;|"))
+def test_clean_rows_take_the_fast_path(clean, separator):
+    text = "".join("\t".join(row) + "\n" for row in clean)
+    batch = parse_clean(text.replace("\t", separator).encode(), separator, labelled=True)
+    assert rows_of(batch) == simple_parser(text)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +77,7 @@ def test_a_bad_row_is_named_by_file_line_and_column(tmp_path, bad, message):
     path = tmp_path / "day_0"
     path.write_text(line() * 20 + "\n" + line() * 9 + bad + line() * 9 + bad)
     with pytest.raises(UserError, match=f"day_0, {message}"):
-        read(path)
+        preprocess(tmp_path / "store", path)
 
 
 def test_bom_missing_words_and_no_final_newline(tmp_path):
@@ -117,7 +89,7 @@ def test_bom_missing_words_and_no_final_newline(tmp_path):
 def test_a_cut_off_file_is_an_error_not_fewer_rows(tmp_path):
     path = tmp_path / "a"
     path.write_text((line() * 3)[:-4])
-    with pytest.raises(UserError, match="line 3: the file ends inside an id"):
+    with pytest.raises(UserError, match="last line: the file ends inside an id"):
         read(path)
     path.write_bytes(gzip.compress((line() * 300).encode())[:-20])
     with pytest.raises(UserError, match="cut-off or damaged gzip"):
@@ -127,13 +99,13 @@ def test_a_cut_off_file_is_an_error_not_fewer_rows(tmp_path):
 def test_rows_without_labels_can_be_scored_but_not_trained_on(tmp_path):
     path = tmp_path / "a"
     path.write_text(line(f1="")[2:] * 5)
-    assert read(path, need_labels=False) == [[-1, *simple_parser(line(f1=""))[0][1:]]] * 5
+    assert read(path, training=False) == [[-1, *simple_parser(line(f1=""))[0][1:]]] * 5
     with pytest.raises(UserError, match="has no label"):
         read(path)
 
 
 def test_a_file_without_lines_is_refused(tmp_path):
     path = tmp_path / "a"
-    path.write_bytes(b"x" * 2**21)
+    path.write_bytes(b"x" * 2**22)
     with pytest.raises(UserError, match="has a line of over"):
         read(path)

@@ -1,0 +1,134 @@
+"""Splitting a piece of text into fields: by Arrow if it is regular, else line by line."""
+
+import csv
+import re
+from dataclasses import dataclass, field
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from clickmill.data.config import DataConfig
+from clickmill.data.layout import Layout, split_line
+from clickmill.data.rejects import Reject
+from clickmill.data.schema import CRITEO
+from clickmill.data.text import MAX_LINE_BYTES, check_line
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_LAST_ROWS = 50
+
+
+@dataclass
+class Fields:
+    """The columns that the layout places, as text."""
+
+    table: pa.Table
+    #: The line of each row, counted from 0 at the start of the piece.
+    lines: np.ndarray
+    rejects: list[Reject] = field(default_factory=list)
+    padded: int = 0
+
+
+def count_lines(text: bytes, name: str) -> int:
+    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
+    check_line(int(np.diff(ends, prepend=-1).max()) - 1, name)
+    return len(ends)
+
+
+def split_regular(text: bytes, lines: int, layout: Layout, config: DataConfig) -> Fields | None:
+    """None unless every line is one row of the right width."""
+    # Arrow forgives a quote that is never closed, and would take later rows into its field.
+    if config.quoted and b'"' in text:
+        mark = f"\\x{ord(layout.separator):02x}"
+        pattern = rf'\A(?:(?:"(?:[^"\n]|"")*"|[^"\n{mark}]*)(?:{mark}|\r?\n))*\z'
+        if not pc.match_substring_regex(pa.scalar(text, pa.large_binary()), pattern).as_py():
+            return None
+    used = sorted({str(place) for place in layout.places.values()})
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(text),
+            pyarrow.csv.ReadOptions(
+                column_names=[*map(str, range(layout.width))],
+                use_threads=False,
+                block_size=len(text) + 1,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.separator, quote_char='"' if config.quoted else False
+            ),
+            pyarrow.csv.ConvertOptions(
+                include_columns=used, column_types=dict.fromkeys(used, pa.large_string())
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if table.num_rows != lines:
+        return None
+    columns = {name: table[str(place)] for name, place in layout.places.items()}
+    return Fields(pa.table(columns), np.arange(lines))
+
+
+def split_any(text: bytes, layout: Layout, config: DataConfig) -> Fields:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+    lines = text.decode(errors="surrogateescape").split("\n")[:-1]
+    name_at = {place: name for name, place in layout.places.items()}
+    # Without a label, a line of nothing but separators is a row whose values are all missing.
+    labelled = config.columns.label in layout.places
+    blank = " \r\x1a" + (f'\t"{layout.separator}' if labelled else "")
+    rows, numbers, rejects = [], [], []
+    following = padded = 0
+    while (number := following) < len(lines):
+        line, following = lines[number], number + 1
+        if not line.strip(blank):
+            continue
+        try:
+            row, following = _row(lines, number, layout.separator, config.quoted)
+        except csv.Error:
+            reason = "a quote is not closed where its field ends (if quotes are ordinary text, "
+            rejects.append(Reject(number, None, reason + "set data.quoted = false)"))
+            continue
+        if layout.stripped and layout.width / 2 < len(row) < layout.width:
+            row += [""] * (layout.width - len(row))
+            padded += 1
+        if len(row) != layout.width:
+            reason = f"expected {layout.width} columns, found {len(row)}"
+            rejects.append(Reject(number, name_at.get(len(row)) if len(row) > 1 else None, reason))
+        elif not (line.isascii() and following == number + 1) and (
+            wrong := [name for place, name in name_at.items() if _UNDECODED.search(row[place])]
+        ):
+            rejects.append(Reject(number, wrong[0], "the text is not UTF-8 (set data.encoding)"))
+        else:
+            rows.append(row)
+            numbers.append(number)
+    columns = {
+        name: pa.array([row[place] for row in rows], pa.large_string())
+        for name, place in layout.places.items()
+    }
+    return Fields(pa.table(columns), np.array(numbers, np.int64), rejects, padded)
+
+
+def how_cut_off(text: bytes, layout: Layout, config: DataConfig) -> str | None:
+    """For a piece without a final newline: the sign that its last line is not whole, if any."""
+    lines = [line.decode(errors="replace") for line in text.rsplit(b"\n", _LAST_ROWS)[-_LAST_ROWS:]]
+    *earlier, last = (split_line(line, layout.separator, config.quoted) for line in lines)
+    if not lines[-1].strip(" \t\r\x1a") or (config.quoted and '"' in lines[-1]):
+        return None
+    place = len(last) - 1
+    if place in (layout.places.get(name) for name in config.columns.categories):
+        lengths = {len(row[place]) for row in earlier if len(row) > place} - {0}
+        if config.columns == CRITEO:
+            if lengths <= {8} and re.fullmatch("[0-9a-fA-F]{1,7}", last[-1]):
+                return "inside an id"
+        elif len(earlier) > 20 and len(lengths) == 1 and 0 < len(last[-1]) < min(lengths):
+            return "inside an id"
+    whole = len(last) >= layout.width or (layout.stripped and last[-1])
+    return None if whole else "in the middle of a row"
+
+
+def _row(lines: list[str], number: int, separator: str, quoted: bool) -> tuple[list[str], int]:
+    """The row that starts on a line, and the number of the line after it."""
+    if not (quoted and '"' in lines[number]):
+        return lines[number].rstrip("\r").split(separator), number + 1
+    onward = (lines[index].rstrip("\r") + "\n" for index in range(number, len(lines)))
+    reader = csv.reader(onward, delimiter=separator, strict=True, skipinitialspace=separator != " ")
+    return next(reader), number + reader.line_num

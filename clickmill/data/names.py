@@ -1,0 +1,93 @@
+"""Finding the recipe's columns among a file's column names."""
+
+import difflib
+import re
+import unicodedata
+from collections.abc import Sequence
+
+from clickmill.data.config import DataConfig
+from clickmill.data.schema import CRITEO
+from clickmill.errors import UserError
+
+MAX_COLUMNS = 10_000
+# Criteo's columns as its Parquet files and TorchRec name them.
+_ALIASES = {
+    **{f"I{i}": (f"integer_feature_{i}", f"int_{i - 1}") for i in range(1, 14)},
+    **{f"C{i}": (f"categorical_feature_{i}", f"cat_{i - 1}") for i in range(1, 27)},
+}
+
+
+def find(names: Sequence[str], config: DataConfig) -> dict[str, list[int]]:
+    """Where each of the recipe's columns could be. An exact name beats one in another case."""
+    schema = config.columns
+    folded: dict[str, list[int]] = {}
+    for place, name in enumerate(names):
+        folded.setdefault(_fold(name), []).append(place)
+    wanted = [*schema.columns, *filter(None, [config.id_column])]
+    found = {}
+    for column in wanted:
+        name = config.label if column == schema.label else column
+        spellings = (name, *(_ALIASES.get(column, ()) if schema == CRITEO else ()))
+        places = [place for each in spellings for place in folded.get(_fold(each), ())]
+        places = [place for place in places if names[place] == name] or [
+            place for place in places if names[place] not in wanted
+        ]
+        if places:
+            found[column] = places
+    return found
+
+
+def locate(names: Sequence[str], config: DataConfig, file: str) -> dict[str, int]:
+    """The place of every column. Only the label and the id column may be absent."""
+    check_width(len(names), file)
+    found = find(names, config)
+    if absent := [name for name in config.columns.columns[1:] if name not in found]:
+        near = difflib.get_close_matches(absent[0], names, n=1)
+        advice = "Correct the recipe's columns, or the file."
+        if any("\ufffd" in name for name in names):
+            advice = "Its header is not UTF-8: set data.encoding."
+        elif config.columns == CRITEO:
+            advice = "For columns other than Criteo's, `clickmill init FILE` writes a recipe."
+        elif near and near[0] not in config.columns.columns:
+            advice = f"Did you mean {near[0]!r}?"
+        raise UserError(
+            f"{file} has no column {_listed(absent)}; it has {_listed(names)}. {advice}"
+        )
+    for name, places in found.items():
+        if len(places) > 1:
+            numbers = " and ".join(str(place + 1) for place in places[:2])
+            raise UserError(f"In {file}, columns {numbers} are both {name!r}. Rename one of them.")
+    return {name: places[0] for name, places in found.items()}
+
+
+def are_numbered(names: Sequence[str]) -> bool:
+    """Whether these are the names that Spark, pandas or Polars give to unnamed columns."""
+    first = re.fullmatch(r"([^0-9]*)([01])", names[0].strip()) if len(names) > 3 else None
+    return first is not None and all(
+        name.strip() == f"{first[1]}{number}" for number, name in enumerate(names, int(first[2]))
+    )
+
+
+def by_position(config: DataConfig) -> dict[int, list[str]]:
+    """The names of unnamed columns, by how many there are: with a label and without."""
+    names = config.column_names
+    if not names and config.columns == CRITEO:
+        names = [config.label, *CRITEO.columns[1:]]
+    choices = (names, [name for name in names if name != config.label])
+    return {len(choice): choice for choice in choices if choice}
+
+
+def check_width(width: int, file: str) -> None:
+    if width > MAX_COLUMNS:
+        raise UserError(
+            f"{file} has {width:,} columns, and the limit is {MAX_COLUMNS:,}. Give a file with "
+            "one row to a line, and without the columns that are not needed."
+        )
+
+
+def _fold(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
+
+
+def _listed(names: Sequence[str]) -> str:
+    return ", ".join(repr(name[:40]) for name in names[:6]) + ", …" * (len(names) > 6)

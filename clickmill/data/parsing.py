@@ -1,0 +1,126 @@
+"""Turning one piece of a file into rows as shards hold them."""
+
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from clickmill.data import columns, delimited
+from clickmill.data.config import DataConfig
+from clickmill.data.layout import Layout
+from clickmill.data.rejects import Reject
+from clickmill.data.schema import CRITEO
+from clickmill.data.shards import nullable
+from clickmill.data.text import Span
+from clickmill.errors import UserError
+
+Piece: TypeAlias = bytes | Span | pa.RecordBatch
+_SHOWN_CHARACTERS = 500
+
+
+@dataclass(frozen=True)
+class Parsed:
+    batch: pa.RecordBatch
+    #: The id column as text, when scoring a file that has it.
+    carried: pa.Array | None = None
+    lines: int = 0
+    rejects: list[Reject] = field(default_factory=list)
+    padded: int = 0
+
+
+@dataclass(frozen=True)
+class Parser:
+    """All that it takes to parse any piece of one file, in any process."""
+
+    name: str
+    layout: Layout
+    config: DataConfig
+    #: Training needs every label. Scoring needs none, and carries the id column.
+    training: bool
+
+    def parse(self, piece: Piece) -> Parsed:
+        if isinstance(piece, Span):
+            piece = piece.read()
+        if isinstance(piece, bytes):
+            return self._parse_text(piece)
+        parsed = self._convert(delimited.Fields(pa.table(piece), np.arange(piece.num_rows)))
+        rejects = [replace(reject, unit="row") for reject in parsed.rejects]
+        return replace(parsed, lines=piece.num_rows, rejects=rejects)
+
+    def _parse_text(self, text: bytes) -> Parsed:
+        layout, config = self.layout, self.config
+        if not text.endswith(b"\n"):
+            if how := delimited.how_cut_off(text, layout, config):
+                raise UserError(
+                    f"{self.name}, last line: the file ends {how}, so it was cut off. Copy it "
+                    "again; if it is whole, end it with a newline."
+                )
+            text += b"\n"
+        if (batch := self._parse_clean_criteo(text)) is not None:
+            return Parsed(batch, lines=batch.num_rows)
+        lines = delimited.count_lines(text, self.name)
+        regular = delimited.split_regular(text, lines, layout, config)
+        if regular and not (parsed := self._convert(regular)).rejects:
+            return replace(parsed, lines=lines)
+        parsed = self._convert(delimited.split_any(text, layout, config))
+        raw = text.split(b"\n") if parsed.rejects else []
+        rejects = [
+            replace(reject, text=raw[reject.line][:_SHOWN_CHARACTERS].decode(errors="replace"))
+            for reject in parsed.rejects
+        ]
+        return replace(parsed, lines=lines, rejects=rejects)
+
+    def _parse_clean_criteo(self, text: bytes) -> pa.RecordBatch | None:
+        labelled = CRITEO.label in self.layout.places
+        order = {name: place for place, name in enumerate(CRITEO.columns[not labelled :])}
+        form = (self.config.columns, self.config.decimal, self.layout.places, self.layout.width)
+        if form != (CRITEO, ".", order, len(order)):
+            return None
+        # Imported here because loading the compiled parser takes a moment.
+        from clickmill.data.criteo import parse_clean
+
+        return parse_clean(text, self.layout.separator, labelled)
+
+    def _convert(self, fields: delimited.Fields) -> Parsed:
+        table, names = fields.table, self.config.columns.columns
+        rejects: dict[int, Reject] = {}
+        arrays = []
+        for name in names:
+            try:
+                arrays.append(self._column(table, name))
+            except columns.BadValues as bad:
+                for row, reason in bad.reasons.items():
+                    rejects.setdefault(row, Reject(int(fields.lines[row]), name, reason))
+            except (ValueError, pa.ArrowException) as error:
+                raise UserError(f"{self.name}, column {name}: {error}.") from None
+        if rejects:
+            good = np.delete(np.arange(table.num_rows), [*rejects])
+            found = sorted([*fields.rejects, *rejects.values()], key=lambda reject: reject.line)
+            rest = delimited.Fields(table.take(good), fields.lines[good], found, fields.padded)
+            return self._convert(rest)
+        carried = None
+        if not self.training and self.config.id_column in table.column_names:
+            try:
+                carried = columns.to_text(table[self.config.id_column])
+            except (ValueError, pa.ArrowException) as error:
+                raise UserError(f"{self.name}, column {self.config.id_column}: {error}.") from None
+        batch = pa.record_batch(arrays, names=names)
+        return Parsed(batch, carried, rejects=fields.rejects, padded=fields.padded)
+
+    def _column(self, table: pa.Table, name: str) -> pa.Array:
+        schema = self.config.columns
+        if name == schema.label:
+            if name not in table.column_names:
+                return pa.array(np.full(table.num_rows, -1, np.int8))
+            return pa.array(columns.to_labels(table[name], required=self.training))
+        if name in schema.numbers:
+            values = columns.to_numbers(table[name], self.config.decimal)
+            return nullable(values, values == values)
+        if name not in schema.categories:
+            return columns.to_id_lists(table[name], self.config.list_separator or "|")
+        if schema == CRITEO:
+            ids = columns.to_criteo_ids(table[name])
+            return nullable(ids.astype(np.uint32), ids >= 0)
+        ids = columns.to_hashed_ids(table[name])
+        return nullable(ids, ids >= 0)

@@ -1,0 +1,12 @@
+import pytest
+
+from clickmill.data import columnar, text
+
+
+@pytest.fixture(scope="module")
+def small_pieces():
+    """A few rows to a piece, so that small files have many seams."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(text, "PIECE_BYTES", 700)
+        patch.setattr(columnar, "PIECE_ROWS", 7)
+        yield
