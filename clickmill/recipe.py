@@ -109,7 +109,8 @@ def _read(source: str) -> dict[str, Any]:
         values = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
     except (OSError, ValueError) as error:
         raise UserError(
-            f"Cannot read {source} as a TOML recipe: {error}. Click logs go after --data."
+            f"Cannot read {source} as a TOML recipe: {error}. Each file of click logs takes its "
+            "own --data, and a glob needs quotes."
         ) from None
     _anchor_paths(values, path.absolute().parent)
     return values

@@ -20,7 +20,7 @@ from clickmill.errors import ClickmillError, UserError
 from clickmill.recipe import Recipe, is_uri, parse_recipe
 from flows import environment
 from tasks.context import Trigger
-from tasks.journal import Journal, try_lock
+from tasks.journal import Journal
 from tasks.recording import close_abandoned
 from tasks.workspace import Workspace, without_password
 
@@ -61,7 +61,7 @@ def turn(recipe: Recipe) -> Iterator[Ticket | None]:
                 _check_absolute(recipe)
             with ExitStack() as waiting:
                 queue = workspace.lock(f"waiting-{recipe.name}")
-                if trigger == "schedule" and not waiting.enter_context(try_lock(queue)):
+                if trigger == "schedule" and not waiting.enter_context(storage.try_lock(queue)):
                     yield None
                     return
                 held.enter_context(

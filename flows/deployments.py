@@ -65,6 +65,10 @@ def schedule_of(recipe: Recipe) -> CronSchedule | None:
 
 def deploy_to_pool(workspace: Workspace, recipe: Recipe, pool: str) -> dict[str, str]:
     variables = environment.ALWAYS | {"CLICKMILL_WORKDIR": str(workspace.root)}
+    if links := os.environ.get("CLICKMILL_MLFLOW_UI_URL"):
+        variables["CLICKMILL_MLFLOW_UI_URL"] = without_password(links)
+    if not workspace.owns_store:
+        variables["CLICKMILL_STORE"] = workspace.store.root
     # Prefect shows job variables to everyone, so an address with a secret must be the worker's.
     if (uri := os.environ.get("MLFLOW_TRACKING_URI")) and uri == without_password(uri):
         variables["MLFLOW_TRACKING_URI"] = uri

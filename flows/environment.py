@@ -4,6 +4,7 @@ Both libraries read them on import, so this module imports neither.
 """
 
 import os
+import re
 import sys
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
@@ -40,6 +41,7 @@ def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
     scripts, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
     if scripts not in path.split(os.pathsep):
         os.environ["PATH"] = os.pathsep.join([scripts, path])
+    _settle_store()
     _keep_loopback_direct()
     _hide_mlflow_password()
     if create:
@@ -75,6 +77,20 @@ def _create(root: Path) -> None:
         raise UserError(
             f"Cannot use {root} as the work folder: {error.strerror}. Give another --workdir."
         ) from None
+
+
+def _settle_store() -> None:
+    if not (store := os.environ.get("CLICKMILL_STORE")):
+        return
+    if re.fullmatch(r"s3://[^/@:]+(/.*)?", store):
+        os.environ["CLICKMILL_STORE"] = store.rstrip("/")
+    elif re.match(r"\w[\w+.-]*:/", store):
+        raise UserError(
+            "CLICKMILL_STORE must be a folder or s3://BUCKET/PREFIX. Keys for S3 go in "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    else:
+        os.environ["CLICKMILL_STORE"] = str(Path(store).expanduser().resolve())
 
 
 def _keep_loopback_direct() -> None:

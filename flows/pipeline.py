@@ -61,9 +61,9 @@ def pipeline(
             get_run_logger().info("MLflow run: %s", run.link())
             with failure_recorded(run):
                 settled = _make_model(run, promote or scheduled, redo, until)
-                result = result_of(run)
-                post_summary(run, result)
                 close_record(run, settings_fingerprint(recipe) if settled else None)
+            result = result_of(run)
+        post_summary(run, result)
         return result
 
 

@@ -15,7 +15,6 @@ from clickmill.data.sources import matches
 from clickmill.errors import ClickmillError, UserError
 from clickmill.recipe import Recipe
 from flows import environment, servers
-from tasks.journal import try_lock
 from tasks.workspace import Workspace
 
 _ADDRESS_VARIABLES = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
@@ -42,7 +41,7 @@ def serve(
             for kind, port in ports.items()
             if not _is_elsewhere(workspace, kind, host, port, say)
         }
-        if not stack.enter_context(try_lock(workspace.lock("up"))):
+        if not stack.enter_context(storage.try_lock(workspace.lock("up"))):
             raise UserError(
                 f"`clickmill up` is serving {workspace.root} already, at "
                 f"{workspace.address('prefect')}. Stop it first; one can serve several recipes."

@@ -3,13 +3,14 @@
 from collections.abc import Mapping
 from typing import Any
 
+from clickmill import storage
 from clickmill.store import Output, read_manifest
 from tasks.context import Run
 from tasks.tracking import references, registry
 
 
 def export_folder(run: Run, number: int) -> str:
-    """A version's export on this machine: in the stage store, or else fetched from MLflow."""
+    """A version's export: in the stage store, or else fetched from MLflow."""
     target = references.of_version(run.client, run.recipe.name, number)
     assert target.version is not None
     for output in run.workspace.store.outputs("export"):
@@ -22,7 +23,7 @@ def export_folder(run: Run, number: int) -> str:
 
 
 def measure_unseen(
-    folder: str, outputs: Mapping[str, Output], split: str, unseen_by: str
+    run: Run, folder: str, outputs: Mapping[str, Output], split: str, unseen_by: str
 ) -> dict[str, Any]:
     """One export's metrics on the rows of a split that another export was not trained on."""
     from clickmill.evaluation.scoring import measure
@@ -31,4 +32,7 @@ def measure_unseen(
 
     rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, split)
     seen = RowRule.from_json(read_manifest(unseen_by)["trained_on"])
-    return measure(Scorer(folder).score, rows.batches(8192, exclude=seen)).metrics()
+    with storage.local_copy(folder) as path:
+        scorer = Scorer(path)
+    weight = 1 / run.recipe.data.logged_negatives
+    return measure(scorer.score, rows.batches(8192, exclude=seen), weight).metrics()

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from prefect import get_run_logger
 
+from clickmill import storage
 from clickmill.data.sources import Source, expand, identify
 from clickmill.errors import UserError
 from clickmill.events import Events
@@ -17,6 +18,7 @@ from tasks.retries import patient_task
 from tasks.tracking import artifacts, references, runs
 from tasks.tracking.client import connect, tag_equals
 from tasks.tracking.lineage import LINEAGE
+from tasks.tracking.relay import INDEX, index_last
 from tasks.watching import Watcher
 from tasks.workspace import Workspace
 
@@ -65,14 +67,26 @@ def with_local_checkpoints(run: Run, watcher: Watcher) -> Recipe:
         uri = getattr(run.recipe.train, setting)
         if uri is None or not uri.startswith(("runs:/", "models:/")):
             continue
-        folder = run.journal.folder / "downloads" / setting
-        if not folder.exists():
+        shared = storage.join(run.journal.shared_downloads, setting)
+        if not storage.exists(storage.join(shared, INDEX)):
             try:
                 target = references.resolve(run.client, uri)
                 Events(listener=watcher).info(f"Fetching {uri} from run {target.run_id}.")
                 run.client.set_tag(run.mlflow_run_id, tag, target.run_id)
-                references.download_checkpoint(run.client, target, folder)
+                _fetch(run, target, setting, shared)
             except UserError as error:
                 raise UserError(f"train.{setting} = {uri}: {error}") from None
-        local[setting] = str(folder)
+        local[setting] = shared
     return run.recipe.model_copy(update={"train": run.recipe.train.model_copy(update=local)})
+
+
+def _fetch(run: Run, target: references.Target, setting: str, shared: str) -> None:
+    folder = run.journal.folder / "downloads" / setting
+    storage.remove(str(folder))
+    references.download_checkpoint(run.client, target, folder)
+    if not (folder / INDEX).is_file():
+        raise UserError("that is no whole checkpoint. `clickmill show` lists a run's artifacts.")
+    if shared != str(folder):
+        for name in index_last(str(folder)):
+            storage.copy(str(folder / name), storage.join(shared, name))
+        storage.remove(str(folder))

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import filelock
-
 from clickmill import storage
 from clickmill.store import MANIFEST, Output
 from tasks.workspace import Workspace
@@ -24,6 +22,13 @@ class Journal:
     @property
     def folder(self) -> Path:
         return self.workspace.runs / self.flow_run_id
+
+    @property
+    def shared_downloads(self) -> str:
+        """Where a job's nodes can read what this run fetched for them."""
+        if self.workspace.owns_store:
+            return str(self.folder / "downloads")
+        return storage.join(self.workspace.store.root, "downloads", self.flow_run_id)
 
     def read(self) -> dict[str, Any]:
         location = str(self.folder / "journal.json")
@@ -59,7 +64,7 @@ class Journal:
 
     def if_idle(self) -> AbstractContextManager[bool]:
         """Say whether the run is not running, and keep it so for the length of the block."""
-        return try_lock(str(self.folder / "lock"))
+        return storage.try_lock(str(self.folder / "lock"))
 
     def is_running(self) -> bool:
         return is_held(str(self.folder / "lock"))
@@ -69,22 +74,6 @@ def journals(workspace: Workspace) -> list[Journal]:
     return [Journal(workspace, name) for name in storage.names(str(workspace.runs))]
 
 
-@contextmanager
-def try_lock(location: str) -> Iterator[bool]:
-    """Hold a lock if it is free now, and say whether it was."""
-    Path(location).parent.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(location)
-    try:
-        lock.acquire(blocking=False)
-    except filelock.Timeout:
-        yield False
-        return
-    try:
-        yield True
-    finally:
-        lock.release()
-
-
 def is_held(location: str) -> bool:
-    with try_lock(location) as free:
+    with storage.try_lock(location) as free:
         return not free

@@ -1,7 +1,6 @@
 """Beginning and ending a flow run's MLflow run."""
 
 import logging
-import shutil
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -9,6 +8,7 @@ from dataclasses import asdict
 from mlflow import MlflowException
 from prefect.runtime import flow_run
 
+from clickmill import storage
 from clickmill.data.sources import Source
 from clickmill.errors import ClickmillError
 from clickmill.recipe import Recipe
@@ -63,7 +63,8 @@ def close_record(run: Run, settled: str | None) -> None:
         run.client.set_tag(run.mlflow_run_id, runs.SETTLED, settled)
     run.client.set_terminated(run.mlflow_run_id, "FINISHED")
     run.journal.write(state="finished")
-    shutil.rmtree(run.journal.folder / "downloads", ignore_errors=True)
+    for downloads in (str(run.journal.folder / "downloads"), run.journal.shared_downloads):
+        storage.remove(downloads)
 
 
 @contextmanager

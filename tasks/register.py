@@ -95,7 +95,9 @@ def _compare(run: Run, outputs: Mapping[str, Output], number: int, champion: int
     )
     if reason := incomparable(read_manifest(ours), read_manifest(theirs), (our_time, their_time)):
         return Verdict(False, reason)
-    both = [measure_unseen(folder, outputs, "val", unseen_by=theirs) for folder in (ours, theirs)]
+    both = [
+        measure_unseen(run, folder, outputs, "val", unseen_by=theirs) for folder in (ours, theirs)
+    ]
     for side, metrics in zip(("candidate", "champion"), both, strict=True):
         named = {f"promotion_{side}_{key}": metrics[key] for key in ("auc", "calibration", "rows")}
         runs.log_metrics(run.client, run.mlflow_run_id, named)

@@ -5,6 +5,7 @@ from typing import Any
 
 from clickmill import storage
 from clickmill.errors import UserError
+from clickmill.operations.verdict import changed_inputs
 from clickmill.store import Output, fingerprint, read_manifest
 from tasks.comparison import export_folder, measure_unseen
 from tasks.context import Run
@@ -22,7 +23,7 @@ _VERSION = 1
 def report(run: Run, outputs: Mapping[str, Output], failure: str | None = None) -> None:
     from clickmill.report.page import Contender, render_report
 
-    baseline = _once(run, "baseline", [outputs["features"].id], lambda: _baseline(outputs))
+    baseline = _once(run, "baseline", [outputs["features"].id], lambda: _baseline(run, outputs))
     runs.log_metrics(run.client, run.mlflow_run_id, {"baseline_test_auc": baseline["test"]["auc"]})
     note = f"one pass over {baseline['train_rows']:,} rows"
     others = [
@@ -36,10 +37,12 @@ def report(run: Run, outputs: Mapping[str, Output], failure: str | None = None) 
     run.client.log_artifact(run.mlflow_run_id, location)
 
 
-def _baseline(outputs: Mapping[str, Output]) -> dict[str, Any]:
+def _baseline(run: Run, outputs: Mapping[str, Output]) -> dict[str, Any]:
     from clickmill.report.baseline import measure_baseline
 
-    return measure_baseline(outputs["preprocess"].path, outputs["features"].path)
+    return measure_baseline(
+        outputs["preprocess"].path, outputs["features"].path, 1 / run.recipe.data.logged_negatives
+    )
 
 
 def _champion(run: Run, outputs: Mapping[str, Output]) -> tuple[dict[str, Any] | None, str]:
@@ -50,9 +53,11 @@ def _champion(run: Run, outputs: Mapping[str, Output]) -> tuple[dict[str, Any] |
 
     def score() -> dict[str, Any]:
         folder = export_folder(run, number)
-        if read_manifest(folder)["schema"] != outputs["preprocess"].manifest["schema"]:
+        if changed_inputs(
+            read_manifest(folder)["schema"], outputs["preprocess"].manifest["schema"]
+        ):
             raise UserError("it takes other input columns")
-        return {"test": measure_unseen(folder, outputs, "test", unseen_by=folder)}
+        return {"test": measure_unseen(run, folder, outputs, "test", unseen_by=folder)}
 
     try:
         theirs = registry.get_version(run.client, run.recipe.name, number).tags.get(registry.EXPORT)

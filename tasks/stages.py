@@ -56,8 +56,8 @@ def train(run: Run, outputs: Outputs, redo: bool) -> Output:
             folder = storage.join(output.path, manifest["checkpoint"])
             upload_checkpoint(client, run_id, folder, "checkpoint")
             if manifest["profile"]:
-                traces = storage.local_path(storage.join(output.path, manifest["profile"]))
-                client.log_artifacts(run_id, traces, "profile")
+                with storage.local_copy(storage.join(output.path, manifest["profile"])) as traces:
+                    client.log_artifacts(run_id, traces, "profile")
 
         _publish(run, "checkpoint", output, send)
         artifacts.delete(client, run_id, RESUME)

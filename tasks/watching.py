@@ -69,7 +69,10 @@ class Watcher:
 
 
 class WorkerOutput:
-    """Copies what a training job's processes print from now on into the flow run's log."""
+    """Copies what a training job's processes print from now on into the flow run's log.
+
+    This finds the logs of the local scheduler on a local store; others keep their own.
+    """
 
     def __init__(self, key_folder: str) -> None:
         self._folder = Path(key_folder)

@@ -23,7 +23,12 @@ class Workspace:
 
     @property
     def store(self) -> Store:
-        return Store(str(self.root / "stages"))
+        return Store(os.environ.get("CLICKMILL_STORE") or str(self.root / "stages"))
+
+    @property
+    def owns_store(self) -> bool:
+        """False for a store elsewhere, which other work folders may be using too."""
+        return self.store.root == str(self.root / "stages")
 
     @property
     def runs(self) -> Path:
@@ -48,7 +53,7 @@ class Workspace:
         return self.tracking_uri != self.embedded_uri or (self.root / "mlflow.db").exists()
 
     def lock(self, name: str) -> str:
-        return storage.join(self.store.root, "locks", name)
+        return str(self.root / "locks" / name)
 
     def remember_addresses(self, addresses: dict[str, str]) -> None:
         record = {"format_version": FORMAT_VERSION, **addresses}
@@ -63,6 +68,7 @@ class Workspace:
     def mlflow_link(self, page: str) -> str:
         served = self.tracking_uri.startswith(("http://", "https://"))
         base = without_password(self.tracking_uri) if served else self.address("mlflow")
+        base = without_password(os.environ.get("CLICKMILL_MLFLOW_UI_URL") or base)
         # Without the query, MLflow's UI opens in its mode for language models.
         return f"{base.rstrip('/')}/#/{page}?workflowType=machine_learning"
 

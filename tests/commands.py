@@ -2,6 +2,7 @@
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import time
@@ -46,6 +47,8 @@ class User:
     def start(self, *words: object, program: str = "clickmill", **options: Any) -> subprocess.Popen:
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [PROGRAMS / program, *map(str, words)]
+        # A test run in a shell's background inherits a Ctrl-C that is ignored.
+        options["preexec_fn"] = lambda: signal.signal(signal.SIGINT, signal.SIG_DFL)
         return subprocess.Popen(command, cwd=self.folder, env=self.env, **pipes | options)
 
     def run(self, *words: object, status: int = 0) -> subprocess.CompletedProcess:

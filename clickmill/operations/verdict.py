@@ -1,5 +1,6 @@
 """Whether a candidate should replace the champion."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -17,15 +18,25 @@ class Verdict:
     reason: str
 
 
+def changed_inputs(ours: Record, theirs: Record) -> str | None:
+    """How two schemas differ for those who call the model, who never pass the label."""
+    for kind in sorted({*ours, *theirs} - {"label"}):
+        new, old = ours.get(kind), theirs.get(kind)
+        if json.dumps(new) == json.dumps(old):
+            continue
+        if isinstance(new, list | dict) and isinstance(old, list | dict):
+            same_names = "their order" if isinstance(new, list) else "the order or length of lists"
+            return ", ".join(sorted(set(new) ^ set(old))) or same_names
+        return f"{kind} is {new}, not {old}"
+    return None
+
+
 def incomparable(
     candidate: Record, champion: Record, data_times: tuple[float, float]
 ) -> str | None:
     """Why two exports, given by their manifests, should not even be compared."""
-    for kind in ("numbers", "categories"):
-        ours, theirs = candidate["schema"][kind], champion["schema"][kind]
-        if ours != theirs:
-            changed = ", ".join(sorted(set(ours) ^ set(theirs))) or "their order"
-            return f"its input columns differ from the champion's ({changed})"
+    if changed := changed_inputs(candidate["schema"], champion["schema"]):
+        return f"its input columns differ from the champion's ({changed})"
     ours, theirs = ([file["digest"] for file in side["data"]] for side in (candidate, champion))
     # Where one side's files include the other's newest, content decides; copies get new dates.
     if theirs[-1] not in ours and (ours[-1] in theirs or data_times[0] < data_times[1]):

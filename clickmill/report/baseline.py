@@ -16,22 +16,23 @@ _BATCH_ROWS = 256
 _RATE = 0.05
 
 
-def measure_baseline(preprocess: str, features: str) -> dict[str, Any]:
+def measure_baseline(preprocess: str, features: str, negative_weight: float) -> dict[str, Any]:
     """Fit one pass of Adagrad to the last training rows, and measure on the test rows."""
     encoder = load_encoder(features)
+    tables = encoder.slot_tables().numpy()
     weights, squares = np.zeros(_WEIGHTS), np.ones(_WEIGHTS)
 
     def inputs(dense: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's weight indices and their values. A number is a table of one row."""
         with torch.no_grad():
             numbers, rows = (x.numpy() for x in encoder(torch.tensor(dense), torch.tensor(ids)))
-        values = np.hstack([np.ones(rows.shape), numbers, np.ones((len(rows), 1))])
+        values = np.hstack([rows >= 0, numbers, np.ones((len(rows), 1))])
         slots = np.pad(rows, ((0, 0), (0, numbers.shape[1] + 1)))
-        spread = np.arange(slots.shape[1]) * 2_654_435_761
-        return (slots + spread) % _WEIGHTS, values
+        table = np.append(tables, len(tables) + np.arange(numbers.shape[1] + 1))
+        return (slots + table * 2_654_435_761) % _WEIGHTS, values
 
-    def probabilities(slots: np.ndarray, values: np.ndarray) -> np.ndarray:
-        return 1 / (1 + np.exp(-(weights[slots] * values).sum(axis=1).clip(-30, 30)))
+    def probabilities(slots: np.ndarray, values: np.ndarray, others: float = 1) -> np.ndarray:
+        return 1 / (1 + others * np.exp(-(weights[slots] * values).sum(axis=1).clip(-30, 30)))
 
     train = RowSet.open(preprocess, features, "train")
     used = min(train.rows, MOST_ROWS)
@@ -44,5 +45,9 @@ def measure_baseline(preprocess: str, features: str) -> dict[str, Any]:
         weights[touched] -= _RATE * gradient / np.sqrt(squares[touched])
 
     test = RowSet.open(preprocess, features, "test").batches(8192)
-    counts = measure(lambda dense, ids: probabilities(*inputs(dense, ids)), test)
+    counts = measure(
+        lambda dense, ids: probabilities(*inputs(dense, ids), negative_weight),
+        test,
+        negative_weight,
+    )
     return {"train_rows": used, "test": counts.metrics()}

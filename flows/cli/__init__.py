@@ -25,7 +25,8 @@ for _command in (
     *(operating.up, operating.deploy, operating.status),
     *(operating.promote, operating.rollback, operating.gc),
 ):
-    app.command()(_command)
+    # A glob that the shell expanded is a common mistake, and `run` has advice for it.
+    app.command(context_settings={"allow_extra_args": _command is running.run})(_command)
 
 
 def _print_version(wanted: bool) -> None:

@@ -175,12 +175,14 @@ def gc(
         retention = loaded.retention
         if retention.days is None:
             retention = retention.model_copy(update={"days": _GC_DAYS})
-        from tasks.gc.sweeping import collect
+        from tasks.gc.sweeping import SHARED_STORE, collect
         from tasks.tracking.client import connect_existing
 
         client = connect_existing(terminal.workspace)
         name = loaded.name if recipe else None
         freed = collect(client, terminal.workspace, retention, name, dry_run)
+        if not terminal.workspace.owns_store:
+            terminal.say(SHARED_STORE, "yellow")
         total = sum(item.bytes for item in freed)
         if as_json:
             terminal.print_json(

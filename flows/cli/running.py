@@ -45,6 +45,7 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
 
 
 def run(
+    context: typer.Context,
     recipe: RecipeName = None,
     data: Data = None,
     settings: Settings = None,
@@ -62,6 +63,11 @@ def run(
     from flows.cli.terminal import session
 
     with session(workdir, logged=True) as terminal:
+        if context.args:
+            raise UserError(
+                f"{context.args[0]} is one argument too many. Each file takes its own --data, and "
+                "a glob needs quotes: --data 'logs/day_*'."
+            )
         loaded = load_recipe(recipe, data or [], settings or [])
         expand(loaded.data.paths)  # A wrong path should not have to wait for the servers.
         _run(terminal, loaded, as_json, promote=promote, redo=redo or "nothing", until=until)
@@ -203,7 +209,7 @@ def _export_folder(terminal: "Terminal", model: str, scratch: Path) -> str:
         from tasks.tracking.client import connect_existing
 
         client = connect_existing(terminal.workspace)
-        return str(references.download_export(client, references.resolve(client, model), scratch))
+        return str(references.readable_export(client, references.resolve(client, model), scratch))
     path = Path(model)
     for folder in (path, path / "artifacts", *([path.parent] if path.name == "model.pt" else [])):
         if (folder / "model.pt").is_file():

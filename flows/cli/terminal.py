@@ -110,6 +110,8 @@ def _explain(error: BaseException, workspace: Workspace | None) -> str | None:
         return "Interrupted. Finished work is kept: the same command goes on from here."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
+    if (httpx := sys.modules.get("httpx")) and isinstance(error, httpx.TransportError):
+        return "The Prefect server stopped answering. Finished work is kept: run the command again."
     mlflow = sys.modules.get("mlflow")
     if mlflow and workspace and isinstance(error, mlflow.MlflowException):
         address = without_password(workspace.tracking_uri)

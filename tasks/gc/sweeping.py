@@ -15,13 +15,16 @@ from clickmill.stages import STAGES
 from clickmill.store import MANIFEST, Store
 from tasks.context import Run
 from tasks.gc.keeping import KINDS, Needs, Policy, find_needs, protected_versions
-from tasks.journal import try_lock
 from tasks.retries import patient_task
 from tasks.tracking import artifacts, registry
 from tasks.tracking.client import tag_equals
 from tasks.tracking.relay import RESUME
 from tasks.workspace import Workspace
 
+SHARED_STORE = (
+    "The stage store that CLICKMILL_STORE names was left alone, because other work folders may "
+    "be using it. Only MLflow's copies are freed."
+)
 #: Later stages first, so that a sweep which is cut short leaves no output without its inputs.
 _STAGES = ("comparison", "baseline", *reversed(STAGES))
 
@@ -37,6 +40,8 @@ class Freed:
 def apply_retention(run: Run) -> None:
     freed = collect(run.client, run.workspace, run.recipe.retention, run.recipe.name)
     size = describe_bytes(sum(item.bytes for item in freed))
+    if not run.workspace.owns_store:
+        get_run_logger().warning(SHARED_STORE)
     get_run_logger().info("Retention freed %s in %d folders.", size, len(freed))
 
 
@@ -53,7 +58,8 @@ def collect(
         policy = Policy(time.time() - retention.days * 86_400, retention.champions, name)
         needs = find_needs(client, workspace, policy)
         freed = list(_sweep_mlflow(client, policy, needs, dry_run))
-        freed += _sweep_store(workspace.store, policy, needs, dry_run)
+        if workspace.owns_store:
+            freed += _sweep_store(workspace.store, policy, needs, dry_run)
         for folder in filter(storage.exists, needs.leftovers):
             freed.append(Freed("download", folder, storage.size(folder)))
             if not dry_run:
@@ -121,7 +127,7 @@ def _sweep_key(
 ) -> list[Freed]:
     """The key's lock and pointer stay: another process may be about to open them."""
     freed = []
-    with try_lock(store.lock_path(stage, key)) as idle:
+    with storage.try_lock(store.lock_path(stage, key)) as idle:
         for attempt in storage.names(storage.join(store.root, stage, key)) if idle else []:
             folder = storage.join(store.root, stage, key, attempt)
             if attempt in kept or not os.path.isdir(folder) or os.path.getmtime(folder) >= cutoff:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.store.entities import PagedList
+from sqlalchemy import Engine, text
 
 from clickmill import storage
 from clickmill.errors import UserError
@@ -17,6 +18,11 @@ from tasks.workspace import Workspace
 FORMAT_VERSION = 1
 FORMAT = "clickmill.format"
 T = TypeVar("T")
+_PATH_COLUMNS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "model_versions": "storage_location",
+}
 
 
 def connect(workspace: Workspace) -> MlflowClient:
@@ -42,10 +48,29 @@ def _connect(workspace: Workspace, uri: str) -> MlflowClient:
     # Two processes that create the tables at once would both fail.
     with storage.lock(workspace.lock("mlflow")):
         # Opening the store first keeps MLflow's default experiment out of the current folder.
-        SqlAlchemyStore(uri, workspace.artifacts.as_uri())
+        store = SqlAlchemyStore(uri, workspace.artifacts.as_uri())
         client = MlflowClient(uri, uri)
         client.search_registered_models(max_results=1)
+        _follow_move(store.engine, workspace.artifacts.as_uri())
     return client
+
+
+def _follow_move(engine: Engine, here: str) -> None:
+    """MLflow stores absolute paths, and has no call to change them.
+
+    Left alone, a moved or copied work folder would read, write and delete in its old place.
+    """
+    with engine.begin() as connection:
+        default = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
+        old = (connection.scalar(text(default)) or "").removesuffix("/0")
+        if old == here or not old.endswith("/mlartifacts"):
+            return
+        for table, column in _PATH_COLUMNS.items():
+            update = (
+                f"UPDATE {table} SET {column} = :here || substr({column}, length(:old) + 1) "
+                f"WHERE substr({column}, 1, length(:old)) = :old"
+            )
+            connection.execute(text(update), {"old": f"{old}/", "here": f"{here}/"})
 
 
 def is_served(client: MlflowClient) -> bool:

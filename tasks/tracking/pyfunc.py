@@ -28,11 +28,14 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
         inputs=Schema([ColSpec(AnyType(), name) for name in columns]),
         outputs=Schema([ColSpec("float", "probability")]),
     )
-    with tempfile.TemporaryDirectory(dir=scratch) as folder:
+    with (
+        storage.local_copy(export.path) as source,
+        tempfile.TemporaryDirectory(dir=scratch) as folder,
+    ):
         mlflow.pyfunc.save_model(
             f"{folder}/model",
             python_model=str(Path(__file__).with_name("served_model.py")),
-            artifacts={name: storage.local_path(storage.join(export.path, name)) for name in files},
+            artifacts={name: storage.join(source, name) for name in files},
             signature=signature,
             mlflow_model=Model(artifact_path="export", run_id=run_id),
             pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS],

@@ -2,7 +2,7 @@
 
 import contextvars
 import logging
-import os
+import posixpath
 import threading
 import time
 from collections import deque
@@ -17,7 +17,7 @@ from clickmill.events import Event
 from tasks.tracking import artifacts
 
 RESUME = "resume"
-_INDEX = "checkpoint.json"
+INDEX = "checkpoint.json"
 _BATCH = 1000
 _logger = logging.getLogger(__name__)
 
@@ -106,12 +106,12 @@ class CheckpointRelay:
 
 
 def upload_checkpoint(client: MlflowClient, run_id: str, folder: str, target: str) -> None:
-    """The index goes last, so that a copy which has one is whole."""
-    folder = storage.local_path(folder)
-    for name in sorted(os.listdir(folder), key=lambda name: name == _INDEX):
-        path = os.path.join(folder, name)
-        if os.path.isdir(path):
-            client.log_artifacts(run_id, path, f"{target}/{name}")
-        elif name != _INDEX:
-            client.log_artifact(run_id, path, target)
-    client.log_artifact(run_id, os.path.join(folder, _INDEX), target)
+    """File by file, so that a checkpoint in S3 needs little disk here."""
+    for name in index_last(folder):
+        with storage.local_copy(storage.join(folder, name)) as path:
+            client.log_artifact(run_id, path, posixpath.dirname(f"{target}/{name}"))
+
+
+def index_last(checkpoint: str) -> list[str]:
+    """A checkpoint's files in the order of copying, so that a copy with an index is whole."""
+    return [*sorted(set(storage.files(checkpoint)) - {INDEX}), INDEX]

@@ -3,7 +3,9 @@
 import json
 import signal
 import subprocess
+import threading
 import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 
 import httpx
@@ -136,3 +138,33 @@ def test_passwords_guard_both_servers_and_sigkill_leaves_none(user: User) -> Non
         assert len(family) >= 2
         servers.process.kill()
         eventually(lambda: not alive(family), seconds=60)
+
+
+@pytest.mark.long
+def test_the_documented_automation_notifies_of_a_failure(user: User) -> None:
+    received = []
+
+    class Webhook(BaseHTTPRequestHandler):
+        def do_POST(self) -> None:
+            received.append(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            self.send_response(204)
+            self.end_headers()
+
+    manual = (Path(__file__).parents[2] / "docs" / "operations.md").read_text()
+    script = manual.split("```python\n")[1].split("```")[0]
+    (user.folder / "rows.tsv").write_text("no rows\n")
+    with up(user) as servers, ThreadingHTTPServer(("127.0.0.1", 0), Webhook) as webhook:
+        threading.Thread(target=webhook.serve_forever, daemon=True).start()
+        settings = {
+            "PREFECT_API_URL": f"{servers.address('Prefect')}/api",
+            "PREFECT_HOME": str(user.folder / "prefect-home"),
+            "WEBHOOK_URL": f"http://127.0.0.1:{webhook.server_port}/hook",
+        }
+        finish(User(user.folder, QUIET | settings).start("-c", script, program="python"))
+
+        user.run("run", "--data", "rows.tsv", status=2)
+
+        eventually(lambda: received, seconds=120)
+        webhook.shutdown()
+    assert received[0]["text"].startswith("clickmill.run.failed (criteo): ")
+    assert "rows.tsv" in received[0]["text"]

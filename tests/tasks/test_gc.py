@@ -98,6 +98,19 @@ def test_one_recipe_s_retention_spares_the_others(
     assert left(ours) == {"shared"}
 
 
+def test_a_store_that_others_may_share_is_left_alone(
+    client: MlflowClient,
+    workspace: Workspace,
+    night: Callable[..., Made],
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    monkeypatch.setenv("CLICKMILL_STORE", str(workspace.root.parent / "shared"))
+    old, _ = night("day0"), night("day1")
+
+    assert {item.what for item in collect(client, workspace, NOW)} == {"MLflow export"}
+    assert left(old) == {"day0", "preprocess", "train", "export"}
+
+
 def test_an_unfinished_attempt_goes_unless_someone_works_on_it(
     client: MlflowClient, workspace: Workspace
 ) -> None:

@@ -12,6 +12,8 @@ from clickmill.recipe import parse_recipe
 from tasks import by_hand
 from tasks.status import status_of
 from tasks.tracking import aliases, lineage, references, registry
+from tasks.tracking.client import connect
+from tasks.workspace import Workspace
 
 
 @pytest.fixture
@@ -130,3 +132,16 @@ def test_status_fails_on_an_old_or_absent_champion(
     assert problems("ctr", 1) == []
     assert "schedule.max_champion_age_hours is 1e-09" in problems("ctr", 1e-9)[0]
     assert problems("other", 1) == ["other has no champion."]
+
+
+def test_a_moved_work_folder_finds_its_artifacts(workspace: Workspace, three: list[float]) -> None:
+    moved = Workspace(workspace.root.rename(workspace.root.with_name("moved")))
+    client = connect(moved)
+
+    export = references.readable_export(client, references.resolve(client, "ctr/2"), moved.root)
+
+    assert export.is_relative_to(moved.artifacts)
+    assert (export / "model.pt").read_text() == "export2"
+    assert client.get_model_version_download_uri("ctr", "2").startswith(
+        ("runs:/", moved.root.as_uri())
+    )

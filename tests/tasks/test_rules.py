@@ -11,6 +11,7 @@ from clickmill.operations.config import PromotionConfig, ScheduleConfig
 from clickmill.operations.readiness import survey
 from clickmill.operations.verdict import incomparable, judge
 
+DIFFER = "its input columns differ from the champion's"
 CHAMPION = {"auc": 0.75, "auc_stderr": 0.005, "calibration": 1.02, "rows": 5000}
 
 
@@ -77,8 +78,8 @@ def test_beating_the_champion_on_noise_is_not_enough() -> None:
     assert "no better than chance" in verdict.reason
 
 
-def export(days: str, categories: str = "xy") -> dict:
-    schema = {"numbers": ["n"], "categories": list(categories)}
+def export(days: str, categories: str = "xy", slots: int = 4) -> dict:
+    schema = {"numbers": ["n"], "categories": list(categories), "lists": {"tags": slots}}
     return {"schema": schema, "data": [{"digest": day} for day in days]}
 
 
@@ -90,8 +91,9 @@ def export(days: str, categories: str = "xy") -> dict:
         (export("ab"), 9, "its data is older than the champion's"),
         (export("pq"), 0, "its data is older than the champion's"),
         (export("pq"), 9, None),
-        (export("bcd", "xz"), 9, "its input columns differ from the champion's (y, z)"),
-        (export("bcd", "yx"), 9, "its input columns differ from the champion's (their order)"),
+        (export("bcd", "xz"), 9, f"{DIFFER} (y, z)"),
+        (export("bcd", slots=8), 9, f"{DIFFER} (the order or length of lists)"),
+        (export("bcd", "yx"), 9, f"{DIFFER} (their order)"),
     ],
 )
 def test_older_data_and_other_columns_block(candidate: dict, its_time: int, reason: str) -> None:
