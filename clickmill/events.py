@@ -25,7 +25,7 @@ Event = dict[str, Any]
 Listener = Callable[[Event], None]
 _LOG = "events.jsonl"
 #: In S3 each event is a request, which a fast training loop should rarely wait for.
-_PROGRESS_SECONDS = 0.5
+_PROGRESS_SECONDS, _REMOTE_PROGRESS_SECONDS = 0.5, 10
 
 
 @dataclass(frozen=True)
@@ -50,8 +50,9 @@ class Events:
         self.emit("log", level="warning", message=message)
 
     def progress(self, label: str, done: int, total: int, unit: str = "rows") -> None:
-        now = time.monotonic()
-        if done == total or now - self._last_progress.get(label, -math.inf) >= _PROGRESS_SECONDS:
+        now, local = time.monotonic(), storage.is_local(self.folder or "")
+        pause = _PROGRESS_SECONDS if local else _REMOTE_PROGRESS_SECONDS
+        if done == total or now - self._last_progress.get(label, -math.inf) >= pause:
             self._last_progress[label] = now
             self.emit("progress", label=label, done=done, total=total, unit=unit)
 

@@ -7,24 +7,28 @@ from pathlib import Path
 import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
+_OWN_CGROUP = Path("/proc/self/cgroup")
 
 
 def cores() -> int:
-    allowed = len(os.sched_getaffinity(0))
-    quota = _cgroup_numbers("cpu.max")
-    return min(allowed, math.ceil(quota[0] / quota[1])) if len(quota) == 2 else allowed
+    quotas = (_numbers(group / "cpu.max") for group in _cgroups())
+    limits = [math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2]
+    return min([len(os.sched_getaffinity(0)), *limits])
 
 
 def total_memory() -> int:
-    return min([psutil.virtual_memory().total, *_cgroup_numbers("memory.max")])
+    limits = [limit for group in _cgroups() for limit in _numbers(group / "memory.max")]
+    return min([psutil.virtual_memory().total, *limits])
 
 
 def available_memory() -> int:
-    available = psutil.virtual_memory().available
-    if limit := _cgroup_numbers("memory.max"):
-        # The first figure is anonymous memory; the page cache can be given back.
-        available = min(available, limit[0] - sum(_cgroup_numbers("memory.stat")[:1]))
-    return available
+    # The first figure in memory.stat is anonymous memory; the page cache can be given back.
+    left = [
+        limit - sum(_numbers(group / "memory.stat")[:1])
+        for group in _cgroups()
+        for limit in _numbers(group / "memory.max")
+    ]
+    return min([psutil.virtual_memory().available, *left])
 
 
 def describe_bytes(count: float) -> str:
@@ -34,8 +38,15 @@ def describe_bytes(count: float) -> str:
     return f"{count:.0f} B"
 
 
-def _cgroup_numbers(name: str) -> list[int]:
+def _cgroups() -> list[Path]:
+    """This process's cgroup and those above it. Slurm and systemd set limits part of the way up."""
+    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
+    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
+    return [_CGROUP / each for each in (own, *own.parents)]
+
+
+def _numbers(path: Path) -> list[int]:
     try:
-        return [int(word) for word in (_CGROUP / name).read_text().split() if word.isdigit()]
+        return [int(word) for word in path.read_text().split() if word.isdigit()]
     except OSError:
         return []

@@ -69,7 +69,7 @@ class Store:
         """Reuse the key's output, or publish what ``build(folder)`` writes and returns.
 
         An unfinished attempt is continued in its own folder. ``redo`` forces a new attempt, once
-        for each token, so that retrying a forced run does not start it over.
+        for each token, and goes on with a forced attempt that was interrupted.
         """
         if redo is None and (output := self.find(stage, key)):
             return output
@@ -78,7 +78,7 @@ class Store:
             if output and redo in (None, output.manifest["redo"]):
                 return output
             pointer = self._pointer(stage, key)
-            if "unfinished" not in pointer or redo not in (None, pointer["redo"]):
+            if "unfinished" not in pointer or (redo and not pointer["redo"]):
                 pointer |= {"unfinished": uuid.uuid4().hex[:16], "redo": redo}
                 self._point(stage, key, pointer)
             attempt = pointer["unfinished"]

@@ -32,7 +32,7 @@ def test_a_redo_overwrites_nothing_and_happens_once_for_each_token(tmp_path):
     store = Store(str(tmp_path))
     first = store.produce("train", "k", lambda _: {"value": 1})
     with pytest.raises(KeyboardInterrupt):
-        store.produce("train", "k", fail, redo="a")
+        store.produce("train", "k", fail, redo="interrupted")
     assert store.find("train", "k").id == first.id
     second = store.produce("train", "k", lambda folder: {"value": storage.names(folder)}, redo="a")
     assert (first.manifest["value"], second.manifest["value"]) == (1, ["half"])

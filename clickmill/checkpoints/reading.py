@@ -46,7 +46,12 @@ class Checkpoint:
         return {key.removeprefix(prefix): t for key, t in tensors if key.startswith(prefix)}
 
     def fill(self, part: TablePart, with_state: bool) -> None:
-        """Copy the stored values into a rectangle of a table, one chunk at a time."""
+        """Copy the stored values into a rectangle of a table."""
+        for _ in self.filling(part, with_state):
+            pass
+
+    def filling(self, part: TablePart, with_state: bool) -> Iterator[int]:
+        """``fill`` a chunk at a time, yielding the number of rows after each."""
         for chunk in self.index.chunks:
             if chunk.table != part.table:
                 continue
@@ -60,6 +65,7 @@ class Checkpoint:
                     part.state[rows[1]] = stored["state"][rows[0]]
                 else:
                     part.state[rows[1], columns[1]] = stored["state"][rows[0], columns[0]]
+            yield rows[0].stop - rows[0].start
 
     def table_blocks(self) -> Iterator[Tensor]:
         """All tables' rows in order, as fp32 blocks about the size of a chunk."""

@@ -1,5 +1,6 @@
 """The features stage: split the rows, and fit the encoder on the training ones."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from clickmill.features.rows import COUNTS_FILE, SAMPLED, RowSet, Selection
 from clickmill.features.split import SPLITS, RowRule, split_rules
 from clickmill.spec import Spec
 from clickmill.store import fingerprint
+from clickmill.workers import executor
 
 _BLOCKS_AT_ONCE = 256
 #: All training rows, also those that a warm start skips. The encoder is fitted on them.
@@ -31,7 +33,13 @@ def run(spec: Spec, events: Events) -> dict[str, Any]:
     rules = split_rules(recipe.data, files)
     rules[_WINDOW] = trained_on = rules["train"]
     if parent:
-        rules |= _after_warm_start(rules, parent, recipe.train.only_new_rows)
+        only_new = recipe.train.only_new_rows
+        if only_new and not parent.index.progress["whole_epoch"]:
+            events.warn(
+                "The checkpoint to start from did not finish an epoch, so no row is skipped."
+            )
+            only_new = False
+        rules |= _after_warm_start(rules, parent, only_new)
         trained_on = parent.trained_on.together_with(trained_on)
     sampling: dict[str, Any] = {}
     if recipe.train.keep_negatives < 1:
@@ -90,20 +98,29 @@ def _count(
     shards: Shards, selections: dict[str, Selection], events: Events
 ) -> tuple[dict[str, np.ndarray], dict[str, int]]:
     """For each selection, its rows in every block, and its clicks."""
-    blocks = len(shards.block_rows)
-    counts = {name: np.zeros(blocks, np.int32) for name in selections}
-    clicks = dict.fromkeys(selections, 0)
-    ends = np.cumsum(shards.block_rows)
-    for block in range(blocks):
-        if block % _BLOCKS_AT_ONCE == 0:
-            shards.prefetch(range(block, min(block + _BLOCKS_AT_ONCE, blocks)))
+    blocks = np.arange(len(shards.block_rows))
+    groups = np.split(blocks, range(_BLOCKS_AT_ONCE, len(blocks), _BLOCKS_AT_ONCE))
+    parts, done = [], 0
+    with executor() as pool:
+        counted = pool.map(partial(_count_blocks, shards.folder, [*selections.values()]), groups)
+        for group, part in zip(groups, counted, strict=True):
+            parts.append(part)
+            done += int(shards.block_rows[group].sum())
+            events.progress("split", done, int(shards.block_rows.sum()))
+    rows, clicks = np.concatenate(parts, axis=2)
+    counts = {name: each.copy() for name, each in zip(selections, rows, strict=True)}
+    return counts, dict(zip(selections, clicks.sum(axis=1).tolist(), strict=True))
+
+
+def _count_blocks(folder: str, selections: list[Selection], blocks: np.ndarray) -> np.ndarray:
+    shards, counts = Shards(folder), np.zeros((2, len(selections), len(blocks)), np.int32)
+    shards.prefetch(blocks)
+    for place, block in enumerate(blocks):
         labels = shards.read(block)[shards.schema.label].to_numpy()
-        for name, selection in selections.items():
+        for number, selection in enumerate(selections):
             mask = selection.mask(shards, block)
-            counts[name][block] = np.count_nonzero(mask)
-            clicks[name] += int(np.count_nonzero(labels & mask))
-        events.progress("split", int(ends[block]), int(ends[-1]))
-    return counts, clicks
+            counts[:, number, place] = np.count_nonzero(mask), np.count_nonzero(labels & mask)
+    return counts
 
 
 def _check(rows: dict[str, int], clicks: dict[str, int], events: Events) -> None:

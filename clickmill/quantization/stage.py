@@ -30,6 +30,8 @@ def run(spec: Spec, events: Events) -> dict[str, Any]:
     model = load_quantized(checkpoint, spec.folder, config.precision)
     val = measure_split(scores_of(model), spec, "val", events).metrics()
     before = spec.manifest("evaluate")["val"]["auc"]
+    if checkpoint.index.compact:  # Evaluation saw int8 already, so only training knows the start.
+        before = spec.manifest("train")["val_auc"]
     auc_loss = before - val["auc"]
     if auc_loss > config.max_auc_loss:
         raise GateError(

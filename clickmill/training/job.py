@@ -70,6 +70,7 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
         "steps": end.step,
         "result_step": result_step,
         "stopped": end.stopped,
+        "val_auc": end.last_auc if result_step == end.step else end.best_auc,
         "resumed_from_step": start.step,
         "batch_size": order.batch_size,
         "world_size": world.size,
@@ -106,7 +107,9 @@ def build_learner(
 
 def checkpoint_template(spec: Spec) -> Index:
     """What all checkpoints of this training have in common."""
-    recipe, features = spec.recipe, spec.manifest("features")
+    # How the result is stored does not change what is learnt on the way.
+    train = spec.recipe.train.model_copy(update={"compact_checkpoint": False})
+    recipe, features = spec.recipe.model_copy(update={"train": train}), spec.manifest("features")
     stage = STAGES["train"]
     sections = {
         name: getattr(recipe, name).keyed() for name in ("data", "features", "model", "train")

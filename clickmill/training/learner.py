@@ -10,6 +10,7 @@ from clickmill.checkpoints.reading import Checkpoint
 from clickmill.checkpoints.writing import TablePart
 from clickmill.evaluation.metrics import ScoreCounts
 from clickmill.evaluation.scoring import over_all_ranks
+from clickmill.events import Events
 from clickmill.features.encoder import Encoder
 from clickmill.hashing import salt
 from clickmill.models.network import Network
@@ -47,6 +48,7 @@ class Learner:
                 recipe.train.keep_negatives * recipe.data.logged_negatives,
             ),
         )
+        model.head.settle_buckets(2 * len(encoder.numbers.mean), world.device)
         self.model = rec.DistributedModelParallel(
             model,
             device=world.device,
@@ -146,9 +148,14 @@ class Learner:
         for part in self.table_parts():
             initialise(part, self.recipe.model.embedding_dim, self.recipe.seed)
 
-    def load(self, checkpoint: Checkpoint, with_state: bool) -> None:
-        for part in self.table_parts():
-            checkpoint.fill(part, with_state)
+    def load(self, checkpoint: Checkpoint, with_state: bool, events: Events | None = None) -> None:
+        parts = self.table_parts()
+        total, done = sum(len(part.weight) for part in parts), 0
+        for part in parts:
+            for rows in checkpoint.filling(part, with_state):
+                done += rows
+                if events:
+                    events.progress("load checkpoint", min(done, total), total)
         self.network.load_state_dict(checkpoint.dense("weights."))
         if with_state:
             state = checkpoint.dense("optimizer.")

@@ -60,9 +60,9 @@ class Loop:
                 for step in range(start, stop):
                     losses.append(self.learner.step(stretch, step, steps))
                     after_step()
-                progress = self._between_steps(
-                    replace(progress, step=stop), losses, stop == end, stop == steps
-                )
+                whole_epoch = stop >= self.order.steps_per_epoch
+                progress = replace(progress, step=stop, whole_epoch=whole_epoch)
+                progress = self._between_steps(progress, losses, stop == end, stop == steps)
         self.saver.commit()
         return progress
 

@@ -92,6 +92,17 @@ class Head(nn.Module):
         self.sampling_shift = -math.log(kept_negatives)
         self._key_order: Tensor | None = None
 
+    def settle_buckets(self, numbers: int, device: torch.device) -> None:
+        """Make DDP regroup its gradients now, as it does once after its first backward.
+
+        Otherwise the first step after a restart would add three or more ranks' gradients in
+        another order than an undisturbed run, and give other bits.
+        """
+        embeddings = torch.zeros(2, len(self.keys), self.dim, device=device, requires_grad=True)
+        dense = torch.zeros(2, numbers, device=device)
+        self.__dict__["replicated"](dense, embeddings).sum().backward()
+        self.network.zero_grad()
+
     def forward(
         self, numbers: Tensor, pooled: KeyedTensor, labels: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor]:

@@ -16,6 +16,7 @@ from clickmill.features.rows import RowSet, Span, locate
 from clickmill.hashing import permutation
 
 WINDOW_ROWS = 8192
+_MOST_PREFETCHED = 1024
 
 
 def automatic_batch_size(rows: int) -> int:
@@ -91,10 +92,12 @@ class _Lanes:
         windows = {lane: spans for lane in lanes if (spans := self._window(lane, index))}
         # A lane ends in the block that the next one starts in. Keeping it saves a second fetch.
         last_blocks = self.blocks[np.searchsorted(self.ends, self.starts[1:][lanes])]
-        order.rows.shards.prefetch(
-            [*(block for spans in windows.values() for block, _, _ in spans), *last_blocks]
-        )
+        needed = [*(block for spans in windows.values() for block, _, _ in spans), *last_blocks]
+        if at_once := len(needed) <= _MOST_PREFETCHED:
+            order.rows.shards.prefetch(needed)
         for lane, spans in windows.items():
+            if not at_once:  # With few rows kept from each block, windows span many.
+                order.rows.shards.prefetch(block for block, _, _ in spans)
             edge, width = self.edges[lane], self.edges[lane + 1] - self.edges[lane]
             count = sum(stop - start for _, start, stop in spans)
             shuffle = permutation(count, "window", order.seed, self.epoch, lane, index)

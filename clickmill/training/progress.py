@@ -9,6 +9,9 @@ from clickmill.training.config import TrainConfig
 @dataclass(frozen=True)
 class Progress:
     step: int = 0
+    #: Whether every training row has been learnt at least once.
+    whole_epoch: bool = False
+    last_auc: float | None = None
     best_step: int | None = None
     best_auc: float | None = None
     #: Validations in a row that did not beat the best.
@@ -18,9 +21,9 @@ class Progress:
 
     def validated(self, auc: float, config: TrainConfig) -> Self:
         if self.best_auc is None or auc > self.best_auc:
-            after = replace(self, best_step=self.step, best_auc=auc, misses=0)
+            after = replace(self, last_auc=auc, best_step=self.step, best_auc=auc, misses=0)
         else:
-            after = replace(self, misses=self.misses + 1)
+            after = replace(self, last_auc=auc, misses=self.misses + 1)
         if config.target_auc is not None and auc >= config.target_auc:
             return replace(after, stopped=f"validation AUC reached {config.target_auc:g}")
         if config.patience is not None and after.misses >= config.patience:

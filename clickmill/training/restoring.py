@@ -43,7 +43,7 @@ def restore(spec: Spec, learner: Learner, template: Index, events: Events) -> Pr
     for folder in own:
         if is_checkpoint(folder):
             try:
-                checkpoint = _verified(folder, world)
+                checkpoint = _verified(folder, world, events)
             except DamagedError as error:
                 events.warn(f"A checkpoint is damaged, so training goes back further: {error}")
             else:
@@ -56,22 +56,22 @@ def restore(spec: Spec, learner: Learner, template: Index, events: Events) -> Pr
             discard(folder)
 
     if config.resume_from is not None:
-        return _resume(spec, learner, _verified(config.resume_from, world), events)
+        return _resume(spec, learner, _verified(config.resume_from, world, events), events)
     if parent := warm_checkpoint(spec):
-        inherit(spec, learner, _verified(parent.folder, world), events)
+        inherit(spec, learner, _verified(parent.folder, world, events), events)
     else:
         learner.initialise_tables()
     return Progress()
 
 
 def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events) -> Progress:
-    learner.load(checkpoint, with_state=True)
+    learner.load(checkpoint, with_state=True, events=events)
     progress = Progress(**checkpoint.index.progress)
     events.info(f"Resuming from step {progress.step:,}.")
     best = progress.result_step(spec.recipe.train)
     if best != progress.step:
         try:
-            _verified(spec.path(checkpoint_name(best)), learner.world)
+            _verified(spec.path(checkpoint_name(best)), learner.world, events)
         except DamagedError:
             events.warn(
                 f"The best checkpoint so far, of step {best:,}, is absent or damaged, so the "
@@ -81,15 +81,17 @@ def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events
     return progress
 
 
-def _verified(folder: str, world: World) -> Checkpoint:
+def _verified(folder: str, world: World, events: Events) -> Checkpoint:
     """Check every file, a share on each rank. If one is damaged, all ranks raise."""
     problem = None
     try:
         if not is_checkpoint(folder):
             raise DamagedError(f"{folder} has no index.")
         checkpoint = Checkpoint.open(folder)
-        for name, checksum in [*checkpoint.index.checksums.items()][world.rank :: world.size]:
+        mine = [*checkpoint.index.checksums.items()][world.rank :: world.size]
+        for done, (name, checksum) in enumerate(mine, 1):
             read_tensors(folder, name, checksum)
+            events.progress("verify checkpoint", done, len(mine), "files")
     except DamagedError as error:
         problem = str(error)
     if problems := [each for each in world.gather(problem) if each]:

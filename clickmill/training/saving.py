@@ -2,9 +2,11 @@
 
 import re
 import time
+from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
 
+import psutil
 import torch
 from torch import Tensor
 
@@ -63,6 +65,7 @@ class Saver:
         self._world = learner.world
         self._writer = ThreadPoolExecutor(1)
         self._pending: _Pending | None = None
+        self._chunks: list[Chunk] = []
         self._buffer: Tensor | None = None
         self._background = spec.recipe.train.background_checkpoints
         self.last_saved = time.monotonic()
@@ -84,6 +87,7 @@ class Saver:
         folder = self._spec.path(checkpoint_name(progress.step))
         self._pending = _Pending(progress, self._writer.submit(self._write, folder, parts, dense))
         if not background:
+            self._report_while_writing(parts)
             self.commit()
         self.last_saved = time.monotonic()
         self._events.metrics(progress.step, {"checkpoint_stall_seconds": self.last_saved - started})
@@ -122,12 +126,24 @@ class Saver:
 
     def _write(self, folder: str, parts: list[TablePart], dense: dict[str, Tensor]) -> Written:
         self._world.select_device()
-        files = {}
+        files, self._chunks = {}, []
         if dense:
             files[DENSE_FILE] = write_tensors(folder, DENSE_FILE, dense)
             encoder = storage.join(self._spec.inputs["features"], ENCODER_FILE)
             storage.copy(encoder, storage.join(folder, ENCODER_FILE))
-        return files, list(write_tables(folder, parts))
+        for chunk in write_tables(folder, parts):
+            self._chunks.append(chunk)
+        return files, [*self._chunks]
+
+    def _report_while_writing(self, parts: list[TablePart]) -> None:
+        """A long save that gets on must not look like a hang, and one that is stuck must."""
+        assert self._pending is not None
+        total, reported = sum(len(part.weight) for part in parts), 0
+        while futures.wait([self._pending.written], timeout=2).not_done:
+            if (done := sum(b - a for a, b in (chunk.rows for chunk in self._chunks))) > reported:
+                self._events.progress("save checkpoint", reported := done, total)
+        if reported:
+            self._events.progress("save checkpoint", total, total)
 
     def _reserve_buffer(self, parts: list[TablePart]) -> bool:
         """Whether saves can go on in the background. This is decided once, by all ranks."""
@@ -135,7 +151,13 @@ class Saver:
             values = sum(tensor.numel() for part in parts for tensor in part.tensors.values())
             shares = sorted(self._world.gather(4 * values))
             needed = sum(shares[-self._world.ranks_per_machine :])
-            (short,) = self._world.any(needed + _SPARE_BYTES > available_memory())
+            free = available_memory()
+            if limit := self._spec.recipe.launch.memory_gb:
+                # Not every scheduler enforces its limit in a way that can be seen from inside.
+                held = self._world.ranks_per_machine * psutil.Process().memory_info().rss
+                nodes_here = self._world.ranks_per_machine // self._world.ranks_per_node
+                free = min(free, int(limit * 1e9) * nodes_here - held)
+            (short,) = self._world.any(needed + _SPARE_BYTES > free)
             self._background = not short
             if short:
                 self._events.warn(
@@ -152,7 +174,10 @@ class Saver:
         for part in parts:
             tensors = {}
             for name, tensor in part.tensors.items():
-                tensors[name] = free[: tensor.numel()].view(tensor.shape).copy_(tensor)
+                copy = tensors[name] = free[: tensor.numel()].view(tensor.shape)
+                # In blocks, because a GPU first packs a strided tensor in its own memory.
+                for target, source in zip(copy.split(2**18), tensor.split(2**18), strict=True):
+                    target.copy_(source)
                 free = free[tensor.numel() :]
             copies.append(replace(part, **tensors))
         return copies

@@ -89,7 +89,8 @@ def plan_sharding(
         local_world_size=capacity.ranks_per_node,
         compute_device=capacity.device,
         hbm_cap=max(capacity.gpu_bytes, 1),
-        ddr_cap=max(capacity.host_bytes, 1),
+        # The reservation below only applies to a GPU's memory.
+        ddr_cap=max(int(capacity.host_bytes * (1 - _RESERVED_SHARE)), 1),
     )
     planner = rec.EmbeddingShardingPlanner(
         topology=topology,

@@ -24,7 +24,7 @@ def warm_checkpoint(spec: Spec) -> Checkpoint | None:
 def inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -> None:
     theirs, ours = parent.index.recipe["train"], spec.recipe.train.keyed()
     with_state = not parent.index.compact and all(theirs[key] == ours[key] for key in _OPTIMIZERS)
-    learner.load(parent, with_state)
+    learner.load(parent, with_state, events)
 
     location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
     new_rows = safetensors.torch.load(storage.read_bytes(location))

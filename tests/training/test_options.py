@@ -122,6 +122,8 @@ def test_a_warm_start_from_a_compact_checkpoint(train):
     first = train("1x1", "train.compact_checkpoint=true")
     whole, folder = train.undisturbed("1x1"), first.checkpoint.folder
     assert measured(first)["auc"] == pytest.approx(measured(whole)["auc"], abs=8e-4)
+    # The quantization gate starts from this, since evaluation can only see the int8 tables.
+    assert first.result["val_auc"] == validations(whole)[32]
     still = ("train.table_lr=1e-12", "train.dense_lr=1e-12", "train.only_new_rows=false")
     warm = train("1x2", f"train.warm_start={folder}", *still)
     assert (weights(warm.checkpoint) - weights(first.checkpoint)).abs().max() < 1e-6

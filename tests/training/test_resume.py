@@ -28,22 +28,26 @@ def attempt(interrupted, tmp_path):
     return shutil.copytree(interrupted, tmp_path / "attempt")
 
 
+ADAGRAD_MIXED = (
+    "train.table_optimizer=adagrad",
+    "train.dense_optimizer=adagrad",
+    'train.sharding={C1="column_wise", C2="data_parallel", C3="row_wise"}',
+)
+
+
+# With three ranks, unlike two, the order in which gradients are added changes the bits.
 @pytest.mark.parametrize(
-    "settings",
+    ("shape", "settings"),
     [
-        ("model.dropout=0.2", "train.epochs=2", "train.validate_every=8"),
-        (
-            "train.table_optimizer=adagrad",
-            "train.dense_optimizer=adagrad",
-            'train.sharding={C1="column_wise", C2="data_parallel", C3="row_wise"}',
-        ),
+        ("1x3", ("model.dropout=0.2", "train.epochs=2", "train.validate_every=8")),
+        ("1x2", ADAGRAD_MIXED),
     ],
     ids=["dropout-epochs-validation", "adagrad-mixed"],
 )
-def test_the_same_shape_resumes_bit_for_bit(train, tmp_path, settings):
-    whole = train("1x2", *settings)
-    interrupt(train, "1x2", tmp_path, *settings, at=17)
-    resumed = train("1x2", *settings, folder=tmp_path)
+def test_the_same_shape_resumes_bit_for_bit(train, tmp_path, shape, settings):
+    whole = train(shape, *settings)
+    interrupt(train, shape, tmp_path, *settings, at=17)
+    resumed = train(shape, *settings, folder=tmp_path)
     assert resumed.result["resumed_from_step"] == 20
     assert resumed.losses == whole.losses
     assert resumed.checkpoint.index == whole.checkpoint.index
@@ -132,17 +136,7 @@ def test_a_checkpoint_holds_nothing_to_unpickle(interrupted):
     assert all(name.endswith((".json", ".safetensors")) for name in files)
 
 
-def train_without_memory(world, spec):
-    from unittest import mock
-
-    from tests.training.ranks import train
-
-    with mock.patch("clickmill.training.saving.available_memory", return_value=10**6):
-        return train(world, spec)
-
-
 def test_saves_block_where_a_copy_would_not_fit(train):
-    spec = train.spec("1x2", "train.checkpoint_every=10")
-    train.ranks("1x2").call(train_without_memory, spec)
+    spec = train("1x1", "train.checkpoint_every=10", "launch.memory_gb=1.2").spec
     assert sum("will pause for each checkpoint" in each for each in messages(spec.folder)) == 1
-    assert losses(spec.folder) == train.undisturbed("1x2").losses
+    assert losses(spec.folder) == train.undisturbed("1x1").losses

@@ -94,6 +94,11 @@ def test_a_corrected_file_means_a_start_from_scratch(train, logs):
     assert second.losses == train("1x1", data=logs).losses
 
 
+def test_rows_of_an_unfinished_epoch_are_not_skipped(train, logs):
+    first = train("1x1", "train.validate_every=2", "train.target_auc=0.01", data=logs)
+    assert train("1x1", starting_from(first), data=logs).result["rows_trained"] == 4000
+
+
 def drifting_day(path, day, rows):
     """Each day, a tenth of the ids of every other column are replaced by new ones."""
     write_criteo(path, rows, day=day)
