@@ -1,9 +1,13 @@
+import os
 from pathlib import Path
 
 import pytest
 
 from clickmill.data.synthetic import write_criteo
 from tests.pipeline import run_stages
+
+# Idle OpenMP threads would spin, and starve the servers and ranks beside them.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 @pytest.fixture(scope="session")

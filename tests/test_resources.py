@@ -1,0 +1,15 @@
+from clickmill import resources
+
+
+def test_limits_are_found_in_a_cgroup_above_our_own(tmp_path, monkeypatch):
+    job = tmp_path / "slurm" / "job_1"
+    (job / "step_0").mkdir(parents=True)
+    (job / "step_0" / "memory.max").write_text("max\n")
+    (job / "memory.max").write_text("1000\n")
+    (job / "memory.stat").write_text("anon 300\nfile 600\n")
+    (job / "cpu.max").write_text("50000 100000\n")
+    (tmp_path / "own").write_text("0::/slurm/job_1/step_0\n")
+    monkeypatch.setattr(resources, "_CGROUP", tmp_path)
+    monkeypatch.setattr(resources, "_OWN_CGROUP", tmp_path / "own")
+    assert (resources.total_memory(), resources.available_memory()) == (1000, 700)
+    assert resources.cores() == 1
