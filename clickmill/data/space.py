@@ -10,6 +10,7 @@ from clickmill.data import urls
 from clickmill.data.config import DataConfig
 from clickmill.data.reader import open_log
 from clickmill.data.sources import Source
+from clickmill.data.unpacking import Enough
 from clickmill.errors import ClickmillError
 from clickmill.resources import describe_bytes
 from clickmill.store import Store
@@ -18,10 +19,6 @@ from clickmill.store import Store
 _MOST_GROWTH = 50
 #: That of Criteo's plain text. It stands in where measuring would take a download.
 _LEAST_GROWTH = 0.65
-
-
-class _Measured(Exception):
-    """Leaves an archive without reading it to its end."""
 
 
 def check_space(store: Store, keys: Mapping[Source, str], config: DataConfig, redo: bool) -> None:
@@ -47,8 +44,8 @@ def _growth(source: Source, config: DataConfig) -> float:
     """Bytes of shards for each byte of the file, going by its first piece."""
     growth = _LEAST_GROWTH
     if not urls.is_remote(source.path):
-        with suppress(_Measured), open_log(source.path, source.path, config, training=True) as log:
+        with suppress(Enough), open_log(source.path, source.path, config, training=True) as log:
             for piece, offset in log.pieces:
                 growth = log.parser.parse(piece).batch.nbytes / max(offset, 1)
-                raise _Measured
+                raise Enough
     return growth

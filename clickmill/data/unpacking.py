@@ -36,6 +36,10 @@ _TRAINING = "train.txt"
 _MOST_LAYERS = 4
 
 
+class Enough(Exception):
+    """Raise this to leave an archive without reading it to its end."""
+
+
 @dataclass(frozen=True)
 class Content:
     stream: io.BufferedReader

@@ -12,20 +12,20 @@ import pyarrow.csv
 
 from clickmill import storage
 from clickmill.data import remote, urls
-from clickmill.data.config import FORM_KEYS, DataConfig
+from clickmill.data.config import DataConfig
 from clickmill.data.parsing import Parsed
 from clickmill.data.reader import in_order, open_log
 from clickmill.data.rejects import csv_lines, inert
+from clickmill.data.settings import form_settings
 from clickmill.data.shards import to_rows
 from clickmill.data.sources import expand, status
 from clickmill.errors import DamagedError, UserError
 from clickmill.evaluation.metrics import ScoreCounts
 from clickmill.events import Events
 from clickmill.export.scoring import FORMAT_VERSION, INPUTS_FILE, MODEL_FILE, Scorer
-from clickmill.recipe import load_recipe, parse_recipe
+from clickmill.recipe import parse_recipe
 
 _NO_HEADER = pyarrow.csv.WriteOptions(include_header=False)
-_SETTABLE = (*FORM_KEYS, "list_separator", "label", "id_column")
 
 
 def predict_files(
@@ -68,12 +68,7 @@ def predict_files(
 
 
 def _reading(scorer: Scorer, settings: Sequence[str]) -> DataConfig:
-    for setting in settings:
-        if setting.partition("=")[0].strip() not in [f"data.{key}" for key in _SETTABLE]:
-            raise UserError(
-                f"--set {setting}: scoring takes only data.{', data.'.join(_SETTABLE)}."
-            )
-    given = load_recipe(None, (), settings).data.model_dump(exclude_unset=True)
+    given = form_settings(settings, "id_column")
     ids = scorer.inputs["ids"]
     values = scorer.inputs["files"] | {"list_separator": ids["list_separator"]}
     if ids["hash"] != "criteo":

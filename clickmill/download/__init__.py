@@ -1,0 +1,1 @@
+"""Fetching Criteo's public data sets."""
