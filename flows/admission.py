@@ -18,6 +18,7 @@ from prefect.states import Crashed, State
 from clickmill import storage
 from clickmill.errors import ClickmillError, UserError
 from clickmill.recipe import Recipe, is_uri, parse_recipe
+from clickmill.training.launch import LaunchConfig
 from flows import environment
 from tasks.context import Trigger
 from tasks.journal import Journal
@@ -26,7 +27,11 @@ from tasks.workspace import Workspace, without_password
 
 #: Settings that a run from the UI may not change: they choose where code runs, delete other
 #: runs' outputs, or belong to the deployment as a whole.
-FIXED = ("launch.scheduler", "retention", "schedule")
+FIXED = (
+    *(f"launch.{key}" for key in LaunchConfig.model_fields if key not in LaunchConfig.adjustable),
+    "retention",
+    "schedule",
+)
 
 
 @dataclass(frozen=True)

@@ -54,21 +54,29 @@ def run(
     promote: Annotated[
         bool, typer.Option("--promote", help="Replace the champion if this model is no worse.")
     ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the jobs' scripts or manifests; run nothing.")
+    ] = False,
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
     """Turn click logs into a registered model, reusing finished stages."""
     from clickmill.data.sources import expand
     from clickmill.recipe import load_recipe
+    from flows.cli import launches
     from flows.cli.terminal import session
 
-    with session(workdir, logged=True) as terminal:
+    with session(workdir, logged=not dry_run) as terminal:
         if context.args:
             raise UserError(
                 f"{context.args[0]} is one argument too many. Each file takes its own --data, and "
                 "a glob needs quotes: --data 'logs/day_*'."
             )
         loaded = load_recipe(recipe, data or [], settings or [])
+        if dry_run:
+            launches.print_jobs(terminal, loaded, until, as_json)
+            return
+        launches.refuse_hopeless(terminal, loaded, until)
         expand(loaded.data.paths)  # A wrong path should not have to wait for the servers.
         _run(terminal, loaded, as_json, promote=promote, redo=redo or "nothing", until=until)
 
