@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from benchmarks.workload import Training, Workload
-from clickmill.data.sources import expand, identify
+from clickmill.data.choosing import find_sources
 from clickmill.events import EventReader
 from clickmill.recipe import Recipe, parse_recipe
 from clickmill.store import Output, Store
@@ -31,7 +31,7 @@ def train(workload: Workload, folder: Path) -> Training:
 
 def _run(workload: Workload, folder: Path, *stages: str) -> dict[str, Output]:
     recipe, store = _recipe(workload), Store(str(folder))
-    sources = identify(expand(recipe.data.paths), store.root)
+    sources = find_sources(recipe.data, store.root)
     outputs: dict[str, Output] = {}
     for stage in stages:
         outputs[stage] = execute(store, stage, recipe, sources, outputs)

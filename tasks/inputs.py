@@ -6,7 +6,8 @@ from collections.abc import Sequence
 from prefect import get_run_logger
 
 from clickmill import storage
-from clickmill.data.sources import Source, expand, identify
+from clickmill.data.choosing import find_sources
+from clickmill.data.sources import Source
 from clickmill.errors import UserError
 from clickmill.events import Events
 from clickmill.operations.readiness import survey
@@ -29,14 +30,15 @@ _MOST_NAMED = 10
 def find_data(journal: Journal, recipe: Recipe, only_ready: bool) -> tuple[Source, ...]:
     if known := journal.read().get("sources"):
         return tuple(Source(**source) for source in known)
+    root, warn = journal.workspace.store.root, Events(listener=Watcher("preprocess")).warn
     if not (only_ready and recipe.data.paths):
-        return identify(expand(recipe.data.paths), journal.workspace.store.root)
+        return find_sources(recipe.data, root, warn=warn)
     found = survey(recipe.data.paths, recipe.schedule)
     for path, reason in list(found.left_out.items())[:_MOST_NAMED]:
         get_run_logger().info("Leaving out %s: %s.", path, reason)
     if len(found.left_out) > _MOST_NAMED:
         get_run_logger().info("In all, %d files are left out.", len(found.left_out))
-    return identify(list(found.ready), journal.workspace.store.root)
+    return find_sources(recipe.data, root, list(found.ready), warn)
 
 
 @patient_task

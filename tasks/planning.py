@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING
 
-from clickmill.data.sources import expand, identify
+from clickmill.data.choosing import find_sources
 from clickmill.errors import UserError
 from clickmill.events import Listener
 from clickmill.recipe import Recipe
@@ -23,16 +23,15 @@ def plan_for(workspace: Workspace, recipe: Recipe, listener: Listener) -> "PlanR
         )
     outputs: dict[str, Output] = {}
     if recipe.data.paths:
-        sources = identify(expand(recipe.data.paths), workspace.store.root)
+        sources = find_sources(recipe.data, workspace.store.root)
         for stage in ("preprocess", "features"):
             outputs[stage] = execute(workspace.store, stage, recipe, sources, outputs, listener)
 
-    from clickmill.data.schema import CRITEO
     from clickmill.features.fitting import hashed_tables
     from clickmill.training.plan import describe_plan
 
     if not outputs:
-        tables = hashed_tables(recipe.features, CRITEO)
-        return describe_plan(recipe, tables, len(CRITEO.numbers), None)
+        tables = hashed_tables(recipe.features, recipe.data.columns)
+        return describe_plan(recipe, tables, len(recipe.data.columns.numbers), None)
     fitted, schema = outputs["features"].manifest, outputs["preprocess"].manifest["schema"]
     return describe_plan(recipe, fitted["tables"], len(schema["numbers"]), fitted["rows"]["train"])

@@ -6,12 +6,14 @@ from contextlib import contextmanager
 from prefect import get_run_logger
 
 from clickmill import storage
+from clickmill.data.rejects import REJECTS_FILE
 from clickmill.events import Event, EventReader, Listener
 from clickmill.recipe import Recipe
 from clickmill.stages import stage_key
 from clickmill.store import Output
 from components.execution import execute
 from tasks.context import Run
+from tasks.dask_cluster import cluster_for
 from tasks.inputs import with_local_checkpoints
 from tasks.retries import patient_task
 from tasks.tracking import artifacts, runs
@@ -29,6 +31,9 @@ def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "preprocess", outputs, redo) as output:
         counts = {key: output.manifest[key] for key in ("rows", "clicks", "rejected")}
         _log(run, "data", counts)
+        if counts["rejected"]:
+            with storage.local_copy(storage.join(output.path, REJECTS_FILE)) as rejects:
+                run.client.log_artifact(run.mlflow_run_id, rejects)
     return output
 
 
@@ -102,9 +107,11 @@ def _execute(
     recipe: Recipe | None = None,
 ) -> Output:
     recipe = recipe or run.recipe
-    run.journal.claim(stage, stage_key(stage, recipe, outputs, run.sources))
+    store, key = run.workspace.store, stage_key(stage, recipe, outputs, run.sources)
+    run.journal.claim(stage, key)
     token = run.journal.flow_run_id if redo else None
-    return execute(run.workspace.store, stage, recipe, run.sources, outputs, listener, token)
+    with cluster_for(stage, key, redo, recipe, store, run.sources):
+        return execute(store, stage, recipe, run.sources, outputs, listener, token)
 
 
 def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher) -> Output:

@@ -2,6 +2,7 @@
 
 import tempfile
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 
 import mlflow.pyfunc
@@ -21,7 +22,7 @@ _REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "torch")
 def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Path) -> None:
     manifest = export.manifest
     files = [*manifest["files"], MANIFEST]
-    columns = [*manifest["schema"]["numbers"], *manifest["schema"]["categories"]]
+    columns = [*chain(*(manifest["schema"][kind] for kind in ("numbers", "categories", "lists")))]
     signature = ModelSignature(
         # MLflow refuses int64 for a double and an all-null column for a string, and pandas reads
         # click logs as both. The scorer checks the values itself.
