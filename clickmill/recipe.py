@@ -11,7 +11,7 @@ from typing import Any
 import tomli_w
 from pydantic import Field, ValidationError, field_validator
 
-from clickmill.data.config import DataConfig
+from clickmill.data.config import PATH_KEYS, DataConfig
 from clickmill.errors import UserError
 from clickmill.export.config import ExportConfig
 from clickmill.features.config import FeaturesConfig
@@ -134,9 +134,10 @@ def _apply(values: dict[str, Any], setting: str) -> None:
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     """Make paths absolute. Values of the wrong type are left for validation to report."""
     data, train = values.get("data"), values.get("train")
-    if isinstance(data, dict) and isinstance(data.get("paths"), str | list):
-        paths = [data["paths"]] if isinstance(data["paths"], str) else data["paths"]
-        data["paths"] = [_anchor_pattern(path, folder) for path in paths]
+    for key in PATH_KEYS:
+        if isinstance(data, dict) and isinstance(data.get(key), str | list):
+            paths = [data[key]] if isinstance(data[key], str) else data[key]
+            data[key] = [_anchor_pattern(path, folder) for path in paths]
     if isinstance(train, dict):
         for key in _CHECKPOINT_KEYS:
             if isinstance(train.get(key), str) and not is_uri(train[key]):
@@ -153,4 +154,4 @@ def _anchor_pattern(path: Any, folder: Path) -> Any:
 
 
 def is_uri(location: str) -> bool:
-    return re.match(r"[a-z][a-z0-9+.-]+:/", location) is not None
+    return re.match(r"[a-z][a-z0-9+.-]+:/", location, re.IGNORECASE) is not None

@@ -29,6 +29,7 @@ from tasks.workspace import Workspace, without_password
 #: runs' outputs, or belong to the deployment as a whole.
 FIXED = (
     *(f"launch.{key}" for key in LaunchConfig.model_fields if key not in LaunchConfig.adjustable),
+    "data.dask_address",
     "retention",
     "schedule",
 )
@@ -89,9 +90,8 @@ def check_fixed(recipe: Recipe, deployed: Recipe) -> None:
 
 
 def _check_absolute(recipe: Recipe) -> None:
-    for path in filter(
-        None, [*recipe.data.paths, recipe.train.resume_from, recipe.train.warm_start]
-    ):
+    data = [*recipe.data.paths, *recipe.data.val_paths, *recipe.data.test_paths]
+    for path in filter(None, [*data, recipe.train.resume_from, recipe.train.warm_start]):
         if not (os.path.isabs(path) or is_uri(path)):
             raise UserError(f"A run from the UI has no current folder, so write {path} in full.")
 

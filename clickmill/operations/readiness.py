@@ -6,11 +6,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 
-from clickmill.data.sources import matches
+from clickmill import storage
+from clickmill.data import urls
+from clickmill.data.sources import day_of, matches, status
 from clickmill.errors import UserError
 from clickmill.operations.config import ScheduleConfig
 
 MARKER = "_SUCCESS"
+_EMPTY = "it is empty"
 
 
 @dataclass(frozen=True)
@@ -33,16 +36,28 @@ def survey(patterns: Sequence[str], schedule: ScheduleConfig) -> Survey:
         for file in files:
             # A writer may rename its temporary file between the listing and this look.
             with suppress(FileNotFoundError):
-                status = os.stat(file)
+                size, changed = _size_and_time(file)
                 if os.path.dirname(file) in unmarked:
                     found.left_out[file] = f"its folder has no {MARKER}"
-                elif abs(time.time() - status.st_mtime) < schedule.quiet_minutes * 60:
+                elif abs(time.time() - changed) < schedule.quiet_minutes * 60:
                     found.left_out[file] = f"it changed within {schedule.quiet_minutes:g} minutes"
-                elif status.st_size == 0:
-                    found.left_out[file] = "it is empty"
+                elif size == 0:
+                    found.left_out[file] = _EMPTY
                 else:
-                    found.ready[file] = status.st_mtime
+                    found.ready[file] = changed
+    unfinished = {day_of(file) for file, why in found.left_out.items() if why != _EMPTY}
+    for file in [file for file in found.ready if day_of(file) in unfinished]:
+        del found.ready[file]
+        found.left_out[file] = "another part of its day is not ready"
     return found
+
+
+def _size_and_time(file: str) -> tuple[int | None, float]:
+    if not urls.is_remote(file):
+        return os.path.getsize(file), os.path.getmtime(file)
+    found = status(file)
+    # A web server need not say how long a file is.
+    return found.size or (None if urls.is_web(file) else 0), found.mtime_ns / 1e9
 
 
 def _unmarked_folders(files: Sequence[str], rule: str) -> set[str]:
@@ -54,4 +69,4 @@ def _unmarked_folders(files: Sequence[str], rule: str) -> set[str]:
 
 
 def _is_marked(folder: str) -> bool:
-    return os.path.exists(os.path.join(folder, MARKER))
+    return storage.exists(f"{folder}/{MARKER}")

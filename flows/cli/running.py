@@ -87,6 +87,7 @@ def predict(
     ],
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="The rows to score.")],
     out: Annotated[Path, typer.Option(metavar="FILE", help="The CSV file of scores to write.")],
+    settings: Settings = None,
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
@@ -102,7 +103,8 @@ def predict(
             folder = _export_folder(terminal, model, Path(scratch, "export"))
             from clickmill.export.predict import predict_files
 
-            result = predict_files(folder, files, os.path.abspath(out), Events(listener=listener))
+            events = Events(listener=listener)
+            result = predict_files(folder, files, os.path.abspath(out), events, settings or [])
         if as_json:
             terminal.print_json({"out": os.path.abspath(out), **result})
             return
