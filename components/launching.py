@@ -17,7 +17,7 @@ from clickmill.errors import ClickmillError, JobError
 from clickmill.events import Events
 from clickmill.spec import Spec
 from clickmill.training.launch import LaunchConfig
-from components.schedulers import Job, Status, scheduler_for
+from components.schedulers import Job, Status, Unanswered, scheduler_for
 
 FORMAT_VERSION = 1
 _RECORD = "job.json"
@@ -30,7 +30,7 @@ _SLOWEST_POLL_SECONDS = 30
 class Launch:
     """A job, and what this process knows of it."""
 
-    def __init__(self, job: Job, events: Events, handle: str | None = None) -> None:
+    def __init__(self, job: Job, events: Events, sent: bool, handle: str | None = None) -> None:
         self.job = job
         self.handle = handle
         self._events = events
@@ -40,12 +40,16 @@ class Launch:
         self._asked = -float("inf")
         self._answered = self._began = time.monotonic()
         self._silent = False
+        self._sent = sent
 
     def __str__(self) -> str:
         return f"{self.job.launch.scheduler.capitalize()} job {self.handle or self.job.name}"
 
     def submit(self, app: AppDef) -> None:
+        # A scheduler that is not there fails here, and leaves no record for later runs to doubt.
+        self._scheduler.find()
         self.record()
+        self._sent = True
         self.handle = self._scheduler.submit(app)
         self.record()
         if not self._local:
@@ -53,7 +57,8 @@ class Launch:
 
     def find(self) -> bool:
         """Whether the job was ever submitted."""
-        self.handle = self.handle or self._scheduler.find()
+        if self._sent and self.handle is None:
+            self.handle = self._scheduler.find()
         return self.handle is not None
 
     def ask(self) -> Status:
@@ -67,7 +72,7 @@ class Launch:
             try:
                 self._status, self._silent = self.ask(), False
                 self._answered = time.monotonic()
-            except ConnectionError as error:
+            except Unanswered as error:
                 # Jobs outlive a restart of their scheduler.
                 if now - self._answered > self.job.launch.timeout_seconds:
                     raise
@@ -127,8 +132,15 @@ def left_running(spec: Spec, events: Events) -> Launch | None:
     if record.get("over", True):
         return None
     then, now = LaunchConfig(**record["launch"]), spec.recipe.launch.for_stage(spec.stage)
-    launch = Launch(Job(record["name"], then, folder), events, record["handle"])
-    if launch.find() and launch.ask().phase in ("queued", "running"):
+    launch = Launch(Job(record["name"], then, folder), events, sent=True, handle=record["handle"])
+    try:
+        active = launch.find() and launch.ask().phase in ("queued", "running")
+    except ClickmillError as error:
+        raise type(error)(
+            f"An earlier run left {launch}, which may still be running. {error}\nIf you know that "
+            f"it has ended, delete {storage.join(folder, _RECORD)}."
+        ) from None
+    if active:
         if then.model_copy(update={"max_restarts": now.max_restarts}) == now:
             events.info(f"Re-attached to {launch}, which an earlier run left behind.")
             return launch
@@ -142,7 +154,7 @@ def launched(
     spec: Spec, make_app: Callable[[Spec, str], AppDef], events: Events, left: Launch | None
 ) -> Iterator[Launch]:
     """Run a new job, or else the one that was left, for the length of the block."""
-    launch = left or Launch(_new_job(spec), events)
+    launch = left or Launch(_new_job(spec), events, sent=False)
     try:
         if left is None:
             launch.submit(make_app(spec, launch.job.folder))

@@ -9,6 +9,7 @@ from typing import Literal, Protocol
 from torchx.specs import AppDef
 
 from clickmill import storage
+from clickmill.errors import ClickmillError
 from clickmill.training.launch import LaunchConfig
 
 #: "broken": it has lost a node, and the others run on. "ending": it was told to stop, and some
@@ -20,6 +21,10 @@ _PLAIN_S3_SETTINGS = (
     "AWS_DEFAULT_REGION",
     "AWS_EC2_METADATA_DISABLED",
 )
+
+
+class Unanswered(ClickmillError, ConnectionError):
+    """The scheduler cannot be reached. As a ``ConnectionError`` it is worth a retry."""
 
 
 @dataclass(frozen=True)
@@ -60,7 +65,7 @@ class Job:
 
 
 class Scheduler(Protocol):
-    """One job on one scheduler. A scheduler that does not answer raises ``ConnectionError``."""
+    """One job on one scheduler. Any method but ``preview`` may raise ``Unanswered``."""
 
     def preview(self, app: AppDef) -> str:
         """What ``submit`` would send, less any secret. This asks the scheduler nothing."""

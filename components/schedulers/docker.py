@@ -17,7 +17,7 @@ from torchx.specs import AppDef, AppDryRunInfo
 from clickmill import storage
 from clickmill.errors import ClickmillError, UserError
 from clickmill.resources import total_memory
-from components.schedulers import Job, Status
+from components.schedulers import Job, Status, Unanswered
 
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
@@ -123,7 +123,7 @@ class Docker:
         try:
             yield self._client
         except (DockerException, RequestException) as error:
-            raise ConnectionError(f"Docker: {error}") from None
+            raise Unanswered(f"Docker: {error}") from None
 
 
 def _has_failed(state: dict[str, Any]) -> bool:

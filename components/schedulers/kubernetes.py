@@ -6,7 +6,9 @@ TorchX 0.7 submits the job. It cannot read a pod's own credentials, and fails on
 
 import functools
 import json
+import math
 import os
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
@@ -24,7 +26,7 @@ from torchx.specs import AppDef, AppDryRunInfo
 from urllib3.exceptions import HTTPError
 
 from clickmill.errors import UserError
-from components.schedulers import Job, Phase, Status, volcano
+from components.schedulers import Job, Phase, Status, Unanswered, volcano
 
 _PHASES: dict[str, Phase] = {
     **dict.fromkeys(("Pending", "Inqueue", "Restarting"), "queued"),
@@ -34,7 +36,7 @@ _PHASES: dict[str, Phase] = {
     "Aborted": "cancelled",
 }
 _PATIENCE = {"_request_timeout": 30}
-_LOG_LINES = 10_000
+_LOG_LINES, _LOG_SECONDS = 10_000, 4
 
 
 class Kubernetes:
@@ -66,11 +68,13 @@ class Kubernetes:
         return status
 
     def cancel(self, handle: str) -> None:
-        self._keep_logs()
+        logs = self._logs()  # They go with their pods.
         with self._explained(if_there=True):
             client.CustomObjectsApi(self._client).delete_namespaced_custom_object(
                 *self._address, propagation_policy="Background", **_PATIENCE
             )
+        for node, log in logs.items():
+            self._job.keep_log(node, log)
 
     def collect(self, handle: str) -> None:
         if self._read():
@@ -102,19 +106,22 @@ class Kubernetes:
             core = client.CoreV1Api(self._client)
             return core.list_namespaced_pod(self._namespace, label_selector=ours, **_PATIENCE).items
 
-    def _keep_logs(self) -> None:
-        # Logs go with their pods. Failing to get or store them must not keep a job running.
-        with suppress(Exception):
-            for pod in self._pods():
-                with suppress(ApiException):
-                    log = client.CoreV1Api(self._client).read_namespaced_pod_log(
-                        pod.metadata.name,
-                        self._namespace,
-                        tail_lines=_LOG_LINES,
-                        _preload_content=False,
-                        _request_timeout=3,
-                    )
-                    self._job.keep_log(pod.metadata.labels[LABEL_REPLICA_ID], log.data)
+    def _logs(self) -> dict[str, bytes]:
+        """What can be had quickly, because a node that is gone must not hold up a cancel."""
+        logs, deadline = {}, time.monotonic() + _LOG_SECONDS
+        for pod in self._pods():
+            if (seconds := math.ceil(deadline - time.monotonic())) <= 0:
+                break
+            with suppress(ApiException, HTTPError):
+                log = client.CoreV1Api(self._client).read_namespaced_pod_log(
+                    pod.metadata.name,
+                    self._namespace,
+                    tail_lines=_LOG_LINES,
+                    _preload_content=False,
+                    _request_timeout=seconds,
+                )
+                logs[pod.metadata.labels[LABEL_REPLICA_ID]] = log.data
+        return logs
 
     @functools.cached_property
     def _client(self) -> client.ApiClient:
@@ -129,6 +136,7 @@ class Kubernetes:
                 f"There are no credentials for Kubernetes ({error}). Set KUBECONFIG, or run in a "
                 "pod whose service account may launch jobs."
             ) from None
+        settings.retries = 0  # The caller decides how long to keep trying.
         return client.ApiClient(settings)
 
     @contextmanager
@@ -136,13 +144,13 @@ class Kubernetes:
         try:
             yield
         except HTTPError as error:
-            raise ConnectionError(f"Kubernetes does not answer: {error}") from None
+            raise Unanswered(f"Kubernetes does not answer: {error}") from None
         except ApiException as error:
             said = error.reason
             with suppress(ValueError, KeyError, TypeError):
                 said = json.loads(error.body)["message"]
             if not 400 <= error.status < 500 or error.status == 429:
-                raise ConnectionError(f"Kubernetes says: {said}") from None
+                raise Unanswered(f"Kubernetes says: {said}") from None
             if error.status == 404 and if_there:
                 return
             advice = {

@@ -15,7 +15,7 @@ from torchx.schedulers.slurm_scheduler import SlurmBatchRequest, SlurmReplicaReq
 from torchx.specs import AppDef, macros
 
 from clickmill.errors import UserError
-from components.schedulers import Job, Phase, Status
+from components.schedulers import Job, Phase, Status, Unanswered
 
 _NODE_0 = "CLICKMILL_NODE_0"
 _PHASES: dict[str, Phase] = {
@@ -60,7 +60,7 @@ class Slurm:
         try:
             # From the job's folder, so that no path of the user's is in the script's header.
             answer = self._ask("sbatch", "--parsable", "job.sbatch", folder=folder)
-        except ConnectionError as error:
+        except Unanswered as error:
             if any(words in str(error) for words in _UNANSWERED):
                 raise
             raise UserError(
@@ -79,7 +79,7 @@ class Slurm:
         # The controller forgets a job some minutes after its end.
         try:
             state = self._ask("sacct", "-nPX", f"--jobs={handle}", "--format=State")
-        except ConnectionError:
+        except Unanswered:
             state = ""
         status = _status(state.split()[0], "") if state.strip() else None
         return status if status and not status.alive else Status("failed", "Slurm has lost it")
@@ -150,9 +150,9 @@ class Slurm:
                 command, cwd=folder, env=env, capture_output=True, text=True, timeout=120
             )
         except subprocess.TimeoutExpired:
-            raise ConnectionError(f"{command[0]} timed out.") from None
+            raise Unanswered(f"{command[0]} timed out.") from None
         if done.returncode:
-            raise ConnectionError("; ".join(done.stderr.strip().splitlines()[-3:]) + ".")
+            raise Unanswered("; ".join(done.stderr.strip().splitlines()[-3:]) + ".")
         return done.stdout
 
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 
 from clickmill import storage
-from clickmill.errors import GateError, JobError
+from clickmill.errors import GateError, JobError, UserError
 from clickmill.recipe import load_recipe
 from clickmill.spec import Spec
 from components import jobs, launching
-from components.schedulers import Status
+from components.schedulers import Status, Unanswered
 from tests.pipeline import run_stages
 
 SLURM = ("launch.scheduler=slurm", "launch.device=cpu", "launch.max_restarts=0")
@@ -26,10 +26,13 @@ class Scripted:
         self.calls.append("submit")
         return "7"
 
+    def find(self):
+        return None
+
     def status(self, handle):
         answer = self.answers.pop(0) if len(self.answers) > 1 else self.answers[0]
         if answer == "silence":
-            raise ConnectionError("It is restarting.")
+            raise Unanswered("It is restarting.")
         if answer == "done":
             storage.write_json(self.spec.path("result.json"), {"steps": 1})
         return Status(answer, "Priority" if answer == "queued" else "")
@@ -62,7 +65,7 @@ def run(tmp_path, monkeypatch):
         if left_with is not None:
             earlier = replace(spec, recipe=load_recipe(settings=[*SLURM, *left_with]))
             job = launching.Job("earlier", earlier.recipe.launch, spec.path("jobs", "1"))
-            launching.Launch(job, None, "6").record()
+            launching.Launch(job, None, True, "6").record()
         return jobs.run_job(spec, lambda event: run.said.append(event["message"]))
 
     return run
@@ -108,6 +111,20 @@ def test_a_left_job_of_another_shape_has_ended_before_the_new_one_starts(run):
     with pytest.raises(JobError, match="Slurm job 7 was cancelled from outside"):
         run("running", left_with=["launch.nodes=2"])
     assert run.scheduler.calls[:3] == ["cancel", "collect", "submit"]
+
+
+def test_a_left_job_that_cannot_be_asked_about_is_not_taken_for_dead(run):
+    with pytest.raises(Unanswered, match=r"left Slurm job 6.*\n.*delete .*jobs/1/job\.json"):
+        run("silence", left_with=[])
+    assert run.scheduler.calls == []
+
+
+def test_a_scheduler_that_is_not_there_leaves_nothing_in_the_way(tmp_path, monkeypatch):
+    monkeypatch.setenv("PATH", str(tmp_path))
+    spec = Spec("train", load_recipe(settings=SLURM), str(tmp_path), str(tmp_path / "attempt"))
+    with pytest.raises(UserError, match="There is no squeue on this machine"):
+        jobs.run_job(spec, lambda event: None)
+    assert launching.left_running(spec, None) is None
 
 
 def test_later_stages_give_the_same_as_jobs(tmp_path, clicks, trained):
