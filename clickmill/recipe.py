@@ -11,6 +11,7 @@ from typing import Any
 import tomli_w
 from pydantic import Field, ValidationError, field_validator
 
+from clickmill.checks.config import ChecksConfig
 from clickmill.data.config import PATH_KEYS, DataConfig
 from clickmill.errors import UserError
 from clickmill.export.config import ExportConfig
@@ -37,6 +38,7 @@ class Recipe(Section):
         default=0, ge=0, lt=2**32, description="Seed of initial weights, row order and sampling."
     )
     data: DataConfig = Field(default=DataConfig(), title="[data]")
+    checks: ChecksConfig = Field(default=ChecksConfig(), title="[checks]")
     features: FeaturesConfig = Field(default=FeaturesConfig(), title="[features]")
     model: ModelConfig = Field(default=ModelConfig(), title="[model]")
     train: TrainConfig = Field(default=TrainConfig(), title="[train]")

@@ -5,11 +5,12 @@ from typing import Any, Literal
 from prefect import flow, get_run_logger
 from prefect.states import Completed, State
 
-from clickmill.errors import GateError, UserError
+from clickmill.errors import GateError, NothingNew, UserError
 from clickmill.recipe import Recipe
-from clickmill.store import Output
 from flows import admission
 from tasks import stages
+from tasks.checkpoints import find_checkpoints
+from tasks.checks import check_data
 from tasks.context import Run
 from tasks.gc.sweeping import apply_retention
 from tasks.inputs import find_data, settings_fingerprint, why_nothing_new
@@ -64,17 +65,26 @@ def pipeline(
                 close_record(run, settings_fingerprint(recipe) if settled else None)
             result = result_of(run)
         post_summary(run, result)
+        if reason := result.get("nothing_new"):
+            return Completed(name="NothingNew", message=reason, data=result)
         return result
 
 
 def _make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     """Returns whether the question of this model's promotion is settled."""
-    outputs: dict[str, Output] = {}
+    outputs = {"preprocess": stages.preprocess(run, {}, redo=redo == "preprocess")}
+    if until == "preprocess":
+        return False
+    check_data(run, outputs["preprocess"])
+    run = find_checkpoints(run)
     try:
-        for step in STEPS:
+        for step in STEPS[1:]:
             outputs[step.name] = step(run, dict(outputs), redo=step.name == redo)
             if step.name == until:
                 break
+    except NothingNew as reason:
+        run.journal.write(nothing_new=str(reason))
+        return True
     except GateError as error:
         report(run, outputs, failure=str(error))
         raise

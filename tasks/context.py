@@ -1,6 +1,6 @@
 """The small record that every task of a flow run is given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from mlflow import MlflowClient
@@ -23,6 +23,14 @@ class Run:
     trigger: Trigger
     #: The champion when the run began, which the report compares with.
     champion: int | None
+    #: Folders, or None, in place of the recipe's checkpoint URIs, by setting.
+    checkpoints: dict[str, str | None] = field(default_factory=dict)
+
+    @property
+    def resolved(self) -> Recipe:
+        """The recipe as the stages take it."""
+        train = self.recipe.train.model_copy(update=self.checkpoints)
+        return self.recipe.model_copy(update={"train": train})
 
     @property
     def workspace(self) -> Workspace:

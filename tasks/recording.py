@@ -59,6 +59,8 @@ def open_record(
 def close_record(run: Run, settled: str | None) -> None:
     """``settled`` says to later scheduled runs that these settings and files need no more work."""
     write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
+    if reason := run.journal.read().get("nothing_new"):
+        run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"nothing new: {reason}")
     if settled:
         run.client.set_tag(run.mlflow_run_id, runs.SETTLED, settled)
     run.client.set_terminated(run.mlflow_run_id, "FINISHED")

@@ -7,6 +7,7 @@ from clickmill import storage
 from clickmill.errors import UserError
 from clickmill.operations.verdict import changed_inputs
 from clickmill.store import Output, fingerprint, read_manifest
+from tasks.checks import PROFILE
 from tasks.comparison import export_folder, measure_unseen
 from tasks.context import Run
 from tasks.results import highlights
@@ -32,8 +33,9 @@ def report(run: Run, outputs: Mapping[str, Output], failure: str | None = None) 
     ]
     facts = highlights(result_of(run)) | ({"Failed": failure} if failure else {})
     facts = {title: fact for title, fact in facts.items() if title not in ("Test", "Exported")}
+    page = render_report(run.recipe, outputs, others, facts, _data(run, outputs))
     location = str(run.journal.folder / REPORT)
-    storage.write_bytes(location, render_report(run.recipe, outputs, others, facts).encode())
+    storage.write_bytes(location, page.encode())
     run.client.log_artifact(run.mlflow_run_id, location)
 
 
@@ -43,6 +45,23 @@ def _baseline(run: Run, outputs: Mapping[str, Output]) -> dict[str, Any]:
     return measure_baseline(
         outputs["preprocess"].path, outputs["features"].path, 1 / run.recipe.data.logged_negatives
     )
+
+
+def _data(run: Run, outputs: Mapping[str, Output]) -> dict[str, Any]:
+    """The data checks' record, with each day's share of unseen ids."""
+
+    def count() -> dict[str, Any]:
+        from clickmill.checks.unseen import unseen_shares
+
+        return {"shares": unseen_shares(outputs["preprocess"].path, outputs["features"].path)}
+
+    shares = {}
+    if run.recipe.features.ids == "vocabulary":
+        shares = _once(run, "unseen", [outputs["features"].id], count)["shares"]
+    record = storage.read_json(str(run.journal.folder / PROFILE))
+    return record | {
+        "days": [day | {"unseen": shares.get(day["digest"])} for day in record["days"]]
+    }
 
 
 def _champion(run: Run, outputs: Mapping[str, Output]) -> tuple[dict[str, Any] | None, str]:

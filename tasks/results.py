@@ -25,6 +25,8 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
         )
     if "model_bytes" in result:
         lines["Model size"] = describe_bytes(result["model_bytes"])
+    if "nothing_new" in result:
+        lines["Nothing new"] = result["nothing_new"]
     if result["model_uri"]:
         lines["Version"] = f"{result['model_uri']} ({result['decision']})"
     return lines

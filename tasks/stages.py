@@ -8,13 +8,10 @@ from prefect import get_run_logger
 from clickmill import storage
 from clickmill.data.rejects import REJECTS_FILE
 from clickmill.events import Event, EventReader, Listener
-from clickmill.recipe import Recipe
 from clickmill.stages import stage_key
 from clickmill.store import Output
 from components.execution import execute
 from tasks.context import Run
-from tasks.dask_cluster import cluster_for
-from tasks.inputs import with_local_checkpoints
 from tasks.retries import patient_task
 from tasks.tracking import artifacts, runs
 from tasks.tracking.pyfunc import upload_model
@@ -98,24 +95,14 @@ def export(run: Run, outputs: Outputs, redo: bool) -> Output:
     return output
 
 
-def _execute(
-    run: Run,
-    stage: str,
-    outputs: Outputs,
-    redo: bool,
-    listener: Listener,
-    recipe: Recipe | None = None,
-) -> Output:
-    recipe = recipe or run.recipe
-    store, key = run.workspace.store, stage_key(stage, recipe, outputs, run.sources)
-    run.journal.claim(stage, key)
+def _execute(run: Run, stage: str, outputs: Outputs, redo: bool, listener: Listener) -> Output:
+    run.journal.claim(stage, stage_key(stage, run.resolved, outputs, run.sources))
     token = run.journal.flow_run_id if redo else None
-    with cluster_for(stage, key, redo, recipe, store, run.sources):
-        return execute(store, stage, recipe, run.sources, outputs, listener, token)
+    return execute(run.workspace.store, stage, run.resolved, run.sources, outputs, listener, token)
 
 
 def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher) -> Output:
-    recipe = with_local_checkpoints(run, watcher)
+    recipe = run.resolved
     metrics = MetricRelay(run.client, run.mlflow_run_id)
     checkpoints = CheckpointRelay(
         run.client, run.mlflow_run_id, recipe.train.checkpoint_minutes * 60
@@ -131,7 +118,7 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
     printed = WorkerOutput(storage.join(run.workspace.store.root, stage, key))
     pumps = [*map(Pump, (checkpoints.send, metrics.send, watcher.update_bar, printed.relay))]
     try:
-        output = _execute(run, stage, outputs, redo, listen, recipe)
+        output = _execute(run, stage, outputs, redo, listen)
         checkpoints.discard()
     except BaseException:
         Pump.close_all(pumps, _PARTING_SECONDS)

@@ -46,6 +46,8 @@ def result_of(run: Run) -> dict[str, Any]:
     if "export" in manifests:
         result["exported_test"] = manifests["export"]["test"]
         result["model_bytes"] = manifests["export"]["model_bytes"]
+    if reason := run.journal.read().get("nothing_new"):
+        result["nothing_new"] = reason
     if made := run.journal.read().get("registration"):
         result["model_uri"] = f"models:/{run.recipe.name}/{made['version']}"
         result |= {key: made[key] for key in ("promoted", "champion", "decision")}

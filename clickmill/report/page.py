@@ -28,6 +28,7 @@ def render_report(
     outputs: Mapping[str, Output],
     others: Sequence[Contender],
     facts: Mapping[str, str],
+    data: Mapping[str, Any],
 ) -> str:
     """The page of a run that got at least as far as ``evaluate``."""
     manifests = {stage: output.manifest for stage, output in outputs.items()}
@@ -43,6 +44,7 @@ def render_report(
         lstrip_blocks=True,
     )
     templates.filters["bytes"] = describe_bytes
+    templates.filters["share"] = lambda value: "–" if value is None else f"{value:.1%}"
     templates.filters["count"] = "{:,}".format
     templates.filters["figure"] = lambda value, digits=4: (
         "–" if value is None else f"{value:.{digits}f}"
@@ -50,6 +52,7 @@ def render_report(
     return templates.get_template("report.html.jinja").render(
         recipe=recipe,
         facts=facts,
+        data=data,
         contenders=[*contenders, *others],
         charts=[Markup(svg) for svg in _charts(outputs["train"], manifests["evaluate"]["curves"])],
         outputs=outputs,

@@ -92,8 +92,12 @@ def export_holder(client: MlflowClient, target: Target) -> str:
     return artifacts.locate(client, target.run, "export")
 
 
+def checkpoint_place(client: MlflowClient, target: Target) -> tuple[str, str]:
+    """The run that holds a checkpoint, and its path there."""
+    if target.path is None or target.path == "checkpoint":
+        return artifacts.locate(client, target.run, "checkpoint"), "checkpoint"
+    return target.run_id, target.path
+
+
 def download_checkpoint(client: MlflowClient, target: Target, folder: Path) -> Path:
-    if target.path in (None, "checkpoint"):
-        held_by = artifacts.locate(client, target.run, "checkpoint")
-        return artifacts.download(client, held_by, "checkpoint", folder)
-    return artifacts.download(client, target.run_id, str(target.path), folder)
+    return artifacts.download(client, *checkpoint_place(client, target), folder)

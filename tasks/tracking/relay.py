@@ -13,11 +13,11 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric
 
 from clickmill import storage
+from clickmill.checkpoints.index import INDEX_FILE
 from clickmill.events import Event
 from tasks.tracking import artifacts
 
 RESUME = "resume"
-INDEX = "checkpoint.json"
 _BATCH = 1000
 _logger = logging.getLogger(__name__)
 
@@ -114,4 +114,4 @@ def upload_checkpoint(client: MlflowClient, run_id: str, folder: str, target: st
 
 def index_last(checkpoint: str) -> list[str]:
     """A checkpoint's files in the order of copying, so that a copy with an index is whole."""
-    return [*sorted(set(storage.files(checkpoint)) - {INDEX}), INDEX]
+    return [*sorted(set(storage.files(checkpoint)) - {INDEX_FILE}), INDEX_FILE]

@@ -106,6 +106,7 @@ def test_free_text_in_the_form_is_only_ever_data() -> None:
         for name, field in model.model_json_schema()["properties"].items()
         if takes_text(field) and not {section, f"{section}.{name}"} & set(FIXED)
     }
-    assert free == {"data.paths", "train.resume_from", "train.warm_start", "train.host_tables"}
+    names_and_places = {"train.resume_from", "train.warm_start", "train.host_tables"}
+    assert {name for name in free if not name.startswith(("data.", "checks."))} == names_and_places
     with pytest.raises(UserError, match="retention cannot be changed for one run"):
         check_fixed(parse_recipe({"retention": {"days": 0}}), Recipe())

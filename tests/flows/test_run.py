@@ -69,7 +69,14 @@ def test_first_run_registers_a_champion_and_records_everything(user: User, first
     assert run.data.metrics["test_auc"] == first["test"]["auc"]
     assert len(client.get_metric_history(run_id, "train_loss")) > 1
     listed = {entry.path for entry in client.list_artifacts(run_id)}
-    assert listed == {"checkpoint", "export", "lineage.json", "recipe.toml", "report.html"}
+    assert listed == {
+        "checkpoint",
+        "export",
+        "data_profile.json",
+        "lineage.json",
+        "recipe.toml",
+        "report.html",
+    }
     assert client.get_model_version_by_alias("criteo", "champion").run_id == run_id
     ours = {"tasks.py", "flows", "components.py", "uvicorn.py", "my logs", ".clickmill"}
     assert {path.name for path in user.folder.iterdir()} == ours

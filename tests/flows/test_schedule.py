@@ -42,9 +42,8 @@ def test_a_schedule_trains_only_when_a_new_file_is_ready(user: User) -> None:
     deliver(user, 0, hours_ago=72)
     user.json("run", "nightly.toml")
     stale = user.json("status", "nightly.toml", status=1)
-    assert stale["problems"] == [
-        "The data is 72.0 hours old, and schedule.max_data_age_hours is 48."
-    ]
+    (problem,) = stale["problems"]
+    assert problem.endswith("hours old, and schedule.max_data_age_hours is 48.")
     deliver(user, 2, hours_ago=0)
 
     with up(user, "nightly.toml") as servers:

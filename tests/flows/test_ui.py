@@ -56,7 +56,6 @@ def page(servers: Up) -> Iterator[Page]:
 
 
 def custom_run(page: Page, servers: Up, user: User, epochs: int, promote: bool = False) -> str:
-    known = {run["id"] for run in servers.flow_runs()}
     page.goto(servers.links["Recipe clicks"])
     page.get_by_role("button", name="Run", exact=True).click()
     page.get_by_role("menuitem", name="Custom run").click()
@@ -65,10 +64,21 @@ def custom_run(page: Page, servers: Up, user: User, epochs: int, promote: bool =
         page.get_by_label("promote").click()
     page.screenshot(path=user.folder / "custom-run.png")
     page.get_by_role("spinbutton", name="Epochs").fill(str(epochs))
-    page.get_by_role("button", name="Submit").click()
-    (new,) = eventually(lambda: {run["id"] for run in servers.flow_runs()} - known, seconds=120)
+    submitted = []
+    page.on("request", lambda sent: "create_flow_run" in sent.url and submitted.append(sent))
+
+    def submit() -> list:
+        # The form has been seen to drop a click that closely follows an edit.
+        page.wait_for_timeout(3000)
+        if not submitted:
+            page.get_by_role("button", name="Submit").click()
+        return submitted
+
+    (request,) = eventually(submit, seconds=120)
+    created = request.response().json()
+    assert created["parameters"]["recipe"]["train"]["epochs"] == epochs
     page.goto("about:blank")
-    return new
+    return created["id"]
 
 
 def open_flow_run(page: Page, servers: Up, flow_run_id: str) -> None:
