@@ -1,0 +1,250 @@
+"""The pipeline on PostgreSQL, S3, MLflow and a Prefect worker, as infra/compose.yaml has them."""
+
+import json
+import os
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import httpx
+import psycopg2
+import pytest
+
+from clickmill import storage
+from clickmill.data.synthetic import write_criteo
+from clickmill.errors import ClickmillError, UserError
+from clickmill.events import EventReader, Events
+from clickmill.storage import lease, s3_requests
+from clickmill.store import Store
+from tests.cluster.s3_meter import Meter
+from tests.cluster.stack import PASSWORDS, Stack, compose_config
+from tests.pipeline import losses, run_stages
+from tests.processes import wait_until, workers
+
+pytestmark = pytest.mark.cluster
+
+
+@pytest.fixture(scope="module")
+def stack():
+    # Not under pytest's own folder, which PostgreSQL's user may not enter.
+    folder = Path(tempfile.mkdtemp(prefix="clickmill-stack-"))
+    folder.chmod(0o755)
+    stack = Stack(folder)
+    try:
+        stack.start("s3")
+        stack.start("bucket")
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in stack.environment("bucket").items():
+                patch.setenv(name, value)
+            s3_requests.client.cache_clear()
+            yield stack
+    finally:
+        s3_requests.client.cache_clear()
+        stack.close()
+        shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="module")
+def servers(stack):
+    for name in ("postgres", "mlflow", "prefect"):
+        stack.start(name)
+    return stack
+
+
+def test_compose_accepts_the_file_and_insists_on_passwords(stack):
+    services = stack.config["services"].values()
+    assert {port["host_ip"] for service in services for port in service.get("ports", ())} == {
+        "127.0.0.1"
+    }
+    assert all("healthcheck" in each or each["restart"] == "no" for each in services)
+    for name in PASSWORDS:
+        result = compose_config(stack.secrets | {"CLICKMILL_LOGS": "/logs", name: ""})
+        assert f"set {name}" in result.stderr
+
+
+@pytest.mark.parametrize("remote", [False, True], ids=["local", "s3"])
+def test_both_kinds_of_storage_behave_alike(stack, tmp_path, remote):
+    root = "s3://clickmill/odd name+%20é" if remote else str(tmp_path)
+    large, place = os.urandom(65 * 2**20), storage.join(root, "a/x/../b", "large")
+    assert (storage.exists(place), storage.names(root)) == (False, [])
+    with pytest.raises(FileNotFoundError):
+        storage.read_bytes(place)
+    storage.write_bytes(place, large)
+    for value in (1, 2):
+        storage.write_json(storage.join(root, "a", "once"), value, overwrite=False)
+    with pytest.raises(ZeroDivisionError), storage.create(storage.join(root, "half")) as file:
+        file.write(b"x" * (1 // 0))
+    assert (storage.names(root), storage.read_json(f"{root}/a/once")) == (["a"], 1)
+    assert storage.files(f"{root}/a") == {"b/large": len(large), "once": 2}
+    assert storage.exists(f"{root}/a/b")
+    assert storage.relative(place, f"{root}/c") == "../a/b/large"
+    with storage.local_copy(f"{root}/a") as folder:
+        assert Path(folder, "b", "large").read_bytes() == large
+    with storage.open_ranges(place) as file:
+        for start in (5, len(large) - 20_000, len(large) - 10):
+            file.seek(start)
+            assert file.read(9000) == large[start : start + 9000]
+    reader = EventReader(root)
+    for message in "ab":
+        Events(root).info(message)
+        assert [event["message"] for event in reader.poll()] == [message]
+    storage.remove(f"{root}/a")
+    assert not storage.exists(f"{root}/a")
+
+
+def test_runs_racing_on_one_stage_build_it_once(stack):
+    store, built, go = Store("s3://clickmill/race"), [], threading.Barrier(6)
+
+    def race(number):
+        go.wait()
+        return store.produce("train", "k", lambda _: built.append(number) or {"by": number})
+
+    with ThreadPoolExecutor(6) as pool:
+        outputs = list(pool.map(race, range(6)))
+    assert len({output.id for output in outputs}) == 1
+    assert [outputs[0].manifest["by"]] == built
+
+
+STALLING_HOLDER = """
+import os, signal
+from clickmill import storage
+from clickmill.store import Store
+
+def build(folder):
+    os.kill(os.getpid(), signal.SIGSTOP)
+    storage.write_bytes(folder + "/result", b"stale")
+    return {"by": "stale"}
+
+Store("s3://clickmill/takeover").produce("train", "k", build)
+"""
+
+
+def test_a_stalled_holder_is_replaced_and_can_no_longer_publish(stack):
+    def build(folder):
+        storage.write_bytes(f"{folder}/result", b"fresh")
+        return {"by": "fresh"}
+
+    store = Store("s3://clickmill/takeover")
+    with subprocess.Popen([sys.executable, "-c", STALLING_HOLDER], stderr=subprocess.PIPE) as stale:
+        os.waitpid(stale.pid, os.WUNTRACED)
+        output = store.produce("train", "k", build)
+        stale.send_signal(signal.SIGCONT)
+        assert b"Another run took over" in stale.stderr.read()
+    assert store.find("train", "k").manifest["by"] == "fresh"
+    assert storage.read_bytes(f"{output.path}/result") == b"fresh"
+
+
+def test_a_live_holder_keeps_its_lease(stack, monkeypatch):
+    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.2)
+    place, order = "s3://clickmill/live/lock", []
+
+    def wait_for_it():
+        with storage.lock(place):
+            order.append("second")
+
+    with ThreadPoolExecutor(1) as pool, storage.lock(place):
+        pool.submit(wait_for_it)
+        time.sleep(3 * lease.BEAT_SECONDS * lease.MISSED_BEATS)
+        order.append("first")
+    assert order == ["first", "second"]
+
+
+def test_s3_trouble_is_named_without_the_secret(stack, monkeypatch):
+    with pytest.raises(UserError, match="no S3 bucket 'absent'"):
+        storage.read_bytes("s3://absent/file")
+    monkeypatch.setattr(s3_requests, "client", s3_requests.client.__wrapped__)
+    monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "wrong-secret")
+    with pytest.raises(UserError, match="S3 refused") as refused:
+        storage.read_bytes("s3://clickmill/file")
+    assert "wrong-secret" not in str(refused.value)
+    monkeypatch.setenv("AWS_ENDPOINT_URL", f"http://{stack.addresses['s3']}:8334")
+    monkeypatch.setattr(s3_requests, "PATIENCE_SECONDS", 1)
+    with pytest.raises(ClickmillError, match="S3 has not served"):
+        storage.read_bytes("s3://clickmill/file")
+
+
+def test_each_service_refuses_a_request_without_the_password(servers):
+    at = servers.addresses
+    assert httpx.get(f"http://{at['s3']}:8333/clickmill").status_code == 403
+    search = f"http://{at['mlflow']}:5000/api/2.0/mlflow/experiments/search"
+    flows = f"http://{at['prefect']}:4200/api/flows/filter"
+    for url, password in ((search, "MLFLOW_PASSWORD"), (flows, "PREFECT_PASSWORD")):
+        body = {"max_results": 1} if url == search else {}
+        logins = (None, ("admin", "wrong"), ("admin", servers.secrets[password]))
+        answers = [httpx.post(url, json=body, auth=login, timeout=60) for login in logins]
+        assert [answer.status_code for answer in answers] == [401, 401, 200]
+    with pytest.raises(psycopg2.OperationalError, match="no password supplied"):
+        psycopg2.connect(host=at["postgres"], user="clickmill", dbname="prefect")
+
+
+RECIPE = """
+name = "stack"
+data.paths = ["day_0"]
+train = { batch_size = 2048, checkpoint_every = 100 }
+launch = { nodes = 2, device = "cpu" }
+"""
+
+
+def test_two_nodes_train_from_s3_through_a_restart_of_its_server(servers, tmp_path):
+    stack, store = servers, Store("s3://clickmill/stages")
+    write_criteo(stack.logs / "day_0", 600_000)
+    (stack.logs / "stack.toml").write_text(RECIPE)
+    meter = Meter((stack.addresses["s3"], 8333))
+    stack.start("worker", AWS_ENDPOINT_URL=meter.url)
+
+    def on_worker(*words):
+        result = stack.run("worker", *words)
+        assert result.returncode == 0, result.stdout + result.stderr + stack.log("worker")
+        return result.stdout
+
+    def checkpoint_saved():
+        assert not flow.done(), flow.result()
+        return any(
+            name.endswith("checkpoint.json") for name in storage.files(f"{store.root}/train")
+        )
+
+    on_worker("clickmill", "deploy", "/logs/stack.toml", "--pool", "clickmill")
+    with ThreadPoolExecutor(1) as pool:
+        flow = pool.submit(on_worker, "prefect", "deployment", "run", "clickmill/stack", "--watch")
+        wait_until(checkpoint_saved, seconds=600, pause=0.5)
+        open_files = [{file.path for file in node.open_files()} for node in workers(store.root)]
+        stack.stop("s3", signal.SIGKILL)
+        time.sleep(5)
+        stack.start("s3")
+        flow.result()
+
+    # Each node has only its own log open, and the work folder holds no stage data.
+    assert len(open_files) == 2
+    assert all(path.endswith(".log") for path in open_files[0] ^ open_files[1])
+    assert not open_files[0] & open_files[1]
+    assert not [*(stack.folder / "worker").rglob("*.arrow")]
+
+    (trained,) = store.outputs("train")
+    shards = storage.files(f"{store.root}/parse")
+    training_bytes = 0.8 * sum(size for name, size in shards.items() if name.endswith(".arrow"))
+    # This counts the validation rows that a node reads against it, too.
+    shares = [meter.shard_bytes[rank] / training_bytes for rank in "01"]
+    print("Share of the training shards that each node fetched:", shares)
+    assert all(0.45 < share <= 0.6 for share in shares)
+
+    settings = ("train.batch_size=2048", "launch.nodes=2", "launch.device=cpu")
+    local = run_stages(tmp_path, stack.logs / "day_0", *settings)
+    assert losses(trained.path) == losses(local["train"].path)
+    (exported,) = store.outputs("export")
+    assert exported.manifest["test"] == local["export"].manifest["test"]
+
+    head = stack.logs / "head"
+    head.write_text("".join((stack.logs / "day_0").read_text().splitlines(True)[:100]))
+    on_worker("clickmill", "predict", "models:/stack@champion", "/logs/head", "--out", "scores.csv")
+    assert len((stack.folder / "worker" / "scores.csv").read_text().splitlines()) == 101
+    assert any(name.endswith("model.pt") for name in storage.files("s3://clickmill/mlflow"))
+    shown = on_worker("clickmill", "show", "stack", "--json")
+    assert json.loads(shown)
+    everything = shown + "".join(stack.log(name) for name in ("worker", "mlflow", "prefect"))
+    assert not any(secret in everything for secret in stack.secrets.values())

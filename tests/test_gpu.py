@@ -1,0 +1,61 @@
+"""Training, restoring and exporting on CUDA. Without a GPU these fail: `make test-gpu`."""
+
+import pytest
+import torch
+
+from tests.pipeline import losses, messages, run_stages
+
+pytestmark = pytest.mark.gpu
+EXACT = ("train.precision=fp32", "train.batch_size=129", "train.checkpoint_every=20")
+
+
+@pytest.fixture(scope="module")
+def cuda():
+    """Settings for CUDA, on two GPUs where there are that many."""
+    assert torch.cuda.is_available(), "these tests need a GPU that torch can use"
+    return ("launch.device=cuda", f"launch.procs_per_node={min(torch.cuda.device_count(), 2)}")
+
+
+@pytest.fixture(scope="module")
+def on_cpu(cuda, tmp_path_factory, clicks):
+    return run_stages(tmp_path_factory.mktemp("cpu"), clicks, *EXACT, "launch.device=cpu")
+
+
+def same_auc(outputs, expected, tolerance):
+    aucs = [each["export"].manifest["test"]["auc"] for each in (outputs, expected)]
+    return abs(aucs[0] - aucs[1]) < tolerance
+
+
+class Interrupt(Exception):
+    pass
+
+
+def stop_at_a_checkpoint(event):
+    if event["kind"] == "checkpoint":
+        raise Interrupt
+
+
+@pytest.mark.parametrize("tables", ["[]", '["C1", "C3"]'], ids=["on-gpu", "in-host-memory"])
+def test_cuda_trains_restores_and_exports_as_the_cpu_does(tmp_path, clicks, cuda, on_cpu, tables):
+    settings = (*EXACT, *cuda, f"train.host_tables={tables}")
+    with pytest.raises(Interrupt):
+        run_stages(tmp_path, clicks, *settings, listener=stop_at_a_checkpoint)
+    outputs = run_stages(tmp_path, clicks, *settings)
+    trained = outputs["train"]
+    assert "CUDA rank(s) over nccl" in messages(trained.path)[0]
+    assert trained.manifest["resumed_from_step"] > 0
+    assert losses(trained.path) == pytest.approx(losses(on_cpu["train"].path), abs=2e-3)
+    assert same_auc(outputs, on_cpu, 2e-3)
+
+    model = torch.jit.load(f"{outputs['export'].path}/model.pt")
+    dense, ids = torch.rand(64, 13), torch.randint(-1, 2**32, (64, 26))
+    expected = model(dense, ids)
+    assert torch.allclose(model.to("cuda")(dense.cuda(), ids.cuda()).cpu(), expected, atol=1e-5)
+
+
+def test_bf16_and_16_bit_collectives(tmp_path, clicks, cuda, on_cpu):
+    """With one GPU nothing travels between ranks, so this then tests bf16 alone."""
+    outputs = run_stages(tmp_path, clicks, *cuda, "train.batch_size=129", "train.collectives=fp16")
+    native = torch.cuda.is_bf16_supported(including_emulation=False)
+    assert outputs["train"].manifest["precision"] == ("bf16" if native else "fp32")
+    assert same_auc(outputs, on_cpu, 5e-3)
