@@ -13,6 +13,7 @@ import pyarrow.compute as pc
 from clickmill.data.values import (
     FLOAT32_MAX,
     MISSING,
+    normalized,
     parse_id,
     parse_label,
     parse_list,
@@ -83,10 +84,13 @@ def to_criteo_ids(column: pa.Array) -> np.ndarray:
 def to_hashed_ids(column: pa.Array) -> np.ndarray:
     """int64: the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text, and -1 where missing.
 
-    The text is trimmed, a whole number loses its ``.0``, and true and false are lower case.
+    The text is in NFKC and trimmed, a whole number has no ``.0``, and booleans are lower case.
     """
     encoded = to_text(column).dictionary_encode()
-    text = pc.ascii_trim_whitespace(encoded.dictionary)
+    text = encoded.dictionary
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        text = pa.array([*map(normalized, text.to_pylist())], text.type)
+    text = pc.ascii_trim_whitespace(text)
     if pc.any(pc.match_substring(text, ".0")).as_py():
         text = pc.replace_substring_regex(text, r"^(-?[0-9]+)\.0+$", r"\1")
     lower = pc.ascii_lower(text)

@@ -74,18 +74,17 @@ def split_any(text: bytes, layout: Layout, config: DataConfig) -> Fields:
     name_at = {place: name for name, place in layout.places.items()}
     # Without a label, a line of nothing but separators is a row whose values are all missing.
     labelled = config.columns.label in layout.places
-    blank = " \r\x1a" + (f'\t"{layout.separator}' if labelled else "")
     rows, numbers, rejects = [], [], []
     following = padded = 0
     while (number := following) < len(lines):
         line, following = lines[number], number + 1
-        if not line.strip(blank):
-            continue
         try:
             row, following = _row(lines, number, layout.separator, config.quoted)
         except csv.Error:
             reason = "a quote is not closed where its field ends (if quotes are ordinary text, "
             rejects.append(Reject(number, None, reason + "set data.quoted = false)"))
+            continue
+        if (labelled or len(row) == 1) and not any(each.strip(" \t\x1a") for each in row):
             continue
         if layout.stripped and layout.width / 2 < len(row) < layout.width:
             row += [""] * (layout.width - len(row))

@@ -52,9 +52,7 @@ def find_mark(table: pa.Table, decimal: str) -> str:
     texts = [_filled(table[name]) for name in table.column_names if _is_single(table[name])]
     texts = [text for text in texts if len(text) and _share_of_numbers(text, decimal) < 0.95]
     for mark in "|;,^":
-        # Prose has a space after its commas.
-        pattern = rf"^[^\[].*\S\{mark}\S" if mark in ";," else rf"\{mark}"
-        if any(_share(text, pattern) > 0.1 for text in texts):
+        if any(_share(text, _joined_by(mark)) > 0.1 for text in texts):
             return mark
     return "|"
 
@@ -114,7 +112,7 @@ def _guess(name: str, column: pa.Array, mark: str, decimal: str) -> Guess:
         seen += f"; {1 - len(text) / len(column):.0%} missing"
     if _share(text, _DATE) > 0.9 or (_TIME_NAME.search(name) and _share(text, _EPOCH) > 0.9):
         return Guess("unused", f"is a time, which later rows will not repeat ({seen})")
-    if numeric < 0.95 and _share(text, rf"^\[.*\]$|\{mark}") > 0.05:
+    if numeric < 0.95 and _share(text, rf"^\[.*\]$|{_joined_by(mark)}") > 0.05:
         return _as_list(column, mark)
     whole = _share(text, r"^-?\d+(\.0+)?$") == 1
     coded = whole and (_ID_NAME.search(name) or _share(text, r"^(0\d|\d{9})") > 0.05)
@@ -127,6 +125,11 @@ def _guess(name: str, column: pa.Array, mark: str, decimal: str) -> Guess:
     if numeric < 1:
         seen += f"; {1 - numeric:.2%} are not numbers, and make their rows bad"
     return Guess("number", seen)
+
+
+def _joined_by(mark: str) -> str:
+    # Prose has a space after its commas.
+    return rf"^[^\[].*{mark}\S" if mark in (";", ",") else rf"\Q{mark}\E"
 
 
 def _as_list(column: pa.Array, mark: str) -> Guess:

@@ -7,6 +7,7 @@ import ast
 import json
 import math
 import re
+import unicodedata
 import zlib
 
 MISSING = ("", "nan", "null", "\\n")
@@ -24,7 +25,7 @@ def parse_label(text: str, required: bool) -> int:
     word = text.strip().lower()
     if word in _NO_NUMBER and not required:
         return -1
-    if not re.fullmatch(r"[01]([.,]0{0,2}|\.0*)?|true|false", word):
+    if not re.fullmatch(r"[01]([.,]0*)?(e[+-]?0+)?|true|false", word):
         raise ValueError(f"the label must be 0 or 1, not {text[:40]!r}")
     return int(word[0] in "1t")
 
@@ -50,9 +51,14 @@ def parse_number(text: str, decimal: str = ".") -> float:
     return float(word)
 
 
+def normalized(text: str) -> str:
+    """One spelling for text that looks the same: composed accents, plain spaces and digits."""
+    return unicodedata.normalize("NFKC", text)
+
+
 def parse_id(text: str) -> int:
     """The value of eight hex digits, the CRC-32 of any other UTF-8 text, or -1 where missing."""
-    text = text.strip()
+    text = normalized(text).strip()
     if _HEX_ID.fullmatch(text):
         return int(text, 16)
     return -1 if text.lower() in MISSING else zlib.crc32(text.encode())

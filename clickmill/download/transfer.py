@@ -104,7 +104,7 @@ def _request(
     try:
         with requests.get(address, headers=headers, stream=True, timeout=TIMEOUT_SECONDS) as answer:
             code = answer.status_code
-            if code == 416 and have:
+            if code == 416 and have >= (size or 1):
                 return None
             if code == 429 or code >= 500:
                 return f"HTTP {code}"

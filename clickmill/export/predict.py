@@ -70,7 +70,7 @@ def predict_files(
 def _reading(scorer: Scorer, settings: Sequence[str]) -> DataConfig:
     given = form_settings(settings, "id_column")
     ids = scorer.inputs["ids"]
-    values = scorer.inputs["files"] | {"list_separator": ids["list_separator"]}
+    values = dict(scorer.inputs["files"])
     if ids["hash"] != "criteo":
         values |= {
             "numbers": scorer.numbers,

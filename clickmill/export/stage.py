@@ -29,9 +29,9 @@ PARITY = 1e-5
 #: How far they may lie from the checkpoint's on average. This catches a wrong table, not rounding.
 DRIFT = 0.01
 _ID_RULES = {
-    "criteo": "the value of eight hex digits; otherwise the CRC-32 of the UTF-8 text",
-    "fnv1a-63": "the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text, trimmed, with 7.0 "
-    "written as 7, and true and false in lower case",
+    "criteo": "the value of eight hex digits; otherwise the CRC-32 of the UTF-8 text in NFKC",
+    "fnv1a-63": "the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text in NFKC, trimmed, "
+    "with 7.0 written as 7, and true and false in lower case",
 }
 
 
@@ -104,7 +104,9 @@ def _describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
             "from_text": _ID_RULES[kind],
         },
         "probability": {"dtype": "float32"},
-        "files": config.model_dump(include={"label", "id_column", "column_names"}),
+        "files": config.model_dump(
+            include={"label", "id_column", "column_names", "list_separator"}
+        ),
     }
 
 

@@ -1,6 +1,7 @@
 import pytest
 
 from clickmill.data import columnar, text
+from tests.data.web import serving
 
 
 @pytest.fixture(scope="module")
@@ -10,3 +11,10 @@ def small_pieces():
         patch.setattr(text, "PIECE_BYTES", 700)
         patch.setattr(columnar, "PIECE_ROWS", 7)
         yield
+
+
+@pytest.fixture
+def site(monkeypatch):
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    with serving() as served:
+        yield served

@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 import zlib
 
 import numpy as np
@@ -65,7 +66,7 @@ def simple_parser(text):
 
 def simple_hash(text):
     """An own id, as the manual defines it."""
-    text = text.strip(" \t\r\n\v\f")
+    text = unicodedata.normalize("NFKC", text).strip(" \t\r\n\v\f")
     if text.lower() in ("", "nan", "null", "\\n"):
         return None
     if re.fullmatch(r"-?[0-9]+\.0+", text):

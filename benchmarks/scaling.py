@@ -1,0 +1,92 @@
+"""How the time and memory of preprocess plus features grow with ten times the rows.
+
+    python -m benchmarks.scaling FOLDER [--rows 2000000]
+
+FOLDER keeps the generated logs for the next time, and needs about 5 kB for each of ``--rows``.
+"""
+
+import argparse
+import multiprocessing
+import shutil
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from clickmill.data.choosing import find_sources
+from clickmill.data.synthetic import write_criteo
+from clickmill.recipe import load_recipe
+from clickmill.resources import cores
+from clickmill.store import Output, Store
+from components.execution import execute
+
+MOST_TIME_RATIO, MOST_MEMORY_RATIO, MOST_MEMORY = 12, 1.25, 1.5e9
+
+
+def prepare(log: Path, root: Path) -> float:
+    """Seconds from the raw file to the vocabulary, without the imports."""
+    import clickmill.data.criteo
+    import clickmill.data.preprocess
+    import clickmill.features.stage  # noqa: F401
+
+    recipe, store = load_recipe(None, [str(log)]), Store(str(root))
+    started = time.perf_counter()
+    sources = find_sources(recipe.data, store.root)
+    outputs: dict[str, Output] = {}
+    for stage in ("preprocess", "features"):
+        outputs[stage] = execute(store, stage, recipe, sources, outputs)
+    return time.perf_counter() - started
+
+
+def measure(log: Path) -> tuple[float, int]:
+    """Seconds, and the most anonymous memory that any one process held. Mapped shards are cache."""
+    root, peak = log.with_name("store"), 0
+    shutil.rmtree(root, ignore_errors=True)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        job = pool.submit(prepare, log, root)
+        while not job.done():
+            peak = max([peak, *map(_anonymous, psutil.Process().children(recursive=True))])
+            time.sleep(0.02)
+    shutil.rmtree(root, ignore_errors=True)
+    return job.result(), peak
+
+
+def _anonymous(process: psutil.Process) -> int:
+    with suppress(psutil.NoSuchProcess):
+        memory = process.memory_info()
+        return memory.rss - memory.shared
+    return 0
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("folder", type=Path)
+    parser.add_argument("--rows", type=int, default=2_000_000, help="rows of the smaller log")
+    parser.add_argument("--repeats", type=int, default=3, help="0 only generates the logs")
+    options = parser.parse_args()
+    logs = {rows: options.folder / f"{rows}.tsv" for rows in (options.rows, 10 * options.rows)}
+    for rows, log in logs.items():
+        if not log.exists():
+            write_criteo(log, rows)
+    if not options.repeats:
+        return
+
+    results = []
+    for rows, log in logs.items():
+        times, peaks = zip(*(measure(log.absolute()) for _ in range(options.repeats)), strict=True)
+        results.append((statistics.median(times), max(peaks)))
+        spread = ", ".join(f"{seconds:.1f}" for seconds in times)
+        print(f"{rows:>11,} rows on {cores()} cores: {spread} s, at most {max(peaks) / 1e6:.0f} MB")
+    (short, small), (long, large) = results
+    print(f"time: {long / short:.1f}× (limit {MOST_TIME_RATIO}×)")
+    print(f"memory: {large / small:.2f}× (limit {MOST_MEMORY_RATIO}×, {MOST_MEMORY / 1e9} GB)")
+    met = long <= MOST_TIME_RATIO * short and large <= min(MOST_MEMORY_RATIO * small, MOST_MEMORY)
+    sys.exit(0 if met else 1)
+
+
+if __name__ == "__main__":
+    main()
