@@ -27,23 +27,23 @@ from components.execution import execute
 MOST_TIME_RATIO, MOST_MEMORY_RATIO, MOST_MEMORY = 12, 1.25, 1.5e9
 
 
-def prepare(log: Path, root: Path) -> float:
-    """Seconds from the raw file to the vocabulary, without the imports."""
+def prepare(log: Path, root: Path) -> tuple[float, float]:
+    """Seconds and CPU seconds from the raw file to the vocabulary, without the imports."""
     import clickmill.data.criteo
     import clickmill.data.preprocess
     import clickmill.features.stage  # noqa: F401
 
     recipe, store = load_recipe(None, [str(log)]), Store(str(root))
-    started = time.perf_counter()
+    started, used = time.perf_counter(), time.process_time()
     sources = find_sources(recipe.data, store.root)
     outputs: dict[str, Output] = {}
     for stage in ("preprocess", "features"):
         outputs[stage] = execute(store, stage, recipe, sources, outputs)
-    return time.perf_counter() - started
+    return time.perf_counter() - started, time.process_time() - used
 
 
-def measure(log: Path) -> tuple[float, int]:
-    """Seconds, and the most anonymous memory that any one process held. Mapped shards are cache."""
+def measure(log: Path) -> tuple[float, float, int]:
+    """The times, and the most anonymous memory that any one process held; shards are cache."""
     root, peak = log.with_name("store"), 0
     shutil.rmtree(root, ignore_errors=True)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
@@ -52,7 +52,7 @@ def measure(log: Path) -> tuple[float, int]:
             peak = max([peak, *map(_anonymous, psutil.Process().children(recursive=True))])
             time.sleep(0.02)
     shutil.rmtree(root, ignore_errors=True)
-    return job.result(), peak
+    return *job.result(), peak
 
 
 def _anonymous(process: psutil.Process) -> int:
@@ -77,10 +77,15 @@ def main() -> None:
 
     results = []
     for rows, log in logs.items():
-        times, peaks = zip(*(measure(log.absolute()) for _ in range(options.repeats)), strict=True)
+        runs = [measure(log.absolute()) for _ in range(options.repeats)]
+        times, cpu, peaks = zip(*runs, strict=True)
         results.append((statistics.median(times), max(peaks)))
         spread = ", ".join(f"{seconds:.1f}" for seconds in times)
-        print(f"{rows:>11,} rows on {cores()} cores: {spread} s, at most {max(peaks) / 1e6:.0f} MB")
+        print(
+            f"{rows:>11,} rows on {cores()} cores: {spread} s, {statistics.median(cpu):.1f} CPU s, "
+            f"at most {max(peaks) / 1e6:.0f} MB",
+            flush=True,
+        )
     (short, small), (long, large) = results
     print(f"time: {long / short:.1f}× (limit {MOST_TIME_RATIO}×)")
     print(f"memory: {large / small:.2f}× (limit {MOST_MEMORY_RATIO}×, {MOST_MEMORY / 1e9} GB)")

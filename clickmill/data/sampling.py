@@ -28,7 +28,7 @@ class Sample:
 
 
 def take_sample(path: str, name: str, config: DataConfig) -> Sample:
-    sample = _as_criteo(path, name, config)
+    sample = _as_criteo(path, name, config, True) or _as_criteo(path, name, config, False)
     with suppress(Enough), unpacked(path, name, config.member, training=True) as content:
         head, stream = look(content.stream, 8)
         if sample is None and (kind := kind_of(head)):
@@ -43,10 +43,10 @@ def take_sample(path: str, name: str, config: DataConfig) -> Sample:
     return sample
 
 
-def _as_criteo(path: str, name: str, config: DataConfig) -> Sample | None:
+def _as_criteo(path: str, name: str, config: DataConfig, training: bool) -> Sample | None:
     sample = None
     # Any true fault of the file shows again when it is read as other columns.
-    with suppress(Enough, UserError), open_log(path, name, config, training=False) as log:
+    with suppress(Enough, UserError), open_log(path, name, config, training) as log:
         for piece, _ in log.pieces:
             parsed = log.parser.parse(piece)
             unknown_header = any(reject.line == 0 for reject in parsed.rejects[:1])

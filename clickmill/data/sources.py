@@ -116,7 +116,8 @@ def _identify(path: str, store_root: str) -> Source:
     now = status(path)
     stamp = [now.size, now.mtime_ns, now.version]
     # An address's query may choose the file, so it is part of what the cache goes by.
-    cache = storage.join(store_root, "digests", f"{fingerprint(urls.reveal(path))}.json")
+    query = urls.reveal(path).partition("?")[2]
+    cache = storage.join(store_root, "digests", f"{fingerprint(path + query)}.json")
     if (
         now.version
         and storage.exists(cache)

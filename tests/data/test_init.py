@@ -1,4 +1,5 @@
 import tomllib
+import zipfile
 
 import numpy as np
 import pandas as pd
@@ -66,7 +67,9 @@ def test_leaks_are_flagged_and_strong_or_unique_columns_are_not(tmp_path):
 
 
 def test_criteo_s_columns_need_no_list(tmp_path, clicks):
-    (tmp_path / "day").write_text("".join(clicks.read_text().splitlines(True)[:500]))
+    with zipfile.ZipFile(tmp_path / "day", "w") as archive:
+        archive.writestr("test.txt", "")
+        archive.writestr("train.txt", "".join(clicks.read_text().splitlines(True)[:500]))
     config, warnings = drafted(tmp_path / "day")
     assert (config.columns, warnings) == (CRITEO, [])
 
