@@ -108,7 +108,7 @@ def deployment_link(workspace: Workspace, deployment_id: object) -> str:
 
 
 def collapse_missed_runs(deployment_id: UUID, recipe: Recipe) -> int:
-    """Leave one of the runs that fell due while nothing was serving, and count them all."""
+    """Leave one of the runs that are due and have not begun, and count them all."""
     due = FlowRunFilter.model_validate(
         {
             "deployment_id": {"any_": [deployment_id]},

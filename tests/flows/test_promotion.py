@@ -4,11 +4,14 @@ import random
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pytest
+
 from clickmill.data.synthetic import write_criteo
 from tests.commands import User, reused
 from tests.servers import up
 
 
+@pytest.mark.long
 def test_only_a_better_model_is_promoted_and_a_rollback_holds(user: User) -> None:
     good, shuffled = user.folder / "good.tsv", user.folder / "shuffled.tsv"
     write_criteo(good, 30_000)
