@@ -12,6 +12,7 @@ from clickmill.stages import stage_key
 from clickmill.store import Output
 from components.execution import execute
 from tasks.context import Run
+from tasks.dask_cluster import cluster_for
 from tasks.retries import patient_task
 from tasks.tracking import artifacts, runs
 from tasks.tracking.pyfunc import upload_model
@@ -96,9 +97,11 @@ def export(run: Run, outputs: Outputs, redo: bool) -> Output:
 
 
 def _execute(run: Run, stage: str, outputs: Outputs, redo: bool, listener: Listener) -> Output:
-    run.journal.claim(stage, stage_key(stage, run.resolved, outputs, run.sources))
+    store, key = run.workspace.store, stage_key(stage, run.resolved, outputs, run.sources)
+    run.journal.claim(stage, key)
     token = run.journal.flow_run_id if redo else None
-    return execute(run.workspace.store, stage, run.resolved, run.sources, outputs, listener, token)
+    with cluster_for(stage, key, redo, run.resolved, store, run.sources):
+        return execute(store, stage, run.resolved, run.sources, outputs, listener, token)
 
 
 def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher) -> Output:
