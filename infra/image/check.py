@@ -1,0 +1,53 @@
+"""The last step of the image's build: import the whole stack, and take one training step."""
+
+import importlib
+import math
+import os
+import tempfile
+from pathlib import Path
+
+STACK = (
+    "torchrec",
+    "fbgemm_gpu",
+    "torchx.runner",
+    "flows.pipeline",
+    "boto3",
+    "kubernetes",
+    "psycopg2",
+)
+
+
+def main(scratch: Path) -> None:
+    # Whatever the libraries write in a home folder stays out of the image.
+    os.environ["HOME"] = str(scratch)
+    from clickmill import fbgemm
+
+    fbgemm.prepare()
+    for module in STACK:
+        importlib.import_module(module)
+
+    from clickmill.data.sources import identify
+    from clickmill.data.synthetic import write_criteo
+    from clickmill.events import EventReader
+    from clickmill.recipe import load_recipe
+    from clickmill.store import Output, Store
+    from components.execution import execute
+
+    write_criteo(scratch / "clicks.tsv", 2_000)
+    settings = ["launch.device=cpu", "launch.max_restarts=0", "train.batch_size=2000"]
+    recipe = load_recipe(None, [str(scratch / "clicks.tsv")], settings)
+    store = Store(str(scratch / "stages"))
+    sources = identify(recipe.data.paths, store.root)
+    outputs: dict[str, Output] = {}
+    for stage in ("preprocess", "features", "train"):
+        outputs[stage] = execute(store, stage, recipe, sources, outputs)
+    events = EventReader(outputs["train"].path).poll()
+    losses = [loss for event in events if event["kind"] == "losses" for loss in event["values"]]
+    if len(losses) != 1 or not math.isfinite(losses[0]):
+        raise SystemExit(f"One training step should give one finite loss, not {losses}.")
+    print(f"Imported the stack and took one training step, with loss {losses[0]:.4f}.")
+
+
+if __name__ == "__main__":
+    with tempfile.TemporaryDirectory() as folder:
+        main(Path(folder))
