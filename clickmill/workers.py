@@ -1,5 +1,6 @@
 """Where parsing and counting run: on this machine's cores, or on a cluster given from above."""
 
+import ctypes
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -40,6 +41,7 @@ def executor() -> Iterator[Executor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+        _return_freed_memory()
 
 
 def slots() -> int:
@@ -49,3 +51,9 @@ def slots() -> int:
 
 def is_remote() -> bool:
     return _cluster.get() is not None
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what each thread has freed, where the next stage cannot use it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
