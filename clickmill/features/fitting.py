@@ -14,6 +14,7 @@ from clickmill.features.vocabulary import fit_vocabularies, new_rows
 
 _SAMPLE_BLOCKS = 256
 _SAMPLE_ROWS_PER_BLOCK = 512
+_BLOCKS_AT_ONCE = 32
 _NUMBER_TENSORS = ("mean", "scale", "boundaries")
 
 
@@ -31,6 +32,10 @@ def fit_encoder(
 ) -> Fitted:
     schema, fresh = rows.shards.schema, {}
     _check_columns(config, schema)
+    if parent:
+        numbers = {name: each for name, each in parent.encoder.items() if name in _NUMBER_TENSORS}
+    else:
+        numbers = _fit_numbers(_sample_numbers(rows), config.number_buckets)
     if config.ids == "hash":
         tables = _hash_rows(config, schema)
         tensors = {"hash_moduli": np.array([*tables.values()], np.int64) - 1}
@@ -44,10 +49,7 @@ def fit_encoder(
         tensors = build_lookup([*vocabularies.values()])
         fresh = {name: new_rows(vocabularies[name], each) for name, each in old.items()}
     tensors["list_slots"] = np.array([slots for _, slots in schema.lists], np.int64)
-    if parent:
-        tensors |= {name: each for name, each in parent.encoder.items() if name in _NUMBER_TENSORS}
-    else:
-        tensors |= _fit_numbers(_sample_numbers(rows), config.number_buckets)
+    tensors |= numbers
     if config.number_buckets:
         # One row for missing values, and one more bucket than there are boundaries.
         buckets = np.isfinite(tensors["boundaries"]).sum(axis=1) + 2
@@ -86,8 +88,11 @@ def _sample_numbers(rows: RowSet) -> np.ndarray:
     blocks = blocks[:: -(-len(blocks) // _SAMPLE_BLOCKS)]
     most = _SAMPLE_BLOCKS * _SAMPLE_ROWS_PER_BLOCK // len(blocks)
     spans = [(int(block), 0, min(int(rows.counts[block]), most)) for block in blocks]
-    rows.shards.prefetch(blocks)
-    return rows.read(spans).dense.T
+    parts = []
+    for start in range(0, len(spans), _BLOCKS_AT_ONCE):
+        rows.shards.prefetch(blocks[start : start + _BLOCKS_AT_ONCE])
+        parts += [rows.read([span]).dense for span in spans[start : start + _BLOCKS_AT_ONCE]]
+    return np.concatenate(parts).T
 
 
 def _fit_numbers(sample: np.ndarray, buckets: int) -> dict[str, np.ndarray]:

@@ -1,11 +1,11 @@
 """The features stage: split the rows, and fit the encoder on the training ones."""
 
+import tempfile
 from functools import partial
 from typing import Any
 
 import numpy as np
 import safetensors.numpy
-import xxhash
 
 from clickmill import storage
 from clickmill.data.shards import Shards
@@ -58,9 +58,11 @@ def run(spec: Spec, events: Events) -> dict[str, Any]:
     checksums = []
     outputs = {ENCODER_FILE: fitted.tensors, COUNTS_FILE: counts, NEW_ROWS_FILE: fitted.new_rows}
     for name, content in outputs.items():
-        saved = safetensors.numpy.save(content)
-        storage.write_bytes(spec.path(name), saved)
-        checksums.append(xxhash.xxh3_128_hexdigest(saved))
+        # Through a file, because saving to bytes would hold the vocabulary three times over.
+        with storage.explain_full_disk(tempfile.gettempdir()), tempfile.TemporaryDirectory() as tmp:
+            safetensors.numpy.save_file(content, f"{tmp}/{name}")
+            checksums.append(storage.digest(f"{tmp}/{name}"))
+            storage.copy(f"{tmp}/{name}", spec.path(name))
     splits = {name: rules[name].to_json() for name in SPLITS}
     inherits = parent.index.checksum if parent else None
     content = [[file["digest"] for file in files], splits, sampling, checksums, inherits]
