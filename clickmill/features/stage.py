@@ -57,10 +57,10 @@ def run(spec: Spec, events: Events) -> dict[str, Any]:
 
     checksums = []
     outputs = {ENCODER_FILE: fitted.tensors, COUNTS_FILE: counts, NEW_ROWS_FILE: fitted.new_rows}
-    for name, content in outputs.items():
+    for name, tensors in outputs.items():
         # Through a file, because saving to bytes would hold the vocabulary three times over.
         with storage.explain_full_disk(tempfile.gettempdir()), tempfile.TemporaryDirectory() as tmp:
-            safetensors.numpy.save_file(content, f"{tmp}/{name}")
+            safetensors.numpy.save_file(tensors, f"{tmp}/{name}")
             checksums.append(storage.digest(f"{tmp}/{name}"))
             storage.copy(f"{tmp}/{name}", spec.path(name))
     splits = {name: rules[name].to_json() for name in SPLITS}

@@ -108,10 +108,12 @@ class _Lanes:
             labels[target], dense[target], ids[target] = rows.labels, rows.dense, rows.ids
 
         batches = []
-        for step in range(steps):
-            total = min(order.rows.rows - (index * self.steps + step) * size, size)
+        for number in range(steps):
+            total = min(order.rows.rows - (index * self.steps + number) * size, size)
             real = max(min(total, high) - low, 0)
-            batches.append(LocalBatch(Rows(labels[step], dense[step], ids[step]), real, total))
+            batches.append(
+                LocalBatch(Rows(labels[number], dense[number], ids[number]), real, total)
+            )
         return batches
 
     def _window(self, lane: int, index: int) -> list[Span]:

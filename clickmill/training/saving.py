@@ -179,7 +179,7 @@ class Saver:
                 for target, source in zip(copy.split(2**18), tensor.split(2**18), strict=True):
                     target.copy_(source)
                 free = free[tensor.numel() :]
-            copies.append(replace(part, **tensors))
+            copies.append(replace(part, weight=tensors["weight"], state=tensors.get("state")))
         return copies
 
     def _prune(self) -> None:
