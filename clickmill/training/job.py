@@ -48,6 +48,10 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     learner, plan = build_learner(spec, world, order.batch_size, precision)
     start = restore(spec, learner, template, events)
     saver = Saver(spec, learner, template, events)
+    # A checkpoint from elsewhere may turn out to be the result, so the attempt needs its own.
+    (lacking,) = world.any(not is_checkpoint(spec.path(checkpoint_name(start.step))))
+    if start.step and lacking:
+        saver.save(start, wait=True)
     reporter = Reporter(events, config, order, start.step)
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
@@ -60,9 +64,6 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     result_step = end.result_step(config)
     checkpoint = checkpoint_name(result_step)
     world.barrier()
-    if not is_checkpoint(spec.path(checkpoint)):  # A given checkpoint had nothing left to train.
-        saver.save(end, wait=True)
-        world.barrier()
     if result_step != end.step:
         events.info(f"The result is the best checkpoint, of step {result_step:,}.")
     return {

@@ -202,7 +202,7 @@ def test_an_odd_name_is_refused(key, odd):
     [
         (["launch.scheduler=docker"], S3, "needs launch.image"),
         (KUBERNETES, "/work", "cannot write to the stage store.*CLICKMILL_STORE"),
-        ((*DOCKER, mount("/work", more=", read_only=true")), "/work/a", "cannot write"),
+        ((*DOCKER, mount("/data", more=", read_only=true")), "/data/a", "cannot write"),
         ((*DOCKER, mount("/work")), "/workshop", "cannot write"),
         ((*DOCKER, mount("/etc", "/usr")), "/usr/a", "cannot write"),
         ((*DOCKER, "train.resume_from=/old"), S3, "cannot read train.resume_from"),

@@ -122,6 +122,14 @@ def test_a_finished_checkpoint_becomes_the_result_without_a_step(train):
     assert torch.equal(weights(again.checkpoint), weights(whole.checkpoint))
 
 
+def test_a_checkpoint_from_elsewhere_that_stays_the_best_is_the_result(train):
+    overfit = ("features.min_count=1", "train.epochs=2", "train.batch_size=1000")
+    best = train("1x1", *overfit).checkpoint
+    resumed = train("1x1", *overfit, f"train.resume_from={best.folder}")
+    assert (resumed.result["result_step"], resumed.result["steps"]) == (16, 32)
+    assert torch.equal(weights(resumed.checkpoint), weights(best))
+
+
 def test_the_timer_saves_and_only_the_last_few_are_kept(train, tmp_path):
     settings = ("train.checkpoint_minutes=1e-9", "train.background_checkpoints=false")
     train("1x1", *settings, "train.keep_checkpoints=3", folder=tmp_path)
