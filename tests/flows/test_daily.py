@@ -8,7 +8,8 @@ from clickmill.data.synthetic import write_criteo
 from tests.commands import User
 from tests.servers import up
 
-RUN = ("run", "--data", "logs", "--promote", "--set", "train.warm_start=models:/criteo@champion")
+WARM = ("run", "--data", "logs", "--set", "train.warm_start=models:/criteo@champion")
+RUN = (*WARM, "--promote")
 
 
 @pytest.mark.long
@@ -40,7 +41,7 @@ def test_daily_warm_starts_survive_a_broken_and_a_corrected_day(user: User) -> N
         user.run("promote", second["model_uri"])
 
         deliver(1, seed=1)
-        assert parent(user.json(*RUN, "--until", "features")) == first["mlflow_run_id"]
+        assert parent(user.json(*WARM, "--until", "features")) == first["mlflow_run_id"]
 
         deliver(0, seed=1)
-        assert "no unaffected ancestor" in user.run(*RUN, "--until", "features").stderr
+        assert "no unaffected ancestor" in user.run(*WARM, "--until", "features").stderr
