@@ -37,7 +37,7 @@ def test_a_mistake_is_named(setting, message):
 
 
 def test_a_log_is_not_taken_for_a_recipe(clicks):
-    with pytest.raises(UserError, match="Click logs go after --data"):
+    with pytest.raises(UserError, match="click logs takes its own --data"):
         load_recipe(str(clicks))
 
 
