@@ -1,6 +1,7 @@
 """Finding the recipe's columns among a file's column names."""
 
 import difflib
+import functools
 import re
 import unicodedata
 from collections.abc import Sequence
@@ -85,6 +86,7 @@ def check_width(width: int, file: str) -> None:
         )
 
 
+@functools.lru_cache(maxsize=4096)  # Each file compares every header with every column.
 def _fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
