@@ -125,6 +125,8 @@ def _share_machine(launch: LaunchConfig, node: int) -> None:
     # Not every Slurm binds a job to the CPUs that it was given.
     given = cores() if local else min(cores(), launch.cpus or cores())
     os.environ.setdefault("OMP_NUM_THREADS", str(max(given // ranks, 1)))
+    # Idle OpenMP threads spin for milliseconds, which starves the others on a busy machine.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     if local and launch.nodes > 1 and choose_device(launch, launch.world_size) == "cuda":
         every = ",".join(map(str, range(launch.world_size)))
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
