@@ -34,6 +34,10 @@ class Batch(Pipelineable):
         tensors = map(torch.from_numpy, arrays)
         return cls(*(tensor.pin_memory() if pin else tensor for tensor in tensors))
 
+    def parts(self, count: int) -> list["Batch"]:
+        """Every ``count``-th row, so that a row's part does not depend on the number of ranks."""
+        return [Batch(*(t[part::count] for t in vars(self).values())) for part in range(count)]
+
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
         return Batch(*(t.to(device, non_blocking=non_blocking) for t in vars(self).values()))
 
@@ -49,7 +53,8 @@ def training_batches(order: Order, start: int, stop: int, world: World) -> Itera
         for batches in order.rounds(start, stop, world.rank, world.size)
     )
     for batches in _read_ahead(rounds, world):
-        yield from batches
+        for batch in batches:
+            yield from batch.parts(order.micro_batches)
 
 
 def validation_batches(rows: RowSet, size: int, world: World) -> Iterator[Batch]:

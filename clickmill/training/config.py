@@ -25,6 +25,7 @@ class TrainConfig(Section):
             "warm_start",  # The checkpoint's content enters the key in place of its address.
             "host_tables",
             "profile_steps",
+            "mllog",
         }
     )
 
@@ -34,10 +35,22 @@ class TrainConfig(Section):
         ge=1,
         description="Rows per step, over all ranks. Left out: chosen from the number of rows.",
     )
+    steps_per_epoch: int | None = Field(
+        default=None, ge=1, description="End each epoch after this many steps."
+    )
+    drop_last: bool = Field(default=False, description="Skip an epoch's last batch if it is short.")
+    shuffle: bool = Field(default=True, description="Shuffle the rows anew in each epoch.")
+    micro_batches: int = Field(
+        default=1,
+        ge=1,
+        description="Accumulate a step's dense gradients over this many parts of its batch. "
+        "The tables are updated after each part.",
+    )
     precision: Literal["auto", "fp32", "bf16"] = Field(
         default="auto",
         description="Arithmetic of the dense layers. auto: bf16 where the hardware has it.",
     )
+    tf32: bool = Field(default=False, description="On CUDA, multiply fp32 matrices in TF32.")
     table_optimizer: Literal["rowwise_adagrad", "adagrad", "sgd"] = Field(
         default="rowwise_adagrad", description="Optimizer of the tables, fused into backward."
     )
@@ -46,11 +59,29 @@ class TrainConfig(Section):
         default="adam", description="Optimizer of the dense layers."
     )
     dense_lr: float = Field(default=0.001, gt=0, description="Learning rate of the dense layers.")
+    epsilon: float = Field(default=1e-8, gt=0, description="Epsilon of Adagrad and Adam.")
+    embedding_l2: float = Field(
+        default=0.0,
+        ge=0,
+        description="Each row's loss gains half of this times its embeddings' squared length.",
+    )
     warmup_fraction: float = Field(
         default=0.02, ge=0, le=1, description="First share of the steps, when the rates rise."
     )
     decay_fraction: float = Field(
         default=0.5, ge=0, le=1, description="Last share of the steps, when the rates fall to 0."
+    )
+    warmup_steps: int | None = Field(
+        default=None, ge=0, description="Steps of the warm-up, in place of warmup_fraction."
+    )
+    decay_start: int | None = Field(
+        default=None, ge=0, description="The step at which a decay of decay_steps begins."
+    )
+    decay_steps: int | None = Field(
+        default=None,
+        ge=1,
+        description="In place of decay_fraction: the rates fall to 0 along a parabola in this "
+        "many steps, as in torchrec_dlrm.",
     )
     keep_negatives: float = Field(
         default=1.0,
@@ -117,11 +148,14 @@ class TrainConfig(Section):
     profile_steps: int = Field(
         default=0, ge=0, description="Record a profiler trace of this many steps."
     )
+    mllog: bool = Field(default=False, description="Write MLPerf's :::MLLOG events.")
 
     @model_validator(mode="after")
     def _phases_do_not_overlap(self) -> Self:
         if self.warmup_fraction + self.decay_fraction > 1:
             raise ValueError("warmup_fraction and decay_fraction overlap; lower one of them")
+        if (self.decay_start is None) != (self.decay_steps is None):
+            raise ValueError("decay_start and decay_steps go together; set both or neither")
         return self
 
     def keyed(self) -> dict[str, Any]:

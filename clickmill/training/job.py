@@ -37,9 +37,10 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     features = spec.manifest("features")
     # A warm start learns from fewer rows, but in batches as large as a fresh start would.
     in_window = features["window"]["rows"] * rows.rows // features["rows"]["train"]
-    order = Order(rows, config.batch_size or automatic_batch_size(in_window), spec.recipe.seed)
+    order = Order.of(rows, config.batch_size or automatic_batch_size(in_window), spec.recipe)
     steps = config.epochs * order.steps_per_epoch
     precision = _choose_precision(config.precision, world, events)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if config.tf32 else "ieee"
     events.info(
         f"Training on {world.size} {world.device.type.upper()} rank(s) over {world.backend}, in "
         f"{precision}: {steps:,} steps of {order.batch_size:,} rows."

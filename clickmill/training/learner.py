@@ -46,6 +46,7 @@ class Learner:
                 dim,
                 bf16,
                 recipe.train.keep_negatives * recipe.data.logged_negatives,
+                recipe.train.embedding_l2,
             ),
         )
         model.head.settle_buckets(2 * len(encoder.numbers.mean), world.device)
@@ -67,9 +68,10 @@ class Learner:
         if self._replicas:
             kind, settings = optimizers.table_optimizer(recipe.train)
             self._table_optimizers.append(kind(self._replicas.values(), **settings))
-        both = _Together(self.dense_optimizer, *self._table_optimizers)
+        # The pipeline steps these after each micro-batch. The dense optimizer waits for the last.
+        each_part = _Together(*self._table_optimizers)
         self.pipeline = rec.TrainPipelineSparseDist(
-            self.model, both, world.device, pipeline_postproc=True
+            self.model, each_part, world.device, pipeline_postproc=True
         )
 
     def step(self, batches: Iterator[Batch], step: int, steps: int) -> Tensor:
@@ -86,7 +88,10 @@ class Learner:
         if self.world.cuda:
             generator = torch.cuda.default_generators[self.world.device.index]
         generator.manual_seed(salt("step", self.recipe.seed, step, self.world.rank))
-        return self.pipeline.progress(batches)[0].detach()
+        losses = [self.pipeline.progress(batches)[0] for _ in range(config.micro_batches)]
+        self.dense_optimizer.step()
+        self.dense_optimizer.zero_grad()
+        return sum(losses[1:], losses[0])
 
     def validate(self, batches: Iterator[Batch]) -> dict[str, Any]:
         """The metrics over all ranks. The pipeline must have run out of training batches."""

@@ -49,7 +49,7 @@ class Loop:
                 _next(progress.step, each)
                 for each in (self.order.steps_per_epoch, config.validate_every)
             )
-            stretch = itertools.islice(batches, int(end) - progress.step)
+            stretch = itertools.islice(batches, (int(end) - progress.step) * config.micro_batches)
             while progress.step < end:
                 start = progress.step
                 stop = int(

@@ -39,7 +39,7 @@ class ClickModel(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
         encoded = self.inputs(batch)
         result = self.head(encoded[0], self.tables(encoded[1]), batch.labels, batch.weights)
-        return result[0], (result[0], result[1], batch.labels, batch.weights)
+        return result[0], (result[1], result[2], batch.labels, batch.weights)
 
 
 class Inputs(nn.Module):
@@ -72,10 +72,16 @@ class Inputs(nn.Module):
 
 
 class Head(nn.Module):
-    """Gives the loss and the logits."""
+    """Gives what is minimised, the log loss within it, and the logits."""
 
     def __init__(
-        self, network: nn.Module, keys: Sequence[str], dim: int, bf16: bool, kept_negatives: float
+        self,
+        network: nn.Module,
+        keys: Sequence[str],
+        dim: int,
+        bf16: bool,
+        kept_negatives: float,
+        l2: float,
     ) -> None:
         super().__init__()
         self.network, self.keys, self.dim, self.bf16 = network, [*keys], dim, bf16
@@ -90,6 +96,7 @@ class Head(nn.Module):
         # Dropping negatives raises the odds of a click by a known factor. Adding it in the loss
         # alone leaves the model's own logit calibrated on the whole data.
         self.sampling_shift = -math.log(kept_negatives)
+        self.l2 = l2
         self._key_order: Tensor | None = None
 
     def settle_buckets(self, numbers: int, device: torch.device) -> None:
@@ -105,7 +112,7 @@ class Head(nn.Module):
 
     def forward(
         self, numbers: Tensor, pooled: KeyedTensor, labels: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor]:
+    ) -> tuple[Tensor, Tensor, Tensor]:
         embeddings = pooled.values().view(len(numbers), len(self.keys), -1)
         if pooled.keys() != self.keys:  # Their order follows the sharding plan.
             if self._key_order is None:
@@ -119,4 +126,5 @@ class Head(nn.Module):
         loss = nn.functional.binary_cross_entropy_with_logits(
             logits + self.sampling_shift, labels, weights, reduction="sum"
         )
-        return loss, logits.detach()
+        penalty = self.l2 / 2 * (embeddings.square().sum((1, 2)) @ weights) if self.l2 else 0
+        return loss + penalty, loss.detach(), logits.detach()

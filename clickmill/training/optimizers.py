@@ -9,29 +9,36 @@ from torch import Tensor, nn
 from clickmill.training.config import TrainConfig
 from clickmill.training.rec import RowWiseAdagrad
 
-_EPSILON = 1e-8
+_LEAST_FACTOR = 1e-7
 
 
 def table_optimizer(config: TrainConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
     if config.table_optimizer == "sgd":
         return torch.optim.SGD, {"lr": config.table_lr}
     kind = RowWiseAdagrad if config.table_optimizer == "rowwise_adagrad" else torch.optim.Adagrad
-    return kind, {"lr": config.table_lr, "eps": _EPSILON}
+    return kind, {"lr": config.table_lr, "eps": config.epsilon}
 
 
 def dense_optimizer(config: TrainConfig, network: nn.Module) -> torch.optim.Optimizer:
     parameters, lr = network.parameters(), config.dense_lr
     if config.dense_optimizer == "adam":
-        return torch.optim.Adam(parameters, lr, eps=_EPSILON, fused=True)
+        return torch.optim.Adam(parameters, lr, eps=config.epsilon, fused=True)
     if config.dense_optimizer == "adagrad":
-        return torch.optim.Adagrad(parameters, lr, eps=_EPSILON)
+        return torch.optim.Adagrad(parameters, lr, eps=config.epsilon)
     return torch.optim.SGD(parameters, lr)
 
 
 def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
-    """Linear warm-up, a plateau, then linear decay. No step, counted from 0, has a rate of 0."""
-    rising = (step + 1) / (config.warmup_fraction * steps + 1)
-    falling = (steps - step) / (config.decay_fraction * steps + 1)
+    """Linear warm-up, a plateau, then decay. No step, counted from 0, has a rate of 0."""
+    if config.warmup_steps is None:
+        rising = (step + 1) / (config.warmup_fraction * steps + 1)
+    else:
+        rising = (step + 1) / max(config.warmup_steps, 1)
+    if config.decay_start is None or config.decay_steps is None:
+        falling = (steps - step) / (config.decay_fraction * steps + 1)
+    else:
+        left = max(config.decay_start + config.decay_steps - step - 1, 0)
+        falling = max((left / config.decay_steps) ** 2, _LEAST_FACTOR)
     return min(rising, 1.0, falling)
 
 

@@ -8,12 +8,15 @@ batch, so it reads only its own lanes, and any step can be found without reading
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
 
 from clickmill.data.schema import Rows
+from clickmill.errors import UserError
 from clickmill.features.rows import RowSet, Span, locate
 from clickmill.hashing import permutation
+from clickmill.recipe import Recipe
 
 WINDOW_ROWS = 8192
 _MOST_PREFETCHED = 1024
@@ -39,14 +42,37 @@ class Order:
     batch_size: int
     seed: int
     window_rows: int = WINDOW_ROWS
+    shuffle: bool = True
+    #: Ends each epoch early.
+    most_steps: int | None = None
+    #: A rank's part of a batch is padded to a multiple of this.
+    micro_batches: int = 1
+
+    @classmethod
+    def of(cls, rows: RowSet, batch_size: int, recipe: Recipe) -> Self:
+        config, steps = recipe.train, recipe.train.steps_per_epoch
+        if config.drop_last:
+            if rows.rows < batch_size:
+                raise UserError(
+                    f"train.drop_last leaves nothing: a batch has {batch_size:,} rows, and there "
+                    f"are {rows.rows:,}. Lower train.batch_size."
+                )
+            steps = min(rows.rows // batch_size, steps or rows.rows)
+        return cls(
+            rows, batch_size, recipe.seed, WINDOW_ROWS, config.shuffle, steps, config.micro_batches
+        )
 
     @property
     def steps_per_epoch(self) -> int:
-        return -(-self.rows.rows // self.batch_size)
+        return min(-(-self.rows.rows // self.batch_size), self.most_steps or self.rows.rows)
+
+    def rows_per_rank(self, ranks: int) -> int:
+        return -(-self.batch_size // (ranks * self.micro_batches)) * self.micro_batches
 
     def rows_before(self, step: int) -> int:
         epoch, within = divmod(step, self.steps_per_epoch)
-        return epoch * self.rows.rows + within * self.batch_size
+        per_epoch = min(self.rows.rows, self.steps_per_epoch * self.batch_size)
+        return epoch * per_epoch + within * self.batch_size
 
     def rounds(self, start: int, stop: int, rank: int, ranks: int) -> Iterator[list[LocalBatch]]:
         """A rank's batches for the steps from ``start`` to ``stop``, one window at a time."""
@@ -66,11 +92,11 @@ class _Lanes:
     def __init__(self, order: Order, epoch: int) -> None:
         self.order, self.epoch = order, epoch
         blocks = np.flatnonzero(order.rows.counts)
-        self.blocks = blocks[permutation(len(blocks), "blocks", order.seed, epoch)]
+        self.blocks = blocks[self._permutation(len(blocks), "blocks")]
         self.ends = np.cumsum(order.rows.counts[self.blocks])
 
         size = order.batch_size
-        count = min(max(size // 32, 16), 256, size)
+        count = min(max(size // 32, 16), 256, size) if order.shuffle else 1
         self.edges = size * np.arange(count + 1) // count
         widths = np.diff(self.edges)
         full_steps, leftover = divmod(order.rows.rows, size)
@@ -82,7 +108,7 @@ class _Lanes:
     def read(self, index: int, rank: int, ranks: int) -> list[LocalBatch]:
         order, size, schema = self.order, self.order.batch_size, self.order.rows.shards.schema
         steps = min(self.steps, order.steps_per_epoch - index * self.steps)
-        local = -(-size // ranks)
+        local = order.rows_per_rank(ranks)
         low, high = rank * local, min((rank + 1) * local, size)
         labels = np.zeros((steps, local), np.int8)
         dense = np.zeros((steps, local, len(schema.numbers)), np.float32)
@@ -100,7 +126,7 @@ class _Lanes:
                 order.rows.shards.prefetch(block for block, _, _ in spans)
             edge, width = self.edges[lane], self.edges[lane + 1] - self.edges[lane]
             count = sum(stop - start for _, start, stop in spans)
-            shuffle = permutation(count, "window", order.seed, self.epoch, lane, index)
+            shuffle = self._permutation(count, "window", lane, index)
             step, place = np.divmod(np.arange(count), width)
             mine = (edge + place >= low) & (edge + place < high)
             rows = order.rows.read(spans, shuffle[mine])
@@ -115,6 +141,11 @@ class _Lanes:
                 LocalBatch(Rows(labels[number], dense[number], ids[number]), real, total)
             )
         return batches
+
+    def _permutation(self, length: int, what: str, *place: int) -> np.ndarray:
+        if not self.order.shuffle:
+            return np.arange(length)
+        return permutation(length, what, self.order.seed, self.epoch, *place)
 
     def _window(self, lane: int, index: int) -> list[Span]:
         rows = self.steps * (self.edges[lane + 1] - self.edges[lane])
