@@ -19,11 +19,11 @@ from clickmill import storage
 from clickmill.errors import ClickmillError, UserError
 from clickmill.recipe import Recipe, is_uri, parse_recipe
 from clickmill.training.launch import LaunchConfig
+from clickmill.workspace import Workspace, without_password
 from flows import environment
 from tasks.context import Trigger
 from tasks.journal import Journal
 from tasks.recording import close_abandoned
-from tasks.workspace import Workspace, without_password
 
 #: Settings that a run from the UI may not change: they choose where code runs, delete other
 #: runs' outputs, or belong to the deployment as a whole.

@@ -18,11 +18,11 @@ from pydantic import ValidationError
 from clickmill import __version__
 from clickmill.errors import UserError
 from clickmill.recipe import Recipe
+from clickmill.workspace import Workspace, without_password
 from flows import environment
 from flows.admission import ui_address
 from flows.pipeline import pipeline
 from flows.servers import check_prefect
-from tasks.workspace import Workspace, without_password
 
 
 def deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:

@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from clickmill.errors import UserError
-from tasks.workspace import Workspace, without_password
+from clickmill.workspace import Workspace, without_password
 
 #: What every process of ours gets, also on a Prefect worker.
 ALWAYS = {

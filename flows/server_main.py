@@ -4,7 +4,6 @@ It serves on a socket that its parent has bound, and ends when the parent does.
 """
 
 import base64
-import ctypes
 import hmac
 import os
 import signal
@@ -16,15 +15,12 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from tasks.workspace import Workspace
-
-_PR_SET_PDEATHSIG = 1
+from clickmill.training.lifetime import die_with
+from clickmill.workspace import Workspace
 
 
 def main(kind: str, descriptor: int, parent: int) -> None:
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGTERM)
-    if os.getppid() != parent:
-        return
+    die_with(parent, by=signal.SIGTERM)
     app = _mlflow_app() if kind == "mlflow" else _prefect_app(temporary=kind == "temporary")
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=3)
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])

@@ -16,9 +16,9 @@ import httpx
 
 from clickmill import storage
 from clickmill.errors import ClickmillError, UserError
+from clickmill.workspace import Workspace, without_password
 from flows import environment
 from tasks.journal import is_held
-from tasks.workspace import Workspace, without_password
 
 _START_SECONDS = 300
 _PREFECT_SETTINGS = {

@@ -16,8 +16,8 @@ from clickmill import storage
 from clickmill.data.sources import matches
 from clickmill.errors import ClickmillError, UserError
 from clickmill.recipe import Recipe
+from clickmill.workspace import Workspace
 from flows import environment, servers
-from tasks.workspace import Workspace
 
 _COLLAPSE_SECONDS = 10
 _ADDRESS_VARIABLES = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
@@ -124,8 +124,8 @@ def _start(
             server = servers.running("prefect", listeners["prefect"], workspace, settings)
             started.append(stack.enter_context(server))
 
+        from clickmill.tracking.client import connect
         from flows.deployments import schedule_of
-        from tasks.tracking.client import connect
 
         for recipe in recipes:
             schedule_of(recipe)

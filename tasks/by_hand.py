@@ -3,8 +3,8 @@
 from mlflow import MlflowClient
 
 from clickmill.errors import UserError
-from tasks.tracking import aliases, references, registry, runs
-from tasks.tracking.aliases import CHAMPION, Move
+from clickmill.tracking import aliases, references, registry, runs
+from clickmill.tracking.aliases import CHAMPION, Move
 
 
 def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Move | None]:

@@ -8,10 +8,10 @@ from clickmill import storage
 from clickmill.checkpoints.index import INDEX_FILE, read_index
 from clickmill.errors import UserError
 from clickmill.events import Events
+from clickmill.tracking import artifacts, references, runs
+from clickmill.tracking.references import Target
 from tasks.context import Run
 from tasks.retries import patient_task
-from tasks.tracking import artifacts, references, runs
-from tasks.tracking.references import Target
 from tasks.tracking.relay import index_last
 from tasks.watching import Watcher
 

@@ -8,9 +8,9 @@ from clickmill.checks.review import FORMAT_VERSION, review
 from clickmill.errors import UserError
 from clickmill.events import Events
 from clickmill.store import Output
+from clickmill.tracking import artifacts, references
 from tasks.context import Run
 from tasks.retries import patient_task
-from tasks.tracking import artifacts, references
 from tasks.watching import Watcher
 
 PROFILE = "data_profile.json"

@@ -5,8 +5,8 @@ from typing import Any
 
 from clickmill import storage
 from clickmill.store import Output, read_manifest
+from clickmill.tracking import references, registry
 from tasks.context import Run
-from tasks.tracking import references, registry
 
 
 def export_folder(run: Run, number: int) -> str:

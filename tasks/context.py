@@ -7,9 +7,9 @@ from mlflow import MlflowClient
 
 from clickmill.data.sources import Source
 from clickmill.recipe import Recipe
+from clickmill.tracking.client import connect
+from clickmill.workspace import Workspace
 from tasks.journal import Journal
-from tasks.tracking.client import connect
-from tasks.workspace import Workspace
 
 Trigger = Literal["command", "deployment", "schedule"]
 

@@ -11,13 +11,13 @@ from clickmill.events import Events
 from clickmill.operations.readiness import survey
 from clickmill.recipe import Recipe
 from clickmill.store import fingerprint
+from clickmill.tracking import artifacts, runs
+from clickmill.tracking.client import connect, tag_equals
+from clickmill.workspace import Workspace
 from tasks.journal import Journal
 from tasks.retries import patient_task
-from tasks.tracking import artifacts, runs
-from tasks.tracking.client import connect, tag_equals
 from tasks.tracking.lineage import LINEAGE
 from tasks.watching import Watcher
-from tasks.workspace import Workspace
 
 _MOST_NAMED = 10
 

@@ -9,7 +9,7 @@ from typing import Any
 
 from clickmill import storage
 from clickmill.store import MANIFEST, Output
-from tasks.workspace import Workspace
+from clickmill.workspace import Workspace
 
 FORMAT_VERSION = 1
 

@@ -7,8 +7,8 @@ from clickmill.errors import UserError
 from clickmill.events import Listener
 from clickmill.recipe import Recipe
 from clickmill.store import Output
+from clickmill.workspace import Workspace
 from components.execution import execute
-from tasks.workspace import Workspace
 
 if TYPE_CHECKING:
     from clickmill.training.plan import PlanReport

@@ -13,15 +13,15 @@ from clickmill.data.sources import Source
 from clickmill.errors import ClickmillError
 from clickmill.recipe import Recipe
 from clickmill.store import fingerprint
+from clickmill.tracking import registry, runs
+from clickmill.tracking.aliases import CHAMPION
+from clickmill.tracking.client import connect, is_missing
+from clickmill.workspace import Workspace
 from tasks.context import Run, Trigger
 from tasks.journal import Journal, journals
 from tasks.notices import notify
 from tasks.retries import patient_task
-from tasks.tracking import registry, runs
-from tasks.tracking.aliases import CHAMPION
-from tasks.tracking.client import connect, is_missing
 from tasks.tracking.lineage import RECIPE, write_lineage
-from tasks.workspace import Workspace
 
 _logger = logging.getLogger(__name__)
 

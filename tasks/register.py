@@ -9,12 +9,12 @@ from prefect import get_run_logger
 from clickmill.errors import UserError
 from clickmill.operations.verdict import Verdict, incomparable, judge
 from clickmill.store import Output, read_manifest
+from clickmill.tracking import aliases, artifacts, references, registry, runs
+from clickmill.tracking.aliases import CHALLENGER, CHAMPION
 from tasks.comparison import export_folder, measure_unseen
 from tasks.context import Run
 from tasks.notices import notify
 from tasks.retries import patient_task
-from tasks.tracking import aliases, artifacts, references, registry, runs
-from tasks.tracking.aliases import CHALLENGER, CHAMPION
 from tasks.watching import Watcher
 
 

@@ -10,11 +10,11 @@ from clickmill.data.rejects import REJECTS_FILE
 from clickmill.events import Event, EventReader, Listener
 from clickmill.stages import stage_key
 from clickmill.store import Output
+from clickmill.tracking import artifacts, runs
 from components.execution import execute
 from tasks.context import Run
 from tasks.dask_cluster import cluster_for
 from tasks.retries import patient_task
-from tasks.tracking import artifacts, runs
 from tasks.tracking.pyfunc import upload_model
 from tasks.tracking.relay import RESUME, CheckpointRelay, MetricRelay, Pump, upload_checkpoint
 from tasks.watching import Watcher, WorkerOutput

@@ -8,8 +8,8 @@ from mlflow import MlflowClient
 from clickmill.errors import UserError
 from clickmill.operations.readiness import survey
 from clickmill.recipe import Recipe
-from tasks.tracking import registry, runs
-from tasks.tracking.aliases import CHAMPION
+from clickmill.tracking import registry, runs
+from clickmill.tracking.aliases import CHAMPION
 from tasks.tracking.lineage import iso
 
 

@@ -7,12 +7,12 @@ import signal
 _PR_SET_PDEATHSIG = 1
 
 
-def die_with(parent: int) -> None:
-    """Have the kernel kill this process when its parent ends, however that happens.
+def die_with(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
+    """Have the kernel signal this process when its parent ends, however that happens.
 
-    SIGKILL, because a last checkpoint could collide with the run that takes over the folder.
+    A job takes SIGKILL: its last checkpoint could collide with the run that takes over the folder.
     """
-    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, int(signal.SIGKILL), 0, 0, 0):
+    if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, int(by), 0, 0, 0):
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
     if os.getppid() != parent:  # It ended before the call above.
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), by)

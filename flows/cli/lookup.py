@@ -35,7 +35,7 @@ def runs(
     from flows.cli.terminal import session
 
     with session(workdir) as terminal:
-        from tasks.tracking.client import connect_existing
+        from clickmill.tracking.client import connect_existing
         from tasks.tracking.lineage import list_runs
 
         found = list_runs(connect_existing(terminal.workspace), name, limit)
@@ -53,7 +53,7 @@ def show(
     from flows.cli.terminal import session
 
     with session(workdir) as terminal:
-        from tasks.tracking.client import connect_existing
+        from clickmill.tracking.client import connect_existing
         from tasks.tracking.lineage import describe
 
         client = connect_existing(terminal.workspace)
@@ -80,8 +80,9 @@ def fetch(
     from flows.cli.terminal import session
 
     with session(workdir) as terminal:
-        from tasks.tracking import artifacts, lineage, references
-        from tasks.tracking.client import connect_existing
+        from clickmill.tracking import artifacts, references
+        from clickmill.tracking.client import connect_existing
+        from tasks.tracking import lineage
 
         file = {"recipe": lineage.RECIPE, "report": lineage.REPORT}.get(artifact)
         path = (out or Path(file or artifact)).absolute()
@@ -122,8 +123,8 @@ def local_time(iso: str) -> str:
 
 
 def _target(client: Any, reference: str, at: str | None) -> Any:
+    from clickmill.tracking.references import resolve
     from tasks.tracking.lineage import serving_at
-    from tasks.tracking.references import resolve
 
     return (
         resolve(client, reference) if at is None else serving_at(client, reference, parse_time(at))

@@ -9,8 +9,8 @@ from flows.cli.lookup import local_time
 from flows.cli.options import Data, Json, RecipeName, Settings, Workdir
 
 if TYPE_CHECKING:
+    from clickmill.tracking.aliases import Move
     from flows.cli.terminal import Terminal
-    from tasks.tracking.aliases import Move
 
 _Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the log of alias moves.")]
 _GC_DAYS = 14
@@ -83,8 +83,8 @@ def status(
 
     with session(workdir) as terminal:
         loaded = load_recipe(recipe, data or [], settings or [])
+        from clickmill.tracking.client import connect
         from tasks.status import status_of
-        from tasks.tracking.client import connect
 
         workspace = terminal.workspace
         found = status_of(connect(workspace) if workspace.has_records else None, loaded)
@@ -120,8 +120,8 @@ def promote(
     from flows.cli.terminal import session
 
     with session(workdir) as terminal:
+        from clickmill.tracking.client import connect_existing
         from tasks import by_hand
-        from tasks.tracking.client import connect_existing
 
         name, move = by_hand.promote(connect_existing(terminal.workspace), reference, reason)
         _report_move(terminal, "promoted", name, move, as_json)
@@ -137,8 +137,8 @@ def rollback(
     from flows.cli.terminal import session
 
     with session(workdir) as terminal:
+        from clickmill.tracking.client import connect_existing
         from tasks import by_hand
-        from tasks.tracking.client import connect_existing
 
         move = by_hand.rollback(connect_existing(terminal.workspace), name, reason)
         _report_move(terminal, "rolled-back", name, move, as_json)
@@ -175,8 +175,8 @@ def gc(
         retention = loaded.retention
         if retention.days is None:
             retention = retention.model_copy(update={"days": _GC_DAYS})
+        from clickmill.tracking.client import connect_existing
         from tasks.gc.sweeping import SHARED_STORE, collect
-        from tasks.tracking.client import connect_existing
 
         client = connect_existing(terminal.workspace)
         name = loaded.name if recipe else None

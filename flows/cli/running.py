@@ -165,8 +165,8 @@ def _run(terminal: "Terminal", recipe: "Recipe", as_json: bool, **choices: Any) 
 
     workspace = terminal.workspace
     with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
+        from clickmill.tracking.client import connect
         from flows.pipeline import pipeline
-        from tasks.tracking.client import connect
         from tasks.watching import viewer
 
         connect(workspace).get_experiment_by_name(recipe.name)
@@ -215,8 +215,8 @@ def _gpus() -> int:
 
 def _export_folder(terminal: "Terminal", model: str, scratch: Path) -> str:
     if model.startswith(("models:/", "runs:/")):
-        from tasks.tracking import references
-        from tasks.tracking.client import connect_existing
+        from clickmill.tracking import references
+        from clickmill.tracking.client import connect_existing
 
         client = connect_existing(terminal.workspace)
         return str(references.readable_export(client, references.resolve(client, model), scratch))

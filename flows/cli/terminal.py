@@ -19,8 +19,8 @@ from rich.console import Console
 from rich.text import Text
 
 from clickmill.errors import ClickmillError, UserError
+from clickmill.workspace import Workspace, without_password
 from flows import environment
-from tasks.workspace import Workspace, without_password
 
 
 @dataclass(frozen=True)

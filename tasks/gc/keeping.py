@@ -6,10 +6,10 @@ from typing import Any
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
+from clickmill.tracking import aliases, artifacts, registry, runs
+from clickmill.tracking.client import FORMAT, check_format, every
+from clickmill.workspace import Workspace
 from tasks.journal import journals
-from tasks.tracking import aliases, artifacts, registry, runs
-from tasks.tracking.client import FORMAT, check_format, every
-from tasks.workspace import Workspace
 
 KINDS = ("checkpoint", "export")
 

@@ -13,13 +13,13 @@ from clickmill.operations.config import RetentionConfig
 from clickmill.resources import describe_bytes
 from clickmill.stages import STAGES
 from clickmill.store import MANIFEST, Store
+from clickmill.tracking import artifacts, registry
+from clickmill.tracking.client import tag_equals
+from clickmill.workspace import Workspace
 from tasks.context import Run
 from tasks.gc.keeping import KINDS, Needs, Policy, find_needs, protected_versions
 from tasks.retries import patient_task
-from tasks.tracking import artifacts, registry
-from tasks.tracking.client import tag_equals
 from tasks.tracking.relay import RESUME
-from tasks.workspace import Workspace
 
 SHARED_STORE = (
     "The stage store that CLICKMILL_STORE names was left alone, because other work folders may "

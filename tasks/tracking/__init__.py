@@ -1,1 +1,5 @@
-"""The records in MLflow: runs, artifacts, versions and aliases. docs/cli.md gives the layout."""
+"""What a flow run sends to MLflow: lineage, curves, checkpoints and the model."""
+
+from clickmill.tracking import registry, runs
+
+__all__ = ["registry", "runs"]

@@ -15,9 +15,9 @@ from mlflow.entities import Run
 from clickmill.data.sources import Source
 from clickmill.errors import UserError
 from clickmill.store import Output
-from tasks.tracking import aliases, artifacts, references, registry, runs
-from tasks.tracking.client import FORMAT, FORMAT_VERSION, every
-from tasks.tracking.references import Target
+from clickmill.tracking import aliases, artifacts, references, registry, runs
+from clickmill.tracking.client import FORMAT, FORMAT_VERSION, every
+from clickmill.tracking.references import Target
 
 LINEAGE = "lineage.json"
 RECIPE = "recipe.toml"

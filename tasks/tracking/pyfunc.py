@@ -14,8 +14,6 @@ from mlflow.types.schema import AnyType
 from clickmill import storage
 from clickmill.store import MANIFEST, Output
 
-#: Where in a run the export's own files are. The folder above them is the MLflow model.
-EXPORT_FILES = "export/artifacts"
 _REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "torch")
 
 

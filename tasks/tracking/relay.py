@@ -15,7 +15,7 @@ from mlflow.entities import Metric
 from clickmill import storage
 from clickmill.checkpoints.index import INDEX_FILE
 from clickmill.events import Event
-from tasks.tracking import artifacts
+from clickmill.tracking import artifacts
 
 RESUME = "resume"
 _BATCH = 1000

@@ -7,9 +7,9 @@ import pytest
 from mlflow import MlflowClient
 
 from clickmill.recipe import Recipe
-from tasks.tracking import artifacts, registry, runs
-from tasks.tracking.client import connect
-from tasks.workspace import Workspace
+from clickmill.tracking import artifacts, registry, runs
+from clickmill.tracking.client import connect
+from clickmill.workspace import Workspace
 from tests.servers import QUIET
 
 os.environ.update(QUIET)

@@ -9,11 +9,11 @@ from mlflow import MlflowClient
 from clickmill import storage
 from clickmill.operations.config import RetentionConfig
 from clickmill.store import Output
+from clickmill.tracking import artifacts
+from clickmill.workspace import Workspace
 from tasks import by_hand
 from tasks.gc.sweeping import collect
 from tasks.journal import Journal
-from tasks.tracking import artifacts
-from tasks.workspace import Workspace
 
 NOW = RetentionConfig(days=0, champions=2)
 Made = dict[str, Output]

@@ -9,11 +9,12 @@ from mlflow import MlflowClient
 
 from clickmill.errors import UserError
 from clickmill.recipe import parse_recipe
+from clickmill.tracking import aliases, references, registry
+from clickmill.tracking.client import connect
+from clickmill.workspace import Workspace
 from tasks import by_hand
 from tasks.status import status_of
-from tasks.tracking import aliases, lineage, references, registry
-from tasks.tracking.client import connect
-from tasks.workspace import Workspace
+from tasks.tracking import lineage
 
 
 @pytest.fixture

@@ -8,8 +8,8 @@ import pytest
 from mlflow import MlflowClient, MlflowException
 
 from clickmill.errors import GateError, UserError
+from clickmill.tracking import artifacts
 from tasks.retries import is_passing
-from tasks.tracking import artifacts
 from tasks.tracking.relay import CheckpointRelay, MetricRelay
 
 

@@ -13,7 +13,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 
 from clickmill.errors import UserError
 from clickmill.recipe import Recipe
-from tasks.tracking.client import (
+from clickmill.tracking.client import (
     FORMAT,
     FORMAT_VERSION,
     already_exists,
@@ -22,7 +22,7 @@ from tasks.tracking.client import (
     tag_equals,
     user,
 )
-from tasks.workspace import Workspace
+from clickmill.workspace import Workspace
 
 FLOW_RUN = "clickmill.flow_run_id"
 FLOW_RUN_LINK = "clickmill.flow_run_url"

@@ -13,8 +13,8 @@ from requests import Response
 
 from clickmill import storage
 from clickmill.errors import UserError
-from tasks.tracking import runs
-from tasks.tracking.client import is_served, tag_equals
+from clickmill.tracking import runs
+from clickmill.tracking.client import is_served, tag_equals
 
 #: ``HOLDS + kind`` is the id of the output that a run's artifact ``kind`` is a whole copy of.
 HOLDS = "clickmill.holds."

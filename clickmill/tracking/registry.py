@@ -8,7 +8,7 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.entities.model_registry import ModelVersion
 
 from clickmill.errors import UserError
-from tasks.tracking.client import (
+from clickmill.tracking.client import (
     FORMAT,
     FORMAT_VERSION,
     already_exists,

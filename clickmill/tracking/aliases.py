@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass
 
 from mlflow import MlflowClient
 
-from tasks.tracking import registry
-from tasks.tracking.client import FORMAT, check_format, user
+from clickmill.tracking import registry
+from clickmill.tracking.client import FORMAT, check_format, user
 
 CHAMPION = "champion"
 CHALLENGER = "challenger"

@@ -13,7 +13,7 @@ from sqlalchemy import Engine, text
 
 from clickmill import storage
 from clickmill.errors import UserError
-from tasks.workspace import Workspace
+from clickmill.workspace import Workspace
 
 FORMAT_VERSION = 1
 FORMAT = "clickmill.format"

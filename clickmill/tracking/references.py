@@ -9,11 +9,12 @@ from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
 from clickmill.errors import UserError
-from tasks.tracking import artifacts, registry, runs
-from tasks.tracking.aliases import CHAMPION
-from tasks.tracking.client import check_format, is_missing
-from tasks.tracking.pyfunc import EXPORT_FILES
+from clickmill.tracking import artifacts, registry, runs
+from clickmill.tracking.aliases import CHAMPION
+from clickmill.tracking.client import check_format, is_missing
 
+#: Where in a run the export's own files are. The folder above them is the MLflow model.
+EXPORT_FILES = "export/artifacts"
 _RUN = re.compile(r"(?:runs:/)?([0-9a-f]{32})(?:/(.*))?")
 _MODEL = re.compile(r"(?:models:/)?(\w[\w.-]*)(?:@([\w-]+)|/v?([0-9]{1,9})|/(latest))?/?")
 
