@@ -1,9 +1,15 @@
 """The recipe's ``[model]`` section."""
 
-from pydantic import Field, PositiveInt, field_validator
+import os
+from typing import Any, Self
+
+from pydantic import Field, PositiveInt, field_validator, model_validator
 
 from clickmill.models import MODELS
 from clickmill.section import Section
+
+#: Width of each of the transformer's attention heads.
+HEAD_SIZE = 16
 
 
 class ModelConfig(Section):
@@ -11,7 +17,9 @@ class ModelConfig(Section):
 
     kind: str = Field(
         default="dcn",
-        description="dcn: DCNv2, with low-rank cross layers. dlrm: pairwise dot products.",
+        description="dcn: DCNv2, with low-rank cross layers. dlrm: pairwise dot products. "
+        "dlrm_projection: dot products of learnt projections. fcn: FCN (DCNv3). transformer: "
+        "attention between the features. custom: the class in import_path.",
         json_schema_extra={"enum": [*MODELS]},
     )
     embedding_dim: int = Field(default=16, ge=1, le=2048, description="Width of every table.")
@@ -22,9 +30,45 @@ class ModelConfig(Section):
     top_layers: list[PositiveInt] = Field(
         default=[256, 128], description="Hidden widths of the network that gives the logit."
     )
-    cross_layers: int = Field(default=2, ge=1, description="Number of cross layers (dcn).")
+    cross_layers: int = Field(default=2, ge=1, description="Number of cross layers (dcn, fcn).")
     cross_rank: int = Field(default=64, ge=1, description="Rank of each cross layer (dcn).")
-    dropout: float = Field(default=0.0, ge=0, lt=1, description="Dropout in the top network.")
+    projection_layers_1: list[PositiveInt] = Field(
+        default=[256, 256],
+        min_length=1,
+        description="Widths of the first projection; embedding_dim must divide the last one "
+        "(dlrm_projection).",
+    )
+    projection_layers_2: list[PositiveInt] = Field(
+        default=[256, 256], min_length=1, description="The same for the second projection."
+    )
+    transformer_layers: int = Field(default=2, ge=1, description="Number of blocks (transformer).")
+    transformer_width: int = Field(
+        default=32,
+        ge=HEAD_SIZE,
+        multiple_of=HEAD_SIZE,
+        description=f"Width of a token; each {HEAD_SIZE} make one attention head (transformer).",
+    )
+    dropout: float = Field(
+        default=0.0,
+        ge=0,
+        lt=1,
+        description="Dropout in the top network, fcn's cross layers and the transformer's blocks.",
+    )
+    import_path: str | None = Field(
+        default=None,
+        description="A model of your own: FILE.py:CLASS, relative to the recipe, or MODULE:CLASS.",
+    )
+    source: str | None = Field(
+        default=None,
+        description="The code of that file. Leave it out: loading the recipe fills it in.",
+    )
+
+    @model_validator(mode="before")
+    @classmethod
+    def _import_path_means_custom(cls, values: Any) -> Any:
+        if isinstance(values, dict) and values.get("import_path") is not None:
+            return {"kind": "custom"} | values
+        return values
 
     @field_validator("kind")
     @classmethod
@@ -32,3 +76,27 @@ class ModelConfig(Section):
         if kind not in MODELS:
             raise ValueError(f"there is no model {kind!r}; choose one of {', '.join(MODELS)}")
         return kind
+
+    @model_validator(mode="after")
+    def _custom_is_complete(self) -> Self:
+        if (self.kind == "custom") != (self.import_path is not None):
+            raise ValueError('kind = "custom" and import_path go together; set both or neither')
+        if self.import_path is not None:
+            module, _, name = self.import_path.rpartition(":")
+            if not module or not name.isidentifier():
+                raise ValueError(f"write import_path as FILE.py:CLASS, not {self.import_path!r}")
+        if (self.import_path is None) != (self.source is None):
+            raise ValueError("import_path and source go together; load_recipe reads the source")
+        return self
+
+    @model_validator(mode="after")
+    def _projections_are_whole_vectors(self) -> Self:
+        for key in ("projection_layers_1", "projection_layers_2"):
+            if self.kind == "dlrm_projection" and getattr(self, key)[-1] % self.embedding_dim:
+                raise ValueError(f"end {key} with a multiple of embedding_dim")
+        return self
+
+    def keyed(self) -> dict[str, Any]:
+        # The code counts, and not the folder that it lies in.
+        name = self.import_path and os.path.basename(self.import_path)
+        return super().keyed() | {"import_path": name}

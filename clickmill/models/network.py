@@ -22,4 +22,7 @@ class Network(nn.Module):
         self.prior = nn.Buffer(torch.tensor(math.log(click_rate / (1 - click_rate))))
 
     def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
-        return self.model(dense, embeddings).float() + self.prior
+        logits = self.model(dense, embeddings).float()
+        if logits.dim() == 2:
+            logits = logits.mean(dim=1)
+        return logits + self.prior

@@ -1,0 +1,50 @@
+"""FCN, first called DCNv3 (arXiv 2407.13349): two cross networks, and no top network.
+
+In the linear one each layer multiplies by the input, which raises the order of the interactions
+by one. In the exponential one each layer multiplies by its own input, which doubles it.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from clickmill.models.config import ModelConfig
+from clickmill.models.layers import mlp
+
+
+class FCN(nn.Module):
+    def __init__(self, config: ModelConfig, numbers: int, tables: int) -> None:
+        super().__init__()
+        self.bottom = mlp([numbers, *config.bottom_layers, config.embedding_dim])
+        width = (tables + 1) * config.embedding_dim
+        self.linear, self.exponential = (
+            nn.ModuleList(_Cross(width, config.dropout) for _ in range(config.cross_layers))
+            for _ in range(2)
+        )
+        self.linear_logit, self.exponential_logit = nn.Linear(width, 1), nn.Linear(width, 1)
+
+    def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
+        features = torch.cat([self.bottom(dense).unsqueeze(1), embeddings], dim=1)
+        # Half of each feature meets the plain half of a layer's output, and half the masked one.
+        features = features.transpose(1, 2).flatten(1)
+        slow, fast = features, features
+        for layer in self.linear:
+            slow = layer(slow, features)
+        for layer in self.exponential:
+            fast = layer(fast, fast)
+        return torch.cat([self.linear_logit(slow), self.exponential_logit(fast)], dim=1)
+
+
+class _Cross(nn.Module):
+    """Computes half of the cross vector; the other half is that with its weak entries masked."""
+
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.width, half = width, (width + 1) // 2
+        self.project, self.norm = nn.Linear(width, half, bias=False), nn.LayerNorm(half)
+        self.bias = nn.Parameter(torch.rand(width))
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, crossed: Tensor, anchor: Tensor) -> Tensor:
+        half = self.project(crossed)
+        both = torch.cat([half, half * self.norm(half).relu()], dim=1)[:, : self.width]
+        return self.dropout(torch.addcmul(crossed, anchor, both + self.bias))

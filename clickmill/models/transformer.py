@@ -1,0 +1,59 @@
+"""A pre-norm transformer whose tokens are the features: one for each table, one for the numbers."""
+
+import torch
+from torch import Tensor, nn
+
+from clickmill.models.config import HEAD_SIZE, ModelConfig
+from clickmill.models.layers import logit_mlp, mlp
+
+
+class Transformer(nn.Module):
+    def __init__(self, config: ModelConfig, numbers: int, tables: int) -> None:
+        super().__init__()
+        dim, width = config.embedding_dim, config.transformer_width
+        self.bottom = mlp([numbers, *config.bottom_layers, dim])
+        self.embed = nn.Linear(dim, width, bias=False)
+        self.positions = nn.Parameter(0.1 * torch.randn(tables + 1, width))
+        self.blocks = nn.ModuleList(
+            Block(width, config.dropout) for _ in range(config.transformer_layers)
+        )
+        self.top = logit_mlp([(tables + 1) * width, *config.top_layers], config.dropout)
+
+    def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
+        features = torch.cat([self.bottom(dense).unsqueeze(1), embeddings], dim=1)
+        tokens = self.embed(features) + self.positions
+        for block in self.blocks:
+            tokens = block(tokens)
+        return self.top(tokens.flatten(1)).squeeze(1)
+
+
+class Block(nn.Module):
+    def __init__(self, width: int, dropout: float) -> None:
+        super().__init__()
+        self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width)
+        self.feed_forward_norm = nn.LayerNorm(width)
+        self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
+        self.dropout = nn.Dropout(dropout)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        tokens = tokens + self.dropout(self.attention(self.attention_norm(tokens)))
+        return tokens + self.dropout(self.down(self.up(self.feed_forward_norm(tokens)).relu()))
+
+
+class Attention(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        self.head_size = HEAD_SIZE
+        # Softmax cancels a key's bias, and Adam would blow its gradient's rounding errors up.
+        self.query, self.key = nn.Linear(width, width), nn.Linear(width, width, bias=False)
+        self.value, self.output = nn.Linear(width, width), nn.Linear(width, width)
+
+    def forward(self, tokens: Tensor) -> Tensor:
+        query = self._heads(self.query(tokens)) * self.head_size**-0.5
+        shares = (query @ self._heads(self.key(tokens)).transpose(2, 3)).softmax(dim=3)
+        return self.output((shares @ self._heads(self.value(tokens))).transpose(1, 2).flatten(2))
+
+    def _heads(self, values: Tensor) -> Tensor:
+        # Under tensor parallelism a rank has only some heads, so the tensor says how many.
+        heads = values.shape[2] // self.head_size
+        return values.unflatten(2, (heads, self.head_size)).transpose(1, 2)
