@@ -40,5 +40,18 @@ class FeaturesConfig(Section):
         default=32,
         ge=0,
         le=256,
-        description="Each number also gets an embedding, by up to this many quantiles. 0: none.",
+        description="Each number also gets an embedding, by up to this many buckets. 0: none.",
+    )
+    bucket_edges: Literal["quantiles", "log_squared"] = Field(
+        default="quantiles",
+        description="quantiles: equally full buckets. log_squared: floor(ln² x) for x above 2, as "
+        "in the BARS benchmark.",
+    )
+    multi_hot_sizes: list[Annotated[int, Field(ge=1, le=1000)]] = Field(
+        default=[],
+        description="MLPerf's synthetic load: for each category column, how many table rows an "
+        "id reads.",
+    )
+    multi_hot_distribution: Literal["uniform", "pareto"] = Field(
+        default="uniform", description="How those further rows are spread over the table."
     )

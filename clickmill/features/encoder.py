@@ -8,13 +8,14 @@ from torch import Tensor, nn
 
 from clickmill import storage
 from clickmill.features import ENCODER_FILE
+from clickmill.features.multi_hot import MultiHot
 
 
 class Encoder(nn.Module):
     """Maps ``dense`` and ``ids`` to standardised numbers with missing flags, and table rows.
 
     The rows have one slot for each of ``ids``, then one for each number that has buckets. The
-    slots after a list's end hold -1.
+    slots after a list's end hold -1. A multi-hot column's slot becomes several.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
@@ -26,7 +27,12 @@ class Encoder(nn.Module):
         self.ids = _Hash(tensors, slots) if hashed else _Vocabulary(tensors, slots)
         self.buckets = _Buckets(tensors["boundaries"]) if "boundaries" in tensors else None
         self.in_list = nn.Buffer(torch.arange(int(slots.sum())) >= singles)
-        self.has_lists = bool(lists)
+        self.multi_hot = None
+        if "multi_hot_sizes" in tensors:
+            self.multi_hot = MultiHot(tensors, slots)
+            slots = torch.cat([tensors["multi_hot_sizes"], slots[singles:]])
+        #: Whether slots have to be added up, table by table.
+        self.has_lists = bool(lists) or self.multi_hot is not None
         #: How many slots each table has.
         self.table_slots = slots.tolist() + [1] * len(tensors.get("boundaries", ()))
 
@@ -34,6 +40,8 @@ class Encoder(nn.Module):
         rows = self.ids(ids)
         if self.has_lists:
             rows = rows.masked_fill(self.in_list & (ids < 0), -1)
+        if self.multi_hot is not None:
+            rows = self.multi_hot(rows)
         if self.buckets is not None:
             rows = torch.cat([rows, self.buckets(dense)], dim=1)
         return self.numbers(dense), rows

@@ -9,6 +9,7 @@ from clickmill.errors import UserError
 from clickmill.events import Events
 from clickmill.features.config import FeaturesConfig
 from clickmill.features.history import Parent
+from clickmill.features.numbers import fit_numbers
 from clickmill.features.rows import RowSet
 from clickmill.features.vocabulary import fit_vocabularies, new_rows
 
@@ -35,7 +36,7 @@ def fit_encoder(
     if parent:
         numbers = {name: each for name, each in parent.encoder.items() if name in _NUMBER_TENSORS}
     else:
-        numbers = _fit_numbers(_sample_numbers(rows), config.number_buckets)
+        numbers = fit_numbers(_sample_numbers(rows), config)
     if config.ids == "hash":
         tables = _hash_rows(config, schema)
         tensors = {"hash_moduli": np.array([*tables.values()], np.int64) - 1}
@@ -50,11 +51,32 @@ def fit_encoder(
         fresh = {name: new_rows(vocabularies[name], each) for name, each in old.items()}
     tensors["list_slots"] = np.array([slots for _, slots in schema.lists], np.int64)
     tensors |= numbers
+    if config.multi_hot_sizes:
+        sizes = np.array([*tables.values()], np.int64)
+        # An id keeps its synthetic rows in a warm start, though its table grows.
+        inherited = parent.encoder["multi_hot_rows"] if parent else sizes
+        tensors["multi_hot_rows"] = np.minimum(sizes, inherited)
+        tensors["multi_hot_sizes"] = np.array(config.multi_hot_sizes, np.int64)
+        tensors["multi_hot_pareto"] = np.array([config.multi_hot_distribution == "pareto"])
     if config.number_buckets:
         # One row for missing values, and one more bucket than there are boundaries.
         buckets = np.isfinite(tensors["boundaries"]).sum(axis=1) + 2
         tables |= dict(zip(schema.numbers, buckets.tolist(), strict=True))
     return Fitted(tensors, tables, fresh)
+
+
+def largest_tables(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
+    """The most rows that each table can have, known without any data."""
+    tables = hashed_tables(config, schema)
+    for name in schema.slots if config.ids == "vocabulary" else ():
+        most = config.max_ids_by_column.get(name, config.max_ids)
+        if most is None:
+            raise UserError(
+                "The size of a vocabulary depends on the data. Give --data PATH, or plan for a "
+                "features.max_ids, or for --set features.ids=hash."
+            )
+        tables[name] = most + 1
+    return tables
 
 
 def hashed_tables(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
@@ -75,6 +97,11 @@ def _check_columns(config: FeaturesConfig, schema: Schema) -> None:
                 f"features.{setting} names {unknown[0]!r}, which is not a column of ids. "
                 f"Choose from {', '.join(schema.slots)}."
             )
+    if len(config.multi_hot_sizes) not in (0, len(schema.categories)):
+        raise UserError(
+            f"features.multi_hot_sizes has {len(config.multi_hot_sizes)} sizes. Give one for each "
+            f"of the {len(schema.categories)} category columns."
+        )
     if not schema.slots and not config.number_buckets:
         raise UserError(
             "The model would have no table: there is no column of ids, and "
@@ -93,19 +120,3 @@ def _sample_numbers(rows: RowSet) -> np.ndarray:
         rows.shards.prefetch(blocks[start : start + _BLOCKS_AT_ONCE])
         parts += [rows.read([span]).dense for span in spans[start : start + _BLOCKS_AT_ONCE]]
     return np.concatenate(parts).T
-
-
-def _fit_numbers(sample: np.ndarray, buckets: int) -> dict[str, np.ndarray]:
-    mean, scale = np.zeros(len(sample), np.float32), np.ones(len(sample), np.float32)
-    boundaries = np.full((len(sample), max(buckets - 1, 1)), np.inf, np.float32)
-    for column, values in enumerate(sample):
-        values = np.sort(values[~np.isnan(values)]).astype(np.float64)
-        if not len(values):
-            continue
-        logs = np.sign(values) * np.log1p(np.abs(values))
-        mean[column] = logs.mean()
-        scale[column] = 1 / logs.std() if logs.std() > 1e-6 else 1
-        cuts = np.unique(values[np.arange(1, buckets) * len(values) // max(buckets, 1)])
-        cuts = cuts[cuts < values[-1]]  # A bucket above every training value would stay untrained.
-        boundaries[column, : len(cuts)] = cuts
-    return {"mean": mean, "scale": scale} | ({"boundaries": boundaries} if buckets else {})

@@ -18,7 +18,15 @@ from clickmill.features.split import RowRule
 from clickmill.spec import Spec
 
 #: The settings that give a table's rows their meaning.
-_FIXED = ("ids", "hash_rows", "hash_rows_by_column", "number_buckets")
+_FIXED = (
+    "ids",
+    "hash_rows",
+    "hash_rows_by_column",
+    "number_buckets",
+    "bucket_edges",
+    "multi_hot_sizes",
+    "multi_hot_distribution",
+)
 
 
 @dataclass(frozen=True)
