@@ -1,3 +1,27 @@
 """Raw click logs in; a registered, quantized click-through-rate model out."""
 
+import os
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from clickmill.export.scoring import Scorer
+
+__all__ = ["load"]
 __version__ = "0.1.0"
+
+
+def load(
+    uri: str | os.PathLike[str], /, *, workdir: str | os.PathLike[str] | None = None
+) -> "Scorer":
+    """A model whose ``predict(table)`` scores raw columns in Arrow, pandas or Polars.
+
+    ``uri`` is an export's folder, or an MLflow URI such as ``models:/criteo@champion``. That is
+    looked up at ``MLFLOW_TRACKING_URI``, or else in the work folder: ``workdir``,
+    ``CLICKMILL_WORKDIR`` or ``.clickmill``.
+    """
+    from clickmill.export.predict import open_export
+    from clickmill.locating import export_at
+    from clickmill.workspace import Workspace
+
+    with export_at(os.fspath(uri), Workspace.current(workdir)) as folder:
+        return open_export(folder)

@@ -18,8 +18,9 @@ class Workspace:
     root: Path
 
     @classmethod
-    def current(cls) -> Self:
-        return cls(Path(os.environ.get("CLICKMILL_WORKDIR") or ".clickmill").expanduser().resolve())
+    def current(cls, given: str | os.PathLike[str] | None = None) -> Self:
+        root = given or os.environ.get("CLICKMILL_WORKDIR") or ".clickmill"
+        return cls(Path(root).expanduser().resolve())
 
     @property
     def store(self) -> Store:

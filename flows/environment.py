@@ -33,9 +33,7 @@ _UNLESS_SET = {
 
 
 def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
-    if workdir is not None:
-        os.environ["CLICKMILL_WORKDIR"] = str(workdir)
-    workspace = Workspace.current()
+    workspace = Workspace.current(workdir)
     os.environ.update(
         _UNLESS_SET | dict(os.environ) | ALWAYS, CLICKMILL_WORKDIR=str(workspace.root)
     )

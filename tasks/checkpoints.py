@@ -8,6 +8,7 @@ from clickmill import storage
 from clickmill.checkpoints.index import INDEX_FILE, read_index
 from clickmill.errors import UserError
 from clickmill.events import Events
+from clickmill.locating import is_in_mlflow
 from clickmill.tracking import artifacts, references, runs
 from clickmill.tracking.references import Target
 from tasks.context import Run
@@ -22,7 +23,7 @@ def find_checkpoints(run: Run) -> Run:
     found = run.journal.read().get("checkpoints", {})
     for setting, tag in runs.STARTED_FROM.items():
         uri = getattr(run.recipe.train, setting)
-        if uri is None or not uri.startswith(("runs:/", "models:/")):
+        if uri is None or not is_in_mlflow(uri):
             continue
         if setting in found and (found[setting] is None or storage.exists(found[setting])):
             continue

@@ -48,7 +48,11 @@ class Scorer:
         return scores
 
     def predict(self, table: Any) -> np.ndarray:
-        """Click probabilities for an Arrow table or a pandas frame. Other columns are ignored."""
+        """Click probabilities for an Arrow, pandas or Polars table. Other columns are ignored."""
+        if not (hasattr(table, "shape") and hasattr(table, "columns")):
+            raise TypeError(
+                f"Give an Arrow table, or a pandas or Polars DataFrame; not {type(table).__name__}."
+            )
         to_ids = to_criteo_ids if self.inputs["ids"]["hash"] == "criteo" else to_hashed_ids
         separator = self.inputs["ids"]["list_separator"]
         dense = [np.empty((len(table), 0), np.float32)]
@@ -62,8 +66,12 @@ class Scorer:
 
 
 def _convert(table: Any, name: str, convert: Callable[[pa.Array], Any]) -> Any:
-    if name not in (table.column_names if hasattr(table, "column_names") else table.columns):
+    is_arrow = isinstance(table, pa.Table | pa.RecordBatch)
+    count = [*(table.schema.names if is_arrow else table.columns)].count(name)
+    if count == 0:
         raise ValueError(f"Column {name} is absent. Add it, with nulls where it has no value.")
+    if count > 1:
+        raise ValueError(f"Column {name} is there {count} times. Keep one.")
     try:
         return convert(_as_arrow(table[name]))
     except (ValueError, pa.ArrowException) as error:
@@ -73,6 +81,8 @@ def _convert(table: Any, name: str, convert: Callable[[pa.Array], Any]) -> Any:
 def _as_arrow(column: Any) -> pa.Array:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
+    if hasattr(column, "to_arrow"):  # Polars
+        return column.to_arrow()
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):

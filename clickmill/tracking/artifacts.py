@@ -88,6 +88,14 @@ def download(client: MlflowClient, run_id: str, path: str, target: Path) -> Path
     return target
 
 
+def readable(client: MlflowClient, run_id: str, path: str, scratch: Path) -> Path:
+    """A folder where it lies, if that is on this machine, or else a download."""
+    root = runs.local_folder(client.get_run(run_id).info.artifact_uri)
+    if root and (root / path).is_dir():
+        return root / path
+    return download(client, run_id, path, scratch)
+
+
 def read(client: MlflowClient, run_id: str, path: str) -> bytes:
     with tempfile.TemporaryDirectory() as folder:
         return download(client, run_id, path, Path(folder, "file")).read_bytes()

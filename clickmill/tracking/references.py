@@ -9,7 +9,7 @@ from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
 from clickmill.errors import UserError
-from clickmill.tracking import artifacts, registry, runs
+from clickmill.tracking import artifacts, registry
 from clickmill.tracking.aliases import CHAMPION
 from clickmill.tracking.client import check_format, is_missing
 
@@ -72,25 +72,18 @@ def get_run(client: MlflowClient, run_id: str) -> Run:
     return run
 
 
-def readable_export(client: MlflowClient, target: Target, scratch: Path) -> Path:
-    """The export where it lies, if that is on this machine, or else a download."""
-    root = runs.local_folder(client.get_run(export_holder(client, target)).info.artifact_uri)
-    if root and (root / EXPORT_FILES).is_dir():
-        return root / EXPORT_FILES
-    return download_export(client, target, scratch)
-
-
-def download_export(client: MlflowClient, target: Target, folder: Path) -> Path:
-    return artifacts.download(client, export_holder(client, target), EXPORT_FILES, folder)
-
-
-def export_holder(client: MlflowClient, target: Target) -> str:
+def export_place(client: MlflowClient, target: Target) -> tuple[str, str]:
+    """The run that holds an export, and the path of its files there."""
     if target.path not in (None, "export", EXPORT_FILES):
         raise UserError(f"{target.path!r} is not an export. Use runs:/{target.run_id}/export.")
     # A version outlives the deletion of its run in MLflow's UI, which hides the run from searches.
     if artifacts.HOLDS + "export" in target.run.data.tags:
-        return target.run_id
-    return artifacts.locate(client, target.run, "export")
+        return target.run_id, EXPORT_FILES
+    return artifacts.locate(client, target.run, "export"), EXPORT_FILES
+
+
+def download_export(client: MlflowClient, target: Target, folder: Path) -> Path:
+    return artifacts.download(client, *export_place(client, target), folder)
 
 
 def checkpoint_place(client: MlflowClient, target: Target) -> tuple[str, str]:

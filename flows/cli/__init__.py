@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from clickmill import __version__
-from flows.cli import lookup, operating, preparing, running
+from flows.cli import lookup, operating, preparing, running, scoring
 from flows.cli.options import Workdir
 
 app = typer.Typer(
@@ -20,7 +20,8 @@ app = typer.Typer(
 )
 
 for _command in (
-    *(running.demo, running.run, running.predict, running.plan, running.doctor),
+    *(running.demo, running.run, running.plan, running.doctor),
+    *(scoring.predict,),
     *(preparing.init, preparing.download),
     *(lookup.runs, lookup.show, lookup.fetch),
     *(operating.up, operating.deploy, operating.status),

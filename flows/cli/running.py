@@ -1,8 +1,7 @@
-"""The commands that do the work: demo, run, predict, plan and doctor."""
+"""The commands that do the work: demo, run, plan and doctor."""
 
 import os
 import shlex
-import tempfile
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -38,7 +37,7 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
             write_criteo(data, _DEMO_ROWS)
         launch = recipe.launch
         if launch.device == "auto" and (gpus := _gpus()) < launch.world_size:
-            terminal.say(f"It trains {launch.world_size} ranks on the CPU (GPUs here: {gpus}).")
+            terminal.say(f"It trains on the CPU (ranks: {launch.world_size}, GPUs here: {gpus}).")
             on_cpu = launch.model_copy(update={"device": "cpu"})
             recipe = recipe.model_copy(update={"launch": on_cpu})
         _run(terminal, recipe, as_json)
@@ -79,40 +78,6 @@ def run(
         launches.refuse_hopeless(terminal, loaded, until)
         expand(loaded.data.paths)  # A wrong path should not have to wait for the servers.
         _run(terminal, loaded, as_json, promote=promote, redo=redo or "nothing", until=until)
-
-
-def predict(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An export's folder, or an MLflow URI.")
-    ],
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="The rows to score.")],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The CSV file of scores to write.")],
-    settings: Settings = None,
-    as_json: Json = False,
-    workdir: Workdir = None,
-) -> None:
-    """Score raw rows with an exported or registered model."""
-    from clickmill.data.sources import expand
-    from clickmill.events import Events
-    from flows.cli.progress import showing_progress
-    from flows.cli.terminal import session
-
-    with session(workdir) as terminal, tempfile.TemporaryDirectory() as scratch:
-        expand(files)
-        with showing_progress(terminal, "scoring") as listener:
-            folder = _export_folder(terminal, model, Path(scratch, "export"))
-            from clickmill.export.predict import predict_files
-
-            events = Events(listener=listener)
-            result = predict_files(folder, files, os.path.abspath(out), events, settings or [])
-        if as_json:
-            terminal.print_json({"out": os.path.abspath(out), **result})
-            return
-        terminal.print(f"Wrote {result['rows']:,} scores to {out}.")
-        if result["metrics"]:
-            from tasks.results import describe_metrics
-
-            terminal.print(f"Against the rows' labels: {describe_metrics(result['metrics'])}.")
 
 
 def plan(
@@ -211,20 +176,3 @@ def _gpus() -> int:
     import torch
 
     return torch.cuda.device_count()
-
-
-def _export_folder(terminal: "Terminal", model: str, scratch: Path) -> str:
-    if model.startswith(("models:/", "runs:/")):
-        from clickmill.tracking import references
-        from clickmill.tracking.client import connect_existing
-
-        client = connect_existing(terminal.workspace)
-        return str(references.readable_export(client, references.resolve(client, model), scratch))
-    path = Path(model)
-    for folder in (path, path / "artifacts", *([path.parent] if path.name == "model.pt" else [])):
-        if (folder / "model.pt").is_file():
-            return str(folder)
-    raise UserError(
-        f"{model} is not a folder with a model.pt in it. Give an export's folder, or an MLflow "
-        "URI such as models:/criteo@champion."
-    )

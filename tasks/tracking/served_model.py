@@ -5,6 +5,7 @@ import os
 import sys
 
 import pandas as pd
+from mlflow import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel, PythonModelContext
 
@@ -27,7 +28,12 @@ class ClickModel(PythonModel):
     def predict(
         self, context: PythonModelContext, model_input: pd.DataFrame, params: dict | None = None
     ) -> pd.DataFrame:
-        return pd.DataFrame({"probability": self._scorer.predict(model_input)}, model_input.index)
+        try:
+            probabilities = self._scorer.predict(model_input)
+        except ValueError as error:
+            # The server would answer any other exception with a traceback in place of the cause.
+            raise MlflowException.invalid_parameter_value(str(error)) from None
+        return pd.DataFrame({"probability": probabilities}, model_input.index)
 
 
 set_model(ClickModel())

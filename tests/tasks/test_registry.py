@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 
 from clickmill.errors import UserError
 from clickmill.recipe import parse_recipe
-from clickmill.tracking import aliases, references, registry
+from clickmill.tracking import aliases, artifacts, references, registry
 from clickmill.tracking.client import connect
 from clickmill.workspace import Workspace
 from tasks import by_hand
@@ -139,7 +139,8 @@ def test_a_moved_work_folder_finds_its_artifacts(workspace: Workspace, three: li
     moved = Workspace(workspace.root.rename(workspace.root.with_name("moved")))
     client = connect(moved)
 
-    export = references.readable_export(client, references.resolve(client, "ctr/2"), moved.root)
+    place = references.export_place(client, references.resolve(client, "ctr/2"))
+    export = artifacts.readable(client, *place, moved.root)
 
     assert export.is_relative_to(moved.artifacts)
     assert (export / "model.pt").read_text() == "export2"
