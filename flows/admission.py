@@ -25,11 +25,13 @@ from tasks.context import Trigger
 from tasks.journal import Journal
 from tasks.recording import close_abandoned
 
-#: Settings that a run from the UI may not change: they choose where code runs, delete other
-#: runs' outputs, or belong to the deployment as a whole.
+#: Settings that a run from the UI may not change: they choose code or where it runs, delete
+#: other runs' outputs, or belong to the deployment as a whole.
 FIXED = (
     *(f"launch.{key}" for key in LaunchConfig.model_fields if key not in LaunchConfig.adjustable),
     "data.dask_address",
+    "model.import_path",
+    "model.source",
     "retention",
     "schedule",
 )

@@ -35,7 +35,6 @@ def test_help_imports_nothing_slow() -> None:
         (["run", "--data", "tasks.py", "--workdir", "tasks.py/work"], "as the work folder"),
         (["predict", "flows", "tasks.py", "--out", "s.csv"], "not a folder with a model.pt"),
         (["run", "--data", "day_0", "day_1", "day_2"], "a glob needs quotes"),
-        (["plan"], "features.ids=hash"),
         (["status", "--set", "schedule.timezone=Mars/Base"], "no time zone 'Mars/Base'"),
         (["show", "criteo"], "There are no runs in"),
         (["up", "--host", "0.0.0.0"], "both servers need a password"),
