@@ -44,8 +44,8 @@ def split_line(line: str, separator: str, quoted: bool = True) -> list[str]:
 
 def find_layout(lines: Sequence[str], config: DataConfig, file: str) -> Layout:
     layout = _with_header(lines, config, file) or _without_header(lines, config, file)
-    rows = [line.rstrip("\r") for line in lines[layout.top :] if line.strip()]
-    if layout.separator != "\t" or any(row.endswith("\t") for row in rows):
+    rows = [line for line in lines[layout.top :] if line.strip()]
+    if layout.separator != "\t" or any(row.rstrip("\r").endswith("\t") for row in rows):
         return layout
     # One short row is more likely damage than an editor's work.
     short = sum(row.count("\t") + 1 < layout.width for row in rows)
@@ -92,18 +92,20 @@ def _without_header(lines: Sequence[str], config: DataConfig, file: str) -> Layo
             "data.separator and data.encoding."
         )
     full = max(choices)
-    tables = {
-        separator: [split_line(line, separator, config.quoted) for line in filled]
+    widths = {
+        separator: _widths(filled, separator, config.quoted)
         for separator in config.separator or SEPARATORS
     }
     fits = Counter(
-        (separator, len(row))
-        for separator, rows in tables.items()
-        for row in rows
-        if len(row) in (*choices, full + 1) and (len(row) > 1 or separator == next(iter(tables)))
+        {
+            (separator, width): count
+            for separator, each in widths.items()
+            for width, count in Counter(each).items()
+            if width in (*choices, full + 1) and (width > 1 or separator == next(iter(widths)))
+        }
     ).most_common()
     if not fits:
-        width = max(len(row) for rows in tables.values() for row in rows[:1] or [[]])
+        width = max(width for each in widths.values() for width in each[:1] or [0])
         raise UserError(
             f"{file}, line {config.skip_lines + 1}: expected a header or {full} columns, found "
             f"{width}. For columns other than Criteo's, `clickmill init FILE` writes a recipe; "
@@ -115,11 +117,13 @@ def _without_header(lines: Sequence[str], config: DataConfig, file: str) -> Layo
             f"In {file}, both {separator!r} and {rivals[0]!r} could separate the columns. "
             "Set data.separator."
         )
-    rows = [row for row in tables[separator] if len(row) == width]
-    notices: tuple[str, ...] = ()
     if width in choices:
-        fields = choices[width]
-    elif config.columns == CRITEO and _are_labels(rows, 1) and not _are_labels(rows, 0):
+        places = names.locate(choices[width], config, file)
+        return Layout(places, width, separator, config.skip_lines)
+    rows = [split_line(line, separator, config.quoted) for line in filled]
+    rows = [row for row in rows if len(row) == width]
+    notices: tuple[str, ...] = ()
+    if config.columns == CRITEO and _are_labels(rows, 1) and not _are_labels(rows, 0):
         fields = [config.id_column or "", *choices[full]]
         notices = (f"the first of its {width} columns was taken as a row id",)
     elif not any(row[-1].strip() for row in rows):
@@ -131,6 +135,15 @@ def _without_header(lines: Sequence[str], config: DataConfig, file: str) -> Layo
         )
     places = names.locate(fields, config, file)
     return Layout(places, width, separator, config.skip_lines, notices=notices)
+
+
+def _widths(lines: Sequence[str], separator: str, quoted: bool) -> list[int]:
+    return [
+        len(split_line(line, separator, quoted))
+        if '"' in line
+        else (line.count(separator) + 1 if separator in line else 1)
+        for line in lines
+    ]
 
 
 def _are_labels(rows: list[list[str]], place: int) -> bool:

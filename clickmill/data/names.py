@@ -7,7 +7,7 @@ import unicodedata
 from collections.abc import Sequence
 
 from clickmill.data.config import DataConfig
-from clickmill.data.schema import CRITEO
+from clickmill.data.schema import CRITEO, Schema
 from clickmill.errors import UserError
 
 MAX_COLUMNS = 10_000
@@ -20,18 +20,16 @@ _ALIASES = {
 
 def find(names: Sequence[str], config: DataConfig) -> dict[str, list[int]]:
     """Where each of the recipe's columns could be. An exact name beats one in another case."""
-    schema = config.columns
-    folded: dict[str, list[int]] = {}
+    wanted, spellings = _spellings(config.columns, config.label, config.id_column)
+    matches: dict[str, list[int]] = {}
     for place, name in enumerate(names):
-        folded.setdefault(_fold(name), []).append(place)
-    wanted = [*schema.columns, *filter(None, [config.id_column])]
+        for column in spellings.get(_fold(name), ()):
+            matches.setdefault(column, []).append(place)
     found = {}
-    for column in wanted:
-        name = config.label if column == schema.label else column
-        spellings = (name, *(_ALIASES.get(column, ()) if schema == CRITEO else ()))
-        places = [place for each in spellings for place in folded.get(_fold(each), ())]
-        places = [place for place in places if names[place] == name] or [
-            place for place in places if names[place] not in wanted
+    for column in sorted(matches, key=wanted.__getitem__):
+        name = config.label if column == config.columns.label else column
+        places = [place for place in matches[column] if names[place] == name] or [
+            place for place in matches[column] if names[place] not in wanted
         ]
         if places:
             found[column] = places
@@ -86,8 +84,23 @@ def check_width(width: int, file: str) -> None:
         )
 
 
-@functools.lru_cache(maxsize=4096)  # Each file compares every header with every column.
+@functools.lru_cache(maxsize=16)  # Each of a file's first lines is tried as its header.
+def _spellings(
+    schema: Schema, label: str, id_column: str | None
+) -> tuple[dict[str, int], dict[str, list[str]]]:
+    """The wanted columns, numbered, and those that each folded name could mean."""
+    wanted = dict.fromkeys([*schema.columns, *filter(None, [id_column])])
+    spellings: dict[str, list[str]] = {}
+    for column in wanted:
+        aliases = _ALIASES.get(column, ()) if schema == CRITEO else ()
+        for name in (label if column == schema.label else column, *aliases):
+            spellings.setdefault(_fold(name), []).append(column)
+    return {column: number for number, column in enumerate(wanted)}, spellings
+
+
 def _fold(name: str) -> str:
+    if name.isascii() and name.isalnum():
+        return name.lower()
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 

@@ -5,6 +5,7 @@ import io
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import islice
 from typing import Any
 
 from clickmill.data.unpacking import look, stream_of
@@ -48,10 +49,10 @@ def as_utf8(stream: Any, encoding: str | None, name: str) -> Any:
         return stream
     decoded, ready = io.TextIOWrapper(stream, encoding), io.BytesIO()
 
-    def read(size: int) -> bytes:
+    def fill(buffer: memoryview) -> int:
         nonlocal ready
-        if block := ready.read(size):
-            return block
+        if count := ready.readinto(buffer):
+            return count
         try:
             ready = io.BytesIO(decoded.read(2**18).encode())
         except UnicodeError:
@@ -59,18 +60,19 @@ def as_utf8(stream: Any, encoding: str | None, name: str) -> Any:
                 f"{name} is cut off, or is not {encoding} text. Copy it again, or set "
                 "data.encoding."
             ) from None
-        return ready.read(size)
+        return ready.readinto(buffer)
 
-    return stream_of(read)
+    return stream_of(fill)
 
 
 def first_lines(stream: Any, name: str) -> tuple[list[str], Any]:
     """Whole lines from the start, and a stream that still begins with them."""
     head, stream = look(stream, 2 * MAX_LINE_BYTES)
-    lines = head.split(b"\n")
-    check_line(max(map(len, lines)), name)
-    whole = lines if len(head) < 2 * MAX_LINE_BYTES else lines[:-1]
-    return [line.decode(errors="replace") for line in whole[:_SAMPLE_LINES]], stream
+    lines = [*islice(io.BytesIO(head), _SAMPLE_LINES)]
+    check_line(max(map(len, lines), default=0), name)
+    if len(head) == 2 * MAX_LINE_BYTES and not lines[-1].endswith(b"\n"):
+        lines.pop()
+    return [line.removesuffix(b"\n").decode(errors="replace") for line in lines], stream
 
 
 def spans(file: Any, path: str, name: str, size: int) -> Iterator[Span]:

@@ -93,18 +93,18 @@ def look(stream: Any, count: int) -> tuple[bytes, Any]:
         stream.seek(-len(head), io.SEEK_CUR)
         return head, stream
     rest = io.BytesIO(head)
-    return head, stream_of(lambda size: rest.read(size) or stream.read(size))
+    return head, stream_of(lambda buffer: rest.readinto(buffer) or stream.readinto(buffer))
 
 
-def stream_of(read: Callable[[int], bytes]) -> io.BufferedReader:
+def stream_of(fill: Callable[[memoryview], int]) -> io.BufferedReader:
+    """``fill`` works like ``readinto``, so that streams on top of each other copy nothing."""
+
     class Raw(io.RawIOBase):
         def readable(self) -> bool:
             return True
 
         def readinto(self, buffer: Any) -> int:
-            block = read(min(len(buffer), 2**18))  # Small enough to stay in the cache.
-            buffer[: len(block)] = block
-            return len(block)
+            return fill(buffer)
 
     return io.BufferedReader(Raw())
 
@@ -124,11 +124,13 @@ def _decompressed(stream: Any, name: str) -> Any:
 
 
 def _guarded(stream: Any, name: str, kind: str) -> io.BufferedReader:
-    def read(size: int) -> bytes:
+    def fill(buffer: memoryview) -> int:
         with _explained(name, kind):
-            return stream.read(size)
+            block = stream.read(min(len(buffer), 2**19))  # Small enough to stay in the cache.
+        buffer[: len(block)] = block
+        return len(block)
 
-    return stream_of(read)
+    return stream_of(fill)
 
 
 @contextmanager

@@ -1,10 +1,15 @@
 import gzip
+import random
 
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clickmill.data.config import DataConfig
 from clickmill.data.criteo import parse_clean
+from clickmill.data.layout import Layout
+from clickmill.data.parsing import Parser
+from clickmill.data.schema import CRITEO
 from clickmill.errors import UserError
 from tests.data.logs import ROW, line, preprocess, read, rows_of, simple_parser
 
@@ -58,6 +63,37 @@ def test_clean_rows_take_the_fast_path(clean, separator):
     text = "".join("\t".join(row) + "\n" for row in clean)
     batch = parse_clean(text.replace("\t", separator).encode(), separator, labelled=True)
     assert rows_of(batch) == simple_parser(text)
+
+
+def test_the_fast_path_agrees_with_the_general_reader_or_gives_up(monkeypatch):
+    draw, taken = random.Random(0), 0
+    monkeypatch.setattr(Parser, "_parse_clean_criteo", lambda self, text: None)
+    for _ in range(250):
+        labelled, ending = draw.random() < 0.8, draw.choice(["\n", "\r\n"])
+        lines = [
+            [draw.choice("01")] * labelled
+            + [draw.choice(["", str(draw.randint(-(10**n) // 9, 10**n))]) for n in range(13)]
+            + [draw.choice(["", f"{draw.getrandbits(32):08x}"]) for _ in range(26)]
+            for _ in range(draw.choice([1, 2, 63, 64, 65, 130]))
+        ]
+        text = bytearray("".join("\t".join(fields) + ending for fields in lines).encode())
+        place = draw.randrange(len(text) - 1)
+        text[place : place + draw.randrange(2)] = bytes([draw.choice(b"\t\n\r-.019aF/:@G`g\0\xb1")])
+        if (batch := parse_clean(bytes(text), "\t", labelled)) is not None:
+            places = {name: n for n, name in enumerate(CRITEO.columns[not labelled :])}
+            general = Parser("", Layout(places, len(places), "\t"), DataConfig(), labelled)
+            assert rows_of(batch) == rows_of(general.parse(bytes(text)).batch)
+            taken += 1
+    assert 20 < taken < 200
+
+
+def test_only_digits_pass_for_digits():
+    for byte in range(256):
+        for field, digits in (("f3", b"0123456789."), ("f20", b"0123456789abcdefABCDEF")):
+            for place in (1, 7):
+                value = ("1" * place + "?").ljust(8, "1")
+                text = line(**{field: value}).encode().replace(b"?", bytes([byte]))
+                assert (parse_clean(text, "\t", True) is not None) == (byte in digits)
 
 
 @pytest.mark.parametrize(
