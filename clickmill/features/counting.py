@@ -85,6 +85,8 @@ def add_up(parts: Sequence[Counts]) -> Counts:
 
 
 def _spill(folder: str, selection: Selection, blocks: np.ndarray, location: str) -> list[_Run]:
+    from clickmill.features.tally import tally  # Numba takes a moment to load.
+
     shards = Shards(folder)
     shards.prefetch(blocks)
     batches = [shards.read(block) for block in blocks]
@@ -97,7 +99,7 @@ def _spill(folder: str, selection: Selection, blocks: np.ndarray, location: str)
         missing = column.null_count
         if name not in shards.schema.categories:
             column, missing = pc.list_flatten(pc.list_slice(column, 0, width)), 0
-        present = np.unique(column.drop_null().to_numpy(), return_counts=True)
+        present = tally(column.combine_chunks().drop_null().to_numpy())
         return [(np.array([-1]), np.array([missing])), present] if missing else [present]
 
     return _write(location, (counted(*column) for column in shards.schema.slots.items()))
