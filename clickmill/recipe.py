@@ -6,10 +6,10 @@ import re
 import tomllib
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import tomli_w
-from pydantic import Field, ValidationError, field_validator
+from pydantic import Field, ValidationError, field_validator, model_validator
 
 from clickmill.checks.config import ChecksConfig
 from clickmill.data.config import PATH_KEYS, DataConfig
@@ -59,6 +59,15 @@ class Recipe(Section):
             )
         return name
 
+    @model_validator(mode="after")
+    def _formats_hold_the_precision(self) -> Self:
+        if "onnx" in self.export.formats and self.quantize.dense == "bf16":
+            raise ValueError(
+                "export.formats has onnx, and onnxruntime cannot run quantize.dense = bf16 on a "
+                "CPU; choose int8 or fp32, or another format"
+            )
+        return self
+
     def to_toml(self) -> str:
         return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
 
@@ -76,7 +85,10 @@ def load_recipe(
     if data and isinstance(values.setdefault("data", {}), dict):
         values["data"]["paths"] = list(data)
     _anchor_paths(values, Path.cwd())
-    return parse_recipe(values, source or "the recipe")
+    recipe = parse_recipe(values, source or "the recipe")
+    if "export" not in recipe.launch.jobs:  # A job may have other packages than this process.
+        recipe.export.require_packages()
+    return recipe
 
 
 def parse_recipe(values: dict[str, Any], origin: str = "the recipe") -> Recipe:

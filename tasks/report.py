@@ -7,13 +7,13 @@ from clickmill import storage
 from clickmill.errors import UserError
 from clickmill.operations.verdict import changed_inputs
 from clickmill.store import Output, fingerprint, read_manifest
+from clickmill.tracking import registry, runs
 from tasks.checks import PROFILE
 from tasks.comparison import export_folder, measure_unseen
 from tasks.context import Run
 from tasks.results import highlights
 from tasks.retries import patient_task
 from tasks.summary import result_of
-from tasks.tracking import registry, runs
 from tasks.tracking.lineage import REPORT
 
 #: Raise this when the same rows would now give the baseline or a champion other figures.

@@ -68,6 +68,9 @@ class Checkpoint:
             yield rows[0].stop - rows[0].start
 
     def table_blocks(self) -> Iterator[Tensor]:
+        return (part.weight for part in self.table_parts())
+
+    def table_parts(self) -> Iterator[TablePart]:
         """All tables' rows in order, as fp32 blocks about the size of a chunk."""
         dim = self.config.embedding_dim
         for number, (table, size) in enumerate(self.index.tables.items()):
@@ -75,7 +78,7 @@ class Checkpoint:
             for start, stop in zip(starts, [*starts[1:], size], strict=True):
                 part = TablePart(table, number, start, 0, torch.empty(stop - start, dim), None)
                 self.fill(part, with_state=False)
-                yield part.weight
+                yield part
 
 
 def trained_checkpoint(spec: Spec) -> Checkpoint:

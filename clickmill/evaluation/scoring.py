@@ -1,6 +1,9 @@
 """Scoring rows to measure a model, alone or as one rank among several."""
 
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from typing import Self
 
 import numpy as np
 import torch
@@ -31,20 +34,48 @@ def measure(score: Score, batches: Iterable[Rows], negative_weight: float = 1.0)
     return counts
 
 
+@dataclass(frozen=True)
+class Labelled:
+    """Rows to measure on, which can be read again and again."""
+
+    batches: Callable[[], Iterable[Rows]]
+    negative_weight: float = 1.0
+    #: For showing progress; 0 where it is not known.
+    rows: int = 0
+
+    @classmethod
+    def of_split(cls, spec: Spec, split: str, rank: int = 0, ranks: int = 1) -> Self:
+        rows = RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], split)
+        start, stop = rows.share(rank, ranks)
+        batches = partial(rows.batches, BATCH_ROWS, (start, stop))
+        return cls(batches, 1 / spec.recipe.data.logged_negatives, stop - start)
+
+    def first(self, count: int) -> Rows:
+        parts = []
+        for batch in self.batches():
+            parts.append(batch[:count])
+            if (count := count - len(batch)) <= 0:
+                break
+        return Rows.concatenate(parts)
+
+    def measure(self, score: Score, events: Events, label: str, ranks: int = 1) -> ScoreCounts:
+        def batches() -> Iterator[Rows]:
+            done = 0
+            for batch in self.batches():
+                for start in range(0, len(batch), BATCH_ROWS):
+                    yield batch[start : start + BATCH_ROWS]
+                done += len(batch)
+                if self.rows:
+                    events.progress(label, done * ranks, self.rows * ranks)
+
+        return measure(score, batches(), self.negative_weight)
+
+
 def measure_split(score: Score, spec: Spec, split: str, events: Events) -> ScoreCounts:
     """Measure on one of the spec's splits. In a process group the ranks share the rows."""
-    rows = RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], split)
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    start, stop = rows.share(rank, ranks)
-
-    def batches() -> Iterator[Rows]:
-        label = f"{spec.stage} ({split})"
-        for index, batch in enumerate(rows.batches(BATCH_ROWS, (start, stop))):
-            events.progress(label, index * BATCH_ROWS * ranks, rows.rows)
-            yield batch
-        events.progress(label, rows.rows, rows.rows)
-
-    return over_all_ranks(measure(score, batches(), 1 / spec.recipe.data.logged_negatives))
+    share = Labelled.of_split(spec, split, rank, ranks)
+    return over_all_ranks(share.measure(score, events, f"{spec.stage} ({split})", ranks))
 
 
 def over_all_ranks(counts: ScoreCounts) -> ScoreCounts:

@@ -1,121 +1,109 @@
-"""The export stage: write a model that stands alone, then check the file that was written."""
+"""The export stage: write models that stand alone, and check each file before it is published."""
 
-import ast
-import inspect
-import sys
+import gc
 import warnings
-from itertools import islice
-from types import ModuleType
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
-import numpy as np
-import torch
-
 from clickmill import storage
-from clickmill.checkpoints.reading import load_model, trained_checkpoint
-from clickmill.data.config import DataConfig
-from clickmill.data.schema import CRITEO, Rows, Schema
-from clickmill.errors import GateError
-from clickmill.evaluation.scoring import BATCH_ROWS, Score, measure_split, scores_of
+from clickmill.checkpoints.excerpt import Excerpt
+from clickmill.checkpoints.reading import Checkpoint, trained_checkpoint
+from clickmill.data.schema import Schema
+from clickmill.evaluation.scoring import Labelled, Score, scores_of
 from clickmill.events import Events
-from clickmill.export import scoring
-from clickmill.features.rows import RowSet
-from clickmill.quantization.stage import load_quantized
+from clickmill.export import description
+from clickmill.export.formats import format_module
+from clickmill.export.parity import PARITY_ROWS, TOLERANCES, Reference, made_up_rows
+from clickmill.export.scoring import INPUTS_FILE, MODEL_FILE
+from clickmill.export.staging import staged
+from clickmill.quantization.model import Plan, load_quantized
+from clickmill.recipe import Recipe
 from clickmill.spec import Spec
-
-SCORING_FILE = "scoring.py"
-#: How far the file's probabilities may lie from those of the model that passed the gate.
-PARITY = 1e-5
-#: How far they may lie from the checkpoint's on average. This catches a wrong table, not rounding.
-DRIFT = 0.01
-_ID_RULES = {
-    "criteo": "the value of eight hex digits; otherwise the CRC-32 of the UTF-8 text in NFKC",
-    "fnv1a-63": "the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text in NFKC, trimmed, "
-    "with 7.0 written as 7, and true and false in lower case",
-}
 
 
 def run(spec: Spec, events: Events) -> dict[str, Any]:
-    checkpoint = trained_checkpoint(spec)
-    precision = spec.manifest("quantize")["precision"]
-    model = load_quantized(checkpoint, spec.inputs["quantize"], precision)
-    with warnings.catch_warnings(), storage.create(spec.path(scoring.MODEL_FILE)) as file:
-        warnings.filterwarnings("ignore", message=".*torch.jit.*")  # its deprecation notice
-        torch.jit.save(torch.jit.script(model), file)
-    inputs = _describe_inputs(Schema.from_json(checkpoint.index.schema), spec.recipe.data)
-    storage.write_json(spec.path(scoring.INPUTS_FILE), inputs)
-    storage.write_bytes(spec.path(SCORING_FILE), _standalone(scoring).encode())
+    checkpoint, quantized = trained_checkpoint(spec), spec.inputs["quantize"]
+    val, test = Labelled.of_split(spec, "val"), Labelled.of_split(spec, "test")
+    result = export_checkpoint(checkpoint, quantized, spec.recipe, spec.folder, val, events, test)
+    files = spec.manifest("preprocess")["files"]
+    return result | {"data": [{"digest": file["digest"], "rows": file["rows"]} for file in files]}
 
-    with storage.local_copy(spec.folder) as folder:
-        saved = scoring.Scorer(folder).score
-    val = RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], "val")
-    rows = Rows.concatenate(list(islice(val.batches(BATCH_ROWS), 2)))
-    difference = check_parity(saved, scores_of(model), scores_of(load_model(checkpoint)), rows)
-    return {
-        "files": [scoring.MODEL_FILE, scoring.INPUTS_FILE, SCORING_FILE],
-        "model_bytes": storage.size(spec.path(scoring.MODEL_FILE)),
-        "max_difference": difference,
-        "test": measure_split(saved, spec, "test", events).metrics(),
+
+def export_checkpoint(
+    checkpoint: Checkpoint,
+    quantized: str,
+    recipe: Recipe,
+    folder: str,
+    rows: Labelled | None,
+    events: Events,
+    test: Labelled | None = None,
+) -> dict[str, Any]:
+    """Parity is checked on the first of ``rows``, or on made-up ones. ``test`` is only reported."""
+    recipe.export.require_packages()
+    plan, schema = Plan.read(quantized), Schema.from_json(checkpoint.index.schema)
+    made_up = made_up_rows(checkpoint, PARITY_ROWS)
+    sample = made_up if rows is None else rows.first(PARITY_ROWS)
+    reference = Reference.of(scores_of(load_quantized(checkpoint, quantized)), sample, plan.dense)
+    result: dict[str, Any] = {
+        "drift": reference.check_drift(Excerpt.read(checkpoint, sample).scores(), plan)
+    }
+    # TorchScript comes last, so that it can stay loaded with no other copy of the tables beside it.
+    names = [*sorted({*recipe.export.formats} - {"torchscript"}), "torchscript"]
+    formats = {}
+    with staged(folder) as staging, _quiet():
+        for done, name in enumerate(names):
+            events.progress("export", done, len(names), "formats")
+            saved = None
+            formats[name], saved = _write(name, checkpoint, quantized, staging, reference)
+        events.progress("export", len(names), len(names), "formats")
+        assert saved is not None
+        inputs = description.describe_inputs(schema, recipe.data) | {
+            "precision": {
+                "tables": dict(zip(checkpoint.index.tables, plan.tables, strict=True)),
+                "dense": plan.dense,
+            },
+            "formats": formats,
+            "tolerance": TOLERANCES[plan.dense][0],
+        }
+        storage.write_json(storage.join(staging, INPUTS_FILE), inputs)
+        examples = description.work_examples(schema, made_up, saved)
+        storage.write_json(storage.join(staging, description.EXAMPLES_FILE), examples)
+        scorer = description.standalone().encode()
+        storage.write_bytes(storage.join(staging, description.SCORING_FILE), scorer)
+        if test is not None:
+            result["test"] = test.measure(saved, events, "export (test)").metrics()
+        files = storage.files(staging)
+    return result | {
+        "files": [*files],
+        "model_bytes": files[MODEL_FILE],
+        "formats": formats,
+        "max_difference": max(each["max_difference"] for each in formats.values()),
         "schema": checkpoint.index.schema,
         "trained_on": checkpoint.index.trained_on,
-        "data": [
-            {"digest": file["digest"], "rows": file["rows"]}
-            for file in spec.manifest("preprocess")["files"]
-        ],
     }
 
 
-def check_parity(saved: Score, quantized: Score, trained: Score, rows: Rows) -> float:
-    """Compare on real rows, a lone row, and rows of missing values and unseen ids."""
-    odd = rows[np.array([0, 0])]
-    odd.dense[0], odd.ids[0], odd.ids[1] = np.nan, -1, 2**32 - 1
-    gaps = [
-        saved(case.dense, case.ids) - quantized(case.dense, case.ids)
-        for case in (rows, rows[:1], odd)
-    ]
-    difference = float(np.abs(np.concatenate(gaps)).max())
-    drift = float(np.abs(saved(rows.dense, rows.ids) - trained(rows.dense, rows.ids)).mean())
-    if not (difference <= PARITY and drift <= DRIFT):
-        raise GateError(
-            f"The saved model does not score like the trained one: it is up to {difference:.2g} "
-            f"from the quantized model (limit {PARITY:g}), and on average {drift:.2g} from the "
-            f"checkpoint (limit {DRIFT:g}). Nothing was published. Run again with --redo "
-            "quantize, or choose a higher quantize.precision."
-        )
-    return difference
-
-
-def _describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
-    kind = "criteo" if schema == CRITEO else "fnv1a-63"
-    return {
-        "format_version": scoring.FORMAT_VERSION,
-        "call": "probability = model(dense, ids)",
-        "torch": torch.__version__.partition("+")[0],
-        "dense": {"dtype": "float32", "columns": schema.numbers, "missing": "NaN"},
-        "ids": {
-            "dtype": "int64",
-            "width": schema.id_width,
-            "order": "the columns, then the first ids of each list in its slots, padded with -1",
-            "columns": schema.categories,
-            "lists": dict(schema.lists),
-            "list_separator": config.list_separator or "|",
-            "missing": -1,
-            "hash": kind,
-            "from_text": _ID_RULES[kind],
-        },
-        "probability": {"dtype": "float32"},
-        "files": config.model_dump(
-            include={"label", "id_column", "column_names", "list_separator"}
-        ),
+def _write(
+    name: str, checkpoint: Checkpoint, quantized: str, staging: str, reference: Reference
+) -> tuple[dict[str, Any], Score]:
+    form, earlier = format_module(name), storage.files(staging)
+    form.write(checkpoint, quantized, storage.join(staging, form.FILE))
+    gc.collect()  # Captured graphs hold the tables in cycles.
+    saved = form.load(storage.join(staging, form.FILE))
+    files = {file: size for file, size in storage.files(staging).items() if file not in earlier}
+    record = {
+        "files": [*files],
+        "bytes": sum(files.values()),
+        "checked_with": {each: description.runtime_version(each) for each in form.PACKAGES},
+        "max_difference": reference.check(saved, form.FILE),
     }
+    return record, saved
 
 
-def _standalone(module: ModuleType, docstring: bool = True) -> str:
-    """A module's source, with the code of the project's modules in place of their imports."""
-    lines = inspect.getsource(module).splitlines(keepends=True)
-    statements = ast.parse("".join(lines)).body
-    for node in reversed(statements):
-        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("clickmill."):
-            code = _standalone(sys.modules[str(node.module)], docstring=False)
-            lines[node.lineno - 1 : node.end_lineno] = [code]
-    return "".join(lines[0 if docstring else statements[0].end_lineno :])
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The exporters warn of their own internals, and of TorchScript's deprecation."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        yield

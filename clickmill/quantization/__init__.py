@@ -1,1 +1,1 @@
-"""Smaller embedding tables, behind an accuracy gate."""
+"""Smaller tables and faster dense layers, behind an accuracy gate."""

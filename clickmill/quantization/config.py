@@ -8,10 +8,17 @@ from clickmill.section import Section
 
 
 class QuantizeConfig(Section):
-    """How small the tables become, and what that may cost."""
+    """How small the model becomes, and what that may cost."""
 
-    precision: Literal["int8", "fp16", "fp32"] = Field(
-        default="int8", description="Precision of the exported tables."
+    precision: Literal["int8", "int4", "fp16", "fp32", "auto"] = Field(
+        default="int8",
+        description="Precision of the exported tables. auto: chosen for each table, to give the "
+        "smallest model within the limits below.",
+    )
+    dense: Literal["fp32", "bf16", "int8", "auto"] | None = Field(
+        default=None,
+        description="Precision of the larger dense layers. auto: int8 or fp32, within the limits "
+        "below. Left out: auto if precision is, and otherwise fp32.",
     )
     max_auc_loss: float = Field(
         default=0.0008,
@@ -19,3 +26,13 @@ class QuantizeConfig(Section):
         le=1,
         description="The run fails if quantizing costs more validation AUC than this.",
     )
+    max_calibration_shift: float = Field(
+        default=0.01,
+        ge=0,
+        description="The run fails if quantizing changes the predicted clicks on the validation "
+        "rows by a larger share than this.",
+    )
+
+    @property
+    def dense_precision(self) -> str:
+        return self.dense or ("auto" if self.precision == "auto" else "fp32")

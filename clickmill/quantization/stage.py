@@ -1,54 +1,120 @@
-"""The quantize stage: shrink the tables, and measure on validation rows what that costs."""
+"""The quantize stage: shrink the model, and measure on validation rows what that costs."""
 
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from clickmill.checkpoints.excerpt import Excerpt
 from clickmill.checkpoints.reading import Checkpoint, load_model, trained_checkpoint
-from clickmill.errors import GateError
-from clickmill.evaluation.scoring import measure_split, scores_of
+from clickmill.errors import GateError, UserError
+from clickmill.evaluation.scoring import Labelled, scores_of
 from clickmill.events import Events
-from clickmill.models.predictor import Predictor
-from clickmill.quantization.tables import load_tables, write_tables
+from clickmill.quantization.auto import Candidate, measure_candidates
+from clickmill.quantization.config import QuantizeConfig
+from clickmill.quantization.dense import input_peaks
+from clickmill.quantization.gate import Cost
+from clickmill.quantization.model import Plan, load_quantized, write_quantized
 from clickmill.spec import Spec
+
+#: Calibration and the search read this many rows. The gate reads them all.
+SAMPLE_ROWS = 2**17
 
 
 def run(spec: Spec, events: Events) -> dict[str, Any]:
-    config, checkpoint = spec.recipe.quantize, trained_checkpoint(spec)
-    rows = sum(checkpoint.index.tables.values())
-
-    def blocks() -> Iterator[Tensor]:
-        done = 0
-        for block in checkpoint.table_blocks():
-            yield block
-            done += len(block)
-            events.progress("quantize", done, rows)
-
-    table_bytes = write_tables(spec.folder, blocks(), rows, config.precision)
-    model = load_quantized(checkpoint, spec.folder, config.precision)
-    val = measure_split(scores_of(model), spec, "val", events).metrics()
-    before = spec.manifest("evaluate")["val"]["auc"]
+    checkpoint, before = trained_checkpoint(spec), spec.manifest("evaluate")["val"]
     if checkpoint.index.compact:  # Evaluation saw int8 already, so only training knows the start.
-        before = spec.manifest("train")["val_auc"]
-    auc_loss = before - val["auc"]
-    if auc_loss > config.max_auc_loss:
+        before = before | {"auc": spec.manifest("train")["val_auc"]}
+    val = Labelled.of_split(spec, "val")
+    return quantize_checkpoint(checkpoint, spec.recipe.quantize, spec.folder, val, events, before)
+
+
+def quantize_checkpoint(
+    checkpoint: Checkpoint,
+    config: QuantizeConfig,
+    folder: str,
+    val: Labelled | None,
+    events: Events,
+    before: Mapping[str, Any] | None = None,
+) -> dict[str, Any]:
+    """Without ``val`` there is no gate. ``before`` is the checkpoint's metrics on it, if known."""
+    if val is not None and before is None:
+        before = val.measure(scores_of(load_model(checkpoint)), events, "evaluate").metrics()
+        if before["auc"] is None:
+            raise UserError(
+                "The gate needs rows with clicks and rows without. Give other files with --data."
+            )
+    plans, peaks, candidates = _plans(checkpoint, config, val, events)
+    cost, refused = None, []
+    for plan in plans:
+        table_bytes = write_quantized(checkpoint, plan, peaks, folder, events)
+        if val is None or before is None:
+            break
+        score = scores_of(load_quantized(checkpoint, folder))
+        cost = Cost(before, val.measure(score, events, "quantize (val)").metrics())
+        if not (objection := cost.objection(config)):
+            break
+        refused.append(plan)
+    else:
         raise GateError(
-            f"Quantizing to {config.precision} costs {auc_loss:.2g} of validation AUC "
-            f"({before:.6f} to {val['auc']:.6f}), more than quantize.max_auc_loss = "
-            f"{config.max_auc_loss:g}, so nothing is exported or registered. Choose a higher "
-            "quantize.precision, or allow a larger loss."
+            f"Quantizing to {plan} {objection}, so nothing is exported or registered. Choose a "
+            "higher quantize.precision or quantize.dense, or allow a larger loss."
         )
+    if candidates:
+        events.info(f"Chose {plan}, the smallest of {len(candidates)} candidates that passes.")
+    sizes = checkpoint.index.tables
     return {
-        "precision": config.precision,
-        "val": val,
-        "auc_loss": auc_loss,
+        "precision": plan.table_summary,
+        "tables": dict(zip(sizes, plan.tables, strict=True)),
+        "dense": plan.dense,
+        "summary": str(plan),
+        "val": cost and cost.after,
+        "auc_loss": cost and cost.auc_loss,
+        "calibration_shift": cost and cost.calibration_shift,
         "table_bytes": table_bytes,
-        "fp32_table_bytes": rows * checkpoint.config.embedding_dim * 4,
+        "fp32_table_bytes": sum(sizes.values()) * checkpoint.config.embedding_dim * 4,
+        "candidates": [_record(each, config, plan, refused) for each in candidates],
     }
 
 
-def load_quantized(checkpoint: Checkpoint, folder: str, precision: str) -> Predictor:
+def _plans(
+    checkpoint: Checkpoint, config: QuantizeConfig, val: Labelled | None, events: Events
+) -> tuple[list[Plan], dict[str, Tensor], list[Candidate]]:
+    """The plans to put to the gate in turn, the calibration for int8, and what the search saw."""
     sizes = [*checkpoint.index.tables.values()]
-    return load_model(checkpoint, partial(load_tables, folder, sizes, precision))
+    given = Plan((config.precision,) * len(sizes), config.dense_precision)
+    searching = "auto" in (config.precision, given.dense)
+    if not searching and given.dense != "int8":
+        return [given], {}, []
+    if val is None:
+        setting = "precision = auto" if config.precision == "auto" else f"dense = {given.dense}"
+        raise UserError(
+            f"quantize.{setting} needs labelled rows to measure on. Give them with --data, or "
+            "choose a quantize.precision other than auto, and quantize.dense = fp32 or bf16."
+        )
+    excerpt = Excerpt.read(checkpoint, val.first(SAMPLE_ROWS))
+    peaks = input_peaks(excerpt.model.network, excerpt.scores)
+    if not searching:
+        return [given], peaks, []
+    candidates = measure_candidates(excerpt, sizes, peaks, config, val.negative_weight, events)
+    *smaller, largest = candidates
+    plans = [each.plan for each in smaller if not each.cost.objection(config)]
+    return [*plans, largest.plan], peaks, candidates
+
+
+def _record(
+    candidate: Candidate, config: QuantizeConfig, chosen: Plan, refused: Sequence[Plan]
+) -> dict[str, Any]:
+    plan, cost = candidate.plan, candidate.cost
+    return {
+        "tables": plan.table_summary,
+        "dense": plan.dense,
+        "weight_bytes": candidate.weight_bytes,
+        "rows": cost.after["rows"],
+        "auc": cost.after["auc"],
+        "auc_loss": cost.auc_loss,
+        "calibration_shift": cost.calibration_shift,
+        "microseconds_per_row": candidate.microseconds_per_row,
+        "passes": plan == chosen or not (cost.objection(config) or plan in refused),
+        "chosen": plan == chosen,
+    }

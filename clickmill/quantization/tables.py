@@ -1,8 +1,7 @@
-"""Quantized tables: all of them one after the other, on disk and as a module."""
+"""Quantized tables, on disk and as a module. Those of one precision lie one after the other."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from contextlib import ExitStack
-from itertools import accumulate
 from typing import BinaryIO
 
 import numpy as np
@@ -10,71 +9,102 @@ import torch
 from torch import Tensor, nn
 
 from clickmill import storage
-from clickmill.quantization.rowwise import from_int8, to_int8
+from clickmill.quantization.packing import pack, unpacker
 
-_FLOATS = {"fp16": torch.float16, "fp32": torch.float32}
+#: The arrays that ``pack`` makes, by precision.
+Packed = Mapping[str, dict[str, Tensor]]
+_FOLDER = "tables"
 
 
-def write_tables(folder: str, blocks: Iterable[Tensor], rows: int, precision: str) -> int:
-    """Quantize ``rows`` rows a block at a time into ``.npy`` files, and return their bytes."""
+def write_tables(
+    folder: str,
+    blocks: Iterable[tuple[int, Tensor]],
+    sizes: Sequence[int],
+    precisions: Sequence[str],
+) -> int:
+    """Quantize each table's blocks into ``.npy`` files, and return their bytes."""
+    storage.remove(storage.join(folder, _FOLDER))
     files: dict[str, BinaryIO] = {}
     written = 0
     with ExitStack() as stack:
-        for block in blocks:
-            for name, tensor in _quantize(block, precision).items():
-                array = tensor.numpy()
-                if name not in files:
-                    files[name] = stack.enter_context(storage.create(_location(folder, name)))
+        for table, block in blocks:
+            precision = precisions[table]
+            for name, tensor in pack(block, precision).items():
+                array, location = tensor.numpy(), _location(folder, precision, name)
+                if location not in files:
+                    files[location] = stack.enter_context(storage.create(location))
+                    rows = sum(n for n, p in zip(sizes, precisions, strict=True) if p == precision)
                     header = np.lib.format.header_data_from_array_1_0(array)
                     header |= {"shape": (rows, array.shape[1]), "fortran_order": False}
-                    np.lib.format.write_array_header_1_0(files[name], header)
-                written += files[name].write(array.data)
+                    np.lib.format.write_array_header_1_0(files[location], header)
+                written += files[location].write(array.data)
     return written
 
 
-def load_tables(
-    folder: str, sizes: Sequence[int], precision: str, slot_tables: Tensor
-) -> nn.Module:
-    """The module that looks rows up in the files, which are mapped rather than read."""
+def map_tables(folder: str, precisions: Sequence[str]) -> Packed:
+    """The files' arrays, mapped rather than read."""
 
-    def mapped(name: str) -> Tensor:
-        with storage.local_copy(_location(folder, name)) as path:
+    def mapped(precision: str, name: str) -> Tensor:
+        with storage.local_copy(_location(folder, precision, name)) as path:
             return torch.from_numpy(np.load(path, mmap_mode="c"))
 
-    offsets = torch.tensor([0, *accumulate(sizes[:-1])])[slot_tables]
-    if precision == "int8":
-        return _Int8Tables(offsets, mapped("codes"), mapped("ranges"))
-    return _FloatTables(offsets, mapped("values"))
+    return {
+        precision: {name: mapped(precision, name) for name in pack_names(precision)}
+        for precision in dict.fromkeys(precisions)
+    }
 
 
-def _quantize(block: Tensor, precision: str) -> dict[str, Tensor]:
-    if precision == "int8":
-        return dict(zip(("codes", "ranges"), to_int8(block), strict=True))
-    return {"values": block.to(_FLOATS[precision])}
+def pack_names(precision: str) -> tuple[str, ...]:
+    return ("codes", "ranges") if precision.startswith("int") else ("values",)
 
 
-def _location(folder: str, name: str) -> str:
-    return storage.join(folder, f"{name}.npy")
+def first_rows(sizes: Sequence[int], precisions: Sequence[str]) -> list[int]:
+    """Where each table starts among those of its precision."""
+    ends, starts = dict.fromkeys(precisions, 0), []
+    for size, precision in zip(sizes, precisions, strict=True):
+        starts.append(ends[precision])
+        ends[precision] += size
+    return starts
 
 
-# Plain gathers rather than torch's quantized operators: these run in every runtime and device.
+def tables_module(
+    packed: Packed, starts: Sequence[int], precisions: Sequence[str], dim: int, slot_tables: Tensor
+) -> nn.Module:
+    """Maps rows ``[batch, slots]`` to embeddings ``[batch, slots, dim]``."""
+    groups = []
+    for precision in dict.fromkeys(precisions):
+        slots = torch.tensor([each == precision for each in precisions])[slot_tables].nonzero()[:, 0]
+        rows = unpacker(precision, packed[precision], dim)
+        groups.append((slots, _Group(rows, torch.tensor(starts)[slot_tables[slots]], dim)))
+    return groups[0][1] if len(groups) == 1 else _Mixed(groups)
+
+
+def _location(folder: str, precision: str, name: str) -> str:
+    return storage.join(folder, _FOLDER, f"{precision}-{name}.npy")
+
+
 # The encoder only gives rows inside each table, so no lookup can stray into the next one.
-class _Int8Tables(nn.Module):
-    def __init__(self, offsets: Tensor, codes: Tensor, ranges: Tensor) -> None:
+class _Group(nn.Module):
+    def __init__(self, rows: nn.Module, offsets: Tensor, dim: int) -> None:
         super().__init__()
-        self.offsets = nn.Buffer(offsets)
-        self.codes, self.ranges = nn.Buffer(codes), nn.Buffer(ranges)
+        self.rows, self.offsets, self.dim = rows, nn.Buffer(offsets), dim
 
     def forward(self, rows: Tensor) -> Tensor:
-        flat = (rows + self.offsets).flatten()
-        values = from_int8(self.codes.index_select(0, flat), self.ranges.index_select(0, flat))
-        return values.view(rows.shape[0], rows.shape[1], self.codes.shape[1])
+        values = self.rows((rows + self.offsets).flatten())
+        return values.view(rows.shape[0], rows.shape[1], self.dim)
 
 
-class _FloatTables(nn.Module):
-    def __init__(self, offsets: Tensor, values: Tensor) -> None:
+class _Mixed(nn.Module):
+    def __init__(self, groups: Sequence[tuple[Tensor, nn.Module]]) -> None:
         super().__init__()
-        self.offsets, self.values = nn.Buffer(offsets), nn.Buffer(values)
+        self.groups = nn.ModuleList(group for _, group in groups)
+        self.widths = [len(slots) for slots, _ in groups]
+        self.grouped = nn.Buffer(torch.cat([slots for slots, _ in groups]))
+        self.restored = nn.Buffer(self.grouped.argsort())
 
     def forward(self, rows: Tensor) -> Tensor:
-        return nn.functional.embedding(rows + self.offsets, self.values).float()
+        wanted = rows.index_select(1, self.grouped).split(self.widths, dim=1)
+        parts = []
+        for number, group in enumerate(self.groups):
+            parts.append(group(wanted[number]))
+        return torch.cat(parts, dim=1).index_select(1, self.restored)

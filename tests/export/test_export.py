@@ -8,12 +8,11 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from clickmill.data.schema import CRITEO, Rows
-from clickmill.errors import GateError, UserError
+from clickmill.data.schema import CRITEO
+from clickmill.errors import UserError
 from clickmill.events import Events
 from clickmill.export.predict import predict_files
 from clickmill.export.scoring import Scorer
-from clickmill.export.stage import check_parity
 
 BARE_TORCH = """
 import sys
@@ -105,21 +104,3 @@ def test_bad_input_is_named_and_overwrites_nothing(trained, clicks, frame, tmp_p
     with pytest.raises(UserError, match="is not an export"):
         predict_files(str(Path(export).parent), [str(clicks)], str(out), Events())
     assert out.read_text() == "earlier"
-
-
-def test_the_parity_check_stops_a_file_that_scores_differently():
-    rows = Rows(np.zeros(4), np.zeros((4, 13), np.float32), np.zeros((4, 26), np.int64))
-
-    def right(dense, ids):
-        return np.full(len(ids), 0.25)
-
-    assert check_parity(right, right, right, rows) == 0
-    for wrong in (
-        lambda dense, ids: right(dense, ids) + 1e-3 * (ids[:, 0] < 0),
-        lambda dense, ids: right(dense, ids) + 1e-3 * (len(ids) == 1),
-        lambda dense, ids: right(dense, ids) + dense[:, 0],
-    ):
-        with pytest.raises(GateError, match="does not score like"):
-            check_parity(wrong, right, right, rows)
-    with pytest.raises(GateError):
-        check_parity(right, right, lambda dense, ids: right(dense, ids) + 0.1, rows)

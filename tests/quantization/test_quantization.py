@@ -5,6 +5,7 @@ from hypothesis import strategies as st
 
 from clickmill.errors import GateError
 from clickmill.quantization import tables
+from clickmill.quantization.packing import pack
 from clickmill.quantization.rowwise import from_int8, to_int8
 from clickmill.store import Store
 from tests.pipeline import run_stages
@@ -20,7 +21,7 @@ def test_int8_is_within_half_a_step(seed, dim, scale):
 
 def test_int8_tables_are_small(trained):
     manifest = trained["quantize"].manifest
-    assert manifest["table_bytes"] / manifest["fp32_table_bytes"] == 0.375
+    assert manifest["table_bytes"] / manifest["fp32_table_bytes"] == 20 / 64
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("fp16", 1e-4)])
@@ -34,7 +35,7 @@ def test_another_precision_redoes_only_what_follows(
 
 
 def test_the_gate_stops_tables_that_lose_accuracy(trained, trained_store, clicks, monkeypatch):
-    monkeypatch.setattr(tables, "to_int8", lambda weight: to_int8(weight.roll(1, 0)))
+    monkeypatch.setattr(tables, "pack", lambda weight, form: pack(weight.roll(1, 0), form))
     before = len([*Store(str(trained_store)).outputs("quantize")])
     with pytest.raises(GateError, match=r"more than quantize.max_auc_loss = 0.001"):
         run_stages(trained_store, clicks, "quantize.max_auc_loss=0.001")

@@ -1,0 +1,96 @@
+"""What a serving team needs beside the model: the inputs, worked examples and a scorer."""
+
+import ast
+import inspect
+import sys
+from importlib.metadata import version
+from types import ModuleType
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from clickmill.data.columns import to_criteo_ids, to_hashed_ids, to_id_lists, to_numbers, to_slots
+from clickmill.data.config import DataConfig
+from clickmill.data.schema import CRITEO, Rows, Schema
+from clickmill.evaluation.scoring import Score
+from clickmill.export import scoring
+
+EXAMPLES_FILE, SCORING_FILE = "examples.json", "scoring.py"
+_ID_RULES = {
+    "criteo": "the value of eight hex digits; otherwise the CRC-32 of the UTF-8 text in NFKC",
+    "fnv1a-63": "the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text in NFKC, trimmed, "
+    "with 7.0 written as 7, and true and false in lower case",
+}
+#: Texts that an id rule is most often got wrong on.
+_TRICKY = ("7", "7.0", "True", "Cafe\u0301", "fffffffe", "00123456")
+
+
+def runtime_version(package: str) -> str:
+    return version(package).partition("+")[0]
+
+
+def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
+    kind = "criteo" if schema == CRITEO else "fnv1a-63"
+    return {
+        "format_version": scoring.FORMAT_VERSION,
+        "call": "probability = model(dense, ids)",
+        "torch": runtime_version("torch"),
+        "dense": {"dtype": "float32", "columns": schema.numbers, "missing": "NaN"},
+        "ids": {
+            "dtype": "int64",
+            "width": schema.id_width,
+            "order": "the columns, then the first ids of each list in its slots, padded with -1",
+            "columns": schema.categories,
+            "lists": dict(schema.lists),
+            "list_separator": config.list_separator or "|",
+            "missing": -1,
+            "hash": kind,
+            "from_text": _ID_RULES[kind],
+        },
+        "probability": {"dtype": "float32"},
+        "files": config.model_dump(
+            include={"label", "id_column", "column_names", "list_separator"}
+        ),
+    }
+
+
+def work_examples(schema: Schema, made_up: Rows, score: Score) -> dict[str, Any]:
+    """Raw rows with their inputs and probabilities. None is a row of the user's logs."""
+    raw: dict[str, list[Any]] = {}
+    for name, value in zip(schema.numbers, np.nan_to_num(made_up.dense[0]), strict=True):
+        raw[name] = [float(f"{value:.3g}"), -1.0, None]
+    for place, name in enumerate(schema.categories):
+        known = f"{max(made_up.ids[0, place], 0):08x}" if schema == CRITEO else f"example {place}"
+        raw[name] = [known, _TRICKY[place % len(_TRICKY)], None]
+    for name, _ in schema.lists:
+        raw[name] = [["one"], [*_TRICKY], None]
+
+    table, to_ids = pa.table(raw), to_criteo_ids if schema == CRITEO else to_hashed_ids
+    numbers = [to_numbers(table[name]) for name in schema.numbers]
+    slots = [to_ids(table[name]) for name in schema.categories]
+    slots += [to_slots(to_id_lists(table[name], "|"), width) for name, width in schema.lists]
+    dense = np.column_stack([made_up.dense[:3, :0], *numbers])
+    ids = np.column_stack([made_up.ids[:3, :0], *slots])
+    rows = zip(table.to_pylist(), dense, ids, score(dense, ids), strict=True)
+    examples = [
+        {
+            "raw": row,
+            "dense": [None if np.isnan(value) else value for value in values.tolist()],
+            "ids": row_ids.tolist(),
+            "probability": float(probability),
+        }
+        for row, values, row_ids, probability in rows
+    ]
+    return {"format_version": scoring.FORMAT_VERSION, "null_in_dense": "NaN", "examples": examples}
+
+
+def standalone(module: ModuleType = scoring, docstring: bool = True) -> str:
+    """A module's source, with the code of the project's modules in place of their imports."""
+    lines = inspect.getsource(module).splitlines(keepends=True)
+    statements = ast.parse("".join(lines)).body
+    for node in reversed(statements):
+        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("clickmill."):
+            code = standalone(sys.modules[str(node.module)], docstring=False)
+            lines[node.lineno - 1 : node.end_lineno] = [code]
+    return "".join(lines[0 if docstring else statements[0].end_lineno :])

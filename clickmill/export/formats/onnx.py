@@ -1,0 +1,66 @@
+"""ONNX, in standard operators."""
+
+import logging
+import os
+
+import numpy as np
+import onnxruntime
+import torch
+from torch import Tensor
+
+from clickmill.checkpoints.reading import Checkpoint
+from clickmill.evaluation.scoring import Score
+from clickmill.export.formats.pt2 import capture
+from clickmill.quantization.dense import Int8Linear
+from clickmill.quantization.model import load_quantized
+from clickmill.resources import cores
+
+FILE, PACKAGES = "model.onnx", ("onnxruntime",)
+OPSET = 18
+#: Larger weights go in ``model.onnx.data``. One file can hold 2 GB, but is copied as it is read.
+MOST_INLINE_BYTES = 2**26
+
+onnxruntime.disable_telemetry_events()
+# It warns of every operator of torchvision that it cannot offer.
+logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
+
+
+def write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
+    model = load_quantized(checkpoint, quantized, _OnnxInt8Linear)
+    program = torch.onnx.export(
+        capture(model), output_names=["probability"], opset_version=OPSET, verbose=False
+    )
+    assert program is not None
+    graph = program.model.graph
+    for value in (*graph.inputs, *graph.outputs):
+        value.shape = type(value.shape)(["batch", *value.shape[1:]])
+    for node in graph:
+        node.metadata_props.clear()  # Stack traces, with this machine's paths.
+    size = sum(tensor.nbytes for tensor in model.state_dict().values())
+    program.save(path, external_data=size > MOST_INLINE_BYTES)
+
+
+def load(path: str, threads: int | None = None) -> Score:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads = threads or cores()
+    session = onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+
+    def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        return session.run(None, {"dense": dense, "ids": ids})[0]
+
+    return score
+
+
+class _OnnxInt8Linear(Int8Linear):
+    """The pattern that onnxruntime runs as one integer kernel, on x86 and on Arm."""
+
+    def forward(self, inputs: Tensor) -> Tensor:
+        one, middle = torch.tensor(1.0), torch.tensor(128, dtype=torch.uint8)
+        levels = torch.onnx.ops.symbolic(
+            "QuantizeLinear", (inputs * self.scale, one, middle), dtype=torch.uint8, shape=inputs.shape
+        )
+        shape = (*inputs.shape[:-1], self.out_features)
+        sums = torch.onnx.ops.symbolic(
+            "MatMulInteger", (levels, self.codes, middle), dtype=torch.int32, shape=shape
+        )
+        return sums.float() * self.step + self.bias

@@ -1,0 +1,100 @@
+"""TorchScript around TorchRec's quantized tables, which run on FBGEMM's kernels."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clickmill import fbgemm
+from clickmill.checkpoints.reading import Checkpoint
+from clickmill.export.formats import torchscript
+from clickmill.quantization.model import Plan, load_quantized
+from clickmill.quantization.tables import first_rows, map_tables
+from clickmill.training.rec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+
+# These two come after ``training.rec``, which prepares FBGEMM.
+# isort: split
+from torchrec.fx import symbolic_trace
+from torchrec.inference.modules import quantize_inference_model
+
+FILE, PACKAGES = "model.torchrec.pt", ("torch", *fbgemm.builds())
+load = torchscript.load
+_DTYPES = {"int4": torch.quint4x2, "int8": torch.int8, "fp16": torch.float16, "fp32": torch.float32}
+#: FBGEMM's kernels want widths that this divides.
+_ALIGNMENT = 8
+_BLOCK_ROWS = 2**16
+_KERNEL = "IntNBitTableBatchedEmbeddingBagsCodegen"
+
+
+def write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
+    model, precisions = load_quantized(checkpoint, quantized), Plan.read(quantized).tables
+    sizes, dim = [*checkpoint.index.tables.values()], checkpoint.config.embedding_dim
+    lookup = _Lookup(sizes, model.encoder.slot_tables().tolist(), dim + -dim % _ALIGNMENT)
+    dtypes = {f"table{number}": _DTYPES[each] for number, each in enumerate(precisions)}
+    quantize_inference_model(lookup, per_table_weight_dtype=dtypes)
+    lookup.bags._table_name_to_quantized_weights = None  # A second copy of every table.
+    _fill(lookup.bags.tbes[0], quantized, sizes, precisions, dim)
+    model.tables = _Tables(symbolic_trace(lookup, leaf_modules=[_KERNEL]), lookup.width, dim)
+    torch.jit.script(model).save(path)
+
+
+def _fill(
+    kernel: nn.Module, quantized: str, sizes: Sequence[int], precisions: Sequence[str], dim: int
+) -> None:
+    """Put in the rows that passed the gate. TorchRec's own rounding would give another model."""
+    packed = map_tables(quantized, precisions)
+    held = kernel.split_embedding_weights(split_scale_shifts=True)  # type: ignore[operator]
+    starts = first_rows(sizes, precisions)
+    for (weights, ranges), start, precision in zip(held, starts, precisions, strict=True):
+        for first in range(0, len(weights), _BLOCK_ROWS):
+            target = slice(first, min(first + _BLOCK_ROWS, len(weights)))
+            rows = {
+                name: array[start + target.start : start + target.stop]
+                for name, array in packed[precision].items()
+            }
+            content = rows["values"].view(torch.uint8) if "values" in rows else rows["codes"]
+            if precision == "int4":  # FBGEMM pairs neighbours in a byte.
+                codes = torch.cat([content & 15, content >> 4], dim=1)
+                content = codes[:, 0::2] + 16 * codes[:, 1::2]
+            weights[target, : content.shape[1]] = content
+            if "ranges" in rows:
+                ranges[target] = rows["ranges"].view(torch.uint8)
+
+
+class _Lookup(nn.Module):
+    """Plain tensors in and out. Each slot is a feature, with one row in each bag."""
+
+    def __init__(self, sizes: Sequence[int], slot_tables: Sequence[int], width: int) -> None:
+        super().__init__()
+        self.keys, self.width = [f"slot{slot}" for slot in range(len(slot_tables))], width
+        configs = [
+            EmbeddingBagConfig(
+                name=f"table{number}",
+                num_embeddings=size,
+                embedding_dim=width,
+                feature_names=[k for k, t in zip(self.keys, slot_tables, strict=True) if t == number],
+            )
+            for number, size in enumerate(sizes)
+        ]
+        self.bags = EmbeddingBagCollection(configs, device=torch.device("meta"))
+        for bag in self.bags.embedding_bags.values():
+            # numpy's zeros take no memory until they are written to.
+            zeros = torch.from_numpy(np.zeros(bag.weight.shape, np.float32))
+            bag.weight = nn.Parameter(zeros, requires_grad=False)
+
+    def forward(self, values: Tensor, lengths: Tensor) -> Tensor:
+        return self.bags(KeyedJaggedTensor(self.keys, values, lengths=lengths)).values()
+
+
+class _Tables(nn.Module):
+    def __init__(self, lookup: nn.Module, width: int, dim: int) -> None:
+        super().__init__()
+        self.lookup, self.width, self.dim = lookup, width, dim
+
+    def forward(self, rows: Tensor) -> Tensor:
+        if rows.shape[0] == 0:
+            return torch.zeros(0, rows.shape[1], self.dim, device=rows.device)
+        values = rows.t().flatten()
+        pooled = self.lookup(values, torch.ones_like(values, dtype=torch.int32))
+        return pooled.view(rows.shape[0], rows.shape[1], self.width)[:, :, : self.dim]

@@ -1,0 +1,82 @@
+"""The checks that a saved file passes before it is published."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from clickmill.checkpoints.reading import Checkpoint
+from clickmill.data.schema import Rows, Schema
+from clickmill.errors import GateError
+from clickmill.evaluation.scoring import Score
+from clickmill.features import ENCODER_FILE
+from clickmill.quantization.model import Plan
+
+PARITY_ROWS = 2048
+#: How far a file's probabilities may lie from those of the model that passed the gate, for one
+#: row and on average, by the precision of the dense layers. Runtimes differ in the last bit of a
+#: float, and in bf16 or int8 that now and then rounds a layer's input the other way.
+TOLERANCES = {"fp32": (1e-5, 1e-5), "bf16": (0.01, 1e-4), "int8": (0.01, 1e-4)}
+_UNSEEN = 2**32 - 1
+
+
+@dataclass(frozen=True)
+class Reference:
+    """Batches of ordinary rows, of missing values and unseen ids, of one row and of none."""
+
+    cases: tuple[Rows, ...]
+    scores: tuple[np.ndarray, ...]
+    dense: str
+
+    @classmethod
+    def of(cls, quantized: Score, rows: Rows, dense: str) -> Self:
+        odd = rows[np.array([0, 0])]
+        odd.dense[0], odd.ids[0], odd.ids[1] = np.nan, -1, _UNSEEN
+        cases = (rows, odd, rows[:1], rows[:0])
+        return cls(cases, tuple(quantized(case.dense, case.ids) for case in cases), dense)
+
+    def check(self, saved: Score, file: str) -> float:
+        """The largest difference, if it is within the limit."""
+        gaps = []
+        for case, expected in zip(self.cases, self.scores, strict=True):
+            scores = saved(case.dense, case.ids)
+            gaps.append(np.abs(scores - expected) if scores.shape == expected.shape else [np.inf])
+        largest, mean = float(np.concatenate(gaps).max()), float(np.concatenate(gaps).mean())
+        most, most_mean = TOLERANCES[self.dense]
+        if not (largest <= most and mean <= most_mean):
+            raise GateError(
+                f"{file} does not score like the quantized model: it is up to {largest:.2g} away "
+                f"(limit {most:g}), and on average {mean:.2g} (limit {most_mean:g}). Nothing was "
+                "published. Choose other export.formats, or a higher quantize.dense."
+            )
+        return largest
+
+    def check_drift(self, trained: np.ndarray, plan: Plan) -> float:
+        """The mean distance from the checkpoint's scores. This catches a wrong table."""
+        drift = float(np.abs(self.scores[0] - trained).mean())
+        limit = 0.03 if "int4" in plan.tables else 0.01
+        if not drift <= limit:
+            raise GateError(
+                f"The quantized model does not score like the trained one: it is on average "
+                f"{drift:.2g} away (limit {limit:g}). Nothing was published. Run again with "
+                "--redo quantize, or choose a higher quantize.precision."
+            )
+        return drift
+
+
+def made_up_rows(checkpoint: Checkpoint, count: int) -> Rows:
+    """Rows of known ids and plausible numbers, a tenth of them missing, from the encoder alone."""
+    tensors = {name: tensor.numpy() for name, tensor in checkpoint.file(ENCODER_FILE).items()}
+    schema, random = Schema.from_json(checkpoint.index.schema), np.random.default_rng(0)
+    spread = 1 / np.maximum(tensors["scale"], 0.1)
+    logs = (tensors["mean"] + spread * random.normal(size=(count, len(spread)))).clip(-80, 80)
+    dense = (np.sign(logs) * np.expm1(np.abs(logs))).astype(np.float32)
+    ids = random.integers(_UNSEEN, size=(count, schema.id_width))
+    if "slot_ids" in tensors:
+        columns = np.repeat(np.arange(len(schema.slots)), [*schema.slots.values()])
+        starts, sizes = tensors["offsets"][columns, 0], tensors["moduli"][columns].sum(axis=1)
+        for _ in range(4):  # Over half of the hash table's places are empty.
+            places = starts + random.integers(sizes, size=ids.shape)
+            ids = np.where(tensors["slot_rows"][places] > 0, tensors["slot_ids"][places], ids)
+    dense[random.random(dense.shape) < 0.1], ids[random.random(ids.shape) < 0.1] = np.nan, -1
+    return Rows(np.full(count, -1, np.int8), dense, ids)
