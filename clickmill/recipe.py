@@ -17,6 +17,7 @@ from clickmill.errors import UserError
 from clickmill.export.config import ExportConfig
 from clickmill.features.config import FeaturesConfig
 from clickmill.models.config import ModelConfig
+from clickmill.models.source import anchor_import_path, read_source
 from clickmill.operations.config import PromotionConfig, RetentionConfig, ScheduleConfig
 from clickmill.quantization.config import QuantizeConfig
 from clickmill.section import Section
@@ -85,6 +86,7 @@ def load_recipe(
     if data and isinstance(values.setdefault("data", {}), dict):
         values["data"]["paths"] = list(data)
     _anchor_paths(values, Path.cwd())
+    read_source(values.get("model"))
     recipe = parse_recipe(values, source or "the recipe")
     if "export" not in recipe.launch.jobs:  # A job may have other packages than this process.
         recipe.export.require_packages()
@@ -147,6 +149,7 @@ def _apply(values: dict[str, Any], setting: str) -> None:
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     """Make paths absolute. Values of the wrong type are left for validation to report."""
+    anchor_import_path(values.get("model"), folder)
     data, train = values.get("data"), values.get("train")
     for key in PATH_KEYS:
         if isinstance(data, dict) and isinstance(data.get(key), str | list):

@@ -59,7 +59,9 @@ class Excerpt:
         tables = self.weight.__getitem__ if tables is None else tables
         network = self.model.network if network is None else network
         with torch.no_grad():
-            parts = [self.forward(each, tables(self.places[each]), network) for each in self.parts()]
+            parts = [
+                self.forward(each, tables(self.places[each]), network) for each in self.parts()
+            ]
         return torch.cat(parts).numpy()
 
 

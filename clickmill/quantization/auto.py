@@ -56,7 +56,9 @@ def measure_candidates(
         mixtures += [tuple(precisions[number] for number in pick) for pick in picks]
     # bf16 is never chosen, because on a CPU without its instructions it is the slowest by far.
     denses = ("fp32", "int8") if config.dense_precision == "auto" else (config.dense_precision,)
-    networks = {each: convert(excerpt.model.network, each, peaks, TimedInt8Linear) for each in denses}
+    networks = {
+        each: convert(excerpt.model.network, each, peaks, TimedInt8Linear) for each in denses
+    }
 
     def metrics(scores: np.ndarray) -> dict:
         counts = ScoreCounts(negative_weight)

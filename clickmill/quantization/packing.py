@@ -14,7 +14,9 @@ _SMALLEST_HALF = 2.0**-24
 
 
 def row_bytes(precision: str, dim: int) -> int:
-    return {"int4": (dim + 1) // 2 + 4, "int8": dim + 4, "fp16": 2 * dim, "fp32": 4 * dim}[precision]
+    return {"int4": (dim + 1) // 2 + 4, "int8": dim + 4, "fp16": 2 * dim, "fp32": 4 * dim}[
+        precision
+    ]
 
 
 def pack(weight: Tensor, precision: str) -> dict[str, Tensor]:

@@ -73,7 +73,9 @@ def tables_module(
     """Maps rows ``[batch, slots]`` to embeddings ``[batch, slots, dim]``."""
     groups = []
     for precision in dict.fromkeys(precisions):
-        slots = torch.tensor([each == precision for each in precisions])[slot_tables].nonzero()[:, 0]
+        slots = torch.tensor([each == precision for each in precisions])[slot_tables].nonzero()[
+            :, 0
+        ]
         rows = unpacker(precision, packed[precision], dim)
         groups.append((slots, _Group(rows, torch.tensor(starts)[slot_tables[slots]], dim)))
     return groups[0][1] if len(groups) == 1 else _Mixed(groups)

@@ -57,7 +57,10 @@ class _OnnxInt8Linear(Int8Linear):
     def forward(self, inputs: Tensor) -> Tensor:
         one, middle = torch.tensor(1.0), torch.tensor(128, dtype=torch.uint8)
         levels = torch.onnx.ops.symbolic(
-            "QuantizeLinear", (inputs * self.scale, one, middle), dtype=torch.uint8, shape=inputs.shape
+            "QuantizeLinear",
+            (inputs * self.scale, one, middle),
+            dtype=torch.uint8,
+            shape=inputs.shape,
         )
         shape = (*inputs.shape[:-1], self.out_features)
         sums = torch.onnx.ops.symbolic(

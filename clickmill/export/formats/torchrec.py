@@ -73,7 +73,9 @@ class _Lookup(nn.Module):
                 name=f"table{number}",
                 num_embeddings=size,
                 embedding_dim=width,
-                feature_names=[k for k, t in zip(self.keys, slot_tables, strict=True) if t == number],
+                feature_names=[
+                    k for k, t in zip(self.keys, slot_tables, strict=True) if t == number
+                ],
             )
             for number, size in enumerate(sizes)
         ]
