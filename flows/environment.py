@@ -57,8 +57,13 @@ def use_embedded_prefect(workspace: Workspace) -> None:
     os.environ.pop("PREFECT_API_KEY", None)
     os.environ["PREFECT_HOME"] = str(home)
     os.environ["PREFECT_PROFILES_PATH"] = str(home / "profiles.toml")
-    database = f"sqlite+aiosqlite:///{quote(str(home / 'prefect.db'))}"
-    os.environ.setdefault("PREFECT_SERVER_DATABASE_CONNECTION_URL", database)
+    os.environ.setdefault("PREFECT_SERVER_DATABASE_CONNECTION_URL", prefect_database(workspace)[1])
+
+
+def prefect_database(workspace: Workspace) -> tuple[Path, str]:
+    """The embedded Prefect's file, and its address."""
+    path = workspace.root / "prefect" / "prefect.db"
+    return path, f"sqlite+aiosqlite:///{quote(str(path))}"
 
 
 def uses_embedded_prefect(workspace: Workspace) -> bool:

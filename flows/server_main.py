@@ -15,21 +15,25 @@ from starlette.datastructures import Headers
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from clickmill.imports import importing
 from clickmill.training.lifetime import die_with
 from clickmill.workspace import Workspace
+from flows import prefect_database
 
 
 def main(kind: str, descriptor: int, parent: int) -> None:
     die_with(parent, by=signal.SIGTERM)
-    app = _mlflow_app() if kind == "mlflow" else _prefect_app(temporary=kind == "temporary")
+    with importing():
+        app = _mlflow_app() if kind == "mlflow" else _prefect_app(temporary=kind == "temporary")
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=3)
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 
 
 def _prefect_app(temporary: bool) -> ASGIApp:
+    prefect_database.prepare(Workspace.current(), temporary)
     from prefect.server.api.server import create_app
 
-    return create_app(ephemeral=temporary, final=True)
+    return create_app(ephemeral=temporary)
 
 
 def _mlflow_app() -> ASGIApp:

@@ -146,6 +146,8 @@ def prefect_for_one_run(workspace: Workspace) -> Iterator[Callable[[], None]]:
         "PREFECT_SERVER_API_AUTH_STRING": password,
         "PREFECT_SERVER_UI_ENABLED": "false",
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+        # Else it imports every installed integration, to see whether it could skip that step.
+        "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
     }
     with ExitStack() as starting:
         starting.enter_context(migration_lock(workspace))

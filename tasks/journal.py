@@ -1,5 +1,6 @@
 """What one flow run has resolved and finished. A retry reads it back, and so does ``gc``."""
 
+import threading
 import time
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager
@@ -12,6 +13,8 @@ from clickmill.store import MANIFEST, Output
 from clickmill.workspace import Workspace
 
 FORMAT_VERSION = 1
+#: A run claims keys from more than one thread.
+_writing = threading.Lock()
 
 
 @dataclass(frozen=True)
@@ -35,8 +38,9 @@ class Journal:
         return storage.read_versioned(location, FORMAT_VERSION) if storage.exists(location) else {}
 
     def write(self, **fields: Any) -> None:
-        record = self.read() | fields | {"format_version": FORMAT_VERSION, "written": time.time()}
-        storage.write_json(str(self.folder / "journal.json"), record)
+        header = {"format_version": FORMAT_VERSION, "written": time.time()}
+        with _writing:
+            storage.write_json(str(self.folder / "journal.json"), self.read() | fields | header)
 
     def claim(self, stage: str, key: str) -> None:
         """Keep ``gc`` away from a key before looking it up."""

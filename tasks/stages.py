@@ -1,7 +1,7 @@
 """One task for each stage from preprocess to export: reuse or run it, and record it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from prefect import get_run_logger
 
@@ -14,6 +14,7 @@ from clickmill.tracking import artifacts, runs
 from components.execution import execute
 from tasks.context import Run
 from tasks.dask_cluster import cluster_for
+from tasks.head_start import head_start
 from tasks.retries import patient_task
 from tasks.tracking.pyfunc import upload_model
 from tasks.tracking.relay import RESUME, CheckpointRelay, MetricRelay, Pump, upload_checkpoint
@@ -120,8 +121,10 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
     key = stage_key(stage, recipe, outputs, run.sources)
     printed = WorkerOutput(storage.join(run.workspace.store.root, stage, key))
     pumps = [*map(Pump, (checkpoints.send, metrics.send, watcher.update_bar, printed.relay))]
+    reusable = not redo and run.workspace.store.find(stage, key)
     try:
-        output = _execute(run, stage, outputs, redo, listen)
+        with nullcontext() if reusable else head_start(run, outputs):
+            output = _execute(run, stage, outputs, redo, listen)
         checkpoints.discard()
     except BaseException:
         Pump.close_all(pumps, _PARTING_SECONDS)

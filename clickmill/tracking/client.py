@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Callable, Iterator, Mapping
 from functools import cache
+from pathlib import Path
 from typing import Any, TypeVar
 
 from mlflow import MlflowClient, MlflowException
@@ -13,6 +14,7 @@ from sqlalchemy import Engine, text
 
 from clickmill import storage
 from clickmill.errors import UserError
+from clickmill.tracking.empty_database import create_if_absent
 from clickmill.workspace import Workspace
 
 FORMAT_VERSION = 1
@@ -47,12 +49,23 @@ def _connect(workspace: Workspace, uri: str) -> MlflowClient:
 
     # Two processes that create the tables at once would both fail.
     with storage.lock(workspace.lock("mlflow")):
+        create_if_absent(workspace.root / "mlflow.db", "mlflow", _migrate)
         # Opening the store first keeps MLflow's default experiment out of the current folder.
         store = SqlAlchemyStore(uri, workspace.artifacts.as_uri())
         client = MlflowClient(uri, uri)
         client.search_registered_models(max_results=1)
         _follow_move(store.engine, workspace.artifacts.as_uri())
     return client
+
+
+def _migrate(path: Path) -> None:
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    elsewhere = Workspace(path.parent)
+    engine = SqlAlchemyStore(elsewhere.embedded_uri, elsewhere.artifacts.as_uri()).engine
+    with engine.connect() as connection:
+        connection.exec_driver_sql("VACUUM INTO ?", (str(path),))
+    engine.dispose()
 
 
 def _follow_move(engine: Engine, here: str) -> None:

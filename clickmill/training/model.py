@@ -122,7 +122,9 @@ class Head(nn.Module):
         if embeddings.shape[2] != self.dim:
             embeddings = embeddings[:, :, : self.dim]
         with torch.autocast(numbers.device.type, torch.bfloat16, enabled=self.bf16):
-            logits = self.__dict__["replicated"](numbers, embeddings.bfloat16() if self.bf16 else embeddings)
+            logits = self.__dict__["replicated"](
+                numbers, embeddings.bfloat16() if self.bf16 else embeddings
+            )
         loss = nn.functional.binary_cross_entropy_with_logits(
             logits + self.sampling_shift, labels, weights, reduction="sum"
         )

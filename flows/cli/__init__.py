@@ -1,5 +1,6 @@
 """The ``clickmill`` command. Its modules import nothing slow until a command runs."""
 
+import gc
 import os
 from typing import Annotated
 
@@ -49,4 +50,7 @@ def _common(
 
 
 def main() -> None:
-    app(prog_name="clickmill")
+    try:
+        app(prog_name="clickmill")
+    finally:
+        gc.freeze()  # Else Python spends a second on collecting what the exit frees anyway.

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import typer
 
 from clickmill.errors import UserError
+from clickmill.imports import importing
 from flows.cli.options import Data, Json, RecipeName, Settings, Workdir
 
 if TYPE_CHECKING:
@@ -130,11 +131,12 @@ def _run(terminal: "Terminal", recipe: "Recipe", as_json: bool, **choices: Any) 
 
     workspace = terminal.workspace
     with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
-        from clickmill.tracking.client import connect
-        from flows.pipeline import pipeline
-        from tasks.watching import viewer
+        with importing():
+            from clickmill.tracking.client import connect
+            from flows.pipeline import pipeline
+            from tasks.watching import viewer
 
-        connect(workspace).get_experiment_by_name(recipe.name)
+            connect(workspace).get_experiment_by_name(recipe.name)
         wait_for_prefect()
         viewer.set(listener)
         result = pipeline(recipe=recipe, **choices)

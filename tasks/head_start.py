@@ -1,0 +1,50 @@
+"""Using the seconds in which a training job starts, and the flow would only wait."""
+
+import gc
+import importlib
+import logging
+import threading
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+
+from clickmill.imports import importing
+from clickmill.store import Output
+from tasks import figures
+from tasks.context import Run
+
+_LATER_IMPORTS = ("clickmill.evaluation.stage", "clickmill.export.stage", "clickmill.report.page")
+#: The figures load the vocabulary. A larger one must not compete with training for memory.
+_MOST_TABLE_ROWS = 10**7
+_logger = logging.getLogger(__name__)
+
+
+@contextmanager
+def head_start(run: Run, outputs: Mapping[str, Output]) -> Iterator[None]:
+    """Beside the block, do what the steps after training would otherwise begin with."""
+    unwanted = threading.Event()
+    thread = threading.Thread(target=_work, args=[run, outputs, unwanted], daemon=True)
+    thread.start()
+    try:
+        yield
+    except Exception:  # An interruption does not wait.
+        unwanted.set()
+        thread.join()
+        raise
+    finally:
+        unwanted.set()
+    thread.join()
+
+
+def _work(run: Run, outputs: Mapping[str, Output], unwanted: threading.Event) -> None:
+    try:
+        gc.collect()  # What the earlier stages left must not be kept for good.
+        with importing():
+            for module in _LATER_IMPORTS:
+                importlib.import_module(module)
+        if sum(outputs["features"].manifest["tables"].values()) <= _MOST_TABLE_ROWS:
+            for figure in (figures.baseline, figures.unseen):
+                if not unwanted.is_set():
+                    figure(run, outputs)
+    except Exception as error:
+        # The step that needs this does it again, and reports what goes wrong.
+        _logger.warning("Could not work ahead: %s", error)
