@@ -38,3 +38,16 @@ def describe_metrics(metrics: dict[str, Any]) -> str:
         f"{title} undefined" if metrics[key] is None else f"{title} {metrics[key]:.{digits}f}"
         for title, key, digits in figures
     )
+
+
+def metric_fields(metrics: dict[str, Any]) -> dict[str, str]:
+    def figure(key: str) -> str:
+        return "undefined" if metrics[key] is None else f"{metrics[key]:.4f}"
+
+    return {
+        "Rows": f"{metrics['rows']:,}, with {metrics['clicks']:,} clicks",
+        "AUC": figure("auc") + ("" if metrics["auc"] is None else f" ± {figure('auc_stderr')}"),
+        "Log loss": figure("logloss"),
+        "Normalised entropy": figure("normalized_entropy"),
+        "Calibration": figure("calibration"),
+    }

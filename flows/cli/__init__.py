@@ -22,7 +22,7 @@ app = typer.Typer(
 
 for _command in (
     *(running.demo, running.run, running.plan, running.doctor),
-    *(scoring.predict,),
+    *(scoring.predict, scoring.evaluate, scoring.export),
     *(preparing.init, preparing.download),
     *(lookup.runs, lookup.show, lookup.fetch),
     *(operating.up, operating.deploy, operating.status),

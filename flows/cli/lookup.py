@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from clickmill.errors import UserError
-from flows.cli.options import Json, Workdir
+from flows.cli.options import Json, Workdir, new_place
 
 Reference = Annotated[
     str,
@@ -85,11 +85,8 @@ def fetch(
         from tasks.tracking import lineage
 
         file = {"recipe": lineage.RECIPE, "report": lineage.REPORT}.get(artifact)
-        path = (out or Path(file or artifact)).absolute()
-        if path.is_dir() and file:
-            path /= file
-        if path.exists() and (not path.is_dir() or any(path.iterdir())):
-            raise UserError(f"{path} exists already. Remove it, or choose another with --out.")
+        path = out or Path(file or artifact)
+        path = new_place(path / file if file and path.is_dir() else path)
         client = connect_existing(terminal.workspace)
         target = _target(client, reference, at)
         if file:

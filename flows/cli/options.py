@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from clickmill.errors import UserError
+
 RecipeName = Annotated[
     str | None,
     typer.Argument(
@@ -24,3 +26,13 @@ Workdir = Annotated[
     Path | None,
     typer.Option(metavar="FOLDER", help="The work folder. Else CLICKMILL_WORKDIR, or .clickmill."),
 ]
+
+
+def new_place(out: Path) -> Path:
+    """Where ``--out`` may put a file or a folder without overwriting anything."""
+    if out.parts[:1] and out.parts[0].endswith(":"):
+        raise UserError("--out must be a path on this machine.")
+    path = out.expanduser().resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} exists already. Remove it, or choose another with --out.")
+    return path

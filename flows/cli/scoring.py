@@ -1,12 +1,20 @@
 """The commands that use a stored model or checkpoint: predict, evaluate and export."""
 
 import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from clickmill.errors import UserError
-from flows.cli.options import Json, Settings, Workdir
+from clickmill.imports import importing
+from clickmill.resources import describe_bytes
+from flows.cli.options import Json, Settings, Workdir, new_place
+from tasks.results import describe_metrics, metric_fields
+
+StoredCheckpoint = Annotated[
+    str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or an MLflow URI.")
+]
 
 
 def predict(
@@ -27,7 +35,6 @@ def predict(
     from clickmill.locating import export_at
     from flows.cli.progress import showing_progress
     from flows.cli.terminal import session
-    from tasks.results import describe_metrics
 
     with session(workdir) as terminal:
         expand(files)
@@ -36,7 +43,8 @@ def predict(
             showing_progress(terminal, "scoring") as listener,
             export_at(model, terminal.workspace) as folder,
         ):
-            from clickmill.export.predict import predict_files
+            with importing():
+                from clickmill.export.predict import predict_files
 
             result = predict_files(folder, files, target, Events(listener=listener), settings or [])
         if as_json:
@@ -45,6 +53,80 @@ def predict(
         terminal.print(f"Wrote {result['rows']:,} scores to {out}.")
         if result["metrics"]:
             terminal.print(f"Against the rows' labels: {describe_metrics(result['metrics'])}.")
+
+
+def evaluate(
+    checkpoint: StoredCheckpoint,
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Labelled rows.")],
+    settings: Settings = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Measure a stored checkpoint on other data."""
+    from clickmill.data.sources import expand
+    from clickmill.locating import checkpoint_at
+    from flows.cli.progress import showing_progress
+    from flows.cli.terminal import session
+
+    with session(workdir) as terminal:
+        found = expand(files)
+        with (
+            showing_progress(terminal, "scoring") as listener,
+            checkpoint_at(checkpoint, terminal.workspace) as folder,
+        ):
+            with importing():
+                from clickmill.events import Events
+                from clickmill.export.reusing import evaluate_files
+
+            metrics = evaluate_files(folder, found, Events(listener=listener), settings or [])
+        if as_json:
+            terminal.print_json({"metrics": metrics})
+        else:
+            terminal.print_fields(metric_fields(metrics))
+
+
+def export(
+    checkpoint: StoredCheckpoint,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The export to write.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--data", metavar="PATH", help="Labelled rows for the accuracy gate. Repeat for more."
+        ),
+    ] = None,
+    settings: Settings = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Quantize and export a stored checkpoint again, without training."""
+    from clickmill.data.sources import expand
+    from clickmill.locating import checkpoint_at
+    from flows.cli.progress import showing_progress
+    from flows.cli.terminal import session
+
+    with session(workdir) as terminal:
+        found, target = expand(data) if data else [], new_place(out)
+        with (
+            showing_progress(terminal, "exporting") as listener,
+            checkpoint_at(checkpoint, terminal.workspace) as folder,
+        ):
+            with importing():
+                from clickmill.events import Events
+                from clickmill.export.reusing import export_again
+
+            events = Events(listener=listener)
+            result = export_again(folder, str(target), found, events, settings or [])
+        if as_json:
+            terminal.print_json({"out": str(target), **result})
+            return
+        quantized, metrics = result["quantized"], result["metrics"]
+        gate = "not run, so what quantizing cost is unknown; --data measures it"
+        if metrics:
+            gate = f"passed on {metrics['rows']:,} rows; AUC lost: {quantized['auc_loss']:.6f}"
+        fields = {"Precision": quantized["summary"], "Gate": gate}
+        fields |= {"Quantized": describe_metrics(metrics)} if metrics else {}
+        fields["Model size"] = describe_bytes(result["model_bytes"])
+        terminal.print_fields(fields | {"Export": f"{out}: {', '.join(result['files'])}"})
 
 
 def _in_full(out: str) -> str:

@@ -1,0 +1,114 @@
+"""Evaluating and exporting a stored checkpoint, without its run or the logs that it learnt."""
+
+import os
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from clickmill import storage
+from clickmill.checkpoints.reading import Checkpoint, load_model
+from clickmill.data.config import DataConfig
+from clickmill.data.schema import Rows, Schema
+from clickmill.data.settings import form_settings
+from clickmill.errors import UserError
+from clickmill.evaluation.metrics import ScoreCounts
+from clickmill.evaluation.scoring import Labelled, scores_of
+from clickmill.events import Events
+from clickmill.export.stage import export_checkpoint
+from clickmill.export.streaming import labelled_rows, reading_config, scored_batches
+from clickmill.quantization.stage import quantize_checkpoint
+from clickmill.recipe import load_recipe
+
+#: What other files are taken to share with those of training, as in an export's inputs.json.
+_INHERITED = ("label", "id_column", "column_names", "list_separator")
+_REPORTED = (
+    "summary",
+    "precision",
+    "dense",
+    "auc_loss",
+    "calibration_shift",
+    "table_bytes",
+    "fp32_table_bytes",
+)
+_LIMITS = {"max_auc_loss", "max_calibration_shift"}
+
+
+def evaluate_files(
+    folder: str, files: Sequence[str], events: Events, settings: Sequence[str] = ()
+) -> dict[str, Any]:
+    """The checkpoint's metrics on every row of the files. ``settings`` describe those."""
+    checkpoint = Checkpoint.open(folder)
+    config = _reading(checkpoint, form_settings(settings, "logged_negatives"))
+    _warn_of_learnt(checkpoint, files, events)
+    counts, score = ScoreCounts(1 / config.logged_negatives), scores_of(load_model(checkpoint))
+    for scored in scored_batches(score, files, config, events, labelled=True):
+        counts.add(scored.labels, scored.probabilities)
+    if not (metrics := counts.metrics())["rows"]:
+        raise UserError(f"There are no rows in {files[0]}. Give files of labelled rows.")
+    return metrics
+
+
+def export_again(
+    folder: str, out: str, files: Sequence[str], events: Events, settings: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Quantize and export into ``out``. The gate runs on ``files``, if there are any."""
+    for setting in settings:
+        if setting.strip().partition(".")[0] not in ("quantize", "export", "data"):
+            raise UserError(f"--set {setting}: only quantize.*, export.* and data.* apply here.")
+    of_files = [setting for setting in settings if setting.strip().startswith("data.")]
+    given = form_settings(of_files, "id_column", "logged_negatives")
+    chosen = load_recipe(None, (), settings)
+    if not files and (limits := _LIMITS & chosen.quantize.model_fields_set):
+        raise UserError(f"quantize.{min(limits)} needs labelled rows to measure on. Give --data.")
+    chosen.export.require_packages()
+    checkpoint = Checkpoint.open(folder)
+    config = _reading(checkpoint, given)
+    recipe = chosen.model_copy(update={"data": config, "model": checkpoint.config})
+    _warn_of_learnt(checkpoint, files, events)
+    rows = _gate_rows(files, config, events) if files else None
+    with _staged(out) as (scratch, staging):
+        quantized = quantize_checkpoint(checkpoint, recipe.quantize, scratch, rows, events)
+        exported = export_checkpoint(checkpoint, scratch, recipe, staging, rows, events)
+    return {
+        "files": exported["files"],
+        "model_bytes": exported["model_bytes"],
+        "quantized": {key: quantized[key] for key in _REPORTED},
+        "metrics": quantized["val"],
+    }
+
+
+def _reading(checkpoint: Checkpoint, given: dict[str, Any]) -> DataConfig:
+    inherited = {key: checkpoint.index.recipe["data"][key] for key in _INHERITED}
+    return reading_config(Schema.from_json(checkpoint.index.schema), inherited, given)
+
+
+def _warn_of_learnt(checkpoint: Checkpoint, files: Sequence[str], events: Events) -> None:
+    if learnt := [file for file in files if file in checkpoint.index.sources]:
+        events.warn(f"The checkpoint learnt from {learnt[0]}, so metrics on it flatter the model.")
+
+
+def _gate_rows(files: Sequence[str], config: DataConfig, events: Events) -> Labelled:
+    """A first reading finds any bad row before the work begins, and gives the warnings once."""
+    count = sum(map(len, labelled_rows(files, config, events)))
+
+    def batches() -> Iterator[Rows]:
+        return labelled_rows(files, config, Events())
+
+    return Labelled(batches, 1 / config.logged_negatives, count)
+
+
+@contextmanager
+def _staged(out: str) -> Iterator[tuple[str, str]]:
+    """A scratch folder, and one that becomes ``out`` if the block ends well."""
+    parent = os.path.dirname(out)
+    os.makedirs(parent, exist_ok=True)
+    with (
+        storage.explain_full_disk(out),
+        tempfile.TemporaryDirectory(dir=parent, prefix=".export-") as root,
+    ):
+        scratch, staging = os.path.join(root, "quantized"), os.path.join(root, "export")
+        os.mkdir(scratch)
+        os.mkdir(staging)
+        yield scratch, staging
+        os.rename(staging, out)
