@@ -1,6 +1,8 @@
 """Importing large libraries without the garbage collector's help."""
 
 import gc
+import importlib
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -20,3 +22,12 @@ def importing() -> Iterator[None]:
         gc.freeze()
         if was_on:
             gc.enable()
+
+
+def preload(*modules: str) -> None:
+    """The same for a process that has been at work, whose garbage must not be kept for good."""
+    if any(module not in sys.modules for module in modules):
+        gc.collect()
+        with importing():
+            for module in modules:
+                importlib.import_module(module)

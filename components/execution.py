@@ -6,6 +6,7 @@ from typing import Any
 from clickmill import storage
 from clickmill.data.sources import Source
 from clickmill.events import Events, Listener
+from clickmill.imports import preload
 from clickmill.recipe import Recipe
 from clickmill.spec import Spec
 from clickmill.stages import STAGES, stage_key
@@ -37,6 +38,7 @@ def execute(
             with storage.explain_full_disk(folder):
                 result = run_job(spec, listener)
         else:
+            preload(str(STAGES[stage].function).partition(":")[0])
             result = STAGES[stage].run(spec, Events(folder, listener))
         return {"inputs": {need: output.id for need, output in needs.items()}, **result}
 

@@ -4,6 +4,7 @@ It serves on a socket that its parent has bound, and ends when the parent does.
 """
 
 import base64
+import gc
 import hmac
 import os
 import signal
@@ -23,6 +24,8 @@ from flows import prefect_database
 
 def main(kind: str, descriptor: int, parent: int) -> None:
     die_with(parent, by=signal.SIGTERM)
+    # The applications go on building themselves during their first requests.
+    gc.set_threshold(50_000)
     with importing():
         app = _mlflow_app() if kind == "mlflow" else _prefect_app(temporary=kind == "temporary")
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=3)

@@ -1,18 +1,16 @@
 """Using the seconds in which a training job starts, and the flow would only wait."""
 
-import gc
-import importlib
 import logging
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 
-from clickmill.imports import importing
+from clickmill.imports import preload
 from clickmill.store import Output
 from tasks import figures
 from tasks.context import Run
 
-_LATER_IMPORTS = ("clickmill.evaluation.stage", "clickmill.export.stage", "clickmill.report.page")
+_LATER_IMPORTS = ("clickmill.evaluation.stage", "clickmill.export.stage", "clickmill.report.charts")
 #: The figures load the vocabulary. A larger one must not compete with training for memory.
 _MOST_TABLE_ROWS = 10**7
 _logger = logging.getLogger(__name__)
@@ -37,10 +35,7 @@ def head_start(run: Run, outputs: Mapping[str, Output]) -> Iterator[None]:
 
 def _work(run: Run, outputs: Mapping[str, Output], unwanted: threading.Event) -> None:
     try:
-        gc.collect()  # What the earlier stages left must not be kept for good.
-        with importing():
-            for module in _LATER_IMPORTS:
-                importlib.import_module(module)
+        preload(*_LATER_IMPORTS)
         if sum(outputs["features"].manifest["tables"].values()) <= _MOST_TABLE_ROWS:
             for figure in (figures.baseline, figures.unseen):
                 if not unwanted.is_set():

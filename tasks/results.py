@@ -32,6 +32,12 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
     return lines
 
 
+def quantized_record(manifest: dict[str, Any]) -> dict[str, Any]:
+    """What ``--json`` says of quantization."""
+    costs = ("auc_loss", "calibration_shift", "table_bytes", "fp32_table_bytes")
+    return {key: manifest[key] for key in ("precision", "dense", *costs)}
+
+
 def describe_metrics(metrics: dict[str, Any]) -> str:
     figures = (("AUC", "auc", 4), ("log loss", "logloss", 4), ("calibration", "calibration", 3))
     return ", ".join(

@@ -6,7 +6,7 @@ from typing import Any
 from prefect.artifacts import create_markdown_artifact
 
 from tasks.context import Run
-from tasks.results import highlights
+from tasks.results import highlights, quantized_record
 
 FORMAT_VERSION = 1
 
@@ -41,8 +41,7 @@ def result_of(run: Run) -> dict[str, Any]:
     if "evaluate" in manifests:
         result["test"] = manifests["evaluate"]["test"]
     if "quantize" in manifests:
-        kept = ("precision", "auc_loss", "table_bytes", "fp32_table_bytes")
-        result["quantized"] = {key: manifests["quantize"][key] for key in kept}
+        result["quantized"] = quantized_record(manifests["quantize"])
     if "export" in manifests:
         result["exported_test"] = manifests["export"]["test"]
         result["model_bytes"] = manifests["export"]["model_bytes"]

@@ -3,10 +3,8 @@
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from typing import Any
 
-from clickmill import storage
 from clickmill.checkpoints.reading import Checkpoint, load_model
 from clickmill.data.config import DataConfig
 from clickmill.data.schema import Rows, Schema
@@ -22,15 +20,6 @@ from clickmill.recipe import load_recipe
 
 #: What other files are taken to share with those of training, as in an export's inputs.json.
 _INHERITED = ("label", "id_column", "column_names", "list_separator")
-_REPORTED = (
-    "summary",
-    "precision",
-    "dense",
-    "auc_loss",
-    "calibration_shift",
-    "table_bytes",
-    "fp32_table_bytes",
-)
 _LIMITS = {"max_auc_loss", "max_calibration_shift"}
 
 
@@ -67,13 +56,15 @@ def export_again(
     recipe = chosen.model_copy(update={"data": config, "model": checkpoint.config})
     _warn_of_learnt(checkpoint, files, events)
     rows = _gate_rows(files, config, events) if files else None
-    with _staged(out) as (scratch, staging):
+    os.makedirs(os.path.dirname(out), exist_ok=True)
+    # Beside the export, because the usual temporary folder may be too small for the tables.
+    with tempfile.TemporaryDirectory(prefix=".quantized-", dir=os.path.dirname(out)) as scratch:
         quantized = quantize_checkpoint(checkpoint, recipe.quantize, scratch, rows, events)
-        exported = export_checkpoint(checkpoint, scratch, recipe, staging, rows, events)
+        exported = export_checkpoint(checkpoint, scratch, recipe, out, rows, events)
     return {
         "files": exported["files"],
         "model_bytes": exported["model_bytes"],
-        "quantized": {key: quantized[key] for key in _REPORTED},
+        "quantized": quantized,
         "metrics": quantized["val"],
     }
 
@@ -96,19 +87,3 @@ def _gate_rows(files: Sequence[str], config: DataConfig, events: Events) -> Labe
         return labelled_rows(files, config, Events())
 
     return Labelled(batches, 1 / config.logged_negatives, count)
-
-
-@contextmanager
-def _staged(out: str) -> Iterator[tuple[str, str]]:
-    """A scratch folder, and one that becomes ``out`` if the block ends well."""
-    parent = os.path.dirname(out)
-    os.makedirs(parent, exist_ok=True)
-    with (
-        storage.explain_full_disk(out),
-        tempfile.TemporaryDirectory(dir=parent, prefix=".export-") as root,
-    ):
-        scratch, staging = os.path.join(root, "quantized"), os.path.join(root, "export")
-        os.mkdir(scratch)
-        os.mkdir(staging)
-        yield scratch, staging
-        os.rename(staging, out)

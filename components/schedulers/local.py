@@ -10,6 +10,7 @@ from pathlib import Path
 from torchx.schedulers.local_scheduler import LocalOpts, create_scheduler
 from torchx.specs import AppDef, AppState, macros
 
+from components.command import plain
 from components.schedulers import Job, Status
 
 
@@ -31,8 +32,7 @@ class Local:
         return "\n".join(shlex.join(["env", *env, node.entrypoint, *node.args]) for node in nodes)
 
     def submit(self, app: AppDef) -> str:
-        # TorchX expands ${macros} in variables; a doubled dollar sign is a plain one.
-        env = {name: value.replace("$", "$$") for name, value in self._job.launch.env.items()}
+        env = {name: plain(value) for name, value in self._job.launch.env.items()}
         roles = [replace(role, env=role.env | env) for role in app.roles]
         options = LocalOpts(log_dir=self._job.local_folder)
         self._handle = self._torchx.submit(replace(app, roles=roles), options)

@@ -1,19 +1,12 @@
 """The commands that do the work: demo, run, plan and doctor."""
 
 import os
-import shlex
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import typer
 
 from clickmill.errors import UserError
-from clickmill.imports import importing
 from flows.cli.options import Data, Json, RecipeName, Settings, Workdir
-
-if TYPE_CHECKING:
-    from clickmill.recipe import Recipe
-    from flows.cli.terminal import Terminal
 
 _Stage = Literal["preprocess", "features", "train", "evaluate", "quantize", "export"]
 _Last = Literal["preprocess", "features", "train", "evaluate", "quantize", "export", "register"]
@@ -23,6 +16,7 @@ _DEMO_ROWS = 100_000
 def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = None) -> None:
     """Run the whole pipeline on generated rows."""
     from clickmill.recipe import BUILT_IN, load_recipe
+    from flows.cli.flow import run_flow
     from flows.cli.terminal import session
 
     with session(workdir, logged=True) as terminal:
@@ -41,7 +35,7 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
             terminal.say(f"It trains on the CPU (ranks: {launch.world_size}, GPUs here: {gpus}).")
             on_cpu = launch.model_copy(update={"device": "cpu"})
             recipe = recipe.model_copy(update={"launch": on_cpu})
-        _run(terminal, recipe, as_json)
+        run_flow(terminal, recipe, as_json)
 
 
 def run(
@@ -64,6 +58,7 @@ def run(
     from clickmill.data.sources import expand
     from clickmill.recipe import load_recipe
     from flows.cli import launches
+    from flows.cli.flow import run_flow
     from flows.cli.terminal import session
 
     with session(workdir, logged=not dry_run) as terminal:
@@ -78,7 +73,7 @@ def run(
             return
         launches.refuse_hopeless(terminal, loaded, until)
         expand(loaded.data.paths)  # A wrong path should not have to wait for the servers.
-        _run(terminal, loaded, as_json, promote=promote, redo=redo or "nothing", until=until)
+        run_flow(terminal, loaded, as_json, promote=promote, redo=redo or "nothing", until=until)
 
 
 def plan(
@@ -123,53 +118,6 @@ def doctor(as_json: Json = False, workdir: Workdir = None) -> None:
             if not problems:
                 terminal.print("No problems found.", "green")
         raise typer.Exit(1 if problems else 0)
-
-
-def _run(terminal: "Terminal", recipe: "Recipe", as_json: bool, **choices: Any) -> None:
-    from flows.cli.progress import showing_progress
-    from flows.servers import prefect_for_one_run
-
-    workspace = terminal.workspace
-    with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
-        with importing():
-            from clickmill.tracking.client import connect
-            from flows.pipeline import pipeline
-            from tasks.watching import viewer
-
-            connect(workspace).get_experiment_by_name(recipe.name)
-        wait_for_prefect()
-        viewer.set(listener)
-        result = pipeline(recipe=recipe, **choices)
-    assert isinstance(result, dict)
-    if as_json:
-        terminal.print_json(result)
-    else:
-        _summarize(terminal, recipe, result)
-
-
-def _summarize(terminal: "Terminal", recipe: "Recipe", result: dict[str, Any]) -> None:
-    from tasks.results import highlights
-
-    root = terminal.workspace.root
-    where = [] if root == Path(".clickmill").resolve() else ["--workdir", _short(root)]
-    last = [stage for stage in result["stages"] if stage != "register"][-1]
-    fields = highlights(result) | {last.capitalize(): _short(result["stages"][last]["path"])}
-    if "report" in result:
-        fields["Report"] = _short(result["report"])
-    fields["Log"] = _short(terminal.log)
-    commands = [] if os.environ.get("MLFLOW_TRACKING_URI") else [["up"]]
-    if result["model_uri"]:
-        rows = _short(recipe.data.paths[-1])
-        commands.insert(0, ["predict", result["model_uri"], rows, "--out", "scores.csv"])
-    commands.append(["show", result["mlflow_run_id"]])
-    fields["Next"] = "\n".join(shlex.join(["clickmill", *words, *where]) for words in commands)
-    terminal.print()
-    terminal.print_fields(fields)
-
-
-def _short(path: Any) -> str:
-    inside = Path(path).is_relative_to(Path.cwd())
-    return os.path.relpath(path) if inside else str(path)
 
 
 def _gpus() -> int:

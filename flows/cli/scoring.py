@@ -10,7 +10,7 @@ from clickmill.errors import UserError
 from clickmill.imports import importing
 from clickmill.resources import describe_bytes
 from flows.cli.options import Json, Settings, Workdir, new_place
-from tasks.results import describe_metrics, metric_fields
+from tasks.results import describe_metrics, metric_fields, quantized_record
 
 StoredCheckpoint = Annotated[
     str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or an MLflow URI.")
@@ -117,7 +117,8 @@ def export(
             events = Events(listener=listener)
             result = export_again(folder, str(target), found, events, settings or [])
         if as_json:
-            terminal.print_json({"out": str(target), **result})
+            quantized = quantized_record(result["quantized"])
+            terminal.print_json({"out": str(target), **result, "quantized": quantized})
             return
         quantized, metrics = result["quantized"], result["metrics"]
         gate = "not run, so what quantizing cost is unknown; --data measures it"

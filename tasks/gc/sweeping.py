@@ -26,7 +26,7 @@ SHARED_STORE = (
     "be using it. Only MLflow's copies are freed."
 )
 #: Later stages first, so that a sweep which is cut short leaves no output without its inputs.
-_STAGES = ("comparison", "baseline", "unseen", "profile", *reversed(STAGES))
+_STAGES = ("charts", "comparison", "baseline", "unseen", "profile", *reversed(STAGES))
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,30 @@
+"""A Prefect flow that opens one MLflow run and does nothing else, on clickmill's own set-up."""
+
+import gc
+
+from clickmill.imports import importing
+from flows import environment
+from flows.servers import prefect_for_one_run
+
+
+def main() -> None:
+    workspace = environment.prepare()
+    with prefect_for_one_run(workspace) as wait_for_prefect:
+        with importing():
+            from prefect import flow
+
+            from clickmill.tracking.client import connect
+
+            client = connect(workspace)
+
+        @flow(persist_result=False)
+        def empty() -> None:
+            client.set_terminated(client.create_run("0").info.run_id)
+
+        wait_for_prefect()
+        empty()
+    gc.freeze()
+
+
+if __name__ == "__main__":
+    main()
