@@ -2,11 +2,14 @@
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from fnmatch import fnmatchcase
+from typing import Any
 
+from clickmill.data import array_files, urls
 from clickmill.data.config import DataConfig
-from clickmill.data.sources import Source, day_of, expand, identify
+from clickmill.data.sources import Source, day_of, expand, identify, matches
 from clickmill.errors import UserError
 
 
@@ -51,6 +54,24 @@ def find_sources(
         day = numbers.setdefault((roles[source.path], source.day), len(numbers))
         sources.append(replace(source, day=day, role=roles[source.path]))
     return tuple(sources)
+
+
+def implied_settings(config: DataConfig) -> dict[str, Any]:
+    """What ``[data]`` leaves unsaid about TorchRec's files, if its first path has such."""
+    files: list[str] = []
+    with suppress(OSError):  # Reading them reports it.
+        if config.paths and not urls.is_remote(config.paths[0]):
+            files = matches(config.paths[0])
+    files = [file for file in files if not any(_is_named(file, each) for each in config.exclude)]
+    if not files or not all(map(array_files.is_array, files)):
+        return {}
+    implied: dict[str, Any] = {"format": "torchrec"}
+    if files[0].endswith(array_files.MULTI_HOT) and not config.lists:
+        from clickmill.data.arrays import open_arrays
+
+        with open_arrays(files[0]) as arrays:
+            implied["lists"] = arrays.lists
+    return implied
 
 
 def _is_named(file: str, pattern: str) -> bool:

@@ -100,8 +100,29 @@ def to_hashed_ids(column: pa.Array) -> np.ndarray:
     return ids[encoded.indices.to_numpy()]
 
 
-def to_id_lists(column: pa.Array, separator: str) -> pa.Array:
-    """list<int64> of hashed ids, without missing items. A lone value is a list of one."""
+def to_torchrec_ids(column: pa.Array) -> np.ndarray:
+    """int64: the whole numbers as they are, a negative int32 as unsigned, and -1 where missing."""
+    column = _plain(column)
+    if not pa.types.is_integer(column.type):
+        text = pc.ascii_trim_whitespace(to_text(column))
+        try:
+            column = pc.if_else(pc.equal(text, ""), None, text).cast(pa.int64())
+        except pa.ArrowInvalid:
+            raise ValueError("ids must be whole numbers, as TorchRec's converters write") from None
+    ids = column.fill_null(0).to_numpy()
+    _refuse((ids < -(2**31)) | (ids >= 2**32), "an id has more than 32 bits")
+    missing = column.is_null().to_numpy(zero_copy_only=False)
+    return np.where(missing, -1, ids.astype(np.uint32).astype(np.int64))
+
+
+#: By the name that an export's ``inputs.json`` gives as its ``hash``.
+ID_RULES = {"criteo": to_criteo_ids, "fnv1a-63": to_hashed_ids, "torchrec": to_torchrec_ids}
+
+
+def to_id_lists(
+    column: pa.Array, separator: str, to_ids: Callable[[pa.Array], np.ndarray] = to_hashed_ids
+) -> pa.Array:
+    """list<int64> of ids, without missing items. A lone value is a list of one."""
     column = _plain(column)
     if not pa.types.is_nested(column.type):
         text = to_text(column)
@@ -113,7 +134,7 @@ def to_id_lists(column: pa.Array, separator: str) -> pa.Array:
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     owners = np.repeat(np.arange(len(column)), lengths)
     try:
-        ids = to_hashed_ids(pc.list_flatten(column))
+        ids = to_ids(pc.list_flatten(column))
     except BadValues as bad:
         raise BadValues({int(owners[item]): why for item, why in bad.reasons.items()}) from None
     ends = np.cumsum(np.bincount(owners[ids >= 0], minlength=len(column)))

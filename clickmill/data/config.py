@@ -13,7 +13,10 @@ from clickmill.section import Section
 PATH_KEYS = ("paths", "val_paths", "test_paths")
 #: Besides the columns, these decide what a file's rows are.
 FORM_KEYS = ("separator", "quoted", "decimal", "encoding", "skip_lines", "column_names", "member")
-_SPLIT = ("split", "val_fraction", "test_fraction", "val_days", "test_days", "logged_negatives")
+_SPLIT = (
+    *("split", "val_fraction", "test_fraction", "val_days", "test_days"),
+    *("max_val_rows", "max_test_rows", "logged_negatives"),
+)
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -39,6 +42,11 @@ class DataConfig(Section):
         description="Read only the last days of paths. A day is a file, or the part files of "
         "one Hive partition or Spark folder.",
     )
+    format: Literal["logs", "torchrec"] = Field(
+        default="logs",
+        description="torchrec: the NumPy files of TorchRec's converters, whose values the model "
+        "then takes in place of raw ones. Left out: as the names of the files say.",
+    )
 
     label: Name = Field(default="label", description="The column that is 1 for a click, else 0.")
     numbers: list[Name] = Field(
@@ -53,9 +61,10 @@ class DataConfig(Section):
         default=None, description="A column that `clickmill predict` copies beside the scores."
     )
 
-    split: Literal["time", "random"] = Field(
+    split: Literal["time", "random", "last_day"] = Field(
         default="time",
-        description="time: the last rows are validation, then test. random: by a hash of the row.",
+        description="time: the last rows are validation, then test. random: by a hash of the row. "
+        "last_day: its first half is validation and its second half test, as in MLPerf.",
     )
     val_fraction: float | None = Field(
         default=None,
@@ -75,6 +84,12 @@ class DataConfig(Section):
     )
     test_days: int | None = Field(
         default=None, ge=1, description="Test on this many whole days, the last ones."
+    )
+    max_val_rows: int | None = Field(
+        default=None, ge=1, description="Use only the first so many validation rows."
+    )
+    max_test_rows: int | None = Field(
+        default=None, ge=1, description="Use only the first so many test rows."
     )
     logged_negatives: float = Field(
         default=1.0,
@@ -114,6 +129,9 @@ class DataConfig(Section):
 
     @property
     def columns(self) -> Schema:
+        if self.format == "torchrec":
+            singles = () if self.lists else CRITEO.categories
+            return Schema("label", CRITEO.numbers, singles, (*self.lists.items(),), self.format)
         if not (self.numbers or self.categories or self.lists):
             return CRITEO
         return Schema(self.label, (*self.numbers,), (*self.categories,), (*self.lists.items(),))
@@ -121,7 +139,7 @@ class DataConfig(Section):
     def parse_settings(self) -> list[Any]:
         """What a file's shards depend on. They hold whole lists, so the slots are not here."""
         schema = self.columns
-        names = [self.label, schema.numbers, schema.categories, [*self.lists]]
+        names = [self.label, schema.numbers, schema.categories, [*self.lists], self.format]
         return [names, self.list_separator, *(getattr(self, key) for key in FORM_KEYS)]
 
     def split_settings(self) -> dict[str, Any]:
@@ -161,6 +179,17 @@ class DataConfig(Section):
         return self
 
     @model_validator(mode="after")
+    def _leave_converted_columns_alone(self) -> Self:
+        fixed = self.columns
+        if self.format == "torchrec" and (
+            (self.label, (*fixed.slots,)) != (CRITEO.label, CRITEO.categories)
+            or self.numbers not in ([], [*fixed.numbers])
+            or self.categories not in ([], [*fixed.categories])
+        ):
+            raise ValueError("TorchRec's files have Criteo's columns; name none in the recipe")
+        return self
+
+    @model_validator(mode="after")
     def _leave_rows_for_training(self) -> Self:
         if (self.val_fraction or 0.1) + (self.test_fraction or 0.1) >= 1:
             raise ValueError("val_fraction and test_fraction leave no training rows; lower them")
@@ -168,8 +197,12 @@ class DataConfig(Section):
             keys = [f"{split}_{way}" for way in ("paths", "days", "fraction")]
             if len(given := [key for key in keys if getattr(self, key)]) > 1:
                 raise ValueError(f"give either {given[0]} or {given[1]}")
+            if given and self.split == "last_day":
+                raise ValueError(f'give either {given[0]} or split = "last_day"')
         if self.split == "random" and (self.val_days or self.test_days):
             raise ValueError('val_days and test_days need split = "time"')
+        if self.split == "random" and (self.max_val_rows or self.max_test_rows):
+            raise ValueError("in a random split, lower the fractions instead of limiting the rows")
         if self.last_days and self.last_days <= (self.val_days or 0) + (self.test_days or 0):
             raise ValueError("val_days and test_days leave none of last_days to train on; raise it")
         return self

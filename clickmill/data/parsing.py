@@ -117,10 +117,10 @@ class Parser:
         if name in schema.numbers:
             values = columns.to_numbers(table[name], self.config.decimal)
             return nullable(values, values == values)
+        to_ids = columns.ID_RULES[schema.id_rule]
+        stored = np.int64 if schema.id_rule == "fnv1a-63" else np.uint32
         if name not in schema.categories:
-            return columns.to_id_lists(table[name], self.config.list_separator or "|")
-        if schema == CRITEO:
-            ids = columns.to_criteo_ids(table[name])
-            return nullable(ids.astype(np.uint32), ids >= 0)
-        ids = columns.to_hashed_ids(table[name])
-        return nullable(ids, ids >= 0)
+            lists = columns.to_id_lists(table[name], self.config.list_separator or "|", to_ids)
+            return lists.cast(pa.list_(pa.from_numpy_dtype(stored)))
+        ids = to_ids(table[name])
+        return nullable(ids.astype(stored, copy=False), ids >= 0)

@@ -8,11 +8,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
-from clickmill.data import names, text
+from clickmill.data import array_files, names, text
+from clickmill.data.arrays import open_arrays
 from clickmill.data.columnar import Columnar, kind_of, open_columnar
 from clickmill.data.config import DataConfig
 from clickmill.data.layout import Layout, find_layout, split_line
 from clickmill.data.parsing import Parser, Piece
+from clickmill.data.schema import CRITEO
 from clickmill.data.unpacking import Content, look, unpacked
 from clickmill.errors import UserError
 
@@ -33,6 +35,10 @@ def open_log(path: str, name: str, config: DataConfig, training: bool) -> Iterat
     """``name`` is what messages call the local file at ``path``."""
     if training:
         config = config.model_copy(update={"id_column": None})
+    if array_files.is_array(name) or config.format == "torchrec":
+        with _of_arrays(path, name, config, training) as log:
+            yield log
+        return
     with unpacked(path, name, config.member, training) as content:
         head, stream = look(content.stream, 8)
         if kind := kind_of(head):
@@ -57,6 +63,31 @@ def in_order(jobs: Iterable[tuple[Future[T], int]], ahead: int) -> Iterator[tupl
     finally:
         for future, _ in pending:
             future.cancel()
+
+
+@contextmanager
+def _of_arrays(path: str, name: str, config: DataConfig, training: bool) -> Iterator[Log]:
+    if not array_files.is_array(name):
+        raise UserError(
+            f"{name} is not one of TorchRec's NumPy files, and this model or recipe takes their "
+            "converted values. Convert it in the same way, or train on raw logs instead."
+        )
+    if config.format != "torchrec":
+        raise UserError(
+            f"{name} holds values that TorchRec converted, and this model or recipe takes raw "
+            'ones. Give the raw logs, or train on such files alone (data.format = "torchrec").'
+        )
+    with open_arrays(path) as arrays:
+        if arrays.lists.keys() != config.lists.keys():
+            kinds = ("one-hot", "multi-hot")[:: 1 if config.lists else -1]
+            raise UserError(
+                f"{name} is {kinds[0]}, and this model or recipe is for {kinds[1]} files. Give "
+                "files of one kind."
+            )
+        layout = Layout({name: n for n, name in enumerate(CRITEO.columns)}, len(CRITEO.columns))
+        size = sum(map(os.path.getsize, array_files.members(path)))
+        pieces = ((batch, int(share * size)) for batch, share in arrays.batches)
+        yield Log(Parser(name, layout, config, training), pieces)
 
 
 def _of_columns(table: Columnar, size: int, name: str, config: DataConfig, training: bool) -> Log:

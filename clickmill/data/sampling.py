@@ -8,6 +8,7 @@ from typing import Any
 import pyarrow as pa
 
 from clickmill.data import delimited, names, text
+from clickmill.data.array_files import is_array
 from clickmill.data.columnar import kind_of, open_columnar
 from clickmill.data.config import DataConfig
 from clickmill.data.layout import SEPARATORS, Layout, split_line
@@ -28,6 +29,8 @@ class Sample:
 
 
 def take_sample(path: str, name: str, config: DataConfig) -> Sample:
+    if is_array(name):
+        raise UserError(f"{name} needs no recipe. Give its folder to `clickmill run --data`.")
     sample = _as_criteo(path, name, config, True) or _as_criteo(path, name, config, False)
     with suppress(Enough), unpacked(path, name, config.member, training=True) as content:
         head, stream = look(content.stream, 8)

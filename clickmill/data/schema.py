@@ -14,6 +14,15 @@ class Schema:
     categories: tuple[str, ...]
     #: List-valued columns, each with its number of slots in ``Rows.ids``.
     lists: tuple[tuple[str, int], ...] = ()
+    #: As ``data.format``. A model of one format would misread the values of the other.
+    format: str = "logs"
+
+    @property
+    def id_rule(self) -> str:
+        """The name under which ``columns.ID_RULES`` has the way from a column to ids."""
+        if self.format == "torchrec":
+            return "torchrec"
+        return "criteo" if self == CRITEO else "fnv1a-63"
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -34,12 +43,13 @@ class Schema:
             "numbers": [*self.numbers],
             "categories": [*self.categories],
             "lists": dict(self.lists),
-        }
+        } | ({} if self.format == "logs" else {"format": self.format})
 
     @classmethod
     def from_json(cls, record: dict[str, Any]) -> Self:
         names = tuple(record["numbers"]), tuple(record["categories"])
-        return cls(record["label"], *names, tuple(record["lists"].items()))
+        lists = tuple(record["lists"].items())
+        return cls(record["label"], *names, lists, record.get("format", "logs"))
 
 
 CRITEO = Schema("label", tuple(f"I{i}" for i in range(1, 14)), tuple(f"C{i}" for i in range(1, 27)))

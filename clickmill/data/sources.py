@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from clickmill import storage
-from clickmill.data import remote, urls
+from clickmill.data import array_files, remote, urls
 from clickmill.errors import UserError
 from clickmill.resources import cores
 from clickmill.store import fingerprint
@@ -47,6 +47,8 @@ def expand(patterns: Sequence[str]) -> list[str]:
         matched = matches(pattern)
         if not matched:
             raise UserError(f"No file matches {pattern}. Check the path.")
+        if urls.is_remote(pattern) and any(map(array_files.is_array, matched)):
+            raise UserError(f"{pattern} has NumPy files, which are read from a disk. Copy them.")
         files |= dict.fromkeys(matched)
     return list(files)
 
@@ -58,13 +60,13 @@ def matches(pattern: str) -> list[str]:
     if urls.is_remote(pattern):
         return sorted(remote.s3_matches(pattern), key=_natural)
     if os.path.exists(pattern) and not os.path.isdir(pattern):
-        return [os.path.abspath(pattern)]
-    if os.path.isdir(pattern):
+        found = [pattern]
+    elif os.path.isdir(pattern):
         found = list(_files_under(pattern))
     else:
         hits = [hit for hit in glob.glob(pattern, recursive=True) if not _is_marker(hit)]
         found = [file for hit in hits for file in _files_under(hit)]
-    return sorted({os.path.abspath(file) for file in found}, key=_natural)
+    return sorted(array_files.one_for_each_day([*map(os.path.abspath, found)]), key=_natural)
 
 
 def day_of(path: str) -> str:
@@ -103,13 +105,26 @@ def refuse_copies(files: Iterable[tuple[str, Hashable]]) -> None:
 def status(path: str) -> remote.Status:
     if urls.is_remote(path):
         return remote.status(path)
+    found = [_stat(file) for file in array_files.members(path)]
+    # The change time catches a rewrite that keeps the size and puts the old date back.
+    version = " ".join(str(each.st_ctime_ns) for each in found)
+    size, modified = sum(each.st_size for each in found), max(each.st_mtime_ns for each in found)
+    return remote.Status(size, modified, version)
+
+
+def _stat(path: str) -> os.stat_result:
     if not os.path.isfile(path):
         raise UserError(f"{path} is gone, or is not a regular file. Give a file that stays put.")
     if not os.access(path, os.R_OK):
         raise UserError(f"{path} may not be read by this user. Check its permissions.")
-    found = os.stat(path)
-    # The change time catches a rewrite that keeps the size and puts the old date back.
-    return remote.Status(found.st_size, found.st_mtime_ns, str(found.st_ctime_ns))
+    return os.stat(path)
+
+
+def _digest(path: str) -> str:
+    if urls.is_remote(path):
+        return remote.digest(path)
+    digests = [storage.digest(file) for file in array_files.members(path)]
+    return digests[0] if len(digests) == 1 else fingerprint(digests)
 
 
 def _identify(path: str, store_root: str) -> Source:
@@ -124,8 +139,7 @@ def _identify(path: str, store_root: str) -> Source:
         and (known := storage.read_json(cache))["stamp"] == stamp
     ):
         return Source(path, known["digest"], now.size, now.mtime_ns)
-    digest = remote.digest(path) if urls.is_remote(path) else storage.digest(path)
-    source = Source(path, digest, now.size, now.mtime_ns)
+    source = Source(path, _digest(path), now.size, now.mtime_ns)
     source.check_unchanged()
     storage.write_json(cache, {"format_version": 1, "stamp": stamp, "digest": source.digest})
     return source

@@ -79,7 +79,9 @@ def split_rules(config: DataConfig, files: Sequence[File]) -> dict[str, RowRule]
     else:
         edges = _time_edges(config, data, shared)
         rules = {s: _between(edges[i], edges[i + 1], data) for i, s in enumerate(SPLITS)}
-    return rules | {name: RowRule(_whole(its)) for name, its in own.items() if its}
+    rules |= {name: RowRule(_whole(its)) for name, its in own.items() if its}
+    limits = {"val": config.max_val_rows, "test": config.max_test_rows}
+    return rules | {name: _first(rules[name], most) for name, most in limits.items() if most}
 
 
 def _time_edges(config: DataConfig, files: Sequence[File], shared: Sequence[str]) -> list[int]:
@@ -88,6 +90,10 @@ def _time_edges(config: DataConfig, files: Sequence[File], shared: Sequence[str]
     ends = [*accumulate(file["rows"] for file in files)]
     day_edges = [0, *sorted(ends[n] for n in last_file.values())]
     total = day_edges[-1]
+    if config.split == "last_day":
+        if len(day_edges) < 3:
+            raise UserError('data.split = "last_day" needs at least two days. Give more files.')
+        return [0, day_edges[-2], total - (total - day_edges[-2]) // 2, total]
     default = min(round(total * _DEFAULT_FRACTION), _MOST_HELD_OUT)
     if len(day_edges) > 2:
         default = min(default, (total - day_edges[-2]) // 2)
@@ -109,6 +115,15 @@ def _time_edges(config: DataConfig, files: Sequence[File], shared: Sequence[str]
             start = max(edges[0] - (round(total * fraction) if fraction else default), 0)
         edges.insert(0, start)
     return [0, *edges]
+
+
+def _first(rule: RowRule, rows: int) -> RowRule:
+    ranges = {}
+    for digest, ((start, stop),) in rule.ranges.items():
+        if rows > 0:
+            ranges[digest] = [[start, min(stop, start + rows)]]
+        rows -= stop - start
+    return RowRule(ranges)
 
 
 def _whole(files: Sequence[File]) -> dict[str, list[list[int]]]:

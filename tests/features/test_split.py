@@ -84,3 +84,20 @@ def test_data_that_cannot_be_learnt_from_is_refused(tmp_path, clicks):
     (tmp_path / "few").write_text("0" + lines[0][1:] + "1" + lines[1][1:])
     with pytest.raises(UserError, match="validation split has 0 rows"):
         run_stages(tmp_path / "store", tmp_path / "few")
+
+
+def test_the_last_day_is_halved_and_limits_take_the_first_rows():
+    files = [
+        {"digest": d, "rows": 5, "day": day} for d, day in zip("abcd", (0, 1, 1, 1), strict=True)
+    ]
+
+    def ranges(**settings):
+        rules = split_rules(DataConfig(split="last_day", **settings), files)
+        return [rule.ranges for rule in rules.values()]
+
+    train = {"a": [[0, 5]]}
+    assert ranges() == [train, {"b": [[0, 5]], "c": [[0, 3]]}, {"c": [[3, 5]], "d": [[0, 5]]}]
+    limited = ranges(max_val_rows=6, max_test_rows=2)
+    assert limited == [train, {"b": [[0, 5]], "c": [[0, 1]]}, {"c": [[3, 5]]}]
+    with pytest.raises(UserError, match="at least two days"):
+        split_rules(DataConfig(split="last_day"), files[1:])
