@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from clickmill import __version__
-from flows.cli import lookup, operating, preparing, running, scoring
+from flows.cli import dlrm, lookup, operating, preparing, running, scoring
 from flows.cli.options import Workdir
 
 app = typer.Typer(
@@ -30,6 +30,7 @@ for _command in (
 ):
     # A glob that the shell expanded is a common mistake, and `run` has advice for it.
     app.command(context_settings={"allow_extra_args": _command is running.run})(_command)
+app.command(context_settings=dlrm.CONTEXT)(dlrm.dlrm)
 
 
 def _print_version(wanted: bool) -> None:

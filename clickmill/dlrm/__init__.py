@@ -1,0 +1,1 @@
+"""The command line of Meta's ``torchrec_dlrm``, as a recipe."""

@@ -1,0 +1,36 @@
+"""Running a command from a module that torchrun, or TorchX's ``dist.ddp``, started on every rank.
+
+A run has stages that are no work for several ranks, and starts its own job for training. So the
+first process becomes the command, for as many ranks as were asked for, and the others end.
+"""
+
+import os
+import sys
+from collections.abc import Sequence
+from typing import NoReturn
+
+_OF_TORCHRUN = (
+    *("RANK", "LOCAL_RANK", "GROUP_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE", "GROUP_WORLD_SIZE"),
+    *("ROLE_", "MASTER_ADDR", "MASTER_PORT", "TORCHELASTIC_"),
+)
+
+
+def become(command: str, words: Sequence[str]) -> NoReturn:
+    """Replace this process with ``clickmill COMMAND WORDS``, which must take ``--set``."""
+    ranks = os.environ.get("WORLD_SIZE", "1")
+    if (here := os.environ.get("LOCAL_WORLD_SIZE", ranks)) != ranks:
+        print(
+            f"Error: clickmill starts the nodes of a job itself. Run `clickmill {command}` once, "
+            f"with --set launch.nodes={int(ranks) // int(here)} --set launch.procs_per_node={here} "
+            "and a launch.scheduler.",
+            file=sys.stderr,
+        )
+        sys.exit(2)
+    if os.environ.get("RANK", "0") != "0":
+        sys.exit(0)
+    # The job's own ranks would take these for theirs.
+    env = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
+    # -P keeps the user's folder off the import path, where -m has put it for this process.
+    program = [sys.executable, "-P", "-c", "from flows.cli import main; main()"]
+    launch = ["--set", f"launch.procs_per_node={ranks}"] * (ranks != "1")
+    os.execve(sys.executable, [*program, command, *launch, *words], env)
