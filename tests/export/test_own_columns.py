@@ -2,26 +2,22 @@
 
 import csv
 import json
-import os
 import runpy
-import signal
-import socket
-import subprocess
 import tomllib
-from contextlib import suppress
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pytest
-import requests
 from sklearn.metrics import roc_auc_score
 
 from clickmill.errors import UserError
 from clickmill.events import Events
 from clickmill.export.predict import predict_files
-from tests.commands import PROGRAMS, User, eventually
+from tests.commands import User
 from tests.data.shop import as_csv, shop_rows
 from tests.pipeline import run_stages
+from tests.serving import probabilities, served
 
 COLUMNS = ['data.categories=["都市", "shop.id"]', "data.lists.étiquettes=4", "data.label=clicked"]
 
@@ -60,7 +56,7 @@ def test_files_and_frames_get_the_same_scores_from_the_list(export, tmp_path):
     mixed = frame.astype(object)
     mixed.loc[::2, "shop.id"] = [f"{shop:.0f}" for shop in frame["shop.id"][::2]]
     mixed.loc[::2, "étiquettes"] = frame["étiquettes"][::2].map("|".join)
-    for table in (frame, mixed):
+    for table in (frame, mixed, pl.from_pandas(frame)):
         assert scorer.predict(table) == pytest.approx(scores[:2000], abs=1e-6)
     assert scorer.predict(frame[:0]).shape == (0,)
 
@@ -94,34 +90,10 @@ def test_from_init_to_served_scores(tmp_path):
     frame, logits = shop_rows(3000, seed=1)
     (tmp_path / "new.csv").write_text(as_csv(frame))
     user.run("predict", result["model_uri"], "new.csv", "--out", "scores.csv")
-    served = serve(user, result["model_uri"], json.loads(frame.to_json(orient="records")))
-    assert served == pytest.approx(read_scores(tmp_path / "scores.csv")[1], abs=1e-6)
-    found, best = (roc_auc_score(frame["clicked"], scores) for scores in (served, logits))
+    with served(user, result["model_uri"]) as post:
+        records = json.loads(frame.to_json(orient="records"))
+        answers = probabilities(post(json={"dataframe_records": records}))
+    assert answers == pytest.approx(read_scores(tmp_path / "scores.csv")[1], abs=1e-6)
+    found, best = (roc_auc_score(frame["clicked"], scores) for scores in (answers, logits))
     print(f"AUC of the served scores {found:.4f}, of the true logits {best:.4f}")
     assert found > best - 0.02
-
-
-def serve(user, uri, records):
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        port = listener.getsockname()[1]
-    settings = {
-        "MLFLOW_TRACKING_URI": f"sqlite:///{user.workdir}/mlflow.db",
-        "MLFLOW_DISABLE_TELEMETRY": "true",
-        "PATH": f"{PROGRAMS}:{os.environ['PATH']}",
-    }
-    command = ["mlflow", "models", "serve", "-m", uri, "--env-manager", "local"]
-    command += ["--host", "127.0.0.1", "--port", str(port)]
-    options = {"cwd": user.workdir, "env": user.env | settings, "start_new_session": True}
-    server = subprocess.Popen(command, **options)
-
-    def answer():
-        assert server.poll() is None
-        with suppress(requests.ConnectionError):
-            address = f"http://127.0.0.1:{port}/invocations"
-            return requests.post(address, json={"dataframe_records": records}, timeout=120).json()
-
-    try:
-        return [row["probability"] for row in eventually(answer)["predictions"]]
-    finally:
-        os.killpg(server.pid, signal.SIGKILL)
-        server.wait()

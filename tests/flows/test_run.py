@@ -5,14 +5,19 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
+import clickmill
+from clickmill.data.schema import CRITEO
 from clickmill.data.synthetic import write_criteo
 from tests.commands import User, reused
+from tests.serving import probabilities, served
 
 STAGES = ["preprocess", "features", "train", "evaluate", "quantize", "export", "register"]
 RUN = ("run", "--data", "my logs/day_0.tsv")
@@ -102,9 +107,63 @@ def test_predict_bare_torch_and_mlflow_give_the_same_scores(user: User, first: d
     assert auc == pytest.approx(first["exported_test"]["auc"], abs=1e-5)
 
 
-def test_running_again_reuses_everything_and_links_to_the_files(user: User, first: dict) -> None:
-    again = user.json(*RUN)
+def test_the_served_model_takes_nulls_and_names_a_bad_column(user: User, first: dict) -> None:
+    text = dict.fromkeys(CRITEO.categories, str)
+    frame = pd.read_csv(user.folder / RUN[-1], sep="\t", names=CRITEO.columns, dtype=text)[:50]
+    frame.loc[0] = None
+    frame.loc[1:, "C1"] = "00123456"
+    rows = json.loads(frame.to_json(orient="records"))
+    expected = clickmill.load("models:/criteo@champion", workdir=user.workdir).predict(frame)
 
+    with served(user, "models:/criteo@champion") as post:
+        for request in (
+            {"json": {"dataframe_records": rows}},
+            {"json": {"dataframe_split": json.loads(frame.to_json(orient="split"))}},
+            {"json": {"inputs": rows}},
+            {"data": frame.to_csv(index=False), "headers": {"Content-Type": "text/csv"}},
+        ):
+            assert probabilities(post(**request)) == pytest.approx(expected, abs=1e-6)
+        alone = probabilities(post(json={"dataframe_records": rows[:1]}))
+        assert alone == pytest.approx(expected[:1], abs=1e-6)
+        without = {name: value for name, value in rows[1].items() if name != "C7"}
+        for row, cause in (
+            (without, "missing inputs ['C7']"),
+            (rows[1] | {"I3": "many"}, "Column I3"),
+            (rows[1] | {"I4": [1, 2]}, "Column I4"),
+            (rows[1] | {"C5": {"id": 1}}, "Column C5"),
+            (rows[1] | {"C6": 123456}, "Column C6"),
+        ):
+            reply = post(json={"dataframe_records": [row]})
+            assert reply.status_code == 400
+            assert cause in reply.json()["message"]
+
+    (requirements,) = user.workdir.glob(
+        f"mlartifacts/*/{first['mlflow_run_id']}/**/requirements.txt"
+    )
+    packages = {line.partition("=")[0] for line in requirements.read_text().split()}
+    assert packages == {"mlflow", "numpy", "pandas", "pyarrow", "torch"}
+
+
+def test_a_version_s_checkpoint_is_evaluated_and_exported_again(user: User, first: dict) -> None:
+    lines = (user.folder / RUN[-1]).read_text().splitlines(keepends=True)
+    (user.folder / "my logs" / "test.tsv").write_text("".join(lines[-first["rows"]["test"] :]))
+
+    measured = user.json("evaluate", "models:/criteo@champion", "my logs/test.tsv")
+    uri, half = f"runs:/{first['mlflow_run_id']}/checkpoint", "quantize.precision=fp16"
+    exported = user.json("export", uri, "--out", "half", "--set", half)
+
+    assert measured["metrics"] == pytest.approx(first["test"], abs=1e-5)
+    assert exported["quantized"]["table_bytes"] * 2 == first["quantized"]["fp32_table_bytes"]
+    assert (user.folder / "half" / "model.pt").stat().st_size == exported["model_bytes"]
+    assert "exists already" in user.run("export", uri, "--out", "half", status=2).stderr
+
+
+def test_running_again_reuses_everything_and_links_to_the_files(user: User, first: dict) -> None:
+    again = replace(user, settings={"PYTHONPROFILEIMPORTTIME": "1"}).json(*RUN)
+
+    log = max((user.workdir / "logs").glob("2*.log")).read_text()
+    imported = {line.rpartition("|")[2].strip() for line in log.splitlines()}
+    assert imported & {"prefect", "torch", "torchx", "numba", "matplotlib"} == {"prefect"}
     assert reused(again) == STAGES
     assert (again["model_uri"], again["promoted"]) == (first["model_uri"], False)
     assert again["exported_test"] == first["exported_test"]
