@@ -4,7 +4,7 @@ import gc
 
 from clickmill.imports import importing
 from flows import environment
-from flows.servers import prefect_for_one_run
+from flows.prefect_access import prefect_for_one_run
 
 
 def main() -> None:

@@ -22,7 +22,7 @@ from clickmill.workspace import Workspace, without_password
 from flows import environment
 from flows.admission import ui_address
 from flows.pipeline import pipeline
-from flows.servers import check_prefect
+from flows.prefect_access import check_prefect
 
 
 def deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:

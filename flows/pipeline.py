@@ -1,13 +1,14 @@
 """The flow: click logs in, a registered model out."""
 
-from typing import Any, Literal
+from typing import Any
 
 from prefect import flow, get_run_logger
 from prefect.states import Completed, State
 
-from clickmill.errors import GateError, NothingNew, UserError
+from clickmill.errors import GateError, NothingNew
 from clickmill.recipe import Recipe
 from flows import admission
+from flows.choices import Redo, Until, check_choices
 from tasks import stages
 from tasks.checkpoints import find_checkpoints
 from tasks.checks import check_data
@@ -19,10 +20,7 @@ from tasks.register import register
 from tasks.report import report
 from tasks.summary import post_summary, result_of
 
-Redo = Literal["nothing", "preprocess", "features", "train", "evaluate", "quantize", "export"]
-Until = Literal["preprocess", "features", "train", "evaluate", "quantize", "export", "register"]
-STEPS = (
-    stages.preprocess,
+_AFTER_CHECKS = (
     stages.features,
     stages.train,
     stages.evaluate,
@@ -78,7 +76,7 @@ def _make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     check_data(run, outputs["preprocess"])
     run = find_checkpoints(run)
     try:
-        for step in STEPS[1:]:
+        for step in _AFTER_CHECKS:
             outputs[step.name] = step(run, dict(outputs), redo=step.name == redo)
             if step.name == until:
                 break
@@ -94,11 +92,3 @@ def _make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     if run.recipe.retention.days is not None:
         apply_retention(run)
     return made is not None and (may_promote or made.champion == made.version)
-
-
-def check_choices(promote: bool, redo: str, until: str) -> None:
-    order = ["nothing", *(step.name for step in STEPS), "register"]
-    if order.index(redo) > order.index(until):
-        raise UserError(f"The run would stop after {until}, before it could redo {redo}.")
-    if promote and until != "register":
-        raise UserError(f"A run that stops after {until} has no version to promote.")

@@ -1,5 +1,6 @@
 """The embedded Prefect's SQLite file, as the server finds it when it starts."""
 
+import logging
 import os
 import sqlite3
 import warnings
@@ -19,7 +20,10 @@ def prepare(workspace: Workspace, temporary: bool) -> None:
     if temporary and not _has_automations(path):
         # Their service builds the whole application twice more.
         os.environ.setdefault("PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED", "false")
-    create_if_absent(path, "prefect", migrate)
+    try:
+        create_if_absent(path, "prefect", migrate)
+    except Exception:  # A later Prefect's migrations may need more than `migrate` gives them.
+        logging.getLogger(__name__).exception("No short cut: Prefect will make its tables itself.")
 
 
 def migrate(path: Path) -> None:

@@ -1,25 +1,19 @@
 """``clickmill up``: both servers over the work folder's stores, and a runner for the recipes."""
 
-import asyncio
 import ipaddress
 import os
-import signal
 import socket
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from urllib.parse import urlsplit
-from uuid import UUID
-
-import httpx
 
 from clickmill import storage
 from clickmill.data.sources import matches
-from clickmill.errors import ClickmillError, UserError
+from clickmill.errors import UserError
 from clickmill.recipe import Recipe
 from clickmill.workspace import Workspace
-from flows import environment, servers
+from flows import environment, prefect_access, servers
 
-_COLLAPSE_SECONDS = 10
 _ADDRESS_VARIABLES = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
 _PASSWORDS = (
     "PREFECT_SERVER_API_AUTH_STRING",
@@ -54,7 +48,9 @@ def serve(
         # Prefect puts the current folder on the import path of the flow runs that it starts.
         (workspace.root / "empty").mkdir(exist_ok=True)
         os.chdir(workspace.root / "empty")
-        _run(workspace, recipes, started, say, announce)
+        from flows.runner import run_recipes
+
+        run_recipes(workspace, recipes, started, say, announce)
 
 
 def _check(recipes: Sequence[Recipe], host: str, say: Callable[[str], None]) -> None:
@@ -140,12 +136,12 @@ def _start(
             started.append(stack.enter_context(server))
         for each in started:
             each.wait_until_ready()
-    servers.check_prefect()
+    prefect_access.check_prefect()
     workspace.remember_addresses(addresses)
     if "prefect" in listeners:
         # From here on, other commands in this work folder use this server.
         stack.enter_context(storage.lock(workspace.lock("serving")))
-    stack.callback(servers.deliver_messages)
+    stack.callback(prefect_access.deliver_messages)
     return started
 
 
@@ -154,76 +150,3 @@ def _public_address(listener: socket.socket) -> str:
     if ipaddress.ip_address(host).is_unspecified:
         return f"http://{socket.gethostname()}:{port}"
     return servers.address_of(listener)
-
-
-def _run(
-    workspace: Workspace,
-    recipes: Sequence[Recipe],
-    started: Sequence[servers.Server],
-    say: Callable[[str], None],
-    announce: Callable[[dict[str, str]], None],
-) -> None:
-    from prefect.runner import Runner
-
-    from flows.admission import bury_dead_runs, ui_address
-    from flows.deployments import (
-        collapse_missed_runs,
-        deployment_for,
-        deployment_link,
-        drop_old_schedules,
-    )
-
-    bury_dead_runs(workspace)
-    # For each recipe one run works and one waits. Each is a process that takes seconds to start,
-    # so without a limit a frequent schedule would crowd out its own training.
-    limit = 2 * max(len(recipes), 1)
-    # Schedules stay on while we are away, so that a missed run is made up for.
-    runner = Runner(
-        "clickmill", query_seconds=2, prefetch_seconds=0, limit=limit, pause_on_shutdown=False
-    )
-    links = {
-        "Prefect": f"{ui_address(workspace)}/runs",
-        "MLflow": workspace.mlflow_link("experiments"),
-    }
-    served = {}
-    for recipe in recipes:
-        deployment = deployment_for(recipe)
-        # Setting these takes the deployment back from a pool that `deploy` gave it to.
-        deployment.work_pool_name = deployment.work_queue_name = None
-        made = runner.add_deployment(deployment)
-        assert isinstance(made, UUID)
-        served[made] = recipe
-        drop_old_schedules(made, recipe)
-        if missed := collapse_missed_runs(made, recipe):
-            say(f"{recipe.name} missed {missed} scheduled runs; one run makes up for them.")
-        links[f"Recipe {recipe.name}"] = deployment_link(workspace, made)
-
-    async def collapse_backlog() -> None:
-        while True:
-            await asyncio.sleep(_COLLAPSE_SECONDS)
-            for made, recipe in served.items() if not runner.has_slots_available() else []:
-                with suppress(httpx.HTTPError):
-                    await asyncio.to_thread(collapse_missed_runs, made, recipe)
-
-    async def supervise() -> None:
-        polling = asyncio.create_task(runner.start())
-        while not polling.done() and not runner.started:
-            await asyncio.sleep(0.05)
-        stopping = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
-                asyncio.get_running_loop().add_signal_handler(number, stopping.set)
-        collapsing = asyncio.create_task(collapse_backlog())
-        announce(links)
-        dead: list[servers.Server] = []
-        while not (polling.done() or stopping.is_set() or dead):
-            await asyncio.sleep(0.2)
-            dead = [server for server in started if server.process.poll() is not None]
-        collapsing.cancel()
-        if runner.started:
-            await runner.astop()
-        await polling
-        if dead and not stopping.is_set():
-            raise ClickmillError(f"The {dead[0].title} server stopped. See {dead[0].log}.")
-
-    asyncio.run(supervise())

@@ -19,7 +19,7 @@ from clickmill.quantization.stage import quantize_checkpoint
 from clickmill.recipe import load_recipe
 
 #: What other files are taken to share with those of training, as in an export's inputs.json.
-_INHERITED = ("label", "id_column", "column_names", "list_separator")
+_INHERITED = ("format", "label", "id_column", "column_names", "list_separator")
 _LIMITS = {"max_auc_loss", "max_calibration_shift"}
 
 
@@ -70,7 +70,8 @@ def export_again(
 
 
 def _reading(checkpoint: Checkpoint, given: dict[str, Any]) -> DataConfig:
-    inherited = {key: checkpoint.index.recipe["data"][key] for key in _INHERITED}
+    trained = checkpoint.index.recipe["data"]
+    inherited = {key: trained[key] for key in _INHERITED if key in trained}
     return reading_config(Schema.from_json(checkpoint.index.schema), inherited, given)
 
 

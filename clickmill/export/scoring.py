@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from clickmill.data.columns import to_criteo_ids, to_hashed_ids, to_id_lists, to_numbers, to_slots
+from clickmill.data.columns import ID_RULES, to_id_lists, to_numbers, to_slots
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.pt"
@@ -53,14 +53,14 @@ class Scorer:
             raise TypeError(
                 f"Give an Arrow table, or a pandas or Polars DataFrame; not {type(table).__name__}."
             )
-        to_ids = to_criteo_ids if self.inputs["ids"]["hash"] == "criteo" else to_hashed_ids
+        to_ids = ID_RULES[self.inputs["ids"]["hash"]]
         separator = self.inputs["ids"]["list_separator"]
         dense = [np.empty((len(table), 0), np.float32)]
         ids = [np.empty((len(table), 0), np.int64)]
         dense += [_convert(table, name, to_numbers) for name in self.numbers]
         ids += [_convert(table, name, to_ids) for name in self.categories]
         for name, slots in self.lists.items():
-            lists = _convert(table, name, lambda column: to_id_lists(column, separator))
+            lists = _convert(table, name, lambda column: to_id_lists(column, separator, to_ids))
             ids.append(to_slots(lists, slots))
         return self.score(np.column_stack(dense), np.column_stack(ids))
 

@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from clickmill import __version__
-from flows.cli import dlrm, lookup, operating, preparing, running, scoring
+from flows.cli import champion, cleaning, dlrm, lookup, preparing, running, scoring, serving
 from flows.cli.options import Workdir
 
 app = typer.Typer(
@@ -25,8 +25,8 @@ for _command in (
     *(scoring.predict, scoring.evaluate, scoring.export),
     *(preparing.init, preparing.download),
     *(lookup.runs, lookup.show, lookup.fetch),
-    *(operating.up, operating.deploy, operating.status),
-    *(operating.promote, operating.rollback, operating.gc),
+    *(serving.up, serving.deploy),
+    *(champion.status, champion.promote, champion.rollback, cleaning.gc),
 ):
     # A glob that the shell expanded is a common mistake, and `run` has advice for it.
     app.command(context_settings={"allow_extra_args": _command is running.run})(_command)

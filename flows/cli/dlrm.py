@@ -58,14 +58,14 @@ def _plan(terminal: "Terminal", recipe: "Recipe", shown: bool) -> None:
         return
     from clickmill.features.fitting import hashed_tables
     from clickmill.resources import describe_bytes, total_memory
-    from flows.cli.running import _gpus
+    from flows.cli.running import count_gpus
 
     schema, launch = recipe.data.columns, recipe.launch
     tables = hashed_tables(recipe.features, schema)
     # The planner would say so too, but only after seconds of imports.
     needed, memory = 4 * recipe.model.embedding_dim * sum(tables.values()), total_memory()
     described = launch.memory_gb or launch.gpu_memory_gb
-    if needed > memory and launch.scheduler == "local" and not (described or _gpus()):
+    if needed > memory and launch.scheduler == "local" and not (described or count_gpus()):
         raise UserError(
             f"The tables need {describe_bytes(needed)}, and this machine has "
             f"{describe_bytes(memory)} of memory. Cap --num_embeddings_per_feature, at 100000 for "

@@ -9,7 +9,7 @@ from clickmill.imports import importing
 from clickmill.recipe import Recipe
 from flows.cli.progress import showing_progress
 from flows.cli.terminal import Terminal
-from flows.servers import prefect_for_one_run
+from flows.prefect_access import prefect_for_one_run
 from tasks.results import highlights
 
 

@@ -1,6 +1,5 @@
 """The commands that need only MLflow: runs, show and fetch."""
 
-import json
 from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,6 +8,7 @@ import typer
 
 from clickmill.errors import UserError
 from flows.cli.options import Json, Workdir, new_place
+from flows.cli.wording import lineage_fields, run_line
 
 Reference = Annotated[
     str,
@@ -20,7 +20,6 @@ At = Annotated[
     str | None,
     typer.Option(metavar="TIME", help='Take the alias as it was then, such as "2030-01-31 14:00".'),
 ]
-_MOST_FILES = 10
 
 
 def runs(
@@ -43,7 +42,7 @@ def runs(
             terminal.print_json({"runs": found})
             return
         titles = ["Run", "Name", "Started", "Trigger", "Status", "Test AUC", "Version"]
-        terminal.print_table(titles, [_run_line(run) for run in found])
+        terminal.print_table(titles, [run_line(run) for run in found])
 
 
 def show(
@@ -61,7 +60,7 @@ def show(
         if as_json:
             terminal.print_json(record)
         else:
-            terminal.print_fields(_lineage_fields(record))
+            terminal.print_fields(lineage_fields(record))
 
 
 def fetch(
@@ -115,10 +114,6 @@ def parse_time(text: str) -> float:
     return when.timestamp()
 
 
-def local_time(iso: str) -> str:
-    return datetime.fromisoformat(iso).astimezone().strftime("%Y-%m-%d %H:%M:%S")
-
-
 def _target(client: Any, reference: str, at: str | None) -> Any:
     from clickmill.tracking.references import resolve
     from tasks.tracking.lineage import serving_at
@@ -126,69 +121,3 @@ def _target(client: Any, reference: str, at: str | None) -> Any:
     return (
         resolve(client, reference) if at is None else serving_at(client, reference, parse_time(at))
     )
-
-
-def _version(run: dict[str, Any]) -> str:
-    return " ".join([str(run["version"] or ""), *(f"@{alias}" for alias in run["aliases"])])
-
-
-def _run_line(run: dict[str, Any]) -> list[str]:
-    auc = "" if run["test_auc"] is None else f"{run['test_auc']:.4f}"
-    when, status = local_time(run["started"]), run["status"].lower()
-    return [
-        run["mlflow_run_id"],
-        run["name"],
-        when,
-        run["trigger"] or "",
-        status,
-        auc,
-        _version(run),
-    ]
-
-
-def _lineage_fields(record: dict[str, Any]) -> dict[str, str]:
-    files = [
-        f"{file['path']}  {file['digest'][:12]}"
-        + (f"  {file['rows']:,} rows" if file["rows"] else "")
-        for file in record["files"]
-    ]
-    if len(files) > _MOST_FILES:
-        files[1 : 2 - _MOST_FILES] = [f"… {len(files) - _MOST_FILES + 1} more; --json lists all"]
-    moves = [
-        f"{local_time(move['time'])}  @{move['alias']} {move['previous'] or 'none'} → "
-        f"{move['version'] or 'none'} by {move['user'] or 'unknown'}: {move['reason']}"
-        for move in record["moves"]
-    ]
-    metrics = [
-        f"{key} {value:.4f}"
-        for key, value in record["metrics"].items()
-        if key.endswith(("test_auc", "test_logloss", "test_calibration", "_auc_loss"))
-    ]
-    fields = {
-        "Name": record["name"],
-        "Version": _version(record),
-        "Decision": record["decision"],
-        "Run": f"{record['mlflow_run_id']} ({record['run_name']}), {record['status'].lower()}",
-        "Error": record["error"],
-        "Started": f"{local_time(record['started'])} by {record['user']} ({record['trigger']})",
-        "Prefect": record["flow_run_url"],
-        "Files": "\n".join(files),
-        "Recipe": "\n".join(_changed_settings(record["recipe"])) or "the defaults",
-        "Packages": ", ".join(f"{name} {version}" for name, version in record["packages"].items()),
-        "Metrics": "\n".join(metrics),
-        "Artifacts": "\n".join(record["artifacts"].values()),
-        "Aliases": "\n".join(moves),
-    }
-    return {title: value for title, value in fields.items() if value}
-
-
-def _changed_settings(recipe: dict[str, Any]) -> list[str]:
-    from clickmill.recipe import Recipe
-
-    defaults = Recipe().model_dump(mode="json")
-    lines = [f"seed = {recipe['seed']}"] if recipe.get("seed") else []
-    for section, values in recipe.items():
-        for key, value in values.items() if isinstance(values, dict) else []:
-            if value != defaults.get(section, {}).get(key):
-                lines.append(f"{section}.{key} = {json.dumps(value, ensure_ascii=False)}")
-    return lines

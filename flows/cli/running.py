@@ -1,15 +1,14 @@
 """The commands that do the work: demo, run, plan and doctor."""
 
 import os
-from typing import Annotated, Literal
+from typing import Annotated
 
 import typer
 
 from clickmill.errors import UserError
+from flows.choices import Stage, Until, check_choices
 from flows.cli.options import Data, Json, RecipeName, Settings, Workdir
 
-_Stage = Literal["preprocess", "features", "train", "evaluate", "quantize", "export"]
-_Last = Literal["preprocess", "features", "train", "evaluate", "quantize", "export", "register"]
 _DEMO_ROWS = 100_000
 
 
@@ -31,7 +30,7 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
             data.parent.mkdir(exist_ok=True)
             write_criteo(data, _DEMO_ROWS)
         launch = recipe.launch
-        if launch.device == "auto" and (gpus := _gpus()) < launch.world_size:
+        if launch.device == "auto" and (gpus := count_gpus()) < launch.world_size:
             terminal.say(f"It trains on the CPU (ranks: {launch.world_size}, GPUs here: {gpus}).")
             on_cpu = launch.model_copy(update={"device": "cpu"})
             recipe = recipe.model_copy(update={"launch": on_cpu})
@@ -43,8 +42,8 @@ def run(
     recipe: RecipeName = None,
     data: Data = None,
     settings: Settings = None,
-    until: Annotated[_Last, typer.Option(help="Stop after this stage.")] = "register",
-    redo: Annotated[_Stage | None, typer.Option(help="Redo this stage and those after it.")] = None,
+    until: Annotated[Until, typer.Option(help="Stop after this stage.")] = "register",
+    redo: Annotated[Stage | None, typer.Option(help="Redo this stage and those after it.")] = None,
     promote: Annotated[
         bool, typer.Option("--promote", help="Replace the champion if this model is no worse.")
     ] = False,
@@ -67,6 +66,7 @@ def run(
                 f"{context.args[0]} is one argument too many. Each file takes its own --data, and "
                 "a glob needs quotes: --data 'logs/day_*'."
             )
+        check_choices(promote, redo or "nothing", until)
         loaded = load_recipe(recipe, data or [], settings or [])
         if dry_run:
             launches.print_jobs(terminal, loaded, until, as_json)
@@ -120,7 +120,7 @@ def doctor(as_json: Json = False, workdir: Workdir = None) -> None:
         raise typer.Exit(1 if problems else 0)
 
 
-def _gpus() -> int:
+def count_gpus() -> int:
     if not os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/dxg"):
         return 0
     import torch

@@ -36,6 +36,8 @@ def test_help_imports_nothing_slow() -> None:
         (["predict", "flows", "tasks.py", "--out", "s.csv"], "not a folder with a model.pt"),
         (["run", "--data", "day_0", "day_1", "day_2"], "a glob needs quotes"),
         (["status", "--set", "schedule.timezone=Mars/Base"], "no time zone 'Mars/Base'"),
+        (["run", "--until", "train", "--redo", "export"], "before it could redo export"),
+        (["evaluate", "flows", "tasks.py"], "not a folder with a checkpoint.json"),
         (["show", "criteo"], "There are no runs in"),
         (["up", "--host", "0.0.0.0"], "both servers need a password"),
         (["up", "demo", "demo"], "Two recipes are named"),

@@ -13,9 +13,9 @@ from flows import environment, prefect_database
 from tests.commands import User
 
 BOTH_WAYS = """
-import pathlib, flows.prefect_database, prefect.server.database.alembic_commands as theirs
+import asyncio, pathlib, flows.prefect_database, prefect.server.database as theirs
 flows.prefect_database.migrate(pathlib.Path("ours.db").absolute())
-theirs.alembic_upgrade()
+asyncio.run(theirs.provide_database_interface().create_db())
 """
 
 

@@ -120,7 +120,10 @@ def test_the_served_model_takes_nulls_and_names_a_bad_column(user: User, first: 
             {"json": {"dataframe_records": rows}},
             {"json": {"dataframe_split": json.loads(frame.to_json(orient="split"))}},
             {"json": {"inputs": rows}},
-            {"data": frame.to_csv(index=False), "headers": {"Content-Type": "text/csv"}},
+            {
+                "data": frame.to_parquet(),
+                "headers": {"Content-Type": "application/vnd.apache.parquet"},
+            },
         ):
             assert probabilities(post(**request)) == pytest.approx(expected, abs=1e-6)
         alone = probabilities(post(json={"dataframe_records": rows[:1]}))
