@@ -68,6 +68,14 @@ class Rows:
         return Rows(self.labels[index], self.dense[index], self.ids[index])
 
     @staticmethod
+    def blank(schema: Schema, count: int) -> "Rows":
+        return Rows(
+            np.zeros(count, np.int8),
+            np.zeros((count, len(schema.numbers)), np.float32),
+            np.zeros((count, schema.id_width), np.int64),
+        )
+
+    @staticmethod
     def concatenate(parts: Sequence["Rows"]) -> "Rows":
         return Rows(
             np.concatenate([part.labels for part in parts]),

@@ -1,15 +1,15 @@
 """Shards: Arrow IPC files of raw values, read in blocks of a fixed number of rows."""
 
 import functools
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
 from clickmill import storage
 from clickmill.data.columns import to_slots
+from clickmill.data.gather import gather
 from clickmill.data.schema import Rows, Schema
 from clickmill.errors import DamagedError
 from clickmill.store import read_manifest
@@ -28,9 +28,12 @@ def nullable(values: np.ndarray, valid: np.ndarray) -> pa.Array:
 
 def write_shard(location: str, batch: pa.RecordBatch) -> None:
     schema = batch.schema.with_metadata({"clickmill.format_version": str(FORMAT_VERSION)})
-    with storage.create(location) as file, pa.ipc.new_file(file, schema) as writer:
-        for start in range(0, batch.num_rows, BLOCK_ROWS):
-            writer.write_batch(batch.slice(start, BLOCK_ROWS))
+    with storage.create(location) as file:
+        # Without the buffer, each column of each block would take the GIL and a system call.
+        sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 2**20)
+        with pa.ipc.new_file(sink, schema) as writer:
+            writer.write_table(pa.table(batch), BLOCK_ROWS)
+        sink.detach()
 
 
 class Shards:
@@ -83,26 +86,22 @@ class Shards:
             ) from None
 
 
-def to_rows(table: pa.Table | pa.RecordBatch, schema: Schema, index: np.ndarray) -> Rows:
+def to_rows(batch: pa.RecordBatch, schema: Schema, index: np.ndarray) -> Rows:
     """The indexed rows, as the arrays that models take."""
+    rows = Rows.blank(schema, len(index))
+    copy_rows(batch, schema, index, rows, np.arange(len(index)))
+    return rows
 
-    def matrix(names: Sequence[str], missing: pa.Scalar) -> np.ndarray:
-        columns = np.empty((len(names), table.num_rows), missing.type.to_pandas_dtype())
-        for target, name in zip(columns, names, strict=True):
-            column = table[name]
-            if column.null_count:
-                column = pc.fill_null(column.cast(missing.type), missing)
-            target[:] = column.to_numpy()
-        return np.ascontiguousarray(columns.T).take(index, axis=0)
 
-    ids = [matrix(schema.categories, pa.scalar(-1, pa.int64()))]
+def copy_rows(
+    batch: pa.RecordBatch, schema: Schema, picks: np.ndarray, into: Rows, targets: np.ndarray
+) -> None:
+    """Put the picked rows in the target places."""
+    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
+    into.labels[targets] = columns[schema.label].to_numpy()[picks]
+    gather([columns[name] for name in schema.numbers], picks, into.dense, targets)
+    gather([columns[name] for name in schema.categories], picks, into.ids, targets)
+    start = len(schema.categories)
     for name, slots in schema.lists:
-        lists = table[name].take(index)
-        ids.append(
-            to_slots(lists.combine_chunks() if isinstance(table, pa.Table) else lists, slots)
-        )
-    return Rows(
-        table[schema.label].to_numpy()[index],
-        matrix(schema.numbers, pa.scalar(np.nan, pa.float32())),
-        np.hstack(ids) if schema.lists else ids[0],
-    )
+        into.ids[targets, start : start + slots] = to_slots(columns[name].take(picks), slots)
+        start += slots

@@ -5,12 +5,11 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import pyarrow as pa
 import safetensors.numpy
 
 from clickmill import storage
 from clickmill.data.schema import Rows
-from clickmill.data.shards import Shards, to_rows
+from clickmill.data.shards import Shards, copy_rows
 from clickmill.features.split import RowRule
 from clickmill.hashing import uniform
 from clickmill.store import read_manifest
@@ -64,17 +63,22 @@ class RowSet:
         """A rank's range, when ranks divide the rows in order."""
         return self.rows * rank // world_size, self.rows * (rank + 1) // world_size
 
-    def read(self, spans: Sequence[Span], order: np.ndarray | None = None) -> Rows:
-        """The spans' rows, one after the other, or taken from those in the given order."""
-        batches, indices, length = [], [], 0
+    def read(self, spans: Sequence[Span]) -> Rows:
+        """The spans' rows, one after the other."""
+        rows = Rows.blank(self.shards.schema, sum(stop - start for _, start, stop in spans))
+        self.scatter(spans, rows, np.arange(len(rows)))
+        return rows
+
+    def scatter(self, spans: Sequence[Span], into: Rows, targets: np.ndarray) -> None:
+        """Put each of the spans' rows in its target place, or nowhere if that is negative."""
+        done = 0
         for block, start, stop in spans:
-            chosen = np.flatnonzero(self.selection.mask(self.shards, block))[start:stop]
-            batches.append(self.shards.read(block)[chosen[0] : chosen[-1] + 1])
-            indices.append(chosen - chosen[0] + length)
-            length += batches[-1].num_rows
-        index = np.concatenate(indices)
-        table = pa.Table.from_batches(batches)
-        return to_rows(table, self.shards.schema, index if order is None else index[order])
+            picks, own = np.arange(start, stop), targets[done : done + stop - start]
+            if self.counts[block] < self.shards.block_rows[block]:
+                picks = np.flatnonzero(self.selection.mask(self.shards, block))[start:stop]
+            wanted = own >= 0
+            copy_rows(self.shards.read(block), self.shards.schema, picks[wanted], into, own[wanted])
+            done += stop - start
 
     def batches(
         self, size: int, within: tuple[int, int] | None = None, exclude: RowRule | None = None

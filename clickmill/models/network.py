@@ -23,6 +23,6 @@ class Network(nn.Module):
 
     def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
         logits = self.model(dense, embeddings).float()
-        if logits.dim() == 2:
+        if logits.dim() == 2 and not self.training:
             logits = logits.mean(dim=1)
         return logits + self.prior

@@ -59,12 +59,7 @@ def training_batches(order: Order, start: int, stop: int, world: World) -> Itera
 
 def validation_batches(rows: RowSet, size: int, world: World) -> Iterator[Batch]:
     """The rank's share of the rows. Every rank gets equally many batches, all of one size."""
-    schema = rows.shards.schema
-    blank = Rows(
-        np.zeros(size, np.int8),
-        np.zeros((size, len(schema.numbers)), np.float32),
-        np.zeros((size, schema.id_width), np.int64),
-    )
+    blank = Rows.blank(rows.shards.schema, size)
     mine = _read_ahead(rows.batches(size, rows.share(world.rank, world.size)), world)
     for _ in range(-(-rows.rows // (world.size * size))):
         real = next(mine, blank[:0])

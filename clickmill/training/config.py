@@ -26,6 +26,10 @@ class TrainConfig(Section):
             "host_tables",
             "profile_steps",
             "mllog",
+            "compile",
+            "dense_sharding",
+            "tensor_parallel",
+            "sequence_parallel",
         }
     )
 
@@ -139,6 +143,19 @@ class TrainConfig(Section):
         default={},
         description='Sharding type by table name, or "*" for all. Left out: the planner chooses.',
     )
+    dense_sharding: Literal["replicated", "fsdp"] = Field(
+        default="replicated", description="fsdp: each rank keeps a part of the dense layers."
+    )
+    tensor_parallel: int = Field(
+        default=1, ge=1, description="With fsdp, groups of this many ranks split each layer's work."
+    )
+    sequence_parallel: bool = Field(
+        default=False, description="Those groups also split the tokens (transformer)."
+    )
+    compile: Literal["auto", "always", "never"] = Field(
+        default="auto",
+        description="torch.compile the dense layers. auto: if the run is long enough to repay it.",
+    )
     host_tables: list[str] = Field(
         default=[], description="Tables to keep in host memory behind a GPU cache (CUDA only)."
     )
@@ -156,6 +173,14 @@ class TrainConfig(Section):
             raise ValueError("warmup_fraction and decay_fraction overlap; lower one of them")
         if (self.decay_start is None) != (self.decay_steps is None):
             raise ValueError("decay_start and decay_steps go together; set both or neither")
+        return self
+
+    @model_validator(mode="after")
+    def _parallelisms_build_on_each_other(self) -> Self:
+        if self.tensor_parallel > 1 and self.dense_sharding != "fsdp":
+            raise ValueError('tensor_parallel needs dense_sharding = "fsdp"')
+        if self.sequence_parallel and self.tensor_parallel == 1:
+            raise ValueError("sequence_parallel needs a tensor_parallel of 2 or more")
         return self
 
     def keyed(self) -> dict[str, Any]:

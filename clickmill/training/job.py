@@ -16,6 +16,8 @@ from clickmill.models.network import Network
 from clickmill.spec import Spec
 from clickmill.stages import STAGES
 from clickmill.store import fingerprint
+from clickmill.training.allocator import keep_freed_memory
+from clickmill.training.compiling import choose_compile
 from clickmill.training.devices import has_bf16
 from clickmill.training.learner import Learner
 from clickmill.training.loop import Loop
@@ -31,6 +33,7 @@ from clickmill.training.world import World
 
 def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     config, data = spec.recipe.train, (spec.inputs["preprocess"], spec.inputs["features"])
+    keep_freed_memory()
     template = checkpoint_template(spec)
     check_starting_points(spec, template)
     rows = RowSet.open(*data, SAMPLED)
@@ -41,12 +44,13 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     steps = config.epochs * order.steps_per_epoch
     precision = _choose_precision(config.precision, world, events)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if config.tf32 else "ieee"
+    compiled = choose_compile(config, steps, order.batch_size, world, events)
     events.info(
         f"Training on {world.size} {world.device.type.upper()} rank(s) over {world.backend}, in "
-        f"{precision}: {steps:,} steps of {order.batch_size:,} rows."
+        f"{precision}{', compiled' * compiled}: {steps:,} steps of {order.batch_size:,} rows."
     )
 
-    learner, plan = build_learner(spec, world, order.batch_size, precision)
+    learner, plan = build_learner(spec, world, order.batch_size, precision, compiled)
     start = restore(spec, learner, template, events)
     saver = Saver(spec, learner, template, events)
     # A checkpoint from elsewhere may turn out to be the result, so the attempt needs its own.
@@ -79,15 +83,17 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
         "device": world.device.type,
         "backend": world.backend,
         "precision": precision,
+        "compiled": compiled,
         "plan": plan.tables,
         "rows_trained": order.rows_before(end.step) - order.rows_before(start.step),
         "train_seconds": reporter.seconds,
+        "data_wait_seconds": reporter.waited,
         "profile": PROFILE_FOLDER if storage.exists(spec.path(PROFILE_FOLDER)) else None,
     }
 
 
 def build_learner(
-    spec: Spec, world: World, batch_size: int, precision: str
+    spec: Spec, world: World, batch_size: int, precision: str, compiled: bool = False
 ) -> tuple[Learner, PlanReport]:
     """The sharded model. Its tables still have to be initialised or loaded."""
     recipe, features = spec.recipe, spec.manifest("features")
@@ -103,7 +109,9 @@ def build_learner(
     click_rate = clicks / (clicks + (rows - clicks) / recipe.data.logged_negatives)
     network = Network(recipe.model, numbers, len(tables), click_rate)
     encoder = load_encoder(spec.inputs["features"])
-    learner = Learner(recipe, world, encoder, network, tables, planned[0], precision == "bf16")
+    learner = Learner(
+        recipe, world, encoder, network, tables, planned[0], precision == "bf16", compiled
+    )
     return learner, planned[1]
 
 

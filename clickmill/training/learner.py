@@ -15,11 +15,13 @@ from clickmill.features.encoder import Encoder
 from clickmill.hashing import salt
 from clickmill.models.network import Network
 from clickmill.recipe import Recipe
-from clickmill.training import optimizers, rec
+from clickmill.training import dense_parallel, optimizers, rec
 from clickmill.training.batches import Batch
 from clickmill.training.initial import initialise
 from clickmill.training.model import ClickModel, Head, Inputs
+from clickmill.training.objective import Objective
 from clickmill.training.sharding import TABLES, make_sharder, make_tables, table_keys
+from clickmill.training.table_update import replace_cpu_update
 from clickmill.training.world import World
 
 
@@ -33,23 +35,20 @@ class Learner:
         tables: Mapping[str, int],
         plan: rec.ShardingPlan,
         bf16: bool,
+        compiled: bool,
     ) -> None:
         self.recipe, self.world, self.keys = recipe, world, table_keys(tables)
         self.network = network.to(world.device)
         keys, dim = [*self.keys.values()], recipe.model.embedding_dim
+        objective = Objective(network, recipe, bf16)
+        self._dense = dense_parallel.spread(objective, recipe.train, world, compiled)
         model = ClickModel(
             Inputs(encoder.to(world.device), keys),
             make_tables(recipe, tables),
-            Head(
-                network,
-                keys,
-                dim,
-                bf16,
-                recipe.train.keep_negatives * recipe.data.logged_negatives,
-                recipe.train.embedding_l2,
-            ),
+            Head(network, self._dense, keys, dim),
         )
-        model.head.settle_buckets(2 * len(encoder.numbers.mean), world.device)
+        if world.size > 2:
+            model.head.settle_buckets(2 * len(encoder.numbers.mean), world.device)
         self.model = rec.DistributedModelParallel(
             model,
             device=world.device,
@@ -57,6 +56,8 @@ class Learner:
             sharders=[make_sharder(recipe, world.device)],
             init_data_parallel=False,
         )
+        if not world.cuda and recipe.train.table_optimizer == "rowwise_adagrad":
+            replace_cpu_update(self.model.module.tables, recipe.train.epsilon)
         self.dense_optimizer = optimizers.dense_optimizer(recipe.train, network)
         self._table_optimizers = [fused for _, fused in self.model.fused_optimizer.optimizers]
         # TorchRec fuses no optimizer into data-parallel tables; they get the same one unfused.
@@ -78,7 +79,8 @@ class Learner:
         """Train on the next batch. The result, averaged over the ranks, is its loss."""
         config = self.recipe.train
         factor = optimizers.rate_factor(config, step, steps)
-        self.dense_optimizer.param_groups[0]["lr"] = config.dense_lr * factor
+        for group in self.dense_optimizer.param_groups:
+            group["lr"] = config.dense_lr * factor
         # The pipeline's zero_grad hands these to the fused kernels, ahead of backward.
         for optimizer in self._table_optimizers:
             for group in optimizer.param_groups:
@@ -87,17 +89,22 @@ class Learner:
         generator = torch.default_generator
         if self.world.cuda:
             generator = torch.cuda.default_generators[self.world.device.index]
-        generator.manual_seed(salt("step", self.recipe.seed, step, self.world.rank))
-        losses = [self.pipeline.progress(batches)[0] for _ in range(config.micro_batches)]
+        # A tensor-parallel group works on the same rows, and must drop the same values out.
+        group_number = self.world.rank // config.tensor_parallel
+        generator.manual_seed(salt("step", self.recipe.seed, step, group_number))
+        with dense_parallel.accumulating(self._dense):
+            losses = [self.pipeline.progress(batches)[0] for _ in range(config.micro_batches - 1)]
+        losses.append(self.pipeline.progress(batches)[0])
         self.dense_optimizer.step()
         self.dense_optimizer.zero_grad()
-        return sum(losses[1:], losses[0])
+        return torch.cat(losses).sum()
 
     def validate(self, batches: Iterator[Batch]) -> dict[str, Any]:
         """The metrics over all ranks. The pipeline must have run out of training batches."""
         counts = ScoreCounts(1 / self.recipe.data.logged_negatives)
         self.model.eval()
-        with torch.no_grad():
+        # Validation's other shapes and mode would each cost a compilation.
+        with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             while True:
                 try:
                     _, logits, labels, weights = self.pipeline.progress(batches)
@@ -106,6 +113,7 @@ class Learner:
                 real = weights > 0
                 counts.add(labels[real].cpu().numpy(), logits[real].sigmoid().cpu().numpy())
         self.model.train()
+        dense_parallel.release(self._dense)
         return over_all_ranks(counts).metrics()
 
     def table_parts(self, with_replicas: bool = True) -> list[TablePart]:
@@ -144,10 +152,13 @@ class Learner:
         return parts
 
     def dense_tensors(self) -> dict[str, Tensor]:
+        """Whole tensors, however the network is sharded. Every rank must call this."""
         state = optimizers.optimizer_tensors(self.dense_optimizer, self.network)
-        return {f"weights.{name}": t for name, t in self.network.state_dict().items()} | {
-            f"optimizer.{name}": t for name, t in state.items()
-        }
+        tensors = {f"weights.{name}": t for name, t in self.network.state_dict().items()}
+        tensors |= {f"optimizer.{name}": t for name, t in state.items()}
+        # One at a time, so that a GPU never holds more than one besides its shards.
+        gathered = ((name, dense_parallel.whole(tensor)) for name, tensor in tensors.items())
+        return {name: t.to("cpu", copy=True) for name, t in gathered if self.world.rank == 0}
 
     def initialise_tables(self) -> None:
         for part in self.table_parts():
@@ -161,7 +172,10 @@ class Learner:
                 done += rows
                 if events:
                     events.progress("load checkpoint", min(done, total), total)
-        self.network.load_state_dict(checkpoint.dense("weights."))
+        own, stored = self.network.state_dict(), checkpoint.dense("weights.")
+        self.network.load_state_dict(
+            {name: dense_parallel.like(own.get(name, t), t) for name, t in stored.items()}
+        )
         if with_state:
             state = checkpoint.dense("optimizer.")
             optimizers.load_optimizer(self.dense_optimizer, self.network, state)

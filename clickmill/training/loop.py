@@ -49,7 +49,8 @@ class Loop:
                 _next(progress.step, each)
                 for each in (self.order.steps_per_epoch, config.validate_every)
             )
-            stretch = itertools.islice(batches, (int(end) - progress.step) * config.micro_batches)
+            count = (int(end) - progress.step) * config.micro_batches
+            stretch = self.reporter.timed(itertools.islice(batches, count))
             while progress.step < end:
                 start = progress.step
                 stop = int(

@@ -1,13 +1,11 @@
 """The model as it is trained: encoder, TorchRec tables, dense network and loss."""
 
-import math
+import itertools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import torch
-import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.parallel import DistributedDataParallel
 
 from clickmill.features.encoder import Encoder
 from clickmill.training.batches import Batch
@@ -46,58 +44,55 @@ class Inputs(nn.Module):
     def __init__(self, encoder: Encoder, keys: Sequence[str]) -> None:
         super().__init__()
         self.encoder, self.keys = encoder, [*keys]
+        self._ragged = bool(encoder.in_list.any())
+        self._lengths: dict[int, tuple[Tensor, Tensor]] = {}
 
     def forward(self, batch: Batch) -> tuple[Tensor, KeyedJaggedTensor]:
+        """Bags are summed, which, unlike a mean, stays right when a table is split by rows."""
         numbers, rows = self.encoder(batch.dense, batch.ids)
+        size, slots = len(rows), self.encoder.table_slots
         if self.encoder.has_lists:
-            return numbers, self._bags(rows)
-        size, values = len(rows), rows.T.flatten()
+            tables = rows.split(slots, dim=1)
+            values = torch.cat([table.flatten() for table in tables])
+        else:
+            values = rows.T.flatten()
+        if self._ragged:
+            lengths = torch.cat([(table >= 0).sum(dim=1, dtype=torch.int32) for table in tables])
+            bags = KeyedJaggedTensor(self.keys, values[values >= 0], lengths=lengths, stride=size)
+            return numbers, bags
+        if size not in self._lengths:
+            lengths = torch.tensor(slots, dtype=torch.int32).repeat_interleave(size)
+            offsets = nn.functional.pad(lengths.cumsum(0), (1, 0))
+            self._lengths[size] = lengths.to(rows.device), offsets.to(rows.device)
+        lengths, offsets = self._lengths[size]
         # Sizes that TorchRec is not told, it reads back from the device, which stalls a GPU.
+        per_key = [size * count for count in slots]
         return numbers, KeyedJaggedTensor(
             keys=self.keys,
             values=values,
-            lengths=torch.ones(len(values), dtype=torch.int32, device=values.device),
-            offsets=torch.arange(len(values) + 1, dtype=torch.int32, device=values.device),
+            lengths=lengths,
+            offsets=offsets,
             stride=size,
-            length_per_key=[size] * len(self.keys),
-            offset_per_key=list(range(0, len(values) + 1, size)),
+            length_per_key=per_key,
+            offset_per_key=[0, *itertools.accumulate(per_key)],
         )
-
-    def _bags(self, rows: Tensor) -> KeyedJaggedTensor:
-        """Bags are summed, which, unlike a mean, stays right when a table is split by rows."""
-        tables = rows.split(self.encoder.table_slots, dim=1)
-        slots = torch.cat([table.flatten() for table in tables])
-        lengths = torch.cat([(table >= 0).sum(dim=1, dtype=torch.int32) for table in tables])
-        return KeyedJaggedTensor(self.keys, slots[slots >= 0], lengths=lengths, stride=len(rows))
 
 
 class Head(nn.Module):
-    """Gives what is minimised, the log loss within it, and the logits."""
+    """Hands the pooled embeddings to the objective, in the order of the columns."""
 
-    def __init__(
-        self,
-        network: nn.Module,
-        keys: Sequence[str],
-        dim: int,
-        bf16: bool,
-        kept_negatives: float,
-        l2: float,
-    ) -> None:
+    def __init__(self, network: nn.Module, dense: nn.Module, keys: Sequence[str], dim: int) -> None:
         super().__init__()
-        self.network, self.keys, self.dim, self.bf16 = network, [*keys], dim, bf16
-        # Only the network is replicated. TorchRec's own wrapper would take the whole model, and
-        # broadcast the vocabulary at every step. Ours stays out of the tree of modules, where it
-        # would rename the weights, and make load_state_dict skip them.
-        self.__dict__["replicated"] = network
-        if dist.get_world_size() > 1:
-            self.__dict__["replicated"] = DistributedDataParallel(
-                network, forward_sync_buffers=False, gradient_as_bucket_view=True
-            )
-        # Dropping negatives raises the odds of a click by a known factor. Adding it in the loss
-        # alone leaves the model's own logit calibrated on the whole data.
-        self.sampling_shift = -math.log(kept_negatives)
-        self.l2 = l2
+        self.network, self.keys, self.dim = network, [*keys], dim
+        # TorchRec's own wrapper would replicate the whole model, and broadcast the vocabulary at
+        # every step. Ours stays out of the tree of modules, where it would rename the weights,
+        # and make load_state_dict skip them.
+        self.__dict__["dense"] = dense
         self._key_order: Tensor | None = None
+
+    def train(self, mode: bool = True) -> Self:
+        self.__dict__["dense"].train(mode)
+        return super().train(mode)
 
     def settle_buckets(self, numbers: int, device: torch.device) -> None:
         """Make DDP regroup its gradients now, as it does once after its first backward.
@@ -106,8 +101,9 @@ class Head(nn.Module):
         another order than an undisturbed run, and give other bits.
         """
         embeddings = torch.zeros(2, len(self.keys), self.dim, device=device, requires_grad=True)
-        dense = torch.zeros(2, numbers, device=device)
-        self.__dict__["replicated"](dense, embeddings).sum().backward()
+        dense, zeros = torch.zeros(2, numbers, device=device), torch.zeros(2, device=device)
+        with torch.compiler.set_stance("force_eager"):
+            self.__dict__["dense"](dense, embeddings, zeros, zeros)[0].backward()
         self.network.zero_grad()
 
     def forward(
@@ -121,12 +117,4 @@ class Head(nn.Module):
             embeddings = embeddings.index_select(1, self._key_order)
         if embeddings.shape[2] != self.dim:
             embeddings = embeddings[:, :, : self.dim]
-        with torch.autocast(numbers.device.type, torch.bfloat16, enabled=self.bf16):
-            logits = self.__dict__["replicated"](
-                numbers, embeddings.bfloat16() if self.bf16 else embeddings
-            )
-        loss = nn.functional.binary_cross_entropy_with_logits(
-            logits + self.sampling_shift, labels, weights, reduction="sum"
-        )
-        penalty = self.l2 / 2 * (embeddings.square().sum((1, 2)) @ weights) if self.l2 else 0
-        return loss + penalty, loss.detach(), logits.detach()
+        return self.__dict__["dense"](numbers, embeddings, labels, weights)

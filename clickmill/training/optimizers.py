@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from clickmill.training.config import TrainConfig
+from clickmill.training.dense_parallel import like
 from clickmill.training.rec import RowWiseAdagrad
 
 _LEAST_FACTOR = 1e-7
@@ -20,7 +21,11 @@ def table_optimizer(config: TrainConfig) -> tuple[type[torch.optim.Optimizer], d
 
 
 def dense_optimizer(config: TrainConfig, network: nn.Module) -> torch.optim.Optimizer:
-    parameters, lr = network.parameters(), config.dense_lr
+    # One fused update cannot mix weights that are sharded over different meshes.
+    groups: dict[Any, list[Tensor]] = {}
+    for parameter in network.parameters():
+        groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    parameters, lr = [{"params": group} for group in groups.values()], config.dense_lr
     if config.dense_optimizer == "adam":
         return torch.optim.Adam(parameters, lr, eps=config.epsilon, fused=True)
     if config.dense_optimizer == "adagrad":
@@ -53,9 +58,10 @@ def optimizer_tensors(optimizer: torch.optim.Optimizer, network: nn.Module) -> d
 def load_optimizer(
     optimizer: torch.optim.Optimizer, network: nn.Module, tensors: Mapping[str, Tensor]
 ) -> None:
-    places = {name: place for place, (name, _) in enumerate(network.named_parameters())}
-    state: dict[int, dict[str, Tensor]] = {}
+    parameters = dict(network.named_parameters())
     for key, tensor in tensors.items():
         name, _, kind = key.rpartition(".")
-        state.setdefault(places[name], {})[kind] = tensor.clone()
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+        state = optimizer.state[parameters[name]]
+        # Only a fused optimizer counts its steps on the device.
+        on_host = kind == "step" and not optimizer.defaults["fused"]
+        state[kind] = tensor.clone() if on_host else like(parameters[name], tensor)

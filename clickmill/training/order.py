@@ -110,9 +110,7 @@ class _Lanes:
         steps = min(self.steps, order.steps_per_epoch - index * self.steps)
         local = order.rows_per_rank(ranks)
         low, high = rank * local, min((rank + 1) * local, size)
-        labels = np.zeros((steps, local), np.int8)
-        dense = np.zeros((steps, local, len(schema.numbers)), np.float32)
-        ids = np.zeros((steps, local, schema.id_width), np.int64)
+        rows = Rows.blank(schema, steps * local)
 
         lanes = np.flatnonzero((self.edges[:-1] < high) & (self.edges[1:] > low)).tolist()
         windows = {lane: spans for lane in lanes if (spans := self._window(lane, index))}
@@ -129,17 +127,14 @@ class _Lanes:
             shuffle = self._permutation(count, "window", lane, index)
             step, place = np.divmod(np.arange(count), width)
             mine = (edge + place >= low) & (edge + place < high)
-            rows = order.rows.read(spans, shuffle[mine])
-            target = step[mine], edge + place[mine] - low
-            labels[target], dense[target], ids[target] = rows.labels, rows.dense, rows.ids
+            targets = np.where(mine, step * local + edge + place - low, -1)
+            order.rows.scatter(spans, rows, targets[shuffle])
 
         batches = []
         for number in range(steps):
             total = min(order.rows.rows - (index * self.steps + number) * size, size)
             real = max(min(total, high) - low, 0)
-            batches.append(
-                LocalBatch(Rows(labels[number], dense[number], ids[number]), real, total)
-            )
+            batches.append(LocalBatch(rows[number * local : (number + 1) * local], real, total))
         return batches
 
     def _permutation(self, length: int, what: str, *place: int) -> np.ndarray:

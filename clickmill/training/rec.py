@@ -9,6 +9,9 @@ from clickmill import fbgemm
 
 fbgemm.prepare()
 
+from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
+    SplitTableBatchedEmbeddingBagsCodegen,
+)
 from torchrec import (
     EmbeddingBagCollection,
     EmbeddingBagConfig,
@@ -69,6 +72,7 @@ __all__ = [
     "QCommsConfig",
     "RowWiseAdagrad",
     "ShardingPlan",
+    "SplitTableBatchedEmbeddingBagsCodegen",
     "Topology",
     "TrainPipelineSparseDist",
     "apply_optimizer_in_backward",

@@ -1,8 +1,10 @@
 """Turning the losses of the steps into events."""
 
 import time
+from collections.abc import Iterator
 
 from clickmill.events import Events
+from clickmill.training.batches import Batch
 from clickmill.training.config import TrainConfig
 from clickmill.training.optimizers import rate_factor
 from clickmill.training.order import Order
@@ -19,6 +21,15 @@ class Reporter:
         self._resumed = time.monotonic()
         #: Time spent on steps, without validation and waiting for checkpoints.
         self.seconds = 0.0
+        #: The part of it in which the reader had no batch ready.
+        self.waited = 0.0
+
+    def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        asked = time.monotonic()
+        for batch in batches:
+            self.waited += time.monotonic() - asked
+            yield batch
+            asked = time.monotonic()
 
     def resume_clock(self) -> None:
         self._resumed = time.monotonic()
@@ -37,6 +48,7 @@ class Reporter:
                 "train_loss": sum(self._losses) / len(self._losses),
                 "learning_rate": rate,
                 "rows_per_second": (rows(step) - rows(last_step)) / (self.seconds - last_seconds),
+                "data_wait_share": self.waited / self.seconds,
             }
             self._events.metrics(step, values)
             self._losses, self._last_point = [], (step, self.seconds)

@@ -79,11 +79,10 @@ class Saver:
         self.commit()
         first = self._world.rank == 0
         parts = self._learner.table_parts(with_replicas=first)
-        dense = self._learner.dense_tensors() if first else {}
+        dense = self._learner.dense_tensors()
         background = not wait and self._reserve_buffer(parts)
         if background:
             parts = self._snapshot(parts)
-            dense = {name: tensor.to("cpu", copy=True) for name, tensor in dense.items()}
         folder = self._spec.path(checkpoint_name(progress.step))
         self._pending = _Pending(progress, self._writer.submit(self._write, folder, parts, dense))
         if not background:

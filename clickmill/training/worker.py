@@ -46,8 +46,10 @@ def main() -> None:
 
 def _run(spec: Spec) -> None:
     # Imported here, so that a broken installation reaches the user like any other failure.
+    from clickmill.training.compiling import keep_compiled_code
     from clickmill.training.world import join
 
+    keep_compiled_code()
     stage = STAGES[spec.stage]
     if stage.function is None:
         from clickmill.training import job

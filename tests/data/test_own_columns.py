@@ -88,7 +88,9 @@ def test_lists_fill_their_slots_and_more_slots_need_no_new_parsing(tmp_path):
         output = preprocess(tmp_path / "store", path, *SETTINGS, f"data.lists.tags={slots}")
         schema = Schema.from_json(output.manifest["schema"])
         assert output.manifest["files"][0]["parsed"] == parsed
-        assert to_rows(table_of(output), schema, np.array([18, 8, 1])).ids.tolist() == [
+        assert to_rows(
+            table_of(output).combine_chunks().to_batches()[0], schema, np.array([18, 8, 1])
+        ).ids.tolist() == [
             [simple_hash("18"), c] + [-1] * (slots - 1),
             [simple_hash("8"), *full],
             [simple_hash("1")] + [-1] * slots,
