@@ -126,7 +126,7 @@ class _Lanes:
             count = sum(stop - start for _, start, stop in spans)
             shuffle = self._permutation(count, "window", lane, index)
             step, place = np.divmod(np.arange(count), width)
-            mine = (edge + place >= low) & (edge + place < high)
+            mine = (edge + place >= low) & (edge + place < high) & (step < steps)
             targets = np.where(mine, step * local + edge + place - low, -1)
             order.rows.scatter(spans, rows, targets[shuffle])
 

@@ -66,8 +66,8 @@ def test_a_batch_mixes_the_whole_log_and_the_seed_changes_it(numbered):
 
 def test_a_rank_reads_only_its_share(numbered, monkeypatch):
     rows, read = numbered(), []
-    original = RowSet.read
-    monkeypatch.setattr(RowSet, "read", lambda *call: read.extend(call[1]) or original(*call))
+    original = RowSet.scatter
+    monkeypatch.setattr(RowSet, "scatter", lambda *call: read.extend(call[1]) or original(*call))
     order = Order(rows, 256, 0)
     list(order.rounds(0, order.steps_per_epoch, 1, 4))
     assert sum(stop - start for _, start, stop in read) == pytest.approx(4000, abs=64)

@@ -1,0 +1,133 @@
+"""How the dense part is spread or compiled must not change what is learnt."""
+
+import pytest
+import torch
+
+from clickmill.checkpoints.reading import load_model
+from clickmill.errors import UserError
+from clickmill.training.failures import Preempted
+from tests.pipeline import weights
+from tests.training import ranks
+from tests.training.conftest import Run
+
+# Adam would hide a gradient that is wrongly scaled. Without buckets there are 27 tokens, which
+# two ranks cannot split evenly.
+TRANSFORMER = (
+    "model.kind=transformer",
+    "model.dropout=0",
+    "features.number_buckets=0",
+    "train.steps_per_epoch=12",
+)
+SGD = ("train.dense_optimizer=sgd", "train.dense_lr=0.1")
+FSDP = ("train.dense_sharding=fsdp",)
+TENSOR = (*FSDP, "train.tensor_parallel=2")
+SEQUENCE = (*TENSOR, "train.sequence_parallel=true")
+each_layout = pytest.mark.parametrize(
+    "layout", [FSDP, TENSOR, SEQUENCE], ids=["fsdp", "tensor", "sequence"]
+)
+
+
+def assert_same(run, alone):
+    assert run.losses == pytest.approx(alone.losses, abs=1e-5)
+    assert (weights(run.checkpoint) - weights(alone.checkpoint)).abs().max() < 1e-4
+
+
+@each_layout
+def test_four_ranks_match_one(train, layout):
+    run = train("2x2", *TRANSFORMER, *SGD, *layout, "train.validate_every=5", "train.keep_best=false")
+    assert run.result["world_size"] == 4
+    assert_same(run, train.undisturbed("1x1", *TRANSFORMER, *SGD))
+
+
+@pytest.mark.parametrize("kind", ["dcn", "dlrm"])
+def test_one_tensor_parallel_group_matches_one_rank(train, kind):
+    model = (f"model.kind={kind}", "model.dropout=0", "train.steps_per_epoch=6", *SGD)
+    assert_same(train("1x2", *model, *TENSOR), train("1x1", *model))
+
+
+def held_share(world, spec):
+    from clickmill.training.job import build_learner
+
+    parameters = [*build_learner(spec, world, 515, "fp32")[0].network.parameters()]
+    return sum(p.to_local().numel() for p in parameters) / sum(p.numel() for p in parameters)
+
+
+@each_layout
+def test_a_rank_holds_about_a_quarter_of_the_dense_weights(train, layout):
+    assert train.ranks("2x2").call(held_share, train.spec("2x2", *TRANSFORMER, *layout)) < 0.27
+
+
+def train_compiled(world, spec):
+    """The result, and how many frames had been compiled after each step."""
+    from unittest import mock
+
+    from torch._dynamo.utils import counters
+
+    from clickmill.training.learner import Learner
+
+    torch.compiler.reset()
+    counters.clear()
+    original, graphs = Learner.step, []
+
+    def step(*arguments):
+        loss = original(*arguments)
+        graphs.append(counters["stats"]["unique_graphs"])
+        return loss
+
+    # Past the limit, torch would quietly stop compiling, and that would pass for stable.
+    limit = torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
+    with mock.patch.object(Learner, "step", step), limit:
+        return ranks.train(world, spec), graphs
+
+
+def check_compiled(train, shape, model, layout):
+    often = ("train.validate_every=5", "train.keep_best=false", "train.compile=always")
+    spec = train.spec(shape, *model, *layout, *often)
+    result, graphs = train.ranks(shape).call(train_compiled, spec)
+    assert result["compiled"]
+    assert graphs[0] > 0
+    assert set(graphs) == {graphs[0]}
+    assert_same(Run(spec, result), train.undisturbed("1x1", *model))
+
+
+def test_a_compiled_model_learns_the_same(train):
+    model = ("model.kind=dlrm", "model.dropout=0", "train.steps_per_epoch=12", *SGD)
+    check_compiled(train, "1x1", model, ())
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "layout", [(), FSDP, TENSOR, SEQUENCE], ids=["replicated", "fsdp", "tensor", "sequence"]
+)
+def test_four_compiled_ranks_match_one_and_compile_once(train, layout):
+    check_compiled(train, "2x2", (*TRANSFORMER, *SGD), layout)
+
+
+@each_layout
+def test_a_checkpoint_moves_between_layouts_and_exports(train, tmp_path, layout):
+    for shape, own, step in (("2x2", layout, 3), ("1x1", (), 6), ("2x2", layout, 9)):
+        with pytest.raises(Preempted):
+            every = "train.checkpoint_every=3"
+            train(shape, *TRANSFORMER, *own, every, stop_at=step, folder=tmp_path)
+    run = train("1x1", *TRANSFORMER, folder=tmp_path)
+    alone = train.undisturbed("1x1", *TRANSFORMER)
+    assert run.result["resumed_from_step"] == 9
+    assert run.losses == pytest.approx(alone.losses, abs=1e-5)
+    rows = torch.rand(50, 13) * 9, torch.randint(0, 2**32, (50, 26))
+    scripted = torch.jit.script(load_model(run.checkpoint))
+    assert scripted(*rows) == pytest.approx(load_model(alone.checkpoint)(*rows), abs=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("shape", "settings", "message"),
+    [
+        ("1x1", TENSOR, "does not divide the 1 rank"),
+        ("1x2", SEQUENCE, "has none"),
+        ("1x2", (*TENSOR, *TRANSFORMER, "model.transformer_width=48"), "a multiple of 32"),
+    ],
+)
+def test_a_layout_that_cannot_work_is_refused(train, shape, settings, message):
+    from clickmill.training.dense_parallel import check_dense_sharding
+
+    with pytest.raises(UserError, match=message):
+        check_dense_sharding(train.spec(shape, *settings).recipe)
