@@ -1,5 +1,6 @@
 """One line of the results, and the table of them."""
 
+import math
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -25,15 +26,37 @@ class Comparison:
     def met(self) -> bool:
         return self.ratio >= self.target
 
+    def cells(self) -> list[str]:
+        rates = (f"{statistics.median(side):,.0f}" for side in (self.baseline, self.ours))
+        return [*rates, f"{self.ratio:.2f}×", f"≥ {self.target:.3g}×"]
 
-def report(comparisons: Sequence[Comparison]) -> int:
+
+@dataclass(frozen=True)
+class Figure:
+    """A line without a baseline."""
+
+    name: str
+    rounds: Sequence[float]
+    form: str
+    least: float = -math.inf
+    most: float = math.inf
+
+    @property
+    def met(self) -> bool:
+        return self.least <= statistics.median(self.rounds) <= self.most
+
+    def cells(self) -> list[str]:
+        sign, bound = ("≥", self.least) if math.isfinite(self.least) else ("≤", self.most)
+        median = statistics.median(self.rounds)
+        return ["", format(median, self.form), "", f"{sign} {bound:{self.form}}"]
+
+
+def report(lines: Sequence[Comparison | Figure]) -> int:
     """Print the table, and return the exit status: 1 if a target is missed."""
     headers = ("Baseline", "clickmill", "Ratio", "Target")
     columns = (Column(header, justify="right") for header in headers)
     table = Table("Rows per second", *columns, "", box=None)
-    for line in comparisons:
-        rates = (f"{statistics.median(side):,.0f}" for side in (line.baseline, line.ours))
-        verdict = "met" if line.met else "MISSED"
-        table.add_row(line.name, *rates, f"{line.ratio:.2f}×", f"{line.target:g}×", verdict)
-    Console().print(table)
-    return 0 if all(line.met for line in comparisons) else 1
+    for line in lines:
+        table.add_row(line.name, *line.cells(), "met" if line.met else "MISSED")
+    Console(width=110).print(table)
+    return 0 if all(line.met for line in lines) else 1

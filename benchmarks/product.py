@@ -1,55 +1,116 @@
-"""clickmill's own stages, as a flow runs them but without Prefect and MLflow."""
+"""clickmill's own stages as a flow runs them, and the whole command."""
 
+import json
+import os
+import subprocess
+import sys
+import time
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
-from benchmarks.workload import Training, Workload
+from benchmarks.workload import (
+    BATCH_SIZE,
+    MIN_COUNT,
+    WARM_UP_STEPS,
+    Architecture,
+    Training,
+    Workload,
+)
 from clickmill.data.choosing import find_sources
 from clickmill.events import EventReader
-from clickmill.recipe import Recipe, parse_recipe
-from clickmill.store import Output, Store
+from clickmill.recipe import parse_recipe
+from clickmill.store import Output, Store, read_manifest
 from components.execution import execute
+
+# The baseline has no embeddings of numbers.
+_FEATURES = {"min_count": MIN_COUNT, "number_buckets": 0}
+
+
+@dataclass(frozen=True)
+class WholeRun:
+    seconds: float
+    stage_seconds: dict[str, float]
+    #: Of the exported model.
+    val_auc: float
+    data_wait_share: float
 
 
 def preprocess(workload: Workload, folder: Path) -> None:
-    _run(workload, folder, "preprocess", "features")
+    _run(workload, folder, {}, "preprocess", "features")
 
 
-def train(workload: Workload, folder: Path) -> Training:
-    outputs = _run(workload, folder, "preprocess", "features", "train")
+def train(
+    workload: Workload, folder: Path, model: Architecture, steps: int, launch: dict[str, Any]
+) -> Training:
+    """Compiled, as a run of the whole workload is. The reader's first filling is in the time."""
+    config = {"batch_size": BATCH_SIZE, "steps_per_epoch": steps, "compile": "always"}
+    settings = {"model": asdict(model) | {"dropout": 0}, "train": config, "launch": launch}
+    outputs = _run(workload, folder, settings, "preprocess", "features", "train")
     result = outputs["train"].manifest
-    events = EventReader(outputs["train"].path).poll()
-    metrics = [event["values"] for event in events if event["kind"] == "metrics"]
+    events = [e for e in EventReader(outputs["train"].path).poll() if e["kind"] == "metrics"]
+    first = next(event for event in events if "rows_per_second" in event["values"])
+    assert first["step"] == WARM_UP_STEPS
+    warm_rows = WARM_UP_STEPS * BATCH_SIZE
+    warming = warm_rows / first["values"]["rows_per_second"]
+    warming *= 1 - first["values"]["data_wait_share"]
     return Training(
-        rows=result["rows_trained"],
-        seconds=result["train_seconds"],
+        rate=(result["rows_trained"] - warm_rows) / (result["train_seconds"] - warming),
         device=result["device"],
         precision=result["precision"],
         table_rows=sum(outputs["features"].manifest["tables"].values()),
-        val_auc=[values["val_auc"] for values in metrics if "val_auc" in values][-1],
+        val_auc=result["val_auc"],
+        seconds=result["train_seconds"],
     )
 
 
-def _run(workload: Workload, folder: Path, *stages: str) -> dict[str, Output]:
-    recipe, store = _recipe(workload), Store(str(folder))
+def read(workload: Workload, folder: Path) -> float:
+    """Shuffled rows per CPU-second, in the second pass over the training rows."""
+    from clickmill.features.rows import SAMPLED, RowSet
+    from clickmill.training.allocator import keep_freed_memory
+    from clickmill.training.order import Order
+
+    keep_freed_memory()
+    outputs = _run(workload, folder, {}, "preprocess", "features")
+    rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, SAMPLED)
+    order = Order(rows, BATCH_SIZE, seed=0)
+    for first in (0, order.steps_per_epoch):
+        started = time.process_time()
+        rounds = order.rounds(first, first + order.steps_per_epoch, 0, 1)
+        count = sum(batch.real for batches in rounds for batch in batches)
+    return count / (time.process_time() - started)
+
+
+def whole_run(workload: Workload, folder: Path) -> WholeRun:
+    """``clickmill run`` with every default, in a new work folder."""
+    command = [str(Path(sys.executable).with_name("clickmill")), "run", "--json"]
+    command += [f"--data={workload.logs}", f"--workdir={folder}"]
+    elsewhere = ("PREFECT_", "MLFLOW_", "CLICKMILL_")
+    environment = {k: v for k, v in os.environ.items() if not k.startswith(elsewhere)}
+    started = time.perf_counter()
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    seconds = time.perf_counter() - started
+    if done.returncode:
+        sys.exit(done.stderr)
+    stages = json.loads(done.stdout)["stages"]
+    trained, quantized = (read_manifest(stages[name]["path"]) for name in ("train", "quantize"))
+    return WholeRun(
+        seconds,
+        {name: stage["seconds"] for name, stage in stages.items()},
+        quantized["val"]["auc"],
+        trained["data_wait_seconds"] / trained["train_seconds"],
+    )
+
+
+def _run(
+    workload: Workload, folder: Path, settings: dict[str, Any], *stages: str
+) -> dict[str, Output]:
+    data = {"paths": [str(workload.logs)], "split": "last_day"}
+    recipe = parse_recipe({"data": data, "features": _FEATURES, **settings})
+    store = Store(str(folder))
     sources = find_sources(recipe.data, store.root)
     outputs: dict[str, Output] = {}
     for stage in stages:
-        outputs[stage] = execute(store, stage, recipe, sources, outputs)
+        redo = str(time.time()) if stage == "train" else None
+        outputs[stage] = execute(store, stage, recipe, sources, outputs, redo=redo)
     return outputs
-
-
-def _recipe(workload: Workload) -> Recipe:
-    return parse_recipe(
-        {
-            "data": {"paths": [str(workload.logs)]},
-            # The baseline has no embeddings of numbers.
-            "features": {"min_count": workload.min_count, "number_buckets": 0},
-            "model": {
-                "kind": "dlrm",
-                "embedding_dim": workload.embedding_dim,
-                "bottom_layers": [*workload.bottom_layers],
-                "top_layers": [*workload.top_layers],
-            },
-            "train": {"batch_size": workload.batch_size},
-        }
-    )

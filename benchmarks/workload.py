@@ -1,4 +1,4 @@
-"""The rows and the model that both sides of a comparison are given."""
+"""The rows and the models that both sides of a comparison are given."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,18 +8,15 @@ from clickmill.data.synthetic import write_criteo
 #: TorchRec's converters want the 24 files of the Terabyte data. Both sides train on the first 23
 #: and validate on the first half of the last.
 DAYS = 24
+MIN_COUNT, BATCH_SIZE = 10, 2048
+#: A rate leaves out this many first steps, in which code is loaded or compiled.
+WARM_UP_STEPS = 10
 
 
 @dataclass(frozen=True)
 class Workload:
     logs: Path
     rows: int
-    min_count: int = 10
-    batch_size: int = 2048
-    # The default sizes of torchrec_dlrm.
-    embedding_dim: int = 64
-    bottom_layers: tuple[int, ...] = (512, 256)
-    top_layers: tuple[int, ...] = (512, 512, 256)
 
     def generate(self) -> None:
         for day in range(DAYS):
@@ -28,16 +25,30 @@ class Workload:
 
 
 @dataclass(frozen=True)
-class Training:
-    """One pass over the training rows. The time covers the loop alone, reader included."""
+class Architecture:
+    """The fields are those of a recipe's ``[model]``."""
 
-    rows: int
-    seconds: float
+    kind: str
+    embedding_dim: int
+    bottom_layers: tuple[int, ...]
+    top_layers: tuple[int, ...]
+    cross_layers: int = 2
+    cross_rank: int = 64
+
+
+#: The default sizes of torchrec_dlrm, and those of clickmill.
+DLRM = Architecture("dlrm", 64, (512, 256), (512, 512, 256))
+DCN = Architecture("dcn", 16, (64,), (256, 128))
+
+
+@dataclass(frozen=True)
+class Training:
+    #: Rows per second after the warm-up steps, reader included.
+    rate: float
     device: str
     precision: str
     table_rows: int
+    #: After the last step.
     val_auc: float
-
-    @property
-    def rate(self) -> float:
-        return self.rows / self.seconds
+    #: From the first step to the last.
+    seconds: float

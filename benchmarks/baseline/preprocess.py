@@ -4,7 +4,7 @@ import contextlib
 import io
 from pathlib import Path
 
-from benchmarks.workload import Workload
+from benchmarks.workload import MIN_COUNT, Workload
 from clickmill import fbgemm
 
 
@@ -13,7 +13,7 @@ def preprocess(workload: Workload, folder: Path) -> None:
     from torchrec.datasets.scripts import contiguous_preproc_criteo, npy_preproc_criteo
 
     folder.mkdir(parents=True)
-    threshold = f"--frequency_threshold={workload.min_count}"
+    threshold = f"--frequency_threshold={MIN_COUNT}"
     with contextlib.redirect_stdout(io.StringIO()):
         npy_preproc_criteo.main([f"--input_dir={workload.logs}", f"--output_dir={folder}"])
         contiguous_preproc_criteo.main(

@@ -6,6 +6,9 @@ from clickmill import fbgemm
 fbgemm.prepare()
 
 import contextlib
+import functools
+import itertools
+import math
 import os
 import time
 from collections.abc import Iterable
@@ -22,18 +25,19 @@ from torchrec.datasets import criteo
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.model_parallel import get_default_sharders
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
-from torchrec.models.dlrm import DLRM, DLRMTrain
+from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
-from benchmarks.workload import DAYS, Training, Workload
+from benchmarks.workload import BATCH_SIZE, DAYS, WARM_UP_STEPS, Architecture, Training
 from clickmill.resources import cores
 
 _LEARNING_RATE = 0.005
 _IDS = "sparse_contig_freq"
 
 
-def train(workload: Workload, folder: Path) -> Training:
+def train(folder: Path, sizes: Architecture, steps: int | None) -> Training:
+    """That many steps, or one pass."""
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
     torch.manual_seed(0)
     torch.set_num_threads(cores())
@@ -43,7 +47,7 @@ def train(workload: Workload, folder: Path) -> Training:
 
     largest = [np.load(file).max(axis=0) for file in _files(folder, range(DAYS), _IDS)]
     table_rows = (np.max(largest, axis=0) + 1).tolist()
-    model = _model(workload, table_rows, device)
+    model = _model(sizes, table_rows, device)
     dense = KeyedOptimizerWrapper(
         dict(in_backward_optimizer_filter(model.named_parameters())),
         lambda parameters: torch.optim.Adagrad(parameters, lr=_LEARNING_RATE),
@@ -52,34 +56,45 @@ def train(workload: Workload, folder: Path) -> Training:
     pipeline = TrainPipelineSparseDist(model, optimizer, device)
 
     # Loading the rows into memory is left out of the time, and they are not shuffled.
-    batches = iter(_reader(workload, folder, "train", range(DAYS - 1), device))
-    rows, started = 0, time.perf_counter()
+    batches = itertools.islice(_reader(folder, "train", range(DAYS - 1), device), steps)
+    rows, started = 0, _now(device)
+    for _ in range(WARM_UP_STEPS):
+        pipeline.progress(batches)
+    warm = _now(device)
     with contextlib.suppress(StopIteration):
         while True:
             _, _, labels = pipeline.progress(batches)
             rows += len(labels)
-    if device.type == "cuda":
-        torch.cuda.synchronize()
-    seconds = time.perf_counter() - started
+    ended = _now(device)
 
     model.eval()
-    auc = _auc(pipeline, _reader(workload, folder, "val", [DAYS - 1], device))
+    auc = _auc(pipeline, _reader(folder, "val", [DAYS - 1], device)) if steps is None else math.nan
     dist.destroy_process_group()
-    return Training(rows, seconds, device.type, "fp32", sum(table_rows), auc)
+    return Training(
+        rows / (ended - warm), device.type, "fp32", sum(table_rows), auc, ended - started
+    )
+
+
+def _now(device: torch.device) -> float:
+    if device.type == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
 
 
 def _model(
-    workload: Workload, table_rows: list[int], device: torch.device
+    sizes: Architecture, table_rows: list[int], device: torch.device
 ) -> DistributedModelParallel:
     tables = [
-        EmbeddingBagConfig(rows, workload.embedding_dim, name=f"t_{name}", feature_names=[name])
+        EmbeddingBagConfig(rows, sizes.embedding_dim, name=f"t_{name}", feature_names=[name])
         for name, rows in zip(criteo.DEFAULT_CAT_NAMES, table_rows, strict=True)
     ]
-    network = DLRM(
+    cross = {"dcn_num_layers": sizes.cross_layers, "dcn_low_rank_dim": sizes.cross_rank}
+    kind = functools.partial(DLRM_DCN, **cross) if sizes.kind == "dcn" else DLRM
+    network = kind(
         EmbeddingBagCollection(tables, device=torch.device("meta")),
         dense_in_features=criteo.INT_FEATURE_COUNT,
-        dense_arch_layer_sizes=[*workload.bottom_layers, workload.embedding_dim],
-        over_arch_layer_sizes=[*workload.top_layers, 1],
+        dense_arch_layer_sizes=[*sizes.bottom_layers, sizes.embedding_dim],
+        over_arch_layer_sizes=[*sizes.top_layers, 1],
         dense_device=device,
     )
     _apply_optimizer_in_backward(
@@ -87,7 +102,7 @@ def _model(
     )
     model = DLRMTrain(network)
     topology = Topology(world_size=1, local_world_size=1, compute_device=device.type)
-    planner = EmbeddingShardingPlanner(topology, batch_size=workload.batch_size)
+    planner = EmbeddingShardingPlanner(topology, batch_size=BATCH_SIZE)
     plan = planner.collective_plan(model, get_default_sharders(), dist.group.WORLD)
     return DistributedModelParallel(model, device=device, plan=plan)
 
@@ -96,12 +111,10 @@ def _files(folder: Path, days: Iterable[int], kind: str) -> list[str]:
     return [str(folder / f"day_{day}_{kind}.npy") for day in days]
 
 
-def _reader(
-    workload: Workload, folder: Path, split: str, days: Iterable[int], device: torch.device
-) -> DataLoader:
+def _reader(folder: Path, split: str, days: Iterable[int], device: torch.device) -> DataLoader:
     files = [_files(folder, days, kind) for kind in ("dense", _IDS, "labels")]
     rows = criteo.InMemoryBinaryCriteoIterDataPipe(
-        split, *files, batch_size=workload.batch_size, rank=0, world_size=1
+        split, *files, batch_size=BATCH_SIZE, rank=0, world_size=1
     )
     pinned = device.type == "cuda"
     return DataLoader(rows, batch_size=None, pin_memory=pinned, collate_fn=lambda batch: batch)

@@ -8,6 +8,7 @@ import time
 from typing import Any
 from urllib.parse import quote, unquote
 
+from clickmill.imports import importing
 from clickmill.resources import cores
 from clickmill.spec import Spec
 from clickmill.training.failures import Failure, Kind, record, record_exception
@@ -36,9 +37,10 @@ def main() -> None:
         die_with(arguments.parent)
 
     # Imported only now, because this takes seconds in which the launcher could die unnoticed.
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    with importing():
+        from torch.distributed import run as torchrun
+        from torch.distributed.elastic.multiprocessing import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     who = f"node {arguments.node}"
     try:

@@ -165,7 +165,10 @@ class TrainConfig(Section):
     profile_steps: int = Field(
         default=0, ge=0, description="Record a profiler trace of this many steps."
     )
-    mllog: bool = Field(default=False, description="Write MLPerf's :::MLLOG events.")
+    mllog: bool = Field(
+        default=False,
+        description="Write MLPerf's :::MLLOG events to mllog.txt in the train folder.",
+    )
 
     @model_validator(mode="after")
     def _phases_do_not_overlap(self) -> Self:

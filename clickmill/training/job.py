@@ -21,6 +21,7 @@ from clickmill.training.compiling import choose_compile
 from clickmill.training.devices import has_bf16
 from clickmill.training.learner import Learner
 from clickmill.training.loop import Loop
+from clickmill.training.mllog import MLLog
 from clickmill.training.order import Order, automatic_batch_size
 from clickmill.training.plan import PlanReport, make_plan
 from clickmill.training.profiling import PROFILE_FOLDER, profiled
@@ -50,6 +51,7 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
         f"{precision}{', compiled' * compiled}: {steps:,} steps of {order.batch_size:,} rows."
     )
 
+    mllog = MLLog(spec, order, world.rank)
     learner, plan = build_learner(spec, world, order.batch_size, precision, compiled)
     start = restore(spec, learner, template, events)
     saver = Saver(spec, learner, template, events)
@@ -60,9 +62,11 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     reporter = Reporter(events, config, order, start.step)
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
-    loop = Loop(learner, order, RowSet.open(*data, "val"), saver, reporter, events, stopping)
+    loop = Loop(learner, order, RowSet.open(*data, "val"), saver, reporter, events, mllog, stopping)
+    mllog.run_started(start.step)
     with profiled(spec, world, steps - start.step) as after_step:
         end = loop.run(start, after_step)
+    mllog.run_stopped(end.step)
     if end.stopped:
         events.info(f"Stopped at step {end.step:,} of {steps:,}: {end.stopped}.")
 

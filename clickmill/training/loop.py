@@ -17,6 +17,7 @@ from clickmill.features.rows import RowSet
 from clickmill.training.batches import training_batches, validation_batches
 from clickmill.training.failures import Preempted
 from clickmill.training.learner import Learner
+from clickmill.training.mllog import MLLog
 from clickmill.training.order import Order
 from clickmill.training.progress import Progress
 from clickmill.training.reporting import Reporter
@@ -36,6 +37,7 @@ class Loop:
     saver: Saver
     reporter: Reporter
     events: Events
+    mllog: MLLog
     #: Set on SIGTERM.
     stopping: threading.Event
 
@@ -44,6 +46,7 @@ class Loop:
         steps = config.epochs * self.order.steps_per_epoch
         batches = training_batches(self.order, progress.step, steps, world)
         while progress.step < steps and not progress.stopped:
+            self.mllog.training_from(progress.step)
             # The pipeline reads ahead, so it gets just the batches up to the next validation.
             end = min(
                 _next(progress.step, each)
@@ -100,7 +103,9 @@ class Loop:
     def _validate(self, progress: Progress) -> Progress:
         world = self.learner.world
         size = max(-(-self.order.batch_size // world.size), _LEAST_VALIDATION_BATCH)
+        self.mllog.validating(progress.step)
         metrics = self.learner.validate(validation_batches(self.val, size, world))
+        self.mllog.validated(progress.step, metrics["auc"])
         self.events.metrics(progress.step, {f"val_{k}": metrics[k] for k in _VALIDATION_METRICS})
         self.events.info(
             f"Step {progress.step:,}: validation AUC {metrics['auc']:.4f}, "

@@ -9,6 +9,7 @@ import traceback
 from clickmill import storage
 from clickmill.errors import GateError
 from clickmill.events import Events
+from clickmill.imports import importing
 from clickmill.spec import Spec
 from clickmill.stages import STAGES
 from clickmill.training.agent import unpack
@@ -46,13 +47,14 @@ def main() -> None:
 
 def _run(spec: Spec) -> None:
     # Imported here, so that a broken installation reaches the user like any other failure.
-    from clickmill.training.compiling import keep_compiled_code
-    from clickmill.training.world import join
-
-    keep_compiled_code()
     stage = STAGES[spec.stage]
-    if stage.function is None:
-        from clickmill.training import job
+    with importing():
+        from clickmill.training.compiling import keep_compiled_code
+        from clickmill.training.world import join
+
+        keep_compiled_code()
+        if stage.function is None:
+            from clickmill.training import job
 
     world = join(spec.recipe.launch.for_stage(spec.stage))
     events = Events(spec.folder if world.rank == 0 else None)

@@ -34,7 +34,9 @@ def assert_same(run, alone):
 
 @each_layout
 def test_four_ranks_match_one(train, layout):
-    run = train("2x2", *TRANSFORMER, *SGD, *layout, "train.validate_every=5", "train.keep_best=false")
+    run = train(
+        "2x2", *TRANSFORMER, *SGD, *layout, "train.validate_every=5", "train.keep_best=false"
+    )
     assert run.result["world_size"] == 4
     assert_same(run, train.undisturbed("1x1", *TRANSFORMER, *SGD))
 

@@ -40,4 +40,6 @@ def test_weights_and_state_equal_fbgemms(seed):
             pooled.backward(gradient)
         assert "_Lookup" in pooled.grad_fn.name()
     for part in ("split_embedding_weights", "split_optimizer_states"):
-        torch.testing.assert_close(getattr(ours, part)(), getattr(theirs, part)(), rtol=1e-5, atol=1e-5)
+        torch.testing.assert_close(
+            getattr(ours, part)(), getattr(theirs, part)(), rtol=1e-5, atol=1e-5
+        )

@@ -1,0 +1,33 @@
+"""How fast training could be if it did nothing but multiply matrices."""
+
+import time
+from dataclasses import asdict
+
+import torch
+from torch.utils.flop_counter import FlopCounterMode
+
+from benchmarks.workload import Architecture, Training
+from clickmill.data.schema import CRITEO
+from clickmill.models.config import ModelConfig
+from clickmill.models.network import Network
+
+
+def most_rows_per_second(model: Architecture, like: Training) -> float:
+    numbers, tables = len(CRITEO.numbers), len(CRITEO.categories)
+    network = Network(ModelConfig(**asdict(model)), numbers, tables)
+    embeddings = torch.zeros(1, tables, model.embedding_dim, requires_grad=True)
+    with FlopCounterMode(display=False) as counter:
+        network(torch.zeros(1, 2 * numbers), embeddings).sum().backward()
+    return _peak(like) / counter.get_total_flops()
+
+
+def _peak(like: Training) -> float:
+    """Operations per second in the fastest of some large products."""
+    size = 8192 if like.device == "cuda" else 2048
+    dtype = torch.bfloat16 if like.precision == "bf16" else torch.float32
+    matrix, times = torch.randn(size, size, device=like.device).to(dtype), []
+    for _ in range(10):
+        started = time.perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(time.perf_counter() - started)
+    return 2 * size**3 / min(times)
