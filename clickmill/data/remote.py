@@ -8,10 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-import xxhash
-
 from clickmill import storage
 from clickmill.data import urls
+from clickmill.data.digests import digest
 from clickmill.errors import UserError
 
 _TIMEOUT_SECONDS = 60
@@ -60,17 +59,6 @@ def s3_matches(pattern: str) -> list[str]:
     return [location for location in found if wanted.fullmatch(location)]
 
 
-def digest(name: str) -> str:
-    """As ``storage.digest`` gives for the same bytes on a disk."""
-    if urls.is_web(name):
-        hashed = xxhash.xxh3_128()
-        for block in _blocks(name, urls.reveal(name)):
-            hashed.update(block)
-        return hashed.hexdigest()
-    with storage.local_copy(name) as path:
-        return storage.digest(path)
-
-
 @contextmanager
 def local_file(name: str, address: str, expected: str | None = None) -> Iterator[str]:
     """A path with the file's content, which for a remote file must have the expected digest."""
@@ -78,7 +66,7 @@ def local_file(name: str, address: str, expected: str | None = None) -> Iterator
         yield name
         return
     with _download(name, address) if urls.is_web(name) else storage.local_copy(name) as path:
-        if expected not in (None, storage.digest(path)):
+        if expected not in (None, digest(path)):
             raise changed(name)
         yield path
 

@@ -9,6 +9,7 @@ from dataclasses import dataclass, replace
 
 from clickmill import storage
 from clickmill.data import array_files, remote, urls
+from clickmill.data.digests import digest
 from clickmill.errors import UserError
 from clickmill.resources import cores
 from clickmill.store import fingerprint
@@ -121,9 +122,8 @@ def _stat(path: str) -> os.stat_result:
 
 
 def _digest(path: str) -> str:
-    if urls.is_remote(path):
-        return remote.digest(path)
-    digests = [storage.digest(file) for file in array_files.members(path)]
+    with remote.local_file(path, urls.reveal(path)) as local:
+        digests = [digest(file) for file in array_files.members(local)]
     return digests[0] if len(digests) == 1 else fingerprint(digests)
 
 

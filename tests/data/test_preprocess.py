@@ -2,9 +2,12 @@ import gzip
 import os
 import shutil
 
+import numpy as np
 import polars as pl
 import pytest
+import xxhash
 
+from clickmill.data.digests import digest
 from clickmill.data.schema import CRITEO
 from clickmill.data.sources import expand
 from clickmill.data.synthetic import write_criteo
@@ -87,3 +90,10 @@ def test_mistakes_in_the_input_are_named(tmp_path, clicks):
         preprocess(store, tmp_path / "empty")
     with pytest.raises(UserError, match="copy has the same content"):
         preprocess(store, [clicks, shutil.copy(clicks, tmp_path / "copy")])
+
+
+def test_a_large_file_is_known_by_the_hashes_of_its_stretches(tmp_path):
+    content = np.random.default_rng(0).bytes(2**25 + 5)
+    (tmp_path / "large").write_bytes(content)
+    hashes = [xxhash.xxh3_128_digest(each) for each in (content[:-5], content[-5:])]
+    assert digest(str(tmp_path / "large")) == xxhash.xxh3_128_hexdigest(b"".join(hashes))
