@@ -119,3 +119,9 @@ class ScoreCounts:
         self._pending += len(bits)
         if self._pending > self.most_scores:
             self.compact()
+
+
+def metrics_of(labels: np.ndarray, scores: np.ndarray, negative_weight: float) -> dict[str, Any]:
+    counts = ScoreCounts(negative_weight)
+    counts.add(labels, scores)
+    return counts.metrics()

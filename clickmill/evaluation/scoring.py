@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from clickmill.data.schema import Rows
+from clickmill.errors import UserError
 from clickmill.evaluation.metrics import ScoreCounts
 from clickmill.events import Events
 from clickmill.features.rows import RowSet
@@ -56,6 +57,8 @@ class Labelled:
             parts.append(batch[:count])
             if (count := count - len(batch)) <= 0:
                 break
+        if not any(map(len, parts)):
+            raise UserError("There is no row to measure on. Give other files with --data.")
         return Rows.concatenate(parts)
 
     def measure(self, score: Score, events: Events, label: str, ranks: int = 1) -> ScoreCounts:

@@ -7,6 +7,7 @@ reported.
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -14,7 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from clickmill.checkpoints.excerpt import Excerpt
-from clickmill.evaluation.metrics import ScoreCounts
+from clickmill.evaluation.metrics import metrics_of
 from clickmill.events import Events
 from clickmill.quantization.config import QuantizeConfig
 from clickmill.quantization.dense import TimedInt8Linear, convert
@@ -60,11 +61,7 @@ def measure_candidates(
         each: convert(excerpt.model.network, each, peaks, TimedInt8Linear) for each in denses
     }
 
-    def metrics(scores: np.ndarray) -> dict:
-        counts = ScoreCounts(negative_weight)
-        counts.add(excerpt.rows.labels, scores)
-        return counts.metrics()
-
+    metrics = partial(metrics_of, excerpt.rows.labels, negative_weight=negative_weight)
     before, candidates = metrics(excerpt.scores()), []
     plans = [Plan(*each) for each in product(dict.fromkeys(mixtures), denses)]
     for done, plan in enumerate(plans, 1):
@@ -82,7 +79,8 @@ def list_mixtures(harms: np.ndarray, costs: np.ndarray) -> list[tuple[int, ...]]
     """Choices of a column for each row of ``[tables, precisions]``, each with about half the harm
     of the one before, and the fewest bytes for it.
     """
-    mixtures, most = [], np.inf
+    mixtures: list[tuple[int, ...]] = []
+    most = np.inf
     for choice in _upgrades(harms, costs):
         harm = harms[np.arange(len(choice)), choice].sum()
         if harm <= most and len(mixtures) < _MIXTURES:

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping
 from functools import partial
+from typing import cast
 
 import torch
 from torch import Tensor, nn
@@ -41,7 +42,7 @@ def convert(
         return network
     network = copy.deepcopy(network)
     for name in peaks if precision == "int8" else _large_layers(network):
-        linear = network.get_submodule(name)
+        linear = cast(nn.Linear, network.get_submodule(name))
         layer = int8(linear, peaks[name]) if precision == "int8" else Bf16Linear(linear)
         network.set_submodule(name, layer)
     return network

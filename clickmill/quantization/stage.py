@@ -7,7 +7,9 @@ from torch import Tensor
 
 from clickmill.checkpoints.excerpt import Excerpt
 from clickmill.checkpoints.reading import Checkpoint, load_model, trained_checkpoint
+from clickmill.data.schema import Rows
 from clickmill.errors import GateError, UserError
+from clickmill.evaluation.metrics import metrics_of
 from clickmill.evaluation.scoring import Labelled, scores_of
 from clickmill.events import Events
 from clickmill.quantization.auto import Candidate, measure_candidates
@@ -39,11 +41,7 @@ def quantize_checkpoint(
 ) -> dict[str, Any]:
     """Without ``val`` there is no gate. ``before`` is the checkpoint's metrics on it, if known."""
     if val is not None and before is None:
-        before = val.measure(scores_of(load_model(checkpoint)), events, "evaluate").metrics()
-        if before["auc"] is None:
-            raise UserError(
-                "The gate needs rows with clicks and rows without. Give other files with --data."
-            )
+        before = _measure_checkpoint(checkpoint, val, events)
     plans, peaks, candidates = _plans(checkpoint, config, val, events)
     cost, refused = None, []
     for plan in plans:
@@ -77,6 +75,23 @@ def quantize_checkpoint(
     }
 
 
+def _sample(val: Labelled) -> Rows:
+    rows = val.first(SAMPLE_ROWS)
+    if not 0 < rows.labels.sum() < len(rows):
+        raise UserError(
+            f"Measuring needs both clicks and other rows, and the first {len(rows):,} validation "
+            "rows are all of one kind. Give other files with --data, or shuffle these."
+        )
+    return rows
+
+
+def _measure_checkpoint(checkpoint: Checkpoint, val: Labelled, events: Events) -> dict[str, Any]:
+    rows = _sample(val)
+    if len(rows) < SAMPLE_ROWS:
+        return metrics_of(rows.labels, Excerpt.read(checkpoint, rows).scores(), val.negative_weight)
+    return val.measure(scores_of(load_model(checkpoint)), events, "evaluate").metrics()
+
+
 def _plans(
     checkpoint: Checkpoint, config: QuantizeConfig, val: Labelled | None, events: Events
 ) -> tuple[list[Plan], dict[str, Tensor], list[Candidate]]:
@@ -92,7 +107,7 @@ def _plans(
             f"quantize.{setting} needs labelled rows to measure on. Give them with --data, or "
             "choose a quantize.precision other than auto, and quantize.dense = fp32 or bf16."
         )
-    excerpt = Excerpt.read(checkpoint, val.first(SAMPLE_ROWS))
+    excerpt = Excerpt.read(checkpoint, _sample(val))
     peaks = input_peaks(excerpt.model.network, excerpt.scores)
     if not searching:
         return [given], peaks, []

@@ -3,9 +3,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clickmill import storage
 from clickmill.errors import GateError
 from clickmill.quantization import tables
-from clickmill.quantization.packing import pack
+from clickmill.quantization.packing import pack, row_bytes, unpacker
 from clickmill.quantization.rowwise import from_int8, to_int8
 from clickmill.store import Store
 from tests.pipeline import run_stages
@@ -40,3 +41,38 @@ def test_the_gate_stops_tables_that_lose_accuracy(trained, trained_store, clicks
     with pytest.raises(GateError, match=r"more than quantize.max_auc_loss = 0.001"):
         run_stages(trained_store, clicks, "quantize.max_auc_loss=0.001")
     assert len([*Store(str(trained_store)).outputs("quantize")]) == before
+
+
+def round_trip(weight, precision):
+    return unpacker(precision, pack(weight, precision), weight.shape[1])(torch.arange(len(weight)))
+
+
+@settings(derandomize=True, max_examples=60, deadline=None)
+@given(st.integers(0, 99), st.integers(1, 130), st.sampled_from([0, 1e-6, 0.01, 100]))
+def test_rows_of_any_width_come_back_close(seed, dim, scale):
+    weight = torch.randn(20, dim, generator=torch.Generator().manual_seed(seed)) * scale
+    span, largest = weight.amax(1) - weight.amin(1), weight.abs().amax(1)
+    fp16 = largest * 2**-10 + 1e-6
+    limits = {"fp32": 0, "fp16": fp16, "int8": span / 505 + fp16 / 250 + 1e-7, "int4": span / 6 + fp16}
+    for precision, limit in limits.items():
+        assert ((round_trip(weight, precision) - weight).abs().amax(1) <= limit).all()
+        packed = pack(weight, precision)
+        assert sum(each.nbytes for each in packed.values()) == 20 * row_bytes(precision, dim)
+        alone = pack(weight[3:4], precision)
+        assert all(torch.equal(alone[name], packed[name][3:4]) for name in packed)
+
+
+@pytest.mark.parametrize(("dim", "int8", "int4"), [(16, 0.38, 0.19), (128, 0.27, 0.14)])
+def test_sizes_on_disk(tmp_path, dim, int8, int4):
+    weight = torch.randn(5000, dim)
+    for precision, most in (("int8", int8), ("int4", int4)):
+        tables.write_tables(str(tmp_path), [(0, weight)], [len(weight)], [precision])
+        assert storage.size(str(tmp_path)) <= most * weight.nbytes
+
+
+@pytest.mark.parametrize(("dim", "most"), [(16, 0.85), (128, 0.93)])
+def test_the_searched_range_beats_torch_s_4_bit_rows(dim, most):
+    weight = torch.randn(2000, dim, generator=torch.Generator().manual_seed(0))
+    operators = torch.ops.quantized
+    theirs = operators.embedding_bag_4bit_unpack(operators.embedding_bag_4bit_prepack(weight))
+    assert (round_trip(weight, "int4") - weight).norm() < most * (theirs - weight).norm()

@@ -1,11 +1,11 @@
 """ONNX, in standard operators."""
 
 import logging
-import os
 
 import numpy as np
 import onnxruntime
 import torch
+from onnxscript import ir
 from torch import Tensor
 
 from clickmill.checkpoints.reading import Checkpoint
@@ -33,7 +33,7 @@ def write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
     assert program is not None
     graph = program.model.graph
     for value in (*graph.inputs, *graph.outputs):
-        value.shape = type(value.shape)(["batch", *value.shape[1:]])
+        value.shape = ir.Shape(["batch", *[*(value.shape or ())][1:]])
     for node in graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
@@ -43,7 +43,7 @@ def write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
 def load(path: str, threads: int | None = None) -> Score:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or cores()
-    session = onnxruntime.InferenceSession(os.fspath(path), options, ["CPUExecutionProvider"])
+    session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
 
     def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
         return session.run(None, {"dense": dense, "ids": ids})[0]

@@ -1,0 +1,53 @@
+"""A checkpoint of random weights, for what needs a model's shape and not its skill."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+import torch
+
+from clickmill.checkpoints.files import write_tensors
+from clickmill.checkpoints.index import DENSE_FILE, Index, write_index
+from clickmill.checkpoints.reading import Checkpoint
+from clickmill.checkpoints.writing import CHUNK_BYTES, TablePart, write_tables
+from clickmill.data.schema import Schema
+from clickmill.features import ENCODER_FILE
+from clickmill.models.network import Network
+from clickmill.recipe import Recipe
+
+
+def write_untrained(
+    folder: str,
+    recipe: Recipe,
+    schema: Schema,
+    encoder: Mapping[str, np.ndarray],
+    tables: dict[str, int],
+    spread: float = 0.05,
+) -> Checkpoint:
+    torch.manual_seed(0)
+    dim = recipe.model.embedding_dim
+
+    def parts() -> Iterator[TablePart]:
+        step = CHUNK_BYTES // (4 * dim)
+        for number, (name, size) in enumerate(tables.items()):
+            for first in range(0, size, step):
+                weight = torch.empty(min(step, size - first), dim).normal_(std=spread)
+                yield TablePart(name, number, first, 0, weight, None)
+
+    network = Network(recipe.model, len(schema.numbers), len(tables))
+    contents = {
+        ENCODER_FILE: {name: torch.tensor(array) for name, array in encoder.items()},
+        DENSE_FILE: {f"weights.{name}": each for name, each in network.state_dict().items()},
+    }
+    index = Index(
+        training="",
+        recipe=recipe.model_dump(mode="json"),
+        schema=schema.to_json(),
+        tables=tables,
+        trained_on={},
+        sources={},
+        progress={},
+        files={name: write_tensors(folder, name, each) for name, each in contents.items()},
+        chunks=tuple(write_tables(folder, parts())),
+    )
+    write_index(folder, index)
+    return Checkpoint.open(folder)

@@ -1,0 +1,180 @@
+"""Every kind of model, in every precision and format, on small models with random weights."""
+
+import json
+import shutil
+import sys
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pytest
+import torch
+
+from benchmarks.untrained import write_untrained
+from clickmill.checkpoints.excerpt import Excerpt
+from clickmill.checkpoints.reading import load_model
+from clickmill.data.schema import Schema
+from clickmill.errors import GateError, UserError
+from clickmill.evaluation.scoring import scores_of
+from clickmill.events import Events
+from clickmill.export.formats import format_module, torchscript
+from clickmill.export.parity import TOLERANCES, made_up_rows
+from clickmill.export.scoring import Scorer
+from clickmill.export.stage import export_checkpoint
+from clickmill.features.lookup import build_lookup
+from clickmill.features.vocabulary import Vocabulary
+from clickmill.models import MODELS
+from clickmill.quantization.dense import input_peaks
+from clickmill.quantization.model import Plan, write_quantized
+from clickmill.quantization.packing import PRECISIONS
+from clickmill.recipe import load_recipe, parse_recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+
+SCHEMA = Schema("click", ("x", "y", "z"), ("a", "b", "c", "d"), (("tags", 3),))
+DIM, IDS = 9, 40
+MIXED = (*PRECISIONS, *reversed(PRECISIONS))
+PLUG_IN = """
+import torch
+from torch import Tensor, nn
+
+class Mine(nn.Module):
+    def __init__(self, config, numbers: int, tables: int) -> None:
+        super().__init__()
+        self.widen = nn.Linear(config.embedding_dim, 64)
+        self.each_token = nn.Linear(64, 64, bias=False)
+        self.never_called = nn.Linear(64, 32)
+        self.last = nn.Linear(32 + numbers, 1)
+
+    def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
+        hidden = self.each_token(self.widen(embeddings)).relu().sum(1) @ self.each_token.weight
+        hidden = nn.functional.linear(hidden, self.never_called.weight, self.never_called.bias)
+        return self.last(torch.cat([dense, hidden], dim=1)).squeeze(1)
+"""
+
+
+def untrained(folder, kind, source=PLUG_IN):
+    model = {"kind": kind, "embedding_dim": DIM, "top_layers": [64, 32], "transformer_layers": 1}
+    model |= dict.fromkeys(("projection_layers_1", "projection_layers_2"), (4 * DIM,))
+    if kind == "custom":
+        model |= {"import_path": "mine.py:Mine", "source": source}
+    random = np.random.default_rng(0)
+    known = [np.sort(random.integers(2**63, size=IDS)) for _ in SCHEMA.slots]
+    encoder = build_lookup([Vocabulary(ids, np.arange(1, IDS + 1)) for ids in known]) | {
+        "list_slots": np.array([3]),
+        "mean": np.ones(3, np.float32),
+        "scale": np.ones(3, np.float32),
+        "boundaries": np.float32([[0, 2, np.inf]] * 3),
+        "multi_hot_rows": np.full(5, IDS + 1),
+        "multi_hot_sizes": np.array([1, 3, 1, 2]),
+        "multi_hot_pareto": np.array([True]),
+    }
+    tables = dict.fromkeys(SCHEMA.slots, IDS + 1) | dict.fromkeys(SCHEMA.numbers, 4)
+    recipe = parse_recipe({"model": model})
+    return write_untrained(f"{folder}/checkpoint", recipe, SCHEMA, encoder, tables, spread=0.4)
+
+
+def export(folder, checkpoint, plan, *formats):
+    excerpt = Excerpt.read(checkpoint, made_up_rows(checkpoint, 2000))
+    peaks = input_peaks(excerpt.model.network, excerpt.scores)
+    write_quantized(checkpoint, plan, peaks, f"{folder}/quantized", Events())
+    recipe = parse_recipe({"export": {"formats": formats}})
+    out = f"{folder}/export"
+    return export_checkpoint(checkpoint, f"{folder}/quantized", recipe, out, None, Events())
+
+
+def cases():
+    quick = {("dcn", "bf16"), ("dcn", "int8"), ("custom", "int8")}
+    for kind in MODELS:
+        for dense in TOLERANCES:
+            marks = () if dense == "fp32" or (kind, dense) in quick else pytest.mark.long
+            yield pytest.param(kind, Plan(MIXED, dense), marks=marks, id=f"{kind}-mixed-{dense}")
+    for each in PRECISIONS:
+        plan = Plan((each,) * len(MIXED), "fp32")
+        yield pytest.param("dlrm", plan, marks=pytest.mark.long, id=f"dlrm-{each}-fp32")
+
+
+@pytest.mark.parametrize(("kind", "plan"), [*cases()])
+def test_each_format_agrees_with_torchscript(tmp_path, kind, plan):
+    checkpoint = untrained(tmp_path, kind)
+    formats = ["pt2", "torchrec"] + ["onnx"] * (plan.dense != "bf16")
+    export(tmp_path, checkpoint, plan, *formats)
+    rows = made_up_rows(checkpoint, 5000)
+    rows.dense[1], rows.ids[1], rows.ids[2], rows.dense[3] = np.nan, -1, 2**63 - 1, (-1, 0, 3e38)
+    expected = torchscript.load(f"{tmp_path}/export/model.pt")(rows.dense, rows.ids)
+
+    exact = scores_of(load_model(checkpoint))(rows.dense, rows.ids)
+    assert np.abs(expected - exact).mean() < 0.1 * exact.std()
+    for name in ("torchscript", *formats):
+        form = format_module(name)
+        score = form.load(f"{tmp_path}/export/{form.FILE}")
+        for size in (0, 1, 5000):
+            scores = score(rows.dense[:size], rows.ids[:size])
+            assert (scores.shape, scores.dtype) == ((size,), np.float32)
+            assert np.abs(scores - expected[:size]).max(initial=0) <= TOLERANCES[plan.dense][0]
+        assert np.abs(scores - expected).mean() <= TOLERANCES[plan.dense][1]
+
+
+def test_int8_layers_give_the_same_bits_on_a_cpu_without_vnni(tmp_path):
+    checkpoint = untrained(tmp_path, "dcn")
+    export(tmp_path, checkpoint, Plan(MIXED, "int8"), "torchscript")
+    rows, results = made_up_rows(checkpoint, 500), []
+    for integers in (False, True):
+        model = torch.jit.load(f"{tmp_path}/export/model.pt")
+        layers = [each for each in model.modules() if each.original_name == "TimedInt8Linear"]
+        assert layers
+        assert not any(layer.timed for layer in layers)
+        for layer in layers:
+            layer.timed, layer.integers = True, integers
+        results.append(scores_of(model)(rows.dense, rows.ids))
+    assert np.array_equal(*results)
+
+
+def test_the_folder_s_examples_hold(tmp_path):
+    result = export(tmp_path, untrained(tmp_path, "dcn"), Plan(MIXED, "fp32"), "torchscript")
+    folder = tmp_path / "export"
+    assert sorted(path.name for path in folder.iterdir()) == result["files"]
+    inputs = json.loads((folder / "inputs.json").read_text())
+    assert inputs["formats"]["torchscript"]["checked_with"]["torch"] in torch.__version__
+    examples = json.loads((folder / "examples.json").read_text())["examples"]
+    raw, dense, ids, expected = zip(*(each.values() for each in examples), strict=True)
+    scorer = Scorer(folder)
+    assert scorer.predict(pa.Table.from_pylist(raw)) == pytest.approx(expected, abs=1e-6)
+    assert scorer.score(np.float32(dense), np.int64(ids)) == pytest.approx(expected, abs=1e-6)
+
+    hashed = 0xCBF29CE484222325
+    for byte in raw[0]["a"].encode():
+        hashed = (hashed ^ byte) * 0x100000001B3 % 2**64
+    assert ids[0][0] == hashed % 2**63
+
+
+def test_a_file_that_fails_parity_is_not_published(tmp_path, monkeypatch):
+    monkeypatch.setattr(torchscript, "load", lambda path: lambda dense, ids: np.zeros(len(ids)))
+    with pytest.raises(GateError, match="Nothing was published"):
+        export(tmp_path, untrained(tmp_path, "dcn"), Plan(MIXED, "fp32"), "torchscript")
+    assert [*(tmp_path / "export").iterdir()] == []
+
+
+def test_a_plug_in_that_a_format_cannot_hold_is_named(tmp_path):
+    branch = "if bool(dense.sum() > 1e9):\n            dense = dense * 1.0\n        return self.last"
+    checkpoint = untrained(tmp_path, "custom", PLUG_IN.replace("return self.last", branch))
+    with pytest.raises(UserError, match=r"mine\.py:Mine cannot be exported as pt2"):
+        export(tmp_path, checkpoint, Plan(MIXED, "fp32"), "pt2")
+
+
+def test_a_large_onnx_model_uses_external_data(tmp_path, monkeypatch):
+    onnx, checkpoint = format_module("onnx"), untrained(tmp_path, "custom")
+    monkeypatch.setattr(onnx, "MOST_INLINE_BYTES", 1000)
+    result = export(tmp_path, checkpoint, Plan(("int8",) * len(MIXED), "fp32"), "onnx")
+    assert result["formats"]["onnx"]["files"] == ["model.onnx", "model.onnx.data"]
+    moved, rows = Path(shutil.move(tmp_path / "export", tmp_path / "moved")), made_up_rows(checkpoint, 9)
+    expected = Scorer(moved).score(rows.dense, rows.ids)
+    assert onnx.load(f"{moved}/model.onnx")(rows.dense, rows.ids) == pytest.approx(expected, abs=1e-5)
+
+
+def test_the_recipe_refuses_what_cannot_be_exported(monkeypatch):
+    with pytest.raises(UserError, match=r"onnxruntime cannot run quantize\.dense = bf16"):
+        load_recipe(settings=['export.formats=["onnx"]', "quantize.dense=bf16"])
+    monkeypatch.setitem(sys.modules, "onnxscript", None)
+    with pytest.raises(UserError, match=r"needs the package onnxscript.*onnx extra"):
+        load_recipe(settings=['export.formats=["onnx"]'])
