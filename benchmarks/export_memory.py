@@ -1,4 +1,4 @@
-"""Peak memory of quantizing and exporting one large table: ``python -m benchmarks.export_memory``."""
+"""Peak memory of exporting one large table: ``python -m benchmarks.export_memory``."""
 
 import argparse
 import multiprocessing

@@ -1,13 +1,14 @@
 """The task that writes a run's report, with a baseline and the champion beside the model."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from clickmill import storage
 from clickmill.errors import UserError
 from clickmill.operations.verdict import changed_inputs
-from clickmill.store import Output, fingerprint, read_manifest
+from clickmill.store import Output, read_manifest
 from clickmill.tracking import registry, runs
+from tasks import figures
 from tasks.checks import PROFILE
 from tasks.comparison import export_folder, measure_unseen
 from tasks.context import Run
@@ -16,15 +17,12 @@ from tasks.retries import patient_task
 from tasks.summary import result_of
 from tasks.tracking.lineage import REPORT
 
-#: Raise this when the same rows would now give the baseline or a champion other figures.
-_VERSION = 1
-
 
 @patient_task
 def report(run: Run, outputs: Mapping[str, Output], failure: str | None = None) -> None:
     from clickmill.report.page import Contender, render_report
 
-    baseline = _once(run, "baseline", [outputs["features"].id], lambda: _baseline(run, outputs))
+    baseline = figures.baseline(run, outputs)
     runs.log_metrics(run.client, run.mlflow_run_id, {"baseline_test_auc": baseline["test"]["auc"]})
     note = f"one pass over {baseline['train_rows']:,} rows"
     others = [
@@ -33,31 +31,26 @@ def report(run: Run, outputs: Mapping[str, Output], failure: str | None = None) 
     ]
     facts = highlights(result_of(run)) | ({"Failed": failure} if failure else {})
     facts = {title: fact for title, fact in facts.items() if title not in ("Test", "Exported")}
-    page = render_report(run.recipe, outputs, others, facts, _data(run, outputs))
+    page = render_report(
+        run.recipe, outputs, others, facts, _data(run, outputs), _charts(run, outputs)
+    )
     location = str(run.journal.folder / REPORT)
     storage.write_bytes(location, page.encode())
     run.client.log_artifact(run.mlflow_run_id, location)
 
 
-def _baseline(run: Run, outputs: Mapping[str, Output]) -> dict[str, Any]:
-    from clickmill.report.baseline import measure_baseline
+def _charts(run: Run, outputs: Mapping[str, Output]) -> dict[str, list[str]]:
+    def draw() -> dict[str, Any]:
+        from clickmill.report.charts import draw_charts
 
-    return measure_baseline(
-        outputs["preprocess"].path, outputs["features"].path, 1 / run.recipe.data.logged_negatives
-    )
+        return {"svg": draw_charts(outputs)}
+
+    return figures.once(run, "charts", [output.id for output in outputs.values()], draw)["svg"]
 
 
 def _data(run: Run, outputs: Mapping[str, Output]) -> dict[str, Any]:
     """The data checks' record, with each day's share of unseen ids."""
-
-    def count() -> dict[str, Any]:
-        from clickmill.checks.unseen import unseen_shares
-
-        return {"shares": unseen_shares(outputs["preprocess"].path, outputs["features"].path)}
-
-    shares = {}
-    if run.recipe.features.ids == "vocabulary":
-        shares = _once(run, "unseen", [outputs["features"].id], count)["shares"]
+    shares = figures.unseen(run, outputs)
     record = storage.read_json(str(run.journal.folder / PROFILE))
     return record | {
         "days": [day | {"unseen": shares.get(day["digest"])} for day in record["days"]]
@@ -82,15 +75,9 @@ def _champion(run: Run, outputs: Mapping[str, Output]) -> tuple[dict[str, Any] |
         theirs = registry.get_version(run.client, run.recipe.name, number).tags.get(registry.EXPORT)
         if "export" in outputs and theirs == outputs["export"].id:
             return outputs["export"].manifest["test"], f"version {number}, this same model"
-        metrics = _once(run, "comparison", [outputs["features"].id, theirs], score)["test"]
+        metrics = figures.once(run, "comparison", [outputs["features"].id, theirs], score)["test"]
     except UserError as error:
         return None, f"version {number} cannot be scored: {error}"
     if not metrics["rows"]:
         return None, f"version {number} was trained on all of these test rows"
     return metrics, f"version {number}, on the rows it was not trained on"
-
-
-def _once(run: Run, kind: str, inputs: list[Any], work: Callable[[], dict]) -> dict[str, Any]:
-    key = fingerprint([kind, _VERSION, inputs])
-    run.journal.claim(kind, key)
-    return run.workspace.store.produce(kind, key, lambda folder: work()).manifest

@@ -10,6 +10,7 @@ from clickmill import storage
 from clickmill.checkpoints.excerpt import Excerpt
 from clickmill.checkpoints.reading import Checkpoint, trained_checkpoint
 from clickmill.data.schema import Schema
+from clickmill.errors import UserError
 from clickmill.evaluation.scoring import Labelled, Score, scores_of
 from clickmill.events import Events
 from clickmill.export import description
@@ -88,7 +89,8 @@ def _write(
     name: str, checkpoint: Checkpoint, quantized: str, staging: str, reference: Reference
 ) -> tuple[dict[str, Any], Score]:
     form, earlier = format_module(name), storage.files(staging)
-    form.write(checkpoint, quantized, storage.join(staging, form.FILE))
+    with _blaming_plug_in(checkpoint, name):
+        form.write(checkpoint, quantized, storage.join(staging, form.FILE))
     gc.collect()  # Captured graphs hold the tables in cycles.
     saved = form.load(storage.join(staging, form.FILE))
     files = {file: size for file, size in storage.files(staging).items() if file not in earlier}
@@ -99,6 +101,22 @@ def _write(
         "max_difference": reference.check(saved, form.FILE),
     }
     return record, saved
+
+
+@contextmanager
+def _blaming_plug_in(checkpoint: Checkpoint, name: str) -> Iterator[None]:
+    """A user's model was only tried in TorchScript before it was trained."""
+    try:
+        yield
+    except Exception as error:
+        plug_in = checkpoint.config.import_path
+        if plug_in is None or name not in ("pt2", "onnx") or isinstance(error, OSError):
+            raise
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise UserError(
+            f"The model {plug_in} cannot be exported as {name}: {reason} Its forward must pass "
+            f"torch.export with any batch size. Change it, or take {name} out of export.formats."
+        ) from None
 
 
 @contextmanager

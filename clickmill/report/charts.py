@@ -1,35 +1,117 @@
 """The report's charts, as SVG text."""
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 import matplotlib
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from clickmill.events import EventReader
+from clickmill.store import Output
+
 Series = tuple[Sequence[float], Sequence[float]]
-_COLOURS = ("#2563eb", "#ea580c")
+_COLOURS, _GREY = ("#2563eb", "#ea580c"), "#9ca3af"
 _MOST_POINTS = 400
 
 
-def chart(
+def draw_charts(outputs: Mapping[str, Output]) -> dict[str, list[str]]:
+    """By the section of the page that shows them."""
+    candidates = outputs["quantize"].manifest["candidates"] if "quantize" in outputs else []
+    return {
+        "model": _model_charts(outputs["train"], outputs["evaluate"].manifest["curves"]),
+        "candidates": _candidate_charts(candidates) if candidates else [],
+    }
+
+
+def _model_charts(train: Output, curves: Mapping[str, Any]) -> list[str]:
+    # After a restart, the steps that were trained again replace their earlier values.
+    history: dict[str, dict[int, float]] = {}
+    for event in EventReader(train.path).poll():
+        if event["kind"] == "metrics":
+            for name, value in event["values"].items():
+                history.setdefault(name, {})[event["step"]] = value
+
+    def series(name: str) -> Series:
+        points = sorted(history.get(name, {}).items())
+        return [step for step, _ in points], [value for _, value in points]
+
+    losses = {"training": series("train_loss"), "validation": series("val_logloss")}
+    roc, calibration = curves["roc"], curves["calibration"]
+    return [
+        _lines("Learning curve", "step", "log loss", losses),
+        _lines("Validation AUC", "step", "AUC", {"": series("val_auc")}),
+        _lines(
+            "ROC on the test rows",
+            "false positive rate",
+            "true positive rate",
+            {"": (roc["fpr"], roc["tpr"])},
+            diagonal=True,
+        ),
+        _lines(
+            "Calibration on the test rows",
+            "predicted click rate",
+            "observed click rate",
+            {"": (calibration["predicted"], calibration["observed"])},
+            diagonal=True,
+        ),
+    ]
+
+
+def _candidate_charts(candidates: Sequence[Mapping[str, Any]]) -> list[str]:
+    def plot(key: str, unit: float, axes: Axes) -> None:
+        def points(chosen: Sequence[Mapping[str, Any]]) -> Series:
+            return [each[key] / unit for each in chosen], [each["auc"] for each in chosen]
+
+        for dense, colour in zip(sorted({c["dense"] for c in candidates}), _COLOURS, strict=False):
+            for passes, marker, note in ((True, "o", ""), (False, "x", ", over the limit")):
+                if some := [c for c in candidates if (c["dense"], c["passes"]) == (dense, passes)]:
+                    label = f"{dense} dense{note}"
+                    axes.scatter(*points(some), s=14, color=colour, marker=marker, label=label)
+        chosen = points([each for each in candidates if each["chosen"]])
+        axes.scatter(*chosen, s=110, facecolors="none", edgecolors="#111827", label="chosen")
+        trained = candidates[0]["auc"] + candidates[0]["auc_loss"]
+        axes.axhline(trained, color=_GREY, linestyle="--", linewidth=1, label="trained model")
+        axes.ticklabel_format(axis="y", useOffset=False)
+        axes.set_xlim(left=0)
+        axes.margins(y=0.25)
+
+    sizes = partial(plot, "weight_bytes", 1e6)
+    times = partial(plot, "microseconds_per_row", 1)
+    return [
+        _chart("Size against AUC", "MB of weights", "validation AUC", sizes),
+        _chart("Latency against AUC", "µs a row, on one thread", "validation AUC", times),
+    ]
+
+
+def _lines(
     title: str, across: str, up: str, lines: Mapping[str, Series], diagonal: bool = False
 ) -> str:
-    style = {"svg.fonttype": "none", "font.size": 9, "svg.hashsalt": title}
-    with matplotlib.rc_context(style):  # type: ignore[arg-type]
-        figure = Figure(figsize=(4.2, 3))
-        figure.subplots_adjust(left=0.17, right=0.97, bottom=0.15, top=0.9)
-        axes = figure.add_subplot()
+    def plot(axes: Axes) -> None:
         for (label, (xs, ys)), colour in zip(lines.items(), _COLOURS, strict=False):
             marker = "o" if len(xs) <= 25 else ""
             axes.plot(_thin(xs), _thin(ys), color=colour, label=label, marker=marker, markersize=3)
         if diagonal:
             end = max(max([*xs, *ys], default=1) for xs, ys in lines.values())
-            axes.plot([0, end], [0, end], color="#9ca3af", linestyle="--", linewidth=1)
+            axes.plot([0, end], [0, end], color=_GREY, linestyle="--", linewidth=1)
+
+    return _chart(title, across, up, plot)
+
+
+def _chart(title: str, across: str, up: str, plot: Callable[[Axes], None]) -> str:
+    style = {"svg.fonttype": "none", "font.size": 9, "svg.hashsalt": title}
+    with matplotlib.rc_context(style):  # type: ignore[arg-type]
+        figure = Figure(figsize=(4.2, 3))
+        figure.subplots_adjust(left=0.2, right=0.97, bottom=0.15, top=0.9)
+        axes = figure.add_subplot()
+        plot(axes)
         axes.set(title=title, xlabel=across, ylabel=up)
         axes.spines[["top", "right"]].set_visible(False)
-        if len(lines) > 1:
-            axes.legend(frameon=False)
+        if len(axes.get_legend_handles_labels()[1]) > 1:
+            axes.legend(frameon=False, fontsize=8)
         text = io.StringIO()
         figure.savefig(
             text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])

@@ -64,12 +64,12 @@ def untrained(folder, kind, source=PLUG_IN):
         "list_slots": np.array([3]),
         "mean": np.ones(3, np.float32),
         "scale": np.ones(3, np.float32),
-        "boundaries": np.float32([[0, 2, np.inf]] * 3),
+        "boundaries": np.float32([[0, 2, 9]] * 3),
         "multi_hot_rows": np.full(5, IDS + 1),
         "multi_hot_sizes": np.array([1, 3, 1, 2]),
         "multi_hot_pareto": np.array([True]),
     }
-    tables = dict.fromkeys(SCHEMA.slots, IDS + 1) | dict.fromkeys(SCHEMA.numbers, 4)
+    tables = dict.fromkeys(SCHEMA.slots, IDS + 1) | dict.fromkeys(SCHEMA.numbers, 5)
     recipe = parse_recipe({"model": model})
     return write_untrained(f"{folder}/checkpoint", recipe, SCHEMA, encoder, tables, spread=0.4)
 
@@ -156,7 +156,9 @@ def test_a_file_that_fails_parity_is_not_published(tmp_path, monkeypatch):
 
 
 def test_a_plug_in_that_a_format_cannot_hold_is_named(tmp_path):
-    branch = "if bool(dense.sum() > 1e9):\n            dense = dense * 1.0\n        return self.last"
+    branch = (
+        "if bool(dense.sum() > 1e9):\n            dense = dense * 1.0\n        return self.last"
+    )
     checkpoint = untrained(tmp_path, "custom", PLUG_IN.replace("return self.last", branch))
     with pytest.raises(UserError, match=r"mine\.py:Mine cannot be exported as pt2"):
         export(tmp_path, checkpoint, Plan(MIXED, "fp32"), "pt2")
@@ -167,9 +169,14 @@ def test_a_large_onnx_model_uses_external_data(tmp_path, monkeypatch):
     monkeypatch.setattr(onnx, "MOST_INLINE_BYTES", 1000)
     result = export(tmp_path, checkpoint, Plan(("int8",) * len(MIXED), "fp32"), "onnx")
     assert result["formats"]["onnx"]["files"] == ["model.onnx", "model.onnx.data"]
-    moved, rows = Path(shutil.move(tmp_path / "export", tmp_path / "moved")), made_up_rows(checkpoint, 9)
+    moved, rows = (
+        Path(shutil.move(tmp_path / "export", tmp_path / "moved")),
+        made_up_rows(checkpoint, 9),
+    )
     expected = Scorer(moved).score(rows.dense, rows.ids)
-    assert onnx.load(f"{moved}/model.onnx")(rows.dense, rows.ids) == pytest.approx(expected, abs=1e-5)
+    assert onnx.load(f"{moved}/model.onnx")(rows.dense, rows.ids) == pytest.approx(
+        expected, abs=1e-5
+    )
 
 
 def test_the_recipe_refuses_what_cannot_be_exported(monkeypatch):

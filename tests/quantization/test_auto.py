@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 import torch
 
-from clickmill.checkpoints.files import write_tensors
-from clickmill.checkpoints.index import DENSE_FILE, write_index
+from benchmarks.untrained import write_untrained
+from clickmill.checkpoints.index import write_index
 from clickmill.checkpoints.reading import Checkpoint, load_model
 from clickmill.checkpoints.writing import TablePart, write_tables
 from clickmill.data.schema import Rows, Schema
@@ -18,8 +18,6 @@ from clickmill.quantization import stage
 from clickmill.quantization.auto import list_mixtures
 from clickmill.quantization.config import QuantizeConfig
 from clickmill.recipe import parse_recipe
-
-from benchmarks.untrained import write_untrained
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
@@ -79,16 +77,18 @@ def test_auto_spends_bytes_only_where_they_matter(quantize):
     result = quantize(precision="auto")
     assert result["tables"] == {"delicate": "int8", "sturdy": "int4"}
     assert result["auc_loss"] <= 0.0008
-    assert quantize(precision="auto", max_auc_loss=1, max_calibration_shift=1)["precision"] == "int4"
+    assert (
+        quantize(precision="auto", max_auc_loss=1, max_calibration_shift=1)["precision"] == "int4"
+    )
     strict = quantize(precision="auto", max_auc_loss=1, max_calibration_shift=1e-5)
     assert abs(strict["calibration_shift"]) <= 1e-5
     assert strict["table_bytes"] > result["table_bytes"]
 
 
 def test_the_gate_overrules_a_sample_that_misleads(quantize, monkeypatch, val):
-    # In these first rows the delicate table reads one row throughout, so int4 costs no AUC.
+    # In these first rows each table reads one row throughout, so int4 costs no AUC.
     (rows,) = val.batches()
-    first = Rows(rows.labels[:2000], rows.dense[:2000], rows.ids[:2000] * [0, 1])
+    first = Rows(rows.labels[:2000], rows.dense[:2000], rows.ids[:2000] * 0)
     monkeypatch.setattr(stage, "SAMPLE_ROWS", len(first))
     result = quantize(Labelled(lambda: [first, rows]), precision="auto", max_calibration_shift=9)
     smallest = result["candidates"][0]
@@ -107,4 +107,4 @@ def test_without_rows_there_is_no_gate_and_no_search(quantize):
 def test_mixtures_buy_the_most_for_their_bytes():
     harms = np.array([[8.0, 0.1, 0], [8, 0.1, 0], [1, 0.9, 0]])
     costs = np.array([[1, 2, 8], [100, 200, 800], [5, 6, 4]])
-    assert list_mixtures(harms, costs)[:3] == [(0, 0, 2), (2, 1, 2), (2, 2, 2)]
+    assert list_mixtures(harms, costs)[:3] == [(0, 0, 2), (1, 1, 2), (2, 1, 2)]

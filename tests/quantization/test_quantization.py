@@ -53,7 +53,12 @@ def test_rows_of_any_width_come_back_close(seed, dim, scale):
     weight = torch.randn(20, dim, generator=torch.Generator().manual_seed(seed)) * scale
     span, largest = weight.amax(1) - weight.amin(1), weight.abs().amax(1)
     fp16 = largest * 2**-10 + 1e-6
-    limits = {"fp32": 0, "fp16": fp16, "int8": span / 505 + fp16 / 250 + 1e-7, "int4": span / 6 + fp16}
+    limits = {
+        "fp32": 0,
+        "fp16": fp16,
+        "int8": span / 505 + fp16 / 250 + 1e-7,
+        "int4": span / 6 + fp16,
+    }
     for precision, limit in limits.items():
         assert ((round_trip(weight, precision) - weight).abs().amax(1) <= limit).all()
         packed = pack(weight, precision)
