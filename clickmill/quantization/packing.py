@@ -77,7 +77,7 @@ class _FloatRows(nn.Module):
 class _CodedRows(nn.Module):
     def __init__(self, codes: Tensor, ranges: Tensor, dim: int, nibbles: bool) -> None:
         super().__init__()
-        self.codes, self.ranges = nn.Buffer(codes), nn.Buffer(ranges)
+        self.codes, self.ranges = nn.Buffer(codes), nn.Buffer(ranges.flatten())
         self.dim, self.nibbles = dim, nibbles
 
     def forward(self, rows: Tensor) -> Tensor:
@@ -85,5 +85,7 @@ class _CodedRows(nn.Module):
         if self.nibbles:
             second = (codes * 0.0625).floor()
             codes = torch.cat([codes - 16.0 * second, second], dim=1)[:, : self.dim]
-        ranges = self.ranges.index_select(0, rows).float()
-        return torch.addcmul(ranges[:, 1:], codes, ranges[:, :1])
+        # Gathering single values is several times faster than copying rows of two.
+        places = rows * 2
+        step, low = self.ranges.gather(0, places), self.ranges.gather(0, places + 1)
+        return torch.addcmul(low.float().unsqueeze(1), codes, step.float().unsqueeze(1))

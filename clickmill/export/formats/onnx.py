@@ -36,6 +36,8 @@ def write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
         value.shape = ir.Shape(["batch", *[*(value.shape or ())][1:]])
     for node in graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
+        if node.op_type == "Gather" and all(map(_is_vector, node.inputs)):
+            node.op_type = "GatherElements"  # The same on vectors, and far faster in onnxruntime.
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     program.save(path, external_data=size > MOST_INLINE_BYTES)
 
@@ -49,6 +51,10 @@ def load(path: str, threads: int | None = None) -> Score:
         return session.run(None, {"dense": dense, "ids": ids})[0]
 
     return score
+
+
+def _is_vector(value: ir.Value | None) -> bool:
+    return value is not None and value.shape is not None and len(value.shape) == 1
 
 
 class _OnnxInt8Linear(Int8Linear):
