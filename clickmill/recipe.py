@@ -12,6 +12,7 @@ import tomli_w
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from clickmill.checks.config import ChecksConfig
+from clickmill.data.choosing import implied_settings
 from clickmill.data.config import PATH_KEYS, DataConfig
 from clickmill.errors import UserError
 from clickmill.export.config import ExportConfig
@@ -21,6 +22,7 @@ from clickmill.models.source import anchor_import_path, read_source
 from clickmill.operations.config import PromotionConfig, RetentionConfig, ScheduleConfig
 from clickmill.quantization.config import QuantizeConfig
 from clickmill.section import Section
+from clickmill.training import mllog
 from clickmill.training.config import TrainConfig
 from clickmill.training.launch import LaunchConfig
 
@@ -88,8 +90,12 @@ def load_recipe(
     _anchor_paths(values, Path.cwd())
     read_source(values.get("model"))
     recipe = parse_recipe(values, source or "the recipe")
+    if implied := implied_settings(recipe.data):
+        recipe = parse_recipe(values | {"data": implied | values["data"]}, source or "the recipe")
     if "export" not in recipe.launch.jobs:  # A job may have other packages than this process.
         recipe.export.require_packages()
+    if recipe.train.mllog and not recipe.launch.in_containers:
+        mllog.require_package()
     return recipe
 
 

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from clickmill.data.columns import to_criteo_ids, to_hashed_ids, to_id_lists, to_numbers, to_slots
+from clickmill.data.columns import ID_RULES, to_id_lists, to_numbers, to_slots
 from clickmill.data.config import DataConfig
 from clickmill.data.schema import CRITEO, Rows, Schema
 from clickmill.evaluation.scoring import Score
@@ -21,7 +21,10 @@ _ID_RULES = {
     "criteo": "the value of eight hex digits; otherwise the CRC-32 of the UTF-8 text in NFKC",
     "fnv1a-63": "the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text in NFKC, trimmed, "
     "with 7.0 written as 7, and true and false in lower case",
+    "torchrec": "not from raw text: the number in TorchRec's file of ids, a negative int32 plus "
+    "2**32",
 }
+_NUMBERS = {"logs": "raw", "torchrec": "as in TorchRec's dense file, so logarithms"}
 #: Texts that an id rule is most often got wrong on.
 _TRICKY = ("7", "7.0", "True", "Cafe\u0301", "fffffffe", "00123456")
 
@@ -31,12 +34,17 @@ def runtime_version(package: str) -> str:
 
 
 def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
-    kind = "criteo" if schema == CRITEO else "fnv1a-63"
+    kind = schema.id_rule
     return {
         "format_version": scoring.FORMAT_VERSION,
         "call": "probability = model(dense, ids)",
         "torch": runtime_version("torch"),
-        "dense": {"dtype": "float32", "columns": schema.numbers, "missing": "NaN"},
+        "dense": {
+            "dtype": "float32",
+            "columns": schema.numbers,
+            "values": _NUMBERS[schema.format],
+            "missing": "NaN",
+        },
         "ids": {
             "dtype": "int64",
             "width": schema.id_width,
@@ -49,9 +57,8 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
             "from_text": _ID_RULES[kind],
         },
         "probability": {"dtype": "float32"},
-        "files": config.model_dump(
-            include={"label", "id_column", "column_names", "list_separator"}
-        ),
+        "files": config.model_dump(include={"label", "id_column", "column_names", "list_separator"})
+        | {"format": schema.format},
     }
 
 
@@ -65,11 +72,14 @@ def work_examples(schema: Schema, made_up: Rows, score: Score) -> dict[str, Any]
         raw[name] = [known, _TRICKY[place % len(_TRICKY)], None]
     for name, _ in schema.lists:
         raw[name] = [["one"], [*_TRICKY], None]
+    if schema.format == "torchrec":
+        raw |= {name: [2, -2, None] for name in schema.categories}
+        raw |= {name: [[2], [3, -2], None] for name, _ in schema.lists}
 
-    table, to_ids = pa.table(raw), to_criteo_ids if schema == CRITEO else to_hashed_ids
+    table, to_ids = pa.table(raw), ID_RULES[schema.id_rule]
     numbers = [to_numbers(table[name]) for name in schema.numbers]
     slots = [to_ids(table[name]) for name in schema.categories]
-    slots += [to_slots(to_id_lists(table[name], "|"), width) for name, width in schema.lists]
+    slots += [to_slots(to_id_lists(table[name], "|", to_ids), n) for name, n in schema.lists]
     dense = np.column_stack([made_up.dense[:3, :0], *numbers])
     ids = np.column_stack([made_up.ids[:3, :0], *slots])
     rows = zip(table.to_pylist(), dense, ids, score(dense, ids), strict=True)

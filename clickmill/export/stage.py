@@ -22,6 +22,8 @@ from clickmill.quantization.model import Plan, load_quantized
 from clickmill.recipe import Recipe
 from clickmill.spec import Spec
 
+_LARGE_BYTES = 2**26
+
 
 def run(spec: Spec, events: Events) -> dict[str, Any]:
     checkpoint, quantized = trained_checkpoint(spec), spec.inputs["quantize"]
@@ -91,9 +93,10 @@ def _write(
     form, earlier = format_module(name), storage.files(staging)
     with _blaming_plug_in(checkpoint, name):
         form.write(checkpoint, quantized, storage.join(staging, form.FILE))
-    gc.collect()  # Captured graphs hold the tables in cycles.
-    saved = form.load(storage.join(staging, form.FILE))
     files = {file: size for file, size in storage.files(staging).items() if file not in earlier}
+    if sum(files.values()) > _LARGE_BYTES:
+        gc.collect()  # Captured graphs hold the tables in cycles.
+    saved = form.load(storage.join(staging, form.FILE))
     record = {
         "files": [*files],
         "bytes": sum(files.values()),
