@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
 
 from clickmill.data.schema import Schema
 from clickmill.errors import UserError
@@ -114,9 +115,11 @@ def _sample_numbers(rows: RowSet) -> np.ndarray:
     blocks = np.flatnonzero(rows.counts)
     blocks = blocks[:: -(-len(blocks) // _SAMPLE_BLOCKS)]
     most = _SAMPLE_BLOCKS * _SAMPLE_ROWS_PER_BLOCK // len(blocks)
-    spans = [(int(block), 0, min(int(rows.counts[block]), most)) for block in blocks]
-    parts = []
-    for start in range(0, len(spans), _BLOCKS_AT_ONCE):
-        rows.shards.prefetch(blocks[start : start + _BLOCKS_AT_ONCE])
-        parts += [rows.read([span]).dense for span in spans[start : start + _BLOCKS_AT_ONCE]]
-    return np.concatenate(parts).T
+    shards, batches = rows.shards, []
+    for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
+        shards.prefetch(blocks[start : start + _BLOCKS_AT_ONCE])
+        for block in blocks[start : start + _BLOCKS_AT_ONCE]:
+            chosen = np.flatnonzero(rows.selection.mask(shards, block))[:most]
+            batches.append(shards.read(block).select(shards.schema.numbers).take(chosen))
+    table = pa.Table.from_batches(batches)
+    return np.array([column.to_numpy() for column in table.columns], np.float32)
