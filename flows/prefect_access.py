@@ -6,8 +6,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import httpx
-
 from clickmill.errors import ClickmillError, UserError
 from clickmill.workspace import Workspace, without_password
 from flows import environment
@@ -28,6 +26,7 @@ def join_running_prefect(workspace: Workspace) -> bool:
 
 
 def check_prefect() -> None:
+    import httpx
     from prefect import get_client
     from prefect.settings import get_current_settings
 

@@ -10,8 +10,6 @@ from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-import httpx
-
 from clickmill import storage
 from clickmill.errors import ClickmillError, UserError
 from clickmill.workspace import Workspace
@@ -34,6 +32,8 @@ class Server:
     log: Path
 
     def wait_until_ready(self) -> None:
+        import httpx
+
         health = "/health" if self.kind == "mlflow" else "/api/health"
         try:
             # The socket is listening already, so this request waits for the application.

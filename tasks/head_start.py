@@ -9,6 +9,7 @@ from clickmill.imports import preload
 from clickmill.store import Output
 from tasks import figures
 from tasks.context import Run
+from tasks.tracking.pyfunc import check_requirements
 
 _LATER_IMPORTS = ("clickmill.evaluation.stage", "clickmill.export.stage", "clickmill.report.charts")
 #: The figures load the vocabulary. A larger one must not compete with training for memory.
@@ -36,6 +37,7 @@ def head_start(run: Run, outputs: Mapping[str, Output]) -> Iterator[None]:
 def _work(run: Run, outputs: Mapping[str, Output], unwanted: threading.Event) -> None:
     try:
         preload(*_LATER_IMPORTS)
+        check_requirements()
         if sum(outputs["features"].manifest["tables"].values()) <= _MOST_TABLE_ROWS:
             for figure in (figures.baseline, figures.unseen):
                 if not unwanted.is_set():

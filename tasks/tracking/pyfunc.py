@@ -10,6 +10,7 @@ from mlflow import MlflowClient
 from mlflow.models import Model, ModelSignature
 from mlflow.types import ColSpec, Schema
 from mlflow.types.schema import AnyType
+from mlflow.utils.requirements_utils import warn_dependency_requirement_mismatches
 
 from clickmill import storage
 from clickmill.store import MANIFEST, Output
@@ -37,6 +38,15 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
             artifacts={name: storage.join(source, name) for name in files},
             signature=signature,
             mlflow_model=Model(artifact_path="export", run_id=run_id),
-            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS],
+            pip_requirements=_pinned(),
         )
         client.log_artifacts(run_id, f"{folder}/model", "export")
+
+
+def check_requirements() -> None:
+    """MLflow does this on saving. The first time, it lists every file of every package."""
+    warn_dependency_requirement_mismatches(_pinned())
+
+
+def _pinned() -> list[str]:
+    return [f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS]
