@@ -36,7 +36,7 @@ def executor() -> Iterator[Executor]:
     if cluster := _cluster.get():
         yield cluster.executor
         return
-    pool = ThreadPoolExecutor(cores() + 1)  # One more, because each also waits for the disk.
+    pool = ThreadPoolExecutor(cores() + 2)  # More, because each also waits for the disk.
     try:
         yield pool
     finally:

@@ -99,7 +99,7 @@ def _spellings(
 
 
 def _fold(name: str) -> str:
-    if name.isascii() and name.isalnum():
+    if not name or (name.isascii() and name.isalnum()):
         return name.lower()
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 

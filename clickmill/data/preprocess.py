@@ -91,9 +91,10 @@ def _parse_all(spec: Spec, events: Events) -> list[Output]:
         for source in spec.sources
     }
     check_space(store, keys, config, spec.redo is not None)
-    # Gzip can only be unpacked from its start, so several files are read at once.
-    readers = min(workers.slots(), len(spec.sources))
-    ahead, on_cluster = workers.slots() // readers + 2, workers.is_remote()
+    # Gzip can only be unpacked from its start, so several files are read at once. The spare
+    # readers keep the cores busy while others wait for the disk to confirm their records.
+    readers = min(workers.slots() + 3, len(spec.sources))
+    ahead, on_cluster = (workers.slots() + 1) // readers + 2, workers.is_remote()
     done = dict.fromkeys(spec.sources, 0)
     stopping = threading.Event()
 
