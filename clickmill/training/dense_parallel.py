@@ -76,7 +76,8 @@ def spread(objective: Objective, config: TrainConfig, world: World, compiled: bo
         assert isinstance(unit, FSDPModule)
         # A group's gradient is already the sum over its ranks' rows.
         unit.set_gradient_divide_factor(world.size)
-        unit.set_force_sum_reduction_for_comms(True)
+        # gloo cannot scale while it sums. With a single group, FSDP would then divide twice.
+        unit.set_force_sum_reduction_for_comms(shape[0] > 1)
     return objective
 
 

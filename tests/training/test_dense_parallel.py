@@ -3,7 +3,10 @@
 import pytest
 import torch
 
-from clickmill.checkpoints.reading import load_model
+from clickmill.checkpoints.reading import Checkpoint, load_model
+from clickmill.events import Events
+from clickmill.export.stage import export_checkpoint
+from clickmill.quantization.stage import quantize_checkpoint
 from clickmill.errors import UserError
 from clickmill.training.failures import Preempted
 from tests.pipeline import weights
@@ -19,6 +22,9 @@ TRANSFORMER = (
     "train.steps_per_epoch=12",
 )
 SGD = ("train.dense_optimizer=sgd", "train.dense_lr=0.1")
+SGD += ("train.table_optimizer=sgd", "train.table_lr=10")
+# With a tiny epsilon, a ReLU that rounding tips over would send the runs apart.
+ADAPTIVE = ("train.epsilon=1e-3", "train.dense_lr=0.003", "train.table_lr=0.05")
 FSDP = ("train.dense_sharding=fsdp",)
 TENSOR = (*FSDP, "train.tensor_parallel=2")
 SEQUENCE = (*TENSOR, "train.sequence_parallel=true")
@@ -107,17 +113,32 @@ def test_four_compiled_ranks_match_one_and_compile_once(train, layout):
 
 @each_layout
 def test_a_checkpoint_moves_between_layouts_and_exports(train, tmp_path, layout):
+    model = (*TRANSFORMER, *ADAPTIVE)
     for shape, own, step in (("2x2", layout, 3), ("1x1", (), 6), ("2x2", layout, 9)):
         with pytest.raises(Preempted):
-            every = "train.checkpoint_every=3"
-            train(shape, *TRANSFORMER, *own, every, stop_at=step, folder=tmp_path)
-    run = train("1x1", *TRANSFORMER, folder=tmp_path)
-    alone = train.undisturbed("1x1", *TRANSFORMER)
+            train(shape, *model, *own, "train.checkpoint_every=3", stop_at=step, folder=tmp_path)
+    run, alone = train("1x1", *model, folder=tmp_path), train.undisturbed("1x1", *model)
     assert run.result["resumed_from_step"] == 9
     assert run.losses == pytest.approx(alone.losses, abs=1e-5)
+
+    sharded = Checkpoint.open(str(tmp_path / "checkpoints/step-9"))
+    recipe, quantized, exported = run.spec.recipe, str(tmp_path / "q"), str(tmp_path / "e")
+    quantize_checkpoint(sharded, recipe.quantize, quantized, None, Events())
+    export_checkpoint(sharded, quantized, recipe, exported, None, Events())
     rows = torch.rand(50, 13) * 9, torch.randint(0, 2**32, (50, 26))
-    scripted = torch.jit.script(load_model(run.checkpoint))
-    assert scripted(*rows) == pytest.approx(load_model(alone.checkpoint)(*rows), abs=1e-4)
+    scripted = torch.jit.load(f"{exported}/model.pt")
+    torch.testing.assert_close(scripted(*rows), load_model(sharded)(*rows), atol=1e-3, rtol=0)
+
+
+def test_micro_batches_add_up_to_the_whole_batch_on_any_ranks(train):
+    model = ("model.dropout=0", "train.steps_per_epoch=6", *SGD)
+    parts, still = "train.micro_batches=3", "train.table_lr=1e-12"
+    assert_same(train("1x1", *model, still, parts), train("1x1", *model, still))
+    # Tables that learn are a part ahead, whatever the ranks.
+    alone = train("1x1", *model, parts)
+    assert alone.losses != pytest.approx(train("1x1", *model).losses, abs=1e-5)
+    assert_same(train("1x2", *model, parts), alone)
+    assert_same(train("1x2", *model, parts, *FSDP), alone)
 
 
 @pytest.mark.parametrize(

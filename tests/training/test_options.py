@@ -16,6 +16,9 @@ from clickmill.errors import DivergedError, UserError
 from clickmill.evaluation.scoring import measure, measure_split, scores_of
 from clickmill.events import EventReader, Events
 from clickmill.features.rows import RowSet
+from clickmill.features.encoder import load_encoder
+from clickmill.training.config import TrainConfig
+from clickmill.training.optimizers import rate_factor
 from tests.pipeline import weights
 
 
@@ -88,6 +91,29 @@ def test_bf16_learns_nearly_the_same(train):
     assert run.result["precision"] == "bf16"
     assert run.losses != exact
     assert run.losses == pytest.approx(exact, abs=5e-3)
+
+
+def test_embedding_l2_shrinks_each_row_by_how_often_it_is_read(train):
+    one_step = ("train.steps_per_epoch=1", "train.table_optimizer=sgd", "train.shuffle=false")
+    one_step += ("train.decay_fraction=0", "train.warmup_fraction=0", "model.dropout=0")
+    runs = [
+        train("1x2", *one_step, f"train.table_lr={rate}", f"train.embedding_l2={l2}")
+        for rate, l2 in ((1e-30, 0), (1, 0), (1, 0.5))
+    ]
+    start, plain, shrunk = (next(run.checkpoint.table_blocks()) for run in runs)
+    inputs = runs[0].spec.inputs
+    batch = next(RowSet.open(inputs["preprocess"], inputs["features"], "train").batches(515))
+    _, rows = load_encoder(inputs["features"])(torch.tensor(batch.dense), torch.tensor(batch.ids))
+    share = torch.bincount(rows[:, 0], minlength=len(start)).unsqueeze(1) / 515
+    torch.testing.assert_close(shrunk, plain - 0.5 * share * start, atol=1e-7, rtol=0)
+    assert runs[2].losses == runs[1].losses
+
+
+def test_a_schedule_in_steps():
+    config = TrainConfig(warmup_steps=4, decay_start=6, decay_steps=4)
+    factors = [rate_factor(config, step, 1000) for step in range(11)]
+    expected = [1 / 4, 2 / 4, 3 / 4, 1, 1, 1, 9 / 16, 4 / 16, 1 / 16, 0, 0]
+    assert factors == pytest.approx(expected, abs=1e-6)
 
 
 def restored_tables(world, spec, folder):
