@@ -59,3 +59,18 @@ def test_bf16_and_16_bit_collectives(tmp_path, clicks, cuda, on_cpu):
     native = torch.cuda.is_bf16_supported(including_emulation=False)
     assert outputs["train"].manifest["precision"] == ("bf16" if native else "fp32")
     assert same_auc(outputs, on_cpu, 5e-3)
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [(), ("train.dense_sharding=fsdp",), ("train.dense_sharding=fsdp", "train.tensor_parallel=2")],
+    ids=["replicated", "fsdp", "tensor"],
+)
+def test_compiled_and_sharded_dense_layers(tmp_path, clicks, cuda, on_cpu, layout):
+    if layout and torch.cuda.device_count() < 2:
+        pytest.skip("sharding the dense layers needs two GPUs")
+    trained = run_stages(
+        tmp_path, clicks, *EXACT, *cuda, *layout, "train.compile=always", until="train"
+    )["train"]
+    assert trained.manifest["compiled"]
+    assert losses(trained.path) == pytest.approx(losses(on_cpu["train"].path), abs=2e-3)

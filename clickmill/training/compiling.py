@@ -2,6 +2,7 @@
 
 import os
 import shutil
+import sysconfig
 from pathlib import Path
 
 from clickmill.errors import UserError
@@ -24,9 +25,10 @@ def choose_compile(
         compiler = os.environ.get("CXX", "g++")
     if config.compile == "never" or (config.compile == "auto" and not repays):
         return False
-    (lacking,) = world.any(shutil.which(compiler) is None)
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    (lacking,) = world.any(shutil.which(compiler) is None or not headers.exists())
     if lacking:
-        problem = f"Compiling the dense layers needs {compiler} on every node. Install it"
+        problem = f"torch.compile needs {compiler} and Python's headers on every node. Install them"
         if config.compile == "always":
             raise UserError(f"{problem}, or set train.compile=never.")
         events.warn(f"{problem} to train faster.")

@@ -4,6 +4,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clickmill.features.rows import SAMPLED, RowSet
+from clickmill.recipe import load_recipe
 from clickmill.training.order import Order, automatic_batch_size
 from tests.pipeline import run_stages
 
@@ -62,6 +63,20 @@ def test_a_batch_mixes_the_whole_log_and_the_seed_changes_it(numbered):
     first, other = (global_batches(Order(numbered(), 256, seed), 0, 1, 1)[0] for seed in (0, 1))
     assert np.histogram(first, 4, (0, 16_000))[0].min() > 40
     assert len(set(first) & set(other)) < 20
+
+
+@pytest.mark.parametrize(
+    ("settings", "rows"),
+    [((), 16_000), (("train.drop_last=true",), 15_900), (("train.steps_per_epoch=3",), 900)],
+)
+def test_an_epoch_can_be_unshuffled_and_cut_short(numbered, settings, rows):
+    for shuffle in ("true", "false"):
+        recipe = load_recipe(settings=[f"train.shuffle={shuffle}", *settings])
+        order = Order.of(numbered(), 300, recipe)
+        steps = global_batches(order, order.steps_per_epoch, 2 * order.steps_per_epoch, 2)
+        seen = [n for step in steps for n in step]
+        assert len(set(seen)) == len(seen) == order.rows_before(order.steps_per_epoch) == rows
+        assert (seen == [*range(rows)]) == (shuffle == "false")
 
 
 def test_a_rank_reads_only_its_share(numbered, monkeypatch):
