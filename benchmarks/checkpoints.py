@@ -11,8 +11,8 @@ from pathlib import Path
 
 import psutil
 
+from clickmill.data.choosing import find_sources
 from clickmill.data.schema import CRITEO
-from clickmill.data.sources import identify
 from clickmill.data.synthetic import write_criteo
 from clickmill.events import Event
 from clickmill.features.fitting import hashed_tables
@@ -112,7 +112,7 @@ def _recipe(log: Path, table_rows: int, background: bool) -> Recipe:
 
 def _observe(folder: str, recipe: Recipe, saves: int) -> _Observer:
     store, observer = Store(f"{folder}/store"), _Observer(saves)
-    sources = identify(recipe.data.paths, store.root)
+    sources = find_sources(recipe.data, store.root)
     outputs: dict[str, Output] = {}
     with suppress(_Enough):
         for stage in ("preprocess", "features", "train"):

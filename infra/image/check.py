@@ -26,7 +26,7 @@ def main(scratch: Path) -> None:
     for module in STACK:
         importlib.import_module(module)
 
-    from clickmill.data.sources import identify
+    from clickmill.data.choosing import find_sources
     from clickmill.data.synthetic import write_criteo
     from clickmill.events import EventReader
     from clickmill.recipe import load_recipe
@@ -37,7 +37,7 @@ def main(scratch: Path) -> None:
     settings = ["launch.device=cpu", "launch.max_restarts=0", "train.batch_size=2000"]
     recipe = load_recipe(None, [str(scratch / "clicks.tsv")], settings)
     store = Store(str(scratch / "stages"))
-    sources = identify(recipe.data.paths, store.root)
+    sources = find_sources(recipe.data, store.root)
     outputs: dict[str, Output] = {}
     for stage in ("preprocess", "features", "train"):
         outputs[stage] = execute(store, stage, recipe, sources, outputs)
