@@ -84,7 +84,7 @@ def export(folder, checkpoint, plan, *formats):
 
 
 def cases():
-    quick = {("dcn", "bf16"), ("dcn", "int8"), ("custom", "int8")}
+    quick = {("dcn", "bf16"), ("custom", "int8")}
     for kind in MODELS:
         for dense in TOLERANCES:
             marks = () if dense == "fp32" or (kind, dense) in quick else pytest.mark.long
@@ -128,6 +128,22 @@ def test_int8_layers_give_the_same_bits_on_a_cpu_without_vnni(tmp_path):
             layer.timed, layer.integers = True, integers
         results.append(scores_of(model)(rows.dense, rows.ids))
     assert np.array_equal(*results)
+    # Left to choose, and once the executor has optimized it.
+    score = scores_of(torch.jit.load(f"{tmp_path}/export/model.pt"))
+    for _ in range(4):
+        assert np.abs(score(rows.dense, rows.ids) - results[0]).mean() < 1e-6
+
+
+@pytest.mark.parametrize("dense", TOLERANCES)
+def test_torchscript_leaves_no_tensor_behind_on_another_device(tmp_path, dense):
+    export(tmp_path, untrained(tmp_path, "dcn"), Plan(MIXED, dense), "torchscript")
+    model = torch.jit.load(f"{tmp_path}/export/model.pt")
+    # What .to() moves. It takes a scripted model's parameters to CUDA, but not to this device.
+    for module in model.modules():
+        for name, tensor in (*module.named_buffers("", False), *module.named_parameters("", False)):
+            setattr(module, name, tensor.to("meta"))
+    scores = model(torch.empty(5, 3, device="meta"), torch.empty(5, 7, device="meta").long())
+    assert (scores.shape, scores.is_meta) == ((5,), True)
 
 
 def test_the_folder_s_examples_hold(tmp_path):

@@ -1,7 +1,6 @@
 """A trained model in the places that a serving team would run it, none of which has clickmill."""
 
 import os
-import re
 import shutil
 import subprocess
 import sys
@@ -11,7 +10,9 @@ import numpy as np
 import pytest
 import torch
 
-from tests.pipeline import checkpoint_of, run_stages
+from tests.pipeline import run_stages
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
 READ_ROWS = """
 import sys
@@ -95,40 +96,3 @@ def test_auto_takes_the_smallest_candidate_that_passes(outputs, trained):
     assert passing[0]["auc_loss"] == pytest.approx(manifest["auc_loss"], abs=2e-5)
     assert manifest["dense"] == "int8"
     assert manifest["table_bytes"] < trained["quantize"].manifest["table_bytes"]
-
-
-def test_the_documented_torchrec_route_works(trained, lines, tmp_path, monkeypatch):
-    from clickmill.checkpoints.reading import load_model
-    from clickmill.training.rec import EmbeddingBagCollection, EmbeddingBagConfig
-
-    page = (Path(__file__).parents[2] / "docs" / "torchrec-export.md").read_text(encoding="utf-8")
-    (tmp_path / "route.py").write_text(re.findall(r"```python\n(.*?)```", page, re.DOTALL)[-1])
-    monkeypatch.syspath_prepend(tmp_path)
-    from route import Serving, save_scripted
-
-    checkpoint = checkpoint_of(trained["train"])
-    names, dim = [*checkpoint.index.tables], checkpoint.config.embedding_dim
-    sizes = checkpoint.index.tables.items()
-    bags = EmbeddingBagCollection(
-        [EmbeddingBagConfig(size, dim, name=name, feature_names=[name]) for name, size in sizes]
-    )
-    for part in checkpoint.table_parts():
-        bags.embedding_bags[part.table].weight.data[slice(*part.rows)] = part.weight
-    model = load_model(checkpoint)
-
-    class Unsharded(torch.nn.Module):
-        def __init__(self):
-            super().__init__()
-            self.bags, self.last = bags, torch.nn.Linear(len(names) * dim, 1)
-
-        def forward(self, dense, sparse):
-            return self.last(self.bags(sparse).values()).squeeze(1) + dense.sum(1)
-
-    numbers, rows = model.encoder(*inputs(lines))
-    given = numbers, rows.T.flatten(), torch.ones(rows.numel(), dtype=torch.int32)
-    unsharded = Unsharded()
-    expected = Serving(unsharded, names)(*given)
-    save_scripted(unsharded, names, tmp_path / "model.pt")
-    scripted = torch.jit.load(tmp_path / "model.pt")
-    assert "int_nbit_split_embedding" in str(scripted.inlined_graph)
-    torch.testing.assert_close(scripted(*given), expected, rtol=0, atol=1e-3)

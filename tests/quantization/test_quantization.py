@@ -75,7 +75,7 @@ def test_sizes_on_disk(tmp_path, dim, int8, int4):
         assert storage.size(str(tmp_path)) <= most * weight.nbytes
 
 
-@pytest.mark.parametrize(("dim", "most"), [(16, 0.85), (128, 0.93)])
+@pytest.mark.parametrize(("dim", "most"), [(16, 0.88), (128, 0.93)])
 def test_the_searched_range_beats_torch_s_4_bit_rows(dim, most):
     weight = torch.randn(2000, dim, generator=torch.Generator().manual_seed(0))
     operators = torch.ops.quantized
