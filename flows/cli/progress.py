@@ -105,4 +105,6 @@ def showing_progress(terminal: Terminal, title: str = "starting") -> Iterator[Li
 
 
 def _amount(count: float, unit: str) -> str:
-    return describe_bytes(count) if unit in ("bytes", "B") else f"{count:,.0f} {unit}"
+    if unit in ("bytes", "B"):
+        return describe_bytes(count)
+    return f"{count:.2g} {unit}" if count < 10 else f"{count:,.0f} {unit}"
