@@ -39,6 +39,7 @@ class _Matrix:
 class Arrays:
     #: The slots of each column of a multi-hot file; else empty.
     lists: dict[str, int]
+    labelled: bool
     #: Each with the share of the rows read by its end.
     batches: Iterator[tuple[pa.RecordBatch, float]]
 
@@ -65,7 +66,10 @@ def open_arrays(path: str) -> Iterator[Arrays]:
                     f"{other.name} has {other.rows:,} rows and {labels.name} has "
                     f"{labels.rows:,}. Give the files of one conversion."
                 )
-        yield Arrays(lists, _batches(labels, dense, ids, bool(lists)))
+        # The converter gives Kaggle's unlabelled rows the label -1.
+        filler = np.array(-1).astype(labels.dtype).tobytes()
+        labelled = not labels_file.peek(len(filler)).startswith(filler)
+        yield Arrays(lists, labelled, _batches(labels, dense, ids, bool(lists)))
 
 
 def _batches(
@@ -75,7 +79,6 @@ def _batches(
     for start in range(0, labels.rows, step):
         rows = min(step, labels.rows - start)
         clicks = labels.read(rows)[:, 0]
-        # The converter gives Kaggle's unlabelled rows the label -1.
         columns = [pa.array(clicks, mask=clicks == -1), *dense.read(rows).T]
         if multi_hot:
             columns += [

@@ -9,7 +9,8 @@ from typing import Any
 
 from clickmill.data import array_files, urls
 from clickmill.data.config import DataConfig
-from clickmill.data.sources import Source, day_of, expand, identify, matches
+from clickmill.data.identity import identify
+from clickmill.data.sources import Source, day_of, expand, matches
 from clickmill.errors import UserError
 
 

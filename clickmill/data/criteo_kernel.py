@@ -5,13 +5,11 @@ the ends of all fields of 64 rows are found first. Each column is then converted
 with a field's eight bytes in one integer, which the compiler turns into vector instructions.
 """
 
-from typing import Any
-
 import numba
 import numpy as np
-from llvmlite import ir
 from numba.cpython.unsafe.numbers import trailing_zeros
-from numba.extending import intrinsic
+
+from clickmill.data.intrinsics import count_ones, matching, word_at
 
 #: Rows at a time: as many as one word of a validity bitmap covers.
 GROUP = 64
@@ -24,42 +22,11 @@ _PAIRS, _QUADS = _U(0x00FF00FF00FF00FF), _U(0x0000FFFF0000FFFF)
 _compiled = numba.njit(nogil=True, cache=True, error_model="numpy")
 
 
-def _load(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
-    start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
-    pointer = builder.bitcast(builder.gep(start, [arguments[1]]), kind.as_pointer())
-    return builder.load(pointer, align=1)
-
-
-@intrinsic
-def _word(typing: Any, text: Any, at: Any) -> Any:
-    """The eight bytes from ``at``, the first one lowest."""
-    return numba.uint64(text, numba.uint64), lambda *given: _load(*given, ir.IntType(64))
-
-
-@intrinsic
-def _matches(typing: Any, text: Any, at: Any, byte: Any) -> Any:
-    """One bit for each of the 64 bytes from ``at``: whether it is ``byte``."""
-
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        vector, places = (ir.VectorType(ir.IntType(bits), 64) for bits in (8, 32))
-        one = builder.insert_element(vector(None), arguments[2], ir.IntType(32)(0))
-        wanted = builder.shuffle_vector(one, one, places(None))
-        found = _load(context, builder, signature, arguments, vector)
-        return builder.bitcast(builder.icmp_unsigned("==", found, wanted), ir.IntType(64))
-
-    return numba.uint64(text, numba.uint64, numba.uint8), generate
-
-
-@intrinsic
-def _ones(typing: Any, bits: Any) -> Any:
-    return numba.uint64(numba.uint64), lambda context, builder, _, given: builder.ctpop(given[0])
-
-
 @_compiled
 def count_lines(text: np.ndarray) -> int:
     whole, lines = len(text) // 64 * 64, _U(0)
     for at in range(0, whole, 64):
-        lines += _ones(_matches(text, at, _NEWLINE))
+        lines += count_ones(matching(text, at, _NEWLINE))
     for at in range(whole, len(text)):
         lines += _U(text[at] == _NEWLINE)
     return int(np.int64(lines))
@@ -70,8 +37,8 @@ def _find_starts(text: np.ndarray, separator: int, starts: np.ndarray, fields: i
     """Note where the fields after ``starts[0]`` begin. ``starts`` needs 64 places to spare."""
     at, found = _U(starts[0]), _U(1)
     while found <= _U(fields) and at + _U(64) <= _U(len(text)):
-        bits = _matches(text, at, separator) | _matches(text, at, _NEWLINE)
-        count, place = _ones(bits), found
+        bits = matching(text, at, separator) | matching(text, at, _NEWLINE)
+        count, place = count_ones(bits), found
         while bits:
             for _ in range(8):  # Writing too many is faster than asking each time.
                 starts[place] = at + trailing_zeros(bits) + _U(1)
@@ -168,7 +135,7 @@ def parse_clean_lines(
             filled, field = _U(0), _U(labelled + column)
             for row in range(rows):
                 start, stop = _U(starts[field]), _U(starts[field + _U(1)]) - _U(1)
-                words[row], lengths[row] = _word(text, min(start, last_word)), stop - start
+                words[row], lengths[row] = word_at(text, min(start, last_word)), stop - start
                 field += _U(width)
             if column == len(valid) - 1:
                 for row in range(rows):

@@ -1,4 +1,4 @@
-"""What an input file is known by."""
+"""The digest of an input file."""
 
 import os
 from concurrent.futures import ThreadPoolExecutor

@@ -9,10 +9,11 @@ from typing import Any
 from clickmill import storage, workers
 from clickmill.data import remote, urls
 from clickmill.data.config import DataConfig
+from clickmill.data.identity import refuse_copies
 from clickmill.data.parts import rejects_of, write_parts
 from clickmill.data.reader import open_log
 from clickmill.data.rejects import REJECTS_FILE, Reject, write_rejects
-from clickmill.data.sources import Source, refuse_copies
+from clickmill.data.sources import Source
 from clickmill.data.space import check_space
 from clickmill.data.unpacking import is_plain
 from clickmill.errors import UserError

@@ -41,6 +41,11 @@ def open_log(path: str, name: str, config: DataConfig, training: bool) -> Iterat
         return
     with unpacked(path, name, config.member, training) as content:
         head, stream = look(content.stream, 8)
+        if head.startswith(b"\x93NUMPY"):
+            raise UserError(
+                f"{name} is a NumPy file, but not one of X_dense.npy, X_sparse.npy and "
+                "X_labels.npy, as TorchRec's converters name them. Rename it, or leave it out."
+            )
         if kind := kind_of(head):
             with open_columnar(kind, path if content.plain else None, stream, name) as table:
                 yield _of_columns(table, os.path.getsize(path), name, config, training)
@@ -84,6 +89,8 @@ def _of_arrays(path: str, name: str, config: DataConfig, training: bool) -> Iter
                 f"{name} is {kinds[0]}, and this model or recipe is for {kinds[1]} files. Give "
                 "files of one kind."
             )
+        if training and not arrays.labelled:
+            raise UserError(f"{name} has no labels. Leave it out, as with data.exclude.")
         layout = Layout({name: n for n, name in enumerate(CRITEO.columns)}, len(CRITEO.columns))
         size = sum(map(os.path.getsize, array_files.members(path)))
         pieces = ((batch, int(share * size)) for batch, share in arrays.batches)

@@ -1,18 +1,13 @@
-"""Finding the input files, and knowing each by its content."""
+"""Finding the input files, and telling whether one has changed."""
 
 import glob
 import os
 import re
-from collections.abc import Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 
-from clickmill import storage
 from clickmill.data import array_files, remote, urls
-from clickmill.data.digests import digest
 from clickmill.errors import UserError
-from clickmill.resources import cores
-from clickmill.store import fingerprint
 
 _DAY_KEYS = ("day", "date", "dt", "ds")
 
@@ -48,18 +43,17 @@ def expand(patterns: Sequence[str]) -> list[str]:
         matched = matches(pattern)
         if not matched:
             raise UserError(f"No file matches {pattern}. Check the path.")
-        if urls.is_remote(pattern) and any(map(array_files.is_array, matched)):
-            raise UserError(f"{pattern} has NumPy files, which are read from a disk. Copy them.")
         files |= dict.fromkeys(matched)
     return list(files)
 
 
 def matches(pattern: str) -> list[str]:
     """The files behind one path, folder or glob, less hidden files and markers like _SUCCESS."""
-    if urls.is_web(pattern):
-        return [pattern]
     if urls.is_remote(pattern):
-        return sorted(remote.s3_matches(pattern), key=_natural)
+        found = [pattern] if urls.is_web(pattern) else remote.s3_matches(pattern)
+        if any(map(array_files.is_array, found)):
+            raise UserError(f"{pattern} has NumPy files, which are read from a disk. Copy them.")
+        return sorted(found, key=_natural)
     if os.path.exists(pattern) and not os.path.isdir(pattern):
         found = [pattern]
     elif os.path.isdir(pattern):
@@ -83,26 +77,6 @@ def day_of(path: str) -> str:
     return "/".join(folders) if re.match(r"part[-_.]([mr]-)?[0-9]", name) else path
 
 
-def identify(files: Sequence[str], store_root: str) -> tuple[Source, ...]:
-    """Digest the files. A digest is cached by path, size and modification time."""
-    with ThreadPoolExecutor(cores()) as pool:
-        sources = list(pool.map(lambda file: _identify(file, store_root), files))
-    # Parts without rows are often alike, so parts are compared once they have been parsed.
-    refuse_copies((s.path, s.digest) for s in sources if s.size and day_of(s.path) == s.path)
-    days = {day: number for number, day in enumerate(dict.fromkeys(map(day_of, files)))}
-    return tuple(replace(source, day=days[day_of(source.path)]) for source in sources)
-
-
-def refuse_copies(files: Iterable[tuple[str, Hashable]]) -> None:
-    first: dict[Hashable, str] = {}
-    for path, content in files:
-        if first.setdefault(content, path) != path:
-            raise UserError(
-                f"{path} has the same content as {first[content]}, so training rows would leak "
-                "into validation. Leave one of them out."
-            )
-
-
 def status(path: str) -> remote.Status:
     if urls.is_remote(path):
         return remote.status(path)
@@ -119,30 +93,6 @@ def _stat(path: str) -> os.stat_result:
     if not os.access(path, os.R_OK):
         raise UserError(f"{path} may not be read by this user. Check its permissions.")
     return os.stat(path)
-
-
-def _digest(path: str) -> str:
-    with remote.local_file(path, urls.reveal(path)) as local:
-        digests = [digest(file) for file in array_files.members(local)]
-    return digests[0] if len(digests) == 1 else fingerprint(digests)
-
-
-def _identify(path: str, store_root: str) -> Source:
-    now = status(path)
-    stamp = [now.size, now.mtime_ns, now.version]
-    # An address's query may choose the file, so it is part of what the cache goes by.
-    query = urls.reveal(path).partition("?")[2]
-    cache = storage.join(store_root, "digests", f"{fingerprint(path + query)}.json")
-    if (
-        now.version
-        and storage.exists(cache)
-        and (known := storage.read_json(cache))["stamp"] == stamp
-    ):
-        return Source(path, known["digest"], now.size, now.mtime_ns)
-    source = Source(path, _digest(path), now.size, now.mtime_ns)
-    source.check_unchanged()
-    storage.write_json(cache, {"format_version": 1, "stamp": stamp, "digest": source.digest})
-    return source
 
 
 def _files_under(path: str) -> Iterator[str]:

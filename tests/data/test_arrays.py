@@ -37,8 +37,8 @@ def stacked(folder, suffix):
 
 
 def read_back(store, folder):
-    table = table_of(preprocess(store, folder))
-    return to_rows(table, load_recipe(None, [str(folder)]).data.columns, np.arange(table.num_rows))
+    (batch,) = table_of(preprocess(store, folder)).combine_chunks().to_batches()
+    return to_rows(batch, load_recipe(None, [str(folder)]).data.columns, np.arange(len(batch)))
 
 
 @pytest.mark.parametrize(("kind", "ids"), [("npy", "sparse"), ("contiguous", "sparse_contig_freq")])
@@ -101,6 +101,8 @@ def put(value):
         ("dense", lambda file: file.write_text("1,2,3"), "cut-off or damaged"),
         ("dense", put(-np.inf), "row 5, column I13: a value is infinite"),
         ("sparse", put(2**32), "row 5, column C26: an id has more than 32 bits"),
+        ("labels", resave(lambda values: values * 0 - 1), "day_1_sparse.npy has no labels"),
+        ("labels", lambda file: shutil.copy(file, file.with_name("all.npy")), "is a NumPy file"),
         ("labels", put(-1), "row 5, column label"),
         ("labels", lambda file: file.with_name("day_2").write_text("1\t2\n"), "Give the raw logs"),
     ],

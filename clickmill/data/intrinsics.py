@@ -1,0 +1,41 @@
+"""Operations on many bytes at once, which Numba lacks. LLVM finds each CPU's instructions.
+
+None of them checks bounds. Numba's cache does not notice changes here: touch the caller too.
+"""
+
+from typing import Any
+
+import numba
+from llvmlite import ir
+from numba.extending import intrinsic
+
+
+def _load(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
+    start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+    pointer = builder.bitcast(builder.gep(start, [arguments[1]]), kind.as_pointer())
+    return builder.load(pointer, align=1)
+
+
+@intrinsic
+def word_at(typing: Any, text: Any, at: Any) -> Any:
+    """The eight bytes from ``at``, the first one lowest."""
+    return numba.uint64(text, numba.uint64), lambda *given: _load(*given, ir.IntType(64))
+
+
+@intrinsic
+def matching(typing: Any, text: Any, at: Any, byte: Any) -> Any:
+    """One bit for each of the 64 bytes from ``at``: whether it is ``byte``."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        vector, places = (ir.VectorType(ir.IntType(bits), 64) for bits in (8, 32))
+        one = builder.insert_element(vector(None), arguments[2], ir.IntType(32)(0))
+        wanted = builder.shuffle_vector(one, one, places(None))
+        found = _load(context, builder, signature, arguments, vector)
+        return builder.bitcast(builder.icmp_unsigned("==", found, wanted), ir.IntType(64))
+
+    return numba.uint64(text, numba.uint64, numba.uint8), generate
+
+
+@intrinsic
+def count_ones(typing: Any, bits: Any) -> Any:
+    return numba.uint64(numba.uint64), lambda context, builder, _, given: builder.ctpop(given[0])
