@@ -1,4 +1,4 @@
-"""The flags of ``dlrm_main.py``, with its defaults, and a few of our own."""
+"""The flags of ``dlrm_main.py``, with its defaults but for the rate, and a few of our own."""
 
 import argparse
 import math
@@ -69,7 +69,7 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "interaction_branch2_layer_sizes": (_sizes, "2048,2048", "layers of the second projection"),
     "dcn_num_layers": (_COUNT, 3, "number of cross layers"),
     "dcn_low_rank_dim": (_COUNT, 512, "rank of each cross layer"),
-    "learning_rate": (_positive, 15.0, "of the tables and the dense layers"),
+    "learning_rate": (_positive, None, "of all weights (default: 0.1, or 0.01 with Adagrad)"),
     "adagrad": (bool, False, "Adagrad in place of SGD"),
     "eps": (_positive, None, "Adagrad's epsilon (default: 1e-8)"),
     "lr_warmup_steps": (_STEPS, 0, "steps in which the rate rises"),

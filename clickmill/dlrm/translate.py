@@ -9,10 +9,13 @@ from typing import Any
 import tomli_w
 
 from clickmill.data.schema import CRITEO
-from clickmill.dlrm.flags import NOT_NEEDED
+from clickmill.dlrm.remarks import remarks_on
 from clickmill.dlrm.rows import data_paths, holds_out_last_day
 from clickmill.errors import UserError
 from clickmill.recipe import Recipe, load_recipe
+
+#: Without the flag. dlrm_main.py's 15 diverges within a few steps of its default batch size.
+_RATES = {"sgd": 0.1, "adagrad": 0.01}
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ def translate(flags: Namespace, scratch: Path) -> Translation:
         given = {key: value for key, value in values.items() if value is not None}
         settings += [f"{section}.{key}={json.dumps(value)}" for key, value in given.items()]
     recipe = load_recipe(None, paths, [*settings, *flags.set])
-    return Translation(recipe, _remarks(flags, recipe, last_day))
+    return Translation(recipe, remarks_on(flags, recipe, last_day))
 
 
 def _data(flags: Namespace, ranks: int, last_day: bool) -> dict[str, Any]:
@@ -103,6 +106,7 @@ def _model(flags: Namespace) -> dict[str, Any]:
 
 def _train(flags: Namespace, ranks: int) -> dict[str, Any]:
     optimizer = "adagrad" if flags.adagrad else "sgd"
+    rate = flags.learning_rate or _RATES[optimizer]
     return {
         "epochs": flags.epochs,
         "batch_size": flags.batch_size * ranks,
@@ -113,7 +117,7 @@ def _train(flags: Namespace, ranks: int) -> dict[str, Any]:
         "precision": "fp32",
         "tf32": flags.allow_tf32 or None,
         **dict.fromkeys(("table_optimizer", "dense_optimizer"), optimizer),
-        **dict.fromkeys(("table_lr", "dense_lr"), flags.learning_rate),
+        **dict.fromkeys(("table_lr", "dense_lr"), rate),
         "epsilon": (flags.eps or 1e-8) if flags.adagrad else None,
         "embedding_l2": 0,
         "warmup_steps": flags.lr_warmup_steps,
@@ -124,26 +128,3 @@ def _train(flags: Namespace, ranks: int) -> dict[str, Any]:
         "target_auc": flags.validation_auroc,
         "keep_best": False,
     }
-
-
-def _remarks(flags: Namespace, recipe: Recipe, last_day: bool) -> list[str]:
-    unused = {name: why for name, why in NOT_NEEDED.items() if getattr(flags, name)}
-    if flags.test_batch_size and not (flags.limit_val_batches or flags.limit_test_batches):
-        unused["test_batch_size"] = "no metric depends on the size of a batch"
-    if flags.multi_hot_distribution_type and not flags.multi_hot_sizes:
-        unused["multi_hot_distribution_type"] = "there is no --multi_hot_sizes"
-    if flags.eps and not flags.adagrad:
-        unused["eps"] = "there is no --adagrad"
-    if flags.lr_decay_start and not flags.lr_decay_steps:
-        unused["lr_decay_start"] = "there is no --lr_decay_steps"
-    remarks = [f"--{name} is not needed: {why}." for name, why in unused.items()]
-    if flags.random_data:
-        remarks.append("The rows are generated: the scores say nothing about real data.")
-    if not last_day:
-        remarks.append("The last rows are held out for validation and test, and not trained on.")
-    if recipe.data.format == "torchrec":
-        remarks.append(
-            "The export will take the values of these files, not raw logs: numbers that are "
-            "logarithms, and the converter's ids."
-        )
-    return remarks

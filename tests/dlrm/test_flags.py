@@ -28,12 +28,14 @@ def changes(words, base="--random_data"):
     return {key: value for key, value in flat(f"{base} {words}").items() if value != before[key]}
 
 
-def test_the_defaults_are_those_of_dlrm_main():
-    recipe = translated("--random_data").recipe
+def test_the_defaults_are_those_of_dlrm_main_but_for_the_rate():
+    translation = translated("--random_data")
+    assert "not dlrm_main.py's 15" in translation.remarks[0]
+    recipe = translation.recipe
     model, train = recipe.model, recipe.train
     assert (model.kind, model.embedding_dim) == ("dlrm", 64)
     assert (model.bottom_layers, model.top_layers) == ([512, 256], [512, 512, 256])
-    assert (train.batch_size, train.table_optimizer, train.dense_lr) == (32, "sgd", 15)
+    assert (train.batch_size, train.table_optimizer, train.dense_lr) == (32, "sgd", 0.1)
     assert (train.shuffle, train.precision, recipe.features.hash_rows) == (False, "fp32", 100_001)
 
 
@@ -74,7 +76,7 @@ def test_the_defaults_are_those_of_dlrm_main():
         ),
         ("--learning_rate 1e-5", {"table_lr": 1e-5, "dense_lr": 1e-5}),
         (
-            "--adagrad --eps 1e-6",
+            "--adagrad --eps 1e-6 --learning_rate 0.1",
             {"table_optimizer": "adagrad", "dense_optimizer": "adagrad", "epsilon": 1e-6},
         ),
         (
