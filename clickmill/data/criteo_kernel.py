@@ -85,7 +85,7 @@ def _to_whole_numbers(words: np.ndarray, lengths: np.ndarray, numbers: np.ndarra
 
 
 @_compiled
-def _to_number(text: np.ndarray, start: int, stop: int) -> float:
+def _to_number(text: np.ndarray, start: np.int64, stop: np.int64) -> float:
     """NaN unless the field is a plain decimal number."""
     negative = text[start] == _MINUS
     whole, digits, divisor, fraction = 0, 0, -1.0 if negative else 1.0, False

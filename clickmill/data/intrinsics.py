@@ -7,10 +7,13 @@ from typing import Any
 
 import numba
 from llvmlite import ir
-from numba.extending import intrinsic
+from numba import extending
+
+# Its own annotations would have callers pass the typing context, which Numba supplies.
+intrinsic: Any = extending.intrinsic
 
 
-def _load(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any) -> Any:
+def _load(kind: Any, context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
     start = context.make_array(signature.args[0])(context, builder, arguments[0]).data
     pointer = builder.bitcast(builder.gep(start, [arguments[1]]), kind.as_pointer())
     return builder.load(pointer, align=1)
@@ -19,7 +22,7 @@ def _load(context: Any, builder: Any, signature: Any, arguments: Any, kind: Any)
 @intrinsic
 def word_at(typing: Any, text: Any, at: Any) -> Any:
     """The eight bytes from ``at``, the first one lowest."""
-    return numba.uint64(text, numba.uint64), lambda *given: _load(*given, ir.IntType(64))
+    return numba.uint64(text, numba.uint64), lambda *given: _load(ir.IntType(64), *given)
 
 
 @intrinsic
@@ -30,7 +33,7 @@ def matching(typing: Any, text: Any, at: Any, byte: Any) -> Any:
         vector, places = (ir.VectorType(ir.IntType(bits), 64) for bits in (8, 32))
         one = builder.insert_element(vector(None), arguments[2], ir.IntType(32)(0))
         wanted = builder.shuffle_vector(one, one, places(None))
-        found = _load(context, builder, signature, arguments, vector)
+        found = _load(vector, context, builder, signature, arguments)
         return builder.bitcast(builder.icmp_unsigned("==", found, wanted), ir.IntType(64))
 
     return numba.uint64(text, numba.uint64, numba.uint8), generate
