@@ -21,11 +21,12 @@ _logger = logging.getLogger(__name__)
 def head_start(run: Run, outputs: Mapping[str, Output]) -> Iterator[None]:
     """Beside the block, do what the steps after training would otherwise begin with."""
     unwanted = threading.Event()
-    thread = threading.Thread(target=_work, args=[run, outputs, unwanted], daemon=True)
+    # No daemon: one that is inside torch when Python exits aborts the process.
+    thread = threading.Thread(target=_work, args=[run, outputs, unwanted], daemon=False)
     thread.start()
     try:
         yield
-    except Exception:  # An interruption does not wait.
+    except Exception:  # An interruption must first be recorded, so it does not wait here.
         unwanted.set()
         thread.join()
         raise
