@@ -195,6 +195,13 @@ def test_a_large_onnx_model_uses_external_data(tmp_path, monkeypatch):
     )
 
 
+def test_torch_still_copies_what_it_saves():
+    """When this fails, ``pt2._without_copies`` can go."""
+    from torch.export.pt2_archive._package import _get_raw_tensor_bytes
+
+    assert isinstance(_get_raw_tensor_bytes(torch.ones(1)), bytes)
+
+
 def test_the_recipe_refuses_what_cannot_be_exported(monkeypatch):
     with pytest.raises(UserError, match=r"onnxruntime cannot run quantize\.dense = bf16"):
         load_recipe(settings=['export.formats=["onnx"]', "quantize.dense=bf16"])
