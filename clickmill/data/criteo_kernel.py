@@ -7,9 +7,8 @@ with a field's eight bytes in one integer, which the compiler turns into vector 
 
 import numba
 import numpy as np
-from numba.cpython.unsafe.numbers import trailing_zeros
 
-from clickmill.data.intrinsics import count_ones, matching, word_at
+from clickmill.data.intrinsics import count_ones, matching, trailing_zeros, word_at
 
 #: Rows at a time: as many as one word of a validity bitmap covers.
 GROUP = 64

@@ -9,7 +9,7 @@ from clickmill.resources import cores
 
 #: Rows are known by their file's digest, so this can never change.
 _STRETCH_BYTES = 2**25
-_BLOCK_BYTES = 2**18
+_BLOCK_BYTES = 2**20
 
 
 def digest(path: str) -> str:

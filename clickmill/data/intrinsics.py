@@ -42,3 +42,13 @@ def matching(typing: Any, text: Any, at: Any, byte: Any) -> Any:
 @intrinsic
 def count_ones(typing: Any, bits: Any) -> Any:
     return numba.uint64(numba.uint64), lambda context, builder, _, given: builder.ctpop(given[0])
+
+
+@intrinsic
+def trailing_zeros(typing: Any, bits: Any) -> Any:
+    """64 if no bit is set."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        return builder.cttz(arguments[0], ir.IntType(1)(0))
+
+    return numba.uint64(numba.uint64), generate
