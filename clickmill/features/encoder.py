@@ -95,14 +95,15 @@ class _Vocabulary(nn.Module):
 
     def __init__(self, tensors: Mapping[str, Tensor], slots: Tensor) -> None:
         super().__init__()
-        self.moduli = nn.Buffer(tensors["moduli"].repeat_interleave(slots, dim=0))
-        self.offsets = nn.Buffer(tensors["offsets"].repeat_interleave(slots, dim=0))
+        # [2, slots], because every runtime broadcasts slowly along a short last axis.
+        self.moduli = nn.Buffer(tensors["moduli"].T.repeat_interleave(slots, dim=1).contiguous())
+        self.offsets = nn.Buffer(tensors["offsets"].T.repeat_interleave(slots, dim=1).contiguous())
         self.slot_ids = nn.Buffer(tensors["slot_ids"])
         self.slot_rows = nn.Buffer(tensors["slot_rows"])
 
     def forward(self, ids: Tensor) -> Tensor:
-        wanted = ids.unsqueeze(2)
+        wanted = ids.unsqueeze(1)
         slots = wanted % self.moduli + self.offsets
         found = self.slot_ids.index_select(0, slots.flatten()).view_as(slots) == wanted
         rows = self.slot_rows.index_select(0, slots.flatten()).view_as(slots) * found
-        return (rows[:, :, 0] + rows[:, :, 1]).to(torch.int64)
+        return (rows[:, 0] + rows[:, 1]).to(torch.int64)
