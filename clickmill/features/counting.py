@@ -15,7 +15,7 @@ from clickmill.features.rows import RowSet, Selection
 from clickmill.workers import executor, slots
 
 _BLOCKS_PER_RUN = 128
-_IDS_PER_BATCH = 2**14
+_IDS_PER_BATCH = 2**16
 _RUNS_PER_MERGE = 16
 _SCHEMA = pa.schema([("id", pa.int64()), ("count", pa.int64())])
 
@@ -161,7 +161,7 @@ def _write(location: str, runs: Iterable[Iterable[Counts]]) -> list[_Run]:
                 for start in range(0, len(ids), _IDS_PER_BATCH):
                     part = slice(start, start + _IDS_PER_BATCH)
                     writer.write_batch(
-                        pa.record_batch([ids[part].astype(np.int64), counts[part]], _SCHEMA)
+                        pa.record_batch([ids[part], counts[part]], _SCHEMA)
                     )
                     batches += 1
             written.append(_Run(location, range(first, batches)))

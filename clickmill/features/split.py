@@ -38,6 +38,14 @@ class RowRule:
             inside &= (drawn >= self.hashes[0]) & (drawn < self.hashes[1])
         return inside
 
+    def holds(self, digest: str, start: int, stop: int) -> bool | None:
+        """Whether the set has all of these rows or none. None if that takes a look at each."""
+        met = [(a, b) for a, b in self.ranges.get(digest, ()) if a < stop and start < b]
+        if not met:
+            return False
+        whole = self.hashes == (0.0, 1.0) and met[0][0] <= start and stop <= met[0][1]
+        return True if whole else None
+
     def without(self, other: "RowRule") -> Self:
         """A rule that shares no row with the other."""
         if max(self.hashes[0], other.hashes[0]) >= min(self.hashes[1], other.hashes[1]):

@@ -101,3 +101,12 @@ def test_the_last_day_is_halved_and_limits_take_the_first_rows():
     assert limited == [train, {"b": [[0, 5]], "c": [[0, 1]]}, {"c": [[3, 5]]}]
     with pytest.raises(UserError, match="at least two days"):
         split_rules(DataConfig(split="last_day"), files[1:])
+
+
+def test_a_rule_holds_whole_stretches_as_it_holds_their_rows():
+    rule = RowRule({"a": [[2, 4], [6, 9]]})
+    for start in range(11):
+        for stop in range(start + 1, 12):
+            inside = {*rule.contains("a", np.arange(start, stop)).tolist()}
+            assert rule.holds("a", start, stop) is (inside.pop() if len(inside) == 1 else None)
+    assert RowRule(rule.ranges, (0.0, 0.5)).holds("a", 2, 3) is None
