@@ -58,6 +58,8 @@ def spread(objective: Objective, config: TrainConfig, world: World, compiled: bo
     sharded = config.dense_sharding == "fsdp" and world.size > 1
     blocks = [block for block in objective.modules() if isinstance(block, Block) and sharded]
     if compiled:
+        # The cache's key leaves out which part of an unevenly split tensor a rank holds.
+        torch.compiler.config.cache_key_tag = f"part {world.rank % config.tensor_parallel}"
         # Shapes must be static: symbolic ones break under FSDP with sequence parallelism.
         for unit in (*blocks, objective):
             unit.compile(dynamic=False)

@@ -4,10 +4,11 @@ import pytest
 import torch
 
 from clickmill.checkpoints.reading import Checkpoint, load_model
+from clickmill.errors import UserError
 from clickmill.events import Events
 from clickmill.export.stage import export_checkpoint
+from clickmill.models.network import Network
 from clickmill.quantization.stage import quantize_checkpoint
-from clickmill.errors import UserError
 from clickmill.training.failures import Preempted
 from tests.pipeline import weights
 from tests.training import ranks
@@ -33,9 +34,20 @@ each_layout = pytest.mark.parametrize(
 )
 
 
-def assert_same(run, alone):
+def assert_same(run, alone, within=0.1):
+    """The same losses, and every tensor has made the same move, however small that is.
+
+    Over many steps, rounding tips a few ReLUs. A wrong scale would be an error of half or more.
+    """
     assert run.losses == pytest.approx(alone.losses, abs=1e-5)
-    assert (weights(run.checkpoint) - weights(alone.checkpoint)).abs().max() < 1e-4
+    recipe, tables = alone.spec.recipe, alone.checkpoint.index.tables
+    torch.manual_seed(recipe.seed)
+    start = dict(Network(recipe.model, 13, len(tables)).named_parameters())
+    ours, theirs = (each.checkpoint.dense("weights.") for each in (run, alone))
+    for name, first in start.items():
+        error, move = (ours[name] - theirs[name]).norm(), (theirs[name] - first).norm()
+        assert error <= within * move + 1e-7 * first.norm(), name
+    assert (weights(run.checkpoint) - weights(alone.checkpoint)).abs().mean() < 1e-5
 
 
 @each_layout
@@ -45,6 +57,11 @@ def test_four_ranks_match_one(train, layout):
     )
     assert run.result["world_size"] == 4
     assert_same(run, train.undisturbed("1x1", *TRANSFORMER, *SGD))
+
+
+def test_the_first_gradient_is_the_same_in_every_tensor(train):
+    one_step = (*TRANSFORMER, *SGD, "train.steps_per_epoch=1", "train.dense_lr=1000")
+    assert_same(train("2x2", *one_step, *SEQUENCE), train("1x1", *one_step), within=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["dcn", "dlrm"])
@@ -108,7 +125,8 @@ def test_a_compiled_model_learns_the_same(train):
     "layout", [(), FSDP, TENSOR, SEQUENCE], ids=["replicated", "fsdp", "tensor", "sequence"]
 )
 def test_four_compiled_ranks_match_one_and_compile_once(train, layout):
-    check_compiled(train, "2x2", (*TRANSFORMER, *SGD), layout)
+    for _ in ("compiled", "from the cache"):
+        check_compiled(train, "2x2", (*TRANSFORMER, *SGD), layout)
 
 
 @each_layout
@@ -135,6 +153,7 @@ def test_micro_batches_add_up_to_the_whole_batch_on_any_ranks(train):
     parts, still = "train.micro_batches=3", "train.table_lr=1e-12"
     assert_same(train("1x1", *model, still, parts), train("1x1", *model, still))
     # Tables that learn are a part ahead, whatever the ranks.
+    model += ("train.table_lr=300",)
     alone = train("1x1", *model, parts)
     assert alone.losses != pytest.approx(train("1x1", *model).losses, abs=1e-5)
     assert_same(train("1x2", *model, parts), alone)

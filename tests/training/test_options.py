@@ -15,8 +15,8 @@ from clickmill.data.synthetic import write_criteo
 from clickmill.errors import DivergedError, UserError
 from clickmill.evaluation.scoring import measure, measure_split, scores_of
 from clickmill.events import EventReader, Events
-from clickmill.features.rows import RowSet
 from clickmill.features.encoder import load_encoder
+from clickmill.features.rows import RowSet
 from clickmill.training.config import TrainConfig
 from clickmill.training.optimizers import rate_factor
 from tests.pipeline import weights

@@ -1,0 +1,102 @@
+"""Write this release's work folder: ``python -m tests.releases.make``. Run it once, to release.
+
+The archive holds generated logs, a registered model in every format, and a second training that
+was stopped halfway. Prefect's own database and the logs of processes are left out.
+"""
+
+import gzip
+import shutil
+import sqlite3
+import sys
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import tomli_w
+
+import clickmill
+from clickmill.data.synthetic import write_criteo
+from clickmill.recipe import load_recipe
+from tests.commands import User
+from tests.pipeline import losses, run_stages
+
+#: Checksummed records name the folder in which they were written, so it is the same anywhere.
+WRITTEN_IN = Path("/tmp/clickmill-release")
+SETTINGS = (
+    "model.embedding_dim=4",
+    "model.bottom_layers=[8]",
+    "model.top_layers=[16]",
+    "model.cross_rank=4",
+    "model.dropout=0",
+    "train.precision=fp32",
+    "train.batch_size=50",
+    "train.epsilon=1e-3",
+    "train.checkpoint_every=10",
+    "launch.device=cpu",
+    "quantize.max_auc_loss=0.01",
+    'export.formats=["torchscript", "pt2", "onnx"]',
+)
+
+
+class Halfway(Exception):
+    pass
+
+
+def stop_at_a_checkpoint(event):
+    if event["kind"] == "checkpoint":
+        raise Halfway
+
+
+def write(folder):
+    user = User(folder, {"USER": "clickmill", "LOGNAME": "clickmill"})
+    for day, rows in enumerate((2500, 500)):
+        write_criteo(folder / "day", rows, day=day)
+        (folder / f"day_{day}.gz").write_bytes(gzip.compress((folder / "day").read_bytes()))
+    recipe = load_recipe(None, [], SETTINGS).model_dump(mode="json", exclude_none=True)
+    recipe["data"]["paths"] = ["day_0.gz"]
+    (folder / "recipe.toml").write_text(tomli_w.dumps(recipe))
+    user.run("run", "recipe.toml")
+    user.run("predict", "models:/criteo@champion", "day_1.gz", "--out", "scores.csv")
+
+    second = (folder / "day_0.gz", *SETTINGS, "seed=1", "train.epochs=8")
+    whole = run_stages(folder / "elsewhere", *second, until="train")["train"]
+    (folder / "losses.txt").write_text("\n".join(map(str, losses(whole.path).values())))
+    try:
+        run_stages(user.workdir / "stages", *second, listener=stop_at_a_checkpoint)
+    except Halfway:
+        return
+    sys.exit("The second training ended before it could be stopped.")
+
+
+def kept(folder):
+    work = folder / ".clickmill"
+    with closing(sqlite3.connect(work / "mlflow.db")) as database:
+        database.execute("PRAGMA journal_mode=DELETE")
+    yield from (folder / name for name in ("recipe.toml", "scores.csv", "losses.txt"))
+    yield from folder.glob("day_*.gz")
+    for path in sorted(work.rglob("*")):
+        parts = path.relative_to(work).parts
+        skipped = parts[0].startswith(("prefect", "logs")) or {"jobs", "__pycache__"} & {*parts}
+        if path.is_file() and not skipped:
+            yield path
+
+
+def main():
+    WRITTEN_IN.mkdir()
+    try:
+        write(WRITTEN_IN)
+        files = [*kept(WRITTEN_IN)]
+        private = [sys.prefix, sys.base_prefix, str(Path(clickmill.__file__).parents[1])]
+        for path in files:
+            if any(word.encode() in path.read_bytes() for word in private):
+                sys.exit(f"{path} names a folder of this machine.")
+        archive = Path(__file__).with_name(f"{clickmill.__version__}.tar.xz")
+        with tarfile.open(archive, "x:xz") as tar:
+            for path in files:
+                tar.add(path, path.relative_to(WRITTEN_IN))
+    finally:
+        shutil.rmtree(WRITTEN_IN)
+
+
+if __name__ == "__main__":
+    main()

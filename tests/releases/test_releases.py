@@ -1,0 +1,91 @@
+"""What each release stored must open, score, resume and warm-start in this one.
+
+Never rewrite an archive: when a test here fails, the code needs a migration.
+"""
+
+import sqlite3
+import tarfile
+from contextlib import closing
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+
+from clickmill.checkpoints.reading import load_model
+from clickmill.features.rows import RowSet
+from clickmill.store import Store
+from tests.commands import User, reused
+from tests.pipeline import checkpoint_of, losses, messages
+from tests.releases.make import WRITTEN_IN
+
+ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+
+
+def test_there_is_a_release():
+    assert ARCHIVES
+
+
+@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name)
+def stored(request, tmp_path_factory):
+    """The user of an unpacked folder, and the outputs of its first run."""
+    user = User(tmp_path_factory.mktemp("release"))
+    with tarfile.open(request.param) as tar:
+        tar.extractall(user.folder, filter="data")
+    # MLflow keeps absolute addresses, so any store that is moved needs this.
+    with closing(sqlite3.connect(user.workdir / "mlflow.db")) as database:
+        dump = "\n".join(database.iterdump()).replace(str(WRITTEN_IN), str(user.folder))
+    (user.workdir / "mlflow.db").unlink()
+    with closing(sqlite3.connect(user.workdir / "mlflow.db")) as database:
+        database.executescript(dump)
+    store = Store(str(user.workdir / "stages"))
+    stages = ("preprocess", "features", "train", "export")
+    return user, {stage: next(store.outputs(stage)) for stage in stages}
+
+
+def test_the_registered_model_scores_as_it_did(stored):
+    user, _ = stored
+    user.run("predict", "models:/criteo@champion", "day_1.gz", "--out", "again.csv")
+    then, now = (np.loadtxt(user.folder / n, skiprows=1) for n in ("scores.csv", "again.csv"))
+    assert len(then) == 500
+    np.testing.assert_allclose(now, then, atol=1e-5)
+
+
+def test_shards_checkpoint_and_every_export_open_and_agree(stored):
+    _, outputs = stored
+    rows = next(
+        RowSet.open(outputs["preprocess"].path, outputs["features"].path, "val").batches(99)
+    )
+    inputs, folder = (torch.tensor(rows.dense), torch.tensor(rows.ids)), outputs["export"].path
+    scores = torch.jit.load(f"{folder}/model.pt")(*inputs).numpy()
+    assert scores.std() > 0.01
+    np.testing.assert_allclose(
+        load_model(checkpoint_of(outputs["train"]))(*inputs), scores, atol=2e-3
+    )
+    exported = torch.export.load(f"{folder}/model.pt2").module()
+    np.testing.assert_allclose(exported(*inputs), scores, atol=1e-5)
+    session = onnxruntime.InferenceSession(f"{folder}/model.onnx")
+    (from_onnx,) = session.run(None, {"dense": rows.dense, "ids": rows.ids})
+    np.testing.assert_allclose(from_onnx, scores, atol=1e-5)
+
+
+def test_the_stopped_training_resumes(stored):
+    user, _ = stored
+    second = ("--set", "seed=1", "--set", "train.epochs=8", "--until", "train")
+    result = user.json("run", "recipe.toml", *second)
+    assert reused(result) == ["preprocess", "features"]
+    start = result["stages"]["train"]["resumed_from_step"]
+    then, now = np.loadtxt(user.folder / "losses.txt"), losses(result["stages"]["train"]["path"])
+    assert 0 < start < len(then) == len(now)
+    following = [now[step + 1] for step in range(start, len(then))][:20]
+    np.testing.assert_allclose(following, then[start:][:20], atol=1e-4)
+
+
+def test_the_champion_gives_a_warm_start(stored):
+    user, _ = stored
+    warm = ("--data", "day_*.gz", "--set", "train.warm_start=models:/criteo@champion")
+    trained = user.json("run", "recipe.toml", *warm, "--until", "train")["stages"]["train"]["path"]
+    assert any("Starting from the weights" in message for message in messages(trained))
+    # Of 2,500 training rows, the champion has learnt 2,000.
+    assert len(losses(trained)) == 10
