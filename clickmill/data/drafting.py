@@ -18,7 +18,7 @@ from clickmill.errors import UserError
 
 _ENDING = """
 [features]
-min_count = 10  # An id seen less often shares one row with the unseen ids.
+# min_count = 10  # Rarer ids share one row. Left out: 2 to 10, by the number of rows.
 
 [model]
 kind = "dcn"

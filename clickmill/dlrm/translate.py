@@ -119,6 +119,7 @@ def _train(flags: Namespace, ranks: int) -> dict[str, Any]:
         **dict.fromkeys(("table_optimizer", "dense_optimizer"), optimizer),
         **dict.fromkeys(("table_lr", "dense_lr"), rate),
         "epsilon": (flags.eps or 1e-8) if flags.adagrad else None,
+        "table_damping": 0,
         "embedding_l2": 0,
         "warmup_steps": flags.lr_warmup_steps,
         "decay_fraction": 0,

@@ -17,10 +17,11 @@ class FeaturesConfig(Section):
         description="vocabulary: a table row for each frequent id. hash: ids share a fixed "
         "number of rows.",
     )
-    min_count: int = Field(
-        default=10,
+    min_count: int | None = Field(
+        default=None,
         ge=1,
-        description="An id seen less often in the training rows shares the row of unseen ids.",
+        description="An id seen less often in the training rows shares the row of unseen ids. "
+        "Left out: from 2 for few rows to 10 for four million or more.",
     )
     max_ids: PositiveInt | None = Field(
         default=None, description="Keep only this many ids of a column, the most frequent ones."

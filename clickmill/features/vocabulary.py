@@ -34,8 +34,9 @@ def fit_vocabularies(
     events: Events,
 ) -> dict[str, Vocabulary]:
     known = {name: inherited.get(name, EMPTY) for name in rows.shards.schema.slots}
+    min_count = config.min_count or automatic_min_count(rows.rows)
     wanted = [
-        Wanted(config.min_count, config.max_ids_by_column.get(name, config.max_ids), old.ids)
+        Wanted(min_count, config.max_ids_by_column.get(name, config.max_ids), old.ids)
         for name, old in known.items()
     ]
     counts = count_ids(rows, wanted, scratch, events) if wanted else []
@@ -45,6 +46,11 @@ def fit_vocabularies(
             counted = most_frequent(add_up([counted, (old.ids, np.zeros_like(old.ids))]), each.most)
         vocabularies[name] = _assign_rows(counted[0], old)
     return vocabularies
+
+
+def automatic_min_count(rows: int) -> int:
+    """With few rows, rare ids hold much of the signal. With many, they mostly cost memory."""
+    return min(max(round(rows**0.5 / 200), 2), 10)
 
 
 def new_rows(vocabulary: Vocabulary, old: Vocabulary) -> np.ndarray:

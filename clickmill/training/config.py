@@ -58,7 +58,13 @@ class TrainConfig(Section):
     table_optimizer: Literal["rowwise_adagrad", "adagrad", "sgd"] = Field(
         default="rowwise_adagrad", description="Optimizer of the tables, fused into backward."
     )
-    table_lr: float = Field(default=0.05, gt=0, description="Learning rate of the tables.")
+    table_lr: float = Field(default=0.2, gt=0, description="Learning rate of the tables.")
+    table_damping: float = Field(
+        default=0.025,
+        ge=0,
+        description="Over the batch size, this is added to the tables' Adagrad epsilon, so that "
+        "a rare id takes small steps.",
+    )
     dense_optimizer: Literal["adam", "adagrad", "sgd"] = Field(
         default="adam", description="Optimizer of the dense layers."
     )
@@ -73,7 +79,7 @@ class TrainConfig(Section):
         default=0.02, ge=0, le=1, description="First share of the steps, when the rates rise."
     )
     decay_fraction: float = Field(
-        default=0.5, ge=0, le=1, description="Last share of the steps, when the rates fall to 0."
+        default=0.25, ge=0, le=1, description="Last share of the steps, when the rates fall to 0."
     )
     warmup_steps: int | None = Field(
         default=None, ge=0, description="Steps of the warm-up, in place of warmup_fraction."

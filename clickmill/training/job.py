@@ -100,7 +100,8 @@ def build_learner(
     spec: Spec, world: World, batch_size: int, precision: str, compiled: bool = False
 ) -> tuple[Learner, PlanReport]:
     """The sharded model. Its tables still have to be initialised or loaded."""
-    recipe, features = spec.recipe, spec.manifest("features")
+    train = spec.recipe.train.model_copy(update={"batch_size": batch_size})
+    recipe, features = spec.recipe.model_copy(update={"train": train}), spec.manifest("features")
     tables, numbers = features["tables"], len(features["schema"]["numbers"])
     # Nodes can differ in memory, so all follow the first rank's plan.
     planned = None

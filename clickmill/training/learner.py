@@ -57,7 +57,7 @@ class Learner:
             init_data_parallel=False,
         )
         if not world.cuda and recipe.train.table_optimizer == "rowwise_adagrad":
-            replace_cpu_update(self.model.module.tables, recipe.train.epsilon)
+            replace_cpu_update(self.model.module.tables, optimizers.table_epsilon(recipe.train))
         self.dense_optimizer = optimizers.dense_optimizer(recipe.train, network)
         self._table_optimizers = [fused for _, fused in self.model.fused_optimizer.optimizers]
         # TorchRec fuses no optimizer into data-parallel tables; they get the same one unfused.

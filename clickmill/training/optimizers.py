@@ -17,7 +17,15 @@ def table_optimizer(config: TrainConfig) -> tuple[type[torch.optim.Optimizer], d
     if config.table_optimizer == "sgd":
         return torch.optim.SGD, {"lr": config.table_lr}
     kind = RowWiseAdagrad if config.table_optimizer == "rowwise_adagrad" else torch.optim.Adagrad
-    return kind, {"lr": config.table_lr, "eps": config.epsilon}
+    return kind, {"lr": config.table_lr, "eps": table_epsilon(config)}
+
+
+def table_epsilon(config: TrainConfig) -> float:
+    """Undamped, Adagrad's first step has full size, and a rare id learns one label by heart.
+
+    One row's gradient shrinks with the batch size, which is only unknown while planning.
+    """
+    return config.epsilon + config.table_damping / (config.batch_size or 1)
 
 
 def dense_optimizer(config: TrainConfig, network: nn.Module) -> torch.optim.Optimizer:

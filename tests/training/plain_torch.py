@@ -47,7 +47,7 @@ def plain_losses(preprocess, features, recipe):
         loss = functional.binary_cross_entropy_with_logits(predicted, labels)
         loss.backward()
         losses[step + 1] = loss.item()
-        factor = min((step + 1) / (0.02 * steps + 1), 1, (steps - step) / (0.5 * steps + 1))
+        factor = min((step + 1) / (0.02 * steps + 1), 1, (steps - step) / (0.25 * steps + 1))
         optimizer.param_groups[0]["lr"] = config.dense_lr * factor
         optimizer.step()
         optimizer.zero_grad()
@@ -55,6 +55,6 @@ def plain_losses(preprocess, features, recipe):
             change, table.grad = table.grad, None
             if config.table_optimizer == "rowwise_adagrad":
                 total += change.square().mean(dim=1, keepdim=True)
-                change = change / (total.sqrt() + 1e-8)
+                change = change / (total.sqrt() + 1e-8 + 0.025 / config.batch_size)
             table.data -= config.table_lr * factor * change
     return losses
