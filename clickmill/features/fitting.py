@@ -1,5 +1,6 @@
 """Fitting the encoder's tensors to the training rows."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 import numpy as np
@@ -34,10 +35,9 @@ def fit_encoder(
 ) -> Fitted:
     schema, fresh = rows.shards.schema, {}
     _check_columns(config, schema)
-    if parent:
-        numbers = {name: each for name, each in parent.encoder.items() if name in _NUMBER_TENSORS}
-    else:
-        numbers = fit_numbers(_sample_numbers(rows), config)
+    aside = ThreadPoolExecutor(1)  # The numbers are fitted while the ids are counted.
+    numbers = aside.submit(_number_tensors, config, rows, parent)
+    aside.shutdown(wait=False)
     if config.ids == "hash":
         tables = _hash_rows(config, schema)
         tensors = {"hash_moduli": np.array([*tables.values()], np.int64) - 1}
@@ -51,7 +51,7 @@ def fit_encoder(
         tensors = build_lookup([*vocabularies.values()])
         fresh = {name: new_rows(vocabularies[name], each) for name, each in old.items()}
     tensors["list_slots"] = np.array([slots for _, slots in schema.lists], np.int64)
-    tensors |= numbers
+    tensors |= numbers.result()
     if config.multi_hot_sizes:
         sizes = np.array([*tables.values()], np.int64)
         # An id keeps its synthetic rows in a warm start, though its table grows.
@@ -108,6 +108,14 @@ def _check_columns(config: FeaturesConfig, schema: Schema) -> None:
             "The model would have no table: there is no column of ids, and "
             "features.number_buckets is 0. Name such a column, or allow buckets."
         )
+
+
+def _number_tensors(
+    config: FeaturesConfig, rows: RowSet, parent: Parent | None
+) -> dict[str, np.ndarray]:
+    if parent:
+        return {name: each for name, each in parent.encoder.items() if name in _NUMBER_TENSORS}
+    return fit_numbers(_sample_numbers(rows), config)
 
 
 def _sample_numbers(rows: RowSet) -> np.ndarray:
