@@ -1,0 +1,14 @@
+import math
+
+import numpy as np
+
+from clickmill.features.numbers import fit_numbers
+from clickmill.recipe import load_recipe
+
+
+def test_the_kaggle_recipe_has_the_buckets_of_bars():
+    values = np.unique(np.r_[-2:300, np.geomspace(300, 5e6, 3000).astype(int)]).astype(np.float32)
+    (boundaries,) = fit_numbers(values[None], load_recipe("kaggle").features)["boundaries"]
+    ours = (values[:, None] > boundaries).sum(axis=1).tolist()
+    theirs = [("log", math.floor(math.log(x) ** 2)) if x > 2 else x for x in values.tolist()]
+    assert len(set(ours)) == len(set(theirs)) == len(set(zip(ours, theirs, strict=True))) > 200
