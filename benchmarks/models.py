@@ -1,0 +1,66 @@
+"""Each built-in model's accuracy and speed on a file of click logs, as a Markdown table."""
+
+import argparse
+import tempfile
+import time
+from collections.abc import Sequence
+from pathlib import Path
+
+from tabulate import tabulate
+
+from clickmill.data.choosing import find_sources
+from clickmill.models import MODELS
+from clickmill.recipe import load_recipe
+from clickmill.stages import STAGES
+from clickmill.store import Output, Store
+from components.execution import execute
+
+_BATCH, _CALLS = 1024, 20
+_COLUMNS = ("Model", "Dense weights", "Test AUC", "Log loss", "Training rows/s", "Scoring rows/s")
+
+
+def run_stages(root: str, data: Path, settings: Sequence[str], until: str) -> dict[str, Output]:
+    recipe, store = load_recipe(None, [str(data)], settings), Store(root)
+    sources = find_sources(recipe.data, store.root)
+    outputs: dict[str, Output] = {}
+    for stage in [*STAGES][: [*STAGES].index(until) + 1]:
+        outputs[stage] = execute(store, stage, recipe, sources, outputs)
+    return outputs
+
+
+def measure(store: str, data: Path, kind: str) -> list[str]:
+    import torch
+
+    from clickmill.features.rows import RowSet
+
+    outputs = run_stages(store, data, [f"model.kind={kind}"], "export")
+    trained, test = outputs["train"].manifest, outputs["export"].manifest["test"]
+    model = torch.jit.load(f"{outputs['export'].path}/model.pt")
+    held_out = RowSet.open(outputs["preprocess"].path, outputs["features"].path, "test")
+    rows = next(held_out.batches(_BATCH))
+    dense, ids, seconds = torch.tensor(rows.dense), torch.tensor(rows.ids), []
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    with torch.no_grad():
+        for _ in range(_CALLS):
+            started = time.thread_time()
+            model(dense, ids)
+            seconds.append(time.thread_time() - started)
+    torch.set_num_threads(threads)
+    rates = trained["rows_trained"] / trained["train_seconds"], len(rows) / min(seconds)
+    return [
+        f"`{kind}`",
+        f"{sum(weight.numel() for weight in model.network.parameters()):,}",
+        f"{test['auc']:.4f}",
+        f"{test['logloss']:.4f}",
+        *(f"{round(rate, -2):,.0f}" for rate in rates),
+    ]
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.models", description=__doc__)
+    parser.add_argument("data", type=Path, help="a Criteo TSV file in time order")
+    data = parser.parse_args().data
+    with tempfile.TemporaryDirectory() as store:
+        lines = [measure(store, data, kind) for kind in MODELS if kind != "custom"]
+    print(tabulate(lines, _COLUMNS, "pipe", disable_numparse=True))
