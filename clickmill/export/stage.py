@@ -55,11 +55,9 @@ def export_checkpoint(
     names = [*sorted({*recipe.export.formats} - {"torchscript"}), "torchscript"]
     formats = {}
     with staged(folder) as staging, _quiet():
-        for done, name in enumerate(names):
-            events.progress("export", done, len(names), "formats")
+        for name in names:
             saved = None
             formats[name], saved = _write(name, checkpoint, quantized, staging, reference)
-        events.progress("export", len(names), len(names), "formats")
         assert saved is not None
         inputs = description.describe_inputs(schema, recipe.data) | {
             "precision": {

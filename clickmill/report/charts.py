@@ -111,7 +111,7 @@ def _chart(title: str, across: str, up: str, plot: Callable[[Axes], None]) -> st
         axes.set(title=title, xlabel=across, ylabel=up)
         axes.spines[["top", "right"]].set_visible(False)
         if len(axes.get_legend_handles_labels()[1]) > 1:
-            axes.legend(frameon=False, fontsize=8)
+            axes.legend(fontsize=8)
         text = io.StringIO()
         figure.savefig(
             text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
