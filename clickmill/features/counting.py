@@ -15,7 +15,7 @@ from clickmill.features.rows import RowSet, Selection
 from clickmill.workers import executor, slots
 
 _BLOCKS_PER_RUN = 128
-_IDS_PER_BATCH = 2**16
+_IDS_PER_BATCH = 2**14
 _RUNS_PER_MERGE = 16
 _SCHEMA = pa.schema([("id", pa.int64()), ("count", pa.int64())])
 
