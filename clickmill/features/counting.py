@@ -160,9 +160,7 @@ def _write(location: str, runs: Iterable[Iterable[Counts]]) -> list[_Run]:
             for ids, counts in run:
                 for start in range(0, len(ids), _IDS_PER_BATCH):
                     part = slice(start, start + _IDS_PER_BATCH)
-                    writer.write_batch(
-                        pa.record_batch([ids[part], counts[part]], _SCHEMA)
-                    )
+                    writer.write_batch(pa.record_batch([ids[part], counts[part]], _SCHEMA))
                     batches += 1
             written.append(_Run(location, range(first, batches)))
     return written
