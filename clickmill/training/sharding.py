@@ -80,8 +80,10 @@ def plan_sharding(
     recipe: Recipe, tables: Mapping[str, int], batch_size: int, capacity: Capacity
 ) -> rec.ShardingPlan:
     _check_settings(recipe, tables, capacity.device)
+    # Categories come first among the tables.
+    reads = dict(zip(tables, recipe.features.multi_hot_sizes, strict=False)) | recipe.data.lists
     constraints = {
-        key: _constraints(recipe, name, tables[name], capacity)
+        key: _constraints(recipe, name, tables[name], reads.get(name, 1), capacity)
         for name, key in table_keys(tables).items()
     }
     topology = rec.Topology(
@@ -106,7 +108,7 @@ def plan_sharding(
 
 
 def _constraints(
-    recipe: Recipe, table: str, rows: int, capacity: Capacity
+    recipe: Recipe, table: str, rows: int, reads: int, capacity: Capacity
 ) -> rec.ParameterConstraints:
     if chosen := chosen_sharding(recipe, table):
         types = [chosen]
@@ -119,6 +121,7 @@ def _constraints(
     kernel = "fused_uvm_caching" if table in recipe.train.host_tables else "fused"
     return rec.ParameterConstraints(
         sharding_types=types,
+        pooling_factors=[float(reads)],
         compute_kernels=["dense" if chosen == "data_parallel" else kernel],
         # Each column shard has its own Adagrad sums, so its width may not follow the ranks.
         min_partition=min(max(stored_dim(recipe) // 2, 4), 128),
