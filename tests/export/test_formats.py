@@ -84,10 +84,10 @@ def export(folder, checkpoint, plan, *formats):
 
 
 def cases():
-    quick = {("dcn", "bf16"), ("custom", "int8")}
+    quick = {(kind, "int8" if kind == "custom" else "fp32") for kind in MODELS} | {("dcn", "bf16")}
     for kind in MODELS:
         for dense in TOLERANCES:
-            marks = () if dense == "fp32" or (kind, dense) in quick else pytest.mark.long
+            marks = () if (kind, dense) in quick else pytest.mark.long
             yield pytest.param(kind, Plan(MIXED, dense), marks=marks, id=f"{kind}-mixed-{dense}")
     for each in PRECISIONS:
         plan = Plan((each,) * len(MIXED), "fp32")
