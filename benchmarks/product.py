@@ -44,7 +44,7 @@ def train(
     workload: Workload, folder: Path, model: Architecture, steps: int, launch: dict[str, Any]
 ) -> Training:
     """Compiled, as a run of the whole workload is. The reader's first filling is in the time."""
-    config = {"batch_size": BATCH_SIZE, "steps_per_epoch": steps, "compile": "always"}
+    config = {"batch_size": BATCH_SIZE, "max_steps_per_epoch": steps, "compile": "always"}
     settings = {"model": asdict(model) | {"dropout": 0}, "train": config, "launch": launch}
     outputs = _run(workload, folder, settings, "preprocess", "features", "train")
     result = outputs["train"].manifest

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import idle_run, parsing, pipeline
+from benchmarks import accuracy, idle_run, parsing, pipeline
 from benchmarks.comparison import Comparison, Figure, report
 from clickmill.doctor import bf16_instructions
 from clickmill.resources import cores
@@ -25,7 +25,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument("--rows", type=int, default=5_000_000, help="default: %(default)s")
     parser.add_argument("--rounds", type=int, default=3, help="report the median of this many")
-    parser.add_argument("--only", nargs="+", choices=_PARTS, default=[*_PARTS])
+    parser.add_argument("--only", nargs="*", choices=_PARTS, default=[*_PARTS])
     parser.add_argument("--real", type=Path, help="a file of real rows, for the accuracy line")
     options = parser.parse_args()
     if options.rows < _LEAST_ROWS or options.rounds < 1:
@@ -35,6 +35,10 @@ def main() -> int:
 
     started, others = time.perf_counter(), _cpu_seconds_of_others()
     lines = [line for part in options.only for line in _PARTS[part](options)]
+    if options.real:
+        lines.append(accuracy.compare(options.real))
+    else:
+        print("The accuracy line needs real rows: give --real FILE.")
     busy = (_cpu_seconds_of_others() - others) / (time.perf_counter() - started)
     print(
         f"Other processes took {max(busy, 0):.2f} cores. Trust the ratios only if that is near 0."

@@ -7,7 +7,6 @@ not loaded", so that one installation serves GPU and CPU nodes.
 
 import ctypes
 import functools
-import os
 import shlex
 import shutil
 import subprocess
@@ -17,6 +16,7 @@ from importlib import metadata, util
 from pathlib import Path
 from typing import Literal
 
+from clickmill.cache import cache_folder
 from clickmill.errors import ClickmillError
 
 CUDA_BUILD, CPU_BUILD = "fbgemm-gpu", "fbgemm-gpu-cpu"
@@ -75,10 +75,8 @@ def compiler() -> str | None:
 
 def _stand_in() -> Path:
     # The environment comes first, so that an image built with a compiler can run without one.
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    places = [
-        root / "clickmill" / "nvml-stand-in.so" for root in (Path(sys.prefix) / "share", cache)
-    ]
+    roots = (Path(sys.prefix, "share", "clickmill"), cache_folder())
+    places = [root / "nvml-stand-in.so" for root in roots]
     for place in places:
         if place.exists():
             return place

@@ -17,7 +17,7 @@ from clickmill.data.config import PATH_KEYS, DataConfig
 from clickmill.errors import UserError
 from clickmill.export.config import ExportConfig
 from clickmill.features.config import FeaturesConfig
-from clickmill.models.config import ModelConfig
+from clickmill.models.config import HEAD_SIZE, ModelConfig
 from clickmill.models.source import anchor_import_path, read_source
 from clickmill.operations.config import PromotionConfig, RetentionConfig, ScheduleConfig
 from clickmill.quantization.config import QuantizeConfig
@@ -68,6 +68,26 @@ class Recipe(Section):
             raise ValueError(
                 "export.formats has onnx, and onnxruntime cannot run quantize.dense = bf16 on a "
                 "CPU; choose int8 or fp32, or another format"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _the_ranks_and_the_model_can_be_split(self) -> Self:
+        group, ranks, model = self.train.tensor_parallel, self.launch.world_size, self.model
+        if ranks % group:
+            raise ValueError(
+                f"train.tensor_parallel = {group} does not divide the {ranks} rank(s); "
+                "change it, launch.nodes or launch.procs_per_node"
+            )
+        if self.train.sequence_parallel and model.kind != "transformer":
+            raise ValueError(
+                f"train.sequence_parallel splits a transformer's tokens, and {model.kind} has "
+                "none; remove the setting"
+            )
+        if model.kind == "transformer" and model.transformer_width % (group * HEAD_SIZE):
+            raise ValueError(
+                f"train.tensor_parallel = {group} does not divide the transformer's heads; "
+                f"make model.transformer_width a multiple of {group * HEAD_SIZE}"
             )
         return self
 

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
+from clickmill.cache import keep_compiled_code
 from clickmill.errors import UserError
 from clickmill.workspace import Workspace, without_password
 
@@ -41,6 +42,7 @@ def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
     scripts, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
     if scripts not in path.split(os.pathsep):
         os.environ["PATH"] = os.pathsep.join([scripts, path])
+    keep_compiled_code()
     _settle_store()
     _keep_loopback_direct()
     _hide_mlflow_password()

@@ -6,8 +6,8 @@ from typing import Any
 import numba
 import numpy as np
 import pyarrow as pa
-from llvmlite import ir
-from numba.extending import intrinsic
+
+from clickmill.data.intrinsics import item_at, prefetch
 
 
 def gather(
@@ -21,8 +21,9 @@ def gather(
         kind = pa.from_numpy_dtype(into.dtype)
         columns = [column.cast(kind) for column in columns]
     # The kernel reads by address, so nothing else would notice these.
-    if picks.min() < 0 or picks.max() >= min(map(len, columns)) or targets.max() >= len(into):
-        raise IndexError("a row lies outside the columns or the matrix")
+    for rows, count in ((picks, min(map(len, columns))), (targets, len(into))):
+        if rows.min() < 0 or rows.max() >= count:
+            raise IndexError("a row lies outside the columns or the matrix")
     places = []
     for column in columns:
         column.validate()
@@ -30,27 +31,6 @@ def gather(
         places.append((values.address, valid.address if column.null_count else 0, column.offset))
     missing = into.dtype.type(np.nan if into.dtype.kind == "f" else -1)
     _gather(np.array(places), kind.to_pandas_dtype()(0), picks, into, targets, missing)
-
-
-@intrinsic
-def _read(_: Any, address: Any, index: Any, like: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
-        start = builder.inttoptr(arguments[0], context.get_value_type(like).as_pointer())
-        return builder.load(builder.gep(start, [arguments[1]]))
-
-    return like(address, index, like), generate
-
-
-@intrinsic
-def _prefetch(_: Any, address: Any) -> Any:
-    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
-        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
-        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
-        prefetch = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        # For writing, into every cache, as data.
-        builder.call(prefetch, [builder.inttoptr(arguments[0], pointer), *map(number, (1, 3, 1))])
-
-    return numba.void(address), generate
 
 
 @numba.njit(nogil=True, cache=True)
@@ -68,10 +48,10 @@ def _gather(
             np.int64(into.ctypes.data) + targets[min(number + 8, len(picks) - 1)] * into.strides[0]
         )
         for offset in range(0, into.itemsize * len(places) + 64, 64):
-            _prefetch(coming + offset)
+            prefetch(coming + offset)
         row = into[targets[number]]
         for column in range(len(places)):
             at, bitmap = picks[number] + places[column, 2], places[column, 1]
-            bits = _read(bitmap, at >> 3, np.uint8(0)) if bitmap else np.uint8(255)
-            value = _read(places[column, 0], at, like)
+            bits = item_at(bitmap, at >> 3, np.uint8(0)) if bitmap else np.uint8(255)
+            value = item_at(places[column, 0], at, like)
             row[column] = value if bits >> (at & 7) & 1 else missing

@@ -1,4 +1,4 @@
-"""Operations on many bytes at once, which Numba lacks. LLVM finds each CPU's instructions.
+"""Operations on memory and many bytes that Numba lacks. LLVM finds each CPU's instructions.
 
 None of them checks bounds. Numba's cache does not notice changes here: touch the caller too.
 """
@@ -52,3 +52,26 @@ def trailing_zeros(typing: Any, bits: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(0))
 
     return numba.uint64(numba.uint64), generate
+
+
+@intrinsic
+def item_at(typing: Any, address: Any, index: Any, like: Any) -> Any:
+    """An item of the array at an address, whose items have the type of ``like``."""
+
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        start = builder.inttoptr(arguments[0], context.get_value_type(like).as_pointer())
+        return builder.load(builder.gep(start, [arguments[1]]))
+
+    return like(address, index, like), generate
+
+
+@intrinsic
+def prefetch(typing: Any, address: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
+        kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
+        function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
+        # For writing, into every cache, as data.
+        builder.call(function, [builder.inttoptr(arguments[0], pointer), *map(number, (1, 3, 1))])
+
+    return numba.void(address), generate

@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from clickmill import storage
 from clickmill.data.columns import to_slots
-from clickmill.data.gather import gather
 from clickmill.data.schema import Rows, Schema
 from clickmill.errors import DamagedError
 from clickmill.store import read_manifest
@@ -97,6 +96,9 @@ def copy_rows(
     batch: pa.RecordBatch, schema: Schema, picks: np.ndarray, into: Rows, targets: np.ndarray
 ) -> None:
     """Put the picked rows in the target places."""
+    # Imported here, because a run with nothing to do should not load Numba.
+    from clickmill.data.gather import gather
+
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
     into.labels[targets] = columns[schema.label].to_numpy()[picks]
     gather([columns[name] for name in schema.numbers], picks, into.dense, targets)

@@ -110,7 +110,7 @@ def _train(flags: Namespace, ranks: int) -> dict[str, Any]:
     return {
         "epochs": flags.epochs,
         "batch_size": flags.batch_size * ranks,
-        "steps_per_epoch": flags.limit_train_batches,
+        "max_steps_per_epoch": flags.limit_train_batches,
         "drop_last": flags.drop_last_training_batch or None,
         "shuffle": flags.shuffle_training_set,
         "keep_negatives": flags.undersampling_rate,

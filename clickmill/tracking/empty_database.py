@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 
 from clickmill import storage
+from clickmill.cache import cache_folder
 from clickmill.errors import ClickmillError
 
 
@@ -21,8 +22,7 @@ def create_if_absent(path: Path, library: str, migrate: Callable[[Path], None]) 
         return
     for suffix in ("-wal", "-shm", "-journal"):  # SQLite would apply these to the new file.
         storage.remove(f"{path}{suffix}")
-    cache = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    cached = Path(cache, "clickmill", f"empty-{library}-{version(library)}.db").absolute()
+    cached = cache_folder() / f"empty-{library}-{version(library)}.db"
     if _is_whole(cached):
         storage.copy(str(cached), str(path))
         return

@@ -8,6 +8,7 @@ import time
 from typing import Any
 from urllib.parse import quote, unquote
 
+from clickmill.cache import keep_compiled_code
 from clickmill.imports import importing
 from clickmill.resources import cores
 from clickmill.spec import Spec
@@ -36,6 +37,7 @@ def main() -> None:
     if arguments.parent:
         die_with(arguments.parent)
 
+    keep_compiled_code()
     # Imported only now, because this takes seconds in which the launcher could die unnoticed.
     with importing():
         from torch.distributed import run as torchrun

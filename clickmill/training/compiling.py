@@ -1,4 +1,4 @@
-"""Whether the dense part is compiled, and where the compiled code is kept."""
+"""Whether the dense part is compiled."""
 
 import os
 import shutil
@@ -33,10 +33,3 @@ def choose_compile(
             raise UserError(f"{problem}, or set train.compile=never.")
         events.warn(f"{problem} to train faster.")
     return not lacking
-
-
-def keep_compiled_code() -> None:
-    """Torch's own choice is a temporary folder, which a reboot empties."""
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    if os.access(cache if cache.exists() else cache.parent, os.W_OK):
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache / "clickmill" / "inductor"))

@@ -39,7 +39,7 @@ class TrainConfig(Section):
         ge=1,
         description="Rows per step, over all ranks. Left out: chosen from the number of rows.",
     )
-    steps_per_epoch: int | None = Field(
+    max_steps_per_epoch: int | None = Field(
         default=None, ge=1, description="End each epoch after this many steps."
     )
     drop_last: bool = Field(default=False, description="Skip an epoch's last batch if it is short.")
@@ -178,7 +178,8 @@ class TrainConfig(Section):
 
     @model_validator(mode="after")
     def _phases_do_not_overlap(self) -> Self:
-        if self.warmup_fraction + self.decay_fraction > 1:
+        by_fractions = self.warmup_steps is None and self.decay_steps is None
+        if by_fractions and self.warmup_fraction + self.decay_fraction > 1:
             raise ValueError("warmup_fraction and decay_fraction overlap; lower one of them")
         if (self.decay_start is None) != (self.decay_steps is None):
             raise ValueError("decay_start and decay_steps go together; set both or neither")

@@ -25,33 +25,12 @@ from torch.distributed.tensor.parallel import (
 from torch.nn.parallel import DistributedDataParallel
 
 from clickmill.errors import UserError
-from clickmill.models.config import HEAD_SIZE
 from clickmill.models.transformer import Block
-from clickmill.recipe import Recipe
 from clickmill.training.config import TrainConfig
 from clickmill.training.objective import Objective
 from clickmill.training.world import World
 
 _ROWS, _TOKENS, _WHOLE = Shard(0), Shard(1), Replicate()
-
-
-def check_dense_sharding(recipe: Recipe) -> None:
-    group, ranks, model = recipe.train.tensor_parallel, recipe.launch.world_size, recipe.model
-    if ranks % group:
-        raise UserError(
-            f"train.tensor_parallel = {group} does not divide the {ranks} rank(s). "
-            "Change it, launch.nodes or launch.procs_per_node."
-        )
-    if recipe.train.sequence_parallel and model.kind != "transformer":
-        raise UserError(
-            f"train.sequence_parallel splits a transformer's tokens, and {model.kind} has none. "
-            "Remove the setting."
-        )
-    if model.kind == "transformer" and model.transformer_width % (group * HEAD_SIZE):
-        raise UserError(
-            f"train.tensor_parallel = {group} does not divide the transformer's heads. "
-            f"Make model.transformer_width a multiple of {group * HEAD_SIZE}."
-        )
 
 
 def spread(objective: Objective, config: TrainConfig, world: World, compiled: bool) -> nn.Module:

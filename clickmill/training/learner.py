@@ -8,6 +8,7 @@ from torch import Tensor
 
 from clickmill.checkpoints.reading import Checkpoint
 from clickmill.checkpoints.writing import TablePart
+from clickmill.errors import UserError
 from clickmill.evaluation.metrics import ScoreCounts
 from clickmill.evaluation.scoring import over_all_ranks
 from clickmill.events import Events
@@ -173,8 +174,14 @@ class Learner:
                 if events:
                     events.progress("load checkpoint", min(done, total), total)
         own, stored = self.network.state_dict(), checkpoint.dense("weights.")
+        for name in sorted(own.keys() | stored.keys()):
+            if name not in own or name not in stored or own[name].shape != stored[name].shape:
+                raise UserError(
+                    f"The weights in {checkpoint.folder} do not fit the model, which differs at "
+                    f"{name}. Change the model back, or start without that checkpoint."
+                )
         self.network.load_state_dict(
-            {name: dense_parallel.like(own.get(name, t), t) for name, t in stored.items()}
+            {name: dense_parallel.like(own[name], tensor) for name, tensor in stored.items()}
         )
         if with_state:
             state = checkpoint.dense("optimizer.")

@@ -64,7 +64,7 @@ class Loop:
                 for step in range(start, stop):
                     losses.append(self.learner.step(stretch, step, steps))
                     after_step()
-                whole_epoch = stop >= self.order.steps_per_epoch
+                whole_epoch = stop >= self.order.steps_per_epoch and not self.order.cut_short
                 progress = replace(progress, step=stop, whole_epoch=whole_epoch)
                 progress = self._between_steps(progress, losses, stop == end, stop == steps)
         self.saver.commit()

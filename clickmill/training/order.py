@@ -50,7 +50,7 @@ class Order:
 
     @classmethod
     def of(cls, rows: RowSet, batch_size: int, recipe: Recipe) -> Self:
-        config, steps = recipe.train, recipe.train.steps_per_epoch
+        config, steps = recipe.train, recipe.train.max_steps_per_epoch
         if config.drop_last:
             if rows.rows < batch_size:
                 raise UserError(
@@ -65,6 +65,11 @@ class Order:
     @property
     def steps_per_epoch(self) -> int:
         return min(-(-self.rows.rows // self.batch_size), self.most_steps or self.rows.rows)
+
+    @property
+    def cut_short(self) -> bool:
+        """Whether an epoch leaves out more than its last, short batch."""
+        return self.steps_per_epoch < self.rows.rows // self.batch_size
 
     def rows_per_rank(self, ranks: int) -> int:
         return -(-self.batch_size // (ranks * self.micro_batches)) * self.micro_batches

@@ -12,7 +12,6 @@ from clickmill.models.network import Network
 from clickmill.recipe import Recipe
 from clickmill.resources import describe_bytes, total_memory
 from clickmill.training import rec
-from clickmill.training.dense_parallel import check_dense_sharding
 from clickmill.training.devices import choose_device
 from clickmill.training.order import automatic_batch_size
 from clickmill.training.sharding import TABLES, Capacity, plan_sharding, stored_dim, table_keys
@@ -93,7 +92,6 @@ def make_plan(
     recipe: Recipe, tables: Mapping[str, int], numbers: int, batch_size: int, device: str
 ) -> tuple[rec.ShardingPlan, PlanReport]:
     launch = recipe.launch
-    check_dense_sharding(recipe)
     with torch.device("meta"):
         dense = sum(p.nbytes for p in Network(recipe.model, numbers, len(tables)).parameters())
     dense_state = dense * _DENSE_COPIES[recipe.train.dense_optimizer]

@@ -14,6 +14,9 @@ from clickmill.training.saving import checkpoint_name, discard, stored_steps
 from clickmill.training.warm_start import inherit, warm_checkpoint
 from clickmill.training.world import World
 
+#: A model's own code may change, as long as its weights keep their names and shapes.
+_KEEP_THE_WEIGHTS = ("model.dropout", "model.import_path", "model.source_code")
+
 
 def check_starting_points(spec: Spec, template: Index) -> None:
     """Refuse a given checkpoint that does not suit this training, before anything is allocated."""
@@ -21,9 +24,8 @@ def check_starting_points(spec: Spec, template: Index) -> None:
     if config.resume_from is not None:
         _check_resumable(Checkpoint.open(config.resume_from), template)
     if parent := warm_checkpoint(spec):
-        keys = [
-            key for key in _differences(parent.index, template, "model") if "dropout" not in key
-        ]
+        differences = _differences(parent.index, template, "model")
+        keys = [key for key in differences if key not in _KEEP_THE_WEIGHTS]
         if keys:
             raise UserError(
                 f"Cannot warm-start from {parent.folder}: it has another {', '.join(keys)}. "

@@ -49,11 +49,10 @@ def _run(spec: Spec) -> None:
     # Imported here, so that a broken installation reaches the user like any other failure.
     stage = STAGES[spec.stage]
     with importing():
-        from clickmill.training.compiling import keep_compiled_code
         from clickmill.training.world import join
 
-        keep_compiled_code()
         if stage.function is None:
+            import clickmill.data.gather  # noqa: F401
             from clickmill.training import job
 
     world = join(spec.recipe.launch.for_stage(spec.stage))

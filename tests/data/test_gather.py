@@ -28,7 +28,7 @@ def test_gathering_equals_indexing_lists(seed):
     np.testing.assert_array_equal(into, expected)
 
 
-@pytest.mark.parametrize(("pick", "target"), [(3, 0), (-1, 0), (0, 2)])
+@pytest.mark.parametrize(("pick", "target"), [(3, 0), (-1, 0), (0, 2), (0, -1)])
 def test_a_row_out_of_range_is_refused(pick, target):
     with pytest.raises(IndexError):
         gather([pa.array([1, 2, 3])], np.array([pick]), np.zeros((2, 1), int), np.array([target]))

@@ -46,7 +46,7 @@ def test_the_defaults_are_those_of_dlrm_main_but_for_the_rate():
         ("--batch_size 8 --set launch.nodes=3", {"batch_size": 24, "nodes": 3}),
         (
             "--limit_train_batches 5 --drop_last_training_batch",
-            {"steps_per_epoch": 5, "drop_last": True},
+            {"max_steps_per_epoch": 5, "drop_last": True},
         ),
         ("--limit_val_batches 2", {"max_val_rows": 64}),
         ("--limit_test_batches 2 --test_batch_size 9", {"max_test_rows": 18}),

@@ -9,6 +9,7 @@ from clickmill.events import Events
 from clickmill.export.stage import export_checkpoint
 from clickmill.models.network import Network
 from clickmill.quantization.stage import quantize_checkpoint
+from clickmill.recipe import load_recipe
 from clickmill.training.failures import Preempted
 from tests.pipeline import weights
 from tests.training import ranks
@@ -20,7 +21,7 @@ TRANSFORMER = (
     "model.kind=transformer",
     "model.dropout=0",
     "features.number_buckets=0",
-    "train.steps_per_epoch=12",
+    "train.max_steps_per_epoch=12",
 )
 SGD = ("train.dense_optimizer=sgd", "train.dense_lr=0.1")
 SGD += ("train.table_optimizer=sgd", "train.table_lr=10")
@@ -60,13 +61,13 @@ def test_four_ranks_match_one(train, layout):
 
 
 def test_the_first_gradient_is_the_same_in_every_tensor(train):
-    one_step = (*TRANSFORMER, *SGD, "train.steps_per_epoch=1", "train.dense_lr=1000")
+    one_step = (*TRANSFORMER, *SGD, "train.max_steps_per_epoch=1", "train.dense_lr=1000")
     assert_same(train("2x2", *one_step, *SEQUENCE), train("1x1", *one_step), within=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["dcn", "dlrm"])
 def test_one_tensor_parallel_group_matches_one_rank(train, kind):
-    model = (f"model.kind={kind}", "model.dropout=0", "train.steps_per_epoch=6", *SGD)
+    model = (f"model.kind={kind}", "model.dropout=0", "train.max_steps_per_epoch=6", *SGD)
     assert_same(train("1x2", *model, *TENSOR), train("1x1", *model))
 
 
@@ -116,7 +117,7 @@ def check_compiled(train, shape, model, layout):
 
 
 def test_a_compiled_model_learns_the_same(train):
-    model = ("model.kind=dlrm", "model.dropout=0", "train.steps_per_epoch=12", *SGD)
+    model = ("model.kind=dlrm", "model.dropout=0", "train.max_steps_per_epoch=12", *SGD)
     check_compiled(train, "1x1", model, ())
 
 
@@ -149,7 +150,7 @@ def test_a_checkpoint_moves_between_layouts_and_exports(train, tmp_path, layout)
 
 
 def test_micro_batches_add_up_to_the_whole_batch_on_any_ranks(train):
-    model = ("model.dropout=0", "train.steps_per_epoch=6", *SGD)
+    model = ("model.dropout=0", "train.max_steps_per_epoch=6", *SGD)
     parts, still = "train.micro_batches=3", "train.table_lr=1e-12"
     assert_same(train("1x1", *model, still, parts), train("1x1", *model, still))
     # Tables that learn are a part ahead, whatever the ranks.
@@ -161,15 +162,14 @@ def test_micro_batches_add_up_to_the_whole_batch_on_any_ranks(train):
 
 
 @pytest.mark.parametrize(
-    ("shape", "settings", "message"),
+    ("settings", "message"),
     [
-        ("1x1", TENSOR, "does not divide the 1 rank"),
-        ("1x2", SEQUENCE, "has none"),
-        ("1x2", (*TENSOR, *TRANSFORMER, "model.transformer_width=48"), "a multiple of 32"),
+        ((*TENSOR, "launch.nodes=3"), "does not divide the 3 rank"),
+        (SEQUENCE, "has none"),
+        ((*TENSOR, *TRANSFORMER, "model.transformer_width=48"), "a multiple of 32"),
+        (("train.tensor_parallel=2",), "needs dense_sharding"),
     ],
 )
-def test_a_layout_that_cannot_work_is_refused(train, shape, settings, message):
-    from clickmill.training.dense_parallel import check_dense_sharding
-
+def test_a_layout_that_cannot_work_is_refused_with_the_recipe(settings, message):
     with pytest.raises(UserError, match=message):
-        check_dense_sharding(train.spec(shape, *settings).recipe)
+        load_recipe(settings=["launch.nodes=2", *settings])

@@ -13,7 +13,7 @@ RULES = "5.1.0"
 SETTINGS = (
     "train.mllog=true",
     "train.epochs=2",
-    "train.steps_per_epoch=8",
+    "train.max_steps_per_epoch=8",
     "train.validate_every=6",
 )
 

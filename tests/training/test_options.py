@@ -94,7 +94,7 @@ def test_bf16_learns_nearly_the_same(train):
 
 
 def test_embedding_l2_shrinks_each_row_by_how_often_it_is_read(train):
-    one_step = ("train.steps_per_epoch=1", "train.table_optimizer=sgd", "train.shuffle=false")
+    one_step = ("train.max_steps_per_epoch=1", "train.table_optimizer=sgd", "train.shuffle=false")
     one_step += ("train.decay_fraction=0", "train.warmup_fraction=0", "model.dropout=0")
     runs = [
         train("1x2", *one_step, f"train.table_lr={rate}", f"train.embedding_l2={l2}")
@@ -107,6 +107,14 @@ def test_embedding_l2_shrinks_each_row_by_how_often_it_is_read(train):
     share = torch.bincount(rows[:, 0], minlength=len(start)).unsqueeze(1) / 515
     torch.testing.assert_close(shrunk, plain - 0.5 * share * start, atol=1e-7, rtol=0)
     assert runs[2].losses == runs[1].losses
+
+
+def test_only_a_whole_pass_counts_as_having_learnt_every_row(train):
+    capped, whole = train("1x1", "train.max_steps_per_epoch=2"), train.undisturbed("1x1")
+    assert [run.checkpoint.index.progress["whole_epoch"] for run in (capped, whole)] == [
+        False,
+        True,
+    ]
 
 
 def test_a_schedule_in_steps():

@@ -67,7 +67,7 @@ def test_a_batch_mixes_the_whole_log_and_the_seed_changes_it(numbered):
 
 @pytest.mark.parametrize(
     ("settings", "rows"),
-    [((), 16_000), (("train.drop_last=true",), 15_900), (("train.steps_per_epoch=3",), 900)],
+    [((), 16_000), (("train.drop_last=true",), 15_900), (("train.max_steps_per_epoch=3",), 900)],
 )
 def test_an_epoch_can_be_unshuffled_and_cut_short(numbered, settings, rows):
     for shuffle in ("true", "false"):
