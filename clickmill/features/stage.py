@@ -119,9 +119,15 @@ def _count_blocks(folder: str, selections: list[Selection], blocks: np.ndarray) 
     shards.prefetch(blocks)
     for place, block in enumerate(blocks):
         labels = shards.read(block)[shards.schema.label].to_numpy()
+        digest, positions = shards.origin(block)
+        whole = len(labels), np.count_nonzero(labels)
         for number, selection in enumerate(selections):
-            mask = selection.mask(shards, block)
-            counts[:, number, place] = np.count_nonzero(mask), np.count_nonzero(labels & mask)
+            held = selection.rule.holds(digest, int(positions[0]), int(positions[-1]) + 1)
+            if held and selection.keep_negatives == 1:
+                counts[:, number, place] = whole
+            elif held is not False:
+                mask = selection.mask(shards, block)
+                counts[:, number, place] = np.count_nonzero(mask), np.count_nonzero(labels & mask)
     return counts
 
 
