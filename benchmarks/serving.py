@@ -47,6 +47,8 @@ _TRAINING = (
 )
 _BASELINE = ('export.formats=["torchrec"]',)
 _OURS = ('export.formats=["onnx"]', "quantize.dense=int8")
+#: int8 tables are smaller, and fp16 ones quicker to read.
+_TABLES = ("int8", "fp16")
 
 
 def main() -> int:
@@ -58,20 +60,20 @@ def main() -> int:
     with tempfile.TemporaryDirectory() as scratch:
         folder, settings = options.keep or scratch, (*_MODEL, *_TRAINING, *options.set)
         write_criteo(f"{folder}/log", _ROWS)
-        baseline, ours = (_run(folder, (*settings, *side)) for side in (_BASELINE, _OURS))
-        rows = Rows.concatenate(
-            [*RowSet.open(ours["preprocess"].path, ours["features"].path, "test").batches(_ROWS)]
-        )
-        torch.set_num_threads(1)
+        baseline = _run(folder, (*settings, *_BASELINE))
+        test = RowSet.open(baseline["preprocess"].path, baseline["features"].path, "test")
+        rows, exports = Rows.concatenate([*test.batches(_ROWS)]), {}
+        for precision in _TABLES:
+            ours = _run(folder, (*settings, *_OURS, f"quantize.precision={precision}"))
+            gate, path = ours["quantize"].manifest, ours["export"].path
+            print(f"{gate['summary']} pass the gate, losing {gate['auc_loss']:.1e} of AUC")
+            exports[f"ONNX {precision}"] = onnx.load(f"{path}/{onnx.FILE}", threads=1)
+            exports[f"TorchScript {precision}"] = torchscript.load(f"{path}/{torchscript.FILE}")
         their_file = f"{baseline['export'].path}/{torchrec.FILE}"
         theirs = {"plain": torchrec.load(their_file), "optimized": _optimized(their_file)}
-        our_file = f"{ours['export'].path}/{torchscript.FILE}"
-        exports = {
-            "ONNX": onnx.load(f"{ours['export'].path}/{onnx.FILE}", threads=1),
-            "TorchScript": torchscript.load(our_file),
-        }
-    gate, ids = ours["quantize"].manifest, sum(ours["features"].manifest["tables"].values())
-    print(f"{ids:,} ids; {gate['summary']} pass the gate, losing {gate['auc_loss']:.1e} of AUC")
+    torch.set_num_threads(1)
+    ids = sum(baseline["features"].manifest["tables"].values())
+    print(f"The vocabulary has {ids:,} ids.")
     if ids < _FEWEST_IDS:
         sys.exit(f"The vocabulary must hold {_FEWEST_IDS:,} ids.")
 
