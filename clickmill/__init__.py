@@ -19,8 +19,8 @@ def load(
     looked up at ``MLFLOW_TRACKING_URI``, or else in the work folder: ``workdir``,
     ``CLICKMILL_WORKDIR`` or ``.clickmill``.
     """
-    from clickmill.export.predict import open_export
     from clickmill.locating import export_at
+    from clickmill.scoring.predict import open_export
     from clickmill.workspace import Workspace
 
     with export_at(os.fspath(uri), Workspace.current(workdir)) as folder:

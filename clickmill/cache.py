@@ -6,7 +6,8 @@ from pathlib import Path
 
 def cache_folder() -> Path:
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(root, "clickmill").absolute()
+    # Without a home, "~" stays as it is, and would name a folder inside the current one.
+    return Path("/", root, "clickmill")
 
 
 def keep_compiled_code() -> None:

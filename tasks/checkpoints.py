@@ -12,8 +12,8 @@ from clickmill.locating import is_in_mlflow
 from clickmill.tracking import artifacts, references, runs
 from clickmill.tracking.references import Target
 from tasks.context import Run
+from tasks.publishing.relay import index_last
 from tasks.retries import patient_task
-from tasks.tracking.relay import index_last
 from tasks.watching import Watcher
 
 

@@ -9,7 +9,7 @@ from clickmill.imports import preload
 from clickmill.store import Output
 from tasks import figures
 from tasks.context import Run
-from tasks.tracking.pyfunc import check_requirements
+from tasks.publishing.pyfunc import check_requirements
 
 _LATER_IMPORTS = ("clickmill.evaluation.stage", "clickmill.export.stage", "clickmill.report.charts")
 #: The figures load the vocabulary. A larger one must not compete with training for memory.

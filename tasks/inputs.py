@@ -15,8 +15,8 @@ from clickmill.tracking import artifacts, runs
 from clickmill.tracking.client import connect, tag_equals
 from clickmill.workspace import Workspace
 from tasks.journal import Journal
+from tasks.publishing.lineage import LINEAGE
 from tasks.retries import patient_task
-from tasks.tracking.lineage import LINEAGE
 from tasks.watching import Watcher
 
 _MOST_NAMED = 10

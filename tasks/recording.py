@@ -20,8 +20,8 @@ from clickmill.workspace import Workspace
 from tasks.context import Run, Trigger
 from tasks.journal import Journal, journals
 from tasks.notices import notify
+from tasks.publishing.lineage import RECIPE, write_lineage
 from tasks.retries import patient_task
-from tasks.tracking.lineage import RECIPE, write_lineage
 
 _logger = logging.getLogger(__name__)
 

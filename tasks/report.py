@@ -12,10 +12,10 @@ from tasks import figures
 from tasks.checks import PROFILE
 from tasks.comparison import export_folder, measure_unseen
 from tasks.context import Run
+from tasks.publishing.lineage import REPORT
 from tasks.results import highlights
 from tasks.retries import patient_task
 from tasks.summary import result_of
-from tasks.tracking.lineage import REPORT
 
 
 @patient_task

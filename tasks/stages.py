@@ -15,9 +15,9 @@ from components.execution import execute
 from tasks.context import Run
 from tasks.dask_cluster import cluster_for
 from tasks.head_start import head_start
+from tasks.publishing.pyfunc import upload_model
+from tasks.publishing.relay import RESUME, CheckpointRelay, MetricRelay, Pump, upload_checkpoint
 from tasks.retries import patient_task
-from tasks.tracking.pyfunc import upload_model
-from tasks.tracking.relay import RESUME, CheckpointRelay, MetricRelay, Pump, upload_checkpoint
 from tasks.watching import Watcher, WorkerOutput
 
 Outputs = Mapping[str, Output]

@@ -10,7 +10,7 @@ from clickmill.operations.readiness import survey
 from clickmill.recipe import Recipe
 from clickmill.tracking import registry, runs
 from clickmill.tracking.aliases import CHAMPION
-from tasks.tracking.lineage import iso
+from tasks.publishing.lineage import iso
 
 
 def status_of(client: MlflowClient | None, recipe: Recipe) -> dict[str, Any]:

@@ -11,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from clickmill.data.columns import ID_RULES, to_id_lists, to_numbers, to_slots
-from clickmill.data.config import DataConfig
+from clickmill.data.config import INHERITED_KEYS, DataConfig
 from clickmill.data.schema import CRITEO, Rows, Schema
 from clickmill.evaluation.scoring import Score
 from clickmill.export import scoring
@@ -57,8 +57,7 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
             "from_text": _ID_RULES[kind],
         },
         "probability": {"dtype": "float32"},
-        "files": config.model_dump(include={"label", "id_column", "column_names", "list_separator"})
-        | {"format": schema.format},
+        "files": config.model_dump(include={*INHERITED_KEYS}) | {"format": schema.format},
     }
 
 

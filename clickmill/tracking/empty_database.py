@@ -3,7 +3,6 @@
 Prefect and MLflow make their tables by replaying years of migrations, which takes seconds.
 """
 
-import os
 import sqlite3
 import tempfile
 from collections.abc import Callable
@@ -31,8 +30,7 @@ def create_if_absent(path: Path, library: str, migrate: Callable[[Path], None]) 
         migrate(made)
         storage.copy(str(made), str(path))
         with suppress(OSError, ClickmillError):  # A home may be read-only, or full.
-            if os.path.isabs(cache):
-                storage.copy(str(made), str(cached))
+            storage.copy(str(made), str(cached))
 
 
 def _is_whole(path: Path) -> bool:

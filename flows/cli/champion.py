@@ -92,7 +92,7 @@ def _report_move(
     terminal: "Terminal", event: str, name: str, move: "Move | None", as_json: bool
 ) -> None:
     from flows.prefect_access import announce
-    from tasks.tracking.lineage import describe_move
+    from tasks.publishing.lineage import describe_move
 
     message = f"That version is the champion of {name} already."
     if move:

@@ -35,7 +35,7 @@ def runs(
 
     with session(workdir) as terminal:
         from clickmill.tracking.client import connect_existing
-        from tasks.tracking.lineage import list_runs
+        from tasks.publishing.lineage import list_runs
 
         found = list_runs(connect_existing(terminal.workspace), name, limit)
         if as_json:
@@ -53,7 +53,7 @@ def show(
 
     with session(workdir) as terminal:
         from clickmill.tracking.client import connect_existing
-        from tasks.tracking.lineage import describe
+        from tasks.publishing.lineage import describe
 
         client = connect_existing(terminal.workspace)
         record = describe(client, _target(client, reference, at))
@@ -81,7 +81,7 @@ def fetch(
     with session(workdir) as terminal:
         from clickmill.tracking import artifacts, references
         from clickmill.tracking.client import connect_existing
-        from tasks.tracking import lineage
+        from tasks.publishing import lineage
 
         file = {"recipe": lineage.RECIPE, "report": lineage.REPORT}.get(artifact)
         path = out or Path(file or artifact)
@@ -116,7 +116,7 @@ def parse_time(text: str) -> float:
 
 def _target(client: Any, reference: str, at: str | None) -> Any:
     from clickmill.tracking.references import resolve
-    from tasks.tracking.lineage import serving_at
+    from tasks.publishing.lineage import serving_at
 
     return (
         resolve(client, reference) if at is None else serving_at(client, reference, parse_time(at))

@@ -44,7 +44,7 @@ def predict(
             export_at(model, terminal.workspace) as folder,
         ):
             with importing():
-                from clickmill.export.predict import predict_files
+                from clickmill.scoring.predict import predict_files
 
             result = predict_files(folder, files, target, Events(listener=listener), settings or [])
         if as_json:
@@ -76,7 +76,7 @@ def evaluate(
         ):
             with importing():
                 from clickmill.events import Events
-                from clickmill.export.reusing import evaluate_files
+                from clickmill.scoring.evaluate import evaluate_files
 
             metrics = evaluate_files(folder, found, Events(listener=listener), settings or [])
         if as_json:
@@ -112,7 +112,7 @@ def export(
         ):
             with importing():
                 from clickmill.events import Events
-                from clickmill.export.reusing import export_again
+                from clickmill.export.from_checkpoint import export_again
 
             events = Events(listener=listener)
             result = export_again(folder, str(target), found, events, settings or [])

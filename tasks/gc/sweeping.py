@@ -18,8 +18,8 @@ from clickmill.tracking.client import tag_equals
 from clickmill.workspace import Workspace
 from tasks.context import Run
 from tasks.gc.keeping import KINDS, Needs, Policy, find_needs, protected_versions
+from tasks.publishing.relay import RESUME
 from tasks.retries import patient_task
-from tasks.tracking.relay import RESUME
 
 SHARED_STORE = (
     "The stage store that CLICKMILL_STORE names was left alone, because other work folders may "

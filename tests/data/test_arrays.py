@@ -11,9 +11,9 @@ from clickmill.data.schema import CRITEO
 from clickmill.data.shards import to_rows
 from clickmill.errors import UserError
 from clickmill.events import Events
-from clickmill.export.predict import predict_files
 from clickmill.export.scoring import Scorer
 from clickmill.recipe import load_recipe
+from clickmill.scoring.predict import predict_files
 from tests.data.converted import MULTI_HOT_SIZES, convert
 from tests.data.logs import preprocess, table_of
 from tests.pipeline import run_stages

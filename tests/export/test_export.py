@@ -11,8 +11,8 @@ from sklearn.metrics import log_loss, roc_auc_score
 from clickmill.data.schema import CRITEO
 from clickmill.errors import UserError
 from clickmill.events import Events
-from clickmill.export.predict import predict_files
 from clickmill.export.scoring import Scorer
+from clickmill.scoring.predict import predict_files
 
 BARE_TORCH = """
 import sys

@@ -13,7 +13,7 @@ from sklearn.metrics import roc_auc_score
 
 from clickmill.errors import UserError
 from clickmill.events import Events
-from clickmill.export.predict import predict_files
+from clickmill.scoring.predict import predict_files
 from tests.commands import User
 from tests.data.shop import as_csv, shop_rows
 from tests.pipeline import run_stages

@@ -18,9 +18,10 @@ from clickmill.data.schema import CRITEO
 from clickmill.data.synthetic import write_criteo
 from clickmill.errors import GateError, UserError
 from clickmill.events import Events
-from clickmill.export.predict import predict_files
-from clickmill.export.reusing import evaluate_files, export_again
+from clickmill.export.from_checkpoint import export_again
 from clickmill.locating import checkpoint_at
+from clickmill.scoring.evaluate import evaluate_files
+from clickmill.scoring.predict import predict_files
 from clickmill.workspace import Workspace
 from tests.pipeline import checkpoint_of
 

@@ -13,8 +13,8 @@ from clickmill.tracking import aliases, artifacts, references, registry
 from clickmill.tracking.client import connect
 from clickmill.workspace import Workspace
 from tasks import by_hand
+from tasks.publishing import lineage
 from tasks.status import status_of
-from tasks.tracking import lineage
 
 
 @pytest.fixture

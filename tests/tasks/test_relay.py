@@ -9,8 +9,8 @@ from mlflow import MlflowClient, MlflowException
 
 from clickmill.errors import GateError, UserError
 from clickmill.tracking import artifacts
+from tasks.publishing.relay import CheckpointRelay, MetricRelay
 from tasks.retries import is_passing
-from tasks.tracking.relay import CheckpointRelay, MetricRelay
 
 
 def test_metrics_outlast_a_refusal_and_are_never_doubled(

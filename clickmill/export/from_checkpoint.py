@@ -1,41 +1,24 @@
-"""Evaluating and exporting a stored checkpoint, without its run or the logs that it learnt."""
+"""Exporting a stored checkpoint, without its run or the logs that it learnt."""
 
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from clickmill.checkpoints.reading import Checkpoint, load_model
+from clickmill.checkpoints.reading import Checkpoint
 from clickmill.data.config import DataConfig
-from clickmill.data.schema import Rows, Schema
+from clickmill.data.schema import Rows
 from clickmill.data.settings import form_settings
 from clickmill.errors import UserError
-from clickmill.evaluation.metrics import ScoreCounts
-from clickmill.evaluation.scoring import Labelled, scores_of
+from clickmill.evaluation.scoring import Labelled
 from clickmill.events import Events
 from clickmill.export.stage import export_checkpoint
-from clickmill.export.streaming import labelled_rows, reading_config, scored_batches
 from clickmill.quantization.stage import quantize_checkpoint
 from clickmill.recipe import load_recipe
+from clickmill.scoring.evaluate import reading_for, warn_of_learnt
+from clickmill.scoring.streaming import labelled_rows
 
-#: What other files are taken to share with those of training, as in an export's inputs.json.
-_INHERITED = ("format", "label", "id_column", "column_names", "list_separator")
 _LIMITS = {"max_auc_loss", "max_calibration_shift"}
-
-
-def evaluate_files(
-    folder: str, files: Sequence[str], events: Events, settings: Sequence[str] = ()
-) -> dict[str, Any]:
-    """The checkpoint's metrics on every row of the files. ``settings`` describe those."""
-    checkpoint = Checkpoint.open(folder)
-    config = _reading(checkpoint, form_settings(settings, "logged_negatives"))
-    _warn_of_learnt(checkpoint, files, events)
-    counts, score = ScoreCounts(1 / config.logged_negatives), scores_of(load_model(checkpoint))
-    for scored in scored_batches(score, files, config, events, labelled=True):
-        counts.add(scored.labels, scored.probabilities)
-    if not (metrics := counts.metrics())["rows"]:
-        raise UserError(f"There are no rows in {files[0]}. Give files of labelled rows.")
-    return metrics
 
 
 def export_again(
@@ -52,9 +35,9 @@ def export_again(
         raise UserError(f"quantize.{min(limits)} needs labelled rows to measure on. Give --data.")
     chosen.export.require_packages()
     checkpoint = Checkpoint.open(folder)
-    config = _reading(checkpoint, given)
+    config = reading_for(checkpoint, given)
     recipe = chosen.model_copy(update={"data": config, "model": checkpoint.config})
-    _warn_of_learnt(checkpoint, files, events)
+    warn_of_learnt(checkpoint, files, events)
     rows = _gate_rows(files, config, events) if files else None
     os.makedirs(os.path.dirname(out), exist_ok=True)
     # Beside the export, because the usual temporary folder may be too small for the tables.
@@ -67,17 +50,6 @@ def export_again(
         "quantized": quantized,
         "metrics": quantized["val"],
     }
-
-
-def _reading(checkpoint: Checkpoint, given: dict[str, Any]) -> DataConfig:
-    trained = checkpoint.index.recipe["data"]
-    inherited = {key: trained[key] for key in _INHERITED if key in trained}
-    return reading_config(Schema.from_json(checkpoint.index.schema), inherited, given)
-
-
-def _warn_of_learnt(checkpoint: Checkpoint, files: Sequence[str], events: Events) -> None:
-    if learnt := [file for file in files if file in checkpoint.index.sources]:
-        events.warn(f"The checkpoint learnt from {learnt[0]}, so metrics on it flatter the model.")
 
 
 def _gate_rows(files: Sequence[str], config: DataConfig, events: Events) -> Labelled:

@@ -11,9 +11,9 @@ from clickmill.data.sources import expand
 from clickmill.errors import DamagedError, UserError
 from clickmill.evaluation.metrics import ScoreCounts
 from clickmill.events import Events
-from clickmill.export.score_files import check_target, score_file
 from clickmill.export.scoring import FORMAT_VERSION, INPUTS_FILE, MODEL_FILE, Scorer
-from clickmill.export.streaming import reading_config, scored_batches
+from clickmill.scoring.score_files import check_target, score_file
+from clickmill.scoring.streaming import reading_config, scored_batches
 
 
 def predict_files(

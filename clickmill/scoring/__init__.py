@@ -1,0 +1,1 @@
+"""Scoring and evaluating files of rows with a trained model."""
