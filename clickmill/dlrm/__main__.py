@@ -2,7 +2,7 @@
 
 import sys
 
-from clickmill.torchrun import become
+from clickmill.dlrm.torchrun import become
 
 if __name__ == "__main__":
     become("dlrm", sys.argv[1:])

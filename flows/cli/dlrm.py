@@ -42,12 +42,14 @@ def dlrm(context: typer.Context) -> None:
         # A cluster's memory is known only if the recipe describes it.
         if flags.print_sharding_plan or (recipe.launch.scheduler == "local" and not flags.dry_run):
             _plan(terminal, recipe, flags.print_sharding_plan)
-        if flags.dry_run:
-            return
-        launches.refuse_hopeless(terminal, recipe, "register")
-        if flags.random_data:
+        if not flags.dry_run:
+            launches.refuse_hopeless(terminal, recipe, "register")
+        if flags.random_data:  # Also in a dry run, whose recipe names these files.
             generate(flags, scratch, recipe.launch.world_size)
-        run_flow(terminal, recipe, flags.json)
+        if not flags.dry_run:
+            run_flow(terminal, recipe, flags.json)
+        elif flags.json:
+            terminal.print_json({"recipe": recipe.model_dump(mode="json", exclude_none=True)})
 
 
 def _plan(terminal: "Terminal", recipe: "Recipe", shown: bool) -> None:

@@ -1,4 +1,5 @@
 import json
+import os
 import re
 import subprocess
 import tomllib
@@ -36,13 +37,15 @@ def test_tables_that_do_not_fit_are_refused_before_any_work(tmp_path, clicks):
 
 
 def test_the_module_takes_the_number_of_ranks_from_torchrun(tmp_path):
-    def start(status=0, **variables):
+    def start(status=0, *flags, **variables):
         user = User(tmp_path, {"WORLD_SIZE": "4", "LOCAL_WORLD_SIZE": "4"} | variables)
-        words = ("-m", "clickmill.dlrm", "--random_data", "--dry-run")
+        words = ("-m", "clickmill.dlrm", "--random_data", "--dry-run", *flags)
         return finish(user.start(*words, program="python"), status)
 
     recipe = tomllib.loads(start(RANK="0").stdout)
     assert (recipe["launch"]["procs_per_node"], recipe["train"]["batch_size"]) == (4, 4 * 32)
+    assert all(map(os.path.exists, recipe["data"]["paths"]))
+    assert json.loads(start(0, "--json").stdout)["recipe"]["name"] == recipe["name"]
     assert start(RANK="3").stdout == ""
     assert "launch.nodes=2" in start(2, RANK="0", WORLD_SIZE="8").stderr
 

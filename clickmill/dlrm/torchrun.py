@@ -30,6 +30,8 @@ def become(command: str, words: Sequence[str]) -> NoReturn:
         sys.exit(0)
     # The job's own ranks would take these for theirs.
     env = {name: value for name, value in os.environ.items() if not name.startswith(_OF_TORCHRUN)}
+    if ranks != "1" and env.get("OMP_NUM_THREADS") == "1":
+        del env["OMP_NUM_THREADS"]  # torchrun's default; the job divides the cores itself.
     # -P keeps the user's folder off the import path, where -m has put it for this process.
     program = [sys.executable, "-P", "-c", "from flows.cli import main; main()"]
     launch = ["--set", f"launch.procs_per_node={ranks}"] * (ranks != "1")
