@@ -31,7 +31,7 @@ FIXED = (
     *(f"launch.{key}" for key in LaunchConfig.model_fields if key not in LaunchConfig.adjustable),
     "data.dask_address",
     "model.import_path",
-    "model.source",
+    "model.source_code",
     "retention",
     "schedule",
 )

@@ -1,8 +1,8 @@
 """The recipe's ``[features]`` section."""
 
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PositiveInt, model_validator
 
 from clickmill.section import Section
 
@@ -46,7 +46,7 @@ class FeaturesConfig(Section):
     bucket_edges: Literal["quantiles", "log_squared"] = Field(
         default="quantiles",
         description="quantiles: equally full buckets. log_squared: floor(ln² x) for x above 2, as "
-        "in the BARS benchmark.",
+        "in the BARS benchmark; needs number_buckets = 256, the last of which takes all above.",
     )
     multi_hot_sizes: list[Annotated[int, Field(ge=1, le=1000)]] = Field(
         default=[],
@@ -56,3 +56,9 @@ class FeaturesConfig(Section):
     multi_hot_distribution: Literal["uniform", "pareto"] = Field(
         default="uniform", description="How those further rows are spread over the table."
     )
+
+    @model_validator(mode="after")
+    def _log_squared_has_room(self) -> Self:
+        if self.bucket_edges == "log_squared" and self.number_buckets not in (0, 256):
+            raise ValueError("log_squared makes some 200 buckets, so set number_buckets = 256")
+        return self

@@ -58,7 +58,7 @@ class ModelConfig(Section):
         default=None,
         description="A model of your own: FILE.py:CLASS, relative to the recipe, or MODULE:CLASS.",
     )
-    source: str | None = Field(
+    source_code: str | None = Field(
         default=None,
         description="The code of that file. Leave it out: loading the recipe fills it in.",
     )
@@ -85,8 +85,8 @@ class ModelConfig(Section):
             module, _, name = self.import_path.rpartition(":")
             if not module or not name.isidentifier():
                 raise ValueError(f"write import_path as FILE.py:CLASS, not {self.import_path!r}")
-        if (self.import_path is None) != (self.source is None):
-            raise ValueError("import_path and source go together; load_recipe reads the source")
+        if (self.import_path is None) != (self.source_code is None):
+            raise ValueError("import_path and source_code go together; load_recipe reads the code")
         return self
 
     @model_validator(mode="after")

@@ -21,16 +21,21 @@ _ROWS = 5
 def build(config: ModelConfig, numbers: int, tables: int) -> nn.Module:
     """The model, tried out first, so that a fault shows before training and not at the export."""
     assert config.import_path is not None
-    assert config.source is not None
+    assert config.source_code is not None
     origin, _, name = config.import_path.rpartition(":")
-    module_name = f"custom_model_{xxhash.xxh3_64_hexdigest((origin + config.source).encode())}"
+    module_name = f"custom_model_{xxhash.xxh3_64_hexdigest((origin + config.source_code).encode())}"
     with _explained(config, module_name, "cannot be imported"):
-        module = sys.modules.get(module_name) or _load(module_name, origin, config.source)
+        module = sys.modules.get(module_name) or _load(module_name, origin, config.source_code)
     kind = getattr(module, name, None)
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise UserError(f"model.import_path: {origin} has no torch.nn.Module called {name}.")
-    with _explained(config, module_name, f"cannot be built as {name}(config, numbers, tables)"):
+    with _explained(config, module_name, f"cannot be built as {name}(config, dense_width, tables)"):
         model = kind(config, numbers, tables)
+    if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
+        raise UserError(
+            f"The model {config.import_path} uses BatchNorm, whose statistics would count the "
+            "padding rows and differ between ranks. Use LayerNorm."
+        )
     if torch.get_default_device().type != "meta":
         _try_out(model, config, module_name, numbers, tables)
     return model

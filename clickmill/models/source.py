@@ -25,13 +25,13 @@ def anchor_import_path(model: Any, folder: Path) -> None:
 
 
 def read_source(model: Any) -> None:
-    """Fill in ``source``. A recorded recipe has its own, and so outlives the file."""
+    """Fill in ``source_code``. A recorded recipe has its own, and so outlives the file."""
     module, _ = _parts(model)
     if not module:
         return
     file = module if module.endswith(".py") else _installed(module)
     if not os.path.isfile(file):
-        if "source" in model:
+        if "source_code" in model:
             return
         raise UserError(
             f"model.import_path: there is no {module}. Name a Python file, relative to the "
@@ -39,10 +39,15 @@ def read_source(model: Any) -> None:
         )
     try:
         with tokenize.open(file) as text:
-            model["source"] = text.read()
-        compile(model["source"], file, "exec", dont_inherit=True)
+            code = text.read()
+        compile(code, file, "exec", dont_inherit=True)
     except (OSError, SyntaxError, ValueError) as error:
         raise UserError(f"model.import_path: cannot read {file} as Python: {error}.") from None
+    if model.setdefault("source_code", code) != code:
+        raise UserError(
+            f"{file} differs from the recipe's model.source_code. Remove that key to train the "
+            "file, or move the file away to train the recorded code."
+        )
 
 
 def _parts(model: Any) -> tuple[str, str]:

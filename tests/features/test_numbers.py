@@ -1,9 +1,11 @@
 import math
 
 import numpy as np
+import pytest
 
+from clickmill.errors import UserError
 from clickmill.features.numbers import fit_numbers
-from clickmill.recipe import load_recipe
+from clickmill.recipe import BUILT_IN, load_recipe
 
 
 def test_the_kaggle_recipe_has_the_buckets_of_bars():
@@ -12,3 +14,13 @@ def test_the_kaggle_recipe_has_the_buckets_of_bars():
     ours = (values[:, None] > boundaries).sum(axis=1).tolist()
     theirs = [("log", math.floor(math.log(x) ** 2)) if x > 2 else x for x in values.tolist()]
     assert len(set(ours)) == len(set(theirs)) == len(set(zip(ours, theirs, strict=True))) > 200
+
+
+def test_log_squared_buckets_are_not_cut_short():
+    with pytest.raises(UserError, match="set number_buckets = 256"):
+        load_recipe(settings=["features.bucket_edges=log_squared"])
+
+
+@pytest.mark.parametrize("name", sorted(path.stem for path in BUILT_IN.glob("*.toml")))
+def test_every_built_in_recipe_loads_under_its_own_name(name):
+    assert load_recipe(name).name.endswith(name)

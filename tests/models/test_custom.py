@@ -48,6 +48,9 @@ def test_the_code_is_in_the_key_and_its_folder_is_not(tmp_path):
 def test_a_recorded_recipe_needs_no_file(tmp_path):
     recipe = load_recipe(write(tmp_path / "mine"))
     (tmp_path / "recorded.toml").write_text(recipe.to_toml())
+    write(tmp_path / "mine", CODE + "# edited")
+    with pytest.raises(UserError, match="differs from the recipe's"):
+        load_recipe(str(tmp_path / "recorded.toml"))
     shutil.rmtree(tmp_path / "mine")
     assert load_recipe(str(tmp_path / "recorded.toml")) == recipe
 
@@ -70,10 +73,11 @@ def test_a_module_is_found_beside_the_recipe_or_installed(tmp_path, monkeypatch)
         ("class DeepFM", "class Other", "has no torch.nn.Module called DeepFM"),
         ("import torch\n", "import torch(\n", r"cannot read .*deepfm.py as Python.*line 1"),
         ("import torch\n", "import my_layers\n", "line 1, cannot be imported: No module.*install"),
-        (", tables: int", "", r"cannot be built as DeepFM\(config, numbers, tables\)"),
-        ("numbers + ", "", r"line \d+, fails on a batch: mat1 and mat2"),
+        (", tables: int", "", r"cannot be built as DeepFM\(config, dense_width, tables\)"),
+        ("dense_width + ", "", r"line \d+, fails on a batch: mat1 and mat2"),
         ("return pairs +", "return pairs.sum() + 0 * ", "must not depend on the other rows"),
         ("dim=1)).squeeze(1)", "dim=1)).unsqueeze(1)", "one logit a row"),
+        ("nn.ReLU()", "nn.BatchNorm1d(hidden)", "Use LayerNorm"),
         ("return pairs", "return (lambda: pairs)()", "cannot be scripted"),
     ],
 )
