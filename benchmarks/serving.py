@@ -46,7 +46,7 @@ _TRAINING = (
     "launch.device=cpu",
 )
 _BASELINE = ('export.formats=["torchrec"]',)
-_OURS = ('export.formats=["onnx"]', "quantize.dense=int8")
+_OURS = ('export.formats=["onnx"]', "quantize.dense_precision=int8")
 #: int8 tables are smaller, and fp16 ones quicker to read.
 _TABLES = ("int8", "fp16")
 

@@ -64,10 +64,10 @@ class Recipe(Section):
 
     @model_validator(mode="after")
     def _formats_hold_the_precision(self) -> Self:
-        if "onnx" in self.export.formats and self.quantize.dense == "bf16":
+        if "onnx" in self.export.formats and self.quantize.dense_precision == "bf16":
             raise ValueError(
-                "export.formats has onnx, and onnxruntime cannot run quantize.dense = bf16 on a "
-                "CPU; choose int8 or fp32, or another format"
+                "export.formats has onnx, and onnxruntime cannot run quantize.dense_precision = "
+                "bf16 on a CPU; choose int8 or fp32, or another format"
             )
         return self
 

@@ -35,7 +35,7 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
 def quantized_record(manifest: dict[str, Any]) -> dict[str, Any]:
     """What ``--json`` says of quantization."""
     costs = ("auc_loss", "calibration_shift", "table_bytes", "fp32_table_bytes")
-    return {key: manifest[key] for key in ("precision", "dense", *costs)}
+    return {key: manifest[key] for key in ("precision", "dense_precision", "tables", *costs)}
 
 
 def describe_metrics(metrics: dict[str, Any]) -> str:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from clickmill import storage
+from clickmill.checkpoints.compact import from_int8
 from clickmill.checkpoints.files import read_tensors
 from clickmill.checkpoints.index import DENSE_FILE, Chunk, Index, read_index
 from clickmill.checkpoints.writing import TablePart
@@ -17,7 +18,6 @@ from clickmill.features.encoder import Encoder
 from clickmill.models.config import ModelConfig
 from clickmill.models.network import Network
 from clickmill.models.predictor import Predictor
-from clickmill.quantization.rowwise import from_int8
 from clickmill.spec import Spec
 
 

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from torch import Tensor
 
+from clickmill.checkpoints.compact import to_int8
 from clickmill.checkpoints.files import read_tensors, write_tensors
 from clickmill.checkpoints.index import Chunk
-from clickmill.quantization.rowwise import to_int8
 
 CHUNK_BYTES = 32 * 2**20
 

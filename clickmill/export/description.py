@@ -4,6 +4,7 @@ import ast
 import inspect
 import sys
 from importlib.metadata import version
+from itertools import accumulate
 from types import ModuleType
 from typing import Any
 
@@ -35,6 +36,7 @@ def runtime_version(package: str) -> str:
 
 def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
     kind = schema.id_rule
+    firsts = accumulate((slots for _, slots in schema.lists), initial=len(schema.categories))
     return {
         "format_version": scoring.FORMAT_VERSION,
         "call": "probability = model(dense, ids)",
@@ -50,7 +52,10 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
             "width": schema.id_width,
             "order": "the columns, then the first ids of each list in its slots, padded with -1",
             "columns": schema.categories,
-            "lists": dict(schema.lists),
+            "lists": [
+                {"name": name, "first_slot": first, "slots": slots}
+                for (name, slots), first in zip(schema.lists, firsts, strict=False)
+            ],
             "list_separator": config.list_separator or "|",
             "missing": -1,
             "hash": kind,

@@ -47,7 +47,7 @@ class Reference:
             raise GateError(
                 f"{file} does not score like the quantized model: it is up to {largest:.2g} away "
                 f"(limit {most:g}), and on average {mean:.2g} (limit {most_mean:g}). Nothing was "
-                "published. Choose other export.formats, or a higher quantize.dense."
+                "published. Choose other export.formats, or a higher quantize.dense_precision."
             )
         return largest
 
@@ -58,8 +58,8 @@ class Reference:
         if not drift <= limit:
             raise GateError(
                 f"The quantized model does not score like the trained one: it is on average "
-                f"{drift:.2g} away (limit {limit:g}). Nothing was published. Run again with "
-                "--redo quantize, or choose a higher quantize.precision."
+                f"{drift:.2g} away (limit {limit:g}). Nothing was published. Choose a higher "
+                "quantize.precision or quantize.dense_precision."
             )
         return drift
 

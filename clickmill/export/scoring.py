@@ -30,7 +30,7 @@ class Scorer:
         self.inputs: dict[str, Any] = inputs
         self.numbers: list[str] = inputs["dense"]["columns"]
         self.categories: list[str] = inputs["ids"]["columns"]
-        self.lists: dict[str, int] = inputs["ids"]["lists"]
+        self.lists = {each["name"]: each["slots"] for each in inputs["ids"]["lists"]}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*torch.jit.*")  # its deprecation notice
             self.model = torch.jit.load(os.path.join(folder, MODEL_FILE), map_location="cpu")

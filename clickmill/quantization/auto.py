@@ -56,7 +56,7 @@ def measure_candidates(
         picks = list_mixtures(_harms(excerpt, rounded), costs)
         mixtures += [tuple(precisions[number] for number in pick) for pick in picks]
     # bf16 is never chosen, because on a CPU without its instructions it is the slowest by far.
-    denses = ("fp32", "int8") if config.dense_precision == "auto" else (config.dense_precision,)
+    denses = ("fp32", "int8") if config.dense_choice == "auto" else (config.dense_choice,)
     networks = {
         each: convert(excerpt.model.network, each, peaks, TimedInt8Linear) for each in denses
     }

@@ -15,7 +15,7 @@ class QuantizeConfig(Section):
         description="Precision of the exported tables. auto: chosen for each table, to give the "
         "smallest model within the limits below.",
     )
-    dense: Literal["fp32", "bf16", "int8", "auto"] | None = Field(
+    dense_precision: Literal["fp32", "bf16", "int8", "auto"] | None = Field(
         default=None,
         description="Precision of the larger dense layers. auto: int8 or fp32, within the limits "
         "below. Left out: auto if precision is, and otherwise fp32.",
@@ -34,5 +34,5 @@ class QuantizeConfig(Section):
     )
 
     @property
-    def dense_precision(self) -> str:
-        return self.dense or ("auto" if self.precision == "auto" else "fp32")
+    def dense_choice(self) -> str:
+        return self.dense_precision or ("auto" if self.precision == "auto" else "fp32")

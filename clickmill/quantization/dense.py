@@ -26,7 +26,7 @@ def input_peaks(network: nn.Module, run: Callable[[], object]) -> dict[str, Tens
 
     hooks = [
         network.get_submodule(name).register_forward_pre_hook(partial(record, name))
-        for name in _large_layers(network)
+        for name in large_layers(network)
     ]
     run()
     for hook in hooks:
@@ -41,14 +41,14 @@ def convert(
     if precision == "fp32":
         return network
     network = copy.deepcopy(network)
-    for name in peaks if precision == "int8" else _large_layers(network):
+    for name in peaks if precision == "int8" else large_layers(network):
         linear = cast(nn.Linear, network.get_submodule(name))
         layer = int8(linear, peaks[name]) if precision == "int8" else Bf16Linear(linear)
         network.set_submodule(name, layer)
     return network
 
 
-def _large_layers(network: nn.Module) -> list[str]:
+def large_layers(network: nn.Module) -> list[str]:
     # A subclass may compute something else, so it stays as it is.
     return [
         name

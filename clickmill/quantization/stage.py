@@ -1,9 +1,10 @@
 """The quantize stage: shrink the model, and measure on validation rows what that costs."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
-from torch import Tensor
+from torch import Tensor, nn
 
 from clickmill.checkpoints.excerpt import Excerpt
 from clickmill.checkpoints.reading import Checkpoint, load_model, trained_checkpoint
@@ -14,7 +15,7 @@ from clickmill.evaluation.scoring import Labelled, scores_of
 from clickmill.events import Events
 from clickmill.quantization.auto import Candidate, measure_candidates
 from clickmill.quantization.config import QuantizeConfig
-from clickmill.quantization.dense import input_peaks
+from clickmill.quantization.dense import input_peaks, large_layers
 from clickmill.quantization.gate import Cost
 from clickmill.quantization.model import Plan, load_quantized, write_quantized
 from clickmill.spec import Spec
@@ -56,15 +57,15 @@ def quantize_checkpoint(
     else:
         raise GateError(
             f"Quantizing to {plan} {objection}, so nothing is exported or registered. Choose a "
-            "higher quantize.precision or quantize.dense, or allow a larger loss."
+            "higher quantize.precision or quantize.dense_precision, or allow a larger loss."
         )
     if candidates:
         events.info(f"Chose {plan}, the smallest of {len(candidates)} candidates that passes.")
     sizes = checkpoint.index.tables
     return {
-        "precision": plan.table_summary,
+        "precision": plan.tables[0] if len({*plan.tables}) == 1 else "mixed",
         "tables": dict(zip(sizes, plan.tables, strict=True)),
-        "dense": plan.dense,
+        "dense_precision": plan.dense,
         "summary": str(plan),
         "val": cost and cost.after,
         "auc_loss": cost and cost.auc_loss,
@@ -97,24 +98,41 @@ def _plans(
 ) -> tuple[list[Plan], dict[str, Tensor], list[Candidate]]:
     """The plans to put to the gate in turn, the calibration for int8, and what the search saw."""
     sizes = [*checkpoint.index.tables.values()]
-    given = Plan((config.precision,) * len(sizes), config.dense_precision)
+    if config.dense_choice != "fp32" and not large_layers(
+        load_model(checkpoint, nn.Identity).network
+    ):
+        config = _keeping_fp32(config, events)
+    given = Plan((config.precision,) * len(sizes), config.dense_choice)
     searching = "auto" in (config.precision, given.dense)
     if not searching and given.dense != "int8":
         return [given], {}, []
     if val is None:
-        setting = "precision = auto" if config.precision == "auto" else f"dense = {given.dense}"
+        auto = config.precision == "auto"
+        setting = "precision = auto" if auto else f"dense_precision = {given.dense}"
         raise UserError(
             f"quantize.{setting} needs labelled rows to measure on. Give them with --data, or "
-            "choose a quantize.precision other than auto, and quantize.dense = fp32 or bf16."
+            "choose a quantize.precision other than auto, and a quantize.dense_precision of fp32 "
+            "or bf16."
         )
     excerpt = Excerpt.read(checkpoint, _sample(val))
     peaks = input_peaks(excerpt.model.network, excerpt.scores)
+    if not peaks and given.dense in ("int8", "auto"):  # The model calls none of its large layers.
+        config, given = _keeping_fp32(config, events), replace(given, dense="fp32")
     if not searching:
         return [given], peaks, []
     candidates = measure_candidates(excerpt, sizes, peaks, config, val.negative_weight, events)
     *smaller, largest = candidates
     plans = [each.plan for each in smaller if not each.cost.objection(config)]
     return [*plans, largest.plan], peaks, candidates
+
+
+def _keeping_fp32(config: QuantizeConfig, events: Events) -> QuantizeConfig:
+    if config.dense_choice != "auto":
+        events.warn(
+            f"The model has no nn.Linear layer large enough to gain from {config.dense_choice}, "
+            "so its dense layers stay fp32."
+        )
+    return config.model_copy(update={"dense_precision": "fp32"})
 
 
 def _record(

@@ -123,7 +123,7 @@ def test_the_export_takes_the_values_of_the_files_and_refuses_raw_logs(tmp_path,
     export = outputs["export"].path
     with open(f"{export}/inputs.json") as file:
         inputs = json.load(file)
-    assert (inputs["ids"]["hash"], [*inputs["ids"]["lists"].values()]) == (
+    assert (inputs["ids"]["hash"], [each["slots"] for each in inputs["ids"]["lists"]]) == (
         "torchrec",
         MULTI_HOT_SIZES,
     )

@@ -57,7 +57,7 @@ def untrained(folder, kind, source=PLUG_IN):
     model = {"kind": kind, "embedding_dim": DIM, "top_layers": [64, 32], "transformer_layers": 1}
     model |= dict.fromkeys(("projection_layers_1", "projection_layers_2"), (4 * DIM,))
     if kind == "custom":
-        model |= {"import_path": "mine.py:Mine", "source": source}
+        model |= {"import_path": "mine.py:Mine", "source_code": source}
     random = np.random.default_rng(0)
     known = [np.sort(random.integers(2**63, size=IDS)) for _ in SCHEMA.slots]
     encoder = build_lookup([Vocabulary(ids, np.arange(1, IDS + 1)) for ids in known]) | {
@@ -152,6 +152,7 @@ def test_the_folder_s_examples_hold(tmp_path):
     assert sorted(path.name for path in folder.iterdir()) == result["files"]
     inputs = json.loads((folder / "inputs.json").read_text())
     assert inputs["formats"]["torchscript"]["checked_with"]["torch"] in torch.__version__
+    assert inputs["ids"]["lists"] == [{"name": "tags", "first_slot": 4, "slots": 3}]
     examples = json.loads((folder / "examples.json").read_text())["examples"]
     raw, dense, ids, expected = zip(*(each.values() for each in examples), strict=True)
     scorer = Scorer(folder)
@@ -203,8 +204,8 @@ def test_torch_still_copies_what_it_saves():
 
 
 def test_the_recipe_refuses_what_cannot_be_exported(monkeypatch):
-    with pytest.raises(UserError, match=r"onnxruntime cannot run quantize\.dense = bf16"):
-        load_recipe(settings=['export.formats=["onnx"]', "quantize.dense=bf16"])
+    with pytest.raises(UserError, match=r"onnxruntime cannot run quantize\.dense_precision = bf16"):
+        load_recipe(settings=['export.formats=["onnx"]', "quantize.dense_precision=bf16"])
     monkeypatch.setitem(sys.modules, "onnxscript", None)
     with pytest.raises(UserError, match=r"needs the package onnxscript.*onnx extra"):
         load_recipe(settings=['export.formats=["onnx"]'])

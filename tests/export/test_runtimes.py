@@ -94,5 +94,5 @@ def test_auto_takes_the_smallest_candidate_that_passes(outputs, trained):
     passing = [each for each in manifest["candidates"] if each["auc_loss"] <= 0.0008]
     assert min(passing, key=lambda each: each["weight_bytes"])["chosen"]
     assert passing[0]["auc_loss"] == pytest.approx(manifest["auc_loss"], abs=2e-5)
-    assert manifest["dense"] == "int8"
+    assert manifest["dense_precision"] == "int8"
     assert manifest["table_bytes"] < trained["quantize"].manifest["table_bytes"]

@@ -37,7 +37,7 @@ class Sum(nn.Module):
 @pytest.fixture(scope="module")
 def checkpoint(tmp_path_factory):
     folder = str(tmp_path_factory.mktemp("delicate"))
-    model = {"import_path": "sum.py:Sum", "source": SUM, "embedding_dim": 16}
+    model = {"import_path": "sum.py:Sum", "source_code": SUM, "embedding_dim": 16}
     encoder = {"hash_moduli": np.array([*SIZES.values()]) - 1, "list_slots": np.empty(0, np.int64)}
     encoder |= dict.fromkeys(("mean", "scale"), np.ones(1, np.float32))
     schema = Schema("click", ("x",), (*SIZES,))
@@ -75,6 +75,7 @@ def test_the_gate_stops_int4(quantize):
 
 def test_auto_spends_bytes_only_where_they_matter(quantize):
     result = quantize(precision="auto")
+    assert result["precision"] == "mixed"
     assert result["tables"] == {"delicate": "int8", "sturdy": "int4"}
     assert result["auc_loss"] <= 0.0008
     assert (
@@ -99,9 +100,17 @@ def test_the_gate_overrules_a_sample_that_misleads(quantize, monkeypatch, val):
 
 def test_without_rows_there_is_no_gate_and_no_search(quantize):
     assert quantize(None, precision="int4")["auc_loss"] is None
-    for settings in ({"precision": "auto"}, {"dense": "int8"}):
-        with pytest.raises(UserError, match="needs labelled rows"):
-            quantize(None, **settings)
+    with pytest.raises(UserError, match="needs labelled rows"):
+        quantize(None, precision="auto")
+
+
+@pytest.mark.parametrize("asked", ["int8", "bf16"])
+def test_dense_layers_that_stay_fp32_are_said_to(checkpoint, val, tmp_path, asked):
+    heard, config = [], QuantizeConfig(dense_precision=asked)
+    events = Events(listener=heard.append)
+    result = stage.quantize_checkpoint(checkpoint, config, str(tmp_path), val, events)
+    assert result["dense_precision"] == "fp32"
+    assert any("stay fp32" in event.get("message", "") for event in heard)
 
 
 def test_mixtures_buy_the_most_for_their_bytes():

@@ -4,10 +4,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clickmill import storage
+from clickmill.checkpoints.compact import from_int8, to_int8
 from clickmill.errors import GateError
 from clickmill.quantization import tables
 from clickmill.quantization.packing import pack, row_bytes, unpacker
-from clickmill.quantization.rowwise import from_int8, to_int8
 from clickmill.store import Store
 from tests.pipeline import run_stages
 

@@ -1,4 +1,4 @@
-"""Row-wise int8: each row has its own step and lowest value."""
+"""A compact checkpoint's int8 rows: each has its own step and lowest value."""
 
 import torch
 from torch import Tensor
