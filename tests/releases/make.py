@@ -20,8 +20,8 @@ from clickmill.recipe import load_recipe
 from tests.commands import User
 from tests.pipeline import losses, run_stages
 
-#: Checksummed records name the folder in which they were written, so it is the same anywhere.
-WRITTEN_IN = Path("/tmp/clickmill-release")
+#: Records and exports name the folders of the work and of the code, so these are fixed.
+WRITTEN_IN, CHECKOUT = Path("/tmp/clickmill-release"), Path("/tmp/clickmill")
 SETTINGS = (
     "model.embedding_dim=4",
     "model.bottom_layers=[8]",
@@ -81,19 +81,24 @@ def kept(folder):
             yield path
 
 
+def anonymous(member):
+    return member.replace(uid=0, gid=0, uname="", gname="")
+
+
 def main():
+    if Path(clickmill.__file__).parents[1] != CHECKOUT:
+        sys.exit(f"Clone the project to {CHECKOUT}, install it there, and run this there.")
     WRITTEN_IN.mkdir()
     try:
         write(WRITTEN_IN)
         files = [*kept(WRITTEN_IN)]
-        private = [sys.prefix, sys.base_prefix, str(Path(clickmill.__file__).parents[1])]
         for path in files:
-            if any(word.encode() in path.read_bytes() for word in private):
-                sys.exit(f"{path} names a folder of this machine.")
+            if f"{Path.home()}/".encode() in path.read_bytes():
+                sys.exit(f"{path} names your home folder.")
         archive = Path(__file__).with_name(f"{clickmill.__version__}.tar.xz")
         with tarfile.open(archive, "x:xz") as tar:
             for path in files:
-                tar.add(path, path.relative_to(WRITTEN_IN))
+                tar.add(path, path.relative_to(WRITTEN_IN), filter=anonymous)
     finally:
         shutil.rmtree(WRITTEN_IN)
 
