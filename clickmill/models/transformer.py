@@ -33,11 +33,12 @@ class Block(nn.Module):
         self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width)
         self.feed_forward_norm = nn.LayerNorm(width)
         self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
-        self.dropout = nn.Dropout(dropout)
+        self.activation, self.dropout = nn.ReLU(), nn.Dropout(dropout)
 
     def forward(self, tokens: Tensor) -> Tensor:
         tokens = tokens + self.dropout(self.attention(self.attention_norm(tokens)))
-        return tokens + self.dropout(self.down(self.up(self.feed_forward_norm(tokens)).relu()))
+        hidden = self.activation(self.up(self.feed_forward_norm(tokens)))
+        return tokens + self.dropout(self.down(hidden))
 
 
 class Attention(nn.Module):

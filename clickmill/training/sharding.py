@@ -15,7 +15,8 @@ from clickmill.training.optimizers import table_optimizer
 #: The name of the tables within the model, which is how a plan refers to them.
 TABLES = "tables"
 #: Smaller tables stay whole unless the recipe says otherwise: splitting them only adds traffic.
-_SPLIT_ROWS = 10_000
+#: Between CPU ranks that traffic is so dear that only memory is a reason to split.
+_SPLIT_ROWS = {"cuda": 10_000, "cpu": 1_000_000}
 _RESERVED_SHARE = 0.1
 
 
@@ -114,7 +115,7 @@ def _constraints(
         types = [chosen]
     else:
         types = ["table_wise"]
-        if capacity.ranks > 1 and rows >= _SPLIT_ROWS:
+        if capacity.ranks > 1 and rows >= _SPLIT_ROWS[capacity.device]:
             types.append("row_wise")
             if 1 < capacity.ranks_per_node < capacity.ranks:
                 types.append("table_row_wise")

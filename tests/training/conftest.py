@@ -55,9 +55,9 @@ class Trainer:
         recipe = load_recipe(None, [str(data)], settings)
         return Spec("train", recipe, str(self._root), str(folder), inputs, fitted.sources)
 
-    def __call__(self, shape, *settings, stop_at=None, **places):
+    def __call__(self, shape, *settings, stop_at=None, kinks=False, **places):
         spec = self.spec(shape, *settings, **places)
-        return Run(spec, self.ranks(shape).call(ranks.train, spec, stop_at))
+        return Run(spec, self.ranks(shape).call(ranks.train, spec, stop_at, kinks))
 
     def undisturbed(self, shape, *settings):
         if (shape, settings) not in self._done:

@@ -15,7 +15,7 @@ from clickmill.training.initial import initialise
 from clickmill.training.order import Order
 
 
-def plain_losses(preprocess, features, recipe):
+def plain_losses(preprocess, features, recipe, relu=torch.relu):
     config, manifest = recipe.train, read_manifest(features)
     tables = [torch.empty(rows, recipe.model.embedding_dim) for rows in manifest["tables"].values()]
     for name, table in zip(manifest["tables"], tables, strict=True):
@@ -29,11 +29,11 @@ def plain_losses(preprocess, features, recipe):
         return functional.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
 
     def logits(numbers, rows):
-        bottom = layer("bottom.3", layer("bottom.0", numbers).relu()).relu()
+        bottom = relu(layer("bottom.3", relu(layer("bottom.0", numbers))))
         x = x0 = torch.cat([bottom, *(t[rows[:, i]] for i, t in enumerate(tables))], dim=1)
         for i in range(recipe.model.cross_layers):
             x = x0 * layer(f"cross.{i}.1", layer(f"cross.{i}.0", x)) + x
-        return layer("top.6", layer("top.3", layer("top.0", x).relu()).relu())[:, 0] + prior
+        return layer("top.6", relu(layer("top.3", relu(layer("top.0", x)))))[:, 0] + prior
 
     kind = torch.optim.SGD if config.dense_optimizer == "sgd" else torch.optim.Adam
     optimizer, sums = kind(w.values(), config.dense_lr), [torch.zeros(len(t), 1) for t in tables]

@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import traceback
+from contextlib import nullcontext
 from unittest import mock
 
 import torch
@@ -12,6 +13,7 @@ from torch.distributed import TCPStore
 
 from clickmill.events import Events
 from clickmill.training.launch import LaunchConfig
+from tests.training.kinks import without_kinks
 
 
 class Ranks:
@@ -71,7 +73,7 @@ def _serve(pipe, rank, nodes, procs, port, parent):
             pipe.send(error)
 
 
-def train(world, spec, stop_at=None):
+def train(world, spec, stop_at=None, kinks=False):
     """The train stage. With ``stop_at``, the last rank gets SIGTERM during that step."""
     from clickmill.training import job
     from clickmill.training.learner import Learner
@@ -83,5 +85,5 @@ def train(world, spec, stop_at=None):
             os.kill(os.getpid(), signal.SIGTERM)
         return original(self, batches, number, steps)
 
-    with mock.patch.object(Learner, "step", step):
+    with mock.patch.object(Learner, "step", step), nullcontext() if kinks else without_kinks():
         return job.run(spec, Events(spec.folder if world.rank == 0 else None), world)

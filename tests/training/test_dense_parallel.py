@@ -25,8 +25,6 @@ TRANSFORMER = (
 )
 SGD = ("train.dense_optimizer=sgd", "train.dense_lr=0.1")
 SGD += ("train.table_optimizer=sgd", "train.table_lr=10")
-# With a tiny epsilon, a ReLU that rounding tips over would send the runs apart.
-ADAPTIVE = ("train.epsilon=1e-3", "train.dense_lr=0.003", "train.table_lr=0.05")
 FSDP = ("train.dense_sharding=fsdp",)
 TENSOR = (*FSDP, "train.tensor_parallel=2")
 SEQUENCE = (*TENSOR, "train.sequence_parallel=true")
@@ -38,7 +36,7 @@ each_layout = pytest.mark.parametrize(
 def assert_same(run, alone, within=0.1):
     """The same losses, and every tensor has made the same move, however small that is.
 
-    Over many steps, rounding tips a few ReLUs. A wrong scale would be an error of half or more.
+    A wrong scale would be an error of half or more.
     """
     assert run.losses == pytest.approx(alone.losses, abs=1e-5)
     recipe, tables = alone.spec.recipe, alone.checkpoint.index.tables
@@ -83,7 +81,7 @@ def test_a_rank_holds_about_a_quarter_of_the_dense_weights(train, layout):
     assert train.ranks("2x2").call(held_share, train.spec("2x2", *TRANSFORMER, *layout)) < 0.27
 
 
-def train_compiled(world, spec):
+def train_compiled(world, spec, kinks):
     """The result, and how many frames had been compiled after each step."""
     from unittest import mock
 
@@ -103,17 +101,18 @@ def train_compiled(world, spec):
     # Past the limit, torch would quietly stop compiling, and that would pass for stable.
     limit = torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
     with mock.patch.object(Learner, "step", step), limit:
-        return ranks.train(world, spec), graphs
+        return ranks.train(world, spec, kinks=kinks), graphs
 
 
-def check_compiled(train, shape, model, layout):
+def check_compiled(train, shape, model, layout, kinks=False):
     often = ("train.validate_every=5", "train.keep_best=false", "train.compile=always")
     spec = train.spec(shape, *model, *layout, *often)
-    result, graphs = train.ranks(shape).call(train_compiled, spec)
+    result, graphs = train.ranks(shape).call(train_compiled, spec, kinks)
     assert result["compiled"]
     assert graphs[0] > 0
     assert set(graphs) == {graphs[0]}
-    assert_same(Run(spec, result), train.undisturbed("1x1", *model))
+    assert_same(Run(spec, result), train("1x1", *model, kinks=kinks))
+    return Run(spec, result)
 
 
 def test_a_compiled_model_learns_the_same(train):
@@ -126,13 +125,20 @@ def test_a_compiled_model_learns_the_same(train):
     "layout", [(), FSDP, TENSOR, SEQUENCE], ids=["replicated", "fsdp", "tensor", "sequence"]
 )
 def test_four_compiled_ranks_match_one_and_compile_once(train, layout):
-    for _ in ("compiled", "from the cache"):
-        check_compiled(train, "2x2", (*TRANSFORMER, *SGD), layout)
+    """With the real ReLU, also uncompiled, and from the cache."""
+    model = (*TRANSFORMER, *SGD)
+    alone = train("1x1", *model, kinks=True)
+    runs = [check_compiled(train, "2x2", model, layout, kinks=True) for _ in range(2)]
+    runs.append(train("2x2", *model, *layout, kinks=True))
+    assert_same(runs[-1], alone)
+    print([max(abs(run.losses[n] - loss) for n, loss in alone.losses.items()) for run in runs])
 
 
-@each_layout
+@pytest.mark.parametrize(
+    "layout", [*(pytest.param(each, marks=pytest.mark.long) for each in (FSDP, TENSOR)), SEQUENCE]
+)
 def test_a_checkpoint_moves_between_layouts_and_exports(train, tmp_path, layout):
-    model = (*TRANSFORMER, *ADAPTIVE)
+    model = TRANSFORMER
     for shape, own, step in (("2x2", layout, 3), ("1x1", (), 6), ("2x2", layout, 9)):
         with pytest.raises(Preempted):
             train(shape, *model, *own, "train.checkpoint_every=3", stop_at=step, folder=tmp_path)

@@ -3,6 +3,7 @@
 import pytest
 
 from tests.pipeline import weights
+from tests.training.kinks import relu
 from tests.training.plain_torch import plain_losses
 
 # Adagrad would hide a gradient that is wrongly scaled. At these rates the tables move far.
@@ -22,7 +23,7 @@ def everywhere(kind):
 def test_one_rank_matches_plain_torch(train, settings):
     run = train.undisturbed("1x1", *settings)
     plain = plain_losses(
-        run.spec.inputs["preprocess"], run.spec.inputs["features"], run.spec.recipe
+        run.spec.inputs["preprocess"], run.spec.inputs["features"], run.spec.recipe, relu
     )
     assert len(plain) == 32
     assert run.losses == pytest.approx(plain, abs=1e-5)
