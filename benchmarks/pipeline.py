@@ -77,15 +77,18 @@ def _round(workload: Workload, folder: Path, figures: Figures) -> Training:
     stages = ", ".join(f"{name} {spent:.1f}" for name, spent in whole.stage_seconds.items())
     print(
         f"clickmill run took {whole.seconds:.1f} s ({stages}) to AUC {whole.val_auc:.4f}; the "
-        f"baseline trained for {baseline.seconds:.1f} s to {baseline.val_auc:.4f}",
+        f"baseline trained for {baseline.seconds:.1f} s to {baseline.val_auc:.4f}. "
+        f"Our training waited for data {whole.data_wait_share:.1%} of the time.",
         flush=True,
     )
 
     figures["reader"].append(in_new_process("benchmarks.product:read", *prepared, cores=1))
+    print(f"clickmill read {figures['reader'][-1]:,.0f} rows a CPU-second", flush=True)
     for ranks in (1, 2)[: cores()]:
         launch = {"device": "cpu", "procs_per_node": ranks}
         result = in_new_process(_OURS, *prepared, DCN, _OUR_STEPS, launch, cores=ranks)
         figures[f"{ranks} rank"].append(result.rate)
+        print(f"clickmill trained on {ranks} rank(s) at {result.rate:,.0f} rows/s", flush=True)
     return ours
 
 

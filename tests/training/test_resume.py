@@ -124,6 +124,7 @@ def test_a_finished_checkpoint_becomes_the_result_without_a_step(train):
 
 def test_a_checkpoint_from_elsewhere_that_stays_the_best_is_the_result(train):
     overfit = ("features.min_count=1", "train.epochs=2", "train.batch_size=1000")
+    overfit += ("train.table_damping=0",)
     best = train("1x1", *overfit).checkpoint
     resumed = train("1x1", *overfit, f"train.resume_from={best.folder}")
     assert (resumed.result["result_step"], resumed.result["steps"]) == (16, 32)
