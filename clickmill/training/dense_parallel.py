@@ -38,8 +38,6 @@ def spread(objective: Objective, config: TrainConfig, world: World, compiled: bo
     sharded = config.dense_sharding == "fsdp" and world.size > 1
     blocks = [block for block in objective.modules() if isinstance(block, Block) and sharded]
     if compiled:
-        # The cache's key leaves out which part of an unevenly split tensor a rank holds.
-        torch.compiler.config.cache_key_tag = f"part {world.rank % config.tensor_parallel}"
         # Shapes must be static: symbolic ones break under FSDP with sequence parallelism.
         for unit in (*blocks, objective):
             unit.compile(dynamic=False)
@@ -52,6 +50,10 @@ def spread(objective: Objective, config: TrainConfig, world: World, compiled: bo
     shape = (world.size // config.tensor_parallel, config.tensor_parallel)
     mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("data", "tensor"))
     if config.tensor_parallel > 1:
+        # Compiled code holds the group's name and this rank's share of uneven splits, and the
+        # cache's key has neither.
+        group = mesh.get_group("tensor").group_name
+        torch.compiler.config.cache_key_tag = f"rank {world.rank} of {shape} in {group}"
         _split_tensors(objective.network, mesh["tensor"], config.sequence_parallel)
     for unit in (*blocks, objective):
         fully_shard(unit, mesh=mesh["data"])
