@@ -69,10 +69,10 @@ def main() -> int:
             print(f"{gate['summary']} pass the gate, losing {gate['auc_loss']:.1e} of AUC")
             exports[f"ONNX {precision}"] = onnx.load(f"{path}/{onnx.FILE}", threads=1)
             exports[f"TorchScript {precision}"] = torchscript.load(f"{path}/{torchscript.FILE}")
+        ids = sum(baseline["features"].manifest["tables"].values())
         their_file = f"{baseline['export'].path}/{torchrec.FILE}"
         theirs = {"plain": torchrec.load(their_file), "optimized": _optimized(their_file)}
     torch.set_num_threads(1)
-    ids = sum(baseline["features"].manifest["tables"].values())
     print(f"The vocabulary has {ids:,} ids.")
     if ids < _FEWEST_IDS:
         sys.exit(f"The vocabulary must hold {_FEWEST_IDS:,} ids.")

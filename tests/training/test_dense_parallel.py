@@ -125,7 +125,7 @@ def test_a_compiled_model_learns_the_same(train):
     "layout", [(), FSDP, TENSOR, SEQUENCE], ids=["replicated", "fsdp", "tensor", "sequence"]
 )
 def test_four_compiled_ranks_match_one_and_compile_once(train, layout):
-    """With the real ReLU, also uncompiled, and from the cache."""
+    """With the real ReLU, also uncompiled, and beside the cached code of other groups."""
     model = (*TRANSFORMER, *SGD)
     alone = train("1x1", *model, kinks=True)
     runs = [check_compiled(train, "2x2", model, layout, kinks=True) for _ in range(2)]
