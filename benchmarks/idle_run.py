@@ -2,14 +2,12 @@
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks.comparison import Comparison, report
+from benchmarks.processes import CLICKMILL, timed_command
 from clickmill.data.synthetic import write_criteo
 
 _ROWS = 20_000
@@ -21,13 +19,13 @@ def compare(rounds: int) -> Comparison:
     with tempfile.TemporaryDirectory(prefix="clickmill-bench-") as root:
         write_criteo(day := Path(root, "day_0"), _ROWS)
         empty = [sys.executable, "-P", str(Path(__file__).with_name("empty_flow.py"))]
-        ours = [str(Path(sys.executable).with_name("clickmill")), "run", f"--data={day}", "--json"]
+        ours = [CLICKMILL, "run", f"--data={day}", "--json"]
         for first in (ours, empty):
-            _time(first, root)
+            timed_command(first, root)
         baseline, idle = [], []
         for _ in range(rounds):
-            baseline.append(_time(empty, root)[0])
-            seconds, printed = _time(ours, root)
+            baseline.append(timed_command(empty, root)[0])
+            seconds, printed = timed_command(ours, root)
             if not all(stage["reused"] for stage in json.loads(printed)["stages"].values()):
                 sys.exit(f"The run had something to do:\n{printed}")
             idle.append(seconds)
@@ -36,17 +34,6 @@ def compare(rounds: int) -> Comparison:
     return Comparison(
         "A run with nothing to do (runs an hour)", theirs, our_rates, 1 / _MOST_SLOWDOWN
     )
-
-
-def _time(command: list[str], folder: str) -> tuple[float, str]:
-    elsewhere = ("PREFECT_", "MLFLOW_", "CLICKMILL_")
-    env = {name: value for name, value in os.environ.items() if not name.startswith(elsewhere)}
-    started = time.perf_counter()
-    done = subprocess.run(command, cwd=folder, env=env, capture_output=True, text=True)
-    seconds = time.perf_counter() - started
-    if done.returncode:
-        sys.exit(done.stderr)
-    return seconds, done.stdout
 
 
 def main() -> int:

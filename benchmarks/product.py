@@ -1,14 +1,12 @@
 """clickmill's own stages as a flow runs them, and the whole command."""
 
 import json
-import os
-import subprocess
-import sys
 import time
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from benchmarks.processes import CLICKMILL, timed_command
 from benchmarks.workload import (
     BATCH_SIZE,
     MIN_COUNT,
@@ -83,16 +81,9 @@ def read(workload: Workload, folder: Path) -> float:
 
 def whole_run(workload: Workload, folder: Path) -> WholeRun:
     """``clickmill run`` with every default, in a new work folder."""
-    command = [str(Path(sys.executable).with_name("clickmill")), "run", "--json"]
-    command += [f"--data={workload.logs}", f"--workdir={folder}"]
-    elsewhere = ("PREFECT_", "MLFLOW_", "CLICKMILL_")
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(elsewhere)}
-    started = time.perf_counter()
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    seconds = time.perf_counter() - started
-    if done.returncode:
-        sys.exit(done.stderr)
-    stages = json.loads(done.stdout)["stages"]
+    command = [CLICKMILL, "run", "--json", f"--data={workload.logs}", f"--workdir={folder}"]
+    seconds, printed = timed_command(command)
+    stages = json.loads(printed)["stages"]
     trained, quantized = (read_manifest(stages[name]["path"]) for name in ("train", "quantize"))
     return WholeRun(
         seconds,

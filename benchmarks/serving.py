@@ -11,20 +11,18 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import cycle
+from pathlib import Path
 
 import torch
 
 from benchmarks.comparison import Comparison, report
-from clickmill.data.choosing import find_sources
+from benchmarks.models import run_stages
 from clickmill.data.schema import Rows
 from clickmill.data.synthetic import write_criteo
 from clickmill.evaluation.scoring import Score, scores_of
 from clickmill.export.formats import onnx, torchrec, torchscript
 from clickmill.features.rows import RowSet
-from clickmill.recipe import load_recipe
-from clickmill.stages import STAGES
-from clickmill.store import Output, Store
-from components.execution import execute
+from clickmill.store import Output
 
 _ROWS, _HELD_OUT, _FEWEST_IDS = 480_000, 0.04, 1_000_000
 _TARGETS = {1: 1.5, 64: 2, 1024: 2}
@@ -91,12 +89,7 @@ def main() -> int:
 
 
 def _run(folder: str, settings: Sequence[str]) -> dict[str, Output]:
-    recipe, store = load_recipe(None, [f"{folder}/log"], settings), Store(f"{folder}/store")
-    sources = find_sources(recipe.data, store.root)
-    outputs: dict[str, Output] = {}
-    for stage in STAGES:
-        outputs[stage] = execute(store, stage, recipe, sources, outputs, lambda event: None)
-    return outputs
+    return run_stages(f"{folder}/store", Path(folder, "log"), settings, "export")
 
 
 def _optimized(path: str) -> Score:
