@@ -3,23 +3,20 @@
 It serves on a socket that its parent has bound, and ends when the parent does.
 """
 
-import base64
 import gc
-import hmac
 import os
 import signal
 import socket
 import sys
 
 import uvicorn
-from starlette.datastructures import Headers
-from starlette.responses import PlainTextResponse
-from starlette.types import ASGIApp, Receive, Scope, Send
+from starlette.types import ASGIApp
 
 from clickmill.imports import importing
 from clickmill.training.lifetime import die_with
 from clickmill.workspace import Workspace
 from flows import prefect_database
+from flows.middleware import with_password, with_retries
 
 
 def main(kind: str, descriptor: int, parent: int) -> None:
@@ -36,7 +33,7 @@ def _prefect_app(temporary: bool) -> ASGIApp:
     prefect_database.prepare(Workspace.current(), temporary)
     from prefect.server.api.server import create_app
 
-    return create_app(ephemeral=temporary)
+    return with_retries(create_app(ephemeral=temporary))
 
 
 def _mlflow_app() -> ASGIApp:
@@ -53,23 +50,8 @@ def _mlflow_app() -> ASGIApp:
     from mlflow.server.fastapi_app import app
 
     if password := os.environ.get("MLFLOW_TRACKING_PASSWORD"):
-        return _with_password(app, os.environ.get("MLFLOW_TRACKING_USERNAME", ""), password)
+        return with_password(app, os.environ.get("MLFLOW_TRACKING_USERNAME", ""), password)
     return app
-
-
-def _with_password(app: ASGIApp, user: str, password: str) -> ASGIApp:
-    expected = b"Basic " + base64.b64encode(f"{user}:{password}".encode())
-
-    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and scope["path"] != "/health":
-            given = Headers(scope=scope).get("authorization", "").encode("latin-1")
-            if not hmac.compare_digest(given, expected):
-                challenge = {"WWW-Authenticate": 'Basic realm="MLflow"'}
-                await PlainTextResponse("Unauthorized", 401, challenge)(scope, receive, send)
-                return
-        await app(scope, receive, send)
-
-    return guarded
 
 
 if __name__ == "__main__":

@@ -4,14 +4,19 @@ import json
 import re
 import shutil
 import signal
+import sqlite3
 import subprocess
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 from playwright.sync_api import Page, expect, sync_playwright
 
+from clickmill.workspace import Workspace
+from flows.environment import prefect_database
 from tests.commands import PROGRAMS, User, eventually, finish
 from tests.servers import Up, alive, answers, descendants, up
 
@@ -75,6 +80,7 @@ def custom_run(page: Page, servers: Up, user: User, epochs: int, promote: bool =
         return submitted
 
     (request,) = eventually(submit, seconds=120)
+    assert request.response().ok, request.response().text()
     created = request.response().json()
     assert created["parameters"]["recipe"]["train"]["epochs"] == epochs
     page.goto("about:blank")
@@ -187,6 +193,20 @@ def test_cancel_stops_the_workers_and_kills_the_mlflow_run(
     eventually(lambda: not alive(workers) and not user.workers(), seconds=10, every=0.2)
     assert servers.ended(flow_run)["state_name"] == "Cancelled"
     eventually(lambda: mlflow_runs(user, flow_run)[0].info.status == "KILLED", seconds=60)
+
+
+def test_submit_waits_for_a_busy_database(servers: Up, user: User) -> None:
+    """A browser, unlike Prefect's Python client, asks only once."""
+    deployment = servers.links["Recipe clicks"].rpartition("/")[2]
+    draft = {"state": {"type": "PENDING"}}
+    file, _ = prefect_database(Workspace(user.workdir))
+    with closing(sqlite3.connect(file, timeout=60)) as writer, ThreadPoolExecutor(1) as browser:
+        writer.execute("BEGIN IMMEDIATE")
+        reply = browser.submit(servers.api, f"deployments/{deployment}/create_flow_run", draft)
+        assert not wait([reply], timeout=2).done, reply.result()
+        writer.rollback()
+        assert reply.result()["parameters"]["recipe"]["name"] == "clicks"
+    assert [run["state_type"] for run in servers.flow_runs()].count("PENDING") == 1
 
 
 def test_ctrl_c_stops_everything(servers: Up) -> None:
