@@ -28,8 +28,6 @@ _UNLESS_SET = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "1",
-    # Idle torch threads spin for long, and then crawl when a server takes one of their cores.
-    "GOMP_SPINCOUNT": "3000",
 }
 
 

@@ -12,6 +12,7 @@ from clickmill.cache import keep_compiled_code
 from clickmill.imports import importing
 from clickmill.resources import cores
 from clickmill.spec import Spec
+from clickmill.training.allocator import ask_for_huge_pages
 from clickmill.training.failures import Failure, Kind, record, record_exception
 from clickmill.training.launch import LaunchConfig
 from clickmill.training.lifetime import die_with
@@ -49,6 +50,7 @@ def main() -> None:
         spec = Spec.read(arguments.spec)
         launch = spec.recipe.launch.for_stage(spec.stage)
         _share_machine(launch, arguments.node)
+        ask_for_huge_pages()
         if launch.time_limit_minutes and launch.scheduler in ("local", "docker"):
             _stop_after(launch.time_limit_minutes, arguments.job, who)
         if arguments.host == LOOPBACK:
@@ -129,8 +131,6 @@ def _share_machine(launch: LaunchConfig, node: int) -> None:
     # Not every Slurm binds a job to the CPUs that it was given.
     given = cores() if local else min(cores(), launch.cpus or cores())
     os.environ.setdefault("OMP_NUM_THREADS", str(max(given // ranks, 1)))
-    # Idle OpenMP threads spin for milliseconds, which starves the others on a busy machine.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
     if local and launch.nodes > 1 and choose_device(launch, launch.world_size) == "cuda":
         every = ",".join(map(str, range(launch.world_size)))
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")

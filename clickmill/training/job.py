@@ -28,6 +28,7 @@ from clickmill.training.profiling import PROFILE_FOLDER, profiled
 from clickmill.training.reporting import Reporter
 from clickmill.training.restoring import check_starting_points, restore
 from clickmill.training.saving import Saver, checkpoint_name
+from clickmill.training.threads import spin_unless_crowded
 from clickmill.training.warm_start import warm_checkpoint
 from clickmill.training.world import World
 
@@ -35,6 +36,7 @@ from clickmill.training.world import World
 def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     config, data = spec.recipe.train, (spec.inputs["preprocess"], spec.inputs["features"])
     keep_freed_memory()
+    spin_unless_crowded()
     template = checkpoint_template(spec)
     check_starting_points(spec, template)
     rows = RowSet.open(*data, SAMPLED)

@@ -43,6 +43,8 @@ class Learner:
         keys, dim = [*self.keys.values()], recipe.model.embedding_dim
         objective = Objective(network, recipe, bf16)
         self._dense = dense_parallel.spread(objective, recipe.train, world, compiled)
+        if compiled and not world.cuda:
+            encoder.compile(dynamic=False)
         model = ClickModel(
             Inputs(encoder.to(world.device), keys),
             make_tables(recipe, tables),

@@ -4,8 +4,7 @@ FBGEMM sorts all lookups before it updates a row, which on a CPU takes as long a
 network does. Adding up each row's gradients in a hash table gives the same result much sooner.
 """
 
-import functools
-from concurrent.futures import ThreadPoolExecutor
+from collections import defaultdict
 from typing import Any
 
 import numba
@@ -13,7 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from clickmill.data.intrinsics import prefetch
 from clickmill.training import rec
+from clickmill.training.threads import on_every_thread
+
+#: Memory is asked for this many rows before they are needed.
+_AHEAD = 12
 
 
 def replace_cpu_update(tables: nn.Module, epsilon: float) -> None:
@@ -28,10 +32,15 @@ def replace_cpu_update(tables: nn.Module, epsilon: float) -> None:
 class _Kernel:
     def __init__(self, kernel: Any, epsilon: float) -> None:
         self.look_up, self._rate, self._epsilon = kernel.forward, kernel.get_learning_rate, epsilon
-        states = (state.numpy() for (state,) in kernel.split_optimizer_states())
-        weights = (weight.detach().numpy() for weight in kernel.split_embedding_weights())
-        self._tables = [*zip(weights, states, strict=True)]
-        self._columns = np.cumsum([0, *(weight.shape[1] for weight, _ in self._tables)]).tolist()
+        self._weights = kernel.weights_host.detach().numpy()
+        self._states = kernel.momentum1_host.detach().numpy()
+        by_width, column = defaultdict(list), 0
+        tables = zip(kernel.split_embedding_weights(), kernel.split_optimizer_states(), strict=True)
+        for number, (weight, (state,)) in enumerate(tables):
+            place = (number, len(weight), weight.storage_offset(), state.storage_offset(), column)
+            by_width[(0,) * (weight.shape[1] // 4)].append(place)
+            column += weight.shape[1]
+        self._groups = [(width, np.array(places)) for width, places in by_width.items()]
         #: Autograd only calls back for a function with an input that needs a gradient.
         self._anchor = torch.empty(0, requires_grad=True)
 
@@ -39,22 +48,14 @@ class _Kernel:
         return _Lookup.apply(self._anchor, self, indices, offsets)
 
     def update(self, indices: np.ndarray, offsets: np.ndarray, gradient: np.ndarray) -> None:
-        rate, size, threads = self._rate(), len(gradient), torch.get_num_threads()
+        step = (indices, offsets, gradient, self._rate(), self._epsilon)
 
-        def share(thread: int) -> None:
-            for number in range(thread, len(self._tables), threads):
-                weight, state = self._tables[number]
-                bags = offsets[number * size : (number + 1) * size + 1]
-                width, column = (0,) * (weight.shape[1] // 4), self._columns[number]
-                _update(weight, state, indices, bags, gradient, column, rate, self._epsilon, width)
+        def share(thread: int, threads: int) -> None:
+            for width, tables in self._groups:
+                mine = tables[thread::threads].copy()
+                _update(self._weights, self._states, mine, width, *step)
 
-        others = [_pool(threads - 1).submit(share, thread) for thread in range(1, threads)]
-        share(0)
-        for other in others:
-            other.result()
-
-
-_pool = functools.cache(ThreadPoolExecutor)
+        on_every_thread(share)
 
 
 class _Lookup(torch.autograd.Function):
@@ -70,45 +71,69 @@ class _Lookup(torch.autograd.Function):
         return None, None, None, None
 
 
-@numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+_compiled = numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+
+
+@_compiled
 def _update(
-    weight: np.ndarray,
-    state: np.ndarray,
+    weights: np.ndarray,
+    states: np.ndarray,
+    tables: np.ndarray,
+    width: tuple[int, ...],
     indices: np.ndarray,
-    bags: np.ndarray,
+    offsets: np.ndarray,
     gradient: np.ndarray,
-    column: int,
     rate: float,
     epsilon: float,
-    width: tuple[int, ...],
 ) -> None:
     """``width`` has an item for every four columns: its length is known when this is compiled."""
-    dim, most = 4 * len(width), min(bags[-1] - bags[0], len(weight))
-    bits = 1
-    while 1 << bits < 4 * most:
-        bits += 1
-    places = np.full(1 << bits, -1, np.int32)
-    rows, sums, count = np.empty(most, np.int64), np.empty((most, dim), np.float32), 0
-    for bag in range(len(bags) - 1):
-        own = gradient[bag, column : column + dim]
-        for row in indices[bags[bag] : bags[bag + 1]]:
-            slot = np.int64(np.uint64(row) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits))
-            while places[slot] >= 0 and rows[places[slot]] != row:
-                slot = (slot + 1) & (len(places) - 1)
-            if places[slot] < 0:
-                places[slot], rows[count] = count, row
-                for i in range(dim):
-                    sums[count, i] = own[i]
-                count += 1
-            else:
-                total = sums[places[slot]]
+    dim, size = 4 * len(width), len(gradient)
+    for number, length, first_weight, first_state, column in tables:
+        bags = offsets[number * size : (number + 1) * size + 1]
+        rows, places = _distinct(indices[bags[0] : bags[-1]], length)
+        sums = np.zeros((len(rows), dim), np.float32)
+        for bag in range(size):
+            _fetch(gradient[min(bag + _AHEAD, size - 1), column:], dim)
+            own = gradient[bag, column:]
+            for lookup in range(bags[bag] - bags[0], bags[bag + 1] - bags[0]):
+                total = sums[places[lookup]]
                 for i in range(dim):
                     total[i] += own[i]
-    for place in range(count):
-        row, total, squares = rows[place], sums[place], np.float32(0)
-        for i in range(dim):
-            squares += total[i] * total[i]
-        state[row] += squares / np.float32(dim)
-        step, target = np.float32(rate) / (np.sqrt(state[row]) + np.float32(epsilon)), weight[row]
-        for i in range(dim):
-            target[i] -= step * total[i]
+        weight, state = weights[first_weight:], states[first_state:]
+        for place, row in enumerate(rows):
+            coming = rows[min(place + _AHEAD, len(rows) - 1)]
+            _fetch(weight[coming * dim :], dim)
+            _fetch(state[coming:], 1)
+            total, target, squares = sums[place], weight[row * dim :], np.float32(0)
+            for i in range(dim):
+                squares += total[i] * total[i]
+            state[row] += squares / np.float32(dim)
+            step = np.float32(rate) / (np.sqrt(state[row]) + np.float32(epsilon))
+            for i in range(dim):
+                target[i] -= step * total[i]
+
+
+@_compiled
+def _distinct(lookups: np.ndarray, table_rows: int) -> tuple[np.ndarray, np.ndarray]:
+    """The rows that are read, and each lookup's place among them."""
+    bits = 1
+    while 1 << bits < 8 * min(len(lookups), table_rows):
+        bits += 1
+    slots = np.full(1 << bits, -1, np.int32)
+    rows, places, count = np.empty(len(lookups) + 1, np.int64), np.empty(len(lookups), np.uint32), 0
+    for lookup, row in enumerate(lookups):
+        slot = np.uint64(row) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits)
+        # An empty slot's -1 reads the last item. Whether a row is new then takes no branch.
+        rows[-1] = rows[count] = row
+        while rows[slots[slot]] != row:
+            slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
+        new = slots[slot] < 0
+        slots[slot] = places[lookup] = count if new else slots[slot]
+        count += new
+    return rows[:count], places
+
+
+@numba.njit(inline="always")
+def _fetch(values: np.ndarray, count: int) -> None:
+    for byte in range(0, 4 * count, 64):
+        prefetch(values.ctypes.data + np.uint64(byte))
