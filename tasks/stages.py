@@ -53,7 +53,7 @@ def train(run: Run, outputs: Outputs, redo: bool) -> Output:
         for event in EventReader(output.path).poll():
             curves.add(event)
         curves.send()
-        used = ("batch_size", "world_size", "device", "backend", "precision", "steps")
+        used = ("batch_size", "rehearsals", "steps", "world_size", "device", "backend", "precision")
         runs.log_params(client, run_id, {"used": {key: manifest[key] for key in used}})
 
         def send() -> None:

@@ -40,7 +40,8 @@ def weights(checkpoint):
     import torch
 
     dense = [tensor for _, tensor in sorted(checkpoint.dense("weights.").items())]
-    return torch.cat([tensor.flatten() for tensor in (*checkpoint.table_blocks(), *dense)])
+    tables = (part.weight for part in checkpoint.table_parts())
+    return torch.cat([tensor.flatten() for tensor in (*tables, *dense)])
 
 
 def checkpoint_of(output):

@@ -65,10 +65,9 @@ class Checkpoint:
                     part.state[rows[1]] = stored["state"][rows[0]]
                 else:
                     part.state[rows[1], columns[1]] = stored["state"][rows[0], columns[0]]
+            if part.rehearsed is not None and "rehearsed" in stored:
+                part.rehearsed[rows[1], columns[1]] = stored["rehearsed"][rows[0], columns[0]]
             yield rows[0].stop - rows[0].start
-
-    def table_blocks(self) -> Iterator[Tensor]:
-        return (part.weight for part in self.table_parts())
 
     def table_parts(self) -> Iterator[TablePart]:
         """All tables' rows in order, as fp32 blocks about the size of a chunk."""

@@ -24,6 +24,8 @@ class TablePart:
     weight: Tensor
     #: Adagrad's sums, one for each row or for each value. SGD has none.
     state: Tensor | None
+    #: The sum of the weights that rehearsals ended with, until they have been averaged.
+    rehearsed: Tensor | None = None
 
     @property
     def rows(self) -> tuple[int, int]:
@@ -35,7 +37,8 @@ class TablePart:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        return {"weight": self.weight} | ({} if self.state is None else {"state": self.state})
+        every = {"weight": self.weight, "state": self.state, "rehearsed": self.rehearsed}
+        return {name: tensor for name, tensor in every.items() if tensor is not None}
 
 
 def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:

@@ -34,6 +34,12 @@ class TrainConfig(Section):
     )
 
     epochs: int = Field(default=1, ge=1, description="Passes over the training rows.")
+    rehearsals: int | None = Field(
+        default=None,
+        ge=0,
+        description="Passes before the epochs, after each of which the tables start afresh. A warm "
+        "start has none. Left out: up to 3 on few rows, or none if batch_size is set.",
+    )
     batch_size: int | None = Field(
         default=None,
         ge=1,

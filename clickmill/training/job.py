@@ -22,12 +22,14 @@ from clickmill.training.devices import has_bf16
 from clickmill.training.learner import Learner
 from clickmill.training.loop import Loop
 from clickmill.training.mllog import MLLog
-from clickmill.training.order import Order, automatic_batch_size
+from clickmill.training.order import Order
 from clickmill.training.plan import PlanReport, make_plan
 from clickmill.training.profiling import PROFILE_FOLDER, profiled
+from clickmill.training.rehearsals import make_room
 from clickmill.training.reporting import Reporter
 from clickmill.training.restoring import check_starting_points, restore
 from clickmill.training.saving import Saver, checkpoint_name
+from clickmill.training.schedule import Schedule, choose_length
 from clickmill.training.threads import spin_unless_crowded
 from clickmill.training.warm_start import warm_checkpoint
 from clickmill.training.world import World
@@ -43,8 +45,10 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     features = spec.manifest("features")
     # A warm start learns from fewer rows, but in batches as large as a fresh start would.
     in_window = features["window"]["rows"] * rows.rows // features["rows"]["train"]
-    order = Order.of(rows, config.batch_size or automatic_batch_size(in_window), spec.recipe)
-    steps = config.epochs * order.steps_per_epoch
+    rehearsals, batch_size = choose_length(config, in_window, bool(features["warm_start"]))
+    order = Order.of(rows, batch_size, spec.recipe)
+    schedule = Schedule(config, order.steps_per_epoch, rehearsals)
+    steps = schedule.steps
     precision = _choose_precision(config.precision, world, events)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if config.tf32 else "ieee"
     compiled = choose_compile(config, steps, order.batch_size, world, events)
@@ -52,20 +56,29 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
         f"Training on {world.size} {world.device.type.upper()} rank(s) over {world.backend}, in "
         f"{precision}{', compiled' * compiled}: {steps:,} steps of {order.batch_size:,} rows."
     )
+    if rehearsals:
+        events.info(
+            f"The first {schedule.rehearsed:,} steps are {rehearsals} rehearsal(s), after each of "
+            "which the tables start afresh (train.rehearsals)."
+        )
 
     mllog = MLLog(spec, order, world.rank)
     learner, plan = build_learner(spec, world, order.batch_size, precision, compiled)
+    make_room(learner, schedule)
     start = restore(spec, learner, template, events)
+    if start.step >= schedule.first_epoch_end:
+        learner.sums.clear()
     saver = Saver(spec, learner, template, events)
     # A checkpoint from elsewhere may turn out to be the result, so the attempt needs its own.
     (lacking,) = world.any(not is_checkpoint(spec.path(checkpoint_name(start.step))))
     if start.step and lacking:
         saver.save(start, wait=True)
-    reporter = Reporter(events, config, order, start.step)
+    reporter = Reporter(events, schedule, order, start.step)
     stopping = threading.Event()
     signal.signal(signal.SIGTERM, lambda *_: stopping.set())
-    loop = Loop(learner, order, RowSet.open(*data, "val"), saver, reporter, events, mllog, stopping)
-    mllog.run_started(start.step)
+    val = RowSet.open(*data, "val")
+    loop = Loop(learner, order, schedule, val, saver, reporter, events, mllog, stopping)
+    mllog.run_started(start.step, steps)
     with profiled(spec, world, steps - start.step) as after_step:
         end = loop.run(start, after_step)
     mllog.run_stopped(end.step)
@@ -85,6 +98,7 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
         "val_auc": end.last_auc if result_step == end.step else end.best_auc,
         "resumed_from_step": start.step,
         "batch_size": order.batch_size,
+        "rehearsals": rehearsals,
         "world_size": world.size,
         "device": world.device.type,
         "backend": world.backend,

@@ -21,6 +21,7 @@ from clickmill.training.batches import Batch
 from clickmill.training.initial import initialise
 from clickmill.training.model import ClickModel, Head, Inputs
 from clickmill.training.objective import Objective
+from clickmill.training.schedule import Schedule
 from clickmill.training.sharding import TABLES, make_sharder, make_tables, table_keys
 from clickmill.training.table_update import replace_cpu_update
 from clickmill.training.world import World
@@ -40,6 +41,8 @@ class Learner:
     ) -> None:
         self.recipe, self.world, self.keys = recipe, world, table_keys(tables)
         self.network = network.to(world.device)
+        #: The ``rehearsed`` of each table part that has one, by table, first row and first column.
+        self.sums: dict[tuple[str, int, int], Tensor] = {}
         keys, dim = [*self.keys.values()], recipe.model.embedding_dim
         objective = Objective(network, recipe, bf16)
         self._dense = dense_parallel.spread(objective, recipe.train, world, compiled)
@@ -78,16 +81,15 @@ class Learner:
             self.model, each_part, world.device, pipeline_postproc=True
         )
 
-    def step(self, batches: Iterator[Batch], step: int, steps: int) -> Tensor:
+    def step(self, batches: Iterator[Batch], step: int, schedule: Schedule) -> Tensor:
         """Train on the next batch. The result, averaged over the ranks, is its loss."""
         config = self.recipe.train
-        factor = optimizers.rate_factor(config, step, steps)
         for group in self.dense_optimizer.param_groups:
-            group["lr"] = config.dense_lr * factor
+            group["lr"] = schedule.dense_rate(step)
         # The pipeline's zero_grad hands these to the fused kernels, ahead of backward.
         for optimizer in self._table_optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = config.table_lr * factor
+                group["lr"] = schedule.table_rate(step)
         # With this, the step number is all the random state that a checkpoint needs.
         generator = torch.default_generator
         if self.world.cuda:
@@ -149,9 +151,11 @@ class Learner:
                     rowwise = self.recipe.train.table_optimizer == "rowwise_adagrad"
                     state = state.view(len(weight)) if rowwise else state[:, : dim - column]
                 if len(weight):
-                    parts.append(
-                        TablePart(name, number, row, column, weight[:, : dim - column], state)
+                    weight, rehearsed = (
+                        weight[:, : dim - column],
+                        self.sums.get((name, row, column)),
                     )
+                    parts.append(TablePart(name, number, row, column, weight, state, rehearsed))
         return parts
 
     def dense_tensors(self) -> dict[str, Tensor]:
@@ -166,6 +170,12 @@ class Learner:
     def initialise_tables(self) -> None:
         for part in self.table_parts():
             initialise(part, self.recipe.model.embedding_dim, self.recipe.seed)
+        self.tables_changed()
+
+    def tables_changed(self) -> None:
+        """After a write to the table parts, a GPU cache would go on serving the old rows."""
+        for lookup in self.model.module.tables._lookups:
+            getattr(lookup, "module", lookup).purge()
 
     def load(self, checkpoint: Checkpoint, with_state: bool, events: Events | None = None) -> None:
         parts = self.table_parts()

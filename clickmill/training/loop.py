@@ -14,6 +14,7 @@ from torch import Tensor
 from clickmill.errors import DivergedError
 from clickmill.events import Events
 from clickmill.features.rows import RowSet
+from clickmill.training import rehearsals
 from clickmill.training.batches import training_batches, validation_batches
 from clickmill.training.failures import Preempted
 from clickmill.training.learner import Learner
@@ -22,6 +23,7 @@ from clickmill.training.order import Order
 from clickmill.training.progress import Progress
 from clickmill.training.reporting import Reporter
 from clickmill.training.saving import Saver
+from clickmill.training.schedule import Schedule
 
 #: The ranks compare notes this often. In between, nothing waits for the device.
 _SYNC_STEPS = 10
@@ -33,6 +35,7 @@ _VALIDATION_METRICS = ("auc", "logloss", "normalized_entropy", "calibration")
 class Loop:
     learner: Learner
     order: Order
+    schedule: Schedule
     val: RowSet
     saver: Saver
     reporter: Reporter
@@ -43,14 +46,15 @@ class Loop:
 
     def run(self, progress: Progress, after_step: Callable[[], None]) -> Progress:
         config, world = self.learner.recipe.train, self.learner.world
-        steps = config.epochs * self.order.steps_per_epoch
+        steps, rehearsed = self.schedule.steps, self.schedule.rehearsed
         batches = training_batches(self.order, progress.step, steps, world)
         while progress.step < steps and not progress.stopped:
             self.mllog.training_from(progress.step)
+            rehearsals.before_step(self.learner, self.schedule, progress.step)
             # The pipeline reads ahead, so it gets just the batches up to the next validation.
             end = min(
-                _next(progress.step, each)
-                for each in (self.order.steps_per_epoch, config.validate_every)
+                _next(progress.step, self.order.steps_per_epoch),
+                _next(max(progress.step, rehearsed), config.validate_every),
             )
             count = (int(end) - progress.step) * config.micro_batches
             stretch = self.reporter.timed(itertools.islice(batches, count))
@@ -62,11 +66,13 @@ class Loop:
                 self.reporter.resume_clock()
                 losses = []
                 for step in range(start, stop):
-                    losses.append(self.learner.step(stretch, step, steps))
+                    losses.append(self.learner.step(stretch, step, self.schedule))
                     after_step()
-                whole_epoch = stop >= self.order.steps_per_epoch and not self.order.cut_short
-                progress = replace(progress, step=stop, whole_epoch=whole_epoch)
-                progress = self._between_steps(progress, losses, stop == end, stop == steps)
+                rehearsals.after_steps(self.learner, self.schedule, stop)
+                whole = stop >= self.schedule.first_epoch_end and not self.order.cut_short
+                progress = replace(progress, step=stop, whole_epoch=whole)
+                validate = stop == end and stop > rehearsed
+                progress = self._between_steps(progress, losses, validate, stop == steps)
         self.saver.commit()
         return progress
 

@@ -48,9 +48,9 @@ class MLLog:
         self._write("event", "cache_clear", False)
         self._write("start", "init_start")
 
-    def run_started(self, step: int) -> None:
+    def run_started(self, step: int, steps: int) -> None:
         recipe, rows = self._spec.recipe, self._spec.manifest("features")["rows"]
-        train, steps = recipe.train, recipe.train.epochs * self._order.steps_per_epoch
+        train = recipe.train
         warmup, decay = train.warmup_steps, train.decay_steps or round(train.decay_fraction * steps)
         settings = {
             "seed": recipe.seed,

@@ -1,4 +1,4 @@
-"""The optimizers, their schedule, and the dense optimizer's state as plain tensors."""
+"""The optimizers, and the dense optimizer's state as plain tensors."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -9,8 +9,6 @@ from torch import Tensor, nn
 from clickmill.training.config import TrainConfig
 from clickmill.training.dense_parallel import like
 from clickmill.training.rec import RowWiseAdagrad
-
-_LEAST_FACTOR = 1e-7
 
 
 def table_optimizer(config: TrainConfig) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
@@ -39,20 +37,6 @@ def dense_optimizer(config: TrainConfig, network: nn.Module) -> torch.optim.Opti
     if config.dense_optimizer == "adagrad":
         return torch.optim.Adagrad(parameters, lr, eps=config.epsilon)
     return torch.optim.SGD(parameters, lr)
-
-
-def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
-    """Linear warm-up, a plateau, then decay. No step, counted from 0, has a rate of 0."""
-    if config.warmup_steps is None:
-        rising = (step + 1) / (config.warmup_fraction * steps + 1)
-    else:
-        rising = (step + 1) / max(config.warmup_steps, 1)
-    if config.decay_start is None or config.decay_steps is None:
-        falling = (steps - step) / (config.decay_fraction * steps + 1)
-    else:
-        left = max(config.decay_start + config.decay_steps - step - 1, 0)
-        falling = max((left / config.decay_steps) ** 2, _LEAST_FACTOR)
-    return min(rising, 1.0, falling)
 
 
 def optimizer_tensors(optimizer: torch.optim.Optimizer, network: nn.Module) -> dict[str, Tensor]:

@@ -5,7 +5,6 @@ every global batch, and is shuffled within windows. A rank takes a fixed stretch
 batch, so it reads only its own lanes, and any step can be found without reading earlier ones.
 """
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Self
@@ -20,11 +19,6 @@ from clickmill.recipe import Recipe
 
 WINDOW_ROWS = 8192
 _MOST_PREFETCHED = 1024
-
-
-def automatic_batch_size(rows: int) -> int:
-    """Grows with the square root: 256 for 100,000 rows, 2,048 for 5M, 65,536 for 4 billion."""
-    return 2 ** min(max(round(math.log2(0.8 * math.sqrt(rows))), 5), 16)
 
 
 @dataclass(frozen=True)

@@ -5,17 +5,16 @@ from collections.abc import Iterator
 
 from clickmill.events import Events
 from clickmill.training.batches import Batch
-from clickmill.training.config import TrainConfig
-from clickmill.training.optimizers import rate_factor
 from clickmill.training.order import Order
+from clickmill.training.schedule import Schedule
 
 _CURVE_POINTS = 200
 
 
 class Reporter:
-    def __init__(self, events: Events, config: TrainConfig, order: Order, start: int) -> None:
-        self._events, self._config, self._order = events, config, order
-        self._steps = config.epochs * order.steps_per_epoch
+    def __init__(self, events: Events, schedule: Schedule, order: Order, start: int) -> None:
+        self._events, self._schedule, self._order = events, schedule, order
+        self._steps = schedule.steps
         self._losses: list[float] = []
         self._last_point = (start, 0.0)
         self._resumed = time.monotonic()
@@ -42,11 +41,10 @@ class Reporter:
         self._events.progress("train", rows(step), rows(self._steps))
         if flush or len(self._losses) >= self._steps / _CURVE_POINTS:
             last_step, last_seconds = self._last_point
-            rate = self._config.dense_lr * rate_factor(self._config, step - 1, self._steps)
             self._events.emit("losses", step=step, values=self._losses)
             values = {
                 "train_loss": sum(self._losses) / len(self._losses),
-                "learning_rate": rate,
+                "learning_rate": self._schedule.dense_rate(step - 1),
                 "rows_per_second": (rows(step) - rows(last_step)) / (self.seconds - last_seconds),
                 "data_wait_share": self.waited / self.seconds,
             }

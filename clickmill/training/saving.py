@@ -5,6 +5,7 @@ import time
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
+from typing import Any
 
 import psutil
 import torch
@@ -171,14 +172,14 @@ class Saver:
         assert self._buffer is not None
         free, copies = self._buffer, []
         for part in parts:
-            tensors = {}
+            tensors: dict[str, Any] = {}
             for name, tensor in part.tensors.items():
                 copy = tensors[name] = free[: tensor.numel()].view(tensor.shape)
                 # In blocks, because a GPU first packs a strided tensor in its own memory.
                 for target, source in zip(copy.split(2**18), tensor.split(2**18), strict=True):
                     target.copy_(source)
                 free = free[tensor.numel() :]
-            copies.append(replace(part, weight=tensors["weight"], state=tensors.get("state")))
+            copies.append(replace(part, **tensors))
         return copies
 
     def _prune(self) -> None:

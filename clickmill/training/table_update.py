@@ -71,7 +71,9 @@ class _Lookup(torch.autograd.Function):
         return None, None, None, None
 
 
-_compiled = numba.njit(nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy")
+_compiled = numba.njit(
+    nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy"
+)
 
 
 @_compiled

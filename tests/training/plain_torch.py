@@ -39,16 +39,30 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
     optimizer, sums = kind(w.values(), config.dense_lr), [torch.zeros(len(t), 1) for t in tables]
     encoder = load_encoder(features)
     order = Order(RowSet.open(preprocess, features, "train"), config.batch_size, recipe.seed)
-    steps, losses = order.steps_per_epoch, {}
+    each, rehearsals = order.steps_per_epoch, config.rehearsals or 0
+    steps, losses = each * (rehearsals + config.epochs), {}
+    initial, ends = [table.detach().clone() for table in tables], []
+
+    def factor(step, steps):
+        return min((step + 1) / (0.02 * steps + 1), 1, (steps - step) / (0.25 * steps + 1))
+
     for step, batch in enumerate(b for some in order.rounds(0, steps, 0, 1) for b in some):
+        if step % each == 0 and 0 < step // each <= rehearsals + 1:
+            ends.append([table.data for table in tables])
+            for i, table in enumerate(tables):
+                if step // each <= rehearsals:
+                    table.data, sums[i] = initial[i].clone(), sums[i] * 0
+                elif rehearsals:
+                    table.data = torch.stack([end[i] for end in ends[1:]]).mean(0)
+        born = min(step // each, rehearsals) * each
+        table_factor = factor(step - born, each if step // each < rehearsals else steps - born)
         rows = batch.rows[: batch.real]
         predicted = logits(*encoder(torch.from_numpy(rows.dense), torch.from_numpy(rows.ids)))
         labels = torch.from_numpy(rows.labels).float()
         loss = functional.binary_cross_entropy_with_logits(predicted, labels)
         loss.backward()
         losses[step + 1] = loss.item()
-        factor = min((step + 1) / (0.02 * steps + 1), 1, (steps - step) / (0.25 * steps + 1))
-        optimizer.param_groups[0]["lr"] = config.dense_lr * factor
+        optimizer.param_groups[0]["lr"] = config.dense_lr * factor(step, steps)
         optimizer.step()
         optimizer.zero_grad()
         for table, total in zip(tables, sums, strict=True):
@@ -56,5 +70,5 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
             if config.table_optimizer == "rowwise_adagrad":
                 total += change.square().mean(dim=1, keepdim=True)
                 change = change / (total.sqrt() + 1e-8 + 0.025 / config.batch_size)
-            table.data -= config.table_lr * factor * change
+            table.data -= config.table_lr * table_factor * change
     return losses

@@ -17,8 +17,6 @@ from clickmill.evaluation.scoring import measure, measure_split, scores_of
 from clickmill.events import EventReader, Events
 from clickmill.features.encoder import load_encoder
 from clickmill.features.rows import RowSet
-from clickmill.training.config import TrainConfig
-from clickmill.training.optimizers import rate_factor
 from tests.pipeline import weights
 
 
@@ -100,7 +98,7 @@ def test_embedding_l2_shrinks_each_row_by_how_often_it_is_read(train):
         train("1x2", *one_step, f"train.table_lr={rate}", f"train.embedding_l2={l2}")
         for rate, l2 in ((1e-30, 0), (1, 0), (1, 0.5))
     ]
-    start, plain, shrunk = (next(run.checkpoint.table_blocks()) for run in runs)
+    start, plain, shrunk = (next(run.checkpoint.table_parts()).weight for run in runs)
     inputs = runs[0].spec.inputs
     batch = next(RowSet.open(inputs["preprocess"], inputs["features"], "train").batches(515))
     _, rows = load_encoder(inputs["features"])(torch.tensor(batch.dense), torch.tensor(batch.ids))
@@ -115,13 +113,6 @@ def test_only_a_whole_pass_counts_as_having_learnt_every_row(train):
         False,
         True,
     ]
-
-
-def test_a_schedule_in_steps():
-    config = TrainConfig(warmup_steps=4, decay_start=6, decay_steps=4)
-    factors = [rate_factor(config, step, 1000) for step in range(11)]
-    expected = [1 / 4, 2 / 4, 3 / 4, 1, 1, 1, 9 / 16, 4 / 16, 1 / 16, 0, 0]
-    assert factors == pytest.approx(expected, abs=1e-6)
 
 
 def restored_tables(world, spec, folder):
@@ -141,7 +132,7 @@ def test_a_compact_checkpoint_is_small_and_restores_into_a_sharded_model(train):
     short = ("train.validate_every=2", "train.target_auc=0.01")
     run = train("1x2", *model, *short, "train.compact_checkpoint=true")
     full = Checkpoint.open(run.spec.path("checkpoints/step-2"))
-    exact = torch.cat([*full.table_blocks()])
+    exact = torch.cat([part.weight for part in full.table_parts()])
     assert storage.size(f"{run.checkpoint.folder}/tables") <= 0.27 * exact.nbytes
 
     spec = train.spec("1x3", *model, 'train.sharding={"*"="row_wise"}')

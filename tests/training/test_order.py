@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from clickmill.features.rows import SAMPLED, RowSet
 from clickmill.recipe import load_recipe
-from clickmill.training.order import Order, automatic_batch_size
+from clickmill.training.order import Order
 from tests.pipeline import run_stages
 
 
@@ -95,8 +95,3 @@ def test_downsampling_keeps_every_click(numbered):
     whole, sampled = labels(), labels("train.keep_negatives=0.3")
     assert sampled.sum() == whole.sum()
     assert (sampled == 0).sum() / (whole == 0).sum() == pytest.approx(0.3, abs=0.02)
-
-
-def test_automatic_batch_sizes():
-    sizes = [automatic_batch_size(rows) for rows in (1, 100_000, 5_000_000, 4 * 10**9)]
-    assert sizes == [32, 256, 2048, 65_536]

@@ -17,6 +17,7 @@ def observe(world, spec, load=True):
     from clickmill.training.batches import training_batches
     from clickmill.training.job import build_learner
     from clickmill.training.order import Order
+    from clickmill.training.schedule import Schedule
 
     piped, plain = (build_learner(spec, world, 515, "fp32")[0] for _ in range(2))
     piped.initialise_tables()
@@ -28,7 +29,7 @@ def observe(world, spec, load=True):
         plain.model(next(training_batches(order, 0, 1, world)))
     before, batches = names(plain.model), training_batches(order, 0, 3, world)
     for step in range(3):
-        piped.step(batches, step, 3)
+        piped.step(batches, step, Schedule(spec.recipe.train, 3))
     if not load:
         return before, names(piped.model)
 

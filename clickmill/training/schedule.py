@@ -1,0 +1,69 @@
+"""How long training is, in what batches, and at which rates."""
+
+import math
+from dataclasses import dataclass
+
+from clickmill.training.config import TrainConfig
+
+_LEAST_FACTOR = 1e-7
+#: Automatic rehearsals end where the run would take in more rows than this.
+_MOST_REHEARSALS, _ENOUGH_ROWS = 3, 1_000_000
+
+
+def choose_length(config: TrainConfig, rows: int, warm_start: bool) -> tuple[int, int]:
+    """The rehearsals and the batch size. A rehearsal would throw a warm start's tables away."""
+    rehearsals = 0 if warm_start else config.rehearsals
+    if rehearsals is None:
+        affordable = max(_ENOUGH_ROWS // max(rows, 1) - config.epochs, 0)
+        rehearsals = 0 if config.batch_size else min(affordable, _MOST_REHEARSALS)
+    return rehearsals, config.batch_size or automatic_batch_size(rows * (rehearsals + 1))
+
+
+def automatic_batch_size(rows: int) -> int:
+    """Grows with the square root: 256 for 100,000 rows, 2,048 for 5M, 65,536 for 4 billion."""
+    return 2 ** min(max(round(math.log2(0.8 * math.sqrt(rows))), 5), 16)
+
+
+@dataclass(frozen=True)
+class Schedule:
+    config: TrainConfig
+    steps_per_epoch: int
+    rehearsals: int = 0
+
+    @property
+    def rehearsed(self) -> int:
+        """The steps before the first epoch."""
+        return self.rehearsals * self.steps_per_epoch
+
+    @property
+    def steps(self) -> int:
+        return self.rehearsed + self.config.epochs * self.steps_per_epoch
+
+    @property
+    def first_epoch_end(self) -> int:
+        return self.rehearsed + self.steps_per_epoch
+
+    def dense_rate(self, step: int) -> float:
+        return self.config.dense_lr * rate_factor(self.config, step, self.steps)
+
+    def table_rate(self, step: int) -> float:
+        """Each life of the tables has its own warm-up and decay."""
+        if step < self.rehearsed:
+            factor = rate_factor(self.config, step % self.steps_per_epoch, self.steps_per_epoch)
+        else:
+            factor = rate_factor(self.config, step - self.rehearsed, self.steps - self.rehearsed)
+        return self.config.table_lr * factor
+
+
+def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
+    """Linear warm-up, a plateau, then decay. No step, counted from 0, has a rate of 0."""
+    if config.warmup_steps is None:
+        rising = (step + 1) / (config.warmup_fraction * steps + 1)
+    else:
+        rising = (step + 1) / max(config.warmup_steps, 1)
+    if config.decay_start is None or config.decay_steps is None:
+        falling = (steps - step) / (config.decay_fraction * steps + 1)
+    else:
+        left = max(config.decay_start + config.decay_steps - step - 1, 0)
+        falling = max((left / config.decay_steps) ** 2, _LEAST_FACTOR)
+    return min(rising, 1.0, falling)
