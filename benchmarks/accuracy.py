@@ -9,9 +9,10 @@ import numpy as np
 from scipy.stats import rankdata
 
 from benchmarks.comparison import Figure, report
-from benchmarks.models import run_stages
 from benchmarks.processes import in_new_process
 from benchmarks.rivals.rows import Log
+from benchmarks.stages import run_stages
+from clickmill.recipe import load_recipe
 
 SEEDS = 5
 TARGET = 0.003
@@ -21,7 +22,8 @@ _RIVALS = {"Logistic regression": "linear", "LightGBM": "trees", "torchrec_dlrm"
 def compare(data: Path, seeds: int = SEEDS) -> Figure:
     """Print every model's AUC, and return the lead over the rival with the best test AUC."""
     with tempfile.TemporaryDirectory() as store:
-        rows = run_stages(store, data, [], "features")["features"].manifest["rows"]
+        recipe = load_recipe(None, [str(data)])
+        rows = run_stages(store, recipe, "features")["features"].manifest["rows"]
         log = Log.read(data, rows["train"], rows["val"])
         ours = [_default_scores(store, data, seed, log) for seed in range(seeds)]
     labels = log.labels[log.test]
@@ -69,7 +71,7 @@ def _default_scores(store: str, data: Path, seed: int, log: Log) -> np.ndarray:
     from clickmill.evaluation.scoring import scores_of
     from clickmill.features.rows import RowSet
 
-    outputs = run_stages(store, data, [f"seed={seed}"], "train")
+    outputs = run_stages(store, load_recipe(None, [str(data)], [f"seed={seed}"]), "train")
     folders, trained = (outputs["preprocess"].path, outputs["features"].path), outputs["train"]
     splits = (RowSet.open(*folders, name) for name in ("val", "test"))
     batches = [batch for split in splits for batch in split.batches(4096)]

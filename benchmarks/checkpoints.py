@@ -11,15 +11,13 @@ from pathlib import Path
 
 import psutil
 
-from clickmill.data.choosing import find_sources
+from benchmarks.stages import run_stages
 from clickmill.data.schema import CRITEO
 from clickmill.data.synthetic import write_criteo
 from clickmill.events import Event
 from clickmill.features.fitting import hashed_tables
 from clickmill.recipe import Recipe, load_recipe
-from clickmill.store import Output, Store
 from clickmill.training.plan import describe_plan
-from components.execution import execute
 
 _DIM = 128
 _ALLOWANCE_BYTES = 1.5e9
@@ -111,12 +109,9 @@ def _recipe(log: Path, table_rows: int, background: bool) -> Recipe:
 
 
 def _observe(folder: str, recipe: Recipe, saves: int) -> _Observer:
-    store, observer = Store(f"{folder}/store"), _Observer(saves)
-    sources = find_sources(recipe.data, store.root)
-    outputs: dict[str, Output] = {}
+    observer = _Observer(saves)
     with suppress(_Enough):
-        for stage in ("preprocess", "features", "train"):
-            outputs[stage] = execute(store, stage, recipe, sources, outputs, observer)
+        run_stages(f"{folder}/store", recipe, "train", observer)
     return observer
 
 

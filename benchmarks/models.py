@@ -3,29 +3,16 @@
 import argparse
 import tempfile
 import time
-from collections.abc import Sequence
 from pathlib import Path
 
 from tabulate import tabulate
 
-from clickmill.data.choosing import find_sources
+from benchmarks.stages import run_stages
 from clickmill.models import MODELS
 from clickmill.recipe import load_recipe
-from clickmill.stages import STAGES
-from clickmill.store import Output, Store
-from components.execution import execute
 
 _BATCH, _CALLS = 1024, 20
 _COLUMNS = ("Model", "Dense weights", "Test AUC", "Log loss", "Training rows/s", "Scoring rows/s")
-
-
-def run_stages(root: str, data: Path, settings: Sequence[str], until: str) -> dict[str, Output]:
-    recipe, store = load_recipe(None, [str(data)], settings), Store(root)
-    sources = find_sources(recipe.data, store.root)
-    outputs: dict[str, Output] = {}
-    for stage in [*STAGES][: [*STAGES].index(until) + 1]:
-        outputs[stage] = execute(store, stage, recipe, sources, outputs)
-    return outputs
 
 
 def measure(store: str, data: Path, kind: str) -> list[str]:
@@ -33,7 +20,7 @@ def measure(store: str, data: Path, kind: str) -> list[str]:
 
     from clickmill.features.rows import RowSet
 
-    outputs = run_stages(store, data, [f"model.kind={kind}"], "export")
+    outputs = run_stages(store, load_recipe(None, [str(data)], [f"model.kind={kind}"]), "export")
     trained, test = outputs["train"].manifest, outputs["export"].manifest["test"]
     model = torch.jit.load(f"{outputs['export'].path}/model.pt")
     held_out = RowSet.open(outputs["preprocess"].path, outputs["features"].path, "test")

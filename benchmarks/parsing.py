@@ -78,13 +78,10 @@ def _timed(function: str, log: Path) -> tuple[float, float]:
 
 def _to_shards(log: Path, folder: Path) -> None:
     """The preprocess stage of a new work folder, with the file's digest and every fsync."""
-    from clickmill.data.choosing import find_sources
+    from benchmarks.stages import run_stages
     from clickmill.recipe import parse_recipe
-    from clickmill.store import Store
-    from components.execution import execute
 
-    recipe, store = parse_recipe({"data": {"paths": [str(log)]}}), Store(str(folder))
-    execute(store, "preprocess", recipe, find_sources(recipe.data, store.root), {})
+    run_stages(folder, parse_recipe({"data": {"paths": [str(log)]}}), "preprocess")
 
 
 def _limit(log: Path) -> tuple[float, float, int]:

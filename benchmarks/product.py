@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.processes import CLICKMILL, timed_command
+from benchmarks.stages import run_stages
 from benchmarks.workload import (
     BATCH_SIZE,
     MIN_COUNT,
@@ -15,11 +16,9 @@ from benchmarks.workload import (
     Training,
     Workload,
 )
-from clickmill.data.choosing import find_sources
 from clickmill.events import EventReader
 from clickmill.recipe import parse_recipe
-from clickmill.store import Output, Store, read_manifest
-from components.execution import execute
+from clickmill.store import Output, read_manifest
 
 # The baseline has no embeddings of numbers.
 _FEATURES = {"min_count": MIN_COUNT, "number_buckets": 0}
@@ -35,7 +34,7 @@ class WholeRun:
 
 
 def preprocess(workload: Workload, folder: Path) -> None:
-    _run(workload, folder, {}, "preprocess", "features")
+    _run(workload, folder, {}, "features")
 
 
 def train(
@@ -44,7 +43,7 @@ def train(
     """Compiled, as a run of the whole workload is. The reader's first filling is in the time."""
     config = {"batch_size": BATCH_SIZE, "max_steps_per_epoch": steps, "compile": "always"}
     settings = {"model": asdict(model) | {"dropout": 0}, "train": config, "launch": launch}
-    outputs = _run(workload, folder, settings, "preprocess", "features", "train")
+    outputs = _run(workload, folder, settings, "train")
     result = outputs["train"].manifest
     events = [e for e in EventReader(outputs["train"].path).poll() if e["kind"] == "metrics"]
     first = next(event for event in events if "rows_per_second" in event["values"])
@@ -69,7 +68,7 @@ def read(workload: Workload, folder: Path) -> float:
     from clickmill.training.order import Order
 
     keep_freed_memory()
-    outputs = _run(workload, folder, {}, "preprocess", "features")
+    outputs = _run(workload, folder, {}, "features")
     rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, SAMPLED)
     order = Order(rows, BATCH_SIZE, seed=0)
     for first in (0, order.steps_per_epoch):
@@ -94,14 +93,8 @@ def whole_run(workload: Workload, folder: Path) -> WholeRun:
 
 
 def _run(
-    workload: Workload, folder: Path, settings: dict[str, Any], *stages: str
+    workload: Workload, folder: Path, settings: dict[str, Any], until: str
 ) -> dict[str, Output]:
     data = {"paths": [str(workload.logs)], "split": "last_day"}
     recipe = parse_recipe({"data": data, "features": _FEATURES, **settings})
-    store = Store(str(folder))
-    sources = find_sources(recipe.data, store.root)
-    outputs: dict[str, Output] = {}
-    for stage in stages:
-        redo = str(time.time()) if stage == "train" else None
-        outputs[stage] = execute(store, stage, recipe, sources, outputs, redo=redo)
-    return outputs
+    return run_stages(folder, recipe, until, retrain=True)

@@ -17,12 +17,10 @@ from pathlib import Path
 
 import psutil
 
-from clickmill.data.choosing import find_sources
+from benchmarks.stages import run_stages
 from clickmill.data.synthetic import write_criteo
 from clickmill.recipe import load_recipe
 from clickmill.resources import cores
-from clickmill.store import Output, Store
-from components.execution import execute
 
 MOST_TIME_RATIO, MOST_MEMORY_RATIO, MOST_MEMORY = 12, 1.25, 1.5e9
 
@@ -33,12 +31,9 @@ def prepare(log: Path, root: Path) -> tuple[float, float]:
     import clickmill.data.preprocess
     import clickmill.features.stage  # noqa: F401
 
-    recipe, store = load_recipe(None, [str(log)]), Store(str(root))
+    recipe = load_recipe(None, [str(log)])
     started, used = time.perf_counter(), time.process_time()
-    sources = find_sources(recipe.data, store.root)
-    outputs: dict[str, Output] = {}
-    for stage in ("preprocess", "features"):
-        outputs[stage] = execute(store, stage, recipe, sources, outputs)
+    run_stages(root, recipe, "features")
     return time.perf_counter() - started, time.process_time() - used
 
 

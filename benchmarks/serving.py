@@ -11,17 +11,17 @@ import time
 import warnings
 from collections.abc import Mapping, Sequence
 from itertools import cycle
-from pathlib import Path
 
 import torch
 
 from benchmarks.comparison import Comparison, report
-from benchmarks.models import run_stages
+from benchmarks.stages import run_stages
 from clickmill.data.schema import Rows
 from clickmill.data.synthetic import write_criteo
 from clickmill.evaluation.scoring import Score, scores_of
 from clickmill.export.formats import onnx, torchrec, torchscript
 from clickmill.features.rows import RowSet
+from clickmill.recipe import load_recipe
 from clickmill.store import Output
 
 _ROWS, _HELD_OUT, _FEWEST_IDS = 480_000, 0.04, 1_000_000
@@ -89,7 +89,7 @@ def main() -> int:
 
 
 def _run(folder: str, settings: Sequence[str]) -> dict[str, Output]:
-    return run_stages(f"{folder}/store", Path(folder, "log"), settings, "export")
+    return run_stages(f"{folder}/store", load_recipe(None, [f"{folder}/log"], settings), "export")
 
 
 def _optimized(path: str) -> Score:

@@ -36,7 +36,7 @@ class Architecture:
     cross_rank: int = 64
 
 
-#: The default sizes of torchrec_dlrm, and those of clickmill.
+#: The default sizes of torchrec_dlrm, and those of clickmill's kaggle recipe.
 DLRM = Architecture("dlrm", 64, (512, 256), (512, 512, 256))
 DCN = Architecture("dcn", 16, (64,), (256, 128))
 

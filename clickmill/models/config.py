@@ -28,10 +28,10 @@ class ModelConfig(Section):
         description="Hidden widths of the network on the numbers, which ends at embedding_dim.",
     )
     top_layers: list[PositiveInt] = Field(
-        default=[256, 128], description="Hidden widths of the network that gives the logit."
+        default=[128, 64], description="Hidden widths of the network that gives the logit."
     )
     cross_layers: int = Field(default=2, ge=1, description="Number of cross layers (dcn, fcn).")
-    cross_rank: int = Field(default=64, ge=1, description="Rank of each cross layer (dcn).")
+    cross_rank: int = Field(default=32, ge=1, description="Rank of each cross layer (dcn).")
     projection_layers_1: list[PositiveInt] = Field(
         default=[256, 256],
         min_length=1,
