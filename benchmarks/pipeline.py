@@ -10,7 +10,7 @@ from pathlib import Path
 from benchmarks import product
 from benchmarks.comparison import Comparison, Figure
 from benchmarks.processes import in_new_process
-from benchmarks.workload import DAYS, DCN, DLRM, Architecture, Training, Workload
+from benchmarks.workload import DAYS, DCN, DEFAULT, DLRM, Architecture, Training, Workload
 from clickmill.resources import cores
 
 _PREPROCESS = {
@@ -60,15 +60,16 @@ def _round(workload: Workload, folder: Path, figures: Figures) -> Training:
         print(f"{side:>9} preprocessed in {seconds[side]:.2f} s", flush=True)
     prepared = (workload, folder / "clickmill")
 
-    # The baseline's faster model makes a whole pass, which is its side of the whole run.
-    for model, steps in ((DLRM, _BASELINE_STEPS), (DCN, None)):
-        baseline = in_new_process(_BASELINE, folder / "baseline", model, steps)
+    for model in (DLRM, DCN):
+        baseline = in_new_process(_BASELINE, folder / "baseline", model, _BASELINE_STEPS)
         ours = in_new_process(_OURS, *prepared, model, _OUR_STEPS, {})
         assert baseline.device == ours.device
         for side, result in (("baseline", baseline), ("clickmill", ours)):
             figures[f"{side} {model.kind}"].append(result.rate)
             _describe(side, model, result)
 
+    # The baseline's side of the whole run is one pass with a network of our default sizes.
+    baseline = in_new_process(_BASELINE, folder / "baseline", DEFAULT, None)
     whole = product.whole_run(workload, folder / "whole")
     figures["baseline run"].append(workload.rows / (seconds["baseline"] + baseline.seconds))
     figures["clickmill run"].append(workload.rows / whole.seconds)

@@ -1,9 +1,10 @@
 """The rows and the models that both sides of a comparison are given."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from pathlib import Path
 
 from clickmill.data.synthetic import write_criteo
+from clickmill.models.config import ModelConfig
 
 #: TorchRec's converters want the 24 files of the Terabyte data. Both sides train on the first 23
 #: and validate on the first half of the last.
@@ -39,6 +40,7 @@ class Architecture:
 #: The default sizes of torchrec_dlrm, and those of clickmill's kaggle recipe.
 DLRM = Architecture("dlrm", 64, (512, 256), (512, 512, 256))
 DCN = Architecture("dcn", 16, (64,), (256, 128))
+DEFAULT = Architecture(**{field.name: getattr(ModelConfig(), field.name) for field in fields(DCN)})
 
 
 @dataclass(frozen=True)

@@ -50,3 +50,8 @@ def _numbers(path: Path) -> list[int]:
         return [int(word) for word in path.read_text().split() if word.isdigit()]
     except OSError:
         return []
+
+
+#: Idle torch threads spin for long, and then crawl when another process takes one of their cores.
+#: The spelling tells this value from one that the user has set.
+SHORT_SPIN = {"GOMP_SPINCOUNT": "3k"}

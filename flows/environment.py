@@ -11,6 +11,7 @@ from urllib.parse import quote, unquote, urlsplit
 
 from clickmill.cache import keep_compiled_code
 from clickmill.errors import UserError
+from clickmill.resources import SHORT_SPIN
 from clickmill.workspace import Workspace, without_password
 
 #: What every process of ours gets, also on a Prefect worker.
@@ -28,6 +29,7 @@ _UNLESS_SET = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "1",
+    **SHORT_SPIN,
 }
 
 

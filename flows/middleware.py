@@ -3,14 +3,14 @@
 import asyncio
 import base64
 import hmac
-import time
 
 from starlette.datastructures import Headers
 from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-_BUSY, _PATIENCE_SECONDS, _PAUSE_SECONDS = 503, 30, 0.1
+_BUSY = 503
+_PAUSE_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)
 
 
 def with_password(app: ASGIApp, user: str, password: str) -> ASGIApp:
@@ -39,13 +39,18 @@ def with_retries(app: ASGIApp) -> ASGIApp:
         if scope["type"] != "http" or scope["method"] == "GET":
             await app(scope, receive, send)
             return
+        request = Request(scope, receive)
         try:
-            body = await Request(scope, receive).body()
+            body = await request.body()
         except ClientDisconnect:
             return
-        deadline = time.monotonic() + _PATIENCE_SECONDS
-        while not await _answered(app, scope, body, receive, send, time.monotonic() > deadline):
-            await asyncio.sleep(_PAUSE_SECONDS)
+        for pause in _PAUSE_SECONDS:
+            if await _answered(app, scope, body, receive, send, last_try=False):
+                return
+            await asyncio.sleep(pause)
+            if await request.is_disconnected():
+                return
+        await _answered(app, scope, body, receive, send, last_try=True)
 
     return patient
 

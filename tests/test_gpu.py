@@ -74,3 +74,14 @@ def test_compiled_and_sharded_dense_layers(tmp_path, clicks, cuda, on_cpu, layou
     )["train"]
     assert trained.manifest["compiled"]
     assert losses(trained.path) == pytest.approx(losses(on_cpu["train"].path), abs=2e-3)
+
+
+@pytest.mark.parametrize("tables", ["[]", '["C1", "C3"]'], ids=["on-gpu", "in-host-memory"])
+def test_cuda_rehearses_as_the_cpu_does(tmp_path, clicks, cuda, tables):
+    settings = (*EXACT, "train.batch_size=4000", "train.rehearsals=3", "train.epochs=2")
+    places = {"cpu": ["launch.device=cpu"], "cuda": [*cuda, f"train.host_tables={tables}"]}
+    expected, found = (
+        losses(run_stages(tmp_path / name, clicks, *settings, *own, until="train")["train"].path)
+        for name, own in places.items()
+    )
+    assert found == pytest.approx(expected, abs=1e-4)

@@ -65,8 +65,10 @@ class Checkpoint:
                     part.state[rows[1]] = stored["state"][rows[0]]
                 else:
                     part.state[rows[1], columns[1]] = stored["state"][rows[0], columns[0]]
-            if part.rehearsed is not None and "rehearsed" in stored:
-                part.rehearsed[rows[1], columns[1]] = stored["rehearsed"][rows[0], columns[0]]
+            if part.rehearsal_sum is not None and "rehearsal_sum" in stored:
+                part.rehearsal_sum[rows[1], columns[1]] = stored["rehearsal_sum"][
+                    rows[0], columns[0]
+                ]
             yield rows[0].stop - rows[0].start
 
     def table_parts(self) -> Iterator[TablePart]:

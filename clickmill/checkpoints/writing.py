@@ -25,7 +25,7 @@ class TablePart:
     #: Adagrad's sums, one for each row or for each value. SGD has none.
     state: Tensor | None
     #: The sum of the weights that rehearsals ended with, until they have been averaged.
-    rehearsed: Tensor | None = None
+    rehearsal_sum: Tensor | None = None
 
     @property
     def rows(self) -> tuple[int, int]:
@@ -37,7 +37,7 @@ class TablePart:
 
     @property
     def tensors(self) -> dict[str, Tensor]:
-        every = {"weight": self.weight, "state": self.state, "rehearsed": self.rehearsed}
+        every = {"weight": self.weight, "state": self.state, "rehearsal_sum": self.rehearsal_sum}
         return {name: tensor for name, tensor in every.items() if tensor is not None}
 
 

@@ -10,7 +10,7 @@ from urllib.parse import quote, unquote
 
 from clickmill.cache import keep_compiled_code
 from clickmill.imports import importing
-from clickmill.resources import cores
+from clickmill.resources import SHORT_SPIN, cores
 from clickmill.spec import Spec
 from clickmill.training.allocator import ask_for_huge_pages
 from clickmill.training.failures import Failure, Kind, record, record_exception
@@ -50,6 +50,7 @@ def main() -> None:
         spec = Spec.read(arguments.spec)
         launch = spec.recipe.launch.for_stage(spec.stage)
         _share_machine(launch, arguments.node)
+        _set_spinning(spec.stage)
         ask_for_huge_pages()
         if launch.time_limit_minutes and launch.scheduler in ("local", "docker"):
             _stop_after(launch.time_limit_minutes, arguments.job, who)
@@ -136,6 +137,13 @@ def _share_machine(launch: LaunchConfig, node: int) -> None:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
         mine = gpus[node * launch.procs_per_node :][: launch.procs_per_node]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
+
+
+def _set_spinning(stage: str) -> None:
+    """Training decides as it goes whether its threads spin."""
+    for name, value in SHORT_SPIN.items():
+        if os.environ.setdefault(name, value) == value and stage == "train":
+            del os.environ[name]
 
 
 def _stop_after(minutes: int, job: str, who: str) -> None:

@@ -38,7 +38,8 @@ class TrainConfig(Section):
         default=None,
         ge=0,
         description="Passes before the epochs, after each of which the tables start afresh. A warm "
-        "start has none. Left out: up to 3 on few rows, or none if batch_size is set.",
+        "start has none. Left out: up to 3 on few rows, unless you set the batch size or "
+        "a number of steps.",
     )
     batch_size: int | None = Field(
         default=None,

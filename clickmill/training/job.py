@@ -29,7 +29,7 @@ from clickmill.training.rehearsals import make_room
 from clickmill.training.reporting import Reporter
 from clickmill.training.restoring import check_starting_points, restore
 from clickmill.training.saving import Saver, checkpoint_name
-from clickmill.training.schedule import Schedule, choose_length
+from clickmill.training.schedule import Schedule, rehearsals_and_batch_size
 from clickmill.training.threads import spin_unless_crowded
 from clickmill.training.warm_start import warm_checkpoint
 from clickmill.training.world import World
@@ -45,7 +45,10 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     features = spec.manifest("features")
     # A warm start learns from fewer rows, but in batches as large as a fresh start would.
     in_window = features["window"]["rows"] * rows.rows // features["rows"]["train"]
-    rehearsals, batch_size = choose_length(config, in_window, bool(features["warm_start"]))
+    values = sum(features["tables"].values()) * spec.recipe.model.embedding_dim
+    rehearsals, batch_size = rehearsals_and_batch_size(config, in_window, values)
+    if features["warm_start"]:
+        rehearsals = 0  # They would throw its tables away.
     order = Order.of(rows, batch_size, spec.recipe)
     schedule = Schedule(config, order.steps_per_epoch, rehearsals)
     steps = schedule.steps
@@ -67,7 +70,7 @@ def run(spec: Spec, events: Events, world: World) -> dict[str, Any]:
     make_room(learner, schedule)
     start = restore(spec, learner, template, events)
     if start.step >= schedule.first_epoch_end:
-        learner.sums.clear()
+        learner.rehearsal_sums.clear()
     saver = Saver(spec, learner, template, events)
     # A checkpoint from elsewhere may turn out to be the result, so the attempt needs its own.
     (lacking,) = world.any(not is_checkpoint(spec.path(checkpoint_name(start.step))))

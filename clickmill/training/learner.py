@@ -41,8 +41,8 @@ class Learner:
     ) -> None:
         self.recipe, self.world, self.keys = recipe, world, table_keys(tables)
         self.network = network.to(world.device)
-        #: The ``rehearsed`` of each table part that has one, by table, first row and first column.
-        self.sums: dict[tuple[str, int, int], Tensor] = {}
+        #: By table, first row and first column.
+        self.rehearsal_sums: dict[tuple[str, int, int], Tensor] = {}
         keys, dim = [*self.keys.values()], recipe.model.embedding_dim
         objective = Objective(network, recipe, bf16)
         self._dense = dense_parallel.spread(objective, recipe.train, world, compiled)
@@ -151,11 +151,11 @@ class Learner:
                     rowwise = self.recipe.train.table_optimizer == "rowwise_adagrad"
                     state = state.view(len(weight)) if rowwise else state[:, : dim - column]
                 if len(weight):
-                    weight, rehearsed = (
+                    own, earlier = (
                         weight[:, : dim - column],
-                        self.sums.get((name, row, column)),
+                        self.rehearsal_sums.get((name, row, column)),
                     )
-                    parts.append(TablePart(name, number, row, column, weight, state, rehearsed))
+                    parts.append(TablePart(name, number, row, column, own, state, earlier))
         return parts
 
     def dense_tensors(self) -> dict[str, Tensor]:

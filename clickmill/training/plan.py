@@ -13,7 +13,7 @@ from clickmill.recipe import Recipe
 from clickmill.resources import describe_bytes, total_memory
 from clickmill.training import rec
 from clickmill.training.devices import choose_device
-from clickmill.training.schedule import choose_length
+from clickmill.training.schedule import rehearsals_and_batch_size
 from clickmill.training.sharding import TABLES, Capacity, plan_sharding, stored_dim, table_keys
 from clickmill.training.world import ranks_per_machine
 
@@ -83,7 +83,8 @@ def describe_plan(
             "There is no GPU here to measure. Set launch.gpu_memory_gb to plan for one."
         )
     device = "cuda" if described else choose_device(launch, ranks_per_machine(launch))
-    sampled = train_rows and choose_length(recipe.train, train_rows, warm_start=False)[1]
+    values = sum(tables.values()) * recipe.model.embedding_dim
+    sampled = train_rows and rehearsals_and_batch_size(recipe.train, train_rows, values)[1]
     batch_size = recipe.train.batch_size or sampled or 2048
     return make_plan(recipe, tables, numbers, batch_size, device)[1]
 

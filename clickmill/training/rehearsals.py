@@ -17,7 +17,7 @@ def make_room(learner: Learner, schedule: Schedule) -> None:
     if schedule.rehearsals > 1:
         for part in learner.table_parts():
             place = (part.table, part.first_row, part.first_column)
-            learner.sums[place] = torch.zeros(part.weight.shape)
+            learner.rehearsal_sums[place] = torch.zeros(part.weight.shape)
 
 
 def before_step(learner: Learner, schedule: Schedule, step: int) -> None:
@@ -25,8 +25,8 @@ def before_step(learner: Learner, schedule: Schedule, step: int) -> None:
     if within or not 0 < passes <= schedule.rehearsals:
         return
     for part in learner.table_parts():
-        if passes > 1 and part.rehearsed is not None:
-            part.rehearsed.add_(part.weight.cpu())
+        if passes > 1 and part.rehearsal_sum is not None:
+            part.rehearsal_sum.add_(part.weight.cpu())
     learner.initialise_tables()
 
 
@@ -34,7 +34,7 @@ def after_steps(learner: Learner, schedule: Schedule, steps: int) -> None:
     if steps != schedule.first_epoch_end or schedule.rehearsals < 2:
         return
     for part in learner.table_parts():
-        assert part.rehearsed is not None
-        part.weight.copy_(part.rehearsed.add_(part.weight.cpu()).div_(schedule.rehearsals))
-    learner.sums.clear()
+        assert part.rehearsal_sum is not None
+        part.weight.copy_(part.rehearsal_sum.add_(part.weight.cpu()).div_(schedule.rehearsals))
+    learner.rehearsal_sums.clear()
     learner.tables_changed()

@@ -6,16 +6,18 @@ from dataclasses import dataclass
 from clickmill.training.config import TrainConfig
 
 _LEAST_FACTOR = 1e-7
-#: Automatic rehearsals end where the run would take in more rows than this.
-_MOST_REHEARSALS, _ENOUGH_ROWS = 3, 1_000_000
+#: Automatic rehearsals keep a run within these rows, and their copy of the tables within 1 GB.
+_MOST_REHEARSALS, _ENOUGH_ROWS, _MOST_TABLE_VALUES = 3, 1_000_000, 2**28
+#: Whoever sets one of these counts steps, and would not expect any before the first epoch.
+_IN_STEPS = ("batch_size", "max_steps_per_epoch", "warmup_steps", "decay_steps", "validate_every")
 
 
-def choose_length(config: TrainConfig, rows: int, warm_start: bool) -> tuple[int, int]:
-    """The rehearsals and the batch size. A rehearsal would throw a warm start's tables away."""
-    rehearsals = 0 if warm_start else config.rehearsals
-    if rehearsals is None:
-        affordable = max(_ENOUGH_ROWS // max(rows, 1) - config.epochs, 0)
-        rehearsals = 0 if config.batch_size else min(affordable, _MOST_REHEARSALS)
+def rehearsals_and_batch_size(config: TrainConfig, rows: int, table_values: int) -> tuple[int, int]:
+    """Those of a fresh start."""
+    rehearsals = config.rehearsals or 0
+    counts_steps = any(getattr(config, key) is not None for key in _IN_STEPS)
+    if config.rehearsals is None and not counts_steps and table_values <= _MOST_TABLE_VALUES:
+        rehearsals = min(max(_ENOUGH_ROWS // max(rows, 1) - config.epochs, 0), _MOST_REHEARSALS)
     return rehearsals, config.batch_size or automatic_batch_size(rows * (rehearsals + 1))
 
 

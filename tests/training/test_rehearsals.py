@@ -28,7 +28,9 @@ def test_they_resume_bit_for_bit(train, tmp_path, step):
     resumed = train("1x2", *settings, folder=tmp_path)
     assert resumed.losses == whole.losses
     assert resumed.checkpoint.index == whole.checkpoint.index
-    assert all("rehearsed" not in whole.checkpoint.chunk(c) for c in whole.checkpoint.index.chunks)
+    assert all(
+        "rehearsal_sum" not in whole.checkpoint.chunk(c) for c in whole.checkpoint.index.chunks
+    )
 
 
 def test_their_sums_move_to_other_ranks(train, tmp_path):
@@ -36,3 +38,9 @@ def test_their_sums_move_to_other_ranks(train, tmp_path):
         train("1x2", *REHEARSED, 'train.sharding={"*"="row_wise"}', folder=tmp_path, stop_at=9)
     resumed = train("1x1", *REHEARSED, folder=tmp_path)
     assert resumed.losses == pytest.approx(train("1x1", *REHEARSED).losses, abs=1e-5)
+
+
+def test_a_warm_start_keeps_its_tables(train):
+    parent = f"train.warm_start={train.undisturbed('1x1').checkpoint.folder}"
+    run = train("1x1", parent, "train.only_new_rows=false", "train.rehearsals=3")
+    assert (run.result["rehearsals"], run.result["steps"]) == (0, 32)

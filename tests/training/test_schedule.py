@@ -1,7 +1,7 @@
 import pytest
 
 from clickmill.training.config import TrainConfig
-from clickmill.training.schedule import automatic_batch_size, choose_length, rate_factor
+from clickmill.training.schedule import automatic_batch_size, rate_factor, rehearsals_and_batch_size
 
 
 def test_automatic_batch_sizes():
@@ -17,17 +17,21 @@ def test_a_schedule_in_steps():
 
 
 @pytest.mark.parametrize(
-    ("settings", "rows", "warm", "expected"),
+    ("settings", "rows", "values", "expected"),
     [
-        ({}, 100_000, False, (3, 512)),
-        ({}, 400_000, False, (1, 512)),
-        ({}, 5_000_000, False, (0, 2048)),
-        ({"epochs": 9}, 100_000, False, (1, 256)),
-        ({"batch_size": 64}, 100_000, False, (0, 64)),
-        ({"batch_size": 64, "rehearsals": 2}, 5_000_000, False, (2, 64)),
-        ({"rehearsals": 0}, 100_000, False, (0, 256)),
-        ({"rehearsals": 2}, 100_000, True, (0, 256)),
+        ({}, 100_000, 1, (3, 512)),
+        ({}, 400_000, 1, (1, 512)),
+        ({}, 5_000_000, 1, (0, 2048)),
+        ({}, 100_000, 10**9, (0, 256)),
+        ({"epochs": 9}, 100_000, 1, (1, 256)),
+        ({"batch_size": 64}, 100_000, 1, (0, 64)),
+        ({"warmup_steps": 0}, 100_000, 1, (0, 256)),
+        ({"decay_start": 150, "decay_steps": 40}, 100_000, 1, (0, 256)),
+        ({"max_steps_per_epoch": 10}, 100_000, 1, (0, 256)),
+        ({"validate_every": 10}, 100_000, 1, (0, 256)),
+        ({"rehearsals": 0}, 100_000, 1, (0, 256)),
+        ({"batch_size": 64, "rehearsals": 2}, 5_000_000, 10**9, (2, 64)),
     ],
 )
-def test_rehearsals_are_for_few_rows_and_fresh_starts(settings, rows, warm, expected):
-    assert choose_length(TrainConfig(**settings), rows, warm) == expected
+def test_rehearsals_are_for_few_rows_and_small_tables(settings, rows, values, expected):
+    assert rehearsals_and_batch_size(TrainConfig(**settings), rows, values) == expected
