@@ -41,7 +41,8 @@ def locked(client: MlflowClient, name: str) -> Iterator[None]:
             client.create_registered_model(lock)
             break
         except MlflowException as error:
-            if not already_exists(error):
+            # After a clash MLflow looks the model up, and its holder may have let go by then.
+            if not already_exists(error) and not (is_missing(error) and lock in error.message):
                 raise
         with _unless_missing():
             created = client.get_registered_model(lock).creation_timestamp

@@ -44,6 +44,20 @@ def test_racing_registrations_of_one_export_make_one_version(
     assert [model.name for model in client.search_registered_models()] == ["ctr"]
 
 
+def test_a_lock_that_is_released_during_the_clash_is_taken(
+    client: MlflowClient, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    create = client.create_registered_model
+
+    def clash(name: str) -> None:
+        monkeypatch.setattr(client, "create_registered_model", create)
+        client.get_registered_model(name)
+
+    monkeypatch.setattr(client, "create_registered_model", clash)
+    with registry.locked(client, "ctr"):
+        assert len(client.search_registered_models()) == 1
+
+
 def test_the_lock_of_a_dead_holder_lapses(
     client: MlflowClient, monkeypatch: pytest.MonkeyPatch
 ) -> None:
