@@ -4,10 +4,10 @@ from pathlib import Path
 import pytest
 
 from clickmill.data.synthetic import write_criteo
-from clickmill.resources import SHORT_SPIN
 from tests.pipeline import run_stages
 
-os.environ.update(SHORT_SPIN | dict(os.environ))
+# Idle OpenMP threads would spin, and starve the servers and ranks beside them.
+os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 @pytest.fixture(scope="session")
