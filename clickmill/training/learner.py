@@ -151,10 +151,8 @@ class Learner:
                     rowwise = self.recipe.train.table_optimizer == "rowwise_adagrad"
                     state = state.view(len(weight)) if rowwise else state[:, : dim - column]
                 if len(weight):
-                    own, earlier = (
-                        weight[:, : dim - column],
-                        self.rehearsal_sums.get((name, row, column)),
-                    )
+                    own = weight[:, : dim - column]
+                    earlier = self.rehearsal_sums.get((name, row, column))
                     parts.append(TablePart(name, number, row, column, own, state, earlier))
         return parts
 

@@ -1,7 +1,7 @@
 """Several passes over few rows, without learning their labels by heart.
 
 A second pass helps the dense layers, but lets rare ids' rows memorise. So after a rehearsal the
-tables start afresh (arXiv 2305.19531). The first epoch ends by averaging the tables over the
+tables start afresh. The first epoch ends by averaging the tables over the
 passes, which takes out the noise of the rows' order. The very first pass is left out of that,
 because it met untrained dense layers.
 """
