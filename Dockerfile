@@ -34,6 +34,7 @@ RUN grep -o 'fbgemm-gpu==[^"]*' pyproject.toml > overrides.txt \
 
 COPY README.md ./
 COPY clickmill clickmill
+COPY clickmill_cli clickmill_cli
 COPY components components
 COPY flows flows
 COPY tasks tasks

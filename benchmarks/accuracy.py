@@ -12,7 +12,7 @@ from benchmarks.comparison import Figure, report
 from benchmarks.processes import in_new_process
 from benchmarks.rivals.rows import Log
 from benchmarks.stages import run_stages
-from clickmill.recipe import load_recipe
+from clickmill.runtime.recipes import load_recipe
 
 SEEDS = 5
 TARGET = 0.003
@@ -66,10 +66,11 @@ def _placements(labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def _default_scores(store: str, data: Path, seed: int, log: Log) -> np.ndarray:
-    from clickmill.checkpoints.reading import Checkpoint, load_model
-    from clickmill.data.schema import Rows
+    from clickmill.checkpoints.tensors import Checkpoint
+    from clickmill.core.schema import Rows
+    from clickmill.dataset.splits import RowSet
     from clickmill.evaluation.scoring import scores_of
-    from clickmill.features.rows import RowSet
+    from clickmill.evaluation.trained import load_model
 
     outputs = run_stages(store, load_recipe(None, [str(data)], [f"seed={seed}"]), "train")
     folders, trained = (outputs["preprocess"].path, outputs["features"].path), outputs["train"]

@@ -12,12 +12,13 @@ from pathlib import Path
 import psutil
 
 from benchmarks.stages import run_stages
-from clickmill.data.schema import CRITEO
-from clickmill.data.synthetic import write_criteo
-from clickmill.events import Event
+from clickmill.config.recipe import Recipe
+from clickmill.core.events import Event
+from clickmill.core.schema import CRITEO
 from clickmill.features.fitting import hashed_tables
-from clickmill.recipe import Recipe, load_recipe
-from clickmill.training.plan import describe_plan
+from clickmill.ingest.synthetic import write_criteo
+from clickmill.runtime.recipes import load_recipe
+from clickmill.training.sharding import describe_sharding
 
 _DIM = 128
 _ALLOWANCE_BYTES = 1.5e9
@@ -61,7 +62,7 @@ def main() -> int:
         log = Path(folder, "log")
         write_criteo(log, 100_000)
         blocking, background = (_recipe(log, table_rows, each) for each in (False, True))
-        plan = describe_plan(blocking, hashed_tables(blocking.features, CRITEO), 13, None)
+        plan = describe_sharding(blocking, hashed_tables(blocking.features, CRITEO), 13, None)
         phases = {
             "train and save": _observe(folder, blocking, saves=2),
             "resume and save": _observe(folder, blocking, saves=1),

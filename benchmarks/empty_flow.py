@@ -2,9 +2,9 @@
 
 import gc
 
-from clickmill.imports import importing
-from flows import environment
-from flows.prefect_access import prefect_for_one_run
+from clickmill.core.process import importing
+from clickmill.runtime import environment
+from clickmill_cli.servers.control import prefect_for_one_run
 
 
 def main() -> None:
@@ -13,7 +13,7 @@ def main() -> None:
         with importing():
             from prefect import flow
 
-            from clickmill.tracking.client import connect
+            from clickmill.registry.client import connect
 
             client = connect(workspace)
 

@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.untrained import write_untrained
-from clickmill.checkpoints.reading import Checkpoint
-from clickmill.data.schema import CRITEO
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.core.events import Events
+from clickmill.core.schema import CRITEO
 from clickmill.evaluation.scoring import Labelled
-from clickmill.events import Events
 from clickmill.export.parity import made_up_rows
 from clickmill.export.stage import export_checkpoint
 from clickmill.quantization.stage import quantize_checkpoint
-from clickmill.recipe import load_recipe
+from clickmill.runtime.recipes import load_recipe
 
 _DIM, _GATE_ROWS, _ALLOWANCE_BYTES = 128, 20_000, 1.5e9
 _CASES = ("int8:torchscript", "auto:torchscript", "int8:pt2", "int8:onnx", "int8:torchrec")
@@ -31,12 +31,12 @@ def main() -> int:
     parser.add_argument("--gigabytes", type=float, default=4, help="size of the table in fp32")
     parser.add_argument("cases", nargs="*", default=_CASES, metavar="PRECISION:FORMAT")
     options, met = parser.parse_args(), []
-    sizes = dict.fromkeys(CRITEO.categories, 100) | {"C3": int(options.gigabytes * 1e9 / 4 / _DIM)}
+    sizes = dict.fromkeys(CRITEO.sparse, 100) | {"C3": int(options.gigabytes * 1e9 / 4 / _DIM)}
     encoder = {
         "hash_moduli": np.array([*sizes.values()]) - 1,
         "list_slots": np.empty(0, np.int64),
-        "mean": np.zeros(len(CRITEO.numbers), np.float32),
-        "scale": np.ones(len(CRITEO.numbers), np.float32),
+        "mean": np.zeros(len(CRITEO.dense), np.float32),
+        "scale": np.ones(len(CRITEO.dense), np.float32),
     }
     with tempfile.TemporaryDirectory() as folder:
         recipe = load_recipe(settings=["model.kind=dlrm", f"model.embedding_dim={_DIM}"])

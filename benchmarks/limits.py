@@ -7,13 +7,13 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workload import Architecture, Training
-from clickmill.data.schema import CRITEO
-from clickmill.models.config import ModelConfig
-from clickmill.models.network import Network
+from clickmill.config.model import ModelConfig
+from clickmill.core.schema import CRITEO
+from clickmill.models.predictor import Network
 
 
 def most_rows_per_second(model: Architecture, like: Training) -> float:
-    numbers, tables = len(CRITEO.numbers), len(CRITEO.categories)
+    numbers, tables = len(CRITEO.dense), len(CRITEO.sparse)
     network = Network(ModelConfig(**asdict(model)), numbers, tables)
     embeddings = torch.zeros(1, tables, model.embedding_dim, requires_grad=True)
     with FlopCounterMode(display=False) as counter:

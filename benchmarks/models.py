@@ -9,7 +9,7 @@ from tabulate import tabulate
 
 from benchmarks.stages import run_stages
 from clickmill.models import MODELS
-from clickmill.recipe import load_recipe
+from clickmill.runtime.recipes import load_recipe
 
 _BATCH, _CALLS = 1024, 20
 _COLUMNS = ("Model", "Dense weights", "Test AUC", "Log loss", "Training rows/s", "Scoring rows/s")
@@ -18,7 +18,7 @@ _COLUMNS = ("Model", "Dense weights", "Test AUC", "Log loss", "Training rows/s",
 def measure(store: str, data: Path, kind: str) -> list[str]:
     import torch
 
-    from clickmill.features.rows import RowSet
+    from clickmill.dataset.splits import RowSet
 
     outputs = run_stages(store, load_recipe(None, [str(data)], [f"model.kind={kind}"]), "export")
     trained, test = outputs["train"].manifest, outputs["export"].manifest["test"]

@@ -30,7 +30,7 @@ _SIDES = {
 
 
 def compare(rounds: int, rows: int = ROWS) -> list[Comparison]:
-    from clickmill.data.synthetic import write_criteo
+    from clickmill.ingest.synthetic import write_criteo
 
     cpus = sorted(os.sched_getaffinity(0))
     sides = {name: side for name, side in _SIDES.items() if side[2] <= len(cpus)}
@@ -79,7 +79,7 @@ def _timed(function: str, log: Path) -> tuple[float, float]:
 def _to_shards(log: Path, folder: Path) -> None:
     """The preprocess stage of a new work folder, with the file's digest and every fsync."""
     from benchmarks.stages import run_stages
-    from clickmill.recipe import parse_recipe
+    from clickmill.config.recipe import parse_recipe
 
     run_stages(folder, parse_recipe({"data": {"paths": [str(log)]}}), "preprocess")
 
@@ -88,8 +88,8 @@ def _limit(log: Path) -> tuple[float, float, int]:
     """Bytes per second of a copy and of the parser, on text too large for the cache."""
     import numpy as np
 
-    from clickmill.data.criteo import parse_clean
-    from clickmill.data.text import PIECE_BYTES, pieces
+    from clickmill.ingest.criteo import parse_clean
+    from clickmill.ingest.text import PIECE_BYTES, pieces
 
     with open(log, "rb") as file:
         texts = [*pieces(file, log.name, PIECE_BYTES, quoted=False)]

@@ -11,7 +11,7 @@ from benchmarks import product
 from benchmarks.comparison import Comparison, Figure
 from benchmarks.processes import in_new_process
 from benchmarks.workload import DAYS, DCN, DEFAULT, DLRM, Architecture, Training, Workload
-from clickmill.resources import cores
+from clickmill.core.resources import cores
 
 _PREPROCESS = {
     "baseline": "benchmarks.baseline.preprocess:preprocess",

@@ -16,9 +16,9 @@ from benchmarks.workload import (
     Training,
     Workload,
 )
-from clickmill.events import EventReader
-from clickmill.recipe import parse_recipe
-from clickmill.store import Output, read_manifest
+from clickmill.config.recipe import parse_recipe
+from clickmill.storage.event_log import EventReader
+from clickmill.storage.store import Output, read_manifest
 
 # The baseline has no embeddings of numbers.
 _FEATURES = {"min_count": MIN_COUNT, "number_buckets": 0}
@@ -63,14 +63,14 @@ def train(
 
 def read(workload: Workload, folder: Path) -> float:
     """Shuffled rows per CPU-second, in the second pass over the training rows."""
-    from clickmill.features.rows import SAMPLED, RowSet
-    from clickmill.training.allocator import keep_freed_memory
-    from clickmill.training.order import Order
+    from clickmill.dataset.sampler import Sampler
+    from clickmill.dataset.splits import SAMPLED, RowSet
+    from clickmill.training.stage import keep_freed_memory
 
     keep_freed_memory()
     outputs = _run(workload, folder, {}, "features")
     rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, SAMPLED)
-    order = Order(rows, BATCH_SIZE, seed=0)
+    order = Sampler(rows, BATCH_SIZE, seed=0)
     for first in (0, order.steps_per_epoch):
         started = time.process_time()
         rounds = order.rounds(first, first + order.steps_per_epoch, 0, 1)

@@ -10,8 +10,7 @@ import psutil
 
 from benchmarks import accuracy, idle_run, parsing, pipeline
 from benchmarks.comparison import Comparison, Figure, report
-from clickmill.doctor import bf16_instructions
-from clickmill.resources import cores
+from clickmill.core.resources import bf16_instructions, cores
 
 _LEAST_ROWS = 100_000
 _PARTS: dict[str, Callable[[argparse.Namespace], Sequence[Comparison | Figure]]] = {

@@ -18,17 +18,16 @@ from pathlib import Path
 import psutil
 
 from benchmarks.stages import run_stages
-from clickmill.data.synthetic import write_criteo
-from clickmill.recipe import load_recipe
-from clickmill.resources import cores
+from clickmill.core.resources import cores
+from clickmill.ingest.synthetic import write_criteo
+from clickmill.runtime.recipes import load_recipe
 
 MOST_TIME_RATIO, MOST_MEMORY_RATIO, MOST_MEMORY = 12, 1.25, 1.5e9
 
 
 def prepare(log: Path, root: Path) -> tuple[float, float]:
     """Seconds and CPU seconds from the raw file to the vocabulary, without the imports."""
-    import clickmill.data.criteo
-    import clickmill.data.preprocess
+    import clickmill.dataset.preprocess
     import clickmill.features.stage  # noqa: F401
 
     recipe = load_recipe(None, [str(log)])

@@ -16,13 +16,13 @@ import torch
 
 from benchmarks.comparison import Comparison, report
 from benchmarks.stages import run_stages
-from clickmill.data.schema import Rows
-from clickmill.data.synthetic import write_criteo
+from clickmill.core.schema import Rows
+from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.scoring import Score, scores_of
 from clickmill.export.formats import onnx, torchrec, torchscript
-from clickmill.features.rows import RowSet
-from clickmill.recipe import load_recipe
-from clickmill.store import Output
+from clickmill.ingest.synthetic import write_criteo
+from clickmill.runtime.recipes import load_recipe
+from clickmill.storage.store import Output
 
 _ROWS, _HELD_OUT, _FEWEST_IDS = 480_000, 0.04, 1_000_000
 _TARGETS = {1: 1.5, 64: 2, 1024: 2}

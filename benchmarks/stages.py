@@ -5,10 +5,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from clickmill.data.choosing import find_sources
-from clickmill.recipe import Recipe
-from clickmill.stages import STAGES
-from clickmill.store import Output, Store
+from clickmill.config.recipe import Recipe
+from clickmill.ingest.discovery import find_sources
+from clickmill.runtime.stages import STAGES
+from clickmill.storage.store import Output, Store
 from components.execution import execute
 
 

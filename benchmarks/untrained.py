@@ -5,14 +5,18 @@ from collections.abc import Iterator, Mapping
 import numpy as np
 import torch
 
-from clickmill.checkpoints.files import write_tensors
 from clickmill.checkpoints.index import DENSE_FILE, Index, write_index
-from clickmill.checkpoints.reading import Checkpoint
-from clickmill.checkpoints.writing import CHUNK_BYTES, TablePart, write_tables
-from clickmill.data.schema import Schema
+from clickmill.checkpoints.tensors import (
+    CHUNK_BYTES,
+    Checkpoint,
+    TablePart,
+    write_tables,
+    write_tensors,
+)
+from clickmill.config.recipe import Recipe
+from clickmill.core.schema import Schema
 from clickmill.features import ENCODER_FILE
-from clickmill.models.network import Network
-from clickmill.recipe import Recipe
+from clickmill.models.predictor import Network
 
 
 def write_untrained(
@@ -33,7 +37,7 @@ def write_untrained(
                 weight = torch.empty(min(step, size - first), dim).normal_(std=spread)
                 yield TablePart(name, number, first, 0, weight, None)
 
-    network = Network(recipe.model, len(schema.numbers), len(tables))
+    network = Network(recipe.model, len(schema.dense), len(tables))
     contents = {
         ENCODER_FILE: {name: torch.tensor(array) for name, array in encoder.items()},
         DENSE_FILE: {f"weights.{name}": each for name, each in network.state_dict().items()},

@@ -3,11 +3,12 @@
 import os
 from typing import TYPE_CHECKING
 
+from clickmill.core import __version__ as __version__
+
 if TYPE_CHECKING:
     from clickmill.export.scoring import Scorer
 
 __all__ = ["load"]
-__version__ = "0.1.0"
 
 
 def load(
@@ -19,9 +20,9 @@ def load(
     looked up at ``MLFLOW_TRACKING_URI``, or else in the work folder: ``workdir``,
     ``CLICKMILL_WORKDIR`` or ``.clickmill``.
     """
-    from clickmill.locating import export_at
-    from clickmill.scoring.predict import open_export
-    from clickmill.workspace import Workspace
+    from clickmill.registry.locating import export_at
+    from clickmill.serving.predict import open_export
+    from clickmill.storage.workspace import Workspace
 
     with export_at(os.fspath(uri), Workspace.current(workdir)) as folder:
         return open_export(folder)

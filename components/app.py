@@ -1,15 +1,24 @@
-"""The TorchX app that runs a stage: one replica for each node."""
+"""The TorchX apps: one that runs a stage on every node, and one that runs a whole command."""
 
 import os
 import random
 import socket
 import sys
+from collections.abc import Sequence
 
 from torchx import specs
 
-from clickmill.spec import Spec
-from clickmill.training.agent import LOOPBACK, pack
-from clickmill.training.launch import LaunchConfig
+from clickmill import storage
+from clickmill.config.launch import LaunchConfig
+from clickmill.config.recipe import Recipe
+from clickmill.core.process import installed_command
+from clickmill.runtime import agent
+from clickmill.runtime.agent import LOOPBACK
+from clickmill.runtime.stages import STAGES
+from clickmill.runtime.worker import pack
+from clickmill.storage.spec import Spec
+from components.preflight import check_launch
+from components.schedulers import Job, scheduler_for
 
 #: Every container has its own ports. Slurm's jobs share a node's, so they draw one that the
 #: kernel never hands out by itself, and a collision is a fault that the restart cures.
@@ -31,7 +40,7 @@ def stage_app(spec: Spec, job: str) -> specs.AppDef:
         name="node",
         image=str(launch.image) if launch.in_containers else sys.prefix,
         entrypoint="python" if launch.in_containers else sys.executable,
-        args=["-m", "clickmill.training.agent", pack(spec.location), pack(job), *_meeting(launch)],
+        args=["-m", agent.__name__, pack(spec.location), pack(job), *_meeting(launch)],
         env=env,
         num_replicas=launch.nodes,
         resource=specs.Resource(cpu=launch.cpus or -1, gpu=launch.gpus, memMB=memory),
@@ -57,3 +66,46 @@ def _meeting(launch: LaunchConfig) -> list[str]:
     if launch.scheduler == "slurm":
         return ["--node-in=SLURM_NODEID", host, f"--port={random.randrange(*_SHARED_PORTS)}"]
     return [node, host, f"--port={_CONTAINER_PORT}"]
+
+
+def command_app(
+    command: str,
+    args: Sequence[str],
+    resource: specs.Resource,
+    image: str | None,
+    env: dict[str, str] | None,
+    mounts: list[str] | None,
+) -> specs.AppDef:
+    role = specs.Role(
+        name=command,
+        image=image or sys.prefix,
+        entrypoint="clickmill" if image else installed_command(),
+        args=[command, *map(plain, args)],
+        env={name: plain(value) for name, value in (env or {}).items()},
+        resource=resource,
+        mounts=specs.parse_mounts(mounts) if mounts else [],
+    )
+    return specs.AppDef(name=f"clickmill-{command}", roles=[role])
+
+
+def plain(text: str) -> str:
+    """TorchX expands ${macros} in arguments and variables; a doubled dollar sign is a plain one."""
+    return text.replace("$", "$$")
+
+
+def preview_jobs(recipe: Recipe, store: str, until: str = "export") -> dict[str, str]:
+    """Each job's script or manifest, by stage. This reads no data and contacts no scheduler.
+
+    A stage's key and attempt depend on the data, so the paths have KEY and ATTEMPT in their place.
+    """
+    check_launch(recipe, store)
+    previews = {}
+    for stage in STAGES:
+        if stage in ("train", *recipe.launch.jobs):
+            spec = Spec(stage, recipe, store, storage.join(store, stage, "KEY", "ATTEMPT"))
+            launch = recipe.launch.for_stage(stage)
+            job = Job(f"clickmill-{stage}-dry-run", launch, spec.path("jobs", "1"))
+            previews[stage] = scheduler_for(job).preview(stage_app(spec, job.folder)).rstrip("\n")
+        if stage == until:
+            break
+    return previews

@@ -8,7 +8,7 @@ from typing import Dict, List, Optional
 
 from torchx import specs
 
-from components.command import command_app
+from components.app import command_app
 
 
 def run(

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from clickmill import storage
-from clickmill.data.sources import Source
-from clickmill.events import Events, Listener
-from clickmill.imports import preload
-from clickmill.recipe import Recipe
-from clickmill.spec import Spec
-from clickmill.stages import STAGES, stage_key
-from clickmill.store import Output, Store
+from clickmill.config.recipe import Recipe
+from clickmill.core.events import Events, Listener
+from clickmill.core.manifests import Source, to_record
+from clickmill.runtime.stages import STAGES, stage_function, stage_key
+from clickmill.storage.event_log import logged_events
+from clickmill.storage.spec import Spec
+from clickmill.storage.store import Output, Store
 
 
 def execute(
@@ -32,14 +32,13 @@ def execute(
         inputs = {need: output.path for need, output in needs.items()}
         spec = Spec(stage, recipe, store.root, folder, inputs, tuple(sources), redo)
         spec.write()
-        if STAGES[stage].function is None or stage in recipe.launch.jobs:
+        if stage in ("train", *recipe.launch.jobs):
             from components.jobs import run_job
 
             with storage.explain_full_disk(folder):
                 result = run_job(spec, listener)
         else:
-            preload(str(STAGES[stage].function).partition(":")[0])
-            result = STAGES[stage].run(spec, Events(folder, listener))
+            result = to_record(stage_function(stage)(spec, logged_events(folder, listener)))
         return {"inputs": {need: output.id for need, output in needs.items()}, **result}
 
     def announce_wait() -> None:

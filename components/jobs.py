@@ -8,11 +8,12 @@ from typing import Any
 from torchx.specs import AppDef
 
 from clickmill import storage
-from clickmill.errors import ClickmillError, GateError, JobError, UserError
-from clickmill.events import EventReader, Events, Listener
-from clickmill.spec import Spec
-from clickmill.training.failures import Failure, read_failures
-from clickmill.training.worker import GATE, RESULT_FILE
+from clickmill.core.errors import ClickmillError, GateError, JobError, UserError
+from clickmill.core.events import Events, Listener
+from clickmill.runtime.failures import Failure, read_failures
+from clickmill.runtime.worker import GATE, RESULT_FILE
+from clickmill.storage.event_log import EventReader, logged_events
+from clickmill.storage.spec import Spec
 from components.app import stage_app
 from components.launching import Launch, launched, left_running
 from components.preflight import check_launch, check_secrets, remarks
@@ -68,7 +69,7 @@ def run_job(
             )
         restarts += 1
         start = " from the last checkpoint" if spec.stage == "train" else ""
-        Events(spec.folder).warn(
+        logged_events(spec.folder).warn(
             f"{work} failed: {cause}. Restarting{start} ({restarts} of {config.max_restarts})."
         )
         relay()

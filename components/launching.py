@@ -13,10 +13,10 @@ from typing import Any
 from torchx.specs import AppDef
 
 from clickmill import storage
-from clickmill.errors import ClickmillError, JobError
-from clickmill.events import Events
-from clickmill.spec import Spec
-from clickmill.training.launch import LaunchConfig
+from clickmill.config.launch import LaunchConfig
+from clickmill.core.errors import ClickmillError, JobError
+from clickmill.core.events import Events
+from clickmill.storage.spec import Spec
 from components.schedulers import Job, Status, Unanswered, scheduler_for
 
 FORMAT_VERSION = 1

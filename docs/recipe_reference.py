@@ -7,8 +7,8 @@ from typing import Literal, get_args, get_origin
 import tomli_w
 from pydantic.fields import FieldInfo
 
-from clickmill.recipe import Recipe
-from clickmill.section import Section
+from clickmill.config.recipe import Recipe
+from clickmill.config.section import Section
 
 PAGE = Path(__file__).with_name("recipe.md")
 _INTRODUCTION = """\

@@ -16,13 +16,13 @@ from prefect.settings import get_current_settings
 from prefect.states import Crashed, State
 
 from clickmill import storage
-from clickmill.errors import ClickmillError, UserError
-from clickmill.recipe import Recipe, is_uri, parse_recipe
-from clickmill.training.launch import LaunchConfig
-from clickmill.workspace import Workspace, without_password
-from flows import environment
-from tasks.context import Trigger
-from tasks.journal import Journal
+from clickmill.config.launch import LaunchConfig
+from clickmill.config.recipe import Recipe, is_uri, parse_recipe
+from clickmill.core.errors import ClickmillError, UserError
+from clickmill.runtime import environment
+from clickmill.runtime.run import Trigger
+from clickmill.storage.journal import Journal
+from clickmill.storage.workspace import Workspace, without_password
 from tasks.recording import close_abandoned
 
 #: Settings that a run from the UI may not change: they choose code or where it runs, delete
@@ -77,7 +77,7 @@ def turn(recipe: Recipe) -> Iterator[Ticket | None]:
                 )
         # With MLflow away, a later run tidies up; this one has its own retries.
         with suppress(MlflowException):
-            bury_dead_runs(workspace, but=str(flow_run.id))
+            mark_crashed_runs(workspace, but=str(flow_run.id))
         link = f"{ui_address(workspace)}/runs/flow-run/{flow_run.id}"
         yield Ticket(Journal(workspace, str(flow_run.id)), trigger, link)
 
@@ -98,7 +98,7 @@ def _check_absolute(recipe: Recipe) -> None:
             raise UserError(f"A run from the UI has no current folder, so write {path} in full.")
 
 
-def bury_dead_runs(workspace: Workspace, but: str | None = None) -> None:
+def mark_crashed_runs(workspace: Workspace, but: str | None = None) -> None:
     """Runs that SIGKILL or a reboot ended would otherwise look busy for ever."""
     with get_client(sync_client=True) as client:
         for dead in close_abandoned(workspace):

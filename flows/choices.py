@@ -2,7 +2,7 @@
 
 from typing import Literal, get_args
 
-from clickmill.errors import UserError
+from clickmill.core.errors import UserError
 
 Stage = Literal["preprocess", "features", "train", "evaluate", "quantize", "export"]
 Redo = Literal["nothing", Stage]

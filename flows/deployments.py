@@ -16,13 +16,12 @@ from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
 from clickmill import __version__
-from clickmill.errors import UserError
-from clickmill.recipe import Recipe
-from clickmill.workspace import Workspace, without_password
-from flows import environment
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import ClickmillError, UserError
+from clickmill.runtime import environment
+from clickmill.storage.workspace import Workspace, without_password
 from flows.admission import ui_address
 from flows.pipeline import pipeline
-from flows.prefect_access import check_prefect
 
 
 def deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
@@ -130,3 +129,24 @@ def collapse_missed_runs(deployment_id: UUID, recipe: Recipe) -> int:
                 )
                 client.set_flow_run_state(run.id, state, force=True)
     return len(missed)
+
+
+def check_prefect() -> None:
+    import httpx
+    from prefect import get_client
+    from prefect.settings import get_current_settings
+
+    address = without_password(str(get_current_settings().api.url))
+    try:
+        with get_client(sync_client=True) as client:
+            client.read_flows(limit=1)
+    except (httpx.HTTPError, httpx.InvalidURL, RuntimeError, ValueError) as error:
+        status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
+        if status in (401, 403):
+            raise UserError(
+                f"The Prefect server at {address} wants a password. Set PREFECT_API_AUTH_STRING."
+            ) from None
+        raise ClickmillError(
+            f"No Prefect server answers at {address}. Start it, or correct or unset "
+            "PREFECT_API_URL, which ends in /api."
+        ) from None

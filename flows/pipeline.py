@@ -5,20 +5,30 @@ from typing import Any
 from prefect import flow, get_run_logger
 from prefect.states import Completed, State
 
-from clickmill.errors import GateError, NothingNew
-from clickmill.recipe import Recipe
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import GateError, NothingNew
+from clickmill.runtime.result import result_of
+from clickmill.runtime.run import Run
 from flows import admission
 from flows.choices import Redo, Until, check_choices
 from tasks import stages
-from tasks.checkpoints import find_checkpoints
-from tasks.checks import check_data
-from tasks.context import Run
-from tasks.gc.sweeping import apply_retention
-from tasks.inputs import find_data, settings_fingerprint, why_nothing_new
-from tasks.recording import close_record, failure_announced, failure_recorded, open_record
+from tasks.inputs import (
+    check_data,
+    find_checkpoints,
+    find_data,
+    settings_fingerprint,
+    why_nothing_new,
+)
+from tasks.recording import (
+    apply_retention,
+    close_record,
+    failure_announced,
+    failure_recorded,
+    open_record,
+    post_summary,
+)
 from tasks.register import register
 from tasks.report import report
-from tasks.summary import post_summary, result_of
 
 _AFTER_CHECKS = (
     stages.features,

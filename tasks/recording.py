@@ -1,32 +1,41 @@
-"""Beginning and ending a flow run's MLflow run."""
+"""The tasks that begin and end a flow run's records in MLflow and Prefect."""
 
 import logging
+import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
+from typing import Any
 
 from mlflow import MlflowException
+from prefect import get_run_logger
+from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
 
 from clickmill import storage
-from clickmill.data.sources import Source
-from clickmill.errors import ClickmillError
-from clickmill.recipe import Recipe
-from clickmill.store import fingerprint
-from clickmill.tracking import registry, runs
-from clickmill.tracking.aliases import CHAMPION
-from clickmill.tracking.client import connect, is_missing
-from clickmill.workspace import Workspace
-from tasks.context import Run, Trigger
-from tasks.journal import Journal, journals
-from tasks.notices import notify
-from tasks.publishing.lineage import RECIPE, write_lineage
-from tasks.retries import patient_task
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import ClickmillError
+from clickmill.core.hashing import fingerprint
+from clickmill.core.manifests import Source
+from clickmill.core.resources import describe_bytes
+from clickmill.registry import runs, versions
+from clickmill.registry.aliases import CHAMPION
+from clickmill.registry.client import connect, is_missing
+from clickmill.registry.gc import (
+    SHARED_STORE,
+    collect,
+)
+from clickmill.registry.lineage import RECIPE, write_lineage
+from clickmill.runtime.result import highlights
+from clickmill.runtime.run import Run, Trigger
+from clickmill.storage.journal import Journal, journals
+from clickmill.storage.workspace import Workspace
+from tasks.base import notify, retrying_task
 
 _logger = logging.getLogger(__name__)
 
 
-@patient_task
+@retrying_task
 def open_record(
     journal: Journal, recipe: Recipe, sources: Sequence[Source], trigger: Trigger, link: str
 ) -> Run:
@@ -40,7 +49,7 @@ def open_record(
         "mlflow.note.content": f"[Open the flow run in Prefect]({link})",
     }
     info = runs.open_run(client, journal.workspace, recipe, flow_run.name, tags).info
-    champion = journal.read().get("champion", registry.aliases(client, recipe.name).get(CHAMPION))
+    champion = journal.read().get("champion", versions.aliases(client, recipe.name).get(CHAMPION))
     journal.write(
         name=recipe.name,
         trigger=trigger,
@@ -55,7 +64,7 @@ def open_record(
     return Run(journal, recipe, tuple(sources), info.run_id, trigger, champion)
 
 
-@patient_task
+@retrying_task
 def close_record(run: Run, settled: str | None) -> None:
     """``settled`` says to later scheduled runs that these settings and files need no more work."""
     write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
@@ -119,3 +128,25 @@ def close_abandoned(workspace: Workspace) -> list[str]:
             journal.write(state="killed")
             closed.append(journal.flow_run_id)
     return closed
+
+
+def post_summary(run: Run, result: dict[str, Any]) -> None:
+    links = [f"[Open the run in MLflow]({run.link()})"]
+    if "report" in result:
+        links.append(f"[Open the report]({run.link('/artifacts/report.html')})")
+    table = [f"| {title} | {_as_text(line)} |" for title, line in highlights(result).items()]
+    markdown = "\n".join([" · ".join(links), "", "| Result | |", "|---|---|", *table])
+    create_markdown_artifact(markdown, key="summary", description=_as_text(run.recipe.name))
+
+
+def _as_text(text: str) -> str:
+    return re.sub(r"[\\`*_\[\]<>|&~]", r"\\\g<0>", " ".join(text.split()))
+
+
+@retrying_task
+def apply_retention(run: Run) -> None:
+    freed = collect(run.client, run.workspace, run.recipe.retention, run.recipe.name)
+    size = describe_bytes(sum(item.bytes for item in freed))
+    if not run.workspace.owns_store:
+        get_run_logger().warning(SHARED_STORE)
+    get_run_logger().info("Retention freed %s in %d folders.", size, len(freed))

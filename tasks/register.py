@@ -6,16 +6,13 @@ from dataclasses import asdict, dataclass
 
 from prefect import get_run_logger
 
-from clickmill.errors import UserError
-from clickmill.operations.verdict import Verdict, incomparable, judge
-from clickmill.store import Output, read_manifest
-from clickmill.tracking import aliases, artifacts, references, registry, runs
-from clickmill.tracking.aliases import CHALLENGER, CHAMPION
-from tasks.comparison import export_folder, measure_unseen
-from tasks.context import Run
-from tasks.notices import notify
-from tasks.retries import patient_task
-from tasks.watching import Watcher
+from clickmill.core.errors import UserError
+from clickmill.registry import aliases, artifacts, references, runs, versions
+from clickmill.registry.aliases import CHALLENGER, CHAMPION
+from clickmill.registry.promotion import Verdict, incomparable, judge
+from clickmill.runtime.run import Run, export_folder, measure_unseen
+from clickmill.storage.store import Output, read_manifest
+from tasks.base import Watcher, notify, retrying_task
 
 
 @dataclass(frozen=True)
@@ -29,14 +26,14 @@ class Registration:
     decision: str
 
 
-@patient_task
+@retrying_task
 def register(run: Run, outputs: Mapping[str, Output], may_promote: bool) -> Registration:
     watcher, started = Watcher("register"), time.time()
     watcher.announce("started")
     client, name, run_id = run.client, run.recipe.name, run.mlflow_run_id
     held_by = artifacts.locate(client, references.get_run(client, run_id), "export")
     data_time = max(source.mtime_ns for source in run.sources) / 1e9
-    version = registry.register(client, name, outputs["export"].id, held_by, data_time, run_id)
+    version = versions.register(client, name, outputs["export"].id, held_by, data_time, run_id)
     number = int(version.version)
     runs.set_tags(client, run_id, {runs.VERSION: str(number)})
 
@@ -45,10 +42,10 @@ def register(run: Run, outputs: Mapping[str, Output], may_promote: bool) -> Regi
     get_run_logger().info("Version %d of %s: %s.", number, name, decision)
     result = Registration(
         version=number,
-        reused=version.tags[registry.REGISTERED_BY] != run_id,
+        reused=version.tags[versions.REGISTERED_BY] != run_id,
         seconds=time.time() - started,
         promoted=any(move.run_id == run_id for move in aliases.history(client, name, CHAMPION)),
-        champion=registry.aliases(client, name).get(CHAMPION),
+        champion=versions.aliases(client, name).get(CHAMPION),
         decision=decision,
     )
     run.journal.write(registration=asdict(result))
@@ -60,8 +57,8 @@ def _decide(run: Run, outputs: Mapping[str, Output], number: int, may_promote: b
     client, name = run.client, run.recipe.name
 
     def standing() -> tuple[int | None, bool]:
-        rolled_back = registry.ROLLED_BACK in registry.get_version(client, name, number).tags
-        return registry.aliases(client, name).get(CHAMPION), rolled_back
+        rolled_back = versions.ROLLED_BACK in versions.get_version(client, name, number).tags
+        return versions.aliases(client, name).get(CHAMPION), rolled_back
 
     # Scoring can take long, so it happens outside the lock, and again if the champion changed.
     while True:
@@ -78,7 +75,7 @@ def _decide(run: Run, outputs: Mapping[str, Output], number: int, may_promote: b
             verdict = Verdict(True, "there is no champion")
         else:
             verdict = _compare(run, outputs, number, champion)
-        with registry.locked(client, name):
+        with versions.locked(client, name):
             if standing() == before:
                 return _apply(run, number, champion, verdict)
 
@@ -90,7 +87,7 @@ def _compare(run: Run, outputs: Mapping[str, Output], number: int, champion: int
         return Verdict(False, f"the champion cannot be scored ({error})")
     ours = outputs["export"].path
     our_time, their_time = (
-        float(registry.get_version(run.client, run.recipe.name, version).tags[registry.DATA_TIME])
+        float(versions.get_version(run.client, run.recipe.name, version).tags[versions.DATA_TIME])
         for version in (number, champion)
     )
     if reason := incomparable(read_manifest(ours), read_manifest(theirs), (our_time, their_time)):
@@ -107,11 +104,11 @@ def _compare(run: Run, outputs: Mapping[str, Output], number: int, champion: int
 def _apply(run: Run, number: int, champion: int | None, verdict: Verdict) -> str:
     client, name = run.client, run.recipe.name
     if verdict.promote:
-        aliases.crown(client, name, number, verdict.reason, run.mlflow_run_id)
-    elif registry.aliases(client, name).get(CHALLENGER) != number:
+        aliases.set_champion(client, name, number, verdict.reason, run.mlflow_run_id)
+    elif versions.aliases(client, name).get(CHALLENGER) != number:
         aliases.move(client, name, CHALLENGER, number, verdict.reason, run.mlflow_run_id)
     decision = f"{'promoted to champion' if verdict.promote else 'held back'}: {verdict.reason}"
-    client.set_model_version_tag(name, str(number), registry.DECISION, decision)
+    client.set_model_version_tag(name, str(number), versions.DECISION, decision)
     event = "model.promoted" if verdict.promote else "model.held-back"
     notify(event, name, f"Version {number} was {decision}.", version=number, previous=champion)
     return decision

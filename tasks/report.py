@@ -1,28 +1,30 @@
 """The task that writes a run's report, with a baseline and the champion beside the model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from clickmill import storage
-from clickmill.errors import UserError
-from clickmill.operations.verdict import changed_inputs
-from clickmill.store import Output, read_manifest
-from clickmill.tracking import registry, runs
-from tasks import figures
-from tasks.checks import PROFILE
-from tasks.comparison import export_folder, measure_unseen
-from tasks.context import Run
-from tasks.publishing.lineage import REPORT
-from tasks.results import highlights
-from tasks.retries import patient_task
-from tasks.summary import result_of
+from clickmill.core.errors import UserError
+from clickmill.core.hashing import fingerprint
+from clickmill.core.manifests import ExportManifest
+from clickmill.registry import runs, versions
+from clickmill.registry.lineage import REPORT
+from clickmill.registry.promotion import changed_inputs
+from clickmill.runtime.result import highlights, result_of
+from clickmill.runtime.run import Run, export_folder, measure_unseen
+from clickmill.storage.store import Manifests, Output, load_manifest
+from tasks.base import retrying_task
+from tasks.inputs import PROFILE
+
+#: Raise this when the same rows would now give other figures.
+_VERSION = 1
 
 
-@patient_task
+@retrying_task
 def report(run: Run, outputs: Mapping[str, Output], failure: str | None = None) -> None:
     from clickmill.report.page import Contender, render_report
 
-    baseline = figures.baseline(run, outputs)
+    baseline = _baseline(run, outputs)
     runs.log_metrics(run.client, run.mlflow_run_id, {"baseline_test_auc": baseline["test"]["auc"]})
     note = f"one pass over {baseline['train_rows']:,} rows"
     others = [
@@ -45,12 +47,12 @@ def _charts(run: Run, outputs: Mapping[str, Output]) -> dict[str, list[str]]:
 
         return {"svg": draw_charts(outputs)}
 
-    return figures.once(run, "charts", [output.id for output in outputs.values()], draw)["svg"]
+    return once(run, "charts", [output.id for output in outputs.values()], draw)["svg"]
 
 
 def _data(run: Run, outputs: Mapping[str, Output]) -> dict[str, Any]:
     """The data checks' record, with each day's share of unseen ids."""
-    shares = figures.unseen(run, outputs)
+    shares = unseen(run, outputs)
     record = storage.read_json(str(run.journal.folder / PROFILE))
     return record | {
         "days": [day | {"unseen": shares.get(day["digest"])} for day in record["days"]]
@@ -66,18 +68,47 @@ def _champion(run: Run, outputs: Mapping[str, Output]) -> tuple[dict[str, Any] |
     def score() -> dict[str, Any]:
         folder = export_folder(run, number)
         if changed_inputs(
-            read_manifest(folder)["schema"], outputs["preprocess"].manifest["schema"]
+            load_manifest(folder, ExportManifest).schema, Manifests.of(outputs).preprocess.schema
         ):
             raise UserError("it takes other input columns")
         return {"test": measure_unseen(run, folder, outputs, "test", unseen_by=folder)}
 
     try:
-        theirs = registry.get_version(run.client, run.recipe.name, number).tags.get(registry.EXPORT)
+        theirs = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
         if "export" in outputs and theirs == outputs["export"].id:
             return outputs["export"].manifest["test"], f"version {number}, this same model"
-        metrics = figures.once(run, "comparison", [outputs["features"].id, theirs], score)["test"]
+        metrics = once(run, "comparison", [outputs["features"].id, theirs], score)["test"]
     except UserError as error:
         return None, f"version {number} cannot be scored: {error}"
     if not metrics["rows"]:
         return None, f"version {number} was trained on all of these test rows"
     return metrics, f"version {number}, on the rows it was not trained on"
+
+
+def _baseline(run: Run, outputs: Mapping[str, Output]) -> dict[str, Any]:
+    def fit() -> dict[str, Any]:
+        from clickmill.report.figures import measure_baseline
+
+        weight = 1 / run.recipe.data.logged_negatives
+        return measure_baseline(outputs["preprocess"].path, outputs["features"].path, weight)
+
+    return once(run, "baseline", [outputs["features"].id], fit)
+
+
+def unseen(run: Run, outputs: Mapping[str, Output]) -> dict[str, Any]:
+    """Each day's share of ids that the vocabulary lacks, by the day's digest."""
+
+    def count() -> dict[str, Any]:
+        from clickmill.report.figures import unseen_shares
+
+        return {"shares": unseen_shares(outputs["preprocess"].path, outputs["features"].path)}
+
+    if run.recipe.features.ids != "vocabulary":
+        return {}
+    return once(run, "unseen", [outputs["features"].id], count)["shares"]
+
+
+def once(run: Run, kind: str, inputs: list[Any], work: Callable[[], dict]) -> dict[str, Any]:
+    key = fingerprint([kind, _VERSION, inputs])
+    run.journal.claim(kind, key)
+    return run.workspace.store.produce(kind, key, lambda folder: work()).manifest

@@ -1,31 +1,30 @@
 """One task for each stage from preprocess to export: reuse or run it, and record it."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 
 from prefect import get_run_logger
 
 from clickmill import storage
-from clickmill.data.rejects import REJECTS_FILE
-from clickmill.events import Event, EventReader, Listener
-from clickmill.stages import stage_key
-from clickmill.store import Output
-from clickmill.tracking import artifacts, runs
+from clickmill.core.events import Event, Listener
+from clickmill.ingest.rejects import REJECTS_FILE
+from clickmill.registry import artifacts, runs
+from clickmill.registry.pyfunc import upload_model
+from clickmill.registry.relay import RESUME, CheckpointRelay, MetricRelay, Pump, upload_checkpoint
+from clickmill.runtime.dask_cluster import cluster_for
+from clickmill.runtime.run import Run
+from clickmill.runtime.stages import stage_key
+from clickmill.storage.event_log import EventReader
+from clickmill.storage.store import Output
 from components.execution import execute
-from tasks.context import Run
-from tasks.dask_cluster import cluster_for
-from tasks.head_start import head_start
-from tasks.publishing.pyfunc import upload_model
-from tasks.publishing.relay import RESUME, CheckpointRelay, MetricRelay, Pump, upload_checkpoint
-from tasks.retries import patient_task
-from tasks.watching import Watcher, WorkerOutput
+from tasks.base import Watcher, WorkerOutput, retrying_task
 
 Outputs = Mapping[str, Output]
 #: A cancelled flow run is killed 30 s after it is asked to stop.
 _PARTING_SECONDS = 15
 
 
-@patient_task
+@retrying_task
 def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "preprocess", outputs, redo) as output:
         counts = {key: output.manifest[key] for key in ("rows", "clicks", "rejected")}
@@ -36,7 +35,7 @@ def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
     return output
 
 
-@patient_task
+@retrying_task
 def features(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "features", outputs, redo) as output:
         _log(run, "rows", output.manifest["rows"])
@@ -44,7 +43,7 @@ def features(run: Run, outputs: Outputs, redo: bool) -> Output:
     return output
 
 
-@patient_task
+@retrying_task
 def train(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "train", outputs, redo, _train) as output:
         manifest, client, run_id = output.manifest, run.client, run.mlflow_run_id
@@ -68,7 +67,7 @@ def train(run: Run, outputs: Outputs, redo: bool) -> Output:
     return output
 
 
-@patient_task
+@retrying_task
 def evaluate(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "evaluate", outputs, redo) as output:
         # Training's own val_* metrics are curves, and these are of the model that it chose.
@@ -77,14 +76,14 @@ def evaluate(run: Run, outputs: Outputs, redo: bool) -> Output:
     return output
 
 
-@patient_task
+@retrying_task
 def quantize(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "quantize", outputs, redo) as output:
         _log(run, "quantized", {key: output.manifest[key] for key in ("auc_loss", "table_bytes")})
     return output
 
 
-@patient_task
+@retrying_task
 def export(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "export", outputs, redo) as output:
         _log(run, "exported_test", output.manifest["test"])
@@ -121,10 +120,8 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
     key = stage_key(stage, recipe, outputs, run.sources)
     printed = WorkerOutput(storage.join(run.workspace.store.root, stage, key))
     pumps = [*map(Pump, (checkpoints.send, metrics.send, watcher.update_bar, printed.relay))]
-    reusable = not redo and run.workspace.store.find(stage, key)
     try:
-        with nullcontext() if reusable else head_start(run, outputs):
-            output = _execute(run, stage, outputs, redo, listen)
+        output = _execute(run, stage, outputs, redo, listen)
         checkpoints.discard()
     except BaseException:
         Pump.close_all(pumps, _PARTING_SECONDS)

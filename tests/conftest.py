@@ -3,7 +3,7 @@ from pathlib import Path
 
 import pytest
 
-from clickmill.data.synthetic import write_criteo
+from clickmill.ingest.synthetic import write_criteo
 from tests.pipeline import run_stages
 
 # Idle OpenMP threads would spin, and starve the servers and ranks beside them.

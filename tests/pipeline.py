@@ -1,10 +1,10 @@
 """Running the stages for real, without Prefect and MLflow."""
 
-from clickmill.data.choosing import find_sources
-from clickmill.events import EventReader
-from clickmill.recipe import load_recipe
-from clickmill.stages import STAGES
-from clickmill.store import Store
+from clickmill.ingest.discovery import find_sources
+from clickmill.runtime.recipes import load_recipe
+from clickmill.runtime.stages import STAGES
+from clickmill.storage.event_log import EventReader
+from clickmill.storage.store import Store
 from components.execution import execute
 
 
@@ -45,6 +45,6 @@ def weights(checkpoint):
 
 
 def checkpoint_of(output):
-    from clickmill.checkpoints.reading import Checkpoint
+    from clickmill.checkpoints.tensors import Checkpoint
 
     return Checkpoint.open(f"{output.path}/{output.manifest['checkpoint']}")

@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
-from clickmill import doctor, fbgemm
+from clickmill.core import fbgemm
+from clickmill.core.resources import bf16_instructions
+from clickmill_cli import doctor
 
 PINS = doctor._pins()
 GPU = "H100 (85.0 GB)"
@@ -188,4 +190,4 @@ def test_a_gpu_that_fbgemm_cannot_use(machine, monkeypatch):
 def test_bf16_instructions(tmp_path, monkeypatch, line, expected):
     (tmp_path / "cpuinfo").write_text(line)
     monkeypatch.setattr(doctor, "_CPUINFO", tmp_path / "cpuinfo")
-    assert doctor.bf16_instructions() == expected
+    assert bf16_instructions() == expected

@@ -7,8 +7,8 @@ import sys
 
 import pytest
 
-from clickmill import fbgemm
-from clickmill.errors import ClickmillError
+from clickmill.core import fbgemm
+from clickmill.core.errors import ClickmillError
 
 needs_the_stand_in = pytest.mark.skipif(
     fbgemm.CUDA_BUILD not in fbgemm.builds() or ctypes.util.find_library("nvidia-ml") is not None,

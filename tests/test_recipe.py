@@ -1,9 +1,10 @@
 import pytest
 
-from clickmill.data.sources import expand
-from clickmill.errors import UserError
-from clickmill.recipe import Recipe, load_recipe
-from clickmill.section import Section
+from clickmill.config.recipe import Recipe
+from clickmill.config.section import Section
+from clickmill.core.errors import UserError
+from clickmill.ingest.discovery import expand
+from clickmill.runtime.recipes import load_recipe
 
 
 def test_paths_are_relative_to_the_file_and_settings_override_it(tmp_path):

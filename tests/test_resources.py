@@ -1,4 +1,4 @@
-from clickmill import resources
+from clickmill.core import resources
 
 
 def test_limits_are_found_in_a_cgroup_above_our_own(tmp_path, monkeypatch):

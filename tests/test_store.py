@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 
 from clickmill import storage
-from clickmill.errors import UserError
-from clickmill.events import EventReader, Events
-from clickmill.recipe import load_recipe
-from clickmill.stages import STAGES, stage_key
-from clickmill.store import Output, Store
+from clickmill.core.errors import UserError
+from clickmill.runtime.recipes import load_recipe
+from clickmill.runtime.stages import STAGES, stage_key
+from clickmill.storage.event_log import EventReader, logged_events
+from clickmill.storage.store import Output, Store
 
 
 def fail(folder):
@@ -64,7 +64,7 @@ def test_a_later_format_is_refused(tmp_path):
 
 
 def test_the_event_log_survives_a_writer_killed_in_mid_line(tmp_path):
-    events, reader = Events(str(tmp_path)), EventReader(str(tmp_path))
+    events, reader = logged_events(str(tmp_path)), EventReader(str(tmp_path))
     events.info('a {"kind": "trap"}')
     storage.append(str(tmp_path / "events.jsonl"), b'{"kind": "log", "ti')
     assert [event["message"] for event in reader.poll()] == ['a {"kind": "trap"}']

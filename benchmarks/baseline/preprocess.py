@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from benchmarks.workload import MIN_COUNT, Workload
-from clickmill import fbgemm
+from clickmill.core import fbgemm
 
 
 def preprocess(workload: Workload, folder: Path) -> None:

@@ -1,7 +1,7 @@
 """TorchRec's DLRM on its in-memory Criteo reader: one rank, Adagrad, fp32, eager."""
 
 # ruff: noqa: E402
-from clickmill import fbgemm
+from clickmill.core import fbgemm
 
 fbgemm.prepare()
 
@@ -30,7 +30,7 @@ from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
 from benchmarks.workload import BATCH_SIZE, DAYS, WARM_UP_STEPS, Architecture, Training
-from clickmill.resources import cores
+from clickmill.core.resources import cores
 
 _LEARNING_RATE = 0.005
 _IDS = "sparse_contig_freq"

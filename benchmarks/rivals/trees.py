@@ -4,7 +4,7 @@ import lightgbm
 import numpy as np
 
 from benchmarks.rivals.rows import CATEGORIES, NUMBERS, Log
-from clickmill.resources import cores
+from clickmill.core.resources import cores
 
 #: A split takes one id from the rest, or parts the ids into two sets.
 GRID = {"one_hot": [True, False], "leaves": [12, 32]}

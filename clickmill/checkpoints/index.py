@@ -1,13 +1,18 @@
 """A checkpoint's index. It is written last, so a folder without one is not a checkpoint."""
 
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
 from clickmill import storage
-from clickmill.errors import DamagedError, UserError
-from clickmill.store import fingerprint
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.hashing import fingerprint
+from clickmill.core.manifests import Source
 
 FORMAT_VERSION = 1
+#: Raise this when the same data and settings would now train another model.
+TRAINING_VERSION = 1
 INDEX_FILE = "checkpoint.json"
 DENSE_FILE = "dense.safetensors"
 
@@ -74,3 +79,21 @@ def read_index(folder: str) -> Index:
         for chunk in record["chunks"]
     )
     return Index(**record)
+
+
+def corrected_files(index: Index, sources: Sequence[Source]) -> list[str]:
+    """The files that the checkpoint, or one before it, learnt from, and that have changed since."""
+    return [
+        each.path for each in sources if index.sources.get(each.path, each.digest) != each.digest
+    ]
+
+
+def training_settings(recipe: Recipe) -> Any:
+    """What decides the weights besides the data. A checkpoint resumes only under the same."""
+    return [recipe.seed, recipe.model.keyed(), recipe.train.keyed(), warm_start_checksum(recipe)]
+
+
+def warm_start_checksum(recipe: Recipe) -> str | None:
+    """A checkpoint to start from enters keys by its content, and not by its address."""
+    folder = recipe.train.warm_start
+    return None if folder is None else read_index(folder).checksum

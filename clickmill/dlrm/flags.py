@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, NoReturn
 
-from clickmill.errors import UserError
+from clickmill.core.errors import UserError
 
 #: Flags that are accepted and change nothing, each with the reason.
 NOT_NEEDED = {

@@ -1,21 +1,31 @@
-"""The recipe that does what the flags ask of ``dlrm_main.py``."""
+"""The recipe that does what the flags ask of ``dlrm_main.py``, and how it departs from that."""
 
+import glob
 import json
+import os
 from argparse import Namespace
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import tomli_w
 
-from clickmill.data.schema import CRITEO
-from clickmill.dlrm.remarks import remarks_on
-from clickmill.dlrm.rows import data_paths, holds_out_last_day
-from clickmill.errors import UserError
-from clickmill.recipe import Recipe, load_recipe
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.core.schema import CRITEO
+from clickmill.dlrm.flags import NOT_NEEDED
+from clickmill.ingest.discovery import MULTI_HOT, day_of, expand
+from clickmill.runtime.recipes import load_recipe
 
 #: Without the flag. dlrm_main.py's 15 diverges within a few steps of its default batch size.
 _RATES = {"sgd": 0.1, "adagrad": 0.01}
+
+_WAYS = ("in_memory_binary_criteo_path", "synthetic_multi_hot_criteo_path", "data", "random_data")
+#: Batches of each split where random data has no limit, as in ``dlrm_main.py``.
+_RANDOM_BATCHES = 10
+#: With fewer rows, a split could lack clicks.
+_LEAST_RANDOM_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -60,7 +70,7 @@ def _data(flags: Namespace, ranks: int, last_day: bool) -> dict[str, Any]:
 
 def _features(flags: Namespace) -> dict[str, Any]:
     for name in ("num_embeddings_per_feature", "multi_hot_sizes"):
-        if (sizes := getattr(flags, name)) and len(sizes) != len(CRITEO.categories):
+        if (sizes := getattr(flags, name)) and len(sizes) != len(CRITEO.sparse):
             raise UserError(f"--{name} has {len(sizes)} values. Give one for each of 26 columns.")
     if flags.multi_hot_sizes and flags.synthetic_multi_hot_criteo_path:
         raise UserError("The .npz files are multi-hot already. Drop --multi_hot_sizes.")
@@ -73,7 +83,7 @@ def _features(flags: Namespace) -> dict[str, Any]:
     # Row 0 is for missing ids. With one row more, the same ids share a row as in dlrm_main.py.
     if not flags.num_embeddings_per_feature:
         return values | {"hash_rows": flags.num_embeddings + 1}
-    rows = zip(CRITEO.categories, flags.num_embeddings_per_feature, strict=True)
+    rows = zip(CRITEO.sparse, flags.num_embeddings_per_feature, strict=True)
     return values | {f"hash_rows_by_column.{name}": size + 1 for name, size in rows}
 
 
@@ -129,3 +139,80 @@ def _train(flags: Namespace, ranks: int) -> dict[str, Any]:
         "target_auc": flags.validation_auroc,
         "keep_best": False,
     }
+
+
+def data_paths(flags: Namespace, scratch: Path, ranks: int) -> list[str]:
+    """Generated files are only named here; ``generate`` writes them."""
+    given = [f"--{way}" for way in _WAYS if getattr(flags, way)]
+    if not given:
+        raise UserError(
+            "There is no data to read. Give --in_memory_binary_criteo_path FOLDER or --data PATH, "
+            "or --random_data to try the command on generated rows."
+        )
+    if len(given) > 1:
+        raise UserError(f"Give either {given[0]} or {given[1]}.")
+    if flags.random_data:
+        return [str(path) for path, _ in _random_days(flags, scratch, ranks)]
+    if flags.data:
+        return flags.data
+
+    # Kaggle's folder also holds its test rows, which have no labels.
+    stem = "train" if flags.dataset_name == "criteo_kaggle" else "day_*"
+    if folder := flags.synthetic_multi_hot_criteo_path:
+        return [os.path.join(glob.escape(folder), stem + MULTI_HOT)]
+    folder = flags.in_memory_binary_criteo_path
+    for name in (f"{stem}_sparse*.npy", f"{stem}.txt"):
+        if glob.glob(pattern := os.path.join(glob.escape(folder), name)):
+            return [pattern]
+    return [folder]
+
+
+def holds_out_last_day(flags: Namespace, paths: list[str]) -> bool:
+    if flags.random_data:
+        return True
+    days = {*map(day_of, expand([os.path.expanduser(path) for path in paths]))}
+    return flags.dataset_name == "criteo_1tb" and len(days) > 1
+
+
+def generate(flags: Namespace, scratch: Path, ranks: int) -> None:
+    from clickmill.ingest.synthetic import write_criteo
+
+    for day, (path, rows) in enumerate(_random_days(flags, scratch, ranks)):
+        if not path.exists():
+            write_criteo(path, rows, day=day)
+
+
+def _random_days(flags: Namespace, scratch: Path, ranks: int) -> Iterator[tuple[Path, int]]:
+    def rows(limit: int | None, size: int) -> int:
+        return max((limit or _RANDOM_BATCHES) * size * ranks, _LEAST_RANDOM_ROWS)
+
+    limits = (flags.limit_val_batches, flags.limit_test_batches)
+    held_out = max(rows(limit, flags.test_batch_size or flags.batch_size) for limit in limits)
+    for day, count in enumerate((rows(flags.limit_train_batches, flags.batch_size), 2 * held_out)):
+        yield scratch / f"day_{day}_{count}_rows.tsv", count
+
+
+def remarks_on(flags: Namespace, recipe: Recipe, last_day: bool) -> list[str]:
+    unused = {name: why for name, why in NOT_NEEDED.items() if getattr(flags, name)}
+    if flags.test_batch_size and not (flags.limit_val_batches or flags.limit_test_batches):
+        unused["test_batch_size"] = "no metric depends on the size of a batch"
+    if flags.multi_hot_distribution_type and not flags.multi_hot_sizes:
+        unused["multi_hot_distribution_type"] = "there is no --multi_hot_sizes"
+    if flags.eps and not flags.adagrad:
+        unused["eps"] = "there is no --adagrad"
+    if flags.lr_decay_start and not flags.lr_decay_steps:
+        unused["lr_decay_start"] = "there is no --lr_decay_steps"
+    remarks = [f"--{name} is not needed: {why}." for name, why in unused.items()]
+    if not flags.learning_rate:
+        rate = recipe.train.dense_lr
+        remarks.append(f"Without --learning_rate the rate is {rate:g}, not dlrm_main.py's 15.")
+    if flags.random_data:
+        remarks.append("The rows are generated: the scores say nothing about real data.")
+    if not last_day:
+        remarks.append("The last rows are held out for validation and test, and not trained on.")
+    if recipe.data.format == "torchrec":
+        remarks.append(
+            "The export will take the values of these files, not raw logs: numbers that are "
+            "logarithms, and the converter's ids."
+        )
+    return remarks

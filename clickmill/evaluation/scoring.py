@@ -9,12 +9,12 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
-from clickmill.data.schema import Rows
-from clickmill.errors import UserError
-from clickmill.evaluation.metrics import ScoreCounts
-from clickmill.events import Events
-from clickmill.features.rows import RowSet
-from clickmill.spec import Spec
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.metrics import ScoreCounts
+from clickmill.core.schema import Rows
+from clickmill.dataset.splits import RowSet
+from clickmill.storage.spec import Spec
 
 Score = Callable[[np.ndarray, np.ndarray], np.ndarray]
 BATCH_ROWS = 4096

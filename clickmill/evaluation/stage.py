@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from clickmill.checkpoints.reading import load_model, trained_checkpoint
+from clickmill.core.events import Events
 from clickmill.evaluation.scoring import measure_split, scores_of
-from clickmill.events import Events
-from clickmill.spec import Spec
+from clickmill.evaluation.trained import load_model, trained_checkpoint
+from clickmill.storage.spec import Spec
 
 
 def run(spec: Spec, events: Events) -> dict[str, Any]:

@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from clickmill.data.columns import ID_RULES, to_id_lists, to_numbers, to_slots
-from clickmill.data.config import INHERITED_KEYS, DataConfig
-from clickmill.data.schema import CRITEO, Rows, Schema
+from clickmill.config.data import INHERITED_KEYS, DataConfig
+from clickmill.core.schema import CRITEO, Rows, Schema
 from clickmill.evaluation.scoring import Score
 from clickmill.export import scoring
+from clickmill.ingest.columns import ID_RULES, to_id_lists, to_numbers, to_slots
 
 EXAMPLES_FILE, SCORING_FILE = "examples.json", "scoring.py"
 _ID_RULES = {
@@ -36,14 +36,14 @@ def runtime_version(package: str) -> str:
 
 def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
     kind = schema.id_rule
-    firsts = accumulate((slots for _, slots in schema.lists), initial=len(schema.categories))
+    firsts = accumulate((slots for _, slots in schema.multi_hot), initial=len(schema.sparse))
     return {
         "format_version": scoring.FORMAT_VERSION,
         "call": "probability = model(dense, ids)",
         "torch": runtime_version("torch"),
         "dense": {
             "dtype": "float32",
-            "columns": schema.numbers,
+            "columns": schema.dense,
             "values": _NUMBERS[schema.format],
             "missing": "NaN",
         },
@@ -51,10 +51,10 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
             "dtype": "int64",
             "width": schema.id_width,
             "order": "the columns, then the first ids of each list in its slots, padded with -1",
-            "columns": schema.categories,
+            "columns": schema.sparse,
             "lists": [
                 {"name": name, "first_slot": first, "slots": slots}
-                for (name, slots), first in zip(schema.lists, firsts, strict=False)
+                for (name, slots), first in zip(schema.multi_hot, firsts, strict=False)
             ],
             "list_separator": config.list_separator or "|",
             "missing": -1,
@@ -69,21 +69,21 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
 def work_examples(schema: Schema, made_up: Rows, score: Score) -> dict[str, Any]:
     """Raw rows with their inputs and probabilities. None is a row of the user's logs."""
     raw: dict[str, list[Any]] = {}
-    for name, value in zip(schema.numbers, np.nan_to_num(made_up.dense[0]), strict=True):
+    for name, value in zip(schema.dense, np.nan_to_num(made_up.dense[0]), strict=True):
         raw[name] = [float(f"{value:.3g}"), -1.0, None]
-    for place, name in enumerate(schema.categories):
+    for place, name in enumerate(schema.sparse):
         known = f"{max(made_up.ids[0, place], 0):08x}" if schema == CRITEO else f"example {place}"
         raw[name] = [known, _TRICKY[place % len(_TRICKY)], None]
-    for name, _ in schema.lists:
+    for name, _ in schema.multi_hot:
         raw[name] = [["one"], [*_TRICKY], None]
     if schema.format == "torchrec":
-        raw |= {name: [2, -2, None] for name in schema.categories}
-        raw |= {name: [[2], [3, -2], None] for name, _ in schema.lists}
+        raw |= {name: [2, -2, None] for name in schema.sparse}
+        raw |= {name: [[2], [3, -2], None] for name, _ in schema.multi_hot}
 
     table, to_ids = pa.table(raw), ID_RULES[schema.id_rule]
-    numbers = [to_numbers(table[name]) for name in schema.numbers]
-    slots = [to_ids(table[name]) for name in schema.categories]
-    slots += [to_slots(to_id_lists(table[name], "|", to_ids), n) for name, n in schema.lists]
+    numbers = [to_numbers(table[name]) for name in schema.dense]
+    slots = [to_ids(table[name]) for name in schema.sparse]
+    slots += [to_slots(to_id_lists(table[name], "|", to_ids), n) for name, n in schema.multi_hot]
     dense = np.column_stack([made_up.dense[:3, :0], *numbers])
     ids = np.column_stack([made_up.ids[:3, :0], *slots])
     rows = zip(table.to_pylist(), dense, ids, score(dense, ids), strict=True)

@@ -5,12 +5,12 @@ from typing import Self
 
 import numpy as np
 
-from clickmill.checkpoints.reading import Checkpoint
-from clickmill.data.schema import Rows, Schema
-from clickmill.errors import GateError
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.core.errors import GateError
+from clickmill.core.schema import Rows, Schema
 from clickmill.evaluation.scoring import Score
 from clickmill.features import ENCODER_FILE
-from clickmill.quantization.model import Plan
+from clickmill.quantization.model import Precisions
 
 PARITY_ROWS = 2048
 #: How far a file's probabilities may lie from those of the model that passed the gate, for one
@@ -51,7 +51,7 @@ class Reference:
             )
         return largest
 
-    def check_drift(self, trained: np.ndarray, plan: Plan) -> float:
+    def check_drift(self, trained: np.ndarray, plan: Precisions) -> float:
         """The mean distance from the checkpoint's scores. This catches a wrong table."""
         drift = float(np.abs(self.scores[0] - trained).mean())
         limit = 0.03 if "int4" in plan.tables else 0.01

@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from clickmill.data.columns import ID_RULES, to_id_lists, to_numbers, to_slots
+from clickmill.ingest.columns import ID_RULES, to_id_lists, to_numbers, to_slots
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.pt"

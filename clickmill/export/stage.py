@@ -1,28 +1,33 @@
 """The export stage: write models that stand alone, and check each file before it is published."""
 
+import errno
 import gc
+import os
+import shutil
+import tempfile
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from clickmill import storage
-from clickmill.checkpoints.excerpt import Excerpt
-from clickmill.checkpoints.reading import Checkpoint, trained_checkpoint
-from clickmill.data.schema import Schema
-from clickmill.errors import UserError
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.schema import Schema
 from clickmill.evaluation.scoring import Labelled, Score, scores_of
-from clickmill.events import Events
+from clickmill.evaluation.trained import Excerpt, trained_checkpoint
 from clickmill.export import description
 from clickmill.export.formats import format_module
 from clickmill.export.parity import PARITY_ROWS, TOLERANCES, Reference, made_up_rows
 from clickmill.export.scoring import INPUTS_FILE, MODEL_FILE
-from clickmill.export.staging import staged
-from clickmill.quantization.model import Plan, load_quantized
-from clickmill.recipe import Recipe
-from clickmill.spec import Spec
+from clickmill.quantization.model import Precisions, load_quantized
+from clickmill.storage.spec import Spec
 
 _LARGE_BYTES = 2**26
+
+_STAGING = ".staging"
 
 
 def run(spec: Spec, events: Events) -> dict[str, Any]:
@@ -44,7 +49,7 @@ def export_checkpoint(
 ) -> dict[str, Any]:
     """Parity is checked on the first of ``rows``, or on made-up ones. ``test`` is only reported."""
     recipe.export.require_packages()
-    plan, schema = Plan.read(quantized), Schema.from_json(checkpoint.index.schema)
+    plan, schema = Precisions.read(quantized), Schema.from_json(checkpoint.index.schema)
     made_up = made_up_rows(checkpoint, PARITY_ROWS)
     sample = made_up if rows is None else rows.first(PARITY_ROWS)
     reference = Reference.of(scores_of(load_quantized(checkpoint, quantized)), sample, plan.dense)
@@ -126,3 +131,31 @@ def _quiet() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield
+
+
+@contextmanager
+def staged(folder: str) -> Iterator[str]:
+    """A local folder whose files move to ``folder`` if the block ends well."""
+    local = storage.is_local(folder)
+    staging = storage.join(folder, _STAGING) if local else tempfile.mkdtemp()
+    storage.remove(staging)  # A killed attempt leaves it.
+    try:
+        with storage.explain_full_disk(staging):
+            os.makedirs(staging)
+            try:
+                yield staging
+            except RuntimeError:
+                if shutil.disk_usage(staging).free < 2**20:  # torch's writers give no errno.
+                    raise OSError(errno.ENOSPC, staging) from None
+                raise
+            for name in storage.names(staging):
+                publish = _move if local else storage.copy
+                publish(storage.join(staging, name), storage.join(folder, name))
+    finally:
+        storage.remove(staging)
+
+
+def _move(source: str, target: str) -> None:
+    with open(source, "rb") as file:
+        os.fsync(file.fileno())
+    os.replace(source, target)

@@ -2,13 +2,14 @@
 
 from collections.abc import Mapping
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor, nn
 
 from clickmill import storage
+from clickmill.core.hashing import scramble
 from clickmill.features import ENCODER_FILE
-from clickmill.features.multi_hot import MultiHot
 
 
 class Encoder(nn.Module):
@@ -23,7 +24,7 @@ class Encoder(nn.Module):
         hashed, lists = "hash_moduli" in tensors, tensors["list_slots"].tolist()
         singles = len(tensors["hash_moduli" if hashed else "moduli"]) - len(lists)
         slots = torch.tensor([1] * singles + lists, dtype=torch.int64)
-        self.numbers = _Numbers(tensors["mean"], tensors["scale"])
+        self.numbers = _Dense(tensors["mean"], tensors["scale"])
         self.ids = _Hash(tensors, slots) if hashed else _Vocabulary(tensors, slots)
         self.buckets = _Buckets(tensors["boundaries"]) if "boundaries" in tensors else None
         self.in_list = nn.Buffer(torch.arange(int(slots.sum())) >= singles)
@@ -57,7 +58,7 @@ def load_encoder(folder: str) -> Encoder:
         return Encoder(safetensors.torch.load_file(path))
 
 
-class _Numbers(nn.Module):
+class _Dense(nn.Module):
     def __init__(self, mean: Tensor, scale: Tensor) -> None:
         super().__init__()
         self.mean, self.scale = nn.Buffer(mean), nn.Buffer(scale)
@@ -107,3 +108,31 @@ class _Vocabulary(nn.Module):
         found = self.slot_ids.index_select(0, slots.flatten()).view_as(slots) == wanted
         rows = self.slot_rows.index_select(0, slots.flatten()).view_as(slots) * found
         return (rows[:, 0] + rows[:, 1]).to(torch.int64)
+
+
+class MultiHot(nn.Module):
+    """Gives each category its own row and then the synthetic ones. Lists pass unchanged."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], slots: Tensor) -> None:
+        super().__init__()
+        sizes = tensors["multi_hot_sizes"]
+        copies = torch.tensor(sizes.tolist() + [1] * int(slots[len(sizes) :].sum()))
+        self.sources = nn.Buffer(torch.repeat_interleave(copies))
+        self.own = nn.Buffer(self.sources != torch.cat([torch.tensor([-1]), self.sources[:-1]]))
+        rows = tensors["multi_hot_rows"].repeat_interleave(slots)
+        self.table_rows = nn.Buffer(rows[self.sources])
+        self.pareto, self.prime = bool(tensors["multi_hot_pareto"]), 2**31 - 1
+        bits = scramble(np.arange(3 * len(self.sources)), "multi-hot") % np.uint64(self.prime)
+        self.factors = nn.Buffer(torch.from_numpy(bits.astype(np.int64)).view(3, -1))
+
+    def forward(self, rows: Tensor) -> Tensor:
+        rows = rows.index_select(1, self.sources)
+        draws = (rows * self.factors[0] + self.factors[1]) % self.prime
+        draws = (draws * rows + self.factors[2]) % self.prime
+        if self.pareto:
+            # The reference's shape of 1/4 gives u^-4 - 1 for a uniform u. This has 15 bits after
+            # the point, and keeps u above 1/257, which cuts the tail off at about 2^32.
+            inverse = torch.full_like(draws, 257 * 8_388_608 * 32_768) // (draws + 8_388_608)
+            square = inverse * inverse // 32_768
+            draws = square * square // 1_073_741_824 - 1
+        return torch.where(self.own, rows, draws % self.table_rows)

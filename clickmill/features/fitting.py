@@ -6,19 +6,18 @@ from dataclasses import dataclass
 import numpy as np
 import pyarrow as pa
 
-from clickmill.data.schema import Schema
-from clickmill.errors import UserError
-from clickmill.events import Events
-from clickmill.features.config import FeaturesConfig
-from clickmill.features.history import Parent
-from clickmill.features.numbers import fit_numbers
-from clickmill.features.rows import RowSet
+from clickmill.config.features import FeaturesConfig
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.schema import Schema
+from clickmill.dataset.splits import RowSet
 from clickmill.features.vocabulary import fit_vocabularies, new_rows
+from clickmill.features.warm_start import Parent
 
 _SAMPLE_BLOCKS = 256
 _SAMPLE_ROWS_PER_BLOCK = 512
 _BLOCKS_AT_ONCE = 32
-_NUMBER_TENSORS = ("mean", "scale", "boundaries")
+_DENSE_TENSORS = ("mean", "scale", "boundaries")
 
 
 @dataclass(frozen=True)
@@ -36,21 +35,21 @@ def fit_encoder(
     schema, fresh = rows.shards.schema, {}
     _check_columns(config, schema)
     aside = ThreadPoolExecutor(1)  # The numbers are fitted while the ids are counted.
-    numbers = aside.submit(_number_tensors, config, rows, parent)
+    numbers = aside.submit(_dense_tensors, config, rows, parent)
     aside.shutdown(wait=False)
     if config.ids == "hash":
         tables = _hash_rows(config, schema)
         tensors = {"hash_moduli": np.array([*tables.values()], np.int64) - 1}
     else:
         # Imported here because Numba takes a moment to load.
-        from clickmill.features.lookup import build_lookup, read_lookup
+        from clickmill.features.vocabulary import build_lookup, read_lookup
 
         old = dict(zip(schema.slots, read_lookup(parent.encoder), strict=True)) if parent else {}
         vocabularies = fit_vocabularies(config, rows, old, scratch, events)
         tables = {name: vocabulary.table_rows for name, vocabulary in vocabularies.items()}
         tensors = build_lookup([*vocabularies.values()])
         fresh = {name: new_rows(vocabularies[name], each) for name, each in old.items()}
-    tensors["list_slots"] = np.array([slots for _, slots in schema.lists], np.int64)
+    tensors["list_slots"] = np.array([slots for _, slots in schema.multi_hot], np.int64)
     tensors |= numbers.result()
     if config.multi_hot_sizes:
         sizes = np.array([*tables.values()], np.int64)
@@ -62,7 +61,7 @@ def fit_encoder(
     if config.number_buckets:
         # One row for missing values, and one more bucket than there are boundaries.
         buckets = np.isfinite(tensors["boundaries"]).sum(axis=1) + 2
-        tables |= dict(zip(schema.numbers, buckets.tolist(), strict=True))
+        tables |= dict(zip(schema.dense, buckets.tolist(), strict=True))
     return Fitted(tensors, tables, fresh)
 
 
@@ -83,7 +82,7 @@ def largest_tables(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
 def hashed_tables(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
     """The most rows that each table can have in hash mode, known without any data."""
     _check_columns(config, schema)
-    buckets = dict.fromkeys(schema.numbers, config.number_buckets + 1)
+    buckets = dict.fromkeys(schema.dense, config.number_buckets + 1)
     return _hash_rows(config, schema) | (buckets if config.number_buckets else {})
 
 
@@ -98,10 +97,10 @@ def _check_columns(config: FeaturesConfig, schema: Schema) -> None:
                 f"features.{setting} names {unknown[0]!r}, which is not a column of ids. "
                 f"Choose from {', '.join(schema.slots)}."
             )
-    if len(config.multi_hot_sizes) not in (0, len(schema.categories)):
+    if len(config.multi_hot_sizes) not in (0, len(schema.sparse)):
         raise UserError(
             f"features.multi_hot_sizes has {len(config.multi_hot_sizes)} sizes. Give one for each "
-            f"of the {len(schema.categories)} category columns."
+            f"of the {len(schema.sparse)} category columns."
         )
     if not schema.slots and not config.number_buckets:
         raise UserError(
@@ -110,15 +109,15 @@ def _check_columns(config: FeaturesConfig, schema: Schema) -> None:
         )
 
 
-def _number_tensors(
+def _dense_tensors(
     config: FeaturesConfig, rows: RowSet, parent: Parent | None
 ) -> dict[str, np.ndarray]:
     if parent:
-        return {name: each for name, each in parent.encoder.items() if name in _NUMBER_TENSORS}
-    return fit_numbers(_sample_numbers(rows), config)
+        return {name: each for name, each in parent.encoder.items() if name in _DENSE_TENSORS}
+    return fit_dense(_sample_dense(rows), config)
 
 
-def _sample_numbers(rows: RowSet) -> np.ndarray:
+def _sample_dense(rows: RowSet) -> np.ndarray:
     """Rows spread evenly over the training data, as [numbers, rows]."""
     blocks = np.flatnonzero(rows.counts)
     blocks = blocks[:: -(-len(blocks) // _SAMPLE_BLOCKS)]
@@ -128,6 +127,39 @@ def _sample_numbers(rows: RowSet) -> np.ndarray:
         shards.prefetch(blocks[start : start + _BLOCKS_AT_ONCE])
         for block in blocks[start : start + _BLOCKS_AT_ONCE]:
             chosen = np.flatnonzero(rows.selection.mask(shards, block))[:most]
-            batches.append(shards.read(block).select(shards.schema.numbers).take(chosen))
+            batches.append(shards.read(block).select(shards.schema.dense).take(chosen))
     table = pa.Table.from_batches(batches)
     return np.array([column.to_numpy() for column in table.columns], np.float32)
+
+
+def fit_dense(sample: np.ndarray, config: FeaturesConfig) -> dict[str, np.ndarray]:
+    """``sample`` is [numbers, rows]. A value above a boundary lies in the next bucket."""
+    buckets = config.number_buckets
+    mean, scale = np.zeros(len(sample), np.float32), np.ones(len(sample), np.float32)
+    boundaries = np.full((len(sample), max(buckets - 1, 1)), np.inf, np.float32)
+    for column, values in enumerate(sample):
+        values = np.sort(values[~np.isnan(values)]).astype(np.float64)
+        if not len(values):
+            continue
+        logs = np.sign(values) * np.log1p(np.abs(values))
+        mean[column] = logs.mean()
+        scale[column] = 1 / logs.std() if logs.std() > 1e-6 else 1
+        if buckets:
+            cuts = _EDGES[config.bucket_edges](values, buckets)
+            cuts = cuts[cuts < values[-1]]  # A bucket above every value would stay untrained.
+            boundaries[column, : len(cuts)] = cuts
+    return {"mean": mean, "scale": scale} | ({"boundaries": boundaries} if buckets else {})
+
+
+def _quantiles(values: np.ndarray, buckets: int) -> np.ndarray:
+    return np.unique(values[np.arange(1, buckets) * len(values) // buckets])
+
+
+def _log_squared(values: np.ndarray, buckets: int) -> np.ndarray:
+    """The upper ends of the buckets that hold a value. Those beyond the limit become one."""
+    levels = np.unique(np.floor(np.log(values[values > 2]) ** 2))
+    ends = [np.unique(np.ceil(values[values <= 2])), np.exp(np.sqrt(levels + 1))]
+    return np.concatenate(ends)[: buckets - 1]
+
+
+_EDGES = {"quantiles": _quantiles, "log_squared": _log_squared}

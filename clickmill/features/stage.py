@@ -8,17 +8,17 @@ import numpy as np
 import safetensors.numpy
 
 from clickmill import storage
-from clickmill.data.shards import Shards
-from clickmill.errors import NothingNew, UserError
-from clickmill.events import Events
+from clickmill.core.errors import NothingNew, UserError
+from clickmill.core.events import Events
+from clickmill.core.hashing import fingerprint
+from clickmill.core.manifests import RowRule
+from clickmill.core.workers import executor
+from clickmill.dataset.shards import Shards
+from clickmill.dataset.splits import COUNTS_FILE, SAMPLED, SPLITS, RowSet, Selection, split_rules
 from clickmill.features import ENCODER_FILE, NEW_ROWS_FILE
 from clickmill.features.fitting import fit_encoder
-from clickmill.features.history import Parent, find_parent
-from clickmill.features.rows import COUNTS_FILE, SAMPLED, RowSet, Selection
-from clickmill.features.split import SPLITS, RowRule, split_rules
-from clickmill.spec import Spec
-from clickmill.store import fingerprint
-from clickmill.workers import executor
+from clickmill.features.warm_start import Parent, find_parent
+from clickmill.storage.spec import Spec
 
 _BLOCKS_AT_ONCE = 256
 #: All training rows, also those that a warm start skips. The encoder is fitted on them.

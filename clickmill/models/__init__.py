@@ -6,12 +6,18 @@ returns logits ``[batch]``, or ``[batch, members]`` for an ensemble: each member
 of its own, and the model's logit is their mean.
 """
 
-# Import paths rather than classes, so that reading a recipe does not import torch.
-MODELS = {
-    "dcn": "clickmill.models.dcn:DCN",
-    "dlrm": "clickmill.models.dlrm:DLRM",
-    "dlrm_projection": "clickmill.models.projection:ProjectionDLRM",
-    "fcn": "clickmill.models.fcn:FCN",
-    "transformer": "clickmill.models.transformer:Transformer",
-    "custom": "clickmill.models.custom:build",
+from collections.abc import Callable
+
+from torch import nn
+
+from clickmill.config.model import ModelConfig
+from clickmill.models import custom, dcn, dlrm, fcn, transformer
+
+MODELS: dict[str, Callable[[ModelConfig, int, int], nn.Module]] = {
+    "dcn": dcn.DCN,
+    "dlrm": dlrm.DLRM,
+    "dlrm_projection": dlrm.ProjectionDLRM,
+    "fcn": fcn.FCN,
+    "transformer": transformer.Transformer,
+    "custom": custom.build,
 }

@@ -12,8 +12,8 @@ import torch
 import xxhash
 from torch import nn
 
-from clickmill.errors import UserError
-from clickmill.models.config import ModelConfig
+from clickmill.config.model import ModelConfig
+from clickmill.core.errors import UserError
 
 _ROWS = 5
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from clickmill.models.config import ModelConfig
+from clickmill.config.model import ModelConfig
 from clickmill.models.layers import logit_mlp, mlp
 
 

@@ -7,7 +7,7 @@ by one. In the exponential one each layer multiplies by its own input, which dou
 import torch
 from torch import Tensor, nn
 
-from clickmill.models.config import ModelConfig
+from clickmill.config.model import ModelConfig
 from clickmill.models.layers import mlp
 
 

@@ -1,9 +1,31 @@
-"""A whole model in plain torch, from raw values to the probability of a click."""
+"""A whole model in plain torch: encoder, tables, and the dense network that a recipe names."""
+
+import math
 
 import torch
 from torch import Tensor, nn
 
+from clickmill.config.model import ModelConfig
 from clickmill.features.encoder import Encoder
+from clickmill.models import MODELS
+
+
+class Network(nn.Module):
+    """A model's logit on top of the base rate's, so that training starts out calibrated."""
+
+    def __init__(
+        self, config: ModelConfig, numbers: int, tables: int, click_rate: float = 0.5
+    ) -> None:
+        super().__init__()
+        # The encoder gives each number a value and a missing flag.
+        self.model = MODELS[config.kind](config, 2 * numbers, tables)
+        self.prior = nn.Buffer(torch.tensor(math.log(click_rate / (1 - click_rate))))
+
+    def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
+        logits = self.model(dense, embeddings).float()
+        if logits.dim() == 2 and not self.training:
+            logits = logits.mean(dim=1)
+        return logits + self.prior
 
 
 class Predictor(nn.Module):

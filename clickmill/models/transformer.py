@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from clickmill.models.config import HEAD_SIZE, ModelConfig
+from clickmill.config.model import HEAD_SIZE, ModelConfig
 from clickmill.models.layers import logit_mlp, mlp
 
 

@@ -1,28 +1,35 @@
-"""A quantized model in a folder: the precision of each part, and the files that go with it."""
+"""A quantized model in a folder: each part's precision, and the tables on disk and as a module."""
 
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
-from typing import Self
+from typing import BinaryIO, Self
 
+import numpy as np
 import safetensors.torch
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 
 from clickmill import storage
-from clickmill.checkpoints.reading import Checkpoint, load_model
-from clickmill.events import Events
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.core.events import Events
+from clickmill.evaluation.trained import load_model
 from clickmill.models.predictor import Predictor
 from clickmill.quantization.dense import Int8Linear, TimedInt8Linear, convert
-from clickmill.quantization.packing import PRECISIONS
-from clickmill.quantization.tables import first_rows, map_tables, tables_module, write_tables
+from clickmill.quantization.packing import PRECISIONS, pack, unpacker
 
 FORMAT_VERSION = 1
 _PLAN_FILE, _PEAKS_FILE = "plan.json", "peaks.safetensors"
 
+#: The arrays that ``pack`` makes, by precision.
+Packed = Mapping[str, dict[str, Tensor]]
+_FOLDER = "tables"
+
 
 @dataclass(frozen=True)
-class Plan:
+class Precisions:
     #: In the checkpoint's order of tables.
     tables: tuple[str, ...]
     dense: str
@@ -44,7 +51,11 @@ class Plan:
 
 
 def write_quantized(
-    checkpoint: Checkpoint, plan: Plan, peaks: Mapping[str, Tensor], folder: str, events: Events
+    checkpoint: Checkpoint,
+    plan: Precisions,
+    peaks: Mapping[str, Tensor],
+    folder: str,
+    events: Events,
 ) -> int:
     """Returns the bytes of the tables."""
     sizes = [*checkpoint.index.tables.values()]
@@ -66,10 +77,106 @@ def write_quantized(
 def load_quantized(
     checkpoint: Checkpoint, folder: str, int8: type[Int8Linear] = TimedInt8Linear
 ) -> Predictor:
-    plan = Plan.read(folder)
+    plan = Precisions.read(folder)
     starts = first_rows([*checkpoint.index.tables.values()], plan.tables)
     packed, dim = map_tables(folder, plan.tables), checkpoint.config.embedding_dim
     model = load_model(checkpoint, partial(tables_module, packed, starts, plan.tables, dim))
     peaks = safetensors.torch.load(storage.read_bytes(storage.join(folder, _PEAKS_FILE)))
     model.network = convert(model.network, plan.dense, peaks, int8)
     return model.eval()
+
+
+def write_tables(
+    folder: str,
+    blocks: Iterable[tuple[int, Tensor]],
+    sizes: Sequence[int],
+    precisions: Sequence[str],
+) -> int:
+    """Quantize each table's blocks into ``.npy`` files, and return their bytes."""
+    storage.remove(storage.join(folder, _FOLDER))
+    files: dict[str, BinaryIO] = {}
+    written = 0
+    with ExitStack() as stack:
+        for table, block in blocks:
+            precision = precisions[table]
+            for name, tensor in pack(block, precision).items():
+                array, location = tensor.numpy(), _location(folder, precision, name)
+                if location not in files:
+                    files[location] = stack.enter_context(storage.create(location))
+                    rows = sum(n for n, p in zip(sizes, precisions, strict=True) if p == precision)
+                    header = np.lib.format.header_data_from_array_1_0(array)
+                    header |= {"shape": (rows, array.shape[1]), "fortran_order": False}
+                    np.lib.format.write_array_header_1_0(files[location], header)
+                written += files[location].write(array.data)
+    return written
+
+
+def map_tables(folder: str, precisions: Sequence[str]) -> Packed:
+    """The files' arrays, mapped rather than read."""
+
+    def mapped(precision: str, name: str) -> Tensor:
+        with storage.local_copy(_location(folder, precision, name)) as path:
+            return torch.from_numpy(np.load(path, mmap_mode="c"))
+
+    return {
+        precision: {name: mapped(precision, name) for name in pack_names(precision)}
+        for precision in dict.fromkeys(precisions)
+    }
+
+
+def pack_names(precision: str) -> tuple[str, ...]:
+    return ("codes", "ranges") if precision.startswith("int") else ("values",)
+
+
+def first_rows(sizes: Sequence[int], precisions: Sequence[str]) -> list[int]:
+    """Where each table starts among those of its precision."""
+    ends, starts = dict.fromkeys(precisions, 0), []
+    for size, precision in zip(sizes, precisions, strict=True):
+        starts.append(ends[precision])
+        ends[precision] += size
+    return starts
+
+
+def tables_module(
+    packed: Packed, starts: Sequence[int], precisions: Sequence[str], dim: int, slot_tables: Tensor
+) -> nn.Module:
+    """Maps rows ``[batch, slots]`` to embeddings ``[batch, slots, dim]``."""
+    groups = []
+    for precision in dict.fromkeys(precisions):
+        slots = torch.tensor([each == precision for each in precisions])[slot_tables].nonzero()[
+            :, 0
+        ]
+        rows = unpacker(precision, packed[precision], dim)
+        groups.append((slots, _Group(rows, torch.tensor(starts)[slot_tables[slots]], dim)))
+    return groups[0][1] if len(groups) == 1 else _Mixed(groups)
+
+
+def _location(folder: str, precision: str, name: str) -> str:
+    return storage.join(folder, _FOLDER, f"{precision}-{name}.npy")
+
+
+# The encoder only gives rows inside each table, so no lookup can stray into the next one.
+class _Group(nn.Module):
+    def __init__(self, rows: nn.Module, offsets: Tensor, dim: int) -> None:
+        super().__init__()
+        self.rows, self.offsets, self.dim = rows, nn.Buffer(offsets), dim
+
+    def forward(self, rows: Tensor) -> Tensor:
+        values = self.rows((rows + self.offsets).flatten())
+        return values.view(rows.shape[0], rows.shape[1], self.dim)
+
+
+class _Mixed(nn.Module):
+    def __init__(self, groups: Sequence[tuple[Tensor, nn.Module]]) -> None:
+        super().__init__()
+        self.groups = nn.ModuleList(group for _, group in groups)
+        self.widths = [len(slots) for slots, _ in groups]
+        self.grouped = nn.Buffer(torch.cat([slots for slots, _ in groups]))
+        self.restored = nn.Buffer(self.grouped.argsort())
+
+    def forward(self, rows: Tensor) -> Tensor:
+        wanted = rows.index_select(1, self.grouped).split(self.widths, dim=1)
+        parts = []
+        for number, group in enumerate(self.groups):
+            parts.append(group(wanted[number]))
+        return torch.cat(parts, dim=1).index_select(1, self.restored)

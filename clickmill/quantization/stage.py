@@ -6,19 +6,18 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from clickmill.checkpoints.excerpt import Excerpt
-from clickmill.checkpoints.reading import Checkpoint, load_model, trained_checkpoint
-from clickmill.data.schema import Rows
-from clickmill.errors import GateError, UserError
-from clickmill.evaluation.metrics import metrics_of
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.config.export import QuantizeConfig
+from clickmill.core.errors import GateError, UserError
+from clickmill.core.events import Events
+from clickmill.core.metrics import metrics_of
+from clickmill.core.schema import Rows
 from clickmill.evaluation.scoring import Labelled, scores_of
-from clickmill.events import Events
-from clickmill.quantization.auto import Candidate, measure_candidates
-from clickmill.quantization.config import QuantizeConfig
+from clickmill.evaluation.trained import Excerpt, load_model, trained_checkpoint
 from clickmill.quantization.dense import input_peaks, large_layers
-from clickmill.quantization.gate import Cost
-from clickmill.quantization.model import Plan, load_quantized, write_quantized
-from clickmill.spec import Spec
+from clickmill.quantization.model import Precisions, load_quantized, write_quantized
+from clickmill.quantization.search import Candidate, Cost, measure_candidates
+from clickmill.storage.spec import Spec
 
 #: Calibration and the search read this many rows. The gate reads them all.
 SAMPLE_ROWS = 2**17
@@ -95,14 +94,14 @@ def _measure_checkpoint(checkpoint: Checkpoint, val: Labelled, events: Events) -
 
 def _plans(
     checkpoint: Checkpoint, config: QuantizeConfig, val: Labelled | None, events: Events
-) -> tuple[list[Plan], dict[str, Tensor], list[Candidate]]:
+) -> tuple[list[Precisions], dict[str, Tensor], list[Candidate]]:
     """The plans to put to the gate in turn, the calibration for int8, and what the search saw."""
     sizes = [*checkpoint.index.tables.values()]
     if config.dense_choice != "fp32" and not large_layers(
         load_model(checkpoint, nn.Identity).network
     ):
         config = _keeping_fp32(config, events)
-    given = Plan((config.precision,) * len(sizes), config.dense_choice)
+    given = Precisions((config.precision,) * len(sizes), config.dense_choice)
     searching = "auto" in (config.precision, given.dense)
     if not searching and given.dense != "int8":
         return [given], {}, []
@@ -136,7 +135,7 @@ def _keeping_fp32(config: QuantizeConfig, events: Events) -> QuantizeConfig:
 
 
 def _record(
-    candidate: Candidate, config: QuantizeConfig, chosen: Plan, refused: Sequence[Plan]
+    candidate: Candidate, config: QuantizeConfig, chosen: Precisions, refused: Sequence[Precisions]
 ) -> dict[str, Any]:
     plan, cost = candidate.plan, candidate.cost
     return {

@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from clickmill.events import EventReader
-from clickmill.store import Output
+from clickmill.storage.event_log import EventReader
+from clickmill.storage.store import Output
 
 Series = tuple[Sequence[float], Sequence[float]]
 _COLOURS, _GREY = ("#2563eb", "#ea580c"), "#9ca3af"

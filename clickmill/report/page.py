@@ -7,9 +7,9 @@ from typing import Any
 import jinja2
 from markupsafe import Markup
 
-from clickmill.recipe import Recipe
-from clickmill.resources import describe_bytes
-from clickmill.store import Output
+from clickmill.config.recipe import Recipe
+from clickmill.core.resources import describe_bytes
+from clickmill.storage.store import Output
 
 
 @dataclass(frozen=True)

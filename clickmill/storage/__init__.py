@@ -3,7 +3,6 @@
 A location is a path or an ``s3://bucket/key`` URL. A write is whole or absent.
 """
 
-import importlib
 import json
 import posixpath
 import shutil
@@ -14,7 +13,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from clickmill.errors import DamagedError, UserError
+from clickmill.core.errors import DamagedError, UserError
 from clickmill.storage import local
 from clickmill.storage.local import explain_full_disk as explain_full_disk
 
@@ -29,11 +28,12 @@ def _backend(location: str) -> ModuleType:
     if is_local(location):
         return local
     try:
-        return importlib.import_module("clickmill.storage.s3")
+        from clickmill.storage import s3
     except ModuleNotFoundError as error:
         raise UserError(
             f"{location} needs the package {error.name}. Install clickmill with its s3 extra."
         ) from None
+    return s3
 
 
 def join(folder: str, *parts: str) -> str:

@@ -7,7 +7,7 @@ import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 
-from clickmill.errors import ClickmillError
+from clickmill.core.errors import ClickmillError
 from clickmill.storage.s3_requests import Conflict, get, put_if, request
 
 BEAT_SECONDS = 2.0

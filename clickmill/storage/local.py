@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import filelock
 
-from clickmill.errors import ClickmillError
+from clickmill.core.errors import ClickmillError
 
 exists = os.path.exists
 

@@ -11,19 +11,19 @@ from boto3.exceptions import RetriesExceededError
 from botocore import exceptions
 from botocore.config import Config
 
-from clickmill.errors import ClickmillError, UserError
+from clickmill.core.errors import ClickmillError, UserError
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 600
 _LONGEST_PAUSE = 4
-_PASSING = (
+_TRANSIENT = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
     exceptions.FlexibleChecksumError,
     RetriesExceededError,
 )
-_PASSING_CODES = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "NoSuchUpload"}
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "NoSuchUpload"}
 
 
 class Conflict(Exception):
@@ -49,9 +49,9 @@ def request(location: str, send: Callable[[Any, dict[str, str]], T]) -> T:
         try:
             return send(client(), {"Bucket": bucket, "Key": key})
         except exceptions.ClientError as error:
-            _raise_unless_passing(error, location, bucket)
+            _raise_unless_transient(error, location, bucket)
             problem = str(error)
-        except _PASSING as error:
+        except _TRANSIENT as error:
             problem = type(error).__name__
         except exceptions.BotoCoreError as error:
             raise UserError(
@@ -67,10 +67,10 @@ def request(location: str, send: Callable[[Any, dict[str, str]], T]) -> T:
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _raise_unless_passing(error: exceptions.ClientError, location: str, bucket: str) -> None:
+def _raise_unless_transient(error: exceptions.ClientError, location: str, bucket: str) -> None:
     code = error.response.get("Error", {}).get("Code")
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
-    if status >= 500 or status == 429 or code in _PASSING_CODES:
+    if status >= 500 or status == 429 or code in _TRANSIENT_CODES:
         return
     if code == "NoSuchBucket":
         raise UserError(f"There is no S3 bucket {bucket!r}. Create it, or name another.") from None

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from clickmill.data.schema import Rows
-from clickmill.features.rows import RowSet
-from clickmill.training.order import Order
+from clickmill.core.schema import Rows
+from clickmill.dataset.sampler import Sampler
+from clickmill.dataset.splits import RowSet
 from clickmill.training.rec import Pipelineable
 from clickmill.training.world import World
 
@@ -46,7 +46,7 @@ class Batch(Pipelineable):
             tensor.record_stream(stream)
 
 
-def training_batches(order: Order, start: int, stop: int, world: World) -> Iterator[Batch]:
+def training_batches(order: Sampler, start: int, stop: int, world: World) -> Iterator[Batch]:
     # Gradients are averaged over the ranks, so each row's weight makes up for their number.
     rounds = (
         [Batch.of(b.rows, b.real, world.size / b.real_on_all_ranks, world.cuda) for b in batches]

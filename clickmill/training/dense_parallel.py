@@ -24,10 +24,10 @@ from torch.distributed.tensor.parallel import (
 )
 from torch.nn.parallel import DistributedDataParallel
 
-from clickmill.errors import UserError
+from clickmill.config.train import TrainConfig
+from clickmill.core.errors import UserError
 from clickmill.models.transformer import Block
-from clickmill.training.config import TrainConfig
-from clickmill.training.objective import Objective
+from clickmill.training.model import Objective
 from clickmill.training.world import World
 
 _ROWS, _TOKENS, _WHOLE = Shard(0), Shard(1), Replicate()

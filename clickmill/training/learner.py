@@ -1,30 +1,32 @@
 """The sharded model with its optimizers and pipeline: one step, one validation, and its state."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from clickmill.checkpoints.reading import Checkpoint
-from clickmill.checkpoints.writing import TablePart
-from clickmill.errors import UserError
-from clickmill.evaluation.metrics import ScoreCounts
+from clickmill.checkpoints.tensors import Checkpoint, TablePart
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.hashing import salt
+from clickmill.core.metrics import ScoreCounts
 from clickmill.evaluation.scoring import over_all_ranks
-from clickmill.events import Events
 from clickmill.features.encoder import Encoder
-from clickmill.hashing import salt
-from clickmill.models.network import Network
-from clickmill.recipe import Recipe
+from clickmill.models.predictor import Network
 from clickmill.training import dense_parallel, optimizers, rec
 from clickmill.training.batches import Batch
-from clickmill.training.initial import initialise
-from clickmill.training.model import ClickModel, Head, Inputs
-from clickmill.training.objective import Objective
-from clickmill.training.schedule import Schedule
+from clickmill.training.model import ClickModel, Head, Inputs, Objective
+from clickmill.training.plan import Schedule
 from clickmill.training.sharding import TABLES, make_sharder, make_tables, table_keys
 from clickmill.training.table_update import replace_cpu_update
 from clickmill.training.world import World
+
+_STD = 0.01
+_VALUES_AT_ONCE = 2**22
 
 
 class Learner:
@@ -211,3 +213,15 @@ class _Together:
     def step(self) -> None:
         for member in self.members:
             member.step()
+
+
+def initialise(part: TablePart, dim: int, seed: int) -> None:
+    """Fill a rectangle of a table that is ``dim`` wide, and clear its optimizer state."""
+    if part.state is not None:
+        part.state.zero_()
+    stream = np.random.PCG64(salt("table", seed, part.table)).advance(part.first_row * dim)
+    for block in part.weight.split(max(_VALUES_AT_ONCE // dim, 1)):
+        # numpy keeps the raw stream the same in every release, but not its distributions.
+        bits = stream.random_raw(len(block) * dim).view(np.int32)[1::2].reshape(-1, dim)
+        values = bits[:, slice(*part.columns)].astype(np.float32)
+        block.copy_(torch.from_numpy(values).mul_(_STD * math.sqrt(3) / 2**31))

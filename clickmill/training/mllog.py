@@ -2,24 +2,13 @@
 
 import logging
 import sys
-from importlib.util import find_spec
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from clickmill import storage
-from clickmill.errors import UserError
-
-if TYPE_CHECKING:
-    from clickmill.spec import Spec
-    from clickmill.training.order import Order
+from clickmill.dataset.sampler import Sampler
+from clickmill.storage.spec import Spec
 
 MLLOG_FILE = "mllog.txt"
-
-
-def require_package() -> None:
-    if find_spec("mlperf_logging") is None:
-        raise UserError(
-            "train.mllog needs the package mlperf-logging. Install clickmill with its mlperf extra."
-        )
 
 
 class _Appender(logging.Handler):
@@ -34,11 +23,11 @@ class _Appender(logging.Handler):
 class MLLog:
     """Call the methods in their order. Only the first rank writes, and only if the recipe asks."""
 
-    def __init__(self, spec: "Spec", order: "Order", rank: int) -> None:
+    def __init__(self, spec: Spec, order: Sampler, rank: int) -> None:
         self._spec, self._order, self._log = spec, order, None
         self._epoch: int | None = None
         if spec.recipe.train.mllog and rank == 0:
-            require_package()
+            spec.recipe.train.require_packages()
             from mlperf_logging.mllog.mllog import MLLogger
 
             logger = logging.Logger("mllog", logging.INFO)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from clickmill.training.config import TrainConfig
+from clickmill.config.train import TrainConfig
 from clickmill.training.dense_parallel import like
 from clickmill.training.rec import RowWiseAdagrad
 

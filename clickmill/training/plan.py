@@ -1,170 +1,102 @@
-"""The sharding plan and the memory that each rank needs, worked out without allocating."""
+"""The training plan: how many steps, in what batches, at which rates and in what arithmetic."""
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass
-from typing import Any
+import math
+import os
+import shutil
+import sysconfig
+from dataclasses import dataclass
+from pathlib import Path
 
-import torch
-from tabulate import tabulate
+from clickmill.config.train import TrainConfig
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.training.world import World
 
-from clickmill.errors import UserError
-from clickmill.models.network import Network
-from clickmill.recipe import Recipe
-from clickmill.resources import describe_bytes, total_memory
-from clickmill.training import rec
-from clickmill.training.devices import choose_device
-from clickmill.training.schedule import rehearsals_and_batch_size
-from clickmill.training.sharding import TABLES, Capacity, plan_sharding, stored_dim, table_keys
-from clickmill.training.world import ranks_per_machine
+_LEAST_FACTOR = 1e-7
+#: Automatic rehearsals keep a run within these rows, and their copy of the tables within 1 GB.
+_MOST_REHEARSALS, _ENOUGH_ROWS, _MOST_TABLE_VALUES = 3, 1_000_000, 2**28
+#: Whoever sets one of these counts steps, and would not expect any before the first epoch.
+_IN_STEPS = ("batch_size", "max_steps_per_epoch", "warmup_steps", "decay_steps", "validate_every")
 
-#: What Python, torch and the reader, or the CUDA context, take before any model.
-_RUNTIME_BYTES = 700 * 10**6
-#: 2.2 slots of an int64 id and an int32 row.
-_VOCABULARY_BYTES_PER_ID = 26.4
-#: Copies of the dense weights besides themselves: the gradient, and the optimizer's state.
-_DENSE_COPIES = {"adam": 3, "adagrad": 2, "sgd": 1}
-_CACHED_SHARE = 0.2  # of a host table, on the GPU; TorchRec's default
+#: A first compilation takes a quarter of a minute, which this many rows on a CPU rank, or steps
+#: on a GPU, repay. The whole run counts, so that a resumed one keeps its arithmetic.
+_LEAST_CPU_ROWS, _LEAST_GPU_STEPS = 2_000_000, 20_000
+
+
+def rehearsals_and_batch_size(config: TrainConfig, rows: int, table_values: int) -> tuple[int, int]:
+    """Those of a fresh start."""
+    rehearsals = config.rehearsals or 0
+    counts_steps = any(getattr(config, key) is not None for key in _IN_STEPS)
+    if config.rehearsals is None and not counts_steps and table_values <= _MOST_TABLE_VALUES:
+        rehearsals = min(max(_ENOUGH_ROWS // max(rows, 1) - config.epochs, 0), _MOST_REHEARSALS)
+    return rehearsals, config.batch_size or automatic_batch_size(rows * (rehearsals + 1))
+
+
+def automatic_batch_size(rows: int) -> int:
+    """Grows with the square root: 256 for 100,000 rows, 2,048 for 5M, 65,536 for 4 billion."""
+    return 2 ** min(max(round(math.log2(0.8 * math.sqrt(rows))), 5), 16)
 
 
 @dataclass(frozen=True)
-class RankMemory:
-    """Bytes on the rank's device, except for the last two, which are in host memory."""
+class Schedule:
+    config: TrainConfig
+    steps_per_epoch: int
+    rehearsals: int = 0
 
-    rank: int
-    weights: int
-    optimizer: int
-    vocabulary: int
-    host_tables: int
-    save_buffer: int
+    @property
+    def rehearsed(self) -> int:
+        """The steps before the first epoch."""
+        return self.rehearsals * self.steps_per_epoch
 
+    @property
+    def steps(self) -> int:
+        return self.rehearsed + self.config.epochs * self.steps_per_epoch
 
-@dataclass(frozen=True)
-class PlanReport:
-    device: str
-    batch_size: int
-    #: The memory of each rank's device.
-    device_bytes: int
-    tables: list[dict[str, Any]]
-    ranks: list[RankMemory]
+    @property
+    def first_epoch_end(self) -> int:
+        return self.rehearsed + self.steps_per_epoch
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+    def dense_rate(self, step: int) -> float:
+        return self.config.dense_lr * rate_factor(self.config, step, self.steps)
 
-    def text(self) -> str:
-        placed = [
-            [t["table"], f"{t['rows']:,}", t["dim"], t["sharding"], _describe_ranks(t["ranks"])]
-            for t in self.tables
-        ]
-        memory = [
-            [rank.rank, *map(describe_bytes, [*asdict(rank).values()][1:])] for rank in self.ranks
-        ]
-        columns = ["rank", "weights", "optimizer", "vocabulary", "host tables", "save buffer"]
-        most = max(rank.weights + rank.optimizer + rank.vocabulary for rank in self.ranks)
-        return "\n\n".join(
-            [
-                tabulate(placed, ["table", "rows", "dim", "sharding", "ranks"], stralign="right"),
-                tabulate(memory, columns, stralign="right"),
-                f"The model fits on {len(self.ranks)} {self.device} rank(s) at batch size "
-                f"{self.batch_size:,}: the fullest holds {describe_bytes(most)} of "
-                f"{describe_bytes(self.device_bytes)}.\nThe save buffer is host memory, and is "
-                "used only where it fits.",
-            ]
-        )
-
-
-def describe_plan(
-    recipe: Recipe, tables: Mapping[str, int], numbers: int, train_rows: int | None
-) -> PlanReport:
-    """Plan for the hardware that ``[launch]`` describes, and this machine's where it is silent."""
-    launch = recipe.launch
-    described = launch.gpu_memory_gb is not None and launch.device != "cpu"
-    if launch.device == "cuda" and not described and not torch.cuda.is_available():
-        raise UserError(
-            "There is no GPU here to measure. Set launch.gpu_memory_gb to plan for one."
-        )
-    device = "cuda" if described else choose_device(launch, ranks_per_machine(launch))
-    values = sum(tables.values()) * recipe.model.embedding_dim
-    sampled = train_rows and rehearsals_and_batch_size(recipe.train, train_rows, values)[1]
-    batch_size = recipe.train.batch_size or sampled or 2048
-    return make_plan(recipe, tables, numbers, batch_size, device)[1]
-
-
-def make_plan(
-    recipe: Recipe, tables: Mapping[str, int], numbers: int, batch_size: int, device: str
-) -> tuple[rec.ShardingPlan, PlanReport]:
-    launch = recipe.launch
-    with torch.device("meta"):
-        dense = sum(p.nbytes for p in Network(recipe.model, numbers, len(tables)).parameters())
-    dense_state = dense * _DENSE_COPIES[recipe.train.dense_optimizer]
-    if recipe.train.dense_sharding == "fsdp":
-        # At most: the weights are gathered for a step, and not every layer is split further.
-        dense_state = (dense + dense_state) * recipe.train.tensor_parallel // launch.world_size
-    categories = [*tables.values()][
-        : len(tables) - (numbers if recipe.features.number_buckets else 0)
-    ]
-    vocabulary = 0
-    if recipe.features.ids == "vocabulary":
-        vocabulary = int(sum(categories) * _VOCABULARY_BYTES_PER_ID)
-
-    host = total_memory() // ranks_per_machine(launch)
-    if launch.memory_gb is not None:
-        host = int(launch.memory_gb * 1e9) // launch.procs_per_node
-    taken = _RUNTIME_BYTES + dense + dense_state + vocabulary
-    shape = (device, launch.world_size, launch.procs_per_node)
-    if device == "cuda":
-        own = int((launch.gpu_memory_gb or 0) * 1e9) or torch.cuda.mem_get_info()[1]
-        capacity = Capacity(*shape, host - _RUNTIME_BYTES, own - taken)
-    else:
-        own, capacity = host, Capacity(*shape, host - taken)
-    plan = plan_sharding(recipe, tables, batch_size, capacity)
-
-    placed, held = _place(recipe, tables, plan)
-    ranks = []
-    for rank, (weights, state, on_host) in enumerate(held):
-        cache = int(on_host * _CACHED_SHARE)
-        save = weights + state + on_host if recipe.train.background_checkpoints else 0
-        ranks.append(
-            RankMemory(
-                rank, weights + dense + cache, state + dense_state, vocabulary, on_host, save
-            )
-        )
-    return plan, PlanReport(device, batch_size, own, placed, ranks)
-
-
-def _place(
-    recipe: Recipe, tables: Mapping[str, int], plan: rec.ShardingPlan
-) -> tuple[list[dict[str, Any]], list[list[int]]]:
-    """Each table's place, and each rank's bytes of weights, optimizer state and host tables."""
-    placed, held = [], [[0, 0, 0] for _ in range(recipe.launch.world_size)]
-    for name, key in table_keys(tables).items():
-        sharding = plan.plan[TABLES][key]
-        if sharding.sharding_spec is None:
-            shards = [(rank, tables[name], stored_dim(recipe)) for rank in range(len(held))]
+    def table_rate(self, step: int) -> float:
+        """Each life of the tables has its own warm-up and decay."""
+        if step < self.rehearsed:
+            factor = rate_factor(self.config, step % self.steps_per_epoch, self.steps_per_epoch)
         else:
-            shards = [(s.placement.rank(), *s.shard_sizes) for s in sharding.sharding_spec.shards]
-        for rank, rows, columns in shards:
-            state = {"rowwise_adagrad": 1, "adagrad": columns, "sgd": 0}[
-                recipe.train.table_optimizer
-            ]
-            if name in recipe.train.host_tables:
-                held[rank][2] += 4 * rows * (columns + state)
-            else:
-                gradient = columns if sharding.sharding_spec is None else 0
-                held[rank][0] += 4 * rows * columns
-                held[rank][1] += 4 * rows * (state + gradient)
-        placed.append(
-            {
-                "table": name,
-                "rows": tables[name],
-                "dim": recipe.model.embedding_dim,
-                "sharding": sharding.sharding_type,
-                "ranks": sorted({rank for rank, _, _ in shards}),
-            }
-        )
-    return placed, held
+            factor = rate_factor(self.config, step - self.rehearsed, self.steps - self.rehearsed)
+        return self.config.table_lr * factor
 
 
-def _describe_ranks(ranks: list[int]) -> str:
-    if len(ranks) > 2 and ranks == list(range(ranks[0], ranks[-1] + 1)):
-        return f"{ranks[0]}-{ranks[-1]}"
-    return ", ".join(map(str, ranks))
+def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
+    """Linear warm-up, a plateau, then decay. No step, counted from 0, has a rate of 0."""
+    if config.warmup_steps is None:
+        rising = (step + 1) / (config.warmup_fraction * steps + 1)
+    else:
+        rising = (step + 1) / max(config.warmup_steps, 1)
+    if config.decay_start is None or config.decay_steps is None:
+        falling = (steps - step) / (config.decay_fraction * steps + 1)
+    else:
+        left = max(config.decay_start + config.decay_steps - step - 1, 0)
+        falling = max((left / config.decay_steps) ** 2, _LEAST_FACTOR)
+    return min(rising, 1.0, falling)
+
+
+def choose_compile(
+    config: TrainConfig, steps: int, batch_size: int, world: World, events: Events
+) -> bool:
+    if world.cuda:
+        repays, compiler = steps >= _LEAST_GPU_STEPS, os.environ.get("CC", "gcc")
+    else:
+        repays = steps * batch_size >= _LEAST_CPU_ROWS * world.size
+        compiler = os.environ.get("CXX", "g++")
+    if config.compile == "never" or (config.compile == "auto" and not repays):
+        return False
+    headers = Path(sysconfig.get_path("include"), "Python.h")
+    (lacking,) = world.any(shutil.which(compiler) is None or not headers.exists())
+    if lacking:
+        problem = f"torch.compile needs {compiler} and Python's headers on every node. Install them"
+        if config.compile == "always":
+            raise UserError(f"{problem}, or set train.compile=never.")
+        events.warn(f"{problem} to train faster.")
+    return not lacking

@@ -5,7 +5,7 @@
 import logging
 from collections.abc import Callable
 
-from clickmill import fbgemm
+from clickmill.core import fbgemm
 
 fbgemm.prepare()
 

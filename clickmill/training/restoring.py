@@ -1,21 +1,26 @@
-"""Choosing where training starts: a checkpoint of its own, a given one, or fresh weights."""
+"""Where training starts: its own checkpoint, a given one, an earlier model, or fresh weights."""
 
 from dataclasses import replace
 
-from clickmill.checkpoints.files import read_tensors
+import safetensors.torch
+import torch
+
+from clickmill import storage
 from clickmill.checkpoints.index import Index, is_checkpoint
-from clickmill.checkpoints.reading import Checkpoint
-from clickmill.errors import DamagedError, UserError
-from clickmill.events import Events
-from clickmill.spec import Spec
+from clickmill.checkpoints.tensors import Checkpoint, read_tensors
+from clickmill.config.section import changed_settings
+from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.events import Events
+from clickmill.features import NEW_ROWS_FILE
+from clickmill.storage.spec import Spec
 from clickmill.training.learner import Learner
-from clickmill.training.progress import Progress
-from clickmill.training.saving import checkpoint_name, discard, stored_steps
-from clickmill.training.warm_start import inherit, warm_checkpoint
+from clickmill.training.saving import Progress, checkpoint_name, discard, stored_steps
 from clickmill.training.world import World
 
 #: A model's own code may change, as long as its weights keep their names and shapes.
 _KEEP_THE_WEIGHTS = ("model.dropout", "model.import_path", "model.source_code")
+
+_OPTIMIZERS = ("table_optimizer", "dense_optimizer")
 
 
 def check_starting_points(spec: Spec, template: Index) -> None:
@@ -122,4 +127,31 @@ def _differences(stored: Index, wanted: Index, section: str) -> list[str]:
     theirs, ours = stored.recipe[section], wanted.recipe[section]
     if not isinstance(ours, dict):
         return [section] if theirs != ours else []
-    return [f"{section}.{key}" for key in ours if theirs.get(key) != ours[key]]
+    return [f"{section}.{key}" for key in changed_settings(theirs, ours)]
+
+
+def warm_checkpoint(spec: Spec) -> Checkpoint | None:
+    """The checkpoint to start from, unless the features stage found that it no longer applies."""
+    folder = spec.recipe.train.warm_start
+    return Checkpoint.open(folder) if folder and spec.manifest("features")["warm_start"] else None
+
+
+def inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -> None:
+    theirs, ours = parent.index.recipe["train"], spec.recipe.train.keyed()
+    with_state = not parent.index.compact and all(theirs[key] == ours[key] for key in _OPTIMIZERS)
+    learner.load(parent, with_state, events)
+
+    location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
+    new_rows = safetensors.torch.load(storage.read_bytes(location))
+    for part in learner.table_parts():
+        if part.table in new_rows:
+            rows = new_rows[part.table]
+            rows = rows[(rows >= part.rows[0]) & (rows < part.rows[1])] - part.first_row
+            # Until now such an id shared row 0, so starting from that changes no prediction.
+            shared = replace(part, first_row=0, weight=torch.empty_like(part.weight[:1]))
+            parent.fill(shared, with_state=False)
+            part.weight[rows] = shared.weight
+            if part.state is not None:
+                part.state[rows] = 0
+    state = "and optimizer state" if with_state else "(the optimizers start afresh)"
+    events.info(f"Starting from the weights {state} of {parent.folder}.")

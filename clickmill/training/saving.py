@@ -5,14 +5,13 @@ import time
 from concurrent import futures
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from typing import Any
+from typing import Any, Self
 
 import psutil
 import torch
 from torch import Tensor
 
 from clickmill import storage
-from clickmill.checkpoints.files import write_tensors
 from clickmill.checkpoints.index import (
     DENSE_FILE,
     INDEX_FILE,
@@ -22,18 +21,52 @@ from clickmill.checkpoints.index import (
     read_index,
     write_index,
 )
-from clickmill.checkpoints.reading import Checkpoint
-from clickmill.checkpoints.writing import TablePart, write_compact_chunk, write_tables
-from clickmill.errors import DamagedError
-from clickmill.events import Events
+from clickmill.checkpoints.tensors import (
+    Checkpoint,
+    TablePart,
+    write_compact_chunk,
+    write_tables,
+    write_tensors,
+)
+from clickmill.config.train import TrainConfig
+from clickmill.core.errors import DamagedError
+from clickmill.core.events import Events
+from clickmill.core.resources import available_memory, describe_bytes
 from clickmill.features import ENCODER_FILE
-from clickmill.resources import available_memory, describe_bytes
-from clickmill.spec import Spec
+from clickmill.storage.spec import Spec
 from clickmill.training.learner import Learner
-from clickmill.training.progress import Progress
 
 _SPARE_BYTES = 10**9
 Written = tuple[dict[str, str], list[Chunk]]
+
+
+@dataclass(frozen=True)
+class Progress:
+    step: int = 0
+    #: Whether every training row has been learnt at least once.
+    whole_epoch: bool = False
+    last_auc: float | None = None
+    best_step: int | None = None
+    best_auc: float | None = None
+    #: Validations in a row that did not beat the best.
+    misses: int = 0
+    #: Why training ended before its last step.
+    stopped: str | None = None
+
+    def validated(self, auc: float, config: TrainConfig) -> Self:
+        if self.best_auc is None or auc > self.best_auc:
+            after = replace(self, last_auc=auc, best_step=self.step, best_auc=auc, misses=0)
+        else:
+            after = replace(self, last_auc=auc, misses=self.misses + 1)
+        if config.target_auc is not None and auc >= config.target_auc:
+            return replace(after, stopped=f"validation AUC reached {config.target_auc:g}")
+        if config.patience is not None and after.misses >= config.patience:
+            return replace(after, stopped=f"no better AUC in {after.misses} validation(s)")
+        return after
+
+    def result_step(self, config: TrainConfig) -> int:
+        """The step whose checkpoint would be the result, if training ended here."""
+        return self.best_step if config.keep_best and self.best_step else self.step
 
 
 def checkpoint_name(step: int) -> str:

@@ -1,7 +1,6 @@
 """What a launch needs from a scheduler. Each module here supplies it for one of TorchX's."""
 
 import os
-import pkgutil
 import tempfile
 from dataclasses import dataclass
 from typing import Literal, Protocol
@@ -9,8 +8,8 @@ from typing import Literal, Protocol
 from torchx.specs import AppDef
 
 from clickmill import storage
-from clickmill.errors import ClickmillError
-from clickmill.training.launch import LaunchConfig
+from clickmill.config.launch import LaunchConfig
+from clickmill.core.errors import ClickmillError
 
 #: "broken": it has lost a node, and the others run on. "ending": it was told to stop, and some
 #: process may still be writing.
@@ -85,5 +84,21 @@ class Scheduler(Protocol):
 
 
 def scheduler_for(job: Job) -> Scheduler:
-    name = job.launch.scheduler
-    return pkgutil.resolve_name(f"{__name__}.{name}:{name.capitalize()}")(job)
+    """The job's scheduler, imported on demand because each has its own client library."""
+    match job.launch.scheduler:
+        case "local":
+            from components.schedulers.local import Local
+
+            return Local(job)
+        case "docker":
+            from components.schedulers.docker import Docker
+
+            return Docker(job)
+        case "slurm":
+            from components.schedulers.slurm import Slurm
+
+            return Slurm(job)
+        case "kubernetes":
+            from components.schedulers.kubernetes import Kubernetes
+
+            return Kubernetes(job)

@@ -15,8 +15,8 @@ from torchx.schedulers.docker_scheduler import LABEL_APP_ID, LABEL_REPLICA_ID, c
 from torchx.specs import AppDef, AppDryRunInfo
 
 from clickmill import storage
-from clickmill.errors import ClickmillError, UserError
-from clickmill.resources import total_memory
+from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.resources import total_memory
 from components.schedulers import Job, Status, Unanswered
 
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")

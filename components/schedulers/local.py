@@ -10,7 +10,7 @@ from pathlib import Path
 from torchx.schedulers.local_scheduler import LocalOpts, create_scheduler
 from torchx.specs import AppDef, AppState, macros
 
-from components.command import plain
+from components.app import plain
 from components.schedulers import Job, Status
 
 

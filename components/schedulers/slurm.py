@@ -14,7 +14,7 @@ from pathlib import Path
 from torchx.schedulers.slurm_scheduler import SlurmBatchRequest, SlurmReplicaRequest
 from torchx.specs import AppDef, macros
 
-from clickmill.errors import UserError
+from clickmill.core.errors import UserError
 from components.schedulers import Job, Phase, Status, Unanswered
 
 _NODE_0 = "CLICKMILL_NODE_0"

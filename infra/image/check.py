@@ -20,17 +20,17 @@ STACK = (
 def main(scratch: Path) -> None:
     # Whatever the libraries write in a home folder stays out of the image.
     os.environ["HOME"] = str(scratch)
-    from clickmill import fbgemm
+    from clickmill.core import fbgemm
 
     fbgemm.prepare()
     for module in STACK:
         importlib.import_module(module)
 
-    from clickmill.data.choosing import find_sources
-    from clickmill.data.synthetic import write_criteo
-    from clickmill.events import EventReader
-    from clickmill.recipe import load_recipe
-    from clickmill.store import Output, Store
+    from clickmill.ingest.discovery import find_sources
+    from clickmill.ingest.synthetic import write_criteo
+    from clickmill.runtime.recipes import load_recipe
+    from clickmill.storage.event_log import EventReader
+    from clickmill.storage.store import Output, Store
     from components.execution import execute
 
     write_criteo(scratch / "clicks.tsv", 2_000)

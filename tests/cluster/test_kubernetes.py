@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import yaml
 
-from clickmill.errors import JobError, UserError
-from clickmill.recipe import load_recipe
-from components.preview import preview_jobs
+from clickmill.core.errors import JobError, UserError
+from clickmill.runtime.recipes import load_recipe
+from components.app import preview_jobs
 from components.schedulers import Job, Status, scheduler_for
 from tests.cluster.daemons import need, output, own_network
 from tests.cluster.kube import api_server

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from clickmill.errors import JobError, UserError
-from clickmill.recipe import load_recipe
-from components.preview import preview_jobs
+from clickmill.core.errors import JobError, UserError
+from clickmill.runtime.recipes import load_recipe
+from components.app import preview_jobs
 from tests.cluster.daemons import output, own_network
 from tests.cluster.slurm import accounted, cancel_everything, slurm_cluster
 from tests.commands import User, finish

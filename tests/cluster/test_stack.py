@@ -17,11 +17,12 @@ import psycopg2
 import pytest
 
 from clickmill import storage
-from clickmill.data.synthetic import write_criteo
-from clickmill.errors import ClickmillError, UserError
-from clickmill.events import EventReader, Events
+from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.events import Events
+from clickmill.ingest.synthetic import write_criteo
 from clickmill.storage import lease, s3_requests
-from clickmill.store import Store
+from clickmill.storage.event_log import EventReader
+from clickmill.storage.store import Store
 from tests.cluster.s3_meter import Meter
 from tests.cluster.stack import PASSWORDS, Stack, compose_config
 from tests.pipeline import losses, run_stages
@@ -114,7 +115,7 @@ def test_runs_racing_on_one_stage_build_it_once(stack):
 STALLING_HOLDER = """
 import os, signal
 from clickmill import storage
-from clickmill.store import Store
+from clickmill.storage.store import Store
 
 def build(folder):
     os.kill(os.getpid(), signal.SIGSTOP)

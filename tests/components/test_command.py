@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from clickmill.errors import UserError
-from clickmill.recipe import Recipe, parse_recipe
+from clickmill.config.recipe import Recipe, parse_recipe
+from clickmill.core.errors import UserError
 from tests.commands import User
 
 INFRA = Path(__file__).parents[2] / "infra"

@@ -10,12 +10,12 @@ from pathlib import Path
 import pytest
 import yaml
 
-from clickmill.errors import UserError
-from clickmill.recipe import load_recipe
-from clickmill.training.agent import unpack
-from clickmill.training.launch import LaunchConfig
+from clickmill.config.launch import LaunchConfig
+from clickmill.core.errors import UserError
+from clickmill.runtime.recipes import load_recipe
+from clickmill.runtime.worker import unpack
+from components.app import preview_jobs
 from components.preflight import check_secrets, remarks
-from components.preview import preview_jobs
 from tests.components.faults import ODD
 
 INFRA = Path(__file__).parents[2] / "infra"
@@ -94,7 +94,7 @@ def test_the_volcano_job_for_4_nodes_of_8_gpus_field_by_field():
             "name": f"node-{node}",
             "image": "registry.example/clickmill:0.1.0",
             "command": [
-                *("python", "-m", "clickmill.training.agent"),
+                *("python", "-m", "clickmill.runtime.agent"),
                 *(f"{folder}/spec.json", f"{folder}/jobs/1", f"--node={node}"),
                 f"--host-in={'VC_NODE_0_HOSTS' if node else 'TORCHX_RANK0_HOST'}",
                 "--port=29500",
@@ -184,7 +184,7 @@ def test_odd_text_stays_text_and_secrets_stay_out(tmp_path, scheduler):
     for store in (f"/nowhere/{ODD}", f"s3://bucket/{ODD}"):
         text = preview(*settings, store=store)["train"]
         words, env = received(scheduler, text, tmp_path)
-        spec = words[words.index("clickmill.training.agent") + 1]
+        spec = words[words.index("clickmill.runtime.agent") + 1]
         assert (unpack(spec), env["ODD"]) == (f"{store}/train/KEY/ATTEMPT/spec.json", ODD)
         assert "$" not in spec
         assert "hunter2" not in text

@@ -10,9 +10,10 @@ import psutil
 import pytest
 import torch
 
-from clickmill.checkpoints.reading import Checkpoint, load_model
-from clickmill.errors import ClickmillError, JobError, UserError
-from clickmill.recipe import load_recipe
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.core.errors import ClickmillError, JobError, UserError
+from clickmill.evaluation.trained import load_model
+from clickmill.runtime.recipes import load_recipe
 from tests.components.faults import ODD, at_checkpoints
 from tests.pipeline import checkpoint_of, losses, messages, run_stages, weights
 from tests.processes import job_processes, wait_until, worker

@@ -6,9 +6,9 @@ from dataclasses import replace
 import pytest
 
 from clickmill import storage
-from clickmill.errors import GateError, JobError, UserError
-from clickmill.recipe import load_recipe
-from clickmill.spec import Spec
+from clickmill.core.errors import GateError, JobError, UserError
+from clickmill.runtime.recipes import load_recipe
+from clickmill.storage.spec import Spec
 from components import jobs, launching
 from components.schedulers import Status, Unanswered
 from tests.pipeline import run_stages

@@ -8,9 +8,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from clickmill.checkpoints.reading import Checkpoint
-from clickmill.recipe import load_recipe
-from clickmill.spec import Spec
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.runtime.recipes import load_recipe
+from clickmill.storage.spec import Spec
 from components.app import stage_app
 from components.jobs import run_job
 from tests.pipeline import checkpoint_of, messages, run_stages, weights

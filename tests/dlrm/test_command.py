@@ -6,7 +6,7 @@ import tomllib
 
 import pytest
 
-from clickmill.resources import total_memory
+from clickmill.core.resources import total_memory
 from tests.commands import PROGRAMS, User, finish
 
 SIZES = [

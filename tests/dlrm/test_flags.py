@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
-from clickmill.data.sources import expand
+from clickmill.config.recipe import parse_recipe
+from clickmill.core.errors import UserError
 from clickmill.dlrm.flags import NOT_NEEDED, parse_flags
 from clickmill.dlrm.translate import translate
-from clickmill.errors import UserError
-from clickmill.recipe import parse_recipe
+from clickmill.ingest.discovery import expand
 
 ONES = ",".join("1" * 26)
 

@@ -4,8 +4,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from sklearn.metrics import auc, log_loss, roc_auc_score
 
-from clickmill.errors import DivergedError
-from clickmill.evaluation.metrics import ScoreCounts
+from clickmill.core.errors import DivergedError
+from clickmill.core.metrics import ScoreCounts
 
 
 def sample(seed, rows, spread=1.0, decimals=12):

@@ -8,11 +8,11 @@ import pyarrow as pa
 import pytest
 from sklearn.metrics import log_loss, roc_auc_score
 
-from clickmill.data.schema import CRITEO
-from clickmill.errors import UserError
-from clickmill.events import Events
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.schema import CRITEO
 from clickmill.export.scoring import Scorer
-from clickmill.scoring.predict import predict_files
+from clickmill.serving.predict import predict_files
 
 BARE_TORCH = """
 import sys
@@ -48,8 +48,8 @@ def bare(trained, clicks, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def frame(clicks):
-    types = dict.fromkeys(CRITEO.categories, str)
-    return pd.read_csv(clicks, sep="\t", names=CRITEO.columns, dtype=types).tail(5000)
+    types = dict.fromkeys(CRITEO.sparse, str)
+    return pd.read_csv(clicks, sep="\t", names=CRITEO.names, dtype=types).tail(5000)
 
 
 def test_bare_torch_scores_any_batch_size(bare):

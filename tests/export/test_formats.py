@@ -11,27 +11,26 @@ import pytest
 import torch
 
 from benchmarks.untrained import write_untrained
-from clickmill.checkpoints.excerpt import Excerpt
-from clickmill.checkpoints.reading import load_model
-from clickmill.data.schema import Schema
-from clickmill.errors import GateError, UserError
+from clickmill.config.recipe import parse_recipe
+from clickmill.core.errors import GateError, UserError
+from clickmill.core.events import Events
+from clickmill.core.schema import Schema
 from clickmill.evaluation.scoring import scores_of
-from clickmill.events import Events
+from clickmill.evaluation.trained import Excerpt, load_model
 from clickmill.export.formats import format_module, torchscript
 from clickmill.export.parity import TOLERANCES, made_up_rows
 from clickmill.export.scoring import Scorer
 from clickmill.export.stage import export_checkpoint
-from clickmill.features.lookup import build_lookup
-from clickmill.features.vocabulary import Vocabulary
+from clickmill.features.vocabulary import Vocabulary, build_lookup
 from clickmill.models import MODELS
 from clickmill.quantization.dense import input_peaks
-from clickmill.quantization.model import Plan, write_quantized
+from clickmill.quantization.model import Precisions, write_quantized
 from clickmill.quantization.packing import PRECISIONS
-from clickmill.recipe import load_recipe, parse_recipe
+from clickmill.runtime.recipes import load_recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 
-SCHEMA = Schema("click", ("x", "y", "z"), ("a", "b", "c", "d"), (("tags", 3),))
+SCHEMA = Schema.of("click", ("x", "y", "z"), ("a", "b", "c", "d"), (("tags", 3),))
 DIM, IDS = 9, 40
 MIXED = (*PRECISIONS, *reversed(PRECISIONS))
 PLUG_IN = """
@@ -88,9 +87,11 @@ def cases():
     for kind in MODELS:
         for dense in TOLERANCES:
             marks = () if (kind, dense) in quick else pytest.mark.long
-            yield pytest.param(kind, Plan(MIXED, dense), marks=marks, id=f"{kind}-mixed-{dense}")
+            yield pytest.param(
+                kind, Precisions(MIXED, dense), marks=marks, id=f"{kind}-mixed-{dense}"
+            )
     for each in PRECISIONS:
-        plan = Plan((each,) * len(MIXED), "fp32")
+        plan = Precisions((each,) * len(MIXED), "fp32")
         yield pytest.param("dlrm", plan, marks=pytest.mark.long, id=f"dlrm-{each}-fp32")
 
 
@@ -117,7 +118,7 @@ def test_each_format_agrees_with_torchscript(tmp_path, kind, plan):
 
 def test_int8_layers_give_the_same_bits_on_a_cpu_without_vnni(tmp_path):
     checkpoint = untrained(tmp_path, "dcn")
-    export(tmp_path, checkpoint, Plan(MIXED, "int8"), "torchscript")
+    export(tmp_path, checkpoint, Precisions(MIXED, "int8"), "torchscript")
     rows, results = made_up_rows(checkpoint, 500), []
     for integers in (False, True):
         model = torch.jit.load(f"{tmp_path}/export/model.pt")
@@ -136,7 +137,7 @@ def test_int8_layers_give_the_same_bits_on_a_cpu_without_vnni(tmp_path):
 
 @pytest.mark.parametrize("dense", TOLERANCES)
 def test_torchscript_leaves_no_tensor_behind_on_another_device(tmp_path, dense):
-    export(tmp_path, untrained(tmp_path, "dcn"), Plan(MIXED, dense), "torchscript")
+    export(tmp_path, untrained(tmp_path, "dcn"), Precisions(MIXED, dense), "torchscript")
     model = torch.jit.load(f"{tmp_path}/export/model.pt")
     # What .to() moves. It takes a scripted model's parameters to CUDA, but not to this device.
     for module in model.modules():
@@ -147,7 +148,7 @@ def test_torchscript_leaves_no_tensor_behind_on_another_device(tmp_path, dense):
 
 
 def test_the_folder_s_examples_hold(tmp_path):
-    result = export(tmp_path, untrained(tmp_path, "dcn"), Plan(MIXED, "fp32"), "torchscript")
+    result = export(tmp_path, untrained(tmp_path, "dcn"), Precisions(MIXED, "fp32"), "torchscript")
     folder = tmp_path / "export"
     assert sorted(path.name for path in folder.iterdir()) == result["files"]
     inputs = json.loads((folder / "inputs.json").read_text())
@@ -168,7 +169,7 @@ def test_the_folder_s_examples_hold(tmp_path):
 def test_a_file_that_fails_parity_is_not_published(tmp_path, monkeypatch):
     monkeypatch.setattr(torchscript, "load", lambda path: lambda dense, ids: np.zeros(len(ids)))
     with pytest.raises(GateError, match="Nothing was published"):
-        export(tmp_path, untrained(tmp_path, "dcn"), Plan(MIXED, "fp32"), "torchscript")
+        export(tmp_path, untrained(tmp_path, "dcn"), Precisions(MIXED, "fp32"), "torchscript")
     assert [*(tmp_path / "export").iterdir()] == []
 
 
@@ -178,13 +179,13 @@ def test_a_plug_in_that_a_format_cannot_hold_is_named(tmp_path):
     )
     checkpoint = untrained(tmp_path, "custom", PLUG_IN.replace("return self.last", branch))
     with pytest.raises(UserError, match=r"mine\.py:Mine cannot be exported as pt2"):
-        export(tmp_path, checkpoint, Plan(MIXED, "fp32"), "pt2")
+        export(tmp_path, checkpoint, Precisions(MIXED, "fp32"), "pt2")
 
 
 def test_a_large_onnx_model_uses_external_data(tmp_path, monkeypatch):
     onnx, checkpoint = format_module("onnx"), untrained(tmp_path, "custom")
     monkeypatch.setattr(onnx, "MOST_INLINE_BYTES", 1000)
-    result = export(tmp_path, checkpoint, Plan(("int8",) * len(MIXED), "fp32"), "onnx")
+    result = export(tmp_path, checkpoint, Precisions(("int8",) * len(MIXED), "fp32"), "onnx")
     assert result["formats"]["onnx"]["files"] == ["model.onnx", "model.onnx.data"]
     moved, rows = (
         Path(shutil.move(tmp_path / "export", tmp_path / "moved")),

@@ -11,11 +11,11 @@ import polars as pl
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from clickmill.errors import UserError
-from clickmill.events import Events
-from clickmill.scoring.predict import predict_files
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.serving.predict import predict_files
 from tests.commands import User
-from tests.data.shop import as_csv, shop_rows
+from tests.ingest.shop import as_csv, shop_rows
 from tests.pipeline import run_stages
 from tests.serving import probabilities, served
 

@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from clickmill.data.schema import Rows
-from clickmill.errors import GateError
+from clickmill.core.errors import GateError
+from clickmill.core.schema import Rows
 from clickmill.export.parity import Reference
-from clickmill.quantization.model import Plan
+from clickmill.quantization.model import Precisions
 
 ROWS = Rows(np.zeros(4), np.zeros((4, 13), np.float32), np.zeros((4, 26), np.int64))
 
@@ -33,4 +33,6 @@ def test_the_parity_check_stops_a_file_that_scores_differently(wrong, dense):
 
 def test_a_model_far_from_its_checkpoint_is_stopped():
     with pytest.raises(GateError, match="does not score like the trained"):
-        Reference.of(right, ROWS, "fp32").check_drift(np.full(4, 0.35), Plan(("int8",), "fp32"))
+        Reference.of(right, ROWS, "fp32").check_drift(
+            np.full(4, 0.35), Precisions(("int8",), "fp32")
+        )

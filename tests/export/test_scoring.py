@@ -13,16 +13,15 @@ import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
 import clickmill
-from clickmill.data import text
-from clickmill.data.schema import CRITEO
-from clickmill.data.synthetic import write_criteo
-from clickmill.errors import GateError, UserError
-from clickmill.events import Events
-from clickmill.export.from_checkpoint import export_again
-from clickmill.locating import checkpoint_at
-from clickmill.scoring.evaluate import evaluate_files
-from clickmill.scoring.predict import predict_files
-from clickmill.workspace import Workspace
+from clickmill.core.errors import GateError, UserError
+from clickmill.core.events import Events
+from clickmill.core.schema import CRITEO
+from clickmill.ingest import text
+from clickmill.ingest.synthetic import write_criteo
+from clickmill.registry.locating import checkpoint_at
+from clickmill.serving.from_checkpoint import evaluate_files, export_again
+from clickmill.serving.predict import predict_files
+from clickmill.storage.workspace import Workspace
 from tests.pipeline import checkpoint_of
 
 
@@ -36,15 +35,13 @@ def day(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def frame(day):
-    return pd.read_csv(
-        day, sep="\t", names=CRITEO.columns, dtype=dict.fromkeys(CRITEO.categories, str)
-    )
+    return pd.read_csv(day, sep="\t", names=CRITEO.names, dtype=dict.fromkeys(CRITEO.sparse, str))
 
 
 @pytest.fixture(scope="module")
 def expected(trained, frame):
-    dense = torch.tensor(frame[[*CRITEO.numbers]].to_numpy(np.float32))
-    ids = frame[[*CRITEO.categories]].map(lambda id: int(id, 16) if isinstance(id, str) else -1)
+    dense = torch.tensor(frame[[*CRITEO.dense]].to_numpy(np.float32))
+    ids = frame[[*CRITEO.sparse]].map(lambda id: int(id, 16) if isinstance(id, str) else -1)
     model = torch.jit.load(f"{trained['export'].path}/model.pt")
     return model(dense, torch.tensor(ids.to_numpy())).detach().numpy()
 

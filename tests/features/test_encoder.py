@@ -6,12 +6,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clickmill.data.schema import Rows
+from clickmill.core.schema import Rows
+from clickmill.dataset.splits import RowSet
 from clickmill.features import counting
 from clickmill.features.encoder import Encoder, load_encoder
-from clickmill.features.lookup import build_lookup, read_lookup
-from clickmill.features.rows import RowSet
-from clickmill.features.vocabulary import Vocabulary
+from clickmill.features.vocabulary import Vocabulary, build_lookup, read_lookup
 from tests.pipeline import run_stages
 
 ids = st.one_of(st.integers(-1, 50), st.integers(0, 2**32 - 1), st.integers(0, 2**63 - 1))

@@ -2,11 +2,11 @@ import numpy as np
 import pytest
 import torch
 
-from clickmill.data.schema import CRITEO
-from clickmill.errors import UserError
+from clickmill.core.errors import UserError
+from clickmill.core.schema import CRITEO
 from clickmill.features.encoder import Encoder
 from clickmill.features.fitting import largest_tables
-from clickmill.recipe import load_recipe
+from clickmill.runtime.recipes import load_recipe
 from tests.pipeline import run_stages
 
 ROWS = [2**31 - 1, 10, 1000, 50]
@@ -58,15 +58,17 @@ def test_each_category_needs_a_size():
 
 
 def test_the_full_mlperf_model_fits_on_eight_gpus_and_not_on_two():
-    from clickmill.training.plan import describe_plan
+    from clickmill.training.sharding import describe_sharding
 
     recipe = load_recipe("mlperf")
     tables = largest_tables(recipe.features, CRITEO)
     assert sum(tables.values()) - 26 == 204_184_588
-    plan = describe_plan(recipe, tables, 13, None)
+    plan = describe_sharding(recipe, tables, 13, None)
     assert (plan.device, len(plan.ranks), plan.device_bytes) == ("cuda", 8, 80 * 10**9)
     with pytest.raises(UserError, match="does not fit"):
-        describe_plan(load_recipe("mlperf", settings=["launch.procs_per_node=2"]), tables, 13, None)
+        describe_sharding(
+            load_recipe("mlperf", settings=["launch.procs_per_node=2"]), tables, 13, None
+        )
 
 
 def test_mlperf_s_features_train_and_export(tmp_path, clicks):

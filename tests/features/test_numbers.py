@@ -3,14 +3,15 @@ import math
 import numpy as np
 import pytest
 
-from clickmill.errors import UserError
-from clickmill.features.numbers import fit_numbers
-from clickmill.recipe import BUILT_IN, load_recipe
+from clickmill.config.recipe import BUILT_IN
+from clickmill.core.errors import UserError
+from clickmill.features.fitting import fit_dense
+from clickmill.runtime.recipes import load_recipe
 
 
 def test_the_kaggle_recipe_has_the_buckets_of_bars():
     values = np.unique(np.r_[-2:300, np.geomspace(300, 5e6, 3000).astype(int)]).astype(np.float32)
-    (boundaries,) = fit_numbers(values[None], load_recipe("kaggle").features)["boundaries"]
+    (boundaries,) = fit_dense(values[None], load_recipe("kaggle").features)["boundaries"]
     ours = (values[:, None] > boundaries).sum(axis=1).tolist()
     theirs = [("log", math.floor(math.log(x) ** 2)) if x > 2 else x for x in values.tolist()]
     assert len(set(ours)) == len(set(theirs)) == len(set(zip(ours, theirs, strict=True))) > 200

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from clickmill.features.tally import tally
+from clickmill.features.counting import tally
 
 
 @pytest.mark.parametrize("dtype", [np.uint32, np.int64])

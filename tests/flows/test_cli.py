@@ -7,17 +7,17 @@ from datetime import datetime
 
 import pytest
 
-from clickmill.errors import UserError
-from clickmill.recipe import Recipe, parse_recipe
-from flows.cli.lookup import parse_time
-from flows.cli.terminal import as_text
+from clickmill.config.recipe import Recipe, parse_recipe
+from clickmill.core.errors import UserError
+from clickmill_cli.commands.lookup import parse_time
+from clickmill_cli.terminal import as_text
 from tests.commands import User
 from tests.servers import free_port
 
 
 def test_help_imports_nothing_slow() -> None:
     script = (
-        "import sys; from flows.cli import app; app(['--help'], standalone_mode=False);"
+        "import sys; from clickmill_cli import app; app(['--help'], standalone_mode=False);"
         "print({'torch', 'prefect', 'mlflow', 'pyarrow', 'pydantic', 'numpy'} & set(sys.modules))"
     )
     out = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True).stdout

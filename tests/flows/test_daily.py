@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from clickmill.data.synthetic import write_criteo
+from clickmill.ingest.synthetic import write_criteo
 from tests.commands import User
 from tests.servers import up
 

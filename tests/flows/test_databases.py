@@ -8,8 +8,9 @@ from contextlib import closing
 
 import pytest
 
-from clickmill.tracking.empty_database import create_if_absent
-from flows import environment, prefect_database
+from clickmill.registry.client import create_if_absent
+from clickmill.runtime import environment
+from clickmill_cli.servers import __main__
 from tests.commands import User
 
 BOTH_WAYS = """
@@ -69,5 +70,5 @@ def test_a_temporary_server_still_runs_automations(tmp_path, monkeypatch, rows, 
     environment.use_embedded_prefect(workspace)
     with closing(sqlite3.connect(environment.prefect_database(workspace)[0])) as database:
         database.executescript(f"CREATE TABLE automation AS SELECT 1 LIMIT {rows}")
-    prefect_database.prepare(workspace, temporary=True)
+    __main__.prepare(workspace, temporary=True)
     assert os.environ.get("PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED") == switch

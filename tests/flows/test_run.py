@@ -14,8 +14,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import clickmill
-from clickmill.data.schema import CRITEO
-from clickmill.data.synthetic import write_criteo
+from clickmill.core.schema import CRITEO
+from clickmill.ingest.synthetic import write_criteo
 from tests.commands import User, reused
 from tests.serving import probabilities, served
 
@@ -108,8 +108,8 @@ def test_predict_bare_torch_and_mlflow_give_the_same_scores(user: User, first: d
 
 
 def test_the_served_model_takes_nulls_and_names_a_bad_column(user: User, first: dict) -> None:
-    text = dict.fromkeys(CRITEO.categories, str)
-    frame = pd.read_csv(user.folder / RUN[-1], sep="\t", names=CRITEO.columns, dtype=text)[:50]
+    text = dict.fromkeys(CRITEO.sparse, str)
+    frame = pd.read_csv(user.folder / RUN[-1], sep="\t", names=CRITEO.names, dtype=text)[:50]
     frame.loc[0] = None
     frame.loc[1:, "C1"] = "00123456"
     rows = json.loads(frame.to_json(orient="records"))

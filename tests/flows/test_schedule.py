@@ -8,7 +8,7 @@ from pathlib import Path
 
 import pytest
 
-from clickmill.data.synthetic import write_criteo
+from clickmill.ingest.synthetic import write_criteo
 from tests.commands import User, eventually
 from tests.servers import Up, alive, descendants, up
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import httpx
 import pytest
 
-from clickmill.events import EventReader
+from clickmill.storage.event_log import EventReader
 from tests.commands import User, eventually, finish, reused
 from tests.servers import QUIET, alive, descendants, free_port, stock_mlflow, stopped_after, up
 

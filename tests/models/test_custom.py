@@ -5,11 +5,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from clickmill.checkpoints.reading import load_model
-from clickmill.errors import UserError
-from clickmill.models.network import Network
-from clickmill.recipe import load_recipe
-from clickmill.stages import STAGES
+from clickmill.core.errors import UserError
+from clickmill.evaluation.trained import load_model
+from clickmill.models.predictor import Network
+from clickmill.runtime.recipes import load_recipe
+from clickmill.runtime.stages import STAGES
 from tests.pipeline import checkpoint_of, run_stages
 
 PAGE = (Path(__file__).parents[2] / "docs" / "models.md").read_text(encoding="utf-8")

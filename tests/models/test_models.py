@@ -2,10 +2,10 @@ import pytest
 import torch
 from torch import nn
 
-from clickmill import fbgemm
+from clickmill.config.model import ModelConfig
+from clickmill.core import fbgemm
 from clickmill.models import MODELS
-from clickmill.models.config import ModelConfig
-from clickmill.models.network import Network
+from clickmill.models.predictor import Network
 
 BUILT_IN = [kind for kind in MODELS if kind != "custom"]
 NUMBERS, TABLES, DIM = 3, 4, 8

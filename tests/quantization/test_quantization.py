@@ -4,11 +4,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clickmill import storage
-from clickmill.checkpoints.compact import from_int8, to_int8
-from clickmill.errors import GateError
-from clickmill.quantization import tables
+from clickmill.checkpoints.tensors import from_int8, to_int8
+from clickmill.core.errors import GateError
+from clickmill.quantization import model
 from clickmill.quantization.packing import pack, row_bytes, unpacker
-from clickmill.store import Store
+from clickmill.storage.store import Store
 from tests.pipeline import run_stages
 
 
@@ -36,7 +36,7 @@ def test_another_precision_redoes_only_what_follows(
 
 
 def test_the_gate_stops_tables_that_lose_accuracy(trained, trained_store, clicks, monkeypatch):
-    monkeypatch.setattr(tables, "pack", lambda weight, form: pack(weight.roll(1, 0), form))
+    monkeypatch.setattr(model, "pack", lambda weight, form: pack(weight.roll(1, 0), form))
     before = len([*Store(str(trained_store)).outputs("quantize")])
     with pytest.raises(GateError, match=r"more than quantize.max_auc_loss = 0.001"):
         run_stages(trained_store, clicks, "quantize.max_auc_loss=0.001")
@@ -71,7 +71,7 @@ def test_rows_of_any_width_come_back_close(seed, dim, scale):
 def test_sizes_on_disk(tmp_path, dim, int8, int4):
     weight = torch.randn(5000, dim)
     for precision, most in (("int8", int8), ("int4", int4)):
-        tables.write_tables(str(tmp_path), [(0, weight)], [len(weight)], [precision])
+        model.write_tables(str(tmp_path), [(0, weight)], [len(weight)], [precision])
         assert storage.size(str(tmp_path)) <= most * weight.nbytes
 
 

@@ -15,8 +15,8 @@ from pathlib import Path
 import tomli_w
 
 import clickmill
-from clickmill.data.synthetic import write_criteo
-from clickmill.recipe import load_recipe
+from clickmill.ingest.synthetic import write_criteo
+from clickmill.runtime.recipes import load_recipe
 from tests.commands import User
 from tests.pipeline import losses, run_stages
 

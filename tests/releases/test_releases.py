@@ -13,9 +13,9 @@ import onnxruntime
 import pytest
 import torch
 
-from clickmill.checkpoints.reading import load_model
-from clickmill.features.rows import RowSet
-from clickmill.store import Store
+from clickmill.dataset.splits import RowSet
+from clickmill.evaluation.trained import load_model
+from clickmill.storage.store import Store
 from tests.commands import User, reused
 from tests.pipeline import checkpoint_of, losses, messages
 from tests.releases.make import WRITTEN_IN

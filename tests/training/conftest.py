@@ -3,9 +3,9 @@ from dataclasses import dataclass
 
 import pytest
 
-from clickmill.checkpoints.reading import Checkpoint
-from clickmill.recipe import load_recipe
-from clickmill.spec import Spec
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.runtime.recipes import load_recipe
+from clickmill.storage.spec import Spec
 from tests.pipeline import losses, messages, run_stages
 from tests.training import ranks
 

@@ -6,13 +6,13 @@ It shares the inputs (encoded rows and initial weights) with the product, and no
 import torch
 from torch.nn import functional
 
-from clickmill.checkpoints.writing import TablePart
+from clickmill.checkpoints.tensors import TablePart
+from clickmill.dataset.sampler import Sampler
+from clickmill.dataset.splits import RowSet
 from clickmill.features.encoder import load_encoder
-from clickmill.features.rows import RowSet
-from clickmill.models.network import Network
-from clickmill.store import read_manifest
-from clickmill.training.initial import initialise
-from clickmill.training.order import Order
+from clickmill.models.predictor import Network
+from clickmill.storage.store import read_manifest
+from clickmill.training.learner import initialise
 
 
 def plain_losses(preprocess, features, recipe, relu=torch.relu):
@@ -38,7 +38,7 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
     kind = torch.optim.SGD if config.dense_optimizer == "sgd" else torch.optim.Adam
     optimizer, sums = kind(w.values(), config.dense_lr), [torch.zeros(len(t), 1) for t in tables]
     encoder = load_encoder(features)
-    order = Order(RowSet.open(preprocess, features, "train"), config.batch_size, recipe.seed)
+    order = Sampler(RowSet.open(preprocess, features, "train"), config.batch_size, recipe.seed)
     each, rehearsals = order.steps_per_epoch, config.rehearsals or 0
     steps, losses = each * (rehearsals + config.epochs), {}
     initial, ends = [table.detach().clone() for table in tables], []

@@ -11,8 +11,9 @@ from unittest import mock
 import torch
 from torch.distributed import TCPStore
 
-from clickmill.events import Events
-from clickmill.training.launch import LaunchConfig
+from clickmill.config.launch import LaunchConfig
+from clickmill.core.events import Events
+from clickmill.storage.event_log import logged_events
 from tests.training.kinks import without_kinks
 
 
@@ -51,7 +52,7 @@ class Ranks:
 
 
 def _serve(pipe, rank, nodes, procs, port, parent):
-    from clickmill.training.lifetime import die_with
+    from clickmill.core.process import die_with
 
     die_with(parent)
     place = {"RANK": rank, "WORLD_SIZE": nodes * procs, "GROUP_RANK": rank // procs}
@@ -75,7 +76,7 @@ def _serve(pipe, rank, nodes, procs, port, parent):
 
 def train(world, spec, stop_at=None, kinks=False):
     """The train stage. With ``stop_at``, the last rank gets SIGTERM during that step."""
-    from clickmill.training import job
+    from clickmill.training import stage
     from clickmill.training.learner import Learner
 
     original = Learner.step
@@ -86,4 +87,4 @@ def train(world, spec, stop_at=None, kinks=False):
         return original(self, batches, number, steps)
 
     with mock.patch.object(Learner, "step", step), nullcontext() if kinks else without_kinks():
-        return job.run(spec, Events(spec.folder if world.rank == 0 else None), world)
+        return stage.run(spec, logged_events(spec.folder) if world.rank == 0 else Events(), world)

@@ -2,10 +2,10 @@ from types import SimpleNamespace
 
 import pytest
 
-from clickmill.errors import UserError
-from clickmill.events import Events
-from clickmill.training.compiling import choose_compile
-from clickmill.training.config import TrainConfig
+from clickmill.config.train import TrainConfig
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.training.plan import choose_compile
 
 
 def choose(setting, steps, ranks=1, heard=None):

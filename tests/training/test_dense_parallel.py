@@ -3,14 +3,14 @@
 import pytest
 import torch
 
-from clickmill.checkpoints.reading import Checkpoint, load_model
-from clickmill.errors import UserError
-from clickmill.events import Events
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.core.errors import Preempted, UserError
+from clickmill.core.events import Events
+from clickmill.evaluation.trained import load_model
 from clickmill.export.stage import export_checkpoint
-from clickmill.models.network import Network
+from clickmill.models.predictor import Network
 from clickmill.quantization.stage import quantize_checkpoint
-from clickmill.recipe import load_recipe
-from clickmill.training.failures import Preempted
+from clickmill.runtime.recipes import load_recipe
 from tests.pipeline import weights
 from tests.training import ranks
 from tests.training.conftest import Run
@@ -70,7 +70,7 @@ def test_one_tensor_parallel_group_matches_one_rank(train, kind):
 
 
 def held_share(world, spec):
-    from clickmill.training.job import build_learner
+    from clickmill.training.stage import build_learner
 
     parameters = [*build_learner(spec, world, 515, "fp32")[0].network.parameters()]
     return sum(p.to_local().numel() for p in parameters) / sum(p.numel() for p in parameters)

@@ -5,9 +5,9 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from clickmill.checkpoints.reading import load_model
+from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.scoring import measure, scores_of
-from clickmill.features.rows import RowSet
+from clickmill.evaluation.trained import load_model
 from tests.training.test_sharding import SGD, everywhere
 
 

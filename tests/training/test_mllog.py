@@ -4,9 +4,9 @@ import sys
 import pytest
 from mlperf_logging.compliance_checker import mlp_compliance, mlp_parser
 
-from clickmill.errors import UserError
-from clickmill.events import EventReader
-from clickmill.recipe import load_recipe
+from clickmill.core.errors import UserError
+from clickmill.runtime.recipes import load_recipe
+from clickmill.storage.event_log import EventReader
 from clickmill.training.mllog import MLLOG_FILE
 
 RULES = "5.1.0"

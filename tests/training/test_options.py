@@ -10,13 +10,15 @@ import pytest
 import torch
 
 from clickmill import storage
-from clickmill.checkpoints.reading import Checkpoint, load_model
-from clickmill.data.synthetic import write_criteo
-from clickmill.errors import DivergedError, UserError
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.core.errors import DivergedError, UserError
+from clickmill.core.events import Events
+from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.scoring import measure, measure_split, scores_of
-from clickmill.events import EventReader, Events
+from clickmill.evaluation.trained import load_model
 from clickmill.features.encoder import load_encoder
-from clickmill.features.rows import RowSet
+from clickmill.ingest.synthetic import write_criteo
+from clickmill.storage.event_log import EventReader
 from tests.pipeline import weights
 
 
@@ -116,7 +118,7 @@ def test_only_a_whole_pass_counts_as_having_learnt_every_row(train):
 
 
 def restored_tables(world, spec, folder):
-    from clickmill.training.job import build_learner
+    from clickmill.training.stage import build_learner
 
     learner, _ = build_learner(spec, world, 515, "fp32")
     learner.load(Checkpoint.open(folder), with_state=False)

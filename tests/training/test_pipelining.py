@@ -13,18 +13,20 @@ def names(model):
 def observe(world, spec, load=True):
     import torch
 
-    from clickmill.features.rows import RowSet
+    from clickmill.dataset.sampler import Sampler
+    from clickmill.dataset.splits import RowSet
     from clickmill.training.batches import training_batches
-    from clickmill.training.job import build_learner
-    from clickmill.training.order import Order
-    from clickmill.training.schedule import Schedule
+    from clickmill.training.plan import Schedule
+    from clickmill.training.stage import build_learner
 
     piped, plain = (build_learner(spec, world, 515, "fp32")[0] for _ in range(2))
     piped.initialise_tables()
     calls = []
     piped.model.module.inputs.encoder.register_forward_hook(lambda *_: calls.append("encoder"))
     piped.network.register_forward_hook(lambda *_: calls.append("network"))
-    order = Order(RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], "train"), 515, 0)
+    order = Sampler(
+        RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], "train"), 515, 0
+    )
     with torch.no_grad():  # TorchRec adds a buffer in the first forward, pipelined or not.
         plain.model(next(training_batches(order, 0, 1, world)))
     before, batches = names(plain.model), training_batches(order, 0, 3, world)

@@ -1,56 +1,37 @@
 import pytest
 
-from clickmill.data.schema import CRITEO
-from clickmill.errors import UserError
-from clickmill.features.fitting import hashed_tables
-from clickmill.recipe import load_recipe
-from clickmill.training.plan import describe_plan
-
-LARGE = (
-    "features.ids=hash",
-    "features.number_buckets=0",
-    "features.hash_rows=1000",
-    "features.hash_rows_by_column={C1=200_000_000, C2=40_000_000}",
-    "model.embedding_dim=128",
-    "train.batch_size=65536",
-)
-CLUSTER = ("launch.gpu_memory_gb=80", "launch.memory_gb=1000", "launch.procs_per_node=8")
+from clickmill.config.train import TrainConfig
+from clickmill.training.plan import automatic_batch_size, rate_factor, rehearsals_and_batch_size
 
 
-def plan(*settings):
-    recipe = load_recipe(settings=[*LARGE, *settings])
-    return describe_plan(recipe, hashed_tables(recipe.features, CRITEO), 13, None)
+def test_automatic_batch_sizes():
+    sizes = [automatic_batch_size(rows) for rows in (1, 100_000, 5_000_000, 4 * 10**9)]
+    assert sizes == [32, 256, 2048, 65_536]
 
 
-def test_a_gpu_cluster_is_planned_without_a_gpu():
-    report = plan(*CLUSTER, "launch.nodes=2")
-    assert (report.device, len(report.ranks)) == ("cuda", 16)
-    assert report.tables[0]["sharding"] in ("row_wise", "table_row_wise")
-    rows = 240_000_000 + 24_000
-    assert sum(rank.save_buffer for rank in report.ranks) == rows * (128 + 1) * 4
-    assert sum(rank.weights for rank in report.ranks) == pytest.approx(rows * 512, rel=0.01)
-    assert "The model fits on 16 cuda rank(s)" in report.text()
-
-
-def test_a_model_that_cannot_fit_is_refused_and_host_tables_make_room():
-    one_gpu = (*CLUSTER, "launch.procs_per_node=1")
-    with pytest.raises(
-        UserError, match=r"does not fit: its tables take 122\.9 GB.*C1 alone 102\.4"
-    ):
-        plan(*one_gpu)
-    assert plan(*one_gpu, 'train.host_tables=["C1"]').ranks[0].host_tables == 200_000_000 * 516
-    with pytest.raises(UserError, match=r"does not fit.*host memory"):
-        plan("launch.device=cpu", "launch.memory_gb=64")
+def test_a_schedule_in_steps():
+    config = TrainConfig(warmup_steps=4, decay_start=6, decay_steps=4)
+    factors = [rate_factor(config, step, 1000) for step in range(11)]
+    expected = [1 / 4, 2 / 4, 3 / 4, 1, 1, 1, 9 / 16, 4 / 16, 1 / 16, 0, 0]
+    assert factors == pytest.approx(expected, abs=1e-6)
 
 
 @pytest.mark.parametrize(
-    ("setting", "message"),
+    ("settings", "rows", "values", "expected"),
     [
-        ("train.sharding.C99=row_wise", "names 'C99', which is not a table"),
-        ('train.host_tables=["C1"]', "host_tables needs CUDA"),
-        ("train.collectives=bf16", "collectives needs CUDA"),
+        ({}, 100_000, 1, (3, 512)),
+        ({}, 400_000, 1, (1, 512)),
+        ({}, 5_000_000, 1, (0, 2048)),
+        ({}, 100_000, 10**9, (0, 256)),
+        ({"epochs": 9}, 100_000, 1, (1, 256)),
+        ({"batch_size": 64}, 100_000, 1, (0, 64)),
+        ({"warmup_steps": 0}, 100_000, 1, (0, 256)),
+        ({"decay_start": 150, "decay_steps": 40}, 100_000, 1, (0, 256)),
+        ({"max_steps_per_epoch": 10}, 100_000, 1, (0, 256)),
+        ({"validate_every": 10}, 100_000, 1, (0, 256)),
+        ({"rehearsals": 0}, 100_000, 1, (0, 256)),
+        ({"batch_size": 64, "rehearsals": 2}, 5_000_000, 10**9, (2, 64)),
     ],
 )
-def test_settings_that_cannot_apply_are_refused(setting, message):
-    with pytest.raises(UserError, match=message):
-        plan("launch.device=cpu", setting)
+def test_rehearsals_are_for_few_rows_and_small_tables(settings, rows, values, expected):
+    assert rehearsals_and_batch_size(TrainConfig(**settings), rows, values) == expected

@@ -1,6 +1,6 @@
 import pytest
 
-from clickmill.training.failures import Preempted
+from clickmill.core.errors import Preempted
 from tests.training.kinks import relu
 from tests.training.plain_torch import plain_losses
 

@@ -5,8 +5,7 @@ import pytest
 import torch
 
 from clickmill.checkpoints.index import read_index
-from clickmill.errors import DamagedError, UserError
-from clickmill.training.failures import Preempted
+from clickmill.core.errors import DamagedError, Preempted, UserError
 from tests.pipeline import losses, messages, weights
 
 

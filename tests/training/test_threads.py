@@ -4,8 +4,8 @@ import sys
 import pytest
 import torch
 
-from clickmill.resources import cores
-from clickmill.training.threads import on_every_thread
+from clickmill.core.resources import cores
+from clickmill.training.table_update import on_every_thread
 
 COUNT_SLEEPS = """
 import resource, threading, time, torch

@@ -3,16 +3,16 @@
 import pytest
 import torch
 
-from clickmill.checkpoints.reading import load_model
-from clickmill.checkpoints.writing import TablePart
-from clickmill.data.schema import Rows
-from clickmill.data.synthetic import write_criteo
-from clickmill.errors import NothingNew
+from clickmill.checkpoints.tensors import TablePart
+from clickmill.core.errors import NothingNew
+from clickmill.core.schema import Rows
+from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.scoring import measure, scores_of
+from clickmill.evaluation.trained import load_model
 from clickmill.features import ENCODER_FILE
-from clickmill.features.lookup import read_lookup
-from clickmill.features.rows import RowSet
-from clickmill.store import read_manifest
+from clickmill.features.vocabulary import read_lookup
+from clickmill.ingest.synthetic import write_criteo
+from clickmill.storage.store import read_manifest
 from tests.pipeline import messages, run_stages
 
 HELD_OUT = ("data.val_fraction=0.1", "data.test_fraction=0.1")

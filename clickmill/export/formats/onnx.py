@@ -8,12 +8,12 @@ import torch
 from onnxscript import ir
 from torch import Tensor
 
-from clickmill.checkpoints.reading import Checkpoint
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.core.resources import cores
 from clickmill.evaluation.scoring import Score
 from clickmill.export.formats.pt2 import capture
 from clickmill.quantization.dense import Int8Linear
 from clickmill.quantization.model import load_quantized
-from clickmill.resources import cores
 
 FILE, PACKAGES = "model.onnx", ("onnxruntime",)
 OPSET = 18

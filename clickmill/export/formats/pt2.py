@@ -8,7 +8,7 @@ from unittest.mock import patch
 import torch
 from torch.export.pt2_archive import _package
 
-from clickmill.checkpoints.reading import Checkpoint
+from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.evaluation.scoring import Score, scores_of
 from clickmill.models.predictor import Predictor
 from clickmill.quantization.dense import Int8Linear

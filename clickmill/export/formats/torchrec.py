@@ -6,11 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clickmill import fbgemm
-from clickmill.checkpoints.reading import Checkpoint
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.core import fbgemm
 from clickmill.export.formats import torchscript
-from clickmill.quantization.model import Plan, load_quantized
-from clickmill.quantization.tables import first_rows, map_tables
+from clickmill.quantization.model import Precisions, first_rows, load_quantized, map_tables
 from clickmill.training.rec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
 # These two come after ``training.rec``, which prepares FBGEMM.
@@ -28,7 +27,7 @@ _KERNEL = "IntNBitTableBatchedEmbeddingBagsCodegen"
 
 
 def write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
-    model, precisions = load_quantized(checkpoint, quantized), Plan.read(quantized).tables
+    model, precisions = load_quantized(checkpoint, quantized), Precisions.read(quantized).tables
     sizes, dim = [*checkpoint.index.tables.values()], checkpoint.config.embedding_dim
     lookup = _Lookup(sizes, model.encoder.slot_tables().tolist(), dim + -dim % _ALIGNMENT)
     dtypes = {f"table{number}": _DTYPES[each] for number, each in enumerate(precisions)}

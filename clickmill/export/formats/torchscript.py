@@ -3,7 +3,7 @@
 import numpy as np
 import torch
 
-from clickmill.checkpoints.reading import Checkpoint
+from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.evaluation.scoring import Score, scores_of
 from clickmill.export.scoring import MODEL_FILE
 from clickmill.quantization.model import load_quantized

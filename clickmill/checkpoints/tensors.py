@@ -1,0 +1,175 @@
+"""A checkpoint's tensors: written a chunk at a time, and read back under any sharding."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Self
+
+import safetensors.torch
+import torch
+import xxhash
+from torch import Tensor
+
+from clickmill import storage
+from clickmill.checkpoints.index import DENSE_FILE, Chunk, Index, read_index
+from clickmill.config.model import ModelConfig
+from clickmill.core.errors import DamagedError, DivergedError
+
+CHUNK_BYTES = 32 * 2**20
+
+
+def write_tensors(folder: str, name: str, tensors: dict[str, Tensor]) -> str:
+    """Write finite tensors, and return the file's checksum."""
+    tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
+    for tensor in tensors.values():
+        if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
+            raise DivergedError("The weights are no longer finite")
+    content = safetensors.torch.save(tensors)
+    storage.write_bytes(storage.join(folder, name), content)
+    return xxhash.xxh3_128_hexdigest(content)
+
+
+def read_tensors(folder: str, name: str, checksum: str) -> dict[str, Tensor]:
+    """A file's tensors, verified, and mapped into memory rather than read."""
+    location = storage.join(folder, name)
+    try:
+        with storage.local_copy(location) as path:
+            if storage.digest(path) != checksum:
+                raise DamagedError(f"{location} does not match its checksum.")
+            return safetensors.torch.load_file(path)
+    except FileNotFoundError:
+        raise DamagedError(f"{location} is missing.") from None
+
+
+def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
+    """Codes ``uint8 [rows, dim]``, and ranges ``float32 [rows, 2]`` of step and lowest value."""
+    low, high = weight.aminmax(dim=1, keepdim=True)
+    step = (high - low) / 255
+    codes = (weight - low).div_(torch.where(step > 0, step, 1.0)).round_().clamp_(0, 255)
+    return codes.to(torch.uint8), torch.cat([step, low], dim=1)
+
+
+def from_int8(codes: Tensor, ranges: Tensor) -> Tensor:
+    return torch.addcmul(ranges[:, 1:], codes.float(), ranges[:, :1])
+
+
+@dataclass(frozen=True)
+class TablePart:
+    """The rectangle of a table that one rank holds, with its optimizer state."""
+
+    table: str
+    #: The table's place among all tables, which names its files.
+    number: int
+    first_row: int
+    first_column: int
+    weight: Tensor
+    #: Adagrad's sums, one for each row or for each value. SGD has none.
+    state: Tensor | None
+    #: The sum of the weights that rehearsals ended with, until they have been averaged.
+    rehearsal_sum: Tensor | None = None
+
+    @property
+    def rows(self) -> tuple[int, int]:
+        return self.first_row, self.first_row + self.weight.shape[0]
+
+    @property
+    def columns(self) -> tuple[int, int]:
+        return self.first_column, self.first_column + self.weight.shape[1]
+
+    @property
+    def tensors(self) -> dict[str, Tensor]:
+        every = {"weight": self.weight, "state": self.state, "rehearsal_sum": self.rehearsal_sum}
+        return {name: tensor for name, tensor in every.items() if tensor is not None}
+
+
+def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:
+    for part in parts:
+        step = max(CHUNK_BYTES // (4 * part.weight.shape[1]), 1)
+        for start in range(0, len(part.weight), step):
+            tensors = {name: each[start : start + step] for name, each in part.tensors.items()}
+            rows = (part.first_row + start, part.first_row + start + len(tensors["weight"]))
+            name = f"tables/{part.number}-{rows[0]}-{part.first_column}.safetensors"
+            checksum = write_tensors(folder, name, tensors)
+            yield Chunk(part.table, rows, part.columns, name, checksum)
+
+
+def write_compact_chunk(source: str, target: str, chunk: Chunk) -> Chunk:
+    """Copy a chunk to another checkpoint as int8, without its optimizer state."""
+    codes, ranges = to_int8(read_tensors(source, chunk.file, chunk.checksum)["weight"])
+    return replace(
+        chunk, checksum=write_tensors(target, chunk.file, {"codes": codes, "ranges": ranges})
+    )
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    folder: str
+    index: Index
+
+    @classmethod
+    def open(cls, folder: str) -> Self:
+        return cls(folder, read_index(folder))
+
+    @property
+    def config(self) -> ModelConfig:
+        return ModelConfig.from_keyed(self.index.recipe["model"])
+
+    def file(self, name: str) -> dict[str, Tensor]:
+        return read_tensors(self.folder, name, self.index.files[name])
+
+    def chunk(self, chunk: Chunk) -> dict[str, Tensor]:
+        return read_tensors(self.folder, chunk.file, chunk.checksum)
+
+    def dense(self, prefix: str) -> dict[str, Tensor]:
+        """The dense ``"weights."`` or the state of their ``"optimizer."``."""
+        tensors = self.file(DENSE_FILE).items()
+        return {key.removeprefix(prefix): t for key, t in tensors if key.startswith(prefix)}
+
+    def fill(self, part: TablePart, with_state: bool) -> None:
+        """Copy the stored values into a rectangle of a table."""
+        for _ in self.filling(part, with_state):
+            pass
+
+    def filling(self, part: TablePart, with_state: bool) -> Iterator[int]:
+        """``fill`` a chunk at a time, yielding the number of rows after each."""
+        for chunk in self.index.chunks:
+            if chunk.table != part.table:
+                continue
+            rows, columns = _overlap(chunk.rows, part.rows), _overlap(chunk.columns, part.columns)
+            if rows is None or columns is None:
+                continue
+            stored = self.chunk(chunk)
+            part.weight[rows[1], columns[1]] = stored_weights(stored, rows[0])[:, columns[0]]
+            if with_state and part.state is not None:
+                if part.state.dim() == 1:
+                    part.state[rows[1]] = stored["state"][rows[0]]
+                else:
+                    part.state[rows[1], columns[1]] = stored["state"][rows[0], columns[0]]
+            if part.rehearsal_sum is not None and "rehearsal_sum" in stored:
+                part.rehearsal_sum[rows[1], columns[1]] = stored["rehearsal_sum"][
+                    rows[0], columns[0]
+                ]
+            yield rows[0].stop - rows[0].start
+
+    def table_parts(self) -> Iterator[TablePart]:
+        """All tables' rows in order, as fp32 blocks about the size of a chunk."""
+        dim = self.config.embedding_dim
+        for number, (table, size) in enumerate(self.index.tables.items()):
+            starts = sorted({chunk.rows[0] for chunk in self.index.chunks if chunk.table == table})
+            for start, stop in zip(starts, [*starts[1:], size], strict=True):
+                part = TablePart(table, number, start, 0, torch.empty(stop - start, dim), None)
+                self.fill(part, with_state=False)
+                yield part
+
+
+def stored_weights(stored: dict[str, Tensor], rows: slice | Tensor) -> Tensor:
+    if "weight" in stored:
+        return stored["weight"][rows]
+    return from_int8(stored["codes"][rows], stored["ranges"][rows])
+
+
+def _overlap(stored: tuple[int, int], held: tuple[int, int]) -> tuple[slice, slice] | None:
+    """The common part of two ranges, as a slice into each."""
+    start, stop = max(stored[0], held[0]), min(stored[1], held[1])
+    if start >= stop:
+        return None
+    return slice(start - stored[0], stop - stored[0]), slice(start - held[0], stop - held[0])

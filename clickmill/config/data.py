@@ -1,0 +1,251 @@
+"""The recipe's ``[data]`` and ``[checks]`` sections."""
+
+import codecs
+from collections import Counter
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from clickmill.config.section import Section
+from clickmill.core.schema import CRITEO, Schema
+from clickmill.core.urls import conceal
+
+PATH_KEYS = ("paths", "val_paths", "test_paths")
+#: Besides the columns, these decide what a file's rows are.
+FORM_KEYS = ("separator", "quoted", "decimal", "encoding", "skip_lines", "column_names", "member")
+#: What the files to score are taken to share with those of training, besides the columns.
+INHERITED_KEYS = ("label", "id_column", "column_names", "list_separator", "quoted", "decimal")
+#: A new setting that is neither here nor ``unkeyed`` is taken to change what is parsed.
+_SPLIT = (
+    *("split", "val_fraction", "test_fraction", "val_days", "test_days"),
+    *("max_val_rows", "max_test_rows", "logged_negatives"),
+)
+Name = Annotated[str, Field(min_length=1)]
+
+
+class DataConfig(Section):
+    """Which rows to read, and how to split them."""
+
+    section = "data"
+    # The files that these choose enter the keys themselves.
+    unkeyed = frozenset({*PATH_KEYS, "dask_address"})
+
+    paths: list[str] = Field(
+        default=[],
+        description="Files, folders or globs, relative to the recipe, or s3:// and https:// "
+        "addresses. Taken in natural order.",
+    )
+    val_paths: list[str] = Field(default=[], description="Files that are the validation rows.")
+    test_paths: list[str] = Field(default=[], description="Files that are the test rows.")
+    exclude: list[Name] = Field(
+        default=[], description="Names or globs of files and folders in paths to leave out."
+    )
+    last_days: int | None = Field(
+        default=None,
+        ge=1,
+        description="Read only the last days of paths. A day is a file, or the part files of "
+        "one Hive partition or Spark folder.",
+    )
+    format: Literal["logs", "torchrec"] = Field(
+        default="logs",
+        description="torchrec: the NumPy files of TorchRec's converters, whose values the model "
+        "then takes in place of raw ones. Left out: as the names of the files say.",
+    )
+
+    label: Name = Field(default="label", description="The column that is 1 for a click, else 0.")
+    numbers: list[Name] = Field(
+        default=[],
+        description="Numeric columns. With no numbers, categories or lists: Criteo's columns.",
+    )
+    categories: list[Name] = Field(default=[], description="Columns with one id to a row.")
+    lists: dict[Name, Annotated[int, Field(ge=1, le=1024)]] = Field(
+        default={}, description="Columns with a list of ids, each with how many of them to use."
+    )
+    id_column: Name | None = Field(
+        default=None, description="A column that `clickmill predict` copies beside the scores."
+    )
+
+    split: Literal["time", "random", "last_day"] = Field(
+        default="time",
+        description="time: the last rows are validation, then test. random: by a hash of the row. "
+        "last_day: its first half is validation and its second half test, as in MLPerf.",
+    )
+    val_fraction: float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="Share of rows for validation. Left out: 10%; in a time split at most "
+        "5 million rows and, given several files, at most half of the newest.",
+    )
+    test_fraction: float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="Share of rows for the test. Left out: as for validation.",
+    )
+    val_days: int | None = Field(
+        default=None, ge=1, description="Validate on this many whole days, before the test rows."
+    )
+    test_days: int | None = Field(
+        default=None, ge=1, description="Test on this many whole days, the last ones."
+    )
+    max_val_rows: int | None = Field(
+        default=None, ge=1, description="Use only the first so many validation rows."
+    )
+    max_test_rows: int | None = Field(
+        default=None, ge=1, description="Use only the first so many test rows."
+    )
+    logged_negatives: float = Field(
+        default=1.0,
+        gt=0,
+        le=1,
+        description="Share of the non-clicks that the logs hold, if they were downsampled. "
+        "Probabilities and metrics are then those of the whole traffic.",
+    )
+
+    max_bad_rows: int = Field(
+        default=0, ge=0, description="So many bad rows go to rejects.csv before the run stops."
+    )
+    separator: str | None = Field(
+        default=None, description="Between fields. Left out: a tab, ',', ';' or '|', as found."
+    )
+    list_separator: Name | None = Field(
+        default=None, description="Between the items of a list written as text. Left out: '|'."
+    )
+    quoted: bool = Field(default=True, description="false: a double quote is ordinary text.")
+    decimal: Literal[".", ","] = Field(default=".", description="The decimal mark of numbers.")
+    encoding: str | None = Field(
+        default=None, description="Of text files, such as cp1252. Left out: UTF-8 or UTF-16."
+    )
+    skip_lines: int = Field(
+        default=0, ge=0, le=1000, description="Lines to pass over at the top of each text file."
+    )
+    column_names: list[str] = Field(
+        default=[], description="The names of all the columns in files without a header."
+    )
+    member: Name | None = Field(
+        default=None, description="Which file to read in a zip or tar archive of several."
+    )
+    dask_address: Name | None = Field(
+        default=None,
+        description="Parse and count on this Dask scheduler's workers, such as tcp://host:8786.",
+    )
+
+    @property
+    def columns(self) -> Schema:
+        if self.format == "torchrec":
+            singles = () if self.lists else CRITEO.sparse
+            return Schema.of("label", CRITEO.dense, singles, self.lists.items(), id_rule="torchrec")
+        if not (self.numbers or self.categories or self.lists):
+            return CRITEO
+        return Schema.of(self.label, self.numbers, self.categories, self.lists.items())
+
+    def parse_settings(self) -> list[Any]:
+        """What a file's shards depend on. They hold whole lists, so the slots are not here."""
+        schema = self.columns
+        names = [self.label, schema.dense, schema.sparse, [*self.lists], self.format]
+        settings = [names, self.list_separator, *(getattr(self, key) for key in FORM_KEYS)]
+        later = {key: value for key, value in self.keyed_later().items() if key not in _SPLIT}
+        return [*settings, later] if later else settings
+
+    def split_settings(self) -> dict[str, Any]:
+        """What decides which rows are held out."""
+        return {key: value for key, value in self.keyed().items() if key in _SPLIT}
+
+    @field_validator(*PATH_KEYS)
+    @classmethod
+    def _hold_no_secret(cls, paths: list[str]) -> list[str]:
+        return conceal(paths)
+
+    @field_validator("separator")
+    @classmethod
+    def _is_one_mark(cls, mark: str | None) -> str | None:
+        mark = "\t" if mark in ("\\t", "tab") else mark
+        if mark is None or (
+            len(mark) == 1 and mark.isascii() and not mark.isalnum() and mark not in '\0\r\n".-'
+        ):
+            return mark
+        raise ValueError(f"{mark!r} cannot separate fields; give one mark, such as ';'")
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"unknown encoding {encoding!r}; try cp1252 or shift_jis") from None
+        return encoding and codecs.lookup(encoding).name
+
+    @model_validator(mode="after")
+    def _name_each_column_once(self) -> Self:
+        names = Counter([self.label, *self.numbers, *self.categories, *self.lists])
+        if twice := [name for name, count in names.items() if count > 1]:
+            raise ValueError(f"the column {twice[0]!r} is named twice; give it one role")
+        if self.id_column == "probability":
+            raise ValueError("id_column cannot be 'probability', which is the scores' column")
+        return self
+
+    @model_validator(mode="after")
+    def _leave_converted_columns_alone(self) -> Self:
+        fixed = self.columns
+        if self.format == "torchrec" and (
+            (self.label, (*fixed.slots,)) != (CRITEO.label, CRITEO.sparse)
+            or self.numbers not in ([], [*fixed.dense])
+            or self.categories not in ([], [*fixed.sparse])
+        ):
+            raise ValueError("TorchRec's files have Criteo's columns; name none in the recipe")
+        return self
+
+    @model_validator(mode="after")
+    def _leave_rows_for_training(self) -> Self:
+        if (self.val_fraction or 0.1) + (self.test_fraction or 0.1) >= 1:
+            raise ValueError("val_fraction and test_fraction leave no training rows; lower them")
+        for split in ("val", "test"):
+            keys = [f"{split}_{way}" for way in ("paths", "days", "fraction")]
+            if len(given := [key for key in keys if getattr(self, key)]) > 1:
+                raise ValueError(f"give either {given[0]} or {given[1]}")
+            if given and self.split == "last_day":
+                raise ValueError(f'give either {given[0]} or split = "last_day"')
+        if self.split == "random" and (self.val_days or self.test_days):
+            raise ValueError('val_days and test_days need split = "time"')
+        if self.split == "random" and (self.max_val_rows or self.max_test_rows):
+            raise ValueError("in a random split, lower the fractions instead of limiting the rows")
+        if self.last_days and self.last_days <= (self.val_days or 0) + (self.test_days or 0):
+            raise ValueError("val_days and test_days leave none of last_days to train on; raise it")
+        return self
+
+
+class ChecksConfig(Section):
+    """How far a day may differ from the days before it."""
+
+    enabled: bool = Field(
+        default=True, description="Stop at a broken day. If off, it only gets a warning."
+    )
+    accept: list[str] = Field(
+        default=[],
+        description="Names or globs of days whose shift is real, and so sets the new usual.",
+    )
+    ignore_columns: list[str] = Field(
+        default=[], description="Columns that are meant to change from day to day, such as a date."
+    )
+    min_rows_share: float = Field(
+        default=0.1, ge=0, le=1, description="Fewest rows, as a share of the usual day's."
+    )
+    max_click_rate_factor: float = Field(
+        default=2, gt=1, description="By what factor the click rate may rise or fall."
+    )
+    max_missing_change: float = Field(
+        default=0.3, gt=0, le=1, description="How far a column's share of missing values may move."
+    )
+    max_number_shift: float = Field(
+        default=0.4,
+        gt=0,
+        le=1,
+        description="Largest gap between a number's cumulative distribution and the usual one.",
+    )
+    max_id_shift: float = Field(
+        default=0.9,
+        gt=0,
+        le=1,
+        description="Share of the rows of a column's frequent ids that may pass to other ids.",
+    )

@@ -1,0 +1,66 @@
+"""The recipe's ``[features]`` section."""
+
+from typing import Annotated, Literal, Self
+
+from pydantic import Field, PositiveInt, model_validator
+
+from clickmill.config.section import Section
+
+TableRows = Annotated[int, Field(ge=2, lt=2**31)]
+
+
+class FeaturesConfig(Section):
+    """How raw values become model inputs."""
+
+    section = "features"
+
+    ids: Literal["vocabulary", "hash"] = Field(
+        default="vocabulary",
+        description="vocabulary: a table row for each frequent id. hash: ids share a fixed "
+        "number of rows.",
+    )
+    min_count: int | None = Field(
+        default=None,
+        ge=1,
+        description="An id seen less often in the training rows shares the row of unseen ids. "
+        "Left out: from 2 for few rows to 10 for four million or more.",
+    )
+    max_ids: PositiveInt | None = Field(
+        default=None, description="Keep only this many ids of a column, the most frequent ones."
+    )
+    max_ids_by_column: dict[str, PositiveInt] = Field(
+        default={}, description="Columns with another limit than max_ids."
+    )
+    drop_stale_ids: bool = Field(
+        default=False,
+        description="In a warm start, free the rows of ids that the training rows no longer hold.",
+    )
+    hash_rows: TableRows = Field(default=100_000, description="Rows of each table in hash mode.")
+    hash_rows_by_column: dict[str, TableRows] = Field(
+        default={}, description="Columns whose table has another size than hash_rows."
+    )
+    number_buckets: int = Field(
+        default=32,
+        ge=0,
+        le=256,
+        description="Each number also gets an embedding, by up to this many buckets. 0: none.",
+    )
+    bucket_edges: Literal["quantiles", "log_squared"] = Field(
+        default="quantiles",
+        description="quantiles: equally full buckets. log_squared: floor(ln² x) for x above 2, as "
+        "in the BARS benchmark; needs number_buckets = 256, the last of which takes all above.",
+    )
+    multi_hot_sizes: list[Annotated[int, Field(ge=1, le=1000)]] = Field(
+        default=[],
+        description="MLPerf's synthetic load: for each category column, how many table rows an "
+        "id reads.",
+    )
+    multi_hot_distribution: Literal["uniform", "pareto"] = Field(
+        default="uniform", description="How those further rows are spread over the table."
+    )
+
+    @model_validator(mode="after")
+    def _log_squared_has_room(self) -> Self:
+        if self.bucket_edges == "log_squared" and self.number_buckets not in (0, 256):
+            raise ValueError("log_squared makes some 200 buckets, so set number_buckets = 256")
+        return self

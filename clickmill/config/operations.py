@@ -1,0 +1,83 @@
+"""The recipe's ``[schedule]``, ``[promotion]`` and ``[retention]`` sections."""
+
+import zoneinfo
+from typing import Literal
+
+from pydantic import Field, field_validator
+
+from clickmill.config.section import Section
+
+
+class ScheduleConfig(Section):
+    """When the recipe runs by itself, and when it counts as stale."""
+
+    cron: str | None = Field(
+        default=None,
+        description='When to run, such as "30 2 * * *". Left out: only on request.',
+    )
+    timezone: str = Field(default="UTC", description='Time zone of cron, such as "Europe/Paris".')
+    quiet_minutes: float = Field(
+        default=5,
+        ge=0,
+        description="A scheduled run leaves out files that changed this recently.",
+    )
+    success_marker: Literal["auto", "required", "ignored"] = Field(
+        default="auto",
+        description="Whether a scheduled run waits for a _SUCCESS file in each data folder. "
+        "auto: once any of the path's folders has one.",
+    )
+    max_champion_age_hours: float | None = Field(
+        default=None,
+        gt=0,
+        description="`clickmill status` fails once the champion is older than this.",
+    )
+    max_data_age_hours: float | None = Field(
+        default=None,
+        gt=0,
+        description="`clickmill status` fails once the newest ready file is older than this.",
+    )
+
+    @field_validator("timezone")
+    @classmethod
+    def _known_zone(cls, timezone: str) -> str:
+        try:
+            if timezone != "UTC":
+                zoneinfo.ZoneInfo(timezone)
+        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
+            raise ValueError(
+                f"there is no time zone {timezone!r}; use a name such as 'Europe/Paris' or 'UTC'"
+            ) from None
+        return timezone
+
+
+class PromotionConfig(Section):
+    """What a new version must show to replace the champion."""
+
+    section = "promotion"
+
+    max_auc_loss: float = Field(
+        default=0.001, ge=0, le=1, description="How far its AUC may be below the champion's."
+    )
+    max_calibration_loss: float = Field(
+        default=0.05,
+        ge=0,
+        description="How much further from 1 its calibration may be than the champion's.",
+    )
+    min_rows: int = Field(
+        default=1000,
+        ge=1,
+        description="Fewest validation rows, unseen by both models, on which to decide.",
+    )
+
+
+class RetentionConfig(Section):
+    """What each run of this recipe frees when it ends."""
+
+    days: float | None = Field(
+        default=None,
+        ge=0,
+        description="Free outputs that no run has used for this long. Left out: keep everything.",
+    )
+    champions: int = Field(
+        default=3, ge=1, description="Recent champions that stay available for a rollback."
+    )

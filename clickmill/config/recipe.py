@@ -1,0 +1,197 @@
+"""The recipe: every setting of a run, read from TOML and from ``--set``."""
+
+import glob
+import os
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from pydantic import Field, ValidationError, field_validator, model_validator
+
+from clickmill.config.data import FORM_KEYS, PATH_KEYS, ChecksConfig, DataConfig
+from clickmill.config.export import ExportConfig, QuantizeConfig
+from clickmill.config.features import FeaturesConfig
+from clickmill.config.launch import LaunchConfig
+from clickmill.config.model import HEAD_SIZE, ModelConfig, anchor_import_path, read_source
+from clickmill.config.operations import PromotionConfig, RetentionConfig, ScheduleConfig
+from clickmill.config.section import Section
+from clickmill.config.train import TrainConfig
+from clickmill.core.errors import UserError
+
+BUILT_IN = Path(__file__).parents[1] / "recipes"
+_CHECKPOINT_KEYS = ("resume_from", "warm_start")
+
+
+class Recipe(Section):
+    """Everything that a run needs to know."""
+
+    version: int = Field(default=1, ge=1, le=1, description="Version of the recipe format.")
+    name: str = Field(
+        default="criteo", description="Name of the MLflow experiment and the registered model."
+    )
+    seed: int = Field(
+        default=0, ge=0, lt=2**32, description="Seed of initial weights, row order and sampling."
+    )
+    data: DataConfig = Field(default=DataConfig(), title="[data]")
+    checks: ChecksConfig = Field(default=ChecksConfig(), title="[checks]")
+    features: FeaturesConfig = Field(default=FeaturesConfig(), title="[features]")
+    model: ModelConfig = Field(default=ModelConfig(), title="[model]")
+    train: TrainConfig = Field(default=TrainConfig(), title="[train]")
+    launch: LaunchConfig = Field(default=LaunchConfig(), title="[launch]")
+    quantize: QuantizeConfig = Field(default=QuantizeConfig(), title="[quantize]")
+    export: ExportConfig = Field(default=ExportConfig(), title="[export]")
+    schedule: ScheduleConfig = Field(default=ScheduleConfig(), title="[schedule]")
+    promotion: PromotionConfig = Field(default=PromotionConfig(), title="[promotion]")
+    retention: RetentionConfig = Field(default=RetentionConfig(), title="[retention]")
+
+    @field_validator("name")
+    @classmethod
+    def _fits_in_a_uri(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+            raise ValueError(
+                f"{name!r} cannot name a model; use up to 100 letters, digits, '_', '-' and '.', "
+                "starting with a letter or digit"
+            )
+        return name
+
+    @model_validator(mode="after")
+    def _formats_hold_the_precision(self) -> Self:
+        if "onnx" in self.export.formats and self.quantize.dense_precision == "bf16":
+            raise ValueError(
+                "export.formats has onnx, and onnxruntime cannot run quantize.dense_precision = "
+                "bf16 on a CPU; choose int8 or fp32, or another format"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _the_ranks_and_the_model_can_be_split(self) -> Self:
+        group, ranks, model = self.train.tensor_parallel, self.launch.world_size, self.model
+        if ranks % group:
+            raise ValueError(
+                f"train.tensor_parallel = {group} does not divide the {ranks} rank(s); "
+                "change it, launch.nodes or launch.procs_per_node"
+            )
+        if self.train.sequence_parallel and model.kind != "transformer":
+            raise ValueError(
+                f"train.sequence_parallel splits a transformer's tokens, and {model.kind} has "
+                "none; remove the setting"
+            )
+        if model.kind == "transformer" and model.transformer_width % (group * HEAD_SIZE):
+            raise ValueError(
+                f"train.tensor_parallel = {group} does not divide the transformer's heads; "
+                f"make model.transformer_width a multiple of {group * HEAD_SIZE}"
+            )
+        return self
+
+    def to_toml(self) -> str:
+        return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
+
+
+def read_values(
+    source: str | None = None, data: Sequence[str] = (), settings: Sequence[str] = ()
+) -> dict[str, Any]:
+    """A file's or built-in recipe's values, with ``KEY=VALUE`` settings and data paths applied.
+
+    Paths come back absolute: those in a file are relative to it, the others to the current folder.
+    """
+    values = _read(source) if source is not None else {}
+    for setting in settings:
+        _apply(values, setting)
+    if data and isinstance(values.setdefault("data", {}), dict):
+        values["data"]["paths"] = list(data)
+    _anchor_paths(values, Path.cwd())
+    read_source(values.get("model"))
+    return values
+
+
+def parse_recipe(values: dict[str, Any], origin: str = "the recipe") -> Recipe:
+    try:
+        return Recipe.model_validate(values)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            place = ".".join(str(part) for part in problem["loc"])
+            message = problem["msg"].removeprefix("Value error, ")
+            if problem["type"] != "value_error":
+                message += f", not {problem['input']!r}"
+            problems.append(f"{place}: {message}" if place else message)
+        raise UserError(f"In {origin}: " + "\n  ".join(problems)) from None
+
+
+def _read(source: str) -> dict[str, Any]:
+    built_in = {path.stem: path for path in BUILT_IN.glob("*.toml")}
+    path = Path(source)
+    if not path.is_file():
+        if source in built_in:
+            return tomllib.loads(built_in[source].read_text(encoding="utf-8"))
+        raise UserError(
+            f"There is no recipe file {source}. Give a TOML file or a built-in recipe "
+            f"({', '.join(sorted(built_in))}); click logs go after --data."
+        )
+    try:
+        if path.stat().st_size > 2**20:
+            raise ValueError("it is larger than 1 MB")
+        raw = path.read_bytes()
+        utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
+        values = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"Cannot read {source} as a TOML recipe: {error}. Each file of click logs takes its "
+            "own --data, and a glob needs quotes."
+        ) from None
+    _anchor_paths(values, path.absolute().parent)
+    return values
+
+
+def _apply(values: dict[str, Any], setting: str) -> None:
+    key, equals, text = setting.partition("=")
+    *sections, last = key.strip().split(".")
+    if not equals or not last:
+        raise UserError(f"--set {setting}: write KEY=VALUE, such as --set train.epochs=2.")
+    for section in sections:
+        values = values.setdefault(section, {})
+        if not isinstance(values, dict):
+            raise UserError(f"--set {setting}: {section} is a value, not a section.")
+    try:
+        (values[last],) = tomllib.loads(f"value = {text}").values()
+    except ValueError:
+        values[last] = text
+
+
+def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
+    """Make paths absolute. Values of the wrong type are left for validation to report."""
+    anchor_import_path(values.get("model"), folder)
+    data, train = values.get("data"), values.get("train")
+    for key in PATH_KEYS:
+        if isinstance(data, dict) and isinstance(data.get(key), str | list):
+            paths = [data[key]] if isinstance(data[key], str) else data[key]
+            data[key] = [_anchor_pattern(path, folder) for path in paths]
+    if isinstance(train, dict):
+        for key in _CHECKPOINT_KEYS:
+            if isinstance(train.get(key), str) and not is_uri(train[key]):
+                train[key] = os.path.abspath(folder / os.path.expanduser(train[key]))
+
+
+def _anchor_pattern(path: Any, folder: Path) -> Any:
+    if not isinstance(path, str) or not path or is_uri(path):
+        return path
+    path = os.path.expanduser(path)
+    # The folder's own name is never a pattern, whatever characters it holds.
+    base = str(folder) if (folder / path).exists() else glob.escape(str(folder))
+    return os.path.normpath(os.path.join(base, path))
+
+
+def is_uri(location: str) -> bool:
+    return re.match(r"[a-z][a-z0-9+.-]+:/", location, re.IGNORECASE) is not None
+
+
+def form_settings(settings: Sequence[str], *others: str) -> dict[str, Any]:
+    """The values of ``[data]`` that are given. Only those on a file's form, and ``others``."""
+    allowed = [f"data.{key}" for key in (*FORM_KEYS, "list_separator", "label", *others)]
+    for setting in settings:
+        if (key := setting.partition("=")[0].strip()) not in allowed:
+            raise UserError(f"--set {key}: this command takes only {', '.join(allowed)}.")
+    return parse_recipe(read_values(settings=settings)).data.model_dump(exclude_unset=True)

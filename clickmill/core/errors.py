@@ -1,0 +1,39 @@
+"""Errors whose message is the whole story, so they are shown without a traceback."""
+
+
+class ClickmillError(Exception):
+    """A failure that trying again will not cure. Exit status 1."""
+
+
+class UserError(ClickmillError, ValueError):
+    """The user's input is wrong. The message names cause, place and fix. Exit status 2."""
+
+
+class GateError(ClickmillError):
+    """The model missed a quality limit that the recipe sets."""
+
+
+class JobError(ClickmillError):
+    """A launched job failed for good, after any restarts that it was allowed."""
+
+
+class DamagedError(ClickmillError):
+    """Stored data is incomplete or does not match its checksum."""
+
+
+class DivergedError(ClickmillError):
+    """Training produced numbers that are not finite. Its argument is the symptom."""
+
+    def __str__(self) -> str:
+        return (
+            f"{self.args[0]}: training has diverged, and this state was not saved. "
+            "Lower train.table_lr or train.dense_lr."
+        )
+
+
+class NothingNew(ClickmillError):
+    """A warm start has no rows to learn from. The flow ends well, with nothing done."""
+
+
+class Preempted(Exception):
+    """The job saved a checkpoint and stopped, because it was told to."""

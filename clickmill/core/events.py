@@ -1,0 +1,52 @@
+"""What a stage reports while it runs.
+
+Every event has ``kind`` and ``time``. The kinds and their other fields:
+
+- ``log``: ``level`` ("info" or "warning") and ``message``, for the user
+- ``progress``: ``label``, ``done``, ``total`` and ``unit``
+- ``metrics``: ``step`` and ``values``, finite numbers by name
+- ``losses``: ``step`` and ``values``, the loss of each step up to and including that one
+- ``checkpoint``: ``step`` and ``path``, relative to the folder, once it is whole
+
+What a listener hears of a job also has ``location``, the full form of any ``path``, and
+``replayed`` where an earlier run of the same attempt wrote it.
+"""
+
+import math
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+Event = dict[str, Any]
+Listener = Callable[[Event], None]
+
+
+@dataclass(frozen=True)
+class Events:
+    """Tells a listener, if there is one."""
+
+    listener: Listener | None = None
+    #: The least time between two reports of the same progress.
+    progress_seconds: float = 0.5
+    _last_progress: dict[str, float] = field(default_factory=dict, compare=False)
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        if self.listener is not None:
+            self.listener({"kind": kind, "time": time.time(), **fields})
+
+    def info(self, message: str) -> None:
+        self.emit("log", level="info", message=message)
+
+    def warn(self, message: str) -> None:
+        self.emit("log", level="warning", message=message)
+
+    def progress(self, label: str, done: int, total: int, unit: str = "rows") -> None:
+        now, pause = time.monotonic(), self.progress_seconds
+        if done == total or now - self._last_progress.get(label, -math.inf) >= pause:
+            self._last_progress[label] = now
+            self.emit("progress", label=label, done=done, total=total, unit=unit)
+
+    def metrics(self, step: int, values: Mapping[str, float | None]) -> None:
+        finite = {k: v for k, v in values.items() if v is not None and math.isfinite(v)}
+        self.emit("metrics", step=step, values=finite)

@@ -1,0 +1,265 @@
+"""What each stage says of its output, in the ``manifest.json`` of its folder.
+
+The fields' names are those in the stored JSON. A field that is added later needs a default, so
+that older outputs still open.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field, replace
+from typing import Annotated, Any, Self, TypeVar
+
+import numpy as np
+from pydantic import PlainSerializer, PlainValidator, TypeAdapter
+
+from clickmill.core.hashing import uniform
+from clickmill.core.metrics import Metrics
+from clickmill.core.schema import Schema
+
+T = TypeVar("T")
+STAGE_NAMES = ("preprocess", "features", "train", "evaluate", "quantize", "export")
+StoredSchema = Annotated[Schema, PlainValidator(Schema.from_json), PlainSerializer(Schema.to_json)]
+
+
+def to_record(manifest: Any) -> dict[str, Any]:
+    """A manifest as plain values, for JSON."""
+    return TypeAdapter(type(manifest)).dump_python(manifest)
+
+
+def from_record(kind: type[T], record: Mapping[str, Any]) -> T:
+    """Raises pydantic's ``ValidationError`` if a field is absent or of another type."""
+    return TypeAdapter(kind).validate_python(record)
+
+
+@dataclass(frozen=True)
+class Source:
+    """An input file, as it was when the run began."""
+
+    #: Its lasting name: an absolute path, or an address without credentials.
+    path: str
+    digest: str
+    size: int
+    mtime_ns: int
+    #: Counted from 0 over the run's files.
+    day: int = 0
+    #: "data", or "val" or "test" for a file that is given as that split.
+    role: str = "data"
+
+
+@dataclass(frozen=True)
+class RowRule:
+    """A set of rows, each known by its file's digest and its position there."""
+
+    #: For each file, the half-open ranges of positions that are in the set.
+    ranges: dict[str, list[list[int]]]
+    #: Of those, only the rows whose hash lies in this part of [0, 1).
+    hashes: tuple[float, float] = (0.0, 1.0)
+
+    def contains(self, digest: str, positions: np.ndarray) -> np.ndarray:
+        inside = np.zeros(len(positions), bool)
+        for start, stop in self.ranges.get(digest, ()):
+            inside |= (positions >= start) & (positions < stop)
+        if self.hashes != (0.0, 1.0):
+            # No seed here: models of any seed are compared on the same held-out rows.
+            drawn = uniform(positions, "split", digest)
+            inside &= (drawn >= self.hashes[0]) & (drawn < self.hashes[1])
+        return inside
+
+    def holds(self, digest: str, start: int, stop: int) -> bool | None:
+        """Whether the set has all of these rows or none. None if that takes a look at each."""
+        met = [(a, b) for a, b in self.ranges.get(digest, ()) if a < stop and start < b]
+        if not met:
+            return False
+        whole = self.hashes == (0.0, 1.0) and met[0][0] <= start and stop <= met[0][1]
+        return True if whole else None
+
+    def without(self, other: "RowRule") -> Self:
+        """A rule that shares no row with the other."""
+        if max(self.hashes[0], other.hashes[0]) >= min(self.hashes[1], other.hashes[1]):
+            return self
+        ranges = {}
+        for digest, left in self.ranges.items():
+            for low, high in other.ranges.get(digest, ()):
+                parts = (part for a, b in left for part in ([a, min(b, low)], [max(a, high), b]))
+                left = [part for part in parts if part[0] < part[1]]
+            if left:
+                ranges[digest] = left
+        return replace(self, ranges=ranges)
+
+    def together_with(self, other: "RowRule") -> Self:
+        """The rows of both. They must choose the same hashes."""
+        ranges = dict(self.ranges)
+        for digest, added in other.without(self).ranges.items():
+            ranges[digest] = sorted([*ranges.get(digest, ()), *added])
+        return replace(self, ranges=ranges)
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        return cls(record["ranges"], tuple(record["hashes"]))
+
+
+@dataclass(frozen=True)
+class Header:
+    """What the manifest of every stage has, beside the fields of its own class."""
+
+    stage: str
+    seconds: float
+    #: The token of the ``--redo`` that forced this attempt.
+    redo: str | None = None
+    #: The ids of the outputs that it read, by stage.
+    inputs: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class ParsedFile:
+    """An input file that has rows."""
+
+    path: str
+    digest: str
+    day: int
+    role: str
+    rows: int
+    clicks: int
+    rejected: int
+    #: The id of the output that holds its shards, and whether this run made that.
+    output: str
+    parsed: bool
+
+
+@dataclass(frozen=True)
+class Shard:
+    """An Arrow file with consecutive rows of one input file."""
+
+    #: Relative to the manifest.
+    path: str
+    rows: int
+    #: The input file, and the position of the first row in it.
+    digest: str
+    position: int
+
+
+@dataclass(frozen=True)
+class PreprocessManifest:
+    """The parsed rows, in the order of the data."""
+
+    schema: StoredSchema
+    rows: int
+    clicks: int
+    rejected: int
+    files: list[ParsedFile]
+    shards: list[Shard]
+
+
+@dataclass(frozen=True)
+class RowCounts:
+    """A number of rows, and the clicks among them."""
+
+    rows: int
+    clicks: int
+
+
+@dataclass(frozen=True)
+class FeaturesManifest:
+    """The splits, and the encoder that was fitted on the training rows."""
+
+    schema: StoredSchema
+    #: These three are by split: "train", "val" and "test".
+    rows: dict[str, int]
+    clicks: dict[str, int]
+    splits: dict[str, RowRule]
+    #: All training rows, also those that a warm start skips.
+    window: RowCounts
+    #: The rows that a model of these features has learnt, with those of its ancestors.
+    trained_on: RowRule
+    #: ``keep_negatives`` and ``seed``, if negatives are downsampled.
+    sampling: dict[str, Any]
+    #: The rows of each embedding table: sparse features, then multi-hot, then dense.
+    tables: dict[str, int]
+    #: The checksum of the checkpoint that training starts from.
+    warm_start: str | None
+    encoder_checksum: str
+    #: Unlike the output's id, this is the same in any work folder.
+    content: str
+
+
+@dataclass(frozen=True)
+class TrainManifest:
+    """The resulting checkpoint, and how it was trained."""
+
+    #: Relative to the manifest, as ``profile`` is.
+    checkpoint: str
+    steps: int
+    result_step: int
+    #: Why training ended before its last step.
+    stopped: str | None
+    val_auc: float | None
+    resumed_from_step: int
+    batch_size: int
+    rehearsals: int
+    world_size: int
+    device: str
+    backend: str
+    precision: str
+    compiled: bool
+    #: Where each table was placed.
+    plan: list[dict[str, Any]]
+    rows_trained: int
+    train_seconds: float
+    data_wait_seconds: float
+    profile: str | None
+    #: Filled in by the launcher.
+    restarts: int = 0
+
+
+@dataclass(frozen=True)
+class EvaluateManifest:
+    """The trained model's metrics, and its ROC and calibration curves on the test rows."""
+
+    val: Metrics
+    test: Metrics
+    curves: dict[str, Any]
+
+
+@dataclass(frozen=True)
+class QuantizeManifest:
+    """The chosen precisions, and what they cost. Without rows for the gate, the costs are None."""
+
+    #: That of all tables, or "mixed".
+    precision: str
+    tables: dict[str, str]
+    dense_precision: str
+    summary: str
+    val: Metrics | None
+    auc_loss: float | None
+    calibration_shift: float | None
+    table_bytes: int
+    fp32_table_bytes: int
+    #: What the search measured, if there was one.
+    candidates: list[dict[str, Any]]
+
+
+@dataclass(frozen=True)
+class DataFile:
+    """An input file of the run that made an export."""
+
+    digest: str
+    rows: int
+
+
+@dataclass(frozen=True)
+class ExportManifest:
+    """The exported files, their parity, and what promotion needs to know of the model."""
+
+    files: list[str]
+    model_bytes: int
+    formats: dict[str, dict[str, Any]]
+    #: The largest distance from the quantized model's scores, and its mean one from training's.
+    max_difference: float
+    drift: float
+    schema: StoredSchema
+    trained_on: RowRule
+    #: These two are empty in an export that was made outside a run.
+    test: Metrics | None = None
+    data: list[DataFile] = field(default_factory=list)

@@ -1,0 +1,208 @@
+"""The columns of a click log, rows of raw values in memory, and the tables that features read."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from enum import StrEnum
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+
+class Role(StrEnum):
+    """What a column is for. A model reads the dense, sparse and multi-hot ones: its features."""
+
+    LABEL = "label"
+    DENSE = "dense"
+    SPARSE = "sparse"
+    MULTI_HOT = "multi-hot"
+    TIME = "time"
+    WEIGHT = "weight"
+    GROUP = "group"
+    SEGMENT = "segment"
+
+
+#: The roles that travel in ``Rows.extras``, with the type of their values.
+EXTRA_TYPES: dict[Role, type] = {
+    Role.TIME: np.int64,
+    Role.WEIGHT: np.float32,
+    Role.GROUP: np.int64,
+    Role.SEGMENT: np.int64,
+}
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of a log, in one role."""
+
+    name: str
+    role: Role
+    #: How many of a multi-hot feature's ids are used.
+    slots: int = 1
+
+
+@dataclass(frozen=True)
+class Schema:
+    """A log's columns, and the rule that turns its text into ids."""
+
+    columns: tuple[Column, ...]
+    #: A name in ``ingest.columns.ID_RULES``. A model only understands ids of the rule that it was
+    #: trained with, so this is stored with it, and a corrected rule gets a new name.
+    id_rule: str
+
+    @classmethod
+    def of(
+        cls,
+        label: str,
+        dense: Iterable[str],
+        sparse: Iterable[str],
+        multi_hot: Iterable[tuple[str, int]] = (),
+        id_rule: str | None = None,
+        extras: Iterable[Column] = (),
+    ) -> Self:
+        """Without ``id_rule``, exactly Criteo's columns get its rule, and others are hashed."""
+        columns = (
+            Column(label, Role.LABEL),
+            *(Column(name, Role.DENSE) for name in dense),
+            *(Column(name, Role.SPARSE) for name in sparse),
+            *(Column(name, Role.MULTI_HOT, slots) for name, slots in multi_hot),
+        )
+        rule = id_rule or ("criteo" if columns == CRITEO.columns else "fnv1a-63")
+        return cls((*columns, *extras), rule)
+
+    @cached_property
+    def label(self) -> str:
+        return self._named(Role.LABEL)[0]
+
+    @cached_property
+    def dense(self) -> tuple[str, ...]:
+        return self._named(Role.DENSE)
+
+    @cached_property
+    def sparse(self) -> tuple[str, ...]:
+        return self._named(Role.SPARSE)
+
+    @cached_property
+    def multi_hot(self) -> tuple[tuple[str, int], ...]:
+        """Each multi-hot feature with its number of slots in ``Rows.ids``."""
+        return tuple((c.name, c.slots) for c in self.columns if c.role == Role.MULTI_HOT)
+
+    @cached_property
+    def extras(self) -> tuple[Column, ...]:
+        return tuple(column for column in self.columns if column.role in EXTRA_TYPES)
+
+    @cached_property
+    def features(self) -> tuple[str, ...]:
+        """The model's inputs: dense, then sparse, then multi-hot."""
+        return (*self.dense, *self.slots)
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        """The columns of a shard, the label first. One with two roles is there once."""
+        return tuple(dict.fromkeys(column.name for column in self.columns))
+
+    @property
+    def slots(self) -> dict[str, int]:
+        """How many columns of ``Rows.ids`` each sparse and multi-hot feature takes, in order."""
+        return dict.fromkeys(self.sparse, 1) | dict(self.multi_hot)
+
+    @property
+    def id_width(self) -> int:
+        return sum(self.slots.values())
+
+    @property
+    def format(self) -> str:
+        """As ``data.format``. A model of one format would misread the values of the other."""
+        return "torchrec" if self.id_rule == "torchrec" else "logs"
+
+    def to_json(self) -> dict[str, Any]:
+        """The stored form, whose names for the features are the recipe's."""
+        record: dict[str, Any] = {
+            "label": self.label,
+            "numbers": [*self.dense],
+            "categories": [*self.sparse],
+            "lists": dict(self.multi_hot),
+            "id_rule": self.id_rule,
+        }
+        if self.extras:
+            record["extras"] = [[column.name, str(column.role)] for column in self.extras]
+        return record
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        """Release 0.1.0 stored no rule: it follows from the format and the columns."""
+        rule = record.get("id_rule", "torchrec" if record.get("format") == "torchrec" else None)
+        extras = (Column(name, Role(role)) for name, role in record.get("extras", ()))
+        features = record["numbers"], record["categories"], record["lists"].items()
+        return cls.of(record["label"], *features, rule, extras)
+
+    def _named(self, role: Role) -> tuple[str, ...]:
+        return tuple(column.name for column in self.columns if column.role == role)
+
+
+CRITEO: Schema = Schema.of(
+    "label", (f"I{i}" for i in range(1, 14)), (f"C{i}" for i in range(1, 27)), id_rule="criteo"
+)
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Examples as raw values, the form in which they pass from shards to models."""
+
+    labels: np.ndarray  # int8 [rows]; -1 in a log without labels
+    dense: np.ndarray  # float32 [rows, dense features]; NaN where missing
+    ids: np.ndarray  # int64 [rows, id_width]; -1 where missing, and after a list's end
+    #: The schema's other columns by name, each [rows]; NaN or -1 where missing.
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: slice | np.ndarray) -> "Rows":
+        extras = {name: values[index] for name, values in self.extras.items()}
+        return Rows(self.labels[index], self.dense[index], self.ids[index], extras)
+
+    @staticmethod
+    def blank(schema: Schema, count: int) -> "Rows":
+        """So many rows of zeros."""
+        return Rows(
+            np.zeros(count, np.int8),
+            np.zeros((count, len(schema.dense)), np.float32),
+            np.zeros((count, schema.id_width), np.int64),
+            {column.name: np.zeros(count, EXTRA_TYPES[column.role]) for column in schema.extras},
+        )
+
+    @staticmethod
+    def concatenate(parts: Sequence["Rows"]) -> "Rows":
+        """The parts' rows, one after the other."""
+        return Rows(
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.dense for part in parts]),
+            np.concatenate([part.ids for part in parts]),
+            {name: np.concatenate([p.extras[name] for p in parts]) for name in parts[0].extras},
+        )
+
+
+@dataclass(frozen=True)
+class TableSpec:
+    """An embedding table: its size, and the features that read it."""
+
+    name: str
+    rows: int
+    dim: int
+    features: tuple[str, ...]
+    #: The most embedding indices that one example looks up in it.
+    lookups: int = 1
+
+
+def table_specs(
+    schema: Schema, rows: Mapping[str, int], dim: int, synthetic_lookups: Sequence[int] = ()
+) -> tuple[TableSpec, ...]:
+    """The tables with these rows, in that order. Each feature reads the table of its own name.
+
+    ``synthetic_lookups`` is ``features.multi_hot_sizes``: none, or one for each sparse feature.
+    """
+    lookups = schema.slots | dict(zip(schema.sparse, synthetic_lookups, strict=False))
+    return tuple(
+        TableSpec(name, count, dim, (name,), lookups.get(name, 1)) for name, count in rows.items()
+    )

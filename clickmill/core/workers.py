@@ -1,0 +1,59 @@
+"""Where parsing and counting run: on this machine's cores, or on a cluster given from above."""
+
+import ctypes
+from collections.abc import Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+from clickmill.core.resources import cores
+
+
+@dataclass(frozen=True)
+class Cluster:
+    executor: Executor
+    #: How many calls it runs at once.
+    slots: int
+
+
+_cluster: ContextVar[Cluster | None] = ContextVar("cluster", default=None)
+
+
+@contextmanager
+def installed(cluster: Cluster) -> Iterator[None]:
+    """Send the work of the stages that run within the block to a cluster."""
+    token = _cluster.set(cluster)
+    try:
+        yield
+    finally:
+        _cluster.reset(token)
+
+
+@contextmanager
+def executor() -> Iterator[Executor]:
+    """Takes picklable top-level functions, which a cluster may run twice if a worker dies."""
+    if cluster := _cluster.get():
+        yield cluster.executor
+        return
+    pool = ThreadPoolExecutor(cores() + 2)  # More, because each also waits for the disk.
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        _return_freed_memory()
+
+
+def slots() -> int:
+    """How many calls ``executor()`` runs at once."""
+    return cluster.slots if (cluster := _cluster.get()) else cores()
+
+
+def is_remote() -> bool:
+    return _cluster.get() is not None
+
+
+def _return_freed_memory() -> None:
+    """glibc keeps what each thread has freed, where the next stage cannot use it."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)

@@ -1,1 +1,0 @@
-"""Reading click logs, and the Arrow shards that hold their raw values."""

@@ -1,0 +1,1 @@
+"""Shards of raw values: writing, splitting, sampling and checking them."""

@@ -1,0 +1,269 @@
+"""The data checks: each of a run's days against a baseline made of the week before it."""
+
+import math
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import combinations
+from typing import Any
+
+import numpy as np
+
+from clickmill.config.data import ChecksConfig
+from clickmill.core.errors import UserError
+from clickmill.core.schema import Schema
+from clickmill.dataset.profiles import (
+    ColumnProfile,
+    Day,
+    Profile,
+    baseline_profile,
+    days_of,
+    median_of,
+    profile_of,
+)
+from clickmill.dataset.shards import Shards
+from clickmill.storage.store import Store
+
+FORMAT_VERSION = 1
+USUAL_DAYS = 7
+_MOST_PROBLEMS = 8
+
+Record = Mapping[str, Any]
+
+#: A difference must also be this many standard errors, so that a small day raises no false alarm.
+_SIGMAS = 5
+#: Columns that are closer than this to their usual selves are not suspected of a swap.
+_SWAP_DISTANCE = 0.1
+#: Ids that are frequent for less than this share of a column say too little about it.
+_LEAST_FREQUENT_SHARE = 0.05
+_FEWEST_VALUES = 100
+
+
+@dataclass(frozen=True)
+class Review:
+    #: What the report shows, and what a later run compares its new days with.
+    record: dict[str, Any]
+    warnings: list[str]
+    #: Why the run must stop, if it must.
+    error: str | None
+
+
+def review(
+    store: Store, preprocess: str, limits: ChecksConfig, champion: Record | None, scheduled: bool
+) -> Review:
+    """``champion`` is the record of the champion's run, if there is one."""
+    shards, days = Shards(preprocess), days_of(preprocess)
+    schema = shards.schema.to_json()
+    if unknown := set(limits.ignore_columns) - set(shards.schema.names):
+        raise UserError(f"checks.ignore_columns: the data has no column {min(unknown)!r}.")
+    if champion and Schema.from_json(champion["schema"]) != shards.schema:
+        champion = None
+    profiles = {day: profile_of(store, shards, day) for day in days}
+    warnings: list[str] = []
+    if champion and not (scheduled or _same_feed(days, champion)):
+        # An experiment on other data is no broken day, and promotion has its own gate.
+        theirs = baseline_profile([Profile.from_json(profile) for profile in champion["recent"]])
+        if found := problems_of(profiles[days[-1]], theirs, limits, whole_day=False):
+            warnings.append(f"{days[-1].name} is unlike the champion's data: {found[0]}.")
+        champion = None
+
+    known = set(champion["digests"]) if champion else set()
+    recent = [Profile.from_json(profile) for profile in champion["recent"]] if champion else []
+    source = "the champion's data" if champion else "the days before it"
+    entries, broken, baseline = [], [], None
+    for day in sorted(days, key=lambda day: day.role != "data"):
+        profile, problems, verdict = profiles[day], [], "known to the champion"
+        if not known.issuperset(day.digests):
+            baseline = baseline_profile(recent) if recent else None
+            if baseline:
+                problems = problems_of(profile, baseline, limits, day.role == "data")
+            verdict = "broken" if problems else "passed" if baseline else "nothing to compare with"
+            if problems and _is_accepted(day, limits.accept):
+                verdict, recent = "accepted", [] if day.role == "data" else recent
+            if verdict == "broken":
+                broken.append((day, problems))
+            elif day.role == "data":
+                recent = [*recent, profile][-USUAL_DAYS:]
+        entries.append(_entry(day, profile, verdict, problems))
+
+    record = {
+        "format_version": FORMAT_VERSION,
+        "schema": schema,
+        "digests": [digest for day in days for digest in day.digests],
+        "days": entries,
+        "columns": _columns(profiles[day], baseline),
+        "recent": [profile.to_json() for profile in recent],
+    }
+    if not limits.enabled:
+        warnings += [f"{day.name} looks broken: {problems[0]}." for day, problems in broken]
+    error = _explain(broken, source) if broken and limits.enabled else None
+    return Review(record, warnings, error)
+
+
+def _same_feed(days: Sequence[Day], champion: Record) -> bool:
+    """Whether a file is the champion's, or named like one of them but for its digits."""
+    if set(champion["digests"]).intersection(d for day in days for d in day.digests):
+        return True
+    patterns = {re.sub(r"\d+", "#", day["path"]) for day in champion["days"]}
+    return any(re.sub(r"\d+", "#", day.path) in patterns for day in days)
+
+
+def _is_accepted(day: Day, patterns: Sequence[str]) -> bool:
+    return any(
+        pattern == day.name or fnmatchcase(day.path, os.path.join("*", pattern))
+        for pattern in patterns
+    )
+
+
+def _entry(day: Day, profile: Profile, verdict: str, problems: list[str]) -> dict[str, Any]:
+    missing = [column.missing for column in profile.columns.values()]
+    return {
+        "path": day.path,
+        "digest": day.digests[0],
+        "name": day.name,
+        "rows": day.rows,
+        "click_rate": day.clicks / day.rows,
+        "missing": sum(missing) / len(missing),
+        "verdict": verdict,
+        "problems": problems,
+    }
+
+
+def _columns(last: Profile, baseline: Profile | None) -> list[dict[str, Any]]:
+    """The last day's columns, beside the usual ones."""
+    rows = []
+    for name, new in last.columns.items():
+        old = baseline.columns[name] if baseline else None
+        rows.append(
+            {
+                "name": name,
+                "missing": new.missing,
+                "median": median_of(new) if new.is_number else None,
+                "top_share": None if new.is_number else max(new.shares.values(), default=0),
+                "usual_missing": old.missing if old else None,
+                "shift": shift(new, old) if old else None,
+            }
+        )
+    return rows
+
+
+def _explain(broken: Sequence[tuple[Day, list[str]]], source: str) -> str:
+    day, problems = broken[0]
+    lines = [f"{day.path} looks broken, compared with {source}:"]
+    lines += [f"  - {problem}" for problem in problems[:_MOST_PROBLEMS]]
+    if len(problems) > _MOST_PROBLEMS:
+        lines.append(f"  - and {len(problems) - _MOST_PROBLEMS} more")
+    if len(broken) > 1:
+        lines.append(f"So do {len(broken) - 1} later day(s), from {broken[1][0].name} on.")
+    lines.append(
+        f'Repair it or leave it out. If the change is real, add "{day.name}" to checks.accept.'
+    )
+    return "\n".join(lines)
+
+
+def problems_of(day: Profile, usual: Profile, limits: ChecksConfig, whole_day: bool) -> list[str]:
+    """``whole_day`` is False for a file of validation or test rows, which may be of any size."""
+    problems = []
+    if whole_day and day.rows < limits.min_rows_share * usual.rows:
+        problems.append(
+            f"it has {day.rows:,} rows, against the usual {usual.rows:,} (checks.min_rows_share)"
+        )
+    rate, expected = day.clicks / day.rows, usual.clicks / usual.rows
+    factor = limits.max_click_rate_factor
+    error = math.sqrt(max(rate, expected) * (1 / day.rows + 1 / usual.rows))
+    if (
+        not expected / factor <= rate <= expected * factor
+        and abs(rate - expected) > _SIGMAS * error
+    ):
+        problems.append(
+            f"its click rate is {rate:.2%}, against the usual {expected:.2%} "
+            "(checks.max_click_rate_factor)"
+        )
+    names = [name for name in day.columns if name not in limits.ignore_columns]
+    swapped = set()
+    for first, second in _swaps(day, usual, names):
+        problems.append(f"the columns {first} and {second} look swapped")
+        swapped |= {first, second}
+    for name in names:
+        if name not in swapped and (problem := _column_problem(name, day, usual, limits)):
+            problems.append(problem)
+    return problems
+
+
+def shift(new: ColumnProfile, old: ColumnProfile) -> float | None:
+    """From 0, the same distribution, to 1, nothing in common. None with too little to go on."""
+    if not old.shares or new.missing == 1:
+        return None
+    if old.is_number:
+        bins = sorted({*new.shares, *old.shares})
+        gaps = np.cumsum([new.shares.get(b, 0) - old.shares.get(b, 0) for b in bins])
+        return float(np.abs(gaps).max())
+    frequent = sum(old.shares.values())
+    if frequent < _LEAST_FREQUENT_SHARE:
+        return None
+    return 1 - sum(min(s, new.shares.get(id, 0)) for id, s in old.shares.items()) / frequent
+
+
+def _column_problem(name: str, day: Profile, usual: Profile, limits: ChecksConfig) -> str | None:
+    new, old = day.columns[name], usual.columns[name]
+    noise = _noise(day.sampled, usual.sampled)
+    expected_values = day.sampled * (1 - old.missing)
+    if new.missing == 1 and old.missing < 0.95 and expected_values >= _FEWEST_VALUES:
+        return (
+            f"the column {name} is empty, where usually {1 - old.missing:.0%} of rows have a value"
+        )
+    if abs(new.missing - old.missing) > max(limits.max_missing_change, noise):
+        return (
+            f"{new.missing:.0%} of the column {name} is missing, against the usual "
+            f"{old.missing:.0%} (checks.max_missing_change)"
+        )
+    values = day.sampled * (1 - new.missing), usual.sampled * (1 - old.missing)
+    if min(values) < _FEWEST_VALUES:
+        return None
+    if new.constant and not old.constant and max(old.shares.values(), default=0) < 0.9:
+        return f"the column {name} has one value in every row, where usually it varies"
+    moved = shift(new, old) or 0
+    if new.is_number and moved > max(limits.max_number_shift, _noise(*values)):
+        return (
+            f"the column {name} has shifted by {moved:.2f}; its median is about "
+            f"{median_of(new):.3g}, against the usual {median_of(old):.3g} "
+            "(checks.max_number_shift)"
+        )
+    # A small sample misses frequent ids by chance, so it must have expected some of them often.
+    sure = sum(share for share in old.shares.values() if share * values[0] >= 10)
+    if not new.is_number and moved > limits.max_id_shift and sure >= sum(old.shares.values()) / 5:
+        return (
+            f"the frequent ids of the column {name} have lost {moved:.0%} of their rows to other "
+            "ids (checks.max_id_shift)"
+        )
+    return None
+
+
+def _swaps(day: Profile, usual: Profile, names: list[str]) -> Iterator[tuple[str, str]]:
+    """Pairs of columns that are each much more like the other's usual self than their own."""
+
+    def distance(new: str, old: str) -> float:
+        ours, theirs = day.columns[new], usual.columns[old]
+        if ours.is_number != theirs.is_number:
+            return 1
+        moved = shift(ours, theirs)
+        if moved is None:
+            # Without frequent ids of its own, a column has changed if it gained some.
+            moved = sum(ours.shares.values()) if not ours.is_number else 1
+        return max(moved, abs(ours.missing - theirs.missing))
+
+    floor = max(_SWAP_DISTANCE, _noise(day.sampled, usual.sampled))
+    moved = {name: own for name in names if (own := distance(name, name)) > floor}
+    for first, second in combinations(moved, 2):
+        if (
+            distance(first, second) < moved[first] / 2
+            and distance(second, first) < moved[second] / 2
+        ):
+            yield first, second
+
+
+def _noise(first: float, second: float) -> float:
+    """What two samples' shares can differ by through chance."""
+    return _SIGMAS * 0.5 * math.sqrt(1 / first + 1 / second)

@@ -1,0 +1,330 @@
+"""The preprocess stage: input files to shards.
+
+Each file has its own output in the store, and each part of a file leaves a record, so nothing is
+parsed twice.
+"""
+
+import os
+import shutil
+import threading
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
+from contextlib import suppress
+from dataclasses import asdict, replace
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from clickmill import storage
+from clickmill.config.data import DataConfig
+from clickmill.core import urls, workers
+from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.events import Events
+from clickmill.core.hashing import fingerprint
+from clickmill.core.manifests import Source
+from clickmill.core.resources import cores, describe_bytes
+from clickmill.dataset.shards import to_rows, write_shard
+from clickmill.ingest import remote
+from clickmill.ingest.discovery import check_unchanged, refuse_copies
+from clickmill.ingest.parsing import Parser, Piece
+from clickmill.ingest.reader import Log, in_order, open_log
+from clickmill.ingest.rejects import REJECTS_FILE, Reject, write_rejects
+from clickmill.ingest.unpacking import Enough, is_plain
+from clickmill.storage.spec import Spec
+from clickmill.storage.store import Output, Store
+
+#: Raise this when the same file would give other rows, or be cut into other parts.
+PARSER_VERSION = 2
+_MOST_NOTICES = 10
+
+PART_FORMAT_VERSION = 1
+_OPENING_ROWS = 1000
+
+#: No real log grows by more than this, so with such room nothing needs measuring.
+_MOST_GROWTH = 50
+#: That of Criteo's plain text. It stands in where measuring would take a download.
+_LEAST_GROWTH = 0.65
+
+
+def run(spec: Spec, events: Events) -> dict[str, Any]:
+    config = spec.recipe.data
+    outputs = _parse_all(spec, events)
+    parsed = [(s, o, o.manifest) for s, o in zip(spec.sources, outputs, strict=True)]
+    notices = [f"{source.path}: {notice}." for source, _, m in parsed for notice in m["notices"]]
+    for notice in notices[:_MOST_NOTICES]:
+        events.warn(notice)
+    if len(notices) > _MOST_NOTICES:
+        events.warn(f"There are {len(notices) - _MOST_NOTICES:,} more such notices.")
+
+    def rejects() -> Iterator[tuple[str, Reject]]:
+        return ((s.path, reject) for s, o, m in parsed for reject in rejects_of(o.path, m))
+
+    rejected = sum(manifest["rejected"] for _, _, manifest in parsed)
+    if rejected > config.max_bad_rows:
+        file, reject = next(islice(rejects(), config.max_bad_rows, None))
+        raise reject.error(file, config.max_bad_rows)
+    if rejected:
+        write_rejects(spec.path(REJECTS_FILE), rejects())
+        events.warn(f"{rejected:,} bad rows were left out. See {spec.path(REJECTS_FILE)}")
+
+    # Spark writes a part file for an empty partition too, so only a whole day must have rows.
+    filled = [entry for entry in parsed if entry[2]["rows"]]
+    days = {source.day for source, _, _ in filled}
+    for source in spec.sources:
+        if source.day not in days:
+            raise UserError(f"{source.path} has no rows. Leave it out, or fill it.")
+    # A file and its compressed or converted copy have different digests.
+    refuse_copies((s.path, (m["rows"], m["clicks"], m["opening"])) for s, _, m in filled)
+    return {
+        "schema": config.columns.to_json(),
+        "rows": sum(manifest["rows"] for _, _, manifest in filled),
+        "clicks": sum(manifest["clicks"] for _, _, manifest in filled),
+        "rejected": rejected,
+        "files": [_file_entry(*entry) for entry in filled],
+        "shards": [shard for entry in filled for shard in _shard_entries(spec.folder, *entry)],
+    }
+
+
+def _file_entry(source: Source, output: Output, manifest: dict[str, Any]) -> dict[str, Any]:
+    return {
+        **{key: getattr(source, key) for key in ("path", "digest", "day", "role")},
+        **{key: manifest[key] for key in ("rows", "clicks", "rejected")},
+        "output": output.id,
+        "parsed": not output.reused,
+    }
+
+
+def _shard_entries(
+    folder: str, source: Source, output: Output, manifest: dict[str, Any]
+) -> Iterator[dict[str, Any]]:
+    position = 0
+    for shard in manifest["shards"]:
+        path = storage.relative(storage.join(output.path, shard["path"]), folder)
+        yield {"path": path, "rows": shard["rows"], "digest": source.digest, "position": position}
+        position += shard["rows"]
+
+
+def _parse_all(spec: Spec, events: Events) -> list[Output]:
+    config, store = spec.recipe.data, Store(spec.store)
+    keys = {
+        source: fingerprint(["parse", PARSER_VERSION, source.digest, config.parse_settings()])
+        for source in spec.sources
+    }
+    check_space(store, keys, config, spec.redo is not None)
+    # Gzip can only be unpacked from its start, so several files are read at once. The spare
+    # readers keep the cores busy while others wait for the disk to confirm their records.
+    readers = min(workers.slots() + 3, len(spec.sources))
+    ahead, on_cluster = (workers.slots() + 1) // readers + 2, workers.is_remote()
+    done = dict.fromkeys(spec.sources, 0)
+    stopping = threading.Event()
+
+    def output_of(source: Source) -> Output:
+        def advance(offset: int) -> None:
+            if stopping.is_set():
+                raise InterruptedError
+            done[source] = offset
+
+        def build(folder: str) -> dict[str, Any]:
+            if on_cluster:
+                return _parse_on_cluster(source, config, folder, parsers, ahead, advance)
+            return _parse(source, urls.reveal(source.path), config, folder, parsers, ahead, advance)
+
+        output = store.produce("parse", keys[source], build, spec.redo)
+        done[source] = source.size
+        return output
+
+    with workers.executor() as parsers, ThreadPoolExecutor(readers) as pool:
+        futures = [pool.submit(output_of, source) for source in spec.sources]
+        total = sum(source.size for source in spec.sources)
+        try:
+            for future in futures:
+                while wait([future], timeout=0.25).not_done:
+                    events.progress("preprocess", sum(done.values()), total, "bytes")
+                future.result()
+        finally:
+            stopping.set()
+            pool.shutdown(cancel_futures=True)
+    events.progress("preprocess", total, total, "bytes")
+    return [future.result() for future in futures]
+
+
+def _parse(
+    source: Source,
+    address: str,
+    config: DataConfig,
+    folder: str,
+    pool: Executor,
+    ahead: int,
+    advance: Callable[[int], None],
+) -> dict[str, Any]:
+    try:
+        with (
+            remote.local_file(source.path, address, source.digest) as path,
+            open_log(path, source.path, config, training=True) as log,
+        ):
+            return write_parts(log, source, folder, pool, ahead, advance)
+    except (UserError, FileNotFoundError):
+        check_unchanged(source)  # A file that is still being written looks cut off.
+        raise
+
+
+def _parse_on_cluster(
+    source: Source,
+    config: DataConfig,
+    folder: str,
+    cluster: Executor,
+    ahead: int,
+    advance: Callable[[int], None],
+) -> dict[str, Any]:
+    """No rows pass through the scheduler: workers take spans of a file, or else all of it."""
+    manifest = None
+    if not urls.is_remote(source.path) and is_plain(source.path):
+        with open_log(source.path, source.path, config, training=True) as log:
+            if log.spanned:
+                manifest = write_parts(log, source, folder, cluster, ahead, advance)
+    if manifest is None:
+        address = urls.Private(urls.reveal(source.path))
+        job = cluster.submit(_parse_on_worker, source, address, config, folder)
+        try:
+            while wait([job], timeout=0.25).not_done:
+                advance(0)
+        finally:
+            job.cancel()
+        manifest = job.result()
+    _check_arrived(folder, manifest["shards"])
+    return manifest
+
+
+def _parse_on_worker(
+    source: Source, address: urls.Private, config: DataConfig, folder: str
+) -> dict[str, Any]:
+    # The cluster gave this call one core; a second thread keeps it busy while the disk works.
+    threads = min(cores(), 2)
+    with ThreadPoolExecutor(threads) as pool:
+        return _parse(source, address.text, config, folder, pool, threads + 1, lambda offset: None)
+
+
+def _check_arrived(folder: str, shards: Sequence[dict[str, Any]]) -> None:
+    if {shard["path"] for shard in shards} - set(storage.names(folder)):
+        raise UserError(
+            f"What the Dask workers wrote to {folder} cannot be seen from here. Put the work "
+            "folder on a disk that they share, or set CLICKMILL_STORE to an s3:// address."
+        )
+
+
+def write_parts(
+    log: Log,
+    source: Source,
+    folder: str,
+    pool: Executor,
+    ahead: int,
+    advance: Callable[[int], None] = lambda offset: None,
+) -> dict[str, Any]:
+    """Returns the body of the file's manifest."""
+    finished = set(storage.names(folder))
+
+    def submit(stem: str, piece: Piece) -> Future[dict[str, Any]]:
+        if not {f"{stem}.json", f"{stem}.arrow"} <= finished:
+            return pool.submit(_write_part, log.parser, piece, source, folder, stem)
+        kept: Future[dict[str, Any]] = Future()
+        kept.set_result(_read_record(folder, stem))
+        return kept
+
+    jobs = ((submit(f"part-{i:05d}", piece), end) for i, (piece, end) in enumerate(log.pieces))
+    limit, line = log.parser.config.max_bad_rows, log.parser.layout.top + 1
+    totals = dict.fromkeys(("rows", "clicks", "rejected", "padded"), 0)
+    shards, spoilt, opening = [], [], None
+    for part, offset in in_order(jobs, ahead):
+        if totals["rejected"] + part["rejected"] > limit:
+            raise _placed(part["rejects"][limit - totals["rejected"]], line).error(
+                source.path, limit
+            )
+        if part["rows"]:
+            shards.append({"path": f"{part['stem']}.arrow", "rows": part["rows"]})
+            opening = opening or part["opening"]
+        if part["rejected"]:
+            spoilt.append({"stem": part["stem"], "line": line})
+        totals = {name: count + part[name] for name, count in totals.items()}
+        line += part["lines"]
+        advance(offset)
+    check_unchanged(source)
+    notices = log.parser.layout.describe(totals.pop("padded"))
+    return {**totals, "opening": opening, "notices": notices, "shards": shards, "spoilt": spoilt}
+
+
+def rejects_of(folder: str, manifest: dict[str, Any]) -> Iterator[Reject]:
+    for part in manifest["spoilt"]:
+        for record in _read_record(folder, part["stem"])["rejects"]:
+            yield _placed(record, part["line"])
+
+
+def _write_part(
+    parser: Parser, piece: Piece, source: Source, folder: str, stem: str
+) -> dict[str, Any]:
+    try:
+        parsed = parser.parse(piece)
+    finally:
+        # Also the true cause of any error; and a part of other content must never be kept.
+        check_unchanged(source)
+    batch, schema = parsed.batch, parser.config.columns
+    # With one slot for each list, because the number of slots may change after parsing.
+    narrow = replace(schema, columns=tuple(replace(column, slots=1) for column in schema.columns))
+    first = batch.slice(0, _OPENING_ROWS)
+    rows = to_rows(first, narrow, np.arange(first.num_rows))
+    record = {
+        "format_version": PART_FORMAT_VERSION,
+        "stem": stem,
+        "rows": batch.num_rows,
+        "clicks": int(np.count_nonzero(batch[schema.label].to_numpy())),
+        "lines": parsed.lines,
+        "padded": parsed.padded,
+        "opening": xxhash.xxh3_128_hexdigest(
+            b"".join(a.tobytes() for a in (rows.labels, rows.dense, rows.ids))
+        ),
+        "rejected": len(parsed.rejects),
+        "rejects": [asdict(reject) for reject in parsed.rejects[: parser.config.max_bad_rows + 1]],
+    }
+    if record["rejected"] <= parser.config.max_bad_rows:
+        write_shard(storage.join(folder, f"{stem}.arrow"), batch)
+        storage.write_json(storage.join(folder, f"{stem}.json"), record)
+    return record
+
+
+def _read_record(folder: str, stem: str) -> dict[str, Any]:
+    return storage.read_versioned(storage.join(folder, f"{stem}.json"), PART_FORMAT_VERSION)
+
+
+def _placed(record: dict[str, Any], first_line: int) -> Reject:
+    return Reject(**record | {"line": record["line"] + first_line})
+
+
+def check_space(store: Store, keys: Mapping[Source, str], config: DataConfig, redo: bool) -> None:
+    if not storage.is_local(store.root):
+        return
+    waiting = [source for source, key in keys.items() if redo or not store.find("parse", key)]
+    size, free = sum(source.size for source in waiting), shutil.disk_usage(store.root).free
+    if size * _MOST_GROWTH <= free:
+        return
+    needed = size * _growth(max(waiting, key=lambda source: source.size), config)
+    for source in [] if redo else waiting:
+        if os.path.isdir(begun := storage.join(store.root, "parse", keys[source])):
+            needed -= storage.size(begun)
+    if needed > free:
+        raise ClickmillError(
+            f"The shards need about {describe_bytes(needed)}, and the disk of {store.root} has "
+            f"{describe_bytes(free)} free. Free some space (`clickmill gc`), choose another "
+            "--workdir, or read less with data.last_days."
+        )
+
+
+def _growth(source: Source, config: DataConfig) -> float:
+    """Bytes of shards for each byte of the file, going by its first piece."""
+    growth = _LEAST_GROWTH
+    if not urls.is_remote(source.path):
+        with suppress(Enough), open_log(source.path, source.path, config, training=True) as log:
+            for piece, offset in log.pieces:
+                growth = log.parser.parse(piece).batch.nbytes / max(offset, 1)
+                raise Enough
+    return growth

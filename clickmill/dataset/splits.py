@@ -1,0 +1,196 @@
+"""Which rows are for training, validation and test, and reading them in place in the shards."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any, Self
+
+import numpy as np
+import safetensors.numpy
+
+from clickmill import storage
+from clickmill.config.data import DataConfig
+from clickmill.core.errors import UserError
+from clickmill.core.hashing import uniform
+from clickmill.core.manifests import RowRule
+from clickmill.core.schema import Rows
+from clickmill.dataset.shards import Shards, copy_rows
+from clickmill.storage.store import read_manifest
+
+SPLITS = ("train", "val", "test")
+_DEFAULT_FRACTION = 0.1
+_MOST_HELD_OUT = 5_000_000
+
+#: An entry of the preprocess manifest, with the file's digest, rows, day and role.
+File = Mapping[str, Any]
+
+COUNTS_FILE = "blocks.safetensors"
+#: The training rows that are left after downsampling negatives.
+SAMPLED = "sampled"
+
+#: A block, and a half-open range among its selected rows.
+Span = tuple[int, int, int]
+
+
+def split_rules(config: DataConfig, files: Sequence[File]) -> dict[str, RowRule]:
+    """The rule of each split, given the files oldest first. A split may have files of its own."""
+    data = [file for file in files if file.get("role", "data") == "data"]
+    own = {name: [file for file in files if file.get("role") == name] for name in SPLITS[1:]}
+    shared = [name for name, its in own.items() if not its]
+    if config.split == "random":
+        shares = {name: getattr(config, f"{name}_fraction") or _DEFAULT_FRACTION for name in shared}
+        val, test = shares.get("val", 0), shares.get("test", 0)
+        cuts = (0.0, 1.0 - test - val, 1.0 - test, 1.0)
+        rules = {s: RowRule(_whole(data), (cuts[i], cuts[i + 1])) for i, s in enumerate(SPLITS)}
+    else:
+        edges = _time_edges(config, data, shared)
+        rules = {s: _between(edges[i], edges[i + 1], data) for i, s in enumerate(SPLITS)}
+    rules |= {name: RowRule(_whole(its)) for name, its in own.items() if its}
+    limits = {"val": config.max_val_rows, "test": config.max_test_rows}
+    return rules | {name: _first(rules[name], most) for name, most in limits.items() if most}
+
+
+def _time_edges(config: DataConfig, files: Sequence[File], shared: Sequence[str]) -> list[int]:
+    # Where each day ends, in rows from the start.
+    last_file = {file.get("day", n): n for n, file in enumerate(files)}
+    ends = [*accumulate(file["rows"] for file in files)]
+    day_edges = [0, *sorted(ends[n] for n in last_file.values())]
+    total = day_edges[-1]
+    if config.split == "last_day":
+        if len(day_edges) < 3:
+            raise UserError('data.split = "last_day" needs at least two days. Give more files.')
+        return [0, day_edges[-2], total - (total - day_edges[-2]) // 2, total]
+    default = min(round(total * _DEFAULT_FRACTION), _MOST_HELD_OUT)
+    if len(day_edges) > 2:
+        default = min(default, (total - day_edges[-2]) // 2)
+
+    edges = [total]
+    for name in ("test", "val"):
+        days, fraction = getattr(config, f"{name}_days"), getattr(config, f"{name}_fraction")
+        if name not in shared:
+            start = edges[0]
+        elif days:
+            earlier = [edge for edge in day_edges if edge < edges[0]]
+            if days >= len(earlier):
+                raise UserError(
+                    f"data.{name}_days = {days} leaves none of the {len(day_edges) - 1} day(s) for "
+                    "training. Lower it, or give more data."
+                )
+            start = earlier[-days]
+        else:
+            start = max(edges[0] - (round(total * fraction) if fraction else default), 0)
+        edges.insert(0, start)
+    return [0, *edges]
+
+
+def _first(rule: RowRule, rows: int) -> RowRule:
+    ranges = {}
+    for digest, ((start, stop),) in rule.ranges.items():
+        if rows > 0:
+            ranges[digest] = [[start, min(stop, start + rows)]]
+        rows -= stop - start
+    return RowRule(ranges)
+
+
+def _whole(files: Sequence[File]) -> dict[str, list[list[int]]]:
+    return {file["digest"]: [[0, file["rows"]]] for file in files}
+
+
+def _between(start: int, stop: int, files: Sequence[File]) -> RowRule:
+    ranges, begin = {}, 0
+    for file in files:
+        first, last = max(start - begin, 0), min(stop - begin, file["rows"])
+        if first < last:
+            ranges[file["digest"]] = [[first, last]]
+        begin += file["rows"]
+    return RowRule(ranges)
+
+
+@dataclass(frozen=True)
+class Selection:
+    rule: RowRule
+    keep_negatives: float = 1.0
+    seed: int = 0
+
+    def mask(self, shards: Shards, block: int) -> np.ndarray:
+        digest, positions = shards.origin(block)
+        chosen = self.rule.contains(digest, positions)
+        if self.keep_negatives < 1:
+            kept = uniform(positions, "sample", self.seed, digest) < self.keep_negatives
+            chosen &= kept | (shards.read(block)[shards.schema.label].to_numpy() == 1)
+        return chosen
+
+
+@dataclass(frozen=True)
+class RowSet:
+    shards: Shards
+    selection: Selection
+    #: The number of selected rows in each block, which is what makes seeking free.
+    counts: np.ndarray
+
+    @classmethod
+    def open(cls, preprocess: str, features: str, split: str) -> Self:
+        manifest = read_manifest(features)
+        if split == SAMPLED:
+            rule = RowRule.from_json(manifest["splits"]["train"])
+            selection = Selection(rule, **manifest["sampling"])
+        else:
+            selection = Selection(RowRule.from_json(manifest["splits"][split]))
+        counts = safetensors.numpy.load(storage.read_bytes(storage.join(features, COUNTS_FILE)))
+        return cls(Shards(preprocess), selection, counts[split].astype(np.int64))
+
+    @property
+    def rows(self) -> int:
+        return int(self.counts.sum())
+
+    def share(self, rank: int, world_size: int) -> tuple[int, int]:
+        """A rank's range, when ranks divide the rows in order."""
+        return self.rows * rank // world_size, self.rows * (rank + 1) // world_size
+
+    def read(self, spans: Sequence[Span]) -> Rows:
+        """The spans' rows, one after the other."""
+        rows = Rows.blank(self.shards.schema, sum(stop - start for _, start, stop in spans))
+        self.scatter(spans, rows, np.arange(len(rows)))
+        return rows
+
+    def scatter(self, spans: Sequence[Span], into: Rows, targets: np.ndarray) -> None:
+        """Put each of the spans' rows in its target place, or nowhere if that is negative."""
+        done = 0
+        for block, start, stop in spans:
+            picks, own = np.arange(start, stop), targets[done : done + stop - start]
+            if self.counts[block] < self.shards.block_rows[block]:
+                picks = np.flatnonzero(self.selection.mask(self.shards, block))[start:stop]
+            wanted = own >= 0
+            copy_rows(self.shards.read(block), self.shards.schema, picks[wanted], into, own[wanted])
+            done += stop - start
+
+    def batches(
+        self, size: int, within: tuple[int, int] | None = None, exclude: RowRule | None = None
+    ) -> Iterator[Rows]:
+        """The rows in order, ``size`` at a time. Excluding rows makes batches smaller."""
+        blocks = np.flatnonzero(self.counts)
+        ends = np.cumsum(self.counts[blocks])
+        first, last = within or (0, self.rows)
+        stride = size * -(-32_768 // size)
+        for start in range(first, last, stride):
+            spans = locate(blocks, ends, start, min(start + stride, last))
+            self.shards.prefetch(block for block, _, _ in spans)
+            rows = self.read(spans)
+            if exclude is not None:
+                rows = rows[np.concatenate([~self._within(exclude, span) for span in spans])]
+            for offset in range(0, len(rows), size):
+                yield rows[offset : offset + size]
+
+    def _within(self, rule: RowRule, span: Span) -> np.ndarray:
+        block, start, stop = span
+        inside = rule.contains(*self.shards.origin(block))
+        return inside[self.selection.mask(self.shards, block)][start:stop]
+
+
+def locate(blocks: np.ndarray, ends: np.ndarray, start: int, stop: int) -> list[Span]:
+    """Where rows ``start`` to ``stop`` lie in a sequence of blocks that end at ``ends``."""
+    spans = []
+    for i in range(np.searchsorted(ends, start, "right"), np.searchsorted(ends, stop) + 1):
+        begin = int(ends[i - 1]) if i else 0
+        spans.append((int(blocks[i]), max(start - begin, 0), min(stop, int(ends[i])) - begin))
+    return spans

@@ -1,1 +1,0 @@
-"""Fetching Criteo's public data sets."""

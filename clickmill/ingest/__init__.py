@@ -1,0 +1,1 @@
+"""Finding input files and parsing them into raw values."""

@@ -1,0 +1,131 @@
+"""Turning one piece of a file into rows as shards hold them."""
+
+from dataclasses import dataclass, field, replace
+from typing import TypeAlias
+
+import numpy as np
+import pyarrow as pa
+
+from clickmill.config.data import DataConfig
+from clickmill.core.errors import UserError
+from clickmill.core.schema import CRITEO
+from clickmill.ingest import columns
+from clickmill.ingest.layout import Layout
+from clickmill.ingest.rejects import Reject
+from clickmill.ingest.text import Fields, Span, count_lines, how_cut_off, split_any, split_regular
+
+Piece: TypeAlias = bytes | Span | pa.RecordBatch
+_SHOWN_CHARACTERS = 500
+
+
+@dataclass(frozen=True)
+class Parsed:
+    batch: pa.RecordBatch
+    #: The id column as text, when scoring a file that has it.
+    carried: pa.Array | None = None
+    lines: int = 0
+    rejects: list[Reject] = field(default_factory=list)
+    padded: int = 0
+
+
+@dataclass(frozen=True)
+class Parser:
+    """All that it takes to parse any piece of one file, in any process."""
+
+    name: str
+    layout: Layout
+    config: DataConfig
+    #: Training needs every label. Scoring needs none, and carries the id column.
+    training: bool
+
+    def parse(self, piece: Piece) -> Parsed:
+        if isinstance(piece, Span):
+            piece = piece.read()
+        if isinstance(piece, bytes):
+            return self._parse_text(piece)
+        parsed = self._convert(Fields(pa.table(piece), np.arange(piece.num_rows)))
+        rejects = [replace(reject, unit="row") for reject in parsed.rejects]
+        return replace(parsed, lines=piece.num_rows, rejects=rejects)
+
+    def _parse_text(self, text: bytes) -> Parsed:
+        layout, config = self.layout, self.config
+        if not text.endswith(b"\n"):
+            if how := how_cut_off(text, layout, config):
+                raise UserError(
+                    f"{self.name}, last line: the file ends {how}, so it was cut off. Copy it "
+                    "again; if it is whole, end it with a newline."
+                )
+            text += b"\n"
+        if (batch := self._parse_clean_criteo(text)) is not None:
+            return Parsed(batch, lines=batch.num_rows)
+        lines = count_lines(text, self.name)
+        regular = split_regular(text, lines, layout, config)
+        if regular and not (parsed := self._convert(regular)).rejects:
+            return replace(parsed, lines=lines)
+        parsed = self._convert(split_any(text, layout, config))
+        raw = text.split(b"\n") if parsed.rejects else []
+        rejects = [
+            replace(reject, text=raw[reject.line][:_SHOWN_CHARACTERS].decode(errors="replace"))
+            for reject in parsed.rejects
+        ]
+        return replace(parsed, lines=lines, rejects=rejects)
+
+    def _parse_clean_criteo(self, text: bytes) -> pa.RecordBatch | None:
+        labelled = CRITEO.label in self.layout.places
+        order = {name: place for place, name in enumerate(CRITEO.names[not labelled :])}
+        form = (self.config.columns, self.config.decimal, self.layout.places, self.layout.width)
+        if form != (CRITEO, ".", order, len(order)):
+            return None
+        # Imported here because loading the compiled parser takes a moment.
+        from clickmill.ingest.criteo import parse_clean
+
+        return parse_clean(text, self.layout.separator, labelled)
+
+    def _convert(self, fields: Fields) -> Parsed:
+        table, names = fields.table, self.config.columns.names
+        rejects: dict[int, Reject] = {}
+        arrays = []
+        for name in names:
+            try:
+                arrays.append(self._column(table, name))
+            except columns.BadValues as bad:
+                for row, reason in bad.reasons.items():
+                    rejects.setdefault(row, Reject(int(fields.lines[row]), name, reason))
+            except (ValueError, pa.ArrowException) as error:
+                raise UserError(f"{self.name}, column {name}: {error}.") from None
+        if rejects:
+            good = np.delete(np.arange(table.num_rows), [*rejects])
+            found = sorted([*fields.rejects, *rejects.values()], key=lambda reject: reject.line)
+            rest = Fields(table.take(good), fields.lines[good], found, fields.padded)
+            return self._convert(rest)
+        carried = None
+        if not self.training and self.config.id_column in table.column_names:
+            try:
+                carried = columns.to_text(table[self.config.id_column])
+            except (ValueError, pa.ArrowException) as error:
+                raise UserError(f"{self.name}, column {self.config.id_column}: {error}.") from None
+        batch = pa.record_batch(arrays, names=names)
+        return Parsed(batch, carried, rejects=fields.rejects, padded=fields.padded)
+
+    def _column(self, table: pa.Table, name: str) -> pa.Array:
+        schema = self.config.columns
+        if name == schema.label:
+            if name not in table.column_names:
+                return pa.array(np.full(table.num_rows, -1, np.int8))
+            return pa.array(columns.to_labels(table[name], required=self.training))
+        if name in schema.dense:
+            values = columns.to_numbers(table[name], self.config.decimal)
+            return nullable(values, values == values)
+        to_ids = columns.ID_RULES[schema.id_rule]
+        stored = np.int64 if schema.id_rule == "fnv1a-63" else np.uint32
+        if name not in schema.sparse:
+            lists = columns.to_id_lists(table[name], self.config.list_separator or "|", to_ids)
+            return lists.cast(pa.list_(pa.from_numpy_dtype(stored)))
+        ids = to_ids(table[name])
+        return nullable(ids.astype(stored, copy=False), ids >= 0)
+
+
+def nullable(values: np.ndarray, valid: np.ndarray) -> pa.Array:
+    """A column that shares the values' memory."""
+    buffers = [pa.py_buffer(np.packbits(valid, bitorder="little")), pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)

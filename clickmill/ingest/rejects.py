@@ -1,0 +1,55 @@
+"""Bad rows: how they are reported, and the file that lists them."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+from clickmill import storage
+from clickmill.core.errors import UserError
+
+REJECTS_FILE = "rejects.csv"
+_FORMULA = re.compile(r"[=@\t\r]|[+-](?![0-9.]+\Z)")
+
+
+@dataclass(frozen=True)
+class Reject:
+    #: Counted from 0 within a piece, and from 1 once it is placed in its file.
+    line: int
+    column: str | None
+    reason: str
+    text: str = ""
+    #: Parquet and Arrow files have rows where text has lines.
+    unit: str = "line"
+
+    def error(self, file: str, limit: int | None) -> UserError:
+        """``limit`` is None where no row may be left out."""
+        column = f", column {self.column}" if self.column else ""
+        advice = f"Fix or remove the {self.unit}"
+        if self.line == 1 and self.unit == "line":
+            advice += " (data.skip_lines passes over a title)"
+        if limit:
+            advice = f"That is more than {limit:,} bad rows. Fix them, or raise data.max_bad_rows"
+        elif limit == 0:
+            advice += ", or set data.max_bad_rows to leave such rows out"
+        return UserError(f"{file}, {self.unit} {self.line}{column}: {self.reason}. {advice}.")
+
+
+def inert(text: str) -> str:
+    """Text that a spreadsheet will not run as a formula."""
+    return f"'{text}" if _FORMULA.match(text) else text
+
+
+def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
+    text = io.StringIO()
+    cells = ([inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
+    csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
+    return text.getvalue().encode(errors="backslashreplace")
+
+
+def write_rejects(location: str, rejects: Iterable[tuple[str, Reject]]) -> None:
+    with storage.create(location) as out:
+        out.write(b"file,line,column,reason,text\n")
+        for file, reject in rejects:
+            out.write(csv_lines([(file, reject.line, reject.column, reject.reason, reject.text)]))

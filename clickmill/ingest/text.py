@@ -1,0 +1,252 @@
+"""Delimited text: decoded to UTF-8, cut into pieces of whole rows, and split into fields."""
+
+import codecs
+import csv
+import io
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from clickmill.config.data import DataConfig
+from clickmill.core.errors import UserError
+from clickmill.core.schema import CRITEO
+from clickmill.ingest.layout import Layout, split_line
+from clickmill.ingest.rejects import Reject
+from clickmill.ingest.unpacking import look, stream_of
+
+PIECE_BYTES = 16 * 2**20
+MAX_LINE_BYTES = 2**20
+_SAMPLE_LINES = 1100
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_LAST_ROWS = 50
+
+
+@dataclass(frozen=True)
+class Span:
+    """A piece that whoever parses it reads from the file."""
+
+    path: str
+    start: int
+    stop: int
+
+    def read(self) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self.start)
+            return file.read(self.stop - self.start)
+
+
+def as_utf8(stream: Any, encoding: str | None, name: str) -> Any:
+    """The text without a byte-order mark, its lines ending in LF or CRLF."""
+    head, stream = look(stream, 2**16)
+    marked = [known for mark, known in _MARKS.items() if head.startswith(mark)]
+    if marked or encoding is None:
+        encoding = marked[0] if marked else _unmarked_encoding(head, name)
+    if head.startswith(codecs.BOM_UTF8):
+        stream.read(3)
+    if encoding == "utf-8" and (b"\n" in head or b"\r" not in head[:-1]):
+        return stream
+    decoded, ready = io.TextIOWrapper(stream, encoding), io.BytesIO()
+
+    def fill(buffer: memoryview) -> int:
+        nonlocal ready
+        if count := ready.readinto(buffer):
+            return count
+        try:
+            ready = io.BytesIO(decoded.read(2**18).encode())
+        except UnicodeError:
+            raise UserError(
+                f"{name} is cut off, or is not {encoding} text. Copy it again, or set "
+                "data.encoding."
+            ) from None
+        return ready.readinto(buffer)
+
+    return stream_of(fill)
+
+
+def first_lines(stream: Any, name: str) -> tuple[list[str], Any]:
+    """Whole lines from the start, and a stream that still begins with them."""
+    head, stream = look(stream, 2 * MAX_LINE_BYTES)
+    lines = [*islice(io.BytesIO(head), _SAMPLE_LINES)]
+    check_line(max(map(len, lines), default=0), name)
+    if len(head) == 2 * MAX_LINE_BYTES and not lines[-1].endswith(b"\n"):
+        lines.pop()
+    return [line.removesuffix(b"\n").decode(errors="replace") for line in lines], stream
+
+
+def spans(file: Any, path: str, name: str, size: int) -> Iterator[Span]:
+    """The rest of a plain file, found without reading it."""
+    start, end = file.tell(), os.fstat(file.fileno()).st_size
+    while start < end:
+        file.seek(start + size)
+        stop = min(start + size + len(_line(file, name)), end)
+        yield Span(path, start, stop)
+        start = stop
+
+
+def pieces(stream: Any, name: str, size: int, quoted: bool) -> Iterator[bytes]:
+    """The rest of a stream. Only the last piece can end without a newline."""
+    while start := stream.read(size):
+        parts, extra = [start, _line(stream, name)], 0
+        quotes = sum(part.count(b'"') for part in parts if quoted and b'"' in part)
+        # A quoted field may hold line breaks. The limit is for a stray quote that never closes.
+        while quotes % 2 and extra < MAX_LINE_BYTES and (line := _line(stream, name)):
+            parts.append(line)
+            quotes, extra = quotes + line.count(b'"'), extra + len(line)
+        yield b"".join(parts)
+
+
+def check_line(length: int, name: str) -> None:
+    if length > MAX_LINE_BYTES:
+        raise UserError(
+            f"{name} has a line of over {MAX_LINE_BYTES:,} bytes. Give a text file with one row "
+            "to a line."
+        )
+
+
+def _line(stream: Any, name: str) -> bytes:
+    line = stream.readline(MAX_LINE_BYTES + 1)
+    check_line(len(line), name)
+    return line
+
+
+def _unmarked_encoding(head: bytes, name: str) -> str:
+    first = head[:256]
+    even, odd = first[0::2].count(0), first[1::2].count(0)
+    if max(even, odd) > len(first) / 4 and min(even, odd) < len(first) / 50:
+        return "utf-16-le" if odd > even else "utf-16-be"
+    if even or odd:
+        raise UserError(
+            f"{name} is not text, Parquet or Arrow, plain or in gzip, zstd, bzip2, xz, zip or "
+            "tar. Convert it to one of those; if it is text, set data.encoding."
+        )
+    return "utf-8"
+
+
+@dataclass
+class Fields:
+    """The columns that the layout places, as text."""
+
+    table: pa.Table
+    #: The line of each row, counted from 0 at the start of the piece.
+    lines: np.ndarray
+    rejects: list[Reject] = field(default_factory=list)
+    padded: int = 0
+
+
+def count_lines(text: bytes, name: str) -> int:
+    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
+    check_line(int(np.diff(ends, prepend=-1).max()) - 1, name)
+    return len(ends)
+
+
+def split_regular(text: bytes, lines: int, layout: Layout, config: DataConfig) -> Fields | None:
+    """None unless every line is one row of the right width."""
+    # Arrow forgives a quote that is never closed, and would take later rows into its field.
+    if config.quoted and b'"' in text:
+        mark = f"\\x{ord(layout.separator):02x}"
+        pattern = rf'\A(?:(?:"(?:[^"\n]|"")*"|[^"\n{mark}]*)(?:{mark}|\r?\n))*\z'
+        if not pc.match_substring_regex(pa.scalar(text, pa.large_binary()), pattern).as_py():
+            return None
+    used = sorted({str(place) for place in layout.places.values()})
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(text),
+            pyarrow.csv.ReadOptions(
+                column_names=[*map(str, range(layout.width))],
+                use_threads=False,
+                block_size=len(text) + 1,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.separator, quote_char='"' if config.quoted else False
+            ),
+            pyarrow.csv.ConvertOptions(
+                include_columns=used, column_types=dict.fromkeys(used, pa.large_string())
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if table.num_rows != lines:
+        return None
+    columns = {name: table[str(place)] for name, place in layout.places.items()}
+    return Fields(pa.table(columns), np.arange(lines))
+
+
+def split_any(text: bytes, layout: Layout, config: DataConfig) -> Fields:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+    lines = text.decode(errors="surrogateescape").split("\n")[:-1]
+    name_at = {place: name for name, place in layout.places.items()}
+    # Without a label, a line of nothing but separators is a row whose values are all missing.
+    labelled = config.columns.label in layout.places
+    rows, numbers, rejects = [], [], []
+    following = padded = 0
+    while (number := following) < len(lines):
+        line, following = lines[number], number + 1
+        try:
+            row, following = _row(lines, number, layout.separator, config.quoted)
+        except csv.Error:
+            reason = "a quote is not closed where its field ends (if quotes are ordinary text, "
+            rejects.append(Reject(number, None, reason + "set data.quoted = false)"))
+            continue
+        if (labelled or len(row) == 1) and not any(each.strip(" \t\x1a") for each in row):
+            continue
+        if layout.stripped and layout.width / 2 < len(row) < layout.width:
+            row += [""] * (layout.width - len(row))
+            padded += 1
+        if len(row) != layout.width:
+            reason = f"expected {layout.width} columns, found {len(row)}"
+            rejects.append(Reject(number, name_at.get(len(row)) if len(row) > 1 else None, reason))
+        elif not (line.isascii() and following == number + 1) and (
+            wrong := [name for place, name in name_at.items() if _UNDECODED.search(row[place])]
+        ):
+            rejects.append(Reject(number, wrong[0], "the text is not UTF-8 (set data.encoding)"))
+        else:
+            rows.append(row)
+            numbers.append(number)
+    columns = {
+        name: pa.array([row[place] for row in rows], pa.large_string())
+        for name, place in layout.places.items()
+    }
+    return Fields(pa.table(columns), np.array(numbers, np.int64), rejects, padded)
+
+
+def how_cut_off(text: bytes, layout: Layout, config: DataConfig) -> str | None:
+    """For a piece without a final newline: the sign that its last line is not whole, if any."""
+    lines = [line.decode(errors="replace") for line in text.rsplit(b"\n", _LAST_ROWS)[-_LAST_ROWS:]]
+    *earlier, last = (split_line(line, layout.separator, config.quoted) for line in lines)
+    if not lines[-1].strip(" \t\r\x1a") or (config.quoted and '"' in lines[-1]):
+        return None
+    place = len(last) - 1
+    if place in (layout.places.get(name) for name in config.columns.sparse):
+        lengths = {len(row[place]) for row in earlier if len(row) > place} - {0}
+        if config.columns == CRITEO:
+            if lengths <= {8} and re.fullmatch("[0-9a-fA-F]{1,7}", last[-1]):
+                return "inside an id"
+        elif len(earlier) > 20 and len(lengths) == 1 and 0 < len(last[-1]) < min(lengths):
+            return "inside an id"
+    whole = len(last) >= layout.width or (layout.stripped and last[-1])
+    return None if whole else "in the middle of a row"
+
+
+def _row(lines: list[str], number: int, separator: str, quoted: bool) -> tuple[list[str], int]:
+    """The row that starts on a line, and the number of the line after it."""
+    if not (quoted and '"' in lines[number]):
+        return lines[number].rstrip("\r").split(separator), number + 1
+    onward = (lines[index].rstrip("\r") + "\n" for index in range(number, len(lines)))
+    reader = csv.reader(onward, delimiter=separator, strict=True, skipinitialspace=separator != " ")
+    return next(reader), number + reader.line_num

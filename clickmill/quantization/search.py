@@ -1,0 +1,164 @@
+"""The accuracy gate, and the search for the smallest model that passes it.
+
+Sizes and scores decide, so the choice is a function of the checkpoint and the rows. Time is only
+reported.
+"""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clickmill.config.export import QuantizeConfig
+from clickmill.core.events import Events
+from clickmill.core.metrics import metrics_of
+from clickmill.evaluation.trained import Excerpt
+from clickmill.quantization.dense import TimedInt8Linear, convert
+from clickmill.quantization.model import Precisions, tables_module
+from clickmill.quantization.packing import PRECISIONS, pack, row_bytes, unpacker
+
+#: How many mixtures are tried between the smallest tables and exact ones.
+_MIXTURES = 6
+_TIMED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Cost:
+    """Metrics on the same rows."""
+
+    before: Mapping[str, Any]
+    after: Mapping[str, Any]
+
+    @property
+    def auc_loss(self) -> float:
+        return self.before["auc"] - self.after["auc"]
+
+    @property
+    def calibration_shift(self) -> float:
+        return self.after["calibration"] / self.before["calibration"] - 1
+
+    def objection(self, config: QuantizeConfig) -> str | None:
+        if self.auc_loss > config.max_auc_loss:
+            return (
+                f"costs {self.auc_loss:.2g} of validation AUC ({self.before['auc']:.6f} to "
+                f"{self.after['auc']:.6f}), more than quantize.max_auc_loss = "
+                f"{config.max_auc_loss:g}"
+            )
+        if abs(self.calibration_shift) > config.max_calibration_shift:
+            return (
+                f"changes the predicted clicks by a share of {self.calibration_shift:+.2g}, more "
+                f"than quantize.max_calibration_shift = {config.max_calibration_shift:g}"
+            )
+        return None
+
+
+@dataclass(frozen=True)
+class Candidate:
+    plan: Precisions
+    weight_bytes: int
+    cost: Cost
+    microseconds_per_row: float
+
+
+def measure_candidates(
+    excerpt: Excerpt,
+    sizes: Sequence[int],
+    peaks: Mapping[str, Tensor],
+    config: QuantizeConfig,
+    negative_weight: float,
+    events: Events,
+) -> list[Candidate]:
+    """The plans that the recipe allows, measured on the excerpt's rows, smallest first."""
+    dim, slot_tables = excerpt.weight.shape[1], excerpt.model.encoder.slot_tables()
+    precisions = PRECISIONS if config.precision == "auto" else (config.precision,)
+    packed = {each: pack(excerpt.weight, each) for each in precisions}
+    costs = np.outer(sizes, [row_bytes(each, dim) for each in precisions])
+    mixtures = [(each,) * len(sizes) for each in precisions]
+    if config.precision == "auto":
+        rounded = [unpacker(each, packed[each], dim) for each in precisions]
+        picks = list_mixtures(_sensitivity(excerpt, rounded), costs)
+        mixtures += [tuple(precisions[number] for number in pick) for pick in picks]
+    # bf16 is never chosen, because on a CPU without its instructions it is the slowest by far.
+    denses = ("fp32", "int8") if config.dense_choice == "auto" else (config.dense_choice,)
+    networks = {
+        each: convert(excerpt.model.network, each, peaks, TimedInt8Linear) for each in denses
+    }
+
+    metrics = partial(metrics_of, excerpt.rows.labels, negative_weight=negative_weight)
+    before, candidates = metrics(excerpt.scores()), []
+    plans = [Precisions(*each) for each in product(dict.fromkeys(mixtures), denses)]
+    for done, plan in enumerate(plans, 1):
+        tables = tables_module(packed, [0] * len(sizes), plan.tables, dim, slot_tables)
+        network = networks[plan.dense]
+        size = sum(n * row_bytes(each, dim) for n, each in zip(sizes, plan.tables, strict=True))
+        size += sum(tensor.nbytes for tensor in network.state_dict().values())
+        cost = Cost(before, metrics(excerpt.scores(tables, network)))
+        candidates.append(Candidate(plan, size, cost, _time(excerpt, tables, network)))
+        events.progress("quantize (search)", done, len(plans), "candidates")
+    return sorted(candidates, key=lambda candidate: candidate.weight_bytes)
+
+
+def list_mixtures(harms: np.ndarray, costs: np.ndarray) -> list[tuple[int, ...]]:
+    """Choices of a column for each row of ``[tables, precisions]``, each with about half the harm
+    of the one before, and the fewest bytes for it.
+    """
+    mixtures: list[tuple[int, ...]] = []
+    most = np.inf
+    for choice in _upgrades(harms, costs):
+        harm = harms[np.arange(len(choice)), choice].sum()
+        if harm <= most and len(mixtures) < _MIXTURES:
+            mixtures.append(choice)
+            most = harm / 2
+    return mixtures
+
+
+def _upgrades(harms: np.ndarray, costs: np.ndarray) -> Iterator[tuple[int, ...]]:
+    """From the smallest choice on, always the change that removes the most harm for its bytes."""
+    tables, choice = np.arange(len(costs)), costs.argmin(axis=1)
+    while True:
+        yield tuple(choice.tolist())
+        removed = harms[tables, choice, None] - harms
+        gains = removed / np.maximum(costs - costs[tables, choice, None], 1)
+        table, precision = np.unravel_index(gains.argmax(), gains.shape)
+        if not gains[table, precision] > 0:
+            return
+        choice[table] = precision
+
+
+def _sensitivity(excerpt: Excerpt, rounded: Sequence[nn.Module]) -> np.ndarray:
+    """How far each table in each precision moves the predictions: their KL divergence, from the
+    gradient. Unlike a change in AUC it needs no labels, so it is steady even for a small table.
+    """
+    slot_tables = excerpt.model.encoder.slot_tables()
+    harms = torch.zeros(int(slot_tables.max()) + 1, len(rounded), dtype=torch.float64)
+    for part in excerpt.parts():
+        places = excerpt.places[part]
+        exact = excerpt.weight[places].requires_grad_()
+        with torch.enable_grad():
+            scores = excerpt.forward(part, exact, excerpt.model.network)
+            (slopes,) = torch.autograd.grad(scores.sum(), exact)
+        exact, variances = exact.detach(), (scores * (1 - scores)).detach().clamp(min=1e-9)
+        for column, rows in enumerate(rounded):
+            by_slot = (slopes * (rows(places.flatten()).view_as(exact) - exact)).sum(dim=2)
+            moves = torch.zeros(len(exact), len(harms)).index_add_(1, slot_tables, by_slot)
+            harms[:, column] += (moves**2 / (2 * variances[:, None])).sum(dim=0)
+    return harms.numpy()
+
+
+def _time(excerpt: Excerpt, tables: nn.Module, network: nn.Module) -> float:
+    part, threads, times = slice(_TIMED_ROWS), torch.get_num_threads(), []
+    torch.set_num_threads(1)
+    try:
+        for _ in range(7):
+            started = time.thread_time()
+            scores = excerpt.forward(part, tables(excerpt.places[part]), network)
+            times.append(time.thread_time() - started)
+    finally:
+        torch.set_num_threads(threads)
+    return 1e6 * min(times) / len(scores)

@@ -1,0 +1,1 @@
+"""Our records in MLflow: runs, versions, aliases and artifacts."""

@@ -1,0 +1,98 @@
+"""From a path or an MLflow URI to a folder with an export or a checkpoint in it."""
+
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from clickmill import storage
+from clickmill.checkpoints.index import INDEX_FILE, is_checkpoint
+from clickmill.core.errors import UserError
+from clickmill.storage.store import MANIFEST, read_manifest
+from clickmill.storage.workspace import Workspace
+
+if TYPE_CHECKING:
+    from mlflow import MlflowClient
+
+_MODEL_FILE = "model.pt"
+
+
+def is_in_mlflow(location: str) -> bool:
+    return location.startswith(("models:/", "runs:/"))
+
+
+@contextmanager
+def export_at(location: str, workspace: Workspace) -> Iterator[str]:
+    """A local folder with the export, for the length of the block."""
+    if is_in_mlflow(location):
+        with _from_mlflow(location, workspace, "export") as folder:
+            yield folder
+        return
+    folder = _folder_of(location, _MODEL_FILE)
+    # The second is where an MLflow model's own folder keeps it.
+    for place in (folder, storage.join(folder, "artifacts")):
+        if storage.exists(storage.join(place, _MODEL_FILE)):
+            with storage.local_copy(place) as path:
+                yield path
+            return
+    hint = "It is a checkpoint: `clickmill export` makes a model of it."
+    if not _checkpoint_in(folder):
+        hint = "Give an export's folder, or an MLflow URI such as models:/criteo@champion."
+    raise UserError(f"{location} is not a folder with a {_MODEL_FILE} in it. {hint}")
+
+
+@contextmanager
+def checkpoint_at(location: str, workspace: Workspace) -> Iterator[str]:
+    """A folder with the checkpoint, here or in S3, for the length of the block."""
+    if is_in_mlflow(location):
+        with _from_mlflow(location, workspace, "checkpoint") as folder:
+            if not is_checkpoint(folder):
+                raise UserError(
+                    f"{location} is no whole checkpoint. `clickmill show` lists a run's artifacts."
+                )
+            yield folder
+    elif found := _checkpoint_in(_folder_of(location, INDEX_FILE)):
+        yield found
+    else:
+        raise UserError(
+            f"{location} is not a folder with a {INDEX_FILE} in it. Give a checkpoint's folder, "
+            "the train stage's, or an MLflow URI such as models:/criteo@champion."
+        )
+
+
+def _folder_of(location: str, main_file: str) -> str:
+    if storage.is_local(location):
+        location = os.path.abspath(os.path.expanduser(location))
+    folder, name = os.path.split(location)
+    return folder if name in (main_file, "") else location
+
+
+def _checkpoint_in(folder: str) -> str | None:
+    """The folder itself, or the result of the train stage whose output it is."""
+    if is_checkpoint(folder):
+        return folder
+    is_output = storage.exists(storage.join(folder, MANIFEST))
+    if is_output and (manifest := read_manifest(folder)).get("stage") == "train":
+        return storage.join(folder, manifest["checkpoint"])
+    return None
+
+
+@contextmanager
+def _from_mlflow(uri: str, workspace: Workspace, kind: str) -> Iterator[str]:
+    client = _connect(workspace)
+    from clickmill.registry import artifacts, references
+
+    place = references.export_place if kind == "export" else references.checkpoint_place
+    run_id, path = place(client, references.resolve(client, uri))
+    with tempfile.TemporaryDirectory(prefix="clickmill-") as scratch:
+        yield str(artifacts.readable(client, run_id, path, Path(scratch, kind)))
+
+
+def _connect(workspace: Workspace) -> "MlflowClient":
+    # A caller from Python has not been through the command line's set-up.
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
+    from clickmill.registry.client import connect_existing
+
+    return connect_existing(workspace)

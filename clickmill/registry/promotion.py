@@ -1,0 +1,174 @@
+"""Which version serves: the verdict on a candidate, moves by hand, and the champion's freshness."""
+
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from mlflow import MlflowClient
+
+from clickmill.config.operations import PromotionConfig
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.core.schema import Schema
+from clickmill.ingest.discovery import survey
+from clickmill.registry import aliases, references, runs, versions
+from clickmill.registry.aliases import CHAMPION, Move
+from clickmill.registry.lineage import iso
+
+Record = Mapping[str, Any]
+#: Standard errors by which a candidate's AUC must be above 0.5.
+_ABOVE_CHANCE = 3
+
+
+@dataclass(frozen=True)
+class Verdict:
+    promote: bool
+    reason: str
+
+
+def changed_inputs(ours: Schema, theirs: Schema) -> str | None:
+    """How two schemas differ for those who call the model, who never pass the label."""
+    if names := {*ours.features} ^ {*theirs.features}:
+        return ", ".join(sorted(names))
+    if (ours.dense, ours.sparse) != (theirs.dense, theirs.sparse):
+        return "their order or their kind"
+    if ours.multi_hot != theirs.multi_hot:
+        return "the order or length of lists"
+    if ours.id_rule != theirs.id_rule:
+        return f"ids follow the rule {ours.id_rule}, not {theirs.id_rule}"
+    return None
+
+
+def incomparable(
+    candidate: Record, champion: Record, data_times: tuple[float, float]
+) -> str | None:
+    """Why two exports, given by their manifests, should not even be compared."""
+    if changed := changed_inputs(*(Schema.from_json(m["schema"]) for m in (candidate, champion))):
+        return f"its input columns differ from the champion's ({changed})"
+    ours, theirs = ([file["digest"] for file in side["data"]] for side in (candidate, champion))
+    # Where one side's files include the other's newest, content decides; copies get new dates.
+    if theirs[-1] not in ours and (ours[-1] in theirs or data_times[0] < data_times[1]):
+        return "its data is older than the champion's"
+    return None
+
+
+def judge(candidate: Record, champion: Record, limits: PromotionConfig) -> Verdict:
+    """Decide from both models' metrics on the same rows."""
+    rows = candidate["rows"]
+    if rows < limits.min_rows:
+        return Verdict(
+            False,
+            f"only {rows:,} validation rows are new to both models, and promotion.min_rows "
+            f"is {limits.min_rows:,}",
+        )
+    if candidate["auc"] is None:
+        return Verdict(False, f"the {rows:,} validation rows are all clicks or all non-clicks")
+    # On rows with broken labels the champion is at chance too, and "no worse" would pass.
+    if candidate["auc"] - _ABOVE_CHANCE * candidate["auc_stderr"] <= 0.5:
+        return Verdict(
+            False,
+            f"its AUC of {candidate['auc']:.4f} on {rows:,} rows is no better than chance; "
+            "check the labels",
+        )
+    auc = f"AUC {candidate['auc']:.4f} against the champion's {champion['auc']:.4f}"
+    calibration = (
+        f"calibration {candidate['calibration']:.3f} against the champion's "
+        f"{champion['calibration']:.3f}"
+    )
+    if champion["auc"] - candidate["auc"] > limits.max_auc_loss:
+        return Verdict(False, f"{auc} on {rows:,} rows is past promotion.max_auc_loss")
+    drift = abs(candidate["calibration"] - 1) - abs(champion["calibration"] - 1)
+    if drift > limits.max_calibration_loss:
+        return Verdict(
+            False, f"{calibration} on {rows:,} rows is past promotion.max_calibration_loss"
+        )
+    return Verdict(True, f"{auc} and {calibration} on {rows:,} rows")
+
+
+def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Move | None]:
+    """Returns the model's name, and no move if the version is the champion already."""
+    target = references.resolve(client, reference, default_alias=aliases.CHALLENGER)
+    name = client.get_experiment(target.run.info.experiment_id).name
+    number = target.version.version if target.version else target.run.data.tags.get(runs.VERSION)
+    if number is None:
+        raise UserError(f"Run {target.run_id} registered no version, so there is none to promote.")
+    with versions.locked(client, name):
+        if versions.aliases(client, name).get(CHAMPION) == int(number):
+            return name, None
+        _check_servable(client, name, int(number))
+        move = aliases.set_champion(client, name, int(number), reason)
+        decision = f"promoted to champion by {move.user}: {move.reason}"
+        client.set_model_version_tag(name, str(number), versions.DECISION, decision)
+    return name, move
+
+
+def rollback(client: MlflowClient, name: str, reason: str) -> Move:
+    if not versions.list_versions(client, name):
+        raise UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
+    with versions.locked(client, name):
+        line = aliases.succession(client, name)
+        if len(line) < 2:
+            raise UserError(f"{name} has no earlier champion to go back to.")
+        *_, former, current = line
+        _check_servable(client, name, former)
+        # First, so that no crash can leave the version free to come back by itself.
+        client.set_model_version_tag(name, str(current), versions.ROLLED_BACK, reason[:2000])
+        move = aliases.set_champion(client, name, former, reason, rollback=True)
+        decision = f"rolled back by {move.user}: {move.reason}"
+        client.set_model_version_tag(name, str(current), versions.DECISION, decision)
+    return move
+
+
+def _check_servable(client: MlflowClient, name: str, number: int) -> None:
+    if versions.FREED in versions.get_version(client, name, number).tags:
+        raise UserError(
+            f"The files of version {number} of {name} were freed by `clickmill gc`, so it cannot "
+            "serve. Choose another version for `clickmill promote`."
+        )
+
+
+def status_of(client: MlflowClient | None, recipe: Recipe) -> dict[str, Any]:
+    """``client`` is None before the first run has made a store."""
+    limits, problems = recipe.schedule, []
+    champion = data = last_run = None
+
+    number = versions.aliases(client, recipe.name).get(CHAMPION) if client else None
+    if client and number:
+        # The version's own age: rolling back to an old model does not make it fresh.
+        made = versions.get_version(client, recipe.name, number).creation_timestamp / 1000
+        champion = {"version": number, **_age(made, limits.max_champion_age_hours)}
+    else:
+        problems.append(f"{recipe.name} has no champion.")
+
+    try:
+        if ready := survey(recipe.data.paths, limits).ready:
+            newest = max(ready, key=ready.__getitem__)
+            data = {"newest_file": newest, **_age(ready[newest], limits.max_data_age_hours)}
+        elif recipe.data.paths or limits.max_data_age_hours:
+            problems.append(f"No file is ready in {', '.join(recipe.data.paths) or 'data.paths'}.")
+    except UserError as error:
+        problems.append(str(error))
+
+    for what, age in (("champion", champion), ("data", data)):
+        if age and age["limit_hours"] and age["age_hours"] > age["limit_hours"]:
+            problems.append(
+                f"The {what} is {age['age_hours']:.1f} hours old, and "
+                f"schedule.max_{what}_age_hours is {age['limit_hours']:g}."
+            )
+    if client and (last := next(runs.search(client, recipe.name), None)):
+        last_run = {
+            "mlflow_run_id": last.info.run_id,
+            "status": last.info.status,
+            "started": iso(last.info.start_time / 1000),
+        }
+    found = {"champion": champion, "data": data, "last_run": last_run}
+    return {"name": recipe.name, "ok": not problems, "problems": problems, **found}
+
+
+def _age(since: float, limit_hours: float | None) -> dict[str, Any]:
+    return {
+        "time": iso(since),
+        "age_hours": (time.time() - since) / 3600,
+        "limit_hours": limit_hours,
+    }

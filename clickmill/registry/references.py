@@ -1,0 +1,97 @@
+"""From what a user types to a run or a version, and to its files."""
+
+import re
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import Run
+from mlflow.entities.model_registry import ModelVersion
+
+from clickmill.core.errors import UserError
+from clickmill.registry import artifacts, versions
+from clickmill.registry.aliases import CHAMPION
+from clickmill.registry.client import check_format, is_missing
+
+#: Where in a run the export's own files are. The folder above them is the MLflow model.
+EXPORT_FILES = "export/artifacts"
+_RUN = re.compile(r"(?:runs:/)?([0-9a-f]{32})(?:/(.*))?")
+_MODEL = re.compile(r"(?:models:/)?(\w[\w.-]*)(?:@([\w-]+)|/v?([0-9]{1,9})|/(latest))?/?")
+
+
+@dataclass(frozen=True)
+class Target:
+    run: Run
+    version: ModelVersion | None = None
+    #: The artifact path that a ``runs:/`` URI ended with.
+    path: str | None = None
+
+    @property
+    def run_id(self) -> str:
+        return self.run.info.run_id
+
+
+def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION) -> Target:
+    """``RUN_ID``, ``NAME`` (its champion), ``NAME/3`` or ``NAME@alias``, or the same as a URI."""
+    if match := _RUN.fullmatch(reference):
+        return Target(get_run(client, match[1]), path=(match[2] or "").strip("/") or None)
+    if not (match := _MODEL.fullmatch(reference)):
+        raise UserError(
+            f"{reference!r} names no run or model. Write a run's id, NAME, NAME/VERSION or "
+            "NAME@ALIAS, or an MLflow URI such as models:/NAME@champion."
+        )
+    name, alias, number, latest = match.groups()
+    if number is None:
+        known = versions.list_versions(client, name)
+        if not known:
+            raise UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
+        number = (
+            known[-1].version
+            if latest
+            else versions.aliases(client, name).get(alias or default_alias)
+        )
+        if number is None:
+            raise UserError(f"No version of {name} has the alias {alias or default_alias}.")
+    return of_version(client, name, int(number))
+
+
+def of_version(client: MlflowClient, name: str, number: int) -> Target:
+    version = versions.get_version(client, name, number)
+    check_format(version.tags, f"Version {number} of {name}")
+    return Target(get_run(client, str(version.run_id)), version)
+
+
+def get_run(client: MlflowClient, run_id: str) -> Run:
+    try:
+        run = client.get_run(run_id)
+    except MlflowException as error:
+        if not is_missing(error):
+            raise
+        raise UserError(f"There is no run {run_id}. `clickmill runs` lists them.") from None
+    check_format(run.data.tags, f"Run {run_id}")
+    return run
+
+
+def export_place(client: MlflowClient, target: Target) -> tuple[str, str]:
+    """The run that holds an export, and the path of its files there."""
+    if target.path not in (None, "export", EXPORT_FILES):
+        raise UserError(f"{target.path!r} is not an export. Use runs:/{target.run_id}/export.")
+    # A version outlives the deletion of its run in MLflow's UI, which hides the run from searches.
+    if artifacts.HOLDS + "export" in target.run.data.tags:
+        return target.run_id, EXPORT_FILES
+    return artifacts.locate(client, target.run, "export"), EXPORT_FILES
+
+
+def download_export(client: MlflowClient, target: Target, folder: Path) -> Path:
+    return artifacts.download(client, *export_place(client, target), folder)
+
+
+def checkpoint_place(client: MlflowClient, target: Target) -> tuple[str, str]:
+    """The run that holds a checkpoint, and its path there."""
+    if target.path is None or target.path == "checkpoint":
+        return artifacts.locate(client, target.run, "checkpoint"), "checkpoint"
+    return target.run_id, target.path
+
+
+def download_checkpoint(client: MlflowClient, target: Target, folder: Path) -> Path:
+    return artifacts.download(client, *checkpoint_place(client, target), folder)

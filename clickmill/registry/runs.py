@@ -1,0 +1,128 @@
+"""Opening, finding and filling MLflow runs."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import Metric, Param, Run, RunTag
+
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.registry.client import (
+    FORMAT,
+    FORMAT_VERSION,
+    already_exists,
+    every,
+    is_served,
+    tag_equals,
+    user,
+)
+from clickmill.storage.workspace import Workspace
+
+FLOW_RUN = "clickmill.flow_run_id"
+FLOW_RUN_LINK = "clickmill.flow_run_url"
+TRIGGER = "clickmill.trigger"
+DATA = "clickmill.data_fingerprint"
+SETTLED = "clickmill.settled"
+VERSION = "clickmill.version"
+DECISION = "clickmill.decision"
+ERROR = "clickmill.error"
+#: The run that a checkpoint was fetched from, by the setting that named it.
+STARTED_FROM = {"resume_from": "clickmill.resume_from", "warm_start": "clickmill.warm_start"}
+_LONGEST_VALUE = 5000
+
+
+def experiment_id(client: MlflowClient, workspace: Workspace, name: str) -> str:
+    """The experiment of that name, created if need be."""
+    if client.get_experiment_by_name(name) is None:
+        # A server chooses the place. With only a file, MLflow would choose the current folder.
+        is_file = client.tracking_uri.startswith("sqlite:")
+        location = (workspace.artifacts / name).as_uri() if is_file else None
+        try:
+            client.create_experiment(
+                name, location, {"mlflow.experimentKind": "custom_model_development"}
+            )
+        except MlflowException as error:
+            if not already_exists(error):
+                raise
+    experiment = client.get_experiment_by_name(name)
+    assert experiment is not None
+    if experiment.lifecycle_stage != "active":
+        raise UserError(
+            f"The MLflow experiment {name} was deleted. Restore it with `mlflow experiments "
+            f"restore -x {experiment.experiment_id}`, or choose another name in the recipe."
+        )
+    location = experiment.artifact_location
+    folder = local_folder(location)
+    if is_served(client) and folder and not folder.parent.is_dir():
+        raise UserError(
+            f"The MLflow server keeps the artifacts of {name} in {location}, which this machine "
+            "cannot reach. Run on the server's machine, or use a server with --serve-artifacts."
+        )
+    return experiment.experiment_id
+
+
+def local_folder(uri: str) -> Path | None:
+    parts = urlsplit(uri)
+    return Path(unquote(parts.path)) if parts.scheme in ("", "file") else None
+
+
+def search(client: MlflowClient, name: str, *filters: str) -> Iterator[Run]:
+    """An experiment's runs, newest first."""
+    if experiment := client.get_experiment_by_name(name):
+        yield from every(client.search_runs, [experiment.experiment_id], " and ".join(filters))
+
+
+def open_run(
+    client: MlflowClient, workspace: Workspace, recipe: Recipe, title: str, tags: dict[str, str]
+) -> Run:
+    """The flow run's one MLflow run: a new one, or the one that an earlier try began."""
+    experiment = experiment_id(client, workspace, recipe.name)
+    run = next(search(client, recipe.name, tag_equals(FLOW_RUN, tags[FLOW_RUN])), None)
+    if run is None:
+        ours = {FORMAT: str(FORMAT_VERSION), "mlflow.user": user()}
+        run = client.create_run(experiment, run_name=title, tags=ours | tags)
+    else:
+        client.update_run(run.info.run_id, status="RUNNING")
+        if ERROR in run.data.tags:
+            client.delete_tag(run.info.run_id, ERROR)
+    log_params(client, run.info.run_id, recipe.model_dump(mode="json", exclude_none=True))
+    return run
+
+
+def log_params(client: MlflowClient, run_id: str, values: Mapping[str, Any]) -> None:
+    """Log what the run lacks. MLflow refuses a second value, which a retry might bring."""
+    known = client.get_run(run_id).data.params
+    params = [
+        Param(key, text[:_LONGEST_VALUE]) for key, text in _flatten(values) if key not in known
+    ]
+    client.log_batch(run_id, params=params)
+
+
+def log_metrics(client: MlflowClient, run_id: str, values: Mapping[str, float | None]) -> None:
+    now = int(time.time() * 1000)
+    known = client.get_run(run_id).data.metrics
+    metrics = [
+        Metric(key, value, now, 0)
+        for key, value in values.items()
+        if value is not None and math.isfinite(value) and known.get(key) != value
+    ]
+    client.log_batch(run_id, metrics=metrics)
+
+
+def set_tags(client: MlflowClient, run_id: str, tags: Mapping[str, str]) -> None:
+    client.log_batch(run_id, tags=[RunTag(k, v[:_LONGEST_VALUE]) for k, v in tags.items()])
+
+
+def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Sections become dotted keys. Deeper keys are users' column names, so they stay in values."""
+    for key, value in values.items():
+        inner = value if isinstance(value, dict) else {"": value}
+        for name, setting in inner.items():
+            text = setting if isinstance(setting, str) else json.dumps(setting)
+            yield f"{key}.{name}".rstrip("."), text

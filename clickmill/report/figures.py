@@ -1,0 +1,66 @@
+"""The report's figures that need no trained model: a logistic regression, and unseen ids."""
+
+from typing import Any
+
+import numpy as np
+import torch
+
+from clickmill.dataset.profiles import days_of, sample_of
+from clickmill.dataset.shards import Shards
+from clickmill.dataset.splits import RowSet
+from clickmill.evaluation.scoring import measure
+from clickmill.features.encoder import load_encoder
+
+MOST_ROWS = 500_000
+#: One-hot inputs share this many weights, which bounds memory whatever the tables' size.
+_WEIGHTS = 2**22
+_BATCH_ROWS = 256
+_RATE = 0.05
+
+
+def measure_baseline(preprocess: str, features: str, negative_weight: float) -> dict[str, Any]:
+    """Fit one pass of Adagrad to the last training rows, and measure on the test rows."""
+    encoder = load_encoder(features)
+    tables = encoder.slot_tables().numpy()
+    weights, squares = np.zeros(_WEIGHTS), np.ones(_WEIGHTS)
+
+    def inputs(dense: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's weight indices and their values. A number is a table of one row."""
+        with torch.no_grad():
+            numbers, rows = (x.numpy() for x in encoder(torch.tensor(dense), torch.tensor(ids)))
+        values = np.hstack([rows >= 0, numbers, np.ones((len(rows), 1))])
+        slots = np.pad(rows, ((0, 0), (0, numbers.shape[1] + 1)))
+        table = np.append(tables, len(tables) + np.arange(numbers.shape[1] + 1))
+        return (slots + table * 2_654_435_761) % _WEIGHTS, values
+
+    def probabilities(slots: np.ndarray, values: np.ndarray, others: float = 1) -> np.ndarray:
+        return 1 / (1 + others * np.exp(-(weights[slots] * values).sum(axis=1).clip(-30, 30)))
+
+    train = RowSet.open(preprocess, features, "train")
+    used = min(train.rows, MOST_ROWS)
+    for batch in train.batches(_BATCH_ROWS, (train.rows - used, train.rows)):
+        slots, values = inputs(batch.dense, batch.ids)
+        errors = probabilities(slots, values) - batch.labels
+        touched, index = np.unique(slots, return_inverse=True)
+        gradient = np.bincount(index.ravel(), (values * errors[:, None]).ravel())
+        squares[touched] += gradient**2
+        weights[touched] -= _RATE * gradient / np.sqrt(squares[touched])
+
+    test = RowSet.open(preprocess, features, "test").batches(8192)
+    counts = measure(
+        lambda dense, ids: probabilities(*inputs(dense, ids), negative_weight),
+        test,
+        negative_weight,
+    )
+    return {"train_rows": used, "test": counts.metrics()}
+
+
+def unseen_shares(preprocess: str, features: str) -> dict[str, float]:
+    """By each day's first digest, the share of its sampled ids that get the row of unseen ids."""
+    shards, encoder, shares = Shards(preprocess), load_encoder(features), {}
+    for day in days_of(preprocess):
+        ids = sample_of(shards, day).ids
+        with torch.no_grad():
+            rows = np.concatenate([encoder.ids(part) for part in torch.tensor(ids).split(8192)])
+        shares[day.digests[0]] = float(((rows == 0) & (ids >= 0)).sum() / max((ids >= 0).sum(), 1))
+    return shares

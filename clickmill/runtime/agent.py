@@ -1,0 +1,162 @@
+"""One node of a job. TorchX starts this, and it runs the node's ranks under torchrun."""
+
+import argparse
+import os
+import signal
+import socket
+import time
+from typing import Any
+
+from clickmill.config.launch import LaunchConfig
+from clickmill.core.process import die_with, importing
+from clickmill.core.resources import SHORT_SPIN, cores, keep_compiled_code
+from clickmill.runtime import worker
+from clickmill.runtime.failures import Failure, Kind, record, record_exception
+from clickmill.runtime.worker import pack, unpack
+from clickmill.storage.spec import Spec
+
+LOOPBACK = "127.0.0.1"
+_LEAST_JOIN_SECONDS = 120
+
+
+def main() -> None:
+    arguments = _parse_arguments()
+    if arguments.parent:
+        die_with(arguments.parent)
+
+    keep_compiled_code()
+    # Imported only now, because this takes seconds in which the launcher could die unnoticed.
+    with importing():
+        from torch.distributed import run as torchrun
+        from torch.distributed.elastic.multiprocessing import SignalException
+        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    who = f"node {arguments.node}"
+    try:
+        spec = Spec.read(arguments.spec)
+        launch = spec.recipe.launch.for_stage(spec.stage)
+        _share_machine(launch, arguments.node)
+        _set_spinning(spec.stage)
+        ask_for_huge_pages()
+        if launch.time_limit_minutes and launch.scheduler in ("local", "docker"):
+            _stop_after(launch.time_limit_minutes, arguments.job, who)
+        if arguments.host == LOOPBACK:
+            store = _stay_on_loopback(arguments.node, arguments.port)
+            arguments.port = store.port if store else arguments.port
+        torchrun.run(torchrun.parse_args(_torchrun_arguments(arguments, launch)))
+    except ChildFailedError as error:
+        # torchrun itself sends SIGTERM to the survivors, so that is the least telling ending.
+        rank, ended = min(
+            error.failures.items(), key=lambda f: f[1].exitcode in (1, -signal.SIGTERM)
+        )
+        kind: Kind = "peer" if ended.exitcode == 1 else "died"
+        record(arguments.job, Failure(kind, who, _describe(rank, ended.exitcode), time.time()))
+        raise SystemExit(1) from None
+    except SignalException as error:
+        record(arguments.job, Failure("peer", who, f"{who} got {error.sigval.name}", time.time()))
+        raise SystemExit(1) from None
+    except Exception as error:
+        record_exception(arguments.job, who, error)
+        raise
+
+
+def _parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("spec", type=unpack, help="the stage's spec file")
+    parser.add_argument("job", type=unpack, help="the folder of this launch, for its failures")
+    parser.add_argument("--node", type=int, default=0, help="this node's number")
+    parser.add_argument("--node-in", help="a variable that holds that number")
+    parser.add_argument("--host", default=LOOPBACK, help="where node 0 is")
+    parser.add_argument("--host-in", help="a variable that holds that address")
+    parser.add_argument("--port", type=int, default=0, help="where node 0 listens")
+    parser.add_argument("--parent", type=int, help="end when this process does")
+    arguments = parser.parse_args()
+    for variable in filter(None, (arguments.node_in, arguments.host_in)):
+        if not os.environ.get(variable):
+            parser.error(f"the scheduler did not set {variable}")
+    if arguments.node_in:
+        arguments.node = int(os.environ[arguments.node_in])
+    if arguments.host_in:
+        arguments.host = os.environ[arguments.host_in]
+    return arguments
+
+
+def _torchrun_arguments(arguments: argparse.Namespace, launch: LaunchConfig) -> list[str]:
+    return [
+        f"--nnodes={launch.nodes}",
+        f"--nproc-per-node={launch.procs_per_node}",
+        f"--node-rank={arguments.node}",
+        f"--rdzv-endpoint={arguments.host}:{arguments.port}",
+        f"--rdzv-conf=timeout={max(round(launch.timeout_seconds), _LEAST_JOIN_SECONDS)}",
+        "--module",
+        worker.__name__,
+        *(pack(arguments.spec), pack(arguments.job), f"--parent={os.getpid()}"),
+    ]
+
+
+def _stay_on_loopback(node: int, port: int) -> Any:
+    """Keep a job on one machine off its network. The result must live as long as the job."""
+    from torch.distributed import TCPStore
+
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    if node != 0:
+        return None
+    # torchrun's store would listen on every interface, but it adopts one that is already there.
+    server = socket.create_server((LOOPBACK, port))
+    port, listener = server.getsockname()[1], server.detach()
+    return TCPStore(LOOPBACK, port, is_master=True, multi_tenant=True, master_listen_fd=listener)
+
+
+def _share_machine(launch: LaunchConfig, node: int) -> None:
+    """Divide the cores among the ranks, and the GPUs among nodes that see the same ones."""
+    from clickmill.training.world import choose_device
+
+    local = launch.scheduler == "local"
+    shared = local or (launch.scheduler == "docker" and launch.cpus is None)
+    ranks = launch.world_size if shared else launch.procs_per_node
+    # Not every Slurm binds a job to the CPUs that it was given.
+    given = cores() if local else min(cores(), launch.cpus or cores())
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(given // ranks, 1)))
+    if local and launch.nodes > 1 and choose_device(launch, launch.world_size) == "cuda":
+        every = ",".join(map(str, range(launch.world_size)))
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
+        mine = gpus[node * launch.procs_per_node :][: launch.procs_per_node]
+        os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
+
+
+def _set_spinning(stage: str) -> None:
+    """Training decides as it goes whether its threads spin."""
+    for name, value in SHORT_SPIN.items():
+        if os.environ.setdefault(name, value) == value and stage == "train":
+            del os.environ[name]
+
+
+def _stop_after(minutes: int, job: str, who: str) -> None:
+    """The time limit, where the scheduler has none."""
+
+    def stop(*_: object) -> None:
+        message = f"it reached launch.time_limit_minutes = {minutes}"
+        record(job, Failure("fault", f"the clock of {who}", message, time.time()))
+        signal.raise_signal(signal.SIGTERM)
+
+    signal.signal(signal.SIGALRM, stop)
+    signal.alarm(minutes * 60)
+
+
+def _describe(rank: int, status: int) -> str:
+    if status >= 0:
+        return f"rank {rank} exited with status {status}"
+    hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
+    return f"rank {rank} was killed by {signal.Signals(-status).name}{hint}"
+
+
+if __name__ == "__main__":
+    main()
+
+
+def ask_for_huge_pages() -> None:
+    """For the processes that this one starts. Table lookups then miss the TLB less often."""
+    own = os.environ.get("GLIBC_TUNABLES")
+    # The last setting wins, so a user can turn this off.
+    os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, ["glibc.malloc.hugetlb=1", own]))

@@ -1,0 +1,116 @@
+"""Settings that Prefect, MLflow and our child processes read from the environment.
+
+Both libraries read them on import, so this module imports neither.
+"""
+
+import os
+import re
+import sys
+from pathlib import Path
+from urllib.parse import quote, unquote, urlsplit
+
+from clickmill.core.errors import UserError
+from clickmill.core.resources import SHORT_SPIN, keep_compiled_code
+from clickmill.storage.workspace import Workspace, without_password
+
+#: What every process of ours gets, also on a Prefect worker.
+ALWAYS = {
+    "PYTHONSAFEPATH": "1",
+    "DO_NOT_TRACK": "1",
+    "PREFECT_SERVER_ANALYTICS_ENABLED": "false",
+    "PREFECT_CLOUD_ENABLE_ORCHESTRATION_TELEMETRY": "false",
+    "MLFLOW_DISABLE_TELEMETRY": "true",
+}
+_UNLESS_SET = {
+    # The tasks wait out an outage themselves, and a look-up should fail at once.
+    "MLFLOW_HTTP_REQUEST_MAX_RETRIES": "2",
+    "MLFLOW_HTTP_REQUEST_BACKOFF_FACTOR": "1",
+    "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
+    "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
+    "MLFLOW_DISABLE_AGENT_HINT": "1",
+    **SHORT_SPIN,
+}
+
+
+def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
+    workspace = Workspace.current(workdir)
+    os.environ.update(
+        _UNLESS_SET | dict(os.environ) | ALWAYS, CLICKMILL_WORKDIR=str(workspace.root)
+    )
+    # TorchX and MLflow look for torchrun and their own programs on the PATH.
+    scripts, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
+    if scripts not in path.split(os.pathsep):
+        os.environ["PATH"] = os.pathsep.join([scripts, path])
+    keep_compiled_code()
+    _settle_store()
+    _keep_loopback_direct()
+    _hide_mlflow_password()
+    if create:
+        _create(workspace.root)
+    return workspace
+
+
+def use_embedded_prefect(workspace: Workspace) -> None:
+    """Keep Prefect's files in the work folder, whatever profile the user has."""
+    home = workspace.root / "prefect"
+    home.mkdir(exist_ok=True)
+    os.environ.pop("PREFECT_PROFILE", None)
+    os.environ.pop("PREFECT_API_KEY", None)
+    os.environ["PREFECT_HOME"] = str(home)
+    os.environ["PREFECT_PROFILES_PATH"] = str(home / "profiles.toml")
+    os.environ.setdefault("PREFECT_SERVER_DATABASE_CONNECTION_URL", prefect_database(workspace)[1])
+
+
+def prefect_database(workspace: Workspace) -> tuple[Path, str]:
+    """The embedded Prefect's file, and its address."""
+    path = workspace.root / "prefect" / "prefect.db"
+    return path, f"sqlite+aiosqlite:///{quote(str(path))}"
+
+
+def uses_embedded_prefect(workspace: Workspace) -> bool:
+    return os.environ.get("PREFECT_HOME") == str(workspace.root / "prefect")
+
+
+def _create(root: Path) -> None:
+    try:
+        if not root.exists():
+            root.mkdir(parents=True, exist_ok=True)
+            (root / ".gitignore").write_text("*\n")
+        (root / "logs").mkdir(exist_ok=True)
+        if not os.access(root, os.W_OK):
+            raise PermissionError(13, "Permission denied")
+    except OSError as error:
+        raise UserError(
+            f"Cannot use {root} as the work folder: {error.strerror}. Give another --workdir."
+        ) from None
+
+
+def _settle_store() -> None:
+    if not (store := os.environ.get("CLICKMILL_STORE")):
+        return
+    if re.fullmatch(r"s3://[^/@:]+(/.*)?", store):
+        os.environ["CLICKMILL_STORE"] = store.rstrip("/")
+    elif re.match(r"\w[\w+.-]*:/", store):
+        raise UserError(
+            "CLICKMILL_STORE must be a folder or s3://BUCKET/PREFIX. Keys for S3 go in "
+            "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
+        )
+    else:
+        os.environ["CLICKMILL_STORE"] = str(Path(store).expanduser().resolve())
+
+
+def _keep_loopback_direct() -> None:
+    """A proxy cannot reach this machine's own servers."""
+    hosts = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").split(",")
+    if hosts != ["*"]:
+        direct = ",".join(dict.fromkeys([*filter(None, hosts), "127.0.0.1", "localhost"]))
+        os.environ.update(no_proxy=direct, NO_PROXY=direct)
+
+
+def _hide_mlflow_password() -> None:
+    """MLflow's errors quote the server's address, and they end up in logs."""
+    uri = os.environ.get("MLFLOW_TRACKING_URI", "")
+    if uri.startswith(("http://", "https://")) and (parts := urlsplit(uri)).password:
+        os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(parts.username or "")
+        os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(parts.password)
+        os.environ["MLFLOW_TRACKING_URI"] = without_password(uri)

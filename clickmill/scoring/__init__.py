@@ -1,1 +1,0 @@
-"""Scoring and evaluating files of rows with a trained model."""

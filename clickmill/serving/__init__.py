@@ -1,0 +1,1 @@
+"""Scoring and measuring files of rows with a trained model."""

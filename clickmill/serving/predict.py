@@ -1,0 +1,131 @@
+"""Scoring files with an export, into a CSV or Parquet file that appears whole or not at all."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, BinaryIO
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
+
+from clickmill import storage
+from clickmill.config.recipe import form_settings
+from clickmill.core import urls
+from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.events import Events
+from clickmill.core.metrics import ScoreCounts
+from clickmill.core.schema import CRITEO, Schema
+from clickmill.export.scoring import FORMAT_VERSION, INPUTS_FILE, MODEL_FILE, Scorer
+from clickmill.ingest.discovery import expand
+from clickmill.ingest.rejects import csv_lines, inert
+from clickmill.serving.streaming import reading_config, scored_batches
+
+#: Takes the rows' ids and their probabilities.
+Write = Callable[[pa.Array, np.ndarray], None]
+_PARQUET = (".parquet", ".pq")
+_OTHER_FORMATS = (".gz", ".bz2", ".xz", ".zst", ".zip", ".json", ".jsonl", ".arrow", ".xlsx")
+_GROUP_ROWS = 2**20
+
+
+def predict_files(
+    export: str, patterns: Sequence[str], out: str, events: Events, settings: Sequence[str] = ()
+) -> dict[str, Any]:
+    """Write one probability for each row, in order. Metrics are over the labelled rows, if any.
+
+    ``settings`` are ``data.KEY=VALUE``, and describe the files.
+    """
+    files, given = expand(patterns), form_settings(settings, "id_column", "logged_negatives")
+    check_target(out, files)
+    scorer = open_export(export)
+    config = reading_config(_schema(scorer), scorer.inputs["files"], given)
+    counts, rows = ScoreCounts(1 / config.logged_negatives), 0
+    try:
+        with score_file(out, config.id_column) as write:
+            for scored in scored_batches(scorer.score, files, config, events):
+                write(scored.row_ids, scored.probabilities)
+                labelled = scored.labels >= 0
+                counts.add(scored.labels[labelled], scored.probabilities[labelled])
+                rows += len(labelled)
+    except (PermissionError, NotADirectoryError, FileExistsError) as error:
+        raise UserError(f"Cannot use {error.filename}: {error.strerror}. Check the path.") from None
+    metrics = counts.metrics()
+    return {"rows": rows, "metrics": metrics if metrics["rows"] else None}
+
+
+def open_export(export: str) -> Scorer:
+    for name in (MODEL_FILE, INPUTS_FILE):
+        if not os.path.isfile(os.path.join(export, name)):
+            raise UserError(
+                f"{export} is not an export: it has no {name}. Give the folder of the export "
+                "stage, or an MLflow URI such as models:/criteo@champion."
+            )
+    storage.read_versioned(os.path.join(export, INPUTS_FILE), FORMAT_VERSION)
+    try:
+        return Scorer(export)
+    except RuntimeError as error:
+        reason = str(error).splitlines()[0]
+        raise DamagedError(
+            f"The model in {export} is damaged ({reason}). Fetch it again."
+        ) from None
+
+
+def _schema(scorer: Scorer) -> Schema:
+    if scorer.inputs["ids"]["hash"] == "criteo":
+        return CRITEO
+    label = scorer.inputs["files"]["label"]
+    return Schema.of(label, scorer.numbers, scorer.categories, scorer.lists.items())
+
+
+def check_target(out: str, inputs: Sequence[str]) -> None:
+    if out.lower().endswith(_OTHER_FORMATS):
+        raise UserError(f"--out {out}: scores are CSV or Parquet. End it in .csv or .parquet.")
+    local = [file for file in inputs if not urls.is_remote(file)]
+    if out in inputs or (
+        os.path.exists(out)
+        and (not os.path.isfile(out) or any(os.path.samefile(out, file) for file in local))
+    ):
+        raise UserError(f"--out {out} is an input or not a regular file. Name a new file.")
+
+
+@contextmanager
+def score_file(out: str, id_column: str | None) -> Iterator[Write]:
+    writer = _parquet if out.lower().endswith(_PARQUET) else _csv
+    with storage.create(out) as sink, writer(sink, id_column) as write:
+        yield write
+
+
+@contextmanager
+def _csv(sink: BinaryIO, id_column: str | None) -> Iterator[Write]:
+    def write(ids: pa.Array, probabilities: np.ndarray) -> None:
+        table = pa.table({"probability": probabilities})
+        if id_column:
+            safe = [text and inert(text) for text in ids.to_pylist()]
+            table = table.add_column(0, id_column, pa.array(safe, pa.string()))
+        pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False))
+
+    sink.write((csv_lines([[id_column]])[:-1] + b"," if id_column else b"") + b"probability\n")
+    yield write
+
+
+@contextmanager
+def _parquet(sink: BinaryIO, id_column: str | None) -> Iterator[Write]:
+    id_field = [(id_column, pa.string())] if id_column else []
+    schema = pa.schema([*id_field, ("probability", pa.float32())])
+    waiting: list[pa.RecordBatch] = []
+
+    def flush() -> None:
+        writer.write_table(pa.Table.from_batches(waiting, schema), 2 * _GROUP_ROWS)
+        waiting.clear()
+
+    def write(ids: pa.Array, probabilities: np.ndarray) -> None:
+        columns = [ids.cast(pa.string())] if id_column else []
+        waiting.append(pa.record_batch([*columns, probabilities], schema=schema))
+        if sum(map(len, waiting)) >= _GROUP_ROWS:
+            flush()
+
+    with pyarrow.parquet.ParquetWriter(sink, schema, use_dictionary=False) as writer:
+        yield write
+        if waiting:
+            flush()

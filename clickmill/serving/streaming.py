@@ -1,0 +1,126 @@
+"""Reading files of any form for a trained model, and scoring their rows on all cores."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+
+from clickmill.config.data import DataConfig
+from clickmill.config.recipe import parse_recipe
+from clickmill.core import urls
+from clickmill.core.events import Events
+from clickmill.core.resources import cores
+from clickmill.core.schema import CRITEO, Rows, Schema
+from clickmill.dataset.shards import to_rows
+from clickmill.ingest import remote
+from clickmill.ingest.discovery import status
+from clickmill.ingest.parsing import Parsed
+from clickmill.ingest.reader import in_order, open_log
+
+_BATCH_ROWS = 4096
+
+
+@dataclass(frozen=True)
+class Scored:
+    #: -1 where a row has none.
+    labels: np.ndarray
+    probabilities: np.ndarray
+    #: The id column as text, with nulls for a file without it.
+    row_ids: pa.Array
+
+
+def reading_config(schema: Schema, *forms: Mapping[str, Any]) -> DataConfig:
+    """How to read files for a model with these columns. A later form overrides an earlier one."""
+    values = {} if schema == CRITEO else schema.to_json()
+    values.pop("id_rule", None)
+    for form in forms:
+        values |= form
+    return parse_recipe({"data": values}, "the settings").data
+
+
+def scored_batches(
+    score: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    files: Sequence[str],
+    config: DataConfig,
+    events: Events,
+    labelled: bool = False,
+) -> Iterator[Scored]:
+    """Every row's score, in order. With ``labelled``, a row without a label is an error."""
+
+    def work(parsed: Parsed) -> Scored:
+        rows = _rows(parsed, config)
+        ids = pa.nulls(len(rows), pa.large_string()) if parsed.carried is None else parsed.carried
+        return Scored(rows.labels, score(rows.dense, rows.ids), ids)
+
+    total = sum(status(file).size for file in files)
+    with _one_thread_a_core() as pool:
+        batches = _batches(files, config, events, labelled, pool)
+        jobs = ((pool.submit(work, parsed), done) for parsed, done in batches)
+        for scored, done in in_order(jobs, 4 * cores()):
+            yield scored
+            events.progress("scoring", min(done, total), total, "bytes")
+
+
+def labelled_rows(files: Sequence[str], config: DataConfig, events: Events) -> Iterator[Rows]:
+    with ThreadPoolExecutor(cores()) as pool:
+        for parsed, _ in _batches(files, config, events, True, pool):
+            yield _rows(parsed, config)
+
+
+@contextmanager
+def _one_thread_a_core() -> Iterator[Executor]:
+    """Whole batches side by side scale better than torch's threads within each operator."""
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(cores(), initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)
+
+
+def _rows(parsed: Parsed, config: DataConfig) -> Rows:
+    return to_rows(parsed.batch, config.columns, np.arange(parsed.batch.num_rows))
+
+
+def _batches(
+    files: Sequence[str], config: DataConfig, events: Events, labelled: bool, pool: Executor
+) -> Iterator[tuple[Parsed, int]]:
+    """Each with the bytes that were read by the end of its piece."""
+    done = 0
+    for file in files:
+        for parsed, offset in _pieces(file, config, events, labelled, pool):
+            for start in range(0, parsed.batch.num_rows, _BATCH_ROWS):
+                part = slice(start, start + _BATCH_ROWS)
+                carried = None if parsed.carried is None else parsed.carried[part]
+                yield Parsed(parsed.batch[part], carried), done + offset
+        done += status(file).size
+
+
+def _pieces(
+    file: str, config: DataConfig, events: Events, labelled: bool, pool: Executor
+) -> Iterator[tuple[Parsed, int]]:
+    before = status(file)
+    with (
+        remote.local_file(file, urls.reveal(file)) as path,
+        open_log(path, file, config, training=labelled) as log,
+    ):
+        layout, wanted = log.parser.layout, None if labelled else config.id_column
+        if wanted and layout.places and wanted not in layout.places:
+            events.warn(f"{file} has no column {wanted}, so its scores get no id.")
+        line, padded = layout.top + 1, 0
+        jobs = ((pool.submit(log.parser.parse, piece), end) for piece, end in log.pieces)
+        for parsed, offset in in_order(jobs, cores() // 2 + 1):
+            for reject in parsed.rejects:
+                raise replace(reject, line=line + reject.line).error(file, None)
+            line, padded = line + parsed.lines, padded + parsed.padded
+            yield parsed, offset
+    for notice in layout.describe(padded):
+        events.warn(f"{file}: {notice}.")
+    if not urls.is_remote(file) and status(file) != before:
+        raise remote.changed(file)

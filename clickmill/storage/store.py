@@ -1,0 +1,172 @@
+"""The stage store: immutable outputs, found by key.
+
+``<root>/<stage>/<key>/`` holds a lock, a pointer and one folder for each attempt.
+"""
+
+import time
+import uuid
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Self, TypeVar
+
+from pydantic import ValidationError
+
+from clickmill import storage
+from clickmill.core import __version__, manifests
+from clickmill.core.errors import DamagedError
+from clickmill.core.manifests import from_record
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+T = TypeVar("T")
+
+
+def read_manifest(folder: str) -> dict[str, Any]:
+    """The manifest of the output in a folder, as it is stored."""
+    return storage.read_versioned(storage.join(folder, MANIFEST), FORMAT_VERSION)
+
+
+def load_manifest(folder: str, kind: type[T]) -> T:
+    """The manifest of the output in a folder, as one of the classes in ``core.manifests``."""
+    try:
+        return from_record(kind, read_manifest(folder))
+    except ValidationError as error:
+        place = ".".join(map(str, error.errors()[0]["loc"]))
+        raise DamagedError(f"{storage.join(folder, MANIFEST)} is damaged at {place}.") from None
+
+
+@dataclass(frozen=True)
+class Manifests:
+    """The typed manifests of a run's outputs, each read once and on demand."""
+
+    #: By stage.
+    folders: Mapping[str, str]
+
+    @classmethod
+    def of(cls, outputs: Mapping[str, "Output"]) -> Self:
+        return cls({stage: output.path for stage, output in outputs.items()})
+
+    def __contains__(self, stage: str) -> bool:
+        return stage in self.folders
+
+    @cached_property
+    def preprocess(self) -> manifests.PreprocessManifest:
+        return load_manifest(self.folders["preprocess"], manifests.PreprocessManifest)
+
+    @cached_property
+    def features(self) -> manifests.FeaturesManifest:
+        return load_manifest(self.folders["features"], manifests.FeaturesManifest)
+
+    @cached_property
+    def train(self) -> manifests.TrainManifest:
+        return load_manifest(self.folders["train"], manifests.TrainManifest)
+
+    @cached_property
+    def evaluate(self) -> manifests.EvaluateManifest:
+        return load_manifest(self.folders["evaluate"], manifests.EvaluateManifest)
+
+    @cached_property
+    def quantize(self) -> manifests.QuantizeManifest:
+        return load_manifest(self.folders["quantize"], manifests.QuantizeManifest)
+
+    @cached_property
+    def export(self) -> manifests.ExportManifest:
+        return load_manifest(self.folders["export"], manifests.ExportManifest)
+
+
+@dataclass(frozen=True)
+class Output:
+    """A finished attempt at a stage."""
+
+    stage: str
+    key: str
+    id: str
+    path: str
+    reused: bool = True
+
+    @property
+    def header(self) -> manifests.Header:
+        return load_manifest(self.path, manifests.Header)
+
+    @property
+    def manifest(self) -> dict[str, Any]:
+        """As it is stored. For one of the six stages, ``Manifests`` gives the typed form."""
+        return read_manifest(self.path)
+
+
+@dataclass(frozen=True)
+class Store:
+    root: str
+
+    def find(self, stage: str, key: str) -> Output | None:
+        """The output that the key points at."""
+        return self._finished(stage, key, self._pointer(stage, key).get("output"))
+
+    def outputs(self, stage: str) -> Iterator[Output]:
+        """Every finished attempt at a stage, whether or not its key still points at it."""
+        for key in storage.names(storage.join(self.root, stage)):
+            for attempt in storage.names(storage.join(self.root, stage, key)):
+                if output := self._finished(stage, key, attempt):
+                    yield output
+
+    def lock_path(self, stage: str, key: str) -> str:
+        return storage.join(self.root, stage, key, "lock")
+
+    def produce(
+        self,
+        stage: str,
+        key: str,
+        build: Callable[[str], dict[str, Any]],
+        redo: str | None = None,
+        on_wait: Callable[[], None] = lambda: None,
+    ) -> Output:
+        """Reuse the key's output, or publish what ``build(folder)`` writes and returns.
+
+        An unfinished attempt is continued in its own folder. ``redo`` forces a new attempt, once
+        for each token, and goes on with a forced attempt that was interrupted.
+        """
+        if redo is None and (output := self.find(stage, key)):
+            return output
+        with storage.lock(self.lock_path(stage, key), on_wait):
+            output = self.find(stage, key)
+            if output and redo in (None, output.header.redo):
+                return output
+            pointer = self._pointer(stage, key)
+            if "unfinished" not in pointer or (redo and not pointer["redo"]):
+                pointer |= {"unfinished": uuid.uuid4().hex[:16], "redo": redo}
+                self._point(stage, key, pointer)
+            attempt = pointer["unfinished"]
+            folder = storage.join(self.root, stage, key, attempt)
+            if not self._finished(stage, key, attempt):
+                started = time.time()
+                result = build(folder)
+                header = {
+                    "format_version": FORMAT_VERSION,
+                    "clickmill": __version__,
+                    "stage": stage,
+                    "key": key,
+                    "id": attempt,
+                    "redo": redo,
+                    "finished": time.time(),
+                    "seconds": time.time() - started,
+                }
+                # Even a holder that lost its lease this very moment cannot change an output.
+                storage.write_json(storage.join(folder, MANIFEST), header | result, overwrite=False)
+            self._point(stage, key, {"output": attempt})
+            return Output(stage, key, attempt, folder, reused=False)
+
+    def _finished(self, stage: str, key: str, attempt: str | None) -> Output | None:
+        if attempt is None:
+            return None
+        folder = storage.join(self.root, stage, key, attempt)
+        finished = storage.exists(storage.join(folder, MANIFEST))
+        return Output(stage, key, attempt, folder) if finished else None
+
+    def _pointer(self, stage: str, key: str) -> dict[str, Any]:
+        location = storage.join(self.root, stage, key, "pointer.json")
+        return storage.read_versioned(location, FORMAT_VERSION) if storage.exists(location) else {}
+
+    def _point(self, stage: str, key: str, pointer: dict[str, Any]) -> None:
+        location = storage.join(self.root, stage, key, "pointer.json")
+        storage.write_json(location, pointer | {"format_version": FORMAT_VERSION})

@@ -1,1 +1,0 @@
-"""Our records in MLflow: runs, versions, aliases and artifacts. Only this package imports it."""

@@ -1,0 +1,1 @@
+"""The commands. They import nothing slow until one of them runs."""

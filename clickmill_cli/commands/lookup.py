@@ -1,0 +1,194 @@
+"""The commands that need only MLflow: runs, show and fetch."""
+
+import json
+from datetime import datetime
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import typer
+
+from clickmill.core.errors import UserError
+from clickmill_cli.options import Json, Workdir, new_place
+
+Reference = Annotated[
+    str,
+    typer.Argument(
+        metavar="WHAT", help="A run's id, NAME (its champion), NAME/VERSION or NAME@ALIAS."
+    ),
+]
+At = Annotated[
+    str | None,
+    typer.Option(metavar="TIME", help='Take the alias as it was then, such as "2030-01-31 14:00".'),
+]
+
+_MOST_FILES = 10
+
+
+def runs(
+    name: Annotated[
+        str | None, typer.Argument(metavar="[NAME]", help="Only this recipe's.")
+    ] = None,
+    limit: Annotated[int, typer.Option(min=1, max=50_000, metavar="N", help="How many.")] = 20,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """List runs, the newest first."""
+    from clickmill_cli.terminal import session
+
+    with session(workdir) as terminal:
+        from clickmill.registry.client import connect_existing
+        from clickmill.registry.lineage import list_runs
+
+        found = list_runs(connect_existing(terminal.workspace), name, limit)
+        if as_json:
+            terminal.print_json({"runs": found})
+            return
+        titles = ["Run", "Name", "Started", "Trigger", "Status", "Test AUC", "Version"]
+        terminal.print_table(titles, [run_line(run) for run in found])
+
+
+def show(
+    reference: Reference, at: At = None, as_json: Json = False, workdir: Workdir = None
+) -> None:
+    """Show a run's or a version's lineage."""
+    from clickmill_cli.terminal import session
+
+    with session(workdir) as terminal:
+        from clickmill.registry.client import connect_existing
+        from clickmill.registry.lineage import describe
+
+        client = connect_existing(terminal.workspace)
+        record = describe(client, _target(client, reference, at))
+        if as_json:
+            terminal.print_json(record)
+        else:
+            terminal.print_fields(lineage_fields(record))
+
+
+def fetch(
+    reference: Reference,
+    artifact: Annotated[
+        Literal["export", "checkpoint", "recipe", "report"], typer.Argument(help="What to get.")
+    ] = "export",
+    out: Annotated[
+        Path | None, typer.Option(metavar="PATH", help="Where to put it. Else ./ARTIFACT.")
+    ] = None,
+    at: At = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Download a run's or a version's export, checkpoint, recipe or report."""
+    from clickmill_cli.terminal import session
+
+    with session(workdir) as terminal:
+        from clickmill.registry import artifacts, lineage, references
+        from clickmill.registry.client import connect_existing
+
+        file = {"recipe": lineage.RECIPE, "report": lineage.REPORT}.get(artifact)
+        path = out or Path(file or artifact)
+        path = new_place(path / file if file and path.is_dir() else path)
+        client = connect_existing(terminal.workspace)
+        target = _target(client, reference, at)
+        if file:
+            artifacts.download(client, target.run_id, file, path)
+        elif artifact == "export":
+            references.download_export(client, target, path)
+        else:
+            references.download_checkpoint(client, target, path)
+        if as_json:
+            terminal.print_json({"path": str(path), "mlflow_run_id": target.run_id})
+        else:
+            terminal.print(f"Fetched the {artifact} of run {target.run_id} to {path}")
+
+
+def parse_time(text: str) -> float:
+    """Without an offset, the time is local. A date alone is the end of that day."""
+    try:
+        when = datetime.fromisoformat(text)
+    except ValueError:
+        raise UserError(
+            f"--at {text}: write a date or a time, such as 2030-01-31, "
+            '"2030-01-31 14:00" or 2030-01-31T14:00Z.'
+        ) from None
+    if len(text) <= len("2030-01-31"):
+        when = datetime.combine(when.date(), datetime.max.time())
+    return when.timestamp()
+
+
+def _target(client: Any, reference: str, at: str | None) -> Any:
+    from clickmill.registry.lineage import serving_at
+    from clickmill.registry.references import resolve
+
+    return (
+        resolve(client, reference) if at is None else serving_at(client, reference, parse_time(at))
+    )
+
+
+def local_time(iso: str) -> str:
+    return datetime.fromisoformat(iso).astimezone().strftime("%Y-%m-%d %H:%M:%S")
+
+
+def _version(run: dict[str, Any]) -> str:
+    return " ".join([str(run["version"] or ""), *(f"@{alias}" for alias in run["aliases"])])
+
+
+def run_line(run: dict[str, Any]) -> list[str]:
+    auc = "" if run["test_auc"] is None else f"{run['test_auc']:.4f}"
+    when, status = local_time(run["started"]), run["status"].lower()
+    return [
+        run["mlflow_run_id"],
+        run["name"],
+        when,
+        run["trigger"] or "",
+        status,
+        auc,
+        _version(run),
+    ]
+
+
+def lineage_fields(record: dict[str, Any]) -> dict[str, str]:
+    files = [
+        f"{file['path']}  {file['digest'][:12]}"
+        + (f"  {file['rows']:,} rows" if file["rows"] else "")
+        for file in record["files"]
+    ]
+    if len(files) > _MOST_FILES:
+        files[1 : 2 - _MOST_FILES] = [f"… {len(files) - _MOST_FILES + 1} more; --json lists all"]
+    moves = [
+        f"{local_time(move['time'])}  @{move['alias']} {move['previous'] or 'none'} → "
+        f"{move['version'] or 'none'} by {move['user'] or 'unknown'}: {move['reason']}"
+        for move in record["moves"]
+    ]
+    metrics = [
+        f"{key} {value:.4f}"
+        for key, value in record["metrics"].items()
+        if key.endswith(("test_auc", "test_logloss", "test_calibration", "_auc_loss"))
+    ]
+    fields = {
+        "Name": record["name"],
+        "Version": _version(record),
+        "Decision": record["decision"],
+        "Run": f"{record['mlflow_run_id']} ({record['run_name']}), {record['status'].lower()}",
+        "Error": record["error"],
+        "Started": f"{local_time(record['started'])} by {record['user']} ({record['trigger']})",
+        "Prefect": record["flow_run_url"],
+        "Files": "\n".join(files),
+        "Recipe": "\n".join(_changed_settings(record["recipe"])) or "the defaults",
+        "Packages": ", ".join(f"{name} {version}" for name, version in record["packages"].items()),
+        "Metrics": "\n".join(metrics),
+        "Artifacts": "\n".join(record["artifacts"].values()),
+        "Aliases": "\n".join(moves),
+    }
+    return {title: value for title, value in fields.items() if value}
+
+
+def _changed_settings(recipe: dict[str, Any]) -> list[str]:
+    from clickmill.config.recipe import Recipe
+
+    defaults = Recipe().model_dump(mode="json")
+    lines = [f"seed = {recipe['seed']}"] if recipe.get("seed") else []
+    for section, values in recipe.items():
+        for key, value in values.items() if isinstance(values, dict) else []:
+            if value != defaults.get(section, {}).get(key):
+                lines.append(f"{section}.{key} = {json.dumps(value, ensure_ascii=False)}")
+    return lines

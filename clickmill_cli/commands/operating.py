@@ -1,0 +1,221 @@
+"""The commands for unattended running: up, deploy, status, promote, rollback and gc."""
+
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from clickmill_cli.commands.lookup import local_time
+from clickmill_cli.options import Data, Json, RecipeName, Settings, Workdir
+
+if TYPE_CHECKING:
+    from clickmill.registry.aliases import Move
+    from clickmill_cli.terminal import Terminal
+
+
+_Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the log of alias moves.")]
+
+_GC_DAYS = 14
+
+
+def up(
+    recipes: Annotated[
+        list[str] | None, typer.Argument(metavar="[RECIPE]...", help="The recipes to serve.")
+    ] = None,
+    prefect_port: Annotated[int, typer.Option(min=0, max=65535, metavar="N")] = 4200,
+    mlflow_port: Annotated[int, typer.Option(min=0, max=65535, metavar="N")] = 5000,
+    host: Annotated[
+        str, typer.Option(metavar="ADDRESS", help="Beyond loopback, both servers need passwords.")
+    ] = "127.0.0.1",
+    workdir: Workdir = None,
+) -> None:
+    """Start Prefect and MLflow, and run recipes on their schedules."""
+    from clickmill.runtime.recipes import load_recipe
+    from clickmill_cli.servers.up import serve
+    from clickmill_cli.terminal import session
+
+    with session(workdir, logged=True) as terminal:
+
+        def announce(links: dict[str, str]) -> None:
+            terminal.print_fields(links | {"Logs": str(terminal.workspace.root / "logs")})
+            terminal.print("Ready. Ctrl-C stops everything.")
+
+        loaded = [load_recipe(recipe) for recipe in recipes or []]
+        ports = {"prefect": prefect_port, "mlflow": mlflow_port}
+        serve(terminal.workspace, loaded, host, ports, terminal.say, announce)
+        terminal.say("Stopped.")
+
+
+def deploy(
+    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file.")],
+    pool: Annotated[str, typer.Option(metavar="NAME", help="An existing Prefect work pool.")],
+    data: Data = None,
+    settings: Settings = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Register a recipe with an existing Prefect server and work pool."""
+    from clickmill.runtime.recipes import load_recipe
+    from clickmill_cli.servers.control import join_running_prefect
+    from clickmill_cli.terminal import session
+
+    with session(workdir) as terminal:
+        loaded = load_recipe(recipe, data or [], settings or [])
+        join_running_prefect(terminal.workspace)
+        from flows.deployments import deploy_to_pool
+
+        made = deploy_to_pool(terminal.workspace, loaded, pool)
+        if as_json:
+            terminal.print_json(made)
+        else:
+            terminal.print(f"Deployed {made['deployment']} to the pool {pool}: {made['url']}")
+            terminal.print(f"Its runs will use the work folder {made['workdir']}.")
+
+
+def status(
+    recipe: RecipeName = None,
+    data: Data = None,
+    settings: Settings = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Fail if the champion or the data is older than the recipe allows."""
+    from clickmill.runtime.recipes import load_recipe
+    from clickmill_cli.terminal import session
+
+    with session(workdir) as terminal:
+        loaded = load_recipe(recipe, data or [], settings or [])
+        from clickmill.registry.client import connect
+        from clickmill.registry.promotion import status_of
+
+        workspace = terminal.workspace
+        found = status_of(connect(workspace) if workspace.has_records else None, loaded)
+        if as_json:
+            terminal.print_json(found)
+            raise typer.Exit(0 if found["ok"] else 1)
+        fields = {"Name": found["name"]}
+        for title, key, subject in (
+            ("Champion", "version", "version "),
+            ("Data", "newest_file", ""),
+        ):
+            if age := found[title.lower()]:
+                limit = f"at most {age['limit_hours']:g}" if age["limit_hours"] else "no limit set"
+                fields[title] = f"{subject}{age[key]}, {age['age_hours']:.1f} hours old ({limit})"
+        if last := found["last_run"]:
+            fields["Last run"] = f"{local_time(last['started'])}, {last['status'].lower()}"
+        terminal.print_fields(fields)
+        for problem in found["problems"]:
+            terminal.print(f"Problem: {problem}", "red")
+        raise typer.Exit(0 if found["ok"] else 1)
+
+
+def promote(
+    reference: Annotated[
+        str,
+        typer.Argument(metavar="WHAT", help="NAME (its challenger), NAME/VERSION or a run's id."),
+    ],
+    reason: _Reason = "promoted by hand",
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Make a version the champion, without a comparison."""
+    from clickmill_cli.terminal import session
+
+    with session(workdir) as terminal:
+        from clickmill.registry.client import connect_existing
+        from clickmill.registry.promotion import promote
+
+        name, move = promote(connect_existing(terminal.workspace), reference, reason)
+        _report_move(terminal, "promoted", name, move, as_json)
+
+
+def rollback(
+    name: Annotated[str, typer.Argument(metavar="NAME", help="The registered model.")],
+    reason: _Reason = "rolled back by hand",
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Go back to the champion before this one."""
+    from clickmill_cli.terminal import session
+
+    with session(workdir) as terminal:
+        from clickmill.registry.client import connect_existing
+        from clickmill.registry.promotion import rollback
+
+        move = rollback(connect_existing(terminal.workspace), name, reason)
+        _report_move(terminal, "rolled-back", name, move, as_json)
+
+
+def _report_move(
+    terminal: "Terminal", event: str, name: str, move: "Move | None", as_json: bool
+) -> None:
+    from clickmill.registry.lineage import describe_move
+    from clickmill_cli.servers.control import announce
+
+    message = f"That version is the champion of {name} already."
+    if move:
+        message = f"The champion of {name} is now version {move.version}"
+        message += f", in place of version {move.previous}." if move.previous else "."
+        details = {"version": move.version, "previous": move.previous}
+        if problem := announce(
+            terminal.workspace, f"model.{event}", name, f"{message} Reason: {move.reason}", details
+        ):
+            terminal.say(f"Warning: no Prefect event was sent. {problem}", "yellow")
+    if as_json:
+        terminal.print_json({"name": name, "move": describe_move(move) if move else None})
+    else:
+        terminal.print(message)
+
+
+def gc(
+    recipe: Annotated[
+        str | None,
+        typer.Argument(metavar="[RECIPE]", help="Only this recipe's runs, by its [retention]."),
+    ] = None,
+    days: Annotated[
+        float | None,
+        typer.Option(
+            min=0, metavar="N", help=f"Keep what was used this recently. Else {_GC_DAYS}."
+        ),
+    ] = None,
+    champions: Annotated[
+        int | None, typer.Option(min=1, metavar="N", help="Recent champions to keep. Else 3.")
+    ] = None,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Free old stage outputs, and MLflow's copies of them."""
+    from clickmill.core.resources import describe_bytes
+    from clickmill.runtime.recipes import load_recipe
+    from clickmill_cli.terminal import session
+
+    with session(workdir) as terminal:
+        given = {"days": days, "champions": champions}
+        loaded = load_recipe(
+            recipe, [], [f"retention.{k}={v}" for k, v in given.items() if v is not None]
+        )
+        retention = loaded.retention
+        if retention.days is None:
+            retention = retention.model_copy(update={"days": _GC_DAYS})
+        from clickmill.registry.client import connect_existing
+        from clickmill.registry.gc import SHARED_STORE, collect
+
+        client = connect_existing(terminal.workspace)
+        name = loaded.name if recipe else None
+        freed = collect(client, terminal.workspace, retention, name, dry_run)
+        if not terminal.workspace.owns_store:
+            terminal.say(SHARED_STORE, "yellow")
+        total = sum(item.bytes for item in freed)
+        if as_json:
+            terminal.print_json(
+                {"dry_run": dry_run, "bytes": total, "freed": [*map(asdict, freed)]}
+            )
+            return
+        if freed:
+            lines = [[item.what, describe_bytes(item.bytes), item.location] for item in freed]
+            terminal.print_table(["What", "Size", "Where"], lines)
+        terminal.print(
+            f"{'Would free' if dry_run else 'Freed'} {describe_bytes(total)} that no run has used "
+            f"for {retention.days:g} days."
+        )

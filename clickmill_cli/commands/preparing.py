@@ -1,0 +1,84 @@
+"""The commands that come before a first run: init and download."""
+
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from clickmill.core.errors import UserError
+from clickmill_cli.options import Settings
+
+
+def init(
+    file: Annotated[
+        str, typer.Argument(metavar="FILE", help="Labelled rows: a file, folder or quoted glob.")
+    ],
+    out: Annotated[Path, typer.Option(metavar="FILE", help="The recipe to write.")] = Path(
+        "recipe.toml"
+    ),
+    label: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="The column of clicks, if it is unclear.")
+    ] = None,
+    settings: Settings = None,
+) -> None:
+    """Write a commented recipe from a look at a file."""
+    from clickmill_cli.terminal import session
+
+    with session(None) as terminal:
+        from clickmill import storage
+        from clickmill.config.recipe import form_settings, parse_recipe
+        from clickmill.ingest.init import draft_recipe
+
+        if os.path.lexists(out):
+            raise UserError(f"{out} exists already. Remove it, or choose another with --out.")
+        given = form_settings(settings or []) | ({"label": label} if label else {})
+        config = parse_recipe({"data": given}, "the settings").data
+        draft = draft_recipe(file, str(out.absolute().parent), config)
+        storage.write_bytes(str(out.absolute()), draft.text.encode())
+        for warning in draft.warnings:
+            terminal.say(f"Warning: {warning}", "yellow")
+        terminal.print(f"Wrote {out}. Check its guesses about the columns, then:")
+        terminal.print("  " + shlex.join(["clickmill", "run", str(out)]))
+
+
+def download(
+    name: Annotated[
+        Literal["kaggle", "kaggle-sample", "terabyte"], typer.Argument(help="The data set.")
+    ],
+    days: Annotated[
+        str | None, typer.Option(metavar="LIST", help="Which days of terabyte, such as 0-2,23.")
+    ] = None,
+    to: Annotated[Path, typer.Option(metavar="FOLDER", help="Where data sets go.")] = Path("data"),
+    mirrors: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--mirror",
+            metavar="URL",
+            help="Use this address in place of the known ones: the archive's, or for terabyte a "
+            "Hugging Face hub's. Repeat for more.",
+        ),
+    ] = None,
+    yes: Annotated[bool, typer.Option("--yes", help="Accept the data's terms.")] = False,
+) -> None:
+    """Download one of Criteo's public data sets."""
+    from clickmill_cli.terminal import session, showing_progress
+
+    with session(None) as terminal:
+        from clickmill.core.events import Events
+        from clickmill.ingest.download import TERMS, download, parse_days
+
+        chosen = parse_days(name, days)
+        terminal.say(TERMS[name])
+        if not yes and sys.stdin.isatty():
+            terminal.err.print("Accept these terms? [y/N] ", end="")
+            yes = sys.stdin.readline().strip().lower() in ("y", "yes")
+        if not yes:
+            raise UserError("Nothing was downloaded. To accept the terms, add --yes.")
+        with showing_progress(terminal, "downloading") as listener:
+            path = download(name, str(to), chosen, mirrors or [], Events(listener=listener))
+        recipe = name.removesuffix("-sample")
+        terminal.print(f"Downloaded and verified {path}. Next:")
+        terminal.print("  " + shlex.join(["clickmill", "run", recipe, "--data", path]))

@@ -1,0 +1,198 @@
+"""The commands that do the work: demo, run, dlrm, plan and doctor."""
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from clickmill.core.errors import UserError
+from clickmill_cli.options import Data, Json, RecipeName, Settings, Workdir
+from flows.choices import Stage, Until, check_choices
+
+if TYPE_CHECKING:
+    from clickmill.config.recipe import Recipe
+    from clickmill_cli.terminal import Terminal
+
+
+_DEMO_ROWS = 100_000
+
+#: Every word goes to argparse, which also takes the abbreviations that dlrm_main.py does.
+CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+
+
+def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = None) -> None:
+    """Run the whole pipeline on generated rows."""
+    from clickmill.config.recipe import BUILT_IN
+    from clickmill.runtime.recipes import load_recipe
+    from clickmill_cli.pipeline import run_flow
+    from clickmill_cli.terminal import session
+
+    with session(workdir, logged=True) as terminal:
+        data = terminal.workspace.root / "demo" / "synthetic_clicks.tsv"
+        recipe = load_recipe(str(BUILT_IN / "demo.toml"), [str(data)], settings or [])
+        terminal.say(
+            f"The demo's {_DEMO_ROWS:,} rows are synthetic: its scores say nothing about real data."
+        )
+        if not data.exists():
+            from clickmill.ingest.synthetic import write_criteo
+
+            data.parent.mkdir(exist_ok=True)
+            write_criteo(data, _DEMO_ROWS)
+        launch = recipe.launch
+        if launch.device == "auto" and (gpus := count_gpus()) < launch.world_size:
+            terminal.say(f"It trains on the CPU (ranks: {launch.world_size}, GPUs here: {gpus}).")
+            on_cpu = launch.model_copy(update={"device": "cpu"})
+            recipe = recipe.model_copy(update={"launch": on_cpu})
+        run_flow(terminal, recipe, as_json)
+
+
+def run(
+    context: typer.Context,
+    recipe: RecipeName = None,
+    data: Data = None,
+    settings: Settings = None,
+    until: Annotated[Until, typer.Option(help="Stop after this stage.")] = "register",
+    redo: Annotated[Stage | None, typer.Option(help="Redo this stage and those after it.")] = None,
+    promote: Annotated[
+        bool, typer.Option("--promote", help="Replace the champion if this model is no worse.")
+    ] = False,
+    dry_run: Annotated[
+        bool, typer.Option("--dry-run", help="Print the jobs' scripts or manifests; run nothing.")
+    ] = False,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Turn click logs into a registered model, reusing finished stages."""
+    from clickmill.ingest.discovery import expand
+    from clickmill.runtime.recipes import load_recipe
+    from clickmill_cli.pipeline import print_jobs, refuse_hopeless, run_flow
+    from clickmill_cli.terminal import session
+
+    with session(workdir, logged=not dry_run) as terminal:
+        if context.args:
+            raise UserError(
+                f"{context.args[0]} is one argument too many. Each file takes its own --data, and "
+                "a glob needs quotes: --data 'logs/day_*'."
+            )
+        check_choices(promote, redo or "nothing", until)
+        loaded = load_recipe(recipe, data or [], settings or [])
+        if dry_run:
+            print_jobs(terminal, loaded, until, as_json)
+            return
+        refuse_hopeless(terminal, loaded, until)
+        expand(loaded.data.paths)  # A wrong path should not have to wait for the servers.
+        run_flow(terminal, loaded, as_json, promote=promote, redo=redo or "nothing", until=until)
+
+
+def plan(
+    recipe: RecipeName = None,
+    data: Data = None,
+    settings: Settings = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Show how the tables would be sharded, and each rank's memory."""
+    from clickmill.runtime.recipes import load_recipe
+    from clickmill_cli.pipeline import plan_for
+    from clickmill_cli.terminal import session, showing_progress
+
+    with session(workdir, logged=True) as terminal:
+        loaded = load_recipe(recipe, data or [], settings or [])
+        with showing_progress(terminal, "planning") as listener:
+            report = plan_for(terminal.workspace, loaded, listener)
+        if as_json:
+            terminal.print_json(report.to_json())
+        else:
+            terminal.print(report.text())
+
+
+def doctor(as_json: Json = False, workdir: Workdir = None) -> None:
+    """Show versions and devices, and what is wrong with them."""
+    from clickmill_cli.terminal import session
+
+    with session(workdir) as terminal:
+        from clickmill_cli.doctor import diagnose
+
+        findings = diagnose()
+        problems = [finding for finding in findings if finding.problem]
+        if as_json:
+            terminal.print_json({"ok": not problems, "findings": [vars(f) for f in findings]})
+        else:
+            terminal.print_fields({finding.name: finding.value for finding in findings})
+            terminal.print()
+            for finding in problems:
+                terminal.print(f"Problem with {finding.name}: {finding.problem}", "red")
+            if not problems:
+                terminal.print("No problems found.", "green")
+        raise typer.Exit(1 if problems else 0)
+
+
+def count_gpus() -> int:
+    if not os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/dxg"):
+        return 0
+    import torch
+
+    return torch.cuda.device_count()
+
+
+def dlrm(context: typer.Context) -> None:
+    """Run with the flags of torchrec_dlrm's dlrm_main.py."""
+    from clickmill.dlrm.flags import parse_flags
+
+    try:
+        flags = parse_flags(context.args)
+    except UserError as error:
+        typer.echo(f"Error: {error}", err=True)
+        raise typer.Exit(2) from None
+
+    from clickmill.dlrm.translate import generate, translate
+    from clickmill_cli.pipeline import refuse_hopeless, run_flow
+    from clickmill_cli.terminal import session
+
+    with session(flags.workdir and Path(flags.workdir), logged=not flags.dry_run) as terminal:
+        scratch = terminal.workspace.root / "demo"
+        translation = translate(flags, scratch)
+        recipe = translation.recipe
+        show = terminal.say if flags.json else terminal.print
+        show(translation.to_toml())
+        for remark in translation.remarks:
+            terminal.say(remark, "yellow")
+        # A cluster's memory is known only if the recipe describes it.
+        if flags.print_sharding_plan or (recipe.launch.scheduler == "local" and not flags.dry_run):
+            _plan(terminal, recipe, flags.print_sharding_plan)
+        if not flags.dry_run:
+            refuse_hopeless(terminal, recipe, "register")
+        if flags.random_data:  # Also in a dry run, whose recipe names these files.
+            generate(flags, scratch, recipe.launch.world_size)
+        if not flags.dry_run:
+            run_flow(terminal, recipe, flags.json)
+        elif flags.json:
+            terminal.print_json({"recipe": recipe.model_dump(mode="json", exclude_none=True)})
+
+
+def _plan(terminal: "Terminal", recipe: "Recipe", shown: bool) -> None:
+    """Hashed tables have known sizes, so ones that do not fit need not wait for preprocessing."""
+    if recipe.features.ids != "hash":
+        if shown:
+            terminal.say("A vocabulary's plan depends on the data; `clickmill plan` shows it.")
+        return
+    from clickmill.core.resources import describe_bytes, total_memory
+    from clickmill.features.fitting import hashed_tables
+
+    schema, launch = recipe.data.columns, recipe.launch
+    tables = hashed_tables(recipe.features, schema)
+    # The planner would say so too, but only after seconds of imports.
+    needed, memory = 4 * recipe.model.embedding_dim * sum(tables.values()), total_memory()
+    described = launch.memory_gb or launch.gpu_memory_gb
+    if needed > memory and launch.scheduler == "local" and not (described or count_gpus()):
+        raise UserError(
+            f"The tables need {describe_bytes(needed)}, and this machine has "
+            f"{describe_bytes(memory)} of memory. Cap --num_embeddings_per_feature, at 100000 for "
+            "a start, lower --embedding_dim, or use a larger machine."
+        )
+    from clickmill.training.sharding import describe_sharding
+
+    report = describe_sharding(recipe, tables, len(schema.dense), None)
+    if shown:
+        terminal.say(report.text())

@@ -1,0 +1,137 @@
+"""The commands that use a stored model or checkpoint: predict, evaluate and export."""
+
+import os
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clickmill.core.errors import UserError
+from clickmill.core.process import importing
+from clickmill.core.resources import describe_bytes
+from clickmill.runtime.result import describe_metrics, metric_fields, quantized_record
+from clickmill_cli.options import Json, Settings, Workdir, new_place
+
+StoredCheckpoint = Annotated[
+    str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or an MLflow URI.")
+]
+
+
+def predict(
+    model: Annotated[
+        str, typer.Argument(metavar="MODEL", help="An export's folder, or an MLflow URI.")
+    ],
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="The rows to score.")],
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="The scores: Parquet if it ends so, else CSV.")
+    ],
+    settings: Settings = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Score raw rows with an exported or registered model."""
+    from clickmill.core.events import Events
+    from clickmill.ingest.discovery import expand
+    from clickmill.registry.locating import export_at
+    from clickmill_cli.terminal import session, showing_progress
+
+    with session(workdir) as terminal:
+        expand(files)
+        target = _in_full(out)
+        with (
+            showing_progress(terminal, "scoring") as listener,
+            export_at(model, terminal.workspace) as folder,
+        ):
+            with importing():
+                from clickmill.serving.predict import predict_files
+
+            result = predict_files(folder, files, target, Events(listener=listener), settings or [])
+        if as_json:
+            terminal.print_json({"out": target, **result})
+            return
+        terminal.print(f"Wrote {result['rows']:,} scores to {out}.")
+        if result["metrics"]:
+            terminal.print(f"Against the rows' labels: {describe_metrics(result['metrics'])}.")
+
+
+def evaluate(
+    checkpoint: StoredCheckpoint,
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Labelled rows.")],
+    settings: Settings = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Measure a stored checkpoint on other data."""
+    from clickmill.ingest.discovery import expand
+    from clickmill.registry.locating import checkpoint_at
+    from clickmill_cli.terminal import session, showing_progress
+
+    with session(workdir) as terminal:
+        found = expand(files)
+        with (
+            showing_progress(terminal, "scoring") as listener,
+            checkpoint_at(checkpoint, terminal.workspace) as folder,
+        ):
+            with importing():
+                from clickmill.core.events import Events
+                from clickmill.serving.from_checkpoint import evaluate_files
+
+            metrics = evaluate_files(folder, found, Events(listener=listener), settings or [])
+        if as_json:
+            terminal.print_json({"metrics": metrics})
+        else:
+            terminal.print_fields(metric_fields(metrics))
+
+
+def export(
+    checkpoint: StoredCheckpoint,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The export to write.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--data", metavar="PATH", help="Labelled rows for the accuracy gate. Repeat for more."
+        ),
+    ] = None,
+    settings: Settings = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Quantize and export a stored checkpoint again, without training."""
+    from clickmill.ingest.discovery import expand
+    from clickmill.registry.locating import checkpoint_at
+    from clickmill_cli.terminal import session, showing_progress
+
+    with session(workdir) as terminal:
+        found, target = expand(data) if data else [], new_place(out)
+        with (
+            showing_progress(terminal, "exporting") as listener,
+            checkpoint_at(checkpoint, terminal.workspace) as folder,
+        ):
+            with importing():
+                from clickmill.core.events import Events
+                from clickmill.serving.from_checkpoint import export_again
+
+            events = Events(listener=listener)
+            result = export_again(folder, str(target), found, events, settings or [])
+        if as_json:
+            quantized = quantized_record(result["quantized"])
+            terminal.print_json({"out": str(target), **result, "quantized": quantized})
+            return
+        quantized, metrics = result["quantized"], result["metrics"]
+        gate = "not run, so what quantizing cost is unknown; --data measures it"
+        if metrics:
+            gate = f"passed on {metrics['rows']:,} rows; AUC lost: {quantized['auc_loss']:.6f}"
+        fields = {"Precision": quantized["summary"], "Gate": gate}
+        fields |= {"Quantized": describe_metrics(metrics)} if metrics else {}
+        fields["Model size"] = describe_bytes(result["model_bytes"])
+        terminal.print_fields(fields | {"Export": f"{out}: {', '.join(result['files'])}"})
+
+
+def _in_full(out: str) -> str:
+    from clickmill import storage
+
+    if not storage.is_local(out):
+        return out.rstrip("/")
+    if "://" in out:
+        raise UserError("--out must be a path on this machine, or s3://BUCKET/PATH.")
+    return os.path.abspath(os.path.expanduser(out))

@@ -1,0 +1,220 @@
+"""What is installed, what this machine offers, and how to fix what is wrong."""
+
+import json
+import os
+import platform
+import shutil
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from importlib import metadata
+from pathlib import Path
+
+from clickmill import __version__
+from clickmill.core import fbgemm, resources
+from clickmill.core.errors import ClickmillError
+from clickmill.core.resources import bf16_instructions
+
+_OTHER_PACKAGES = ("torchx", "prefect", "mlflow", "pyarrow")
+_PCI = Path("/sys/bus/pci/devices")
+_NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
+#: The oldest driver that runs each major release of CUDA.
+_OLDEST_DRIVER = {"12": 525, "13": 580}
+_INSTALL_DRIVER = "on Ubuntu:\n  sudo ubuntu-drivers install"
+_ON_CPU = "on the CPU:\n  clickmill run --set launch.device=cpu --data PATH"
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    value: str
+    #: What is wrong. Its last line is the command that fixes it.
+    problem: str | None = None
+
+
+@dataclass
+class _Probe:
+    """What importing the stack showed."""
+
+    cuda: str | None = None
+    gpus: list[str] = field(default_factory=list)
+    gpu_error: str | None = None
+    stand_in: bool = False
+    error: str | None = None
+    #: Whether the error already says how to fix it.
+    advised: bool = False
+
+
+def diagnose() -> list[Finding]:
+    """Takes a few seconds, because it imports TorchRec."""
+    probe = _probe_in_child()
+    instructions = ", ".join(bf16_instructions()) or "none, so the CPU trains in fp32"
+    memory = map(resources.describe_bytes, (resources.total_memory(), resources.available_memory()))
+    return [
+        Finding("clickmill", __version__),
+        Finding("Python", f"{platform.python_version()} on {platform.machine()}, {sys.executable}"),
+        *_trio(),
+        *map(_package, _OTHER_PACKAGES),
+        _import(probe),
+        *_devices(probe),
+        Finding("BF16 instructions", instructions),
+        Finding("cores", str(resources.cores())),
+        Finding("memory", "{}, {} available".format(*memory)),
+        Finding("C compiler", fbgemm.compiler() or "none"),
+    ]
+
+
+def _version(name: str) -> str | None:
+    return next((found.version for found in metadata.distributions(name=name)), None)
+
+
+def _pins() -> dict[str, str]:
+    """The exact versions that the package asks for."""
+    requirements = (
+        line.partition(";")[0].split("==") for line in metadata.requires("clickmill") or ()
+    )
+    return {parts[0].strip(): parts[1].strip() for parts in requirements if len(parts) == 2}
+
+
+def _repair_command(build: str | None = None) -> str:
+    """Put the pinned trio in place, by default with the build of FBGEMM that is there now."""
+    if build is None:
+        cpu_only = platform.machine() == "aarch64" or [*fbgemm.builds()] == [fbgemm.CPU_BUILD]
+        build = fbgemm.CPU_BUILD if cpu_only else fbgemm.CUDA_BUILD
+    pins = _pins()
+    command = fbgemm.reinstall_command(
+        f"torch=={pins['torch']}", f"{build}=={pins[fbgemm.CUDA_BUILD]}"
+    )
+    # On its own, or TorchRec would bring the CUDA build back.
+    return f"{command} && {fbgemm.pip('install')} --no-deps torchrec=={pins['torchrec']}"
+
+
+def _trio() -> Iterator[Finding]:
+    pins, builds = _pins(), fbgemm.builds()
+    for name in ("torch", "torchrec", *(builds or [fbgemm.CUDA_BUILD])):
+        version = _version(name)
+        pin = pins[fbgemm.CUDA_BUILD if name in builds else name]
+        problem = None
+        if version is None or version.partition("+")[0] != pin:
+            problem = f"torch, TorchRec and FBGEMM only work as a set, which has {name} {pin}."
+        elif name == fbgemm.CPU_BUILD and len(builds) > 1:
+            problem = "Both builds of FBGEMM are installed, and they overwrite each other."
+        fix = problem and f"{problem} Run:\n  {_repair_command()}"
+        yield Finding(name, version or "not installed", fix)
+
+
+def _package(name: str) -> Finding:
+    if version := _version(name):
+        return Finding(name, version)
+    wanted = f"{name}=={pin}" if (pin := _pins().get(name)) else name
+    fix = f"clickmill needs {name}. Run:\n  {fbgemm.pip('install')} {wanted}"
+    return Finding(name, "not installed", fix)
+
+
+def _import(probe: _Probe) -> Finding:
+    if probe.error is None:
+        how = ", with a stand-in for the NVIDIA driver" if probe.stand_in else ""
+        return Finding("TorchRec import", f"works{how}")
+    fix = "" if probe.advised else f"\nReinstall the pinned set:\n  {_repair_command()}"
+    return Finding("TorchRec import", "fails", probe.error + fix)
+
+
+def _devices(probe: _Probe) -> Iterator[Finding]:
+    driver = _driver()
+    hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
+    oldest = _OLDEST_DRIVER.get((probe.cuda or "").partition(".")[0], 0)
+    problem = None
+    if not hidden and not probe.gpus:
+        if driver is None and _has_nvidia_card():
+            problem = (
+                "There is an NVIDIA GPU, but no driver answers. Start a container with --gpus all; "
+                f"on a host install the driver, {_INSTALL_DRIVER}"
+            )
+        elif driver is not None and int(driver.partition(".")[0]) < oldest:
+            problem = (
+                f"torch is built for CUDA {probe.cuda}, which needs driver {oldest} or later. "
+                f"Upgrade the driver, {_INSTALL_DRIVER}"
+            )
+    yield Finding("NVIDIA driver", driver or "none", problem)
+
+    # A bad driver or a failed import is the cause, and is reported already.
+    explained = problem is not None or probe.error is not None
+    unusable = None if explained else _unusable_gpu(probe, driver, hidden)
+    yield Finding("devices", ", ".join(["CPU", *probe.gpus]), unusable)
+
+
+def _unusable_gpu(probe: _Probe, driver: str | None, hidden: bool) -> str | None:
+    if driver is None and not probe.gpus:
+        return None
+    if hidden:
+        return "There is a GPU, but this shell hides it. Run:\n  unset CUDA_VISIBLE_DEVICES"
+    if platform.machine() == "aarch64" and fbgemm.CUDA_BUILD not in fbgemm.builds():
+        return f"There is a GPU, but on Arm FBGEMM has a CPU build only. Train {_ON_CPU}"
+    if probe.cuda is None:
+        command = f"{fbgemm.pip('uninstall')} torch && {_repair_command(fbgemm.CUDA_BUILD)}"
+        return f"There is a GPU, but this torch is a CPU build. Run:\n  {command}"
+    if not probe.gpus:
+        return (
+            f"There is a GPU, but torch cannot use it: {probe.gpu_error}\n"
+            f"Mend that, or train {_ON_CPU}"
+        )
+    if fbgemm.CUDA_BUILD not in fbgemm.builds():
+        command = _repair_command(fbgemm.CUDA_BUILD)
+        return f"There is a GPU, but this FBGEMM is a CPU build. Run:\n  {command}"
+    return None
+
+
+def _driver() -> str | None:
+    """The driver's version, if it has a GPU to drive."""
+    if program := shutil.which("nvidia-smi"):
+        query = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
+        with suppress(OSError, subprocess.SubprocessError):
+            answer = subprocess.run(query, capture_output=True, text=True, check=True, timeout=30)
+            return next((word for word in answer.stdout.split() if word[0].isdigit()), None)
+    return None
+
+
+def _has_nvidia_card() -> bool:
+    return any(
+        vendor.read_text().strip() == _NVIDIA_VENDOR
+        and vendor.with_name("class").read_text().startswith(_DISPLAY_CLASS)
+        for vendor in _PCI.glob("*/vendor")
+    )
+
+
+def _probe_in_child() -> _Probe:
+    # Mismatched libraries can crash the process that loads them.
+    command = [sys.executable, "-P", "-m", __name__]
+    child = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if child.returncode == 0:
+        return _Probe(**json.loads(child.stdout.splitlines()[-1]))
+    said = child.stderr.strip().rpartition("\n")[2]
+    return _Probe(error=f"Importing it crashed Python, with status {child.returncode}. {said}")
+
+
+def _probe() -> _Probe:
+    probe = _Probe()
+    try:
+        import torch
+
+        probe.cuda = torch.version.cuda
+        try:
+            # A GPU that this build has no kernels for looks available until one is launched.
+            torch.ones(1, device="cuda").sum().item()
+            for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
+                probe.gpus.append(f"{gpu.name} ({resources.describe_bytes(gpu.total_memory)})")
+        except Exception as error:
+            probe.gpu_error = str(error).strip().partition("\n")[0]
+        probe.stand_in = fbgemm.prepare()
+        import torchrec  # noqa: F401
+    except ClickmillError as error:
+        probe.error, probe.advised = str(error), True
+    except Exception as error:
+        probe.error = f"{type(error).__name__}: {error}"
+    return probe
+
+
+if __name__ == "__main__":
+    print(json.dumps(asdict(_probe())))

@@ -1,0 +1,182 @@
+"""One server process: ``python -m clickmill_cli.servers prefect|temporary|mlflow FD PARENT_PID``.
+
+It serves on a socket that its parent has bound, and ends when the parent does.
+"""
+
+import asyncio
+import base64
+import gc
+import hmac
+import logging
+import os
+import signal
+import socket
+import sqlite3
+import sys
+import warnings
+from contextlib import closing
+from pathlib import Path
+
+import uvicorn
+from starlette.datastructures import Headers
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import PlainTextResponse
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from clickmill.core.process import die_with, importing
+from clickmill.registry.client import create_if_absent
+from clickmill.runtime.environment import prefect_database
+from clickmill.storage.workspace import Workspace
+
+_BUSY = 503
+_PAUSE_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)
+
+
+def with_password(app: ASGIApp, user: str, password: str) -> ASGIApp:
+    expected = b"Basic " + base64.b64encode(f"{user}:{password}".encode())
+
+    async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan" and scope["path"] != "/health":
+            given = Headers(scope=scope).get("authorization", "").encode("latin-1")
+            if not hmac.compare_digest(given, expected):
+                challenge = {"WWW-Authenticate": 'Basic realm="MLflow"'}
+                await PlainTextResponse("Unauthorized", 401, challenge)(scope, receive, send)
+                return
+        await app(scope, receive, send)
+
+    return guarded
+
+
+def with_retries(app: ASGIApp) -> ASGIApp:
+    """Repeat a request that met a busy database.
+
+    SQLite does not let a transaction that has read wait for another's write, so Prefect rolls it
+    back and answers 503. Its Python client asks again, but in its UI the click would be lost.
+    """
+
+    async def patient(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http" or scope["method"] == "GET":
+            await app(scope, receive, send)
+            return
+        request = Request(scope, receive)
+        try:
+            body = await request.body()
+        except ClientDisconnect:
+            return
+        for pause in _PAUSE_SECONDS:
+            if await _answered(app, scope, body, receive, send, last_try=False):
+                return
+            await asyncio.sleep(pause)
+            if await request.is_disconnected():
+                return
+        await _answered(app, scope, body, receive, send, last_try=True)
+
+    return patient
+
+
+async def _answered(
+    app: ASGIApp, scope: Scope, body: bytes, receive: Receive, send: Send, last_try: bool
+) -> bool:
+    unread: list[Message] = [{"type": "http.request", "body": body}]
+    busy = False
+
+    async def replay() -> Message:
+        return unread.pop() if unread else await receive()
+
+    async def forward(message: Message) -> None:
+        nonlocal busy
+        busy = busy or (message.get("status") == _BUSY and not last_try)
+        if not busy:
+            await send(message)
+
+    try:
+        await app(dict(scope), replay, forward)
+    except Exception:
+        # Starlette raises the cause again after it has answered.
+        if not busy:
+            raise
+    return not busy
+
+
+def prepare(workspace: Workspace, temporary: bool) -> None:
+    """Call this before importing Prefect, which reads its settings then."""
+    path, address = prefect_database(workspace)
+    if os.environ.get("PREFECT_SERVER_DATABASE_CONNECTION_URL") != address:
+        return
+    if temporary and not _has_automations(path):
+        # Their service builds the whole application twice more.
+        os.environ.setdefault("PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED", "false")
+    try:
+        create_if_absent(path, "prefect", migrate)
+    except Exception:  # A later Prefect's migrations may need more than `migrate` gives them.
+        logging.getLogger(__name__).exception("No short cut: Prefect will make its tables itself.")
+
+
+def migrate(path: Path) -> None:
+    """Prefect's own migrations, in memory and without its threads, in a third of the time."""
+    from alembic.migration import MigrationContext
+    from alembic.operations import Operations
+    from alembic.script import ScriptDirectory
+    from prefect.server.database import alembic_commands, orm_models
+    from sqlalchemy import create_engine
+
+    scripts = ScriptDirectory.from_config(alembic_commands.alembic_config())
+    scripts.version_locations = [str(orm_models.AioSqliteORMConfiguration().versions_dir)]
+    with create_engine("sqlite://").connect() as connection, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Skipped unsupported reflection")
+        options = {"target_metadata": orm_models.Base.metadata, "transactional_ddl": True}
+        context = MigrationContext.configure(connection, opts=options)
+        with Operations.context(context), context.begin_transaction():
+            for revision in reversed([*scripts.walk_revisions()]):
+                revision.module.upgrade()
+            context.stamp(scripts, "head")
+        connection.exec_driver_sql("VACUUM INTO ?", (str(path),))
+
+
+def _has_automations(path: Path) -> bool:
+    if not path.exists():
+        return False
+    try:
+        with closing(sqlite3.connect(path)) as database:
+            return database.execute("SELECT 1 FROM automation").fetchone() is not None
+    except sqlite3.Error:
+        return True
+
+
+def main(kind: str, descriptor: int, parent: int) -> None:
+    die_with(parent, by=signal.SIGTERM)
+    # The applications go on building themselves during their first requests.
+    gc.set_threshold(50_000)
+    with importing():
+        app = _mlflow_app() if kind == "mlflow" else _prefect_app(temporary=kind == "temporary")
+    config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=3)
+    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
+
+
+def _prefect_app(temporary: bool) -> ASGIApp:
+    prepare(Workspace.current(), temporary)
+    from prefect.server.api.server import create_app
+
+    return with_retries(create_app(ephemeral=temporary))
+
+
+def _mlflow_app() -> ASGIApp:
+    """MLflow's own application in one process, where `mlflow server` would start six."""
+    from mlflow.server import constants
+
+    workspace = Workspace.current()
+    os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = workspace.embedded_uri
+    os.environ[constants.REGISTRY_STORE_URI_ENV_VAR] = workspace.embedded_uri
+    # Plain folders, so that the same records work with and without this server.
+    os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = workspace.artifacts.as_uri()
+    os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
+    os.environ["MLFLOW_ENABLE_AI_GATEWAY"] = "false"
+    from mlflow.server.fastapi_app import app
+
+    if password := os.environ.get("MLFLOW_TRACKING_PASSWORD"):
+        return with_password(app, os.environ.get("MLFLOW_TRACKING_USERNAME", ""), password)
+    return app
+
+
+if __name__ == "__main__":
+    main(sys.argv[1], int(sys.argv[2]), int(sys.argv[3]))

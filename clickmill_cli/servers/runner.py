@@ -1,0 +1,87 @@
+"""The runner of ``clickmill up``: it serves the recipes until it is told to stop."""
+
+import asyncio
+import signal
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from uuid import UUID
+
+import httpx
+from prefect.runner import Runner
+
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import ClickmillError
+from clickmill.storage.workspace import Workspace
+from clickmill_cli.servers import control
+from flows.admission import mark_crashed_runs, ui_address
+from flows.deployments import (
+    collapse_missed_runs,
+    deployment_for,
+    deployment_link,
+    drop_old_schedules,
+)
+
+_COLLAPSE_SECONDS = 10
+
+
+def run_recipes(
+    workspace: Workspace,
+    recipes: Sequence[Recipe],
+    started: Sequence[control.Server],
+    say: Callable[[str], None],
+    announce: Callable[[dict[str, str]], None],
+) -> None:
+    mark_crashed_runs(workspace)
+    # For each recipe one run works and one waits. Each is a process that takes seconds to start,
+    # so without a limit a frequent schedule would crowd out its own training.
+    limit = 2 * max(len(recipes), 1)
+    # Schedules stay on while we are away, so that a missed run is made up for.
+    runner = Runner(
+        "clickmill", query_seconds=2, prefetch_seconds=0, limit=limit, pause_on_shutdown=False
+    )
+    links = {
+        "Prefect": f"{ui_address(workspace)}/runs",
+        "MLflow": workspace.mlflow_link("experiments"),
+    }
+    served = {}
+    for recipe in recipes:
+        deployment = deployment_for(recipe)
+        # Setting these takes the deployment back from a pool that `deploy` gave it to.
+        deployment.work_pool_name = deployment.work_queue_name = None
+        made = runner.add_deployment(deployment)
+        assert isinstance(made, UUID)
+        served[made] = recipe
+        drop_old_schedules(made, recipe)
+        if missed := collapse_missed_runs(made, recipe):
+            say(f"{recipe.name} missed {missed} scheduled runs; one run makes up for them.")
+        links[f"Recipe {recipe.name}"] = deployment_link(workspace, made)
+
+    async def collapse_backlog() -> None:
+        while True:
+            await asyncio.sleep(_COLLAPSE_SECONDS)
+            for made, recipe in served.items() if not runner.has_slots_available() else []:
+                with suppress(httpx.HTTPError):
+                    await asyncio.to_thread(collapse_missed_runs, made, recipe)
+
+    async def supervise() -> None:
+        polling = asyncio.create_task(runner.start())
+        while not polling.done() and not runner.started:
+            await asyncio.sleep(0.05)
+        stopping = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
+                asyncio.get_running_loop().add_signal_handler(number, stopping.set)
+        collapsing = asyncio.create_task(collapse_backlog())
+        announce(links)
+        dead: list[control.Server] = []
+        while not (polling.done() or stopping.is_set() or dead):
+            await asyncio.sleep(0.2)
+            dead = [server for server in started if server.process.poll() is not None]
+        collapsing.cancel()
+        if runner.started:
+            await runner.astop()
+        await polling
+        if dead and not stopping.is_set():
+            raise ClickmillError(f"The {dead[0].title} server stopped. See {dead[0].log}.")
+
+    asyncio.run(supervise())

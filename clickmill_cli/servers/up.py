@@ -1,0 +1,155 @@
+"""``clickmill up``: both servers over the work folder's stores, and a runner for the recipes."""
+
+import ipaddress
+import os
+import socket
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
+from urllib.parse import urlsplit
+
+from clickmill import storage
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.ingest.discovery import matches
+from clickmill.runtime import environment
+from clickmill.storage.workspace import Workspace
+from clickmill_cli.servers import control
+from clickmill_cli.servers.control import deliver_messages
+from flows.deployments import check_prefect
+
+_ADDRESS_VARIABLES = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
+_PASSWORDS = (
+    "PREFECT_SERVER_API_AUTH_STRING",
+    "MLFLOW_TRACKING_USERNAME",
+    "MLFLOW_TRACKING_PASSWORD",
+)
+
+
+def serve(
+    workspace: Workspace,
+    recipes: Sequence[Recipe],
+    host: str,
+    ports: Mapping[str, int],
+    say: Callable[[str], None],
+    announce: Callable[[dict[str, str]], None],
+) -> None:
+    """Return when asked to stop, with everything stopped."""
+    _check(recipes, host, say)
+    with ExitStack() as stack:
+        listeners = {
+            kind: stack.enter_context(control.listen(host, port, f"--{kind}-port"))
+            for kind, port in ports.items()
+            if not _is_elsewhere(workspace, kind, host, port, say)
+        }
+        if not stack.enter_context(storage.try_lock(workspace.lock("up"))):
+            raise UserError(
+                f"`clickmill up` is serving {workspace.root} already, at "
+                f"{workspace.address('prefect')}. Stop it first; one can serve several recipes."
+            )
+        say("Starting…")
+        started = _start(stack, workspace, listeners, recipes)
+        # Prefect puts the current folder on the import path of the flow runs that it starts.
+        (workspace.root / "empty").mkdir(exist_ok=True)
+        os.chdir(workspace.root / "empty")
+        from clickmill_cli.servers.runner import run_recipes
+
+        run_recipes(workspace, recipes, started, say, announce)
+
+
+def _check(recipes: Sequence[Recipe], host: str, say: Callable[[str], None]) -> None:
+    prefect, user, password = (os.environ.get(name, "") for name in _PASSWORDS)
+    if not _is_loopback(host) and not (prefect.partition(":")[2] and password):
+        raise UserError(
+            f"Anyone who reaches {host} could run code here, so both servers need a password. Set "
+            "PREFECT_SERVER_API_AUTH_STRING to USER:PASSWORD, and MLFLOW_TRACKING_USERNAME and "
+            "MLFLOW_TRACKING_PASSWORD."
+        )
+    if password and not user:
+        raise UserError("MLFLOW_TRACKING_PASSWORD is set, so set MLFLOW_TRACKING_USERNAME too.")
+    names = [recipe.name for recipe in recipes]
+    for recipe in recipes:
+        if names.count(recipe.name) > 1:
+            raise UserError(f"Two recipes are named {recipe.name}. Give each its own name.")
+        for pattern in recipe.data.paths:
+            if not matches(pattern):
+                say(f"Warning: no file matches {pattern} yet.")
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False
+
+
+def _is_elsewhere(
+    workspace: Workspace, kind: str, host: str, port: int, say: Callable[[str], None]
+) -> bool:
+    """Whether the environment names another server than the one that we would start."""
+    variable = _ADDRESS_VARIABLES[kind]
+    if uri := os.environ.get(variable):
+        parts = urlsplit(uri)
+        name = parts.hostname or ""
+        is_here = name in (host, socket.gethostname()) or _is_loopback(name)
+        if uri != workspace.embedded_uri and not (is_here and parts.netloc.endswith(f":{port}")):
+            say(f"{variable} is set, so that service is used and not started.")
+            return True
+        del os.environ[variable]
+    return False
+
+
+def _start(
+    stack: ExitStack,
+    workspace: Workspace,
+    listeners: Mapping[str, socket.socket],
+    recipes: Sequence[Recipe],
+) -> list[control.Server]:
+    addresses = {kind: _public_address(listener) for kind, listener in listeners.items()}
+    started = []
+    with control.migration_lock(workspace):
+        if "prefect" in listeners:
+            environment.use_embedded_prefect(workspace)
+            addresses["prefect_api"] = f"{control.address_of(listeners['prefect'])}/api"
+            os.environ["PREFECT_API_URL"] = addresses["prefect_api"]
+            os.environ["PREFECT_UI_URL"] = f"{addresses['prefect']}/v2"
+            if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
+                os.environ["PREFECT_API_AUTH_STRING"] = password
+            settings = {
+                "PREFECT_SERVER_UI_API_URL": "/api",
+                "PREFECT_SERVER_UI_STATIC_DIRECTORY": str(workspace.root / "prefect" / "ui"),
+                # By default any web page that the user has open may call the API.
+                "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": addresses["prefect"],
+            }
+            server = control.running("prefect", listeners["prefect"], workspace, settings)
+            started.append(stack.enter_context(server))
+
+        from clickmill.registry.client import connect
+        from flows.deployments import schedule_of
+
+        for recipe in recipes:
+            schedule_of(recipe)
+        connect(workspace).search_experiments(max_results=1)
+        if "mlflow" in listeners:
+            public = urlsplit(addresses["mlflow"])
+            settings = {}
+            if not _is_loopback(public.hostname or ""):
+                settings["MLFLOW_SERVER_ALLOWED_HOSTS"] = f"{public.netloc},127.0.0.1:*,localhost:*"
+                settings["MLFLOW_SERVER_CORS_ALLOWED_ORIGINS"] = addresses["mlflow"]
+            server = control.running("mlflow", listeners["mlflow"], workspace, settings)
+            started.append(stack.enter_context(server))
+        for each in started:
+            each.wait_until_ready()
+    check_prefect()
+    workspace.remember_addresses(addresses)
+    if "prefect" in listeners:
+        # From here on, other commands in this work folder use this server.
+        stack.enter_context(storage.lock(workspace.lock("serving")))
+    stack.callback(deliver_messages)
+    return started
+
+
+def _public_address(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    if ipaddress.ip_address(host).is_unspecified:
+        return f"http://{socket.gethostname()}:{port}"
+    return control.address_of(listener)

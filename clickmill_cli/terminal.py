@@ -1,0 +1,226 @@
+"""The user's terminal: our lines and progress go to it, the libraries' noise to a log file."""
+
+import json
+import os
+import re
+import signal
+import sys
+import tempfile
+import time
+import traceback
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, TextIO
+
+import typer
+from rich.console import Console, RenderableType
+from rich.live import Live
+from rich.progress_bar import ProgressBar
+from rich.spinner import Spinner
+from rich.table import Table
+from rich.text import Text
+
+from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.events import Event, Listener
+from clickmill.core.resources import describe_bytes
+from clickmill.runtime import environment
+from clickmill.storage.workspace import Workspace, without_password
+
+_LINE_SECONDS = 15
+
+
+@dataclass(frozen=True)
+class Terminal:
+    workspace: Workspace
+    out: Console
+    err: Console
+    log: Path | None
+
+    def say(self, message: str, style: str = "") -> None:
+        self.err.print(as_text(message, style))
+
+    def print(self, message: str = "", style: str = "") -> None:
+        self.out.print(as_text(message, style))
+
+    def print_json(self, record: Mapping[str, Any]) -> None:
+        print(json.dumps({"format_version": 1, **record}, indent=1), file=self.out.file, flush=True)
+
+    def print_fields(self, fields: Mapping[str, str]) -> None:
+        """Lines are never broken, so that paths and commands can be copied."""
+        width = max(map(len, fields), default=0) + 2
+        for title, value in fields.items():
+            lines = value.replace("\n", "\n" + " " * width)
+            self.out.print(as_text(title.ljust(width), "bold") + as_text(lines))
+
+    def print_table(self, titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
+        widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
+        for row in (titles, *rows):
+            line = "  ".join(map(str.ljust, row, widths)).rstrip()
+            self.print(line, "bold" if row is titles else "")
+
+
+def as_text(message: str, style: str = "") -> Text:
+    """File names and tags may hold markup or a terminal's control codes; they stay text."""
+    return Text(
+        re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], message), style
+    )
+
+
+@contextmanager
+def session(workdir: Path | None, logged: bool = False) -> Iterator[Terminal]:
+    """Run a command: set the environment, silence libraries, and turn errors into exit statuses.
+
+    A ``logged`` command has a work folder and keeps a log in it.
+    """
+    out, err = _console(1), _console(2)
+    log, workspace = None, None
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        workspace = environment.prepare(workdir, create=logged)
+        if logged:
+            log = workspace.root / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+        # Descriptors and not sys.stderr: C++ libraries and child processes write there too.
+        with log.open("ab") if log else tempfile.TemporaryFile() as noise:
+            for descriptor in (1, 2):
+                os.dup2(noise.fileno(), descriptor)
+        yield Terminal(workspace, out, err, log)
+    except (typer.Exit, SystemExit):
+        raise
+    except BaseException as error:
+        message = _explain(error, workspace)
+        if message is None:
+            details = f"The traceback is in {log}." if log else traceback.format_exc()
+            message = f"{type(error).__name__}: {error}\n{details}"
+        if log:
+            with suppress(OSError):
+                traceback.print_exc()
+        if message:
+            err.print(Text("Error: ", "bold red") + as_text(message))
+        raise typer.Exit(2 if isinstance(error, UserError) else 1) from None
+
+
+def _console(descriptor: int) -> Console:
+    file: TextIO = open(os.dup(descriptor), "w", errors="backslashreplace")  # noqa: SIM115
+    # Rich asks the standard descriptors for the size, and those are about to be the log.
+    width = os.get_terminal_size(descriptor).columns if file.isatty() else 0
+    return Console(file=file, width=width or 160, highlight=False, markup=False, soft_wrap=True)
+
+
+def _explain(error: BaseException, workspace: Workspace | None) -> str | None:
+    """The whole message for an error that is no bug."""
+    if isinstance(error, ClickmillError):
+        return str(error)
+    if isinstance(error, BrokenPipeError):
+        return ""
+    if not isinstance(error, Exception):
+        return "Interrupted. Finished work is kept: the same command goes on from here."
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}."
+    if (httpx := sys.modules.get("httpx")) and isinstance(error, httpx.TransportError):
+        return "The Prefect server stopped answering. Finished work is kept: run the command again."
+    mlflow = sys.modules.get("mlflow")
+    if mlflow and workspace and isinstance(error, mlflow.MlflowException):
+        address = without_password(workspace.tracking_uri)
+        if re.search(r"Max retries exceeded|timeout exception", error.message):
+            return f"No MLflow server answers at {address}. Check it, and MLFLOW_TRACKING_URI."
+        if error.get_http_status_code() == 401 or "error code 401" in error.message:
+            return (
+                f"The MLflow server at {address} wants a password. Set MLFLOW_TRACKING_USERNAME "
+                "and MLFLOW_TRACKING_PASSWORD."
+            )
+        return f"MLflow at {address} says: {error.message[:500]}"
+    return None
+
+
+@dataclass
+class _Bar:
+    """The first and the latest event of one piece of work. A resumed one does not begin at 0."""
+
+    first: Event
+    latest: Event
+
+    def describe(self) -> str:
+        done, total, unit = (self.latest[key] for key in ("done", "total", "unit"))
+        text = f"{done / total:4.0%}" if total else _amount(done, unit)
+        seconds = self.latest["time"] - self.first["time"]
+        if seconds > 0 and (rate := (done - self.first["done"]) / seconds) > 0:
+            text += f"  {_amount(rate, unit)}/s"
+            if total:
+                text += f"  {timedelta(seconds=round(max(0, total - done) / rate))} left"
+        return text
+
+
+class _View:
+    def __init__(self, terminal: Terminal, title: str) -> None:
+        self._terminal = terminal
+        self._spinner = Spinner("dots", as_text(title))
+        self._bar: _Bar | None = None
+        self._loss = ""
+        self._printed = time.monotonic()
+
+    def __call__(self, event: Event) -> None:
+        if event["kind"] == "stage":
+            self._stage(event)
+        elif event["kind"] == "log":
+            warning = event["level"] == "warning"
+            prefix = "  Warning: " if warning else "  "
+            self._terminal.say(prefix + event["message"], "yellow" if warning else "dim")
+        elif event["kind"] == "metrics" and "train_loss" in event["values"]:
+            self._loss = f"  loss {event['values']['train_loss']:.4f}"
+        elif event["kind"] == "progress":
+            self._progress(event)
+
+    def _stage(self, event: Event) -> None:
+        self._bar, self._loss, self._printed = None, "", time.monotonic()
+        if event["state"] == "started":
+            self._spinner.update(text=as_text(event["stage"]))
+            return
+        self._spinner.update(text=as_text("recording the run"))
+        took = "reused" if event["state"] == "reused" else f"{event['seconds']:.1f} s"
+        self._terminal.say(f"{event['stage']:<11}{took}", "green")
+
+    def _progress(self, event: Event) -> None:
+        bar = self._bar
+        if (
+            bar is None
+            or bar.latest["label"] != event["label"]
+            or bar.latest["done"] > event["done"]
+        ):
+            bar = self._bar = _Bar(event, event)
+        bar.latest = event
+        if not self._terminal.err.is_terminal and time.monotonic() - self._printed > _LINE_SECONDS:
+            self._printed = time.monotonic()
+            self._terminal.say(f"  {event['label']} {bar.describe()}{self._loss}")
+
+    def render(self) -> RenderableType:
+        if (bar := self._bar) is None:
+            return self._spinner
+        row = Table.grid(padding=(0, 1))
+        filled = ProgressBar(bar.latest["total"] or None, bar.latest["done"], width=20)
+        row.add_row(as_text(bar.latest["label"]), filled, as_text(bar.describe() + self._loss))
+        return row
+
+
+@contextmanager
+def showing_progress(terminal: Terminal, title: str = "starting") -> Iterator[Listener]:
+    view = _View(terminal, title)
+    if not terminal.err.is_terminal:
+        yield view
+        return
+    with Live(
+        console=terminal.err,
+        get_renderable=view.render,
+        transient=True,
+        redirect_stdout=False,
+        redirect_stderr=False,
+    ):
+        yield view
+
+
+def _amount(count: float, unit: str) -> str:
+    if unit in ("bytes", "B"):
+        return describe_bytes(count)
+    return f"{count:.2g} {unit}" if count < 10 else f"{count:,.0f} {unit}"

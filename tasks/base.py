@@ -1,0 +1,163 @@
+"""What every task shares: retries, and the way of its events to Prefect and the terminal."""
+
+import errno
+import logging
+import time
+from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
+from uuid import UUID
+
+from mlflow import MlflowException
+from prefect import get_run_logger, task
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+from prefect.cache_policies import NO_CACHE
+from prefect.events import emit_event
+from prefect.states import State
+from sqlalchemy.exc import OperationalError
+
+from clickmill.core.events import Event, Listener
+
+DELAYS = [2.0, 5.0, 15.0, 30.0, 60.0, 120.0]
+_LASTING = {
+    errno.EACCES,
+    errno.EDQUOT,
+    errno.EEXIST,
+    errno.EISDIR,
+    errno.ENOENT,
+    errno.ENOSPC,
+    errno.ENOTDIR,
+    errno.EPERM,
+    errno.EROFS,
+}
+
+#: The command line sets this. Events gain a ``stage``, and one more kind, "stage", with a
+#: ``state`` of "started", "done" or "reused".
+viewer: ContextVar[Listener] = ContextVar("viewer", default=lambda event: None)
+_LOG_SECONDS = 10
+_MOST_OUTPUT_BYTES = 200_000
+
+EVENT_FORMAT_VERSION = 1
+
+
+def is_transient(error: BaseException) -> bool:
+    """Networks, servers and busy databases recover. Mistakes, gates and bugs do not."""
+    if isinstance(error, MlflowException):
+        status = error.get_http_status_code()
+        return status >= 500 or status == 429
+    if isinstance(error, OSError):
+        # An HTTP error from `requests` is an OSError too.
+        response = getattr(error, "response", None)
+        status = 500 if response is None else response.status_code
+        return error.errno not in _LASTING and (status >= 500 or status == 429)
+    return isinstance(error, OperationalError)
+
+
+def _should_retry(task: Any, task_run: Any, state: State) -> bool:
+    error = state.result(raise_on_failure=False)
+    return isinstance(error, BaseException) and is_transient(error)
+
+
+# Prefect's cache stays off: the stage store decides what is reused.
+retrying_task = task(
+    cache_policy=NO_CACHE,
+    persist_result=False,
+    retries=len(DELAYS),
+    retry_delay_seconds=DELAYS,
+    retry_condition_fn=_should_retry,
+)
+
+
+class Watcher:
+    """A listener for one stage."""
+
+    def __init__(self, stage: str) -> None:
+        self._stage = stage
+        self._logger = get_run_logger()
+        self._viewer = viewer.get()
+        self._logged: dict[str, float] = {}
+        self._percent = self._shown = 0.0
+        self._bar: UUID | None = None
+
+    def __call__(self, event: Event) -> None:
+        if event.get("replayed"):
+            return
+        self._viewer(event | {"stage": self._stage})
+        if event["kind"] == "log":
+            level = logging.WARNING if event["level"] == "warning" else logging.INFO
+            self._logger.log(level, "%s", event["message"])
+        elif event["kind"] == "progress" and event["total"]:
+            self._percent = 100 * event["done"] / event["total"]
+            if self._is_due("progress"):
+                self._logger.info("{label}: {done:,} of {total:,} {unit}".format_map(event))
+        elif event["kind"] == "metrics" and (
+            "val_auc" in event["values"] or self._is_due("metrics")
+        ):
+            values = ", ".join(f"{name} {value:.5g}" for name, value in event["values"].items())
+            self._logger.info("Step %d: %s", event["step"], values)
+
+    def announce(self, state: str, seconds: float = 0.0) -> None:
+        self._viewer({"kind": "stage", "stage": self._stage, "state": state, "seconds": seconds})
+
+    def update_bar(self, last: bool) -> None:
+        """This waits for the Prefect server, so it belongs in the background."""
+        percent = self._percent
+        if percent == self._shown or not (last or self._is_due("bar")):
+            return
+        if self._bar is None:
+            self._bar = create_progress_artifact(percent, description=self._stage)  # type: ignore[assignment]
+        else:
+            update_progress_artifact(self._bar, percent)
+        self._shown = percent
+
+    def _is_due(self, what: str) -> bool:
+        now = time.monotonic()
+        if what in self._logged and now - self._logged[what] < _LOG_SECONDS:
+            return False
+        self._logged[what] = now
+        return True
+
+
+class WorkerOutput:
+    """Copies what a training job's processes print from now on into the flow run's log.
+
+    This finds the logs of the local scheduler on a local store; others keep their own.
+    """
+
+    def __init__(self, key_folder: str) -> None:
+        self._folder = Path(key_folder)
+        self._logger = get_run_logger()
+        self._offsets = {log: log.stat().st_size for log in self._logs()}
+        self._allowance = _MOST_OUTPUT_BYTES
+
+    def relay(self, last: bool) -> None:
+        for log in self._logs() if self._allowance > 0 else []:
+            with log.open("rb") as file:
+                file.seek(self._offsets.get(log, 0))
+                text = file.read(self._allowance)
+            if not last and len(text) < self._allowance:
+                text = text[: text.rfind(b"\n") + 1]
+            self._offsets[log] = self._offsets.get(log, 0) + len(text)
+            self._allowance -= len(text)
+            if lines := text.decode(errors="replace").strip():
+                self._logger.info("Node %s: %s", log.parent.name, lines)
+            if self._allowance <= 0:
+                self._logger.info("The rest of the workers' output is only in %s.", log)
+                return
+
+    def _logs(self) -> list[Path]:
+        return sorted(self._folder.glob("*/jobs/*/**/combined.log"))
+
+
+def notify(event: str, name: str, message: str, **details: Any) -> None:
+    """Emit ``clickmill.<event>`` about the model of that name."""
+    emit_event(
+        f"clickmill.{event}",
+        resource={"prefect.resource.id": f"clickmill.model.{name}", "prefect.resource.name": name},
+        payload={
+            "format_version": EVENT_FORMAT_VERSION,
+            "name": name,
+            "message": message,
+            **details,
+        },
+    )

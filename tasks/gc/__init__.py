@@ -1,1 +1,0 @@
-"""Freeing old outputs: first what must stay, then the sweep."""

@@ -1,0 +1,141 @@
+"""Broken days are named, and real ones pass."""
+
+import gzip
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from clickmill.config.data import ChecksConfig
+from clickmill.core.errors import UserError
+from clickmill.dataset.checks import Review, review
+from clickmill.ingest.synthetic import write_criteo
+from clickmill.storage.store import Store
+from tests.pipeline import run_stages
+
+Table = np.ndarray
+
+
+def column(name: str) -> int:
+    return int(name[1:]) + (13 if name[0] == "C" else 0)
+
+
+def filled(name: str, value: str) -> Callable[[Table], Table]:
+    def change(rows: Table) -> Table:
+        rows[:, column(name)] = value
+        return rows
+
+    return change
+
+
+def swapped(first: str, second: str) -> Callable[[Table], Table]:
+    def change(rows: Table) -> Table:
+        a, b = column(first), column(second)
+        rows[:, [a, b]] = rows[:, [b, a]]
+        return rows
+
+    return change
+
+
+def few_clicks(rows: Table) -> Table:
+    rows[np.arange(len(rows)) % 5 > 0, 0] = "0"
+    return rows
+
+
+def other_unit(rows: Table) -> Table:
+    rows[:, column("I5")] = [value and value + "000" for value in rows[:, column("I5")]]
+    return rows
+
+
+def other_hash(rows: Table) -> Table:
+    rows[:, column("C1")] = [value[::-1] for value in rows[:, column("C1")]]
+    return rows
+
+
+BREAKS = [
+    (filled("C3", ""), "the column C3 is empty"),
+    (filled("I12", ""), "the column I12 is empty"),
+    (filled("C9", "0000abcd"), "the column C9 has one value in every row"),
+    (swapped("C1", "C2"), "the columns C1 and C2 look swapped"),
+    (swapped("I2", "I5"), "the columns I2 and I5 look swapped"),
+    (few_clicks, "its click rate is"),
+    (lambda rows: rows[:500], "it has 500 rows"),
+    (other_unit, "the column I5 has shifted"),
+    (other_hash, "the frequent ids of the column C1"),
+]
+
+
+def table(lines: list[str]) -> Table:
+    return np.array([line.split("\t") for line in lines], object)
+
+
+@pytest.fixture(scope="module", params=["generated", "real"])
+def week(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactory) -> list[Table]:
+    if request.param == "real":
+        packed = (request.getfixturevalue("real_data") / "kaggle_week.tsv.gz").read_bytes()
+        return np.array_split(table(gzip.decompress(packed).decode().splitlines()), 7)
+    path, days = tmp_path_factory.mktemp("week") / "day", []
+    for day in range(4):
+        write_criteo(path, 8000, day=day)
+        days.append(table(path.read_text().splitlines()))
+    return days
+
+
+def reviewed(
+    folder: Path, days: dict[str, Table], champion: Review | None = None, **limits: object
+) -> Review:
+    for name, rows in days.items():
+        (folder / name).parent.mkdir(exist_ok=True)
+        (folder / name).write_text("".join("\t".join(row) + "\n" for row in rows))
+    (logs,) = {(folder / name).parent for name in days}
+    output = run_stages(folder / "store", logs, until="preprocess")["preprocess"]
+    for name in days:
+        (folder / name).unlink()
+    record = champion.record if champion else None
+    return review(Store(str(folder / "store")), output.path, ChecksConfig(**limits), record, False)
+
+
+def numbered(days: list[Table], first: int = 0) -> dict[str, Table]:
+    return {f"logs/day_{number}": rows for number, rows in enumerate(days, first)}
+
+
+def test_a_whole_week_raises_no_false_alarm(week: list[Table], tmp_path: Path) -> None:
+    found = reviewed(tmp_path, numbered(week))
+    assert (found.error, found.warnings) == (None, [])
+    assert [day["verdict"] for day in found.record["days"][1:]] == ["passed"] * (len(week) - 1)
+
+
+def test_small_days_raise_no_false_alarm(week: list[Table], tmp_path: Path) -> None:
+    for size in (20, 150, 1000):
+        assert reviewed(tmp_path, numbered([day[:size] for day in week])).error is None
+
+
+def test_each_broken_day_is_named(week: list[Table], tmp_path: Path) -> None:
+    champion = reviewed(tmp_path, numbered(week[:-1]))
+    for change, cause in BREAKS:
+        found = reviewed(tmp_path, numbered([change(week[-1].copy())], first=9), champion)
+        assert "day_9 looks broken, compared with the champion's data" in found.error
+        (problem,) = found.record["days"][-1]["problems"]
+        assert problem.startswith(cause)
+
+
+def test_an_accepted_shift_becomes_the_usual(week: list[Table], tmp_path: Path) -> None:
+    days = numbered([*week[:2], *(other_hash(day.copy()) for day in week[2:4])])
+
+    assert 'add "day_2" to checks.accept' in reviewed(tmp_path, days).error
+    accepted = reviewed(tmp_path, days, accept=["day_2"])
+    assert [day["verdict"] for day in accepted.record["days"][2:]] == ["accepted", "passed"]
+    assert reviewed(tmp_path, days, accepted).error is None
+    assert reviewed(tmp_path, days, ignore_columns=["C1"]).error is None
+    off = reviewed(tmp_path, days, enabled=False)
+    assert (off.error, len(off.warnings)) == (None, 2)
+    with pytest.raises(UserError, match="no column 'C99'"):
+        reviewed(tmp_path, days, ignore_columns=["C99"])
+
+
+def test_an_experiment_on_other_data_only_warns(week: list[Table], tmp_path: Path) -> None:
+    champion = reviewed(tmp_path, numbered(week[:1]))
+    found = reviewed(tmp_path, {"other/sample": few_clicks(week[1].copy())}, champion)
+    assert found.error is None
+    assert "sample is unlike the champion's data: its click rate" in found.warnings[0]

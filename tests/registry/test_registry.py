@@ -1,0 +1,161 @@
+"""Versions, aliases and their log, on a real MLflow store."""
+
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from mlflow import MlflowClient
+
+from clickmill.config.recipe import parse_recipe
+from clickmill.core.errors import UserError
+from clickmill.registry import aliases, artifacts, lineage, promotion, references, versions
+from clickmill.registry.client import connect
+from clickmill.registry.promotion import status_of
+from clickmill.storage.workspace import Workspace
+
+
+@pytest.fixture
+def three(client: MlflowClient, add_version: Callable[..., str]) -> list[float]:
+    """Three versions that served in turn, and a moment in the reign of each."""
+    moments = []
+    for number in (1, 2, 3):
+        add_version(f"export{number}")
+        promotion.promote(client, f"ctr/{number}", "better")
+        moments.append(time.time())
+    return moments
+
+
+def champion(client: MlflowClient) -> int:
+    return versions.aliases(client, "ctr")["champion"]
+
+
+def test_racing_registrations_of_one_export_make_one_version(
+    client: MlflowClient, add_version: Callable[..., str]
+) -> None:
+    run_id = add_version("first")
+    with ThreadPoolExecutor(6) as pool:
+        made = pool.map(
+            lambda _: versions.register(client, "ctr", "second", run_id, 0.0, run_id), range(6)
+        )
+        assert {int(version.version) for version in made} == {2}
+    assert [model.name for model in client.search_registered_models()] == ["ctr"]
+
+
+def test_a_lock_that_is_released_during_the_clash_is_taken(
+    client: MlflowClient, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    create = client.create_registered_model
+
+    def clash(name: str) -> None:
+        monkeypatch.setattr(client, "create_registered_model", create)
+        client.get_registered_model(name)
+
+    monkeypatch.setattr(client, "create_registered_model", clash)
+    with versions.locked(client, "ctr"):
+        assert len(client.search_registered_models()) == 1
+
+
+def test_the_lock_of_a_dead_holder_lapses(
+    client: MlflowClient, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    monkeypatch.setattr(versions, "LOCK_SECONDS", 1)
+    abandoned = versions.locked(client, "ctr")
+    abandoned.__enter__()
+    started = time.monotonic()
+    with versions.locked(client, "ctr"):
+        assert time.monotonic() - started > 1
+
+
+def test_rollbacks_walk_back_and_never_forward(client: MlflowClient, three: list[float]) -> None:
+    assert [promotion.rollback(client, "ctr", "bad").version for _ in range(2)] == [2, 1]
+    with pytest.raises(UserError, match="no earlier champion"):
+        promotion.rollback(client, "ctr", "bad")
+
+    promotion.promote(client, "ctr/3", "it was the data")
+    assert champion(client) == 3
+    assert versions.ROLLED_BACK in client.get_model_version("ctr", "3").tags
+    assert promotion.rollback(client, "ctr", "it was not").version == 1
+
+
+def test_the_log_says_what_served_when(client: MlflowClient, three: list[float]) -> None:
+    promotion.rollback(client, "ctr", "it's <slow>")
+
+    served = [lineage.serving_at(client, "ctr", when) for when in (*three, time.time())]
+    assert [int(target.version.version) for target in served] == [1, 2, 3, 2]
+    last = aliases.history(client, "ctr")[-1]
+    assert (last.previous, last.reason, bool(last.user)) == (3, "it's <slow>", True)
+    with pytest.raises(UserError, match="Its log begins at"):
+        lineage.serving_at(client, "ctr", three[0] - 3600)
+
+
+def test_a_move_outside_clickmill_is_not_guessed_at(
+    client: MlflowClient, three: list[float]
+) -> None:
+    client.set_registered_model_alias("ctr", "champion", "1")
+    unknown = time.time()
+    with pytest.raises(UserError, match="moved outside clickmill"):
+        lineage.serving_at(client, "ctr", unknown)
+
+    promotion.promote(client, "ctr/2", "tidying up")
+
+    with pytest.raises(UserError, match="moved outside clickmill"):
+        lineage.serving_at(client, "ctr", unknown)
+    assert int(lineage.serving_at(client, "ctr", three[1]).version.version) == 2
+
+
+@pytest.mark.parametrize(
+    ("reference", "message"),
+    [
+        ("ctr' or name != '", "names no run or model"),
+        ("other", "no registered model other"),
+        ("ctr/9", "no version 9 of ctr"),
+        ("models:/ctr@canary", "has the alias canary"),
+        ("0" * 32, "There is no run"),
+    ],
+)
+def test_a_wrong_reference_is_explained(
+    client: MlflowClient, add_version: Callable[..., str], reference: str, message: str
+) -> None:
+    add_version("first")
+    with pytest.raises(UserError, match=message):
+        references.resolve(client, reference)
+
+
+def test_a_name_cannot_alter_a_search(client: MlflowClient, three: list[float]) -> None:
+    with pytest.raises(UserError, match="not a valid name"):
+        promotion.rollback(client, "x' and name != 'y", "bad")
+
+
+def test_a_later_record_format_is_refused(
+    client: MlflowClient, add_version: Callable[..., str]
+) -> None:
+    client.set_tag(run_id := add_version("first"), "clickmill.format", "2")
+    with pytest.raises(UserError, match="Upgrade clickmill"):
+        references.resolve(client, run_id)
+
+
+def test_status_fails_on_an_old_or_absent_champion(
+    client: MlflowClient, three: list[float]
+) -> None:
+    def problems(name: str, hours: float) -> list[str]:
+        recipe = parse_recipe({"name": name, "schedule": {"max_champion_age_hours": hours}})
+        return status_of(client, recipe)["problems"]
+
+    assert problems("ctr", 1) == []
+    assert "schedule.max_champion_age_hours is 1e-09" in problems("ctr", 1e-9)[0]
+    assert problems("other", 1) == ["other has no champion."]
+
+
+def test_a_moved_work_folder_finds_its_artifacts(workspace: Workspace, three: list[float]) -> None:
+    moved = Workspace(workspace.root.rename(workspace.root.with_name("moved")))
+    client = connect(moved)
+
+    place = references.export_place(client, references.resolve(client, "ctr/2"))
+    export = artifacts.readable(client, *place, moved.root)
+
+    assert export.is_relative_to(moved.artifacts)
+    assert (export / "model.pt").read_text() == "export2"
+    assert client.get_model_version_download_uri("ctr", "2").startswith(
+        ("runs:/", moved.root.as_uri())
+    )

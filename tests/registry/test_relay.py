@@ -1,0 +1,73 @@
+"""Metrics and checkpoints on their way to MLflow, and which faults are worth waiting out."""
+
+import errno
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient, MlflowException
+
+from clickmill.core.errors import GateError, UserError
+from clickmill.registry import artifacts
+from clickmill.registry.relay import CheckpointRelay, MetricRelay
+from tasks.base import is_transient
+
+
+def test_metrics_outlast_a_refusal_and_are_never_doubled(
+    client: MlflowClient, add_version: Callable[..., str]
+) -> None:
+    run_id = add_version("first")
+    events = [
+        {"kind": "metrics", "time": 1e9 + step, "step": step, "values": {"loss": 1 / step}}
+        for step in range(1, 1501)
+    ]
+    relay = MetricRelay(client, run_id)
+    for event in events:
+        relay.add(event)
+    client.delete_run(run_id)
+    with pytest.raises(MlflowException):
+        relay.send()
+    client.restore_run(run_id)
+    relay.send()
+    for event in events[:10]:
+        relay.add(event)
+    relay.send()
+
+    assert sorted(m.step for m in client.get_metric_history(run_id, "loss")) == [*range(1, 1501)]
+
+
+def test_only_the_newest_checkpoint_is_kept_and_not_too_often(
+    client: MlflowClient, add_version: Callable[..., str], tmp_path: Path
+) -> None:
+    run_id = add_version("first")
+    relay = CheckpointRelay(client, run_id, every_seconds=3600)
+
+    def after(step: int, last: bool = False) -> list[str]:
+        folder = tmp_path / str(step)
+        (folder / "tables").mkdir(parents=True)
+        for name in ("checkpoint.json", "tables/C1"):
+            (folder / name).write_text(str(step))
+        relay.add(step, str(folder))
+        relay.send(last)
+        return [entry.path for entry in artifacts.listing(client, run_id, "resume")]
+
+    assert after(10) == after(20) == ["resume/step-10"]
+    assert after(30, last=True) == ["resume/step-30"]
+    assert artifacts.read(client, run_id, "resume/step-30/tables/C1") == b"30"
+
+
+@pytest.mark.parametrize(
+    ("error", "passing"),
+    [
+        (MlflowException("Max retries exceeded"), True),
+        (ConnectionResetError(errno.ECONNRESET, "reset"), True),
+        (OSError(errno.ESTALE, "stale file handle"), True),
+        (MlflowException.invalid_parameter_value("bad"), False),
+        (PermissionError(errno.EACCES, "denied"), False),
+        (UserError("bad row"), False),
+        (GateError("too lossy"), False),
+        (KeyError("a bug"), False),
+    ],
+)
+def test_only_passing_faults_are_retried(error: Exception, passing: bool) -> None:
+    assert is_transient(error) == passing

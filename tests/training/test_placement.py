@@ -1,0 +1,56 @@
+import pytest
+
+from clickmill.core.errors import UserError
+from clickmill.core.schema import CRITEO
+from clickmill.features.fitting import hashed_tables
+from clickmill.runtime.recipes import load_recipe
+from clickmill.training.sharding import describe_sharding
+
+LARGE = (
+    "features.ids=hash",
+    "features.number_buckets=0",
+    "features.hash_rows=1000",
+    "features.hash_rows_by_column={C1=200_000_000, C2=40_000_000}",
+    "model.embedding_dim=128",
+    "train.batch_size=65536",
+)
+CLUSTER = ("launch.gpu_memory_gb=80", "launch.memory_gb=1000", "launch.procs_per_node=8")
+
+
+def plan(*settings):
+    recipe = load_recipe(settings=[*LARGE, *settings])
+    return describe_sharding(recipe, hashed_tables(recipe.features, CRITEO), 13, None)
+
+
+def test_a_gpu_cluster_is_planned_without_a_gpu():
+    report = plan(*CLUSTER, "launch.nodes=2")
+    assert (report.device, len(report.ranks)) == ("cuda", 16)
+    assert report.tables[0]["sharding"] in ("row_wise", "table_row_wise")
+    rows = 240_000_000 + 24_000
+    assert sum(rank.save_buffer for rank in report.ranks) == rows * (128 + 1) * 4
+    assert sum(rank.weights for rank in report.ranks) == pytest.approx(rows * 512, rel=0.01)
+    assert "The model fits on 16 cuda rank(s)" in report.text()
+
+
+def test_a_model_that_cannot_fit_is_refused_and_host_tables_make_room():
+    one_gpu = (*CLUSTER, "launch.procs_per_node=1")
+    with pytest.raises(
+        UserError, match=r"does not fit: its tables take 122\.9 GB.*C1 alone 102\.4"
+    ):
+        plan(*one_gpu)
+    assert plan(*one_gpu, 'train.host_tables=["C1"]').ranks[0].host_tables == 200_000_000 * 516
+    with pytest.raises(UserError, match=r"does not fit.*host memory"):
+        plan("launch.device=cpu", "launch.memory_gb=64")
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ("train.sharding.C99=row_wise", "names 'C99', which is not a table"),
+        ('train.host_tables=["C1"]', "host_tables needs CUDA"),
+        ("train.collectives=bf16", "collectives needs CUDA"),
+    ],
+)
+def test_settings_that_cannot_apply_are_refused(setting, message):
+    with pytest.raises(UserError, match=message):
+        plan("launch.device=cpu", setting)
