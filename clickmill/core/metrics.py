@@ -42,6 +42,7 @@ class ScoreCounts:
     _pending: int = 0
 
     def add(self, labels: np.ndarray, probabilities: np.ndarray) -> None:
+        """Count a batch. A score outside [0, 1] means that the model has diverged."""
         scores = np.array(probabilities, np.float32)
         if not ((scores >= 0) & (scores <= 1)).all():
             raise DivergedError("The model's scores are not finite")
@@ -54,6 +55,7 @@ class ScoreCounts:
 
     @staticmethod
     def merge(parts: Iterable["ScoreCounts"]) -> "ScoreCounts":
+        """The counts of all parts together."""
         merged = ScoreCounts()
         for part in parts:
             merged.negative_weight = part.negative_weight
@@ -79,23 +81,15 @@ class ScoreCounts:
         self._parts, self._pending = [(bits, clicks, others)], 0
         return bits, clicks, others
 
-    def metrics(self) -> dict[str, Any]:
-        """A figure that the rows cannot give, such as AUC without a click, is None."""
+    def metrics(self) -> Metrics:
+        """The metrics of all rows so far."""
         _, clicks, others = self.compact()
         positives, negatives = int(clicks.sum()), int(others.sum())
         rows = positives + negatives
         traffic = (positives, negatives * self.negative_weight)
         auc = stderr = entropy = None
         if positives and negatives:
-            # The share of the other class that each score ranks right; ties count half.
-            beaten = (np.cumsum(others) - others / 2) / negatives
-            beating = 1 - (np.cumsum(clicks) - clicks / 2) / positives
-            auc = float((clicks * beaten).sum() / positives)
-            # DeLong's variance.
-            stderr = math.sqrt(
-                (clicks * (beaten - auc) ** 2).sum() / positives**2
-                + (others * (beating - auc) ** 2).sum() / negatives**2
-            )
+            auc, stderr = _auc(clicks, others)
             entropy = self.loss_sum / -sum(n * math.log(n / sum(traffic)) for n in traffic)
         return {
             "auc": auc,
@@ -108,6 +102,7 @@ class ScoreCounts:
         }
 
     def curves(self, roc_points: int = 200, calibration_bins: int = 20) -> dict[str, Any]:
+        """The ROC curve, and predicted against observed click rates in bins of equal rows."""
         bits, clicks, others = self.compact()
         picks = np.unique(np.linspace(0, len(bits) - 1, roc_points).astype(int))
         tpr, fpr = (
@@ -134,7 +129,28 @@ class ScoreCounts:
             self.compact()
 
 
-def metrics_of(labels: np.ndarray, scores: np.ndarray, negative_weight: float) -> dict[str, Any]:
+def metrics_of(labels: np.ndarray, scores: np.ndarray, negative_weight: float) -> Metrics:
+    """The metrics of probabilities that are all in memory."""
     counts = ScoreCounts(negative_weight)
     counts.add(labels, scores)
     return counts.metrics()
+
+
+def auc_of(labels: np.ndarray, scores: np.ndarray) -> float:
+    """The AUC of any real scores, over the labels 0 and 1. Without both, it is that of chance."""
+    ranks = np.unique(scores, return_inverse=True)[1]
+    clicks, others = (np.bincount(ranks, labels == label) for label in (1, 0))
+    return _auc(clicks, others)[0] if clicks.any() and others.any() else 0.5
+
+
+def _auc(clicks: np.ndarray, others: np.ndarray) -> tuple[float, float]:
+    """AUC and DeLong's standard error, from the counts at each score in rising order."""
+    positives, negatives = int(clicks.sum()), int(others.sum())
+    # The share of the other class that each score ranks right; ties count half.
+    beaten = (np.cumsum(others) - others / 2) / negatives
+    beating = 1 - (np.cumsum(clicks) - clicks / 2) / positives
+    auc = float((clicks * beaten).sum() / positives)
+    return auc, math.sqrt(
+        (clicks * (beaten - auc) ** 2).sum() / positives**2
+        + (others * (beating - auc) ** 2).sum() / negatives**2
+    )

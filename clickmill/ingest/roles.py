@@ -10,6 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickmill.core.errors import UserError
+from clickmill.core.metrics import auc_of
 from clickmill.ingest import columns
 
 _LABELS = re.compile(r"(is_?|was_?|has_?)?(label|click|clicked|clk|target|y)", re.IGNORECASE)
@@ -80,7 +81,7 @@ def auc_alone(column: pa.Array, labels: np.ndarray, mark: str, decimal: str) -> 
     aucs = [0.5]
     with suppress(ValueError, pa.ArrowException):
         numbers = columns.to_numbers(column, decimal)
-        auc = _auc(np.nan_to_num(numbers, nan=-np.inf), labels)
+        auc = auc_of(labels, np.nan_to_num(numbers, nan=-np.inf))
         aucs += [auc, 1 - auc]
     with suppress(ValueError, pa.ArrowException):
         if _is_single(column):
@@ -94,7 +95,7 @@ def auc_alone(column: pa.Array, labels: np.ndarray, mark: str, decimal: str) -> 
         half = np.random.default_rng(0).random(len(codes)) < 0.5
         clicks, seen = (np.bincount(codes, w) for w in (half * (labels == 1), half * 1.0))
         rates = (clicks + np.mean(labels == 1)) / (seen + 1)
-        aucs.append(_auc(rates[codes][~half], labels[~half]))
+        aucs.append(auc_of(labels[~half], rates[codes][~half]))
     return max(aucs)
 
 
@@ -161,10 +162,3 @@ def _share_of_numbers(text: pa.Array, decimal: str) -> float:
     except columns.BadValues as bad:
         return 1 - len(bad.reasons) / len(first)
     return 1.0
-
-
-def _auc(scores: np.ndarray, labels: np.ndarray) -> float:
-    codes = np.unique(scores, return_inverse=True)[1]
-    clicks, others = (np.bincount(codes, labels == label) for label in (1, 0))
-    pairs = clicks.sum() * others.sum()
-    return float(clicks @ (np.cumsum(others) - others / 2) / pairs) if pairs else 0.5

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from sklearn.metrics import auc, log_loss, roc_auc_score
 
 from clickmill.core.errors import DivergedError
-from clickmill.core.metrics import ScoreCounts
+from clickmill.core.metrics import ScoreCounts, auc_of
 
 
 def sample(seed, rows, spread=1.0, decimals=12):
@@ -41,6 +41,15 @@ def test_matches_scikit_learn(seed, rows, spread, decimals, ranks):
     constant = log_loss(labels, np.full(rows, labels.mean()))
     assert metrics["normalized_entropy"] == pytest.approx(loss / constant, rel=1e-5)
     assert metrics["calibration"] == pytest.approx(scores.sum(dtype=float) / labels.sum())
+
+
+def test_auc_takes_any_real_scores_and_skips_unlabelled_rows():
+    labels, scores = sample(0, 3000, decimals=1)
+    scores = 1e12 * (scores.astype(float) - 0.3)
+    expected = roc_auc_score(labels[5:], scores[5:])
+    labels[:5], scores[scores == scores.min()] = -1, -np.inf
+    assert auc_of(labels, scores) == pytest.approx(expected, abs=1e-12)
+    assert auc_of(np.ones(3), np.arange(3)) == 0.5
 
 
 def test_downsampled_logs_give_the_metrics_of_the_whole_traffic():
