@@ -76,6 +76,7 @@ def command_app(
     env: dict[str, str] | None,
     mounts: list[str] | None,
 ) -> specs.AppDef:
+    """The app that runs ``clickmill COMMAND ARGS`` on one node."""
     role = specs.Role(
         name=command,
         image=image or sys.prefix,

@@ -25,6 +25,7 @@ _HONOURED_BY = {
 
 
 def check_launch(recipe: Recipe, store: str) -> None:
+    """Raise if ``[launch]`` lacks something, or its jobs could not reach the store."""
     launch = recipe.launch
     if launch.scheduler in ("docker", "kubernetes") and launch.image is None:
         raise UserError(

@@ -21,8 +21,7 @@ from clickmill.config.recipe import Recipe, is_uri, parse_recipe
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.runtime import environment
 from clickmill.runtime.run import Trigger
-from clickmill.storage.journal import Journal
-from clickmill.storage.workspace import Workspace, without_password
+from clickmill.storage.workspace import Journal, Workspace, without_password
 from tasks.recording import close_abandoned
 
 #: Settings that a run from the UI may not change: they choose code or where it runs, delete

@@ -25,9 +25,8 @@ from clickmill.registry.locating import is_in_mlflow
 from clickmill.registry.references import Target
 from clickmill.registry.relay import index_last
 from clickmill.runtime.run import Run
-from clickmill.storage.journal import Journal
 from clickmill.storage.store import Output
-from clickmill.storage.workspace import Workspace
+from clickmill.storage.workspace import Journal, Workspace
 from tasks.base import Watcher, retrying_task
 
 _MOST_NAMED = 10

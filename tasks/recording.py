@@ -28,8 +28,7 @@ from clickmill.registry.gc import (
 from clickmill.registry.lineage import RECIPE, write_lineage
 from clickmill.runtime.result import highlights
 from clickmill.runtime.run import Run, Trigger
-from clickmill.storage.journal import Journal, journals
-from clickmill.storage.workspace import Workspace
+from clickmill.storage.workspace import Journal, Workspace, journals
 from tasks.base import notify, retrying_task
 
 _logger = logging.getLogger(__name__)

@@ -10,6 +10,20 @@ from tests.pipeline import run_stages
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
+#: The slowest folders start first, so that neither worker is left alone with one at the end.
+SLOWEST = ("training", "flows", "releases")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """A worker takes a whole module, or all of training, whose tests share standing ranks."""
+    for item in items:
+        shared = item.path.parent if item.path.parent.name == "training" else item.path
+        item.add_marker(pytest.mark.xdist_group(f"{shared.parent.name}.{shared.stem}"))
+    order = {folder: place for place, folder in enumerate(SLOWEST)}
+    items.sort(key=lambda item: order.get(item.path.parent.name, len(order)))
+
+
 @pytest.fixture(scope="session")
 def clicks(tmp_path_factory):
     """A file of 20,000 generated rows."""

@@ -32,6 +32,7 @@ class Events:
     _last_progress: dict[str, float] = field(default_factory=dict, compare=False)
 
     def emit(self, kind: str, **fields: Any) -> None:
+        """Send an event of any kind."""
         if self.listener is not None:
             self.listener({"kind": kind, "time": time.time(), **fields})
 
@@ -42,11 +43,13 @@ class Events:
         self.emit("log", level="warning", message=message)
 
     def progress(self, label: str, done: int, total: int, unit: str = "rows") -> None:
+        """Dropped if the last one of this label is recent, unless the work is done."""
         now, pause = time.monotonic(), self.progress_seconds
         if done == total or now - self._last_progress.get(label, -math.inf) >= pause:
             self._last_progress[label] = now
             self.emit("progress", label=label, done=done, total=total, unit=unit)
 
     def metrics(self, step: int, values: Mapping[str, float | None]) -> None:
+        """Values that are None or not finite are left out."""
         finite = {k: v for k, v in values.items() if v is not None and math.isfinite(v)}
         self.emit("metrics", step=step, values=finite)

@@ -18,9 +18,8 @@ from clickmill.core.manifests import STAGE_NAMES
 from clickmill.registry import aliases, artifacts, runs, versions
 from clickmill.registry.client import FORMAT, check_format, every, tag_equals
 from clickmill.registry.relay import RESUME
-from clickmill.storage.journal import journals
 from clickmill.storage.store import MANIFEST, Store
-from clickmill.storage.workspace import Workspace
+from clickmill.storage.workspace import Workspace, journals
 
 KINDS = ("checkpoint", "export")
 

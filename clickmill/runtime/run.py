@@ -11,9 +11,8 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.manifests import Source
 from clickmill.registry import references, versions
 from clickmill.registry.client import connect
-from clickmill.storage.journal import Journal
 from clickmill.storage.store import Output, read_manifest
-from clickmill.storage.workspace import Workspace
+from clickmill.storage.workspace import Journal, Workspace
 
 Trigger = Literal["command", "deployment", "schedule"]
 

@@ -21,6 +21,7 @@ _S3 = "s3://"
 
 
 def is_local(location: str) -> bool:
+    """Whether this is a path, and not an address in S3."""
     return not location.startswith(_S3)
 
 
@@ -37,15 +38,18 @@ def _backend(location: str) -> ModuleType:
 
 
 def join(folder: str, *parts: str) -> str:
+    """``os.path.join`` for either kind of location, normalised."""
     scheme = "" if is_local(folder) else _S3
     return scheme + posixpath.normpath(posixpath.join(folder.removeprefix(scheme), *parts))
 
 
 def relative(location: str, folder: str) -> str:
+    """``os.path.relpath`` for either kind of location."""
     return posixpath.relpath(location.replace(_S3, "/", 1), folder.replace(_S3, "/", 1))
 
 
 def exists(location: str) -> bool:
+    """Whether there is such a file or folder."""
     return _backend(location).exists(location)
 
 
@@ -65,10 +69,12 @@ def size(location: str) -> int:
 
 
 def remove(location: str) -> None:
+    """Delete a file or a whole folder, if it is there."""
     _backend(location).remove(location)
 
 
 def read_bytes(location: str) -> bytes:
+    """Raises ``FileNotFoundError`` for S3 too."""
     return _backend(location).read_bytes(location)
 
 
@@ -91,11 +97,13 @@ def create(location: str) -> AbstractContextManager[BinaryIO]:
 
 
 def write_bytes(location: str, content: bytes) -> None:
+    """Write a file, whole or not at all."""
     with create(location) as file:
         file.write(content)
 
 
 def copy(source: str, target: str) -> None:
+    """Copy one file between any two locations."""
     with local_copy(source) as path, open(path, "rb") as original, create(target) as file:
         shutil.copyfileobj(original, file, 2**20)
 
@@ -121,6 +129,7 @@ def try_lock(location: str) -> AbstractContextManager[bool]:
 
 
 def digest(path: str) -> str:
+    """The checksum of a local file that we stored."""
     hashed = xxhash.xxh3_128()
     with open(path, "rb") as file:
         while block := file.read(2**20):
@@ -138,6 +147,7 @@ def write_json(location: str, value: Any, overwrite: bool = True) -> None:
 
 
 def read_json(location: str) -> Any:
+    """Raises ``DamagedError`` if it is not JSON."""
     try:
         return json.loads(read_bytes(location))
     except ValueError as error:

@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class Spec:
+    """One attempt at a stage: its settings, its inputs and its folder."""
+
     stage: str
     recipe: Recipe
     #: The root of the stage store, and this attempt's folder in it.
@@ -29,6 +31,7 @@ class Spec:
         return self.path("spec.json")
 
     def path(self, *parts: str) -> str:
+        """A location within the attempt's folder."""
         return storage.join(self.folder, *parts)
 
     @cached_property

@@ -97,6 +97,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Store:
+    """The outputs under one root, a folder or an S3 prefix."""
+
     root: str
 
     def find(self, stage: str, key: str) -> Output | None:

@@ -15,8 +15,7 @@ from typing import Any
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.runtime import environment
-from clickmill.storage.journal import is_held
-from clickmill.storage.workspace import Workspace
+from clickmill.storage.workspace import Workspace, is_held
 from flows.deployments import check_prefect
 
 _START_SECONDS = 300

@@ -11,11 +11,14 @@ import shutil
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import tempfile
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pytest
 
+from clickmill.storage import s3_requests
 from tests.processes import wait_until
 
 COMPOSE = Path(__file__).parents[2] / "infra" / "compose.yaml"
@@ -142,3 +145,24 @@ class Stack:
         subprocess.run(
             ["postgres", "--single", "postgres"], input=sql.encode(), check=True, **context
         )
+
+
+@contextmanager
+def stack_with_s3():
+    """A stack whose S3 server runs, and is the one that this process uses."""
+    # Not under pytest's own folder, which PostgreSQL's user may not enter.
+    folder = Path(tempfile.mkdtemp(prefix="clickmill-stack-"))
+    folder.chmod(0o755)
+    stack = Stack(folder)
+    try:
+        stack.start("s3")
+        stack.start("bucket")
+        with pytest.MonkeyPatch.context() as patch:
+            for name, value in stack.environment("bucket").items():
+                patch.setenv(name, value)
+            s3_requests.client.cache_clear()
+            yield stack
+    finally:
+        s3_requests.client.cache_clear()
+        stack.close()
+        shutil.rmtree(folder)

@@ -1,16 +1,9 @@
 """The pipeline on PostgreSQL, S3, MLflow and a Prefect worker, as infra/compose.yaml has them."""
 
 import json
-import os
-import shutil
 import signal
-import subprocess
-import sys
-import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import httpx
 import psycopg2
@@ -18,13 +11,11 @@ import pytest
 
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, UserError
-from clickmill.core.events import Events
 from clickmill.ingest.synthetic import write_criteo
-from clickmill.storage import lease, s3_requests
-from clickmill.storage.event_log import EventReader
+from clickmill.storage import s3_requests
 from clickmill.storage.store import Store
 from tests.cluster.s3_meter import Meter
-from tests.cluster.stack import PASSWORDS, Stack, compose_config
+from tests.cluster.stack import PASSWORDS, compose_config, stack_with_s3
 from tests.pipeline import losses, run_stages
 from tests.processes import wait_until, workers
 
@@ -33,22 +24,8 @@ pytestmark = pytest.mark.cluster
 
 @pytest.fixture(scope="module")
 def stack():
-    # Not under pytest's own folder, which PostgreSQL's user may not enter.
-    folder = Path(tempfile.mkdtemp(prefix="clickmill-stack-"))
-    folder.chmod(0o755)
-    stack = Stack(folder)
-    try:
-        stack.start("s3")
-        stack.start("bucket")
-        with pytest.MonkeyPatch.context() as patch:
-            for name, value in stack.environment("bucket").items():
-                patch.setenv(name, value)
-            s3_requests.client.cache_clear()
-            yield stack
-    finally:
-        s3_requests.client.cache_clear()
-        stack.close()
-        shutil.rmtree(folder)
+    with stack_with_s3() as stack:
+        yield stack
 
 
 @pytest.fixture(scope="module")
@@ -67,93 +44,6 @@ def test_compose_accepts_the_file_and_insists_on_passwords(stack):
     for name in PASSWORDS:
         result = compose_config(stack.secrets | {"CLICKMILL_LOGS": "/logs", name: ""})
         assert f"set {name}" in result.stderr
-
-
-@pytest.mark.parametrize("remote", [False, True], ids=["local", "s3"])
-def test_both_kinds_of_storage_behave_alike(stack, tmp_path, remote):
-    root = "s3://clickmill/odd name+%20é" if remote else str(tmp_path)
-    large, place = os.urandom(65 * 2**20), storage.join(root, "a/x/../b", "large")
-    assert (storage.exists(place), storage.names(root)) == (False, [])
-    with pytest.raises(FileNotFoundError):
-        storage.read_bytes(place)
-    storage.write_bytes(place, large)
-    for value in (1, 2):
-        storage.write_json(storage.join(root, "a", "once"), value, overwrite=False)
-    with pytest.raises(ZeroDivisionError), storage.create(storage.join(root, "half")) as file:
-        file.write(b"x" * (1 // 0))
-    assert (storage.names(root), storage.read_json(f"{root}/a/once")) == (["a"], 1)
-    assert storage.files(f"{root}/a") == {"b/large": len(large), "once": 2}
-    assert storage.exists(f"{root}/a/b")
-    assert storage.relative(place, f"{root}/c") == "../a/b/large"
-    with storage.local_copy(f"{root}/a") as folder:
-        assert Path(folder, "b", "large").read_bytes() == large
-    with storage.open_ranges(place) as file:
-        for start in (5, len(large) - 20_000, len(large) - 10):
-            file.seek(start)
-            assert file.read(9000) == large[start : start + 9000]
-    reader = EventReader(root)
-    for message in "ab":
-        Events(root).info(message)
-        assert [event["message"] for event in reader.poll()] == [message]
-    storage.remove(f"{root}/a")
-    assert not storage.exists(f"{root}/a")
-
-
-def test_runs_racing_on_one_stage_build_it_once(stack):
-    store, built, go = Store("s3://clickmill/race"), [], threading.Barrier(6)
-
-    def race(number):
-        go.wait()
-        return store.produce("train", "k", lambda _: built.append(number) or {"by": number})
-
-    with ThreadPoolExecutor(6) as pool:
-        outputs = list(pool.map(race, range(6)))
-    assert len({output.id for output in outputs}) == 1
-    assert [outputs[0].manifest["by"]] == built
-
-
-STALLING_HOLDER = """
-import os, signal
-from clickmill import storage
-from clickmill.storage.store import Store
-
-def build(folder):
-    os.kill(os.getpid(), signal.SIGSTOP)
-    storage.write_bytes(folder + "/result", b"stale")
-    return {"by": "stale"}
-
-Store("s3://clickmill/takeover").produce("train", "k", build)
-"""
-
-
-def test_a_stalled_holder_is_replaced_and_can_no_longer_publish(stack):
-    def build(folder):
-        storage.write_bytes(f"{folder}/result", b"fresh")
-        return {"by": "fresh"}
-
-    store = Store("s3://clickmill/takeover")
-    with subprocess.Popen([sys.executable, "-c", STALLING_HOLDER], stderr=subprocess.PIPE) as stale:
-        os.waitpid(stale.pid, os.WUNTRACED)
-        output = store.produce("train", "k", build)
-        stale.send_signal(signal.SIGCONT)
-        assert b"Another run took over" in stale.stderr.read()
-    assert store.find("train", "k").manifest["by"] == "fresh"
-    assert storage.read_bytes(f"{output.path}/result") == b"fresh"
-
-
-def test_a_live_holder_keeps_its_lease(stack, monkeypatch):
-    monkeypatch.setattr(lease, "BEAT_SECONDS", 0.2)
-    place, order = "s3://clickmill/live/lock", []
-
-    def wait_for_it():
-        with storage.lock(place):
-            order.append("second")
-
-    with ThreadPoolExecutor(1) as pool, storage.lock(place):
-        pool.submit(wait_for_it)
-        time.sleep(3 * lease.BEAT_SECONDS * lease.MISSED_BEATS)
-        order.append("first")
-    assert order == ["first", "second"]
 
 
 def test_s3_trouble_is_named_without_the_secret(stack, monkeypatch):

@@ -9,7 +9,7 @@ from clickmill import storage
 from clickmill.core.errors import GateError, JobError, UserError
 from clickmill.runtime.recipes import load_recipe
 from clickmill.storage.spec import Spec
-from components import jobs, launching
+from components import jobs
 from components.schedulers import Status, Unanswered
 from tests.pipeline import run_stages
 
@@ -55,17 +55,16 @@ def run(tmp_path, monkeypatch):
         sleep = staticmethod(lambda seconds: now.append(now.pop() + 10))
 
     monkeypatch.setattr(jobs, "time", Clock)
-    monkeypatch.setattr(launching, "time", Clock)
 
     def run(*answers, settings=(), left_with=None):
         recipe = load_recipe(settings=[*SLURM, *settings])
         spec = Spec("train", recipe, str(tmp_path), str(tmp_path / "attempt"))
         run.scheduler, run.said = Scripted(spec, *answers), []
-        monkeypatch.setattr(launching, "scheduler_for", lambda job: run.scheduler)
+        monkeypatch.setattr(jobs, "scheduler_for", lambda job: run.scheduler)
         if left_with is not None:
             earlier = replace(spec, recipe=load_recipe(settings=[*SLURM, *left_with]))
-            job = launching.Job("earlier", earlier.recipe.launch, spec.path("jobs", "1"))
-            launching.Launch(job, None, True, "6").record()
+            job = jobs.Job("earlier", earlier.recipe.launch, spec.path("jobs", "1"))
+            jobs.Launch(job, None, True, "6").record()
         return jobs.run_job(spec, lambda event: run.said.append(event["message"]))
 
     return run
@@ -124,7 +123,7 @@ def test_a_scheduler_that_is_not_there_leaves_nothing_in_the_way(tmp_path, monke
     spec = Spec("train", load_recipe(settings=SLURM), str(tmp_path), str(tmp_path / "attempt"))
     with pytest.raises(UserError, match="There is no squeue on this machine"):
         jobs.run_job(spec, lambda event: None)
-    assert launching.left_running(spec, None) is None
+    assert jobs.left_running(spec, None) is None
 
 
 def test_later_stages_give_the_same_as_jobs(tmp_path, clicks, trained):

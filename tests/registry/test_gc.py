@@ -10,9 +10,8 @@ from clickmill import storage
 from clickmill.config.operations import RetentionConfig
 from clickmill.registry import artifacts, promotion
 from clickmill.registry.gc import collect
-from clickmill.storage.journal import Journal
 from clickmill.storage.store import Output
-from clickmill.storage.workspace import Workspace
+from clickmill.storage.workspace import Journal, Workspace
 
 NOW = RetentionConfig(days=0, champions=2)
 Made = dict[str, Output]

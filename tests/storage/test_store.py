@@ -6,10 +6,8 @@ import pytest
 
 from clickmill import storage
 from clickmill.core.errors import UserError
-from clickmill.runtime.recipes import load_recipe
-from clickmill.runtime.stages import STAGES, stage_key
 from clickmill.storage.event_log import EventReader, logged_events
-from clickmill.storage.store import Output, Store
+from clickmill.storage.store import Store
 
 
 def fail(folder):
@@ -70,31 +68,3 @@ def test_the_event_log_survives_a_writer_killed_in_mid_line(tmp_path):
     assert [event["message"] for event in reader.poll()] == ['a {"kind": "trap"}']
     events.metrics(3, {"good": 1.0, "bad": float("nan")})
     assert [event["values"] for event in reader.poll()] == [{"good": 1.0}]
-
-
-@pytest.mark.parametrize(
-    ("setting", "changed"),
-    [
-        ("launch.nodes=4", []),
-        ("name=other", []),
-        ("train.checkpoint_every=7", []),
-        ("train.profile_steps=3", []),
-        ("train.resume_from=somewhere", []),
-        ('train.sharding={"*"="row_wise", C1="table_wise"}', []),
-        ("train.sharding.C1=column_wise", ["train"]),
-        ("train.sharding.C1=data_parallel", ["train"]),
-        ("seed=1", ["train"]),
-        ("train.precision=fp32", ["train"]),
-        ("train.keep_negatives=0.5", ["features", "train"]),
-        ("data.split=random", ["features"]),
-        ("quantize.precision=fp16", ["quantize"]),
-    ],
-)
-def test_what_enters_a_stage_key(setting, changed):
-    outputs = {name: Output(name, "key", "id", "path") for name in STAGES}
-    before, after = load_recipe(), load_recipe(settings=[setting])
-    assert changed == [
-        name
-        for name in STAGES
-        if stage_key(name, before, outputs, ()) != stage_key(name, after, outputs, ())
-    ]
