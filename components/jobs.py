@@ -17,8 +17,7 @@ from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError, GateError, JobError, UserError
 from clickmill.core.events import Events, Listener
-from clickmill.runtime.failures import Failure, read_failures
-from clickmill.runtime.worker import GATE, RESULT_FILE
+from clickmill.runtime.worker import GATE, RESULT_FILE, Failure, read_failures
 from clickmill.storage.event_log import EventReader, logged_events
 from clickmill.storage.spec import Spec
 from components.app import stage_app
@@ -238,7 +237,7 @@ def _explain(failures: list[Failure], job: Job, work: str) -> str:
         raise UserError(first.message)
     if first.kind == "fatal":
         raise (GateError if first.who == GATE else ClickmillError)(first.message)
-    if not first.passing:
+    if not first.is_transient:
         raise JobError(
             f"{work} failed on {first.who}: {first.message}\n"
             f"The traceback is in {storage.join(job.folder, 'failures', first.who)}.json."

@@ -1,4 +1,4 @@
-"""What this machine offers: cores and memory within any container's limits, and a cache folder."""
+"""This machine's cores and memory within any container's limits, and how our processes use it."""
 
 import math
 import os
@@ -8,27 +8,25 @@ import psutil
 
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
-
-
-#: Idle torch threads spin for long, and then crawl when another process takes one of their cores.
-#: The spelling tells this value from one that the user has set.
-SHORT_SPIN = {"GOMP_SPINCOUNT": "3k"}
-_BF16_FLAGS = ("avx512_bf16", "amx_bf16", "bf16")
 _CPUINFO = Path("/proc/cpuinfo")
+_BF16_FLAGS = ("avx512_bf16", "amx_bf16", "bf16")
 
 
 def cores() -> int:
+    """The cores that this process may use."""
     quotas = (_numbers(group / "cpu.max") for group in _cgroups())
     limits = [math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2]
     return min([len(os.sched_getaffinity(0)), *limits])
 
 
 def total_memory() -> int:
+    """The bytes that this process's machine or container has."""
     limits = [limit for group in _cgroups() for limit in _numbers(group / "memory.max")]
     return min([psutil.virtual_memory().total, *limits])
 
 
 def available_memory() -> int:
+    """The bytes that could still be allocated."""
     # The first figure in memory.stat is anonymous memory; the page cache can be given back.
     left = [
         limit - sum(_numbers(group / "memory.stat")[:1])
@@ -38,28 +36,22 @@ def available_memory() -> int:
     return min([psutil.virtual_memory().available, *left])
 
 
+def bf16_instructions() -> list[str]:
+    """This CPU's flags for bf16 arithmetic, if it has any."""
+    words = set(_CPUINFO.read_text().split())
+    return [flag for flag in _BF16_FLAGS if flag in words]
+
+
 def describe_bytes(count: float) -> str:
+    """Such as "1.5 GB", in powers of ten."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
     return f"{count:.0f} B"
 
 
-def _cgroups() -> list[Path]:
-    """This process's cgroup and those above it. Slurm and systemd set limits part of the way up."""
-    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
-    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
-    return [_CGROUP / each for each in (own, *own.parents)]
-
-
-def _numbers(path: Path) -> list[int]:
-    try:
-        return [int(word) for word in path.read_text().split() if word.isdigit()]
-    except OSError:
-        return []
-
-
 def cache_folder() -> Path:
+    """Where we keep what can be made again. It may not exist yet."""
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     # Without a home, "~" stays as it is, and would name a folder inside the current one.
     return Path("/", root, "clickmill")
@@ -75,6 +67,25 @@ def keep_compiled_code() -> None:
         os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(cache_folder() / "inductor"))
 
 
-def bf16_instructions() -> list[str]:
-    words = set(_CPUINFO.read_text().split())
-    return [flag for flag in _BF16_FLAGS if flag in words]
+def limit_spinning() -> None:
+    """Unless the user has chosen how torch's idle threads wait. Call this before importing torch.
+
+    They spin for long enough to bridge the gaps within a step. OpenMP's default, ten times as
+    long, starves a second job on the same cores.
+    """
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+
+
+def _cgroups() -> list[Path]:
+    """This process's cgroup and those above it. Slurm and systemd set limits part of the way up."""
+    lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
+    own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
+    return [_CGROUP / each for each in (own, *own.parents)]
+
+
+def _numbers(path: Path) -> list[int]:
+    try:
+        return [int(word) for word in path.read_text().split() if word.isdigit()]
+    except OSError:
+        return []

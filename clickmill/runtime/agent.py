@@ -8,15 +8,22 @@ import time
 from typing import Any
 
 from clickmill.config.launch import LaunchConfig
-from clickmill.core.process import die_with, importing
-from clickmill.core.resources import SHORT_SPIN, cores, keep_compiled_code
+from clickmill.core.process import die_with
+from clickmill.core.resources import cores, keep_compiled_code, limit_spinning
 from clickmill.runtime import worker
-from clickmill.runtime.failures import Failure, Kind, record, record_exception
-from clickmill.runtime.worker import pack, unpack
+from clickmill.runtime.worker import Failure, Kind, pack, record, record_exception, unpack
 from clickmill.storage.spec import Spec
 
 LOOPBACK = "127.0.0.1"
 _LEAST_JOIN_SECONDS = 120
+#: By default glibc gives a step's tensors back to the kernel, and the next step faults them in
+#: anew. Blocks above 32 MB, such as a checkpoint's chunks, still go back at once. With huge pages,
+#: table lookups miss the TLB less often.
+_MALLOC_TUNABLES = (
+    f"glibc.malloc.mmap_threshold={32 << 20}",
+    f"glibc.malloc.trim_threshold={1 << 30}",
+    "glibc.malloc.hugetlb=1",
+)
 
 
 def main() -> None:
@@ -25,19 +32,19 @@ def main() -> None:
         die_with(arguments.parent)
 
     keep_compiled_code()
+    limit_spinning()
     # Imported only now, because this takes seconds in which the launcher could die unnoticed.
-    with importing():
-        from torch.distributed import run as torchrun
-        from torch.distributed.elastic.multiprocessing import SignalException
-        from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
     who = f"node {arguments.node}"
     try:
         spec = Spec.read(arguments.spec)
         launch = spec.recipe.launch.for_stage(spec.stage)
         _share_machine(launch, arguments.node)
-        _set_spinning(spec.stage)
-        ask_for_huge_pages()
+        if spec.stage == "train":
+            _tune_allocator()
         if launch.time_limit_minutes and launch.scheduler in ("local", "docker"):
             _stop_after(launch.time_limit_minutes, arguments.job, who)
         if arguments.host == LOOPBACK:
@@ -125,11 +132,10 @@ def _share_machine(launch: LaunchConfig, node: int) -> None:
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
 
 
-def _set_spinning(stage: str) -> None:
-    """Training decides as it goes whether its threads spin."""
-    for name, value in SHORT_SPIN.items():
-        if os.environ.setdefault(name, value) == value and stage == "train":
-            del os.environ[name]
+def _tune_allocator() -> None:
+    """For the ranks, whose glibc reads this as they start. The last setting wins: the user's."""
+    own = os.environ.get("GLIBC_TUNABLES")
+    os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [*_MALLOC_TUNABLES, own]))
 
 
 def _stop_after(minutes: int, job: str, who: str) -> None:
@@ -153,10 +159,3 @@ def _describe(rank: int, status: int) -> str:
 
 if __name__ == "__main__":
     main()
-
-
-def ask_for_huge_pages() -> None:
-    """For the processes that this one starts. Table lookups then miss the TLB less often."""
-    own = os.environ.get("GLIBC_TUNABLES")
-    # The last setting wins, so a user can turn this off.
-    os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, ["glibc.malloc.hugetlb=1", own]))

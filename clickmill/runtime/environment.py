@@ -10,7 +10,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from clickmill.core.errors import UserError
-from clickmill.core.resources import SHORT_SPIN, keep_compiled_code
+from clickmill.core.resources import keep_compiled_code, limit_spinning
 from clickmill.storage.workspace import Workspace, without_password
 
 #: What every process of ours gets, also on a Prefect worker.
@@ -28,7 +28,6 @@ _UNLESS_SET = {
     "MLFLOW_ENABLE_ARTIFACTS_PROGRESS_BAR": "false",
     "MLFLOW_SUPPRESS_PRINTING_URL_TO_STDOUT": "true",
     "MLFLOW_DISABLE_AGENT_HINT": "1",
-    **SHORT_SPIN,
 }
 
 
@@ -42,6 +41,7 @@ def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
     if scripts not in path.split(os.pathsep):
         os.environ["PATH"] = os.pathsep.join([scripts, path])
     keep_compiled_code()
+    limit_spinning()
     _settle_store()
     _keep_loopback_direct()
     _hide_mlflow_password()

@@ -1,18 +1,23 @@
-"""One rank of a job: ``python -m clickmill.runtime.worker SPEC JOB``, under torchrun."""
+"""One rank of a job, and the files in which its result or its failure reaches the launcher.
+
+torchrun runs ``python -m clickmill.runtime.worker SPEC JOB``. Importing this loads no torch.
+"""
 
 import argparse
 import os
+import re
 import sys
 import time
 import traceback
+from dataclasses import asdict, dataclass
+from typing import Literal, get_args
 from urllib.parse import quote, unquote
 
 from clickmill import storage
-from clickmill.core.errors import GateError
+from clickmill.core.errors import ClickmillError, GateError, Preempted, UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import to_record
-from clickmill.core.process import die_with, importing
-from clickmill.runtime.failures import Failure, record, record_exception
+from clickmill.core.process import die_with
 from clickmill.runtime.stages import stage_function
 from clickmill.storage.event_log import logged_events
 from clickmill.storage.spec import Spec
@@ -21,17 +26,32 @@ RESULT_FILE = "result.json"
 #: The author of a failure that is a missed quality limit, on which the flow writes a report.
 GATE = "the gate"
 
+#: In the order of how well each explains a failed job. The last four allow a restart: "peer" and
+#: "timeout" are what the other ranks see when one is lost.
+Kind = Literal["user", "fatal", "bug", "fault", "died", "timeout", "peer"]
+_KINDS = get_args(Kind)
 
-def pack(path: str) -> str:
-    """A path as an argument. TorchX, torchrun and Kubernetes each expand "$" in their own way."""
-    return "".join(
-        char if char.isprintable() and char not in "$%" else quote(os.fsencode(char))
-        for char in path
-    )
+# Gloo and NCCL raise plain RuntimeErrors, so only their text tells them from a bug.
+_TIMEOUT = re.compile(r"timed out|timeout", re.IGNORECASE)
+_PEER = re.compile(r"gloo|nccl|connection (closed|reset|refused)|broken pipe", re.IGNORECASE)
+_HARDWARE = re.compile(r"ECC error|launch failure|busy or unavailable|Input/output error")
 
 
-def unpack(argument: str) -> str:
-    return unquote(argument, errors="surrogateescape")
+@dataclass(frozen=True)
+class Failure:
+    """Why one process of a job ended."""
+
+    kind: Kind
+    #: Such as "rank 1" or "node 0".
+    who: str
+    message: str
+    time: float
+    traceback: str = ""
+
+    @property
+    def is_transient(self) -> bool:
+        """Whether a restart may cure it."""
+        return _KINDS.index(self.kind) >= _KINDS.index("fault")
 
 
 def main() -> None:
@@ -60,12 +80,10 @@ def main() -> None:
 
 def _run(spec: Spec) -> None:
     # Imported here, so that a broken installation reaches the user like any other failure.
-    with importing():
-        from clickmill.training.world import join
+    from clickmill.training.world import join
 
-        if spec.stage == "train":
-            import clickmill.dataset.gather  # noqa: F401
-            from clickmill.training.stage import run as train
+    if spec.stage == "train":
+        from clickmill.training.stage import run as train
     world = join(spec.recipe.launch.for_stage(spec.stage))
     events = logged_events(spec.folder) if world.rank == 0 else Events()
     if spec.stage == "train":
@@ -75,6 +93,54 @@ def _run(spec: Spec) -> None:
     if world.rank == 0:
         storage.write_json(spec.path(RESULT_FILE), to_record(result))
     world.barrier()
+
+
+def record_exception(job: str, who: str, error: BaseException) -> None:
+    """Record the failure that an exception stands for."""
+    kind, message = _kind(error), str(error)
+    if not isinstance(error, ClickmillError | Preempted):
+        message = f"{type(error).__name__}: {message.strip()[:1000]}"
+    trace = "".join(traceback.format_exception(error))
+    record(job, Failure(kind, who, message, time.time(), trace))
+
+
+def record(job: str, failure: Failure) -> None:
+    """Leave a failure in the job's folder, for the launcher to find."""
+    storage.write_json(storage.join(job, "failures", f"{failure.who}.json"), asdict(failure))
+
+
+def read_failures(job: str) -> list[Failure]:
+    """The recorded failures, the most telling first."""
+    folder = storage.join(job, "failures")
+    names = [name for name in storage.names(folder) if name.endswith(".json")]
+    failures = [Failure(**storage.read_json(storage.join(folder, name))) for name in names]
+    return sorted(failures, key=lambda failure: (_KINDS.index(failure.kind), failure.time))
+
+
+def _kind(error: BaseException) -> Kind:
+    if isinstance(error, ClickmillError):
+        return "user" if isinstance(error, UserError) else "fatal"
+    if isinstance(error, Preempted) or _HARDWARE.search(str(error)):
+        return "fault"
+    if isinstance(error, RuntimeError | OSError):
+        if _TIMEOUT.search(str(error)):
+            return "timeout"
+        if _PEER.search(str(error)) or type(error).__module__.startswith("torch.distributed"):
+            return "peer"
+    return "bug"
+
+
+def pack(path: str) -> str:
+    """A path as an argument. TorchX, torchrun and Kubernetes each expand "$" in their own way."""
+    return "".join(
+        char if char.isprintable() and char not in "$%" else quote(os.fsencode(char))
+        for char in path
+    )
+
+
+def unpack(argument: str) -> str:
+    """The path that ``pack`` was given."""
+    return unquote(argument, errors="surrogateescape")
 
 
 if __name__ == "__main__":
