@@ -133,12 +133,17 @@ class DataConfig(Section):
 
     @property
     def columns(self) -> Schema:
+        """The schema that a new model gets. A trained one is read for with its own."""
         if self.format == "torchrec":
             singles = () if self.lists else CRITEO.sparse
             return Schema.of("label", CRITEO.dense, singles, self.lists.items(), id_rule="torchrec")
         if not (self.numbers or self.categories or self.lists):
             return CRITEO
         return Schema.of(self.label, self.numbers, self.categories, self.lists.items())
+
+    def address_of(self, path: str) -> str:
+        """A source's path with the credentials that the recipe gave it, which records lack."""
+        return {each: each for key in PATH_KEYS for each in getattr(self, key)}.get(path, path)
 
     def parse_settings(self) -> list[Any]:
         """What a file's shards depend on. They hold whole lists, so the slots are not here."""

@@ -1,56 +1,62 @@
-"""Keeping the passwords and signatures in data addresses out of recipes, logs and records.
-
-An address is known by its public part. The whole of it stays in this process's environment,
-which the runs that ``clickmill up`` starts inherit.
-"""
+"""Keeping the passwords and signatures in data addresses out of recipes, logs and records."""
 
 import json
 import os
 import re
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterable
 
 from clickmill.core.errors import UserError
 
-_VAULT = "_CLICKMILL_PRIVATE_URLS"
+_HANDED_ON = "_CLICKMILL_PRIVATE_URLS"
 
 
-@dataclass(frozen=True)
-class Private:
-    """A whole address on its way to a Dask worker, which logs the arguments of a failed call."""
+class Address(str):
+    """An address without user, password and query. Only ``reveal`` gives the whole of it.
 
-    text: str = field(repr=False)
+    Printed or written as JSON, it is the public part. Pickled, as for a Dask worker, it is whole.
+    """
+
+    _whole: str
 
 
 def is_web(location: str) -> bool:
+    """Whether this is an http(s) address."""
     return location.lower().startswith(("https://", "http://"))
 
 
 def is_remote(location: str) -> bool:
+    """Whether this is an address of the web or S3, and no path."""
     return is_web(location) or location.startswith("s3://")
 
 
-def conceal(locations: Sequence[str]) -> list[str]:
-    """The locations without user, password and query, which ``reveal`` gives back."""
-    whole: dict[str, str] = {}
-    names = [_public(location) for location in locations]
-    for name, location in zip(names, locations, strict=True):
-        if whole.setdefault(name, location) != location:
+def conceal(locations: Iterable[str]) -> list[str]:
+    """The locations, with an ``Address`` for each that has a private part."""
+    seen: dict[str, str] = {}
+    names = []
+    for whole in map(reveal, locations):
+        if seen.setdefault(name := _public(whole), whole) != whole:
             raise UserError(
                 f"two addresses of {name} differ only in their credentials or after the '?', "
                 "which is never recorded; download the files and give their paths"
             )
-    if private := {name: location for name, location in whole.items() if name != location}:
-        os.environ[_VAULT] = json.dumps(_known() | private)
+        if name != whole:
+            name = Address(name)
+            name._whole = whole
+        names.append(name)
     return names
 
 
-def reveal(name: str) -> str:
-    return _known().get(name, name)
+def reveal(location: str) -> str:
+    """The whole address, for a request and nothing else."""
+    if isinstance(location, Address):
+        return location._whole
+    return json.loads(os.environ.get(_HANDED_ON, "{}")).get(location, location)
 
 
-def _known() -> dict[str, str]:
-    return json.loads(os.environ.get(_VAULT, "{}"))
+def variables_for_children(locations: Iterable[str]) -> dict[str, str]:
+    """The environment in which a process that gets only the public parts can reveal these."""
+    private = {each: reveal(each) for each in locations if isinstance(each, Address)}
+    return {_HANDED_ON: json.dumps(private)} if private else {}
 
 
 def _public(location: str) -> str:

@@ -129,7 +129,7 @@ def _parse_all(spec: Spec, events: Events) -> list[Output]:
         def build(folder: str) -> dict[str, Any]:
             if on_cluster:
                 return _parse_on_cluster(source, config, folder, parsers, ahead, advance)
-            return _parse(source, urls.reveal(source.path), config, folder, parsers, ahead, advance)
+            return _parse(source, config, folder, parsers, ahead, advance)
 
         output = store.produce("parse", keys[source], build, spec.redo)
         done[source] = source.size
@@ -152,7 +152,6 @@ def _parse_all(spec: Spec, events: Events) -> list[Output]:
 
 def _parse(
     source: Source,
-    address: str,
     config: DataConfig,
     folder: str,
     pool: Executor,
@@ -161,8 +160,8 @@ def _parse(
 ) -> dict[str, Any]:
     try:
         with (
-            remote.local_file(source.path, address, source.digest) as path,
-            open_log(path, source.path, config, training=True) as log,
+            remote.local_file(config.address_of(source.path), source.digest) as path,
+            open_log(path, source.path, config, config.columns, training=True) as log,
         ):
             return write_parts(log, source, folder, pool, ahead, advance)
     except (UserError, FileNotFoundError):
@@ -181,12 +180,11 @@ def _parse_on_cluster(
     """No rows pass through the scheduler: workers take spans of a file, or else all of it."""
     manifest = None
     if not urls.is_remote(source.path) and is_plain(source.path):
-        with open_log(source.path, source.path, config, training=True) as log:
+        with open_log(source.path, source.path, config, config.columns, training=True) as log:
             if log.spanned:
                 manifest = write_parts(log, source, folder, cluster, ahead, advance)
     if manifest is None:
-        address = urls.Private(urls.reveal(source.path))
-        job = cluster.submit(_parse_on_worker, source, address, config, folder)
+        job = cluster.submit(_parse_on_worker, source, config, folder)
         try:
             while wait([job], timeout=0.25).not_done:
                 advance(0)
@@ -197,13 +195,11 @@ def _parse_on_cluster(
     return manifest
 
 
-def _parse_on_worker(
-    source: Source, address: urls.Private, config: DataConfig, folder: str
-) -> dict[str, Any]:
+def _parse_on_worker(source: Source, config: DataConfig, folder: str) -> dict[str, Any]:
     # The cluster gave this call one core; a second thread keeps it busy while the disk works.
     threads = min(cores(), 2)
     with ThreadPoolExecutor(threads) as pool:
-        return _parse(source, address.text, config, folder, pool, threads + 1, lambda offset: None)
+        return _parse(source, config, folder, pool, threads + 1, lambda offset: None)
 
 
 def _check_arrived(folder: str, shards: Sequence[dict[str, Any]]) -> None:
@@ -268,7 +264,7 @@ def _write_part(
     finally:
         # Also the true cause of any error; and a part of other content must never be kept.
         check_unchanged(source)
-    batch, schema = parsed.batch, parser.config.columns
+    batch, schema = parsed.batch, parser.schema
     # With one slot for each list, because the number of slots may change after parsing.
     narrow = replace(schema, columns=tuple(replace(column, slots=1) for column in schema.columns))
     first = batch.slice(0, _OPENING_ROWS)
@@ -323,7 +319,10 @@ def _growth(source: Source, config: DataConfig) -> float:
     """Bytes of shards for each byte of the file, going by its first piece."""
     growth = _LEAST_GROWTH
     if not urls.is_remote(source.path):
-        with suppress(Enough), open_log(source.path, source.path, config, training=True) as log:
+        with (
+            suppress(Enough),
+            open_log(source.path, source.path, config, config.columns, training=True) as log,
+        ):
             for piece, offset in log.pieces:
                 growth = log.parser.parse(piece).batch.nbytes / max(offset, 1)
                 raise Enough

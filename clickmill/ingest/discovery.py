@@ -170,7 +170,7 @@ def refuse_copies(files: Iterable[tuple[str, Hashable]]) -> None:
 
 
 def _digest(path: str) -> str:
-    with remote.local_file(path, urls.reveal(path)) as local:
+    with remote.local_file(path) as local:
         digests = [file_digest(file) for file in members(local)]
     return digests[0] if len(digests) == 1 else fingerprint(digests)
 

@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,17 +14,17 @@ import tomli_w
 from clickmill.config.data import FORM_KEYS, DataConfig
 from clickmill.core import urls
 from clickmill.core.errors import UserError
+from clickmill.core.schema import CRITEO, Schema
 from clickmill.ingest import columns, remote, roles, text
 from clickmill.ingest.columnar import kind_of, open_columnar
-from clickmill.ingest.columns import parse_number
 from clickmill.ingest.discovery import expand, is_array, status
-from clickmill.ingest.layout import SEPARATORS, Layout, are_numbered, check_width, split_line
+from clickmill.ingest.layout import find_layout, first_full_row, is_header, locate_columns
 from clickmill.ingest.reader import open_log
 from clickmill.ingest.roles import Guess
-from clickmill.ingest.text import split_any
 from clickmill.ingest.unpacking import Enough, look, unpacked
 
 _SAMPLE_BYTES = 8 * 2**20
+_NO_LABEL = "\0"
 
 _ENDING = """
 [features]
@@ -56,7 +55,9 @@ def take_sample(path: str, name: str, config: DataConfig) -> Sample:
         head, stream = look(content.stream, 8)
         if sample is None and (kind := kind_of(head)):
             with open_columnar(kind, path if content.plain else None, stream, name) as table:
-                first = next(table.batches([*_usable(table.names, name)]), None)
+                schema, config = _all_columns(table.names, config)
+                layout = locate_columns(table.names, config, schema, name)
+                first = next(table.batches([*layout.places]), None)
                 sample = first and Sample(pa.table(first[0]), {})
         elif sample is None:
             sample = _of_text(stream, name, config)
@@ -69,7 +70,7 @@ def take_sample(path: str, name: str, config: DataConfig) -> Sample:
 def _as_criteo(path: str, name: str, config: DataConfig, training: bool) -> Sample | None:
     sample = None
     # Any true fault of the file shows again when it is read as other columns.
-    with suppress(Enough, UserError), open_log(path, name, config, training) as log:
+    with suppress(Enough, UserError), open_log(path, name, config, CRITEO, training) as log:
         for piece, _ in log.pieces:
             parsed = log.parser.parse(piece)
             unknown_header = any(reject.line == 0 for reject in parsed.rejects[:1])
@@ -80,53 +81,30 @@ def _as_criteo(path: str, name: str, config: DataConfig, training: bool) -> Samp
 
 
 def _of_text(stream: Any, name: str, config: DataConfig) -> Sample | None:
+    """Only the names are guessed here. The layout is then found as a run will find it."""
     lines, stream = text.first_lines(text.as_utf8(stream, config.encoding, name), name)
-    filled = [(n, line) for n, line in enumerate(lines) if n >= config.skip_lines and line.strip()]
-    if not filled:
+    if not any(line.strip() for line in lines[config.skip_lines :]):
         return None
-    tables = {
-        mark: [split_line(line, mark, config.quoted) for _, line in filled]
-        for mark in config.separator or SEPARATORS
-    }
-    shapes = Counter((mark, len(row)) for mark in tables for row in tables[mark] if len(row) > 1)
-    if not shapes:
-        raise UserError(f"{name} has only one column. Name its separator: --set data.separator=…")
-    separator, width = max(shapes, key=lambda shape: (shapes[shape], shape[1]))
-    top, header = next(
-        (
-            (number, [field.strip() for field in row])
-            for (number, _), row in zip(filled, tables[separator], strict=True)
-            if len(row) == width and sum(map(bool, row)) > 1
-        ),
-        (0, [""] * width),
-    )
-    settings = {}
-    if config.column_names or (any(map(_is_number, header)) and not are_numbered(header)):
-        header = config.column_names or [f"column_{place + 1}" for place in range(width)]
-        settings = {"column_names": header, "skip_lines": top}
-    else:
-        top += 1
     if "\ufffd" in "".join(lines):
         raise UserError(f"{name} is not UTF-8. Name its encoding, as in --set data.encoding=cp1252")
-    for _ in range(top):
+    top, names = first_full_row(lines, config, name)
+    settings: dict[str, Any] = {}
+    if config.column_names or not is_header(names):
+        names = config.column_names or [f"column_{place + 1}" for place in range(len(names))]
+        settings = {"column_names": names, "skip_lines": top}
+    schema, config = _all_columns(names, config.model_copy(update=settings))
+    layout = find_layout(lines, config, schema, name)
+    for _ in range(layout.top):
         stream.readline()
     piece = next(text.pieces(stream, name, _SAMPLE_BYTES, config.quoted), b"")
-    layout = Layout(_usable(header, name), len(header), separator)
-    return Sample(split_any(piece + b"\n", layout, config).table, settings)
+    table = text.split_any(piece + b"\n", layout, config, labelled=True).table
+    return Sample(table, settings)
 
 
-def _usable(header: list[str], file: str) -> dict[str, int]:
-    check_width(len(header), file)
-    if twice := [name for name, count in Counter(header).items() if name and count > 1]:
-        raise UserError(f"{file} has two columns named {twice[0]!r}. Rename one of them.")
-    return {name: place for place, name in enumerate(header) if name}
-
-
-def _is_number(field: str) -> bool:
-    try:
-        return parse_number(field) == parse_number(field)
-    except ValueError:
-        return False
+def _all_columns(names: list[str], config: DataConfig) -> tuple[Schema, DataConfig]:
+    """How to ask for every named column before any is known to be the label."""
+    schema = Schema.of(_NO_LABEL, (), dict.fromkeys(filter(None, names)))
+    return schema, config.model_copy(update={"label": _NO_LABEL})
 
 
 @dataclass(frozen=True)
@@ -140,7 +118,7 @@ def draft_recipe(pattern: str, folder: str, config: DataConfig) -> Draft:
     pattern = urls.conceal([pattern])[0]
     # Of a folder, the largest file: its first may be a part without rows.
     file = max(expand([pattern])[:20], key=lambda each: status(each).size)
-    with remote.local_file(file, urls.reveal(file)) as path:
+    with remote.local_file(file) as path:
         sample = take_sample(path, file, config)
     table, given = sample.table, config.model_dump(exclude_unset=True)
     settings = {key: value for key, value in sample.settings.items() if value}

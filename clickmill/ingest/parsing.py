@@ -8,7 +8,7 @@ import pyarrow as pa
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
-from clickmill.core.schema import CRITEO
+from clickmill.core.schema import CRITEO, Schema
 from clickmill.ingest import columns
 from clickmill.ingest.layout import Layout
 from clickmill.ingest.rejects import Reject
@@ -20,6 +20,8 @@ _SHOWN_CHARACTERS = 500
 
 @dataclass(frozen=True)
 class Parsed:
+    """The good rows of a piece, and an account of its other lines."""
+
     batch: pa.RecordBatch
     #: The id column as text, when scoring a file that has it.
     carried: pa.Array | None = None
@@ -34,11 +36,14 @@ class Parser:
 
     name: str
     layout: Layout
+    #: The file's form. The columns and the id rule are the schema's, whatever this says.
     config: DataConfig
+    schema: Schema
     #: Training needs every label. Scoring needs none, and carries the id column.
     training: bool
 
     def parse(self, piece: Piece) -> Parsed:
+        """Bad rows are left out and listed; a fault of the whole file is an error."""
         if isinstance(piece, Span):
             piece = piece.read()
         if isinstance(piece, bytes):
@@ -48,9 +53,9 @@ class Parser:
         return replace(parsed, lines=piece.num_rows, rejects=rejects)
 
     def _parse_text(self, text: bytes) -> Parsed:
-        layout, config = self.layout, self.config
+        layout, config, schema = self.layout, self.config, self.schema
         if not text.endswith(b"\n"):
-            if how := how_cut_off(text, layout, config):
+            if how := how_cut_off(text, layout, config, schema):
                 raise UserError(
                     f"{self.name}, last line: the file ends {how}, so it was cut off. Copy it "
                     "again; if it is whole, end it with a newline."
@@ -62,7 +67,7 @@ class Parser:
         regular = split_regular(text, lines, layout, config)
         if regular and not (parsed := self._convert(regular)).rejects:
             return replace(parsed, lines=lines)
-        parsed = self._convert(split_any(text, layout, config))
+        parsed = self._convert(split_any(text, layout, config, schema.label in layout.places))
         raw = text.split(b"\n") if parsed.rejects else []
         rejects = [
             replace(reject, text=raw[reject.line][:_SHOWN_CHARACTERS].decode(errors="replace"))
@@ -73,7 +78,7 @@ class Parser:
     def _parse_clean_criteo(self, text: bytes) -> pa.RecordBatch | None:
         labelled = CRITEO.label in self.layout.places
         order = {name: place for place, name in enumerate(CRITEO.names[not labelled :])}
-        form = (self.config.columns, self.config.decimal, self.layout.places, self.layout.width)
+        form = (self.schema, self.config.decimal, self.layout.places, self.layout.width)
         if form != (CRITEO, ".", order, len(order)):
             return None
         # Imported here because loading the compiled parser takes a moment.
@@ -82,7 +87,7 @@ class Parser:
         return parse_clean(text, self.layout.separator, labelled)
 
     def _convert(self, fields: Fields) -> Parsed:
-        table, names = fields.table, self.config.columns.names
+        table, names = fields.table, self.schema.names
         rejects: dict[int, Reject] = {}
         arrays = []
         for name in names:
@@ -108,7 +113,7 @@ class Parser:
         return Parsed(batch, carried, rejects=fields.rejects, padded=fields.padded)
 
     def _column(self, table: pa.Table, name: str) -> pa.Array:
-        schema = self.config.columns
+        schema = self.schema
         if name == schema.label:
             if name not in table.column_names:
                 return pa.array(np.full(table.num_rows, -1, np.int8))

@@ -60,12 +60,16 @@ def s3_matches(pattern: str) -> list[str]:
 
 
 @contextmanager
-def local_file(name: str, address: str, expected: str | None = None) -> Iterator[str]:
+def local_file(name: str, expected: str | None = None) -> Iterator[str]:
     """A path with the file's content, which for a remote file must have the expected digest."""
     if not urls.is_remote(name):
         yield name
         return
-    with _download(name, address) if urls.is_web(name) else storage.local_copy(name) as path:
+    with (
+        _download(name, urls.reveal(name))
+        if urls.is_web(name)
+        else storage.local_copy(name) as path
+    ):
         if expected not in (None, file_digest(path)):
             raise changed(name)
         yield path

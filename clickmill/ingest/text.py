@@ -17,7 +17,7 @@ import pyarrow.csv
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
-from clickmill.core.schema import CRITEO
+from clickmill.core.schema import CRITEO, Schema
 from clickmill.ingest.layout import Layout, split_line
 from clickmill.ingest.rejects import Reject
 from clickmill.ingest.unpacking import look, stream_of
@@ -187,12 +187,11 @@ def split_regular(text: bytes, lines: int, layout: Layout, config: DataConfig) -
     return Fields(pa.table(columns), np.arange(lines))
 
 
-def split_any(text: bytes, layout: Layout, config: DataConfig) -> Fields:
+def split_any(text: bytes, layout: Layout, config: DataConfig, labelled: bool) -> Fields:
+    """The slow way, which takes blank lines, line breaks within quotes and bad rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     lines = text.decode(errors="surrogateescape").split("\n")[:-1]
     name_at = {place: name for name, place in layout.places.items()}
-    # Without a label, a line of nothing but separators is a row whose values are all missing.
-    labelled = config.columns.label in layout.places
     rows, numbers, rejects = [], [], []
     following = padded = 0
     while (number := following) < len(lines):
@@ -203,6 +202,7 @@ def split_any(text: bytes, layout: Layout, config: DataConfig) -> Fields:
             reason = "a quote is not closed where its field ends (if quotes are ordinary text, "
             rejects.append(Reject(number, None, reason + "set data.quoted = false)"))
             continue
+        # Without a label, a line of nothing but separators is a row whose values are all missing.
         if (labelled or len(row) == 1) and not any(each.strip(" \t\x1a") for each in row):
             continue
         if layout.stripped and layout.width / 2 < len(row) < layout.width:
@@ -225,16 +225,16 @@ def split_any(text: bytes, layout: Layout, config: DataConfig) -> Fields:
     return Fields(pa.table(columns), np.array(numbers, np.int64), rejects, padded)
 
 
-def how_cut_off(text: bytes, layout: Layout, config: DataConfig) -> str | None:
+def how_cut_off(text: bytes, layout: Layout, config: DataConfig, schema: Schema) -> str | None:
     """For a piece without a final newline: the sign that its last line is not whole, if any."""
     lines = [line.decode(errors="replace") for line in text.rsplit(b"\n", _LAST_ROWS)[-_LAST_ROWS:]]
     *earlier, last = (split_line(line, layout.separator, config.quoted) for line in lines)
     if not lines[-1].strip(" \t\r\x1a") or (config.quoted and '"' in lines[-1]):
         return None
     place = len(last) - 1
-    if place in (layout.places.get(name) for name in config.columns.sparse):
+    if place in (layout.places.get(name) for name in schema.sparse):
         lengths = {len(row[place]) for row in earlier if len(row) > place} - {0}
-        if config.columns == CRITEO:
+        if schema == CRITEO:
             if lengths <= {8} and re.fullmatch("[0-9a-fA-F]{1,7}", last[-1]):
                 return "inside an id"
         elif len(earlier) > 20 and len(lengths) == 1 and 0 < len(last[-1]) < min(lengths):

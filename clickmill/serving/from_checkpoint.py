@@ -26,20 +26,21 @@ def evaluate_files(
 ) -> dict[str, Any]:
     """The checkpoint's metrics on every row of the files. ``settings`` describe those."""
     checkpoint = Checkpoint.open(folder)
-    config = reading_for(checkpoint, form_settings(settings, "logged_negatives"))
+    config, schema = reading_for(checkpoint, form_settings(settings, "logged_negatives"))
     warn_of_learnt(checkpoint, files, events)
     counts, score = ScoreCounts(1 / config.logged_negatives), scores_of(load_model(checkpoint))
-    for scored in scored_batches(score, files, config, events, labelled=True):
+    for scored in scored_batches(score, files, config, schema, events, labelled=True):
         counts.add(scored.labels, scored.probabilities)
     if not (metrics := counts.metrics())["rows"]:
         raise UserError(f"There are no rows in {files[0]}. Give files of labelled rows.")
     return metrics
 
 
-def reading_for(checkpoint: Checkpoint, given: dict[str, Any]) -> DataConfig:
+def reading_for(checkpoint: Checkpoint, given: dict[str, Any]) -> tuple[DataConfig, Schema]:
     trained = checkpoint.index.recipe["data"]
     inherited = {key: trained[key] for key in ("format", *INHERITED_KEYS) if key in trained}
-    return reading_config(Schema.from_json(checkpoint.index.schema), inherited, given)
+    schema = Schema.from_json(checkpoint.index.schema)
+    return reading_config(schema, inherited, given), schema
 
 
 def warn_of_learnt(checkpoint: Checkpoint, files: Sequence[str], events: Events) -> None:
@@ -61,10 +62,10 @@ def export_again(
         raise UserError(f"quantize.{min(limits)} needs labelled rows to measure on. Give --data.")
     chosen.export.require_packages()
     checkpoint = Checkpoint.open(folder)
-    config = reading_for(checkpoint, given)
+    config, schema = reading_for(checkpoint, given)
     recipe = chosen.model_copy(update={"data": config, "model": checkpoint.config})
     warn_of_learnt(checkpoint, files, events)
-    rows = _gate_rows(files, config, events) if files else None
+    rows = _gate_rows(files, config, schema, events) if files else None
     os.makedirs(os.path.dirname(out), exist_ok=True)
     # Beside the export, because the usual temporary folder may be too small for the tables.
     with tempfile.TemporaryDirectory(prefix=".quantized-", dir=os.path.dirname(out)) as scratch:
@@ -78,11 +79,13 @@ def export_again(
     }
 
 
-def _gate_rows(files: Sequence[str], config: DataConfig, events: Events) -> Labelled:
+def _gate_rows(
+    files: Sequence[str], config: DataConfig, schema: Schema, events: Events
+) -> Labelled:
     """A first reading finds any bad row before the work begins, and gives the warnings once."""
-    count = sum(map(len, labelled_rows(files, config, events)))
+    count = sum(map(len, labelled_rows(files, config, schema, events)))
 
     def batches() -> Iterator[Rows]:
-        return labelled_rows(files, config, Events())
+        return labelled_rows(files, config, schema, Events())
 
     return Labelled(batches, 1 / config.logged_negatives, count)

@@ -39,11 +39,12 @@ def predict_files(
     files, given = expand(patterns), form_settings(settings, "id_column", "logged_negatives")
     check_target(out, files)
     scorer = open_export(export)
-    config = reading_config(_schema(scorer), scorer.inputs["files"], given)
+    schema = _schema(scorer)
+    config = reading_config(schema, scorer.inputs["files"], given)
     counts, rows = ScoreCounts(1 / config.logged_negatives), 0
     try:
         with score_file(out, config.id_column) as write:
-            for scored in scored_batches(scorer.score, files, config, events):
+            for scored in scored_batches(scorer.score, files, config, schema, events):
                 write(scored.row_ids, scored.probabilities)
                 labelled = scored.labels >= 0
                 counts.add(scored.labels[labelled], scored.probabilities[labelled])
@@ -72,10 +73,10 @@ def open_export(export: str) -> Scorer:
 
 
 def _schema(scorer: Scorer) -> Schema:
-    if scorer.inputs["ids"]["hash"] == "criteo":
+    if (rule := scorer.inputs["ids"]["hash"]) == "criteo":
         return CRITEO
     label = scorer.inputs["files"]["label"]
-    return Schema.of(label, scorer.numbers, scorer.categories, scorer.lists.items())
+    return Schema.of(label, scorer.numbers, scorer.categories, scorer.lists.items(), rule)
 
 
 def check_target(out: str, inputs: Sequence[str]) -> None:

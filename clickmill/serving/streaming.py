@@ -47,29 +47,32 @@ def scored_batches(
     score: Callable[[np.ndarray, np.ndarray], np.ndarray],
     files: Sequence[str],
     config: DataConfig,
+    schema: Schema,
     events: Events,
     labelled: bool = False,
 ) -> Iterator[Scored]:
     """Every row's score, in order. With ``labelled``, a row without a label is an error."""
 
     def work(parsed: Parsed) -> Scored:
-        rows = _rows(parsed, config)
+        rows = _rows(parsed, schema)
         ids = pa.nulls(len(rows), pa.large_string()) if parsed.carried is None else parsed.carried
         return Scored(rows.labels, score(rows.dense, rows.ids), ids)
 
     total = sum(status(file).size for file in files)
     with _one_thread_a_core() as pool:
-        batches = _batches(files, config, events, labelled, pool)
+        batches = _batches(files, config, schema, events, labelled, pool)
         jobs = ((pool.submit(work, parsed), done) for parsed, done in batches)
         for scored, done in in_order(jobs, 4 * cores()):
             yield scored
             events.progress("scoring", min(done, total), total, "bytes")
 
 
-def labelled_rows(files: Sequence[str], config: DataConfig, events: Events) -> Iterator[Rows]:
+def labelled_rows(
+    files: Sequence[str], config: DataConfig, schema: Schema, events: Events
+) -> Iterator[Rows]:
     with ThreadPoolExecutor(cores()) as pool:
-        for parsed, _ in _batches(files, config, events, True, pool):
-            yield _rows(parsed, config)
+        for parsed, _ in _batches(files, config, schema, events, True, pool):
+            yield _rows(parsed, schema)
 
 
 @contextmanager
@@ -84,17 +87,22 @@ def _one_thread_a_core() -> Iterator[Executor]:
         torch.set_num_threads(threads)
 
 
-def _rows(parsed: Parsed, config: DataConfig) -> Rows:
-    return to_rows(parsed.batch, config.columns, np.arange(parsed.batch.num_rows))
+def _rows(parsed: Parsed, schema: Schema) -> Rows:
+    return to_rows(parsed.batch, schema, np.arange(parsed.batch.num_rows))
 
 
 def _batches(
-    files: Sequence[str], config: DataConfig, events: Events, labelled: bool, pool: Executor
+    files: Sequence[str],
+    config: DataConfig,
+    schema: Schema,
+    events: Events,
+    labelled: bool,
+    pool: Executor,
 ) -> Iterator[tuple[Parsed, int]]:
     """Each with the bytes that were read by the end of its piece."""
     done = 0
     for file in files:
-        for parsed, offset in _pieces(file, config, events, labelled, pool):
+        for parsed, offset in _pieces(file, config, schema, events, labelled, pool):
             for start in range(0, parsed.batch.num_rows, _BATCH_ROWS):
                 part = slice(start, start + _BATCH_ROWS)
                 carried = None if parsed.carried is None else parsed.carried[part]
@@ -103,12 +111,12 @@ def _batches(
 
 
 def _pieces(
-    file: str, config: DataConfig, events: Events, labelled: bool, pool: Executor
+    file: str, config: DataConfig, schema: Schema, events: Events, labelled: bool, pool: Executor
 ) -> Iterator[tuple[Parsed, int]]:
     before = status(file)
     with (
-        remote.local_file(file, urls.reveal(file)) as path,
-        open_log(path, file, config, training=labelled) as log,
+        remote.local_file(file) as path,
+        open_log(path, file, config, schema, training=labelled) as log,
     ):
         layout, wanted = log.parser.layout, None if labelled else config.id_column
         if wanted and layout.places and wanted not in layout.places:

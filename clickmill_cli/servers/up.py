@@ -8,7 +8,9 @@ from contextlib import ExitStack
 from urllib.parse import urlsplit
 
 from clickmill import storage
+from clickmill.config.data import PATH_KEYS
 from clickmill.config.recipe import Recipe
+from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.ingest.discovery import matches
 from clickmill.runtime import environment
@@ -51,6 +53,9 @@ def serve(
         # Prefect puts the current folder on the import path of the flow runs that it starts.
         (workspace.root / "empty").mkdir(exist_ok=True)
         os.chdir(workspace.root / "empty")
+        # A deployment holds no credentials, and Prefect starts its runs in this environment.
+        paths = (path for r in recipes for key in PATH_KEYS for path in getattr(r.data, key))
+        os.environ.update(urls.variables_for_children(paths))
         from clickmill_cli.servers.runner import run_recipes
 
         run_recipes(workspace, recipes, started, say, announce)

@@ -38,7 +38,8 @@ def rows_of(table):
 def read(path, training=True, **settings):
     """A file's rows, without a store. There must be no bad one."""
     rows = []
-    with open_log(str(path), path.name, parse_recipe({"data": settings}).data, training) as log:
+    config = parse_recipe({"data": settings}).data
+    with open_log(str(path), path.name, config, config.columns, training) as log:
         for piece, _ in log.pieces:
             parsed = log.parser.parse(piece)
             assert not parsed.rejects

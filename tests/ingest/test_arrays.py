@@ -70,7 +70,8 @@ def test_any_of_a_days_files_names_the_day_and_each_is_part_of_its_content(tmp_p
 def test_pieces_join_up(converted, monkeypatch):
     monkeypatch.setattr(columnar, "PIECE_ROWS", 70)
     path = str(converted / "multi_hot" / "day_1_sparse_multi_hot.npz")
-    with open_log(path, path, load_recipe(None, [path]).data, training=True) as log:
+    config = load_recipe(None, [path]).data
+    with open_log(path, path, config, config.columns, training=True) as log:
         pieces = [piece for piece, _ in log.pieces]
     assert len(pieces) > 1
     assert pa.Table.from_batches(pieces)["C4"].to_pylist() == np.load(path)["3"].tolist()

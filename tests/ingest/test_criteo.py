@@ -81,7 +81,7 @@ def test_the_fast_path_agrees_with_the_general_reader_or_gives_up(monkeypatch):
         text[place : place + draw.randrange(2)] = bytes([draw.choice(b"\t\n\r-.019aF/:@G`g\0\xb1")])
         if (batch := parse_clean(bytes(text), "\t", labelled)) is not None:
             places = {name: n for n, name in enumerate(CRITEO.names[not labelled :])}
-            general = Parser("", Layout(places, len(places), "\t"), DataConfig(), labelled)
+            general = Parser("", Layout(places, len(places), "\t"), DataConfig(), CRITEO, labelled)
             assert rows_of(batch) == rows_of(general.parse(bytes(text)).batch)
             taken += 1
     assert 20 < taken < 200

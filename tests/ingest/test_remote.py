@@ -8,7 +8,6 @@ import subprocess
 import pytest
 
 from clickmill.config.operations import ScheduleConfig
-from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.ingest.discovery import find_sources, survey
 from clickmill.runtime.recipes import load_recipe
@@ -18,11 +17,6 @@ from tests.ingest.logs import line, preprocess, rows_of, simple_parser, table_of
 from tests.processes import wait_until
 
 TEXT = line(f0="0") + line()
-
-
-@pytest.fixture(autouse=True)
-def _forget_addresses(monkeypatch):
-    monkeypatch.setenv(urls._VAULT, "{}")
 
 
 def test_credentials_are_used_and_never_written(tmp_path, site):
