@@ -1,10 +1,8 @@
 """A Prefect flow that opens one MLflow run and does nothing else, on clickmill's own set-up."""
 
-import gc
-
 from clickmill.core.process import importing
 from clickmill.runtime import environment
-from clickmill_cli.servers.control import prefect_for_one_run
+from clickmill_cli.servers import prefect_for_one_run
 
 
 def main() -> None:
@@ -23,7 +21,6 @@ def main() -> None:
 
         wait_for_prefect()
         empty()
-    gc.freeze()
 
 
 if __name__ == "__main__":

@@ -1,14 +1,12 @@
 """The ``clickmill`` command. Its modules import nothing slow until a command runs."""
 
-import gc
 import os
 from typing import Annotated
 
 import typer
 
 from clickmill import __version__
-from clickmill_cli.commands import lookup, operating, preparing, running, scoring
-from clickmill_cli.options import Workdir
+from clickmill_cli.commands import Workdir, lookup, operating, preparing, running, scoring
 
 app = typer.Typer(
     help="Raw click logs in; a registered, quantized click-through-rate model out.",
@@ -51,7 +49,5 @@ def _common(
 
 
 def main() -> None:
-    try:
-        app(prog_name="clickmill")
-    finally:
-        gc.freeze()  # Else Python spends a second on collecting what the exit frees anyway.
+    """The entry point of the installed program."""
+    app(prog_name="clickmill")

@@ -11,9 +11,9 @@ from clickmill.core.events import Listener
 from clickmill.core.process import importing
 from clickmill.ingest.discovery import find_sources
 from clickmill.runtime.result import highlights
-from clickmill.storage.store import Output
+from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import Workspace
-from clickmill_cli.servers.control import prefect_for_one_run
+from clickmill_cli.servers import prefect_for_one_run
 from clickmill_cli.terminal import Terminal, showing_progress
 from components.execution import execute
 from components.preflight import check_launch, check_secrets, remarks
@@ -104,7 +104,5 @@ def plan_for(workspace: Workspace, recipe: Recipe, listener: Listener) -> "Shard
     if not outputs:
         tables = largest_tables(recipe.features, recipe.data.columns)
         return describe_sharding(recipe, tables, len(recipe.data.columns.dense), None)
-    fitted, schema = outputs["features"].manifest, outputs["preprocess"].manifest["schema"]
-    return describe_sharding(
-        recipe, fitted["tables"], len(schema["numbers"]), fitted["rows"]["train"]
-    )
+    fitted = Manifests.of(outputs).features
+    return describe_sharding(recipe, fitted.tables, len(fitted.schema.dense), fitted.rows["train"])

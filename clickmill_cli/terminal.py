@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 import typer
 from rich.console import Console, RenderableType
@@ -26,15 +26,16 @@ from rich.text import Text
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.events import Event, Listener
 from clickmill.core.resources import describe_bytes
-from clickmill.runtime import environment
-from clickmill.storage.workspace import Workspace, without_password
+
+if TYPE_CHECKING:  # `--help` should not wait for pydantic and NumPy.
+    from clickmill.storage.workspace import Workspace
 
 _LINE_SECONDS = 15
 
 
 @dataclass(frozen=True)
 class Terminal:
-    workspace: Workspace
+    workspace: "Workspace"
     out: Console
     err: Console
     log: Path | None
@@ -75,6 +76,8 @@ def session(workdir: Path | None, logged: bool = False) -> Iterator[Terminal]:
 
     A ``logged`` command has a work folder and keeps a log in it.
     """
+    from clickmill.runtime import environment
+
     out, err = _console(1), _console(2)
     log, workspace = None, None
     signal.signal(signal.SIGTERM, signal.default_int_handler)
@@ -109,8 +112,10 @@ def _console(descriptor: int) -> Console:
     return Console(file=file, width=width or 160, highlight=False, markup=False, soft_wrap=True)
 
 
-def _explain(error: BaseException, workspace: Workspace | None) -> str | None:
+def _explain(error: BaseException, workspace: "Workspace | None") -> str | None:
     """The whole message for an error that is no bug."""
+    from clickmill.storage.workspace import without_password
+
     if isinstance(error, ClickmillError):
         return str(error)
     if isinstance(error, BrokenPipeError):

@@ -20,9 +20,8 @@ from clickmill.config.launch import LaunchConfig
 from clickmill.config.recipe import Recipe, is_uri, parse_recipe
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.runtime import environment
-from clickmill.runtime.run import Trigger
+from clickmill.runtime.run import Trigger, close_abandoned
 from clickmill.storage.workspace import Journal, Workspace, without_password
-from tasks.recording import close_abandoned
 
 #: Settings that a run from the UI may not change: they choose code or where it runs, delete
 #: other runs' outputs, or belong to the deployment as a whole.
@@ -109,6 +108,7 @@ def mark_crashed_runs(workspace: Workspace, but: str | None = None) -> None:
 
 
 def ui_address(workspace: Workspace) -> str:
+    """The base of links into Prefect's UI."""
     if environment.uses_embedded_prefect(workspace):
         return f"{workspace.address('prefect')}/v2"
     address = without_password(str(get_current_settings().ui_url)).rstrip("/")

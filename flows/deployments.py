@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any, cast
 from uuid import UUID
 
+import httpx
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.schedules import CronSchedule
@@ -25,6 +26,7 @@ from flows.pipeline import pipeline
 
 
 def deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
+    """The pipeline with this recipe and its schedule, not yet registered."""
     return RunnerDeployment.from_flow(
         pipeline,
         name=recipe.name,
@@ -48,6 +50,7 @@ def parameters_of(recipe: Recipe) -> dict[str, Any]:
 
 
 def schedule_of(recipe: Recipe) -> CronSchedule | None:
+    """Raises ``UserError`` if the recipe's schedule cannot work."""
     cron = recipe.schedule.cron
     if cron is None:
         return None
@@ -63,6 +66,7 @@ def schedule_of(recipe: Recipe) -> CronSchedule | None:
 
 
 def deploy_to_pool(workspace: Workspace, recipe: Recipe, pool: str) -> dict[str, str]:
+    """Register the recipe for a pool's workers. Returns what ``deploy --json`` prints."""
     variables = environment.ALWAYS | {"CLICKMILL_WORKDIR": str(workspace.root)}
     if links := os.environ.get("CLICKMILL_MLFLOW_UI_URL"):
         variables["CLICKMILL_MLFLOW_UI_URL"] = without_password(links)
@@ -103,6 +107,7 @@ def drop_old_schedules(deployment_id: UUID, recipe: Recipe) -> None:
 
 
 def deployment_link(workspace: Workspace, deployment_id: object) -> str:
+    """The deployment's page."""
     return f"{ui_address(workspace)}/deployments/deployment/{deployment_id}"
 
 
@@ -132,10 +137,7 @@ def collapse_missed_runs(deployment_id: UUID, recipe: Recipe) -> int:
 
 
 def check_prefect() -> None:
-    import httpx
-    from prefect import get_client
-    from prefect.settings import get_current_settings
-
+    """Raise an error with advice unless the configured Prefect server answers."""
     address = without_password(str(get_current_settings().api.url))
     try:
         with get_client(sync_client=True) as client:

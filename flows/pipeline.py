@@ -8,17 +8,10 @@ from prefect.states import Completed, State
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import GateError, NothingNew
 from clickmill.runtime.result import result_of
-from clickmill.runtime.run import Run
-from flows import admission
-from flows.choices import Redo, Until, check_choices
+from clickmill.runtime.run import Run, settings_fingerprint
+from flows import Redo, Until, admission, check_choices
 from tasks import stages
-from tasks.inputs import (
-    check_data,
-    find_checkpoints,
-    find_data,
-    settings_fingerprint,
-    why_nothing_new,
-)
+from tasks.inputs import check_data, find_checkpoints, find_data, why_nothing_new
 from tasks.recording import (
     apply_retention,
     close_record,
@@ -27,16 +20,8 @@ from tasks.recording import (
     open_record,
     post_summary,
 )
-from tasks.register import register
-from tasks.report import report
 
-_AFTER_CHECKS = (
-    stages.features,
-    stages.train,
-    stages.evaluate,
-    stages.quantize,
-    stages.export,
-)
+_AFTER_CHECKS = (stages.features, stages.train, stages.evaluate, stages.quantize, stages.export)
 
 
 @flow(name="clickmill", persist_result=False)
@@ -57,12 +42,8 @@ def pipeline(
         check_choices(promote, redo, until)
         journal, scheduled = ticket.journal, ticket.trigger == "schedule"
         sources = find_data(journal, recipe, only_ready=scheduled)
-        is_first_try = not journal.read()
-        if (
-            scheduled
-            and is_first_try
-            and (why := why_nothing_new(journal.workspace, recipe, sources))
-        ):
+        may_skip = scheduled and not journal.read()  # A retry has begun its records.
+        if may_skip and (why := why_nothing_new(journal.workspace, recipe, sources)):
             return Completed(name="NothingNew", message=why)
 
         with journal.running():
@@ -94,11 +75,11 @@ def _make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
         run.journal.write(nothing_new=str(reason))
         return True
     except GateError as error:
-        report(run, outputs, failure=str(error))
+        stages.report(run, outputs, failure=str(error))
         raise
-    made = register(run, outputs, may_promote) if until == "register" else None
+    made = stages.register(run, outputs, may_promote) if until == "register" else None
     if "evaluate" in outputs:
-        report(run, outputs)
+        stages.report(run, outputs)
     if run.recipe.retention.days is not None:
         apply_retention(run)
     return made is not None and (may_promote or made.champion == made.version)

@@ -17,6 +17,7 @@ from prefect.states import State
 from sqlalchemy.exc import OperationalError
 
 from clickmill.core.events import Event, Listener
+from clickmill.registry.versions import LockLost
 
 DELAYS = [2.0, 5.0, 15.0, 30.0, 60.0, 120.0]
 _LASTING = {
@@ -36,7 +37,6 @@ _LASTING = {
 viewer: ContextVar[Listener] = ContextVar("viewer", default=lambda event: None)
 _LOG_SECONDS = 10
 _MOST_OUTPUT_BYTES = 200_000
-
 EVENT_FORMAT_VERSION = 1
 
 
@@ -50,7 +50,7 @@ def is_transient(error: BaseException) -> bool:
         response = getattr(error, "response", None)
         status = 500 if response is None else response.status_code
         return error.errno not in _LASTING and (status >= 500 or status == 429)
-    return isinstance(error, OperationalError)
+    return isinstance(error, OperationalError | LockLost)
 
 
 def _should_retry(task: Any, task_run: Any, state: State) -> bool:
@@ -151,13 +151,6 @@ class WorkerOutput:
 
 def notify(event: str, name: str, message: str, **details: Any) -> None:
     """Emit ``clickmill.<event>`` about the model of that name."""
-    emit_event(
-        f"clickmill.{event}",
-        resource={"prefect.resource.id": f"clickmill.model.{name}", "prefect.resource.name": name},
-        payload={
-            "format_version": EVENT_FORMAT_VERSION,
-            "name": name,
-            "message": message,
-            **details,
-        },
-    )
+    resource = {"prefect.resource.id": f"clickmill.model.{name}", "prefect.resource.name": name}
+    payload = {"format_version": EVENT_FORMAT_VERSION, "name": name, "message": message}
+    emit_event(f"clickmill.{event}", resource=resource, payload=payload | details)

@@ -7,7 +7,6 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
-from mlflow import MlflowException
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
@@ -20,15 +19,12 @@ from clickmill.core.manifests import Source
 from clickmill.core.resources import describe_bytes
 from clickmill.registry import runs, versions
 from clickmill.registry.aliases import CHAMPION
-from clickmill.registry.client import connect, is_missing
-from clickmill.registry.gc import (
-    SHARED_STORE,
-    collect,
-)
+from clickmill.registry.client import connect
+from clickmill.registry.gc import SHARED_STORE, collect
 from clickmill.registry.lineage import RECIPE, write_lineage
 from clickmill.runtime.result import highlights
 from clickmill.runtime.run import Run, Trigger
-from clickmill.storage.workspace import Journal, Workspace, journals
+from clickmill.storage.workspace import Journal
 from tasks.base import notify, retrying_task
 
 _logger = logging.getLogger(__name__)
@@ -38,6 +34,7 @@ _logger = logging.getLogger(__name__)
 def open_record(
     journal: Journal, recipe: Recipe, sources: Sequence[Source], trigger: Trigger, link: str
 ) -> Run:
+    """Begin the MLflow run and the journal, or take up those of an earlier try."""
     client = connect(journal.workspace)
     tags = {
         runs.FLOW_RUN: journal.flow_run_id,
@@ -86,7 +83,7 @@ def failure_recorded(run: Run) -> Iterator[None]:
         status = "FAILED" if isinstance(error, Exception) else "KILLED"
         try:
             if status == "FAILED":
-                runs.set_tags(run.client, run.mlflow_run_id, {runs.ERROR: explain(error)})
+                runs.set_tags(run.client, run.mlflow_run_id, {runs.ERROR: _explain(error)})
             run.client.set_terminated(run.mlflow_run_id, status)
             run.journal.write(state=status.lower())
             write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
@@ -98,38 +95,20 @@ def failure_recorded(run: Run) -> Iterator[None]:
 
 @contextmanager
 def failure_announced(name: str) -> Iterator[None]:
+    """Emit ``clickmill.run.failed`` if the block raises."""
     try:
         yield
     except Exception as error:
-        notify("run.failed", name, explain(error), flow_run_id=flow_run.id)
+        notify("run.failed", name, _explain(error), flow_run_id=flow_run.id)
         raise
 
 
-def explain(error: BaseException) -> str:
+def _explain(error: BaseException) -> str:
     return str(error) if isinstance(error, ClickmillError) else f"{type(error).__name__}: {error}"
 
 
-def close_abandoned(workspace: Workspace) -> list[str]:
-    """End the MLflow runs of flow runs that died without a word. Returns those flow runs' ids."""
-    closed = []
-    for journal in journals(workspace):
-        if journal.read().get("state") != "running":
-            continue
-        with journal.if_idle() as idle:
-            if not idle or (record := journal.read())["state"] != "running":
-                continue
-            try:
-                connect(workspace).set_terminated(record["mlflow_run_id"], "KILLED")
-            except MlflowException as error:
-                # The run may have been deleted, or belong to another tracking server.
-                if not is_missing(error) and error.error_code != "INVALID_PARAMETER_VALUE":
-                    raise
-            journal.write(state="killed")
-            closed.append(journal.flow_run_id)
-    return closed
-
-
 def post_summary(run: Run, result: dict[str, Any]) -> None:
+    """Show the result among the flow run's artifacts in Prefect."""
     links = [f"[Open the run in MLflow]({run.link()})"]
     if "report" in result:
         links.append(f"[Open the report]({run.link('/artifacts/report.html')})")
@@ -144,6 +123,7 @@ def _as_text(text: str) -> str:
 
 @retrying_task
 def apply_retention(run: Run) -> None:
+    """Free what this recipe's runs no longer need."""
     freed = collect(run.client, run.workspace, run.recipe.retention, run.recipe.name)
     size = describe_bytes(sum(item.bytes for item in freed))
     if not run.workspace.owns_store:

@@ -1,35 +1,47 @@
-"""One task for each stage from preprocess to export: reuse or run it, and record it."""
+"""One task for each stage, which reuses or runs it and records it in MLflow, and the report."""
 
-from collections.abc import Callable, Iterator, Mapping
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import asdict
 
 from prefect import get_run_logger
 
 from clickmill import storage
+from clickmill.core import manifests
 from clickmill.core.events import Event, Listener
 from clickmill.ingest.rejects import REJECTS_FILE
-from clickmill.registry import artifacts, runs
-from clickmill.registry.pyfunc import upload_model
-from clickmill.registry.relay import RESUME, CheckpointRelay, MetricRelay, Pump, upload_checkpoint
+from clickmill.registry import aliases, artifacts, references, runs, versions
+from clickmill.registry.aliases import CHAMPION
+from clickmill.registry.uploads import (
+    RESUME,
+    CheckpointRelay,
+    MetricRelay,
+    Pump,
+    upload_checkpoint,
+    upload_model,
+)
+from clickmill.runtime.comparison import decide, write_report
 from clickmill.runtime.dask_cluster import cluster_for
-from clickmill.runtime.run import Run
+from clickmill.runtime.result import Registration
+from clickmill.runtime.run import Outputs, Run
 from clickmill.runtime.stages import stage_key
 from clickmill.storage.event_log import EventReader
-from clickmill.storage.store import Output
+from clickmill.storage.store import Output, load_manifest
 from components.execution import execute
-from tasks.base import Watcher, WorkerOutput, retrying_task
+from tasks.base import Watcher, WorkerOutput, notify, retrying_task
 
-Outputs = Mapping[str, Output]
 #: A cancelled flow run is killed 30 s after it is asked to stop.
 _PARTING_SECONDS = 15
 
 
 @retrying_task
 def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
+    """Parse the files into shards."""
     with _stage(run, "preprocess", outputs, redo) as output:
-        counts = {key: output.manifest[key] for key in ("rows", "clicks", "rejected")}
-        _log(run, "data", counts)
-        if counts["rejected"]:
+        manifest = load_manifest(output.path, manifests.PreprocessManifest)
+        run.log_metrics("data", vars(manifest), only=("rows", "clicks", "rejected"))
+        if manifest.rejected:
             with storage.local_copy(storage.join(output.path, REJECTS_FILE)) as rejects:
                 run.client.log_artifact(run.mlflow_run_id, rejects)
     return output
@@ -37,29 +49,33 @@ def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
 
 @retrying_task
 def features(run: Run, outputs: Outputs, redo: bool) -> Output:
+    """Split the rows, and fit the encoder."""
     with _stage(run, "features", outputs, redo) as output:
-        _log(run, "rows", output.manifest["rows"])
-        _log(run, "table", {"rows": sum(output.manifest["tables"].values())})
+        manifest = load_manifest(output.path, manifests.FeaturesManifest)
+        run.log_metrics("rows", manifest.rows)
+        run.log_metrics("table", {"rows": sum(manifest.tables.values())})
     return output
 
 
 @retrying_task
 def train(run: Run, outputs: Outputs, redo: bool) -> Output:
+    """Train in a job, whose metrics and checkpoints reach MLflow while it runs."""
     with _stage(run, "train", outputs, redo, _train) as output:
-        manifest, client, run_id = output.manifest, run.client, run.mlflow_run_id
+        manifest = load_manifest(output.path, manifests.TrainManifest)
+        client, run_id = run.client, run.mlflow_run_id
         # The log on disk is the truth: this fills any gap, and gives a reused model its curves.
         curves = MetricRelay(client, run_id)
         for event in EventReader(output.path).poll():
             curves.add(event)
         curves.send()
         used = ("batch_size", "rehearsals", "steps", "world_size", "device", "backend", "precision")
-        runs.log_params(client, run_id, {"used": {key: manifest[key] for key in used}})
+        runs.log_params(client, run_id, {"used": {key: getattr(manifest, key) for key in used}})
 
         def send() -> None:
-            folder = storage.join(output.path, manifest["checkpoint"])
+            folder = storage.join(output.path, manifest.checkpoint)
             upload_checkpoint(client, run_id, folder, "checkpoint")
-            if manifest["profile"]:
-                with storage.local_copy(storage.join(output.path, manifest["profile"])) as traces:
+            if manifest.profile:
+                with storage.local_copy(storage.join(output.path, manifest.profile)) as traces:
                     client.log_artifacts(run_id, traces, "profile")
 
         _publish(run, "checkpoint", output, send)
@@ -69,31 +85,71 @@ def train(run: Run, outputs: Outputs, redo: bool) -> Output:
 
 @retrying_task
 def evaluate(run: Run, outputs: Outputs, redo: bool) -> Output:
+    """Measure the trained model on the held-out rows."""
     with _stage(run, "evaluate", outputs, redo) as output:
+        manifest = load_manifest(output.path, manifests.EvaluateManifest)
         # Training's own val_* metrics are curves, and these are of the model that it chose.
-        _log(run, "result_val", output.manifest["val"])
-        _log(run, "test", output.manifest["test"])
+        run.log_metrics("result_val", manifest.val)
+        run.log_metrics("test", manifest.test)
     return output
 
 
 @retrying_task
 def quantize(run: Run, outputs: Outputs, redo: bool) -> Output:
+    """Choose the precisions, behind the accuracy gate."""
     with _stage(run, "quantize", outputs, redo) as output:
-        _log(run, "quantized", {key: output.manifest[key] for key in ("auc_loss", "table_bytes")})
+        manifest = load_manifest(output.path, manifests.QuantizeManifest)
+        run.log_metrics("quantized", vars(manifest), only=("auc_loss", "table_bytes"))
     return output
 
 
 @retrying_task
 def export(run: Run, outputs: Outputs, redo: bool) -> Output:
+    """Write the model's files, and upload them as an MLflow model."""
     with _stage(run, "export", outputs, redo) as output:
-        _log(run, "exported_test", output.manifest["test"])
-        _log(run, "model", {"bytes": output.manifest["model_bytes"]})
+        manifest = load_manifest(output.path, manifests.ExportManifest)
+        run.log_metrics("exported_test", manifest.test or {})
+        run.log_metrics("model", {"bytes": manifest.model_bytes})
 
         def send() -> None:
             upload_model(run.client, run.mlflow_run_id, output, run.journal.folder)
 
         _publish(run, "export", output, send)
     return output
+
+
+@retrying_task
+def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
+    """Make a model version of the export, and decide whether it serves."""
+    watcher, started = Watcher("register"), time.time()
+    watcher.announce("started")
+    client, name, run_id = run.client, run.recipe.name, run.mlflow_run_id
+    held_by = artifacts.locate(client, references.get_run(client, run_id), "export")
+    data_time = max(source.mtime_ns for source in run.sources) / 1e9
+    version = versions.register(client, name, outputs["export"].id, held_by, data_time, run_id)
+    number = int(version.version)
+    runs.set_tags(client, run_id, {runs.VERSION: str(number)})
+
+    decision = decide(run, outputs, number, may_promote, notify)
+    runs.set_tags(client, run_id, {runs.DECISION: decision})
+    get_run_logger().info("Version %d of %s: %s.", number, name, decision)
+    result = Registration(
+        version=number,
+        reused=version.tags[versions.REGISTERED_BY] != run_id,
+        seconds=time.time() - started,
+        promoted=any(move.run_id == run_id for move in aliases.history(client, name, CHAMPION)),
+        champion=versions.aliases(client, name).get(CHAMPION),
+        decision=decision,
+    )
+    run.journal.write(registration=asdict(result))
+    watcher.announce("reused" if result.reused else "done", result.seconds)
+    return result
+
+
+@retrying_task
+def report(run: Run, outputs: Outputs, failure: str | None = None) -> None:
+    """Write the report of a run that got as far as ``evaluate``."""
+    write_report(run, outputs, failure)
 
 
 def _execute(run: Run, stage: str, outputs: Outputs, redo: bool, listener: Listener) -> Output:
@@ -142,21 +198,13 @@ def _stage(
     watcher = Watcher(stage)
     watcher.announce("started")
     output = run.journal.outputs().get(stage)
-    if output is None or output.manifest["inputs"].items() - _ids(outputs).items():
+    inputs = {(name, earlier.id) for name, earlier in outputs.items()}
+    if output is None or output.header.inputs.items() - inputs:
         output = produce(run, stage, outputs, redo, watcher)
         run.journal.note(output)
     yield output
     get_run_logger().info("%s %s", "Reused" if output.reused else "Made", output.path)
-    watcher.announce("reused" if output.reused else "done", output.manifest["seconds"])
-
-
-def _ids(outputs: Outputs) -> dict[str, str]:
-    return {stage: output.id for stage, output in outputs.items()}
-
-
-def _log(run: Run, prefix: str, values: Mapping[str, float | None]) -> None:
-    named = {f"{prefix}_{key}": value for key, value in values.items()}
-    runs.log_metrics(run.client, run.mlflow_run_id, named)
+    watcher.announce("reused" if output.reused else "done", output.header.seconds)
 
 
 def _publish(run: Run, kind: str, output: Output, send: Callable[[], None]) -> None:

@@ -2,27 +2,45 @@
 
 import json
 import os
+import shutil
 import signal
+import sqlite3
 import subprocess
 import sys
 import time
 from collections.abc import Callable
+from contextlib import closing
 from dataclasses import dataclass, field
+from importlib.metadata import version
 from pathlib import Path
 from typing import Any, TypeVar
 
 import psutil
 from mlflow import MlflowClient
 
+from clickmill import storage
+
 PROGRAMS = Path(sys.executable).parent
 PATIENCE = 600
 T = TypeVar("T")
+_MIGRATE = """
+import asyncio
+from clickmill.runtime import environment
+workspace = environment.prepare()
+environment.use_embedded_prefect(workspace)
+from prefect.server.database import provide_database_interface
+from clickmill.registry.client import connect
+connect(workspace)
+asyncio.run(provide_database_interface().create_db())
+"""
 
 
 @dataclass(frozen=True)
 class User:
     folder: Path
     settings: dict[str, str] = field(default_factory=dict)
+    #: Whether the work folder gets empty databases, which saves its first run their migrations.
+    migrated: bool = True
 
     def __post_init__(self) -> None:
         # Importing any of these in place of ours ends the process.
@@ -36,8 +54,7 @@ class User:
 
     @property
     def env(self) -> dict[str, str]:
-        ours = ("PREFECT", "MLFLOW", "_MLFLOW", "CLICKMILL", "PYTHONSAFEPATH")
-        return {k: v for k, v in os.environ.items() if not k.startswith(ours)} | self.settings
+        return _plain_env() | self.settings
 
     @property
     def mlflow(self) -> MlflowClient:
@@ -45,6 +62,9 @@ class User:
         return MlflowClient(uri, uri)
 
     def start(self, *words: object, program: str = "clickmill", **options: Any) -> subprocess.Popen:
+        commands = {"clickmill": {"run", "demo", "dlrm", "up"}, "torchx": {"clickmill.run"}}
+        if self.migrated and commands.get(program, set()) & {*words} and "--dry-run" not in words:
+            copy_empty_databases(self.workdir)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         command = [PROGRAMS / program, *map(str, words)]
         # A test run in a shell's background inherits a Ctrl-C that is ignored.
@@ -67,6 +87,28 @@ class User:
         ]
 
 
+def _plain_env() -> dict[str, str]:
+    ours = ("PREFECT", "MLFLOW", "_MLFLOW", "CLICKMILL", "PYTHONSAFEPATH")
+    return {name: value for name, value in os.environ.items() if not name.startswith(ours)}
+
+
+def copy_empty_databases(workdir: Path) -> None:
+    """Give a work folder the databases that it lacks. The libraries make them once a checkout."""
+    releases = f"mlflow-{version('mlflow')}-prefect-{version('prefect')}"
+    empty = Path(__file__).parents[1] / ".pytest_cache" / releases
+    with storage.lock(f"{empty}.lock"):
+        if not (empty / "ready").exists():
+            shutil.rmtree(empty, ignore_errors=True)
+            env = _plain_env() | {"CLICKMILL_WORKDIR": str(empty)}
+            subprocess.run([sys.executable, "-P", "-c", _MIGRATE], env=env, check=True)
+            (empty / "ready").touch()
+        for name in ("mlflow.db", "prefect/prefect.db"):
+            if not (workdir / name).exists():
+                (workdir / name).parent.mkdir(parents=True, exist_ok=True)
+                with closing(sqlite3.connect(empty / name)) as database:
+                    database.execute("VACUUM INTO ?", [str(workdir / name)])
+
+
 def finish(process: subprocess.Popen, status: int = 0) -> subprocess.CompletedProcess:
     try:
         out, err = process.communicate(timeout=PATIENCE)
@@ -77,7 +119,7 @@ def finish(process: subprocess.Popen, status: int = 0) -> subprocess.CompletedPr
     return subprocess.CompletedProcess(process.args, status, out, err)
 
 
-def eventually(check: Callable[[], T | None], seconds: float = PATIENCE, every: float = 0.5) -> T:
+def eventually(check: Callable[[], T | None], seconds: float = PATIENCE, every: float = 0.2) -> T:
     """Wait for the first result that is true."""
     deadline = time.monotonic() + seconds
     while not (result := check()):

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from clickmill.core import fbgemm
-from clickmill.core.resources import bf16_instructions
+from clickmill.core import fbgemm, resources
 from clickmill_cli import doctor
 
 PINS = doctor._pins()
@@ -189,5 +188,5 @@ def test_a_gpu_that_fbgemm_cannot_use(machine, monkeypatch):
 )
 def test_bf16_instructions(tmp_path, monkeypatch, line, expected):
     (tmp_path / "cpuinfo").write_text(line)
-    monkeypatch.setattr(doctor, "_CPUINFO", tmp_path / "cpuinfo")
-    assert bf16_instructions() == expected
+    monkeypatch.setattr(resources, "_CPUINFO", tmp_path / "cpuinfo")
+    assert resources.bf16_instructions() == expected

@@ -15,7 +15,7 @@ from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
 CHECKOUT = Path(__file__).parents[1]
-USERS_FILES = ("tasks.py", "flows/__init__.py", "flows/cli.py", "components.py")
+USERS_FILES = ("tasks.py", "flows/__init__.py", "flows/pipeline.py", "components.py")
 
 
 def run(*command, **options):

@@ -13,7 +13,7 @@ class ScheduleConfig(Section):
 
     cron: str | None = Field(
         default=None,
-        description='When to run, such as "30 2 * * *". Left out: only on request.',
+        description='When to run, such as "30 2 * * *". Default: only on request.',
     )
     timezone: str = Field(default="UTC", description='Time zone of cron, such as "Europe/Paris".')
     quiet_minutes: float = Field(
@@ -76,7 +76,7 @@ class RetentionConfig(Section):
     days: float | None = Field(
         default=None,
         ge=0,
-        description="Free outputs that no run has used for this long. Left out: keep everything.",
+        description="Free outputs that no run has used for this long. Default: keep everything.",
     )
     champions: int = Field(
         default=3, ge=1, description="Recent champions that stay available for a rollback."

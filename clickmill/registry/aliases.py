@@ -1,4 +1,4 @@
-"""Moving aliases, and the log of every move. Callers that move one hold the name's lock."""
+"""Moving aliases, and the log of every move."""
 
 import json
 import time
@@ -39,18 +39,20 @@ def history(client: MlflowClient, name: str, alias: str | None = None) -> list[M
 
 
 def move(
-    client: MlflowClient,
-    name: str,
+    lock: versions.Lock,
     alias: str,
     version: int | None,
     reason: str,
     run_id: str | None = None,
     rollback: bool = False,
 ) -> Move:
+    """Point an alias of the locked name at a version, or take it away, and log that."""
+    client, name = lock.client, lock.name
     previous = versions.aliases(client, name).get(alias)
     earlier = history(client, name, alias)
     # The log's order must not depend on how well the machines' clocks agree.
     now = max([time.time(), *(move.time + 0.002 for move in earlier)])
+    lock.renew()
     if previous != (logged := earlier[-1].version if earlier else None) and previous is not None:
         unlogged = Move(now - 0.001, alias, previous, logged, None, "moved outside clickmill")
         _log(client, name, unlogged)
@@ -64,17 +66,16 @@ def move(
 
 
 def set_champion(
-    client: MlflowClient,
-    name: str,
+    lock: versions.Lock,
     version: int,
     reason: str,
     run_id: str | None = None,
     rollback: bool = False,
 ) -> Move:
     """Make a version the champion. It then no longer challenges."""
-    made = move(client, name, CHAMPION, version, reason, run_id, rollback)
-    if versions.aliases(client, name).get(CHALLENGER) == version:
-        move(client, name, CHALLENGER, None, "it became the champion", run_id)
+    made = move(lock, CHAMPION, version, reason, run_id, rollback)
+    if versions.aliases(lock.client, lock.name).get(CHALLENGER) == version:
+        move(lock, CHALLENGER, None, "it became the champion", run_id)
     return made
 
 

@@ -97,6 +97,7 @@ def readable(client: MlflowClient, run_id: str, path: str, scratch: Path) -> Pat
 
 
 def read(client: MlflowClient, run_id: str, path: str) -> bytes:
+    """The content of one artifact file."""
     with tempfile.TemporaryDirectory() as folder:
         return download(client, run_id, path, Path(folder, "file")).read_bytes()
 
@@ -109,6 +110,7 @@ def size(client: MlflowClient, run_id: str, path: str) -> int:
 
 
 def delete(client: MlflowClient, run_id: str, path: str) -> None:
+    """Remove an artifact file or folder, if it is there."""
     uri = client.get_run(run_id).info.artifact_uri
     if folder := runs.local_folder(uri):
         # MLflow decodes a local path twice here, and so misses a folder with a "%" in its name.

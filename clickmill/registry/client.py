@@ -3,22 +3,19 @@
 import getpass
 import os
 import re
-import sqlite3
 import tempfile
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, suppress
+from contextlib import contextmanager
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.store.entities import PagedList
 from sqlalchemy import Engine, text
 
 from clickmill import storage
-from clickmill.core.errors import ClickmillError, UserError
-from clickmill.core.resources import cache_folder
+from clickmill.core.errors import UserError
 from clickmill.storage.workspace import Workspace
 
 FORMAT_VERSION = 1
@@ -32,6 +29,7 @@ _PATH_COLUMNS = {
 
 
 def connect(workspace: Workspace) -> MlflowClient:
+    """The client of ``MLFLOW_TRACKING_URI``, or of the work folder's store, made if need be."""
     return _connect(workspace, workspace.tracking_uri)
 
 
@@ -51,29 +49,22 @@ def _connect(workspace: Workspace, uri: str) -> MlflowClient:
         return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
+    database, artifacts = workspace.root / "mlflow.db", workspace.artifacts.as_uri()
     # Two processes that create the tables at once would both fail.
     with storage.lock(workspace.lock("mlflow")):
-        create_if_absent(workspace.root / "mlflow.db", "mlflow", _migrate)
-        # Opening the store first keeps MLflow's default experiment out of the current folder.
-        store = SqlAlchemyStore(uri, workspace.artifacts.as_uri())
+        if not database.exists():
+            # Made aside, because MLflow cannot go on with a migration that was interrupted.
+            with tempfile.TemporaryDirectory(prefix="clickmill-") as aside:
+                SqlAlchemyStore(Workspace(Path(aside)).embedded_uri, artifacts).engine.dispose()
+                storage.copy(storage.join(aside, database.name), str(database))
+        _follow_move(SqlAlchemyStore(uri, artifacts).engine, artifacts)
         client = MlflowClient(uri, uri)
         client.search_registered_models(max_results=1)
-        _follow_move(store.engine, workspace.artifacts.as_uri())
     return client
 
 
-def _migrate(path: Path) -> None:
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-    elsewhere = Workspace(path.parent)
-    engine = SqlAlchemyStore(elsewhere.embedded_uri, elsewhere.artifacts.as_uri()).engine
-    with engine.connect() as connection:
-        connection.exec_driver_sql("VACUUM INTO ?", (str(path),))
-    engine.dispose()
-
-
 def _follow_move(engine: Engine, here: str) -> None:
-    """MLflow stores absolute paths, and has no call to change them.
+    """Rewrite MLflow's tables, which hold absolute paths that none of its calls can change.
 
     Left alone, a moved or copied work folder would read, write and delete in its old place.
     """
@@ -125,14 +116,6 @@ def every(search: Callable[..., PagedList[T]], *args: Any, **options: Any) -> It
             return
 
 
-def is_missing(error: MlflowException) -> bool:
-    return error.error_code == "RESOURCE_DOES_NOT_EXIST"
-
-
-def already_exists(error: MlflowException) -> bool:
-    return error.error_code == "RESOURCE_ALREADY_EXISTS"
-
-
 def user() -> str:
     try:
         return os.environ.get("MLFLOW_TRACKING_USERNAME") or getpass.getuser()
@@ -140,28 +123,11 @@ def user() -> str:
         return f"uid {os.getuid()}"
 
 
-def create_if_absent(path: Path, library: str, migrate: Callable[[Path], None]) -> None:
-    """``migrate`` makes the library's tables in a new file. The caller holds a lock on ``path``."""
-    if path.exists():
-        return
-    for suffix in ("-wal", "-shm", "-journal"):  # SQLite would apply these to the new file.
-        storage.remove(f"{path}{suffix}")
-    cached = cache_folder() / f"empty-{library}-{version(library)}.db"
-    if _is_whole(cached):
-        storage.copy(str(cached), str(path))
-        return
-    with tempfile.TemporaryDirectory(prefix="clickmill-") as folder:
-        made = Path(folder, "made.db")
-        migrate(made)
-        storage.copy(str(made), str(path))
-        with suppress(OSError, ClickmillError):  # A home may be read-only, or full.
-            storage.copy(str(made), str(cached))
-
-
-def _is_whole(path: Path) -> bool:
+@contextmanager
+def ignoring(code: Literal["DOES_NOT_EXIST", "ALREADY_EXISTS"]) -> Iterator[None]:
+    """Leave the block quietly if MLflow says this of a run, a model or a version."""
     try:
-        with closing(sqlite3.connect(f"{path.as_uri()}?immutable=1&mode=ro", uri=True)) as database:
-            migrated = database.execute("SELECT count(*) FROM alembic_version").fetchone()[0]
-            return migrated and database.execute("PRAGMA quick_check").fetchone() == ("ok",)
-    except sqlite3.Error:
-        return False
+        yield
+    except MlflowException as error:
+        if error.error_code != f"RESOURCE_{code}":
+            raise

@@ -14,15 +14,14 @@ from mlflow.entities import Run
 
 from clickmill import storage
 from clickmill.config.operations import RetentionConfig
-from clickmill.core.manifests import STAGE_NAMES
+from clickmill.core.manifests import STAGE_NAMES, PreprocessManifest
 from clickmill.registry import aliases, artifacts, runs, versions
 from clickmill.registry.client import FORMAT, check_format, every, tag_equals
-from clickmill.registry.relay import RESUME
-from clickmill.storage.store import MANIFEST, Store
+from clickmill.registry.uploads import RESUME
+from clickmill.storage.store import MANIFEST, Store, load_manifest
 from clickmill.storage.workspace import Workspace, journals
 
 KINDS = ("checkpoint", "export")
-
 SHARED_STORE = (
     "The stage store that CLICKMILL_STORE names was left alone, because other work folders may "
     "be using it. Only MLflow's copies are freed."
@@ -55,7 +54,37 @@ class Needs:
     leftovers: list[str] = field(default_factory=list)
 
 
-def find_needs(client: MlflowClient, workspace: Workspace, policy: Policy) -> Needs:
+@dataclass(frozen=True)
+class Freed:
+    what: str
+    location: str
+    bytes: int
+
+
+def collect(
+    client: MlflowClient,
+    workspace: Workspace,
+    retention: RetentionConfig,
+    name: str | None = None,
+    dry_run: bool = False,
+) -> list[Freed]:
+    """Free what runs of one name, or of all, no longer need. ``retention.days`` must be set."""
+    assert retention.days is not None
+    # A run takes this lock to claim a key, so none can find an output that is about to go.
+    with storage.lock(workspace.lock("gc")):
+        policy = Policy(time.time() - retention.days * 86_400, retention.champions, name)
+        needs = _find_needs(client, workspace, policy)
+        freed = list(_sweep_mlflow(client, policy, needs, dry_run))
+        if workspace.owns_store:
+            freed += _sweep_store(workspace.store, policy, needs, dry_run)
+        for folder in filter(storage.exists, needs.leftovers):
+            freed.append(Freed("download", folder, storage.size(folder)))
+            if not dry_run:
+                storage.remove(folder)
+    return freed
+
+
+def _find_needs(client: MlflowClient, workspace: Workspace, policy: Policy) -> Needs:
     needs = Needs()
     records = [(j, record, j.is_running()) for j in journals(workspace) if (record := j.read())]
     compared = {(r["name"], r["champion"]) for _, r, running in records if running}
@@ -84,7 +113,7 @@ def find_needs(client: MlflowClient, workspace: Workspace, policy: Policy) -> Ne
     return needs
 
 
-def protected_versions(client: MlflowClient, name: str, champions: int) -> set[int]:
+def _protected_versions(client: MlflowClient, name: str, champions: int) -> set[int]:
     return {*versions.aliases(client, name).values(), *aliases.champions(client, name)[:champions]}
 
 
@@ -108,7 +137,7 @@ def _from_mlflow(
             else:
                 needs.old_runs.append((name, run))
         if ours:
-            kept = protected_versions(client, name, policy.champions)
+            kept = _protected_versions(client, name, policy.champions)
             for version in versions.list_versions(client, name):
                 number = int(version.version)
                 if version.run_id and (number in kept or (name, number) in compared):
@@ -123,35 +152,6 @@ def _from_mlflow(
 
 def _used_by(run: Run) -> set[str]:
     return {run.data.tags[tag] for kind in KINDS if (tag := artifacts.USES + kind) in run.data.tags}
-
-
-@dataclass(frozen=True)
-class Freed:
-    what: str
-    location: str
-    bytes: int
-
-
-def collect(
-    client: MlflowClient,
-    workspace: Workspace,
-    retention: RetentionConfig,
-    name: str | None = None,
-    dry_run: bool = False,
-) -> list[Freed]:
-    assert retention.days is not None
-    # A run takes this lock to claim a key, so none can find an output that is about to go.
-    with storage.lock(workspace.lock("gc")):
-        policy = Policy(time.time() - retention.days * 86_400, retention.champions, name)
-        needs = find_needs(client, workspace, policy)
-        freed = list(_sweep_mlflow(client, policy, needs, dry_run))
-        if workspace.owns_store:
-            freed += _sweep_store(workspace.store, policy, needs, dry_run)
-        for folder in filter(storage.exists, needs.leftovers):
-            freed.append(Freed("download", folder, storage.size(folder)))
-            if not dry_run:
-                storage.remove(folder)
-    return freed
 
 
 def _sweep_mlflow(
@@ -177,10 +177,11 @@ def _sweep_mlflow(
 
 def _retire(client: MlflowClient, name: str, export_id: str, policy: Policy) -> bool:
     """Mark an export's versions as without files, unless one has just been promoted."""
-    with versions.locked(client, name):
+    with versions.locked(client, name) as lock:
         found = versions.list_versions(client, name, tag_equals(versions.EXPORT, export_id))
-        if protected_versions(client, name, policy.champions) & {int(v.version) for v in found}:
+        if _protected_versions(client, name, policy.champions) & {int(v.version) for v in found}:
             return False
+        lock.renew()
         for version in found:
             client.set_model_version_tag(name, version.version, versions.FREED, "true")
     return True
@@ -188,7 +189,7 @@ def _retire(client: MlflowClient, name: str, export_id: str, policy: Policy) -> 
 
 def _sweep_store(store: Store, policy: Policy, needs: Needs, dry_run: bool) -> list[Freed]:
     shards = {
-        output.path: {file["output"] for file in output.manifest["files"]}
+        output.path: {file.output for file in load_manifest(output.path, PreprocessManifest).files}
         for output in store.outputs("preprocess")
     }
     freed = []

@@ -5,6 +5,7 @@ import platform
 import re
 import tomllib
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
@@ -17,19 +18,21 @@ from clickmill.core.manifests import Source
 from clickmill.registry import aliases, artifacts, references, runs, versions
 from clickmill.registry.client import FORMAT, FORMAT_VERSION, every
 from clickmill.registry.references import Target
-from clickmill.storage.store import Output
+from clickmill.storage.store import Manifests, Output
 
 LINEAGE = "lineage.json"
 RECIPE = "recipe.toml"
 REPORT = "report.html"
+PROFILE = "data_profile.json"
 _PACKAGES = "clickmill torch torchrec fbgemm-gpu fbgemm-gpu-cpu torchx prefect mlflow pyarrow numpy"
 
 
 def write_lineage(
     client: MlflowClient, run_id: str, sources: Sequence[Source], outputs: Mapping[str, Output]
 ) -> None:
-    parsed = outputs["preprocess"].manifest["files"] if "preprocess" in outputs else []
-    rows = {file["digest"]: file["rows"] for file in parsed}
+    """Store the run's files, stage outputs and package versions as its ``lineage.json``."""
+    parsed = Manifests.of(outputs).preprocess.files if "preprocess" in outputs else []
+    rows = {file.digest: file.rows for file in parsed}
     files = [
         {
             "path": source.path,
@@ -41,7 +44,7 @@ def write_lineage(
         for source in sources
     ]
     stages = {
-        stage: {"id": output.id, "reused": output.reused, "seconds": output.manifest["seconds"]}
+        stage: {"id": output.id, "reused": output.reused, "seconds": output.header.seconds}
         for stage, output in outputs.items()
     }
     record = {"format_version": FORMAT_VERSION, "files": files, "stages": stages}
@@ -68,6 +71,7 @@ def list_runs(client: MlflowClient, name: str | None, limit: int) -> list[dict[s
 
 
 def describe(client: MlflowClient, target: Target) -> dict[str, Any]:
+    """What ``show --json`` prints of a run or a version."""
     run, run_id = target.run, target.run_id
     name = client.get_experiment(run.info.experiment_id).name
     record = _outline(run, name, versions.aliases(client, name), target.version)
@@ -120,6 +124,7 @@ def serving_at(client: MlflowClient, reference: str, when: float) -> Target:
 
 
 def describe_move(move: aliases.Move) -> dict[str, Any]:
+    """A move as ``--json`` prints it."""
     return vars(move) | {"time": iso(move.time)}
 
 
@@ -149,8 +154,6 @@ def _outline(run: Run, name: str, held: Mapping[str, int], known: Any = None) ->
 def _packages() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in _PACKAGES.split():
-        try:
+        with suppress(PackageNotFoundError):
             found[package] = version(package)
-        except PackageNotFoundError:
-            continue
     return found

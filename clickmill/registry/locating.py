@@ -5,21 +5,19 @@ import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 from clickmill import storage
 from clickmill.checkpoints.index import INDEX_FILE, is_checkpoint
 from clickmill.core.errors import UserError
-from clickmill.storage.store import MANIFEST, read_manifest
+from clickmill.core.manifests import Header, TrainManifest
+from clickmill.storage.store import MANIFEST, load_manifest
 from clickmill.storage.workspace import Workspace
-
-if TYPE_CHECKING:
-    from mlflow import MlflowClient
 
 _MODEL_FILE = "model.pt"
 
 
 def is_in_mlflow(location: str) -> bool:
+    """Whether it is an MLflow URI, and not a path."""
     return location.startswith(("models:/", "runs:/"))
 
 
@@ -74,25 +72,20 @@ def _checkpoint_in(folder: str) -> str | None:
     if is_checkpoint(folder):
         return folder
     is_output = storage.exists(storage.join(folder, MANIFEST))
-    if is_output and (manifest := read_manifest(folder)).get("stage") == "train":
-        return storage.join(folder, manifest["checkpoint"])
+    if is_output and load_manifest(folder, Header).stage == "train":
+        return storage.join(folder, load_manifest(folder, TrainManifest).checkpoint)
     return None
 
 
 @contextmanager
 def _from_mlflow(uri: str, workspace: Workspace, kind: str) -> Iterator[str]:
-    client = _connect(workspace)
+    # A caller from Python has not been through the command line's set-up.
+    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
     from clickmill.registry import artifacts, references
+    from clickmill.registry.client import connect_existing
 
+    client = connect_existing(workspace)
     place = references.export_place if kind == "export" else references.checkpoint_place
     run_id, path = place(client, references.resolve(client, uri))
     with tempfile.TemporaryDirectory(prefix="clickmill-") as scratch:
         yield str(artifacts.readable(client, run_id, path, Path(scratch, kind)))
-
-
-def _connect(workspace: Workspace) -> "MlflowClient":
-    # A caller from Python has not been through the command line's set-up.
-    os.environ.setdefault("MLFLOW_DISABLE_TELEMETRY", "true")
-    from clickmill.registry.client import connect_existing
-
-    return connect_existing(workspace)

@@ -1,7 +1,6 @@
 """Which version serves: the verdict on a candidate, moves by hand, and the champion's freshness."""
 
 import time
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +9,14 @@ from mlflow import MlflowClient
 from clickmill.config.operations import PromotionConfig
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
+from clickmill.core.manifests import ExportManifest
+from clickmill.core.metrics import Metrics
 from clickmill.core.schema import Schema
 from clickmill.ingest.discovery import survey
 from clickmill.registry import aliases, references, runs, versions
 from clickmill.registry.aliases import CHAMPION, Move
 from clickmill.registry.lineage import iso
 
-Record = Mapping[str, Any]
 #: Standard errors by which a candidate's AUC must be above 0.5.
 _ABOVE_CHANCE = 3
 
@@ -34,26 +34,26 @@ def changed_inputs(ours: Schema, theirs: Schema) -> str | None:
     if (ours.dense, ours.sparse) != (theirs.dense, theirs.sparse):
         return "their order or their kind"
     if ours.multi_hot != theirs.multi_hot:
-        return "the order or length of lists"
+        return "the order or length of multi-hot features"
     if ours.id_rule != theirs.id_rule:
         return f"ids follow the rule {ours.id_rule}, not {theirs.id_rule}"
     return None
 
 
 def incomparable(
-    candidate: Record, champion: Record, data_times: tuple[float, float]
+    candidate: ExportManifest, champion: ExportManifest, data_times: tuple[float, float]
 ) -> str | None:
     """Why two exports, given by their manifests, should not even be compared."""
-    if changed := changed_inputs(*(Schema.from_json(m["schema"]) for m in (candidate, champion))):
+    if changed := changed_inputs(candidate.schema, champion.schema):
         return f"its input columns differ from the champion's ({changed})"
-    ours, theirs = ([file["digest"] for file in side["data"]] for side in (candidate, champion))
+    ours, theirs = ([file.digest for file in side.data] for side in (candidate, champion))
     # Where one side's files include the other's newest, content decides; copies get new dates.
     if theirs[-1] not in ours and (ours[-1] in theirs or data_times[0] < data_times[1]):
         return "its data is older than the champion's"
     return None
 
 
-def judge(candidate: Record, champion: Record, limits: PromotionConfig) -> Verdict:
+def judge(candidate: Metrics, champion: Metrics, limits: PromotionConfig) -> Verdict:
     """Decide from both models' metrics on the same rows."""
     rows = candidate["rows"]
     if rows < limits.min_rows:
@@ -62,24 +62,21 @@ def judge(candidate: Record, champion: Record, limits: PromotionConfig) -> Verdi
             f"only {rows:,} validation rows are new to both models, and promotion.min_rows "
             f"is {limits.min_rows:,}",
         )
-    if candidate["auc"] is None:
+    ours, theirs = candidate["auc"], champion["auc"]
+    if ours is None or theirs is None:
         return Verdict(False, f"the {rows:,} validation rows are all clicks or all non-clicks")
     # On rows with broken labels the champion is at chance too, and "no worse" would pass.
-    if candidate["auc"] - _ABOVE_CHANCE * candidate["auc_stderr"] <= 0.5:
+    if ours - _ABOVE_CHANCE * (candidate["auc_stderr"] or 0) <= 0.5:
         return Verdict(
             False,
-            f"its AUC of {candidate['auc']:.4f} on {rows:,} rows is no better than chance; "
-            "check the labels",
+            f"its AUC of {ours:.4f} on {rows:,} rows is no better than chance; check the labels",
         )
-    auc = f"AUC {candidate['auc']:.4f} against the champion's {champion['auc']:.4f}"
-    calibration = (
-        f"calibration {candidate['calibration']:.3f} against the champion's "
-        f"{champion['calibration']:.3f}"
-    )
-    if champion["auc"] - candidate["auc"] > limits.max_auc_loss:
+    our_ratio, their_ratio = candidate["calibration"] or 0, champion["calibration"] or 0
+    auc = f"AUC {ours:.4f} against the champion's {theirs:.4f}"
+    calibration = f"calibration {our_ratio:.3f} against the champion's {their_ratio:.3f}"
+    if theirs - ours > limits.max_auc_loss:
         return Verdict(False, f"{auc} on {rows:,} rows is past promotion.max_auc_loss")
-    drift = abs(candidate["calibration"] - 1) - abs(champion["calibration"] - 1)
-    if drift > limits.max_calibration_loss:
+    if abs(our_ratio - 1) - abs(their_ratio - 1) > limits.max_calibration_loss:
         return Verdict(
             False, f"{calibration} on {rows:,} rows is past promotion.max_calibration_loss"
         )
@@ -93,28 +90,30 @@ def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Mov
     number = target.version.version if target.version else target.run.data.tags.get(runs.VERSION)
     if number is None:
         raise UserError(f"Run {target.run_id} registered no version, so there is none to promote.")
-    with versions.locked(client, name):
+    with versions.locked(client, name) as lock:
         if versions.aliases(client, name).get(CHAMPION) == int(number):
             return name, None
         _check_servable(client, name, int(number))
-        move = aliases.set_champion(client, name, int(number), reason)
+        move = aliases.set_champion(lock, int(number), reason)
         decision = f"promoted to champion by {move.user}: {move.reason}"
         client.set_model_version_tag(name, str(number), versions.DECISION, decision)
     return name, move
 
 
 def rollback(client: MlflowClient, name: str, reason: str) -> Move:
+    """Go back to the champion before this one, and keep this one from returning by itself."""
     if not versions.list_versions(client, name):
         raise UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
-    with versions.locked(client, name):
+    with versions.locked(client, name) as lock:
         line = aliases.succession(client, name)
         if len(line) < 2:
             raise UserError(f"{name} has no earlier champion to go back to.")
         *_, former, current = line
         _check_servable(client, name, former)
+        lock.renew()
         # First, so that no crash can leave the version free to come back by itself.
         client.set_model_version_tag(name, str(current), versions.ROLLED_BACK, reason[:2000])
-        move = aliases.set_champion(client, name, former, reason, rollback=True)
+        move = aliases.set_champion(lock, former, reason, rollback=True)
         decision = f"rolled back by {move.user}: {move.reason}"
         client.set_model_version_tag(name, str(current), versions.DECISION, decision)
     return move
@@ -129,7 +128,7 @@ def _check_servable(client: MlflowClient, name: str, number: int) -> None:
 
 
 def status_of(client: MlflowClient | None, recipe: Recipe) -> dict[str, Any]:
-    """``client`` is None before the first run has made a store."""
+    """What ``status --json`` prints. ``client`` is None before the first run has made a store."""
     limits, problems = recipe.schedule, []
     champion = data = last_run = None
 

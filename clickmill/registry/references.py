@@ -2,16 +2,15 @@
 
 import re
 from dataclasses import dataclass
-from pathlib import Path
 
-from mlflow import MlflowClient, MlflowException
+from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
 from clickmill.core.errors import UserError
 from clickmill.registry import artifacts, versions
 from clickmill.registry.aliases import CHAMPION
-from clickmill.registry.client import check_format, is_missing
+from clickmill.registry.client import check_format, ignoring
 
 #: Where in a run the export's own files are. The folder above them is the MLflow model.
 EXPORT_FILES = "export/artifacts"
@@ -56,20 +55,19 @@ def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION)
 
 
 def of_version(client: MlflowClient, name: str, number: int) -> Target:
+    """A version, with the run that holds its files."""
     version = versions.get_version(client, name, number)
     check_format(version.tags, f"Version {number} of {name}")
     return Target(get_run(client, str(version.run_id)), version)
 
 
 def get_run(client: MlflowClient, run_id: str) -> Run:
-    try:
+    """Raises ``UserError`` unless it exists and this release can read it."""
+    with ignoring("DOES_NOT_EXIST"):
         run = client.get_run(run_id)
-    except MlflowException as error:
-        if not is_missing(error):
-            raise
-        raise UserError(f"There is no run {run_id}. `clickmill runs` lists them.") from None
-    check_format(run.data.tags, f"Run {run_id}")
-    return run
+        check_format(run.data.tags, f"Run {run_id}")
+        return run
+    raise UserError(f"There is no run {run_id}. `clickmill runs` lists them.")
 
 
 def export_place(client: MlflowClient, target: Target) -> tuple[str, str]:
@@ -82,16 +80,8 @@ def export_place(client: MlflowClient, target: Target) -> tuple[str, str]:
     return artifacts.locate(client, target.run, "export"), EXPORT_FILES
 
 
-def download_export(client: MlflowClient, target: Target, folder: Path) -> Path:
-    return artifacts.download(client, *export_place(client, target), folder)
-
-
 def checkpoint_place(client: MlflowClient, target: Target) -> tuple[str, str]:
     """The run that holds a checkpoint, and its path there."""
     if target.path is None or target.path == "checkpoint":
         return artifacts.locate(client, target.run, "checkpoint"), "checkpoint"
     return target.run_id, target.path
-
-
-def download_checkpoint(client: MlflowClient, target: Target, folder: Path) -> Path:
-    return artifacts.download(client, *checkpoint_place(client, target), folder)

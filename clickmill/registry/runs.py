@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
 
-from mlflow import MlflowClient, MlflowException
+from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
 from clickmill.config.recipe import Recipe
@@ -16,8 +16,8 @@ from clickmill.core.errors import UserError
 from clickmill.registry.client import (
     FORMAT,
     FORMAT_VERSION,
-    already_exists,
     every,
+    ignoring,
     is_served,
     tag_equals,
     user,
@@ -43,13 +43,10 @@ def experiment_id(client: MlflowClient, workspace: Workspace, name: str) -> str:
         # A server chooses the place. With only a file, MLflow would choose the current folder.
         is_file = client.tracking_uri.startswith("sqlite:")
         location = (workspace.artifacts / name).as_uri() if is_file else None
-        try:
+        with ignoring("ALREADY_EXISTS"):
             client.create_experiment(
                 name, location, {"mlflow.experimentKind": "custom_model_development"}
             )
-        except MlflowException as error:
-            if not already_exists(error):
-                raise
     experiment = client.get_experiment_by_name(name)
     assert experiment is not None
     if experiment.lifecycle_stage != "active":
@@ -104,18 +101,20 @@ def log_params(client: MlflowClient, run_id: str, values: Mapping[str, Any]) -> 
     client.log_batch(run_id, params=params)
 
 
-def log_metrics(client: MlflowClient, run_id: str, values: Mapping[str, float | None]) -> None:
+def log_metrics(client: MlflowClient, run_id: str, prefix: str, values: Mapping[str, Any]) -> None:
+    """Log final figures as ``PREFIX_KEY``, but for those that are undefined or logged already."""
     now = int(time.time() * 1000)
     known = client.get_run(run_id).data.metrics
     metrics = [
-        Metric(key, value, now, 0)
+        Metric(f"{prefix}_{key}", value, now, 0)
         for key, value in values.items()
-        if value is not None and math.isfinite(value) and known.get(key) != value
+        if value is not None and math.isfinite(value) and known.get(f"{prefix}_{key}") != value
     ]
     client.log_batch(run_id, metrics=metrics)
 
 
 def set_tags(client: MlflowClient, run_id: str, tags: Mapping[str, str]) -> None:
+    """Values are cut to the length that MLflow takes."""
     client.log_batch(run_id, tags=[RunTag(k, v[:_LONGEST_VALUE]) for k, v in tags.items()])
 
 

@@ -32,6 +32,7 @@ _UNLESS_SET = {
 
 
 def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
+    """Set this process's environment for a work folder, and ``create`` that if need be."""
     workspace = Workspace.current(workdir)
     os.environ.update(
         _UNLESS_SET | dict(os.environ) | ALWAYS, CLICKMILL_WORKDIR=str(workspace.root)
@@ -68,6 +69,7 @@ def prefect_database(workspace: Workspace) -> tuple[Path, str]:
 
 
 def uses_embedded_prefect(workspace: Workspace) -> bool:
+    """Whether this process, or its parent, has called ``use_embedded_prefect``."""
     return os.environ.get("PREFECT_HOME") == str(workspace.root / "prefect")
 
 

@@ -1,13 +1,80 @@
 """A run's result: the record that ``--json`` prints, and the same in words."""
 
+from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from clickmill.core.manifests import QuantizeManifest
 from clickmill.core.resources import describe_bytes
+from clickmill.storage.store import Manifests
 
 if TYPE_CHECKING:  # It imports MLflow, which a command that only prints metrics must not.
     from clickmill.runtime.run import Run
 
 FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Registration:
+    """What the register stage did, as the run's journal keeps it."""
+
+    version: int
+    reused: bool
+    seconds: float
+    #: Whether this run moved the champion alias, and where that alias is now.
+    promoted: bool
+    champion: int | None
+    decision: str
+
+
+def result_of(run: "Run") -> dict[str, Any]:
+    """What ``run --json`` prints, from the stages that the run has finished."""
+    outputs, journal = run.journal.outputs(), run.journal.read()
+    manifests = Manifests.of(outputs)
+    data = manifests.preprocess
+    result: dict[str, Any] = {
+        "format_version": FORMAT_VERSION,
+        "name": run.recipe.name,
+        "mlflow_run_id": run.mlflow_run_id,
+        "mlflow_url": run.link(),
+        "flow_run_id": run.journal.flow_run_id,
+        "model_uri": None,
+        "promoted": False,
+        "rows": {"read": data.rows, "clicks": data.clicks, "rejected": data.rejected},
+        "stages": {
+            stage: {
+                "path": output.path,
+                "reused": output.reused,
+                "seconds": 0.0 if output.reused else output.header.seconds,
+            }
+            for stage, output in outputs.items()
+        },
+    }
+    if "features" in manifests:
+        result["rows"] |= manifests.features.rows
+    if "train" in manifests:
+        for key in ("resumed_from_step", "steps", "restarts", "world_size", "device", "precision"):
+            result["stages"]["train"][key] = getattr(manifests.train, key)
+    if "evaluate" in manifests:
+        result["test"] = manifests.evaluate.test
+    if "quantize" in manifests:
+        result["quantized"] = quantized_record(manifests.quantize)
+    if "export" in manifests:
+        result["exported_test"] = manifests.export.test
+        result["model_bytes"] = manifests.export.model_bytes
+    if reason := journal.get("nothing_new"):
+        result["nothing_new"] = reason
+    if made := journal.get("registration"):
+        result["model_uri"] = f"models:/{run.recipe.name}/{made['version']}"
+        result |= {key: made[key] for key in ("promoted", "champion", "decision")}
+        result["stages"]["register"] = {
+            "path": str(run.journal.folder),
+            "reused": made["reused"],
+            "seconds": made["seconds"],
+        }
+    if (report := run.journal.folder / "report.html").exists():
+        result["report"] = str(report)
+    return result
 
 
 def highlights(result: dict[str, Any]) -> dict[str, str]:
@@ -37,13 +104,16 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
     return lines
 
 
-def quantized_record(manifest: dict[str, Any]) -> dict[str, Any]:
+def quantized_record(manifest: QuantizeManifest) -> dict[str, Any]:
     """What ``--json`` says of quantization."""
     costs = ("auc_loss", "calibration_shift", "table_bytes", "fp32_table_bytes")
-    return {key: manifest[key] for key in ("precision", "dense_precision", "tables", *costs)}
+    return {
+        key: getattr(manifest, key) for key in ("precision", "dense_precision", "tables", *costs)
+    }
 
 
-def describe_metrics(metrics: dict[str, Any]) -> str:
+def describe_metrics(metrics: Mapping[str, Any]) -> str:
+    """The main metrics in one line."""
     figures = (("AUC", "auc", 4), ("log loss", "logloss", 4), ("calibration", "calibration", 3))
     return ", ".join(
         f"{title} undefined" if metrics[key] is None else f"{title} {metrics[key]:.{digits}f}"
@@ -51,7 +121,9 @@ def describe_metrics(metrics: dict[str, Any]) -> str:
     )
 
 
-def metric_fields(metrics: dict[str, Any]) -> dict[str, str]:
+def metric_fields(metrics: Mapping[str, Any]) -> dict[str, str]:
+    """All metrics, by title."""
+
     def figure(key: str) -> str:
         return "undefined" if metrics[key] is None else f"{metrics[key]:.4f}"
 
@@ -62,52 +134,3 @@ def metric_fields(metrics: dict[str, Any]) -> dict[str, str]:
         "Normalised entropy": figure("normalized_entropy"),
         "Calibration": figure("calibration"),
     }
-
-
-def result_of(run: "Run") -> dict[str, Any]:
-    outputs = run.journal.outputs()
-    manifests = {stage: output.manifest for stage, output in outputs.items()}
-    data = manifests["preprocess"]
-    result: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "name": run.recipe.name,
-        "mlflow_run_id": run.mlflow_run_id,
-        "mlflow_url": run.link(),
-        "flow_run_id": run.journal.flow_run_id,
-        "model_uri": None,
-        "promoted": False,
-        "rows": {"read": data["rows"], "clicks": data["clicks"], "rejected": data["rejected"]},
-        "stages": {
-            stage: {
-                "path": output.path,
-                "reused": output.reused,
-                "seconds": 0.0 if output.reused else manifests[stage]["seconds"],
-            }
-            for stage, output in outputs.items()
-        },
-    }
-    if "features" in manifests:
-        result["rows"] |= manifests["features"]["rows"]
-    if "train" in manifests:
-        for key in ("resumed_from_step", "steps", "restarts", "world_size", "device", "precision"):
-            result["stages"]["train"][key] = manifests["train"][key]
-    if "evaluate" in manifests:
-        result["test"] = manifests["evaluate"]["test"]
-    if "quantize" in manifests:
-        result["quantized"] = quantized_record(manifests["quantize"])
-    if "export" in manifests:
-        result["exported_test"] = manifests["export"]["test"]
-        result["model_bytes"] = manifests["export"]["model_bytes"]
-    if reason := run.journal.read().get("nothing_new"):
-        result["nothing_new"] = reason
-    if made := run.journal.read().get("registration"):
-        result["model_uri"] = f"models:/{run.recipe.name}/{made['version']}"
-        result |= {key: made[key] for key in ("promoted", "champion", "decision")}
-        result["stages"]["register"] = {
-            "path": str(run.journal.folder),
-            "reused": made["reused"],
-            "seconds": made["seconds"],
-        }
-    if (report := run.journal.folder / "report.html").exists():
-        result["report"] = str(report)
-    return result

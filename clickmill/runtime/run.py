@@ -1,24 +1,39 @@
-"""One flow run: the record that every task is given, and measuring a version on its rows."""
+"""One flow run: what every task is given, and what it takes over from earlier runs."""
 
-from collections.abc import Mapping
+import json
+import tempfile
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
-from mlflow import MlflowClient
+from mlflow import MlflowClient, MlflowException
 
 from clickmill import storage
+from clickmill.checkpoints.index import INDEX_FILE, corrected_files, read_index
 from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
-from clickmill.registry import references, versions
+from clickmill.dataset.checks import FORMAT_VERSION
+from clickmill.registry import artifacts, references, runs
 from clickmill.registry.client import connect
-from clickmill.storage.store import Output, read_manifest
-from clickmill.storage.workspace import Journal, Workspace
+from clickmill.registry.lineage import PROFILE
+from clickmill.registry.references import Target
+from clickmill.registry.uploads import index_last
+from clickmill.storage.store import Output
+from clickmill.storage.workspace import Journal, Workspace, journals
 
 Trigger = Literal["command", "deployment", "schedule"]
+#: By stage.
+Outputs = Mapping[str, Output]
 
 
 @dataclass(frozen=True)
 class Run:
+    """A flow run's settled inputs, and where it keeps its records."""
+
     journal: Journal
     recipe: Recipe
     sources: tuple[Source, ...]
@@ -43,38 +58,117 @@ class Run:
     def client(self) -> MlflowClient:
         return connect(self.workspace)
 
+    def log_metrics(self, prefix: str, values: Mapping[str, Any], only: Sequence[str] = ()) -> None:
+        """Record figures in the MLflow run as ``PREFIX_KEY``: all of them, or ``only`` some."""
+        chosen = {key: values[key] for key in only or values}
+        runs.log_metrics(self.client, self.mlflow_run_id, prefix, chosen)
+
+    def attach(self, name: str, text: str) -> None:
+        """Keep a file in the run's folder, and among its MLflow artifacts."""
+        location = str(self.journal.folder / name)
+        storage.write_bytes(location, text.encode())
+        self.client.log_artifact(self.mlflow_run_id, location)
+
     def link(self, page: str = "") -> str:
+        """The address of the MLflow run's page, or of one below it."""
         experiment = self.journal.read()["experiment_id"]
         return self.workspace.mlflow_link(
             f"experiments/{experiment}/runs/{self.mlflow_run_id}{page}"
         )
 
 
-def export_folder(run: Run, number: int) -> str:
-    """A version's export: in the stage store, or else fetched from MLflow."""
-    target = references.of_version(run.client, run.recipe.name, number)
-    assert target.version is not None
-    for output in run.workspace.store.outputs("export"):
-        if output.id == target.version.tags[versions.EXPORT]:
-            return output.path
-    folder = run.journal.folder / "downloads" / f"version-{number}"
-    if not folder.exists():
-        references.download_export(run.client, target, folder)
-    return str(folder)
+def settings_fingerprint(recipe: Recipe) -> str:
+    """A hash of the settings that can change a model, or the decision about it."""
+    sections = ("data", "features", "model", "train", "quantize", "export", "promotion")
+    # warm_start enters as written: a new champion is no reason to train on the same rows again.
+    keyed = [getattr(recipe, section).keyed() for section in sections]
+    return fingerprint([recipe.seed, recipe.train.warm_start, keyed])
 
 
-def measure_unseen(
-    run: Run, folder: str, outputs: Mapping[str, Output], split: str, unseen_by: str
-) -> dict[str, Any]:
-    """One export's metrics on the rows of a split that another export was not trained on."""
-    from clickmill.core.manifests import RowRule
-    from clickmill.dataset.splits import RowSet
-    from clickmill.evaluation.scoring import measure
-    from clickmill.export.scoring import Scorer
+def champion_profile(run: Run, events: Events) -> dict[str, Any] | None:
+    """The data checks' record of the champion's run, if there is one that can be read."""
+    if run.champion is None:
+        return None
+    try:
+        target = references.of_version(run.client, run.recipe.name, run.champion)
+        record = json.loads(artifacts.read(run.client, target.run_id, PROFILE))
+        if record["format_version"] > FORMAT_VERSION:
+            raise UserError("A later release wrote its profile.")
+    except UserError as error:
+        events.warn(f"The data cannot be compared with the champion's. {error}")
+        return None
+    return record
 
-    rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, split)
-    seen = RowRule.from_json(read_manifest(unseen_by)["trained_on"])
-    with storage.local_copy(folder) as path:
-        scorer = Scorer(path)
-    weight = 1 / run.recipe.data.logged_negatives
-    return measure(scorer.score, rows.batches(8192, exclude=seen), weight).metrics()
+
+def fetch_checkpoint(run: Run, setting: str, uri: str, events: Events) -> str | None:
+    """Download what ``train.<setting>`` names in MLflow. None: training starts from scratch."""
+    warm = setting == "warm_start"
+    target = _warm_start(run, uri, events) if warm else references.resolve(run.client, uri)
+    if target is None:
+        return None
+    events.info(f"train.{setting} is the checkpoint of run {target.run_id}.")
+    run.client.set_tag(run.mlflow_run_id, runs.STARTED_FROM[setting], target.run_id)
+    folder = run.journal.folder / "downloads" / setting
+    shared = storage.join(run.journal.shared_downloads, setting)
+    storage.remove(str(folder))
+    artifacts.download(run.client, *references.checkpoint_place(run.client, target), folder)
+    if not (folder / INDEX_FILE).is_file():
+        raise UserError("that is no whole checkpoint. `clickmill show` lists a run's artifacts.")
+    if shared != str(folder):
+        for name in index_last(str(folder)):
+            storage.copy(str(folder / name), storage.join(shared, name))
+        storage.remove(str(folder))
+    return shared
+
+
+def _warm_start(run: Run, uri: str, events: Events) -> Target | None:
+    """The named checkpoint, or else its newest ancestor that learnt from no corrected file."""
+    if uri == f"models:/{run.recipe.name}@champion":
+        if run.champion is None:
+            events.info("There is no champion to start from yet, so training starts from scratch.")
+            return None
+        uri = f"models:/{run.recipe.name}/{run.champion}"
+    target = references.resolve(run.client, uri)
+    if not (corrected := _corrected(run, target)):
+        return target
+    news = f"{corrected[0]} has been corrected since {uri} learnt from it"
+    visited, tag = {target.run_id}, runs.STARTED_FROM["warm_start"]
+    while (parent := target.run.data.tags.get(tag)) and parent not in visited:
+        visited.add(parent)
+        try:
+            target = references.resolve(run.client, parent)
+            if not _corrected(run, target):
+                events.warn(f"{news}, so training starts from its ancestor, run {parent}.")
+                return target
+        except UserError:
+            # Its checkpoint was freed, but an older one may have been kept.
+            continue
+    events.warn(f"{news}, and no unaffected ancestor is left, so training starts from scratch.")
+    return None
+
+
+def _corrected(run: Run, target: Target) -> list[str]:
+    held_by, path = references.checkpoint_place(run.client, target)
+    with tempfile.TemporaryDirectory() as folder:
+        artifacts.download(run.client, held_by, f"{path}/{INDEX_FILE}", Path(folder, INDEX_FILE))
+        return corrected_files(read_index(folder), run.sources)
+
+
+def close_abandoned(workspace: Workspace) -> list[str]:
+    """End the MLflow runs of flow runs that died without a word. Returns those flow runs' ids."""
+    closed = []
+    for journal in journals(workspace):
+        if journal.read().get("state") != "running":
+            continue
+        with journal.if_idle() as idle:
+            if not idle or (record := journal.read())["state"] != "running":
+                continue
+            try:
+                connect(workspace).set_terminated(record["mlflow_run_id"], "KILLED")
+            except MlflowException as error:
+                # The run may have been deleted, or belong to another tracking server.
+                if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+                    raise
+            journal.write(state="killed")
+            closed.append(journal.flow_run_id)
+    return closed

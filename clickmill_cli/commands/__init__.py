@@ -1,1 +1,38 @@
-"""The commands. They import nothing slow until one of them runs."""
+"""The commands, and the arguments that they share. Nothing slow is imported until one runs."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from clickmill.core.errors import UserError
+
+RecipeName = Annotated[
+    str | None,
+    typer.Argument(
+        metavar="[RECIPE]", help="A TOML file or a built-in's name.", show_default=False
+    ),
+]
+Data = Annotated[
+    list[str] | None,
+    typer.Option("--data", metavar="PATH", help="A file, folder or quoted glob. Repeat for more."),
+]
+Settings = Annotated[
+    list[str] | None,
+    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.epochs=2."),
+]
+Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+Workdir = Annotated[
+    Path | None,
+    typer.Option(metavar="FOLDER", help="The work folder. Else CLICKMILL_WORKDIR, or .clickmill."),
+]
+
+
+def new_place(out: Path) -> Path:
+    """Where ``--out`` may put a file or a folder without overwriting anything."""
+    if out.parts[:1] and out.parts[0].endswith(":"):
+        raise UserError("--out must be a path on this machine.")
+    path = out.expanduser().resolve()
+    if path.exists() and (not path.is_dir() or any(path.iterdir())):
+        raise UserError(f"{path} exists already. Remove it, or choose another with --out.")
+    return path

@@ -8,7 +8,8 @@ from typing import Annotated, Any, Literal
 import typer
 
 from clickmill.core.errors import UserError
-from clickmill_cli.options import Json, Workdir, new_place
+from clickmill_cli.commands import Json, Workdir, new_place
+from clickmill_cli.terminal import session
 
 Reference = Annotated[
     str,
@@ -33,8 +34,6 @@ def runs(
     workdir: Workdir = None,
 ) -> None:
     """List runs, the newest first."""
-    from clickmill_cli.terminal import session
-
     with session(workdir) as terminal:
         from clickmill.registry.client import connect_existing
         from clickmill.registry.lineage import list_runs
@@ -51,8 +50,6 @@ def show(
     reference: Reference, at: At = None, as_json: Json = False, workdir: Workdir = None
 ) -> None:
     """Show a run's or a version's lineage."""
-    from clickmill_cli.terminal import session
-
     with session(workdir) as terminal:
         from clickmill.registry.client import connect_existing
         from clickmill.registry.lineage import describe
@@ -78,8 +75,6 @@ def fetch(
     workdir: Workdir = None,
 ) -> None:
     """Download a run's or a version's export, checkpoint, recipe or report."""
-    from clickmill_cli.terminal import session
-
     with session(workdir) as terminal:
         from clickmill.registry import artifacts, lineage, references
         from clickmill.registry.client import connect_existing
@@ -89,12 +84,9 @@ def fetch(
         path = new_place(path / file if file and path.is_dir() else path)
         client = connect_existing(terminal.workspace)
         target = _target(client, reference, at)
-        if file:
-            artifacts.download(client, target.run_id, file, path)
-        elif artifact == "export":
-            references.download_export(client, target, path)
-        else:
-            references.download_checkpoint(client, target, path)
+        place = references.export_place if artifact == "export" else references.checkpoint_place
+        run_id, source = (target.run_id, file) if file else place(client, target)
+        artifacts.download(client, run_id, source, path)
         if as_json:
             terminal.print_json({"path": str(path), "mlflow_run_id": target.run_id})
         else:
@@ -135,15 +127,8 @@ def _version(run: dict[str, Any]) -> str:
 def run_line(run: dict[str, Any]) -> list[str]:
     auc = "" if run["test_auc"] is None else f"{run['test_auc']:.4f}"
     when, status = local_time(run["started"]), run["status"].lower()
-    return [
-        run["mlflow_run_id"],
-        run["name"],
-        when,
-        run["trigger"] or "",
-        status,
-        auc,
-        _version(run),
-    ]
+    trigger = run["trigger"] or ""
+    return [run["mlflow_run_id"], run["name"], when, trigger, status, auc, _version(run)]
 
 
 def lineage_fields(record: dict[str, Any]) -> dict[str, str]:

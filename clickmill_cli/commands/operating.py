@@ -5,12 +5,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir
 from clickmill_cli.commands.lookup import local_time
-from clickmill_cli.options import Data, Json, RecipeName, Settings, Workdir
+from clickmill_cli.terminal import Terminal, session
 
 if TYPE_CHECKING:
     from clickmill.registry.aliases import Move
-    from clickmill_cli.terminal import Terminal
 
 
 _Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the log of alias moves.")]
@@ -32,7 +32,6 @@ def up(
     """Start Prefect and MLflow, and run recipes on their schedules."""
     from clickmill.runtime.recipes import load_recipe
     from clickmill_cli.servers.up import serve
-    from clickmill_cli.terminal import session
 
     with session(workdir, logged=True) as terminal:
 
@@ -56,8 +55,7 @@ def deploy(
 ) -> None:
     """Register a recipe with an existing Prefect server and work pool."""
     from clickmill.runtime.recipes import load_recipe
-    from clickmill_cli.servers.control import join_running_prefect
-    from clickmill_cli.terminal import session
+    from clickmill_cli.servers import join_running_prefect
 
     with session(workdir) as terminal:
         loaded = load_recipe(recipe, data or [], settings or [])
@@ -81,7 +79,6 @@ def status(
 ) -> None:
     """Fail if the champion or the data is older than the recipe allows."""
     from clickmill.runtime.recipes import load_recipe
-    from clickmill_cli.terminal import session
 
     with session(workdir) as terminal:
         loaded = load_recipe(recipe, data or [], settings or [])
@@ -119,8 +116,6 @@ def promote(
     workdir: Workdir = None,
 ) -> None:
     """Make a version the champion, without a comparison."""
-    from clickmill_cli.terminal import session
-
     with session(workdir) as terminal:
         from clickmill.registry.client import connect_existing
         from clickmill.registry.promotion import promote
@@ -136,8 +131,6 @@ def rollback(
     workdir: Workdir = None,
 ) -> None:
     """Go back to the champion before this one."""
-    from clickmill_cli.terminal import session
-
     with session(workdir) as terminal:
         from clickmill.registry.client import connect_existing
         from clickmill.registry.promotion import rollback
@@ -147,10 +140,10 @@ def rollback(
 
 
 def _report_move(
-    terminal: "Terminal", event: str, name: str, move: "Move | None", as_json: bool
+    terminal: Terminal, event: str, name: str, move: "Move | None", as_json: bool
 ) -> None:
     from clickmill.registry.lineage import describe_move
-    from clickmill_cli.servers.control import announce
+    from clickmill_cli.servers import announce
 
     message = f"That version is the champion of {name} already."
     if move:
@@ -188,7 +181,6 @@ def gc(
     """Free old stage outputs, and MLflow's copies of them."""
     from clickmill.core.resources import describe_bytes
     from clickmill.runtime.recipes import load_recipe
-    from clickmill_cli.terminal import session
 
     with session(workdir) as terminal:
         given = {"days": days, "champions": champions}

@@ -9,7 +9,9 @@ from typing import Annotated, Literal
 import typer
 
 from clickmill.core.errors import UserError
-from clickmill_cli.options import Settings
+from clickmill.core.events import Events
+from clickmill_cli.commands import Settings
+from clickmill_cli.terminal import session, showing_progress
 
 
 def init(
@@ -25,8 +27,6 @@ def init(
     settings: Settings = None,
 ) -> None:
     """Write a commented recipe from a look at a file."""
-    from clickmill_cli.terminal import session
-
     with session(None) as terminal:
         from clickmill import storage
         from clickmill.config.recipe import form_settings, parse_recipe
@@ -64,10 +64,7 @@ def download(
     yes: Annotated[bool, typer.Option("--yes", help="Accept the data's terms.")] = False,
 ) -> None:
     """Download one of Criteo's public data sets."""
-    from clickmill_cli.terminal import session, showing_progress
-
     with session(None) as terminal:
-        from clickmill.core.events import Events
         from clickmill.ingest.download import TERMS, download, parse_days
 
         chosen = parse_days(name, days)

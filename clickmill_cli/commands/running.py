@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from clickmill.core.errors import UserError
-from clickmill_cli.options import Data, Json, RecipeName, Settings, Workdir
-from flows.choices import Stage, Until, check_choices
+from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir
+from clickmill_cli.terminal import Terminal, session, showing_progress
+from flows import Stage, Until, check_choices
 
 if TYPE_CHECKING:
     from clickmill.config.recipe import Recipe
-    from clickmill_cli.terminal import Terminal
 
 
 _DEMO_ROWS = 100_000
@@ -26,7 +26,6 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
     from clickmill.config.recipe import BUILT_IN
     from clickmill.runtime.recipes import load_recipe
     from clickmill_cli.pipeline import run_flow
-    from clickmill_cli.terminal import session
 
     with session(workdir, logged=True) as terminal:
         data = terminal.workspace.root / "demo" / "synthetic_clicks.tsv"
@@ -67,7 +66,6 @@ def run(
     from clickmill.ingest.discovery import expand
     from clickmill.runtime.recipes import load_recipe
     from clickmill_cli.pipeline import print_jobs, refuse_hopeless, run_flow
-    from clickmill_cli.terminal import session
 
     with session(workdir, logged=not dry_run) as terminal:
         if context.args:
@@ -95,7 +93,6 @@ def plan(
     """Show how the tables would be sharded, and each rank's memory."""
     from clickmill.runtime.recipes import load_recipe
     from clickmill_cli.pipeline import plan_for
-    from clickmill_cli.terminal import session, showing_progress
 
     with session(workdir, logged=True) as terminal:
         loaded = load_recipe(recipe, data or [], settings or [])
@@ -109,8 +106,6 @@ def plan(
 
 def doctor(as_json: Json = False, workdir: Workdir = None) -> None:
     """Show versions and devices, and what is wrong with them."""
-    from clickmill_cli.terminal import session
-
     with session(workdir) as terminal:
         from clickmill_cli.doctor import diagnose
 
@@ -148,7 +143,6 @@ def dlrm(context: typer.Context) -> None:
 
     from clickmill.dlrm.translate import generate, translate
     from clickmill_cli.pipeline import refuse_hopeless, run_flow
-    from clickmill_cli.terminal import session
 
     with session(flags.workdir and Path(flags.workdir), logged=not flags.dry_run) as terminal:
         scratch = terminal.workspace.root / "demo"
@@ -171,7 +165,7 @@ def dlrm(context: typer.Context) -> None:
             terminal.print_json({"recipe": recipe.model_dump(mode="json", exclude_none=True)})
 
 
-def _plan(terminal: "Terminal", recipe: "Recipe", shown: bool) -> None:
+def _plan(terminal: Terminal, recipe: "Recipe", shown: bool) -> None:
     """Hashed tables have known sizes, so ones that do not fit need not wait for preprocessing."""
     if recipe.features.ids != "hash":
         if shown:

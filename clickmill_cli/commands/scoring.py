@@ -7,10 +7,11 @@ from typing import Annotated
 import typer
 
 from clickmill.core.errors import UserError
+from clickmill.core.events import Events
 from clickmill.core.process import importing
 from clickmill.core.resources import describe_bytes
-from clickmill.runtime.result import describe_metrics, metric_fields, quantized_record
-from clickmill_cli.options import Json, Settings, Workdir, new_place
+from clickmill_cli.commands import Json, Settings, Workdir, new_place
+from clickmill_cli.terminal import session, showing_progress
 
 StoredCheckpoint = Annotated[
     str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or an MLflow URI.")
@@ -30,10 +31,9 @@ def predict(
     workdir: Workdir = None,
 ) -> None:
     """Score raw rows with an exported or registered model."""
-    from clickmill.core.events import Events
     from clickmill.ingest.discovery import expand
     from clickmill.registry.locating import export_at
-    from clickmill_cli.terminal import session, showing_progress
+    from clickmill.runtime.result import describe_metrics
 
     with session(workdir) as terminal:
         expand(files)
@@ -64,7 +64,7 @@ def evaluate(
     """Measure a stored checkpoint on other data."""
     from clickmill.ingest.discovery import expand
     from clickmill.registry.locating import checkpoint_at
-    from clickmill_cli.terminal import session, showing_progress
+    from clickmill.runtime.result import metric_fields
 
     with session(workdir) as terminal:
         found = expand(files)
@@ -73,7 +73,6 @@ def evaluate(
             checkpoint_at(checkpoint, terminal.workspace) as folder,
         ):
             with importing():
-                from clickmill.core.events import Events
                 from clickmill.serving.from_checkpoint import evaluate_files
 
             metrics = evaluate_files(folder, found, Events(listener=listener), settings or [])
@@ -99,7 +98,7 @@ def export(
     """Quantize and export a stored checkpoint again, without training."""
     from clickmill.ingest.discovery import expand
     from clickmill.registry.locating import checkpoint_at
-    from clickmill_cli.terminal import session, showing_progress
+    from clickmill.runtime.result import describe_metrics, quantized_record
 
     with session(workdir) as terminal:
         found, target = expand(data) if data else [], new_place(out)
@@ -108,7 +107,6 @@ def export(
             checkpoint_at(checkpoint, terminal.workspace) as folder,
         ):
             with importing():
-                from clickmill.core.events import Events
                 from clickmill.serving.from_checkpoint import export_again
 
             events = Events(listener=listener)

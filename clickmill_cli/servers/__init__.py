@@ -1,1 +1,180 @@
-"""The embedded Prefect and MLflow servers."""
+"""Starting and stopping the embedded Prefect and MLflow servers, or joining running ones.
+
+Prefect reads its settings on import, so nothing here imports it before they are in place.
+"""
+
+import errno
+import os
+import secrets
+import socket
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from clickmill import storage
+from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.process import importing
+from clickmill.runtime import environment
+from clickmill.storage.workspace import Workspace, is_held
+
+_START_SECONDS = 300
+_PREFECT_SETTINGS = {
+    "PREFECT_SERVER_SERVICES_TASK_RUN_RECORDER_FLUSH_INTERVAL": "1",
+    "PREFECT_SERVER_UI_SHOW_PROMOTIONAL_CONTENT": "false",
+    # Runs from the command line and `clickmill up` may write to the same file at once.
+    "PREFECT_SERVER_DATABASE_TIMEOUT": "60",
+}
+
+
+@dataclass(frozen=True)
+class Server:
+    kind: str
+    process: subprocess.Popen
+    #: An address that works on this machine.
+    address: str
+    log: Path
+
+    def wait_until_ready(self) -> None:
+        import httpx
+
+        health = "/health" if self.kind == "mlflow" else "/api/health"
+        try:
+            # The socket is listening already, so this request waits for the application.
+            httpx.get(self.address + health, timeout=_START_SECONDS).raise_for_status()
+        except httpx.HTTPError:
+            raise ClickmillError(
+                f"The {self.title} server did not start. See {self.log}."
+            ) from None
+
+    @property
+    def title(self) -> str:
+        return "MLflow" if self.kind == "mlflow" else "Prefect"
+
+
+def listen(host: str, port: int, option: str) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        return socket.create_server((host, port), family=family, backlog=512)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(f"Port {port} is taken. Choose another with {option}.") from None
+        raise UserError(f"Cannot listen on {host}, port {port}: {error.strerror}.") from None
+
+
+def address_of(listener: socket.socket) -> str:
+    host, port = listener.getsockname()[:2]
+    host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
+    return f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}"
+
+
+@contextmanager
+def running(
+    kind: str, listener: socket.socket, workspace: Workspace, settings: Mapping[str, str]
+) -> Iterator[Server]:
+    log = workspace.root / "logs" / f"{kind}-server.log"
+    descriptor, address = listener.fileno(), address_of(listener)
+    with listener, log.open("ab") as output:
+        process = subprocess.Popen(
+            [sys.executable, "-m", str(__package__), kind, str(descriptor), str(os.getpid())],
+            env={**_PREFECT_SETTINGS, **os.environ, **settings},
+            cwd=log.parent,
+            stdin=subprocess.DEVNULL,
+            stdout=output,
+            stderr=output,
+            pass_fds=[descriptor],
+            # Ctrl-C must reach the runs first: they need the server to say how they ended.
+            start_new_session=True,
+        )
+    try:
+        yield Server(kind, process, address, log)
+    finally:
+        process.terminate()
+        try:
+            process.wait(15)
+        except subprocess.TimeoutExpired:
+            process.kill()
+            process.wait()
+
+
+def migration_lock(workspace: Workspace) -> AbstractContextManager[None]:
+    """Two Prefect servers that create the tables at once would both fail."""
+    return storage.lock(workspace.lock("prefect"))
+
+
+def join_running_prefect(workspace: Workspace) -> bool:
+    """Point Prefect's client at the user's server or at ``clickmill up``, if there is one."""
+    if not os.environ.get("PREFECT_API_URL"):
+        if not os.path.exists(workspace.lock("serving")) or not is_held(workspace.lock("serving")):
+            return False
+        environment.use_embedded_prefect(workspace)
+        os.environ["PREFECT_API_URL"] = workspace.address("prefect_api")
+        if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
+            os.environ.setdefault("PREFECT_API_AUTH_STRING", password)
+    return True
+
+
+@contextmanager
+def prefect_for_one_run(workspace: Workspace) -> Iterator[Callable[[], None]]:
+    """Have a Prefect server for the block. Call what this gives before the first request.
+
+    A temporary server starts while the caller does its own slow imports.
+    """
+    if join_running_prefect(workspace):
+        with importing():
+            from flows.deployments import check_prefect
+        yield check_prefect
+        return
+    environment.use_embedded_prefect(workspace)
+    listener, password = listen("127.0.0.1", 0, ""), f"clickmill:{secrets.token_hex(16)}"
+    os.environ["PREFECT_API_URL"] = f"{address_of(listener)}/api"
+    os.environ["PREFECT_API_AUTH_STRING"] = password
+    settings = {
+        "PREFECT_SERVER_API_AUTH_STRING": password,
+        "PREFECT_SERVER_UI_ENABLED": "false",
+        "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
+        # Else it imports every installed integration, to see whether it could skip that step.
+        "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
+    }
+    with ExitStack() as starting:
+        starting.enter_context(migration_lock(workspace))
+        with running("temporary", listener, workspace, settings) as server:
+
+            def wait() -> None:
+                server.wait_until_ready()
+                starting.close()
+
+            try:
+                yield wait
+            finally:
+                deliver_messages()
+
+
+def announce(
+    workspace: Workspace, event: str, name: str, message: str, details: Mapping[str, Any]
+) -> str | None:
+    """Send an event from outside a flow run, if there is a server. Returns what went wrong."""
+    if not join_running_prefect(workspace):
+        return None
+    from flows.deployments import check_prefect
+    from tasks.base import notify
+
+    try:
+        check_prefect()
+    except ClickmillError as error:
+        return str(error)
+    notify(event, name, message, **details)
+    deliver_messages()
+    return None
+
+
+def deliver_messages() -> None:
+    """Wait for Prefect's background senders of logs and events."""
+    from prefect.events.worker import EventsWorker
+    from prefect.logging.handlers import APILogWorker
+
+    for sender in (APILogWorker, EventsWorker):
+        sender.drain_all(timeout=10)

@@ -5,17 +5,11 @@ It serves on a socket that its parent has bound, and ends when the parent does.
 
 import asyncio
 import base64
-import gc
 import hmac
-import logging
 import os
 import signal
 import socket
-import sqlite3
 import sys
-import warnings
-from contextlib import closing
-from pathlib import Path
 
 import uvicorn
 from starlette.datastructures import Headers
@@ -24,8 +18,6 @@ from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from clickmill.core.process import die_with, importing
-from clickmill.registry.client import create_if_absent
-from clickmill.runtime.environment import prefect_database
 from clickmill.storage.workspace import Workspace
 
 _BUSY = 503
@@ -54,7 +46,7 @@ def with_retries(app: ASGIApp) -> ASGIApp:
     back and answers 503. Its Python client asks again, but in its UI the click would be lost.
     """
 
-    async def patient(scope: Scope, receive: Receive, send: Send) -> None:
+    async def retrying(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http" or scope["method"] == "GET":
             await app(scope, receive, send)
             return
@@ -71,7 +63,7 @@ def with_retries(app: ASGIApp) -> ASGIApp:
                 return
         await _answered(app, scope, body, receive, send, last_try=True)
 
-    return patient
+    return retrying
 
 
 async def _answered(
@@ -98,55 +90,8 @@ async def _answered(
     return not busy
 
 
-def prepare(workspace: Workspace, temporary: bool) -> None:
-    """Call this before importing Prefect, which reads its settings then."""
-    path, address = prefect_database(workspace)
-    if os.environ.get("PREFECT_SERVER_DATABASE_CONNECTION_URL") != address:
-        return
-    if temporary and not _has_automations(path):
-        # Their service builds the whole application twice more.
-        os.environ.setdefault("PREFECT_SERVER_SERVICES_TRIGGERS_ENABLED", "false")
-    try:
-        create_if_absent(path, "prefect", migrate)
-    except Exception:  # A later Prefect's migrations may need more than `migrate` gives them.
-        logging.getLogger(__name__).exception("No short cut: Prefect will make its tables itself.")
-
-
-def migrate(path: Path) -> None:
-    """Prefect's own migrations, in memory and without its threads, in a third of the time."""
-    from alembic.migration import MigrationContext
-    from alembic.operations import Operations
-    from alembic.script import ScriptDirectory
-    from prefect.server.database import alembic_commands, orm_models
-    from sqlalchemy import create_engine
-
-    scripts = ScriptDirectory.from_config(alembic_commands.alembic_config())
-    scripts.version_locations = [str(orm_models.AioSqliteORMConfiguration().versions_dir)]
-    with create_engine("sqlite://").connect() as connection, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Skipped unsupported reflection")
-        options = {"target_metadata": orm_models.Base.metadata, "transactional_ddl": True}
-        context = MigrationContext.configure(connection, opts=options)
-        with Operations.context(context), context.begin_transaction():
-            for revision in reversed([*scripts.walk_revisions()]):
-                revision.module.upgrade()
-            context.stamp(scripts, "head")
-        connection.exec_driver_sql("VACUUM INTO ?", (str(path),))
-
-
-def _has_automations(path: Path) -> bool:
-    if not path.exists():
-        return False
-    try:
-        with closing(sqlite3.connect(path)) as database:
-            return database.execute("SELECT 1 FROM automation").fetchone() is not None
-    except sqlite3.Error:
-        return True
-
-
 def main(kind: str, descriptor: int, parent: int) -> None:
     die_with(parent, by=signal.SIGTERM)
-    # The applications go on building themselves during their first requests.
-    gc.set_threshold(50_000)
     with importing():
         app = _mlflow_app() if kind == "mlflow" else _prefect_app(temporary=kind == "temporary")
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=3)
@@ -154,7 +99,6 @@ def main(kind: str, descriptor: int, parent: int) -> None:
 
 
 def _prefect_app(temporary: bool) -> ASGIApp:
-    prepare(Workspace.current(), temporary)
     from prefect.server.api.server import create_app
 
     return with_retries(create_app(ephemeral=temporary))

@@ -12,7 +12,7 @@ from prefect.runner import Runner
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
 from clickmill.storage.workspace import Workspace
-from clickmill_cli.servers import control
+from clickmill_cli import servers
 from flows.admission import mark_crashed_runs, ui_address
 from flows.deployments import (
     collapse_missed_runs,
@@ -27,7 +27,7 @@ _COLLAPSE_SECONDS = 10
 def run_recipes(
     workspace: Workspace,
     recipes: Sequence[Recipe],
-    started: Sequence[control.Server],
+    started: Sequence[servers.Server],
     say: Callable[[str], None],
     announce: Callable[[dict[str, str]], None],
 ) -> None:
@@ -73,7 +73,7 @@ def run_recipes(
                 asyncio.get_running_loop().add_signal_handler(number, stopping.set)
         collapsing = asyncio.create_task(collapse_backlog())
         announce(links)
-        dead: list[control.Server] = []
+        dead: list[servers.Server] = []
         while not (polling.done() or stopping.is_set() or dead):
             await asyncio.sleep(0.2)
             dead = [server for server in started if server.process.poll() is not None]

@@ -15,9 +15,7 @@ from clickmill.core.errors import UserError
 from clickmill.ingest.discovery import matches
 from clickmill.runtime import environment
 from clickmill.storage.workspace import Workspace
-from clickmill_cli.servers import control
-from clickmill_cli.servers.control import deliver_messages
-from flows.deployments import check_prefect
+from clickmill_cli import servers
 
 _ADDRESS_VARIABLES = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
 _PASSWORDS = (
@@ -39,7 +37,7 @@ def serve(
     _check(recipes, host, say)
     with ExitStack() as stack:
         listeners = {
-            kind: stack.enter_context(control.listen(host, port, f"--{kind}-port"))
+            kind: stack.enter_context(servers.listen(host, port, f"--{kind}-port"))
             for kind, port in ports.items()
             if not _is_elsewhere(workspace, kind, host, port, say)
         }
@@ -108,13 +106,13 @@ def _start(
     workspace: Workspace,
     listeners: Mapping[str, socket.socket],
     recipes: Sequence[Recipe],
-) -> list[control.Server]:
+) -> list[servers.Server]:
     addresses = {kind: _public_address(listener) for kind, listener in listeners.items()}
     started = []
-    with control.migration_lock(workspace):
+    with servers.migration_lock(workspace):
         if "prefect" in listeners:
             environment.use_embedded_prefect(workspace)
-            addresses["prefect_api"] = f"{control.address_of(listeners['prefect'])}/api"
+            addresses["prefect_api"] = f"{servers.address_of(listeners['prefect'])}/api"
             os.environ["PREFECT_API_URL"] = addresses["prefect_api"]
             os.environ["PREFECT_UI_URL"] = f"{addresses['prefect']}/v2"
             if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
@@ -125,11 +123,11 @@ def _start(
                 # By default any web page that the user has open may call the API.
                 "PREFECT_SERVER_CORS_ALLOWED_ORIGINS": addresses["prefect"],
             }
-            server = control.running("prefect", listeners["prefect"], workspace, settings)
+            server = servers.running("prefect", listeners["prefect"], workspace, settings)
             started.append(stack.enter_context(server))
 
         from clickmill.registry.client import connect
-        from flows.deployments import schedule_of
+        from flows.deployments import check_prefect, schedule_of
 
         for recipe in recipes:
             schedule_of(recipe)
@@ -140,7 +138,7 @@ def _start(
             if not _is_loopback(public.hostname or ""):
                 settings["MLFLOW_SERVER_ALLOWED_HOSTS"] = f"{public.netloc},127.0.0.1:*,localhost:*"
                 settings["MLFLOW_SERVER_CORS_ALLOWED_ORIGINS"] = addresses["mlflow"]
-            server = control.running("mlflow", listeners["mlflow"], workspace, settings)
+            server = servers.running("mlflow", listeners["mlflow"], workspace, settings)
             started.append(stack.enter_context(server))
         for each in started:
             each.wait_until_ready()
@@ -149,7 +147,7 @@ def _start(
     if "prefect" in listeners:
         # From here on, other commands in this work folder use this server.
         stack.enter_context(storage.lock(workspace.lock("serving")))
-    stack.callback(deliver_messages)
+    stack.callback(servers.deliver_messages)
     return started
 
 
@@ -157,4 +155,4 @@ def _public_address(listener: socket.socket) -> str:
     host, port = listener.getsockname()[:2]
     if ipaddress.ip_address(host).is_unspecified:
         return f"http://{socket.gethostname()}:{port}"
-    return control.address_of(listener)
+    return servers.address_of(listener)

@@ -4,6 +4,7 @@ import socket
 import subprocess
 import sys
 from datetime import datetime
+from pathlib import Path
 
 import pytest
 
@@ -13,6 +14,11 @@ from clickmill_cli.commands.lookup import parse_time
 from clickmill_cli.terminal import as_text
 from tests.commands import User
 from tests.servers import free_port
+
+
+@pytest.fixture
+def user(tmp_path: Path) -> User:
+    return User(tmp_path, migrated=False)
 
 
 def test_help_imports_nothing_slow() -> None:

@@ -1,18 +1,19 @@
 """Promotion, rollback and gc with trained models."""
 
 import random
+from collections.abc import Callable
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 
-import pytest
-
 from clickmill.ingest.synthetic import write_criteo
-from tests.commands import User, reused
-from tests.servers import up
+from tests.commands import User, eventually, reused
+from tests.servers import Up
 
 
-@pytest.mark.long
-def test_only_a_better_model_is_promoted_and_a_rollback_holds(user: User) -> None:
+def test_only_a_better_model_is_promoted_and_a_rollback_holds(
+    user: User, prefect: Up, run_flow: Callable[..., dict]
+) -> None:
     good, shuffled = user.folder / "good.tsv", user.folder / "shuffled.tsv"
     write_criteo(good, 30_000)
     lines = good.read_text().splitlines(keepends=True)
@@ -21,47 +22,50 @@ def test_only_a_better_model_is_promoted_and_a_rollback_holds(user: User) -> Non
     shuffled.write_text(
         "".join(label + line[1:] for label, line in zip(labels, lines, strict=True))
     )
-    run = ("run", "--promote", "--data")
+    run = partial(run_flow, promote=True)
+
+    began = datetime.now(UTC)
+
+    def events() -> list[str]:
+        sent = {datetime.fromisoformat(e["occurred"]): e for e in prefect.events("clickmill.model")}
+        return [sent[time]["event"].rpartition(".")[2] for time in sorted(sent) if time > began]
 
     def aliases() -> dict[str, int]:
         return {k: int(v) for k, v in user.mlflow.get_registered_model("criteo").aliases.items()}
 
-    with up(user) as servers:
-        weak = user.json(*run, good, "--set", "train.batch_size=8192")
-        better = user.json(*run, good)
-        assert better["test"]["auc"] > weak["test"]["auc"]
-        assert better["promoted"]
-        assert aliases() == {"champion": 2}
-        assert "version 1, on the rows it was not trained on" in Path(better["report"]).read_text()
-        while_second_served = datetime.now(UTC).isoformat()
+    weak = run(good, "train.batch_size=8192")
+    better = run(good)
+    assert better["test"]["auc"] > weak["test"]["auc"]
+    assert better["promoted"]
+    assert aliases() == {"champion": 2}
+    assert "version 1, on the rows it was not trained on" in Path(better["report"]).read_text()
+    while_second_served = datetime.now(UTC).isoformat()
 
-        noise = user.json(*run, shuffled)
-        assert not noise["promoted"]
-        assert "no better than chance" in noise["decision"]
-        assert aliases() == {"champion": 2, "challenger": 3}
+    noise = run(shuffled)
+    assert not noise["promoted"]
+    assert "no better than chance" in noise["decision"]
+    assert aliases() == {"champion": 2, "challenger": 3}
 
-        user.run("rollback", "criteo", "--reason", "latency rose")
-        again = user.json(*run, good)
-        assert again["model_uri"] == better["model_uri"]
-        assert "rolled back" in again["decision"]
-        assert aliases() == {"champion": 1, "challenger": 2}
+    user.run("rollback", "criteo", "--reason", "latency rose")
+    again = run(good)
+    assert again["model_uri"] == better["model_uri"]
+    assert "rolled back" in again["decision"]
+    assert aliases() == {"champion": 1, "challenger": 2}
 
-        then = user.json("show", "criteo", "--at", while_second_served)
-        assert (then["version"], then["files"][0]["path"]) == (2, str(good))
-        assert "latency rose" in [move["reason"] for move in then["moves"]]
-        events = [event["event"].rpartition(".")[2] for event in servers.events("clickmill.")]
-        assert sorted(events[-4:]) == ["held-back", "promoted", "promoted", "rolled-back"]
+    then = user.json("show", "criteo", "--at", while_second_served)
+    assert (then["version"], then["files"][0]["path"]) == (2, str(good))
+    assert "latency rose" in [move["reason"] for move in then["moves"]]
+    eventually(lambda: len(events()) >= 5, seconds=60)
+    assert events() == ["promoted", "promoted", "held-back", "rolled-back", "held-back"]
 
-        # Version 3 now has no alias, and never served.
-        planned = user.json("gc", "--days", 0, "--dry-run")
-        assert Path(noise["stages"]["train"]["path"]).exists()
-        assert user.json("gc", "--days", 0)["freed"] == planned["freed"]
-        gone = {item["location"] for item in planned["freed"]}
-        assert {
-            noise["stages"][stage]["path"] for stage in ("preprocess", "train", "export")
-        } < gone
-        assert f"runs:/{noise['mlflow_run_id']}/export" in gone
-        assert not any(Path(path).exists() for path in gone)
-        assert user.json("show", "criteo/3")["files"][0]["path"] == str(shuffled)
-        assert "freed" in user.run("promote", "criteo/3", status=2).stderr
-        assert len(reused(user.json("run", "--data", good))) == 7
+    # Version 3 now has no alias, and never served.
+    planned = user.json("gc", "--days", 0, "--dry-run")
+    assert Path(noise["stages"]["train"]["path"]).exists()
+    assert user.json("gc", "--days", 0)["freed"] == planned["freed"]
+    gone = {item["location"] for item in planned["freed"]}
+    assert {noise["stages"][stage]["path"] for stage in ("preprocess", "train", "export")} < gone
+    assert f"runs:/{noise['mlflow_run_id']}/export" in gone
+    assert not any(Path(path).exists() for path in gone)
+    assert user.json("show", "criteo/3")["files"][0]["path"] == str(shuffled)
+    assert "freed" in user.run("promote", "criteo/3", status=2).stderr
+    assert len(reused(run_flow(good))) == 7

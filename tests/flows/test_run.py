@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import clickmill
 from clickmill.core.schema import CRITEO
 from clickmill.ingest.synthetic import write_criteo
 from tests.commands import User, reused
+from tests.servers import Up
 from tests.serving import probabilities, served
 
 STAGES = ["preprocess", "features", "train", "evaluate", "quantize", "export", "register"]
@@ -54,8 +56,12 @@ def user(tmp_path_factory: pytest.TempPathFactory, clicks: Path) -> User:
 
 
 @pytest.fixture(scope="module")
-def first(user: User) -> dict:
-    return user.json(*RUN)
+def first(user: User, prefect: Up) -> dict:
+    """This run starts its own Prefect server. The later ones are spared that."""
+    result = user.json(*RUN)
+    user.settings["PREFECT_API_URL"] = f"{prefect.address('Prefect')}/api"
+    user.settings["PREFECT_HOME"] = str(user.workdir / "prefect")
+    return result
 
 
 def test_first_run_registers_a_champion_and_records_everything(user: User, first: dict) -> None:
@@ -188,21 +194,6 @@ def test_changing_quantize_redoes_only_what_follows(user: User, first: dict) -> 
     assert user.mlflow.get_registered_model("criteo").aliases == {"champion": 1}
 
 
-def test_changing_a_file_redoes_preprocessing(user: User, first: dict) -> None:
-    path = user.folder / RUN[-1]
-    original = path.read_bytes()
-    try:
-        path.write_bytes((b"1" if original.startswith(b"0") else b"0") + original[1:])
-        changed = user.json(*RUN, "--until", "features")
-    finally:
-        path.write_bytes(original)
-
-    assert list(changed["stages"]) == STAGES[:2]
-    assert reused(changed) == []
-    assert abs(changed["rows"]["clicks"] - first["rows"]["clicks"]) == 1
-    assert changed["model_uri"] is None
-
-
 def test_a_bad_row_is_not_retried_and_fails_the_mlflow_run(user: User, first: dict) -> None:
     bad = user.folder / "my logs" / "[red]bad.tsv"
     write_criteo(bad, 10)
@@ -238,22 +229,24 @@ def test_plan_lists_the_tables_without_training(user: User, first: dict) -> None
     assert len(list((user.workdir / "stages" / "train").iterdir())) == 1
 
 
-@pytest.mark.long
-def test_redo_forces_a_stage_and_those_after_it(user: User, first: dict) -> None:
-    assert reused(user.json(*RUN, "--redo", "evaluate")) == STAGES[:3]
+def test_changing_a_file_redoes_preprocessing(
+    user: User, first: dict, run_flow: Callable[..., dict]
+) -> None:
+    path = user.folder / RUN[-1]
+    original = path.read_bytes()
+    try:
+        path.write_bytes((b"1" if original.startswith(b"0") else b"0") + original[1:])
+        changed = run_flow(path, until="features")
+    finally:
+        path.write_bytes(original)
+
+    assert list(changed["stages"]) == STAGES[:2]
+    assert reused(changed) == []
+    assert abs(changed["rows"]["clicks"] - first["rows"]["clicks"]) == 1
+    assert changed["model_uri"] is None
 
 
-@pytest.mark.long
-def test_warm_start_takes_the_champion_from_mlflow(user: User, first: dict) -> None:
-    result = user.json(*RUN, "--set", "train.warm_start=models:/criteo@champion")
-
-    client = user.mlflow
-    assert (
-        client.get_run(result["mlflow_run_id"]).data.tags["clickmill.warm_start"]
-        == (first["mlflow_run_id"])
-    )
-    cold, warm = (
-        client.get_metric_history(run["mlflow_run_id"], "train_loss")[0].value
-        for run in (first, result)
-    )
-    assert warm < cold
+def test_redo_forces_a_stage_and_those_after_it(
+    user: User, first: dict, run_flow: Callable[..., dict]
+) -> None:
+    assert reused(run_flow(user.folder / RUN[-1], redo="quantize")) == STAGES[:4]

@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from datetime import UTC, datetime
 from pathlib import Path
 
 import pytest
@@ -47,7 +48,7 @@ def test_a_schedule_trains_only_when_a_new_file_is_ready(user: User) -> None:
     deliver(user, 2, hours_ago=0)
 
     with up(user, "nightly.toml") as servers:
-        idle = eventually(lambda: in_state(servers, "NothingNew"), every=2)[0]
+        idle = eventually(lambda: in_state(servers, "NothingNew"), every=1)[0]
         assert idle["auto_scheduled"]
         assert "day_2: it changed within 60 minutes" in servers.logs(idle["id"])
         assert len(user.mlflow.search_runs(["1"])) == 1
@@ -55,7 +56,7 @@ def test_a_schedule_trains_only_when_a_new_file_is_ready(user: User) -> None:
         deliver(user, 1)
         (second,) = eventually(
             lambda: [run for run in in_state(servers, "Completed") if run["auto_scheduled"]],
-            every=2,
+            every=1,
         )
 
     shown = user.json("show", "nightly/2")
@@ -78,14 +79,16 @@ def test_after_a_power_cut_missed_runs_collapse_and_the_next_goes_ahead(user: Us
 
     with up(user, "nightly.toml") as servers:
         eventually(user.workers)
+        planned = [datetime.fromisoformat(r["expected_start_time"]) for r in servers.flow_runs()]
         family = descendants(servers.process)
         servers.process.send_signal(signal.SIGKILL)
         for process in alive(family):
             process.kill()
-    time.sleep(65)
+    now = datetime.now(UTC)
+    eventually(lambda: sum(now < start < datetime.now(UTC) for start in planned) >= 3)
 
     with up(user, "nightly.toml") as servers:
-        eventually(lambda: in_state(servers, "Completed"), every=2)
+        eventually(lambda: in_state(servers, "Completed"), every=1)
         assert len(in_state(servers, "Crashed")) >= 1
         missed = [run for run in in_state(servers, "Collapsed") if run["run_count"] == 0]
         assert len(missed) >= 2

@@ -16,7 +16,10 @@ from tests.commands import User, eventually, finish, reused
 from tests.servers import QUIET, alive, descendants, free_port, stock_mlflow, stopped_after, up
 
 
-def test_two_runs_at_the_same_moment_share_one_training(user: User, clicks: Path) -> None:
+def test_two_first_runs_at_the_same_moment_share_databases_and_one_training(
+    tmp_path: Path, clicks: Path
+) -> None:
+    user = User(tmp_path, migrated=False)
     both = [user.start("run", "--data", clicks, "--json") for _ in range(2)]
     results = [json.loads(finish(process).stdout) for process in both]
 
@@ -74,7 +77,10 @@ def test_an_mlflow_outage_loses_no_metric(user: User, clicks: Path, epochs: int)
         server.kill()
         went_away = time.time()
     assert user.workers()
-    time.sleep(30)
+    (log,) = (user.workdir / "logs").glob("2*.log")
+    eventually(lambda: "Could not report in the background" in log.read_text())
+    if epochs == 3:
+        eventually(lambda: not user.workers())
 
     with stock_mlflow(user, port):
         result = json.loads(finish(process).stdout)

@@ -1,5 +1,4 @@
 import os
-import shutil
 from collections.abc import Callable
 from pathlib import Path
 
@@ -10,27 +9,17 @@ from clickmill.config.recipe import Recipe
 from clickmill.registry import artifacts, runs, versions
 from clickmill.registry.client import connect
 from clickmill.storage.workspace import Workspace
+from tests.commands import copy_empty_databases
 from tests.servers import QUIET
 
 os.environ.update(QUIET)
 
 
-@pytest.fixture(scope="session")
-def empty_store(tmp_path_factory: pytest.TempPathFactory) -> Path:
-    """Making MLflow's tables takes seconds, and copying them does not."""
-    workspace = Workspace(tmp_path_factory.mktemp("empty"))
-    with pytest.MonkeyPatch.context() as patch:
-        patch.delenv("MLFLOW_TRACKING_URI", raising=False)
-        connect(workspace)
-    return workspace.root / "mlflow.db"
-
-
 @pytest.fixture
-def workspace(tmp_path: Path, empty_store: Path, monkeypatch: pytest.MonkeyPatch) -> Workspace:
+def workspace(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> Workspace:
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
     root = tmp_path / "odd name?#%41"
-    root.mkdir()
-    shutil.copy(empty_store, root)
+    copy_empty_databases(root)
     return Workspace(root)
 
 

@@ -8,6 +8,8 @@ from mlflow import MlflowClient
 
 from clickmill import storage
 from clickmill.config.operations import RetentionConfig
+from clickmill.core.manifests import ParsedFile, PreprocessManifest, to_record
+from clickmill.core.schema import CRITEO
 from clickmill.registry import artifacts, promotion
 from clickmill.registry.gc import collect
 from clickmill.storage.store import Output
@@ -24,7 +26,8 @@ def night(workspace: Workspace, add_version: Callable[..., str]) -> Callable[...
     def run(*files: str, name: str = "ctr", trigger: str = "schedule") -> Made:
         store, key = workspace.store, "-".join([name, *files])
         made = {file: store.produce("parse", file, lambda _: {}) for file in files}
-        body = {"files": [{"output": output.id} for output in made.values()]}
+        parsed = [ParsedFile(f, f, 0, "data", 1, 0, 0, made[f].id, True) for f in files]
+        body = to_record(PreprocessManifest(CRITEO, len(files), 0, 0, parsed, []))
         journal = Journal(workspace, key)
         journal.write(name=name, trigger=trigger, champion=None)
         for stage in ("preprocess", "train", "export"):

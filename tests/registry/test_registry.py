@@ -1,8 +1,10 @@
 """Versions, aliases and their log, on a real MLflow store."""
 
+import shutil
 import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from mlflow import MlflowClient
@@ -40,31 +42,6 @@ def test_racing_registrations_of_one_export_make_one_version(
         )
         assert {int(version.version) for version in made} == {2}
     assert [model.name for model in client.search_registered_models()] == ["ctr"]
-
-
-def test_a_lock_that_is_released_during_the_clash_is_taken(
-    client: MlflowClient, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    create = client.create_registered_model
-
-    def clash(name: str) -> None:
-        monkeypatch.setattr(client, "create_registered_model", create)
-        client.get_registered_model(name)
-
-    monkeypatch.setattr(client, "create_registered_model", clash)
-    with versions.locked(client, "ctr"):
-        assert len(client.search_registered_models()) == 1
-
-
-def test_the_lock_of_a_dead_holder_lapses(
-    client: MlflowClient, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    monkeypatch.setattr(versions, "LOCK_SECONDS", 1)
-    abandoned = versions.locked(client, "ctr")
-    abandoned.__enter__()
-    started = time.monotonic()
-    with versions.locked(client, "ctr"):
-        assert time.monotonic() - started > 1
 
 
 def test_rollbacks_walk_back_and_never_forward(client: MlflowClient, three: list[float]) -> None:
@@ -159,3 +136,35 @@ def test_a_moved_work_folder_finds_its_artifacts(workspace: Workspace, three: li
     assert client.get_model_version_download_uri("ctr", "2").startswith(
         ("runs:/", moved.root.as_uri())
     )
+
+
+def test_a_copied_work_folder_leaves_the_original_alone(
+    client: MlflowClient, workspace: Workspace, three: list[float]
+) -> None:
+    def files(folder: Workspace) -> set[Path]:
+        return {path.relative_to(folder.root) for path in folder.artifacts.rglob("*.*")}
+
+    copy = Workspace(shutil.copytree(workspace.root, workspace.root.with_name("copy")))
+    before, run_id = files(workspace), references.resolve(client, "ctr/1").run_id
+    # Once MLflow stores relative paths, this fails and `_follow_move` can go.
+    stock = MlflowClient(copy.embedded_uri)
+    assert stock.get_run(run_id).info.artifact_uri.startswith(workspace.root.as_uri())
+
+    connect(copy).log_text(run_id, "new", "note.txt")
+    artifacts.delete(connect(copy), run_id, "export")
+
+    assert files(workspace) == before
+    assert {path.name for path in files(copy) ^ before} == {"note.txt", "model.pt"}
+
+
+def test_an_interrupted_migration_leaves_no_database(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    def interrupt(*args: object) -> None:
+        raise KeyboardInterrupt
+
+    monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.setattr("alembic.command.upgrade", interrupt)
+    with pytest.raises(KeyboardInterrupt):
+        connect(Workspace(tmp_path))
+    assert not Workspace(tmp_path).has_records

@@ -2,14 +2,23 @@
 
 import os
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import pytest
+from mlflow import MlflowClient
 
 from clickmill.config.operations import PromotionConfig, ScheduleConfig
+from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import UserError
+from clickmill.core.manifests import ExportManifest, from_record
+from clickmill.core.schema import CRITEO, Schema
 from clickmill.ingest.discovery import survey
-from clickmill.registry.promotion import incomparable, judge
+from clickmill.registry import versions
+from clickmill.registry.promotion import changed_inputs, incomparable, judge, promote
+from clickmill.runtime.comparison import decide
+from clickmill.runtime.run import Run
+from clickmill.storage.workspace import Journal, Workspace
 
 DIFFER = "its input columns differ from the champion's"
 CHAMPION = {"auc": 0.75, "auc_stderr": 0.005, "calibration": 1.02, "rows": 5000}
@@ -78,9 +87,16 @@ def test_beating_the_champion_on_noise_is_not_enough() -> None:
     assert "no better than chance" in verdict.reason
 
 
-def export(days: str, categories: str = "xy", slots: int = 4) -> dict:
-    schema = {"numbers": ["n"], "categories": list(categories), "lists": {"tags": slots}}
-    return {"schema": schema, "data": [{"digest": day} for day in days]}
+def stored(schema: dict, days: str = "abc") -> dict:
+    """An export's manifest. With a schema that names no id rule, it is as 0.1.0 wrote it."""
+    sizes = {"files": [], "model_bytes": 0, "formats": {}, "max_difference": 0, "drift": 0}
+    data = [{"digest": day, "rows": 1} for day in days]
+    return sizes | {"schema": schema, "trained_on": {"ranges": {}, "hashes": [0, 1]}, "data": data}
+
+
+def export(days: str, sparse: str = "xy", slots: int = 4) -> ExportManifest:
+    schema = Schema.of("label", ["n"], sparse, [("tags", slots)])
+    return from_record(ExportManifest, stored(schema.to_json(), days))
 
 
 @pytest.mark.parametrize(
@@ -92,9 +108,34 @@ def export(days: str, categories: str = "xy", slots: int = 4) -> dict:
         (export("pq"), 0, "its data is older than the champion's"),
         (export("pq"), 9, None),
         (export("bcd", "xz"), 9, f"{DIFFER} (y, z)"),
-        (export("bcd", slots=8), 9, f"{DIFFER} (the order or length of lists)"),
-        (export("bcd", "yx"), 9, f"{DIFFER} (their order)"),
+        (export("bcd", slots=8), 9, f"{DIFFER} (the order or length of multi-hot features)"),
+        (export("bcd", "yx"), 9, f"{DIFFER} (their order or their kind)"),
     ],
 )
-def test_older_data_and_other_columns_block(candidate: dict, its_time: int, reason: str) -> None:
+def test_older_data_and_other_columns_block(
+    candidate: ExportManifest, its_time: int, reason: str
+) -> None:
     assert incomparable(candidate, export("abc"), (its_time, 5)) == reason
+
+
+@pytest.mark.parametrize("of_0_1_0", [False, True])
+def test_renaming_criteo_s_label_changes_the_id_rule_and_is_held_back(
+    client: MlflowClient, workspace: Workspace, add_version: Callable[..., str], of_0_1_0: bool
+) -> None:
+    columns = {"numbers": [*CRITEO.dense], "categories": [*CRITEO.sparse]}
+    recipe = parse_recipe({"name": "ctr", "data": {"label": "clicked", **columns}})
+    champion = {"label": "label", **columns, "lists": {}} if of_0_1_0 else CRITEO.to_json()
+    for key, schema in (("champion", champion), ("renamed", recipe.data.columns.to_json())):
+        output = workspace.store.produce("export", key, lambda _, schema=schema: stored(schema))
+        run_id = add_version(output.id)
+    promote(client, "ctr/1", "it was first")
+    run = Run(Journal(workspace, "flow"), recipe, (), run_id, "schedule", 1)
+
+    decision = decide(run, {"export": output}, 2, True, lambda *words, **details: None)
+
+    assert decision == f"held back: {DIFFER} (ids follow the rule fnv1a-63, not criteo)"
+    assert versions.aliases(client, "ctr") == {"champion": 1, "challenger": 2}
+
+
+def test_renaming_the_label_of_other_columns_changes_no_input() -> None:
+    assert changed_inputs(*(Schema.of(label, ["n"], "xy") for label in "ab")) is None

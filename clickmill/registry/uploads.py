@@ -1,13 +1,16 @@
-"""Carrying training's metrics and checkpoints to MLflow without ever holding training up."""
+"""Sending metrics, checkpoints and exports to MLflow, without ever holding training up."""
 
 import contextvars
 import logging
 import posixpath
+import tempfile
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric
@@ -15,19 +18,14 @@ from mlflow.entities import Metric
 from clickmill import storage
 from clickmill.checkpoints.index import INDEX_FILE
 from clickmill.core.events import Event
+from clickmill.core.manifests import ExportManifest
 from clickmill.registry import artifacts
+from clickmill.storage.store import MANIFEST, Output, load_manifest
 
 RESUME = "resume"
 _BATCH = 1000
+_REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "torch")
 _logger = logging.getLogger(__name__)
-
-
-def metrics_of(event: Event) -> list[Metric]:
-    """The event's own time goes with each value, so MLflow drops one that is sent twice."""
-    if event["kind"] != "metrics":
-        return []
-    when = int(event["time"] * 1000)
-    return [Metric(key, value, when, event["step"]) for key, value in event["values"].items()]
 
 
 class Pump:
@@ -60,12 +58,16 @@ class Pump:
 
 
 class MetricRelay:
+    """Keeps training's metrics until MLflow has taken them."""
+
     def __init__(self, client: MlflowClient, run_id: str) -> None:
         self._client, self._run_id = client, run_id
         self._waiting: deque[Metric] = deque()
 
     def add(self, event: Event) -> None:
-        self._waiting.extend(metrics_of(event))
+        """The event's own time goes with each value, so MLflow drops one that is sent twice."""
+        for key, value in event["values"].items() if event["kind"] == "metrics" else ():
+            self._waiting.append(Metric(key, value, int(event["time"] * 1000), event["step"]))
 
     def send(self, last: bool = True) -> None:
         while count := min(len(self._waiting), _BATCH):
@@ -115,3 +117,31 @@ def upload_checkpoint(client: MlflowClient, run_id: str, folder: str, target: st
 def index_last(checkpoint: str) -> list[str]:
     """A checkpoint's files in the order of copying, so that a copy with an index is whole."""
     return [*sorted(set(storage.files(checkpoint)) - {INDEX_FILE}), INDEX_FILE]
+
+
+def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Path) -> None:
+    """Upload an export as an MLflow model that takes raw columns."""
+    # Slow to import, and a run that reuses its export uploads none.
+    from mlflow import models, pyfunc
+    from mlflow.types.schema import AnyType, ColSpec, Schema
+
+    manifest = load_manifest(export.path, ExportManifest)
+    signature = models.ModelSignature(
+        # MLflow refuses int64 for a double and an all-null column for a string, and pandas reads
+        # click logs as both. The scorer checks the values itself.
+        inputs=Schema([ColSpec(AnyType(), name) for name in manifest.schema.features]),
+        outputs=Schema([ColSpec("float", "probability")]),
+    )
+    with (
+        storage.local_copy(export.path) as source,
+        tempfile.TemporaryDirectory(dir=scratch) as folder,
+    ):
+        pyfunc.save_model(
+            f"{folder}/model",
+            python_model=str(Path(__file__).with_name("served_model.py")),
+            artifacts={name: storage.join(source, name) for name in (*manifest.files, MANIFEST)},
+            signature=signature,
+            mlflow_model=models.Model(artifact_path="export", run_id=run_id),
+            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS],
+        )
+        client.log_artifacts(run_id, f"{folder}/model", "export")

@@ -9,7 +9,8 @@ from mlflow import MlflowClient, MlflowException
 
 from clickmill.core.errors import GateError, UserError
 from clickmill.registry import artifacts
-from clickmill.registry.relay import CheckpointRelay, MetricRelay
+from clickmill.registry.uploads import CheckpointRelay, MetricRelay
+from clickmill.registry.versions import LockLost
 from tasks.base import is_transient
 
 
@@ -57,17 +58,18 @@ def test_only_the_newest_checkpoint_is_kept_and_not_too_often(
 
 
 @pytest.mark.parametrize(
-    ("error", "passing"),
+    ("error", "transient"),
     [
         (MlflowException("Max retries exceeded"), True),
         (ConnectionResetError(errno.ECONNRESET, "reset"), True),
         (OSError(errno.ESTALE, "stale file handle"), True),
         (MlflowException.invalid_parameter_value("bad"), False),
         (PermissionError(errno.EACCES, "denied"), False),
+        (LockLost("silent for too long"), True),
         (UserError("bad row"), False),
         (GateError("too lossy"), False),
         (KeyError("a bug"), False),
     ],
 )
-def test_only_passing_faults_are_retried(error: Exception, passing: bool) -> None:
-    assert is_transient(error) == passing
+def test_only_transient_faults_are_retried(error: Exception, transient: bool) -> None:
+    assert is_transient(error) == transient

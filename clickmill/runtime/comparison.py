@@ -1,0 +1,196 @@
+"""A run's model beside others: the decision on its promotion, and its report."""
+
+from collections.abc import Callable
+from typing import Any
+
+from clickmill import storage
+from clickmill.core.errors import UserError
+from clickmill.core.hashing import fingerprint
+from clickmill.core.manifests import ExportManifest
+from clickmill.core.metrics import Metrics
+from clickmill.registry import aliases, artifacts, references, versions
+from clickmill.registry.aliases import CHALLENGER, CHAMPION
+from clickmill.registry.lineage import PROFILE, REPORT
+from clickmill.registry.promotion import Verdict, changed_inputs, incomparable, judge
+from clickmill.runtime.result import highlights, result_of
+from clickmill.runtime.run import Outputs, Run
+from clickmill.storage.store import Manifests, load_manifest
+
+#: Raise this when the same rows would now give other figures.
+_VERSION = 1
+
+
+def decide(
+    run: Run, outputs: Outputs, number: int, may_promote: bool, notify: Callable[..., None]
+) -> str:
+    """Make a version champion, challenger or neither, and say why. ``notify`` hears of a move."""
+    client, name = run.client, run.recipe.name
+
+    def standing() -> tuple[int | None, bool]:
+        rolled_back = versions.ROLLED_BACK in versions.get_version(client, name, number).tags
+        return versions.aliases(client, name).get(CHAMPION), rolled_back
+
+    # Scoring can take long, so it happens outside the lock, and again if the champion changed.
+    while True:
+        champion, rolled_back = before = standing()
+        if champion == number:
+            return "it is the champion"
+        if champion is None and not aliases.history(client, name, CHAMPION):
+            verdict = Verdict(True, "it is the first version")
+        elif not may_promote:
+            return "not considered for champion, which takes --promote or a schedule"
+        elif rolled_back:
+            verdict = Verdict(False, "it was rolled back, so only `clickmill promote` restores it")
+        elif champion is None:
+            verdict = Verdict(True, "there is no champion")
+        else:
+            verdict = _compare(run, outputs, number, champion)
+        with versions.locked(client, name) as lock:
+            if standing() == before:
+                decision = _apply(lock, number, verdict, run.mlflow_run_id)
+                break
+    event = "model.promoted" if verdict.promote else "model.held-back"
+    notify(event, name, f"Version {number} was {decision}.", version=number, previous=champion)
+    return decision
+
+
+def _compare(run: Run, outputs: Outputs, number: int, champion: int) -> Verdict:
+    try:
+        theirs = _export_folder(run, champion)
+    except UserError as error:
+        return Verdict(False, f"the champion cannot be scored ({error})")
+    ours = outputs["export"].path
+    our_time, their_time = (
+        float(versions.get_version(run.client, run.recipe.name, version).tags[versions.DATA_TIME])
+        for version in (number, champion)
+    )
+    manifests = load_manifest(ours, ExportManifest), load_manifest(theirs, ExportManifest)
+    if reason := incomparable(*manifests, (our_time, their_time)):
+        return Verdict(False, reason)
+    both = [
+        _measure_unseen(run, folder, outputs, "val", unseen_by=theirs) for folder in (ours, theirs)
+    ]
+    for side, metrics in zip(("candidate", "champion"), both, strict=True):
+        run.log_metrics(f"promotion_{side}", metrics, only=("auc", "calibration", "rows"))
+    return judge(both[0], both[1], run.recipe.promotion)
+
+
+def _apply(lock: versions.Lock, number: int, verdict: Verdict, run_id: str) -> str:
+    if verdict.promote:
+        aliases.set_champion(lock, number, verdict.reason, run_id)
+    elif versions.aliases(lock.client, lock.name).get(CHALLENGER) != number:
+        aliases.move(lock, CHALLENGER, number, verdict.reason, run_id)
+    decision = f"{'promoted to champion' if verdict.promote else 'held back'}: {verdict.reason}"
+    lock.client.set_model_version_tag(lock.name, str(number), versions.DECISION, decision)
+    return decision
+
+
+def write_report(run: Run, outputs: Outputs, failure: str | None) -> None:
+    """Write ``report.html``, with a baseline and the champion beside the model, and upload it."""
+    from clickmill.report.page import Contender, render_report
+
+    baseline = _baseline(run, outputs)
+    run.log_metrics("baseline", {"test_auc": baseline["test"]["auc"]})
+    note = f"one pass over {baseline['train_rows']:,} rows"
+    others = [
+        Contender("Logistic regression", baseline["test"], note),
+        Contender("Champion", *_champion(run, outputs)),
+    ]
+    facts = highlights(result_of(run)) | ({"Failed": failure} if failure else {})
+    facts = {title: fact for title, fact in facts.items() if title not in ("Test", "Exported")}
+    data, charts = _data(run, outputs), _charts(run, outputs)
+    run.attach(REPORT, render_report(run.recipe, outputs, others, facts, data, charts))
+
+
+def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
+    def fit() -> dict[str, Any]:
+        from clickmill.report.figures import measure_baseline
+
+        weight = 1 / run.recipe.data.logged_negatives
+        return measure_baseline(outputs["preprocess"].path, outputs["features"].path, weight)
+
+    return _once(run, "baseline", [outputs["features"].id], fit)
+
+
+def _champion(run: Run, outputs: Outputs) -> tuple[Metrics | None, str]:
+    """The metrics of the version that served when the run began, and a note on them."""
+    number = run.champion
+    if number is None:
+        return None, "there was none when this run began"
+
+    def score() -> dict[str, Any]:
+        folder = _export_folder(run, number)
+        if changed_inputs(
+            load_manifest(folder, ExportManifest).schema, Manifests.of(outputs).preprocess.schema
+        ):
+            raise UserError("it takes other input columns")
+        return {"test": _measure_unseen(run, folder, outputs, "test", unseen_by=folder)}
+
+    try:
+        theirs = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
+        if "export" in outputs and theirs == outputs["export"].id:
+            return Manifests.of(outputs).export.test, f"version {number}, this same model"
+        metrics = _once(run, "comparison", [outputs["features"].id, theirs], score)["test"]
+    except UserError as error:
+        return None, f"version {number} cannot be scored: {error}"
+    if not metrics["rows"]:
+        return None, f"version {number} was trained on all of these test rows"
+    return metrics, f"version {number}, on the rows it was not trained on"
+
+
+def _charts(run: Run, outputs: Outputs) -> dict[str, list[str]]:
+    def draw() -> dict[str, Any]:
+        from clickmill.report.charts import draw_charts
+
+        return {"svg": draw_charts(outputs)}
+
+    return _once(run, "charts", [output.id for output in outputs.values()], draw)["svg"]
+
+
+def _data(run: Run, outputs: Outputs) -> dict[str, Any]:
+    """The data checks' record, with each day's share of ids that the vocabulary lacks."""
+
+    def count() -> dict[str, Any]:
+        from clickmill.report.figures import unseen_shares
+
+        return {"shares": unseen_shares(outputs["preprocess"].path, outputs["features"].path)}
+
+    shares = {}
+    if run.recipe.features.ids == "vocabulary":
+        shares = _once(run, "unseen", [outputs["features"].id], count)["shares"]
+    record = storage.read_json(str(run.journal.folder / PROFILE))
+    days = [day | {"unseen": shares.get(day["digest"])} for day in record["days"]]
+    return record | {"days": days}
+
+
+def _once(run: Run, kind: str, inputs: list[Any], work: Callable[[], dict]) -> dict[str, Any]:
+    key = fingerprint([kind, _VERSION, inputs])
+    run.journal.claim(kind, key)
+    return run.workspace.store.produce(kind, key, lambda folder: work()).manifest
+
+
+def _export_folder(run: Run, number: int) -> str:
+    """A version's export: in the stage store, or else fetched from MLflow."""
+    target = references.of_version(run.client, run.recipe.name, number)
+    assert target.version is not None
+    for output in run.workspace.store.outputs("export"):
+        if output.id == target.version.tags[versions.EXPORT]:
+            return output.path
+    folder = run.journal.folder / "downloads" / f"version-{number}"
+    if not folder.exists():
+        artifacts.download(run.client, *references.export_place(run.client, target), folder)
+    return str(folder)
+
+
+def _measure_unseen(run: Run, folder: str, outputs: Outputs, split: str, unseen_by: str) -> Metrics:
+    """One export's metrics on the rows of a split that another export was not trained on."""
+    from clickmill.dataset.splits import RowSet
+    from clickmill.evaluation.scoring import measure
+    from clickmill.export.scoring import Scorer
+
+    rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, split)
+    seen = load_manifest(unseen_by, ExportManifest).trained_on
+    with storage.local_copy(folder) as path:
+        scorer = Scorer(path)
+    weight = 1 / run.recipe.data.logged_negatives
+    return measure(scorer.score, rows.batches(8192, exclude=seen), weight).metrics()
