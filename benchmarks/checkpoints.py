@@ -62,7 +62,7 @@ def main() -> int:
         log = Path(folder, "log")
         write_criteo(log, 100_000)
         blocking, background = (_recipe(log, table_rows, each) for each in (False, True))
-        plan = describe_sharding(blocking, hashed_tables(blocking.features, CRITEO), 13, None)
+        plan = describe_sharding(blocking, CRITEO, hashed_tables(blocking.features, CRITEO))
         phases = {
             "train and save": _observe(folder, blocking, saves=2),
             "resume and save": _observe(folder, blocking, saves=1),

@@ -65,9 +65,7 @@ def read(workload: Workload, folder: Path) -> float:
     """Shuffled rows per CPU-second, in the second pass over the training rows."""
     from clickmill.dataset.sampler import Sampler
     from clickmill.dataset.splits import SAMPLED, RowSet
-    from clickmill.training.stage import keep_freed_memory
 
-    keep_freed_memory()
     outputs = _run(workload, folder, {}, "features")
     rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, SAMPLED)
     order = Sampler(rows, BATCH_SIZE, seed=0)

@@ -103,6 +103,6 @@ def plan_for(workspace: Workspace, recipe: Recipe, listener: Listener) -> "Shard
 
     if not outputs:
         tables = largest_tables(recipe.features, recipe.data.columns)
-        return describe_sharding(recipe, tables, len(recipe.data.columns.dense), None)
+        return describe_sharding(recipe, recipe.data.columns, tables)
     fitted = Manifests.of(outputs).features
-    return describe_sharding(recipe, fitted.tables, len(fitted.schema.dense), fitted.rows["train"])
+    return describe_sharding(recipe, fitted.schema, fitted.tables, fitted.rows["train"])

@@ -29,7 +29,18 @@ class Chunk:
 
 
 @dataclass(frozen=True)
+class StoredPlan:
+    """The choices that fix a training's steps and its result. A resumed run keeps them."""
+
+    batch_size: int
+    rehearsals: int
+    best_within_epochs: bool
+
+
+@dataclass(frozen=True)
 class Index:
+    """What a checkpoint holds, and what it was trained on."""
+
     #: A fingerprint of the data and of the settings that decide what is learnt.
     training: str
     recipe: dict[str, Any]
@@ -45,10 +56,17 @@ class Index:
     chunks: tuple[Chunk, ...]
     #: Tables are int8, and there is no optimizer state.
     compact: bool = False
+    #: Release 0.1.0 stored none.
+    plan: StoredPlan | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """An absent field is left out, so that an older checkpoint keeps its checksum."""
+        return {key: value for key, value in asdict(self).items() if value is not None}
 
     @property
     def checksum(self) -> str:
-        return fingerprint(asdict(self))
+        """It enters the stage keys of a warm start."""
+        return fingerprint(self.to_json())
 
     @property
     def checksums(self) -> dict[str, str]:
@@ -56,15 +74,18 @@ class Index:
 
 
 def write_index(folder: str, index: Index) -> None:
+    """Call this once every other file of the checkpoint is stored."""
     header = {"format_version": FORMAT_VERSION, "checksum": index.checksum}
-    storage.write_json(storage.join(folder, INDEX_FILE), header | asdict(index))
+    storage.write_json(storage.join(folder, INDEX_FILE), header | index.to_json())
 
 
 def is_checkpoint(folder: str) -> bool:
+    """Whether a checkpoint there was written to its end."""
     return storage.exists(storage.join(folder, INDEX_FILE))
 
 
 def read_index(folder: str) -> Index:
+    """A checkpoint's index, verified against its checksum."""
     if not is_checkpoint(folder):
         raise UserError(
             f"{folder} is not a checkpoint: it has no {INDEX_FILE}. Give the folder that holds it."
@@ -78,6 +99,8 @@ def read_index(folder: str) -> Index:
         Chunk(**chunk | {"rows": tuple(chunk["rows"]), "columns": tuple(chunk["columns"])})
         for chunk in record["chunks"]
     )
+    if "plan" in record:
+        record["plan"] = StoredPlan(**record["plan"])
     return Index(**record)
 
 
@@ -88,9 +111,10 @@ def corrected_files(index: Index, sources: Sequence[Source]) -> list[str]:
     ]
 
 
-def training_settings(recipe: Recipe) -> Any:
+def training_settings(recipe: Recipe, **overrides: Any) -> Any:
     """What decides the weights besides the data. A checkpoint resumes only under the same."""
-    return [recipe.seed, recipe.model.keyed(), recipe.train.keyed(), warm_start_checksum(recipe)]
+    train = recipe.train.keyed() | overrides
+    return [recipe.seed, recipe.model.keyed(), train, warm_start_checksum(recipe)]
 
 
 def warm_start_checksum(recipe: Recipe) -> str | None:

@@ -41,13 +41,13 @@ class TrainConfig(Section):
         default=None,
         ge=0,
         description="Passes before the epochs, after each of which the tables start afresh. A warm "
-        "start has none. Left out: up to 3 on few rows, unless you set the batch size or "
-        "a number of steps.",
+        "start has none. Default: up to 3 on few rows, unless you set the batch size or "
+        "the steps of an epoch, the warm-up or the decay.",
     )
     batch_size: int | None = Field(
         default=None,
         ge=1,
-        description="Rows per step, over all ranks. Left out: chosen from the number of rows.",
+        description="Rows per step, over all ranks. Default: chosen from the number of rows.",
     )
     max_steps_per_epoch: int | None = Field(
         default=None, ge=1, description="End each epoch after this many steps."
@@ -111,7 +111,10 @@ class TrainConfig(Section):
     )
 
     validate_every: int | None = Field(
-        default=None, ge=1, description="Steps between validations, besides each epoch's end."
+        default=None,
+        ge=1,
+        description="Steps between validations, besides each epoch's end. Without patience or "
+        "target_auc they are only reported, and do not change the result.",
     )
     patience: int | None = Field(
         default=None,
@@ -157,7 +160,7 @@ class TrainConfig(Section):
 
     sharding: dict[str, Sharding] = Field(
         default={},
-        description='Sharding type by table name, or "*" for all. Left out: the planner chooses.',
+        description='Sharding type by table name, or "*" for all. Default: the planner chooses.',
     )
     dense_sharding: Literal["replicated", "fsdp"] = Field(
         default="replicated", description="fsdp: each rank keeps a part of the dense layers."

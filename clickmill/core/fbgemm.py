@@ -70,6 +70,7 @@ def reinstall_command(*requirements: str) -> str:
 
 
 def compiler() -> str | None:
+    """The C compiler that would build the stand-in."""
     return shutil.which("cc") or shutil.which("gcc") or shutil.which("clang")
 
 

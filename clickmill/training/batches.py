@@ -20,6 +20,8 @@ T = TypeVar("T")
 
 @dataclass
 class Batch(Pipelineable):
+    """The sampler's ``Rows`` as tensors of raw values. The model encodes them on the device."""
+
     dense: Tensor
     ids: Tensor
     labels: Tensor
@@ -46,15 +48,15 @@ class Batch(Pipelineable):
             tensor.record_stream(stream)
 
 
-def training_batches(order: Sampler, start: int, stop: int, world: World) -> Iterator[Batch]:
+def training_batches(sampler: Sampler, start: int, stop: int, world: World) -> Iterator[Batch]:
     # Gradients are averaged over the ranks, so each row's weight makes up for their number.
     rounds = (
         [Batch.of(b.rows, b.real, world.size / b.real_on_all_ranks, world.cuda) for b in batches]
-        for batches in order.rounds(start, stop, world.rank, world.size)
+        for batches in sampler.rounds(start, stop, world.rank, world.size)
     )
     for batches in _read_ahead(rounds, world):
         for batch in batches:
-            yield from batch.parts(order.micro_batches)
+            yield from batch.parts(sampler.micro_batches)
 
 
 def validation_batches(rows: RowSet, size: int, world: World) -> Iterator[Batch]:

@@ -1,27 +1,36 @@
 """The sharded model with its optimizers and pipeline: one step, one validation, and its state."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from clickmill.checkpoints.tensors import Checkpoint, TablePart
-from clickmill.config.recipe import Recipe
+from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import salt
-from clickmill.core.metrics import ScoreCounts
+from clickmill.core.metrics import Metrics, ScoreCounts
+from clickmill.core.schema import TableSpec
 from clickmill.evaluation.scoring import over_all_ranks
-from clickmill.features.encoder import Encoder
+from clickmill.features.encoder import load_encoder
 from clickmill.models.predictor import Network
-from clickmill.training import dense_parallel, optimizers, rec
+from clickmill.storage.spec import Spec
+from clickmill.training import dense_parallel, rec
 from clickmill.training.batches import Batch
 from clickmill.training.model import ClickModel, Head, Inputs, Objective
-from clickmill.training.plan import Schedule
-from clickmill.training.sharding import TABLES, make_sharder, make_tables, table_keys
+from clickmill.training.plan import TrainingPlan
+from clickmill.training.sharding import (
+    TABLES,
+    make_sharder,
+    make_sharding,
+    make_tables,
+    table_keys,
+    table_optimizer,
+)
 from clickmill.training.table_update import replace_cpu_update
 from clickmill.training.world import World
 
@@ -30,68 +39,75 @@ _VALUES_AT_ONCE = 2**22
 
 
 class Learner:
+    """The tables hold nothing until they are initialised or loaded."""
+
     def __init__(
-        self,
-        recipe: Recipe,
-        world: World,
-        encoder: Encoder,
-        network: Network,
-        tables: Mapping[str, int],
-        plan: rec.ShardingPlan,
-        bf16: bool,
-        compiled: bool,
+        self, spec: Spec, tables: Sequence[TableSpec], plan: TrainingPlan, world: World
     ) -> None:
-        self.recipe, self.world, self.keys = recipe, world, table_keys(tables)
-        self.network = network.to(world.device)
-        #: By table, first row and first column.
-        self.rehearsal_sums: dict[tuple[str, int, int], Tensor] = {}
-        keys, dim = [*self.keys.values()], recipe.model.embedding_dim
-        objective = Objective(network, recipe, bf16)
-        self._dense = dense_parallel.spread(objective, recipe.train, world, compiled)
-        if compiled and not world.cuda:
+        recipe, config, schema = spec.recipe, plan.config, spec.manifests.features.schema
+        self.recipe, self.plan, self.world, self.keys = recipe, plan, world, table_keys(tables)
+        # Nodes can differ in memory, so all follow the first rank's placement.
+        planned: Any = None
+        if world.rank == 0:
+            planned = make_sharding(recipe, schema, tables, plan.batch_size, world.device.type)
+        placement, self.sharding = world.gather(planned)[0]
+
+        torch.manual_seed(recipe.seed)
+        network = Network(recipe.model, len(schema.dense), len(tables), _click_rate(spec))
+        self.network, encoder = network.to(world.device), load_encoder(spec.inputs["features"])
+        objective = Objective(network, recipe, bf16=plan.precision == "bf16")
+        self._dense = dense_parallel.spread(objective, config, world, plan.compiled)
+        if plan.compiled and not world.cuda:
             encoder.compile(dynamic=False)
+        keys = [*self.keys.values()]
         model = ClickModel(
             Inputs(encoder.to(world.device), keys),
-            make_tables(recipe, tables),
-            Head(network, self._dense, keys, dim),
+            make_tables(config, tables, plan.table_epsilon),
+            Head(network, self._dense, keys, recipe.model.embedding_dim),
         )
         if world.size > 2:
-            model.head.settle_buckets(2 * len(encoder.numbers.mean), world.device)
+            model.head.settle_buckets(2 * len(schema.dense), world.device)
         self.model = rec.DistributedModelParallel(
             model,
             device=world.device,
-            plan=plan,
-            sharders=[make_sharder(recipe, world.device)],
+            plan=placement,
+            sharders=[make_sharder(config, world.device)],
             init_data_parallel=False,
         )
-        if not world.cuda and recipe.train.table_optimizer == "rowwise_adagrad":
-            replace_cpu_update(self.model.module.tables, optimizers.table_epsilon(recipe.train))
-        self.dense_optimizer = optimizers.dense_optimizer(recipe.train, network)
+        if not world.cuda and config.table_optimizer == "rowwise_adagrad":
+            replace_cpu_update(self.model.module.tables, plan.table_epsilon)
+
+        self.dense_optimizer = _dense_optimizer(config, network)
         self._table_optimizers = [fused for _, fused in self.model.fused_optimizer.optimizers]
         # TorchRec fuses no optimizer into data-parallel tables; they get the same one unfused.
         self._replicas = {
             key: self.model.module.tables.embedding_bags[key].weight
-            for key, sharding in plan.plan[TABLES].items()
+            for key, sharding in placement.plan[TABLES].items()
             if sharding.sharding_type == "data_parallel"
         }
         if self._replicas:
-            kind, settings = optimizers.table_optimizer(recipe.train)
+            kind, settings = table_optimizer(config, plan.table_epsilon)
             self._table_optimizers.append(kind(self._replicas.values(), **settings))
         # The pipeline steps these after each micro-batch. The dense optimizer waits for the last.
         each_part = _Together(*self._table_optimizers)
         self.pipeline = rec.TrainPipelineSparseDist(
             self.model, each_part, world.device, pipeline_postproc=True
         )
+        #: In host memory and in checkpoints, by table, first row and first column.
+        self.rehearsal_sums: dict[tuple[str, int, int], Tensor] = {}
+        for part in self.table_parts() if plan.rehearsals > 1 else ():
+            place = (part.table, part.first_row, part.first_column)
+            self.rehearsal_sums[place] = torch.zeros(part.weight.shape)
 
-    def step(self, batches: Iterator[Batch], step: int, schedule: Schedule) -> Tensor:
+    def step(self, batches: Iterator[Batch], step: int) -> Tensor:
         """Train on the next batch. The result, averaged over the ranks, is its loss."""
-        config = self.recipe.train
+        config = self.plan.config
         for group in self.dense_optimizer.param_groups:
-            group["lr"] = schedule.dense_rate(step)
+            group["lr"] = self.plan.dense_lr(step)
         # The pipeline's zero_grad hands these to the fused kernels, ahead of backward.
         for optimizer in self._table_optimizers:
             for group in optimizer.param_groups:
-                group["lr"] = schedule.table_rate(step)
+                group["lr"] = self.plan.table_lr(step)
         # With this, the step number is all the random state that a checkpoint needs.
         generator = torch.default_generator
         if self.world.cuda:
@@ -106,7 +122,7 @@ class Learner:
         self.dense_optimizer.zero_grad()
         return torch.cat(losses).sum()
 
-    def validate(self, batches: Iterator[Batch]) -> dict[str, Any]:
+    def validate(self, batches: Iterator[Batch]) -> Metrics:
         """The metrics over all ranks. The pipeline must have run out of training batches."""
         counts = ScoreCounts(1 / self.recipe.data.logged_negatives)
         self.model.eval()
@@ -150,7 +166,7 @@ class Learner:
                 ]
             for (row, column), weight, state in held:
                 if state is not None:
-                    rowwise = self.recipe.train.table_optimizer == "rowwise_adagrad"
+                    rowwise = self.plan.config.table_optimizer == "rowwise_adagrad"
                     state = state.view(len(weight)) if rowwise else state[:, : dim - column]
                 if len(weight):
                     own = weight[:, : dim - column]
@@ -160,9 +176,10 @@ class Learner:
 
     def dense_tensors(self) -> dict[str, Tensor]:
         """Whole tensors, however the network is sharded. Every rank must call this."""
-        state = optimizers.optimizer_tensors(self.dense_optimizer, self.network)
         tensors = {f"weights.{name}": t for name, t in self.network.state_dict().items()}
-        tensors |= {f"optimizer.{name}": t for name, t in state.items()}
+        for name, parameter in self.network.named_parameters():
+            for kind, tensor in self.dense_optimizer.state.get(parameter, {}).items():
+                tensors[f"optimizer.{name}.{kind}"] = tensor
         # One at a time, so that a GPU never holds more than one besides its shards.
         gathered = ((name, dense_parallel.whole(tensor)) for name, tensor in tensors.items())
         return {name: t.to("cpu", copy=True) for name, t in gathered if self.world.rank == 0}
@@ -170,21 +187,36 @@ class Learner:
     def initialise_tables(self) -> None:
         for part in self.table_parts():
             initialise(part, self.recipe.model.embedding_dim, self.recipe.seed)
-        self.tables_changed()
+        self._purge_caches()
 
-    def tables_changed(self) -> None:
+    def end_rehearsal(self, averaged: bool) -> None:
+        """Start the tables afresh, and keep them for the average if they count towards it."""
+        for part in self.table_parts() if averaged else ():
+            assert part.rehearsal_sum is not None
+            part.rehearsal_sum.add_(part.weight.cpu())
+        self.initialise_tables()
+
+    def average_tables(self) -> None:
+        """Over the first epoch and every rehearsal but the first."""
+        for part in self.table_parts():
+            assert part.rehearsal_sum is not None
+            part.weight.copy_(part.rehearsal_sum.add_(part.weight.cpu()).div_(self.plan.rehearsals))
+        self.rehearsal_sums.clear()
+        self._purge_caches()
+
+    def _purge_caches(self) -> None:
         """After a write to the table parts, a GPU cache would go on serving the old rows."""
         for lookup in self.model.module.tables._lookups:
             getattr(lookup, "module", lookup).purge()
 
-    def load(self, checkpoint: Checkpoint, with_state: bool, events: Events | None = None) -> None:
+    def load(self, checkpoint: Checkpoint, with_state: bool, events: Events) -> None:
+        """Take a checkpoint's weights, and if asked its optimizers' state."""
         parts = self.table_parts()
         total, done = sum(len(part.weight) for part in parts), 0
         for part in parts:
             for rows in checkpoint.filling(part, with_state):
                 done += rows
-                if events:
-                    events.progress("load checkpoint", min(done, total), total)
+                events.progress("load checkpoint", min(done, total), total)
         own, stored = self.network.state_dict(), checkpoint.dense("weights.")
         for name in sorted(own.keys() | stored.keys()):
             if name not in own or name not in stored or own[name].shape != stored[name].shape:
@@ -195,9 +227,33 @@ class Learner:
         self.network.load_state_dict(
             {name: dense_parallel.like(own[name], tensor) for name, tensor in stored.items()}
         )
-        if with_state:
-            state = checkpoint.dense("optimizer.")
-            optimizers.load_optimizer(self.dense_optimizer, self.network, state)
+        parameters = dict(self.network.named_parameters())
+        for key, tensor in checkpoint.dense("optimizer.").items() if with_state else ():
+            name, _, kind = key.rpartition(".")
+            # Only a fused optimizer counts its steps on the device.
+            on_host = kind == "step" and not self.dense_optimizer.defaults["fused"]
+            value = tensor.clone() if on_host else dense_parallel.like(parameters[name], tensor)
+            self.dense_optimizer.state[parameters[name]][kind] = value
+
+
+def _click_rate(spec: Spec) -> float:
+    """In the whole traffic, also where the logs hold only some of its non-clicks."""
+    window = spec.manifests.features.window
+    others = (window.rows - window.clicks) / spec.recipe.data.logged_negatives
+    return window.clicks / (window.clicks + others)
+
+
+def _dense_optimizer(config: TrainConfig, network: nn.Module) -> torch.optim.Optimizer:
+    # One fused update cannot mix weights that are sharded over different meshes.
+    groups: dict[Any, list[Tensor]] = {}
+    for parameter in network.parameters():
+        groups.setdefault(getattr(parameter, "device_mesh", None), []).append(parameter)
+    parameters, lr = [{"params": group} for group in groups.values()], config.dense_lr
+    if config.dense_optimizer == "adam":
+        return torch.optim.Adam(parameters, lr, eps=config.epsilon, fused=True)
+    if config.dense_optimizer == "adagrad":
+        return torch.optim.Adagrad(parameters, lr, eps=config.epsilon)
+    return torch.optim.SGD(parameters, lr)
 
 
 class _Together:

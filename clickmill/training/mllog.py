@@ -5,8 +5,8 @@ import sys
 from typing import Any
 
 from clickmill import storage
-from clickmill.dataset.sampler import Sampler
 from clickmill.storage.spec import Spec
+from clickmill.training.plan import TrainingPlan
 
 MLLOG_FILE = "mllog.txt"
 
@@ -23,8 +23,8 @@ class _Appender(logging.Handler):
 class MLLog:
     """Call the methods in their order. Only the first rank writes, and only if the recipe asks."""
 
-    def __init__(self, spec: Spec, order: Sampler, rank: int) -> None:
-        self._spec, self._order, self._log = spec, order, None
+    def __init__(self, spec: Spec, plan: TrainingPlan, rank: int) -> None:
+        self._spec, self._plan, self._log = spec, plan, None
         self._epoch: int | None = None
         if spec.recipe.train.mllog and rank == 0:
             spec.recipe.train.require_packages()
@@ -37,16 +37,15 @@ class MLLog:
         self._write("event", "cache_clear", False)
         self._write("start", "init_start")
 
-    def run_started(self, step: int, steps: int) -> None:
-        recipe, rows = self._spec.recipe, self._spec.manifest("features")["rows"]
-        train = recipe.train
+    def run_started(self, step: int) -> None:
+        train, steps = self._plan.config, self._plan.steps
         warmup, decay = train.warmup_steps, train.decay_steps or round(train.decay_fraction * steps)
         settings = {
-            "seed": recipe.seed,
-            "global_batch_size": self._order.batch_size,
+            "seed": self._spec.recipe.seed,
+            "global_batch_size": self._plan.batch_size,
             "gradient_accumulation_steps": train.micro_batches,
-            "train_samples": self._order.rows_before(self._order.steps_per_epoch),
-            "eval_samples": rows["val"],
+            "train_samples": self._plan.sampler.rows_before(self._plan.steps_per_epoch),
+            "eval_samples": self._spec.manifests.features.rows["val"],
             "opt_name": train.dense_optimizer,
             "opt_base_learning_rate": train.dense_lr,
             "opt_weight_decay": train.embedding_l2,
@@ -72,7 +71,7 @@ class MLLog:
         self._write("start", "run_start", epoch_num=self._epochs(step))
 
     def training_from(self, step: int) -> None:
-        if (epoch := step // self._order.steps_per_epoch) != self._epoch:
+        if (epoch := step // self._plan.steps_per_epoch) != self._epoch:
             self._end_epoch()
             self._epoch = epoch
             self._write("start", "epoch_start", epoch_num=epoch)
@@ -99,7 +98,7 @@ class MLLog:
             self._write("end", "epoch_stop", epoch_num=self._epoch)
 
     def _epochs(self, step: int) -> float:
-        return step / self._order.steps_per_epoch
+        return step / self._plan.steps_per_epoch
 
     def _write(self, kind: str, key: str, value: Any = None, **metadata: Any) -> None:
         if self._log is not None:

@@ -1,4 +1,8 @@
-"""The model as it is trained: encoder, TorchRec tables, dense network and loss."""
+"""The model as it is trained: encoder, TorchRec tables, dense network and loss.
+
+``Inputs`` encodes a ``Batch`` as dense features and embedding indices. The tables look those up,
+``Head`` puts the embeddings in order, and ``Objective`` runs the network and gives the loss.
+"""
 
 import itertools
 import math
@@ -51,25 +55,25 @@ class Inputs(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, KeyedJaggedTensor]:
         """Bags are summed, which, unlike a mean, stays right when a table is split by rows."""
-        numbers, rows = self.encoder(batch.dense, batch.ids)
-        size, slots = len(rows), self.encoder.table_slots
+        dense, indices = self.encoder(batch.dense, batch.ids)
+        size, slots = len(indices), self.encoder.table_slots
         if self.encoder.has_lists:
-            tables = rows.split(slots, dim=1)
+            tables = indices.split(slots, dim=1)
             values = torch.cat([table.flatten() for table in tables])
         else:
-            values = rows.T.flatten()
+            values = indices.T.flatten()
         if self._ragged:
             lengths = torch.cat([(table >= 0).sum(dim=1, dtype=torch.int32) for table in tables])
             bags = KeyedJaggedTensor(self.keys, values[values >= 0], lengths=lengths, stride=size)
-            return numbers, bags
+            return dense, bags
         if size not in self._lengths:
             lengths = torch.tensor(slots, dtype=torch.int32).repeat_interleave(size)
             offsets = nn.functional.pad(lengths.cumsum(0), (1, 0))
-            self._lengths[size] = lengths.to(rows.device), offsets.to(rows.device)
+            self._lengths[size] = lengths.to(indices.device), offsets.to(indices.device)
         lengths, offsets = self._lengths[size]
         # Sizes that TorchRec is not told, it reads back from the device, which stalls a GPU.
         per_key = [size * count for count in slots]
-        return numbers, KeyedJaggedTensor(
+        return dense, KeyedJaggedTensor(
             keys=self.keys,
             values=values,
             lengths=lengths,
@@ -83,43 +87,45 @@ class Inputs(nn.Module):
 class Head(nn.Module):
     """Hands the pooled embeddings to the objective, in the order of the columns."""
 
-    def __init__(self, network: nn.Module, dense: nn.Module, keys: Sequence[str], dim: int) -> None:
+    def __init__(
+        self, network: nn.Module, objective: nn.Module, keys: Sequence[str], dim: int
+    ) -> None:
         super().__init__()
         self.network, self.keys, self.dim = network, [*keys], dim
         # TorchRec's own wrapper would replicate the whole model, and broadcast the vocabulary at
         # every step. Ours stays out of the tree of modules, where it would rename the weights,
         # and make load_state_dict skip them.
-        self.__dict__["dense"] = dense
+        self.__dict__["objective"] = objective
         self._key_order: Tensor | None = None
 
     def train(self, mode: bool = True) -> Self:
-        self.__dict__["dense"].train(mode)
+        self.__dict__["objective"].train(mode)
         return super().train(mode)
 
-    def settle_buckets(self, numbers: int, device: torch.device) -> None:
+    def settle_buckets(self, width: int, device: torch.device) -> None:
         """Make DDP regroup its gradients now, as it does once after its first backward.
 
         Otherwise the first step after a restart would add three or more ranks' gradients in
         another order than an undisturbed run, and give other bits.
         """
         embeddings = torch.zeros(2, len(self.keys), self.dim, device=device, requires_grad=True)
-        dense, zeros = torch.zeros(2, numbers, device=device), torch.zeros(2, device=device)
+        dense, zeros = torch.zeros(2, width, device=device), torch.zeros(2, device=device)
         with torch.compiler.set_stance("force_eager"):
-            self.__dict__["dense"](dense, embeddings, zeros, zeros)[0].backward()
+            self.__dict__["objective"](dense, embeddings, zeros, zeros)[0].backward()
         self.network.zero_grad()
 
     def forward(
-        self, numbers: Tensor, pooled: KeyedTensor, labels: Tensor, weights: Tensor
+        self, dense: Tensor, pooled: KeyedTensor, labels: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        embeddings = pooled.values().view(len(numbers), len(self.keys), -1)
+        embeddings = pooled.values().view(len(dense), len(self.keys), -1)
         if pooled.keys() != self.keys:  # Their order follows the sharding plan.
             if self._key_order is None:
                 order = [pooled.keys().index(key) for key in self.keys]
-                self._key_order = torch.tensor(order, device=numbers.device)
+                self._key_order = torch.tensor(order, device=dense.device)
             embeddings = embeddings.index_select(1, self._key_order)
         if embeddings.shape[2] != self.dim:
             embeddings = embeddings[:, :, : self.dim]
-        return self.__dict__["dense"](numbers, embeddings, labels, weights)
+        return self.__dict__["objective"](dense, embeddings, labels, weights)
 
 
 class Objective(nn.Module):
@@ -133,11 +139,11 @@ class Objective(nn.Module):
         self.sampling_shift = -math.log(recipe.train.keep_negatives * recipe.data.logged_negatives)
 
     def forward(
-        self, numbers: Tensor, embeddings: Tensor, labels: Tensor, weights: Tensor
+        self, dense: Tensor, embeddings: Tensor, labels: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
-        with torch.autocast(numbers.device.type, torch.bfloat16, enabled=self.bf16):
+        with torch.autocast(dense.device.type, torch.bfloat16, enabled=self.bf16):
             # Left in fp32, the embeddings would draw every sum and product after them into it.
-            logits = self.network(numbers, embeddings.bfloat16() if self.bf16 else embeddings)
+            logits = self.network(dense, embeddings.bfloat16() if self.bf16 else embeddings)
         # A model may give several logits for a row. Each is trained, and their mean predicts.
         members = logits if logits.dim() == 2 else logits.unsqueeze(1)
         losses = nn.functional.binary_cross_entropy_with_logits(

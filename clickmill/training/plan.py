@@ -1,75 +1,147 @@
-"""The training plan: how many steps, in what batches, at which rates and in what arithmetic."""
+"""The training plan: how many steps, in what batches, at which rates and in what arithmetic.
+
+Every automatic choice of ``[train]`` is made here, once. The rest of training reads the plan.
+"""
 
 import math
 import os
 import shutil
 import sysconfig
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from clickmill.checkpoints.index import Index, StoredPlan
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.training.world import World
+from clickmill.core.schema import TableSpec
+from clickmill.dataset.sampler import Sampler
+from clickmill.dataset.splits import SAMPLED, RowSet
+from clickmill.storage.spec import Spec
+from clickmill.training.world import World, has_bf16
 
 _LEAST_FACTOR = 1e-7
 #: Automatic rehearsals keep a run within these rows, and their copy of the tables within 1 GB.
 _MOST_REHEARSALS, _ENOUGH_ROWS, _MOST_TABLE_VALUES = 3, 1_000_000, 2**28
 #: Whoever sets one of these counts steps, and would not expect any before the first epoch.
-_IN_STEPS = ("batch_size", "max_steps_per_epoch", "warmup_steps", "decay_steps", "validate_every")
-
+_IN_STEPS = ("batch_size", "max_steps_per_epoch", "warmup_steps", "decay_steps")
 #: A first compilation takes a quarter of a minute, which this many rows on a CPU rank, or steps
 #: on a GPU, repay. The whole run counts, so that a resumed one keeps its arithmetic.
 _LEAST_CPU_ROWS, _LEAST_GPU_STEPS = 2_000_000, 20_000
 
 
-def rehearsals_and_batch_size(config: TrainConfig, rows: int, table_values: int) -> tuple[int, int]:
-    """Those of a fresh start."""
-    rehearsals = config.rehearsals or 0
-    counts_steps = any(getattr(config, key) is not None for key in _IN_STEPS)
-    if config.rehearsals is None and not counts_steps and table_values <= _MOST_TABLE_VALUES:
-        rehearsals = min(max(_ENOUGH_ROWS // max(rows, 1) - config.epochs, 0), _MOST_REHEARSALS)
-    return rehearsals, config.batch_size or automatic_batch_size(rows * (rehearsals + 1))
-
-
-def automatic_batch_size(rows: int) -> int:
-    """Grows with the square root: 256 for 100,000 rows, 2,048 for 5M, 65,536 for 4 billion."""
-    return 2 ** min(max(round(math.log2(0.8 * math.sqrt(rows))), 5), 16)
-
-
 @dataclass(frozen=True)
-class Schedule:
+class TrainingPlan:
+    """``[train]`` with nothing left to choose. Steps count from 0, and rehearsals come first."""
+
     config: TrainConfig
-    steps_per_epoch: int
-    rehearsals: int = 0
+    #: Gives the rows of each step, at the chosen batch size.
+    sampler: Sampler
+    rehearsals: int
+    #: Whether a validation within an epoch can be the best one, or is only reported.
+    best_within_epochs: bool
+    precision: str
+    compiled: bool
 
     @property
-    def rehearsed(self) -> int:
-        """The steps before the first epoch."""
+    def batch_size(self) -> int:
+        return self.sampler.batch_size
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return self.sampler.steps_per_epoch
+
+    @property
+    def rehearsal_steps(self) -> int:
         return self.rehearsals * self.steps_per_epoch
 
     @property
-    def steps(self) -> int:
-        return self.rehearsed + self.config.epochs * self.steps_per_epoch
+    def first_epoch_end(self) -> int:
+        return self.rehearsal_steps + self.steps_per_epoch
 
     @property
-    def first_epoch_end(self) -> int:
-        return self.rehearsed + self.steps_per_epoch
+    def steps(self) -> int:
+        return self.rehearsal_steps + self.config.epochs * self.steps_per_epoch
 
-    def dense_rate(self, step: int) -> float:
-        return self.config.dense_lr * rate_factor(self.config, step, self.steps)
+    @property
+    def table_epsilon(self) -> float:
+        """Undamped, Adagrad's first step has full size, and a rare id overfits its one label.
 
-    def table_rate(self, step: int) -> float:
-        """Each life of the tables has its own warm-up and decay."""
-        if step < self.rehearsed:
-            factor = rate_factor(self.config, step % self.steps_per_epoch, self.steps_per_epoch)
+        One row's gradient shrinks with the batch size, and so does the damping.
+        """
+        return self.config.epsilon + self.config.table_damping / self.batch_size
+
+    @property
+    def stored(self) -> StoredPlan:
+        return StoredPlan(self.batch_size, self.rehearsals, self.best_within_epochs)
+
+    def dense_lr(self, step: int) -> float:
+        return self.config.dense_lr * lr_factor(self.config, step, self.steps)
+
+    def table_lr(self, step: int) -> float:
+        """The warm-up and decay start again whenever the tables do."""
+        if step < (before := self.rehearsal_steps):
+            factor = lr_factor(self.config, step % self.steps_per_epoch, self.steps_per_epoch)
         else:
-            factor = rate_factor(self.config, step - self.rehearsed, self.steps - self.rehearsed)
+            factor = lr_factor(self.config, step - before, self.steps - before)
         return self.config.table_lr * factor
 
 
-def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
-    """Linear warm-up, a plateau, then decay. No step, counted from 0, has a rate of 0."""
+def resolve_plan(
+    spec: Spec, tables: Sequence[TableSpec], resumed: Index | None, world: World, events: Events
+) -> TrainingPlan:
+    """A resumed run keeps the steps that it began with. Its arithmetic follows the hardware."""
+    config = spec.recipe.train
+    rows = RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], SAMPLED)
+    chosen = (resumed and resumed.plan) or _choose_steps(spec, rows, tables, resumed is not None)
+    sampler = Sampler.of(rows, chosen.batch_size, spec.recipe)
+    steps = (chosen.rehearsals + config.epochs) * sampler.steps_per_epoch
+    return TrainingPlan(
+        config,
+        sampler,
+        chosen.rehearsals,
+        chosen.best_within_epochs,
+        _choose_precision(config, world, events),
+        choose_compile(config, steps, chosen.batch_size, world, events),
+    )
+
+
+def _choose_steps(
+    spec: Spec, rows: RowSet, tables: Sequence[TableSpec], begun_by_0_1_0: bool
+) -> StoredPlan:
+    """Release 0.1.0 stored no plan. In its runs, ``validate_every`` did more than watch."""
+    config, features = spec.recipe.train, spec.manifests.features
+    old_rules = begun_by_0_1_0 and config.validate_every is not None
+    # A warm start learns from fewer rows, but in batches as large as a fresh start would.
+    in_window = features.window.rows * rows.rows // features.rows["train"]
+    rehearsals, batch_size = rehearsals_and_batch_size(config, in_window, tables, not old_rules)
+    if features.warm_start:
+        rehearsals = 0  # They would throw its tables away.
+    stops_early = config.patience is not None or config.target_auc is not None
+    return StoredPlan(batch_size, rehearsals, best_within_epochs=stops_early or old_rules)
+
+
+def rehearsals_and_batch_size(
+    config: TrainConfig, rows: int, tables: Sequence[TableSpec], automatic_rehearsals: bool = True
+) -> tuple[int, int]:
+    """Those of a fresh start. The batch size grows with the square root of the rows of all passes.
+
+    It is 256 for 100,000 rows, 2,048 for 5M, and 65,536 for 4 billion.
+    """
+    rehearsals = config.rehearsals or 0
+    chosen = any(getattr(config, key) is not None for key in ("rehearsals", *_IN_STEPS))
+    small = sum(table.rows * table.dim for table in tables) <= _MOST_TABLE_VALUES
+    if automatic_rehearsals and small and not chosen:
+        rehearsals = min(max(_ENOUGH_ROWS // max(rows, 1) - config.epochs, 0), _MOST_REHEARSALS)
+    if config.batch_size:
+        return rehearsals, config.batch_size
+    exponent = round(math.log2(0.8 * math.sqrt(rows * (rehearsals + 1))))
+    return rehearsals, 2 ** min(max(exponent, 5), 16)
+
+
+def lr_factor(config: TrainConfig, step: int, steps: int) -> float:
+    """Linear warm-up, a plateau, then decay. No step has a rate of 0."""
     if config.warmup_steps is None:
         rising = (step + 1) / (config.warmup_fraction * steps + 1)
     else:
@@ -80,6 +152,13 @@ def rate_factor(config: TrainConfig, step: int, steps: int) -> float:
         left = max(config.decay_start + config.decay_steps - step - 1, 0)
         falling = max((left / config.decay_steps) ** 2, _LEAST_FACTOR)
     return min(rising, 1.0, falling)
+
+
+def _choose_precision(config: TrainConfig, world: World, events: Events) -> str:
+    (lacking,) = world.any(not has_bf16(world.device.type))
+    if config.precision == "bf16" and lacking:
+        events.warn("This hardware only emulates bf16, which is slower than fp32.")
+    return ("fp32" if lacking else "bf16") if config.precision == "auto" else config.precision
 
 
 def choose_compile(

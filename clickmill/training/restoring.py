@@ -14,58 +14,55 @@ from clickmill.core.events import Events
 from clickmill.features import NEW_ROWS_FILE
 from clickmill.storage.spec import Spec
 from clickmill.training.learner import Learner
-from clickmill.training.saving import Progress, checkpoint_name, discard, stored_steps
+from clickmill.training.saving import (
+    Progress,
+    checkpoint_name,
+    discard,
+    stored_steps,
+    warm_checkpoint,
+)
 from clickmill.training.world import World
 
 #: A model's own code may change, as long as its weights keep their names and shapes.
 _KEEP_THE_WEIGHTS = ("model.dropout", "model.import_path", "model.source_code")
-
 _OPTIMIZERS = ("table_optimizer", "dense_optimizer")
 
 
-def check_starting_points(spec: Spec, template: Index) -> None:
-    """Refuse a given checkpoint that does not suit this training, before anything is allocated."""
-    config = spec.recipe.train
-    if config.resume_from is not None:
-        _check_resumable(Checkpoint.open(config.resume_from), template)
+def checkpoint_to_resume(
+    spec: Spec, template: Index, world: World, events: Events
+) -> Checkpoint | None:
+    """The newest sound checkpoint. Whatever does not suit is refused before tables are built."""
+    given, given_step = spec.recipe.train.resume_from, -1
+    if given is not None:
+        checkpoint = Checkpoint.open(given)
+        _check_resumable(checkpoint, template)
+        given_step = checkpoint.index.progress["step"]
     if parent := warm_checkpoint(spec):
-        differences = _differences(parent.index, template, "model")
-        keys = [key for key in differences if key not in _KEEP_THE_WEIGHTS]
-        if keys:
-            raise UserError(
-                f"Cannot warm-start from {parent.folder}: it has another {', '.join(keys)}. "
-                "Change that back, or run once without train.warm_start."
-            )
+        _check_inheritable(parent, template)
 
-
-def restore(spec: Spec, learner: Learner, template: Index, events: Events) -> Progress:
-    """Load the newest sound checkpoint into the learner, on whatever ranks it was written."""
-    config, world = spec.recipe.train, learner.world
-    own = [spec.path(checkpoint_name(step)) for step in stored_steps(spec)]
-    own = world.gather(own)[0]
-    given = -1
-    if config.resume_from is not None:
-        given = Checkpoint.open(config.resume_from).index.progress["step"]
-
-    for folder in own:
-        if is_checkpoint(folder):
+    for step in world.gather(stored_steps(spec))[0]:
+        if is_checkpoint(folder := spec.path(checkpoint_name(step))):
             try:
                 checkpoint = _verified(folder, world, events)
             except DamagedError as error:
                 events.warn(f"A checkpoint is damaged, so training goes back further: {error}")
             else:
                 _check_resumable(checkpoint, template)
-                if checkpoint.index.progress["step"] < given:
+                if step < given_step:
                     break
-                return _resume(spec, learner, checkpoint, events)
+                return checkpoint
         world.barrier()
         if world.rank == 0:
             discard(folder)
+    return None if given is None else _verified(given, world, events)
 
-    if config.resume_from is not None:
-        return _resume(spec, learner, _verified(config.resume_from, world, events), events)
+
+def restore(spec: Spec, learner: Learner, resumed: Checkpoint | None, events: Events) -> Progress:
+    """Give the learner its first weights, on whatever ranks they were written."""
+    if resumed:
+        return _resume(spec, learner, resumed, events)
     if parent := warm_checkpoint(spec):
-        inherit(spec, learner, _verified(parent.folder, world, events), events)
+        _inherit(spec, learner, _verified(parent.folder, learner.world, events), events)
     else:
         learner.initialise_tables()
     return Progress()
@@ -74,6 +71,8 @@ def restore(spec: Spec, learner: Learner, template: Index, events: Events) -> Pr
 def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events) -> Progress:
     learner.load(checkpoint, with_state=True, events=events)
     progress = Progress(**checkpoint.index.progress)
+    if progress.step >= learner.plan.first_epoch_end:
+        learner.rehearsal_sums.clear()
     events.info(f"Resuming from step {progress.step:,}.")
     best = progress.result_step(spec.recipe.train)
     if best != progress.step:
@@ -86,6 +85,27 @@ def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events
             )
             progress = replace(progress, best_step=None, best_auc=None)
     return progress
+
+
+def _inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -> None:
+    theirs, ours = parent.index.recipe["train"], spec.recipe.train.keyed()
+    with_state = not parent.index.compact and all(theirs[key] == ours[key] for key in _OPTIMIZERS)
+    learner.load(parent, with_state, events)
+
+    location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
+    new_rows = safetensors.torch.load(storage.read_bytes(location))
+    for part in learner.table_parts():
+        if part.table in new_rows:
+            rows = new_rows[part.table]
+            rows = rows[(rows >= part.rows[0]) & (rows < part.rows[1])] - part.first_row
+            # Until now such an id shared row 0, so starting from that changes no prediction.
+            shared = replace(part, first_row=0, weight=torch.empty_like(part.weight[:1]))
+            parent.fill(shared, with_state=False)
+            part.weight[rows] = shared.weight
+            if part.state is not None:
+                part.state[rows] = 0
+    state = "and optimizer state" if with_state else "(the optimizers start afresh)"
+    events.info(f"Starting from the weights {state} of {parent.folder}.")
 
 
 def _verified(folder: str, world: World, events: Events) -> Checkpoint:
@@ -122,36 +142,18 @@ def _check_resumable(checkpoint: Checkpoint, template: Index) -> None:
         )
 
 
+def _check_inheritable(parent: Checkpoint, template: Index) -> None:
+    differences = _differences(parent.index, template, "model")
+    if keys := [key for key in differences if key not in _KEEP_THE_WEIGHTS]:
+        raise UserError(
+            f"Cannot warm-start from {parent.folder}: it has another {', '.join(keys)}. "
+            "Change that back, or run once without train.warm_start."
+        )
+
+
 def _differences(stored: Index, wanted: Index, section: str) -> list[str]:
     """The keys of a section that change what is learnt and have other values."""
     theirs, ours = stored.recipe[section], wanted.recipe[section]
     if not isinstance(ours, dict):
         return [section] if theirs != ours else []
     return [f"{section}.{key}" for key in changed_settings(theirs, ours)]
-
-
-def warm_checkpoint(spec: Spec) -> Checkpoint | None:
-    """The checkpoint to start from, unless the features stage found that it no longer applies."""
-    folder = spec.recipe.train.warm_start
-    return Checkpoint.open(folder) if folder and spec.manifest("features")["warm_start"] else None
-
-
-def inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -> None:
-    theirs, ours = parent.index.recipe["train"], spec.recipe.train.keyed()
-    with_state = not parent.index.compact and all(theirs[key] == ours[key] for key in _OPTIMIZERS)
-    learner.load(parent, with_state, events)
-
-    location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
-    new_rows = safetensors.torch.load(storage.read_bytes(location))
-    for part in learner.table_parts():
-        if part.table in new_rows:
-            rows = new_rows[part.table]
-            rows = rows[(rows >= part.rows[0]) & (rows < part.rows[1])] - part.first_row
-            # Until now such an id shared row 0, so starting from that changes no prediction.
-            shared = replace(part, first_row=0, weight=torch.empty_like(part.weight[:1]))
-            parent.fill(shared, with_state=False)
-            part.weight[rows] = shared.weight
-            if part.state is not None:
-                part.state[rows] = 0
-    state = "and optimizer state" if with_state else "(the optimizers start afresh)"
-    events.info(f"Starting from the weights {state} of {parent.folder}.")

@@ -15,10 +15,12 @@ from clickmill import storage
 from clickmill.checkpoints.index import (
     DENSE_FILE,
     INDEX_FILE,
+    TRAINING_VERSION,
     Chunk,
     Index,
     is_checkpoint,
     read_index,
+    training_settings,
     write_index,
 )
 from clickmill.checkpoints.tensors import (
@@ -31,6 +33,7 @@ from clickmill.checkpoints.tensors import (
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events
+from clickmill.core.hashing import fingerprint
 from clickmill.core.resources import available_memory, describe_bytes
 from clickmill.features import ENCODER_FILE
 from clickmill.storage.spec import Spec
@@ -42,6 +45,8 @@ Written = tuple[dict[str, str], list[Chunk]]
 
 @dataclass(frozen=True)
 class Progress:
+    """How far training has come, as a checkpoint stores it."""
+
     step: int = 0
     #: Whether every training row has been learnt at least once.
     whole_epoch: bool = False
@@ -69,6 +74,35 @@ class Progress:
         return self.best_step if config.keep_best and self.best_step else self.step
 
 
+def checkpoint_template(spec: Spec) -> Index:
+    """What all checkpoints of this training have in common."""
+    recipe, features = spec.recipe, spec.manifests.features
+    # How the result is stored does not change what is learnt on the way.
+    uncompacted = {"compact_checkpoint": False}
+    settings = training_settings(recipe, **uncompacted)
+    sections = {name: getattr(recipe, name).keyed() for name in ("data", "features", "model")}
+    learnt = [each for each in spec.sources if each.digest in features.trained_on.ranges]
+    parent = warm_checkpoint(spec)
+    inherited = parent.index.sources if parent else {}
+    return Index(
+        training=fingerprint([TRAINING_VERSION, features.content, settings]),
+        recipe={"seed": recipe.seed, **sections, "train": recipe.train.keyed() | uncompacted},
+        schema=features.schema.to_json(),
+        tables=features.tables,
+        trained_on=features.trained_on.to_json(),
+        sources=inherited | {each.path: each.digest for each in learnt},
+        progress={},
+        files={ENCODER_FILE: features.encoder_checksum},
+        chunks=(),
+    )
+
+
+def warm_checkpoint(spec: Spec) -> Checkpoint | None:
+    """The checkpoint to start from, unless the features stage found that it no longer applies."""
+    folder = spec.recipe.train.warm_start
+    return Checkpoint.open(folder) if folder and spec.manifests.features.warm_start else None
+
+
 def checkpoint_name(step: int) -> str:
     return f"checkpoints/step-{step}"
 
@@ -85,12 +119,6 @@ def discard(folder: str) -> None:
     storage.remove(folder)
 
 
-@dataclass(frozen=True)
-class _Pending:
-    progress: Progress
-    written: Future[Written]
-
-
 class Saver:
     """Every rank must make the same calls at the same steps."""
 
@@ -98,7 +126,8 @@ class Saver:
         self._spec, self._learner, self._template, self._events = spec, learner, template, events
         self._world = learner.world
         self._writer = ThreadPoolExecutor(1)
-        self._pending: _Pending | None = None
+        self._writing: Future[Written] | None = None
+        self._progress = Progress()
         self._chunks: list[Chunk] = []
         self._buffer: Tensor | None = None
         self._background = spec.recipe.train.background_checkpoints
@@ -106,7 +135,7 @@ class Saver:
 
     @property
     def writing(self) -> bool:
-        return self._pending is not None and not self._pending.written.done()
+        return self._writing is not None and not self._writing.done()
 
     def save(self, progress: Progress, wait: bool) -> None:
         started = time.monotonic()
@@ -118,7 +147,8 @@ class Saver:
         if background:
             parts = self._snapshot(parts)
         folder = self._spec.path(checkpoint_name(progress.step))
-        self._pending = _Pending(progress, self._writer.submit(self._write, folder, parts, dense))
+        self._progress = progress
+        self._writing = self._writer.submit(self._write, folder, parts, dense)
         if not background:
             self._report_while_writing(parts)
             self.commit()
@@ -127,20 +157,21 @@ class Saver:
 
     def commit(self) -> None:
         """Wait for every rank's files, if a save is under way, and then write the index."""
-        if self._pending is None:
+        if self._writing is None:
             return
-        pending, self._pending = self._pending, None
-        written = self._world.gather(pending.written.result())
+        writing, self._writing = self._writing, None
+        written = self._world.gather(writing.result())
         if self._world.rank == 0:
-            name = checkpoint_name(pending.progress.step)
+            name = checkpoint_name(self._progress.step)
             index = replace(
                 self._template,
-                progress=asdict(pending.progress),
+                plan=self._learner.plan.stored,
+                progress=asdict(self._progress),
                 files=self._template.files | written[0][0],
                 chunks=tuple(chunk for _, chunks in written for chunk in chunks),
             )
             write_index(self._spec.path(name), index)
-            self._events.emit("checkpoint", step=pending.progress.step, path=name)
+            self._events.emit("checkpoint", step=self._progress.step, path=name)
             self._prune()
 
     def compact(self, name: str) -> str:
@@ -170,9 +201,9 @@ class Saver:
 
     def _report_while_writing(self, parts: list[TablePart]) -> None:
         """A long save that gets on must not look like a hang, and one that is stuck must."""
-        assert self._pending is not None
+        assert self._writing is not None
         total, reported = sum(len(part.weight) for part in parts), 0
-        while futures.wait([self._pending.written], timeout=2).not_done:
+        while futures.wait([self._writing], timeout=2).not_done:
             if (done := sum(b - a for a, b in (chunk.rows for chunk in self._chunks))) > reported:
                 self._events.progress("save checkpoint", reported := done, total)
         if reported:

@@ -4,13 +4,7 @@ FBGEMM sorts all lookups before it updates a row, which on a CPU takes as long a
 network does. Adding up each row's gradients in a hash table gives the same result much sooner.
 """
 
-import ctypes
-import functools
-import threading
-import time
 from collections import defaultdict
-from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numba
@@ -23,15 +17,9 @@ from clickmill.training import rec
 
 #: Memory is asked for this many rows before they are needed.
 _AHEAD = 12
-
-
 _compiled = numba.njit(
     nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy"
 )
-
-_CALLBACK = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
-#: The share of its time that a thread may queue for a core before the machine counts as crowded.
-_CROWDED = 0.2
 
 
 def replace_cpu_update(tables: nn.Module, epsilon: float) -> None:
@@ -63,13 +51,8 @@ class _Kernel:
 
     def update(self, indices: np.ndarray, offsets: np.ndarray, gradient: np.ndarray) -> None:
         step = (indices, offsets, gradient, self._rate(), self._epsilon)
-
-        def share(thread: int, threads: int) -> None:
-            for width, tables in self._groups:
-                mine = tables[thread::threads].copy()
-                _update(self._weights, self._states, mine, width, *step)
-
-        on_every_thread(share)
+        for width, tables in self._groups:
+            _update(self._weights, self._states, tables, width, *step)
 
 
 class _Lookup(torch.autograd.Function):
@@ -126,7 +109,7 @@ def _update(
 
 @_compiled
 def _distinct(lookups: np.ndarray, table_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The rows that are read, and each lookup's place among them."""
+    """The distinct embedding indices, and each lookup's place among them."""
     bits = 1
     while 1 << bits < 8 * min(len(lookups), table_rows):
         bits += 1
@@ -148,68 +131,3 @@ def _distinct(lookups: np.ndarray, table_rows: int) -> tuple[np.ndarray, np.ndar
 def _fetch(values: np.ndarray, count: int) -> None:
     for byte in range(0, 4 * count, 64):
         prefetch(values.ctypes.data + np.uint64(byte))
-
-
-@functools.cache
-def _openmp() -> ctypes.CDLL:
-    """Numba would load another OpenMP, whose threads would compete with these for the cores."""
-    return ctypes.CDLL(torch._C.__file__)
-
-
-def on_every_thread(work: Callable[[int, int], None]) -> None:
-    """Call ``work(thread, threads)`` on each of torch's threads at once."""
-    openmp, errors = _openmp(), []
-
-    def share(_: object) -> None:
-        try:
-            work(openmp.omp_get_thread_num(), openmp.omp_get_num_threads())
-        except BaseException as error:  # ctypes would print it and go on.
-            errors.append(error)
-
-    openmp.GOMP_parallel(_CALLBACK(share), None, torch.get_num_threads(), 0)
-    if errors:
-        raise errors[0]
-
-
-def spin_unless_crowded() -> None:
-    """From now on, this thread's helpers sleep between operations only if others want the cores.
-
-    Either mistake doubles a step's time: a virtual core that fell idle is slow to come back, and
-    a spinning thread starves other jobs. Neither choice changes the arithmetic.
-    """
-    statistics = Path(f"/proc/self/task/{threading.get_native_id()}/schedstat")
-    if torch.get_num_threads() == 1 or not statistics.exists():
-        return
-
-    def crowded() -> bool:
-        before = int(statistics.read_text().split()[1])
-        time.sleep(1)
-        return int(statistics.read_text().split()[1]) - before > _CROWDED * 1e9
-
-    def wait_for_room() -> None:
-        while crowded():
-            pass
-
-    def watch() -> None:
-        while True:
-            if crowded():
-                without_spinning(wait_for_room)
-
-    threading.Thread(target=watch, daemon=True).start()
-
-
-def without_spinning(wait: Callable[[], object]) -> None:
-    """Until ``wait`` returns, no OpenMP thread of this process spins.
-
-    GNU OpenMP reads its settings only once, but it stops spinning while it has more threads than
-    the process has cores. A thread's team lives as long as that thread.
-    """
-
-    def hold_a_team() -> None:
-        openmp = _openmp()
-        openmp.GOMP_parallel(_CALLBACK(lambda _: None), None, openmp.omp_get_num_procs() + 1, 0)
-        wait()
-
-    holder = threading.Thread(target=hold_a_team, daemon=True)
-    holder.start()
-    holder.join()

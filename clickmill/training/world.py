@@ -46,6 +46,8 @@ def has_bf16(device: str) -> bool:
 
 @dataclass(frozen=True)
 class World:
+    """The job as one rank sees it. Every rank must make the same collective calls."""
+
     rank: int
     size: int
     ranks_per_node: int
@@ -83,6 +85,7 @@ class World:
 
 
 def ranks_per_machine(launch: LaunchConfig) -> int:
+    """The local scheduler puts all nodes on one machine."""
     return launch.world_size if launch.scheduler == "local" else launch.procs_per_node
 
 

@@ -187,6 +187,6 @@ def _plan(terminal: Terminal, recipe: "Recipe", shown: bool) -> None:
         )
     from clickmill.training.sharding import describe_sharding
 
-    report = describe_sharding(recipe, tables, len(schema.dense), None)
+    report = describe_sharding(recipe, schema, tables)
     if shown:
         terminal.say(report.text())

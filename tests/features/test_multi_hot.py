@@ -63,11 +63,11 @@ def test_the_full_mlperf_model_fits_on_eight_gpus_and_not_on_two():
     recipe = load_recipe("mlperf")
     tables = largest_tables(recipe.features, CRITEO)
     assert sum(tables.values()) - 26 == 204_184_588
-    plan = describe_sharding(recipe, tables, 13, None)
+    plan = describe_sharding(recipe, CRITEO, tables)
     assert (plan.device, len(plan.ranks), plan.device_bytes) == ("cuda", 8, 80 * 10**9)
     with pytest.raises(UserError, match="does not fit"):
         describe_sharding(
-            load_recipe("mlperf", settings=["launch.procs_per_node=2"]), tables, 13, None
+            load_recipe("mlperf", settings=["launch.procs_per_node=2"]), CRITEO, tables
         )
 
 

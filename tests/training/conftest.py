@@ -45,9 +45,9 @@ class Trainer:
             self._ranks[shape] = ranks.Ranks(nodes, procs)
         return self._ranks[shape]
 
-    def spec(self, shape, *settings, folder=None, data=None):
+    def spec(self, shape, *settings, folder=None, data=None, base=BASE):
         data = data or self._clicks
-        settings = (*BASE, *settings, *self.ranks(shape).settings)
+        settings = (*base, *settings, *self.ranks(shape).settings)
         outputs = run_stages(self._root, data, *settings, until="features")
         inputs = {name: output.path for name, output in outputs.items()}
         folder = folder or self._root / f"attempt-{next(self._numbers)}"
@@ -55,14 +55,15 @@ class Trainer:
         recipe = load_recipe(None, [str(data)], settings)
         return Spec("train", recipe, str(self._root), str(folder), inputs, fitted.sources)
 
-    def __call__(self, shape, *settings, stop_at=None, kinks=False, **places):
+    def __call__(self, shape, *settings, stop_at=None, real_relu=False, **places):
         spec = self.spec(shape, *settings, **places)
-        return Run(spec, self.ranks(shape).call(ranks.train, spec, stop_at, kinks))
+        return Run(spec, self.ranks(shape).call(ranks.train, spec, stop_at, real_relu))
 
-    def undisturbed(self, shape, *settings):
-        if (shape, settings) not in self._done:
-            self._done[shape, settings] = self(shape, *settings)
-        return self._done[shape, settings]
+    def undisturbed(self, shape, *settings, **options):
+        key = (shape, settings, *options.items())
+        if key not in self._done:
+            self._done[key] = self(shape, *settings, **options)
+        return self._done[key]
 
     def close(self):
         for each in self._ranks.values():

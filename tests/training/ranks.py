@@ -13,6 +13,7 @@ from torch.distributed import TCPStore
 
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.events import Events
+from clickmill.core.manifests import to_record
 from clickmill.storage.event_log import logged_events
 from tests.training.kinks import without_kinks
 
@@ -74,17 +75,29 @@ def _serve(pipe, rank, nodes, procs, port, parent):
             pipe.send(error)
 
 
-def train(world, spec, stop_at=None, kinks=False):
+def train(world, spec, stop_at=None, real_relu=False):
     """The train stage. With ``stop_at``, the last rank gets SIGTERM during that step."""
     from clickmill.training import stage
     from clickmill.training.learner import Learner
 
     original = Learner.step
 
-    def step(self, batches, number, steps):
+    def step(self, batches, number):
         if number + 1 == stop_at and world.rank == world.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
-        return original(self, batches, number, steps)
+        return original(self, batches, number)
 
-    with mock.patch.object(Learner, "step", step), nullcontext() if kinks else without_kinks():
-        return stage.run(spec, logged_events(spec.folder) if world.rank == 0 else Events(), world)
+    events = logged_events(spec.folder) if world.rank == 0 else Events()
+    with mock.patch.object(Learner, "step", step), nullcontext() if real_relu else without_kinks():
+        return to_record(stage.run(spec, events, world))
+
+
+def learner_of(world, spec):
+    """As the stage builds it for a fresh start, before its tables have values."""
+    from clickmill.training.learner import Learner
+    from clickmill.training.plan import resolve_plan
+    from clickmill.training.sharding import tables_of
+
+    features = spec.manifests.features
+    tables = tables_of(spec.recipe, features.schema, features.tables)
+    return Learner(spec, tables, resolve_plan(spec, tables, None, world, Events()), world)

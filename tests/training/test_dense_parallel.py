@@ -70,9 +70,7 @@ def test_one_tensor_parallel_group_matches_one_rank(train, kind):
 
 
 def held_share(world, spec):
-    from clickmill.training.stage import build_learner
-
-    parameters = [*build_learner(spec, world, 515, "fp32")[0].network.parameters()]
+    parameters = [*ranks.learner_of(world, spec).network.parameters()]
     return sum(p.to_local().numel() for p in parameters) / sum(p.numel() for p in parameters)
 
 
@@ -81,7 +79,7 @@ def test_a_rank_holds_about_a_quarter_of_the_dense_weights(train, layout):
     assert train.ranks("2x2").call(held_share, train.spec("2x2", *TRANSFORMER, *layout)) < 0.27
 
 
-def train_compiled(world, spec, kinks):
+def train_compiled(world, spec, real_relu):
     """The result, and how many frames had been compiled after each step."""
     from unittest import mock
 
@@ -101,17 +99,17 @@ def train_compiled(world, spec, kinks):
     # Past the limit, torch would quietly stop compiling, and that would pass for stable.
     limit = torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
     with mock.patch.object(Learner, "step", step), limit:
-        return ranks.train(world, spec, kinks=kinks), graphs
+        return ranks.train(world, spec, real_relu=real_relu), graphs
 
 
-def check_compiled(train, shape, model, layout, kinks=False):
+def check_compiled(train, shape, model, layout, real_relu=False):
     often = ("train.validate_every=5", "train.keep_best=false", "train.compile=always")
     spec = train.spec(shape, *model, *layout, *often)
-    result, graphs = train.ranks(shape).call(train_compiled, spec, kinks)
+    result, graphs = train.ranks(shape).call(train_compiled, spec, real_relu)
     assert result["compiled"]
     assert graphs[0] > 0
     assert set(graphs) == {graphs[0]}
-    assert_same(Run(spec, result), train("1x1", *model, kinks=kinks))
+    assert_same(Run(spec, result), train("1x1", *model, real_relu=real_relu))
     return Run(spec, result)
 
 
@@ -127,9 +125,9 @@ def test_a_compiled_model_learns_the_same(train):
 def test_four_compiled_ranks_match_one_and_compile_once(train, layout):
     """With the real ReLU, also uncompiled, and beside the cached code of other groups."""
     model = (*TRANSFORMER, *SGD)
-    alone = train("1x1", *model, kinks=True)
-    runs = [check_compiled(train, "2x2", model, layout, kinks=True) for _ in range(2)]
-    runs.append(train("2x2", *model, *layout, kinks=True))
+    alone = train("1x1", *model, real_relu=True)
+    runs = [check_compiled(train, "2x2", model, layout, real_relu=True) for _ in range(2)]
+    runs.append(train("2x2", *model, *layout, real_relu=True))
     assert_same(runs[-1], alone)
     print([max(abs(run.losses[n] - loss) for n, loss in alone.losses.items()) for run in runs])
 

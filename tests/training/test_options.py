@@ -20,6 +20,7 @@ from clickmill.features.encoder import load_encoder
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.storage.event_log import EventReader
 from tests.pipeline import weights
+from tests.training.ranks import learner_of
 
 
 def validations(run):
@@ -118,10 +119,8 @@ def test_only_a_whole_pass_counts_as_having_learnt_every_row(train):
 
 
 def restored_tables(world, spec, folder):
-    from clickmill.training.stage import build_learner
-
-    learner, _ = build_learner(spec, world, 515, "fp32")
-    learner.load(Checkpoint.open(folder), with_state=False)
+    learner = learner_of(world, spec)
+    learner.load(Checkpoint.open(folder), with_state=False, events=Events())
     parts = [(p.number, p.first_row, p.weight.numpy().copy()) for p in learner.table_parts()]
     return [
         weight for *_, weight in sorted(itertools.chain(*world.gather(parts)), key=lambda p: p[:2])

@@ -1,5 +1,9 @@
 """The encoder runs ahead of the input exchange, and that renames nothing (torchrec#2503)."""
 
+import torch
+
+from tests.training.ranks import learner_of
+
 
 def names(model):
     return {
@@ -11,27 +15,19 @@ def names(model):
 
 
 def observe(world, spec, load=True):
-    import torch
-
-    from clickmill.dataset.sampler import Sampler
-    from clickmill.dataset.splits import RowSet
     from clickmill.training.batches import training_batches
-    from clickmill.training.plan import Schedule
-    from clickmill.training.stage import build_learner
 
-    piped, plain = (build_learner(spec, world, 515, "fp32")[0] for _ in range(2))
+    piped, plain = (learner_of(world, spec) for _ in range(2))
     piped.initialise_tables()
     calls = []
     piped.model.module.inputs.encoder.register_forward_hook(lambda *_: calls.append("encoder"))
     piped.network.register_forward_hook(lambda *_: calls.append("network"))
-    order = Sampler(
-        RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], "train"), 515, 0
-    )
+    sampler = piped.plan.sampler
     with torch.no_grad():  # TorchRec adds a buffer in the first forward, pipelined or not.
-        plain.model(next(training_batches(order, 0, 1, world)))
-    before, batches = names(plain.model), training_batches(order, 0, 3, world)
+        plain.model(next(training_batches(sampler, 0, 1, world)))
+    before, batches = names(plain.model), training_batches(sampler, 0, 3, world)
     for step in range(3):
-        piped.step(batches, step, Schedule(spec.recipe.train, 3))
+        piped.step(batches, step)
     if not load:
         return before, names(piped.model)
 

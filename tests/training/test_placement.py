@@ -19,7 +19,7 @@ CLUSTER = ("launch.gpu_memory_gb=80", "launch.memory_gb=1000", "launch.procs_per
 
 def plan(*settings):
     recipe = load_recipe(settings=[*LARGE, *settings])
-    return describe_sharding(recipe, hashed_tables(recipe.features, CRITEO), 13, None)
+    return describe_sharding(recipe, CRITEO, hashed_tables(recipe.features, CRITEO))
 
 
 def test_a_gpu_cluster_is_planned_without_a_gpu():

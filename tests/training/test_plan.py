@@ -1,17 +1,22 @@
 import pytest
 
 from clickmill.config.train import TrainConfig
-from clickmill.training.plan import automatic_batch_size, rate_factor, rehearsals_and_batch_size
+from clickmill.core.schema import TableSpec
+from clickmill.training.plan import lr_factor, rehearsals_and_batch_size
 
 
 def test_automatic_batch_sizes():
-    sizes = [automatic_batch_size(rows) for rows in (1, 100_000, 5_000_000, 4 * 10**9)]
+    config = TrainConfig(rehearsals=0)
+    sizes = [
+        rehearsals_and_batch_size(config, rows, [])[1]
+        for rows in (1, 100_000, 5_000_000, 4 * 10**9)
+    ]
     assert sizes == [32, 256, 2048, 65_536]
 
 
 def test_a_schedule_in_steps():
     config = TrainConfig(warmup_steps=4, decay_start=6, decay_steps=4)
-    factors = [rate_factor(config, step, 1000) for step in range(11)]
+    factors = [lr_factor(config, step, 1000) for step in range(11)]
     expected = [1 / 4, 2 / 4, 3 / 4, 1, 1, 1, 9 / 16, 4 / 16, 1 / 16, 0, 0]
     assert factors == pytest.approx(expected, abs=1e-6)
 
@@ -28,10 +33,11 @@ def test_a_schedule_in_steps():
         ({"warmup_steps": 0}, 100_000, 1, (0, 256)),
         ({"decay_start": 150, "decay_steps": 40}, 100_000, 1, (0, 256)),
         ({"max_steps_per_epoch": 10}, 100_000, 1, (0, 256)),
-        ({"validate_every": 10}, 100_000, 1, (0, 256)),
+        ({"validate_every": 10}, 100_000, 1, (3, 512)),
         ({"rehearsals": 0}, 100_000, 1, (0, 256)),
         ({"batch_size": 64, "rehearsals": 2}, 5_000_000, 10**9, (2, 64)),
     ],
 )
 def test_rehearsals_are_for_few_rows_and_small_tables(settings, rows, values, expected):
-    assert rehearsals_and_batch_size(TrainConfig(**settings), rows, values) == expected
+    tables = [TableSpec("C1", rows=values, dim=1, features=("C1",))]
+    assert rehearsals_and_batch_size(TrainConfig(**settings), rows, tables) == expected

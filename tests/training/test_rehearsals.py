@@ -22,10 +22,10 @@ def test_they_match_plain_torch_and_are_not_validated(train):
 @pytest.mark.parametrize("step", [8, 10, 16])
 def test_they_resume_bit_for_bit(train, tmp_path, step):
     settings = (*REHEARSED, MIXED, "train.keep_best=false")
-    whole = train.undisturbed("1x2", *settings)
+    whole = train.undisturbed("1x2", *settings, real_relu=True)
     with pytest.raises(Preempted, match=f"saved step {step}"):
-        train("1x2", *settings, folder=tmp_path, stop_at=step - 1)
-    resumed = train("1x2", *settings, folder=tmp_path)
+        train("1x2", *settings, folder=tmp_path, stop_at=step - 1, real_relu=True)
+    resumed = train("1x2", *settings, folder=tmp_path, real_relu=True)
     assert resumed.losses == whole.losses
     assert resumed.checkpoint.index == whole.checkpoint.index
     assert all(

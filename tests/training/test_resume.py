@@ -9,9 +9,9 @@ from clickmill.core.errors import DamagedError, Preempted, UserError
 from tests.pipeline import losses, messages, weights
 
 
-def interrupt(train, shape, folder, *settings, at=14):
+def interrupt(train, shape, folder, *settings, at=14, **options):
     with pytest.raises(Preempted, match="saved step 20"):
-        train(shape, *settings, folder=folder, stop_at=at)
+        train(shape, *settings, folder=folder, stop_at=at, **options)
 
 
 @pytest.fixture(scope="module")
@@ -40,13 +40,14 @@ ADAGRAD_MIXED = (
     [
         ("1x3", ("model.dropout=0.2", "train.epochs=2", "train.validate_every=8")),
         ("1x2", ADAGRAD_MIXED),
+        ("1x1", ("train.precision=auto",)),
     ],
-    ids=["dropout-epochs-validation", "adagrad-mixed"],
+    ids=["dropout-epochs-validation", "adagrad-mixed", "default-precision"],
 )
 def test_the_same_shape_resumes_bit_for_bit(train, tmp_path, shape, settings):
-    whole = train(shape, *settings)
-    interrupt(train, shape, tmp_path, *settings, at=17)
-    resumed = train(shape, *settings, folder=tmp_path)
+    whole = train(shape, *settings, real_relu=True)
+    interrupt(train, shape, tmp_path, *settings, at=17, real_relu=True)
+    resumed = train(shape, *settings, folder=tmp_path, real_relu=True)
     assert resumed.result["resumed_from_step"] == 20
     assert resumed.losses == whole.losses
     assert resumed.checkpoint.index == whole.checkpoint.index

@@ -1,11 +1,18 @@
-"""Our row-wise Adagrad against FBGEMM's own."""
+"""Our row-wise Adagrad for CPUs, and FBGEMM's own, which GPUs use."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
+from clickmill.core.errors import Preempted
 from clickmill.training.table_update import replace_cpu_update
+from tests.pipeline import weights
+from tests.training import ranks
+from tests.training.conftest import Run
+from tests.training.kinks import relu
+from tests.training.plain_torch import plain_losses
 
 
 def kernel(shapes):
@@ -43,3 +50,33 @@ def test_weights_and_state_equal_fbgemms(seed):
         torch.testing.assert_close(
             getattr(ours, part)(), getattr(theirs, part)(), rtol=1e-5, atol=1e-5
         )
+
+
+def train_with_fbgemms_update(world, spec, stop_at):
+    with mock.patch("clickmill.training.learner.replace_cpu_update") as left_out:
+        result = ranks.train(world, spec, stop_at)
+    left_out.assert_called_once()
+    return result
+
+
+@pytest.mark.parametrize(("shape", "sharding"), [("1x1", "table_wise"), ("1x2", "row_wise")])
+def test_fbgemms_update_trains_saves_and_resumes_as_plain_torch(train, shape, sharding):
+    settings = ("train.batch_size=4000", "train.rehearsals=2", "train.epochs=2")
+    settings += (f'train.sharding={{"*"="{sharding}"}}', "train.keep_best=false")
+
+    def run(spec, stop_at=None):
+        return Run(spec, train.ranks(shape).call(train_with_fbgemms_update, spec, stop_at))
+
+    whole, spec = run(train.spec(shape, *settings)), train.spec(shape, *settings)
+    with pytest.raises(Preempted, match="saved step 10"):
+        run(spec, stop_at=9)
+    resumed = run(spec)
+    assert resumed.result["resumed_from_step"] == 10
+    assert resumed.losses == whole.losses
+    assert resumed.checkpoint.index == whole.checkpoint.index
+
+    plain = plain_losses(spec.inputs["preprocess"], spec.inputs["features"], spec.recipe, relu)
+    assert len(plain) == 16
+    assert resumed.losses == pytest.approx(plain, abs=1e-5)
+    ours = train.undisturbed("1x1", *settings[:3], "train.keep_best=false")
+    assert (weights(resumed.checkpoint) - weights(ours.checkpoint)).abs().mean() < 1e-6
