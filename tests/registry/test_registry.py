@@ -150,7 +150,8 @@ def test_a_copied_work_folder_leaves_the_original_alone(
     stock = MlflowClient(copy.embedded_uri)
     assert stock.get_run(run_id).info.artifact_uri.startswith(workspace.root.as_uri())
 
-    connect(copy).log_text(run_id, "new", "note.txt")
+    new = connect(copy).create_run(client.get_run(run_id).info.experiment_id)
+    connect(copy).log_text(new.info.run_id, "new", "note.txt")
     artifacts.delete(connect(copy), run_id, "export")
 
     assert files(workspace) == before
