@@ -96,6 +96,7 @@ def export(
     workdir: Workdir = None,
 ) -> None:
     """Quantize and export a stored checkpoint again, without training."""
+    from clickmill.core.manifests import QuantizeManifest, from_record
     from clickmill.ingest.discovery import expand
     from clickmill.registry.locating import checkpoint_at
     from clickmill.runtime.result import describe_metrics, quantized_record
@@ -111,15 +112,15 @@ def export(
 
             events = Events(listener=listener)
             result = export_again(folder, str(target), found, events, settings or [])
+        quantized, metrics = from_record(QuantizeManifest, result["quantized"]), result["metrics"]
         if as_json:
-            quantized = quantized_record(result["quantized"])
-            terminal.print_json({"out": str(target), **result, "quantized": quantized})
+            record = {"out": str(target), **result, "quantized": quantized_record(quantized)}
+            terminal.print_json(record)
             return
-        quantized, metrics = result["quantized"], result["metrics"]
         gate = "not run, so what quantizing cost is unknown; --data measures it"
         if metrics:
-            gate = f"passed on {metrics['rows']:,} rows; AUC lost: {quantized['auc_loss']:.6f}"
-        fields = {"Precision": quantized["summary"], "Gate": gate}
+            gate = f"passed on {metrics['rows']:,} rows; AUC lost: {quantized.auc_loss:.6f}"
+        fields = {"Precision": quantized.summary, "Gate": gate}
         fields |= {"Quantized": describe_metrics(metrics)} if metrics else {}
         fields["Model size"] = describe_bytes(result["model_bytes"])
         terminal.print_fields(fields | {"Export": f"{out}: {', '.join(result['files'])}"})
