@@ -1,6 +1,5 @@
 """A Prefect flow that opens one MLflow run and does nothing else, on clickmill's own set-up."""
 
-from clickmill.core.process import importing
 from clickmill.runtime import environment
 from clickmill_cli.servers import prefect_for_one_run
 
@@ -8,12 +7,11 @@ from clickmill_cli.servers import prefect_for_one_run
 def main() -> None:
     workspace = environment.prepare()
     with prefect_for_one_run(workspace) as wait_for_prefect:
-        with importing():
-            from prefect import flow
+        from prefect import flow
 
-            from clickmill.registry.client import connect
+        from clickmill.registry.client import connect
 
-            client = connect(workspace)
+        client = connect(workspace)
 
         @flow(persist_result=False)
         def empty() -> None:

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Listener
-from clickmill.core.process import importing
 from clickmill.ingest.discovery import find_sources
 from clickmill.runtime.result import highlights
 from clickmill.storage.store import Manifests, Output
@@ -28,12 +27,11 @@ _BEFORE_ANY_JOB = ("preprocess", "features")
 def run_flow(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) -> None:
     workspace = terminal.workspace
     with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
-        with importing():
-            from clickmill.registry.client import connect
-            from flows.pipeline import pipeline
-            from tasks.base import viewer
+        from clickmill.registry.client import connect
+        from flows.pipeline import pipeline
+        from tasks.base import viewer
 
-            connect(workspace).get_experiment_by_name(recipe.name)
+        connect(workspace).get_experiment_by_name(recipe.name)
         wait_for_prefect()
         viewer.set(listener)
         result = pipeline(recipe=recipe, **choices)

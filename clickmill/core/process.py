@@ -1,32 +1,12 @@
 """The start and the end of a process of our own."""
 
 import ctypes
-import gc
 import os
 import shutil
 import signal
 import sys
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 _PR_SET_PDEATHSIG = 1
-
-
-@contextmanager
-def importing() -> Iterator[None]:
-    """For a process of our own: what the block makes lives for good, so never look at it again.
-
-    The collector would walk every module's objects again and again as more are imported, which
-    is a fifth of the time of torch, Prefect and MLflow, and once more at exit.
-    """
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        gc.freeze()
-        if was_on:
-            gc.enable()
 
 
 def installed_command() -> str:

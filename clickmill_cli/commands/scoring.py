@@ -8,7 +8,6 @@ import typer
 
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.core.process import importing
 from clickmill.core.resources import describe_bytes
 from clickmill_cli.commands import Json, Settings, Workdir, new_place
 from clickmill_cli.terminal import session, showing_progress
@@ -42,8 +41,7 @@ def predict(
             showing_progress(terminal, "scoring") as listener,
             export_at(model, terminal.workspace) as folder,
         ):
-            with importing():
-                from clickmill.serving.predict import predict_files
+            from clickmill.serving.predict import predict_files
 
             result = predict_files(folder, files, target, Events(listener=listener), settings or [])
         if as_json:
@@ -72,8 +70,7 @@ def evaluate(
             showing_progress(terminal, "scoring") as listener,
             checkpoint_at(checkpoint, terminal.workspace) as folder,
         ):
-            with importing():
-                from clickmill.serving.from_checkpoint import evaluate_files
+            from clickmill.serving.from_checkpoint import evaluate_files
 
             metrics = evaluate_files(folder, found, Events(listener=listener), settings or [])
         if as_json:
@@ -107,8 +104,7 @@ def export(
             showing_progress(terminal, "exporting") as listener,
             checkpoint_at(checkpoint, terminal.workspace) as folder,
         ):
-            with importing():
-                from clickmill.serving.from_checkpoint import export_again
+            from clickmill.serving.from_checkpoint import export_again
 
             events = Events(listener=listener)
             result = export_again(folder, str(target), found, events, settings or [])

@@ -17,7 +17,6 @@ from typing import Any
 
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, UserError
-from clickmill.core.process import importing
 from clickmill.runtime import environment
 from clickmill.storage.workspace import Workspace, is_held
 
@@ -124,8 +123,8 @@ def prefect_for_one_run(workspace: Workspace) -> Iterator[Callable[[], None]]:
     A temporary server starts while the caller does its own slow imports.
     """
     if join_running_prefect(workspace):
-        with importing():
-            from flows.deployments import check_prefect
+        from flows.deployments import check_prefect
+
         yield check_prefect
         return
     environment.use_embedded_prefect(workspace)
