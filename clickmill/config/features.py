@@ -23,7 +23,7 @@ class FeaturesConfig(Section):
         default=None,
         ge=1,
         description="An id seen less often in the training rows shares the row of unseen ids. "
-        "Left out: from 2 for few rows to 10 for four million or more.",
+        "Default: from 2 for few rows to 10 for four million or more.",
     )
     max_ids: PositiveInt | None = Field(
         default=None, description="Keep only this many ids of a column, the most frequent ones."
@@ -43,7 +43,7 @@ class FeaturesConfig(Section):
         default=32,
         ge=0,
         le=256,
-        description="Each number also gets an embedding, by up to this many buckets. 0: none.",
+        description="Each dense feature is also embedded, in up to this many buckets. 0: none.",
     )
     bucket_edges: Literal["quantiles", "log_squared"] = Field(
         default="quantiles",
@@ -52,11 +52,11 @@ class FeaturesConfig(Section):
     )
     multi_hot_sizes: list[Annotated[int, Field(ge=1, le=1000)]] = Field(
         default=[],
-        description="MLPerf's synthetic load: for each category column, how many table rows an "
-        "id reads.",
+        description="MLPerf's synthetic load: for each sparse feature, how many embedding "
+        "indices an id looks up.",
     )
     multi_hot_distribution: Literal["uniform", "pareto"] = Field(
-        default="uniform", description="How those further rows are spread over the table."
+        default="uniform", description="How those further indices are spread over the table."
     )
 
     @model_validator(mode="after")

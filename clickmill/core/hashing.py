@@ -20,6 +20,7 @@ _BLOCK_BYTES = 2**20
 
 
 def salt(*names: str | int) -> int:
+    """A 64-bit hash of the names."""
     return xxhash.xxh3_64_intdigest("\0".join(map(str, names)).encode())
 
 
@@ -37,7 +38,7 @@ def uniform(positions: np.ndarray, *names: str | int) -> np.ndarray:
 
 
 def permutation(length: int, *names: str | int) -> np.ndarray:
-    # The hash is one-to-one, so there are no ties for the sort to break.
+    """The shuffle that the names choose. The hash is one-to-one, so the sort meets no ties."""
     return np.argsort(scramble(np.arange(length), *names))
 
 
@@ -60,4 +61,5 @@ def file_digest(path: str) -> str:
 
 
 def fingerprint(value: Any) -> str:
+    """A short hash of anything that JSON can hold, for use as a key."""
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:24]

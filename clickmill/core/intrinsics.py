@@ -41,6 +41,7 @@ def matching(typing: Any, text: Any, at: Any, byte: Any) -> Any:
 
 @intrinsic
 def count_ones(typing: Any, bits: Any) -> Any:
+    """How many bits are set."""
     return numba.uint64(numba.uint64), lambda context, builder, _, given: builder.ctpop(given[0])
 
 
@@ -67,11 +68,12 @@ def item_at(typing: Any, address: Any, index: Any, like: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
+    """Fetch an address's line of data into every cache, for writing."""
+
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
         kind = ir.FunctionType(ir.VoidType(), [pointer, number, number, number])
         function = builder.module.declare_intrinsic("llvm.prefetch", [pointer], kind)
-        # For writing, into every cache, as data.
         builder.call(function, [builder.inttoptr(arguments[0], pointer), *map(number, (1, 3, 1))])
 
     return numba.void(address), generate

@@ -25,7 +25,7 @@ def to_record(manifest: Any) -> dict[str, Any]:
     return TypeAdapter(type(manifest)).dump_python(manifest)
 
 
-def from_record(kind: type[T], record: Mapping[str, Any]) -> T:
+def from_record(kind: type[T], record: Any) -> T:
     """Raises pydantic's ``ValidationError`` if a field is absent or of another type."""
     return TypeAdapter(kind).validate_python(record)
 

@@ -1,6 +1,5 @@
 """Where parsing and counting run: on this machine's cores, or on a cluster given from above."""
 
-import ctypes
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
@@ -12,6 +11,8 @@ from clickmill.core.resources import cores
 
 @dataclass(frozen=True)
 class Cluster:
+    """Other machines' cores."""
+
     executor: Executor
     #: How many calls it runs at once.
     slots: int
@@ -41,7 +42,6 @@ def executor() -> Iterator[Executor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-        _return_freed_memory()
 
 
 def slots() -> int:
@@ -50,10 +50,5 @@ def slots() -> int:
 
 
 def is_remote() -> bool:
+    """Whether ``executor()`` is a cluster's."""
     return _cluster.get() is not None
-
-
-def _return_freed_memory() -> None:
-    """glibc keeps what each thread has freed, where the next stage cannot use it."""
-    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
-        trim(0)

@@ -4,7 +4,7 @@ import math
 import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
 from itertools import combinations
 from typing import Any
@@ -13,6 +13,8 @@ import numpy as np
 
 from clickmill.config.data import ChecksConfig
 from clickmill.core.errors import UserError
+from clickmill.core.hashing import fingerprint
+from clickmill.core.manifests import PreprocessManifest, from_record
 from clickmill.core.schema import Schema
 from clickmill.dataset.profiles import (
     ColumnProfile,
@@ -24,25 +26,26 @@ from clickmill.dataset.profiles import (
     profile_of,
 )
 from clickmill.dataset.shards import Shards
-from clickmill.storage.store import Store
+from clickmill.storage.store import Store, load_manifest
 
 FORMAT_VERSION = 1
-USUAL_DAYS = 7
+BASELINE_DAYS = 7
 _MOST_PROBLEMS = 8
-
-Record = Mapping[str, Any]
-
 #: A difference must also be this many standard errors, so that a small day raises no false alarm.
 _SIGMAS = 5
-#: Columns that are closer than this to their usual selves are not suspected of a swap.
+#: Columns that are closer than this to their baseline are not suspected of a swap.
 _SWAP_DISTANCE = 0.1
 #: Ids that are frequent for less than this share of a column say too little about it.
 _LEAST_FREQUENT_SHARE = 0.05
 _FEWEST_VALUES = 100
 
+Record = Mapping[str, Any]
+
 
 @dataclass(frozen=True)
 class Review:
+    """What the checks found."""
+
     #: What the report shows, and what a later run compares its new days with.
     record: dict[str, Any]
     warnings: list[str]
@@ -53,48 +56,49 @@ class Review:
 def review(
     store: Store, preprocess: str, limits: ChecksConfig, champion: Record | None, scheduled: bool
 ) -> Review:
-    """``champion`` is the record of the champion's run, if there is one."""
-    shards, days = Shards(preprocess), days_of(preprocess)
-    schema = shards.schema.to_json()
+    """Check a preprocess output's days. ``champion`` is the record of the champion's run."""
+    shards, days = Shards(preprocess), days_of(load_manifest(preprocess, PreprocessManifest))
     if unknown := set(limits.ignore_columns) - set(shards.schema.names):
         raise UserError(f"checks.ignore_columns: the data has no column {min(unknown)!r}.")
     if champion and Schema.from_json(champion["schema"]) != shards.schema:
         champion = None
     profiles = {day: profile_of(store, shards, day) for day in days}
+    recent = from_record(list[Profile], champion["recent"]) if champion else []
     warnings: list[str] = []
     if champion and not (scheduled or _same_feed(days, champion)):
         # An experiment on other data is no broken day, and promotion has its own gate.
-        theirs = baseline_profile([Profile.from_json(profile) for profile in champion["recent"]])
-        if found := problems_of(profiles[days[-1]], theirs, limits, whole_day=False):
+        if found := problems_of(profiles[days[-1]], baseline_profile(recent), limits, False):
             warnings.append(f"{days[-1].name} is unlike the champion's data: {found[0]}.")
-        champion = None
+        champion, recent = None, []
 
     known = set(champion["digests"]) if champion else set()
-    recent = [Profile.from_json(profile) for profile in champion["recent"]] if champion else []
+    # Other parse settings make other values of the same files. Release 0.1.0 stored no such hash.
+    hashes = {day["digest"]: day.get("hash") for day in champion["days"]} if champion else {}
     source = "the champion's data" if champion else "the days before it"
     entries, broken, baseline = [], [], None
     for day in sorted(days, key=lambda day: day.role != "data"):
         profile, problems, verdict = profiles[day], [], "known to the champion"
-        if not known.issuperset(day.digests):
+        same_values = hashes.get(day.digests[0]) in (None, fingerprint(asdict(profile)))
+        if not (same_values and known.issuperset(day.digests)):
             baseline = baseline_profile(recent) if recent else None
             if baseline:
                 problems = problems_of(profile, baseline, limits, day.role == "data")
             verdict = "broken" if problems else "passed" if baseline else "nothing to compare with"
-            if problems and _is_accepted(day, limits.accept):
+            if problems and any(_names(day, pattern) for pattern in limits.accept):
                 verdict, recent = "accepted", [] if day.role == "data" else recent
             if verdict == "broken":
                 broken.append((day, problems))
             elif day.role == "data":
-                recent = [*recent, profile][-USUAL_DAYS:]
+                recent = [*recent, profile][-BASELINE_DAYS:]
         entries.append(_entry(day, profile, verdict, problems))
 
     record = {
         "format_version": FORMAT_VERSION,
-        "schema": schema,
+        "schema": shards.schema.to_json(),
         "digests": [digest for day in days for digest in day.digests],
         "days": entries,
-        "columns": _columns(profiles[day], baseline),
-        "recent": [profile.to_json() for profile in recent],
+        "columns": [_column_entry(name, profile, baseline) for name in profile.columns],
+        "recent": [asdict(profile) for profile in recent],
     }
     if not limits.enabled:
         warnings += [f"{day.name} looks broken: {problems[0]}." for day, problems in broken]
@@ -110,84 +114,35 @@ def _same_feed(days: Sequence[Day], champion: Record) -> bool:
     return any(re.sub(r"\d+", "#", day.path) in patterns for day in days)
 
 
-def _is_accepted(day: Day, patterns: Sequence[str]) -> bool:
-    return any(
-        pattern == day.name or fnmatchcase(day.path, os.path.join("*", pattern))
-        for pattern in patterns
-    )
+def _names(day: Day, pattern: str) -> bool:
+    return pattern == day.name or fnmatchcase(day.path, os.path.join("*", pattern))
 
 
-def _entry(day: Day, profile: Profile, verdict: str, problems: list[str]) -> dict[str, Any]:
-    missing = [column.missing for column in profile.columns.values()]
-    return {
-        "path": day.path,
-        "digest": day.digests[0],
-        "name": day.name,
-        "rows": day.rows,
-        "click_rate": day.clicks / day.rows,
-        "missing": sum(missing) / len(missing),
-        "verdict": verdict,
-        "problems": problems,
-    }
-
-
-def _columns(last: Profile, baseline: Profile | None) -> list[dict[str, Any]]:
-    """The last day's columns, beside the usual ones."""
-    rows = []
-    for name, new in last.columns.items():
-        old = baseline.columns[name] if baseline else None
-        rows.append(
-            {
-                "name": name,
-                "missing": new.missing,
-                "median": median_of(new) if new.is_number else None,
-                "top_share": None if new.is_number else max(new.shares.values(), default=0),
-                "usual_missing": old.missing if old else None,
-                "shift": shift(new, old) if old else None,
-            }
-        )
-    return rows
-
-
-def _explain(broken: Sequence[tuple[Day, list[str]]], source: str) -> str:
-    day, problems = broken[0]
-    lines = [f"{day.path} looks broken, compared with {source}:"]
-    lines += [f"  - {problem}" for problem in problems[:_MOST_PROBLEMS]]
-    if len(problems) > _MOST_PROBLEMS:
-        lines.append(f"  - and {len(problems) - _MOST_PROBLEMS} more")
-    if len(broken) > 1:
-        lines.append(f"So do {len(broken) - 1} later day(s), from {broken[1][0].name} on.")
-    lines.append(
-        f'Repair it or leave it out. If the change is real, add "{day.name}" to checks.accept.'
-    )
-    return "\n".join(lines)
-
-
-def problems_of(day: Profile, usual: Profile, limits: ChecksConfig, whole_day: bool) -> list[str]:
+def problems_of(
+    day: Profile, baseline: Profile, limits: ChecksConfig, whole_day: bool
+) -> list[str]:
     """``whole_day`` is False for a file of validation or test rows, which may be of any size."""
     problems = []
-    if whole_day and day.rows < limits.min_rows_share * usual.rows:
+    if whole_day and day.rows < limits.min_rows_share * baseline.rows:
         problems.append(
-            f"it has {day.rows:,} rows, against the usual {usual.rows:,} (checks.min_rows_share)"
+            f"it has {day.rows:,} rows, against the usual {baseline.rows:,} (checks.min_rows_share)"
         )
-    rate, expected = day.clicks / day.rows, usual.clicks / usual.rows
+    rate, expected = day.clicks / day.rows, baseline.clicks / baseline.rows
     factor = limits.max_click_rate_factor
-    error = math.sqrt(max(rate, expected) * (1 / day.rows + 1 / usual.rows))
-    if (
-        not expected / factor <= rate <= expected * factor
-        and abs(rate - expected) > _SIGMAS * error
-    ):
+    error = math.sqrt(max(rate, expected) * (1 / day.rows + 1 / baseline.rows))
+    beyond_chance = abs(rate - expected) > _SIGMAS * error
+    if beyond_chance and not expected / factor <= rate <= expected * factor:
         problems.append(
             f"its click rate is {rate:.2%}, against the usual {expected:.2%} "
             "(checks.max_click_rate_factor)"
         )
     names = [name for name in day.columns if name not in limits.ignore_columns]
     swapped = set()
-    for first, second in _swaps(day, usual, names):
+    for first, second in _swaps(day, baseline, names):
         problems.append(f"the columns {first} and {second} look swapped")
         swapped |= {first, second}
     for name in names:
-        if name not in swapped and (problem := _column_problem(name, day, usual, limits)):
+        if name not in swapped and (problem := _column_problem(name, day, baseline, limits)):
             problems.append(problem)
     return problems
 
@@ -206,9 +161,9 @@ def shift(new: ColumnProfile, old: ColumnProfile) -> float | None:
     return 1 - sum(min(s, new.shares.get(id, 0)) for id, s in old.shares.items()) / frequent
 
 
-def _column_problem(name: str, day: Profile, usual: Profile, limits: ChecksConfig) -> str | None:
-    new, old = day.columns[name], usual.columns[name]
-    noise = _noise(day.sampled, usual.sampled)
+def _column_problem(name: str, day: Profile, baseline: Profile, limits: ChecksConfig) -> str | None:
+    new, old = day.columns[name], baseline.columns[name]
+    noise = _noise(day.sampled, baseline.sampled)
     expected_values = day.sampled * (1 - old.missing)
     if new.missing == 1 and old.missing < 0.95 and expected_values >= _FEWEST_VALUES:
         return (
@@ -219,7 +174,7 @@ def _column_problem(name: str, day: Profile, usual: Profile, limits: ChecksConfi
             f"{new.missing:.0%} of the column {name} is missing, against the usual "
             f"{old.missing:.0%} (checks.max_missing_change)"
         )
-    values = day.sampled * (1 - new.missing), usual.sampled * (1 - old.missing)
+    values = day.sampled * (1 - new.missing), baseline.sampled * (1 - old.missing)
     if min(values) < _FEWEST_VALUES:
         return None
     if new.constant and not old.constant and max(old.shares.values(), default=0) < 0.9:
@@ -241,11 +196,11 @@ def _column_problem(name: str, day: Profile, usual: Profile, limits: ChecksConfi
     return None
 
 
-def _swaps(day: Profile, usual: Profile, names: list[str]) -> Iterator[tuple[str, str]]:
-    """Pairs of columns that are each much more like the other's usual self than their own."""
+def _swaps(day: Profile, baseline: Profile, names: list[str]) -> Iterator[tuple[str, str]]:
+    """Pairs of columns that are each much more like the other's baseline than their own."""
 
     def distance(new: str, old: str) -> float:
-        ours, theirs = day.columns[new], usual.columns[old]
+        ours, theirs = day.columns[new], baseline.columns[old]
         if ours.is_number != theirs.is_number:
             return 1
         moved = shift(ours, theirs)
@@ -254,16 +209,54 @@ def _swaps(day: Profile, usual: Profile, names: list[str]) -> Iterator[tuple[str
             moved = sum(ours.shares.values()) if not ours.is_number else 1
         return max(moved, abs(ours.missing - theirs.missing))
 
-    floor = max(_SWAP_DISTANCE, _noise(day.sampled, usual.sampled))
+    floor = max(_SWAP_DISTANCE, _noise(day.sampled, baseline.sampled))
     moved = {name: own for name in names if (own := distance(name, name)) > floor}
-    for first, second in combinations(moved, 2):
-        if (
-            distance(first, second) < moved[first] / 2
-            and distance(second, first) < moved[second] / 2
-        ):
-            yield first, second
+    for one, other in combinations(moved, 2):
+        if distance(one, other) < moved[one] / 2 and distance(other, one) < moved[other] / 2:
+            yield one, other
 
 
 def _noise(first: float, second: float) -> float:
     """What two samples' shares can differ by through chance."""
     return _SIGMAS * 0.5 * math.sqrt(1 / first + 1 / second)
+
+
+def _entry(day: Day, profile: Profile, verdict: str, problems: list[str]) -> dict[str, Any]:
+    missing = [column.missing for column in profile.columns.values()]
+    return {
+        "path": day.path,
+        "digest": day.digests[0],
+        "hash": fingerprint(asdict(profile)),
+        "name": day.name,
+        "rows": day.rows,
+        "click_rate": day.clicks / day.rows,
+        "missing": sum(missing) / len(missing),
+        "verdict": verdict,
+        "problems": problems,
+    }
+
+
+def _column_entry(name: str, day: Profile, baseline: Profile | None) -> dict[str, Any]:
+    new, old = day.columns[name], baseline.columns[name] if baseline else None
+    return {
+        "name": name,
+        "missing": new.missing,
+        "median": median_of(new) if new.is_number else None,
+        "top_share": None if new.is_number else max(new.shares.values(), default=0),
+        "usual_missing": old.missing if old else None,
+        "shift": shift(new, old) if old else None,
+    }
+
+
+def _explain(broken: Sequence[tuple[Day, list[str]]], source: str) -> str:
+    day, problems = broken[0]
+    lines = [f"{day.path} looks broken, compared with {source}:"]
+    lines += [f"  - {problem}" for problem in problems[:_MOST_PROBLEMS]]
+    if len(problems) > _MOST_PROBLEMS:
+        lines.append(f"  - and {len(problems) - _MOST_PROBLEMS} more")
+    if len(broken) > 1:
+        lines.append(f"So do {len(broken) - 1} later day(s), from {broken[1][0].name} on.")
+    lines.append(
+        f'Repair it or leave it out. If the change is real, add "{day.name}" to checks.accept.'
+    )
+    return "\n".join(lines)

@@ -7,7 +7,7 @@ parsed twice.
 import os
 import shutil
 import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from contextlib import suppress
 from dataclasses import asdict, replace
@@ -23,7 +23,7 @@ from clickmill.core import urls, workers
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import Source
+from clickmill.core.manifests import ParsedFile, PreprocessManifest, Shard, Source
 from clickmill.core.resources import cores, describe_bytes
 from clickmill.dataset.shards import to_rows, write_shard
 from clickmill.ingest import remote
@@ -37,18 +37,20 @@ from clickmill.storage.store import Output, Store
 
 #: Raise this when the same file would give other rows, or be cut into other parts.
 PARSER_VERSION = 2
-_MOST_NOTICES = 10
-
 PART_FORMAT_VERSION = 1
+_MOST_NOTICES = 10
 _OPENING_ROWS = 1000
-
 #: No real log grows by more than this, so with such room nothing needs measuring.
 _MOST_GROWTH = 50
 #: That of Criteo's plain text. It stands in where measuring would take a download.
 _LEAST_GROWTH = 0.65
 
+#: Is told how many of a file's bytes are done.
+Advance = Callable[[int], None]
 
-def run(spec: Spec, events: Events) -> dict[str, Any]:
+
+def run(spec: Spec, events: Events) -> PreprocessManifest:
+    """Parse the files that the store lacks, and list every file's shards."""
     config = spec.recipe.data
     outputs = _parse_all(spec, events)
     parsed = [(s, o, o.manifest) for s, o in zip(spec.sources, outputs, strict=True)]
@@ -77,33 +79,17 @@ def run(spec: Spec, events: Events) -> dict[str, Any]:
             raise UserError(f"{source.path} has no rows. Leave it out, or fill it.")
     # A file and its compressed or converted copy have different digests.
     refuse_copies((s.path, (m["rows"], m["clicks"], m["opening"])) for s, _, m in filled)
-    return {
-        "schema": config.columns.to_json(),
-        "rows": sum(manifest["rows"] for _, _, manifest in filled),
-        "clicks": sum(manifest["clicks"] for _, _, manifest in filled),
-        "rejected": rejected,
-        "files": [_file_entry(*entry) for entry in filled],
-        "shards": [shard for entry in filled for shard in _shard_entries(spec.folder, *entry)],
-    }
-
-
-def _file_entry(source: Source, output: Output, manifest: dict[str, Any]) -> dict[str, Any]:
-    return {
-        **{key: getattr(source, key) for key in ("path", "digest", "day", "role")},
-        **{key: manifest[key] for key in ("rows", "clicks", "rejected")},
-        "output": output.id,
-        "parsed": not output.reused,
-    }
-
-
-def _shard_entries(
-    folder: str, source: Source, output: Output, manifest: dict[str, Any]
-) -> Iterator[dict[str, Any]]:
-    position = 0
-    for shard in manifest["shards"]:
-        path = storage.relative(storage.join(output.path, shard["path"]), folder)
-        yield {"path": path, "rows": shard["rows"], "digest": source.digest, "position": position}
-        position += shard["rows"]
+    files, shards = [], []
+    for source, output, manifest in filled:
+        origin = source.path, source.digest, source.day, source.role
+        counts = manifest["rows"], manifest["clicks"], manifest["rejected"]
+        files.append(ParsedFile(*origin, *counts, output.id, parsed=not output.reused))
+        folder, position = storage.relative(output.path, spec.folder), 0
+        for part in manifest["shards"]:
+            shards.append(Shard(f"{folder}/{part['path']}", part["rows"], source.digest, position))
+            position += part["rows"]
+    rows, clicks = sum(file.rows for file in files), sum(file.clicks for file in files)
+    return PreprocessManifest(config.columns, rows, clicks, rejected, files, shards)
 
 
 def _parse_all(spec: Spec, events: Events) -> list[Output]:
@@ -156,7 +142,7 @@ def _parse(
     folder: str,
     pool: Executor,
     ahead: int,
-    advance: Callable[[int], None],
+    advance: Advance,
 ) -> dict[str, Any]:
     try:
         with (
@@ -170,12 +156,7 @@ def _parse(
 
 
 def _parse_on_cluster(
-    source: Source,
-    config: DataConfig,
-    folder: str,
-    cluster: Executor,
-    ahead: int,
-    advance: Callable[[int], None],
+    source: Source, config: DataConfig, folder: str, cluster: Executor, ahead: int, advance: Advance
 ) -> dict[str, Any]:
     """No rows pass through the scheduler: workers take spans of a file, or else all of it."""
     manifest = None
@@ -191,7 +172,11 @@ def _parse_on_cluster(
         finally:
             job.cancel()
         manifest = job.result()
-    _check_arrived(folder, manifest["shards"])
+    if {shard["path"] for shard in manifest["shards"]} - set(storage.names(folder)):
+        raise UserError(
+            f"What the Dask workers wrote to {folder} cannot be seen from here. Put the work "
+            "folder on a disk that they share, or set CLICKMILL_STORE to an s3:// address."
+        )
     return manifest
 
 
@@ -202,21 +187,8 @@ def _parse_on_worker(source: Source, config: DataConfig, folder: str) -> dict[st
         return _parse(source, config, folder, pool, threads + 1, lambda offset: None)
 
 
-def _check_arrived(folder: str, shards: Sequence[dict[str, Any]]) -> None:
-    if {shard["path"] for shard in shards} - set(storage.names(folder)):
-        raise UserError(
-            f"What the Dask workers wrote to {folder} cannot be seen from here. Put the work "
-            "folder on a disk that they share, or set CLICKMILL_STORE to an s3:// address."
-        )
-
-
 def write_parts(
-    log: Log,
-    source: Source,
-    folder: str,
-    pool: Executor,
-    ahead: int,
-    advance: Callable[[int], None] = lambda offset: None,
+    log: Log, source: Source, folder: str, pool: Executor, ahead: int, advance: Advance
 ) -> dict[str, Any]:
     """Returns the body of the file's manifest."""
     finished = set(storage.names(folder))
@@ -234,9 +206,8 @@ def write_parts(
     shards, spoilt, opening = [], [], None
     for part, offset in in_order(jobs, ahead):
         if totals["rejected"] + part["rejected"] > limit:
-            raise _placed(part["rejects"][limit - totals["rejected"]], line).error(
-                source.path, limit
-            )
+            reject = _placed(part["rejects"][limit - totals["rejected"]], line)
+            raise reject.error(source.path, limit)
         if part["rows"]:
             shards.append({"path": f"{part['stem']}.arrow", "rows": part["rows"]})
             opening = opening or part["opening"]
@@ -265,7 +236,7 @@ def _write_part(
         # Also the true cause of any error; and a part of other content must never be kept.
         check_unchanged(source)
     batch, schema = parsed.batch, parser.schema
-    # With one slot for each list, because the number of slots may change after parsing.
+    # With one slot for each multi-hot feature, because its slots may change after parsing.
     narrow = replace(schema, columns=tuple(replace(column, slots=1) for column in schema.columns))
     first = batch.slice(0, _OPENING_ROWS)
     rows = to_rows(first, narrow, np.arange(first.num_rows))
@@ -297,6 +268,7 @@ def _placed(record: dict[str, Any], first_line: int) -> Reject:
 
 
 def check_space(store: Store, keys: Mapping[Source, str], config: DataConfig, redo: bool) -> None:
+    """Refuse to start on files whose shards would not fit on the local disk."""
     if not storage.is_local(store.root):
         return
     waiting = [source for source, key in keys.items() if redo or not store.find("parse", key)]

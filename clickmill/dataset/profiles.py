@@ -2,16 +2,17 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from clickmill.core.hashing import fingerprint
+from clickmill.core.manifests import ParsedFile, PreprocessManifest, from_record
 from clickmill.core.schema import Rows, Schema
 from clickmill.dataset.shards import BLOCK_ROWS, Shards, to_rows
-from clickmill.storage.store import Store, read_manifest
+from clickmill.storage.store import Store
 
 VERSION = 1
 SAMPLE_BLOCKS = 16
@@ -23,9 +24,10 @@ _BIN_OFFSET = 1000
 
 @dataclass(frozen=True)
 class ColumnProfile:
+    #: Whether the feature is dense. Stored profiles have this name for it.
     is_number: bool
     missing: float
-    #: Shares of the values that are present: by bin for a number, and of the frequent ids.
+    #: Shares of the values that are present: by bin if dense, or else of the frequent ids.
     shares: dict[int, float]
     #: Whether all values that are present are the same.
     constant: bool
@@ -38,19 +40,6 @@ class Profile:
     sampled: int
     columns: dict[str, ColumnProfile]
 
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> Self:
-        columns = {
-            name: ColumnProfile(
-                **column | {"shares": {int(k): v for k, v in column["shares"].items()}}
-            )
-            for name, column in record["columns"].items()
-        }
-        return cls(record["rows"], record["clicks"], record["sampled"], columns)
-
 
 @dataclass(frozen=True)
 class Day:
@@ -59,6 +48,8 @@ class Day:
     path: str
     role: str
     digests: tuple[str, ...]
+    #: The ids of its files' parse outputs. Unlike digests, they change with the parse settings.
+    outputs: tuple[str, ...]
     rows: int
     clicks: int
     #: Evenly spaced blocks of its shards.
@@ -69,42 +60,45 @@ class Day:
         return os.path.basename(self.path)
 
 
-def days_of(preprocess: str) -> list[Day]:
-    manifest = read_manifest(preprocess)
-    blocks: dict[str, list[range]] = {}
+def days_of(manifest: PreprocessManifest) -> list[Day]:
+    """The days in the order of the data. A file of validation or test rows is one too."""
+    blocks: dict[str, list[int]] = {}
     end = 0
-    for shard in manifest["shards"]:
-        start, end = end, end - (-shard["rows"] // BLOCK_ROWS)
-        blocks.setdefault(shard["digest"], []).append(range(start, end))
-    grouped: dict[tuple[str, int], list[dict[str, Any]]] = {}
-    for number, file in enumerate(manifest["files"]):
-        if file["rows"]:
-            grouped.setdefault((file.get("role", "data"), file.get("day", number)), []).append(file)
+    for shard in manifest.shards:
+        start, end = end, end - (-shard.rows // BLOCK_ROWS)
+        blocks.setdefault(shard.digest, []).extend(range(start, end))
+    grouped: dict[tuple[str, int], list[ParsedFile]] = {}
+    for file in manifest.files:
+        grouped.setdefault((file.role, file.day), []).append(file)
     days = []
     for (role, _), files in grouped.items():
-        own = [block for file in files for span in blocks[file["digest"]] for block in span]
+        own = [block for file in files for block in blocks[file.digest]]
         picks = np.unique(np.linspace(0, len(own) - 1, SAMPLE_BLOCKS).round().astype(int))
-        path = os.path.commonpath([file["path"] for file in files])
-        rows, clicks = (sum(file[key] for file in files) for key in ("rows", "clicks"))
-        digests = tuple(file["digest"] for file in files)
-        days.append(Day(path, role, digests, rows, clicks, tuple(own[pick] for pick in picks)))
+        digests, outputs = zip(*((file.digest, file.output) for file in files), strict=True)
+        rows, clicks = sum(file.rows for file in files), sum(file.clicks for file in files)
+        path, sample = os.path.commonpath([f.path for f in files]), tuple(own[n] for n in picks)
+        days.append(Day(path, role, digests, outputs, rows, clicks, sample))
     return days
 
 
 def sample_of(shards: Shards, day: Day) -> Rows:
+    """The rows that the day's profile describes."""
     shards.prefetch(day.sample)
     batches = map(shards.read, day.sample)
-    return Rows.concatenate([to_rows(b, shards.schema, np.arange(b.num_rows)) for b in batches])
+    return Rows.concatenate([to_rows(b, shards.schema, np.arange(len(b))) for b in batches])
 
 
 def profile_of(store: Store, shards: Shards, day: Day) -> Profile:
+    """The day's profile, which the store keeps for as long as its rows stay the same."""
+
     def build(folder: str) -> dict[str, Any]:
         rows = sample_of(shards, day)
         profile = Profile(day.rows, day.clicks, len(rows), dict(_columns(shards.schema, rows)))
-        return {"profile": profile.to_json()}
+        return {"profile": asdict(profile)}
 
-    key = fingerprint([VERSION, day.digests, day.rows, day.clicks, shards.schema.to_json()])
-    return Profile.from_json(store.produce("profile", key, build).manifest["profile"])
+    # A parse output holds whole multi-hot lists. The schema says how many of their ids count.
+    key = fingerprint([VERSION, day.outputs, shards.schema.to_json()])
+    return from_record(Profile, store.produce("profile", key, build).manifest["profile"])
 
 
 def baseline_profile(profiles: Sequence[Profile]) -> Profile:
@@ -126,7 +120,7 @@ def baseline_profile(profiles: Sequence[Profile]) -> Profile:
 
 
 def median_of(column: ColumnProfile) -> float | None:
-    """A number's median, to within its bin."""
+    """A dense feature's median, to within its bin."""
     seen = 0.0
     for key, share in sorted(column.shares.items()):
         if (seen := seen + share) >= 0.5:
@@ -146,10 +140,8 @@ def _columns(schema: Schema, rows: Rows) -> Iterator[tuple[str, ColumnProfile]]:
     for name, width in schema.slots.items():
         slots, start = rows.ids[:, start : start + width], start + width
         present, missing = slots[slots >= 0], float(np.mean(slots[:, 0] < 0))
-        yield (
-            name,
-            ColumnProfile(False, missing, _shares(present, _FREQUENT_IDS), _is_constant(present)),
-        )
+        shares = _shares(present, _FREQUENT_IDS)
+        yield name, ColumnProfile(False, missing, shares, _is_constant(present))
 
 
 def _shares(values: np.ndarray, most: int | None) -> dict[int, float]:

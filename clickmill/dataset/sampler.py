@@ -26,12 +26,15 @@ class LocalBatch:
     """A rank's part of a step, padded to the same size on every rank and step."""
 
     rows: Rows
+    #: How many of the rows, the first ones, are no padding.
     real: int
     real_on_all_ranks: int
 
 
 @dataclass(frozen=True)
 class Sampler:
+    """Which rows each rank trains on at each step."""
+
     rows: RowSet
     batch_size: int
     seed: int
@@ -44,6 +47,7 @@ class Sampler:
 
     @classmethod
     def of(cls, rows: RowSet, batch_size: int, recipe: Recipe) -> Self:
+        """The sampler that a recipe asks for."""
         config, steps = recipe.train, recipe.train.max_steps_per_epoch
         if config.drop_last:
             if rows.rows < batch_size:
@@ -66,9 +70,11 @@ class Sampler:
         return self.steps_per_epoch < self.rows.rows // self.batch_size
 
     def rows_per_rank(self, ranks: int) -> int:
+        """The size of a local batch, padding included."""
         return -(-self.batch_size // (ranks * self.micro_batches)) * self.micro_batches
 
     def rows_before(self, step: int) -> int:
+        """How many rows all ranks have trained on before a step."""
         epoch, within = divmod(step, self.steps_per_epoch)
         per_epoch = min(self.rows.rows, self.steps_per_epoch * self.batch_size)
         return epoch * per_epoch + within * self.batch_size
@@ -77,10 +83,8 @@ class Sampler:
         """A rank's batches for the steps from ``start`` to ``stop``, one window at a time."""
         per_epoch = self.steps_per_epoch
         for epoch in range(start // per_epoch, -(-stop // per_epoch)):
-            first, last = (
-                max(start - epoch * per_epoch, 0),
-                min(stop - epoch * per_epoch, per_epoch),
-            )
+            first = max(start - epoch * per_epoch, 0)
+            last = min(stop - epoch * per_epoch, per_epoch)
             lanes = _Lanes(self, epoch)
             for index in range(first // lanes.steps, -(-last // lanes.steps)):
                 base = index * lanes.steps
@@ -88,28 +92,28 @@ class Sampler:
 
 
 class _Lanes:
-    def __init__(self, order: Sampler, epoch: int) -> None:
-        self.order, self.epoch = order, epoch
-        blocks = np.flatnonzero(order.rows.counts)
+    def __init__(self, sampler: Sampler, epoch: int) -> None:
+        self.sampler, self.epoch = sampler, epoch
+        blocks = np.flatnonzero(sampler.rows.counts)
         self.blocks = blocks[self._permutation(len(blocks), "blocks")]
-        self.ends = np.cumsum(order.rows.counts[self.blocks])
+        self.ends = np.cumsum(sampler.rows.counts[self.blocks])
 
-        size = order.batch_size
-        count = min(max(size // 32, 16), 256, size) if order.shuffle else 1
+        size = sampler.batch_size
+        count = min(max(size // 32, 16), 256, size) if sampler.shuffle else 1
         self.edges = size * np.arange(count + 1) // count
         widths = np.diff(self.edges)
-        full_steps, leftover = divmod(order.rows.rows, size)
+        full_steps, leftover = divmod(sampler.rows.rows, size)
         lengths = full_steps * widths + np.clip(leftover - self.edges[:-1], 0, widths)
         self.starts = np.concatenate([[0], np.cumsum(lengths)])
         #: The steps that one window of each lane supplies.
-        self.steps = max(order.window_rows // int(widths.max()), 1)
+        self.steps = max(sampler.window_rows // int(widths.max()), 1)
 
     def read(self, index: int, rank: int, ranks: int) -> list[LocalBatch]:
-        order, size, schema = self.order, self.order.batch_size, self.order.rows.shards.schema
-        steps = min(self.steps, order.steps_per_epoch - index * self.steps)
-        local = order.rows_per_rank(ranks)
+        sampler, size, shards = self.sampler, self.sampler.batch_size, self.sampler.rows.shards
+        steps = min(self.steps, sampler.steps_per_epoch - index * self.steps)
+        local = sampler.rows_per_rank(ranks)
         low, high = rank * local, min((rank + 1) * local, size)
-        rows = Rows.blank(schema, steps * local)
+        rows = Rows.blank(shards.schema, steps * local)
 
         lanes = np.flatnonzero((self.edges[:-1] < high) & (self.edges[1:] > low)).tolist()
         windows = {lane: spans for lane in lanes if (spans := self._window(lane, index))}
@@ -117,29 +121,29 @@ class _Lanes:
         last_blocks = self.blocks[np.searchsorted(self.ends, self.starts[1:][lanes])]
         needed = [*(block for spans in windows.values() for block, _, _ in spans), *last_blocks]
         if at_once := len(needed) <= _MOST_PREFETCHED:
-            order.rows.shards.prefetch(needed)
+            shards.prefetch(needed)
         for lane, spans in windows.items():
             if not at_once:  # With few rows kept from each block, windows span many.
-                order.rows.shards.prefetch(block for block, _, _ in spans)
+                shards.prefetch(block for block, _, _ in spans)
             edge, width = self.edges[lane], self.edges[lane + 1] - self.edges[lane]
             count = sum(stop - start for _, start, stop in spans)
             shuffle = self._permutation(count, "window", lane, index)
             step, place = np.divmod(np.arange(count), width)
             mine = (edge + place >= low) & (edge + place < high) & (step < steps)
             targets = np.where(mine, step * local + edge + place - low, -1)
-            order.rows.scatter(spans, rows, targets[shuffle])
+            sampler.rows.scatter(spans, rows, targets[shuffle])
 
         batches = []
         for number in range(steps):
-            total = min(order.rows.rows - (index * self.steps + number) * size, size)
+            total = min(sampler.rows.rows - (index * self.steps + number) * size, size)
             real = max(min(total, high) - low, 0)
             batches.append(LocalBatch(rows[number * local : (number + 1) * local], real, total))
         return batches
 
     def _permutation(self, length: int, what: str, *place: int) -> np.ndarray:
-        if not self.order.shuffle:
+        if not self.sampler.shuffle:
             return np.arange(length)
-        return permutation(length, what, self.order.seed, self.epoch, *place)
+        return permutation(length, what, self.sampler.seed, self.epoch, *place)
 
     def _window(self, lane: int, index: int) -> list[Span]:
         rows = self.steps * (self.edges[lane + 1] - self.edges[lane])

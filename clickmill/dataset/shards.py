@@ -9,9 +9,10 @@ import pyarrow as pa
 
 from clickmill import storage
 from clickmill.core.errors import DamagedError
+from clickmill.core.manifests import PreprocessManifest
 from clickmill.core.schema import Rows, Schema
 from clickmill.ingest.columns import to_slots
-from clickmill.storage.store import read_manifest
+from clickmill.storage.store import load_manifest
 
 FORMAT_VERSION = 1
 #: Rows in each record batch but a shard's last. Part of the format: readers seek by it.
@@ -20,6 +21,7 @@ _PARALLEL_FETCHES = 16
 
 
 def write_shard(location: str, batch: pa.RecordBatch) -> None:
+    """Write rows of raw values as one shard."""
     schema = batch.schema.with_metadata({"clickmill.format_version": str(FORMAT_VERSION)})
     with storage.create(location) as file:
         # Without the buffer, each column of each block would take the GIL and a system call.
@@ -33,11 +35,9 @@ class Shards:
     """The blocks of a preprocess output, numbered in the order of the data."""
 
     def __init__(self, folder: str) -> None:
-        manifest = read_manifest(folder)
-        self.schema = Schema.from_json(manifest["schema"])
-        self.folder = folder
-        self._shards = manifest["shards"]
-        sizes = np.array([shard["rows"] for shard in self._shards])
+        manifest = load_manifest(folder, PreprocessManifest)
+        self.folder, self.schema, self._shards = folder, manifest.schema, manifest.shards
+        sizes = np.array([shard.rows for shard in self._shards])
         blocks = -(-sizes // BLOCK_ROWS)
         self._shard_of = np.repeat(np.arange(len(sizes)), blocks)
         self._index_in_shard = np.concatenate([np.arange(count) for count in blocks])
@@ -50,10 +50,11 @@ class Shards:
     def origin(self, block: int) -> tuple[str, np.ndarray]:
         """What the block's rows are known by: their file's digest and their positions in it."""
         shard = self._shards[self._shard_of[block]]
-        first = shard["position"] + self._index_in_shard[block] * BLOCK_ROWS
-        return shard["digest"], np.arange(first, first + self.block_rows[block])
+        first = shard.position + self._index_in_shard[block] * BLOCK_ROWS
+        return shard.digest, np.arange(first, first + self.block_rows[block])
 
     def read(self, block: int) -> pa.RecordBatch:
+        """A block's columns. From a local disk, only those that are used get read."""
         if (batch := self._fetched.get(block)) is not None:
             return batch
         return self._reader(int(self._shard_of[block])).get_batch(self._index_in_shard[block])
@@ -68,7 +69,7 @@ class Shards:
             self._fetched = dict(zip(wanted, pool.map(self.read, wanted), strict=True))
 
     def _open(self, shard: int) -> pa.ipc.RecordBatchFileReader:
-        location = storage.join(self.folder, self._shards[shard]["path"])
+        location = storage.join(self.folder, self._shards[shard].path)
         try:
             opener = pa.memory_map if storage.is_local(location) else storage.open_ranges
             return pa.ipc.open_file(opener(location))

@@ -1,9 +1,9 @@
 """Which rows are for training, validation and test, and reading them in place in the shards."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import accumulate
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import safetensors.numpy
@@ -12,30 +12,26 @@ from clickmill import storage
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.hashing import uniform
-from clickmill.core.manifests import RowRule
+from clickmill.core.manifests import FeaturesManifest, ParsedFile, RowRule
 from clickmill.core.schema import Rows
 from clickmill.dataset.shards import Shards, copy_rows
-from clickmill.storage.store import read_manifest
+from clickmill.storage.store import load_manifest
 
 SPLITS = ("train", "val", "test")
-_DEFAULT_FRACTION = 0.1
-_MOST_HELD_OUT = 5_000_000
-
-#: An entry of the preprocess manifest, with the file's digest, rows, day and role.
-File = Mapping[str, Any]
-
-COUNTS_FILE = "blocks.safetensors"
 #: The training rows that are left after downsampling negatives.
 SAMPLED = "sampled"
+COUNTS_FILE = "blocks.safetensors"
+_DEFAULT_FRACTION = 0.1
+_MOST_HELD_OUT = 5_000_000
 
 #: A block, and a half-open range among its selected rows.
 Span = tuple[int, int, int]
 
 
-def split_rules(config: DataConfig, files: Sequence[File]) -> dict[str, RowRule]:
+def split_rules(config: DataConfig, files: Sequence[ParsedFile]) -> dict[str, RowRule]:
     """The rule of each split, given the files oldest first. A split may have files of its own."""
-    data = [file for file in files if file.get("role", "data") == "data"]
-    own = {name: [file for file in files if file.get("role") == name] for name in SPLITS[1:]}
+    data = [file for file in files if file.role == "data"]
+    own = {name: [file for file in files if file.role == name] for name in SPLITS[1:]}
     shared = [name for name, its in own.items() if not its]
     if config.split == "random":
         shares = {name: getattr(config, f"{name}_fraction") or _DEFAULT_FRACTION for name in shared}
@@ -50,10 +46,12 @@ def split_rules(config: DataConfig, files: Sequence[File]) -> dict[str, RowRule]
     return rules | {name: _first(rules[name], most) for name, most in limits.items() if most}
 
 
-def _time_edges(config: DataConfig, files: Sequence[File], shared: Sequence[str]) -> list[int]:
+def _time_edges(
+    config: DataConfig, files: Sequence[ParsedFile], shared: list[str]
+) -> list[int]:
     # Where each day ends, in rows from the start.
-    last_file = {file.get("day", n): n for n, file in enumerate(files)}
-    ends = [*accumulate(file["rows"] for file in files)]
+    last_file = {file.day: n for n, file in enumerate(files)}
+    ends = [*accumulate(file.rows for file in files)]
     day_edges = [0, *sorted(ends[n] for n in last_file.values())]
     total = day_edges[-1]
     if config.split == "last_day":
@@ -92,27 +90,30 @@ def _first(rule: RowRule, rows: int) -> RowRule:
     return RowRule(ranges)
 
 
-def _whole(files: Sequence[File]) -> dict[str, list[list[int]]]:
-    return {file["digest"]: [[0, file["rows"]]] for file in files}
+def _whole(files: Sequence[ParsedFile]) -> dict[str, list[list[int]]]:
+    return {file.digest: [[0, file.rows]] for file in files}
 
 
-def _between(start: int, stop: int, files: Sequence[File]) -> RowRule:
+def _between(start: int, stop: int, files: Sequence[ParsedFile]) -> RowRule:
     ranges, begin = {}, 0
     for file in files:
-        first, last = max(start - begin, 0), min(stop - begin, file["rows"])
+        first, last = max(start - begin, 0), min(stop - begin, file.rows)
         if first < last:
-            ranges[file["digest"]] = [[first, last]]
-        begin += file["rows"]
+            ranges[file.digest] = [[first, last]]
+        begin += file.rows
     return RowRule(ranges)
 
 
 @dataclass(frozen=True)
 class Selection:
+    """The rows of a rule, with only a share of the negatives kept."""
+
     rule: RowRule
     keep_negatives: float = 1.0
     seed: int = 0
 
     def mask(self, shards: Shards, block: int) -> np.ndarray:
+        """Which of a block's rows are selected."""
         digest, positions = shards.origin(block)
         chosen = self.rule.contains(digest, positions)
         if self.keep_negatives < 1:
@@ -123,6 +124,8 @@ class Selection:
 
 @dataclass(frozen=True)
 class RowSet:
+    """A split's rows, read in place."""
+
     shards: Shards
     selection: Selection
     #: The number of selected rows in each block, which is what makes seeking free.
@@ -130,12 +133,12 @@ class RowSet:
 
     @classmethod
     def open(cls, preprocess: str, features: str, split: str) -> Self:
-        manifest = read_manifest(features)
+        """One of ``SPLITS``, or ``SAMPLED``, given the folders of the two stages' outputs."""
+        manifest = load_manifest(features, FeaturesManifest)
         if split == SAMPLED:
-            rule = RowRule.from_json(manifest["splits"]["train"])
-            selection = Selection(rule, **manifest["sampling"])
+            selection = Selection(manifest.splits["train"], **manifest.sampling)
         else:
-            selection = Selection(RowRule.from_json(manifest["splits"][split]))
+            selection = Selection(manifest.splits[split])
         counts = safetensors.numpy.load(storage.read_bytes(storage.join(features, COUNTS_FILE)))
         return cls(Shards(preprocess), selection, counts[split].astype(np.int64))
 
@@ -146,12 +149,6 @@ class RowSet:
     def share(self, rank: int, world_size: int) -> tuple[int, int]:
         """A rank's range, when ranks divide the rows in order."""
         return self.rows * rank // world_size, self.rows * (rank + 1) // world_size
-
-    def read(self, spans: Sequence[Span]) -> Rows:
-        """The spans' rows, one after the other."""
-        rows = Rows.blank(self.shards.schema, sum(stop - start for _, start, stop in spans))
-        self.scatter(spans, rows, np.arange(len(rows)))
-        return rows
 
     def scatter(self, spans: Sequence[Span], into: Rows, targets: np.ndarray) -> None:
         """Put each of the spans' rows in its target place, or nowhere if that is negative."""
@@ -175,7 +172,8 @@ class RowSet:
         for start in range(first, last, stride):
             spans = locate(blocks, ends, start, min(start + stride, last))
             self.shards.prefetch(block for block, _, _ in spans)
-            rows = self.read(spans)
+            rows = Rows.blank(self.shards.schema, min(stride, last - start))
+            self.scatter(spans, rows, np.arange(len(rows)))
             if exclude is not None:
                 rows = rows[np.concatenate([~self._within(exclude, span) for span in spans])]
             for offset in range(0, len(rows), size):

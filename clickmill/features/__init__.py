@@ -1,5 +1,5 @@
 """The split into training, validation and test rows, and the encoder."""
 
 ENCODER_FILE = "encoder.safetensors"
-#: After a warm start: for each table, the rows that now stand for other ids than before.
+#: After a warm start: each table's embedding indices that now stand for other ids than before.
 NEW_ROWS_FILE = "new_rows.safetensors"

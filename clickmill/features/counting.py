@@ -19,13 +19,12 @@ _BLOCKS_PER_RUN = 128
 _IDS_PER_BATCH = 2**14
 _RUNS_PER_MERGE = 16
 _SCHEMA = pa.schema([("id", pa.int64()), ("count", pa.int64())])
-
-#: Sorted, distinct ids, and how often each was seen.
-Counts = tuple[np.ndarray, np.ndarray]
-
 _SLOT_BITS = 16
 _DIGIT_BITS = 11
 _SPREAD = np.uint64(0x9E3779B97F4A7C15)
+
+#: Sorted, distinct ids, and how often each was seen.
+Counts = tuple[np.ndarray, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -90,8 +89,6 @@ def add_up(parts: Sequence[Counts]) -> Counts:
 
 
 def _spill(folder: str, selection: Selection, blocks: np.ndarray, location: str) -> list[_Run]:
-    from clickmill.features.counting import tally  # Numba takes a moment to load.
-
     shards = Shards(folder)
     shards.prefetch(blocks)
     batches = [shards.read(block) for block in blocks]

@@ -13,10 +13,10 @@ from clickmill.features import ENCODER_FILE
 
 
 class Encoder(nn.Module):
-    """Maps ``dense`` and ``ids`` to standardised numbers with missing flags, and table rows.
+    """Maps ``dense`` and ``ids`` to scaled dense values with missing flags, and embedding indices.
 
-    The rows have one slot for each of ``ids``, then one for each number that has buckets. The
-    slots after a list's end hold -1. A multi-hot column's slot becomes several.
+    The indices have one slot for each of ``ids``, then one for each dense feature that has buckets.
+    Slots after the end of a multi-hot list hold -1. ``multi_hot_sizes`` makes several of one slot.
     """
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
@@ -38,14 +38,14 @@ class Encoder(nn.Module):
         self.table_slots = slots.tolist() + [1] * len(tensors.get("boundaries", ()))
 
     def forward(self, dense: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
-        rows = self.ids(ids)
+        indices = self.ids(ids)
         if self.has_lists:
-            rows = rows.masked_fill(self.in_list & (ids < 0), -1)
+            indices = indices.masked_fill(self.in_list & (ids < 0), -1)
         if self.multi_hot is not None:
-            rows = self.multi_hot(rows)
+            indices = self.multi_hot(indices)
         if self.buckets is not None:
-            rows = torch.cat([rows, self.buckets(dense)], dim=1)
-        return self.numbers(dense), rows
+            indices = torch.cat([indices, self.buckets(dense)], dim=1)
+        return self.numbers(dense), indices
 
     def slot_tables(self) -> Tensor:
         """The table that each slot reads."""
@@ -92,7 +92,7 @@ class _Hash(nn.Module):
 
 
 class _Vocabulary(nn.Module):
-    """Reads the table that ``lookup.build_lookup`` makes."""
+    """Reads the table that ``vocabulary.build_lookup`` makes."""
 
     def __init__(self, tensors: Mapping[str, Tensor], slots: Tensor) -> None:
         super().__init__()
@@ -106,12 +106,12 @@ class _Vocabulary(nn.Module):
         wanted = ids.unsqueeze(1)
         slots = wanted % self.moduli + self.offsets
         found = self.slot_ids.index_select(0, slots.flatten()).view_as(slots) == wanted
-        rows = self.slot_rows.index_select(0, slots.flatten()).view_as(slots) * found
-        return (rows[:, 0] + rows[:, 1]).to(torch.int64)
+        indices = self.slot_rows.index_select(0, slots.flatten()).view_as(slots) * found
+        return (indices[:, 0] + indices[:, 1]).to(torch.int64)
 
 
 class MultiHot(nn.Module):
-    """Gives each category its own row and then the synthetic ones. Lists pass unchanged."""
+    """Follows each sparse feature's own index with synthetic ones. Real lists pass unchanged."""
 
     def __init__(self, tensors: Mapping[str, Tensor], slots: Tensor) -> None:
         super().__init__()
@@ -125,14 +125,14 @@ class MultiHot(nn.Module):
         bits = scramble(np.arange(3 * len(self.sources)), "multi-hot") % np.uint64(self.prime)
         self.factors = nn.Buffer(torch.from_numpy(bits.astype(np.int64)).view(3, -1))
 
-    def forward(self, rows: Tensor) -> Tensor:
-        rows = rows.index_select(1, self.sources)
-        draws = (rows * self.factors[0] + self.factors[1]) % self.prime
-        draws = (draws * rows + self.factors[2]) % self.prime
+    def forward(self, indices: Tensor) -> Tensor:
+        indices = indices.index_select(1, self.sources)
+        draws = (indices * self.factors[0] + self.factors[1]) % self.prime
+        draws = (draws * indices + self.factors[2]) % self.prime
         if self.pareto:
             # The reference's shape of 1/4 gives u^-4 - 1 for a uniform u. This has 15 bits after
             # the point, and keeps u above 1/257, which cuts the tail off at about 2^32.
             inverse = torch.full_like(draws, 257 * 8_388_608 * 32_768) // (draws + 8_388_608)
             square = inverse * inverse // 32_768
             draws = square * square // 1_073_741_824 - 1
-        return torch.where(self.own, rows, draws % self.table_rows)
+        return torch.where(self.own, indices, draws % self.table_rows)

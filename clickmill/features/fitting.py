@@ -1,5 +1,6 @@
 """Fitting the encoder's tensors to the training rows."""
 
+from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
@@ -11,51 +12,49 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.schema import Schema
 from clickmill.dataset.splits import RowSet
-from clickmill.features.vocabulary import fit_vocabularies, new_rows
-from clickmill.features.warm_start import Parent
+from clickmill.features.vocabulary import build_lookup, fit_vocabularies, new_indices, read_lookup
 
 _SAMPLE_BLOCKS = 256
 _SAMPLE_ROWS_PER_BLOCK = 512
 _BLOCKS_AT_ONCE = 32
 _DENSE_TENSORS = ("mean", "scale", "boundaries")
 
+Tensors = Mapping[str, np.ndarray]
+
 
 @dataclass(frozen=True)
 class Fitted:
     tensors: dict[str, np.ndarray]
-    #: The rows of each table: categories, then lists, then numbers.
+    #: The rows of each table: sparse features, then multi-hot, then dense.
     tables: dict[str, int]
-    #: By table, the rows whose inherited weights belong to other ids or to none.
-    new_rows: dict[str, np.ndarray]
+    #: By table, the embedding indices whose inherited weights belong to other ids or to none.
+    new_indices: dict[str, np.ndarray]
 
 
 def fit_encoder(
-    config: FeaturesConfig, rows: RowSet, parent: Parent | None, scratch: str, events: Events
+    config: FeaturesConfig, rows: RowSet, parent: Tensors, scratch: str, events: Events
 ) -> Fitted:
+    """``parent`` has the tensors of the encoder that a warm start builds on, and else none."""
     schema, fresh = rows.shards.schema, {}
     _check_columns(config, schema)
-    aside = ThreadPoolExecutor(1)  # The numbers are fitted while the ids are counted.
-    numbers = aside.submit(_dense_tensors, config, rows, parent)
+    aside = ThreadPoolExecutor(1)  # Dense features are fitted while the ids are counted.
+    dense = aside.submit(_dense_tensors, config, rows, parent)
     aside.shutdown(wait=False)
     if config.ids == "hash":
         tables = _hash_rows(config, schema)
         tensors = {"hash_moduli": np.array([*tables.values()], np.int64) - 1}
     else:
-        # Imported here because Numba takes a moment to load.
-        from clickmill.features.vocabulary import build_lookup, read_lookup
-
-        old = dict(zip(schema.slots, read_lookup(parent.encoder), strict=True)) if parent else {}
+        old = dict(zip(schema.slots, read_lookup(parent), strict=True)) if parent else {}
         vocabularies = fit_vocabularies(config, rows, old, scratch, events)
         tables = {name: vocabulary.table_rows for name, vocabulary in vocabularies.items()}
         tensors = build_lookup([*vocabularies.values()])
-        fresh = {name: new_rows(vocabularies[name], each) for name, each in old.items()}
+        fresh = {name: new_indices(vocabularies[name], each) for name, each in old.items()}
     tensors["list_slots"] = np.array([slots for _, slots in schema.multi_hot], np.int64)
-    tensors |= numbers.result()
+    tensors |= dense.result()
     if config.multi_hot_sizes:
         sizes = np.array([*tables.values()], np.int64)
-        # An id keeps its synthetic rows in a warm start, though its table grows.
-        inherited = parent.encoder["multi_hot_rows"] if parent else sizes
-        tensors["multi_hot_rows"] = np.minimum(sizes, inherited)
+        # An id keeps its synthetic indices in a warm start, though its table grows.
+        tensors["multi_hot_rows"] = np.minimum(sizes, parent.get("multi_hot_rows", sizes))
         tensors["multi_hot_sizes"] = np.array(config.multi_hot_sizes, np.int64)
         tensors["multi_hot_pareto"] = np.array([config.multi_hot_distribution == "pareto"])
     if config.number_buckets:
@@ -100,7 +99,7 @@ def _check_columns(config: FeaturesConfig, schema: Schema) -> None:
     if len(config.multi_hot_sizes) not in (0, len(schema.sparse)):
         raise UserError(
             f"features.multi_hot_sizes has {len(config.multi_hot_sizes)} sizes. Give one for each "
-            f"of the {len(schema.sparse)} category columns."
+            f"of the {len(schema.sparse)} sparse features."
         )
     if not schema.slots and not config.number_buckets:
         raise UserError(
@@ -109,16 +108,14 @@ def _check_columns(config: FeaturesConfig, schema: Schema) -> None:
         )
 
 
-def _dense_tensors(
-    config: FeaturesConfig, rows: RowSet, parent: Parent | None
-) -> dict[str, np.ndarray]:
+def _dense_tensors(config: FeaturesConfig, rows: RowSet, parent: Tensors) -> Tensors:
     if parent:
-        return {name: each for name, each in parent.encoder.items() if name in _DENSE_TENSORS}
+        return {name: each for name, each in parent.items() if name in _DENSE_TENSORS}
     return fit_dense(_sample_dense(rows), config)
 
 
 def _sample_dense(rows: RowSet) -> np.ndarray:
-    """Rows spread evenly over the training data, as [numbers, rows]."""
+    """Rows spread evenly over the training data, as [dense features, rows]."""
     blocks = np.flatnonzero(rows.counts)
     blocks = blocks[:: -(-len(blocks) // _SAMPLE_BLOCKS)]
     most = _SAMPLE_BLOCKS * _SAMPLE_ROWS_PER_BLOCK // len(blocks)
@@ -133,8 +130,9 @@ def _sample_dense(rows: RowSet) -> np.ndarray:
 
 
 def fit_dense(sample: np.ndarray, config: FeaturesConfig) -> dict[str, np.ndarray]:
-    """``sample`` is [numbers, rows]. A value above a boundary lies in the next bucket."""
+    """``sample`` is [dense features, rows]. A value above a boundary lies in the next bucket."""
     buckets = config.number_buckets
+    edges = _quantiles if config.bucket_edges == "quantiles" else _log_squared
     mean, scale = np.zeros(len(sample), np.float32), np.ones(len(sample), np.float32)
     boundaries = np.full((len(sample), max(buckets - 1, 1)), np.inf, np.float32)
     for column, values in enumerate(sample):
@@ -145,7 +143,7 @@ def fit_dense(sample: np.ndarray, config: FeaturesConfig) -> dict[str, np.ndarra
         mean[column] = logs.mean()
         scale[column] = 1 / logs.std() if logs.std() > 1e-6 else 1
         if buckets:
-            cuts = _EDGES[config.bucket_edges](values, buckets)
+            cuts = edges(values, buckets)
             cuts = cuts[cuts < values[-1]]  # A bucket above every value would stay untrained.
             boundaries[column, : len(cuts)] = cuts
     return {"mean": mean, "scale": scale} | ({"boundaries": boundaries} if buckets else {})
@@ -160,6 +158,3 @@ def _log_squared(values: np.ndarray, buckets: int) -> np.ndarray:
     levels = np.unique(np.floor(np.log(values[values > 2]) ** 2))
     ends = [np.unique(np.ceil(values[values <= 2])), np.exp(np.sqrt(levels + 1))]
     return np.concatenate(ends)[: buckets - 1]
-
-
-_EDGES = {"quantiles": _quantiles, "log_squared": _log_squared}

@@ -23,14 +23,14 @@ _MOST_MOVES = 2000
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """One column's sorted ids, and the row of each. Row 0 is for all other ids."""
+    """One feature's sorted ids, and the embedding index of each. Index 0 is for all other ids."""
 
     ids: np.ndarray
-    rows: np.ndarray
+    indices: np.ndarray
 
     @property
     def table_rows(self) -> int:
-        return int(self.rows.max(initial=0)) + 1
+        return int(self.indices.max(initial=0)) + 1
 
 
 EMPTY = Vocabulary(np.empty(0, np.int64), np.empty(0, np.int64))
@@ -43,8 +43,10 @@ def fit_vocabularies(
     scratch: str,
     events: Events,
 ) -> dict[str, Vocabulary]:
+    """Each sparse and multi-hot feature's vocabulary. Inherited ids keep their indices."""
     known = {name: inherited.get(name, EMPTY) for name in rows.shards.schema.slots}
-    min_count = config.min_count or automatic_min_count(rows.rows)
+    # With few rows, rare ids hold much of the signal. With many, they mostly cost memory.
+    min_count = config.min_count or min(max(round(rows.rows**0.5 / 200), 2), 10)
     wanted = [
         Wanted(min_count, config.max_ids_by_column.get(name, config.max_ids), old.ids)
         for name, old in known.items()
@@ -54,52 +56,47 @@ def fit_vocabularies(
     for (name, old), counted, each in zip(known.items(), counts, wanted, strict=True):
         if not config.drop_stale_ids and len(old.ids):
             counted = most_frequent(add_up([counted, (old.ids, np.zeros_like(old.ids))]), each.most)
-        vocabularies[name] = _assign_rows(counted[0], old)
+        vocabularies[name] = _assign_indices(counted[0], old)
     return vocabularies
 
 
-def automatic_min_count(rows: int) -> int:
-    """With few rows, rare ids hold much of the signal. With many, they mostly cost memory."""
-    return min(max(round(rows**0.5 / 200), 2), 10)
-
-
-def new_rows(vocabulary: Vocabulary, old: Vocabulary) -> np.ndarray:
-    """The rows that hold no id that they held before."""
+def new_indices(vocabulary: Vocabulary, old: Vocabulary) -> np.ndarray:
+    """The embedding indices that hold no id that they held before."""
     kept = np.zeros(vocabulary.table_rows, bool)
-    kept[0] = kept[vocabulary.rows[np.isin(vocabulary.ids, old.ids)]] = True
+    kept[0] = kept[vocabulary.indices[np.isin(vocabulary.ids, old.ids)]] = True
     return np.flatnonzero(~kept)
 
 
-def _assign_rows(ids: np.ndarray, old: Vocabulary) -> Vocabulary:
-    """New ids take the lowest free rows, so those of dropped ids are used again."""
-    rows, is_known = np.zeros(len(ids), np.int64), np.isin(ids, old.ids)
-    rows[is_known] = old.rows[np.searchsorted(old.ids, ids[is_known])]
+def _assign_indices(ids: np.ndarray, old: Vocabulary) -> Vocabulary:
+    """New ids take the lowest free indices, so those of dropped ids are used again."""
+    indices, is_known = np.zeros(len(ids), np.int64), np.isin(ids, old.ids)
+    indices[is_known] = old.indices[np.searchsorted(old.ids, ids[is_known])]
     free = np.ones(len(ids) + old.table_rows, bool)
-    free[0] = free[rows] = False
-    rows[~is_known] = np.flatnonzero(free)[: np.count_nonzero(~is_known)]
-    return Vocabulary(ids, rows)
+    free[0] = free[indices] = False
+    indices[~is_known] = np.flatnonzero(free)[: np.count_nonzero(~is_known)]
+    return Vocabulary(ids, indices)
 
 
 def build_lookup(vocabularies: Sequence[Vocabulary]) -> dict[str, np.ndarray]:
-    """Row 0 marks an empty slot, and is also the row of unseen ids."""
+    """The encoder's tensors. Index 0 marks an empty slot, and is also that of unseen ids."""
     built = [_build_column(vocabulary) for vocabulary in vocabularies]
     sizes = np.array([moduli for moduli, _, _ in built], np.int64).reshape(-1, 2)
     return {
         "moduli": sizes,
         "offsets": np.cumsum(sizes).reshape(sizes.shape) - sizes,
         "slot_ids": np.concatenate([np.empty(0, np.int64), *(keys for _, keys, _ in built)]),
-        "slot_rows": np.concatenate([np.empty(0, np.int32), *(rows for _, _, rows in built)]),
+        "slot_rows": np.concatenate([np.empty(0, np.int32), *(own for _, _, own in built)]),
     }
 
 
 def read_lookup(tensors: Mapping[str, np.ndarray]) -> list[Vocabulary]:
+    """The vocabularies that ``build_lookup`` was given."""
     vocabularies = []
     for start, size in zip(tensors["offsets"][:, 0], tensors["moduli"].sum(axis=1), strict=True):
-        ids, rows = (tensors[name][start : start + size] for name in ("slot_ids", "slot_rows"))
-        order = np.argsort(ids[rows > 0])
-        vocabularies.append(
-            Vocabulary(ids[rows > 0][order], rows[rows > 0][order].astype(np.int64))
-        )
+        ids, indices = (tensors[name][start : start + size] for name in ("slot_ids", "slot_rows"))
+        filled = np.flatnonzero(indices)
+        order = filled[np.argsort(ids[filled])]
+        vocabularies.append(Vocabulary(ids[order], indices[order].astype(np.int64)))
     return vocabularies
 
 
@@ -108,9 +105,9 @@ def _build_column(vocabulary: Vocabulary) -> tuple[tuple[int, int], np.ndarray, 
     while True:
         first = _prime_after(size)
         second = _prime_after(first)
-        keys, rows = np.zeros(first + second, np.int64), np.zeros(first + second, np.int32)
-        if _place(vocabulary.ids, vocabulary.rows, first, second, keys, rows):
-            return (first, second), keys, rows
+        keys, indices = np.zeros(first + second, np.int64), np.zeros(first + second, np.int32)
+        if _place(vocabulary.ids, vocabulary.indices, first, second, keys, indices):
+            return (first, second), keys, indices
         size = int(second * 1.05)
 
 
@@ -123,21 +120,16 @@ def _prime_after(number: int) -> int:
 
 @numba.njit(nogil=True, cache=True)
 def _place(
-    ids: np.ndarray,
-    own_rows: np.ndarray,
-    first: int,
-    second: int,
-    keys: np.ndarray,
-    rows: np.ndarray,
+    ids: np.ndarray, own: np.ndarray, first: int, second: int, keys: np.ndarray, indices: np.ndarray
 ) -> bool:
-    for index in range(len(ids)):
-        key, row = ids[index], own_rows[index]
+    for number in range(len(ids)):
+        key, index = ids[number], own[number]
         for move in range(_MOST_MOVES):
             slot = key % first if move % 2 == 0 else first + key % second
             keys[slot], key = key, keys[slot]
-            rows[slot], row = row, rows[slot]
-            if row == 0:
+            indices[slot], index = index, indices[slot]
+            if index == 0:
                 break
-        if row != 0:
+        if index != 0:
             return False
     return True

@@ -4,7 +4,7 @@ import importlib.metadata
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from typing import Any
 
 from clickmill import storage
@@ -24,30 +24,25 @@ _WORKER_SECONDS = 300
 def cluster_for(
     stage: str, key: str, redo: bool, recipe: Recipe, store: Store, sources: Sequence[Source]
 ) -> Iterator[None]:
-    """Within the block the stage works on the recipe's cluster, if it has one and work to do.
-
-    The pieces are plain Dask calls: as Prefect tasks, each would need the Prefect server.
-    """
+    """Within the block the stage works on the recipe's cluster, if it has one and work to do."""
     address = recipe.data.dask_address
     if address is None or stage not in _STAGES or (not redo and store.find(stage, key)):
         yield
         return
     try:
-        from distributed import KilledWorker
-        from prefect_dask import DaskTaskRunner
+        from distributed import Client, KilledWorker
     except ModuleNotFoundError as error:
         raise UserError(
             f"data.dask_address needs the package {error.name}. Install clickmill with its dask "
             "extra."
         ) from None
-    with ExitStack() as stack:
-        runner = DaskTaskRunner(address=address, client_kwargs={"timeout": CONNECT_SECONDS})
-        try:
-            client = stack.enter_context(runner).client
-        except (OSError, ValueError):
-            raise UserError(
-                f"No Dask scheduler answers at {address}. Start it, or correct data.dask_address."
-            ) from None
+    try:
+        client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
+    except (OSError, ValueError):
+        raise UserError(
+            f"No Dask scheduler answers at {address}. Start it, or correct data.dask_address."
+        ) from None
+    with client:
         paths = [source.path for source in sources[:1] if not is_remote(source.path)]
         _check_workers(client, address, paths + [store.root] * storage.is_local(store.root))
         # Not pure: a call's result is the file that it writes, so none may be served from memory.

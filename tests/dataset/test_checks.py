@@ -1,6 +1,7 @@
 """Broken days are named, and real ones pass."""
 
 import gzip
+import json
 from collections.abc import Callable
 from pathlib import Path
 
@@ -120,7 +121,7 @@ def test_each_broken_day_is_named(week: list[Table], tmp_path: Path) -> None:
         assert problem.startswith(cause)
 
 
-def test_an_accepted_shift_becomes_the_usual(week: list[Table], tmp_path: Path) -> None:
+def test_an_accepted_shift_becomes_the_baseline(week: list[Table], tmp_path: Path) -> None:
     days = numbered([*week[:2], *(other_hash(day.copy()) for day in week[2:4])])
 
     assert 'add "day_2" to checks.accept' in reviewed(tmp_path, days).error
@@ -139,3 +140,48 @@ def test_an_experiment_on_other_data_only_warns(week: list[Table], tmp_path: Pat
     found = reviewed(tmp_path, {"other/sample": few_clicks(week[1].copy())}, champion)
     assert found.error is None
     assert "sample is unlike the champion's data: its click rate" in found.warnings[0]
+
+
+def review_prices(folder: Path, *settings: str, champion: dict | None = None) -> Review:
+    """Two days with two dense features, which ``data.column_names`` can swap."""
+    (logs := folder / "logs").mkdir(exist_ok=True)
+    for day in range(2):
+        rows = (f"{int(n % 4 == 0)},{n % 3 + 1},{1000 + n + day},7|{n % 2}\n" for n in range(900))
+        (logs / f"day_{day}").write_text("".join(rows))
+    columns = ['data.label="y"', 'data.numbers=["size", "price"]', "data.lists.tags=1"]
+    columns += ['data.column_names=["y", "size", "price", "tags"]', 'data.list_separator="|"']
+    output = run_stages(folder / "store", logs, *columns, *settings, until="preprocess")
+    store = Store(str(folder / "store"))
+    return review(store, output["preprocess"].path, ChecksConfig(), champion, False)
+
+
+SWAPPED = 'data.column_names=["y", "price", "size", "tags"]'
+
+
+def test_a_profile_follows_the_settings_that_change_its_values(tmp_path: Path) -> None:
+    def figures(*settings: str) -> tuple[float, float, float, int]:
+        size, price, tags = review_prices(tmp_path, *settings).record["columns"]
+        profiles = len([*tmp_path.glob("store/profile/*")])
+        return size["median"], price["median"], tags["top_share"], profiles
+
+    assert figures() == pytest.approx((2, 1450, 1, 2), rel=0.1)
+    assert figures("data.max_bad_rows=5") == figures()
+    assert figures(SWAPPED) == pytest.approx((1450, 2, 1, 4), rel=0.1)
+    assert figures("data.lists.tags=2") == pytest.approx((2, 1450, 0.5, 6), rel=0.1)
+
+
+def test_the_champion_s_days_are_checked_again_if_their_values_change(tmp_path: Path) -> None:
+    champion = json.loads(json.dumps(review_prices(tmp_path).record))
+    days = review_prices(tmp_path, champion=champion).record["days"]
+    assert [day["verdict"] for day in days] == ["known to the champion"] * 2
+    found = review_prices(tmp_path, SWAPPED, champion=champion)
+    assert "the columns size and price look swapped" in found.error
+
+
+def test_a_champion_of_the_first_release_is_compared_with(tmp_path: Path) -> None:
+    champion = json.loads(Path(__file__).with_name("data_profile_0.1.0.json").read_text())
+    days = review_prices(tmp_path, champion=champion).record["days"]
+    assert [day["verdict"] for day in days] == ["known to the champion"] * 2
+    (tmp_path / "logs" / "day_2").write_text("".join(f"0,{n},2,7\n" for n in range(900)))
+    found = review_prices(tmp_path, champion=champion)
+    assert "day_2 looks broken, compared with the champion's data" in found.error

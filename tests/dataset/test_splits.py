@@ -5,18 +5,20 @@ from hypothesis import strategies as st
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
-from clickmill.core.manifests import RowRule
+from clickmill.core.manifests import ParsedFile, RowRule
 from clickmill.dataset.splits import SPLITS, split_rules
 from tests.pipeline import run_stages
 
 
+def parsed(name, rows, day):
+    """Files named "val" and "test" have those roles."""
+    return ParsedFile(name, name, day, name if name in SPLITS else "data", rows, 0, 0, name, True)
+
+
 def rules_of(files, days=None, **settings):
-    """Files named "val" and "test" have those roles. Left out, each file is a day."""
-    entries = [
-        {"digest": name, "rows": rows, "day": day, "role": name if name in SPLITS else "data"}
-        for (name, rows), day in zip(files.items(), days or range(len(files)), strict=True)
-    ]
-    return split_rules(DataConfig(**settings), entries)
+    """By default, each file is a day."""
+    entries = map(parsed, files, files.values(), days or range(len(files)))
+    return split_rules(DataConfig(**settings), [*entries])
 
 
 def sizes(files, **settings):
@@ -88,9 +90,7 @@ def test_data_that_cannot_be_learnt_from_is_refused(tmp_path, clicks):
 
 
 def test_the_last_day_is_halved_and_limits_take_the_first_rows():
-    files = [
-        {"digest": d, "rows": 5, "day": day} for d, day in zip("abcd", (0, 1, 1, 1), strict=True)
-    ]
+    files = [parsed(name, 5, day) for name, day in zip("abcd", (0, 1, 1, 1), strict=True)]
 
     def ranges(**settings):
         rules = split_rules(DataConfig(split="last_day", **settings), files)

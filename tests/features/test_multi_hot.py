@@ -13,7 +13,7 @@ ROWS = [2**31 - 1, 10, 1000, 50]
 
 
 def encode(distribution, ids):
-    """Three categories that read 4, 1 and 3 rows, and a list of two slots."""
+    """Three sparse features with 4, 1 and 3 indices, and a multi-hot one of two slots."""
     tensors = {
         "mean": [0.0],
         "scale": [1.0],
@@ -29,7 +29,7 @@ def encode(distribution, ids):
 
 
 @pytest.mark.parametrize("distribution", ["uniform", "pareto"])
-def test_an_id_reads_its_own_row_and_always_the_same_others(distribution):
+def test_an_id_reads_its_own_index_and_always_the_same_others(distribution):
     ids = torch.tensor([[2**31 - 3, 5, 7, 3, -1], [-1, -1, -1, -1, -1], [2**31 - 3, 6, 7, 4, 9]])
     rows = encode(distribution, ids)
     own = [[2**31 - 2, 6, 8, 4, -1], [0, 0, 0, -1, -1], [2**31 - 2, 7, 8, 5, 10]]
@@ -40,7 +40,7 @@ def test_an_id_reads_its_own_row_and_always_the_same_others(distribution):
 
 
 @pytest.mark.parametrize("distribution", ["uniform", "pareto"])
-def test_the_other_rows_are_spread_as_numpy_spreads_them(distribution):
+def test_the_other_indices_are_spread_as_numpy_spreads_them(distribution):
     rows = encode(distribution, torch.arange(100_000).unsqueeze(1).expand(-1, 5))[:, 1:4]
     random = np.random.default_rng(0)
     expected = random.integers(ROWS[0], size=100_000)
@@ -51,9 +51,9 @@ def test_the_other_rows_are_spread_as_numpy_spreads_them(distribution):
     assert abs(np.corrcoef(np.log1p(rows.T)) - np.eye(3)).max() < 0.02
 
 
-def test_each_category_needs_a_size():
+def test_each_sparse_feature_needs_a_size():
     features = load_recipe("mlperf", settings=["features.multi_hot_sizes=[1, 2]"]).features
-    with pytest.raises(UserError, match="one for each of the 26 category columns"):
+    with pytest.raises(UserError, match="one for each of the 26 sparse features"):
         largest_tables(features, CRITEO)
 
 

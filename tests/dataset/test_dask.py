@@ -25,10 +25,11 @@ from tests.ingest.logs import line, table_of
 from tests.processes import wait_until
 
 SCHEDULER = """
-import asyncio, sys, distributed
+import asyncio, distributed
 async def main():
     options = dict(host="127.0.0.1", dashboard=False, dashboard_address="127.0.0.1:0")
-    async with distributed.Scheduler(port=int(sys.argv[1]), **options) as scheduler:
+    async with distributed.Scheduler(port=0, **options) as scheduler:
+        print(scheduler.address, flush=True)
         await scheduler.finished()
 asyncio.run(main())
 """
@@ -49,11 +50,6 @@ asyncio.run(main())
 """
 
 
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
-
-
 @pytest.fixture
 def cluster(tmp_path):
     """Starts a cluster, and gives its address and its workers."""
@@ -65,13 +61,13 @@ def cluster(tmp_path):
             log = stack.enter_context(open(tmp_path / "dask.log", "a"))
             environment = os.environ | {"DASK_TEMPORARY_DIRECTORY": str(tmp_path)}
             command = [sys.executable, "-c", code, *map(str, words)]
-            process = stack.enter_context(subprocess.Popen(command, stderr=log, env=environment))
+            process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, env=environment)
+            stack.enter_context(process)
             stack.callback(process.kill)
             return process
 
         def start(*fates):
-            spawn(SCHEDULER, port := free_port())
-            address = f"tcp://127.0.0.1:{port}"
+            address = spawn(SCHEDULER).stdout.readline().decode().strip()
             workers = [spawn(WORKER, address, fate, text.PIECE_BYTES) for fate in fates]
             with Client(address, timeout=120, set_as_default=False) as client:
                 wait_until(lambda: len(client.nthreads()) == len(fates))
@@ -131,11 +127,13 @@ def test_a_cluster_that_loses_a_worker_gives_what_one_machine_does(
 
 def test_the_scheduler_is_needed_only_when_there_is_work(tmp_path, logs, monkeypatch):
     monkeypatch.setattr(dask_cluster, "CONNECT_SECONDS", 0.3)
-    nobody = f"data.dask_address=tcp://127.0.0.1:{free_port()}"
-    with pytest.raises(UserError, match="No Dask scheduler answers at"):
-        prepare(tmp_path, logs, nobody)
-    prepare(tmp_path, logs)
-    assert all(output.reused for output in prepare(tmp_path, logs, nobody).values())
+    with socket.socket() as deaf:  # It holds the port, and never listens.
+        deaf.bind(("127.0.0.1", 0))
+        nobody = f"data.dask_address=tcp://127.0.0.1:{deaf.getsockname()[1]}"
+        with pytest.raises(UserError, match="No Dask scheduler answers at"):
+            prepare(tmp_path, logs, nobody)
+        prepare(tmp_path, logs)
+        assert all(output.reused for output in prepare(tmp_path, logs, nobody).values())
 
 
 @pytest.mark.long
