@@ -14,7 +14,7 @@ import numpy as np
 from clickmill.config.data import ChecksConfig
 from clickmill.core.errors import UserError
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import PreprocessManifest, from_record
+from clickmill.core.manifests import from_record
 from clickmill.core.schema import Schema
 from clickmill.dataset.profiles import (
     ColumnProfile,
@@ -26,7 +26,7 @@ from clickmill.dataset.profiles import (
     profile_of,
 )
 from clickmill.dataset.shards import Shards
-from clickmill.storage.store import Store, load_manifest
+from clickmill.storage.store import Manifests, Store
 
 FORMAT_VERSION = 1
 BASELINE_DAYS = 7
@@ -57,7 +57,8 @@ def review(
     store: Store, preprocess: str, limits: ChecksConfig, champion: Record | None, scheduled: bool
 ) -> Review:
     """Check a preprocess output's days. ``champion`` is the record of the champion's run."""
-    shards, days = Shards(preprocess), days_of(load_manifest(preprocess, PreprocessManifest))
+    manifests = Manifests({"preprocess": preprocess})
+    shards, days = Shards.of(manifests), days_of(manifests.preprocess)
     if unknown := set(limits.ignore_columns) - set(shards.schema.names):
         raise UserError(f"checks.ignore_columns: the data has no column {min(unknown)!r}.")
     if champion and Schema.from_json(champion["schema"]) != shards.schema:

@@ -1,18 +1,20 @@
 """Shards: Arrow IPC files of raw values, read in blocks of a fixed number of rows."""
 
-import functools
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache, partial
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from clickmill import storage
 from clickmill.core.errors import DamagedError
-from clickmill.core.manifests import PreprocessManifest
+from clickmill.core.manifests import Shard
 from clickmill.core.schema import Rows, Schema
 from clickmill.ingest.columns import to_slots
-from clickmill.storage.store import load_manifest
+from clickmill.storage.store import Manifests
 
 FORMAT_VERSION = 1
 #: Rows in each record batch but a shard's last. Part of the format: readers seek by it.
@@ -31,33 +33,47 @@ def write_shard(location: str, batch: pa.RecordBatch) -> None:
         sink.detach()
 
 
+@dataclass(eq=False)
 class Shards:
     """The blocks of a preprocess output, numbered in the order of the data."""
 
-    def __init__(self, folder: str) -> None:
-        manifest = load_manifest(folder, PreprocessManifest)
-        self.folder, self.schema, self._shards = folder, manifest.schema, manifest.shards
-        sizes = np.array([shard.rows for shard in self._shards])
+    folder: str
+    schema: Schema
+    #: For each block: its ``Shard``, its number within that, and its rows.
+    shard_of: np.ndarray
+    index_in_shard: np.ndarray
+    block_rows: np.ndarray
+    _fetched: dict[int, pa.RecordBatch] = field(default_factory=dict, init=False)
+
+    @classmethod
+    def of(cls, manifests: Manifests) -> Self:
+        """All the blocks of a run."""
+        folder, manifest = manifests.folders["preprocess"], manifests.preprocess
+        sizes = np.array([shard.rows for shard in manifest.shards])
         blocks = -(-sizes // BLOCK_ROWS)
-        self._shard_of = np.repeat(np.arange(len(sizes)), blocks)
-        self._index_in_shard = np.concatenate([np.arange(count) for count in blocks])
-        self.block_rows = np.minimum(
-            sizes[self._shard_of] - self._index_in_shard * BLOCK_ROWS, BLOCK_ROWS
-        )
-        self._reader = functools.lru_cache(maxsize=256)(self._open)
-        self._fetched: dict[int, pa.RecordBatch] = {}
+        index = np.arange(blocks.sum()) - np.repeat(np.cumsum(blocks) - blocks, blocks)
+        rows = np.minimum(np.repeat(sizes, blocks) - index * BLOCK_ROWS, BLOCK_ROWS)
+        return cls(folder, manifest.schema, np.array(manifest.shards).repeat(blocks), index, rows)
+
+    def __len__(self) -> int:
+        return len(self.block_rows)
+
+    def part(self, blocks: np.ndarray) -> "Shards":
+        """Only these blocks, numbered from 0. That is all a task needs, and is cheap to send."""
+        arrays = self.shard_of, self.index_in_shard, self.block_rows
+        return Shards(self.folder, self.schema, *(array[blocks] for array in arrays))
 
     def origin(self, block: int) -> tuple[str, np.ndarray]:
         """What the block's rows are known by: their file's digest and their positions in it."""
-        shard = self._shards[self._shard_of[block]]
-        first = shard.position + self._index_in_shard[block] * BLOCK_ROWS
+        shard: Shard = self.shard_of[block]
+        first = shard.position + self.index_in_shard[block] * BLOCK_ROWS
         return shard.digest, np.arange(first, first + self.block_rows[block])
 
     def read(self, block: int) -> pa.RecordBatch:
         """A block's columns. From a local disk, only those that are used get read."""
         if (batch := self._fetched.get(block)) is not None:
             return batch
-        return self._reader(int(self._shard_of[block])).get_batch(self._index_in_shard[block])
+        return self._reader(self.shard_of[block].path).get_batch(self.index_in_shard[block])
 
     def prefetch(self, blocks: Iterable[int]) -> None:
         """Fetch remote blocks side by side, and keep these in memory in place of earlier ones."""
@@ -68,16 +84,20 @@ class Shards:
         with ThreadPoolExecutor(_PARALLEL_FETCHES) as pool:
             self._fetched = dict(zip(wanted, pool.map(self.read, wanted), strict=True))
 
-    def _open(self, shard: int) -> pa.ipc.RecordBatchFileReader:
-        location = storage.join(self.folder, self._shards[shard].path)
-        try:
-            opener = pa.memory_map if storage.is_local(location) else storage.open_ranges
-            return pa.ipc.open_file(opener(location))
-        except (FileNotFoundError, pa.ArrowInvalid) as error:
-            raise DamagedError(
-                f"The shard {location} is gone or damaged ({error}). "
-                "Run again with --redo preprocess."
-            ) from None
+    @cached_property
+    def _reader(self) -> Callable[[str], pa.ipc.RecordBatchFileReader]:
+        return lru_cache(256)(partial(_open, self.folder))
+
+
+def _open(folder: str, path: str) -> pa.ipc.RecordBatchFileReader:
+    location = storage.join(folder, path)
+    try:
+        opener = pa.memory_map if storage.is_local(location) else storage.open_ranges
+        return pa.ipc.open_file(opener(location))
+    except (FileNotFoundError, pa.ArrowInvalid) as error:
+        raise DamagedError(
+            f"The shard {location} is gone or damaged ({error}). Run again with --redo preprocess."
+        ) from None
 
 
 def to_rows(batch: pa.RecordBatch, schema: Schema, index: np.ndarray) -> Rows:

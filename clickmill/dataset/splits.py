@@ -1,7 +1,8 @@
 """Which rows are for training, validation and test, and reading them in place in the shards."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate
 from typing import Self
 
@@ -12,10 +13,10 @@ from clickmill import storage
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.hashing import uniform
-from clickmill.core.manifests import FeaturesManifest, ParsedFile, RowRule
+from clickmill.core.manifests import ParsedFile, RowRule
 from clickmill.core.schema import Rows
 from clickmill.dataset.shards import Shards, copy_rows
-from clickmill.storage.store import load_manifest
+from clickmill.storage.store import Manifests
 
 SPLITS = ("train", "val", "test")
 #: The training rows that are left after downsampling negatives.
@@ -46,9 +47,7 @@ def split_rules(config: DataConfig, files: Sequence[ParsedFile]) -> dict[str, Ro
     return rules | {name: _first(rules[name], most) for name, most in limits.items() if most}
 
 
-def _time_edges(
-    config: DataConfig, files: Sequence[ParsedFile], shared: list[str]
-) -> list[int]:
+def _time_edges(config: DataConfig, files: Sequence[ParsedFile], shared: list[str]) -> list[int]:
     # Where each day ends, in rows from the start.
     last_file = {file.day: n for n, file in enumerate(files)}
     ends = [*accumulate(file.rows for file in files)]
@@ -121,6 +120,11 @@ class Selection:
             chosen &= kept | (shards.read(block)[shards.schema.label].to_numpy() == 1)
         return chosen
 
+    def within(self, shards: Shards) -> Self:
+        """The same for these shards, without the ranges of all other files."""
+        own = {shard.digest: self.rule.ranges.get(shard.digest, []) for shard in shards.shard_of}
+        return replace(self, rule=replace(self.rule, ranges=own))
+
 
 @dataclass(frozen=True)
 class RowSet:
@@ -132,17 +136,23 @@ class RowSet:
     counts: np.ndarray
 
     @classmethod
-    def open(cls, preprocess: str, features: str, split: str) -> Self:
-        """One of ``SPLITS``, or ``SAMPLED``, given the folders of the two stages' outputs."""
-        manifest = load_manifest(features, FeaturesManifest)
+    def of(cls, manifests: Manifests, split: str) -> Self:
+        """One of a run's ``SPLITS``, or ``SAMPLED``."""
+        features = manifests.features
         if split == SAMPLED:
-            selection = Selection(manifest.splits["train"], **manifest.sampling)
+            selection = Selection(features.splits["train"], **features.sampling)
         else:
-            selection = Selection(manifest.splits[split])
-        counts = safetensors.numpy.load(storage.read_bytes(storage.join(features, COUNTS_FILE)))
-        return cls(Shards(preprocess), selection, counts[split].astype(np.int64))
+            selection = Selection(features.splits[split])
+        stored = storage.read_bytes(storage.join(manifests.folders["features"], COUNTS_FILE))
+        counts = safetensors.numpy.load(stored)[split].astype(np.int64)
+        return cls(Shards.of(manifests), selection, counts)
 
-    @property
+    @classmethod
+    def open(cls, preprocess: str, features: str, split: str) -> Self:
+        """As ``of``, given the folders of the two outputs."""
+        return cls.of(Manifests({"preprocess": preprocess, "features": features}), split)
+
+    @cached_property
     def rows(self) -> int:
         return int(self.counts.sum())
 

@@ -46,7 +46,7 @@ class Labelled:
 
     @classmethod
     def of_split(cls, spec: Spec, split: str, rank: int = 0, ranks: int = 1) -> Self:
-        rows = RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], split)
+        rows = RowSet.of(spec.manifests, split)
         start, stop = rows.share(rank, ranks)
         batches = partial(rows.batches, BATCH_ROWS, (start, stop))
         return cls(batches, 1 / spec.recipe.data.logged_negatives, stop - start)

@@ -49,11 +49,10 @@ def count_ids(rows: RowSet, wanted: Sequence[Wanted], scratch: str, events: Even
     size = min(_BLOCKS_PER_RUN, -(-len(blocks) // slots()))
     groups = [blocks[start : start + size] for start in range(0, len(blocks), size)]
     with executor() as pool:
-        futures = [
-            pool.submit(_spill, rows.shards.folder, rows.selection, group, f"{scratch}/0/{number}")
-            for number, group in enumerate(groups)
-        ]
-        spilled, done = [], 0
+        futures, spilled, done = [], [], 0
+        for number, group in enumerate(groups):
+            part, location = rows.shards.part(group), f"{scratch}/0/{number}"
+            futures.append(pool.submit(_spill, part, rows.selection.within(part), location))
         try:
             for group, future in zip(groups, futures, strict=True):
                 spilled.append(future.result())
@@ -88,8 +87,8 @@ def add_up(parts: Sequence[Counts]) -> Counts:
     return ids[starts], np.add.reduceat(counts[order], starts)
 
 
-def _spill(folder: str, selection: Selection, blocks: np.ndarray, location: str) -> list[_Run]:
-    shards = Shards(folder)
+def _spill(shards: Shards, selection: Selection, location: str) -> list[_Run]:
+    blocks = range(len(shards))
     shards.prefetch(blocks)
     batches = [shards.read(block) for block in blocks]
     masks = [selection.mask(shards, block) for block in blocks]
@@ -128,13 +127,14 @@ def _merge(runs: Sequence[_Run], location: str) -> _Run:
 
 
 def _choose(runs: Sequence[_Run], wanted: Wanted) -> Counts:
-    kept: list[Counts] = []
+    kept, held = [], 0
     for ids, counts in _merged(runs):
         near = wanted.known[slice(*np.searchsorted(wanted.known, [ids[0] - 1, ids[-1]], "right"))]
         chosen = (counts >= wanted.min_count) | np.isin(ids, near)
         kept.append((ids[chosen], counts[chosen]))
-        if wanted.most is not None and sum(len(each) for each, _ in kept) > 2 * wanted.most:
-            kept = [most_frequent(add_up(kept), wanted.most)]
+        held += len(kept[-1][0])
+        if wanted.most is not None and held > 2 * wanted.most:
+            kept, held = [most_frequent(add_up(kept), wanted.most)], wanted.most
     return most_frequent(add_up(kept), wanted.most)
 
 

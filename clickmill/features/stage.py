@@ -1,7 +1,6 @@
 """The features stage: split the rows, and fit the encoder on the training ones."""
 
 import tempfile
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -33,8 +32,7 @@ _FREE_IN_A_WARM_START = ("min_count", "max_ids", "max_ids_by_column", "drop_stal
 
 def run(spec: Spec, events: Events) -> FeaturesManifest:
     """Write the encoder, and how many rows of each split every block holds."""
-    recipe, shards = spec.recipe, Shards(spec.inputs["preprocess"])
-    files = spec.manifests.preprocess.files
+    recipe, shards, files = spec.recipe, Shards.of(spec.manifests), spec.manifests.preprocess.files
     parent, inherited = _find_parent(spec, shards.schema, events)
     rules = split_rules(recipe.data, files)
     rules[_WINDOW] = trained_on = rules["train"]
@@ -124,34 +122,34 @@ def _count(
     shards: Shards, selections: dict[str, Selection], events: Events
 ) -> tuple[dict[str, np.ndarray], dict[str, int]]:
     """For each selection, its rows in every block, and its clicks."""
-    blocks = np.arange(len(shards.block_rows))
-    groups = np.split(blocks, range(_BLOCKS_AT_ONCE, len(blocks), _BLOCKS_AT_ONCE))
-    parts, done = [], 0
+    groups = np.split(np.arange(len(shards)), range(_BLOCKS_AT_ONCE, len(shards), _BLOCKS_AT_ONCE))
+    futures, parts, ends = [], [], np.cumsum(shards.block_rows)
     with executor() as pool:
-        counted = pool.map(partial(_count_blocks, shards.folder, [*selections.values()]), groups)
-        for group, part in zip(groups, counted, strict=True):
-            parts.append(part)
-            done += int(shards.block_rows[group].sum())
-            events.progress("split", done, int(shards.block_rows.sum()))
+        for part in map(shards.part, groups):
+            own = [selection.within(part) for selection in selections.values()]
+            futures.append(pool.submit(_count_blocks, part, own))
+        for group, future in zip(groups, futures, strict=True):
+            parts.append(future.result())
+            events.progress("split", int(ends[group[-1]]), int(ends[-1]))
     rows, clicks = np.concatenate(parts, axis=2)
     counts = {name: each.copy() for name, each in zip(selections, rows, strict=True)}
     return counts, dict(zip(selections, clicks.sum(axis=1).tolist(), strict=True))
 
 
-def _count_blocks(folder: str, selections: list[Selection], blocks: np.ndarray) -> np.ndarray:
-    shards, counts = Shards(folder), np.zeros((2, len(selections), len(blocks)), np.int32)
-    shards.prefetch(blocks)
-    for place, block in enumerate(blocks):
+def _count_blocks(shards: Shards, selections: list[Selection]) -> np.ndarray:
+    counts = np.zeros((2, len(selections), len(shards)), np.int32)
+    shards.prefetch(range(len(shards)))
+    for block in range(len(shards)):
         labels = shards.read(block)[shards.schema.label].to_numpy()
         digest, positions = shards.origin(block)
         whole = len(labels), np.count_nonzero(labels)
         for number, selection in enumerate(selections):
             held = selection.rule.holds(digest, int(positions[0]), int(positions[-1]) + 1)
             if held and selection.keep_negatives == 1:
-                counts[:, number, place] = whole
+                counts[:, number, block] = whole
             elif held is not False:
                 mask = selection.mask(shards, block)
-                counts[:, number, place] = np.count_nonzero(mask), np.count_nonzero(labels & mask)
+                counts[:, number, block] = np.count_nonzero(mask), np.count_nonzero(labels & mask)
     return counts
 
 

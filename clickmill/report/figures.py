@@ -5,13 +5,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from clickmill.core.manifests import PreprocessManifest
 from clickmill.dataset.profiles import days_of, sample_of
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.scoring import measure
 from clickmill.features.encoder import load_encoder
-from clickmill.storage.store import load_manifest
+from clickmill.storage.store import Manifests
 
 MOST_ROWS = 500_000
 #: One-hot inputs share this many weights, which bounds memory whatever the tables' size.
@@ -59,8 +58,9 @@ def measure_baseline(preprocess: str, features: str, negative_weight: float) -> 
 
 def unseen_shares(preprocess: str, features: str) -> dict[str, float]:
     """By each day's first digest, the share of its sampled ids that get the row of unseen ids."""
-    shards, encoder, shares = Shards(preprocess), load_encoder(features), {}
-    for day in days_of(load_manifest(preprocess, PreprocessManifest)):
+    manifests = Manifests({"preprocess": preprocess})
+    shards, encoder, shares = Shards.of(manifests), load_encoder(features), {}
+    for day in days_of(manifests.preprocess):
         ids = sample_of(shards, day).ids
         with torch.no_grad():
             rows = np.concatenate([encoder.ids(part) for part in torch.tensor(ids).split(8192)])

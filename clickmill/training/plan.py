@@ -93,7 +93,7 @@ def resolve_plan(
 ) -> TrainingPlan:
     """A resumed run keeps the steps that it began with. Its arithmetic follows the hardware."""
     config = spec.recipe.train
-    rows = RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], SAMPLED)
+    rows = RowSet.of(spec.manifests, SAMPLED)
     chosen = (resumed and resumed.plan) or _choose_steps(spec, rows, tables, resumed is not None)
     sampler = Sampler.of(rows, chosen.batch_size, spec.recipe)
     steps = (chosen.rehearsals + config.epochs) * sampler.steps_per_epoch

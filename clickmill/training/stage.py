@@ -38,7 +38,7 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         saver.save(start, wait=True)
 
     reporter = Reporter(events, plan, start.step)
-    val = RowSet.open(spec.inputs["preprocess"], spec.inputs["features"], "val")
+    val = RowSet.of(spec.manifests, "val")
     mllog.run_started(start.step)
     with profiled(spec, world, plan.steps - start.step) as after_step:
         end = Loop(plan, learner, val, saver, reporter, events, mllog).run(start, after_step)

@@ -12,6 +12,7 @@ from clickmill.core.schema import CRITEO, Column, Role, Rows, Schema
 from clickmill.dataset.sampler import Sampler
 from clickmill.dataset.shards import Shards, to_rows, write_shard
 from clickmill.dataset.splits import RowSet, Selection
+from clickmill.storage.store import Manifests
 
 EXTRAS = {"when": Role.TIME, "weight": Role.WEIGHT, "user": Role.GROUP, "tab": Role.SEGMENT}
 SCHEMA = Schema.of(
@@ -46,8 +47,9 @@ def rows(tmp_path_factory):
         entries.append(Shard(f"{start}.arrow", len(n), "log", start))
     manifest = to_record(PreprocessManifest(SCHEMA, ROWS, ROWS // 2, 0, [], entries))
     storage.write_json(str(folder / "manifest.json"), {"format_version": 1, **manifest})
-    shards, selection = Shards(str(folder)), Selection(RowRule({"log": [[0, ROWS]]}, (0.0, 0.67)))
-    counts = [selection.mask(shards, block).sum() for block in range(len(shards.block_rows))]
+    shards = Shards.of(Manifests({"preprocess": str(folder)}))
+    selection = Selection(RowRule({"log": [[0, ROWS]]}, (0.0, 0.67)))
+    counts = [selection.mask(shards, block).sum() for block in range(len(shards))]
     return RowSet(shards, selection, np.array(counts))
 
 
