@@ -13,29 +13,29 @@ from clickmill.core.intrinsics import item_at, prefetch
 def gather(
     columns: Sequence[pa.Array], picks: np.ndarray, into: np.ndarray, targets: np.ndarray
 ) -> None:
-    """``into[targets, i] = columns[i][picks]``, with NaN or -1 for null."""
+    """``into[targets, i] = columns[i][picks]``, with NaN or -1 for null.
+
+    A negative target skips its row. The columns must be valid, as the kernel reads by address.
+    """
     if not columns or not len(picks):
         return
     kind = columns[0].type
-    if any(column.type != kind for column in columns):
+    if not all(kind.equals(column.type) for column in columns):
         kind = pa.from_numpy_dtype(into.dtype)
         columns = [column.cast(kind) for column in columns]
-    # The kernel reads by address, so nothing else would notice these.
-    for rows, count in ((picks, min(map(len, columns))), (targets, len(into))):
-        if rows.min() < 0 or rows.max() >= count:
-            raise IndexError("a row lies outside the columns or the matrix")
-    places = []
+    places: list[int] = []
     for column in columns:
-        column.validate()
         valid, values = column.buffers()
-        places.append((values.address, valid.address if column.null_count else 0, column.offset))
+        places += values.address, valid.address if column.null_count else 0, column.offset
     missing = into.dtype.type(np.nan if into.dtype.kind == "f" else -1)
-    _gather(np.array(places), kind.to_pandas_dtype()(0), picks, into, targets, missing)
+    like, length = kind.to_pandas_dtype()(0), min(map(len, columns))
+    _gather(np.array(places).reshape(-1, 3), length, like, picks, into, targets, missing)
 
 
 @numba.njit(nogil=True, cache=True)
 def _gather(
     places: np.ndarray,
+    length: int,
     like: Any,
     picks: np.ndarray,
     into: np.ndarray,
@@ -43,10 +43,13 @@ def _gather(
     missing: Any,
 ) -> None:
     for number in range(len(picks)):
+        if targets[number] < 0:
+            continue
+        if not 0 <= picks[number] < length or targets[number] >= len(into):
+            raise IndexError("a row lies outside the columns or the matrix")
         # Shuffled targets each miss the cache, so fetch them a few rows ahead.
-        coming = (
-            np.int64(into.ctypes.data) + targets[min(number + 8, len(picks) - 1)] * into.strides[0]
-        )
+        ahead = targets[min(number + 8, len(picks) - 1)]
+        coming = np.int64(into.ctypes.data) + ahead * into.strides[0]
         for offset in range(0, into.itemsize * len(places) + 64, 64):
             prefetch(coming + offset)
         row = into[targets[number]]

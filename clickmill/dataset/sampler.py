@@ -125,13 +125,14 @@ class _Lanes:
         for lane, spans in windows.items():
             if not at_once:  # With few rows kept from each block, windows span many.
                 shards.prefetch(block for block, _, _ in spans)
-            edge, width = self.edges[lane], self.edges[lane + 1] - self.edges[lane]
+            # Where the window's rows go, by step and place in the lane. -1: to other ranks.
+            places = np.arange(self.edges[lane], self.edges[lane + 1])
+            mine = (low <= places) & (places < high)
+            targets = np.full((self.steps, len(places)), -1)
+            targets[:steps, mine] = np.arange(steps)[:, None] * local + (places[mine] - low)
             count = sum(stop - start for _, start, stop in spans)
             shuffle = self._permutation(count, "window", lane, index)
-            step, place = np.divmod(np.arange(count), width)
-            mine = (edge + place >= low) & (edge + place < high) & (step < steps)
-            targets = np.where(mine, step * local + edge + place - low, -1)
-            sampler.rows.scatter(spans, rows, targets[shuffle])
+            sampler.rows.scatter(spans, rows, targets.ravel()[shuffle])
 
         batches = []
         for number in range(steps):

@@ -1,7 +1,9 @@
 """Shards: Arrow IPC files of raw values, read in blocks of a fixed number of rows."""
 
+import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
 from typing import Self
@@ -20,6 +22,10 @@ FORMAT_VERSION = 1
 #: Rows in each record batch but a shard's last. Part of the format: readers seek by it.
 BLOCK_ROWS = 4096
 _PARALLEL_FETCHES = 16
+#: The sampler's 256 lanes open about 800 shards before the first one comes back to its own.
+_OPEN_SHARDS = 2048
+#: Read around a block's estimated place, and at the end of its shard for the footer.
+_MARGIN_BYTES = 2**15
 
 
 def write_shard(location: str, batch: pa.RecordBatch) -> None:
@@ -43,7 +49,7 @@ class Shards:
     shard_of: np.ndarray
     index_in_shard: np.ndarray
     block_rows: np.ndarray
-    _fetched: dict[int, pa.RecordBatch] = field(default_factory=dict, init=False)
+    _fetched: dict[int, pa.RecordBatch | None] = field(default_factory=dict, init=False)
 
     @classmethod
     def of(cls, manifests: Manifests) -> Self:
@@ -75,25 +81,40 @@ class Shards:
             return batch
         return self._reader(self.shard_of[block].path).get_batch(self.index_in_shard[block])
 
-    def prefetch(self, blocks: Iterable[int]) -> None:
-        """Fetch remote blocks side by side, and keep these in memory in place of earlier ones."""
-        if storage.is_local(self.folder):
-            return
-        wanted = [*dict.fromkeys(blocks)]
-        self._fetched = {block: self._fetched[block] for block in wanted if block in self._fetched}
-        with ThreadPoolExecutor(_PARALLEL_FETCHES) as pool:
-            self._fetched = dict(zip(wanted, pool.map(self.read, wanted), strict=True))
+    def prefetch(self, blocks: Iterable[int], all_columns: bool = True) -> None:
+        """Say which blocks are read next. Remote ones stay in memory, in place of earlier ones."""
+        wanted = dict.fromkeys(blocks)
+        new = [block for block in wanted if block not in self._fetched]
+        self._fetched = {block: self._fetched.get(block) for block in wanted}
+        if not storage.is_local(self.folder):
+            with ThreadPoolExecutor(_PARALLEL_FETCHES) as pool:
+                self._fetched |= dict(zip(new, pool.map(self.read, new), strict=True))
+        elif all_columns:
+            for block in new:
+                self._read_ahead(block)
+
+    def _read_ahead(self, block: int) -> None:
+        """Have the kernel start reading. A block's exact place would take a read to find."""
+        shard: Shard = self.shard_of[block]
+        with suppress(FileNotFoundError), open(f"{self.folder}/{shard.path}", "rb", 0) as file:
+            size = file.seek(0, os.SEEK_END)
+            length = size * BLOCK_ROWS // shard.rows
+            for start, count in ((size, 0), (int(self.index_in_shard[block]) * length, length)):
+                stretch = max(start - _MARGIN_BYTES, 0), count + 2 * _MARGIN_BYTES
+                os.posix_fadvise(file.fileno(), *stretch, os.POSIX_FADV_WILLNEED)
 
     @cached_property
     def _reader(self) -> Callable[[str], pa.ipc.RecordBatchFileReader]:
-        return lru_cache(256)(partial(_open, self.folder))
+        return lru_cache(_OPEN_SHARDS)(partial(_open, self.folder))
 
 
 def _open(folder: str, path: str) -> pa.ipc.RecordBatchFileReader:
     location = storage.join(folder, path)
     try:
-        opener = pa.memory_map if storage.is_local(location) else storage.open_ranges
-        return pa.ipc.open_file(opener(location))
+        if not storage.is_local(location):
+            return pa.ipc.open_file(storage.open_ranges(location))
+        with pa.memory_map(location) as file:  # The mapping outlives the file descriptor.
+            return pa.ipc.open_file(file.read_buffer())
     except (FileNotFoundError, pa.ArrowInvalid) as error:
         raise DamagedError(
             f"The shard {location} is gone or damaged ({error}). Run again with --redo preprocess."
@@ -110,17 +131,18 @@ def to_rows(batch: pa.RecordBatch, schema: Schema, index: np.ndarray) -> Rows:
 def copy_rows(
     batch: pa.RecordBatch, schema: Schema, picks: np.ndarray, into: Rows, targets: np.ndarray
 ) -> None:
-    """Put the picked rows in the target places."""
+    """Put the picked rows in the target places, or nowhere if those are negative."""
     # Imported here, because a run with nothing to do should not load Numba.
     from clickmill.dataset.gather import gather
 
+    batch.validate()
     columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-    into.labels[targets] = columns[schema.label].to_numpy()[picks]
     gather([columns[name] for name in schema.dense], picks, into.dense, targets)
     gather([columns[name] for name in schema.sparse], picks, into.ids, targets)
-    for name, values in into.extras.items():
+    for name, values in ((schema.label, into.labels), *into.extras.items()):
         gather([columns[name]], picks, values[:, None], targets)
     start = len(schema.sparse)
     for name, slots in schema.multi_hot:
+        picks, targets = picks[targets >= 0], targets[targets >= 0]
         into.ids[targets, start : start + slots] = to_slots(columns[name].take(picks), slots)
         start += slots

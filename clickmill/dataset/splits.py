@@ -167,8 +167,7 @@ class RowSet:
             picks, own = np.arange(start, stop), targets[done : done + stop - start]
             if self.counts[block] < self.shards.block_rows[block]:
                 picks = np.flatnonzero(self.selection.mask(self.shards, block))[start:stop]
-            wanted = own >= 0
-            copy_rows(self.shards.read(block), self.shards.schema, picks[wanted], into, own[wanted])
+            copy_rows(self.shards.read(block), self.shards.schema, picks, into, own)
             done += stop - start
 
     def batches(

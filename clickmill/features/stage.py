@@ -138,7 +138,7 @@ def _count(
 
 def _count_blocks(shards: Shards, selections: list[Selection]) -> np.ndarray:
     counts = np.zeros((2, len(selections), len(shards)), np.int32)
-    shards.prefetch(range(len(shards)))
+    shards.prefetch(range(len(shards)), all_columns=False)
     for block in range(len(shards)):
         labels = shards.read(block)[shards.schema.label].to_numpy()
         digest, positions = shards.origin(block)

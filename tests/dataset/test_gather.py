@@ -18,17 +18,17 @@ def test_gathering_equals_indexing_lists(seed):
         for kind in kinds
     ]
     missing = np.float32(np.nan) if kinds[0] is np.float32 else np.int64(-1)
-    picks, targets = random.integers(0, length, 50), random.permutation(60)[:50]
+    picks, targets = random.integers(0, length, 50), random.permutation(70)[:50] - 10
     into = np.zeros((60, len(columns) + 1), missing.dtype)
     expected = into.copy()
-    for pick, target in zip(picks, targets, strict=True):
+    for pick, target in zip(picks[targets >= 0], targets[targets >= 0], strict=True):
         values = [column[pick].as_py() for column in columns]
         expected[target, :-1] = [missing if value is None else value for value in values]
     gather(columns, picks, into, targets)
     np.testing.assert_array_equal(into, expected)
 
 
-@pytest.mark.parametrize(("pick", "target"), [(3, 0), (-1, 0), (0, 2), (0, -1)])
+@pytest.mark.parametrize(("pick", "target"), [(3, 0), (-1, 0), (0, 2)])
 def test_a_row_out_of_range_is_refused(pick, target):
     with pytest.raises(IndexError):
         gather([pa.array([1, 2, 3])], np.array([pick]), np.zeros((2, 1), int), np.array([target]))
