@@ -1,6 +1,6 @@
 """Copying chosen rows from Arrow's columns to chosen rows of a matrix, in one pass."""
 
-from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 import numba
@@ -11,25 +11,34 @@ from clickmill.core.intrinsics import item_at, prefetch
 
 
 def gather(
-    columns: Sequence[pa.Array], picks: np.ndarray, into: np.ndarray, targets: np.ndarray
+    batch: pa.RecordBatch,
+    names: tuple[str, ...],
+    picks: np.ndarray,
+    into: np.ndarray,
+    targets: np.ndarray,
 ) -> None:
-    """``into[targets, i] = columns[i][picks]``, with NaN or -1 for null.
+    """``into[targets, i] = batch[names[i]][picks]``, with NaN or -1 for null.
 
-    A negative target skips its row. The columns must be valid, as the kernel reads by address.
+    A negative target skips its row. The kernel reads from the start of each buffer, so the batch
+    must be valid, and no slice of another.
     """
-    if not columns or not len(picks):
+    if not names or not len(picks):
         return
-    kind = columns[0].type
-    if not all(kind.equals(column.type) for column in columns):
+    batch = batch.select(names)
+    kind = batch.field(0).type
+    if not batch.schema.equals(_of_one_type(names, kind)):
         kind = pa.from_numpy_dtype(into.dtype)
-        columns = [column.cast(kind) for column in columns]
-    places: list[int] = []
-    for column in columns:
-        valid, values = column.buffers()
-        places += values.address, valid.address if column.null_count else 0, column.offset
+        batch = batch.cast(_of_one_type(names, kind))
+    # Each column's bitmap and values in one call. Asking each column holds the GIL for far longer.
+    buffers = batch.to_struct_array().buffers()[1:]
+    places = np.array([buffer.address if buffer else 0 for buffer in buffers]).reshape(-1, 2)
     missing = into.dtype.type(np.nan if into.dtype.kind == "f" else -1)
-    like, length = kind.to_pandas_dtype()(0), min(map(len, columns))
-    _gather(np.array(places).reshape(-1, 3), length, like, picks, into, targets, missing)
+    _gather(places, len(batch), kind.to_pandas_dtype()(0), picks, into, targets, missing)
+
+
+@cache
+def _of_one_type(names: tuple[str, ...], kind: pa.DataType) -> pa.Schema:
+    return pa.schema([(name, kind) for name in names])
 
 
 @numba.njit(nogil=True, cache=True)
@@ -52,9 +61,9 @@ def _gather(
         coming = np.int64(into.ctypes.data) + ahead * into.strides[0]
         for offset in range(0, into.itemsize * len(places) + 64, 64):
             prefetch(coming + offset)
-        row = into[targets[number]]
+        row, at = into[targets[number]], picks[number]
         for column in range(len(places)):
-            at, bitmap = picks[number] + places[column, 2], places[column, 1]
+            bitmap = places[column, 0]
             bits = item_at(bitmap, at >> 3, np.uint8(0)) if bitmap else np.uint8(255)
-            value = item_at(places[column, 0], at, like)
+            value = item_at(places[column, 1], at, like)
             row[column] = value if bits >> (at & 7) & 1 else missing

@@ -123,26 +123,25 @@ def _open(folder: str, path: str) -> pa.ipc.RecordBatchFileReader:
 
 def to_rows(batch: pa.RecordBatch, schema: Schema, index: np.ndarray) -> Rows:
     """The indexed rows, as the arrays that models take."""
-    rows = Rows.blank(schema, len(index))
-    copy_rows(batch, schema, index, rows, np.arange(len(index)))
+    rows, each = Rows.blank(schema, len(index)), np.arange(len(index))
+    copy_rows(batch.take(index), schema, each, rows, each)
     return rows
 
 
 def copy_rows(
     batch: pa.RecordBatch, schema: Schema, picks: np.ndarray, into: Rows, targets: np.ndarray
 ) -> None:
-    """Put the picked rows in the target places, or nowhere if those are negative."""
+    """Put picked rows of a batch that is no slice in the target places, unless negative."""
     # Imported here, because a run with nothing to do should not load Numba.
     from clickmill.dataset.gather import gather
 
     batch.validate()
-    columns = dict(zip(batch.schema.names, batch.columns, strict=True))
-    gather([columns[name] for name in schema.dense], picks, into.dense, targets)
-    gather([columns[name] for name in schema.sparse], picks, into.ids, targets)
+    gather(batch, schema.dense, picks, into.dense, targets)
+    gather(batch, schema.sparse, picks, into.ids, targets)
     for name, values in ((schema.label, into.labels), *into.extras.items()):
-        gather([columns[name]], picks, values[:, None], targets)
+        gather(batch, (name,), picks, values[:, None], targets)
     start = len(schema.sparse)
     for name, slots in schema.multi_hot:
         picks, targets = picks[targets >= 0], targets[targets >= 0]
-        into.ids[targets, start : start + slots] = to_slots(columns[name].take(picks), slots)
+        into.ids[targets, start : start + slots] = to_slots(batch[name].take(picks), slots)
         start += slots

@@ -71,7 +71,7 @@ def selected(rows):
 
 
 def test_blocks_have_their_extras(rows):
-    blocks = [rows.shards.read(block) for block in range(4)]
+    blocks = [rows.shards.read(n)[cut] for n in range(4) for cut in (slice(13), slice(13, None))]
     parts = (to_rows(block, rows.shards.schema, np.arange(len(block))[::-1]) for block in blocks)
     assert numbers_in(parts) == [*range(ROWS)]
 

@@ -24,11 +24,13 @@ def test_gathering_equals_indexing_lists(seed):
     for pick, target in zip(picks[targets >= 0], targets[targets >= 0], strict=True):
         values = [column[pick].as_py() for column in columns]
         expected[target, :-1] = [missing if value is None else value for value in values]
-    gather(columns, picks, into, targets)
+    batch = pa.record_batch(columns, [*"abcdef"[: len(columns)]]).take(np.arange(length))
+    gather(batch, (*batch.schema.names,), picks, into, targets)
     np.testing.assert_array_equal(into, expected)
 
 
 @pytest.mark.parametrize(("pick", "target"), [(3, 0), (-1, 0), (0, 2)])
 def test_a_row_out_of_range_is_refused(pick, target):
+    batch = pa.record_batch({"a": [1, 2, 3]})
     with pytest.raises(IndexError):
-        gather([pa.array([1, 2, 3])], np.array([pick]), np.zeros((2, 1), int), np.array([target]))
+        gather(batch, ("a",), np.array([pick]), np.zeros((2, 1), int), np.array([target]))
