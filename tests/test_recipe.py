@@ -37,6 +37,12 @@ def test_a_mistake_is_named(setting, message):
         load_recipe(settings=[setting])
 
 
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_recipe_may_be_saved_as_any_editor_does(tmp_path, encoding):
+    (tmp_path / "r.toml").write_text('data.label = "点击"\r\n', encoding)
+    assert load_recipe(str(tmp_path / "r.toml")).data.label == "点击"
+
+
 def test_a_log_is_not_taken_for_a_recipe(clicks):
     with pytest.raises(UserError, match="click logs takes its own --data"):
         load_recipe(str(clicks))

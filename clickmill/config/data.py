@@ -49,17 +49,18 @@ class DataConfig(Section):
     format: Literal["logs", "torchrec"] = Field(
         default="logs",
         description="torchrec: the NumPy files of TorchRec's converters, whose values the model "
-        "then takes in place of raw ones. Left out: as the names of the files say.",
+        "then takes in place of raw ones. Default: as the names of the files say.",
     )
 
     label: Name = Field(default="label", description="The column that is 1 for a click, else 0.")
     numbers: list[Name] = Field(
         default=[],
-        description="Numeric columns. With no numbers, categories or lists: Criteo's columns.",
+        description="Dense features: numeric columns. With no numbers, categories or lists: "
+        "Criteo's columns.",
     )
-    categories: list[Name] = Field(default=[], description="Columns with one id to a row.")
+    categories: list[Name] = Field(default=[], description="Sparse features: one id to a row.")
     lists: dict[Name, Annotated[int, Field(ge=1, le=1024)]] = Field(
-        default={}, description="Columns with a list of ids, each with how many of them to use."
+        default={}, description="Multi-hot features, each with how many ids of its list to use."
     )
     id_column: Name | None = Field(
         default=None, description="A column that `clickmill predict` copies beside the scores."
@@ -74,14 +75,14 @@ class DataConfig(Section):
         default=None,
         gt=0,
         lt=1,
-        description="Share of rows for validation. Left out: 10%; in a time split at most "
+        description="Share of rows for validation. Default: 10%; in a time split at most "
         "5 million rows and, given several files, at most half of the newest.",
     )
     test_fraction: float | None = Field(
         default=None,
         gt=0,
         lt=1,
-        description="Share of rows for the test. Left out: as for validation.",
+        description="Share of rows for the test. Default: as for validation.",
     )
     val_days: int | None = Field(
         default=None, ge=1, description="Validate on this many whole days, before the test rows."
@@ -107,15 +108,15 @@ class DataConfig(Section):
         default=0, ge=0, description="So many bad rows go to rejects.csv before the run stops."
     )
     separator: str | None = Field(
-        default=None, description="Between fields. Left out: a tab, ',', ';' or '|', as found."
+        default=None, description="Between fields. Default: a tab, ',', ';' or '|', as found."
     )
     list_separator: Name | None = Field(
-        default=None, description="Between the items of a list written as text. Left out: '|'."
+        default=None, description="Between the items of a list written as text. Default: '|'."
     )
     quoted: bool = Field(default=True, description="false: a double quote is ordinary text.")
     decimal: Literal[".", ","] = Field(default=".", description="The decimal mark of numbers.")
     encoding: str | None = Field(
-        default=None, description="Of text files, such as cp1252. Left out: UTF-8 or UTF-16."
+        default=None, description="Of text files, such as cp1252. Default: UTF-8 or UTF-16."
     )
     skip_lines: int = Field(
         default=0, ge=0, le=1000, description="Lines to pass over at the top of each text file."
@@ -228,13 +229,13 @@ class ChecksConfig(Section):
     )
     accept: list[str] = Field(
         default=[],
-        description="Names or globs of days whose shift is real, and so sets the new usual.",
+        description="Names or globs of days whose shift is real, and so sets the new baseline.",
     )
     ignore_columns: list[str] = Field(
         default=[], description="Columns that are meant to change from day to day, such as a date."
     )
     min_rows_share: float = Field(
-        default=0.1, ge=0, le=1, description="Fewest rows, as a share of the usual day's."
+        default=0.1, ge=0, le=1, description="Fewest rows, as a share of the baseline profile's."
     )
     max_click_rate_factor: float = Field(
         default=2, gt=1, description="By what factor the click rate may rise or fall."
@@ -246,7 +247,7 @@ class ChecksConfig(Section):
         default=0.4,
         gt=0,
         le=1,
-        description="Largest gap between a number's cumulative distribution and the usual one.",
+        description="Largest gap between a dense feature's CDF and the baseline profile's.",
     )
     max_id_shift: float = Field(
         default=0.9,

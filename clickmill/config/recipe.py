@@ -1,6 +1,7 @@
 """The recipe: every setting of a run, read from TOML and from ``--set``."""
 
 import glob
+import json
 import os
 import re
 import tomllib
@@ -87,6 +88,7 @@ class Recipe(Section):
         return self
 
     def to_toml(self) -> str:
+        """Every setting that has a value, as a recipe file."""
         return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
 
 
@@ -108,6 +110,7 @@ def read_values(
 
 
 def parse_recipe(values: dict[str, Any], origin: str = "the recipe") -> Recipe:
+    """Validate the values. An error names ``origin`` and each wrong key."""
     try:
         return Recipe.model_validate(values)
     except ValidationError as error:
@@ -119,6 +122,20 @@ def parse_recipe(values: dict[str, Any], origin: str = "the recipe") -> Recipe:
                 message += f", not {problem['input']!r}"
             problems.append(f"{place}: {message}" if place else message)
         raise UserError(f"In {origin}: " + "\n  ".join(problems)) from None
+
+
+def is_uri(location: str) -> bool:
+    """Whether this has a scheme, as ``s3://`` and ``models:/`` do."""
+    return re.match(r"[a-z][a-z0-9+.-]+:/", location, re.IGNORECASE) is not None
+
+
+def form_settings(settings: Sequence[str], *others: str) -> dict[str, Any]:
+    """The values of ``[data]`` that are given. Only those on a file's form, and ``others``."""
+    allowed = [f"data.{key}" for key in (*FORM_KEYS, "list_separator", "label", *others)]
+    for setting in settings:
+        if (key := setting.partition("=")[0].strip()) not in allowed:
+            raise UserError(f"--set {key}: this command takes only {', '.join(allowed)}.")
+    return parse_recipe(read_values(settings=settings)).data.model_dump(exclude_unset=True)
 
 
 def _read(source: str) -> dict[str, Any]:
@@ -135,8 +152,7 @@ def _read(source: str) -> dict[str, Any]:
         if path.stat().st_size > 2**20:
             raise ValueError("it is larger than 1 MB")
         raw = path.read_bytes()
-        utf16 = raw[:2] in (b"\xff\xfe", b"\xfe\xff")
-        values = tomllib.loads(raw.decode("utf-16" if utf16 else "utf-8-sig"))
+        values = tomllib.loads(raw.decode(json.detect_encoding(raw)))
     except (OSError, ValueError) as error:
         raise UserError(
             f"Cannot read {source} as a TOML recipe: {error}. Each file of click logs takes its "
@@ -182,16 +198,3 @@ def _anchor_pattern(path: Any, folder: Path) -> Any:
     # The folder's own name is never a pattern, whatever characters it holds.
     base = str(folder) if (folder / path).exists() else glob.escape(str(folder))
     return os.path.normpath(os.path.join(base, path))
-
-
-def is_uri(location: str) -> bool:
-    return re.match(r"[a-z][a-z0-9+.-]+:/", location, re.IGNORECASE) is not None
-
-
-def form_settings(settings: Sequence[str], *others: str) -> dict[str, Any]:
-    """The values of ``[data]`` that are given. Only those on a file's form, and ``others``."""
-    allowed = [f"data.{key}" for key in (*FORM_KEYS, "list_separator", "label", *others)]
-    for setting in settings:
-        if (key := setting.partition("=")[0].strip()) not in allowed:
-            raise UserError(f"--set {key}: this command takes only {', '.join(allowed)}.")
-    return parse_recipe(read_values(settings=settings)).data.model_dump(exclude_unset=True)

@@ -59,10 +59,10 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "seed": (_STEPS, 0, "seed of the weights and the order of rows"),
     "num_embeddings": (_COUNT, 100_000, "rows of each table"),
     "num_embeddings_per_feature": (_sizes, None, "rows of each of the 26 tables"),
-    "multi_hot_sizes": (_sizes, None, "for each of the 26 tables, the rows that an id reads"),
-    "multi_hot_distribution_type": (("uniform", "pareto"), None, "how those rows are drawn"),
+    "multi_hot_sizes": (_sizes, None, "for each of the 26 tables, the lookups for each id"),
+    "multi_hot_distribution_type": (("uniform", "pareto"), None, "how those indices are drawn"),
     "embedding_dim": (_COUNT, 64, "width of the tables"),
-    "dense_arch_layer_sizes": (_sizes, "512,256,64", "layers on the numbers"),
+    "dense_arch_layer_sizes": (_sizes, "512,256,64", "layers on the dense features"),
     "over_arch_layer_sizes": (_sizes, "512,512,256,1", "layers after the interaction"),
     "interaction_type": (("original", "dcn", "projection"), "original", "the interaction"),
     "interaction_branch1_layer_sizes": (_sizes, "2048,2048", "layers of the first projection"),
@@ -89,6 +89,7 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(words: Sequence[str]) -> argparse.Namespace:
+    """A wrong flag is a ``UserError``; ``--help`` prints and exits."""
     parser = _Parser(
         prog="clickmill dlrm",
         usage="%(prog)s [FLAG]...",

@@ -16,6 +16,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO
 from clickmill.dlrm.flags import NOT_NEEDED
 from clickmill.ingest.discovery import MULTI_HOT, day_of, expand
+from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe
 
 #: Without the flag. dlrm_main.py's 15 diverges within a few steps of its default batch size.
@@ -30,11 +31,14 @@ _LEAST_RANDOM_ROWS = 2000
 
 @dataclass(frozen=True)
 class Translation:
+    """What a command line comes to."""
+
     recipe: Recipe
     #: What the user should hear about the flags.
     remarks: list[str]
 
     def to_toml(self) -> str:
+        """Only the settings that the flags imply."""
         return tomli_w.dumps(self.recipe.model_dump(mode="json", exclude_unset=True))
 
 
@@ -42,8 +46,8 @@ def translate(flags: Namespace, scratch: Path) -> Translation:
     """``scratch`` is the folder for generated rows."""
     launch = [each for each in flags.set if each.strip().startswith("launch")]
     ranks = load_recipe(settings=launch).launch.world_size
-    paths = data_paths(flags, scratch, ranks)
-    last_day = holds_out_last_day(flags, paths)
+    paths = _data_paths(flags, scratch, ranks)
+    last_day = _holds_out_last_day(flags, paths)
     sections = {
         "data": _data(flags, ranks, last_day),
         "features": _features(flags),
@@ -53,10 +57,9 @@ def translate(flags: Namespace, scratch: Path) -> Translation:
     # A model of generated rows must never become the champion of a real one.
     settings = [f"name={'dlrm-random' if flags.random_data else 'dlrm'}", f"seed={flags.seed}"]
     for section, values in sections.items():
-        given = {key: value for key, value in values.items() if value is not None}
-        settings += [f"{section}.{key}={json.dumps(value)}" for key, value in given.items()]
+        settings += [f"{section}.{k}={json.dumps(v)}" for k, v in values.items() if v is not None]
     recipe = load_recipe(None, paths, [*settings, *flags.set])
-    return Translation(recipe, remarks_on(flags, recipe, last_day))
+    return Translation(recipe, _remarks_on(flags, recipe, last_day))
 
 
 def _data(flags: Namespace, ranks: int, last_day: bool) -> dict[str, Any]:
@@ -80,7 +83,7 @@ def _features(flags: Namespace) -> dict[str, Any]:
         "multi_hot_sizes": flags.multi_hot_sizes,
         "multi_hot_distribution": flags.multi_hot_sizes and flags.multi_hot_distribution_type,
     }
-    # Row 0 is for missing ids. With one row more, the same ids share a row as in dlrm_main.py.
+    # Index 0 is for missing ids. With one more, the same ids share an index as in dlrm_main.py.
     if not flags.num_embeddings_per_feature:
         return values | {"hash_rows": flags.num_embeddings + 1}
     rows = zip(CRITEO.sparse, flags.num_embeddings_per_feature, strict=True)
@@ -141,7 +144,7 @@ def _train(flags: Namespace, ranks: int) -> dict[str, Any]:
     }
 
 
-def data_paths(flags: Namespace, scratch: Path, ranks: int) -> list[str]:
+def _data_paths(flags: Namespace, scratch: Path, ranks: int) -> list[str]:
     """Generated files are only named here; ``generate`` writes them."""
     given = [f"--{way}" for way in _WAYS if getattr(flags, way)]
     if not given:
@@ -167,7 +170,7 @@ def data_paths(flags: Namespace, scratch: Path, ranks: int) -> list[str]:
     return [folder]
 
 
-def holds_out_last_day(flags: Namespace, paths: list[str]) -> bool:
+def _holds_out_last_day(flags: Namespace, paths: list[str]) -> bool:
     if flags.random_data:
         return True
     days = {*map(day_of, expand([os.path.expanduser(path) for path in paths]))}
@@ -175,8 +178,7 @@ def holds_out_last_day(flags: Namespace, paths: list[str]) -> bool:
 
 
 def generate(flags: Namespace, scratch: Path, ranks: int) -> None:
-    from clickmill.ingest.synthetic import write_criteo
-
+    """Write the files of ``--random_data``."""
     for day, (path, rows) in enumerate(_random_days(flags, scratch, ranks)):
         if not path.exists():
             write_criteo(path, rows, day=day)
@@ -192,7 +194,7 @@ def _random_days(flags: Namespace, scratch: Path, ranks: int) -> Iterator[tuple[
         yield scratch / f"day_{day}_{count}_rows.tsv", count
 
 
-def remarks_on(flags: Namespace, recipe: Recipe, last_day: bool) -> list[str]:
+def _remarks_on(flags: Namespace, recipe: Recipe, last_day: bool) -> list[str]:
     unused = {name: why for name, why in NOT_NEEDED.items() if getattr(flags, name)}
     if flags.test_batch_size and not (flags.limit_val_batches or flags.limit_test_batches):
         unused["test_batch_size"] = "no metric depends on the size of a batch"
@@ -212,7 +214,7 @@ def remarks_on(flags: Namespace, recipe: Recipe, last_day: bool) -> list[str]:
         remarks.append("The last rows are held out for validation and test, and not trained on.")
     if recipe.data.format == "torchrec":
         remarks.append(
-            "The export will take the values of these files, not raw logs: numbers that are "
-            "logarithms, and the converter's ids."
+            "The export will take the values of these files, not raw logs: dense values that "
+            "are logarithms, and the converter's ids."
         )
     return remarks

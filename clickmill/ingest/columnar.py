@@ -1,26 +1,48 @@
-"""Reading Parquet and Arrow files."""
+"""Binary files as batches of Arrow columns: Parquet, Arrow, and TorchRec's NumPy files."""
 
+import math
 import shutil
 import tempfile
+import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import IO
 
+import numpy as np
 import pyarrow as pa
+import pyarrow.parquet
 
 from clickmill import storage
 from clickmill.core.errors import UserError
+from clickmill.core.schema import CRITEO
+from clickmill.ingest.discovery import MULTI_HOT, members
+from clickmill.ingest.unpacking import explain_damage
 
 PIECE_ROWS = 2**16
+#: A multi-hot row is many times as large as any other.
+_MOST_IDS_AT_ONCE = 2**21
 _STREAM_START, _STREAM_END = b"\xff" * 4, b"\xff" * 4 + b"\0" * 4
 
 
 @dataclass(frozen=True)
 class Columnar:
+    """An open Parquet or Arrow file."""
+
     names: list[str]
     #: Takes the names to read. Gives each batch with the share of the file read by then.
     batches: Callable[[Sequence[str]], Iterator[tuple[pa.RecordBatch, float]]]
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """The open NumPy files of one day."""
+
+    #: The slots of each column of a multi-hot file; else empty.
+    lists: dict[str, int]
+    labelled: bool
+    #: Each with the share of the rows read by its end.
+    batches: Iterator[tuple[pa.RecordBatch, float]]
 
 
 def kind_of(head: bytes) -> str | None:
@@ -30,29 +52,55 @@ def kind_of(head: bytes) -> str | None:
 
 
 @contextmanager
-def open_columnar(kind: str, path: str | None, stream: Any, name: str) -> Iterator[Columnar]:
-    """Without a path, the stream is first copied to a file, because both formats seek."""
+def open_columnar(kind: str, stream: IO[bytes], path: str, name: str) -> Iterator[Columnar]:
+    """Packed content is first copied to a file, because both formats seek."""
     with ExitStack() as stack:
-        if path is None:
+        if not stream.seekable():
             with storage.explain_full_disk(tempfile.gettempdir()):
                 copy = stack.enter_context(tempfile.NamedTemporaryFile(prefix="clickmill-"))
                 shutil.copyfileobj(stream, copy)
                 copy.flush()
             path = copy.name
         file = stack.enter_context(pa.OSFile(path))
-        with _explained(name, kind):
+        with explain_damage(name, kind, pa.ArrowException):
             names, read = (_parquet if kind == "Parquet" else _arrow)(file)
 
         def batches(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float]]:
-            with _explained(name, kind):
+            with explain_damage(name, kind, pa.ArrowException):
                 yield from read(wanted)
 
         yield Columnar(names, batches)
 
 
-def _parquet(file: pa.NativeFile) -> tuple[list[str], Callable]:
-    import pyarrow.parquet
+@contextmanager
+def open_arrays(path: str) -> Iterator[Arrays]:
+    with ExitStack() as stack:
+        ids_file, dense_file, labels_file = (
+            stack.enter_context(open(each, "rb")) for each in members(path)
+        )
+        dense = _matrix(dense_file.name, dense_file, len(CRITEO.dense), "f")
+        labels = _matrix(labels_file.name, labels_file, 1, "iuf")
+        if path.endswith(MULTI_HOT):
+            with explain_damage(path, "NumPy", ValueError, KeyError):
+                archive = stack.enter_context(zipfile.ZipFile(ids_file))
+                inner = [archive.open(f"{n}.npy") for n in range(len(CRITEO.sparse))]
+            ids = [_matrix(path, stack.enter_context(file), None, "iu") for file in inner]
+            lists = {name: each.width for name, each in zip(CRITEO.sparse, ids, strict=True)}
+        else:
+            ids, lists = [_matrix(path, ids_file, len(CRITEO.sparse), "iu")], {}
+        for other in (dense, *ids):
+            if other.rows != labels.rows:
+                raise UserError(
+                    f"{other.name} has {other.rows:,} rows and {labels.name} has "
+                    f"{labels.rows:,}. Give the files of one conversion."
+                )
+        # The converter gives Kaggle's unlabelled rows the label -1.
+        filler = np.array(-1).astype(labels.dtype).tobytes()
+        labelled = not labels_file.peek(len(filler)).startswith(filler)
+        yield Arrays(lists, labelled, _batches(labels, dense, ids, bool(lists)))
 
+
+def _parquet(file: pa.NativeFile) -> tuple[list[str], Callable]:
     # Reading ahead would hold on to every row group.
     parquet = pyarrow.parquet.ParquetFile(
         file, pre_buffer=False, buffer_size=2**18, page_checksum_verification=True
@@ -96,12 +144,52 @@ def _arrow(file: pa.NativeFile) -> tuple[list[str], Callable]:
     return reader.schema.names, read
 
 
-@contextmanager
-def _explained(name: str, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except (pa.ArrowException, OSError) as error:
-        reason = str(error).partition("\n")[0][:120]
+@dataclass(frozen=True)
+class _Matrix:
+    name: str
+    file: IO[bytes]
+    dtype: np.dtype
+    rows: int
+    width: int
+
+    def read(self, rows: int) -> np.ndarray:
+        with explain_damage(self.name, "NumPy", ValueError):
+            content = self.file.read(rows * self.width * self.dtype.itemsize)
+            values = np.frombuffer(content, self.dtype).reshape(rows, self.width)
+        return values.astype(self.dtype.newbyteorder("="), copy=False)
+
+
+def _matrix(name: str, file: IO[bytes], width: int | None, kinds: str) -> _Matrix:
+    """Only the header is interpreted, so a file never gets to unpickle anything."""
+    with explain_damage(name, "NumPy", ValueError, KeyError):
+        first = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
+        shape, by_columns, dtype = read(file)
+    found = math.prod(shape[1:])
+    if len(shape) not in (1, 2) or dtype.kind not in kinds or found != (width or max(found, 1)):
+        wanted = "floats" if kinds == "f" else "whole numbers"
         raise UserError(
-            f"{name} is a cut-off or damaged {kind} file ({reason}). Copy or download it again."
-        ) from None
+            f"{name} holds {dtype} of shape {shape}, where TorchRec's converters write "
+            f"{width or 'some'} {wanted} to a row. Check the file's name."
+        )
+    if by_columns and min(shape[0], found) > 1:
+        raise UserError(f"{name} is stored by columns. Save it after np.ascontiguousarray.")
+    return _Matrix(name, file, dtype, shape[0], found)
+
+
+def _batches(
+    labels: _Matrix, dense: _Matrix, ids: Sequence[_Matrix], multi_hot: bool
+) -> Iterator[tuple[pa.RecordBatch, float]]:
+    step = min(PIECE_ROWS, max(_MOST_IDS_AT_ONCE // sum(each.width for each in ids), 1))
+    for start in range(0, labels.rows, step):
+        rows = min(step, labels.rows - start)
+        clicks = labels.read(rows)[:, 0]
+        columns = [pa.array(clicks, mask=clicks == -1), *dense.read(rows).T]
+        if multi_hot:
+            columns += [
+                pa.FixedSizeListArray.from_arrays(each.read(rows).ravel(), each.width)
+                for each in ids
+            ]
+        else:
+            columns += [*ids[0].read(rows).T]
+        yield pa.record_batch(columns, names=CRITEO.names), (start + rows) / labels.rows

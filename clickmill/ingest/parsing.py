@@ -120,17 +120,17 @@ class Parser:
             return pa.array(columns.to_labels(table[name], required=self.training))
         if name in schema.dense:
             values = columns.to_numbers(table[name], self.config.decimal)
-            return nullable(values, values == values)
+            return _nullable(values, values == values)
         to_ids = columns.ID_RULES[schema.id_rule]
         stored = np.int64 if schema.id_rule == "fnv1a-63" else np.uint32
         if name not in schema.sparse:
             lists = columns.to_id_lists(table[name], self.config.list_separator or "|", to_ids)
             return lists.cast(pa.list_(pa.from_numpy_dtype(stored)))
         ids = to_ids(table[name])
-        return nullable(ids.astype(stored, copy=False), ids >= 0)
+        return _nullable(ids.astype(stored, copy=False), ids >= 0)
 
 
-def nullable(values: np.ndarray, valid: np.ndarray) -> pa.Array:
+def _nullable(values: np.ndarray, valid: np.ndarray) -> pa.Array:
     """A column that shares the values' memory."""
     buffers = [pa.py_buffer(np.packbits(valid, bitorder="little")), pa.py_buffer(values)]
     return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)

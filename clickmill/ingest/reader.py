@@ -13,12 +13,11 @@ from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO, Schema
 from clickmill.ingest import text
-from clickmill.ingest.arrays import open_arrays
-from clickmill.ingest.columnar import Columnar, kind_of, open_columnar
+from clickmill.ingest.columnar import Columnar, kind_of, open_arrays, open_columnar
 from clickmill.ingest.discovery import MULTI_HOT, is_array, is_named, matches, members
 from clickmill.ingest.layout import Layout, find_layout, locate_columns, split_line
 from clickmill.ingest.parsing import Parser, Piece
-from clickmill.ingest.unpacking import Content, look, unpacked
+from clickmill.ingest.unpacking import Content, unpacked
 
 T = TypeVar("T")
 
@@ -50,17 +49,33 @@ def open_log(
             yield log
         return
     with unpacked(path, name, config.member, training) as content:
-        head, stream = look(content.stream, 8)
+        head = content.stream.peek()
         if head.startswith(b"\x93NUMPY"):
             raise UserError(
                 f"{name} is a NumPy file, but not one of X_dense.npy, X_sparse.npy and "
                 "X_labels.npy, as TorchRec's converters name them. Rename it, or leave it out."
             )
         if kind := kind_of(head):
-            with open_columnar(kind, path if content.plain else None, stream, name) as table:
+            with open_columnar(kind, content.stream, path, name) as table:
                 yield _of_columns(table, os.path.getsize(path), parser)
         else:
-            yield _of_text(replace(content, stream=stream), path, parser)
+            yield _of_text(content, path, parser)
+
+
+def implied_settings(config: DataConfig) -> dict[str, Any]:
+    """What ``[data]`` leaves unsaid about TorchRec's files, if its first path has such."""
+    files: list[str] = []
+    with suppress(OSError):  # Reading them reports it.
+        if config.paths and not urls.is_remote(config.paths[0]):
+            files = matches(config.paths[0])
+    files = [file for file in files if not any(is_named(file, each) for each in config.exclude)]
+    if not files or not all(map(is_array, files)):
+        return {}
+    implied: dict[str, Any] = {"format": "torchrec"}
+    if files[0].endswith(MULTI_HOT) and not config.lists:
+        with open_arrays(files[0]) as arrays:
+            implied["lists"] = arrays.lists
+    return implied
 
 
 def in_order(jobs: Iterable[tuple[Future[T], int]], ahead: int) -> Iterator[tuple[T, int]]:
@@ -120,7 +135,8 @@ def _of_columns(table: Columnar, size: int, parser: Parser) -> Log:
 
 def _of_text(content: Content, path: str, parser: Parser) -> Log:
     name, config = parser.name, parser.config
-    lines, stream = text.first_lines(text.as_utf8(content.stream, config.encoding, name), name)
+    stream = text.as_utf8(content.stream, config.encoding, name)
+    lines = text.first_lines(stream, name)
     if not any(line.strip() for line in lines[config.skip_lines :]) and len(lines) < 1000:
         return Log(parser, iter(()))
     layout = find_layout(lines, config, parser.schema, name)
@@ -132,7 +148,7 @@ def _of_text(content: Content, path: str, parser: Parser) -> Log:
         stream.readline()
     # Where fields are quoted, only a reader that comes from the start knows where a row ends.
     if stream.seekable() and not (config.quoted and any('"' in line for line in lines)):
-        spans = text.spans(stream, path, name, text.PIECE_BYTES)
+        spans = text.spans(path, stream.tell(), name, text.PIECE_BYTES)
         return Log(parser, ((span, span.stop) for span in spans), spanned=True)
     pieces = text.pieces(stream, name, text.PIECE_BYTES, config.quoted)
     return Log(parser, ((piece, content.offset()) for piece in pieces))
@@ -158,22 +174,6 @@ def _check_lists(lines: list[str], layout: Layout, parser: Parser) -> None:
         joined = "".join(cell for cell in cells if not cell.startswith("["))
         if "|" not in joined and (marks := [mark for mark in ",;^ " if mark in joined]):
             raise UserError(
-                f"{parser.name}, column {column}: the lists hold {marks[0]!r} but never '|'. Set "
-                "data.list_separator to the mark between their items."
+                f"{parser.name}, column {column}: the lists hold {marks[0]!r} but never '|'. "
+                "Set data.list_separator to the mark between their items."
             )
-
-
-def implied_settings(config: DataConfig) -> dict[str, Any]:
-    """What ``[data]`` leaves unsaid about TorchRec's files, if its first path has such."""
-    files: list[str] = []
-    with suppress(OSError):  # Reading them reports it.
-        if config.paths and not urls.is_remote(config.paths[0]):
-            files = matches(config.paths[0])
-    files = [file for file in files if not any(is_named(file, each) for each in config.exclude)]
-    if not files or not all(map(is_array, files)):
-        return {}
-    implied: dict[str, Any] = {"format": "torchrec"}
-    if files[0].endswith(MULTI_HOT) and not config.lists:
-        with open_arrays(files[0]) as arrays:
-            implied["lists"] = arrays.lists
-    return implied

@@ -15,6 +15,8 @@ _FORMULA = re.compile(r"[=@\t\r]|[+-](?![0-9.]+\Z)")
 
 @dataclass(frozen=True)
 class Reject:
+    """A bad row: where it is, and why."""
+
     #: Counted from 0 within a piece, and from 1 once it is placed in its file.
     line: int
     column: str | None
@@ -42,6 +44,7 @@ def inert(text: str) -> str:
 
 
 def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
+    """CSV in which all text is quoted and inert."""
     text = io.StringIO()
     cells = ([inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
@@ -49,6 +52,7 @@ def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
 
 
 def write_rejects(location: str, rejects: Iterable[tuple[str, Reject]]) -> None:
+    """List bad rows, each given with its file."""
     with storage.create(location) as out:
         out.write(b"file,line,column,reason,text\n")
         for file, reject in rejects:

@@ -3,6 +3,7 @@
 import codecs
 import csv
 import io
+import json
 import os
 import re
 from collections.abc import Iterator
@@ -20,19 +21,11 @@ from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO, Schema
 from clickmill.ingest.layout import Layout, split_line
 from clickmill.ingest.rejects import Reject
-from clickmill.ingest.unpacking import look, stream_of
+from clickmill.ingest.unpacking import stream_of
 
 PIECE_BYTES = 16 * 2**20
 MAX_LINE_BYTES = 2**20
 _SAMPLE_LINES = 1100
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
-
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _LAST_ROWS = 50
 
@@ -51,52 +44,67 @@ class Span:
             return file.read(self.stop - self.start)
 
 
-def as_utf8(stream: Any, encoding: str | None, name: str) -> Any:
+@dataclass
+class Fields:
+    """The columns that the layout places, as text."""
+
+    table: pa.Table
+    #: The line of each row, counted from 0 at the start of the piece.
+    lines: np.ndarray
+    rejects: list[Reject] = field(default_factory=list)
+    padded: int = 0
+
+
+def as_utf8(stream: io.BufferedReader, encoding: str | None, name: str) -> io.BufferedReader:
     """The text without a byte-order mark, its lines ending in LF or CRLF."""
-    head, stream = look(stream, 2**16)
-    marked = [known for mark, known in _MARKS.items() if head.startswith(mark)]
-    if marked or encoding is None:
-        encoding = marked[0] if marked else _unmarked_encoding(head, name)
-    if head.startswith(codecs.BOM_UTF8):
-        stream.read(3)
+    head = stream.peek()[: 2**16]
+    found = json.detect_encoding(head)
+    if encoding is None and found == "utf-8" and b"\0" in head[:256]:
+        raise UserError(
+            f"{name} is not text, Parquet or Arrow, plain or in gzip, zstd, bzip2, xz, zip or "
+            "tar. Convert it to one of those; if it is text, set data.encoding."
+        )
+    if found == "utf-8-sig":
+        stream.read(len(codecs.BOM_UTF8))
+        encoding = "utf-8"
+    elif encoding is None or found in ("utf-16", "utf-32"):  # A mark overrules the setting.
+        encoding = found
+    # UTF-8 stays as it is, so that a plain file can be cut into spans.
     if encoding == "utf-8" and (b"\n" in head or b"\r" not in head[:-1]):
         return stream
-    decoded, ready = io.TextIOWrapper(stream, encoding), io.BytesIO()
+    decoded = io.TextIOWrapper(stream, encoding)
 
-    def fill(buffer: memoryview) -> int:
-        nonlocal ready
-        if count := ready.readinto(buffer):
-            return count
+    def read(count: int) -> bytes:
         try:
-            ready = io.BytesIO(decoded.read(2**18).encode())
+            return decoded.read(count).encode()
         except UnicodeError:
             raise UserError(
                 f"{name} is cut off, or is not {encoding} text. Copy it again, or set "
                 "data.encoding."
             ) from None
-        return ready.readinto(buffer)
 
-    return stream_of(fill)
+    return stream_of(read)
 
 
-def first_lines(stream: Any, name: str) -> tuple[list[str], Any]:
-    """Whole lines from the start, and a stream that still begins with them."""
-    head, stream = look(stream, 2 * MAX_LINE_BYTES)
+def first_lines(stream: io.BufferedReader, name: str) -> list[str]:
+    """Whole lines from the start, which stay in the stream."""
+    head = stream.peek()
     lines = [*islice(io.BytesIO(head), _SAMPLE_LINES)]
-    check_line(max(map(len, lines), default=0), name)
-    if len(head) == 2 * MAX_LINE_BYTES and not lines[-1].endswith(b"\n"):
+    _check_line(max(map(len, lines), default=0), name)
+    if len(head) > MAX_LINE_BYTES and not lines[-1].endswith(b"\n"):
         lines.pop()
-    return [line.removesuffix(b"\n").decode(errors="replace") for line in lines], stream
+    return [line.removesuffix(b"\n").decode(errors="replace") for line in lines]
 
 
-def spans(file: Any, path: str, name: str, size: int) -> Iterator[Span]:
+def spans(path: str, start: int, name: str, size: int) -> Iterator[Span]:
     """The rest of a plain file, found without reading it."""
-    start, end = file.tell(), os.fstat(file.fileno()).st_size
-    while start < end:
-        file.seek(start + size)
-        stop = min(start + size + len(_line(file, name)), end)
-        yield Span(path, start, stop)
-        start = stop
+    with open(path, "rb") as file:
+        end = os.fstat(file.fileno()).st_size
+        while start < end:
+            file.seek(start + size)
+            stop = min(start + size + len(_line(file, name)), end)
+            yield Span(path, start, stop)
+            start = stop
 
 
 def pieces(stream: Any, name: str, size: int, quoted: bool) -> Iterator[bytes]:
@@ -111,47 +119,9 @@ def pieces(stream: Any, name: str, size: int, quoted: bool) -> Iterator[bytes]:
         yield b"".join(parts)
 
 
-def check_line(length: int, name: str) -> None:
-    if length > MAX_LINE_BYTES:
-        raise UserError(
-            f"{name} has a line of over {MAX_LINE_BYTES:,} bytes. Give a text file with one row "
-            "to a line."
-        )
-
-
-def _line(stream: Any, name: str) -> bytes:
-    line = stream.readline(MAX_LINE_BYTES + 1)
-    check_line(len(line), name)
-    return line
-
-
-def _unmarked_encoding(head: bytes, name: str) -> str:
-    first = head[:256]
-    even, odd = first[0::2].count(0), first[1::2].count(0)
-    if max(even, odd) > len(first) / 4 and min(even, odd) < len(first) / 50:
-        return "utf-16-le" if odd > even else "utf-16-be"
-    if even or odd:
-        raise UserError(
-            f"{name} is not text, Parquet or Arrow, plain or in gzip, zstd, bzip2, xz, zip or "
-            "tar. Convert it to one of those; if it is text, set data.encoding."
-        )
-    return "utf-8"
-
-
-@dataclass
-class Fields:
-    """The columns that the layout places, as text."""
-
-    table: pa.Table
-    #: The line of each row, counted from 0 at the start of the piece.
-    lines: np.ndarray
-    rejects: list[Reject] = field(default_factory=list)
-    padded: int = 0
-
-
 def count_lines(text: bytes, name: str) -> int:
     ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
-    check_line(int(np.diff(ends, prepend=-1).max()) - 1, name)
+    _check_line(int(np.diff(ends, prepend=-1).max()) - 1, name)
     return len(ends)
 
 
@@ -241,6 +211,20 @@ def how_cut_off(text: bytes, layout: Layout, config: DataConfig, schema: Schema)
             return "inside an id"
     whole = len(last) >= layout.width or (layout.stripped and last[-1])
     return None if whole else "in the middle of a row"
+
+
+def _check_line(length: int, name: str) -> None:
+    if length > MAX_LINE_BYTES:
+        raise UserError(
+            f"{name} has a line of over {MAX_LINE_BYTES:,} bytes. Give a text file with one row "
+            "to a line."
+        )
+
+
+def _line(stream: Any, name: str) -> bytes:
+    line = stream.readline(MAX_LINE_BYTES + 1)
+    _check_line(len(line), name)
+    return line
 
 
 def _row(lines: list[str], number: int, separator: str, quoted: bool) -> tuple[list[str], int]:

@@ -18,6 +18,9 @@ from isal import igzip, isal_zlib
 
 from clickmill.core.errors import UserError
 
+#: So much of the start of any content can be looked at before it is read.
+HEAD_BYTES = 2 * 2**20
+_ZIP = b"PK\x03\x04"
 _COMPRESSIONS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
     "gzip": (rb"\x1f\x8b", lambda stream: igzip.GzipFile(fileobj=stream, mode="rb")),
     "zstd": (
@@ -42,9 +45,8 @@ class Enough(Exception):
 
 @dataclass(frozen=True)
 class Content:
+    #: It can seek only if these are the file's own bytes.
     stream: io.BufferedReader
-    #: Whether these are the file's own bytes.
-    plain: bool
     #: How far the file on disk has been read.
     offset: Callable[[], int]
     #: The file that was chosen in an archive of several.
@@ -54,93 +56,84 @@ class Content:
 @contextmanager
 def unpacked(path: str, name: str, member: str | None, training: bool) -> Iterator[Content]:
     """``name`` is what messages call the file."""
-    with open(path, "rb") as file, ExitStack() as stack:
+    with io.BufferedReader(io.FileIO(path), HEAD_BYTES) as file, ExitStack() as stack:
         stream, chosen, outer = _decompressed(file, name), None, None
-        plain = stream is file
-        head, stream = look(stream, 512)
-        if head.startswith(b"PK\x03\x04") and plain:
-            with _explained(name, "zip"):
+        if stream is file and file.peek().startswith(_ZIP):
+            with explain_damage(name, "zip"):
                 archive = stack.enter_context(zipfile.ZipFile(file))
                 names = [entry.filename for entry in archive.infolist() if not entry.is_dir()]
                 wanted, chosen = _choose(names, name, member, training)
                 inner: Any = _open_zipped(archive, wanted, name)
-            stream, plain = _decompressed(_guarded(inner, name, "zip"), name), False
-        elif _is_tar(head):
-            with _explained(name, "tar"):
+            stream = _decompressed(_guarded(inner, name, "zip"), name)
+        elif _is_tar(stream.peek()):
+            with explain_damage(name, "tar"):
                 with open(path, "rb") as again:
                     listing = (entry.name for entry, _ in _tarred(_decompressed(again, name)))
                     wanted, chosen = _choose(listing, name, member, training)
                 inner = next(tar.extractfile(e) for e, tar in _tarred(stream) if e.name == wanted)
-            outer = stream
-            stream, plain = _decompressed(_guarded(inner, name, "tar"), name), False
-        yield Content(stream, plain, file.tell, chosen)
+            outer, stream = stream, _decompressed(_guarded(inner, name, "tar"), name)
+        yield Content(stream, file.tell, chosen)
         # The checksum of a compressed archive is at its very end.
         while outer is not None and outer.read(2**20):
             pass
 
 
 def is_plain(path: str) -> bool:
+    """Whether the file is neither compressed nor an archive."""
     with open(path, "rb") as file:
         head = file.read(512)
-    magics = [b"PK\x03\x04", *(magic for magic, _ in _COMPRESSIONS.values())]
-    return not (_is_tar(head) or any(re.match(magic, head) for magic in magics))
+    return not (head.startswith(_ZIP) or _is_tar(head) or _compression(head))
 
 
-def look(stream: Any, count: int) -> tuple[bytes, Any]:
-    """A stream's first bytes, and a stream that still begins with them."""
-    head = stream.read(count)
-    if stream.seekable():
-        stream.seek(-len(head), io.SEEK_CUR)
-        return head, stream
-    rest = io.BytesIO(head)
-    return head, stream_of(lambda buffer: rest.readinto(buffer) or stream.readinto(buffer))
+def stream_of(read: Callable[[int], bytes]) -> io.BufferedReader:
+    """``read(n)`` gives n bytes or more until the end. The first ``peek`` sees ``HEAD_BYTES``."""
+    return io.BufferedReader(_Blocks(read), HEAD_BYTES)
 
 
-def stream_of(fill: Callable[[memoryview], int]) -> io.BufferedReader:
-    """``fill`` works like ``readinto``, so that streams on top of each other copy nothing."""
+@contextmanager
+def explain_damage(name: str, kind: str, *others: type[Exception]) -> Iterator[None]:
+    """Turn what libraries raise for a broken file into one message."""
+    try:
+        yield
+    except (*_DAMAGE, *others) as error:
+        reason = str(error).partition("\n")[0][:120]
+        raise UserError(
+            f"{name} is a cut-off or damaged {kind} file ({reason}). Copy or download it again."
+        ) from None
 
-    class Raw(io.RawIOBase):
-        def readable(self) -> bool:
-            return True
 
-        def readinto(self, buffer: Any) -> int:
-            return fill(buffer)
+class _Blocks(io.RawIOBase):
+    def __init__(self, read: Callable[[int], bytes]) -> None:
+        self._read, self._block = read, io.BytesIO(read(HEAD_BYTES))
 
-    return io.BufferedReader(Raw())
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        if not (count := self._block.readinto(buffer)):
+            self._block = io.BytesIO(self._read(2**19))  # Small enough to stay in the cache.
+        return count or self._block.readinto(buffer)
 
 
 def _is_tar(head: bytes) -> bool:
-    return head[257:262] == b"ustar" and b"\0" in head
+    return head[257:262] == b"ustar" and b"\0" in head[:512]
 
 
-def _decompressed(stream: Any, name: str) -> Any:
+def _compression(head: bytes) -> str | None:
+    return next((kind for kind, (magic, _) in _COMPRESSIONS.items() if re.match(magic, head)), None)
+
+
+def _decompressed(stream: io.BufferedReader, name: str) -> io.BufferedReader:
     for _ in range(_MOST_LAYERS):
-        head, stream = look(stream, 10)
-        kinds = [kind for kind, (magic, _) in _COMPRESSIONS.items() if re.match(magic, head)]
-        if not kinds:
+        if not (kind := _compression(stream.peek())):
             break
-        stream = _guarded(_COMPRESSIONS[kinds[0]][1](stream), name, kinds[0])
+        stream = _guarded(_COMPRESSIONS[kind][1](stream), name, kind)
     return stream
 
 
 def _guarded(stream: Any, name: str, kind: str) -> io.BufferedReader:
-    def fill(buffer: memoryview) -> int:
-        with _explained(name, kind):
-            block = stream.read(min(len(buffer), 2**19))  # Small enough to stay in the cache.
-        buffer[: len(block)] = block
-        return len(block)
-
-    return stream_of(fill)
-
-
-@contextmanager
-def _explained(name: str, kind: str) -> Iterator[None]:
-    try:
-        yield
-    except _DAMAGE as error:
-        raise UserError(
-            f"{name} is a cut-off or damaged {kind} file ({error}). Copy or download it again."
-        ) from None
+    """Only reads are guarded: an OSError elsewhere, such as a full disk, is no damage."""
+    return stream_of(explain_damage(name, kind)(stream.read))
 
 
 def _tarred(stream: Any) -> Iterator[tuple[tarfile.TarInfo, tarfile.TarFile]]:

@@ -1,6 +1,6 @@
 import pytest
 
-from clickmill.ingest import columnar, text
+from clickmill.ingest import columnar, remote, text
 from tests.ingest.web import serving
 
 
@@ -16,5 +16,6 @@ def small_pieces():
 @pytest.fixture
 def site(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr(remote, "_RETRY", remote._RETRY.new(backoff_factor=0))
     with serving() as served:
         yield served

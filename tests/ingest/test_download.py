@@ -1,3 +1,4 @@
+import base64
 import hashlib
 import json
 import random
@@ -5,6 +6,7 @@ import subprocess
 import tarfile
 from dataclasses import replace
 from pathlib import Path
+from urllib.parse import quote
 
 import pytest
 
@@ -15,6 +17,7 @@ from clickmill.ingest.discovery import matches
 from clickmill.runtime.recipes import load_recipe
 from tests.commands import User, finish
 from tests.ingest.logs import line
+from tests.ingest.web import serving
 
 MB = 2**20
 CONTENT = random.Random(0).randbytes(3 * MB)
@@ -26,7 +29,6 @@ def kaggle(site, tmp_path, monkeypatch):
     checksum = ("md5", hashlib.md5(CONTENT).hexdigest())
     stand_in = replace(download.ARCHIVES["kaggle"], addresses=(), size=3 * MB, checksum=checksum)
     monkeypatch.setitem(download.ARCHIVES, "kaggle", stand_in)
-    monkeypatch.setattr(download, "_PAUSE_SECONDS", 0)
     site.files |= {"/good": CONTENT, "/page": b"<html>Moved</html>", "/rotten": CONTENT[::-1]}
 
     def fetch(*paths):
@@ -70,16 +72,46 @@ def test_a_good_mirror_is_not_blamed_for_another_s_bytes(kaggle, site):
     assert kaggle("/rotten", "/good").read_bytes() == CONTENT
 
 
-def test_a_terabyte_day_appears_only_when_whole(site, tmp_path, monkeypatch):
+PARTS = {"part-00000.parquet": b"first", "part-00007.parquet": b"second"}
+
+
+def serve_day(site, next_page_at):
+    """Day 23, listed on two pages as the hub does it. Returns the path of its last part."""
     repository, day = "datasets/criteo/CriteoClickLogs", "data/day=2015-03-10"
-    parts = {"part-00000.parquet": b"first", "part-00007.parquet": b"second"}
-    listing = f"/api/{repository}/tree/main/{day}"
-    for page, (name, content) in zip(("", "?cursor=2"), parts.items(), strict=True):
-        lfs = {"oid": hashlib.sha256(content).hexdigest()}
-        entry = {"type": "file", "path": f"{day}/{name}", "size": len(content), "lfs": lfs}
-        site.files[listing + page] = json.dumps([entry]).encode()
+    listing = f"/api/{repository}/tree/main/"
+    pages = [f"{listing}{quote(day, safe='')}?recursive=false&expand=false"]
+    pages.append(f"{pages[0]}&cursor=2")
+    for page, (name, content) in zip(pages, PARTS.items(), strict=True):
+        lfs = {"oid": hashlib.sha256(content).hexdigest(), "size": len(content), "pointerSize": 1}
+        entry = {"type": "file", "path": f"{day}/{name}", "oid": "0", "size": len(content)}
+        site.files[page] = json.dumps([entry | {"lfs": lfs}]).encode()
         site.files[last := f"/{repository}/resolve/main/{day}/{name}"] = content
-    site.headers[listing] = {"Link": f'<{site.address}{listing}?cursor=2>; rel="next"'}
+    site.headers[pages[0]] = {"Link": f'<{next_page_at}{pages[1]}>; rel="next"'}
+    return last
+
+
+def test_a_mirror_alone_is_asked_and_gets_its_password_but_no_token(site, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_TOKEN", "hf_hunter3")
+    with serving() as hub:
+        serve_day(site, hub.address)
+        download.download("terabyte", str(tmp_path / "open"), [23], [site.address], Events())
+        assert not any(headers["Authorization"] for headers in site.request_headers)
+        assert not any("torch" in headers["User-Agent"] for headers in site.request_headers)
+
+        site.authorization = "Basic " + base64.b64encode(b"me:hunter2").decode()
+        mirror = site.address.replace("://", "://me:hunter2@") + "/"
+        with pytest.raises(ClickmillError, match="HTTP 401") as caught:
+            download.download(
+                "terabyte", str(tmp_path), [23], [mirror.replace("2@", "@")], Events()
+            )
+        assert "hunter" not in str(caught.value)
+        folder = download.download("terabyte", str(tmp_path), [23], [mirror], Events())
+    assert {Path(file).name: Path(file).read_bytes() for file in matches(folder)} == PARTS
+    assert not hub.asked
+
+
+def test_a_terabyte_day_appears_only_when_whole(site, tmp_path, monkeypatch):
+    last = serve_day(site, site.address)
     monkeypatch.chdir(tmp_path)
     (pattern,) = load_recipe("terabyte").data.paths
 
@@ -95,7 +127,7 @@ def test_a_terabyte_day_appears_only_when_whole(site, tmp_path, monkeypatch):
     site.files[last] = b"second"
     site.asked.clear()
     fetch()
-    assert {Path(file).name: Path(file).read_bytes() for file in matches(pattern)} == parts
+    assert {Path(file).name: Path(file).read_bytes() for file in matches(pattern)} == PARTS
     assert not [path for path, _ in site.asked if "part-00000" in path]
 
 

@@ -82,6 +82,20 @@ def test_an_unclear_label_is_asked_for_and_a_missing_header_made_up(tmp_path):
     assert [row[:3] for row in read(path, **config.model_dump())] == [[0, 1, 2.5], [1, 0, 3]]
 
 
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("a,a,click\nx,y,1\n", "columns 1 and 2 are both 'a'"),
+        ("Shop,of,the,week\nclick,a,b,c,d\n0,1,2,3,4\n1,1,2,3,4\n", "data.skip_lines = 1"),
+        ("click\n0\n1\n", "has only one column"),
+    ],
+)
+def test_a_layout_that_a_run_would_refuse_gets_no_recipe(tmp_path, text, message):
+    (tmp_path / "day").write_text(text)
+    with pytest.raises(UserError, match=message):
+        drafted(tmp_path / "day")
+
+
 def test_names_stay_text(tmp_path):
     names = ['a"] # \\', "b\n[launch]\nnodes = 9", "c\nseed = 1"]
     table = {"label": [0, 1], names[0]: [1.5, 2], names[1]: [["x"], []], names[2]: [None, None]}

@@ -1,32 +1,115 @@
 import base64
 import gzip
+import logging
 import os
+import pickle
 import shutil
 import socket
 import subprocess
+import tomllib
+from pathlib import Path
 
 import pytest
 
+from clickmill.config.data import DataConfig
 from clickmill.config.operations import ScheduleConfig
 from clickmill.core.errors import UserError
-from clickmill.ingest.discovery import find_sources, survey
+from clickmill.core.manifests import PreprocessManifest
+from clickmill.ingest import remote
+from clickmill.ingest.discovery import expand, find_sources, status, survey
+from clickmill.ingest.init import draft_recipe
 from clickmill.runtime.recipes import load_recipe
-from clickmill.storage.store import Store
+from clickmill.storage.store import Store, load_manifest
 from components.execution import execute
+from tests.commands import User, eventually
 from tests.ingest.logs import line, preprocess, rows_of, simple_parser, table_of
 from tests.processes import wait_until
+from tests.servers import up
 
 TEXT = line(f0="0") + line()
 
 
-def test_credentials_are_used_and_never_written(tmp_path, site):
+@pytest.fixture
+def address(site):
+    """That of two rows, behind a password and a signature."""
     site.authorization = "Basic " + base64.b64encode(b"me:hunter2").decode()
     site.files["/day?signature=hunter3"] = gzip.compress(TEXT.encode())
-    address = site.address.replace("://", "://me:hunter2@") + "/day?signature=hunter3"
+    return site.address.replace("://", "://me:hunter2@") + "/day?signature=hunter3"
+
+
+def files_with_secrets(folder):
+    return [path for path in folder.rglob("*") if path.is_file() and b"hunter" in path.read_bytes()]
+
+
+def test_validation_leaves_nothing_behind_and_a_worker_gets_the_whole_address(site, address):
+    before, public = dict(os.environ), f"{site.address}/day"
+    config = DataConfig(paths=[address])
+    assert dict(os.environ) == before
+    assert "hunter" not in f"{config!r} {config.model_dump()} {config.model_dump_json()}"
+    with pytest.raises(UserError, match="HTTP 401"):
+        status(DataConfig(paths=[public]).paths[0])
+    on_worker = pickle.loads(pickle.dumps(config))
+    with remote.local_file(on_worker.address_of(public)) as path:
+        assert gzip.decompress(Path(path).read_bytes()).decode() == TEXT
+
+
+def test_init_writes_only_the_public_part(tmp_path, site, address):
+    draft = draft_recipe(address, str(tmp_path), DataConfig())
+    assert tomllib.loads(draft.text)["data"]["paths"] == [f"{site.address}/day"]
+    assert "hunter" not in draft.text
+
+
+def test_a_failed_request_is_repeated_and_logged_without_its_query(site, address, caplog):
+    caplog.set_level(logging.DEBUG)
+    site.failures["/day?signature=hunter3"] = [None, 503]
+    assert status(expand([address])[0]).size == len(site.files["/day?signature=hunter3"])
+    assert "Retrying" in caplog.text
+    assert "hunter" not in caplog.text
+    site.failures["/day?signature=hunter3"] = [503] * 3
+    with pytest.raises(UserError, match="HTTP 503"):
+        status(expand([address])[0])
+
+
+def test_a_download_is_resumed_only_while_the_file_is_the_same(tmp_path, site):
+    old, new = b"a" * 2**21, b"b" * 2**21
+    for name, later in (("same", old), ("replaced", new)):
+        site.files["/day"], site.cuts["/day"] = old, [2**20]
+        remote.transfer(
+            f"{site.address}/day",
+            str(tmp_path / name),
+            advance=lambda count, later=later: site.files.update({"/day": later}),
+        )
+        assert (tmp_path / name).read_bytes() == later
+        assert site.asked[-1] == ("/day", f"bytes={2**20}-")
+
+
+def test_the_flow_of_a_command_reads_a_private_address(tmp_path, address):
+    result = User(tmp_path).json("run", "--data", address, "--until", "preprocess")
+    assert load_manifest(result["stages"]["preprocess"]["path"], PreprocessManifest).rows == 2
+    assert not files_with_secrets(tmp_path)
+
+
+@pytest.mark.long
+def test_a_scheduled_run_of_up_reads_a_private_address(tmp_path, clicks, site, address):
+    site.files["/day?signature=hunter3"] = clicks.read_bytes()
+    (recipe := tmp_path / "private.toml").write_text(
+        f'data.paths = ["{address}"]\nschedule.cron = "* * * * * */20"\n'
+    )
+    user = User(tmp_path / "user")
+    with up(user, str(recipe)) as servers:
+        ended = ("Completed", "Failed", "Crashed")
+        runs = eventually(lambda: [r for r in servers.flow_runs() if r["state_name"] in ended])
+    assert runs[0]["state_name"] == "Completed"
+    assert user.json("predict", "models:/criteo/1", address, "--out", "s.csv")["rows"] == 20_000
+    assert not files_with_secrets(user.folder)
+
+
+def test_credentials_are_used_and_never_written(tmp_path, site, address):
     output = preprocess(tmp_path, address)
     assert rows_of(table_of(output)) == simple_parser(TEXT)
     assert output.manifest["files"][0]["path"] == f"{site.address}/day"
-    assert not [p for p in tmp_path.rglob("*") if p.is_file() and b"hunter" in p.read_bytes()]
+    assert not files_with_secrets(tmp_path)
+    assert "hunter" not in str(os.environ)
 
     site.asked.clear()
     assert preprocess(tmp_path, address).reused
@@ -45,7 +128,7 @@ def test_credentials_are_used_and_never_written(tmp_path, site):
 
 
 def test_a_download_that_breaks_off_or_changes_is_an_error(tmp_path, site):
-    site.files["/day"], site.cuts["/day"] = TEXT.encode(), [None, len(line())]
+    site.files["/day"], site.cuts["/day"] = TEXT.encode(), [None, len(line()), 0, 0, 0]
     recipe = load_recipe(None, [f"{site.address}/day"])
     with pytest.raises(UserError, match="Cannot download"):
         find_sources(recipe.data, str(tmp_path))

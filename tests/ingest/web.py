@@ -16,10 +16,13 @@ class Site:
     headers: dict = field(default_factory=dict)
     #: For a path, after how many bytes each of its next answers breaks off.
     cuts: dict = field(default_factory=dict)
+    #: For a path, the statuses of its next answers. None hangs up without one.
+    failures: dict = field(default_factory=dict)
     authorization: str | None = None
     ranges: bool = True
     #: The path and Range of each request.
     asked: list = field(default_factory=list)
+    request_headers: list = field(default_factory=list)
 
 
 @contextmanager
@@ -29,16 +32,22 @@ def serving():
     class Handler(BaseHTTPRequestHandler):
         def do_GET(self):
             site.asked.append((self.path, self.headers["Range"]))
+            site.request_headers.append(self.headers)
+            if site.failures.get(self.path):
+                status = site.failures[self.path].pop(0)
+                return status and self.send_error(status)
             if site.authorization not in (None, self.headers["Authorization"]):
                 return self.send_error(401)
             if self.path not in site.files:
                 return self.send_error(404)
             whole = site.files[self.path]
-            start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and site.ranges else 0
+            tag = xxhash.xxh64_hexdigest(whole)
+            ranged = site.ranges and self.headers["If-Range"] in (None, tag)
+            start = int(self.headers["Range"][6:-1]) if self.headers["Range"] and ranged else 0
             if start and start >= len(whole):
                 return self.send_error(416)
             self.send_response(206 if start else 200)
-            headers = {"Content-Length": len(whole) - start, "ETag": xxhash.xxh64_hexdigest(whole)}
+            headers = {"Content-Length": len(whole) - start, "ETag": tag}
             for name, value in (headers | site.headers.get(self.path, {})).items():
                 self.send_header(name, value)
             self.end_headers()
