@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import time
+from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -38,10 +39,13 @@ def in_state(servers: Up, name: str) -> list[dict]:
     return [run for run in servers.flow_runs() if run["state_name"] == name]
 
 
-def test_a_schedule_trains_only_when_a_new_file_is_ready(user: User) -> None:
+def test_a_schedule_trains_only_when_a_new_file_is_ready(
+    user: User, run_flow: Callable[..., dict]
+) -> None:
     (user.folder / "nightly.toml").write_text(RECIPE.format(seconds=20))
     deliver(user, 0, hours_ago=72)
-    user.json("run", "nightly.toml")
+    run_flow(user.folder / "logs" / "day_*", "name=nightly")
+    user.settings.clear()  # From here on, `up` has a Prefect server of its own.
     stale = user.json("status", "nightly.toml", status=1)
     (problem,) = stale["problems"]
     assert problem.endswith("hours old, and schedule.max_data_age_hours is 48.")
