@@ -119,7 +119,7 @@ def _with_header(
     best: tuple[int, int, str, list[str]] = (0, 0, "", [])
     candidates = lines[config.skip_lines : config.skip_lines + _HEADER_WITHIN]
     for number, line in enumerate(candidates, config.skip_lines):
-        for separator in config.separator or _SEPARATORS:
+        for separator in _separators(line, config):
             fields = [field.strip() for field in split_line(line, separator, config.quoted)]
             _check_width(len(fields), file)
             found = len(_find_columns(_unnumbered(fields, config, schema), config, schema))
@@ -154,8 +154,8 @@ def _without_header(lines: Sequence[str], config: DataConfig, schema: Schema, fi
     full = max(choices)
     shapes = _shapes(lines, config).most_common()
     if not (fits := [(shape, n) for shape, n in shapes if shape[1] in (*choices, full + 1)]):
-        marks, first = config.separator or _SEPARATORS, "".join(filled[:1])
-        width = max(len(split_line(first, mark, config.quoted)) for mark in marks)
+        first = "".join(filled[:1])
+        width = max(len(split_line(first, s, config.quoted)) for s in _separators(first, config))
         raise UserError(
             f"{file}, line {config.skip_lines + 1}: expected a header or {full} columns, found "
             f"{width}. For columns other than Criteo's, `clickmill init FILE` writes a recipe; "
@@ -187,16 +187,19 @@ def _without_header(lines: Sequence[str], config: DataConfig, schema: Schema, fi
 
 def _shapes(lines: Sequence[str], config: DataConfig) -> Counter[tuple[str, int]]:
     """How many lines have each width, under each separator that the file could have."""
-    marks, shapes = config.separator or _SEPARATORS, Counter[tuple[str, int]]()
     filled = [line for line in lines[config.skip_lines :] if line.strip()]
-    for mark in marks:
-        widths = (
-            len(split_line(line, mark, config.quoted)) if '"' in line else line.count(mark) + 1
-            for line in filled
-        )
-        # A single column looks the same under all of them, and is counted once.
-        shapes.update((mark, width) for width in widths if width > 1 or mark == marks[0])
-    return shapes
+    return Counter(
+        (mark, len(split_line(line, mark, config.quoted)) if '"' in line else line.count(mark) + 1)
+        for mark in _separators("".join(filled), config)
+        for line in filled
+        if mark in line or mark == (config.separator or "\t")  # A lone column is counted once.
+    )
+
+
+def _separators(text: str, config: DataConfig) -> list[str]:
+    """The likeliest, and any others that the text holds."""
+    first, *others = config.separator or _SEPARATORS
+    return [first, *(mark for mark in others if mark in text)]
 
 
 def _find_columns(names: Sequence[str], config: DataConfig, schema: Schema) -> dict[str, list[int]]:

@@ -21,7 +21,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO, Schema
 from clickmill.ingest.layout import Layout, split_line
 from clickmill.ingest.rejects import Reject
-from clickmill.ingest.unpacking import stream_of
+from clickmill.ingest.unpacking import head_of, stream_of
 
 PIECE_BYTES = 16 * 2**20
 MAX_LINE_BYTES = 2**20
@@ -57,7 +57,7 @@ class Fields:
 
 def as_utf8(stream: io.BufferedReader, encoding: str | None, name: str) -> io.BufferedReader:
     """The text without a byte-order mark, its lines ending in LF or CRLF."""
-    head = stream.peek()[: 2**16]
+    head = stream.peek()
     found = json.detect_encoding(head)
     if encoding is None and found == "utf-8" and b"\0" in head[:256]:
         raise UserError(
@@ -88,8 +88,9 @@ def as_utf8(stream: io.BufferedReader, encoding: str | None, name: str) -> io.Bu
 
 def first_lines(stream: io.BufferedReader, name: str) -> list[str]:
     """Whole lines from the start, which stay in the stream."""
-    head = stream.peek()
+    head = head_of(stream)
     lines = [*islice(io.BytesIO(head), _SAMPLE_LINES)]
+    lines[:1] = [line.removeprefix(codecs.BOM_UTF8) for line in lines[:1]]
     _check_line(max(map(len, lines), default=0), name)
     if len(head) > MAX_LINE_BYTES and not lines[-1].endswith(b"\n"):
         lines.pop()

@@ -3,6 +3,7 @@
 import bz2
 import io
 import lzma
+import os
 import posixpath
 import re
 import tarfile
@@ -18,8 +19,7 @@ from isal import igzip, isal_zlib
 
 from clickmill.core.errors import UserError
 
-#: So much of the start of any content can be looked at before it is read.
-HEAD_BYTES = 2 * 2**20
+_PEEK_BYTES, _HEAD_BYTES = 2**16, 2 * 2**20
 _ZIP = b"PK\x03\x04"
 _COMPRESSIONS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
     "gzip": (rb"\x1f\x8b", lambda stream: igzip.GzipFile(fileobj=stream, mode="rb")),
@@ -56,7 +56,7 @@ class Content:
 @contextmanager
 def unpacked(path: str, name: str, member: str | None, training: bool) -> Iterator[Content]:
     """``name`` is what messages call the file."""
-    with io.BufferedReader(io.FileIO(path), HEAD_BYTES) as file, ExitStack() as stack:
+    with io.BufferedReader(io.FileIO(path), _PEEK_BYTES) as file, ExitStack() as stack:
         stream, chosen, outer = _decompressed(file, name), None, None
         if stream is file and file.peek().startswith(_ZIP):
             with explain_damage(name, "zip"):
@@ -86,8 +86,14 @@ def is_plain(path: str) -> bool:
 
 
 def stream_of(read: Callable[[int], bytes]) -> io.BufferedReader:
-    """``read(n)`` gives n bytes or more until the end. The first ``peek`` sees ``HEAD_BYTES``."""
-    return io.BufferedReader(_Blocks(read), HEAD_BYTES)
+    """``read(n)`` gives n bytes or more until the end."""
+    return io.BufferedReader(_Blocks(read), _PEEK_BYTES)
+
+
+def head_of(stream: io.BufferedReader) -> bytes:
+    """The first 2 MiB of one of this module's streams, which does not move."""
+    raw = stream.raw
+    return raw.head if isinstance(raw, _Blocks) else os.pread(stream.fileno(), _HEAD_BYTES, 0)
 
 
 @contextmanager
@@ -104,7 +110,8 @@ def explain_damage(name: str, kind: str, *others: type[Exception]) -> Iterator[N
 
 class _Blocks(io.RawIOBase):
     def __init__(self, read: Callable[[int], bytes]) -> None:
-        self._read, self._block = read, io.BytesIO(read(HEAD_BYTES))
+        self.head = read(_HEAD_BYTES)
+        self._read, self._block = read, io.BytesIO(self.head)
 
     def readable(self) -> bool:
         return True
