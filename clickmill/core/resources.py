@@ -70,8 +70,8 @@ def keep_compiled_code() -> None:
 def limit_spinning() -> None:
     """Unless the user has chosen how torch's idle threads wait. Call this before importing torch.
 
-    They spin for long enough to bridge the gaps within a step. OpenMP's default, ten times as
-    long, starves a second job on the same cores.
+    They spin for long enough to bridge the gaps within a step: a tenth of this doubles its time.
+    OpenMP's default is ten times as long, and only takes more from other jobs on the same cores.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "30000")

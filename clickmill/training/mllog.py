@@ -40,7 +40,7 @@ class MLLog:
     def run_started(self, step: int) -> None:
         train, steps = self._plan.config, self._plan.steps
         warmup, decay = train.warmup_steps, train.decay_steps or round(train.decay_fraction * steps)
-        settings = {
+        settings: dict[str, Any] = {
             "seed": self._spec.recipe.seed,
             "global_batch_size": self._plan.batch_size,
             "gradient_accumulation_steps": train.micro_batches,
