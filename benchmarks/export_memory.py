@@ -16,8 +16,8 @@ from benchmarks.untrained import write_untrained
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.events import Events
 from clickmill.core.schema import CRITEO
-from clickmill.evaluation.scoring import Labelled
-from clickmill.export.parity import made_up_rows
+from clickmill.evaluation.scoring import LabelledRows
+from clickmill.export.parity import synthetic_rows
 from clickmill.export.stage import export_checkpoint
 from clickmill.quantization.stage import quantize_checkpoint
 from clickmill.runtime.recipes import load_recipe
@@ -45,7 +45,8 @@ def main() -> int:
             started = time.perf_counter()
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
                 summary, size, peak = pool.submit(_measure, folder, *case.split(":")).result()
-            limit = 2 * size + _ALLOWANCE_BYTES
+            # torch.export.save makes two copies of each tensor, beside the mapped one.
+            limit = (3 if case.endswith(":pt2") else 2) * size + _ALLOWANCE_BYTES
             met.append(peak <= limit)
             print(
                 f"{case} ({summary}): model {size / 1e9:.2f} GB, peak {peak / 1e9:.2f} GB, limit "
@@ -63,13 +64,13 @@ def _measure(folder: str, precision: str, form: str) -> tuple[str, int, int]:
     settings = [f"quantize.precision={precision}", "quantize.max_auc_loss=1"]
     recipe = load_recipe(settings=[*settings, f'export.formats=["{form}"]'])
     labels = (np.arange(_GATE_ROWS) % 2).astype(np.int8)
-    rows = replace(made_up_rows(checkpoint, _GATE_ROWS), labels=labels)
-    val = Labelled(lambda: [rows])
+    rows = replace(synthetic_rows(checkpoint, _GATE_ROWS), labels=labels)
+    val = LabelledRows(lambda: [rows])
     with tempfile.TemporaryDirectory() as work:
         plan = quantize_checkpoint(checkpoint, recipe.quantize, work, val, Events())
         export = export_checkpoint(checkpoint, work, recipe, f"{work}/export", val, Events(), val)
     peak = re.findall(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[0]
-    return plan["summary"], export["formats"][form]["bytes"], 1024 * int(peak)
+    return plan.summary, export.formats[form]["bytes"], 1024 * int(peak)
 
 
 if __name__ == "__main__":

@@ -5,23 +5,23 @@ import tempfile
 import time
 from pathlib import Path
 
+import torch
 from tabulate import tabulate
 
 from benchmarks.stages import run_stages
+from clickmill.dataset.splits import RowSet
 from clickmill.models import MODELS
 from clickmill.runtime.recipes import load_recipe
+from clickmill.storage.store import Manifests
 
 _BATCH, _CALLS = 1024, 20
 _COLUMNS = ("Model", "Dense weights", "Test AUC", "Log loss", "Training rows/s", "Scoring rows/s")
 
 
 def measure(store: str, data: Path, kind: str) -> list[str]:
-    import torch
-
-    from clickmill.dataset.splits import RowSet
-
     outputs = run_stages(store, load_recipe(None, [str(data)], [f"model.kind={kind}"]), "export")
-    trained, test = outputs["train"].manifest, outputs["export"].manifest["test"]
+    trained, test = Manifests.of(outputs).train, Manifests.of(outputs).export.test
+    assert test is not None
     model = torch.jit.load(f"{outputs['export'].path}/model.pt")
     held_out = RowSet.open(outputs["preprocess"].path, outputs["features"].path, "test")
     rows = next(held_out.batches(_BATCH))
@@ -34,7 +34,7 @@ def measure(store: str, data: Path, kind: str) -> list[str]:
             model(dense, ids)
             seconds.append(time.thread_time() - started)
     torch.set_num_threads(threads)
-    rates = trained["rows_trained"] / trained["train_seconds"], len(rows) / min(seconds)
+    rates = trained.rows_trained / trained.train_seconds, len(rows) / min(seconds)
     return [
         f"`{kind}`",
         f"{sum(weight.numel() for weight in model.network.parameters()):,}",

@@ -19,10 +19,12 @@ from benchmarks.stages import run_stages
 from clickmill.core.schema import Rows
 from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.scoring import Score, scores_of
-from clickmill.export.formats import onnx, torchrec, torchscript
+from clickmill.export import onnx
+from clickmill.export.formats import TORCHSCRIPT
+from clickmill.export.torchrec import TORCHREC
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe
-from clickmill.storage.store import Output
+from clickmill.storage.store import Manifests, Output
 
 _ROWS, _HELD_OUT, _FEWEST_IDS = 480_000, 0.04, 1_000_000
 _TARGETS = {1: 1.5, 64: 2, 1024: 2}
@@ -63,13 +65,13 @@ def main() -> int:
         rows, exports = Rows.concatenate([*test.batches(_ROWS)]), {}
         for precision in _TABLES:
             ours = _run(folder, (*settings, *_OURS, f"quantize.precision={precision}"))
-            gate, path = ours["quantize"].manifest, ours["export"].path
-            print(f"{gate['summary']} pass the gate, losing {gate['auc_loss']:.1e} of AUC")
-            exports[f"ONNX {precision}"] = onnx.load(f"{path}/{onnx.FILE}", threads=1)
-            exports[f"TorchScript {precision}"] = torchscript.load(f"{path}/{torchscript.FILE}")
-        ids = sum(baseline["features"].manifest["tables"].values())
-        their_file = f"{baseline['export'].path}/{torchrec.FILE}"
-        theirs = {"plain": torchrec.load(their_file), "optimized": _optimized(their_file)}
+            gate, path = Manifests.of(ours).quantize, ours["export"].path
+            print(f"{gate.summary} pass the gate, losing {gate.auc_loss:.1e} of AUC")
+            exports[f"ONNX {precision}"] = onnx.load(f"{path}/{onnx.ONNX.file}", threads=1)
+            exports[f"TorchScript {precision}"] = TORCHSCRIPT.load(f"{path}/{TORCHSCRIPT.file}")
+        ids = sum(Manifests.of(baseline).features.tables.values())
+        their_file = f"{baseline['export'].path}/{TORCHREC.file}"
+        theirs = {"plain": TORCHREC.load(their_file), "optimized": _optimized(their_file)}
     torch.set_num_threads(1)
     print(f"The vocabulary has {ids:,} ids.")
     if ids < _FEWEST_IDS:

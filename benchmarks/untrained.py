@@ -14,6 +14,7 @@ from clickmill.checkpoints.tensors import (
     write_tensors,
 )
 from clickmill.config.recipe import Recipe
+from clickmill.core.manifests import RowRule
 from clickmill.core.schema import Schema
 from clickmill.features import ENCODER_FILE
 from clickmill.models.predictor import Network
@@ -47,7 +48,7 @@ def write_untrained(
         recipe=recipe.model_dump(mode="json"),
         schema=schema.to_json(),
         tables=tables,
-        trained_on={},
+        trained_on=RowRule({}).to_json(),
         sources={},
         progress={},
         files={name: write_tensors(folder, name, each) for name, each in contents.items()},

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Self
 
 import safetensors.torch
@@ -11,8 +12,10 @@ from torch import Tensor
 
 from clickmill import storage
 from clickmill.checkpoints.index import DENSE_FILE, Chunk, Index, read_index
+from clickmill.checkpoints.int8 import from_int8, to_int8
 from clickmill.config.model import ModelConfig
 from clickmill.core.errors import DamagedError, DivergedError
+from clickmill.core.schema import Schema, TableSpec, table_specs
 
 CHUNK_BYTES = 32 * 2**20
 
@@ -38,18 +41,6 @@ def read_tensors(folder: str, name: str, checksum: str) -> dict[str, Tensor]:
             return safetensors.torch.load_file(path)
     except FileNotFoundError:
         raise DamagedError(f"{location} is missing.") from None
-
-
-def to_int8(weight: Tensor) -> tuple[Tensor, Tensor]:
-    """Codes ``uint8 [rows, dim]``, and ranges ``float32 [rows, 2]`` of step and lowest value."""
-    low, high = weight.aminmax(dim=1, keepdim=True)
-    step = (high - low) / 255
-    codes = (weight - low).div_(torch.where(step > 0, step, 1.0)).round_().clamp_(0, 255)
-    return codes.to(torch.uint8), torch.cat([step, low], dim=1)
-
-
-def from_int8(codes: Tensor, ranges: Tensor) -> Tensor:
-    return torch.addcmul(ranges[:, 1:], codes.float(), ranges[:, :1])
 
 
 @dataclass(frozen=True)
@@ -82,6 +73,7 @@ class TablePart:
 
 
 def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:
+    """Write the parts, yielding each chunk once it is stored."""
     for part in parts:
         step = max(CHUNK_BYTES // (4 * part.weight.shape[1]), 1)
         for start in range(0, len(part.weight), step):
@@ -94,14 +86,14 @@ def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:
 
 def write_compact_chunk(source: str, target: str, chunk: Chunk) -> Chunk:
     """Copy a chunk to another checkpoint as int8, without its optimizer state."""
-    codes, ranges = to_int8(read_tensors(source, chunk.file, chunk.checksum)["weight"])
-    return replace(
-        chunk, checksum=write_tensors(target, chunk.file, {"codes": codes, "ranges": ranges})
-    )
+    packed = to_int8(read_tensors(source, chunk.file, chunk.checksum)["weight"])
+    return replace(chunk, checksum=write_tensors(target, chunk.file, packed))
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A stored model. Its files are read on demand, and checked against the index."""
+
     folder: str
     index: Index
 
@@ -109,9 +101,18 @@ class Checkpoint:
     def open(cls, folder: str) -> Self:
         return cls(folder, read_index(folder))
 
-    @property
+    @cached_property
     def config(self) -> ModelConfig:
         return ModelConfig.from_keyed(self.index.recipe["model"])
+
+    @cached_property
+    def schema(self) -> Schema:
+        return Schema.from_json(self.index.schema)
+
+    @cached_property
+    def tables(self) -> tuple[TableSpec, ...]:
+        lookups = self.index.recipe["features"]["multi_hot_sizes"]
+        return table_specs(self.schema, self.index.tables, self.config.embedding_dim, lookups)
 
     def file(self, name: str) -> dict[str, Tensor]:
         return read_tensors(self.folder, name, self.index.files[name])
@@ -152,11 +153,11 @@ class Checkpoint:
 
     def table_parts(self) -> Iterator[TablePart]:
         """All tables' rows in order, as fp32 blocks about the size of a chunk."""
-        dim = self.config.embedding_dim
-        for number, (table, size) in enumerate(self.index.tables.items()):
-            starts = sorted({chunk.rows[0] for chunk in self.index.chunks if chunk.table == table})
-            for start, stop in zip(starts, [*starts[1:], size], strict=True):
-                part = TablePart(table, number, start, 0, torch.empty(stop - start, dim), None)
+        for number, table in enumerate(self.tables):
+            starts = sorted({c.rows[0] for c in self.index.chunks if c.table == table.name})
+            for start, stop in zip(starts, [*starts[1:], table.rows], strict=True):
+                weight = torch.empty(stop - start, table.dim)
+                part = TablePart(table.name, number, start, 0, weight, None)
                 self.fill(part, with_state=False)
                 yield part
 

@@ -22,7 +22,7 @@ class QuantizeConfig(Section):
     dense_precision: Literal["fp32", "bf16", "int8", "auto"] | None = Field(
         default=None,
         description="Precision of the larger dense layers. auto: int8 or fp32, within the limits "
-        "below. Left out: auto if precision is, and otherwise fp32.",
+        "below. Default: auto if precision is, and otherwise fp32.",
     )
     max_auc_loss: float = Field(
         default=0.0008,
@@ -55,6 +55,7 @@ class ExportConfig(Section):
     )
 
     def require_packages(self) -> None:
+        """Refuse a format whose optional packages are not installed."""
         needed = ("onnx", "onnxscript", "onnxruntime") if "onnx" in self.formats else ()
         if absent := [name for name in needed if find_spec(name) is None]:
             raise UserError(

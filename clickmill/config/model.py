@@ -38,7 +38,7 @@ class ModelConfig(Section):
     embedding_dim: int = Field(default=16, ge=1, le=2048, description="Width of every table.")
     bottom_layers: list[PositiveInt] = Field(
         default=[64],
-        description="Hidden widths of the network on the numbers, which ends at embedding_dim.",
+        description="Hidden widths of the network on the dense features. It ends at embedding_dim.",
     )
     top_layers: list[PositiveInt] = Field(
         default=[128, 64], description="Hidden widths of the network that gives the logit."

@@ -16,11 +16,14 @@ from clickmill.core.schema import Rows
 from clickmill.dataset.splits import RowSet
 from clickmill.storage.spec import Spec
 
+#: From ``Rows.dense`` and ``Rows.ids`` to probabilities.
 Score = Callable[[np.ndarray, np.ndarray], np.ndarray]
 BATCH_ROWS = 4096
 
 
 def scores_of(model: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Score:
+    """A torch model as a function of numpy arrays."""
+
     def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
         with torch.no_grad():
             return model(torch.from_numpy(dense), torch.from_numpy(ids)).numpy()
@@ -29,6 +32,7 @@ def scores_of(model: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Sc
 
 
 def measure(score: Score, batches: Iterable[Rows], negative_weight: float = 1.0) -> ScoreCounts:
+    """Score the batches, and count the scores by label."""
     counts = ScoreCounts(negative_weight)
     for rows in batches:
         counts.add(rows.labels, score(rows.dense, rows.ids))
@@ -36,7 +40,7 @@ def measure(score: Score, batches: Iterable[Rows], negative_weight: float = 1.0)
 
 
 @dataclass(frozen=True)
-class Labelled:
+class LabelledRows:
     """Rows to measure on, which can be read again and again."""
 
     batches: Callable[[], Iterable[Rows]]
@@ -46,12 +50,14 @@ class Labelled:
 
     @classmethod
     def of_split(cls, spec: Spec, split: str, rank: int = 0, ranks: int = 1) -> Self:
+        """One rank's share of a split."""
         rows = RowSet.of(spec.manifests, split)
         start, stop = rows.share(rank, ranks)
         batches = partial(rows.batches, BATCH_ROWS, (start, stop))
         return cls(batches, 1 / spec.recipe.data.logged_negatives, stop - start)
 
     def first(self, count: int) -> Rows:
+        """So many rows, or all if there are fewer."""
         parts = []
         for batch in self.batches():
             parts.append(batch[:count])
@@ -62,6 +68,8 @@ class Labelled:
         return Rows.concatenate(parts)
 
     def measure(self, score: Score, events: Events, label: str, ranks: int = 1) -> ScoreCounts:
+        """Score all rows in batches of a bounded size, and show progress under ``label``."""
+
         def batches() -> Iterator[Rows]:
             done = 0
             for batch in self.batches():
@@ -77,7 +85,7 @@ class Labelled:
 def measure_split(score: Score, spec: Spec, split: str, events: Events) -> ScoreCounts:
     """Measure on one of the spec's splits. In a process group the ranks share the rows."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    share = Labelled.of_split(spec, split, rank, ranks)
+    share = LabelledRows.of_split(spec, split, rank, ranks)
     return over_all_ranks(share.measure(score, events, f"{spec.stage} ({split})", ranks))
 
 

@@ -10,10 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from clickmill import storage
-from clickmill.checkpoints.tensors import (
-    Checkpoint,
-    stored_weights,
-)
+from clickmill.checkpoints.tensors import Checkpoint, stored_weights
 from clickmill.core.schema import Rows
 from clickmill.features import ENCODER_FILE
 from clickmill.features.encoder import Encoder
@@ -23,19 +20,68 @@ from clickmill.storage.spec import Spec
 _BATCH_ROWS = 1024
 
 
+def trained_checkpoint(spec: Spec) -> Checkpoint:
+    """The result of the train stage that a spec reads."""
+    return Checkpoint.open(storage.join(spec.inputs["train"], spec.manifests.train.checkpoint))
+
+
+def load_model(
+    checkpoint: Checkpoint, make_tables: Callable[[Tensor], nn.Module] | None = None
+) -> Predictor:
+    """The trained model. Its tables are the stored chunks, or made given each slot's table."""
+    encoder = Encoder(checkpoint.file(ENCODER_FILE))
+    make_tables = make_tables or partial(_StoredTables, checkpoint)
+    return Predictor(encoder, make_tables(encoder.slot_tables()), load_network(checkpoint))
+
+
+def load_network(checkpoint: Checkpoint) -> Network:
+    """The trained layers above the tables."""
+    network = Network(checkpoint.config, len(checkpoint.schema.dense), len(checkpoint.tables))
+    network.load_state_dict(checkpoint.dense("weights."))
+    return network
+
+
+class _StoredTables(nn.Module):
+    """Looks rows up in the mapped chunks, so the tables need not fit in memory."""
+
+    def __init__(self, checkpoint: Checkpoint, slot_tables: Tensor) -> None:
+        super().__init__()
+        names = [checkpoint.tables[number].name for number in slot_tables]
+        self.dim = checkpoint.config.embedding_dim
+        mapped = {chunk: checkpoint.chunk(chunk) for chunk in checkpoint.index.chunks}
+        self.chunks = [
+            (slot, chunk, stored)
+            for chunk, stored in mapped.items()
+            for slot, name in enumerate(names)
+            if name == chunk.table
+        ]
+
+    def forward(self, rows: Tensor) -> Tensor:
+        embeddings = torch.empty(*rows.shape, self.dim)
+        for slot, chunk, stored in self.chunks:
+            wanted = rows[:, slot]
+            hits = ((wanted >= chunk.rows[0]) & (wanted < chunk.rows[1])).nonzero().squeeze(1)
+            target = embeddings[:, slot, slice(*chunk.columns)]
+            target[hits] = stored_weights(stored, wanted[hits] - chunk.rows[0])
+        return embeddings
+
+
 @dataclass(frozen=True)
-class Excerpt:
+class Sample:
+    """Some rows with just the embeddings that they read, to try variants of a model on."""
+
     rows: Rows
-    #: The rows that are read of all tables, one table after the other.
+    #: Those embeddings, one table after the other.
     weight: Tensor
-    #: The row of ``weight`` that each slot of each of ``rows`` reads.
+    #: The index into ``weight`` for each slot of each row.
     places: Tensor
     model: Predictor
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, rows: Rows) -> Self:
+        """Takes one pass over the tables, a block at a time."""
         model = load_model(checkpoint, lambda slot_tables: nn.Identity())
-        starts = np.cumsum([0, *checkpoint.index.tables.values()])
+        starts = np.cumsum([0, *(table.rows for table in checkpoint.tables)])
         offsets = torch.from_numpy(starts)[model.encoder.slot_tables()]
         read = [
             model.encoder(torch.tensor(rows.dense[part]), torch.tensor(rows.ids[part]))[1]
@@ -79,46 +125,5 @@ class _Given(nn.Module):
         super().__init__()
         self.embeddings = embeddings
 
-    def forward(self, rows: Tensor) -> Tensor:
+    def forward(self, indices: Tensor) -> Tensor:
         return self.embeddings
-
-
-def trained_checkpoint(spec: Spec) -> Checkpoint:
-    return Checkpoint.open(storage.join(spec.inputs["train"], spec.manifest("train")["checkpoint"]))
-
-
-def load_model(
-    checkpoint: Checkpoint, make_tables: Callable[[Tensor], nn.Module] | None = None
-) -> Predictor:
-    """The trained model. Its tables are the stored chunks, or made given each slot's table."""
-    numbers = len(checkpoint.index.schema["numbers"])
-    network = Network(checkpoint.config, numbers, len(checkpoint.index.tables))
-    network.load_state_dict(checkpoint.dense("weights."))
-    encoder = Encoder(checkpoint.file(ENCODER_FILE))
-    make_tables = make_tables or partial(_StoredTables, checkpoint)
-    return Predictor(encoder, make_tables(encoder.slot_tables()), network)
-
-
-class _StoredTables(nn.Module):
-    """Looks rows up in the mapped chunks, so the tables need not fit in memory."""
-
-    def __init__(self, checkpoint: Checkpoint, slot_tables: Tensor) -> None:
-        super().__init__()
-        names = [[*checkpoint.index.tables][number] for number in slot_tables]
-        self.dim = checkpoint.config.embedding_dim
-        mapped = {chunk: checkpoint.chunk(chunk) for chunk in checkpoint.index.chunks}
-        self.chunks = [
-            (slot, chunk, stored)
-            for chunk, stored in mapped.items()
-            for slot, name in enumerate(names)
-            if name == chunk.table
-        ]
-
-    def forward(self, rows: Tensor) -> Tensor:
-        embeddings = torch.empty(*rows.shape, self.dim)
-        for slot, chunk, stored in self.chunks:
-            wanted = rows[:, slot]
-            hits = ((wanted >= chunk.rows[0]) & (wanted < chunk.rows[1])).nonzero().squeeze(1)
-            target = embeddings[:, slot, slice(*chunk.columns)]
-            target[hits] = stored_weights(stored, wanted[hits] - chunk.rows[0])
-        return embeddings

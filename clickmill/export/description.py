@@ -25,7 +25,7 @@ _ID_RULES = {
     "torchrec": "not from raw text: the number in TorchRec's file of ids, a negative int32 plus "
     "2**32",
 }
-_NUMBERS = {"logs": "raw", "torchrec": "as in TorchRec's dense file, so logarithms"}
+_DENSE_VALUES = {"logs": "raw", "torchrec": "as in TorchRec's dense file, so logarithms"}
 #: Texts that an id rule is most often got wrong on.
 _TRICKY = ("7", "7.0", "True", "Cafe\u0301", "fffffffe", "00123456")
 
@@ -35,6 +35,7 @@ def runtime_version(package: str) -> str:
 
 
 def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
+    """The part of ``inputs.json`` that says how columns become ``dense`` and ``ids``."""
     kind = schema.id_rule
     firsts = accumulate((slots for _, slots in schema.multi_hot), initial=len(schema.sparse))
     return {
@@ -44,7 +45,7 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
         "dense": {
             "dtype": "float32",
             "columns": schema.dense,
-            "values": _NUMBERS[schema.format],
+            "values": _DENSE_VALUES[schema.format],
             "missing": "NaN",
         },
         "ids": {
@@ -66,13 +67,13 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
     }
 
 
-def work_examples(schema: Schema, made_up: Rows, score: Score) -> dict[str, Any]:
+def make_examples(schema: Schema, synthetic: Rows, score: Score) -> dict[str, Any]:
     """Raw rows with their inputs and probabilities. None is a row of the user's logs."""
     raw: dict[str, list[Any]] = {}
-    for name, value in zip(schema.dense, np.nan_to_num(made_up.dense[0]), strict=True):
+    for name, value in zip(schema.dense, np.nan_to_num(synthetic.dense[0]), strict=True):
         raw[name] = [float(f"{value:.3g}"), -1.0, None]
     for place, name in enumerate(schema.sparse):
-        known = f"{max(made_up.ids[0, place], 0):08x}" if schema == CRITEO else f"example {place}"
+        known = f"{max(synthetic.ids[0, place], 0):08x}" if schema == CRITEO else f"example {place}"
         raw[name] = [known, _TRICKY[place % len(_TRICKY)], None]
     for name, _ in schema.multi_hot:
         raw[name] = [["one"], [*_TRICKY], None]
@@ -81,20 +82,20 @@ def work_examples(schema: Schema, made_up: Rows, score: Score) -> dict[str, Any]
         raw |= {name: [[2], [3, -2], None] for name, _ in schema.multi_hot}
 
     table, to_ids = pa.table(raw), ID_RULES[schema.id_rule]
-    numbers = [to_numbers(table[name]) for name in schema.dense]
+    values = [to_numbers(table[name]) for name in schema.dense]
     slots = [to_ids(table[name]) for name in schema.sparse]
     slots += [to_slots(to_id_lists(table[name], "|", to_ids), n) for name, n in schema.multi_hot]
-    dense = np.column_stack([made_up.dense[:3, :0], *numbers])
-    ids = np.column_stack([made_up.ids[:3, :0], *slots])
+    dense = np.column_stack([synthetic.dense[:3, :0], *values])
+    ids = np.column_stack([synthetic.ids[:3, :0], *slots])
     rows = zip(table.to_pylist(), dense, ids, score(dense, ids), strict=True)
     examples = [
         {
             "raw": row,
-            "dense": [None if np.isnan(value) else value for value in values.tolist()],
+            "dense": [None if np.isnan(value) else value for value in row_dense.tolist()],
             "ids": row_ids.tolist(),
             "probability": float(probability),
         }
-        for row, values, row_ids, probability in rows
+        for row, row_dense, row_ids, probability in rows
     ]
     return {"format_version": scoring.FORMAT_VERSION, "null_in_dense": "NaN", "examples": examples}
 

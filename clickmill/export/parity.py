@@ -7,7 +7,7 @@ import numpy as np
 
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.errors import GateError
-from clickmill.core.schema import Rows, Schema
+from clickmill.core.schema import Rows
 from clickmill.evaluation.scoring import Score
 from clickmill.features import ENCODER_FILE
 from clickmill.quantization.model import Precisions
@@ -64,10 +64,10 @@ class Reference:
         return drift
 
 
-def made_up_rows(checkpoint: Checkpoint, count: int) -> Rows:
-    """Rows of known ids and plausible numbers, a tenth of them missing, from the encoder alone."""
+def synthetic_rows(checkpoint: Checkpoint, count: int) -> Rows:
+    """Known ids and plausible dense values, a tenth of them missing, from the encoder alone."""
     tensors = {name: tensor.numpy() for name, tensor in checkpoint.file(ENCODER_FILE).items()}
-    schema, random = Schema.from_json(checkpoint.index.schema), np.random.default_rng(0)
+    schema, random = checkpoint.schema, np.random.default_rng(0)
     spread = 1 / np.maximum(tensors["scale"], 0.1)
     logs = (tensors["mean"] + spread * random.normal(size=(count, len(spread)))).clip(-80, 80)
     dense = (np.sign(logs) * np.expm1(np.abs(logs))).astype(np.float32)

@@ -22,6 +22,8 @@ _BATCH_ROWS = 4096
 
 
 class Scorer:
+    """The TorchScript model of an export's folder, on the CPU."""
+
     def __init__(self, folder: str | os.PathLike[str]) -> None:
         with open(os.path.join(folder, INPUTS_FILE), encoding="utf-8") as file:
             inputs = json.load(file)

@@ -1,7 +1,7 @@
-"""The dense networks that turn encoded numbers and embeddings into a click logit.
+"""The dense networks that turn encoded dense features and embeddings into a click logit.
 
-A model is a module built as ``Model(config, numbers, tables)``. Its forward takes
-``dense [batch, numbers]`` and ``embeddings [batch, tables, dim]``, and must be scriptable. It
+A model is a module built as ``Model(config, dense_width, tables)``. Its forward takes
+``dense [batch, dense_width]`` and ``embeddings [batch, tables, dim]``, and must be scriptable. It
 returns logits ``[batch]``, or ``[batch, members]`` for an ensemble: each member then has a loss
 of its own, and the model's logit is their mean.
 """
@@ -11,13 +11,13 @@ from collections.abc import Callable
 from torch import nn
 
 from clickmill.config.model import ModelConfig
-from clickmill.models import custom, dcn, dlrm, fcn, transformer
+from clickmill.models import custom, dcn, dlrm, transformer
 
 MODELS: dict[str, Callable[[ModelConfig, int, int], nn.Module]] = {
     "dcn": dcn.DCN,
     "dlrm": dlrm.DLRM,
     "dlrm_projection": dlrm.ProjectionDLRM,
-    "fcn": fcn.FCN,
+    "fcn": dcn.FCN,
     "transformer": transformer.Transformer,
     "custom": custom.build,
 }

@@ -18,7 +18,7 @@ from clickmill.core.errors import UserError
 _ROWS = 5
 
 
-def build(config: ModelConfig, numbers: int, tables: int) -> nn.Module:
+def build(config: ModelConfig, dense_width: int, tables: int) -> nn.Module:
     """The model, tried out first, so that a fault shows before training and not at the export."""
     assert config.import_path is not None
     assert config.source_code is not None
@@ -30,14 +30,14 @@ def build(config: ModelConfig, numbers: int, tables: int) -> nn.Module:
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise UserError(f"model.import_path: {origin} has no torch.nn.Module called {name}.")
     with _explained(config, module_name, f"cannot be built as {name}(config, dense_width, tables)"):
-        model = kind(config, numbers, tables)
+        model = kind(config, dense_width, tables)
     if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
         raise UserError(
             f"The model {config.import_path} uses BatchNorm, whose statistics would count the "
             "padding rows and differ between ranks. Use LayerNorm."
         )
     if torch.get_default_device().type != "meta":
-        _try_out(model, config, module_name, numbers, tables)
+        _try_out(model, config, module_name, dense_width, tables)
     return model
 
 
@@ -56,9 +56,11 @@ def _load(name: str, origin: str, source: str) -> ModuleType:
     return module
 
 
-def _try_out(model: nn.Module, config: ModelConfig, module: str, numbers: int, tables: int) -> None:
+def _try_out(
+    model: nn.Module, config: ModelConfig, module: str, dense_width: int, tables: int
+) -> None:
     generator = torch.Generator().manual_seed(0)
-    dense = torch.randn(_ROWS, numbers, generator=generator)
+    dense = torch.randn(_ROWS, dense_width, generator=generator)
     embeddings = 0.1 * torch.randn(_ROWS, tables, config.embedding_dim, generator=generator)
     model.eval()
     with _explained(config, module, "fails on a batch"), torch.no_grad():

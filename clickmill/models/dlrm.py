@@ -8,9 +8,9 @@ from clickmill.models.layers import PairProducts, logit_mlp, mlp
 
 
 class DLRM(nn.Module):
-    def __init__(self, config: ModelConfig, numbers: int, tables: int) -> None:
+    def __init__(self, config: ModelConfig, dense_width: int, tables: int) -> None:
         super().__init__()
-        self.bottom = mlp([numbers, *config.bottom_layers, config.embedding_dim])
+        self.bottom = mlp([dense_width, *config.bottom_layers, config.embedding_dim])
         self.pairs = PairProducts(tables + 1)
         width = config.embedding_dim + self.pairs.size
         self.top = logit_mlp([width, *config.top_layers], config.dropout)
@@ -22,12 +22,12 @@ class DLRM(nn.Module):
 
 
 class ProjectionDLRM(nn.Module):
-    def __init__(self, config: ModelConfig, numbers: int, tables: int) -> None:
+    def __init__(self, config: ModelConfig, dense_width: int, tables: int) -> None:
         super().__init__()
         self.dim = dim = config.embedding_dim
         first, second = config.projection_layers_1, config.projection_layers_2
         self.first_vectors, self.second_vectors = first[-1] // dim, second[-1] // dim
-        self.bottom = mlp([numbers, *config.bottom_layers, dim])
+        self.bottom = mlp([dense_width, *config.bottom_layers, dim])
         self.first = mlp([(tables + 1) * dim, *first])
         self.second = mlp([(tables + 1) * dim, *second])
         width = dim + self.first_vectors * self.second_vectors

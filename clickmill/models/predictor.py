@@ -14,11 +14,11 @@ class Network(nn.Module):
     """A model's logit on top of the base rate's, so that training starts out calibrated."""
 
     def __init__(
-        self, config: ModelConfig, numbers: int, tables: int, click_rate: float = 0.5
+        self, config: ModelConfig, dense_features: int, tables: int, click_rate: float = 0.5
     ) -> None:
         super().__init__()
-        # The encoder gives each number a value and a missing flag.
-        self.model = MODELS[config.kind](config, 2 * numbers, tables)
+        # The encoder gives each dense feature a value and a missing flag.
+        self.model = MODELS[config.kind](config, 2 * dense_features, tables)
         self.prior = nn.Buffer(torch.tensor(math.log(click_rate / (1 - click_rate))))
 
     def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
@@ -29,12 +29,12 @@ class Network(nn.Module):
 
 
 class Predictor(nn.Module):
-    """``tables`` maps rows ``[batch, slots]`` to embeddings ``[batch, slots, dim]``."""
+    """Raw values to probabilities. ``tables`` maps indices ``[batch, slots]`` to embeddings."""
 
     def __init__(self, encoder: Encoder, tables: nn.Module, network: nn.Module) -> None:
         super().__init__()
         self.encoder, self.tables, self.network = encoder, tables, network
-        self.id_columns, self.number_columns = len(encoder.in_list), len(encoder.numbers.mean)
+        self.id_columns, self.dense_columns = len(encoder.in_list), len(encoder.numbers.mean)
         self.has_lists = encoder.has_lists
         #: Multiplying by this adds up the slots of each table.
         self.pooling = nn.Buffer(nn.functional.one_hot(encoder.slot_tables()).T.float())
@@ -42,15 +42,16 @@ class Predictor(nn.Module):
 
     def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
         # Without this, a single column would be broadcast to all of them, and score nonsense.
-        if dense.dim() != 2 or dense.shape[1] != self.number_columns:
-            raise ValueError(f"dense must have the shape [batch, {self.number_columns}]")
+        if dense.dim() != 2 or dense.shape[1] != self.dense_columns:
+            raise ValueError(f"dense must have the shape [batch, {self.dense_columns}]")
         if ids.dim() != 2 or ids.shape[1] != self.id_columns or ids.shape[0] != dense.shape[0]:
             raise ValueError(f"ids must have the shape [batch, {self.id_columns}]")
         if ids.dtype != torch.int64:
             raise ValueError("ids must be int64, because narrower types cannot hold every id")
-        numbers, rows = self.encoder(dense.float(), ids)
+        scaled, indices = self.encoder(dense.float(), ids)
         if self.has_lists:
-            embeddings = self.pooling @ (self.tables(rows.clamp(min=0)) * (rows >= 0).unsqueeze(2))
+            by_slot = self.tables(indices.clamp(min=0)) * (indices >= 0).unsqueeze(2)
+            embeddings = self.pooling @ by_slot
         else:
-            embeddings = self.tables(rows)
-        return torch.sigmoid(self.network(numbers, embeddings))
+            embeddings = self.tables(indices)
+        return torch.sigmoid(self.network(scaled, embeddings))

@@ -1,4 +1,4 @@
-"""A pre-norm transformer whose tokens are the features: one for each table, one for the numbers."""
+"""A pre-norm transformer whose tokens are the features: one for each table, and one dense."""
 
 import torch
 from torch import Tensor, nn
@@ -8,10 +8,10 @@ from clickmill.models.layers import logit_mlp, mlp
 
 
 class Transformer(nn.Module):
-    def __init__(self, config: ModelConfig, numbers: int, tables: int) -> None:
+    def __init__(self, config: ModelConfig, dense_width: int, tables: int) -> None:
         super().__init__()
         dim, width = config.embedding_dim, config.transformer_width
-        self.bottom = mlp([numbers, *config.bottom_layers, dim])
+        self.bottom = mlp([dense_width, *config.bottom_layers, dim])
         self.embed = nn.Linear(dim, width, bias=False)
         self.positions = nn.Parameter(0.1 * torch.randn(tables + 1, width))
         self.blocks = nn.ModuleList(
@@ -28,6 +28,8 @@ class Transformer(nn.Module):
 
 
 class Block(nn.Module):
+    """Attention, then a feed-forward network. Tensor parallelism splits its layers by name."""
+
     def __init__(self, width: int, dropout: float) -> None:
         super().__init__()
         self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width)

@@ -15,22 +15,23 @@ from torch import Tensor, nn
 from clickmill import storage
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.events import Events
+from clickmill.core.schema import TableSpec
 from clickmill.evaluation.trained import load_model
 from clickmill.models.predictor import Predictor
-from clickmill.quantization.dense import Int8Linear, TimedInt8Linear, convert
+from clickmill.quantization.dense import Int8Linear, convert
 from clickmill.quantization.packing import PRECISIONS, pack, unpacker
 
 FORMAT_VERSION = 1
-_PLAN_FILE, _PEAKS_FILE = "plan.json", "peaks.safetensors"
+_PLAN_FILE, _PEAKS_FILE, _FOLDER = "plan.json", "peaks.safetensors", "tables"
 
 #: The arrays that ``pack`` makes, by precision.
 Packed = Mapping[str, dict[str, Tensor]]
-_FOLDER = "tables"
 
 
 @dataclass(frozen=True)
 class Precisions:
-    #: In the checkpoint's order of tables.
+    """That of each table, in the checkpoint's order, and that of the dense layers."""
+
     tables: tuple[str, ...]
     dense: str
 
@@ -46,6 +47,9 @@ class Precisions:
             return self.tables[0]
         return " + ".join(f"{counts[each]} {each}" for each in PRECISIONS if counts[each])
 
+    def by_table(self, checkpoint: Checkpoint) -> dict[str, str]:
+        return {table.name: p for table, p in zip(checkpoint.tables, self.tables, strict=True)}
+
     def __str__(self) -> str:
         return f"{self.table_summary} tables and {self.dense} dense layers"
 
@@ -57,8 +61,8 @@ def write_quantized(
     folder: str,
     events: Events,
 ) -> int:
-    """Returns the bytes of the tables."""
-    sizes = [*checkpoint.index.tables.values()]
+    """Store the model in these precisions, and return the bytes of its tables."""
+    sizes = [table.rows for table in checkpoint.tables]
 
     def blocks() -> Iterator[tuple[int, Tensor]]:
         done = 0
@@ -75,10 +79,11 @@ def write_quantized(
 
 
 def load_quantized(
-    checkpoint: Checkpoint, folder: str, int8: type[Int8Linear] = TimedInt8Linear
+    checkpoint: Checkpoint, folder: str, int8: type[Int8Linear] = Int8Linear
 ) -> Predictor:
+    """The model that ``write_quantized`` stored, with its tables mapped rather than read."""
     plan = Precisions.read(folder)
-    starts = first_rows([*checkpoint.index.tables.values()], plan.tables)
+    starts = first_rows(checkpoint.tables, plan.tables)
     packed, dim = map_tables(folder, plan.tables), checkpoint.config.embedding_dim
     model = load_model(checkpoint, partial(tables_module, packed, starts, plan.tables, dim))
     peaks = safetensors.torch.load(storage.read_bytes(storage.join(folder, _PEAKS_FILE)))
@@ -118,34 +123,30 @@ def map_tables(folder: str, precisions: Sequence[str]) -> Packed:
         with storage.local_copy(_location(folder, precision, name)) as path:
             return torch.from_numpy(np.load(path, mmap_mode="c"))
 
-    return {
-        precision: {name: mapped(precision, name) for name in pack_names(precision)}
-        for precision in dict.fromkeys(precisions)
-    }
+    packed = {}
+    for precision in dict.fromkeys(precisions):
+        names = ("codes", "ranges") if precision.startswith("int") else ("values",)
+        packed[precision] = {name: mapped(precision, name) for name in names}
+    return packed
 
 
-def pack_names(precision: str) -> tuple[str, ...]:
-    return ("codes", "ranges") if precision.startswith("int") else ("values",)
-
-
-def first_rows(sizes: Sequence[int], precisions: Sequence[str]) -> list[int]:
+def first_rows(tables: Sequence[TableSpec], precisions: Sequence[str]) -> list[int]:
     """Where each table starts among those of its precision."""
     ends, starts = dict.fromkeys(precisions, 0), []
-    for size, precision in zip(sizes, precisions, strict=True):
+    for table, precision in zip(tables, precisions, strict=True):
         starts.append(ends[precision])
-        ends[precision] += size
+        ends[precision] += table.rows
     return starts
 
 
 def tables_module(
     packed: Packed, starts: Sequence[int], precisions: Sequence[str], dim: int, slot_tables: Tensor
 ) -> nn.Module:
-    """Maps rows ``[batch, slots]`` to embeddings ``[batch, slots, dim]``."""
+    """Maps embedding indices ``[batch, slots]`` to embeddings ``[batch, slots, dim]``."""
     groups = []
     for precision in dict.fromkeys(precisions):
-        slots = torch.tensor([each == precision for each in precisions])[slot_tables].nonzero()[
-            :, 0
-        ]
+        chosen = torch.tensor([each == precision for each in precisions])
+        slots = chosen[slot_tables].nonzero()[:, 0]
         rows = unpacker(precision, packed[precision], dim)
         groups.append((slots, _Group(rows, torch.tensor(starts)[slot_tables[slots]], dim)))
     return groups[0][1] if len(groups) == 1 else _Mixed(groups)
@@ -155,15 +156,15 @@ def _location(folder: str, precision: str, name: str) -> str:
     return storage.join(folder, _FOLDER, f"{precision}-{name}.npy")
 
 
-# The encoder only gives rows inside each table, so no lookup can stray into the next one.
+# The encoder only gives indices inside each table, so no lookup can stray into the next one.
 class _Group(nn.Module):
     def __init__(self, rows: nn.Module, offsets: Tensor, dim: int) -> None:
         super().__init__()
         self.rows, self.offsets, self.dim = rows, nn.Buffer(offsets), dim
 
-    def forward(self, rows: Tensor) -> Tensor:
-        values = self.rows((rows + self.offsets).flatten())
-        return values.view(rows.shape[0], rows.shape[1], self.dim)
+    def forward(self, indices: Tensor) -> Tensor:
+        values = self.rows((indices + self.offsets).flatten())
+        return values.view(indices.shape[0], indices.shape[1], self.dim)
 
 
 class _Mixed(nn.Module):
@@ -174,8 +175,8 @@ class _Mixed(nn.Module):
         self.grouped = nn.Buffer(torch.cat([slots for slots, _ in groups]))
         self.restored = nn.Buffer(self.grouped.argsort())
 
-    def forward(self, rows: Tensor) -> Tensor:
-        wanted = rows.index_select(1, self.grouped).split(self.widths, dim=1)
+    def forward(self, indices: Tensor) -> Tensor:
+        wanted = indices.index_select(1, self.grouped).split(self.widths, dim=1)
         parts = []
         for number, group in enumerate(self.groups):
             parts.append(group(wanted[number]))

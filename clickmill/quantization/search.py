@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import Any
+from typing import cast
 
 import numpy as np
 import torch
@@ -17,9 +17,9 @@ from torch import Tensor, nn
 
 from clickmill.config.export import QuantizeConfig
 from clickmill.core.events import Events
-from clickmill.core.metrics import metrics_of
-from clickmill.evaluation.trained import Excerpt
-from clickmill.quantization.dense import TimedInt8Linear, convert
+from clickmill.core.metrics import Metrics, metrics_of
+from clickmill.evaluation.trained import Sample
+from clickmill.quantization.dense import Int8Linear, convert
 from clickmill.quantization.model import Precisions, tables_module
 from clickmill.quantization.packing import PRECISIONS, pack, row_bytes, unpacker
 
@@ -30,20 +30,21 @@ _TIMED_ROWS = 256
 
 @dataclass(frozen=True)
 class Cost:
-    """Metrics on the same rows."""
+    """Metrics before and after quantizing, on the same rows, which have both labels."""
 
-    before: Mapping[str, Any]
-    after: Mapping[str, Any]
+    before: Metrics
+    after: Metrics
 
     @property
     def auc_loss(self) -> float:
-        return self.before["auc"] - self.after["auc"]
+        return cast(float, self.before["auc"]) - cast(float, self.after["auc"])
 
     @property
     def calibration_shift(self) -> float:
-        return self.after["calibration"] / self.before["calibration"] - 1
+        return cast(float, self.after["calibration"]) / cast(float, self.before["calibration"]) - 1
 
-    def objection(self, config: QuantizeConfig) -> str | None:
+    def violation(self, config: QuantizeConfig) -> str | None:
+        """The limit that is exceeded, in words."""
         if self.auc_loss > config.max_auc_loss:
             return (
                 f"costs {self.auc_loss:.2g} of validation AUC ({self.before['auc']:.6f} to "
@@ -67,63 +68,61 @@ class Candidate:
 
 
 def measure_candidates(
-    excerpt: Excerpt,
+    sample: Sample,
     sizes: Sequence[int],
     peaks: Mapping[str, Tensor],
     config: QuantizeConfig,
     negative_weight: float,
     events: Events,
 ) -> list[Candidate]:
-    """The plans that the recipe allows, measured on the excerpt's rows, smallest first."""
-    dim, slot_tables = excerpt.weight.shape[1], excerpt.model.encoder.slot_tables()
+    """The plans that the recipe allows, measured on the sample's rows, smallest first."""
+    dim, slot_tables = sample.weight.shape[1], sample.model.encoder.slot_tables()
     precisions = PRECISIONS if config.precision == "auto" else (config.precision,)
-    packed = {each: pack(excerpt.weight, each) for each in precisions}
+    packed = {each: pack(sample.weight, each) for each in precisions}
     costs = np.outer(sizes, [row_bytes(each, dim) for each in precisions])
     mixtures = [(each,) * len(sizes) for each in precisions]
     if config.precision == "auto":
         rounded = [unpacker(each, packed[each], dim) for each in precisions]
-        picks = list_mixtures(_sensitivity(excerpt, rounded), costs)
+        picks = list_mixtures(_sensitivity(sample, rounded), costs)
         mixtures += [tuple(precisions[number] for number in pick) for pick in picks]
     # bf16 is never chosen, because on a CPU without its instructions it is the slowest by far.
     denses = ("fp32", "int8") if config.dense_choice == "auto" else (config.dense_choice,)
-    networks = {
-        each: convert(excerpt.model.network, each, peaks, TimedInt8Linear) for each in denses
-    }
+    networks = {each: convert(sample.model.network, each, peaks, Int8Linear) for each in denses}
 
-    metrics = partial(metrics_of, excerpt.rows.labels, negative_weight=negative_weight)
-    before, candidates = metrics(excerpt.scores()), []
+    metrics = partial(metrics_of, sample.rows.labels, negative_weight=negative_weight)
+    before, candidates = metrics(sample.scores()), []
     plans = [Precisions(*each) for each in product(dict.fromkeys(mixtures), denses)]
     for done, plan in enumerate(plans, 1):
         tables = tables_module(packed, [0] * len(sizes), plan.tables, dim, slot_tables)
         network = networks[plan.dense]
         size = sum(n * row_bytes(each, dim) for n, each in zip(sizes, plan.tables, strict=True))
         size += sum(tensor.nbytes for tensor in network.state_dict().values())
-        cost = Cost(before, metrics(excerpt.scores(tables, network)))
-        candidates.append(Candidate(plan, size, cost, _time(excerpt, tables, network)))
+        cost = Cost(before, metrics(sample.scores(tables, network)))
+        candidates.append(Candidate(plan, size, cost, _time(sample, tables, network)))
         events.progress("quantize (search)", done, len(plans), "candidates")
     return sorted(candidates, key=lambda candidate: candidate.weight_bytes)
 
 
-def list_mixtures(harms: np.ndarray, costs: np.ndarray) -> list[tuple[int, ...]]:
-    """Choices of a column for each row of ``[tables, precisions]``, each with about half the harm
-    of the one before, and the fewest bytes for it.
+def list_mixtures(sensitivity: np.ndarray, costs: np.ndarray) -> list[tuple[int, ...]]:
+    """Choices of a precision for each table, each with about half the error of the one before,
+    and the fewest bytes for it. Both arrays are ``[tables, precisions]``.
     """
     mixtures: list[tuple[int, ...]] = []
     most = np.inf
-    for choice in _upgrades(harms, costs):
-        harm = harms[np.arange(len(choice)), choice].sum()
-        if harm <= most and len(mixtures) < _MIXTURES:
+    for choice in _upgrades(sensitivity, costs):
+        error = sensitivity[np.arange(len(choice)), choice].sum()
+        if error <= most and len(mixtures) < _MIXTURES:
             mixtures.append(choice)
-            most = harm / 2
+            most = error / 2
     return mixtures
 
 
-def _upgrades(harms: np.ndarray, costs: np.ndarray) -> Iterator[tuple[int, ...]]:
-    """From the smallest choice on, always the change that removes the most harm for its bytes."""
+def _upgrades(sensitivity: np.ndarray, costs: np.ndarray) -> Iterator[tuple[int, ...]]:
+    """From the smallest choice on, always the change that removes the most error for its bytes."""
     tables, choice = np.arange(len(costs)), costs.argmin(axis=1)
     while True:
         yield tuple(choice.tolist())
-        removed = harms[tables, choice, None] - harms
+        removed = sensitivity[tables, choice, None] - sensitivity
         gains = removed / np.maximum(costs - costs[tables, choice, None], 1)
         table, precision = np.unravel_index(gains.argmax(), gains.shape)
         if not gains[table, precision] > 0:
@@ -131,33 +130,33 @@ def _upgrades(harms: np.ndarray, costs: np.ndarray) -> Iterator[tuple[int, ...]]
         choice[table] = precision
 
 
-def _sensitivity(excerpt: Excerpt, rounded: Sequence[nn.Module]) -> np.ndarray:
+def _sensitivity(sample: Sample, rounded: Sequence[nn.Module]) -> np.ndarray:
     """How far each table in each precision moves the predictions: their KL divergence, from the
     gradient. Unlike a change in AUC it needs no labels, so it is steady even for a small table.
     """
-    slot_tables = excerpt.model.encoder.slot_tables()
-    harms = torch.zeros(int(slot_tables.max()) + 1, len(rounded), dtype=torch.float64)
-    for part in excerpt.parts():
-        places = excerpt.places[part]
-        exact = excerpt.weight[places].requires_grad_()
+    slot_tables = sample.model.encoder.slot_tables()
+    sensitivity = torch.zeros(int(slot_tables.max()) + 1, len(rounded), dtype=torch.float64)
+    for part in sample.parts():
+        places = sample.places[part]
+        exact = sample.weight[places].requires_grad_()
         with torch.enable_grad():
-            scores = excerpt.forward(part, exact, excerpt.model.network)
+            scores = sample.forward(part, exact, sample.model.network)
             (slopes,) = torch.autograd.grad(scores.sum(), exact)
         exact, variances = exact.detach(), (scores * (1 - scores)).detach().clamp(min=1e-9)
         for column, rows in enumerate(rounded):
             by_slot = (slopes * (rows(places.flatten()).view_as(exact) - exact)).sum(dim=2)
-            moves = torch.zeros(len(exact), len(harms)).index_add_(1, slot_tables, by_slot)
-            harms[:, column] += (moves**2 / (2 * variances[:, None])).sum(dim=0)
-    return harms.numpy()
+            moves = torch.zeros(len(exact), len(sensitivity)).index_add_(1, slot_tables, by_slot)
+            sensitivity[:, column] += (moves**2 / (2 * variances[:, None])).sum(dim=0)
+    return sensitivity.numpy()
 
 
-def _time(excerpt: Excerpt, tables: nn.Module, network: nn.Module) -> float:
+def _time(sample: Sample, tables: nn.Module, network: nn.Module) -> float:
     part, threads, times = slice(_TIMED_ROWS), torch.get_num_threads(), []
     torch.set_num_threads(1)
     try:
         for _ in range(7):
             started = time.thread_time()
-            scores = excerpt.forward(part, tables(excerpt.places[part]), network)
+            scores = sample.forward(part, tables(sample.places[part]), network)
             times.append(time.thread_time() - started)
     finally:
         torch.set_num_threads(threads)

@@ -1,20 +1,21 @@
 """The quantize stage: shrink the model, and measure on validation rows what that costs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
-from torch import Tensor, nn
+from torch import Tensor
 
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.config.export import QuantizeConfig
 from clickmill.core.errors import GateError, UserError
 from clickmill.core.events import Events
-from clickmill.core.metrics import metrics_of
+from clickmill.core.manifests import QuantizeManifest
+from clickmill.core.metrics import Metrics, metrics_of
 from clickmill.core.schema import Rows
-from clickmill.evaluation.scoring import Labelled, scores_of
-from clickmill.evaluation.trained import Excerpt, load_model, trained_checkpoint
-from clickmill.quantization.dense import input_peaks, large_layers
+from clickmill.evaluation.scoring import LabelledRows, scores_of
+from clickmill.evaluation.trained import Sample, load_model, load_network, trained_checkpoint
+from clickmill.quantization.dense import calibrate, large_layers
 from clickmill.quantization.model import Precisions, load_quantized, write_quantized
 from clickmill.quantization.search import Candidate, Cost, measure_candidates
 from clickmill.storage.spec import Spec
@@ -23,11 +24,12 @@ from clickmill.storage.spec import Spec
 SAMPLE_ROWS = 2**17
 
 
-def run(spec: Spec, events: Events) -> dict[str, Any]:
-    checkpoint, before = trained_checkpoint(spec), spec.manifest("evaluate")["val"]
+def run(spec: Spec, events: Events) -> QuantizeManifest:
+    """Quantize the trained model, or raise ``GateError`` if that costs too much."""
+    checkpoint, before = trained_checkpoint(spec), spec.manifests.evaluate.val
     if checkpoint.index.compact:  # Evaluation saw int8 already, so only training knows the start.
-        before = before | {"auc": spec.manifest("train")["val_auc"]}
-    val = Labelled.of_split(spec, "val")
+        before = before | {"auc": spec.manifests.train.val_auc}
+    val = LabelledRows.of_split(spec, "val")
     return quantize_checkpoint(checkpoint, spec.recipe.quantize, spec.folder, val, events, before)
 
 
@@ -35,10 +37,10 @@ def quantize_checkpoint(
     checkpoint: Checkpoint,
     config: QuantizeConfig,
     folder: str,
-    val: Labelled | None,
+    val: LabelledRows | None,
     events: Events,
-    before: Mapping[str, Any] | None = None,
-) -> dict[str, Any]:
+    before: Metrics | None = None,
+) -> QuantizeManifest:
     """Without ``val`` there is no gate. ``before`` is the checkpoint's metrics on it, if known."""
     if val is not None and before is None:
         before = _measure_checkpoint(checkpoint, val, events)
@@ -50,32 +52,31 @@ def quantize_checkpoint(
             break
         score = scores_of(load_quantized(checkpoint, folder))
         cost = Cost(before, val.measure(score, events, "quantize (val)").metrics())
-        if not (objection := cost.objection(config)):
+        if not (violation := cost.violation(config)):
             break
         refused.append(plan)
     else:
         raise GateError(
-            f"Quantizing to {plan} {objection}, so nothing is exported or registered. Choose a "
+            f"Quantizing to {plan} {violation}, so nothing is exported or registered. Choose a "
             "higher quantize.precision or quantize.dense_precision, or allow a larger loss."
         )
     if candidates:
         events.info(f"Chose {plan}, the smallest of {len(candidates)} candidates that passes.")
-    sizes = checkpoint.index.tables
-    return {
-        "precision": plan.tables[0] if len({*plan.tables}) == 1 else "mixed",
-        "tables": dict(zip(sizes, plan.tables, strict=True)),
-        "dense_precision": plan.dense,
-        "summary": str(plan),
-        "val": cost and cost.after,
-        "auc_loss": cost and cost.auc_loss,
-        "calibration_shift": cost and cost.calibration_shift,
-        "table_bytes": table_bytes,
-        "fp32_table_bytes": sum(sizes.values()) * checkpoint.config.embedding_dim * 4,
-        "candidates": [_record(each, config, plan, refused) for each in candidates],
-    }
+    return QuantizeManifest(
+        precision=plan.tables[0] if len({*plan.tables}) == 1 else "mixed",
+        tables=plan.by_table(checkpoint),
+        dense_precision=plan.dense,
+        summary=str(plan),
+        val=cost.after if cost else None,
+        auc_loss=cost.auc_loss if cost else None,
+        calibration_shift=cost.calibration_shift if cost else None,
+        table_bytes=table_bytes,
+        fp32_table_bytes=sum(4 * table.rows * table.dim for table in checkpoint.tables),
+        candidates=[_record(each, config, plan, refused) for each in candidates],
+    )
 
 
-def _sample(val: Labelled) -> Rows:
+def _first_rows(val: LabelledRows) -> Rows:
     rows = val.first(SAMPLE_ROWS)
     if not 0 < rows.labels.sum() < len(rows):
         raise UserError(
@@ -85,21 +86,19 @@ def _sample(val: Labelled) -> Rows:
     return rows
 
 
-def _measure_checkpoint(checkpoint: Checkpoint, val: Labelled, events: Events) -> dict[str, Any]:
-    rows = _sample(val)
+def _measure_checkpoint(checkpoint: Checkpoint, val: LabelledRows, events: Events) -> Metrics:
+    rows = _first_rows(val)
     if len(rows) < SAMPLE_ROWS:
-        return metrics_of(rows.labels, Excerpt.read(checkpoint, rows).scores(), val.negative_weight)
+        return metrics_of(rows.labels, Sample.read(checkpoint, rows).scores(), val.negative_weight)
     return val.measure(scores_of(load_model(checkpoint)), events, "evaluate").metrics()
 
 
 def _plans(
-    checkpoint: Checkpoint, config: QuantizeConfig, val: Labelled | None, events: Events
+    checkpoint: Checkpoint, config: QuantizeConfig, val: LabelledRows | None, events: Events
 ) -> tuple[list[Precisions], dict[str, Tensor], list[Candidate]]:
     """The plans to put to the gate in turn, the calibration for int8, and what the search saw."""
-    sizes = [*checkpoint.index.tables.values()]
-    if config.dense_choice != "fp32" and not large_layers(
-        load_model(checkpoint, nn.Identity).network
-    ):
+    sizes = [table.rows for table in checkpoint.tables]
+    if config.dense_choice != "fp32" and not large_layers(load_network(checkpoint)):
         config = _keeping_fp32(config, events)
     given = Precisions((config.precision,) * len(sizes), config.dense_choice)
     searching = "auto" in (config.precision, given.dense)
@@ -113,15 +112,15 @@ def _plans(
             "choose a quantize.precision other than auto, and a quantize.dense_precision of fp32 "
             "or bf16."
         )
-    excerpt = Excerpt.read(checkpoint, _sample(val))
-    peaks = input_peaks(excerpt.model.network, excerpt.scores)
+    sample = Sample.read(checkpoint, _first_rows(val))
+    peaks = calibrate(sample.model.network, sample.scores)
     if not peaks and given.dense in ("int8", "auto"):  # The model calls none of its large layers.
         config, given = _keeping_fp32(config, events), replace(given, dense="fp32")
     if not searching:
         return [given], peaks, []
-    candidates = measure_candidates(excerpt, sizes, peaks, config, val.negative_weight, events)
+    candidates = measure_candidates(sample, sizes, peaks, config, val.negative_weight, events)
     *smaller, largest = candidates
-    plans = [each.plan for each in smaller if not each.cost.objection(config)]
+    plans = [each.plan for each in smaller if not each.cost.violation(config)]
     return [*plans, largest.plan], peaks, candidates
 
 
@@ -147,6 +146,6 @@ def _record(
         "auc_loss": cost.auc_loss,
         "calibration_shift": cost.calibration_shift,
         "microseconds_per_row": candidate.microseconds_per_row,
-        "passes": plan == chosen or not (cost.objection(config) or plan in refused),
+        "passes": plan == chosen or not (cost.violation(config) or plan in refused),
         "chosen": plan == chosen,
     }

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from clickmill.storage.event_log import EventReader
-from clickmill.storage.store import Output
+from clickmill.storage.store import Manifests, Output
 
 Series = tuple[Sequence[float], Sequence[float]]
 _COLOURS, _GREY = ("#2563eb", "#ea580c"), "#9ca3af"
@@ -20,9 +20,10 @@ _MOST_POINTS = 400
 
 def draw_charts(outputs: Mapping[str, Output]) -> dict[str, list[str]]:
     """By the section of the page that shows them."""
-    candidates = outputs["quantize"].manifest["candidates"] if "quantize" in outputs else []
+    manifests = Manifests.of(outputs)
+    candidates = manifests.quantize.candidates if "quantize" in manifests else []
     return {
-        "model": _model_charts(outputs["train"], outputs["evaluate"].manifest["curves"]),
+        "model": _model_charts(outputs["train"], manifests.evaluate.curves),
         "candidates": _candidate_charts(candidates) if candidates else [],
     }
 

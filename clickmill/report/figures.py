@@ -26,12 +26,12 @@ def measure_baseline(preprocess: str, features: str, negative_weight: float) -> 
     weights, squares = np.zeros(_WEIGHTS), np.ones(_WEIGHTS)
 
     def inputs(dense: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's weight indices and their values. A number is a table of one row."""
+        """Each row's weight indices and their values. A dense value is a table of one row."""
         with torch.no_grad():
-            numbers, rows = (x.numpy() for x in encoder(torch.tensor(dense), torch.tensor(ids)))
-        values = np.hstack([rows >= 0, numbers, np.ones((len(rows), 1))])
-        slots = np.pad(rows, ((0, 0), (0, numbers.shape[1] + 1)))
-        table = np.append(tables, len(tables) + np.arange(numbers.shape[1] + 1))
+            scaled, indices = (x.numpy() for x in encoder(torch.tensor(dense), torch.tensor(ids)))
+        values = np.hstack([indices >= 0, scaled, np.ones((len(indices), 1))])
+        slots = np.pad(indices, ((0, 0), (0, scaled.shape[1] + 1)))
+        table = np.append(tables, len(tables) + np.arange(scaled.shape[1] + 1))
         return (slots + table * 2_654_435_761) % _WEIGHTS, values
 
     def probabilities(slots: np.ndarray, values: np.ndarray, others: float = 1) -> np.ndarray:
@@ -57,12 +57,12 @@ def measure_baseline(preprocess: str, features: str, negative_weight: float) -> 
 
 
 def unseen_shares(preprocess: str, features: str) -> dict[str, float]:
-    """By each day's first digest, the share of its sampled ids that get the row of unseen ids."""
+    """By each day's first digest, the share of its sampled ids that are not in the vocabulary."""
     manifests = Manifests({"preprocess": preprocess})
     shards, encoder, shares = Shards.of(manifests), load_encoder(features), {}
     for day in days_of(manifests.preprocess):
         ids = sample_of(shards, day).ids
         with torch.no_grad():
-            rows = np.concatenate([encoder.ids(part) for part in torch.tensor(ids).split(8192)])
-        shares[day.digests[0]] = float(((rows == 0) & (ids >= 0)).sum() / max((ids >= 0).sum(), 1))
+            found = np.concatenate([encoder.ids(part) for part in torch.tensor(ids).split(8192)])
+        shares[day.digests[0]] = float((found[ids >= 0] == 0).sum() / max((ids >= 0).sum(), 1))
     return shares

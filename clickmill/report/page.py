@@ -8,8 +8,9 @@ import jinja2
 from markupsafe import Markup
 
 from clickmill.config.recipe import Recipe
+from clickmill.core.metrics import Metrics
 from clickmill.core.resources import describe_bytes
-from clickmill.storage.store import Output
+from clickmill.storage.store import Manifests, Output
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Contender:
     """A model's line in the table of test metrics. Without metrics, the note says why."""
 
     title: str
-    metrics: Mapping[str, Any] | None
+    metrics: Metrics | None
     note: str = ""
 
 
@@ -30,11 +31,11 @@ def render_report(
     charts: Mapping[str, Sequence[str]],
 ) -> str:
     """The page of a run that got at least as far as ``evaluate``."""
-    manifests = {stage: output.manifest for stage, output in outputs.items()}
-    contenders = [Contender("Trained model", manifests["evaluate"]["test"])]
+    manifests = Manifests.of(outputs)
+    contenders = [Contender("Trained model", manifests.evaluate.test)]
     if "export" in manifests:
-        note = manifests["quantize"]["summary"]
-        contenders.append(Contender("Exported model", manifests["export"]["test"], note))
+        note = manifests.quantize.summary
+        contenders.append(Contender("Exported model", manifests.export.test, note))
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("clickmill.report", "."),
         autoescape=True,

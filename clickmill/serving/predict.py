@@ -56,6 +56,7 @@ def predict_files(
 
 
 def open_export(export: str) -> Scorer:
+    """The scorer of a local folder, or an error that says what is wrong with it."""
     for name in (MODEL_FILE, INPUTS_FILE):
         if not os.path.isfile(os.path.join(export, name)):
             raise UserError(

@@ -3,6 +3,7 @@
 import json
 import shutil
 import sys
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -14,16 +15,17 @@ from benchmarks.untrained import write_untrained
 from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import GateError, UserError
 from clickmill.core.events import Events
-from clickmill.core.schema import Schema
+from clickmill.core.schema import Schema, TableSpec
 from clickmill.evaluation.scoring import scores_of
-from clickmill.evaluation.trained import Excerpt, load_model
-from clickmill.export.formats import format_module, torchscript
-from clickmill.export.parity import TOLERANCES, made_up_rows
+from clickmill.evaluation.trained import Sample, load_model
+from clickmill.export import onnx, stage
+from clickmill.export.formats import TORCHSCRIPT
+from clickmill.export.parity import TOLERANCES, synthetic_rows
 from clickmill.export.scoring import Scorer
-from clickmill.export.stage import export_checkpoint
+from clickmill.export.stage import export_checkpoint, get_format
 from clickmill.features.vocabulary import Vocabulary, build_lookup
 from clickmill.models import MODELS
-from clickmill.quantization.dense import input_peaks
+from clickmill.quantization.dense import Int8Linear, calibrate
 from clickmill.quantization.model import Precisions, write_quantized
 from clickmill.quantization.packing import PRECISIONS
 from clickmill.runtime.recipes import load_recipe
@@ -33,7 +35,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 SCHEMA = Schema.of("click", ("x", "y", "z"), ("a", "b", "c", "d"), (("tags", 3),))
 DIM, IDS = 9, 40
 MIXED = (*PRECISIONS, *reversed(PRECISIONS))
-PLUG_IN = """
+CUSTOM = """
 import torch
 from torch import Tensor, nn
 
@@ -52,7 +54,7 @@ class Mine(nn.Module):
 """
 
 
-def untrained(folder, kind, source=PLUG_IN):
+def untrained(folder, kind, source=CUSTOM):
     model = {"kind": kind, "embedding_dim": DIM, "top_layers": [64, 32], "transformer_layers": 1}
     model |= dict.fromkeys(("projection_layers_1", "projection_layers_2"), (4 * DIM,))
     if kind == "custom":
@@ -68,14 +70,14 @@ def untrained(folder, kind, source=PLUG_IN):
         "multi_hot_sizes": np.array([1, 3, 1, 2]),
         "multi_hot_pareto": np.array([True]),
     }
-    tables = dict.fromkeys(SCHEMA.slots, IDS + 1) | dict.fromkeys(SCHEMA.numbers, 5)
+    tables = dict.fromkeys(SCHEMA.slots, IDS + 1) | dict.fromkeys(SCHEMA.dense, 5)
     recipe = parse_recipe({"model": model})
     return write_untrained(f"{folder}/checkpoint", recipe, SCHEMA, encoder, tables, spread=0.4)
 
 
 def export(folder, checkpoint, plan, *formats):
-    excerpt = Excerpt.read(checkpoint, made_up_rows(checkpoint, 2000))
-    peaks = input_peaks(excerpt.model.network, excerpt.scores)
+    sample = Sample.read(checkpoint, synthetic_rows(checkpoint, 2000))
+    peaks = calibrate(sample.model.network, sample.scores)
     write_quantized(checkpoint, plan, peaks, f"{folder}/quantized", Events())
     recipe = parse_recipe({"export": {"formats": formats}})
     out = f"{folder}/export"
@@ -100,15 +102,15 @@ def test_each_format_agrees_with_torchscript(tmp_path, kind, plan):
     checkpoint = untrained(tmp_path, kind)
     formats = ["pt2", "torchrec"] + ["onnx"] * (plan.dense != "bf16")
     export(tmp_path, checkpoint, plan, *formats)
-    rows = made_up_rows(checkpoint, 5000)
+    rows = synthetic_rows(checkpoint, 5000)
     rows.dense[1], rows.ids[1], rows.ids[2], rows.dense[3] = np.nan, -1, 2**63 - 1, (-1, 0, 3e38)
-    expected = torchscript.load(f"{tmp_path}/export/model.pt")(rows.dense, rows.ids)
+    expected = TORCHSCRIPT.load(f"{tmp_path}/export/model.pt")(rows.dense, rows.ids)
 
     exact = scores_of(load_model(checkpoint))(rows.dense, rows.ids)
     assert np.abs(expected - exact).mean() < 0.1 * exact.std()
     for name in ("torchscript", *formats):
-        form = format_module(name)
-        score = form.load(f"{tmp_path}/export/{form.FILE}")
+        form = get_format(name)
+        score = form.load(f"{tmp_path}/export/{form.file}")
         for size in (0, 1, 5000):
             scores = score(rows.dense[:size], rows.ids[:size])
             assert (scores.shape, scores.dtype) == ((size,), np.float32)
@@ -116,23 +118,15 @@ def test_each_format_agrees_with_torchscript(tmp_path, kind, plan):
         assert np.abs(scores - expected).mean() <= TOLERANCES[plan.dense][1]
 
 
-def test_int8_layers_give_the_same_bits_on_a_cpu_without_vnni(tmp_path):
-    checkpoint = untrained(tmp_path, "dcn")
-    export(tmp_path, checkpoint, Precisions(MIXED, "int8"), "torchscript")
-    rows, results = made_up_rows(checkpoint, 500), []
-    for integers in (False, True):
-        model = torch.jit.load(f"{tmp_path}/export/model.pt")
-        layers = [each for each in model.modules() if each.original_name == "TimedInt8Linear"]
-        assert layers
-        assert not any(layer.timed for layer in layers)
-        for layer in layers:
-            layer.timed, layer.integers = True, integers
-        results.append(scores_of(model)(rows.dense, rows.ids))
-    assert np.array_equal(*results)
-    # Left to choose, and once the executor has optimized it.
-    score = scores_of(torch.jit.load(f"{tmp_path}/export/model.pt"))
-    for _ in range(4):
-        assert np.abs(score(rows.dense, rows.ids) - results[0]).mean() < 1e-6
+@pytest.mark.parametrize("shape", [(500, 432), (20, 7, 64), (0, 64)])
+def test_an_int8_layer_gives_the_bits_of_the_integer_product(shape):
+    torch.manual_seed(0)
+    inputs = torch.randn(shape)
+    layer = Int8Linear(torch.nn.Linear(shape[-1], 32), torch.full(shape[-1:], 2.0))
+    levels = (inputs * layer.scale).round().clamp(-128, 127).long()
+    expected = (levels @ layer.codes.long()).float() * layer.step + layer.bias
+    assert torch.equal(layer(inputs), expected)
+    assert torch.equal(torch.jit.script(layer)(inputs), expected)
 
 
 @pytest.mark.parametrize("dense", TOLERANCES)
@@ -147,10 +141,19 @@ def test_torchscript_leaves_no_tensor_behind_on_another_device(tmp_path, dense):
     assert (scores.shape, scores.is_meta) == ((5,), True)
 
 
+def test_a_checkpoint_describes_its_columns_and_tables(tmp_path):
+    checkpoint = untrained(tmp_path, "dcn")
+    assert checkpoint.schema == SCHEMA
+    assert checkpoint.tables[4:6] == (
+        TableSpec("tags", IDS + 1, DIM, ("tags",), lookups=3),
+        TableSpec("x", 5, DIM, ("x",)),
+    )
+
+
 def test_the_folder_s_examples_hold(tmp_path):
     result = export(tmp_path, untrained(tmp_path, "dcn"), Precisions(MIXED, "fp32"), "torchscript")
     folder = tmp_path / "export"
-    assert sorted(path.name for path in folder.iterdir()) == result["files"]
+    assert sorted(path.name for path in folder.iterdir()) == result.files
     inputs = json.loads((folder / "inputs.json").read_text())
     assert inputs["formats"]["torchscript"]["checked_with"]["torch"] in torch.__version__
     assert inputs["ids"]["lists"] == [{"name": "tags", "first_slot": 4, "slots": 3}]
@@ -167,41 +170,35 @@ def test_the_folder_s_examples_hold(tmp_path):
 
 
 def test_a_file_that_fails_parity_is_not_published(tmp_path, monkeypatch):
-    monkeypatch.setattr(torchscript, "load", lambda path: lambda dense, ids: np.zeros(len(ids)))
+    wrong = replace(TORCHSCRIPT, load=lambda path: lambda dense, ids: np.zeros(len(ids)))
+    monkeypatch.setattr(stage, "TORCHSCRIPT", wrong)
     with pytest.raises(GateError, match="Nothing was published"):
         export(tmp_path, untrained(tmp_path, "dcn"), Precisions(MIXED, "fp32"), "torchscript")
     assert [*(tmp_path / "export").iterdir()] == []
 
 
-def test_a_plug_in_that_a_format_cannot_hold_is_named(tmp_path):
+def test_a_custom_model_that_a_format_cannot_hold_is_named(tmp_path):
     branch = (
         "if bool(dense.sum() > 1e9):\n            dense = dense * 1.0\n        return self.last"
     )
-    checkpoint = untrained(tmp_path, "custom", PLUG_IN.replace("return self.last", branch))
+    checkpoint = untrained(tmp_path, "custom", CUSTOM.replace("return self.last", branch))
     with pytest.raises(UserError, match=r"mine\.py:Mine cannot be exported as pt2"):
         export(tmp_path, checkpoint, Precisions(MIXED, "fp32"), "pt2")
 
 
 def test_a_large_onnx_model_uses_external_data(tmp_path, monkeypatch):
-    onnx, checkpoint = format_module("onnx"), untrained(tmp_path, "custom")
+    checkpoint = untrained(tmp_path, "custom")
     monkeypatch.setattr(onnx, "MOST_INLINE_BYTES", 1000)
     result = export(tmp_path, checkpoint, Precisions(("int8",) * len(MIXED), "fp32"), "onnx")
-    assert result["formats"]["onnx"]["files"] == ["model.onnx", "model.onnx.data"]
+    assert result.formats["onnx"]["files"] == ["model.onnx", "model.onnx.data"]
     moved, rows = (
         Path(shutil.move(tmp_path / "export", tmp_path / "moved")),
-        made_up_rows(checkpoint, 9),
+        synthetic_rows(checkpoint, 9),
     )
     expected = Scorer(moved).score(rows.dense, rows.ids)
     assert onnx.load(f"{moved}/model.onnx")(rows.dense, rows.ids) == pytest.approx(
         expected, abs=1e-5
     )
-
-
-def test_torch_still_copies_what_it_saves():
-    """When this fails, ``pt2._without_copies`` can go."""
-    from torch.export.pt2_archive._package import _get_raw_tensor_bytes
-
-    assert isinstance(_get_raw_tensor_bytes(torch.ones(1)), bytes)
 
 
 def test_the_recipe_refuses_what_cannot_be_exported(monkeypatch):

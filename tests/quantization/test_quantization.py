@@ -1,10 +1,12 @@
+import numpy as np
 import pytest
 import torch
+import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clickmill import storage
-from clickmill.checkpoints.tensors import from_int8, to_int8
+from clickmill.checkpoints.int8 import from_int8, to_int8
 from clickmill.core.errors import GateError
 from clickmill.quantization import model
 from clickmill.quantization.packing import pack, row_bytes, unpacker
@@ -17,7 +19,20 @@ from tests.pipeline import run_stages
 def test_int8_is_within_half_a_step(seed, dim, scale):
     weight = torch.randn(20, dim, generator=torch.Generator().manual_seed(seed)) * scale
     step = (weight.amax(1, keepdim=True) - weight.amin(1, keepdim=True)) / 255
-    assert ((from_int8(*to_int8(weight)) - weight).abs() <= step * 0.5001).all()
+    assert ((from_int8(**to_int8(weight)) - weight).abs() <= step * 0.5001).all()
+
+
+@pytest.mark.parametrize(
+    ("form", "digest"),
+    [("compact", "ce7b4c4623f90807"), ("int8", "73485f7f52f02d58"), ("int4", "d112ac0a8945cc05")],
+)
+def test_packed_rows_have_the_bytes_of_release_0_1_0(form, digest):
+    values = (np.arange(40 * 9) ** 3 % 1009 - 500).reshape(40, 9)
+    scales = np.repeat([0, 1e-44, 1e-12, 1e-9, 1e-7, 1e-4, 1, 1e3], 5)[:, None]
+    weight = torch.tensor(np.float32(np.vstack([values * scales, values * scales + 0.3])))
+    packed = to_int8(weight) if form == "compact" else pack(weight, form)
+    content = packed["codes"].numpy().tobytes() + packed["ranges"].numpy().tobytes()
+    assert xxhash.xxh3_64_hexdigest(content) == digest
 
 
 def test_int8_tables_are_small(trained):

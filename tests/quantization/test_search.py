@@ -14,7 +14,7 @@ from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import GateError, UserError
 from clickmill.core.events import Events
 from clickmill.core.schema import Rows, Schema
-from clickmill.evaluation.scoring import Labelled, scores_of
+from clickmill.evaluation.scoring import LabelledRows, scores_of
 from clickmill.evaluation.trained import load_model
 from clickmill.quantization import stage
 from clickmill.quantization.search import list_mixtures
@@ -54,7 +54,7 @@ def val(checkpoint):
     random = np.random.default_rng(0)
     dense, ids = np.zeros((20_000, 1), np.float32), random.integers(10**6, size=(20_000, 2))
     labels = random.random(len(ids)) < scores_of(load_model(checkpoint))(dense, ids)
-    return Labelled(lambda: [Rows(labels.astype(np.int8), dense, ids)])
+    return LabelledRows(lambda: [Rows(labels.astype(np.int8), dense, ids)])
 
 
 @pytest.fixture
@@ -75,15 +75,13 @@ def test_the_gate_stops_int4(quantize):
 
 def test_auto_spends_bytes_only_where_they_matter(quantize):
     result = quantize(precision="auto")
-    assert result["precision"] == "mixed"
-    assert result["tables"] == {"delicate": "int8", "sturdy": "int4"}
-    assert result["auc_loss"] <= 0.0008
-    assert (
-        quantize(precision="auto", max_auc_loss=1, max_calibration_shift=1)["precision"] == "int4"
-    )
+    assert result.precision == "mixed"
+    assert result.tables == {"delicate": "int8", "sturdy": "int4"}
+    assert result.auc_loss <= 0.0008
+    assert quantize(precision="auto", max_auc_loss=1, max_calibration_shift=1).precision == "int4"
     strict = quantize(precision="auto", max_auc_loss=1, max_calibration_shift=1e-5)
-    assert abs(strict["calibration_shift"]) <= 1e-5
-    assert strict["table_bytes"] > result["table_bytes"]
+    assert abs(strict.calibration_shift) <= 1e-5
+    assert strict.table_bytes > result.table_bytes
 
 
 def test_the_gate_overrules_a_sample_that_misleads(quantize, monkeypatch, val):
@@ -91,15 +89,17 @@ def test_the_gate_overrules_a_sample_that_misleads(quantize, monkeypatch, val):
     (rows,) = val.batches()
     first = Rows(rows.labels[:2000], rows.dense[:2000], rows.ids[:2000] * 0)
     monkeypatch.setattr(stage, "SAMPLE_ROWS", len(first))
-    result = quantize(Labelled(lambda: [first, rows]), precision="auto", max_calibration_shift=9)
-    smallest = result["candidates"][0]
+    result = quantize(
+        LabelledRows(lambda: [first, rows]), precision="auto", max_calibration_shift=9
+    )
+    smallest = result.candidates[0]
     assert (smallest["tables"], smallest["passes"]) == ("int4", False)
     assert smallest["auc_loss"] <= 0.0008
-    assert result["auc_loss"] <= 0.0008
+    assert result.auc_loss <= 0.0008
 
 
 def test_without_rows_there_is_no_gate_and_no_search(quantize):
-    assert quantize(None, precision="int4")["auc_loss"] is None
+    assert quantize(None, precision="int4").auc_loss is None
     with pytest.raises(UserError, match="needs labelled rows"):
         quantize(None, precision="auto")
 
@@ -109,11 +109,11 @@ def test_dense_layers_that_stay_fp32_are_said_to(checkpoint, val, tmp_path, aske
     heard, config = [], QuantizeConfig(dense_precision=asked)
     events = Events(listener=heard.append)
     result = stage.quantize_checkpoint(checkpoint, config, str(tmp_path), val, events)
-    assert result["dense_precision"] == "fp32"
+    assert result.dense_precision == "fp32"
     assert any("stay fp32" in event.get("message", "") for event in heard)
 
 
 def test_mixtures_buy_the_most_for_their_bytes():
-    harms = np.array([[8.0, 0.1, 0], [8, 0.1, 0], [1, 0.9, 0]])
+    sensitivity = np.array([[8.0, 0.1, 0], [8, 0.1, 0], [1, 0.9, 0]])
     costs = np.array([[1, 2, 8], [100, 200, 800], [5, 6, 4]])
-    assert list_mixtures(harms, costs)[:3] == [(0, 0, 2), (1, 1, 2), (2, 1, 2)]
+    assert list_mixtures(sensitivity, costs)[:3] == [(0, 0, 2), (1, 1, 2), (2, 1, 2)]

@@ -8,7 +8,8 @@ from torch import Tensor, nn
 
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core import fbgemm
-from clickmill.export.formats import torchscript
+from clickmill.core.schema import TableSpec
+from clickmill.export.formats import TORCHSCRIPT, Format
 from clickmill.quantization.model import Precisions, first_rows, load_quantized, map_tables
 from clickmill.training.rec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 
@@ -17,8 +18,6 @@ from clickmill.training.rec import EmbeddingBagCollection, EmbeddingBagConfig, K
 from torchrec.fx import symbolic_trace
 from torchrec.inference.modules import quantize_inference_model
 
-FILE, PACKAGES = "model.torchrec.pt", ("torch", *fbgemm.builds())
-load = torchscript.load
 _DTYPES = {"int4": torch.quint4x2, "int8": torch.int8, "fp16": torch.float16, "fp32": torch.float32}
 #: FBGEMM's kernels want widths that this divides.
 _ALIGNMENT = 8
@@ -26,25 +25,25 @@ _BLOCK_ROWS = 2**16
 _KERNEL = "IntNBitTableBatchedEmbeddingBagsCodegen"
 
 
-def write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
+def _write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
     model, precisions = load_quantized(checkpoint, quantized), Precisions.read(quantized).tables
-    sizes, dim = [*checkpoint.index.tables.values()], checkpoint.config.embedding_dim
-    lookup = _Lookup(sizes, model.encoder.slot_tables().tolist(), dim + -dim % _ALIGNMENT)
+    tables, dim = checkpoint.tables, checkpoint.config.embedding_dim
+    lookup = _Lookup(tables, model.encoder.slot_tables().tolist(), dim + -dim % _ALIGNMENT)
     dtypes = {f"table{number}": _DTYPES[each] for number, each in enumerate(precisions)}
     quantize_inference_model(lookup, per_table_weight_dtype=dtypes)
     lookup.bags._table_name_to_quantized_weights = None  # A second copy of every table.
-    _fill(lookup.bags.tbes[0], quantized, sizes, precisions, dim)
+    _fill(lookup.bags.tbes[0], quantized, tables, precisions)
     model.tables = _Tables(symbolic_trace(lookup, leaf_modules=[_KERNEL]), lookup.width, dim)
     torch.jit.script(model).save(path)
 
 
 def _fill(
-    kernel: nn.Module, quantized: str, sizes: Sequence[int], precisions: Sequence[str], dim: int
+    kernel: nn.Module, quantized: str, tables: Sequence[TableSpec], precisions: Sequence[str]
 ) -> None:
     """Put in the rows that passed the gate. TorchRec's own rounding would give another model."""
     packed = map_tables(quantized, precisions)
     held = kernel.split_embedding_weights(split_scale_shifts=True)  # type: ignore[operator]
-    starts = first_rows(sizes, precisions)
+    starts = first_rows(tables, precisions)
     for (weights, ranges), start, precision in zip(held, starts, precisions, strict=True):
         for first in range(0, len(weights), _BLOCK_ROWS):
             target = slice(first, min(first + _BLOCK_ROWS, len(weights)))
@@ -62,21 +61,21 @@ def _fill(
 
 
 class _Lookup(nn.Module):
-    """Plain tensors in and out. Each slot is a feature, with one row in each bag."""
+    """Plain tensors in and out. Each slot is a feature, with one index in each bag."""
 
-    def __init__(self, sizes: Sequence[int], slot_tables: Sequence[int], width: int) -> None:
+    def __init__(self, tables: Sequence[TableSpec], slot_tables: Sequence[int], width: int) -> None:
         super().__init__()
         self.keys, self.width = [f"slot{slot}" for slot in range(len(slot_tables))], width
         configs = [
             EmbeddingBagConfig(
                 name=f"table{number}",
-                num_embeddings=size,
+                num_embeddings=table.rows,
                 embedding_dim=width,
                 feature_names=[
                     k for k, t in zip(self.keys, slot_tables, strict=True) if t == number
                 ],
             )
-            for number, size in enumerate(sizes)
+            for number, table in enumerate(tables)
         ]
         self.bags = EmbeddingBagCollection(configs, device=torch.device("meta"))
         for bag in self.bags.embedding_bags.values():
@@ -93,9 +92,12 @@ class _Tables(nn.Module):
         super().__init__()
         self.lookup, self.width, self.dim = lookup, width, dim
 
-    def forward(self, rows: Tensor) -> Tensor:
-        if rows.shape[0] == 0:
-            return torch.zeros(0, rows.shape[1], self.dim, device=rows.device)
-        values = rows.t().flatten()
+    def forward(self, indices: Tensor) -> Tensor:
+        if indices.shape[0] == 0:
+            return torch.zeros(0, indices.shape[1], self.dim, device=indices.device)
+        values = indices.t().flatten()
         pooled = self.lookup(values, torch.ones_like(values, dtype=torch.int32))
-        return pooled.view(rows.shape[0], rows.shape[1], self.width)[:, :, : self.dim]
+        return pooled.view(indices.shape[0], indices.shape[1], self.width)[:, :, : self.dim]
+
+
+TORCHREC = Format("model.torchrec.pt", ("torch", *fbgemm.builds()), _write, TORCHSCRIPT.load)

@@ -11,11 +11,10 @@ from torch import Tensor
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.resources import cores
 from clickmill.evaluation.scoring import Score
-from clickmill.export.formats.pt2 import capture
+from clickmill.export.formats import Format, capture
 from clickmill.quantization.dense import Int8Linear
 from clickmill.quantization.model import load_quantized
 
-FILE, PACKAGES = "model.onnx", ("onnxruntime",)
 OPSET = 18
 #: Larger weights go in ``model.onnx.data``. One file can hold 2 GB, but is copied as it is read.
 MOST_INLINE_BYTES = 2**26
@@ -25,7 +24,7 @@ onnxruntime.disable_telemetry_events()
 logging.getLogger("torch.onnx._internal.exporter._registration").setLevel(logging.ERROR)
 
 
-def write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
+def _write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
     model = load_quantized(checkpoint, quantized, _OnnxInt8Linear)
     program = torch.onnx.export(
         capture(model), output_names=["probability"], opset_version=OPSET, verbose=False
@@ -43,6 +42,7 @@ def write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
 
 
 def load(path: str, threads: int | None = None) -> Score:
+    """An onnxruntime session on the CPU. Default: a thread for each core."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or cores()
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
@@ -73,3 +73,6 @@ class _OnnxInt8Linear(Int8Linear):
             "MatMulInteger", (levels, self.codes, middle), dtype=torch.int32, shape=shape
         )
         return sums.float() * self.step + self.bias
+
+
+ONNX = Format("model.onnx", ("onnxruntime",), _write, load)
