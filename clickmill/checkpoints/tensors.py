@@ -1,8 +1,10 @@
 """A checkpoint's tensors: written a chunk at a time, and read back under any sharding."""
 
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import pairwise, starmap
 from typing import Self
 
 import safetensors.torch
@@ -18,6 +20,7 @@ from clickmill.core.errors import DamagedError, DivergedError
 from clickmill.core.schema import Schema, TableSpec, table_specs
 
 CHUNK_BYTES = 32 * 2**20
+Range = tuple[int, int]
 
 
 def write_tensors(folder: str, name: str, tensors: dict[str, Tensor]) -> str:
@@ -59,11 +62,11 @@ class TablePart:
     rehearsal_sum: Tensor | None = None
 
     @property
-    def rows(self) -> tuple[int, int]:
+    def rows(self) -> Range:
         return self.first_row, self.first_row + self.weight.shape[0]
 
     @property
-    def columns(self) -> tuple[int, int]:
+    def columns(self) -> Range:
         return self.first_column, self.first_column + self.weight.shape[1]
 
     @property
@@ -114,6 +117,15 @@ class Checkpoint:
         lookups = self.index.recipe["features"]["multi_hot_sizes"]
         return table_specs(self.schema, self.index.tables, self.config.embedding_dim, lookups)
 
+    @cached_property
+    def bands(self) -> dict[str, dict[Range, list[Chunk]]]:
+        """The chunks by table and range of columns, in the order of their rows."""
+        bands: dict[str, dict[Range, list[Chunk]]] = {name: {} for name in self.index.tables}
+        for chunk in self.index.chunks:
+            band = bands[chunk.table].setdefault(chunk.columns, [])
+            insort(band, chunk, key=lambda each: each.rows)
+        return bands
+
     def file(self, name: str) -> dict[str, Tensor]:
         return read_tensors(self.folder, name, self.index.files[name])
 
@@ -132,45 +144,46 @@ class Checkpoint:
 
     def filling(self, part: TablePart, with_state: bool) -> Iterator[int]:
         """``fill`` a chunk at a time, yielding the number of rows after each."""
-        for chunk in self.index.chunks:
-            if chunk.table != part.table:
+        for band, chunks in self.bands[part.table].items():
+            stored_columns, columns = _overlap(band, part.columns)
+            if columns.start >= columns.stop:
                 continue
-            rows, columns = _overlap(chunk.rows, part.rows), _overlap(chunk.columns, part.columns)
-            if rows is None or columns is None:
-                continue
-            stored = self.chunk(chunk)
-            part.weight[rows[1], columns[1]] = stored_weights(stored, rows[0])[:, columns[0]]
-            if with_state and part.state is not None:
-                if part.state.dim() == 1:
-                    part.state[rows[1]] = stored["state"][rows[0]]
-                else:
-                    part.state[rows[1], columns[1]] = stored["state"][rows[0], columns[0]]
-            if part.rehearsal_sum is not None and "rehearsal_sum" in stored:
-                part.rehearsal_sum[rows[1], columns[1]] = stored["rehearsal_sum"][
-                    rows[0], columns[0]
-                ]
-            yield rows[0].stop - rows[0].start
+            first = bisect_right(chunks, part.rows[0], key=lambda chunk: chunk.rows[1])
+            stop = bisect_left(chunks, part.rows[1], key=lambda chunk: chunk.rows[0])
+            for chunk in chunks[first:stop]:
+                stored_rows, rows = _overlap(chunk.rows, part.rows)
+                stored = {name: each[stored_rows] for name, each in self.chunk(chunk).items()}
+                weight = stored["weight"] if "weight" in stored else from_int8(**stored)
+                part.weight[rows, columns] = weight[:, stored_columns]
+                if with_state and part.state is not None:
+                    if part.state.dim() == 1:
+                        part.state[rows] = stored["state"]
+                    else:
+                        part.state[rows, columns] = stored["state"][:, stored_columns]
+                if part.rehearsal_sum is not None and "rehearsal_sum" in stored:
+                    part.rehearsal_sum[rows, columns] = stored["rehearsal_sum"][:, stored_columns]
+                yield len(weight)
+
+    def blocks(self) -> Iterator[tuple[int, int, int]]:
+        """All tables in blocks about the size of a chunk: table number, first row and end."""
+        for number, table in enumerate(self.tables):
+            starts = {chunk.rows[0] for band in self.bands[table.name].values() for chunk in band}
+            for start, stop in pairwise([*sorted(starts), table.rows]):
+                yield number, start, stop
+
+    def read_block(self, number: int, start: int, stop: int) -> TablePart:
+        """Some rows of a table, in fp32 and at their full width."""
+        table = self.tables[number]
+        part = TablePart(table.name, number, start, 0, torch.empty(stop - start, table.dim), None)
+        self.fill(part, with_state=False)
+        return part
 
     def table_parts(self) -> Iterator[TablePart]:
-        """All tables' rows in order, as fp32 blocks about the size of a chunk."""
-        for number, table in enumerate(self.tables):
-            starts = sorted({c.rows[0] for c in self.index.chunks if c.table == table.name})
-            for start, stop in zip(starts, [*starts[1:], table.rows], strict=True):
-                weight = torch.empty(stop - start, table.dim)
-                part = TablePart(table.name, number, start, 0, weight, None)
-                self.fill(part, with_state=False)
-                yield part
+        """All tables' rows in order, a block at a time."""
+        return starmap(self.read_block, self.blocks())
 
 
-def stored_weights(stored: dict[str, Tensor], rows: slice | Tensor) -> Tensor:
-    if "weight" in stored:
-        return stored["weight"][rows]
-    return from_int8(stored["codes"][rows], stored["ranges"][rows])
-
-
-def _overlap(stored: tuple[int, int], held: tuple[int, int]) -> tuple[slice, slice] | None:
+def _overlap(stored: Range, held: Range) -> tuple[slice, slice]:
     """The common part of two ranges, as a slice into each."""
     start, stop = max(stored[0], held[0]), min(stored[1], held[1])
-    if start >= stop:
-        return None
     return slice(start - stored[0], stop - stored[0]), slice(start - held[0], stop - held[0])

@@ -1,16 +1,20 @@
 """A checkpoint as a model in plain torch, without room for its tables in memory."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
 
+import numba
 import numpy as np
 import torch
 from torch import Tensor, nn
 
 from clickmill import storage
-from clickmill.checkpoints.tensors import Checkpoint, stored_weights
+from clickmill.checkpoints.int8 import from_int8
+from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.core.errors import DamagedError
+from clickmill.core.intrinsics import item_at
 from clickmill.core.schema import Rows
 from clickmill.features import ENCODER_FILE
 from clickmill.features.encoder import Encoder
@@ -42,28 +46,75 @@ def load_network(checkpoint: Checkpoint) -> Network:
 
 
 class _StoredTables(nn.Module):
-    """Looks rows up in the mapped chunks, so the tables need not fit in memory."""
+    """Looks embeddings up in the mapped chunks, so the tables need not fit in memory."""
 
     def __init__(self, checkpoint: Checkpoint, slot_tables: Tensor) -> None:
         super().__init__()
-        names = [checkpoint.tables[number].name for number in slot_tables]
-        self.dim = checkpoint.config.embedding_dim
-        mapped = {chunk: checkpoint.chunk(chunk) for chunk in checkpoint.index.chunks}
-        self.chunks = [
-            (slot, chunk, stored)
-            for chunk, stored in mapped.items()
-            for slot, name in enumerate(names)
-            if name == chunk.table
-        ]
+        self.dim, self.bands = checkpoint.config.embedding_dim, []
+        names = ("codes", "ranges") if checkpoint.index.compact else ("weight",)
+        for number, table in enumerate(checkpoint.tables):
+            slots = np.flatnonzero(slot_tables.numpy() == number)
+            for columns, chunks in checkpoint.bands[table.name].items():
+                files = [checkpoint.chunk(chunk) for chunk in chunks]
+                stacks = [_Stack([file[name] for file in files]) for name in names]
+                self.bands.append((slots, slice(*columns), stacks))
 
-    def forward(self, rows: Tensor) -> Tensor:
-        embeddings = torch.empty(*rows.shape, self.dim)
-        for slot, chunk, stored in self.chunks:
-            wanted = rows[:, slot]
-            hits = ((wanted >= chunk.rows[0]) & (wanted < chunk.rows[1])).nonzero().squeeze(1)
-            target = embeddings[:, slot, slice(*chunk.columns)]
-            target[hits] = stored_weights(stored, wanted[hits] - chunk.rows[0])
+    def forward(self, indices: Tensor) -> Tensor:
+        embeddings = torch.empty(*indices.shape, self.dim)
+        for slots, columns, stacks in self.bands:
+            wanted = indices.numpy().take(slots, axis=1)
+            if len(stacks) == 1:
+                stacks[0].copy(wanted, embeddings, slots, columns.start)
+            else:
+                embeddings[:, slots, columns] = from_int8(*(each.take(wanted) for each in stacks))
         return embeddings
+
+
+class _Stack:
+    """Matrices in separate files, read as one. torch would need a call for each of them."""
+
+    def __init__(self, parts: Sequence[Tensor]) -> None:
+        self.parts, self.dtype, self.width = parts, parts[0].dtype, parts[0].shape[1]
+        self.bounds = np.cumsum([0, *map(len, parts)])
+        self.addresses = np.array([part.data_ptr() for part in parts])
+        if any((part.dtype, part.shape[1:]) != (self.dtype, (self.width,)) for part in parts):
+            raise DamagedError("The checkpoint is damaged: the chunks of a table differ in form.")
+
+    def take(self, indices: np.ndarray) -> Tensor:
+        out = torch.empty(*indices.shape, self.width, dtype=self.dtype)
+        self.copy(indices, out, np.arange(indices.shape[1]), 0)
+        return out
+
+    def copy(self, indices: np.ndarray, out: Tensor, slots: np.ndarray, column: int) -> None:
+        """Put the rows at ``indices [batch, slots]`` in those slots of ``out``, from a column."""
+        if out.dtype != self.dtype or not 0 <= column <= out.shape[2] - self.width:
+            raise DamagedError("The checkpoint is damaged: a chunk does not fit its table.")
+        _copy_rows(self.bounds, self.addresses, self.width, indices, out.numpy(), slots, column)
+
+
+@numba.njit(nogil=True, cache=True)
+def _copy_rows(
+    bounds: np.ndarray,
+    addresses: np.ndarray,
+    width: int,
+    indices: np.ndarray,
+    out: np.ndarray,
+    slots: np.ndarray,
+    column: int,
+) -> None:
+    for (row, place), index in np.ndenumerate(indices):
+        if not 0 <= index < bounds[-1]:
+            raise IndexError("an embedding index lies outside its table")
+        # All chunks but the last of each shard are equally long, so this guess is close.
+        part = index * len(addresses) // bounds[-1]
+        while index < bounds[part]:
+            part -= 1
+        while index >= bounds[part + 1]:
+            part += 1
+        target, address = out[row, slots[place], column:], addresses[part]
+        first = (index - bounds[part]) * width
+        for value in range(width):
+            target[value] = item_at(address, first + value, target[0])
 
 
 @dataclass(frozen=True)
