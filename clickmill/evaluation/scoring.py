@@ -1,6 +1,8 @@
 """Scoring rows to measure a model, alone or as one rank among several."""
 
 from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -12,6 +14,7 @@ import torch.distributed as dist
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.metrics import ScoreCounts
+from clickmill.core.resources import cores
 from clickmill.core.schema import Rows
 from clickmill.dataset.splits import RowSet
 from clickmill.storage.spec import Spec
@@ -101,3 +104,15 @@ def over_all_ranks(counts: ScoreCounts) -> ScoreCounts:
         return carried[0]
 
     return ScoreCounts.merge(map(of_rank, range(dist.get_world_size())))
+
+
+@contextmanager
+def one_thread_per_core() -> Iterator[Executor]:
+    """Whole batches side by side scale better than torch's threads within each operator."""
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(cores(), initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)

@@ -1,7 +1,7 @@
 """A quantized model in a folder: each part's precision, and the tables on disk and as a module."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -15,8 +15,11 @@ from torch import Tensor, nn
 from clickmill import storage
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.events import Events
+from clickmill.core.resources import cores
 from clickmill.core.schema import TableSpec
+from clickmill.evaluation.scoring import one_thread_per_core
 from clickmill.evaluation.trained import load_model
+from clickmill.ingest.reader import in_order
 from clickmill.models.predictor import Predictor
 from clickmill.quantization.dense import Int8Linear, convert
 from clickmill.quantization.packing import PRECISIONS, pack, unpacker
@@ -62,16 +65,7 @@ def write_quantized(
     events: Events,
 ) -> int:
     """Store the model in these precisions, and return the bytes of its tables."""
-    sizes = [table.rows for table in checkpoint.tables]
-
-    def blocks() -> Iterator[tuple[int, Tensor]]:
-        done = 0
-        for part in checkpoint.table_parts():
-            yield part.number, part.weight
-            done += len(part.weight)
-            events.progress("quantize", done, sum(sizes))
-
-    written = write_tables(folder, blocks(), sizes, plan.tables)
+    written = _write_tables(checkpoint, plan.tables, folder, events)
     storage.write_bytes(storage.join(folder, _PEAKS_FILE), safetensors.torch.save(dict(peaks)))
     record = {"format_version": FORMAT_VERSION, "tables": plan.tables, "dense": plan.dense}
     storage.write_json(storage.join(folder, _PLAN_FILE), record)
@@ -91,28 +85,33 @@ def load_quantized(
     return model.eval()
 
 
-def write_tables(
-    folder: str,
-    blocks: Iterable[tuple[int, Tensor]],
-    sizes: Sequence[int],
-    precisions: Sequence[str],
+def _write_tables(
+    checkpoint: Checkpoint, precisions: Sequence[str], folder: str, events: Events
 ) -> int:
-    """Quantize each table's blocks into ``.npy`` files, and return their bytes."""
+    """Quantize a block on each core, append them to ``.npy`` files, and return the bytes."""
+
+    def quantize(number: int, start: int, stop: int) -> dict[str, Tensor]:
+        return pack(checkpoint.read_block(number, start, stop).weight, precisions[number])
+
     storage.remove(storage.join(folder, _FOLDER))
+    rows: Counter[str] = Counter()
+    for table, precision in zip(checkpoint.tables, precisions, strict=True):
+        rows[precision] += table.rows
     files: dict[str, BinaryIO] = {}
-    written = 0
-    with ExitStack() as stack:
-        for table, block in blocks:
-            precision = precisions[table]
-            for name, tensor in pack(block, precision).items():
-                array, location = tensor.numpy(), _location(folder, precision, name)
+    written = done = 0
+    with ExitStack() as stack, one_thread_per_core() as pool:
+        jobs = ((pool.submit(quantize, *block), block[0]) for block in checkpoint.blocks())
+        for packed, number in in_order(jobs, cores() + 1):
+            for name, tensor in packed.items():
+                array, location = tensor.numpy(), _location(folder, precisions[number], name)
                 if location not in files:
                     files[location] = stack.enter_context(storage.create(location))
-                    rows = sum(n for n, p in zip(sizes, precisions, strict=True) if p == precision)
-                    header = np.lib.format.header_data_from_array_1_0(array)
-                    header |= {"shape": (rows, array.shape[1]), "fortran_order": False}
+                    shape = (rows[precisions[number]], array.shape[1])
+                    header = {"descr": array.dtype.str, "fortran_order": False, "shape": shape}
                     np.lib.format.write_array_header_1_0(files[location], header)
                 written += files[location].write(array.data)
+            done += len(array)
+            events.progress("quantize", done, rows.total())
     return written
 
 

@@ -1,14 +1,12 @@
 """Reading files of any form for a trained model, and scoring their rows on all cores."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import torch
 
 from clickmill.config.data import DataConfig
 from clickmill.config.recipe import parse_recipe
@@ -17,6 +15,7 @@ from clickmill.core.events import Events
 from clickmill.core.resources import cores
 from clickmill.core.schema import CRITEO, Rows, Schema
 from clickmill.dataset.shards import to_rows
+from clickmill.evaluation.scoring import Score, one_thread_per_core
 from clickmill.ingest import remote
 from clickmill.ingest.discovery import status
 from clickmill.ingest.parsing import Parsed
@@ -44,7 +43,7 @@ def reading_config(schema: Schema, *forms: Mapping[str, Any]) -> DataConfig:
 
 
 def scored_batches(
-    score: Callable[[np.ndarray, np.ndarray], np.ndarray],
+    score: Score,
     files: Sequence[str],
     config: DataConfig,
     schema: Schema,
@@ -59,7 +58,7 @@ def scored_batches(
         return Scored(rows.labels, score(rows.dense, rows.ids), ids)
 
     total = sum(status(file).size for file in files)
-    with _one_thread_a_core() as pool:
+    with one_thread_per_core() as pool:
         batches = _batches(files, config, schema, events, labelled, pool)
         jobs = ((pool.submit(work, parsed), done) for parsed, done in batches)
         for scored, done in in_order(jobs, 4 * cores()):
@@ -73,18 +72,6 @@ def labelled_rows(
     with ThreadPoolExecutor(cores()) as pool:
         for parsed, _ in _batches(files, config, schema, events, True, pool):
             yield _rows(parsed, schema)
-
-
-@contextmanager
-def _one_thread_a_core() -> Iterator[Executor]:
-    """Whole batches side by side scale better than torch's threads within each operator."""
-    threads = torch.get_num_threads()
-    pool = ThreadPoolExecutor(cores(), initializer=torch.set_num_threads, initargs=(1,))
-    try:
-        yield pool
-    finally:
-        pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(threads)
 
 
 def _rows(parsed: Parsed, schema: Schema) -> Rows:

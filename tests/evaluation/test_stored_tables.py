@@ -13,8 +13,11 @@ from clickmill.checkpoints import tensors
 from clickmill.checkpoints.int8 import from_int8, to_int8
 from clickmill.checkpoints.tensors import Checkpoint, TablePart, write_compact_chunk, write_tables
 from clickmill.config.recipe import parse_recipe
+from clickmill.core.events import Events
 from clickmill.core.schema import Schema
 from clickmill.evaluation.trained import load_model
+from clickmill.quantization.model import Precisions, map_tables, write_quantized
+from clickmill.quantization.packing import pack
 
 SIZES, DIM = {"a": 150, "tags": 61}, 10
 SCHEMA = Schema.of("click", ("x",), ("a",), (("tags", 3),))
@@ -77,6 +80,15 @@ def test_any_rectangle_is_filled(case):
         assert torch.equal(part.state, expected.square() * with_state)
     blocks = [part.weight for part in checkpoint.table_parts()]
     assert torch.equal(torch.cat(blocks), torch.cat(plain))
+
+
+@pytest.mark.parametrize("precision", ["int8", "int4"])
+def test_blocks_quantized_side_by_side_are_the_plain_tables_quantized(case, tmp_path, precision):
+    checkpoint, plain = case
+    plan = Precisions((precision,) * len(SIZES), "fp32")
+    write_quantized(checkpoint, plan, {}, str(tmp_path), Events())
+    written = map_tables(str(tmp_path), plan.tables)[precision]
+    torch.testing.assert_close(written, pack(torch.cat(plain), precision), rtol=0, atol=0)
 
 
 def test_a_lookup_takes_as_many_calls_with_many_chunks_as_with_one(tmp_path):

@@ -5,9 +5,13 @@ import xxhash
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from benchmarks.untrained import write_untrained
 from clickmill import storage
 from clickmill.checkpoints.int8 import from_int8, to_int8
+from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import GateError
+from clickmill.core.events import Events
+from clickmill.core.schema import Schema
 from clickmill.quantization import model
 from clickmill.quantization.packing import pack, row_bytes, unpacker
 from clickmill.storage.store import Store
@@ -84,10 +88,15 @@ def test_rows_of_any_width_come_back_close(seed, dim, scale):
 
 @pytest.mark.parametrize(("dim", "int8", "int4"), [(16, 0.38, 0.19), (128, 0.27, 0.14)])
 def test_sizes_on_disk(tmp_path, dim, int8, int4):
-    weight = torch.randn(5000, dim)
+    schema, recipe = (
+        Schema.of("click", ("x",), ("a",)),
+        parse_recipe({"model": {"embedding_dim": dim}}),
+    )
+    checkpoint = write_untrained(f"{tmp_path}/checkpoint", recipe, schema, {}, {"a": 5000})
     for precision, most in (("int8", int8), ("int4", int4)):
-        model.write_tables(str(tmp_path), [(0, weight)], [len(weight)], [precision])
-        assert storage.size(str(tmp_path)) <= most * weight.nbytes
+        plan = model.Precisions((precision,), "fp32")
+        model.write_quantized(checkpoint, plan, {}, f"{tmp_path}/quantized", Events())
+        assert storage.size(f"{tmp_path}/quantized") <= most * 5000 * dim * 4
 
 
 @pytest.mark.parametrize(("dim", "most"), [(16, 0.88), (128, 0.93)])
