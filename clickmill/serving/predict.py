@@ -20,7 +20,7 @@ from clickmill.core.schema import CRITEO, Schema
 from clickmill.export.scoring import FORMAT_VERSION, INPUTS_FILE, MODEL_FILE, Scorer
 from clickmill.ingest.discovery import expand
 from clickmill.ingest.rejects import csv_lines, inert
-from clickmill.serving.streaming import reading_config, scored_batches
+from clickmill.serving.streaming import LogFiles, reading_config
 
 #: Takes the rows' ids and their probabilities.
 Write = Callable[[pa.Array, np.ndarray], None]
@@ -41,10 +41,11 @@ def predict_files(
     scorer = open_export(export)
     schema = _schema(scorer)
     config = reading_config(schema, scorer.inputs["files"], given)
+    logs = LogFiles(files, config, schema, labelled=False)
     counts, rows = ScoreCounts(1 / config.logged_negatives), 0
     try:
         with score_file(out, config.id_column) as write:
-            for scored in scored_batches(scorer.score, files, config, schema, events):
+            for scored in logs.scored(scorer.score, events):
                 write(scored.row_ids, scored.probabilities)
                 labelled = scored.labels >= 0
                 counts.add(scored.labels[labelled], scored.probabilities[labelled])

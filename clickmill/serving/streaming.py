@@ -15,13 +15,11 @@ from clickmill.core.events import Events
 from clickmill.core.resources import cores
 from clickmill.core.schema import CRITEO, Rows, Schema
 from clickmill.dataset.shards import to_rows
-from clickmill.evaluation.scoring import Score, one_thread_per_core
+from clickmill.evaluation.scoring import BATCH_ROWS, Score, one_thread_per_core
 from clickmill.ingest import remote
 from clickmill.ingest.discovery import status
 from clickmill.ingest.parsing import Parsed
 from clickmill.ingest.reader import in_order, open_log
-
-_BATCH_ROWS = 4096
 
 
 @dataclass(frozen=True)
@@ -42,80 +40,68 @@ def reading_config(schema: Schema, *forms: Mapping[str, Any]) -> DataConfig:
     return parse_recipe({"data": values}, "the settings").data
 
 
-def scored_batches(
-    score: Score,
-    files: Sequence[str],
-    config: DataConfig,
-    schema: Schema,
-    events: Events,
-    labelled: bool = False,
-) -> Iterator[Scored]:
-    """Every row's score, in order. With ``labelled``, a row without a label is an error."""
+@dataclass(frozen=True)
+class LogFiles:
+    """Files that are read for a model with this schema. A bad row is an error."""
 
-    def work(parsed: Parsed) -> Scored:
-        rows = _rows(parsed, schema)
-        ids = pa.nulls(len(rows), pa.large_string()) if parsed.carried is None else parsed.carried
-        return Scored(rows.labels, score(rows.dense, rows.ids), ids)
+    files: Sequence[str]
+    config: DataConfig
+    schema: Schema
+    #: Whether every row needs a label.
+    labelled: bool = True
 
-    total = sum(status(file).size for file in files)
-    with one_thread_per_core() as pool:
-        batches = _batches(files, config, schema, events, labelled, pool)
-        jobs = ((pool.submit(work, parsed), done) for parsed, done in batches)
-        for scored, done in in_order(jobs, 4 * cores()):
-            yield scored
-            events.progress("scoring", min(done, total), total, "bytes")
+    def scored(self, score: Score, events: Events) -> Iterator[Scored]:
+        """Every row's score, in order."""
 
+        def work(parsed: Parsed) -> Scored:
+            rows, ids = self._rows(parsed), parsed.carried
+            ids = pa.nulls(len(rows), pa.large_string()) if ids is None else ids
+            return Scored(rows.labels, score(rows.dense, rows.ids), ids)
 
-def labelled_rows(
-    files: Sequence[str], config: DataConfig, schema: Schema, events: Events
-) -> Iterator[Rows]:
-    with ThreadPoolExecutor(cores()) as pool:
-        for parsed, _ in _batches(files, config, schema, events, True, pool):
-            yield _rows(parsed, schema)
+        total = sum(status(file).size for file in self.files)
+        with one_thread_per_core() as pool:
+            jobs = ((pool.submit(work, each), done) for each, done in self._batches(events, pool))
+            for scored, done in in_order(jobs, 4 * cores()):
+                yield scored
+                events.progress("scoring", min(done, total), total, "bytes")
 
+    def rows(self, events: Events) -> Iterator[Rows]:
+        """Every row, in order."""
+        with ThreadPoolExecutor(cores()) as pool:
+            for parsed, _ in self._batches(events, pool):
+                yield self._rows(parsed)
 
-def _rows(parsed: Parsed, schema: Schema) -> Rows:
-    return to_rows(parsed.batch, schema, np.arange(parsed.batch.num_rows))
+    def _rows(self, parsed: Parsed) -> Rows:
+        return to_rows(parsed.batch, self.schema, np.arange(parsed.batch.num_rows))
 
+    def _batches(self, events: Events, pool: Executor) -> Iterator[tuple[Parsed, int]]:
+        """Each with the bytes that were read by the end of its piece."""
+        done = 0
+        for file in self.files:
+            for parsed, offset in self._pieces(file, events, pool):
+                for start in range(0, parsed.batch.num_rows, BATCH_ROWS):
+                    part = slice(start, start + BATCH_ROWS)
+                    carried = None if parsed.carried is None else parsed.carried[part]
+                    yield Parsed(parsed.batch[part], carried), done + offset
+            done += status(file).size
 
-def _batches(
-    files: Sequence[str],
-    config: DataConfig,
-    schema: Schema,
-    events: Events,
-    labelled: bool,
-    pool: Executor,
-) -> Iterator[tuple[Parsed, int]]:
-    """Each with the bytes that were read by the end of its piece."""
-    done = 0
-    for file in files:
-        for parsed, offset in _pieces(file, config, schema, events, labelled, pool):
-            for start in range(0, parsed.batch.num_rows, _BATCH_ROWS):
-                part = slice(start, start + _BATCH_ROWS)
-                carried = None if parsed.carried is None else parsed.carried[part]
-                yield Parsed(parsed.batch[part], carried), done + offset
-        done += status(file).size
-
-
-def _pieces(
-    file: str, config: DataConfig, schema: Schema, events: Events, labelled: bool, pool: Executor
-) -> Iterator[tuple[Parsed, int]]:
-    before = status(file)
-    with (
-        remote.local_file(file) as path,
-        open_log(path, file, config, schema, training=labelled) as log,
-    ):
-        layout, wanted = log.parser.layout, None if labelled else config.id_column
-        if wanted and layout.places and wanted not in layout.places:
-            events.warn(f"{file} has no column {wanted}, so its scores get no id.")
-        line, padded = layout.top + 1, 0
-        jobs = ((pool.submit(log.parser.parse, piece), end) for piece, end in log.pieces)
-        for parsed, offset in in_order(jobs, cores() // 2 + 1):
-            for reject in parsed.rejects:
-                raise replace(reject, line=line + reject.line).error(file, None)
-            line, padded = line + parsed.lines, padded + parsed.padded
-            yield parsed, offset
-    for notice in layout.describe(padded):
-        events.warn(f"{file}: {notice}.")
-    if not urls.is_remote(file) and status(file) != before:
-        raise remote.changed(file)
+    def _pieces(self, file: str, events: Events, pool: Executor) -> Iterator[tuple[Parsed, int]]:
+        before = status(file)
+        with (
+            remote.local_file(file) as path,
+            open_log(path, file, self.config, self.schema, training=self.labelled) as log,
+        ):
+            layout, wanted = log.parser.layout, None if self.labelled else self.config.id_column
+            if wanted and layout.places and wanted not in layout.places:
+                events.warn(f"{file} has no column {wanted}, so its scores get no id.")
+            line, padded = layout.top + 1, 0
+            jobs = ((pool.submit(log.parser.parse, piece), end) for piece, end in log.pieces)
+            for parsed, offset in in_order(jobs, cores() // 2 + 1):
+                for reject in parsed.rejects:
+                    raise replace(reject, line=line + reject.line).error(file, None)
+                line, padded = line + parsed.lines, padded + parsed.padded
+                yield parsed, offset
+        for notice in layout.describe(padded):
+            events.warn(f"{file}: {notice}.")
+        if not urls.is_remote(file) and status(file) != before:
+            raise remote.changed(file)
