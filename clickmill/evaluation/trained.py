@@ -18,7 +18,7 @@ from clickmill.core.intrinsics import item_at
 from clickmill.core.schema import Rows
 from clickmill.features import ENCODER_FILE
 from clickmill.features.encoder import Encoder
-from clickmill.models.predictor import Network, Predictor
+from clickmill.models.predictor import Network, Predictor, Tables
 from clickmill.storage.spec import Spec
 
 _BATCH_ROWS = 1024
@@ -134,10 +134,8 @@ class Sample:
         model = load_model(checkpoint, lambda slot_tables: nn.Identity())
         starts = np.cumsum([0, *(table.rows for table in checkpoint.tables)])
         offsets = torch.from_numpy(starts)[model.encoder.slot_tables()]
-        read = [
-            model.encoder(torch.tensor(rows.dense[part]), torch.tensor(rows.ids[part]))[1]
-            for part in _parts(len(rows))
-        ]
+        dense, ids = (torch.tensor(each).split(_BATCH_ROWS) for each in (rows.dense, rows.ids))
+        read = [indices for _, indices in map(model.encoder, dense, ids)]
         wanted, places = (torch.cat(read).clamp_(min=0) + offsets).unique(return_inverse=True)
         weight = torch.empty(len(wanted), checkpoint.config.embedding_dim)
         for part in checkpoint.table_parts():
@@ -147,34 +145,17 @@ class Sample:
         return cls(rows, weight, places, model)
 
     def parts(self) -> Iterator[slice]:
-        return _parts(len(self.rows))
+        return (slice(at, at + _BATCH_ROWS) for at in range(0, len(self.rows), _BATCH_ROWS))
 
     def forward(self, part: slice, embeddings: Tensor, network: nn.Module) -> Tensor:
         """The probabilities of some of the rows, given their slots' embeddings."""
-        model = Predictor(self.model.encoder, _Given(embeddings), network)
+        model = Predictor(self.model.encoder, lambda indices: embeddings, network)
         return model(torch.tensor(self.rows.dense[part]), torch.tensor(self.rows.ids[part]))
 
-    def scores(
-        self, tables: Callable[[Tensor], Tensor] | None = None, network: nn.Module | None = None
-    ) -> np.ndarray:
+    def scores(self, tables: Tables | None = None, network: nn.Module | None = None) -> np.ndarray:
         """The trained model's, or those with another network or another lookup of ``places``."""
         tables = self.weight.__getitem__ if tables is None else tables
         network = self.model.network if network is None else network
         with torch.no_grad():
-            parts = [
-                self.forward(each, tables(self.places[each]), network) for each in self.parts()
-            ]
+            parts = [self.forward(at, tables(self.places[at]), network) for at in self.parts()]
         return torch.cat(parts).numpy()
-
-
-def _parts(rows: int) -> Iterator[slice]:
-    return (slice(start, start + _BATCH_ROWS) for start in range(0, rows, _BATCH_ROWS))
-
-
-class _Given(nn.Module):
-    def __init__(self, embeddings: Tensor) -> None:
-        super().__init__()
-        self.embeddings = embeddings
-
-    def forward(self, indices: Tensor) -> Tensor:
-        return self.embeddings

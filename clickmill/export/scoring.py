@@ -44,9 +44,8 @@ class Scorer:
         with torch.no_grad(), torch.jit.optimized_execution(False):
             for start in range(0, len(dense), _BATCH_ROWS):
                 part = slice(start, start + _BATCH_ROWS)
-                scores[part] = self.model(
-                    torch.tensor(dense[part]), torch.tensor(ids[part])
-                ).numpy()
+                inputs = torch.tensor(dense[part]), torch.tensor(ids[part])
+                scores[part] = self.model(*inputs).numpy()
         return scores
 
     def predict(self, table: Any) -> np.ndarray:

@@ -61,7 +61,7 @@ def export_checkpoint(
     # The exporters warn of their own internals, and of TorchScript's deprecation.
     with _staged(folder) as staging, warnings.catch_warnings(action="ignore"):
         for name in names:
-            saved = None
+            saved = None  # Frees the last format's tables before the next one is written.
             formats[name], saved = _write(name, checkpoint, quantized, staging, reference)
         assert saved is not None
         inputs = description.describe_inputs(schema, recipe.data) | {

@@ -28,7 +28,7 @@ _KERNEL = "IntNBitTableBatchedEmbeddingBagsCodegen"
 def _write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
     model, precisions = load_quantized(checkpoint, quantized), Precisions.read(quantized).tables
     tables, dim = checkpoint.tables, checkpoint.config.embedding_dim
-    lookup = _Lookup(tables, model.encoder.slot_tables().tolist(), dim + -dim % _ALIGNMENT)
+    lookup = _Lookup(tables, model.encoder.slot_tables().numpy(), dim + -dim % _ALIGNMENT)
     dtypes = {f"table{number}": _DTYPES[each] for number, each in enumerate(precisions)}
     quantize_inference_model(lookup, per_table_weight_dtype=dtypes)
     lookup.bags._table_name_to_quantized_weights = None  # A second copy of every table.
@@ -47,10 +47,7 @@ def _fill(
     for (weights, ranges), start, precision in zip(held, starts, precisions, strict=True):
         for first in range(0, len(weights), _BLOCK_ROWS):
             target = slice(first, min(first + _BLOCK_ROWS, len(weights)))
-            rows = {
-                name: array[start + target.start : start + target.stop]
-                for name, array in packed[precision].items()
-            }
+            rows = {name: array[start:][target] for name, array in packed[precision].items()}
             content = rows["values"].view(torch.uint8) if "values" in rows else rows["codes"]
             if precision == "int4":  # FBGEMM pairs neighbours in a byte.
                 codes = torch.cat([content & 15, content >> 4], dim=1)
@@ -63,7 +60,7 @@ def _fill(
 class _Lookup(nn.Module):
     """Plain tensors in and out. Each slot is a feature, with one index in each bag."""
 
-    def __init__(self, tables: Sequence[TableSpec], slot_tables: Sequence[int], width: int) -> None:
+    def __init__(self, tables: Sequence[TableSpec], slot_tables: np.ndarray, width: int) -> None:
         super().__init__()
         self.keys, self.width = [f"slot{slot}" for slot in range(len(slot_tables))], width
         configs = [
@@ -71,9 +68,7 @@ class _Lookup(nn.Module):
                 name=f"table{number}",
                 num_embeddings=table.rows,
                 embedding_dim=width,
-                feature_names=[
-                    k for k, t in zip(self.keys, slot_tables, strict=True) if t == number
-                ],
+                feature_names=[self.keys[slot] for slot in np.flatnonzero(slot_tables == number)],
             )
             for number, table in enumerate(tables)
         ]

@@ -1,6 +1,7 @@
 """A whole model in plain torch: encoder, tables, and the dense network that a recipe names."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,9 @@ from torch import Tensor, nn
 from clickmill.config.model import ModelConfig
 from clickmill.features.encoder import Encoder
 from clickmill.models import MODELS
+
+#: From embedding indices ``[batch, slots]`` to embeddings ``[batch, slots, dim]``.
+Tables = Callable[[Tensor], Tensor]
 
 
 class Network(nn.Module):
@@ -29,9 +33,9 @@ class Network(nn.Module):
 
 
 class Predictor(nn.Module):
-    """Raw values to probabilities. ``tables`` maps indices ``[batch, slots]`` to embeddings."""
+    """From raw ``dense`` and ``ids`` to click probabilities."""
 
-    def __init__(self, encoder: Encoder, tables: nn.Module, network: nn.Module) -> None:
+    def __init__(self, encoder: Encoder, tables: Tables, network: nn.Module) -> None:
         super().__init__()
         self.encoder, self.tables, self.network = encoder, tables, network
         self.id_columns, self.dense_columns = len(encoder.in_list), len(encoder.numbers.mean)

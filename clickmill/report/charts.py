@@ -114,9 +114,8 @@ def _chart(title: str, across: str, up: str, plot: Callable[[Axes], None]) -> st
         if len(axes.get_legend_handles_labels()[1]) > 1:
             axes.legend(fontsize=8)
         text = io.StringIO()
-        figure.savefig(
-            text, format="svg", metadata=dict.fromkeys(["Creator", "Date", "Format", "Type"])
-        )
+        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(text, format="svg", metadata=metadata)
     return text.getvalue()[text.getvalue().index("<svg") :]
 
 

@@ -43,8 +43,9 @@ def predict_files(
     config = reading_config(schema, scorer.inputs["files"], given)
     logs = LogFiles(files, config, schema, labelled=False)
     counts, rows = ScoreCounts(1 / config.logged_negatives), 0
+    writer = _parquet if out.lower().endswith(_PARQUET) else _csv
     try:
-        with score_file(out, config.id_column) as write:
+        with storage.create(out) as sink, writer(sink, config.id_column) as write:
             for scored in logs.scored(scorer.score, events):
                 write(scored.row_ids, scored.probabilities)
                 labelled = scored.labels >= 0
@@ -90,13 +91,6 @@ def check_target(out: str, inputs: Sequence[str]) -> None:
         and (not os.path.isfile(out) or any(os.path.samefile(out, file) for file in local))
     ):
         raise UserError(f"--out {out} is an input or not a regular file. Name a new file.")
-
-
-@contextmanager
-def score_file(out: str, id_column: str | None) -> Iterator[Write]:
-    writer = _parquet if out.lower().endswith(_PARQUET) else _csv
-    with storage.create(out) as sink, writer(sink, id_column) as write:
-        yield write
 
 
 @contextmanager
