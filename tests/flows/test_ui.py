@@ -8,13 +8,12 @@ import sqlite3
 import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 import psutil
 import pytest
 from playwright.sync_api import Page, expect, sync_playwright
-from playwright.sync_api import TimeoutError as BrowserTimeout
 
 from clickmill.runtime.environment import prefect_database
 from clickmill.storage.workspace import Workspace
@@ -70,14 +69,14 @@ def custom_run(page: Page, servers: Up, user: User, epochs: int, promote: bool =
         page.get_by_label("promote").click()
     page.screenshot(path=user.folder / "custom-run.png")
     page.get_by_role("spinbutton", name="Epochs").fill(str(epochs))
-    submitted, is_submission = [], re.compile("create_flow_run")
-    page.on("request", lambda sent: is_submission.search(sent.url) and submitted.append(sent))
+    submitted = []
+    page.on("request", lambda sent: "create_flow_run" in sent.url and submitted.append(sent))
 
     def submit() -> list:
         # The form has been seen to drop a click that closely follows an edit.
+        page.wait_for_timeout(3000)
         if not submitted:
-            with suppress(BrowserTimeout), page.expect_request(is_submission, timeout=10_000):
-                page.get_by_role("button", name="Submit").click()
+            page.get_by_role("button", name="Submit").click()
         return submitted
 
     (request,) = eventually(submit, seconds=120)
