@@ -5,7 +5,8 @@ READY := .venv/.ready
 TOOLS := $(CURDIR)/.venv/cluster-tools
 UV_VERSION := 0.13.15
 
-.PHONY: demo install test test-gpu test-long test-cluster lint bench bench-checkpoints lock
+.PHONY: demo install test test-gpu test-long test-cluster lint bench bench-checkpoints \
+	bench-release lock
 
 demo: $(READY)
 	$(BIN)/clickmill demo $(ARGS)
@@ -36,6 +37,9 @@ bench: $(READY)
 
 bench-checkpoints: $(READY)
 	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
+
+bench-release: $(READY)
+	$(BIN)/python -m benchmarks.against_release $(ARGS)
 
 # Pins that still fit are kept; ARGS=--upgrade renews them. TorchRec asks for fbgemm-gpu even on
 # Arm, where there is none, so our own line, which has a marker, overrides its requirement.
