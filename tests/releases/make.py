@@ -1,7 +1,8 @@
 """Write this release's work folder: ``python -m tests.releases.make``. Run it once, to release.
 
 The archive holds generated logs, a registered model in every format, and a second training that
-was stopped halfway. Prefect's own database and the logs of processes are left out.
+was stopped halfway. Prefect's own database and the logs of processes are left out. Beside
+the archive go the release's public surface and a deployment that it registered.
 """
 
 import gzip
@@ -19,9 +20,10 @@ from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe
 from tests.commands import User
 from tests.pipeline import losses, run_stages
+from tests.releases.surface import WRITTEN_IN, record
 
-#: Records and exports name the folders of the work and of the code, so these are fixed.
-WRITTEN_IN, CHECKOUT = Path("/tmp/clickmill-release"), Path("/tmp/clickmill")
+#: Exports name the folder of the code, so it is fixed.
+CHECKOUT = Path("/tmp/clickmill")
 SETTINGS = (
     "model.embedding_dim=4",
     "model.bottom_layers=[8]",
@@ -101,6 +103,7 @@ def main():
                 tar.add(path, path.relative_to(WRITTEN_IN), filter=anonymous)
     finally:
         shutil.rmtree(WRITTEN_IN)
+    record(archive)
 
 
 if __name__ == "__main__":

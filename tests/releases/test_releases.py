@@ -3,11 +3,6 @@
 Never rewrite an archive: when a test here fails, the code needs a migration.
 """
 
-import sqlite3
-import tarfile
-from contextlib import closing
-from pathlib import Path
-
 import numpy as np
 import onnxruntime
 import pytest
@@ -16,11 +11,9 @@ import torch
 from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.trained import load_model
 from clickmill.storage.store import Store
-from tests.commands import User, reused
+from tests.commands import reused
 from tests.pipeline import checkpoint_of, losses, messages
-from tests.releases.make import WRITTEN_IN
-
-ARCHIVES = sorted(Path(__file__).parent.glob("*.tar.xz"))
+from tests.releases.surface import ARCHIVES, unpack
 
 
 def test_there_is_a_release():
@@ -30,15 +23,7 @@ def test_there_is_a_release():
 @pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name)
 def stored(request, tmp_path_factory):
     """The user of an unpacked folder, and the outputs of its first run."""
-    user = User(tmp_path_factory.mktemp("release"))
-    with tarfile.open(request.param) as tar:
-        tar.extractall(user.folder, filter="data")
-    # MLflow keeps absolute addresses, so any store that is moved needs this.
-    with closing(sqlite3.connect(user.workdir / "mlflow.db")) as database:
-        dump = "\n".join(database.iterdump()).replace(str(WRITTEN_IN), str(user.folder))
-    (user.workdir / "mlflow.db").unlink()
-    with closing(sqlite3.connect(user.workdir / "mlflow.db")) as database:
-        database.executescript(dump)
+    user = unpack(request.param, tmp_path_factory.mktemp("release"))
     store = Store(str(user.workdir / "stages"))
     stages = ("preprocess", "features", "train", "export")
     return user, {stage: next(store.outputs(stage)) for stage in stages}

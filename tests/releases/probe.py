@@ -1,0 +1,197 @@
+"""Describe the installed clickmill's public surface: ``python -P probe.py FILE``.
+
+Run it in a release's unpacked folder, with a Prefect server that has the work pool ``cpus``. The
+commands share this one process, because importing takes far longer than their work. It finds
+everything by public names, so that it runs on any release.
+"""
+
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+import tempfile
+import typing
+from importlib import import_module, metadata
+from pathlib import Path
+
+import typer
+from pydantic import TypeAdapter
+
+(SCRIPT,) = metadata.entry_points(group="console_scripts", name="clickmill")
+BOUNDS = ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum", "minItems", "maxItems")
+
+
+def clickmill(*words, statuses=(0,)):
+    """The object that ``clickmill WORDS --json`` prints."""
+    sys.argv[1:] = [*words, "--json"]
+    errors = os.dup(2)
+    with tempfile.TemporaryFile() as out:
+        os.dup2(out.fileno(), 1)
+        try:
+            SCRIPT.load()()
+        except SystemExit as ended:
+            if (ended.code or 0) not in statuses:
+                raise
+        finally:
+            os.dup2(errors, 2)  # A command sends both streams to its log for good.
+        out.seek(0)
+        return json.load(out)
+
+
+def printed():
+    """Every form of ``--json`` that takes no training."""
+    champion, recipe = "models:/criteo@champion", "recipe.toml"
+    run = clickmill("run", recipe)
+    warm = ("--set", f"train.warm_start={champion}")
+    found = {
+        "run": run,
+        "run, with nothing new": clickmill("run", recipe, *warm),
+        "run --dry-run": clickmill("run", recipe, "--dry-run"),
+        "dlrm --dry-run": clickmill("dlrm", "--data", "day_0.gz", "--dry-run"),
+        "deploy": clickmill("deploy", recipe, "--pool", "cpus"),
+        "plan": clickmill("plan", recipe),
+        "doctor": clickmill("doctor", statuses=(0, 1)),
+        "predict": clickmill("predict", champion, "day_1.gz", "--out", "again.csv"),
+        "evaluate": clickmill("evaluate", champion, "day_1.gz"),
+        "export": clickmill(
+            *("export", champion, "--out", "again", "--data", "day_0.gz"),
+            *("--set", 'export.formats=["torchscript"]'),
+        ),
+        "runs": clickmill("runs"),
+        "show": clickmill("show", run["mlflow_run_id"]),
+        "fetch": clickmill("fetch", "criteo"),
+        "status": clickmill("status", recipe, "--set", "schedule.quiet_minutes=0"),
+        "gc": clickmill("gc", "--days", "0", "--dry-run"),
+    }
+    from mlflow import MlflowClient
+
+    # Moving the champion takes a second version, and a copy of the first will do.
+    store = f"sqlite:///{Path.cwd()}/.clickmill/mlflow.db"
+    client = MlflowClient(store, store)
+    first = client.get_model_version("criteo", "1")
+    copy = client.create_model_version("criteo", first.source, first.run_id, first.tags)
+    found["promote"] = clickmill("promote", f"criteo/{copy.version}")
+    found["rollback"] = clickmill("rollback", "criteo")
+    return found
+
+
+def commands():
+    root = typer.main.get_command(import_module(SCRIPT.module).app)
+    found = {name: parameters(each) for name, each in {"clickmill": root, **root.commands}.items()}
+    found["dlrm"] |= dlrm_flags()
+    return found
+
+
+def parameters(command):
+    found = {flag: {} for flag in command.context_settings.get("help_option_names", [])}
+    place = 0
+    for parameter in command.params:
+        names = [*parameter.opts, *parameter.secondary_opts]
+        if parameter.param_type_name == "argument":
+            place += 1
+            names = [f"argument {place}"]
+        schema = TypeAdapter(parameter.type_descriptor.annotation).json_schema()
+        schema |= {"minimum": parameter.min, "maximum": parameter.max}
+        described = {
+            "takes": takes(schema, schema.get("$defs")),
+            "default": json.dumps(parameter.default, default=str),
+            "required": parameter.required,
+        }
+        if parameter.param_type_name == "argument":
+            # Two arguments of one type could otherwise change places unnoticed.
+            described["shown as"] = parameter.metavar
+        found |= dict.fromkeys(names, described)
+    return found
+
+
+def dlrm_flags():
+    """argparse reads them, and its help gives each one's form and default."""
+    command = [sys.executable, "-P", "-m", "clickmill.dlrm", "--help"]
+    text = subprocess.check_output(command, env=os.environ | {"COLUMNS": "1000"}, text=True)
+    found = {}
+    for entry in re.split(r"\n  (?=-)", text)[1:]:
+        flag, value = re.match(r"(?:-\w, )?(--[\w-]+)(?: (\S+))?", entry).groups("no value")
+        default = re.search(r"\(default: (.*)\)", entry)
+        takes = value.strip("{}").split(",") if value.startswith("{") else [value]
+        found[flag] = {"takes": takes, "default": default and default[1]}
+    return found
+
+
+def flow_and_recipe():
+    from flows.pipeline import pipeline
+
+    schema = pipeline.parameters.model_dump_for_openapi()
+    flow = {
+        name: {
+            "takes": takes(each, schema["definitions"]),
+            "default": json.dumps(each.get("default")),
+            "required": name in schema["required"],
+        }
+        for name, each in schema["properties"].items()
+    }
+    model = typing.get_type_hints(pipeline.fn)["recipe"]
+    schema = model.model_json_schema()
+
+    def keys(section, defaults, prefix=""):
+        for name, each in section["properties"].items():
+            inner = resolved(each, schema["$defs"])
+            if "properties" in inner:
+                yield from keys(inner, defaults[name], f"{prefix}{name}.")
+            else:
+                default = json.dumps(defaults[name])
+                yield prefix + name, {"takes": takes(inner, schema["$defs"]), "default": default}
+
+    recipe = dict(keys(schema, model().model_dump(mode="json", warnings=False)))
+    return {"flow": {pipeline.name: flow}, "recipe": recipe}
+
+
+def resolved(schema, definitions):
+    return definitions[schema["$ref"].rpartition("/")[2]] if "$ref" in schema else schema
+
+
+def takes(schema, definitions):
+    """The kinds of value that a JSON schema allows, one text for each."""
+    schema = resolved(schema, definitions)
+    if "anyOf" in schema:
+        return [kind for each in schema["anyOf"] for kind in takes(each, definitions)]
+    if "enum" in schema or "const" in schema:
+        return [*map(json.dumps, schema.get("enum") or [schema["const"]])]
+    bounds = (f"{key}={schema[key]:.12g}" for key in BOUNDS if schema.get(key) is not None)
+    kind = " ".join([schema.get("type", "any"), *bounds])
+    if isinstance(inner := schema.get("items") or schema.get("additionalProperties"), dict):
+        return [f"{kind} of {each}" for each in takes(inner, definitions)]
+    return [kind]
+
+
+def signature(function):
+    found = {}
+    for place, each in enumerate(inspect.signature(function).parameters.values(), 1):
+        starred = each.kind in (each.VAR_POSITIONAL, each.VAR_KEYWORD)
+        found[each.name] = {
+            "passed": each.kind.description + f", {place}" * (each.kind < each.KEYWORD_ONLY),
+            "takes": inspect.formatannotation(each.annotation).split(" | "),
+            "default": None if each.default is each.empty else repr(each.default),
+            "required": each.default is each.empty and not starred,
+        }
+    return found
+
+
+def functions():
+    from torchx.specs.finder import get_components
+
+    from clickmill import load
+
+    ours = {name: each for name, each in get_components().items() if name.startswith("clickmill.")}
+    return {
+        "components": {name: signature(each.fn) for name, each in ours.items()},
+        "python": {"load": signature(load), "predict": signature(load("export").predict)},
+    }
+
+
+if __name__ == "__main__":
+    out = Path(sys.argv[1])
+    results = printed()
+    surface = {"commands": commands(), **flow_and_recipe(), **functions()}
+    out.write_text(json.dumps({"surface": surface, "printed": results}))

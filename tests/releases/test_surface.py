@@ -1,0 +1,126 @@
+"""What users of each release rely on must still be there: its surface, outputs and deployments.
+
+Never rewrite a release's files: when a test here fails, the code has broken a promise.
+"""
+
+import json
+import subprocess
+from concurrent.futures import ThreadPoolExecutor
+from copy import deepcopy
+
+import pytest
+
+from tests.commands import User, reused
+from tests.releases.surface import (
+    ARCHIVES,
+    POOL,
+    WRITTEN_IN,
+    beside,
+    breaks,
+    json_keys,
+    prefect_with_pool,
+    probe,
+    unpack,
+)
+from tests.servers import stopped_after
+
+STAGES = ["preprocess", "features", "train", "evaluate", "quantize", "export"]
+
+
+def read(archive, kind, folder=WRITTEN_IN):
+    text = beside(archive, kind).read_text(encoding="utf-8")
+    return json.loads(text.replace(str(WRITTEN_IN), str(folder)))
+
+
+@pytest.fixture(scope="module", params=ARCHIVES, ids=lambda path: path.name)
+def archive(request):
+    return request.param
+
+
+@pytest.fixture(scope="module")
+def prefect(tmp_path_factory):
+    with prefect_with_pool(tmp_path_factory.mktemp("server")) as started:
+        yield started
+
+
+@pytest.fixture(scope="module")
+def probed(archive, prefect, tmp_path_factory):
+    """A future of the current surface and of what was printed. Tests go on beside the probe."""
+    user = unpack(archive, tmp_path_factory.mktemp("probed"))
+    user.settings.update(prefect[1])
+    with ThreadPoolExecutor(1) as pool:
+        yield pool.submit(probe, user)
+
+
+@pytest.mark.usefixtures("probed")
+def test_its_deployment_runs_on_a_worker_and_reuses_every_stage(archive, prefect, tmp_path):
+    (servers, settings), user = prefect, unpack(archive, tmp_path / "user")
+    stored = read(archive, "deployment", user.folder)
+    flow = servers.api("flows/", {"name": stored["flow"]})
+    # Under its own name, the probe's `deploy` would replace it.
+    body = stored["deployment"] | {"flow_id": flow["id"], "name": archive.name}
+    deployment = servers.api("deployments/", body)
+    created = servers.api(f"deployments/{deployment['id']}/create_flow_run", {})
+
+    owner = User(tmp_path / "worker", settings)
+    (owner.folder / "uvicorn.py").unlink()
+    start = ("worker", "start", "--pool", POOL, "--type", "process")
+    silent = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with stopped_after(owner.start(*start, program="prefect", **silent)):
+        ended = servers.ended(created["id"])
+
+    assert ended["state_name"] == "Completed", servers.logs(created["id"])
+    (run,) = user.mlflow.search_runs(["1"], f"tags.`clickmill.flow_run_id` = '{created['id']}'")
+    assert (run.info.status, run.data.tags["clickmill.trigger"]) == ("FINISHED", "deployment")
+    (lineage,) = user.workdir.glob(f"mlartifacts/*/{run.info.run_id}/artifacts/lineage.json")
+    assert reused(json.loads(lineage.read_text())) == STAGES
+    assert [int(each.version) for each in user.mlflow.search_model_versions()] == [1]
+
+
+def test_its_work_folder_reruns_with_every_stage_reused(probed):
+    result = probed.result()[1]["run"]
+    assert reused(result) == [*STAGES, "register"]
+    assert (result["model_uri"], result["champion"]) == ("models:/criteo/1", 1)
+    assert not result["promoted"]
+
+
+@pytest.mark.parametrize("part", ["commands", "recipe", "json", "components", "flow", "python"])
+def test_its_surface_is_still_there(archive, probed, part):
+    then, now = read(archive, "surface")[part], probed.result()[0][part]
+    assert then
+    found = breaks(then, now)
+    assert not found, "\n".join(found)
+
+
+def test_the_json_of_every_command_is_recorded(archive):
+    surface = read(archive, "surface")
+    recorded = {form.split()[0] for form in surface["json"]}
+    with_json = {name for name, flags in surface["commands"].items() if "--json" in flags}
+    # The demo would have to train, and prints the result of `run`.
+    assert with_json - recorded == {"demo"}
+
+
+def test_only_additions_pass(archive):
+    then = read(archive, "surface")
+    now = deepcopy(then)
+    now["commands"]["sweep"] = {"argument 1": {"required": True}}
+    now["commands"]["run"]["--as-of"] = {"required": False}
+    now["recipe"]["model.kind"]["takes"].append('"wide"')
+    assert breaks(then, now) == []
+
+    del now["commands"]["run"]["--promote"]
+    now["commands"]["run"]["--as-of"]["required"] = True
+    now["recipe"]["model.kind"]["takes"].remove('"dlrm"')
+    now["recipe"]["train.epochs"]["default"] = "2"
+    assert breaks(then, now) == [
+        "commands run --promote is gone",
+        "commands run --as-of is new and required",
+        'recipe model.kind takes has lost "dlrm"',
+        "recipe train.epochs default was 1 and is 2",
+    ]
+
+
+def test_a_nested_json_key_is_missed_and_so_is_its_type():
+    then = json_keys({"runs": [{"version": 1, "error": None, "user": "ann"}]})
+    now = json_keys({"runs": [{"version": "1", "error": "failed"}]})
+    assert breaks(then, now) == ["runs[].version has lost integer", "runs[].user is gone"]
