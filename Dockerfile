@@ -40,7 +40,7 @@ COPY flows flows
 COPY tasks tasks
 # The second command compiles FBGEMM's stand-in for the driver, so that CPU nodes need no compiler.
 RUN /opt/uv/bin/uv pip install --no-deps . \
-    && python -P -c "from clickmill.core import fbgemm; fbgemm.prepare()"
+    && python -P -c "from clickmill import fbgemm; fbgemm.prepare()"
 
 
 FROM system

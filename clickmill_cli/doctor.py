@@ -12,8 +12,8 @@ from dataclasses import asdict, dataclass, field
 from importlib import metadata
 from pathlib import Path
 
-from clickmill import __version__
-from clickmill.core import fbgemm, resources
+from clickmill import __version__, fbgemm
+from clickmill.core import resources
 from clickmill.core.errors import ClickmillError
 from clickmill.core.resources import bf16_instructions
 

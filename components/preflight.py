@@ -10,7 +10,7 @@ from clickmill import storage
 from clickmill.config.launch import VARIABLE, LaunchConfig
 from clickmill.config.recipe import Recipe, is_uri
 from clickmill.core.errors import UserError
-from clickmill.core.fbgemm import pip
+from clickmill.fbgemm import pip
 
 _LOOPBACK = re.compile(r"localhost|127\.[\d.]+|::1")
 #: The settings that only some schedulers can honour.

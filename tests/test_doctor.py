@@ -6,7 +6,8 @@ from pathlib import Path
 
 import pytest
 
-from clickmill.core import fbgemm, resources
+from clickmill import fbgemm
+from clickmill.core import resources
 from clickmill_cli import doctor
 
 PINS = doctor._pins()

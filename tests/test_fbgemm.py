@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from clickmill.core import fbgemm
+from clickmill import fbgemm
 from clickmill.core.errors import ClickmillError
 
 needs_the_stand_in = pytest.mark.skipif(

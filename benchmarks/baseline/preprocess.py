@@ -5,7 +5,7 @@ import io
 from pathlib import Path
 
 from benchmarks.workload import MIN_COUNT, Workload
-from clickmill.core import fbgemm
+from clickmill import fbgemm
 
 
 def preprocess(workload: Workload, folder: Path) -> None:

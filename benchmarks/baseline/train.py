@@ -1,7 +1,7 @@
 """TorchRec's DLRM on its in-memory Criteo reader: one rank, Adagrad, fp32, eager."""
 
 # ruff: noqa: E402
-from clickmill.core import fbgemm
+from clickmill import fbgemm
 
 fbgemm.prepare()
 

@@ -1,7 +1,7 @@
 """TorchRec's DLRM-DCN as ``torchrec_dlrm`` trains it: log(x + 3), Adagrad, one pass in order."""
 
 # ruff: noqa: E402
-from clickmill.core import fbgemm
+from clickmill import fbgemm
 
 fbgemm.prepare()
 

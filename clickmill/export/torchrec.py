@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from clickmill import fbgemm
 from clickmill.checkpoints.tensors import Checkpoint
-from clickmill.core import fbgemm
 from clickmill.core.schema import TableSpec
 from clickmill.export.formats import TORCHSCRIPT, Format
 from clickmill.quantization.model import Precisions, first_rows, load_quantized, map_tables

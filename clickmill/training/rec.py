@@ -5,7 +5,7 @@
 import logging
 from collections.abc import Callable
 
-from clickmill.core import fbgemm
+from clickmill import fbgemm
 
 fbgemm.prepare()
 

@@ -20,7 +20,7 @@ STACK = (
 def main(scratch: Path) -> None:
     # Whatever the libraries write in a home folder stays out of the image.
     os.environ["HOME"] = str(scratch)
-    from clickmill.core import fbgemm
+    from clickmill import fbgemm
 
     fbgemm.prepare()
     for module in STACK:

@@ -5,7 +5,7 @@ import io
 
 import numpy as np
 
-from clickmill.core import fbgemm
+from clickmill import fbgemm
 from clickmill.ingest.synthetic import write_criteo
 
 MULTI_HOT_SIZES = [3, 2, 1, 4] + [1] * 22

@@ -2,8 +2,8 @@ import pytest
 import torch
 from torch import nn
 
+from clickmill import fbgemm
 from clickmill.config.model import ModelConfig
-from clickmill.core import fbgemm
 from clickmill.models import MODELS
 from clickmill.models.predictor import Network
 
