@@ -37,7 +37,7 @@ def test_the_stand_in_is_still_needed():
 @needs_the_stand_in
 def test_fbgemm_computes_with_the_stand_in():
     child = python(
-        "from clickmill.core import fbgemm; used = fbgemm.prepare(); import fbgemm_gpu, torch\n"
+        "from clickmill import fbgemm; used = fbgemm.prepare(); import fbgemm_gpu, torch\n"
         "sums = torch.ops.fbgemm.asynchronous_complete_cumsum(torch.tensor([2, 3]))\n"
         "print(used, sums.tolist(), torch.cuda.is_available(), torch.cuda.device_count())"
     )

@@ -57,7 +57,7 @@ def export_checkpoint(
     drift = reference.check_drift(Sample.read(checkpoint, checked).scores(), plan)
     # TorchScript comes last, so that it can stay loaded with no other copy of the tables beside it.
     names = [*sorted({*recipe.export.formats} - {"torchscript"}), "torchscript"]
-    formats = {}
+    formats: dict[str, dict[str, Any]] = {}
     # The exporters warn of their own internals, and of TorchScript's deprecation.
     with _staged(folder) as staging, warnings.catch_warnings(action="ignore"):
         for name in names:

@@ -162,7 +162,9 @@ def _client_of(hub: str) -> huggingface_hub.HfApi:
     """One that asks only this hub, with its password and without the user's token."""
     home = httpx.URL(hub.rstrip("/"))
     signed = requests.Session().prepare_request(requests.Request("GET", urls.reveal(hub)))
-    headers = {name: value for name, value in signed.headers.items() if name == "Authorization"}
+    headers = {
+        name: str(value) for name, value in signed.headers.items() if name == "Authorization"
+    }
 
     def keep_at_home(request: httpx.Request) -> None:
         # A mirror may pass on the hub's own link to the next page, and the library never times out.

@@ -198,7 +198,7 @@ def _shapes(lines: Sequence[str], config: DataConfig) -> Counter[tuple[str, int]
 
 def _separators(text: str, config: DataConfig) -> list[str]:
     """The likeliest, and any others that the text holds."""
-    first, *others = config.separator or _SEPARATORS
+    first, *others = list(config.separator or _SEPARATORS)
     return [first, *(mark for mark in others if mark in text)]
 
 

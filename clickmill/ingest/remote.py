@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
+from typing import Any
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
@@ -148,7 +149,7 @@ def _save(
 
 
 @contextmanager
-def _get(address: str, headers: Mapping[str, str | None]) -> Iterator[requests.Response]:
+def _get(address: str, headers: Mapping[str, Any]) -> Iterator[requests.Response]:
     """The libraries' errors and log lines quote the address, so none may leave here as it is."""
     for module in ("connection", "connectionpool", "util.retry"):
         logging.getLogger(f"urllib3.{module}").addFilter(_drop_queries)

@@ -56,7 +56,8 @@ class Content:
 @contextmanager
 def unpacked(path: str, name: str, member: str | None, training: bool) -> Iterator[Content]:
     """``name`` is what messages call the file."""
-    with io.BufferedReader(io.FileIO(path), _PEEK_BYTES) as file, ExitStack() as stack:
+    with open(path, "rb", _PEEK_BYTES) as file, ExitStack() as stack:
+        assert isinstance(file, io.BufferedReader)
         stream, chosen, outer = _decompressed(file, name), None, None
         if stream is file and file.peek().startswith(_ZIP):
             with explain_damage(name, "zip"):

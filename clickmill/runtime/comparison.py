@@ -130,7 +130,9 @@ def _champion(run: Run, outputs: Outputs) -> tuple[Metrics | None, str]:
         theirs = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
         if "export" in outputs and theirs == outputs["export"].id:
             return Manifests.of(outputs).export.test, f"version {number}, this same model"
-        metrics = _once(run, "comparison", [outputs["features"].id, theirs], score)["test"]
+        metrics = _once(run, "comparison", [outputs["features"].id, theirs or number], score)[
+            "test"
+        ]
     except UserError as error:
         return None, f"version {number} cannot be scored: {error}"
     if not metrics["rows"]:

@@ -58,16 +58,26 @@ def stage_function(name: str) -> Callable[[Spec, Events], Any]:
     """
     match name:
         case "preprocess":
-            from clickmill.dataset.preprocess import run
+            from clickmill.dataset import preprocess
+
+            return preprocess.run
         case "features":
-            from clickmill.features.stage import run
+            from clickmill.features import stage as features
+
+            return features.run
         case "evaluate":
-            from clickmill.evaluation.stage import run
+            from clickmill.evaluation import stage as evaluate
+
+            return evaluate.run
         case "quantize":
-            from clickmill.quantization.stage import run
+            from clickmill.quantization import stage as quantize
+
+            return quantize.run
         case "export":
-            from clickmill.export.stage import run
-    return run
+            from clickmill.export import stage as export
+
+            return export.run
+    raise KeyError(name)
 
 
 def stage_key(
