@@ -20,7 +20,7 @@ from clickmill.config.recipe import parse_recipe
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Output, read_manifest
 
-# The baseline has no embeddings of numbers.
+# The baseline has no embeddings of dense features.
 _FEATURES = {"min_count": MIN_COUNT, "number_buckets": 0}
 
 

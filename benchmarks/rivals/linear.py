@@ -1,4 +1,4 @@
-"""Logistic regression on one-hot ids, one-hot buckets of the numbers, and their logarithms."""
+"""Logistic regression on one-hot ids, one-hot buckets of dense features, and their logarithms."""
 
 import numpy as np
 from scipy import sparse

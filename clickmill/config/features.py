@@ -16,14 +16,14 @@ class FeaturesConfig(Section):
 
     ids: Literal["vocabulary", "hash"] = Field(
         default="vocabulary",
-        description="vocabulary: a table row for each frequent id. hash: ids share a fixed "
-        "number of rows.",
+        description="vocabulary: an embedding for each frequent id. hash: ids share a fixed "
+        "number of embeddings.",
     )
     min_count: int | None = Field(
         default=None,
         ge=1,
-        description="An id seen less often in the training rows shares the row of unseen ids. "
-        "Default: from 2 for few rows to 10 for four million or more.",
+        description="An id seen less often in the training rows shares the embedding of unseen "
+        "ids. Default: from 2 for few rows to 10 for four million or more.",
     )
     max_ids: PositiveInt | None = Field(
         default=None, description="Keep only this many ids of a column, the most frequent ones."
@@ -33,7 +33,7 @@ class FeaturesConfig(Section):
     )
     drop_stale_ids: bool = Field(
         default=False,
-        description="In a warm start, free the rows of ids that the training rows no longer hold.",
+        description="In a warm start, free the embeddings of ids that no training row holds.",
     )
     hash_rows: TableRows = Field(default=100_000, description="Rows of each table in hash mode.")
     hash_rows_by_column: dict[str, TableRows] = Field(

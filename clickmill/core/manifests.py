@@ -203,7 +203,7 @@ class TrainManifest:
     backend: str
     precision: str
     compiled: bool
-    #: Where each table was placed.
+    #: The sharding plan, not the training plan: where each table was placed.
     plan: list[dict[str, Any]]
     rows_trained: int
     train_seconds: float

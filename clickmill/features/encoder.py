@@ -111,7 +111,7 @@ class _Vocabulary(nn.Module):
 
 
 class MultiHot(nn.Module):
-    """Follows each sparse feature's own index with synthetic ones. Real lists pass unchanged."""
+    """Adds synthetic indices after each sparse feature's own, and none to a multi-hot feature."""
 
     def __init__(self, tensors: Mapping[str, Tensor], slots: Tensor) -> None:
         super().__init__()

@@ -58,7 +58,7 @@ def fit_encoder(
         tensors["multi_hot_sizes"] = np.array(config.multi_hot_sizes, np.int64)
         tensors["multi_hot_pareto"] = np.array([config.multi_hot_distribution == "pareto"])
     if config.number_buckets:
-        # One row for missing values, and one more bucket than there are boundaries.
+        # One index for missing values, and one more bucket than there are boundaries.
         buckets = np.isfinite(tensors["boundaries"]).sum(axis=1) + 2
         tables |= dict(zip(schema.dense, buckets.tolist(), strict=True))
     return Fitted(tensors, tables, fresh)

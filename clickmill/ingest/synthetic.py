@@ -24,7 +24,7 @@ _IDS_MISSING = (
     0, 0, 0.03, 0, 0, 0.44, 0.44, 0.03, 0.76, 0, 0.03, 0.44, 0.44,
 )
 _NUMBERS_MISSING = (0.45, 0, 0.2, 0.2, 0.03, 0.2, 0.04, 0, 0.04, 0.45, 0.04, 0.77, 0.2)
-# The logarithm of a number is logistic, with this centre and scale.
+# The logarithm of a dense feature is logistic, with this centre and scale.
 _CENTRES = (0.3, 1.8, 1.9, 1.5, 7.8, 3.4, 1.4, 1.9, 3.6, 0.0, 0.6, -0.3, 1.5)
 _SCALES = (0.7, 1.2, 0.8, 0.5, 1.1, 0.9, 0.9, 0.5, 0.8, 0.3, 0.5, 0.7, 0.5)
 _LOWEST = (0, -3, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0)

@@ -16,6 +16,8 @@ _MOVE = "clickmill.move."
 
 @dataclass(frozen=True)
 class Move:
+    """One change of the version that an alias names, as the log of moves keeps it."""
+
     time: float
     alias: str
     #: None when the alias was taken away.

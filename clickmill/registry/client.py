@@ -103,6 +103,7 @@ def equals(field: str, value: str) -> str:
 
 
 def tag_equals(tag: str, value: str) -> str:
+    """A search filter on a tag. A value that is no plain name raises ``UserError``."""
     return equals(f"tags.`{tag}`", value)
 
 

@@ -23,6 +23,8 @@ _ABOVE_CHANCE = 3
 
 @dataclass(frozen=True)
 class Verdict:
+    """Whether a candidate may replace the champion, with the reason that is recorded."""
+
     promote: bool
     reason: str
 

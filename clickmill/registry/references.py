@@ -20,6 +20,8 @@ _MODEL = re.compile(r"(?:models:/)?(\w[\w.-]*)(?:@([\w-]+)|/v?([0-9]{1,9})|/(lat
 
 @dataclass(frozen=True)
 class Target:
+    """What a reference resolves to: an MLflow run, and the model version if it named one."""
+
     run: Run
     version: ModelVersion | None = None
     #: The artifact path that a ``runs:/`` URI ended with.

@@ -1,6 +1,6 @@
 """The training plan: how many steps, in what batches, at which rates and in what arithmetic.
 
-Every automatic choice of ``[train]`` is made here, once. The rest of training reads the plan.
+Every automatic choice of ``[train]`` is made here, once. Its other settings are read as they are.
 """
 
 import math

@@ -1,4 +1,4 @@
-"""The one place that imports TorchRec, because FBGEMM must be prepared first."""
+"""TorchRec's names, imported after FBGEMM is prepared. Import this before TorchRec itself."""
 
 # ruff: noqa: E402
 
