@@ -3,16 +3,20 @@
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS system
+# Without the InfiniBand and RoCE libraries NCCL silently uses TCP. torch.compile needs the compiler
+# and the headers.
 RUN apt-get update \
     && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends \
-        ca-certificates libgomp1 python3 \
+        ca-certificates libgomp1 python3 libibverbs1 ibverbs-providers g++ python3-dev \
     && rm -rf /var/lib/apt/lists/*
-ENV PATH=/opt/clickmill/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin
+# GKE mounts the NVIDIA driver in /usr/local/nvidia, and tells the container nothing.
+ENV PATH=/opt/clickmill/bin:/usr/local/nvidia/bin:/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin \
+    LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 
 
 FROM system AS build
 RUN apt-get update \
-    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends gcc python3-venv
+    && DEBIAN_FRONTEND=noninteractive apt-get install -y --no-install-recommends python3-venv
 ARG UV_VERSION=0.13.15
 # Behind a mirror, pass both of these as build arguments.
 ARG PIP_INDEX_URL
@@ -38,7 +42,7 @@ COPY clickmill_cli clickmill_cli
 COPY components components
 COPY flows flows
 COPY tasks tasks
-# The second command compiles FBGEMM's stand-in for the driver, so that CPU nodes need no compiler.
+# The second command compiles FBGEMM's stand-in for the driver, which a job could not write here.
 RUN /opt/uv/bin/uv pip install --no-deps . \
     && python -P -c "from clickmill import fbgemm; fbgemm.prepare()"
 

@@ -21,6 +21,8 @@ from clickmill.core.resources import cache_folder
 
 CUDA_BUILD, CPU_BUILD = "fbgemm-gpu", "fbgemm-gpu-cpu"
 
+#: Its wheels hold code for sm_80, 90 and 100, each of which runs within its generation, and no PTX.
+_GENERATIONS = (8, 9, 10)
 _SONAME = "libnvidia-ml.so.1"
 _DRIVER_NOT_LOADED = 9
 _SYMBOLS = (
@@ -53,6 +55,16 @@ def builds() -> dict[str, str]:
         for name in (CUDA_BUILD, CPU_BUILD)
         for found in metadata.distributions(name=name)
     }
+
+
+def unsupported_gpu(name: str, major: int, minor: int) -> str | None:
+    """Why a GPU of this compute capability cannot train, if it cannot."""
+    if major in _GENERATIONS:
+        return None
+    return (
+        f"FBGEMM has no code for the {name} (compute capability {major}.{minor}), only for 8.x "
+        "to 10.x, such as the A100, L4, H100 and B200."
+    )
 
 
 def pip(verb: Literal["install", "uninstall"]) -> str:

@@ -41,6 +41,7 @@ class _Probe:
     cuda: str | None = None
     gpus: list[str] = field(default_factory=list)
     gpu_error: str | None = None
+    unsupported: str | None = None
     stand_in: bool = False
     error: str | None = None
     #: Whether the error already says how to fix it.
@@ -163,7 +164,7 @@ def _unusable_gpu(probe: _Probe, driver: str | None, hidden: bool) -> str | None
     if fbgemm.CUDA_BUILD not in fbgemm.builds():
         command = _repair_command(fbgemm.CUDA_BUILD)
         return f"There is a GPU, but this FBGEMM is a CPU build. Run:\n  {command}"
-    return None
+    return probe.unsupported and f"{probe.unsupported} Use another GPU, or train {_ON_CPU}"
 
 
 def _driver() -> str | None:
@@ -205,6 +206,8 @@ def _probe() -> _Probe:
             torch.ones(1, device="cuda").sum().item()
             for gpu in map(torch.cuda.get_device_properties, range(torch.cuda.device_count())):
                 probe.gpus.append(f"{gpu.name} ({resources.describe_bytes(gpu.total_memory)})")
+                unsupported = fbgemm.unsupported_gpu(gpu.name, gpu.major, gpu.minor)
+                probe.unsupported = probe.unsupported or unsupported
         except Exception as error:
             probe.gpu_error = str(error).strip().partition("\n")[0]
         probe.stand_in = fbgemm.prepare()

@@ -18,12 +18,14 @@ from clickmill.runtime.stages import STAGES
 from clickmill.runtime.worker import pack
 from clickmill.storage.spec import Spec
 from components.preflight import check_launch
-from components.schedulers import Job, scheduler_for
+from components.schedulers import LEAST_GRACE_SECONDS, Job, scheduler_for
 
 #: Every container has its own ports. Slurm's jobs share a node's, so they draw one that the
 #: kernel never hands out by itself, and a collision is a fault that the restart cures.
 _CONTAINER_PORT = 29500
 _SHARED_PORTS = (20000, 29000)
+#: What a node is taken to write even to slow shared storage, in bytes a second.
+_SLOW_WRITING = 200e6
 
 
 def stage_app(spec: Spec, job: str) -> specs.AppDef:
@@ -36,11 +38,13 @@ def stage_app(spec: Spec, job: str) -> specs.AppDef:
     env = {"PYTHONSAFEPATH": "1"}
     if launch.scheduler in ("docker", "kubernetes"):
         env["HOME"] = "/tmp"  # A container may run under our uid, which has no home in the image.
+    grace = grace_seconds(spec)
+    options = [*_meeting(launch), *[f"--grace={grace}"] * (grace > LEAST_GRACE_SECONDS)]
     role = specs.Role(
         name="node",
         image=str(launch.image) if launch.in_containers else sys.prefix,
         entrypoint="python" if launch.in_containers else sys.executable,
-        args=["-m", agent.__name__, pack(spec.location), pack(job), *_meeting(launch)],
+        args=["-m", agent.__name__, pack(spec.location), pack(job), *options],
         env=env,
         num_replicas=launch.nodes,
         resource=specs.Resource(cpu=launch.cpus or -1, gpu=launch.gpus, memMB=memory),
@@ -52,6 +56,18 @@ def stage_app(spec: Spec, job: str) -> specs.AppDef:
         ],
     )
     return specs.AppDef(name=f"clickmill-{spec.stage}", roles=[role])
+
+
+def grace_seconds(spec: Spec) -> int:
+    """Time enough after SIGTERM to finish a save that is under way, and then make the last one."""
+    if spec.stage != "train" or "features" not in spec.inputs:  # A dry run knows no table sizes.
+        return LEAST_GRACE_SECONDS
+    recipe, rows = spec.recipe, sum(spec.manifests.features.tables.values())
+    dim = recipe.model.embedding_dim
+    state = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": dim}[recipe.train.table_optimizer]
+    # The local and Docker launchers' nodes share one machine's disk.
+    writers = recipe.launch.nodes if recipe.launch.scheduler in ("slurm", "kubernetes") else 1
+    return LEAST_GRACE_SECONDS + int(2 * 4 * rows * (dim + state) / writers / _SLOW_WRITING)
 
 
 def _meeting(launch: LaunchConfig) -> list[str]:

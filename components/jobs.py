@@ -17,10 +17,11 @@ from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError, GateError, JobError, UserError
 from clickmill.core.events import Events, Listener
+from clickmill.runtime.agent import CLOCK
 from clickmill.runtime.worker import GATE, RESULT_FILE, Failure, read_failures
 from clickmill.storage.event_log import EventReader, logged_events
 from clickmill.storage.spec import Spec
-from components.app import stage_app
+from components.app import grace_seconds, stage_app
 from components.preflight import check_launch, check_secrets, remarks
 from components.schedulers import Job, Status, Unanswered, scheduler_for
 
@@ -31,7 +32,7 @@ _PARTING_SECONDS = 10
 _ENDING_SECONDS = 600
 _SLOWEST_POLL_SECONDS = 30
 #: After the first failure, the time that the other processes get to record theirs.
-_GRACE_SECONDS = 3
+_RECORDING_SECONDS = 3
 #: The time that a job gets to go by itself, once it has its result or its scheduler is ending it.
 _LEAVING_SECONDS = 120
 #: Starting Python and importing torch on a busy node is no hang, however short the time-out.
@@ -109,9 +110,9 @@ class Launch:
         return True
 
     def end_for_sure(self) -> None:
-        if not self.end(_ENDING_SECONDS):
+        if not self.end(patience := _ENDING_SECONDS + self.job.grace_seconds):
             raise JobError(
-                f"{self} was cancelled {_ENDING_SECONDS} s ago and has not ended, so no other job "
+                f"{self} was cancelled {patience} s ago and has not ended, so no other job "
                 "may write to its folder. Run the same command again once it is gone."
             )
 
@@ -198,7 +199,7 @@ def _watch(
     folder, config = launch.job.folder, launch.job.launch
     pause = 0.1 if config.scheduler == "local" and storage.is_local(folder) else 1.0
     # The ranks time out on each other first, and can say more. This is for when all are stuck.
-    patience = config.timeout_seconds * 1.5 + _GRACE_SECONDS
+    patience = config.timeout_seconds * 1.5 + _RECORDING_SECONDS
     deadline = time.monotonic() + max(patience, _START_SECONDS)
     waiting: Status | None = None
     while (status := launch.status()).phase in ("queued", "running"):
@@ -220,11 +221,19 @@ def _watch(
 
     began, finished = time.monotonic(), storage.exists(result)
     while (status := launch.status(soon=True)).alive:
-        leaving = finished or status.phase == "ending"
-        if time.monotonic() - began > (_LEAVING_SECONDS if leaving else _GRACE_SECONDS):
+        if finished or status.phase == "ending" or _is_saving(read_failures(folder)):
+            patience = _LEAVING_SECONDS + launch.job.grace_seconds
+        else:
+            patience = _RECORDING_SECONDS
+        if time.monotonic() - began > patience:
             break
         time.sleep(pause)
     return status, read_failures(folder)
+
+
+def _is_saving(failures: list[Failure]) -> bool:
+    """Whether the job was stopped by its own time limit, and its ranks have yet to report."""
+    return bool(failures) and all(failure.who.startswith(CLOCK) for failure in failures)
 
 
 def _explain(failures: list[Failure], job: Job, work: str) -> str:
@@ -263,7 +272,8 @@ def left_running(spec: Spec, events: Events) -> Launch | None:
     if record.get("over", True):
         return None
     then, now = LaunchConfig(**record["launch"]), spec.recipe.launch.for_stage(spec.stage)
-    launch = Launch(Job(record["name"], then, folder), events, sent=True, handle=record["handle"])
+    job = Job(record["name"], then, folder, grace_seconds(spec))
+    launch = Launch(job, events, sent=True, handle=record["handle"])
     try:
         active = launch.find() and launch.ask().phase in ("queued", "running")
     except ClickmillError as error:
@@ -307,7 +317,7 @@ def _new_job(spec: Spec) -> Job:
     folder = spec.path("jobs", str(len(storage.names(spec.path("jobs"))) + 1))
     storage.write_bytes(storage.join(folder, "failures", ".keep"), b"")
     name = f"clickmill-{spec.stage}-{uuid.uuid4().hex[:12]}"
-    return Job(name, spec.recipe.launch.for_stage(spec.stage), folder)
+    return Job(name, spec.recipe.launch.for_stage(spec.stage), folder, grace_seconds(spec))
 
 
 def _read(folder: str) -> dict[str, Any]:

@@ -19,7 +19,8 @@ _HONOURED_BY = {
     "shared_memory_gb": ("docker", "kubernetes"),
     **dict.fromkeys(("queue", "cpu_queue"), ("slurm", "kubernetes")),
     **dict.fromkeys(("image", "mounts"), ("docker", "slurm", "kubernetes")),
-    "sbatch": ("slurm",),
+    **dict.fromkeys(("sbatch", "gpu_type"), ("slurm",)),
+    **dict.fromkeys(("rdma_resource", "rdma_devices"), ("kubernetes",)),
     **dict.fromkeys(("namespace", "service_account", "node_selector"), ("kubernetes",)),
 }
 
@@ -63,6 +64,9 @@ def remarks(launch: LaunchConfig) -> list[str]:
         notes.append(f"The {launch.scheduler} scheduler has no use for {', '.join(idle)}.")
     if launch.scheduler != "local" and launch.device == "auto" and not launch.gpus:
         notes.append("The job asks for no GPUs. Set launch.device to cuda, or to cpu to say so.")
+    gpu_pods = launch.scheduler == "kubernetes" and launch.gpus and launch.nodes > 1
+    if gpu_pods and launch.rdma_resource is None:
+        notes.append("Without launch.rdma_resource, the GPU nodes will talk over TCP.")
     return notes
 
 
@@ -88,6 +92,11 @@ def _check_slurm(launch: LaunchConfig, store: str) -> None:
         raise UserError(
             f"Slurm cannot write logs under {folder!r}, because of the '%' or '\\' in it. Give "
             "another --workdir."
+        )
+    if launch.gpus and re.search(r"(^|,)(gres[:/])?gpu\b", launch.sbatch.get("gres", "")):
+        raise UserError(
+            "launch.sbatch.gres asks for GPUs, which Slurm refuses beside the job's own "
+            "--gpus-per-node. Remove it, and name the kind of GPU in launch.gpu_type."
         )
     if launch.mounts and launch.image is None:
         raise UserError("With Slurm, launch.mounts needs launch.image. Remove the one or set both.")

@@ -140,6 +140,12 @@ def test_an_error_with_its_own_advice_gets_no_other(machine):
     assert problems() == {"TorchRec import": "No compiler. Run:\n  this"}
 
 
+def test_a_gpu_that_fbgemm_has_no_code_for(machine):
+    machine.plug_in_gpu("580.65.06")
+    machine.probe.gpus, machine.probe.unsupported = [GPU], fbgemm.unsupported_gpu("T4", 7, 5)
+    assert "no code for the T4 (compute capability 7.5)" in problems()["devices"]
+
+
 def test_a_working_gpu(machine):
     machine.plug_in_gpu("580.65.06")
     machine.probe.gpus = [GPU]

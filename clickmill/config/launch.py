@@ -16,6 +16,8 @@ _FORMS = {
     "queue": (rf"{_NAME}(,{_NAME})*", _NAME_RULE),
     "cpu_queue": (rf"{_NAME}(,{_NAME})*", _NAME_RULE),
     "namespace": (r"[a-z0-9]([a-z0-9-]*[a-z0-9])?", "small letters, digits and '-'"),
+    "gpu_type": (_NAME, _NAME_RULE),
+    "rdma_resource": (rf"[a-z0-9][a-z0-9.-]*/{_NAME}", "a resource such as rdma/ib"),
     "service_account": (_NAME, _NAME_RULE),
     "image": (r"[A-Za-z0-9/][A-Za-z0-9_.:/@#+-]*", "a name such as registry.example/clickmill:1"),
 }
@@ -65,18 +67,21 @@ class LaunchConfig(Section):
         "are GPUs; elsewhere, CUDA if gpu_memory_gb is set.",
     )
     cpus: int | None = Field(
-        default=None, ge=1, description="CPUs of a node. Left out: the scheduler's default."
+        default=None, ge=1, description="CPUs of a node. Default: the scheduler's default."
     )
     memory_gb: float | None = Field(
         default=None,
         gt=0,
-        description="Host memory of a node. Left out: this machine's, or the scheduler's default.",
+        description="Host memory of a node. Default: this machine's, or the scheduler's default.",
     )
     gpu_memory_gb: float | None = Field(
-        default=None, gt=0, description="Memory of one GPU. Left out: as found."
+        default=None, gt=0, description="Memory of one GPU. Default: as found."
+    )
+    gpu_type: str | None = Field(
+        default=None, description="Slurm's name for the kind of GPU, such as h100. Default: any."
     )
     shared_memory_gb: float | None = Field(
-        default=None, gt=0, description="Size of a container's /dev/shm. Left out: its memory."
+        default=None, gt=0, description="Size of a container's /dev/shm. Default: its memory."
     )
     time_limit_minutes: int | None = Field(
         default=None, ge=1, description="A job this old saves a checkpoint and is restarted."
@@ -91,10 +96,10 @@ class LaunchConfig(Section):
         default=[], description="Stages besides train that run as jobs. They use no GPU."
     )
     queue: str | None = Field(
-        default=None, description="The Slurm partition or Volcano queue. Left out: the default one."
+        default=None, description="The Slurm partition or Volcano queue. Default: the default one."
     )
     cpu_queue: str | None = Field(
-        default=None, description="The same, for the stages in jobs. Left out: queue."
+        default=None, description="The same, for the stages in jobs. Default: queue."
     )
     image: str | None = Field(
         default=None, description="The container image. With Slurm it is optional, and needs Pyxis."
@@ -112,11 +117,17 @@ class LaunchConfig(Section):
     )
     namespace: str = Field(default="clickmill", description="The Kubernetes namespace.")
     service_account: str | None = Field(
-        default=None, description="The pods' service account. Left out: the namespace's default."
+        default=None, description="The pods' service account. Default: the namespace's default."
     )
     node_selector: dict[str, str] = Field(
         default={}, description="Labels of the Kubernetes nodes that may train."
     )
+    rdma_resource: str | None = Field(
+        default=None,
+        description="The Kubernetes resource that gives a training pod InfiniBand or RoCE, such "
+        "as rdma/ib. Without one, GPU nodes talk over TCP.",
+    )
+    rdma_devices: int = Field(default=1, ge=1, description="How many of it each pod asks for.")
 
     @field_validator(*_FORMS)
     @classmethod
@@ -177,6 +188,7 @@ class LaunchConfig(Section):
             changes["device"] = "cuda" if self.gpus else "cpu"
         if stage != "train":
             changes |= {"device": "cpu", "queue": self.cpu_queue or self.queue, "node_selector": {}}
+            changes["rdma_resource"] = None
         if stage not in ("train", "evaluate"):
             changes |= {"nodes": 1, "procs_per_node": 1}
         return self.model_copy(update=changes)

@@ -65,6 +65,11 @@ class TrainConfig(Section):
         description="Arithmetic of the dense layers. auto: bf16 where the hardware has it.",
     )
     tf32: bool = Field(default=False, description="On CUDA, multiply fp32 matrices in TF32.")
+    deterministic: bool = Field(
+        default=False,
+        description="On CUDA, use slower kernels that give the same bits in every run. A CPU "
+        "always does.",
+    )
     table_optimizer: Literal["rowwise_adagrad", "adagrad", "sgd"] = Field(
         default="rowwise_adagrad", description="Optimizer of the tables, fused into backward."
     )

@@ -15,6 +15,8 @@ from clickmill.runtime.worker import Failure, Kind, pack, record, record_excepti
 from clickmill.storage.spec import Spec
 
 LOOPBACK = "127.0.0.1"
+#: The author of the failure that says that the time limit has come.
+CLOCK = "the clock"
 _LEAST_JOIN_SECONDS = 120
 #: By default glibc gives a step's tensors back to the kernel, and the next step faults them in
 #: anew. Blocks above 32 MB, such as a checkpoint's chunks, still go back at once. With huge pages,
@@ -76,6 +78,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--host", default=LOOPBACK, help="where node 0 is")
     parser.add_argument("--host-in", help="a variable that holds that address")
     parser.add_argument("--port", type=int, default=0, help="where node 0 listens")
+    parser.add_argument("--grace", type=int, default=30, help="seconds to save after SIGTERM")
     parser.add_argument("--parent", type=int, help="end when this process does")
     arguments = parser.parse_args()
     for variable in filter(None, (arguments.node_in, arguments.host_in)):
@@ -95,6 +98,7 @@ def _torchrun_arguments(arguments: argparse.Namespace, launch: LaunchConfig) -> 
         f"--node-rank={arguments.node}",
         f"--rdzv-endpoint={arguments.host}:{arguments.port}",
         f"--rdzv-conf=timeout={max(round(launch.timeout_seconds), _LEAST_JOIN_SECONDS)}",
+        f"--shutdown-timeout={arguments.grace}",
         "--module",
         worker.__name__,
         *(pack(arguments.spec), pack(arguments.job), f"--parent={os.getpid()}"),
@@ -143,7 +147,7 @@ def _stop_after(minutes: int, job: str, who: str) -> None:
 
     def stop(*_: object) -> None:
         message = f"it reached launch.time_limit_minutes = {minutes}"
-        record(job, Failure("fault", f"the clock of {who}", message, time.time()))
+        record(job, Failure("fault", f"{CLOCK} of {who}", message, time.time()))
         signal.raise_signal(signal.SIGTERM)
 
     signal.signal(signal.SIGALRM, stop)

@@ -1,9 +1,12 @@
 """The train stage, as each rank runs it: plan, build, restore, loop, and describe the result."""
 
+import os
+
 import torch
 
 from clickmill import storage
 from clickmill.checkpoints.index import is_checkpoint
+from clickmill.config.train import TrainConfig
 from clickmill.core.events import Events
 from clickmill.core.manifests import TrainManifest
 from clickmill.dataset.splits import RowSet
@@ -25,7 +28,8 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
     template = checkpoint_template(spec)
     resumed = checkpoint_to_resume(spec, template, world, events)
     plan = resolve_plan(spec, tables, resumed.index if resumed else None, world, events)
-    torch.backends.cuda.matmul.fp32_precision = "tf32" if config.tf32 else "ieee"
+    if world.cuda:
+        set_cuda_arithmetic(config)
     _announce(plan, world, events)
 
     mllog = MLLog(spec, plan, world.rank)
@@ -71,6 +75,16 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         data_wait_seconds=reporter.waited,
         profile=PROFILE_FOLDER if storage.exists(spec.path(PROFILE_FOLDER)) else None,
     )
+
+
+def set_cuda_arithmetic(config: TrainConfig) -> None:
+    """For this process, before its first matrix product."""
+    # After the newer ``fp32_precision``, Inductor's ``get_float32_matmul_precision`` raises.
+    torch.backends.cuda.matmul.allow_tf32 = config.tf32
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # FBGEMM reads this too. Otherwise it adds a frequent index's gradients in any order.
+        torch.use_deterministic_algorithms(True)
 
 
 def _announce(plan: TrainingPlan, world: World, events: Events) -> None:

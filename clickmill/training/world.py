@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
+from clickmill import fbgemm
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import UserError
 from clickmill.core.resources import bf16_instructions
@@ -96,6 +97,10 @@ def join(launch: LaunchConfig) -> World:
     )
     on_gpu = choose_device(launch, local_size) == "cuda"
     device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
+    if on_gpu:
+        gpu = torch.cuda.get_device_properties(device)
+        if problem := fbgemm.unsupported_gpu(gpu.name, gpu.major, gpu.minor):
+            raise UserError(f"{problem} Use another GPU, or set launch.device=cpu.")
     world = World(rank, size, local_size, max(ranks_per_machine(launch), local_size), device)
     world.select_device()
     dist.init_process_group(

@@ -14,6 +14,8 @@ from clickmill.core.errors import ClickmillError
 #: "broken": it has lost a node, and the others run on. "ending": it was told to stop, and some
 #: process may still be writing.
 Phase = Literal["queued", "running", "broken", "ending", "done", "failed", "cancelled"]
+#: What torchrun and Slurm give by default.
+LEAST_GRACE_SECONDS = 30
 _PLAIN_S3_SETTINGS = (
     "AWS_ENDPOINT_URL",
     "AWS_REGION",
@@ -44,6 +46,8 @@ class Job:
     launch: LaunchConfig
     #: The job's folder in the stage store.
     folder: str
+    #: How long its ranks may take to save a checkpoint after SIGTERM.
+    grace_seconds: int = LEAST_GRACE_SECONDS
 
     @property
     def local_folder(self) -> str:

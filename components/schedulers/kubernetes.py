@@ -41,8 +41,8 @@ _LOG_LINES, _LOG_SECONDS = 10_000, 4
 
 #: How long a job that no flow came back for stays to be looked at.
 _KEPT_SECONDS = 7 * 24 * 3600
-#: After SIGTERM the ranks save a checkpoint, for which torchrun gives them 30 s.
-_GRACE_SECONDS = 45
+#: A pod has this much longer than its ranks to end.
+_EXIT_SECONDS = 15
 
 
 class Kubernetes:
@@ -205,7 +205,7 @@ def _complete_pod(pod: dict[str, Any], job: Job) -> None:
         "enableServiceLinks": False,
         "nodeSelector": dict(launch.node_selector),
         "securityContext": security,
-        "terminationGracePeriodSeconds": _GRACE_SECONDS,
+        "terminationGracePeriodSeconds": job.grace_seconds + _EXIT_SECONDS,
     }
     if launch.time_limit_minutes:
         pod["activeDeadlineSeconds"] = launch.time_limit_minutes * 60
@@ -228,3 +228,8 @@ def _complete_container(container: dict[str, Any], job: Job) -> None:
         "allowPrivilegeEscalation": False,
         "capabilities": {"drop": ["ALL"]},
     }
+    if rdma := job.launch.rdma_resource:
+        for amounts in container["resources"].values():
+            amounts[rdma] = str(job.launch.rdma_devices)
+        # RDMA pins the memory that it sends from.
+        container["securityContext"]["capabilities"]["add"] = ["IPC_LOCK"]

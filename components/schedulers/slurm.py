@@ -15,7 +15,7 @@ from torchx.schedulers.slurm_scheduler import SlurmBatchRequest, SlurmReplicaReq
 from torchx.specs import AppDef, macros
 
 from clickmill.core.errors import UserError
-from components.schedulers import Job, Phase, Status, Unanswered
+from components.schedulers import LEAST_GRACE_SECONDS, Job, Phase, Status, Unanswered
 
 _NODE_0 = "CLICKMILL_NODE_0"
 _PHASES: dict[str, Phase] = {
@@ -46,7 +46,8 @@ class Slurm:
         request.sbatch_opts = self._sbatch_options(request.sbatch_opts)
         request.srun_opts = self._srun_options()
         script = SlurmBatchRequest(["sbatch"], {"node": request}, None, 0).materialize()
-        exports = [f"export {k}={shlex.quote(v)}\n" for k, v in (role.env | self._job.env).items()]
+        env = role.env | self._gpu_env() | self._job.env
+        exports = [f"export {name}={shlex.quote(value)}\n" for name, value in env.items()]
         if self._job.launch.nodes > 1:
             address = 'sinfo --all --noheader --nodes="$SLURMD_NODENAME" --format=%o | head -n 1'
             exports.append(f'export {_NODE_0}="$({address})"\n')
@@ -103,7 +104,7 @@ class Slurm:
         del options["requeue"]
         options |= {"no-requeue": None, "output": "sbatch.log"}
         if gpus := options.pop("gpus-per-task", None):
-            options["gpus-per-node"] = gpus
+            options["gpus-per-node"] = f"{launch.gpu_type}:{gpus}" if launch.gpu_type else gpus
         if launch.queue:
             options["partition"] = launch.queue
         if launch.time_limit_minutes:
@@ -114,6 +115,10 @@ class Slurm:
                     f"launch.sbatch cannot set --{name}, because clickmill decides that from the "
                     "rest of [launch]. Remove it."
                 )
+        if launch.time_limit_minutes and self._job.grace_seconds > LEAST_GRACE_SECONDS:
+            # At the limit itself, Slurm waits only the cluster's KillWait.
+            ahead = min(self._job.grace_seconds, launch.time_limit_minutes * 60 // 2, 2**16 - 1)
+            options["signal"] = f"TERM@{ahead}"
         return options | {name: value or None for name, value in launch.sbatch.items()}
 
     def _srun_options(self) -> dict[str, str]:
@@ -123,14 +128,22 @@ class Slurm:
             options["cpus-per-task"] = str(launch.cpus)
         if launch.image:
             options["container-image"] = launch.image
-            if launch.env:
-                options["container-env"] = ",".join(launch.env)
+            if env := self._gpu_env() | launch.env:
+                options["container-env"] = ",".join(env)
             if launch.mounts:
                 options["container-mounts"] = ",".join(
                     f"{mount.source}:{mount.target}" + (":ro" if mount.read_only else "")
                     for mount in launch.mounts
                 )
         return options
+
+    def _gpu_env(self) -> dict[str, str]:
+        """Enroot shows a container no GPU without this. Slurm still hides those of other jobs.
+
+        It is not in the image, where it would show a Kubernetes pod GPUs that it was not given.
+        """
+        launch = self._job.launch
+        return {"NVIDIA_VISIBLE_DEVICES": "all"} if launch.image and launch.gpus else {}
 
     def _queue(self) -> list[list[str]]:
         which = ("--me", "--all", "--states=all", f"--name={self._job.name}")

@@ -1,5 +1,6 @@
-"""The last step of the image's build: import the whole stack, and take one training step."""
+"""The last step of the image's build: import the whole stack, and take one compiled step."""
 
+import ctypes
 import importlib
 import math
 import os
@@ -20,7 +21,12 @@ STACK = (
 def main(scratch: Path) -> None:
     # Whatever the libraries write in a home folder stays out of the image.
     os.environ["HOME"] = str(scratch)
+<<<<<<< HEAD
     from clickmill import fbgemm
+=======
+    ctypes.CDLL("libibverbs.so.1")  # By this name, as NCCL does.
+    from clickmill.core import fbgemm
+>>>>>>> 15d69ef (Give GPU jobs RDMA, a GPU type and a grace period that fits the checkpoint)
 
     fbgemm.prepare()
     for module in STACK:
@@ -35,6 +41,7 @@ def main(scratch: Path) -> None:
 
     write_criteo(scratch / "clicks.tsv", 2_000)
     settings = ["launch.device=cpu", "launch.max_restarts=0", "train.batch_size=2000"]
+    settings.append("train.compile=always")
     recipe = load_recipe(None, [str(scratch / "clicks.tsv")], settings)
     store = Store(str(scratch / "stages"))
     sources = find_sources(recipe.data, store.root)
@@ -45,7 +52,9 @@ def main(scratch: Path) -> None:
     losses = [loss for event in events if event["kind"] == "losses" for loss in event["values"]]
     if len(losses) != 1 or not math.isfinite(losses[0]):
         raise SystemExit(f"One training step should give one finite loss, not {losses}.")
-    print(f"Imported the stack and took one training step, with loss {losses[0]:.4f}.")
+    print(
+        f"Loaded libibverbs and the stack, and took one compiled step, with loss {losses[0]:.4f}."
+    )
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ def images(tmp_path_factory):
     need("buildah", "debootstrap")
     images = Images(tmp_path_factory.mktemp("images"))
     try:
-        assert "Imported the stack and took one training step" in images.build()
+        assert "Loaded libibverbs and the stack, and took one compiled step" in images.build()
         yield images
     finally:
         images.remove()
@@ -54,7 +54,7 @@ def test_the_image_has_the_locked_versions_no_tools_and_no_root(inside):
     locked = {line.split()[0] for line in (CHECKOUT / "requirements.lock").read_text().splitlines()}
     assert len(installed) > 100
     assert installed - locked == {f"clickmill=={__version__}"}
-    found = inside("sh", "-c", "for x in gcc uv pytest torchrun; do command -v $x || :; done")
+    found = inside("sh", "-c", "for x in uv pytest torchrun; do command -v $x || :; done")
     assert found == "/opt/clickmill/bin/torchrun"
 
 

@@ -6,6 +6,7 @@ import shlex
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import yaml
@@ -14,8 +15,10 @@ from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import UserError
 from clickmill.runtime.recipes import load_recipe
 from clickmill.runtime.worker import unpack
-from components.app import preview_jobs
+from clickmill.storage.spec import Spec
+from components.app import grace_seconds, preview_jobs, stage_app
 from components.preflight import check_secrets, remarks
+from components.schedulers import Job, scheduler_for
 from tests.components.faults import ODD
 
 INFRA = Path(__file__).parents[2] / "infra"
@@ -129,6 +132,51 @@ def test_slurms_headers_for_each_stage():
         "quantize": each | {"--nodes=1", "--partition=cpu"},
         "export": each | {"--nodes=1", "--partition=cpu"},
     }
+
+
+def test_only_training_pods_get_rdma_and_its_absence_is_remarked():
+    rdma = ("launch.rdma_resource=rdma/ib", "launch.rdma_devices=8")
+    jobs = preview(*rdma, recipe="kubernetes/recipe.toml")
+    for task in yaml.safe_load(jobs["train"])["spec"]["tasks"]:
+        (container,) = task["template"]["spec"]["containers"]
+        assert [amounts["rdma/ib"] for amounts in container["resources"].values()] == ["8", "8"]
+        assert container["securityContext"]["capabilities"] == {
+            "drop": ["ALL"],
+            "add": ["IPC_LOCK"],
+        }
+    assert "rdma" not in jobs["export"]
+    assert "IPC_LOCK" not in jobs["export"]
+    recipe = str(INFRA / "kubernetes/recipe.toml")
+    assert "over TCP" in " ".join(remarks(load_recipe(recipe).launch))
+    assert remarks(load_recipe(recipe, [], rdma).launch) == []
+
+
+def test_slurm_asks_for_a_kind_of_gpu_and_pyxis_shows_it():
+    gpus = (*SLURM, "launch.device=cuda", "launch.procs_per_node=8", "launch.image=a.sqsh")
+    jobs = preview(*gpus, "launch.gpu_type=h100", 'launch.jobs=["export"]')
+    assert "--gpus-per-node=h100:8" in jobs["train"]
+    assert "export NVIDIA_VISIBLE_DEVICES=all\n" in jobs["train"]
+    assert "--container-env=NVIDIA_VISIBLE_DEVICES" in jobs["train"]
+    assert "h100" not in jobs["export"]
+    assert "NVIDIA" not in jobs["export"]
+    with pytest.raises(UserError, match=r"launch\.gpu_type"):
+        preview(*gpus, "launch.sbatch.gres=gpu:h100:8")
+
+
+@pytest.mark.parametrize("scheduler", SCHEDULERS)
+def test_the_grace_period_fits_the_checkpoint(scheduler):
+    settings = [f"launch.scheduler={scheduler}", "launch.image=a", "launch.time_limit_minutes=240"]
+    recipe = load_recipe("mlperf", [], settings)
+    spec = Spec("train", recipe, S3, f"{S3}/attempt", {"features": "unread"})
+    vars(spec)["manifests"] = SimpleNamespace(features=SimpleNamespace(tables={"C1": 200_000_000}))
+    # Two saves of 204.8 GB at 0.2 GB/s.
+    grace = grace_seconds(spec)
+    assert grace == 30 + 2048
+    job = Job("name", recipe.launch.for_stage("train"), f"{S3}/attempt/jobs/1", grace)
+    text = scheduler_for(job).preview(stage_app(spec, job.folder))
+    assert f"--grace={grace}" in text
+    own = {"slurm": f"--signal=TERM@{grace}", "kubernetes": f"PeriodSeconds: {grace + 15}"}
+    assert scheduler not in own or own[scheduler] in text
 
 
 def test_slurm_runs_an_image_through_pyxis():

@@ -7,7 +7,9 @@ import pytest
 
 from clickmill import storage
 from clickmill.core.errors import GateError, JobError, UserError
+from clickmill.runtime.agent import CLOCK
 from clickmill.runtime.recipes import load_recipe
+from clickmill.runtime.worker import Failure, record
 from clickmill.storage.spec import Spec
 from components import jobs
 from components.schedulers import Status, Unanswered
@@ -33,6 +35,10 @@ class Scripted:
         answer = self.answers.pop(0) if len(self.answers) > 1 else self.answers[0]
         if answer == "silence":
             raise Unanswered("It is restarting.")
+        if answer == "time is up":
+            stop = Failure("fault", f"{CLOCK} of node 0", "it reached its limit", 0)
+            record(self.spec.path("jobs", "1"), stop)
+            answer = "running"
         if answer == "done":
             storage.write_json(self.spec.path("result.json"), {"steps": 1})
         return Status(answer, "Priority" if answer == "queued" else "")
@@ -84,6 +90,13 @@ def test_a_running_job_that_says_nothing_is_cancelled(run):
     with pytest.raises(JobError, match="the job hung"):
         run("queued", "running")
     assert run.scheduler.calls == ["submit", "cancel", "collect"]
+
+
+def test_a_job_at_its_time_limit_is_left_to_save_its_checkpoint(run, monkeypatch):
+    monkeypatch.setattr(jobs, "grace_seconds", lambda spec: 900)
+    with pytest.raises(JobError, match="it reached its limit"):
+        run("time is up", *["running"] * 80, "failed")
+    assert run.scheduler.calls == ["submit", "collect"]
 
 
 def test_a_job_outlives_a_short_silence_of_its_scheduler(run):
@@ -140,7 +153,7 @@ def test_later_stages_give_the_same_as_jobs(tmp_path, clicks, trained):
         assert evaluated[split] == pytest.approx(trained["evaluate"].manifest[split])
     # A model that only a perfect one could match, so that the gate fails.
     inputs["evaluate"] = str(tmp_path / "perfect")
-    perfect = trained["evaluate"].manifest | {"val": {"auc": 1.0}}
+    perfect = trained["evaluate"].manifest | {"val": evaluated["val"] | {"auc": 1.0}}
     storage.write_json(str(tmp_path / "perfect" / "manifest.json"), perfect)
     with pytest.raises(GateError, match=r"^Quantizing to"):
         as_job("quantize", recipe)
