@@ -33,7 +33,7 @@ WORKDIR /src
 COPY pyproject.toml requirements.lock ./
 RUN grep -o 'fbgemm-gpu==[^"]*' pyproject.toml > overrides.txt \
     && /opt/uv/bin/uv pip install -r pyproject.toml --extra s3 --extra kubernetes --extra server \
-        --extra onnx --extra mlperf \
+        --extra onnx --extra mlperf --extra delta \
         --constraints requirements.lock --overrides overrides.txt
 
 COPY README.md ./

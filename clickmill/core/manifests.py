@@ -43,6 +43,8 @@ class Source:
     day: int = 0
     #: "data", or "val" or "test" for a file that is given as that split.
     role: str = "data"
+    #: The day that its path names, as YYYY-MM-DD.
+    date: str | None = None
 
 
 @dataclass(frozen=True)
@@ -126,6 +128,8 @@ class ParsedFile:
     #: The id of the output that holds its shards, and whether this run made that.
     output: str
     parsed: bool
+    #: As in ``Source``. Like the path, it is in no key, so it is that of the run that made this.
+    date: str | None = None
 
 
 @dataclass(frozen=True)

@@ -83,7 +83,7 @@ def run(spec: Spec, events: Events) -> PreprocessManifest:
     for source, output, manifest in filled:
         origin = source.path, source.digest, source.day, source.role
         counts = manifest["rows"], manifest["clicks"], manifest["rejected"]
-        files.append(ParsedFile(*origin, *counts, output.id, parsed=not output.reused))
+        files.append(ParsedFile(*origin, *counts, output.id, not output.reused, source.date))
         folder, position = storage.relative(output.path, spec.folder), 0
         for part in manifest["shards"]:
             shards.append(Shard(f"{folder}/{part['path']}", part["rows"], source.digest, position))

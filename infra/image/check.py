@@ -21,12 +21,9 @@ STACK = (
 def main(scratch: Path) -> None:
     # Whatever the libraries write in a home folder stays out of the image.
     os.environ["HOME"] = str(scratch)
-<<<<<<< HEAD
     from clickmill import fbgemm
-=======
+
     ctypes.CDLL("libibverbs.so.1")  # By this name, as NCCL does.
-    from clickmill.core import fbgemm
->>>>>>> 15d69ef (Give GPU jobs RDMA, a GPU type and a grace period that fits the checkpoint)
 
     fbgemm.prepare()
     for module in STACK:
