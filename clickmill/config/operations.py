@@ -68,6 +68,11 @@ class PromotionConfig(Section):
         ge=1,
         description="Fewest validation rows, unseen by both models, on which to decide.",
     )
+    allow_new_columns: bool = Field(
+        default=False,
+        description="Promote a version that needs inputs which the champion does not. Set this "
+        "once the model's callers send them.",
+    )
 
 
 class RetentionConfig(Section):

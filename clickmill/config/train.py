@@ -33,6 +33,7 @@ class TrainConfig(Section):
             "dense_sharding",
             "tensor_parallel",
             "sequence_parallel",
+            "catch_up",  # It adds stages, and changes none of those that measure the model.
         }
     )
 
@@ -161,6 +162,11 @@ class TrainConfig(Section):
     )
     only_new_rows: bool = Field(
         default=True, description="In a warm start, skip the rows that the checkpoint learnt from."
+    )
+    catch_up: bool = Field(
+        default=False,
+        description="Once the model is measured, also learn the validation and test rows, and "
+        "ship that model. The files of data.val_paths and data.test_paths are never learnt.",
     )
 
     sharding: dict[str, Sharding] = Field(
