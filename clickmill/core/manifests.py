@@ -215,6 +215,10 @@ class TrainManifest:
     profile: str | None
     #: Filled in by the launcher.
     restarts: int = 0
+    #: As in ``EvaluateManifest``, measured by the job's ranks. Release 0.1.0 stored none.
+    val: Metrics | None = None
+    test: Metrics | None = None
+    curves: dict[str, Any] | None = None
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,8 @@ from clickmill.core.errors import DivergedError
 
 #: Scores are counted exactly up to this many distinct values. Past it, neighbours are pooled.
 MOST_SCORES = 2**21
-_EPSILON = float(np.finfo(np.float32).eps)
+#: The log loss takes no probability for closer than this to 0 or 1.
+PROBABILITY_CLIP = float(np.finfo(np.float32).eps)
 
 
 class Metrics(TypedDict):
@@ -47,11 +48,11 @@ class ScoreCounts:
         if not ((scores >= 0) & (scores <= 1)).all():
             raise DivergedError("The model's scores are not finite")
         clicked = labels == 1
-        clipped = scores.astype(np.float64).clip(_EPSILON, 1 - _EPSILON)
+        clipped = scores.astype(np.float64).clip(PROBABILITY_CLIP, 1 - PROBABILITY_CLIP)
         weights = np.where(clicked, 1.0, self.negative_weight)
         self.loss_sum -= float((weights * np.log(np.where(clicked, clipped, 1 - clipped))).sum())
         self.score_sum += float((weights * scores).sum())
-        self._append(scores.view(np.uint32), clicked, ~clicked)
+        self.add_counted(scores.view(np.uint32), clicked, ~clicked)
 
     @staticmethod
     def merge(parts: Iterable["ScoreCounts"]) -> "ScoreCounts":
@@ -63,7 +64,7 @@ class ScoreCounts:
             merged.score_sum += part.score_sum
             counted = part.compact()
             merged._dropped_bits = max(merged._dropped_bits, part._dropped_bits)
-            merged._append(*counted)
+            merged.add_counted(*counted)
         return merged
 
     def compact(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -122,7 +123,8 @@ class ScoreCounts:
             "calibration": {"predicted": predicted, "observed": observed, "rows": counts},
         }
 
-    def _append(self, bits: np.ndarray, clicks: np.ndarray, others: np.ndarray) -> None:
+    def add_counted(self, bits: np.ndarray, clicks: np.ndarray, others: np.ndarray) -> None:
+        """Take scores as ``compact`` gives them. The sums are left to the caller."""
         self._parts.append((bits, clicks, others))
         self._pending += len(bits)
         if self._pending > self.most_scores:

@@ -13,9 +13,7 @@ from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import salt
-from clickmill.core.metrics import Metrics, ScoreCounts
 from clickmill.core.schema import TableSpec
-from clickmill.evaluation.scoring import over_all_ranks
 from clickmill.features.encoder import load_encoder
 from clickmill.models.predictor import Network
 from clickmill.storage.spec import Spec
@@ -55,8 +53,8 @@ class Learner:
         torch.manual_seed(recipe.seed)
         network = Network(recipe.model, len(schema.dense), len(tables), _click_rate(spec))
         self.network, encoder = network.to(world.device), load_encoder(spec.inputs["features"])
-        objective = Objective(network, recipe, bf16=plan.precision == "bf16")
-        self._dense = dense_parallel.spread(objective, config, world, plan.compiled)
+        self._objective = Objective(network, recipe, bf16=plan.precision == "bf16")
+        self._dense = dense_parallel.spread(self._objective, config, world, plan.compiled)
         if plan.compiled and not world.cuda:
             encoder.compile(dynamic=False)
         keys = [*self.keys.values()]
@@ -122,10 +120,14 @@ class Learner:
         self.dense_optimizer.zero_grad()
         return torch.cat(losses).sum()
 
-    def validate(self, batches: Iterator[Batch]) -> Metrics:
-        """The metrics over all ranks. The pipeline must have run out of training batches."""
-        counts = ScoreCounts(1 / self.recipe.data.logged_negatives)
+    def score(self, batches: Iterator[Batch], fp32: bool) -> Iterator[tuple[Tensor, ...]]:
+        """Each batch's labels, probabilities and weights, on the device.
+
+        The pipeline must have run out of training batches, and this must be run to its end.
+        """
         self.model.eval()
+        bf16 = self._objective.bf16
+        self._objective.bf16 = bf16 and not fp32
         # Validation's other shapes and mode would each cost a compilation.
         with torch.no_grad(), torch.compiler.set_stance("force_eager"):
             while True:
@@ -133,11 +135,10 @@ class Learner:
                     _, logits, labels, weights = self.pipeline.progress(batches)
                 except StopIteration:
                     break
-                real = weights > 0
-                counts.add(labels[real].cpu().numpy(), logits[real].sigmoid().cpu().numpy())
+                yield labels, logits.sigmoid(), weights
+        self._objective.bf16 = bf16
         self.model.train()
         dense_parallel.release(self._dense)
-        return over_all_ranks(counts).metrics()
 
     def table_parts(self, with_replicas: bool = True) -> list[TablePart]:
         """Views of the table rectangles that this rank holds, without the padding columns."""
@@ -217,6 +218,7 @@ class Learner:
             for rows in checkpoint.filling(part, with_state):
                 done += rows
                 events.progress("load checkpoint", min(done, total), total)
+        self._purge_caches()
         own, stored = self.network.state_dict(), checkpoint.dense("weights.")
         for name in sorted(own.keys() | stored.keys()):
             if name not in own or name not in stored or own[name].shape != stored[name].shape:

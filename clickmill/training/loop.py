@@ -19,20 +19,19 @@ from torch import Tensor, profiler
 from clickmill import storage
 from clickmill.core.errors import DivergedError, Preempted
 from clickmill.core.events import Events
-from clickmill.dataset.splits import RowSet
 from clickmill.storage.spec import Spec
-from clickmill.training.batches import Batch, training_batches, validation_batches
+from clickmill.training.batches import Batch, training_batches
 from clickmill.training.learner import Learner
 from clickmill.training.mllog import MLLog
 from clickmill.training.plan import TrainingPlan
 from clickmill.training.saving import Progress, Saver
+from clickmill.training.validation import Validator
 from clickmill.training.world import World
 
 PROFILE_FOLDER = "profile"
 _CURVE_POINTS = 200
 #: The losses and stop flags are all-reduced this often. In between, nothing waits for the device.
 _SYNC_STEPS = 10
-_LEAST_VALIDATION_BATCH = 2048
 _VALIDATION_METRICS: Final = ("auc", "logloss", "normalized_entropy", "calibration")
 _SKIPPED_STEPS = 3  # The first steps trace the model and allocate, so they are not typical.
 
@@ -43,7 +42,7 @@ class Loop:
 
     plan: TrainingPlan
     learner: Learner
-    val: RowSet
+    validator: Validator
     saver: Saver
     reporter: "Reporter"
     events: Events
@@ -112,10 +111,8 @@ class Loop:
         return progress
 
     def _validate(self, progress: Progress) -> Progress:
-        world = self.learner.world
-        size = max(-(-self.plan.batch_size // world.size), _LEAST_VALIDATION_BATCH)
         self.mllog.validating(progress.step)
-        metrics = self.learner.validate(validation_batches(self.val, size, world))
+        metrics = self.validator.validate(progress.step)
         auc = metrics["auc"]
         assert auc is not None, "the features stage refuses validation rows of one class"
         self.mllog.validated(progress.step, auc)

@@ -9,7 +9,6 @@ from clickmill.checkpoints.index import is_checkpoint
 from clickmill.config.train import TrainConfig
 from clickmill.core.events import Events
 from clickmill.core.manifests import TrainManifest
-from clickmill.dataset.splits import RowSet
 from clickmill.storage.spec import Spec
 from clickmill.training.learner import Learner
 from clickmill.training.loop import PROFILE_FOLDER, Loop, Reporter, profiled
@@ -18,6 +17,7 @@ from clickmill.training.plan import TrainingPlan, resolve_plan
 from clickmill.training.restoring import checkpoint_to_resume, restore
 from clickmill.training.saving import Saver, checkpoint_name, checkpoint_template
 from clickmill.training.sharding import tables_of
+from clickmill.training.validation import Validator
 from clickmill.training.world import World
 
 
@@ -42,10 +42,10 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         saver.save(start, wait=True)
 
     reporter = Reporter(events, plan, start.step)
-    val = RowSet.of(spec.manifests, "val")
+    validator = Validator(spec, learner, events)
     mllog.run_started(start.step)
     with profiled(spec, world, plan.steps - start.step) as after_step:
-        end = Loop(plan, learner, val, saver, reporter, events, mllog).run(start, after_step)
+        end = Loop(plan, learner, validator, saver, reporter, events, mllog).run(start, after_step)
     mllog.run_stopped(end.step)
     if end.stopped:
         events.info(f"Stopped at step {end.step:,} of {plan.steps:,}: {end.stopped}.")
@@ -55,8 +55,12 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
     world.barrier()
     if result_step != end.step:
         events.info(f"The result is the best checkpoint, of step {result_step:,}.")
+    if config.compact_checkpoint:
+        checkpoint = saver.compact(checkpoint)
+        world.barrier()
+    measured = validator.measure_result(checkpoint, result_step, end.step)
     return TrainManifest(
-        checkpoint=saver.compact(checkpoint) if config.compact_checkpoint else checkpoint,
+        checkpoint=checkpoint,
         steps=end.step,
         result_step=result_step,
         stopped=end.stopped,
@@ -74,6 +78,9 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         train_seconds=reporter.seconds,
         data_wait_seconds=reporter.waited,
         profile=PROFILE_FOLDER if storage.exists(spec.path(PROFILE_FOLDER)) else None,
+        val=measured.val,
+        test=measured.test,
+        curves=measured.curves,
     )
 
 
