@@ -24,6 +24,9 @@ SAMPLED = "sampled"
 COUNTS_FILE = "blocks.safetensors"
 _DEFAULT_FRACTION = 0.1
 _MOST_HELD_OUT = 5_000_000
+#: A sample reads about one block in each of at most so many equal stretches of its split.
+_MOST_STRATA = 1024
+_MOST_HELD = 128
 
 #: A block, and a half-open range among its selected rows.
 Span = tuple[int, int, int]
@@ -134,6 +137,10 @@ class RowSet:
     selection: Selection
     #: The number of selected rows in each block, which is what makes seeking free.
     counts: np.ndarray
+    #: Selected rows that do not count.
+    excluded: tuple[RowRule, ...] = ()
+    #: If this is a sample: the number of rows that it was drawn from.
+    drawn_from: int | None = None
 
     @classmethod
     def of(cls, manifests: Manifests, split: str) -> Self:
@@ -160,38 +167,77 @@ class RowSet:
         """A rank's range, when ranks divide the rows in order."""
         return self.rows * rank // world_size, self.rows * (rank + 1) // world_size
 
+    def without(self, rule: RowRule) -> Self:
+        """The rows that are not in the rule. Call this before ``sample``."""
+        if self.selection.rule.without(rule) == self.selection.rule:
+            return self
+        left = replace(self, counts=self.counts.copy(), excluded=(*self.excluded, rule))
+        for block in np.flatnonzero(self.counts):
+            digest, positions = self.shards.origin(block)
+            held = rule.holds(digest, int(positions[0]), int(positions[-1]) + 1)
+            if held is not False:
+                left.counts[block] = 0 if held else len(left._picks(block))
+        return left
+
+    def sample(self, size: int) -> Self:
+        """So many rows from all over the set, or the whole set if it has no more.
+
+        Every row has the same chance, and the same set always gives the same sample. Stored scores
+        belong to these rows, so the choice can never change.
+        """
+        if self.rows <= size:
+            return self
+        # A run at a random place in each stratum, which wraps around its end, says how many rows
+        # each block gives. `_picks` draws that many from the whole block.
+        strata = min(-(-size // 32), _MOST_STRATA)
+        before = size * np.arange(strata + 1) // strata
+        edges = before + (self.rows - size) * np.arange(strata + 1) // strata
+        offsets = (uniform(np.arange(strata), "strata") * np.diff(edges)).astype(np.int64)
+        ends = np.cumsum(self.counts)
+        at = np.searchsorted(edges[1:], ends)
+        within, run, offset = ends - edges[at], np.diff(before)[at], offsets[at]
+        wrapped = np.maximum(offset + run - np.diff(edges)[at], 0)
+        taken = before[at] + np.clip(within - offset, 0, run) + np.minimum(within, wrapped)
+        return replace(self, counts=np.diff(taken, prepend=0), drawn_from=self.rows)
+
     def scatter(self, spans: Sequence[Span], into: Rows, targets: np.ndarray) -> None:
         """Put each of the spans' rows in its target place, or nowhere if that is negative."""
         done = 0
         for block, start, stop in spans:
             picks, own = np.arange(start, stop), targets[done : done + stop - start]
             if self.counts[block] < self.shards.block_rows[block]:
-                picks = np.flatnonzero(self.selection.mask(self.shards, block))[start:stop]
+                picks = self._picks(block)[start:stop]
             copy_rows(self.shards.read(block), self.shards.schema, picks, into, own)
             done += stop - start
 
-    def batches(
-        self, size: int, within: tuple[int, int] | None = None, exclude: RowRule | None = None
-    ) -> Iterator[Rows]:
-        """The rows in order, ``size`` at a time. Excluding rows makes batches smaller."""
+    def batches(self, size: int, within: tuple[int, int] | None = None) -> Iterator[Rows]:
+        """The rows in order, ``size`` at a time."""
         blocks = np.flatnonzero(self.counts)
         ends = np.cumsum(self.counts[blocks])
         first, last = within or (0, self.rows)
         stride = size * -(-32_768 // size)
         for start in range(first, last, stride):
             spans = locate(blocks, ends, start, min(start + stride, last))
-            self.shards.prefetch(block for block, _, _ in spans)
-            rows = Rows.blank(self.shards.schema, min(stride, last - start))
-            self.scatter(spans, rows, np.arange(len(rows)))
-            if exclude is not None:
-                rows = rows[np.concatenate([~self._within(exclude, span) for span in spans])]
+            rows, done = Rows.blank(self.shards.schema, min(stride, last - start)), 0
+            # A sample takes few rows from each of many blocks, and remote ones are held whole.
+            for some in (spans[n : n + _MOST_HELD] for n in range(0, len(spans), _MOST_HELD)):
+                self.shards.prefetch(block for block, _, _ in some)
+                self.scatter(some, rows, np.arange(done, len(rows)))
+                done += sum(high - low for _, low, high in some)
             for offset in range(0, len(rows), size):
                 yield rows[offset : offset + size]
 
-    def _within(self, rule: RowRule, span: Span) -> np.ndarray:
-        block, start, stop = span
-        inside = rule.contains(*self.shards.origin(block))
-        return inside[self.selection.mask(self.shards, block)][start:stop]
+    def _picks(self, block: int) -> np.ndarray:
+        """The places of the set's rows in a block."""
+        digest, positions = self.shards.origin(block)
+        chosen = self.selection.mask(self.shards, block)
+        for rule in self.excluded:
+            chosen &= ~rule.contains(digest, positions)
+        picks = np.flatnonzero(chosen)
+        if self.drawn_from is None:
+            return picks
+        draws, count = uniform(positions[picks], "drawn", digest), self.counts[block]
+        return picks[np.sort(np.argpartition(draws, count - 1)[:count])]
 
 
 def locate(blocks: np.ndarray, ends: np.ndarray, start: int, stop: int) -> list[Span]:

@@ -195,4 +195,4 @@ def _measure_unseen(run: Run, folder: str, outputs: Outputs, split: str, unseen_
     with storage.local_copy(folder) as path:
         scorer = Scorer(path)
     weight = 1 / run.recipe.data.logged_negatives
-    return measure(scorer.score, rows.batches(8192, exclude=seen), weight).metrics()
+    return measure(scorer.score, rows.without(seen).batches(8192), weight).metrics()

@@ -78,7 +78,7 @@ def test_blocks_have_their_extras(rows):
 
 def test_batches_have_their_extras(rows):
     assert numbers_in(rows.batches(999)) == selected(rows)
-    later = numbers_in(rows.batches(999, exclude=RowRule({"log": [[0, 5000]]})))
+    later = numbers_in(rows.without(RowRule({"log": [[0, 5000]]})).batches(999))
     assert later == [n for n in selected(rows) if n >= 5000]
 
 
