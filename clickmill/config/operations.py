@@ -9,7 +9,7 @@ from clickmill.config.section import Section
 
 
 class ScheduleConfig(Section):
-    """When the recipe runs by itself, and when it counts as stale."""
+    """When the recipe runs by itself, and when its champion counts as stale or poor."""
 
     cron: str | None = Field(
         default=None,
@@ -35,6 +35,19 @@ class ScheduleConfig(Section):
         default=None,
         gt=0,
         description="`clickmill status` fails once the newest ready file is older than this.",
+    )
+
+    min_champion_auc: float | None = Field(
+        default=None,
+        gt=0,
+        lt=1,
+        description="`clickmill status` fails, and a run sends an event, when the champion's AUC "
+        "on the newest day is below this.",
+    )
+    max_champion_calibration_error: float | None = Field(
+        default=None,
+        gt=0,
+        description="The same when its calibration on that day is further from 1 than this.",
     )
 
     @field_validator("timezone")

@@ -32,6 +32,13 @@ SETTLED = "clickmill.settled"
 VERSION = "clickmill.version"
 DECISION = "clickmill.decision"
 ERROR = "clickmill.error"
+#: ``data.as_of``, in Unix seconds.
+AS_OF = "clickmill.as_of"
+#: The day of a backfill that the run stands for, and a hash of all that it was made from.
+BACKFILL_DAY = "clickmill.backfill_day"
+BACKFILL_KEY = "clickmill.backfill_key"
+#: The newest point of the champion's series, as JSON.
+WATCH = "clickmill.watch"
 #: The run that a checkpoint was fetched from, by the setting that named it.
 STARTED_FROM = {"resume_from": "clickmill.resume_from", "warm_start": "clickmill.warm_start"}
 _LONGEST_VALUE = 5000
@@ -78,9 +85,10 @@ def search(client: MlflowClient, name: str, *filters: str) -> Iterator[Run]:
 def open_run(
     client: MlflowClient, workspace: Workspace, recipe: Recipe, title: str, tags: dict[str, str]
 ) -> Run:
-    """The flow run's one MLflow run: a new one, or the one that an earlier try began."""
+    """A new MLflow run, or the one that an earlier try of the flow run began on the same files."""
     experiment = experiment_id(client, workspace, recipe.name)
-    run = next(search(client, recipe.name, tag_equals(FLOW_RUN, tags[FLOW_RUN])), None)
+    same = [key for key in (FLOW_RUN, DATA, BACKFILL_KEY) if key in tags]
+    run = next(search(client, recipe.name, *(tag_equals(key, tags[key]) for key in same)), None)
     if run is None:
         ours = {FORMAT: str(FORMAT_VERSION), "mlflow.user": user()}
         run = client.create_run(experiment, run_name=title, tags=ours | tags)

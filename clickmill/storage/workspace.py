@@ -90,17 +90,19 @@ class Journal:
 
     workspace: Workspace
     flow_run_id: str
+    #: A backfill is one flow run, and keeps a further journal for each of its days.
+    day: str = ""
 
     @property
     def folder(self) -> Path:
-        return self.workspace.runs / self.flow_run_id
+        return self.workspace.runs / ".".join(filter(None, (self.flow_run_id, self.day)))
 
     @property
     def shared_downloads(self) -> str:
         """Where a job's nodes can read what this run fetched for them."""
         if self.workspace.owns_store:
             return str(self.folder / "downloads")
-        return storage.join(self.workspace.store.root, "downloads", self.flow_run_id)
+        return storage.join(self.workspace.store.root, "downloads", self.folder.name)
 
     def read(self) -> dict[str, Any]:
         location = str(self.folder / "journal.json")
@@ -112,6 +114,10 @@ class Journal:
         """Add or replace these fields."""
         header = {"format_version": _JOURNAL_VERSION, "written": time.time()}
         storage.write_json(str(self.folder / "journal.json"), self.read() | fields | header)
+
+    def start_over(self) -> None:
+        """Forget what an earlier try resolved and finished."""
+        storage.remove(str(self.folder / "journal.json"))
 
     def claim(self, stage: str, key: str) -> None:
         """Keep ``gc`` away from a key before looking it up."""
@@ -148,7 +154,7 @@ class Journal:
 
 def journals(workspace: Workspace) -> list[Journal]:
     """Those of all flow runs in the work folder."""
-    return [Journal(workspace, name) for name in storage.names(str(workspace.runs))]
+    return [Journal(workspace, *name.split(".", 1)) for name in storage.names(str(workspace.runs))]
 
 
 def is_held(location: str) -> bool:
