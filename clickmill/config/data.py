@@ -1,8 +1,11 @@
 """The recipe's ``[data]`` and ``[checks]`` sections."""
 
 import codecs
+import re
 from collections import Counter
+from datetime import date, datetime
 from typing import Annotated, Any, Literal, Self
+from zoneinfo import ZoneInfo
 
 from pydantic import Field, field_validator, model_validator
 
@@ -20,6 +23,8 @@ _SPLIT = (
     *("split", "val_fraction", "test_fraction", "val_days", "test_days"),
     *("max_val_rows", "max_test_rows", "logged_negatives"),
 )
+#: Without a time column these only choose files, which enter the keys themselves.
+_WINDOW = ("last_days", "as_of", "label_delay_hours", "timezone")
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -27,8 +32,9 @@ class DataConfig(Section):
     """Which rows to read, and how to split them."""
 
     section = "data"
-    # The files that these choose enter the keys themselves.
-    unkeyed = frozenset({*PATH_KEYS, "dask_address"})
+    # The files that the paths choose enter the keys themselves. With a time column,
+    # ``parse_settings`` and ``split_settings`` add the settings on time.
+    unkeyed = frozenset({*PATH_KEYS, "dask_address", "as_of", "label_delay_hours", "timezone"})
 
     paths: list[str] = Field(
         default=[],
@@ -64,6 +70,33 @@ class DataConfig(Section):
     )
     id_column: Name | None = Field(
         default=None, description="A column that `clickmill predict` copies beside the scores."
+    )
+
+    time: Name | None = Field(
+        default=None,
+        description="The column of event times: timestamps, ISO 8601 text, or Unix seconds, ms, "
+        "µs or ns. Splits, days and data checks then go by it, and not by the files.",
+    )
+    time_format: Name | None = Field(
+        default=None,
+        description="For any other spelling of the times: a strptime pattern such as %y%m%d%H, or "
+        "s, ms, us or ns. UTC: times without an offset are in UTC, and not in the timezone.",
+    )
+    timezone: str = Field(
+        default="UTC",
+        description="Where days begin, and the zone of times without an offset, such as "
+        "Asia/Shanghai.",
+    )
+    label_delay_hours: float = Field(
+        default=0,
+        ge=0,
+        le=24 * 366,
+        description="Rows that are younger than this wait for their labels, and are left out.",
+    )
+    as_of: str | None = Field(
+        default=None,
+        description="Run as if it were this date or ISO time: rows from then on are unseen. A "
+        "date means the start of that day. `--as-of` sets it.",
     )
 
     split: Literal["time", "random", "last_day"] = Field(
@@ -142,6 +175,14 @@ class DataConfig(Section):
             return CRITEO
         return Schema.of(self.label, self.numbers, self.categories, self.lists.items())
 
+    @property
+    def as_of_time(self) -> datetime | None:
+        """``as_of`` on the clock of ``timezone``."""
+        if self.as_of is None:
+            return None
+        moment, zone = datetime.fromisoformat(self.as_of), ZoneInfo(self.timezone)
+        return moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
+
     def address_of(self, path: str) -> str:
         """A source's path with the credentials that the recipe gave it, which records lack."""
         return {each: each for key in PATH_KEYS for each in getattr(self, key)}.get(path, path)
@@ -152,11 +193,52 @@ class DataConfig(Section):
         names = [self.label, schema.dense, schema.sparse, [*self.lists], self.format]
         settings = [names, self.list_separator, *(getattr(self, key) for key in FORM_KEYS)]
         later = {key: value for key, value in self.keyed_later().items() if key not in _SPLIT}
+        if self.time:
+            later["timezone"] = self.timezone
         return [*settings, later] if later else settings
 
     def split_settings(self) -> dict[str, Any]:
         """What decides which rows are held out."""
-        return {key: value for key, value in self.keyed().items() if key in _SPLIT}
+        window = self.model_dump(mode="json", include={*_WINDOW}) if self.time else {}
+        return {key: value for key, value in self.keyed().items() if key in _SPLIT} | window
+
+    @field_validator("timezone")
+    @classmethod
+    def _is_a_zone(cls, name: str) -> str:
+        try:
+            ZoneInfo(name)
+        except (KeyError, ValueError, OSError):
+            raise ValueError(f"unknown time zone {name!r}; try UTC or Asia/Shanghai") from None
+        return name
+
+    @field_validator("time_format")
+    @classmethod
+    def _names_a_day(cls, pattern: str | None) -> str | None:
+        if pattern in (None, "s", "ms", "us", "ns", "UTC"):
+            return pattern
+        try:
+            day = datetime(2030, 11, 23, tzinfo=ZoneInfo("UTC"))
+            if datetime.strptime(day.strftime(pattern), pattern).date() == day.date():
+                return pattern
+        except (ValueError, re.error):
+            pass
+        raise ValueError(
+            f"{pattern!r} is no strptime pattern with a year, month and day, such as "
+            "'%Y%m%d%H', and none of s, ms, us, ns and UTC"
+        )
+
+    @field_validator("as_of", mode="before")
+    @classmethod
+    def _is_a_moment(cls, value: Any) -> str | None:
+        if value is None:
+            return None
+        text = value.isoformat() if isinstance(value, date) else str(value)  # TOML has dates.
+        try:
+            if 1970 < datetime.fromisoformat(text).year < 2200:
+                return text
+        except ValueError:
+            pass
+        raise ValueError(f"{text!r} is no date or time; write 2030-02-01 or 2030-02-01T06:00")
 
     @field_validator(*PATH_KEYS)
     @classmethod
@@ -187,6 +269,13 @@ class DataConfig(Section):
         names = Counter([self.label, *self.numbers, *self.categories, *self.lists])
         if twice := [name for name, count in names.items() if count > 1]:
             raise ValueError(f"the column {twice[0]!r} is named twice; give it one role")
+        if self.time in names:
+            raise ValueError(
+                f"the column {self.time!r} is data.time, so it cannot be a feature or the label; "
+                "features.calendar derives the hour and the weekday from it"
+            )
+        if self.time_format and not self.time:
+            raise ValueError("time_format needs data.time, the column that it describes")
         if self.id_column == "probability":
             raise ValueError("id_column cannot be 'probability', which is the scores' column")
         return self
@@ -196,6 +285,7 @@ class DataConfig(Section):
         fixed = self.columns
         if self.format == "torchrec" and (
             (self.label, (*fixed.slots,)) != (CRITEO.label, CRITEO.sparse)
+            or self.time
             or self.numbers not in ([], [*fixed.dense])
             or self.categories not in ([], [*fixed.sparse])
         ):

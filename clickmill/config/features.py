@@ -50,6 +50,10 @@ class FeaturesConfig(Section):
         description="quantiles: equally full buckets. log_squared: floor(ln² x) for x above 2, as "
         "in the BARS benchmark; needs number_buckets = 256, the last of which takes all above.",
     )
+    calendar: list[Literal["hour", "weekday"]] = Field(
+        default=[],
+        description="Sparse features to derive from data.time, on the clock of data.timezone.",
+    )
     multi_hot_sizes: list[Annotated[int, Field(ge=1, le=1000)]] = Field(
         default=[],
         description="MLPerf's synthetic load: for each sparse feature, how many embedding "

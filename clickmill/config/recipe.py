@@ -87,6 +87,12 @@ class Recipe(Section):
             )
         return self
 
+    @model_validator(mode="after")
+    def _the_calendar_has_times(self) -> Self:
+        if self.features.calendar and not self.data.time:
+            raise ValueError("features.calendar needs data.time, the column of event times")
+        return self
+
     def to_toml(self) -> str:
         """Every setting that has a value, as a recipe file."""
         return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
