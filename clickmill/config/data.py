@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections import Counter
+from dataclasses import replace
 from datetime import date, datetime
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
@@ -25,6 +26,7 @@ _SPLIT = (
 )
 #: Without a time column these only choose files, which enter the keys themselves.
 _WINDOW = ("last_days", "as_of", "label_delay_hours", "timezone")
+_THRESHOLD = re.compile(r"([<>]=?)\s*([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)")
 Name = Annotated[str, Field(min_length=1)]
 
 
@@ -58,7 +60,16 @@ class DataConfig(Section):
         "then takes in place of raw ones. Default: as the names of the files say.",
     )
 
-    label: Name = Field(default="label", description="The column that is 1 for a click, else 0.")
+    label: Name = Field(
+        default="label",
+        description="The column that is 1 for a click, else 0. Also read: -1/1, true/false, t/f "
+        "and yes/no.",
+    )
+    positive: str | list[str] | None = Field(
+        default=None,
+        description='Which values of the label count as 1: a threshold such as ">= 4", or a list '
+        "of them. All others count as 0.",
+    )
     numbers: list[Name] = Field(
         default=[],
         description="Dense features: numeric columns. With no numbers, categories or lists: "
@@ -67,6 +78,14 @@ class DataConfig(Section):
     categories: list[Name] = Field(default=[], description="Sparse features: one id to a row.")
     lists: dict[Name, Annotated[int, Field(ge=1, le=1024)]] = Field(
         default={}, description="Multi-hot features, each with how many ids of its list to use."
+    )
+    optional_columns: list[Name] = Field(
+        default=[], description="Features that a file may lack. They are then read as missing."
+    )
+    id_rule: Literal["criteo", "fnv1a-63", "fnv1a-63-v2"] | None = Field(
+        default=None,
+        description="How a value becomes an id, for callers that hash ids themselves. Default: "
+        "that of the model to start from; else criteo for Criteo's columns, else fnv1a-63-v2.",
     )
     id_column: Name | None = Field(
         default=None, description="A column that `clickmill predict` copies beside the scores."
@@ -172,8 +191,9 @@ class DataConfig(Section):
             singles = () if self.lists else CRITEO.sparse
             return Schema.of("label", CRITEO.dense, singles, self.lists.items(), id_rule="torchrec")
         if not (self.numbers or self.categories or self.lists):
-            return CRITEO
-        return Schema.of(self.label, self.numbers, self.categories, self.lists.items())
+            return replace(CRITEO, id_rule=self.id_rule or CRITEO.id_rule)
+        features = self.numbers, self.categories, self.lists.items()
+        return Schema.of(self.label, *features, self.id_rule)
 
     @property
     def as_of_time(self) -> datetime | None:
@@ -193,6 +213,9 @@ class DataConfig(Section):
         names = [self.label, schema.dense, schema.sparse, [*self.lists], self.format]
         settings = [names, self.list_separator, *(getattr(self, key) for key in FORM_KEYS)]
         later = {key: value for key, value in self.keyed_later().items() if key not in _SPLIT}
+        later.pop("id_rule", None)
+        if schema.id_rule != schema.as_first_released().id_rule:
+            later["id_rule"] = schema.id_rule
         if self.time:
             later["timezone"] = self.timezone
         return [*settings, later] if later else settings
@@ -245,6 +268,23 @@ class DataConfig(Section):
     def _hold_no_secret(cls, paths: list[str]) -> list[str]:
         return conceal(paths)
 
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _is_a_threshold_or_values(cls, given: Any) -> Any:
+        if isinstance(given, str) and given.strip().startswith((*"<>=!≥≤",)):
+            if not (found := _THRESHOLD.fullmatch(given.strip())):
+                raise ValueError(
+                    f'{given!r} is no threshold; write >=, >, <= or < and a number, as in ">= 4", '
+                    "or list the values"
+                )
+            return " ".join(found.groups())
+        if given is None:
+            return None
+        values = given if isinstance(given, list) else [given]
+        if not values or not all(isinstance(v, str | int | float) and v != "" for v in values):
+            raise ValueError('list the values that count as 1, as in ["click", "purchase"]')
+        return [*map(str, values)]
+
     @field_validator("separator")
     @classmethod
     def _is_one_mark(cls, mark: str | None) -> str | None:
@@ -278,6 +318,15 @@ class DataConfig(Section):
             raise ValueError("time_format needs data.time, the column that it describes")
         if self.id_column == "probability":
             raise ValueError("id_column cannot be 'probability', which is the scores' column")
+        return self
+
+    @model_validator(mode="after")
+    def _make_only_features_optional(self) -> Self:
+        if others := [name for name in self.optional_columns if name not in self.columns.features]:
+            raise ValueError(
+                f"optional_columns has {others[0]!r}, which is not in numbers, categories or "
+                "lists; add it there, or remove it"
+            )
         return self
 
     @model_validator(mode="after")

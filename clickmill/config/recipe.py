@@ -137,7 +137,8 @@ def is_uri(location: str) -> bool:
 
 def form_settings(settings: Sequence[str], *others: str) -> dict[str, Any]:
     """The values of ``[data]`` that are given. Only those on a file's form, and ``others``."""
-    allowed = [f"data.{key}" for key in (*FORM_KEYS, "list_separator", "label", *others)]
+    keys = (*FORM_KEYS, "list_separator", "label", "positive", *others)
+    allowed = [f"data.{key}" for key in keys]
     for setting in settings:
         if (key := setting.partition("=")[0].strip()) not in allowed:
             raise UserError(f"--set {key}: this command takes only {', '.join(allowed)}.")

@@ -1,7 +1,7 @@
 """The columns of a click log, rows of raw values in memory, and the tables that features read."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Self
@@ -114,6 +114,13 @@ class Schema:
     def format(self) -> str:
         """As ``data.format``. A model of one format would misread the values of the other."""
         return "torchrec" if self.id_rule == "torchrec" else "logs"
+
+    def as_first_released(self) -> "Schema":
+        """These columns with the id rule that release 0.1.0 gave them."""
+        if self.format == "torchrec":
+            return self
+        theirs = tuple(column for column in self.columns if column.role not in EXTRA_TYPES)
+        return replace(self, id_rule="criteo" if theirs == CRITEO.columns else "fnv1a-63")
 
     def to_json(self) -> dict[str, Any]:
         """The stored form, whose names for the features are the recipe's."""
