@@ -91,6 +91,8 @@ def evaluate(run: Run, outputs: Outputs, redo: bool) -> Output:
         # Training's own val_* metrics are curves, and these are of the model that it chose.
         run.log_metrics("result_val", manifest.val)
         run.log_metrics("test", manifest.test)
+        if manifest.check:
+            run.log_metrics("checkpoint_check", asdict(manifest.check))
     return output
 
 
@@ -100,6 +102,8 @@ def quantize(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "quantize", outputs, redo) as output:
         manifest = load_manifest(output.path, manifests.QuantizeManifest)
         run.log_metrics("quantized", vars(manifest), only=("auc_loss", "table_bytes"))
+        if manifest.sample:
+            run.log_metrics("quantized_sample", asdict(manifest.sample))
     return output
 
 
@@ -109,6 +113,8 @@ def export(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "export", outputs, redo) as output:
         manifest = load_manifest(output.path, manifests.ExportManifest)
         run.log_metrics("exported_test", manifest.test or {})
+        if manifest.sample:
+            run.log_metrics("exported_test_sample", asdict(manifest.sample))
         run.log_metrics("model", {"bytes": manifest.model_bytes})
 
         def send() -> None:

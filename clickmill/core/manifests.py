@@ -219,6 +219,34 @@ class TrainManifest:
     val: Metrics | None = None
     test: Metrics | None = None
     curves: dict[str, Any] | None = None
+    #: The file with the ranks' scores on a sample of each held-out split.
+    sample_scores: str | None = None
+
+
+@dataclass(frozen=True)
+class SampleRecord:
+    """The sample that two models were compared on."""
+
+    rows: int
+    of_rows: int
+    #: The standard error of their difference in AUC, as an estimate of that on all rows.
+    auc_stderr: float
+
+    def __str__(self) -> str:
+        return (
+            f"a sample of {self.rows:,} of {self.of_rows:,} rows, with a standard error of "
+            f"{self.auc_stderr:.1g} in the difference in AUC"
+        )
+
+
+@dataclass(frozen=True)
+class CheckpointCheck:
+    """How far the stored checkpoint's probabilities lie from those of training's ranks."""
+
+    rows: int
+    of_rows: int
+    max_difference: float
+    mean_difference: float
 
 
 @dataclass(frozen=True)
@@ -228,6 +256,8 @@ class EvaluateManifest:
     val: Metrics
     test: Metrics
     curves: dict[str, Any]
+    #: None where all rows were scored with the checkpoint in its place.
+    check: CheckpointCheck | None = None
 
 
 @dataclass(frozen=True)
@@ -246,6 +276,8 @@ class QuantizeManifest:
     fp32_table_bytes: int
     #: What the search measured, if there was one.
     candidates: list[dict[str, Any]]
+    #: What ``val`` and the costs were estimated from, unless the gate scored all rows.
+    sample: SampleRecord | None = None
 
 
 @dataclass(frozen=True)
@@ -271,3 +303,5 @@ class ExportManifest:
     #: These two are empty in an export that was made outside a run.
     test: Metrics | None = None
     data: list[DataFile] = field(default_factory=list)
+    #: What ``test`` was estimated from, unless all test rows were scored.
+    sample: SampleRecord | None = None

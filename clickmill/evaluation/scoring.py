@@ -1,9 +1,10 @@
 """Scoring rows to measure a model, alone or as one rank among several."""
 
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Self
 
@@ -11,35 +12,92 @@ import numpy as np
 import torch
 import torch.distributed as dist
 
+from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.core.metrics import ScoreCounts
+from clickmill.core.metrics import Metrics, ScoreCounts
+from clickmill.core.paired import Paired
 from clickmill.core.resources import cores
 from clickmill.core.schema import Rows
 from clickmill.dataset.splits import RowSet
+from clickmill.evaluation.sample import held_out_sample, read_scores
 from clickmill.storage.spec import Spec
 
-#: From ``Rows.dense`` and ``Rows.ids`` to probabilities.
+#: From ``Rows.dense`` and ``Rows.ids`` to probabilities. Several threads may call it at once.
 Score = Callable[[np.ndarray, np.ndarray], np.ndarray]
 BATCH_ROWS = 4096
+#: Few enough that a sample keeps 64 cores busy, and that their activations stay small.
+_ROWS_PER_THREAD = 512
 
 
-def scores_of(model: Callable[[torch.Tensor, torch.Tensor], torch.Tensor]) -> Score:
-    """A torch model as a function of numpy arrays."""
+def scores_of(
+    model: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], device: str = "cpu"
+) -> Score:
+    """A torch model on a device as a function of numpy arrays."""
 
     def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
         with torch.no_grad():
-            return model(torch.from_numpy(dense), torch.from_numpy(ids)).numpy()
+            return model(*(torch.from_numpy(x).to(device) for x in (dense, ids))).cpu().numpy()
 
     return score
+
+
+def require_device(device: str) -> None:
+    """Refuse ``--device cuda`` on a machine where it cannot work."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UserError(
+            "--device cuda needs a GPU, and torch finds none that it can use. Run `clickmill "
+            "doctor` and check CUDA_VISIBLE_DEVICES, or leave the flag out to score on the CPU."
+        )
+
+
+@contextmanager
+def explain_full_gpu() -> Iterator[None]:
+    """Turn a GPU's lack of memory into an error for the user."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "The model does not fit in the GPU's free memory. Leave --device cuda out to score "
+            "on the CPU."
+        ) from None
 
 
 def measure(score: Score, batches: Iterable[Rows], negative_weight: float = 1.0) -> ScoreCounts:
     """Score the batches, and count the scores by label."""
     counts = ScoreCounts(negative_weight)
-    for rows in batches:
-        counts.add(rows.labels, score(rows.dense, rows.ids))
+    for labels, scores in _on_all_cores(score, batches):
+        counts.add(labels, scores)
     return counts
+
+
+def _on_all_cores(score: Score, batches: Iterable[Rows]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each batch's labels and scores, in order."""
+    waiting: deque[tuple[np.ndarray, Iterator[np.ndarray]]] = deque()
+    ahead = 2 * cores() * _ROWS_PER_THREAD // BATCH_ROWS + 1
+
+    def until(left: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        while len(waiting) > left:
+            labels, parts = waiting.popleft()
+            yield labels, np.concatenate([*parts])
+
+    with one_thread_per_core() as pool:
+        for rows in batches:
+            cuts = range(_ROWS_PER_THREAD, len(rows), _ROWS_PER_THREAD)
+            parts = pool.map(score, np.split(rows.dense, cuts), np.split(rows.ids, cuts))
+            waiting.append((rows.labels, parts))
+            yield from until(ahead)
+        yield from until(0)
+
+
+@dataclass(frozen=True)
+class ScoredSample:
+    """What training's ranks measured on a large split."""
+
+    rows: "LabelledRows"
+    scores: np.ndarray
+    #: Their metrics on all of its rows.
+    whole: Metrics
 
 
 @dataclass(frozen=True)
@@ -50,14 +108,37 @@ class LabelledRows:
     negative_weight: float = 1.0
     #: For showing progress; 0 where it is not known.
     rows: int = 0
+    #: Where the rows lie in shards. Only those can be sampled.
+    source: RowSet | None = None
+    scored: ScoredSample | None = None
 
     @classmethod
-    def of_split(cls, spec: Spec, split: str, rank: int = 0, ranks: int = 1) -> Self:
-        """One rank's share of a split."""
-        rows = RowSet.of(spec.manifests, split)
-        start, stop = rows.share(rank, ranks)
-        batches = partial(rows.batches, BATCH_ROWS, (start, stop))
-        return cls(batches, 1 / spec.recipe.data.logged_negatives, stop - start)
+    def of(cls, rows: RowSet, recipe: Recipe) -> Self:
+        batches = partial(rows.batches, BATCH_ROWS)
+        return cls(batches, 1 / recipe.data.logged_negatives, rows.rows, rows)
+
+    @classmethod
+    def of_split(cls, spec: Spec, split: str) -> Self:
+        """A held-out split, with the ranks' sample if it is large."""
+        rows, trained = cls.of(RowSet.of(spec.manifests, split), spec.recipe), spec.manifests.train
+        sample, scores = held_out_sample(spec.manifests, split), read_scores(spec.manifests, split)
+        if sample.drawn_from is None or scores is None:
+            return rows
+        scored = ScoredSample(cls.of(sample, spec.recipe), scores, getattr(trained, split))
+        return replace(rows, scored=scored)
+
+    @property
+    def drawn_from(self) -> int | None:
+        """If these are a sample: the number of rows that it was drawn from."""
+        return self.source.drawn_from if self.source else None
+
+    def sample(self, size: int) -> "LabelledRows":
+        """As ``RowSet.sample``. Rows of files stay as they are."""
+        if self.source is None:
+            return self
+        rows = self.source.sample(size)
+        batches = partial(rows.batches, BATCH_ROWS)
+        return LabelledRows(batches, self.negative_weight, rows.rows, rows)
 
     def first(self, count: int) -> Rows:
         """So many rows, or all if there are fewer."""
@@ -71,24 +152,39 @@ class LabelledRows:
         return Rows.concatenate(parts)
 
     def measure(self, score: Score, events: Events, label: str, ranks: int = 1) -> ScoreCounts:
-        """Score all rows in batches of a bounded size, and show progress under ``label``."""
+        """Score all rows in bounded memory, and show progress under ``label``."""
+        return measure(score, self._reported(events, label, ranks), self.negative_weight)
 
-        def batches() -> Iterator[Rows]:
-            done = 0
-            for batch in self.batches():
-                for start in range(0, len(batch), BATCH_ROWS):
-                    yield batch[start : start + BATCH_ROWS]
-                done += len(batch)
-                if self.rows:
-                    events.progress(label, done * ranks, self.rows * ranks)
+    def scores(self, score: Score, events: Events, label: str) -> tuple[np.ndarray, np.ndarray]:
+        """Every row's label and probability."""
+        nothing = np.empty(0, np.int8), np.empty(0, np.float32)
+        labels, scores = zip(
+            nothing, *_on_all_cores(score, self._reported(events, label)), strict=True
+        )
+        return np.concatenate(labels), np.concatenate(scores)
 
-        return measure(score, batches(), self.negative_weight)
+    def beside(self, known: np.ndarray, score: Score, events: Events, label: str) -> Paired:
+        """Score the rows, and pair that with another model's scores for them."""
+        labels, scores = self.scores(score, events, label)
+        return Paired(labels, (known, scores), self.negative_weight, self.drawn_from)
+
+    def _reported(self, events: Events, label: str, ranks: int = 1) -> Iterator[Rows]:
+        done = 0
+        for batch in self.batches():
+            for start in range(0, len(batch), BATCH_ROWS):
+                yield batch[start : start + BATCH_ROWS]
+            done += len(batch)
+            if self.rows:
+                events.progress(label, done * ranks, self.rows * ranks)
 
 
 def measure_split(score: Score, spec: Spec, split: str, events: Events) -> ScoreCounts:
     """Measure on one of the spec's splits. In a process group the ranks share the rows."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
-    share = LabelledRows.of_split(spec, split, rank, ranks)
+    rows = RowSet.of(spec.manifests, split)
+    start, stop = rows.share(rank, ranks)
+    batches = partial(rows.batches, BATCH_ROWS, (start, stop))
+    share = LabelledRows(batches, 1 / spec.recipe.data.logged_negatives, stop - start)
     return over_all_ranks(share.measure(score, events, f"{spec.stage} ({split})", ranks))
 
 

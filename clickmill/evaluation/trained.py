@@ -60,14 +60,15 @@ class _StoredTables(nn.Module):
                 self.bands.append((slots, slice(*columns), stacks))
 
     def forward(self, indices: Tensor) -> Tensor:
-        embeddings = torch.empty(*indices.shape, self.dim)
+        """The tables stay on the host, wherever the rest of the model is."""
+        embeddings, on_host = torch.empty(*indices.shape, self.dim), indices.cpu().numpy()
         for slots, columns, stacks in self.bands:
-            wanted = indices.numpy().take(slots, axis=1)
+            wanted = on_host.take(slots, axis=1)
             if len(stacks) == 1:
                 stacks[0].copy(wanted, embeddings, slots, columns.start)
             else:
                 embeddings[:, slots, columns] = from_int8(*(each.take(wanted) for each in stacks))
-        return embeddings
+        return embeddings.to(indices.device)
 
 
 class _Stack:

@@ -22,20 +22,21 @@ _BATCH_ROWS = 4096
 
 
 class Scorer:
-    """The TorchScript model of an export's folder, on the CPU."""
+    """The TorchScript model of an export's folder, on the CPU or another torch device."""
 
-    def __init__(self, folder: str | os.PathLike[str]) -> None:
+    def __init__(self, folder: str | os.PathLike[str], device: str = "cpu") -> None:
         with open(os.path.join(folder, INPUTS_FILE), encoding="utf-8") as file:
             inputs = json.load(file)
         if inputs["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{folder} was exported by a later release. Upgrade clickmill.")
+        self.device = device
         self.inputs: dict[str, Any] = inputs
         self.numbers: list[str] = inputs["dense"]["columns"]
         self.categories: list[str] = inputs["ids"]["columns"]
         self.lists = {each["name"]: each["slots"] for each in inputs["ids"]["lists"]}
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*torch.jit.*")  # its deprecation notice
-            self.model = torch.jit.load(os.path.join(folder, MODEL_FILE), map_location="cpu")
+            self.model = torch.jit.load(os.path.join(folder, MODEL_FILE), map_location=device)
 
     def score(self, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
         """Click probabilities for raw arrays, laid out as ``inputs.json`` describes."""
@@ -44,8 +45,8 @@ class Scorer:
         with torch.no_grad(), torch.jit.optimized_execution(False):
             for start in range(0, len(dense), _BATCH_ROWS):
                 part = slice(start, start + _BATCH_ROWS)
-                inputs = torch.tensor(dense[part]), torch.tensor(ids[part])
-                scores[part] = self.model(*inputs).numpy()
+                inputs = (torch.tensor(each[part], device=self.device) for each in (dense, ids))
+                scores[part] = self.model(*inputs).cpu().numpy()
         return scores
 
     def predict(self, table: Any) -> np.ndarray:

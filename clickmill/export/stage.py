@@ -11,12 +11,16 @@ from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
+
 from clickmill import storage
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.core.manifests import DataFile, ExportManifest, RowRule
+from clickmill.core.manifests import DataFile, ExportManifest, RowRule, SampleRecord
+from clickmill.core.metrics import Metrics
+from clickmill.core.schema import Rows
 from clickmill.evaluation.scoring import LabelledRows, Score, scores_of
 from clickmill.evaluation.trained import Sample, trained_checkpoint
 from clickmill.export import description
@@ -48,13 +52,13 @@ def export_checkpoint(
     events: Events,
     test: LabelledRows | None = None,
 ) -> ExportManifest:
-    """Write every format. Parity is checked on the first of ``rows``, or on synthetic ones."""
+    """Write every format. Parity is checked on some of ``rows``, or on synthetic ones."""
     recipe.export.require_packages()
     plan, schema = Precisions.read(quantized), checkpoint.schema
     synthetic = synthetic_rows(checkpoint, PARITY_ROWS)
-    checked = synthetic if rows is None else rows.first(PARITY_ROWS)
+    checked, trained = _parity_rows(checkpoint, rows or LabelledRows(lambda: [synthetic]))
     reference = Reference.of(scores_of(load_quantized(checkpoint, quantized)), checked, plan.dense)
-    drift = reference.check_drift(Sample.read(checkpoint, checked).scores(), plan)
+    drift = reference.check_drift(trained, plan)
     # TorchScript comes last, so that it can stay loaded with no other copy of the tables beside it.
     names = [*sorted({*recipe.export.formats} - {"torchscript"}), "torchscript"]
     formats: dict[str, dict[str, Any]] = {}
@@ -74,7 +78,7 @@ def export_checkpoint(
         storage.write_json(storage.join(staging, description.EXAMPLES_FILE), examples)
         scorer = description.standalone().encode()
         storage.write_bytes(storage.join(staging, description.SCORING_FILE), scorer)
-        metrics = test.measure(saved, events, "export (test)").metrics() if test else None
+        metrics, sample = _measure(saved, test, events) if test else (None, None)
         files = storage.files(staging)
     return ExportManifest(
         files=[*files],
@@ -85,7 +89,27 @@ def export_checkpoint(
         schema=schema,
         trained_on=RowRule.from_json(checkpoint.index.trained_on),
         test=metrics,
+        sample=sample,
     )
+
+
+def _parity_rows(checkpoint: Checkpoint, rows: LabelledRows) -> tuple[Rows, np.ndarray]:
+    """The rows, and the trained model's scores for them."""
+    if (known := rows.scored) and checkpoint.config.import_path is None:
+        some = np.arange(PARITY_ROWS) * len(known.scores) // PARITY_ROWS
+        return known.rows.first(len(known.scores))[some], known.scores[some]
+    checked = rows.sample(PARITY_ROWS).first(PARITY_ROWS)
+    return checked, Sample.read(checkpoint, checked).scores()
+
+
+def _measure(
+    saved: Score, test: LabelledRows, events: Events
+) -> tuple[Metrics, SampleRecord | None]:
+    """On a large split: the trained model's metrics, moved by the difference on a sample."""
+    if (known := test.scored) is None:
+        return test.measure(saved, events, "export (test)").metrics(), None
+    paired = known.rows.beside(known.scores, saved, events, "export (test)")
+    return paired.estimate(known.whole), paired.record
 
 
 def get_format(name: str) -> Format:

@@ -1,4 +1,4 @@
-"""The accuracy gate, and the search for the smallest model that passes it.
+"""The search for the smallest model that passes the accuracy gate.
 
 Sizes and scores decide, so the choice is a function of the checkpoint and the rows. Time is only
 reported.
@@ -9,7 +9,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
-from typing import cast
 
 import numpy as np
 import torch
@@ -17,46 +16,16 @@ from torch import Tensor, nn
 
 from clickmill.config.export import QuantizeConfig
 from clickmill.core.events import Events
-from clickmill.core.metrics import Metrics, metrics_of
+from clickmill.core.metrics import metrics_of
 from clickmill.evaluation.trained import Sample
 from clickmill.quantization.dense import Int8Linear, convert
+from clickmill.quantization.gate import Cost
 from clickmill.quantization.model import Precisions, tables_module
 from clickmill.quantization.packing import PRECISIONS, pack, row_bytes, unpacker
 
 #: How many mixtures are tried between the smallest tables and exact ones.
 _MIXTURES = 6
 _TIMED_ROWS = 256
-
-
-@dataclass(frozen=True)
-class Cost:
-    """Metrics before and after quantizing, on the same rows, which have both labels."""
-
-    before: Metrics
-    after: Metrics
-
-    @property
-    def auc_loss(self) -> float:
-        return cast(float, self.before["auc"]) - cast(float, self.after["auc"])
-
-    @property
-    def calibration_shift(self) -> float:
-        return cast(float, self.after["calibration"]) / cast(float, self.before["calibration"]) - 1
-
-    def violation(self, config: QuantizeConfig) -> str | None:
-        """The limit that is exceeded, in words."""
-        if self.auc_loss > config.max_auc_loss:
-            return (
-                f"costs {self.auc_loss:.2g} of validation AUC ({self.before['auc']:.6f} to "
-                f"{self.after['auc']:.6f}), more than quantize.max_auc_loss = "
-                f"{config.max_auc_loss:g}"
-            )
-        if abs(self.calibration_shift) > config.max_calibration_shift:
-            return (
-                f"changes the predicted clicks by a share of {self.calibration_shift:+.2g}, more "
-                f"than quantize.max_calibration_shift = {config.max_calibration_shift:g}"
-            )
-        return None
 
 
 @dataclass(frozen=True)

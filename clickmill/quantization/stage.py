@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any
 
 from torch import Tensor
@@ -16,11 +17,12 @@ from clickmill.core.schema import Rows
 from clickmill.evaluation.scoring import LabelledRows, scores_of
 from clickmill.evaluation.trained import Sample, load_model, load_network, trained_checkpoint
 from clickmill.quantization.dense import calibrate, large_layers
+from clickmill.quantization.gate import Gate
 from clickmill.quantization.model import Precisions, load_quantized, write_quantized
-from clickmill.quantization.search import Candidate, Cost, measure_candidates
+from clickmill.quantization.search import Candidate, measure_candidates
 from clickmill.storage.spec import Spec
 
-#: Calibration and the search read this many rows. The gate reads them all.
+#: Calibration and the search read this many rows.
 SAMPLE_ROWS = 2**17
 
 
@@ -30,6 +32,8 @@ def run(spec: Spec, events: Events) -> QuantizeManifest:
     if checkpoint.index.compact:  # Evaluation saw int8 already, so only training knows the start.
         before = before | {"auc": spec.manifests.train.val_auc}
     val = LabelledRows.of_split(spec, "val")
+    if spec.manifests.evaluate.check is None:  # The ranks' scores are not the checkpoint's.
+        val = replace(val, scored=None)
     return quantize_checkpoint(checkpoint, spec.recipe.quantize, spec.folder, val, events, before)
 
 
@@ -42,16 +46,17 @@ def quantize_checkpoint(
     before: Metrics | None = None,
 ) -> QuantizeManifest:
     """Without ``val`` there is no gate. ``before`` is the checkpoint's metrics on it, if known."""
-    if val is not None and before is None:
-        before = _measure_checkpoint(checkpoint, val, events)
+    gate = None
+    if val is not None:
+        before = before or _measure_checkpoint(checkpoint, val, events)
+        gate = Gate(config, val, before, cache(lambda: scores_of(load_model(checkpoint))), events)
     plans, peaks, candidates = _plans(checkpoint, config, val, events)
     cost, refused = None, []
     for plan in plans:
         table_bytes = write_quantized(checkpoint, plan, peaks, folder, events)
-        if val is None or before is None:
+        if gate is None:
             break
-        score = scores_of(load_quantized(checkpoint, folder))
-        cost = Cost(before, val.measure(score, events, "quantize (val)").metrics())
+        cost = gate.cost_of(scores_of(load_quantized(checkpoint, folder)))
         if not (violation := cost.violation(config)):
             break
         refused.append(plan)
@@ -73,21 +78,22 @@ def quantize_checkpoint(
         table_bytes=table_bytes,
         fp32_table_bytes=sum(4 * table.rows * table.dim for table in checkpoint.tables),
         candidates=[_record(each, config, plan, refused) for each in candidates],
+        sample=cost.sample.record if cost and cost.sample else None,
     )
 
 
-def _first_rows(val: LabelledRows) -> Rows:
-    rows = val.first(SAMPLE_ROWS)
+def _search_rows(val: LabelledRows) -> Rows:
+    rows = val.sample(SAMPLE_ROWS).first(SAMPLE_ROWS)
     if not 0 < rows.labels.sum() < len(rows):
         raise UserError(
-            f"Measuring needs both clicks and other rows, and the first {len(rows):,} validation "
-            "rows are all of one kind. Give other files with --data, or shuffle these."
+            f"Measuring needs both clicks and other rows, and the {len(rows):,} validation rows "
+            "that it reads are all of one kind. Give other files with --data, or shuffle these."
         )
     return rows
 
 
 def _measure_checkpoint(checkpoint: Checkpoint, val: LabelledRows, events: Events) -> Metrics:
-    rows = _first_rows(val)
+    rows = _search_rows(val)
     if len(rows) < SAMPLE_ROWS:
         return metrics_of(rows.labels, Sample.read(checkpoint, rows).scores(), val.negative_weight)
     return val.measure(scores_of(load_model(checkpoint)), events, "evaluate").metrics()
@@ -112,7 +118,7 @@ def _plans(
             "choose a quantize.precision other than auto, and a quantize.dense_precision of fp32 "
             "or bf16."
         )
-    sample = Sample.read(checkpoint, _first_rows(val))
+    sample = Sample.read(checkpoint, _search_rows(val))
     peaks = calibrate(sample.model.network, sample.scores)
     if not peaks and given.dense in ("int8", "auto"):  # The model calls none of its large layers.
         config, given = _keeping_fp32(config, events), replace(given, dense="fp32")

@@ -1,6 +1,7 @@
 """Which version serves: the verdict on a candidate, moves by hand, and the champion's freshness."""
 
 import time
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.manifests import ExportManifest
 from clickmill.core.metrics import Metrics
+from clickmill.core.paired import Paired, sample_sizes
 from clickmill.core.schema import Schema
 from clickmill.ingest.discovery import survey
 from clickmill.registry import aliases, references, runs, versions
@@ -19,6 +21,7 @@ from clickmill.registry.lineage import iso
 
 #: Standard errors by which a candidate's AUC must be above 0.5.
 _ABOVE_CHANCE = 3
+_FIRST_SAMPLE_ROWS = 2**19
 
 
 @dataclass(frozen=True)
@@ -83,6 +86,36 @@ def judge(candidate: Metrics, champion: Metrics, limits: PromotionConfig) -> Ver
             False, f"{calibration} on {rows:,} rows is past promotion.max_calibration_loss"
         )
     return Verdict(True, f"{auc} and {calibration} on {rows:,} rows")
+
+
+def judge_on_samples(
+    compare: Callable[[int], Paired], limits: PromotionConfig
+) -> tuple[Verdict, Paired]:
+    """``judge`` on a sample that grows while it is within its error of a limit.
+
+    ``compare(size)`` scores a sample of that size with the champion, and then the candidate.
+    """
+    for size in sample_sizes(max(_FIRST_SAMPLE_ROWS, limits.min_rows)):
+        paired = compare(size)
+        if is_clear := paired.drawn_from is None or _is_clear(paired, limits):
+            break
+    verdict = judge(paired.after, paired.before, limits)
+    if record := paired.record:
+        doubt = "" if is_clear else "; that is too close to a limit for any sample to be sure"
+        verdict = Verdict(verdict.promote, f"{verdict.reason} ({record}{doubt})")
+    return verdict, paired
+
+
+def _is_clear(paired: Paired, limits: PromotionConfig) -> bool:
+    ours, theirs = paired.after, paired.before
+    if ours["auc"] is None or theirs["auc"] is None:
+        return False
+    our_miss, their_miss = (abs((each["calibration"] or 0) - 1) for each in (ours, theirs))
+    return paired.decides(
+        (0.5 - ours["auc"], ours["auc_stderr"] or 0),
+        (theirs["auc"] - ours["auc"] - limits.max_auc_loss, paired.auc_stderr),
+        (our_miss - their_miss - limits.max_calibration_loss, paired.calibration_stderr),
+    )
 
 
 def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Move | None]:

@@ -19,8 +19,10 @@ _BATCH_ROWS = 256
 _RATE = 0.05
 
 
-def measure_baseline(preprocess: str, features: str, negative_weight: float) -> dict[str, Any]:
-    """Fit one pass of Adagrad to the last training rows, and measure on the test rows."""
+def measure_baseline(
+    preprocess: str, features: str, negative_weight: float, test_rows: int
+) -> dict[str, Any]:
+    """Fit one pass of Adagrad to the last training rows, and measure on a sample of test rows."""
     encoder = load_encoder(features)
     tables = encoder.slot_tables().numpy()
     weights, squares = np.zeros(_WEIGHTS), np.ones(_WEIGHTS)
@@ -47,13 +49,13 @@ def measure_baseline(preprocess: str, features: str, negative_weight: float) -> 
         squares[touched] += gradient**2
         weights[touched] -= _RATE * gradient / np.sqrt(squares[touched])
 
-    test = RowSet.open(preprocess, features, "test").batches(8192)
+    test = RowSet.open(preprocess, features, "test").sample(test_rows)
     counts = measure(
         lambda dense, ids: probabilities(*inputs(dense, ids), negative_weight),
-        test,
+        test.batches(8192),
         negative_weight,
     )
-    return {"train_rows": used, "test": counts.metrics()}
+    return {"train_rows": used, "test": counts.metrics(), "drawn_from": test.drawn_from}
 
 
 def unseen_shares(preprocess: str, features: str) -> dict[str, float]:

@@ -35,6 +35,8 @@ def render_report(
     contenders = [Contender("Trained model", manifests.evaluate.test)]
     if "export" in manifests:
         note = manifests.quantize.summary
+        if sample := manifests.export.sample:
+            note += f"; estimated from the trained model's figures and {sample}"
         contenders.append(Contender("Exported model", manifests.export.test, note))
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("clickmill.report", "."),

@@ -3,21 +3,28 @@
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from clickmill import storage
 from clickmill.core.errors import UserError
+from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import ExportManifest
-from clickmill.core.metrics import Metrics
+from clickmill.core.metrics import Metrics, metrics_of
+from clickmill.core.paired import Paired
+from clickmill.dataset.splits import RowSet
 from clickmill.registry import aliases, artifacts, references, versions
 from clickmill.registry.aliases import CHALLENGER, CHAMPION
 from clickmill.registry.lineage import PROFILE, REPORT
-from clickmill.registry.promotion import Verdict, changed_inputs, incomparable, judge
+from clickmill.registry.promotion import Verdict, changed_inputs, incomparable, judge_on_samples
 from clickmill.runtime.result import highlights, result_of
 from clickmill.runtime.run import Outputs, Run
 from clickmill.storage.store import Manifests, load_manifest
 
 #: Raise this when the same rows would now give other figures.
 _VERSION = 1
+#: The report measures the baseline and the champion on a sample of so many test rows.
+_REPORT_ROWS = 2**20
 
 
 def decide(
@@ -67,12 +74,21 @@ def _compare(run: Run, outputs: Outputs, number: int, champion: int) -> Verdict:
     manifests = load_manifest(ours, ExportManifest), load_manifest(theirs, ExportManifest)
     if reason := incomparable(*manifests, (our_time, their_time)):
         return Verdict(False, reason)
-    both = [
-        _measure_unseen(run, folder, outputs, "val", unseen_by=theirs) for folder in (ours, theirs)
-    ]
-    for side, metrics in zip(("candidate", "champion"), both, strict=True):
+    unseen = _unseen_rows(outputs, "val", theirs)
+
+    def compare(size: int) -> Paired:
+        rows = unseen.sample(size)
+        (labels, before), (_, after) = (_score(run, folder, rows) for folder in (theirs, ours))
+        return Paired(
+            labels, (before, after), 1 / run.recipe.data.logged_negatives, rows.drawn_from
+        )
+
+    verdict, paired = judge_on_samples(compare, run.recipe.promotion)
+    for side, metrics in (("candidate", paired.after), ("champion", paired.before)):
         run.log_metrics(f"promotion_{side}", metrics, only=("auc", "calibration", "rows"))
-    return judge(both[0], both[1], run.recipe.promotion)
+    if paired.record:
+        run.log_metrics("promotion_sample", vars(paired.record))
+    return verdict
 
 
 def _apply(lock: versions.Lock, number: int, verdict: Verdict, run_id: str) -> str:
@@ -90,8 +106,8 @@ def write_report(run: Run, outputs: Outputs, failure: str | None) -> None:
     from clickmill.report.page import Contender, render_report
 
     baseline = _baseline(run, outputs)
-    run.log_metrics("baseline", {"test_auc": baseline["test"]["auc"]})
-    note = f"one pass over {baseline['train_rows']:,} rows"
+    run.log_metrics("baseline_test", baseline["test"], only=("auc", "auc_stderr", "rows"))
+    note = f"one pass over {baseline['train_rows']:,} rows{_on_a_sample(baseline)}"
     others = [
         Contender("Logistic regression", baseline["test"], note),
         Contender("Champion", *_champion(run, outputs)),
@@ -107,7 +123,8 @@ def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
         from clickmill.report.figures import measure_baseline
 
         weight = 1 / run.recipe.data.logged_negatives
-        return measure_baseline(outputs["preprocess"].path, outputs["features"].path, weight)
+        folders = outputs["preprocess"].path, outputs["features"].path
+        return measure_baseline(*folders, weight, _REPORT_ROWS)
 
     return _once(run, "baseline", [outputs["features"].id], fit)
 
@@ -124,20 +141,26 @@ def _champion(run: Run, outputs: Outputs) -> tuple[Metrics | None, str]:
             load_manifest(folder, ExportManifest).schema, Manifests.of(outputs).preprocess.schema
         ):
             raise UserError("it takes other input columns")
-        return {"test": _measure_unseen(run, folder, outputs, "test", unseen_by=folder)}
+        rows = _unseen_rows(outputs, "test", folder).sample(_REPORT_ROWS)
+        metrics = metrics_of(*_score(run, folder, rows), 1 / run.recipe.data.logged_negatives)
+        return {"test": metrics, "drawn_from": rows.drawn_from}
 
     try:
         theirs = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
         if "export" in outputs and theirs == outputs["export"].id:
             return Manifests.of(outputs).export.test, f"version {number}, this same model"
-        metrics = _once(run, "comparison", [outputs["features"].id, theirs or number], score)[
-            "test"
-        ]
+        measured = _once(run, "comparison", [outputs["features"].id, theirs or number], score)
     except UserError as error:
         return None, f"version {number} cannot be scored: {error}"
-    if not metrics["rows"]:
+    if not measured["test"]["rows"]:
         return None, f"version {number} was trained on all of these test rows"
-    return metrics, f"version {number}, on the rows it was not trained on"
+    note = f"version {number}, on the rows it was not trained on{_on_a_sample(measured)}"
+    return measured["test"], note
+
+
+def _on_a_sample(measured: dict[str, Any]) -> str:
+    total = measured.get("drawn_from")
+    return f"; measured on a sample of {total:,} test rows" if total else ""
 
 
 def _charts(run: Run, outputs: Outputs) -> dict[str, list[str]]:
@@ -184,15 +207,17 @@ def _export_folder(run: Run, number: int) -> str:
     return str(folder)
 
 
-def _measure_unseen(run: Run, folder: str, outputs: Outputs, split: str, unseen_by: str) -> Metrics:
-    """One export's metrics on the rows of a split that another export was not trained on."""
-    from clickmill.dataset.splits import RowSet
-    from clickmill.evaluation.scoring import measure
+def _unseen_rows(outputs: Outputs, split: str, export: str) -> RowSet:
+    """The rows of a split that an export was not trained on."""
+    rows = RowSet.of(Manifests.of(outputs), split)
+    return rows.without(load_manifest(export, ExportManifest).trained_on)
+
+
+def _score(run: Run, export: str, rows: RowSet) -> tuple[np.ndarray, np.ndarray]:
+    """The rows' labels and an export's scores. Two large models may not fit in memory at once."""
+    from clickmill.evaluation.scoring import LabelledRows
     from clickmill.export.scoring import Scorer
 
-    rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, split)
-    seen = load_manifest(unseen_by, ExportManifest).trained_on
-    with storage.local_copy(folder) as path:
+    with storage.local_copy(export) as path:
         scorer = Scorer(path)
-    weight = 1 / run.recipe.data.logged_negatives
-    return measure(scorer.score, rows.without(seen).batches(8192), weight).metrics()
+    return LabelledRows.of(rows, run.recipe).scores(scorer.score, Events(), "")

@@ -1,10 +1,10 @@
 """A run's result: the record that ``--json`` prints, and the same in words."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
-from clickmill.core.manifests import QuantizeManifest
+from clickmill.core.manifests import QuantizeManifest, SampleRecord
 from clickmill.core.resources import describe_bytes
 from clickmill.storage.store import Manifests
 
@@ -57,10 +57,14 @@ def result_of(run: "Run") -> dict[str, Any]:
             result["stages"]["train"][key] = getattr(manifests.train, key)
     if "evaluate" in manifests:
         result["test"] = manifests.evaluate.test
+        if check := manifests.evaluate.check:
+            result["checkpoint_check"] = asdict(check)
     if "quantize" in manifests:
         result["quantized"] = quantized_record(manifests.quantize)
     if "export" in manifests:
         result["exported_test"] = manifests.export.test
+        if sample := manifests.export.sample:
+            result["exported_test_sample"] = asdict(sample)
         result["model_bytes"] = manifests.export.model_bytes
     if reason := journal.get("nothing_new"):
         result["nothing_new"] = reason
@@ -90,7 +94,16 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
     for title, key in (("Test", "test"), ("Exported", "exported_test")):
         if key in result:
             lines[title] = describe_metrics(result[key])
+    if sample := result.get("exported_test_sample"):
+        lines["Exported"] += f" (from {SampleRecord(**sample)})"
+    if (check := result.get("checkpoint_check")) and sample:
+        lines["Checkpoint"] = (
+            f"within {check['max_difference']:.1g} of training's scores on a sample of "
+            f"{check['rows']:,} validation rows"
+        )
     if tables := result.get("quantized"):
+        if sample := tables.get("sample"):
+            lines["Gate"] = f"AUC lost: {tables['auc_loss']:.6f} (from {SampleRecord(**sample)})"
         lines["Tables"] = (
             f"{describe_bytes(tables['table_bytes'])} as {tables['precision']}, "
             f"{describe_bytes(tables['fp32_table_bytes'])} as fp32"
@@ -107,9 +120,9 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
 def quantized_record(manifest: QuantizeManifest) -> dict[str, Any]:
     """What ``--json`` says of quantization."""
     costs = ("auc_loss", "calibration_shift", "table_bytes", "fp32_table_bytes")
-    return {
-        key: getattr(manifest, key) for key in ("precision", "dense_precision", "tables", *costs)
-    }
+    keys = ("precision", "dense_precision", "tables", *costs)
+    sample = {"sample": asdict(manifest.sample)} if manifest.sample else {}
+    return {key: getattr(manifest, key) for key in keys} | sample
 
 
 def describe_metrics(metrics: Mapping[str, Any]) -> str:

@@ -12,7 +12,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import to_record
 from clickmill.core.metrics import Metrics, ScoreCounts
-from clickmill.evaluation.scoring import LabelledRows, scores_of
+from clickmill.evaluation.scoring import LabelledRows, explain_full_gpu, require_device, scores_of
 from clickmill.evaluation.trained import load_model
 from clickmill.export.stage import export_checkpoint
 from clickmill.quantization.stage import quantize_checkpoint
@@ -22,14 +22,21 @@ _LIMITS = {"max_auc_loss", "max_calibration_shift"}
 
 
 def evaluate_files(
-    folder: str, files: Sequence[str], events: Events, settings: Sequence[str] = ()
+    folder: str,
+    files: Sequence[str],
+    events: Events,
+    settings: Sequence[str] = (),
+    device: str = "cpu",
 ) -> Metrics:
     """The checkpoint's metrics on every row of the files. ``settings`` describe those."""
+    require_device(device)
     checkpoint = Checkpoint.open(folder)
     logs = _open_logs(checkpoint, files, form_settings(settings, "logged_negatives"), events)
     counts = ScoreCounts(1 / logs.config.logged_negatives)
-    for scored in logs.scored(scores_of(load_model(checkpoint)), events):
-        counts.add(scored.labels, scored.probabilities)
+    with explain_full_gpu():
+        score = scores_of(load_model(checkpoint).to(device), device)
+        for scored in logs.scored(score, events, device):
+            counts.add(scored.labels, scored.probabilities)
     if not (metrics := counts.metrics())["rows"]:
         raise UserError(f"There are no rows in {files[0]}. Give files of labelled rows.")
     return metrics

@@ -17,6 +17,7 @@ from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.core.metrics import ScoreCounts
 from clickmill.core.schema import CRITEO, Schema
+from clickmill.evaluation.scoring import explain_full_gpu, require_device
 from clickmill.export.scoring import FORMAT_VERSION, INPUTS_FILE, MODEL_FILE, Scorer
 from clickmill.ingest.discovery import expand
 from clickmill.ingest.rejects import csv_lines, inert
@@ -30,7 +31,12 @@ _GROUP_ROWS = 2**20
 
 
 def predict_files(
-    export: str, patterns: Sequence[str], out: str, events: Events, settings: Sequence[str] = ()
+    export: str,
+    patterns: Sequence[str],
+    out: str,
+    events: Events,
+    settings: Sequence[str] = (),
+    device: str = "cpu",
 ) -> dict[str, Any]:
     """Write one probability for each row, in order. Metrics are over the labelled rows, if any.
 
@@ -38,7 +44,7 @@ def predict_files(
     """
     files, given = expand(patterns), form_settings(settings, "id_column", "logged_negatives")
     check_target(out, files)
-    scorer = open_export(export)
+    scorer = open_export(export, device)
     schema = _schema(scorer)
     config = reading_config(schema, scorer.inputs["files"], given)
     logs = LogFiles(files, config, schema, labelled=False)
@@ -46,7 +52,7 @@ def predict_files(
     writer = _parquet if out.lower().endswith(_PARQUET) else _csv
     try:
         with storage.create(out) as sink, writer(sink, config.id_column) as write:
-            for scored in logs.scored(scorer.score, events):
+            for scored in logs.scored(scorer.score, events, device):
                 write(scored.row_ids, scored.probabilities)
                 labelled = scored.labels >= 0
                 counts.add(scored.labels[labelled], scored.probabilities[labelled])
@@ -57,7 +63,7 @@ def predict_files(
     return {"rows": rows, "metrics": metrics if metrics["rows"] else None}
 
 
-def open_export(export: str) -> Scorer:
+def open_export(export: str, device: str = "cpu") -> Scorer:
     """The scorer of a local folder, or an error that says what is wrong with it."""
     for name in (MODEL_FILE, INPUTS_FILE):
         if not os.path.isfile(os.path.join(export, name)):
@@ -66,8 +72,10 @@ def open_export(export: str) -> Scorer:
                 "stage, or an MLflow URI such as models:/criteo@champion."
             )
     storage.read_versioned(os.path.join(export, INPUTS_FILE), FORMAT_VERSION)
+    require_device(device)
     try:
-        return Scorer(export)
+        with explain_full_gpu():
+            return Scorer(export, device)
     except RuntimeError as error:
         reason = str(error).splitlines()[0]
         raise DamagedError(

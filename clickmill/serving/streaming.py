@@ -1,5 +1,6 @@
 """Reading files of any form for a trained model, and scoring their rows on all cores."""
 
+import threading
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
@@ -20,6 +21,9 @@ from clickmill.ingest import remote
 from clickmill.ingest.discovery import status
 from clickmill.ingest.parsing import Parsed
 from clickmill.ingest.reader import in_order, open_log
+
+#: A batch from every core of a large machine would not fit in a GPU's memory.
+_BATCHES_ON_A_GPU = 4
 
 
 @dataclass(frozen=True)
@@ -50,13 +54,15 @@ class LogFiles:
     #: Whether every row needs a label.
     labelled: bool = True
 
-    def scored(self, score: Score, events: Events) -> Iterator[Scored]:
-        """Every row's score, in order."""
+    def scored(self, score: Score, events: Events, device: str = "cpu") -> Iterator[Scored]:
+        """Every row's score, in order. ``device`` is where ``score`` computes."""
+        turn = threading.Semaphore(cores() if device == "cpu" else _BATCHES_ON_A_GPU)
 
         def work(parsed: Parsed) -> Scored:
             rows, ids = self._rows(parsed), parsed.carried
             ids = pa.nulls(len(rows), pa.large_string()) if ids is None else ids
-            return Scored(rows.labels, score(rows.dense, rows.ids), ids)
+            with turn:
+                return Scored(rows.labels, score(rows.dense, rows.ids), ids)
 
         total = sum(status(file).size for file in self.files)
         with one_thread_per_core() as pool:

@@ -81,6 +81,7 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         val=measured.val,
         test=measured.test,
         curves=measured.curves,
+        sample_scores=validator.save_sample_scores(),
     )
 
 

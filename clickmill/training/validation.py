@@ -1,11 +1,15 @@
 """Measuring the sharded model on held-out rows: while it trains, and once it is the result."""
 
+import numpy as np
+import torch
+
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.events import Events
 from clickmill.core.manifests import EvaluateManifest
 from clickmill.core.metrics import Metrics, ScoreCounts
 from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.device_counts import DeviceCounts
+from clickmill.evaluation.sample import SCORES_FILE, held_out_sample, write_scores
 from clickmill.storage.spec import Spec
 from clickmill.training.batches import validation_batches
 from clickmill.training.learner import Learner
@@ -19,6 +23,7 @@ class Validator:
     def __init__(self, spec: Spec, learner: Learner, events: Events) -> None:
         self._spec, self._learner, self._events = spec, learner, events
         self._rows = {split: RowSet.of(spec.manifests, split) for split in ("val", "test")}
+        self._size = max(-(-learner.plan.batch_size // learner.world.size), _LEAST_BATCH)
         #: By step, the validations that need no repeating if that step is the result.
         self._in_fp32: dict[int, Metrics] = {}
 
@@ -42,9 +47,21 @@ class Validator:
         test = self._count("test", fp32=True)
         return EvaluateManifest(val, test.metrics(), test.curves())
 
+    def save_sample_scores(self) -> str:
+        """After ``measure_result``: store scores for later stages, and return the file's name."""
+        world, by_split = self._learner.world, {}
+        for split in self._rows:
+            rows = held_out_sample(self._spec.manifests, split)
+            scored = self._learner.score(validation_batches(rows, self._size, world), fp32=True)
+            start, stop = rows.share(world.rank, world.size)
+            mine = torch.cat([scores for _, scores, _ in scored])[: stop - start]
+            by_split[split] = np.concatenate(world.gather(mine.cpu().numpy()))
+        if world.rank == 0:
+            write_scores(self._spec.folder, by_split)
+        return SCORES_FILE
+
     def _count(self, split: str, fp32: bool) -> ScoreCounts:
-        rows, world = self._rows[split], self._learner.world
-        size = max(-(-self._learner.plan.batch_size // world.size), _LEAST_BATCH)
+        rows, world, size = self._rows[split], self._learner.world, self._size
         counts = DeviceCounts(world.device, 1 / self._spec.recipe.data.logged_negatives)
         scored = self._learner.score(validation_batches(rows, size, world), fp32)
         for number, batch in enumerate(scored, 1):

@@ -2,7 +2,7 @@
 
 import os
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 
@@ -15,6 +15,7 @@ from clickmill_cli.terminal import session, showing_progress
 StoredCheckpoint = Annotated[
     str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or an MLflow URI.")
 ]
+Device = Annotated[Literal["cpu", "cuda"], typer.Option(help="Where the model runs.")]
 
 
 def predict(
@@ -26,6 +27,7 @@ def predict(
         str, typer.Option(metavar="FILE", help="The scores: Parquet if it ends so, else CSV.")
     ],
     settings: Settings = None,
+    device: Device = "cpu",
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
@@ -43,7 +45,8 @@ def predict(
         ):
             from clickmill.serving.predict import predict_files
 
-            result = predict_files(folder, files, target, Events(listener=listener), settings or [])
+            events = Events(listener=listener)
+            result = predict_files(folder, files, target, events, settings or [], device)
         if as_json:
             terminal.print_json({"out": target, **result})
             return
@@ -56,6 +59,7 @@ def evaluate(
     checkpoint: StoredCheckpoint,
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Labelled rows.")],
     settings: Settings = None,
+    device: Device = "cpu",
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
@@ -72,7 +76,8 @@ def evaluate(
         ):
             from clickmill.serving.from_checkpoint import evaluate_files
 
-            metrics = evaluate_files(folder, found, Events(listener=listener), settings or [])
+            events = Events(listener=listener)
+            metrics = evaluate_files(folder, found, events, settings or [], device)
         if as_json:
             terminal.print_json({"metrics": metrics})
         else:
