@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 from pydantic import Field, field_validator, model_validator
 
 from clickmill.config.section import Section
-from clickmill.core.schema import CRITEO, Schema
+from clickmill.core.schema import CRITEO, Clock, Schema
 from clickmill.core.urls import conceal
 
 PATH_KEYS = ("paths", "val_paths", "test_paths")
@@ -186,14 +186,15 @@ class DataConfig(Section):
 
     @property
     def columns(self) -> Schema:
-        """The schema that a new model gets. A trained one is read for with its own."""
+        """The schema of these settings alone. ``Recipe.columns`` adds the calendar features."""
         if self.format == "torchrec":
             singles = () if self.lists else CRITEO.sparse
             return Schema.of("label", CRITEO.dense, singles, self.lists.items(), id_rule="torchrec")
+        clock = Clock(self.time, self.time_format, self.timezone) if self.time else None
         if not (self.numbers or self.categories or self.lists):
-            return replace(CRITEO, id_rule=self.id_rule or CRITEO.id_rule)
+            return replace(CRITEO, id_rule=self.id_rule or CRITEO.id_rule).with_clock(clock)
         features = self.numbers, self.categories, self.lists.items()
-        return Schema.of(self.label, *features, self.id_rule)
+        return Schema.of(self.label, *features, self.id_rule).with_clock(clock)
 
     @property
     def as_of_time(self) -> datetime | None:

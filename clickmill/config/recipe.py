@@ -6,6 +6,7 @@ import os
 import re
 import tomllib
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -21,6 +22,7 @@ from clickmill.config.operations import PromotionConfig, RetentionConfig, Schedu
 from clickmill.config.section import Section
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
+from clickmill.core.schema import Schema
 
 BUILT_IN = Path(__file__).parents[1] / "recipes"
 _CHECKPOINT_KEYS = ("resume_from", "warm_start")
@@ -91,7 +93,19 @@ class Recipe(Section):
     def _the_calendar_has_times(self) -> Self:
         if self.features.calendar and not self.data.time:
             raise ValueError("features.calendar needs data.time, the column of event times")
+        if taken := {*self.columns.calendar} & {*self.data.columns.names}:
+            raise ValueError(f"features.calendar adds the column {min(taken)!r}; rename yours")
         return self
+
+    @property
+    def columns(self) -> Schema:
+        """The schema that a new model gets. A trained one is read for with its own."""
+        schema, calendar = self.data.columns, tuple(sorted({*self.features.calendar}))
+        return schema.with_clock(schema.clock and replace(schema.clock, calendar=calendar))
+
+    def parse_settings(self) -> list[Any]:
+        """What a file's shards depend on."""
+        return [*self.data.parse_settings(), *self.columns.calendar]
 
     def to_toml(self) -> str:
         """Every setting that has a value, as a recipe file."""

@@ -1,7 +1,7 @@
 """The columns of a click log, rows of raw values in memory, and the tables that features read."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
 from typing import Any, Self
@@ -42,6 +42,22 @@ class Column:
 
 
 @dataclass(frozen=True)
+class Clock:
+    """How to read a log's event times, and the sparse features that are derived from them."""
+
+    column: str
+    #: As ``data.time_format`` and ``data.timezone``.
+    format: str | None = None
+    timezone: str = "UTC"
+    #: "hour", "weekday" or both.
+    calendar: tuple[str, ...] = ()
+
+    @classmethod
+    def from_json(cls, record: Mapping[str, Any]) -> Self:
+        return cls(record["column"], record["format"], record["timezone"], (*record["calendar"],))
+
+
+@dataclass(frozen=True)
 class Schema:
     """A log's columns, and the rule that turns its text into ids."""
 
@@ -49,6 +65,7 @@ class Schema:
     #: A name in ``ingest.columns.ID_RULES``. A model only understands ids of the rule that it was
     #: trained with, so this is stored with it, and a corrected rule gets a new name.
     id_rule: str
+    clock: Clock | None = None
 
     @classmethod
     def of(
@@ -69,6 +86,29 @@ class Schema:
         )
         rule = id_rule or ("criteo" if columns == CRITEO.columns else "fnv1a-63")
         return cls((*columns, *extras), rule)
+
+    def with_clock(self, clock: Clock | None) -> Self:
+        """With this clock's columns in place of any other's. Derived ones follow the sparse."""
+        derived = {*self.calendar}
+        kept = [c for c in self.columns if c.role != Role.TIME and c.name not in derived]
+        if clock is None:
+            return replace(self, columns=(*kept,), clock=None)
+        end = sum(column.role in (Role.LABEL, Role.DENSE, Role.SPARSE) for column in kept)
+        added = (Column(name, Role.SPARSE) for name in replace(self, clock=clock).calendar)
+        columns = (*kept[:end], *added, *kept[end:], Column(clock.column, Role.TIME))
+        return replace(self, columns=columns, clock=clock)
+
+    @cached_property
+    def calendar(self) -> dict[str, str]:
+        """The sparse features that are derived from the time, each with its part of it."""
+        clock = self.clock
+        return {f"{part}({clock.column})": part for part in clock.calendar} if clock else {}
+
+    @cached_property
+    def inputs(self) -> tuple[str, ...]:
+        """The columns that a model's callers send: the time stands for the calendar features."""
+        given = tuple(name for name in self.features if name not in self.calendar)
+        return (*given, self.clock.column) if self.clock and self.calendar else given
 
     @cached_property
     def label(self) -> str:
@@ -133,6 +173,8 @@ class Schema:
         }
         if self.extras:
             record["extras"] = [[column.name, str(column.role)] for column in self.extras]
+        if self.clock:
+            record["clock"] = asdict(self.clock) | {"calendar": [*self.clock.calendar]}
         return record
 
     @classmethod
@@ -141,7 +183,8 @@ class Schema:
         rule = record.get("id_rule", "torchrec" if record.get("format") == "torchrec" else None)
         extras = (Column(name, Role(role)) for name, role in record.get("extras", ()))
         features = record["numbers"], record["categories"], record["lists"].items()
-        return cls.of(record["label"], *features, rule, extras)
+        clock = Clock.from_json(record["clock"]) if "clock" in record else None
+        return replace(cls.of(record["label"], *features, rule, extras), clock=clock)
 
     def _named(self, role: Role) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns if column.role == role)

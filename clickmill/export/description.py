@@ -3,19 +3,22 @@
 import ast
 import inspect
 import sys
+from datetime import UTC, datetime
 from importlib.metadata import version
 from itertools import accumulate
 from types import ModuleType
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
 
 from clickmill.config.data import INHERITED_KEYS, DataConfig
-from clickmill.core.schema import CRITEO, Rows, Schema
+from clickmill.core.schema import CRITEO, Clock, Rows, Schema
 from clickmill.evaluation.scoring import Score
 from clickmill.export import scoring
 from clickmill.ingest.columns import ID_RULES, to_id_lists, to_numbers, to_slots
+from clickmill.ingest.times import to_calendar, to_times
 
 EXAMPLES_FILE, SCORING_FILE = "examples.json", "scoring.py"
 _ID_RULES = {
@@ -28,6 +31,8 @@ _ID_RULES = {
 _DENSE_VALUES = {"logs": "raw", "torchrec": "as in TorchRec's dense file, so logarithms"}
 #: Texts that an id rule is most often got wrong on.
 _TRICKY = ("7", "7.0", "True", "Cafe\u0301", "fffffffe", "00123456")
+#: In most zones, one of these lies on another day than in UTC.
+_MOMENTS = (datetime(2030, 2, 1, 23, 30, tzinfo=UTC), datetime(2030, 7, 7, 0, 30, tzinfo=UTC))
 
 
 def runtime_version(package: str) -> str:
@@ -61,10 +66,22 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
             "missing": -1,
             "hash": kind,
             "from_text": _ID_RULES[kind],
+            **_describe_calendar(schema),
         },
         "probability": {"dtype": "float32"},
         "files": config.model_dump(include={*INHERITED_KEYS}) | {"format": schema.format},
     }
+
+
+def _describe_calendar(schema: Schema) -> dict[str, Any]:
+    if not (schema.clock and schema.calendar):
+        return {}
+    values = (
+        "not hashed, and not sent: the hour, 0 to 23, or the weekday, 0 for Monday to 6, of the "
+        "time in this column, on the clock of the timezone"
+    )
+    record = schema.to_json()["clock"]
+    return {"clock": record | {"columns": schema.calendar, "values": values}}
 
 
 def make_examples(schema: Schema, synthetic: Rows, score: Score) -> dict[str, Any]:
@@ -81,9 +98,16 @@ def make_examples(schema: Schema, synthetic: Rows, score: Score) -> dict[str, An
         raw |= {name: [2, -2, None] for name in schema.sparse}
         raw |= {name: [[2], [3, -2], None] for name, _ in schema.multi_hot}
 
+    derived = {}
+    if (clock := schema.clock) and schema.calendar:
+        raw = {name: values for name, values in raw.items() if name not in schema.calendar}
+        raw[clock.column] = [*(_spelt(moment, clock) for moment in _MOMENTS), None]
+        times = to_times(pa.array(raw[clock.column]), clock.format, clock.timezone, required=False)
+        derived = {n: to_calendar(times, p, clock.timezone) for n, p in schema.calendar.items()}
+
     table, to_ids = pa.table(raw), ID_RULES[schema.id_rule]
     values = [to_numbers(table[name]) for name in schema.dense]
-    slots = [to_ids(table[name]) for name in schema.sparse]
+    slots = [derived[name] if name in derived else to_ids(table[name]) for name in schema.sparse]
     slots += [to_slots(to_id_lists(table[name], "|", to_ids), n) for name, n in schema.multi_hot]
     dense = np.column_stack([synthetic.dense[:3, :0], *values])
     ids = np.column_stack([synthetic.ids[:3, :0], *slots])
@@ -100,12 +124,23 @@ def make_examples(schema: Schema, synthetic: Rows, score: Score) -> dict[str, An
     return {"format_version": scoring.FORMAT_VERSION, "null_in_dense": "NaN", "examples": examples}
 
 
-def standalone(module: ModuleType = scoring, docstring: bool = True) -> str:
-    """A module's source, with the code of the project's modules in place of their imports."""
+def _spelt(moment: datetime, clock: Clock) -> str:
+    if clock.format is None or clock.format == "UTC":
+        return moment.isoformat()
+    if "%" in clock.format:
+        return moment.astimezone(ZoneInfo(clock.timezone)).strftime(clock.format)
+    return f"{int(moment.timestamp())}" + "000" * ("s", "ms", "us", "ns").index(clock.format)
+
+
+def standalone(module: ModuleType = scoring, copied: set[str] | None = None) -> str:
+    """A module's source, with the code of the project's modules in place of their first import."""
+    docstring, copied = copied is None, set() if copied is None else copied
     lines = inspect.getsource(module).splitlines(keepends=True)
     statements = ast.parse("".join(lines)).body
-    for node in reversed(statements):
-        if isinstance(node, ast.ImportFrom) and str(node.module).startswith("clickmill."):
-            code = standalone(sys.modules[str(node.module)], docstring=False)
-            lines[node.lineno - 1 : node.end_lineno] = [code]
+    for node in statements:
+        if isinstance(node, ast.ImportFrom) and (name := str(node.module)).startswith("clickmill."):
+            code = "" if name in copied else standalone(sys.modules[name], copied)
+            copied.add(name)
+            place = slice(node.lineno - 1, node.end_lineno)
+            lines[place] = [code] + [""] * (len(lines[place]) - 1)
     return "".join(lines[0 if docstring else statements[0].end_lineno :])

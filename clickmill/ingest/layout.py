@@ -61,7 +61,7 @@ def locate_columns(names: Sequence[str], config: DataConfig, schema: Schema, fil
     _check_width(len(names), file)
     names = _unnumbered(names, config, schema)
     found = _find_columns(names, config, schema)
-    if absent := [name for name in schema.features if name not in found]:
+    if absent := [name for name in schema.inputs if name not in found]:
         near = difflib.get_close_matches(absent[0], names, n=1)
         advice = "Correct the recipe's columns, or the file."
         if any("\ufffd" in name for name in names):
@@ -242,7 +242,7 @@ def _fold(name: str) -> str:
 
 def _unnumbered(names: Sequence[str], config: DataConfig, schema: Schema) -> Sequence[str]:
     """The names by position in place of mere numbers, unless the schema itself uses those."""
-    if _are_numbered(names) and len(_find_columns(names, config, schema)) < len(schema.features):
+    if _are_numbered(names) and len(_find_columns(names, config, schema)) < len(schema.inputs):
         return _by_position(config, schema).get(len(names), names)
     return names
 
@@ -266,7 +266,7 @@ def _by_position(config: DataConfig, schema: Schema) -> dict[int, list[str]]:
 
 def _has_criteo_features(schema: Schema) -> bool:
     """Criteo's forms are recognised whatever the label's name and the id rule."""
-    return (schema.dense, schema.features) == (CRITEO.dense, CRITEO.features)
+    return (schema.dense, schema.with_clock(None).features) == (CRITEO.dense, CRITEO.features)
 
 
 def _are_labels(rows: list[list[str]], place: int) -> bool:

@@ -8,11 +8,12 @@ import pyarrow as pa
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
-from clickmill.core.schema import CRITEO, Schema
+from clickmill.core.schema import CRITEO, Clock, Schema
 from clickmill.ingest import columns
 from clickmill.ingest.layout import Layout
 from clickmill.ingest.rejects import Reject
 from clickmill.ingest.text import Fields, Span, count_lines, how_cut_off, split_any, split_regular
+from clickmill.ingest.times import to_calendar, to_times
 
 Piece: TypeAlias = bytes | Span | pa.RecordBatch
 _SHOWN_CHARACTERS = 500
@@ -87,12 +88,15 @@ class Parser:
         return parse_clean(text, self.layout.separator, labelled)
 
     def _convert(self, fields: Fields) -> Parsed:
-        table, names = fields.table, self.schema.names
+        table, names, clock = fields.table, self.schema.names, self.schema.clock
         rejects: dict[int, Reject] = {}
-        arrays = []
+        arrays = {}
         for name in names:
             try:
-                arrays.append(self._column(table, name))
+                if clock and name == clock.column:
+                    arrays |= self._times(table, clock)
+                elif name not in self.schema.calendar:
+                    arrays[name] = self._column(table, name)
             except columns.BadValues as bad:
                 for row, reason in bad.reasons.items():
                     rejects.setdefault(row, Reject(int(fields.lines[row]), name, reason))
@@ -109,8 +113,20 @@ class Parser:
                 carried = columns.to_text(table[self.config.id_column])
             except (ValueError, pa.ArrowException) as error:
                 raise UserError(f"{self.name}, column {self.config.id_column}: {error}.") from None
-        batch = pa.record_batch(arrays, names=names)
+        batch = pa.record_batch([arrays[name] for name in names], names=names)
         return Parsed(batch, carried, rejects=fields.rejects, padded=fields.padded)
+
+    def _times(self, table: pa.Table, clock: Clock) -> dict[str, pa.Array]:
+        """The time column and the calendar features. Scoring reads times only for those."""
+        if not (self.training or clock.calendar):
+            return {clock.column: pa.nulls(table.num_rows, pa.int64())}
+        if clock.column not in table.column_names:
+            raise ValueError("the file has no such column. Correct data.time, or the file")
+        times = to_times(table[clock.column], clock.format, clock.timezone, self.training)
+        found = {clock.column: _nullable(times, times >= 0)}
+        for name, part in self.schema.calendar.items():
+            found[name] = _nullable(to_calendar(times, part, clock.timezone), times >= 0)
+        return found
 
     def _column(self, table: pa.Table, name: str) -> pa.Array:
         schema = self.schema

@@ -24,7 +24,7 @@ class Stage:
 
 
 def _preprocess_settings(recipe: Recipe) -> Any:
-    return [recipe.data.parse_settings(), recipe.data.lists, recipe.data.max_bad_rows]
+    return [recipe.parse_settings(), recipe.data.lists, recipe.data.max_bad_rows]
 
 
 def _features_settings(recipe: Recipe) -> Any:
