@@ -16,7 +16,16 @@ from clickmill.core.metrics import Metrics
 from clickmill.core.schema import Schema
 
 T = TypeVar("T")
-STAGE_NAMES = ("preprocess", "features", "train", "evaluate", "quantize", "export")
+STAGE_NAMES = (
+    "preprocess",
+    "features",
+    "train",
+    "evaluate",
+    "quantize",
+    "held_out",
+    "catch_up",
+    "export",
+)
 StoredSchema = Annotated[Schema, PlainValidator(Schema.from_json), PlainSerializer(Schema.to_json)]
 
 
@@ -186,6 +195,10 @@ class FeaturesManifest:
     encoder_checksum: str
     #: Unlike the output's id, this is the same in any work folder.
     content: str
+    #: In a warm start, the features that were missing in every row until now.
+    first_values: list[str] = field(default_factory=list)
+    #: Whether these are the held-out rows of the checkpoint's own run, and nothing is held out.
+    catching_up: bool = False
 
 
 @dataclass(frozen=True)
@@ -303,5 +316,7 @@ class ExportManifest:
     #: These two are empty in an export that was made outside a run.
     test: Metrics | None = None
     data: list[DataFile] = field(default_factory=list)
+    #: How many held-out rows the model learnt after it was measured. ``test`` is from before that.
+    caught_up_rows: int = 0
     #: What ``test`` was estimated from, unless all test rows were scored.
     sample: SampleRecord | None = None

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import compress
 
 import numpy as np
 import pyarrow as pa
@@ -12,12 +13,18 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.schema import Schema
 from clickmill.dataset.splits import RowSet
-from clickmill.features.vocabulary import build_lookup, fit_vocabularies, new_indices, read_lookup
+from clickmill.features.parent import Parent, shared_features
+from clickmill.features.vocabulary import (
+    Vocabulary,
+    build_lookup,
+    fit_vocabularies,
+    new_indices,
+    read_lookup,
+)
 
 _SAMPLE_BLOCKS = 256
 _SAMPLE_ROWS_PER_BLOCK = 512
 _BLOCKS_AT_ONCE = 32
-_DENSE_TENSORS = ("mean", "scale", "boundaries")
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -29,39 +36,59 @@ class Fitted:
     tables: dict[str, int]
     #: By table, the embedding indices whose inherited weights belong to other ids or to none.
     new_indices: dict[str, np.ndarray]
+    #: The parent's features that were missing in all its rows, and now have values.
+    first_values: list[str]
 
 
 def fit_encoder(
-    config: FeaturesConfig, rows: RowSet, parent: Tensors, scratch: str, events: Events
+    config: FeaturesConfig,
+    rows: RowSet,
+    new_rows: RowSet,
+    parent: Parent | None,
+    scratch: str,
+    events: Events,
 ) -> Fitted:
-    """``parent`` has the tensors of the encoder that a warm start builds on, and else none."""
-    schema, fresh = rows.shards.schema, {}
+    """Fit to ``rows``. In a warm start, only ``new_rows`` of them are going to be learnt."""
+    schema, fresh, first_values = rows.shards.schema, {}, []
     _check_columns(config, schema)
     aside = ThreadPoolExecutor(1)  # Dense features are fitted while the ids are counted.
-    dense = aside.submit(_dense_tensors, config, rows, parent)
+    dense = aside.submit(_dense_tensors, config, new_rows, parent)
     aside.shutdown(wait=False)
     if config.ids == "hash":
         tables = _hash_rows(config, schema)
         tensors = {"hash_moduli": np.array([*tables.values()], np.int64) - 1}
     else:
-        old = dict(zip(schema.slots, read_lookup(parent), strict=True)) if parent else {}
+        old = _inherited_vocabularies(parent, schema) if parent else {}
         vocabularies = fit_vocabularies(config, rows, old, scratch, events)
         tables = {name: vocabulary.table_rows for name, vocabulary in vocabularies.items()}
         tensors = build_lookup([*vocabularies.values()])
         fresh = {name: new_indices(vocabularies[name], each) for name, each in old.items()}
+        first_values = [
+            name
+            for name, each in old.items()
+            if len(fresh[name]) and each.ids.tolist() == ([-1] if name in schema.sparse else [])
+        ]
     tensors["list_slots"] = np.array([slots for _, slots in schema.multi_hot], np.int64)
-    tensors |= dense.result()
+    scaling, refitted = dense.result()
+    tensors |= scaling
     if config.multi_hot_sizes:
         sizes = np.array([*tables.values()], np.int64)
         # An id keeps its synthetic indices in a warm start, though its table grows.
-        tensors["multi_hot_rows"] = np.minimum(sizes, parent.get("multi_hot_rows", sizes))
+        earlier = parent.tensors["multi_hot_rows"] if parent else sizes
+        tensors["multi_hot_rows"] = np.minimum(sizes, earlier)
         tensors["multi_hot_sizes"] = np.array(config.multi_hot_sizes, np.int64)
         tensors["multi_hot_pareto"] = np.array([config.multi_hot_distribution == "pareto"])
     if config.number_buckets:
         # One index for missing values, and one more bucket than there are boundaries.
         buckets = np.isfinite(tensors["boundaries"]).sum(axis=1) + 2
         tables |= dict(zip(schema.dense, buckets.tolist(), strict=True))
-    return Fitted(tensors, tables, fresh)
+    return Fitted(tensors, tables, fresh, [*first_values, *refitted])
+
+
+def _inherited_vocabularies(parent: Parent, schema: Schema) -> dict[str, Vocabulary]:
+    shared = shared_features(schema, parent.schema)
+    theirs = zip(parent.schema.slots, read_lookup(parent.tensors), strict=True)
+    return {name: vocabulary for name, vocabulary in theirs if name in shared}
 
 
 def largest_tables(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
@@ -108,10 +135,30 @@ def _check_columns(config: FeaturesConfig, schema: Schema) -> None:
         )
 
 
-def _dense_tensors(config: FeaturesConfig, rows: RowSet, parent: Tensors) -> Tensors:
-    if parent:
-        return {name: each for name, each in parent.items() if name in _DENSE_TENSORS}
-    return fit_dense(_sample_dense(rows), config)
+def _dense_tensors(
+    config: FeaturesConfig, rows: RowSet, parent: Parent | None
+) -> tuple[dict[str, np.ndarray], list[str]]:
+    """The scaling and buckets, and the parent's features that get their first ones."""
+    if parent is None:
+        return fit_dense(_sample_dense(rows), config), []
+    names = rows.shards.schema.dense
+    unfitted = fit_dense(np.empty((len(names), 0), np.float32), config)
+    inherited = {key: values.copy() for key, values in unfitted.items()}
+    for place, name in enumerate(names):
+        for key in inherited if name in parent.schema.dense else ():
+            inherited[key][place] = parent.tensors[key][parent.schema.dense.index(name)]
+
+    def has_values(tensors: Tensors) -> np.ndarray:
+        differences = [tensors[key] != values for key, values in unfitted.items()]
+        return np.column_stack(differences).any(axis=1)
+
+    if (known := has_values(inherited)).all():
+        return inherited, []
+    fitted = fit_dense(_sample_dense(rows), config)
+    for key in inherited:
+        inherited[key][~known] = fitted[key][~known]
+    first = compress(names, ~known & has_values(fitted))
+    return inherited, [name for name in first if name in parent.schema.dense]
 
 
 def _sample_dense(rows: RowSet) -> np.ndarray:

@@ -5,40 +5,35 @@ from typing import Any
 
 import numpy as np
 import safetensors.numpy
-import xxhash
 
 from clickmill import storage
-from clickmill.checkpoints.index import Index, corrected_files, read_index
-from clickmill.config.section import changed_settings
-from clickmill.core.errors import DamagedError, NothingNew, UserError
+from clickmill.core.errors import NothingNew, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import FeaturesManifest, RowCounts, RowRule
-from clickmill.core.schema import Schema
+from clickmill.core.manifests import FeaturesManifest, RowCounts
 from clickmill.core.workers import executor
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import COUNTS_FILE, SAMPLED, SPLITS, RowSet, Selection, split_rules
 from clickmill.features import ENCODER_FILE, NEW_ROWS_FILE
-from clickmill.features.fitting import Tensors, fit_encoder
+from clickmill.features.fitting import fit_encoder
+from clickmill.features.parent import after_warm_start, find_parent
 from clickmill.storage.spec import Spec
 
 _BLOCKS_AT_ONCE = 256
 #: All training rows, also those that a warm start skips. The encoder is fitted on them.
 _WINDOW = "window"
 _NAMES = {_WINDOW: "training", "val": "validation", "test": "test"}
-#: These only choose which ids are kept. Any other setting gives embedding indices their meaning.
-_FREE_IN_A_WARM_START = ("min_count", "max_ids", "max_ids_by_column", "drop_stale_ids")
 
 
 def run(spec: Spec, events: Events) -> FeaturesManifest:
     """Write the encoder, and how many rows of each split every block holds."""
     recipe, shards, files = spec.recipe, Shards.of(spec.manifests), spec.manifests.preprocess.files
-    parent, inherited = _find_parent(spec, shards.schema, events)
+    parent = find_parent(spec, shards.schema, events)
     rules = split_rules(recipe.data, files)
     rules[_WINDOW] = trained_on = rules["train"]
     if parent:
-        rules |= _after_warm_start(rules, parent, recipe.train.only_new_rows, events)
-        trained_on = RowRule.from_json(parent.trained_on).together_with(trained_on)
+        rules |= after_warm_start(rules, parent, recipe.train.only_new_rows, events)
+        trained_on = parent.learnt.together_with(trained_on)
     sampling: dict[str, Any] = {}
     if recipe.train.keep_negatives < 1:
         sampling = {"keep_negatives": recipe.train.keep_negatives, "seed": recipe.seed}
@@ -51,12 +46,13 @@ def run(spec: Spec, events: Events) -> FeaturesManifest:
         raise NothingNew("The checkpoint to start from has already learnt every training row.")
     _check(rows, clicks, events)
     window = RowSet(shards, selections[_WINDOW], counts.pop(_WINDOW))
-    fitted = fit_encoder(recipe.features, window, inherited, spec.path("counting"), events)
+    new = RowSet(shards, selections["train"], counts["train"])
+    fitted = fit_encoder(recipe.features, window, new, parent, spec.path("counting"), events)
 
     outputs = {ENCODER_FILE: fitted.tensors, COUNTS_FILE: counts, NEW_ROWS_FILE: fitted.new_indices}
     checksums = [_save(tensors, spec.path(name)) for name, tensors in outputs.items()]
     splits = {name: rules[name].to_json() for name in SPLITS}
-    warm_start = parent.checksum if parent else None
+    warm_start = parent.index.checksum if parent else None
     content = [[file.digest for file in files], splits, sampling, checksums, warm_start]
     return FeaturesManifest(
         schema=shards.schema,
@@ -70,52 +66,8 @@ def run(spec: Spec, events: Events) -> FeaturesManifest:
         warm_start=warm_start,
         encoder_checksum=checksums[0],
         content=fingerprint([*content, recipe.data.logged_negatives]),
+        first_values=fitted.first_values,
     )
-
-
-def _find_parent(spec: Spec, schema: Schema, events: Events) -> tuple[Index | None, Tensors]:
-    """The checkpoint to warm-start from, if there is one that still applies, and its encoder."""
-    folder = spec.recipe.train.warm_start
-    if folder is None:
-        return None, {}
-    index = read_index(folder)
-    if corrected := corrected_files(index, spec.sources):
-        events.warn(
-            f"{corrected[0]} has been corrected since the checkpoint in {folder} learnt from it, "
-            "so training starts from scratch."
-        )
-        return None, {}
-    changed = changed_settings(index.recipe["features"], spec.recipe.features.keyed())
-    refused = [f"features.{key}" for key in changed if key not in _FREE_IN_A_WARM_START]
-    if refused or Schema.from_json(index.schema) != schema:
-        raise UserError(
-            f"Cannot warm-start from {folder}: it has another "
-            f"{', '.join(refused) or 'set of columns'}. Change that back, or run once without "
-            "train.warm_start."
-        )
-    location = storage.join(folder, ENCODER_FILE)
-    content = storage.read_bytes(location) if storage.exists(location) else b""
-    if xxhash.xxh3_128_hexdigest(content) != index.files[ENCODER_FILE]:
-        raise DamagedError(f"{location} is missing, or does not match its checksum.")
-    return index, safetensors.numpy.load(content)
-
-
-def _after_warm_start(
-    rules: dict[str, RowRule], parent: Index, only_new_rows: bool, events: Events
-) -> dict[str, RowRule]:
-    """Rows that the parent learnt can no longer be held out, and need not be learnt again."""
-    learnt = RowRule.from_json(parent.trained_on)
-    if learnt.hashes != rules["train"].hashes:
-        raise UserError(
-            "Cannot warm-start: the checkpoint's rows were split in another way, so held-out rows "
-            "could be ones that it has learnt. Change data.split and the fractions back, or run "
-            "once without train.warm_start."
-        )
-    if only_new_rows and not parent.progress["whole_epoch"]:
-        events.warn("The checkpoint to start from did not finish an epoch, so no row is skipped.")
-        only_new_rows = False
-    changed = SPLITS if only_new_rows else SPLITS[1:]
-    return {name: rules[name].without(learnt) for name in changed}
 
 
 def _count(

@@ -6,6 +6,9 @@ from torch import Tensor, nn
 from clickmill.config.model import HEAD_SIZE, ModelConfig
 from clickmill.models.layers import logit_mlp, mlp
 
+#: As a key's bias, this leaves its token no share of any attention.
+MUTED = -1e4
+
 
 class Transformer(nn.Module):
     def __init__(self, config: ModelConfig, dense_width: int, tables: int) -> None:
@@ -15,7 +18,7 @@ class Transformer(nn.Module):
         self.embed = nn.Linear(dim, width, bias=False)
         self.positions = nn.Parameter(0.1 * torch.randn(tables + 1, width))
         self.blocks = nn.ModuleList(
-            Block(width, config.dropout) for _ in range(config.transformer_layers)
+            Block(width, tables + 1, config.dropout) for _ in range(config.transformer_layers)
         )
         self.top = logit_mlp([(tables + 1) * width, *config.top_layers], config.dropout)
 
@@ -30,9 +33,9 @@ class Transformer(nn.Module):
 class Block(nn.Module):
     """Attention, then a feed-forward network. Tensor parallelism splits its layers by name."""
 
-    def __init__(self, width: int, dropout: float) -> None:
+    def __init__(self, width: int, tokens: int, dropout: float) -> None:
         super().__init__()
-        self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width)
+        self.attention_norm, self.attention = nn.LayerNorm(width), Attention(width, tokens)
         self.feed_forward_norm = nn.LayerNorm(width)
         self.up, self.down = nn.Linear(width, 2 * width), nn.Linear(2 * width, width)
         self.activation, self.dropout = nn.ReLU(), nn.Dropout(dropout)
@@ -44,16 +47,19 @@ class Block(nn.Module):
 
 
 class Attention(nn.Module):
-    def __init__(self, width: int) -> None:
+    def __init__(self, width: int, tokens: int) -> None:
         super().__init__()
         self.head_size = HEAD_SIZE
         # Softmax cancels a key's bias, and Adam would blow its gradient's rounding errors up.
         self.query, self.key = nn.Linear(width, width), nn.Linear(width, width, bias=False)
         self.value, self.output = nn.Linear(width, width), nn.Linear(width, width)
+        #: Zero, but ``MUTED`` for a column that a warm start added, which would else change scores.
+        self.key_bias = nn.Buffer(torch.zeros(tokens))
 
     def forward(self, tokens: Tensor) -> Tensor:
         query = self._heads(self.query(tokens)) * self.head_size**-0.5
-        shares = (query @ self._heads(self.key(tokens)).transpose(2, 3)).softmax(dim=3)
+        scores = query @ self._heads(self.key(tokens)).transpose(2, 3)
+        shares = (scores + self.key_bias.to(scores.dtype)).softmax(dim=3)
         return self.output((shares @ self._heads(self.value(tokens))).transpose(1, 2).flatten(2))
 
     def _heads(self, values: Tensor) -> Tensor:

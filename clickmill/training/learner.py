@@ -16,6 +16,7 @@ from clickmill.core.hashing import salt
 from clickmill.core.schema import TableSpec
 from clickmill.features.encoder import load_encoder
 from clickmill.models.predictor import Network
+from clickmill.models.resizing import Resizing
 from clickmill.storage.spec import Spec
 from clickmill.training import dense_parallel, rec
 from clickmill.training.batches import Batch
@@ -210,9 +211,15 @@ class Learner:
         for lookup in self.model.module.tables._lookups:
             getattr(lookup, "module", lookup).purge()
 
-    def load(self, checkpoint: Checkpoint, with_state: bool, events: Events) -> None:
+    def load(
+        self,
+        checkpoint: Checkpoint,
+        with_state: bool,
+        events: Events,
+        resizing: Resizing | None = None,
+    ) -> None:
         """Take a checkpoint's weights, and if asked its optimizers' state."""
-        parts = self.table_parts()
+        parts = [p for p in self.table_parts() if not resizing or p.table in resizing.old_tables]
         total, done = sum(len(part.weight) for part in parts), 0
         for part in parts:
             for rows in checkpoint.filling(part, with_state):
@@ -220,6 +227,10 @@ class Learner:
                 events.progress("load checkpoint", min(done, total), total)
         self._purge_caches()
         own, stored = self.network.state_dict(), checkpoint.dense("weights.")
+        state = checkpoint.dense("optimizer.") if with_state else {}
+        if resizing:
+            torch.manual_seed(self.recipe.seed)
+            stored, state = resizing.weights(stored), resizing.optimizer_state(state)
         for name in sorted(own.keys() | stored.keys()):
             if name not in own or name not in stored or own[name].shape != stored[name].shape:
                 raise UserError(
@@ -230,7 +241,7 @@ class Learner:
             {name: dense_parallel.like(own[name], tensor) for name, tensor in stored.items()}
         )
         parameters = dict(self.network.named_parameters())
-        for key, tensor in checkpoint.dense("optimizer.").items() if with_state else ():
+        for key, tensor in state.items():
             name, _, kind = key.rpartition(".")
             # Only a fused optimizer counts its steps on the device.
             on_host = kind == "step" and not self.dense_optimizer.defaults["fused"]

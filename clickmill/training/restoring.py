@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import safetensors.torch
 import torch
+from torch import Tensor
 
 from clickmill import storage
 from clickmill.checkpoints.index import Index, is_checkpoint
@@ -12,6 +13,8 @@ from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.features import NEW_ROWS_FILE
+from clickmill.features.parent import shared_features
+from clickmill.models.resizing import Resizing
 from clickmill.storage.spec import Spec
 from clickmill.training.learner import Learner
 from clickmill.training.saving import (
@@ -90,22 +93,46 @@ def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events
 def _inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -> None:
     theirs, ours = parent.index.recipe["train"], spec.recipe.train.keyed()
     with_state = not parent.index.compact and all(theirs[key] == ours[key] for key in _OPTIMIZERS)
-    learner.load(parent, with_state, events)
+    features = spec.manifests.features
+    shared = shared_features(features.schema, parent.schema)
+    learner.load(parent, with_state, events, _resizing(spec, parent, shared))
 
     location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
     new_rows = safetensors.torch.load(storage.read_bytes(location))
     for part in learner.table_parts():
-        if part.table in new_rows:
-            rows = new_rows[part.table]
-            rows = rows[(rows >= part.rows[0]) & (rows < part.rows[1])] - part.first_row
-            # Until now such an id shared row 0, so starting from that changes no prediction.
-            shared = replace(part, first_row=0, weight=torch.empty_like(part.weight[:1]))
-            parent.fill(shared, with_state=False)
-            part.weight[rows] = shared.weight
-            if part.state is not None:
-                part.state[rows] = 0
+        # Each new row starts as what its ids or values read until now, which changes no score.
+        rows: Tensor | slice = slice(None)
+        if part.table not in shared:
+            source = None
+        elif part.table in features.first_values:
+            # A missing id has index 1, a missing number index 0, and an empty list reads none.
+            source = 1 if part.table in features.schema.sparse else 0
+            source = None if part.table in dict(features.schema.multi_hot) else source
+        elif part.table in new_rows:
+            own, source = new_rows[part.table], 0
+            rows = own[(own >= part.rows[0]) & (own < part.rows[1])] - part.first_row
+        else:
+            continue
+        start = replace(part, first_row=source or 0, weight=torch.zeros_like(part.weight[:1]))
+        if source is not None:
+            parent.fill(start, with_state=False)
+        part.weight[rows] = start.weight
+        if part.state is not None:
+            part.state[rows] = 0
     state = "and optimizer state" if with_state else "(the optimizers start afresh)"
     events.info(f"Starting from the weights {state} of {parent.folder}.")
+
+
+def _resizing(spec: Spec, parent: Checkpoint, shared: set[str]) -> Resizing | None:
+    """None if the dense network stays as it is. A model of one's own always does."""
+    features, theirs = spec.manifests.features, parent.schema
+    dense, tables = features.schema.dense, [*features.tables]
+    old_tables = [name if name in shared else None for name in parent.index.tables]
+    missing = [name for name in features.first_values if name in dense]
+    same = (theirs.dense, old_tables) == (dense, tables) and not missing
+    if same or spec.recipe.model.kind == "custom":
+        return None
+    return Resizing(spec.recipe.model, theirs.dense, dense, old_tables, tables, missing)
 
 
 def _verified(folder: str, world: World, events: Events) -> Checkpoint:

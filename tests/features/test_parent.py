@@ -17,7 +17,7 @@ from tests.pipeline import run_stages
 class LaterFeatures(FeaturesConfig):
     """The section as a later release might have it."""
 
-    calendar: tuple[str, ...] = ()
+    stemmed: tuple[str, ...] = ()
 
 
 def test_only_a_used_setting_that_gives_indices_their_meaning_is_refused(tmp_path, clicks):
@@ -43,7 +43,7 @@ def test_only_a_used_setting_that_gives_indices_their_meaning_is_refused(tmp_pat
         return stage.run(spec, Events())
 
     assert warm_start(min_count=5).warm_start == index.checksum
-    with pytest.raises(UserError, match=r"another features\.calendar\. Change"):
-        warm_start(calendar=["hour"])
+    with pytest.raises(UserError, match=r"another features\.stemmed\. Change"):
+        warm_start(stemmed=["C1"])
     with pytest.raises(UserError, match=r"another features\.number_buckets\. Change"):
         warm_start(number_buckets=8, max_ids=10)

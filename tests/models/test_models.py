@@ -56,7 +56,10 @@ def test_torchrec_s_weights_give_torchrec_s_logits(kind):
 
 def test_attention_is_torch_s():
     ours = network("transformer", transformer_width=48).model.blocks[0].attention
-    theirs, tokens = nn.MultiheadAttention(48, 3, batch_first=True), torch.randn(7, 5, 48)
+    theirs, tokens = (
+        nn.MultiheadAttention(48, 3, batch_first=True),
+        torch.randn(7, len(ours.key_bias), 48),
+    )
     theirs.in_proj_weight.data = torch.cat([ours.query.weight, ours.key.weight, ours.value.weight])
     theirs.in_proj_bias.data = torch.cat([ours.query.bias, torch.zeros(48), ours.value.bias])
     theirs.out_proj.load_state_dict(ours.output.state_dict())
