@@ -7,7 +7,7 @@ from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events, Listener
 from clickmill.core.manifests import Source, to_record
-from clickmill.runtime.stages import STAGES, stage_function, stage_key
+from clickmill.runtime.stages import as_run, stage_function, stage_key, stage_needs
 from clickmill.storage.event_log import logged_events
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Output, Store
@@ -26,19 +26,19 @@ def execute(
 
     The listener is called in this thread. Any exception here, a signal's too, stops the job.
     """
-    needs = {need: outputs[need] for need in STAGES[stage].needs}
+    needs = stage_needs(stage, outputs)
 
     def build(folder: str) -> dict[str, Any]:
-        inputs = {need: output.path for need, output in needs.items()}
-        spec = Spec(stage, recipe, store.root, folder, inputs, tuple(sources), redo)
+        name, settings, inputs = as_run(stage, recipe, needs)
+        spec = Spec(name, settings, store.root, folder, inputs, tuple(sources), redo)
         spec.write()
-        if stage in ("train", *recipe.launch.jobs):
+        if name in ("train", *recipe.launch.jobs):
             from components.jobs import run_job
 
             with storage.explain_full_disk(folder):
                 result = run_job(spec, listener)
         else:
-            result = to_record(stage_function(stage)(spec, logged_events(folder, listener)))
+            result = to_record(stage_function(name)(spec, logged_events(folder, listener)))
         return {"inputs": {need: output.id for need, output in needs.items()}, **result}
 
     def announce_wait() -> None:

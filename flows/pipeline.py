@@ -21,7 +21,8 @@ from tasks.recording import (
     post_summary,
 )
 
-_AFTER_CHECKS = (stages.features, stages.train, stages.evaluate, stages.quantize, stages.export)
+_MEASURING = (stages.features, stages.train, stages.evaluate, stages.quantize)
+_CATCHING_UP = (stages.held_out, stages.catch_up)
 
 
 @flow(name="clickmill", persist_result=False)
@@ -66,8 +67,9 @@ def _make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
         return False
     check_data(run, outputs["preprocess"])
     run = find_checkpoints(run)
+    catches_up = run.recipe.catches_up
     try:
-        for step in _AFTER_CHECKS:
+        for step in (*_MEASURING, *_CATCHING_UP * catches_up, stages.export):
             outputs[step.name] = step(run, dict(outputs), redo=step.name == redo)
             if step.name == until:
                 break
@@ -75,8 +77,12 @@ def _make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
         run.journal.write(nothing_new=str(reason))
         return True
     except GateError as error:
+        if catches_up:
+            stages.keep_checkpoint(run, outputs)
         stages.report(run, outputs, failure=str(error))
         raise
+    if catches_up and "train" in outputs:
+        stages.keep_checkpoint(run, outputs)
     made = stages.register(run, outputs, may_promote) if until == "register" else None
     if "evaluate" in outputs:
         stages.report(run, outputs)

@@ -70,16 +70,8 @@ def train(run: Run, outputs: Outputs, redo: bool) -> Output:
         curves.send()
         used = ("batch_size", "rehearsals", "steps", "world_size", "device", "backend", "precision")
         runs.log_params(client, run_id, {"used": {key: getattr(manifest, key) for key in used}})
-
-        def send() -> None:
-            folder = storage.join(output.path, manifest.checkpoint)
-            upload_checkpoint(client, run_id, folder, "checkpoint")
-            if manifest.profile:
-                with storage.local_copy(storage.join(output.path, manifest.profile)) as traces:
-                    client.log_artifacts(run_id, traces, "profile")
-
-        _publish(run, "checkpoint", output, send)
-        artifacts.delete(client, run_id, RESUME)
+        if not run.recipe.catches_up:
+            _publish_checkpoint(run, output, output)
     return output
 
 
@@ -105,6 +97,30 @@ def quantize(run: Run, outputs: Outputs, redo: bool) -> Output:
         if manifest.sample:
             run.log_metrics("quantized_sample", asdict(manifest.sample))
     return output
+
+
+@retrying_task
+def held_out(run: Run, outputs: Outputs, redo: bool) -> Output:
+    """Find the rows that are left to catch up on, and give their new ids embeddings."""
+    with _stage(run, "held_out", outputs, redo) as output:
+        manifest = load_manifest(output.path, manifests.FeaturesManifest)
+        run.log_metrics("rows", {"catch_up": manifest.rows["train"]})
+    return output
+
+
+@retrying_task
+def catch_up(run: Run, outputs: Outputs, redo: bool) -> Output:
+    """Train the measured model on those rows, in a job."""
+    with _stage(run, "catch_up", outputs, redo, _train) as output:
+        runs.set_tags(run.client, run.mlflow_run_id, {runs.METRICS_FROM: runs.BEFORE_CATCH_UP})
+    return output
+
+
+@retrying_task
+def keep_checkpoint(run: Run, outputs: Outputs) -> None:
+    """Upload the caught-up checkpoint, or the measured one if no export came of the other."""
+    shipped = outputs["catch_up" if "export" in outputs else "train"]
+    _publish_checkpoint(run, shipped, outputs["train"])
 
 
 @retrying_task
@@ -135,6 +151,8 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
     version = versions.register(client, name, outputs["export"].id, held_by, data_time, run_id)
     number = int(version.version)
     runs.set_tags(client, run_id, {runs.VERSION: str(number)})
+    if "catch_up" in outputs:
+        client.set_model_version_tag(name, str(number), runs.METRICS_FROM, runs.BEFORE_CATCH_UP)
 
     decision = decide(run, outputs, number, may_promote, notify)
     runs.set_tags(client, run_id, {runs.DECISION: decision})
@@ -175,6 +193,8 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
 
     def listen(event: Event) -> None:
         watcher(event)
+        if stage == "catch_up":  # The run's curves and its `resume` are the measured training's.
+            return
         metrics.add(event)
         if event["kind"] == "checkpoint":
             checkpoints.add(event["step"], event["location"])
@@ -211,6 +231,20 @@ def _stage(
     yield output
     get_run_logger().info("%s %s", "Reused" if output.reused else "Made", output.path)
     watcher.announce("reused" if output.reused else "done", output.header.seconds)
+
+
+def _publish_checkpoint(run: Run, output: Output, profiled: Output) -> None:
+    client, run_id = run.client, run.mlflow_run_id
+
+    def send() -> None:
+        checkpoint = load_manifest(output.path, manifests.TrainManifest).checkpoint
+        upload_checkpoint(client, run_id, storage.join(output.path, checkpoint), "checkpoint")
+        if profile := load_manifest(profiled.path, manifests.TrainManifest).profile:
+            with storage.local_copy(storage.join(profiled.path, profile)) as traces:
+                client.log_artifacts(run_id, traces, "profile")
+
+    _publish(run, "checkpoint", output, send)
+    artifacts.delete(client, run_id, RESUME)
 
 
 def _publish(run: Run, kind: str, output: Output, send: Callable[[], None]) -> None:

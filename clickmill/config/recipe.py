@@ -107,6 +107,11 @@ class Recipe(Section):
         """What a file's shards depend on."""
         return [*self.data.parse_settings(), *self.columns.calendar]
 
+    @property
+    def catches_up(self) -> bool:
+        """Whether ``train.catch_up`` has rows to learn. Files that are a split stay held out."""
+        return self.train.catch_up and not (self.data.val_paths and self.data.test_paths)
+
     def to_toml(self) -> str:
         """Every setting that has a value, as a recipe file."""
         return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))

@@ -24,23 +24,50 @@ from clickmill.core.schema import Rows
 from clickmill.evaluation.scoring import LabelledRows, Score, scores_of
 from clickmill.evaluation.trained import Sample, trained_checkpoint
 from clickmill.export import description
+from clickmill.export.caught_up import check_caught_up
 from clickmill.export.formats import PT2, TORCHSCRIPT, Format
 from clickmill.export.parity import PARITY_ROWS, TOLERANCES, Reference, synthetic_rows
 from clickmill.export.scoring import INPUTS_FILE, MODEL_FILE
 from clickmill.quantization.model import Precisions, load_quantized
+from clickmill.quantization.stage import quantize_like
 from clickmill.storage.spec import Spec
 
 _LARGE_BYTES = 2**26
-_STAGING = ".staging"
+_STAGING, _QUANTIZED = ".staging", ".quantized"
 
 
 def run(spec: Spec, events: Events) -> ExportManifest:
     """Export the quantized model, and measure the saved file on the test rows."""
     checkpoint, quantized = trained_checkpoint(spec), spec.inputs["quantize"]
     val, test = LabelledRows.of_split(spec, "val"), LabelledRows.of_split(spec, "test")
-    result = export_checkpoint(checkpoint, quantized, spec.recipe, spec.folder, val, events, test)
+    if "catch_up" in spec.manifests:
+        result = _export_caught_up(spec, checkpoint, val, test, events)
+    else:
+        recipe, folder = spec.recipe, spec.folder
+        result = export_checkpoint(checkpoint, quantized, recipe, folder, val, events, test)
     files = spec.manifests.preprocess.files
     return replace(result, data=[DataFile(file.digest, file.rows) for file in files])
+
+
+def _export_caught_up(
+    spec: Spec, measured: Checkpoint, val: LabelledRows, test: LabelledRows, events: Events
+) -> ExportManifest:
+    """The files hold the model that caught up. The metrics are the quantized one's from before."""
+    before = scores_of(load_quantized(measured, spec.inputs["quantize"]))
+    metrics, sample = _measure(before, test, events)
+    result = storage.join(spec.inputs["catch_up"], spec.manifests.catch_up.checkpoint)
+    checkpoint, quantized = Checkpoint.open(result), spec.path(_QUANTIZED)
+    val = replace(val, scored=None)  # Those scores are the measured model's.
+    try:
+        quantize_like(checkpoint, spec.inputs["quantize"], quantized, val, events)
+        after = scores_of(load_quantized(checkpoint, quantized))
+        check_caught_up(before, after, {"validation": val, "test": test}, events)
+        del before, after
+        manifest = export_checkpoint(checkpoint, quantized, spec.recipe, spec.folder, val, events)
+    finally:
+        storage.remove(quantized)
+    rows = spec.manifests.held_out.rows["train"]
+    return replace(manifest, test=metrics, sample=sample, caught_up_rows=rows)
 
 
 def export_checkpoint(

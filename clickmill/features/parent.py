@@ -1,7 +1,7 @@
 """The checkpoint that a warm start builds on: whether it applies, and which rows it leaves."""
 
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, replace
+from functools import cached_property, reduce
 
 import numpy as np
 import safetensors.numpy
@@ -9,6 +9,7 @@ import xxhash
 
 from clickmill import storage
 from clickmill.checkpoints.index import Index, corrected_files, read_index
+from clickmill.config.data import DataConfig
 from clickmill.config.recipe import Recipe
 from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
@@ -121,3 +122,19 @@ def after_warm_start(
         only_new_rows = False
     changed = SPLITS if only_new_rows else SPLITS[1:]
     return {name: rules[name].without(parent.learnt) for name in changed}
+
+
+def all_rows(rules: dict[str, RowRule], config: DataConfig) -> RowRule:
+    """The rows of the three splits together, but for files that are a split of their own."""
+    if config.split == "random":
+        return replace(rules["train"], hashes=(0.0, 1.0))
+    shared = [rules[name] for name in SPLITS[1:] if not getattr(config, f"{name}_paths")]
+    return reduce(RowRule.together_with, shared, rules["train"])
+
+
+def left_to_learn(every: RowRule, learnt: RowRule) -> tuple[RowRule, RowRule]:
+    """What a model that was just trained has yet to learn, and what it has learnt after that."""
+    if learnt.hashes == every.hashes:
+        return every.without(learnt), learnt.together_with(every)
+    held_out = replace(every, hashes=(learnt.hashes[1], 1.0))
+    return held_out, replace(learnt, hashes=every.hashes).together_with(every)

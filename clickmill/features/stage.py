@@ -10,13 +10,13 @@ from clickmill import storage
 from clickmill.core.errors import NothingNew, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import FeaturesManifest, RowCounts
+from clickmill.core.manifests import FeaturesManifest, RowCounts, RowRule
 from clickmill.core.workers import executor
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import COUNTS_FILE, SAMPLED, SPLITS, RowSet, Selection, split_rules
 from clickmill.features import ENCODER_FILE, NEW_ROWS_FILE
 from clickmill.features.fitting import fit_encoder
-from clickmill.features.parent import after_warm_start, find_parent
+from clickmill.features.parent import Parent, after_warm_start, all_rows, find_parent, left_to_learn
 from clickmill.storage.spec import Spec
 
 _BLOCKS_AT_ONCE = 256
@@ -34,6 +34,31 @@ def run(spec: Spec, events: Events) -> FeaturesManifest:
     if parent:
         rules |= after_warm_start(rules, parent, recipe.train.only_new_rows, events)
         trained_on = parent.learnt.together_with(trained_on)
+    return _fit(spec, shards, rules, trained_on, parent, events)
+
+
+def run_held_out(spec: Spec, events: Events) -> FeaturesManifest:
+    """The same for catching up: the rows that the measured model lacks are the training rows."""
+    shards, files = Shards.of(spec.manifests), spec.manifests.preprocess.files
+    parent = find_parent(spec, shards.schema, events)
+    assert parent is not None, "it is this run's own checkpoint"
+    unlimited = spec.recipe.data.model_copy(update={"max_val_rows": None, "max_test_rows": None})
+    every = all_rows(split_rules(unlimited, files), unlimited)
+    rules = dict.fromkeys(SPLITS, RowRule({})) | {_WINDOW: every}
+    rules["train"], trained_on = left_to_learn(every, parent.learnt)
+    return _fit(spec, shards, rules, trained_on, parent, events)
+
+
+def _fit(
+    spec: Spec,
+    shards: Shards,
+    rules: dict[str, RowRule],
+    trained_on: RowRule,
+    parent: Parent | None,
+    events: Events,
+) -> FeaturesManifest:
+    recipe, files = spec.recipe, spec.manifests.preprocess.files
+    catching_up = spec.stage == "held_out"
     sampling: dict[str, Any] = {}
     if recipe.train.keep_negatives < 1:
         sampling = {"keep_negatives": recipe.train.keep_negatives, "seed": recipe.seed}
@@ -44,7 +69,8 @@ def run(spec: Spec, events: Events) -> FeaturesManifest:
     rows = {name: int(counts[name].sum()) for name in selections}
     if parent and not rows[SAMPLED]:
         raise NothingNew("The checkpoint to start from has already learnt every training row.")
-    _check(rows, clicks, events)
+    if not catching_up:
+        _check(rows, clicks, events)
     window = RowSet(shards, selections[_WINDOW], counts.pop(_WINDOW))
     new = RowSet(shards, selections["train"], counts["train"])
     fitted = fit_encoder(recipe.features, window, new, parent, spec.path("counting"), events)
@@ -67,6 +93,7 @@ def run(spec: Spec, events: Events) -> FeaturesManifest:
         encoder_checksum=checksums[0],
         content=fingerprint([*content, recipe.data.logged_negatives]),
         first_values=fitted.first_values,
+        catching_up=catching_up,
     )
 
 

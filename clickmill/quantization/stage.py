@@ -82,6 +82,17 @@ def quantize_checkpoint(
     )
 
 
+def quantize_like(
+    checkpoint: Checkpoint, earlier: str, folder: str, val: LabelledRows, events: Events
+) -> None:
+    """Quantize to the precisions that the gate passed for an earlier state of this model."""
+    plan, peaks = Precisions.read(earlier), {}
+    if plan.dense == "int8":
+        sample = Sample.read(checkpoint, _search_rows(val))
+        peaks = calibrate(sample.model.network, sample.scores)
+    write_quantized(checkpoint, plan, peaks, folder, events)
+
+
 def _search_rows(val: LabelledRows) -> Rows:
     rows = val.sample(SAMPLE_ROWS).first(SAMPLE_ROWS)
     if not 0 < rows.labels.sum() < len(rows):

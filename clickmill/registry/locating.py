@@ -72,7 +72,7 @@ def _checkpoint_in(folder: str) -> str | None:
     if is_checkpoint(folder):
         return folder
     is_output = storage.exists(storage.join(folder, MANIFEST))
-    if is_output and load_manifest(folder, Header).stage == "train":
+    if is_output and load_manifest(folder, Header).stage in ("train", "catch_up"):
         return storage.join(folder, load_manifest(folder, TrainManifest).checkpoint)
     return None
 

@@ -32,6 +32,8 @@ SETTLED = "clickmill.settled"
 VERSION = "clickmill.version"
 DECISION = "clickmill.decision"
 ERROR = "clickmill.error"
+#: On a run and on a version whose model learnt its held-out rows after they were scored.
+METRICS_FROM, BEFORE_CATCH_UP = "clickmill.metrics_from", "before catch-up"
 #: ``data.as_of``, in Unix seconds.
 AS_OF = "clickmill.as_of"
 #: The day of a backfill that the run stands for, and a hash of all that it was made from.

@@ -15,7 +15,7 @@ from clickmill.core.manifests import Source
 from clickmill.core.urls import is_remote
 from clickmill.storage.store import Store
 
-_STAGES = ("preprocess", "features")
+_STAGES = ("preprocess", "features", "held_out")
 CONNECT_SECONDS = 30
 _WORKER_SECONDS = 300
 

@@ -66,6 +66,8 @@ def result_of(run: "Run") -> dict[str, Any]:
         if sample := manifests.export.sample:
             result["exported_test_sample"] = asdict(sample)
         result["model_bytes"] = manifests.export.model_bytes
+        if rows := manifests.export.caught_up_rows:
+            result["catch_up"] = {"rows": rows, "metrics_from": "before catch-up"}
     if reason := journal.get("nothing_new"):
         result["nothing_new"] = reason
     if made := journal.get("registration"):
@@ -91,11 +93,17 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
         lines["Split"] = (
             f"{rows['train']:,} train, {rows['val']:,} validation, {rows['test']:,} test"
         )
+    before = ", before catch-up" * ("catch_up" in result)
     for title, key in (("Test", "test"), ("Exported", "exported_test")):
         if key in result:
-            lines[title] = describe_metrics(result[key])
+            lines[title] = describe_metrics(result[key]) + before
     if sample := result.get("exported_test_sample"):
         lines["Exported"] += f" (from {SampleRecord(**sample)})"
+    if caught_up := result.get("catch_up"):
+        lines["Catch-up"] = (
+            f"the model that ships has also learnt {caught_up['rows']:,} held-out rows, so all "
+            "metrics are from before"
+        )
     if (check := result.get("checkpoint_check")) and sample:
         lines["Checkpoint"] = (
             f"within {check['max_difference']:.1g} of training's scores on a sample of "

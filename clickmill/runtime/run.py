@@ -82,7 +82,8 @@ def settings_fingerprint(recipe: Recipe) -> str:
     sections = ("data", "features", "model", "train", "quantize", "export", "promotion")
     # warm_start enters as written: a new champion is no reason to train on the same rows again.
     keyed = [getattr(recipe, section).keyed() for section in sections]
-    return fingerprint([recipe.seed, recipe.train.warm_start, keyed])
+    catch_up = ["catch_up"] * recipe.train.catch_up
+    return fingerprint([recipe.seed, recipe.train.warm_start, keyed, *catch_up])
 
 
 def champion_profile(run: Run, events: Events) -> dict[str, Any] | None:

@@ -4,13 +4,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from clickmill import storage
 from clickmill.checkpoints.index import TRAINING_VERSION, training_settings, warm_start_checksum
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
 from clickmill.storage.spec import Spec
-from clickmill.storage.store import Output
+from clickmill.storage.store import Manifests, Output
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,8 @@ def _features_settings(recipe: Recipe) -> Any:
     sampling = [recipe.train.keep_negatives, recipe.seed] if sampled else None
     start = warm_start_checksum(recipe)
     inherited = start and [start, recipe.train.only_new_rows]
+    if inherited and recipe.train.catch_up:
+        inherited.append("catch_up")  # It changes which of the new rows are held out.
     return [recipe.data.split_settings(), recipe.features.keyed(), sampling, inherited]
 
 
@@ -49,6 +52,46 @@ STAGES = {
         lambda recipe: [recipe.export.keyed(), recipe.data.id_column],
     ),
 }
+#: With ``train.catch_up`` these come before the export, which then reads them too. They are the
+#: features and train stages again, as a warm start from the measured model on its held-out rows.
+#: Their settings are in the keys of what they read.
+CATCH_UP_STAGES = {
+    "held_out": Stage(("preprocess", "features", "train"), lambda recipe: None),
+    "catch_up": Stage(("preprocess", "train", "held_out"), lambda recipe: None, TRAINING_VERSION),
+}
+#: One plain pass over every row, with no validation to stop at or to choose by.
+_WHILE_CATCHING_UP = {
+    **dict.fromkeys(("max_steps_per_epoch", "validate_every", "patience", "target_auc")),
+    **dict.fromkeys(("warmup_steps", "decay_start", "decay_steps", "resume_from")),
+    **{"epochs": 1, "drop_last": False, "profile_steps": 0, "mllog": False},
+}
+
+
+def stage_needs(name: str, outputs: Mapping[str, Output]) -> dict[str, Output]:
+    """Of a run's outputs so far, those that the stage reads."""
+    needs = (STAGES | CATCH_UP_STAGES)[name].needs
+    if name == "export" and "catch_up" in outputs:
+        needs += (*CATCH_UP_STAGES,)
+    return {need: outputs[need] for need in needs}
+
+
+def as_run(
+    name: str, recipe: Recipe, needs: Mapping[str, Output]
+) -> tuple[str, Recipe, dict[str, str]]:
+    """The stage, the recipe and the input folders of the spec that makes a stage's output."""
+    inputs = {need: output.path for need, output in needs.items()}
+    if name not in CATCH_UP_STAGES:
+        return name, recipe, inputs
+    measured = Manifests.of(needs).train
+    # A compact result lies beside the checkpoint that it was made from, with the optimizers' state.
+    start = storage.join(inputs["train"], measured.checkpoint.removesuffix("-int8"))
+    settings = _WHILE_CATCHING_UP | {"warm_start": start, "batch_size": measured.batch_size}
+    if recipe.train.warmup_fraction + recipe.train.decay_fraction > 1:  # Steps replaced one.
+        settings["decay_fraction"] = 1 - recipe.train.warmup_fraction
+    recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update=settings)})
+    if name == "held_out":
+        return name, recipe, inputs
+    return "train", recipe, {"preprocess": inputs["preprocess"], "features": inputs["held_out"]}
 
 
 def stage_function(name: str) -> Callable[[Spec, Events], Any]:
@@ -65,6 +108,10 @@ def stage_function(name: str) -> Callable[[Spec, Events], Any]:
             from clickmill.features import stage as features
 
             return features.run
+        case "held_out":
+            from clickmill.features import stage as features
+
+            return features.run_held_out
         case "evaluate":
             from clickmill.evaluation import stage as evaluate
 
@@ -84,7 +131,7 @@ def stage_key(
     name: str, recipe: Recipe, outputs: Mapping[str, Output], sources: Sequence[Source]
 ) -> str:
     """A hash of all that the stage's result depends on."""
-    stage = STAGES[name]
+    stage = (STAGES | CATCH_UP_STAGES)[name]
     files = [f"{source.digest} {source.day} {source.role}" for source in sources]
-    upstream = [outputs[need].id for need in stage.needs] or files
+    upstream = [output.id for output in stage_needs(name, outputs).values()] or files
     return fingerprint([name, stage.version, upstream, stage.settings(recipe)])

@@ -71,6 +71,14 @@ class Manifests:
         return load_manifest(self.folders["quantize"], manifests.QuantizeManifest)
 
     @cached_property
+    def held_out(self) -> manifests.FeaturesManifest:
+        return load_manifest(self.folders["held_out"], manifests.FeaturesManifest)
+
+    @cached_property
+    def catch_up(self) -> manifests.TrainManifest:
+        return load_manifest(self.folders["catch_up"], manifests.TrainManifest)
+
+    @cached_property
     def export(self) -> manifests.ExportManifest:
         return load_manifest(self.folders["export"], manifests.ExportManifest)
 
@@ -91,7 +99,7 @@ class Output:
 
     @property
     def manifest(self) -> dict[str, Any]:
-        """As it is stored. For one of the six stages, ``Manifests`` gives the typed form."""
+        """As it is stored. For a stage of the pipeline, ``Manifests`` gives the typed form."""
         return read_manifest(self.path)
 
 

@@ -77,7 +77,7 @@ class Loop:
                     self.learner.average_tables()
                 whole = stop >= plan.first_epoch_end and not plan.sampler.cut_short
                 progress = replace(progress, step=int(stop), whole_epoch=whole)
-                validate = stop == end and stop > plan.rehearsal_steps
+                validate = stop == end and stop > plan.rehearsal_steps and self.validator.has_rows
                 progress = self._between_steps(progress, losses, validate)
         self.saver.commit()
         return progress

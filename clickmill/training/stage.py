@@ -1,6 +1,7 @@
 """The train stage, as each rank runs it: plan, build, restore, loop, and describe the result."""
 
 import os
+from dataclasses import replace
 
 import torch
 
@@ -58,8 +59,7 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
     if config.compact_checkpoint:
         checkpoint = saver.compact(checkpoint)
         world.barrier()
-    measured = validator.measure_result(checkpoint, result_step, end.step)
-    return TrainManifest(
+    manifest = TrainManifest(
         checkpoint=checkpoint,
         steps=end.step,
         result_step=result_step,
@@ -78,6 +78,12 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         train_seconds=reporter.seconds,
         data_wait_seconds=reporter.waited,
         profile=PROFILE_FOLDER if storage.exists(spec.path(PROFILE_FOLDER)) else None,
+    )
+    if not validator.has_rows:
+        return manifest
+    measured = validator.measure_result(checkpoint, result_step, end.step)
+    return replace(
+        manifest,
         val=measured.val,
         test=measured.test,
         curves=measured.curves,

@@ -23,6 +23,8 @@ class Validator:
     def __init__(self, spec: Spec, learner: Learner, events: Events) -> None:
         self._spec, self._learner, self._events = spec, learner, events
         self._rows = {split: RowSet.of(spec.manifests, split) for split in ("val", "test")}
+        #: A model that catches up learns the held-out rows, and is measured on none.
+        self.has_rows = self._rows["val"].rows > 0
         self._size = max(-(-learner.plan.batch_size // learner.world.size), _LEAST_BATCH)
         #: By step, the validations that need no repeating if that step is the result.
         self._in_fp32: dict[int, Metrics] = {}
