@@ -27,7 +27,15 @@ SHARED_STORE = (
     "be using it. Only MLflow's copies are freed."
 )
 #: Later stages first, so that a sweep which is cut short leaves no output without its inputs.
-_STAGES = ("charts", "comparison", "baseline", "unseen", "profile", *reversed(STAGE_NAMES))
+_STAGES = (
+    "charts",
+    "comparison",
+    "baseline",
+    "unseen",
+    "profile",
+    "columns",
+    *reversed(STAGE_NAMES),
+)
 
 
 @dataclass(frozen=True)
@@ -190,7 +198,8 @@ def _retire(client: MlflowClient, name: str, export_id: str, policy: Policy) -> 
 def _sweep_store(store: Store, policy: Policy, needs: Needs, dry_run: bool) -> list[Freed]:
     shards = {
         output.path: {file.output for file in load_manifest(output.path, PreprocessManifest).files}
-        for output in store.outputs("preprocess")
+        for stage in ("preprocess", "columns")
+        for output in store.outputs(stage)
     }
     freed = []
     for stage in _STAGES:

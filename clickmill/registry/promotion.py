@@ -14,6 +14,7 @@ from clickmill.core.manifests import ExportManifest
 from clickmill.core.metrics import Metrics
 from clickmill.core.paired import Paired, sample_sizes
 from clickmill.core.schema import Schema
+from clickmill.features.parent import shared_features
 from clickmill.ingest.discovery import survey
 from clickmill.registry import aliases, references, runs, versions
 from clickmill.registry.aliases import CHAMPION, Move
@@ -32,25 +33,40 @@ class Verdict:
     reason: str
 
 
-def changed_inputs(ours: Schema, theirs: Schema) -> str | None:
-    """How two schemas differ for those who call the model, who never pass the label."""
-    if names := {*ours.features} ^ {*theirs.features}:
-        return ", ".join(sorted(names))
-    if (ours.dense, ours.sparse) != (theirs.dense, theirs.sparse):
-        return "their order or their kind"
-    if ours.multi_hot != theirs.multi_hot:
-        return "the order or length of multi-hot features"
-    if ours.id_rule != theirs.id_rule:
-        return f"ids follow the rule {ours.id_rule}, not {theirs.id_rule}"
+def new_inputs(ours: Schema, theirs: Schema) -> str | None:
+    """What our callers must send or know, and theirs need not. None passes the label."""
+    if added := [name for name in ours.inputs if name not in theirs.inputs]:
+        return ", ".join(added)
+    shared = shared_features(ours, theirs)
+    if changed := [name for name in ours.features if name not in shared]:
+        return f"{', '.join(changed)} in another form"
+    if longer := [name for name, slots in ours.multi_hot if slots > theirs.slots[name]]:
+        return f"more ids of {', '.join(longer)}"
+    # Whoever calls model.pt gives the columns by their places, and hashes ids itself.
+    if [name for name in theirs.features if name in shared] != [*ours.features]:
+        return "its columns in another order"
+    if ours.id_rule.removesuffix("-v2") != theirs.id_rule.removesuffix("-v2"):
+        return f"ids by the rule {ours.id_rule}, not {theirs.id_rule}"
     return None
+
+
+def with_inputs_in_mind(
+    verdict: Verdict, candidate: Schema, champion: Schema, limits: PromotionConfig
+) -> Verdict:
+    """Hold back a version that the champion's callers could not call, however well it did."""
+    if limits.allow_new_columns or not (needed := new_inputs(candidate, champion)):
+        return verdict
+    return Verdict(
+        False,
+        f"{verdict.reason}{', but' if verdict.promote else '; also,'} it needs new inputs "
+        f"({needed}); once its callers send them, set promotion.allow_new_columns",
+    )
 
 
 def incomparable(
     candidate: ExportManifest, champion: ExportManifest, data_times: tuple[float, float]
 ) -> str | None:
     """Why two exports, given by their manifests, should not even be compared."""
-    if changed := changed_inputs(candidate.schema, champion.schema):
-        return f"its input columns differ from the champion's ({changed})"
     ours, theirs = ([file.digest for file in side.data] for side in (candidate, champion))
     # Where one side's files include the other's newest, content decides; copies get new dates.
     if theirs[-1] not in ours and (ours[-1] in theirs or data_times[0] < data_times[1]):

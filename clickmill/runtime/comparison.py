@@ -3,20 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
-
 from clickmill import storage
 from clickmill.core.errors import UserError
-from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import ExportManifest
+from clickmill.core.manifests import ExportManifest, Header
 from clickmill.core.metrics import Metrics, metrics_of
 from clickmill.core.paired import Paired
 from clickmill.dataset.splits import RowSet
 from clickmill.registry import aliases, artifacts, references, versions
 from clickmill.registry.aliases import CHALLENGER, CHAMPION
 from clickmill.registry.lineage import PROFILE, REPORT
-from clickmill.registry.promotion import Verdict, changed_inputs, incomparable, judge_on_samples
+from clickmill.registry.promotion import (
+    Verdict,
+    incomparable,
+    judge_on_samples,
+    with_inputs_in_mind,
+)
+from clickmill.runtime.own_columns import Model, absent_columns
 from clickmill.runtime.result import highlights, result_of
 from clickmill.runtime.run import Outputs, Run
 from clickmill.storage.store import Manifests, load_manifest
@@ -74,21 +77,56 @@ def _compare(run: Run, outputs: Outputs, number: int, champion: int) -> Verdict:
     manifests = load_manifest(ours, ExportManifest), load_manifest(theirs, ExportManifest)
     if reason := incomparable(*manifests, (our_time, their_time)):
         return Verdict(False, reason)
-    unseen = _unseen_rows(outputs, "val", theirs)
+    rows = RowSet.of(Manifests.of(outputs), "val")
+    candidate = Model.exported(ours)
+    if "catch_up" in outputs:
+        candidate = Model.measured(outputs["train"].path, outputs["quantize"].path)
+    rival, note = _rival(run, theirs, rows)
+    unseen = rows.without(rival.trained_on)
 
     def compare(size: int) -> Paired:
         rows = unseen.sample(size)
-        (labels, before), (_, after) = (_score(run, folder, rows) for folder in (theirs, ours))
+        (labels, before), (_, after) = (model.scores(run, rows) for model in (rival, candidate))
         return Paired(
             labels, (before, after), 1 / run.recipe.data.logged_negatives, rows.drawn_from
         )
 
-    verdict, paired = judge_on_samples(compare, run.recipe.promotion)
+    try:
+        note += _without_values(run, unseen, rival)
+        verdict, paired = judge_on_samples(compare, run.recipe.promotion)
+    except UserError as error:
+        return Verdict(False, f"the champion cannot be scored ({error})")
     for side, metrics in (("candidate", paired.after), ("champion", paired.before)):
         run.log_metrics(f"promotion_{side}", metrics, only=("auc", "calibration", "rows"))
     if paired.record:
         run.log_metrics("promotion_sample", vars(paired.record))
-    return verdict
+    ours_before = ", before catch-up" * ("catch_up" in outputs)
+    verdict = Verdict(verdict.promote, f"{verdict.reason}{ours_before}{note}")
+    return with_inputs_in_mind(verdict, candidate.schema, rival.schema, run.recipe.promotion)
+
+
+def _rival(run: Run, export: str, rows: RowSet) -> tuple[Model, str]:
+    """The model that stands for the champion on held-out rows, and a note on it.
+
+    A champion that caught up on some of them has learnt later rows than the run's model, and may
+    leave none to compare on. It is then taken as it was before, like the run's own.
+    """
+    shipped = Model.exported(export)
+    caught_up = load_manifest(export, ExportManifest).caught_up_rows
+    if not caught_up or rows.without(shipped.trained_on).rows == rows.rows:
+        return shipped, ""
+    inputs = load_manifest(export, Header).inputs
+    train, quantize = (_stored(run, stage, inputs[stage]) for stage in ("train", "quantize"))
+    if train is None or quantize is None:
+        return shipped, "; the champion caught up on some of these rows, which are left out"
+    return Model.measured(train, quantize), "; the champion as it was before its catch-up"
+
+
+def _without_values(run: Run, rows: RowSet, champion: Model) -> str:
+    absent = absent_columns(run, rows, champion.schema)
+    return f"; the champion was scored without {', '.join(absent)}, which the rows lack" * bool(
+        absent
+    )
 
 
 def _apply(lock: versions.Lock, number: int, verdict: Verdict, run_id: str) -> str:
@@ -136,14 +174,13 @@ def _champion(run: Run, outputs: Outputs) -> tuple[Metrics | None, str]:
         return None, "there was none when this run began"
 
     def score() -> dict[str, Any]:
-        folder = _export_folder(run, number)
-        if changed_inputs(
-            load_manifest(folder, ExportManifest).schema, Manifests.of(outputs).preprocess.schema
-        ):
-            raise UserError("it takes other input columns")
-        rows = _unseen_rows(outputs, "test", folder).sample(_REPORT_ROWS)
-        metrics = metrics_of(*_score(run, folder, rows), 1 / run.recipe.data.logged_negatives)
-        return {"test": metrics, "drawn_from": rows.drawn_from}
+        rows = RowSet.of(Manifests.of(outputs), "test")
+        model, note = _rival(run, _export_folder(run, number), rows)
+        rows = rows.without(model.trained_on)
+        note += _without_values(run, rows, model)
+        rows = rows.sample(_REPORT_ROWS)
+        metrics = metrics_of(*model.scores(run, rows), 1 / run.recipe.data.logged_negatives)
+        return {"test": metrics, "drawn_from": rows.drawn_from, "note": note}
 
     try:
         theirs = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
@@ -155,7 +192,7 @@ def _champion(run: Run, outputs: Outputs) -> tuple[Metrics | None, str]:
     if not measured["test"]["rows"]:
         return None, f"version {number} was trained on all of these test rows"
     note = f"version {number}, on the rows it was not trained on{_on_a_sample(measured)}"
-    return measured["test"], note
+    return measured["test"], note + measured.get("note", "")
 
 
 def _on_a_sample(measured: dict[str, Any]) -> str:
@@ -198,26 +235,14 @@ def _export_folder(run: Run, number: int) -> str:
     """A version's export: in the stage store, or else fetched from MLflow."""
     target = references.of_version(run.client, run.recipe.name, number)
     assert target.version is not None
-    for output in run.workspace.store.outputs("export"):
-        if output.id == target.version.tags[versions.EXPORT]:
-            return output.path
+    if stored := _stored(run, "export", target.version.tags[versions.EXPORT]):
+        return stored
     folder = run.journal.folder / "downloads" / f"version-{number}"
     if not folder.exists():
         artifacts.download(run.client, *references.export_place(run.client, target), folder)
     return str(folder)
 
 
-def _unseen_rows(outputs: Outputs, split: str, export: str) -> RowSet:
-    """The rows of a split that an export was not trained on."""
-    rows = RowSet.of(Manifests.of(outputs), split)
-    return rows.without(load_manifest(export, ExportManifest).trained_on)
-
-
-def _score(run: Run, export: str, rows: RowSet) -> tuple[np.ndarray, np.ndarray]:
-    """The rows' labels and an export's scores. Two large models may not fit in memory at once."""
-    from clickmill.evaluation.scoring import LabelledRows
-    from clickmill.export.scoring import Scorer
-
-    with storage.local_copy(export) as path:
-        scorer = Scorer(path)
-    return LabelledRows.of(rows, run.recipe).scores(scorer.score, Events(), "")
+def _stored(run: Run, stage: str, output_id: str) -> str | None:
+    outputs = run.workspace.store.outputs(stage)
+    return next((output.path for output in outputs if output.id == output_id), None)

@@ -2,25 +2,18 @@
 
 import os
 import time
-from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
-from mlflow import MlflowClient
 
 from clickmill.config.operations import PromotionConfig, ScheduleConfig
-from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import UserError
 from clickmill.core.manifests import ExportManifest, from_record
-from clickmill.core.schema import CRITEO, Schema
+from clickmill.core.schema import Clock, Schema
 from clickmill.ingest.discovery import survey
-from clickmill.registry import versions
-from clickmill.registry.promotion import changed_inputs, incomparable, judge, promote
-from clickmill.runtime.comparison import decide
-from clickmill.runtime.run import Run
-from clickmill.storage.workspace import Journal, Workspace
+from clickmill.registry.promotion import Verdict, incomparable, judge, with_inputs_in_mind
 
-DIFFER = "its input columns differ from the champion's"
 CHAMPION = {"auc": 0.75, "auc_stderr": 0.005, "calibration": 1.02, "rows": 5000}
 
 
@@ -94,9 +87,8 @@ def stored(schema: dict, days: str = "abc") -> dict:
     return sizes | {"schema": schema, "trained_on": {"ranges": {}, "hashes": [0, 1]}, "data": data}
 
 
-def export(days: str, sparse: str = "xy", slots: int = 4) -> ExportManifest:
-    schema = Schema.of("label", ["n"], sparse, [("tags", slots)])
-    return from_record(ExportManifest, stored(schema.to_json(), days))
+def export(days: str) -> ExportManifest:
+    return from_record(ExportManifest, stored(Schema.of("label", "n", "xy").to_json(), days))
 
 
 @pytest.mark.parametrize(
@@ -107,35 +99,39 @@ def export(days: str, sparse: str = "xy", slots: int = 4) -> ExportManifest:
         (export("ab"), 9, "its data is older than the champion's"),
         (export("pq"), 0, "its data is older than the champion's"),
         (export("pq"), 9, None),
-        (export("bcd", "xz"), 9, f"{DIFFER} (y, z)"),
-        (export("bcd", slots=8), 9, f"{DIFFER} (the order or length of multi-hot features)"),
-        (export("bcd", "yx"), 9, f"{DIFFER} (their order or their kind)"),
     ],
 )
-def test_older_data_and_other_columns_block(
-    candidate: ExportManifest, its_time: int, reason: str
-) -> None:
+def test_older_data_blocks(candidate: ExportManifest, its_time: int, reason: str) -> None:
     assert incomparable(candidate, export("abc"), (its_time, 5)) == reason
 
 
-@pytest.mark.parametrize("of_0_1_0", [False, True])
-def test_renaming_criteo_s_label_changes_the_id_rule_and_is_held_back(
-    client: MlflowClient, workspace: Workspace, add_version: Callable[..., str], of_0_1_0: bool
+def columns(dense: str = "n", sparse: str = "xy", slots: int = 4, label: str = "label") -> Schema:
+    return Schema.of(label, dense, sparse, [("tags", slots)])
+
+
+@pytest.mark.parametrize(
+    ("candidate", "needed"),
+    [
+        (columns(label="clicked"), None),
+        (columns("", "y", slots=2), None),
+        (replace(columns(), id_rule="fnv1a-63-v2"), None),
+        (columns("nm", "xz"), "m, z"),
+        (columns("x", "y"), "x in another form"),
+        (columns(slots=8), "more ids of tags"),
+        (columns(sparse="yx"), "its columns in another order"),
+        (replace(columns(), id_rule="criteo"), "ids by the rule criteo, not fnv1a-63"),
+        (columns().with_clock(Clock("at")), None),
+        (columns().with_clock(Clock("at", calendar=("hour",))), "at"),
+    ],
+)
+def test_a_version_that_needs_new_inputs_waits_for_its_callers(
+    candidate: Schema, needed: str | None
 ) -> None:
-    columns = {"numbers": [*CRITEO.dense], "categories": [*CRITEO.sparse]}
-    recipe = parse_recipe({"name": "ctr", "data": {"label": "clicked", **columns}})
-    champion = {"label": "label", **columns, "lists": {}} if of_0_1_0 else CRITEO.to_json()
-    for key, schema in (("champion", champion), ("renamed", recipe.data.columns.to_json())):
-        output = workspace.store.produce("export", key, lambda _, schema=schema: stored(schema))
-        run_id = add_version(output.id)
-    promote(client, "ctr/1", "it was first")
-    run = Run(Journal(workspace, "flow"), recipe, (), run_id, "schedule", 1)
-
-    decision = decide(run, {"export": output}, 2, True, lambda *words, **details: None)
-
-    assert decision == f"held back: {DIFFER} (ids follow the rule fnv1a-63, not criteo)"
-    assert versions.aliases(client, "ctr") == {"champion": 1, "challenger": 2}
-
-
-def test_renaming_the_label_of_other_columns_changes_no_input() -> None:
-    assert changed_inputs(*(Schema.of(label, ["n"], "xy") for label in "ab")) is None
+    good, champion = Verdict(True, "better"), replace(columns(), id_rule="fnv1a-63")
+    verdict = with_inputs_in_mind(good, candidate, champion, PromotionConfig())
+    assert verdict.promote == (needed is None)
+    assert verdict.reason.startswith(
+        f"better, but it needs new inputs ({needed})" if needed else "better"
+    )
+    allowed = PromotionConfig(allow_new_columns=True)
+    assert with_inputs_in_mind(good, candidate, champion, allowed) == good
