@@ -61,7 +61,8 @@ def check_data(run: Run, preprocess: Output) -> None:
     events = Events(listener=Watcher("checks"))
     champion = champion_profile(run, events)
     scheduled = run.trigger == "schedule"
-    found = review(run.workspace.store, preprocess.path, run.recipe.checks, champion, scheduled)
+    limits, optional = run.recipe.checks, run.recipe.data.optional_columns
+    found = review(run.workspace.store, preprocess.path, limits, champion, scheduled, optional)
     run.attach(PROFILE, json.dumps(found.record))
     for warning in found.warnings:
         events.warn(warning)

@@ -54,15 +54,22 @@ class Review:
 
 
 def review(
-    store: Store, preprocess: str, limits: ChecksConfig, champion: Record | None, scheduled: bool
+    store: Store,
+    preprocess: str,
+    limits: ChecksConfig,
+    champion: Record | None,
+    scheduled: bool,
+    optional: Sequence[str] = (),
 ) -> Review:
-    """Check a preprocess output's days. ``champion`` is the record of the champion's run."""
+    """Check a preprocess output's days. ``champion`` is the record of the champion's run.
+
+    The ``optional`` columns may come and go.
+    """
     manifests = Manifests({"preprocess": preprocess})
     shards, days = Shards.of(manifests), days_of(manifests.preprocess)
     if unknown := set(limits.ignore_columns) - set(shards.schema.names):
         raise UserError(f"checks.ignore_columns: the data has no column {min(unknown)!r}.")
-    if champion and Schema.from_json(champion["schema"]) != shards.schema:
-        champion = None
+    champion = champion and _on_shared_columns(champion, shards.schema)
     profiles = {day: profile_of(store, shards, day) for day in days}
     recent = from_record(list[Profile], champion["recent"]) if champion else []
     warnings: list[str] = []
@@ -77,13 +84,17 @@ def review(
     hashes = {day["digest"]: day.get("hash") for day in champion["days"]} if champion else {}
     source = "the champion's data" if champion else "the days before it"
     entries, broken, baseline = [], [], None
+    changes: dict[str, str] = {}
     for day in sorted(days, key=lambda day: day.role != "data"):
         profile, problems, verdict = profiles[day], [], "known to the champion"
         same_values = hashes.get(day.digests[0]) in (None, fingerprint(asdict(profile)))
         if not (same_values and known.issuperset(day.digests)):
             baseline = baseline_profile(recent) if recent else None
             if baseline:
-                problems = problems_of(profile, baseline, limits, day.role == "data")
+                problems = problems_of(profile, baseline, limits, day.role == "data", optional)
+                for name in _coming_or_going(profile, baseline, limits, optional):
+                    if change := _column_problem(name, profile, baseline, limits):
+                        changes.setdefault(name, f"In {day.name}, {change}.")
             verdict = "broken" if problems else "passed" if baseline else "nothing to compare with"
             if problems and any(_names(day, pattern) for pattern in limits.accept):
                 verdict, recent = "accepted", [] if day.role == "data" else recent
@@ -101,10 +112,47 @@ def review(
         "columns": [_column_entry(name, profile, baseline) for name in profile.columns],
         "recent": [asdict(profile) for profile in recent],
     }
+    warnings += [
+        f"{change} It is new or optional, so the run goes on." for change in changes.values()
+    ]
     if not limits.enabled:
         warnings += [f"{day.name} looks broken: {problems[0]}." for day, problems in broken]
     error = _explain(broken, source) if broken and limits.enabled else None
     return Review(record, warnings, error)
+
+
+def _on_shared_columns(champion: Record, schema: Schema) -> Record | None:
+    """The champion's record without the columns that this run lacks, or reads in another way."""
+    theirs = Schema.from_json(champion["schema"])
+    if theirs == schema:
+        return champion
+    alike = {*theirs.columns} & {*schema.columns}
+    shared = {column.name for column in alike} & {*schema.features}
+    if theirs.id_rule != schema.id_rule:
+        shared &= {*schema.dense}
+    if not shared or theirs.label != schema.label or theirs.extras != schema.extras:
+        return None
+    recent = [
+        day | {"columns": {name: each for name, each in day["columns"].items() if name in shared}}
+        for day in champion["recent"]
+    ]
+    # A day's hash covers all its columns, so it would differ for every day that the champion knows.
+    days = [day | {"hash": None} for day in champion["days"]]
+    return {**champion, "recent": recent, "days": days}
+
+
+def _coming_or_going(
+    day: Profile, baseline: Profile, limits: ChecksConfig, optional: Sequence[str]
+) -> list[str]:
+    """Columns that have their first values, and optional ones that files gain or lose."""
+    found = []
+    for name, new in day.columns.items():
+        if name in baseline.columns and name not in limits.ignore_columns:
+            before = baseline.columns[name].missing
+            moved = new.missing == 1 or abs(new.missing - before) > limits.max_missing_change
+            if before == 1 or (moved and name in optional):
+                found.append(name)
+    return found
 
 
 def _same_feed(days: Sequence[Day], champion: Record) -> bool:
@@ -120,7 +168,11 @@ def _names(day: Day, pattern: str) -> bool:
 
 
 def problems_of(
-    day: Profile, baseline: Profile, limits: ChecksConfig, whole_day: bool
+    day: Profile,
+    baseline: Profile,
+    limits: ChecksConfig,
+    whole_day: bool,
+    optional: Sequence[str] = (),
 ) -> list[str]:
     """``whole_day`` is False for a file of validation or test rows, which may be of any size."""
     problems = []
@@ -137,7 +189,8 @@ def problems_of(
             f"its click rate is {rate:.2%}, against the usual {expected:.2%} "
             "(checks.max_click_rate_factor)"
         )
-    names = [name for name in day.columns if name not in limits.ignore_columns]
+    excused = {*limits.ignore_columns, *_coming_or_going(day, baseline, limits, optional)}
+    names = [name for name in day.columns if name in baseline.columns and name not in excused]
     swapped = set()
     for first, second in _swaps(day, baseline, names):
         problems.append(f"the columns {first} and {second} look swapped")
@@ -238,7 +291,7 @@ def _entry(day: Day, profile: Profile, verdict: str, problems: list[str]) -> dic
 
 
 def _column_entry(name: str, day: Profile, baseline: Profile | None) -> dict[str, Any]:
-    new, old = day.columns[name], baseline.columns[name] if baseline else None
+    new, old = day.columns[name], baseline.columns.get(name) if baseline else None
     return {
         "name": name,
         "missing": new.missing,

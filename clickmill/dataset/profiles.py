@@ -103,20 +103,22 @@ def profile_of(store: Store, shards: Shards, day: Day) -> Profile:
 
 def baseline_profile(profiles: Sequence[Profile]) -> Profile:
     """Several days as one: the median day's rows, and the mean of everything else."""
-    weights = np.array([profile.sampled for profile in profiles], float)
     columns = {}
-    for name, first in profiles[0].columns.items():
-        each = [profile.columns[name] for profile in profiles]
+    for name in dict.fromkeys(name for profile in profiles for name in profile.columns):
+        # A column may have been added in these days. Those before it say nothing about it.
+        days = [profile for profile in profiles if name in profile.columns]
+        days = [day for day in days if day.columns[name].missing < 1] or days
+        each, weights = [day.columns[name] for day in days], np.array([d.sampled for d in days])
         present = weights * [1 - column.missing for column in each]
         shares: Counter[int] = Counter()
         for column, weight in zip(each, present / max(present.sum(), 1), strict=True):
             shares.update({value: share * weight for value, share in column.shares.items()})
         missing = float(1 - present.sum() / weights.sum())
         constant = any(column.constant for column in each)
-        columns[name] = ColumnProfile(first.is_number, missing, dict(shares), constant)
+        columns[name] = ColumnProfile(each[0].is_number, missing, dict(shares), constant)
     rows = int(np.median([profile.rows for profile in profiles]))
     rate = sum(p.clicks for p in profiles) / sum(p.rows for p in profiles)
-    return Profile(rows, round(rate * rows), int(weights.sum()), columns)
+    return Profile(rows, round(rate * rows), sum(p.sampled for p in profiles), columns)
 
 
 def median_of(column: ColumnProfile) -> float | None:

@@ -84,7 +84,11 @@ def week(request: pytest.FixtureRequest, tmp_path_factory: pytest.TempPathFactor
 
 
 def reviewed(
-    folder: Path, days: dict[str, Table], champion: Review | None = None, **limits: object
+    folder: Path,
+    days: dict[str, Table],
+    champion: Review | None = None,
+    optional: tuple[str, ...] = (),
+    **limits: object,
 ) -> Review:
     for name, rows in days.items():
         (folder / name).parent.mkdir(exist_ok=True)
@@ -94,7 +98,8 @@ def reviewed(
     for name in days:
         (folder / name).unlink()
     record = champion.record if champion else None
-    return review(Store(str(folder / "store")), output.path, ChecksConfig(**limits), record, False)
+    store = Store(str(folder / "store"))
+    return review(store, output.path, ChecksConfig(**limits), record, False, optional)
 
 
 def numbered(days: list[Table], first: int = 0) -> dict[str, Table]:
@@ -133,6 +138,20 @@ def test_an_accepted_shift_becomes_the_baseline(week: list[Table], tmp_path: Pat
     assert (off.error, len(off.warnings)) == (None, 2)
     with pytest.raises(UserError, match="no column 'C99'"):
         reviewed(tmp_path, days, ignore_columns=["C99"])
+
+
+def test_a_column_may_appear_and_an_optional_one_may_go(week: list[Table], tmp_path: Path) -> None:
+    empty = ("C1", "C1", "C2", "C2")
+    days = numbered(
+        [filled(name, "")(day[:2000].copy()) for name, day in zip(empty, week[:4], strict=True)]
+    )
+    assert "the column C2 is empty" in reviewed(tmp_path, days).error
+    found = reviewed(tmp_path, days, optional=("C2",))
+    assert found.error is None
+    assert [warning.partition(" is ")[0] for warning in found.warnings] == [
+        "In day_2, 0% of the column C1",
+        "In day_2, the column C2",
+    ]
 
 
 def test_an_experiment_on_other_data_only_warns(week: list[Table], tmp_path: Path) -> None:
@@ -176,6 +195,17 @@ def test_the_champion_s_days_are_checked_again_if_their_values_change(tmp_path: 
     assert [day["verdict"] for day in days] == ["known to the champion"] * 2
     found = review_prices(tmp_path, SWAPPED, champion=champion)
     assert "the columns size and price look swapped" in found.error
+
+
+def test_a_champion_of_other_columns_is_compared_with_on_the_shared_ones(tmp_path: Path) -> None:
+    champion = json.loads(json.dumps(review_prices(tmp_path, 'data.numbers=["size"]').record))
+    days = review_prices(tmp_path, champion=champion).record["days"]
+    assert [day["verdict"] for day in days] == ["known to the champion"] * 2
+    (tmp_path / "logs" / "day_2").write_text("".join(f"{n % 4 // 3},,2,7\n" for n in range(900)))
+    days = review_prices(tmp_path, champion=champion).record["days"]
+    assert days[-1]["problems"] == [
+        "the column size is empty, where usually 100% of rows have a value"
+    ]
 
 
 def test_a_champion_of_the_first_release_is_compared_with(tmp_path: Path) -> None:
