@@ -7,6 +7,7 @@ from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events, Listener
 from clickmill.core.manifests import Source, to_record
+from clickmill.runtime.id_rule import with_id_rule
 from clickmill.runtime.stages import as_run, stage_function, stage_key, stage_needs
 from clickmill.storage.event_log import logged_events
 from clickmill.storage.spec import Spec
@@ -26,6 +27,8 @@ def execute(
 
     The listener is called in this thread. Any exception here, a signal's too, stops the job.
     """
+    if stage == "preprocess":
+        recipe = with_id_rule(recipe, store, sources, redo is not None, Events(listener=listener))
     needs = stage_needs(stage, outputs)
 
     def build(folder: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from prefect import get_run_logger
 
 from clickmill import storage
 from clickmill.core import manifests
-from clickmill.core.events import Event, Listener
+from clickmill.core.events import Event, Events, Listener
 from clickmill.ingest.rejects import REJECTS_FILE
 from clickmill.registry import aliases, artifacts, references, runs, versions
 from clickmill.registry.aliases import CHAMPION
@@ -23,6 +23,7 @@ from clickmill.registry.uploads import (
 )
 from clickmill.runtime.comparison import decide, write_report
 from clickmill.runtime.dask_cluster import cluster_for
+from clickmill.runtime.id_rule import with_id_rule
 from clickmill.runtime.result import Registration
 from clickmill.runtime.run import Outputs, Run
 from clickmill.runtime.stages import stage_key
@@ -177,11 +178,14 @@ def report(run: Run, outputs: Outputs, failure: str | None = None) -> None:
 
 
 def _execute(run: Run, stage: str, outputs: Outputs, redo: bool, listener: Listener) -> Output:
-    store, key = run.workspace.store, stage_key(stage, run.resolved, outputs, run.sources)
+    store, recipe = run.workspace.store, run.resolved
+    if stage == "preprocess":  # The key that is claimed must be the one that is made.
+        recipe = with_id_rule(recipe, store, run.sources, redo, Events(listener=listener))
+    key = stage_key(stage, recipe, outputs, run.sources)
     run.journal.claim(stage, key)
     token = run.journal.flow_run_id if redo else None
-    with cluster_for(stage, key, redo, run.resolved, store, run.sources):
-        return execute(store, stage, run.resolved, run.sources, outputs, listener, token)
+    with cluster_for(stage, key, redo, recipe, store, run.sources):
+        return execute(store, stage, recipe, run.sources, outputs, listener, token)
 
 
 def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher) -> Output:

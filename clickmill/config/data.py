@@ -18,7 +18,10 @@ PATH_KEYS = ("paths", "val_paths", "test_paths")
 #: Besides the columns, these decide what a file's rows are.
 FORM_KEYS = ("separator", "quoted", "decimal", "encoding", "skip_lines", "column_names", "member")
 #: What the files to score are taken to share with those of training, besides the columns.
-INHERITED_KEYS = ("label", "id_column", "column_names", "list_separator", "quoted", "decimal")
+INHERITED_KEYS = (
+    *("label", "id_column", "column_names", "list_separator", "quoted", "decimal"),
+    *("positive", "optional_columns"),
+)
 #: A new setting that is neither here nor ``unkeyed`` is taken to change what is parsed.
 _SPLIT = (
     *("split", "val_fraction", "test_fraction", "val_days", "test_days"),

@@ -84,7 +84,7 @@ class Schema:
             *(Column(name, Role.SPARSE) for name in sparse),
             *(Column(name, Role.MULTI_HOT, slots) for name, slots in multi_hot),
         )
-        rule = id_rule or ("criteo" if columns == CRITEO.columns else "fnv1a-63")
+        rule = id_rule or ("criteo" if columns == CRITEO.columns else "fnv1a-63-v2")
         return cls((*columns, *extras), rule)
 
     def with_clock(self, clock: Clock | None) -> Self:
@@ -155,7 +155,7 @@ class Schema:
         """As ``data.format``. A model of one format would misread the values of the other."""
         return "torchrec" if self.id_rule == "torchrec" else "logs"
 
-    def as_first_released(self) -> "Schema":
+    def as_first_released(self) -> Self:
         """These columns with the id rule that release 0.1.0 gave them."""
         if self.format == "torchrec":
             return self
@@ -184,7 +184,8 @@ class Schema:
         extras = (Column(name, Role(role)) for name, role in record.get("extras", ()))
         features = record["numbers"], record["categories"], record["lists"].items()
         clock = Clock.from_json(record["clock"]) if "clock" in record else None
-        return replace(cls.of(record["label"], *features, rule, extras), clock=clock)
+        schema = replace(cls.of(record["label"], *features, rule, extras), clock=clock)
+        return schema if rule else schema.as_first_released()
 
     def _named(self, role: Role) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns if column.role == role)

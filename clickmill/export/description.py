@@ -25,6 +25,9 @@ _ID_RULES = {
     "criteo": "the value of eight hex digits; otherwise the CRC-32 of the UTF-8 text in NFKC",
     "fnv1a-63": "the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text in NFKC, trimmed, "
     "with 7.0 written as 7, and true and false in lower case",
+    "fnv1a-63-v2": "the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text in NFKC, trimmed; "
+    "a number has no exponent and no zeros at the end of its fraction, a UUID, true and false are "
+    "in lower case, and a time is in UTC as 2030-02-01 06:30:00, or at midnight as its date",
     "torchrec": "not from raw text: the number in TorchRec's file of ids, a negative int32 plus "
     "2**32",
 }
@@ -42,6 +45,8 @@ def runtime_version(package: str) -> str:
 def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
     """The part of ``inputs.json`` that says how columns become ``dense`` and ``ids``."""
     kind = schema.id_rule
+    # Release 0.1.0 refuses an export whose form has a key that it does not know.
+    unused = {key for key in ("positive", "optional_columns") if not getattr(config, key)}
     firsts = accumulate((slots for _, slots in schema.multi_hot), initial=len(schema.sparse))
     return {
         "format_version": scoring.FORMAT_VERSION,
@@ -69,7 +74,7 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
             **_describe_calendar(schema),
         },
         "probability": {"dtype": "float32"},
-        "files": config.model_dump(include={*INHERITED_KEYS}) | {"format": schema.format},
+        "files": config.model_dump(include={*INHERITED_KEYS} - unused) | {"format": schema.format},
     }
 
 

@@ -13,7 +13,16 @@ import numpy as np
 import pyarrow as pa
 import torch
 
-from clickmill.ingest.columns import ID_RULES, to_id_lists, to_numbers, to_slots
+from clickmill.ingest.columns import (
+    ID_RULES,
+    BadValues,
+    check_separator,
+    from_values,
+    to_id_lists,
+    to_numbers,
+    to_slots,
+)
+from clickmill.ingest.times import to_calendar, to_times
 
 FORMAT_VERSION = 1
 MODEL_FILE = "model.pt"
@@ -56,31 +65,50 @@ class Scorer:
                 f"Give an Arrow table, or a pandas or Polars DataFrame; not {type(table).__name__}."
             )
         to_ids = ID_RULES[self.inputs["ids"]["hash"]]
-        separator = self.inputs["ids"]["list_separator"]
         dense = [np.empty((len(table), 0), np.float32)]
         ids = [np.empty((len(table), 0), np.int64)]
-        dense += [_convert(table, name, to_numbers) for name in self.numbers]
-        ids += [_convert(table, name, to_ids) for name in self.categories]
+        dense += [self._convert(table, name, to_numbers) for name in self.numbers]
+        derived = self._calendar(table)
+        for name in self.categories:
+            ids.append(derived[name] if name in derived else self._convert(table, name, to_ids))
         for name, slots in self.lists.items():
-            lists = _convert(table, name, lambda column: to_id_lists(column, separator, to_ids))
-            ids.append(to_slots(lists, slots))
+            ids.append(to_slots(self._convert(table, name, self._to_lists), slots))
         return self.score(np.column_stack(dense), np.column_stack(ids))
 
+    def _calendar(self, table: Any) -> dict[str, np.ndarray]:
+        """The ids of the features that are derived from the time."""
+        if not (clock := self.inputs["ids"].get("clock")):
+            return {}
+        zone = clock["timezone"]
+        times = self._convert(
+            table, clock["column"], lambda c: to_times(c, clock["format"], zone, required=False)
+        )
+        return {name: to_calendar(times, part, zone) for name, part in clock["columns"].items()}
 
-def _convert(table: Any, name: str, convert: Callable[[pa.Array], Any]) -> Any:
-    is_arrow = isinstance(table, pa.Table | pa.RecordBatch)
-    count = [*(table.schema.names if is_arrow else table.columns)].count(name)
-    if count == 0:
-        raise ValueError(f"Column {name} is absent. Add it, with nulls where it has no value.")
-    if count > 1:
-        raise ValueError(f"Column {name} is there {count} times. Keep one.")
-    try:
-        return convert(_as_arrow(table[name]))
-    except (ValueError, pa.ArrowException) as error:
-        raise ValueError(f"Column {name}: {error}.") from None
+    def _to_lists(self, column: pa.Array) -> pa.Array:
+        rule, separator = self.inputs["ids"]["hash"], self.inputs["ids"]["list_separator"]
+        if rule != "fnv1a-63":  # Models of release 0.1.0 keep every score that they gave.
+            check_separator(column, self.inputs["files"]["list_separator"])
+        return to_id_lists(column, separator, ID_RULES[rule])
+
+    def _convert(self, table: Any, name: str, convert: Callable[[pa.Array], Any]) -> Any:
+        is_arrow = isinstance(table, pa.Table | pa.RecordBatch)
+        count = [*(table.schema.names if is_arrow else table.columns)].count(name)
+        if count == 0 and name in self.inputs["files"].get("optional_columns", ()):
+            return convert(pa.nulls(len(table), pa.string()))
+        if count == 0:
+            raise ValueError(f"Column {name} is absent. Add it, with nulls where it has no value.")
+        if count > 1:
+            raise ValueError(f"Column {name} is there {count} times. Keep one.")
+        try:
+            return convert(_as_arrow(table[name], name in self.lists))
+        except BadValues as bad:
+            raise ValueError(f"Column {name}: {bad} (row {min(bad.reasons) + 1}).") from None
+        except (ValueError, pa.ArrowException) as error:
+            raise ValueError(f"Column {name}: {error}.") from None
 
 
-def _as_arrow(column: Any) -> pa.Array:
+def _as_arrow(column: Any, may_be_lists: bool) -> pa.Array:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
     if hasattr(column, "to_arrow"):  # Polars
@@ -88,13 +116,4 @@ def _as_arrow(column: Any) -> pa.Array:
     try:
         return pa.array(column, from_pandas=True)
     except (pa.ArrowException, OverflowError):
-        # A request may give 7 in one row and "a7" in the next.
-        return pa.array(map(_as_text, column), pa.large_string())
-
-
-def _as_text(value: Any) -> str:
-    if isinstance(value, dict):
-        raise ValueError("it holds an object, where a value or a list is expected")
-    if isinstance(value, list | tuple | np.ndarray):
-        return json.dumps([_as_text(item) for item in value])
-    return "" if value is None or str(value) == "<NA>" else str(value)
+        return from_values(column, may_be_lists)

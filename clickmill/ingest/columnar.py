@@ -4,13 +4,14 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import IO
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.parquet
 
 from clickmill import storage
@@ -19,7 +20,13 @@ from clickmill.core.schema import CRITEO
 from clickmill.ingest.discovery import MULTI_HOT, members
 from clickmill.ingest.unpacking import explain_damage
 
-PIECE_ROWS = 2**16
+#: A piece ends at whichever it reaches first. Its bytes are those in memory, not in the file.
+PIECE_ROWS, PIECE_BYTES = 2**16, 2**26
+#: Converting lists takes this many times the memory of other values.
+_LIST_WEIGHT = 4
+#: Parquet tells only a column's total size. Where that could all lie in a few rows and would not
+#: fit, so many rows are decoded at a time.
+_CAREFUL_ROWS = 256
 #: A multi-hot row is many times as large as any other.
 _MOST_IDS_AT_ONCE = 2**21
 _STREAM_START, _STREAM_END = b"\xff" * 4, b"\xff" * 4 + b"\0" * 4
@@ -32,6 +39,8 @@ class Columnar:
     names: list[str]
     #: Takes the names to read. Gives each batch with the share of the file read by then.
     batches: Callable[[Sequence[str]], Iterator[tuple[pa.RecordBatch, float]]]
+    #: Spark's INT96 timestamps, which are in UTC though their type does not say so.
+    instants: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -63,13 +72,13 @@ def open_columnar(kind: str, stream: IO[bytes], path: str, name: str) -> Iterato
             path = copy.name
         file = stack.enter_context(pa.OSFile(path))
         with explain_damage(name, kind, pa.ArrowException):
-            names, read = (_parquet if kind == "Parquet" else _arrow)(file)
+            table = (_parquet if kind == "Parquet" else _arrow)(file)
 
         def batches(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float]]:
             with explain_damage(name, kind, pa.ArrowException):
-                yield from read(wanted)
+                yield from table.batches(wanted)
 
-        yield Columnar(names, batches)
+        yield replace(table, batches=batches)
 
 
 @contextmanager
@@ -100,22 +109,99 @@ def open_arrays(path: str) -> Iterator[Arrays]:
         yield Arrays(lists, labelled, _batches(labels, dense, ids, bool(lists)))
 
 
-def _parquet(file: pa.NativeFile) -> tuple[list[str], Callable]:
+def _parquet(file: pa.NativeFile) -> Columnar:
     # Reading ahead would hold on to every row group.
-    parquet = pyarrow.parquet.ParquetFile(
-        file, pre_buffer=False, buffer_size=2**18, page_checksum_verification=True
-    )
+    options = {"pre_buffer": False, "buffer_size": 2**18, "page_checksum_verification": True}
+    parquet = pyarrow.parquet.ParquetFile(file, **options)
+    metadata, leaves = parquet.metadata, [*parquet.schema]
+    texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
+    encoded = pyarrow.parquet.ParquetFile(file, metadata=metadata, read_dictionary=texts, **options)
 
-    def read(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float]]:
-        done = 0
-        for batch in parquet.iter_batches(PIECE_ROWS, columns=[*wanted]):
-            done += batch.num_rows
-            yield batch, done / parquet.metadata.num_rows
+    def slices(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float, float]]:
+        done, paths = 0, parquet.reader.column_paths
+        used = [index for index, path in enumerate(paths) if path[0] in wanted]
+        for group in range(metadata.num_row_groups):
+            step = _rows_at_once(encoded, group, used)
+            for batch in parquet.iter_batches(step, [group], [*wanted]):
+                row_bytes = _row_bytes(batch)
+                # Pieces end where they would without row groups, so the same rows train alike.
+                cut = PIECE_ROWS - done % PIECE_ROWS
+                for part in filter(len, (batch[:cut], batch[cut:])):
+                    done += part.num_rows
+                    yield part, row_bytes * part.num_rows, done / metadata.num_rows
 
-    return parquet.schema_arrow.names, read
+    instants = frozenset(leaf.path for leaf in leaves if leaf.physical_type == "INT96")
+    return Columnar(parquet.schema_arrow.names, lambda wanted: _gathered(slices(wanted)), instants)
 
 
-def _arrow(file: pa.NativeFile) -> tuple[list[str], Callable]:
+def _rows_at_once(encoded: pyarrow.parquet.ParquetFile, group: int, used: Sequence[int]) -> int:
+    """How many rows of a row group fit in a piece once they are decoded."""
+    chunks, most, total = encoded.metadata.row_group(group), PIECE_ROWS, 1
+    for index in used:
+        chunk, leaf = chunks.column(index), encoded.schema.column(index)
+        stored, value_bytes = 0, max(leaf.length, 8)
+        if leaf.physical_type == "BYTE_ARRAY":
+            stored = chunk.total_uncompressed_size
+            # A dictionary holds a long value once, however many rows repeat it.
+            if chunk.has_dictionary_page and stored * chunk.num_values > PIECE_BYTES / len(used):
+                value_bytes += _longest_in_dictionary(encoded, group, index)
+        size = stored + value_bytes * chunk.num_values
+        uneven = size if leaf.max_repetition_level else stored
+        if uneven > 2 * PIECE_BYTES or "DELTA_BYTE_ARRAY" in chunk.encodings:
+            most = min(most, _CAREFUL_ROWS)
+        total += size * (_LIST_WEIGHT if leaf.max_repetition_level else 1)
+    return max(min(most, PIECE_BYTES * chunks.num_rows // total), 1)
+
+
+def _longest_in_dictionary(encoded: pyarrow.parquet.ParquetFile, group: int, index: int) -> int:
+    """The first row that has a value comes with the whole dictionary."""
+    for batch in encoded.reader.iter_batches(_CAREFUL_ROWS, [group], [index], use_threads=False):
+        values = batch.column(0)
+        while pa.types.is_nested(values.type):
+            values = values.field(0) if pa.types.is_struct(values.type) else values.values
+        if not pa.types.is_dictionary(values.type) or len(values.dictionary):
+            return _longest(values)
+    return 0
+
+
+def _longest(column: pa.Array) -> int:
+    """The bytes of the longest value, if the column is a dictionary of text."""
+    texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
+    if not (pa.types.is_dictionary(column.type) and column.type.value_type in texts):
+        return 0
+    return pc.max(pc.binary_length(column.dictionary)).as_py() or 0
+
+
+def _row_bytes(batch: pa.RecordBatch) -> float:
+    """What a row takes once its dictionaries are decoded, with lists at their weight."""
+    size = 0.0
+    for column in batch.columns:
+        if _longest(column):
+            lengths = pc.binary_length(column.dictionary).take(column.indices)
+            size += (pc.sum(lengths).as_py() or 0) + 8 * len(column)
+        else:
+            weight = _LIST_WEIGHT if pa.types.is_nested(column.type) else 1
+            size += column.get_total_buffer_size() * weight
+    return size / max(batch.num_rows, 1)
+
+
+def _gathered(
+    slices: Iterable[tuple[pa.RecordBatch, float, float]],
+) -> Iterator[tuple[pa.RecordBatch, float]]:
+    """Pieces, from batches that come with their weight and the share read by their end."""
+    held: list[pa.RecordBatch] = []
+    rows, size = 0, 0.0
+    for batch, weight, share in slices:
+        held.append(batch)
+        rows, size = rows + batch.num_rows, size + weight
+        if rows >= PIECE_ROWS or size >= PIECE_BYTES * 0.9:
+            piece, held, rows, size = pa.concat_batches(held) if held[1:] else batch, [], 0, 0.0
+            yield piece, share
+    if held:
+        yield pa.concat_batches(held), 1.0
+
+
+def _arrow(file: pa.NativeFile) -> Columnar:
     if file.read_at(4, 0) == _STREAM_START:
         # A stream that is cut between two batches would otherwise look whole.
         if file.size() < 8 or file.read_at(8, file.size() - 8) != _STREAM_END:
@@ -128,20 +214,17 @@ def _arrow(file: pa.NativeFile) -> tuple[list[str], Callable]:
         count = reader.num_record_batches
         found = ((reader.get_batch(index), (index + 1) / count) for index in range(count))
 
-    def read(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float]]:
-        held: list[pa.RecordBatch] = []
-        rows = 0
+    def slices(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float, float]]:
         for batch, share in found:
             batch.validate(full=True)
-            for start in range(0, batch.num_rows, PIECE_ROWS):
-                held.append(batch.select([*wanted]).slice(start, PIECE_ROWS))
-                if (rows := rows + held[-1].num_rows) >= PIECE_ROWS:
-                    yield pa.concat_batches(held), share
-                    held, rows = [], 0
-        if held:
-            yield pa.concat_batches(held), 1.0
+            batch = batch.select([*wanted])
+            row_bytes = _row_bytes(batch)
+            step = max(min(PIECE_ROWS, int(PIECE_BYTES / (row_bytes + 1))), 1)
+            for start in range(0, batch.num_rows, step):
+                part = batch.slice(start, step)
+                yield part, row_bytes * part.num_rows, share
 
-    return reader.schema.names, read
+    return Columnar(reader.schema.names, lambda wanted: _gathered(slices(wanted)))
 
 
 @dataclass(frozen=True)

@@ -4,43 +4,57 @@ Reading and serving both go through here. Every export carries a copy of this co
 only numpy and pyarrow.
 """
 
-import ast
-import json
 import math
+import operator
 import re
 import unicodedata
 import zlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clickmill.ingest.spelling import (
+    LIST_START,
+    parse_list,
+    parse_list_as_first_released,
+    plain_number,
+    text_of_bytes,
+    text_of_value,
+    usual_spelling,
+)
+
 MISSING = ("", "nan", "null", "\\n")
 # As ids these are real values: NA is a country.
 _NO_NUMBER = frozenset({*MISSING, "na", "n/a", "#n/a", "<na>", "none"})
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
-_QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
-_BRACKETED = re.compile(rf"""\[(?:{_QUOTED}|[^\[\]'"])*\]""")
 FLOAT32_MAX = 3.4028234663852886e38
+#: In bytes. They hold in every form, so that no form takes what a line of text could not hold.
+MAX_ID_BYTES, MAX_LIST_BYTES = 2**16, 2**20
+#: No multi-hot feature has more slots, so the rest of a list is never used.
+MAX_SLOTS = 1024
+
+_NO_LABEL, _MINUS_ONE = -1, -2
+_LABEL_WORDS = dict.fromkeys(("true", "t", "yes", "y"), 1) | dict.fromkeys(
+    ("false", "f", "no", "n"), 0
+)
+_POSITIVE_ADVICE = 'data.positive says which count as 1, such as ">= 1" or a list of them'
+_COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
+_POSTGRES_BOOLEANS = {"t": "true", "f": "false"}
+#: Hashing takes many times the memory of its input, so long lists go a few at a time.
+_ITEMS_AT_ONCE = 2**19
+#: In so many different lists, a separator would have shown.
+_MANY_LISTS = 20
 
 _FNV_START, _FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 _NIBBLES = np.array(
     [int(chr(byte), 16) if byte in b"0123456789abcdefABCDEF" else 255 for byte in range(256)],
     np.uint8,
 )
-
-
-def parse_label(text: str, required: bool) -> int:
-    """-1 where the label is missing."""
-    word = text.strip().lower()
-    if word in _NO_NUMBER and not required:
-        return -1
-    if not re.fullmatch(r"[01]([.,]0*)?(e[+-]?0+)?|true|false", word):
-        raise ValueError(f"the label must be 0 or 1, not {text[:40]!r}")
-    return int(word[0] in "1t")
 
 
 def parse_number(text: str, decimal: str = ".") -> float:
@@ -77,34 +91,68 @@ def parse_id(text: str) -> int:
     return -1 if text.lower() in MISSING else zlib.crc32(text.encode())
 
 
-def parse_list(text: str, separator: str) -> list[str]:
-    """The items of ``a|b``, or of a list in brackets as JSON, Python, NumPy or Spark print it."""
-    text = text.strip()
-    if not _BRACKETED.fullmatch(text):
-        return text.split(separator)
-    try:
-        items = json.loads(text, parse_int=str, parse_float=str)
-        return [str(item) for item in items if item is not None]
-    except ValueError:
-        bare = r"[^,\s][^,]*" if "," in text else r"\S+"
-        words = re.findall(f"{_QUOTED}|{bare}", text[1:-1])
-    try:
-        return [ast.literal_eval(w) if w[0] in "'\"" else w for w in words if w != "None"]
-    except SyntaxError:
-        raise ValueError(f"{text[:40]!r} is not a list") from None
-
-
 class BadValues(ValueError):
     """Some rows are wrong. A plain ValueError means that the whole column is."""
 
-    def __init__(self, reasons: dict[int, str]) -> None:
-        super().__init__(reasons[min(reasons)])
+    def __init__(self, reasons: Mapping[int, str]) -> None:
+        super().__init__(next(iter(reasons.values())))
+        #: By row, in rising order.
         self.reasons = reasons
 
 
-def to_labels(column: pa.Array, required: bool) -> np.ndarray:
-    """int8, and -1 where missing."""
-    return _each_distinct(to_text(column), lambda field: parse_label(field, required), np.int8)
+class _Reasons(Mapping[int, str]):
+    """Millions of rows may be bad, and only the first few are asked for their reason."""
+
+    def __init__(self, rows: np.ndarray, reason: Callable[[int], str]) -> None:
+        self._rows, self._reason = rows, reason
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def __iter__(self) -> Iterator[int]:
+        return map(int, self._rows)
+
+    def __getitem__(self, row: int) -> str:
+        return self._reason(row)
+
+
+def to_labels(
+    column: pa.Array,
+    required: bool,
+    positive: str | Sequence[str] | None = None,
+    decimal: str = ".",
+    negative: int | None = None,
+) -> np.ndarray:
+    """int8, and -1 where missing. ``positive`` is ``data.positive``.
+
+    ``negative`` is what ``negative_label`` found at the start of the same file.
+    """
+    text = to_text(column)
+    if positive is not None:
+        decimal = decimal if _is_text(_plain(column)) else "."
+        labels = _each_distinct(text, _label_test(positive, decimal), np.int8)
+    else:
+        seen = pc.unique(text)[:7].to_pylist()
+        values = ", ".join(repr(value[:20]) for value in sorted(seen[:6])) + ", …" * (len(seen) > 6)
+        advice = f" (its values are {values}; {_POSITIVE_ADVICE})"
+        labels = _each_distinct(text, lambda field: _parse_label(field, advice), np.int8)
+        # Beside 0 and 1, a -1 usually stands for an outcome that is not known.
+        if negative == -1 or np.any(labels == _MINUS_ONE):
+            mixed = f"the label is 0 in some rows and -1 in others ({_POSITIVE_ADVICE})"
+            if negative == 0 or (negative is None and np.any(labels == 0)):
+                _refuse(labels == _MINUS_ONE, mixed)
+            _refuse(labels == 0, mixed)
+            labels[labels == _MINUS_ONE] = 0
+    if required and len(rows := np.flatnonzero(labels == _NO_LABEL)):
+        wanted = "the label must be 0 or 1" if positive is None else "the label must be a value"
+        raise BadValues(_Reasons(rows, lambda row: f"{wanted}, not {text[row].as_py()[:40]!r}"))
+    return labels
+
+
+def negative_label(column: pa.Array) -> int | None:
+    """Whether these labels write a non-click as 0 or as -1. None if they show neither."""
+    found = {_label_of(value) for value in pc.unique(to_text(column)).to_pylist()}
+    return 0 if 0 in found else -1 if _MINUS_ONE in found else None
 
 
 def to_numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
@@ -113,7 +161,7 @@ def to_numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
     if pa.types.is_temporal(column.type):
         raise ValueError(f"{column.type} is not a number; convert it to one")
     if _is_text(column):
-        text = to_text(column)
+        text = _as_written(column)
         try:
             filled = pc.if_else(pc.equal(text, ""), None, text)
             values = filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
@@ -122,7 +170,9 @@ def to_numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
                 return values.astype(np.float32)
         except pa.ArrowInvalid:
             pass
-        return _each_distinct(text, lambda field: parse_number(field, decimal), np.float32)
+        return _each_distinct(
+            text, lambda v: parse_number(_POSTGRES_BOOLEANS.get(v, v), decimal), np.float32
+        )
     values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
     _refuse(np.abs(values) > FLOAT32_MAX, "a value is infinite, or too large for float32")
     return values.astype(np.float32)
@@ -136,7 +186,7 @@ def to_criteo_ids(column: pa.Array) -> np.ndarray:
     if not _is_text(column):
         # An id such as 00123456 or 1e345678 that was read as a number cannot be recovered.
         raise ValueError(f"ids must be text, not {column.type}; read the column as strings")
-    text = to_text(column)
+    text = _as_written(column)
     lengths = pc.binary_length(text).to_numpy()
     ids, eight = np.full(len(text), -1, np.int64), lengths == 8
     nibbles = _NIBBLES[_bytes(text.filter(eight))[0]]
@@ -151,20 +201,24 @@ def to_criteo_ids(column: pa.Array) -> np.ndarray:
 def to_hashed_ids(column: pa.Array) -> np.ndarray:
     """int64: the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text, and -1 where missing.
 
-    The text is in NFKC and trimmed, a whole number has no ``.0``, and booleans are lower case.
+    A value has one text, its ``usual_spelling``, whatever its type and however it was printed.
     """
-    encoded = to_text(column).dictionary_encode()
-    text = encoded.dictionary
-    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
-        text = pa.array([*map(normalized, text.to_pylist())], text.type)
-    text = pc.ascii_trim_whitespace(text)
+    text, indices = _distinct(column, to_text)
+    too_long = np.flatnonzero(pc.binary_length(text).to_numpy() > MAX_ID_BYTES).tolist()
+    _refuse_values(indices, dict.fromkeys(too_long, f"an id has over {MAX_ID_BYTES:,} bytes"))
+    if not pa.types.is_integer(column.type):
+        text, reasons = usual_spelling(_trimmed(text))
+        _refuse_values(indices, reasons)
+    return _hash(text)[indices]
+
+
+def to_ids_as_first_released(column: pa.Array) -> np.ndarray:
+    """As ``to_hashed_ids``, but all that is respelt is the ``.0`` of a whole number."""
+    text, indices = _distinct(column, _as_written)
+    text = _trimmed(text)
     if pc.any(pc.match_substring(text, ".0")).as_py():
         text = pc.replace_substring_regex(text, r"^(-?[0-9]+)\.0+$", r"\1")
-    lower = pc.ascii_lower(text)
-    text = pc.if_else(pc.is_in(lower, pa.array(["true", "false"])), lower, text)
-    ids = (_fnv1a(text) & np.uint64(2**63 - 1)).astype(np.int64)
-    ids[pc.is_in(lower, pa.array(MISSING)).to_numpy(zero_copy_only=False)] = -1
-    return ids[encoded.indices.to_numpy()]
+    return _hash(text)[indices]
 
 
 def to_torchrec_ids(column: pa.Array) -> np.ndarray:
@@ -183,29 +237,74 @@ def to_torchrec_ids(column: pa.Array) -> np.ndarray:
 
 
 #: By the name that an export's ``inputs.json`` gives as its ``hash``.
-ID_RULES = {"criteo": to_criteo_ids, "fnv1a-63": to_hashed_ids, "torchrec": to_torchrec_ids}
+ID_RULES = {
+    "criteo": to_criteo_ids,
+    "fnv1a-63": to_ids_as_first_released,
+    "fnv1a-63-v2": to_hashed_ids,
+    "torchrec": to_torchrec_ids,
+}
 
 
 def to_id_lists(
     column: pa.Array, separator: str, to_ids: Callable[[pa.Array], np.ndarray] = to_hashed_ids
 ) -> pa.Array:
-    """list<int64> of ids, without missing items. A lone value is a list of one."""
+    """list<int64> of each list's first ``MAX_SLOTS`` ids, without missing items.
+
+    A lone value is a list of one.
+    """
     column = _plain(column)
-    if not pa.types.is_nested(column.type):
-        text = to_text(column)
-        if pc.any(pc.match_substring(text, "[")).as_py():
-            lists = _each_distinct(text, lambda field: parse_list(field, separator), object)
-            column = pa.array(lists, pa.list_(pa.large_string()))
-        else:
-            column = pc.split_pattern(text, separator)
-    lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-    owners = np.repeat(np.arange(len(column)), lengths)
-    try:
-        ids = to_ids(pc.list_flatten(column))
-    except BadValues as bad:
-        raise BadValues({int(owners[item]): why for item, why in bad.reasons.items()}) from None
-    ends = np.cumsum(np.bincount(owners[ids >= 0], minlength=len(column)))
-    return pa.ListArray.from_arrays(np.append(0, ends).astype(np.int32), ids[ids >= 0])
+    if pa.types.is_nested(column.type):
+        sizes = pc.list_value_length(column).fill_null(0).to_numpy()
+        _refuse(sizes > MAX_LIST_BYTES // 2, f"a list has over {MAX_LIST_BYTES // 2:,} items")
+    else:
+        column = (_as_written if to_ids is to_ids_as_first_released else to_text)(column)
+        sizes = pc.binary_length(column).to_numpy()
+        _refuse(sizes > MAX_LIST_BYTES, f"a list has over {MAX_LIST_BYTES:,} bytes")
+    cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _ITEMS_AT_ONCE)) + 1
+    parts = []
+    for start, stop in pairwise([0, *cuts.tolist(), len(column)]):
+        try:
+            parts.append(_id_lists(column[start:stop], separator, to_ids))
+        except BadValues as bad:
+            raise _in_rows(bad, np.arange(start, stop)) from None
+    return pa.concat_arrays(parts)
+
+
+def other_separator(column: pa.Array, separator: str | None) -> str | None:
+    """The mark that evidently separates the items of lists in text, if it is another one.
+
+    ``separator`` is ``data.list_separator``. Where it is set, more evidence is needed.
+    """
+    if not _is_text(column := _plain(column)):
+        return None
+    text = to_text(column)
+    if pc.any(pc.match_substring(text, separator or "|")).as_py():
+        return None
+    text = pc.ascii_trim_whitespace(pc.unique(text))
+    text = text.filter(pc.invert(pc.match_substring_regex(text, f"{LIST_START}|^$")))
+
+    def share(pattern: str) -> float:
+        return pc.mean(pc.match_substring_regex(text, pattern)).as_py() or 0
+
+    # A request may hold one row, whose one item is "New York", or "Paris, Texas".
+    for mark in ",;^|\t":
+        code = f"\\x{ord(mark):02x}"
+        if share(rf"\S{code}\S") >= 0.1 or (separator is None and share(code)):
+            return mark
+    if share(r"^\S*[0-9]\S*( \S*[0-9]\S*)+$") >= 0.1 or (
+        separator is None and len(text) >= _MANY_LISTS and share(" ")
+    ):
+        return "," if share(", ") else " "
+    return None
+
+
+def check_separator(column: pa.Array, separator: str | None) -> None:
+    """With the wrong separator, each whole list would pass for one id."""
+    if mark := other_separator(column, separator):
+        raise ValueError(
+            f"the lists hold {mark!r} but never {separator or '|'!r}. Set data.list_separator to "
+            'the mark between their items, or give them as lists, such as ["a", "b"]'
+        )
 
 
 def to_slots(lists: pa.Array, slots: int) -> np.ndarray:
@@ -219,7 +318,105 @@ def to_slots(lists: pa.Array, slots: int) -> np.ndarray:
 
 
 def to_text(column: pa.Array) -> pa.Array:
-    """Empty where missing. A whole number is written the same whatever its type."""
+    """Empty where missing. A number or a UUID is written the same whatever its type."""
+    column = _plain(column)
+    if isinstance(column, pa.ExtensionArray):
+        if column.type.extension_name == "arrow.uuid":
+            values = ["" if value is None else str(value) for value in column.to_pylist()]
+            return pa.array(values, pa.large_string())
+        column = column.storage
+    if "binary" in str(column.type) and not pa.types.is_nested(column.type):
+        return text_of_bytes(column).fill_null("")
+    if pa.types.is_decimal(column.type):
+        encoded = _as_written(column).dictionary_encode()
+        values = [value and plain_number(value) for value in encoded.dictionary.to_pylist()]
+        return pa.array(values, pa.large_string()).take(encoded.indices)
+    if pa.types.is_duration(column.type):
+        column = column.cast(pa.duration("ns"))
+    return _as_written(column)
+
+
+def from_values(values: Iterable[object], may_be_lists: bool) -> pa.Array:
+    """Values of mixed types as text. A request may give 7 in one row and "a7" in the next."""
+    cells, reasons = [], {}
+    for row, value in enumerate(values):
+        try:
+            cells.append(value if type(value) is str else text_of_value(value, may_be_lists))
+        except ValueError as error:
+            reasons[row] = str(error)
+    if reasons:
+        raise BadValues(reasons)
+    return pa.array(cells, pa.large_string())
+
+
+def _label_of(text: str) -> int | None:
+    word = text.strip().lower().replace("−", "-")
+    if word in _NO_NUMBER:
+        return _NO_LABEL
+    if _NUMBER.fullmatch(number := word.replace(",", ".")):
+        return {1.0: 1, 0.0: 0, -1.0: _MINUS_ONE}.get(float(number))
+    return _LABEL_WORDS.get(word)
+
+
+def _parse_label(text: str, advice: str) -> int:
+    if (label := _label_of(text)) is None:
+        helps = re.fullmatch(r"[-\w., ]+", text)
+        raise ValueError(f"the label must be 0 or 1, not {text[:40]!r}{advice if helps else ''}")
+    return label
+
+
+def _label_test(positive: str | Sequence[str], decimal: str) -> Callable[[str], int]:
+    """A threshold is a sign, a space and a number."""
+
+    def passes(text: str) -> int:
+        sign, limit = str(positive).split()
+        number = parse_number(text, decimal)
+        return _NO_LABEL if math.isnan(number) else _COMPARISONS[sign](number, float(limit))
+
+    def key(text: str) -> str | float:
+        word = normalized(text).strip().casefold().replace("−", "-")
+        if _NUMBER.fullmatch(number := word.replace(decimal, ".")):
+            return float(number)
+        return {"true": 1.0, "false": 0.0}.get(word, word)
+
+    if isinstance(positive, str):
+        return passes
+    listed = {*map(key, positive)}
+    return lambda text: _NO_LABEL if key(text) in MISSING else key(text) in listed
+
+
+def _id_lists(
+    column: pa.Array, separator: str, to_ids: Callable[[pa.Array], np.ndarray]
+) -> pa.Array:
+    if not pa.types.is_nested(column.type):
+        parse = parse_list_as_first_released if to_ids is to_ids_as_first_released else parse_list
+        if pc.any(pc.match_substring_regex(column, rf"\[|{LIST_START}")).as_py():
+            lists = _each_distinct(column, lambda field: parse(field, separator), object)
+            column = pa.array(lists, pa.list_(pa.large_string()))
+        else:
+            column = pc.split_pattern(column, separator)
+    edges = np.append(0, np.cumsum(pc.list_value_length(column).fill_null(0).to_numpy()))
+    try:
+        ids = to_ids(pc.list_flatten(column))
+    except BadValues as bad:
+        raise _in_rows(bad, np.repeat(np.arange(len(column)), np.diff(edges))) from None
+    if not (filled := ids >= 0).all():
+        ids, edges = ids[filled], np.append(0, np.cumsum(filled))[edges]
+    if (lengths := np.diff(edges)).max(initial=0) > MAX_SLOTS:
+        ids = ids[np.arange(len(ids)) - np.repeat(edges[:-1], lengths) < MAX_SLOTS]
+        edges = np.append(0, np.cumsum(np.minimum(lengths, MAX_SLOTS)))
+    return pa.ListArray.from_arrays(edges.astype(np.int32), ids)
+
+
+def _in_rows(bad: BadValues, owners: np.ndarray) -> BadValues:
+    """The same faults by row, given the row of each value."""
+    values = np.fromiter(bad.reasons, np.int64)
+    rows, first = np.unique(owners[values], return_index=True)
+    return BadValues(_Reasons(rows, lambda row: bad.reasons[values[first[rows.searchsorted(row)]]]))
+
+
+def _as_written(column: pa.Array) -> pa.Array:
+    """The text that Arrow prints, but a whole float as an integer."""
     column = _plain(column)
     if pa.types.is_nested(column.type):
         raise ValueError(f"it holds {column.type}, where single values are expected")
@@ -231,6 +428,30 @@ def to_text(column: pa.Array) -> pa.Array:
         digits = pa.array(np.where(whole, values, 0).astype(np.int64)).cast(pa.string())
         column = pc.if_else(whole, digits, pa.array(values, from_pandas=True).cast(pa.string()))
     return column.cast(pa.large_string()).fill_null("")
+
+
+def _distinct(column: pa.Array, text_of: Callable[[pa.Array], pa.Array]) -> tuple[pa.Array, Any]:
+    """The text of each distinct value, and each row's index among those."""
+    column = _plain(column)
+    if pa.types.is_integer(column.type):
+        encoded = column.dictionary_encode(null_encoding="encode")
+        return text_of(encoded.dictionary), encoded.indices.to_numpy()
+    encoded = text_of(column).dictionary_encode()
+    return encoded.dictionary, encoded.indices.to_numpy()
+
+
+def _trimmed(text: pa.Array) -> pa.Array:
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        text = pa.array([*map(normalized, text.to_pylist())], text.type)
+    return pc.ascii_trim_whitespace(text)
+
+
+def _hash(text: pa.Array) -> np.ndarray:
+    lower = pc.ascii_lower(text)
+    text = pc.if_else(pc.is_in(lower, pa.array(["true", "false"])), lower, text)
+    ids = (_fnv1a(text) & np.uint64(2**63 - 1)).astype(np.int64)
+    ids[pc.is_in(lower, pa.array(MISSING)).to_numpy(zero_copy_only=False)] = -1
+    return ids
 
 
 def _plain(column: pa.Array) -> pa.Array:
@@ -248,7 +469,14 @@ def _is_text(column: pa.Array) -> bool:
 
 def _refuse(wrong: np.ndarray, reason: str) -> None:
     if wrong.any():
-        raise BadValues(dict.fromkeys(np.flatnonzero(wrong).tolist(), reason))
+        raise BadValues(_Reasons(np.flatnonzero(wrong), lambda row: reason))
+
+
+def _refuse_values(indices: np.ndarray, reasons: dict[int, str]) -> None:
+    """Refuse the rows whose index among the distinct values has a reason."""
+    if reasons:
+        rows = np.flatnonzero(np.isin(indices, [*reasons]))
+        raise BadValues(_Reasons(rows, lambda row: reasons[indices[row]]))
 
 
 def _each_distinct(text: pa.Array, parse: Callable[[str], Any], dtype: type) -> np.ndarray:
@@ -260,9 +488,7 @@ def _each_distinct(text: pa.Array, parse: Callable[[str], Any], dtype: type) -> 
             values[index] = parse(field)
         except ValueError as error:
             reasons[index] = str(error)
-    if reasons:
-        rows = np.flatnonzero(np.isin(indices, [*reasons]))
-        raise BadValues({int(row): reasons[indices[row]] for row in rows})
+    _refuse_values(indices, reasons)
     return values[indices]
 
 

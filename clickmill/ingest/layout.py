@@ -9,12 +9,13 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO, Schema
 from clickmill.ingest.columns import parse_number
+from clickmill.ingest.partitions import partition_values
 
 MAX_COLUMNS = 10_000
 _SEPARATORS = "\t,;|"
@@ -37,6 +38,16 @@ class Layout:
     #: Whether an editor has dropped the tabs at line ends.
     stripped: bool = False
     notices: tuple[str, ...] = ()
+    #: The one value of each column that the file lacks: that in its path, or None for missing.
+    constants: dict[str, str | None] = field(default_factory=dict)
+    #: In JSON Lines, the key at each place.
+    keys: tuple[str, ...] = ()
+
+    def has(self, column: str) -> bool:
+        return column in self.places or column in self.constants
+
+    def with_notices(self, *notices: str) -> "Layout":
+        return replace(self, notices=(*self.notices, *notices))
 
     def describe(self, padded: int) -> list[str]:
         """What the user should hear of how the file was read."""
@@ -57,13 +68,25 @@ def find_layout(lines: Sequence[str], config: DataConfig, schema: Schema, file: 
 
 
 def locate_columns(names: Sequence[str], config: DataConfig, schema: Schema, file: str) -> Layout:
-    """The layout of a file with these columns. Only the label and the id column may be absent."""
+    """The layout of a file with these columns.
+
+    One that it lacks is taken from its Hive partitions, or is missing if it is optional. Else only
+    the label and the id column may be absent.
+    """
     _check_width(len(names), file)
     names = _unnumbered(names, config, schema)
     found = _find_columns(names, config, schema)
-    if absent := [name for name in schema.inputs if name not in found]:
+    partitions = partition_values(file)
+    constants = {
+        name: [*partitions.values()][places[-1]]
+        for name, places in _find_columns([*partitions], config, schema).items()
+        if name not in found
+    }
+    absent = [name for name in schema.inputs if name not in found and name not in constants]
+    optional = [name for name in absent if name in config.optional_columns]
+    if absent := [name for name in absent if name not in optional]:
         near = difflib.get_close_matches(absent[0], names, n=1)
-        advice = "Correct the recipe's columns, or the file."
+        advice = "Correct the recipe's columns or the file, or list it in data.optional_columns."
         if any("\ufffd" in name for name in names):
             advice = "Its header is not UTF-8: set data.encoding."
         elif _has_criteo_features(schema):
@@ -77,7 +100,20 @@ def locate_columns(names: Sequence[str], config: DataConfig, schema: Schema, fil
         if len(places) > 1:
             numbers = " and ".join(str(place + 1) for place in places[:2])
             raise UserError(f"In {file}, columns {numbers} are both {name!r}. Rename one of them.")
-    return Layout({name: places[0] for name, places in found.items()}, len(names))
+    notices = (f"it has no column {_listed(optional)}, so that is read as missing",)
+    return Layout(
+        {name: places[0] for name, places in found.items()},
+        len(names),
+        notices=notices if optional else (),
+        constants=constants | dict.fromkeys(optional),
+    )
+
+
+def locate_keys(keys: Sequence[str], config: DataConfig, schema: Schema, file: str) -> Layout:
+    """The layout of JSON Lines that begin with these keys. An optional one may yet appear."""
+    given = _find_columns([*keys, *partition_values(file)], config, schema)
+    keys = (*keys, *(name for name in config.optional_columns if name not in given))
+    return replace(locate_columns(keys, config, schema, file), keys=keys, top=config.skip_lines)
 
 
 def first_full_row(lines: Sequence[str], config: DataConfig, file: str) -> tuple[int, list[str]]:
@@ -90,15 +126,15 @@ def first_full_row(lines: Sequence[str], config: DataConfig, file: str) -> tuple
     for number, line in enumerate(lines[config.skip_lines :], config.skip_lines):
         row = split_line(line, separator, config.quoted)
         if len(row) == width and sum(map(bool, row)) > 1:
-            return number, [field.strip() for field in row]
+            return number, [cell.strip() for cell in row]
     raise UserError(f"{file} has no rows. Give a file with some.")
 
 
 def is_header(fields: Sequence[str]) -> bool:
     """Whether a first row of unknown columns can be their names."""
-    for field in fields:
+    for cell in fields:
         with suppress(ValueError):
-            if not math.isnan(parse_number(field)):
+            if not math.isnan(parse_number(cell)):
                 return _are_numbered(fields)
     return True
 
@@ -120,7 +156,7 @@ def _with_header(
     candidates = lines[config.skip_lines : config.skip_lines + _HEADER_WITHIN]
     for number, line in enumerate(candidates, config.skip_lines):
         for separator in _separators(line, config):
-            fields = [field.strip() for field in split_line(line, separator, config.quoted)]
+            fields = [cell.strip() for cell in split_line(line, separator, config.quoted)]
             _check_width(len(fields), file)
             found = len(_find_columns(_unnumbered(fields, config, schema), config, schema))
             if found > best[0]:
@@ -139,7 +175,8 @@ def _with_header(
                 f"up, or set data.skip_lines = {number} to leave them out."
             )
     notice = f"the text above the header on line {number + 1} was passed over"
-    return replace(layout, separator=separator, top=number + 1, notices=(notice,) if titles else ())
+    layout = replace(layout, separator=separator, top=number + 1)
+    return layout.with_notices(notice) if titles else layout
 
 
 def _without_header(lines: Sequence[str], config: DataConfig, schema: Schema, file: str) -> Layout:
@@ -182,7 +219,7 @@ def _without_header(lines: Sequence[str], config: DataConfig, schema: Schema, fi
                 "them in data.column_names."
             )
     layout = locate_columns(fields, config, schema, file)
-    return replace(layout, separator=separator, top=config.skip_lines, notices=notices)
+    return replace(layout, separator=separator, top=config.skip_lines).with_notices(*notices)
 
 
 def _shapes(lines: Sequence[str], config: DataConfig) -> Counter[tuple[str, int]]:

@@ -1,25 +1,39 @@
 """Opening a click log of any form as pieces that can be parsed side by side."""
 
+import io
 import os
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from typing import Any, TypeVar
+
+import pyarrow as pa
 
 from clickmill.config.data import DataConfig
 from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO, Schema
-from clickmill.ingest import text
+from clickmill.ingest import json_lines, text
 from clickmill.ingest.columnar import Columnar, kind_of, open_arrays, open_columnar
 from clickmill.ingest.discovery import MULTI_HOT, is_array, is_named, matches, members
-from clickmill.ingest.layout import Layout, find_layout, locate_columns, split_line
-from clickmill.ingest.parsing import Parser, Piece
-from clickmill.ingest.unpacking import Content, unpacked
+from clickmill.ingest.layout import (
+    Layout,
+    find_layout,
+    first_full_row,
+    is_header,
+    locate_columns,
+    locate_keys,
+)
+from clickmill.ingest.parsing import OPENING_ROWS, Parser, Piece
+from clickmill.ingest.partitions import partition_values
+from clickmill.ingest.unpacking import Content, head_of, unpacked
 
 T = TypeVar("T")
+#: The label of a file whose columns are not known. No file has this name.
+_NO_LABEL = "\0"
 
 
 @dataclass(frozen=True)
@@ -48,7 +62,26 @@ def open_log(
         with _of_arrays(path, parser) as log:
             yield log
         return
-    with unpacked(path, name, config.member, training) as content:
+    with _open(path, parser, training) as log:
+        yield log
+
+
+@contextmanager
+def open_any(path: str, name: str, config: DataConfig) -> Iterator[Log]:
+    """Open a file whose columns are not known. Its parser's ``fields`` gives all of them.
+
+    Where the file has no header, the parser's config has the ``column_names`` that were made up.
+    """
+    config = config.model_copy(update={"label": _NO_LABEL, "optional_columns": []})
+    parser = Parser(name, Layout({}, 0), config, Schema.of(_NO_LABEL, (), ()), training=False)
+    with _open(path, parser, training=True) as log:
+        yield log
+
+
+@contextmanager
+def _open(path: str, parser: Parser, training: bool) -> Iterator[Log]:
+    name = parser.name
+    with unpacked(path, name, parser.config.member, training) as content:
         head = content.stream.peek()
         if head.startswith(b"\x93NUMPY"):
             raise UserError(
@@ -124,13 +157,30 @@ def _of_arrays(path: str, parser: Parser) -> Iterator[Log]:
 
 
 def _of_columns(table: Columnar, size: int, parser: Parser) -> Log:
+    clock, is_unknown = parser.schema.clock, parser.schema.label == _NO_LABEL
+    if is_unknown:
+        parser = _with_all_columns(parser, table.names)
     layout = locate_columns(table.names, parser.config, parser.schema, parser.name)
-    stored = [table.names[place] for place in layout.places.values()]
-    pieces = (
-        (batch.select(stored).rename_columns([*layout.places]), int(share * size))
-        for batch, share in table.batches([*dict.fromkeys(stored)])
-    )
-    return Log(_with_layout(parser, layout), pieces)
+    stored = {name: table.names[place] for name, place in layout.places.items()}
+    instants = {
+        name
+        for name in stored
+        if stored[name] in table.instants and (is_unknown or (clock and name == clock.column))
+    }
+
+    def renamed(batch: pa.RecordBatch) -> pa.RecordBatch:
+        found = {name: batch[stored[name]] for name in stored}
+        for name in instants:
+            found[name] = found[name].cast(pa.timestamp(found[name].type.unit, "UTC"))
+        return pa.record_batch(found)
+
+    if not stored:
+        raise UserError(f"{parser.name} has none of the recipe's columns. Leave it out.")
+    parser, batches = _with_layout(parser, layout), table.batches([*dict.fromkeys(stored.values())])
+    pieces = ((renamed(batch), int(share * size)) for batch, share in batches)
+    if first := [*islice(pieces, 1)]:
+        parser = parser.after_opening(first[0][0].slice(0, OPENING_ROWS))
+    return Log(parser, chain(iter(first), pieces))
 
 
 def _of_text(content: Content, path: str, parser: Parser) -> Log:
@@ -139,41 +189,63 @@ def _of_text(content: Content, path: str, parser: Parser) -> Log:
     lines = text.first_lines(stream, name)
     if not any(line.strip() for line in lines[config.skip_lines :]) and len(lines) < 1000:
         return Log(parser, iter(()))
-    layout = find_layout(lines, config, parser.schema, name)
+    if json_lines.is_json_lines(lines[config.skip_lines :], name):
+        parser, quoted = _for_json_lines(head_of(stream), parser), False
+    else:
+        parser, quoted = _for_delimited(lines, parser), config.quoted
+    layout = parser.layout
     if content.chosen:
         layout = replace(layout, notices=(f"{content.chosen} was read", *layout.notices))
-    _check_lists(lines, layout, parser)
-    parser = _with_layout(parser, layout)
+    opening = "\n".join(lines[layout.top :]).encode()
+    parser = _with_layout(parser, layout).after_opening(opening)
     for _ in range(layout.top):
         stream.readline()
     # Where fields are quoted, only a reader that comes from the start knows where a row ends.
-    if stream.seekable() and not (config.quoted and any('"' in line for line in lines)):
+    if stream.seekable() and not (quoted and any('"' in line for line in lines)):
         spans = text.spans(path, stream.tell(), name, text.PIECE_BYTES)
         return Log(parser, ((span, span.stop) for span in spans), spanned=True)
-    pieces = text.pieces(stream, name, text.PIECE_BYTES, config.quoted)
+    pieces = text.pieces(stream, name, text.PIECE_BYTES, quoted)
     return Log(parser, ((piece, content.offset()) for piece in pieces))
 
 
+def _for_delimited(lines: list[str], parser: Parser) -> Parser:
+    name, config = parser.name, parser.config
+    if parser.schema.label == _NO_LABEL:
+        if "\ufffd" in "".join(lines):
+            raise UserError(
+                f"{name} is not UTF-8. Name its encoding, as in --set data.encoding=cp1252"
+            )
+        top, names = first_full_row(lines, config, name)
+        if config.column_names or not is_header(names):
+            names = config.column_names or [f"column_{place + 1}" for place in range(len(names))]
+            config = config.model_copy(update={"column_names": names, "skip_lines": top})
+        parser = _with_all_columns(replace(parser, config=config), names)
+    return replace(parser, layout=find_layout(lines, config, parser.schema, name))
+
+
+def _for_json_lines(head: bytes, parser: Parser) -> Parser:
+    # Spark and BigQuery leave out the keys of nulls, so one line does not tell the columns.
+    keys = json_lines.keys_of(islice(io.BytesIO(head), parser.config.skip_lines, None))
+    if not keys:
+        raise UserError(f"{parser.name} begins as JSON Lines, but no line is a whole JSON object.")
+    if parser.schema.label == _NO_LABEL:
+        flat = [key for key, kinds in keys.items() if dict not in kinds]
+        parser = _with_all_columns(parser, flat, [key for key in flat if list in keys[key]])
+    return replace(parser, layout=locate_keys([*keys], parser.config, parser.schema, parser.name))
+
+
+def _with_all_columns(parser: Parser, names: list[str], lists: Sequence[str] = ()) -> Parser:
+    folded = {name.casefold() for name in names}
+    names = [*names, *(k for k in partition_values(parser.name) if k.casefold() not in folded)]
+    single = dict.fromkeys(name for name in names if name and name not in lists)
+    return replace(parser, schema=Schema.of(_NO_LABEL, (), single, ((name, 1) for name in lists)))
+
+
 def _with_layout(parser: Parser, layout: Layout) -> Parser:
-    if parser.training and parser.schema.label not in layout.places:
+    if parser.training and not layout.has(parser.schema.label):
         raise UserError(
             f"{parser.name} has no label: none of its {layout.width} columns is "
             f"{parser.config.label!r}. Train on labelled rows, or set data.label; this file can "
             "be scored with `clickmill predict`."
         )
     return replace(parser, layout=layout)
-
-
-def _check_lists(lines: list[str], layout: Layout, parser: Parser) -> None:
-    """With the wrong separator, each whole list would pass for one id."""
-    if not parser.schema.multi_hot or parser.config.list_separator or not parser.config.quoted:
-        return
-    rows = [split_line(line, layout.separator) for line in lines[layout.top :]]
-    for column, _ in parser.schema.multi_hot:
-        cells = [row[layout.places[column]].strip() for row in rows if len(row) == layout.width]
-        joined = "".join(cell for cell in cells if not cell.startswith("["))
-        if "|" not in joined and (marks := [mark for mark in ",;^ " if mark in joined]):
-            raise UserError(
-                f"{parser.name}, column {column}: the lists hold {marks[0]!r} but never '|'. "
-                "Set data.list_separator to the mark between their items."
-            )

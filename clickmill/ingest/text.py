@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ class Span:
 
 @dataclass
 class Fields:
-    """The columns that the layout places, as text."""
+    """The columns that the layout places, as the file has them."""
 
     table: pa.Table
     #: The line of each row, counted from 0 at the start of the piece.
@@ -158,17 +158,20 @@ def split_regular(text: bytes, lines: int, layout: Layout, config: DataConfig) -
     return Fields(pa.table(columns), np.arange(lines))
 
 
-def split_any(text: bytes, layout: Layout, config: DataConfig, labelled: bool) -> Fields:
+def split_any(
+    text: bytes, layout: Layout, config: DataConfig, labelled: bool, most_rejects: int = 2**31
+) -> Fields:
     """The slow way, which takes blank lines, line breaks within quotes and bad rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    lines = text.decode(errors="surrogateescape").split("\n")[:-1]
+    lines = io.BytesIO(text)
     name_at = {place: name for name, place in layout.places.items()}
     rows, numbers, rejects = [], [], []
     following = padded = 0
-    while (number := following) < len(lines):
-        line, following = lines[number], number + 1
+    while len(rejects) < most_rejects and (line := lines.readline()):
+        number, following = following, following + 1
         try:
-            row, following = _row(lines, number, layout.separator, config.quoted)
+            row, more = _row(line, lines, layout.separator, config.quoted)
+            following += more
         except csv.Error:
             reason = "a quote is not closed where its field ends (if quotes are ordinary text, "
             rejects.append(Reject(number, None, reason + "set data.quoted = false)"))
@@ -228,10 +231,19 @@ def _line(stream: Any, name: str) -> bytes:
     return line
 
 
-def _row(lines: list[str], number: int, separator: str, quoted: bool) -> tuple[list[str], int]:
-    """The row that starts on a line, and the number of the line after it."""
-    if not (quoted and '"' in lines[number]):
-        return lines[number].rstrip("\r").split(separator), number + 1
-    onward = (lines[index].rstrip("\r") + "\n" for index in range(number, len(lines)))
+def _row(line: bytes, rest: io.BytesIO, separator: str, quoted: bool) -> tuple[list[str], int]:
+    """The row that starts on a line, and how many more lines it took. A bad one takes none."""
+    if not (quoted and b'"' in line):
+        return _decoded(line).split(separator), 0
+    start = rest.tell()
+    onward = (_decoded(each) + "\n" for each in chain([line], rest))
     reader = csv.reader(onward, delimiter=separator, strict=True, skipinitialspace=separator != " ")
-    return next(reader), number + reader.line_num
+    try:
+        return next(reader), reader.line_num - 1
+    except csv.Error:
+        rest.seek(start)
+        raise
+
+
+def _decoded(line: bytes) -> str:
+    return line.rstrip(b"\r\n").decode(errors="surrogateescape")

@@ -16,7 +16,7 @@ from clickmill.core import urls
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.core.metrics import ScoreCounts
-from clickmill.core.schema import CRITEO, Schema
+from clickmill.core.schema import CRITEO, Clock, Schema
 from clickmill.evaluation.scoring import explain_full_gpu, require_device
 from clickmill.export.scoring import FORMAT_VERSION, INPUTS_FILE, MODEL_FILE, Scorer
 from clickmill.ingest.discovery import expand
@@ -84,10 +84,13 @@ def open_export(export: str, device: str = "cpu") -> Scorer:
 
 
 def _schema(scorer: Scorer) -> Schema:
-    if (rule := scorer.inputs["ids"]["hash"]) == "criteo":
-        return CRITEO
-    label = scorer.inputs["files"]["label"]
-    return Schema.of(label, scorer.numbers, scorer.categories, scorer.lists.items(), rule)
+    rule, label = scorer.inputs["ids"]["hash"], scorer.inputs["files"]["label"]
+    clock = scorer.inputs["ids"].get("clock")
+    sparse = [name for name in scorer.categories if not clock or name not in clock["columns"]]
+    features = scorer.numbers, sparse, scorer.lists.items()
+    is_criteo = Schema.of(CRITEO.label, *features, rule) == CRITEO
+    schema = CRITEO if is_criteo else Schema.of(label, *features, rule)
+    return schema.with_clock(clock and Clock.from_json(clock))
 
 
 def check_target(out: str, inputs: Sequence[str]) -> None:

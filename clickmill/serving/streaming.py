@@ -37,6 +37,7 @@ class Scored:
 
 def reading_config(schema: Schema, *forms: Mapping[str, Any]) -> DataConfig:
     """How to read files for a model with these columns. A later form overrides an earlier one."""
+    schema = schema.with_clock(None)
     values = {} if schema == CRITEO else schema.to_json()
     values.pop("id_rule", None)
     for form in forms:
@@ -98,7 +99,7 @@ class LogFiles:
             open_log(path, file, self.config, self.schema, training=self.labelled) as log,
         ):
             layout, wanted = log.parser.layout, None if self.labelled else self.config.id_column
-            if wanted and layout.places and wanted not in layout.places:
+            if wanted and layout.places and not layout.has(wanted):
                 events.warn(f"{file} has no column {wanted}, so its scores get no id.")
             line, padded = layout.top + 1, 0
             jobs = ((pool.submit(log.parser.parse, piece), end) for piece, end in log.pieces)
