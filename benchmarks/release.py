@@ -55,6 +55,10 @@ class Source:
             timed_command(self._python(_CALL, file))
             return pickle.loads(file.read_bytes())
 
+    def script(self, code: str, *words: object) -> str:
+        """What Python code prints that imports this tree. The words are its ``sys.argv[1:]``."""
+        return timed_command(self._python(code, *words))[1]
+
     def _python(self, code: str, *words: object) -> list[str]:
         python = [sys.executable, "-P", "-c", code]
         return ["env", f"PYTHONPATH={self.folder}", *python, *map(str, words)]

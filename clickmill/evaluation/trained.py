@@ -1,6 +1,7 @@
 """A checkpoint as a model in plain torch, without room for its tables in memory."""
 
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from typing import Self
@@ -15,7 +16,9 @@ from clickmill.checkpoints.int8 import from_int8
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.errors import DamagedError
 from clickmill.core.intrinsics import item_at
+from clickmill.core.resources import cores
 from clickmill.core.schema import Rows
+from clickmill.evaluation.scoring import one_thread_per_core
 from clickmill.features import ENCODER_FILE
 from clickmill.features.encoder import Encoder
 from clickmill.models.predictor import Network, Predictor, Tables
@@ -52,11 +55,13 @@ class _StoredTables(nn.Module):
         super().__init__()
         self.dim, self.bands = checkpoint.config.embedding_dim, []
         names = ("codes", "ranges") if checkpoint.index.compact else ("weight",)
+        with ThreadPoolExecutor(cores()) as pool:  # Verifying a chunk reads all of it.
+            every = checkpoint.index.chunks
+            mapped = dict(zip(every, pool.map(checkpoint.chunk, every), strict=True))
         for number, table in enumerate(checkpoint.tables):
             slots = np.flatnonzero(slot_tables.numpy() == number)
             for columns, chunks in checkpoint.bands[table.name].items():
-                files = [checkpoint.chunk(chunk) for chunk in chunks]
-                stacks = [_Stack([file[name] for file in files]) for name in names]
+                stacks = [_Stack([mapped[chunk][name] for chunk in chunks]) for name in names]
                 self.bands.append((slots, slice(*columns), stacks))
 
     def forward(self, indices: Tensor) -> Tensor:
@@ -131,7 +136,7 @@ class Sample:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, rows: Rows) -> Self:
-        """Takes one pass over the tables, a block at a time."""
+        """Takes one pass over the tables, a block on each core."""
         model = load_model(checkpoint, lambda slot_tables: nn.Identity())
         starts = np.cumsum([0, *(table.rows for table in checkpoint.tables)])
         offsets = torch.from_numpy(starts)[model.encoder.slot_tables()]
@@ -139,10 +144,15 @@ class Sample:
         read = [indices for _, indices in map(model.encoder, dense, ids)]
         wanted, places = (torch.cat(read).clamp_(min=0) + offsets).unique(return_inverse=True)
         weight = torch.empty(len(wanted), checkpoint.config.embedding_dim)
-        for part in checkpoint.table_parts():
+
+        def read_block(block: tuple[int, int, int]) -> None:
+            part = checkpoint.read_block(*block)
             first, last = (int(starts[part.number]) + row for row in part.rows)
             held = slice(*np.searchsorted(wanted.numpy(), (first, last)))
             weight[held] = part.weight[wanted[held] - first]
+
+        with one_thread_per_core() as pool:
+            list(pool.map(read_block, checkpoint.blocks()))
         return cls(rows, weight, places, model)
 
     def parts(self) -> Iterator[slice]:

@@ -6,7 +6,7 @@ import psutil
 import pyarrow as pa
 import pytest
 
-from benchmarks.full_size import link_shards
+from benchmarks.scale.data import link_shards
 from clickmill.core.errors import DamagedError
 from clickmill.core.manifests import RowRule
 from clickmill.dataset.sampler import Sampler

@@ -3,7 +3,7 @@
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
-from benchmarks.full_size import link_shards
+from benchmarks.scale.data import link_shards
 from clickmill.core import workers
 from clickmill.core.events import Events
 from clickmill.features import counting, stage

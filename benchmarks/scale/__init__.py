@@ -1,0 +1,1 @@
+"""Each stage on full-size metadata and little data: `make bench-scale`."""
