@@ -6,7 +6,7 @@ TOOLS := $(CURDIR)/.venv/cluster-tools
 UV_VERSION := 0.13.15
 
 .PHONY: demo install test test-gpu test-long test-cluster lint bench bench-checkpoints \
-	bench-release lock
+	bench-release bench-scale lock
 
 demo: $(READY)
 	$(BIN)/clickmill demo $(ARGS)
@@ -37,6 +37,9 @@ bench: $(READY)
 
 bench-checkpoints: $(READY)
 	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
+
+bench-scale: $(READY)
+	$(BIN)/python -m benchmarks.scale $(ARGS)
 
 bench-release: $(READY)
 	$(BIN)/python -m benchmarks.against_release $(ARGS)
