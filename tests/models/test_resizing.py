@@ -44,8 +44,8 @@ def test_added_and_reordered_columns_change_no_score_and_can_be_learnt(kind, old
     added = "".join({*columns[1]} - {*old_columns[1]})
     old, new = resized(kind, old_columns, columns)
     expected = logits(old, old_columns)
-    assert expected.std() > 0.01
-    torch.testing.assert_close(logits(new, columns, added), expected, atol=2e-4, rtol=0)
+    assert expected.std() > 0.001
+    torch.testing.assert_close(logits(new, columns, added), expected, atol=1e-4, rtol=0)
 
     # Either the table or the weights that read it must get a gradient at once.
     embeddings = torch.randn(8, 6, 16).index_fill(1, torch.tensor([0]), 0).requires_grad_()

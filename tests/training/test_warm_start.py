@@ -41,7 +41,7 @@ def column(checkpoint, number):
     size = checkpoint.index.tables[name]
     part = TablePart(name, number, 0, 0, torch.empty(size, 16), torch.empty(size))
     checkpoint.fill(part, with_state=True)
-    return dict(zip(vocabulary.ids.tolist(), vocabulary.rows.tolist(), strict=True)), part
+    return dict(zip(vocabulary.ids.tolist(), vocabulary.indices.tolist(), strict=True)), part
 
 
 def test_only_new_rows_are_learnt_and_known_ids_keep_their_rows(train, logs):
