@@ -14,7 +14,7 @@ from clickmill.checkpoints.tensors import (
     write_tensors,
 )
 from clickmill.config.recipe import Recipe
-from clickmill.core.manifests import RowRule
+from clickmill.core.rules import RowRule
 from clickmill.core.schema import Schema
 from clickmill.features import ENCODER_FILE
 from clickmill.models.predictor import Network

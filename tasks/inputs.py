@@ -61,8 +61,8 @@ def check_data(run: Run, preprocess: Output) -> None:
     events = Events(listener=Watcher("checks"))
     champion = champion_profile(run, events)
     scheduled = run.trigger == "schedule"
-    limits, optional = run.recipe.checks, run.recipe.data.optional_columns
-    found = review(run.workspace.store, preprocess.path, limits, champion, scheduled, optional)
+    limits, data = run.recipe.checks, run.recipe.data
+    found = review(run.workspace.store, preprocess.path, limits, champion, scheduled, data)
     run.attach(PROFILE, json.dumps(found.record))
     for warning in found.warnings:
         events.warn(warning)

@@ -10,6 +10,7 @@ from prefect import get_run_logger
 from clickmill import storage
 from clickmill.core import manifests
 from clickmill.core.events import Event, Events, Listener
+from clickmill.dataset.days import describe_splits
 from clickmill.ingest.rejects import REJECTS_FILE
 from clickmill.registry import aliases, artifacts, references, runs, versions
 from clickmill.registry.aliases import CHAMPION
@@ -53,6 +54,8 @@ def features(run: Run, outputs: Outputs, redo: bool) -> Output:
     """Split the rows, and fit the encoder."""
     with _stage(run, "features", outputs, redo) as output:
         manifest = load_manifest(output.path, manifests.FeaturesManifest)
+        for line in describe_splits(manifest, run.sources):
+            Events(listener=Watcher("features")).info(line)
         run.log_metrics("rows", manifest.rows)
         run.log_metrics("table", {"rows": sum(manifest.tables.values())})
     return output
@@ -148,7 +151,7 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
     watcher.announce("started")
     client, name, run_id = run.client, run.recipe.name, run.mlflow_run_id
     held_by = artifacts.locate(client, references.get_run(client, run_id), "export")
-    data_time = max(source.mtime_ns for source in run.sources) / 1e9
+    data_time = max(source.mtime_ns for source in run.sources if source.role == "data") / 1e9
     version = versions.register(client, name, outputs["export"].id, held_by, data_time, run_id)
     number = int(version.version)
     runs.set_tags(client, run_id, {runs.VERSION: str(number)})

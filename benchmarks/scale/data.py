@@ -13,7 +13,8 @@ from benchmarks.scale.growth import Growth, cpu_seconds
 from benchmarks.stages import run_stages
 from clickmill import storage
 from clickmill.core.events import Events
-from clickmill.core.manifests import ParsedFile, PreprocessManifest, RowRule, Shard, to_record
+from clickmill.core.manifests import ParsedFile, PreprocessManifest, Shard, to_record
+from clickmill.core.rules import RowRule
 from clickmill.dataset.checks import review
 from clickmill.dataset.sampler import Sampler
 from clickmill.dataset.shards import Shards
@@ -49,7 +50,7 @@ def measure_growth(folder: Path, linked: Sequence[Manifests]) -> Iterator[Growth
             Store(tempfile.mkdtemp(dir=folder)),
             linked[size].folders["preprocess"],
         )
-        review(store, preprocessed, recipes[size].checks, None, scheduled=False)
+        review(store, preprocessed, recipes[size].checks, None, False, recipes[size].data)
 
     yield grow("data checks", "shards", SHARDS, check)
 

@@ -4,15 +4,14 @@ The fields' names are those in the stored JSON. A field that is added later need
 that older outputs still open.
 """
 
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Self, TypeVar
 
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
-from clickmill.core.hashing import uniform
 from clickmill.core.metrics import Metrics
+from clickmill.core.rules import RowRule
 from clickmill.core.schema import Schema
 
 T = TypeVar("T")
@@ -57,61 +56,6 @@ class Source:
 
 
 @dataclass(frozen=True)
-class RowRule:
-    """A set of rows, each known by its file's digest and its position there."""
-
-    #: For each file, the half-open ranges of positions that are in the set.
-    ranges: dict[str, list[list[int]]]
-    #: Of those, only the rows whose hash lies in this part of [0, 1).
-    hashes: tuple[float, float] = (0.0, 1.0)
-
-    def contains(self, digest: str, positions: np.ndarray) -> np.ndarray:
-        inside = np.zeros(len(positions), bool)
-        for start, stop in self.ranges.get(digest, ()):
-            inside |= (positions >= start) & (positions < stop)
-        if self.hashes != (0.0, 1.0):
-            # No seed here: models of any seed are compared on the same held-out rows.
-            drawn = uniform(positions, "split", digest)
-            inside &= (drawn >= self.hashes[0]) & (drawn < self.hashes[1])
-        return inside
-
-    def holds(self, digest: str, start: int, stop: int) -> bool | None:
-        """Whether the set has all of these rows or none. None if that takes a look at each."""
-        met = [(a, b) for a, b in self.ranges.get(digest, ()) if a < stop and start < b]
-        if not met:
-            return False
-        whole = self.hashes == (0.0, 1.0) and met[0][0] <= start and stop <= met[0][1]
-        return True if whole else None
-
-    def without(self, other: "RowRule") -> Self:
-        """A rule that shares no row with the other."""
-        if max(self.hashes[0], other.hashes[0]) >= min(self.hashes[1], other.hashes[1]):
-            return self
-        ranges = {}
-        for digest, left in self.ranges.items():
-            for low, high in other.ranges.get(digest, ()):
-                parts = (part for a, b in left for part in ([a, min(b, low)], [max(a, high), b]))
-                left = [part for part in parts if part[0] < part[1]]
-            if left:
-                ranges[digest] = left
-        return replace(self, ranges=ranges)
-
-    def together_with(self, other: "RowRule") -> Self:
-        """The rows of both. They must choose the same hashes."""
-        ranges = dict(self.ranges)
-        for digest, added in other.without(self).ranges.items():
-            ranges[digest] = sorted([*ranges.get(digest, ()), *added])
-        return replace(self, ranges=ranges)
-
-    def to_json(self) -> dict[str, Any]:
-        return asdict(self)
-
-    @classmethod
-    def from_json(cls, record: Mapping[str, Any]) -> Self:
-        return cls(record["ranges"], tuple(record["hashes"]))
-
-
-@dataclass(frozen=True)
 class Header:
     """What the manifest of every stage has, beside the fields of its own class."""
 
@@ -121,6 +65,24 @@ class Header:
     redo: str | None = None
     #: The ids of the outputs that it read, by stage.
     inputs: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class DayRows:
+    """Rows of one day, with the first and the last of their times."""
+
+    rows: int
+    clicks: int
+    first: int
+    last: int
+
+    @classmethod
+    def of(cls, times: np.ndarray, labels: np.ndarray) -> Self:
+        return cls(len(times), int(np.count_nonzero(labels)), int(times.min()), int(times.max()))
+
+    def __add__(self, other: "DayRows") -> "DayRows":
+        span = min(self.first, other.first), max(self.last, other.last)
+        return DayRows(self.rows + other.rows, self.clicks + other.clicks, *span)
 
 
 @dataclass(frozen=True)
@@ -139,6 +101,8 @@ class ParsedFile:
     parsed: bool
     #: As in ``Source``. Like the path, it is in no key, so it is that of the run that made this.
     date: str | None = None
+    #: With a time column, its rows by day, oldest first.
+    days: dict[str, DayRows] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -151,6 +115,8 @@ class Shard:
     #: The input file, and the position of the first row in it.
     digest: str
     position: int
+    #: With a time column, the first and the last time of its rows.
+    times: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -171,6 +137,19 @@ class RowCounts:
 
     rows: int
     clicks: int
+
+
+@dataclass(frozen=True)
+class RowTimes:
+    """When a run's rows happened, in microseconds since 1970."""
+
+    #: The first and the last time of each split that has rows.
+    splits: dict[str, tuple[int, int]]
+    #: The days of the rows that the run may use.
+    days: list[str]
+    #: The rows that are younger than the label delay, and the time of the newest row of all.
+    waiting: int
+    newest: int
 
 
 @dataclass(frozen=True)
@@ -199,6 +178,8 @@ class FeaturesManifest:
     first_values: list[str] = field(default_factory=list)
     #: Whether these are the held-out rows of the checkpoint's own run, and nothing is held out.
     catching_up: bool = False
+    #: None without a time column.
+    times: RowTimes | None = None
 
 
 @dataclass(frozen=True)
@@ -299,6 +280,9 @@ class DataFile:
 
     digest: str
     rows: int
+    #: As in ``Source``. Release 0.1.0 stored neither, so its files of test rows pass for data.
+    role: str = "data"
+    date: str | None = None
 
 
 @dataclass(frozen=True)
@@ -316,6 +300,8 @@ class ExportManifest:
     #: These two are empty in an export that was made outside a run.
     test: Metrics | None = None
     data: list[DataFile] = field(default_factory=list)
+    #: As in ``RowTimes``.
+    newest_time: int | None = None
     #: How many held-out rows the model learnt after it was measured. ``test`` is from before that.
     caught_up_rows: int = 0
     #: What ``test`` was estimated from, unless all test rows were scored.

@@ -6,12 +6,12 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from fnmatch import fnmatchcase
-from itertools import combinations
+from itertools import combinations, takewhile
 from typing import Any
 
 import numpy as np
 
-from clickmill.config.data import ChecksConfig
+from clickmill.config.data import ChecksConfig, DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import from_record
@@ -38,6 +38,8 @@ _SWAP_DISTANCE = 0.1
 #: Ids that are frequent for less than this share of a column say too little about it.
 _LEAST_FREQUENT_SHARE = 0.05
 _FEWEST_VALUES = 100
+#: Shares of a day. Below the first its rows are not counted, and below the second it cannot fail.
+_WHOLE, _JUST_BEGUN = 0.9, 0.25
 
 Record = Mapping[str, Any]
 
@@ -59,14 +61,12 @@ def review(
     limits: ChecksConfig,
     champion: Record | None,
     scheduled: bool,
-    optional: Sequence[str] = (),
+    data: DataConfig,
 ) -> Review:
-    """Check a preprocess output's days. ``champion`` is the record of the champion's run.
-
-    The ``optional`` columns may come and go.
-    """
+    """Check a preprocess output's days. ``champion`` is the record of the champion's run."""
     manifests = Manifests({"preprocess": preprocess})
-    shards, days = Shards.of(manifests), days_of(manifests.preprocess)
+    shards, days = Shards.of(manifests), days_of(manifests, data)
+    optional = data.optional_columns
     if unknown := set(limits.ignore_columns) - set(shards.schema.names):
         raise UserError(f"checks.ignore_columns: the data has no column {min(unknown)!r}.")
     champion = champion and _on_shared_columns(champion, shards.schema)
@@ -80,34 +80,51 @@ def review(
         champion, recent = None, []
 
     known = set(champion["digests"]) if champion else set()
-    # Other parse settings make other values of the same files. Release 0.1.0 stored no such hash.
-    hashes = {day["digest"]: day.get("hash") for day in champion["days"]} if champion else {}
+    theirs = {day["digest"]: day for day in champion["days"]} if champion else {}
+    judged_to = max((key for key, day in theirs.items() if day.get("whole")), default="")
     source = "the champion's data" if champion else "the days before it"
     entries, broken, baseline = [], [], None
     changes: dict[str, str] = {}
+    scraps = _scraps(days, limits)
+    # Late rows change days that the champion's baseline has left behind. These are theirs.
+    preceding: list[Profile] = []
     for day in sorted(days, key=lambda day: day.role != "data"):
         profile, problems, verdict = profiles[day], [], "known to the champion"
-        same_values = hashes.get(day.digests[0]) in (None, fingerprint(asdict(profile)))
-        if not (same_values and known.issuperset(day.digests)):
-            baseline = baseline_profile(recent) if recent else None
+        entry, is_old = theirs.get(day.key, {}), day.by_time and day.key <= judged_to
+        whole = day.role == "data" and day.passed >= _WHOLE and day not in scraps
+        shifted = bool(entry.get("shifted"))
+        if day in scraps:
+            verdict = "too few rows to judge"
+        elif not (known.issuperset(day.digests) and _unchanged(day, profile, entry)):
+            before = preceding if is_old else recent
+            baseline = baseline_profile(before) if before else None
             if baseline:
-                problems = problems_of(profile, baseline, limits, day.role == "data", optional)
+                problems = problems_of(profile, baseline, limits, whole, optional)
                 for name in _coming_or_going(profile, baseline, limits, optional):
                     if change := _column_problem(name, profile, baseline, limits):
                         changes.setdefault(name, f"In {day.name}, {change}.")
             verdict = "broken" if problems else "passed" if baseline else "nothing to compare with"
-            if problems and any(_names(day, pattern) for pattern in limits.accept):
-                verdict, recent = "accepted", [] if day.role == "data" else recent
+            if problems and (shifted or any(_names(day, pattern) for pattern in limits.accept)):
+                verdict, shifted = "accepted", day.by_time
+                recent = [] if whole and not is_old else recent
+            elif problems and day.passed < _JUST_BEGUN:
+                verdict = "just begun"
+                warnings.append(f"{day.name} has only just begun, and so far {problems[0]}.")
             if verdict == "broken":
                 broken.append((day, problems))
-            elif day.role == "data":
+            elif whole and not is_old:
                 recent = [*recent, profile][-BASELINE_DAYS:]
-        entries.append(_entry(day, profile, verdict, problems))
+        if whole and verdict != "broken":
+            preceding = [profile] if shifted else [*preceding, profile][-BASELINE_DAYS:]
+        marks = {"whole": whole, "shifted": shifted} if day.by_time else {}
+        entries.append(_entry(day, profile, verdict, problems) | marks)
+        if day.passed < _WHOLE and not (data.as_of or data.label_delay_hours):
+            warnings.append(f"The rows of {day.name} end early, so it is taken to be unfinished.")
 
     record = {
         "format_version": FORMAT_VERSION,
         "schema": shards.schema.to_json(),
-        "digests": [digest for day in days for digest in day.digests],
+        "digests": [*dict.fromkeys(digest for day in days for digest in day.digests)],
         "days": entries,
         "columns": [_column_entry(name, profile, baseline) for name in profile.columns],
         "recent": [asdict(profile) for profile in recent],
@@ -119,6 +136,25 @@ def review(
         warnings += [f"{day.name} looks broken: {problems[0]}." for day, problems in broken]
     error = _explain(broken, source) if broken and limits.enabled else None
     return Review(record, warnings, error)
+
+
+def _unchanged(day: Day, profile: Profile, entry: Record) -> bool:
+    """Whether a day in the champion's files has the values that its record describes."""
+    if day.by_time and entry.get("rows") != day.rows:
+        return False
+    # Other parse settings make other values of the same files. Release 0.1.0 stored no such hash.
+    return entry.get("hash") in (None, fingerprint(asdict(profile)))
+
+
+def _scraps(days: Sequence[Day], limits: ChecksConfig) -> set[Day]:
+    """The days before the logs really begin, which hold only a few late rows."""
+    timed = [day for day in days if day.by_time]
+    if not timed:
+        return set()
+    sizes = np.sort([day.rows for day in timed])
+    # The day of the median row, as such days may outnumber the others.
+    usual = sizes[np.searchsorted(np.cumsum(sizes), sizes.sum() / 2)]
+    return {*takewhile(lambda day: day.rows < limits.min_rows_share * usual, timed)}
 
 
 def _on_shared_columns(champion: Record, schema: Schema) -> Record | None:
@@ -164,7 +200,8 @@ def _same_feed(days: Sequence[Day], champion: Record) -> bool:
 
 
 def _names(day: Day, pattern: str) -> bool:
-    return pattern == day.name or fnmatchcase(day.path, os.path.join("*", pattern))
+    by_date = day.date is not None and fnmatchcase(day.date, pattern)
+    return by_date or pattern == day.name or fnmatchcase(day.path, os.path.join("*", pattern))
 
 
 def problems_of(
@@ -174,7 +211,7 @@ def problems_of(
     whole_day: bool,
     optional: Sequence[str] = (),
 ) -> list[str]:
-    """``whole_day`` is False for a file of validation or test rows, which may be of any size."""
+    """``whole_day`` is False for held-out files and unfinished days, which may be of any size."""
     problems = []
     if whole_day and day.rows < limits.min_rows_share * baseline.rows:
         problems.append(
@@ -279,7 +316,7 @@ def _entry(day: Day, profile: Profile, verdict: str, problems: list[str]) -> dic
     missing = [column.missing for column in profile.columns.values()]
     return {
         "path": day.path,
-        "digest": day.digests[0],
+        "digest": day.key,
         "hash": fingerprint(asdict(profile)),
         "name": day.name,
         "rows": day.rows,
@@ -304,7 +341,8 @@ def _column_entry(name: str, day: Profile, baseline: Profile | None) -> dict[str
 
 def _explain(broken: Sequence[tuple[Day, list[str]]], source: str) -> str:
     day, problems = broken[0]
-    lines = [f"{day.path} looks broken, compared with {source}:"]
+    place = day.path if day.path.endswith(f"/{day.name}") else f"{day.name} in {day.path}"
+    lines = [f"{place} looks broken, compared with {source}:"]
     lines += [f"  - {problem}" for problem in problems[:_MOST_PROBLEMS]]
     if len(problems) > _MOST_PROBLEMS:
         lines.append(f"  - and {len(problems) - _MOST_PROBLEMS} more")

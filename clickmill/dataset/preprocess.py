@@ -23,14 +23,17 @@ from clickmill.core import urls, workers
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import ParsedFile, PreprocessManifest, Shard, Source
+from clickmill.core.manifests import DayRows, ParsedFile, PreprocessManifest, Shard, Source
 from clickmill.core.resources import cores, describe_bytes
+from clickmill.core.schema import Schema
 from clickmill.dataset.shards import to_rows, write_shard
+from clickmill.dataset.timeline import add_up, count_days
 from clickmill.ingest import remote
 from clickmill.ingest.discovery import check_unchanged, refuse_copies
 from clickmill.ingest.parsing import Parser, Piece
 from clickmill.ingest.reader import Log, in_order, open_log
 from clickmill.ingest.rejects import REJECTS_FILE, Reject, write_rejects
+from clickmill.ingest.times import rival_formats
 from clickmill.ingest.unpacking import Enough, is_plain
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Output, Store
@@ -79,23 +82,44 @@ def run(spec: Spec, events: Events) -> PreprocessManifest:
             raise UserError(f"{source.path} has no rows. Leave it out, or fill it.")
     # A file and its compressed or converted copy have different digests.
     refuse_copies((s.path, (m["rows"], m["clicks"], m["opening"])) for s, _, m in filled)
+    _refuse_ambiguous_times(config, [manifest for _, _, manifest in filled])
     files, shards = [], []
     for source, output, manifest in filled:
         origin = source.path, source.digest, source.day, source.role
         counts = manifest["rows"], manifest["clicks"], manifest["rejected"]
-        files.append(ParsedFile(*origin, *counts, output.id, not output.reused, source.date))
+        dated = source.date, _days(manifest)
+        files.append(ParsedFile(*origin, *counts, output.id, not output.reused, *dated))
         folder, position = storage.relative(output.path, spec.folder), 0
         for part in manifest["shards"]:
-            shards.append(Shard(f"{folder}/{part['path']}", part["rows"], source.digest, position))
+            path, times = f"{folder}/{part['path']}", tuple(part.get("times", ())) or None
+            shards.append(Shard(path, part["rows"], source.digest, position, times))
             position += part["rows"]
     rows, clicks = sum(file.rows for file in files), sum(file.clicks for file in files)
-    return PreprocessManifest(config.columns, rows, clicks, rejected, files, shards)
+    return PreprocessManifest(spec.recipe.columns, rows, clicks, rejected, files, shards)
+
+
+def _refuse_ambiguous_times(config: DataConfig, manifests: list[dict[str, Any]]) -> None:
+    """A few Unix times look like dates by chance, so only all the rows together can tell."""
+    if config.time and (rivals := _shared_rivals(manifests)):
+        raise UserError(
+            f"Every value in the column {config.time} reads both as Unix seconds and as a date "
+            f'in the form {rivals[0]}. Set data.time_format to "{rivals[0]}", or to "s".'
+        )
+
+
+def _shared_rivals(records: list[dict[str, Any]]) -> list[str]:
+    return sorted(set.intersection(*({*record["rival_formats"]} for record in records)))
+
+
+def _days(record: dict[str, Any]) -> dict[str, DayRows]:
+    return {date: DayRows(**day) for date, day in sorted(record.get("days", {}).items())}
 
 
 def _parse_all(spec: Spec, events: Events) -> list[Output]:
-    config, store = spec.recipe.data, Store(spec.store)
+    recipe, store = spec.recipe, Store(spec.store)
+    config, schema, settings = recipe.data, recipe.columns, recipe.parse_settings()
     keys = {
-        source: fingerprint(["parse", PARSER_VERSION, source.digest, config.parse_settings()])
+        source: fingerprint(["parse", PARSER_VERSION, source.digest, settings])
         for source in spec.sources
     }
     check_space(store, keys, config, spec.redo is not None)
@@ -114,8 +138,8 @@ def _parse_all(spec: Spec, events: Events) -> list[Output]:
 
         def build(folder: str) -> dict[str, Any]:
             if on_cluster:
-                return _parse_on_cluster(source, config, folder, parsers, ahead, advance)
-            return _parse(source, config, folder, parsers, ahead, advance)
+                return _parse_on_cluster(source, config, schema, folder, parsers, ahead, advance)
+            return _parse(source, config, schema, folder, parsers, ahead, advance)
 
         output = store.produce("parse", keys[source], build, spec.redo)
         done[source] = source.size
@@ -139,6 +163,7 @@ def _parse_all(spec: Spec, events: Events) -> list[Output]:
 def _parse(
     source: Source,
     config: DataConfig,
+    schema: Schema,
     folder: str,
     pool: Executor,
     ahead: int,
@@ -147,7 +172,7 @@ def _parse(
     try:
         with (
             remote.local_file(config.address_of(source.path), source.digest) as path,
-            open_log(path, source.path, config, config.columns, training=True) as log,
+            open_log(path, source.path, config, schema, training=True) as log,
         ):
             return write_parts(log, source, folder, pool, ahead, advance)
     except (UserError, FileNotFoundError):
@@ -156,16 +181,22 @@ def _parse(
 
 
 def _parse_on_cluster(
-    source: Source, config: DataConfig, folder: str, cluster: Executor, ahead: int, advance: Advance
+    source: Source,
+    config: DataConfig,
+    schema: Schema,
+    folder: str,
+    cluster: Executor,
+    ahead: int,
+    advance: Advance,
 ) -> dict[str, Any]:
     """No rows pass through the scheduler: workers take spans of a file, or else all of it."""
     manifest = None
     if not urls.is_remote(source.path) and is_plain(source.path):
-        with open_log(source.path, source.path, config, config.columns, training=True) as log:
+        with open_log(source.path, source.path, config, schema, training=True) as log:
             if log.spanned:
                 manifest = write_parts(log, source, folder, cluster, ahead, advance)
     if manifest is None:
-        job = cluster.submit(_parse_on_worker, source, config, folder)
+        job = cluster.submit(_parse_on_worker, source, config, schema, folder)
         try:
             while wait([job], timeout=0.25).not_done:
                 advance(0)
@@ -180,11 +211,13 @@ def _parse_on_cluster(
     return manifest
 
 
-def _parse_on_worker(source: Source, config: DataConfig, folder: str) -> dict[str, Any]:
+def _parse_on_worker(
+    source: Source, config: DataConfig, schema: Schema, folder: str
+) -> dict[str, Any]:
     # The cluster gave this call one core; a second thread keeps it busy while the disk works.
     threads = min(cores(), 2)
     with ThreadPoolExecutor(threads) as pool:
-        return _parse(source, config, folder, pool, threads + 1, lambda offset: None)
+        return _parse(source, config, schema, folder, pool, threads + 1, lambda offset: None)
 
 
 def write_parts(
@@ -204,6 +237,8 @@ def write_parts(
     limit, line = log.parser.config.max_bad_rows, log.parser.layout.top + 1
     totals = dict.fromkeys(("rows", "clicks", "rejected", "padded"), 0)
     shards, spoilt, opening = [], [], None
+    timed: dict[str, Any] = {}
+    days: dict[str, DayRows] = {}
     for part, offset in in_order(jobs, ahead):
         if totals["rejected"] + part["rejected"] > limit:
             reject = _placed(part["rejects"][limit - totals["rejected"]], line)
@@ -211,6 +246,10 @@ def write_parts(
         if part["rows"]:
             shards.append({"path": f"{part['stem']}.arrow", "rows": part["rows"]})
             opening = opening or part["opening"]
+        if own := [*_days(part).values()]:
+            shards[-1]["times"] = [own[0].first, own[-1].last]
+            days = add_up([days, _days(part)])
+            timed["rival_formats"] = _shared_rivals([timed or part, part])
         if part["rejected"]:
             spoilt.append({"stem": part["stem"], "line": line})
         totals = {name: count + part[name] for name, count in totals.items()}
@@ -218,6 +257,8 @@ def write_parts(
         advance(offset)
     check_unchanged(source)
     notices = log.parser.layout.describe(totals.pop("padded"))
+    if timed:
+        totals |= timed | {"days": {date: asdict(day) for date, day in days.items()}}
     return {**totals, "opening": opening, "notices": notices, "shards": shards, "spoilt": spoilt}
 
 
@@ -253,6 +294,11 @@ def _write_part(
         "rejected": len(parsed.rejects),
         "rejects": [asdict(reject) for reject in parsed.rejects[: parser.config.max_bad_rows + 1]],
     }
+    if clock := schema.clock:
+        times, labels = (batch[name].to_numpy() for name in (clock.column, schema.label))
+        days = count_days(times, labels, clock.timezone)
+        record["days"] = {date: asdict(day) for date, day in days.items()}
+        record["rival_formats"] = [] if clock.format else rival_formats(times)
     if record["rejected"] <= parser.config.max_bad_rows:
         write_shard(storage.join(folder, f"{stem}.arrow"), batch)
         storage.write_json(storage.join(folder, f"{stem}.json"), record)

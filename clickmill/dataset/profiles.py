@@ -2,20 +2,23 @@
 
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import ParsedFile, PreprocessManifest, from_record
+from clickmill.config.data import DataConfig
+from clickmill.core.hashing import fingerprint, permutation
+from clickmill.core.manifests import DayRows, ParsedFile, from_record
 from clickmill.core.schema import Rows, Schema
 from clickmill.dataset.shards import BLOCK_ROWS, Shards, to_rows
-from clickmill.storage.store import Store
+from clickmill.dataset.timeline import Timeline, Window, local_time, now_of
+from clickmill.storage.store import Manifests, Store
 
 VERSION = 1
 SAMPLE_BLOCKS = 16
+_MOST_BLOCKS = 256
 _FREQUENT_IDS = 128
 _BINS_PER_OCTAVE = 4
 #: Moves the bins of all positive float32 values above 0, and those of negative ones below.
@@ -43,49 +46,99 @@ class Profile:
 
 @dataclass(frozen=True)
 class Day:
-    """A file, or the files of one partition."""
+    """A file, the files of one partition, or the rows whose times lie in one day."""
 
     path: str
+    name: str
     role: str
     digests: tuple[str, ...]
     #: The ids of its files' parse outputs. Unlike digests, they change with the parse settings.
     outputs: tuple[str, ...]
     rows: int
     clicks: int
-    #: Evenly spaced blocks of its shards.
-    sample: tuple[int, ...]
+    date: str | None
+    #: Without a time column: evenly spaced blocks of its shards. With one: its rows.
+    sample: tuple[int, ...] = ()
+    timeline: Timeline | None = None
+    #: How much of the day has passed by its last row. Only the newest can be unfinished.
+    passed: float = 1.0
 
     @property
-    def name(self) -> str:
-        return os.path.basename(self.path)
+    def by_time(self) -> bool:
+        """Whether it is a day of the rows' times, and so may share its files with other days."""
+        return self.timeline is not None and self.role == "data"
+
+    @property
+    def key(self) -> str:
+        """What records know it by."""
+        return self.name if self.by_time else self.digests[0]
 
 
-def days_of(manifest: PreprocessManifest) -> list[Day]:
+def days_of(manifests: Manifests, config: DataConfig) -> list[Day]:
     """The days in the order of the data. A file of validation or test rows is one too."""
+    manifest = manifests.preprocess
+    grouped: dict[tuple[str, int], list[ParsedFile]] = {}
+    for file in manifest.files:
+        grouped.setdefault((file.role, file.day), []).append(file)
+    if config.time:
+        return _days_by_time(Window.of(manifests, config).timeline, grouped.values(), config)
     blocks: dict[str, list[int]] = {}
     end = 0
     for shard in manifest.shards:
         start, end = end, end - (-shard.rows // BLOCK_ROWS)
         blocks.setdefault(shard.digest, []).extend(range(start, end))
-    grouped: dict[tuple[str, int], list[ParsedFile]] = {}
-    for file in manifest.files:
-        grouped.setdefault((file.role, file.day), []).append(file)
     days = []
-    for (role, _), files in grouped.items():
+    for files in grouped.values():
         own = [block for file in files for block in blocks[file.digest]]
         picks = np.unique(np.linspace(0, len(own) - 1, SAMPLE_BLOCKS).round().astype(int))
-        digests, outputs = zip(*((file.digest, file.output) for file in files), strict=True)
-        rows, clicks = sum(file.rows for file in files), sum(file.clicks for file in files)
-        path, sample = os.path.commonpath([f.path for f in files]), tuple(own[n] for n in picks)
-        days.append(Day(path, role, digests, outputs, rows, clicks, sample))
-    return days
+        days.append(replace(_day(files, files), sample=tuple(own[n] for n in picks)))
+    # Where days lie below regions, or side by side in a folder, their path is the whole table's.
+    paths = Counter(day.path for day in days)
+    return [replace(d, name=d.date) if d.date and paths[d.path] > 1 else d for d in days]
+
+
+def _days_by_time(
+    data: Timeline, groups: Iterable[list[ParsedFile]], config: DataConfig
+) -> list[Day]:
+    def of(rows: Timeline) -> Day:
+        return replace(_day([*rows.files.values()], [*rows.days.values()]), timeline=rows)
+
+    days = [replace(of(data.day(date)), name=date, date=date) for date in data.days]
+    if len(days) > 1:
+        # Against the day before, because logs may have office hours, or dates without a time.
+        ends = (local_time(day.last, config.timezone) for day in [*data.days.values()][-2:])
+        before, newest = (end.hour + 1 for end in ends)
+        days[-1] = replace(days[-1], passed=min(newest / before, 1))
+    held_out = (Timeline.of(data.shards, files) for files in groups if files[0].role != "data")
+    seen = (rows.between(0, now_of(config)) for rows in held_out)
+    return [*days, *(of(rows) for rows in seen if rows.rows)]
+
+
+def _day(files: Sequence[ParsedFile], counts: Sequence[ParsedFile | DayRows]) -> Day:
+    digests, outputs = zip(*((file.digest, file.output) for file in files), strict=True)
+    rows, clicks = sum(each.rows for each in counts), sum(each.clicks for each in counts)
+    path, first = os.path.commonpath([file.path for file in files]), files[0]
+    return Day(path, os.path.basename(path), first.role, digests, outputs, rows, clicks, first.date)
 
 
 def sample_of(shards: Shards, day: Day) -> Rows:
     """The rows that the day's profile describes."""
-    shards.prefetch(day.sample)
-    batches = map(shards.read, day.sample)
-    return Rows.concatenate([to_rows(b, shards.schema, np.arange(len(b))) for b in batches])
+    if day.timeline is None:
+        shards.prefetch(day.sample)
+        batches = map(shards.read, day.sample)
+        return Rows.concatenate([to_rows(b, shards.schema, np.arange(len(b))) for b in batches])
+    # A block may hold few of the day's rows or none, so blocks are drawn until there are enough.
+    blocks = day.timeline.blocks()
+    blocks, parts, rows = blocks[permutation(len(blocks), "profile")], [], 0
+    for start in range(0, len(blocks), SAMPLE_BLOCKS):
+        shards.prefetch(some := blocks[start : start + SAMPLE_BLOCKS])
+        for block in some:
+            picks = np.flatnonzero(shards.inside(day.timeline.rule, block))
+            parts.append(to_rows(shards.read(block), shards.schema, picks))
+            rows += len(picks)
+        if rows >= SAMPLE_BLOCKS * BLOCK_ROWS // 2 or (rows and len(parts) >= _MOST_BLOCKS):
+            break
+    return Rows.concatenate(parts)
 
 
 def profile_of(store: Store, shards: Shards, day: Day) -> Profile:
@@ -97,7 +150,8 @@ def profile_of(store: Store, shards: Shards, day: Day) -> Profile:
         return {"profile": asdict(profile)}
 
     # A parse output holds whole multi-hot lists. The schema says how many of their ids count.
-    key = fingerprint([VERSION, day.outputs, shards.schema.to_json()])
+    span = day.timeline.span if day.timeline else ()
+    key = fingerprint([VERSION, day.outputs, shards.schema.to_json(), *span])
     return from_record(Profile, store.produce("profile", key, build).manifest["profile"])
 
 
@@ -141,6 +195,8 @@ def _columns(schema: Schema, rows: Rows) -> Iterator[tuple[str, ColumnProfile]]:
     start = 0
     for name, width in schema.slots.items():
         slots, start = rows.ids[:, start : start + width], start + width
+        if name in schema.calendar:  # It follows from the time, and differs from day to day.
+            continue
         present, missing = slots[slots >= 0], float(np.mean(slots[:, 0] < 0))
         shares = _shares(present, _FREQUENT_IDS)
         yield name, ColumnProfile(False, missing, shares, _is_constant(present))

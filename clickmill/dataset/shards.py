@@ -14,6 +14,7 @@ import pyarrow as pa
 from clickmill import storage
 from clickmill.core.errors import DamagedError
 from clickmill.core.manifests import Shard
+from clickmill.core.rules import RowRule
 from clickmill.core.schema import Rows, Schema
 from clickmill.ingest.columns import to_slots
 from clickmill.storage.store import Manifests
@@ -74,6 +75,38 @@ class Shards:
         shard: Shard = self.shard_of[block]
         first = shard.position + self.index_in_shard[block] * BLOCK_ROWS
         return shard.digest, np.arange(first, first + self.block_rows[block])
+
+    def inside(self, rule: RowRule, block: int) -> np.ndarray:
+        """Which of a block's rows are in the rule."""
+        digest, positions = self.origin(block)
+        if self.schema.clock and rule.goes_by_time(digest):
+            return rule.contains(digest, positions, self.times(block))
+        return rule.contains(digest, positions)
+
+    def held_by(self, rule: RowRule, block: int) -> bool | None:
+        """As ``RowRule.holds``, for a block's rows. This reads nothing."""
+        shard: Shard = self.shard_of[block]
+        first = shard.position + int(self.index_in_shard[block]) * BLOCK_ROWS
+        return rule.holds(shard.digest, first, first + int(self.block_rows[block]), shard.times)
+
+    def times(self, block: int) -> np.ndarray:
+        """The event times of a block's rows."""
+        assert self.schema.clock is not None
+        return self.read(block)[self.schema.clock.column].to_numpy()
+
+    @property
+    def timezone(self) -> str:
+        return self.schema.clock.timezone if self.schema.clock else "UTC"
+
+    @cached_property
+    def spans(self) -> dict[str, np.ndarray]:
+        """By file, a row for each shard: its first and last time, its first block, its blocks."""
+        found: dict[str, list[tuple[int, ...]]] = {}
+        for block in np.flatnonzero(self.index_in_shard == 0).tolist():
+            shard = self.shard_of[block]
+            row = (*shard.times, block, -(-shard.rows // BLOCK_ROWS))
+            found.setdefault(shard.digest, []).append(row)
+        return {digest: np.array(rows) for digest, rows in found.items()}
 
     def read(self, block: int) -> pa.RecordBatch:
         """A block's columns. From a local disk, only those that are used get read."""

@@ -1,9 +1,9 @@
 """Which rows are for training, validation and test, and reading them in place in the shards."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import accumulate
+from functools import cache, cached_property
+from itertools import accumulate, pairwise
 from typing import Self
 
 import numpy as np
@@ -12,10 +12,14 @@ import safetensors.numpy
 from clickmill import storage
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
+from clickmill.core.events import Events
 from clickmill.core.hashing import uniform
-from clickmill.core.manifests import ParsedFile, RowRule
+from clickmill.core.manifests import ParsedFile
+from clickmill.core.rules import Box, RowRule
 from clickmill.core.schema import Rows
+from clickmill.core.workers import executor
 from clickmill.dataset.shards import Shards, copy_rows
+from clickmill.dataset.timeline import Timeline, Window, now_of
 from clickmill.storage.store import Manifests
 
 SPLITS = ("train", "val", "test")
@@ -27,83 +31,144 @@ _MOST_HELD_OUT = 5_000_000
 #: A sample reads about one block in each of at most so many equal stretches of its split.
 _MOST_STRATA = 1024
 _MOST_HELD = 128
+_BLOCKS_AT_ONCE = 256
 
 #: A block, and a half-open range among its selected rows.
 Span = tuple[int, int, int]
 
 
+def rules_of_run(manifests: Manifests, config: DataConfig) -> dict[str, RowRule]:
+    """The rule of each split: by the rows' times if they have any, or else by the files' order."""
+    files = manifests.preprocess.files
+    if not config.time:
+        return split_rules(config, files)
+    data = Window.of(manifests, config).timeline
+    own = {
+        name: Timeline.of(data.shards, its).between(0, now_of(config))
+        for name, its in _own_files(files).items()
+    }
+    if config.split == "random":
+        rules = _by_hash(config, data.rule, own)
+    else:
+        time_of = cache(data.time_of)
+        day_edges = [0, *accumulate(day.rows for day in data.days.values())]
+        edges = _time_edges(config, day_edges, own, lambda row: time_of(row)[1])
+        if not edges[1]:
+            raise UserError(
+                f"The column {config.time} has too few distinct times to split the {data.rows:,} "
+                "rows by, as rows of one time stay together. Give more data, or a finer column."
+            )
+        cuts = pairwise(time_of(edge)[0] for edge in edges)
+        rules = {name: data.rule_between(*cut) for name, cut in zip(SPLITS, cuts, strict=True)}
+    rules |= {name: timeline.rule for name, timeline in own.items()}
+    for name, most in _limits(config).items():
+        if (whole := own.get(name) or data.only(rules[name])).rows > most:
+            rules[name] = whole.rule_between(0, max(whole.time_of(most)[0], whole.span[0] + 1))
+    return rules
+
+
 def split_rules(config: DataConfig, files: Sequence[ParsedFile]) -> dict[str, RowRule]:
     """The rule of each split, given the files oldest first. A split may have files of its own."""
-    data = [file for file in files if file.role == "data"]
-    own = {name: [file for file in files if file.role == name] for name in SPLITS[1:]}
-    shared = [name for name, its in own.items() if not its]
+    data, own = [file for file in files if file.role == "data"], _own_files(files)
     if config.split == "random":
-        shares = {name: getattr(config, f"{name}_fraction") or _DEFAULT_FRACTION for name in shared}
-        val, test = shares.get("val", 0), shares.get("test", 0)
-        cuts = (0.0, 1.0 - test - val, 1.0 - test, 1.0)
-        rules = {s: RowRule(_whole(data), (cuts[i], cuts[i + 1])) for i, s in enumerate(SPLITS)}
+        rules = _by_hash(config, whole_files(data), own)
     else:
-        edges = _time_edges(config, data, shared)
-        rules = {s: _between(edges[i], edges[i + 1], data) for i, s in enumerate(SPLITS)}
-    rules |= {name: RowRule(_whole(its)) for name, its in own.items() if its}
+        last_file = {file.day: n for n, file in enumerate(data)}
+        ends = [*accumulate(file.rows for file in data)]
+        day_edges = [0, *sorted(ends[n] for n in last_file.values())]
+        cuts = pairwise(_time_edges(config, day_edges, own))
+        rules = {
+            name: _between(whole_files(data), *cut) for name, cut in zip(SPLITS, cuts, strict=True)
+        }
+    rules |= {name: whole_files(its) for name, its in own.items()}
+    return rules | {name: _between(rules[name], 0, most) for name, most in _limits(config).items()}
+
+
+def divide(
+    manifests: Manifests, rule: RowRule, edges: Callable[[int], Sequence[int]]
+) -> list[RowRule]:
+    """The parts of a rule between row numbers in time order, which ``edges`` makes of its rows."""
+    files = manifests.preprocess.files
+    if manifests.preprocess.schema.clock:
+        own = Timeline.of(Shards.of(manifests), files).only(rule)
+        times = [own.time_of(edge)[0] for edge in edges(own.rows)]
+        return [own.rule_between(*cut) for cut in pairwise(times)]
+    rule = rule.of_files(file.digest for file in files)
+    rows = sum(box[1] - box[0] for boxes in rule.ranges.values() for box in boxes)
+    return [_between(rule, *cut) for cut in pairwise(edges(rows))]
+
+
+def _own_files(files: Sequence[ParsedFile]) -> dict[str, list[ParsedFile]]:
+    own = {name: [file for file in files if file.role == name] for name in SPLITS[1:]}
+    return {name: its for name, its in own.items() if its}
+
+
+def _limits(config: DataConfig) -> dict[str, int]:
     limits = {"val": config.max_val_rows, "test": config.max_test_rows}
-    return rules | {name: _first(rules[name], most) for name, most in limits.items() if most}
+    return {name: most for name, most in limits.items() if most}
 
 
-def _time_edges(config: DataConfig, files: Sequence[ParsedFile], shared: list[str]) -> list[int]:
-    # Where each day ends, in rows from the start.
-    last_file = {file.day: n for n, file in enumerate(files)}
-    ends = [*accumulate(file.rows for file in files)]
-    day_edges = [0, *sorted(ends[n] for n in last_file.values())]
-    total = day_edges[-1]
+def _by_hash(config: DataConfig, rows: RowRule, own: Container[str]) -> dict[str, RowRule]:
+    val, test = (
+        0 if name in own else getattr(config, f"{name}_fraction") or _DEFAULT_FRACTION
+        for name in SPLITS[1:]
+    )
+    cuts = pairwise((0.0, 1.0 - test - val, 1.0 - test, 1.0))
+    return {name: replace(rows, hashes=cut) for name, cut in zip(SPLITS, cuts, strict=True)}
+
+
+def _time_edges(
+    config: DataConfig,
+    day_edges: list[int],
+    own: Container[str],
+    possible: Callable[[int], int] = lambda row: row,
+) -> list[int]:
+    """Where the splits meet, in rows from the start. ``possible`` moves an edge off a tie."""
+    total, sizes = day_edges[-1], np.diff(day_edges).tolist()
     if config.split == "last_day":
-        if len(day_edges) < 3:
-            raise UserError('data.split = "last_day" needs at least two days. Give more files.')
-        return [0, day_edges[-2], total - (total - day_edges[-2]) // 2, total]
+        if len(sizes) < 2:
+            raise UserError('data.split = "last_day" needs at least two days. Give more data.')
+        return [0, day_edges[-2], total - sizes[-1] // 2, total]
     default = min(round(total * _DEFAULT_FRACTION), _MOST_HELD_OUT)
-    if len(day_edges) > 2:
-        default = min(default, (total - day_edges[-2]) // 2)
+    if len(sizes) > 1:
+        # By the rows' times, the newest day may have only just begun.
+        just_begun = config.time and 2 * sizes[-1] < sizes[-2]
+        default = min(default, sizes[-2 if just_begun else -1] // 2)
 
     edges = [total]
     for name in ("test", "val"):
         days, fraction = getattr(config, f"{name}_days"), getattr(config, f"{name}_fraction")
-        if name not in shared:
+        if name in own:
             start = edges[0]
         elif days:
             earlier = [edge for edge in day_edges if edge < edges[0]]
             if days >= len(earlier):
                 raise UserError(
-                    f"data.{name}_days = {days} leaves none of the {len(day_edges) - 1} day(s) for "
+                    f"data.{name}_days = {days} leaves none of the {len(sizes)} day(s) for "
                     "training. Lower it, or give more data."
                 )
             start = earlier[-days]
         else:
-            start = max(edges[0] - (round(total * fraction) if fraction else default), 0)
+            start = possible(max(edges[0] - (round(total * fraction) if fraction else default), 0))
         edges.insert(0, start)
     return [0, *edges]
 
 
-def _first(rule: RowRule, rows: int) -> RowRule:
-    ranges = {}
-    for digest, ((start, stop),) in rule.ranges.items():
-        if rows > 0:
-            ranges[digest] = [[start, min(stop, start + rows)]]
-        rows -= stop - start
-    return RowRule(ranges)
+def whole_files(files: Iterable[ParsedFile]) -> RowRule:
+    """The rule of all their rows."""
+    return RowRule({file.digest: [[0, file.rows]] for file in files})
 
 
-def _whole(files: Sequence[ParsedFile]) -> dict[str, list[list[int]]]:
-    return {file.digest: [[0, file.rows]] for file in files}
-
-
-def _between(start: int, stop: int, files: Sequence[ParsedFile]) -> RowRule:
-    ranges, begin = {}, 0
-    for file in files:
-        first, last = max(start - begin, 0), min(stop - begin, file.rows)
-        if first < last:
-            ranges[file.digest] = [[first, last]]
-        begin += file.rows
-    return RowRule(ranges)
+def _between(rule: RowRule, start: int, stop: int) -> RowRule:
+    """A stretch of a rule's positions, counted through its files in their order."""
+    ranges: dict[str, list[Box]] = {}
+    for digest, boxes in rule.ranges.items():
+        for low, high, *others in sorted(boxes):
+            first, last = low + max(start, 0), min(low + stop, high)
+            if first < last:
+                ranges.setdefault(digest, []).append([first, last, *others])
+            start, stop = start - (high - low), stop - (high - low)
+    return RowRule(ranges, rule.hashes)
 
 
 @dataclass(frozen=True)
@@ -116,17 +181,16 @@ class Selection:
 
     def mask(self, shards: Shards, block: int) -> np.ndarray:
         """Which of a block's rows are selected."""
-        digest, positions = shards.origin(block)
-        chosen = self.rule.contains(digest, positions)
+        chosen = shards.inside(self.rule, block)
         if self.keep_negatives < 1:
+            digest, positions = shards.origin(block)
             kept = uniform(positions, "sample", self.seed, digest) < self.keep_negatives
             chosen &= kept | (shards.read(block)[shards.schema.label].to_numpy() == 1)
         return chosen
 
     def within(self, shards: Shards) -> Self:
         """The same for these shards, without the ranges of all other files."""
-        own = {shard.digest: self.rule.ranges.get(shard.digest, []) for shard in shards.shard_of}
-        return replace(self, rule=replace(self.rule, ranges=own))
+        return replace(self, rule=self.rule.of_files(shard.digest for shard in shards.shard_of))
 
 
 @dataclass(frozen=True)
@@ -169,12 +233,11 @@ class RowSet:
 
     def without(self, rule: RowRule) -> Self:
         """The rows that are not in the rule. Call this before ``sample``."""
-        if self.selection.rule.without(rule) == self.selection.rule:
+        if not self.selection.rule.within(rule).ranges:
             return self
         left = replace(self, counts=self.counts.copy(), excluded=(*self.excluded, rule))
         for block in np.flatnonzero(self.counts):
-            digest, positions = self.shards.origin(block)
-            held = rule.holds(digest, int(positions[0]), int(positions[-1]) + 1)
+            held = self.shards.held_by(rule, block)
             if held is not False:
                 left.counts[block] = 0 if held else len(left._picks(block))
         return left
@@ -232,7 +295,7 @@ class RowSet:
         digest, positions = self.shards.origin(block)
         chosen = self.selection.mask(self.shards, block)
         for rule in self.excluded:
-            chosen &= ~rule.contains(digest, positions)
+            chosen &= ~self.shards.inside(rule, block)
         picks = np.flatnonzero(chosen)
         if self.drawn_from is None:
             return picks
@@ -247,3 +310,53 @@ def locate(blocks: np.ndarray, ends: np.ndarray, start: int, stop: int) -> list[
         begin = int(ends[i - 1]) if i else 0
         spans.append((int(blocks[i]), max(start - begin, 0), min(stop, int(ends[i])) - begin))
     return spans
+
+
+@dataclass(frozen=True)
+class Counted:
+    """A selection's rows in every block, its clicks, and its first and last time if it has any."""
+
+    rows: np.ndarray
+    clicks: int
+    times: tuple[int, int] | None
+
+
+def count_rows(
+    shards: Shards, selections: Mapping[str, Selection], events: Events
+) -> dict[str, Counted]:
+    """Count all the selections in one pass, which reads only blocks that they reach."""
+    groups = np.split(np.arange(len(shards)), range(_BLOCKS_AT_ONCE, len(shards), _BLOCKS_AT_ONCE))
+    futures, parts, ends = [], [], np.cumsum(shards.block_rows)
+    with executor() as pool:
+        for part in map(shards.part, groups):
+            own = [selection.within(part) for selection in selections.values()]
+            futures.append(pool.submit(_count_blocks, part, own))
+        for group, future in zip(groups, futures, strict=True):
+            parts.append(future.result())
+            events.progress("split", int(ends[group[-1]]), int(ends[-1]))
+    counted = {}
+    for name, (rows, clicks, first, last) in zip(selections, np.dstack(parts), strict=True):
+        timed = shards.schema.clock and rows.any()
+        times = (int(first[rows > 0].min()), int(last.max())) if timed else None
+        counted[name] = Counted(rows.astype(np.int32), int(clicks.sum()), times)
+    return counted
+
+
+def _count_blocks(shards: Shards, selections: list[Selection]) -> np.ndarray:
+    """[selections, 4, blocks]: rows, clicks, and the first and last time."""
+    counts = np.zeros((len(selections), 4, len(shards)), np.int64)
+    held = {b: [shards.held_by(each.rule, b) for each in selections] for b in range(len(shards))}
+    reached = [block for block, answers in held.items() if {*answers} != {False}]
+    shards.prefetch(reached, all_columns=False)
+    for block in reached:
+        labels = shards.read(block)[shards.schema.label].to_numpy()
+        times = shards.times(block) if shards.schema.clock else None
+        for own, selection, whole in zip(counts, selections, held[block], strict=True):
+            if whole is False:
+                continue
+            every = whole and selection.keep_negatives == 1
+            mask = slice(None) if every else selection.mask(shards, block)
+            own[:2, block] = len(labels[mask]), np.count_nonzero(labels[mask])
+            if times is not None and own[0, block]:
+                own[2:, block] = times[mask].min(), times[mask].max()
+    return counts

@@ -18,8 +18,9 @@ from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.core.manifests import DataFile, ExportManifest, RowRule, SampleRecord
+from clickmill.core.manifests import DataFile, ExportManifest, SampleRecord
 from clickmill.core.metrics import Metrics
+from clickmill.core.rules import RowRule
 from clickmill.core.schema import Rows
 from clickmill.evaluation.scoring import LabelledRows, Score, scores_of
 from clickmill.evaluation.trained import Sample, trained_checkpoint
@@ -45,8 +46,9 @@ def run(spec: Spec, events: Events) -> ExportManifest:
     else:
         recipe, folder = spec.recipe, spec.folder
         result = export_checkpoint(checkpoint, quantized, recipe, folder, val, events, test)
-    files = spec.manifests.preprocess.files
-    return replace(result, data=[DataFile(file.digest, file.rows) for file in files])
+    files, times = spec.manifests.preprocess.files, spec.manifests.features.times
+    data = [DataFile(file.digest, file.rows, file.role, file.date) for file in files]
+    return replace(result, data=data, newest_time=times.newest if times else None)
 
 
 def _export_caught_up(

@@ -1,5 +1,6 @@
 """The checkpoint that a warm start builds on: whether it applies, and which rows it leaves."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
 
@@ -14,11 +15,16 @@ from clickmill.config.recipe import Recipe
 from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
-from clickmill.core.manifests import RowRule
+from clickmill.core.manifests import Source
+from clickmill.core.rules import RowRule
 from clickmill.core.schema import Schema
-from clickmill.dataset.splits import SPLITS
+from clickmill.dataset.learnt import Recalled, recall
+from clickmill.dataset.splits import SPLITS, rules_of_run
+from clickmill.dataset.timeline import now_of
 from clickmill.features import ENCODER_FILE
+from clickmill.ingest.partitions import date_of
 from clickmill.storage.spec import Spec
+from clickmill.storage.store import Manifests
 
 #: These only choose the columns and the ids. Any other gives embedding indices their meaning.
 _FREE_SETTINGS = ("min_count", "max_ids", "max_ids_by_column", "drop_stale_ids", "calendar")
@@ -30,14 +36,12 @@ class Parent:
 
     index: Index
     tensors: dict[str, np.ndarray]
+    #: The rows that it has learnt, also where this run has them in other files.
+    learnt: RowRule
 
     @cached_property
     def schema(self) -> Schema:
         return Schema.from_json(self.index.schema)
-
-    @cached_property
-    def learnt(self) -> RowRule:
-        return RowRule.from_json(self.index.trained_on)
 
 
 def find_parent(spec: Spec, schema: Schema, events: Events) -> Parent | None:
@@ -46,12 +50,18 @@ def find_parent(spec: Spec, schema: Schema, events: Events) -> Parent | None:
     if folder is None:
         return None
     index = read_index(folder)
-    if corrected := corrected_files(index, spec.sources):
-        events.warn(
-            f"{corrected[0]} has been corrected since the checkpoint in {folder} learnt from it, "
-            "so training starts from scratch."
-        )
+    run = spec.manifests, spec.sources
+    found = _recall(index, *run, spec.recipe.data)
+    # When catching up, the checkpoint is this run's own.
+    name, own = f"the checkpoint in {folder}", spec.stage == "held_out"
+    if not own and (reason := _objection(index, found, *run, spec.recipe, name)):
+        events.warn(f"{reason}, so training starts from scratch.")
         return None
+    if found.late_clicks:
+        events.warn(
+            f"{found.late_clicks:,} rows became clicks after they had been learnt, and are not "
+            "learnt again. If that is many, raise data.label_delay_hours."
+        )
     theirs = Schema.from_json(index.schema)
     if refused := _differences(index, theirs, spec.recipe, schema):
         raise UserError(
@@ -70,7 +80,69 @@ def find_parent(spec: Spec, schema: Schema, events: Events) -> Parent | None:
     content = storage.read_bytes(location) if storage.exists(location) else b""
     if xxhash.xxh3_128_hexdigest(content) != index.files[ENCODER_FILE]:
         raise DamagedError(f"{location} is missing, or does not match its checksum.")
-    return Parent(index, safetensors.numpy.load(content))
+    return Parent(index, safetensors.numpy.load(content), found.rule)
+
+
+def objection_to(
+    index: Index, name: str, manifests: Manifests, sources: Sequence[Source], recipe: Recipe
+) -> str | None:
+    """Why a run on these rows must go back beyond the checkpoint that is called ``name``."""
+    found = _recall(index, manifests, sources, recipe.data)
+    return _objection(index, found, manifests, sources, recipe, name)
+
+
+def _recall(
+    index: Index, manifests: Manifests, sources: Sequence[Source], config: DataConfig
+) -> Recalled:
+    learnt, changed = RowRule.from_json(index.trained_on), corrected_files(index, sources)
+    theirs, ours = Schema.from_json(index.schema).clock, config.columns.clock
+    if theirs and replace(theirs, calendar=()) != ours:
+        if partly := [source.path for source in sources if learnt.goes_by_time(source.digest)]:
+            raise UserError(
+                f"Cannot warm-start: the checkpoint has learnt {partly[0]} up to a certain time, "
+                "under another data.time, time_format or timezone. Change that back, or run once "
+                "without train.warm_start."
+            )
+        learnt = replace(learnt, tallies={})
+    if not learnt.tallies:
+        return Recalled(learnt, (*changed,))
+    digests = {source.path: source.digest for source in sources}
+    return recall(manifests, config, learnt, {digests[p]: index.sources[p] for p in changed})
+
+
+def _objection(
+    index: Index,
+    found: Recalled,
+    manifests: Manifests,
+    sources: Sequence[Source],
+    recipe: Recipe,
+    name: str,
+) -> str | None:
+    config = recipe.data
+    if found.corrected:
+        return f"{found.corrected[0]} has been corrected since {name} learnt from it"
+    if config.as_of and _knows_the_future(index, found.rule, sources, config):
+        return f"The rows from {config.as_of} on are unseen, and {name} has learnt some of them"
+    rules = rules_of_run(manifests, config)
+    held_out = [rules[split] for split in SPLITS[1:] if not getattr(config, f"{split}_paths")]
+    if not held_out or any(rule.without(found.rule).ranges for rule in held_out):
+        return None
+    skips = recipe.train.only_new_rows and index.progress["whole_epoch"]
+    if skips and not rules["train"].without(found.rule).ranges:
+        return None  # The run ends as one that has nothing new.
+    return f"The newest rows are needed for validation, and {name} has already learnt them"
+
+
+def _knows_the_future(
+    index: Index, learnt: RowRule, sources: Sequence[Source], config: DataConfig
+) -> bool:
+    if learnt.tallies:
+        return any(tally.last >= now_of(config) for tally in learnt.tallies.values())
+    # The checkpoint has only paths, and a date above the table's root would pass for theirs.
+    if config.time or any(date_of(s.path) != s.date for s in sources if s.role == "data"):
+        return False
+    today = f"{config.as_of_time:%Y-%m-%d}"
+    return any((date_of(path) or "") >= today for path in index.sources)
 
 
 def shared_features(ours: Schema, theirs: Schema) -> set[str]:
@@ -130,11 +202,3 @@ def all_rows(rules: dict[str, RowRule], config: DataConfig) -> RowRule:
         return replace(rules["train"], hashes=(0.0, 1.0))
     shared = [rules[name] for name in SPLITS[1:] if not getattr(config, f"{name}_paths")]
     return reduce(RowRule.together_with, shared, rules["train"])
-
-
-def left_to_learn(every: RowRule, learnt: RowRule) -> tuple[RowRule, RowRule]:
-    """What a model that was just trained has yet to learn, and what it has learnt after that."""
-    if learnt.hashes == every.hashes:
-        return every.without(learnt), learnt.together_with(every)
-    held_out = replace(every, hashes=(learnt.hashes[1], 1.0))
-    return held_out, replace(learnt, hashes=every.hashes).together_with(every)

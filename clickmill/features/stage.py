@@ -10,16 +10,25 @@ from clickmill import storage
 from clickmill.core.errors import NothingNew, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import FeaturesManifest, RowCounts, RowRule
-from clickmill.core.workers import executor
+from clickmill.core.manifests import FeaturesManifest, RowCounts, RowTimes
+from clickmill.core.rules import RowRule
+from clickmill.dataset.learnt import learn
 from clickmill.dataset.shards import Shards
-from clickmill.dataset.splits import COUNTS_FILE, SAMPLED, SPLITS, RowSet, Selection, split_rules
+from clickmill.dataset.splits import (
+    COUNTS_FILE,
+    SAMPLED,
+    SPLITS,
+    RowSet,
+    Selection,
+    count_rows,
+    rules_of_run,
+)
+from clickmill.dataset.timeline import Window
 from clickmill.features import ENCODER_FILE, NEW_ROWS_FILE
 from clickmill.features.fitting import fit_encoder
-from clickmill.features.parent import Parent, after_warm_start, all_rows, find_parent, left_to_learn
+from clickmill.features.parent import Parent, after_warm_start, all_rows, find_parent
 from clickmill.storage.spec import Spec
 
-_BLOCKS_AT_ONCE = 256
 #: All training rows, also those that a warm start skips. The encoder is fitted on them.
 _WINDOW = "window"
 _NAMES = {_WINDOW: "training", "val": "validation", "test": "test"}
@@ -27,33 +36,31 @@ _NAMES = {_WINDOW: "training", "val": "validation", "test": "test"}
 
 def run(spec: Spec, events: Events) -> FeaturesManifest:
     """Write the encoder, and how many rows of each split every block holds."""
-    recipe, shards, files = spec.recipe, Shards.of(spec.manifests), spec.manifests.preprocess.files
+    recipe, shards = spec.recipe, Shards.of(spec.manifests)
     parent = find_parent(spec, shards.schema, events)
-    rules = split_rules(recipe.data, files)
-    rules[_WINDOW] = trained_on = rules["train"]
+    rules = rules_of_run(spec.manifests, recipe.data)
+    rules[_WINDOW] = rules["train"]
     if parent:
         rules |= after_warm_start(rules, parent, recipe.train.only_new_rows, events)
-        trained_on = parent.learnt.together_with(trained_on)
-    return _fit(spec, shards, rules, trained_on, parent, events)
+    return _fit(spec, shards, rules, parent, events)
 
 
 def run_held_out(spec: Spec, events: Events) -> FeaturesManifest:
     """The same for catching up: the rows that the measured model lacks are the training rows."""
-    shards, files = Shards.of(spec.manifests), spec.manifests.preprocess.files
+    shards = Shards.of(spec.manifests)
     parent = find_parent(spec, shards.schema, events)
     assert parent is not None, "it is this run's own checkpoint"
     unlimited = spec.recipe.data.model_copy(update={"max_val_rows": None, "max_test_rows": None})
-    every = all_rows(split_rules(unlimited, files), unlimited)
+    every = all_rows(rules_of_run(spec.manifests, unlimited), unlimited)
     rules = dict.fromkeys(SPLITS, RowRule({})) | {_WINDOW: every}
-    rules["train"], trained_on = left_to_learn(every, parent.learnt)
-    return _fit(spec, shards, rules, trained_on, parent, events)
+    rules["train"] = every.without(parent.learnt)
+    return _fit(spec, shards, rules, parent, events)
 
 
 def _fit(
     spec: Spec,
     shards: Shards,
     rules: dict[str, RowRule],
-    trained_on: RowRule,
     parent: Parent | None,
     events: Events,
 ) -> FeaturesManifest:
@@ -65,11 +72,14 @@ def _fit(
     selections = {name: Selection(rule) for name, rule in rules.items()}
     selections[SAMPLED] = Selection(rules["train"], **sampling)
 
-    counts, clicks = _count(shards, selections, events)
+    counted = count_rows(shards, selections, events)
+    counts = {name: each.rows for name, each in counted.items()}
+    clicks = {name: each.clicks for name, each in counted.items()}
     rows = {name: int(counts[name].sum()) for name in selections}
     if parent and not rows[SAMPLED]:
         raise NothingNew("The checkpoint to start from has already learnt every training row.")
     if not catching_up:
+        _check_some_are_left(spec, rows, parent)
         _check(rows, clicks, events)
     window = RowSet(shards, selections[_WINDOW], counts.pop(_WINDOW))
     new = RowSet(shards, selections["train"], counts["train"])
@@ -80,13 +90,18 @@ def _fit(
     splits = {name: rules[name].to_json() for name in SPLITS}
     warm_start = parent.index.checksum if parent else None
     content = [[file.digest for file in files], splits, sampling, checksums, warm_start]
+    times = None
+    if recipe.data.time:
+        seen = Window.of(spec.manifests, recipe.data)
+        spans = {name: span for name in SPLITS if (span := counted[name].times)}
+        times = RowTimes(spans, [*seen.timeline.days], seen.waiting, seen.newest)
     return FeaturesManifest(
         schema=shards.schema,
         rows={name: rows[name] for name in SPLITS},
         clicks={name: clicks[name] for name in SPLITS},
         splits={name: rules[name] for name in SPLITS},
         window=RowCounts(rows[_WINDOW], clicks[_WINDOW]),
-        trained_on=trained_on,
+        trained_on=learn(spec.manifests, parent.learnt if parent else RowRule({}), rules[_WINDOW]),
         sampling=sampling,
         tables=fitted.tables,
         warm_start=warm_start,
@@ -94,42 +109,25 @@ def _fit(
         content=fingerprint([*content, recipe.data.logged_negatives]),
         first_values=fitted.first_values,
         catching_up=catching_up,
+        times=times,
     )
 
 
-def _count(
-    shards: Shards, selections: dict[str, Selection], events: Events
-) -> tuple[dict[str, np.ndarray], dict[str, int]]:
-    """For each selection, its rows in every block, and its clicks."""
-    groups = np.split(np.arange(len(shards)), range(_BLOCKS_AT_ONCE, len(shards), _BLOCKS_AT_ONCE))
-    futures, parts, ends = [], [], np.cumsum(shards.block_rows)
-    with executor() as pool:
-        for part in map(shards.part, groups):
-            own = [selection.within(part) for selection in selections.values()]
-            futures.append(pool.submit(_count_blocks, part, own))
-        for group, future in zip(groups, futures, strict=True):
-            parts.append(future.result())
-            events.progress("split", int(ends[group[-1]]), int(ends[-1]))
-    rows, clicks = np.concatenate(parts, axis=2)
-    counts = {name: each.copy() for name, each in zip(selections, rows, strict=True)}
-    return counts, dict(zip(selections, clicks.sum(axis=1).tolist(), strict=True))
-
-
-def _count_blocks(shards: Shards, selections: list[Selection]) -> np.ndarray:
-    counts = np.zeros((2, len(selections), len(shards)), np.int32)
-    shards.prefetch(range(len(shards)), all_columns=False)
-    for block in range(len(shards)):
-        labels = shards.read(block)[shards.schema.label].to_numpy()
-        digest, positions = shards.origin(block)
-        whole = len(labels), np.count_nonzero(labels)
-        for number, selection in enumerate(selections):
-            held = selection.rule.holds(digest, int(positions[0]), int(positions[-1]) + 1)
-            if held and selection.keep_negatives == 1:
-                counts[:, number, block] = whole
-            elif held is not False:
-                mask = selection.mask(shards, block)
-                counts[:, number, block] = np.count_nonzero(mask), np.count_nonzero(labels & mask)
-    return counts
+def _check_some_are_left(spec: Spec, rows: dict[str, int], parent: Parent | None) -> None:
+    """Say why a held-out split is empty, where its size is not the reason."""
+    config = spec.recipe.data
+    for name in (name for name in SPLITS[1:] if not rows[name]):
+        if parent and rules_of_run(spec.manifests, config)[name].within(parent.learnt).ranges:
+            raise UserError(
+                f"The checkpoint to start from has already learnt all of this run's {_NAMES[name]} "
+                "rows, so they cannot measure it. To repeat a past night, give its --as-of, or "
+                "name an earlier version in train.warm_start."
+            )
+        if config.time and config.as_of and getattr(config, f"{name}_paths"):
+            raise UserError(
+                f"No row of data.{name}_paths is earlier than {config.as_of}. Give a later "
+                f"--as-of, or take the {_NAMES[name]} rows from data.paths."
+            )
 
 
 def _check(rows: dict[str, int], clicks: dict[str, int], events: Events) -> None:

@@ -72,13 +72,14 @@ def to_times(
 
 def to_calendar(times: np.ndarray, part: str, timezone: str) -> np.ndarray:
     """int64: the local "hour", 0 to 23, or "weekday", 0 for Monday to 6. -1 where missing."""
-    local = times
-    if timezone != "UTC":
-        local = pc.local_timestamp(pa.array(times, pa.timestamp("us", timezone)))
-        local = local.cast(pa.int64()).to_numpy()
-    hours = local // _HOUR
+    hours = _local_hours(times, timezone)
     # 1970 began on a Thursday.
     return np.where(times < 0, -1, hours % 24 if part == "hour" else (hours // 24 + 3) % 7)
+
+
+def to_days(times: np.ndarray, timezone: str) -> np.ndarray:
+    """int64: the local day of each instant, counted from the start of 1970."""
+    return _local_hours(times, timezone) // 24
 
 
 def formats_of(sample: pa.Array) -> list[str | None]:
@@ -104,6 +105,13 @@ def rival_formats(times: np.ndarray) -> list[str]:
         return []
     seconds = pa.array(np.unique(times) // 10**6)
     return [each for each in _TEN_DIGITS if _reads(seconds, each)]
+
+
+def _local_hours(times: np.ndarray, timezone: str) -> np.ndarray:
+    if timezone == "UTC":
+        return times // _HOUR
+    local = pc.local_timestamp(pa.array(times, pa.timestamp("us", timezone)))
+    return local.cast(pa.int64()).to_numpy() // _HOUR
 
 
 def _reads(values: pa.Array, pattern: str) -> bool:

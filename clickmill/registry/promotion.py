@@ -67,11 +67,27 @@ def incomparable(
     candidate: ExportManifest, champion: ExportManifest, data_times: tuple[float, float]
 ) -> str | None:
     """Why two exports, given by their manifests, should not even be compared."""
-    ours, theirs = ([file.digest for file in side.data] for side in (candidate, champion))
+    older = _is_older(candidate, champion, data_times)
+    return "its data is older than the champion's" if older else None
+
+
+def _is_older(
+    candidate: ExportManifest, champion: ExportManifest, data_times: tuple[float, float]
+) -> bool:
+    if candidate.newest_time is not None and champion.newest_time is not None:
+        return candidate.newest_time < champion.newest_time
+    # Fixed validation and test files come last, and say nothing about the age of the rest.
+    fixed = {file.digest for file in candidate.data if file.role != "data"}
+    our_files = [file for file in candidate.data if file.role == "data"]
+    their_files = [f for f in champion.data if f.role == "data" and f.digest not in fixed]
+    if not their_files:
+        return False
+    our_day, their_day = our_files[-1].date, their_files[-1].date
+    if our_day and their_day and our_day != their_day:
+        return our_day < their_day
+    ours, theirs = ([file.digest for file in files] for files in (our_files, their_files))
     # Where one side's files include the other's newest, content decides; copies get new dates.
-    if theirs[-1] not in ours and (ours[-1] in theirs or data_times[0] < data_times[1]):
-        return "its data is older than the champion's"
-    return None
+    return theirs[-1] not in ours and (ours[-1] in theirs or data_times[0] < data_times[1])
 
 
 def judge(candidate: Metrics, champion: Metrics, limits: PromotionConfig) -> Verdict:

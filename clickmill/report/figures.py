@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from clickmill.config.data import DataConfig
 from clickmill.dataset.profiles import days_of, sample_of
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet
@@ -58,13 +59,13 @@ def measure_baseline(
     return {"train_rows": used, "test": counts.metrics(), "drawn_from": test.drawn_from}
 
 
-def unseen_shares(preprocess: str, features: str) -> dict[str, float]:
-    """By each day's first digest, the share of its sampled ids that are not in the vocabulary."""
+def unseen_shares(preprocess: str, features: str, config: DataConfig) -> dict[str, float]:
+    """By each day's key, the share of its sampled ids that are not in the vocabulary."""
     manifests = Manifests({"preprocess": preprocess})
     shards, encoder, shares = Shards.of(manifests), load_encoder(features), {}
-    for day in days_of(manifests.preprocess):
+    for day in days_of(manifests, config):
         ids = sample_of(shards, day).ids
         with torch.no_grad():
             found = np.concatenate([encoder.ids(part) for part in torch.tensor(ids).split(8192)])
-        shares[day.digests[0]] = float((found[ids >= 0] == 0).sum() / max((ids >= 0).sum(), 1))
+        shares[day.key] = float((found[ids >= 0] == 0).sum() / max((ids >= 0).sum(), 1))
     return shares

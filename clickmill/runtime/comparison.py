@@ -215,7 +215,8 @@ def _data(run: Run, outputs: Outputs) -> dict[str, Any]:
     def count() -> dict[str, Any]:
         from clickmill.report.figures import unseen_shares
 
-        return {"shares": unseen_shares(outputs["preprocess"].path, outputs["features"].path)}
+        folders = outputs["preprocess"].path, outputs["features"].path
+        return {"shares": unseen_shares(*folders, run.recipe.data)}
 
     shares = {}
     if run.recipe.features.ids == "vocabulary":

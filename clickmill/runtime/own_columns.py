@@ -13,8 +13,9 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import ExportManifest, RowRule, TrainManifest, to_record
+from clickmill.core.manifests import ExportManifest, TrainManifest, to_record
 from clickmill.core.metrics import Metrics
+from clickmill.core.rules import RowRule
 from clickmill.core.schema import Schema
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet

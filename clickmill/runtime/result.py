@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 from clickmill.core.manifests import QuantizeManifest, SampleRecord
 from clickmill.core.resources import describe_bytes
+from clickmill.dataset.days import split_days
 from clickmill.storage.store import Manifests
 
 if TYPE_CHECKING:  # It imports MLflow, which a command that only prints metrics must not.
@@ -52,10 +53,13 @@ def result_of(run: "Run") -> dict[str, Any]:
     }
     if "features" in manifests:
         result["rows"] |= manifests.features.rows
+        if any((days := split_days(manifests.features, run.sources)).values()):
+            result["days"] = days
     if "train" in manifests:
         for key in ("resumed_from_step", "steps", "restarts", "world_size", "device", "precision"):
             result["stages"]["train"][key] = getattr(manifests.train, key)
     if "evaluate" in manifests:
+        result["val"] = manifests.evaluate.val
         result["test"] = manifests.evaluate.test
         if check := manifests.evaluate.check:
             result["checkpoint_check"] = asdict(check)
@@ -93,6 +97,10 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
         lines["Split"] = (
             f"{rows['train']:,} train, {rows['val']:,} validation, {rows['test']:,} test"
         )
+    if days := result.get("days"):
+        titled = zip(("train", "validation", "test"), days.values(), strict=True)
+        spans = (f"{' to '.join(dict.fromkeys(ends))} {title}" for title, ends in titled if ends)
+        lines["Days"] = ", ".join(spans)
     before = ", before catch-up" * ("catch_up" in result)
     for title, key in (("Test", "test"), ("Exported", "exported_test")):
         if key in result:

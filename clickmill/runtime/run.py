@@ -10,19 +10,20 @@ from typing import Any, Literal
 from mlflow import MlflowClient, MlflowException
 
 from clickmill import storage
-from clickmill.checkpoints.index import INDEX_FILE, corrected_files, read_index
+from clickmill.checkpoints.index import INDEX_FILE, read_index
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
 from clickmill.dataset.checks import FORMAT_VERSION
+from clickmill.features.parent import objection_to
 from clickmill.registry import artifacts, references, runs
 from clickmill.registry.client import connect
 from clickmill.registry.lineage import PROFILE
 from clickmill.registry.references import Target
 from clickmill.registry.uploads import index_last
-from clickmill.storage.store import Output
+from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import Journal, Workspace, journals
 
 Trigger = Literal["command", "deployment", "schedule"]
@@ -123,22 +124,21 @@ def fetch_checkpoint(run: Run, setting: str, uri: str, events: Events) -> str | 
 
 
 def _warm_start(run: Run, uri: str, events: Events) -> Target | None:
-    """The named checkpoint, or else its newest ancestor that learnt from no corrected file."""
+    """The named checkpoint, or else its newest ancestor that these rows can follow."""
     if uri == f"models:/{run.recipe.name}@champion":
         if run.champion is None:
             events.info("There is no champion to start from yet, so training starts from scratch.")
             return None
         uri = f"models:/{run.recipe.name}/{run.champion}"
     target = references.resolve(run.client, uri)
-    if not (corrected := _corrected(run, target)):
+    if not (news := _objection(run, target, uri)):
         return target
-    news = f"{corrected[0]} has been corrected since {uri} learnt from it"
     visited, tag = {target.run_id}, runs.STARTED_FROM["warm_start"]
     while (parent := target.run.data.tags.get(tag)) and parent not in visited:
         visited.add(parent)
         try:
             target = references.resolve(run.client, parent)
-            if not _corrected(run, target):
+            if not _objection(run, target, parent):
                 events.warn(f"{news}, so training starts from its ancestor, run {parent}.")
                 return target
         except UserError:
@@ -148,11 +148,12 @@ def _warm_start(run: Run, uri: str, events: Events) -> Target | None:
     return None
 
 
-def _corrected(run: Run, target: Target) -> list[str]:
+def _objection(run: Run, target: Target, name: str) -> str | None:
     held_by, path = references.checkpoint_place(run.client, target)
     with tempfile.TemporaryDirectory() as folder:
         artifacts.download(run.client, held_by, f"{path}/{INDEX_FILE}", Path(folder, INDEX_FILE))
-        return corrected_files(read_index(folder), run.sources)
+        index = read_index(folder)
+    return objection_to(index, name, Manifests.of(run.journal.outputs()), run.sources, run.recipe)
 
 
 def close_abandoned(workspace: Workspace) -> list[str]:

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from clickmill.config.data import ChecksConfig
+from clickmill.config.data import ChecksConfig, DataConfig
 from clickmill.core.errors import UserError
 from clickmill.dataset.checks import Review, review
 from clickmill.ingest.synthetic import write_criteo
@@ -99,7 +99,8 @@ def reviewed(
         (folder / name).unlink()
     record = champion.record if champion else None
     store = Store(str(folder / "store"))
-    return review(store, output.path, ChecksConfig(**limits), record, False, optional)
+    data = DataConfig().model_copy(update={"optional_columns": optional})
+    return review(store, output.path, ChecksConfig(**limits), record, False, data)
 
 
 def numbered(days: list[Table], first: int = 0) -> dict[str, Table]:
@@ -171,7 +172,7 @@ def review_prices(folder: Path, *settings: str, champion: dict | None = None) ->
     columns += ['data.column_names=["y", "size", "price", "tags"]', 'data.list_separator="|"']
     output = run_stages(folder / "store", logs, *columns, *settings, until="preprocess")
     store = Store(str(folder / "store"))
-    return review(store, output["preprocess"].path, ChecksConfig(), champion, False)
+    return review(store, output["preprocess"].path, ChecksConfig(), champion, False, DataConfig())
 
 
 SWAPPED = 'data.column_names=["y", "price", "size", "tags"]'

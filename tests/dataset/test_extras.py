@@ -7,7 +7,8 @@ import pyarrow as pa
 import pytest
 
 from clickmill import storage
-from clickmill.core.manifests import PreprocessManifest, RowRule, Shard, to_record
+from clickmill.core.manifests import PreprocessManifest, Shard, to_record
+from clickmill.core.rules import RowRule
 from clickmill.core.schema import CRITEO, Column, Role, Rows, Schema
 from clickmill.dataset.sampler import Sampler
 from clickmill.dataset.shards import Shards, to_rows, write_shard

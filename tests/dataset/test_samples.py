@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from clickmill.core.manifests import RowRule, Shard
+from clickmill.core.manifests import Shard
+from clickmill.core.rules import RowRule
 from clickmill.core.schema import Schema
 from clickmill.dataset.shards import BLOCK_ROWS, Shards, write_shard
 from clickmill.dataset.splits import RowSet, Selection

@@ -8,7 +8,7 @@ import pytest
 
 from benchmarks.scale.data import link_shards
 from clickmill.core.errors import DamagedError
-from clickmill.core.manifests import RowRule
+from clickmill.core.rules import RowRule
 from clickmill.dataset.sampler import Sampler
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet, Selection

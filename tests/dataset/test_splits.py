@@ -1,3 +1,6 @@
+import json
+from functools import reduce
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
@@ -5,7 +8,8 @@ from hypothesis import strategies as st
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
-from clickmill.core.manifests import ParsedFile, RowRule
+from clickmill.core.manifests import ParsedFile
+from clickmill.core.rules import RowRule
 from clickmill.dataset.splits import SPLITS, split_rules
 from tests.pipeline import run_stages
 
@@ -43,6 +47,27 @@ def test_held_out_days_and_files():
     assert sizes({"a": 1000, "val": 7}) == [900, 7, 100]
     assert sizes({"a": 1000, "val": 7, "test": 8}) == [1000, 7, 8]
     assert rules_of({"a": 1000, "test": 8}, split="random")["val"].hashes == (0.9, 1.0)
+
+
+limits = st.sets(st.integers(0, 8), min_size=2, max_size=2).map(sorted)
+boxes = st.tuples(limits, limits, st.sampled_from([(0.0, 1.0), (0.0, 0.8), (0.5, 0.9)])).map(
+    lambda each: RowRule({"a": [[*each[0], *each[1]]]}, each[2])
+)
+unions = st.lists(boxes, min_size=1, max_size=3).map(lambda own: reduce(RowRule.together_with, own))
+
+
+@settings(derandomize=True, max_examples=100)
+@given(unions, unions, limits, limits)
+def test_rules_with_times_and_hashes_are_exact(one, other, positions, times):
+    def rows(rule):
+        stored = RowRule.from_json(json.loads(json.dumps(rule.to_json())))
+        return stored.contains("a", *np.divmod(np.arange(81), 9)).reshape(9, 9)
+
+    assert (rows(one.together_with(other)) == rows(one) | rows(other)).all()
+    assert (rows(one.without(other)) == rows(one) & ~rows(other)).all()
+    assert (rows(one.within(other)) == rows(one) & rows(other)).all()
+    held = one.holds("a", *positions, (times[0], times[1] - 1))
+    assert held is None or (rows(one)[slice(*positions), slice(*times)] == held).all()
 
 
 ranges = (
