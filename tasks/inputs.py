@@ -4,15 +4,13 @@ import json
 from collections.abc import Sequence
 from dataclasses import replace
 
-from prefect import get_run_logger
-
 from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import Source
 from clickmill.dataset.checks import review
-from clickmill.ingest.discovery import find_sources, survey
+from clickmill.ingest.discovery import find_sources
 from clickmill.registry import artifacts, runs
 from clickmill.registry.client import connect, tag_equals
 from clickmill.registry.lineage import LINEAGE, PROFILE
@@ -22,23 +20,16 @@ from clickmill.storage.store import Output
 from clickmill.storage.workspace import Journal, Workspace
 from tasks.base import Watcher, retrying_task
 
-_MOST_NAMED = 10
-
 
 @retrying_task
 def find_data(journal: Journal, recipe: Recipe, only_ready: bool) -> tuple[Source, ...]:
     """The run's files. A retry gets those of the first try."""
     if known := journal.read().get("sources"):
         return tuple(Source(**source) for source in known)
-    root, warn = journal.workspace.store.root, Events(listener=Watcher("preprocess")).warn
-    if not (only_ready and recipe.data.paths):
-        return find_sources(recipe.data, root, warn=warn)
-    found = survey(recipe.data.paths, recipe.schedule)
-    for path, reason in list(found.left_out.items())[:_MOST_NAMED]:
-        get_run_logger().info("Leaving out %s: %s.", path, reason)
-    if len(found.left_out) > _MOST_NAMED:
-        get_run_logger().info("In all, %d files are left out.", len(found.left_out))
-    return find_sources(recipe.data, root, list(found.ready), warn)
+    events = Events(listener=Watcher("preprocess"))
+    schedule = recipe.schedule if only_ready and recipe.data.paths else None
+    root = journal.workspace.store.root
+    return find_sources(recipe.data, root, schedule, events.warn, events.info)
 
 
 @retrying_task

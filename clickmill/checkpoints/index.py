@@ -106,9 +106,11 @@ def read_index(folder: str) -> Index:
 
 def corrected_files(index: Index, sources: Sequence[Source]) -> list[str]:
     """The files that the checkpoint, or one before it, learnt from, and that have changed since."""
-    return [
-        each.path for each in sources if index.sources.get(each.path, each.digest) != each.digest
-    ]
+    changed = [s.path for s in sources if index.sources.get(s.path, s.digest) != s.digest]
+    # A table corrects a file by writing its rows to another.
+    replaced = (*{path for s in sources if s.path not in index.sources for path in s.replaces},)
+    gone = index.sources.keys() - {source.path for source in sources}
+    return changed + sorted(path for path in gone if path.startswith(replaced))
 
 
 def training_settings(recipe: Recipe, **overrides: Any) -> Any:

@@ -10,6 +10,7 @@ from typing import Annotated, Any, Self, TypeVar
 import numpy as np
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
+from clickmill.core.hashing import fingerprint
 from clickmill.core.metrics import Metrics
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import Schema
@@ -53,6 +54,18 @@ class Source:
     role: str = "data"
     #: The day that its path names, as YYYY-MM-DD.
     date: str | None = None
+    #: The values of those partitions in its path that the recipe names as columns.
+    values: dict[str, str | None] = field(default_factory=dict, hash=False)
+    #: Where a table has moved its rows: the files that hold them now, and their hashes in order.
+    held_in: list[str] = field(default_factory=list, hash=False)
+    row_hashes: str | None = None
+    #: How the paths begin of a table's former files, whose rows this may hold in another form.
+    replaces: list[str] = field(default_factory=list, hash=False)
+
+    @property
+    def content(self) -> str:
+        """What its rows depend on, for keys."""
+        return fingerprint([self.digest, self.values]) if self.values else self.digest
 
 
 @dataclass(frozen=True)

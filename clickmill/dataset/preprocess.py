@@ -19,7 +19,7 @@ import xxhash
 
 from clickmill import storage
 from clickmill.config.data import DataConfig
-from clickmill.core import urls, workers
+from clickmill.core import workers
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
@@ -28,11 +28,10 @@ from clickmill.core.resources import cores, describe_bytes
 from clickmill.core.schema import Schema
 from clickmill.dataset.shards import to_rows, write_shard
 from clickmill.dataset.timeline import add_up, count_days
-from clickmill.ingest import remote
-from clickmill.ingest.discovery import check_unchanged, refuse_copies
 from clickmill.ingest.parsing import Parser, Piece
 from clickmill.ingest.reader import Log, in_order, open_log
 from clickmill.ingest.rejects import REJECTS_FILE, Reject, write_rejects
+from clickmill.ingest.sources import check_unchanged, is_on_disk, local_source, refuse_copies
 from clickmill.ingest.times import rival_formats
 from clickmill.ingest.unpacking import Enough, is_plain
 from clickmill.storage.spec import Spec
@@ -80,6 +79,7 @@ def run(spec: Spec, events: Events) -> PreprocessManifest:
     for source in spec.sources:
         if source.day not in days:
             raise UserError(f"{source.path} has no rows. Leave it out, or fill it.")
+    refuse_copies((source.path, source.digest) for source, _, _ in filled)
     # A file and its compressed or converted copy have different digests.
     refuse_copies((s.path, (m["rows"], m["clicks"], m["opening"])) for s, _, m in filled)
     _refuse_ambiguous_times(config, [manifest for _, _, manifest in filled])
@@ -119,7 +119,7 @@ def _parse_all(spec: Spec, events: Events) -> list[Output]:
     recipe, store = spec.recipe, Store(spec.store)
     config, schema, settings = recipe.data, recipe.columns, recipe.parse_settings()
     keys = {
-        source: fingerprint(["parse", PARSER_VERSION, source.digest, settings])
+        source: fingerprint(["parse", PARSER_VERSION, source.content, settings])
         for source in spec.sources
     }
     check_space(store, keys, config, spec.redo is not None)
@@ -171,7 +171,7 @@ def _parse(
 ) -> dict[str, Any]:
     try:
         with (
-            remote.local_file(config.address_of(source.path), source.digest) as path,
+            local_source(source, config) as path,
             open_log(path, source.path, config, schema, training=True) as log,
         ):
             return write_parts(log, source, folder, pool, ahead, advance)
@@ -191,7 +191,7 @@ def _parse_on_cluster(
 ) -> dict[str, Any]:
     """No rows pass through the scheduler: workers take spans of a file, or else all of it."""
     manifest = None
-    if not urls.is_remote(source.path) and is_plain(source.path):
+    if is_on_disk(source) and is_plain(source.path):
         with open_log(source.path, source.path, config, schema, training=True) as log:
             if log.spanned:
                 manifest = write_parts(log, source, folder, cluster, ahead, advance)
@@ -336,7 +336,7 @@ def check_space(store: Store, keys: Mapping[Source, str], config: DataConfig, re
 def _growth(source: Source, config: DataConfig) -> float:
     """Bytes of shards for each byte of the file, going by its first piece."""
     growth = _LEAST_GROWTH
-    if not urls.is_remote(source.path):
+    if is_on_disk(source):
         with (
             suppress(Enough),
             open_log(source.path, source.path, config, config.columns, training=True) as log,

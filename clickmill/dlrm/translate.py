@@ -15,7 +15,9 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO
 from clickmill.dlrm.flags import NOT_NEEDED
-from clickmill.ingest.discovery import MULTI_HOT, day_of, expand
+from clickmill.ingest.discovery import expand
+from clickmill.ingest.listing import MULTI_HOT
+from clickmill.ingest.partitions import day_of
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe
 

@@ -1,286 +1,305 @@
 """From a recipe's patterns to its sources.
 
-Patterns are expanded to files, a schedule keeps those that are ready, the recipe chooses its days
-among them, and each file that remains gets a digest.
+Patterns are expanded to files, and those are put together as days. A schedule keeps the days that
+are ready, the recipe chooses among them, and each file that remains gets a digest.
 """
 
-import glob
-import os
-import re
-import time
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+import math
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, replace
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, field, replace
+from datetime import date, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pyarrow.compute as pc
 
 from clickmill import storage
 from clickmill.config.data import DataConfig
 from clickmill.config.operations import ScheduleConfig
 from clickmill.core import urls
 from clickmill.core.errors import UserError
-from clickmill.core.hashing import file_digest, fingerprint
+from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
-from clickmill.core.resources import cores
 from clickmill.ingest import remote
+from clickmill.ingest.bucket import Window
+from clickmill.ingest.days import Day, doubts, group, into_days
+from clickmill.ingest.ledger import Ledger
+from clickmill.ingest.listing import MULTI_HOT as MULTI_HOT
+from clickmill.ingest.listing import File, Lister, common_root, is_named
+from clickmill.ingest.listing import is_array as is_array
+from clickmill.ingest.listing import matches as matches
+from clickmill.ingest.listing import members as members
+from clickmill.ingest.listing import status as status
+from clickmill.ingest.partitions import date_of, values_named
+from clickmill.ingest.readiness import Survey, survey_days
+from clickmill.ingest.sources import identify, refuse_copies
+from clickmill.ingest.unpacking import Enough
 
-# TorchRec's converters write three NumPy files for a day, which count as one source.
-MULTI_HOT = "_sparse_multi_hot.npz"
-#: Where a day has several, the first is read.
-_IDS = ("_sparse.npy", "_sparse_contig_freq.npy", MULTI_HOT)
-_OTHERS = ("_dense.npy", "_labels.npy")
-_NAME = re.compile(f"(.*)({'|'.join(map(re.escape, (*_IDS, *_OTHERS)))})", re.DOTALL)
-_DAY_KEYS = ("day", "date", "dt", "ds")
-_MARKER = "_SUCCESS"
-_EMPTY = "it is empty"
+_MOST_NAMED = 10
+#: With a time column, rows may lie this many dates away from their path's, by arriving late or
+#: through another time zone.
+_SLACK_DAYS = 2
+Say = Callable[[str], None]
 
 
 @dataclass(frozen=True)
-class Survey:
-    """The files that a scheduled run may read, and those that it must wait for."""
+class Found:
+    """The days that patterns match now."""
 
-    #: Modification time by path, in the order of reading.
-    ready: dict[str, float]
-    #: The reason, by path.
-    left_out: dict[str, str]
+    days: list[Day]
+    #: Days before this date may be missing.
+    since: str
+    warnings: list[str]
+    survey: Survey = field(default_factory=lambda: Survey({}, {}))
 
 
 def find_sources(
     config: DataConfig,
     store_root: str,
-    ready: Sequence[str] | None = None,
-    warn: Callable[[str], None] = lambda message: None,
+    schedule: ScheduleConfig | None = None,
+    warn: Say = lambda message: None,
+    info: Say = lambda message: None,
 ) -> tuple[Source, ...]:
     """The recipe's files in order: those of ``data.paths``, then validation, then test.
 
-    ``ready`` stands in for the files of ``data.paths``; then there may also be none to read.
+    With a schedule, only ready files of ``data.paths`` count, and there may be none to read.
     """
-    files = expand(config.paths) if ready is None else list(ready)
-    val, test = (expand(paths) if paths else [] for paths in (config.val_paths, config.test_paths))
-    if both := sorted({*val} & {*test}):
+    val, test = (_given_split(paths) for paths in (config.val_paths, config.test_paths))
+    if both := sorted(_paths(val) & _paths(test)):
         raise UserError(f"{both[0]} is in data.val_paths and data.test_paths. Take it out of one.")
-    for pattern in config.exclude:
-        kept = [file for file in files if not is_named(file, pattern)]
-        # No error, because an excluded day is deleted in the end, and a schedule must go on.
-        if len(kept) == len(files):
-            warn(f"data.exclude has {pattern!r}, which matches no file.")
-        files = kept
+    held_out = _paths(val) | _paths(test)
 
-    days: dict[str, list[str]] = {}
-    held_out = {*val, *test}
-    for file in files:
-        if file not in held_out:
-            days.setdefault(day_of(file), []).append(file)
-    window = [file for day in [*days.values()][-(config.last_days or 0) :] for file in day]
-    if not window and ready is not None:
+    found = _find(config, held_out, schedule, _window(config))
+    days = _choose(found, config, store_root)
+    if days is None:
+        found = _find(config, held_out, schedule, None)
+        days = _choose(found, config, store_root)
+    assert days is not None
+    for warning in (*found.warnings, *doubts(days, config)):
+        warn(warning)
+    for path, reason in [*found.survey.left_out.items()][:_MOST_NAMED]:
+        info(f"Leaving out {path}: {reason}.")
+    if len(found.survey.left_out) > _MOST_NAMED:
+        info(f"In all, {len(found.survey.left_out):,} files are left out.")
+    if not days and schedule:
         return ()
-    if not window:
+    if not days and found.days:
+        raise UserError(
+            f"The first day of data.paths is {found.days[0].name}, and data.as_of and "
+            "data.label_delay_hours leave no whole day. Give a later time, or earlier data."
+        )
+    if not days:
         raise UserError(
             "data.exclude, data.val_paths and data.test_paths leave no file of data.paths to "
-            "train on. Narrow them."
+            f"train on. {' '.join(found.warnings) or 'Narrow them.'}"
         )
-    roles = dict.fromkeys(window, "data") | dict.fromkeys(val, "val") | dict.fromkeys(test, "test")
-    with ThreadPoolExecutor(cores()) as pool:
-        sources = list(pool.map(lambda file: _identify(file, store_root), roles))
-    # Parts without rows are often alike, so parts are compared once they have been parsed.
-    refuse_copies((s.path, s.digest) for s in sources if s.size and day_of(s.path) == s.path)
-    day_keys = {file: (role, day_of(file)) for file, role in roles.items()}
-    numbers = {key: number for number, key in enumerate(dict.fromkeys(day_keys.values()))}
-    return tuple(replace(s, day=numbers[day_keys[s.path]], role=roles[s.path]) for s in sources)
+    info(_describe(days))
+
+    parts = [("data", days), ("val", val), ("test", test)]
+    sources = [*_sources([(role, day) for role, own in parts for day in own], config, store_root)]
+    mixed = [each for each in sources if each.replaces and not each.date and each.role == "data"]
+    if mixed and not config.time and config.split != "random":
+        warn(
+            f"The table of {mixed[0].path} has rewritten its files, so its last rows, which are "
+            "held out, need not be its newest. Set data.time."
+        )
+    return tuple(sources)
 
 
 def expand(patterns: Sequence[str]) -> list[str]:
     """The files behind paths, folders and globs. Each pattern's files are in natural order."""
-    if not patterns:
-        raise UserError("There is no data to read. Give --data PATH, or data.paths in the recipe.")
-    files: dict[str, None] = {}
-    for pattern in urls.conceal(patterns):
-        if not (matched := matches(pattern)):
-            raise UserError(f"No file matches {pattern}. Check the path.")
-        files |= dict.fromkeys(matched)
-    return list(files)
+    matched = _match(patterns, Lister())
+    return [*dict.fromkeys(file.path for files in matched.values() for file in files)]
 
 
-def matches(pattern: str) -> list[str]:
-    """The files behind one path, folder or glob, less hidden files and markers like _SUCCESS."""
-    if urls.is_remote(pattern):
-        found = [pattern] if urls.is_web(pattern) else remote.s3_matches(pattern)
-        if any(map(is_array, found)):
-            raise UserError(f"{pattern} has NumPy files, which are read from a disk. Copy them.")
-        return sorted(found, key=_natural)
-    hits = [pattern]
-    if not os.path.exists(pattern):
-        hits = [hit for hit in glob.glob(pattern, recursive=True) if not _is_marker(hit)]
-    found = [os.path.abspath(file) for hit in hits for file in _files_under(hit)]
-    return sorted(_one_for_each_day(found), key=_natural)
-
-
-def _files_under(path: str) -> Iterator[str]:
-    if not os.path.isdir(path):
-        yield path
-        return
-    for name in os.listdir(path):
-        if not _is_marker(name):
-            yield from _files_under(os.path.join(path, name))
-
-
-def _is_marker(path: str) -> bool:
-    return os.path.basename(path.rstrip("/")).startswith((".", "_"))
-
-
-def _natural(path: str) -> tuple[list[str | int], str]:
-    parts = re.split(r"([0-9]+)", path)
-    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
-
-
-def _one_for_each_day(files: Sequence[str]) -> list[str]:
-    """The local files, with one name in place of each day's arrays."""
-    given = {*files}
-
-    def name(file: str) -> str:
-        if not (match := _NAME.fullmatch(file)):
-            return file
-        choices = [match[1] + suffix for suffix in _IDS]
-        found = [each for each in choices if each in given] or [*filter(os.path.exists, choices)]
-        # One that is not there yet is reported like any other missing file.
-        return (found or choices)[0]
-
-    return [*dict.fromkeys(map(name, files))]
-
-
-def is_array(path: str) -> bool:
-    """Whether this is the name of one of TorchRec's NumPy files."""
-    return _NAME.fullmatch(path) is not None
-
-
-def members(path: str) -> list[str]:
-    """The files behind a source: itself, or ids, dense values and labels."""
-    if not (match := _NAME.fullmatch(path)):
-        return [path]
-    others = [match[1] + suffix for suffix in _OTHERS]
-    for other in others:
-        if os.path.exists(path) and not os.path.exists(other):
-            raise UserError(f"{path} needs {os.path.basename(other)} beside it. Copy or link it.")
-    return [path, *others]
+def dates_of(config: DataConfig) -> list[str]:
+    """The dates in ``data.paths`` as YYYY-MM-DD, in order, whatever the window and ``as_of``."""
+    return [day.date for day in _find(config, set(), None, None).days if day.date]
 
 
 def survey(patterns: Sequence[str], schedule: ScheduleConfig) -> Survey:
     """Expand the patterns now. No match at all is a feed that has not begun, not an error."""
-    matched = {pattern: matches(pattern) for pattern in patterns}
-    if any(matched.values()) and not all(matched.values()):
-        empty = next(pattern for pattern, files in matched.items() if not files)
-        raise UserError(f"No file matches {empty}, so part of the data is missing. Check the path.")
-    found = Survey({}, {})
-    for files in matched.values():
-        unmarked = _unmarked_folders(files, schedule.success_marker)
-        for file in files:
-            # A writer may rename its temporary file between the listing and this look.
-            with suppress(FileNotFoundError):
-                size, changed = _size_and_time(file)
-                if os.path.dirname(file) in unmarked:
-                    found.left_out[file] = f"its folder has no {_MARKER}"
-                elif abs(time.time() - changed) < schedule.quiet_minutes * 60:
-                    found.left_out[file] = f"it changed within {schedule.quiet_minutes:g} minutes"
-                elif size == 0:
-                    found.left_out[file] = _EMPTY
-                else:
-                    found.ready[file] = changed
-    unfinished = {day_of(file) for file, why in found.left_out.items() if why != _EMPTY}
-    for file in [file for file in found.ready if day_of(file) in unfinished]:
-        del found.ready[file]
-        found.left_out[file] = "another part of its day is not ready"
-    return found
+    return _find(DataConfig(paths=[*patterns]), set(), schedule, None).survey
 
 
-def _size_and_time(file: str) -> tuple[int | None, float]:
-    if not urls.is_remote(file):
-        return os.path.getsize(file), os.path.getmtime(file)
-    found = status(file)
-    # A web server need not say how long a file is.
-    return found.size or (None if urls.is_web(file) else 0), found.mtime_ns / 1e9
+def _match(
+    patterns: Sequence[str], lister: Lister, window: Window | None = None, may_wait: bool = False
+) -> dict[str, list[File]]:
+    if not (patterns or may_wait):
+        raise UserError("There is no data to read. Give --data PATH, or data.paths in the recipe.")
+    patterns = urls.conceal(patterns)
+    root = common_root(patterns)
+    matched = {pattern: lister.files(pattern, window, root) for pattern in patterns}
+    # A pattern whose files are all older than the window is no mistake.
+    if (empty := [p for p, files in matched.items() if not files]) and lister.since:
+        matched |= {pattern: lister.files(pattern) for pattern in empty}
+        empty = [pattern for pattern in empty if not matched[pattern]]
+    if empty and not (may_wait and len(empty) == len(matched)):
+        missing = ", so part of the data is missing" if may_wait else ""
+        raise UserError(f"No file matches {empty[0]}{missing}. Check the path.")
+    return matched
 
 
-def _unmarked_folders(files: Sequence[str], rule: str) -> set[str]:
-    folders = {os.path.dirname(file) for file in files} if rule != "ignored" else set()
-    unmarked = {folder for folder in folders if not storage.exists(f"{folder}/{_MARKER}")}
-    return set() if rule == "auto" and unmarked == folders else unmarked
+def _root(matched: dict[str, list[File]]) -> str:
+    return common_root([*matched], [file.path for files in matched.values() for file in files])
 
 
-def day_of(path: str) -> str:
-    """What a file's day is called: its Hive partition, its Spark folder, or its own path."""
-    *folders, name = path.split("/")
-    partitions = []
-    while folders and re.match(r"\w+=", folders[-1]):
-        partitions.append("/".join(folders))
-        if folders.pop().partition("=")[0].lower() in _DAY_KEYS:
-            return partitions[-1]
-    if partitions:
-        return partitions[0]
-    return "/".join(folders) if re.match(r"part[-_.]([mr]-)?[0-9]", name) else path
+def _given_split(patterns: Sequence[str]) -> list[Day]:
+    """Files that are named as a split are all taken, in the order given."""
+    matched = _match(patterns, Lister()) if patterns else {}
+    files, root = {f.path: f for files in matched.values() for f in files}, _root(matched)
+    return group([*files.values()], {path: date_of(path[len(root) :]) for path in files})
 
 
-def is_named(file: str, pattern: str) -> bool:
-    """Whether the pattern is the end of the file's path, or of a folder above it."""
-    pattern = pattern.rstrip("/") if "://" in pattern else os.path.normpath(pattern)
-    if f"/{pattern.lstrip('/')}/" in f"/{file}/":
-        return True
-    parts, depth = file.split("/"), pattern.count("/") + 1
-    runs = ("/".join(parts[start : start + depth]) for start in range(len(parts)))
-    return any(fnmatchcase(run, pattern) for run in runs)
+def _paths(days: Sequence[Day]) -> set[str]:
+    return {file.path for day in days for file in day.files}
 
 
-def _identify(path: str, store_root: str) -> Source:
-    """A digest is cached by path, size and modification time."""
-    now = status(path)
-    stamp = [now.size, now.mtime_ns, now.version]
-    # An address's query may choose the file, so it is part of what the cache goes by.
-    query = urls.reveal(path).partition("?")[2]
-    cache = storage.join(store_root, "digests", f"{fingerprint(path + query)}.json")
-    known = storage.read_json(cache) if now.version and storage.exists(cache) else {}
-    if known.get("stamp") == stamp:
-        return Source(path, known["digest"], now.size, now.mtime_ns)
-    with remote.local_file(path) as local:
-        digests = [file_digest(file) for file in members(local)]
-    digest = digests[0] if len(digests) == 1 else fingerprint(digests)
-    source = Source(path, digest, now.size, now.mtime_ns)
-    check_unchanged(source)
-    storage.write_json(cache, {"format_version": 1, "stamp": stamp, "digest": source.digest})
-    return source
+def _find(
+    config: DataConfig, held_out: set[str], schedule: ScheduleConfig | None, window: Window | None
+) -> Found:
+    lister, warnings = Lister(), []
+    matched = _match(config.paths, lister, window, may_wait=schedule is not None)
+    root = _root(matched)
+    if markers := lister.folder_markers:
+        more = f" and {len(markers) - 1:,} more like it" if markers[1:] else ""
+        warnings.append(f"Leaving out the folder marker {markers[0]}{more}.")
+    for pattern in config.exclude:
+        kept = {
+            given: [
+                file
+                for file in files
+                if not (is_named(file.path, pattern) or _is_dated(file.path[len(root) :], pattern))
+            ]
+            for given, files in matched.items()
+        }
+        # No error, because an excluded day is deleted in the end, and a schedule must go on.
+        if kept == matched and not lister.since:
+            warnings.append(f"data.exclude has {pattern!r}, which matches no file.")
+        matched = kept
+    matched = {p: [f for f in files if f.path not in held_out] for p, files in matched.items()}
+    days, notices = into_days([*matched.values()], root, by_rows=bool(config.time))
+    days = [day for day in days if not day.date or day.date >= lister.since]
+    if schedule is None:
+        return Found(days, lister.since, warnings + notices)
+    state = survey_days(days, matched, lister, schedule)
+    return Found(state.of(days), lister.since, warnings + notices, state)
 
 
-def status(path: str) -> remote.Status:
-    """A local or remote source's size, time and version."""
-    if urls.is_remote(path):
-        return remote.status(path)
-    found = [_stat(file) for file in members(path)]
-    # The change time catches a rewrite that keeps the size and puts the old date back.
-    version = " ".join(str(each.st_ctime_ns) for each in found)
-    size, modified = sum(each.st_size for each in found), max(each.st_mtime_ns for each in found)
-    return remote.Status(size, modified, version)
+def _is_dated(path: str, pattern: str) -> bool:
+    return len(pattern) == len("YYYY-MM-DD") and date_of(path) == pattern
 
 
-def _stat(path: str) -> os.stat_result:
-    if not os.path.isfile(path):
-        raise UserError(f"{path} is gone, or is not a regular file. Give a file that stays put.")
-    if not os.access(path, os.R_OK):
-        raise UserError(f"{path} may not be read by this user. Check its permissions.")
-    return os.stat(path)
+def _window(config: DataConfig) -> Window | None:
+    """The dates that can hold the rows of ``data.last_days``."""
+    if not config.last_days:
+        return None
+    days = config.last_days + math.ceil(config.label_delay_hours / 24)
+    until = config.as_of_time and config.as_of_time.date().isoformat()
+    return Window(days + (2 * _SLACK_DAYS + 1 if config.time else 0), until)
 
 
-def check_unchanged(source: Source) -> None:
-    """Raise if the file has changed. A remote one is checked by its digest, when it is fetched."""
-    if not urls.is_remote(source.path):
-        now = status(source.path)
-        if (now.size, now.mtime_ns) != (source.size, source.mtime_ns):
-            raise remote.changed(source.path)
-
-
-def refuse_copies(files: Iterable[tuple[str, Hashable]]) -> None:
-    """Raise if two of these paths come with the same mark of their content."""
-    first: dict[Hashable, str] = {}
-    for path, content in files:
-        if first.setdefault(content, path) != path:
-            raise UserError(
-                f"{path} has the same content as {first[content]}, so training rows would leak "
-                "into validation. Leave one of them out."
+def _choose(found: Found, config: DataConfig, store_root: str) -> list[Day] | None:
+    """The days to read. None if some of them may not have been listed."""
+    if config.time:
+        window = _window(config)
+        seen = [d for d in found.days if d.date and window and d.date <= (window.until or d.date)]
+        if window and len(seen) >= window.days + (not found.since):
+            kept = seen[-window.days :]
+            if _rows_follow_paths(kept, config, store_root):
+                return [day for day in found.days if not day.date or day.date >= kept[0].name]
+            found.warnings.append(
+                f"The times in {config.time} are not those of the dates in the paths, so every "
+                "file is read to find the rows of data.last_days."
             )
+        return None if found.since else found.days
+    days = _ended(found.days, config)[-(config.last_days or 0) :]
+    is_whole = len(days) == config.last_days and days[0].date
+    return days if is_whole or not found.since else None
+
+
+def _ended(days: list[Day], config: DataConfig) -> list[Day]:
+    """The days that had ended, and whose labels had come, at ``as_of`` or the newest one's end."""
+    if not (days and (config.as_of or config.label_delay_hours)):
+        return days
+    if undated := [day for day in days if not day.date]:
+        raise UserError(
+            f"{'--as-of' if config.as_of else 'data.label_delay_hours'} needs to know when rows "
+            f"happened, and {undated[0].files[0].path} has no date in its path. Set data.time to "
+            "the column of event times, or put dates such as 2030-02-01 in the paths."
+        )
+
+    def end(day: Day) -> float:
+        start = datetime.fromisoformat(day.name).replace(tzinfo=ZoneInfo(config.timezone))
+        return (start + timedelta(days=1)).timestamp()
+
+    now = config.as_of_time.timestamp() if config.as_of_time else end(days[-1])
+    return [day for day in days if end(day) + config.label_delay_hours * 3600 <= now]
+
+
+def _rows_follow_paths(days: Sequence[Day], config: DataConfig, store_root: str) -> bool:
+    """Whether the rows of the first and the last day are about as old as their paths say."""
+    oldest, newest = (_latest_row(day, config, store_root) for day in (days[0], days[-1]))
+    if oldest is None or newest is None:
+        return False
+    return oldest <= days[_SLACK_DAYS].name and newest >= days[-1 - _SLACK_DAYS].name
+
+
+def _latest_row(day: Day, config: DataConfig, store_root: str) -> str | None:
+    """The latest date among the first rows of the day's largest file."""
+    from clickmill.ingest.reader import open_log
+
+    states = {file.path: file.status or status(file.path) for file in day.files}
+    path = max(states, key=lambda each: states[each].size)
+    name = fingerprint(["latest", path, vars(states[path]), config.parse_settings()])
+    cache, latest = storage.join(store_root, "digests", f"{name}.json"), None
+    with suppress(FileNotFoundError):
+        return storage.read_json(cache)["date"]
+    with (
+        suppress(Enough),
+        remote.local_file(config.address_of(path)) as local,
+        open_log(local, path, config, config.columns, training=True) as log,
+    ):
+        for piece, _ in log.pieces:
+            latest = pc.max(log.parser.parse(piece).batch[config.time]).as_py()
+            raise Enough
+    if latest is not None:
+        latest = datetime.fromtimestamp(latest / 1e6, ZoneInfo(config.timezone)).date().isoformat()
+    storage.write_json(cache, {"format_version": 1, "date": latest})
+    return latest
+
+
+def _describe(days: Sequence[Day]) -> str:
+    files, dates = len(_paths(days)), [date.fromisoformat(d.date) for d in days if d.date]
+    first, last = (day.name.rpartition("/")[2] for day in (days[0], days[-1]))
+    text = f"Found {len(days):,} day{'s' * (len(days) > 1)} in {files:,} file{'s' * (files > 1)}"
+    text += f": {first} to {last}." if len(days) > 1 else f": {first}."
+    if not dates:
+        return f"{text} The paths have no dates."
+    span = (dates[0] + timedelta(days=n) for n in range((dates[-1] - dates[0]).days))
+    if gaps := sorted({*span} - {*dates}):
+        text += f" There is no file of {gaps[0]}" + f" or {len(gaps) - 1:,} more" * (len(gaps) > 1)
+        return f"{text}."
+    return text
+
+
+def _sources(
+    days: Sequence[tuple[str, Day]], config: DataConfig, store_root: str
+) -> Iterator[Source]:
+    """The sources of days that come with their roles."""
+    files = [file for _, day in days for file in day.files]
+    known = identify([file for file in files if not file.table], store_root, config.paths)
+    # Parts without rows are often alike, so parts are compared once they have been parsed.
+    whole = (known.get(day.name) for _, day in days)
+    refuse_copies((source.path, source.digest) for source in whole if source and source.size)
+    ledgers = {file.table: Ledger(file.table, store_root) for file in files if file.table}
+    columns = [config.label, *config.columns.names, *filter(None, [config.time])]
+    for number, (role, day) in enumerate(days):
+        for table in dict.fromkeys(file.table for file in day.files):
+            paths = [file.path for file in day.files if file.table is table]
+            own = (
+                ledgers[table].sources(day.name, paths) if table else map(known.__getitem__, paths)
+            )
+            for source in own:
+                values = values_named(source.path, columns)
+                yield replace(source, day=number, role=role, date=day.date, values=values)

@@ -1,6 +1,7 @@
 """What a file's path says of its rows: the values of its Hive partitions, its date and its hour."""
 
 import datetime
+import functools
 import re
 import unicodedata
 from collections.abc import Iterable, Iterator
@@ -57,6 +58,17 @@ def is_time_key(key: str) -> bool:
     return _unit(key) is not None
 
 
+def is_hidden(name: str) -> bool:
+    """Whether a file or folder of this name holds no data, like _SUCCESS. A partition does."""
+    return name.startswith(".") or (name.startswith("_") and "=" not in name)
+
+
+def natural(path: str) -> tuple[list[str | int], str]:
+    """A key by which day_2 sorts before day_10."""
+    parts = re.split(r"([0-9]+)", path)
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
+
+
 def table_root(folder: str) -> str:
     """The folder without the partitions and the bare dates at its end."""
     while (parent := folder.rpartition("/")[0]) not in ("", "s3:/"):
@@ -73,6 +85,9 @@ def date_of(path: str) -> str | None:
     A key such as ``dt`` decides, then any other partition. Of the dates in plain names the earliest
     is taken, because the others tell when the rows were written or copied.
     """
+    # `2030-02-01/day_0` is the first day of a data set that was saved on that date.
+    if (numbered := _NUMBERED_DAY.search(path)) and date_of(path[: numbered.start() + 1]):
+        return date_of(path[numbered.start() :])
     values = {key.lower(): value for key, value in partition_values(path).items()}
     units = {_unit(key): value for key, value in values.items()}
     days = [key for key in reversed(values) if _unit(key) == "day"]
@@ -88,8 +103,7 @@ def date_of(path: str) -> str | None:
     if date := next((date for key in others for date in _dates(values[key] or "")), None):
         return date
     if date := min(_dates(_plain_text(path)), default=None):
-        # `2030-02-01/day_0` is the first day of a data set that was saved on that date.
-        return None if "month" not in units and _NUMBERED_DAY.search(path) else date
+        return date
     return next((date for key in coarse for date in _dates(values[key] or "")), None)
 
 
@@ -137,6 +151,7 @@ def day_of(path: str) -> str:
     return "/".join(folders) if _SPARK_PART.match(name) else path
 
 
+@functools.cache
 def _unit(key: str) -> str | None:
     return next((unit for unit, keys in _UNITS.items() if keys.fullmatch(key.lower())), None)
 

@@ -7,11 +7,13 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import datetime
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
 import requests
 from requests.adapters import HTTPAdapter, Retry
+from urllib3.exceptions import InvalidHeader
 
 from clickmill import storage
 from clickmill.core import urls
@@ -19,11 +21,24 @@ from clickmill.core.errors import UserError
 from clickmill.core.hashing import file_digest
 
 TIMEOUT_SECONDS = 60
-_RETRY = Retry(
-    total=2, backoff_factor=1, status_forcelist=(429, *range(500, 600)), raise_on_status=False
-)
+#: A server may ask for hours, and a run that waits so long looks dead.
+LONGEST_WAIT_SECONDS = 120
 #: Answers in a row that may break off without a new byte.
 _MOST_IDLE = 3
+
+
+class _Retry(Retry):
+    """Waits as long as a server's Retry-After asks, within a bound."""
+
+    def get_retry_after(self, response: Any) -> float | None:
+        with suppress(InvalidHeader, OverflowError, ValueError):
+            return min(super().get_retry_after(response) or 0, LONGEST_WAIT_SECONDS)
+        return None
+
+
+_RETRY = _Retry(
+    total=2, backoff_factor=1, status_forcelist=(429, *range(500, 600)), raise_on_status=False
+)
 
 
 @dataclass(frozen=True)
@@ -48,28 +63,16 @@ def status(name: str) -> Status:
         modified = parsedate_tz(headers.get("Last-Modified", ""))
         seconds = mktime_tz(modified) if modified else 0
         return Status(int(headers.get("Content-Length", 0)), seconds * 10**9, _version(answer))
-    storage.exists(name)  # Explains a missing boto3.
+    storage.require(name)
     from clickmill.storage.s3_requests import request
 
     head = request(name, lambda s3, place: s3.head_object(**place))
-    return Status(head["ContentLength"], int(head["LastModified"].timestamp() * 1e9), head["ETag"])
+    return s3_status(head["ContentLength"], head["LastModified"], head["ETag"])
 
 
-def s3_matches(pattern: str) -> list[str]:
-    """The objects behind a key, a prefix or a glob, less hidden files and markers."""
-    pattern = pattern.rstrip("/")
-    fixed = re.split(r"[*?]", pattern)[0]
-    folder = pattern if fixed == pattern else fixed.rpartition("/")[0]
-    if not folder.startswith("s3://"):
-        raise UserError(f"{pattern} has a wildcard in the bucket's name. Name one bucket.")
-    marks = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    words = re.split(r"(\*\*/|\*\*|\*|\?)", pattern)
-    wanted = re.compile("".join(marks.get(word) or re.escape(word) for word in words) + "(/.*)?")
-    inside = storage.files(folder)
-    if not inside and fixed == pattern and pattern.count("/") > 2 and storage.exists(pattern):
-        return [pattern]
-    found = (f"{folder}/{name}" for name in inside if not re.search(r"(^|/)[._]", name))
-    return [location for location in found if wanted.fullmatch(location)]
+def s3_status(size: int, modified: datetime, etag: str) -> Status:
+    """In whole seconds, because some servers' listings are more exact than their headers."""
+    return Status(size, int(modified.timestamp()) * 10**9, etag)
 
 
 @contextmanager
@@ -108,13 +111,19 @@ def transfer(
         have = bytes_in(path)
         rest = {"Range": f"bytes={have}-", "If-Range": version} if have else {}
         with _get(address, rest) as answer:
-            if answer.status_code == 416 and have >= (size or 1):
-                return
-            if answer.status_code == 416:
+            code = answer.status_code
+            if code == 416 and size and have < size:
                 raise Refused(f"it offers no more than {have:,} bytes, not {size:,}")
-            if _save(answer, path, have if answer.status_code == 206 else 0, size, advance):
+            if code == 416 and (size or answer.headers.get("Content-Range") == f"bytes */{have}"):
+                return
+            # Ranges count the bytes as they are sent, and the file holds them decoded.
+            must_restart = code == 416 or _is_encoded(answer)
+            is_usable = code == 200 or not must_restart
+            if is_usable and _save(answer, path, have if code == 206 else 0, size, advance):
                 return
         version, have = _version(answer), bytes_in(path)
+        if must_restart:
+            os.truncate(path, 0)
         idle, furthest = (0, have) if have > furthest else (idle + 1, furthest)
     raise Refused("the connection was cut")
 
@@ -132,7 +141,7 @@ def _save(
 ) -> bool:
     """False if the answer broke off."""
     # Before anything is overwritten: a dead link often answers with a web page.
-    length = answer.headers.get("Content-Length", "")
+    length = "" if _is_encoded(answer) else answer.headers.get("Content-Length", "")
     if size is not None and length.isdigit() and have + int(length) != size:
         raise Refused(f"it offers {have + int(length):,} bytes, not {size:,}")
     with (
@@ -172,6 +181,10 @@ def _get(address: str, headers: Mapping[str, Any]) -> Iterator[requests.Response
 def _drop_queries(record: logging.LogRecord) -> bool:
     record.msg, record.args = re.sub(r"\?\S+", "", record.getMessage()), ()
     return True
+
+
+def _is_encoded(answer: requests.Response) -> bool:
+    return answer.headers.get("Content-Encoding", "identity").lower() not in ("", "identity")
 
 
 def _version(answer: requests.Response) -> str | None:

@@ -132,6 +132,6 @@ def stage_key(
 ) -> str:
     """A hash of all that the stage's result depends on."""
     stage = (STAGES | CATCH_UP_STAGES)[name]
-    files = [f"{source.digest} {source.day} {source.role}" for source in sources]
+    files = [f"{source.content} {source.day} {source.role}" for source in sources]
     upstream = [output.id for output in stage_needs(name, outputs).values()] or files
     return fingerprint([name, stage.version, upstream, stage.settings(recipe)])

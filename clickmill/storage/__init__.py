@@ -37,6 +37,11 @@ def _backend(location: str) -> ModuleType:
     return s3
 
 
+def require(location: str) -> None:
+    """Raise if the package that reaches the location is not installed."""
+    _backend(location)
+
+
 def join(folder: str, *parts: str) -> str:
     """``os.path.join`` for either kind of location, normalised."""
     scheme = "" if is_local(folder) else _S3

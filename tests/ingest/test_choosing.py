@@ -6,7 +6,8 @@ import pytest
 
 from clickmill.config.operations import ScheduleConfig
 from clickmill.core.errors import UserError
-from clickmill.ingest.discovery import day_of, find_sources, survey
+from clickmill.ingest.discovery import find_sources, survey
+from clickmill.ingest.partitions import day_of
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe
 from clickmill.runtime.stages import stage_key

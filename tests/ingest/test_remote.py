@@ -3,11 +3,14 @@ import gzip
 import logging
 import os
 import pickle
+import random
 import shutil
 import socket
 import subprocess
+import time
 import tomllib
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
@@ -81,6 +84,45 @@ def test_a_download_is_resumed_only_while_the_file_is_the_same(tmp_path, site):
         )
         assert (tmp_path / name).read_bytes() == later
         assert site.asked[-1] == ("/day", f"bytes={2**20}-")
+
+
+@pytest.mark.parametrize("packed_share", ["small", "large"])
+def test_a_cut_off_download_with_a_content_encoding_starts_again(tmp_path, site, packed_share):
+    # Decoded, the half that arrives is longer than the whole answer, or else shorter.
+    noise = random.Random(0).randbytes(2**22)
+    whole = noise if packed_share == "large" else bytes(2**24) + noise[:9999]
+    packed = gzip.compress(whole, 1)
+    site.files["/day"], site.headers["/day"] = packed, {"Content-Encoding": "gzip"}
+    site.cuts["/day"] = [len(packed) // 2]
+    remote.transfer(f"{site.address}/day", str(tmp_path / "day"))
+    assert (tmp_path / "day").read_bytes() == whole
+
+    # An earlier process left these decoded bytes.
+    (tmp_path / "day").write_bytes(whole[: len(whole) // 2])
+    remote.transfer(f"{site.address}/day", str(tmp_path / "day"))
+    assert (tmp_path / "day").read_bytes() == whole
+
+    site.cuts["/day"] = [len(packed) // 2] * 9
+    with pytest.raises(remote.Refused, match="cut"):
+        remote.transfer(f"{site.address}/day", str(tmp_path / "other"))
+
+
+@pytest.mark.parametrize(
+    ("header", "waits"),
+    [
+        ("7", [7]),
+        ("86400", [remote.LONGEST_WAIT_SECONDS]),
+        ("Fri, 31 Dec 2100 23:59:59 GMT", [remote.LONGEST_WAIT_SECONDS]),
+        ("soon", []),
+    ],
+)
+def test_retry_after_is_honoured_within_a_bound(site, monkeypatch, header, waits):
+    slept = []
+    monkeypatch.setattr("urllib3.util.retry.time", Mock(wraps=time, sleep=slept.append))
+    site.files["/day"], site.failures["/day"] = b"rows", [429]
+    site.headers["/day"] = {"Retry-After": header}
+    assert status(f"{site.address}/day").size == 4
+    assert slept == waits
 
 
 def test_the_flow_of_a_command_reads_a_private_address(tmp_path, address):

@@ -35,7 +35,12 @@ def serving():
             site.request_headers.append(self.headers)
             if site.failures.get(self.path):
                 status = site.failures[self.path].pop(0)
-                return status and self.send_error(status)
+                if status:
+                    self.send_response(status)
+                    for name, value in site.headers.get(self.path, {}).items():
+                        self.send_header(name, value)
+                    self.end_headers()
+                return None
             if site.authorization not in (None, self.headers["Authorization"]):
                 return self.send_error(401)
             if self.path not in site.files:

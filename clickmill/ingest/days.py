@@ -1,0 +1,126 @@
+"""Putting files together as days, and those in order."""
+
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import count
+
+from clickmill.config.data import DataConfig
+from clickmill.ingest.listing import File
+from clickmill.ingest.partitions import (
+    ambiguous_date,
+    date_of,
+    day_of,
+    has_null_day,
+    hour_of,
+    is_time_key,
+    natural,
+    partition_values,
+)
+
+
+@dataclass(frozen=True)
+class Day:
+    """The files of one date, or else of one partition, Spark folder or table, or one file."""
+
+    name: str
+    date: str | None
+    files: list[File] = field(default_factory=list)
+
+
+def into_days(
+    matched: Sequence[Sequence[File]], root: str, by_rows: bool = False
+) -> tuple[list[Day], list[str]]:
+    """The days of each pattern's files, oldest first, and what the user should hear of them.
+
+    Dates are read below ``root``. With ``by_rows``, a time column will place undated files.
+    """
+    dates = {file.path: _date(file, root) for files in matched for file in files}
+    kept: dict[str, File] = {}
+    notices, left_out = [], []
+    for files in matched:
+        plain = [file.path for file in files if not partition_values(file.path[len(root) :])]
+        dated = [path for path in plain if dates[path]]
+        if 0 < len(dated) < len(plain) / 2:
+            dates |= dict.fromkeys(dated)
+            if not by_rows:
+                notices.append(
+                    f"{dated[0]} has a date in its path, but most files beside it have none, so "
+                    "they are all taken in the order of their names."
+                )
+    any_date = any(dates.values())
+    for files in matched:
+        has_date = any(dates[file.path] for file in files)
+        for file in files:
+            below = file.path[len(root) :]
+            stray = has_date or (any_date and partition_values(below))
+            if not dates[file.path] and (has_null_day(below) or (stray and not by_rows)):
+                left_out.append(file.path)
+            else:
+                kept.setdefault(file.path, file)
+    if left_out:
+        more = f" and {len(left_out) - 1:,} more files have" if left_out[1:] else " has"
+        notices.append(
+            f"{left_out[0]}{more} no date in the path, and so no day. Such files are left out. "
+            "Name them in data.exclude to silence this."
+        )
+    return _in_order(group([*kept.values()], dates), root), notices
+
+
+def group(files: Sequence[File], dates: dict[str, str | None]) -> list[Day]:
+    """The days, in the order in which the files first name them."""
+    days: dict[str, Day] = {}
+    for file in files:
+        name = (date := dates.get(file.path)) or _undated_name(file)
+        days.setdefault(name, Day(name, date)).files.append(file)
+    return [*days.values()]
+
+
+def doubts(days: Sequence[Day], config: DataConfig) -> list[str]:
+    """Where the order of the days decides something, and the paths do not seem to give it."""
+    undated = [day for day in days if not day.date]
+    if config.time or not undated or (config.split == "random" and not config.last_days):
+        return []
+    first, advice = undated[0].files[0], "Put dates such as 2030-02-01 in the paths"
+    keys = partition_values(first.path)
+    if len(undated) < len(days):
+        place = "before" if days[0] is undated[0] else "after"
+        doubt = f"{undated[0].name} has no date, so it is taken to come {place} the dated files"
+    elif len(days) > 1 and (spelling := ambiguous_date(undated[0].name.rpartition("/")[2])):
+        doubt = f"The date {spelling} has its year last, so the days are in the order of names"
+    elif len(days) > 1 and keys and not any(map(is_time_key, keys)) and "=" in days[0].name:
+        if all((value or "").isdigit() for value in keys.values()):
+            return []
+        doubt = f"No partition is a date, so each one such as {days[0].name} counts as a day"
+    elif len(days) == 1 and first.table and config.last_days:
+        doubt = f"{first.table.root} is not partitioned by date, so data.last_days reads all of it"
+        advice = "Partition it by date"
+    else:
+        return []
+    return [f"{doubt}. {advice}, or set data.time."]
+
+
+def _date(file: File, root: str) -> str | None:
+    # A table's files have whatever names its writer liked.
+    return date_of((f"{os.path.dirname(file.path)}/" if file.table else file.path)[len(root) :])
+
+
+def _undated_name(file: File) -> str:
+    if file.table and not any(map(is_time_key, file.table.partition_columns)):
+        return file.table.root
+    return day_of(file.path)
+
+
+def _in_order(days: list[Day], root: str) -> list[Day]:
+    """Undated days stay before or after the dated ones, as the recipe has them."""
+    first = next((number for number, day in enumerate(days) if day.date), None)
+    if first is None:
+        # Days below regions come region by region, and a region may lack one.
+        is_split = any(not day.files[0].path.startswith(day.name) for day in days)
+        return sorted(days, key=lambda day: natural(day.name)) if is_split else days
+    dated = sorted((day for day in days if day.date), key=lambda day: day.name)
+    for day in dated:
+        hours = [hour_of(file.path[len(root) :]) for file in day.files]
+        if None not in hours:
+            day.files[:] = [day.files[n] for _, n in sorted(zip(hours, count()))]
+    return [*days[:first], *dated, *(day for day in days[first:] if not day.date)]
