@@ -1,6 +1,8 @@
 """A model is read for by the id rule that it was trained with, whatever its label is now called."""
 
 import json
+import zlib
+from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
@@ -8,11 +10,17 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
+from clickmill.checkpoints.index import Index, write_index
 from clickmill.core.events import Events
 from clickmill.core.schema import CRITEO
+from clickmill.ingest.discovery import find_sources
+from clickmill.runtime.recipes import load_recipe
+from clickmill.runtime.stages import stage_key
 from clickmill.serving.from_checkpoint import evaluate_files, export_again
 from clickmill.serving.predict import predict_files
-from tests.ingest.logs import simple_hash, table_of
+from clickmill.storage.store import Store
+from components.execution import execute
+from tests.ingest.logs import preprocess, simple_hash, table_of
 from tests.pipeline import run_stages
 
 ROWS = 4000
@@ -67,3 +75,41 @@ def test_renaming_the_label_leaves_the_ids_alone(
     settings = [setting, "quantize.precision=fp32"]
     assert export_again(checkpoint, again, [renamed], Events(), settings)["metrics"]["auc"] == auc
     assert predicted(again, renamed) == pytest.approx(scores_of_training(again), abs=1e-6)
+
+
+def test_shards_of_the_first_release_are_reused_until_they_are_redone(tmp_path):
+    (day := tmp_path / "day").write_text("label,who\n1,7.50\n")
+    recipe, store = load_recipe(None, [str(day)], ['data.categories=["who"]']), Store(str(tmp_path))
+    sources = find_sources(recipe.data, store.root)
+
+    def parsed(redo=None):
+        output = execute(store, "preprocess", recipe, sources, {}, redo=redo)
+        return output.reused, table_of(output)["who"][0].as_py()
+
+    first = preprocess(tmp_path, day, 'data.categories=["who"]', "data.id_rule=fnv1a-63")
+    manifest = json.loads(Path(first.path, "manifest.json").read_text())
+    del manifest["schema"]["id_rule"]
+    Path(first.path, "manifest.json").write_text(json.dumps(manifest))
+    assert parsed() == (True, simple_hash("7.50"))
+    assert parsed(redo="again") == (False, simple_hash("7.5"))
+    assert parsed() == (True, simple_hash("7.5"))
+
+
+def test_the_first_release_s_rule_keeps_its_keys():
+    recipe = load_recipe(settings=['data.categories=["who"]', "data.id_rule=fnv1a-63"])
+    assert stage_key("preprocess", recipe, {}, ()) == "6868591d16317820b19ffc4b"
+
+
+@pytest.mark.parametrize("setting", ["warm_start", "resume_from"])
+@pytest.mark.parametrize(
+    ("stored", "expected"),
+    [({}, simple_hash("7.50")), ({"id_rule": "criteo"}, zlib.crc32(b"7.50"))],
+    ids=["0.1.0", "criteo"],
+)
+def test_a_run_parses_by_the_rule_of_its_parent(tmp_path, setting, stored, expected):
+    (day := tmp_path / "day").write_text("label,who\n1,7.50\n")
+    schema = {"label": "label", "numbers": [], "categories": ["who"], "lists": {}} | stored
+    write_index(str(tmp_path / "parent"), Index("", {}, schema, {}, {}, {}, {}, {}, ()))
+    settings = ['data.categories=["who"]', f"train.{setting}={tmp_path / 'parent'}"]
+    assert table_of(preprocess(tmp_path, day, *settings))["who"].to_pylist() == [expected]
+    assert table_of(preprocess(tmp_path, day, settings[0]))["who"][0].as_py() == simple_hash("7.5")
