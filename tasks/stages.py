@@ -25,6 +25,7 @@ from clickmill.registry.uploads import (
 from clickmill.runtime.comparison import decide, write_report
 from clickmill.runtime.dask_cluster import cluster_for
 from clickmill.runtime.id_rule import with_id_rule
+from clickmill.runtime.plausibility import no_good, too_good
 from clickmill.runtime.result import Registration
 from clickmill.runtime.run import Outputs, Run
 from clickmill.runtime.stages import stage_key
@@ -58,6 +59,7 @@ def features(run: Run, outputs: Outputs, redo: bool) -> Output:
             Events(listener=Watcher("features")).info(line)
         run.log_metrics("rows", manifest.rows)
         run.log_metrics("table", {"rows": sum(manifest.tables.values())})
+    _warn("features", too_good(run, {**outputs, "features": output}))
     return output
 
 
@@ -89,6 +91,7 @@ def evaluate(run: Run, outputs: Outputs, redo: bool) -> Output:
         run.log_metrics("test", manifest.test)
         if manifest.check:
             run.log_metrics("checkpoint_check", asdict(manifest.check))
+    _warn("evaluate", no_good({**outputs, "evaluate": output}))
     return output
 
 
@@ -252,6 +255,12 @@ def _publish_checkpoint(run: Run, output: Output, profiled: Output) -> None:
 
     _publish(run, "checkpoint", output, send)
     artifacts.delete(client, run_id, RESUME)
+
+
+def _warn(stage: str, warnings: list[str]) -> None:
+    events = Events(listener=Watcher(stage))
+    for warning in warnings:
+        events.warn(warning)
 
 
 def _publish(run: Run, kind: str, output: Output, send: Callable[[], None]) -> None:

@@ -13,6 +13,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from clickmill.export.skew import FEWEST_ROWS, SKEW_RECORD, ColumnCounts
 from clickmill.ingest.columns import (
     ID_RULES,
     BadValues,
@@ -59,7 +60,10 @@ class Scorer:
         return scores
 
     def predict(self, table: Any) -> np.ndarray:
-        """Click probabilities for an Arrow, pandas or Polars table. Other columns are ignored."""
+        """Click probabilities for an Arrow, pandas or Polars table. Other columns are ignored.
+
+        Warns if enough rows are far from the validation rows in their missing or unknown values.
+        """
         if not (hasattr(table, "shape") and hasattr(table, "columns")):
             raise TypeError(
                 f"Give an Arrow table, or a pandas or Polars DataFrame; not {type(table).__name__}."
@@ -73,7 +77,21 @@ class Scorer:
             ids.append(derived[name] if name in derived else self._convert(table, name, to_ids))
         for name, slots in self.lists.items():
             ids.append(to_slots(self._convert(table, name, self._to_lists), slots))
-        return self.score(np.column_stack(dense), np.column_stack(ids))
+        arrays = np.column_stack(dense), np.column_stack(ids)
+        if len(table) >= FEWEST_ROWS and (counts := self.column_counts()):
+            counts.add(*arrays)
+            if skew := counts.skew_from(self.inputs[SKEW_RECORD]):
+                warnings.warn(skew, stacklevel=2)
+        return self.score(*arrays)
+
+    def column_counts(self) -> ColumnCounts | None:
+        """Empty counts to compare with the validation rows, if the export has a record of those."""
+
+        def look_up(ids: np.ndarray) -> np.ndarray:
+            with torch.no_grad(), torch.jit.optimized_execution(False):
+                return self.model.encoder.ids(torch.tensor(ids, device=self.device)).cpu().numpy()
+
+        return ColumnCounts(self.inputs, look_up) if SKEW_RECORD in self.inputs else None
 
     def _calendar(self, table: Any) -> dict[str, np.ndarray]:
         """The ids of the features that are derived from the time."""

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from clickmill import storage
 from clickmill.checkpoints.tensors import Checkpoint
@@ -29,11 +30,14 @@ from clickmill.export.caught_up import check_caught_up
 from clickmill.export.formats import PT2, TORCHSCRIPT, Format
 from clickmill.export.parity import PARITY_ROWS, TOLERANCES, Reference, synthetic_rows
 from clickmill.export.scoring import INPUTS_FILE, MODEL_FILE
+from clickmill.export.skew import SKEW_RECORD, ColumnCounts
+from clickmill.features.encoder import load_encoder
 from clickmill.quantization.model import Precisions, load_quantized
 from clickmill.quantization.stage import quantize_like
 from clickmill.storage.spec import Spec
 
 _LARGE_BYTES = 2**26
+_SKEW_ROWS = 2**14
 _STAGING, _QUANTIZED = ".staging", ".quantized"
 
 
@@ -65,7 +69,9 @@ def _export_caught_up(
         after = scores_of(load_quantized(checkpoint, quantized))
         check_caught_up(before, after, {"validation": val, "test": test}, events)
         del before, after
-        manifest = export_checkpoint(checkpoint, quantized, spec.recipe, spec.folder, val, events)
+        manifest = export_checkpoint(
+            checkpoint, quantized, spec.recipe, spec.folder, val, events, measured=measured
+        )
     finally:
         storage.remove(quantized)
     rows = spec.manifests.held_out.rows["train"]
@@ -80,10 +86,17 @@ def export_checkpoint(
     rows: LabelledRows | None,
     events: Events,
     test: LabelledRows | None = None,
+    measured: Checkpoint | None = None,
 ) -> ExportManifest:
-    """Write every format. Parity is checked on some of ``rows``, or on synthetic ones."""
+    """Write every format. Parity is checked on some of ``rows``, or on synthetic ones.
+
+    ``measured`` is the model as it was before it learnt ``rows``, if it has learnt them.
+    """
     recipe.export.require_packages()
     plan, schema = Precisions.read(quantized), checkpoint.schema
+    inputs = description.describe_inputs(schema, recipe.data)
+    if rows:
+        inputs[SKEW_RECORD] = _column_shares(measured or checkpoint, inputs, rows)
     synthetic = synthetic_rows(checkpoint, PARITY_ROWS)
     checked, trained = _parity_rows(checkpoint, rows or LabelledRows(lambda: [synthetic]))
     reference = Reference.of(scores_of(load_quantized(checkpoint, quantized)), checked, plan.dense)
@@ -97,7 +110,7 @@ def export_checkpoint(
             saved = None  # Frees the last format's tables before the next one is written.
             formats[name], saved = _write(name, checkpoint, quantized, staging, reference)
         assert saved is not None
-        inputs = description.describe_inputs(schema, recipe.data) | {
+        inputs |= {
             "precision": {"tables": plan.by_table(checkpoint), "dense": plan.dense},
             "formats": formats,
             "tolerance": TOLERANCES[plan.dense][0],
@@ -120,6 +133,17 @@ def export_checkpoint(
         test=metrics,
         sample=sample,
     )
+
+
+def _column_shares(
+    checkpoint: Checkpoint, inputs: dict[str, Any], rows: LabelledRows
+) -> dict[str, Any]:
+    """What scoring compares its input with."""
+    encoder = load_encoder(checkpoint.folder)
+    counts = ColumnCounts(inputs, lambda ids: encoder.ids(torch.tensor(ids)).numpy())
+    sample = rows.sample(_SKEW_ROWS).first(_SKEW_ROWS)
+    counts.add(sample.dense, sample.ids, _SKEW_ROWS)
+    return counts.record()
 
 
 def _parity_rows(checkpoint: Checkpoint, rows: LabelledRows) -> tuple[Rows, np.ndarray]:

@@ -61,8 +61,13 @@ def kind_of(head: bytes) -> str | None:
 
 
 @contextmanager
-def open_columnar(kind: str, stream: IO[bytes], path: str, name: str) -> Iterator[Columnar]:
-    """Packed content is first copied to a file, because both formats seek."""
+def open_columnar(
+    kind: str, stream: IO[bytes], path: str, name: str, most_groups: int | None = None
+) -> Iterator[Columnar]:
+    """Packed content is first copied to a file, because both formats seek.
+
+    ``most_groups`` is for a sample: it reads so many evenly spaced row groups of a Parquet file.
+    """
     with ExitStack() as stack:
         if not stream.seekable():
             with storage.explain_full_disk(tempfile.gettempdir()):
@@ -72,7 +77,7 @@ def open_columnar(kind: str, stream: IO[bytes], path: str, name: str) -> Iterato
             path = copy.name
         file = stack.enter_context(pa.OSFile(path))
         with explain_damage(name, kind, pa.ArrowException):
-            table = (_parquet if kind == "Parquet" else _arrow)(file)
+            table = _parquet(file, most_groups) if kind == "Parquet" else _arrow(file)
 
         def batches(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float]]:
             with explain_damage(name, kind, pa.ArrowException):
@@ -109,18 +114,23 @@ def open_arrays(path: str) -> Iterator[Arrays]:
         yield Arrays(lists, labelled, _batches(labels, dense, ids, bool(lists)))
 
 
-def _parquet(file: pa.NativeFile) -> Columnar:
+def _parquet(file: pa.NativeFile, most_groups: int | None) -> Columnar:
     # Reading ahead would hold on to every row group.
     options = {"pre_buffer": False, "buffer_size": 2**18, "page_checksum_verification": True}
     parquet = pyarrow.parquet.ParquetFile(file, **options)
     metadata, leaves = parquet.metadata, [*parquet.schema]
     texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
     encoded = pyarrow.parquet.ParquetFile(file, metadata=metadata, read_dictionary=texts, **options)
+    count = metadata.num_row_groups
+    groups = (
+        np.linspace(0, count - 1, min(count, most_groups or count)).round().astype(int).tolist()
+    )
+    rows = sum(metadata.row_group(group).num_rows for group in groups)
 
     def slices(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float, float]]:
         done, paths = 0, parquet.reader.column_paths
         used = [index for index, path in enumerate(paths) if path[0] in wanted]
-        for group in range(metadata.num_row_groups):
+        for group in groups:
             step = _rows_at_once(encoded, group, used)
             for batch in parquet.iter_batches(step, [group], [*wanted]):
                 row_bytes = _row_bytes(batch := _without_views(batch))
@@ -128,7 +138,7 @@ def _parquet(file: pa.NativeFile) -> Columnar:
                 cut = PIECE_ROWS - done % PIECE_ROWS
                 for part in filter(len, (batch[:cut], batch[cut:])):
                     done += part.num_rows
-                    yield part, row_bytes * part.num_rows, done / metadata.num_rows
+                    yield part, row_bytes * part.num_rows, done / rows
 
     instants = frozenset(leaf.path for leaf in leaves if leaf.physical_type == "INT96")
     return Columnar(parquet.schema_arrow.names, lambda wanted: _gathered(slices(wanted)), instants)

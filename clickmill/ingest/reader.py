@@ -34,6 +34,7 @@ from clickmill.ingest.unpacking import Content, head_of, unpacked
 T = TypeVar("T")
 #: The label of a file whose columns are not known. No file has this name.
 _NO_LABEL = "\0"
+_SAMPLED_GROUPS = 16
 
 
 @dataclass(frozen=True)
@@ -71,6 +72,7 @@ def open_any(path: str, name: str, config: DataConfig) -> Iterator[Log]:
     """Open a file whose columns are not known. Its parser's ``fields`` gives all of them.
 
     Where the file has no header, the parser's config has the ``column_names`` that were made up.
+    It is opened for a sample, so of a long Parquet file only some row groups are read.
     """
     config = config.model_copy(update={"label": _NO_LABEL, "optional_columns": []})
     parser = Parser(name, Layout({}, 0), config, Schema.of(_NO_LABEL, (), ()), training=False)
@@ -89,7 +91,8 @@ def _open(path: str, parser: Parser, training: bool) -> Iterator[Log]:
                 "X_labels.npy, as TorchRec's converters name them. Rename it, or leave it out."
             )
         if kind := kind_of(head):
-            with open_columnar(kind, content.stream, path, name) as table:
+            most_groups = _SAMPLED_GROUPS if parser.schema.label == _NO_LABEL else None
+            with open_columnar(kind, content.stream, path, name, most_groups) as table:
                 yield _of_columns(table, os.path.getsize(path), parser)
         else:
             yield _of_text(content, path, parser)

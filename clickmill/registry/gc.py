@@ -31,6 +31,7 @@ _STAGES = (
     "charts",
     "comparison",
     "baseline",
+    "leaks",
     "unseen",
     "profile",
     "columns",

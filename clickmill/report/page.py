@@ -29,6 +29,7 @@ def render_report(
     facts: Mapping[str, str],
     data: Mapping[str, Any],
     charts: Mapping[str, Sequence[str]],
+    warnings: Sequence[str],
 ) -> str:
     """The page of a run that got at least as far as ``evaluate``."""
     manifests = Manifests.of(outputs)
@@ -54,6 +55,7 @@ def render_report(
     return templates.get_template("report.html.jinja").render(
         recipe=recipe,
         facts=facts,
+        warnings=warnings,
         data=data,
         contenders=[*contenders, *others],
         charts={section: [*map(Markup, drawn)] for section, drawn in charts.items()},

@@ -20,6 +20,7 @@ from clickmill.registry.promotion import (
     with_inputs_in_mind,
 )
 from clickmill.runtime.own_columns import Model, absent_columns
+from clickmill.runtime.plausibility import no_good, too_good
 from clickmill.runtime.result import highlights, result_of
 from clickmill.runtime.run import Outputs, Run
 from clickmill.storage.store import Manifests, load_manifest
@@ -153,7 +154,8 @@ def write_report(run: Run, outputs: Outputs, failure: str | None) -> None:
     facts = highlights(result_of(run)) | ({"Failed": failure} if failure else {})
     facts = {title: fact for title, fact in facts.items() if title not in ("Test", "Exported")}
     data, charts = _data(run, outputs), _charts(run, outputs)
-    run.attach(REPORT, render_report(run.recipe, outputs, others, facts, data, charts))
+    warnings = [*too_good(run, outputs), *no_good(outputs)]
+    run.attach(REPORT, render_report(run.recipe, outputs, others, facts, data, charts, warnings))
 
 
 def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:

@@ -1,6 +1,7 @@
 """Scoring files with an export, into a CSV or Parquet file that appears whole or not at all."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, BinaryIO
@@ -19,6 +20,7 @@ from clickmill.core.metrics import ScoreCounts
 from clickmill.core.schema import CRITEO, Clock, Schema
 from clickmill.evaluation.scoring import explain_full_gpu, require_device
 from clickmill.export.scoring import FORMAT_VERSION, INPUTS_FILE, MODEL_FILE, Scorer
+from clickmill.export.skew import SKEW_RECORD
 from clickmill.ingest.discovery import expand
 from clickmill.ingest.rejects import csv_lines, inert
 from clickmill.serving.streaming import LogFiles, reading_config
@@ -28,6 +30,8 @@ Write = Callable[[pa.Array, np.ndarray], None]
 _PARQUET = (".parquet", ".pq")
 _OTHER_FORMATS = (".gz", ".bz2", ".xz", ".zst", ".zip", ".json", ".jsonl", ".arrow", ".xlsx")
 _GROUP_ROWS = 2**20
+#: Of each batch, so many rows are looked at for skew.
+_COUNTED_ROWS = 512
 
 
 def predict_files(
@@ -50,15 +54,25 @@ def predict_files(
     logs = LogFiles(files, config, schema, labelled=False)
     counts, rows = ScoreCounts(1 / config.logged_negatives), 0
     writer = _parquet if out.lower().endswith(_PARQUET) else _csv
+    seen, lock = scorer.column_counts(), threading.Lock()
+
+    def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        if seen:
+            with lock:
+                seen.add(dense, ids, _COUNTED_ROWS)
+        return scorer.score(dense, ids)
+
     try:
         with storage.create(out) as sink, writer(sink, config.id_column) as write:
-            for scored in logs.scored(scorer.score, events, device):
+            for scored in logs.scored(score, events, device):
                 write(scored.row_ids, scored.probabilities)
                 labelled = scored.labels >= 0
                 counts.add(scored.labels[labelled], scored.probabilities[labelled])
                 rows += len(labelled)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise UserError(f"Cannot use {error.filename}: {error.strerror}. Check the path.") from None
+    if seen and (skew := seen.skew_from(scorer.inputs[SKEW_RECORD])):
+        events.warn(skew)
     metrics = counts.metrics()
     return {"rows": rows, "metrics": metrics if metrics["rows"] else None}
 

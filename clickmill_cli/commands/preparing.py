@@ -26,18 +26,20 @@ def init(
     ] = None,
     settings: Settings = None,
 ) -> None:
-    """Write a commented recipe from a look at a file."""
+    """Write a commented recipe from a sample of the rows, and show its decisions."""
     with session(None) as terminal:
         from clickmill import storage
         from clickmill.config.recipe import form_settings, parse_recipe
-        from clickmill.ingest.init import draft_recipe
+        from clickmill.ingest.init import TIME_KEYS, draft_recipe
 
         if os.path.lexists(out):
             raise UserError(f"{out} exists already. Remove it, or choose another with --out.")
-        given = form_settings(settings or []) | ({"label": label} if label else {})
+        given = form_settings(settings or [], *TIME_KEYS) | ({"label": label} if label else {})
         config = parse_recipe({"data": given}, "the settings").data
         draft = draft_recipe(file, str(out.absolute().parent), config)
         storage.write_bytes(str(out.absolute()), draft.text.encode())
+        terminal.print_table(("Column", "Use", "Why"), draft.decisions)
+        terminal.print()
         for warning in draft.warnings:
             terminal.say(f"Warning: {warning}", "yellow")
         terminal.print(f"Wrote {out}. Check its guesses about the columns, then:")

@@ -2,8 +2,10 @@
 
 import csv
 import json
+import re
 import runpy
 import tomllib
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -79,7 +81,9 @@ def test_a_log_of_numbers_alone(tmp_path):
 def test_from_init_to_served_scores(tmp_path):
     user = User(tmp_path)
     (tmp_path / "shop.csv").write_text(as_csv(shop_rows(30_000)[0]) + "a bad row\n")
-    assert "seconds on page alone gives the label away" in user.run("init", "shop.csv").stderr
+    printed = user.run("init", "shop.csv")
+    assert re.search("seconds on page +left out +alone gives the label away", printed.stdout)
+    assert "after the impression: seconds on page" in printed.stderr
     assert "exists already" in user.run("init", "shop.csv", status=2).stderr
     assert tomllib.loads((tmp_path / "recipe.toml").read_text())["data"]["lists"]
     result = user.json("run", "recipe.toml", "--set", "data.max_bad_rows=1")
@@ -97,3 +101,34 @@ def test_from_init_to_served_scores(tmp_path):
     found, best = (roc_auc_score(frame["clicked"], scores) for scores in (answers, logits))
     print(f"AUC of the served scores {found:.4f}, of the true logits {best:.4f}")
     assert found > best - 0.02
+
+
+def test_the_export_records_the_validation_rows_shares(export):
+    frame = shop_rows(10_000)[0][8000:9000]
+    with open(f"{export}/inputs.json", encoding="utf-8") as file:
+        record = json.load(file)["validation"]
+    assert record["rows"] == 1000
+    missing = frame[["都市", "shop.id"]].isna().mean().to_dict()
+    missing["étiquettes"] = np.mean(frame["étiquettes"].map(len) == 0)
+    assert record["columns"] == {
+        name: {"missing": pytest.approx(share), "unknown": 0} for name, share in missing.items()
+    }
+
+
+def test_skewed_columns_are_named_in_a_warning(export, tmp_path):
+    def warned(frame):
+        events, scorer = [], runpy.run_path(f"{export}/scoring.py")["Scorer"](export)
+        frame.to_parquet(tmp_path / "in")
+        predict_files(export, [str(tmp_path / "in")], str(tmp_path / "out"), Events(events.append))
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            scorer.predict(frame)
+        found = [event["message"] for event in events if event.get("level") == "warning"]
+        assert found == [str(each.message) for each in caught]
+        return re.findall(r"(\S+) (?:has|is missing in) \d+%", "".join(found))
+
+    clean = shop_rows(300, seed=2)[0]
+    skewed = clean.assign(**{"都市": None, "shop.id": clean["shop.id"].map("{:02.0f}".format)})
+    skewed["shop.id"] = skewed["shop.id"].where(clean["shop.id"].notna())
+    assert warned(clean) == warned(skewed[:50]) == []
+    assert warned(skewed) == ["都市", "shop.id"]
