@@ -29,12 +29,17 @@ class Batch(Pipelineable):
     weights: Tensor
 
     @classmethod
-    def of(cls, rows: Rows, real: int, weight: float, pin: bool) -> Self:
+    def of(cls, rows: Rows, real: int, weight: float) -> Self:
         weights = np.zeros(len(rows), np.float32)
         weights[:real] = weight
         arrays = (rows.dense, rows.ids, rows.labels.astype(np.float32), weights)
-        tensors = map(torch.from_numpy, arrays)
-        return cls(*(tensor.pin_memory() if pin else tensor for tensor in tensors))
+        return cls(*map(torch.from_numpy, arrays))
+
+    def ready_for(self, world: World) -> "Batch":
+        """Only from one piece of pinned memory does a copy to a GPU leave the host free."""
+        if not world.cuda:
+            return self
+        return Batch(*(tensor.contiguous().pin_memory() for tensor in vars(self).values()))
 
     def parts(self, count: int) -> list["Batch"]:
         """Every ``count``-th row, so that a row's part does not depend on the number of ranks."""
@@ -49,23 +54,32 @@ class Batch(Pipelineable):
 
 
 def training_batches(sampler: Sampler, start: int, stop: int, world: World) -> Iterator[Batch]:
+    count = sampler.micro_batches
     # Gradients are averaged over the ranks, so each row's weight makes up for their number.
     rounds = (
-        [Batch.of(b.rows, b.real, world.size / b.real_on_all_ranks, world.cuda) for b in batches]
+        [
+            part.ready_for(world)
+            for b in batches
+            for part in Batch.of(b.rows, b.real, world.size / b.real_on_all_ranks).parts(count)
+        ]
         for batches in sampler.rounds(start, stop, world.rank, world.size)
     )
     for batches in _read_ahead(rounds, world):
-        for batch in batches:
-            yield from batch.parts(sampler.micro_batches)
+        yield from batches
 
 
 def validation_batches(rows: RowSet, size: int, world: World) -> Iterator[Batch]:
     """The rank's share of the rows. Every rank gets equally many batches, all of one size."""
     blank = Rows.blank(rows.shards.schema, size)
-    mine = _read_ahead(rows.batches(size, rows.share(world.rank, world.size)), world)
-    for _ in range(-(-rows.rows // (world.size * size))):
-        real = next(mine, blank[:0])
-        yield Batch.of(Rows.concatenate([real, blank[len(real) :]]), len(real), 1.0, world.cuda)
+    mine = rows.batches(size, rows.share(world.rank, world.size))
+
+    def padded() -> Iterator[Batch]:
+        for _ in range(-(-rows.rows // (world.size * size))):
+            real = next(mine, blank[:0])
+            whole = Rows.concatenate([real, blank[len(real) :]])
+            yield Batch.of(whole, len(real), 1.0).ready_for(world)
+
+    return _read_ahead(padded(), world)
 
 
 def _read_ahead(items: Iterator[T], world: World) -> Iterator[T]:

@@ -27,7 +27,7 @@ from torch.nn.parallel import DistributedDataParallel
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.models.transformer import Block
-from clickmill.training.model import Objective
+from clickmill.training.objective import Objective
 from clickmill.training.world import World
 
 _ROWS, _TOKENS, _WHOLE = Shard(0), Shard(1), Replicate()
@@ -38,9 +38,10 @@ def spread(objective: Objective, config: TrainConfig, world: World, compiled: bo
     sharded = config.dense_sharding == "fsdp" and world.size > 1
     blocks = [block for block in objective.modules() if isinstance(block, Block) and sharded]
     if compiled:
+        mode = "reduce-overhead" if uses_cuda_graphs(config, world) else None
         # Shapes must be static: symbolic ones break under FSDP with sequence parallelism.
         for unit in (*blocks, objective):
-            unit.compile(dynamic=False)
+            unit.compile(dynamic=False, mode=mode)
     if world.size == 1:
         return objective
     if not sharded:
@@ -63,6 +64,16 @@ def spread(objective: Objective, config: TrainConfig, world: World, compiled: bo
         # gloo cannot scale while it sums. With a single group, FSDP would then divide twice.
         unit.set_force_sum_reduction_for_comms(shape[0] > 1)
     return objective
+
+
+def uses_cuda_graphs(config: TrainConfig, world: World) -> bool:
+    """Whether the compiled dense part is replayed as CUDA graphs.
+
+    A replay overwrites the gradients that micro-batches would add to, and needs weights that stay
+    at one address, which FSDP's do not.
+    """
+    sharded = config.dense_sharding == "fsdp" and world.size > 1
+    return world.cuda and config.micro_batches == 1 and not sharded
 
 
 @contextmanager

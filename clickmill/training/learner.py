@@ -20,11 +20,12 @@ from clickmill.models.resizing import Resizing
 from clickmill.storage.spec import Spec
 from clickmill.training import dense_parallel, rec
 from clickmill.training.batches import Batch
-from clickmill.training.model import ClickModel, Head, Inputs, Objective
+from clickmill.training.model import ClickModel, Head, Inputs
+from clickmill.training.objective import Objective
 from clickmill.training.plan import TrainingPlan
+from clickmill.training.sharder import make_sharder
 from clickmill.training.sharding import (
     TABLES,
-    make_sharder,
     make_sharding,
     make_tables,
     table_keys,
@@ -56,11 +57,11 @@ class Learner:
         self.network, encoder = network.to(world.device), load_encoder(spec.inputs["features"])
         self._objective = Objective(network, recipe, bf16=plan.precision == "bf16")
         self._dense = dense_parallel.spread(self._objective, config, world, plan.compiled)
-        if plan.compiled and not world.cuda:
-            encoder.compile(dynamic=False)
+        self._graphs = plan.compiled and dense_parallel.uses_cuda_graphs(config, world)
         keys = [*self.keys.values()]
+        inputs = Inputs(encoder.to(world.device), keys, plan.compiled)
         model = ClickModel(
-            Inputs(encoder.to(world.device), keys),
+            inputs,
             make_tables(config, tables, plan.table_epsilon),
             Head(network, self._dense, keys, recipe.model.embedding_dim),
         )
@@ -70,7 +71,7 @@ class Learner:
             model,
             device=world.device,
             plan=placement,
-            sharders=[make_sharder(config, world.device)],
+            sharders=[make_sharder(config, inputs.ragged, plan.bf16_embeddings, world.device)],
             init_data_parallel=False,
         )
         if not world.cuda and config.table_optimizer == "rowwise_adagrad":
@@ -114,6 +115,8 @@ class Learner:
         # A tensor-parallel group works on the same rows, and must drop the same values out.
         group_number = self.world.rank // config.tensor_parallel
         generator.manual_seed(salt("step", self.recipe.seed, step, group_number))
+        if self._graphs:
+            torch.compiler.cudagraph_mark_step_begin()
         with dense_parallel.accumulating(self._dense):
             losses = [self.pipeline.progress(batches)[0] for _ in range(config.micro_batches - 1)]
         losses.append(self.pipeline.progress(batches)[0])

@@ -5,14 +5,12 @@
 """
 
 import itertools
-import math
 from collections.abc import Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from clickmill.config.recipe import Recipe
 from clickmill.features.encoder import Encoder
 from clickmill.training.batches import Batch
 from clickmill.training.rec import (
@@ -47,29 +45,41 @@ class ClickModel(nn.Module):
 
 
 class Inputs(nn.Module):
-    def __init__(self, encoder: Encoder, keys: Sequence[str]) -> None:
+    def __init__(self, encoder: Encoder, keys: Sequence[str], compiled: bool = False) -> None:
         super().__init__()
         self.encoder, self.keys = encoder, [*keys]
-        self._ragged = bool(encoder.in_list.any())
+        #: Whether the bags' lengths vary from row to row.
+        self.ragged = bool(encoder.in_list.any())
         self._lengths: dict[int, tuple[Tensor, Tensor]] = {}
+        self._encode = torch.compile(self._by_table, dynamic=False) if compiled else self._by_table
+
+    def _by_table(self, dense: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The dense features, every slot's index table by table, and ragged bags' lengths."""
+        dense, indices = self.encoder(dense, ids)
+        if not self.encoder.has_lists:
+            return dense, indices.T.flatten(), None
+        tables = indices.split(self.encoder.table_slots, dim=1)
+        values = torch.cat([table.flatten() for table in tables])
+        if not self.ragged:
+            return dense, values, None
+        lengths = [(table >= 0).sum(dim=1, dtype=torch.int32) for table in tables]
+        return dense, values, torch.cat(lengths)
 
     def forward(self, batch: Batch) -> tuple[Tensor, KeyedJaggedTensor]:
         """Bags are summed, which, unlike a mean, stays right when a table is split by rows."""
-        dense, indices = self.encoder(batch.dense, batch.ids)
-        size, slots = len(indices), self.encoder.table_slots
-        if self.encoder.has_lists:
-            tables = indices.split(slots, dim=1)
-            values = torch.cat([table.flatten() for table in tables])
-        else:
-            values = indices.T.flatten()
-        if self._ragged:
-            lengths = torch.cat([(table >= 0).sum(dim=1, dtype=torch.int32) for table in tables])
-            bags = KeyedJaggedTensor(self.keys, values[values >= 0], lengths=lengths, stride=size)
-            return dense, bags
+        dense, values, lengths = self._encode(batch.dense, batch.ids)
+        size, slots = len(dense), self.encoder.table_slots
+        if lengths is not None:
+            per_key = lengths.view(-1, size).sum(dim=1).tolist()
+            # Given their number, finding the filled slots needs no second wait for the device.
+            filled = (values >= 0).nonzero_static(size=sum(per_key)).squeeze(1)
+            return dense, KeyedJaggedTensor(
+                self.keys, values[filled], lengths=lengths, stride=size, length_per_key=per_key
+            )
         if size not in self._lengths:
             lengths = torch.tensor(slots, dtype=torch.int32).repeat_interleave(size)
             offsets = nn.functional.pad(lengths.cumsum(0), (1, 0))
-            self._lengths[size] = lengths.to(indices.device), offsets.to(indices.device)
+            self._lengths[size] = lengths.to(values.device), offsets.to(values.device)
         lengths, offsets = self._lengths[size]
         # Sizes that TorchRec is not told, it reads back from the device, which stalls a GPU.
         per_key = [size * count for count in slots]
@@ -126,29 +136,3 @@ class Head(nn.Module):
         if embeddings.shape[2] != self.dim:
             embeddings = embeddings[:, :, : self.dim]
         return self.__dict__["objective"](dense, embeddings, labels, weights)
-
-
-class Objective(nn.Module):
-    """Gives what is minimised, each row's part of the log loss, and the logits."""
-
-    def __init__(self, network: nn.Module, recipe: Recipe, bf16: bool) -> None:
-        super().__init__()
-        self.network, self.bf16, self.l2 = network, bf16, recipe.train.embedding_l2
-        # Dropping negatives raises the odds of a click by a known factor. Adding it in the loss
-        # alone leaves the model's own logit calibrated on the whole data.
-        self.sampling_shift = -math.log(recipe.train.keep_negatives * recipe.data.logged_negatives)
-
-    def forward(
-        self, dense: Tensor, embeddings: Tensor, labels: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        with torch.autocast(dense.device.type, torch.bfloat16, enabled=self.bf16):
-            # Left in fp32, the embeddings would draw every sum and product after them into it.
-            logits = self.network(dense, embeddings.bfloat16() if self.bf16 else embeddings)
-        # A model may give several logits for a row. Each is trained, and their mean predicts.
-        members = logits if logits.dim() == 2 else logits.unsqueeze(1)
-        losses = nn.functional.binary_cross_entropy_with_logits(
-            members + self.sampling_shift, labels.unsqueeze(1).expand_as(members), reduction="none"
-        )
-        losses = losses.mean(dim=1) * weights
-        penalty = self.l2 / 2 * (embeddings.square().sum((1, 2)) * weights).sum() if self.l2 else 0
-        return losses.sum() + penalty, losses.detach(), members.detach().mean(dim=1)

@@ -43,6 +43,8 @@ class TrainingPlan:
     best_within_epochs: bool
     precision: str
     compiled: bool
+    #: Whether the tables give their embeddings, and take their gradients, in bf16.
+    bf16_embeddings: bool = False
 
     @property
     def batch_size(self) -> int:
@@ -97,13 +99,16 @@ def resolve_plan(
     chosen = (resumed and resumed.plan) or _choose_steps(spec, rows, tables, resumed is not None)
     sampler = Sampler.of(rows, chosen.batch_size, spec.recipe)
     steps = (chosen.rehearsals + config.epochs) * sampler.steps_per_epoch
+    precision = _choose_precision(config, world, events)
     return TrainingPlan(
         config,
         sampler,
         chosen.rehearsals,
         chosen.best_within_epochs,
-        _choose_precision(config, world, events),
+        precision,
         choose_compile(config, steps, chosen.batch_size, world, events),
+        # The penalty's small gradient would be lost when it is added to one in bf16.
+        bf16_embeddings=world.cuda and precision == "bf16" and not config.embedding_l2,
     )
 
 

@@ -9,6 +9,7 @@ from clickmill import fbgemm
 
 fbgemm.prepare()
 
+from fbgemm_gpu.split_embedding_configs import SparseType
 from fbgemm_gpu.split_table_batched_embeddings_ops_training import (
     SplitTableBatchedEmbeddingBagsCodegen,
 )
@@ -19,7 +20,10 @@ from torchrec import (
     KeyedTensor,
 )
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
-from torchrec.distributed.embeddingbag import EmbeddingBagCollectionSharder
+from torchrec.distributed.embeddingbag import (
+    EmbeddingBagCollectionSharder,
+    ShardedEmbeddingBagCollection,
+)
 from torchrec.distributed.fbgemm_qcomm_codec import (
     CommType,
     QCommsConfig,
@@ -35,7 +39,7 @@ from torchrec.distributed.planner.storage_reservations import (
 )
 from torchrec.distributed.planner.types import PlannerError
 from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
-from torchrec.distributed.types import ShardingPlan
+from torchrec.distributed.types import Awaitable, ShardingPlan
 from torchrec.optim import RowWiseAdagrad
 from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backward
 from torchrec.streamable import Pipelineable
@@ -56,6 +60,7 @@ for _logger, _words in _HARMLESS.items():
     logging.getLogger(_logger).addFilter(_without(_words))
 
 __all__ = [
+    "Awaitable",
     "CommType",
     "DistributedModelParallel",
     "EmbeddingBagCollection",
@@ -71,7 +76,9 @@ __all__ = [
     "PlannerError",
     "QCommsConfig",
     "RowWiseAdagrad",
+    "ShardedEmbeddingBagCollection",
     "ShardingPlan",
+    "SparseType",
     "SplitTableBatchedEmbeddingBagsCodegen",
     "Topology",
     "TrainPipelineSparseDist",

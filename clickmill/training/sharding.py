@@ -16,6 +16,7 @@ from clickmill.core.schema import Schema, TableSpec, table_specs
 from clickmill.models.predictor import Network
 from clickmill.training import rec
 from clickmill.training.plan import rehearsals_and_batch_size
+from clickmill.training.sharder import Sharder
 from clickmill.training.world import choose_device, ranks_per_machine
 
 #: The name of the tables within the model, which is how a plan refers to them.
@@ -191,20 +192,6 @@ def table_optimizer(
     rowwise = config.table_optimizer == "rowwise_adagrad"
     kind = rec.RowWiseAdagrad if rowwise else torch.optim.Adagrad
     return kind, {"lr": config.table_lr, "eps": epsilon}
-
-
-class Sharder(rec.EmbeddingBagCollectionSharder):
-    def sharding_types(self, compute_device_type: str) -> list[str]:
-        # TorchRec offers the row-wise types on CUDA only, yet they work on gloo as well.
-        return super().sharding_types("cuda")
-
-
-def make_sharder(config: TrainConfig, device: torch.device) -> Sharder:
-    if config.collectives == "fp32":
-        return Sharder()
-    # Gradients are too small for fp16, so they travel as bf16 in either case.
-    codecs = rec.QCommsConfig(rec.CommType(config.collectives), rec.CommType.BF16)
-    return Sharder(qcomm_codecs_registry=rec.get_qcomm_codecs_registry(codecs, device=device))
 
 
 def _run_planner(

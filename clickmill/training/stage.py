@@ -1,13 +1,9 @@
 """The train stage, as each rank runs it: plan, build, restore, loop, and describe the result."""
 
-import os
 from dataclasses import replace
-
-import torch
 
 from clickmill import storage
 from clickmill.checkpoints.index import is_checkpoint
-from clickmill.config.train import TrainConfig
 from clickmill.core.events import Events
 from clickmill.core.manifests import TrainManifest
 from clickmill.storage.spec import Spec
@@ -18,8 +14,9 @@ from clickmill.training.plan import TrainingPlan, resolve_plan
 from clickmill.training.restoring import checkpoint_to_resume, restore
 from clickmill.training.saving import Saver, checkpoint_name, checkpoint_template
 from clickmill.training.sharding import tables_of
+from clickmill.training.transport import report_transport
 from clickmill.training.validation import Validator
-from clickmill.training.world import World
+from clickmill.training.world import World, set_cuda_arithmetic
 
 
 def run(spec: Spec, events: Events, world: World) -> TrainManifest:
@@ -91,22 +88,14 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
     )
 
 
-def set_cuda_arithmetic(config: TrainConfig) -> None:
-    """For this process, before its first matrix product."""
-    # After the newer ``fp32_precision``, Inductor's ``get_float32_matmul_precision`` raises.
-    torch.backends.cuda.matmul.allow_tf32 = config.tf32
-    if config.deterministic:
-        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
-        # FBGEMM reads this too. Otherwise it adds a frequent index's gradients in any order.
-        torch.use_deterministic_algorithms(True)
-
-
 def _announce(plan: TrainingPlan, world: World, events: Events) -> None:
     events.info(
         f"Training on {world.size} {world.device.type.upper()} rank(s) over {world.backend}, in "
         f"{plan.precision}{', compiled' * plan.compiled}: {plan.steps:,} steps of "
         f"{plan.batch_size:,} rows."
     )
+    if world.cuda and world.size > 1:
+        report_transport(world.nccl_log, world.gather, events)
     if plan.rehearsals:
         events.info(
             f"The first {plan.rehearsal_steps:,} steps are {plan.rehearsals} rehearsal(s), after "

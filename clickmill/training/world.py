@@ -4,6 +4,7 @@ import glob
 import os
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -11,8 +12,10 @@ import torch.distributed as dist
 
 from clickmill import fbgemm
 from clickmill.config.launch import LaunchConfig
+from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.resources import bf16_instructions
+from clickmill.training.transport import keep_nccl_log
 
 T = TypeVar("T")
 
@@ -45,6 +48,16 @@ def has_bf16(device: str) -> bool:
     return bool(bf16_instructions())
 
 
+def set_cuda_arithmetic(config: TrainConfig) -> None:
+    """For this process, before its first matrix product."""
+    # After the newer ``fp32_precision``, Inductor's ``get_float32_matmul_precision`` raises.
+    torch.backends.cuda.matmul.allow_tf32 = config.tf32
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # FBGEMM reads this too. Otherwise it adds a frequent index's gradients in any order.
+        torch.use_deterministic_algorithms(True)
+
+
 @dataclass(frozen=True)
 class World:
     """The job as one rank sees it. Every rank must make the same collective calls."""
@@ -55,6 +68,7 @@ class World:
     #: Differs from ``ranks_per_node`` when the local scheduler puts several nodes on one machine.
     ranks_per_machine: int
     device: torch.device
+    nccl_log: Path | None = None
 
     @property
     def cuda(self) -> bool:
@@ -101,7 +115,9 @@ def join(launch: LaunchConfig) -> World:
         gpu = torch.cuda.get_device_properties(device)
         if problem := fbgemm.unsupported_gpu(gpu.name, gpu.major, gpu.minor):
             raise UserError(f"{problem} Use another GPU, or set launch.device=cpu.")
-    world = World(rank, size, local_size, max(ranks_per_machine(launch), local_size), device)
+    on_machine = max(ranks_per_machine(launch), local_size)
+    log = keep_nccl_log() if on_gpu and size > 1 else None
+    world = World(rank, size, local_size, on_machine, device, log)
     world.select_device()
     dist.init_process_group(
         world.backend,

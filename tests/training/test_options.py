@@ -34,6 +34,11 @@ def measured(run, split="val"):
     return measure(scores_of(load_model(run.checkpoint)), rows.batches(777)).metrics()
 
 
+def assert_measured_on_the_kept_weights(run):
+    for split in ("val", "test"):
+        assert run.result[split] == pytest.approx(measured(run, split), abs=1e-5)
+
+
 def measure_on_ranks(world, spec, folder):
     score = scores_of(load_model(Checkpoint.open(folder)))
     return measure_split(score, spec, "val", Events()).metrics()
@@ -46,6 +51,7 @@ def test_metrics_over_all_ranks_equal_those_of_one_process(train):
     assert run.losses == pytest.approx(train.undisturbed("1x1").losses, abs=1e-5)
     shared = train.ranks("1x3").call(measure_on_ranks, run.spec, run.checkpoint.folder)
     assert shared == pytest.approx(measured(run), abs=1e-5)
+    assert_measured_on_the_kept_weights(run)
 
 
 def test_overfitting_stops_early_and_the_best_checkpoint_is_the_result(train):
@@ -55,6 +61,7 @@ def test_overfitting_stops_early_and_the_best_checkpoint_is_the_result(train):
     best = max(history, key=history.get)
     assert (run.result["result_step"], run.result["steps"]) == (best, best + 3 * 8)
     assert measured(run)["auc"] == pytest.approx(history[best], abs=1e-5)
+    assert_measured_on_the_kept_weights(run)
 
 
 def test_training_stops_at_the_target_auc(train):
@@ -92,6 +99,7 @@ def test_bf16_learns_nearly_the_same(train):
     assert run.result["precision"] == "bf16"
     assert run.losses != exact
     assert run.losses == pytest.approx(exact, abs=5e-3)
+    assert_measured_on_the_kept_weights(run)
 
 
 def test_embedding_l2_shrinks_each_row_by_how_often_it_is_read(train):
@@ -148,6 +156,7 @@ def test_a_warm_start_from_a_compact_checkpoint(train):
     first = train("1x1", "train.compact_checkpoint=true")
     whole, folder = train.undisturbed("1x1"), first.checkpoint.folder
     assert measured(first)["auc"] == pytest.approx(measured(whole)["auc"], abs=8e-4)
+    assert_measured_on_the_kept_weights(first)
     # The quantization gate starts from this, since evaluation can only see the int8 tables.
     assert first.result["val_auc"] == validations(whole)[32]
     still = ("train.table_lr=1e-12", "train.dense_lr=1e-12", "train.only_new_rows=false")

@@ -1,0 +1,49 @@
+"""How NCCL carries data between the GPUs. Only its own log says so."""
+
+import os
+import re
+import tempfile
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+from clickmill.core.events import Events
+
+_CONNECTION = re.compile(r" via (P2P|SHM|(?:COLL)?NET/[^/\n]+)(\S*)")
+_NAMES = {
+    "P2P": "NVLink or PCIe",
+    "SHM": "shared memory",
+    "NET/IB": "InfiniBand or RoCE",
+    "NET/Socket": "TCP",
+}
+
+
+def keep_nccl_log() -> Path | None:
+    """Have NCCL log to a file, unless the user has it log elsewhere. Call this before it starts."""
+    level = os.environ.get("NCCL_DEBUG", "").upper()
+    if level in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in os.environ:
+        return None
+    descriptor, path = tempfile.mkstemp(prefix="clickmill-nccl-", suffix=".log")
+    os.close(descriptor)
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=path)
+    return Path(path)
+
+
+def report_transport(log: Path | None, gather: Callable[[Any], list[Any]], events: Events) -> None:
+    """Name what the connections use. Every rank must call this, after its first collective."""
+    own = _CONNECTION.findall(log.read_text(errors="replace")) if log else []
+    found = {(kind, "GDRDMA" in rest) for each in gather({*own}) for kind, rest in each}
+    if not found:
+        events.warn(
+            "NCCL's transport is not known, so TCP between nodes would go unnoticed. Unset "
+            "NCCL_DEBUG and NCCL_DEBUG_FILE, or look for ' via ' in NCCL's own log."
+        )
+        return
+    names = sorted(_NAMES.get(kind, kind) + " with GPUDirect" * direct for kind, direct in found)
+    events.info(f"NCCL connects the GPUs by {', and by '.join(names)}. Its own log is {log}.")
+    if any(kind == "NET/Socket" for kind, _ in found):
+        events.warn(
+            "NCCL uses TCP between GPUs, so they will spend much of each step waiting. Give the "
+            "job the nodes' InfiniBand or RoCE devices (on Kubernetes, launch.rdma_resource) and "
+            "an image with libibverbs, or your cloud's NCCL plugin."
+        )

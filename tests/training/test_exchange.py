@@ -1,0 +1,71 @@
+"""Our exchange gives each rank the very indices that TorchRec's would, and bf16 survives it."""
+
+from dataclasses import replace
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.training import ranks
+from tests.training.test_lists import table  # noqa: F401
+from tests.training.test_sharding import SGD, everywhere
+
+COLUMNS = ("data.label=clicked", 'data.categories=["site"]', 'data.numbers=["price"]')
+
+
+def received(learner, batches):
+    tables, inputs = learner.model.module.tables, learner.model.module.inputs
+    return [
+        (bags.keys(), bags.lengths().tolist(), bags.values().tolist(), bags.length_per_key())
+        for batch in batches
+        for bags in tables.input_dist(tables.create_context(), inputs(batch)[1]).wait().wait()
+    ]
+
+
+def compare_with_torchrec(world, spec):
+    from clickmill.training import rec
+    from clickmill.training.batches import training_batches
+    from clickmill.training.sharder import Sharder
+
+    ours = ranks.learner_of(world, spec)
+    with mock.patch.object(Sharder, "shard", rec.EmbeddingBagCollectionSharder.shard):
+        theirs = ranks.learner_of(world, spec)
+    batches = [*training_batches(ours.plan.sampler, 0, 3, world)]
+    found, expected = received(ours, batches), received(theirs, batches)
+    assert found == expected
+    return sum(world.gather(sum(len(indices) for _, _, indices, _ in found)))
+
+
+@pytest.mark.parametrize("lists", [(), ("data.lists.tags=4",)], ids=["single", "ragged"])
+@pytest.mark.parametrize("kind", ["table_wise", "row_wise", "table_row_wise", "column_wise"])
+def test_each_rank_gets_torchrecs_indices(train, table, kind, lists):  # noqa: F811
+    """There are fewer tables than ranks, so some ranks get nothing."""
+    spec = train.spec("2x2", *COLUMNS, *lists, everywhere(kind), data=table)
+    assert train.ranks("2x2").call(compare_with_torchrec, spec) >= 3 * 2 * 515
+
+
+def train_with_bf16_embeddings(world, spec):
+    from clickmill.training import plan
+    from clickmill.training.objective import Objective
+
+    def resolve(*arguments):
+        return replace(plan.resolve_plan(*arguments), bf16_embeddings=True)
+
+    def forward(self, dense, embeddings, *rest, original=Objective.forward):
+        assert embeddings.dtype == torch.bfloat16
+        return original(self, dense, embeddings, *rest)
+
+    as_on_cuda = mock.patch("clickmill.training.stage.resolve_plan", resolve)
+    with as_on_cuda, mock.patch.object(Objective, "forward", forward):
+        return ranks.train(world, spec)
+
+
+def test_bf16_embeddings_learn_the_same_though_a_rank_has_no_whole_table(train):
+    settings = (*SGD, "train.precision=bf16", "train.max_steps_per_epoch=4")
+    settings += ('train.sharding={"*"="row_wise", C1="table_wise", C2="data_parallel"}',)
+    expected = train("1x2", *settings)
+    spec = train.spec("1x2", *settings)
+    result = train.ranks("1x2").call(train_with_bf16_embeddings, spec)
+    found = replace(expected, spec=spec, result=result)
+    assert found.losses == pytest.approx(expected.losses, abs=1e-4)
+    assert result["test"] == pytest.approx(expected.result["test"], abs=1e-3)
