@@ -13,12 +13,12 @@ from clickmill.config.launch import LaunchConfig
 from clickmill.config.recipe import Recipe
 from clickmill.core.process import installed_command
 from clickmill.runtime import agent
-from clickmill.runtime.agent import LOOPBACK
+from clickmill.runtime.agent import LEAST_GRACE_SECONDS, LOOPBACK
 from clickmill.runtime.stages import STAGES
 from clickmill.runtime.worker import pack
 from clickmill.storage.spec import Spec
 from components.preflight import check_launch
-from components.schedulers import LEAST_GRACE_SECONDS, Job, scheduler_for
+from components.schedulers import Job, scheduler_for
 
 #: Every container has its own ports. Slurm's jobs share a node's, so they draw one that the
 #: kernel never hands out by itself, and a collision is a fault that the restart cures.
@@ -26,6 +26,9 @@ _CONTAINER_PORT = 29500
 _SHARED_PORTS = (20000, 29000)
 #: What a node is taken to write even to slow shared storage, in bytes a second.
 _SLOW_WRITING = 200e6
+#: Beyond this many nodes, the storage is taken to be the limit.
+_MOST_WRITERS = 5
+_VOCABULARY_BYTES_PER_ID = 27
 
 
 def stage_app(spec: Spec, job: str) -> specs.AppDef:
@@ -59,15 +62,30 @@ def stage_app(spec: Spec, job: str) -> specs.AppDef:
 
 
 def grace_seconds(spec: Spec) -> int:
-    """Time enough after SIGTERM to finish a save that is under way, and then make the last one."""
-    if spec.stage != "train" or "features" not in spec.inputs:  # A dry run knows no table sizes.
+    """Time enough after SIGTERM to write two checkpoints: the best model, and the newest."""
+    if spec.stage != "train":
         return LEAST_GRACE_SECONDS
-    recipe, rows = spec.recipe, sum(spec.manifests.features.tables.values())
-    dim = recipe.model.embedding_dim
-    state = {"sgd": 0, "rowwise_adagrad": 1, "adagrad": dim}[recipe.train.table_optimizer]
+    recipe, dim = spec.recipe, spec.recipe.model.embedding_dim
+    rows = sum(_table_rows(spec).values())
+    rehearsal_sums = dim if (recipe.train.rehearsals or 0) > 1 else 0
+    size = rows * 4 * (dim + recipe.train.table_state_values(dim) + rehearsal_sums)
+    if recipe.features.ids == "vocabulary":
+        size += rows * _VOCABULARY_BYTES_PER_ID
     # The local and Docker launchers' nodes share one machine's disk.
     writers = recipe.launch.nodes if recipe.launch.scheduler in ("slurm", "kubernetes") else 1
-    return LEAST_GRACE_SECONDS + int(2 * 4 * rows * (dim + state) / writers / _SLOW_WRITING)
+    return LEAST_GRACE_SECONDS + int(2 * size / (min(writers, _MOST_WRITERS) * _SLOW_WRITING))
+
+
+def _table_rows(spec: Spec) -> dict[str, int]:
+    """A dry run has no features stage, and knows only the sizes that the recipe bounds."""
+    if "features" in spec.inputs:
+        return spec.manifests.features.tables
+    from clickmill.features.fitting import largest_tables
+
+    features = spec.recipe.features
+    if features.ids == "vocabulary" and features.max_ids is None:
+        return {}
+    return largest_tables(features, spec.recipe.columns)
 
 
 def _meeting(launch: LaunchConfig) -> list[str]:
@@ -121,7 +139,9 @@ def preview_jobs(recipe: Recipe, store: str, until: str = "export") -> dict[str,
         if stage in ("train", *recipe.launch.jobs):
             spec = Spec(stage, recipe, store, storage.join(store, stage, "KEY", "ATTEMPT"))
             launch = recipe.launch.for_stage(stage)
-            job = Job(f"clickmill-{stage}-dry-run", launch, spec.path("jobs", "1"))
+            job = Job(
+                f"clickmill-{stage}-dry-run", launch, spec.path("jobs", "1"), grace_seconds(spec)
+            )
             previews[stage] = scheduler_for(job).preview(stage_app(spec, job.folder)).rstrip("\n")
         if stage == until:
             break

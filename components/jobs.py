@@ -17,8 +17,9 @@ from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError, GateError, JobError, UserError
 from clickmill.core.events import Events, Listener
-from clickmill.runtime.agent import CLOCK
+from clickmill.runtime.agent import CLOCK, LEAST_GRACE_SECONDS
 from clickmill.runtime.worker import GATE, RESULT_FILE, Failure, read_failures
+from clickmill.runtime.worker import record as record_failure
 from clickmill.storage.event_log import EventReader, logged_events
 from clickmill.storage.spec import Spec
 from components.app import grace_seconds, stage_app
@@ -94,6 +95,22 @@ class Launch:
             self._asked = time.monotonic()
         return self._status
 
+    def let_save(self, wait: bool) -> bool:
+        """Tell a sound job to stop, if its checkpoint takes longer than a cancel would allow.
+
+        Returns whether it is still saving, which with ``wait`` it is not.
+        """
+        grace = self.job.grace_seconds
+        if grace <= LEAST_GRACE_SECONDS or not self.find() or self.ask().phase != "running":
+            return False
+        assert self.handle is not None
+        self._scheduler.terminate(self.handle)
+        self._events.info(f"{self} was told to stop, and has up to {grace} s to save a checkpoint.")
+        deadline = time.monotonic() + (grace if wait else _PARTING_SECONDS)
+        while (alive := self.ask().alive) and time.monotonic() < deadline:
+            time.sleep(0.5)
+        return alive and not wait
+
     def end(self, patience: float) -> bool:
         """Cancel the job if need be, and say whether it has ended in that many seconds."""
         if self.find():
@@ -160,6 +177,10 @@ def run_job(
     while left or not storage.exists(spec.path(RESULT_FILE)):
         with launched(spec, make_app, told, left) as launch:
             status, failures = _watch(launch, relay, told, spec.path(RESULT_FILE))
+            if status.alive and not storage.exists(spec.path(RESULT_FILE)):
+                # This tells its agents that no checkpoint is coming.
+                gave_up = Failure("peer", "the launcher", "it was given up", time.time())
+                record_failure(launch.job.folder, gave_up)
         left = None
         relay()
         if storage.exists(spec.path(RESULT_FILE)):
@@ -286,6 +307,7 @@ def left_running(spec: Spec, events: Events) -> Launch | None:
             events.info(f"Re-attached to {launch}, which an earlier run left behind.")
             return launch
         events.warn(f"Cancelling {launch}, which an earlier run left with another [launch].")
+        launch.let_save(wait=True)
     launch.end_for_sure()
     return None
 
@@ -304,7 +326,8 @@ def launched(
         try:
             if isinstance(cause, Exception) and launch.may_be_left():
                 events.warn(f"{launch} is left running. The next run re-attaches to it.")
-            else:
+            # A local job dies with this process, so it is waited for.
+            elif not launch.let_save(wait=launch.job.launch.scheduler == "local"):
                 launch.end(_PARTING_SECONDS)
         except (OSError, ClickmillError) as error:
             if launch.handle is not None and launch.job.launch.scheduler != "local":

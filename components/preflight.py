@@ -19,7 +19,7 @@ _HONOURED_BY = {
     "shared_memory_gb": ("docker", "kubernetes"),
     **dict.fromkeys(("queue", "cpu_queue"), ("slurm", "kubernetes")),
     **dict.fromkeys(("image", "mounts"), ("docker", "slurm", "kubernetes")),
-    **dict.fromkeys(("sbatch", "gpu_type"), ("slurm",)),
+    "sbatch": ("slurm",),
     **dict.fromkeys(("rdma_resource", "rdma_devices"), ("kubernetes",)),
     **dict.fromkeys(("namespace", "service_account", "node_selector"), ("kubernetes",)),
 }
@@ -64,6 +64,11 @@ def remarks(launch: LaunchConfig) -> list[str]:
         notes.append(f"The {launch.scheduler} scheduler has no use for {', '.join(idle)}.")
     if launch.scheduler != "local" and launch.device == "auto" and not launch.gpus:
         notes.append("The job asks for no GPUs. Set launch.device to cuda, or to cpu to say so.")
+    if launch.gpu_type and launch.scheduler != "slurm":
+        notes.append(
+            f"The {launch.scheduler} scheduler cannot ask for launch.gpu_type, which then only "
+            "guides the sharding plan."
+        )
     gpu_pods = launch.scheduler == "kubernetes" and launch.gpus and launch.nodes > 1
     if gpu_pods and launch.rdma_resource is None:
         notes.append("Without launch.rdma_resource, the GPU nodes will talk over TCP.")

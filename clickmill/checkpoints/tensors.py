@@ -1,12 +1,14 @@
 """A checkpoint's tensors: written a chunk at a time, and read back under any sharding."""
 
+import json
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, starmap
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
 import safetensors.torch
 import torch
 import xxhash
@@ -20,6 +22,7 @@ from clickmill.core.errors import DamagedError, DivergedError
 from clickmill.core.schema import Schema, TableSpec, table_specs
 
 CHUNK_BYTES = 32 * 2**20
+_NOT_FINITE = "The weights are no longer finite"
 Range = tuple[int, int]
 
 
@@ -28,7 +31,7 @@ def write_tensors(folder: str, name: str, tensors: dict[str, Tensor]) -> str:
     tensors = {key: tensor.detach().cpu().contiguous() for key, tensor in tensors.items()}
     for tensor in tensors.values():
         if tensor.numel() and not torch.stack(tensor.aminmax()).isfinite().all():
-            raise DivergedError("The weights are no longer finite")
+            raise DivergedError(_NOT_FINITE)
     content = safetensors.torch.save(tensors)
     storage.write_bytes(storage.join(folder, name), content)
     return xxhash.xxh3_128_hexdigest(content)
@@ -74,17 +77,49 @@ class TablePart:
         every = {"weight": self.weight, "state": self.state, "rehearsal_sum": self.rehearsal_sum}
         return {name: tensor for name, tensor in every.items() if tensor is not None}
 
+    def cut(self, rows: Iterable[int]) -> list[Self]:
+        """Views of the part, which begin at those of the table's rows that lie within it."""
+        first, stop = self.rows
+        inner = sorted({row - first for row in rows if first < row < stop})
+        pieces = []
+        for a, b in pairwise([0, *inner, stop - first]):
+            views: dict[str, Any] = {name: each[a:b] for name, each in self.tensors.items()}
+            pieces.append(replace(self, first_row=first + a, **views))
+        return pieces
+
+    def chunks(self) -> list[Self]:
+        """Views of the part, each of which is stored as one file."""
+        return self.cut(range(*self.rows, max(CHUNK_BYTES // (4 * self.weight.shape[1]), 1)))
+
+
+def write_chunk(folder: str, piece: TablePart) -> Chunk:
+    """Write one of ``TablePart.chunks``, straight from its memory.
+
+    These are the bytes that safetensors gives, but it copies them first, and holds the GIL, for
+    which the training step and the other writers would wait.
+    """
+    name = f"tables/{piece.number}-{piece.first_row}-{piece.first_column}.safetensors"
+    arrays, header, end = [], {}, 0
+    for key, tensor in sorted(piece.tensors.items()):
+        array = np.ascontiguousarray(tensor.numpy(force=True), "<f4")
+        if not np.isfinite([array.min(), array.max()]).all():
+            raise DivergedError(_NOT_FINITE)
+        span = [end, end := end + array.nbytes]
+        header[key] = {"dtype": "F32", "shape": array.shape, "data_offsets": span}
+        arrays.append(array.data.cast("B"))
+    text = json.dumps(header, separators=(",", ":")).encode()
+    text += b" " * (-len(text) % 8)
+    hashed = xxhash.xxh3_128()
+    with storage.create(storage.join(folder, name)) as file:
+        for block in (memoryview(len(text).to_bytes(8, "little") + text), *arrays):
+            hashed.update(block)
+            file.write(block)
+    return Chunk(piece.table, piece.rows, piece.columns, name, hashed.hexdigest())
+
 
 def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:
-    """Write the parts, yielding each chunk once it is stored."""
-    for part in parts:
-        step = max(CHUNK_BYTES // (4 * part.weight.shape[1]), 1)
-        for start in range(0, len(part.weight), step):
-            tensors = {name: each[start : start + step] for name, each in part.tensors.items()}
-            rows = (part.first_row + start, part.first_row + start + len(tensors["weight"]))
-            name = f"tables/{part.number}-{rows[0]}-{part.first_column}.safetensors"
-            checksum = write_tensors(folder, name, tensors)
-            yield Chunk(part.table, rows, part.columns, name, checksum)
+    """Write the parts on this thread, yielding each chunk once it is stored."""
+    return (write_chunk(folder, piece) for part in parts for piece in part.chunks())
 
 
 def write_compact_chunk(source: str, target: str, chunk: Chunk) -> Chunk:
@@ -137,13 +172,13 @@ class Checkpoint:
         tensors = self.file(DENSE_FILE).items()
         return {key.removeprefix(prefix): t for key, t in tensors if key.startswith(prefix)}
 
+    def pieces(self, part: TablePart) -> list[TablePart]:
+        """Views of a part that can be filled at the same time, and read each file about once."""
+        bands = self.bands[part.table].values()
+        return part.cut(chunk.rows[0] for band in bands for chunk in band)
+
     def fill(self, part: TablePart, with_state: bool) -> None:
         """Copy the stored values into a rectangle of a table."""
-        for _ in self.filling(part, with_state):
-            pass
-
-    def filling(self, part: TablePart, with_state: bool) -> Iterator[int]:
-        """``fill`` a chunk at a time, yielding the number of rows after each."""
         for band, chunks in self.bands[part.table].items():
             stored_columns, columns = _overlap(band, part.columns)
             if columns.start >= columns.stop:
@@ -162,7 +197,6 @@ class Checkpoint:
                         part.state[rows, columns] = stored["state"][:, stored_columns]
                 if part.rehearsal_sum is not None and "rehearsal_sum" in stored:
                     part.rehearsal_sum[rows, columns] = stored["rehearsal_sum"][:, stored_columns]
-                yield len(weight)
 
     def blocks(self) -> Iterator[tuple[int, int, int]]:
         """All tables in blocks about the size of a chunk: table number, first row and end."""

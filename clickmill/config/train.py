@@ -217,6 +217,10 @@ class TrainConfig(Section):
             raise ValueError("sequence_parallel needs a tensor_parallel of 2 or more")
         return self
 
+    def table_state_values(self, width: int) -> int:
+        """How many values the tables' optimizer keeps for an embedding of that width."""
+        return {"sgd": 0, "rowwise_adagrad": 1, "adagrad": width}[self.table_optimizer]
+
     def require_packages(self) -> None:
         """Raise unless the optional packages that these settings need are installed."""
         if self.mllog and find_spec("mlperf_logging") is None:

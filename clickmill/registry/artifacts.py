@@ -1,11 +1,17 @@
 """Moving folders to and from MLflow. Each output is uploaded once; later runs link to it."""
 
+import os
+import posixpath
 import tempfile
-from collections.abc import Callable, Iterator
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from pathlib import Path
 
 from mlflow import MlflowClient
 from mlflow.entities import FileInfo, Run
+from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request, verify_rest_response
@@ -21,6 +27,9 @@ HOLDS = "clickmill.holds."
 #: ``USES + kind`` is the id of the output that a run used, whichever run holds it.
 USES = "clickmill.uses."
 LINK = "clickmill.link."
+_THREADS = 8
+#: The least that a server is taken to move between its own disk and its store, in bytes a second.
+_SLOW_SERVER = 10e6
 
 
 def holder(client: MlflowClient, name: str, kind: str, output_id: str) -> str | None:
@@ -69,6 +78,45 @@ def listing(client: MlflowClient, run_id: str, path: str | None = None) -> list[
     ]
 
 
+def upload(
+    client: MlflowClient,
+    run_id: str,
+    files: Mapping[str, str],
+    stop: threading.Event | None = None,
+) -> None:
+    """Send locations to the artifact paths that are their keys, several at once.
+
+    Each keeps its file name. One in S3 is on this machine's disk only while it is sent. Once
+    ``stop`` is set, no other file is begun.
+    """
+
+    def send(path: str) -> None:
+        if stop is None or not stop.is_set():
+            with storage.local_copy(files[path]) as local:
+                client.log_artifact(run_id, local, posixpath.dirname(path))
+
+    with ThreadPoolExecutor(_THREADS) as pool:
+        [*pool.map(send, files)]
+
+
+@contextmanager
+def patience_for(largest_file: int) -> Iterator[None]:
+    """Lengthen MLflow's time-out, for which its client has no argument, by a file's bytes.
+
+    A server that stands between the client and the store moves a whole file before it answers.
+    """
+    name, extra = MLFLOW_HTTP_REQUEST_TIMEOUT.name, int(largest_file / _SLOW_SERVER)
+    own = os.environ.get(name)
+    MLFLOW_HTTP_REQUEST_TIMEOUT.set(MLFLOW_HTTP_REQUEST_TIMEOUT.get() + extra)
+    try:
+        yield
+    finally:
+        if own is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = own
+
+
 def download(client: MlflowClient, run_id: str, path: str, target: Path) -> Path:
     """Copy a file or folder to ``target``, which appears whole or not at all."""
     path = path.strip("/")
@@ -77,10 +125,14 @@ def download(client: MlflowClient, run_id: str, path: str, target: Path) -> Path
     if entry is None:
         raise UserError(f"Run {run_id} has no artifact {path!r}. `clickmill show` lists them.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".download-") as staging:
+    files = [*_files(client, run_id, entry)]
+    with (
+        patience_for(max((int(file.file_size or 0) for file in files), default=0)),
+        tempfile.TemporaryDirectory(dir=target.parent, prefix=".download-") as staging,
+    ):
         if _only_server_can_read(client, run_id):
-            for file in _files(client, run_id, entry):
-                _stream(client, run_id, file, Path(staging))
+            for file in files:
+                _stream(client, run_id, file.path, Path(staging))
             fetched = Path(staging, path)
         else:
             fetched = Path(client.download_artifacts(run_id, path, staging))
@@ -135,9 +187,9 @@ def _only_server_can_read(client: MlflowClient, run_id: str) -> bool:
     return folder is not None and not folder.is_dir()
 
 
-def _files(client: MlflowClient, run_id: str, entry: FileInfo) -> Iterator[str]:
+def _files(client: MlflowClient, run_id: str, entry: FileInfo) -> Iterator[FileInfo]:
     if not entry.is_dir:
-        yield entry.path
+        yield entry
         return
     for child in listing(client, run_id, entry.path):
         yield from _files(client, run_id, child)

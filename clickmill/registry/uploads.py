@@ -2,7 +2,6 @@
 
 import contextvars
 import logging
-import posixpath
 import tempfile
 import threading
 import time
@@ -20,10 +19,15 @@ from clickmill.checkpoints.index import INDEX_FILE
 from clickmill.core.events import Event
 from clickmill.core.manifests import ExportManifest
 from clickmill.registry import artifacts
+from clickmill.registry.references import EXPORT_FILES
 from clickmill.storage.store import MANIFEST, Output, load_manifest
 
 RESUME = "resume"
 _BATCH = 1000
+#: The most of training's time in which a checkpoint for resuming is on its way to MLflow.
+_UPLOAD_SHARE = 0.1
+#: Bytes a second, until an upload has been timed.
+_FIRST_RATE = 200e6
 _REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "torch")
 _logger = logging.getLogger(__name__)
 
@@ -77,41 +81,74 @@ class MetricRelay:
 
 
 class CheckpointRelay:
-    """Keeps the newest mid-training checkpoint in the run, for resuming on another machine."""
+    """Keeps a recent mid-training checkpoint in the run, for resuming on another machine.
+
+    Uploads share the storage and the network with training. So one begins only if, by the rate so
+    far, all of them together will have taken at most a tenth of the time.
+    """
 
     def __init__(self, client: MlflowClient, run_id: str, every_seconds: float) -> None:
         self._client, self._run_id, self._every = client, run_id, every_seconds
         self._newest: tuple[int, str] | None = None
         self._sent: tuple[int, str] | None = None
-        self._due = 0.0
+        self._useless = threading.Event()
+        self._began, self._due = time.monotonic(), 0.0
+        self._spent = 0.0
+        #: The seconds that the next upload is expected to take.
+        self._expected = 0.0
 
     def add(self, step: int, folder: str) -> None:
         self._newest = (step, folder)
 
     def discard(self) -> None:
-        """Training is done, and its result makes these checkpoints useless."""
-        self._newest = None
+        """Send no more, and give up a checkpoint that is half sent."""
+        self._useless.set()
 
     def send(self, last: bool) -> None:
         newest = self._newest
-        if newest is None or newest == self._sent or (not last and time.monotonic() < self._due):
+        if newest is None or newest == self._sent or self._useless.is_set():
             return
         step, folder = newest
-        target = f"{RESUME}/step-{step}"
-        # Training deletes older checkpoints; a newer one is then on its way here.
-        with suppress(FileNotFoundError):
-            upload_checkpoint(self._client, self._run_id, folder, target)
-            self._sent, self._due = newest, time.monotonic() + self._every
-            for entry in artifacts.listing(self._client, self._run_id, RESUME):
-                if entry.path != target:
-                    artifacts.delete(self._client, self._run_id, entry.path)
+        if last or self._is_due(folder):
+            self._upload(folder, f"{RESUME}/step-{step}")
+            self._sent = newest
+
+    def _is_due(self, folder: str) -> bool:
+        if not self._expected:
+            self._expected = sum(storage.files(folder).values()) / _FIRST_RATE
+        now = time.monotonic()
+        allowed = _UPLOAD_SHARE * (now + self._expected - self._began)
+        return now >= self._due and self._spent + self._expected <= allowed
+
+    def _upload(self, folder: str, target: str) -> None:
+        client, run_id, started = self._client, self._run_id, time.monotonic()
+        try:
+            # Training deletes older checkpoints; a newer one is then on its way here.
+            with suppress(FileNotFoundError):
+                upload_checkpoint(client, run_id, folder, target, self._useless)
+        finally:
+            took = time.monotonic() - started
+            self._spent += took
+        whole = f"{target}/{INDEX_FILE}" in {
+            e.path for e in artifacts.listing(client, run_id, target)
+        }
+        if whole:
+            self._expected, self._due = took, time.monotonic() + self._every
+        # Only one stays: this one, or else the one before it.
+        for entry in artifacts.listing(client, run_id, RESUME):
+            if (entry.path == target) != whole:
+                artifacts.delete(client, run_id, entry.path)
 
 
-def upload_checkpoint(client: MlflowClient, run_id: str, folder: str, target: str) -> None:
-    """File by file, so that a checkpoint in S3 needs little disk here."""
-    for name in index_last(folder):
-        with storage.local_copy(storage.join(folder, name)) as path:
-            client.log_artifact(run_id, path, posixpath.dirname(f"{target}/{name}"))
+def upload_checkpoint(
+    client: MlflowClient, run_id: str, folder: str, target: str, stop: threading.Event | None = None
+) -> None:
+    """The index goes last, so that a copy with an index is whole."""
+    sizes = storage.files(folder)
+    with artifacts.patience_for(max(sizes.values(), default=0)):
+        for names in (sorted(sizes.keys() - {INDEX_FILE}), [INDEX_FILE]):
+            files = {f"{target}/{name}": storage.join(folder, name) for name in names}
+            artifacts.upload(client, run_id, files, stop)
 
 
 def index_last(checkpoint: str) -> list[str]:
@@ -132,16 +169,26 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
         inputs=Schema([ColSpec(AnyType(), name) for name in manifest.schema.features]),
         outputs=Schema([ColSpec("float", "probability")]),
     )
-    with (
-        storage.local_copy(export.path) as source,
-        tempfile.TemporaryDirectory(dir=scratch) as folder,
-    ):
+    names, sizes = (*manifest.files, MANIFEST), storage.files(export.path)
+    with tempfile.TemporaryDirectory(dir=scratch) as temporary:
+        # MLflow would copy tens of GB into the model's folder, so it gets empty files to list.
+        folder, model = (
+            Path(temporary, "model"),
+            models.Model(artifact_path="export", run_id=run_id),
+        )
+        for name in names:
+            Path(temporary, name).touch()
         pyfunc.save_model(
-            f"{folder}/model",
+            folder,
             python_model=str(Path(__file__).with_name("served_model.py")),
-            artifacts={name: storage.join(source, name) for name in (*manifest.files, MANIFEST)},
+            artifacts={name: storage.join(temporary, name) for name in names},
             signature=signature,
-            mlflow_model=models.Model(artifact_path="export", run_id=run_id),
+            mlflow_model=model,
             pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS],
         )
-        client.log_artifacts(run_id, f"{folder}/model", "export")
+        model.model_size_bytes = storage.size(str(folder)) + sum(sizes[name] for name in names)
+        model.save(folder / "MLmodel")
+        files = {f"export/{name}": str(folder / name) for name in storage.files(str(folder))}
+        files |= {f"{EXPORT_FILES}/{name}": storage.join(export.path, name) for name in names}
+        with artifacts.patience_for(max(sizes.values())):
+            artifacts.upload(client, run_id, files)

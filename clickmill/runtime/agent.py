@@ -4,20 +4,35 @@ import argparse
 import os
 import signal
 import socket
+import sys
+import threading
 import time
+from contextlib import suppress
 from typing import Any
 
 from clickmill.config.launch import LaunchConfig
+from clickmill.core.errors import ClickmillError
 from clickmill.core.process import die_with
 from clickmill.core.resources import cores, keep_compiled_code, limit_spinning
 from clickmill.runtime import worker
-from clickmill.runtime.worker import Failure, Kind, pack, record, record_exception, unpack
+from clickmill.runtime.worker import (
+    Failure,
+    Kind,
+    pack,
+    read_failures,
+    record,
+    record_exception,
+    unpack,
+)
 from clickmill.storage.spec import Spec
 
 LOOPBACK = "127.0.0.1"
 #: The author of the failure that says that the time limit has come.
 CLOCK = "the clock"
+#: What torchrun and Slurm give by default.
+LEAST_GRACE_SECONDS = 30
 _LEAST_JOIN_SECONDS = 120
+_WATCH_SECONDS = 15
 #: By default glibc gives a step's tensors back to the kernel, and the next step faults them in
 #: anew. Blocks above 32 MB, such as a checkpoint's chunks, still go back at once. With huge pages,
 #: table lookups miss the TLB less often.
@@ -32,6 +47,10 @@ def main() -> None:
     arguments = _parse_arguments()
     if arguments.parent:
         die_with(arguments.parent)
+    # A container's first process ignores SIGTERM unless it has a handler. torchrun's comes later.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
+    if arguments.grace > LEAST_GRACE_SECONDS:
+        threading.Thread(target=_leave_a_failed_job, args=[arguments.job], daemon=True).start()
 
     keep_compiled_code()
     limit_spinning()
@@ -78,7 +97,9 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--host", default=LOOPBACK, help="where node 0 is")
     parser.add_argument("--host-in", help="a variable that holds that address")
     parser.add_argument("--port", type=int, default=0, help="where node 0 listens")
-    parser.add_argument("--grace", type=int, default=30, help="seconds to save after SIGTERM")
+    parser.add_argument(
+        "--grace", type=int, default=LEAST_GRACE_SECONDS, help="seconds to save after SIGTERM"
+    )
     parser.add_argument("--parent", type=int, help="end when this process does")
     arguments = parser.parse_args()
     for variable in filter(None, (arguments.node_in, arguments.host_in)):
@@ -152,6 +173,20 @@ def _stop_after(minutes: int, job: str, who: str) -> None:
 
     signal.signal(signal.SIGALRM, stop)
     signal.alarm(minutes * 60)
+
+
+def _leave_a_failed_job(job: str) -> None:
+    """End this node, and with it its ranks, soon after any part of the job has failed.
+
+    They cannot save without that part, and would wait for it through all of a long grace period.
+    """
+    failed = False
+    while not failed:
+        time.sleep(_WATCH_SECONDS)
+        with suppress(OSError, ClickmillError):  # The store may be away for a while.
+            failed = any(not each.who.startswith(CLOCK) for each in read_failures(job))
+    time.sleep(_WATCH_SECONDS)  # For the ranks to record what they saw.
+    os._exit(1)
 
 
 def _describe(rank: int, status: int) -> str:

@@ -5,6 +5,7 @@ import os
 import posixpath
 import tempfile
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, TypeVar, cast
 
@@ -19,6 +20,8 @@ T = TypeVar("T")
 _SINGLE_PUT_BYTES = 64 * 2**20
 #: The end of a shard holds its table of contents, which Arrow reads in several small steps.
 _TAIL_BYTES = 16 * 2**10
+#: A checkpoint has thousands of files.
+_DELETES_AT_ONCE = 16
 _log_lengths: dict[str, int] = {}
 
 
@@ -54,9 +57,12 @@ def size(location: str) -> int:
 
 
 def remove(location: str) -> None:
-    for each in [*(f"{location}/{name}" for name in files(location)), location]:
+    def delete(each: str) -> None:
         with suppress(FileNotFoundError):
             _request(each, lambda s3, place: s3.delete_object(**place))
+
+    with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
+        [*pool.map(delete, [*(f"{location}/{name}" for name in files(location)), location])]
 
 
 def read_bytes(location: str) -> bytes:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -20,6 +21,7 @@ from clickmill.models.resizing import Resizing
 from clickmill.storage.spec import Spec
 from clickmill.training import dense_parallel, rec
 from clickmill.training.batches import Batch
+from clickmill.training.chunk_tasks import ChunkTasks
 from clickmill.training.model import ClickModel, Head, Inputs
 from clickmill.training.objective import Objective
 from clickmill.training.plan import TrainingPlan
@@ -35,7 +37,7 @@ from clickmill.training.table_update import replace_cpu_update
 from clickmill.training.world import World
 
 _STD = 0.01
-_VALUES_AT_ONCE = 2**22
+_VALUES_AT_ONCE = 2**18
 
 
 class Learner:
@@ -49,7 +51,10 @@ class Learner:
         # Nodes can differ in memory, so all follow the first rank's placement.
         planned: Any = None
         if world.rank == 0:
-            planned = make_sharding(recipe, schema, tables, plan.batch_size, world.device.type)
+            device = world.device.type
+            planned = make_sharding(
+                recipe, schema, tables, plan.batch_size, device, plan.rehearsals
+            )
         placement, self.sharding = world.gather(planned)[0]
 
         torch.manual_seed(recipe.seed)
@@ -189,17 +194,19 @@ class Learner:
         gathered = ((name, dense_parallel.whole(tensor)) for name, tensor in tensors.items())
         return {name: t.to("cpu", copy=True) for name, t in gathered if self.world.rank == 0}
 
-    def initialise_tables(self) -> None:
-        for part in self.table_parts():
-            initialise(part, self.recipe.model.embedding_dim, self.recipe.seed)
+    def initialise_tables(self, events: Events) -> None:
+        dim, seed = self.recipe.model.embedding_dim, self.recipe.seed
+        pieces = [piece for part in self.table_parts() for piece in part.chunks()]
+        calls = [partial(initialise, piece, dim, seed) for piece in pieces]
+        ChunkTasks(self.world, calls).wait("initialise tables", events)
         self._purge_caches()
 
-    def end_rehearsal(self, averaged: bool) -> None:
+    def end_rehearsal(self, averaged: bool, events: Events) -> None:
         """Start the tables afresh, and keep them for the average if they count towards it."""
         for part in self.table_parts() if averaged else ():
             assert part.rehearsal_sum is not None
             part.rehearsal_sum.add_(part.weight.cpu())
-        self.initialise_tables()
+        self.initialise_tables(events)
 
     def average_tables(self) -> None:
         """Over the first epoch and every rehearsal but the first."""
@@ -223,11 +230,9 @@ class Learner:
     ) -> None:
         """Take a checkpoint's weights, and if asked its optimizers' state."""
         parts = [p for p in self.table_parts() if not resizing or p.table in resizing.old_tables]
-        total, done = sum(len(part.weight) for part in parts), 0
-        for part in parts:
-            for rows in checkpoint.filling(part, with_state):
-                done += rows
-                events.progress("load checkpoint", min(done, total), total)
+        pieces = [piece for part in parts for piece in checkpoint.pieces(part)]
+        calls = [partial(checkpoint.fill, piece, with_state) for piece in pieces]
+        ChunkTasks(self.world, calls).wait("load checkpoint", events)
         self._purge_caches()
         own, stored = self.network.state_dict(), checkpoint.dense("weights.")
         state = checkpoint.dense("optimizer.") if with_state else {}
@@ -296,4 +301,5 @@ def initialise(part: TablePart, dim: int, seed: int) -> None:
         # numpy keeps the raw stream the same in every release, but not its distributions.
         bits = stream.random_raw(len(block) * dim).view(np.int32)[1::2].reshape(-1, dim)
         values = bits[:, slice(*part.columns)].astype(np.float32)
-        block.copy_(torch.from_numpy(values).mul_(_STD * math.sqrt(3) / 2**31))
+        values *= np.float32(_STD * math.sqrt(3) / 2**31)
+        block.copy_(torch.from_numpy(values))

@@ -58,7 +58,7 @@ class Loop:
             self.mllog.training_from(progress.step)
             passes, within = divmod(progress.step, plan.steps_per_epoch)
             if not within and 0 < passes <= plan.rehearsals:
-                self.learner.end_rehearsal(averaged=passes > 1)
+                self.learner.end_rehearsal(averaged=passes > 1, events=self.events)
             # The pipeline reads ahead, so it gets just the batches up to the next validation.
             end = min(
                 _next(progress.step, plan.steps_per_epoch),
@@ -79,7 +79,6 @@ class Loop:
                 progress = replace(progress, step=int(stop), whole_epoch=whole)
                 validate = stop == end and stop > plan.rehearsal_steps and self.validator.has_rows
                 progress = self._between_steps(progress, losses, validate)
-        self.saver.commit()
         return progress
 
     def _between_steps(self, progress: Progress, losses: list[Tensor], validate: bool) -> Progress:
@@ -100,14 +99,18 @@ class Loop:
             self.saver.commit()
         if validate:
             progress = self._validate(progress)
-        finished = step == self.plan.steps or progress.stopped is not None
-        improved = config.keep_best and progress.best_step == step
-        if finished and progress.result_step(config) != step:
-            return progress
-        if save or finished or improved:
-            self.saver.save(progress, wait=bool(stopping) or finished)
-        if stopping and not finished:
+        if step == self.plan.steps or progress.stopped:
+            self.saver.finish(progress)
+        elif stopping:
+            self.saver.save(progress, wait=True)
             raise Preempted(f"The job was told to stop, and saved step {step:,}.")
+        elif scheduled:
+            self.saver.save(progress, wait=False)
+        else:
+            if config.keep_best and progress.best_step == step:
+                self.saver.hold_best(progress)
+            if not writing:
+                self.saver.save_if_due(progress, bool(overdue))
         return progress
 
     def _validate(self, progress: Progress) -> Progress:

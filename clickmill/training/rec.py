@@ -34,10 +34,12 @@ from torchrec.distributed.planner import (
     ParameterConstraints,
     Topology,
 )
+from torchrec.distributed.planner.perf_models import NoopPerfModel
+from torchrec.distributed.planner.proposers import GreedyProposer
 from torchrec.distributed.planner.storage_reservations import (
     FixedPercentageStorageReservation,
 )
-from torchrec.distributed.planner.types import PlannerError
+from torchrec.distributed.planner.types import PerfModel, PlannerError, Proposer, ShardingOption
 from torchrec.distributed.train_pipeline.postproc import PipelinedPostproc
 from torchrec.distributed.types import Awaitable, ShardingPlan
 from torchrec.optim import RowWiseAdagrad
@@ -68,15 +70,20 @@ __all__ = [
     "EmbeddingBagConfig",
     "EmbeddingShardingPlanner",
     "FixedPercentageStorageReservation",
+    "GreedyProposer",
     "KeyedJaggedTensor",
     "KeyedTensor",
+    "NoopPerfModel",
     "ParameterConstraints",
+    "PerfModel",
     "Pipelineable",
     "PipelinedPostproc",
     "PlannerError",
+    "Proposer",
     "QCommsConfig",
     "RowWiseAdagrad",
     "ShardedEmbeddingBagCollection",
+    "ShardingOption",
     "ShardingPlan",
     "SparseType",
     "SplitTableBatchedEmbeddingBagsCodegen",

@@ -1,6 +1,7 @@
 """Where training starts: its own checkpoint, a given one, an earlier model, or fresh weights."""
 
 from dataclasses import replace
+from functools import partial
 
 import safetensors.torch
 import torch
@@ -16,6 +17,7 @@ from clickmill.features import NEW_ROWS_FILE
 from clickmill.features.parent import shared_features
 from clickmill.models.resizing import Resizing
 from clickmill.storage.spec import Spec
+from clickmill.training.chunk_tasks import ChunkTasks
 from clickmill.training.learner import Learner
 from clickmill.training.saving import (
     Progress,
@@ -67,7 +69,7 @@ def restore(spec: Spec, learner: Learner, resumed: Checkpoint | None, events: Ev
     if parent := warm_checkpoint(spec):
         _inherit(spec, learner, _verified(parent.folder, learner.world, events), events)
     else:
-        learner.initialise_tables()
+        learner.initialise_tables(events)
     return Progress()
 
 
@@ -137,19 +139,27 @@ def _resizing(spec: Spec, parent: Checkpoint, shared: set[str]) -> Resizing | No
 
 def _verified(folder: str, world: World, events: Events) -> Checkpoint:
     """Check every file, a share on each rank. If one is damaged, all ranks raise."""
-    problem = None
+
+    def damage(name: str, checksum: str) -> str | None:
+        try:
+            read_tensors(folder, name, checksum)
+        except DamagedError as error:
+            return str(error)
+        return None
+
+    problems: list[str | None] = []
     try:
         if not is_checkpoint(folder):
             raise DamagedError(f"{folder} has no index.")
         checkpoint = Checkpoint.open(folder)
         mine = [*checkpoint.index.checksums.items()][world.rank :: world.size]
-        for done, (name, checksum) in enumerate(mine, 1):
-            read_tensors(folder, name, checksum)
-            events.progress("verify checkpoint", done, len(mine), "files")
     except DamagedError as error:
-        problem = str(error)
-    if problems := [each for each in world.gather(problem) if each]:
-        raise DamagedError(problems[0])
+        mine, problems = [], [str(error)]
+    checks = ChunkTasks(world, [partial(damage, *file) for file in mine])
+    problems += checks.wait("verify checkpoint", events)
+    for problem in world.gather(next(filter(None, problems), None)):
+        if problem:
+            raise DamagedError(problem)
     return checkpoint
 
 

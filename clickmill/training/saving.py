@@ -1,14 +1,11 @@
-"""Saving checkpoints from all ranks, in the background where a copy fits in memory."""
+"""Saving checkpoints from all ranks, and holding the best model until one is due."""
 
 import re
 import time
-from concurrent import futures
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import asdict, dataclass, replace
-from typing import Any, Self
+from functools import partial
+from typing import Self
 
-import psutil
-import torch
 from torch import Tensor
 
 from clickmill import storage
@@ -26,21 +23,22 @@ from clickmill.checkpoints.index import (
 from clickmill.checkpoints.tensors import (
     Checkpoint,
     TablePart,
+    write_chunk,
     write_compact_chunk,
-    write_tables,
     write_tensors,
 )
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
-from clickmill.core.resources import available_memory, describe_bytes
 from clickmill.features import ENCODER_FILE
 from clickmill.storage.spec import Spec
+from clickmill.training.chunk_tasks import ChunkTasks
 from clickmill.training.learner import Learner
+from clickmill.training.snapshots import Buffers, copy_parts
 
-_SPARE_BYTES = 10**9
-Written = tuple[dict[str, str], list[Chunk]]
+#: Tables up to this size are so cheap to write that each best model is, without being due.
+_CHEAP_BYTES = 2**30
 
 
 @dataclass(frozen=True)
@@ -119,136 +117,170 @@ def discard(folder: str) -> None:
     storage.remove(folder)
 
 
+@dataclass(frozen=True)
+class _Snapshot:
+    """A rank's share of the model at one step."""
+
+    progress: Progress
+    parts: list[TablePart]
+    #: Only the first rank has them.
+    dense: dict[str, Tensor]
+    #: What holds the parts' values. None: they are the learner's own, so training has to wait.
+    buffer: Tensor | None
+    taken: float
+
+
 class Saver:
-    """Every rank must make the same calls at the same steps."""
+    """Every rank must make the same calls at the same steps.
+
+    A checkpoint gets its index only after the best one that it points back to. So training
+    resumes to the same result from any checkpoint, whichever ones there was time to write.
+    """
 
     def __init__(self, spec: Spec, learner: Learner, template: Index, events: Events) -> None:
         self._spec, self._learner, self._template, self._events = spec, learner, template, events
-        self._world = learner.world
-        self._writer = ThreadPoolExecutor(1)
-        self._writing: Future[Written] | None = None
-        self._progress = Progress()
-        self._chunks: list[Chunk] = []
-        self._buffer: Tensor | None = None
-        self._background = spec.recipe.train.background_checkpoints
+        self._world, self._config = learner.world, spec.recipe.train
+        self._buffers = Buffers(spec.recipe, self._world, events)
+        values = sum(template.tables.values()) * spec.recipe.model.embedding_dim
+        self._cheap = 4 * values <= _CHEAP_BYTES
+        #: The best model so far, while it is in memory alone.
+        self._held: _Snapshot | None = None
+        self._writing: list[tuple[_Snapshot, ChunkTasks[Chunk | dict[str, str]]]] = []
+        self._pruning: ChunkTasks[None] = ChunkTasks(self._world, [])
+        #: The moment of training that the newest checkpoint is of.
         self.last_saved = time.monotonic()
+        self._newest_step = 0
 
     @property
     def writing(self) -> bool:
-        return self._writing is not None and not self._writing.done()
+        """Whether this rank has files left to write."""
+        return not all(tasks.done for _, tasks in self._writing)
 
     def save(self, progress: Progress, wait: bool) -> None:
+        """Write this step. With ``wait``, it is a whole checkpoint when any rank returns."""
         started = time.monotonic()
         self.commit()
-        first = self._world.rank == 0
-        parts = self._learner.table_parts(with_replicas=first)
-        dense = self._learner.dense_tensors()
-        background = not wait and self._reserve_buffer(parts)
-        if background:
-            parts = self._snapshot(parts)
-        folder = self._spec.path(checkpoint_name(progress.step))
-        self._progress = progress
-        self._writing = self._writer.submit(self._write, folder, parts, dense)
-        if not background:
-            self._report_while_writing(parts)
+        self._release_held(write=progress.result_step(self._config) != progress.step)
+        if wait:
+            self.commit()  # If time runs out, one whole checkpoint is better than two halves.
+        self._write(self._snapshot(progress, copy=not wait))
+        if wait:
+            self._wait_for_pruning()
+        self._report_stall(progress, started)
+
+    def hold_best(self, progress: Progress) -> None:
+        """Keep this step in memory, in place of the last best one."""
+        started = time.monotonic()
+        self._release_held(write=False)
+        self._held = self._snapshot(progress, copy=True)
+        if self._held.buffer is None:
+            self._release_held(write=True)
+        self._report_stall(progress, started)
+
+    def save_if_due(self, progress: Progress, overdue: bool) -> None:
+        """Call this when no rank is writing. It leaves a buffer for the next best model."""
+        if self._held and (overdue or self._cheap):
+            self._release_held(write=True)
+        elif overdue and self._newest_step != progress.step:
+            self.save(progress, wait=False)
+
+    def finish(self, progress: Progress) -> None:
+        """Training ends here, and its result becomes a whole checkpoint."""
+        if progress.result_step(self._config) == progress.step:
+            self.save(progress, wait=True)
+        else:
+            self._release_held(write=True)
             self.commit()
-        self.last_saved = time.monotonic()
-        self._events.metrics(progress.step, {"checkpoint_stall_seconds": self.last_saved - started})
+            self._wait_for_pruning()
 
     def commit(self) -> None:
         """Wait for every rank's files, if a save is under way, and then write the index."""
-        if self._writing is None:
-            return
-        writing, self._writing = self._writing, None
-        written = self._world.gather(writing.result())
-        if self._world.rank == 0:
-            name = checkpoint_name(self._progress.step)
-            index = replace(
-                self._template,
-                plan=self._learner.plan.stored,
-                progress=asdict(self._progress),
-                files=self._template.files | written[0][0],
-                chunks=tuple(chunk for _, chunks in written for chunk in chunks),
-            )
-            write_index(self._spec.path(name), index)
-            self._events.emit("checkpoint", step=self._progress.step, path=name)
-            self._prune()
+        writing, self._writing = self._writing, []
+        for snapshot, tasks in writing:
+            mine = tasks.wait("save checkpoint", self._events)
+            self._buffers.give_back(snapshot.buffer)
+            written = [each for some in self._world.gather(mine) for each in some]
+            if self._world.rank == 0:
+                self._write_index(snapshot.progress, written)
+        if writing:
+            self._wait_for_pruning()
+            # Deleting thousands of files takes minutes in S3.
+            self._pruning = ChunkTasks(self._world, [self._prune] * (self._world.rank == 0))
 
     def compact(self, name: str) -> str:
         """Store a checkpoint again with int8 tables and no optimizer state, and return its name."""
         source, target = self._spec.path(name), self._spec.path(f"{name}-int8")
         index, world = read_index(source), self._world
         mine = index.chunks[world.rank :: world.size]
-        chunks = world.gather([write_compact_chunk(source, target, chunk) for chunk in mine])
+        calls = [partial(write_compact_chunk, source, target, chunk) for chunk in mine]
+        chunks = world.gather(ChunkTasks(world, calls).wait("compact checkpoint", self._events))
         if world.rank == 0:
             weights = Checkpoint(source, index).dense("weights.")
             dense = {f"weights.{key}": tensor for key, tensor in weights.items()}
-            files = index.files | self._write(target, [], dense)[0]
+            files = index.files | self._write_dense(target, dense)
             every = tuple(chunk for some in chunks for chunk in some)
             write_index(target, replace(index, files=files, chunks=every, compact=True))
         return f"{name}-int8"
 
-    def _write(self, folder: str, parts: list[TablePart], dense: dict[str, Tensor]) -> Written:
-        self._world.select_device()
-        files, self._chunks = {}, []
-        if dense:
-            files[DENSE_FILE] = write_tensors(folder, DENSE_FILE, dense)
-            encoder = storage.join(self._spec.inputs["features"], ENCODER_FILE)
-            storage.copy(encoder, storage.join(folder, ENCODER_FILE))
-        for chunk in write_tables(folder, parts):
-            self._chunks.append(chunk)
-        return files, [*self._chunks]
+    def _snapshot(self, progress: Progress, copy: bool) -> _Snapshot:
+        parts = self._learner.table_parts(with_replicas=self._world.rank == 0)
+        buffer = self._buffers.take(parts) if copy else None
+        if copy and buffer is None:
+            self.commit()
+            buffer = self._buffers.take(parts)
+        if buffer is not None:
+            parts = copy_parts(parts, buffer)
+        return _Snapshot(progress, parts, self._learner.dense_tensors(), buffer, time.monotonic())
 
-    def _report_while_writing(self, parts: list[TablePart]) -> None:
-        """A long save that gets on must not look like a hang, and one that is stuck must."""
-        assert self._writing is not None
-        total, reported = sum(len(part.weight) for part in parts), 0
-        while futures.wait([self._writing], timeout=2).not_done:
-            if (done := sum(b - a for a, b in (chunk.rows for chunk in self._chunks))) > reported:
-                self._events.progress("save checkpoint", reported := done, total)
-        if reported:
-            self._events.progress("save checkpoint", total, total)
+    def _release_held(self, write: bool) -> None:
+        held, self._held = self._held, None
+        if held and write:
+            self._write(held)
+        elif held:
+            self._buffers.give_back(held.buffer)
 
-    def _reserve_buffer(self, parts: list[TablePart]) -> bool:
-        """Whether saves can go on in the background. This is decided once, by all ranks."""
-        if self._background and self._buffer is None:
-            values = sum(tensor.numel() for part in parts for tensor in part.tensors.values())
-            shares = sorted(self._world.gather(4 * values))
-            needed = sum(shares[-self._world.ranks_per_machine :])
-            free = available_memory()
-            if limit := self._spec.recipe.launch.memory_gb:
-                # Not every scheduler enforces its limit in a way that can be seen from inside.
-                held = self._world.ranks_per_machine * psutil.Process().memory_info().rss
-                nodes_here = self._world.ranks_per_machine // self._world.ranks_per_node
-                free = min(free, int(limit * 1e9) * nodes_here - held)
-            (short,) = self._world.any(needed + _SPARE_BYTES > free)
-            self._background = not short
-            if short:
-                self._events.warn(
-                    f"A background checkpoint needs {describe_bytes(needed)} more memory on a "
-                    "node, which is not free, so training will pause for each checkpoint."
-                )
-            else:
-                self._buffer = torch.empty(values)
-        return self._background
+    def _write(self, snapshot: _Snapshot) -> None:
+        folder = self._spec.path(checkpoint_name(snapshot.progress.step))
+        pieces = [piece for part in snapshot.parts for piece in part.chunks()]
+        calls: list[partial[Chunk | dict[str, str]]] = []
+        if snapshot.dense:
+            calls.append(partial(self._write_dense, folder, snapshot.dense))
+        calls += [partial(write_chunk, folder, piece) for piece in pieces]
+        self._writing.append((snapshot, ChunkTasks(self._world, calls)))
+        self.last_saved, self._newest_step = snapshot.taken, snapshot.progress.step
+        if snapshot.buffer is None:
+            self.commit()
+            self.last_saved = time.monotonic()
 
-    def _snapshot(self, parts: list[TablePart]) -> list[TablePart]:
-        assert self._buffer is not None
-        free, copies = self._buffer, []
-        for part in parts:
-            tensors: dict[str, Any] = {}
-            for name, tensor in part.tensors.items():
-                copy = tensors[name] = free[: tensor.numel()].view(tensor.shape)
-                # In blocks, because a GPU first packs a strided tensor in its own memory.
-                for target, source in zip(copy.split(2**18), tensor.split(2**18), strict=True):
-                    target.copy_(source)
-                free = free[tensor.numel() :]
-            copies.append(replace(part, **tensors))
-        return copies
+    def _write_dense(self, folder: str, dense: dict[str, Tensor]) -> dict[str, str]:
+        """All but the tables. Returns the checksums that the template lacks."""
+        checksum = write_tensors(folder, DENSE_FILE, dense)
+        encoder = storage.join(self._spec.inputs["features"], ENCODER_FILE)
+        storage.copy(encoder, storage.join(folder, ENCODER_FILE))
+        return {DENSE_FILE: checksum}
+
+    def _write_index(self, progress: Progress, written: list[Chunk | dict[str, str]]) -> None:
+        (files,) = (each for each in written if isinstance(each, dict))
+        index = replace(
+            self._template,
+            plan=self._learner.plan.stored,
+            progress=asdict(progress),
+            files=self._template.files | files,
+            chunks=tuple(each for each in written if isinstance(each, Chunk)),
+        )
+        name = checkpoint_name(progress.step)
+        write_index(self._spec.path(name), index)
+        self._events.emit("checkpoint", step=progress.step, path=name)
+
+    def _report_stall(self, progress: Progress, since: float) -> None:
+        self._events.metrics(progress.step, {"checkpoint_stall_seconds": time.monotonic() - since})
+
+    def _wait_for_pruning(self) -> None:
+        self._pruning.wait("remove old checkpoints", self._events)
 
     def _prune(self) -> None:
         """Keep the newest checkpoints, and the best one that each of them points back to."""
-        config, steps = self._spec.recipe.train, stored_steps(self._spec)
+        config, steps = self._config, stored_steps(self._spec)
         whole = [step for step in steps if is_checkpoint(self._spec.path(checkpoint_name(step)))]
         kept = set(whole[: config.keep_checkpoints])
         for step in [*kept]:

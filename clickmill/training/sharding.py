@@ -1,7 +1,8 @@
 """The tables as TorchRec sees them, where the planner puts each one, and the memory that takes."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -14,16 +15,16 @@ from clickmill.core.errors import UserError
 from clickmill.core.resources import describe_bytes, total_memory
 from clickmill.core.schema import Schema, TableSpec, table_specs
 from clickmill.models.predictor import Network
-from clickmill.training import rec
+from clickmill.training import balancing, rec
 from clickmill.training.plan import rehearsals_and_batch_size
 from clickmill.training.sharder import Sharder
-from clickmill.training.world import choose_device, ranks_per_machine
+from clickmill.training.world import choose_device, has_bf16, ranks_per_machine
 
 #: The name of the tables within the model, which is how a plan refers to them.
 TABLES = "tables"
 #: Smaller tables stay whole unless the recipe says otherwise: splitting them only adds traffic.
 #: Between CPU ranks that traffic is so dear that only memory is a reason to split.
-_SPLIT_ROWS = {"cuda": 10_000, "cpu": 1_000_000}
+_SPLIT_ROWS = {"cuda": 128, "cpu": 1_000_000}
 _RESERVED_SHARE = 0.1
 #: What Python, torch and the reader, or the CUDA context, take before any model.
 _RUNTIME_BYTES = 700 * 10**6
@@ -34,16 +35,27 @@ _DENSE_COPIES = {"adam": 3, "adagrad": 2, "sgd": 1}
 _CACHED_SHARE = 0.2  # of a host table, on the GPU; TorchRec's default
 
 
-@dataclass(frozen=True)
+@dataclass
 class RankMemory:
-    """Bytes on the rank's device, except for the last two, which are in host memory."""
+    """A rank's bytes, and its share of a step's lookups."""
 
     rank: int
-    weights: int
-    optimizer: int
-    vocabulary: int
-    host_tables: int
-    save_buffer: int
+    #: On the rank's device.
+    weights: int = 0
+    optimizer: int = 0
+    vocabulary: int = 0
+    activations: int = 0
+    #: In host memory.
+    host_tables: int = 0
+    rehearsal_copy: int = 0
+    #: On the device if there is room, or else in host memory.
+    save_buffer: int = 0
+    #: For each example of the batch, if a table's embedding indices are read equally often.
+    lookups: float = 0
+
+    @property
+    def on_device(self) -> int:
+        return self.weights + self.optimizer + self.vocabulary + self.activations
 
 
 @dataclass(frozen=True)
@@ -56,6 +68,8 @@ class ShardingReport:
     device_bytes: int
     tables: list[dict[str, Any]]
     ranks: list[RankMemory]
+    #: The kind of GPU whose bandwidths the planner took.
+    gpu: str | None = None
 
     def to_json(self) -> dict[str, Any]:
         """As ``clickmill plan --json`` prints it."""
@@ -67,19 +81,34 @@ class ShardingReport:
             [t["table"], f"{t['rows']:,}", t["dim"], t["sharding"], _describe_ranks(t["ranks"])]
             for t in self.tables
         ]
+        sizes = [name for name in asdict(self.ranks[0]) if name not in ("rank", "lookups")]
         memory = [
-            [rank.rank, *map(describe_bytes, [*asdict(rank).values()][1:])] for rank in self.ranks
+            [rank.rank, *(describe_bytes(getattr(rank, name)) for name in sizes), rank.lookups]
+            for rank in self.ranks
         ]
-        columns = ["rank", "weights", "optimizer", "vocabulary", "host tables", "save buffer"]
-        most = max(rank.weights + rank.optimizer + rank.vocabulary for rank in self.ranks)
+        columns = ["rank", *(name.replace("_", " ") for name in sizes), "lookups"]
+        in_host = self.device == "cpu"
+        held = [rank.on_device + in_host * rank.rehearsal_copy for rank in self.ranks]
+        lines = [
+            f"The model fits on {len(self.ranks)} {self.device} rank(s) at batch size "
+            f"{self.batch_size:,}: the fullest holds {describe_bytes(max(held))} of "
+            f"{describe_bytes(self.device_bytes)}."
+        ]
+        if len(self.ranks) > 1:
+            lookups = [rank.lookups for rank in self.ranks]
+            lines.append(
+                f"The most on a rank is {max(held) / fmean(held):.2f} times the mean bytes, and "
+                f"{max(lookups) / fmean(lookups):.2f} times the mean lookups."
+            )
+        if self.gpu:
+            lines.append(f"The planner took the bandwidths of the {self.gpu.upper()}.")
+        where = "host memory" if in_host else "on the GPU, or else in host memory"
+        lines.append(f"The save buffer is {where}, and is used only where it fits.")
         return "\n\n".join(
             [
                 tabulate(placed, ["table", "rows", "dim", "sharding", "ranks"], stralign="right"),
-                tabulate(memory, columns, stralign="right"),
-                f"The model fits on {len(self.ranks)} {self.device} rank(s) at batch size "
-                f"{self.batch_size:,}: the fullest holds {describe_bytes(most)} of "
-                f"{describe_bytes(self.device_bytes)}.\nThe save buffer is host memory, and is "
-                "used only where it fits.",
+                tabulate(memory, columns, stralign="right", floatfmt=".1f"),
+                "\n".join(lines),
             ]
         )
 
@@ -93,6 +122,7 @@ class _Capacity:
     ranks_per_node: int
     host_bytes: int
     gpu_bytes: int = 0
+    bandwidths: dict[str, float] = field(default_factory=dict)
 
 
 def describe_sharding(
@@ -106,18 +136,32 @@ def describe_sharding(
             "There is no GPU here to measure. Set launch.gpu_memory_gb to plan for one."
         )
     device = "cuda" if described else choose_device(launch, ranks_per_machine(launch))
-    sampled = train_rows and rehearsals_and_batch_size(recipe.train, train_rows, tables)[1]
-    batch_size = recipe.train.batch_size or sampled or 2048
-    return make_sharding(recipe, schema, tables, batch_size, device)[1]
+    rehearsals, batch_size = recipe.train.rehearsals or 0, recipe.train.batch_size or 2048
+    if train_rows:
+        rehearsals, batch_size = rehearsals_and_batch_size(recipe.train, train_rows, tables)
+    return make_sharding(recipe, schema, tables, batch_size, device, rehearsals)[1]
 
 
 def make_sharding(
-    recipe: Recipe, schema: Schema, tables: Sequence[TableSpec], batch_size: int, device: str
+    recipe: Recipe,
+    schema: Schema,
+    tables: Sequence[TableSpec],
+    batch_size: int,
+    device: str,
+    rehearsals: int = 0,
 ) -> tuple[rec.ShardingPlan, ShardingReport]:
-    """Place the tables in the memory that the dense layers and the vocabulary leave."""
-    launch = recipe.launch
-    with torch.device("meta"):
+    """Place the tables in the memory that the dense layers, a batch and the vocabulary leave."""
+    launch, config = recipe.launch, recipe.train
+    at_once = -(-batch_size // config.micro_batches)
+    # A model of the user's own may need real values to run.
+    with torch.device("cpu" if recipe.model.import_path else "meta"):
         network = Network(recipe.model, len(schema.dense), len(tables))
+        per_row = _activation_bytes(network, len(schema.dense), tables)
+    automatic = config.precision == "auto" and (device == "cuda" or has_bf16(device))
+    if automatic or config.precision == "bf16":
+        per_row //= 2
+    # A tensor-parallel group pools its rows.
+    activations = per_row * -(-at_once // launch.world_size) * config.tensor_parallel
     dense = sum(parameter.nbytes for parameter in network.parameters())
     dense_state = dense * _DENSE_COPIES[recipe.train.dense_optimizer]
     if recipe.train.dense_sharding == "fsdp":
@@ -131,26 +175,56 @@ def make_sharding(
     host = total_memory() // ranks_per_machine(launch)
     if launch.memory_gb is not None:
         host = int(launch.memory_gb * 1e9) // launch.procs_per_node
-    taken = _RUNTIME_BYTES + dense + dense_state + vocabulary
+    taken = _RUNTIME_BYTES + dense + dense_state + vocabulary + activations
     shape = (device, launch.world_size, launch.procs_per_node)
+    averaged, gpu = rehearsals > 1, None
     if device == "cuda":
         own = int((launch.gpu_memory_gb or 0) * 1e9) or torch.cuda.mem_get_info()[1]
-        capacity = _Capacity(*shape, host - _RUNTIME_BYTES, own - taken)
+        gpu, rates = balancing.gpu_of(launch, own), balancing.bandwidths(launch, own)
+        capacity = _Capacity(*shape, host - _RUNTIME_BYTES, own - taken, rates)
     else:
-        own, capacity = host, _Capacity(*shape, host - taken)
-    plan = _run_planner(recipe.train, tables, batch_size, capacity)
-
-    placed, held = _place(recipe, tables, plan)
-    ranks = []
-    for rank, (weights, state, on_host) in enumerate(held):
-        cache = int(on_host * _CACHED_SHARE)
-        save = weights + state + on_host if recipe.train.background_checkpoints else 0
-        ranks.append(
-            RankMemory(
-                rank, weights + dense + cache, state + dense_state, vocabulary, on_host, save
-            )
+        # The planner knows nothing of the rehearsals' copy, which grows with a rank's weights.
+        dim = recipe.model.embedding_dim
+        stored = dim + config.table_state_values(dim)
+        own, capacity = (
+            host,
+            _Capacity(*shape, (host - taken) * stored // (stored + averaged * dim)),
         )
-    return plan, ShardingReport(device, batch_size, own, placed, ranks)
+    plan = _run_planner(config, tables, batch_size, capacity)
+
+    placed, ranks = _place(recipe, tables, plan, at_once, averaged)
+    for rank in ranks:
+        if config.background_checkpoints:
+            rank.save_buffer = rank.weights + rank.optimizer + rank.host_tables
+            rank.save_buffer += rank.rehearsal_copy
+        rank.weights += dense + int(rank.host_tables * _CACHED_SHARE)
+        rank.optimizer += dense_state
+        rank.vocabulary = vocabulary
+        rank.activations += activations
+        if averaged and (needed := rank.rehearsal_copy + rank.host_tables) > host:
+            raise UserError(
+                f"With the rehearsals' copy of its tables, rank {rank.rank} needs "
+                f"{describe_bytes(needed)} of host memory, and has {describe_bytes(host)}. Set "
+                "train.rehearsals to 0 or 1, or raise launch.memory_gb."
+            )
+    return plan, ShardingReport(device, batch_size, own, placed, ranks, gpu)
+
+
+def _activation_bytes(network: Network, dense_features: int, tables: Sequence[TableSpec]) -> int:
+    """What the dense layers keep for backward of one more example, in fp32."""
+
+    def kept_for_backward(rows: int) -> int:
+        storages = set()
+
+        def keep(tensor: torch.Tensor) -> None:
+            storages.add(tensor.untyped_storage())
+
+        embeddings = torch.zeros(rows, len(tables), tables[0].dim, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
+            network(torch.zeros(rows, 2 * dense_features), embeddings)
+        return sum(storage.nbytes() for storage in storages)
+
+    return kept_for_backward(3) - kept_for_backward(2)
 
 
 def tables_of(recipe: Recipe, schema: Schema, rows: Mapping[str, int]) -> tuple[TableSpec, ...]:
@@ -207,13 +281,19 @@ def _run_planner(
         hbm_cap=max(capacity.gpu_bytes, 1),
         # The reservation below only applies to a GPU's memory.
         ddr_cap=max(int(capacity.host_bytes * (1 - _RESERVED_SHARE)), 1),
+        **capacity.bandwidths,
     )
+    search: dict[str, Any] = {}
+    if capacity.device == "cuda":
+        proposers = [balancing.Spreading(capacity.ranks), rec.GreedyProposer()]
+        search = {"proposer": proposers, "performance_model": balancing.Balanced(topology)}
     planner = rec.EmbeddingShardingPlanner(
         topology=topology,
         batch_size=-(-batch_size // capacity.ranks),
         constraints=constraints,
         storage_reservation=rec.FixedPercentageStorageReservation(_RESERVED_SHARE),
         stats=[],
+        **search,
     )
     model = nn.ModuleDict({TABLES: make_tables(config, tables, config.epsilon)})
     try:
@@ -272,32 +352,40 @@ def _does_not_fit(tables: Sequence[TableSpec], capacity: _Capacity) -> UserError
         f"and batches ({largest} alone {describe_bytes(alone)}), and each of {capacity.ranks} "
         f"rank(s) has {describe_bytes(room)} of {'GPU' if on_gpu else 'host'} memory left for "
         "them. Add nodes, "
-        "lower model.embedding_dim or the number of table rows, or loosen train.sharding"
-        + (", or name the largest tables in train.host_tables." if on_gpu else ".")
+        "lower train.batch_size, model.embedding_dim or the number of table rows, or loosen "
+        "train.sharding" + (", or name the largest tables in train.host_tables." if on_gpu else ".")
     )
 
 
 def _place(
-    recipe: Recipe, tables: Sequence[TableSpec], plan: rec.ShardingPlan
-) -> tuple[list[dict[str, Any]], list[list[int]]]:
-    """Each table's place, and each rank's bytes of weights, optimizer state and host tables."""
-    placed, held = [], [[0, 0, 0] for _ in range(recipe.launch.world_size)]
+    recipe: Recipe,
+    tables: Sequence[TableSpec],
+    plan: rec.ShardingPlan,
+    batch_size: int,
+    averaged: bool,
+) -> tuple[list[dict[str, Any]], list[RankMemory]]:
+    """Each table's place, and what the tables alone cost each rank."""
+    placed, held = [], [RankMemory(rank) for rank in range(recipe.launch.world_size)]
     for table, key in zip(tables, table_keys(tables).values(), strict=True):
         sharding = plan.plan[TABLES][key]
-        if sharding.sharding_spec is None:
+        if replicated := sharding.sharding_spec is None:
             shards = [(rank, table.rows, _width(table)) for rank in range(len(held))]
         else:
             shards = [(s.placement.rank(), *s.shard_sizes) for s in sharding.sharding_spec.shards]
+        values = sum(rows * columns for _, rows, columns in shards)
+        examples = -(-batch_size // len(held)) if replicated else batch_size
         for rank, rows, columns in shards:
-            state = {"rowwise_adagrad": 1, "adagrad": columns, "sgd": 0}[
-                recipe.train.table_optimizer
-            ]
+            memory, state = held[rank], recipe.train.table_state_values(columns)
             if table.name in recipe.train.host_tables:
-                held[rank][2] += 4 * rows * (columns + state)
+                memory.host_tables += 4 * rows * (columns + state)
             else:
-                gradient = columns if sharding.sharding_spec is None else 0
-                held[rank][0] += 4 * rows * columns
-                held[rank][1] += 4 * rows * (state + gradient)
+                memory.weights += 4 * rows * columns
+                memory.optimizer += 4 * rows * (state + replicated * columns)  # The gradient.
+            memory.rehearsal_copy += averaged * 4 * rows * columns
+            lookups = table.lookups * rows * columns / values
+            memory.lookups += lookups
+            # The pooled embeddings with their gradient, and the indices of two batches.
+            memory.activations += int(8 * examples * columns + 16 * batch_size * lookups)
         placed.append(
             {
                 "table": table.name,

@@ -10,12 +10,11 @@ from torchx.specs import AppDef
 from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError
+from clickmill.runtime.agent import LEAST_GRACE_SECONDS
 
 #: "broken": it has lost a node, and the others run on. "ending": it was told to stop, and some
 #: process may still be writing.
 Phase = Literal["queued", "running", "broken", "ending", "done", "failed", "cancelled"]
-#: What torchrun and Slurm give by default.
-LEAST_GRACE_SECONDS = 30
 _PLAIN_S3_SETTINGS = (
     "AWS_ENDPOINT_URL",
     "AWS_REGION",
@@ -81,7 +80,11 @@ class Scheduler(Protocol):
 
     def status(self, handle: str) -> Status: ...
 
-    def cancel(self, handle: str) -> None: ...
+    def terminate(self, handle: str) -> None:
+        """Send SIGTERM and return. The job's agents end their ranks after the grace period."""
+
+    def cancel(self, handle: str) -> None:
+        """End the job, with no more time to save than the scheduler gives by itself."""
 
     def collect(self, handle: str) -> None:
         """Bring an ended job's logs into its folder, and free what the scheduler holds of it."""

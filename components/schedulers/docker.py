@@ -3,7 +3,7 @@
 import functools
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import docker
@@ -66,6 +66,12 @@ class Docker:
             lost = len(states) < self._job.launch.nodes or any(map(_has_failed, states))
             return Status("broken" if lost else "running", _reason(states))
         return Status("failed" if any(map(_has_failed, states)) else "done", _reason(states))
+
+    def terminate(self, handle: str) -> None:
+        with self._engine():
+            for container in self._containers():
+                with suppress(APIError):  # It has ended.
+                    container.kill("SIGTERM")
 
     def cancel(self, handle: str) -> None:
         with self._engine():

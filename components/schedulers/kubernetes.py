@@ -73,6 +73,9 @@ class Kubernetes:
             return Status("ending")
         return status
 
+    def terminate(self, handle: str) -> None:
+        self.cancel(handle)  # The pods have the grace period however they are deleted.
+
     def cancel(self, handle: str) -> None:
         logs = self._logs()  # They go with their pods.
         with self._explained(if_there=True):

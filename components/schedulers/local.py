@@ -4,12 +4,15 @@ import shlex
 import shutil
 import signal
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
+import psutil
 from torchx.schedulers.local_scheduler import LocalOpts, create_scheduler
 from torchx.specs import AppDef, AppState, macros
 
+from clickmill.runtime.worker import pack
 from components.app import plain
 from components.schedulers import Job, Status
 
@@ -47,6 +50,13 @@ class Local:
         if state == AppState.RUNNING:
             return Status("running")
         return Status("done" if state == AppState.SUCCEEDED else "failed")
+
+    def terminate(self, handle: str) -> None:
+        # TorchX's own cancel kills after 10 s, and does not tell its processes' ids.
+        for child in psutil.Process().children():
+            with suppress(psutil.NoSuchProcess):
+                if pack(self._job.folder) in child.cmdline():
+                    child.terminate()
 
     def cancel(self, handle: str) -> None:
         self._torchx.cancel(handle)

@@ -15,7 +15,8 @@ from torchx.schedulers.slurm_scheduler import SlurmBatchRequest, SlurmReplicaReq
 from torchx.specs import AppDef, macros
 
 from clickmill.core.errors import UserError
-from components.schedulers import LEAST_GRACE_SECONDS, Job, Phase, Status, Unanswered
+from clickmill.runtime.agent import LEAST_GRACE_SECONDS
+from components.schedulers import Job, Phase, Status, Unanswered
 
 _NODE_0 = "CLICKMILL_NODE_0"
 _PHASES: dict[str, Phase] = {
@@ -84,6 +85,10 @@ class Slurm:
             state = ""
         status = _status(state.split()[0], "") if state.strip() else None
         return status if status and not status.alive else Status("failed", "Slurm has lost it")
+
+    def terminate(self, handle: str) -> None:
+        # A plain scancel kills after the cluster's KillWait.
+        self._ask("scancel", "--quiet", "--signal=TERM", handle)
 
     def cancel(self, handle: str) -> None:
         self._ask("scancel", "--quiet", handle)

@@ -169,14 +169,16 @@ def test_the_grace_period_fits_the_checkpoint(scheduler):
     recipe = load_recipe("mlperf", [], settings)
     spec = Spec("train", recipe, S3, f"{S3}/attempt", {"features": "unread"})
     vars(spec)["manifests"] = SimpleNamespace(features=SimpleNamespace(tables={"C1": 200_000_000}))
-    # Two saves of 204.8 GB at 0.2 GB/s.
+    # Two saves of 204.8 GB of tables and 5.4 GB of vocabulary, at 0.2 GB/s.
     grace = grace_seconds(spec)
-    assert grace == 30 + 2048
+    assert grace == 30 + 2102
     job = Job("name", recipe.launch.for_stage("train"), f"{S3}/attempt/jobs/1", grace)
     text = scheduler_for(job).preview(stage_app(spec, job.folder))
     assert f"--grace={grace}" in text
     own = {"slurm": f"--signal=TERM@{grace}", "kubernetes": f"PeriodSeconds: {grace + 15}"}
     assert scheduler not in own or own[scheduler] in text
+    # A dry run takes the recipe's limits, 204 million rows, for the tables' sizes.
+    assert "--grace=2175" in preview_jobs(recipe, S3)["train"]
 
 
 def test_slurm_runs_an_image_through_pyxis():

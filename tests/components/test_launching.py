@@ -1,5 +1,6 @@
 """Watching a job, against a scheduler that follows a script; and later stages as real jobs."""
 
+import threading
 import time
 from dataclasses import replace
 
@@ -9,11 +10,12 @@ from clickmill import storage
 from clickmill.core.errors import GateError, JobError, UserError
 from clickmill.runtime.agent import CLOCK
 from clickmill.runtime.recipes import load_recipe
-from clickmill.runtime.worker import Failure, record
+from clickmill.runtime.worker import Failure, read_failures, record
 from clickmill.storage.spec import Spec
 from components import jobs
 from components.schedulers import Status, Unanswered
 from tests.pipeline import run_stages
+from tests.processes import job_processes, worker
 
 SLURM = ("launch.scheduler=slurm", "launch.device=cpu", "launch.max_restarts=0")
 
@@ -35,6 +37,8 @@ class Scripted:
         answer = self.answers.pop(0) if len(self.answers) > 1 else self.answers[0]
         if answer == "silence":
             raise Unanswered("It is restarting.")
+        if answer == "Ctrl-C":
+            raise KeyboardInterrupt
         if answer == "time is up":
             stop = Failure("fault", f"{CLOCK} of node 0", "it reached its limit", 0)
             record(self.spec.path("jobs", "1"), stop)
@@ -42,6 +46,9 @@ class Scripted:
         if answer == "done":
             storage.write_json(self.spec.path("result.json"), {"steps": 1})
         return Status(answer, "Priority" if answer == "queued" else "")
+
+    def terminate(self, handle):
+        self.calls.append("terminate")
 
     def cancel(self, handle):
         self.calls.append("cancel")
@@ -97,6 +104,37 @@ def test_a_job_at_its_time_limit_is_left_to_save_its_checkpoint(run, monkeypatch
     with pytest.raises(JobError, match="it reached its limit"):
         run("time is up", *["running"] * 80, "failed")
     assert run.scheduler.calls == ["submit", "collect"]
+
+
+def test_a_large_job_gets_its_grace_period_only_while_it_can_save(run, monkeypatch, tmp_path):
+    monkeypatch.setattr(jobs, "grace_seconds", lambda spec: 900)
+    with pytest.raises(KeyboardInterrupt):
+        run("running", "Ctrl-C", "running")
+    assert run.scheduler.calls == ["submit", "terminate"]
+
+    (tmp_path / "attempt" / "jobs" / "1" / "job.json").unlink()
+    with pytest.raises(JobError, match="the job hung"):
+        run("running")
+    assert run.scheduler.calls == ["submit", "cancel", "collect"]
+    # Kubernetes cannot be told to kill sooner, so there the agents act on this.
+    assert [each.who for each in read_failures(f"{tmp_path}/attempt/jobs/2")] == ["the launcher"]
+
+
+@pytest.mark.long
+def test_ctrl_c_waits_for_a_save_of_more_than_ten_seconds(tmp_path, clicks):
+    def interrupt(event):
+        if event["kind"] == "progress" and event["label"] == "train":
+            rank = worker(tmp_path, 0)
+            rank.suspend()
+            threading.Timer(12, rank.resume).start()
+            raise KeyboardInterrupt
+
+    large = ("features.ids=hash", "features.hash_rows_by_column.C1=2_000_000", "train.epochs=999")
+    large += ("train.keep_best=false", "launch.device=cpu")
+    with pytest.raises(KeyboardInterrupt):
+        run_stages(tmp_path, clicks, *large, listener=interrupt)
+    assert any(tmp_path.glob("train/*/*/checkpoints/*/checkpoint.json"))
+    assert job_processes(tmp_path) == []
 
 
 def test_a_job_outlives_a_short_silence_of_its_scheduler(run):

@@ -1,14 +1,16 @@
 """Metrics and checkpoints on their way to MLflow, and which faults are worth waiting out."""
 
 import errno
+import os
 from collections.abc import Callable
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from mlflow import MlflowClient, MlflowException
 
 from clickmill.core.errors import GateError, UserError
-from clickmill.registry import artifacts
+from clickmill.registry import artifacts, uploads
 from clickmill.registry.uploads import CheckpointRelay, MetricRelay
 from clickmill.registry.versions import LockLost
 from tasks.base import is_transient
@@ -55,6 +57,56 @@ def test_only_the_newest_checkpoint_is_kept_and_not_too_often(
     assert after(10) == after(20) == ["resume/step-10"]
     assert after(30, last=True) == ["resume/step-30"]
     assert artifacts.read(client, run_id, "resume/step-30/tables/C1") == b"30"
+
+
+def sparse_checkpoint(folder: Path, size: int) -> str:
+    folder.mkdir()
+    (folder / "checkpoint.json").touch()
+    with open(folder / "encoder.safetensors", "wb") as file:
+        file.truncate(size)
+    return str(folder)
+
+
+def test_uploads_take_a_tenth_of_the_time_and_wait_for_a_large_file(
+    client, add_version, tmp_path, monkeypatch
+):
+    run_id, now, spent, timeouts = add_version("first"), [0], [], []
+    monkeypatch.setattr(uploads, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.delenv("MLFLOW_HTTP_REQUEST_TIMEOUT", raising=False)
+    send = client.log_artifact
+
+    def slowly(run_id, path, target):
+        if os.path.getsize(path):
+            spent.append(100)
+            now[0] += 100
+            timeouts.append(int(os.environ["MLFLOW_HTTP_REQUEST_TIMEOUT"]))
+        else:
+            send(run_id, path, target)
+
+    monkeypatch.setattr(client, "log_artifact", slowly)
+    relay = CheckpointRelay(client, run_id, every_seconds=60)
+    for step in range(1, 60):
+        now[0] += 60
+        relay.add(step, sparse_checkpoint(tmp_path / str(step), 20 * 10**9))
+        relay.send(last=False)
+        assert sum(spent) <= 0.1 * now[0]
+    assert timeouts == [120 + 2000] * 3
+    assert "MLFLOW_HTTP_REQUEST_TIMEOUT" not in os.environ
+
+
+def test_a_checkpoint_that_is_given_up_leaves_the_one_before(
+    client, add_version, tmp_path, monkeypatch
+):
+    run_id, send = add_version("first"), client.log_artifact
+    relay = CheckpointRelay(client, run_id, every_seconds=0)
+    relay.add(1, sparse_checkpoint(tmp_path / "1", 1))
+    relay.send(last=True)
+    monkeypatch.setattr(client, "log_artifact", lambda *given: (send(*given), relay.discard()))
+    relay.add(2, sparse_checkpoint(tmp_path / "2", 1))
+    relay.send(last=True)
+    assert [entry.path for entry in artifacts.listing(client, run_id, "resume")] == [
+        "resume/step-1"
+    ]
 
 
 @pytest.mark.parametrize(

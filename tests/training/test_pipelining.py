@@ -2,6 +2,7 @@
 
 import torch
 
+from clickmill.core.events import Events
 from tests.training.ranks import learner_of
 
 
@@ -18,7 +19,7 @@ def observe(world, spec, load=True):
     from clickmill.training.batches import training_batches
 
     piped, plain = (learner_of(world, spec) for _ in range(2))
-    piped.initialise_tables()
+    piped.initialise_tables(Events())
     calls = []
     piped.model.module.inputs.encoder.register_forward_hook(lambda *_: calls.append("encoder"))
     piped.network.register_forward_hook(lambda *_: calls.append("network"))

@@ -1,8 +1,10 @@
+from statistics import fmean
+
 import pytest
 
 from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO
-from clickmill.features.fitting import hashed_tables
+from clickmill.features.fitting import hashed_tables, largest_tables
 from clickmill.runtime.recipes import load_recipe
 from clickmill.training.sharding import describe_sharding
 
@@ -30,6 +32,49 @@ def test_a_gpu_cluster_is_planned_without_a_gpu():
     assert sum(rank.save_buffer for rank in report.ranks) == rows * (128 + 1) * 4
     assert sum(rank.weights for rank in report.ranks) == pytest.approx(rows * 512, rel=0.01)
     assert "The model fits on 16 cuda rank(s)" in report.text()
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        ["launch.nodes=1"],
+        ["launch.nodes=4"],
+        ["launch.nodes=4", "launch.scheduler=kubernetes", "launch.gpu_memory_gb=40"],
+    ],
+    ids=["8", "32", "32 A100s over TCP"],
+)
+def test_mlperfs_bytes_and_lookups_are_balanced(settings):
+    recipe = load_recipe("mlperf", [], settings)
+    report = describe_sharding(recipe, CRITEO, largest_tables(recipe.features, CRITEO))
+    sizes, lookups = [0] * len(report.ranks), [0] * len(report.ranks)
+    for table, reads in zip(report.tables, recipe.features.multi_hot_sizes, strict=True):
+        for rank in table["ranks"]:
+            sizes[rank] += table["rows"] / len(table["ranks"])
+            lookups[rank] += reads / len(table["ranks"])
+    assert max(sizes) <= 1.3 * fmean(sizes)
+    assert max(lookups) <= 1.5 * fmean(lookups)
+    assert [rank.lookups for rank in report.ranks] == pytest.approx(lookups, abs=0.2)
+    assert report.gpu == ("a100" if len(settings) > 1 else "h100")
+
+
+def test_small_tables_are_not_split_to_keep_idle_gpus_busy():
+    report = plan(*CLUSTER, "launch.nodes=8", "features.hash_rows_by_column={}")
+    assert {table["sharding"] for table in report.tables} == {"table_wise"}
+
+
+def test_activations_and_the_rehearsals_copy_count():
+    host = ("launch.device=cpu", "launch.memory_gb=200", "train.precision=fp32")
+    small, large = (plan(*host, f"train.batch_size={size}").ranks[0] for size in (1000, 2000))
+    # At the least, an example's embeddings: pooled, as a gradient, and as the network's input.
+    assert large.activations == pytest.approx(2 * small.activations, rel=0.001)
+    assert small.activations > 1000 * 3 * 26 * 128 * 4
+    for setting in ("train.batch_size=4_000_000", "train.rehearsals=2"):
+        with pytest.raises(UserError, match="does not fit"):
+            plan(*host, setting)
+    copies = [rank.rehearsal_copy for rank in plan(*CLUSTER, "train.rehearsals=2").ranks]
+    assert sum(copies) == (240_000_000 + 24_000) * 512
+    with pytest.raises(UserError, match=r"rehearsals' copy.*train\.rehearsals"):
+        plan(*CLUSTER, "train.rehearsals=2", "launch.memory_gb=100")
 
 
 def test_a_model_that_cannot_fit_is_refused_and_host_tables_make_room():
