@@ -19,7 +19,7 @@ app = typer.Typer(
 )
 
 for _command in (
-    *(running.demo, running.run, running.plan, running.doctor),
+    *(running.demo, running.run, running.backfill, running.plan, running.doctor),
     *(scoring.predict, scoring.evaluate, scoring.export),
     *(preparing.init, preparing.download),
     *(lookup.runs, lookup.show, lookup.fetch),

@@ -1,7 +1,9 @@
-"""Running the flow from a command, or showing what it would do."""
+"""Running a flow from a command, or showing what it would do."""
 
 import os
 import shlex
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -9,7 +11,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Listener
 from clickmill.ingest.discovery import find_sources
-from clickmill.runtime.result import highlights
+from clickmill.runtime.result import backfill_table, highlights
 from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import Workspace
 from clickmill_cli.servers import prefect_for_one_run
@@ -25,21 +27,46 @@ _BEFORE_ANY_JOB = ("preprocess", "features")
 
 
 def run_flow(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) -> None:
+    with _flows_ready(terminal, recipe) as flows:
+        result = flows["pipeline"](recipe=recipe, **choices)
+    assert isinstance(result, dict)
+    if as_json:
+        terminal.print_json(result)
+    else:
+        _summarize(terminal, recipe, result)
+
+
+def run_backfill(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) -> None:
+    with _flows_ready(terminal, recipe) as flows:
+        result = flows["backfill"](recipe=recipe, **choices)
+    if as_json:
+        terminal.print_json(result)
+        return
+    titles, *rows = backfill_table(result)
+    terminal.print()
+    terminal.print_table(titles, rows)
+    terminal.print()
+    fields = {"Run": result["mlflow_run_id"], "Log": _short(terminal.log)}
+    if result["chart"]:
+        mean = f"{result['mean_next_day_auc']:.4f} on average"
+        fields = {"Next day's AUC": mean, "Chart": _short(result["chart"])} | fields
+    terminal.print_fields(fields)
+
+
+@contextmanager
+def _flows_ready(terminal: Terminal, recipe: Recipe) -> Iterator[dict[str, Callable[..., Any]]]:
+    """Gives the flows by name. They are imported while the Prefect server starts."""
     workspace = terminal.workspace
     with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
         from clickmill.registry.client import connect
+        from flows.backfill import backfill
         from flows.pipeline import pipeline
         from tasks.base import viewer
 
         connect(workspace).get_experiment_by_name(recipe.name)
         wait_for_prefect()
         viewer.set(listener)
-        result = pipeline(recipe=recipe, **choices)
-    assert isinstance(result, dict)
-    if as_json:
-        terminal.print_json(result)
-    else:
-        _summarize(terminal, recipe, result)
+        yield {"pipeline": pipeline, "backfill": backfill}
 
 
 def _summarize(terminal: Terminal, recipe: Recipe, result: dict[str, Any]) -> None:

@@ -43,13 +43,8 @@ class Ticket:
     link: str
 
 
-@contextmanager
-def turn(recipe: Recipe) -> Iterator[Ticket | None]:
-    """Hold the recipe's turn. Gives None to a scheduled run that a waiting one makes needless.
-
-    These are the store's locks and not Prefect's concurrency limits, whose leases outlive a
-    killed run and can lapse under a live one.
-    """
+def admit(recipe: Recipe) -> Ticket:
+    """Begin the present flow run. Raises ``UserError`` if its form holds what it may not."""
     context = FlowRunContext.get()
     assert context is not None
     assert context.flow_run is not None
@@ -57,27 +52,39 @@ def turn(recipe: Recipe) -> Iterator[Ticket | None]:
     for logger in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(logger).addFilter(_without_needless_traceback)
     trigger: Trigger = "command"
+    if flow_run.deployment_id is not None:
+        trigger = "schedule" if flow_run.auto_scheduled else "deployment"
+    if flow_run.deployment_id is not None and trigger == "deployment":
+        with get_client(sync_client=True) as client:
+            deployed = client.read_deployment(flow_run.deployment_id).parameters
+        check_fixed(recipe, parse_recipe(deployed.get("recipe", {}), "the deployment"))
+        _check_absolute(recipe)
+    link = f"{ui_address(workspace)}/runs/flow-run/{flow_run.id}"
+    return Ticket(Journal(workspace, str(flow_run.id)), trigger, link)
+
+
+@contextmanager
+def turn(ticket: Ticket, recipe: Recipe) -> Iterator[bool]:
+    """Hold the recipe's turn. Gives False to a scheduled run that a waiting one makes needless.
+
+    These are the store's locks and not Prefect's concurrency limits, whose leases outlive a
+    killed run and can lapse under a live one.
+    """
+    workspace = ticket.journal.workspace
     with ExitStack() as held:
-        if flow_run.deployment_id is not None:
-            trigger = "schedule" if flow_run.auto_scheduled else "deployment"
-            if trigger == "deployment":
-                with get_client(sync_client=True) as client:
-                    deployed = client.read_deployment(flow_run.deployment_id).parameters
-                check_fixed(recipe, parse_recipe(deployed.get("recipe", {}), "the deployment"))
-                _check_absolute(recipe)
+        if ticket.trigger != "command":
             with ExitStack() as waiting:
-                queue = workspace.lock(f"waiting-{recipe.name}")
-                if trigger == "schedule" and not waiting.enter_context(storage.try_lock(queue)):
-                    yield None
+                queue = storage.try_lock(workspace.lock(f"waiting-{recipe.name}"))
+                if ticket.trigger == "schedule" and not waiting.enter_context(queue):
+                    yield False
                     return
                 held.enter_context(
                     storage.lock(workspace.lock(f"turn-{recipe.name}"), _say_waiting)
                 )
         # With MLflow away, a later run tidies up; this one has its own retries.
         with suppress(MlflowException):
-            mark_crashed_runs(workspace, but=str(flow_run.id))
-        link = f"{ui_address(workspace)}/runs/flow-run/{flow_run.id}"
-        yield Ticket(Journal(workspace, str(flow_run.id)), trigger, link)
+            mark_crashed_runs(workspace, but=ticket.journal.flow_run_id)
+        yield True
 
 
 def check_fixed(recipe: Recipe, deployed: Recipe) -> None:

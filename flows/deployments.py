@@ -1,4 +1,4 @@
-"""A recipe as a Prefect deployment."""
+"""A recipe as Prefect deployments: one for its runs, and one for backfills."""
 
 import os
 from datetime import UTC, datetime
@@ -22,6 +22,7 @@ from clickmill.core.errors import ClickmillError, UserError
 from clickmill.runtime import environment
 from clickmill.storage.workspace import Workspace, without_password
 from flows.admission import ui_address
+from flows.backfill import backfill
 from flows.pipeline import pipeline
 
 
@@ -35,6 +36,19 @@ def deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
         parameters=parameters_of(recipe),
         schedules=[] if (schedule := schedule_of(recipe)) is None else [schedule],
         # The installed package is the code. Nothing is copied from, or found in, a user's folder.
+        entrypoint_type=EntrypointType.MODULE_PATH,
+        **options,
+    )
+
+
+def backfill_deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
+    """The backfill with this recipe, not yet registered. Its form asks for the days."""
+    return RunnerDeployment.from_flow(
+        backfill,
+        name=f"{recipe.name}-backfill",
+        version=__version__,
+        description=f"Trains `{recipe.name}` on a range of past days, one after another.",
+        parameters={"recipe": recipe.model_dump(mode="json"), "promote": False},
         entrypoint_type=EntrypointType.MODULE_PATH,
         **options,
     )
@@ -75,7 +89,8 @@ def deploy_to_pool(workspace: Workspace, recipe: Recipe, pool: str) -> dict[str,
     # Prefect shows job variables to everyone, so an address with a secret must be the worker's.
     if (uri := os.environ.get("MLFLOW_TRACKING_URI")) and uri == without_password(uri):
         variables["MLFLOW_TRACKING_URI"] = uri
-    deployment = deployment_for(recipe, work_pool_name=pool, job_variables={"env": variables})
+    options: dict[str, Any] = {"work_pool_name": pool, "job_variables": {"env": variables}}
+    deployment = deployment_for(recipe, **options)
     if not get_current_settings().api.url:
         raise UserError(
             "There is no Prefect server to deploy to. Set PREFECT_API_URL, or use `clickmill up`."
@@ -90,10 +105,12 @@ def deploy_to_pool(workspace: Workspace, recipe: Recipe, pool: str) -> dict[str,
         )
     made = deployment.apply()
     drop_old_schedules(cast(UUID, made), recipe)
+    backfills = backfill_deployment_for(recipe, **options).apply()
     return {
         "deployment": f"{pipeline.name}/{recipe.name}",
         "id": str(made),
         "url": deployment_link(workspace, made),
+        "backfill_url": deployment_link(workspace, backfills),
         "workdir": str(workspace.root),
     }
 

@@ -1,5 +1,6 @@
 """The flow: click logs in, a registered model out."""
 
+from contextlib import ExitStack
 from typing import Any
 
 from prefect import flow, get_run_logger
@@ -20,6 +21,7 @@ from tasks.recording import (
     open_record,
     post_summary,
 )
+from tasks.watching import watch_champion
 
 _MEASURING = (stages.features, stages.train, stages.evaluate, stages.quantize)
 _CATCHING_UP = (stages.held_out, stages.catch_up)
@@ -37,8 +39,9 @@ def pipeline(
         until: Stop after this stage.
         recipe: Every setting of the run. Paths must be absolute here.
     """
-    with failure_announced(recipe.name), admission.turn(recipe) as ticket:
-        if ticket is None:
+    with failure_announced(recipe.name), ExitStack() as held:
+        ticket = admission.admit(recipe)
+        if not held.enter_context(admission.turn(ticket, recipe)):
             return Completed(name="Collapsed", message="Another scheduled run is already waiting.")
         check_choices(promote, redo, until)
         journal, scheduled = ticket.journal, ticket.trigger == "schedule"
@@ -51,7 +54,7 @@ def pipeline(
             run = open_record(journal, recipe, sources, ticket.trigger, ticket.link)
             get_run_logger().info("MLflow run: %s", run.link())
             with failure_recorded(run):
-                settled = _make_model(run, promote or scheduled, redo, until)
+                settled = make_model(run, promote or scheduled, redo, until)
                 close_record(run, settings_fingerprint(recipe) if settled else None)
             result = result_of(run)
         post_summary(run, result)
@@ -60,12 +63,14 @@ def pipeline(
         return result
 
 
-def _make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
-    """Returns whether the question of this model's promotion is settled."""
+def make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
+    """Run the stages. Returns whether the question of this model's promotion is settled."""
     run = find_checkpoints(run)  # First, because the files are parsed by their id rule.
     outputs = {"preprocess": stages.preprocess(run, {}, redo=redo == "preprocess")}
     if until == "preprocess":
         return False
+    # Before the checks, so that a day which stops the run still shows what it did to the champion.
+    watch_champion(run, outputs["preprocess"])
     check_data(run, outputs["preprocess"])
     catches_up = run.recipe.catches_up
     try:
@@ -86,6 +91,6 @@ def _make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     made = stages.register(run, outputs, may_promote) if until == "register" else None
     if "evaluate" in outputs:
         stages.report(run, outputs)
-    if run.recipe.retention.days is not None:
+    if run.recipe.retention.days is not None and run.trigger != "backfill":
         apply_retention(run)
     return made is not None and (may_promote or made.champion == made.version)

@@ -2,7 +2,7 @@
 
 import logging
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
@@ -21,7 +21,7 @@ from clickmill.registry import runs, versions
 from clickmill.registry.aliases import CHAMPION
 from clickmill.registry.client import connect
 from clickmill.registry.gc import SHARED_STORE, collect
-from clickmill.registry.lineage import RECIPE, write_lineage
+from clickmill.registry.lineage import RECIPE, holder_as_of, write_lineage
 from clickmill.runtime.result import highlights
 from clickmill.runtime.run import Run, Trigger
 from clickmill.storage.workspace import Journal
@@ -32,10 +32,19 @@ _logger = logging.getLogger(__name__)
 
 @retrying_task
 def open_record(
-    journal: Journal, recipe: Recipe, sources: Sequence[Source], trigger: Trigger, link: str
+    journal: Journal,
+    recipe: Recipe,
+    sources: Sequence[Source],
+    trigger: Trigger,
+    link: str,
+    night: Mapping[str, str] | None = None,
+    previous: int | None = None,
 ) -> Run:
-    """Begin the MLflow run and the journal, or take up those of an earlier try."""
-    client = connect(journal.workspace)
+    """Begin the MLflow run and the journal, or take up those of an earlier try.
+
+    A backfill gives its night's tags, and the version that stands in the champion's place.
+    """
+    client, moment = connect(journal.workspace), recipe.data.as_of_time
     tags = {
         runs.FLOW_RUN: journal.flow_run_id,
         runs.FLOW_RUN_LINK: link,
@@ -43,9 +52,21 @@ def open_record(
         runs.DATA: fingerprint([source.digest for source in sources]),
         "mlflow.source.name": "clickmill",
         "mlflow.note.content": f"[Open the flow run in Prefect]({link})",
+        **({runs.AS_OF: repr(moment.timestamp())} if moment else {}),
+        **(night or {}),
     }
-    info = runs.open_run(client, journal.workspace, recipe, flow_run.name, tags).info
-    champion = journal.read().get("champion", versions.aliases(client, recipe.name).get(CHAMPION))
+    title = f"{flow_run.name} {journal.day}".strip()
+    info = runs.open_run(client, journal.workspace, recipe, title, tags).info
+    if journal.read().get("mlflow_run_id", info.run_id) != info.run_id:
+        journal.start_over()  # The earlier try had other files.
+    if trigger == "backfill":
+        champion = previous
+    elif "champion" in (known := journal.read()):
+        champion = known["champion"]
+    elif moment:
+        champion = holder_as_of(client, recipe.name, CHAMPION, moment.timestamp())
+    else:
+        champion = versions.aliases(client, recipe.name).get(CHAMPION)
     journal.write(
         name=recipe.name,
         trigger=trigger,
@@ -112,12 +133,13 @@ def post_summary(run: Run, result: dict[str, Any]) -> None:
     links = [f"[Open the run in MLflow]({run.link()})"]
     if "report" in result:
         links.append(f"[Open the report]({run.link('/artifacts/report.html')})")
-    table = [f"| {title} | {_as_text(line)} |" for title, line in highlights(result).items()]
+    table = [f"| {title} | {as_text(line)} |" for title, line in highlights(result).items()]
     markdown = "\n".join([" · ".join(links), "", "| Result | |", "|---|---|", *table])
-    create_markdown_artifact(markdown, key="summary", description=_as_text(run.recipe.name))
+    create_markdown_artifact(markdown, key="summary", description=as_text(run.recipe.name))
 
 
-def _as_text(text: str) -> str:
+def as_text(text: str) -> str:
+    """One line of Markdown that shows this text as it is."""
     return re.sub(r"[\\`*_\[\]<>|&~]", r"\\\g<0>", " ".join(text.split()))
 
 

@@ -183,7 +183,8 @@ def report(run: Run, outputs: Outputs, failure: str | None = None) -> None:
     write_report(run, outputs, failure)
 
 
-def _execute(run: Run, stage: str, outputs: Outputs, redo: bool, listener: Listener) -> Output:
+def execute_stage(run: Run, stage: str, outputs: Outputs, redo: bool, listener: Listener) -> Output:
+    """Reuse or run a stage, without a record in MLflow."""
     store, recipe = run.workspace.store, run.resolved
     if stage == "preprocess":  # The key that is claimed must be the one that is made.
         recipe = with_id_rule(recipe, store, run.sources, redo, Events(listener=listener))
@@ -213,7 +214,7 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
     printed = WorkerOutput(storage.join(run.workspace.store.root, stage, key))
     pumps = [*map(Pump, (checkpoints.send, metrics.send, watcher.update_bar, printed.relay))]
     try:
-        output = _execute(run, stage, outputs, redo, listen)
+        output = execute_stage(run, stage, outputs, redo, listen)
         checkpoints.discard()
     except BaseException:
         Pump.close_all(pumps, _PARTING_SECONDS)
@@ -228,7 +229,7 @@ def _stage(
     stage: str,
     outputs: Outputs,
     redo: bool,
-    produce: Callable[[Run, str, Outputs, bool, Watcher], Output] = _execute,
+    produce: Callable[[Run, str, Outputs, bool, Watcher], Output] = execute_stage,
 ) -> Iterator[Output]:
     """Give the block the stage's output to record. A retry goes on with the output it had."""
     watcher = Watcher(stage)

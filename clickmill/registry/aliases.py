@@ -76,9 +76,14 @@ def set_champion(
 ) -> Move:
     """Make a version the champion. It then no longer challenges."""
     made = move(lock, CHAMPION, version, reason, run_id, rollback)
-    if versions.aliases(lock.client, lock.name).get(CHALLENGER) == version:
-        move(lock, CHALLENGER, None, "it became the champion", run_id)
+    end_challenge(lock, version, run_id)
     return made
+
+
+def end_challenge(lock: versions.Lock, champion: int, run_id: str | None) -> None:
+    """Take the challenger's alias from a version that has become the champion."""
+    if versions.aliases(lock.client, lock.name).get(CHALLENGER) == champion:
+        move(lock, CHALLENGER, None, "it became the champion", run_id)
 
 
 def champions(client: MlflowClient, name: str) -> list[int]:

@@ -3,11 +3,13 @@
 import json
 import platform
 import re
+import time
 import tomllib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
+from operator import itemgetter
 from typing import Any
 
 from mlflow import MlflowClient
@@ -121,6 +123,26 @@ def serving_at(client: MlflowClient, reference: str, when: float) -> Target:
             f"was at {iso(when)}."
         )
     return references.of_version(client, name, int(move.version or 0))
+
+
+def holder_as_of(client: MlflowClient, name: str, alias: str, when: float) -> int | None:
+    """The version that an alias names for a run as of that time.
+
+    A move by a run that was itself as of a time counts as made just after that time, and so does
+    a move by hand that follows it. A replay of past nights thus has a history of its own.
+    """
+    replayed = runs.search(client, name, f"tags.`{runs.AS_OF}` != ''")
+    times = {run.info.run_id: float(run.data.tags[runs.AS_OF]) for run in replayed}
+    moves: list[tuple[float, int | None]] = []
+    pretended = None
+    for move in aliases.history(client, name, alias):
+        pretended = times.get(move.run_id) if move.run_id else pretended
+        moves.append((pretended or move.time, move.version))
+    present = versions.aliases(client, name).get(alias)
+    if present != (moves[-1][1] if moves else None):  # It was moved outside clickmill.
+        moves.append((pretended or time.time(), present))
+    earlier = sorted((move for move in moves if move[0] < when), key=itemgetter(0))
+    return earlier[-1][1] if earlier else None
 
 
 def describe_move(move: aliases.Move) -> dict[str, Any]:

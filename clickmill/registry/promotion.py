@@ -16,7 +16,7 @@ from clickmill.core.paired import Paired, sample_sizes
 from clickmill.core.schema import Schema
 from clickmill.features.parent import shared_features
 from clickmill.ingest.discovery import survey
-from clickmill.registry import aliases, references, runs, versions
+from clickmill.registry import aliases, references, runs, series, versions
 from clickmill.registry.aliases import CHAMPION, Move
 from clickmill.registry.lineage import iso
 
@@ -228,7 +228,11 @@ def status_of(client: MlflowClient | None, recipe: Recipe) -> dict[str, Any]:
             "status": last.info.status,
             "started": iso(last.info.start_time / 1000),
         }
-    found = {"champion": champion, "data": data, "last_run": last_run}
+    points = series.read(client, recipe.name) if client else []
+    if client:
+        problems += series.standing(client, recipe, points)
+    newest_day = vars(points[-1]) | {"time": iso(points[-1].time)} if points else None
+    found = {"champion": champion, "newest_day": newest_day, "data": data, "last_run": last_run}
     return {"name": recipe.name, "ok": not problems, "problems": problems, **found}
 
 

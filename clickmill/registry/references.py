@@ -56,6 +56,12 @@ def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION)
     return of_version(client, name, int(number))
 
 
+def alias_of(reference: str) -> tuple[str, str] | None:
+    """The model's name and the alias, if the reference goes by one."""
+    match = None if _RUN.fullmatch(reference) else _MODEL.fullmatch(reference)
+    return (match[1], match[2] or CHAMPION) if match and not (match[3] or match[4]) else None
+
+
 def of_version(client: MlflowClient, name: str, number: int) -> Target:
     """A version, with the run that holds its files."""
     version = versions.get_version(client, name, number)

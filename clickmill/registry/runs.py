@@ -39,8 +39,8 @@ AS_OF = "clickmill.as_of"
 #: The day of a backfill that the run stands for, and a hash of all that it was made from.
 BACKFILL_DAY = "clickmill.backfill_day"
 BACKFILL_KEY = "clickmill.backfill_key"
-#: The newest point of the champion's series, as JSON.
-WATCH = "clickmill.watch"
+#: On a run that holds the champion's series: the number of its points.
+SERIES = "clickmill.series"
 #: The run that a checkpoint was fetched from, by the setting that named it.
 STARTED_FROM = {"resume_from": "clickmill.resume_from", "warm_start": "clickmill.warm_start"}
 _LONGEST_VALUE = 5000

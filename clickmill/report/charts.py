@@ -10,6 +10,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from clickmill.core.metrics import Metrics
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Manifests, Output
 
@@ -26,6 +27,22 @@ def draw_charts(outputs: Mapping[str, Output]) -> dict[str, list[str]]:
         "model": _model_charts(outputs["train"], manifests.evaluate.curves),
         "candidates": _candidate_charts(candidates) if candidates else [],
     }
+
+
+def draw_days(next_days: Mapping[str, Metrics]) -> str:
+    """Each model's AUC on its next day, with the 95% interval, by the model's own ISO date."""
+
+    def plot(axes: Axes) -> None:
+        days = np.array([*next_days], "datetime64[D]")
+        aucs = [metrics["auc"] or 0 for metrics in next_days.values()]
+        errors = [1.96 * (metrics["auc_stderr"] or 0) for metrics in next_days.values()]
+        axes.errorbar(days, aucs, errors, color=_COLOURS[0], ecolor=_GREY, marker="o", markersize=3)
+        ticks = days[:: -(-len(days) // 6)]
+        axes.set_xticks(ticks, [str(day)[5:] for day in ticks])
+        axes.ticklabel_format(axis="y", useOffset=False)
+
+    across = f"the model's day, from {min(next_days)}"
+    return _chart("Each model on its next day", across, "AUC", plot)
 
 
 def _model_charts(train: Output, curves: Mapping[str, Any]) -> list[str]:

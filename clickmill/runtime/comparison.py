@@ -6,7 +6,7 @@ from typing import Any
 from clickmill import storage
 from clickmill.core.errors import UserError
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import ExportManifest, Header
+from clickmill.core.manifests import ExportManifest, Header, to_record
 from clickmill.core.metrics import Metrics, metrics_of
 from clickmill.core.paired import Paired
 from clickmill.dataset.splits import RowSet
@@ -27,7 +27,7 @@ from clickmill.storage.store import Manifests, load_manifest
 
 #: Raise this when the same rows would now give other figures.
 _VERSION = 1
-#: The report measures the baseline and the champion on a sample of so many test rows.
+#: The baseline and other versions are measured on a sample of so many rows.
 _REPORT_ROWS = 2**20
 
 
@@ -35,6 +35,20 @@ def decide(
     run: Run, outputs: Outputs, number: int, may_promote: bool, notify: Callable[..., None]
 ) -> str:
     """Make a version champion, challenger or neither, and say why. ``notify`` hears of a move."""
+    if run.trigger != "backfill":
+        return _decide(run, outputs, number, may_promote, notify)
+    decision, beside = "not considered for champion, which takes --promote", ""
+    champion = versions.aliases(run.client, run.recipe.name).get(CHAMPION) if may_promote else None
+    if run.champion is not None and run.champion not in (number, champion):
+        verdict = _compare(run, outputs, number, run.champion)
+        fate = "promoted" if verdict.promote else "held back"
+        beside = f"; with version {run.champion} as champion it would be {fate}: {verdict.reason}"
+    return (_decide(run, outputs, number, True, notify) if may_promote else decision) + beside
+
+
+def _decide(
+    run: Run, outputs: Outputs, number: int, may_promote: bool, notify: Callable[..., None]
+) -> str:
     client, name = run.client, run.recipe.name
 
     def standing() -> tuple[int | None, bool]:
@@ -45,8 +59,12 @@ def decide(
     while True:
         champion, rolled_back = before = standing()
         if champion == number:
-            return "it is the champion"
-        if champion is None and not aliases.history(client, name, CHAMPION):
+            moves = aliases.history(client, name, CHAMPION)
+            if not moves or moves[-1].run_id != run.mlflow_run_id:
+                return "it is the champion"
+            # An earlier try moved the alias, and may have failed before it had told anyone.
+            verdict, champion = Verdict(True, moves[-1].reason), moves[-1].previous
+        elif champion is None and not aliases.history(client, name, CHAMPION):
             verdict = Verdict(True, "it is the first version")
         elif not may_promote:
             return "not considered for champion, which takes --promote or a schedule"
@@ -131,9 +149,12 @@ def _without_values(run: Run, rows: RowSet, champion: Model) -> str:
 
 
 def _apply(lock: versions.Lock, number: int, verdict: Verdict, run_id: str) -> str:
-    if verdict.promote:
+    held = versions.aliases(lock.client, lock.name)
+    if verdict.promote and held.get(CHAMPION) == number:
+        aliases.end_challenge(lock, number, run_id)
+    elif verdict.promote:
         aliases.set_champion(lock, number, verdict.reason, run_id)
-    elif versions.aliases(lock.client, lock.name).get(CHALLENGER) != number:
+    elif held.get(CHALLENGER) != number:
         aliases.move(lock, CHALLENGER, number, verdict.reason, run_id)
     decision = f"{'promoted to champion' if verdict.promote else 'held back'}: {verdict.reason}"
     lock.client.set_model_version_tag(lock.name, str(number), versions.DECISION, decision)
@@ -195,6 +216,23 @@ def _champion(run: Run, outputs: Outputs) -> tuple[Metrics | None, str]:
         return None, f"version {number} was trained on all of these test rows"
     note = f"version {number}, on the rows it was not trained on{_on_a_sample(measured)}"
     return measured["test"], note + measured.get("note", "")
+
+
+def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
+    """A version's metrics on those of the rows that it has not learnt, or on a sample of them.
+
+    Raises ``UserError`` if its files are gone, or its columns cannot be read.
+    """
+
+    def score() -> dict[str, Any]:
+        model = Model.exported(_export_folder(run, number))
+        unseen = rows.without(model.trained_on).sample(_REPORT_ROWS)
+        return {"metrics": metrics_of(*model.scores(run, unseen), weight)}
+
+    export = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
+    weight = 1 / run.recipe.data.logged_negatives
+    inputs = [export or number, rows.shards.folder, to_record(rows.selection.rule), weight]
+    return _once(run, "comparison", inputs, score)["metrics"]
 
 
 def _on_a_sample(measured: dict[str, Any]) -> str:

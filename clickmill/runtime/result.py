@@ -133,6 +133,16 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
     return lines
 
 
+def backfill_table(result: dict[str, Any]) -> list[list[str]]:
+    """A backfill's days, under a row of titles."""
+    table = [["Day", "Version", "Next day's AUC", "Calibration", "Decision"]]
+    for day in result["days"]:
+        auc, calibration = ((day["next_day"] or {}).get(key) for key in ("auc", "calibration"))
+        figures = f"{auc:.4f}" if auc else "–", f"{calibration:.3f}" if calibration else "–"
+        table.append([day["day"], str(day["version"] or "–"), *figures, day["decision"]])
+    return table
+
+
 def quantized_record(manifest: QuantizeManifest) -> dict[str, Any]:
     """What ``--json`` says of quantization."""
     costs = ("auc_loss", "calibration_shift", "table_bytes", "fp32_table_bytes")

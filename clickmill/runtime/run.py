@@ -20,13 +20,13 @@ from clickmill.dataset.checks import FORMAT_VERSION
 from clickmill.features.parent import objection_to
 from clickmill.registry import artifacts, references, runs
 from clickmill.registry.client import connect
-from clickmill.registry.lineage import PROFILE
+from clickmill.registry.lineage import PROFILE, holder_as_of
 from clickmill.registry.references import Target
 from clickmill.registry.uploads import index_last
 from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import Journal, Workspace, journals
 
-Trigger = Literal["command", "deployment", "schedule"]
+Trigger = Literal["command", "deployment", "schedule", "backfill"]
 #: By stage.
 Outputs = Mapping[str, Output]
 
@@ -40,7 +40,7 @@ class Run:
     sources: tuple[Source, ...]
     mlflow_run_id: str
     trigger: Trigger
-    #: The champion when the run began, which the report compares with.
+    #: The champion when the run began, or at ``data.as_of``. In a backfill, the night before's.
     champion: int | None
     #: Folders, or None, in place of the recipe's checkpoint URIs, by setting.
     checkpoints: dict[str, str | None] = field(default_factory=dict)
@@ -127,9 +127,14 @@ def _warm_start(run: Run, uri: str, events: Events) -> Target | None:
     """The named checkpoint, or else its newest ancestor that these rows can follow."""
     if uri == f"models:/{run.recipe.name}@champion":
         if run.champion is None:
-            events.info("There is no champion to start from yet, so training starts from scratch.")
+            when = f"as of {as_of}" if (as_of := run.recipe.data.as_of) else "yet"
+            events.info(f"There is no champion to start from {when}, so training starts from scratch.")
             return None
         uri = f"models:/{run.recipe.name}/{run.champion}"
+    elif (moment := run.recipe.data.as_of_time) and (named := references.alias_of(uri)):
+        if (number := holder_as_of(run.client, *named, moment.timestamp())) is None:
+            raise UserError(f"no version had that alias as of {run.recipe.data.as_of}.")
+        uri = f"models:/{named[0]}/{number}"
     target = references.resolve(run.client, uri)
     if not (news := _objection(run, target, uri)):
         return target

@@ -67,6 +67,7 @@ def deploy(
             terminal.print_json(made)
         else:
             terminal.print(f"Deployed {made['deployment']} to the pool {pool}: {made['url']}")
+            terminal.print(f"Backfills start from {made['backfill_url']}")
             terminal.print(f"Its runs will use the work folder {made['workdir']}.")
 
 
@@ -77,13 +78,14 @@ def status(
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
-    """Fail if the champion or the data is older than the recipe allows."""
+    """Fail if the champion is too old or too poor, or the data too old."""
     from clickmill.runtime.recipes import load_recipe
 
     with session(workdir) as terminal:
         loaded = load_recipe(recipe, data or [], settings or [])
         from clickmill.registry.client import connect
         from clickmill.registry.promotion import status_of
+        from clickmill.registry.series import Point
 
         workspace = terminal.workspace
         found = status_of(connect(workspace) if workspace.has_records else None, loaded)
@@ -98,6 +100,8 @@ def status(
             if age := found[title.lower()]:
                 limit = f"at most {age['limit_hours']:g}" if age["limit_hours"] else "no limit set"
                 fields[title] = f"{subject}{age[key]}, {age['age_hours']:.1f} hours old ({limit})"
+        if point := found["newest_day"]:
+            fields["Newest day"] = Point(**point).describe()
         if last := found["last_run"]:
             fields["Last run"] = f"{local_time(last['started'])}, {last['status'].lower()}"
         terminal.print_fields(fields)

@@ -1,6 +1,7 @@
-"""The commands that do the work: demo, run, dlrm, plan and doctor."""
+"""The commands that do the work: demo, run, backfill, dlrm, plan and doctor."""
 
 import os
+from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -56,6 +57,10 @@ def run(
     promote: Annotated[
         bool, typer.Option("--promote", help="Replace the champion if this model is no worse.")
     ] = False,
+    as_of: Annotated[
+        str | None,
+        typer.Option(metavar="TIME", help="Run as if it were then. A date means its start."),
+    ] = None,
     dry_run: Annotated[
         bool, typer.Option("--dry-run", help="Print the jobs' scripts or manifests; run nothing.")
     ] = False,
@@ -74,13 +79,48 @@ def run(
                 "a glob needs quotes: --data 'logs/day_*'."
             )
         check_choices(promote, redo or "nothing", until)
-        loaded = load_recipe(recipe, data or [], settings or [])
+        moment = [] if as_of is None else [f"data.as_of={as_of}"]
+        loaded = load_recipe(recipe, data or [], [*(settings or []), *moment])
         if dry_run:
             print_jobs(terminal, loaded, until, as_json)
             return
         refuse_hopeless(terminal, loaded, until)
         expand(loaded.data.paths)  # A wrong path should not have to wait for the servers.
         run_flow(terminal, loaded, as_json, promote=promote, redo=redo or "nothing", until=until)
+
+
+def backfill(
+    from_day: Annotated[
+        str, typer.Option("--from", metavar="DAY", help="The first model learns up to this day.")
+    ],
+    to_day: Annotated[
+        str, typer.Option("--to", metavar="DAY", help="The last model learns up to this day.")
+    ],
+    recipe: RecipeName = None,
+    data: Data = None,
+    settings: Settings = None,
+    promote: Annotated[
+        bool, typer.Option("--promote", help="Let each model that is no worse become champion.")
+    ] = False,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Train on a range of past days, each going on from the one before."""
+    from clickmill.runtime.recipes import load_recipe
+    from clickmill_cli.pipeline import refuse_hopeless, run_backfill
+
+    with session(workdir, logged=True) as terminal:
+        days = {"from_day": _day("--from", from_day), "to_day": _day("--to", to_day)}
+        loaded = load_recipe(recipe, data or [], settings or [])
+        refuse_hopeless(terminal, loaded, "register")
+        run_backfill(terminal, loaded, as_json, promote=promote, **days)
+
+
+def _day(flag: str, text: str) -> date:
+    try:
+        return date.fromisoformat(text)
+    except ValueError:
+        raise UserError(f"{flag} {text} is no day. Write it as 2030-02-01.") from None
 
 
 def plan(

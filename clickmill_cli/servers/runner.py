@@ -7,6 +7,7 @@ from contextlib import suppress
 from uuid import UUID
 
 import httpx
+from prefect.deployments.runner import RunnerDeployment
 from prefect.runner import Runner
 
 from clickmill.config.recipe import Recipe
@@ -15,6 +16,7 @@ from clickmill.storage.workspace import Workspace
 from clickmill_cli import servers
 from flows.admission import mark_crashed_runs, ui_address
 from flows.deployments import (
+    backfill_deployment_for,
     collapse_missed_runs,
     deployment_for,
     deployment_link,
@@ -45,16 +47,15 @@ def run_recipes(
     }
     served = {}
     for recipe in recipes:
-        deployment = deployment_for(recipe)
-        # Setting these takes the deployment back from a pool that `deploy` gave it to.
-        deployment.work_pool_name = deployment.work_queue_name = None
-        made = runner.add_deployment(deployment)
-        assert isinstance(made, UUID)
+        made, backfills = (
+            _add(runner, each(recipe)) for each in (deployment_for, backfill_deployment_for)
+        )
         served[made] = recipe
         drop_old_schedules(made, recipe)
         if missed := collapse_missed_runs(made, recipe):
             say(f"{recipe.name} missed {missed} scheduled runs; one run makes up for them.")
         links[f"Recipe {recipe.name}"] = deployment_link(workspace, made)
+        links[f"Backfill {recipe.name}"] = deployment_link(workspace, backfills)
 
     async def collapse_backlog() -> None:
         while True:
@@ -85,3 +86,11 @@ def run_recipes(
             raise ClickmillError(f"The {dead[0].title} server stopped. See {dead[0].log}.")
 
     asyncio.run(supervise())
+
+
+def _add(runner: Runner, deployment: RunnerDeployment) -> UUID:
+    # Setting these takes the deployment back from a pool that `deploy` gave it to.
+    deployment.work_pool_name = deployment.work_queue_name = None
+    made = runner.add_deployment(deployment)
+    assert isinstance(made, UUID)
+    return made

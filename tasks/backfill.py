@@ -1,0 +1,108 @@
+"""The tasks of a backfill that lie between its nights."""
+
+import time
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from datetime import date
+from typing import Any
+
+from mlflow.entities import Metric
+from prefect.artifacts import create_markdown_artifact
+
+from clickmill.core.errors import UserError
+from clickmill.core.metrics import Metrics
+from clickmill.dataset.days import days_covered, rows_of_days
+from clickmill.ingest.discovery import find_sources
+from clickmill.runtime import backfill
+from clickmill.runtime.backfill import Night, Outcome
+from clickmill.runtime.comparison import measure_version
+from clickmill.runtime.result import FORMAT_VERSION, backfill_table
+from clickmill.runtime.run import Run
+from clickmill.storage.store import Manifests
+from tasks.base import retrying_task
+from tasks.recording import as_text
+from tasks.stages import execute_stage
+
+_CHART = "backfill.svg"
+
+
+@retrying_task
+def check_last_day(run: Run, last: date) -> None:
+    """A mistake in the range should not show only after all the nights before it."""
+    seen, manifests = _in_hindsight(run, last)
+    days = days_covered(manifests, seen.recipe.data)
+    if not days:
+        raise UserError(
+            f"No row is dated {last} or earlier. Check the range; and set data.time, or put the "
+            "dates into the files' paths."
+        )
+    if days[-1] < last.isoformat():
+        raise UserError(f"There are no rows of {last}. The last day before it is {days[-1]}.")
+
+
+@retrying_task
+def find_first_night(run: Run, day: date, promote: bool) -> Night:
+    """Choose what the backfill starts from."""
+    return backfill.first_night(run.client, run.recipe, day, promote)
+
+
+@retrying_task
+def find_outcome(run: Run, key: str, reused: bool) -> Outcome | None:
+    """What came of the night with this key, unless it is still to be run."""
+    return backfill.outcome_of(run.client, run.recipe.name, key, reused)
+
+
+@retrying_task
+def score_next_day(run: Run, version: int | None, day: date, step: int) -> Metrics | None:
+    """Measure a version on the day after its own, and add that to the backfill's series."""
+    if not version or backfill.is_under_way(day, run.recipe, run.recipe.data.label_delay_hours):
+        return None
+    seen, manifests = _in_hindsight(run, day)
+    if day.isoformat() not in days_covered(manifests, seen.recipe.data):
+        return None
+    rows, _ = rows_of_days(manifests, seen.recipe.data, day.isoformat())
+    metrics = measure_version(seen, version, rows)
+    figures = {"auc": metrics["auc"], "calibration": metrics["calibration"]}
+    now = int(time.time() * 1000)
+    points = [Metric(f"next_day_{k}", v, now, step) for k, v in figures.items() if v is not None]
+    run.client.log_batch(run.mlflow_run_id, metrics=points)
+    return metrics if metrics["rows"] else None
+
+
+@retrying_task
+def sum_up(run: Run, outcomes: Sequence[Outcome]) -> dict[str, Any]:
+    """Chart the nights, and show them in Prefect. Returns what ``backfill --json`` prints."""
+    from clickmill.report.charts import draw_days
+
+    scored = {o.day: o.next_day for o in outcomes if o.next_day and o.next_day["auc"] is not None}
+    aucs = [metrics["auc"] or 0 for metrics in scored.values()]
+    mean = sum(aucs) / len(aucs) if aucs else None
+    run.log_metrics("mean_next_day", {"auc": mean})
+    if scored:
+        run.attach(_CHART, draw_days(scored))
+    result = {
+        "format_version": FORMAT_VERSION,
+        "name": run.recipe.name,
+        "mlflow_run_id": run.mlflow_run_id,
+        "mlflow_url": run.link(),
+        "flow_run_id": run.journal.flow_run_id,
+        "days": [*map(asdict, outcomes)],
+        "mean_next_day_auc": mean,
+        "chart": str(run.journal.folder / _CHART) if scored else None,
+    }
+    links = [f"[Open the backfill in MLflow]({run.link()})"]
+    links += [f"[Open the chart]({run.link(f'/artifacts/{_CHART}')})"] * bool(scored)
+    titles, *rows = backfill_table(result)
+    lines = (titles, ["---"] * len(titles), *([*map(as_text, row)] for row in rows))
+    table = [f"| {' | '.join(cells)} |" for cells in lines]
+    markdown = "\n".join([" · ".join(links), "", *table])
+    create_markdown_artifact(markdown, key="summary", description=as_text(run.recipe.name))
+    return result
+
+
+def _in_hindsight(run: Run, day: date) -> tuple[Run, Manifests]:
+    """The files up to that day, parsed. The next night reuses them."""
+    recipe = backfill.in_hindsight(run.recipe, day)
+    seen = replace(run, recipe=recipe, sources=find_sources(recipe.data, run.workspace.store.root))
+    output = execute_stage(seen, "preprocess", {}, False, lambda event: None)
+    return seen, Manifests({"preprocess": output.path})

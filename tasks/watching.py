@@ -1,0 +1,43 @@
+"""The task that scores the champion on a run's newest day, before anything is trained."""
+
+import time
+from dataclasses import asdict
+
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.dataset.days import newest_day
+from clickmill.registry import references, runs, series, versions
+from clickmill.registry.aliases import CHAMPION
+from clickmill.runtime.comparison import measure_version
+from clickmill.runtime.run import Run
+from clickmill.storage.store import Manifests, Output
+from tasks.base import Watcher, notify, retrying_task
+
+
+@retrying_task
+def watch_champion(run: Run, preprocess: Output) -> None:
+    """Add a point to the champion's series, and tell if it is past the recipe's limits."""
+    client, name, number = run.client, run.recipe.name, run.champion
+    # A replay of the past says nothing about the version that serves today.
+    if number is None or number != versions.aliases(client, name).get(CHAMPION):
+        return
+    events, ours = Events(listener=Watcher("champion")), client.get_run(run.mlflow_run_id).data.tags
+    try:
+        theirs = references.of_version(client, name, number).run.data.tags
+        if runs.SERIES in ours or all(ours.get(k) == theirs.get(k) for k in (runs.DATA, runs.AS_OF)):
+            return
+        day, rows = newest_day(Manifests({"preprocess": preprocess.path}), run.recipe.data)
+        metrics = measure_version(run, number, rows)
+    except UserError as error:
+        events.warn(f"The champion cannot be scored on the newest day: {error}")
+        return
+    if not metrics["rows"]:
+        return
+    figures = metrics["rows"], metrics["auc"], metrics["auc_stderr"], metrics["calibration"]
+    point = series.Point(day, number, *figures, time.time())
+    events.info(f"The champion, {point.describe()}.")
+    is_newest = series.add(client, name, run.mlflow_run_id, point)[-1] == point
+    if is_newest and (breaches := series.breaches(point, run.recipe)):
+        for breach in breaches:
+            events.warn(breach)
+        notify("model.degraded", name, " ".join(breaches), **asdict(point))

@@ -1,0 +1,62 @@
+"""The champion of a past moment, and the champion's series with its limits."""
+
+import time
+
+from clickmill.config.recipe import parse_recipe
+from clickmill.registry import aliases, runs, series, versions
+from clickmill.registry.lineage import holder_as_of
+from clickmill.registry.promotion import rollback, status_of
+from clickmill.registry.series import Point
+
+
+def promote(client, number, run_id=None):
+    with versions.locked(client, "ctr") as lock:
+        return aliases.set_champion(lock, number, "better", run_id).time
+
+
+def test_a_past_moment_has_the_champion_that_served_then(client, add_version):
+    first, second = (promote(client, n, add_version(str(n))) for n in (1, 2))
+    moments = (first - 1, (first + second) / 2, second + 1)
+    assert [holder_as_of(client, "ctr", "champion", when) for when in moments] == [None, 1, 2]
+
+
+def test_replayed_nights_count_at_their_own_times(client, add_version):
+    for number in (1, 2, 3):
+        run_id = add_version(str(number))
+        client.set_tag(run_id, runs.AS_OF, repr(1000.0 * number))
+        promote(client, number, run_id)
+
+    def champions():
+        return [holder_as_of(client, "ctr", "champion", t) for t in (1000, 2000, 2001, 4000)]
+
+    assert champions() == [None, 1, 2, 3]
+    rollback(client, "ctr", "worse")
+    assert champions() == [None, 1, 2, 2]
+
+
+def test_status_fails_on_the_newest_day_that_can_be_judged(client, add_version):
+    limits = {"min_champion_auc": 0.7, "max_champion_calibration_error": 0.1}
+    recipe = parse_recipe({"name": "ctr", "schedule": limits})
+    promote(client, 1, add_version("first"))
+
+    def problems(day, auc=0.75, calibration=1.05, rows=5000):
+        point = Point(f"2030-02-0{day}", 1, rows, auc, 0.01, calibration, time.time())
+        run_ids.append(add_version(f"export {len(run_ids)}"))
+        series.add(client, "ctr", run_ids[-1], point)
+        return status_of(client, recipe)["problems"]
+
+    run_ids = []
+    assert problems(2) == []
+    assert problems(1, auc=0.5) == []
+    assert "max_champion_calibration_error is 0.1" in problems(3, calibration=0.85)[0]
+    assert problems(3) == []
+    assert len(problems(4, auc=None, calibration=None)) == 2
+    assert "2030-02-05: AUC 0.6900" in problems(5, auc=0.69)[0]
+    assert "2030-02-05" in problems(6, rows=10)[0]
+    charted = client.get_metric_history(run_ids[-1], "champion_auc")
+    assert [p.value for p in sorted(charted, key=lambda p: p.step)] == [0.5, 0.75, 0.75, 0.69, 0.75]
+
+    promote(client, 2, run_ids[0])
+    assert status_of(client, recipe)["problems"]
+    rollback(client, "ctr", "the feed was at fault")
+    assert not status_of(client, recipe)["problems"]
