@@ -46,7 +46,8 @@ def pipeline(
         check_choices(promote, redo, until)
         journal, scheduled = ticket.journal, ticket.trigger == "schedule"
         sources = find_data(journal, recipe, only_ready=scheduled)
-        may_skip = scheduled and not journal.read()  # A retry has begun its records.
+        # A retry has begun its records.
+        may_skip = scheduled and not (sources and journal.read())
         if may_skip and (why := why_nothing_new(journal.workspace, recipe, sources)):
             return Completed(name="NothingNew", message=why)
 

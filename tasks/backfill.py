@@ -30,7 +30,7 @@ _CHART = "backfill.svg"
 def check_last_day(run: Run, last: date) -> None:
     """A mistake in the range should not show only after all the nights before it."""
     seen, manifests = _in_hindsight(run, last)
-    days = days_covered(manifests, seen.recipe.data)
+    days = days_covered(manifests, seen.recipe.data, seen.sources)
     if not days:
         raise UserError(
             f"No row is dated {last} or earlier. Check the range; and set data.time, or put the "
@@ -58,9 +58,9 @@ def score_next_day(run: Run, version: int | None, day: date, step: int) -> Metri
     if not version or backfill.is_under_way(day, run.recipe, run.recipe.data.label_delay_hours):
         return None
     seen, manifests = _in_hindsight(run, day)
-    if day.isoformat() not in days_covered(manifests, seen.recipe.data):
+    if day.isoformat() not in days_covered(manifests, seen.recipe.data, seen.sources):
         return None
-    rows, _ = rows_of_days(manifests, seen.recipe.data, day.isoformat())
+    rows, _ = rows_of_days(manifests, seen.recipe.data, seen.sources, day.isoformat())
     metrics = measure_version(seen, version, rows)
     figures = {"auc": metrics["auc"], "calibration": metrics["calibration"]}
     now = int(time.time() * 1000)

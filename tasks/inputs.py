@@ -11,6 +11,7 @@ from clickmill.core.events import Events
 from clickmill.core.manifests import Source
 from clickmill.dataset.checks import review
 from clickmill.ingest.discovery import find_sources
+from clickmill.ingest.sources import is_unchanged
 from clickmill.registry import artifacts, runs
 from clickmill.registry.client import connect, tag_equals
 from clickmill.registry.lineage import LINEAGE, PROFILE
@@ -23,13 +24,15 @@ from tasks.base import Watcher, retrying_task
 
 @retrying_task
 def find_data(journal: Journal, recipe: Recipe, only_ready: bool) -> tuple[Source, ...]:
-    """The run's files. A retry gets those of the first try."""
-    if known := journal.read().get("sources"):
-        return tuple(Source(**source) for source in known)
+    """The run's files. A retry keeps the first try's, if they passed the checks and still stand."""
+    record = journal.read()
+    known = tuple(Source(**source) for source in record.get("sources", ()))
+    if "features" in record.get("outputs", {}) and all(map(is_unchanged, known)):
+        return known
     events = Events(listener=Watcher("preprocess"))
     schedule = recipe.schedule if only_ready and recipe.data.paths else None
-    root = journal.workspace.store.root
-    return find_sources(recipe.data, root, schedule, events.warn, events.info)
+    root, repaired = journal.workspace.store.root, {source.path for source in known}
+    return find_sources(recipe.data, root, schedule, events.warn, events.info, repaired)
 
 
 @retrying_task

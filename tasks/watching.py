@@ -24,9 +24,13 @@ def watch_champion(run: Run, preprocess: Output) -> None:
     events, ours = Events(listener=Watcher("champion")), client.get_run(run.mlflow_run_id).data.tags
     try:
         theirs = references.of_version(client, name, number).run.data.tags
-        if runs.SERIES in ours or all(ours.get(k) == theirs.get(k) for k in (runs.DATA, runs.AS_OF)):
+        if runs.SERIES in ours or all(
+            ours.get(k) == theirs.get(k) for k in (runs.DATA, runs.AS_OF)
+        ):
             return
-        day, rows = newest_day(Manifests({"preprocess": preprocess.path}), run.recipe.data)
+        day, rows = newest_day(
+            Manifests({"preprocess": preprocess.path}), run.recipe.data, run.sources
+        )
         metrics = measure_version(run, number, rows)
     except UserError as error:
         events.warn(f"The champion cannot be scored on the newest day: {error}")

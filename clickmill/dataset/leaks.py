@@ -56,7 +56,7 @@ def repeated_share(manifests: Manifests) -> float:
             met = probes[np.searchsorted(probes, hashes) % len(probes)] == hashes
             twins.append(hashes[met])
             agree.append(rows.labels[met] == rare)
-            held_out += np.count_nonzero(rows.labels == rare)
+            held_out += int(np.count_nonzero(rows.labels == rare))
     distinct, group = np.unique(np.concatenate(twins), return_inverse=True)
     copies = np.count_nonzero(np.bincount(group, ~np.concatenate(agree)) == 0)
     if copies < max(_FEWEST_REPEATS, _LEAST_AGREEMENT * len(distinct)):

@@ -258,8 +258,9 @@ def write_parts(
     check_unchanged(source)
     notices = log.parser.layout.describe(totals.pop("padded"))
     if timed:
-        totals |= timed | {"days": {date: asdict(day) for date, day in days.items()}}
-    return {**totals, "opening": opening, "notices": notices, "shards": shards, "spoilt": spoilt}
+        timed["days"] = {date: asdict(day) for date, day in days.items()}
+    found = {"opening": opening, "notices": notices, "shards": shards, "spoilt": spoilt}
+    return {**totals, **timed, **found}
 
 
 def rejects_of(folder: str, manifest: dict[str, Any]) -> Iterator[Reject]:

@@ -236,7 +236,7 @@ class RowSet:
         if not self.selection.rule.within(rule).ranges:
             return self
         left = replace(self, counts=self.counts.copy(), excluded=(*self.excluded, rule))
-        for block in np.flatnonzero(self.counts):
+        for block in np.flatnonzero(self.counts).tolist():
             held = self.shards.held_by(rule, block)
             if held is not False:
                 left.counts[block] = 0 if held else len(left._picks(block))

@@ -25,6 +25,8 @@ def check_caught_up(
             rows.measure(score, events, f"check ({name})").metrics() for score in (before, after)
         )
         problem = None
+        if old["logloss"] is None or new["logloss"] is None:
+            continue
         if not new["logloss"] <= old["logloss"] * (1 + _MOST_ADDED_LOSS):
             problem = f"log loss rose from {old['logloss']:.4f} to {new['logloss']:.4f}"
         elif (old["auc"] or 0) - (new["auc"] or 0) > _MOST_LOST_AUC + (old["auc_stderr"] or 0):

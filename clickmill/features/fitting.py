@@ -150,7 +150,7 @@ def _dense_tensors(
 
     def has_values(tensors: Tensors) -> np.ndarray:
         differences = [tensors[key] != values for key, values in unfitted.items()]
-        return np.column_stack(differences).any(axis=1)
+        return np.logical_or.reduce(np.column_stack(differences), axis=1)
 
     if (known := has_values(inherited)).all():
         return inherited, []

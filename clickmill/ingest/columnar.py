@@ -17,7 +17,7 @@ import pyarrow.parquet
 from clickmill import storage
 from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO
-from clickmill.ingest.discovery import MULTI_HOT, members
+from clickmill.ingest.listing import MULTI_HOT, members
 from clickmill.ingest.unpacking import explain_damage
 
 #: A piece ends at whichever it reaches first. Its bytes are those in memory, not in the file.

@@ -5,7 +5,7 @@ are ready, the recipe chooses among them, and each file that remains gets a dige
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timedelta
@@ -24,12 +24,7 @@ from clickmill.ingest import remote
 from clickmill.ingest.bucket import Window
 from clickmill.ingest.days import Day, doubts, group, into_days
 from clickmill.ingest.ledger import Ledger
-from clickmill.ingest.listing import MULTI_HOT as MULTI_HOT
-from clickmill.ingest.listing import File, Lister, common_root, is_named
-from clickmill.ingest.listing import is_array as is_array
-from clickmill.ingest.listing import matches as matches
-from clickmill.ingest.listing import members as members
-from clickmill.ingest.listing import status as status
+from clickmill.ingest.listing import File, Lister, common_root, is_named, status
 from clickmill.ingest.partitions import date_of, values_named
 from clickmill.ingest.readiness import Survey, survey_days
 from clickmill.ingest.sources import identify, refuse_copies
@@ -59,20 +54,22 @@ def find_sources(
     schedule: ScheduleConfig | None = None,
     warn: Say = lambda message: None,
     info: Say = lambda message: None,
+    repaired: Container[str] = (),
 ) -> tuple[Source, ...]:
     """The recipe's files in order: those of ``data.paths``, then validation, then test.
 
     With a schedule, only ready files of ``data.paths`` count, and there may be none to read.
+    Those that are ``repaired`` need not have been quiet.
     """
     val, test = (_given_split(paths) for paths in (config.val_paths, config.test_paths))
     if both := sorted(_paths(val) & _paths(test)):
         raise UserError(f"{both[0]} is in data.val_paths and data.test_paths. Take it out of one.")
     held_out = _paths(val) | _paths(test)
 
-    found = _find(config, held_out, schedule, _window(config))
+    found = _find(config, held_out, schedule, _window(config), repaired)
     days = _choose(found, config, store_root)
     if days is None:
-        found = _find(config, held_out, schedule, None)
+        found = _find(config, held_out, schedule, None, repaired)
         days = _choose(found, config, store_root)
     assert days is not None
     for warning in (*found.warnings, *doubts(days, config)):
@@ -110,11 +107,6 @@ def expand(patterns: Sequence[str]) -> list[str]:
     """The files behind paths, folders and globs. Each pattern's files are in natural order."""
     matched = _match(patterns, Lister())
     return [*dict.fromkeys(file.path for files in matched.values() for file in files)]
-
-
-def dates_of(config: DataConfig) -> list[str]:
-    """The dates in ``data.paths`` as YYYY-MM-DD, in order, whatever the window and ``as_of``."""
-    return [day.date for day in _find(config, set(), None, None).days if day.date]
 
 
 def survey(patterns: Sequence[str], schedule: ScheduleConfig) -> Survey:
@@ -156,7 +148,11 @@ def _paths(days: Sequence[Day]) -> set[str]:
 
 
 def _find(
-    config: DataConfig, held_out: set[str], schedule: ScheduleConfig | None, window: Window | None
+    config: DataConfig,
+    held_out: set[str],
+    schedule: ScheduleConfig | None,
+    window: Window | None,
+    repaired: Container[str] = (),
 ) -> Found:
     lister, warnings = Lister(), []
     matched = _match(config.paths, lister, window, may_wait=schedule is not None)
@@ -182,7 +178,7 @@ def _find(
     days = [day for day in days if not day.date or day.date >= lister.since]
     if schedule is None:
         return Found(days, lister.since, warnings + notices)
-    state = survey_days(days, matched, lister, schedule)
+    state = survey_days(days, matched, lister, schedule, repaired)
     return Found(state.of(days), lister.since, warnings + notices, state)
 
 
@@ -195,7 +191,7 @@ def _window(config: DataConfig) -> Window | None:
     if not config.last_days:
         return None
     days = config.last_days + math.ceil(config.label_delay_hours / 24)
-    until = config.as_of_time and config.as_of_time.date().isoformat()
+    until = config.as_of_time.date().isoformat() if config.as_of_time else None
     return Window(days + (2 * _SLACK_DAYS + 1 if config.time else 0), until)
 
 

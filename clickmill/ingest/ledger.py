@@ -114,7 +114,7 @@ class Ledger:
         entries, known = (before.entries, {*before.files}) if before else ([], set())
         new = [path for path in files if path not in known]
         # A source that has lost a file is looked for anew, as are those that share its others.
-        unsettled, moved = known - {*files}, []
+        unsettled, moved = known - {*files}, entries[:0]
         while len(moved) < len(touched := [e for e in entries if unsettled.intersection(e.files)]):
             moved = touched
             unsettled |= {path for entry in moved for path in entry.files}

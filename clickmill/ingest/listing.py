@@ -7,6 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
+from itertools import takewhile
 
 from clickmill.core import urls
 from clickmill.core.errors import UserError
@@ -175,7 +176,8 @@ def common_root(patterns: Sequence[str], files: Sequence[str] = ()) -> str:
     given = {*files}
     folders = [fixed_folder(pattern) for pattern in patterns]
     parts = [folder.split("/")[: -1 if folder in given else None] for folder in folders]
-    return table_root("/".join(os.path.commonprefix(parts)))
+    shared = takewhile(lambda names: len({*names}) == 1, zip(*parts, strict=False))
+    return table_root("/".join(names[0] for names in shared))
 
 
 def folders_up(folder: str) -> Iterator[str]:

@@ -200,7 +200,7 @@ class Parser:
     def _convert(self, fields: Fields) -> Parsed:
         table, names, clock = fields.table, self.schema.names, self.schema.clock
         rejects: dict[int, Reject] = {}
-        arrays = {}
+        arrays: dict[str, pa.Array] = {}
         for name in names:
             try:
                 if clock and name == clock.column:

@@ -18,7 +18,6 @@ from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO, Schema
 from clickmill.ingest import json_lines, text
 from clickmill.ingest.columnar import Columnar, kind_of, open_arrays, open_columnar
-from clickmill.ingest.discovery import MULTI_HOT, is_array, is_named, matches, members
 from clickmill.ingest.layout import (
     Layout,
     find_layout,
@@ -27,6 +26,7 @@ from clickmill.ingest.layout import (
     locate_columns,
     locate_keys,
 )
+from clickmill.ingest.listing import MULTI_HOT, is_array, is_named, matches, members
 from clickmill.ingest.parsing import OPENING_ROWS, Parser, Piece
 from clickmill.ingest.partitions import partition_values
 from clickmill.ingest.unpacking import Content, head_of, unpacked

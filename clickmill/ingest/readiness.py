@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -33,7 +33,11 @@ class Survey:
 
 
 def survey_days(
-    days: Sequence[Day], matched: dict[str, list[File]], lister: Lister, schedule: ScheduleConfig
+    days: Sequence[Day],
+    matched: dict[str, list[File]],
+    lister: Lister,
+    schedule: ScheduleConfig,
+    repaired: Container[str],
 ) -> Survey:
     """A day is ready when all its files are. ``matched`` has those by their patterns."""
     markers: dict[str, tuple[str, float] | None] = {}
@@ -51,6 +55,7 @@ def survey_days(
                 size, changed = _size_and_time(file)
                 # A commit is whole, so in a table only the newest day can still be growing.
                 may_grow = not file.table or (day.date and day is days[-1])
+                may_grow = may_grow and file.path not in repaired
                 if why := file.path in markers and _unmarked(file, changed, markers[file.path]):
                     reasons[file.path] = why
                 elif may_grow and abs(time.time() - changed) < schedule.quiet_minutes * 60:

@@ -77,12 +77,20 @@ def is_on_disk(source: Source) -> bool:
     return not (source.held_in or urls.is_remote(source.path))
 
 
+def is_unchanged(source: Source) -> bool:
+    """Whether the file is still there, with the size and time that it had."""
+    try:
+        now = status(source.path)
+    except (UserError, FileNotFoundError):
+        return False
+    return (now.size, now.mtime_ns) == (source.size, source.mtime_ns)
+
+
 def check_unchanged(source: Source) -> None:
     """Raise if the file has changed. Any other source is checked when it is fetched."""
-    if is_on_disk(source):
-        now = status(source.path)
-        if (now.size, now.mtime_ns) != (source.size, source.mtime_ns):
-            raise remote.changed(source.path)
+    if is_on_disk(source) and not is_unchanged(source):
+        status(source.path)  # It says why a file cannot be read at all.
+        raise remote.changed(source.path)
 
 
 def refuse_copies(files: Iterable[tuple[str, Hashable]]) -> None:

@@ -165,7 +165,8 @@ def split_any(
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     lines = io.BytesIO(text)
     name_at = {place: name for name, place in layout.places.items()}
-    rows, numbers, rejects = [], [], []
+    rows, numbers = [], []
+    rejects: list[Reject] = []
     following = padded = 0
     while len(rejects) < most_rejects and (line := lines.readline()):
         number, following = following, following + 1

@@ -33,7 +33,9 @@ class Night:
     def followed(self, version: int | None) -> "Night":
         """The next night. It goes on from the version that this one made, or from what this did."""
         day, recipe = self.day + DAY, _going_on(self.recipe, version) if version else self.recipe
-        return Night(day, _as_of(recipe, end_of(day, recipe)), version or self.previous, self.promote)
+        return Night(
+            day, _as_of(recipe, end_of(day, recipe)), version or self.previous, self.promote
+        )
 
     def tags(self, sources: Sequence[Source]) -> dict[str, str]:
         """What marks its MLflow run. Another night with the same tags would do the same."""
@@ -76,7 +78,7 @@ def end_of(day: date, recipe: Recipe) -> datetime:
 
 
 def is_under_way(day: date, recipe: Recipe, delay_hours: float = 0) -> bool:
-    """Whether the day has begun by the real clock, and its rows or their labels are still to come."""
+    """Whether the day has begun by the real clock, and rows or labels of it are still to come."""
     complete = end_of(day, recipe) + timedelta(hours=delay_hours)
     return end_of(day - DAY, recipe) <= datetime.now(UTC) < complete
 

@@ -114,7 +114,9 @@ def absent_columns(run: Run, rows: RowSet, schema: Schema) -> list[str]:
         return []
     (some,) = with_columns(run, rows.sample(_PROBED_ROWS), schema).batches(_PROBED_ROWS)
     firsts = np.cumsum([0, *schema.slots.values()])[:-1]
-    empty = [*np.isnan(some.dense).all(axis=0), *(some.ids[:, firsts] < 0).all(axis=0)]
+    empty = [
+        column.all() for column in np.hstack([np.isnan(some.dense), some.ids[:, firsts] < 0]).T
+    ]
     return [
         name for name, gone in zip(schema.features, empty, strict=True) if gone and name in dropped
     ]

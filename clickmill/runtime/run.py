@@ -128,7 +128,9 @@ def _warm_start(run: Run, uri: str, events: Events) -> Target | None:
     if uri == f"models:/{run.recipe.name}@champion":
         if run.champion is None:
             when = f"as of {as_of}" if (as_of := run.recipe.data.as_of) else "yet"
-            events.info(f"There is no champion to start from {when}, so training starts from scratch.")
+            events.info(
+                f"There is no champion to start from {when}, so training starts from scratch."
+            )
             return None
         uri = f"models:/{run.recipe.name}/{run.champion}"
     elif (moment := run.recipe.data.as_of_time) and (named := references.alias_of(uri)):

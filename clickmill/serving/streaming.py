@@ -18,7 +18,7 @@ from clickmill.core.schema import CRITEO, Rows, Schema
 from clickmill.dataset.shards import to_rows
 from clickmill.evaluation.scoring import BATCH_ROWS, Score, one_thread_per_core
 from clickmill.ingest import remote
-from clickmill.ingest.discovery import status
+from clickmill.ingest.listing import status
 from clickmill.ingest.parsing import Parsed
 from clickmill.ingest.reader import in_order, open_log
 

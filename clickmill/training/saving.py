@@ -2,6 +2,7 @@
 
 import re
 import time
+from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
 from typing import Self
@@ -242,7 +243,7 @@ class Saver:
     def _write(self, snapshot: _Snapshot) -> None:
         folder = self._spec.path(checkpoint_name(snapshot.progress.step))
         pieces = [piece for part in snapshot.parts for piece in part.chunks()]
-        calls: list[partial[Chunk | dict[str, str]]] = []
+        calls: list[Callable[[], Chunk | dict[str, str]]] = []
         if snapshot.dense:
             calls.append(partial(self._write_dense, folder, snapshot.dense))
         calls += [partial(write_chunk, folder, piece) for piece in pieces]

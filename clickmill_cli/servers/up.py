@@ -12,7 +12,7 @@ from clickmill.config.data import PATH_KEYS
 from clickmill.config.recipe import Recipe
 from clickmill.core import urls
 from clickmill.core.errors import UserError
-from clickmill.ingest.discovery import matches
+from clickmill.ingest.listing import matches
 from clickmill.runtime import environment
 from clickmill.storage.workspace import Workspace
 from clickmill_cli import servers

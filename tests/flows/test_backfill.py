@@ -63,7 +63,7 @@ def run_backfill(user, first, last, *settings, **choices):
 @pytest.mark.usefixtures("run_flow")
 def test_each_night_goes_on_from_the_last_and_is_measured_on_the_next_day(user: User):
     table, days = write_feed(user)
-    with pytest.raises(UserError, match="no rows of 2021-03-09. The last day before it is .*-04"):
+    with pytest.raises(UserError, match=r"no rows of 2021-03-09\. The last day before it is .*-04"):
         run_backfill(user, 2, 9)
     with pytest.raises(UserError, match="is before the first"):
         run_backfill(user, 3, 2)

@@ -10,7 +10,7 @@ import pytest
 from clickmill.config.data import DataConfig
 from clickmill.config.operations import ScheduleConfig
 from clickmill.core.errors import UserError
-from clickmill.ingest.discovery import dates_of, find_sources
+from clickmill.ingest.discovery import find_sources
 from clickmill.ingest.partitions import date_of, partition_values
 from tests.ingest.layouts import layout
 from tests.ingest.logs import preprocess, simple_hash, table_of
@@ -46,7 +46,6 @@ def test_the_last_days_of_a_generated_layout(tmp_path, seed):
     assert (set(found), len(found), said) == (expected, len(expected), [])
     times = [files[name] for name, _ in found]
     assert times == sorted(times)
-    assert dates_of(DataConfig(paths=[str(root)], last_days=1)) == [*map(str, days)]
 
 
 @pytest.mark.parametrize(

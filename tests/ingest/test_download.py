@@ -13,7 +13,7 @@ import pytest
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.events import Events
 from clickmill.ingest import download
-from clickmill.ingest.discovery import matches
+from clickmill.ingest.listing import matches
 from clickmill.runtime.recipes import load_recipe
 from tests.commands import User, finish
 from tests.ingest.logs import line

@@ -19,8 +19,9 @@ from clickmill.config.operations import ScheduleConfig
 from clickmill.core.errors import UserError
 from clickmill.core.manifests import PreprocessManifest
 from clickmill.ingest import remote
-from clickmill.ingest.discovery import expand, find_sources, status, survey
+from clickmill.ingest.discovery import expand, find_sources, survey
 from clickmill.ingest.init import draft_recipe
+from clickmill.ingest.listing import status
 from clickmill.runtime.recipes import load_recipe
 from clickmill.storage.store import Store, load_manifest
 from components.execution import execute

@@ -90,7 +90,9 @@ def read_labels(name: str, column: pa.Array, config: DataConfig, where: str) -> 
 def _is_binary(column: pa.Array) -> bool:
     with suppress(ValueError, pa.ArrowException):
         labels = columns.to_labels(column, required=False)
-        return np.mean(labels < 0) <= _FEW_MISSING and {0, 1} <= {*np.unique(labels).tolist()}
+        return float(np.mean(labels < 0)) <= _FEW_MISSING and {0, 1} <= {
+            *np.unique(labels).tolist()
+        }
     return False
 
 

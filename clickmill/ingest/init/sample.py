@@ -13,7 +13,7 @@ from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.core.schema import CRITEO
 from clickmill.ingest import columns, remote
-from clickmill.ingest.discovery import is_array, status
+from clickmill.ingest.listing import is_array, status
 from clickmill.ingest.parsing import Piece
 from clickmill.ingest.reader import Log, open_any, open_log
 from clickmill.ingest.unpacking import Enough
