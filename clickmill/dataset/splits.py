@@ -84,18 +84,22 @@ def split_rules(config: DataConfig, files: Sequence[ParsedFile]) -> dict[str, Ro
     return rules | {name: _between(rules[name], 0, most) for name, most in _limits(config).items()}
 
 
-def divide(
-    manifests: Manifests, rule: RowRule, edges: Callable[[int], Sequence[int]]
-) -> list[RowRule]:
-    """The parts of a rule between row numbers in time order, which ``edges`` makes of its rows."""
+def rows_in(manifests: Manifests, rule: RowRule) -> int:
+    """How many of the run's rows are in a rule that does not go by hashes."""
+    files = manifests.preprocess.files
+    if manifests.preprocess.schema.clock:
+        return Timeline.of(Shards.of(manifests), files).only(rule).rows
+    return sum(box[1] - box[0] for file in files for box in rule.ranges.get(file.digest, ()))
+
+
+def divide(manifests: Manifests, rule: RowRule, edges: Sequence[int]) -> list[RowRule]:
+    """The parts of such a rule between these row numbers, counted in time order."""
     files = manifests.preprocess.files
     if manifests.preprocess.schema.clock:
         own = Timeline.of(Shards.of(manifests), files).only(rule)
-        times = [own.time_of(edge)[0] for edge in edges(own.rows)]
-        return [own.rule_between(*cut) for cut in pairwise(times)]
+        return [own.rule_between(*cut) for cut in pairwise(own.time_of(edge)[0] for edge in edges)]
     rule = rule.of_files(file.digest for file in files)
-    rows = sum(box[1] - box[0] for boxes in rule.ranges.values() for box in boxes)
-    return [_between(rule, *cut) for cut in pairwise(edges(rows))]
+    return [_between(rule, *cut) for cut in pairwise(edges)]
 
 
 def _own_files(files: Sequence[ParsedFile]) -> dict[str, list[ParsedFile]]:

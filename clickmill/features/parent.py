@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
+from itertools import accumulate
 
 import numpy as np
 import safetensors.numpy
@@ -19,7 +20,7 @@ from clickmill.core.manifests import Source
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import Schema
 from clickmill.dataset.learnt import Recalled, recall
-from clickmill.dataset.splits import SPLITS, rules_of_run
+from clickmill.dataset.splits import SPLITS, divide, rows_in, rules_of_run
 from clickmill.dataset.timeline import now_of
 from clickmill.features import ENCODER_FILE
 from clickmill.ingest.partitions import date_of
@@ -183,12 +184,6 @@ def after_warm_start(
     rules: dict[str, RowRule], parent: Parent, only_new_rows: bool, events: Events
 ) -> dict[str, RowRule]:
     """Rows that the parent learnt can no longer be held out, and need not be learnt again."""
-    if parent.learnt.hashes != rules["train"].hashes:
-        raise UserError(
-            "Cannot warm-start: the checkpoint's rows were split in another way, so held-out rows "
-            "could be ones that it has learnt. Change data.split and the fractions back, or run "
-            "once without train.warm_start."
-        )
     if only_new_rows and not parent.index.progress["whole_epoch"]:
         events.warn("The checkpoint to start from did not finish an epoch, so no row is skipped.")
         only_new_rows = False
@@ -196,8 +191,33 @@ def after_warm_start(
     return {name: rules[name].without(parent.learnt) for name in changed}
 
 
-def all_rows(rules: dict[str, RowRule], config: DataConfig) -> RowRule:
+def split_new_rows(
+    manifests: Manifests, config: DataConfig, rules: dict[str, RowRule], parent: Parent
+) -> dict[str, RowRule] | None:
+    """Other splits, where the usual ones would leave too few of the new rows for training.
+
+    A parent that caught up has learnt all but the newest day, which those hold out entirely. So
+    validation and test each get at most a quarter of the rows that it has not learnt.
+    """
+    if config.split == "random":
+        return None
+    every = all_rows(manifests, config)
+    new = every.without(parent.learnt)
+    rows = rows_in(manifests, new)
+    held_out = {name: rules[name] for name in SPLITS[1:] if not getattr(config, f"{name}_paths")}
+    wanted = {name: rows_in(manifests, rule) for name, rule in held_out.items()}
+    if max(wanted.values()) <= rows // 4 or not rows:
+        return None
+    sizes = [min(count, rows // 4) for count in wanted.values()]
+    parts = divide(manifests, new, [*accumulate(sizes, initial=rows - sum(sizes))])
+    train = reduce(RowRule.without, parts, every)
+    return rules | {"train": train} | dict(zip(held_out, parts, strict=True))
+
+
+def all_rows(manifests: Manifests, config: DataConfig) -> RowRule:
     """The rows of the three splits together, but for files that are a split of their own."""
+    unlimited = config.model_copy(update={"max_val_rows": None, "max_test_rows": None})
+    rules = rules_of_run(manifests, unlimited)
     if config.split == "random":
         return replace(rules["train"], hashes=(0.0, 1.0))
     shared = [rules[name] for name in SPLITS[1:] if not getattr(config, f"{name}_paths")]

@@ -26,7 +26,13 @@ from clickmill.dataset.splits import (
 from clickmill.dataset.timeline import Window
 from clickmill.features import ENCODER_FILE, NEW_ROWS_FILE
 from clickmill.features.fitting import fit_encoder
-from clickmill.features.parent import Parent, after_warm_start, all_rows, find_parent
+from clickmill.features.parent import (
+    Parent,
+    after_warm_start,
+    all_rows,
+    find_parent,
+    split_new_rows,
+)
 from clickmill.storage.spec import Spec
 
 #: All training rows, also those that a warm start skips. The encoder is fitted on them.
@@ -39,6 +45,13 @@ def run(spec: Spec, events: Events) -> FeaturesManifest:
     recipe, shards = spec.recipe, Shards.of(spec.manifests)
     parent = find_parent(spec, shards.schema, events)
     rules = rules_of_run(spec.manifests, recipe.data)
+    if (
+        parent
+        and recipe.catches_up
+        and (other := split_new_rows(spec.manifests, recipe.data, rules, parent))
+    ):
+        events.info("Validation and test each get at most a quarter of the rows that are new.")
+        rules = other
     rules[_WINDOW] = rules["train"]
     if parent:
         rules |= after_warm_start(rules, parent, recipe.train.only_new_rows, events)
@@ -50,8 +63,7 @@ def run_held_out(spec: Spec, events: Events) -> FeaturesManifest:
     shards = Shards.of(spec.manifests)
     parent = find_parent(spec, shards.schema, events)
     assert parent is not None, "it is this run's own checkpoint"
-    unlimited = spec.recipe.data.model_copy(update={"max_val_rows": None, "max_test_rows": None})
-    every = all_rows(rules_of_run(spec.manifests, unlimited), unlimited)
+    every = all_rows(spec.manifests, spec.recipe.data)
     rules = dict.fromkeys(SPLITS, RowRule({})) | {_WINDOW: every}
     rules["train"] = every.without(parent.learnt)
     return _fit(spec, shards, rules, parent, events)

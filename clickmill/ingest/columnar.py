@@ -133,7 +133,7 @@ def _parquet(file: pa.NativeFile, most_groups: int | None) -> Columnar:
         for group in groups:
             step = _rows_at_once(encoded, group, used)
             for batch in parquet.iter_batches(step, [group], [*wanted]):
-                row_bytes = _row_bytes(batch := _without_views(batch))
+                row_bytes = _row_bytes(batch := without_views(batch))
                 # Pieces end where they would without row groups, so the same rows train alike.
                 cut = PIECE_ROWS - done % PIECE_ROWS
                 for part in filter(len, (batch[:cut], batch[cut:])):
@@ -182,14 +182,18 @@ def _longest(column: pa.Array) -> int:
     return pc.max(pc.binary_length(column.dictionary)).as_py() or 0
 
 
-def _without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Polars writes text as views, from which Arrow cannot take rows."""
+def without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
+    """Polars and Delta write text as views, from which Arrow cannot take rows."""
 
     def plain(kind: pa.DataType) -> pa.DataType:
         if pa.types.is_dictionary(kind):
             return pa.dictionary(kind.index_type, plain(kind.value_type))
         if pa.types.is_list(kind) or pa.types.is_large_list(kind):
             return pa.large_list(plain(kind.value_type))
+        if pa.types.is_struct(kind):
+            return pa.struct([each.with_type(plain(each.type)) for each in kind])
+        if pa.types.is_map(kind):
+            return pa.map_(plain(kind.key_type), plain(kind.item_type))
         views = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
         return next((other for view, other in views.items() if kind == view), kind)
 
@@ -243,7 +247,7 @@ def _arrow(file: pa.NativeFile) -> Columnar:
     def slices(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float, float]]:
         for batch, share in found:
             batch.validate(full=True)
-            batch = _without_views(batch.select([*wanted]))
+            batch = without_views(batch.select([*wanted]))
             row_bytes = _row_bytes(batch)
             step = max(min(PIECE_ROWS, int(PIECE_BYTES / (row_bytes + 1))), 1)
             for start in range(0, batch.num_rows, step):

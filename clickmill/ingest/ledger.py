@@ -26,6 +26,7 @@ from clickmill.core.hashing import file_digest, fingerprint
 from clickmill.core.manifests import Source, from_record, to_record
 from clickmill.core.resources import cores
 from clickmill.ingest import remote
+from clickmill.ingest.columnar import without_views
 from clickmill.ingest.delta import Table
 from clickmill.ingest.listing import status
 from clickmill.ingest.partitions import hour_of, partition_values
@@ -235,7 +236,7 @@ def gathered(source: Source) -> Iterator[str]:
                 at = np.searchsorted(distinct, hashes).clip(max=len(distinct) - 1)
                 met = distinct[at] == hashes
                 places[at[met]] = count + np.arange(met.sum())
-                tables.append(pa.table(batch.take(np.flatnonzero(met))))
+                tables.append(pa.table(without_views(batch).take(np.flatnonzero(met))))
                 count += len(tables[-1])
     if (places < 0).any():
         raise remote.changed(source.held_in[0])

@@ -166,7 +166,10 @@ def review_prices(folder: Path, *settings: str, champion: dict | None = None) ->
     """Two days with two dense features, which ``data.column_names`` can swap."""
     (logs := folder / "logs").mkdir(exist_ok=True)
     for day in range(2):
-        rows = (f"{int(n % 4 == 0)},{n % 3 + 1},{1000 + n + day},7|{n % 2}\n" for n in range(900))
+        rows = (
+            f"{int(n % 4 == 0)},{(n + day) % 3 + 1},{1000 + n + day},7|{n % 2}\n"
+            for n in range(900)
+        )
         (logs / f"day_{day}").write_text("".join(rows))
     columns = ['data.label="y"', 'data.numbers=["size", "price"]', "data.lists.tags=1"]
     columns += ['data.column_names=["y", "size", "price", "tags"]', 'data.list_separator="|"']

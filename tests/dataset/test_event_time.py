@@ -8,7 +8,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.manifests import RowCounts
 from clickmill.dataset.checks import review
 from clickmill.dataset.days import days_covered, describe_splits, rows_of_days, split_days
-from clickmill.dataset.splits import divide
+from clickmill.dataset.splits import divide, rows_in
 from clickmill.ingest.discovery import find_sources
 from clickmill.runtime.recipes import load_recipe
 from clickmill.storage.store import Manifests, Store
@@ -149,9 +149,9 @@ def test_days_come_from_times_or_from_paths(store, tmp_path, timed):
     lines = describe_splits(manifests.features, sources)
     assert lines[-1].startswith("Test: 1,500 rows, 2030-02-04")
     assert (ZONE in lines[0]) == timed
-    _, later = divide(manifests, rows.selection.rule, lambda rows: [0, rows // 2, rows])
-    assert later.within(manifests.features.splits["val"]) == later
-    assert not manifests.features.splits["val"].without(later).ranges
+    _, later = divide(manifests, rows.selection.rule, [0, 1500, 3000])
+    both = later.within(manifests.features.splits["val"])
+    assert rows_in(manifests, later) == rows_in(manifests, both) == 1500
 
 
 def reviewed(store, folder, *settings, champion=None):

@@ -2,6 +2,7 @@
 
 import shutil
 from collections import Counter
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
@@ -10,9 +11,23 @@ import pytest
 from clickmill.checkpoints.index import Index, write_index
 from clickmill.config.features import FeaturesConfig
 from clickmill.core.errors import NothingNew, UserError
-from clickmill.features import ENCODER_FILE
-from clickmill.storage.store import Manifests
-from tests.dataset.timed import COLUMNS, DAY, HOUR, START, shuffled, splits_of, timed_rows, write
+from clickmill.core.events import Events
+from clickmill.core.manifests import to_record
+from clickmill.dataset.splits import RowSet
+from clickmill.features import ENCODER_FILE, stage
+from clickmill.storage.spec import Spec
+from clickmill.storage.store import Manifests, Store
+from tests.dataset.timed import (
+    COLUMNS,
+    DAY,
+    HOUR,
+    START,
+    numbers_of,
+    shuffled,
+    splits_of,
+    timed_rows,
+    write,
+)
 from tests.pipeline import messages, run_stages
 
 ROWS = timed_rows(days=7, per_day=400)
@@ -31,14 +46,37 @@ class Nights:
         settings = (*columns, *parent, *settings)
         outputs = run_stages(self.root / "store", self.logs, *settings, until="features")
         manifests = Manifests.of(outputs)
-        features, folder = manifests.features, self.root / f"night{len(self.checkpoints)}"
-        train, val, test = splits_of(outputs)
+        features = manifests.features
+        train, val, test = self.splits = splits_of(outputs)
         if not features.warm_start:
             self.paths, self.learnt = {}, Counter()
         self.learnt.update(train)
         assert not self.learnt.keys() & {*val, *test}
-        self.held_out, self.record = [*val, *test], features.trained_on
+        self.held_out = [*val, *test]
         self.said = " ".join(messages(outputs["features"].path))
+        self._save(manifests)
+        if "train.catch_up=true" in settings:
+            self._catch_up(Spec.read(f"{outputs['features'].path}/spec.json"))
+        return bool(features.warm_start)
+
+    def _catch_up(self, measured):
+        train = measured.recipe.train.model_copy(update={"warm_start": str(self.checkpoints[-1])})
+        recipe = measured.recipe.model_copy(update={"train": train})
+        store = Store(measured.store)
+
+        def build(folder):
+            spec = replace(measured, stage="held_out", recipe=recipe, folder=folder)
+            return to_record(stage.run_held_out(spec, Events()))
+
+        output = store.produce("held_out", str(len(self.checkpoints)), build)
+        manifests = Manifests(measured.inputs | {"features": output.path})
+        self.learnt.update(numbers_of(RowSet.of(manifests, "train")))
+        self.held_out = []
+        self._save(manifests)
+
+    def _save(self, manifests):
+        features, folder = manifests.features, self.root / f"night{len(self.checkpoints)}"
+        self.record = features.trained_on
         files = manifests.preprocess.files
         self.paths |= {f.path: f.digest for f in files if f.digest in self.record.ranges}
         index = Index(
@@ -54,9 +92,8 @@ class Nights:
         )
         folder.mkdir()
         write_index(str(folder), index)
-        shutil.copy(f"{outputs['features'].path}/{ENCODER_FILE}", folder)
+        shutil.copy(f"{manifests.folders['features']}/{ENCODER_FILE}", folder)
         self.checkpoints.append(folder)
-        return bool(features.warm_start)
 
     def learnt_once(self, rows):
         assert self.learnt == Counter({*rows} - {*self.held_out})
@@ -80,6 +117,25 @@ def test_late_rows_are_learnt_once_and_the_record_stays_small(nights):
             nights.learnt_once(np.flatnonzero(arrival <= night).tolist())
     assert [len(boxes) for boxes in nights.record.ranges.values()] == [1] * 7
     assert sum(len(boxes[0]) == 2 for boxes in nights.record.ranges.values()) == 6
+
+
+@pytest.mark.parametrize("timed", [True, False])
+@pytest.mark.parametrize("split", ["data.split=time", "data.val_days=1", "data.split=random"])
+def test_after_catching_up_the_new_day_both_trains_and_measures(nights, timed, split):
+    columns = [each for each in COLUMNS if timed or each != "data.time=at"]
+    for night in range(6):
+        write(nights.logs, **{f"2030-02-0{night + 1}": ROWS[night * 400 : (night + 1) * 400]})
+        if night < 3:
+            continue
+        assert nights.run("train.catch_up=true", split, columns=columns) == (night > 3)
+        assert nights.learnt == Counter(range((night + 1) * 400))
+    train, val, test = nights.splits
+    assert sorted([*train, *val, *test]) == [*range(2000, 2400)]
+    if "random" not in split:
+        assert [len(train), len(val), len(test)] == pytest.approx([200, 100, 100], abs=2)
+        assert max(train) < min(val) < max(val) < min(test)
+    with pytest.raises(NothingNew):
+        nights.run("train.catch_up=true", split, columns=columns)
 
 
 def as_known_on(night):
@@ -126,11 +182,11 @@ def test_a_correction_is_no_new_export(nights, change):
 
 
 def test_clicks_that_outlast_the_delay_are_reported(nights):
-    write(nights.logs, all=as_known_on(5))
+    early = ROWS["click"].to_numpy()[:2000] * ((np.arange(2000) < 1400) | (np.arange(2000) % 2))
+    write(nights.logs, all=ROWS[:2000].set_column(3, "click", [early.astype(np.int8)]))
     nights.run("data.label_delay_hours=2")
-    missed = sum(ROWS["click"].to_numpy()[[*nights.learnt]])
-    missed -= sum(as_known_on(5)["click"].to_numpy()[[*nights.learnt]])
-    write(nights.logs, all=as_known_on(7))
+    missed = sum((ROWS["click"].to_numpy()[:2000] - early)[[*nights.learnt]])
+    write(nights.logs, all=ROWS)
     assert nights.run("data.label_delay_hours=2")
     assert f"{missed} rows became clicks after they had been learnt" in nights.said
 

@@ -140,7 +140,8 @@ def test_partitions_are_days_and_columns(tmp_path):
         append(table, new, partition_by=["city", "day"])
     dates = [source.date for source in sources_of(table, last_days=2)]
     assert dates == ["2030-02-02"] * 2 + ["2030-02-03"] * 2
-    read = table_of(preprocess(tmp_path / "store", table, 'data.categories=["city"]'))
+    columns = 'data.categories=["city"]', 'data.numbers=["n"]'
+    read = table_of(preprocess(tmp_path / "store", table, *columns))
     pairs = set(zip(read["label"].to_pylist(), read["city"].to_pylist(), strict=True))
     assert pairs == {(0, simple_hash(cities[0])), (1, None)}
 

@@ -41,7 +41,7 @@ def test_status_fails_on_the_newest_day_that_can_be_judged(client, add_version):
 
     def problems(day, auc=0.75, calibration=1.05, rows=5000):
         point = Point(f"2030-02-0{day}", 1, rows, auc, 0.01, calibration, time.time())
-        run_ids.append(add_version(f"export {len(run_ids)}"))
+        run_ids.append(add_version(f"export-{len(run_ids)}"))
         series.add(client, "ctr", run_ids[-1], point)
         return status_of(client, recipe)["problems"]
 
