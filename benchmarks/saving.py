@@ -1,12 +1,13 @@
-"""What initialising, saving and restoring cost, and their projection to the ``mlperf`` recipe."""
+"""What initialising, saving, uploading and restoring cost, projected to the ``mlperf`` recipe."""
 
+import itertools
 import math
 import os
-import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -19,12 +20,14 @@ from clickmill.checkpoints import tensors
 from clickmill.core.events import Events
 from clickmill.features.fitting import largest_tables
 from clickmill.ingest.synthetic import write_criteo
+from clickmill.runtime import environment
 from clickmill.runtime.recipes import load_recipe
 from clickmill.storage.spec import Spec
+from clickmill.storage.workspace import Workspace
 from clickmill.training.learner import Learner
 from clickmill.training.plan import resolve_plan
 from clickmill.training.restoring import checkpoint_to_resume
-from clickmill.training.saving import Progress, Saver, checkpoint_template
+from clickmill.training.saving import Progress, Saver, checkpoint_name, checkpoint_template
 from clickmill.training.sharding import describe_sharding, tables_of
 from clickmill.training.snapshots import SPARE_GPU_SHARE
 from clickmill.training.world import World
@@ -38,6 +41,7 @@ _VALIDATIONS = 20
 _WITHIN_GPU, _TO_HOST, _LOCKING = 500e9, 20e9, 2e9
 
 Pair = tuple[float, float]
+WORKS = ("initialise", "save", "upload", "restore")
 
 
 @dataclass(frozen=True)
@@ -47,13 +51,16 @@ class Costs:
     chunks: tuple[int, int]
     initialise: Pair
     save: Pair
+    upload: Pair
     restore: Pair
     #: What training waits for at the end of a background save.
     index: Pair
     #: What holding the best model costs the host, with mlperf's dense layers.
     hold: float
-    #: For "initialise", "save" and "restore": a checkpoint's bytes over the CPU time.
+    #: For each of ``WORKS``: a checkpoint's bytes over the CPU time.
     bytes_per_core_second: dict[str, float]
+    #: How many files are on their way to MLflow at once.
+    upload_threads: int
 
 
 @dataclass(frozen=True)
@@ -68,30 +75,34 @@ class Projection:
 
 
 def measure(folder: Path) -> Costs:
-    """On one rank in this process, with the real learner and saver."""
+    """On one rank in this process, with the real learner, saver and upload."""
     folder.mkdir(parents=True, exist_ok=True)
     write_criteo(folder / "clicks", 2000)
+    upload, threads = _uploader(folder / "work")
     with _one_rank() as world:
+        run = partial(_time, folder, world, upload)
         with mock.patch.object(tensors, "CHUNK_BYTES", 4 * _DIM * _SMALL_CHUNK_ROWS):
             sizes = [f"features.hash_rows={n * _SMALL_CHUNK_ROWS}" for n in _CHUNKS_A_TABLE]
-            few, many = (_time(folder, world, time.perf_counter, size)[0] for size in sizes)
+            few, many = (run(time.perf_counter, size)[0] for size in sizes)
         large = ("features.hash_rows=16", f"features.hash_rows_by_column.C1={_RATE_ROWS}")
-        cpu, size = _time(folder, world, time.process_time, *large)
+        cpu, size = run(time.process_time, *large)
         dense = ("features.hash_rows=16", "model.top_layers=[4096, 512]")  # 16M weights too.
-        held = _time(folder, world, time.perf_counter, *dense)[0]["hold"]
+        held = run(time.perf_counter, *dense)[0]["hold"]
     return Costs(
         (_TABLES * _CHUNKS_A_TABLE[0], _TABLES * _CHUNKS_A_TABLE[1]),
         initialise=(few["initialise"], many["initialise"]),
         save=(few["save"], many["save"]),
+        upload=(few["upload"], many["upload"]),
         restore=(few["restore"], many["restore"]),
         index=(few["index"], many["index"]),
         hold=held,
-        bytes_per_core_second={key: size / cpu[key] for key in ("initialise", "save", "restore")},
+        bytes_per_core_second={key: size / cpu[key] for key in WORKS},
+        upload_threads=threads,
     )
 
 
 def project(
-    costs: Costs, gpus: int, cores: int, storage_rate: float, training_seconds: float
+    costs: Costs, gpus: int, cores: float, storage_rate: float, training_seconds: float
 ) -> Projection:
     """For H100s in nodes of eight, each with so many cores. All share the storage's rate."""
     nodes = gpus // _GPUS_A_NODE
@@ -114,20 +125,44 @@ def project(
     copy = share / (_TO_HOST if on_host else _WITHIN_GPU)
     stall = (_VALIDATIONS + saves) * (copy + costs.hold) + saves * costs.index[1]
     stall += on_host * share / _LOCKING
+    upload_rate = min(
+        costs.bytes_per_core_second["upload"] * costs.upload_threads, storage_rate / 2
+    )
     place = "to host memory" if on_host else "within its GPU"
     return Projection(
         checkpoint_bytes=size,
         stall_seconds=stall,
         stall_share=stall / training_seconds,
         final_save_seconds=seconds("save", 1) + costs.index[1],
-        upload_seconds=2 * size / storage_rate,
+        upload_seconds=size / upload_rate + costs.upload[1],
         restore_seconds=seconds("restore", 2),
         assumptions=[
             f"Each of {_VALIDATIONS} validations is the best so far. A rank then copies "
             f"{share / 1e9:.0f} GB {place}, at {share / copy / 1e9:.0f} GB/s.",
-            "The upload to MLflow reads and writes the checkpoint on the same storage.",
+            "MLflow's artifacts are on the same storage, with no server between, so an upload "
+            "reads and writes each byte once.",
         ],
     )
+
+
+def _uploader(root: Path) -> tuple[Callable[[str], None], int]:
+    """What sends a checkpoint to an MLflow store in this folder, and its number of threads."""
+    root.mkdir()
+    workspace, numbers = Workspace(root), itertools.count()
+    os.environ.update(environment.ALWAYS)  # MLflow reads these on import.
+    from clickmill.registry import artifacts
+    from clickmill.registry.client import connect
+    from clickmill.registry.uploads import upload_checkpoint
+
+    with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=workspace.embedded_uri):
+        client = connect(workspace)
+    run_id = client.create_run("0").info.run_id
+    client.log_text(run_id, "", "first.txt")  # The first artifact also looks its store up.
+
+    def upload(checkpoint: str) -> None:
+        upload_checkpoint(client, run_id, checkpoint, f"checkpoint-{next(numbers)}")
+
+    return upload, artifacts.UPLOAD_THREADS
 
 
 @contextmanager
@@ -141,7 +176,11 @@ def _one_rank() -> Iterator[World]:
 
 
 def _time(
-    folder: Path, world: World, clock: Callable[[], float], *settings: str
+    folder: Path,
+    world: World,
+    upload: Callable[[str], None],
+    clock: Callable[[], float],
+    *settings: str,
 ) -> tuple[dict[str, float], int]:
     """The seconds of each part, and the checkpoint's bytes."""
     common = ["features.ids=hash", "features.number_buckets=0", "launch.device=cpu"]
@@ -170,6 +209,8 @@ def _time(
     with timed("save"):
         saver.save(Progress(step=1), wait=True)
     size = storage.size(spec.path("checkpoints"))
+    with timed("upload"):
+        upload(spec.path(checkpoint_name(1)))
     with timed("restore"):
         checkpoint = checkpoint_to_resume(spec, template, world, events)
         assert checkpoint is not None
@@ -185,9 +226,3 @@ def _time(
     saver.finish(Progress(4, best_step=3))
     storage.remove(spec.folder)
     return seconds, size
-
-
-if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as temporary:
-        measured = measure(Path(temporary))
-    print(measured, *(project(measured, n, 64, 2e9, 8 * 480 / n) for n in (8, 32)), sep="\n")

@@ -82,7 +82,7 @@ def _project(root: Path) -> Iterator[Line]:
     from benchmarks.scale import model, projection
 
     costs, rates = saving.measure(root / "saving"), model.measure_rates(root / "rates")
-    for name in ("initialise", "save", "restore"):
+    for name in saving.WORKS:
         yield Growth(f"train: {name}", "chunks", costs.chunks, getattr(costs, name))
     name = f"Quantizing on {cores()} cores, as a share of {cores()} times one"
     yield Figure(name, [rates.quantizing_efficiency], ".0%", least=0.5)

@@ -31,8 +31,8 @@ class Projection:
 def project(gpus: int, costs: saving.Costs, rates: Rates) -> Projection:
     """No part overlaps another, and no byte comes from the page cache."""
     training = _TRAINING_SECONDS / {8: 1, 32: _GAIN_OF_32}[gpus]
-    saves = saving.project(costs, gpus, CORES, STORAGE_RATE, training)
     ids, cores = sum(mlperf_tables().values()), CORES * _EFFICIENCY
+    saves = saving.project(costs, gpus, cores, STORAGE_RATE, training)
     tables = ids * row_bytes("int8", _DIM)
     export = tables + ids * _VOCABULARY_BYTES
 
@@ -53,7 +53,8 @@ def project(gpus: int, costs: saving.Costs, rates: Rates) -> Projection:
         "evaluate": moving(saves.checkpoint_bytes, rates.verifying * cores) + scoring(_CHECKED),
         "quantize": quantizing + scoring(_SAMPLED),
         "export": moving(export) + moving(export, rates.saving) + loading + scoring(_SAMPLED),
-        "Uploading the export": moving(4 * export),
+        # It is one large file, and so takes one thread.
+        "Uploading the export": moving(2 * export, 2 * costs.bytes_per_core_second["upload"]),
         "Promotion": 2 * (loading + scoring(_PROMOTION)),
         "Starts and records": _FIXED_SECONDS,
     }
@@ -71,6 +72,6 @@ def assumptions(projection: Projection) -> list[str]:
         *projection.saves.assumptions,
         "The result is the last model, as when the target is reached. An earlier one is loaded "
         f"again first, which adds up to {projection.saves.restore_seconds:.0f} s.",
-        "The first sample decides the gate and promotion. The export is copied twice on its way to "
-        f"MLflow. Starts and records take {_FIXED_SECONDS} s.",
+        "The first sample decides the gate and promotion. Starts and records take "
+        f"{_FIXED_SECONDS} s.",
     ]

@@ -27,7 +27,7 @@ HOLDS = "clickmill.holds."
 #: ``USES + kind`` is the id of the output that a run used, whichever run holds it.
 USES = "clickmill.uses."
 LINK = "clickmill.link."
-_THREADS = 8
+UPLOAD_THREADS = 8
 #: The least that a server is taken to move between its own disk and its store, in bytes a second.
 _SLOW_SERVER = 10e6
 
@@ -95,7 +95,7 @@ def upload(
             with storage.local_copy(files[path]) as local:
                 client.log_artifact(run_id, local, posixpath.dirname(path))
 
-    with ThreadPoolExecutor(_THREADS) as pool:
+    with ThreadPoolExecutor(UPLOAD_THREADS) as pool:
         [*pool.map(send, files)]
 
 
