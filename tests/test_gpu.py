@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.pipeline import losses, messages, run_stages
+from clickmill.ingest.synthetic import write_criteo
+from tests.pipeline import checkpoint_of, losses, messages, run_stages, weights
 
 pytestmark = pytest.mark.gpu
 EXACT = ("train.precision=fp32", "train.batch_size=129", "train.checkpoint_every=20")
@@ -85,3 +86,40 @@ def test_cuda_rehearses_as_the_cpu_does(tmp_path, clicks, cuda, tables):
         for name, own in places.items()
     )
     assert found == pytest.approx(expected, abs=1e-4)
+
+
+#: MLPerf's batch, width and kind of lookups. Frequent ids then have thousands of lookups in a
+#: step, for which FBGEMM takes other kernels than for the small batches above.
+REALISTIC = (
+    *("train.batch_size=65536", "train.epochs=2", "train.checkpoint_every=4"),
+    *("train.dense_lr=0.0003", "model.embedding_dim=128", "model.dropout=0"),
+    "features.multi_hot_sizes=[3,2,1,2,6,1,1,1,1,7,3,8,1,6,9,5,1,1,1,12,100,27,10,3,1,1]",
+    'train.sharding={C3="row_wise", C21="row_wise"}',
+)
+
+
+@pytest.fixture(scope="module")
+def many_clicks(tmp_path_factory):
+    path = tmp_path_factory.mktemp("many") / "day_0.tsv"
+    write_criteo(path, 1_000_000)
+    return path
+
+
+def test_realistic_batches_train_and_export_as_on_the_cpu(tmp_path, many_clicks, cuda):
+    """With what a long run gets by default: bf16 embeddings, a compiled encoder, CUDA graphs."""
+    on_cpu = ("launch.device=cpu", "train.precision=fp32", "train.compile=never")
+    expected = run_stages(tmp_path / "cpu", many_clicks, *REALISTIC, *on_cpu)
+    found = run_stages(tmp_path / "cuda", many_clicks, *REALISTIC, *cuda, "train.compile=always")
+    assert losses(found["train"].path) == pytest.approx(losses(expected["train"].path), abs=2e-2)
+    assert same_auc(found, expected, 1e-2)
+
+
+def test_deterministic_training_gives_the_same_bits_after_a_restart(tmp_path, many_clicks, cuda):
+    settings = (*REALISTIC, *cuda, "train.deterministic=true")
+    whole = run_stages(tmp_path / "whole", many_clicks, *settings, until="train")["train"]
+    with pytest.raises(Interrupt):
+        run_stages(tmp_path / "cut", many_clicks, *settings, listener=stop_at_a_checkpoint)
+    resumed = run_stages(tmp_path / "cut", many_clicks, *settings, until="train")["train"]
+    assert resumed.manifest["resumed_from_step"] > 0
+    assert losses(resumed.path) == losses(whole.path)
+    assert torch.equal(weights(checkpoint_of(resumed)), weights(checkpoint_of(whole)))
