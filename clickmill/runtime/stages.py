@@ -83,8 +83,7 @@ def as_run(
     if name not in CATCH_UP_STAGES:
         return name, recipe, inputs
     measured = Manifests.of(needs).train
-    # A compact result lies beside the checkpoint that it was made from, with the optimizers' state.
-    start = storage.join(inputs["train"], measured.checkpoint.removesuffix("-int8"))
+    start = storage.join(inputs["train"], measured.checkpoint)
     settings = _WHILE_CATCHING_UP | {"warm_start": start, "batch_size": measured.batch_size}
     if recipe.train.warmup_fraction + recipe.train.decay_fraction > 1:  # Steps replaced one.
         settings["decay_fraction"] = 1 - recipe.train.warmup_fraction

@@ -5,12 +5,14 @@ import itertools
 import json
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 import torch
 
 from clickmill import storage
 from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.config.recipe import Recipe
 from clickmill.core.errors import DivergedError, UserError
 from clickmill.core.events import Events
 from clickmill.dataset.splits import RowSet
@@ -18,6 +20,7 @@ from clickmill.evaluation.scoring import measure, measure_split, scores_of
 from clickmill.evaluation.trained import load_model
 from clickmill.features.encoder import load_encoder
 from clickmill.ingest.synthetic import write_criteo
+from clickmill.runtime import stages
 from clickmill.storage.event_log import EventReader
 from tests.pipeline import weights
 from tests.training.ranks import learner_of
@@ -150,6 +153,13 @@ def test_a_compact_checkpoint_is_small_and_restores_into_a_sharded_model(train):
     step = (exact.amax(1, keepdim=True) - exact.amin(1, keepdim=True)) / 255
     assert (error <= 0.5001 * step).all()
     assert 0 < error.max() < 1e-3
+
+
+def test_catching_up_starts_from_the_compact_result_which_alone_outlives_the_job(monkeypatch):
+    trained = SimpleNamespace(checkpoint="checkpoints/step-7-int8", batch_size=64)
+    monkeypatch.setattr(stages.Manifests, "of", lambda needs: SimpleNamespace(train=trained))
+    recipe = stages.as_run("held_out", Recipe(), {"train": SimpleNamespace(path="/trained")})[1]
+    assert recipe.train.warm_start == "/trained/checkpoints/step-7-int8"
 
 
 def test_a_warm_start_from_a_compact_checkpoint(train):
