@@ -39,16 +39,20 @@ _MANY_ROUND = 10
 _BRACKETED = re.compile(rf"""\[(?:{_QUOTED}|[^\[\]'"])*\]""")
 _LITERAL = rf"b?(?:{_QUOTED})"
 _WRAPPED = rf"""(?:np\.\w+|Decimal|UUID|Timestamp)\((?:{_LITERAL}|[^(),'"]*)(?:,[^()]*)?\)"""
-_NUMPY_WORD = re.compile(rf"{_LITERAL}|-?[0-9][0-9.eE+-]*|True|False|None|nan|\.\.\.")
+_NUMPY_WORD = re.compile(rf"{_WRAPPED}|{_LITERAL}|-?[0-9][0-9.eE+-]*|True|False|None|nan|\.\.\.")
+#: How NumPy, Spark and Polars mark the items that they left out.
+_ELLIPSIS = re.compile(rf"\.\.\.(?: [0-9]+ more fields?)?|…(?: (?:{_QUOTED}|\S+))?")
+#: A null in a list, as Python, pandas and Snowflake print it.
+_NO_ITEM = ("None", "<NA>", "NaT", "undefined")
 _COMMA_ITEM = re.compile(rf"(?:{_WRAPPED}|{_LITERAL})(?=\s*(?:,|\Z))|[^,\s][^,]*")
 _ENCLOSED = re.compile(
     r"\[(.*)\]|array\(\[(.*)\](?:,[^\[\]]*)?\)|\(((?:['\"]|np\.|-?[0-9.]+,).*)\)"
-    r"|\{('.*'|np\..*)\}",
+    r"|\{('.*'|np\..*)\}|(?:WrappedArray|ArraySeq)\((.*)\)|(?:set)?\(()\)",
     re.DOTALL,
 )
 _POSTGRES = re.compile(r"(?:\[-?[0-9]+:-?[0-9]+\]=)?\{(.*)\}", re.DOTALL)
 #: How text begins that may be a printed list.
-LIST_START = r"^\s*(?:[\[{(]|array\()"
+LIST_START = r"^\s*(?:[\[{(]|(?:array|set|WrappedArray|ArraySeq)\()"
 
 
 def usual_spelling(text: pa.Array) -> tuple[pa.Array, dict[int, str]]:
@@ -196,9 +200,10 @@ def _enclosed_items(inner: str, separator: str) -> list[str] | None:
         pass
     else:
         return [text_of_value(value, False) for value in values]
-    if not all(map(_NUMPY_WORD.fullmatch, words := re.findall(rf"{_LITERAL}|\S+", inner))):
+    words = re.findall(rf"{_WRAPPED}|{_LITERAL}|\S+", inner)
+    if not all(map(_NUMPY_WORD.fullmatch, words)):
         words = [word.rstrip() for word in _COMMA_ITEM.findall(inner)]
-    if "..." in words:
+    if any(map(_ELLIPSIS.fullmatch, words)):
         raise ValueError("the list was shortened with '...' when it was printed; export it as JSON")
     items = []
     for word in words:
@@ -208,7 +213,7 @@ def _enclosed_items(inner: str, separator: str) -> list[str] | None:
             items.append(text_of_value(ast.literal_eval(word), False))
         elif re.search(r"^(\w+\.\w+\(|\{)|[\[\]]", word):
             return None
-        elif word != "None":
+        elif word not in _NO_ITEM:
             word = re.sub(r"^np\.(True|False)_$|^(-?[0-9]+)\.$", r"\1\2", word)
             items += word.split(separator) if len(words) == 1 else [word]
     return items

@@ -129,6 +129,12 @@ def test_the_first_release_s_rule_still_takes_text_as_it_is_written():
         (str(("a", "b")), "ab"),
         (str({"a"}), "a"),
         ('{a,"b, c",NULL,"d\\"\\\\",it\'s}', ["a", "b, c", 'd"\\', "it's"]),
+        (str(np.array([Decimal("7.0"), None, UUID])), [7, UUID]),
+        ('[\n  "a",\n  undefined,\n  "b"\n]', "ab"),
+        ("[<NA>, 7]", "7"),
+        ("WrappedArray(a, b)", "ab"),
+        ("ArraySeq(7, null, 8)", "78"),
+        *((empty, []) for empty in ("set()", "()", "WrappedArray()")),
         ("[0:1]={7,8}", "78"),
         ("{}", []),
         ("[New York]", ["New York"]),
@@ -150,6 +156,7 @@ def test_lists_as_they_are_printed(printed, items):
     [
         *(str(np.arange(2000)), "['a', 'b", "[1, 2, 3", "{1,2", "[[1, 2], [3]]", "{{1,2},{3,4}}"),
         *('{"a": 1}', '[{"a": 1}]', "[datetime.date(2030, 1, 7)]", "[7.9138e+18]", "a|7.9e+18"),
+        *('["a", "b", … "z"]', "[1, 2, … 9]", "[a, b, ... 3 more fields]"),
     ],
 )
 def test_what_is_no_whole_list_of_ids_is_refused(printed):
