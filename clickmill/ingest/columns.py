@@ -28,8 +28,10 @@ from clickmill.ingest.spelling import (
 )
 
 MISSING = ("", "nan", "null", "\\n")
+#: With Snowflake's null, whose backslash is escaped. The first id rules take that as a value.
+NO_ID = (*MISSING, "\\\\n")
 # As ids these are real values: NA is a country.
-_NO_NUMBER = frozenset({*MISSING, "na", "n/a", "#n/a", "<na>", "none"})
+_NO_NUMBER = frozenset({*NO_ID, "na", "n/a", "#n/a", "<na>", "none"})
 _NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 _HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
 FLOAT32_MAX = 3.4028234663852886e38
@@ -209,7 +211,7 @@ def to_hashed_ids(column: pa.Array) -> np.ndarray:
     if not pa.types.is_integer(column.type):
         text, reasons = usual_spelling(_trimmed(text))
         _refuse_values(indices, reasons)
-    return _hash(text)[indices]
+    return _hash(text, NO_ID)[indices]
 
 
 def to_ids_as_first_released(column: pa.Array) -> np.ndarray:
@@ -218,7 +220,7 @@ def to_ids_as_first_released(column: pa.Array) -> np.ndarray:
     text = _trimmed(text)
     if pc.any(pc.match_substring(text, ".0")).as_py():
         text = pc.replace_substring_regex(text, r"^(-?[0-9]+)\.0+$", r"\1")
-    return _hash(text)[indices]
+    return _hash(text, MISSING)[indices]
 
 
 def to_torchrec_ids(column: pa.Array) -> np.ndarray:
@@ -446,11 +448,11 @@ def _trimmed(text: pa.Array) -> pa.Array:
     return pc.ascii_trim_whitespace(text)
 
 
-def _hash(text: pa.Array) -> np.ndarray:
+def _hash(text: pa.Array, missing: Sequence[str]) -> np.ndarray:
     lower = pc.ascii_lower(text)
     text = pc.if_else(pc.is_in(lower, pa.array(["true", "false"])), lower, text)
     ids = (_fnv1a(text) & np.uint64(2**63 - 1)).astype(np.int64)
-    ids[pc.is_in(lower, pa.array(MISSING)).to_numpy(zero_copy_only=False)] = -1
+    ids[pc.is_in(lower, pa.array(missing)).to_numpy(zero_copy_only=False)] = -1
     return ids
 
 

@@ -102,6 +102,13 @@ def test_exponents_that_lost_nothing_are_read_alone_and_together(digits):
     assert [columns.to_hashed_ids(pa.array([text]))[0] for text in java[:40]] == expected[:40]
 
 
+def test_a_null_with_an_escaped_backslash_is_missing():
+    column = pa.array([r"\\N"])
+    assert columns.to_hashed_ids(column).tolist() == [-1]
+    assert np.isnan(columns.to_numbers(column)).all()
+    assert columns.to_ids_as_first_released(column)[0] >= 0
+
+
 def test_the_first_release_s_rule_still_takes_text_as_it_is_written():
     texts = ["8.3242912E7", "7.9138e+18", "0E-9", "7.50", f"{UUID}".upper(), "2030-01-07T00:00:00"]
     to_ids = columns.ID_RULES["fnv1a-63"]

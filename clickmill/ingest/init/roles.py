@@ -49,7 +49,7 @@ class Sampled:
         except (ValueError, pa.ArrowException):
             return pa.array([], pa.large_string())
         words = pc.ascii_lower(pc.ascii_trim_whitespace(text))
-        return text.filter(pc.invert(pc.is_in(words, pa.array(columns.MISSING))))
+        return text.filter(pc.invert(pc.is_in(words, pa.array(columns.NO_ID))))
 
     @cached_property
     def distinct(self) -> int:
