@@ -384,7 +384,9 @@ def _label_test(positive: str | Sequence[str], decimal: str) -> Callable[[str], 
     if isinstance(positive, str):
         return passes
     listed = {*map(key, positive)}
-    return lambda text: _NO_LABEL if key(text) in MISSING else key(text) in listed
+    # Among words, "none" may well be a kind of outcome. Among numbers it is a missing one.
+    missing = _NO_NUMBER if all(isinstance(each, float) for each in listed) else NO_ID
+    return lambda text: _NO_LABEL if key(text) in missing else key(text) in listed
 
 
 def _id_lists(

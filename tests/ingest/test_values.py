@@ -208,6 +208,12 @@ def test_labels(values, positive):
         columns.to_labels(column, True, positive)
 
 
+@pytest.mark.parametrize("positive", [None, ">= 1", ["1", "2"]])
+def test_a_missing_number_is_no_label(positive):
+    labels = columns.to_labels(pa.array(["1", "0", "NA", "None"]), False, positive)
+    assert labels.tolist() == [1, 0, -1, -1]
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
