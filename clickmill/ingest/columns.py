@@ -160,7 +160,7 @@ def negative_label(column: pa.Array) -> int | None:
 def to_numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
     """float32, and NaN where missing."""
     column = _plain(column)
-    if pa.types.is_temporal(column.type):
+    if pa.types.is_temporal(column.type) or pa.types.is_nested(column.type):
         raise ValueError(f"{column.type} is not a number; convert it to one")
     if _is_text(column):
         text = _as_written(column)
@@ -255,6 +255,8 @@ def to_id_lists(
     A lone value is a list of one.
     """
     column = _plain(column)
+    if pa.types.is_struct(column.type) or pa.types.is_map(column.type):
+        raise ValueError(f"it holds {column.type}, where lists of single values are expected")
     if pa.types.is_nested(column.type):
         sizes = pc.list_value_length(column).fill_null(0).to_numpy()
         _refuse(sizes > MAX_LIST_BYTES // 2, f"a list has over {MAX_LIST_BYTES // 2:,} items")

@@ -172,6 +172,15 @@ def test_what_is_no_whole_list_of_ids_is_refused(printed):
     assert [*raised.value.reasons] == [1]
 
 
+@pytest.mark.parametrize("kind", [None, pa.map_(pa.string(), pa.int8())])
+def test_structs_and_maps_are_refused_by_their_type(kind):
+    column = pa.array([{"a": 1}], kind)
+    with pytest.raises(ValueError, match="where lists of single values are expected"):
+        columns.to_id_lists(column, "|")
+    with pytest.raises(ValueError, match="is not a number"):
+        columns.to_numbers(column)
+
+
 @pytest.mark.parametrize(
     ("cells", "separator", "mark"),
     [
