@@ -174,8 +174,11 @@ def split_any(
             row, more = _row(line, lines, layout.separator, config.quoted)
             following += more
         except csv.Error:
-            reason = "a quote is not closed where its field ends (if quotes are ordinary text, "
-            rejects.append(Reject(number, None, reason + "set data.quoted = false)"))
+            advice = "if quotes are ordinary text, set data.quoted = false"
+            if b'\\"' in line:
+                advice = "a quote inside a field must be doubled; give Spark the option escape='\"'"
+            reason = f"a quote is not closed where its field ends ({advice})"
+            rejects.append(Reject(number, None, reason))
             continue
         # Without a label, a line of nothing but separators is a row whose values are all missing.
         if (labelled or len(row) == 1) and not any(each.strip(" \t\x1a") for each in row):

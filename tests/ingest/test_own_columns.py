@@ -104,6 +104,7 @@ def test_lists_fill_their_slots_and_more_slots_need_no_new_parsing(tmp_path):
         ("1,2,a,b\n", "no header that names .* data.column_names"),
         ("点击,цена,who,tags\n1,2,a,b;c\n", "column tags: the lists hold ';'.*data.list_separator"),
         ('点击,цена,who,tags\n1,2,a,"b\n0,2,a,b\n', "line 2: a quote is not closed"),
+        ('点击,цена,who,tags\n1,2,a,"[\\"b\\"]"\n', "line 2: .* Spark the option escape"),
         ('点击,цена,who,tags\n1,2,"a\nb",c\n\n0,x,a,b\n', "line 5, column цена: 'x' is not a"),
         ("点击,цена,who,tags\n1,2,\udce9,b\n", "line 2, column who: .*data.encoding"),
     ],
