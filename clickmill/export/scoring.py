@@ -71,7 +71,7 @@ class Scorer:
         to_ids = ID_RULES[self.inputs["ids"]["hash"]]
         dense = [np.empty((len(table), 0), np.float32)]
         ids = [np.empty((len(table), 0), np.int64)]
-        dense += [self._convert(table, name, to_numbers) for name in self.numbers]
+        dense += [self._convert(table, name, self._to_numbers) for name in self.numbers]
         derived = self._calendar(table)
         for name in self.categories:
             ids.append(derived[name] if name in derived else self._convert(table, name, to_ids))
@@ -102,6 +102,15 @@ class Scorer:
             table, clock["column"], lambda c: to_times(c, clock["format"], zone, required=False)
         )
         return {name: to_calendar(times, part, zone) for name, part in clock["columns"].items()}
+
+    def _to_numbers(self, column: pa.Array) -> np.ndarray:
+        """Text has decimal points, or else the decimal commas of the model's logs."""
+        try:
+            return to_numbers(column)
+        except BadValues:
+            if self.inputs["files"].get("decimal") != ",":
+                raise
+            return to_numbers(column, ",")
 
     def _to_lists(self, column: pa.Array) -> pa.Array:
         rule, separator = self.inputs["ids"]["hash"], self.inputs["ids"]["list_separator"]

@@ -59,7 +59,8 @@ class Nothing(torch.nn.Module):
 def inputs_of(tmp_path_factory):
     """What an export's own scoring.py gives its model for a frame."""
     folder = tmp_path_factory.mktemp("export")
-    config = parse_recipe({"data": COLUMNS | {"optional_columns": ["price"]}}).data
+    form = {"optional_columns": ["price"], "decimal": ","}
+    config = parse_recipe({"data": COLUMNS | form}).data
     (folder / "inputs.json").write_text(json.dumps(describe_inputs(config.columns, config)))
     (folder / "scoring.py").write_text(standalone())
     torch.jit.script(Nothing()).save(folder / "model.pt")
@@ -144,6 +145,12 @@ def test_every_form_gets_the_same_refusal(tmp_path, inputs_of, column, value, me
     for frame in frames(rows):
         with pytest.raises(ValueError, match=f"Column {column}: .*({message})"):
             inputs_of(frame)
+
+
+@pytest.mark.parametrize("price", ["2,5", "2.5"])
+def test_a_frame_may_have_the_decimal_commas_of_the_logs(inputs_of, price):
+    for frame in frames([{"price": price, "who": "a", "tags": ["b"]}]):
+        assert inputs_of(frame)[0].tolist() == [2.5]
 
 
 @pytest.mark.parametrize("form", FORMS)
