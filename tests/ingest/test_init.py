@@ -251,6 +251,13 @@ def test_a_column_that_is_named_like_the_label_is_never_passed_over(
         assert sum(row[0] for row in read(path, **config.model_dump())) == outcome
 
 
+@pytest.mark.parametrize("name", ["click_count", "numClicks", "y_true"])
+def test_a_count_of_clicks_is_not_passed_over_for_a_flag(tmp_path, name):
+    path = saved(tmp_path, is_mobile=[0, 1] * 6, **{name: [0, 1, 2] * 4})
+    with pytest.raises(UserError, match=f"--label: is_mobile, {name}"):
+        drafted(path)
+
+
 @pytest.mark.parametrize(
     ("name", "spelt", "time_format"),
     [

@@ -31,12 +31,10 @@ def find_label(sample: Mapping[str, pa.Array], wanted: str | None, where: str) -
 
     few = [name for name, column in sample.items() if _count_values(column) <= _MOST_VALUES]
     named = [name for name in sample if names.is_label(name)]
-    choices = (
-        [name for name in named if name in few]
-        or named
-        or [name for name in few if names.is_outcome(name, is_flag=True)]
-        or [name for name in few if _is_binary(sample[name])]
-    )
+    if not (choices := [name for name in named if name in few] or named):
+        outcomes = [name for name in few if names.is_outcome(name, is_flag=True)]
+        flags = outcomes or [name for name in few if _is_binary(sample[name])]
+        choices = [name for name in sample if name in flags or names.may_be_label(name)]
     if not choices:
         raise UserError(
             f"{where} has no label: no column is named like one, or holds only 0 and 1. Give "

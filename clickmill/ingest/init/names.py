@@ -9,6 +9,7 @@ def _set(text: str) -> frozenset[str]:
 
 _FILLERS = _set("is was has had did got if flag")
 _LABELS = _set("label labels target y click clicks clicked clk")
+_BESIDE_LABELS = _set("count counts cnt num n total true value class ad on user")
 _IDS = _set("id ids idx code zip key uid uuid guid hash sku")
 _CODES = _IDS | _set(
     "type kind category cat cate class genre group segment cluster status state mode level tier "
@@ -65,6 +66,12 @@ def is_label(name: str) -> bool:
     """Whether the name says "the label", and nothing else."""
     own = "".join(word for word in words(name) if word not in _FILLERS)
     return re.sub("^(is|was|has)", "", own) in _LABELS
+
+
+def may_be_label(name: str) -> bool:
+    """As ``click_count`` or ``y_true``, which could also be features."""
+    own = {*words(name)} - _FILLERS - _BESIDE_LABELS
+    return bool(own) and own <= _LABELS
 
 
 def is_id(name: str) -> bool:
