@@ -194,6 +194,17 @@ def test_codes_are_told_from_counts_without_their_names(tmp_path):
     assert (config.numbers, config.categories) == ([*counts], [*codes])
 
 
+def test_codes_stay_codes_however_they_are_printed(tmp_path):
+    codes = {
+        "shop": ["1e+05", "7", "12", "7"],
+        "region": ["0E-9", "3.000000000", "5.000000000", "0E-9"],
+        "channel": ["NA", "3", "4", "4"],
+    }
+    others = {"page": ["1.5e+00", "2.0e+00"] * 2, "new_user": ["t", "f"] * 2}
+    config, _ = drafted(saved(tmp_path, y=[0, 1, 1, 0], **codes, **others))
+    assert (config.numbers, config.categories) == ([*others], [*codes])
+
+
 def test_outcomes_are_left_out_by_evidence_or_by_name(tmp_path):
     random, rows = np.random.default_rng(0), 4000
     clicked = clicks_of(random, np.full(rows, -1.0))

@@ -146,7 +146,7 @@ def _by_values(column: Sampled, labels: np.ndarray) -> Guess:
         if column.share(listed) > 0.05:
             return _as_list(column)
         return Guess("row id", "differs in every row") if is_unique else Guess("sparse", seen)
-    if column.share(r"^-?\d+(\.0+|\.\d+[eE]\+?\d+)?$") >= numeric:
+    if _are_whole(column):
         code = _sign_of_codes(column, labels)
         if is_unique and (code or np.all(np.diff(column.numbers) >= 0)):
             return Guess("row id", "differs in every row")
@@ -155,6 +155,13 @@ def _by_values(column: Sampled, labels: np.ndarray) -> Guess:
     if numeric < 1:
         seen += f"; {1 - numeric:.2%} are not numbers, and make their rows bad"
     return Guess("dense", seen)
+
+
+def _are_whole(column: Sampled) -> bool:
+    """The text is asked too, because a large float32 has no fraction, and true is no number."""
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    has_fractions = np.any(numbers % 1) or column.share(r"[.,]\d*[1-9]\d*\s*$")
+    return bool(column.share(r"\d")) and not has_fractions
 
 
 def _sign_of_codes(column: Sampled, labels: np.ndarray) -> str | None:
