@@ -353,6 +353,13 @@ def test_the_files_of_a_table_are_sampled_with_their_partitions(tmp_path):
     assert config.time is None
 
 
+def test_only_the_part_without_labels_is_excluded(tmp_path):
+    for day, label in ((1, {"y": [0, 1]}), (2, {})):
+        (folder := tmp_path / "table" / f"day={day}").mkdir(parents=True)
+        pq.write_table(pa.table({"x": [1.5, 2.5], **label}), folder / "part-0.parquet")
+    assert drafted(tmp_path / "table")[0].exclude == ["day=2/part-0.parquet"]
+
+
 @pytest.mark.long
 def test_a_real_feed_log(tmp_path, real_data):
     (tmp_path / "logs").symlink_to(real_data / "kuairand" / "logs")

@@ -22,6 +22,7 @@ from clickmill.ingest.init.label import find_label, read_labels
 from clickmill.ingest.init.roles import Guess, Sampled
 from clickmill.ingest.init.sample import Sample, take_sample
 from clickmill.ingest.leaks import leak_of
+from clickmill.ingest.listing import fixed_folder
 
 #: What ``--set`` may settle, besides a file's form and its label.
 TIME_KEYS = ("time", "time_format", "timezone")
@@ -87,7 +88,9 @@ def draft_recipe(pattern: str, folder: str, config: DataConfig) -> Draft:
         sample = sample.of_files_with(label)
         found = _of_own_columns(sample, label, config, settings, pattern)
         if unlabelled:
-            found.settings["exclude"] = [os.path.basename(file) for file in unlabelled]
+            # With its folders, as a part of every other partition may have the same name.
+            root = f"{fixed_folder(pattern)}/"
+            found.settings["exclude"] = [file.removeprefix(root) for file in unlabelled]
             listed = ", ".join(found.settings["exclude"])
             found.warnings.append(f"data.exclude leaves out {listed}, for lack of {label}.")
     if sample.settings:
