@@ -190,6 +190,8 @@ def without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
             return pa.dictionary(kind.index_type, plain(kind.value_type))
         if pa.types.is_list(kind) or pa.types.is_large_list(kind):
             return pa.large_list(plain(kind.value_type))
+        if pa.types.is_fixed_size_list(kind):
+            return pa.list_(plain(kind.value_type), kind.list_size)
         if pa.types.is_struct(kind):
             return pa.struct([each.with_type(plain(each.type)) for each in kind])
         if pa.types.is_map(kind):

@@ -353,6 +353,20 @@ def test_the_files_of_a_table_are_sampled_with_their_partitions(tmp_path):
     assert config.time is None
 
 
+def test_views_inside_structs_and_arrays(tmp_path):
+    view = pa.string_view()
+    table = {
+        "y": [0, 1],
+        "tags": pa.array([["a"], ["b"]], pa.list_(view, 1)),
+        "geo": pa.array([{"city": "a"}, {"city": "b"}], pa.struct({"city": view})),
+    }
+    with pa.ipc.new_file(tmp_path / "day", pa.table(table).schema) as writer:
+        writer.write(pa.table(table))
+    config, warnings = drafted(tmp_path / "day")
+    assert config.columns.features == ("tags",)
+    assert "Column geo is left out" in warnings[0]
+
+
 def test_only_the_part_without_labels_is_excluded(tmp_path):
     for day, label in ((1, {"y": [0, 1]}), (2, {})):
         (folder := tmp_path / "table" / f"day={day}").mkdir(parents=True)

@@ -142,17 +142,7 @@ def _thinned(table: pa.Table, share: float) -> pa.Table:
     """Random rows, in order, that take at most this share of the sample's rows and bytes."""
     most = share * min(_MOST_ROWS, _MOST_BYTES * len(table) / max(table.nbytes, 1))
     picks = np.random.default_rng(0).permutation(len(table))[: max(int(most), 1)]
-    fields = [each.with_type(_without_views(each.type)) for each in table.schema]
-    return table.cast(pa.schema(fields)).take(np.sort(picks))
-
-
-def _without_views(kind: pa.DataType) -> pa.DataType:
-    """Arrow cannot take rows of the views that Polars and Delta write."""
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        return pa.large_list(_without_views(kind.value_type))
-    if pa.types.is_string_view(kind):
-        return pa.large_string()
-    return pa.large_binary() if pa.types.is_binary_view(kind) else kind
+    return table.take(np.sort(picks))
 
 
 def _joined(tables: Sequence[pa.Table], name: str) -> pa.Array:
