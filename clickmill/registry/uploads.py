@@ -163,10 +163,14 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
     from mlflow.types.schema import AnyType, ColSpec, Schema
 
     manifest = load_manifest(export.path, ExportManifest)
+    form = storage.read_json(storage.join(export.path, "inputs.json"))["files"]
+    optional = form.get("optional_columns", ())
+    # MLflow drops every column that is not named here, so the time stands for its features.
+    required = {name: name not in optional for name in manifest.schema.inputs}
     signature = models.ModelSignature(
         # MLflow refuses int64 for a double and an all-null column for a string, and pandas reads
         # click logs as both. The scorer checks the values itself.
-        inputs=Schema([ColSpec(AnyType(), name) for name in manifest.schema.features]),
+        inputs=Schema([ColSpec(AnyType(), name, needed) for name, needed in required.items()]),
         outputs=Schema([ColSpec("float", "probability")]),
     )
     names, sizes = (*manifest.files, MANIFEST), storage.files(export.path)
