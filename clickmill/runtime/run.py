@@ -84,7 +84,10 @@ def settings_fingerprint(recipe: Recipe) -> str:
     # warm_start enters as written: a new champion is no reason to train on the same rows again.
     keyed = [getattr(recipe, section).keyed() for section in sections]
     catch_up = ["catch_up"] * recipe.train.catch_up
-    return fingerprint([recipe.seed, recipe.train.warm_start, keyed, *catch_up])
+    # With a time column, these choose other rows of the same files.
+    on_time = {"as_of", "label_delay_hours", "timezone"}
+    window = sorted(recipe.data.model_dump(include=on_time, exclude_defaults=True).items())
+    return fingerprint([recipe.seed, recipe.train.warm_start, keyed, *catch_up, *window])
 
 
 def champion_profile(run: Run, events: Events) -> dict[str, Any] | None:

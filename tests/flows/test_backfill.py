@@ -13,7 +13,9 @@ from sklearn.metrics import roc_auc_score
 
 import clickmill
 from clickmill.core.errors import UserError
+from clickmill.runtime.backfill import Night
 from clickmill.runtime.recipes import load_recipe
+from clickmill.runtime.run import settings_fingerprint
 from clickmill_cli import servers
 from flows.backfill import backfill
 from tests.commands import User, eventually
@@ -86,6 +88,15 @@ def test_each_night_goes_on_from_the_last_and_is_measured_on_the_next_day(user: 
     charted = user.mlflow.get_metric_history(result["mlflow_run_id"], "next_day_auc")
     assert [point.value for point in charted] == [n["next_day"]["auc"] for n in (first, second)]
     assert "03-03" in Path(result["chart"]).read_text()
+
+
+def test_the_same_files_at_another_moment_are_other_work():
+    changes = ("data.as_of=2021-03-02", "data.label_delay_hours=24", "data.timezone=Asia/Tokyo")
+    recipes = [load_recipe(), *(load_recipe(settings=[change]) for change in changes)]
+    assert len({*map(settings_fingerprint, recipes)}) == 4
+    night = Night(date(2021, 3, 1), recipes[1], None, False)
+    keys = {each.tags(())["clickmill.backfill_key"] for each in (night, night.followed(None))}
+    assert len(keys) == 2
 
 
 @pytest.mark.long
