@@ -89,6 +89,16 @@ def recall(
     return Recalled(rule, tuple(path for _, path in corrected), late_clicks)
 
 
+def perhaps_learnt(manifests: Manifests, learnt: RowRule) -> RowRule:
+    """The rows that cannot measure a model: also those of other files, from the times it learnt."""
+    if not learnt.tallies:
+        return learnt
+    files = manifests.preprocess.files
+    new = [file for file in files if file.role == "data" and file.digest not in learnt.ranges]
+    every = Timeline.of(Shards.of(manifests), new)
+    return learnt.together_with(_during(every, [*every.files], learnt.tallies))
+
+
 def _same_rows(then: Tally, now: Tally, config: DataConfig) -> bool:
     """Where labels are said to be late, rows that have only gained clicks are no correction."""
     matured = config.label_delay_hours > 0 and now.clicks > then.clicks

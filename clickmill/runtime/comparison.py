@@ -101,7 +101,7 @@ def _compare(run: Run, outputs: Outputs, number: int, champion: int) -> Verdict:
     if "catch_up" in outputs:
         candidate = Model.measured(outputs["train"].path, outputs["quantize"].path)
     rival, note = _rival(run, theirs, rows)
-    unseen = rows.without(rival.trained_on)
+    unseen = rival.unseen(rows)
 
     def compare(size: int) -> Paired:
         rows = unseen.sample(size)
@@ -132,7 +132,7 @@ def _rival(run: Run, export: str, rows: RowSet) -> tuple[Model, str]:
     """
     shipped = Model.exported(export)
     caught_up = load_manifest(export, ExportManifest).caught_up_rows
-    if not caught_up or rows.without(shipped.trained_on).rows == rows.rows:
+    if not caught_up or shipped.unseen(rows).rows == rows.rows:
         return shipped, ""
     inputs = load_manifest(export, Header).inputs
     train, quantize = (_stored(run, stage, inputs[stage]) for stage in ("train", "quantize"))
@@ -199,7 +199,7 @@ def _champion(run: Run, outputs: Outputs) -> tuple[Metrics | None, str]:
     def score() -> dict[str, Any]:
         rows = RowSet.of(Manifests.of(outputs), "test")
         model, note = _rival(run, _export_folder(run, number), rows)
-        rows = rows.without(model.trained_on)
+        rows = model.unseen(rows)
         note += _without_values(run, rows, model)
         rows = rows.sample(_REPORT_ROWS)
         metrics = metrics_of(*model.scores(run, rows), 1 / run.recipe.data.logged_negatives)
@@ -226,7 +226,7 @@ def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
 
     def score() -> dict[str, Any]:
         model = Model.exported(_export_folder(run, number))
-        unseen = rows.without(model.trained_on).sample(_REPORT_ROWS)
+        unseen = model.unseen(rows).sample(_REPORT_ROWS)
         return {"metrics": metrics_of(*model.scores(run, unseen), weight)}
 
     export = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)

@@ -17,6 +17,7 @@ from clickmill.core.manifests import ExportManifest, TrainManifest, to_record
 from clickmill.core.metrics import Metrics
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import Schema
+from clickmill.dataset.learnt import perhaps_learnt
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet
 from clickmill.features.parent import shared_features
@@ -68,6 +69,11 @@ class Model:
 
         index = read_index(folder)
         return cls(Schema.from_json(index.schema), RowRule.from_json(index.trained_on), load)
+
+    def unseen(self, rows: RowSet) -> RowSet:
+        """Those of the rows that it has not learnt, even from an earlier export of their files."""
+        manifests = Manifests({"preprocess": rows.shards.folder})
+        return rows.without(perhaps_learnt(manifests, self.trained_on))
 
     def scores(self, run: Run, rows: RowSet) -> tuple[np.ndarray, np.ndarray]:
         """Labels and probabilities. Raises ``UserError`` if its columns cannot be read."""
