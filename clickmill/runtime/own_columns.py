@@ -14,7 +14,6 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import ExportManifest, TrainManifest, to_record
-from clickmill.core.metrics import Metrics
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import Schema
 from clickmill.dataset.learnt import perhaps_learnt
@@ -81,19 +80,6 @@ class Model:
 
         own = LabelledRows.of(with_columns(run, rows, self.schema), run.recipe)
         return own.scores(self.load(), Events(), "")
-
-
-def measure_export(run: Run, folder: str, rows: RowSet) -> Metrics:
-    """An export's metrics on those of the rows that it has not learnt. A sample is taken as it is.
-
-    Raises ``UserError`` if its columns cannot be read.
-    """
-    from clickmill.evaluation.scoring import LabelledRows
-
-    model = Model.exported(folder)
-    unseen = rows if rows.drawn_from else rows.without(model.trained_on)
-    own = LabelledRows.of(with_columns(run, unseen, model.schema), run.recipe)
-    return own.measure(model.load(), Events(), "").metrics()
 
 
 def with_columns(run: Run, rows: RowSet, schema: Schema) -> RowSet:
