@@ -127,7 +127,7 @@ def plan_for(workspace: Workspace, recipe: Recipe, listener: Listener) -> "Shard
     from clickmill.training.sharding import describe_sharding
 
     if not outputs:
-        tables = largest_tables(recipe.features, recipe.data.columns)
-        return describe_sharding(recipe, recipe.data.columns, tables)
+        tables = largest_tables(recipe.features, recipe.columns)
+        return describe_sharding(recipe, recipe.columns, tables)
     fitted = Manifests.of(outputs).features
     return describe_sharding(recipe, fitted.schema, fitted.tables, fitted.rows["train"])
