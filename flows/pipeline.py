@@ -66,13 +66,13 @@ def pipeline(
 
 def make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     """Run the stages. Returns whether the question of this model's promotion is settled."""
-    run = find_checkpoints(run)  # First, because the files are parsed by their id rule.
     outputs = {"preprocess": stages.preprocess(run, {}, redo=redo == "preprocess")}
     if until == "preprocess":
         return False
     # Before the checks, so that a day which stops the run still shows what it did to the champion.
     watch_champion(run, outputs["preprocess"])
     check_data(run, outputs["preprocess"])
+    run = find_checkpoints(run)
     catches_up = run.recipe.catches_up
     try:
         for step in (*_MEASURING, *_CATCHING_UP * catches_up, stages.export):

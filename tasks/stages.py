@@ -27,7 +27,7 @@ from clickmill.runtime.dask_cluster import cluster_for
 from clickmill.runtime.id_rule import with_id_rule
 from clickmill.runtime.plausibility import no_good, too_good
 from clickmill.runtime.result import Registration
-from clickmill.runtime.run import Outputs, Run
+from clickmill.runtime.run import Outputs, Run, with_indexes
 from clickmill.runtime.stages import stage_key
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Output, load_manifest
@@ -41,7 +41,7 @@ _PARTING_SECONDS = 15
 @retrying_task
 def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
     """Parse the files into shards."""
-    with _stage(run, "preprocess", outputs, redo) as output:
+    with _stage(with_indexes(run), "preprocess", outputs, redo) as output:
         manifest = load_manifest(output.path, manifests.PreprocessManifest)
         run.log_metrics("data", vars(manifest), only=("rows", "clicks", "rejected"))
         if manifest.rejected:

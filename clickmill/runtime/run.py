@@ -3,7 +3,8 @@
 import json
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
 
@@ -21,6 +22,7 @@ from clickmill.features.parent import objection_to
 from clickmill.registry import artifacts, references, runs
 from clickmill.registry.client import connect
 from clickmill.registry.lineage import PROFILE, holder_as_of
+from clickmill.registry.locating import is_in_mlflow
 from clickmill.registry.references import Target
 from clickmill.registry.uploads import index_last
 from clickmill.storage.store import Manifests, Output
@@ -126,20 +128,40 @@ def fetch_checkpoint(run: Run, setting: str, uri: str, events: Events) -> str | 
     return shared
 
 
-def _warm_start(run: Run, uri: str, events: Events) -> Target | None:
-    """The named checkpoint, or else its newest ancestor that these rows can follow."""
+def with_indexes(run: Run) -> Run:
+    """The run for parsing, which needs only the id rule of the checkpoints that it names.
+
+    Whether a warm start must go back to an ancestor depends on the parsed rows.
+    """
+    found: dict[str, str | None] = {}
+    for setting in runs.STARTED_FROM:
+        if (uri := getattr(run.recipe.train, setting)) and is_in_mlflow(uri):
+            found[setting], folder = None, run.journal.folder / "downloads" / f"{setting}-index"
+            storage.remove(str(folder))
+            with suppress(UserError):  # Fetching the checkpoint reports it.
+                if named := (_named_start(run, uri) if setting == "warm_start" else uri):
+                    _download_index(run, references.resolve(run.client, named), folder)
+                    found[setting] = str(folder)
+    return replace(run, checkpoints=found)
+
+
+def _named_start(run: Run, uri: str) -> str | None:
+    """An alias names the version that had it at the run's moment. None: there was no champion."""
     if uri == f"models:/{run.recipe.name}@champion":
-        if run.champion is None:
-            when = f"as of {as_of}" if (as_of := run.recipe.data.as_of) else "yet"
-            events.info(
-                f"There is no champion to start from {when}, so training starts from scratch."
-            )
-            return None
-        uri = f"models:/{run.recipe.name}/{run.champion}"
-    elif (moment := run.recipe.data.as_of_time) and (named := references.alias_of(uri)):
+        return None if run.champion is None else f"models:/{run.recipe.name}/{run.champion}"
+    if (moment := run.recipe.data.as_of_time) and (named := references.alias_of(uri)):
         if (number := holder_as_of(run.client, *named, moment.timestamp())) is None:
             raise UserError(f"no version had that alias as of {run.recipe.data.as_of}.")
-        uri = f"models:/{named[0]}/{number}"
+        return f"models:/{named[0]}/{number}"
+    return uri
+
+
+def _warm_start(run: Run, given: str, events: Events) -> Target | None:
+    """The named checkpoint, or else its newest ancestor that these rows can follow."""
+    if (uri := _named_start(run, given)) is None:
+        when = f"as of {as_of}" if (as_of := run.recipe.data.as_of) else "yet"
+        events.info(f"There is no champion to start from {when}, so training starts from scratch.")
+        return None
     target = references.resolve(run.client, uri)
     if not (news := _objection(run, target, uri)):
         return target
@@ -158,10 +180,14 @@ def _warm_start(run: Run, uri: str, events: Events) -> Target | None:
     return None
 
 
-def _objection(run: Run, target: Target, name: str) -> str | None:
+def _download_index(run: Run, target: Target, folder: Path) -> None:
     held_by, path = references.checkpoint_place(run.client, target)
+    artifacts.download(run.client, held_by, f"{path}/{INDEX_FILE}", folder / INDEX_FILE)
+
+
+def _objection(run: Run, target: Target, name: str) -> str | None:
     with tempfile.TemporaryDirectory() as folder:
-        artifacts.download(run.client, held_by, f"{path}/{INDEX_FILE}", Path(folder, INDEX_FILE))
+        _download_index(run, target, Path(folder))
         index = read_index(folder)
     return objection_to(index, name, Manifests.of(run.journal.outputs()), run.sources, run.recipe)
 
