@@ -189,8 +189,6 @@ class FeaturesManifest:
     content: str
     #: In a warm start, the features that were missing in every row until now.
     first_values: list[str] = field(default_factory=list)
-    #: Whether these are the held-out rows of the checkpoint's own run, and nothing is held out.
-    catching_up: bool = False
     #: None without a time column.
     times: RowTimes | None = None
 

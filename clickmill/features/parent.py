@@ -14,7 +14,7 @@ from clickmill.checkpoints.index import Index, corrected_files, read_index
 from clickmill.config.data import DataConfig
 from clickmill.config.recipe import Recipe
 from clickmill.config.section import changed_settings
-from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.errors import DamagedError, NothingNew, UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import Source
 from clickmill.core.rules import RowRule
@@ -210,6 +210,11 @@ def split_new_rows(
         return None
     sizes = [min(count, rows // 4) for count in wanted.values()]
     parts = divide(manifests, new, [*accumulate(sizes, initial=rows - sum(sizes))])
+    if not all(rows_in(manifests, part) for part in (*parts, reduce(RowRule.without, parts, new))):
+        raise NothingNew(
+            f"The {rows:,} new rows are too few, or have too few distinct times, to hold some of "
+            "them out. They wait for more."
+        )
     train = reduce(RowRule.without, parts, every)
     return rules | {"train": train} | dict(zip(held_out, parts, strict=True))
 

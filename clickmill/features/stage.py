@@ -120,7 +120,6 @@ def _fit(
         encoder_checksum=checksums[0],
         content=fingerprint([*content, recipe.data.logged_negatives]),
         first_values=fitted.first_values,
-        catching_up=catching_up,
         times=times,
     )
 

@@ -5,12 +5,30 @@ from functools import partial
 from pathlib import Path
 
 import pytest
+from prefect import flow_engine, get_client
+from prefect.states import Pending
 
 from clickmill.core.errors import UserError
 from clickmill.ingest.synthetic import write_criteo
+from clickmill.registry import series
 from clickmill.registry.promotion import promote
+from clickmill_cli import servers
+from flows.pipeline import pipeline
 from tests.commands import User, eventually
 from tests.servers import Up
+
+SETTINGS = ("train.warm_start=models:/criteo@champion", "schedule.min_champion_auc=0.99")
+
+
+def retry(flow_run_id: str) -> dict:
+    """As a worker does after Retry in the UI."""
+    with get_client(sync_client=True) as client:
+        client.set_flow_run_state(flow_run_id, Pending(), force=True)
+        flow_run = client.read_flow_run(flow_run_id)
+    try:
+        return flow_engine.run_flow(pipeline, flow_run, flow_run.parameters)
+    finally:
+        servers.deliver_messages()
 
 
 def test_daily_warm_starts_survive_a_broken_and_a_corrected_day(
@@ -28,7 +46,7 @@ def test_daily_warm_starts_survive_a_broken_and_a_corrected_day(
     def is_logged(result: dict, words: str) -> bool:
         return eventually(lambda: words in prefect.logs(result["flow_run_id"]), seconds=60)
 
-    run = partial(run_flow, user.folder / "logs", "train.warm_start=models:/criteo@champion")
+    run = partial(run_flow, user.folder / "logs", *SETTINGS)
     deliver(0)
     first = run(promote=True)
     assert parent(first) is None
@@ -43,7 +61,12 @@ def test_daily_warm_starts_survive_a_broken_and_a_corrected_day(
         run(promote=True)
 
     deliver(1)
-    second = run(promote=True)
+    second = retry(prefect.flow_runs()[-1]["id"])
+    point = series.read(user.mlflow, "criteo")[-1]
+    assert (point.version, point.rows) == (1, 12_000)
+    assert point.auc == pytest.approx(first["test"]["auc"], abs=0.05)
+    alarm = f"{point.auc:.4f}"
+    assert eventually(lambda: alarm in str(prefect.events("clickmill.model.degraded")), seconds=60)
     assert parent(second) == first["mlflow_run_id"]
     assert first_loss(second) < first_loss(first)
     assert second["rows"]["train"] == 24_000 - 4_800 - first["rows"]["train"]

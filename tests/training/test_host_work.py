@@ -85,7 +85,7 @@ def watch_validation(world, spec, least_batch):
 
     with AS_ON_CUDA:
         learner = ranks.learner_of(world, spec)
-    learner.initialise_tables()
+    learner.initialise_tables(Events())
     with mock.patch("clickmill.training.validation._LEAST_BATCH", least_batch):
         validator = Validator(spec, learner, Events())
     validator.validate(1)

@@ -112,12 +112,14 @@ def drifting_day(path, day, rows):
 
 
 @pytest.mark.long
+@pytest.mark.parametrize("seed", range(3))
 def test_a_week_of_warm_starts_is_as_good_as_a_fresh_start_at_a_fraction_of_the_steps(
-    train, tmp_path
+    train, tmp_path, seed
 ):
     logs, run = tmp_path / "logs", None
     logs.mkdir()
     settings = ("data.val_fraction=0.01", "data.test_fraction=0.01", "train.batch_size=512")
+    settings += (f"seed={seed}",)
     for day in range(7):
         drifting_day(logs / f"day_{day}", day, 60_000)
         run = train("1x1", *settings, *([starting_from(run)] if run else []), data=logs)
