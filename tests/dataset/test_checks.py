@@ -166,10 +166,7 @@ def review_prices(folder: Path, *settings: str, champion: dict | None = None) ->
     """Two days with two dense features, which ``data.column_names`` can swap."""
     (logs := folder / "logs").mkdir(exist_ok=True)
     for day in range(2):
-        rows = (
-            f"{int(n % 4 == 0)},{(n + day) % 3 + 1},{1000 + n + day},7|{n % 2}\n"
-            for n in range(900)
-        )
+        rows = (f"{int(n % 4 == 0)},{n % 3 + 1},{1000 + n + day},7|{n % 2}\n" for n in range(900))
         (logs / f"day_{day}").write_text("".join(rows))
     columns = ['data.label="y"', 'data.numbers=["size", "price"]', "data.lists.tags=1"]
     columns += ['data.column_names=["y", "size", "price", "tags"]', 'data.list_separator="|"']
@@ -202,13 +199,15 @@ def test_the_champion_s_days_are_checked_again_if_their_values_change(tmp_path: 
 
 
 def test_a_champion_of_other_columns_is_compared_with_on_the_shared_ones(tmp_path: Path) -> None:
-    champion = json.loads(json.dumps(review_prices(tmp_path, 'data.numbers=["size"]').record))
+    champion = json.loads(json.dumps(review_prices(tmp_path, 'data.numbers=["price"]').record))
     days = review_prices(tmp_path, champion=champion).record["days"]
     assert [day["verdict"] for day in days] == ["known to the champion"] * 2
-    (tmp_path / "logs" / "day_2").write_text("".join(f"{n % 4 // 3},,2,7\n" for n in range(900)))
+    (tmp_path / "logs" / "day_2").write_text(
+        "".join(f"{n % 4 // 3},{n % 3 + 1},,7\n" for n in range(900))
+    )
     days = review_prices(tmp_path, champion=champion).record["days"]
     assert days[-1]["problems"] == [
-        "the column size is empty, where usually 100% of rows have a value"
+        "the column price is empty, where usually 100% of rows have a value"
     ]
 
 

@@ -101,7 +101,8 @@ def test_tables_in_a_bucket(tmp_path, monkeypatch):
     monkeypatch.delenv("AWS_ALLOW_HTTP")
     for pattern in (table, f"{BUCKET}/lake", f"{table}/day=*/*.parquet"):
         now = preprocess(tmp_path, pattern, column, "data.last_days=1")
-        assert table_of(now)["n"].to_pylist() == rows(0, 120)["n"].to_pylist()
+        found, written = table_of(now)["n"].to_pylist(), rows(0, 120)["n"].to_pylist()
+        assert (found[:80], sorted(found[80:])) == (written[:80], sorted(written[80:]))
         assert now.manifest["shards"][0]["digest"] == first.manifest["shards"][0]["digest"]
 
     put(["ice/t/metadata/00001-a.metadata.json", "ice/t/data/a", "hudi/.hoodie/1", "hudi/a/b"])

@@ -40,7 +40,7 @@ class Trainer:
         self._ranks, self._done = {}, {}
 
     def ranks(self, shape):
-        if shape not in self._ranks:
+        if shape not in self._ranks or self._ranks[shape].closed:
             nodes, procs = map(int, shape.split("x"))
             self._ranks[shape] = ranks.Ranks(nodes, procs)
         return self._ranks[shape]

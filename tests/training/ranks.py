@@ -12,6 +12,7 @@ import torch
 from torch.distributed import TCPStore
 
 from clickmill.config.launch import LaunchConfig
+from clickmill.core.errors import ClickmillError
 from clickmill.core.events import Events
 from clickmill.core.manifests import to_record
 from clickmill.storage.event_log import logged_events
@@ -43,8 +44,14 @@ class Ranks:
             answers.append(pipe.recv())
         for answer in answers:
             if isinstance(answer, Exception):
+                if len(answers) > 1 and not isinstance(answer, ClickmillError):
+                    self.close()  # The ranks may be out of step, which would fail later tests.
                 raise answer
         return answers[0]
+
+    @property
+    def closed(self):
+        return not self._processes[0].is_alive()
 
     def close(self):
         for process in self._processes:

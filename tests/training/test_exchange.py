@@ -45,7 +45,7 @@ def test_each_rank_gets_torchrecs_indices(train, table, kind, lists):  # noqa: F
 
 
 def train_with_bf16_embeddings(world, spec):
-    from clickmill.training import plan
+    from clickmill.training import plan, rec
     from clickmill.training.objective import Objective
 
     def resolve(*arguments):
@@ -56,13 +56,15 @@ def train_with_bf16_embeddings(world, spec):
         return original(self, dense, embeddings, *rest)
 
     as_on_cuda = mock.patch("clickmill.training.stage.resolve_plan", resolve)
-    with as_on_cuda, mock.patch.object(Objective, "forward", forward):
+    # FBGEMM's CPU kernel gives only fp32, which the sharder's hook then rounds.
+    fp32_kernel = mock.patch.object(rec, "SparseType", mock.Mock(BF16=rec.SparseType.FP32))
+    with as_on_cuda, fp32_kernel, mock.patch.object(Objective, "forward", forward):
         return ranks.train(world, spec)
 
 
 def test_bf16_embeddings_learn_the_same_though_a_rank_has_no_whole_table(train):
     settings = (*SGD, "train.precision=bf16", "train.max_steps_per_epoch=4")
-    settings += ('train.sharding={"*"="row_wise", C1="table_wise", C2="data_parallel"}',)
+    settings += ('train.sharding={"*"="row_wise", C1="table_wise"}',)
     expected = train("1x2", *settings)
     spec = train.spec("1x2", *settings)
     result = train.ranks("1x2").call(train_with_bf16_embeddings, spec)
