@@ -1,19 +1,8 @@
 import os
-import subprocess
-import sys
 
 import pytest
 
 from clickmill.core import resources
-from clickmill.runtime import agent
-
-KEPT_AFTER_FREEING = """
-import psutil
-before = psutil.Process().memory_info().rss
-blocks = [b"1" * 2**24 for _ in range(8)]
-del blocks
-print(psutil.Process().memory_info().rss - before)
-"""
 
 
 def test_limits_are_found_in_a_cgroup_above_our_own(tmp_path, monkeypatch):
@@ -39,17 +28,3 @@ def test_a_users_choice_of_spinning_wins(monkeypatch, own, count):
     monkeypatch.setattr(os, "environ", dict(own))
     resources.limit_spinning()
     assert os.environ.get("GOMP_SPINCOUNT") == count
-
-
-def test_ranks_keep_freed_memory_unless_the_user_says_otherwise(monkeypatch):
-    def kept():
-        command = [sys.executable, "-c", KEPT_AFTER_FREEING]
-        return int(subprocess.check_output(command)) > 100e6
-
-    monkeypatch.setenv("GLIBC_TUNABLES", "")
-    assert not kept(), "glibc now keeps freed memory by itself: the thresholds can go"
-    agent._tune_allocator()
-    assert kept()
-    monkeypatch.setenv("GLIBC_TUNABLES", "glibc.malloc.trim_threshold=131072")
-    agent._tune_allocator()
-    assert not kept()

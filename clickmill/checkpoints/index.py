@@ -10,7 +10,7 @@ from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 #: Raise this when the same data and settings would now train another model.
 TRAINING_VERSION = 1
 INDEX_FILE = "checkpoint.json"

@@ -171,6 +171,8 @@ class Schema:
             "lists": dict(self.multi_hot),
             "id_rule": self.id_rule,
         }
+        if self.id_rule == "torchrec":
+            record["format"] = "torchrec"  # As release 0.1.0 says it.
         if self.extras:
             record["extras"] = [[column.name, str(column.role)] for column in self.extras]
         if self.clock:

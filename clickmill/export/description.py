@@ -45,11 +45,13 @@ def runtime_version(package: str) -> str:
 def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
     """The part of ``inputs.json`` that says how columns become ``dense`` and ``ids``."""
     kind = schema.id_rule
-    # Release 0.1.0 refuses an export whose form has a key that it does not know.
-    unused = {key for key in ("positive", "optional_columns") if not getattr(config, key)}
+    later_keys = {"positive", "optional_columns"}
+    unused = {key for key in later_keys if not getattr(config, key)}
+    # Release 0.1.0 can go on scoring with an export that uses nothing of a later format.
+    is_first_format = unused == later_keys and kind != "fnv1a-63-v2" and not schema.calendar
     firsts = accumulate((slots for _, slots in schema.multi_hot), initial=len(schema.sparse))
     return {
-        "format_version": scoring.FORMAT_VERSION,
+        "format_version": 1 if is_first_format else scoring.FORMAT_VERSION,
         "call": "probability = model(dense, ids)",
         "torch": runtime_version("torch"),
         "dense": {
@@ -126,7 +128,7 @@ def make_examples(schema: Schema, synthetic: Rows, score: Score) -> dict[str, An
         }
         for row, row_dense, row_ids, probability in rows
     ]
-    return {"format_version": scoring.FORMAT_VERSION, "null_in_dense": "NaN", "examples": examples}
+    return {"format_version": 1, "null_in_dense": "NaN", "examples": examples}
 
 
 def _spelt(moment: datetime, clock: Clock) -> str:

@@ -25,7 +25,7 @@ from clickmill.ingest.columns import (
 )
 from clickmill.ingest.times import to_calendar, to_times
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MODEL_FILE = "model.pt"
 INPUTS_FILE = "inputs.json"
 _BATCH_ROWS = 4096

@@ -33,14 +33,6 @@ CLOCK = "the clock"
 LEAST_GRACE_SECONDS = 30
 _LEAST_JOIN_SECONDS = 120
 _WATCH_SECONDS = 15
-#: By default glibc gives a step's tensors back to the kernel, and the next step faults them in
-#: anew. Blocks above 32 MB, such as a checkpoint's chunks, still go back at once. With huge pages,
-#: table lookups miss the TLB less often.
-_MALLOC_TUNABLES = (
-    f"glibc.malloc.mmap_threshold={32 << 20}",
-    f"glibc.malloc.trim_threshold={1 << 30}",
-    "glibc.malloc.hugetlb=1",
-)
 
 
 def main() -> None:
@@ -64,8 +56,6 @@ def main() -> None:
         spec = Spec.read(arguments.spec)
         launch = spec.recipe.launch.for_stage(spec.stage)
         _share_machine(launch, arguments.node)
-        if spec.stage == "train":
-            _tune_allocator()
         if launch.time_limit_minutes and launch.scheduler in ("local", "docker"):
             _stop_after(launch.time_limit_minutes, arguments.job, who)
         if arguments.host == LOOPBACK:
@@ -155,12 +145,6 @@ def _share_machine(launch: LaunchConfig, node: int) -> None:
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
         mine = gpus[node * launch.procs_per_node :][: launch.procs_per_node]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
-
-
-def _tune_allocator() -> None:
-    """For the ranks, whose glibc reads this as they start. The last setting wins: the user's."""
-    own = os.environ.get("GLIBC_TUNABLES")
-    os.environ["GLIBC_TUNABLES"] = ":".join(filter(None, [*_MALLOC_TUNABLES, own]))
 
 
 def _stop_after(minutes: int, job: str, who: str) -> None:
