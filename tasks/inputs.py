@@ -58,6 +58,8 @@ def check_data(run: Run, preprocess: Output) -> None:
     limits, data = run.recipe.checks, run.recipe.data
     found = review(run.workspace.store, preprocess.path, limits, champion, scheduled, data)
     run.attach(PROFILE, json.dumps(found.record))
+    for note in found.notes:
+        events.info(note)
     for warning in found.warnings:
         events.warn(warning)
     if found.error:

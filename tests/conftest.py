@@ -11,7 +11,7 @@ os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 #: The slowest folders start first, so that neither worker is left alone with one at the end.
-SLOWEST = ("training", "flows", "releases")
+SLOWEST = ("training", "flows", "components", "releases", "tests")
 
 
 @pytest.hookimpl(tryfirst=True)

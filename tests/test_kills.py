@@ -110,9 +110,8 @@ def kill_once(user, when, who, seconds, chance):
     return not is_done(user, stage) and (when != "save" or bool(half_saved(user)))
 
 
-@pytest.mark.parametrize(
-    "moments", [SHORT, pytest.param(FULL, marks=pytest.mark.long)], ids=["short", "full"]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("moments", [SHORT, FULL], ids=["short", "full"])
 def test_kills_change_nothing(tmp_path, clicks, undisturbed, moments):
     result, expected_weights, expected_scores = undisturbed
     lasts = {stage: 0.6 * entry["seconds"] for stage, entry in result["stages"].items()}

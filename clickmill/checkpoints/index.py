@@ -56,7 +56,7 @@ class Index:
     chunks: tuple[Chunk, ...]
     #: Tables are int8, and there is no optimizer state.
     compact: bool = False
-    #: Release 0.1.0 stored none.
+    #: Format version 1 has none.
     plan: StoredPlan | None = None
 
     def to_json(self) -> dict[str, Any]:
@@ -75,7 +75,7 @@ class Index:
 
 def write_index(folder: str, index: Index) -> None:
     """Call this once every other file of the checkpoint is stored."""
-    header = {"format_version": FORMAT_VERSION, "checksum": index.checksum}
+    header = {"format_version": FORMAT_VERSION if index.plan else 1, "checksum": index.checksum}
     storage.write_json(storage.join(folder, INDEX_FILE), header | index.to_json())
 
 

@@ -53,6 +53,8 @@ class Review:
     warnings: list[str]
     #: Why the run must stop, if it must.
     error: str | None
+    #: What is worth saying, and no cause for concern.
+    notes: list[str]
 
 
 def review(
@@ -118,8 +120,6 @@ def review(
             preceding = [profile] if shifted else [*preceding, profile][-BASELINE_DAYS:]
         marks = {"whole": whole, "shifted": shifted} if day.by_time else {}
         entries.append(_entry(day, profile, verdict, problems) | marks)
-        if day.passed < _WHOLE and not (data.as_of or data.label_delay_hours):
-            warnings.append(f"The rows of {day.name} end early, so it is taken to be unfinished.")
 
     record = {
         "format_version": FORMAT_VERSION,
@@ -135,7 +135,9 @@ def review(
     if not limits.enabled:
         warnings += [f"{day.name} looks broken: {problems[0]}." for day, problems in broken]
     error = _explain(broken, source) if broken and limits.enabled else None
-    return Review(record, warnings, error)
+    early = (day.name for day in days if day.passed < _WHOLE)
+    notes = [f"The rows of {name} end early, so its size is not checked." for name in early]
+    return Review(record, warnings, error, notes)
 
 
 def _unchanged(day: Day, profile: Profile, entry: Record) -> bool:
@@ -277,8 +279,8 @@ def _column_problem(name: str, day: Profile, baseline: Profile, limits: ChecksCo
             f"{median_of(new):.3g}, against the usual {median_of(old):.3g} "
             "(checks.max_number_shift)"
         )
-    # A small sample misses frequent ids by chance, so it must have expected some of them often.
-    sure = sum(share for share in old.shares.values() if share * values[0] >= 10)
+    # A small sample misses frequent ids by chance, and a small baseline takes rare ones for them.
+    sure = sum(share for share in old.shares.values() if share * min(values) >= 10)
     if not new.is_number and moved > limits.max_id_shift and sure >= sum(old.shares.values()) / 5:
         return (
             f"the frequent ids of the column {name} have lost {moved:.0%} of their rows to other "

@@ -90,7 +90,8 @@ def find_sources(
             "data.exclude, data.val_paths and data.test_paths leave no file of data.paths to "
             f"train on. {' '.join(found.warnings) or 'Narrow them.'}"
         )
-    info(_describe(days))
+    if not config.time or days[0].date:  # Otherwise only the rows tell the days.
+        info(_describe(days))
 
     parts = [("data", days), ("val", val), ("test", test)]
     sources = [*_sources([(role, day) for role, own in parts for day in own], config, store_root)]

@@ -187,8 +187,18 @@ def test_stray_old_rows_and_an_unfinished_day_are_no_broken_days(store, tmp_path
     found = reviewed(store, folder)
     assert found.error is None
     assert verdicts(found)[:2] == ["too few rows to judge"] * 2
-    assert found.warnings == ["The rows of 2030-02-06 end early, so it is taken to be unfinished."]
+    assert found.notes == ["The rows of 2030-02-06 end early, so its size is not checked."]
+    assert not found.warnings
     write(folder, all=pa.concat_tables([ROWS[:7500], ROWS.take(np.arange(7500, 9000, 25))]))
     assert (
         "it has 60 rows, against the usual 1,500" in reviewed(store, folder, champion=found).error
     )
+
+
+def test_a_short_first_day_makes_no_user_a_frequent_one(store, tmp_path):
+    random, rows = np.random.default_rng(0), timed_rows(days=3, per_day=12_000)[10_000:]
+    users = random.integers(0, 10**6, len(rows))
+    users[:400] = np.arange(400) // 4  # A hundred short sessions, of users who do not come back.
+    folder = write(tmp_path / "logs", all=rows.set_column(2, "item", [users]))
+    found = reviewed(store, folder)
+    assert [day["verdict"] for day in found.record["days"][1:]] == ["passed"] * 2

@@ -16,6 +16,7 @@ from tests.commands import User, eventually, finish, reused
 from tests.servers import QUIET, alive, descendants, free_port, stock_mlflow, stopped_after, up
 
 
+@pytest.mark.long
 def test_two_first_runs_at_the_same_moment_share_databases_and_one_training(
     tmp_path: Path, clicks: Path
 ) -> None:

@@ -179,6 +179,7 @@ def test_another_machine_needs_only_the_tracking_uri(
     assert not other.workdir.exists()
 
 
+@pytest.mark.long
 def test_cancel_stops_the_workers_and_kills_the_mlflow_run(
     page: Page, servers: Up, user: User
 ) -> None:

@@ -126,6 +126,7 @@ def test_retry_after_is_honoured_within_a_bound(site, monkeypatch, header, waits
     assert slept == waits
 
 
+@pytest.mark.long
 def test_the_flow_of_a_command_reads_a_private_address(tmp_path, address):
     result = User(tmp_path).json("run", "--data", address, "--until", "preprocess")
     assert load_manifest(result["stages"]["preprocess"]["path"], PreprocessManifest).rows == 2

@@ -113,6 +113,7 @@ def check_compiled(train, shape, model, layout, real_relu=False):
     return Run(spec, result)
 
 
+@pytest.mark.long
 def test_a_compiled_model_learns_the_same(train):
     model = ("model.kind=dlrm", "model.dropout=0", "train.max_steps_per_epoch=12", *SGD)
     check_compiled(train, "1x1", model, ())
