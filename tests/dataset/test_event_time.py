@@ -2,13 +2,14 @@
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 from clickmill.core.errors import UserError
 from clickmill.core.manifests import RowCounts
 from clickmill.dataset.checks import review
 from clickmill.dataset.days import days_covered, describe_splits, rows_of_days, split_days
-from clickmill.dataset.splits import divide, rows_in
+from clickmill.dataset.splits import SPLITS, RowSet, divide, rows_in
 from clickmill.ingest.discovery import find_sources
 from clickmill.runtime.recipes import load_recipe
 from clickmill.storage.store import Manifests, Store
@@ -202,3 +203,23 @@ def test_a_short_first_day_makes_no_user_a_frequent_one(store, tmp_path):
     folder = write(tmp_path / "logs", all=rows.set_column(2, "item", [users]))
     found = reviewed(store, folder)
     assert [day["verdict"] for day in found.record["days"][1:]] == ["passed"] * 2
+
+
+def test_a_real_feed_log_has_the_same_splits_in_any_files(real_data, tmp_path):
+    logs = real_data / "kuairand" / "logs"
+    rows = pq.read_table(logs, columns=["time_ms", "is_click", "video_id"])
+    days = (rows["time_ms"].to_numpy() - START) // DAY
+    daily = {f"day{day}": rows.filter(days == day) for day in np.unique(days)}
+    forms = [logs, write(tmp_path / "one", all=shuffled(rows)), write(tmp_path / "daily", **daily)]
+    settings = ("data.label=is_click", 'data.categories=["video_id"]', "data.time=time_ms")
+    found = []
+    for form in forms:
+        outputs = run_stages(tmp_path, form, *settings, f"data.timezone={ZONE}", until="features")
+        splits = (RowSet.of(Manifests.of(outputs), split).batches(2**18) for split in SPLITS)
+        found.append(
+            [sorted(zip(r.extras["time_ms"], r.ids[:, 0], strict=True)) for (r,) in splits]
+        )
+    train, val, test = found[0]
+    assert found[0] == found[1] == found[2]
+    assert len(train) + len(val) + len(test) == len(rows)
+    assert train[-1][0] < val[0][0] < val[-1][0] < test[0][0]

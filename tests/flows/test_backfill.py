@@ -18,6 +18,7 @@ from clickmill.runtime.recipes import load_recipe
 from clickmill.runtime.run import settings_fingerprint
 from clickmill_cli import servers
 from flows.backfill import backfill
+from flows.pipeline import pipeline
 from tests.commands import User, eventually
 from tests.servers import alive, descendants
 
@@ -134,3 +135,33 @@ def test_a_killed_backfill_ends_in_the_same_bits_and_leaves_a_history_of_champio
     tags = calm.mlflow.get_run(past["mlflow_run_id"]).data.tags
     assert tags["clickmill.warm_start"] == expected["days"][0]["mlflow_run_id"]
     assert past["days"]["test"][1] == "2021-03-03"
+
+
+@pytest.mark.long
+def test_nights_go_on_across_an_added_column_a_rollback_and_a_dropped_column(user, run_flow):
+    write_feed(user)
+
+    def night(day, columns, *settings):
+        settings += (f"data.as_of=2021-03-0{day + 1}", f"data.categories={columns}")
+        settings += ("train.warm_start=models:/feed@champion", "train.catch_up=true")
+        settings += ("promotion.max_auc_loss=0.1", "promotion.max_calibration_loss=0.2")
+        recipe = load_recipe(str(user.folder / "feed.toml"), [], settings)
+        result = pipeline(recipe=recipe, promote=True)
+        servers.deliver_messages()
+        tags = user.mlflow.get_run(result["mlflow_run_id"]).data.tags
+        return result | {"parent": tags.get("clickmill.warm_start")}
+
+    first = night(1, ["item"])
+    held = night(2, ["item", "slot"])
+    assert not held["promoted"]
+    assert "against the champion's" in held["decision"]
+    assert "allow_new_columns" in held["decision"]
+    assert night(2, ["item", "slot"], "promotion.allow_new_columns=true")["promoted"]
+    user.run("rollback", "feed")
+    again = night(3, ["item", "slot"], "promotion.allow_new_columns=true")
+    assert again["promoted"]
+    assert held["parent"] == first["mlflow_run_id"]
+    assert again["parent"] is not None
+    dropped = night(4, ["item"])
+    assert dropped["parent"] == again["mlflow_run_id"]
+    assert "against the champion's" in dropped["decision"]
