@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass
+from datetime import date
 from fnmatch import fnmatchcase
 from itertools import combinations, takewhile
 from typing import Any
@@ -26,6 +27,7 @@ from clickmill.dataset.profiles import (
     profile_of,
 )
 from clickmill.dataset.shards import Shards
+from clickmill.dataset.timeline import add_up, now_of
 from clickmill.storage.store import Manifests, Store
 
 FORMAT_VERSION = 1
@@ -74,7 +76,7 @@ def review(
     champion = champion and _on_shared_columns(champion, shards.schema)
     profiles = {day: profile_of(store, shards, day) for day in days}
     recent = from_record(list[Profile], champion["recent"]) if champion else []
-    warnings: list[str] = []
+    warnings = _strays(manifests, data, limits)
     if champion and not (scheduled or _same_feed(days, champion)):
         # An experiment on other data is no broken day, and promotion has its own gate.
         if found := problems_of(profiles[days[-1]], baseline_profile(recent), limits, False):
@@ -153,10 +155,33 @@ def _scraps(days: Sequence[Day], limits: ChecksConfig) -> set[Day]:
     timed = [day for day in days if day.by_time]
     if not timed:
         return set()
-    sizes = np.sort([day.rows for day in timed])
-    # The day of the median row, as such days may outnumber the others.
-    usual = sizes[np.searchsorted(np.cumsum(sizes), sizes.sum() / 2)]
-    return {*takewhile(lambda day: day.rows < limits.min_rows_share * usual, timed)}
+    least = limits.min_rows_share * _typical([day.rows for day in timed])
+    return {*takewhile(lambda day: day.rows < least, timed)}
+
+
+def _strays(manifests: Manifests, config: DataConfig, limits: ChecksConfig) -> list[str]:
+    """A warning of a few rows that lie days after the logs really end, as wrong clocks make."""
+    files = (file for file in manifests.preprocess.files if file.role == "data")
+    days = add_up(file.days for file in files)
+    days = {name: each for name, each in days.items() if each.first < now_of(config)}
+    if not days:
+        return []
+    least = limits.min_rows_share * _typical([each.rows for each in days.values()])
+    last, end = max(name for name, each in days.items() if each.rows >= least), max(days)
+    if (date.fromisoformat(end) - date.fromisoformat(last)).days <= 1:
+        return []
+    rows = sum(each.rows for name, each in days.items() if name > last)
+    return [
+        f"The logs seem to end on {last}, but {rows:,} row(s) are dated as late as {end}. "
+        "data.last_days, data.label_delay_hours and promotion count from the newest row, so remove "
+        "them if their times are wrong, or give --as-of."
+    ]
+
+
+def _typical(sizes: Sequence[int]) -> int:
+    """The size of the median row's day, as days of a few stray rows may outnumber the others."""
+    ordered = np.sort(sizes)
+    return int(ordered[np.searchsorted(np.cumsum(ordered), ordered.sum() / 2)])
 
 
 def _on_shared_columns(champion: Record, schema: Schema) -> Record | None:

@@ -2,12 +2,12 @@
 
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
 from clickmill import storage
 from clickmill.config.recipe import Recipe, parse_recipe
 from clickmill.core.manifests import Source
-from clickmill.storage.store import Manifests, read_manifest
+from clickmill.storage.store import Manifests
 
 FORMAT_VERSION = 1
 
@@ -38,9 +38,6 @@ class Spec:
     def manifests(self) -> Manifests:
         """Those of the outputs that this stage reads."""
         return Manifests(self.inputs)
-
-    def manifest(self, stage: str) -> dict[str, Any]:
-        return read_manifest(self.inputs[stage])
 
     def write(self) -> None:
         record = asdict(self) | {"recipe": self.recipe.model_dump(mode="json")}

@@ -223,3 +223,11 @@ def test_a_real_feed_log_has_the_same_splits_in_any_files(real_data, tmp_path):
     assert found[0] == found[1] == found[2]
     assert len(train) + len(val) + len(test) == len(rows)
     assert train[-1][0] < val[0][0] < val[-1][0] < test[0][0]
+
+
+def test_a_row_from_the_future_draws_a_warning_also_while_it_waits_for_its_label(store, tmp_path):
+    stray = ROWS[:1].set_column(1, "at", pa.array([day(400)]))
+    folder = write(tmp_path / "logs", all=ROWS, stray=stray)
+    for settings in ((), ("data.label_delay_hours=24",), ("data.last_days=1",)):
+        assert "end on 2030-02-06, but 1 row(s)" in reviewed(store, folder, *settings).warnings[0]
+    assert not reviewed(store, folder, "data.as_of=2030-02-07").warnings

@@ -94,7 +94,7 @@ def test_a_close_gate_takes_more_rows_and_a_clear_one_does_not(to_quantize, tmp_
 def with_training(spec, folder, **changes):
     """The spec, with a copy of the train output in which these fields are changed."""
     shutil.copytree(spec.inputs["train"], folder)
-    storage.write_json(f"{folder}/manifest.json", spec.manifest("train") | changes)
+    storage.write_json(f"{folder}/manifest.json", read_manifest(spec.inputs["train"]) | changes)
     return replace(spec, inputs=spec.inputs | {"train": str(folder)})
 
 
