@@ -23,6 +23,7 @@ from clickmill.ingest.synthetic import write_criteo
 from clickmill.quantization import model
 from clickmill.quantization import stage as quantize
 from clickmill.quantization.packing import pack
+from clickmill.storage.store import read_manifest
 
 ROWS = 66_000
 SMALL = ("model.kind=dlrm", "model.embedding_dim=4", "model.top_layers=[8]", "train.rehearsals=0")
