@@ -120,6 +120,7 @@ def small_disk(tmp_path):
     subprocess.run(["umount", "--lazy", tmp_path], check=True)
 
 
+@pytest.mark.long
 def test_a_full_disk_is_named_and_loses_nothing(small_disk, clicks, undisturbed):
     def fill():
         with open(small_disk / "filler", "wb") as filler:

@@ -39,6 +39,7 @@ def in_state(servers: Up, name: str) -> list[dict]:
     return [run for run in servers.flow_runs() if run["state_name"] == name]
 
 
+@pytest.mark.long
 def test_a_schedule_trains_only_when_a_new_file_is_ready(
     user: User, run_flow: Callable[..., dict]
 ) -> None:

@@ -133,9 +133,8 @@ def test_four_compiled_ranks_match_one_and_compile_once(train, layout):
     print([max(abs(run.losses[n] - loss) for n, loss in alone.losses.items()) for run in runs])
 
 
-@pytest.mark.parametrize(
-    "layout", [*(pytest.param(each, marks=pytest.mark.long) for each in (FSDP, TENSOR)), SEQUENCE]
-)
+@pytest.mark.long
+@pytest.mark.parametrize("layout", [FSDP, TENSOR, SEQUENCE])
 def test_a_checkpoint_moves_between_layouts_and_exports(train, tmp_path, layout):
     model = TRANSFORMER
     for shape, own, step in (("2x2", layout, 3), ("1x1", (), 6), ("2x2", layout, 9)):
