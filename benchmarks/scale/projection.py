@@ -42,15 +42,16 @@ def project(gpus: int, costs: saving.Costs, rates: Rates) -> Projection:
     def scoring(rows: int) -> float:
         return rows / (rates.scoring * cores)
 
-    quantizing = max(
-        moving(saves.checkpoint_bytes + tables), 4 * _DIM * ids / rates.quantizing / cores
-    )
+    # These stages read the weights, and not the optimizer's state.
+    weights = 4 * _DIM * ids
+    read = weights + ids * _VOCABULARY_BYTES
+    quantizing = max(moving(read + tables), weights / rates.quantizing / cores)
     loading = moving(export, rates.loading)
     parts = {
         "Saving the result": saves.final_save_seconds,
         "Metrics on the GPUs": training * _HELD_OUT_ROWS / _TRAINING_ROWS / _SCORING_GAIN,
         "Uploading the checkpoint": saves.upload_seconds,
-        "evaluate": moving(saves.checkpoint_bytes, rates.verifying * cores) + scoring(_CHECKED),
+        "evaluate": moving(read, rates.verifying * cores) + scoring(_CHECKED),
         "quantize": quantizing + scoring(_SAMPLED),
         "export": moving(export) + moving(export, rates.saving) + loading + scoring(_SAMPLED),
         # It is one large file, and so takes one thread.

@@ -26,6 +26,8 @@ class Chunk:
     columns: tuple[int, int]
     file: str
     checksum: str
+    #: Of the fp32 weights alone, so that scoring need not read the optimizer's state.
+    weight_checksum: str | None = None
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class Index:
 
     def to_json(self) -> dict[str, Any]:
         """An absent field is left out, so that an older checkpoint keeps its checksum."""
-        return {key: value for key, value in asdict(self).items() if value is not None}
+        return asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
 
     @property
     def checksum(self) -> str:
@@ -75,7 +77,11 @@ class Index:
 
 def write_index(folder: str, index: Index) -> None:
     """Call this once every other file of the checkpoint is stored."""
-    header = {"format_version": FORMAT_VERSION if index.plan else 1, "checksum": index.checksum}
+    is_first_format = not (index.plan or any(chunk.weight_checksum for chunk in index.chunks))
+    header = {
+        "format_version": 1 if is_first_format else FORMAT_VERSION,
+        "checksum": index.checksum,
+    }
     storage.write_json(storage.join(folder, INDEX_FILE), header | index.to_json())
 
 

@@ -3,6 +3,7 @@
 import json
 from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise, starmap
@@ -114,7 +115,8 @@ def write_chunk(folder: str, piece: TablePart) -> Chunk:
         for block in (memoryview(len(text).to_bytes(8, "little") + text), *arrays):
             hashed.update(block)
             file.write(block)
-    return Chunk(piece.table, piece.rows, piece.columns, name, hashed.hexdigest())
+    of_weights = xxhash.xxh3_128_hexdigest(arrays[[*header].index("weight")])
+    return Chunk(piece.table, piece.rows, piece.columns, name, hashed.hexdigest(), of_weights)
 
 
 def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:
@@ -125,7 +127,7 @@ def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:
 def write_compact_chunk(source: str, target: str, chunk: Chunk) -> Chunk:
     """Copy a chunk to another checkpoint as int8, without its optimizer state."""
     packed = to_int8(read_tensors(source, chunk.file, chunk.checksum)["weight"])
-    return replace(chunk, checksum=write_tensors(target, chunk.file, packed))
+    return replace(chunk, checksum=write_tensors(target, chunk.file, packed), weight_checksum=None)
 
 
 @dataclass(frozen=True)
@@ -167,6 +169,20 @@ class Checkpoint:
     def chunk(self, chunk: Chunk) -> dict[str, Tensor]:
         return read_tensors(self.folder, chunk.file, chunk.checksum)
 
+    def weights(self, chunk: Chunk) -> dict[str, Tensor]:
+        """As ``chunk``, but perhaps without the optimizer's state, which can be half of a file."""
+        if chunk.weight_checksum:
+            with (
+                suppress(FileNotFoundError, KeyError, safetensors.SafetensorError),
+                storage.local_copy(storage.join(self.folder, chunk.file)) as path,
+            ):
+                weight = safetensors.torch.load_file(path)["weight"]
+                shape = tuple(stop - start for start, stop in (chunk.rows, chunk.columns))
+                fits = (weight.dtype, weight.shape) == (torch.float32, shape)
+                if fits and xxhash.xxh3_128_hexdigest(weight.numpy().data) == chunk.weight_checksum:
+                    return {"weight": weight}
+        return self.chunk(chunk)  # It names whatever damage there is.
+
     def dense(self, prefix: str) -> dict[str, Tensor]:
         """The dense ``"weights."`` or the state of their ``"optimizer."``."""
         tensors = self.file(DENSE_FILE).items()
@@ -179,6 +195,7 @@ class Checkpoint:
 
     def fill(self, part: TablePart, with_state: bool) -> None:
         """Copy the stored values into a rectangle of a table."""
+        read = self.chunk if with_state or part.rehearsal_sum is not None else self.weights
         for band, chunks in self.bands[part.table].items():
             stored_columns, columns = _overlap(band, part.columns)
             if columns.start >= columns.stop:
@@ -187,7 +204,7 @@ class Checkpoint:
             stop = bisect_left(chunks, part.rows[1], key=lambda chunk: chunk.rows[0])
             for chunk in chunks[first:stop]:
                 stored_rows, rows = _overlap(chunk.rows, part.rows)
-                stored = {name: each[stored_rows] for name, each in self.chunk(chunk).items()}
+                stored = {name: each[stored_rows] for name, each in read(chunk).items()}
                 weight = stored["weight"] if "weight" in stored else from_int8(**stored)
                 part.weight[rows, columns] = weight[:, stored_columns]
                 if with_state and part.state is not None:

@@ -57,7 +57,7 @@ class _StoredTables(nn.Module):
         names = ("codes", "ranges") if checkpoint.index.compact else ("weight",)
         with ThreadPoolExecutor(cores()) as pool:  # Verifying a chunk reads all of it.
             every = checkpoint.index.chunks
-            mapped = dict(zip(every, pool.map(checkpoint.chunk, every), strict=True))
+            mapped = dict(zip(every, pool.map(checkpoint.weights, every), strict=True))
         for number, table in enumerate(checkpoint.tables):
             slots = np.flatnonzero(slot_tables.numpy() == number)
             for columns, chunks in checkpoint.bands[table.name].items():
@@ -66,7 +66,9 @@ class _StoredTables(nn.Module):
 
     def forward(self, indices: Tensor) -> Tensor:
         """The tables stay on the host, wherever the rest of the model is."""
-        embeddings, on_host = torch.empty(*indices.shape, self.dim), indices.cpu().numpy()
+        # Unlike torch, numpy asks for huge pages. Faulting small ones in takes most of the time.
+        embeddings = torch.from_numpy(np.empty((*indices.shape, self.dim), np.float32))
+        on_host = indices.cpu().numpy()
         for slots, columns, stacks in self.bands:
             wanted = on_host.take(slots, axis=1)
             if len(stacks) == 1:

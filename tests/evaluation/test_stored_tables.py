@@ -13,6 +13,7 @@ from clickmill.checkpoints import tensors
 from clickmill.checkpoints.int8 import from_int8, to_int8
 from clickmill.checkpoints.tensors import Checkpoint, TablePart, write_compact_chunk, write_tables
 from clickmill.config.recipe import parse_recipe
+from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events
 from clickmill.core.schema import Schema
 from clickmill.evaluation.trained import load_model
@@ -106,3 +107,22 @@ def test_a_lookup_takes_as_many_calls_with_many_chunks_as_with_one(tmp_path):
             tables(torch.arange(240).view(60, 4) % 61)
         counts.append(calls.count)
     assert counts[0] == counts[1]
+
+
+@pytest.mark.parametrize("damage", ["state", "weight", "header", "cut"])
+def test_scoring_verifies_the_weights_and_reads_nothing_else(tmp_path, damage):
+    checkpoint, plain = stored(tmp_path, "whole")
+    chunk = next(each for each in checkpoint.index.chunks if each.table == "a")
+    content = bytearray((tmp_path / chunk.file).read_bytes())
+    if damage == "cut":
+        content.pop()
+    else:
+        content[{"state": -plain[0].nbytes - 1, "weight": -1, "header": 12}[damage]] ^= 1
+    (tmp_path / chunk.file).write_bytes(content)
+    with pytest.raises(DamagedError, match="does not match its checksum"):
+        checkpoint.chunk(chunk)
+    if damage == "state":
+        assert torch.equal(checkpoint.read_block(0, 0, SIZES["a"]).weight, plain[0])
+    else:
+        with pytest.raises(DamagedError, match="does not match its checksum"):
+            load_model(checkpoint)
