@@ -38,7 +38,7 @@ class _Observer:
     checkpoints: int = 0
 
     def __call__(self, event: Event) -> None:
-        if event.get("replayed"):
+        if event.get("replayed") or self.peaks:
             return
         if event["kind"] == "log":
             print(f"  {event['message']}", file=sys.stderr)
