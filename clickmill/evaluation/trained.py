@@ -66,9 +66,7 @@ class _StoredTables(nn.Module):
 
     def forward(self, indices: Tensor) -> Tensor:
         """The tables stay on the host, wherever the rest of the model is."""
-        # Unlike torch, numpy asks for huge pages. Faulting small ones in takes most of the time.
-        embeddings = torch.from_numpy(np.empty((*indices.shape, self.dim), np.float32))
-        on_host = indices.cpu().numpy()
+        embeddings, on_host = torch.empty(*indices.shape, self.dim), indices.cpu().numpy()
         for slots, columns, stacks in self.bands:
             wanted = on_host.take(slots, axis=1)
             if len(stacks) == 1:
