@@ -117,7 +117,7 @@ def test_scoring_verifies_the_weights_and_reads_nothing_else(tmp_path, damage):
     if damage == "cut":
         content.pop()
     else:
-        content[{"state": -plain[0].nbytes - 1, "weight": -1, "header": 12}[damage]] ^= 1
+        content[{"state": -plain[0].nbytes - 1, "weight": -1, "header": 8}[damage]] ^= 1
     (tmp_path / chunk.file).write_bytes(content)
     with pytest.raises(DamagedError, match="does not match its checksum"):
         checkpoint.chunk(chunk)
