@@ -3,7 +3,6 @@
 Every export carries a copy of this file, which needs only numpy, pyarrow and torch.
 """
 
-import json
 import os
 import warnings
 from collections.abc import Callable
@@ -13,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import torch
 
+from clickmill.export.checksums import verify_export
 from clickmill.export.skew import FEWEST_ROWS, SKEW_RECORD, ColumnCounts
 from clickmill.ingest.columns import (
     ID_RULES,
@@ -27,7 +27,6 @@ from clickmill.ingest.times import to_calendar, to_times
 
 FORMAT_VERSION = 2
 MODEL_FILE = "model.pt"
-INPUTS_FILE = "inputs.json"
 _BATCH_ROWS = 4096
 
 
@@ -35,8 +34,7 @@ class Scorer:
     """The TorchScript model of an export's folder, on the CPU or another torch device."""
 
     def __init__(self, folder: str | os.PathLike[str], device: str = "cpu") -> None:
-        with open(os.path.join(folder, INPUTS_FILE), encoding="utf-8") as file:
-            inputs = json.load(file)
+        inputs = verify_export(folder, [MODEL_FILE])
         if inputs["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{folder} was exported by a later release. Upgrade clickmill.")
         self.device = device

@@ -21,15 +21,17 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import DataFile, ExportManifest, SampleRecord
 from clickmill.core.metrics import Metrics
+from clickmill.core.records import encode_record
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import Rows
 from clickmill.evaluation.scoring import LabelledRows, Score, scores_of
 from clickmill.evaluation.trained import Sample, trained_checkpoint
 from clickmill.export import description
 from clickmill.export.caught_up import check_caught_up
+from clickmill.export.checksums import CHECKSUMS, INPUTS_FILE, file_checksum
 from clickmill.export.formats import PT2, TORCHSCRIPT, Format
 from clickmill.export.parity import PARITY_ROWS, TOLERANCES, Reference, synthetic_rows
-from clickmill.export.scoring import INPUTS_FILE, MODEL_FILE
+from clickmill.export.scoring import MODEL_FILE
 from clickmill.export.skew import SKEW_RECORD, ColumnCounts
 from clickmill.features.encoder import load_encoder
 from clickmill.quantization.model import Precisions, load_quantized
@@ -115,11 +117,14 @@ def export_checkpoint(
             "formats": formats,
             "tolerance": TOLERANCES[plan.dense][0],
         }
-        storage.write_json(storage.join(staging, INPUTS_FILE), inputs)
         examples = description.make_examples(schema, synthetic, saved)
         storage.write_json(storage.join(staging, description.EXAMPLES_FILE), examples)
         scorer = description.standalone().encode()
         storage.write_bytes(storage.join(staging, description.SCORING_FILE), scorer)
+        inputs[CHECKSUMS] = {
+            name: file_checksum(storage.join(staging, name)) for name in storage.files(staging)
+        }
+        storage.write_bytes(storage.join(staging, INPUTS_FILE), encode_record(inputs))
         metrics, sample = _measure(saved, test, events) if test else (None, None)
         files = storage.files(staging)
     return ExportManifest(

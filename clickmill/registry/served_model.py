@@ -1,13 +1,28 @@
 """The registered model's code. MLflow copies this file, and it must import nothing of ours."""
 
 import importlib.util
+import json
 import os
 import sys
+import zlib
+from pathlib import Path
 
 import pandas as pd
 from mlflow import MlflowException
 from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel, PythonModelContext
+
+
+def _verify(source: Path) -> None:
+    """The scorer verifies the other files, but cannot vouch for its own code."""
+    path = source.with_name("inputs.json")
+    try:
+        known = json.loads(path.read_bytes()).get("checksums", {}).get(source.name)
+        path = source
+        if known and known["crc32"] != f"{zlib.crc32(source.read_bytes()):08x}":
+            raise ValueError("it does not match its checksum")
+    except (FileNotFoundError, ValueError) as error:
+        raise ValueError(f"{path} is damaged: {error}. Download the model again.") from None
 
 
 class ClickModel(PythonModel):
@@ -18,6 +33,7 @@ class ClickModel(PythonModel):
 
     def load_context(self, context: PythonModelContext) -> None:
         source = context.artifacts["scoring.py"]
+        _verify(Path(source))
         spec = importlib.util.spec_from_file_location(f"clickmill_scoring_{id(self)}", source)
         assert spec is not None
         assert spec.loader is not None

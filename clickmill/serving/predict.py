@@ -19,7 +19,8 @@ from clickmill.core.events import Events
 from clickmill.core.metrics import ScoreCounts
 from clickmill.core.schema import CRITEO, Clock, Schema
 from clickmill.evaluation.scoring import explain_full_gpu, require_device
-from clickmill.export.scoring import FORMAT_VERSION, INPUTS_FILE, MODEL_FILE, Scorer
+from clickmill.export.checksums import INPUTS_FILE, DamagedExport
+from clickmill.export.scoring import FORMAT_VERSION, MODEL_FILE, Scorer
 from clickmill.export.skew import SKEW_RECORD
 from clickmill.ingest.discovery import expand
 from clickmill.ingest.rejects import csv_lines, inert
@@ -90,6 +91,8 @@ def open_export(export: str, device: str = "cpu") -> Scorer:
     try:
         with explain_full_gpu():
             return Scorer(export, device)
+    except DamagedExport as error:
+        raise DamagedError(str(error)) from None
     except RuntimeError as error:
         reason = str(error).splitlines()[0]
         raise DamagedError(
