@@ -5,7 +5,7 @@ Every export carries a copy of this file, which needs only numpy, pyarrow and to
 
 import os
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ import pyarrow as pa
 import torch
 
 from clickmill.export.checksums import verify_export
-from clickmill.export.skew import FEWEST_ROWS, SKEW_RECORD, ColumnCounts
+from clickmill.export.skew import FEWEST_ROWS, SKEW_RECORD, ColumnCounts, Tally
 from clickmill.ingest.columns import (
     ID_RULES,
     BadValues,
@@ -30,10 +30,17 @@ MODEL_FILE = "model.pt"
 _BATCH_ROWS = 4096
 
 
-class Scorer:
-    """The TorchScript model of an export's folder, on the CPU or another torch device."""
+class BadInput(ValueError):
+    """The rows cannot be scored. The message names the column, and the row if there is one."""
 
-    def __init__(self, folder: str | os.PathLike[str], device: str = "cpu") -> None:
+
+class Scorer:
+    """The model of an export's folder. Several threads may call it at once."""
+
+    def __init__(
+        self, folder: str | os.PathLike[str], device: str = "cpu", threads: int | None = None
+    ) -> None:
+        """``threads`` is how many one call may use. Default: the runtime's own choice."""
         inputs = verify_export(folder, [MODEL_FILE])
         if inputs["format_version"] > FORMAT_VERSION:
             raise ValueError(f"{folder} was exported by a later release. Upgrade clickmill.")
@@ -42,6 +49,17 @@ class Scorer:
         self.numbers: list[str] = inputs["dense"]["columns"]
         self.categories: list[str] = inputs["ids"]["columns"]
         self.lists = {each["name"]: each["slots"] for each in inputs["ids"]["lists"]}
+        #: The main label first.
+        self.labels: list[str] = [inputs["files"]["label"], *inputs.get("other_labels", ())]
+        clock = inputs["ids"].get("clock", {})
+        read = [*self.numbers, *self.categories, *self.lists]
+        read = [name for name in read if name not in clock.get("columns", ())]
+        #: Every column that is read, and those of them that a caller must give.
+        self.columns: list[str] = [*dict.fromkeys(read + ([clock["column"]] if clock else []))]
+        optional = inputs["files"].get("optional_columns", ())
+        self.required_columns = [name for name in self.columns if name not in optional]
+        if threads:
+            torch.set_num_threads(threads)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", message=".*torch.jit.*")  # its deprecation notice
             self.model = torch.jit.load(os.path.join(folder, MODEL_FILE), map_location=device)
@@ -58,10 +76,42 @@ class Scorer:
         return scores
 
     def predict(self, table: Any) -> np.ndarray:
-        """Click probabilities for an Arrow, pandas or Polars table. Other columns are ignored.
+        """The main label's probability for each row. Columns that the model lacks are ignored.
 
-        Warns if enough rows are far from the validation rows in their missing or unknown values.
+        ``table`` is Arrow's, pandas' or Polars', a list of dicts, or a dict of lists. Warns if
+        enough rows are far from the validation rows in their missing or unknown values.
         """
+        arrays = self._arrays(table)
+        if len(arrays[0]) >= FEWEST_ROWS and (counts := self.column_counts()):
+            counts.add(*arrays)
+            if skew := counts.skew_from(self.inputs[SKEW_RECORD]):
+                warnings.warn(skew, stacklevel=2)
+        return self.score(*arrays)
+
+    def rank(self, shared: Mapping[str, Any], candidates: Any) -> np.ndarray:
+        """As ``predict``, for candidates that all have the values in ``shared`` too."""
+        return self.probabilities(candidates, shared)[self.labels[0]]
+
+    def probabilities(
+        self, table: Any, shared: Mapping[str, Any] | None = None, tally: Tally | None = None
+    ) -> dict[str, np.ndarray]:
+        """Every label's probabilities, by its name. A ``tally`` takes the place of the warning."""
+        if shared:
+            table = [{**shared, **row} for row in table]
+        arrays = self._arrays(table)
+        if tally:
+            tally.add(*arrays)
+        return {self.labels[0]: self.score(*arrays)}
+
+    def tally(self) -> Tally:
+        """An empty running count of missing values and unknown ids, for ``probabilities``."""
+        return Tally(self.inputs, self._look_up)
+
+    def _arrays(self, table: Any) -> tuple[np.ndarray, np.ndarray]:
+        if isinstance(table, list | Mapping):
+            import pandas
+
+            table = pandas.DataFrame(table, dtype=object)
         if not (hasattr(table, "shape") and hasattr(table, "columns")):
             raise TypeError(
                 f"Give an Arrow table, or a pandas or Polars DataFrame; not {type(table).__name__}."
@@ -75,21 +125,15 @@ class Scorer:
             ids.append(derived[name] if name in derived else self._convert(table, name, to_ids))
         for name, slots in self.lists.items():
             ids.append(to_slots(self._convert(table, name, self._to_lists), slots))
-        arrays = np.column_stack(dense), np.column_stack(ids)
-        if len(table) >= FEWEST_ROWS and (counts := self.column_counts()):
-            counts.add(*arrays)
-            if skew := counts.skew_from(self.inputs[SKEW_RECORD]):
-                warnings.warn(skew, stacklevel=2)
-        return self.score(*arrays)
+        return np.column_stack(dense), np.column_stack(ids)
 
     def column_counts(self) -> ColumnCounts | None:
         """Empty counts to compare with the validation rows, if the export has a record of those."""
+        return ColumnCounts(self.inputs, self._look_up) if SKEW_RECORD in self.inputs else None
 
-        def look_up(ids: np.ndarray) -> np.ndarray:
-            with torch.no_grad(), torch.jit.optimized_execution(False):
-                return self.model.encoder.ids(torch.tensor(ids, device=self.device)).cpu().numpy()
-
-        return ColumnCounts(self.inputs, look_up) if SKEW_RECORD in self.inputs else None
+    def _look_up(self, ids: np.ndarray) -> np.ndarray:
+        with torch.no_grad(), torch.jit.optimized_execution(False):
+            return self.model.encoder.ids(torch.tensor(ids, device=self.device)).cpu().numpy()
 
     def _calendar(self, table: Any) -> dict[str, np.ndarray]:
         """The ids of the features that are derived from the time."""
@@ -122,15 +166,15 @@ class Scorer:
         if count == 0 and name in self.inputs["files"].get("optional_columns", ()):
             return convert(pa.nulls(len(table), pa.string()))
         if count == 0:
-            raise ValueError(f"Column {name} is absent. Add it, with nulls where it has no value.")
+            raise BadInput(f"Column {name} is absent. Add it, with nulls where it has no value.")
         if count > 1:
-            raise ValueError(f"Column {name} is there {count} times. Keep one.")
+            raise BadInput(f"Column {name} is there {count} times. Keep one.")
         try:
             return convert(_as_arrow(table[name], name in self.lists))
         except BadValues as bad:
-            raise ValueError(f"Column {name}: {bad} (row {min(bad.reasons) + 1}).") from None
+            raise BadInput(f"Column {name}: {bad} (row {min(bad.reasons) + 1}).") from None
         except (ValueError, pa.ArrowException) as error:
-            raise ValueError(f"Column {name}: {error}.") from None
+            raise BadInput(f"Column {name}: {error}.") from None
 
 
 def _as_arrow(column: Any, may_be_lists: bool) -> pa.Array:

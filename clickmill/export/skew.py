@@ -4,6 +4,7 @@ Every export carries a copy of this code, so it needs only numpy.
 """
 
 import math
+import threading
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -18,6 +19,8 @@ _FAR = 0.6
 _SIGMAS = 5
 #: Up to so many rows may be the candidates of one request, which all have the same user.
 _ONE_REQUEST = 2000
+#: A tally counts so many rows of each call, and looks up so many at once.
+_TALLIED_ROWS, _TALLY_BATCH = 16, 128
 
 
 class ColumnCounts:
@@ -52,6 +55,22 @@ class ColumnCounts:
         self._present += (ids >= 0).sum(axis=0)
         self._unknown += ((ids >= 0) & (indices == 0)).sum(axis=0)
         self._varies |= (ids != ids[:1]).any(axis=0)
+
+    def totals(self) -> dict[str, dict[str, int]]:
+        """By column: ``rows``, and ``missing`` of them; for ids also ``ids``, and ``unknown``."""
+        present, unknown = self._present.tolist(), self._unknown.tolist()
+        columns = {
+            name: {"rows": self.rows, "missing": missing}
+            for name, missing in zip(self._dense, self._missing.tolist(), strict=True)
+        }
+        for name, (start, stop) in self._slots.items():
+            columns[name] = {
+                "rows": self.rows,
+                "missing": self.rows - present[start],
+                "ids": sum(present[start:stop]),
+                "unknown": sum(unknown[start:stop]),
+            }
+        return columns
 
     def record(self) -> dict[str, Any]:
         """The shares. ``unknown`` is of the ids that are present, and None if none is."""
@@ -100,6 +119,44 @@ class ColumnCounts:
     def _may_be_one_user(self, name: str) -> bool:
         start, stop = self._slots[name]
         return self._all_rows <= _ONE_REQUEST and not self._varies[start:stop].any()
+
+
+class Tally:
+    """Running counts over some rows of each call, cheap enough for every request of a server."""
+
+    def __init__(
+        self, inputs: Mapping[str, Any], look_up: Callable[[np.ndarray], np.ndarray]
+    ) -> None:
+        #: By column, the shares ``missing`` and ``unknown`` of the validation rows, as in
+        #: ``ColumnCounts.record``. Empty if the export has no record of them.
+        self.validation: Mapping[str, Any] = inputs.get(SKEW_RECORD, {}).get("columns", {})
+        self._counts, self._lock = ColumnCounts(inputs, look_up), threading.Lock()
+        self._random = np.random.default_rng(0)
+        self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
+        self._waiting_rows = 0
+
+    def add(self, dense: np.ndarray, ids: np.ndarray) -> None:
+        with self._lock:
+            if len(ids) > _TALLIED_ROWS:
+                picks = self._random.integers(len(ids), size=_TALLIED_ROWS)
+                dense, ids = dense[picks], ids[picks]
+            if len(ids):
+                self._waiting.append((dense, ids))
+                self._waiting_rows += len(ids)
+            if self._waiting_rows >= _TALLY_BATCH:
+                self._count()
+
+    def totals(self) -> dict[str, dict[str, int]]:
+        """As ``ColumnCounts.totals``. They only rise."""
+        with self._lock:
+            self._count()
+            return self._counts.totals()
+
+    def _count(self) -> None:
+        if self._waiting:
+            dense, ids = map(np.concatenate, zip(*self._waiting, strict=True))
+            self._counts.add(dense, ids)
+            self._waiting, self._waiting_rows = [], 0
 
 
 def _departure(new: float, old: float, new_rows: float, old_rows: float) -> float:

@@ -78,7 +78,7 @@ def predict_files(
     return {"rows": rows, "metrics": metrics if metrics["rows"] else None}
 
 
-def open_export(export: str, device: str = "cpu") -> Scorer:
+def open_export(export: str, device: str = "cpu", threads: int | None = None) -> Scorer:
     """The scorer of a local folder, or an error that says what is wrong with it."""
     for name in (MODEL_FILE, INPUTS_FILE):
         if not os.path.isfile(os.path.join(export, name)):
@@ -90,7 +90,7 @@ def open_export(export: str, device: str = "cpu") -> Scorer:
     require_device(device)
     try:
         with explain_full_gpu():
-            return Scorer(export, device)
+            return Scorer(export, device, threads)
     except DamagedExport as error:
         raise DamagedError(str(error)) from None
     except RuntimeError as error:
