@@ -82,6 +82,11 @@ class DataConfig(Section):
     lists: dict[Name, Annotated[int, Field(ge=1, le=1024)]] = Field(
         default={}, description="Multi-hot features, each with how many ids of its list to use."
     )
+    keep_last: list[Name] = Field(
+        default=[],
+        description="Lists whose last ids are used and not their first, such as a history that "
+        "ends with the newest.",
+    )
     optional_columns: list[Name] = Field(
         default=[], description="Features that a file may lack. They are then read as missing."
     )
@@ -192,12 +197,14 @@ class DataConfig(Section):
         """The schema of these settings alone. ``Recipe.columns`` adds the calendar features."""
         if self.format == "torchrec":
             singles = () if self.lists else CRITEO.sparse
-            return Schema.of("label", CRITEO.dense, singles, self.lists.items(), id_rule="torchrec")
+            schema = Schema.of("label", CRITEO.dense, singles, self.lists.items(), "torchrec")
+            return schema.keeping_last(self.keep_last)
         clock = Clock(self.time, self.time_format, self.timezone) if self.time else None
         if not (self.numbers or self.categories or self.lists):
             return replace(CRITEO, id_rule=self.id_rule or CRITEO.id_rule).with_clock(clock)
         features = self.numbers, self.categories, self.lists.items()
-        return Schema.of(self.label, *features, self.id_rule).with_clock(clock)
+        schema = Schema.of(self.label, *features, self.id_rule)
+        return schema.with_clock(clock).keeping_last(self.keep_last)
 
     @property
     def as_of_time(self) -> datetime | None:
@@ -330,6 +337,14 @@ class DataConfig(Section):
             raise ValueError(
                 f"optional_columns has {others[0]!r}, which is not in numbers, categories or "
                 "lists; add it there, or remove it"
+            )
+        return self
+
+    @model_validator(mode="after")
+    def _keep_the_end_of_lists_only(self) -> Self:
+        if others := [name for name in self.keep_last if name not in self.lists]:
+            raise ValueError(
+                f"keep_last has {others[0]!r}, which is not in lists; add it there, or remove it"
             )
         return self
 

@@ -1,6 +1,6 @@
 """The columns of a click log, rows of raw values in memory, and the tables that features read."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
@@ -39,6 +39,8 @@ class Column:
     role: Role
     #: How many of a multi-hot feature's ids are used.
     slots: int = 1
+    #: Whether those are a list's last ids, and not its first.
+    keep_last: bool = False
 
 
 @dataclass(frozen=True)
@@ -97,6 +99,17 @@ class Schema:
         added = (Column(name, Role.SPARSE) for name in replace(self, clock=clock).calendar)
         columns = (*kept[:end], *added, *kept[end:], Column(clock.column, Role.TIME))
         return replace(self, columns=columns, clock=clock)
+
+    def keeping_last(self, names: Container[str]) -> Self:
+        """With these multi-hot features using their last ids, and the others their first."""
+        columns = (
+            replace(c, keep_last=c.role == Role.MULTI_HOT and c.name in names) for c in self.columns
+        )
+        return replace(self, columns=(*columns,))
+
+    @cached_property
+    def keep_last(self) -> tuple[str, ...]:
+        return tuple(sorted(column.name for column in self.columns if column.keep_last))
 
     @cached_property
     def calendar(self) -> dict[str, str]:
@@ -173,6 +186,8 @@ class Schema:
         }
         if self.id_rule == "torchrec":
             record["format"] = "torchrec"  # As release 0.1.0 says it.
+        if self.keep_last:
+            record["keep_last"] = [*self.keep_last]
         if self.extras:
             record["extras"] = [[column.name, str(column.role)] for column in self.extras]
         if self.clock:
@@ -187,6 +202,7 @@ class Schema:
         features = record["numbers"], record["categories"], record["lists"].items()
         clock = Clock.from_json(record["clock"]) if "clock" in record else None
         schema = replace(cls.of(record["label"], *features, rule, extras), clock=clock)
+        schema = schema.keeping_last(record.get("keep_last", ()))
         return schema if rule else schema.as_first_released()
 
     def _named(self, role: Role) -> tuple[str, ...]:

@@ -130,7 +130,8 @@ def _tallies(every: Timeline, rule: RowRule) -> dict[str, Tally]:
 
 
 def _tally(schema: Schema, timezone: str, blocks: Iterator[Chosen]) -> dict[str, Tally]:
-    columns = fingerprint([schema.dense, [*schema.slots.items()], schema.id_rule])[:8]
+    layout = [schema.dense, [*schema.slots.items()], schema.id_rule, *schema.keep_last]
+    columns = fingerprint(layout)[:8]
     factors = scramble(np.arange(len(schema.dense) + schema.id_width), "columns") | np.uint64(1)
     parts = []
     for _, batch, picks, times in blocks:

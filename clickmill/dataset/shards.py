@@ -176,5 +176,6 @@ def copy_rows(
     start = len(schema.sparse)
     for name, slots in schema.multi_hot:
         picks, targets = picks[targets >= 0], targets[targets >= 0]
-        into.ids[targets, start : start + slots] = to_slots(batch[name].take(picks), slots)
+        ids = to_slots(batch[name].take(picks), slots, name in schema.keep_last)
+        into.ids[targets, start : start + slots] = ids
         start += slots

@@ -51,7 +51,7 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
     is_first_format = unused == later_keys and kind != "fnv1a-63-v2" and not schema.calendar
     firsts = accumulate((slots for _, slots in schema.multi_hot), initial=len(schema.sparse))
     return {
-        "format_version": 1 if is_first_format else scoring.FORMAT_VERSION,
+        "format_version": 1 if is_first_format and not schema.keep_last else scoring.FORMAT_VERSION,
         "call": "probability = model(dense, ids)",
         "torch": runtime_version("torch"),
         "dense": {
@@ -63,10 +63,12 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
         "ids": {
             "dtype": "int64",
             "width": schema.id_width,
-            "order": "the columns, then the first ids of each list in its slots, padded with -1",
+            "order": "the columns, then the first ids of each list in its slots, padded with -1"
+            + ("; with keep_last, its last ids, in the list's order" if schema.keep_last else ""),
             "columns": schema.sparse,
             "lists": [
                 {"name": name, "first_slot": first, "slots": slots}
+                | ({"keep_last": True} if name in schema.keep_last else {})
                 for (name, slots), first in zip(schema.multi_hot, firsts, strict=False)
             ],
             "list_separator": config.list_separator or "|",
@@ -99,8 +101,10 @@ def make_examples(schema: Schema, synthetic: Rows, score: Score) -> dict[str, An
     for place, name in enumerate(schema.sparse):
         known = f"{max(synthetic.ids[0, place], 0):08x}" if schema == CRITEO else f"example {place}"
         raw[name] = [known, _TRICKY[place % len(_TRICKY)], None]
-    for name, _ in schema.multi_hot:
-        raw[name] = [["one"], [*_TRICKY], None]
+    for name, count in schema.multi_hot:
+        # Too long for its slots, so that the example shows which end is kept.
+        earlier = [f"item {n}" for n in range(count) if name in schema.keep_last]
+        raw[name] = [["one"], [*earlier, *_TRICKY], None]
     if schema.format == "torchrec":
         raw |= {name: [2, -2, None] for name in schema.sparse}
         raw |= {name: [[2], [3, -2], None] for name, _ in schema.multi_hot}
@@ -115,7 +119,10 @@ def make_examples(schema: Schema, synthetic: Rows, score: Score) -> dict[str, An
     table, to_ids = pa.table(raw), ID_RULES[schema.id_rule]
     values = [to_numbers(table[name]) for name in schema.dense]
     slots = [derived[name] if name in derived else to_ids(table[name]) for name in schema.sparse]
-    slots += [to_slots(to_id_lists(table[name], "|", to_ids), n) for name, n in schema.multi_hot]
+    for name, count in schema.multi_hot:
+        slots.append(
+            to_slots(to_id_lists(table[name], "|", to_ids), count, name in schema.keep_last)
+        )
     dense = np.column_stack([synthetic.dense[:3, :0], *values])
     ids = np.column_stack([synthetic.ids[:3, :0], *slots])
     rows = zip(table.to_pylist(), dense, ids, score(dense, ids), strict=True)

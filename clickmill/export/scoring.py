@@ -6,6 +6,7 @@ Every export carries a copy of this file, which needs only numpy, pyarrow and to
 import os
 import warnings
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -49,6 +50,7 @@ class Scorer:
         self.numbers: list[str] = inputs["dense"]["columns"]
         self.categories: list[str] = inputs["ids"]["columns"]
         self.lists = {each["name"]: each["slots"] for each in inputs["ids"]["lists"]}
+        self.keep_last = {each["name"] for each in inputs["ids"]["lists"] if each.get("keep_last")}
         #: The main label first.
         self.labels: list[str] = [inputs["files"]["label"], *inputs.get("other_labels", ())]
         clock = inputs["ids"].get("clock", {})
@@ -124,7 +126,9 @@ class Scorer:
         for name in self.categories:
             ids.append(derived[name] if name in derived else self._convert(table, name, to_ids))
         for name, slots in self.lists.items():
-            ids.append(to_slots(self._convert(table, name, self._to_lists), slots))
+            last = name in self.keep_last
+            lists = self._convert(table, name, partial(self._to_lists, last=last))
+            ids.append(to_slots(lists, slots, last))
         return np.column_stack(dense), np.column_stack(ids)
 
     def column_counts(self) -> ColumnCounts | None:
@@ -154,11 +158,11 @@ class Scorer:
                 raise
             return to_numbers(column, ",")
 
-    def _to_lists(self, column: pa.Array) -> pa.Array:
+    def _to_lists(self, column: pa.Array, last: bool) -> pa.Array:
         rule, separator = self.inputs["ids"]["hash"], self.inputs["ids"]["list_separator"]
         if rule != "fnv1a-63":  # Models of release 0.1.0 keep every score that they gave.
             check_separator(column, self.inputs["files"]["list_separator"])
-        return to_id_lists(column, separator, ID_RULES[rule])
+        return to_id_lists(column, separator, ID_RULES[rule], last)
 
     def _convert(self, table: Any, name: str, convert: Callable[[pa.Array], Any]) -> Any:
         is_arrow = isinstance(table, pa.Table | pa.RecordBatch)

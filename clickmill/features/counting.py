@@ -14,6 +14,7 @@ from clickmill.core.events import Events
 from clickmill.core.workers import executor, slots
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet, Selection
+from clickmill.ingest.columns import to_slots
 
 _BLOCKS_PER_RUN = 128
 _IDS_PER_BATCH = 2**14
@@ -98,7 +99,10 @@ def _spill(shards: Shards, selection: Selection, location: str) -> list[_Run]:
         chosen = zip((batch[name] for batch in batches), filters, strict=True)
         column = pa.chunked_array([a if mask is None else a.filter(mask) for a, mask in chosen])
         missing = column.null_count
-        if name not in shards.schema.sparse:
+        if name in shards.schema.keep_last:
+            padded = (to_slots(lists, width, last=True) for lists in column.chunks)
+            column, missing = pa.chunked_array([ids[ids >= 0] for ids in padded], pa.int64()), 0
+        elif name not in shards.schema.sparse:
             column, missing = pc.list_flatten(pc.list_slice(column, 0, width)), 0
         present = tally(column.combine_chunks().drop_null().to_numpy())
         return [(np.array([-1]), np.array([missing])), present] if missing else [present]

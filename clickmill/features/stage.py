@@ -118,7 +118,7 @@ def _fit(
         tables=fitted.tables,
         warm_start=warm_start,
         encoder_checksum=checksums[0],
-        content=fingerprint([*content, recipe.data.logged_negatives]),
+        content=fingerprint([*content, recipe.data.logged_negatives, *shards.schema.keep_last]),
         first_values=fitted.first_values,
         times=times,
     )

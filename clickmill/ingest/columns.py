@@ -248,9 +248,12 @@ ID_RULES = {
 
 
 def to_id_lists(
-    column: pa.Array, separator: str, to_ids: Callable[[pa.Array], np.ndarray] = to_hashed_ids
+    column: pa.Array,
+    separator: str,
+    to_ids: Callable[[pa.Array], np.ndarray] = to_hashed_ids,
+    last: bool = False,
 ) -> pa.Array:
-    """list<int64> of each list's first ``MAX_SLOTS`` ids, without missing items.
+    """list<int64> of each list's first or ``last`` ``MAX_SLOTS`` ids, without missing items.
 
     A lone value is a list of one.
     """
@@ -268,7 +271,7 @@ def to_id_lists(
     parts = []
     for start, stop in pairwise([0, *cuts.tolist(), len(column)]):
         try:
-            parts.append(_id_lists(column[start:stop], separator, to_ids))
+            parts.append(_id_lists(column[start:stop], separator, to_ids, last))
         except BadValues as bad:
             raise _in_rows(bad, np.arange(start, stop)) from None
     return pa.concat_arrays(parts)
@@ -311,10 +314,11 @@ def check_separator(column: pa.Array, separator: str | None) -> None:
         )
 
 
-def to_slots(lists: pa.Array, slots: int) -> np.ndarray:
-    """The first ids of each list as int64 [rows, slots], padded with -1."""
+def to_slots(lists: pa.Array, slots: int, last: bool = False) -> np.ndarray:
+    """The first or ``last`` ids of each list, in order, as int64 [rows, slots], padded with -1."""
     offsets = lists.offsets.to_numpy()
-    places = offsets[:-1, None] + np.arange(slots)
+    starts = np.maximum(offsets[:-1], offsets[1:] - slots) if last else offsets[:-1]
+    places = starts[:, None] + np.arange(slots)
     filled = places < offsets[1:, None]
     ids = np.full(places.shape, -1, np.int64)
     ids[filled] = lists.values.to_numpy()[places[filled]]
@@ -392,7 +396,7 @@ def _label_test(positive: str | Sequence[str], decimal: str) -> Callable[[str], 
 
 
 def _id_lists(
-    column: pa.Array, separator: str, to_ids: Callable[[pa.Array], np.ndarray]
+    column: pa.Array, separator: str, to_ids: Callable[[pa.Array], np.ndarray], last: bool
 ) -> pa.Array:
     if not pa.types.is_nested(column.type):
         parse = parse_list_as_first_released if to_ids is to_ids_as_first_released else parse_list
@@ -409,7 +413,8 @@ def _id_lists(
     if not (filled := ids >= 0).all():
         ids, edges = ids[filled], np.append(0, np.cumsum(filled))[edges]
     if (lengths := np.diff(edges)).max(initial=0) > MAX_SLOTS:
-        ids = ids[np.arange(len(ids)) - np.repeat(edges[:-1], lengths) < MAX_SLOTS]
+        ends = np.repeat(edges[1:] - 1 if last else edges[:-1], lengths)
+        ids = ids[np.abs(np.arange(len(ids)) - ends) < MAX_SLOTS]
         edges = np.append(0, np.cumsum(np.minimum(lengths, MAX_SLOTS)))
     return pa.ListArray.from_arrays(edges.astype(np.int32), ids)
 

@@ -257,7 +257,7 @@ class Parser:
             # The file's first rows may have had no lists. A few last ones are no evidence.
             if schema.id_rule != "fnv1a-63" and table.num_rows >= OPENING_ROWS:
                 columns.check_separator(table[name], separator)
-            lists = columns.to_id_lists(table[name], separator, to_ids)
+            lists = columns.to_id_lists(table[name], separator, to_ids, name in schema.keep_last)
             return lists.cast(pa.list_(pa.from_numpy_dtype(stored)))
         ids = to_ids(table[name])
         return _nullable(ids.astype(stored, copy=False), ids >= 0)

@@ -42,6 +42,8 @@ def new_inputs(ours: Schema, theirs: Schema) -> str | None:
         return f"{', '.join(changed)} in another form"
     if longer := [name for name, slots in ours.multi_hot if slots > theirs.slots[name]]:
         return f"more ids of {', '.join(longer)}"
+    if turned := sorted(shared & ({*ours.keep_last} ^ {*theirs.keep_last})):
+        return f"the other end of {', '.join(turned)}"
     # Whoever calls model.pt gives the columns by their places, and hashes ids itself.
     if [name for name in theirs.features if name in shared] != [*ours.features]:
         return "its columns in another order"

@@ -119,6 +119,8 @@ def _lacking(ours: Schema, theirs: Schema) -> bool:
     shared = shared_features(ours, theirs)
     if theirs.slots and ours.id_rule != theirs.id_rule:
         return True
+    if shared & ({*ours.keep_last} ^ {*theirs.keep_last}):  # Shards hold one end of a long list.
+        return True
     if theirs.calendar and ours.clock and theirs.clock:
         return ours.clock.timezone != theirs.clock.timezone or shared != {*theirs.features}
     return shared != {*theirs.features}
@@ -163,6 +165,7 @@ def _reading(recipe: Recipe, ours: Schema, theirs: Schema) -> Recipe:
         "categories": [name for name in theirs.sparse if name not in theirs.calendar]
         + [name for name in ours.sparse if name not in taken],
         "lists": dict(theirs.multi_hot) | lists,
+        "keep_last": [*theirs.keep_last, *(name for name in ours.keep_last if name in lists)],
         "id_rule": theirs.id_rule,
     }
     read = [*update["numbers"], *update["categories"], *update["lists"]]

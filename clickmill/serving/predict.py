@@ -107,7 +107,7 @@ def _schema(scorer: Scorer) -> Schema:
     features = scorer.numbers, sparse, scorer.lists.items()
     is_criteo = Schema.of(CRITEO.label, *features, rule) == CRITEO
     schema = CRITEO if is_criteo else Schema.of(label, *features, rule)
-    return schema.with_clock(clock and Clock.from_json(clock))
+    return schema.with_clock(clock and Clock.from_json(clock)).keeping_last(scorer.keep_last)
 
 
 def check_target(out: str, inputs: Sequence[str]) -> None:

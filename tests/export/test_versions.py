@@ -16,6 +16,7 @@ OWN = 'data.categories=["site"]'
         ((OWN,), 2),
         ((OWN, "data.id_rule=fnv1a-63", 'data.optional_columns=["site"]'), 2),
         ((OWN, "data.id_rule=fnv1a-63", "data.time=at", 'features.calendar=["hour"]'), 2),
+        (("data.lists.seen=2", 'data.keep_last=["seen"]'), 2),
     ],
 )
 def test_release_0_1_0_is_kept_from_what_it_would_misread(settings, version):
