@@ -151,8 +151,9 @@ class Checkpoint:
 
     @cached_property
     def tables(self) -> tuple[TableSpec, ...]:
-        lookups = self.index.recipe["features"]["multi_hot_sizes"]
-        return table_specs(self.schema, self.index.tables, self.config.embedding_dim, lookups)
+        features, dim = self.index.recipe["features"], self.config.embedding_dim
+        lookups, shared = features["multi_hot_sizes"], features.get("shared_tables")
+        return table_specs(self.schema, self.index.tables, dim, lookups, shared)
 
     @cached_property
     def bands(self) -> dict[str, dict[Range, list[Chunk]]]:

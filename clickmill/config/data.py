@@ -11,7 +11,7 @@ from zoneinfo import ZoneInfo
 from pydantic import Field, field_validator, model_validator
 
 from clickmill.config.section import Section
-from clickmill.core.schema import CRITEO, Clock, Schema
+from clickmill.core.schema import CRITEO, Clock, Column, Role, Schema
 from clickmill.core.urls import conceal
 
 PATH_KEYS = ("paths", "val_paths", "test_paths")
@@ -73,6 +73,20 @@ class DataConfig(Section):
         description='Which values of the label count as 1: a threshold such as ">= 4", or a list '
         "of them. All others count as 0.",
     )
+    other_labels: list[Name] = Field(
+        default=[],
+        description="More columns of 0 and 1 to predict, each with an output of its own. A "
+        "missing value leaves the row out of that label's loss and metrics.",
+    )
+    weight: Name | None = Field(
+        default=None, description="The column of each row's weight, in the loss and all metrics."
+    )
+    group: Name | None = Field(
+        default=None, description="The column, such as the user, for the AUC within groups."
+    )
+    segments: list[Name] = Field(
+        default=[], description="Columns whose frequent values each get metrics of their own."
+    )
     numbers: list[Name] = Field(
         default=[],
         description="Dense features: numeric columns. With no numbers, categories or lists: "
@@ -88,7 +102,9 @@ class DataConfig(Section):
         "ends with the newest.",
     )
     optional_columns: list[Name] = Field(
-        default=[], description="Features that a file may lack. They are then read as missing."
+        default=[],
+        description="Columns that a file may lack. They are then read as missing, and a weight "
+        "as 1.",
     )
     id_rule: Literal["criteo", "fnv1a-63", "fnv1a-63-v2"] | None = Field(
         default=None,
@@ -201,10 +217,21 @@ class DataConfig(Section):
             return schema.keeping_last(self.keep_last)
         clock = Clock(self.time, self.time_format, self.timezone) if self.time else None
         if not (self.numbers or self.categories or self.lists):
-            return replace(CRITEO, id_rule=self.id_rule or CRITEO.id_rule).with_clock(clock)
-        features = self.numbers, self.categories, self.lists.items()
-        schema = Schema.of(self.label, *features, self.id_rule)
-        return schema.with_clock(clock).keeping_last(self.keep_last)
+            schema = replace(CRITEO, id_rule=self.id_rule or CRITEO.id_rule)
+        else:
+            features = self.numbers, self.categories, self.lists.items()
+            schema = Schema.of(self.label, *features, self.id_rule)
+        return schema.with_extras(self._for_metrics).with_clock(clock).keeping_last(self.keep_last)
+
+    @property
+    def _for_metrics(self) -> list[Column]:
+        named = {
+            Role.OTHER_LABEL: self.other_labels,
+            Role.WEIGHT: [self.weight],
+            Role.GROUP: [self.group],
+            Role.SEGMENT: self.segments,
+        }
+        return [Column(name, role) for role, names in named.items() for name in names if name]
 
     @property
     def as_of_time(self) -> datetime | None:
@@ -317,8 +344,12 @@ class DataConfig(Section):
 
     @model_validator(mode="after")
     def _name_each_column_once(self) -> Self:
-        names = Counter([self.label, *self.numbers, *self.categories, *self.lists])
-        if twice := [name for name, count in names.items() if count > 1]:
+        labels = [self.label, *self.other_labels]
+        names = Counter([*labels, *self.numbers, *self.categories, *self.lists])
+        twice = [name for name, count in (names | Counter(self.segments)).items() if count > 1]
+        twice += [name for name in (self.weight, self.group, *self.segments) if name in labels]
+        twice += [name for name in self.other_labels if name in self.columns.features]
+        if twice:
             raise ValueError(f"the column {twice[0]!r} is named twice; give it one role")
         if self.time in names:
             raise ValueError(
@@ -327,13 +358,16 @@ class DataConfig(Section):
             )
         if self.time_format and not self.time:
             raise ValueError("time_format needs data.time, the column that it describes")
-        if self.id_column == "probability":
-            raise ValueError("id_column cannot be 'probability', which is the scores' column")
+        if self.id_column in ("probability", *(f"probability_{n}" for n in self.other_labels)):
+            raise ValueError(f"id_column cannot be {self.id_column!r}, which is the scores' column")
+        if listed := [name for name in (self.group, *self.segments) if name in self.lists]:
+            raise ValueError(f"{listed[0]!r} is a list; a group or segment has one value to a row")
         return self
 
     @model_validator(mode="after")
     def _make_only_features_optional(self) -> Self:
-        if others := [name for name in self.optional_columns if name not in self.columns.features]:
+        known = {*self.columns.features, *(column.name for column in self._for_metrics)}
+        if others := [name for name in self.optional_columns if name not in known]:
             raise ValueError(
                 f"optional_columns has {others[0]!r}, which is not in numbers, categories or "
                 "lists; add it there, or remove it"
@@ -354,6 +388,7 @@ class DataConfig(Section):
         if self.format == "torchrec" and (
             (self.label, (*fixed.slots,)) != (CRITEO.label, CRITEO.sparse)
             or self.time
+            or self._for_metrics
             or self.numbers not in ([], [*fixed.dense])
             or self.categories not in ([], [*fixed.sparse])
         ):

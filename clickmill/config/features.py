@@ -54,6 +54,16 @@ class FeaturesConfig(Section):
         default=[],
         description="Sparse features to derive from data.time, on the clock of data.timezone.",
     )
+    shared_tables: dict[str, str] = Field(
+        default={},
+        description="Columns that use another's vocabulary and table, as in { watch_seq = "
+        '"video_id" }.',
+    )
+    pooling: dict[str, Literal["sum", "mean", "sqrt"]] = Field(
+        default={},
+        description="By list, how its embeddings become one. sqrt: their sum over the square "
+        "root of their number. Default: sum.",
+    )
     multi_hot_sizes: list[Annotated[int, Field(ge=1, le=1000)]] = Field(
         default=[],
         description="MLPerf's synthetic load: for each sparse feature, how many embedding "
@@ -67,4 +77,18 @@ class FeaturesConfig(Section):
     def _log_squared_has_room(self) -> Self:
         if self.bucket_edges == "log_squared" and self.number_buckets not in (0, 256):
             raise ValueError("log_squared makes some 200 buckets, so set number_buckets = 256")
+        return self
+
+    @model_validator(mode="after")
+    def _shared_tables_have_one_owner(self) -> Self:
+        for name, owner in self.shared_tables.items():
+            if owner in self.shared_tables:
+                raise ValueError(
+                    f"in shared_tables, {name!r} uses the table of {owner!r}, which has none of "
+                    "its own; name the same owner for all that share a table"
+                )
+            if name in self.max_ids_by_column | self.hash_rows_by_column:
+                raise ValueError(f"{name!r} has no table of its own; set the size of {owner!r}")
+            if self.multi_hot_sizes:
+                raise ValueError("multi_hot_sizes needs a table for each column; share none")
         return self

@@ -20,7 +20,7 @@ from clickmill.core.errors import UserError
 HEAD_SIZE = 16
 
 #: The keys of ``models.MODELS``, which reading a recipe cannot import because it needs torch.
-MODEL_KINDS = ("dcn", "dlrm", "dlrm_projection", "fcn", "transformer", "custom")
+MODEL_KINDS = ("dcn", "dlrm", "dlrm_projection", "fcn", "transformer", "mmoe", "custom")
 
 
 class ModelConfig(Section):
@@ -32,7 +32,8 @@ class ModelConfig(Section):
         default="dcn",
         description="dcn: DCNv2, with low-rank cross layers. dlrm: pairwise dot products. "
         "dlrm_projection: dot products of learnt projections. fcn: FCN (DCNv3). transformer: "
-        "attention between the features. custom: the class in import_path.",
+        "attention between the features. mmoe: experts, with a gate and a tower for each label. "
+        "custom: the class in import_path.",
         json_schema_extra={"enum": [*MODEL_KINDS]},
     )
     embedding_dim: int = Field(default=16, ge=1, le=2048, description="Width of every table.")
@@ -61,6 +62,9 @@ class ModelConfig(Section):
         multiple_of=HEAD_SIZE,
         description=f"Width of a token; each {HEAD_SIZE} make one attention head (transformer).",
     )
+    experts: int = Field(
+        default=4, ge=1, description="Number of experts, each as wide as top_layers (mmoe)."
+    )
     dropout: float = Field(
         default=0.0,
         ge=0,
@@ -70,6 +74,9 @@ class ModelConfig(Section):
     import_path: str | None = Field(
         default=None,
         description="A model of your own: FILE.py:CLASS, relative to the recipe, or MODULE:CLASS.",
+    )
+    params: dict[str, Any] = Field(
+        default={}, description="Values of your own, which that model reads as config.params."
     )
     source_code: str | None = Field(
         default=None,
@@ -100,6 +107,14 @@ class ModelConfig(Section):
                 raise ValueError(f"write import_path as FILE.py:CLASS, not {self.import_path!r}")
         if (self.import_path is None) != (self.source_code is None):
             raise ValueError("import_path and source_code go together; load_recipe reads the code")
+        if self.params and self.import_path is None:
+            raise ValueError("params are for a model of your own; set import_path, or remove them")
+        return self
+
+    @model_validator(mode="after")
+    def _experts_have_layers(self) -> Self:
+        if self.kind == "mmoe" and not self.top_layers:
+            raise ValueError("mmoe's experts have the widths of top_layers; give at least one")
         return self
 
     @model_validator(mode="after")

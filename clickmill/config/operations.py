@@ -76,6 +76,18 @@ class PromotionConfig(Section):
         ge=0,
         description="How much further from 1 its calibration may be than the champion's.",
     )
+    max_group_auc_loss: float = Field(
+        default=0.002,
+        ge=0,
+        le=1,
+        description="With data.group: how far its AUC within groups may be below the champion's.",
+    )
+    max_segment_loss: float = Field(
+        default=0.01,
+        ge=0,
+        description="With data.segments: how far its AUC may fall in one, and by what share its "
+        "log loss may rise there. These two limits only count a loss that is beyond chance.",
+    )
     min_rows: int = Field(
         default=1000,
         ge=1,

@@ -97,6 +97,26 @@ class Recipe(Section):
             raise ValueError(f"features.calendar adds the column {min(taken)!r}; rename yours")
         return self
 
+    @model_validator(mode="after")
+    def _settings_name_known_columns(self) -> Self:
+        schema, shared = self.columns, self.features.shared_tables
+        named = {
+            "train.label_weights": (self.train.label_weights, schema.labels[1:], "other_labels"),
+            "features.pooling": (self.features.pooling, dict(schema.multi_hot), "lists"),
+            "features.shared_tables": (
+                [*shared, *shared.values()],
+                schema.slots,
+                "categories or lists",
+            ),
+        }
+        for setting, (names, known, where) in named.items():
+            if unknown := [name for name in names if name not in known]:
+                raise ValueError(
+                    f"{setting} names {unknown[0]!r}, which is not in data.{where}; add it there, "
+                    "or remove it"
+                )
+        return self
+
     @property
     def columns(self) -> Schema:
         """The schema that a new model gets. A trained one is read for with its own."""

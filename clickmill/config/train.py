@@ -1,7 +1,7 @@
 """The recipe's ``[train]`` section."""
 
 from importlib.util import find_spec
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, model_validator
 
@@ -116,6 +116,9 @@ class TrainConfig(Section):
         description="Share of the non-clicks to train on. Probabilities stay calibrated.",
     )
 
+    label_weights: dict[str, Annotated[float, Field(gt=0)]] = Field(
+        default={}, description="By name, the weight of other labels' losses. Default: 1."
+    )
     validate_every: int | None = Field(
         default=None,
         ge=1,

@@ -191,6 +191,9 @@ class FeaturesManifest:
     first_values: list[str] = field(default_factory=list)
     #: None without a time column.
     times: RowTimes | None = None
+    #: With weights or other labels: each label's rate, and the mean weight, in the training rows.
+    base_rates: list[float] = field(default_factory=list)
+    mean_weight: float = 1.0
 
 
 @dataclass(frozen=True)

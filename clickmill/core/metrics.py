@@ -1,9 +1,11 @@
 """AUC, log loss, normalised entropy and calibration, in bounded memory."""
 
 import math
-from collections.abc import Iterable
+import re
+import zlib
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NotRequired
 
 import numpy as np
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic needs this one.
@@ -24,13 +26,25 @@ class Metrics(TypedDict):
     logloss: float | None
     normalized_entropy: float | None
     calibration: float | None
+    #: These two count rows, whatever their weights.
     rows: int
     clicks: int
+    #: With ``data.group``: how many groups have both classes, and the share of all groups that
+    #: was sampled. The standard error is that over groups, and so covers the sampling.
+    group_auc: NotRequired[float | None]
+    group_auc_stderr: NotRequired[float | None]
+    groups: NotRequired[int]
+    group_share: NotRequired[float]
+    #: By other label, and by segment column and value.
+    labels: NotRequired[dict[str, "Metrics"]]
+    segments: NotRequired[dict[str, dict[str, "Metrics"]]]
+    #: In a segment, the 95% interval of each figure that it has.
+    intervals: NotRequired[dict[str, list[float]]]
 
 
 @dataclass
 class ScoreCounts:
-    """How many clicks and other rows got each score."""
+    """How many clicks and other rows got each score. Either all rows have weights, or none."""
 
     #: How many rows each non-click stands for, where the logs hold only some of them.
     negative_weight: float = 1.0
@@ -39,27 +53,33 @@ class ScoreCounts:
     score_sum: float = 0.0
     # A non-negative float32 sorts as its bits do, so dropping low bits pools close scores.
     _dropped_bits: int = 0
-    _parts: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = field(default_factory=list)
+    # Bits, clicks and other rows. With weights those are sums of weights, and two more such pairs
+    # follow: the sums of their squares, and the numbers of rows.
+    _parts: list[tuple[np.ndarray, ...]] = field(default_factory=list)
     _pending: int = 0
 
-    def add(self, labels: np.ndarray, probabilities: np.ndarray) -> None:
+    def add(
+        self, labels: np.ndarray, probabilities: np.ndarray, weights: np.ndarray | None = None
+    ) -> None:
         """Count a batch. A score outside [0, 1] means that the model has diverged."""
         scores = np.array(probabilities, np.float32)
         if not ((scores >= 0) & (scores <= 1)).all():
             raise DivergedError("The model's scores are not finite")
         clicked = labels == 1
-        clipped = scores.astype(np.float64).clip(PROBABILITY_CLIP, 1 - PROBABILITY_CLIP)
-        weights = np.where(clicked, 1.0, self.negative_weight)
-        self.loss_sum -= float((weights * np.log(np.where(clicked, clipped, 1 - clipped))).sum())
-        self.score_sum += float((weights * scores).sum())
-        self.add_counted(scores.view(np.uint32), clicked, ~clicked)
+        traffic, columns = np.where(clicked, 1.0, self.negative_weight), [clicked, ~clicked]
+        if weights is not None:
+            traffic, exact = traffic * weights, weights.astype(np.float64)
+            columns = [each * exact**power for power in (1, 2, 0) for each in columns]
+        self.loss_sum += float((traffic * log_losses(clicked, scores)).sum())
+        self.score_sum += float((traffic * scores).sum())
+        self.add_counted(scores.view(np.uint32), *columns)
 
     @staticmethod
     def merge(parts: Iterable["ScoreCounts"]) -> "ScoreCounts":
         """The counts of all parts together."""
         merged = ScoreCounts()
         for part in parts:
-            merged.negative_weight = part.negative_weight
+            merged.negative_weight, merged.most_scores = part.negative_weight, part.most_scores
             merged.loss_sum += part.loss_sum
             merged.score_sum += part.score_sum
             counted = part.compact()
@@ -67,51 +87,74 @@ class ScoreCounts:
             merged.add_counted(*counted)
         return merged
 
-    def compact(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def compact(self) -> tuple[np.ndarray, ...]:
         """The distinct scores' bits in rising order, with their clicks and other rows."""
         nothing = (np.empty(0, np.uint32), np.empty(0), np.empty(0))
-        bits, clicks, others = map(np.concatenate, zip(nothing, *self._parts, strict=True))
+        parts = [part for part in self._parts if len(part[0])] or [nothing]
+        bits, *columns = map(np.concatenate, zip(*parts, strict=True))
         while True:
             bits, group = np.unique(
                 bits >> self._dropped_bits << self._dropped_bits, return_inverse=True
             )
-            clicks, others = np.bincount(group, clicks), np.bincount(group, others)
+            columns = [np.bincount(group, column) for column in columns]
             if len(bits) <= self.most_scores:
                 break
             self._dropped_bits += 1
-        self._parts, self._pending = [(bits, clicks, others)], 0
-        return bits, clicks, others
+        self._parts, self._pending = [(bits, *columns)], 0
+        return self._parts[0]
 
     def metrics(self) -> Metrics:
         """The metrics of all rows so far."""
-        _, clicks, others = self.compact()
-        positives, negatives = int(clicks.sum()), int(others.sum())
-        rows = positives + negatives
-        traffic = (positives, negatives * self.negative_weight)
+        _, *columns = self.compact()
+        clicks, others = columns[:2]
+        traffic = (float(clicks.sum()), float(others.sum()) * self.negative_weight)
         auc = stderr = entropy = None
-        if positives and negatives:
-            auc, stderr = _auc(clicks, others)
+        if all(traffic):
+            auc, stderr = _auc(*columns[:4])
             entropy = self.loss_sum / -sum(n * math.log(n / sum(traffic)) for n in traffic)
+        positives, negatives = (int(column.sum()) for column in columns[-2:])
         return {
             "auc": auc,
             "auc_stderr": stderr,
-            "logloss": self.loss_sum / sum(traffic) if rows else None,
+            "logloss": self.loss_sum / sum(traffic) if any(traffic) else None,
             "normalized_entropy": entropy,
-            "calibration": self.score_sum / positives if positives else None,
-            "rows": rows,
+            "calibration": self.score_sum / traffic[0] if traffic[0] else None,
+            "rows": positives + negatives,
             "clicks": positives,
+        }
+
+    def standard_errors(self) -> dict[str, float]:
+        """Of the log loss, normalised entropy and calibration, where the rows have both classes."""
+        bits, *columns = self.compact()
+        factors = np.array([[1.0], [self.negative_weight]])
+        traffic = np.array(columns[:2]) * factors
+        if not (totals := traffic.sum(axis=1, keepdims=True)).all():
+            return {}
+        squares = np.array(columns[2:4] or columns[:2]) * factors**2
+        clicked, scores = np.array([[True], [False]]), bits.view(np.float32)
+        losses = log_losses(clicked, scores)
+
+        def of_ratio(above: Any, below: Any) -> float:
+            total = (traffic * below).sum()
+            residuals = above - below * (traffic * above).sum() / total
+            return float(np.sqrt((squares * residuals**2).sum()) / total)
+
+        return {
+            "logloss": of_ratio(losses, 1),
+            "normalized_entropy": of_ratio(losses, -np.log(totals / totals.sum())),
+            "calibration": of_ratio(scores, clicked),
         }
 
     def curves(self, roc_points: int = 200, calibration_bins: int = 20) -> dict[str, Any]:
         """The ROC curve, and predicted against observed click rates in bins of equal rows."""
-        bits, clicks, others = self.compact()
+        bits, clicks, others, *_ = self.compact()
         picks = np.unique(np.linspace(0, len(bits) - 1, roc_points).astype(int))
         tpr, fpr = (
-            [0.0, *(np.cumsum(each[::-1])[picks] / max(each.sum(), 1)).tolist()]
+            [0.0, *(np.cumsum(each[::-1])[picks] / (each.sum() or 1)).tolist()]
             for each in (clicks, others)
         )
         rows = clicks + others * self.negative_weight
-        group = ((np.cumsum(rows) - rows) * calibration_bins // rows.sum()).astype(int)
+        group = ((np.cumsum(rows) - rows) * calibration_bins // (rows.sum() or 1)).astype(int)
         sizes = np.bincount(group, rows)
         predicted, observed = (
             (np.bincount(group, each)[sizes > 0] / sizes[sizes > 0]).tolist()
@@ -123,19 +166,53 @@ class ScoreCounts:
             "calibration": {"predicted": predicted, "observed": observed, "rows": counts},
         }
 
-    def add_counted(self, bits: np.ndarray, clicks: np.ndarray, others: np.ndarray) -> None:
+    def add_counted(self, bits: np.ndarray, *columns: np.ndarray) -> None:
         """Take scores as ``compact`` gives them. The sums are left to the caller."""
-        self._parts.append((bits, clicks, others))
+        self._parts.append((bits, *columns))
         self._pending += len(bits)
         if self._pending > self.most_scores:
             self.compact()
 
 
-def metrics_of(labels: np.ndarray, scores: np.ndarray, negative_weight: float) -> Metrics:
+def metrics_of(
+    labels: np.ndarray,
+    scores: np.ndarray,
+    negative_weight: float,
+    weights: np.ndarray | None = None,
+) -> Metrics:
     """The metrics of probabilities that are all in memory."""
     counts = ScoreCounts(negative_weight)
-    counts.add(labels, scores)
+    counts.add(labels, scores, weights)
     return counts.metrics()
+
+
+def metric_key(*parts: str) -> str:
+    """A name that MLflow takes. A user's text that does not fit gets its hash, to stay distinct."""
+
+    def safe(part: str) -> str:
+        kept = re.sub(r"[^\w -]", "_", part)[:40]
+        return part if kept == part and part else f"{kept}-{zlib.crc32(part.encode()):08x}"
+
+    return ".".join(map(safe, parts))
+
+
+def flatten(prefix: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Figures as ``PREFIX_KEY``, with nested ones as in ``test_segments.tab.1.auc``."""
+
+    def below(path: tuple[str, ...], value: Any) -> Iterator[tuple[str, Any]]:
+        if isinstance(value, Mapping):
+            for key, inner in value.items():
+                yield from below((*path, key), inner)
+        elif not isinstance(value, list):  # Intervals are in the report.
+            yield metric_key(*path), value
+
+    for key, value in values.items():
+        yield from below((f"{prefix}_{key}",), value)
+
+
+def log_losses(clicked: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    clipped = scores.astype(np.float64).clip(PROBABILITY_CLIP, 1 - PROBABILITY_CLIP)
+    return -np.log(np.where(clicked, clipped, 1 - clipped))
 
 
 def auc_of(labels: np.ndarray, scores: np.ndarray) -> float:
@@ -145,13 +222,14 @@ def auc_of(labels: np.ndarray, scores: np.ndarray) -> float:
     return _auc(clicks, others)[0] if clicks.any() and others.any() else 0.5
 
 
-def _auc(clicks: np.ndarray, others: np.ndarray) -> tuple[float, float]:
+def _auc(clicks: np.ndarray, others: np.ndarray, *squares: np.ndarray) -> tuple[float, float]:
     """AUC and DeLong's standard error, from the counts at each score in rising order."""
-    positives, negatives = int(clicks.sum()), int(others.sum())
+    positives, negatives = float(clicks.sum()), float(others.sum())
     # The share of the other class that each score ranks right; ties count half.
     beaten = (np.cumsum(others) - others / 2) / negatives
     beating = 1 - (np.cumsum(clicks) - clicks / 2) / positives
     auc = float((clicks * beaten).sum() / positives)
+    clicks, others = squares or (clicks, others)
     return auc, math.sqrt(
         (clicks * (beaten - auc) ** 2).sum() / positives**2
         + (others * (beating - auc) ** 2).sum() / negatives**2

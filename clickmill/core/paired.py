@@ -12,7 +12,7 @@ from functools import cached_property
 import numpy as np
 
 from clickmill.core.manifests import SampleRecord
-from clickmill.core.metrics import Metrics, metrics_of
+from clickmill.core.metrics import Metrics, log_losses, metrics_of
 
 #: A sample decides once its figure is this many standard errors from the limit.
 STANDARD_ERRORS = 3
@@ -40,33 +40,49 @@ class Paired:
     negative_weight: float = 1.0
     #: If the rows are a sample: the number of rows that it was drawn from.
     drawn_from: int | None = None
+    weights: np.ndarray | None = None
+    #: Rows of one group, such as a user's, are no independent evidence. -1: it has none.
+    groups: np.ndarray | None = None
 
     @cached_property
     def before(self) -> Metrics:
-        return metrics_of(self.labels, self.scores[0], self.negative_weight)
+        return metrics_of(self.labels, self.scores[0], self.negative_weight, self.weights)
 
     @cached_property
     def after(self) -> Metrics:
-        return metrics_of(self.labels, self.scores[1], self.negative_weight)
+        return metrics_of(self.labels, self.scores[1], self.negative_weight, self.weights)
 
     @cached_property
     def auc_stderr(self) -> float:
         """That of the difference in AUC."""
-        before, after = (_influence_on_auc(self.labels == 1, each) for each in self.scores)
-        return self._stderr(after - before)
+        return self._stderr(self._influence_on_auc)
 
     @cached_property
     def shift_stderr(self) -> float:
         """That of the ratio of the predicted clicks."""
         before, after = self._predicted
+        if not before.sum():
+            return 0.0
         return self._stderr((after - before * (after.sum() / before.sum())) / before.sum())
 
     @cached_property
     def calibration_stderr(self) -> float:
         """That of the difference in the calibrations' distances from 1, on either side of it."""
-        clicks = max(self.before["clicks"], 1)
-        before, after = ((p - self.labels * (p.sum() / clicks)) / clicks for p in self._predicted)
-        return max(self._stderr(after - before), self._stderr(after + before))
+        return max(map(self._stderr, self._influences_on_calibration))
+
+    def chance(self, metric: str) -> float:
+        """The standard error of a difference, as an estimate of that on traffic like these rows.
+
+        ``metric`` is "auc", "logloss" or "calibration". The errors above are those of a sample, as
+        an estimate of its split.
+        """
+        if metric == "calibration":
+            return max(map(self._chance, self._influences_on_calibration))
+        if metric == "auc":
+            return self._chance(self._influence_on_auc)
+        before, after = (log_losses(self.labels == 1, each) for each in self.scores)
+        shares = self._traffic / (self._traffic.sum() or 1)
+        return self._chance(shares * (after - before - (shares * (after - before)).sum()))
 
     @property
     def record(self) -> SampleRecord | None:
@@ -97,36 +113,66 @@ class Paired:
             return whole + (after - before)
 
         before, after = self.before, self.after
-        shift = float(self._predicted[1].sum() / self._predicted[0].sum())
+        shift = float(self._predicted[1].sum() / (self._predicted[0].sum() or 1))
         entropies = (each["normalized_entropy"] for each in (whole, before, after))
-        return whole | {
+        return {
             "auc": moved(whole["auc"], before["auc"], after["auc"]),
             "auc_stderr": whole["auc_stderr"] and math.hypot(whole["auc_stderr"], self.auc_stderr),
             "logloss": moved(whole["logloss"], before["logloss"], after["logloss"]),
             "normalized_entropy": moved(*entropies),
             "calibration": whole["calibration"] and whole["calibration"] * shift,
+            "rows": whole["rows"],
+            "clicks": whole["clicks"],
         }
+
+    @cached_property
+    def _traffic(self) -> np.ndarray:
+        traffic = np.where(self.labels == 1, 1.0, self.negative_weight)
+        return traffic if self.weights is None else traffic * self.weights
 
     @cached_property
     def _predicted(self) -> list[np.ndarray]:
         """By model, the clicks that each row stands for."""
-        return [np.where(self.labels == 1, 1.0, self.negative_weight) * s for s in self.scores]
+        return [self._traffic * scores for scores in self.scores]
+
+    @cached_property
+    def _influence_on_auc(self) -> np.ndarray:
+        before, after = (_influence_on_auc(self.labels == 1, s, self._traffic) for s in self.scores)
+        return after - before
+
+    @property
+    def _influences_on_calibration(self) -> tuple[np.ndarray, np.ndarray]:
+        real = self._traffic * self.labels
+        clicks = real.sum() or 1
+        before, after = ((p - real * (p.sum() / clicks)) / clicks for p in self._predicted)
+        return after - before, after + before
 
     def _stderr(self, influence: np.ndarray) -> float:
+        if not (rows := len(influence)):
+            return 0.0
         # Neighbours in a log are alike, and a sample takes many rows from one block. The sums over
         # stretches of rows show that, where single rows would understate the error.
-        stretches = np.bincount(np.arange(len(influence)) * _STRETCHES // len(influence), influence)
+        stretches = np.bincount(np.arange(rows) * _STRETCHES // rows, influence)
         variance = max(np.square(influence).sum(), np.square(stretches).sum())
-        return math.sqrt(variance * (1 - len(influence) / (self.drawn_from or len(influence))))
+        return math.sqrt(variance * (1 - rows / (self.drawn_from or rows)))
+
+    def _chance(self, influence: np.ndarray) -> float:
+        if self.groups is not None:
+            alone = self.groups < 0
+            group = np.unique(self.groups[~alone], return_inverse=True)[1]
+            by_group = np.append(np.bincount(group, influence[~alone]), influence[alone])
+            # With very few groups, their sums nearly cancel, and would understate the error.
+            return math.sqrt(max(np.square(by_group).sum(), np.square(influence).sum()))
+        return math.sqrt(np.square(influence).sum())
 
 
-def _influence_on_auc(clicked: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    if clicked.all() or not clicked.any():
-        return np.zeros(len(scores))
+def _influence_on_auc(clicked: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
     ranks = np.unique(scores, return_inverse=True)[1]
-    clicks, others = np.bincount(ranks, clicked), np.bincount(ranks, ~clicked)
+    clicks, others = np.bincount(ranks, weights * clicked), np.bincount(ranks, weights * ~clicked)
+    if not (clicks.any() and others.any()):
+        return np.zeros(len(scores))
     beaten = (np.cumsum(others) - others / 2) / others.sum()
     beating = 1 - (np.cumsum(clicks) - clicks / 2) / clicks.sum()
     auc = (clicks * beaten).sum() / clicks.sum()
     of_click, of_other = (beaten - auc) / clicks.sum(), (beating - auc) / others.sum()
-    return np.where(clicked, of_click[ranks], of_other[ranks])
+    return weights * np.where(clicked, of_click[ranks], of_other[ranks])

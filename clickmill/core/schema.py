@@ -13,6 +13,7 @@ class Role(StrEnum):
     """What a column is for. A model reads the dense, sparse and multi-hot ones: its features."""
 
     LABEL = "label"
+    OTHER_LABEL = "other label"
     DENSE = "dense"
     SPARSE = "sparse"
     MULTI_HOT = "multi-hot"
@@ -24,6 +25,7 @@ class Role(StrEnum):
 
 #: The roles that travel in ``Rows.extras``, with the type of their values.
 EXTRA_TYPES: dict[Role, type] = {
+    Role.OTHER_LABEL: np.int8,
     Role.TIME: np.int64,
     Role.WEIGHT: np.float32,
     Role.GROUP: np.int64,
@@ -41,6 +43,17 @@ class Column:
     slots: int = 1
     #: Whether those are a list's last ids, and not its first.
     keep_last: bool = False
+
+    @property
+    def stored(self) -> str:
+        """Its name in shards and in ``Rows.extras``. A group, for one, may be a feature too."""
+        shared = self.role in (Role.WEIGHT, Role.GROUP, Role.SEGMENT)
+        return f"{self.role}({self.name})" if shared else self.name
+
+    @property
+    def stored_text(self) -> str:
+        """The shards' column with a segment's values as text, by which reports name them."""
+        return f"text({self.name})"
 
 
 @dataclass(frozen=True)
@@ -68,6 +81,8 @@ class Schema:
     #: trained with, so this is stored with it, and a corrected rule gets a new name.
     id_rule: str
     clock: Clock | None = None
+    #: By segment column, the id of each frequent value. The features stage finds them.
+    segment_values: Mapping[str, Mapping[str, int]] = field(default_factory=dict, compare=False)
 
     @classmethod
     def of(
@@ -100,6 +115,11 @@ class Schema:
         columns = (*kept[:end], *added, *kept[end:], Column(clock.column, Role.TIME))
         return replace(self, columns=columns, clock=clock)
 
+    def with_extras(self, extras: Iterable[Column]) -> Self:
+        """With these other labels, weight, group and segments in place of its own."""
+        kept = (column for column in self.columns if column.role not in EXTRA_TYPES)
+        return replace(self, columns=(*kept, *extras)).with_clock(self.clock)
+
     def keeping_last(self, names: Container[str]) -> Self:
         """With these multi-hot features using their last ids, and the others their first."""
         columns = (
@@ -128,6 +148,28 @@ class Schema:
         return self._named(Role.LABEL)[0]
 
     @cached_property
+    def labels(self) -> tuple[str, ...]:
+        """A model's outputs, the main label first."""
+        return (self.label, *self._named(Role.OTHER_LABEL))
+
+    @cached_property
+    def weight(self) -> Column | None:
+        return next((column for column in self.columns if column.role == Role.WEIGHT), None)
+
+    @cached_property
+    def group(self) -> Column | None:
+        return next((column for column in self.columns if column.role == Role.GROUP), None)
+
+    @cached_property
+    def segments(self) -> tuple[Column, ...]:
+        return tuple(column for column in self.columns if column.role == Role.SEGMENT)
+
+    @cached_property
+    def for_metrics(self) -> tuple[Column, ...]:
+        """The other labels, the weight, the group and the segments."""
+        return tuple(column for column in self.extras if column.role != Role.TIME)
+
+    @cached_property
     def dense(self) -> tuple[str, ...]:
         return self._named(Role.DENSE)
 
@@ -151,7 +193,7 @@ class Schema:
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """The columns of a shard, the label first. One with two roles is there once."""
+        """The columns that are read, the label first. One with two roles is there once."""
         return tuple(dict.fromkeys(column.name for column in self.columns))
 
     @property
@@ -190,6 +232,8 @@ class Schema:
             record["keep_last"] = [*self.keep_last]
         if self.extras:
             record["extras"] = [[column.name, str(column.role)] for column in self.extras]
+        if self.segment_values:
+            record["segment_values"] = {name: dict(v) for name, v in self.segment_values.items()}
         if self.clock:
             record["clock"] = asdict(self.clock) | {"calendar": [*self.clock.calendar]}
         return record
@@ -201,7 +245,8 @@ class Schema:
         extras = (Column(name, Role(role)) for name, role in record.get("extras", ()))
         features = record["numbers"], record["categories"], record["lists"].items()
         clock = Clock.from_json(record["clock"]) if "clock" in record else None
-        schema = replace(cls.of(record["label"], *features, rule, extras), clock=clock)
+        schema = cls.of(record["label"], *features, rule, extras)
+        schema = replace(schema, clock=clock, segment_values=record.get("segment_values", {}))
         schema = schema.keeping_last(record.get("keep_last", ()))
         return schema if rule else schema.as_first_released()
 
@@ -221,7 +266,7 @@ class Rows:
     labels: np.ndarray  # int8 [rows]; -1 in a log without labels
     dense: np.ndarray  # float32 [rows, dense features]; NaN where missing
     ids: np.ndarray  # int64 [rows, id_width]; -1 where missing, and after a list's end
-    #: The schema's other columns by name, each [rows]; NaN or -1 where missing.
+    #: The schema's other columns by ``Column.stored``, each [rows]; NaN or -1 where missing.
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -231,6 +276,11 @@ class Rows:
         extras = {name: values[index] for name, values in self.extras.items()}
         return Rows(self.labels[index], self.dense[index], self.ids[index], extras)
 
+    def without_features(self) -> "Rows":
+        """Only what metrics read, which takes far less memory."""
+        none = np.empty((len(self), 0), np.float32), np.empty((len(self), 0), np.int64)
+        return Rows(self.labels, *none, self.extras)
+
     @staticmethod
     def blank(schema: Schema, count: int) -> "Rows":
         """So many rows of zeros."""
@@ -238,7 +288,7 @@ class Rows:
             np.zeros(count, np.int8),
             np.zeros((count, len(schema.dense)), np.float32),
             np.zeros((count, schema.id_width), np.int64),
-            {column.name: np.zeros(count, EXTRA_TYPES[column.role]) for column in schema.extras},
+            {each.stored: np.zeros(count, EXTRA_TYPES[each.role]) for each in schema.extras},
         )
 
     @staticmethod
@@ -265,13 +315,37 @@ class TableSpec:
 
 
 def table_specs(
-    schema: Schema, rows: Mapping[str, int], dim: int, synthetic_lookups: Sequence[int] = ()
+    schema: Schema,
+    rows: Mapping[str, int],
+    dim: int,
+    synthetic_lookups: Sequence[int] = (),
+    shared: Mapping[str, str] | None = None,
 ) -> tuple[TableSpec, ...]:
-    """The tables with these rows, in that order. Each feature reads the table of its own name.
+    """The tables with these rows, in that order. A feature reads the table of its own name.
 
     ``synthetic_lookups`` is ``features.multi_hot_sizes``: none, or one for each sparse feature.
+    ``shared`` is ``features.shared_tables``, whose features read another's table.
     """
     lookups = schema.slots | dict(zip(schema.sparse, synthetic_lookups, strict=False))
+    readers = features_by_table(embedded_features(schema, rows), shared or {})
     return tuple(
-        TableSpec(name, count, dim, (name,), lookups.get(name, 1)) for name, count in rows.items()
+        TableSpec(name, count, dim, readers[name], sum(lookups.get(f, 1) for f in readers[name]))
+        for name, count in rows.items()
     )
+
+
+def embedded_features(schema: Schema, tables: Container[str]) -> list[str]:
+    """Those that a network gets an embedding of, in that order. Dense ones need buckets."""
+    return [*schema.slots, *(name for name in schema.dense if name in tables)]
+
+
+def features_by_table(
+    features: Iterable[str], shared: Mapping[str, str]
+) -> dict[str, tuple[str, ...]]:
+    """Each table is named after the feature that owns it, which comes first among its readers."""
+    features = [*features]
+    return {
+        name: (name, *(other for other in features if shared.get(other) == name))
+        for name in features
+        if name not in shared
+    }

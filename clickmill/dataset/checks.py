@@ -193,7 +193,8 @@ def _on_shared_columns(champion: Record, schema: Schema) -> Record | None:
     shared = {column.name for column in alike} & {*schema.features}
     if theirs.id_rule != schema.id_rule:
         shared &= {*schema.dense}
-    if not shared or theirs.label != schema.label or theirs.extras != schema.extras:
+    times = [each.clock and each.clock.column for each in (theirs, schema)]
+    if not shared or theirs.label != schema.label or times[0] != times[1]:
         return None
     recent = [
         day | {"columns": {name: each for name, each in day["columns"].items() if name in shared}}

@@ -220,7 +220,8 @@ class RowSet:
             selection = Selection(features.splits[split])
         stored = storage.read_bytes(storage.join(manifests.folders["features"], COUNTS_FILE))
         counts = safetensors.numpy.load(stored)[split].astype(np.int64)
-        return cls(Shards.of(manifests), selection, counts)
+        # The features' schema also knows the segments' frequent values.
+        return cls(replace(Shards.of(manifests), schema=features.schema), selection, counts)
 
     @classmethod
     def open(cls, preprocess: str, features: str, split: str) -> Self:
@@ -230,6 +231,12 @@ class RowSet:
     @cached_property
     def rows(self) -> int:
         return int(self.counts.sum())
+
+    def without_features(self) -> Self:
+        """The same rows with only what metrics read."""
+        schema = self.shards.schema
+        lean = replace(schema, columns=(schema.columns[0], *schema.extras))
+        return replace(self, shards=replace(self.shards, schema=lean))
 
     def share(self, rank: int, world_size: int) -> tuple[int, int]:
         """A rank's range, when ranks divide the rows in order."""

@@ -13,21 +13,24 @@ import torch
 import torch.distributed as dist
 
 from clickmill.config.recipe import Recipe
+from clickmill.core.differences import Comparison
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.core.metrics import Metrics, ScoreCounts
-from clickmill.core.paired import Paired
+from clickmill.core.meter import Meter, MetricSpec
+from clickmill.core.metrics import Metrics
 from clickmill.core.resources import cores
 from clickmill.core.schema import Rows
 from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.sample import held_out_sample, read_scores
 from clickmill.storage.spec import Spec
 
-#: From ``Rows.dense`` and ``Rows.ids`` to probabilities. Several threads may call it at once.
+#: From ``Rows.dense`` and ``Rows.ids`` to probabilities: ``[rows]``, or with several labels
+#: ``[rows, labels]``. Several threads may call it at once.
 Score = Callable[[np.ndarray, np.ndarray], np.ndarray]
 BATCH_ROWS = 4096
 #: Few enough that a sample keeps 64 cores busy, and that their activations stay small.
 _ROWS_PER_THREAD = 512
+_PLAIN = MetricSpec()
 
 
 def scores_of(
@@ -63,29 +66,34 @@ def explain_full_gpu() -> Iterator[None]:
         ) from None
 
 
-def measure(score: Score, batches: Iterable[Rows], negative_weight: float = 1.0) -> ScoreCounts:
+def metric_spec(rows: RowSet, recipe: Recipe) -> MetricSpec:
+    """What a run measures on these rows."""
+    return MetricSpec(rows.shards.schema, 1 / recipe.data.logged_negatives)
+
+
+def measure(score: Score, batches: Iterable[Rows], spec: MetricSpec = _PLAIN) -> Meter:
     """Score the batches, and count the scores by label."""
-    counts = ScoreCounts(negative_weight)
-    for labels, scores in _on_all_cores(score, batches):
-        counts.add(labels, scores)
-    return counts
+    meter = Meter(spec)
+    for rows, scores in _on_all_cores(score, batches):
+        meter.add(rows, scores)
+    return meter
 
 
-def _on_all_cores(score: Score, batches: Iterable[Rows]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Each batch's labels and scores, in order."""
-    waiting: deque[tuple[np.ndarray, Iterator[np.ndarray]]] = deque()
+def _on_all_cores(score: Score, batches: Iterable[Rows]) -> Iterator[tuple[Rows, np.ndarray]]:
+    """Each batch, without its features, and its scores, in order."""
+    waiting: deque[tuple[Rows, Iterator[np.ndarray]]] = deque()
     ahead = 2 * cores() * _ROWS_PER_THREAD // BATCH_ROWS + 1
 
-    def until(left: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def until(left: int) -> Iterator[tuple[Rows, np.ndarray]]:
         while len(waiting) > left:
-            labels, parts = waiting.popleft()
-            yield labels, np.concatenate([*parts])
+            rows, parts = waiting.popleft()
+            yield rows, np.concatenate([*parts])
 
     with one_thread_per_core() as pool:
         for rows in batches:
             cuts = range(_ROWS_PER_THREAD, len(rows), _ROWS_PER_THREAD)
             parts = pool.map(score, np.split(rows.dense, cuts), np.split(rows.ids, cuts))
-            waiting.append((rows.labels, parts))
+            waiting.append((rows.without_features(), parts))
             yield from until(ahead)
         yield from until(0)
 
@@ -105,7 +113,7 @@ class LabelledRows:
     """Rows to measure on, which can be read again and again."""
 
     batches: Callable[[], Iterable[Rows]]
-    negative_weight: float = 1.0
+    spec: MetricSpec = _PLAIN
     #: For showing progress; 0 where it is not known.
     rows: int = 0
     #: Where the rows lie in shards. Only those can be sampled.
@@ -115,7 +123,7 @@ class LabelledRows:
     @classmethod
     def of(cls, rows: RowSet, recipe: Recipe) -> Self:
         batches = partial(rows.batches, BATCH_ROWS)
-        return cls(batches, 1 / recipe.data.logged_negatives, rows.rows, rows)
+        return cls(batches, metric_spec(rows, recipe), rows.rows, rows)
 
     @classmethod
     def of_split(cls, spec: Spec, split: str) -> Self:
@@ -138,7 +146,7 @@ class LabelledRows:
             return self
         rows = self.source.sample(size)
         batches = partial(rows.batches, BATCH_ROWS)
-        return LabelledRows(batches, self.negative_weight, rows.rows, rows)
+        return LabelledRows(batches, self.spec, rows.rows, rows)
 
     def first(self, count: int) -> Rows:
         """So many rows, or all if there are fewer."""
@@ -151,22 +159,22 @@ class LabelledRows:
             raise UserError("There is no row to measure on. Give other files with --data.")
         return Rows.concatenate(parts)
 
-    def measure(self, score: Score, events: Events, label: str, ranks: int = 1) -> ScoreCounts:
+    def measure(self, score: Score, events: Events, label: str, ranks: int = 1) -> Meter:
         """Score all rows in bounded memory, and show progress under ``label``."""
-        return measure(score, self._reported(events, label, ranks), self.negative_weight)
+        return measure(score, self._reported(events, label, ranks), self.spec)
 
-    def scores(self, score: Score, events: Events, label: str) -> tuple[np.ndarray, np.ndarray]:
-        """Every row's label and probability."""
-        nothing = np.empty(0, np.int8), np.empty(0, np.float32)
-        labels, scores = zip(
-            nothing, *_on_all_cores(score, self._reported(events, label)), strict=True
-        )
-        return np.concatenate(labels), np.concatenate(scores)
+    def scores(self, score: Score, events: Events, label: str) -> tuple[Rows, np.ndarray]:
+        """All rows, without their features, and their probabilities."""
+        if not (parts := [*_on_all_cores(score, self._reported(events, label))]):
+            none = Rows.blank(self.spec.schema, 0)
+            return none.without_features(), score(none.dense, none.ids)
+        rows, scores = zip(*parts, strict=True)
+        return Rows.concatenate(rows), np.concatenate(scores)
 
-    def beside(self, known: np.ndarray, score: Score, events: Events, label: str) -> Paired:
+    def beside(self, known: np.ndarray, score: Score, events: Events, label: str) -> Comparison:
         """Score the rows, and pair that with another model's scores for them."""
-        labels, scores = self.scores(score, events, label)
-        return Paired(labels, (known, scores), self.negative_weight, self.drawn_from)
+        rows, scores = self.scores(score, events, label)
+        return Comparison(self.spec, rows, (known, scores), self.drawn_from)
 
     def _reported(self, events: Events, label: str, ranks: int = 1) -> Iterator[Rows]:
         done = 0
@@ -178,28 +186,26 @@ class LabelledRows:
                 events.progress(label, done * ranks, self.rows * ranks)
 
 
-def measure_split(score: Score, spec: Spec, split: str, events: Events) -> ScoreCounts:
+def measure_split(score: Score, spec: Spec, split: str, events: Events) -> Meter:
     """Measure on one of the spec's splits. In a process group the ranks share the rows."""
     rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
     rows = RowSet.of(spec.manifests, split)
     start, stop = rows.share(rank, ranks)
     batches = partial(rows.batches, BATCH_ROWS, (start, stop))
-    share = LabelledRows(batches, 1 / spec.recipe.data.logged_negatives, stop - start)
+    share = LabelledRows(batches, metric_spec(rows, spec.recipe), stop - start)
     return over_all_ranks(share.measure(score, events, f"{spec.stage} ({split})", ranks))
 
 
-def over_all_ranks(counts: ScoreCounts) -> ScoreCounts:
+def over_all_ranks(meter: Meter) -> Meter:
     """Every rank's counts together. They arrive one rank at a time, to bound memory."""
-    if not dist.is_initialized():
-        return counts
-    counts.compact()
-
-    def of_rank(rank: int) -> ScoreCounts:
-        carried = [counts]
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return meter
+    total = Meter(meter.spec)
+    for rank in range(dist.get_world_size()):
+        carried = [meter]
         dist.broadcast_object_list(carried, src=rank)
-        return carried[0]
-
-    return ScoreCounts.merge(map(of_rank, range(dist.get_world_size())))
+        total.merge(carried[0])
+    return total
 
 
 @contextmanager

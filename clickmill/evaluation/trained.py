@@ -43,7 +43,7 @@ def load_model(
 
 def load_network(checkpoint: Checkpoint) -> Network:
     """The trained layers above the tables."""
-    network = Network(checkpoint.config, len(checkpoint.schema.dense), len(checkpoint.tables))
+    network = Network.of(checkpoint.config, checkpoint.schema, checkpoint.tables)
     network.load_state_dict(checkpoint.dense("weights."))
     return network
 

@@ -6,6 +6,8 @@ measurement, and its figures are reported only when it fails.
 
 from clickmill.core.errors import GateError
 from clickmill.core.events import Events
+from clickmill.core.meter import by_label
+from clickmill.core.metrics import Metrics
 from clickmill.evaluation.scoring import LabelledRows, Score
 
 _CHECKED_ROWS = 2**16
@@ -13,6 +15,8 @@ _CHECKED_ROWS = 2**16
 _MOST_ADDED_LOSS = 0.01
 #: Beyond one standard error.
 _MOST_LOST_AUC = 0.002
+#: With fewer, another label's log loss moves by more than that share by chance.
+_FEWEST_OF_A_CLASS = 200
 
 
 def check_caught_up(
@@ -24,16 +28,22 @@ def check_caught_up(
         old, new = (
             rows.measure(score, events, f"check ({name})").metrics() for score in (before, after)
         )
-        problem = None
-        if old["logloss"] is None or new["logloss"] is None:
-            continue
-        if not new["logloss"] <= old["logloss"] * (1 + _MOST_ADDED_LOSS):
-            problem = f"log loss rose from {old['logloss']:.4f} to {new['logloss']:.4f}"
-        elif (old["auc"] or 0) - (new["auc"] or 0) > _MOST_LOST_AUC + (old["auc_stderr"] or 0):
-            problem = f"AUC fell from {old['auc']:.4f} to {new['auc']:.4f}"
-        if problem:
-            raise GateError(
-                f"Catching up made the model worse: on {rows.rows:,} {name} rows its {problem}. "
-                "Nothing was published. Check the labels of the newest rows. If they come late, "
-                "set data.label_delay_hours; train.catch_up = false ships the model as measured."
-            )
+        for (label, then), (_, now) in zip(by_label(old), by_label(new), strict=True):
+            rare = label and min(then["clicks"], then["rows"] - then["clicks"]) < _FEWEST_OF_A_CLASS
+            if not rare and (problem := _problem(then, now)):
+                raise GateError(
+                    f"Catching up made the model worse: on {rows.rows:,} {name} rows its "
+                    f"{problem}{f' for {label}' if label else ''}. Nothing was published. Check "
+                    "the labels of the newest rows. If they come late, set "
+                    "data.label_delay_hours; train.catch_up = false ships the model as measured."
+                )
+
+
+def _problem(old: Metrics, new: Metrics) -> str | None:
+    if old["logloss"] is None or new["logloss"] is None:
+        return None
+    if not new["logloss"] <= old["logloss"] * (1 + _MOST_ADDED_LOSS):
+        return f"log loss rose from {old['logloss']:.4f} to {new['logloss']:.4f}"
+    if (old["auc"] or 0) - (new["auc"] or 0) > _MOST_LOST_AUC + (old["auc_stderr"] or 0):
+        return f"AUC fell from {old['auc']:.4f} to {new['auc']:.4f}"
+    return None

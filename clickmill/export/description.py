@@ -48,10 +48,11 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
     later_keys = {"positive", "optional_columns"}
     unused = {key for key in later_keys if not getattr(config, key)}
     # Release 0.1.0 can go on scoring with an export that uses nothing of a later format.
-    is_first_format = unused == later_keys and kind != "fnv1a-63-v2" and not schema.calendar
+    later = schema.calendar or schema.keep_last or schema.for_metrics
+    is_first_format = unused == later_keys and kind != "fnv1a-63-v2" and not later
     firsts = accumulate((slots for _, slots in schema.multi_hot), initial=len(schema.sparse))
     return {
-        "format_version": 1 if is_first_format and not schema.keep_last else scoring.FORMAT_VERSION,
+        "format_version": 1 if is_first_format else scoring.FORMAT_VERSION,
         "call": "probability = model(dense, ids)",
         "torch": runtime_version("torch"),
         "dense": {
@@ -78,8 +79,21 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
             **_describe_calendar(schema),
         },
         "probability": {"dtype": "float32"},
+        **_describe_outcomes(schema),
         "files": config.model_dump(include={*INHERITED_KEYS} - unused) | {"format": schema.format},
     }
+
+
+def _describe_outcomes(schema: Schema) -> dict[str, Any]:
+    """The model's outputs, and the columns that ``clickmill predict`` measures it by."""
+    described: dict[str, Any] = {}
+    if others := schema.labels[1:]:
+        shape = "[batch, labels]: the main label, then other_labels"
+        described |= {"probability": {"dtype": "float32", "shape": shape}, "other_labels": others}
+    if schema.for_metrics:
+        columns = [[column.name, str(column.role)] for column in schema.for_metrics]
+        described["metrics"] = {"columns": columns, "segment_values": schema.segment_values}
+    return described
 
 
 def _describe_calendar(schema: Schema) -> dict[str, Any]:
@@ -96,10 +110,11 @@ def _describe_calendar(schema: Schema) -> dict[str, Any]:
 def make_examples(schema: Schema, synthetic: Rows, score: Score) -> dict[str, Any]:
     """Raw rows with their inputs and probabilities. None is a row of the user's logs."""
     raw: dict[str, list[Any]] = {}
+    is_criteo = schema.with_extras(()) == CRITEO
     for name, value in zip(schema.dense, np.nan_to_num(synthetic.dense[0]), strict=True):
         raw[name] = [float(f"{value:.3g}"), -1.0, None]
     for place, name in enumerate(schema.sparse):
-        known = f"{max(synthetic.ids[0, place], 0):08x}" if schema == CRITEO else f"example {place}"
+        known = f"{max(synthetic.ids[0, place], 0):08x}" if is_criteo else f"example {place}"
         raw[name] = [known, _TRICKY[place % len(_TRICKY)], None]
     for name, count in schema.multi_hot:
         # Too long for its slots, so that the example shows which end is kept.
@@ -125,15 +140,17 @@ def make_examples(schema: Schema, synthetic: Rows, score: Score) -> dict[str, An
         )
     dense = np.column_stack([synthetic.dense[:3, :0], *values])
     ids = np.column_stack([synthetic.ids[:3, :0], *slots])
-    rows = zip(table.to_pylist(), dense, ids, score(dense, ids), strict=True)
+    rows = zip(
+        table.to_pylist(), dense, ids, score(dense, ids).reshape(3, -1).tolist(), strict=True
+    )
     examples = [
         {
             "raw": row,
             "dense": [None if np.isnan(value) else value for value in row_dense.tolist()],
             "ids": row_ids.tolist(),
-            "probability": float(probability),
+            **dict(zip(scoring.score_columns(schema.labels), probabilities, strict=True)),
         }
-        for row, row_dense, row_ids, probability in rows
+        for row, row_dense, row_ids, probabilities in rows
     ]
     return {"format_version": 1, "null_in_dense": "NaN", "examples": examples}
 

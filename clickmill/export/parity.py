@@ -40,7 +40,8 @@ class Reference:
         gaps = []
         for case, expected in zip(self.cases, self.scores, strict=True):
             scores = saved(case.dense, case.ids)
-            gaps.append(np.abs(scores - expected) if scores.shape == expected.shape else [np.inf])
+            fits = scores.shape == expected.shape
+            gaps.append(np.abs(scores - expected).ravel() if fits else [np.inf])
         largest, mean = float(np.concatenate(gaps).max()), float(np.concatenate(gaps).mean())
         most, most_mean = TOLERANCES[self.dense]
         if not (largest <= most and mean <= most_mean):

@@ -5,7 +5,7 @@ Every export carries a copy of this file, which needs only numpy, pyarrow and to
 
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -33,6 +33,11 @@ _BATCH_ROWS = 4096
 
 class BadInput(ValueError):
     """The rows cannot be scored. The message names the column, and the row if there is one."""
+
+
+def score_columns(labels: Sequence[str]) -> list[str]:
+    """What files and answers call each label's probabilities."""
+    return ["probability", *(f"probability_{name}" for name in labels[1:])]
 
 
 class Scorer:
@@ -67,8 +72,9 @@ class Scorer:
             self.model = torch.jit.load(os.path.join(folder, MODEL_FILE), map_location=device)
 
     def score(self, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """Click probabilities for raw arrays, laid out as ``inputs.json`` describes."""
-        scores = np.empty(len(dense), np.float32)
+        """The model's output for raw arrays, all laid out as ``inputs.json`` describes."""
+        labels = len(self.labels)
+        scores = np.empty((len(dense), labels) if labels > 1 else len(dense), np.float32)
         # The optimizing executor recompiles for new batch sizes, which costs more than it saves.
         with torch.no_grad(), torch.jit.optimized_execution(False):
             for start in range(0, len(dense), _BATCH_ROWS):
@@ -83,12 +89,7 @@ class Scorer:
         ``table`` is Arrow's, pandas' or Polars', a list of dicts, or a dict of lists. Warns if
         enough rows are far from the validation rows in their missing or unknown values.
         """
-        arrays = self._arrays(table)
-        if len(arrays[0]) >= FEWEST_ROWS and (counts := self.column_counts()):
-            counts.add(*arrays)
-            if skew := counts.skew_from(self.inputs[SKEW_RECORD]):
-                warnings.warn(skew, stacklevel=2)
-        return self.score(*arrays)
+        return self.probabilities(table)[self.labels[0]]
 
     def rank(self, shared: Mapping[str, Any], candidates: Any) -> np.ndarray:
         """As ``predict``, for candidates that all have the values in ``shared`` too."""
@@ -103,7 +104,12 @@ class Scorer:
         arrays = self._arrays(table)
         if tally:
             tally.add(*arrays)
-        return {self.labels[0]: self.score(*arrays)}
+        elif len(arrays[0]) >= FEWEST_ROWS and (counts := self.column_counts()):
+            counts.add(*arrays)
+            if skew := counts.skew_from(self.inputs[SKEW_RECORD]):
+                warnings.warn(skew, stacklevel=3)
+        scores = self.score(*arrays).reshape(-1, len(self.labels))
+        return dict(zip(self.labels, np.ascontiguousarray(scores.T), strict=True))
 
     def tally(self) -> Tally:
         """An empty running count of missing values and unknown ids, for ``probabilities``."""

@@ -28,12 +28,14 @@ _KERNEL = "IntNBitTableBatchedEmbeddingBagsCodegen"
 def _write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
     model, precisions = load_quantized(checkpoint, quantized), Precisions.read(quantized).tables
     tables, dim = checkpoint.tables, checkpoint.config.embedding_dim
-    lookup = _Lookup(tables, model.encoder.slot_tables().numpy(), dim + -dim % _ALIGNMENT)
+    slot_tables = model.encoder.slot_tables()
+    lookup = _Lookup(tables, slot_tables.numpy(), dim + -dim % _ALIGNMENT)
     dtypes = {f"table{number}": _DTYPES[each] for number, each in enumerate(precisions)}
     quantize_inference_model(lookup, per_table_weight_dtype=dtypes)
     lookup.bags._table_name_to_quantized_weights = None  # A second copy of every table.
     _fill(lookup.bags.tbes[0], quantized, tables, precisions)
-    model.tables = _Tables(symbolic_trace(lookup, leaf_modules=[_KERNEL]), lookup.width, dim)
+    traced = symbolic_trace(lookup, leaf_modules=[_KERNEL])
+    model.tables = _Tables(traced, slot_tables, lookup.width, dim)
     torch.jit.script(model).save(path)
 
 
@@ -83,8 +85,10 @@ class _Lookup(nn.Module):
 
 
 class _Tables(nn.Module):
-    def __init__(self, lookup: nn.Module, width: int, dim: int) -> None:
+    def __init__(self, lookup: nn.Module, slot_tables: Tensor, width: int, dim: int) -> None:
         super().__init__()
+        #: The embeddings come table by table, and the slots of a shared one are no neighbours.
+        self.places = nn.Buffer(slot_tables.argsort(stable=True).argsort())
         self.lookup, self.width, self.dim = lookup, width, dim
 
     def forward(self, indices: Tensor) -> Tensor:
@@ -92,7 +96,8 @@ class _Tables(nn.Module):
             return torch.zeros(0, indices.shape[1], self.dim, device=indices.device)
         values = indices.t().flatten()
         pooled = self.lookup(values, torch.ones_like(values, dtype=torch.int32))
-        return pooled.view(indices.shape[0], indices.shape[1], self.width)[:, :, : self.dim]
+        by_table = pooled.view(indices.shape[0], indices.shape[1], self.width)[:, :, : self.dim]
+        return by_table.index_select(1, self.places)
 
 
 TORCHREC = Format("model.torchrec.pt", ("torch", *fbgemm.builds()), _write, TORCHSCRIPT.load)

@@ -1,6 +1,6 @@
 """Counting ids exactly in bounded memory: sorted runs go to the store, and are merged in passes."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
 
@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from clickmill import storage
 from clickmill.core.events import Events
+from clickmill.core.schema import features_by_table
 from clickmill.core.workers import executor, slots
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet, Selection
@@ -44,8 +45,15 @@ class _Run:
     batches: range
 
 
-def count_ids(rows: RowSet, wanted: Sequence[Wanted], scratch: str, events: Events) -> list[Counts]:
-    """The wanted ids of each column. A missing value counts as id -1, and an empty list as none."""
+def count_ids(
+    rows: RowSet,
+    wanted: Sequence[Wanted],
+    scratch: str,
+    events: Events,
+    shared: Mapping[str, str] | None = None,
+) -> list[Counts]:
+    """The wanted ids of each table. A missing value counts as id -1, and an empty list as none."""
+    tables = [*features_by_table(rows.shards.schema.slots, shared or {}).values()]
     blocks = np.flatnonzero(rows.counts)
     size = min(_BLOCKS_PER_RUN, -(-len(blocks) // slots()))
     groups = [blocks[start : start + size] for start in range(0, len(blocks), size)]
@@ -53,7 +61,7 @@ def count_ids(rows: RowSet, wanted: Sequence[Wanted], scratch: str, events: Even
         futures, spilled, done = [], [], 0
         for number, group in enumerate(groups):
             part, location = rows.shards.part(group), f"{scratch}/0/{number}"
-            futures.append(pool.submit(_spill, part, rows.selection.within(part), location))
+            futures.append(pool.submit(_spill, part, rows.selection.within(part), tables, location))
         try:
             for group, future in zip(groups, futures, strict=True):
                 spilled.append(future.result())
@@ -88,7 +96,9 @@ def add_up(parts: Sequence[Counts]) -> Counts:
     return ids[starts], np.add.reduceat(counts[order], starts)
 
 
-def _spill(shards: Shards, selection: Selection, location: str) -> list[_Run]:
+def _spill(
+    shards: Shards, selection: Selection, tables: Sequence[Sequence[str]], location: str
+) -> list[_Run]:
     blocks = range(len(shards))
     shards.prefetch(blocks)
     batches = [shards.read(block) for block in blocks]
@@ -107,7 +117,12 @@ def _spill(shards: Shards, selection: Selection, location: str) -> list[_Run]:
         present = tally(column.combine_chunks().drop_null().to_numpy())
         return [(np.array([-1]), np.array([missing])), present] if missing else [present]
 
-    return _write(location, (counted(*column) for column in shards.schema.slots.items()))
+    def of_table(names: Sequence[str]) -> list[Counts]:
+        parts = [part for name in names for part in counted(name, widths[name])]
+        return [add_up(parts)] if len(names) > 1 else parts
+
+    widths = shards.schema.slots
+    return _write(location, map(of_table, tables))
 
 
 def _merge_down(pool: Executor, columns: list[list[_Run]], scratch: str) -> list[list[_Run]]:

@@ -32,10 +32,16 @@ class Encoder(nn.Module):
         if "multi_hot_sizes" in tensors:
             self.multi_hot = MultiHot(tensors, slots)
             slots = torch.cat([tensors["multi_hot_sizes"], slots[singles:]])
-        #: Whether slots have to be added up, table by table.
+        #: Whether slots have to be added up, feature by feature.
         self.has_lists = bool(lists) or self.multi_hot is not None
-        #: How many slots each table has.
-        self.table_slots = slots.tolist() + [1] * len(tensors.get("boundaries", ()))
+        #: How many slots each feature has, and the table that it reads.
+        self.feature_slots = slots.tolist() + [1] * len(tensors.get("boundaries", ()))
+        self.feature_tables = [*range(len(self.feature_slots))]
+        if "feature_tables" in tensors:
+            self.feature_tables = tensors["feature_tables"].tolist()
+        self.averaging = None
+        if "pooling_powers" in tensors:
+            self.averaging = Averaging(tensors["pooling_powers"], [1] * singles + lists)
 
     def forward(self, dense: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         indices = self.ids(ids)
@@ -47,9 +53,31 @@ class Encoder(nn.Module):
             indices = torch.cat([indices, self.buckets(dense)], dim=1)
         return self.numbers(dense), indices
 
+    def slot_features(self) -> Tensor:
+        """The feature that each slot belongs to."""
+        return torch.repeat_interleave(torch.tensor(self.feature_slots))
+
     def slot_tables(self) -> Tensor:
         """The table that each slot reads."""
-        return torch.repeat_interleave(torch.tensor(self.table_slots))
+        return torch.tensor(self.feature_tables)[self.slot_features()]
+
+
+class Averaging(nn.Module):
+    """Divides each feature's sum of embeddings by a power of their number.
+
+    Tables only ever add up, because a mean of each shard's part would be wrong where a table is
+    split by rows.
+    """
+
+    def __init__(self, powers: Tensor, slots: list[int]) -> None:
+        super().__init__()
+        features = torch.repeat_interleave(torch.tensor(slots))
+        self.members = nn.Buffer(nn.functional.one_hot(features, len(powers)).float())
+        self.powers = nn.Buffer(-powers)
+
+    def forward(self, sums: Tensor, ids: Tensor) -> Tensor:
+        lengths = (ids >= 0).float() @ self.members
+        return sums * lengths.clamp(min=1.0).pow(self.powers).unsqueeze(2).to(sums.dtype)
 
 
 def load_encoder(folder: str) -> Encoder:

@@ -11,7 +11,7 @@ import pyarrow as pa
 from clickmill.config.features import FeaturesConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.core.schema import Schema
+from clickmill.core.schema import Schema, embedded_features, features_by_table
 from clickmill.dataset.splits import RowSet
 from clickmill.features.parent import Parent, shared_features
 from clickmill.features.vocabulary import (
@@ -25,6 +25,7 @@ from clickmill.features.vocabulary import (
 _SAMPLE_BLOCKS = 256
 _SAMPLE_ROWS_PER_BLOCK = 512
 _BLOCKS_AT_ONCE = 32
+_POOLING_POWERS = {"sum": 0.0, "sqrt": 0.5, "mean": 1.0}
 
 Tensors = Mapping[str, np.ndarray]
 
@@ -51,17 +52,21 @@ def fit_encoder(
     """Fit to ``rows``. In a warm start, only ``new_rows`` of them are going to be learnt."""
     schema, fresh, first_values = rows.shards.schema, {}, []
     _check_columns(config, schema)
+    readers = features_by_table(schema.slots, config.shared_tables)
+    owners = [[*readers].index(config.shared_tables.get(name, name)) for name in schema.slots]
     aside = ThreadPoolExecutor(1)  # Dense features are fitted while the ids are counted.
     dense = aside.submit(_dense_tensors, config, new_rows, parent)
     aside.shutdown(wait=False)
     if config.ids == "hash":
         tables = _hash_rows(config, schema)
-        tensors = {"hash_moduli": np.array([*tables.values()], np.int64) - 1}
+        tensors = {"hash_moduli": np.array([*tables.values()], np.int64)[owners] - 1}
     else:
         old = _inherited_vocabularies(parent, schema) if parent else {}
+        old = {name: each for name, each in old.items() if name in readers}
         vocabularies = fit_vocabularies(config, rows, old, scratch, events)
         tables = {name: vocabulary.table_rows for name, vocabulary in vocabularies.items()}
         tensors = build_lookup([*vocabularies.values()])
+        tensors |= {key: tensors[key][owners] for key in ("moduli", "offsets")}
         fresh = {name: new_indices(vocabularies[name], each) for name, each in old.items()}
         first_values = [
             name
@@ -82,6 +87,12 @@ def fit_encoder(
         # One index for missing values, and one more bucket than there are boundaries.
         buckets = np.isfinite(tensors["boundaries"]).sum(axis=1) + 2
         tables |= dict(zip(schema.dense, buckets.tolist(), strict=True))
+    features = embedded_features(schema, tables)
+    if config.shared_tables:
+        read = [[*tables].index(config.shared_tables.get(name, name)) for name in features]
+        tensors["feature_tables"] = np.array(read, np.int64)
+    if any(powers := [_POOLING_POWERS[config.pooling.get(name, "sum")] for name in features]):
+        tensors["pooling_powers"] = np.array(powers, np.float32)
     return Fitted(tensors, tables, fresh, [*first_values, *refitted])
 
 
@@ -94,7 +105,7 @@ def _inherited_vocabularies(parent: Parent, schema: Schema) -> dict[str, Vocabul
 def largest_tables(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
     """The most rows that each table can have, known without any data."""
     tables = hashed_tables(config, schema)
-    for name in schema.slots if config.ids == "vocabulary" else ():
+    for name in _hash_rows(config, schema) if config.ids == "vocabulary" else ():
         most = config.max_ids_by_column.get(name, config.max_ids)
         if most is None:
             raise UserError(
@@ -113,7 +124,8 @@ def hashed_tables(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
 
 
 def _hash_rows(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
-    return dict.fromkeys(schema.slots, config.hash_rows) | config.hash_rows_by_column
+    owners = features_by_table(schema.slots, config.shared_tables)
+    return dict.fromkeys(owners, config.hash_rows) | config.hash_rows_by_column
 
 
 def _check_columns(config: FeaturesConfig, schema: Schema) -> None:

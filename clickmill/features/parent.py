@@ -157,8 +157,11 @@ def _differences(index: Index, theirs: Schema, recipe: Recipe, ours: Schema) -> 
     shared = shared_features(ours, theirs)
     stored, wanted = dict(index.recipe["features"]), recipe.features.keyed()
     for settings in (stored, wanted):
-        sizes = settings["hash_rows_by_column"].items()
-        settings["hash_rows_by_column"] = {name: rows for name, rows in sizes if name in shared}
+        for key in ("hash_rows_by_column", "pooling"):
+            own = settings.get(key, {}).items()
+            settings[key] = {
+                name: value for name, value in own if name in shared and value != "sum"
+            }
     changed = changed_settings(stored, wanted)
     found = [f"features.{key}" for key in changed if key not in _FREE_SETTINGS]
     if recipe.features.multi_hot_sizes and [*theirs.slots] != [*ours.slots]:

@@ -1,6 +1,7 @@
 """The features stage: split the rows, and fit the encoder on the training ones."""
 
 import tempfile
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,6 +27,7 @@ from clickmill.dataset.splits import (
 from clickmill.dataset.timeline import Window
 from clickmill.features import ENCODER_FILE, NEW_ROWS_FILE
 from clickmill.features.fitting import fit_encoder
+from clickmill.features.outcomes import base_rates, check_weights, segment_values
 from clickmill.features.parent import (
     Parent,
     after_warm_start,
@@ -95,6 +97,14 @@ def _fit(
         _check(rows, clicks, events)
     window = RowSet(shards, selections[_WINDOW], counts.pop(_WINDOW))
     new = RowSet(shards, selections["train"], counts["train"])
+    rates, mean_weight = base_rates(window, 1 / recipe.data.logged_negatives, events)
+    if catching_up:
+        assert parent is not None
+        segments = parent.schema.segment_values
+    else:
+        held_out = [RowSet(shards, selections[name], counts[name]) for name in SPLITS[1:]]
+        check_weights(held_out[0])
+        segments = segment_values(held_out, events)
     fitted = fit_encoder(recipe.features, window, new, parent, spec.path("counting"), events)
 
     outputs = {ENCODER_FILE: fitted.tensors, COUNTS_FILE: counts, NEW_ROWS_FILE: fitted.new_indices}
@@ -102,13 +112,18 @@ def _fit(
     splits = {name: rules[name].to_json() for name in SPLITS}
     warm_start = parent.index.checksum if parent else None
     content = [[file.digest for file in files], splits, sampling, checksums, warm_start]
-    times = None
+    schema, times = shards.schema, None
+    later = [
+        *schema.keep_last,
+        *schema.labels[1:],
+        *([schema.weight.stored] if schema.weight else []),
+    ]
     if recipe.data.time:
         seen = Window.of(spec.manifests, recipe.data)
         spans = {name: span for name in SPLITS if (span := counted[name].times)}
         times = RowTimes(spans, [*seen.timeline.days], seen.waiting, seen.newest)
     return FeaturesManifest(
-        schema=shards.schema,
+        schema=replace(shards.schema, segment_values=segments),
         rows={name: rows[name] for name in SPLITS},
         clicks={name: clicks[name] for name in SPLITS},
         splits={name: rules[name] for name in SPLITS},
@@ -118,9 +133,11 @@ def _fit(
         tables=fitted.tables,
         warm_start=warm_start,
         encoder_checksum=checksums[0],
-        content=fingerprint([*content, recipe.data.logged_negatives, *shards.schema.keep_last]),
+        content=fingerprint([*content, recipe.data.logged_negatives, *later]),
         first_values=fitted.first_values,
         times=times,
+        base_rates=rates,
+        mean_weight=mean_weight,
     )
 
 

@@ -14,6 +14,7 @@ import numpy as np
 
 from clickmill.config.features import FeaturesConfig
 from clickmill.core.events import Events
+from clickmill.core.schema import features_by_table
 from clickmill.dataset.splits import RowSet
 from clickmill.features.counting import Wanted, add_up, count_ids, most_frequent
 
@@ -43,15 +44,16 @@ def fit_vocabularies(
     scratch: str,
     events: Events,
 ) -> dict[str, Vocabulary]:
-    """Each sparse and multi-hot feature's vocabulary. Inherited ids keep their indices."""
-    known = {name: inherited.get(name, EMPTY) for name in rows.shards.schema.slots}
+    """The vocabulary of each table of ids. Inherited ids keep their indices."""
+    readers = features_by_table(rows.shards.schema.slots, config.shared_tables)
+    known = {name: inherited.get(name, EMPTY) for name in readers}
     # With few rows, rare ids hold much of the signal. With many, they mostly cost memory.
     min_count = config.min_count or min(max(round(rows.rows**0.5 / 200), 2), 10)
     wanted = [
         Wanted(min_count, config.max_ids_by_column.get(name, config.max_ids), old.ids)
         for name, old in known.items()
     ]
-    counts = count_ids(rows, wanted, scratch, events) if wanted else []
+    counts = count_ids(rows, wanted, scratch, events, config.shared_tables) if wanted else []
     vocabularies = {}
     for (name, old), counted, each in zip(known.items(), counts, wanted, strict=True):
         if not config.drop_stale_ids and len(old.ids):

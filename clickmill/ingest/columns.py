@@ -151,6 +151,25 @@ def to_labels(
     return labels
 
 
+def to_other_labels(column: pa.Array) -> np.ndarray:
+    """int8, and -1 where missing. A -1 in the file could mean either 0 or missing."""
+
+    def parse(text: str) -> int:
+        if (label := _label_of(text)) is None or label == _MINUS_ONE:
+            raise ValueError(f"a label must be 0, 1 or missing, not {text[:40]!r}")
+        return label
+
+    return _each_distinct(to_text(column), parse, np.int8)
+
+
+def to_weights(column: pa.Array, required: bool, decimal: str = ".") -> np.ndarray:
+    """float32, and NaN where missing."""
+    weights = to_numbers(column, decimal)
+    _refuse(weights < 0, "a weight cannot be negative")
+    _refuse(np.isnan(weights) & required, "the weight is missing")
+    return weights
+
+
 def negative_label(column: pa.Array) -> int | None:
     """Whether these labels write a non-click as 0 or as -1. None if they show neither."""
     found = {_label_of(value) for value in pc.unique(to_text(column)).to_pylist()}

@@ -64,7 +64,7 @@ def split_typed(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fiel
         return None
     first, types = [*_objects(islice(io.BytesIO(text), _TYPED_LINES))], {}
     for name, place in layout.places.items():
-        key, numeric = layout.keys[place], name in (schema.label, *schema.dense)
+        key, numeric = layout.keys[place], name in _numeric(schema)
         if (kind := _type_of([row.get(key) for row in first], numeric)) is None:
             return None
         if pa.types.is_list(kind) and name not in dict(schema.multi_hot):
@@ -115,7 +115,7 @@ def split_untyped(
     wrong_rows: dict[int, Reject] = {}
     for place, name in enumerate(layout.places):
         cells = [row[place] for row in rows]
-        if decimal != "." and name in (schema.label, *schema.dense):
+        if decimal != "." and name in _numeric(schema):
             cells = [c.replace(".", decimal) if type(c) is _Fraction else c for c in cells]
         try:
             columns[name] = from_values(cells, name in lists)
@@ -127,6 +127,10 @@ def split_untyped(
     good = np.delete(np.arange(len(rows)), [*wrong_rows])
     rejects = sorted([*rejects, *wrong_rows.values()], key=lambda reject: reject.line)
     return Fields(pa.table(columns).take(good), np.array(numbers, np.int64)[good], rejects)
+
+
+def _numeric(schema: Schema) -> tuple[str, ...]:
+    return (*schema.labels, *schema.dense, *([schema.weight.name] if schema.weight else []))
 
 
 def _objects(lines: Iterable[bytes]) -> Iterable[dict[str, Any]]:

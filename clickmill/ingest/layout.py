@@ -71,7 +71,7 @@ def locate_columns(names: Sequence[str], config: DataConfig, schema: Schema, fil
     """The layout of a file with these columns.
 
     One that it lacks is taken from its Hive partitions, or is missing if it is optional. Else only
-    the label and the id column may be absent.
+    columns that are no input of the model may be absent.
     """
     _check_width(len(names), file)
     names = _unnumbered(names, config, schema)
@@ -82,9 +82,9 @@ def locate_columns(names: Sequence[str], config: DataConfig, schema: Schema, fil
         for name, places in _find_columns([*partitions], config, schema).items()
         if name not in found
     }
-    absent = [name for name in schema.inputs if name not in found and name not in constants]
+    absent = [name for name in schema.names if name not in found and name not in constants]
     optional = [name for name in absent if name in config.optional_columns]
-    if absent := [name for name in absent if name not in optional]:
+    if absent := [name for name in absent if name in schema.inputs and name not in optional]:
         near = difflib.get_close_matches(absent[0], names, n=1)
         advice = "Correct the recipe's columns or the file, or list it in data.optional_columns."
         if any("\ufffd" in name for name in names):

@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
-from clickmill.core.schema import CRITEO, Clock, Schema
+from clickmill.core.schema import CRITEO, Clock, Column, Role, Schema
 from clickmill.ingest import columns, json_lines
 from clickmill.ingest.layout import Layout
 from clickmill.ingest.rejects import Reject
@@ -198,14 +198,17 @@ class Parser:
         return parse_clean(text, self.layout.separator, labelled)
 
     def _convert(self, fields: Fields) -> Parsed:
-        table, names, clock = fields.table, self.schema.names, self.schema.clock
+        table, schema = fields.table, self.schema
         rejects: dict[int, Reject] = {}
         arrays: dict[str, pa.Array] = {}
-        for name in names:
+        for column in schema.columns:
+            name = column.name
             try:
-                if clock and name == clock.column:
-                    arrays |= self._times(table, clock)
-                elif name not in self.schema.calendar:
+                if schema.clock and column.role == Role.TIME:
+                    arrays |= self._times(table, schema.clock)
+                elif column in schema.for_metrics:
+                    arrays |= self._for_metrics(table, column)
+                elif name not in schema.calendar:
                     arrays[name] = self._column(table, name)
             except columns.BadValues as bad:
                 for row, reason in islice(bad.reasons.items(), self._most_rejects):
@@ -225,6 +228,7 @@ class Parser:
                 carried = columns.to_text(table[self.config.id_column])
             except (ValueError, pa.ArrowException) as error:
                 raise UserError(f"{self.name}, column {self.config.id_column}: {error}.") from None
+        names = [*dict.fromkeys([*(column.stored for column in schema.columns), *arrays])]
         batch = pa.record_batch([arrays[name] for name in names], names=names)
         return Parsed(batch, carried, rejects=fields.rejects, padded=fields.padded)
 
@@ -238,6 +242,28 @@ class Parser:
         found = {clock.column: _nullable(times, times >= 0)}
         for name, part in self.schema.calendar.items():
             found[name] = _nullable(to_calendar(times, part, clock.timezone), times >= 0)
+        return found
+
+    def _for_metrics(self, table: pa.Table, column: Column) -> dict[str, pa.Array]:
+        """Another label, the weight, the group or a segment. Scoring needs none of them."""
+        name, rows = column.name, table.num_rows
+        if self.training and name not in table.column_names:
+            raise ValueError(
+                "the file has no such column. Correct the recipe or the file, or list it in "
+                "data.optional_columns"
+            )
+        absent = name not in self.layout.places and self.layout.constants.get(name) is None
+        values = pa.nulls(rows, pa.string()) if absent else table[name]
+        if column.role == Role.OTHER_LABEL:
+            return {column.stored: pa.array(columns.to_other_labels(values))}
+        if column.role == Role.WEIGHT:
+            values = pa.array(np.ones(rows)) if absent else values
+            weights = columns.to_weights(values, self.training, self.config.decimal)
+            return {column.stored: pa.array(weights)}
+        ids = columns.to_hashed_ids(values)
+        found = {column.stored: _nullable(ids, ids >= 0)}
+        if column.role == Role.SEGMENT and self.training:
+            found[column.stored_text] = columns.to_text(values).cast(pa.string())
         return found
 
     def _column(self, table: pa.Table, name: str) -> pa.Array:

@@ -212,7 +212,7 @@ def how_cut_off(text: bytes, layout: Layout, config: DataConfig, schema: Schema)
     place = len(last) - 1
     if place in (layout.places.get(name) for name in schema.sparse):
         lengths = {len(row[place]) for row in earlier if len(row) > place} - {0}
-        if schema == CRITEO:
+        if schema.with_extras(()) == CRITEO:
             if lengths <= {8} and re.fullmatch("[0-9a-fA-F]{1,7}", last[-1]):
                 return "inside an id"
         elif len(earlier) > 20 and len(lengths) == 1 and 0 < len(last[-1]) < min(lengths):

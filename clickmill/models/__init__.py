@@ -4,6 +4,10 @@ A model is a module built as ``Model(config, dense_width, tables)``. Its forward
 ``dense [batch, dense_width]`` and ``embeddings [batch, tables, dim]``, and must be scriptable. It
 returns logits ``[batch]``, or ``[batch, members]`` for an ensemble: each member then has a loss
 of its own, and the model's logit is their mean.
+
+For each other label, ``add_label()`` is called on every module that has it, such as ``Logit``.
+What that adds must lie in a list called ``other_labels``, by which a warm start finds it. The
+logits are then ``[batch, members * labels]``, member by member.
 """
 
 from collections.abc import Callable
@@ -11,7 +15,7 @@ from collections.abc import Callable
 from torch import nn
 
 from clickmill.config.model import ModelConfig
-from clickmill.models import custom, dcn, dlrm, transformer
+from clickmill.models import custom, dcn, dlrm, mmoe, transformer
 
 MODELS: dict[str, Callable[[ModelConfig, int, int], nn.Module]] = {
     "dcn": dcn.DCN,
@@ -19,5 +23,16 @@ MODELS: dict[str, Callable[[ModelConfig, int, int], nn.Module]] = {
     "dlrm_projection": dlrm.ProjectionDLRM,
     "fcn": dcn.FCN,
     "transformer": transformer.Transformer,
+    "mmoe": mmoe.MMoE,
     "custom": custom.build,
 }
+
+
+def build_model(config: ModelConfig, dense_width: int, tables: int, labels: int) -> nn.Module:
+    if config.kind == "custom":
+        return custom.build(config, dense_width, tables, labels)
+    model = MODELS[config.kind](config, dense_width, tables)
+    adders = [getattr(layer, "add_label", None) for layer in model.modules()]
+    for add_label in [*filter(None, adders)] * (labels - 1):
+        add_label()
+    return model

@@ -1,5 +1,6 @@
 """Building a user's own model from the source that the recipe carries."""
 
+import inspect
 import linecache
 import sys
 import traceback
@@ -18,8 +19,47 @@ from clickmill.core.errors import UserError
 _ROWS = 5
 
 
-def build(config: ModelConfig, dense_width: int, tables: int) -> nn.Module:
+def build(config: ModelConfig, dense_width: int, tables: int, labels: int = 1) -> nn.Module:
     """The model, tried out first, so that a fault shows before training and not at the export."""
+    kind, module_name = _class(config)
+    name, joint = kind.__name__, {} if is_copied(config) else {"labels": labels}
+    with _explained(config, module_name, f"cannot be built as {name}(config, dense_width, tables)"):
+        model = kind(config, dense_width, tables, **joint)
+    if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
+        raise UserError(
+            f"The model {config.import_path} uses BatchNorm, whose statistics would count the "
+            "padding rows and differ between ranks. Use LayerNorm."
+        )
+    if torch.get_default_device().type != "meta":
+        _try_out(model, config, module_name, dense_width, tables, joint.get("labels", 1))
+    if joint or labels == 1:
+        return model
+    return _Copies(model, [kind(config, dense_width, tables) for _ in range(labels - 1)])
+
+
+def is_copied(config: ModelConfig) -> bool:
+    """Whether the model knows of one label only, so that each label gets a copy of it."""
+    return (
+        config.kind == "custom" and "labels" not in inspect.signature(_class(config)[0]).parameters
+    )
+
+
+class _Copies(nn.Module):
+    """A model that knows of one label, once for each. They share the tables."""
+
+    def __init__(self, main: nn.Module, others: list[nn.Module]) -> None:
+        super().__init__()
+        self.main_label, self.other_labels = main, nn.ModuleList(others)
+
+    def forward(self, dense: torch.Tensor, embeddings: torch.Tensor) -> torch.Tensor:
+        logits = [self.main_label(dense, embeddings)]
+        for other in self.other_labels:
+            logits.append(other(dense, embeddings))
+        return torch.stack(logits, dim=-1).flatten(1)
+
+
+def _class(config: ModelConfig) -> tuple[type[nn.Module], str]:
+    """With the name of its module."""
     assert config.import_path is not None
     assert config.source_code is not None
     origin, _, name = config.import_path.rpartition(":")
@@ -29,16 +69,7 @@ def build(config: ModelConfig, dense_width: int, tables: int) -> nn.Module:
     kind = getattr(module, name, None)
     if not (isinstance(kind, type) and issubclass(kind, nn.Module)):
         raise UserError(f"model.import_path: {origin} has no torch.nn.Module called {name}.")
-    with _explained(config, module_name, f"cannot be built as {name}(config, dense_width, tables)"):
-        model = kind(config, dense_width, tables)
-    if any(isinstance(layer, nn.modules.batchnorm._BatchNorm) for layer in model.modules()):
-        raise UserError(
-            f"The model {config.import_path} uses BatchNorm, whose statistics would count the "
-            "padding rows and differ between ranks. Use LayerNorm."
-        )
-    if torch.get_default_device().type != "meta":
-        _try_out(model, config, module_name, dense_width, tables)
-    return model
+    return kind, module_name
 
 
 def _load(name: str, origin: str, source: str) -> ModuleType:
@@ -57,7 +88,7 @@ def _load(name: str, origin: str, source: str) -> ModuleType:
 
 
 def _try_out(
-    model: nn.Module, config: ModelConfig, module: str, dense_width: int, tables: int
+    model: nn.Module, config: ModelConfig, module: str, dense_width: int, tables: int, labels: int
 ) -> None:
     generator = torch.Generator().manual_seed(0)
     dense = torch.randn(_ROWS, dense_width, generator=generator)
@@ -70,6 +101,8 @@ def _try_out(
                 f"return one logit a row, not the shapes {[*logits.shape]} for {_ROWS} rows and "
                 f"{[*alone.shape]} for 1"
             )
+        if labels > 1 and logits.shape[1:] != (labels,):
+            raise ValueError(f"return the shape [rows, {labels}], not {[*logits.shape]}")
         if not torch.allclose(logits[:1], alone, rtol=1e-3, atol=1e-4):
             raise ValueError("a row's logit must not depend on the other rows, or on chance")
     with _explained(config, module, "cannot be scripted"), warnings.catch_warnings():

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from clickmill.config.model import ModelConfig
-from clickmill.models.layers import logit_mlp, mlp
+from clickmill.models.layers import Logit, logit_mlp, mlp
 
 
 class DCN(nn.Module):
@@ -41,7 +41,7 @@ class FCN(nn.Module):
             nn.ModuleList(_Cross(width, config.dropout) for _ in range(config.cross_layers))
             for _ in range(2)
         )
-        self.linear_logit, self.exponential_logit = nn.Linear(width, 1), nn.Linear(width, 1)
+        self.linear_logit, self.exponential_logit = Logit(width), Logit(width)
 
     def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
         features = torch.cat([self.bottom(dense).unsqueeze(1), embeddings], dim=1)

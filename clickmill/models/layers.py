@@ -18,7 +18,24 @@ def mlp(widths: Sequence[int], dropout: float = 0.0) -> nn.Sequential:
 
 
 def logit_mlp(widths: Sequence[int], dropout: float) -> nn.Sequential:
-    return nn.Sequential(*mlp(widths, dropout), nn.Linear(widths[-1], 1))
+    return nn.Sequential(*mlp(widths, dropout), Logit(widths[-1]))
+
+
+class Logit(nn.Linear):
+    """A model's last layer, with one output for each label."""
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, 1)
+        self.other_labels = nn.ModuleList()
+
+    def add_label(self) -> None:
+        self.other_labels.append(nn.Linear(self.in_features, 1))
+
+    def forward(self, input: Tensor) -> Tensor:
+        logits = nn.functional.linear(input, self.weight, self.bias)
+        for other in self.other_labels:
+            logits = torch.cat([logits, other(input)], dim=1)
+        return logits
 
 
 class PairProducts(nn.Module):

@@ -33,10 +33,13 @@ class Resizing:
     tables: Sequence[str]
     #: Dense features that were missing in every row so far. They start as added ones do.
     always_missing: Sequence[str] = ()
+    #: How many labels the old network has.
+    labels: int = 1
 
     def weights(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """Those without an old value come from torch's random generator."""
-        fresh = Network(self.config, len(self.dense), len(self.tables)).state_dict()
+        rates = [0.5] * (self.labels - 1)
+        fresh = Network(self.config, len(self.dense), len(self.tables), 0.5, rates).state_dict()
         new = {}
         for name, tensor in old.items():
             axes = self._axes(name)
@@ -63,7 +66,9 @@ class Resizing:
     def _filler(self, name: str, old: Tensor, fresh: Tensor) -> Tensor:
         """The values of a weight's added places."""
         # A dense value and a transformer's token are not zero, so what reads them must be.
-        reads_tokens = self.config.kind == "transformer" and name == "model.top.0.weight"
+        reads_tokens = self.config.kind == "transformer" and fnmatchcase(
+            name, "model.top.0.*weight"
+        )
         if name == f"{_BOTTOM}.weight" or reads_tokens:
             return torch.zeros_like(fresh)
         if name.endswith(".key_bias"):
@@ -90,11 +95,11 @@ class Resizing:
                     "cross.*.0.weight": (None, flat),
                     "cross.*.1.weight": (flat, None),
                     "cross.*.1.bias": (flat,),
-                    "top.0.weight": (None, flat),
+                    "top.0.*weight": (None, flat),
                 }
             case "dlrm":
                 pairs = _shifted(_pairs(features, len(self.old_tables) + 1), dim)
-                layout = {"top.0.weight": (None, torch.cat([torch.arange(dim), pairs]))}
+                layout = {"top.0.*weight": (None, torch.cat([torch.arange(dim), pairs]))}
             case "dlrm_projection":
                 layout = {"first.0.weight": (None, flat), "second.0.weight": (None, flat)}
             case "fcn":
@@ -102,7 +107,7 @@ class Resizing:
                 layout = {
                     "*.project.weight": (units, flat),
                     "*.norm.*": (units,),
-                    "*_logit.weight": (None, flat),
+                    "*_logit.*weight": (None, flat),
                     "linear.*.bias": (flat,),
                     "exponential.*.bias": (flat,),
                 }
@@ -110,8 +115,10 @@ class Resizing:
                 layout = {
                     "positions": (features, None),
                     "*.key_bias": (features,),
-                    "top.0.weight": (None, _blocks(features, self.config.transformer_width)),
+                    "top.0.*weight": (None, _blocks(features, self.config.transformer_width)),
                 }
+            case "mmoe":
+                layout = {"experts.*.0.weight": (None, flat), "*.gate.weight": (None, flat)}
             case kind:
                 raise NotImplementedError(f"the layout of {kind}")
         return {f"{_BOTTOM}.weight": (None, inputs)} | {f"model.{k}": v for k, v in layout.items()}

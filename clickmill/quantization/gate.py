@@ -1,15 +1,20 @@
 """The accuracy gate: what quantizing costs, measured on as many rows as the verdict needs."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import cast
 
 from clickmill.config.export import QuantizeConfig
+from clickmill.core.differences import Comparison
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.metrics import Metrics
-from clickmill.core.paired import Paired, sample_sizes
+from clickmill.core.paired import sample_sizes
 from clickmill.evaluation.scoring import LabelledRows, Score
+
+#: A rare label's AUC moves by chance with any rounding. So another label may also lose this many
+#: of its AUC's standard errors.
+_UNNOTICED = 0.1
 
 
 @dataclass(frozen=True)
@@ -19,7 +24,7 @@ class Cost:
     before: Metrics
     after: Metrics
     #: What ``after`` was estimated from, unless it was measured on all rows.
-    sample: Paired | None = None
+    sample: Comparison | None = None
 
     @property
     def auc_loss(self) -> float:
@@ -33,25 +38,43 @@ class Cost:
         """The limit that is exceeded, in words."""
         record = self.sample and self.sample.record
         basis = f", going by {record}" if record else ""
-        if self.auc_loss > config.max_auc_loss:
-            return (
-                f"costs {self.auc_loss:.2g} of validation AUC ({self.before['auc']:.6f} to "
-                f"{self.after['auc']:.6f}), more than quantize.max_auc_loss = "
-                f"{config.max_auc_loss:g}{basis}"
-            )
-        if abs(self.calibration_shift) > config.max_calibration_shift:
-            return (
-                f"changes the predicted clicks by a share of {self.calibration_shift:+.2g}, more "
-                f"than quantize.max_calibration_shift = {config.max_calibration_shift:g}{basis}"
-            )
+        for _, name, cost, most in self._by_label(config):
+            if cost.after["auc"] is None:
+                continue
+            if cost.auc_loss > most:
+                return (
+                    f"costs {cost.auc_loss:.2g} of validation AUC{name and f' for {name}'} "
+                    f"({cost.before['auc']:.6f} to {cost.after['auc']:.6f}), more than "
+                    f"quantize.max_auc_loss = {config.max_auc_loss:g}{basis}"
+                )
+            if abs(cost.calibration_shift) > config.max_calibration_shift:
+                return (
+                    f"changes the predicted {name or 'clicks'} by a share of "
+                    f"{cost.calibration_shift:+.2g}, more than quantize.max_calibration_shift = "
+                    f"{config.max_calibration_shift:g}{basis}"
+                )
         return None
 
     def is_clear(self, config: QuantizeConfig) -> bool:
         """Whether more rows would leave the verdict as it is."""
-        return self.sample is None or self.sample.decides(
-            (self.auc_loss - config.max_auc_loss, self.sample.auc_stderr),
-            (abs(self.calibration_shift) - config.max_calibration_shift, self.sample.shift_stderr),
-        )
+        if self.sample is None:
+            return True
+        limits = []
+        for label, _, cost, most in self._by_label(config):
+            if cost.after["auc"] is None:
+                return False
+            paired = self.sample.paired(label)
+            shift = abs(cost.calibration_shift) - config.max_calibration_shift
+            limits += [(cost.auc_loss - most, paired.auc_stderr), (shift, paired.shift_stderr)]
+        return self.sample.paired().decides(*limits)
+
+    def _by_label(self, config: QuantizeConfig) -> Iterator[tuple[int, str, "Cost", float]]:
+        """Each label that has both classes: its place, its name or "", and the AUC it may lose."""
+        yield 0, "", self, config.max_auc_loss
+        for label, (name, after) in enumerate(self.after.get("labels", {}).items(), 1):
+            if (before := self.before["labels"][name])["auc_stderr"] is not None:
+                most = config.max_auc_loss + _UNNOTICED * before["auc_stderr"]
+                yield label, name, Cost(before, after), most
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 
 from clickmill.config.export import QuantizeConfig
 from clickmill.core.events import Events
-from clickmill.core.metrics import metrics_of
+from clickmill.core.meter import MetricSpec
 from clickmill.evaluation.trained import Sample
 from clickmill.quantization.dense import Int8Linear, convert
 from clickmill.quantization.gate import Cost
@@ -41,7 +41,7 @@ def measure_candidates(
     sizes: Sequence[int],
     peaks: Mapping[str, Tensor],
     config: QuantizeConfig,
-    negative_weight: float,
+    spec: MetricSpec,
     events: Events,
 ) -> list[Candidate]:
     """The plans that the recipe allows, measured on the sample's rows, smallest first."""
@@ -58,7 +58,7 @@ def measure_candidates(
     denses = ("fp32", "int8") if config.dense_choice == "auto" else (config.dense_choice,)
     networks = {each: convert(sample.model.network, each, peaks, Int8Linear) for each in denses}
 
-    metrics = partial(metrics_of, sample.rows.labels, negative_weight=negative_weight)
+    metrics = partial(spec.metrics, sample.rows)
     before, candidates = metrics(sample.scores()), []
     plans = [Precisions(*each) for each in product(dict.fromkeys(mixtures), denses)]
     for done, plan in enumerate(plans, 1):
@@ -109,13 +109,16 @@ def _sensitivity(sample: Sample, rounded: Sequence[nn.Module]) -> np.ndarray:
         places = sample.places[part]
         exact = sample.weight[places].requires_grad_()
         with torch.enable_grad():
-            scores = sample.forward(part, exact, sample.model.network)
-            (slopes,) = torch.autograd.grad(scores.sum(), exact)
-        exact, variances = exact.detach(), (scores * (1 - scores)).detach().clamp(min=1e-9)
-        for column, rows in enumerate(rounded):
-            by_slot = (slopes * (rows(places.flatten()).view_as(exact) - exact)).sum(dim=2)
-            moves = torch.zeros(len(exact), len(sensitivity)).index_add_(1, slot_tables, by_slot)
-            sensitivity[:, column] += (moves**2 / (2 * variances[:, None])).sum(dim=0)
+            by_label = sample.forward(part, exact, sample.model.network).view(len(exact), -1).T
+            gradients = [torch.autograd.grad(s.sum(), exact, retain_graph=True) for s in by_label]
+        exact = exact.detach()
+        errors = [rows(places.flatten()).view_as(exact) - exact for rows in rounded]
+        for scores, (slopes,) in zip(by_label.detach(), gradients, strict=True):
+            variances = (scores * (1 - scores)).clamp(min=1e-9)
+            for column, error in enumerate(errors):
+                moves = torch.zeros(len(exact), len(sensitivity))
+                moves.index_add_(1, slot_tables, (slopes * error).sum(dim=2))
+                sensitivity[:, column] += (moves**2 / (2 * variances[:, None])).sum(dim=0)
     return sensitivity.numpy()
 
 

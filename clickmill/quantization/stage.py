@@ -12,7 +12,7 @@ from clickmill.config.export import QuantizeConfig
 from clickmill.core.errors import GateError, UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import QuantizeManifest
-from clickmill.core.metrics import Metrics, metrics_of
+from clickmill.core.metrics import Metrics
 from clickmill.core.schema import Rows
 from clickmill.evaluation.scoring import LabelledRows, scores_of
 from clickmill.evaluation.trained import Sample, load_model, load_network, trained_checkpoint
@@ -106,7 +106,7 @@ def _search_rows(val: LabelledRows) -> Rows:
 def _measure_checkpoint(checkpoint: Checkpoint, val: LabelledRows, events: Events) -> Metrics:
     rows = _search_rows(val)
     if len(rows) < SAMPLE_ROWS:
-        return metrics_of(rows.labels, Sample.read(checkpoint, rows).scores(), val.negative_weight)
+        return val.spec.metrics(rows, Sample.read(checkpoint, rows).scores())
     return val.measure(scores_of(load_model(checkpoint)), events, "evaluate").metrics()
 
 
@@ -135,7 +135,7 @@ def _plans(
         config, given = _keeping_fp32(config, events), replace(given, dense="fp32")
     if not searching:
         return [given], peaks, []
-    candidates = measure_candidates(sample, sizes, peaks, config, val.negative_weight, events)
+    candidates = measure_candidates(sample, sizes, peaks, config, val.spec, events)
     *smaller, largest = candidates
     plans = [each.plan for each in smaller if not each.cost.violation(config)]
     return [*plans, largest.plan], peaks, candidates

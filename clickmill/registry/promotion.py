@@ -9,7 +9,9 @@ from mlflow import MlflowClient
 
 from clickmill.config.operations import PromotionConfig
 from clickmill.config.recipe import Recipe
+from clickmill.core.differences import Comparison
 from clickmill.core.errors import UserError
+from clickmill.core.groups import MOST_GROUPED_ROWS
 from clickmill.core.manifests import ExportManifest
 from clickmill.core.metrics import Metrics
 from clickmill.core.paired import Paired, sample_sizes
@@ -19,10 +21,12 @@ from clickmill.ingest.discovery import survey
 from clickmill.registry import aliases, references, runs, series, versions
 from clickmill.registry.aliases import CHAMPION, Move
 from clickmill.registry.lineage import iso
+from clickmill.registry.regressions import regressions
 
 #: Standard errors by which a candidate's AUC must be above 0.5.
 _ABOVE_CHANCE = 3
 _FIRST_SAMPLE_ROWS = 2**19
+_MOST_NAMED = 3
 
 
 @dataclass(frozen=True)
@@ -52,17 +56,26 @@ def new_inputs(ours: Schema, theirs: Schema) -> str | None:
     return None
 
 
+def other_outputs(ours: Schema, theirs: Schema) -> str | None:
+    """What their callers read, and would not find in the same place. More at the end is fine."""
+    kept = ours.labels[1 : len(theirs.labels)] == theirs.labels[1:]
+    if kept and (len(theirs.labels) > 1 or len(ours.labels) == 1):
+        return None
+    return f"{', '.join(ours.labels)} in place of {', '.join(theirs.labels)}"
+
+
 def with_inputs_in_mind(
     verdict: Verdict, candidate: Schema, champion: Schema, limits: PromotionConfig
 ) -> Verdict:
     """Hold back a version that the champion's callers could not call, however well it did."""
-    if limits.allow_new_columns or not (needed := new_inputs(candidate, champion)):
+    if needed := new_inputs(candidate, champion):
+        change = f"needs new inputs ({needed}); once its callers send them"
+    elif given := other_outputs(candidate, champion):
+        change = f"has other outputs ({given}); once its callers expect them"
+    if limits.allow_new_columns or not (needed or given):
         return verdict
-    return Verdict(
-        False,
-        f"{verdict.reason}{', but' if verdict.promote else '; also,'} it needs new inputs "
-        f"({needed}); once its callers send them, set promotion.allow_new_columns",
-    )
+    joint = ", but" if verdict.promote else "; also,"
+    return Verdict(False, f"{verdict.reason}{joint} it {change}, set promotion.allow_new_columns")
 
 
 def incomparable(
@@ -123,21 +136,28 @@ def judge(candidate: Metrics, champion: Metrics, limits: PromotionConfig) -> Ver
 
 
 def judge_on_samples(
-    compare: Callable[[int], Paired], limits: PromotionConfig
-) -> tuple[Verdict, Paired]:
+    compare: Callable[[int], Comparison], limits: PromotionConfig
+) -> tuple[Verdict, Comparison]:
     """``judge`` on a sample that grows while it is within its error of a limit.
 
     ``compare(size)`` scores a sample of that size with the champion, and then the candidate.
     """
     for size in sample_sizes(max(_FIRST_SAMPLE_ROWS, limits.min_rows)):
-        paired = compare(size)
-        if is_clear := paired.drawn_from is None or _is_clear(paired, limits):
+        paired = (comparison := compare(size)).paired()
+        # In a small sample, few groups have two rows.
+        grouped = comparison.spec.schema.group and size < MOST_GROUPED_ROWS
+        if is_clear := paired.drawn_from is None or (not grouped and _is_clear(paired, limits)):
             break
     verdict = judge(paired.after, paired.before, limits)
+    if verdict.promote and (worse := regressions(comparison, limits)):
+        more = f"; and {len(worse) - _MOST_NAMED} more" * (len(worse) > _MOST_NAMED)
+        verdict = Verdict(
+            False, f"{'; '.join(worse[:_MOST_NAMED])}{more}; overall, {verdict.reason}"
+        )
     if record := paired.record:
         doubt = "" if is_clear else "; that is too close to a limit for any sample to be sure"
         verdict = Verdict(verdict.promote, f"{verdict.reason} ({record}{doubt})")
-    return verdict, paired
+    return verdict, comparison
 
 
 def _is_clear(paired: Paired, limits: PromotionConfig) -> bool:

@@ -13,6 +13,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
+from clickmill.core.metrics import flatten
 from clickmill.registry.client import (
     FORMAT,
     FORMAT_VERSION,
@@ -116,9 +117,9 @@ def log_metrics(client: MlflowClient, run_id: str, prefix: str, values: Mapping[
     now = int(time.time() * 1000)
     known = client.get_run(run_id).data.metrics
     metrics = [
-        Metric(f"{prefix}_{key}", value, now, 0)
-        for key, value in values.items()
-        if value is not None and math.isfinite(value) and known.get(f"{prefix}_{key}") != value
+        Metric(key, value, now, 0)
+        for key, value in flatten(prefix, values)
+        if value is not None and math.isfinite(value) and known.get(key) != value
     ]
     client.log_batch(run_id, metrics=metrics)
 

@@ -26,7 +26,7 @@ def _verify(source: Path) -> None:
 
 
 class ClickModel(PythonModel):
-    """Takes raw columns, and gives a ``probability`` for each row."""
+    """Takes raw columns, and gives each row a ``probability``, and one for each other label."""
 
     # The signature describes the input; MLflow would otherwise try to read it from annotations.
     _skip_type_hint_validation = True
@@ -40,16 +40,19 @@ class ClickModel(PythonModel):
         module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
         spec.loader.exec_module(module)
         self._scorer = module.Scorer(os.path.dirname(source))
+        self._outputs = module.score_columns(self._scorer.labels)
 
     def predict(
         self, context: PythonModelContext, model_input: pd.DataFrame, params: dict | None = None
     ) -> pd.DataFrame:
         try:
-            probabilities = self._scorer.predict(model_input)
+            probabilities = self._scorer.probabilities(model_input)
         except ValueError as error:
             # The server would answer any other exception with a traceback in place of the cause.
             raise MlflowException.invalid_parameter_value(str(error)) from None
-        return pd.DataFrame({"probability": probabilities}, model_input.index)
+        return pd.DataFrame(
+            dict(zip(self._outputs, probabilities.values(), strict=True)), model_input.index
+        )
 
 
 set_model(ClickModel())

@@ -162,6 +162,8 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
     from mlflow import models, pyfunc
     from mlflow.types.schema import AnyType, ColSpec, Schema
 
+    from clickmill.export.scoring import score_columns
+
     manifest = load_manifest(export.path, ExportManifest)
     form = storage.read_json(storage.join(export.path, "inputs.json"))["files"]
     optional = form.get("optional_columns", ())
@@ -171,7 +173,7 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
         # MLflow refuses int64 for a double and an all-null column for a string, and pandas reads
         # click logs as both. The scorer checks the values itself.
         inputs=Schema([ColSpec(AnyType(), name, needed) for name, needed in required.items()]),
-        outputs=Schema([ColSpec("float", "probability")]),
+        outputs=Schema([ColSpec("float", name) for name in score_columns(manifest.schema.labels)]),
     )
     names, sizes = (*manifest.files, MANIFEST), storage.files(export.path)
     with tempfile.TemporaryDirectory(dir=scratch) as temporary:

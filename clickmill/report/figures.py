@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from clickmill.config.data import DataConfig
+from clickmill.core.meter import MetricSpec
 from clickmill.dataset.profiles import days_of, sample_of
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet
@@ -25,7 +26,7 @@ def measure_baseline(
 ) -> dict[str, Any]:
     """Fit one pass of Adagrad to the last training rows, and measure on a sample of test rows."""
     encoder = load_encoder(features)
-    tables = encoder.slot_tables().numpy()
+    tables = encoder.slot_features().numpy()
     weights, squares = np.zeros(_WEIGHTS), np.ones(_WEIGHTS)
 
     def inputs(dense: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -51,10 +52,13 @@ def measure_baseline(
         weights[touched] -= _RATE * gradient / np.sqrt(squares[touched])
 
     test = RowSet.open(preprocess, features, "test").sample(test_rows)
+    schema = test.shards.schema
     counts = measure(
         lambda dense, ids: probabilities(*inputs(dense, ids), negative_weight),
         test.batches(8192),
-        negative_weight,
+        MetricSpec(
+            schema.with_extras(filter(None, [schema.weight, schema.group])), negative_weight
+        ),
     )
     return {"train_rows": used, "test": counts.metrics(), "drawn_from": test.drawn_from}
 

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from typing import Any
 
 from clickmill import storage
+from clickmill.core.differences import Comparison
 from clickmill.core.errors import UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import ExportManifest, Header, to_record
-from clickmill.core.metrics import Metrics, metrics_of
-from clickmill.core.paired import Paired
+from clickmill.core.metrics import Metrics
 from clickmill.dataset.splits import RowSet
 from clickmill.registry import aliases, artifacts, references, versions
 from clickmill.registry.aliases import CHALLENGER, CHAMPION
@@ -19,7 +19,7 @@ from clickmill.registry.promotion import (
     judge_on_samples,
     with_inputs_in_mind,
 )
-from clickmill.runtime.own_columns import Model, absent_columns
+from clickmill.runtime.own_columns import Model, absent_columns, compare_models
 from clickmill.runtime.plausibility import no_good, too_good
 from clickmill.runtime.result import highlights, result_of
 from clickmill.runtime.run import Outputs, Run
@@ -103,12 +103,8 @@ def _compare(run: Run, outputs: Outputs, number: int, champion: int) -> Verdict:
     rival, note = _rival(run, theirs, rows)
     unseen = rival.unseen(rows)
 
-    def compare(size: int) -> Paired:
-        rows = unseen.sample(size)
-        (labels, before), (_, after) = (model.scores(run, rows) for model in (rival, candidate))
-        return Paired(
-            labels, (before, after), 1 / run.recipe.data.logged_negatives, rows.drawn_from
-        )
+    def compare(size: int) -> Comparison:
+        return compare_models(run, unseen.sample(size), rival, candidate)
 
     try:
         note += _without_values(run, unseen, rival)
@@ -202,7 +198,7 @@ def _champion(run: Run, outputs: Outputs) -> tuple[Metrics | None, str]:
         rows = model.unseen(rows)
         note += _without_values(run, rows, model)
         rows = rows.sample(_REPORT_ROWS)
-        metrics = metrics_of(*model.scores(run, rows), 1 / run.recipe.data.logged_negatives)
+        metrics = model.metrics(run, rows)
         return {"test": metrics, "drawn_from": rows.drawn_from, "note": note}
 
     try:
@@ -227,7 +223,7 @@ def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
     def score() -> dict[str, Any]:
         model = Model.exported(_export_folder(run, number))
         unseen = model.unseen(rows).sample(_REPORT_ROWS)
-        return {"metrics": metrics_of(*model.scores(run, unseen), weight)}
+        return {"metrics": model.metrics(run, unseen)}
 
     export = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
     weight = 1 / run.recipe.data.logged_negatives

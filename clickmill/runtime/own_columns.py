@@ -10,12 +10,15 @@ import pyarrow as pa
 from clickmill import storage
 from clickmill.checkpoints.index import read_index
 from clickmill.config.recipe import Recipe
+from clickmill.core.differences import Comparison
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import ExportManifest, TrainManifest, to_record
+from clickmill.core.meter import MetricSpec
+from clickmill.core.metrics import Metrics
 from clickmill.core.rules import RowRule
-from clickmill.core.schema import Schema
+from clickmill.core.schema import Rows, Schema
 from clickmill.dataset.learnt import perhaps_learnt
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet
@@ -74,12 +77,30 @@ class Model:
         manifests = Manifests({"preprocess": rows.shards.folder})
         return rows.without(perhaps_learnt(manifests, self.trained_on))
 
-    def scores(self, run: Run, rows: RowSet) -> tuple[np.ndarray, np.ndarray]:
-        """Labels and probabilities. Raises ``UserError`` if its columns cannot be read."""
+    def scores(self, run: Run, rows: RowSet, spec: MetricSpec) -> tuple[Rows, np.ndarray]:
+        """The rows, and the probabilities of ``spec``'s labels.
+
+        Raises ``UserError`` if its columns cannot be read.
+        """
         from clickmill.evaluation.scoring import LabelledRows
 
         own = LabelledRows.of(with_columns(run, rows, self.schema), run.recipe)
-        return own.scores(self.load(), Events(), "")
+        scored, scores = own.scores(self.load(), Events(), "")
+        return scored, spec.outputs_of(self.schema, scores)
+
+    def metrics(self, run: Run, rows: RowSet) -> Metrics:
+        """Those of the run that it has the labels for."""
+        spec = MetricSpec(rows.shards.schema, 1 / run.recipe.data.logged_negatives)
+        spec = spec.shared_with(self.schema)
+        return spec.metrics(*self.scores(run, rows, spec))
+
+
+def compare_models(run: Run, rows: RowSet, first: Model, second: Model) -> Comparison:
+    """On the labels that both have. Neither should have learnt the rows."""
+    spec = MetricSpec(rows.shards.schema, 1 / run.recipe.data.logged_negatives)
+    spec = spec.shared_with(first.schema).shared_with(second.schema)
+    (scored, before), (_, after) = (model.scores(run, rows, spec) for model in (first, second))
+    return Comparison(spec, scored, (before, after), rows.drawn_from)
 
 
 def with_columns(run: Run, rows: RowSet, schema: Schema) -> RowSet:
@@ -88,8 +109,8 @@ def with_columns(run: Run, rows: RowSet, schema: Schema) -> RowSet:
     A column that the run does not read, and that a file does not have, is missing in its rows.
     """
     shards, ours = rows.shards, rows.shards.schema
-    features = [column for column in schema.columns if column.name in schema.features]
-    others = [column for column in ours.columns if column.name not in ours.features]
+    features = [column for column in schema.columns[1:] if column not in schema.extras]
+    others = [ours.columns[0], *ours.extras]
     if _lacking(ours, schema) and rows.rows:
         parsed = _parse_again(run, rows, schema)
         own = [replace(column, name=column.name + _OWN) for column in features]
@@ -170,7 +191,10 @@ def _reading(recipe: Recipe, ours: Schema, theirs: Schema) -> Recipe:
     }
     read = [*update["numbers"], *update["categories"], *update["lists"]]
     required = {*ours.features} - {*recipe.data.optional_columns}
-    update["optional_columns"] = [name for name in read if name not in required]
+    spare = [name for name in recipe.data.optional_columns if name not in ours.features]
+    update["optional_columns"] = [*(name for name in read if name not in required), *spare]
+    # A feature of theirs may be a label now, and shards hold one column of a name.
+    update["other_labels"] = [name for name in ours.labels[1:] if name not in read]
     clock = theirs.clock if theirs.calendar else None
     if clock and clock.column == recipe.data.time:
         update["timezone"] = clock.timezone

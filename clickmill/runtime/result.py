@@ -105,6 +105,8 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
     for title, key in (("Test", "test"), ("Exported", "exported_test")):
         if key in result:
             lines[title] = describe_metrics(result[key]) + before
+    for name, metrics in result.get("test", {}).get("labels", {}).items():
+        lines[f"Test, {name}"] = describe_metrics(metrics) + before
     if sample := result.get("exported_test_sample"):
         lines["Exported"] += f" (from {SampleRecord(**sample)})"
     if caught_up := result.get("catch_up"):
@@ -153,7 +155,9 @@ def quantized_record(manifest: QuantizeManifest) -> dict[str, Any]:
 
 def describe_metrics(metrics: Mapping[str, Any]) -> str:
     """The main metrics in one line."""
-    figures = (("AUC", "auc", 4), ("log loss", "logloss", 4), ("calibration", "calibration", 3))
+    figures = [("AUC", "auc", 4), ("log loss", "logloss", 4), ("calibration", "calibration", 3)]
+    if "group_auc" in metrics:
+        figures.insert(1, ("within groups", "group_auc", 4))
     return ", ".join(
         f"{title} undefined" if metrics[key] is None else f"{title} {metrics[key]:.{digits}f}"
         for title, key, digits in figures
@@ -166,10 +170,19 @@ def metric_fields(metrics: Mapping[str, Any]) -> dict[str, str]:
     def figure(key: str) -> str:
         return "undefined" if metrics[key] is None else f"{metrics[key]:.4f}"
 
-    return {
+    fields = {
         "Rows": f"{metrics['rows']:,}, with {metrics['clicks']:,} clicks",
         "AUC": figure("auc") + ("" if metrics["auc"] is None else f" ± {figure('auc_stderr')}"),
         "Log loss": figure("logloss"),
         "Normalised entropy": figure("normalized_entropy"),
         "Calibration": figure("calibration"),
     }
+    if "group_auc" in metrics:
+        error = f" ± {figure('group_auc_stderr')}" if metrics["group_auc_stderr"] else ""
+        fields["AUC within groups"] = f"{figure('group_auc')}{error}, in {metrics['groups']:,}"
+    for name, own in metrics.get("labels", {}).items():
+        fields[f"Label {name}"] = describe_metrics(own)
+    for column, values in metrics.get("segments", {}).items():
+        for value, own in values.items():
+            fields[f"{column} = {value}"] = f"{describe_metrics(own)}, on {own['rows']:,} rows"
+    return fields

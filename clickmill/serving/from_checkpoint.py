@@ -11,7 +11,8 @@ from clickmill.config.recipe import form_settings, parse_recipe, read_values
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import to_record
-from clickmill.core.metrics import Metrics, ScoreCounts
+from clickmill.core.meter import Meter
+from clickmill.core.metrics import Metrics
 from clickmill.evaluation.scoring import LabelledRows, explain_full_gpu, require_device, scores_of
 from clickmill.evaluation.trained import load_model
 from clickmill.export.stage import export_checkpoint
@@ -32,12 +33,12 @@ def evaluate_files(
     require_device(device)
     checkpoint = Checkpoint.open(folder)
     logs = _open_logs(checkpoint, files, form_settings(settings, "logged_negatives"), events)
-    counts = ScoreCounts(1 / logs.config.logged_negatives)
+    meter = Meter(logs.metric_spec)
     with explain_full_gpu():
         score = scores_of(load_model(checkpoint).to(device), device)
         for scored in logs.scored(score, events, device):
-            counts.add(scored.labels, scored.probabilities)
-    if not (metrics := counts.metrics())["rows"]:
+            meter.add(scored.rows, scored.probabilities)
+    if not (metrics := meter.metrics())["rows"]:
         raise UserError(f"There are no rows in {files[0]}. Give files of labelled rows.")
     return metrics
 
@@ -61,7 +62,7 @@ def export_again(
     if files:
         # A first reading finds any bad row before the work begins, and gives the warnings once.
         count = sum(map(len, logs.rows(events)))
-        rows = LabelledRows(lambda: logs.rows(Events()), 1 / logs.config.logged_negatives, count)
+        rows = LabelledRows(lambda: logs.rows(Events()), logs.metric_spec, count)
     os.makedirs(os.path.dirname(out), exist_ok=True)
     # Beside the export, because the usual temporary folder may be too small for the tables.
     with tempfile.TemporaryDirectory(prefix=".quantized-", dir=os.path.dirname(out)) as scratch:
@@ -80,7 +81,12 @@ def _open_logs(
 ) -> LogFiles:
     trained = checkpoint.index.recipe["data"]
     inherited = {key: trained[key] for key in ("format", *INHERITED_KEYS) if key in trained}
+    # Other data need not have all that training measured by. The reader says what a file lacks.
+    spare = [
+        c.name for c in checkpoint.schema.for_metrics if c.name not in checkpoint.schema.inputs
+    ]
     config = reading_config(checkpoint.schema, inherited, given)
+    config = config.model_copy(update={"optional_columns": [*config.optional_columns, *spare]})
     if learnt := [file for file in files if file in checkpoint.index.sources]:
         events.warn(f"The checkpoint learnt from {learnt[0]}, so metrics on it are too optimistic.")
     return LogFiles(files, config, checkpoint.schema)

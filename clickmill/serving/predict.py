@@ -1,9 +1,11 @@
 """Scoring files with an export, into a CSV or Parquet file that appears whole or not at all."""
 
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -16,17 +18,17 @@ from clickmill.config.recipe import form_settings
 from clickmill.core import urls
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
-from clickmill.core.metrics import ScoreCounts
-from clickmill.core.schema import CRITEO, Clock, Schema
+from clickmill.core.meter import Meter
+from clickmill.core.schema import CRITEO, Clock, Column, Role, Schema
 from clickmill.evaluation.scoring import explain_full_gpu, require_device
 from clickmill.export.checksums import INPUTS_FILE, DamagedExport
-from clickmill.export.scoring import FORMAT_VERSION, MODEL_FILE, Scorer
+from clickmill.export.scoring import FORMAT_VERSION, MODEL_FILE, Scorer, score_columns
 from clickmill.export.skew import SKEW_RECORD
 from clickmill.ingest.discovery import expand
 from clickmill.ingest.rejects import csv_lines, inert
 from clickmill.serving.streaming import LogFiles, reading_config
 
-#: Takes the rows' ids and their probabilities.
+#: Takes the rows' ids, and their probabilities as ``[labels, rows]``.
 Write = Callable[[pa.Array, np.ndarray], None]
 _PARQUET = (".parquet", ".pq")
 _OTHER_FORMATS = (".gz", ".bz2", ".xz", ".zst", ".zip", ".json", ".jsonl", ".arrow", ".xlsx")
@@ -53,7 +55,7 @@ def predict_files(
     schema = _schema(scorer)
     config = reading_config(schema, scorer.inputs["files"], given)
     logs = LogFiles(files, config, schema, labelled=False)
-    counts, rows = ScoreCounts(1 / config.logged_negatives), 0
+    meter, rows, names = Meter(logs.metric_spec), 0, score_columns(scorer.labels)
     writer = _parquet if out.lower().endswith(_PARQUET) else _csv
     seen, lock = scorer.column_counts(), threading.Lock()
 
@@ -64,17 +66,16 @@ def predict_files(
         return scorer.score(dense, ids)
 
     try:
-        with storage.create(out) as sink, writer(sink, config.id_column) as write:
+        with storage.create(out) as sink, writer(sink, config.id_column, names) as write:
             for scored in logs.scored(score, events, device):
-                write(scored.row_ids, scored.probabilities)
-                labelled = scored.labels >= 0
-                counts.add(scored.labels[labelled], scored.probabilities[labelled])
-                rows += len(labelled)
+                write(scored.row_ids, scored.probabilities.reshape(-1, len(names)).T)
+                meter.add(scored.rows, scored.probabilities)
+                rows += len(scored.rows)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise UserError(f"Cannot use {error.filename}: {error.strerror}. Check the path.") from None
     if seen and (skew := seen.skew_from(scorer.inputs[SKEW_RECORD])):
         events.warn(skew)
-    metrics = counts.metrics()
+    metrics = meter.metrics()
     return {"rows": rows, "metrics": metrics if metrics["rows"] else None}
 
 
@@ -107,6 +108,9 @@ def _schema(scorer: Scorer) -> Schema:
     features = scorer.numbers, sparse, scorer.lists.items()
     is_criteo = Schema.of(CRITEO.label, *features, rule) == CRITEO
     schema = CRITEO if is_criteo else Schema.of(label, *features, rule)
+    measured = scorer.inputs.get("metrics", {})
+    schema = schema.with_extras(Column(n, Role(role)) for n, role in measured.get("columns", ()))
+    schema = replace(schema, segment_values=measured.get("segment_values", {}))
     return schema.with_clock(clock and Clock.from_json(clock)).keeping_last(scorer.keep_last)
 
 
@@ -122,22 +126,23 @@ def check_target(out: str, inputs: Sequence[str]) -> None:
 
 
 @contextmanager
-def _csv(sink: BinaryIO, id_column: str | None) -> Iterator[Write]:
+def _csv(sink: BinaryIO, id_column: str | None, names: list[str]) -> Iterator[Write]:
     def write(ids: pa.Array, probabilities: np.ndarray) -> None:
-        table = pa.table({"probability": probabilities})
+        table = pa.table([*probabilities], names)
         if id_column:
             safe = [text and inert(text) for text in ids.to_pylist()]
             table = table.add_column(0, id_column, pa.array(safe, pa.string()))
         pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False))
 
-    sink.write((csv_lines([[id_column]])[:-1] + b"," if id_column else b"") + b"probability\n")
+    header = [csv_lines([[name]])[:-1] for name in (id_column, *names) if name]
+    sink.write(b",".join(re.sub(rb'^"(probability\w*)"$', rb"\1", name) for name in header) + b"\n")
     yield write
 
 
 @contextmanager
-def _parquet(sink: BinaryIO, id_column: str | None) -> Iterator[Write]:
+def _parquet(sink: BinaryIO, id_column: str | None, names: list[str]) -> Iterator[Write]:
     id_field = [(id_column, pa.string())] if id_column else []
-    schema = pa.schema([*id_field, ("probability", pa.float32())])
+    schema = pa.schema([*id_field, *((name, pa.float32()) for name in names)])
     waiting: list[pa.RecordBatch] = []
 
     def flush() -> None:
@@ -146,7 +151,7 @@ def _parquet(sink: BinaryIO, id_column: str | None) -> Iterator[Write]:
 
     def write(ids: pa.Array, probabilities: np.ndarray) -> None:
         columns = [ids.cast(pa.string())] if id_column else []
-        waiting.append(pa.record_batch([*columns, probabilities], schema=schema))
+        waiting.append(pa.record_batch([*columns, *probabilities], schema=schema))
         if sum(map(len, waiting)) >= _GROUP_ROWS:
             flush()
 

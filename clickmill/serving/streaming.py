@@ -13,6 +13,7 @@ from clickmill.config.data import DataConfig
 from clickmill.config.recipe import parse_recipe
 from clickmill.core import urls
 from clickmill.core.events import Events
+from clickmill.core.meter import MetricSpec
 from clickmill.core.resources import cores
 from clickmill.core.schema import CRITEO, Rows, Schema
 from clickmill.dataset.shards import to_rows
@@ -28,8 +29,8 @@ _BATCHES_ON_A_GPU = 4
 
 @dataclass(frozen=True)
 class Scored:
-    #: -1 where a row has none.
-    labels: np.ndarray
+    #: Without their features.
+    rows: Rows
     probabilities: np.ndarray
     #: The id column as text, with nulls for a file without it.
     row_ids: pa.Array
@@ -37,9 +38,15 @@ class Scored:
 
 def reading_config(schema: Schema, *forms: Mapping[str, Any]) -> DataConfig:
     """How to read files for a model with these columns. A later form overrides an earlier one."""
-    schema = schema.with_clock(None)
-    values = {} if schema == CRITEO else schema.to_json()
+    plain = replace(schema.with_clock(None).with_extras(()), segment_values={})
+    values = {} if plain == CRITEO else plain.to_json()
     values.pop("id_rule", None)
+    values |= {
+        "other_labels": [*schema.labels[1:]],
+        "weight": schema.weight and schema.weight.name,
+        "group": schema.group and schema.group.name,
+        "segments": [column.name for column in schema.segments],
+    }
     for form in forms:
         values |= form
     return parse_recipe({"data": values}, "the settings").data
@@ -55,6 +62,10 @@ class LogFiles:
     #: Whether every row needs a label.
     labelled: bool = True
 
+    @property
+    def metric_spec(self) -> MetricSpec:
+        return MetricSpec(self.schema, 1 / self.config.logged_negatives)
+
     def scored(self, score: Score, events: Events, device: str = "cpu") -> Iterator[Scored]:
         """Every row's score, in order. ``device`` is where ``score`` computes."""
         turn = threading.Semaphore(cores() if device == "cpu" else _BATCHES_ON_A_GPU)
@@ -63,7 +74,7 @@ class LogFiles:
             rows, ids = self._rows(parsed), parsed.carried
             ids = pa.nulls(len(rows), pa.large_string()) if ids is None else ids
             with turn:
-                return Scored(rows.labels, score(rows.dense, rows.ids), ids)
+                return Scored(rows.without_features(), score(rows.dense, rows.ids), ids)
 
         total = sum(status(file).size for file in self.files)
         with one_thread_per_core() as pool:
@@ -101,6 +112,9 @@ class LogFiles:
             layout, wanted = log.parser.layout, None if self.labelled else self.config.id_column
             if wanted and layout.places and not layout.has(wanted):
                 events.warn(f"{file} has no column {wanted}, so its scores get no id.")
+            weight = None if self.labelled else self.config.weight
+            if weight and layout.has(self.schema.label) and not layout.has(weight):
+                events.warn(f"{file} has no column {weight}, so in the metrics its rows weigh 1.")
             line, padded = layout.top + 1, 0
             jobs = ((pool.submit(log.parser.parse, piece), end) for piece, end in log.pieces)
             for parsed, offset in in_order(jobs, cores() // 2 + 1):

@@ -13,6 +13,7 @@ from clickmill.core.schema import Rows
 from clickmill.dataset.sampler import Sampler
 from clickmill.dataset.splits import RowSet
 from clickmill.training.rec import Pipelineable
+from clickmill.training.targets import Targets
 from clickmill.training.world import World
 
 T = TypeVar("T")
@@ -24,15 +25,18 @@ class Batch(Pipelineable):
 
     dense: Tensor
     ids: Tensor
+    #: These two are ``[rows]``, or with several labels ``[rows, labels]``.
     labels: Tensor
     #: Each row's share of the loss. Padding has none, so it changes no weight.
     weights: Tensor
 
     @classmethod
-    def of(cls, rows: Rows, real: int, weight: float) -> Self:
-        weights = np.zeros(len(rows), np.float32)
-        weights[:real] = weight
-        arrays = (rows.dense, rows.ids, rows.labels.astype(np.float32), weights)
+    def of(cls, rows: Rows, real: int, weight: float, targets: Targets | None = None) -> Self:
+        """Without ``targets``, there is one label, and all rows weigh the same."""
+        labels, weights = targets(rows) if targets else (rows.labels, np.ones(len(rows)))
+        weights = (weights * weight).astype(np.float32)
+        weights[real:] = 0
+        arrays = (rows.dense, rows.ids, labels.astype(np.float32), weights)
         return cls(*map(torch.from_numpy, arrays))
 
     def ready_for(self, world: World) -> "Batch":
@@ -53,14 +57,17 @@ class Batch(Pipelineable):
             tensor.record_stream(stream)
 
 
-def training_batches(sampler: Sampler, start: int, stop: int, world: World) -> Iterator[Batch]:
+def training_batches(
+    sampler: Sampler, start: int, stop: int, world: World, targets: Targets | None = None
+) -> Iterator[Batch]:
     count = sampler.micro_batches
     # Gradients are averaged over the ranks, so each row's weight makes up for their number.
     rounds = (
         [
             part.ready_for(world)
             for b in batches
-            for part in Batch.of(b.rows, b.real, world.size / b.real_on_all_ranks).parts(count)
+            for whole in [Batch.of(b.rows, b.real, world.size / b.real_on_all_ranks, targets)]
+            for part in whole.parts(count)
         ]
         for batches in sampler.rounds(start, stop, world.rank, world.size)
     )
@@ -68,7 +75,9 @@ def training_batches(sampler: Sampler, start: int, stop: int, world: World) -> I
         yield from batches
 
 
-def validation_batches(rows: RowSet, size: int, world: World) -> Iterator[Batch]:
+def validation_batches(
+    rows: RowSet, size: int, world: World, targets: Targets | None = None
+) -> Iterator[Batch]:
     """The rank's share of the rows. Every rank gets equally many batches, all of one size."""
     blank = Rows.blank(rows.shards.schema, size)
     mine = rows.batches(size, rows.share(world.rank, world.size))
@@ -77,7 +86,7 @@ def validation_batches(rows: RowSet, size: int, world: World) -> Iterator[Batch]
         for _ in range(-(-rows.rows // (world.size * size))):
             real = next(mine, blank[:0])
             whole = Rows.concatenate([real, blank[len(real) :]])
-            yield Batch.of(whole, len(real), 1.0).ready_for(world)
+            yield Batch.of(whole, len(real), 1.0, targets).ready_for(world)
 
     return _read_ahead(padded(), world)
 

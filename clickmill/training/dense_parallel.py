@@ -26,6 +26,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
+from clickmill.models.layers import Logit
 from clickmill.models.transformer import Block
 from clickmill.training.objective import Objective
 from clickmill.training.world import World
@@ -140,7 +141,9 @@ def _split_layers(layers: nn.Sequential, ranks: int) -> dict[str, ParallelStyle]
     plan: dict[str, ParallelStyle] = {}
     first = None
     for name, layer in layers.named_children():
-        if isinstance(layer, nn.Linear):
+        if isinstance(layer, Logit) and len(layer.other_labels):
+            first = None  # The other labels' layers would get a part of their input.
+        elif isinstance(layer, nn.Linear):
             if first is None:
                 first = name if layer.out_features % ranks == 0 else None
             else:

@@ -14,9 +14,10 @@ from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import salt
-from clickmill.core.schema import TableSpec
+from clickmill.core.schema import TableSpec, embedded_features
 from clickmill.features.encoder import load_encoder
 from clickmill.models.predictor import Network
+from clickmill.models.relabelling import Relabelling
 from clickmill.models.resizing import Resizing
 from clickmill.storage.spec import Spec
 from clickmill.training import dense_parallel, rec
@@ -28,12 +29,14 @@ from clickmill.training.plan import TrainingPlan
 from clickmill.training.sharder import make_sharder
 from clickmill.training.sharding import (
     TABLES,
+    feature_keys,
     make_sharding,
     make_tables,
     table_keys,
     table_optimizer,
 )
 from clickmill.training.table_update import replace_cpu_update
+from clickmill.training.targets import Targets
 from clickmill.training.world import World
 
 _STD = 0.01
@@ -46,7 +49,8 @@ class Learner:
     def __init__(
         self, spec: Spec, tables: Sequence[TableSpec], plan: TrainingPlan, world: World
     ) -> None:
-        recipe, config, schema = spec.recipe, plan.config, spec.manifests.features.schema
+        recipe, config, features = spec.recipe, plan.config, spec.manifests.features
+        schema = features.schema
         self.recipe, self.plan, self.world, self.keys = recipe, plan, world, table_keys(tables)
         # Nodes can differ in memory, so all follow the first rank's placement.
         planned: Any = None
@@ -58,20 +62,24 @@ class Learner:
         placement, self.sharding = world.gather(planned)[0]
 
         torch.manual_seed(recipe.seed)
-        network = Network(recipe.model, len(schema.dense), len(tables), _click_rate(spec))
+        by_feature = feature_keys(tables)
+        keys = [by_feature[name] for name in embedded_features(schema, self.keys)]
+        rates = features.base_rates or [_click_rate(spec)]
+        network = Network(recipe.model, len(schema.dense), len(keys), rates[0], rates[1:])
+        weighted = schema.weight or len(schema.labels) > 1
+        self.targets = Targets.of(recipe, features) if weighted else None
         self.network, encoder = network.to(world.device), load_encoder(spec.inputs["features"])
         self._objective = Objective(network, recipe, bf16=plan.precision == "bf16")
         self._dense = dense_parallel.spread(self._objective, config, world, plan.compiled)
         self._graphs = plan.compiled and dense_parallel.uses_cuda_graphs(config, world)
-        keys = [*self.keys.values()]
         inputs = Inputs(encoder.to(world.device), keys, plan.compiled)
         model = ClickModel(
             inputs,
             make_tables(config, tables, plan.table_epsilon),
-            Head(network, self._dense, keys, recipe.model.embedding_dim),
+            Head(network, self._dense, keys, recipe.model.embedding_dim, encoder.averaging),
         )
         if world.size > 2:
-            model.head.settle_buckets(2 * len(schema.dense), world.device)
+            model.head.settle_buckets(2 * len(schema.dense), len(schema.labels), world.device)
         self.model = rec.DistributedModelParallel(
             model,
             device=world.device,
@@ -227,6 +235,7 @@ class Learner:
         with_state: bool,
         events: Events,
         resizing: Resizing | None = None,
+        relabel: Relabelling | None = None,
     ) -> None:
         """Take a checkpoint's weights, and if asked its optimizers' state."""
         parts = [p for p in self.table_parts() if not resizing or p.table in resizing.old_tables]
@@ -239,6 +248,9 @@ class Learner:
         if resizing:
             torch.manual_seed(self.recipe.seed)
             stored, state = resizing.weights(stored), resizing.optimizer_state(state)
+        if relabel:
+            added = {n: dense_parallel.whole(t) for n, t in own.items() if relabel.is_added(n)}
+            stored, state = relabel(stored) | added, relabel(state)
         for name in sorted(own.keys() | stored.keys()):
             if name not in own or name not in stored or own[name].shape != stored[name].shape:
                 raise UserError(

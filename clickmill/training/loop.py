@@ -19,6 +19,7 @@ from torch import Tensor, profiler
 from clickmill import storage
 from clickmill.core.errors import DivergedError, Preempted
 from clickmill.core.events import Events
+from clickmill.core.metrics import metric_key
 from clickmill.storage.spec import Spec
 from clickmill.training.batches import Batch, training_batches
 from clickmill.training.learner import Learner
@@ -52,8 +53,9 @@ class Loop:
 
     def run(self, progress: Progress, after_step: Callable[[], None]) -> Progress:
         plan, config = self.plan, self.plan.config
+        world, targets = self.learner.world, self.learner.targets
         signal.signal(signal.SIGTERM, lambda *_: self.stopping.set())
-        batches = training_batches(plan.sampler, progress.step, plan.steps, self.learner.world)
+        batches = training_batches(plan.sampler, progress.step, plan.steps, world, targets)
         while progress.step < plan.steps and not progress.stopped:
             self.mllog.training_from(progress.step)
             passes, within = divmod(progress.step, plan.steps_per_epoch)
@@ -120,6 +122,11 @@ class Loop:
         assert auc is not None, "the features stage refuses validation rows of one class"
         self.mllog.validated(progress.step, auc)
         values = {f"val_{key}": metrics[key] for key in _VALIDATION_METRICS}
+        if (within := metrics.get("group_auc")) is not None:
+            values["val_group_auc"] = within
+        for name, own in metrics.get("labels", {}).items():
+            if own["auc"] is not None:
+                values[metric_key("val_labels", name, "auc")] = own["auc"]
         self.events.metrics(progress.step, values)
         self.events.info(
             f"Step {progress.step:,}: validation AUC {auc:.4f}, log loss {metrics['logloss']:.4f}."

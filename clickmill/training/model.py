@@ -11,7 +11,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from clickmill.features.encoder import Encoder
+from clickmill.features.encoder import Averaging, Encoder
 from clickmill.training.batches import Batch
 from clickmill.training.rec import (
     EmbeddingBagCollection,
@@ -40,7 +40,8 @@ class ClickModel(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
         encoded = self.inputs(batch)
-        result = self.head(encoded[0], self.tables(encoded[1]), batch.labels, batch.weights)
+        pooled = self.tables(encoded[1])
+        result = self.head(encoded[0], pooled, batch.labels, batch.weights, batch.ids)
         return result[0], (result[1], result[2], batch.labels, batch.weights)
 
 
@@ -54,11 +55,11 @@ class Inputs(nn.Module):
         self._encode = torch.compile(self._by_table, dynamic=False) if compiled else self._by_table
 
     def _by_table(self, dense: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The dense features, every slot's index table by table, and ragged bags' lengths."""
+        """The dense features, every slot's index feature by feature, and ragged bags' lengths."""
         dense, indices = self.encoder(dense, ids)
         if not self.encoder.has_lists:
             return dense, indices.T.flatten(), None
-        tables = indices.split(self.encoder.table_slots, dim=1)
+        tables = indices.split(self.encoder.feature_slots, dim=1)
         values = torch.cat([table.flatten() for table in tables])
         if not self.ragged:
             return dense, values, None
@@ -68,7 +69,7 @@ class Inputs(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, KeyedJaggedTensor]:
         """Bags are summed, which, unlike a mean, stays right when a table is split by rows."""
         dense, values, lengths = self._encode(batch.dense, batch.ids)
-        size, slots = len(dense), self.encoder.table_slots
+        size, slots = len(dense), self.encoder.feature_slots
         if lengths is not None:
             per_key = lengths.view(-1, size).sum(dim=1).tolist()
             # Given their number, finding the filled slots needs no second wait for the device.
@@ -98,7 +99,12 @@ class Head(nn.Module):
     """Hands the pooled embeddings to the objective, in the order of the columns."""
 
     def __init__(
-        self, network: nn.Module, objective: nn.Module, keys: Sequence[str], dim: int
+        self,
+        network: nn.Module,
+        objective: nn.Module,
+        keys: Sequence[str],
+        dim: int,
+        averaging: Averaging | None = None,
     ) -> None:
         super().__init__()
         self.network, self.keys, self.dim = network, [*keys], dim
@@ -106,26 +112,33 @@ class Head(nn.Module):
         # every step. Ours stays out of the tree of modules, where it would rename the weights,
         # and make load_state_dict skip them.
         self.__dict__["objective"] = objective
+        self.__dict__["averaging"] = averaging  # The encoder holds it.
         self._key_order: Tensor | None = None
 
     def train(self, mode: bool = True) -> Self:
         self.__dict__["objective"].train(mode)
         return super().train(mode)
 
-    def settle_buckets(self, width: int, device: torch.device) -> None:
+    def settle_buckets(self, width: int, labels: int, device: torch.device) -> None:
         """Make DDP regroup its gradients now, as it does once after its first backward.
 
         Otherwise the first step after a restart would add three or more ranks' gradients in
         another order than an undisturbed run, and give other bits.
         """
         embeddings = torch.zeros(2, len(self.keys), self.dim, device=device, requires_grad=True)
-        dense, zeros = torch.zeros(2, width, device=device), torch.zeros(2, device=device)
+        dense = torch.zeros(2, width, device=device)
+        zeros = torch.zeros(2, labels, device=device).squeeze(1)
         with torch.compiler.set_stance("force_eager"):
             self.__dict__["objective"](dense, embeddings, zeros, zeros)[0].backward()
         self.network.zero_grad()
 
     def forward(
-        self, dense: Tensor, pooled: KeyedTensor, labels: Tensor, weights: Tensor
+        self,
+        dense: Tensor,
+        pooled: KeyedTensor,
+        labels: Tensor,
+        weights: Tensor,
+        ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         embeddings = pooled.values().view(len(dense), len(self.keys), -1)
         if pooled.keys() != self.keys:  # Their order follows the sharding plan.
@@ -135,4 +148,6 @@ class Head(nn.Module):
             embeddings = embeddings.index_select(1, self._key_order)
         if embeddings.shape[2] != self.dim:
             embeddings = embeddings[:, :, : self.dim]
+        if averaging := self.__dict__["averaging"]:
+            embeddings = averaging(embeddings, ids)
         return self.__dict__["objective"](dense, embeddings, labels, weights)

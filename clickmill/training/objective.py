@@ -25,11 +25,29 @@ class Objective(nn.Module):
         with torch.autocast(dense.device.type, torch.bfloat16, enabled=self.bf16):
             # Left in fp32, the embeddings would draw every sum and product after them into it.
             logits = self.network(dense, embeddings.to(dtype))
+        if labels.dim() == 2:
+            return self._of_several_labels(logits, embeddings, labels, weights)
         # A model may give several logits for a row. Each is trained, and their mean predicts.
         members = logits if logits.dim() == 2 else logits.unsqueeze(1)
         losses = nn.functional.binary_cross_entropy_with_logits(
             members + self.sampling_shift, labels.unsqueeze(1).expand_as(members), reduction="none"
         )
         losses = losses.mean(dim=1) * weights
-        penalty = self.l2 / 2 * (embeddings.square().sum((1, 2)) * weights).sum() if self.l2 else 0
+        penalty = self._penalty(embeddings, weights)
         return losses.sum() + penalty, losses.detach(), members.detach().mean(dim=1)
+
+    def _of_several_labels(
+        self, logits: Tensor, embeddings: Tensor, labels: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The labels' losses add up. What is reported is the main one's."""
+        members = logits if logits.dim() == 3 else logits.unsqueeze(1)
+        shifted = torch.cat([members[:, :, :1] + self.sampling_shift, members[:, :, 1:]], dim=2)
+        losses = nn.functional.binary_cross_entropy_with_logits(
+            shifted, labels.unsqueeze(1).expand_as(members), reduction="none"
+        )
+        losses = losses.mean(dim=1) * weights
+        total = losses.sum() + self._penalty(embeddings, weights[:, 0])
+        return total, losses.detach()[:, 0], members.detach().mean(dim=1)
+
+    def _penalty(self, embeddings: Tensor, weights: Tensor) -> Tensor | int:
+        return self.l2 / 2 * (embeddings.square().sum((1, 2)) * weights).sum() if self.l2 else 0

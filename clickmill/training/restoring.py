@@ -13,8 +13,11 @@ from clickmill.checkpoints.tensors import Checkpoint, read_tensors
 from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
+from clickmill.core.schema import embedded_features
 from clickmill.features import NEW_ROWS_FILE
 from clickmill.features.parent import shared_features
+from clickmill.models.custom import is_copied
+from clickmill.models.relabelling import Relabelling
 from clickmill.models.resizing import Resizing
 from clickmill.storage.spec import Spec
 from clickmill.training.chunk_tasks import ChunkTasks
@@ -29,7 +32,7 @@ from clickmill.training.saving import (
 from clickmill.training.world import World
 
 #: A model's own code may change, as long as its weights keep their names and shapes.
-_KEEP_THE_WEIGHTS = ("model.dropout", "model.import_path", "model.source_code")
+_KEEP_THE_WEIGHTS = ("model.dropout", "model.import_path", "model.source_code", "model.params")
 _OPTIMIZERS = ("table_optimizer", "dense_optimizer")
 
 
@@ -97,7 +100,9 @@ def _inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -
     with_state = not parent.index.compact and all(theirs[key] == ours[key] for key in _OPTIMIZERS)
     features = spec.manifests.features
     shared = shared_features(features.schema, parent.schema)
-    learner.load(parent, with_state, events, _resizing(spec, parent, shared))
+    labels = parent.schema.labels[1:], features.schema.labels[1:]
+    relabel = Relabelling(*labels, is_copied(spec.recipe.model))
+    learner.load(parent, with_state, events, _resizing(spec, parent, shared), relabel)
 
     location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
     new_rows = safetensors.torch.load(storage.read_bytes(location))
@@ -128,13 +133,15 @@ def _inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -
 def _resizing(spec: Spec, parent: Checkpoint, shared: set[str]) -> Resizing | None:
     """None if the dense network stays as it is. A model of one's own always does."""
     features, theirs = spec.manifests.features, parent.schema
-    dense, tables = features.schema.dense, [*features.tables]
-    old_tables = [name if name in shared else None for name in parent.index.tables]
+    dense, tables = features.schema.dense, embedded_features(features.schema, features.tables)
+    embedded = embedded_features(theirs, parent.index.tables)
+    old_tables = [name if name in shared else None for name in embedded]
     missing = [name for name in features.first_values if name in dense]
     same = (theirs.dense, old_tables) == (dense, tables) and not missing
     if same or spec.recipe.model.kind == "custom":
         return None
-    return Resizing(spec.recipe.model, theirs.dense, dense, old_tables, tables, missing)
+    labels = len(theirs.labels)
+    return Resizing(spec.recipe.model, theirs.dense, dense, old_tables, tables, missing, labels)
 
 
 def _verified(folder: str, world: World, events: Events) -> Checkpoint:

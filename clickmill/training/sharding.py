@@ -155,7 +155,7 @@ def make_sharding(
     at_once = -(-batch_size // config.micro_batches)
     # A model of the user's own may need real values to run.
     with torch.device("cpu" if recipe.model.import_path else "meta"):
-        network = Network(recipe.model, len(schema.dense), len(tables))
+        network = Network.of(recipe.model, schema, tables)
         per_row = _activation_bytes(network, len(schema.dense), tables)
     automatic = config.precision == "auto" and (device == "cuda" or has_bf16(device))
     if automatic or config.precision == "bf16":
@@ -219,7 +219,8 @@ def _activation_bytes(network: Network, dense_features: int, tables: Sequence[Ta
         def keep(tensor: torch.Tensor) -> None:
             storages.add(tensor.untyped_storage())
 
-        embeddings = torch.zeros(rows, len(tables), tables[0].dim, requires_grad=True)
+        features = sum(len(table.features) for table in tables)
+        embeddings = torch.zeros(rows, features, tables[0].dim, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
             network(torch.zeros(rows, 2 * dense_features), embeddings)
         return sum(storage.nbytes() for storage in storages)
@@ -229,7 +230,8 @@ def _activation_bytes(network: Network, dense_features: int, tables: Sequence[Ta
 
 def tables_of(recipe: Recipe, schema: Schema, rows: Mapping[str, int]) -> tuple[TableSpec, ...]:
     """The recipe's tables, given the rows of each."""
-    return table_specs(schema, rows, recipe.model.embedding_dim, recipe.features.multi_hot_sizes)
+    config, dim = recipe.features, recipe.model.embedding_dim
+    return table_specs(schema, rows, dim, config.multi_hot_sizes, config.shared_tables)
 
 
 def table_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
@@ -237,14 +239,26 @@ def table_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
     return {table.name: f"t{number}" for number, table in enumerate(tables)}
 
 
+def feature_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
+    """TorchRec's name for each feature that reads a table."""
+    return {
+        feature: f"{key}_{place}" if place else key
+        for table, key in zip(tables, table_keys(tables).values(), strict=True)
+        for place, feature in enumerate(table.features)
+    }
+
+
 def make_tables(
     config: TrainConfig, tables: Sequence[TableSpec], epsilon: float
 ) -> rec.EmbeddingBagCollection:
     """The tables, without memory behind them, and with their optimizer fused into backward."""
-    keys = table_keys(tables)
+    keys, features = table_keys(tables), feature_keys(tables)
     bags = [
         rec.EmbeddingBagConfig(
-            name=key, feature_names=[key], num_embeddings=table.rows, embedding_dim=_width(table)
+            name=key,
+            feature_names=[features[name] for name in table.features],
+            num_embeddings=table.rows,
+            embedding_dim=_width(table),
         )
         for key, table in zip(keys.values(), tables, strict=True)
     ]
@@ -316,7 +330,7 @@ def _constraints(
     kernel = "fused_uvm_caching" if table.name in config.host_tables else "fused"
     return rec.ParameterConstraints(
         sharding_types=types,
-        pooling_factors=[float(table.lookups)],
+        pooling_factors=[table.lookups / len(table.features)] * len(table.features),
         compute_kernels=["dense" if chosen == "data_parallel" else kernel],
         # Each column shard has its own Adagrad sums, so its width may not follow the ranks.
         min_partition=min(max(_width(table) // 2, 4), 128),
@@ -385,7 +399,8 @@ def _place(
             lookups = table.lookups * rows * columns / values
             memory.lookups += lookups
             # The pooled embeddings with their gradient, and the indices of two batches.
-            memory.activations += int(8 * examples * columns + 16 * batch_size * lookups)
+            pooled = examples * columns * len(table.features)
+            memory.activations += int(8 * pooled + 16 * batch_size * lookups)
         placed.append(
             {
                 "table": table.name,

@@ -36,12 +36,19 @@ class _Kernel:
         self.look_up, self._rate, self._epsilon = kernel.forward, kernel.get_learning_rate, epsilon
         self._weights = kernel.weights_host.detach().numpy()
         self._states = kernel.momentum1_host.detach().numpy()
-        by_width, column = defaultdict(list), 0
+        by_width, column, readers = defaultdict(list), 0, [*kernel.feature_table_map]
         tables = zip(kernel.split_embedding_weights(), kernel.split_optimizer_states(), strict=True)
         for number, (weight, (state,)) in enumerate(tables):
-            place = (number, len(weight), weight.storage_offset(), state.storage_offset(), column)
+            features = readers.index(number), readers.count(number)  # They are neighbours.
+            place = (
+                *features,
+                len(weight),
+                weight.storage_offset(),
+                state.storage_offset(),
+                column,
+            )
             by_width[(0,) * (weight.shape[1] // 4)].append(place)
-            column += weight.shape[1]
+            column += weight.shape[1] * features[1]
         self._groups = [(width, np.array(places)) for width, places in by_width.items()]
         #: Autograd only calls back for a function with an input that needs a gradient.
         self._anchor = torch.empty(0, requires_grad=True)
@@ -82,17 +89,19 @@ def _update(
 ) -> None:
     """``width`` has an item for every four columns: its length is known when this is compiled."""
     dim, size = 4 * len(width), len(gradient)
-    for number, length, first_weight, first_state, column in tables:
-        bags = offsets[number * size : (number + 1) * size + 1]
+    for first, features, length, first_weight, first_state, column in tables:
+        bags = offsets[first * size : (first + features) * size + 1]
         rows, places = _distinct(indices[bags[0] : bags[-1]], length)
         sums = np.zeros((len(rows), dim), np.float32)
-        for bag in range(size):
-            _fetch(gradient[min(bag + _AHEAD, size - 1), column:], dim)
-            own = gradient[bag, column:]
-            for lookup in range(bags[bag] - bags[0], bags[bag + 1] - bags[0]):
-                total = sums[places[lookup]]
-                for i in range(dim):
-                    total[i] += own[i]
+        for feature in range(features):
+            ends, start = bags[feature * size :], column + feature * dim
+            for bag in range(size):
+                _fetch(gradient[min(bag + _AHEAD, size - 1), start:], dim)
+                own = gradient[bag, start:]
+                for lookup in range(ends[bag] - bags[0], ends[bag + 1] - bags[0]):
+                    total = sums[places[lookup]]
+                    for i in range(dim):
+                        total[i] += own[i]
         weight, state = weights[first_weight:], states[first_state:]
         for place, row in enumerate(rows):
             coming = rows[min(place + _AHEAD, len(rows) - 1)]

@@ -1,15 +1,21 @@
 """Measuring the sharded model on held-out rows: while it trains, and once it is the result."""
 
+from collections.abc import Iterator
+
 import numpy as np
 import torch
+from torch import Tensor
 
 from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.core.errors import DivergedError
 from clickmill.core.events import Events
 from clickmill.core.manifests import EvaluateManifest
+from clickmill.core.meter import Meter
 from clickmill.core.metrics import Metrics, ScoreCounts
 from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.device_counts import DeviceCounts
 from clickmill.evaluation.sample import SCORES_FILE, held_out_sample, write_scores
+from clickmill.evaluation.scoring import metric_spec, over_all_ranks
 from clickmill.storage.spec import Spec
 from clickmill.training.batches import validation_batches
 from clickmill.training.learner import Learner
@@ -54,7 +60,7 @@ class Validator:
         world, by_split = self._learner.world, {}
         for split in self._rows:
             rows = held_out_sample(self._spec.manifests, split)
-            scored = self._learner.score(validation_batches(rows, self._size, world), fp32=True)
+            scored = self._scored(rows, fp32=True)
             start, stop = rows.share(world.rank, world.size)
             mine = torch.cat([scores for _, scores, _ in scored])[: stop - start]
             by_split[split] = np.concatenate(world.gather(mine.cpu().numpy()))
@@ -62,12 +68,31 @@ class Validator:
             write_scores(self._spec.folder, by_split)
         return SCORES_FILE
 
-    def _count(self, split: str, fp32: bool) -> ScoreCounts:
-        rows, world, size = self._rows[split], self._learner.world, self._size
-        counts = DeviceCounts(world.device, 1 / self._spec.recipe.data.logged_negatives)
-        scored = self._learner.score(validation_batches(rows, size, world), fp32)
-        for number, batch in enumerate(scored, 1):
-            counts.add(*batch)
-            done = min(number * size * world.size, rows.rows)
-            self._events.progress(f"measure ({split})", done, rows.rows)
-        return counts.total()
+    def _count(self, split: str, fp32: bool) -> ScoreCounts | Meter:
+        """One label's counts stay on the device. Anything more is measured on the host."""
+        rows, world = self._rows[split], self._learner.world
+        spec, scored = metric_spec(rows, self._spec.recipe), self._scored(rows, fp32, split)
+        if spec.is_plain:
+            counts = DeviceCounts(world.device, spec.negative_weight)
+            for batch in scored:
+                counts.add(*batch)
+            return counts.total()
+        # One rank alone must not raise, while the others wait for it.
+        meter, diverged = Meter(spec), False
+        mine = rows.without_features().batches(self._size, rows.share(world.rank, world.size))
+        for _, scores, _ in scored:
+            if real := next(mine, None):
+                meter.add(real, scores[: len(real)].cpu().nan_to_num(0.5).numpy())
+                diverged = diverged or not bool(scores.isfinite().all())
+        if any(world.any(diverged)):
+            raise DivergedError("The model's scores are not finite")
+        return over_all_ranks(meter)
+
+    def _scored(self, rows: RowSet, fp32: bool, split: str = "") -> Iterator[tuple[Tensor, ...]]:
+        learner, size = self._learner, self._size
+        batches = validation_batches(rows, size, learner.world, learner.targets)
+        for number, batch in enumerate(learner.score(batches, fp32), 1):
+            yield batch
+            if split:
+                done = min(number * size * learner.world.size, rows.rows)
+                self._events.progress(f"measure ({split})", done, rows.rows)

@@ -21,6 +21,7 @@ from clickmill.ingest.init.event_time import DAY, Times, choose_event_time, find
 from clickmill.ingest.init.label import find_label, read_labels
 from clickmill.ingest.init.roles import Guess, Sampled
 from clickmill.ingest.init.sample import Sample, take_sample
+from clickmill.ingest.init.suggestions import suggest
 from clickmill.ingest.leaks import leak_of
 from clickmill.ingest.listing import fixed_folder
 
@@ -64,6 +65,7 @@ class _Findings:
     warnings: list[str] = field(default_factory=list)
     time: Times | None = None
     guesses: dict[str, Guess] = field(default_factory=dict)
+    suggestions: list[tuple[str, Any, str]] = field(default_factory=list)
 
     def features(self, *wanted: str) -> dict[str, Guess]:
         """Those that the recipe uses, in these roles or in any."""
@@ -184,6 +186,10 @@ def _of_own_columns(
     if optional := [n for n in found.features() if any(n not in f for f in sample.files.values())]:
         settings["optional_columns"] = optional
     warnings += _doubts(found.guesses)
+    single = [
+        name for name, g in found.guesses.items() if g.role not in ("multi-hot", "unreadable")
+    ]
+    found.suggestions += suggest([column for column in others if column.name in single], labels)
     return found
 
 
@@ -266,6 +272,8 @@ def _data(found: _Findings) -> Iterator[str]:
         yield "# The columns are Criteo's."
         return
 
+    for key, value, use in found.suggestions:
+        yield _comment(f"{_setting(key, value)}  # {use}")
     row_id = _row_id(found)
     if row_id:
         yield f"{_setting('id_column', row_id)}  # Differs in every row. Copied beside the scores."

@@ -22,6 +22,8 @@ _QUANTITIES = _set(
     "price cost bid amount budget revenue value score rate ratio ctr age duration ms sec secs "
     "seconds minutes hours days weeks months years distance qty quantity views clicks impressions"
 )
+_VIEWERS = _set("user member customer visitor viewer session request query search")
+_SURFACES = _set("tab surface placement scene platform os device country market channel page")
 _CALENDAR = _set("hour hourmin hhmm minute day weekday dow dayofweek weekend week month holiday")
 
 #: What a user does after an impression.
@@ -72,6 +74,19 @@ def may_be_label(name: str) -> bool:
     """As ``click_count`` or ``y_true``, which could also be features."""
     own = {*words(name)} - _FILLERS - _BESIDE_LABELS
     return bool(own) and own <= _LABELS
+
+
+def is_user(name: str) -> bool:
+    """Whether the name is that of who was shown the row, or of the request that it answered."""
+    own = words(name)
+    return own in (["uid"], ["userid"], ["qid"]) or (
+        bool(own) and own[0] in _VIEWERS and {*own[1:]} <= _IDS - {"code", "zip"}
+    )
+
+
+def is_surface(name: str) -> bool:
+    """Whether the name is that of where the row was shown, which teams measure separately."""
+    return bool(_SURFACES.intersection(words(name)))
 
 
 def is_id(name: str) -> bool:
