@@ -1,4 +1,4 @@
-"""All of a model's metrics: for each label, within groups and by segment, with the rows' weights."""
+"""All of a model's metrics: for each label, within groups and by segment, with row weights."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace

@@ -6,8 +6,11 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from clickmill.config.operations import PromotionConfig
 from clickmill.core import paired
+from clickmill.core.differences import Comparison
+from clickmill.core.meter import MetricSpec
 from clickmill.core.metrics import metrics_of
 from clickmill.core.paired import Paired
+from clickmill.core.schema import Rows
 from clickmill.registry import promotion
 
 ROWS = 400_000
@@ -63,9 +66,14 @@ def promote(monkeypatch):
 
     def run(excess):
         limits, sizes = PromotionConfig(max_auc_loss=loss - excess, max_calibration_loss=0.5), []
-        verdict, _ = promotion.judge_on_samples(
-            lambda size: sizes.append(size) or drawn(models, slice(size)), limits
-        )
+
+        def compare(size):
+            sizes.append(size)
+            paired = drawn(models, slice(size))
+            rows = Rows(paired.labels, *np.empty((2, len(paired.labels), 0)))
+            return Comparison(MetricSpec(), rows, paired.scores, paired.drawn_from)
+
+        verdict, _ = promotion.judge_on_samples(compare, limits)
         return verdict, sizes
 
     return run

@@ -14,6 +14,9 @@ from tests.training.conftest import Run
 from tests.training.kinks import relu
 from tests.training.plain_torch import plain_losses
 
+#: The table of each feature.
+READS = [0, 1, 1, 1, 2, 3, 3]
+
 
 def kernel(shapes):
     from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
@@ -23,6 +26,7 @@ def kernel(shapes):
         [(*shape, *places) for shape in shapes],
         optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
         eps=1e-3,
+        feature_table_map=READS,
     )
     for table in made.split_embedding_weights():
         table.copy_(torch.randn(table.shape, generator=torch.Generator().manual_seed(0)))
@@ -36,11 +40,11 @@ def test_weights_and_state_equal_fbgemms(seed):
     theirs, ours = kernel(shapes), kernel(shapes)
     replace_cpu_update(SimpleNamespace(_lookups=[ours]), 1e-3)
     for rate in (0.5, 0.1, 0.3):
-        lengths = torch.randint(0, 4, (len(shapes), size))
-        counts = zip(shapes, lengths.sum(1).tolist(), strict=True)
+        lengths = torch.randint(0, 4, (len(READS), size))
+        counts = zip([shapes[n] for n in READS], lengths.sum(1).tolist(), strict=True)
         indices = torch.cat([torch.randint(rows, (count,)) for (rows, _), count in counts])
         offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))
-        gradient = torch.randn(size, 48)
+        gradient = torch.randn(size, 72)
         for each in (theirs, ours):
             each.set_learning_rate(rate)
             pooled = each(indices=indices, offsets=offsets, per_sample_weights=None)

@@ -1,0 +1,71 @@
+"""Several labels, weights, groups and segments, from a log to every way of scoring."""
+
+import json
+
+import mlflow
+import numpy as np
+import pandas as pd
+import pytest
+
+import clickmill
+from clickmill.core.events import Events
+from clickmill.export.parity import synthetic_rows
+from clickmill.export.stage import get_format
+from clickmill.serving.from_checkpoint import evaluate_files
+from clickmill.serving.predict import predict_files
+from clickmill.storage.workspace import Workspace
+from tests import feed
+from tests.pipeline import checkpoint_of
+
+COLUMNS = ["probability", "probability_long", "probability_bought"]
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.*")
+def test_every_label_reaches_mlflow_the_exports_and_promotion(user, run_flow):
+    frame = feed.feed(30_000)
+    frame[:20_000].to_parquet(user.folder / "day_0.parquet")
+    settings = (*feed.FEATURES, feed.LABELS, *feed.MEASURED, *feed.SHARED, "model.kind=mmoe")
+    settings += ("train.rehearsals=0", "launch.device=cpu")
+    formats = 'export.formats=["onnx", "pt2", "torchrec"]'
+    result = run_flow(user.folder / "day_*", *settings, formats, "quantize.precision=auto")
+    test, export = result["test"], result["stages"]["export"]["path"]
+    logged = user.mlflow.get_run(result["mlflow_run_id"]).data.metrics
+    assert logged["test_labels.bought.auc"] == test["labels"]["bought"]["auc"] > 0.66
+    assert (
+        logged["test_segments.tab.home.group_auc"] == test["segments"]["tab"]["home"]["group_auc"]
+    )
+
+    (later := frame[20_000:]).to_parquet(day := user.folder / "day_1.parquet")
+    out = str(user.workdir / "scores.csv")
+    measured = predict_files(export, [str(day)], out, Events())["metrics"]
+    scores = pd.read_csv(out, dtype=np.float32)
+    assert [*scores] == COLUMNS
+    assert feed.largest_error(measured, later.reset_index().join(scores)) < 1e-6
+    model = clickmill.load(export)
+    assert model.predict(later) == pytest.approx(scores.probability, abs=1e-6)
+    mlflow.set_tracking_uri(user.mlflow.tracking_uri)
+    served = mlflow.pyfunc.load_model(f"runs:/{result['mlflow_run_id']}/export")
+    answer = served.predict(later[model.columns].assign(seen=later.seen.map(list)))
+    assert answer[COLUMNS].to_numpy() == pytest.approx(scores.to_numpy(), abs=1e-6)
+    with open(f"{export}/examples.json") as file:
+        assert {*COLUMNS} < json.load(file)["examples"][0].keys()
+
+    checkpoint = checkpoint_of(next(iter(Workspace(user.workdir).store.outputs("train"))))
+    rows = synthetic_rows(checkpoint, 50)
+    for name in ("onnx", "pt2", "torchrec"):
+        form = get_format(name)
+        found = form.load(f"{export}/{form.file}")(rows.dense, rows.ids)
+        assert found == pytest.approx(
+            model.score(rows.dense, rows.ids), abs=model.inputs["tolerance"]
+        )
+    exact = evaluate_files(checkpoint.folder, [str(day)], Events())
+    assert exact["labels"]["long"]["auc"] == pytest.approx(
+        measured["labels"]["long"]["auc"], abs=0.003
+    )
+
+    careless = "train.label_weights.bought=1e-9"
+    second = run_flow(
+        user.folder / "day_*", *settings, careless, "promotion.max_auc_loss=0.02", promote=True
+    )
+    assert not second["promoted"]
+    assert "for bought" in second["decision"]
