@@ -6,7 +6,7 @@ TOOLS := $(CURDIR)/.venv/cluster-tools
 UV_VERSION := 0.13.15
 
 .PHONY: demo install test test-gpu test-long test-cluster lint bench bench-checkpoints \
-	bench-release bench-scale lock
+	bench-ranking bench-release bench-scale lock
 
 demo: $(READY)
 	$(BIN)/clickmill demo $(ARGS)
@@ -37,6 +37,11 @@ bench: $(READY)
 
 bench-checkpoints: $(READY)
 	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
+
+# Only this benchmark needs CatBoost, so it is not in the lock file.
+bench-ranking: $(READY)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock catboost
+	$(BIN)/python -m benchmarks.ranking $(ARGS)
 
 bench-scale: $(READY)
 	$(BIN)/python -m benchmarks.scale $(ARGS)

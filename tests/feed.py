@@ -61,7 +61,7 @@ def by_sklearn(frame, label, column):
 
 
 def largest_error(metrics, frame):
-    """Over every label and segment. The frame has the scores as ``clickmill predict`` names them."""
+    """Over every label and segment. The frame has the scores under ``predict``'s names."""
     parts = [(metrics, frame)]
     for value, own in metrics["segments"]["tab"].items():
         parts.append((own, frame[frame.tab.fillna("(missing)") == value]))
