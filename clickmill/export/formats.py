@@ -7,7 +7,8 @@ import torch
 
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.evaluation.scoring import Score, scores_of
-from clickmill.export.scoring import MODEL_FILE
+from clickmill.export.ranking import with_rank
+from clickmill.export.runtimes import MODEL_FILE
 from clickmill.models.predictor import Predictor
 from clickmill.quantization.model import load_quantized
 
@@ -25,7 +26,7 @@ class Format:
 
 def _write_torchscript(checkpoint: Checkpoint, quantized: str, path: str) -> None:
     # Given a path, torch streams the tensors. Given a file, it first copies them all.
-    torch.jit.script(load_quantized(checkpoint, quantized)).save(path)
+    torch.jit.script(with_rank(load_quantized(checkpoint, quantized))).save(path)
 
 
 def _load_torchscript(path: str) -> Score:

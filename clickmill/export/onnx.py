@@ -12,12 +12,14 @@ from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.resources import cores
 from clickmill.evaluation.scoring import Score
 from clickmill.export.formats import Format, capture
+from clickmill.export.runtimes import INDICES, ONNX_FILE
 from clickmill.quantization.dense import Int8Linear
 from clickmill.quantization.model import load_quantized
 
 OPSET = 18
 #: Larger weights go in ``model.onnx.data``. One file can hold 2 GB, but is copied as it is read.
 MOST_INLINE_BYTES = 2**26
+_SCOPES = "pkg.torch.onnx.name_scopes"
 
 onnxruntime.disable_telemetry_events()
 # It warns of every operator of torchvision that it cannot offer.
@@ -33,10 +35,17 @@ def _write(checkpoint: Checkpoint, quantized: str, path: str) -> None:
     graph = program.model.graph
     for value in (*graph.inputs, *graph.outputs):
         value.shape = ir.Shape(["batch", *[*(value.shape or ())][1:]])
+    look_up = [n for n in graph if "'encoder.ids'" in n.metadata_props.get(_SCOPES, "")]
+    if look_up:
+        look_up[-1].outputs[0].name = INDICES
     for node in graph:
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
-        if node.op_type == "Gather" and all(map(_is_vector, node.inputs)):
+        if node.op_type == "Gather" and {*map(_rank, node.inputs)} == {1}:
             node.op_type = "GatherElements"  # The same on vectors, and far faster in onnxruntime.
+        if node.op_type == "Squeeze" and _rank(node.inputs[0]) == _rank(node.outputs[0]) != -1:
+            # torch leaves an axis alone that is longer than 1, such as one of labels. ONNX fails.
+            node.op_type = "Identity"
+            node.resize_inputs(1)
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     program.save(path, external_data=size > MOST_INLINE_BYTES)
 
@@ -53,8 +62,8 @@ def load(path: str, threads: int | None = None) -> Score:
     return score
 
 
-def _is_vector(value: ir.Value | None) -> bool:
-    return value is not None and value.shape is not None and len(value.shape) == 1
+def _rank(value: ir.Value | None) -> int:
+    return -1 if value is None or value.shape is None else len(value.shape)
 
 
 class _OnnxInt8Linear(Int8Linear):
@@ -75,4 +84,4 @@ class _OnnxInt8Linear(Int8Linear):
         return sums.float() * self.step + self.bias
 
 
-ONNX = Format("model.onnx", ("onnxruntime",), _write, load)
+ONNX = Format(ONNX_FILE, ("onnxruntime",), _write, load)

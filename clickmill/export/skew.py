@@ -21,14 +21,13 @@ _SIGMAS = 5
 _ONE_REQUEST = 2000
 #: A tally counts so many rows of each call, and looks up so many at once.
 _TALLIED_ROWS, _TALLY_BATCH = 16, 128
+_LookUp = Callable[[np.ndarray], np.ndarray]
 
 
 class ColumnCounts:
     """How many of each column's values were missing, and how many of its ids unknown."""
 
-    def __init__(
-        self, inputs: Mapping[str, Any], look_up: Callable[[np.ndarray], np.ndarray]
-    ) -> None:
+    def __init__(self, inputs: Mapping[str, Any], look_up: _LookUp | None) -> None:
         """``look_up`` gives ids their embedding indices, which are 0 for unknown ones."""
         self._look_up, self._dense = look_up, [*inputs["dense"]["columns"]]
         self._slots = {name: (n, n + 1) for n, name in enumerate(inputs["ids"]["columns"])}
@@ -49,11 +48,11 @@ class ColumnCounts:
             # Not every n-th row, which could always be the same position of a page.
             picks = np.random.default_rng(0).choice(len(ids), most, replace=False)
             dense, ids = dense[picks], ids[picks]
-        indices = self._look_up(ids)
         self.rows += len(ids)
         self._missing += np.isnan(dense).sum(axis=0)
         self._present += (ids >= 0).sum(axis=0)
-        self._unknown += ((ids >= 0) & (indices == 0)).sum(axis=0)
+        if self._look_up:
+            self._unknown += ((ids >= 0) & (self._look_up(ids) == 0)).sum(axis=0)
         self._varies |= (ids != ids[:1]).any(axis=0)
 
     def totals(self) -> dict[str, dict[str, int]]:
@@ -64,12 +63,12 @@ class ColumnCounts:
             for name, missing in zip(self._dense, self._missing.tolist(), strict=True)
         }
         for name, (start, stop) in self._slots.items():
-            columns[name] = {
-                "rows": self.rows,
-                "missing": self.rows - present[start],
-                "ids": sum(present[start:stop]),
-                "unknown": sum(unknown[start:stop]),
-            }
+            columns[name] = {"rows": self.rows, "missing": self.rows - present[start]}
+            if self._look_up:
+                columns[name] |= {
+                    "ids": sum(present[start:stop]),
+                    "unknown": sum(unknown[start:stop]),
+                }
         return columns
 
     def record(self) -> dict[str, Any]:
@@ -124,9 +123,7 @@ class ColumnCounts:
 class Tally:
     """Running counts over some rows of each call, cheap enough for every request of a server."""
 
-    def __init__(
-        self, inputs: Mapping[str, Any], look_up: Callable[[np.ndarray], np.ndarray]
-    ) -> None:
+    def __init__(self, inputs: Mapping[str, Any], look_up: _LookUp | None) -> None:
         #: By column, the shares ``missing`` and ``unknown`` of the validation rows, as in
         #: ``ColumnCounts.record``. Empty if the export has no record of them.
         self.validation: Mapping[str, Any] = inputs.get(SKEW_RECORD, {}).get("columns", {})

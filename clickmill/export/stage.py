@@ -31,7 +31,7 @@ from clickmill.export.caught_up import check_caught_up
 from clickmill.export.checksums import CHECKSUMS, INPUTS_FILE, file_checksum
 from clickmill.export.formats import PT2, TORCHSCRIPT, Format
 from clickmill.export.parity import PARITY_ROWS, TOLERANCES, Reference, synthetic_rows
-from clickmill.export.scoring import MODEL_FILE
+from clickmill.export.runtimes import MODEL_FILE
 from clickmill.export.skew import SKEW_RECORD, ColumnCounts
 from clickmill.features.encoder import load_encoder
 from clickmill.quantization.model import Precisions, load_quantized

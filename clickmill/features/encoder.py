@@ -118,6 +118,9 @@ class _Hash(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         return (ids % self.moduli + 1).masked_fill(ids < 0, 0)
 
+    def of_slots(self, ids: Tensor, slots: Tensor) -> Tensor:
+        return (ids % self.moduli[slots] + 1).masked_fill(ids < 0, 0)
+
 
 class _Vocabulary(nn.Module):
     """Reads the table that ``vocabulary.build_lookup`` makes."""
@@ -131,8 +134,14 @@ class _Vocabulary(nn.Module):
         self.slot_rows = nn.Buffer(tensors["slot_rows"])
 
     def forward(self, ids: Tensor) -> Tensor:
+        return self.find(ids, self.moduli, self.offsets)
+
+    def of_slots(self, ids: Tensor, slots: Tensor) -> Tensor:
+        return self.find(ids, self.moduli[:, slots], self.offsets[:, slots])
+
+    def find(self, ids: Tensor, moduli: Tensor, offsets: Tensor) -> Tensor:
         wanted = ids.unsqueeze(1)
-        slots = wanted % self.moduli + self.offsets
+        slots = wanted % moduli + offsets
         found = self.slot_ids.index_select(0, slots.flatten()).view_as(slots) == wanted
         indices = self.slot_rows.index_select(0, slots.flatten()).view_as(slots) * found
         return (indices[:, 0] + indices[:, 1]).to(torch.int64)

@@ -52,7 +52,7 @@ _ITEMS_AT_ONCE = 2**19
 #: In so many different lists, a separator would have shown.
 _MANY_LISTS = 20
 
-_FNV_START, _FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
+FNV_START, FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 _NIBBLES = np.array(
     [int(chr(byte), 16) if byte in b"0123456789abcdefABCDEF" else 255 for byte in range(256)],
     np.uint8,
@@ -335,12 +335,16 @@ def check_separator(column: pa.Array, separator: str | None) -> None:
 
 def to_slots(lists: pa.Array, slots: int, last: bool = False) -> np.ndarray:
     """The first or ``last`` ids of each list, in order, as int64 [rows, slots], padded with -1."""
-    offsets = lists.offsets.to_numpy()
+    return into_slots(lists.values.to_numpy(), lists.offsets.to_numpy(), slots, last)
+
+
+def into_slots(values: np.ndarray, offsets: np.ndarray, slots: int, last: bool) -> np.ndarray:
+    """As ``to_slots``, for the lists that begin and end at these offsets."""
     starts = np.maximum(offsets[:-1], offsets[1:] - slots) if last else offsets[:-1]
     places = starts[:, None] + np.arange(slots)
     filled = places < offsets[1:, None]
     ids = np.full(places.shape, -1, np.int64)
-    ids[filled] = lists.values.to_numpy()[places[filled]]
+    ids[filled] = values[places[filled]]
     return ids
 
 
@@ -534,9 +538,9 @@ def _fnv1a(text: pa.Array) -> np.ndarray:
     content, edges = _bytes(text)
     order = np.argsort(edges[:-1] - edges[1:], kind="stable")
     starts, lengths = edges[order], np.diff(edges)[order]
-    hashes = np.full(len(text), _FNV_START, np.uint64)
+    hashes = np.full(len(text), FNV_START, np.uint64)
     unfinished = np.searchsorted(-lengths, -np.arange(lengths.max(initial=0)))
     for place, count in enumerate(unfinished):
-        hashes[:count] = (hashes[:count] ^ content[starts[:count] + place]) * np.uint64(_FNV_PRIME)
+        hashes[:count] = (hashes[:count] ^ content[starts[:count] + place]) * np.uint64(FNV_PRIME)
     hashes[order] = hashes.copy()
     return hashes

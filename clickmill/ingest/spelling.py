@@ -27,6 +27,9 @@ _MOMENT = (
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PRINTED_BYTES = rf"\\x(?:[0-9a-fA-F]{{2}})+|b(?:{_QUOTED})"
+_BY_HAND = rf"{_EXPONENT}|{_LONG_WHOLE}|{_MOMENT}|{_PRINTED_BYTES}"
+#: ``usual_spelling`` leaves any other text as it is.
+MAY_BE_RESPELT = rf"{_BY_HAND}|{_UUID}|[-0-9:]+\.[0-9]*0"
 _ZEROS_AT_END = (
     (r"^-0\.0+$", "0"),
     (r"^(-?[0-9]+|[0-9]{2}:[0-9]{2}:[0-9]{2})\.0+$", r"\1"),
@@ -57,10 +60,9 @@ LIST_START = r"^\s*(?:[\[{(]|(?:array|set|WrappedArray|ArraySeq)\()"
 
 def usual_spelling(text: pa.Array) -> tuple[pa.Array, dict[int, str]]:
     """Trimmed values in the spelling that is hashed, and why some of them cannot be ids."""
-    by_hand = rf"{_EXPONENT}|{_LONG_WHOLE}|{_MOMENT}|{_PRINTED_BYTES}"
-    if not pc.any(_matches(text, rf"{by_hand}|{_UUID}|[-0-9:]+\.[0-9]*0")).as_py():
+    if not pc.any(_matches(text, MAY_BE_RESPELT)).as_py():
         return text, {}
-    places = np.flatnonzero((chosen := _matches(text, by_hand)).to_numpy(zero_copy_only=False))
+    places = np.flatnonzero((chosen := _matches(text, _BY_HAND)).to_numpy(zero_copy_only=False))
     values = dict(zip(places.tolist(), text.filter(chosen).to_pylist(), strict=True))
     numbers = {n: v for n, v in values.items() if re.fullmatch(f"{_EXPONENT}|{_LONG_WHOLE}", v)}
     usual = [plain_number(v) if n in numbers else _moment_or_bytes(v) for n, v in values.items()]

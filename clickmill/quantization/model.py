@@ -165,6 +165,10 @@ class _Group(nn.Module):
         values = self.rows((indices + self.offsets).flatten())
         return values.view(indices.shape[0], indices.shape[1], self.dim)
 
+    def of_slots(self, indices: Tensor, slots: Tensor) -> Tensor:
+        values = self.rows((indices + self.offsets[slots]).flatten())
+        return values.view(indices.shape[0], indices.shape[1], self.dim)
+
 
 class _Mixed(nn.Module):
     def __init__(self, groups: Sequence[tuple[Tensor, nn.Module]]) -> None:
@@ -180,3 +184,12 @@ class _Mixed(nn.Module):
         for number, group in enumerate(self.groups):
             parts.append(group(wanted[number]))
         return torch.cat(parts, dim=1).index_select(1, self.restored)
+
+    def of_slots(self, indices: Tensor, slots: Tensor) -> Tensor:
+        places, parts, order = self.restored[slots], [], []
+        for number, group in enumerate(self.groups):
+            mine = ((places >= 0) & (places < self.widths[number])).nonzero()[:, 0]
+            parts.append(group.of_slots(indices[:, mine], places[mine]))  # type: ignore[operator]
+            order.append(mine)
+            places = places - self.widths[number]
+        return torch.cat(parts, dim=1).index_select(1, torch.cat(order).argsort())

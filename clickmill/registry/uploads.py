@@ -18,6 +18,7 @@ from clickmill import storage
 from clickmill.checkpoints.index import INDEX_FILE
 from clickmill.core.events import Event
 from clickmill.core.manifests import ExportManifest
+from clickmill.export.scoring import score_columns
 from clickmill.registry import artifacts
 from clickmill.registry.references import EXPORT_FILES
 from clickmill.storage.store import MANIFEST, Output, load_manifest
@@ -162,8 +163,6 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
     from mlflow import models, pyfunc
     from mlflow.types.schema import AnyType, ColSpec, Schema
 
-    from clickmill.export.scoring import score_columns
-
     manifest = load_manifest(export.path, ExportManifest)
     form = storage.read_json(storage.join(export.path, "inputs.json"))["files"]
     optional = form.get("optional_columns", ())
@@ -176,6 +175,7 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
         outputs=Schema([ColSpec("float", name) for name in score_columns(manifest.schema.labels)]),
     )
     names, sizes = (*manifest.files, MANIFEST), storage.files(export.path)
+    packages = [*_REQUIREMENTS, *["onnxruntime"] * ("onnx" in manifest.formats)]
     with tempfile.TemporaryDirectory(dir=scratch) as temporary:
         # MLflow would copy tens of GB into the model's folder, so it gets empty files to list.
         folder, model = (
@@ -190,7 +190,7 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
             artifacts={name: storage.join(temporary, name) for name in names},
             signature=signature,
             mlflow_model=model,
-            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in _REQUIREMENTS],
+            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in packages],
         )
         model.model_size_bytes = storage.size(str(folder)) + sum(sizes[name] for name in names)
         model.save(folder / "MLmodel")

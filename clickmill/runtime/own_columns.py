@@ -52,7 +52,7 @@ class Model:
             from clickmill.export.scoring import Scorer
 
             with storage.local_copy(folder) as path:
-                return Scorer(path).score
+                return Scorer(path, torchscript=True).score
 
         manifest = load_manifest(folder, ExportManifest)
         return cls(manifest.schema, manifest.trained_on, load)

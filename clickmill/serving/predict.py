@@ -16,16 +16,15 @@ import pyarrow.parquet
 from clickmill import storage
 from clickmill.config.recipe import form_settings
 from clickmill.core import urls
-from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.meter import Meter
 from clickmill.core.schema import CRITEO, Clock, Column, Role, Schema
-from clickmill.evaluation.scoring import explain_full_gpu, require_device
-from clickmill.export.checksums import INPUTS_FILE, DamagedExport
-from clickmill.export.scoring import FORMAT_VERSION, MODEL_FILE, Scorer, score_columns
+from clickmill.export.scoring import Scorer, score_columns
 from clickmill.export.skew import SKEW_RECORD
 from clickmill.ingest.discovery import expand
 from clickmill.ingest.rejects import csv_lines, inert
+from clickmill.serving.loading import open_export
 from clickmill.serving.streaming import LogFiles, reading_config
 
 #: Takes the rows' ids, and their probabilities as ``[labels, rows]``.
@@ -51,7 +50,7 @@ def predict_files(
     """
     files, given = expand(patterns), form_settings(settings, "id_column", "logged_negatives")
     check_target(out, files)
-    scorer = open_export(export, device)
+    scorer = open_export(export, device, threads=1)
     schema = _schema(scorer)
     config = reading_config(schema, scorer.inputs["files"], given)
     logs = LogFiles(files, config, schema, labelled=False)
@@ -77,28 +76,6 @@ def predict_files(
         events.warn(skew)
     metrics = meter.metrics()
     return {"rows": rows, "metrics": metrics if metrics["rows"] else None}
-
-
-def open_export(export: str, device: str = "cpu", threads: int | None = None) -> Scorer:
-    """The scorer of a local folder, or an error that says what is wrong with it."""
-    for name in (MODEL_FILE, INPUTS_FILE):
-        if not os.path.isfile(os.path.join(export, name)):
-            raise UserError(
-                f"{export} is not an export: it has no {name}. Give the folder of the export "
-                "stage, or an MLflow URI such as models:/criteo@champion."
-            )
-    storage.read_versioned(os.path.join(export, INPUTS_FILE), FORMAT_VERSION)
-    require_device(device)
-    try:
-        with explain_full_gpu():
-            return Scorer(export, device, threads)
-    except DamagedExport as error:
-        raise DamagedError(str(error)) from None
-    except RuntimeError as error:
-        reason = str(error).splitlines()[0]
-        raise DamagedError(
-            f"The model in {export} is damaged ({reason}). Fetch it again."
-        ) from None
 
 
 def _schema(scorer: Scorer) -> Schema:
