@@ -114,8 +114,6 @@ def _console(descriptor: int) -> Console:
 
 def _explain(error: BaseException, workspace: "Workspace | None") -> str | None:
     """The whole message for an error that is no bug."""
-    from clickmill.storage.workspace import without_password
-
     if isinstance(error, ClickmillError):
         return str(error)
     if isinstance(error, BrokenPipeError):
@@ -128,15 +126,9 @@ def _explain(error: BaseException, workspace: "Workspace | None") -> str | None:
         return "The Prefect server stopped answering. Finished work is kept: run the command again."
     mlflow = sys.modules.get("mlflow")
     if mlflow and workspace and isinstance(error, mlflow.MlflowException):
-        address = without_password(workspace.tracking_uri)
-        if re.search(r"Max retries exceeded|timeout exception", error.message):
-            return f"No MLflow server answers at {address}. Check it, and MLFLOW_TRACKING_URI."
-        if error.get_http_status_code() == 401 or "error code 401" in error.message:
-            return (
-                f"The MLflow server at {address} wants a password. Set MLFLOW_TRACKING_USERNAME "
-                "and MLFLOW_TRACKING_PASSWORD."
-            )
-        return f"MLflow at {address} says: {error.message[:500]}"
+        from clickmill.registry.client import explain_failure
+
+        return explain_failure(error, workspace)
     return None
 
 

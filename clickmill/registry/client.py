@@ -16,7 +16,7 @@ from sqlalchemy import Engine, text
 
 from clickmill import storage
 from clickmill.core.errors import UserError
-from clickmill.storage.workspace import Workspace
+from clickmill.storage.workspace import Workspace, without_password
 
 FORMAT_VERSION = 1
 FORMAT = "clickmill.format"
@@ -79,6 +79,20 @@ def _follow_move(engine: Engine, here: str) -> None:
                 f"WHERE substr({column}, 1, length(:old)) = :old"
             )
             connection.execute(text(update), {"old": f"{old}/", "here": f"{here}/"})
+
+
+def explain_failure(error: Exception, workspace: Workspace) -> str:
+    """For the user: what an error of MLflow's client means."""
+    address, message = without_password(workspace.tracking_uri), str(error)
+    if re.search(r"Max retries exceeded|timeout exception", message):
+        return f"No MLflow server answers at {address}. Check it, and MLFLOW_TRACKING_URI."
+    status = error.get_http_status_code() if isinstance(error, MlflowException) else None
+    if status == 401 or "error code 401" in message:
+        return (
+            f"The MLflow server at {address} wants a password. Set MLFLOW_TRACKING_USERNAME "
+            "and MLFLOW_TRACKING_PASSWORD."
+        )
+    return f"MLflow at {address} says: {message[:500]}"
 
 
 def is_served(client: MlflowClient) -> bool:

@@ -3,14 +3,14 @@
 import re
 from dataclasses import dataclass
 
-from mlflow import MlflowClient
+from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
 from clickmill.core.errors import UserError
 from clickmill.registry import artifacts, versions
 from clickmill.registry.aliases import CHAMPION
-from clickmill.registry.client import check_format, ignoring
+from clickmill.registry.client import check_format, equals, ignoring
 
 #: Where in a run the export's own files are. The folder above them is the MLflow model.
 EXPORT_FILES = "export/artifacts"
@@ -42,18 +42,30 @@ def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION)
             "NAME@ALIAS, or an MLflow URI such as models:/NAME@champion."
         )
     name, alias, number, latest = match.groups()
-    if number is None:
-        known = versions.list_versions(client, name)
-        if not known:
-            raise UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
-        number = (
-            known[-1].version
-            if latest
-            else versions.aliases(client, name).get(alias or default_alias)
-        )
-        if number is None:
-            raise UserError(f"No version of {name} has the alias {alias or default_alias}.")
+    if latest:
+        newest = client.search_model_versions(equals("name", name), 1, ["version_number DESC"])
+        if not newest:
+            raise _no_model(name)
+        number = newest[0].version
+    elif number is None:
+        number = version_with_alias(client, name, alias or default_alias).version
     return of_version(client, name, int(number))
+
+
+def version_with_alias(client: MlflowClient, name: str, alias: str) -> ModelVersion:
+    """Raises ``UserError`` if there is none."""
+    try:
+        return client.get_model_version_by_alias(name, alias)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            raise
+    if not client.search_model_versions(equals("name", name), 1):
+        raise _no_model(name)
+    raise UserError(f"No version of {name} has the alias {alias}.")
+
+
+def _no_model(name: str) -> UserError:
+    return UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
 
 
 def alias_of(reference: str) -> tuple[str, str] | None:

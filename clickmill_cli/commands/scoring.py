@@ -1,4 +1,4 @@
-"""The commands that use a stored model or checkpoint: predict, evaluate and export."""
+"""The commands that use a stored model or checkpoint: predict, serve, evaluate and export."""
 
 import os
 from pathlib import Path
@@ -19,9 +19,7 @@ Device = Annotated[Literal["cpu", "cuda"], typer.Option(help="Where the model ru
 
 
 def predict(
-    model: Annotated[
-        str, typer.Argument(metavar="MODEL", help="An export's folder, or an MLflow URI.")
-    ],
+    model: StoredModel,
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="The rows to score.")],
     out: Annotated[
         str, typer.Option(metavar="FILE", help="The scores: Parquet if it ends so, else CSV.")

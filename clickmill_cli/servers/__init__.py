@@ -3,6 +3,7 @@
 Prefect reads its settings on import, so nothing here imports it before they are in place.
 """
 
+import ipaddress
 import errno
 import os
 import secrets
@@ -177,3 +178,10 @@ def deliver_messages() -> None:
 
     for sender in (APILogWorker, EventsWorker):
         sender.drain_all(timeout=10)
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return host == "localhost" or ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return False

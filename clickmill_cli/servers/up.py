@@ -61,7 +61,7 @@ def serve(
 
 def _check(recipes: Sequence[Recipe], host: str, say: Callable[[str], None]) -> None:
     prefect, user, password = (os.environ.get(name, "") for name in _PASSWORDS)
-    if not _is_loopback(host) and not (prefect.partition(":")[2] and password):
+    if not servers.is_loopback(host) and not (prefect.partition(":")[2] and password):
         raise UserError(
             f"Anyone who reaches {host} could run code here, so both servers need a password. Set "
             "PREFECT_SERVER_API_AUTH_STRING to USER:PASSWORD, and MLFLOW_TRACKING_USERNAME and "
@@ -78,13 +78,6 @@ def _check(recipes: Sequence[Recipe], host: str, say: Callable[[str], None]) -> 
                 say(f"Warning: no file matches {pattern} yet.")
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False
-
-
 def _is_elsewhere(
     workspace: Workspace, kind: str, host: str, port: int, say: Callable[[str], None]
 ) -> bool:
@@ -93,7 +86,7 @@ def _is_elsewhere(
     if uri := os.environ.get(variable):
         parts = urlsplit(uri)
         name = parts.hostname or ""
-        is_here = name in (host, socket.gethostname()) or _is_loopback(name)
+        is_here = name in (host, socket.gethostname()) or servers.is_loopback(name)
         if uri != workspace.embedded_uri and not (is_here and parts.netloc.endswith(f":{port}")):
             say(f"{variable} is set, so that service is used and not started.")
             return True
@@ -135,7 +128,7 @@ def _start(
         if "mlflow" in listeners:
             public = urlsplit(addresses["mlflow"])
             settings = {}
-            if not _is_loopback(public.hostname or ""):
+            if not servers.is_loopback(public.hostname or ""):
                 settings["MLFLOW_SERVER_ALLOWED_HOSTS"] = f"{public.netloc},127.0.0.1:*,localhost:*"
                 settings["MLFLOW_SERVER_CORS_ALLOWED_ORIGINS"] = addresses["mlflow"]
             server = servers.running("mlflow", listeners["mlflow"], workspace, settings)

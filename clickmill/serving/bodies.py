@@ -1,0 +1,98 @@
+"""What the routes' requests hold, and the limits on them."""
+
+import csv
+import io
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import pydantic_core
+
+from clickmill.export.conversion import BadInput
+
+MOST_BYTES, MOST_ROWS = 2**24, 10_000
+#: That of pydantic's JSON parser.
+MOST_NESTING = 200
+_FORMS = ("dataframe_split", "dataframe_records", "instances", "inputs")
+
+
+class TooLarge(BadInput):
+    """Over a limit on a request's size."""
+
+
+@dataclass(frozen=True)
+class Body:
+    """Rows, as a list of dicts or a dict of lists, and the values that they share."""
+
+    table: list[Any] | dict[str, Any]
+    shared: dict[str, Any] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        columns = [self.table] if isinstance(self.table, list) else self.table.values()
+        if any(isinstance(each, list) and len(each) > MOST_ROWS for each in columns):
+            raise TooLarge(f"A request may have {MOST_ROWS:,} rows. Split it.")
+
+    @property
+    def columns(self) -> set[str]:
+        rows = self.table if isinstance(self.table, list) else [self.table]
+        return set(self.shared).union(*rows)
+
+
+def rank_body(content: bytes) -> Body:
+    """``{"shared": {column: value}, "candidates": [{column: value}]}``."""
+    body = _json(content)
+    shared, candidates = body.get("shared", {}), body.get("candidates")
+    if not isinstance(shared, dict) or not isinstance(candidates, list):
+        raise BadInput('Send {"shared": {column: value}, "candidates": [{column: value}]}.')
+    if unknown := sorted(body.keys() - {"shared", "candidates"}):
+        raise BadInput(f"There is no key {unknown[0][:40]!r}. Send shared and candidates.")
+    return Body(candidates, shared)
+
+
+def mlflow_body(content: bytes) -> Body:
+    """Any form of JSON that ``mlflow models serve`` takes."""
+    body = _json(content)
+    if len(forms := [form for form in _FORMS if form in body]) != 1:
+        raise BadInput(f"Send exactly one of {', '.join(_FORMS)}.")
+    given = body[form := forms[0]]
+    if form == "dataframe_split":
+        split = given if isinstance(given, dict) else {}
+        return _named(split.get("columns"), split.get("data"))
+    if isinstance(given, dict) and form != "dataframe_records":
+        is_one_row = not all(isinstance(values, list) for values in given.values())
+        return Body([given] if is_one_row else given)
+    if not isinstance(given, list):
+        raise BadInput(f"{form} must be a list of rows, each {{column: value}}.")
+    return Body(given)
+
+
+def csv_body(content: bytes) -> Body:
+    """With a header. Every value stays text, so 007 stays 007."""
+    try:
+        lines = csv.reader(io.StringIO(content.decode("utf-8-sig"), newline=""), strict=True)
+        return _named(next(lines, None), [*filter(None, lines)])
+    except (UnicodeDecodeError, csv.Error) as error:
+        raise BadInput(f"The body is not CSV in UTF-8: {error}.") from None
+
+
+def _named(names: Any, rows: Any) -> Body:
+    if not (isinstance(names, list) and isinstance(rows, list) and {*map(type, names)} == {str}):
+        raise BadInput("Send the columns' names, and a list of values for each row.")
+    if len({*names}) < len(names):
+        raise BadInput("Two columns have the same name. Keep one.")
+    Body(rows)
+    for number, row in enumerate(rows, 1):
+        if not isinstance(row, list) or len(row) != len(names):
+            raise BadInput(f"Row {number} must have {len(names)} values, one for each column.")
+    columns = map(list, zip(*rows, strict=True)) if rows else ([] for _ in names)
+    return Body(dict(zip(names, columns, strict=True)))
+
+
+def _json(content: bytes) -> Mapping[str, Any]:
+    try:
+        body = pydantic_core.from_json(content, cache_strings="keys")
+    except ValueError as error:
+        raise BadInput(f"The body is not JSON: {error}.") from None
+    if not isinstance(body, dict):
+        raise BadInput("The body must be a JSON object.")
+    return body

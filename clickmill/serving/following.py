@@ -1,0 +1,146 @@
+"""The model that a server answers with, and how another version takes its place."""
+
+import logging
+import threading
+import time
+from collections.abc import Collection
+from contextlib import AbstractContextManager
+from dataclasses import dataclass
+from typing import Protocol
+
+from clickmill.core.errors import ClickmillError, DamagedError
+from clickmill.export.scoring import Scorer
+from clickmill.export.skew import Tally
+from clickmill.serving.loading import check_examples, open_export
+
+POLL_SECONDS = 2.0
+#: A version that could not be opened is fetched again after so long.
+RETRY_SECONDS = 60.0
+#: Callers send a column if no request has lacked it for so long.
+COLUMN_SECONDS = 60.0
+_logger = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Version:
+    """What a location names at one time. A folder or a run has no number."""
+
+    number: int | None = None
+    run_id: str | None = None
+
+
+class Source(Protocol):
+    """Where a server's model comes from. Failures are ``ClickmillError``."""
+
+    def wanted(self) -> Version:
+        """What the location names now."""
+
+    def last_served(self) -> Version | None:
+        """The version of which a copy was kept."""
+
+    def copy_of(self, version: Version) -> AbstractContextManager[str]:
+        """A local folder with its export. It counts as served if the block ends well."""
+
+
+@dataclass(frozen=True)
+class Served:
+    """A request reads this once, so its scores are those of the version that it names."""
+
+    version: Version
+    scorer: Scorer
+    tally: Tally
+
+
+class _NeedsColumns(ClickmillError):
+    def __init__(self, columns: set[str]) -> None:
+        super().__init__(
+            f"it needs {', '.join(sorted(columns))}, which callers have not been sending. It is "
+            f"swapped in once they have for {COLUMN_SECONDS:.0f} s, or when the server restarts."
+        )
+        self.columns = columns
+
+
+class SentColumns:
+    """The columns that all recent requests had."""
+
+    def __init__(self) -> None:
+        self._since: dict[str, float] = {}
+        self._lock = threading.Lock()
+
+    def add(self, names: Collection[str]) -> None:
+        with self._lock:
+            if self._since.keys() != names:
+                # What the very first request had, no request has lacked.
+                now = time.monotonic() if self._since else float("-inf")
+                self._since = {name: self._since.get(name, now) for name in names}
+
+    def has(self, names: set[str]) -> bool:
+        settled = time.monotonic() - COLUMN_SECONDS
+        with self._lock:
+            return all(name in self._since and self._since[name] <= settled for name in names)
+
+
+class Follower:
+    """Serves what a source names, or the last version that could be served."""
+
+    def __init__(self, source: Source, threads: int | None = None) -> None:
+        self._source, self._threads = source, threads
+        self.sent = SentColumns()
+        #: Why ``served`` may not be what the source names.
+        self.problem: str | None = None
+        self._refused: tuple[Version, float, set[str]] | None = None
+        try:
+            self.served = self._open(source.wanted(), None)
+        except ClickmillError as error:
+            if (kept := source.last_served()) is None:
+                raise
+            try:
+                self.served = self._open(kept, None)
+            except ClickmillError:
+                raise error from None
+            self._complain(f"Started from the cached copy: {error}")
+
+    def poll(self) -> None:
+        """Swap in the version that the source names now, if it can be served."""
+        try:
+            wanted = self._source.wanted()
+        except ClickmillError as error:
+            self._refused = None
+            self._complain(f"Cannot look for a new version: {error}")
+            return
+        if wanted == self.served.version:
+            self.problem = self._refused = None
+        elif self._is_worth_a_try(wanted):
+            try:
+                self.served = self._open(wanted, self.served.scorer)
+            except ClickmillError as error:
+                lacking = error.columns if isinstance(error, _NeedsColumns) else set()
+                wait = RETRY_SECONDS if isinstance(error, DamagedError) else 0
+                self._refused = wanted, time.monotonic() + wait, lacking
+                self._complain(f"Version {wanted.number} is not served: {error}")
+            else:
+                self.problem = self._refused = None
+                _logger.info("Now serving version %s.", wanted.number)
+
+    def _is_worth_a_try(self, wanted: Version) -> bool:
+        if self._refused is None:
+            return True
+        version, due, lacking = self._refused
+        return version != wanted or (time.monotonic() >= due and self.sent.has(lacking))
+
+    def _open(self, version: Version, current: Scorer | None) -> Served:
+        with self._source.copy_of(version) as folder:
+            scorer = open_export(folder, threads=self._threads)
+            new = {*scorer.required_columns} - {*current.required_columns} if current else set()
+            if not self.sent.has(new):
+                raise _NeedsColumns({name for name in new if not self.sent.has({name})})
+            examples = check_examples(scorer, folder)
+            # Runtimes prepare each path, and allocate for it, on its first calls.
+            for rows in (examples[:1], examples[:1] * 200, examples * 50) * 2:
+                scorer.probabilities(rows, tally=scorer.tally())
+        return Served(version, scorer, scorer.tally())
+
+    def _complain(self, problem: str) -> None:
+        if problem != self.problem:
+            _logger.warning("%s Version %s goes on serving.", problem, self.served.version.number)
+        self.problem = problem
