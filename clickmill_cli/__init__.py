@@ -20,7 +20,7 @@ app = typer.Typer(
 
 for _command in (
     *(running.demo, running.run, running.backfill, running.plan, running.doctor),
-    *(scoring.predict, scoring.evaluate, scoring.export),
+    *(scoring.predict, scoring.serve, scoring.evaluate, scoring.export),
     *(preparing.init, preparing.download),
     *(lookup.runs, lookup.show, lookup.fetch),
     *(operating.up, operating.deploy),

@@ -15,6 +15,9 @@ from clickmill_cli.terminal import session, showing_progress
 StoredCheckpoint = Annotated[
     str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or an MLflow URI.")
 ]
+StoredModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An export's folder, or an MLflow URI.")
+]
 Device = Annotated[Literal["cpu", "cuda"], typer.Option(help="Where the model runs.")]
 
 
@@ -51,6 +54,37 @@ def predict(
         terminal.print(f"Wrote {result['rows']:,} scores to {out}.")
         if result["metrics"]:
             terminal.print(f"Against the rows' labels: {describe_metrics(result['metrics'])}.")
+
+
+def serve(
+    model: StoredModel,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    workers: Annotated[int, typer.Option(min=1, help="Processes; each uses one core.")] = 1,
+    workdir: Workdir = None,
+) -> None:
+    """Score over HTTP. With models:/NAME@ALIAS, follow the alias without a restart."""
+    from clickmill_cli import servers
+
+    with session(workdir) as terminal:
+        from clickmill.runtime import server
+        from clickmill.serving.following import Version
+
+        def announce(version: Version) -> None:
+            number = "" if version.number is None else f" (version {version.number})"
+            terminal.print(f"Serving {model}{number} at {servers.address_of(listener)}")
+            # From here on the server's log is what the user came for.
+            os.dup2(terminal.err.file.fileno(), 2)
+
+        if not servers.is_loopback(host) and not os.environ.get(server.TOKEN_VARIABLE):
+            raise UserError(
+                f"Others can reach {host}. Set {server.TOKEN_VARIABLE} to a secret, which callers "
+                "send as Authorization: Bearer TOKEN."
+            )
+        with servers.listen(host, port, "--port") as listener:
+            server.serve(model, terminal.workspace, listener, workers, announce)
 
 
 def evaluate(
