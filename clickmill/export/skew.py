@@ -55,6 +55,17 @@ class ColumnCounts:
             self._unknown += ((ids >= 0) & (self._look_up(ids) == 0)).sum(axis=0)
         self._varies |= (ids != ids[:1]).any(axis=0)
 
+    def merge(self, other: "ColumnCounts") -> None:
+        self.rows, self._all_rows = self.rows + other.rows, self._all_rows + other._all_rows
+        self._missing += other._missing
+        self._present += other._present
+        self._unknown += other._unknown
+        self._varies |= other._varies
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Counts travel between machines without the model."""
+        return vars(self) | {"_look_up": None}
+
     def totals(self) -> dict[str, dict[str, int]]:
         """By column: ``rows``, and ``missing`` of them; for ids also ``ids``, and ``unknown``."""
         present, unknown = self._present.tolist(), self._unknown.tolist()

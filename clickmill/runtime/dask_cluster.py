@@ -1,4 +1,4 @@
-"""Lending a Dask cluster to the stages that parse and count."""
+"""Lending a Dask cluster to the stages that parse and count, and to ``predict``."""
 
 import importlib.metadata
 import os
@@ -7,7 +7,6 @@ from concurrent.futures import CancelledError
 from contextlib import contextmanager
 from typing import Any
 
-from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core import workers
 from clickmill.core.errors import ClickmillError, UserError
@@ -29,22 +28,28 @@ def cluster_for(
     if address is None or stage not in _STAGES or (not redo and store.find(stage, key)):
         yield
         return
+    places = [*(source.path for source in sources[:1]), store.root]
+    with cluster_at(address, "data.dask_address", places):
+        yield
+
+
+@contextmanager
+def cluster_at(address: str, setting: str, places: Sequence[str]) -> Iterator[None]:
+    """Lend the cluster to the block. Its workers must see those ``places`` that are local."""
     try:
         from distributed import Client, KilledWorker
     except ModuleNotFoundError as error:
         raise UserError(
-            f"data.dask_address needs the package {error.name}. Install clickmill with its dask "
-            "extra."
+            f"{setting} needs the package {error.name}. Install clickmill with its dask extra."
         ) from None
     try:
         client = Client(address, timeout=CONNECT_SECONDS, set_as_default=False)
     except (OSError, ValueError):
         raise UserError(
-            f"No Dask scheduler answers at {address}. Start it, or correct data.dask_address."
+            f"No Dask scheduler answers at {address}. Start it, or correct {setting}."
         ) from None
     with client:
-        paths = [source.path for source in sources[:1] if not is_remote(source.path)]
-        _check_workers(client, address, paths + [store.root] * storage.is_local(store.root))
+        _check_workers(client, address, [place for place in places if not is_remote(place)])
         # Not pure: a call's result is the file that it writes, so none may be served from memory.
         cluster = workers.Cluster(client.get_executor(pure=False), sum(client.nthreads().values()))
         try:
@@ -54,7 +59,7 @@ def cluster_for(
             raise ClickmillError(
                 f"The Dask cluster at {address} lost its scheduler, or several workers on one "
                 f"piece ({type(error).__name__}). Check its logs and memory, then run the same "
-                "command again: finished parts are kept."
+                "command again."
             ) from None
 
 
@@ -76,6 +81,6 @@ def _check_workers(client: Any, address: str, paths: Sequence[str]) -> None:
         for worker, seen in client.run(os.path.exists, path, on_error="ignore").items():
             if not seen:
                 raise UserError(
-                    f"The Dask worker {worker} cannot see {path}. Put the data and the work "
-                    "folder on a disk that the workers share, or use s3:// addresses."
+                    f"The Dask worker {worker} cannot see {path}. Put the data and the output "
+                    "on a disk that the workers share, or use s3:// addresses."
                 )

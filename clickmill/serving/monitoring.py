@@ -49,7 +49,10 @@ class Monitor:
         self._version = gauge("model_version", "The version that is served; 0 if it has none.")
         self._stale = gauge("model_stale", "1 while the alias cannot be followed.")
         self._counts = counter(
-            "column_values", "Sampled rows, those missing, ids, and those unknown.", "column", "kind"
+            "column_values",
+            "Sampled rows, those missing, ids, and those unknown.",
+            "column",
+            "kind",
         )
         self._shares = {
             kind: gauge(
@@ -108,4 +111,6 @@ class Monitor:
             if kind in counts or not counts:
                 live = counts[kind] / counts[whole] if counts.get(whole) else None
                 for source, share in (("requests", live), ("validation", validation.get(kind))):
-                    self._shares[kind].labels(column, source).set(np.nan if share is None else share)
+                    self._shares[kind].labels(column, source).set(
+                        np.nan if share is None else share
+                    )

@@ -83,6 +83,8 @@ def _get(summary: str, content: dict[str, Any]) -> dict[str, Any]:
 def _post(summary: str, body: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
     error = _json(_object({"error_code": {"type": "string"}, "message": {"type": "string"}}))
     responses = {"200": {"description": "In the rows' order.", "content": _json(_object(answer))}}
-    responses |= {str(code): {"description": why, "content": error} for code, why in _ERRORS.items()}
+    responses |= {
+        str(code): {"description": why, "content": error} for code, why in _ERRORS.items()
+    }
     request = {"required": True, "content": body}
     return {"post": {"summary": summary, "requestBody": request, "responses": responses}}

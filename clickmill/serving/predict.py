@@ -1,39 +1,46 @@
-"""Scoring files with an export, into a CSV or Parquet file that appears whole or not at all."""
+"""Scoring files with an export, on this machine's cores or file by file on a cluster's."""
 
-import os
-import re
+import secrets
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any, BinaryIO
+from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.csv
-import pyarrow.parquet
 
 from clickmill import storage
 from clickmill.config.recipe import form_settings
-from clickmill.core import urls
+from clickmill.core import workers
 from clickmill.core.errors import UserError
-from clickmill.core.events import Events
+from clickmill.core.events import Event, Events
 from clickmill.core.meter import Meter
 from clickmill.core.schema import CRITEO, Clock, Column, Role, Schema
 from clickmill.export.scoring import Scorer, score_columns
-from clickmill.export.skew import SKEW_RECORD
+from clickmill.export.skew import SKEW_RECORD, ColumnCounts
 from clickmill.ingest.discovery import expand
-from clickmill.ingest.rejects import csv_lines, inert
+from clickmill.ingest.reader import in_order
 from clickmill.serving.loading import open_export
+from clickmill.serving.score_files import Write, check_target, copy_scores, score_file
 from clickmill.serving.streaming import LogFiles, reading_config
 
-#: Takes the rows' ids, and their probabilities as ``[labels, rows]``.
-Write = Callable[[pa.Array, np.ndarray], None]
-_PARQUET = (".parquet", ".pq")
-_OTHER_FORMATS = (".gz", ".bz2", ".xz", ".zst", ".zip", ".json", ".jsonl", ".arrow", ".xlsx")
-_GROUP_ROWS = 2**20
 #: Of each batch, so many rows are looked at for skew.
 _COUNTED_ROWS = 512
+
+
+@dataclass
+class _Seen:
+    """What the scored rows add up to."""
+
+    meter: Meter
+    counts: ColumnCounts | None
+    rows: int = 0
+
+    def merge(self, other: "_Seen") -> None:
+        self.meter.merge(other.meter)
+        self.rows += other.rows
+        if self.counts and other.counts:
+            self.counts.merge(other.counts)
 
 
 def predict_files(
@@ -50,32 +57,79 @@ def predict_files(
     """
     files, given = expand(patterns), form_settings(settings, "id_column", "logged_negatives")
     check_target(out, files)
-    scorer = open_export(export, device, threads=1)
+    scorer = open_export(export, "cpu" if workers.is_remote() else device, threads=1)
     schema = _schema(scorer)
     config = reading_config(schema, scorer.inputs["files"], given)
     logs = LogFiles(files, config, schema, labelled=False)
-    meter, rows, names = Meter(logs.metric_spec), 0, score_columns(scorer.labels)
-    writer = _parquet if out.lower().endswith(_PARQUET) else _csv
-    seen, lock = scorer.column_counts(), threading.Lock()
-
-    def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        if seen:
-            with lock:
-                seen.add(dense, ids, _COUNTED_ROWS)
-        return scorer.score(dense, ids)
-
     try:
-        with storage.create(out) as sink, writer(sink, config.id_column, names) as write:
-            for scored in logs.scored(score, events, device):
-                write(scored.row_ids, scored.probabilities.reshape(-1, len(names)).T)
-                meter.add(scored.rows, scored.probabilities)
-                rows += len(scored.rows)
+        with score_file(out, config.id_column, score_columns(scorer.labels)) as write:
+            if workers.is_remote():
+                seen = _Seen(Meter(logs.metric_spec), scorer.column_counts())
+                _share(export, device, logs, out, write, seen, events)
+            else:
+                seen = _score(scorer, logs, write, events)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise UserError(f"Cannot use {error.filename}: {error.strerror}. Check the path.") from None
-    if seen and (skew := seen.skew_from(scorer.inputs[SKEW_RECORD])):
+    if seen.counts and (skew := seen.counts.skew_from(scorer.inputs[SKEW_RECORD])):
         events.warn(skew)
-    metrics = meter.metrics()
-    return {"rows": rows, "metrics": metrics if metrics["rows"] else None}
+    metrics = seen.meter.metrics()
+    return {"rows": seen.rows, "metrics": metrics if metrics["rows"] else None}
+
+
+def _score(scorer: Scorer, logs: LogFiles, write: Write, events: Events) -> _Seen:
+    seen, lock = _Seen(Meter(logs.metric_spec), scorer.column_counts()), threading.Lock()
+
+    def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        if seen.counts:
+            with lock:
+                seen.counts.add(dense, ids, _COUNTED_ROWS)
+        return scorer.score(dense, ids)
+
+    for scored in logs.scored(score, events, scorer.device):
+        write(scored.row_ids, scored.probabilities.reshape(-1, len(scorer.labels)).T)
+        seen.meter.add(scored.rows, scored.probabilities)
+        seen.rows += len(scored.rows)
+    return seen
+
+
+def _share(
+    export: str, device: str, logs: LogFiles, out: str, write: Write, seen: _Seen, events: Events
+) -> None:
+    """Each file's scores pass through a part beside ``out``, where the workers find the model."""
+    with _scratch(f"{out}.parts-{secrets.token_hex(4)}") as folder, workers.executor() as pool:
+        model = storage.join(folder, "export")
+        for name in storage.files(export):
+            storage.copy(storage.join(export, name), storage.join(model, name))
+        parts = [storage.join(folder, f"{n}.parquet") for n in range(len(logs.files))]
+        jobs = (
+            (pool.submit(_score_part, model, device, replace(logs, files=[file]), parts[n]), n)
+            for n, file in enumerate(logs.files)
+        )
+        for (more, said), number in in_order(jobs, 2 * workers.slots()):
+            for message in said:
+                events.warn(message)
+            copy_scores(parts[number], logs.config.id_column, write)
+            storage.remove(parts[number])
+            seen.merge(more)
+            events.progress("scoring", number + 1, len(parts), "files")
+
+
+@contextmanager
+def _scratch(folder: str) -> Iterator[str]:
+    try:
+        yield folder
+    finally:
+        storage.remove(folder)
+
+
+def _score_part(export: str, device: str, logs: LogFiles, part: str) -> tuple[_Seen, list[str]]:
+    """Runs on a worker. Also returns the warnings."""
+    said: list[Event] = []
+    with storage.local_copy(export) as folder:
+        scorer = open_export(folder, device, threads=1)
+        with score_file(part, logs.config.id_column, score_columns(scorer.labels)) as write:
+            seen = _score(scorer, logs, write, Events(said.append))
+    return seen, [event["message"] for event in said if event.get("level") == "warning"]
 
 
 def _schema(scorer: Scorer) -> Schema:
@@ -89,50 +143,3 @@ def _schema(scorer: Scorer) -> Schema:
     schema = schema.with_extras(Column(n, Role(role)) for n, role in measured.get("columns", ()))
     schema = replace(schema, segment_values=measured.get("segment_values", {}))
     return schema.with_clock(clock and Clock.from_json(clock)).keeping_last(scorer.keep_last)
-
-
-def check_target(out: str, inputs: Sequence[str]) -> None:
-    if out.lower().endswith(_OTHER_FORMATS):
-        raise UserError(f"--out {out}: scores are CSV or Parquet. End it in .csv or .parquet.")
-    local = [file for file in inputs if not urls.is_remote(file)]
-    if out in inputs or (
-        os.path.exists(out)
-        and (not os.path.isfile(out) or any(os.path.samefile(out, file) for file in local))
-    ):
-        raise UserError(f"--out {out} is an input or not a regular file. Name a new file.")
-
-
-@contextmanager
-def _csv(sink: BinaryIO, id_column: str | None, names: list[str]) -> Iterator[Write]:
-    def write(ids: pa.Array, probabilities: np.ndarray) -> None:
-        table = pa.table([*probabilities], names)
-        if id_column:
-            safe = [text and inert(text) for text in ids.to_pylist()]
-            table = table.add_column(0, id_column, pa.array(safe, pa.string()))
-        pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False))
-
-    header = [csv_lines([[name]])[:-1] for name in (id_column, *names) if name]
-    sink.write(b",".join(re.sub(rb'^"(probability\w*)"$', rb"\1", name) for name in header) + b"\n")
-    yield write
-
-
-@contextmanager
-def _parquet(sink: BinaryIO, id_column: str | None, names: list[str]) -> Iterator[Write]:
-    id_field = [(id_column, pa.string())] if id_column else []
-    schema = pa.schema([*id_field, *((name, pa.float32()) for name in names)])
-    waiting: list[pa.RecordBatch] = []
-
-    def flush() -> None:
-        writer.write_table(pa.Table.from_batches(waiting, schema), 2 * _GROUP_ROWS)
-        waiting.clear()
-
-    def write(ids: pa.Array, probabilities: np.ndarray) -> None:
-        columns = [ids.cast(pa.string())] if id_column else []
-        waiting.append(pa.record_batch([*columns, *probabilities], schema=schema))
-        if sum(map(len, waiting)) >= _GROUP_ROWS:
-            flush()
-
-    with pyarrow.parquet.ParquetWriter(sink, schema, use_dictionary=False) as writer:
-        yield write
-        if waiting:
-            flush()

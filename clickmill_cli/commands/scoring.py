@@ -1,6 +1,7 @@
 """The commands that use a stored model or checkpoint: predict, serve, evaluate and export."""
 
 import os
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
 
@@ -31,6 +32,10 @@ def predict(
     device: Device = "cpu",
     as_json: Json = False,
     workdir: Workdir = None,
+    dask_address: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Share the files among this cluster's workers."),
+    ] = None,
 ) -> None:
     """Score raw rows with an exported or registered model."""
     from clickmill.ingest.discovery import expand
@@ -38,9 +43,15 @@ def predict(
     from clickmill.runtime.result import describe_metrics
 
     with session(workdir) as terminal:
-        expand(files)
-        target = _in_full(out)
+        found, target = expand(files), _in_full(out)
+        cluster: AbstractContextManager[None] = nullcontext()
+        if dask_address:
+            from clickmill.runtime.dask_cluster import cluster_at
+
+            places = [found[0], os.path.dirname(target)]
+            cluster = cluster_at(dask_address, "--dask-address", places)
         with (
+            cluster,
             showing_progress(terminal, "scoring") as listener,
             export_at(model, terminal.workspace) as folder,
         ):

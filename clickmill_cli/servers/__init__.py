@@ -3,8 +3,8 @@
 Prefect reads its settings on import, so nothing here imports it before they are in place.
 """
 
-import ipaddress
 import errno
+import ipaddress
 import os
 import secrets
 import socket

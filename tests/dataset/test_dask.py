@@ -155,3 +155,20 @@ def test_the_flow_works_on_the_cluster_and_writes_the_same_bytes(tmp_path, clust
     )
     assert len(theirs) > 2
     assert theirs == ours
+
+
+def test_predict_shares_files_among_workers_and_writes_the_same_scores(
+    tmp_path, cluster, logs, trained
+):
+    (address, _), user = cluster("", ""), User(tmp_path)
+    command = ("predict", trained["export"].path, logs / "day_*")
+    alone = user.json(*command, "--out", "alone.csv")
+    shared = user.json(*command, "--out", "shared.csv", "--dask-address", address)
+    assert (tmp_path / "shared.csv").read_text() == (tmp_path / "alone.csv").read_text()
+    assert shared["rows"] == 8000
+    assert shared["metrics"] == pytest.approx(alone["metrics"])
+
+    (tmp_path / "bad.tsv").write_text(line() + "1\t2\n")
+    failing = (*command, "bad.tsv", "--out", "no.csv", "--dask-address", address)
+    assert "bad.tsv, line 2" in user.run(*failing, status=2).stderr
+    assert not [*tmp_path.glob("no.csv*"), *tmp_path.glob("*.parts-*")]

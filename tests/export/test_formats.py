@@ -54,7 +54,7 @@ class Mine(nn.Module):
 """
 
 
-def untrained(folder, kind, source=CUSTOM):
+def untrained(folder, kind, source=CUSTOM, multi_hot=True):
     model = {"kind": kind, "embedding_dim": DIM, "top_layers": [64, 32], "transformer_layers": 1}
     model |= dict.fromkeys(("projection_layers_1", "projection_layers_2"), (4 * DIM,))
     if kind == "custom":
@@ -70,6 +70,7 @@ def untrained(folder, kind, source=CUSTOM):
         "multi_hot_sizes": np.array([1, 3, 1, 2]),
         "multi_hot_pareto": np.array([True]),
     }
+    encoder = {k: v for k, v in encoder.items() if multi_hot or not k.startswith("multi_hot")}
     tables = dict.fromkeys(SCHEMA.slots, IDS + 1) | dict.fromkeys(SCHEMA.dense, 5)
     recipe = parse_recipe({"model": model})
     return write_untrained(f"{folder}/checkpoint", recipe, SCHEMA, encoder, tables, spread=0.4)
