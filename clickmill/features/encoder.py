@@ -118,6 +118,7 @@ class _Hash(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         return (ids % self.moduli + 1).masked_fill(ids < 0, 0)
 
+    @torch.jit.export
     def of_slots(self, ids: Tensor, slots: Tensor) -> Tensor:
         return (ids % self.moduli[slots] + 1).masked_fill(ids < 0, 0)
 
@@ -136,6 +137,7 @@ class _Vocabulary(nn.Module):
     def forward(self, ids: Tensor) -> Tensor:
         return self.find(ids, self.moduli, self.offsets)
 
+    @torch.jit.export
     def of_slots(self, ids: Tensor, slots: Tensor) -> Tensor:
         return self.find(ids, self.moduli[:, slots], self.offsets[:, slots])
 

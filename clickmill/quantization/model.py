@@ -165,6 +165,7 @@ class _Group(nn.Module):
         values = self.rows((indices + self.offsets).flatten())
         return values.view(indices.shape[0], indices.shape[1], self.dim)
 
+    @torch.jit.export
     def of_slots(self, indices: Tensor, slots: Tensor) -> Tensor:
         values = self.rows((indices + self.offsets[slots]).flatten())
         return values.view(indices.shape[0], indices.shape[1], self.dim)
@@ -185,6 +186,7 @@ class _Mixed(nn.Module):
             parts.append(group(wanted[number]))
         return torch.cat(parts, dim=1).index_select(1, self.restored)
 
+    @torch.jit.export
     def of_slots(self, indices: Tensor, slots: Tensor) -> Tensor:
         places, parts, order = self.restored[slots], [], []
         for number, group in enumerate(self.groups):

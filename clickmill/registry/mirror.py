@@ -1,4 +1,4 @@
-"""A server's view of a model in MLflow: what a URI names now, and a copy that outlasts an outage."""
+"""A model in MLflow as a server sees it: what a URI names now, and a copy for outages."""
 
 import hashlib
 from collections.abc import Iterator

@@ -1,4 +1,4 @@
-"""A server's Prometheus metrics. Several workers share them through ``PROMETHEUS_MULTIPROC_DIR``."""
+"""A server's Prometheus metrics. Workers share them through ``PROMETHEUS_MULTIPROC_DIR``."""
 
 import os
 import threading

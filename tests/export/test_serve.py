@@ -120,7 +120,7 @@ def test_metrics_show_missing_and_unknown_ids_beside_those_of_training(server, c
     server.post("/rank", json={})
     after = samples(server)
     grown = {key: value - before.get(key, 0) for key, value in after.items()}
-    assert grown["clickmill_rows_total",] == grown["clickmill_score_count", "label"] == 2000
+    assert grown["clickmill_rows_total", "0"] == grown["clickmill_score_count", "label"] == 2000
     assert grown["clickmill_requests_total", "/rank", "400"] == 1
     assert grown["clickmill_request_seconds_count", "/rank"] == 2
     shares = [value for key, value in after.items() if "unknown_share" in key[0] and name in key]
@@ -191,7 +191,7 @@ def test_another_address_needs_a_token_and_the_token_guards_the_scores(exports, 
         client.headers.update({"authorization": "Bearer s3cret", "connection": "close"})
         for _ in range(20):
             rank(client, [ROW])
-        assert samples(client)["clickmill_rows_total",] == 20
+        assert samples(client)["clickmill_rows_total", "0"] == 20
         family = descendants(process)
         assert not any("libtorch" in m.path for each in family for m in each.memory_maps())
         process.terminate()
