@@ -6,7 +6,7 @@ TOOLS := $(CURDIR)/.venv/cluster-tools
 UV_VERSION := 0.13.15
 
 .PHONY: demo install test test-gpu test-long test-cluster lint bench bench-checkpoints \
-	bench-ranking bench-release bench-scale lock
+	bench-ranking bench-release bench-scale bench-serving lock
 
 demo: $(READY)
 	$(BIN)/clickmill demo $(ARGS)
@@ -45,6 +45,9 @@ bench-ranking: $(READY)
 
 bench-scale: $(READY)
 	$(BIN)/python -m benchmarks.scale $(ARGS)
+
+bench-serving: $(READY)
+	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 bench-release: $(READY)
 	$(BIN)/python -m benchmarks.against_release $(ARGS)

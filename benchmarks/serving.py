@@ -1,118 +1,264 @@
-"""Our exports against TorchRec's scripted int8 model: ``python -m benchmarks.serving``.
-
-Both sides hold the same trained model and encoder, take raw values, and use one thread.
-"""
+"""Scoring beside release 0.1.0: over HTTP, in process and from files; and memory over swaps."""
 
 import argparse
-import statistics
+import json
+import os
+import signal
+import socket
+import subprocess
 import sys
 import tempfile
 import time
-import warnings
-from collections.abc import Mapping, Sequence
-from itertools import cycle
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
+from http.client import HTTPConnection
+from pathlib import Path
+from typing import Any
 
-import torch
+import numpy as np
+import pandas as pd
+import psutil
 
-from benchmarks.comparison import Comparison, report
-from benchmarks.stages import run_stages
-from clickmill.core.schema import Rows
-from clickmill.dataset.splits import RowSet
-from clickmill.evaluation.scoring import Score, scores_of
-from clickmill.export import onnx
-from clickmill.export.formats import TORCHSCRIPT
-from clickmill.export.torchrec import TORCHREC
+from benchmarks import kuairand
+from benchmarks.comparison import Comparison, Figure, report
+from benchmarks.release import Source, checkout, release
+from clickmill.core.schema import CRITEO
 from clickmill.ingest.synthetic import write_criteo
-from clickmill.runtime.recipes import load_recipe
-from clickmill.storage.store import Manifests, Output
 
-_ROWS, _HELD_OUT, _FEWEST_IDS = 480_000, 0.04, 1_000_000
-_TARGETS = {1: 1.5, 64: 2, 1024: 2}
-_ROUNDS, _ROUND_SECONDS = 9, 0.08
-# The sizes that torchrec_dlrm gives for the Kaggle data.
-_MODEL = (
-    "model.kind=dlrm",
-    "model.embedding_dim=16",
-    "model.bottom_layers=[512, 256, 64]",
-    "model.top_layers=[512, 256]",
-    "features.number_buckets=0",
-)
-_TRAINING = (
-    "features.min_count=1",
-    f"data.val_fraction={_HELD_OUT}",
-    f"data.test_fraction={_HELD_OUT}",
-    "train.epochs=1",
-    "train.batch_size=2048",
-    "launch.device=cpu",
-)
-_BASELINE = ('export.formats=["torchrec"]',)
-_OURS = ('export.formats=["onnx"]', "quantize.dense_precision=int8")
-#: int8 tables are smaller, and fp16 ones quicker to read.
-_TABLES = ("int8", "fp16")
+Rows = list[dict[str, Any]]
+_MODEL, _CANDIDATES, _SECONDS, _SWAPS = "models:/bench@champion", 200, 3, 50
+_PARTS = ("http", "process", "predict", "swaps")
+_IN_PROCESS = """
+import json, statistics, sys, time, clickmill, pandas
+model, row, times = clickmill.load(sys.argv[1]), pandas.DataFrame(json.loads(sys.argv[2])), []
+for _ in range(1000):
+    started = time.perf_counter()
+    model.predict(row)
+    times.append(time.perf_counter() - started)
+print(1 / statistics.median(times))
+"""
+
+
+@dataclass(frozen=True)
+class Trained:
+    """The default model, registered by one source tree in a work folder of its own."""
+
+    source: Source
+    workdir: Path
+    export: str
+
+    @property
+    def tracking_uri(self) -> str:
+        return f"sqlite:///{self.workdir}/mlflow.db"
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--set", action="append", default=[], help="a recipe's KEY=VALUE")
-    parser.add_argument("--keep", help="a folder that keeps the trained model for the next time")
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.serving", description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
+    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--kuairand", type=Path, help="its folder, to add requests with histories")
+    parser.add_argument("--keep", type=Path, help="a folder that keeps the models for a next time")
     options = parser.parse_args()
-    warnings.filterwarnings("ignore", message=".*torch.jit.*")  # its deprecation notice
-    with tempfile.TemporaryDirectory() as scratch:
-        folder, settings = options.keep or scratch, (*_MODEL, *_TRAINING, *options.set)
-        write_criteo(f"{folder}/log", _ROWS)
-        baseline = _run(folder, (*settings, *_BASELINE))
-        test = RowSet.open(baseline["preprocess"].path, baseline["features"].path, "test")
-        rows, exports = Rows.concatenate([*test.batches(_ROWS)]), {}
-        for precision in _TABLES:
-            ours = _run(folder, (*settings, *_OURS, f"quantize.precision={precision}"))
-            gate, path = Manifests.of(ours).quantize, ours["export"].path
-            print(f"{gate.summary} pass the gate, losing {gate.auc_loss:.1e} of AUC")
-            exports[f"ONNX {precision}"] = onnx.load(f"{path}/{onnx.ONNX.file}", threads=1)
-            exports[f"TorchScript {precision}"] = TORCHSCRIPT.load(f"{path}/{TORCHSCRIPT.file}")
-        ids = sum(Manifests.of(baseline).features.tables.values())
-        their_file = f"{baseline['export'].path}/{TORCHREC.file}"
-        theirs = {"plain": TORCHREC.load(their_file), "optimized": _optimized(their_file)}
-    torch.set_num_threads(1)
-    print(f"The vocabulary has {ids:,} ids.")
-    if ids < _FEWEST_IDS:
-        sys.exit(f"The vocabulary must hold {_FEWEST_IDS:,} ids.")
-
-    comparisons = []
-    for batch, target in _TARGETS.items():
-        rates = _race(theirs | exports, rows, batch)
-        middles = {name: statistics.median(each) for name, each in rates.items()}
-        times = (f"{name} {1e6 * batch / rate:,.0f}" for name, rate in middles.items())
-        print(f"batch {batch}, µs a call: TorchRec {', '.join(times)}")
-        # TorchRec gets whichever of TorchScript's two executors suits it better.
-        rival, fastest = (max(side, key=middles.__getitem__) for side in (theirs, exports))
-        name = f"Batch {batch}, {fastest}"
-        comparisons.append(Comparison(name, rates[rival], rates[fastest], target))
-    return report(comparisons)
+    lines: list[Comparison | Figure] = []
+    with tempfile.TemporaryDirectory() as temporary:
+        work, rounds = options.keep or Path(temporary), range(options.rounds)
+        work.mkdir(exist_ok=True)
+        if not (logs := work / "day_0.tsv").exists():
+            write_criteo(logs, 200_000)
+        old, new = _train(work / "criteo", "--data", logs)
+        texts = dict.fromkeys(CRITEO.sparse, str)
+        frame = pd.read_csv(logs, sep="\t", names=CRITEO.names, dtype=texts, nrows=_CANDIDATES)
+        rows = _records(frame.drop(columns=CRITEO.label))
+        if "http" in options.only:
+            cases = {"one row": ({}, rows[:1], 12), "200 rows": ({}, rows, 5)}
+            lines += _over_http(old, new, cases, rounds)
+            if options.kuairand:
+                lines += _with_histories(options.kuairand, work, rounds)
+        if "process" in options.only:
+            words = json.dumps(rows[:1])
+            rates = [
+                [float(each.source.script(_IN_PROCESS, each.export, words)) for each in (old, new)]
+                for _ in rounds
+            ]
+            lines.append(_compare("In process, one row of a DataFrame", rates, 5))
+        if "predict" in options.only:
+            lines.append(_predict(old, new, work, rounds))
+        if "swaps" in options.only:
+            lines += _swaps(new, rows)
+    return report(lines)
 
 
-def _run(folder: str, settings: Sequence[str]) -> dict[str, Output]:
-    return run_stages(f"{folder}/store", load_recipe(None, [f"{folder}/log"], settings), "export")
+def _train(folder: Path, *words: object) -> tuple[Trained, Trained]:
+    def train(source: Source) -> Trained:
+        workdir = folder / source.name
+        if not (result := workdir / "result.json").exists():
+            run = ("run", *words, "--set", "name=bench", "--workdir", workdir, "--json")
+            result.write_text(source.command(*run)[1])
+        return Trained(source, workdir, json.loads(result.read_text())["stages"]["export"]["path"])
+
+    return train(release()), train(checkout())
 
 
-def _optimized(path: str) -> Score:
-    return scores_of(torch.jit.load(path))
+def _records(frame: pd.DataFrame) -> Rows:
+    return json.loads(frame.to_json(orient="records"))
 
 
-def _race(models: Mapping[str, Score], rows: Rows, batch: int) -> dict[str, list[float]]:
-    """Rows per CPU-second in each round. Every call gets other rows than the last one."""
-    batches = [rows[start : start + batch] for start in range(0, len(rows) - batch + 1, batch)]
-    feeds = {name: cycle(batches) for name in models}
-    rates: dict[str, list[float]] = {name: [] for name in models}
-    for _ in range(1 + _ROUNDS):
-        for name, score in models.items():
-            started, calls = time.thread_time(), 0
-            while (seconds := time.thread_time() - started) < _ROUND_SECONDS:
-                for _ in range(max(32 // batch, 3)):
-                    given = next(feeds[name])
-                    score(given.dense, given.ids)
-                    calls += 1
-            rates[name].append(calls * batch / seconds)
-    return {name: each[1:] for name, each in rates.items()}  # The first round warms up.
+def _compare(name: str, rates: list[list[float]], target: float) -> Comparison:
+    return Comparison(name, [pair[0] for pair in rates], [pair[1] for pair in rates], target)
+
+
+def _with_histories(folder: Path, work: Path, rounds: range) -> list[Comparison]:
+    test, columns = kuairand.write_splits(folder, work)["test"], kuairand.columns(folder)
+    data = columns | {"label": kuairand.LABELS[0], "list_separator": ","}
+    settings = (f"--set=data.{key}={json.dumps(value)}" for key, value in data.items())
+    old, new = _train(work / "kuairand", "--data", work / "train.parquet", *settings)
+    features = test.drop(columns=[*kuairand.LABELS])
+    of_video = {*pd.read_parquet(folder / "videos.parquet").columns}
+    own = [name for name in features if name in of_video]
+    longest = features[[*kuairand.HISTORIES]].map(lambda ids: 0 if ids is None else len(ids))
+    (user,) = _records(features.drop(columns=own).loc[[longest.sum(axis=1).idxmax()]])
+    videos = _records(features[own].drop_duplicates("video_id")[:_CANDIDATES])
+    return _over_http(old, new, {"200 candidates with histories": (user, videos, 10)}, rounds)
+
+
+def _over_http(
+    old: Trained, new: Trained, cases: dict[str, tuple[dict[str, Any], Rows, float]], rounds: range
+) -> list[Comparison]:
+    """A case is the shared values, the candidates and the target."""
+    lines = []
+    with _mlflow_server(old) as theirs, _our_server(new) as (ours, _):
+        for name, (shared, rows, target) in cases.items():
+            whole = {"dataframe_records": [shared | row for row in rows]}
+            calls = [(theirs, "/invocations", whole), (ours, "/invocations", whole)]
+            if shared:
+                calls[1] = ours, "/rank", {"shared": shared, "candidates": rows}
+            times = [[_latencies(*call) for call in calls] for _ in rounds]
+            for side, trained in enumerate((old, new)):
+                seconds = np.concatenate([pair[side] for pair in times])
+                median, tail = np.percentile(seconds, (50, 99)) * 1000
+                print(
+                    f"{name}, {trained.source.name}: median {median:.2f} ms, 99th percentile "
+                    f"{tail:.2f} ms, {1 / seconds.mean():,.0f} requests/s"
+                )
+            rates = [[len(rows) / float(np.median(side)) for side in pair] for pair in times]
+            lines.append(_compare(f"HTTP, {name}", rates, target))
+    return lines
+
+
+@contextmanager
+def _caller(port: int, route: str, body: Any) -> Iterator[Callable[[], bytes]]:
+    """Repeats one request on one connection. Any answer but 200 ends the benchmark."""
+    content = json.dumps(body).encode()
+
+    def call() -> bytes:
+        link.request("POST", route, content, {"Content-Type": "application/json"})
+        answer = (reply := link.getresponse()).read()
+        if reply.status != 200:
+            sys.exit(f"{route} answered {reply.status}: {answer[:300]!r}")
+        return answer
+
+    with closing(HTTPConnection("127.0.0.1", port)) as link:
+        yield call
+
+
+def _latencies(port: int, route: str, body: Any) -> np.ndarray:
+    with _caller(port, route, body) as call:
+        for _ in range(5):
+            call()
+        times = [time.perf_counter()]
+        while times[-1] < times[0] + _SECONDS:
+            call()
+            times.append(time.perf_counter())
+    return np.diff(times)
+
+
+@contextmanager
+def _server(command: Callable[[int], list[Any]], **settings: str) -> Iterator[tuple[int, int]]:
+    """Its port and its process id, once it answers."""
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        port = listener.getsockname()[1]
+    env = {k: v for k, v in os.environ.items() if not k.startswith(("MLFLOW_", "CLICKMILL_"))}
+    env |= settings | {"PATH": f"{Path(sys.executable).parent}:{env['PATH']}"}
+    words, quiet = [*map(str, command(port))], subprocess.DEVNULL
+    process = subprocess.Popen(words, env=env, stdout=quiet, stderr=quiet, start_new_session=True)
+    try:
+        while True:
+            if process.poll() is not None:
+                sys.exit(f"The server ended: {' '.join(words)}")
+            with suppress(OSError), closing(HTTPConnection("127.0.0.1", port)) as link:
+                link.request("GET", "/ping")
+                if link.getresponse().status == 200:
+                    break
+            time.sleep(0.2)
+        yield port, process.pid
+    finally:
+        with suppress(ProcessLookupError):
+            os.killpg(process.pid, signal.SIGKILL)
+        process.wait()
+
+
+@contextmanager
+def _mlflow_server(model: Trained) -> Iterator[int]:
+    command = ["mlflow", "models", "serve", "-m", _MODEL, "--env-manager", "local", "--port"]
+    settings = {"MLFLOW_TRACKING_URI": model.tracking_uri, "MLFLOW_DISABLE_TELEMETRY": "true"}
+    with _server(lambda port: [*command, port], **settings) as (port, _):
+        yield port
+
+
+def _our_server(model: Trained, uri: str = _MODEL) -> Any:
+    words = ("serve", uri, "--workdir", model.workdir, "--port")
+    return _server(lambda port: model.source.command_line(*words, port))
+
+
+def _predict(old: Trained, new: Trained, work: Path, rounds: range) -> Comparison:
+    rows, logs = 2_000_000, work / "day_1.tsv"
+    if not logs.exists():
+        write_criteo(logs, rows, day=1)
+
+    def rate(model: Trained) -> float:
+        words = ("predict", model.export, logs, "--out", work / "scores.parquet")
+        return rows / model.source.command(*words)[0]
+
+    return _compare("predict, 2M rows", [[rate(old), rate(new)] for _ in rounds], 2)
+
+
+def _swaps(model: Trained, rows: Rows) -> list[Figure]:
+    """An alias moves to and fro between two versions, under steady load."""
+    from benchmarks.registered import register_export
+    from clickmill.registry.client import connect
+    from clickmill.storage.workspace import Workspace
+
+    workspace, name = Workspace(model.workdir), f"swapped-{time.time_ns()}"
+    registry = connect(workspace)
+    for _ in range(2):
+        register_export(registry, workspace, name, Path(model.export))
+    registry.set_registered_model_alias(name, "champion", "1")
+
+    def await_version(call: Callable[[], bytes], version: int) -> None:
+        while json.loads(call())["version"] != version:
+            pass
+
+    seconds, sizes = [], []
+    with (
+        _our_server(model, f"models:/{name}@champion") as (port, pid),
+        _caller(port, "/rank", {"candidates": rows}) as call,
+        ThreadPoolExecutor(1) as load,
+    ):
+        for swap in range(_SWAPS):
+            version, started = 2 - swap % 2, time.perf_counter()
+            swapped = load.submit(await_version, call, version)
+            registry.set_registered_model_alias(name, "champion", str(version))
+            swapped.result()
+            seconds.append(time.perf_counter() - started)
+            sizes.append(psutil.Process(pid).memory_info().rss / 2**20)
+    early, late = np.median(sizes[5:15]), np.median(sizes[-10:])
+    print(f"Memory: {early:.0f} MiB around the 10th swap, {late:.0f} MiB over the last ten")
+    return [
+        Figure("Slowest swap under load, seconds", [max(seconds)], ".1f", most=30),
+        Figure("Memory over the last ten swaps, to the 10th", [late / early], ".3f", most=1.05),
+    ]
 
 
 if __name__ == "__main__":
