@@ -1,4 +1,4 @@
-# PostgreSQL, S3, MLflow, the Prefect server and a worker on one machine. See docs/cluster.md.
+# PostgreSQL, S3, MLflow, Prefect with a worker, and the model server. See docs/cluster.md.
 name: clickmill
 
 x-clickmill: &clickmill
@@ -164,6 +164,33 @@ services:
       mlflow: { condition: service_healthy }
       prefect: { condition: service_healthy }
 
+  # Start it once there is a champion: docker compose --profile serve up --detach
+  serve:
+    <<: *clickmill
+    profiles: [serve]
+    command:
+      - clickmill
+      - serve
+      - models:/${CLICKMILL_MODEL:-criteo}@champion
+      - --host=0.0.0.0
+      - --port=8000
+      - --workers=2
+    init: true
+    stop_grace_period: 30s
+    environment:
+      <<: *quiet
+      CLICKMILL_SERVE_TOKEN: ${SERVE_TOKEN:-}
+      CLICKMILL_WORKDIR: /home/clickmill/work
+      MLFLOW_TRACKING_URI: http://mlflow:5000
+      MLFLOW_TRACKING_USERNAME: admin
+      MLFLOW_TRACKING_PASSWORD: ${MLFLOW_PASSWORD}
+    # It holds the copy that the server starts from while MLflow is down.
+    volumes: ["serve:/home/clickmill"]
+    ports: ["127.0.0.1:8000:8000"]
+    healthcheck:
+      <<: *checks
+      test: [CMD, python, -c, "import urllib.request as r; r.urlopen('http://serve:8000/health')"]
+
 configs:
   databases:
     content: CREATE DATABASE mlflow;
@@ -179,3 +206,4 @@ volumes:
   postgres:
   s3:
   worker:
+  serve:

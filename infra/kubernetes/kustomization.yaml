@@ -1,4 +1,4 @@
-# PostgreSQL, S3, MLflow, the Prefect server and a worker that launches Volcano jobs.
+# PostgreSQL, S3, MLflow, Prefect with a worker that launches Volcano jobs, and the model server.
 # The Secrets are not here: docs/cluster.md says how to make them.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
@@ -11,6 +11,7 @@ resources:
   - mlflow.yaml
   - prefect.yaml
   - worker.yaml
+  - serve.yaml
 
 images:
   - name: clickmill

@@ -28,7 +28,7 @@ ENTRYPOINTS = {"s3": ["weed"]}
 
 
 def compose_config(variables):
-    command = ["docker-compose", "-f", COMPOSE, "config", "--format", "json"]
+    command = ["docker-compose", "-f", COMPOSE, "--profile", "serve", "config", "--format", "json"]
     environment = {"PATH": os.environ["PATH"], **variables}
     return subprocess.run(command, env=environment, capture_output=True, text=True)
 
@@ -37,8 +37,10 @@ class Stack:
     def __init__(self, folder):
         self.folder, self.logs = folder, folder / "logs"
         self.logs.mkdir()
-        self.secrets = {name: secrets.token_hex(12) for name in (*PASSWORDS, "MLFLOW_SECRET_KEY")}
-        result = compose_config(self.secrets | {"CLICKMILL_LOGS": str(self.logs)})
+        names = (*PASSWORDS, "MLFLOW_SECRET_KEY", "SERVE_TOKEN")
+        self.secrets = {name: secrets.token_hex(12) for name in names}
+        chosen = {"CLICKMILL_LOGS": str(self.logs), "CLICKMILL_MODEL": "stack"}
+        result = compose_config(self.secrets | chosen)
         assert result.returncode == 0, result.stderr
         self.config = json.loads(result.stdout)
         names = sorted(self.config["services"])

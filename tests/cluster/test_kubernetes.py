@@ -18,6 +18,7 @@ from tests.cluster.daemons import need, output, own_network
 from tests.cluster.kube import api_server
 from tests.components.faults import ODD, crash_after_submitting
 from tests.pipeline import messages, run_stages
+import re
 
 pytestmark = pytest.mark.cluster
 CHECKOUT = Path(__file__).parents[2]
@@ -89,7 +90,8 @@ def test_the_services_are_those_of_the_compose_file():
     }
     assert containers.keys() == services.keys()
     for name, container in containers.items():
-        assert container.get("args", container.get("command")) == services[name]["command"]
+        defaults = [re.sub(r"\$\{\w+:-(\w+)\}", r"\1", word) for word in services[name]["command"]]
+        assert container.get("args", container.get("command")) == defaults
         sources = [next(iter(source)) for source in container.get("envFrom", [])]
         env = (shared if "configMapRef" in sources else {}) | {
             variable["name"]: variable.get("value") for variable in container.get("env", [])

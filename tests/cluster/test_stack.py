@@ -18,6 +18,7 @@ from tests.cluster.s3_meter import Meter
 from tests.cluster.stack import PASSWORDS, compose_config, stack_with_s3
 from tests.pipeline import losses, run_stages
 from tests.processes import wait_until, workers
+from clickmill.core.schema import CRITEO
 
 pytestmark = pytest.mark.cluster
 
@@ -135,7 +136,12 @@ def test_two_nodes_train_from_s3_through_a_restart_of_its_server(servers, tmp_pa
     on_worker("clickmill", "predict", "models:/stack@champion", "/logs/head", "--out", "scores.csv")
     assert len((stack.folder / "worker" / "scores.csv").read_text().splitlines()) == 101
     assert any(name.endswith("model.pt") for name in storage.files("s3://clickmill/mlflow"))
+    stack.start("serve")
+    url, row = f"http://{stack.addresses['serve']}:8000/rank", dict.fromkeys(CRITEO.names)
+    token = {"Authorization": f"Bearer {stack.secrets['SERVE_TOKEN']}"}
+    assert httpx.post(url, json={"candidates": [row]}).status_code == 401
+    assert httpx.post(url, json={"candidates": [row]}, headers=token).json()["version"] == 1
     shown = on_worker("clickmill", "show", "stack", "--json")
     assert json.loads(shown)
-    everything = shown + "".join(stack.log(name) for name in ("worker", "mlflow", "prefect"))
+    everything = shown + "".join(stack.log(name) for name in ("worker", "mlflow", "prefect", "serve"))
     assert not any(secret in everything for secret in stack.secrets.values())
