@@ -120,7 +120,8 @@ def test_metrics_show_missing_and_unknown_ids_beside_those_of_training(server, c
     server.post("/rank", json={})
     after = samples(server)
     grown = {key: value - before.get(key, 0) for key, value in after.items()}
-    assert grown["clickmill_rows_total", "0"] == grown["clickmill_score_count", "label"] == 2000
+    assert grown["clickmill_rows_total", "0"] == 2000
+    assert grown["clickmill_score_count", "label"] == 8
     assert grown["clickmill_requests_total", "/rank", "400"] == 1
     assert grown["clickmill_request_seconds_count", "/rank"] == 2
     shares = [value for key, value in after.items() if "unknown_share" in key[0] and name in key]
