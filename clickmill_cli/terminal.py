@@ -23,8 +23,9 @@ from rich.spinner import Spinner
 from rich.table import Table
 from rich.text import Text
 
-from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.errors import ClickmillError, DamagedError, UserError
 from clickmill.core.events import Event, Listener
+from clickmill.core.exhaustion import exhaustion
 from clickmill.core.resources import describe_bytes
 
 if TYPE_CHECKING:  # `--help` should not wait for pydantic and NumPy.
@@ -114,6 +115,10 @@ def _console(descriptor: int) -> Console:
 
 def _explain(error: BaseException, workspace: "Workspace | None") -> str | None:
     """The whole message for an error that is no bug."""
+    if workspace and (cause := exhaustion(error, str(workspace.root))):
+        return str(cause)
+    if workspace and isinstance(error, DamagedError) and error.location:
+        return f"{error} {_remedy(error.location, workspace)}"
     if isinstance(error, ClickmillError):
         return str(error)
     if isinstance(error, BrokenPipeError):
@@ -130,6 +135,15 @@ def _explain(error: BaseException, workspace: "Workspace | None") -> str | None:
 
         return explain_failure(error, workspace)
     return None
+
+
+def _remedy(location: str, workspace: "Workspace") -> str:
+    from clickmill.runtime.stages import STAGES
+
+    if not (parts := workspace.store.parts_of(location)):
+        return "Copy or download it again."
+    stage = parts[0] if parts[0] in STAGES else "preprocess" if parts[0] == "parse" else "train"
+    return f"Run its recipe again with --redo {stage}. If that repeats, check the disk."
 
 
 @dataclass

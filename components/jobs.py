@@ -15,8 +15,9 @@ from torchx.specs import AppDef
 
 from clickmill import storage
 from clickmill.config.launch import LaunchConfig
-from clickmill.core.errors import ClickmillError, GateError, JobError, UserError
+from clickmill.core.errors import ClickmillError, DamagedError, GateError, JobError, UserError
 from clickmill.core.events import Events, Listener
+from clickmill.core.exhaustion import check_room
 from clickmill.runtime.agent import CLOCK, LEAST_GRACE_SECONDS
 from clickmill.runtime.worker import GATE, RESULT_FILE, Failure, read_failures
 from clickmill.runtime.worker import record as record_failure
@@ -260,11 +261,13 @@ def _is_saving(failures: list[Failure]) -> bool:
 def _explain(failures: list[Failure], job: Job, work: str) -> str:
     """The cause of a fault that a restart may cure. Any other failure is raised."""
     if not failures:
-        disk = "the disk is full" if job.launch.scheduler == "local" else "could not start"
-        return f"its processes ended without a word: they were killed, or {disk}"
+        check_room(job.folder)  # Then they could not say so.
+        return "its processes ended without a word: they were killed, or could not start"
     first, launch = failures[0], job.launch
     if first.kind == "user":
         raise UserError(first.message)
+    if first.damaged:
+        raise DamagedError(first.message, first.damaged)
     if first.kind == "fatal":
         raise (GateError if first.who == GATE else ClickmillError)(first.message)
     if not first.is_transient:
@@ -345,4 +348,7 @@ def _new_job(spec: Spec) -> Job:
 
 def _read(folder: str) -> dict[str, Any]:
     location = storage.join(folder, _RECORD)
-    return storage.read_versioned(location, FORMAT_VERSION) if storage.exists(location) else {}
+    try:
+        return storage.read_versioned(location, FORMAT_VERSION) if storage.exists(location) else {}
+    except DamagedError as error:
+        raise DamagedError(f"{error} Cancel its job if that still runs, then delete it.") from None

@@ -1,6 +1,7 @@
 """The flow: click logs in, a registered model out."""
 
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 from prefect import flow, get_run_logger
@@ -8,10 +9,13 @@ from prefect.states import Completed, State
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import GateError, NothingNew
+from clickmill.core.events import Events
+from clickmill.runtime.mending import mending
 from clickmill.runtime.result import result_of
 from clickmill.runtime.run import Run, settings_fingerprint
 from flows import Redo, Until, admission, check_choices
 from tasks import stages
+from tasks.base import Watcher
 from tasks.inputs import check_data, find_checkpoints, find_data, why_nothing_new
 from tasks.recording import (
     apply_retention,
@@ -66,6 +70,11 @@ def pipeline(
 
 def make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     """Run the stages. Returns whether the question of this model's promotion is settled."""
+    work = partial(_run_stages, run, may_promote, redo, until)
+    return mending(run, work, Events(listener=Watcher("store")))
+
+
+def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     outputs = {"preprocess": stages.preprocess(run, {}, redo=redo == "preprocess")}
     if until == "preprocess":
         return False

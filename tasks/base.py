@@ -16,8 +16,11 @@ from prefect.events import emit_event
 from prefect.states import State
 from sqlalchemy.exc import OperationalError
 
-from clickmill.core.events import Event, Listener
+from clickmill.core.events import Event, Events, Listener
+from clickmill.core.exhaustion import exhaustion
+from clickmill.registry.client import explain_failure
 from clickmill.registry.versions import LockLost
+from clickmill.storage.workspace import Workspace
 
 DELAYS = [2.0, 5.0, 15.0, 30.0, 60.0, 120.0]
 _LASTING = {
@@ -55,7 +58,21 @@ def is_transient(error: BaseException) -> bool:
 
 def _should_retry(task: Any, task_run: Any, state: State) -> bool:
     error = state.result(raise_on_failure=False)
-    return isinstance(error, BaseException) and is_transient(error)
+    if not isinstance(error, BaseException) or not is_transient(error):
+        return False
+    workspace = Workspace.current()
+    if exhaustion(error, str(workspace.root)):
+        return False
+    if task_run.run_count <= len(DELAYS):
+        cause = str(error).strip().partition("\n")[0][:300] or type(error).__name__
+        if isinstance(error, MlflowException):
+            cause = explain_failure(error, workspace)
+        delay = task.retry_delay_seconds[task_run.run_count - 1]
+        Events(listener=Watcher(task.name)).warn(
+            f"Waiting {delay:g} s to try {task.name} again ({task_run.run_count} of "
+            f"{len(DELAYS)}): {cause}"
+        )
+    return True
 
 
 # Prefect's cache stays off: the stage store decides what is reused.

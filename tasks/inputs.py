@@ -1,6 +1,5 @@
 """The tasks that settle a run's inputs: its files, their checks, and checkpoints to start from."""
 
-import json
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -9,6 +8,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import Source
+from clickmill.core.records import encode_record
 from clickmill.dataset.checks import review
 from clickmill.ingest.discovery import find_sources
 from clickmill.ingest.sources import is_unchanged
@@ -43,7 +43,10 @@ def why_nothing_new(workspace: Workspace, recipe: Recipe, sources: Sequence[Sour
     client = connect(workspace)
     same_settings = tag_equals(runs.SETTLED, settings_fingerprint(recipe))
     if last := next(runs.search(client, recipe.name, same_settings), None):
-        files = json.loads(artifacts.read(client, last.info.run_id, LINEAGE))["files"]
+        try:
+            files = artifacts.read_record(client, last.info.run_id, LINEAGE)["files"]
+        except UserError:  # The run then finds in the stage store what is done.
+            return None
         if {source.digest for source in sources} <= {file["digest"] for file in files}:
             return f"No file is new since MLflow run {last.info.run_id}."
     return None
@@ -57,7 +60,7 @@ def check_data(run: Run, preprocess: Output) -> None:
     scheduled = run.trigger == "schedule"
     limits, data = run.recipe.checks, run.recipe.data
     found = review(run.workspace.store, preprocess.path, limits, champion, scheduled, data)
-    run.attach(PROFILE, json.dumps(found.record))
+    run.attach(PROFILE, encode_record(found.record).decode())
     for note in found.notes:
         events.info(note)
     for warning in found.warnings:

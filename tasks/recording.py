@@ -14,18 +14,20 @@ from prefect.runtime import flow_run
 from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
+from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
 from clickmill.core.resources import describe_bytes
 from clickmill.registry import runs, versions
 from clickmill.registry.aliases import CHAMPION
-from clickmill.registry.client import connect
+from clickmill.registry.client import Denied, connect
+from clickmill.registry.database import back_up
 from clickmill.registry.gc import SHARED_STORE, collect
-from clickmill.registry.lineage import RECIPE, holder_as_of, write_lineage
+from clickmill.registry.lineage import holder_as_of, write_lineage, write_recipe
 from clickmill.runtime.result import highlights
 from clickmill.runtime.run import Run, Trigger
 from clickmill.storage.workspace import Journal
-from tasks.base import notify, retrying_task
+from tasks.base import Watcher, notify, retrying_task
 
 _logger = logging.getLogger(__name__)
 
@@ -76,7 +78,7 @@ def open_record(
         mlflow_run_id=info.run_id,
         champion=champion,
     )
-    client.log_text(info.run_id, recipe.to_toml(), RECIPE)
+    write_recipe(client, info.run_id, recipe.to_toml())
     write_lineage(client, info.run_id, sources, journal.outputs())
     return Run(journal, recipe, tuple(sources), info.run_id, trigger, champion)
 
@@ -91,6 +93,7 @@ def close_record(run: Run, settled: str | None) -> None:
         run.client.set_tag(run.mlflow_run_id, runs.SETTLED, settled)
     run.client.set_terminated(run.mlflow_run_id, "FINISHED")
     run.journal.write(state="finished")
+    back_up(run.workspace)
     for downloads in (str(run.journal.folder / "downloads"), run.journal.shared_downloads):
         storage.remove(downloads)
 
@@ -146,7 +149,11 @@ def as_text(text: str) -> str:
 @retrying_task
 def apply_retention(run: Run) -> None:
     """Free what this recipe's runs no longer need."""
-    freed = collect(run.client, run.workspace, run.recipe.retention, run.recipe.name)
+    try:
+        freed = collect(run.client, run.workspace, run.recipe.retention, run.recipe.name)
+    except Denied as error:
+        Events(listener=Watcher("retention")).warn(str(error))
+        return
     size = describe_bytes(sum(item.bytes for item in freed))
     if not run.workspace.owns_store:
         get_run_logger().warning(SHARED_STORE)

@@ -40,7 +40,7 @@ def watch_champion(run: Run, preprocess: Output) -> None:
     figures = metrics["rows"], metrics["auc"], metrics["auc_stderr"], metrics["calibration"]
     point = series.Point(day, number, *figures, time.time())
     events.info(f"The champion, {point.describe()}.")
-    is_newest = series.add(client, name, run.mlflow_run_id, point)[-1] == point
+    is_newest = series.add(client, name, run.mlflow_run_id, point, events.warn)[-1] == point
     if is_newest and (breaches := series.breaches(point, run.recipe)):
         for breach in breaches:
             events.warn(breach)

@@ -92,15 +92,17 @@ def is_checkpoint(folder: str) -> bool:
 
 def read_index(folder: str) -> Index:
     """A checkpoint's index, verified against its checksum."""
+    location = storage.join(folder, INDEX_FILE)
     if not is_checkpoint(folder):
+        if storage.exists(storage.join(folder, DENSE_FILE)):
+            raise DamagedError.missing(location)
         raise UserError(
             f"{folder} is not a checkpoint: it has no {INDEX_FILE}. Give the folder that holds it."
         )
-    location = storage.join(folder, INDEX_FILE)
     record = storage.read_versioned(location, FORMAT_VERSION)
     del record["format_version"]
     if record.pop("checksum", None) != fingerprint(record):
-        raise DamagedError(f"{location} does not match its checksum.")
+        raise DamagedError(f"{location} does not match its checksum.", location)
     record["chunks"] = tuple(
         Chunk(**chunk | {"rows": tuple(chunk["rows"]), "columns": tuple(chunk["columns"])})
         for chunk in record["chunks"]
@@ -108,6 +110,15 @@ def read_index(folder: str) -> Index:
     if "plan" in record:
         record["plan"] = StoredPlan(**record["plan"])
     return Index(**record)
+
+
+def verify_checkpoint(folder: str) -> None:
+    """Verify every file of a local checkpoint."""
+    for name, checksum in read_index(folder).checksums.items():
+        if not storage.exists(location := storage.join(folder, name)):
+            raise DamagedError.missing(location)
+        if storage.digest(location) != checksum:
+            raise DamagedError.at(location)
 
 
 def corrected_files(index: Index, sources: Sequence[Source]) -> list[str]:

@@ -44,10 +44,10 @@ def read_tensors(folder: str, name: str, checksum: str) -> dict[str, Tensor]:
     try:
         with storage.local_copy(location) as path:
             if storage.digest(path) != checksum:
-                raise DamagedError(f"{location} does not match its checksum.")
+                raise DamagedError(f"{location} does not match its checksum.", location)
             return safetensors.torch.load_file(path)
     except FileNotFoundError:
-        raise DamagedError(f"{location} is missing.") from None
+        raise DamagedError.missing(location) from None
 
 
 @dataclass(frozen=True)

@@ -20,6 +20,23 @@ class JobError(ClickmillError):
 class DamagedError(ClickmillError):
     """Stored data is incomplete or does not match its checksum."""
 
+    def __init__(self, message: str, location: str | None = None) -> None:
+        super().__init__(message)
+        #: The file, where one is to blame. A run makes a file of the stage store again.
+        self.location = location
+
+    @classmethod
+    def at(cls, location: str, reason: object = "it does not match its checksum") -> "DamagedError":
+        return cls(f"{location} is damaged: {reason}.", location)
+
+    @classmethod
+    def missing(cls, location: str) -> "DamagedError":
+        return cls(f"{location} is missing.", location)
+
+
+class Exhausted(ClickmillError):
+    """The disk or the memory has run out, or the disk is read-only."""
+
 
 class DivergedError(ClickmillError):
     """Training produced numbers that are not finite. Its argument is the symptom."""

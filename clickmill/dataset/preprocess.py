@@ -54,7 +54,7 @@ Advance = Callable[[int], None]
 def run(spec: Spec, events: Events) -> PreprocessManifest:
     """Parse the files that the store lacks, and list every file's shards."""
     config = spec.recipe.data
-    outputs = _parse_all(spec, events)
+    outputs = parse_all(spec, events)
     parsed = [(s, o, o.manifest) for s, o in zip(spec.sources, outputs, strict=True)]
     notices = [f"{source.path}: {notice}." for source, _, m in parsed for notice in m["notices"]]
     for notice in notices[:_MOST_NOTICES]:
@@ -115,7 +115,8 @@ def _days(record: dict[str, Any]) -> dict[str, DayRows]:
     return {date: DayRows(**day) for date, day in sorted(record.get("days", {}).items())}
 
 
-def _parse_all(spec: Spec, events: Events) -> list[Output]:
+def parse_all(spec: Spec, events: Events) -> list[Output]:
+    """Each source's own output, found or made."""
     recipe, store = spec.recipe, Store(spec.store)
     config, schema, settings = recipe.data, recipe.columns, recipe.parse_settings()
     keys = {
@@ -307,7 +308,7 @@ def _write_part(
 
 
 def _read_record(folder: str, stem: str) -> dict[str, Any]:
-    return storage.read_versioned(storage.join(folder, f"{stem}.json"), PART_FORMAT_VERSION)
+    return storage.read_required(storage.join(folder, f"{stem}.json"), PART_FORMAT_VERSION)
 
 
 def _placed(record: dict[str, Any], first_line: int) -> Reject:

@@ -10,9 +10,10 @@ from typing import Self
 
 import numpy as np
 import pyarrow as pa
+import xxhash
 
 from clickmill import storage
-from clickmill.core.errors import DamagedError
+from clickmill.core.errors import ClickmillError, DamagedError
 from clickmill.core.manifests import Shard
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import Rows, Schema
@@ -27,17 +28,32 @@ _PARALLEL_FETCHES = 16
 _OPEN_SHARDS = 2048
 #: Read around a block's estimated place, and at the end of its shard for the footer.
 _MARGIN_BYTES = 2**15
+#: In each block's metadata: 16 hex digits for each column, so that one can be verified alone.
+_CHECKSUMS = b"clickmill.checksums"
 
 
 def write_shard(location: str, batch: pa.RecordBatch) -> None:
     """Write rows of raw values as one shard."""
-    schema = batch.schema.with_metadata({"clickmill.format_version": str(FORMAT_VERSION)})
+    header = {"clickmill.format_version": str(FORMAT_VERSION), _CHECKSUMS: "xxh3"}
+    schema = batch.schema.with_metadata(header)
     with storage.create(location) as file:
         # Without the buffer, each column of each block would take the GIL and a system call.
         sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 2**20)
         with pa.ipc.new_file(sink, schema) as writer:
-            writer.write_table(pa.table(batch), BLOCK_ROWS)
+            for start in range(0, batch.num_rows, BLOCK_ROWS):
+                # A slice shares its buffers with other blocks; this has those that readers get.
+                message = batch.slice(start, BLOCK_ROWS).serialize()
+                block = pa.ipc.read_record_batch(message, schema)
+                checksums = "".join(map(_checksum, block.columns))
+                writer.write_batch(block, custom_metadata={_CHECKSUMS: checksums})
         sink.detach()
+
+
+def _checksum(column: pa.Array) -> str:
+    hashed = xxhash.xxh3_64(seed=len(column))
+    for buffer in filter(None, column.buffers()):
+        hashed.update(buffer)
+    return hashed.hexdigest()
 
 
 @dataclass(eq=False)
@@ -92,7 +108,7 @@ class Shards:
     def times(self, block: int) -> np.ndarray:
         """The event times of a block's rows."""
         assert self.schema.clock is not None
-        return self.read(block)[self.schema.clock.column].to_numpy()
+        return self.column(block, self.schema.clock.column)
 
     @property
     def timezone(self) -> str:
@@ -109,10 +125,36 @@ class Shards:
         return {digest: np.array(rows) for digest, rows in found.items()}
 
     def read(self, block: int) -> pa.RecordBatch:
-        """A block's columns. From a local disk, only those that are used get read."""
+        """A block's columns, verified."""
         if (batch := self._fetched.get(block)) is not None:
             return batch
-        return self._reader(self.shard_of[block].path).get_batch(self.index_in_shard[block])
+        return self._load(block, None)
+
+    def column(self, block: int, name: str) -> np.ndarray:
+        """One column without nulls, verified. From a local disk, no other gets read."""
+        batch = self._fetched.get(block)
+        return (self._load(block, name) if batch is None else batch)[name].to_numpy()
+
+    def _load(self, block: int, only: str | None) -> pa.RecordBatch:
+        path, index = self.shard_of[block].path, self.index_in_shard[block]
+        try:
+            reader = self._reader(path)
+            if self._verified[block]:
+                return reader.get_batch(index)
+            batch, metadata = reader.get_batch_with_custom_metadata(index)
+            _verify(batch, metadata, self.block_rows[block], only)
+        except (pa.ArrowException, OSError, ValueError, KeyError) as error:
+            location = storage.join(self.folder, path)
+            if isinstance(error, FileNotFoundError):
+                raise DamagedError.missing(location) from None
+            # Arrow's own OSError has no number. Any other is the fault of a disk or a network.
+            if isinstance(error, MemoryError | ClickmillError | ConnectionError) or getattr(
+                error, "errno", None
+            ):
+                raise
+            raise DamagedError.at(location, error) from None
+        self._verified[block] = only is None and storage.is_local(self.folder)
+        return batch
 
     def prefetch(self, blocks: Iterable[int], all_columns: bool = True) -> None:
         """Say which blocks are read next. Remote ones stay in memory, in place of earlier ones."""
@@ -137,21 +179,37 @@ class Shards:
                 os.posix_fadvise(file.fileno(), *stretch, os.POSIX_FADV_WILLNEED)
 
     @cached_property
+    def _verified(self) -> np.ndarray:
+        """Training comes back to a block many times while it is mapped."""
+        return np.zeros(len(self), bool)
+
+    @cached_property
     def _reader(self) -> Callable[[str], pa.ipc.RecordBatchFileReader]:
         return lru_cache(_OPEN_SHARDS)(partial(_open, self.folder))
 
 
 def _open(folder: str, path: str) -> pa.ipc.RecordBatchFileReader:
     location = storage.join(folder, path)
-    try:
-        if not storage.is_local(location):
-            return pa.ipc.open_file(storage.open_ranges(location))
-        with pa.memory_map(location) as file:  # The mapping outlives the file descriptor.
-            return pa.ipc.open_file(file.read_buffer())
-    except (FileNotFoundError, pa.ArrowInvalid) as error:
-        raise DamagedError(
-            f"The shard {location} is gone or damaged ({error}). Run again with --redo preprocess."
-        ) from None
+    if not storage.is_local(location):
+        return pa.ipc.open_file(storage.open_ranges(location))
+    with pa.memory_map(location) as file:  # The mapping outlives the file descriptor.
+        return pa.ipc.open_file(file.read_buffer())
+
+
+def _verify(
+    batch: pa.RecordBatch, metadata: pa.KeyValueMetadata | None, rows: int, only: str | None
+) -> None:
+    if batch.num_rows != rows:
+        raise ValueError("a block has lost rows")
+    if _CHECKSUMS not in (batch.schema.metadata or {}) and not metadata:
+        return  # Release 0.1.0 wrote it.
+    stored = (metadata or {}).get(_CHECKSUMS, b"").decode()
+    if only is None:
+        found = "".join(map(_checksum, batch.columns))
+    else:
+        found, stored = _checksum(batch[only]), stored[16 * batch.schema.names.index(only) :][:16]
+    if found != stored:
+        raise ValueError("it does not match its checksum")
 
 
 def to_rows(batch: pa.RecordBatch, schema: Schema, index: np.ndarray) -> Rows:

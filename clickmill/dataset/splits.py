@@ -20,6 +20,7 @@ from clickmill.core.schema import Rows
 from clickmill.core.workers import executor
 from clickmill.dataset.shards import Shards, copy_rows
 from clickmill.dataset.timeline import Timeline, Window, now_of
+from clickmill.storage.checksums import read_checked
 from clickmill.storage.store import Manifests
 
 SPLITS = ("train", "val", "test")
@@ -189,7 +190,7 @@ class Selection:
         if self.keep_negatives < 1:
             digest, positions = shards.origin(block)
             kept = uniform(positions, "sample", self.seed, digest) < self.keep_negatives
-            chosen &= kept | (shards.read(block)[shards.schema.label].to_numpy() == 1)
+            chosen &= kept | (shards.column(block, shards.schema.label) == 1)
         return chosen
 
     def within(self, shards: Shards) -> Self:
@@ -218,7 +219,7 @@ class RowSet:
             selection = Selection(features.splits["train"], **features.sampling)
         else:
             selection = Selection(features.splits[split])
-        stored = storage.read_bytes(storage.join(manifests.folders["features"], COUNTS_FILE))
+        stored = read_checked(storage.join(manifests.folders["features"], COUNTS_FILE))
         counts = safetensors.numpy.load(stored)[split].astype(np.int64)
         # The features' schema also knows the segments' frequent values.
         return cls(replace(Shards.of(manifests), schema=features.schema), selection, counts)
@@ -360,7 +361,7 @@ def _count_blocks(shards: Shards, selections: list[Selection]) -> np.ndarray:
     reached = [block for block, answers in held.items() if {*answers} != {False}]
     shards.prefetch(reached, all_columns=False)
     for block in reached:
-        labels = shards.read(block)[shards.schema.label].to_numpy()
+        labels = shards.column(block, shards.schema.label)
         times = shards.times(block) if shards.schema.clock else None
         for own, selection, whole in zip(counts, selections, held[block], strict=True):
             if whole is False:

@@ -9,6 +9,7 @@ import safetensors.numpy
 
 from clickmill import storage
 from clickmill.dataset.splits import RowSet
+from clickmill.storage.checksums import read_checked, write_checked
 from clickmill.storage.store import Manifests
 
 SCORES_FILE = "sample_scores.safetensors"
@@ -28,12 +29,12 @@ def held_out_sample(manifests: Manifests, split: str) -> RowSet:
 
 def write_scores(folder: str, by_split: dict[str, np.ndarray]) -> None:
     """Store the trained model's probabilities for each split's sample, in the order of its rows."""
-    storage.write_bytes(storage.join(folder, SCORES_FILE), safetensors.numpy.save(by_split))
+    write_checked(storage.join(folder, SCORES_FILE), safetensors.numpy.save(by_split))
 
 
 def read_scores(manifests: Manifests, split: str) -> np.ndarray | None:
     """None for a model that release 0.1.0 trained."""
     if (file := manifests.train.sample_scores) is None:
         return None
-    stored = storage.read_bytes(storage.join(manifests.folders["train"], file))
+    stored = read_checked(storage.join(manifests.folders["train"], file))
     return safetensors.numpy.load(stored)[split]

@@ -21,7 +21,6 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import DataFile, ExportManifest, SampleRecord
 from clickmill.core.metrics import Metrics
-from clickmill.core.records import encode_record
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import Rows
 from clickmill.evaluation.scoring import LabelledRows, Score, scores_of
@@ -33,7 +32,8 @@ from clickmill.export.formats import PT2, TORCHSCRIPT, Format
 from clickmill.export.parity import PARITY_ROWS, TOLERANCES, Reference, synthetic_rows
 from clickmill.export.runtimes import MODEL_FILE
 from clickmill.export.skew import SKEW_RECORD, ColumnCounts
-from clickmill.features.encoder import load_encoder
+from clickmill.features import ENCODER_FILE
+from clickmill.features.encoder import Encoder
 from clickmill.quantization.model import Precisions, load_quantized
 from clickmill.quantization.stage import quantize_like
 from clickmill.storage.spec import Spec
@@ -124,7 +124,7 @@ def export_checkpoint(
         inputs[CHECKSUMS] = {
             name: file_checksum(storage.join(staging, name)) for name in storage.files(staging)
         }
-        storage.write_bytes(storage.join(staging, INPUTS_FILE), encode_record(inputs))
+        storage.write_json(storage.join(staging, INPUTS_FILE), inputs)
         metrics, sample = _measure(saved, test, events) if test else (None, None)
         files = storage.files(staging)
     return ExportManifest(
@@ -144,7 +144,7 @@ def _column_shares(
     checkpoint: Checkpoint, inputs: dict[str, Any], rows: LabelledRows
 ) -> dict[str, Any]:
     """What scoring compares its input with."""
-    encoder = load_encoder(checkpoint.folder)
+    encoder = Encoder(checkpoint.file(ENCODER_FILE))
     counts = ColumnCounts(inputs, lambda ids: encoder.ids(torch.tensor(ids)).numpy())
     sample = rows.sample(_SKEW_ROWS).first(_SKEW_ROWS)
     counts.add(sample.dense, sample.ids, _SKEW_ROWS)

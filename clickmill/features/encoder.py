@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from clickmill import storage
 from clickmill.core.hashing import scramble
 from clickmill.features import ENCODER_FILE
+from clickmill.storage.checksums import checked_copy
 
 
 class Encoder(nn.Module):
@@ -81,8 +82,8 @@ class Averaging(nn.Module):
 
 
 def load_encoder(folder: str) -> Encoder:
-    """Load from a features output or a checkpoint."""
-    with storage.local_copy(storage.join(folder, ENCODER_FILE)) as path:
+    """Load from a features output."""
+    with checked_copy(storage.join(folder, ENCODER_FILE)) as path:
         return Encoder(safetensors.torch.load_file(path))
 
 

@@ -80,7 +80,7 @@ def find_parent(spec: Spec, schema: Schema, events: Events) -> Parent | None:
     location = storage.join(folder, ENCODER_FILE)
     content = storage.read_bytes(location) if storage.exists(location) else b""
     if xxhash.xxh3_128_hexdigest(content) != index.files[ENCODER_FILE]:
-        raise DamagedError(f"{location} is missing, or does not match its checksum.")
+        raise DamagedError(f"{location} is missing, or does not match its checksum.", location)
     return Parent(index, safetensors.numpy.load(content), found.rule)
 
 

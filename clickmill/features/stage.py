@@ -35,6 +35,7 @@ from clickmill.features.parent import (
     find_parent,
     split_new_rows,
 )
+from clickmill.storage.checksums import write_checksum
 from clickmill.storage.spec import Spec
 
 #: All training rows, also those that a warm start skips. The encoder is fitted on them.
@@ -184,4 +185,5 @@ def _save(tensors: dict[str, np.ndarray], location: str) -> str:
     with storage.explain_full_disk(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
         safetensors.numpy.save_file(tensors, path := f"{folder}/tensors")
         storage.copy(path, location)
-        return storage.digest(path)
+        write_checksum(location, digest := storage.digest(path))
+        return digest

@@ -250,8 +250,8 @@ def _latest_row(day: Day, config: DataConfig, store_root: str) -> str | None:
     path = max(states, key=lambda each: states[each].size)
     name = fingerprint(["latest", path, vars(states[path]), config.parse_settings()])
     cache, latest = storage.join(store_root, "digests", f"{name}.json"), None
-    with suppress(FileNotFoundError):
-        return storage.read_json(cache)["date"]
+    if known := storage.read_optional(cache, 1):
+        return known["date"]
     with (
         suppress(Enough),
         remote.local_file(config.address_of(path)) as local,

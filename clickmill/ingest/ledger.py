@@ -31,6 +31,7 @@ from clickmill.ingest.delta import Table
 from clickmill.ingest.listing import status
 from clickmill.ingest.partitions import hour_of, partition_values
 from clickmill.ingest.row_hashes import hashed_batches
+from clickmill.storage.checksums import read_checked, write_checked
 
 FORMAT_VERSION = 1
 _FOLDER = "tables"
@@ -76,7 +77,10 @@ class Ledger:
         location = self._location(f"{fingerprint([self.table.root, day])}.json")
         known: dict[str, Partition] = {}
         with suppress(FileNotFoundError):
-            stored = storage.read_versioned(location, FORMAT_VERSION)["partitions"]
+            try:
+                stored = storage.read_versioned(location, FORMAT_VERSION)["partitions"]
+            except DamagedError:
+                raise _damaged(location) from None
             known = {folder: from_record(Partition, each) for folder, each in stored.items()}
         folders = dict.fromkeys(map(os.path.dirname, chosen))
         now = known | {folder: self._update(folder, known.get(folder)) for folder in folders}
@@ -178,7 +182,7 @@ class Ledger:
             digest = xxhash.xxh3_128_hexdigest(content + os.path.dirname(name).encode())
             size = int(size * scan.free.mean()) + 1
             name += "#rest" * ("#" not in os.path.basename(name))
-        storage.write_bytes(self._hashes(digest), content)
+        write_checked(self._hashes(digest), content)
         return Entry(name, digest, size, file.mtime_ns, [scan.path], file.mtime_ns)
 
     def _source(self, entry: Entry) -> Source:
@@ -265,9 +269,14 @@ def _opened(path: str) -> Iterator[str]:
 
 def _read_hashes(location: str) -> np.ndarray:
     try:
-        return np.frombuffer(storage.read_bytes(location), np.uint64)
-    except (FileNotFoundError, ValueError):
-        raise DamagedError(
-            f"{location} is missing or damaged. Delete {os.path.dirname(location)}, which the "
-            "next run makes anew."
-        ) from None
+        return np.frombuffer(read_checked(location), np.uint64)
+    except DamagedError:
+        raise _damaged(location) from None
+
+
+def _damaged(location: str) -> DamagedError:
+    # Not done unasked: files that the table has compacted since would count as new rows.
+    return DamagedError(
+        f"{location} is missing or damaged. Delete {os.path.dirname(location)}, which the next "
+        "run makes anew."
+    )

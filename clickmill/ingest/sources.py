@@ -2,13 +2,13 @@
 
 from collections.abc import Hashable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager
 from typing import Any
 
 from clickmill import storage
 from clickmill.config.data import DataConfig
 from clickmill.core import urls
-from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.errors import UserError
 from clickmill.core.hashing import file_digest, fingerprint
 from clickmill.core.manifests import Source
 from clickmill.core.resources import cores
@@ -32,14 +32,14 @@ def identify(files: Sequence[File], store_root: str, feed: Any) -> dict[str, Sou
         stamp = [now.size, now.mtime_ns, now.version]
         known = recent.get(fingerprint(_cache_name(path)), {})
         if known.get("stamp") != stamp:
-            known = _read(record(_cache_name(path)))
+            known = storage.read_optional(record(_cache_name(path)), 1)
         if not (now.version and known.get("stamp") == stamp):
             known = {"format_version": 1, "stamp": stamp, "digest": _digest(path)}
             check_unchanged(Source(path, known["digest"], now.size, now.mtime_ns))
             storage.write_json(record(_cache_name(path)), known)
         return Source(path, known["digest"], now.size, now.mtime_ns), known
 
-    recent = _read(record(["feed", feed])).get("files", {})
+    recent = storage.read_optional(record(["feed", feed]), 1).get("files", {})
     with ThreadPoolExecutor(cores()) as pool:
         found = [*pool.map(one, files)]
     latest = {fingerprint(_cache_name(source.path)): known for source, known in found}
@@ -51,12 +51,6 @@ def identify(files: Sequence[File], store_root: str, feed: Any) -> dict[str, Sou
 def _cache_name(path: str) -> str:
     """An address's query may choose the file, so it is part of what the cache goes by."""
     return path + urls.reveal(path).partition("?")[2]
-
-
-def _read(cache: str) -> dict[str, Any]:
-    with suppress(FileNotFoundError, DamagedError):
-        return storage.read_json(cache)
-    return {}
 
 
 def _digest(path: str) -> str:

@@ -1,5 +1,6 @@
 """A quantized model in a folder: each part's precision, and the tables on disk and as a module."""
 
+import io
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
@@ -10,6 +11,7 @@ from typing import BinaryIO, Self
 import numpy as np
 import safetensors.torch
 import torch
+import xxhash
 from torch import Tensor, nn
 
 from clickmill import storage
@@ -23,6 +25,7 @@ from clickmill.ingest.reader import in_order
 from clickmill.models.predictor import Predictor
 from clickmill.quantization.dense import Int8Linear, convert
 from clickmill.quantization.packing import PRECISIONS, pack, unpacker
+from clickmill.storage.checksums import checked_copy, read_checked, write_checked, write_checksum
 
 FORMAT_VERSION = 1
 _PLAN_FILE, _PEAKS_FILE, _FOLDER = "plan.json", "peaks.safetensors", "tables"
@@ -40,7 +43,7 @@ class Precisions:
 
     @classmethod
     def read(cls, folder: str) -> Self:
-        record = storage.read_versioned(storage.join(folder, _PLAN_FILE), FORMAT_VERSION)
+        record = storage.read_required(storage.join(folder, _PLAN_FILE), FORMAT_VERSION)
         return cls(tuple(record["tables"]), record["dense"])
 
     @property
@@ -66,7 +69,7 @@ def write_quantized(
 ) -> int:
     """Store the model in these precisions, and return the bytes of its tables."""
     written = _write_tables(checkpoint, plan.tables, folder, events)
-    storage.write_bytes(storage.join(folder, _PEAKS_FILE), safetensors.torch.save(dict(peaks)))
+    write_checked(storage.join(folder, _PEAKS_FILE), safetensors.torch.save(dict(peaks)))
     record = {"format_version": FORMAT_VERSION, "tables": plan.tables, "dense": plan.dense}
     storage.write_json(storage.join(folder, _PLAN_FILE), record)
     return written
@@ -80,7 +83,7 @@ def load_quantized(
     starts = first_rows(checkpoint.tables, plan.tables)
     packed, dim = map_tables(folder, plan.tables), checkpoint.config.embedding_dim
     model = load_model(checkpoint, partial(tables_module, packed, starts, plan.tables, dim))
-    peaks = safetensors.torch.load(storage.read_bytes(storage.join(folder, _PEAKS_FILE)))
+    peaks = safetensors.torch.load(read_checked(storage.join(folder, _PEAKS_FILE)))
     model.network = convert(model.network, plan.dense, peaks, int8)
     return model.eval()
 
@@ -98,6 +101,7 @@ def _write_tables(
     for table, precision in zip(checkpoint.tables, precisions, strict=True):
         rows[precision] += table.rows
     files: dict[str, BinaryIO] = {}
+    hashes: dict[str, xxhash.xxh3_128] = {}
     written = done = 0
     with ExitStack() as stack, one_thread_per_core() as pool:
         jobs = ((pool.submit(quantize, *block), block[0]) for block in checkpoint.blocks())
@@ -108,10 +112,15 @@ def _write_tables(
                     files[location] = stack.enter_context(storage.create(location))
                     shape = (rows[precisions[number]], array.shape[1])
                     header = {"descr": array.dtype.str, "fortran_order": False, "shape": shape}
-                    np.lib.format.write_array_header_1_0(files[location], header)
+                    np.lib.format.write_array_header_1_0(opening := io.BytesIO(), header)
+                    files[location].write(opening.getvalue())
+                    hashes[location] = xxhash.xxh3_128(opening.getvalue())
+                hashes[location].update(array.data)
                 written += files[location].write(array.data)
             done += len(array)
             events.progress("quantize", done, rows.total())
+    for location, hashed in hashes.items():
+        write_checksum(location, hashed.hexdigest())
     return written
 
 
@@ -119,7 +128,7 @@ def map_tables(folder: str, precisions: Sequence[str]) -> Packed:
     """The files' arrays, mapped rather than read."""
 
     def mapped(precision: str, name: str) -> Tensor:
-        with storage.local_copy(_location(folder, precision, name)) as path:
+        with checked_copy(_location(folder, precision, name)) as path:
             return torch.from_numpy(np.load(path, mmap_mode="c"))
 
     packed = {}

@@ -8,19 +8,21 @@ from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
-from mlflow import MlflowClient
+from mlflow import MlflowClient, MlflowException
 from mlflow.entities import FileInfo, Run
 from mlflow.environment_variables import MLFLOW_HTTP_REQUEST_TIMEOUT
 from mlflow.store.artifact.artifact_repository_registry import get_artifact_repository
 from mlflow.utils.credentials import get_default_host_creds
 from mlflow.utils.rest_utils import http_request, verify_rest_response
-from requests import Response
+from requests import HTTPError, Response
 
 from clickmill import storage
-from clickmill.core.errors import UserError
+from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.records import decode_record, encode_record
 from clickmill.registry import runs
-from clickmill.registry.client import is_served, tag_equals
+from clickmill.registry.client import Denied, is_denied, is_served, tag_equals
 
 #: ``HOLDS + kind`` is the id of the output that a run's artifact ``kind`` is a whole copy of.
 HOLDS = "clickmill.holds."
@@ -30,6 +32,10 @@ LINK = "clickmill.link."
 UPLOAD_THREADS = 8
 #: The least that a server is taken to move between its own disk and its store, in bytes a second.
 _SLOW_SERVER = 10e6
+_REPEAT = (
+    "Restore MLflow's artifacts from a backup, or run the recipe again with --redo train and "
+    "`clickmill promote` its version."
+)
 
 
 def holder(client: MlflowClient, name: str, kind: str, output_id: str) -> str | None:
@@ -154,6 +160,26 @@ def read(client: MlflowClient, run_id: str, path: str) -> bytes:
         return download(client, run_id, path, Path(folder, "file")).read_bytes()
 
 
+def read_record(client: MlflowClient, run_id: str, path: str) -> dict[str, Any]:
+    """What ``write_record`` stored. Raises ``UserError`` if it is absent or damaged."""
+    content = read(client, run_id, path)
+    try:
+        return decode_record(content)
+    except ValueError as error:
+        raise UserError(f"runs:/{run_id}/{path} is damaged: {error}. {_REPEAT}") from None
+
+
+def write_record(client: MlflowClient, run_id: str, path: str, record: dict[str, Any]) -> None:
+    """Store JSON with its checksum."""
+    client.log_text(run_id, encode_record(record).decode(), path)
+
+
+def damaged_copy(error: DamagedError, folder: Path | str, of: str) -> DamagedError:
+    """The error for the user, when a folder that came from MLflow is damaged."""
+    finding = str(error).partition(" Copy or download")[0].replace(f"{folder}/", "")
+    return DamagedError(f"In MLflow's files of {of}, {finding} {_REPEAT}")
+
+
 def size(client: MlflowClient, run_id: str, path: str) -> int:
     return sum(
         size(client, run_id, entry.path) if entry.is_dir else int(entry.file_size or 0)
@@ -161,14 +187,34 @@ def size(client: MlflowClient, run_id: str, path: str) -> int:
     )
 
 
-def delete(client: MlflowClient, run_id: str, path: str) -> None:
-    """Remove an artifact file or folder, if it is there."""
+def delete(client: MlflowClient, run_id: str, path: str) -> bool:
+    """Remove an artifact file or folder, if it is there. False: this user may not delete."""
     uri = client.get_run(run_id).info.artifact_uri
+    is_there = runs.local_folder(uri) or listing(client, run_id, path)
+    return not is_there or _remove(client, uri, path)
+
+
+def _remove(client: MlflowClient, uri: str, path: str) -> bool:
     if folder := runs.local_folder(uri):
         # MLflow decodes a local path twice here, and so misses a folder with a "%" in its name.
         storage.remove(str(folder / path))
-    elif listing(client, run_id, path):
+        return True
+    try:
         get_artifact_repository(uri, tracking_uri=client.tracking_uri).delete_artifacts(path)
+    except (MlflowException, HTTPError) as error:
+        if not is_denied(error):
+            raise
+        return False
+    return True
+
+
+def check_deletable(client: MlflowClient, run_id: str) -> None:
+    """Find out before a version is marked as freed, by deleting what is not there."""
+    if not _remove(client, client.get_run(run_id).info.artifact_uri, "no-such-artifact"):
+        raise Denied(
+            f"This user may not delete the artifacts of run {run_id}, so nothing more is freed. "
+            "Run `clickmill gc` as a user with MANAGE rights on its experiment."
+        )
 
 
 def check_writable(client: MlflowClient, run_id: str) -> None:

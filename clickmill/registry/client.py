@@ -3,29 +3,26 @@
 import getpass
 import os
 import re
-import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache
-from pathlib import Path
 from typing import Any, Literal, TypeVar
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.store.entities import PagedList
-from sqlalchemy import Engine, text
 
 from clickmill import storage
 from clickmill.core.errors import UserError
+from clickmill.registry import database
 from clickmill.storage.workspace import Workspace, without_password
 
 FORMAT_VERSION = 1
 FORMAT = "clickmill.format"
 T = TypeVar("T")
-_PATH_COLUMNS = {
-    "experiments": "artifact_location",
-    "runs": "artifact_uri",
-    "model_versions": "storage_location",
-}
+
+
+class Denied(UserError):
+    """The MLflow user lacks a right."""
 
 
 def connect(workspace: Workspace) -> MlflowClient:
@@ -35,7 +32,7 @@ def connect(workspace: Workspace) -> MlflowClient:
 
 def connect_existing(workspace: Workspace) -> MlflowClient:
     """For looking things up, where a new and empty store would only hide a wrong folder."""
-    if not workspace.has_records:
+    if not (workspace.has_records or database.backups(workspace)):
         raise UserError(
             f"There are no runs in {workspace.root}. Give the right folder with --workdir, set "
             "MLFLOW_TRACKING_URI, or start with `clickmill demo`."
@@ -47,38 +44,24 @@ def connect_existing(workspace: Workspace) -> MlflowClient:
 def _connect(workspace: Workspace, uri: str) -> MlflowClient:
     if uri != workspace.embedded_uri:
         return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
-    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
-
-    database, artifacts = workspace.root / "mlflow.db", workspace.artifacts.as_uri()
+    if not os.access(workspace.root, os.W_OK) and workspace.root.exists():
+        uri = database.read_only_copy(workspace)
+        return MlflowClient(uri, uri)
     # Two processes that create the tables at once would both fail.
     with storage.lock(workspace.lock("mlflow")):
-        if not database.exists():
-            # Made aside, because MLflow cannot go on with a migration that was interrupted.
-            with tempfile.TemporaryDirectory(prefix="clickmill-") as aside:
-                SqlAlchemyStore(Workspace(Path(aside)).embedded_uri, artifacts).engine.dispose()
-                storage.copy(storage.join(aside, database.name), str(database))
-        _follow_move(SqlAlchemyStore(uri, artifacts).engine, artifacts)
+        database.prepare(workspace)
         client = MlflowClient(uri, uri)
         client.search_registered_models(max_results=1)
     return client
 
 
-def _follow_move(engine: Engine, here: str) -> None:
-    """Rewrite MLflow's tables, which hold absolute paths that none of its calls can change.
-
-    Left alone, a moved or copied work folder would read, write and delete in its old place.
-    """
-    with engine.begin() as connection:
-        default = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
-        old = (connection.scalar(text(default)) or "").removesuffix("/0")
-        if old == here or not old.endswith("/mlartifacts"):
-            return
-        for table, column in _PATH_COLUMNS.items():
-            update = (
-                f"UPDATE {table} SET {column} = :here || substr({column}, length(:old) + 1) "
-                f"WHERE substr({column}, 1, length(:old)) = :old"
-            )
-            connection.execute(text(update), {"old": f"{old}/", "here": f"{here}/"})
+def is_denied(error: Exception) -> bool:
+    """Whether the server refused because of the user's rights."""
+    response = getattr(error, "response", None)
+    if response is not None:
+        return response.status_code == 403
+    is_403 = isinstance(error, MlflowException) and error.get_http_status_code() == 403
+    return is_403 or "error code 403" in str(error)
 
 
 def explain_failure(error: Exception, workspace: Workspace) -> str:
@@ -92,6 +75,13 @@ def explain_failure(error: Exception, workspace: Workspace) -> str:
             f"The MLflow server at {address} wants a password. Set MLFLOW_TRACKING_USERNAME "
             "and MLFLOW_TRACKING_PASSWORD."
         )
+    if is_denied(error):
+        return (
+            f"The MLflow server at {address} denies this to {user()}, who needs EDIT rights on "
+            "both the experiment and the registered model."
+        )
+    if database.DAMAGE.search(message) and workspace.tracking_uri == workspace.embedded_uri:
+        return str(database.damaged(workspace, "is damaged"))
     return f"MLflow at {address} says: {message[:500]}"
 
 

@@ -6,6 +6,7 @@ Lineage always stays.
 import os
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -14,6 +15,7 @@ from mlflow.entities import Run
 
 from clickmill import storage
 from clickmill.config.operations import RetentionConfig
+from clickmill.core.errors import DamagedError
 from clickmill.core.manifests import STAGE_NAMES, PreprocessManifest
 from clickmill.registry import aliases, artifacts, runs, versions
 from clickmill.registry.client import FORMAT, check_format, every, tag_equals
@@ -22,6 +24,9 @@ from clickmill.storage.store import MANIFEST, Store, load_manifest
 from clickmill.storage.workspace import Workspace, journals
 
 KINDS = ("checkpoint", "export")
+_FREEABLE = (*KINDS, RESUME, "profile")
+#: On a run that has nothing left to free, so that its artifacts are not listed every night.
+SWEPT = "clickmill.swept"
 SHARED_STORE = (
     "The stage store that CLICKMILL_STORE names was left alone, because other work folders may "
     "be using it. Only MLflow's copies are freed."
@@ -95,7 +100,9 @@ def collect(
 
 def _find_needs(client: MlflowClient, workspace: Workspace, policy: Policy) -> Needs:
     needs = Needs()
-    records = [(j, record, j.is_running()) for j in journals(workspace) if (record := j.read())]
+    # A journal that was damaged, and written to since, has lost its name.
+    unnamed = {"name": None, "champion": None, "trigger": None}
+    records = [(j, unnamed | r, j.is_running()) for j in journals(workspace) if (r := j.read())]
     compared = {(r["name"], r["champion"]) for _, r, running in records if running}
     serving = _from_mlflow(client, policy, needs, compared)
 
@@ -143,7 +150,7 @@ def _from_mlflow(
             recent = (run.info.end_time or run.info.start_time) / 1000 >= policy.cutoff
             if running or recent or policy.name not in (None, name):
                 needs.outputs |= _used_by(run)
-            else:
+            elif SWEPT not in run.data.tags:
                 needs.old_runs.append((name, run))
         if ours:
             kept = _protected_versions(client, name, policy.champions)
@@ -169,19 +176,24 @@ def _sweep_mlflow(
     for name, run in needs.old_runs:
         run_id = run.info.run_id
         present = {entry.path for entry in artifacts.listing(client, run_id)}
-        for kind in (kind for kind in (*KINDS, RESUME) if kind in present):
+        left = present.intersection(_FREEABLE)
+        for kind in (kind for kind in _FREEABLE if kind in present):
             held = run.data.tags.get(artifacts.HOLDS + kind)
             if held in needs.outputs:
                 continue
             size = artifacts.size(client, run_id, kind)
             if not dry_run:
                 artifacts.check_writable(client, run_id)
+                artifacts.check_deletable(client, run_id)
                 if held and kind == "export" and not _retire(client, name, held, policy):
                     continue
                 if held:
                     client.delete_tag(run_id, artifacts.HOLDS + kind)
                 artifacts.delete(client, run_id, kind)
+                left.remove(kind)
             yield Freed(f"MLflow {kind}", f"runs:/{run_id}/{kind}", size)
+        if not (left or dry_run):
+            client.set_tag(run_id, SWEPT, "true")
 
 
 def _retire(client: MlflowClient, name: str, export_id: str, policy: Policy) -> bool:
@@ -197,11 +209,11 @@ def _retire(client: MlflowClient, name: str, export_id: str, policy: Policy) -> 
 
 
 def _sweep_store(store: Store, policy: Policy, needs: Needs, dry_run: bool) -> list[Freed]:
-    shards = {
-        output.path: {file.output for file in load_manifest(output.path, PreprocessManifest).files}
-        for stage in ("preprocess", "columns")
-        for output in store.outputs(stage)
-    }
+    shards = {}
+    for output in (*store.outputs("preprocess"), *store.outputs("columns")):
+        with suppress(DamagedError):  # The run that needs it makes it again.
+            files = load_manifest(output.path, PreprocessManifest).files
+            shards[output.path] = {file.output for file in files}
     freed = []
     for stage in _STAGES:
         for key in storage.names(storage.join(store.root, stage)):

@@ -1,10 +1,10 @@
 """Where a model came from: writing that record, and reading it back with only MLflow at hand."""
 
-import json
 import platform
 import re
 import time
 import tomllib
+import zlib
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
@@ -26,6 +26,7 @@ LINEAGE = "lineage.json"
 RECIPE = "recipe.toml"
 REPORT = "report.html"
 PROFILE = "data_profile.json"
+_RECIPE_CRC = "clickmill.recipe_crc32"
 _PACKAGES = "clickmill torch torchrec fbgemm-gpu fbgemm-gpu-cpu torchx prefect mlflow pyarrow numpy"
 
 
@@ -50,7 +51,24 @@ def write_lineage(
         for stage, output in outputs.items()
     }
     record = {"format_version": FORMAT_VERSION, "files": files, "stages": stages}
-    client.log_dict(run_id, record | {"packages": _packages()}, LINEAGE)
+    artifacts.write_record(client, run_id, LINEAGE, record | {"packages": _packages()})
+
+
+def write_recipe(client: MlflowClient, run_id: str, text: str) -> None:
+    """Its checksum is a tag: a recipe that is cut short may still be a valid one."""
+    client.log_text(run_id, text, RECIPE)
+    client.set_tag(run_id, _RECIPE_CRC, f"{zlib.crc32(text.encode()):08x}")
+
+
+def read_recipe(client: MlflowClient, run: Run) -> str:
+    """A run's whole recipe as TOML, verified."""
+    content = artifacts.read(client, run.info.run_id, RECIPE)
+    if run.data.tags.get(_RECIPE_CRC) not in (None, f"{zlib.crc32(content):08x}"):
+        raise UserError(
+            f"runs:/{run.info.run_id}/{RECIPE} is damaged: it does not match its checksum. The "
+            "run's parameters in MLflow hold the same settings."
+        )
+    return content.decode()
 
 
 def list_runs(client: MlflowClient, name: str | None, limit: int) -> list[dict[str, Any]]:
@@ -85,8 +103,8 @@ def describe(client: MlflowClient, target: Target) -> dict[str, Any]:
         used = run.data.tags.get(artifacts.USES + kind)
         if used and (held_by := artifacts.holder(client, name, kind, used)):
             uris[kind] = f"runs:/{held_by}/{kind}"
-    lineage = json.loads(artifacts.read(client, run_id, LINEAGE)) if LINEAGE in present else {}
-    recipe = artifacts.read(client, run_id, RECIPE).decode() if RECIPE in present else ""
+    lineage = artifacts.read_record(client, run_id, LINEAGE) if LINEAGE in present else {}
+    recipe = read_recipe(client, run) if RECIPE in present else ""
     moves = [
         m for m in aliases.history(client, name) if record["version"] in (m.version, m.previous)
     ]

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from clickmill import storage
 from clickmill.checkpoints.index import INDEX_FILE, is_checkpoint
-from clickmill.core.errors import UserError
+from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.manifests import Header, TrainManifest
 from clickmill.storage.store import MANIFEST, load_manifest
 from clickmill.storage.workspace import Workspace
@@ -88,4 +88,10 @@ def _from_mlflow(uri: str, workspace: Workspace, kind: str) -> Iterator[str]:
     place = references.export_place if kind == "export" else references.checkpoint_place
     run_id, path = place(client, references.resolve(client, uri))
     with tempfile.TemporaryDirectory(prefix="clickmill-") as scratch:
-        yield str(artifacts.readable(client, run_id, path, Path(scratch, kind)))
+        folder = artifacts.readable(client, run_id, path, Path(scratch, kind))
+        try:
+            yield str(folder)
+        except DamagedError as error:
+            if str(folder) not in str(error):
+                raise
+            raise artifacts.damaged_copy(error, folder, uri) from None

@@ -4,14 +4,14 @@ Each run that adds a point stores the whole series, so that its page in MLflow c
 experiment needs no run but those of the pipeline.
 """
 
-import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
 from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
 from clickmill.registry import aliases, artifacts, runs
 from clickmill.registry.client import FORMAT_VERSION, check_format
 
@@ -45,24 +45,36 @@ class Point:
         )
 
 
-def read(client: MlflowClient, name: str) -> list[Point]:
+def read(
+    client: MlflowClient, name: str, warn: Callable[[str], None] = lambda message: None
+) -> list[Point]:
     """The series, oldest day first."""
     found = runs.search(client, name, f"tags.`{runs.SERIES}` != ''")
-    if (run := next(found, None)) is None:
-        return []
-    check_format(run.data.tags, f"Run {run.info.run_id}")
-    record = json.loads(artifacts.read(client, run.info.run_id, SERIES))
-    return [Point(**point) for point in record["points"]]
+    for run in found:
+        check_format(run.data.tags, f"Run {run.info.run_id}")
+        try:
+            record = artifacts.read_record(client, run.info.run_id, SERIES)
+        except UserError as error:
+            warn(f"The champion's series goes on from an earlier run's. {error}")
+        else:
+            return [Point(**point) for point in record["points"]]
+    return []
 
 
-def add(client: MlflowClient, name: str, run_id: str, point: Point) -> list[Point]:
+def add(
+    client: MlflowClient,
+    name: str,
+    run_id: str,
+    point: Point,
+    warn: Callable[[str], None] = lambda message: None,
+) -> list[Point]:
     """Store the series with this point in a run. It replaces any other of the same date."""
-    points = [*(p for p in read(client, name) if p.day is None or p.day != point.day), point]
+    points = [*(p for p in read(client, name, warn) if p.day is None or p.day != point.day), point]
     if point.day is not None:
         points.sort(key=lambda each: each.day or "")
     points = points[-_MOST_POINTS:]
     record = {"format_version": FORMAT_VERSION, "points": [*map(asdict, points)]}
-    client.log_dict(run_id, record, SERIES)
+    artifacts.write_record(client, run_id, SERIES, record)
     metrics = [
         Metric(f"champion_{key}", value, int(each.time * 1000), step)
         for step, each in enumerate(points)

@@ -19,6 +19,7 @@ from clickmill.checkpoints.index import INDEX_FILE
 from clickmill.core.events import Event
 from clickmill.core.manifests import ExportManifest
 from clickmill.export.scoring import score_columns
+from clickmill.export.stored import verify_stored
 from clickmill.registry import artifacts
 from clickmill.registry.references import EXPORT_FILES
 from clickmill.storage.store import MANIFEST, Output, load_manifest
@@ -163,6 +164,7 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
     from mlflow import models, pyfunc
     from mlflow.types.schema import AnyType, ColSpec, Schema
 
+    verify_stored(export.path)
     manifest = load_manifest(export.path, ExportManifest)
     form = storage.read_json(storage.join(export.path, "inputs.json"))["files"]
     optional = form.get("optional_columns", ())

@@ -5,11 +5,12 @@ from typing import Any
 
 from clickmill import storage
 from clickmill.core.differences import Comparison
-from clickmill.core.errors import UserError
+from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import ExportManifest, Header, to_record
 from clickmill.core.metrics import Metrics
 from clickmill.dataset.splits import RowSet
+from clickmill.export.stored import verify_stored
 from clickmill.registry import aliases, artifacts, references, versions
 from clickmill.registry.aliases import CHALLENGER, CHAMPION
 from clickmill.registry.lineage import PROFILE, REPORT
@@ -277,6 +278,11 @@ def _export_folder(run: Run, number: int) -> str:
     folder = run.journal.folder / "downloads" / f"version-{number}"
     if not folder.exists():
         artifacts.download(run.client, *references.export_place(run.client, target), folder)
+    try:
+        verify_stored(str(folder))
+        load_manifest(str(folder), ExportManifest)
+    except DamagedError as error:
+        raise UserError(str(artifacts.damaged_copy(error, folder, f"version {number}"))) from None
     return str(folder)
 
 

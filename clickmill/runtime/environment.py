@@ -3,13 +3,16 @@
 Both libraries read them on import, so this module imports neither.
 """
 
+import errno
 import os
 import re
 import sys
+import tempfile
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
 from clickmill.core.errors import UserError
+from clickmill.core.exhaustion import check_room, disk_full
 from clickmill.core.resources import keep_compiled_code, limit_spinning
 from clickmill.storage.workspace import Workspace, without_password
 
@@ -46,6 +49,7 @@ def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
     _settle_store()
     _keep_loopback_direct()
     _hide_mlflow_password()
+    _refuse_databricks()
     if create:
         _create(workspace.root)
     return workspace
@@ -79,9 +83,11 @@ def _create(root: Path) -> None:
             root.mkdir(parents=True, exist_ok=True)
             (root / ".gitignore").write_text("*\n")
         (root / "logs").mkdir(exist_ok=True)
-        if not os.access(root, os.W_OK):
-            raise PermissionError(13, "Permission denied")
+        check_room(str(root))
+        tempfile.TemporaryFile(dir=root).close()
     except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT):
+            raise disk_full(f"in {root}") from None
         raise UserError(
             f"Cannot use {root} as the work folder: {error.strerror}. Give another --workdir."
         ) from None
@@ -116,3 +122,13 @@ def _hide_mlflow_password() -> None:
         os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(parts.username or "")
         os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(parts.password)
         os.environ["MLFLOW_TRACKING_URI"] = without_password(uri)
+
+
+def _refuse_databricks() -> None:
+    for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+        if os.environ.get(name, "").startswith("databricks"):
+            raise UserError(
+                f"{name} names Databricks, whose MLflow clickmill cannot use: its experiments are "
+                "workspace paths, and Unity Catalog's models have three-part names and cannot be "
+                f"searched by tag. Give an MLflow server of your own, or unset {name}."
+            )

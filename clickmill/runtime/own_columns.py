@@ -22,6 +22,7 @@ from clickmill.core.schema import Rows, Schema
 from clickmill.dataset.learnt import perhaps_learnt
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet
+from clickmill.export.stored import damage_named
 from clickmill.features.parent import shared_features
 from clickmill.runtime.dask_cluster import cluster_for
 from clickmill.runtime.run import Run
@@ -51,7 +52,7 @@ class Model:
         def load() -> "Score":
             from clickmill.export.scoring import Scorer
 
-            with storage.local_copy(folder) as path:
+            with storage.local_copy(folder) as path, damage_named(folder):
                 return Scorer(path, torchscript=True).score
 
         manifest = load_manifest(folder, ExportManifest)

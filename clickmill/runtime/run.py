@@ -1,6 +1,5 @@
 """One flow run: what every task is given, and what it takes over from earlier runs."""
 
-import json
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -13,7 +12,7 @@ from mlflow import MlflowClient, MlflowException
 from clickmill import storage
 from clickmill.checkpoints.index import INDEX_FILE, read_index
 from clickmill.config.recipe import Recipe
-from clickmill.core.errors import UserError
+from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
@@ -98,7 +97,7 @@ def champion_profile(run: Run, events: Events) -> dict[str, Any] | None:
         return None
     try:
         target = references.of_version(run.client, run.recipe.name, run.champion)
-        record = json.loads(artifacts.read(run.client, target.run_id, PROFILE))
+        record = artifacts.read_record(run.client, target.run_id, PROFILE)
         if record["format_version"] > FORMAT_VERSION:
             raise UserError("A later release wrote its profile.")
     except UserError as error:
@@ -183,6 +182,18 @@ def _warm_start(run: Run, given: str, events: Events) -> Target | None:
 def _download_index(run: Run, target: Target, folder: Path) -> None:
     held_by, path = references.checkpoint_place(run.client, target)
     artifacts.download(run.client, held_by, f"{path}/{INDEX_FILE}", folder / INDEX_FILE)
+    try:
+        read_index(str(folder))
+    except DamagedError as error:
+        raise damaged_start(error, str(folder)) from None
+
+
+def damaged_start(error: DamagedError, folder: str) -> DamagedError:
+    """The error for the user, when MLflow's copy of the checkpoint to start from is damaged."""
+    return DamagedError(
+        f"In MLflow's files of the checkpoint to start from, {str(error).replace(f'{folder}/', '')}"
+        " Name another in train.warm_start or train.resume_from, or run once without it."
+    )
 
 
 def _objection(run: Run, target: Target, name: str) -> str | None:

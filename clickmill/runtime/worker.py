@@ -14,8 +14,9 @@ from typing import Literal, get_args
 from urllib.parse import quote, unquote
 
 from clickmill import storage
-from clickmill.core.errors import ClickmillError, GateError, Preempted, UserError
+from clickmill.core.errors import ClickmillError, DamagedError, GateError, Preempted, UserError
 from clickmill.core.events import Events
+from clickmill.core.exhaustion import exhaustion
 from clickmill.core.manifests import to_record
 from clickmill.core.process import die_with
 from clickmill.runtime.stages import stage_function
@@ -47,6 +48,8 @@ class Failure:
     message: str
     time: float
     traceback: str = ""
+    #: The stored file whose damage is the cause.
+    damaged: str | None = None
 
     @property
     def is_transient(self) -> bool:
@@ -97,11 +100,13 @@ def _run(spec: Spec) -> None:
 
 def record_exception(job: str, who: str, error: BaseException) -> None:
     """Record the failure that an exception stands for."""
+    error = exhaustion(error, job) or error
     kind, message = _kind(error), str(error)
     if not isinstance(error, ClickmillError | Preempted):
         message = f"{type(error).__name__}: {message.strip()[:1000]}"
     trace = "".join(traceback.format_exception(error))
-    record(job, Failure(kind, who, message, time.time(), trace))
+    damaged = error.location if isinstance(error, DamagedError) else None
+    record(job, Failure(kind, who, message, time.time(), trace, damaged))
 
 
 def record(job: str, failure: Failure) -> None:

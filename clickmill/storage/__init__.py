@@ -14,6 +14,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.records import decode_record, encode_record
 from clickmill.storage import local
 from clickmill.storage.local import explain_full_disk as explain_full_disk
 
@@ -144,7 +145,7 @@ def digest(path: str) -> str:
 
 def write_json(location: str, value: Any, overwrite: bool = True) -> None:
     """Without ``overwrite``, a file that is already there stays as it is."""
-    content = json.dumps(value, indent=1).encode() + b"\n"
+    content = encode_record(value)
     if overwrite:
         write_bytes(location, content)
     else:
@@ -152,21 +153,37 @@ def write_json(location: str, value: Any, overwrite: bool = True) -> None:
 
 
 def read_json(location: str) -> Any:
-    """Raises ``DamagedError`` if it is not JSON."""
+    """Raises ``DamagedError`` if it is not as it was written."""
     try:
-        return json.loads(read_bytes(location))
+        return decode_record(read_bytes(location))
     except ValueError as error:
-        raise DamagedError(f"{location} is damaged: {error}.") from None
+        raise DamagedError.at(location, error) from None
 
 
 def read_versioned(location: str, newest: int) -> dict[str, Any]:
     """Read a JSON record, and refuse one that a later release wrote."""
     record = read_json(location)
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
-        raise DamagedError(f"{location} is damaged: it has no format_version.")
+        raise DamagedError.at(location, "it has no format_version")
     if record["format_version"] > newest:
         raise UserError(
             f"{location} has format version {record['format_version']}, and this release reads "
             f"up to {newest}. Upgrade clickmill."
         )
     return record
+
+
+def read_required(location: str, newest: int) -> dict[str, Any]:
+    """As ``read_versioned``, for a record whose absence is damage."""
+    try:
+        return read_versioned(location, newest)
+    except FileNotFoundError:
+        raise DamagedError.missing(location) from None
+
+
+def read_optional(location: str, newest: int) -> dict[str, Any]:
+    """As ``read_versioned``, for a record that we can do without. Empty if absent or damaged."""
+    try:
+        return read_versioned(location, newest)
+    except (FileNotFoundError, DamagedError):
+        return {}

@@ -1,6 +1,7 @@
 """A stage's events on disk: a log in its folder, one JSON object to a line."""
 
 import json
+from contextlib import suppress
 
 from clickmill import storage
 from clickmill.core.events import (
@@ -33,5 +34,9 @@ class EventReader:
     def poll(self) -> list[Event]:
         """The events written since the last call."""
         text, self._cursor = storage.read_appended(self._location, self._cursor)
-        # A writer that was killed leaves the start of a line, and the next one writes after it.
-        return [json.loads(line[line.rfind(b'{"kind": ') :]) for line in text.splitlines()]
+        events = []
+        for line in text.splitlines():
+            # A writer that was killed leaves the start of a line, and the next one writes after it.
+            with suppress(ValueError):  # Damage here costs some points of a curve.
+                events.append(json.loads(line[line.rindex(b'{"kind": ') :]))
+        return events

@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 import filelock
 
-from clickmill.core.errors import ClickmillError
+from clickmill.core.exhaustion import disk_full
 
 exists = os.path.exists
 
@@ -58,10 +58,7 @@ def explain_full_disk(location: str) -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise
-        raise ClickmillError(
-            f"The disk is full: could not write {location}. Finished stages and checkpoints are "
-            "whole. Free some space, then run the same command again."
-        ) from None
+        raise disk_full(location) from None
 
 
 @contextmanager

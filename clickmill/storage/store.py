@@ -5,7 +5,7 @@
 
 import time
 import uuid
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -24,7 +24,7 @@ T = TypeVar("T")
 
 def read_manifest(folder: str) -> dict[str, Any]:
     """The manifest of the output in a folder, as it is stored."""
-    return storage.read_versioned(storage.join(folder, MANIFEST), FORMAT_VERSION)
+    return storage.read_required(storage.join(folder, MANIFEST), FORMAT_VERSION)
 
 
 def load_manifest(folder: str, kind: type[T]) -> T:
@@ -33,7 +33,8 @@ def load_manifest(folder: str, kind: type[T]) -> T:
         return from_record(kind, read_manifest(folder))
     except ValidationError as error:
         place = ".".join(map(str, error.errors()[0]["loc"]))
-        raise DamagedError(f"{storage.join(folder, MANIFEST)} is damaged at {place}.") from None
+        location = storage.join(folder, MANIFEST)
+        raise DamagedError(f"{location} is damaged at {place}.", location) from None
 
 
 @dataclass(frozen=True)
@@ -165,6 +166,22 @@ class Store:
                 storage.write_json(storage.join(folder, MANIFEST), header | result, overwrite=False)
             self._point(stage, key, {"output": attempt})
             return Output(stage, key, attempt, folder, reused=False)
+
+    def parts_of(self, location: str) -> list[str]:
+        """A location's stage, key and further names. None of them, if it is not in the store."""
+        inside = location.startswith(f"{self.root}/")
+        return storage.relative(location, self.root).split("/") if inside else []
+
+    def discard(self, folder: str) -> None:
+        """Make an output no output, so that its key is worked on anew. ``gc`` frees its files."""
+        storage.remove(storage.join(folder, MANIFEST))
+
+    def reopen(self, stage: str, key: str, attempt: str, without: Iterable[str]) -> None:
+        """Have ``produce`` go on with a finished attempt, in which these files are to be made."""
+        with storage.lock(self.lock_path(stage, key)):
+            self._point(stage, key, {"unfinished": attempt, "redo": None})
+            for name in (MANIFEST, *without):
+                storage.remove(storage.join(self.root, stage, key, attempt, name))
 
     def _finished(self, stage: str, key: str, attempt: str | None) -> Output | None:
         if attempt is None:

@@ -71,8 +71,7 @@ class Workspace:
 
     def address(self, service: str) -> str:
         """Where ``clickmill up`` serves or last served a service, or else where it would."""
-        location = str(self.root / "servers.json")
-        known = storage.read_versioned(location, FORMAT_VERSION) if storage.exists(location) else {}
+        known = storage.read_optional(str(self.root / "servers.json"), FORMAT_VERSION)
         return known.get(service) or f"http://127.0.0.1:{DEFAULT_PORTS[service]}"
 
     def mlflow_link(self, page: str) -> str:
@@ -105,10 +104,7 @@ class Journal:
         return storage.join(self.workspace.store.root, "downloads", self.folder.name)
 
     def read(self) -> dict[str, Any]:
-        location = str(self.folder / "journal.json")
-        return (
-            storage.read_versioned(location, _JOURNAL_VERSION) if storage.exists(location) else {}
-        )
+        return storage.read_optional(str(self.folder / "journal.json"), _JOURNAL_VERSION)
 
     def write(self, **fields: Any) -> None:
         """Add or replace these fields."""

@@ -19,6 +19,7 @@ from clickmill.features.parent import shared_features
 from clickmill.models.custom import is_copied
 from clickmill.models.relabelling import Relabelling
 from clickmill.models.resizing import Resizing
+from clickmill.storage.checksums import read_checked
 from clickmill.storage.spec import Spec
 from clickmill.training.chunk_tasks import ChunkTasks
 from clickmill.training.learner import Learner
@@ -105,7 +106,7 @@ def _inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -
     learner.load(parent, with_state, events, _resizing(spec, parent, shared), relabel)
 
     location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
-    new_rows = safetensors.torch.load(storage.read_bytes(location))
+    new_rows = safetensors.torch.load(read_checked(location))
     for part in learner.table_parts():
         # Each new row starts as what its ids or values read until now, which changes no score.
         rows: Tensor | slice = slice(None)
@@ -147,26 +148,26 @@ def _resizing(spec: Spec, parent: Checkpoint, shared: set[str]) -> Resizing | No
 def _verified(folder: str, world: World, events: Events) -> Checkpoint:
     """Check every file, a share on each rank. If one is damaged, all ranks raise."""
 
-    def damage(name: str, checksum: str) -> str | None:
+    def damage(name: str, checksum: str) -> DamagedError | None:
         try:
             read_tensors(folder, name, checksum)
         except DamagedError as error:
-            return str(error)
+            return error
         return None
 
-    problems: list[str | None] = []
+    problems: list[DamagedError | None] = []
     try:
         if not is_checkpoint(folder):
             raise DamagedError(f"{folder} has no index.")
         checkpoint = Checkpoint.open(folder)
         mine = [*checkpoint.index.checksums.items()][world.rank :: world.size]
     except DamagedError as error:
-        mine, problems = [], [str(error)]
+        mine, problems = [], [error]
     checks = ChunkTasks(world, [partial(damage, *file) for file in mine])
     problems += checks.wait("verify checkpoint", events)
     for problem in world.gather(next(filter(None, problems), None)):
         if problem:
-            raise DamagedError(problem)
+            raise problem
     return checkpoint
 
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 import typer
 
-from clickmill.core.errors import UserError
+from clickmill.core.errors import DamagedError, UserError
 from clickmill_cli.commands import Json, Workdir, new_place
 from clickmill_cli.terminal import session
 
@@ -76,6 +76,9 @@ def fetch(
 ) -> None:
     """Download a run's or a version's export, checkpoint, recipe or report."""
     with session(workdir) as terminal:
+        from clickmill import storage
+        from clickmill.checkpoints.index import verify_checkpoint
+        from clickmill.export.stored import verify_stored
         from clickmill.registry import artifacts, lineage, references
         from clickmill.registry.client import connect_existing
 
@@ -86,7 +89,15 @@ def fetch(
         target = _target(client, reference, at)
         place = references.export_place if artifact == "export" else references.checkpoint_place
         run_id, source = (target.run_id, file) if file else place(client, target)
+        if artifact == "recipe":
+            lineage.read_recipe(client, target.run)
         artifacts.download(client, run_id, source, path)
+        try:
+            if not file:
+                (verify_stored if artifact == "export" else verify_checkpoint)(str(path))
+        except DamagedError as error:
+            storage.remove(str(path))
+            raise artifacts.damaged_copy(error, path, f"run {run_id}") from None
         if as_json:
             terminal.print_json({"path": str(path), "mlflow_run_id": target.run_id})
         else:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 from contextlib import ExitStack
@@ -18,7 +19,6 @@ from tests.cluster.daemons import need, output, own_network
 from tests.cluster.kube import api_server
 from tests.components.faults import ODD, crash_after_submitting
 from tests.pipeline import messages, run_stages
-import re
 
 pytestmark = pytest.mark.cluster
 CHECKOUT = Path(__file__).parents[2]

@@ -11,6 +11,7 @@ import pytest
 
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.schema import CRITEO
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.storage import s3_requests
 from clickmill.storage.store import Store
@@ -18,7 +19,6 @@ from tests.cluster.s3_meter import Meter
 from tests.cluster.stack import PASSWORDS, compose_config, stack_with_s3
 from tests.pipeline import losses, run_stages
 from tests.processes import wait_until, workers
-from clickmill.core.schema import CRITEO
 
 pytestmark = pytest.mark.cluster
 
@@ -143,5 +143,7 @@ def test_two_nodes_train_from_s3_through_a_restart_of_its_server(servers, tmp_pa
     assert httpx.post(url, json={"candidates": [row]}, headers=token).json()["version"] == 1
     shown = on_worker("clickmill", "show", "stack", "--json")
     assert json.loads(shown)
-    everything = shown + "".join(stack.log(name) for name in ("worker", "mlflow", "prefect", "serve"))
+    everything = shown + "".join(
+        stack.log(name) for name in ("worker", "mlflow", "prefect", "serve")
+    )
     assert not any(secret in everything for secret in stack.secrets.values())

@@ -1,0 +1,181 @@
+"""The embedded MLflow database: making it, checking it, upgrading it and backing it up."""
+
+import atexit
+import re
+import shlex
+import shutil
+import sqlite3
+import subprocess
+import sys
+import tempfile
+from contextlib import closing
+from datetime import UTC, datetime
+from importlib.metadata import version
+from importlib.resources import files
+from pathlib import Path
+
+from alembic.script import ScriptDirectory
+
+from clickmill import storage
+from clickmill.core.errors import ClickmillError, DamagedError, UserError
+from clickmill.storage.workspace import Workspace
+
+DAMAGE = re.compile("disk image is malformed|file is not a database")
+_FILE = "mlflow.db"
+_KEPT_BACKUPS = 3
+_PATH_COLUMNS = {
+    "experiments": "artifact_location",
+    "runs": "artifact_uri",
+    "model_versions": "storage_location",
+}
+
+
+def prepare(workspace: Workspace) -> None:
+    """Leave a sound database of the installed MLflow's schema. The caller holds the lock."""
+    path = workspace.root / _FILE
+    if not path.exists():
+        if backups(workspace) or any(workspace.artifacts.glob("*/*/artifacts")):
+            raise damaged(workspace, "has vanished")
+        _create(workspace)
+    elif _is_outdated(workspace):
+        _copy(path, workspace.root / "backups" / f"before-mlflow-{version('mlflow')}.db")
+        # On a copy, because MLflow cannot go on with a migration that was interrupted.
+        with tempfile.TemporaryDirectory(prefix="clickmill-") as aside:
+            _copy(path, Path(aside, _FILE))
+            _upgrade(Path(aside), workspace)
+            with closing(_open(Path(aside, _FILE))) as new, closing(_open(path, "rw")) as old:
+                new.backup(old)
+    _follow_move(path, workspace)
+
+
+def read_only_copy(workspace: Workspace) -> str:
+    """The address of a database for look-ups in a folder that cannot be written to."""
+    if not (workspace.root / _FILE).exists():
+        raise damaged(workspace, "has vanished")
+    outdated, aside = _is_outdated(workspace), Path(tempfile.mkdtemp(prefix="clickmill-"))
+    atexit.register(shutil.rmtree, aside, ignore_errors=True)
+    _copy(workspace.root / _FILE, aside / _FILE)
+    if outdated:
+        _upgrade(aside, workspace)
+    _follow_move(aside / _FILE, workspace)
+    return Workspace(aside).embedded_uri
+
+
+def back_up(workspace: Workspace) -> None:
+    """Keep a copy of the embedded database, if that is the one in use."""
+    if workspace.tracking_uri != workspace.embedded_uri:
+        return
+    with storage.lock(workspace.lock("backup")):
+        _check(workspace)  # A damaged one must not push the sound ones out.
+        name = f"mlflow-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.db"
+        _copy(workspace.root / _FILE, workspace.root / "backups" / name)
+        for old in backups(workspace)[:-_KEPT_BACKUPS]:
+            old.unlink()
+
+
+def backups(workspace: Workspace) -> list[Path]:
+    """Oldest first."""
+    return sorted((workspace.root / "backups").glob("mlflow-*.db"))
+
+
+def damaged(workspace: Workspace, state: str) -> DamagedError:
+    """The error for the user, with the way back."""
+    path = workspace.root / _FILE
+    if sound := next((b for b in reversed(backups(workspace)) if not _flaw(b)), None):
+        command = shlex.join(["cp", str(sound), str(path)])
+        remedy = f"Stop `clickmill up` if it runs, and restore the newest backup:\n{command}"
+    else:
+        remedy = (
+            f"It has no sound backup. To start over at version 1, move it, {workspace.artifacts} "
+            f"and {path.parent / 'backups'} away. Finished stages are still reused."
+        )
+    return DamagedError(f"{path}, which holds the runs and the model versions, {state}. {remedy}")
+
+
+def _create(workspace: Workspace) -> None:
+    from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
+
+    # Made aside, because MLflow cannot go on with a migration that was interrupted.
+    with tempfile.TemporaryDirectory(prefix="clickmill-") as aside:
+        uri = Workspace(Path(aside)).embedded_uri
+        SqlAlchemyStore(uri, workspace.artifacts.as_uri()).engine.dispose()
+        storage.copy(storage.join(aside, _FILE), str(workspace.root / _FILE))
+
+
+def _open(path: Path, mode: str = "ro") -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.as_uri()}?mode={mode}", timeout=60, uri=True)
+
+
+def _flaw(path: Path) -> str | None:
+    try:
+        # Opened for writing where that is allowed, to roll back what a killed writer left.
+        with closing(_open(path, "rw")) as connection:
+            (finding,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+            (tables,) = connection.execute("SELECT count(*) FROM sqlite_master").fetchone()
+    except sqlite3.OperationalError:
+        raise
+    except sqlite3.DatabaseError as error:
+        return str(error)
+    return "it is empty" if not tables else None if finding == "ok" else finding.split("\n")[-1]
+
+
+def _check(workspace: Workspace) -> None:
+    if flaw := _flaw(workspace.root / _FILE):
+        raise damaged(workspace, f"is damaged ({flaw})")
+
+
+def _is_outdated(workspace: Workspace) -> bool:
+    """Raises if the database is damaged, or too new."""
+    _check(workspace)
+    with closing(_open(workspace.root / _FILE)) as connection:
+        (revision,) = connection.execute("SELECT version_num FROM alembic_version").fetchone()
+    migrations = ScriptDirectory(str(files("mlflow.store") / "db_migrations"))
+    if revision not in {each.revision for each in migrations.walk_revisions()}:
+        raise UserError(
+            f"A later MLflow than the installed {version('mlflow')} has upgraded "
+            f"{workspace.root / _FILE}. Install that one, or go back to the copy from before the "
+            f"upgrade, in {workspace.root / 'backups'}."
+        )
+    return revision != migrations.get_current_head()
+
+
+def _upgrade(folder: Path, workspace: Workspace) -> None:
+    command = [sys.executable, "-m", "mlflow", "db", "upgrade", Workspace(folder).embedded_uri]
+    done = subprocess.run(command, capture_output=True, text=True)
+    if done.returncode:
+        raise ClickmillError(
+            f"MLflow {version('mlflow')} could not upgrade {workspace.root / _FILE}, which is "
+            f"unchanged: {done.stderr.strip().splitlines()[-1]}"
+        )
+
+
+def _copy(source: Path, target: Path) -> None:
+    """A copy that is consistent while others write, and that appears whole."""
+    target.parent.mkdir(exist_ok=True)
+    partial = target.with_suffix(".partial")
+    partial.unlink(missing_ok=True)
+    try:
+        with closing(_open(source)) as original, closing(_open(partial, "rwc")) as copy:
+            original.backup(copy)
+        partial.rename(target)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def _follow_move(path: Path, workspace: Workspace) -> None:
+    """Rewrite MLflow's tables, which hold absolute paths that none of its calls can change.
+
+    Left alone, a moved or copied work folder would read, write and delete in its old place.
+    """
+    here = workspace.artifacts.as_uri()
+    with closing(_open(path, "rw")) as connection, connection:
+        default = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
+        old = (connection.execute(default).fetchone() or [""])[0].removesuffix("/0")
+        if old == here or not old.endswith("/mlartifacts"):
+            return
+        for table, column in _PATH_COLUMNS.items():
+            update = (
+                f"UPDATE {table} SET {column} = :here || substr({column}, length(:old) + 1) "
+                f"WHERE substr({column}, 1, length(:old)) = :old"
+            )
+            connection.execute(update, {"old": f"{old}/", "here": f"{here}/"})
