@@ -25,6 +25,7 @@ from clickmill.storage.event_log import EventReader, logged_events
 from clickmill.storage.spec import Spec
 from components.app import grace_seconds, stage_app
 from components.preflight import check_launch, check_secrets, remarks
+from components.queueing import Wait
 from components.schedulers import Job, Status, Unanswered, scheduler_for
 
 FORMAT_VERSION = 1
@@ -223,15 +224,14 @@ def _watch(
     # The ranks time out on each other first, and can say more. This is for when all are stuck.
     patience = config.timeout_seconds * 1.5 + _RECORDING_SECONDS
     deadline = time.monotonic() + max(patience, _START_SECONDS)
-    waiting: Status | None = None
+    waiting: Wait | None = None
     while (status := launch.status()).phase in ("queued", "running"):
         if relay():
             deadline = time.monotonic() + patience
         if status.phase == "queued":
             deadline = time.monotonic() + max(patience, _START_SECONDS)
-            if status != waiting:
-                told.info(f"{launch} is queued" + (f": {status.reason}." if status.reason else "."))
-            waiting = status
+            waiting = waiting or Wait(str(launch), config.max_queue_minutes, told)
+            waiting.go_on(status.reason)
         elif waiting:
             told.info(f"{launch} has started.")
             waiting = None
@@ -306,7 +306,10 @@ def left_running(spec: Spec, events: Events) -> Launch | None:
             f"it has ended, delete {storage.join(folder, _RECORD)}."
         ) from None
     if active:
-        if then.model_copy(update={"max_restarts": now.max_restarts}) == now:
+        if (
+            then.model_copy(update=now.model_dump(include={"max_restarts", "max_queue_minutes"}))
+            == now
+        ):
             events.info(f"Re-attached to {launch}, which an earlier run left behind.")
             return launch
         events.warn(f"Cancelling {launch}, which an earlier run left with another [launch].")

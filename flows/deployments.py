@@ -8,6 +8,7 @@ from uuid import UUID
 import httpx
 from prefect import get_client
 from prefect.client.schemas.filters import FlowRunFilter
+from prefect.client.schemas.objects import WorkPool
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import RunnerDeployment
@@ -79,7 +80,9 @@ def schedule_of(recipe: Recipe) -> CronSchedule | None:
         ) from None
 
 
-def deploy_to_pool(workspace: Workspace, recipe: Recipe, pool: str) -> dict[str, str]:
+def deploy_to_pool(
+    workspace: Workspace, recipe: Recipe, pool: str, image: str | None = None
+) -> dict[str, str]:
     """Register the recipe for a pool's workers. Returns what ``deploy --json`` prints."""
     variables = environment.ALWAYS | {"CLICKMILL_WORKDIR": str(workspace.root)}
     if links := os.environ.get("CLICKMILL_MLFLOW_UI_URL"):
@@ -89,21 +92,18 @@ def deploy_to_pool(workspace: Workspace, recipe: Recipe, pool: str) -> dict[str,
     # Prefect shows job variables to everyone, so an address with a secret must be the worker's.
     if (uri := os.environ.get("MLFLOW_TRACKING_URI")) and uri == without_password(uri):
         variables["MLFLOW_TRACKING_URI"] = uri
-    options: dict[str, Any] = {"work_pool_name": pool, "job_variables": {"env": variables}}
-    deployment = deployment_for(recipe, **options)
-    if not get_current_settings().api.url:
-        raise UserError(
-            "There is no Prefect server to deploy to. Set PREFECT_API_URL, or use `clickmill up`."
-        )
+    schedule_of(recipe)
     check_prefect()
     with get_client(sync_client=True) as client:
-        pools = [known.name for known in client.read_work_pools()]
+        pools = {known.name: known for known in client.read_work_pools()}
     if pool not in pools:
         raise UserError(
             f"There is no work pool {pool!r} (the pools: {', '.join(pools) or 'none'}). Make one "
             "with `prefect work-pool create NAME --type process`."
         )
-    made = deployment.apply()
+    job = {"env": variables} | _container(pools[pool], workspace, image or recipe.launch.image)
+    options: dict[str, Any] = {"work_pool_name": pool, "job_variables": job}
+    made = deployment_for(recipe, **options).apply()
     drop_old_schedules(cast(UUID, made), recipe)
     backfills = backfill_deployment_for(recipe, **options).apply()
     return {
@@ -113,6 +113,28 @@ def deploy_to_pool(workspace: Workspace, recipe: Recipe, pool: str) -> dict[str,
         "backfill_url": deployment_link(workspace, backfills),
         "workdir": str(workspace.root),
     }
+
+
+def _container(pool: WorkPool, workspace: Workspace, image: str | None) -> dict[str, str]:
+    """The job variables of a pool that starts containers. Prefect's own image has no clickmill."""
+    offered = pool.base_job_template.get("variables", {}).get("properties", {})
+    if "image" not in offered:
+        return {}
+    if not (image := image or offered["image"].get("default")):
+        raise UserError(
+            f"The pool {pool.name} starts containers, and names no image. Give one that holds "
+            "clickmill with --image."
+        )
+    mounts = offered.get("volumes", {}).get("default") or "volumeMounts" in str(
+        pool.base_job_template.get("job_configuration")
+    )
+    if not mounts and (workspace.owns_store or workspace.tracking_uri == workspace.embedded_uri):
+        raise UserError(
+            f"The containers of the pool {pool.name} mount nothing, so each run would lose its "
+            f"stages and versions. Mount {workspace.root} in the pool's job template, or set both "
+            "CLICKMILL_STORE and MLFLOW_TRACKING_URI."
+        )
+    return {"image": image}
 
 
 def drop_old_schedules(deployment_id: UUID, recipe: Recipe) -> None:
@@ -161,6 +183,10 @@ def check_prefect() -> None:
             client.read_flows(limit=1)
     except (httpx.HTTPError, httpx.InvalidURL, RuntimeError, ValueError) as error:
         status = error.response.status_code if isinstance(error, httpx.HTTPStatusError) else None
+        if status in (401, 403) and environment.is_prefect_cloud(address):
+            raise UserError(
+                "Prefect Cloud refuses this key. Set PREFECT_API_KEY, or run `prefect cloud login`."
+            ) from None
         if status in (401, 403):
             raise UserError(
                 f"The Prefect server at {address} wants a password. Set PREFECT_API_AUTH_STRING."

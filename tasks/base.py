@@ -19,7 +19,7 @@ from sqlalchemy.exc import OperationalError
 from clickmill.core.events import Event, Events, Listener
 from clickmill.core.exhaustion import exhaustion
 from clickmill.registry.client import explain_failure
-from clickmill.registry.versions import LockLost
+from clickmill.registry.lock import LockLost
 from clickmill.storage.workspace import Workspace
 
 DELAYS = [2.0, 5.0, 15.0, 30.0, 60.0, 120.0]

@@ -191,8 +191,14 @@ def execute_stage(run: Run, stage: str, outputs: Outputs, redo: bool, listener: 
     key = stage_key(stage, recipe, outputs, run.sources)
     run.journal.claim(stage, key)
     token = run.journal.flow_run_id if redo else None
+
+    def listen(event: Event) -> None:
+        listener(event)
+        if event.get("long_wait"):
+            notify("job.waiting", recipe.name, event["message"], stage=stage)
+
     with cluster_for(stage, key, redo, recipe, store, run.sources):
-        return execute(store, stage, recipe, run.sources, outputs, listener, token)
+        return execute(store, stage, recipe, run.sources, outputs, listen, token)
 
 
 def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher) -> Output:

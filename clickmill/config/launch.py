@@ -52,6 +52,7 @@ class LaunchConfig(Section):
     adjustable: ClassVar[frozenset[str]] = frozenset(
         {"nodes", "procs_per_node", "device", "cpus", "memory_gb", "gpu_memory_gb"}
         | {"shared_memory_gb", "time_limit_minutes", "max_restarts", "timeout_seconds"}
+        | {"max_queue_minutes"}
     )
 
     scheduler: Literal["local", "docker", "slurm", "kubernetes"] = Field(
@@ -85,6 +86,11 @@ class LaunchConfig(Section):
     )
     time_limit_minutes: int | None = Field(
         default=None, ge=1, description="A job this old saves a checkpoint and is restarted."
+    )
+    max_queue_minutes: float | None = Field(
+        default=None,
+        gt=0,
+        description="A job that waits this long to start is cancelled, and the run fails.",
     )
     max_restarts: int = Field(
         default=3, ge=0, description="Restarts from the last checkpoint after a fault."

@@ -4,10 +4,11 @@ import json
 import time
 from dataclasses import asdict, dataclass
 
-from mlflow import MlflowClient
+from mlflow import MlflowClient, MlflowException
 
 from clickmill.registry import versions
-from clickmill.registry.client import FORMAT, check_format, user
+from clickmill.registry.client import FORMAT, check_format, is_denied, user
+from clickmill.registry.lock import Lock
 
 CHAMPION = "champion"
 CHALLENGER = "challenger"
@@ -41,7 +42,7 @@ def history(client: MlflowClient, name: str, alias: str | None = None) -> list[M
 
 
 def move(
-    lock: versions.Lock,
+    lock: Lock,
     alias: str,
     version: int | None,
     reason: str,
@@ -59,16 +60,17 @@ def move(
         unlogged = Move(now - 0.001, alias, previous, logged, None, "moved outside clickmill")
         _log(client, name, unlogged)
     if version is None:
-        client.delete_registered_model_alias(name, alias)
+        _take_away(client, name, alias, previous)
     else:
         client.set_registered_model_alias(name, alias, str(version))
+        client.delete_registered_model_tag(name, versions.ENDED + alias)
     made = Move(now, alias, version, previous, user(), reason[:2000], run_id, rollback)
     _log(client, name, made)
     return made
 
 
 def set_champion(
-    lock: versions.Lock,
+    lock: Lock,
     version: int,
     reason: str,
     run_id: str | None = None,
@@ -80,7 +82,7 @@ def set_champion(
     return made
 
 
-def end_challenge(lock: versions.Lock, champion: int, run_id: str | None) -> None:
+def end_challenge(lock: Lock, champion: int, run_id: str | None) -> None:
     """Take the challenger's alias from a version that has become the champion."""
     if versions.aliases(lock.client, lock.name).get(CHALLENGER) == champion:
         move(lock, CHALLENGER, None, "it became the champion", run_id)
@@ -105,6 +107,16 @@ def succession(client: MlflowClient, name: str) -> list[int]:
     if current is None:
         return []
     return line if line[-1:] == [current] else [*line, current]
+
+
+def _take_away(client: MlflowClient, name: str, alias: str, version: int | None) -> None:
+    """Deleting an alias takes MANAGE rights. Without them it stays, and we no longer see it."""
+    try:
+        client.delete_registered_model_alias(name, alias)
+    except MlflowException as error:
+        if not is_denied(error):
+            raise
+        client.set_registered_model_tag(name, versions.ENDED + alias, str(version))
 
 
 def _log(client: MlflowClient, name: str, move: Move) -> None:

@@ -32,7 +32,7 @@ def connect(workspace: Workspace) -> MlflowClient:
 
 def connect_existing(workspace: Workspace) -> MlflowClient:
     """For looking things up, where a new and empty store would only hide a wrong folder."""
-    if not (workspace.has_records or database.backups(workspace)):
+    if not workspace.has_records:
         raise UserError(
             f"There are no runs in {workspace.root}. Give the right folder with --workdir, set "
             "MLFLOW_TRACKING_URI, or start with `clickmill demo`."

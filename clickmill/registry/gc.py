@@ -19,6 +19,7 @@ from clickmill.core.errors import DamagedError
 from clickmill.core.manifests import STAGE_NAMES, PreprocessManifest
 from clickmill.registry import aliases, artifacts, runs, versions
 from clickmill.registry.client import FORMAT, check_format, every, tag_equals
+from clickmill.registry.lock import locked
 from clickmill.registry.uploads import RESUME
 from clickmill.storage.store import MANIFEST, Store, load_manifest
 from clickmill.storage.workspace import Workspace, journals
@@ -198,7 +199,7 @@ def _sweep_mlflow(
 
 def _retire(client: MlflowClient, name: str, export_id: str, policy: Policy) -> bool:
     """Mark an export's versions as without files, unless one has just been promoted."""
-    with versions.locked(client, name) as lock:
+    with locked(client, name) as lock:
         found = versions.list_versions(client, name, tag_equals(versions.EXPORT, export_id))
         if _protected_versions(client, name, policy.champions) & {int(v.version) for v in found}:
             return False

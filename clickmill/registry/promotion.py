@@ -21,6 +21,7 @@ from clickmill.ingest.discovery import survey
 from clickmill.registry import aliases, references, runs, series, versions
 from clickmill.registry.aliases import CHAMPION, Move
 from clickmill.registry.lineage import iso
+from clickmill.registry.lock import locked
 from clickmill.registry.regressions import regressions
 
 #: Standard errors by which a candidate's AUC must be above 0.5.
@@ -179,7 +180,7 @@ def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Mov
     number = target.version.version if target.version else target.run.data.tags.get(runs.VERSION)
     if number is None:
         raise UserError(f"Run {target.run_id} registered no version, so there is none to promote.")
-    with versions.locked(client, name) as lock:
+    with locked(client, name) as lock:
         if versions.aliases(client, name).get(CHAMPION) == int(number):
             return name, None
         _check_servable(client, name, int(number))
@@ -193,7 +194,7 @@ def rollback(client: MlflowClient, name: str, reason: str) -> Move:
     """Go back to the champion before this one, and keep this one from returning by itself."""
     if not versions.list_versions(client, name):
         raise UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
-    with versions.locked(client, name) as lock:
+    with locked(client, name) as lock:
         line = aliases.succession(client, name)
         if len(line) < 2:
             raise UserError(f"{name} has no earlier champion to go back to.")

@@ -14,6 +14,7 @@ from clickmill.export.stored import verify_stored
 from clickmill.registry import aliases, artifacts, references, versions
 from clickmill.registry.aliases import CHALLENGER, CHAMPION
 from clickmill.registry.lineage import PROFILE, REPORT
+from clickmill.registry.lock import Lock, locked
 from clickmill.registry.promotion import (
     Verdict,
     incomparable,
@@ -75,7 +76,7 @@ def _decide(
             verdict = Verdict(True, "there is no champion")
         else:
             verdict = _compare(run, outputs, number, champion)
-        with versions.locked(client, name) as lock:
+        with locked(client, name) as lock:
             if standing() == before:
                 decision = _apply(lock, number, verdict, run.mlflow_run_id)
                 break
@@ -145,7 +146,7 @@ def _without_values(run: Run, rows: RowSet, champion: Model) -> str:
     )
 
 
-def _apply(lock: versions.Lock, number: int, verdict: Verdict, run_id: str) -> str:
+def _apply(lock: Lock, number: int, verdict: Verdict, run_id: str) -> str:
     held = versions.aliases(lock.client, lock.name)
     if verdict.promote and held.get(CHAMPION) == number:
         aliases.end_challenge(lock, number, run_id)

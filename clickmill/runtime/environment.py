@@ -8,6 +8,7 @@ import os
 import re
 import sys
 import tempfile
+import tomllib
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
@@ -64,6 +65,22 @@ def use_embedded_prefect(workspace: Workspace) -> None:
     os.environ["PREFECT_HOME"] = str(home)
     os.environ["PREFECT_PROFILES_PATH"] = str(home / "profiles.toml")
     os.environ.setdefault("PREFECT_SERVER_DATABASE_CONNECTION_URL", prefect_database(workspace)[1])
+
+
+def prefect_profile_url() -> str | None:
+    """The server in the user's active Prefect profile, where ``prefect cloud login`` puts it."""
+    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect"))
+    path = Path(os.environ.get("PREFECT_PROFILES_PATH", home / "profiles.toml")).expanduser()
+    try:
+        stored = tomllib.loads(path.read_text()) if path.exists() else {}
+    except ValueError as error:
+        raise UserError(f"Prefect's profiles in {path} are no TOML: {error}.") from None
+    active = os.environ.get("PREFECT_PROFILE") or stored.get("active")
+    return stored.get("profiles", {}).get(active, {}).get("PREFECT_API_URL")
+
+
+def is_prefect_cloud(address: str) -> bool:
+    return "/accounts/" in urlsplit(address).path
 
 
 def prefect_database(workspace: Workspace) -> tuple[Path, str]:
@@ -129,6 +146,6 @@ def _refuse_databricks() -> None:
         if os.environ.get(name, "").startswith("databricks"):
             raise UserError(
                 f"{name} names Databricks, whose MLflow clickmill cannot use: its experiments are "
-                "workspace paths, and Unity Catalog's models have three-part names and cannot be "
-                f"searched by tag. Give an MLflow server of your own, or unset {name}."
+                "workspace paths, one of its registries has no aliases, and the other takes only "
+                f"one condition in a search. Give an MLflow server of your own, or unset {name}."
             )

@@ -3,7 +3,6 @@
 A location is a path or an ``s3://bucket/key`` URL. A write is whole or absent.
 """
 
-import json
 import posixpath
 import shutil
 from collections.abc import Callable

@@ -6,9 +6,17 @@ import time
 import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from clickmill.core.errors import ClickmillError
-from clickmill.storage.s3_requests import Conflict, get, put_if, request
+from clickmill.storage.s3_requests import (
+    Conflict,
+    T,
+    check_conditional_writes,
+    get,
+    put_if,
+    request,
+)
 
 BEAT_SECONDS = 2.0
 #: A holder is dead once a waiter has seen no change this many times. Counting looks rather than
@@ -51,6 +59,7 @@ def check(location: str) -> None:
 
 @contextmanager
 def lock(location: str, on_wait: Callable[[], None]) -> Iterator[None]:
+    check_conditional_writes(location)
     lease = _Lease(location)
     if not lease.claim(None):
         on_wait()
@@ -71,6 +80,7 @@ def lock(location: str, on_wait: Callable[[], None]) -> Iterator[None]:
 
 @contextmanager
 def try_lock(location: str) -> Iterator[bool]:
+    check_conditional_writes(location)
     lease = _Lease(location)
     if lease.claim(None):
         with _holding(lease):
@@ -109,3 +119,13 @@ def _holding(lease: _Lease) -> Iterator[None]:
         releasing = threading.Thread(target=release, daemon=True)
         releasing.start()
         releasing.join(BEAT_SECONDS * 5)
+
+
+def checked_request(location: str, send: Callable[[Any, dict[str, str]], T]) -> T:
+    """As ``request``, with a look at the lease before each try."""
+
+    def checked(s3: Any, place: dict[str, str]) -> T:
+        check(location)
+        return send(s3, place)
+
+    return request(location, checked)

@@ -4,20 +4,21 @@ import io
 import os
 import posixpath
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, TypeVar, cast
+from typing import Any, BinaryIO, cast
 
 from clickmill.storage import lease
+from clickmill.storage.lease import checked_request
 from clickmill.storage.lease import lock as lock
 from clickmill.storage.lease import try_lock as try_lock
 from clickmill.storage.local import explain_full_disk
-from clickmill.storage.s3_requests import get, put_if, request
+from clickmill.storage.s3_requests import get, put_if
+from clickmill.storage.s3_transfers import download, upload
 
-T = TypeVar("T")
-#: Up to this size a file is written from memory, in one request.
-_SINGLE_PUT_BYTES = 64 * 2**20
+#: A larger file waits for its upload on disk.
+_IN_MEMORY_BYTES = 64 * 2**20
 #: The end of a shard holds its table of contents, which Arrow reads in several small steps.
 _TAIL_BYTES = 16 * 2**10
 #: A checkpoint has thousands of files.
@@ -27,7 +28,7 @@ _log_lengths: dict[str, int] = {}
 
 def exists(location: str) -> bool:
     with suppress(FileNotFoundError):
-        return bool(_request(location, lambda s3, place: s3.head_object(**place)))
+        return bool(checked_request(location, lambda s3, place: s3.head_object(**place)))
     return any(page.get("Contents") for page in _pages(location, PaginationConfig={"MaxItems": 1}))
 
 
@@ -53,13 +54,13 @@ def files(folder: str) -> dict[str, int]:
 def size(location: str) -> int:
     if inside := files(location):
         return sum(inside.values())
-    return _request(location, lambda s3, place: s3.head_object(**place))["ContentLength"]
+    return checked_request(location, lambda s3, place: s3.head_object(**place))["ContentLength"]
 
 
 def remove(location: str) -> None:
     def delete(each: str) -> None:
         with suppress(FileNotFoundError):
-            _request(each, lambda s3, place: s3.delete_object(**place))
+            checked_request(each, lambda s3, place: s3.delete_object(**place))
 
     with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
         [*pool.map(delete, [*(f"{location}/{name}" for name in files(location)), location])]
@@ -83,7 +84,7 @@ def local_copy(location: str) -> Iterator[str]:
         target = os.path.join(folder, posixpath.basename(location))
         inside = {f"{location}/{name}": os.path.join(target, name) for name in files(location)}
         for source, path in (inside or {location: target}).items():
-            _download(source, path)
+            download(source, path)
         yield target
 
 
@@ -91,22 +92,10 @@ def local_copy(location: str) -> Iterator[str]:
 def create(location: str) -> Iterator[BinaryIO]:
     with (
         explain_full_disk(tempfile.gettempdir()),
-        tempfile.SpooledTemporaryFile(_SINGLE_PUT_BYTES) as file,
+        tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as file,
     ):
         yield cast(BinaryIO, file)
-        length = file.seek(0, os.SEEK_END)
-
-        def send(s3: Any, place: dict[str, str]) -> None:
-            file.seek(0)
-            if length <= _SINGLE_PUT_BYTES:
-                s3.put_object(**place, Body=file.read())
-            else:
-                # A handle of its own, because a failed upload closes the one that it is given.
-                with open(file.fileno(), "rb", closefd=False) as again:
-                    again.seek(0)
-                    s3.upload_fileobj(again, **place)
-
-        _request(location, send)
+        upload(location, cast(BinaryIO, file))
 
 
 def write_once(location: str, content: bytes) -> None:
@@ -160,20 +149,7 @@ class _Ranges(io.RawIOBase):
             answer = s3.get_object(**place, Range=f"bytes={span}")
             return answer["Body"].read(), int(answer["ContentRange"].rpartition("/")[2])
 
-        return _request(self._location, send)
-
-
-def _request(location: str, send: Callable[[Any, dict[str, str]], T]) -> T:
-    def checked(s3: Any, place: dict[str, str]) -> T:
-        lease.check(location)
-        return send(s3, place)
-
-    return request(location, checked)
-
-
-def _download(location: str, path: str) -> None:
-    os.makedirs(os.path.dirname(path), exist_ok=True)
-    _request(location, lambda s3, place: s3.download_file(**place, Filename=path))
+        return checked_request(self._location, send)
 
 
 def _pages(folder: str, **options: Any) -> list[dict[str, Any]]:
@@ -181,7 +157,7 @@ def _pages(folder: str, **options: Any) -> list[dict[str, Any]]:
         pages = s3.get_paginator("list_objects_v2")
         return list(pages.paginate(Bucket=place["Bucket"], Prefix=_prefix(place["Key"]), **options))
 
-    return _request(folder, send)
+    return checked_request(folder, send)
 
 
 def _prefix(key: str) -> str:

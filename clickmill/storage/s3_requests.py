@@ -3,11 +3,12 @@
 import errno
 import functools
 import time
+import uuid
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, TypeVar
 
 import boto3
-from boto3.exceptions import RetriesExceededError
 from botocore import exceptions
 from botocore.config import Config
 
@@ -21,9 +22,9 @@ _TRANSIENT = (
     exceptions.HTTPClientError,
     exceptions.IncompleteReadError,
     exceptions.FlexibleChecksumError,
-    RetriesExceededError,
 )
-_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict", "NoSuchUpload"}
+_TRANSIENT_CODES = {"RequestTimeout", "SlowDown", "ConditionalRequestConflict"}
+_probed: set[tuple[str, str]] = set()
 
 
 class Conflict(Exception):
@@ -44,7 +45,7 @@ def request(location: str, send: Callable[[Any, dict[str, str]], T]) -> T:
     A body has to be read within ``send``, so that a broken download is tried again too.
     """
     bucket, _, key = location.removeprefix("s3://").partition("/")
-    deadline, pause = time.monotonic() + PATIENCE_SECONDS, 0.25
+    deadline, pause = None, 0.25
     while True:
         try:
             return send(client(), {"Bucket": bucket, "Key": key})
@@ -58,6 +59,7 @@ def request(location: str, send: Callable[[Any, dict[str, str]], T]) -> T:
                 f"Cannot use {location}: {' '.join(str(error).split())}. Check the address, "
                 "AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY."
             ) from None
+        deadline = deadline or time.monotonic() + PATIENCE_SECONDS
         if time.monotonic() > deadline:
             raise ClickmillError(
                 f"S3 has not served {location} for {PATIENCE_SECONDS} s ({problem}). Check the "
@@ -70,6 +72,8 @@ def request(location: str, send: Callable[[Any, dict[str, str]], T]) -> T:
 def _raise_unless_transient(error: exceptions.ClientError, location: str, bucket: str) -> None:
     code = error.response.get("Error", {}).get("Code")
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
+    if status == 501:
+        raise _unconditional(bucket, "does not implement") from None
     if status >= 500 or status == 429 or code in _TRANSIENT_CODES:
         return
     if code == "NoSuchBucket":
@@ -110,3 +114,32 @@ def put_if(location: str, content: bytes, etag: str | None) -> str | None:
     except FileNotFoundError:
         return None
     return current if found == content else None
+
+
+def check_conditional_writes(beside: str) -> None:
+    """Refuse a server on which two runs could both take a lock. Each bucket is asked once."""
+    bucket = beside.removeprefix("s3://").partition("/")[0]
+    if (server := (client().meta.endpoint_url, bucket)) in _probed:
+        return
+    probe = f"{beside}.probe-{uuid.uuid4().hex}"
+
+    def put(**condition: str) -> None:
+        request(probe, lambda s3, place: s3.put_object(**place, Body=b"probe", **condition))
+
+    put()
+    try:
+        for condition in ({"IfNoneMatch": "*"}, {"IfMatch": f'"{"0" * 32}"'}):
+            with suppress(Conflict):
+                put(**condition)
+                raise _unconditional(bucket, "ignores")
+    finally:
+        request(probe, lambda s3, place: s3.delete_object(**place))
+    _probed.add(server)
+
+
+def _unconditional(bucket: str, verb: str) -> UserError:
+    return UserError(
+        f"The S3 server of the bucket {bucket} {verb} conditional writes (If-None-Match and "
+        "If-Match), so two runs could overwrite each other. Upgrade it, or set CLICKMILL_STORE "
+        "to a shared folder."
+    )

@@ -58,7 +58,8 @@ class Workspace:
     @property
     def has_records(self) -> bool:
         """False while the embedded MLflow store is the one in use, and no run has made it."""
-        return self.tracking_uri != self.embedded_uri or (self.root / "mlflow.db").exists()
+        made = any((self.root / name).exists() for name in ("mlflow.db", "backups"))
+        return made or self.tracking_uri != self.embedded_uri
 
     def lock(self, name: str) -> str:
         """The location of a lock among this folder's processes."""

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from clickmill.core.errors import UserError
 from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir
 from clickmill_cli.commands.lookup import local_time
 from clickmill_cli.terminal import Terminal, session
@@ -48,6 +49,12 @@ def up(
 def deploy(
     recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file.")],
     pool: Annotated[str, typer.Option(metavar="NAME", help="An existing Prefect work pool.")],
+    image: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME", help="For a pool of containers. Else launch.image, or the pool's own."
+        ),
+    ] = None,
     data: Data = None,
     settings: Settings = None,
     as_json: Json = False,
@@ -59,10 +66,14 @@ def deploy(
 
     with session(workdir) as terminal:
         loaded = load_recipe(recipe, data or [], settings or [])
-        join_running_prefect(terminal.workspace)
+        if not join_running_prefect(terminal.workspace):
+            raise UserError(
+                "There is no Prefect server to deploy to. Set PREFECT_API_URL, or use "
+                "`clickmill up`."
+            )
         from flows.deployments import deploy_to_pool
 
-        made = deploy_to_pool(terminal.workspace, loaded, pool)
+        made = deploy_to_pool(terminal.workspace, loaded, pool, image)
         if as_json:
             terminal.print_json(made)
         else:
@@ -146,9 +157,11 @@ def rollback(
 def _report_move(
     terminal: Terminal, event: str, name: str, move: "Move | None", as_json: bool
 ) -> None:
+    from clickmill.registry.database import back_up
     from clickmill.registry.lineage import describe_move
     from clickmill_cli.servers import announce
 
+    back_up(terminal.workspace)
     message = f"That version is the champion of {name} already."
     if move:
         message = f"The champion of {name} is now version {move.version}"

@@ -106,14 +106,18 @@ def migration_lock(workspace: Workspace) -> AbstractContextManager[None]:
 
 
 def join_running_prefect(workspace: Workspace) -> bool:
-    """Point Prefect's client at the user's server or at ``clickmill up``, if there is one."""
-    if not os.environ.get("PREFECT_API_URL"):
-        if not os.path.exists(workspace.lock("serving")) or not is_held(workspace.lock("serving")):
-            return False
+    """Choose a server: ``PREFECT_API_URL``, else ``clickmill up``, else the user's profile."""
+    serving = workspace.lock("serving")
+    if not os.environ.get("PREFECT_API_URL") and os.path.exists(serving) and is_held(serving):
         environment.use_embedded_prefect(workspace)
         os.environ["PREFECT_API_URL"] = workspace.address("prefect_api")
         if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
             os.environ.setdefault("PREFECT_API_AUTH_STRING", password)
+    if not (address := os.environ.get("PREFECT_API_URL") or environment.prefect_profile_url()):
+        return False
+    os.environ["PREFECT_API_URL"] = address
+    if environment.is_prefect_cloud(address):
+        os.environ.pop("PREFECT_API_AUTH_STRING", None)  # It would take the place of the key.
     return True
 
 

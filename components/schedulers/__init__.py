@@ -15,8 +15,15 @@ from clickmill.runtime.agent import LEAST_GRACE_SECONDS
 #: "broken": it has lost a node, and the others run on. "ending": it was told to stop, and some
 #: process may still be writing.
 Phase = Literal["queued", "running", "broken", "ending", "done", "failed", "cancelled"]
+#: Not those that name a file, such as AWS_CA_BUNDLE: a container needs a mount and its own path.
 _PLAIN_S3_SETTINGS = (
     "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_REQUEST_CHECKSUM_CALCULATION",
+    "AWS_RESPONSE_CHECKSUM_VALIDATION",
+    "AWS_S3_US_EAST_1_REGIONAL_ENDPOINT",
+    "AWS_USE_DUALSTACK_ENDPOINT",
+    "AWS_USE_FIPS_ENDPOINT",
     "AWS_REGION",
     "AWS_DEFAULT_REGION",
     "AWS_EC2_METADATA_DISABLED",

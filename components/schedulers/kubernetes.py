@@ -67,7 +67,10 @@ class Kubernetes:
         found, pods = self._read(), self._pods()
         state = (found or {}).get("status", {}).get("state", {})
         phase = _PHASES.get(state.get("phase", "Pending"), "failed") if found else "cancelled"
-        status = Status(phase, _reason(pods) or state.get("reason", ""))
+        if phase == "running" and any(pod.status.phase == "Pending" for pod in pods):
+            phase = "queued"
+        reason = _reason(pods) or state.get("reason", "")
+        status = Status(phase, reason or (self._warning() if phase == "queued" else ""))
         # Volcano calls a job over as soon as it has asked its pods to go.
         if not status.alive and any(pod.status.phase == "Running" for pod in pods):
             return Status("ending")
@@ -114,6 +117,20 @@ class Kubernetes:
         with self._explained():
             core = client.CoreV1Api(self._client)
             return core.list_namespaced_pod(self._namespace, label_selector=ours, **_PATIENCE).items
+
+    def _warning(self) -> str:
+        """The latest warning about the job or its pod group: a quota, a queue, a refused pod."""
+        try:
+            events = client.CoreV1Api(self._client).list_namespaced_event(
+                self._namespace, field_selector="type=Warning", **_PATIENCE
+            )
+        except (ApiException, HTTPError):
+            return "its events cannot be read; grant the role in infra/kubernetes/worker.yaml"
+        ours = [
+            e for e in events.items if (e.involved_object.name or "").startswith(self._job.name)
+        ]
+        ours.sort(key=lambda event: str(event.last_timestamp or event.event_time or ""))
+        return f"{ours[-1].reason}: {ours[-1].message}".rstrip(".") if ours else ""
 
     def _logs(self) -> dict[str, bytes]:
         """What can be had quickly, because a node that is gone must not hold up a cancel."""
@@ -179,6 +196,9 @@ def _reason(pods: list[Any]) -> str:
             state = container.state.waiting or container.state.terminated
             if state and state.reason not in (None, "Completed", "Error"):
                 return state.reason
+        for condition in pod.status.conditions or []:
+            if (condition.type, condition.status) == ("PodScheduled", "False"):
+                return f"{condition.reason}: {condition.message}".rstrip(".")
     return ""
 
 

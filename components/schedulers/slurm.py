@@ -69,18 +69,27 @@ class Slurm:
                 f"Slurm refused the job: {error} Change [launch] to suit the cluster; --dry-run "
                 "shows the script."
             ) from None
-        return answer.strip().partition(";")[0]
+        return answer.strip()
 
     def find(self) -> str | None:
-        return next((row[0] for row in self._queue()), None)
+        if not (named := self._job.launch.sbatch.get("clusters")):
+            return next((row[0] for row in self._queue()), None)
+        if named == "all":
+            listed = self._ask("sacctmgr", "-nP", "list", "clusters", "format=Cluster")
+            named = ",".join(listed.split())
+        for cluster in named.split(","):
+            for row in self._queue(f"--clusters={cluster}"):
+                return f"{row[0]};{cluster}"
+        return None
 
     def status(self, handle: str) -> Status:
-        for number, state, reason in self._queue():
-            if number == handle:
+        job, where = _parts(handle)
+        for number, state, reason in self._queue(*where):
+            if number == job:
                 return _status(state, reason)
         # The controller forgets a job some minutes after its end.
         try:
-            state = self._ask("sacct", "-nPX", f"--jobs={handle}", "--format=State")
+            state = self._ask("sacct", *where, "-nPX", f"--jobs={job}", "--format=State")
         except Unanswered:
             state = ""
         status = _status(state.split()[0], "") if state.strip() else None
@@ -88,10 +97,12 @@ class Slurm:
 
     def terminate(self, handle: str) -> None:
         # A plain scancel kills after the cluster's KillWait.
-        self._ask("scancel", "--quiet", "--signal=TERM", handle)
+        job, where = _parts(handle)
+        self._ask("scancel", *where, "--quiet", "--signal=TERM", job)
 
     def cancel(self, handle: str) -> None:
-        self._ask("scancel", "--quiet", handle)
+        job, where = _parts(handle)
+        self._ask("scancel", *where, "--quiet", job)
 
     def collect(self, handle: str) -> None:
         folder = Path(self._job.local_folder)
@@ -150,10 +161,11 @@ class Slurm:
         launch = self._job.launch
         return {"NVIDIA_VISIBLE_DEVICES": "all"} if launch.image and launch.gpus else {}
 
-    def _queue(self) -> list[list[str]]:
+    def _queue(self, *where: str) -> list[list[str]]:
         which = ("--me", "--all", "--states=all", f"--name={self._job.name}")
-        rows = self._ask("squeue", *which, "--noheader", "--format=%i|%T|%r")
-        return [row.split("|", 2) for row in rows.splitlines()]
+        rows = self._ask("squeue", *where, *which, "--noheader", "--format=%i|%T|%r")
+        # With --clusters, a line "CLUSTER: name" comes first.
+        return [row.split("|", 2) for row in rows.splitlines() if "|" in row]
 
     def _ask(self, *command: str, folder: Path | None = None) -> str:
         kept = (*_KEPT, *self._job.launch.secrets)
@@ -172,6 +184,12 @@ class Slurm:
         if done.returncode:
             raise Unanswered("; ".join(done.stderr.strip().splitlines()[-3:]) + ".")
         return done.stdout
+
+
+def _parts(handle: str) -> tuple[str, list[str]]:
+    """A job's number, and the option that leads to its cluster. sbatch prints "NUMBER;CLUSTER"."""
+    number, _, cluster = handle.partition(";")
+    return number, [f"--clusters={cluster}"] if cluster else []
 
 
 def _status(state: str, reason: str) -> Status:

@@ -10,7 +10,7 @@ metadata:
   name: launch-jobs
 rules:
   - { apiGroups: [batch.volcano.sh], resources: [jobs], verbs: [create, get, delete] }
-  - { apiGroups: [""], resources: [pods], verbs: [list] }
+  - { apiGroups: [""], resources: [pods, events], verbs: [list] }
   - { apiGroups: [""], resources: [pods/log], verbs: [get] }
 ---
 apiVersion: rbac.authorization.k8s.io/v1

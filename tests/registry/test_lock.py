@@ -1,39 +1,48 @@
 """The lock on a registered model's name, on a real MLflow store."""
 
 import threading
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from mlflow import MlflowClient
 
 from clickmill.registry import aliases, versions
-from clickmill.registry.versions import Lock, LockLost
+from clickmill.registry.lock import Lock, LockLost, locked
 from tests.commands import eventually
 
-LOCK = "ctr (clickmill lock)"
 
-
-@pytest.fixture(autouse=True)
-def short_lease(monkeypatch: pytest.MonkeyPatch) -> None:
+@pytest.fixture
+def short_lease(monkeypatch):
     """A lock lapses after five looks at it."""
-    monkeypatch.setattr(versions, "LOCK_SECONDS", 0.9)
+    monkeypatch.setattr("clickmill.registry.lock.LOCK_SECONDS", 0.9)
 
 
-def silent_holder(client: MlflowClient) -> Lock:
+def silent_holder(client):
     lock = Lock(client, "ctr")
     lock.acquire()
     return lock
 
 
-def test_a_live_holder_keeps_the_lock_however_slow(
-    client: MlflowClient, monkeypatch: pytest.MonkeyPatch
-) -> None:
+def test_contenders_take_turns_and_leave_no_tags(client, monkeypatch):
+    monkeypatch.setattr("clickmill.registry.lock._POLL_SECONDS", 0.01)
+    client.create_registered_model("ctr", {"count": "0"})
+
+    def count(_):
+        with locked(client, "ctr"):
+            seen = int(client.get_registered_model("ctr").tags["count"])
+            client.set_registered_model_tag("ctr", "count", str(seen + 1))
+
+    with ThreadPoolExecutor(4) as pool:
+        [*pool.map(count, range(24))]
+    assert client.get_registered_model("ctr").tags == {"count": "24"}
+
+
+def test_a_live_holder_keeps_the_lock_however_slow(client, short_lease, monkeypatch):
     waiting = MlflowClient(client.tracking_uri, client.tracking_uri)
     look, looks, beat = waiting.get_registered_model, [], client.set_registered_model_tag
     beaten = threading.Semaphore(0)
 
-    def look_after_a_beat(name: str) -> object:
+    def look_after_a_beat(name):
         # On a busy machine the heartbeat's thread may be late, which is not what this tests.
         if len(looks) < 15:
             assert beaten.acquire(timeout=60)
@@ -43,21 +52,21 @@ def test_a_live_holder_keeps_the_lock_however_slow(
     monkeypatch.setattr(waiting, "get_registered_model", look_after_a_beat)
     monkeypatch.setattr(client, "set_registered_model_tag", lambda *a: (beat(*a), beaten.release()))
     with ThreadPoolExecutor(1) as pool:
-        with versions.locked(client, "ctr") as lock:
+        with locked(client, "ctr") as lock:
             waiter = pool.submit(silent_holder, waiting)
             eventually(lambda: len(looks) >= 15 or waiter.done())
             lock.renew()
         waiter.result().release()
-    assert client.search_registered_models() == []
+    assert client.get_registered_model("ctr").tags == {}
 
 
 def test_a_holder_that_lost_the_lock_moves_nothing_and_spares_its_successor(
-    client: MlflowClient, add_version: Callable[..., str]
-) -> None:
+    client, add_version, short_lease
+):
     add_version("first")
     sleeper = silent_holder(client)
 
-    with versions.locked(client, "ctr") as successor:
+    with locked(client, "ctr") as successor:
         with pytest.raises(LockLost, match="another took its lock on ctr"):
             aliases.set_champion(sleeper, 1, "stale")
         sleeper.release()
@@ -65,48 +74,17 @@ def test_a_holder_that_lost_the_lock_moves_nothing_and_spares_its_successor(
         assert aliases.set_champion(successor, 1, "fresh").version == 1
 
 
-@pytest.mark.parametrize("late", ["waiter", "holder"])
-def test_a_late_attempt_to_end_a_lock_cannot_hit_the_next_one(
-    client: MlflowClient, monkeypatch: pytest.MonkeyPatch, late: str
-) -> None:
-    """The second of two waiters, or the holder, stalls between looking at the lock and acting."""
+def test_one_who_stalls_with_an_old_ticket_queues_up_again(client, short_lease, monkeypatch):
     slow = MlflowClient(client.tracking_uri, client.tracking_uri)
-    holder, winners = silent_holder(slow), []
+    write, winners, late = slow.set_registered_model_tag, [], Lock(slow, "ctr", owner="0")
 
-    def waiting_again(*details: object) -> None:
-        raise InterruptedError
+    def overtaken(name, key, value):
+        if key.startswith("clickmill.ticket.") and not winners:
+            winners.append(silent_holder(client))
+        write(name, key, value)
 
-    def overtaken(*names: str) -> None:
-        winners.append(silent_holder(client))
-        monkeypatch.setattr(slow, "create_registered_model", waiting_again)
-        client.rename_registered_model(*names)
-
-    monkeypatch.setattr(slow, "rename_registered_model", overtaken)
-    if late == "holder":
-        holder.release()
-    else:
-        with pytest.raises(InterruptedError):
-            silent_holder(slow)
-
-    (winner,) = winners
-    assert client.get_registered_model(LOCK).description == winner.owner
-
-
-def test_a_lock_that_release_0_1_0_left_lapses(client: MlflowClient) -> None:
-    client.create_registered_model(LOCK)
-    with versions.locked(client, "ctr") as lock:
-        assert client.get_registered_model(LOCK).description == lock.owner
-
-
-def test_a_lock_that_is_released_during_the_clash_is_taken(
-    client: MlflowClient, monkeypatch: pytest.MonkeyPatch
-) -> None:
-    create = client.create_registered_model
-
-    def clash(name: str, *details: object) -> None:
-        monkeypatch.setattr(client, "create_registered_model", create)
-        client.get_registered_model(name)
-
-    monkeypatch.setattr(client, "create_registered_model", clash)
-    with versions.locked(client, "ctr"):
-        assert len(client.search_registered_models()) == 1
+    monkeypatch.setattr(slow, "set_registered_model_tag", overtaken)
+    late.acquire()
+    late.renew()
+    with pytest.raises(LockLost):  # The two never held it at once.
+        winners[0].renew()

@@ -3,14 +3,15 @@
 import time
 
 from clickmill.config.recipe import parse_recipe
-from clickmill.registry import aliases, runs, series, versions
+from clickmill.registry import aliases, runs, series
 from clickmill.registry.lineage import holder_as_of
+from clickmill.registry.lock import locked
 from clickmill.registry.promotion import rollback, status_of
 from clickmill.registry.series import Point
 
 
 def promote(client, number, run_id=None):
-    with versions.locked(client, "ctr") as lock:
+    with locked(client, "ctr") as lock:
         return aliases.set_champion(lock, number, "better", run_id).time
 
 

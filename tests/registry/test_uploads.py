@@ -11,8 +11,8 @@ from mlflow import MlflowClient, MlflowException
 
 from clickmill.core.errors import GateError, UserError
 from clickmill.registry import artifacts, uploads
+from clickmill.registry.lock import LockLost
 from clickmill.registry.uploads import CheckpointRelay, MetricRelay
-from clickmill.registry.versions import LockLost
 from tasks.base import is_transient
 
 
