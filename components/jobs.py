@@ -230,8 +230,8 @@ def _watch(
             deadline = time.monotonic() + patience
         if status.phase == "queued":
             deadline = time.monotonic() + max(patience, _START_SECONDS)
-            waiting = waiting or Wait(str(launch), config.max_queue_minutes, told)
-            waiting.go_on(status.reason)
+            waiting = waiting or Wait(str(launch), config.max_queue_minutes, told, time.monotonic())
+            waiting.go_on(status.reason, time.monotonic())
         elif waiting:
             told.info(f"{launch} has started.")
             waiting = None

@@ -1,7 +1,6 @@
 """A job's wait in a scheduler's queue: saying why, telling of a long one, and giving up."""
 
-import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from clickmill.core.errors import JobError
 from clickmill.core.events import Events
@@ -15,13 +14,13 @@ class Wait:
     job: str
     limit_minutes: float | None
     events: Events
-    _began: float = field(default_factory=time.monotonic)
+    began: float
     _reason: str | None = None
     _times_told: int = 0
 
-    def go_on(self, reason: str) -> None:
+    def go_on(self, reason: str, now: float) -> None:
         """Call this whenever the job is found queued. Raises ``JobError`` at the limit."""
-        minutes, why = (time.monotonic() - self._began) / 60, f": {reason}." if reason else "."
+        minutes, why = (now - self.began) / 60, f": {reason}." if reason else "."
         if reason != self._reason:
             self.events.info(f"{self.job} is queued{why}")
             self._reason = reason

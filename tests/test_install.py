@@ -73,6 +73,17 @@ def test_pip_install_of_the_last_commit_runs_the_demo(scratch):
     check_demo(environment, scratch / "project")
 
 
+@pytest.mark.long
+def test_the_lowest_versions_that_we_admit_run_the_demo(scratch):
+    uv, environment = shutil.which("uv", path=Path(sys.executable).parent), scratch / "environment"
+    run(uv, "venv", "--python", sys.executable, environment, cwd=scratch)
+    lowest = ("--resolution", "lowest-direct", "--compile-bytecode", "--python", environment)
+    extras = (f"--extra={name}" for name in ("dask", "delta", "kubernetes", "onnx", "s3"))
+    run(uv, "pip", "install", *lowest, *extras, "-r", CHECKOUT / "pyproject.toml", cwd=scratch)
+    run(uv, "pip", "install", "--no-deps", "--python", environment, CHECKOUT, cwd=scratch)
+    check_demo(environment, scratch / "project")
+
+
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])
 @pytest.mark.parametrize("machine", ["x86_64", "aarch64"])
 def test_the_lock_file_has_one_plain_pin_for_each_requirement(python, machine):

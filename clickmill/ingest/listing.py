@@ -111,7 +111,9 @@ class Lister:
         self._listed.add(folder)
         for match in filter(None, map(_TABLE_PART.match, objects)):
             self._inside.setdefault(f"{match[1]}/{match[2]}", []).append(match[3] or "/")
-        wanted = _as_regex(pattern)
+        # As on a disk, a name that exists is no pattern.
+        named = re.compile(f"{re.escape(_in_full(pattern))}(/.*)?", re.DOTALL)
+        wanted = named if any(map(named.fullmatch, objects)) else _as_regex(pattern)
         return [
             address
             for address in filter(wanted.fullmatch, objects)
@@ -161,7 +163,7 @@ def fixed_folder(pattern: str) -> str:
     whole = _in_full(pattern)
     if urls.is_web(pattern) or os.path.exists(pattern):
         return whole
-    fixed = re.split(r"[*?]" if urls.is_remote(pattern) else r"[*?[]", pattern)[0]
+    fixed = re.split(r"[*?[]", pattern)[0]
     if fixed == pattern:
         return whole
     if not urls.is_remote(pattern):
@@ -195,13 +197,17 @@ def _as_regex(pattern: str) -> re.Pattern[str]:
     """Matches what the pattern names, and everything under that."""
     folder = fixed_folder(pattern)
     marks = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    sets = "" if urls.is_remote(pattern) else r"|\[!?[^]/]+\]"
-    words = re.split(rf"(\*\*/|\*\*|\*|\?{sets})", _in_full(pattern)[len(folder) :])
+    words = re.split(r"(\*\*/|\*\*|\*|\?|\[!?[^]/]+\])", _in_full(pattern)[len(folder) :])
     rest = (
-        marks.get(word, word.replace("[!", "[^")) if number % 2 else re.escape(word)
+        marks.get(word) or _as_set(word) if number % 2 else re.escape(word)
         for number, word in enumerate(words)
     )
     return re.compile(f"{re.escape(folder)}{''.join(rest)}(/.*)?", re.DOTALL)
+
+
+def _as_set(word: str) -> str:
+    members = "-".join(map(re.escape, word[1:-1].removeprefix("!").split("-")))
+    return f"[^/{members}]" if word[1] == "!" else f"[{members}]"
 
 
 def _in_table(table: Table, pattern: str) -> list[File]:

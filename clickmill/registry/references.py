@@ -9,7 +9,7 @@ from mlflow.entities.model_registry import ModelVersion
 
 from clickmill.core.errors import UserError
 from clickmill.registry import artifacts, versions
-from clickmill.registry.aliases import CHAMPION
+from clickmill.registry.aliases import CHALLENGER, CHAMPION
 from clickmill.registry.client import check_format, equals, ignoring
 
 #: Where in a run the export's own files are. The folder above them is the MLflow model.
@@ -48,7 +48,10 @@ def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION)
             raise _no_model(name)
         number = newest[0].version
     elif number is None:
-        number = version_with_alias(client, name, alias or default_alias).version
+        alias = alias or default_alias
+        number = version_with_alias(client, name, alias).version
+        if alias == CHALLENGER and alias not in versions.aliases(client, name):
+            raise UserError(f"No version of {name} has the alias {alias}.")
     return of_version(client, name, int(number))
 
 

@@ -68,3 +68,30 @@ spec:
             - { name: auth, mountPath: /etc/clickmill }
       volumes:
         - { name: auth, configMap: { name: mlflow-auth } }
+---
+# Never due. After an upgrade of the image: kubectl create job --from=cronjob/mlflow-upgrade NAME
+apiVersion: batch/v1
+kind: CronJob
+metadata:
+  name: mlflow-upgrade
+spec:
+  schedule: "@yearly"
+  suspend: true
+  jobTemplate:
+    spec:
+      backoffLimit: 0
+      template:
+        spec:
+          restartPolicy: Never
+          automountServiceAccountToken: false
+          securityContext:
+            { runAsNonRoot: true, runAsUser: 10001, seccompProfile: { type: RuntimeDefault } }
+          containers:
+            - name: upgrade
+              image: clickmill
+              args: [mlflow, db, upgrade, "postgresql+psycopg2://clickmill@postgres:5432/mlflow"]
+              envFrom: [{ configMapRef: { name: clients } }]
+              env:
+                - name: PGPASSWORD
+                  valueFrom: { secretKeyRef: { name: clickmill, key: POSTGRES_PASSWORD } }
+              securityContext: { allowPrivilegeEscalation: false, capabilities: { drop: [ALL] } }

@@ -187,6 +187,14 @@ def test_a_pod_says_why_it_waits_and_keeps_a_deleted_job_alive(tmp_path, kube):
         kube.ctl("patch", "pod", f"{name}-node-0-0", *patch)
         return scheduler.status(name)
 
+    refusal = {"type": "Warning", "reason": "FailedCreate", "message": "exceeded quota"}
+    about = {"kind": "Job", "name": name, "namespace": recipe.launch.namespace}
+    event = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": name}}
+    kube.ctl("create", "-f", "-", send=event | refusal | {"involvedObject": about})
+    assert scheduler.status(name) == Status("queued", "FailedCreate: exceeded quota")
+    no_room = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
+    conditions = [no_room | {"message": "Insufficient nvidia.com/gpu."}]
+    assert report({"conditions": conditions}).reason == "Unschedulable: Insufficient nvidia.com/gpu"
     waiting = {"name": "node-0", "state": {"waiting": {"reason": "ImagePullBackOff"}}}
     assert report({"containerStatuses": [waiting]}) == Status("queued", "ImagePullBackOff")
     scheduler.cancel(name)

@@ -88,9 +88,38 @@ def test_a_day_in_the_queue_is_no_hang(run):
     said = [
         "Submitted Slurm job 7.",
         "Slurm job 7 is queued: Priority.",
+        *(f"Slurm job 7 has been queued for {30 * 2**n} minutes: Priority." for n in range(5)),
         "Slurm job 7 has started.",
     ]
     assert run.said == said
+
+
+def test_a_job_that_waits_past_its_limit_is_cancelled(run):
+    with pytest.raises(JobError, match=r"max_queue_minutes \(5\), and is cancelled: Priority"):
+        run("queued", settings=["launch.max_queue_minutes=5"])
+    assert run.scheduler.calls == ["submit", "cancel", "collect"]
+
+
+def test_a_slurm_job_is_followed_to_its_cluster(tmp_path, monkeypatch):
+    """The commands answer as Slurm's manual says, and only for the cluster that has the job."""
+    script = """#!/bin/sh
+echo "${0##*/} $*" >> "${0%/*}/calls"
+case "${0##*/} $*" in
+    sbatch*) echo "41;west" ;;
+    "squeue --clusters=west"*) printf 'CLUSTER: west\\n41|PENDING|Resources\\n' ;;
+esac
+"""
+    for name in ("sbatch", "squeue", "scancel"):
+        (tmp_path / name).write_text(script)
+        (tmp_path / name).chmod(0o755)
+    monkeypatch.setenv("PATH", str(tmp_path))
+    recipe = load_recipe(settings=[*SLURM, 'launch.sbatch={clusters="east,west"}'])
+    spec = Spec("train", recipe, str(tmp_path), str(tmp_path / "attempt"))
+    slurm = jobs.scheduler_for(jobs.Job("ours", recipe.launch, spec.path("jobs", "1")))
+    handle = slurm.submit(jobs.stage_app(spec, spec.path("jobs", "1")))
+    assert (slurm.find(), slurm.status(handle)) == (handle, Status("queued", "Resources"))
+    slurm.cancel(handle)
+    assert (tmp_path / "calls").read_text().endswith("scancel --clusters=west --quiet 41\n")
 
 
 def test_a_running_job_that_says_nothing_is_cancelled(run):
