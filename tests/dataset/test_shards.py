@@ -62,5 +62,5 @@ def test_a_shard_that_is_gone_or_cut_off_is_named(real, tmp_path):
             (tmp_path / "one" / "0.arrow").write_bytes(content)
         shards.prefetch([])
         shards.prefetch([0])
-        with pytest.raises(DamagedError, match=r"0\.arrow is gone or damaged"):
+        with pytest.raises(DamagedError, match=r"0\.arrow is (missing|damaged)"):
             shards.read(0)

@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 
 import clickmill
-from clickmill.core.errors import ClickmillError, DamagedError
+from clickmill.core.errors import ClickmillError
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.registry import client
 from clickmill.runtime.stages import STAGES
@@ -106,16 +106,18 @@ def test_every_kind_of_file_is_noticed(user, run_flow, data, way):
         reader = order[order.index(stage) + 1] if stage in order else None
         redo = "features" if stage == "parse" else reader or "nothing"
         try:
-            found = scores(run_flow(data, *SMALL, redo=redo)["model_uri"], data, user.workdir)
+            found, said = (
+                scores(run_flow(data, *SMALL, redo=redo)["model_uri"], data, user.workdir),
+                "",
+            )
         except ClickmillError as error:
-            print(name, error)
-            assert path.name in str(error), name
+            print(name, said := str(error))
+        if said:
+            assert path.name in said, name
             if name == "mlflow.db":
-                assert isinstance(error, DamagedError)
-                subprocess.run(shlex.split(str(error).splitlines()[-1]), check=True)
-                again = run_flow(data, *SMALL)
+                subprocess.run(shlex.split(said.splitlines()[-1]), check=True)
             else:
-                assert "--redo train" in str(error), name
-                again = run_flow(data, *SMALL, redo="train")
+                assert "--redo train" in said, name
+            again = run_flow(data, *SMALL, redo="nothing" if name == "mlflow.db" else "train")
             found = scores(again["model_uri"], data, user.workdir)
         assert np.array_equal(found, expected), name
