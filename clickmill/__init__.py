@@ -1,14 +1,15 @@
 """Raw click logs in; a registered, quantized click-through-rate model out."""
 
 import os
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 from clickmill.core import __version__ as __version__
 
 if TYPE_CHECKING:
     from clickmill.export.scoring import Scorer
 
-__all__ = ["load"]
+__all__ = ["load", "run"]
 
 
 def load(
@@ -26,3 +27,21 @@ def load(
 
     with export_at(os.fspath(uri), Workspace.current(workdir)) as folder:
         return open_export(folder)
+
+
+def run(
+    recipe: str | os.PathLike[str] | None = None,
+    *,
+    data: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None = None,
+    settings: Mapping[str, Any] | Sequence[str] | None = None,
+    promote: bool = False,
+    workdir: str | os.PathLike[str] | None = None,
+) -> dict[str, Any]:
+    """Do what ``clickmill run --json`` does, show its progress, and return its object.
+
+    ``settings`` are ``{"train.epochs": 2}`` or ``["train.epochs=2"]``. A failed run raises its
+    message: as a ``ValueError`` if the input is wrong. An interrupt stops the run's workers.
+    """
+    from clickmill.runtime.calling import call_run
+
+    return call_run(recipe, data, settings, promote, workdir)

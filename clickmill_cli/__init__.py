@@ -6,7 +6,15 @@ from typing import Annotated
 import typer
 
 from clickmill import __version__
-from clickmill_cli.commands import Workdir, lookup, operating, preparing, running, scoring
+from clickmill_cli.commands import (
+    Workdir,
+    experiments,
+    lookup,
+    operating,
+    preparing,
+    running,
+    scoring,
+)
 
 app = typer.Typer(
     help="Raw click logs in; a registered, quantized click-through-rate model out.",
@@ -21,6 +29,7 @@ app = typer.Typer(
 for _command in (
     *(running.demo, running.run, running.backfill, running.plan, running.doctor),
     *(scoring.predict, scoring.serve, scoring.evaluate, scoring.export),
+    *(experiments.compare, experiments.sweep),
     *(preparing.init, preparing.download),
     *(lookup.runs, lookup.show, lookup.fetch),
     *(operating.up, operating.deploy),

@@ -11,7 +11,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Listener
 from clickmill.ingest.discovery import find_sources
-from clickmill.runtime.result import backfill_table, highlights
+from clickmill.runtime.result import backfill_table, highlights, sweep_table
 from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import Workspace
 from clickmill_cli.servers import prefect_for_one_run
@@ -53,6 +53,28 @@ def run_backfill(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: A
     terminal.print_fields(fields)
 
 
+def run_sweep(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) -> None:
+    with _flows_ready(terminal, recipe) as flows:
+        result = flows["sweep"](recipe=recipe, **choices)
+    if as_json:
+        terminal.print_json(result)
+        return
+    titles, *rows = sweep_table(result)
+    terminal.print()
+    terminal.print_table(titles, rows)
+    terminal.print()
+    best, file = result["best"], _short(result["recipe"])
+    terminal.print_fields(
+        {
+            "Best": f"trial {best['number']}, with a validation AUC of {best['val']['auc']:.4f}",
+            "Recipe": file,
+            "Chart": _short(result["chart"]),
+            "Run": result["mlflow_run_id"],
+            "Next": shlex.join(["clickmill", "run", file]),
+        }
+    )
+
+
 @contextmanager
 def _flows_ready(terminal: Terminal, recipe: Recipe) -> Iterator[dict[str, Callable[..., Any]]]:
     """Gives the flows by name. They are imported while the Prefect server starts."""
@@ -61,12 +83,13 @@ def _flows_ready(terminal: Terminal, recipe: Recipe) -> Iterator[dict[str, Calla
         from clickmill.registry.client import connect
         from flows.backfill import backfill
         from flows.pipeline import pipeline
+        from flows.sweep import sweep
         from tasks.base import viewer
 
         connect(workspace).get_experiment_by_name(recipe.name)
         wait_for_prefect()
         viewer.set(listener)
-        yield {"pipeline": pipeline, "backfill": backfill}
+        yield {"pipeline": pipeline, "backfill": backfill, "sweep": sweep}
 
 
 def _summarize(terminal: Terminal, recipe: Recipe, result: dict[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """Reusing or running one stage, in this process or as a TorchX job."""
 
+import threading
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -22,10 +23,12 @@ def execute(
     outputs: Mapping[str, Output],
     listener: Listener = lambda event: None,
     redo: str | None = None,
+    stopping: threading.Event | None = None,
 ) -> Output:
     """Return the stage's output, given the outputs of the stages before it.
 
     The listener is called in this thread. Any exception here, a signal's too, stops the job.
+    Another thread can do that with ``stopping``.
     """
     if stage == "preprocess":
         recipe = with_id_rule(recipe, store, sources, redo is not None, Events(listener=listener))
@@ -39,7 +42,7 @@ def execute(
             from components.jobs import run_job
 
             with storage.explain_full_disk(folder):
-                result = run_job(spec, listener)
+                result = run_job(spec, listener, stopping=stopping)
         else:
             result = to_record(stage_function(name)(spec, logged_events(folder, listener)))
         return {"inputs": {need: output.id for need, output in needs.items()}, **result}

@@ -5,6 +5,7 @@ run find it. The name is written there before the job is submitted, and the hand
 """
 
 import os
+import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
@@ -156,7 +157,10 @@ class Launch:
 
 
 def run_job(
-    spec: Spec, listener: Listener, make_app: Callable[[Spec, str], AppDef] = stage_app
+    spec: Spec,
+    listener: Listener,
+    make_app: Callable[[Spec, str], AppDef] = stage_app,
+    stopping: threading.Event | None = None,
 ) -> dict[str, Any]:
     """Run the stage to its end, and return the body of its manifest."""
     config, reader = spec.recipe.launch, EventReader(spec.folder)
@@ -164,6 +168,8 @@ def run_job(
     told = Events(listener=listener)
 
     def relay(**marks: bool) -> bool:
+        if stopping and stopping.is_set():
+            raise KeyboardInterrupt
         events = reader.poll()
         for event in events:
             place = {"location": spec.path(event["path"])} if "path" in event else {}

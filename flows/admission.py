@@ -2,14 +2,17 @@
 
 import logging
 import os
+import re
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
+from datetime import date
 from operator import attrgetter
+from typing import Any
 from uuid import UUID
 
 from mlflow import MlflowException
-from prefect import get_client, get_run_logger
+from prefect import get_client, get_run_logger, runtime
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
@@ -43,14 +46,33 @@ class Ticket:
     link: str
 
 
+def flow_options(kind: str = "") -> dict[str, Any]:
+    """Those of every flow. Prefect's own check of the form would end in a long traceback."""
+
+    def name() -> str:
+        given = runtime.flow_run.parameters.get("recipe")
+        values = given.model_dump(mode="json") if isinstance(given, Recipe) else given or {}
+        day = str(values.get("data", {}).get("as_of") or date.today())[:10]
+        words = " ".join(filter(None, (str(values.get("name", Recipe().name)), kind, day)))
+        return re.sub(r"[/%&><]", "", words)
+
+    return {"flow_run_name": name, "persist_result": False, "validate_parameters": False}
+
+
+def read_form(recipe: Recipe | dict[str, Any]) -> Recipe:
+    """A deployment's run gets its recipe as plain values. Call this first."""
+    for logger in ("prefect.flow_runs", "prefect.task_runs"):
+        logging.getLogger(logger).addFilter(_without_needless_traceback)
+        logging.getLogger(logger).addFilter(_without_crash_on_cancel)
+    return recipe if isinstance(recipe, Recipe) else parse_recipe(recipe, "the form")
+
+
 def admit(recipe: Recipe) -> Ticket:
     """Begin the present flow run. Raises ``UserError`` if its form holds what it may not."""
     context = FlowRunContext.get()
     assert context is not None
     assert context.flow_run is not None
     flow_run, workspace = context.flow_run, environment.prepare()
-    for logger in ("prefect.flow_runs", "prefect.task_runs"):
-        logging.getLogger(logger).addFilter(_without_needless_traceback)
     trigger: Trigger = "command"
     if flow_run.deployment_id is not None:
         trigger = "schedule" if flow_run.auto_scheduled else "deployment"
@@ -130,4 +152,14 @@ def _say_waiting() -> None:
 def _without_needless_traceback(record: logging.LogRecord) -> bool:
     if record.exc_info and isinstance(record.exc_info[1], ClickmillError):
         record.exc_info = None
+    return True
+
+
+def _without_crash_on_cancel(record: logging.LogRecord) -> bool:
+    """Prefect ends a cancelled run with SIGTERM, which its engine then reports as a crash."""
+    if not re.match("Crash detected|Finished in state Crashed", record.getMessage()):
+        return True
+    with suppress(Exception), get_client(sync_client=True) as client:
+        state = client.read_flow_run(UUID(str(getattr(record, "flow_run_id", "")))).state
+        return not (state and (state.is_cancelling() or state.is_cancelled()))
     return True

@@ -12,7 +12,7 @@ from clickmill.core.events import Events
 from clickmill.registry import runs
 from clickmill.runtime.backfill import Night, Outcome, check_backfill
 from clickmill.runtime.run import Run
-from flows import admission
+from flows import admission, parse_day
 from flows.pipeline import make_model
 from tasks.backfill import check_last_day, find_first_night, find_outcome, score_next_day, sum_up
 from tasks.base import Watcher
@@ -20,7 +20,7 @@ from tasks.inputs import find_data
 from tasks.recording import close_record, failure_announced, failure_recorded, open_record
 
 
-@flow(name="clickmill-backfill", persist_result=False)
+@flow(name="clickmill-backfill", **admission.flow_options("backfill"))
 def backfill(
     *, from_day: date, to_day: date, promote: bool = False, recipe: Recipe
 ) -> dict[str, Any]:
@@ -32,6 +32,8 @@ def backfill(
         promote: Let each new version replace the champion, if it is no worse.
         recipe: Every setting of the runs. Paths must be absolute here.
     """
+    recipe = admission.read_form(recipe)
+    from_day, to_day = (parse_day(*each) for each in (("from_day", from_day), ("to_day", to_day)))
     with failure_announced(recipe.name):
         ticket = admission.admit(recipe)
         check_backfill(from_day, to_day, recipe)

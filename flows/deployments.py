@@ -1,4 +1,4 @@
-"""A recipe as Prefect deployments: one for its runs, and one for backfills."""
+"""A recipe as Prefect deployments: one each for its runs, its backfills and its sweeps."""
 
 import os
 from datetime import UTC, datetime
@@ -25,6 +25,7 @@ from clickmill.storage.workspace import Workspace, without_password
 from flows.admission import ui_address
 from flows.backfill import backfill
 from flows.pipeline import pipeline
+from flows.sweep import sweep
 
 
 def deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
@@ -50,6 +51,19 @@ def backfill_deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
         version=__version__,
         description=f"Trains `{recipe.name}` on a range of past days, one after another.",
         parameters={"recipe": recipe.model_dump(mode="json"), "promote": False},
+        entrypoint_type=EntrypointType.MODULE_PATH,
+        **options,
+    )
+
+
+def sweep_deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
+    """The sweep with this recipe, not yet registered."""
+    return RunnerDeployment.from_flow(
+        sweep,
+        name=f"{recipe.name}-sweep",
+        version=__version__,
+        description=f"Searches for better settings of `{recipe.name}`, and registers nothing.",
+        parameters={"recipe": recipe.model_dump(mode="json"), "trials": 20, "parallel": 1},
         entrypoint_type=EntrypointType.MODULE_PATH,
         **options,
     )
@@ -106,11 +120,13 @@ def deploy_to_pool(
     made = deployment_for(recipe, **options).apply()
     drop_old_schedules(cast(UUID, made), recipe)
     backfills = backfill_deployment_for(recipe, **options).apply()
+    sweeps = sweep_deployment_for(recipe, **options).apply()
     return {
         "deployment": f"{pipeline.name}/{recipe.name}",
         "id": str(made),
         "url": deployment_link(workspace, made),
         "backfill_url": deployment_link(workspace, backfills),
+        "sweep_url": deployment_link(workspace, sweeps),
         "workdir": str(workspace.root),
     }
 

@@ -31,7 +31,7 @@ _MEASURING = (stages.features, stages.train, stages.evaluate, stages.quantize)
 _CATCHING_UP = (stages.held_out, stages.catch_up)
 
 
-@flow(name="clickmill", persist_result=False)
+@flow(name="clickmill", **admission.flow_options())
 def pipeline(
     *, promote: bool = False, redo: Redo = "nothing", until: Until = "register", recipe: Recipe
 ) -> dict[str, Any] | State:
@@ -43,6 +43,7 @@ def pipeline(
         until: Stop after this stage.
         recipe: Every setting of the run. Paths must be absolute here.
     """
+    recipe = admission.read_form(recipe)
     with failure_announced(recipe.name), ExitStack() as held:
         ticket = admission.admit(recipe)
         if not held.enter_context(admission.turn(ticket, recipe)):
@@ -65,7 +66,10 @@ def pipeline(
         post_summary(run, result)
         if reason := result.get("nothing_new"):
             return Completed(name="NothingNew", message=reason, data=result)
-        return result
+        message = f"Stopped after {until}, as asked."
+        if result["model_uri"]:
+            message = f"{result['model_uri']}: {result['decision']}."
+        return Completed(message=message, data=result)
 
 
 def make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:

@@ -13,6 +13,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.metrics import Metrics
 from clickmill.dataset.days import days_covered, rows_of_days
 from clickmill.ingest.discovery import find_sources
+from clickmill.registry.pages import as_text
 from clickmill.runtime import backfill
 from clickmill.runtime.backfill import Night, Outcome
 from clickmill.runtime.comparison import measure_version
@@ -20,7 +21,6 @@ from clickmill.runtime.result import FORMAT_VERSION, backfill_table
 from clickmill.runtime.run import Run
 from clickmill.storage.store import Manifests
 from tasks.base import retrying_task
-from tasks.recording import as_text
 from tasks.stages import execute_stage
 
 _CHART = "backfill.svg"

@@ -1,7 +1,6 @@
 """The tasks that begin and end a flow run's records in MLflow and Prefect."""
 
 import logging
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import asdict
@@ -24,6 +23,7 @@ from clickmill.registry.client import Denied, connect
 from clickmill.registry.database import back_up
 from clickmill.registry.gc import SHARED_STORE, collect
 from clickmill.registry.lineage import holder_as_of, write_lineage, write_recipe
+from clickmill.registry.pages import as_text
 from clickmill.runtime.result import highlights
 from clickmill.runtime.run import Run, Trigger
 from clickmill.storage.workspace import Journal
@@ -93,7 +93,8 @@ def close_record(run: Run, settled: str | None) -> None:
         run.client.set_tag(run.mlflow_run_id, runs.SETTLED, settled)
     run.client.set_terminated(run.mlflow_run_id, "FINISHED")
     run.journal.write(state="finished")
-    back_up(run.workspace)
+    if run.trigger != "sweep":
+        back_up(run.workspace)
     for downloads in (str(run.journal.folder / "downloads"), run.journal.shared_downloads):
         storage.remove(downloads)
 
@@ -139,11 +140,6 @@ def post_summary(run: Run, result: dict[str, Any]) -> None:
     table = [f"| {title} | {as_text(line)} |" for title, line in highlights(result).items()]
     markdown = "\n".join([" · ".join(links), "", "| Result | |", "|---|---|", *table])
     create_markdown_artifact(markdown, key="summary", description=as_text(run.recipe.name))
-
-
-def as_text(text: str) -> str:
-    """One line of Markdown that shows this text as it is."""
-    return re.sub(r"[\\`*_\[\]<>|&~]", r"\\\g<0>", " ".join(text.split()))
 
 
 @retrying_task

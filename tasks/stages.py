@@ -14,6 +14,7 @@ from clickmill.dataset.days import describe_splits
 from clickmill.ingest.rejects import REJECTS_FILE
 from clickmill.registry import aliases, artifacts, references, runs, versions
 from clickmill.registry.aliases import CHAMPION
+from clickmill.registry.pages import log_datasets, version_description
 from clickmill.registry.uploads import (
     RESUME,
     CheckpointRelay,
@@ -22,11 +23,12 @@ from clickmill.registry.uploads import (
     upload_checkpoint,
     upload_model,
 )
-from clickmill.runtime.comparison import decide, write_report
+from clickmill.runtime.comparison import decide
 from clickmill.runtime.dask_cluster import cluster_for
 from clickmill.runtime.id_rule import with_id_rule
 from clickmill.runtime.plausibility import no_good, too_good
-from clickmill.runtime.result import Registration
+from clickmill.runtime.reporting import write_report
+from clickmill.runtime.result import Registration, highlights, result_of
 from clickmill.runtime.run import Outputs, Run, with_indexes
 from clickmill.runtime.stages import stage_key
 from clickmill.storage.event_log import EventReader
@@ -58,6 +60,7 @@ def features(run: Run, outputs: Outputs, redo: bool) -> Output:
         for line in describe_splits(manifest, run.sources):
             Events(listener=Watcher("features")).info(line)
         run.log_metrics("rows", manifest.rows)
+        log_datasets(run.client, run.mlflow_run_id, run.recipe, manifest, run.sources)
         run.log_metrics("table", {"rows": sum(manifest.tables.values())})
     _warn("features", too_good(run, {**outputs, "features": output}))
     return output
@@ -173,6 +176,11 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
         decision=decision,
     )
     run.journal.write(registration=asdict(result))
+    if not result.reused:
+        text = version_description(
+            highlights(result_of(run)), run.link(), run.link("/artifacts/report.html")
+        )
+        client.update_model_version(name, str(number), text)
     watcher.announce("reused" if result.reused else "done", result.seconds)
     return result
 

@@ -20,6 +20,7 @@ from clickmill.config.launch import LaunchConfig
 from clickmill.config.model import HEAD_SIZE, ModelConfig, anchor_import_path, read_source
 from clickmill.config.operations import PromotionConfig, RetentionConfig, ScheduleConfig
 from clickmill.config.section import Section
+from clickmill.config.sweep import SweepConfig
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.schema import Schema
@@ -30,6 +31,8 @@ _CHECKPOINT_KEYS = ("resume_from", "warm_start")
 
 class Recipe(Section):
     """Everything that a run needs to know."""
+
+    most_changed = ("train", "model", "data", "features", "launch")
 
     version: int = Field(default=1, ge=1, le=1, description="Version of the recipe format.")
     name: str = Field(
@@ -49,6 +52,7 @@ class Recipe(Section):
     schedule: ScheduleConfig = Field(default=ScheduleConfig(), title="[schedule]")
     promotion: PromotionConfig = Field(default=PromotionConfig(), title="[promotion]")
     retention: RetentionConfig = Field(default=RetentionConfig(), title="[retention]")
+    sweep: SweepConfig = Field(default=SweepConfig(), title="[sweep]")
 
     @field_validator("name")
     @classmethod

@@ -55,13 +55,24 @@ def changed_settings(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> li
     return [key for key in {**wanted, **stored} if stored.get(key, ...) != wanted.get(key, ...)]
 
 
+def _order_form(schema: dict[str, Any], section: Any) -> None:
+    """Prefect's form shows fields by their ``position``."""
+    order = [*dict.fromkeys([*section.most_changed, *schema["properties"]])]
+    fields = schema["properties"]
+    schema["properties"] = {name: fields[name] | {"position": n} for n, name in enumerate(order)}
+
+
 class Section(BaseModel):
     """Frozen settings that refuse unknown keys."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, allow_inf_nan=False, json_schema_extra=_order_form
+    )
 
     #: The section's name in a recipe, if any of its settings enter keys.
     section: ClassVar[str] = ""
+    #: Fields that come first in a form.
+    most_changed: ClassVar[tuple[str, ...]] = ()
     #: Fields that cannot change a stage's result, and so are in no stage key.
     unkeyed: ClassVar[frozenset[str]] = frozenset()
 

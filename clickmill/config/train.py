@@ -18,6 +18,7 @@ class TrainConfig(Section):
     """How the model is trained."""
 
     section = "train"
+    most_changed = ("epochs", "table_lr", "dense_lr", "batch_size", "warm_start")
     unkeyed = frozenset(
         {
             "checkpoint_every",

@@ -13,6 +13,13 @@ from clickmill.core.metrics import Metrics
 from clickmill.core.paired import Paired
 from clickmill.core.schema import Rows
 
+TITLES = {
+    "auc": "AUC",
+    "group_auc": "AUC within groups",
+    "logloss": "log loss",
+    "calibration": "calibration",
+}
+
 
 @dataclass(frozen=True)
 class Difference:
@@ -80,6 +87,34 @@ class Comparison:
             return None
         return Difference(both[0][metric], both[1][metric], paired.chance(metric))
 
+    def lines(self) -> list[dict[str, Any]]:
+        """Each difference that the rows can give, as records: overall, by label, by segment."""
+        places: list[tuple[int, Segment]] = [
+            (n, None) for n, _ in enumerate(self.spec.schema.labels)
+        ]
+        places += [(0, segment) for segment in self.spec.segments]
+        found = []
+        for label, segment in places:
+            for metric in ("auc", "group_auc", "logloss"):
+                if difference := self.difference(metric, label, segment):
+                    where = " = ".join(segment or ()) or self.spec.schema.labels[label] * bool(
+                        label
+                    )
+                    found.append(
+                        {
+                            "title": ", ".join(filter(None, (TITLES[metric], where))),
+                            "metric": metric,
+                            "label": self.spec.schema.labels[label],
+                            "segment": segment and [*segment],
+                            "rows": self.paired(label, segment).before["rows"],
+                            "first": difference.before,
+                            "second": difference.after,
+                            "difference": difference.change,
+                            "interval": difference.interval,
+                        }
+                    )
+        return found
+
     def estimate(self, whole: Metrics) -> Metrics:
         """The second model's metrics on the whole split, given those of the first.
 
@@ -97,3 +132,11 @@ class Comparison:
         if before.mean is None or after.mean is None or stderr is None:
             return None
         return Difference(before.mean, after.mean, stderr)
+
+
+def in_words(line: Mapping[str, Any]) -> str:
+    """Whether the second model is "better", "worse" or "not clearly different" in a line."""
+    low, high = line["interval"]
+    if low <= 0 <= high:
+        return "not clearly different"
+    return "better" if (low > 0) != (line["metric"] == "logloss") else "worse"

@@ -120,7 +120,11 @@ def review(
                 recent = [*recent, profile][-BASELINE_DAYS:]
         if whole and verdict != "broken":
             preceding = [profile] if shifted else [*preceding, profile][-BASELINE_DAYS:]
-        marks = {"whole": whole, "shifted": shifted} if day.by_time else {}
+        marks: dict[str, Any] = {"whole": whole, "shifted": shifted} if day.by_time else {}
+        if verdict == "known to the champion" and entry:
+            marks["earlier"] = entry.get("earlier") or {
+                k: entry[k] for k in ("verdict", "problems")
+            }
         entries.append(_entry(day, profile, verdict, problems) | marks)
 
     record = {

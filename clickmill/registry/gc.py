@@ -37,6 +37,7 @@ _STAGES = (
     "charts",
     "comparison",
     "baseline",
+    "importance",
     "leaks",
     "unseen",
     "profile",

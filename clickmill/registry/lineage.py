@@ -26,6 +26,7 @@ LINEAGE = "lineage.json"
 RECIPE = "recipe.toml"
 REPORT = "report.html"
 PROFILE = "data_profile.json"
+IMPORTANCE = "importance.json"
 _RECIPE_CRC = "clickmill.recipe_crc32"
 _PACKAGES = "clickmill torch torchrec fbgemm-gpu fbgemm-gpu-cpu torchx prefect mlflow pyarrow numpy"
 
@@ -51,7 +52,7 @@ def write_lineage(
         for stage, output in outputs.items()
     }
     record = {"format_version": FORMAT_VERSION, "files": files, "stages": stages}
-    artifacts.write_record(client, run_id, LINEAGE, record | {"packages": _packages()})
+    artifacts.write_record(client, run_id, LINEAGE, record | {"packages": packages()})
 
 
 def write_recipe(client: MlflowClient, run_id: str, text: str) -> None:
@@ -191,7 +192,7 @@ def _outline(run: Run, name: str, held: Mapping[str, int], known: Any = None) ->
     }
 
 
-def _packages() -> dict[str, str]:
+def packages() -> dict[str, str]:
     found = {"python": platform.python_version()}
     for package in _PACKAGES.split():
         with suppress(PackageNotFoundError):

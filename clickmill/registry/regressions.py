@@ -9,19 +9,13 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 from clickmill.config.operations import PromotionConfig
-from clickmill.core.differences import Comparison
+from clickmill.core.differences import TITLES, Comparison
 from clickmill.core.meter import Segment
 
 #: The most that an equally good candidate is stopped by each kind of test.
 _FALSE_ALARMS = 0.025
 #: With fewer of either class, the standard errors are themselves too uncertain.
 _FEWEST_OF_A_CLASS = 10
-_TITLES = {
-    "auc": "AUC",
-    "group_auc": "AUC within groups",
-    "logloss": "log loss",
-    "calibration": "calibration",
-}
 
 
 @dataclass(frozen=True)
@@ -68,6 +62,6 @@ def _failures(comparison: Comparison, tests: list[_Test], limits: PromotionConfi
             where = f" for {comparison.spec.schema.labels[test.label]}" if test.label else ""
             where += " in the segment {} = {}".format(*test.segment) if test.segment else ""
             yield (
-                f"{_TITLES[test.metric]} {found.after:.4f} against the champion's "
+                f"{TITLES[test.metric]} {found.after:.4f} against the champion's "
                 f"{found.before:.4f}{where}, on {rows:,} rows, is past promotion.{test.limit}"
             )

@@ -13,7 +13,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
-from clickmill.core.metrics import flatten
+from clickmill.core.metrics import flatten, metric_key
 from clickmill.registry.client import (
     FORMAT,
     FORMAT_VERSION,
@@ -40,6 +40,8 @@ AS_OF = "clickmill.as_of"
 #: The day of a backfill that the run stands for, and a hash of all that it was made from.
 BACKFILL_DAY = "clickmill.backfill_day"
 BACKFILL_KEY = "clickmill.backfill_key"
+#: The number of a sweep's trial, or "all" on the sweep's own run.
+TRIAL = "clickmill.trial"
 #: On a run that holds the champion's series: the number of its points.
 SERIES = "clickmill.series"
 #: The run that a checkpoint was fetched from, by the setting that named it.
@@ -90,7 +92,7 @@ def open_run(
 ) -> Run:
     """A new MLflow run, or the one that an earlier try of the flow run began on the same files."""
     experiment = experiment_id(client, workspace, recipe.name)
-    same = [key for key in (FLOW_RUN, DATA, BACKFILL_KEY) if key in tags]
+    same = [key for key in (FLOW_RUN, DATA, BACKFILL_KEY, TRIAL) if key in tags]
     run = next(search(client, recipe.name, *(tag_equals(key, tags[key]) for key in same)), None)
     if run is None:
         ours = {FORMAT: str(FORMAT_VERSION), "mlflow.user": user()}
@@ -121,6 +123,15 @@ def log_metrics(client: MlflowClient, run_id: str, prefix: str, values: Mapping[
         for key, value in flatten(prefix, values)
         if value is not None and math.isfinite(value) and known.get(key) != value
     ]
+    client.log_batch(run_id, metrics=metrics)
+
+
+def log_metrics_by_name(
+    client: MlflowClient, run_id: str, prefix: str, values: Mapping[str, float]
+) -> None:
+    """Log figures as ``PREFIX.NAME``, where the names are the user's own."""
+    now = int(time.time() * 1000)
+    metrics = [Metric(metric_key(prefix, name), value, now, 0) for name, value in values.items()]
     client.log_batch(run_id, metrics=metrics)
 
 

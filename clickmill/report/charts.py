@@ -15,7 +15,7 @@ from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Manifests, Output
 
 Series = tuple[Sequence[float], Sequence[float]]
-_COLOURS, _GREY = ("#2563eb", "#ea580c"), "#9ca3af"
+_COLOURS, _GREY = ("#2563eb", "#ea580c", "#15803d"), "#9ca3af"
 _MOST_POINTS = 400
 
 
@@ -45,10 +45,30 @@ def draw_days(next_days: Mapping[str, Metrics]) -> str:
     return _chart("Each model on its next day", across, "AUC", plot)
 
 
+def draw_trials(trials: Sequence[Mapping[str, Any]]) -> str:
+    """A sweep's validation AUCs in order. A pruned trial is shown at its last sample's."""
+
+    def plot(axes: Axes) -> None:
+        if done := [(t["number"], t["val"]["auc"]) for t in trials if t["val"]]:
+            numbers, aucs = zip(*done, strict=True)
+            axes.scatter(numbers, aucs, s=16, color=_COLOURS[0], label="finished")
+            best = np.maximum.accumulate(aucs)
+            axes.step(numbers, best, where="post", color=_COLOURS[2], label="best so far")
+        cut = [t for t in trials if t["state"] == "pruned"]
+        if points := [(t["number"], [*t["probes"].values()][-1]) for t in cut]:
+            axes.scatter(*zip(*points, strict=True), s=16, color=_GREY, marker="x", label="pruned")
+        axes.locator_params(axis="x", integer=True)
+        axes.ticklabel_format(axis="y", useOffset=False)
+
+    return _chart("The sweep's trials", "trial", "validation AUC", plot)
+
+
 def _model_charts(train: Output, curves: Mapping[str, Any]) -> list[str]:
     # After a restart, the steps that were trained again replace their earlier values.
     history: dict[str, dict[int, float]] = {}
+    rehearsed = 0
     for event in EventReader(train.path).poll():
+        rehearsed = event.get("rehearsal_steps", rehearsed)
         if event["kind"] == "metrics":
             for name, value in event["values"].items():
                 history.setdefault(name, {})[event["step"]] = value
@@ -57,11 +77,15 @@ def _model_charts(train: Output, curves: Mapping[str, Any]) -> list[str]:
         points = sorted(history.get(name, {}).items())
         return [step for step, _ in points], [value for _, value in points]
 
-    losses = {"training": series("train_loss"), "validation": series("val_logloss")}
+    def validation(metric: str) -> dict[str, Series]:
+        sample, whole = series(f"val_sample_{metric}"), series(f"val_{metric}")
+        return {"validation, a sample": sample, "validation, all rows": whole}
+
+    losses = {"training": series("train_loss"), **validation("logloss")}
     roc, calibration = curves["roc"], curves["calibration"]
-    return [
-        _lines("Learning curve", "step", "log loss", losses),
-        _lines("Validation AUC", "step", "AUC", {"": series("val_auc")}),
+    charts = [
+        _lines("Learning curve", "step", "log loss", losses, rehearsed=rehearsed),
+        _lines("Validation AUC", "step", "AUC", validation("auc"), rehearsed=rehearsed),
         _lines(
             "ROC on the test rows",
             "false positive rate",
@@ -77,6 +101,7 @@ def _model_charts(train: Output, curves: Mapping[str, Any]) -> list[str]:
             diagonal=True,
         ),
     ]
+    return [*filter(None, charts)]
 
 
 def _candidate_charts(candidates: Sequence[Mapping[str, Any]]) -> list[str]:
@@ -106,12 +131,24 @@ def _candidate_charts(candidates: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def _lines(
-    title: str, across: str, up: str, lines: Mapping[str, Series], diagonal: bool = False
+    title: str,
+    across: str,
+    up: str,
+    lines: Mapping[str, Series],
+    diagonal: bool = False,
+    rehearsed: int = 0,
 ) -> str:
+    """Empty if there is no line to draw, as after only a few steps."""
+    if all(len(xs) < 2 for xs, _ in lines.values()):
+        return ""
+
     def plot(axes: Axes) -> None:
-        for (label, (xs, ys)), colour in zip(lines.items(), _COLOURS, strict=False):
-            marker = "o" if len(xs) <= 25 else ""
-            axes.plot(_thin(xs), _thin(ys), color=colour, label=label, marker=marker, markersize=3)
+        for (label, (xs, ys)), colour in zip(lines.items(), _COLOURS[-len(lines) :], strict=True):
+            style = {"color": colour, "label": label, "marker": "o" if len(xs) <= 25 else ""}
+            if xs:
+                axes.plot(_thin(xs), _thin(ys), markersize=3, **style)  # type: ignore[arg-type]
+        if rehearsed:
+            axes.axvspan(0, rehearsed, color=_GREY, alpha=0.15, linewidth=0, label="rehearsals")
         if diagonal:
             end = max(max([*xs, *ys], default=1) for xs, ys in lines.values())
             axes.plot([0, end], [0, end], color=_GREY, linestyle="--", linewidth=1)

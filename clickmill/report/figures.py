@@ -1,16 +1,14 @@
 """The report's figures that need no trained model: a logistic regression, and unseen ids."""
 
-from typing import Any
-
+import numba
 import numpy as np
 import torch
 
 from clickmill.config.data import DataConfig
-from clickmill.core.meter import MetricSpec
 from clickmill.dataset.profiles import days_of, sample_of
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet
-from clickmill.evaluation.scoring import measure
+from clickmill.evaluation.scoring import Score
 from clickmill.features.encoder import load_encoder
 from clickmill.storage.store import Manifests
 
@@ -21,46 +19,57 @@ _BATCH_ROWS = 256
 _RATE = 0.05
 
 
-def measure_baseline(
-    preprocess: str, features: str, negative_weight: float, test_rows: int
-) -> dict[str, Any]:
-    """Fit one pass of Adagrad to the last training rows, and measure on a sample of test rows."""
-    encoder = load_encoder(features)
+def fit_baseline(manifests: Manifests, negative_weight: float) -> tuple[Score, int]:
+    """One pass of Adagrad over the last training rows. Returns the model, and their number."""
+    encoder = load_encoder(manifests.folders["features"])
     tables = encoder.slot_features().numpy()
-    weights, squares = np.zeros(_WEIGHTS), np.ones(_WEIGHTS)
+    weights, squares, gradient = np.zeros(_WEIGHTS), np.ones(_WEIGHTS), np.zeros(_WEIGHTS)
 
     def inputs(dense: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Each row's weight indices and their values. A dense value is a table of one row."""
         with torch.no_grad():
             scaled, indices = (x.numpy() for x in encoder(torch.tensor(dense), torch.tensor(ids)))
-        values = np.hstack([indices >= 0, scaled, np.ones((len(indices), 1))])
+        values = np.hstack([indices >= 0, scaled, np.ones((len(indices), 1), np.float32)])
         slots = np.pad(indices, ((0, 0), (0, scaled.shape[1] + 1)))
         table = np.append(tables, len(tables) + np.arange(scaled.shape[1] + 1))
-        return (slots + table * 2_654_435_761) % _WEIGHTS, values
+        return (slots + table * 2_654_435_761) & (_WEIGHTS - 1), values
 
-    def probabilities(slots: np.ndarray, values: np.ndarray, others: float = 1) -> np.ndarray:
-        return 1 / (1 + others * np.exp(-(weights[slots] * values).sum(axis=1).clip(-30, 30)))
+    def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        slots, values = inputs(dense, ids)
+        logits = (weights[slots] * values).sum(axis=1).clip(-30, 30)
+        return 1 / (1 + negative_weight * np.exp(-logits))
 
-    train = RowSet.open(preprocess, features, "train")
+    train = RowSet.of(manifests, "train")
     used = min(train.rows, MOST_ROWS)
-    for batch in train.batches(_BATCH_ROWS, (train.rows - used, train.rows)):
-        slots, values = inputs(batch.dense, batch.ids)
-        errors = probabilities(slots, values) - batch.labels
-        touched, index = np.unique(slots, return_inverse=True)
-        gradient = np.bincount(index.ravel(), (values * errors[:, None]).ravel())
-        squares[touched] += gradient**2
-        weights[touched] -= _RATE * gradient / np.sqrt(squares[touched])
+    for batch in train.batches(32 * _BATCH_ROWS, (train.rows - used, train.rows)):
+        _adagrad(*inputs(batch.dense, batch.ids), batch.labels, weights, squares, gradient)
+    return score, used
 
-    test = RowSet.open(preprocess, features, "test").sample(test_rows)
-    schema = test.shards.schema
-    counts = measure(
-        lambda dense, ids: probabilities(*inputs(dense, ids), negative_weight),
-        test.batches(8192),
-        MetricSpec(
-            schema.with_extras(filter(None, [schema.weight, schema.group])), negative_weight
-        ),
-    )
-    return {"train_rows": used, "test": counts.metrics(), "drawn_from": test.drawn_from}
+
+@numba.njit(nogil=True, cache=True)
+def _adagrad(
+    slots: np.ndarray,
+    values: np.ndarray,
+    labels: np.ndarray,
+    weights: np.ndarray,
+    squares: np.ndarray,
+    gradient: np.ndarray,
+) -> None:
+    """Take a step for each ``_BATCH_ROWS`` rows. ``gradient`` is all zeros before and after."""
+    for start in range(0, len(labels), _BATCH_ROWS):
+        stop = min(start + _BATCH_ROWS, len(labels))
+        for row in range(start, stop):
+            logit = 0.0
+            for column, slot in enumerate(slots[row]):
+                logit += weights[slot] * values[row, column]
+            error = 1 / (1 + np.exp(-min(max(logit, -30.0), 30.0))) - labels[row]
+            for column, slot in enumerate(slots[row]):
+                gradient[slot] += error * values[row, column]
+        for slot in slots[start:stop].ravel():
+            if gradient[slot]:
+                squares[slot] += gradient[slot] ** 2
+                weights[slot] -= _RATE * gradient[slot] / np.sqrt(squares[slot])
+                gradient[slot] = 0
 
 
 def unseen_shares(preprocess: str, features: str, config: DataConfig) -> dict[str, float]:

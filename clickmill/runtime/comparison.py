@@ -1,9 +1,8 @@
-"""A run's model beside others: the decision on its promotion, and its report."""
+"""A run's model beside other versions, and the decision on its promotion."""
 
 from collections.abc import Callable
 from typing import Any
 
-from clickmill import storage
 from clickmill.core.differences import Comparison
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.hashing import fingerprint
@@ -13,7 +12,6 @@ from clickmill.dataset.splits import RowSet
 from clickmill.export.stored import verify_stored
 from clickmill.registry import aliases, artifacts, references, versions
 from clickmill.registry.aliases import CHALLENGER, CHAMPION
-from clickmill.registry.lineage import PROFILE, REPORT
 from clickmill.registry.lock import Lock, locked
 from clickmill.registry.promotion import (
     Verdict,
@@ -22,14 +20,12 @@ from clickmill.registry.promotion import (
     with_inputs_in_mind,
 )
 from clickmill.runtime.own_columns import Model, absent_columns, compare_models
-from clickmill.runtime.plausibility import no_good, too_good
-from clickmill.runtime.result import highlights, result_of
 from clickmill.runtime.run import Outputs, Run
-from clickmill.storage.store import Manifests, load_manifest
+from clickmill.storage.store import Manifests, Store, load_manifest
 
 #: Raise this when the same rows would now give other figures.
 _VERSION = 1
-#: The baseline and other versions are measured on a sample of so many rows.
+#: Other versions are measured on a sample of so many rows.
 _REPORT_ROWS = 2**20
 
 
@@ -87,7 +83,7 @@ def _decide(
 
 def _compare(run: Run, outputs: Outputs, number: int, champion: int) -> Verdict:
     try:
-        theirs = _export_folder(run, champion)
+        theirs = export_folder(run, champion)
     except UserError as error:
         return Verdict(False, f"the champion cannot be scored ({error})")
     ours = outputs["export"].path
@@ -102,14 +98,14 @@ def _compare(run: Run, outputs: Outputs, number: int, champion: int) -> Verdict:
     candidate = Model.exported(ours)
     if "catch_up" in outputs:
         candidate = Model.measured(outputs["train"].path, outputs["quantize"].path)
-    rival, note = _rival(run, theirs, rows)
+    rival, note = stand_in(run, theirs, rows)
     unseen = rival.unseen(rows)
 
     def compare(size: int) -> Comparison:
         return compare_models(run, unseen.sample(size), rival, candidate)
 
     try:
-        note += _without_values(run, unseen, rival)
+        note += without_values(run, unseen, rival)
         verdict, paired = judge_on_samples(compare, run.recipe.promotion)
     except UserError as error:
         return Verdict(False, f"the champion cannot be scored ({error})")
@@ -122,7 +118,7 @@ def _compare(run: Run, outputs: Outputs, number: int, champion: int) -> Verdict:
     return with_inputs_in_mind(verdict, candidate.schema, rival.schema, run.recipe.promotion)
 
 
-def _rival(run: Run, export: str, rows: RowSet) -> tuple[Model, str]:
+def stand_in(run: Run, export: str, rows: RowSet) -> tuple[Model, str]:
     """The model that stands for the champion on held-out rows, and a note on it.
 
     A champion that caught up on some of them has learnt later rows than the run's model, and may
@@ -133,13 +129,15 @@ def _rival(run: Run, export: str, rows: RowSet) -> tuple[Model, str]:
     if not caught_up or shipped.unseen(rows).rows == rows.rows:
         return shipped, ""
     inputs = load_manifest(export, Header).inputs
-    train, quantize = (_stored(run, stage, inputs[stage]) for stage in ("train", "quantize"))
+    train, quantize = (
+        stored_output(run.workspace.store, stage, inputs[stage]) for stage in ("train", "quantize")
+    )
     if train is None or quantize is None:
         return shipped, "; the champion caught up on some of these rows, which are left out"
     return Model.measured(train, quantize), "; the champion as it was before its catch-up"
 
 
-def _without_values(run: Run, rows: RowSet, champion: Model) -> str:
+def without_values(run: Run, rows: RowSet, champion: Model) -> str:
     absent = absent_columns(run, rows, champion.schema)
     return f"; the champion was scored without {', '.join(absent)}, which the rows lack" * bool(
         absent
@@ -159,63 +157,6 @@ def _apply(lock: Lock, number: int, verdict: Verdict, run_id: str) -> str:
     return decision
 
 
-def write_report(run: Run, outputs: Outputs, failure: str | None) -> None:
-    """Write ``report.html``, with a baseline and the champion beside the model, and upload it."""
-    from clickmill.report.page import Contender, render_report
-
-    baseline = _baseline(run, outputs)
-    run.log_metrics("baseline_test", baseline["test"], only=("auc", "auc_stderr", "rows"))
-    note = f"one pass over {baseline['train_rows']:,} rows{_on_a_sample(baseline)}"
-    others = [
-        Contender("Logistic regression", baseline["test"], note),
-        Contender("Champion", *_champion(run, outputs)),
-    ]
-    facts = highlights(result_of(run)) | ({"Failed": failure} if failure else {})
-    facts = {title: fact for title, fact in facts.items() if title not in ("Test", "Exported")}
-    data, charts = _data(run, outputs), _charts(run, outputs)
-    warnings = [*too_good(run, outputs), *no_good(outputs)]
-    run.attach(REPORT, render_report(run.recipe, outputs, others, facts, data, charts, warnings))
-
-
-def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
-    def fit() -> dict[str, Any]:
-        from clickmill.report.figures import measure_baseline
-
-        weight = 1 / run.recipe.data.logged_negatives
-        folders = outputs["preprocess"].path, outputs["features"].path
-        return measure_baseline(*folders, weight, _REPORT_ROWS)
-
-    return _once(run, "baseline", [outputs["features"].id], fit)
-
-
-def _champion(run: Run, outputs: Outputs) -> tuple[Metrics | None, str]:
-    """The metrics of the version that served when the run began, and a note on them."""
-    number = run.champion
-    if number is None:
-        return None, "there was none when this run began"
-
-    def score() -> dict[str, Any]:
-        rows = RowSet.of(Manifests.of(outputs), "test")
-        model, note = _rival(run, _export_folder(run, number), rows)
-        rows = model.unseen(rows)
-        note += _without_values(run, rows, model)
-        rows = rows.sample(_REPORT_ROWS)
-        metrics = model.metrics(run, rows)
-        return {"test": metrics, "drawn_from": rows.drawn_from, "note": note}
-
-    try:
-        theirs = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
-        if "export" in outputs and theirs == outputs["export"].id:
-            return Manifests.of(outputs).export.test, f"version {number}, this same model"
-        measured = _once(run, "comparison", [outputs["features"].id, theirs or number], score)
-    except UserError as error:
-        return None, f"version {number} cannot be scored: {error}"
-    if not measured["test"]["rows"]:
-        return None, f"version {number} was trained on all of these test rows"
-    note = f"version {number}, on the rows it was not trained on{_on_a_sample(measured)}"
-    return measured["test"], note + measured.get("note", "")
-
-
 def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
     """A version's metrics on those of the rows that it has not learnt, or on a sample of them.
 
@@ -223,58 +164,28 @@ def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
     """
 
     def score() -> dict[str, Any]:
-        model = Model.exported(_export_folder(run, number))
+        model = Model.exported(export_folder(run, number))
         unseen = model.unseen(rows).sample(_REPORT_ROWS)
         return {"metrics": model.metrics(run, unseen)}
 
     export = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
     weight = 1 / run.recipe.data.logged_negatives
     inputs = [export or number, rows.shards.folder, to_record(rows.selection.rule), weight]
-    return _once(run, "comparison", inputs, score)["metrics"]
+    return once(run, "comparison", inputs, score)["metrics"]
 
 
-def _on_a_sample(measured: dict[str, Any]) -> str:
-    total = measured.get("drawn_from")
-    return f"; measured on a sample of {total:,} test rows" if total else ""
-
-
-def _charts(run: Run, outputs: Outputs) -> dict[str, list[str]]:
-    def draw() -> dict[str, Any]:
-        from clickmill.report.charts import draw_charts
-
-        return {"svg": draw_charts(outputs)}
-
-    return _once(run, "charts", [output.id for output in outputs.values()], draw)["svg"]
-
-
-def _data(run: Run, outputs: Outputs) -> dict[str, Any]:
-    """The data checks' record, with each day's share of ids that the vocabulary lacks."""
-
-    def count() -> dict[str, Any]:
-        from clickmill.report.figures import unseen_shares
-
-        folders = outputs["preprocess"].path, outputs["features"].path
-        return {"shares": unseen_shares(*folders, run.recipe.data)}
-
-    shares = {}
-    if run.recipe.features.ids == "vocabulary":
-        shares = _once(run, "unseen", [outputs["features"].id], count)["shares"]
-    record = storage.read_json(str(run.journal.folder / PROFILE))
-    days = [day | {"unseen": shares.get(day["digest"])} for day in record["days"]]
-    return record | {"days": days}
-
-
-def _once(run: Run, kind: str, inputs: list[Any], work: Callable[[], dict]) -> dict[str, Any]:
+def once(run: Run, kind: str, inputs: list[Any], work: Callable[[], dict]) -> dict[str, Any]:
+    """A figure that the store keeps for these inputs."""
     key = fingerprint([kind, _VERSION, inputs])
     run.journal.claim(kind, key)
     return run.workspace.store.produce(kind, key, lambda folder: work()).manifest
 
 
-def _export_folder(run: Run, number: int) -> str:
+def export_folder(run: Run, number: int) -> str:
     """A version's export: in the stage store, or else fetched from MLflow."""
     target = references.of_version(run.client, run.recipe.name, number)
     assert target.version is not None
-    if stored := _stored(run, "export", target.version.tags[versions.EXPORT]):
+    if stored := stored_output(run.workspace.store, "export", target.version.tags[versions.EXPORT]):
         return stored
     folder = run.journal.folder / "downloads" / f"version-{number}"
     if not folder.exists():
@@ -287,6 +198,6 @@ def _export_folder(run: Run, number: int) -> str:
     return str(folder)
 
 
-def _stored(run: Run, stage: str, output_id: str) -> str | None:
-    outputs = run.workspace.store.outputs(stage)
+def stored_output(store: Store, stage: str, output_id: str) -> str | None:
+    outputs = store.outputs(stage)
     return next((output.path for output in outputs if output.id == output_id), None)

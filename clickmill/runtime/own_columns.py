@@ -59,16 +59,20 @@ class Model:
         return cls(manifest.schema, manifest.trained_on, load)
 
     @classmethod
-    def measured(cls, train: str, quantize: str) -> Self:
-        """The model before it caught up, given the folders of these two outputs."""
+    def measured(cls, train: str, quantize: str | None) -> Self:
+        """The model before it caught up, given these outputs' folders. Without one: as trained."""
         folder = storage.join(train, load_manifest(train, TrainManifest).checkpoint)
 
         def load() -> "Score":
             from clickmill.checkpoints.tensors import Checkpoint
             from clickmill.evaluation.scoring import scores_of
+            from clickmill.evaluation.trained import load_model
             from clickmill.quantization.model import load_quantized
 
-            return scores_of(load_quantized(Checkpoint.open(folder), quantize))
+            checkpoint = Checkpoint.open(folder)
+            return scores_of(
+                load_quantized(checkpoint, quantize) if quantize else load_model(checkpoint)
+            )
 
         index = read_index(folder)
         return cls(Schema.from_json(index.schema), RowRule.from_json(index.trained_on), load)

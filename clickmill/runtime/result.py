@@ -145,6 +145,18 @@ def backfill_table(result: dict[str, Any]) -> list[list[str]]:
     return table
 
 
+def sweep_table(result: dict[str, Any]) -> list[list[str]]:
+    """A sweep's trials, under a row of titles."""
+    keys = [*result["best"]["settings"]]
+    table = [["Trial", *keys, "Validation AUC"]]
+    for trial in result["trials"]:
+        outcome = f"{trial['val']['auc']:.4f}" if trial["val"] else trial["state"]
+        table.append(
+            [str(trial["number"]), *(str(trial["settings"][key]) for key in keys), outcome]
+        )
+    return table
+
+
 def quantized_record(manifest: QuantizeManifest) -> dict[str, Any]:
     """What ``--json`` says of quantization."""
     costs = ("auc_loss", "calibration_shift", "table_bytes", "fp32_table_bytes")

@@ -27,7 +27,7 @@ from clickmill.registry.uploads import index_last
 from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import Journal, Workspace, journals
 
-Trigger = Literal["command", "deployment", "schedule", "backfill"]
+Trigger = Literal["command", "deployment", "schedule", "backfill", "sweep"]
 #: By stage.
 Outputs = Mapping[str, Output]
 

@@ -34,6 +34,7 @@ _CURVE_POINTS = 200
 #: The losses and stop flags are all-reduced this often. In between, nothing waits for the device.
 _SYNC_STEPS = 10
 _VALIDATION_METRICS: Final = ("auc", "logloss", "normalized_entropy", "calibration")
+_PROBED: Final = ("auc", "logloss")
 _SKIPPED_STEPS = 3  # The first steps trace the model and allocate, so they are not typical.
 
 
@@ -62,10 +63,11 @@ class Loop:
             if not within and 0 < passes <= plan.rehearsals:
                 self.learner.end_rehearsal(averaged=passes > 1, events=self.events)
             # The pipeline reads ahead, so it gets just the batches up to the next validation.
-            end = min(
+            due = min(
                 _next(progress.step, plan.steps_per_epoch),
                 _next(max(progress.step, plan.rehearsal_steps), config.validate_every),
             )
+            end = min(due, _next(progress.step, plan.probe_every))
             count = (int(end) - progress.step) * config.micro_batches
             stretch = self.reporter.timed(itertools.islice(batches, count))
             while (start := progress.step) < end:
@@ -79,8 +81,11 @@ class Loop:
                     self.learner.average_tables()
                 whole = stop >= plan.first_epoch_end and not plan.sampler.cut_short
                 progress = replace(progress, step=int(stop), whole_epoch=whole)
-                validate = stop == end and stop > plan.rehearsal_steps and self.validator.has_rows
+                validate = stop == due and stop > plan.rehearsal_steps and self.validator.has_rows
                 progress = self._between_steps(progress, losses, validate)
+            if plan.probe_every and end % plan.probe_every == 0 and self.validator.has_rows:
+                probed = self.validator.probe()
+                self.events.metrics(int(end), {f"val_sample_{key}": probed[key] for key in _PROBED})
         return progress
 
     def _between_steps(self, progress: Progress, losses: list[Tensor], validate: bool) -> Progress:

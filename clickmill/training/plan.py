@@ -21,6 +21,7 @@ from clickmill.dataset.splits import SAMPLED, RowSet
 from clickmill.storage.spec import Spec
 from clickmill.training.world import World, has_bf16
 
+PROBES = 8
 _LEAST_FACTOR = 1e-7
 #: Automatic rehearsals keep a run within these rows, and their copy of the tables within 1 GB.
 _MOST_REHEARSALS, _ENOUGH_ROWS, _MOST_TABLE_VALUES = 3, 1_000_000, 2**28
@@ -65,6 +66,11 @@ class TrainingPlan:
     @property
     def steps(self) -> int:
         return self.rehearsal_steps + self.config.epochs * self.steps_per_epoch
+
+    @property
+    def probe_every(self) -> int | None:
+        """Steps between looks at a few validation rows, which give a default run its curve."""
+        return None if self.config.validate_every else 10 * -(-self.steps // (10 * PROBES))
 
     @property
     def table_epsilon(self) -> float:

@@ -94,6 +94,7 @@ def _announce(plan: TrainingPlan, world: World, events: Events) -> None:
         f"{plan.precision}{', compiled' * plan.compiled}: {plan.steps:,} steps of "
         f"{plan.batch_size:,} rows."
     )
+    events.emit("plan", steps=plan.steps, rehearsal_steps=plan.rehearsal_steps)
     if world.cuda and world.size > 1:
         report_transport(world.nccl_log, world.gather, events)
     if plan.rehearsals:

@@ -1,6 +1,7 @@
 """Measuring the sharded model on held-out rows: while it trains, and once it is the result."""
 
 from collections.abc import Iterator
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -39,10 +40,19 @@ class Validator:
         """In training's arithmetic, but after the last step in fp32, as the model is exported."""
         plan = self._learner.plan
         fp32 = plan.precision == "fp32" or step == plan.steps
-        metrics = self._count("val", fp32).metrics()
+        metrics = self._count(self._rows["val"], fp32, "val").metrics()
         if fp32:
             self._in_fp32[step] = metrics
         return metrics
+
+    def probe(self) -> Metrics:
+        """On the same few validation rows each time. It decides nothing."""
+        return self._count(self._probed, fp32=True).metrics()
+
+    @cached_property
+    def _probed(self) -> RowSet:
+        trained = self._learner.plan.steps * self._learner.plan.batch_size
+        return self._rows["val"].sample(min(max(trained // 500, 2**11), 2**18))
 
     def measure_result(self, checkpoint: str, step: int, last_step: int) -> EvaluateManifest:
         """The metrics of the kept checkpoint, whose weights the learner holds afterwards."""
@@ -51,8 +61,8 @@ class Validator:
             kept = Checkpoint.open(self._spec.path(checkpoint))
             self._learner.load(kept, with_state=False, events=self._events)
         known = None if compact else self._in_fp32.get(step)
-        val = known or self._count("val", fp32=True).metrics()
-        test = self._count("test", fp32=True)
+        val = known or self._count(self._rows["val"], True, "val").metrics()
+        test = self._count(self._rows["test"], True, "test")
         return EvaluateManifest(val, test.metrics(), test.curves())
 
     def save_sample_scores(self) -> str:
@@ -68,9 +78,9 @@ class Validator:
             write_scores(self._spec.folder, by_split)
         return SCORES_FILE
 
-    def _count(self, split: str, fp32: bool) -> ScoreCounts | Meter:
+    def _count(self, rows: RowSet, fp32: bool, split: str = "") -> ScoreCounts | Meter:
         """One label's counts stay on the device. Anything more is measured on the host."""
-        rows, world = self._rows[split], self._learner.world
+        world = self._learner.world
         spec, scored = metric_spec(rows, self._spec.recipe), self._scored(rows, fp32, split)
         if spec.is_plain:
             counts = DeviceCounts(world.device, spec.negative_weight)

@@ -1,12 +1,13 @@
 """The commands for unattended running: up, deploy, status, promote, rollback and gc."""
 
 from dataclasses import asdict
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from clickmill.core.errors import UserError
+from clickmill.core.errors import ClickmillError, UserError
 from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir
+from clickmill_cli.commands.experiments import compared, print_comparison
 from clickmill_cli.commands.lookup import local_time
 from clickmill_cli.terminal import Terminal, session
 
@@ -79,6 +80,7 @@ def deploy(
         else:
             terminal.print(f"Deployed {made['deployment']} to the pool {pool}: {made['url']}")
             terminal.print(f"Backfills start from {made['backfill_url']}")
+            terminal.print(f"Sweeps start from {made['sweep_url']}")
             terminal.print(f"Its runs will use the work folder {made['workdir']}.")
 
 
@@ -130,13 +132,13 @@ def promote(
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
-    """Make a version the champion, without a comparison."""
+    """Make a version the champion whatever its figures, and show it beside the one before."""
     with session(workdir) as terminal:
         from clickmill.registry.client import connect_existing
         from clickmill.registry.promotion import promote
 
         name, move = promote(connect_existing(terminal.workspace), reference, reason)
-        _report_move(terminal, "promoted", name, move, as_json)
+        _report_move(terminal, "promoted", name, move, as_json, with_comparison=True)
 
 
 def rollback(
@@ -155,7 +157,12 @@ def rollback(
 
 
 def _report_move(
-    terminal: Terminal, event: str, name: str, move: "Move | None", as_json: bool
+    terminal: Terminal,
+    event: str,
+    name: str,
+    move: "Move | None",
+    as_json: bool,
+    with_comparison: bool = False,
 ) -> None:
     from clickmill.registry.database import back_up
     from clickmill.registry.lineage import describe_move
@@ -171,10 +178,21 @@ def _report_move(
             terminal.workspace, f"model.{event}", name, f"{message} Reason: {move.reason}", details
         ):
             terminal.say(f"Warning: no Prefect event was sent. {problem}", "yellow")
-    if as_json:
-        terminal.print_json({"name": name, "move": describe_move(move) if move else None})
-    else:
+    record: dict[str, Any] = {"name": name, "move": describe_move(move) if move else None}
+    if not as_json:
         terminal.print(message)
+    # After the move, which in an emergency must not wait for scoring.
+    if with_comparison and move and move.previous:
+        try:
+            models = f"{name}/{move.previous}", f"{name}/{move.version}"
+            record["comparison"] = compared(terminal, *models, [])
+        except ClickmillError as error:
+            terminal.say(f"`clickmill compare` cannot set the two side by side: {error}", "yellow")
+    if as_json:
+        terminal.print_json(record)
+    elif "comparison" in record:
+        terminal.print()
+        print_comparison(terminal, record["comparison"])
 
 
 def gc(

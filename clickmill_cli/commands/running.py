@@ -1,7 +1,6 @@
 """The commands that do the work: demo, run, backfill, dlrm, plan and doctor."""
 
 import os
-from datetime import date
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -10,7 +9,7 @@ import typer
 from clickmill.core.errors import UserError
 from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir
 from clickmill_cli.terminal import Terminal, session, showing_progress
-from flows import Stage, Until, check_choices
+from flows import Stage, Until, check_choices, parse_day
 
 if TYPE_CHECKING:
     from clickmill.config.recipe import Recipe
@@ -110,17 +109,10 @@ def backfill(
     from clickmill_cli.pipeline import refuse_hopeless, run_backfill
 
     with session(workdir, logged=True) as terminal:
-        days = {"from_day": _day("--from", from_day), "to_day": _day("--to", to_day)}
+        days = {"from_day": parse_day("--from", from_day), "to_day": parse_day("--to", to_day)}
         loaded = load_recipe(recipe, data or [], settings or [])
         refuse_hopeless(terminal, loaded, "register")
         run_backfill(terminal, loaded, as_json, promote=promote, **days)
-
-
-def _day(flag: str, text: str) -> date:
-    try:
-        return date.fromisoformat(text)
-    except ValueError:
-        raise UserError(f"{flag} {text} is no day. Write it as 2030-02-01.") from None
 
 
 def plan(

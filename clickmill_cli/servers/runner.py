@@ -12,6 +12,8 @@ from prefect.runner import Runner
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
+from clickmill.registry.client import connect
+from clickmill.registry.runs import experiment_id
 from clickmill.storage.workspace import Workspace
 from clickmill_cli import servers
 from flows.admission import mark_crashed_runs, ui_address
@@ -21,6 +23,7 @@ from flows.deployments import (
     deployment_for,
     deployment_link,
     drop_old_schedules,
+    sweep_deployment_for,
 )
 
 _COLLAPSE_SECONDS = 10
@@ -43,19 +46,20 @@ def run_recipes(
     )
     links = {
         "Prefect": f"{ui_address(workspace)}/runs",
-        "MLflow": workspace.mlflow_link("experiments"),
+        "MLflow": workspace.mlflow_link(_runs_page(workspace, recipes)),
+        "Models": workspace.mlflow_link("models"),
     }
     served = {}
     for recipe in recipes:
-        made, backfills = (
-            _add(runner, each(recipe)) for each in (deployment_for, backfill_deployment_for)
-        )
+        kinds = deployment_for, backfill_deployment_for, sweep_deployment_for
+        made, backfills, sweeps = (_add(runner, each(recipe)) for each in kinds)
         served[made] = recipe
         drop_old_schedules(made, recipe)
         if missed := collapse_missed_runs(made, recipe):
             say(f"{recipe.name} missed {missed} scheduled runs; one run makes up for them.")
         links[f"Recipe {recipe.name}"] = deployment_link(workspace, made)
         links[f"Backfill {recipe.name}"] = deployment_link(workspace, backfills)
+        links[f"Sweep {recipe.name}"] = deployment_link(workspace, sweeps)
 
     async def collapse_backlog() -> None:
         while True:
@@ -86,6 +90,15 @@ def run_recipes(
             raise ClickmillError(f"The {dead[0].title} server stopped. See {dead[0].log}.")
 
     asyncio.run(supervise())
+
+
+def _runs_page(workspace: Workspace, recipes: Sequence[Recipe]) -> str:
+    """The runs of the first recipe, or else those of the experiment that was made last."""
+    client = connect(workspace)
+    if recipes:
+        return f"experiments/{experiment_id(client, workspace, recipes[0].name)}/runs"
+    newest = client.search_experiments(max_results=1, order_by=["creation_time DESC"])
+    return f"experiments/{newest[0].experiment_id}/runs" if newest else "experiments"
 
 
 def _add(runner: Runner, deployment: RunnerDeployment) -> UUID:

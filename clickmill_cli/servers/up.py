@@ -3,8 +3,9 @@
 import ipaddress
 import os
 import socket
+import sqlite3
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from urllib.parse import urlsplit
 
 from clickmill import storage
@@ -136,12 +137,33 @@ def _start(
         for each in started:
             each.wait_until_ready()
     check_prefect()
+    _move_links(workspace, addresses)
     workspace.remember_addresses(addresses)
     if "prefect" in listeners:
         # From here on, other commands in this work folder use this server.
         stack.enter_context(storage.lock(workspace.lock("serving")))
     stack.callback(servers.deliver_messages)
     return started
+
+
+def _move_links(workspace: Workspace, addresses: Mapping[str, str]) -> None:
+    """Earlier runs link each server to the other, by the addresses that they had then."""
+    if not {"prefect", "mlflow"} <= addresses.keys():
+        return
+    places = {
+        "prefect": (workspace.root / "mlflow.db", ("tags.value",)),
+        "mlflow": (
+            environment.prefect_database(workspace)[0],
+            ("artifact.data", "artifact_collection.data"),
+        ),
+    }
+    for service, (file, columns) in places.items():
+        moved = {"old": f"{workspace.address(service)}/", "new": f"{addresses[service]}/"}
+        if moved["old"] != moved["new"] and file.exists():
+            with closing(sqlite3.connect(file, timeout=60)) as database, database:
+                for table, column in (each.split(".") for each in columns):
+                    update = f"UPDATE {table} SET {column} = replace({column}, :old, :new)"
+                    database.execute(f"{update} WHERE instr({column}, :old)", moved)
 
 
 def _public_address(listener: socket.socket) -> str:

@@ -19,6 +19,7 @@ EXTRAS = {"when": Role.TIME, "weight": Role.WEIGHT, "user": Role.GROUP, "tab": R
 SCHEMA = Schema.of(
     "y", ["n"], ["user"], [("tags", 2)], extras=[Column(*each) for each in EXTRAS.items()]
 )
+STORED = {column.name: column.stored for column in SCHEMA.extras}
 ROWS = 11_000
 
 
@@ -44,7 +45,8 @@ def rows(tmp_path_factory):
             "tags": [[each] for each in n],
             **{name: pa.array(values, mask=null) for name, (values, null) in values_of(n).items()},
         }
-        write_shard(str(folder / f"{start}.arrow"), pa.record_batch(columns).select(SCHEMA.names))
+        stored = {column.stored: columns[column.name] for column in SCHEMA.columns}
+        write_shard(str(folder / f"{start}.arrow"), pa.record_batch(stored))
         entries.append(Shard(f"{start}.arrow", len(n), "log", start))
     manifest = to_record(PreprocessManifest(SCHEMA, ROWS, ROWS // 2, 0, [], entries))
     storage.write_json(str(folder / "manifest.json"), {"format_version": 1, **manifest})
@@ -58,12 +60,14 @@ def numbers_in(parts):
     """The sorted numbers of the rows, each of which must have its own extras."""
     rows = Rows.concatenate([*parts])
     n = rows.dense[:, 0].astype(np.int64)
-    assert rows.extras.keys() == EXTRAS.keys()
+    assert rows.extras.keys() == {*STORED.values()}
     for name, (values, null) in values_of(n).items():
         missing = np.float32(np.nan) if name == "weight" else np.int64(-1)
         expected = np.where(null, missing, values)
-        np.testing.assert_array_equal(rows.extras[name], expected, strict=True)
-    np.testing.assert_array_equal(rows.ids, np.c_[rows.extras["user"], n, np.full(len(n), -1)])
+        np.testing.assert_array_equal(rows.extras[STORED[name]], expected, strict=True)
+    np.testing.assert_array_equal(
+        rows.ids, np.c_[rows.extras[STORED["user"]], n, np.full(len(n), -1)]
+    )
     return sorted(n)
 
 

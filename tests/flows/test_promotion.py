@@ -5,7 +5,12 @@ from collections.abc import Callable
 from datetime import UTC, datetime
 from pathlib import Path
 
+import pytest
+
+from clickmill.core.events import Events
 from clickmill.ingest.synthetic import write_criteo
+from clickmill.runtime.compare import compare
+from clickmill.storage.workspace import Workspace
 from tests.commands import User, eventually, reused
 from tests.servers import Up
 
@@ -41,6 +46,12 @@ def test_only_a_better_model_is_promoted_and_a_rollback_holds(
     assert better["promoted"], better["decision"]
     assert aliases() == {"champion": 2}
     assert "version 1, on the rows it was not trained on" in Path(better["report"]).read_text()
+    assert "train.batch_size from 8192 to unset" in Path(better["report"]).read_text()
+    gain = better["exported_test"]["auc"] - weak["exported_test"]["auc"]
+    for files, rows in (([], ("test",)), ([str(good)], ("val", "test"))):
+        found = compare(Workspace(user.workdir), "criteo/1", "criteo@champion", files, Events())
+        assert found["rows"] == sum(better["rows"][split] for split in rows)
+        assert found["auc_difference"] == pytest.approx(gain, abs=0.02 if files else 1e-5)
     while_second_served = datetime.now(UTC).isoformat()
 
     noise = run(shuffled)

@@ -1,0 +1,67 @@
+"""``[sweep]``: the settings that ``clickmill sweep`` searches. A run takes no notice of it."""
+
+from typing import Any, Self
+
+from pydantic import Field, field_validator, model_validator
+
+from clickmill.config.features import FeaturesConfig
+from clickmill.config.model import ModelConfig
+from clickmill.config.section import Section
+from clickmill.config.train import TrainConfig
+
+_SECTIONS: dict[str, type[Section]] = {
+    "features": FeaturesConfig,
+    "model": ModelConfig,
+    "train": TrainConfig,
+}
+#: These choose code or the rows that are judged on, or need other shards.
+_NOT_SEARCHED = (
+    *("model.import_path", "model.source_code", "features.calendar"),
+    *("train.warm_start", "train.resume_from", "train.catch_up", "train.only_new_rows"),
+)
+
+
+class Range(Section):
+    """The values between two ends. They are whole numbers if both ends are."""
+
+    low: int | float = Field(description="The least value.")
+    high: int | float = Field(description="The greatest value.")
+    log: bool = Field(default=False, description="Spread the tries evenly over the magnitudes.")
+
+    @model_validator(mode="after")
+    def _has_values(self) -> Self:
+        if self.low >= self.high or (self.log and self.low <= 0):
+            raise ValueError("low must be below high, and with log above 0")
+        return self
+
+
+DEFAULT_SPACE: dict[str, Range | list[Any]] = {
+    "train.table_lr": Range(low=0.02, high=1.0, log=True),
+    "train.dense_lr": Range(low=0.0002, high=0.005, log=True),
+    "model.embedding_dim": [8, 16, 32],
+}
+
+
+class SweepConfig(Section):
+    """What `clickmill sweep` searches."""
+
+    space: dict[str, Range | list[Any]] = Field(
+        default={},
+        description="By a setting's dotted name, a list of values or { low, high, log }. Default: "
+        "the two learning rates and the embeddings' width.",
+    )
+
+    @field_validator("space", mode="before")
+    @classmethod
+    def _can_be_searched(cls, space: Any) -> Any:
+        for key, values in space.items() if isinstance(space, dict) else ():
+            section, name, *_ = *key.split("."), ""
+            known = _SECTIONS[section].model_fields if section in _SECTIONS else ()
+            if name not in known or f"{section}.{name}" in _NOT_SEARCHED:
+                raise ValueError(
+                    f"{key!r} cannot be searched; name a setting of [features], [model] or [train] "
+                    'in quotes, such as "train.table_lr"'
+                )
+            if values == []:
+                raise ValueError(f"{key!r} has no values to try")
+        return space

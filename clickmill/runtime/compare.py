@@ -1,0 +1,144 @@
+"""``clickmill compare``: two finished models on rows that neither has learnt."""
+
+import os
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, replace
+from typing import Any
+
+from clickmill import storage
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.hashing import fingerprint
+from clickmill.core.manifests import ExportManifest, Header, to_record
+from clickmill.dataset import preprocess
+from clickmill.dataset.shards import Shards
+from clickmill.dataset.splits import RowSet, Selection, whole_files
+from clickmill.export.checksums import INPUTS_FILE
+from clickmill.ingest.discovery import find_sources
+from clickmill.registry import references
+from clickmill.registry.client import connect_existing
+from clickmill.registry.locating import export_at, is_in_mlflow
+from clickmill.runtime.changes import Origin, changes, settings_of
+from clickmill.runtime.comparison import stored_output
+from clickmill.runtime.own_columns import Model, compare_models
+from clickmill.runtime.run import Run
+from clickmill.serving.streaming import reading_config
+from clickmill.storage.spec import Spec
+from clickmill.storage.store import MANIFEST, Manifests, load_manifest
+from clickmill.storage.workspace import Journal, Workspace
+
+_MOST_ROWS = 2**21
+
+
+@dataclass(frozen=True)
+class _Side:
+    folder: str
+    model: Model
+    origin: Origin
+
+
+def compare(
+    workspace: Workspace, first: str, second: str, files: Sequence[str], events: Events
+) -> dict[str, Any]:
+    """What ``compare --json`` prints. Without files, the rows are either model's test rows."""
+    journal = Journal(workspace, str(uuid.uuid4()))
+    with ExitStack() as stack:
+        sides = [stack.enter_context(_side(workspace, name)) for name in (first, second)]
+        stack.callback(storage.remove, str(journal.folder))
+        stack.enter_context(journal.running())
+        if files:
+            choices = [_rows_of_files(journal, sides[1], files, events)]
+        else:
+            choices = [*filter(None, (_test_rows(journal, side) for side in sides[::-1]))]
+        if not choices:
+            raise UserError(
+                "The test rows of these models are not in this work folder. Give files of "
+                "labelled rows after the two models."
+            )
+        unseen = [
+            (run, sides[0].model.unseen(sides[1].model.unseen(rows)), rows.rows)
+            for run, rows in choices
+        ]
+        run, rows, offered = max(unseen, key=lambda choice: choice[1].rows)
+        if not rows.rows:
+            raise UserError(
+                f"One of the models has learnt all {offered:,} of these rows. Give files of later "
+                "rows after the two models."
+            )
+        if rows.rows < offered:
+            events.info(f"{offered - rows.rows:,} rows are left out, which a model has learnt.")
+        paired = compare_models(run, rows.sample(_MOST_ROWS), sides[0].model, sides[1].model)
+    if (auc := paired.difference("auc")) is None:
+        raise UserError("These rows are all clicks, or all not. Give files with both.")
+    return {
+        "models": [first, second],
+        "split": "files" if files else "test",
+        "rows": len(paired.rows),
+        "auc_difference": auc.change,
+        "auc_interval": auc.interval,
+        "metrics": [paired.before, paired.after],
+        "differences": paired.lines(),
+        **changes(sides[0].origin, sides[1].origin),
+    }
+
+
+@contextmanager
+def _side(workspace: Workspace, name: str) -> Iterator[_Side]:
+    origin, place = None, name
+    if is_in_mlflow(name) or not (os.path.exists(name) or name.startswith(("s3:", ".", "/"))):
+        client = connect_existing(workspace)
+        target = references.resolve(client, name)
+        origin, place = Origin.of_run(client, target.run), f"runs:/{target.run_id}/export"
+    with export_at(place, workspace) as folder:
+        if not os.path.exists(os.path.join(folder, MANIFEST)):
+            raise UserError(
+                f"{name} has no {MANIFEST}, which says what it has learnt. Give an export that a "
+                "run has made."
+            )
+        if origin is None:
+            spec = storage.read_optional(os.path.join(folder, "spec.json"), 1)
+            files = {file.path: file.digest for file in load_manifest(folder, ExportManifest).data}
+            origin = Origin(settings_of(spec["recipe"]) if spec else {}, files, {})
+        yield _Side(folder, Model.exported(folder), origin)
+
+
+def _test_rows(journal: Journal, side: _Side) -> tuple[Run, RowSet] | None:
+    inputs, store = load_manifest(side.folder, Header).inputs, journal.workspace.store
+    shards, features = (
+        stored_output(store, s, inputs.get(s, "")) for s in ("preprocess", "features")
+    )
+    if shards is None or features is None:
+        return None
+    spec = Spec.read(storage.join(shards, "spec.json"))
+    run = Run(journal, spec.recipe, spec.sources, "", "command", None)
+    negatives = side.origin.settings.get("data.logged_negatives", spec.recipe.data.logged_negatives)
+    data = spec.recipe.data.model_copy(update={"logged_negatives": negatives})
+    run = replace(run, recipe=spec.recipe.model_copy(update={"data": data}))
+    return run, RowSet.open(shards, features, "test")
+
+
+def _rows_of_files(
+    journal: Journal, side: _Side, files: Sequence[str], events: Events
+) -> tuple[Run, RowSet]:
+    """They become shards, so that learnt rows are known for what they are."""
+    schema, store = side.model.schema, journal.workspace.store
+    form = storage.read_json(os.path.join(side.folder, INPUTS_FILE))["files"]
+    given = {"paths": [f if "://" in f else os.path.abspath(f) for f in files], "id_rule": None}
+    if clock := schema.clock:
+        given |= {"time": clock.column, "time_format": clock.format, "timezone": clock.timezone}
+    recipe = Recipe(data=reading_config(schema, form, given))
+    sources = tuple(find_sources(recipe.data, store.root))
+
+    def build(folder: str) -> dict[str, Any]:
+        spec = Spec("preprocess", recipe, store.root, folder, sources=sources)
+        return to_record(preprocess.run(spec, events))
+
+    key = fingerprint(["compare", [source.content for source in sources], recipe.parse_settings()])
+    journal.claim("columns", key)
+    manifests = Manifests({"preprocess": store.produce("columns", key, build).path})
+    shards = Shards.of(manifests)
+    rows = RowSet(shards, Selection(whole_files(manifests.preprocess.files)), shards.block_rows)
+    return Run(journal, recipe, sources, "", "command", None), rows

@@ -1,0 +1,51 @@
+"""Sharing this machine among jobs that run side by side."""
+
+import os
+from dataclasses import dataclass
+
+from clickmill.config.launch import LaunchConfig
+from clickmill.core.errors import UserError
+from clickmill.core.resources import cores
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The cores and GPUs of one job at a time. Empty where a scheduler hands them out."""
+
+    cores: tuple[int, ...] = ()
+    gpus: tuple[str, ...] = ()
+
+    def take(self, launch: LaunchConfig) -> LaunchConfig:
+        """Bind the calling thread, whose jobs inherit that, and return their ``[launch]``."""
+        if self.cores:
+            os.sched_setaffinity(0, self.cores)
+        own = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}
+        return launch.model_copy(update={"env": launch.env | own})
+
+
+def slots(launch: LaunchConfig, count: int) -> list[Slot]:
+    """Raises ``UserError`` if the machine has too little for so many."""
+    if count == 1 or launch.scheduler != "local":
+        return [Slot()] * count
+    allowed, gpus = sorted(os.sched_getaffinity(0)), _gpus(launch)
+    has, kind = (len(gpus), "GPUs") if gpus else (cores(), "cores")
+    if has < count * launch.world_size:
+        raise UserError(
+            f"{count} trials at a time need {count * launch.world_size} {kind}, and this machine "
+            f"has {has}. Lower --parallel."
+        )
+    each, ranks = max(cores() // count, 1), launch.world_size
+    return [
+        Slot(tuple(allowed[n * each :][:each]), tuple(gpus[n * ranks :][:ranks]))
+        for n in range(count)
+    ]
+
+
+def _gpus(launch: LaunchConfig) -> list[str]:
+    if launch.device == "cpu":
+        return []
+    import torch
+
+    count = torch.cuda.device_count()
+    visible = launch.env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return (visible.split(",") if visible else [*map(str, range(count))])[:count]

@@ -1,0 +1,85 @@
+"""The flow that searches for better settings."""
+
+import threading
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
+from contextvars import copy_context
+from functools import partial
+from typing import Any
+
+from prefect import flow, get_run_logger
+from prefect.states import Completed, State
+
+from clickmill import storage
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.registry import runs
+from clickmill.runtime.mending import mending
+from clickmill.runtime.run import Run
+from clickmill.runtime.search import Search, record_of
+from clickmill.storage.store import Output
+from components.slots import Slot, slots
+from flows import admission
+from tasks import stages
+from tasks.base import Watcher
+from tasks.inputs import check_data, find_checkpoints, find_data
+from tasks.recording import close_record, failure_announced, failure_recorded, open_record
+from tasks.sweep import free, run_trial, sum_up
+
+
+@flow(name="clickmill-sweep", **admission.flow_options("sweep"))
+def sweep(*, trials: int = 20, parallel: int = 1, recipe: Recipe) -> dict[str, Any] | State:
+    """Search the recipe's [sweep] space for the best validation AUC. Nothing is registered.
+
+    Args:
+        trials: Trials in all, with those of an earlier search over the same settings and files.
+        parallel: Trials at a time, each on its own cores or GPUs.
+        recipe: The settings that every trial starts from. Paths must be absolute here.
+    """
+    recipe = admission.read_form(recipe)
+    with failure_announced(recipe.name):
+        ticket = admission.admit(recipe)
+        if min(trials, parallel) < 1:
+            raise UserError("trials and parallel must each be at least 1.")
+        journal, shares = ticket.journal, slots(recipe.launch, parallel)
+        admission.mark_crashed_runs(journal.workspace, but=journal.flow_run_id)
+        sources = find_data(journal, recipe, only_ready=False)
+        record = record_of(journal.workspace, recipe, sources)
+        events = Events(listener=Watcher("sweep"))
+        waiting = partial(events.info, "The same sweep is under way; waiting for it to end.")
+        with journal.running(), storage.lock(f"{record}.lock", waiting):
+            whole = open_record(journal, recipe, sources, "sweep", ticket.link, {runs.TRIAL: "all"})
+            get_run_logger().info("MLflow run: %s", whole.link())
+            with failure_recorded(whole):
+                result = mending(whole, partial(_search, whole, record, trials, shares), events)
+                close_record(whole, None)
+    best = result["best"]
+    message = f"Trial {best['number']} is best, with a validation AUC of {best['val']['auc']:.4f}."
+    return Completed(message=message, data=result)
+
+
+def _search(whole: Run, record: str, trials: int, shares: list[Slot]) -> dict[str, Any]:
+    shards = stages.preprocess(whole, {}, redo=False)
+    check_data(whole, shards)
+    whole, search = find_checkpoints(whole), Search(whole.recipe, record, trials)
+    stopping, kept = threading.Event(), dict[int, Output]()
+
+    def work(slot: Slot) -> None:
+        while not stopping.is_set() and (trial := search.ask()):
+            trained = run_trial(whole, shards, search, trial, slot, stopping)
+            search.tell(trial)
+            if trained:
+                kept[trial.number] = trained
+            # The best one stays, so that a run of its recipe need not train again.
+            for number in kept.keys() - {search.best and search.best.number}:
+                if beaten := kept.pop(number, None):
+                    free(whole, beaten)
+
+    with ThreadPoolExecutor(len(shares)) as pool:
+        workers = [pool.submit(copy_context().run, work, slot) for slot in shares]
+        try:
+            for worker in wait(workers, return_when=FIRST_EXCEPTION).done:
+                worker.result()
+        finally:
+            stopping.set()
+    return sum_up(whole, search)

@@ -1,0 +1,138 @@
+"""The tasks of a sweep: one trial, and the summary of all."""
+
+import threading
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import Any
+
+from prefect.artifacts import create_markdown_artifact
+
+from clickmill import storage
+from clickmill.core.errors import ClickmillError, DamagedError, Exhausted
+from clickmill.core.events import Event, Events
+from clickmill.registry import runs
+from clickmill.registry.pages import as_text
+from clickmill.registry.uploads import MetricRelay
+from clickmill.runtime.result import FORMAT_VERSION, sweep_table
+from clickmill.runtime.run import Run
+from clickmill.runtime.search import Search, Trial, with_settings
+from clickmill.runtime.stages import stage_key
+from clickmill.storage.event_log import EventReader
+from clickmill.storage.store import Manifests, Output
+from components.execution import execute
+from components.slots import Slot
+from tasks.base import Watcher, retrying_task
+from tasks.recording import close_record, failure_recorded, open_record
+
+_CHART, _RECIPE = "trials.svg", "best.toml"
+
+
+class _Pruned(Exception):
+    """Raised in a job's listener, which stops the job."""
+
+
+def run_trial(
+    whole: Run, shards: Output, search: Search, trial: Trial, slot: Slot, stopping: threading.Event
+) -> Output | None:
+    """Fill in the trial. Returns its train output, if it finished."""
+    trained = None
+    try:
+        recipe = with_settings(whole.recipe, trial.settings)
+        journal = replace(whole.journal, day=f"trial-{trial.number}")
+        tags = {runs.TRIAL: str(trial.number), "mlflow.parentRunId": whole.mlflow_run_id}
+        link = whole.client.get_run(whole.mlflow_run_id).data.tags[runs.FLOW_RUN_LINK]
+        with journal.running():
+            run = open_record(journal, recipe, whole.sources, "sweep", link, tags)
+            trial.mlflow_run_id = run.mlflow_run_id
+            with failure_recorded(run):
+                run = replace(run, checkpoints=whole.checkpoints)
+                trained = train_trial(run, shards, search, trial, slot, stopping)
+                run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"trial {trial.state}")
+                close_record(run, None)
+    except (DamagedError, Exhausted):
+        raise
+    except ClickmillError as error:
+        trial.state, trial.error = "failed", str(error)
+    outcome = f"validation AUC {trial.val['auc']:.4f}" if trial.val else trial.error or trial.state
+    settings = ", ".join(f"{key}={value}" for key, value in trial.settings.items())
+    Events(listener=Watcher("sweep")).info(f"Trial {trial.number} ({settings}): {outcome}")
+    return trained
+
+
+@retrying_task
+def train_trial(
+    run: Run, shards: Output, search: Search, trial: Trial, slot: Slot, stopping: threading.Event
+) -> Output | None:
+    """Train in a job, unless the search gives it up on the way."""
+    recipe = run.resolved.model_copy(update={"launch": slot.take(run.recipe.launch)})
+    curves, steps = MetricRelay(run.client, run.mlflow_run_id), 0
+
+    def listen(event: Event) -> None:
+        nonlocal steps
+        curves.add(event)
+        steps = event["steps"] if event["kind"] == "plan" else steps
+        values = event["values"] if event["kind"] == "metrics" else {}
+        auc = values.get("val_sample_auc", values.get("val_auc"))
+        if steps and auc is not None and search.should_prune(trial, event["step"] / steps, auc):
+            raise _Pruned
+
+    outputs, store = {"preprocess": shards}, run.workspace.store
+    run.journal.note(shards)
+    try:
+        for stage in ("features", "train"):
+            run.journal.claim(stage, stage_key(stage, recipe, outputs, run.sources))
+            outputs[stage] = execute(
+                store, stage, recipe, run.sources, outputs, listen, None, stopping
+            )
+            run.journal.note(outputs[stage])
+    except _Pruned:
+        trial.state = "pruned"
+        return None
+    finally:
+        curves.send()
+    if outputs["train"].reused:
+        for event in EventReader(outputs["train"].path).poll():
+            with suppress(_Pruned):
+                listen(event)
+        curves.send()
+    if (val := Manifests.of(outputs).train.val) is None:  # Release 0.1.0 trained it.
+        outputs["evaluate"] = execute(store, "evaluate", recipe, run.sources, outputs)
+        val = Manifests.of(outputs).evaluate.val
+    trial.state, trial.val = "finished", dict(val)
+    run.log_metrics("result_val", val)
+    return outputs["train"]
+
+
+def free(run: Run, trained: Output) -> None:
+    """Delete a beaten trial's checkpoint, which may be as large as the disk allows only once."""
+    if not trained.reused:
+        run.workspace.store.discard(trained.path)
+        storage.remove(trained.path)
+
+
+@retrying_task
+def sum_up(whole: Run, search: Search) -> dict[str, Any]:
+    """Write the chart and the best recipe, and return what ``sweep --json`` prints."""
+    from clickmill.report.charts import draw_trials
+
+    if (best := search.best) is None:
+        raise ClickmillError(f"No trial finished. The last one says: {search.trials[-1].error}")
+    trials = [*map(asdict, search.trials)]
+    whole.attach(_CHART, draw_trials(trials))
+    whole.attach(_RECIPE, with_settings(whole.recipe, best.settings).to_toml())
+    whole.log_metrics("best_val", best.val or {})
+    result = {
+        "format_version": FORMAT_VERSION,
+        "name": whole.recipe.name,
+        "mlflow_run_id": whole.mlflow_run_id,
+        "mlflow_url": whole.link(),
+        "trials": trials,
+        "best": asdict(best),
+        "chart": str(whole.journal.folder / _CHART),
+        "recipe": str(whole.journal.folder / _RECIPE),
+    }
+    titles, *rows = ([*map(as_text, row)] for row in sweep_table(result))
+    lines = [f"| {' | '.join(row)} |" for row in (titles, ["---"] * len(titles), *rows)]
+    markdown = "\n".join([f"[Open the sweep in MLflow]({whole.link()})", "", *lines])
+    create_markdown_artifact(markdown, key="sweep", description=as_text(whole.recipe.name))
+    return result

@@ -1,0 +1,115 @@
+"""Sweeps, and runs from Python."""
+
+import json
+import os
+import re
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import nbformat
+import pytest
+from nbclient import NotebookClient
+
+from clickmill.core.errors import UserError
+from clickmill.ingest.synthetic import write_criteo
+from clickmill.runtime.recipes import load_recipe
+from clickmill.runtime.search import Search
+from flows.sweep import sweep
+from tests.commands import PROGRAMS, eventually, reused
+
+NOTEBOOK = Path(__file__).parents[2] / "examples" / "from_logs_to_ranking.ipynb"
+
+
+def test_a_sweep_outlives_a_diverged_trial_and_registers_nothing(user, run_flow):
+    write_criteo(data := user.folder / "clicks.tsv", 12_000)
+    settings = ["train.dense_optimizer=sgd", "train.dense_lr=1e30", "train.rehearsals=0"]
+    recipe = load_recipe(None, [str(data)], [*settings, 'sweep.space={"train.dense_lr"=[0.05]}'])
+    result = sweep(recipe=recipe, trials=2, parallel=2)
+    diverged, best = result["trials"]
+    assert "diverged" in diverged["error"]
+    assert (best, best["settings"]) == (result["best"], {"train.dense_lr": 0.05})
+    run = user.mlflow.get_run(best["mlflow_run_id"]).data
+    assert run.tags["mlflow.parentRunId"] == result["mlflow_run_id"]
+    assert run.metrics["result_val_auc"] == best["val"]["auc"]
+    assert user.mlflow.search_registered_models() == []
+    assert "<svg" in Path(result["chart"]).read_text()
+    assert load_recipe(result["recipe"]).train.dense_lr == 0.05
+    assert "train" in reused(run_flow(data, *settings, "train.dense_lr=0.05", until="train"))
+
+
+def search_on(recipe, record, trials):
+    """Each trial's AUC is a known function of its table_lr, at every look."""
+    search = Search(recipe, str(record), trials)
+    while trial := search.ask():
+        auc = 0.8 - 0.1 * abs(trial.settings["train.table_lr"] - 0.3)
+        if any(search.should_prune(trial, n / 8, auc) for n in range(1, 9)):
+            trial.state = "pruned"
+        else:
+            trial.state, trial.val = "finished", {"auc": auc}
+        search.tell(trial)
+    return search
+
+
+def test_a_search_prunes_and_goes_on_after_a_kill(tmp_path):
+    recipe, record = load_recipe(settings=["train.table_lr=5"]), tmp_path / "search.json"
+    before = search_on(recipe, record, 5).trials
+    killed = Search(recipe, str(record), 20).ask()
+    search = search_on(recipe, record, 20)
+    assert search.trials[:5] == before
+    assert (search.trials[5].settings, len(search.trials)) == (killed.settings, 20)
+    assert before[0].settings["train.table_lr"] == 5
+    assert search.best.val["auc"] > 0.79
+    assert [trial.state for trial in search.trials].count("pruned") >= 3
+
+
+@pytest.mark.parametrize("key", ["launch.image", "model.import_path", "train.nope", "train"])
+def test_a_sweep_cannot_choose_code_or_rows(key):
+    with pytest.raises(UserError, match="cannot be searched"):
+        load_recipe(settings=[f'sweep.space={{"{key}"=["x"]}}'])
+
+
+def test_the_notebook_runs(user, run_flow, monkeypatch):
+    """In a folder with its own flows/ and tasks.py."""
+    monkeypatch.setenv("PATH", f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}")
+    notebook = nbformat.read(NOTEBOOK, as_version=4)
+    NotebookClient(notebook, timeout=600, resources={"metadata": {"path": user.folder}}).execute()
+    shown = "".join(o.get("text", "") for cell in notebook.cells for o in cell.get("outputs", ()))
+    assert re.search(r"^train +\d", shown, re.MULTILINE)
+    assert 'data.categories from ["user"] to ["user", "item"]' in shown
+    assert re.search(r"AUC within groups .* better", shown)
+    assert float(re.search(r"true appeal: (\S+)", shown)[1]) > 0.8
+
+
+def test_run_raises_the_runs_error(user):
+    import clickmill
+
+    with pytest.raises(ValueError, match="did you mean 'epochs'"):
+        clickmill.run(data="clicks.tsv", settings={"train.epoch": 2}, workdir=user.workdir)
+
+
+@pytest.mark.long
+def test_an_interrupt_stops_the_workers_and_a_killed_sweep_resumes(user, clicks):
+    code = f"import clickmill; clickmill.run(data={str(clicks)!r}, settings=['train.epochs=5000'])"
+    caller = user.start("-c", code, program=Path(sys.executable).name)
+    eventually(user.workers)
+    caller.send_signal(signal.SIGINT)
+    assert "KeyboardInterrupt" in caller.communicate(timeout=60)[1]
+    assert not user.workers()
+
+    words = ("sweep", "--data", clicks, "--trials", 3)
+    killed = user.start(*words, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+
+    def trials():
+        return [
+            t
+            for f in user.workdir.glob("sweeps/*.json")
+            for t in json.loads(f.read_text())["trials"]
+        ]
+
+    eventually(lambda: len(trials()) == 2 and user.workers())
+    killed.kill()
+    first, second = trials()
+    resumed = user.json(*words)["trials"]
+    assert (resumed[0], resumed[1]["settings"], len(resumed)) == (first, second["settings"], 3)
