@@ -18,6 +18,7 @@ from alembic.script import ScriptDirectory
 
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, DamagedError, UserError
+from clickmill.storage.empty_databases import copy_empty, keep_empty
 from clickmill.storage.workspace import Workspace
 
 DAMAGE = re.compile("disk image is malformed|file is not a database")
@@ -93,12 +94,15 @@ def damaged(workspace: Workspace, state: str) -> DamagedError:
 
 
 def _create(workspace: Workspace) -> None:
+    if copy_empty("mlflow", workspace.root / _FILE):
+        return
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
     # Made aside, because MLflow cannot go on with a migration that was interrupted.
     with tempfile.TemporaryDirectory(prefix="clickmill-") as aside:
         uri = Workspace(Path(aside)).embedded_uri
         SqlAlchemyStore(uri, workspace.artifacts.as_uri()).engine.dispose()
+        keep_empty("mlflow", Path(aside, _FILE))
         storage.copy(storage.join(aside, _FILE), str(workspace.root / _FILE))
 
 

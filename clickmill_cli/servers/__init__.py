@@ -19,6 +19,7 @@ from typing import Any
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.runtime import environment
+from clickmill.storage.empty_databases import copy_empty, keep_empty
 from clickmill.storage.workspace import Workspace, is_held
 
 _START_SECONDS = 300
@@ -145,10 +146,16 @@ def prefect_for_one_run(workspace: Workspace) -> Iterator[Callable[[], None]]:
     }
     with ExitStack() as starting:
         starting.enter_context(migration_lock(workspace))
+        file, address = environment.prefect_database(workspace)
+        is_ours = os.environ["PREFECT_SERVER_DATABASE_CONNECTION_URL"] == address
+        if is_new := is_ours and not file.exists():
+            is_new = not copy_empty("prefect", file)
         with running("temporary", listener, workspace, settings) as server:
 
             def wait() -> None:
                 server.wait_until_ready()
+                if is_new:
+                    keep_empty("prefect", file)
                 starting.close()
 
             try:
