@@ -72,7 +72,7 @@ def main() -> int:
         frame = pd.read_csv(logs, sep="\t", names=CRITEO.names, dtype=texts, nrows=_CANDIDATES)
         rows = _records(frame.drop(columns=CRITEO.label))
         if "http" in options.only:
-            cases = {"one row": ({}, rows[:1], 12), "200 rows": ({}, rows, 5)}
+            cases: dict[str, Any] = {"one row": ({}, rows[:1], 12), "200 rows": ({}, rows, 5)}
             lines += _over_http(old, new, cases, rounds)
             if options.kuairand:
                 lines += _with_histories(options.kuairand, work, rounds)
@@ -131,7 +131,7 @@ def _over_http(
     with _mlflow_server(old) as theirs, _our_server(new) as (ours, _):
         for name, (shared, rows, target) in cases.items():
             whole = {"dataframe_records": [shared | row for row in rows]}
-            calls = [(theirs, "/invocations", whole), (ours, "/invocations", whole)]
+            calls: list[Any] = [(theirs, "/invocations", whole), (ours, "/invocations", whole)]
             if shared:
                 calls[1] = ours, "/rank", {"shared": shared, "candidates": rows}
             times = [[_latencies(*call) for call in calls] for _ in rounds]

@@ -3,6 +3,7 @@
 import codecs
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
 from datetime import date, datetime
 from typing import Annotated, Any, Literal, Self
@@ -225,7 +226,7 @@ class DataConfig(Section):
 
     @property
     def _for_metrics(self) -> list[Column]:
-        named = {
+        named: dict[Role, Sequence[str | None]] = {
             Role.OTHER_LABEL: self.other_labels,
             Role.WEIGHT: [self.weight],
             Role.GROUP: [self.group],

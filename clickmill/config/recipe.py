@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -104,7 +104,7 @@ class Recipe(Section):
     @model_validator(mode="after")
     def _settings_name_known_columns(self) -> Self:
         schema, shared = self.columns, self.features.shared_tables
-        named = {
+        named: dict[str, tuple[Iterable[str], Container[str], str]] = {
             "train.label_weights": (self.train.label_weights, schema.labels[1:], "other_labels"),
             "features.pooling": (self.features.pooling, dict(schema.multi_hot), "lists"),
             "features.shared_tables": (

@@ -55,7 +55,7 @@ class SweepConfig(Section):
     @classmethod
     def _can_be_searched(cls, space: Any) -> Any:
         for key, values in space.items() if isinstance(space, dict) else ():
-            section, name, *_ = *key.split("."), ""
+            section, name = f"{key}.".split(".")[:2]
             known = _SECTIONS[section].model_fields if section in _SECTIONS else ()
             if name not in known or f"{section}.{name}" in _NOT_SEARCHED:
                 raise ValueError(

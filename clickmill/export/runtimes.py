@@ -60,7 +60,7 @@ class TorchScriptRuntime:
         torch = self._torch
         # The optimizing executor recompiles for new batch sizes, which costs more than it saves.
         with torch.inference_mode(), torch.jit.optimized_execution(False):
-            tensors = (torch.from_numpy(np.require(each, None, "CW")) for each in arrays)
+            tensors = (torch.from_numpy(np.require(each, None, ["C", "W"])) for each in arrays)
             return method(*(each.to(self._device) for each in tensors)).cpu().numpy()
 
 

@@ -44,10 +44,11 @@ class Network(nn.Module):
         return Network(config, len(schema.dense), embeddings, 0.5, [0.5] * len(schema.labels[1:]))
 
     def forward(self, dense: Tensor, embeddings: Tensor) -> Tensor:
-        logits, prior = self.model(dense, embeddings).float(), self.prior
+        logits = self.model(dense, embeddings).float()
+        prior: Tensor = self.prior
         if self.labels > 1:
             logits = logits.unflatten(1, (logits.shape[1] // self.labels, self.labels))
-            prior = torch.stack([prior] + [other.prior for other in self.other_labels])
+            prior = torch.stack([prior] + [other.prior for other in self.other_labels])  # type: ignore[misc]
         if logits.dim() > 1 and not self.training:
             logits = logits.mean(dim=1)
         return logits + prior

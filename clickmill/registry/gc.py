@@ -103,7 +103,7 @@ def collect(
 def _find_needs(client: MlflowClient, workspace: Workspace, policy: Policy) -> Needs:
     needs = Needs()
     # A journal that was damaged, and written to since, has lost its name.
-    unnamed = {"name": None, "champion": None, "trigger": None}
+    unnamed: dict[str, Any] = dict.fromkeys(("name", "champion", "trigger"))
     records = [(j, unnamed | r, j.is_running()) for j in journals(workspace) if (r := j.read())]
     compared = {(r["name"], r["champion"]) for _, r, running in records if running}
     serving = _from_mlflow(client, policy, needs, compared)

@@ -40,7 +40,9 @@ class Mirror:
                 version = references.version_with_alias(client, *alias)
                 return Version(int(version.version), version.run_id)
             target = references.resolve(client, self._uri)
-        self._fixed = Version(target.version and int(target.version.version), target.run_id)
+        self._fixed = Version(
+            int(target.version.version) if target.version else None, target.run_id
+        )
         return self._fixed
 
     def last_served(self) -> Version | None:

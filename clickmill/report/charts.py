@@ -56,7 +56,8 @@ def draw_trials(trials: Sequence[Mapping[str, Any]]) -> str:
             axes.step(numbers, best, where="post", color=_COLOURS[2], label="best so far")
         cut = [t for t in trials if t["state"] == "pruned"]
         if points := [(t["number"], [*t["probes"].values()][-1]) for t in cut]:
-            axes.scatter(*zip(*points, strict=True), s=16, color=_GREY, marker="x", label="pruned")
+            numbers, aucs = zip(*points, strict=True)
+            axes.scatter(numbers, aucs, s=16, color=_GREY, marker="x", label="pruned")
         axes.locator_params(axis="x", integer=True)
         axes.ticklabel_format(axis="y", useOffset=False)
 

@@ -12,7 +12,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import ExportManifest, Header, to_record
+from clickmill.core.manifests import Header, to_record
 from clickmill.dataset import preprocess
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import RowSet, Selection, whole_files
@@ -100,7 +100,7 @@ def _side(workspace: Workspace, name: str) -> Iterator[_Side]:
             )
         if origin is None:
             spec = storage.read_optional(os.path.join(folder, "spec.json"), 1)
-            files = {file.path: file.digest for file in load_manifest(folder, ExportManifest).data}
+            files = {source["path"]: source["digest"] for source in spec.get("sources", ())}
             origin = Origin(settings_of(spec["recipe"]) if spec else {}, files, {})
         yield _Side(folder, Model.exported(folder), origin)
 
@@ -126,7 +126,10 @@ def _rows_of_files(
     """They become shards, so that learnt rows are known for what they are."""
     schema, store = side.model.schema, journal.workspace.store
     form = storage.read_json(os.path.join(side.folder, INPUTS_FILE))["files"]
-    given = {"paths": [f if "://" in f else os.path.abspath(f) for f in files], "id_rule": None}
+    given: dict[str, Any] = {
+        "paths": [f if "://" in f else os.path.abspath(f) for f in files],
+        "id_rule": None,
+    }
     if clock := schema.clock:
         given |= {"time": clock.column, "time_format": clock.format, "timezone": clock.timezone}
     recipe = Recipe(data=reading_config(schema, form, given))

@@ -156,7 +156,8 @@ class _Worker:
 
 
 async def _content(request: Request) -> bytes:
-    parts, size, announced = [], 0, int(request.headers.get("content-length", 0))
+    parts: list[bytes] = []
+    size, announced = 0, int(request.headers.get("content-length", 0))
     try:
         async with asyncio.timeout(BODY_SECONDS):
             stream = request.stream()
