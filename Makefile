@@ -32,13 +32,14 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+# Only the benchmarks need Vowpal Wabbit and CatBoost, so they are not in the lock file.
 bench: $(READY)
+	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock vowpalwabbit
 	$(BIN)/python -m benchmarks $(ARGS)
 
 bench-checkpoints: $(READY)
 	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
 
-# Only this benchmark needs CatBoost, so it is not in the lock file.
 bench-ranking: $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock catboost
 	$(BIN)/python -m benchmarks.ranking $(ARGS)

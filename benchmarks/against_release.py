@@ -1,4 +1,4 @@
-"""Check that the checkout learns what release 0.1.0 learnt, bit for bit in fp32, and as fast."""
+"""Check that the checkout learns what release 0.1.0 learnt, bit for bit in fp32, and sooner."""
 
 import argparse
 import hashlib
@@ -14,11 +14,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from benchmarks.comparison import Comparison, report
+from benchmarks.comparison import Comparison, Figure, report
 from benchmarks.release import COMMIT, Source, checkout, release
 
 _CASES = ("defaults", "lists", "hashing", "ranks", "warm")
-_SMALL_ROWS, _TIMED_ROWS, _MOST_SLOWER = 20_000, 2_000_000, 1.05
+_SMALL_ROWS, _TIMED_ROWS = 20_000, 2_000_000
 _FP32 = ("train.precision=fp32", "launch.device=cpu")
 #: Quantized tables would hide a small change of the weights.
 _UNQUANTIZED = "quantize.precision=fp32"
@@ -74,7 +74,7 @@ def main() -> int:
             if not options.record:
                 failed |= not _equal(name, np.load(kept), _outcome(checkout(), case, Path(root)))
     if "speed" in options.only and not options.record:
-        failed |= bool(report([_speed(options.rounds)]))
+        failed |= bool(report(speed(options.rounds, options.real)))
     return int(failed)
 
 
@@ -151,24 +151,32 @@ def _equal(name: str, then: Outcome, now: Outcome) -> bool:
     return not unequal
 
 
-def _speed(rounds: int) -> Comparison:
-    """``clickmill run`` with every default, in a new work folder. The sides take turns to lead."""
+def speed(rounds: int, real: Path | None = None) -> list[Comparison | Figure]:
+    """``clickmill run`` with every default, in a new work folder, on 2M rows and on real ones."""
+    with tempfile.TemporaryDirectory(prefix="clickmill-bench-") as root:
+        lines = _race("2M rows", _generate(Path(root), _TIMED_ROWS, 0), rounds, 1.5)
+    return lines + (_race("real rows", real.resolve(), rounds, 1.25) if real else [])
+
+
+def _race(name: str, logs: Path, rounds: int, target: float) -> list[Comparison | Figure]:
+    """The sides take turns to lead. An untimed round fills the caches of compiled code."""
     sides = [release(), checkout()]
     rates: dict[Source, list[float]] = {side: [] for side in sides}
-    with tempfile.TemporaryDirectory(prefix="clickmill-bench-") as root:
-        few, logs = _generate(Path(root), _SMALL_ROWS, 1), _generate(Path(root), _TIMED_ROWS, 0)
-        for side in sides:  # This takes compiling bytecode and kernels out of the times.
-            side.command("run", "--data", few, "--workdir", Path(root, side.name))
-        for number in range(rounds):
-            for side in sides[:: -1 if number % 2 else 1]:
-                with tempfile.TemporaryDirectory(dir=root) as work:
-                    took, printed = side.command("run", "--data", logs, "--workdir", work, "--json")
-                stages = json.loads(printed)["stages"]
-                spent = ", ".join(f"{name} {each['seconds']:.1f}" for name, each in stages.items())
-                print(f"{side.name:>8} took {took:.1f} s ({spent})", flush=True)
-                rates[side].append(_TIMED_ROWS / took)
-    then, now = rates.values()
-    return Comparison("clickmill run, against 0.1.0", then, now, 1 / _MOST_SLOWER)
+    aucs = {}
+    for number in range(rounds + 1):
+        for side in sides[:: -1 if number % 2 else 1]:
+            with tempfile.TemporaryDirectory(prefix="clickmill-bench-") as work:
+                took, printed = side.command("run", "--data", logs, "--workdir", work, "--json")
+            result = json.loads(printed)
+            spent = ", ".join(f"{n} {each['seconds']:.1f}" for n, each in result["stages"].items())
+            print(f"{side.name:>8} took {took:.1f} s ({spent})", flush=True)
+            rates[side].append(result["rows"]["read"] / took)
+            aucs[side] = result["test"]["auc"]
+    then, now = (rates[side][1:] for side in sides)
+    return [
+        Comparison(f"clickmill run on {name}, against 0.1.0", then, now, target),
+        Figure("Its AUC, less 0.1.0's", [aucs[sides[1]] - aucs[sides[0]]], "+.4f", least=-0.0005),
+    ]
 
 
 if __name__ == "__main__":

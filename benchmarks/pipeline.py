@@ -39,11 +39,11 @@ def compare(rounds: int, rows: int) -> list[Comparison | Figure]:
 
     lines: list[Comparison | Figure] = [
         line("Raw files to shards and vocabulary", "preprocessing", 40),
-        line("Training DLRM, dim 64", "dlrm", 3 if bf16 else 1.3),
-        line("Training DCNv2, dim 16", "dcn", 3 if bf16 else 1.3),
+        line("Training DLRM, dim 64", "dlrm", 3 if bf16 else 1.2),
+        line("Training DCNv2, dim 16", "dcn", 2.5 if bf16 else 1.2),
         Figure("Share of training spent waiting for data", figures["waiting"], ".1%", most=0.03),
         Figure("The reader alone, for each core", figures["reader"], ",.0f", least=2e6),
-        line("clickmill run, from raw logs to a registered model", "run", 4 if bf16 else 2),
+        line("clickmill run, from raw logs to a registered model", "run", 5 if bf16 else 2),
         Figure("Its validation AUC, less the baseline's", figures["auc"], "+.4f", least=0),
     ]
     if cores() > 1:

@@ -8,7 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import accuracy, idle_run, parsing, pipeline
+from benchmarks import accuracy, against_release, idle_run, parsing, pipeline, sweep, time_to_auc
 from benchmarks.comparison import Comparison, Figure, report
 from clickmill.core.resources import bf16_instructions, cores
 
@@ -16,6 +16,9 @@ _LEAST_ROWS = 100_000
 _PARTS: dict[str, Callable[[argparse.Namespace], Sequence[Comparison | Figure]]] = {
     "parsing": lambda options: parsing.compare(options.rounds),
     "pipeline": lambda options: pipeline.compare(options.rounds, options.rows),
+    "release": lambda options: against_release.speed(options.rounds, options.real),
+    "rivals": lambda options: time_to_auc.compare(options.rounds),
+    "sweep": lambda options: sweep.compare(options.real) if options.real else [],
     "idle": lambda options: [idle_run.compare(options.rounds)],
 }
 

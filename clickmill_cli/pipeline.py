@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from clickmill.config.recipe import Recipe
@@ -27,8 +28,8 @@ _BEFORE_ANY_JOB = ("preprocess", "features")
 
 
 def run_flow(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) -> None:
-    with _flows_ready(terminal, recipe) as flows:
-        result = flows["pipeline"](recipe=recipe, **choices)
+    with _flow_ready(terminal, recipe, "pipeline") as flow:
+        result = flow(recipe=recipe, **choices)
     assert isinstance(result, dict)
     if as_json:
         terminal.print_json(result)
@@ -37,8 +38,8 @@ def run_flow(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) 
 
 
 def run_backfill(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) -> None:
-    with _flows_ready(terminal, recipe) as flows:
-        result = flows["backfill"](recipe=recipe, **choices)
+    with _flow_ready(terminal, recipe, "backfill") as flow:
+        result = flow(recipe=recipe, **choices)
     if as_json:
         terminal.print_json(result)
         return
@@ -54,8 +55,8 @@ def run_backfill(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: A
 
 
 def run_sweep(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) -> None:
-    with _flows_ready(terminal, recipe) as flows:
-        result = flows["sweep"](recipe=recipe, **choices)
+    with _flow_ready(terminal, recipe, "sweep") as flow:
+        result = flow(recipe=recipe, **choices)
     if as_json:
         terminal.print_json(result)
         return
@@ -76,20 +77,18 @@ def run_sweep(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any)
 
 
 @contextmanager
-def _flows_ready(terminal: Terminal, recipe: Recipe) -> Iterator[dict[str, Callable[..., Any]]]:
-    """Gives the flows by name. They are imported while the Prefect server starts."""
+def _flow_ready(terminal: Terminal, recipe: Recipe, name: str) -> Iterator[Callable[..., Any]]:
+    """Gives the flow of that name. It is imported while the Prefect server starts."""
     workspace = terminal.workspace
     with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
         from clickmill.registry.client import connect
-        from flows.backfill import backfill
-        from flows.pipeline import pipeline
-        from flows.sweep import sweep
         from tasks.base import viewer
 
+        flow = resolve_name(f"flows.{name}:{name}")
         connect(workspace).get_experiment_by_name(recipe.name)
         wait_for_prefect()
         viewer.set(listener)
-        yield {"pipeline": pipeline, "backfill": backfill, "sweep": sweep}
+        yield flow
 
 
 def _summarize(terminal: Terminal, recipe: Recipe, result: dict[str, Any]) -> None:

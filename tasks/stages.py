@@ -2,8 +2,10 @@
 
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
+from importlib import import_module
 
 from prefect import get_run_logger
 
@@ -38,6 +40,7 @@ from tasks.base import Watcher, WorkerOutput, notify, retrying_task
 
 #: A cancelled flow run is killed 30 s after it is asked to stop.
 _PARTING_SECONDS = 15
+_NEEDED_NEXT = ("clickmill.export.stage", "clickmill.report.charts", "mlflow.pyfunc")
 
 
 @retrying_task
@@ -228,7 +231,11 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
     printed = WorkerOutput(storage.join(run.workspace.store.root, stage, key))
     pumps = [*map(Pump, (checkpoints.send, metrics.send, watcher.update_bar, printed.relay))]
     try:
-        output = execute_stage(run, stage, outputs, redo, listen)
+        with ThreadPoolExecutor(1) as spare:
+            if redo or not run.workspace.store.find(stage, key):
+                # A job spends its first seconds on one core, and this process only waits.
+                spare.submit(lambda: [*map(import_module, _NEEDED_NEXT)])
+            output = execute_stage(run, stage, outputs, redo, listen)
         checkpoints.discard()
     except BaseException:
         Pump.close_all(pumps, _PARTING_SECONDS)

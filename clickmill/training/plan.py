@@ -27,9 +27,10 @@ _LEAST_FACTOR = 1e-7
 _MOST_REHEARSALS, _ENOUGH_ROWS, _MOST_TABLE_VALUES = 3, 1_000_000, 2**28
 #: Whoever sets one of these counts steps, and would not expect any before the first epoch.
 _IN_STEPS = ("batch_size", "max_steps_per_epoch", "warmup_steps", "decay_steps")
-#: A first compilation takes a quarter of a minute, which this many rows on a CPU rank, or steps
-#: on a GPU, repay. The whole run counts, so that a resumed one keeps its arithmetic.
-_LEAST_CPU_ROWS, _LEAST_GPU_STEPS = 2_000_000, 20_000
+#: With a warm cache, compiling takes at most a quarter of a minute, which this many rows on a CPU
+#: rank, or steps on a GPU, repay. The whole run counts, so that a resumed one keeps its
+#: arithmetic.
+_LEAST_CPU_ROWS, _LEAST_GPU_STEPS = 1_250_000, 20_000
 
 
 @dataclass(frozen=True)
