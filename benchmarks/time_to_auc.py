@@ -31,7 +31,7 @@ def compare(rounds: int) -> list[Comparison]:
                 seconds, auc = in_new_process(f"{__name__}:{function}", logs)
                 took, reached = _ours(logs, auc)
                 print(
-                    f"{name} took {seconds:.0f} s to {auc:.4f}, and clickmill {took:.0f} s to {reached:.4f}.",
+                    f"{name}: {seconds:.0f} s to {auc:.4f}; we: {took:.0f} s to {reached:.4f}",
                     flush=True,
                 )
                 theirs.append(_ROWS / seconds)

@@ -46,7 +46,7 @@ class Mount(Section):
 
 
 class LaunchConfig(Section):
-    """Where training runs. Nothing here changes what is learnt."""
+    """Where training runs. This is in no stage key, though other hardware rounds differently."""
 
     #: A job's size and patience. Every other field has a say in which code runs, and as whom.
     adjustable: ClassVar[frozenset[str]] = frozenset(

@@ -55,7 +55,7 @@ def page(servers: Up) -> Iterator[Page]:
     with sync_playwright() as playwright:
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback])
-        context = browser.new_context(viewport={"width": 1280, "height": 860})
+        context = browser.new_context(viewport={"width": 1280, "height": 800})
         context.set_default_timeout(120_000)
         yield context.new_page()
 
@@ -65,6 +65,7 @@ def custom_run(page: Page, servers: Up, user: User, epochs: int, promote: bool =
     page.get_by_role("button", name="Run", exact=True).click()
     page.get_by_role("menuitem", name="Custom run").click()
     expect(page.get_by_text("Passes over the training rows.")).to_be_visible()
+    assert page.get_by_role("spinbutton", name="Epochs").bounding_box()["y"] < 1600
     if promote:
         page.get_by_label("promote").click()
     page.screenshot(path=user.folder / "custom-run.png")
@@ -100,12 +101,14 @@ def mlflow_runs(user: User, flow_run_id: str) -> list:
     return user.mlflow.search_runs(["1"], f"tags.`clickmill.flow_run_id` = '{flow_run_id}'")
 
 
-def test_earlier_runs_show_up(servers: Up, earlier: dict) -> None:
+def test_earlier_runs_show_up(servers: Up, user: User, earlier: dict) -> None:
     assert servers.api(f"flow_runs/{earlier['flow_run_id']}")["state_name"] == "Completed"
     tasks = servers.api("task_runs/filter", {})
     assert {"features", "close_record"} <= {task["name"].rpartition("-")[0] for task in tasks}
     assert {task["state_name"] for task in tasks} == {"Completed"}
     mlflow = servers.address("MLflow")
+    tags = user.mlflow.get_run(earlier["mlflow_run_id"]).data.tags
+    assert tags["clickmill.flow_run_url"].startswith(servers.address("Prefect"))
     assert answers(f"{mlflow}/api/2.0/mlflow/runs/get?run_id={earlier['mlflow_run_id']}")
 
 
@@ -128,7 +131,9 @@ def test_a_failed_custom_run_is_retried_and_leads_to_its_artifacts(
     page.get_by_role("alertdialog").get_by_role("button", name="Retry").click()
     eventually(lambda: servers.api(f"flow_runs/{flow_run}")["state_name"] != "Failed", seconds=60)
     page.goto("about:blank")
-    assert servers.ended(flow_run, tries=2)["state_name"] == "Completed"
+    ended = servers.ended(flow_run, tries=2)
+    assert ended["state"]["message"].startswith("models:/clicks/1: promoted to champion")
+    assert re.fullmatch(r"clicks \d{4}-\d\d-\d\d", ended["name"])
     (run,) = mlflow_runs(user, flow_run)
     assert (run.info.status, run.data.params["train.epochs"]) == ("FINISHED", "2")
     assert "train_loss" in servers.logs(flow_run)
@@ -148,13 +153,45 @@ def test_a_failed_custom_run_is_retried_and_leads_to_its_artifacts(
     page.screenshot(path=user.folder / "mlflow-run.png")
     page.goto(report_link)
     report = page.frame_locator("iframe").first
-    expect(report.get_by_text("Logistic regression")).to_be_visible()
+    expect(report.get_by_text("Against logistic regression")).to_be_in_viewport()
+    assert report.locator("html").evaluate("root => root.scrollWidth <= root.clientWidth")
     expect(report.locator("svg")).to_have_count(4)
     page.screenshot(path=user.folder / "report.png")
     page.get_by_text("checkpoint", exact=True).click()
     page.get_by_text("checkpoint.json", exact=True).click()
     expect(page.get_by_text("format_version").first).to_be_visible()
     page.screenshot(path=user.folder / "checkpoint.png")
+
+
+def test_the_printed_links_lead_to_the_runs_the_versions_and_the_sweep(
+    page: Page, servers: Up, user: User
+) -> None:
+    page.goto(servers.links["MLflow"])
+    expect(page.get_by_role("grid").get_by_text(re.compile("^train")).first).to_be_visible()
+    expect(page.get_by_role("grid").get_by_text("v1").first).to_be_attached()
+    page.screenshot(path=user.folder / "mlflow-runs.png")
+    page.goto(servers.links["Models"])
+    page.get_by_role("link", name="Version 1").first.click()
+    expect(page.get_by_text("promoted to champion").first).to_be_visible()
+    page.screenshot(path=user.folder / "version.png")
+    page.get_by_role("link", name="Open the report").click()
+    expect(page.frame_locator("iframe").first.get_by_text("Decision.")).to_be_visible()
+
+    page.goto(servers.links["Sweep clicks"])
+    page.get_by_role("button", name="Run", exact=True).click()
+    page.get_by_role("menuitem", name="Custom run").click()
+    expect(page.get_by_role("spinbutton", name="trials")).to_have_value("20")
+    page.screenshot(path=user.folder / "sweep-form.png")
+
+
+def test_a_mistake_in_the_form_is_one_message(servers: Up) -> None:
+    deployment = f"deployments/{servers.links['Sweep clicks'].rpartition('/')[2]}"
+    parameters = servers.api(deployment)["parameters"]
+    parameters["recipe"]["train"]["decay_start"] = 5
+    created = servers.api(f"{deployment}/create_flow_run", {"parameters": parameters})
+    message = servers.ended(created["id"])["state"]["message"]
+    assert message.endswith("train: decay_start and decay_steps go together; set both or neither")
+    assert "Traceback" not in servers.logs(created["id"])
 
 
 def test_another_machine_needs_only_the_tracking_uri(
@@ -194,6 +231,7 @@ def test_cancel_stops_the_workers_and_kills_the_mlflow_run(
     eventually(lambda: not alive(workers) and not user.workers(), seconds=10, every=0.2)
     assert servers.ended(flow_run)["state_name"] == "Cancelled"
     eventually(lambda: mlflow_runs(user, flow_run)[0].info.status == "KILLED", seconds=60)
+    assert "Crash" not in servers.logs(flow_run)
 
 
 def test_submit_waits_for_a_busy_database(servers: Up, user: User) -> None:
