@@ -61,6 +61,8 @@ def main() -> int:
     parser.add_argument("--kuairand", type=Path, help="its folder, to add requests with histories")
     parser.add_argument("--keep", type=Path, help="a folder that keeps the models for a next time")
     options = parser.parse_args()
+    for name in ("MLFLOW_TRACKING_URI", "MLFLOW_REGISTRY_URI"):
+        os.environ.pop(name, None)
     lines: list[Comparison | Figure] = []
     with tempfile.TemporaryDirectory() as temporary:
         work, rounds = options.keep or Path(temporary), range(options.rounds)
@@ -112,10 +114,16 @@ def _compare(name: str, rates: list[list[float]], target: float) -> Comparison:
 def _with_histories(folder: Path, work: Path, rounds: range) -> list[Comparison]:
     test, columns = kuairand.write_splits(folder, work)["test"], kuairand.columns(folder)
     data = columns | {"label": kuairand.LABELS[0], "list_separator": ","}
+    data |= {f"lists.{name}": slots for name, slots in data.pop("lists").items()}
     settings = (f"--set=data.{key}={json.dumps(value)}" for key, value in data.items())
     old, new = _train(work / "kuairand", "--data", work / "train.parquet", *settings)
     features = test.drop(columns=[*kuairand.LABELS])
-    of_video = {*pd.read_parquet(folder / "videos.parquet").columns}
+    of_video = {
+        *pd.read_parquet(folder / "videos.parquet").columns,
+        "author_id",
+        "tag",
+        "duration_ms",
+    }
     own = [name for name in features if name in of_video]
     longest = features[[*kuairand.HISTORIES]].map(lambda ids: 0 if ids is None else len(ids))
     (user,) = _records(features.drop(columns=own).loc[[longest.sum(axis=1).idxmax()]])
@@ -237,8 +245,10 @@ def _swaps(model: Trained, rows: Rows) -> list[Figure]:
     registry.set_registered_model_alias(name, "champion", "1")
 
     def await_version(call: Callable[[], bytes], version: int) -> None:
+        deadline = time.monotonic() + 120
         while json.loads(call())["version"] != version:
-            pass
+            if time.monotonic() > deadline:
+                sys.exit(f"The server did not swap version {version} in.")
 
     seconds, sizes = [], []
     with (

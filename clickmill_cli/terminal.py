@@ -1,6 +1,7 @@
 """The user's terminal: our lines and progress go to it, the libraries' noise to a log file."""
 
 import json
+import logging
 import os
 import re
 import signal
@@ -24,7 +25,7 @@ from rich.table import Table
 from rich.text import Text
 
 from clickmill.core.errors import ClickmillError, DamagedError, UserError
-from clickmill.core.events import Event, Listener
+from clickmill.core.events import WAITING, Event, Listener
 from clickmill.core.exhaustion import exhaustion
 from clickmill.core.resources import describe_bytes
 
@@ -90,6 +91,7 @@ def session(workdir: Path | None, logged: bool = False) -> Iterator[Terminal]:
         with log.open("ab") if log else tempfile.TemporaryFile() as noise:
             for descriptor in (1, 2):
                 os.dup2(noise.fileno(), descriptor)
+        WAITING.handlers = [logging.StreamHandler(err.file)]
         yield Terminal(workspace, out, err, log)
     except (typer.Exit, SystemExit):
         raise

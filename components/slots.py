@@ -25,6 +25,8 @@ class Slot:
 
 def slots(launch: LaunchConfig, count: int) -> list[Slot]:
     """Raises ``UserError`` if the machine has too little for so many."""
+    if count > 1 and launch.scheduler == "docker" and launch.gpus:
+        raise UserError("With Docker, every job gets the same GPUs. Leave --parallel out.")
     if count == 1 or launch.scheduler != "local":
         return [Slot()] * count
     allowed, gpus = sorted(os.sched_getaffinity(0)), _gpus(launch)

@@ -10,7 +10,7 @@ from prefect.states import Completed, State
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import GateError, NothingNew
 from clickmill.core.events import Events
-from clickmill.runtime.mending import mending
+from clickmill.runtime.mending import mending, registered_model_spared
 from clickmill.runtime.result import result_of
 from clickmill.runtime.run import Run, settings_fingerprint
 from flows import Redo, Until, admission, check_choices
@@ -104,7 +104,8 @@ def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
         stages.keep_checkpoint(run, outputs)
     made = stages.register(run, outputs, may_promote) if until == "register" else None
     if "evaluate" in outputs:
-        stages.report(run, outputs)
+        with registered_model_spared(run, Events(listener=Watcher("report"))):
+            stages.report(run, outputs)
     if run.recipe.retention.days is not None and run.trigger != "backfill":
         apply_retention(run)
     return made is not None and (may_promote or made.champion == made.version)

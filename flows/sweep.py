@@ -3,6 +3,7 @@
 import threading
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from contextvars import copy_context
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -17,12 +18,11 @@ from clickmill.registry import runs
 from clickmill.runtime.mending import mending
 from clickmill.runtime.run import Run
 from clickmill.runtime.search import Search, record_of
-from clickmill.storage.store import Output
 from components.slots import Slot, slots
 from flows import admission
 from tasks import stages
 from tasks.base import Watcher
-from tasks.inputs import check_data, find_checkpoints, find_data
+from tasks.inputs import check_data, find_data
 from tasks.recording import close_record, failure_announced, failure_recorded, open_record
 from tasks.sweep import free, run_trial, sum_up
 
@@ -61,19 +61,18 @@ def sweep(*, trials: int = 20, parallel: int = 1, recipe: Recipe) -> dict[str, A
 def _search(whole: Run, record: str, trials: int, shares: list[Slot]) -> dict[str, Any]:
     shards = stages.preprocess(whole, {}, redo=False)
     check_data(whole, shards)
-    whole, search = find_checkpoints(whole), Search(whole.recipe, record, trials)
-    stopping, kept = threading.Event(), dict[int, Output]()
+    if whole.recipe.train.warm_start or whole.recipe.train.resume_from:
+        notice = "Trials train from scratch, because the checkpoint may have learnt these rows."
+        Events(listener=Watcher("sweep")).info(notice)
+    whole = replace(whole, checkpoints=dict.fromkeys(runs.STARTED_FROM))
+    search, stopping = Search(whole.recipe, record, trials), threading.Event()
 
     def work(slot: Slot) -> None:
         while not stopping.is_set() and (trial := search.ask()):
-            trained = run_trial(whole, shards, search, trial, slot, stopping)
+            run_trial(whole, shards, search, trial, slot, stopping)
             search.tell(trial)
-            if trained:
-                kept[trial.number] = trained
-            # The best one stays, so that a run of its recipe need not train again.
-            for number in kept.keys() - {search.best and search.best.number}:
-                if beaten := kept.pop(number, None):
-                    free(whole, beaten)
+            for key in search.beaten():
+                free(whole, key)
 
     with ThreadPoolExecutor(len(shares)) as pool:
         workers = [pool.submit(copy_context().run, work, slot) for slot in shares]

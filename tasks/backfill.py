@@ -10,6 +10,7 @@ from mlflow.entities import Metric
 from prefect.artifacts import create_markdown_artifact
 
 from clickmill.core.errors import UserError
+from clickmill.core.events import Events
 from clickmill.core.metrics import Metrics
 from clickmill.dataset.days import days_covered, rows_of_days
 from clickmill.ingest.discovery import find_sources
@@ -17,10 +18,11 @@ from clickmill.registry.pages import as_text
 from clickmill.runtime import backfill
 from clickmill.runtime.backfill import Night, Outcome
 from clickmill.runtime.comparison import measure_version
+from clickmill.runtime.mending import mending
 from clickmill.runtime.result import FORMAT_VERSION, backfill_table
 from clickmill.runtime.run import Run
 from clickmill.storage.store import Manifests
-from tasks.base import retrying_task
+from tasks.base import Watcher, retrying_task
 from tasks.stages import execute_stage
 
 _CHART = "backfill.svg"
@@ -29,8 +31,10 @@ _CHART = "backfill.svg"
 @retrying_task
 def check_last_day(run: Run, last: date) -> None:
     """A mistake in the range should not show only after all the nights before it."""
-    seen, manifests = _in_hindsight(run, last)
-    days = days_covered(manifests, seen.recipe.data, seen.sources)
+    seen, events = _in_hindsight(run, last), Events(listener=Watcher("store"))
+    days = mending(
+        seen, lambda: days_covered(_parsed(seen), seen.recipe.data, seen.sources), events
+    )
     if not days:
         raise UserError(
             f"No row is dated {last} or earlier. Check the range; and set data.time, or put the "
@@ -57,11 +61,17 @@ def score_next_day(run: Run, version: int | None, day: date, step: int) -> Metri
     """Measure a version on the day after its own, and add that to the backfill's series."""
     if not version or backfill.is_under_way(day, run.recipe, run.recipe.data.label_delay_hours):
         return None
-    seen, manifests = _in_hindsight(run, day)
-    if day.isoformat() not in days_covered(manifests, seen.recipe.data, seen.sources):
+    seen = _in_hindsight(run, day)
+
+    def score() -> Metrics | None:
+        manifests = _parsed(seen)
+        if day.isoformat() not in days_covered(manifests, seen.recipe.data, seen.sources):
+            return None
+        rows, _ = rows_of_days(manifests, seen.recipe.data, seen.sources, day.isoformat())
+        return measure_version(seen, version, rows)
+
+    if (metrics := mending(seen, score, Events(listener=Watcher("store")))) is None:
         return None
-    rows, _ = rows_of_days(manifests, seen.recipe.data, seen.sources, day.isoformat())
-    metrics = measure_version(seen, version, rows)
     figures = {"auc": metrics["auc"], "calibration": metrics["calibration"]}
     now = int(time.time() * 1000)
     points = [Metric(f"next_day_{k}", v, now, step) for k, v in figures.items() if v is not None]
@@ -100,9 +110,13 @@ def sum_up(run: Run, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     return result
 
 
-def _in_hindsight(run: Run, day: date) -> tuple[Run, Manifests]:
-    """The files up to that day, parsed. The next night reuses them."""
+def _in_hindsight(run: Run, day: date) -> Run:
+    """With the files up to that day."""
     recipe = backfill.in_hindsight(run.recipe, day)
-    seen = replace(run, recipe=recipe, sources=find_sources(recipe.data, run.workspace.store.root))
-    output = execute_stage(seen, "preprocess", {}, False, lambda event: None)
-    return seen, Manifests({"preprocess": output.path})
+    return replace(run, recipe=recipe, sources=find_sources(recipe.data, run.workspace.store.root))
+
+
+def _parsed(run: Run) -> Manifests:
+    """The next night reuses these shards."""
+    output = execute_stage(run, "preprocess", {}, False, lambda event: None)
+    return Manifests({"preprocess": output.path})

@@ -16,6 +16,7 @@ from clickmill.dataset.days import describe_splits
 from clickmill.ingest.rejects import REJECTS_FILE
 from clickmill.registry import aliases, artifacts, references, runs, versions
 from clickmill.registry.aliases import CHAMPION
+from clickmill.registry.database import back_up
 from clickmill.registry.pages import log_datasets, version_description
 from clickmill.registry.uploads import (
     RESUME,
@@ -33,6 +34,7 @@ from clickmill.runtime.reporting import write_report
 from clickmill.runtime.result import Registration, highlights, result_of
 from clickmill.runtime.run import Outputs, Run, with_indexes
 from clickmill.runtime.stages import stage_key
+from clickmill.storage.checksums import checked_copy
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Output, load_manifest
 from components.execution import execute
@@ -50,7 +52,7 @@ def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
         manifest = load_manifest(output.path, manifests.PreprocessManifest)
         run.log_metrics("data", vars(manifest), only=("rows", "clicks", "rejected"))
         if manifest.rejected:
-            with storage.local_copy(storage.join(output.path, REJECTS_FILE)) as rejects:
+            with checked_copy(storage.join(output.path, REJECTS_FILE)) as rejects:
                 run.client.log_artifact(run.mlflow_run_id, rejects)
     return output
 
@@ -181,9 +183,10 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
     run.journal.write(registration=asdict(result))
     if not result.reused:
         text = version_description(
-            highlights(result_of(run)), run.link(), run.link("/artifacts/report.html")
+            decision, highlights(result_of(run)), run.link(), run.link("/artifacts/report.html")
         )
         client.update_model_version(name, str(number), text)
+    back_up(run.workspace)
     watcher.announce("reused" if result.reused else "done", result.seconds)
     return result
 

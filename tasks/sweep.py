@@ -2,13 +2,13 @@
 
 import threading
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
 from typing import Any
 
 from prefect.artifacts import create_markdown_artifact
 
 from clickmill import storage
-from clickmill.core.errors import ClickmillError, DamagedError, Exhausted
+from clickmill.core.errors import ClickmillError, DamagedError, Exhausted, JobError, UserError
 from clickmill.core.events import Event, Events
 from clickmill.registry import runs
 from clickmill.registry.pages import as_text
@@ -19,6 +19,7 @@ from clickmill.runtime.search import Search, Trial, with_settings
 from clickmill.runtime.stages import stage_key
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Manifests, Output
+from clickmill.storage.workspace import journals
 from components.execution import execute
 from components.slots import Slot
 from tasks.base import Watcher, retrying_task
@@ -33,9 +34,8 @@ class _Pruned(Exception):
 
 def run_trial(
     whole: Run, shards: Output, search: Search, trial: Trial, slot: Slot, stopping: threading.Event
-) -> Output | None:
-    """Fill in the trial. Returns its train output, if it finished."""
-    trained = None
+) -> None:
+    """Fill in the trial. A failure that is not its settings' fault ends the sweep."""
     try:
         recipe = with_settings(whole.recipe, trial.settings)
         journal = replace(whole.journal, day=f"trial-{trial.number}")
@@ -46,23 +46,24 @@ def run_trial(
             trial.mlflow_run_id = run.mlflow_run_id
             with failure_recorded(run):
                 run = replace(run, checkpoints=whole.checkpoints)
-                trained = train_trial(run, shards, search, trial, slot, stopping)
+                train_trial(run, shards, search, trial, slot, stopping)
                 run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"trial {trial.state}")
                 close_record(run, None)
-    except (DamagedError, Exhausted):
+    except (DamagedError, Exhausted, JobError):
         raise
     except ClickmillError as error:
+        if trial.number == 1 and isinstance(error, UserError):  # The recipe itself cannot run.
+            raise
         trial.state, trial.error = "failed", str(error)
     outcome = f"validation AUC {trial.val['auc']:.4f}" if trial.val else trial.error or trial.state
     settings = ", ".join(f"{key}={value}" for key, value in trial.settings.items())
     Events(listener=Watcher("sweep")).info(f"Trial {trial.number} ({settings}): {outcome}")
-    return trained
 
 
 @retrying_task
 def train_trial(
     run: Run, shards: Output, search: Search, trial: Trial, slot: Slot, stopping: threading.Event
-) -> Output | None:
+) -> None:
     """Train in a job, unless the search gives it up on the way."""
     recipe = run.resolved.model_copy(update={"launch": slot.take(run.recipe.launch)})
     curves, steps = MetricRelay(run.client, run.mlflow_run_id), 0
@@ -80,14 +81,16 @@ def train_trial(
     run.journal.note(shards)
     try:
         for stage in ("features", "train"):
-            run.journal.claim(stage, stage_key(stage, recipe, outputs, run.sources))
+            run.journal.claim(stage, key := stage_key(stage, recipe, outputs, run.sources))
+            if stage == "train" and trial.key is None:
+                trial.key, trial.is_maker = key, not store.find(stage, key)
             outputs[stage] = execute(
                 store, stage, recipe, run.sources, outputs, listen, None, stopping
             )
             run.journal.note(outputs[stage])
     except _Pruned:
         trial.state = "pruned"
-        return None
+        return
     finally:
         curves.send()
     if outputs["train"].reused:
@@ -100,14 +103,21 @@ def train_trial(
         val = Manifests.of(outputs).evaluate.val
     trial.state, trial.val = "finished", dict(val)
     run.log_metrics("result_val", val)
-    return outputs["train"]
 
 
-def free(run: Run, trained: Output) -> None:
-    """Delete a beaten trial's checkpoint, which may be as large as the disk allows only once."""
-    if not trained.reused:
-        run.workspace.store.discard(trained.path)
-        storage.remove(trained.path)
+def free(run: Run, key: str) -> None:
+    """Delete a beaten trial's checkpoints, unless another run has a use for them."""
+    workspace, ours = run.workspace, run.journal.flow_run_id
+    lock = workspace.store.lock_path("train", key)
+    with storage.lock(workspace.lock("gc")), storage.try_lock(lock) as idle:
+        others = (each.read() for each in journals(workspace) if each.flow_run_id != ours)
+        used = (r.get("keys", {}).get("train") for r in others if r.get("trigger") != "sweep")
+        if not idle or key in used:
+            return
+        folder = storage.join(workspace.store.root, "train", key)
+        for attempt in {*storage.names(folder)} - {"lock", "pointer.json"}:
+            workspace.store.discard(storage.join(folder, attempt))
+            storage.remove(storage.join(folder, attempt))
 
 
 @retrying_task
@@ -116,8 +126,9 @@ def sum_up(whole: Run, search: Search) -> dict[str, Any]:
     from clickmill.report.charts import draw_trials
 
     if (best := search.best) is None:
+        search.forget()
         raise ClickmillError(f"No trial finished. The last one says: {search.trials[-1].error}")
-    trials = [*map(asdict, search.trials)]
+    trials = [trial.shown() for trial in search.trials]
     whole.attach(_CHART, draw_trials(trials))
     whole.attach(_RECIPE, with_settings(whole.recipe, best.settings).to_toml())
     whole.log_metrics("best_val", best.val or {})
@@ -127,7 +138,7 @@ def sum_up(whole: Run, search: Search) -> dict[str, Any]:
         "mlflow_run_id": whole.mlflow_run_id,
         "mlflow_url": whole.link(),
         "trials": trials,
-        "best": asdict(best),
+        "best": best.shown(),
         "chart": str(whole.journal.folder / _CHART),
         "recipe": str(whole.journal.folder / _RECIPE),
     }

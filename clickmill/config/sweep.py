@@ -1,5 +1,6 @@
 """``[sweep]``: the settings that ``clickmill sweep`` searches. A run takes no notice of it."""
 
+import re
 from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -22,7 +23,7 @@ _NOT_SEARCHED = (
 
 
 class Range(Section):
-    """The values between two ends. They are whole numbers if both ends are."""
+    """The values between two ends."""
 
     low: int | float = Field(description="The least value.")
     high: int | float = Field(description="The greatest value.")
@@ -33,6 +34,13 @@ class Range(Section):
         if self.low >= self.high or (self.log and self.low <= 0):
             raise ValueError("low must be below high, and with log above 0")
         return self
+
+
+def takes_whole_numbers(key: str) -> bool:
+    """Whether the setting of this dotted name does."""
+    section, name = key.split(".")[:2]
+    kind = str(_SECTIONS[section].model_fields[name].annotation)
+    return bool(re.search(r"\bint\b", kind)) and "float" not in kind
 
 
 DEFAULT_SPACE: dict[str, Range | list[Any]] = {

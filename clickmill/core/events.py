@@ -12,6 +12,7 @@ What a listener hears of a job also has ``location``, the full form of any ``pat
 ``replayed`` where an earlier run of the same attempt wrote it.
 """
 
+import logging
 import math
 import time
 from collections.abc import Callable, Mapping
@@ -20,6 +21,8 @@ from typing import Any
 
 Event = dict[str, Any]
 Listener = Callable[[Event], None]
+#: For a wait far below any stage. The terminal shows it, and so does a job's log.
+WAITING = logging.getLogger("clickmill.waiting")
 
 
 @dataclass(frozen=True)

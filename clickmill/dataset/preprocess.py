@@ -34,6 +34,7 @@ from clickmill.ingest.rejects import REJECTS_FILE, Reject, write_rejects
 from clickmill.ingest.sources import check_unchanged, is_on_disk, local_source, refuse_copies
 from clickmill.ingest.times import rival_formats
 from clickmill.ingest.unpacking import Enough, is_plain
+from clickmill.storage.checksums import write_checksum
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Output, Store
 
@@ -71,6 +72,8 @@ def run(spec: Spec, events: Events) -> PreprocessManifest:
         raise reject.error(file, config.max_bad_rows)
     if rejected:
         write_rejects(spec.path(REJECTS_FILE), rejects())
+        with storage.local_copy(spec.path(REJECTS_FILE)) as path:
+            write_checksum(spec.path(REJECTS_FILE), storage.digest(path))
         events.warn(f"{rejected:,} bad rows were left out. See {spec.path(REJECTS_FILE)}")
 
     # Spark writes a part file for an empty partition too, so only a whole day must have rows.

@@ -54,6 +54,11 @@ def publish(
     """Call ``send`` unless a run holds the output already. Returns the run that holds it."""
     held_by = holder(client, name, kind, output_id)
     if held_by is None:
+        if {runs.VERSION, HOLDS + kind} <= client.get_run(run_id).data.tags.keys():
+            raise UserError(
+                f"Run {run_id} has registered a version, whose {kind} this try would replace. "
+                "Start a new run in place of the retry."
+            )
         send()
         client.set_tag(run_id, HOLDS + kind, output_id)
         held_by = run_id
@@ -212,7 +217,7 @@ def check_deletable(client: MlflowClient, run_id: str) -> None:
     """Find out before a version is marked as freed, by deleting what is not there."""
     if not _remove(client, client.get_run(run_id).info.artifact_uri, "no-such-artifact"):
         raise Denied(
-            f"This user may not delete the artifacts of run {run_id}, so nothing more is freed. "
+            f"This user may not delete the artifacts of run {run_id}, so MLflow keeps them. "
             "Run `clickmill gc` as a user with MANAGE rights on its experiment."
         )
 

@@ -27,7 +27,30 @@ class Denied(UserError):
 
 def connect(workspace: Workspace) -> MlflowClient:
     """The client of ``MLFLOW_TRACKING_URI``, or of the work folder's store, made if need be."""
+    if _is_read_only(workspace):
+        file = workspace.root / "mlflow.db"
+        return _connect_to_copy(workspace, file.exists() and file.stat().st_mtime_ns)
     return _connect(workspace, workspace.tracking_uri)
+
+
+def connect_to_change(workspace: Workspace) -> MlflowClient:
+    """As ``connect_existing``, where a change to a read-only folder's copy would be lost."""
+    if _is_read_only(workspace):
+        raise UserError(
+            f"{workspace.root} is read-only, so only look-ups and `predict` work in it."
+        )
+    return connect_existing(workspace)
+
+
+def _is_read_only(workspace: Workspace) -> bool:
+    embedded = workspace.tracking_uri == workspace.embedded_uri
+    return embedded and workspace.root.exists() and not os.access(workspace.root, os.W_OK)
+
+
+@cache
+def _connect_to_copy(workspace: Workspace, modified: int) -> MlflowClient:
+    uri = database.read_only_copy(workspace)
+    return MlflowClient(uri, uri)
 
 
 def connect_existing(workspace: Workspace) -> MlflowClient:
@@ -44,9 +67,6 @@ def connect_existing(workspace: Workspace) -> MlflowClient:
 def _connect(workspace: Workspace, uri: str) -> MlflowClient:
     if uri != workspace.embedded_uri:
         return MlflowClient(uri, os.environ.get("MLFLOW_REGISTRY_URI") or uri)
-    if not os.access(workspace.root, os.W_OK) and workspace.root.exists():
-        uri = database.read_only_copy(workspace)
-        return MlflowClient(uri, uri)
     # Two processes that create the tables at once would both fail.
     with storage.lock(workspace.lock("mlflow")):
         database.prepare(workspace)

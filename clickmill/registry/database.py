@@ -4,7 +4,6 @@ import atexit
 import re
 import shlex
 import shutil
-import sqlite3
 import subprocess
 import sys
 import tempfile
@@ -18,7 +17,7 @@ from alembic.script import ScriptDirectory
 
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, DamagedError, UserError
-from clickmill.storage.empty_databases import copy_empty, keep_empty
+from clickmill.storage.databases import copy_empty, flaw, keep_empty, open_database
 from clickmill.storage.workspace import Workspace
 
 DAMAGE = re.compile("disk image is malformed|file is not a database")
@@ -44,7 +43,10 @@ def prepare(workspace: Workspace) -> None:
         with tempfile.TemporaryDirectory(prefix="clickmill-") as aside:
             _copy(path, Path(aside, _FILE))
             _upgrade(Path(aside), workspace)
-            with closing(_open(Path(aside, _FILE))) as new, closing(_open(path, "rw")) as old:
+            with (
+                closing(open_database(Path(aside, _FILE))) as new,
+                closing(open_database(path, "rw")) as old,
+            ):
                 new.backup(old)
     _follow_move(path, workspace)
 
@@ -82,7 +84,7 @@ def backups(workspace: Workspace) -> list[Path]:
 def damaged(workspace: Workspace, state: str) -> DamagedError:
     """The error for the user, with the way back."""
     path = workspace.root / _FILE
-    if sound := next((b for b in reversed(backups(workspace)) if not _flaw(b)), None):
+    if sound := next((b for b in reversed(backups(workspace)) if not flaw(b)), None):
         command = shlex.join(["cp", str(sound), str(path)])
         remedy = f"Stop `clickmill up` if it runs, and restore the newest backup:\n{command}"
     else:
@@ -106,32 +108,15 @@ def _create(workspace: Workspace) -> None:
         storage.copy(storage.join(aside, _FILE), str(workspace.root / _FILE))
 
 
-def _open(path: Path, mode: str = "ro") -> sqlite3.Connection:
-    return sqlite3.connect(f"{path.as_uri()}?mode={mode}", timeout=60, uri=True)
-
-
-def _flaw(path: Path) -> str | None:
-    try:
-        # Opened for writing where that is allowed, to roll back what a killed writer left.
-        with closing(_open(path, "rw")) as connection:
-            (finding,) = connection.execute("PRAGMA quick_check(1)").fetchone()
-            (tables,) = connection.execute("SELECT count(*) FROM sqlite_master").fetchone()
-    except sqlite3.OperationalError:
-        raise
-    except sqlite3.DatabaseError as error:
-        return str(error)
-    return "it is empty" if not tables else None if finding == "ok" else finding.split("\n")[-1]
-
-
 def _check(workspace: Workspace) -> None:
-    if flaw := _flaw(workspace.root / _FILE):
-        raise damaged(workspace, f"is damaged ({flaw})")
+    if found := flaw(workspace.root / _FILE):
+        raise damaged(workspace, f"is damaged ({found})")
 
 
 def _is_outdated(workspace: Workspace) -> bool:
     """Raises if the database is damaged, or too new."""
     _check(workspace)
-    with closing(_open(workspace.root / _FILE)) as connection:
+    with closing(open_database(workspace.root / _FILE)) as connection:
         (revision,) = connection.execute("SELECT version_num FROM alembic_version").fetchone()
     migrations = ScriptDirectory(str(files("mlflow.store") / "db_migrations"))
     if revision not in {each.revision for each in migrations.walk_revisions()}:
@@ -159,7 +144,10 @@ def _copy(source: Path, target: Path) -> None:
     partial = target.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     try:
-        with closing(_open(source)) as original, closing(_open(partial, "rwc")) as copy:
+        with (
+            closing(open_database(source)) as original,
+            closing(open_database(partial, "rwc")) as copy,
+        ):
             original.backup(copy)
         partial.rename(target)
     finally:
@@ -172,7 +160,7 @@ def _follow_move(path: Path, workspace: Workspace) -> None:
     Left alone, a moved or copied work folder would read, write and delete in its old place.
     """
     here = workspace.artifacts.as_uri()
-    with closing(_open(path, "rw")) as connection, connection:
+    with closing(open_database(path, "rw")) as connection, connection:
         default = "SELECT artifact_location FROM experiments WHERE experiment_id = 0"
         old = (connection.execute(default).fetchone() or [""])[0].removesuffix("/0")
         if old == here or not old.endswith("/mlartifacts"):

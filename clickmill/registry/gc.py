@@ -18,7 +18,8 @@ from clickmill.config.operations import RetentionConfig
 from clickmill.core.errors import DamagedError
 from clickmill.core.manifests import STAGE_NAMES, PreprocessManifest
 from clickmill.registry import aliases, artifacts, runs, versions
-from clickmill.registry.client import FORMAT, check_format, every, tag_equals
+from clickmill.registry.client import FORMAT, Denied, check_format, every, tag_equals
+from clickmill.registry.database import back_up
 from clickmill.registry.lock import locked
 from clickmill.registry.uploads import RESUME
 from clickmill.storage.store import MANIFEST, Store, load_manifest
@@ -90,13 +91,21 @@ def collect(
     with storage.lock(workspace.lock("gc")):
         policy = Policy(time.time() - retention.days * 86_400, retention.champions, name)
         needs = _find_needs(client, workspace, policy)
-        freed = list(_sweep_mlflow(client, policy, needs, dry_run))
+        freed, denied = [], None
+        try:
+            freed += _sweep_mlflow(client, policy, needs, dry_run)
+        except Denied as error:
+            denied = error
+        if freed and not dry_run:
+            back_up(workspace)
         if workspace.owns_store:
             freed += _sweep_store(workspace.store, policy, needs, dry_run)
         for folder in filter(storage.exists, needs.leftovers):
             freed.append(Freed("download", folder, storage.size(folder)))
             if not dry_run:
                 storage.remove(folder)
+    if denied:
+        raise denied
     return freed
 
 

@@ -11,7 +11,9 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import FeaturesManifest, Source
 from clickmill.dataset.days import split_days
+from clickmill.registry import versions
 
+_DECISION = "**Decision:** "
 _CONTEXTS = {"train": "training", "val": "validation", "test": "test"}
 
 
@@ -39,12 +41,24 @@ def log_datasets(
     client.log_inputs(run_id, inputs)
 
 
-def version_description(facts: Mapping[str, str], run_link: str, report_link: str) -> str:
+def version_description(
+    decision: str, facts: Mapping[str, str], run_link: str, report_link: str
+) -> str:
     """Markdown with the decision first. The links are relative, so they hold on any port."""
-    ordered = {"Version": facts["Version"]} | dict(facts)
-    lines = [f"- **{as_text(title)}:** {as_text(fact)}" for title, fact in ordered.items()]
+    lines = [f"- **{as_text(k)}:** {as_text(fact)}" for k, fact in facts.items() if k != "Version"]
     run, report = (link[link.index("#/") :] for link in (run_link, report_link))
-    return "\n".join([f"[Open the report]({report}) · [Open the run]({run})", "", *lines])[:5000]
+    links = f"[Open the report]({report}) · [Open the run]({run})"
+    return "\n".join([f"{_DECISION}{as_text(decision)[:1000]}", "", links, "", *lines])[:4000]
+
+
+def record_decision(client: MlflowClient, name: str, number: int, decision: str) -> None:
+    """In the version's tag, and at the head of its description."""
+    client.set_model_version_tag(name, str(number), versions.DECISION, decision)
+    head, _, rest = (versions.get_version(client, name, number).description or "").partition("\n")
+    if head.startswith(_DECISION):
+        client.update_model_version(
+            name, str(number), f"{_DECISION}{as_text(decision)[:1000]}\n{rest}"
+        )
 
 
 def as_text(text: str) -> str:

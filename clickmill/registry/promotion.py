@@ -22,6 +22,7 @@ from clickmill.registry import aliases, references, runs, series, versions
 from clickmill.registry.aliases import CHAMPION, Move
 from clickmill.registry.lineage import iso
 from clickmill.registry.lock import locked
+from clickmill.registry.pages import record_decision
 from clickmill.registry.regressions import regressions
 
 #: Standard errors by which a candidate's AUC must be above 0.5.
@@ -145,8 +146,11 @@ def judge_on_samples(
     """
     for size in sample_sizes(max(_FIRST_SAMPLE_ROWS, limits.min_rows)):
         paired = (comparison := compare(size)).paired()
-        # In a small sample, few groups have two rows.
-        grouped = comparison.spec.schema.group and size < MOST_GROUPED_ROWS
+        # A small sample has few groups of two rows, and little of a segment or a rare label.
+        schema = comparison.spec.schema
+        grouped = (
+            schema.group or schema.segments or schema.labels[1:]
+        ) and size < MOST_GROUPED_ROWS
         if is_clear := paired.drawn_from is None or (not grouped and _is_clear(paired, limits)):
             break
     verdict = judge(paired.after, paired.before, limits)
@@ -186,7 +190,7 @@ def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Mov
         _check_servable(client, name, int(number))
         move = aliases.set_champion(lock, int(number), reason)
         decision = f"promoted to champion by {move.user}: {move.reason}"
-        client.set_model_version_tag(name, str(number), versions.DECISION, decision)
+        record_decision(client, name, int(number), decision)
     return name, move
 
 
@@ -205,7 +209,7 @@ def rollback(client: MlflowClient, name: str, reason: str) -> Move:
         client.set_model_version_tag(name, str(current), versions.ROLLED_BACK, reason[:2000])
         move = aliases.set_champion(lock, former, reason, rollback=True)
         decision = f"rolled back by {move.user}: {move.reason}"
-        client.set_model_version_tag(name, str(current), versions.DECISION, decision)
+        record_decision(client, name, current, decision)
     return move
 
 

@@ -48,17 +48,15 @@ def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION)
             raise _no_model(name)
         number = newest[0].version
     elif number is None:
-        alias = alias or default_alias
-        number = version_with_alias(client, name, alias).version
-        if alias == CHALLENGER and alias not in versions.aliases(client, name):
-            raise UserError(f"No version of {name} has the alias {alias}.")
+        number = version_with_alias(client, name, alias or default_alias).version
     return of_version(client, name, int(number))
 
 
 def version_with_alias(client: MlflowClient, name: str, alias: str) -> ModelVersion:
     """Raises ``UserError`` if there is none."""
     try:
-        return client.get_model_version_by_alias(name, alias)
+        if alias != CHALLENGER or alias in versions.aliases(client, name):
+            return client.get_model_version_by_alias(name, alias)
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
             raise

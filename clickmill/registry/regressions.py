@@ -16,6 +16,8 @@ from clickmill.core.meter import Segment
 _FALSE_ALARMS = 0.025
 #: With fewer of either class, the standard errors are themselves too uncertain.
 _FEWEST_OF_A_CLASS = 10
+#: Log loss needs no clicks to show that a segment's scores are far too high.
+_FEWEST_ROWS = 100
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,9 @@ def _failures(comparison: Comparison, tests: list[_Test], limits: PromotionConfi
         place = test.label, test.segment
         counts, found = comparison.paired(*place).before, comparison.difference(test.metric, *place)
         clicks, rows = counts["clicks"], counts["rows"]
-        if not found or min(clicks, rows - clicks) < _FEWEST_OF_A_CLASS or place in named:
+        rare = min(clicks, rows - clicks) < _FEWEST_OF_A_CLASS
+        too_few = rows < _FEWEST_ROWS if test.metric == "logloss" else rare
+        if not found or too_few or place in named:
             continue
         loss, tolerance = -found.change, getattr(limits, test.limit)
         if test.metric == "logloss":

@@ -9,7 +9,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from clickmill.core.errors import ClickmillError, UserError
@@ -28,7 +28,7 @@ def call_run(
     """Copy its progress to ``sys.stderr``, and return its result or raise its error."""
     paths = [data] if isinstance(data, str | os.PathLike) else data or []
     if isinstance(settings, Mapping):
-        settings = [f"{key}={_as_toml(key, value)}" for key, value in settings.items()]
+        settings = [f"{key}={_as_toml(key, value)}" for key, value in _dotted(settings)]
     words = [f"--data={os.fspath(path)}" for path in paths]
     words += [
         f"--set={each}" for each in ([settings] if isinstance(settings, str) else settings or [])
@@ -36,7 +36,12 @@ def call_run(
     words += ["--promote"] * promote + [f"--workdir={workdir}"] * (workdir is not None)
     words += [] if recipe is None else ["--", os.fspath(recipe)]
     # A worker tells its flow's process which flow run it is, and that is not ours.
-    env = {name: value for name, value in os.environ.items() if not name.startswith("PREFECT__")}
+    # Jupyter asks every program for colours, which would hide the error from us.
+    env = {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(("PREFECT__", "FORCE_COLOR", "CLICOLOR_FORCE", "TTY_COMPATIBLE"))
+    }
     command = [sys.executable, "-P", "-m", "clickmill_cli", "run", "--json", *words]
     said: list[str] = []
     with tempfile.TemporaryFile() as out:
@@ -61,6 +66,15 @@ def call_run(
             raise kind(message or f"The run's process ended with status {process.returncode}.")
         out.seek(0)
         return json.load(out)
+
+
+def _dotted(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    """``{"train": {"epochs": 2}}`` changes one setting, and not the whole section."""
+    for key, value in settings.items():
+        if isinstance(value, Mapping) and "." not in key:
+            yield from ((f"{key}.{name}", each) for name, each in value.items())
+        else:
+            yield key, value
 
 
 def _as_toml(key: str, value: Any) -> str:

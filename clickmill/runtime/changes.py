@@ -39,38 +39,46 @@ def settings_of(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def changes(first: Origin, second: Origin) -> dict[str, Any]:
-    """Settings and packages as ``{name: [first, second]}``, and the files that only one has."""
+    """Settings and packages as ``{name: [first, second]}``, and the files that only one has.
 
-    def differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> dict[str, list[Any]]:
+    What is not known of both is None.
+    """
+
+    def differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Any:
         both = {key: [ours.get(key), theirs.get(key)] for key in {**ours, **theirs}}
-        return {key: pair for key, pair in both.items() if ours and theirs and pair[0] != pair[1]}
+        return (
+            {k: pair for k, pair in both.items() if pair[0] != pair[1]} if ours and theirs else None
+        )
 
     def only(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
         known = {*theirs.values()}
         return [path for path, digest in ours.items() if digest not in known]
 
+    files = {
+        "only_first": only(first.files, second.files),
+        "only_second": only(second.files, first.files),
+    }
     return {
         "settings": differing(first.settings, second.settings),
-        "files": {
-            "only_first": only(first.files, second.files),
-            "only_second": only(second.files, first.files),
-        },
+        "files": files if first.files and second.files else None,
         "packages": differing(first.packages, second.packages),
     }
 
 
 def describe_changes(found: Mapping[str, Any]) -> dict[str, str]:
-    """A line each for the settings, the data and the packages."""
-    lines = {}
-    for title in ("Settings", "Packages"):
-        pairs = found[title.lower()].items()
-        moves = [f"{key} from {shown(was)} to {shown(now)}" for key, (was, now) in pairs]
-        lines[title] = "; ".join(moves) or "the same"
-    added, dropped = found["files"]["only_second"], found["files"]["only_first"]
-    parts = [
-        f"{verb} {_named(paths)}" for verb, paths in (("adds", added), ("drops", dropped)) if paths
-    ]
-    return {"Settings": "", "Data": "; ".join(parts) or "the same files"} | lines
+    """A line each for the settings, the files and the packages."""
+
+    def describe(kind: str) -> str:
+        if found[kind] is None:
+            return "not known"
+        if kind == "files":
+            verbs = {"adds": found[kind]["only_second"], "drops": found[kind]["only_first"]}
+            parts = [f"{verb} {_named(paths)}" for verb, paths in verbs.items() if paths]
+        else:
+            parts = [f"{key} from {shown(a)} to {shown(b)}" for key, (a, b) in found[kind].items()]
+        return "; ".join(parts) or "the same"
+
+    return {kind.capitalize(): describe(kind) for kind in ("settings", "files", "packages")}
 
 
 def shown(value: Any) -> str:

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clickmill import storage
-from clickmill.config.recipe import Recipe
+from clickmill.config.recipe import Recipe, form_settings
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
@@ -41,7 +41,12 @@ class _Side:
 
 
 def compare(
-    workspace: Workspace, first: str, second: str, files: Sequence[str], events: Events
+    workspace: Workspace,
+    first: str,
+    second: str,
+    files: Sequence[str],
+    events: Events,
+    settings: Sequence[str] = (),
 ) -> dict[str, Any]:
     """What ``compare --json`` prints. Without files, the rows are either model's test rows."""
     journal = Journal(workspace, str(uuid.uuid4()))
@@ -50,7 +55,7 @@ def compare(
         stack.callback(storage.remove, str(journal.folder))
         stack.enter_context(journal.running())
         if files:
-            choices = [_rows_of_files(journal, sides[1], files, events)]
+            choices = [_rows_of_files(journal, sides[1], files, settings, events)]
         else:
             choices = [*filter(None, (_test_rows(journal, side) for side in sides[::-1]))]
         if not choices:
@@ -121,7 +126,7 @@ def _test_rows(journal: Journal, side: _Side) -> tuple[Run, RowSet] | None:
 
 
 def _rows_of_files(
-    journal: Journal, side: _Side, files: Sequence[str], events: Events
+    journal: Journal, side: _Side, files: Sequence[str], settings: Sequence[str], events: Events
 ) -> tuple[Run, RowSet]:
     """They become shards, so that learnt rows are known for what they are."""
     schema, store = side.model.schema, journal.workspace.store
@@ -132,7 +137,12 @@ def _rows_of_files(
     }
     if clock := schema.clock:
         given |= {"time": clock.column, "time_format": clock.format, "timezone": clock.timezone}
-    recipe = Recipe(data=reading_config(schema, form, given))
+    if negatives := side.origin.settings.get("data.logged_negatives"):
+        given["logged_negatives"] = negatives
+    config = reading_config(schema, form, given, form_settings(settings, "logged_negatives"))
+    if schema.format != "torchrec":
+        config = config.model_copy(update={"id_rule": schema.id_rule})
+    recipe = Recipe().model_copy(update={"data": config})
     sources = tuple(find_sources(recipe.data, store.root))
 
     def build(folder: str) -> dict[str, Any]:
@@ -143,5 +153,6 @@ def _rows_of_files(
     journal.claim("columns", key)
     manifests = Manifests({"preprocess": store.produce("columns", key, build).path})
     shards = Shards.of(manifests)
+    shards.schema = replace(shards.schema, segment_values=schema.segment_values)
     rows = RowSet(shards, Selection(whole_files(manifests.preprocess.files)), shards.block_rows)
     return Run(journal, recipe, sources, "", "command", None), rows

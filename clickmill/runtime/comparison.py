@@ -13,6 +13,7 @@ from clickmill.export.stored import verify_stored
 from clickmill.registry import aliases, artifacts, references, versions
 from clickmill.registry.aliases import CHALLENGER, CHAMPION
 from clickmill.registry.lock import Lock, locked
+from clickmill.registry.pages import record_decision
 from clickmill.registry.promotion import (
     Verdict,
     incomparable,
@@ -153,7 +154,7 @@ def _apply(lock: Lock, number: int, verdict: Verdict, run_id: str) -> str:
     elif held.get(CHALLENGER) != number:
         aliases.move(lock, CHALLENGER, number, verdict.reason, run_id)
     decision = f"{'promoted to champion' if verdict.promote else 'held back'}: {verdict.reason}"
-    lock.client.set_model_version_tag(lock.name, str(number), versions.DECISION, decision)
+    record_decision(lock.client, lock.name, number, decision)
     return decision
 
 

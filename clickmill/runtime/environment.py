@@ -6,9 +6,9 @@ Both libraries read them on import, so this module imports neither.
 import errno
 import os
 import re
+import subprocess
 import sys
 import tempfile
-import tomllib
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
@@ -67,16 +67,27 @@ def use_embedded_prefect(workspace: Workspace) -> None:
     os.environ.setdefault("PREFECT_SERVER_DATABASE_CONNECTION_URL", prefect_database(workspace)[1])
 
 
-def prefect_profile_url() -> str | None:
-    """The server in the user's active Prefect profile, where ``prefect cloud login`` puts it."""
-    home = Path(os.environ.get("PREFECT_HOME", "~/.prefect"))
-    path = Path(os.environ.get("PREFECT_PROFILES_PATH", home / "profiles.toml")).expanduser()
-    try:
-        stored = tomllib.loads(path.read_text()) if path.exists() else {}
-    except ValueError as error:
-        raise UserError(f"Prefect's profiles in {path} are no TOML: {error}.") from None
-    active = os.environ.get("PREFECT_PROFILE") or stored.get("active")
-    return stored.get("profiles", {}).get(active, {}).get("PREFECT_API_URL")
+def configured_prefect_url() -> str | None:
+    """The server that Prefect's own files name: a project's, or the user's active profile.
+
+    Another process asks, because importing Prefect here would fix its settings for good.
+    """
+    home = os.environ.get("PREFECT_HOME", "~/.prefect")
+    profiles = os.environ.get("PREFECT_PROFILES_PATH", f"{home}/profiles.toml")
+    files = (Path(each).expanduser() for each in (".env", "pyproject.toml", profiles))
+    named = re.compile(rb"PREFECT_API_URL|tool\.prefect", re.IGNORECASE)
+    if not (
+        Path("prefect.toml").exists()
+        or any(
+            os.access(f, os.R_OK) and f.is_file() and named.search(f.read_bytes()) for f in files
+        )
+    ):
+        return None
+    code = "import prefect.settings as s; print(s.get_current_settings().api.url or '')"
+    asked = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)
+    if asked.returncode:
+        raise UserError("Prefect cannot read its settings. `prefect config view` says why.")
+    return asked.stdout.strip() or None
 
 
 def is_prefect_cloud(address: str) -> bool:

@@ -1,7 +1,7 @@
 """Making a damaged file of the stage store again, so that the run can go on."""
 
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import PurePosixPath
 from typing import TypeVar
 
@@ -36,6 +36,19 @@ def mending(run: Run, work: Callable[[], T], events: Events) -> T:
             mended.add(file)
             events.warn(f"{error} It is made again.")
             _mend(run, events, *parts)
+
+
+@contextmanager
+def registered_model_spared(run: Run, events: Events) -> Iterator[None]:
+    """Once a run has registered its model, making that again would replace the version's files."""
+    try:
+        yield
+    except DamagedError as error:
+        outputs = run.journal.outputs().values()
+        own = [each for each in outputs if (error.location or "").startswith(f"{each.path}/")]
+        if not (own and run.journal.read().get("registration")):
+            raise
+        events.warn(f"{error} The version is whole, but has no report. Use --redo {own[0].stage}.")
 
 
 def _was_given(run: Run, location: str) -> bool:

@@ -3,6 +3,7 @@
 Optuna's study lives in memory. What outlives a kill is our own record, from which it is built.
 """
 
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
@@ -20,7 +21,7 @@ from optuna.trial import TrialState
 
 from clickmill import storage
 from clickmill.config.recipe import Recipe, parse_recipe
-from clickmill.config.sweep import DEFAULT_SPACE, Range
+from clickmill.config.sweep import DEFAULT_SPACE, Range, takes_whole_numbers
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
 from clickmill.runtime.run import settings_fingerprint
@@ -43,13 +44,27 @@ class Trial:
     probes: dict[str, float] = field(default_factory=dict)
     mlflow_run_id: str | None = None
     error: str | None = None
+    #: Its key in the train stage, and whether it was the first to work on that.
+    key: str | None = None
+    is_maker: bool = False
+
+    def shown(self) -> dict[str, Any]:
+        """As ``sweep --json`` prints it."""
+        return {
+            name: each for name, each in asdict(self).items() if name not in ("key", "is_maker")
+        }
 
 
 def record_of(workspace: Workspace, recipe: Recipe, sources: Sequence[Source]) -> str:
     """Where the search over this recipe and these files is kept."""
     space = recipe.sweep.model_dump(mode="json")
     key = fingerprint(
-        [recipe.name, settings_fingerprint(recipe), space, [s.content for s in sources]]
+        [
+            recipe.name,
+            settings_fingerprint(recipe),
+            space,
+            [[s.content, s.day, s.role] for s in sources],
+        ]
     )
     return str(workspace.root / "sweeps" / f"{key}.json")
 
@@ -68,7 +83,10 @@ class Search:
 
     def __init__(self, recipe: Recipe, location: str, trials: int) -> None:
         self._location, self._wanted, self._mutex = location, trials, threading.Lock()
-        self._space = recipe.sweep.space or DEFAULT_SPACE
+        # A model that goes on from the champion cannot change its shape.
+        fixed = ("model.",) if recipe.train.warm_start else ()
+        default = {key: each for key, each in DEFAULT_SPACE.items() if not key.startswith(fixed)}
+        self._space = recipe.sweep.space or default
         self._own = {key: _value(recipe, key) for key in self._space}
         stored = storage.read_optional(location, FORMAT_VERSION).get("trials", [])
         self.trials = [Trial(**each) for each in stored]
@@ -90,6 +108,19 @@ class Search:
     def best(self) -> Trial | None:
         finished = [trial for trial in self.trials if trial.val]
         return max(finished, key=lambda trial: (trial.val or {})["auc"], default=None)
+
+    def beaten(self) -> list[str]:
+        """The train keys that it has made, and no longer needs. Each is given once."""
+        with self._mutex:
+            needed = {t.key for t in self.trials if t.state == "running" or t is self.best}
+            over = [trial for trial in self.trials if trial.is_maker and trial.key not in needed]
+            for trial in over:
+                trial.is_maker = False
+            return [trial.key for trial in over if trial.key]
+
+    def forget(self) -> None:
+        """Have the next search begin anew."""
+        storage.remove(self._location)
 
     def ask(self) -> Trial | None:
         """The next trial, if one is wanted. The first has the recipe's own settings."""
@@ -129,7 +160,7 @@ class Search:
 
     @property
     def _distributions(self) -> dict[str, BaseDistribution]:
-        return {key: _distribution(values) for key, values in self._space.items()}
+        return {key: _distribution(key, values) for key, values in self._space.items()}
 
     def _decoded(self, key: str, drawn: Any) -> Any:
         values = self._space[key]
@@ -174,12 +205,12 @@ def _outcome(trial: Trial) -> tuple[float | None, TrialState]:
     return trial.val["auc"] if trial.val else _FAILED_AUC, TrialState.COMPLETE
 
 
-def _distribution(values: Range | list[Any]) -> BaseDistribution:
+def _distribution(key: str, values: Range | list[Any]) -> BaseDistribution:
     """A list's values may be lists, which Optuna does not take, so it chooses their places."""
     if isinstance(values, list):
         return CategoricalDistribution(range(len(values)))
-    if isinstance(values.low, int) and isinstance(values.high, int):
-        return IntDistribution(values.low, values.high, values.log)
+    if takes_whole_numbers(key):
+        return IntDistribution(math.ceil(values.low), math.floor(values.high), values.log)
     return FloatDistribution(values.low, values.high, values.log)
 
 

@@ -79,6 +79,7 @@ class _Worker:
 
     async def invocations(self, request: Request) -> Response:
         parsers = {"application/json": bodies.mlflow_body, "text/csv": bodies.csv_body}
+        parsers["application/vnd.apache.parquet"] = bodies.parquet_body
         return await self._answer(request, parsers, _predictions)
 
     async def health(self, request: Request) -> Response:
@@ -132,7 +133,8 @@ class _Worker:
             self._monitor.answered(request.scope["route"].path, status, time.monotonic() - started)
 
     def _score(self, parse: _Parse, content: bytes, shape: _Shape, queued: float) -> Response:
-        if time.monotonic() - queued > MOST_WAIT_SECONDS:
+        # Loading a large model holds the GIL, and that wait is no overload.
+        if time.monotonic() - max(queued, self._follower.idle_since) > MOST_WAIT_SECONDS:
             raise _overloaded()
         served = self._follower.served
         try:
@@ -142,6 +144,7 @@ class _Worker:
             raise HTTPException(413 if isinstance(error, TooLarge) else 400, str(error)) from None
         if body.table:
             self._follower.sent.add(body.columns)
+            self._follower.last_request = body
         self._monitor.scored(served, scores)
         return _json({"version": served.version.number, **shape(scores)})
 

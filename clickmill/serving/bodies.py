@@ -6,6 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+import pyarrow as pa
+import pyarrow.parquet
 import pydantic_core
 
 from clickmill.export.conversion import BadInput
@@ -13,6 +15,7 @@ from clickmill.export.conversion import BadInput
 MOST_BYTES, MOST_ROWS = 2**24, 10_000
 #: That of pydantic's JSON parser.
 MOST_NESTING = 200
+_MOST_UNPACKED = 4 * MOST_BYTES
 _FORMS = ("dataframe_split", "dataframe_records", "instances", "inputs")
 
 
@@ -73,6 +76,30 @@ def csv_body(content: bytes) -> Body:
         return _named(next(lines, None), [*filter(None, lines)])
     except (UnicodeDecodeError, csv.Error) as error:
         raise BadInput(f"The body is not CSV in UTF-8: {error}.") from None
+
+
+def parquet_body(content: bytes) -> Body:
+    """Read a few rows at a time, because a small file can unpack to any size."""
+    try:
+        file = pyarrow.parquet.ParquetFile(pa.BufferReader(content))
+        groups = [*map(file.metadata.row_group, range(file.num_row_groups))]
+        values = sum(g.column(n).num_values for g in groups for n in range(g.num_columns))
+        if file.metadata.num_rows > MOST_ROWS:
+            raise TooLarge(f"A request may have {MOST_ROWS:,} rows. Split it.")
+        batches, size = [], max(values, sum(group.total_byte_size for group in groups))
+        for batch in file.iter_batches(16) if size <= _MOST_UNPACKED else ():
+            batches.append(batch)
+            if (size := size + batch.nbytes) > _MOST_UNPACKED:
+                break
+        if size > _MOST_UNPACKED:
+            raise TooLarge("The file unpacks to too much. Split it.")
+        table = pa.Table.from_batches(batches, file.schema_arrow).combine_chunks()
+        table.validate(full=True)
+    except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
+        raise BadInput(f"The body is not Parquet: {error}") from None
+    if len({*table.column_names}) < table.num_columns:
+        raise BadInput("Two columns have the same name. Keep one.")
+    return Body(dict(zip(table.column_names, table.columns, strict=True)))
 
 
 def _named(names: Any, rows: Any) -> Body:

@@ -1,6 +1,7 @@
 """The model that a server answers with, and how another version takes its place."""
 
 import logging
+import math
 import threading
 import time
 from collections.abc import Collection
@@ -8,9 +9,11 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Protocol
 
-from clickmill.core.errors import ClickmillError, DamagedError
+from clickmill.core.errors import ClickmillError, DamagedError, UserError
+from clickmill.export.conversion import BadInput
 from clickmill.export.scoring import Scorer
 from clickmill.export.skew import Tally
+from clickmill.serving.bodies import Body
 from clickmill.serving.loading import check_examples, open_export
 
 POLL_SECONDS = 2.0
@@ -86,6 +89,10 @@ class Follower:
     def __init__(self, source: Source, threads: int | None = None) -> None:
         self._source, self._threads = source, threads
         self.sent = SentColumns()
+        #: The latest that was scored. A new version must be able to score it too.
+        self.last_request: Body | None = None
+        #: When the last attempt at a swap ended. During one, it is infinite.
+        self.idle_since = 0.0
         #: Why ``served`` may not be what the source names.
         self.problem: str | None = None
         self._refused: tuple[Version, float, set[str]] | None = None
@@ -111,16 +118,20 @@ class Follower:
         if wanted == self.served.version:
             self.problem = self._refused = None
         elif self._is_worth_a_try(wanted):
+            self.idle_since = math.inf
+            self._refused = wanted, time.monotonic() + RETRY_SECONDS, set()
             try:
                 self.served = self._open(wanted, self.served.scorer)
             except ClickmillError as error:
                 lacking = error.columns if isinstance(error, _NeedsColumns) else set()
-                wait = RETRY_SECONDS if isinstance(error, DamagedError) else 0
+                wait = RETRY_SECONDS if isinstance(error, DamagedError | UserError) else 0
                 self._refused = wanted, time.monotonic() + wait, lacking
                 self._complain(f"Version {wanted.number} is not served: {error}")
             else:
                 self.problem = self._refused = None
                 _logger.info("Now serving version %s.", wanted.number)
+            finally:
+                self.idle_since = time.monotonic()
 
     def _is_worth_a_try(self, wanted: Version) -> bool:
         if self._refused is None:
@@ -135,6 +146,11 @@ class Follower:
             if not self.sent.has(new):
                 raise _NeedsColumns({name for name in new if not self.sent.has({name})})
             examples = check_examples(scorer, folder)
+            try:
+                if request := self.last_request:
+                    scorer.probabilities(request.table, request.shared)
+            except BadInput:  # Its message would quote a caller's value.
+                raise UserError("it refuses values that callers are sending.") from None
             # Runtimes prepare each path, and allocate for it, on its first calls.
             for rows in (examples[:1], examples[:1] * 200, examples * 50) * 2:
                 scorer.probabilities(rows, tally=scorer.tally())

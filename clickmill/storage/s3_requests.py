@@ -13,10 +13,11 @@ from botocore import exceptions
 from botocore.config import Config
 
 from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.events import WAITING
 
 T = TypeVar("T")
 PATIENCE_SECONDS = 600
-_LONGEST_PAUSE = 4
+_LONGEST_PAUSE, _TELL_SECONDS = 4, 10
 _TRANSIENT = (
     exceptions.ConnectionError,
     exceptions.HTTPClientError,
@@ -45,7 +46,7 @@ def request(location: str, send: Callable[[Any, dict[str, str]], T]) -> T:
     A body has to be read within ``send``, so that a broken download is tried again too.
     """
     bucket, _, key = location.removeprefix("s3://").partition("/")
-    deadline, pause = None, 0.25
+    deadline, told, pause = None, None, 0.25
     while True:
         try:
             return send(client(), {"Bucket": bucket, "Key": key})
@@ -65,6 +66,9 @@ def request(location: str, send: Callable[[Any, dict[str, str]], T]) -> T:
                 f"S3 has not served {location} for {PATIENCE_SECONDS} s ({problem}). Check the "
                 "server and AWS_ENDPOINT_URL, then run the same command again."
             )
+        if time.monotonic() - (told := told or time.monotonic()) > _TELL_SECONDS:
+            WAITING.warning("Waiting for S3 to serve %s (%s).", location, problem)
+            told = time.monotonic() + 5 * _TELL_SECONDS
         time.sleep(pause)
         pause = min(2 * pause, _LONGEST_PAUSE)
 
@@ -73,7 +77,10 @@ def _raise_unless_transient(error: exceptions.ClientError, location: str, bucket
     code = error.response.get("Error", {}).get("Code")
     status = error.response.get("ResponseMetadata", {}).get("HTTPStatusCode", 500)
     if status == 501:
-        raise _unconditional(bucket, "does not implement") from None
+        raise UserError(
+            f"The S3 server does not implement a request for {location} (501). clickmill needs "
+            "conditional writes, ranges and multipart uploads. Upgrade it, or use a shared folder."
+        ) from None
     if status >= 500 or status == 429 or code in _TRANSIENT_CODES:
         return
     if code == "NoSuchBucket":
@@ -131,15 +138,15 @@ def check_conditional_writes(beside: str) -> None:
         for condition in ({"IfNoneMatch": "*"}, {"IfMatch": f'"{"0" * 32}"'}):
             with suppress(Conflict):
                 put(**condition)
-                raise _unconditional(bucket, "ignores")
+                raise _unconditional(bucket)
     finally:
         request(probe, lambda s3, place: s3.delete_object(**place))
     _probed.add(server)
 
 
-def _unconditional(bucket: str, verb: str) -> UserError:
+def _unconditional(bucket: str) -> UserError:
     return UserError(
-        f"The S3 server of the bucket {bucket} {verb} conditional writes (If-None-Match and "
+        f"The S3 server of the bucket {bucket} ignores conditional writes (If-None-Match and "
         "If-Match), so two runs could overwrite each other. Upgrade it, or set CLICKMILL_STORE "
         "to a shared folder."
     )

@@ -102,6 +102,12 @@ def _inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -
     features = spec.manifests.features
     shared = shared_features(features.schema, parent.schema)
     labels = parent.schema.labels[1:], features.schema.labels[1:]
+    model = spec.recipe.model
+    if model.kind == "custom" and not is_copied(model) and labels[0] != labels[1]:
+        raise UserError(
+            f"data.other_labels has changed, and nothing says which weights of {model.import_path} "
+            "belong to which label. Change it back, or run once without train.warm_start."
+        )
     relabel = Relabelling(*labels, is_copied(spec.recipe.model))
     learner.load(parent, with_state, events, _resizing(spec, parent, shared), relabel)
 

@@ -19,23 +19,31 @@ def compare(
         list[str] | None,
         typer.Argument(metavar="[FILE]...", help="Labelled rows. Else the models' test rows."),
     ] = None,
+    settings: Annotated[
+        list[str] | None,
+        typer.Option("--set", metavar="KEY=VALUE", help="Describe the files, as for `evaluate`."),
+    ] = None,
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
     """Set two models side by side, on rows that neither has learnt."""
     with session(workdir, logged=True) as terminal:
-        found = compared(terminal, first, second, files or [])
+        found = compared(terminal, first, second, files or [], settings or [])
         if as_json:
             terminal.print_json(found)
         else:
             print_comparison(terminal, found)
 
 
-def compared(terminal: Terminal, first: str, second: str, files: list[str]) -> dict[str, Any]:
+def compared(
+    terminal: Terminal, first: str, second: str, files: list[str], settings: list[str]
+) -> dict[str, Any]:
     with showing_progress(terminal, "comparing") as listener:
         from clickmill.runtime.compare import compare
 
-        return compare(terminal.workspace, first, second, files, Events(listener=listener))
+        return compare(
+            terminal.workspace, first, second, files, Events(listener=listener), settings
+        )
 
 
 def print_comparison(terminal: Terminal, found: Mapping[str, Any]) -> None:

@@ -1,5 +1,6 @@
 """The commands for unattended running: up, deploy, status, promote, rollback and gc."""
 
+import sqlite3
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -134,10 +135,10 @@ def promote(
 ) -> None:
     """Make a version the champion whatever its figures, and show it beside the one before."""
     with session(workdir) as terminal:
-        from clickmill.registry.client import connect_existing
+        from clickmill.registry.client import connect_to_change
         from clickmill.registry.promotion import promote
 
-        name, move = promote(connect_existing(terminal.workspace), reference, reason)
+        name, move = promote(connect_to_change(terminal.workspace), reference, reason)
         _report_move(terminal, "promoted", name, move, as_json, with_comparison=True)
 
 
@@ -149,10 +150,10 @@ def rollback(
 ) -> None:
     """Go back to the champion before this one."""
     with session(workdir) as terminal:
-        from clickmill.registry.client import connect_existing
+        from clickmill.registry.client import connect_to_change
         from clickmill.registry.promotion import rollback
 
-        move = rollback(connect_existing(terminal.workspace), name, reason)
+        move = rollback(connect_to_change(terminal.workspace), name, reason)
         _report_move(terminal, "rolled-back", name, move, as_json)
 
 
@@ -168,7 +169,10 @@ def _report_move(
     from clickmill.registry.lineage import describe_move
     from clickmill_cli.servers import announce
 
-    back_up(terminal.workspace)
+    try:
+        back_up(terminal.workspace)
+    except (ClickmillError, OSError, sqlite3.Error) as error:
+        terminal.say(f"Warning: no backup was made. {error}", "yellow")
     message = f"That version is the champion of {name} already."
     if move:
         message = f"The champion of {name} is now version {move.version}"
@@ -185,7 +189,7 @@ def _report_move(
     if with_comparison and move and move.previous:
         try:
             models = f"{name}/{move.previous}", f"{name}/{move.version}"
-            record["comparison"] = compared(terminal, *models, [])
+            record["comparison"] = compared(terminal, *models, [], [])
         except ClickmillError as error:
             terminal.say(f"`clickmill compare` cannot set the two side by side: {error}", "yellow")
     if as_json:
@@ -225,10 +229,10 @@ def gc(
         retention = loaded.retention
         if retention.days is None:
             retention = retention.model_copy(update={"days": _GC_DAYS})
-        from clickmill.registry.client import connect_existing
+        from clickmill.registry.client import connect_to_change
         from clickmill.registry.gc import SHARED_STORE, collect
 
-        client = connect_existing(terminal.workspace)
+        client = connect_to_change(terminal.workspace)
         name = loaded.name if recipe else None
         freed = collect(client, terminal.workspace, retention, name, dry_run)
         if not terminal.workspace.owns_store:

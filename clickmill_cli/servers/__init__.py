@@ -8,18 +8,19 @@ import ipaddress
 import os
 import secrets
 import socket
+import sqlite3
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from clickmill import storage
-from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.errors import ClickmillError, DamagedError, Exhausted, GateError, UserError
 from clickmill.runtime import environment
-from clickmill.storage.empty_databases import copy_empty, keep_empty
+from clickmill.storage.databases import copy_empty, flaw, keep_empty
 from clickmill.storage.workspace import Workspace, is_held
 
 _START_SECONDS = 300
@@ -92,6 +93,16 @@ def running(
         )
     try:
         yield Server(kind, process, address, log)
+    except Exception as error:
+        file = environment.prefect_database(workspace)[0]
+        explained = isinstance(error, UserError | DamagedError | Exhausted | GateError)
+        with suppress(sqlite3.Error):
+            if kind != "mlflow" and not explained and file.exists() and (found := flaw(file)):
+                raise DamagedError(
+                    f"{file} is damaged ({found}). Delete {file.parent}, which loses only the "
+                    "history in Prefect's UI and its automations."
+                ) from None
+        raise
     finally:
         process.terminate()
         try:
@@ -107,14 +118,14 @@ def migration_lock(workspace: Workspace) -> AbstractContextManager[None]:
 
 
 def join_running_prefect(workspace: Workspace) -> bool:
-    """Choose a server: ``PREFECT_API_URL``, else ``clickmill up``, else the user's profile."""
+    """Choose a server: ``PREFECT_API_URL``, else ``clickmill up``, else Prefect's own files."""
     serving = workspace.lock("serving")
     if not os.environ.get("PREFECT_API_URL") and os.path.exists(serving) and is_held(serving):
         environment.use_embedded_prefect(workspace)
         os.environ["PREFECT_API_URL"] = workspace.address("prefect_api")
         if password := os.environ.get("PREFECT_SERVER_API_AUTH_STRING"):
             os.environ.setdefault("PREFECT_API_AUTH_STRING", password)
-    if not (address := os.environ.get("PREFECT_API_URL") or environment.prefect_profile_url()):
+    if not (address := os.environ.get("PREFECT_API_URL") or environment.configured_prefect_url()):
         return False
     os.environ["PREFECT_API_URL"] = address
     if environment.is_prefect_cloud(address):

@@ -14,6 +14,7 @@ from clickmill.core.metrics import flatten
 from clickmill.core.schema import Rows
 from clickmill.quantization.gate import Cost
 from clickmill.registry.promotion import judge_on_samples, other_outputs
+from clickmill.registry.regressions import regressions
 from clickmill.runtime.recipes import load_recipe
 from tests import feed
 
@@ -120,6 +121,16 @@ def test_a_better_candidate_with_one_broken_segment_is_held_back_by_name():
     assert not found.promote
     assert "in the segment tab = shop" in found.reason
     assert "home" not in found.reason
+
+
+def test_a_segment_with_few_clicks_is_guarded_by_its_log_loss():
+    rows, logits, model = draw(0, 20_000)
+    shop = rows.extras["segment(tab)"] == 2
+    rows.labels[shop], logits[shop, 0] = np.arange(shop.sum()) < 5, -5
+    champion = model(logits, 0.5)
+    logits[shop, 0] = -3
+    found = regressions(Comparison(SPEC, rows, (champion, model(logits, 0.1))), PromotionConfig())
+    assert [each.startswith("log loss") and "tab = shop" in each for each in found] == [True]
 
 
 def test_equally_good_models_rarely_fail_the_gates_on_parts():

@@ -81,6 +81,8 @@ def scores_by_route(client, frame):
     }
     replies = [client.post("/invocations", json={name: form}) for name, form in forms.items()]
     as_csv = {"content": frame.to_csv(index=False), "headers": {"content-type": "text/csv"}}
+    parquet = {"content-type": "application/vnd.apache.parquet"}
+    replies.append(client.post("/invocations", content=frame.to_parquet(), headers=parquet))
     for reply in (*replies, client.post("/invocations", **as_csv)):
         yield [row["probability"] for row in reply.raise_for_status().json()["predictions"]]
     yield rank(client, rows)["probabilities"]

@@ -74,8 +74,19 @@ def test_a_run_makes_again_what_is_damaged(user, run_flow, data, caplog):
     assert [run["version"] for run in user.json("runs")["runs"]] == [2, 1]
 
 
+@pytest.mark.long
+def test_a_damaged_prefect_database_is_named(user, data):
+    user.run("run", "--data", data, "--until", "preprocess")
+    file = user.workdir / "prefect" / "prefect.db"
+    file.write_bytes(bytes(4096) + file.read_bytes()[4096:])
+    words = ("run", "--data", data, "--until", "preprocess")
+    assert f"Delete {file.parent}," in user.run(*words, status=1).stderr
+    shutil.rmtree(file.parent)
+    assert reused(user.json(*words)) == ["preprocess"]
+
+
 def kinds_of_file(workdir):
-    """One file of each kind that a run stores, less logs and locks, which nothing reads back."""
+    """One file of each kind that a run stores, less logs, locks and the shared server's."""
     kinds = {}
     for path in sorted(workdir.rglob("*")):
         name = str(path.relative_to(workdir))

@@ -12,6 +12,7 @@ import nbformat
 import pytest
 from nbclient import NotebookClient
 
+import clickmill
 from clickmill.core.errors import UserError
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe
@@ -36,6 +37,7 @@ def test_a_sweep_outlives_a_diverged_trial_and_registers_nothing(user, run_flow)
     assert user.mlflow.search_registered_models() == []
     assert "<svg" in Path(result["chart"]).read_text()
     assert load_recipe(result["recipe"]).train.dense_lr == 0.05
+    assert len([*user.workdir.glob("stages/train/*/*/spec.json")]) == 1
     assert "train" in reused(run_flow(data, *settings, "train.dense_lr=0.05", until="train"))
 
 
@@ -64,6 +66,14 @@ def test_a_search_prunes_and_goes_on_after_a_kill(tmp_path):
     assert [trial.state for trial in search.trials].count("pruned") >= 3
 
 
+def test_a_ranges_kind_is_its_settings(tmp_path):
+    space = '{"train.decay_fraction"={low=0, high=1}, "train.batch_size"={low=64.0, high=512.0}}'
+    search = Search(load_recipe(settings=[f"sweep.space={space}"]), str(tmp_path / "s"), 2)
+    (own := search.ask()).state = "failed"
+    search.tell(own)
+    assert [*map(type, search.ask().settings.values())] == [float, int]
+
+
 @pytest.mark.parametrize("key", ["launch.image", "model.import_path", "train.nope", "train"])
 def test_a_sweep_cannot_choose_code_or_rows(key):
     with pytest.raises(UserError, match="cannot be searched"):
@@ -82,11 +92,10 @@ def test_the_notebook_runs(user, run_flow, monkeypatch):
     assert float(re.search(r"true appeal: (\S+)", shown)[1]) > 0.8
 
 
-def test_run_raises_the_runs_error(user):
-    import clickmill
-
+def test_run_raises_the_runs_error(user, monkeypatch):
+    monkeypatch.setenv("FORCE_COLOR", "1")  # As in a notebook.
     with pytest.raises(ValueError, match="did you mean 'epochs'"):
-        clickmill.run(data="clicks.tsv", settings={"train.epoch": 2}, workdir=user.workdir)
+        clickmill.run(data="clicks.tsv", settings={"train": {"epoch": 2}}, workdir=user.workdir)
 
 
 @pytest.mark.long

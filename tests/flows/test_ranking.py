@@ -6,11 +6,17 @@ import mlflow
 import numpy as np
 import pandas as pd
 import pytest
+from starlette.testclient import TestClient
 
 import clickmill
 from clickmill.core.events import Events
 from clickmill.export.parity import synthetic_rows
+from clickmill.export.scoring import Scorer
 from clickmill.export.stage import get_format
+from clickmill.runtime.compare import compare
+from clickmill.runtime.server import _Folder
+from clickmill.serving.app import make_app
+from clickmill.serving.following import Follower
 from clickmill.serving.from_checkpoint import evaluate_files
 from clickmill.serving.predict import predict_files
 from clickmill.storage.workspace import Workspace
@@ -43,6 +49,17 @@ def test_every_label_reaches_mlflow_the_exports_and_promotion(user, run_flow):
     assert feed.largest_error(measured, later.reset_index().join(scores)) < 1e-6
     model = clickmill.load(export)
     assert model.predict(later) == pytest.approx(scores.probability, abs=1e-6)
+    rows = json.loads(later[model.columns][:200].to_json(orient="records"))
+    shared = {"seen": next(row["seen"] for row in rows if len(row["seen"]) > 2)}
+    alike = Scorer(export, torchscript=True).probabilities([row | shared for row in rows])
+    candidates = [{name: row[name] for name in row.keys() - shared} for row in rows]
+    ranked = Scorer(export, torchscript=True).rank(shared, candidates)
+    assert ranked == pytest.approx(alike["click"], abs=1e-6)
+    with TestClient(make_app(Follower(_Folder(export)))) as client:
+        answer = client.post("/rank", json={"shared": shared, "candidates": candidates}).json()
+    assert answer["probabilities_long"] == pytest.approx(
+        alike["long"], abs=model.inputs["tolerance"]
+    )
     mlflow.set_tracking_uri(user.mlflow.tracking_uri)
     served = mlflow.pyfunc.load_model(f"runs:/{result['mlflow_run_id']}/export")
     answer = served.predict(later[model.columns].assign(seen=later.seen.map(list)))
@@ -69,3 +86,8 @@ def test_every_label_reaches_mlflow_the_exports_and_promotion(user, run_flow):
     )
     assert not second["promoted"]
     assert "for bought" in second["decision"]
+    (last := user.folder / "later.parquet").write_bytes(feed.feed(4000, seed=1).to_parquet())
+    lines = compare(Workspace(user.workdir), "criteo/1", "criteo/2", [str(last)], Events())
+    found = {line["title"]: line for line in lines["differences"]}
+    assert found["AUC, bought"]["interval"][1] < 0
+    assert {"AUC within groups", "AUC, tab = home"} < found.keys()

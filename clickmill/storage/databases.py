@@ -1,4 +1,4 @@
-"""Empty SQLite databases, kept so that a machine runs each library's migrations only once."""
+"""The embedded servers' SQLite files: checking one, and keeping an empty one for each library."""
 
 import sqlite3
 import tempfile
@@ -10,6 +10,24 @@ from clickmill import storage
 from clickmill.core.errors import ClickmillError
 from clickmill.core.resources import cache_folder
 from clickmill.storage.checksums import read_checked, write_checked
+
+
+def open_database(path: Path, mode: str = "ro") -> sqlite3.Connection:
+    return sqlite3.connect(f"{path.as_uri()}?mode={mode}", timeout=60, uri=True)
+
+
+def flaw(path: Path) -> str | None:
+    """What is wrong with a database's file, if anything."""
+    try:
+        # Opened for writing where that is allowed, to roll back what a killed writer left.
+        with closing(open_database(path, "rw")) as connection:
+            (finding,) = connection.execute("PRAGMA quick_check(1)").fetchone()
+            (tables,) = connection.execute("SELECT count(*) FROM sqlite_master").fetchone()
+    except sqlite3.OperationalError:
+        raise
+    except sqlite3.DatabaseError as error:
+        return str(error)
+    return "it is empty" if not tables else None if finding == "ok" else finding.split("\n")[-1]
 
 
 def copy_empty(package: str, target: Path) -> bool:
