@@ -15,7 +15,7 @@ def choose(setting, steps, ranks=1, heard=None):
 
 
 def test_only_a_long_run_compiles_by_itself():
-    assert [choose("auto", steps) for steps in (900, 1000)] == [False, True]
+    assert [choose("auto", steps) for steps in (600, 625)] == [False, True]
     assert not choose("auto", 1000, ranks=2)
     assert not choose("never", 10**6)
     assert choose("always", 1)

@@ -26,6 +26,8 @@ AS_ON_CUDA = mock.patch("clickmill.training.learner.replace_cpu_update")
 TABLE_WISE = 'train.sharding={"*"="table_wise"}'
 MIXED = 'train.sharding={"*"="table_wise", C1="row_wise", C2="row_wise"}'
 SHORT = ("train.batch_size=200", "train.max_steps_per_epoch=23", "train.checkpoint_minutes=99")
+#: The eight probes of a default run are validations, whose waits have their own test.
+SHORT += ("train.validate_every=1000",)
 
 
 def summary(world, work):
