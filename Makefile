@@ -64,6 +64,7 @@ lock: | $(BIN)/uv
 $(READY): requirements.lock pyproject.toml | $(BIN)/uv
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --compile-bytecode --no-deps \
 		-r requirements.lock -e .
+	$(BIN)/python -m compileall -q clickmill clickmill_cli components flows tasks
 	@touch $@
 
 # Debian ships Python without ensurepip, but often with a pip that can fill another environment.

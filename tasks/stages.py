@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
-from importlib import import_module
 
 from prefect import get_run_logger
 
@@ -42,7 +41,6 @@ from tasks.base import Watcher, WorkerOutput, notify, retrying_task
 
 #: A cancelled flow run is killed 30 s after it is asked to stop.
 _PARTING_SECONDS = 15
-_NEEDED_NEXT = ("clickmill.export.stage", "clickmill.report.charts", "mlflow.pyfunc")
 
 
 @retrying_task
@@ -237,7 +235,7 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
         with ThreadPoolExecutor(1) as spare:
             if redo or not run.workspace.store.find(stage, key):
                 # A job spends its first seconds on one core, and this process only waits.
-                spare.submit(lambda: [*map(import_module, _NEEDED_NEXT)])
+                spare.submit(_import_later_stages)
             output = execute_stage(run, stage, outputs, redo, listen)
         checkpoints.discard()
     except BaseException:
@@ -291,3 +289,10 @@ def _warn(stage: str, warnings: list[str]) -> None:
 def _publish(run: Run, kind: str, output: Output, send: Callable[[], None]) -> None:
     with storage.lock(run.workspace.lock(f"upload-{run.recipe.name}-{kind}")):
         artifacts.publish(run.client, run.recipe.name, run.mlflow_run_id, kind, output.id, send)
+
+
+def _import_later_stages() -> None:
+    import mlflow.pyfunc  # noqa: F401
+
+    import clickmill.export.stage
+    import clickmill.report.charts  # noqa: F401

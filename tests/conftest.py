@@ -8,6 +8,8 @@ from tests.pipeline import run_stages
 
 # Idle OpenMP threads would spin, and starve the servers and ranks beside them.
 os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+if "PYTEST_XDIST_WORKER" in os.environ:  # Each core has a worker already.
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
 
 
 #: The slowest folders start first, so that neither worker is left alone with one at the end.

@@ -56,17 +56,23 @@ def test_every_shape_and_plain_torch_have_the_same_losses(tmp_path, clicks, undi
     assert listening == {"127.0.0.1"}
 
 
-def test_a_killed_worker_and_a_hung_one_restart_the_job(tmp_path, clicks, undisturbed):
-    listener = at_checkpoints(
-        lambda: worker(tmp_path, 1).kill(),
-        lambda: None,
-        lambda: worker(tmp_path, 0).suspend(),
-    )
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [
+        (lambda root: worker(root, 1).kill(), "rank 1 was killed by SIGKILL"),
+        pytest.param(
+            lambda root: worker(root, 0).suspend(),
+            "rank 0 hung or was cut off, and made no progress for 15 s",
+            marks=pytest.mark.long,
+        ),
+    ],
+    ids=["killed", "hung"],
+)
+def test_a_lost_worker_restarts_the_job(tmp_path, clicks, undisturbed, fault, words):
+    listener = at_checkpoints(lambda: fault(tmp_path))
     output = train(tmp_path, clicks, *TWO_RANKS, "launch.timeout_seconds=15", listener=listener)
-    log = "\n".join(messages(output.path))
-    assert "rank 1 was killed by SIGKILL" in log
-    assert "rank 0 hung or was cut off, and made no progress for 15 s" in log
-    assert output.manifest["restarts"] == 2
+    assert words in "\n".join(messages(output.path))
+    assert output.manifest["restarts"] == 1
     assert output.manifest["resumed_from_step"] > 0
     assert torch.equal(weights(checkpoint_of(output)), weights(checkpoint_of(undisturbed)))
     assert job_processes(tmp_path) == []
@@ -87,6 +93,7 @@ def test_a_workers_exception_is_the_error(tmp_path, clicks):
         train(tmp_path, clicks, *FP32, "train.sharding.C99=row_wise")
     (encoder,) = tmp_path.glob("features/*/*/encoder.safetensors")
     encoder.write_bytes(b"nonsense")
+    Path(f"{encoder}.xxh3").unlink()  # or the damage would be named before the file is read
     with pytest.raises(JobError, match="failed on rank 0: SafetensorError"):
         train(tmp_path, clicks, *FP32)
 

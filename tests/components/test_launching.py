@@ -88,7 +88,7 @@ def test_a_day_in_the_queue_is_no_hang(run):
     said = [
         "Submitted Slurm job 7.",
         "Slurm job 7 is queued: Priority.",
-        *(f"Slurm job 7 has been queued for {30 * 2**n} minutes: Priority." for n in range(5)),
+        *(f"Slurm job 7 has been queued for {30 * 2**n} minutes: Priority." for n in range(6)),
         "Slurm job 7 has started.",
     ]
     assert run.said == said
@@ -206,6 +206,7 @@ def test_a_scheduler_that_is_not_there_leaves_nothing_in_the_way(tmp_path, monke
     assert jobs.left_running(spec, None) is None
 
 
+@pytest.mark.long
 def test_later_stages_give_the_same_as_jobs(tmp_path, clicks, trained):
     recipe = load_recipe(None, [str(clicks)], ["launch.procs_per_node=2", "launch.device=cpu"])
     inputs = {stage: output.path for stage, output in trained.items()}

@@ -157,6 +157,7 @@ def test_the_flow_works_on_the_cluster_and_writes_the_same_bytes(tmp_path, clust
     assert theirs == ours
 
 
+@pytest.mark.long
 def test_predict_shares_files_among_workers_and_writes_the_same_scores(
     tmp_path, cluster, logs, trained
 ):

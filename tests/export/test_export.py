@@ -101,6 +101,6 @@ def test_bad_input_is_named_and_overwrites_nothing(trained, clicks, frame, tmp_p
         predict_files(export, [str(clicks), str(bad)], str(out), Events())
     with pytest.raises(UserError, match="is an input"):
         predict_files(export, [str(out)], str(out), Events())
-    with pytest.raises(UserError, match="is not an export"):
+    with pytest.raises(UserError, match="is not a whole export"):
         predict_files(str(Path(export).parent), [str(clicks)], str(out), Events())
     assert out.read_text() == "earlier"

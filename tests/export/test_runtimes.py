@@ -65,6 +65,7 @@ def assert_same(scores, export, lines):
     assert np.quantile(gaps, 0.95) < 1e-6
 
 
+@pytest.mark.long
 def test_cpp_prints_the_same_scores(outputs, trained, lines, tmp_path):
     if not shutil.which("g++"):
         pytest.skip("there is no C++ compiler")

@@ -126,8 +126,12 @@ def test_metrics_show_missing_and_unknown_ids_beside_those_of_training(server, c
     assert grown["clickmill_score_count", "label"] == 8
     assert grown["clickmill_requests_total", "/rank", "400"] == 1
     assert grown["clickmill_request_seconds_count", "/rank"] == 2
-    shares = [value for key, value in after.items() if "unknown_share" in key[0] and name in key]
-    assert min(shares) < 0.1 < 0.4 < max(shares)
+    ids, unknown = (("clickmill_column_values_total", name, kind) for kind in ("ids", "unknown"))
+    assert grown[unknown] == grown[ids] > 0
+    live, trained = (
+        after["clickmill_unknown_share", name, of] for of in ("requests", "validation")
+    )
+    assert trained < live == after[unknown] / after[ids]
 
 
 @pytest.mark.parametrize(

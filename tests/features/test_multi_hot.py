@@ -71,6 +71,7 @@ def test_the_full_mlperf_model_fits_on_eight_gpus_and_not_on_two():
         )
 
 
+@pytest.mark.long
 def test_mlperf_s_features_train_and_export(tmp_path, clicks):
     sizes = load_recipe("mlperf").features.multi_hot_sizes
     settings = (f"features.multi_hot_sizes={sizes}", "features.multi_hot_distribution=pareto")

@@ -80,6 +80,7 @@ def test_a_sweep_cannot_choose_code_or_rows(key):
         load_recipe(settings=[f'sweep.space={{"{key}"=["x"]}}'])
 
 
+@pytest.mark.long
 def test_the_notebook_runs(user, run_flow, monkeypatch):
     """In a folder with its own flows/ and tasks.py."""
     monkeypatch.setenv("PATH", f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}")

@@ -154,6 +154,7 @@ def test_the_served_model_takes_nulls_and_names_a_bad_column(user: User, first: 
     assert packages == {"mlflow", "numpy", "pandas", "pyarrow", "torch"}
 
 
+@pytest.mark.long
 def test_a_version_s_checkpoint_is_evaluated_and_exported_again(user: User, first: dict) -> None:
     lines = (user.folder / RUN[-1]).read_text().splitlines(keepends=True)
     (user.folder / "my logs" / "test.tsv").write_text("".join(lines[-first["rows"]["test"] :]))
@@ -223,6 +224,7 @@ def test_show_and_fetch_give_a_version_s_lineage(user: User, first: dict, tmp_pa
     assert tomllib.loads((tmp_path / "recipe.toml").read_text()) == shown["recipe"]
 
 
+@pytest.mark.long
 def test_plan_lists_the_tables_without_training(user: User, first: dict) -> None:
     plan = user.json("plan", *RUN[1:], "--set", "launch.procs_per_node=2")
 

@@ -194,6 +194,7 @@ def test_a_mistake_in_the_form_is_one_message(servers: Up) -> None:
     assert "Traceback" not in servers.logs(created["id"])
 
 
+@pytest.mark.long
 def test_another_machine_needs_only_the_tracking_uri(
     servers: Up, user: User, tmp_path: Path
 ) -> None:

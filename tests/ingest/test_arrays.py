@@ -114,6 +114,7 @@ def test_bad_files_are_named(tmp_path, npy, part, spoil, message):
         preprocess(tmp_path / "store", npy)
 
 
+@pytest.mark.long
 def test_the_export_takes_the_values_of_the_files_and_refuses_raw_logs(tmp_path, converted):
     import torch
 

@@ -66,7 +66,7 @@ def inputs_of(tmp_path_factory):
     torch.jit.script(Nothing()).save(folder / "model.pt")
     scorer = runpy.run_path(str(folder / "scoring.py"))["Scorer"](folder)
     seen = []
-    scorer.model = lambda dense, ids: seen.append(ids) or dense[:, 0]
+    scorer._runtime.score_alike = lambda dense, ids: seen.append(ids) or dense[:, 0]
     return lambda frame: (scorer.predict(frame), seen.pop().tolist())
 
 

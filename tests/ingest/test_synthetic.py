@@ -72,6 +72,7 @@ def test_a_short_file_is_the_start_of_a_long_one(tmp_path, rows):
     assert generate(tmp_path / "empty", 0) == []
 
 
+@pytest.mark.long
 def test_one_day_teaches_another_and_pairs_add_to_it(tmp_path, rows):
     later = generate(tmp_path / "day_5", 8000, seed=3, day=5)
 
@@ -92,6 +93,7 @@ def test_one_day_teaches_another_and_pairs_add_to_it(tmp_path, rows):
     assert auc(INTERACTIONS) > alone + 0.01
 
 
+@pytest.mark.long
 def test_memory_does_not_grow_with_the_rows(tmp_path):
     def peak(count):
         tracemalloc.start()

@@ -165,6 +165,7 @@ def test_an_interrupted_migration_leaves_no_database(
         raise KeyboardInterrupt
 
     monkeypatch.delenv("MLFLOW_TRACKING_URI", raising=False)
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
     monkeypatch.setattr("alembic.command.upgrade", interrupt)
     with pytest.raises(KeyboardInterrupt):
         connect(Workspace(tmp_path))

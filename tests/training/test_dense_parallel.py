@@ -29,7 +29,9 @@ FSDP = ("train.dense_sharding=fsdp",)
 TENSOR = (*FSDP, "train.tensor_parallel=2")
 SEQUENCE = (*TENSOR, "train.sequence_parallel=true")
 each_layout = pytest.mark.parametrize(
-    "layout", [FSDP, TENSOR, SEQUENCE], ids=["fsdp", "tensor", "sequence"]
+    "layout",
+    [FSDP, pytest.param(TENSOR, marks=pytest.mark.long), SEQUENCE],
+    ids=["fsdp", "tensor", "sequence"],
 )
 
 

@@ -1,6 +1,7 @@
 """Every forward pass on fake CUDA tensors, which refuse a CPU tensor and any read of a value."""
 
 from contextlib import contextmanager, nullcontext
+from itertools import cycle
 from unittest import mock
 
 import pytest
@@ -75,7 +76,7 @@ def test_the_encoder_and_its_bags(encoding):
 
 @pytest.mark.parametrize(
     ("kind", "encoding", "dense"),
-    [*zip(made_up.KINDS, made_up.ENCODERS, ("int8", "bf16", "fp32", "int8", "bf16"), strict=True)],
+    [*zip(made_up.KINDS, cycle(made_up.ENCODERS), cycle(("int8", "bf16", "fp32")))],
 )
 def test_the_exported_model(kind, encoding, dense):
     model = made_up.predictor(kind, encoding, PRECISIONS, dense)

@@ -81,6 +81,7 @@ def test_every_label_is_learnt_and_stays_calibrated_with_few_negatives(train, lo
         assert metrics["calibration"] == pytest.approx(1, abs=0.08)
 
 
+@pytest.mark.long
 def test_a_resumed_run_has_the_same_bits_with_split_layers_too(train, log):
     settings = (
         *ALL,

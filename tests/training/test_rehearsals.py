@@ -19,7 +19,7 @@ def test_they_match_plain_torch_and_are_not_validated(train):
     assert validated == ["Step 15", "Step 16", "Step 18", "Step 20"]
 
 
-@pytest.mark.parametrize("step", [8, 10, 16])
+@pytest.mark.parametrize("step", [10, *(pytest.param(n, marks=pytest.mark.long) for n in (8, 16))])
 def test_they_resume_bit_for_bit(train, tmp_path, step):
     settings = (*REHEARSED, MIXED, "train.keep_best=false")
     whole = train.undisturbed("1x2", *settings, real_relu=True)

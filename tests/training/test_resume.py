@@ -55,7 +55,12 @@ def test_the_same_shape_resumes_bit_for_bit(train, tmp_path, shape, settings):
 
 @pytest.mark.parametrize(
     ("before", "after", "kind"),
-    [("1x2", "1x1", None), ("1x1", "1x2", None), ("1x2", "1x3", None), ("1x2", "1x2", "row_wise")],
+    [
+        ("1x2", "1x1", None),
+        ("1x1", "1x2", None),
+        ("1x2", "1x3", None),
+        pytest.param("1x2", "1x2", "row_wise", marks=pytest.mark.long),
+    ],
 )
 def test_another_shape_goes_on_with_the_same_losses(train, tmp_path, before, after, kind):
     whole = train.undisturbed("1x1")

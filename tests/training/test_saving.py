@@ -64,6 +64,7 @@ def with_large_tables_in_many_chunks(world, spec, stop_at):
         return ranks.train(world, spec, stop_at)
 
 
+@pytest.mark.long
 def test_a_best_model_in_memory_alone_outlives_sigterm(train, tmp_path):
     whole = train.undisturbed("1x2", *OVERFIT)
     best, spec = whole.result["result_step"], train.spec("1x2", *OVERFIT, folder=tmp_path)

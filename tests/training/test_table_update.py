@@ -63,7 +63,10 @@ def train_with_fbgemms_update(world, spec, stop_at):
     return result
 
 
-@pytest.mark.parametrize(("shape", "sharding"), [("1x1", "table_wise"), ("1x2", "row_wise")])
+@pytest.mark.parametrize(
+    ("shape", "sharding"),
+    [("1x1", "table_wise"), pytest.param("1x2", "row_wise", marks=pytest.mark.long)],
+)
 def test_fbgemms_update_trains_saves_and_resumes_as_plain_torch(train, shape, sharding):
     settings = ("train.batch_size=4000", "train.rehearsals=2", "train.epochs=2")
     settings += (f'train.sharding={{"*"="{sharding}"}}', "train.keep_best=false")

@@ -64,7 +64,7 @@ def test_a_stopped_run_of_0_1_0_goes_on_under_its_own_plan(train, defaults, tmp_
         train.ranks("1x1").call(begin_as_release_0_1_0, spec)
     for path in tmp_path.glob("checkpoints/*/checkpoint.json"):
         record = json.loads(path.read_text())
-        del record["plan"], record["checksum"], record["format_version"]
+        del record["plan"], record["crc32"], record["checksum"], record["format_version"]
         path.write_text(json.dumps(record | {"format_version": 1, "checksum": fingerprint(record)}))
         assert read_index(str(path.parent)).checksum == fingerprint(record)
 
