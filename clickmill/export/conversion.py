@@ -1,6 +1,6 @@
 """From a caller's raw columns to ``dense`` and ``ids``. Exports carry a copy of this code."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from functools import partial
 from itertools import chain
 from typing import Any
@@ -199,7 +199,7 @@ def _as_lists(table: Any, wanted: Collection[str]) -> dict[str, Sequence[Any]]:
         present = set().union(*table)
         return {name: [row.get(name) for row in table] for name in wanted if name in present}
     for name, values in table.items():
-        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Collection):
+        if isinstance(values, str | bytes | Mapping) or not isinstance(values, Sized):
             raise BadInput(f"Column {name} must be a list, with a value for each row.")
     if len({*map(len, table.values())}) > 1:
         raise BadInput("The columns differ in length. Give each a value for every row.")

@@ -27,8 +27,6 @@ from clickmill.storage.workspace import Workspace, journals
 
 KINDS = ("checkpoint", "export")
 _FREEABLE = (*KINDS, RESUME, "profile")
-#: On a run that has nothing left to free, so that its artifacts are not listed every night.
-SWEPT = "clickmill.swept"
 SHARED_STORE = (
     "The stage store that CLICKMILL_STORE names was left alone, because other work folders may "
     "be using it. Only MLflow's copies are freed."
@@ -152,8 +150,8 @@ def _from_mlflow(
     started_from: set[str | None] = set()
     for experiment in every(client.search_experiments):
         name = experiment.name
-        ours = [run for run in runs.search(client, name) if FORMAT in run.data.tags]
-        for run in ours:
+        ours = f"tags.`{FORMAT}` IS NOT NULL"
+        for run in runs.search(client, name, ours, f"tags.`{runs.SWEPT}` IS NULL"):
             check_format(run.data.tags, f"Run {run.info.run_id}")
             running = run.info.status == "RUNNING"
             if running:
@@ -161,9 +159,9 @@ def _from_mlflow(
             recent = (run.info.end_time or run.info.start_time) / 1000 >= policy.cutoff
             if running or recent or policy.name not in (None, name):
                 needs.outputs |= _used_by(run)
-            elif SWEPT not in run.data.tags:
+            else:
                 needs.old_runs.append((name, run))
-        if ours:
+        if client.search_runs([experiment.experiment_id], ours, max_results=1):
             kept = _protected_versions(client, name, policy.champions)
             for version in versions.list_versions(client, name):
                 number = int(version.version)
@@ -204,7 +202,7 @@ def _sweep_mlflow(
                 left.remove(kind)
             yield Freed(f"MLflow {kind}", f"runs:/{run_id}/{kind}", size)
         if not (left or dry_run):
-            client.set_tag(run_id, SWEPT, "true")
+            client.set_tag(run_id, runs.SWEPT, "true")
 
 
 def _retire(client: MlflowClient, name: str, export_id: str, policy: Policy) -> bool:

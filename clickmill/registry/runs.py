@@ -32,6 +32,8 @@ DATA = "clickmill.data_fingerprint"
 SETTLED = "clickmill.settled"
 VERSION = "clickmill.version"
 DECISION = "clickmill.decision"
+#: On an old run that has nothing left to free, so that retention does not list it again.
+SWEPT = "clickmill.swept"
 ERROR = "clickmill.error"
 #: On a run and on a version whose model learnt its held-out rows after they were scored.
 METRICS_FROM, BEFORE_CATCH_UP = "clickmill.metrics_from", "before catch-up"
@@ -99,8 +101,8 @@ def open_run(
         run = client.create_run(experiment, run_name=title, tags=ours | tags)
     else:
         client.update_run(run.info.run_id, status="RUNNING")
-        if ERROR in run.data.tags:
-            client.delete_tag(run.info.run_id, ERROR)
+        for outdated in {ERROR, SWEPT} & run.data.tags.keys():
+            client.delete_tag(run.info.run_id, outdated)
     log_params(client, run.info.run_id, recipe.model_dump(mode="json", exclude_none=True))
     return run
 

@@ -1,7 +1,11 @@
 """Model versions."""
 
+import json
+from datetime import UTC, datetime
+
 from mlflow import MlflowClient
 from mlflow.entities.model_registry import ModelVersion
+from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_MODELS
 
 from clickmill.core.errors import UserError
 from clickmill.registry.client import FORMAT, FORMAT_VERSION, equals, every, ignoring, tag_equals
@@ -53,5 +57,9 @@ def register(
             DATA_TIME: repr(data_time),
             REGISTERED_BY: run_id,
         }
+        # The table of runs fills its Models column only for a run with this tag.
+        logged = {"run_id": held_by, "artifact_path": "export", "flavors": {"python_function": {}}}
+        logged["utc_time_created"] = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"
+        client.set_tag(held_by, MLFLOW_LOGGED_MODELS, json.dumps([logged]))
         lock.renew()
         return client.create_model_version(name, f"runs:/{held_by}/export", held_by, tags)

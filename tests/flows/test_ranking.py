@@ -55,7 +55,7 @@ def test_every_label_reaches_mlflow_the_exports_and_promotion(user, run_flow):
     candidates = [{name: row[name] for name in row.keys() - shared} for row in rows]
     ranked = Scorer(export, torchscript=True).rank(shared, candidates)
     assert ranked == pytest.approx(alike["click"], abs=1e-6)
-    with TestClient(make_app(Follower(_Folder(export)))) as client:
+    with TestClient(make_app(Follower(_Folder(export, Workspace(user.workdir))))) as client:
         answer = client.post("/rank", json={"shared": shared, "candidates": candidates}).json()
     assert answer["probabilities_long"] == pytest.approx(
         alike["long"], abs=model.inputs["tolerance"]

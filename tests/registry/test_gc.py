@@ -10,7 +10,7 @@ from clickmill import storage
 from clickmill.config.operations import RetentionConfig
 from clickmill.core.manifests import ParsedFile, PreprocessManifest, to_record
 from clickmill.core.schema import CRITEO
-from clickmill.registry import artifacts, promotion
+from clickmill.registry import artifacts, promotion, runs
 from clickmill.registry.gc import collect
 from clickmill.storage.store import Output
 from clickmill.storage.workspace import Journal, Workspace
@@ -71,6 +71,16 @@ def test_champions_aliases_and_current_shards_stay(
     assert all(item.bytes > 0 for item in freed)
     assert collect(client, workspace, NOW) == []
     assert promotion.rollback(client, "ctr", "bad").version == 2
+
+
+def test_a_swept_run_is_not_listed_again(client, workspace, night, monkeypatch):
+    night("day0"), night("day1")
+    promotion.promote(client, "ctr/2", "better")
+    collect(client, workspace, NOW)
+    listed, search = [], runs.search
+    monkeypatch.setattr(runs, "search", lambda *words: listed.extend(search(*words)) or [])
+    collect(client, workspace, NOW)
+    assert [run.info.run_id for run in listed] == [client.get_model_version("ctr", "2").run_id]
 
 
 def test_a_running_flow_keeps_what_it_has_claimed(
