@@ -18,6 +18,7 @@ def test_help_explains_a_component_and_torchx_keeps_its_own(tmp_path):
     assert "--rdzv_port" in torchx(user, "dist.ddp", "--help").stdout
 
 
+@pytest.mark.long
 def test_predict_runs_as_a_job_whatever_its_paths_hold(tmp_path, trained, clicks):
     words = [trained["export"].path, clicks, "--out", "a ${app_id} $b.csv"]
     torchx(User(tmp_path), f"{apps.__file__}:predict", "--", *words)

@@ -64,6 +64,7 @@ def run_backfill(user, first, last, *settings, **choices):
 
 
 @pytest.mark.usefixtures("run_flow")
+@pytest.mark.long
 def test_each_night_goes_on_from_the_last_and_is_measured_on_the_next_day(user: User):
     table, days = write_feed(user)
     with pytest.raises(UserError, match=r"no rows of 2021-03-09\. The last day before it is .*-04"):

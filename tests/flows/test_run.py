@@ -187,6 +187,7 @@ def test_running_again_reuses_everything_and_links_to_the_files(user: User, firs
     assert shown["artifacts"]["export"] == f"runs:/{first['mlflow_run_id']}/export"
 
 
+@pytest.mark.long
 def test_changing_quantize_redoes_only_what_follows(user: User, first: dict) -> None:
     done = user.run(*RUN, "--set", "quantize.precision=fp16")
 

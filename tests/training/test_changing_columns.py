@@ -45,7 +45,8 @@ def starting_from(run):
 @pytest.mark.parametrize(
     ("shape", "settings"),
     [
-        ("1x2", ('train.sharding={"*"="row_wise"}', "train.dense_sharding=fsdp")),
+        ("1x2", ('train.sharding={"*"="row_wise"}',)),
+        pytest.param("1x2", ("train.dense_sharding=fsdp",), marks=pytest.mark.long),
         ("1x1", ("model.kind=transformer", "features.ids=hash", "features.hash_rows=50")),
     ],
 )

@@ -30,7 +30,7 @@ TENSOR = (*FSDP, "train.tensor_parallel=2")
 SEQUENCE = (*TENSOR, "train.sequence_parallel=true")
 each_layout = pytest.mark.parametrize(
     "layout",
-    [FSDP, pytest.param(TENSOR, marks=pytest.mark.long), SEQUENCE],
+    [FSDP, TENSOR, SEQUENCE],
     ids=["fsdp", "tensor", "sequence"],
 )
 
@@ -51,6 +51,7 @@ def assert_same(run, alone, within=0.1):
     assert (weights(run.checkpoint) - weights(alone.checkpoint)).abs().mean() < 1e-5
 
 
+@pytest.mark.long
 @each_layout
 def test_four_ranks_match_one(train, layout):
     run = train(

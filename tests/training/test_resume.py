@@ -39,7 +39,7 @@ ADAGRAD_MIXED = (
     ("shape", "settings"),
     [
         ("1x3", ("model.dropout=0.2", "train.epochs=2", "train.validate_every=8")),
-        ("1x2", ADAGRAD_MIXED),
+        pytest.param("1x2", ADAGRAD_MIXED, marks=pytest.mark.long),
         ("1x1", ("train.precision=auto",)),
     ],
     ids=["dropout-epochs-validation", "adagrad-mixed", "default-precision"],
