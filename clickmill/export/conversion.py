@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Mapping, Sequence, Sized
 from functools import partial
 from itertools import chain
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -197,7 +198,11 @@ def _as_lists(table: Any, wanted: Collection[str]) -> dict[str, Sequence[Any]]:
             if type(row) is not dict and not isinstance(row, Mapping):
                 raise BadInput(f"Row {number} is no object of column names and values.")
         present = set().union(*table)
-        return {name: [row.get(name) for row in table] for name in wanted if name in present}
+        names = [name for name in wanted if name in present]
+        if len(names) > 1 and {*map(len, table)} == {len(present)}:  # No row lacks one.
+            columns = zip(*map(itemgetter(*names), table), strict=True)
+            return dict(zip(names, map(list, columns), strict=True))
+        return {name: [row.get(name) for row in table] for name in names}
     for name, values in table.items():
         if isinstance(values, str | bytes | Mapping) or not isinstance(values, Sized):
             raise BadInput(f"Column {name} must be a list, with a value for each row.")

@@ -54,8 +54,10 @@ def plain_ids(values: Sequence[Any], rule: str) -> np.ndarray | None:
         or (_PUNCTUATION.search(lines) and _NEEDS_A_LOOK.search(lines))
     ):
         return None
-    texts = [_WORDS.get(text.lower(), text) for text in lines.split("\n")[1:-1]]
-    return _fnv_of_short([*map(str.encode, texts)])
+    lowered = lines.lower()
+    if any(f"\n{word}\n" in lowered for word in _WORDS):
+        lines = "\n".join(_WORDS.get(text.lower(), text) for text in lines.split("\n"))
+    return _fnv_of_short(lines.encode().split(b"\n")[1:-1])
 
 
 def plain_lists(values: Sequence[Any], separator: str) -> list[Sequence[Any]] | None:
@@ -81,8 +83,8 @@ def _plain_texts(values: Sequence[Any]) -> list[str] | None:
         kind = type(value)
         if kind is str:
             texts.append(value)
-        elif kind is bool or (kind is int and -(2**64) < value < 2**64):
-            texts.append(str(value))
+        elif (kind is int and -(2**64) < value < 2**64) or kind is bool:
+            texts.append(f"{value}")
         elif value is None or (kind is float and value != value):
             texts.append("")
         elif kind is float and value.is_integer() and abs(value) < _EXACT:
@@ -93,9 +95,11 @@ def _plain_texts(values: Sequence[Any]) -> list[str] | None:
 
 
 def _hex_ids(values: Sequence[Any]) -> np.ndarray | None:
-    if not {str, float, type(None)}.issuperset(map(type, values)):
+    if (kinds := {*map(type, values)}) - {str, float, type(None)}:
         return None
-    texts = [value if value == value and value is not None else "" for value in values]
+    if float in kinds:
+        values = [value if value == value else None for value in values]
+    texts = ["" if value is None else value for value in values]
     try:
         lengths = np.fromiter(map(len, texts), np.int64, len(texts))
         found = np.frombuffer(bytes.fromhex("".join(texts)), ">u4")

@@ -16,7 +16,8 @@ from clickmill.export.runtimes import TorchScriptRuntime, fastest_runtime
 from clickmill.export.skew import FEWEST_ROWS, SKEW_RECORD, ColumnCounts, Tally
 
 FORMAT_VERSION = 2
-_BATCH_ROWS = 4096
+#: A CPU is quickest while a batch stays in its cache.
+_CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 512, 4096
 
 
 def score_columns(labels: Sequence[str]) -> list[str]:
@@ -104,7 +105,8 @@ class Scorer:
     def _in_batches(self, score: Any, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
         labels = len(self.labels)
         scores = np.empty((len(dense), labels) if labels > 1 else len(dense), np.float32)
-        for start in range(0, len(dense), _BATCH_ROWS):
-            part = slice(start, start + _BATCH_ROWS)
+        rows = _CPU_BATCH_ROWS if self.device == "cpu" else _GPU_BATCH_ROWS
+        for start in range(0, len(dense), rows):
+            part = slice(start, start + rows)
             scores[part] = score(dense[part], ids[part])
         return scores
