@@ -3,6 +3,7 @@
 import itertools
 import math
 import os
+import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -83,7 +84,11 @@ def measure(folder: Path) -> Costs:
         run = partial(_time, folder, world, upload)
         with mock.patch.object(tensors, "CHUNK_BYTES", 4 * _DIM * _SMALL_CHUNK_ROWS):
             sizes = [f"features.hash_rows={n * _SMALL_CHUNK_ROWS}" for n in _CHUNKS_A_TABLE]
-            few, many = (run(time.perf_counter, size)[0] for size in sizes)
+            rounds = [[run(time.perf_counter, size)[0] for size in sizes] for _ in range(3)]
+        few, many = (
+            {key: statistics.median(each[key] for each in side) for key in side[0]}
+            for side in zip(*rounds, strict=True)
+        )
         large = ("features.hash_rows=16", f"features.hash_rows_by_column.C1={_RATE_ROWS}")
         cpu, size = run(time.process_time, *large)
         dense = ("features.hash_rows=16", "model.top_layers=[4096, 512]")  # 16M weights too.

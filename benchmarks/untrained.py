@@ -45,7 +45,10 @@ def write_untrained(
     }
     index = Index(
         training="",
-        recipe=recipe.model_dump(mode="json"),
+        recipe={
+            "seed": recipe.seed,
+            **{n: getattr(recipe, n).keyed() for n in ("data", "features", "model", "train")},
+        },
         schema=schema.to_json(),
         tables=tables,
         trained_on=RowRule({}).to_json(),

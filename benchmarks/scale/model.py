@@ -18,7 +18,7 @@ from benchmarks.release import checkout, release
 from benchmarks.scale.growth import Growth, cpu_seconds
 from clickmill import storage
 from clickmill.checkpoints import tensors
-from clickmill.checkpoints.index import write_index
+from clickmill.checkpoints.index import INDEX_FILE, write_index
 from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events
@@ -119,7 +119,10 @@ def measure_growth(folder: Path, checkpoints: list[Checkpoint]) -> Iterator[Grow
 def compare_lookups(checkpoint: Checkpoint) -> Comparison:
     """The same batch of 4,096 rows, from the same files, in release 0.1.0 and in the checkout."""
     chunks = tuple(replace(chunk, weight_checksum=None) for chunk in checkpoint.index.chunks)
-    write_index(checkpoint.folder, replace(checkpoint.index, chunks=chunks))  # In 0.1.0's format.
+    write_index(checkpoint.folder, replace(checkpoint.index, chunks=chunks))
+    record = json.loads((index := Path(checkpoint.folder, INDEX_FILE)).read_text())
+    del record["crc32"]  # With that, it is in 0.1.0's format.
+    index.write_text(json.dumps(record))
     sides = {release(): "clickmill.checkpoints.reading", checkout(): "clickmill.evaluation.trained"}
     (theirs, their_sum), (ours, our_sum) = (
         json.loads(source.script(_LOOKUPS.format(module=module), checkpoint.folder))

@@ -4,6 +4,7 @@ import weakref
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -52,7 +53,7 @@ class Buffers:
         needed = sum(sorted(world.gather(4 * values))[-world.ranks_per_machine :])
         (short,) = world.any(needed + _SPARE_BYTES > self._free_on_host())
         if not short:
-            self._add(_page_locked(values) if world.cuda and values else torch.empty(values))
+            self._add(_page_locked(values) if world.cuda and values else _in_huge_pages(values))
             return
         self._most = self._made
         size = f"{describe_bytes(needed)} more memory on a node, which is not free"
@@ -91,6 +92,11 @@ def copy_parts(parts: list[TablePart], buffer: Tensor) -> list[TablePart]:
             buffer = buffer[tensor.numel() :]
         copies.append(replace(part, **tensors))
     return copies
+
+
+def _in_huge_pages(values: int) -> Tensor:
+    """NumPy asks for them, and torch does not. Page faults are most of the first copy's time."""
+    return torch.from_numpy(np.empty(values, np.float32))
 
 
 def _page_locked(values: int) -> Tensor:
