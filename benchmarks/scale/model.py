@@ -1,6 +1,7 @@
 """The stages after training, on checkpoints with the ``mlperf`` recipe's tables and chunks."""
 
 import json
+import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -24,7 +25,13 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events
 from clickmill.core.resources import cores
 from clickmill.core.schema import CRITEO
-from clickmill.evaluation.scoring import LabelledRows, ScoredSample, measure, scores_of
+from clickmill.evaluation.scoring import (
+    CPU_BLOCK_ROWS,
+    LabelledRows,
+    ScoredSample,
+    measure,
+    scores_of,
+)
 from clickmill.evaluation.trained import load_model
 from clickmill.export.formats import TORCHSCRIPT
 from clickmill.export.parity import PARITY_ROWS, synthetic_rows
@@ -42,11 +49,12 @@ from {module} import Checkpoint, load_model
 model = load_model(Checkpoint.open(sys.argv[1]))
 ids = torch.randint(2**32, (4096, 26), generator=torch.Generator().manual_seed(0))
 indices = model.encoder(torch.zeros(len(ids), 13), ids)[1]
+blocks = indices.split({block_rows})
+total = sum(model.tables(block).double().sum().item() for block in blocks)
 started, rows = time.perf_counter(), 0
-while time.perf_counter() - started < 2:
-    embeddings = model.tables(indices)
-    rows += len(indices)
-print(json.dumps([rows / (time.perf_counter() - started), embeddings.double().sum().item()]))
+while time.perf_counter() - started < 4:
+    rows += sum(len(model.tables(block)) for block in blocks)
+print(json.dumps([rows / (time.perf_counter() - started), total]))
 """
 
 
@@ -123,12 +131,15 @@ def compare_lookups(checkpoint: Checkpoint) -> Comparison:
     record = json.loads((index := Path(checkpoint.folder, INDEX_FILE)).read_text())
     del record["crc32"]  # With that, it is in 0.1.0's format.
     index.write_text(json.dumps(record))
-    sides = {release(): "clickmill.checkpoints.reading", checkout(): "clickmill.evaluation.trained"}
+    # Each takes as many rows at once as its own evaluation does.
+    sides = {
+        release(): _LOOKUPS.format(module="clickmill.checkpoints.reading", block_rows=4096),
+        checkout(): _LOOKUPS.format(module=load_model.__module__, block_rows=CPU_BLOCK_ROWS),
+    }
     (theirs, their_sum), (ours, our_sum) = (
-        json.loads(source.script(_LOOKUPS.format(module=module), checkpoint.folder))
-        for source, module in sides.items()
+        json.loads(source.script(script, checkpoint.folder)) for source, script in sides.items()
     )
-    if our_sum != their_sum:
+    if not math.isclose(our_sum, their_sum, rel_tol=1e-9):
         raise RuntimeError(f"The embeddings add up to {our_sum}, and in 0.1.0 to {their_sum}.")
     return Comparison(f"Lookups in {len(checkpoint.index.chunks):,} chunks", [theirs], [ours], 30)
 

@@ -28,6 +28,8 @@ from clickmill.storage.spec import Spec
 #: ``[rows, labels]``. Several threads may call it at once.
 Score = Callable[[np.ndarray, np.ndarray], np.ndarray]
 BATCH_ROWS = 4096
+#: A whole batch of ``mlperf``'s embeddings takes 450 MB of new pages. These stay in the cache.
+CPU_BLOCK_ROWS = 256
 #: Few enough that a sample keeps 64 cores busy, and that their activations stay small.
 _ROWS_PER_THREAD = 512
 _PLAIN = MetricSpec()
@@ -39,8 +41,10 @@ def scores_of(
     """A torch model on a device as a function of numpy arrays."""
 
     def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        rows = CPU_BLOCK_ROWS if device == "cpu" else BATCH_ROWS
+        blocks = (torch.from_numpy(x).to(device).split(rows) for x in (dense, ids))
         with torch.no_grad():
-            return model(*(torch.from_numpy(x).to(device) for x in (dense, ids))).cpu().numpy()
+            return torch.cat([*map(model, *blocks)]).cpu().numpy()
 
     return score
 

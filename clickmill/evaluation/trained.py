@@ -66,8 +66,7 @@ class _StoredTables(nn.Module):
 
     def forward(self, indices: Tensor) -> Tensor:
         """The tables stay on the host, wherever the rest of the model is."""
-        # NumPy asks for huge pages. With torch's memory, page faults took longer than the copy.
-        embeddings = torch.from_numpy(np.empty((*indices.shape, self.dim), np.float32))
+        embeddings = torch.empty(*indices.shape, self.dim)
         on_host = indices.cpu().numpy()
         for slots, columns, stacks in self.bands:
             wanted = on_host.take(slots, axis=1)
