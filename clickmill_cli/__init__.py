@@ -6,6 +6,7 @@ from typing import Annotated
 import typer
 
 from clickmill import __version__
+from clickmill.core.process import stop_collecting_old_objects
 from clickmill_cli.commands import (
     Workdir,
     experiments,
@@ -59,4 +60,7 @@ def _common(
 
 def main() -> None:
     """The entry point of the installed program."""
-    app(prog_name="clickmill")
+    try:
+        app(prog_name="clickmill")
+    finally:
+        stop_collecting_old_objects()

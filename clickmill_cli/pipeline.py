@@ -5,12 +5,12 @@ import shlex
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from pkgutil import resolve_name
 from typing import TYPE_CHECKING, Any
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Listener
+from clickmill.core.process import lasting_imports
 from clickmill.ingest.discovery import find_sources
 from clickmill.runtime.result import backfill_table, highlights, sweep_table
 from clickmill.storage.store import Manifests, Output
@@ -81,14 +81,29 @@ def _flow_ready(terminal: Terminal, recipe: Recipe, name: str) -> Iterator[Calla
     """Gives the flow of that name. It is imported while the Prefect server starts."""
     workspace = terminal.workspace
     with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
-        from clickmill.registry.client import connect
-        from tasks.base import viewer
+        with lasting_imports():
+            from clickmill.registry.client import connect
+            from tasks.base import viewer
 
-        flow = resolve_name(f"flows.{name}:{name}")
+            flow = _flow(name)
         connect(workspace).get_experiment_by_name(recipe.name)
         wait_for_prefect()
         viewer.set(listener)
         yield flow
+
+
+def _flow(name: str) -> Callable[..., Any]:
+    if name == "sweep":
+        from flows.sweep import sweep
+
+        return sweep
+    if name == "backfill":
+        from flows.backfill import backfill
+
+        return backfill
+    from flows.pipeline import pipeline
+
+    return pipeline
 
 
 def _summarize(terminal: Terminal, recipe: Recipe, result: dict[str, Any]) -> None:

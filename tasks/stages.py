@@ -234,6 +234,8 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
     try:
         with ThreadPoolExecutor(1) as spare:
             if redo or not run.workspace.store.find(stage, key):
+                import components.jobs  # noqa: F401  # First, or it would wait for the others.
+
                 # A job spends its first seconds on one core, and this process only waits.
                 spare.submit(_import_later_stages)
             output = execute_stage(run, stage, outputs, redo, listen)

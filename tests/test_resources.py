@@ -1,8 +1,10 @@
+import gc
 import os
 
 import pytest
 
 from clickmill.core import resources
+from clickmill.core.process import lasting_imports
 
 
 def test_limits_are_found_in_a_cgroup_above_our_own(tmp_path, monkeypatch):
@@ -28,3 +30,12 @@ def test_a_users_choice_of_spinning_wins(monkeypatch, own, count):
     monkeypatch.setattr(os, "environ", dict(own))
     resources.limit_spinning()
     assert os.environ.get("GOMP_SPINCOUNT") == count
+
+
+def test_garbage_is_collected_again_after_an_import_that_failed():
+    with pytest.raises(ImportError), lasting_imports():
+        assert not gc.isenabled()
+        raise ImportError
+    frozen = gc.get_freeze_count()
+    gc.unfreeze()
+    assert frozen and gc.isenabled()

@@ -1,9 +1,10 @@
-"""One node of a job. TorchX starts this, and it runs the node's ranks under torchrun."""
+"""One node of a job. TorchX starts this, and it runs and watches the node's ranks."""
 
 import argparse
 import os
 import signal
 import socket
+import subprocess
 import sys
 import threading
 import time
@@ -33,6 +34,9 @@ CLOCK = "the clock"
 LEAST_GRACE_SECONDS = 30
 _LEAST_JOIN_SECONDS = 120
 _WATCH_SECONDS = 15
+_ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+#: The kind and the message of a failure.
+_Ending = tuple[Kind, str]
 
 
 def main() -> None:
@@ -46,11 +50,6 @@ def main() -> None:
 
     keep_compiled_code()
     limit_spinning()
-    # Imported only now, because this takes seconds in which the launcher could die unnoticed.
-    from torch.distributed import run as torchrun
-    from torch.distributed.elastic.multiprocessing import SignalException
-    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
-
     who = f"node {arguments.node}"
     try:
         spec = Spec.read(arguments.spec)
@@ -58,24 +57,65 @@ def main() -> None:
         _share_machine(launch, arguments.node)
         if launch.time_limit_minutes and launch.scheduler in ("local", "docker"):
             _stop_after(launch.time_limit_minutes, arguments.job, who)
-        if arguments.host == LOOPBACK:
-            store = _stay_on_loopback(arguments.node, arguments.port)
-            arguments.port = store.port if store else arguments.port
+        if launch.world_size == 1:
+            ending = _run_alone(arguments)
+        else:
+            ending = _run_under_torchrun(arguments, launch)
+    except Exception as error:
+        record_exception(arguments.job, who, error)
+        raise
+    if ending:
+        kind, message = ending
+        record(arguments.job, Failure(kind, who, message, time.time()))
+        raise SystemExit(1)
+
+
+def _run_under_torchrun(arguments: argparse.Namespace, launch: LaunchConfig) -> _Ending | None:
+    # Imported only now, because this takes seconds in which the launcher could die unnoticed.
+    from torch.distributed import run as torchrun
+    from torch.distributed.elastic.multiprocessing import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    if arguments.host == LOOPBACK:
+        store = _stay_on_loopback(arguments.node, arguments.port)
+        arguments.port = store.port if store else arguments.port
+    try:
         torchrun.run(torchrun.parse_args(_torchrun_arguments(arguments, launch)))
     except ChildFailedError as error:
         # torchrun itself sends SIGTERM to the survivors, so that is the least telling ending.
         rank, ended = min(
             error.failures.items(), key=lambda f: f[1].exitcode in (1, -signal.SIGTERM)
         )
-        kind: Kind = "peer" if ended.exitcode == 1 else "died"
-        record(arguments.job, Failure(kind, who, _describe(rank, ended.exitcode), time.time()))
-        raise SystemExit(1) from None
+        return _of_rank(rank, ended.exitcode)
     except SignalException as error:
-        record(arguments.job, Failure("peer", who, f"{who} got {error.sigval.name}", time.time()))
-        raise SystemExit(1) from None
-    except Exception as error:
-        record_exception(arguments.job, who, error)
-        raise
+        return "peer", f"node {arguments.node} got {error.sigval.name}"
+    return None
+
+
+def _run_alone(arguments: argparse.Namespace) -> _Ending | None:
+    """A single rank has nobody to meet, so it is spared the seconds of importing torchrun."""
+    place = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0")
+    place |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1")
+    command = [sys.executable, "-u", "-m", *_worker_arguments(arguments)]
+    rank = subprocess.Popen(command, env=_ON_LOOPBACK | os.environ | place, start_new_session=True)
+    received: list[signal.Signals] = []
+
+    def pass_on(number: int, _: object) -> None:
+        received.append(signal.Signals(number))
+        rank.send_signal(number)
+
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, pass_on)
+    while not received and rank.poll() is None:
+        time.sleep(0.05)
+    try:
+        status = rank.wait(arguments.grace)
+    except subprocess.TimeoutExpired:
+        rank.kill()
+        status = rank.wait()
+    if received:
+        return "peer", f"node 0 got {received[0].name}"
+    return _of_rank(0, status) if status else None
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -111,17 +151,19 @@ def _torchrun_arguments(arguments: argparse.Namespace, launch: LaunchConfig) -> 
         f"--rdzv-conf=timeout={max(round(launch.timeout_seconds), _LEAST_JOIN_SECONDS)}",
         f"--shutdown-timeout={arguments.grace}",
         "--module",
-        worker.__name__,
-        *(pack(arguments.spec), pack(arguments.job), f"--parent={os.getpid()}"),
+        *_worker_arguments(arguments),
     ]
+
+
+def _worker_arguments(arguments: argparse.Namespace) -> list[str]:
+    return [worker.__name__, pack(arguments.spec), pack(arguments.job), f"--parent={os.getpid()}"]
 
 
 def _stay_on_loopback(node: int, port: int) -> Any:
     """Keep a job on one machine off its network. The result must live as long as the job."""
     from torch.distributed import TCPStore
 
-    os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", "lo")
+    os.environ.update(_ON_LOOPBACK | os.environ)
     if node != 0:
         return None
     # torchrun's store would listen on every interface, but it adopts one that is already there.
@@ -132,15 +174,17 @@ def _stay_on_loopback(node: int, port: int) -> Any:
 
 def _share_machine(launch: LaunchConfig, node: int) -> None:
     """Divide the cores among the ranks, and the GPUs among nodes that see the same ones."""
-    from clickmill.training.world import choose_device
-
     local = launch.scheduler == "local"
     shared = local or (launch.scheduler == "docker" and launch.cpus is None)
     ranks = launch.world_size if shared else launch.procs_per_node
     # Not every Slurm binds a job to the CPUs that it was given.
     given = cores() if local else min(cores(), launch.cpus or cores())
     os.environ.setdefault("OMP_NUM_THREADS", str(max(given // ranks, 1)))
-    if local and launch.nodes > 1 and choose_device(launch, launch.world_size) == "cuda":
+    if not local or launch.nodes == 1:
+        return
+    from clickmill.training.world import choose_device
+
+    if choose_device(launch, launch.world_size) == "cuda":
         every = ",".join(map(str, range(launch.world_size)))
         gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
         mine = gpus[node * launch.procs_per_node :][: launch.procs_per_node]
@@ -173,11 +217,11 @@ def _leave_a_failed_job(job: str) -> None:
     os._exit(1)
 
 
-def _describe(rank: int, status: int) -> str:
+def _of_rank(rank: int, status: int) -> _Ending:
     if status >= 0:
-        return f"rank {rank} exited with status {status}"
+        return "peer" if status == 1 else "died", f"rank {rank} exited with status {status}"
     hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""
-    return f"rank {rank} was killed by {signal.Signals(-status).name}{hint}"
+    return "died", f"rank {rank} was killed by {signal.Signals(-status).name}{hint}"
 
 
 if __name__ == "__main__":

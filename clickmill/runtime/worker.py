@@ -1,6 +1,6 @@
 """One rank of a job, and the files in which its result or its failure reaches the launcher.
 
-torchrun runs ``python -m clickmill.runtime.worker SPEC JOB``. Importing this loads no torch.
+The agent runs ``python -m clickmill.runtime.worker SPEC JOB``. Importing this loads no torch.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from clickmill.core.errors import ClickmillError, DamagedError, GateError, Preem
 from clickmill.core.events import Events
 from clickmill.core.exhaustion import exhaustion
 from clickmill.core.manifests import to_record
-from clickmill.core.process import die_with
+from clickmill.core.process import die_with, lasting_imports
 from clickmill.runtime.stages import stage_function
 from clickmill.storage.event_log import logged_events
 from clickmill.storage.spec import Spec
@@ -83,10 +83,11 @@ def main() -> None:
 
 def _run(spec: Spec) -> None:
     # Imported here, so that a broken installation reaches the user like any other failure.
-    from clickmill.training.world import join
+    with lasting_imports():
+        from clickmill.training.world import join
 
-    if spec.stage == "train":
-        from clickmill.training.stage import run as train
+        if spec.stage == "train":
+            from clickmill.training.stage import run as train
     world = join(spec.recipe.launch.for_stage(spec.stage))
     events = logged_events(spec.folder) if world.rank == 0 else Events()
     if spec.stage == "train":

@@ -121,6 +121,7 @@ def join(launch: LaunchConfig) -> World:
     world.select_device()
     dist.init_process_group(
         world.backend,
+        store=dist.HashStore() if size == 1 else None,
         rank=rank,
         world_size=size,
         timeout=timedelta(seconds=launch.timeout_seconds),

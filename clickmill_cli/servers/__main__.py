@@ -17,7 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from clickmill.core.process import die_with
+from clickmill.core.process import die_with, lasting_imports
 from clickmill.storage.workspace import Workspace
 
 _BUSY = 503
@@ -92,7 +92,8 @@ async def _answered(
 
 def main(kind: str, descriptor: int, parent: int) -> None:
     die_with(parent, by=signal.SIGTERM)
-    app = _mlflow_app() if kind == "mlflow" else _prefect_app(temporary=kind == "temporary")
+    with lasting_imports():
+        app = _mlflow_app() if kind == "mlflow" else _prefect_app(temporary=kind == "temporary")
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=3)
     uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
 

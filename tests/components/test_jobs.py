@@ -78,6 +78,22 @@ def test_a_lost_worker_restarts_the_job(tmp_path, clicks, undisturbed, fault, wo
     assert job_processes(tmp_path) == []
 
 
+@pytest.mark.long
+def test_a_single_rank_saves_on_sigterm_and_is_restarted_when_killed(tmp_path, clicks):
+    listener = at_checkpoints(
+        lambda: worker(tmp_path, 0).parent().terminate(),
+        lambda: None,
+        lambda: None,
+        lambda: worker(tmp_path, 0).kill(),
+    )
+    settings = (*FP32, "train.checkpoint_every=20", "train.epochs=3")
+    output = train(tmp_path, clicks, *settings, listener=listener)
+    log = "\n".join(messages(output.path))
+    assert "saved step" in log
+    assert "rank 0 was killed by SIGKILL" in log
+    assert (output.manifest["restarts"], job_processes(tmp_path)) == (2, [])
+
+
 def test_restarts_are_bounded(tmp_path, clicks):
     def kill_the_node():
         worker(tmp_path, 1).parent().kill()
