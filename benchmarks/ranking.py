@@ -25,13 +25,6 @@ from clickmill.evaluation.trained import load_model
 from clickmill.storage.store import Manifests
 
 _SEEDS = range(3)
-#: Chosen on the validation rows.
-_SETTINGS: dict[str, dict[str, Any]] = {
-    "features": {
-        "shared_tables": dict.fromkeys(HISTORIES, "video_id"),
-        "pooling": dict.fromkeys(HISTORIES, "sqrt"),
-    },
-}
 _MOST_LOST = dict(zip(LABELS, (0.002, 0.002, 0.01), strict=True))
 
 
@@ -47,7 +40,7 @@ def main() -> int:
 
         def train(seed: int, label: str, *others: str) -> tuple[Recipe, Manifests]:
             data = {"label": label, "other_labels": [*others]}
-            recipe = kuairand.recipe(folder, work, seed, data=data, **_SETTINGS)
+            recipe = kuairand.recipe(folder, work, seed, data=data)
             return recipe, Manifests.of(run_stages(work / "store", recipe, "train"))
 
         joint, single = [], []

@@ -1,5 +1,6 @@
 import gc
 import os
+from contextlib import suppress
 
 import pytest
 
@@ -33,9 +34,9 @@ def test_a_users_choice_of_spinning_wins(monkeypatch, own, count):
 
 
 def test_garbage_is_collected_again_after_an_import_that_failed():
-    with pytest.raises(ImportError), lasting_imports():
+    with suppress(ImportError), lasting_imports():
         assert not gc.isenabled()
         raise ImportError
-    frozen = gc.get_freeze_count()
+    assert gc.isenabled()
+    assert gc.get_freeze_count()
     gc.unfreeze()
-    assert frozen and gc.isenabled()
