@@ -19,6 +19,7 @@ _PARTS: dict[str, Callable[[argparse.Namespace], Sequence[Comparison | Figure]]]
     "release": lambda options: against_release.speed(options.rounds, options.real),
     "rivals": lambda options: time_to_auc.compare(options.rounds),
     "sweep": lambda options: sweep.compare(options.real) if options.real else [],
+    "accuracy": lambda options: [accuracy.compare(options.real)] if options.real else [],
     "idle": lambda options: [idle_run.compare(options.rounds)],
 }
 
@@ -37,10 +38,8 @@ def main() -> int:
 
     started, others = time.perf_counter(), _cpu_seconds_of_others()
     lines = [line for part in options.only for line in _PARTS[part](options)]
-    if options.real:
-        lines.append(accuracy.compare(options.real))
-    else:
-        print("The accuracy line needs real rows: give --real FILE.")
+    if not options.real:
+        print("The accuracy and sweep lines need real rows: give --real FILE.")
     busy = (_cpu_seconds_of_others() - others) / (time.perf_counter() - started)
     print(
         f"Other processes took {max(busy, 0):.2f} cores. Trust the ratios only if that is near 0."

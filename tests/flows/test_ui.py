@@ -171,11 +171,14 @@ def test_the_printed_links_lead_to_the_runs_the_versions_and_the_sweep(
     expect(page.get_by_role("grid").get_by_text("v1").first).to_be_attached()
     page.screenshot(path=user.folder / "mlflow-runs.png")
     page.goto(servers.links["Models"])
+    page.get_by_role("button", name="Try it now").click()  # MLflow greets each new browser.
     page.get_by_role("link", name="Version 1").first.click()
     expect(page.get_by_text("promoted to champion").first).to_be_visible()
     page.screenshot(path=user.folder / "version.png")
-    page.get_by_role("link", name="Open the report").click()
-    expect(page.frame_locator("iframe").first.get_by_text("Decision.")).to_be_visible()
+    with page.expect_popup() as opened:
+        page.get_by_role("link", name="Open the report").click()
+    expect(opened.value.frame_locator("iframe").first.get_by_text("Decision.")).to_be_visible()
+    opened.value.close()
 
     page.goto(servers.links["Sweep clicks"])
     page.get_by_role("button", name="Run", exact=True).click()
