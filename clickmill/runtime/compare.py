@@ -22,7 +22,7 @@ from clickmill.registry import references
 from clickmill.registry.client import connect_existing
 from clickmill.registry.locating import export_at, is_in_mlflow
 from clickmill.runtime.changes import Origin, changes, settings_of
-from clickmill.runtime.comparison import stored_output
+from clickmill.runtime.comparison import stand_in, stored_output
 from clickmill.runtime.own_columns import Model, compare_models
 from clickmill.runtime.run import Run
 from clickmill.serving.streaming import reading_config
@@ -63,11 +63,17 @@ def compare(
                 "The test rows of these models are not in this work folder. Give files of "
                 "labelled rows after the two models."
             )
-        unseen = [
-            (run, sides[0].model.unseen(sides[1].model.unseen(rows)), rows.rows)
-            for run, rows in choices
+        candidates = []
+        for run, whole in choices:
+            a, b = (s.model if files else stand_in(run, s.folder, whole)[0] for s in sides)
+            candidates.append((a.unseen(b.unseen(whole)), whole, run, (a, b)))
+        rows, whole, run, models = max(candidates, key=lambda each: each[0].rows)
+        offered = whole.rows
+        earlier = [
+            name
+            for name, side, model in zip((first, second), sides, models, strict=True)
+            if model.unseen(whole).rows > side.model.unseen(whole).rows
         ]
-        run, rows, offered = max(unseen, key=lambda choice: choice[1].rows)
         if not rows.rows:
             raise UserError(
                 f"One of the models has learnt all {offered:,} of these rows. Give files of later "
@@ -75,11 +81,12 @@ def compare(
             )
         if rows.rows < offered:
             events.info(f"{offered - rows.rows:,} rows are left out, which a model has learnt.")
-        paired = compare_models(run, rows.sample(_MOST_ROWS), sides[0].model, sides[1].model)
+        paired = compare_models(run, rows.sample(_MOST_ROWS), *models)
     if (auc := paired.difference("auc")) is None:
         raise UserError("These rows are all clicks, or all not. Give files with both.")
     return {
         "models": [first, second],
+        "before_catch_up": earlier,
         "split": "files" if files else "test",
         "rows": len(paired.rows),
         "auc_difference": auc.change,

@@ -53,6 +53,8 @@ def print_comparison(terminal: Terminal, found: Mapping[str, Any]) -> None:
     first, second = found["models"]
     where = "test rows" if found["split"] == "test" else "rows of the files"
     rows = f"{found['rows']:,} {where}, which neither has learnt"
+    if earlier := found["before_catch_up"]:
+        rows += f"; {' and '.join(earlier)} as before catching up"
     terminal.print_fields(
         {"First": first, "Second": second, **describe_changes(found), "Rows": rows}
     )

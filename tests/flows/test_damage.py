@@ -78,6 +78,8 @@ def test_a_run_makes_again_what_is_damaged(user, run_flow, data, caplog):
 def test_a_damaged_prefect_database_is_named(user, data):
     user.run("run", "--data", data, "--until", "preprocess")
     file = user.workdir / "prefect" / "prefect.db"
+    for log in file.parent.glob("prefect.db-*"):  # It may hold a sound copy of the first page.
+        log.unlink()
     file.write_bytes(bytes(4096) + file.read_bytes()[4096:])
     words = ("run", "--data", data, "--until", "preprocess")
     assert f"Delete {file.parent}," in user.run(*words, status=1).stderr

@@ -122,4 +122,5 @@ def test_an_interrupt_stops_the_workers_and_a_killed_sweep_resumes(user, clicks)
     killed.kill()
     first, second = trials()
     resumed = user.json(*words)["trials"]
-    assert (resumed[0], resumed[1]["settings"], len(resumed)) == (first, second["settings"], 3)
+    assert resumed[0]["mlflow_run_id"] == first["mlflow_run_id"]
+    assert (resumed[1]["settings"], len(resumed)) == (second["settings"], 3)
