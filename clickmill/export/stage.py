@@ -19,6 +19,7 @@ from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
+from clickmill.core.exhaustion import disk_full
 from clickmill.core.manifests import DataFile, ExportManifest, SampleRecord
 from clickmill.core.metrics import Metrics
 from clickmill.core.rules import RowRule
@@ -187,6 +188,10 @@ def _write(
     name: str, checkpoint: Checkpoint, quantized: str, staging: str, reference: Reference
 ) -> tuple[dict[str, Any], Score]:
     form, earlier = get_format(name), storage.files(staging)
+    # torch's writer aborts the whole process if the disk fills under it.
+    parts = (quantized, *(storage.join(checkpoint.folder, n) for n in checkpoint.index.files))
+    if shutil.disk_usage(staging).free < sum(map(storage.size, parts)):
+        raise disk_full(storage.join(staging, form.file))
     with _explaining_custom_model(checkpoint, name):
         form.write(checkpoint, quantized, storage.join(staging, form.file))
     files = {file: size for file, size in storage.files(staging).items() if file not in earlier}
