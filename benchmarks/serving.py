@@ -113,7 +113,7 @@ def _compare(name: str, rates: list[list[float]], target: float) -> Comparison:
 
 def _with_histories(folder: Path, work: Path, rounds: range) -> list[Comparison]:
     test, columns = kuairand.write_splits(folder, work)["test"], kuairand.columns(folder)
-    data = columns | {"label": kuairand.LABELS[0], "list_separator": ","}
+    data: dict[str, Any] = columns | {"label": kuairand.LABELS[0], "list_separator": ","}
     data |= {f"lists.{name}": slots for name, slots in data.pop("lists").items()}
     settings = (f"--set=data.{key}={json.dumps(value)}" for key, value in data.items())
     old, new = _train(work / "kuairand", "--data", work / "train.parquet", *settings)

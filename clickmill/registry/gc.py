@@ -89,7 +89,8 @@ def collect(
     with storage.lock(workspace.lock("gc")):
         policy = Policy(time.time() - retention.days * 86_400, retention.champions, name)
         needs = _find_needs(client, workspace, policy)
-        freed, denied = [], None
+        freed: list[Freed] = []
+        denied = None
         try:
             freed += _sweep_mlflow(client, policy, needs, dry_run)
         except Denied as error:

@@ -1,9 +1,11 @@
 """Every command of the tutorial, as it is written there, on a generated log."""
 
 import json
+import os
 import re
 import shlex
 import subprocess
+import time
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -26,7 +28,8 @@ def write_logs(folder):
         price = random.lognormal(size=rows)
         clicked = random.random(rows) < 1 / (1 + np.exp(1 - appeal[items] + np.log(price) / 2))
         log = {"clicked": clicked.astype(int), "user_id": users, "item_id": items, "price": price}
-        pd.DataFrame(log).to_parquet(folder / f"2020-02-0{day}.parquet")
+        pd.DataFrame(log).to_parquet(file := folder / f"2020-02-0{day}.parquet")
+        os.utime(file, (time.time() - 3600,) * 2)  # A schedule waits for a file to settle.
 
 
 @pytest.mark.long
