@@ -44,7 +44,7 @@ def test_a_disk_that_fills_in_any_stage_is_named_and_the_command_goes_on(disk, c
         assert str(disk) in said.splitlines()[-1], stage
         (disk / "filler").unlink()
         user.run("run", "--data", clicks, "--until", stage)
-    assert user.json("run", "--data", clicks)["version"] == 1
+    assert user.json("run", "--data", clicks)["model_uri"] == "models:/criteo/1"
 
     subprocess.run(["mount", "-o", "remount,ro", disk], check=True)
     assert user.json("show", "criteo")["version"] == 1
