@@ -1,7 +1,6 @@
 """The stages after training, on checkpoints with the ``mlperf`` recipe's tables and chunks."""
 
 import json
-import math
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -50,11 +49,12 @@ model = load_model(Checkpoint.open(sys.argv[1]))
 ids = torch.randint(2**32, (4096, 26), generator=torch.Generator().manual_seed(0))
 indices = model.encoder(torch.zeros(len(ids), 13), ids)[1]
 blocks = indices.split({block_rows})
-total = sum(model.tables(block).double().sum().item() for block in blocks)
+model.tables(blocks[0])
 started, rows = time.perf_counter(), 0
 while time.perf_counter() - started < 4:
     rows += sum(len(model.tables(block)) for block in blocks)
-print(json.dumps([rows / (time.perf_counter() - started), total]))
+rate = rows / (time.perf_counter() - started)
+print(json.dumps([rate, torch.cat([*map(model.tables, blocks)]).double().sum().item()]))
 """
 
 
@@ -139,7 +139,7 @@ def compare_lookups(checkpoint: Checkpoint) -> Comparison:
     (theirs, their_sum), (ours, our_sum) = (
         json.loads(source.script(script, checkpoint.folder)) for source, script in sides.items()
     )
-    if not math.isclose(our_sum, their_sum, rel_tol=1e-9):
+    if our_sum != their_sum:
         raise RuntimeError(f"The embeddings add up to {our_sum}, and in 0.1.0 to {their_sum}.")
     return Comparison(f"Lookups in {len(checkpoint.index.chunks):,} chunks", [theirs], [ours], 30)
 

@@ -122,5 +122,6 @@ def test_an_interrupt_stops_the_workers_and_a_killed_sweep_resumes(user, clicks)
     killed.kill()
     first, second = trials()
     resumed = user.json(*words)["trials"]
-    assert resumed[0]["mlflow_run_id"] == first["mlflow_run_id"]
+    assert {"settings", "val", "mlflow_run_id"} <= resumed[0].keys()
+    assert resumed[0] == {key: first[key] for key in resumed[0]}
     assert (resumed[1]["settings"], len(resumed)) == (second["settings"], 3)

@@ -46,7 +46,11 @@ def starting_from(run):
     ("shape", "settings"),
     [
         ("1x2", ('train.sharding={"*"="row_wise"}',)),
-        pytest.param("1x2", ("train.dense_sharding=fsdp",), marks=pytest.mark.long),
+        pytest.param(
+            "1x2",
+            ('train.sharding={"*"="row_wise"}', "train.dense_sharding=fsdp"),
+            marks=pytest.mark.long,
+        ),
         ("1x1", ("model.kind=transformer", "features.ids=hash", "features.hash_rows=50")),
     ],
 )
