@@ -68,7 +68,7 @@ def _placements(labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.
 def _default_scores(store: str, data: Path, seed: int, log: Log) -> np.ndarray:
     from clickmill.checkpoints.tensors import Checkpoint
     from clickmill.core.schema import Rows
-    from clickmill.dataset.splits import RowSet
+    from clickmill.dataset.row_sets import RowSet
     from clickmill.evaluation.scoring import scores_of
     from clickmill.evaluation.trained import load_model
 

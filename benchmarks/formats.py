@@ -17,7 +17,7 @@ import torch
 from benchmarks.comparison import Comparison, report
 from benchmarks.stages import run_stages
 from clickmill.core.schema import Rows
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation.scoring import Score, scores_of
 from clickmill.export import onnx
 from clickmill.export.formats import TORCHSCRIPT

@@ -9,7 +9,7 @@ import torch
 from tabulate import tabulate
 
 from benchmarks.stages import run_stages
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.models import MODELS
 from clickmill.runtime.recipes import load_recipe
 from clickmill.storage.store import Manifests

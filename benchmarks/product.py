@@ -63,8 +63,8 @@ def train(
 
 def read(workload: Workload, folder: Path) -> float:
     """Shuffled rows per CPU-second, in the second pass over the training rows."""
+    from clickmill.dataset.row_sets import SAMPLED, RowSet
     from clickmill.dataset.sampler import Sampler
-    from clickmill.dataset.splits import SAMPLED, RowSet
 
     outputs = _run(workload, folder, {}, "features")
     rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, SAMPLED)

@@ -19,7 +19,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.differences import Comparison
 from clickmill.core.events import Events
 from clickmill.core.meter import of_label
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation.scoring import LabelledRows, scores_of
 from clickmill.evaluation.trained import load_model
 from clickmill.storage.store import Manifests

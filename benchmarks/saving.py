@@ -29,8 +29,9 @@ from clickmill.training.learner import Learner
 from clickmill.training.plan import resolve_plan
 from clickmill.training.restoring import checkpoint_to_resume
 from clickmill.training.saving import Progress, Saver, checkpoint_name, checkpoint_template
-from clickmill.training.sharding import describe_sharding, tables_of
+from clickmill.training.sharding import describe_sharding
 from clickmill.training.snapshots import SPARE_GPU_SHARE
+from clickmill.training.tables import tables_of
 from clickmill.training.world import World
 
 _DIM, _TABLES, _GPUS_A_NODE = 128, 26, 8

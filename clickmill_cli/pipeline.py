@@ -21,7 +21,7 @@ from components.execution import execute
 from components.preflight import check_launch, check_secrets, remarks
 
 if TYPE_CHECKING:
-    from clickmill.training.sharding import ShardingReport
+    from clickmill.training.sharding_report import ShardingReport
 
 
 _BEFORE_ANY_JOB = ("preprocess", "features")

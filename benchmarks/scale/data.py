@@ -16,9 +16,9 @@ from clickmill.core.events import Events
 from clickmill.core.manifests import ParsedFile, PreprocessManifest, Shard, to_record
 from clickmill.core.rules import RowRule
 from clickmill.dataset.checks import review
+from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.sampler import Sampler
 from clickmill.dataset.shards import Shards
-from clickmill.dataset.splits import RowSet, Selection
 from clickmill.features import stage as features
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe

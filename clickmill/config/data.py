@@ -1,4 +1,4 @@
-"""The recipe's ``[data]`` and ``[checks]`` sections."""
+"""The recipe's ``[data]`` section."""
 
 import codecs
 import re
@@ -413,39 +413,3 @@ class DataConfig(Section):
         if self.last_days and self.last_days <= (self.val_days or 0) + (self.test_days or 0):
             raise ValueError("val_days and test_days leave none of last_days to train on; raise it")
         return self
-
-
-class ChecksConfig(Section):
-    """How far a day may differ from the days before it."""
-
-    enabled: bool = Field(
-        default=True, description="Stop at a broken day. If off, it only gets a warning."
-    )
-    accept: list[str] = Field(
-        default=[],
-        description="Names or globs of days whose shift is real, and so sets the new baseline.",
-    )
-    ignore_columns: list[str] = Field(
-        default=[], description="Columns that are meant to change from day to day, such as a date."
-    )
-    min_rows_share: float = Field(
-        default=0.1, ge=0, le=1, description="Fewest rows, as a share of the baseline profile's."
-    )
-    max_click_rate_factor: float = Field(
-        default=2, gt=1, description="By what factor the click rate may rise or fall."
-    )
-    max_missing_change: float = Field(
-        default=0.3, gt=0, le=1, description="How far a column's share of missing values may move."
-    )
-    max_number_shift: float = Field(
-        default=0.4,
-        gt=0,
-        le=1,
-        description="Largest gap between a dense feature's CDF and the baseline profile's.",
-    )
-    max_id_shift: float = Field(
-        default=0.9,
-        gt=0,
-        le=1,
-        description="Share of the rows of a column's frequent ids that may pass to other ids.",
-    )

@@ -13,7 +13,8 @@ from typing import Any, Self
 import tomli_w
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from clickmill.config.data import FORM_KEYS, PATH_KEYS, ChecksConfig, DataConfig
+from clickmill.config.checks import ChecksConfig
+from clickmill.config.data import FORM_KEYS, PATH_KEYS, DataConfig
 from clickmill.config.export import ExportConfig, QuantizeConfig
 from clickmill.config.features import FeaturesConfig
 from clickmill.config.launch import LaunchConfig

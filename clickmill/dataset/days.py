@@ -8,8 +8,9 @@ from clickmill.config.data import DataConfig
 from clickmill.core.events import Events
 from clickmill.core.manifests import FeaturesManifest, RowCounts, Source
 from clickmill.core.rules import RowRule
+from clickmill.dataset.row_sets import RowSet, Selection, count_rows
 from clickmill.dataset.shards import Shards
-from clickmill.dataset.splits import SPLITS, RowSet, Selection, count_rows, whole_files
+from clickmill.dataset.splits import SPLITS, whole_files
 from clickmill.dataset.timeline import Window, local_time
 from clickmill.storage.store import Manifests
 

@@ -8,8 +8,8 @@ import numpy as np
 
 from clickmill.core.hashing import scramble
 from clickmill.core.schema import Rows, Schema
+from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.shards import BLOCK_ROWS, Shards, to_rows
-from clickmill.dataset.splits import RowSet, Selection
 from clickmill.ingest.leaks import leak_of
 from clickmill.storage.store import Manifests
 

@@ -15,7 +15,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.hashing import permutation
 from clickmill.core.schema import Rows
-from clickmill.dataset.splits import RowSet, Span, locate
+from clickmill.dataset.row_sets import RowSet, Span, locate
 
 WINDOW_ROWS = 8192
 _MOST_PREFETCHED = 1024

@@ -8,7 +8,7 @@ import numpy as np
 import safetensors.numpy
 
 from clickmill import storage
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.storage.checksums import read_checked, write_checked
 from clickmill.storage.store import Manifests
 

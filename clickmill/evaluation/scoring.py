@@ -20,7 +20,7 @@ from clickmill.core.meter import Meter, MetricSpec
 from clickmill.core.metrics import Metrics
 from clickmill.core.resources import cores
 from clickmill.core.schema import Rows
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation.sample import held_out_sample, read_scores
 from clickmill.storage.spec import Spec
 

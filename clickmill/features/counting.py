@@ -13,8 +13,8 @@ from clickmill import storage
 from clickmill.core.events import Events
 from clickmill.core.schema import features_by_table
 from clickmill.core.workers import executor, slots
+from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.shards import Shards
-from clickmill.dataset.splits import RowSet, Selection
 from clickmill.ingest.columns import to_slots
 
 _BLOCKS_PER_RUN = 128

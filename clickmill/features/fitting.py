@@ -12,7 +12,7 @@ from clickmill.config.features import FeaturesConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.schema import Schema, embedded_features, features_by_table
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.features.parent import Parent, shared_features
 from clickmill.features.vocabulary import (
     Vocabulary,

@@ -7,7 +7,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.meter import MetricSpec
 from clickmill.core.schema import Column, Rows
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.ingest.spelling import usual_spelling
 
 _SAMPLE_ROWS = 2**20

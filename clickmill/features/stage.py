@@ -14,16 +14,9 @@ from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import FeaturesManifest, RowCounts, RowTimes
 from clickmill.core.rules import RowRule
 from clickmill.dataset.learnt import learn
+from clickmill.dataset.row_sets import COUNTS_FILE, SAMPLED, RowSet, Selection, count_rows
 from clickmill.dataset.shards import Shards
-from clickmill.dataset.splits import (
-    COUNTS_FILE,
-    SAMPLED,
-    SPLITS,
-    RowSet,
-    Selection,
-    count_rows,
-    rules_of_run,
-)
+from clickmill.dataset.splits import SPLITS, rules_of_run
 from clickmill.dataset.timeline import Window
 from clickmill.features import ENCODER_FILE, NEW_ROWS_FILE
 from clickmill.features.fitting import fit_encoder

@@ -15,7 +15,7 @@ import numpy as np
 from clickmill.config.features import FeaturesConfig
 from clickmill.core.events import Events
 from clickmill.core.schema import features_by_table
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.features.counting import Wanted, add_up, count_ids, most_frequent
 
 _SLOTS_PER_ID = 1.1  # in each half; two choices stop working when half of all slots are full

@@ -6,8 +6,8 @@ import torch
 
 from clickmill.config.data import DataConfig
 from clickmill.dataset.profiles import days_of, sample_of
+from clickmill.dataset.row_sets import RowSet
 from clickmill.dataset.shards import Shards
-from clickmill.dataset.splits import RowSet
 from clickmill.evaluation.scoring import Score
 from clickmill.features.encoder import load_encoder
 from clickmill.storage.store import Manifests

@@ -14,8 +14,9 @@ from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Header, to_record
 from clickmill.dataset import preprocess
+from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.shards import Shards
-from clickmill.dataset.splits import RowSet, Selection, whole_files
+from clickmill.dataset.splits import whole_files
 from clickmill.export.checksums import INPUTS_FILE
 from clickmill.ingest.discovery import find_sources
 from clickmill.registry import references

@@ -8,7 +8,7 @@ from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import ExportManifest, Header, to_record
 from clickmill.core.metrics import Metrics
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.export.stored import verify_stored
 from clickmill.registry import aliases, artifacts, references, versions
 from clickmill.registry.aliases import CHALLENGER, CHAMPION

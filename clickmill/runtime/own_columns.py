@@ -20,8 +20,8 @@ from clickmill.core.metrics import Metrics
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import Rows, Schema
 from clickmill.dataset.learnt import perhaps_learnt
+from clickmill.dataset.row_sets import RowSet
 from clickmill.dataset.shards import Shards
-from clickmill.dataset.splits import RowSet
 from clickmill.export.stored import damage_named
 from clickmill.features.parent import shared_features
 from clickmill.runtime.dask_cluster import cluster_for

@@ -9,7 +9,7 @@ from clickmill.core.events import Events
 from clickmill.core.meter import MetricSpec, of_label
 from clickmill.core.records import encode_record
 from clickmill.core.schema import Rows
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.registry import references, runs, versions
 from clickmill.registry.lineage import IMPORTANCE, PROFILE, REPORT, packages
 from clickmill.report.summary import Findings, Rival

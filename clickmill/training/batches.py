@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from clickmill.core.schema import Rows
+from clickmill.dataset.row_sets import RowSet
 from clickmill.dataset.sampler import Sampler
-from clickmill.dataset.splits import RowSet
 from clickmill.training.rec import Pipelineable
 from clickmill.training.targets import Targets
 from clickmill.training.world import World

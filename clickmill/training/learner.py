@@ -27,15 +27,9 @@ from clickmill.training.model import ClickModel, Head, Inputs
 from clickmill.training.objective import Objective
 from clickmill.training.plan import TrainingPlan
 from clickmill.training.sharder import make_sharder
-from clickmill.training.sharding import (
-    TABLES,
-    feature_keys,
-    make_sharding,
-    make_tables,
-    table_keys,
-    table_optimizer,
-)
+from clickmill.training.sharding import make_sharding
 from clickmill.training.table_update import replace_cpu_update
+from clickmill.training.tables import TABLES, feature_keys, make_tables, table_keys, table_optimizer
 from clickmill.training.targets import Targets
 from clickmill.training.world import World
 

@@ -16,8 +16,8 @@ from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.schema import TableSpec
+from clickmill.dataset.row_sets import SAMPLED, RowSet
 from clickmill.dataset.sampler import Sampler
-from clickmill.dataset.splits import SAMPLED, RowSet
 from clickmill.storage.spec import Spec
 from clickmill.training.world import World, has_bf16
 

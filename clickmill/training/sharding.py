@@ -1,27 +1,32 @@
-"""The tables as TorchRec sees them, where the planner puts each one, and the memory that takes."""
+"""Where the planner puts each table, within the memory that everything else leaves."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
-from statistics import fmean
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from tabulate import tabulate
 from torch import nn
 
 from clickmill.config.recipe import Recipe
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.resources import describe_bytes, total_memory
-from clickmill.core.schema import Schema, TableSpec, table_specs
+from clickmill.core.schema import Schema, TableSpec
 from clickmill.models.predictor import Network
 from clickmill.training import balancing, rec
 from clickmill.training.plan import rehearsals_and_batch_size
 from clickmill.training.sharder import Sharder
+from clickmill.training.sharding_report import RankMemory, ShardingReport
+from clickmill.training.tables import (
+    TABLES,
+    chosen_sharding,
+    make_tables,
+    padded_width,
+    table_keys,
+    tables_of,
+)
 from clickmill.training.world import choose_device, has_bf16, ranks_per_machine
 
-#: The name of the tables within the model, which is how a plan refers to them.
-TABLES = "tables"
 #: Smaller tables stay whole unless the recipe says otherwise: splitting them only adds traffic.
 #: Between CPU ranks that traffic is so dear that only memory is a reason to split.
 _SPLIT_ROWS = {"cuda": 128, "cpu": 1_000_000}
@@ -33,84 +38,6 @@ _VOCABULARY_BYTES_PER_ID = 26.4
 #: Copies of the dense weights besides themselves: the gradient, and the optimizer's state.
 _DENSE_COPIES = {"adam": 3, "adagrad": 2, "sgd": 1}
 _CACHED_SHARE = 0.2  # of a host table, on the GPU; TorchRec's default
-
-
-@dataclass
-class RankMemory:
-    """A rank's bytes, and its share of a step's lookups."""
-
-    rank: int
-    #: On the rank's device.
-    weights: int = 0
-    optimizer: int = 0
-    vocabulary: int = 0
-    activations: int = 0
-    #: In host memory.
-    host_tables: int = 0
-    rehearsal_copy: int = 0
-    #: On the device if there is room, or else in host memory.
-    save_buffer: int = 0
-    #: For each example of the batch, if a table's embedding indices are read equally often.
-    lookups: float = 0
-
-    @property
-    def on_device(self) -> int:
-        return self.weights + self.optimizer + self.vocabulary + self.activations
-
-
-@dataclass(frozen=True)
-class ShardingReport:
-    """Where each table lives, and the memory of each rank."""
-
-    device: str
-    batch_size: int
-    #: The memory of each rank's device.
-    device_bytes: int
-    tables: list[dict[str, Any]]
-    ranks: list[RankMemory]
-    #: The kind of GPU whose bandwidths the planner took.
-    gpu: str | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        """As ``clickmill plan --json`` prints it."""
-        return asdict(self)
-
-    def text(self) -> str:
-        """As ``clickmill plan`` prints it."""
-        placed = [
-            [t["table"], f"{t['rows']:,}", t["dim"], t["sharding"], _describe_ranks(t["ranks"])]
-            for t in self.tables
-        ]
-        sizes = [name for name in asdict(self.ranks[0]) if name not in ("rank", "lookups")]
-        memory = [
-            [rank.rank, *(describe_bytes(getattr(rank, name)) for name in sizes), rank.lookups]
-            for rank in self.ranks
-        ]
-        columns = ["rank", *(name.replace("_", " ") for name in sizes), "lookups"]
-        in_host = self.device == "cpu"
-        held = [rank.on_device + in_host * rank.rehearsal_copy for rank in self.ranks]
-        lines = [
-            f"The model fits on {len(self.ranks)} {self.device} rank(s) at batch size "
-            f"{self.batch_size:,}: the fullest holds {describe_bytes(max(held))} of "
-            f"{describe_bytes(self.device_bytes)}."
-        ]
-        if len(self.ranks) > 1:
-            lookups = [rank.lookups for rank in self.ranks]
-            lines.append(
-                f"The most on a rank is {max(held) / fmean(held):.2f} times the mean bytes, and "
-                f"{max(lookups) / fmean(lookups):.2f} times the mean lookups."
-            )
-        if self.gpu:
-            lines.append(f"The planner took the bandwidths of the {self.gpu.upper()}.")
-        where = "host memory" if in_host else "on the GPU, or else in host memory"
-        lines.append(f"The save buffer is {where}, and is used only where it fits.")
-        return "\n\n".join(
-            [
-                tabulate(placed, ["table", "rows", "dim", "sharding", "ranks"], stralign="right"),
-                tabulate(memory, columns, stralign="right", floatfmt=".1f"),
-                "\n".join(lines),
-            ]
-        )
 
 
 @dataclass(frozen=True)
@@ -228,60 +155,6 @@ def _activation_bytes(network: Network, dense_features: int, tables: Sequence[Ta
     return kept_for_backward(3) - kept_for_backward(2)
 
 
-def tables_of(recipe: Recipe, schema: Schema, rows: Mapping[str, int]) -> tuple[TableSpec, ...]:
-    """The recipe's tables, given the rows of each."""
-    config, dim = recipe.features, recipe.model.embedding_dim
-    return table_specs(schema, rows, dim, config.multi_hot_sizes, config.shared_tables)
-
-
-def table_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
-    """TorchRec's name for each table. A column's own name may not be a valid module name."""
-    return {table.name: f"t{number}" for number, table in enumerate(tables)}
-
-
-def feature_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
-    """TorchRec's name for each feature that reads a table."""
-    return {
-        feature: f"{key}_{place}" if place else key
-        for table, key in zip(tables, table_keys(tables).values(), strict=True)
-        for place, feature in enumerate(table.features)
-    }
-
-
-def make_tables(
-    config: TrainConfig, tables: Sequence[TableSpec], epsilon: float
-) -> rec.EmbeddingBagCollection:
-    """The tables, without memory behind them, and with their optimizer fused into backward."""
-    keys, features = table_keys(tables), feature_keys(tables)
-    bags = [
-        rec.EmbeddingBagConfig(
-            name=key,
-            feature_names=[features[name] for name in table.features],
-            num_embeddings=table.rows,
-            embedding_dim=_width(table),
-        )
-        for key, table in zip(keys.values(), tables, strict=True)
-    ]
-    collection = rec.EmbeddingBagCollection(bags, device=torch.device("meta"))
-    kind, settings = table_optimizer(config, epsilon)
-    for name, key in keys.items():
-        if _chosen_sharding(config, name) != "data_parallel":
-            weights = collection.embedding_bags[key].parameters()
-            rec.apply_optimizer_in_backward(kind, weights, settings)
-    return collection
-
-
-def table_optimizer(
-    config: TrainConfig, epsilon: float
-) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
-    """The class of the tables' optimizer, and its arguments."""
-    if config.table_optimizer == "sgd":
-        return torch.optim.SGD, {"lr": config.table_lr}
-    rowwise = config.table_optimizer == "rowwise_adagrad"
-    kind = rec.RowWiseAdagrad if rowwise else torch.optim.Adagrad
-    return kind, {"lr": config.table_lr, "eps": epsilon}
-
-
 def _run_planner(
     config: TrainConfig, tables: Sequence[TableSpec], batch_size: int, capacity: _Capacity
 ) -> rec.ShardingPlan:
@@ -319,7 +192,7 @@ def _run_planner(
 def _constraints(
     config: TrainConfig, table: TableSpec, capacity: _Capacity
 ) -> rec.ParameterConstraints:
-    if chosen := _chosen_sharding(config, table.name):
+    if chosen := chosen_sharding(config, table.name):
         types = [chosen]
     else:
         types = ["table_wise"]
@@ -333,7 +206,7 @@ def _constraints(
         pooling_factors=[table.lookups / len(table.features)] * len(table.features),
         compute_kernels=["dense" if chosen == "data_parallel" else kernel],
         # Each column shard has its own Adagrad sums, so its width may not follow the ranks.
-        min_partition=min(max(_width(table) // 2, 4), 128),
+        min_partition=min(max(padded_width(table) // 2, 4), 128),
     )
 
 
@@ -346,7 +219,7 @@ def _check_settings(config: TrainConfig, tables: Sequence[str], device: str) -> 
                 f"Choose from {', '.join(tables)}."
             )
     for table in config.host_tables:
-        if _chosen_sharding(config, table) == "data_parallel":
+        if chosen_sharding(config, table) == "data_parallel":
             raise UserError(
                 f"{table} is both data_parallel and in train.host_tables. Choose one of the two."
             )
@@ -356,7 +229,7 @@ def _check_settings(config: TrainConfig, tables: Sequence[str], device: str) -> 
 
 
 def _does_not_fit(tables: Sequence[TableSpec], capacity: _Capacity) -> UserError:
-    sizes = {table.name: 4 * table.rows * _width(table) for table in tables}
+    sizes = {table.name: 4 * table.rows * padded_width(table) for table in tables}
     largest = max(sizes, key=sizes.__getitem__)
     on_gpu = capacity.device == "cuda"
     room = max(capacity.gpu_bytes if on_gpu else capacity.host_bytes, 0)
@@ -383,7 +256,7 @@ def _place(
     for table, key in zip(tables, table_keys(tables).values(), strict=True):
         sharding = plan.plan[TABLES][key]
         if replicated := sharding.sharding_spec is None:
-            shards = [(rank, table.rows, _width(table)) for rank in range(len(held))]
+            shards = [(rank, table.rows, padded_width(table)) for rank in range(len(held))]
         else:
             shards = [(s.placement.rank(), *s.shard_sizes) for s in sharding.sharding_spec.shards]
         values = sum(rows * columns for _, rows, columns in shards)
@@ -411,18 +284,3 @@ def _place(
             }
         )
     return placed, held
-
-
-def _width(table: TableSpec) -> int:
-    """FBGEMM needs a multiple of 4. The extra columns are never used or saved."""
-    return -(-table.dim // 4) * 4
-
-
-def _chosen_sharding(config: TrainConfig, table: str) -> str | None:
-    return config.sharding.get(table, config.sharding.get("*"))
-
-
-def _describe_ranks(ranks: list[int]) -> str:
-    if len(ranks) > 2 and ranks == list(range(ranks[0], ranks[-1] + 1)):
-        return f"{ranks[0]}-{ranks[-1]}"
-    return ", ".join(map(str, ranks))

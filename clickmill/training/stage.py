@@ -13,7 +13,7 @@ from clickmill.training.mllog import MLLog
 from clickmill.training.plan import TrainingPlan, resolve_plan
 from clickmill.training.restoring import checkpoint_to_resume, restore
 from clickmill.training.saving import Saver, checkpoint_name, checkpoint_template
-from clickmill.training.sharding import tables_of
+from clickmill.training.tables import tables_of
 from clickmill.training.transport import report_transport
 from clickmill.training.validation import Validator
 from clickmill.training.world import World, set_cuda_arithmetic

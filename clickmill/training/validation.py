@@ -13,7 +13,7 @@ from clickmill.core.events import Events
 from clickmill.core.manifests import EvaluateManifest
 from clickmill.core.meter import Meter
 from clickmill.core.metrics import Metrics, ScoreCounts
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation.device_counts import DeviceCounts
 from clickmill.evaluation.sample import SCORES_FILE, held_out_sample, write_scores
 from clickmill.evaluation.scoring import metric_spec, over_all_ranks

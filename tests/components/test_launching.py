@@ -12,8 +12,8 @@ from clickmill.runtime.agent import CLOCK
 from clickmill.runtime.recipes import load_recipe
 from clickmill.runtime.worker import Failure, read_failures, record
 from clickmill.storage.spec import Spec
-from components import jobs
-from components.schedulers import Status, Unanswered
+from components import jobs, launch
+from components.schedulers import Job, Status, Unanswered
 from tests.pipeline import run_stages
 from tests.processes import job_processes, worker
 
@@ -68,16 +68,17 @@ def run(tmp_path, monkeypatch):
         sleep = staticmethod(lambda seconds: now.append(now.pop() + 10))
 
     monkeypatch.setattr(jobs, "time", Clock)
+    monkeypatch.setattr(launch, "time", Clock)
 
     def run(*answers, settings=(), left_with=None):
         recipe = load_recipe(settings=[*SLURM, *settings])
         spec = Spec("train", recipe, str(tmp_path), str(tmp_path / "attempt"))
         run.scheduler, run.said = Scripted(spec, *answers), []
-        monkeypatch.setattr(jobs, "scheduler_for", lambda job: run.scheduler)
+        monkeypatch.setattr(launch, "scheduler_for", lambda job: run.scheduler)
         if left_with is not None:
             earlier = replace(spec, recipe=load_recipe(settings=[*SLURM, *left_with]))
-            job = jobs.Job("earlier", earlier.recipe.launch, spec.path("jobs", "1"))
-            jobs.Launch(job, None, True, "6").record()
+            job = Job("earlier", earlier.recipe.launch, spec.path("jobs", "1"))
+            launch.Launch(job, None, True, "6").record()
         return jobs.run_job(spec, lambda event: run.said.append(event["message"]))
 
     return run
@@ -115,7 +116,7 @@ esac
     monkeypatch.setenv("PATH", str(tmp_path))
     recipe = load_recipe(settings=[*SLURM, 'launch.sbatch={clusters="east,west"}'])
     spec = Spec("train", recipe, str(tmp_path), str(tmp_path / "attempt"))
-    slurm = jobs.scheduler_for(jobs.Job("ours", recipe.launch, spec.path("jobs", "1")))
+    slurm = launch.scheduler_for(Job("ours", recipe.launch, spec.path("jobs", "1")))
     handle = slurm.submit(jobs.stage_app(spec, spec.path("jobs", "1")))
     assert (slurm.find(), slurm.status(handle)) == (handle, Status("queued", "Resources"))
     slurm.cancel(handle)
@@ -129,14 +130,14 @@ def test_a_running_job_that_says_nothing_is_cancelled(run):
 
 
 def test_a_job_at_its_time_limit_is_left_to_save_its_checkpoint(run, monkeypatch):
-    monkeypatch.setattr(jobs, "grace_seconds", lambda spec: 900)
+    monkeypatch.setattr(launch, "grace_seconds", lambda spec: 900)
     with pytest.raises(JobError, match="it reached its limit"):
         run("time is up", *["running"] * 80, "failed")
     assert run.scheduler.calls == ["submit", "collect"]
 
 
 def test_a_large_job_gets_its_grace_period_only_while_it_can_save(run, monkeypatch, tmp_path):
-    monkeypatch.setattr(jobs, "grace_seconds", lambda spec: 900)
+    monkeypatch.setattr(launch, "grace_seconds", lambda spec: 900)
     with pytest.raises(KeyboardInterrupt):
         run("running", "Ctrl-C", "running")
     assert run.scheduler.calls == ["submit", "terminate"]
@@ -203,7 +204,7 @@ def test_a_scheduler_that_is_not_there_leaves_nothing_in_the_way(tmp_path, monke
     spec = Spec("train", load_recipe(settings=SLURM), str(tmp_path), str(tmp_path / "attempt"))
     with pytest.raises(UserError, match="There is no squeue on this machine"):
         jobs.run_job(spec, lambda event: None)
-    assert jobs.left_running(spec, None) is None
+    assert launch.left_running(spec, None) is None
 
 
 @pytest.mark.long

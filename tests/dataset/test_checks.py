@@ -8,7 +8,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from clickmill.config.data import ChecksConfig, DataConfig
+from clickmill.config.checks import ChecksConfig
+from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.dataset.checks import Review, review
 from clickmill.ingest.synthetic import write_criteo

@@ -9,7 +9,8 @@ from clickmill.core.errors import UserError
 from clickmill.core.manifests import RowCounts
 from clickmill.dataset.checks import review
 from clickmill.dataset.days import days_covered, describe_splits, rows_of_days, split_days
-from clickmill.dataset.splits import SPLITS, RowSet, divide, rows_in
+from clickmill.dataset.row_sets import RowSet
+from clickmill.dataset.splits import SPLITS, divide, rows_in
 from clickmill.ingest.discovery import find_sources
 from clickmill.runtime.recipes import load_recipe
 from clickmill.storage.store import Manifests, Store

@@ -10,9 +10,9 @@ from clickmill import storage
 from clickmill.core.manifests import PreprocessManifest, Shard, to_record
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import CRITEO, Column, Role, Rows, Schema
+from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.sampler import Sampler
 from clickmill.dataset.shards import Shards, to_rows, write_shard
-from clickmill.dataset.splits import RowSet, Selection
 from clickmill.storage.store import Manifests
 
 EXTRAS = {"when": Role.TIME, "weight": Role.WEIGHT, "user": Role.GROUP, "tab": Role.SEGMENT}

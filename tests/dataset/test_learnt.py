@@ -1,7 +1,7 @@
 """Which rows may measure a model, once its files have been rewritten."""
 
 from clickmill.dataset.learnt import perhaps_learnt
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.storage.store import Manifests
 from tests.dataset.timed import COLUMNS, numbers_of, shuffled, timed_rows, write
 from tests.pipeline import run_stages

@@ -3,8 +3,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clickmill.dataset.row_sets import SAMPLED, RowSet
 from clickmill.dataset.sampler import Sampler
-from clickmill.dataset.splits import SAMPLED, RowSet
 from clickmill.runtime.recipes import load_recipe
 from tests.pipeline import run_stages
 

@@ -7,8 +7,8 @@ from hypothesis import strategies as st
 from clickmill.core.manifests import Shard
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import Schema
+from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.shards import BLOCK_ROWS, Shards, write_shard
-from clickmill.dataset.splits import RowSet, Selection
 
 ROWS = 10 * BLOCK_ROWS
 SCHEMA = Schema.of("y", ["n"], [], [], "fnv1a-63")

@@ -9,9 +9,9 @@ import pytest
 from benchmarks.scale.data import link_shards
 from clickmill.core.errors import DamagedError
 from clickmill.core.rules import RowRule
+from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.sampler import Sampler
 from clickmill.dataset.shards import Shards
-from clickmill.dataset.splits import RowSet, Selection
 from clickmill.storage.store import Manifests
 from tests.pipeline import run_stages
 

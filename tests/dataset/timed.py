@@ -8,7 +8,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from clickmill.core.schema import Rows
-from clickmill.dataset.splits import SPLITS, RowSet
+from clickmill.dataset.row_sets import RowSet
+from clickmill.dataset.splits import SPLITS
 from clickmill.storage.store import Manifests
 
 ZONE = "Asia/Shanghai"

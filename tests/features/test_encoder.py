@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clickmill.core.schema import Rows
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.features import counting
 from clickmill.features.encoder import Encoder, load_encoder
 from clickmill.features.vocabulary import Vocabulary, build_lookup, read_lookup

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from clickmill.core.errors import UserError
 from clickmill.core.schema import Rows, Schema
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.features.encoder import load_encoder
 from clickmill.ingest.columns import MAX_SLOTS, to_hashed_ids, to_id_lists, to_slots
 from clickmill.registry.promotion import new_inputs

@@ -13,7 +13,7 @@ from clickmill.config.features import FeaturesConfig
 from clickmill.core.errors import NothingNew, UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import to_record
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.features import ENCODER_FILE, stage
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Manifests, Store

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from benchmarks.scale.data import link_shards
 from clickmill.core import workers
 from clickmill.core.events import Events
-from clickmill.dataset import splits
+from clickmill.dataset import row_sets
 from clickmill.features import counting, stage
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe
@@ -30,7 +30,7 @@ class Pickling(ThreadPoolExecutor):
 def test_a_task_is_sent_only_its_own_blocks_and_loads_no_manifest(tmp_path, monkeypatch):
     write_criteo(tmp_path / "log", 50)
     real = store.Manifests.of(run_stages(tmp_path / "store", tmp_path / "log", until="preprocess"))
-    monkeypatch.setattr(splits, "_BLOCKS_AT_ONCE", 20)
+    monkeypatch.setattr(row_sets, "_BLOCKS_AT_ONCE", 20)
     monkeypatch.setattr(counting, "_BLOCKS_PER_RUN", 20)
     loads, read = [], store.read_manifest
     monkeypatch.setattr(store, "read_manifest", lambda folder: loads.append(folder) or read(folder))

@@ -6,7 +6,7 @@ import torch
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.schema import Rows
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.features.encoder import load_encoder
 from clickmill.ingest.init import draft_recipe
 from clickmill.runtime.recipes import load_recipe

@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 import torch
 
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation.trained import load_model
 from clickmill.storage.store import Store
 from tests.commands import reused

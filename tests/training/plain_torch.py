@@ -7,8 +7,8 @@ import torch
 from torch.nn import functional
 
 from clickmill.checkpoints.tensors import TablePart
+from clickmill.dataset.row_sets import RowSet
 from clickmill.dataset.sampler import Sampler
-from clickmill.dataset.splits import RowSet
 from clickmill.features.encoder import load_encoder
 from clickmill.models.predictor import Network
 from clickmill.storage.store import read_manifest

@@ -103,7 +103,7 @@ def learner_of(world, spec):
     """As the stage builds it for a fresh start, before its tables have values."""
     from clickmill.training.learner import Learner
     from clickmill.training.plan import resolve_plan
-    from clickmill.training.sharding import tables_of
+    from clickmill.training.tables import tables_of
 
     features = spec.manifests.features
     tables = tables_of(spec.recipe, features.schema, features.tables)

@@ -6,7 +6,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from clickmill.core.schema import Rows
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation.scoring import scores_of
 from clickmill.evaluation.trained import load_model
 from tests.pipeline import messages

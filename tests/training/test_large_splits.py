@@ -12,7 +12,7 @@ from clickmill.core import paired
 from clickmill.core.errors import DamagedError, GateError
 from clickmill.core.events import Events
 from clickmill.core.manifests import to_record
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation import sample
 from clickmill.evaluation import stage as evaluate
 from clickmill.evaluation.scoring import scores_of

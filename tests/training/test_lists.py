@@ -5,7 +5,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pytest
 
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation.scoring import measure, scores_of
 from clickmill.evaluation.trained import load_model
 from tests.training.test_sharding import SGD, everywhere

@@ -15,7 +15,7 @@ from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import DivergedError, UserError
 from clickmill.core.events import Events
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation.scoring import measure, measure_split, scores_of
 from clickmill.evaluation.trained import load_model
 from clickmill.features.encoder import load_encoder

@@ -6,7 +6,7 @@ import torch
 from clickmill.checkpoints.tensors import TablePart
 from clickmill.core.errors import NothingNew
 from clickmill.core.schema import Rows
-from clickmill.dataset.splits import RowSet
+from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation.scoring import measure, scores_of
 from clickmill.evaluation.trained import load_model
 from clickmill.features import ENCODER_FILE
