@@ -1,3 +1,3 @@
 """What every other package builds on: errors, events, hashing, metrics and the typed core."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

@@ -16,7 +16,7 @@ resources:
 images:
   - name: clickmill
     newName: registry.example/clickmill
-    newTag: 0.1.0
+    newTag: 0.2.0
 
 configMapGenerator:
   - name: clients

@@ -95,7 +95,7 @@ def test_the_volcano_job_for_4_nodes_of_8_gpus_field_by_field():
         assert {each["name"]: each["value"] for each in container.pop("env")} == env
         assert container == {
             "name": f"node-{node}",
-            "image": "registry.example/clickmill:0.1.0",
+            "image": "registry.example/clickmill:0.2.0",
             "command": [
                 *("python", "-m", "clickmill.runtime.agent"),
                 *(f"{folder}/spec.json", f"{folder}/jobs/1", f"--node={node}"),

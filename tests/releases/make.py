@@ -1,8 +1,9 @@
 """Write this release's work folder: ``python -m tests.releases.make``. Run it once, to release.
 
 The archive holds generated logs, a registered model in every format, and a second training that
-was stopped halfway. Prefect's own database and the logs of processes are left out. Beside
-the archive go the release's public surface and a deployment that it registered.
+was stopped halfway. In ``feed/`` is a second work folder, of a nightly ranking model after a
+backfill, a night, a sweep and a server. Prefect's own database and the logs of processes are left
+out. Beside the archive go the release's public surface and the deployments that it registered.
 """
 
 import gzip
@@ -13,13 +14,16 @@ import tarfile
 from contextlib import closing
 from pathlib import Path
 
+import pandas as pd
 import tomli_w
 
 import clickmill
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe
 from tests.commands import User
+from tests.feed import FEATURES, LABELS, MEASURED, SHARED, feed
 from tests.pipeline import losses, run_stages
+from tests.releases.probe import serving
 from tests.releases.surface import WRITTEN_IN, record
 
 #: Exports name the folder of the code, so it is fixed.
@@ -37,6 +41,12 @@ SETTINGS = (
     "launch.device=cpu",
     "quantize.max_auc_loss=0.01",
     'export.formats=["torchscript", "pt2", "onnx"]',
+)
+FEED_SETTINGS = (
+    *(*FEATURES, LABELS, *MEASURED, *SHARED, *SETTINGS[:6]),
+    *("name=feed", "data.time=at", "data.timezone=Asia/Tokyo", 'features.calendar=["hour"]'),
+    *("train.warm_start=models:/feed@champion", "train.catch_up=true", "train.dense_lr=0.01"),
+    *("launch.device=cpu", "quantize.max_auc_loss=0.01", "promotion.min_rows=100"),
 )
 
 
@@ -70,15 +80,36 @@ def write(folder):
     sys.exit("The second training ended before it could be stopped.")
 
 
+def write_feed(folder):
+    """Three days of March 2021 are learnt, and the fourth is only scored."""
+    user = User(folder, {"USER": "clickmill", "LOGNAME": "clickmill"})
+    for day in range(1, 5):
+        rows = feed(500 if day == 4 else 3000, seed=day)
+        midnight = pd.Timestamp(2021, 3, day, tz="Asia/Tokyo")
+        rows["at"] = midnight + pd.to_timedelta(rows.index * 86_400 // len(rows), "s")
+        rows.to_parquet(folder / f"day_{day}.parquet")
+    recipe = load_recipe(None, [], FEED_SETTINGS).model_dump(mode="json", exclude_none=True)
+    recipe["data"]["paths"] = ["day_[123].parquet"]
+    (folder / "recipe.toml").write_text(tomli_w.dumps(recipe))
+    user.run("backfill", "recipe.toml", "--from", "2021-03-01", "--to", "2021-03-02", "--promote")
+    user.run("run", "recipe.toml", "--promote")
+    user.run("sweep", "recipe.toml", "--trials", "2")
+    user.run("predict", "models:/feed@champion", "day_4.parquet", "--out", "scores.csv")
+    with serving("models:/feed@champion", cwd=folder, env=user.env):
+        pass
+
+
 def kept(folder):
     work = folder / ".clickmill"
     with closing(sqlite3.connect(work / "mlflow.db")) as database:
         database.execute("PRAGMA journal_mode=DELETE")
-    yield from (folder / name for name in ("recipe.toml", "scores.csv", "losses.txt"))
-    yield from folder.glob("day_*.gz")
+    for pattern in ("recipe.toml", "scores.csv", "losses.txt", "day_*.*"):
+        yield from sorted(folder.glob(pattern))
     for path in sorted(work.rglob("*")):
         parts = path.relative_to(work).parts
-        skipped = parts[0].startswith(("prefect", "logs")) or {"jobs", "__pycache__"} & {*parts}
+        skipped = parts[0].startswith(("prefect", "logs", "backups")) or {"jobs", "__pycache__"} & {
+            *parts
+        }
         if path.is_file() and not skipped:
             yield path
 
@@ -93,7 +124,8 @@ def main():
     WRITTEN_IN.mkdir()
     try:
         write(WRITTEN_IN)
-        files = [*kept(WRITTEN_IN)]
+        write_feed(WRITTEN_IN / "feed")
+        files = [*kept(WRITTEN_IN), *kept(WRITTEN_IN / "feed")]
         for path in files:
             if f"{Path.home()}/".encode() in path.read_bytes():
                 sys.exit(f"{path} names your home folder.")

@@ -2,7 +2,7 @@
 
 Run it in a release's unpacked folder, with a Prefect server that has the work pool ``cpus``. The
 commands share this one process, because importing takes far longer than their work. It finds
-everything by public names, so that it runs on any release.
+everything by public names. What came after release 0.1.0 is probed in the folder ``feed``.
 """
 
 import inspect
@@ -13,10 +13,14 @@ import subprocess
 import sys
 import tempfile
 import typing
+from contextlib import contextmanager
 from importlib import import_module, metadata
 from pathlib import Path
 
+import httpx
+import pyarrow.parquet as pq
 import typer
+from prometheus_client.parser import text_string_to_metric_families
 from pydantic import TypeAdapter
 
 (SCRIPT,) = metadata.entry_points(group="console_scripts", name="clickmill")
@@ -77,6 +81,54 @@ def printed():
     return found
 
 
+def printed_of_feed():
+    recipe, days = "recipe.toml", ("--from", "2021-03-01", "--to", "2021-03-02")
+    return {
+        "predict, with other labels": clickmill(
+            "predict", "models:/feed@champion", "day_4.parquet", "--out", "again.csv"
+        ),
+        "status, with a champion's series": clickmill(
+            "status", recipe, "--set", "schedule.quiet_minutes=0", statuses=(0, 1)
+        ),
+        "compare": clickmill("compare", "feed/1", "feed/3", "day_4.parquet"),
+        "sweep": clickmill("sweep", recipe, "--trials", "2"),
+        "backfill": clickmill("backfill", recipe, *days),
+    }
+
+
+@contextmanager
+def serving(model, **options):
+    """The address of ``clickmill serve``."""
+    command = [Path(sys.executable).with_name("clickmill"), "serve", model, "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, **options) as server:
+        try:
+            yield server.stdout.readline().split()[-1]
+        finally:
+            server.terminate()
+
+
+def routes():
+    """What the server answers, and its routes' methods and its metrics' labels."""
+    rows = pq.read_table("day_4.parquet", columns=["item", "tab", "age", "seen", "at"])
+    rows = [row | {"at": row["at"].isoformat()} for row in rows.slice(0, 50).to_pylist()]
+    with serving("models:/feed@champion") as address, httpx.Client(base_url=address) as client:
+        replies = {
+            "/rank": client.post("/rank", json={"shared": {}, "candidates": rows}),
+            "/invocations": client.post("/invocations", json={"dataframe_records": rows}),
+            "/health": client.get("/health"),
+            "/ping": client.get("/ping"),
+        }
+        answers = {route: reply.raise_for_status().json() for route, reply in replies.items()}
+        found = {
+            route: [*methods]
+            for route, methods in client.get("/openapi.json").json()["paths"].items()
+        }
+        for family in text_string_to_metric_families(client.get("/metrics").text):
+            if family.name.startswith("clickmill_"):
+                found[family.name] = sorted({key for each in family.samples for key in each.labels})
+    return answers, found
+
+
 def commands():
     root = typer.main.get_command(import_module(SCRIPT.module).app)
     found = {name: parameters(each) for name, each in {"clickmill": root, **root.commands}.items()}
@@ -119,11 +171,9 @@ def dlrm_flags():
     return found
 
 
-def flow_and_recipe():
-    from flows.pipeline import pipeline
-
-    schema = pipeline.parameters.model_dump_for_openapi()
-    flow = {
+def flow_parameters(flow):
+    schema = flow.parameters.model_dump_for_openapi()
+    return {
         name: {
             "takes": takes(each, schema["definitions"]),
             "default": json.dumps(each.get("default")),
@@ -131,6 +181,14 @@ def flow_and_recipe():
         }
         for name, each in schema["properties"].items()
     }
+
+
+def flows_and_recipe():
+    from flows.backfill import backfill
+    from flows.pipeline import pipeline
+    from flows.sweep import sweep
+
+    flows = {flow.name: flow_parameters(flow) for flow in (pipeline, backfill, sweep)}
     model = typing.get_type_hints(pipeline.fn)["recipe"]
     schema = model.model_json_schema()
 
@@ -144,7 +202,7 @@ def flow_and_recipe():
                 yield prefix + name, {"takes": takes(inner, schema["$defs"]), "default": default}
 
     recipe = dict(keys(schema, model().model_dump(mode="json", warnings=False)))
-    return {"flow": {pipeline.name: flow}, "recipe": recipe}
+    return {"flow": flows, "recipe": recipe}
 
 
 def resolved(schema, definitions):
@@ -181,17 +239,25 @@ def signature(function):
 def functions():
     from torchx.specs.finder import get_components
 
-    from clickmill import load
+    from clickmill import load, run
+    from clickmill.fbgemm import prepare
 
     ours = {name: each for name, each in get_components().items() if name.startswith("clickmill.")}
+    model = load("export")
+    public = (load, run, prepare, model.predict, model.rank, model.probabilities)
     return {
         "components": {name: signature(each.fn) for name, each in ours.items()},
-        "python": {"load": signature(load), "predict": signature(load("export").predict)},
+        "python": {each.__name__: signature(each) for each in public},
     }
 
 
 if __name__ == "__main__":
-    out = Path(sys.argv[1])
+    out = Path(sys.argv[1]).absolute()
     results = printed()
-    surface = {"commands": commands(), **flow_and_recipe(), **functions()}
+    surface = {"commands": commands(), **flows_and_recipe(), **functions()}
+    if Path("feed").exists():
+        os.chdir("feed")
+        os.environ["CLICKMILL_WORKDIR"] = os.path.abspath(".clickmill")
+        answers, surface["routes"] = routes()
+        results |= answers | printed_of_feed()
     out.write_text(json.dumps({"surface": surface, "printed": results}))

@@ -25,7 +25,7 @@ _DEPLOYED = (
 )
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 #: Objects whose keys come from the data or the machine.
-_OPEN = ("quantized.tables", "packages")
+_OPEN = ("quantized.tables", "packages", "settings", "best.settings", "trials[].settings")
 
 
 def unpack(archive, folder):
@@ -102,10 +102,12 @@ def record(archive):
         user = unpack(archive, Path(root, "user"))
         with prefect_with_pool(Path(root, "server")) as (servers, settings):
             user.settings.update(settings)
-            surface, printed = probe(user)
-            deployed = servers.api(f"deployments/{printed['deploy']['id']}")
-            flow = servers.api(f"flows/{deployed['flow_id']}")["name"]
-    deployment = {"flow": flow, "deployment": {key: deployed[key] for key in _DEPLOYED}}
+            surface, _ = probe(user)
+            deployed = {
+                servers.api(f"flows/{each['flow_id']}")["name"]: {k: each[k] for k in _DEPLOYED}
+                for each in servers.api("deployments/filter", {})
+            }
+    deployment = {"flow": "clickmill", "deployment": deployed.pop("clickmill"), "others": deployed}
     for kind, content in (("surface", surface), ("deployment", deployment)):
         with beside(archive, kind).open("x", encoding="utf-8") as file:
             print(_layout(content).replace(str(user.folder), str(WRITTEN_IN)), file=file)

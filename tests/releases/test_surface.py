@@ -9,6 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
 import pytest
+from prefect.flows import load_flow_from_entrypoint
 
 from tests.commands import User, reused
 from tests.releases.surface import (
@@ -84,12 +85,21 @@ def test_its_work_folder_reruns_with_every_stage_reused(probed):
     assert not result["promoted"]
 
 
-@pytest.mark.parametrize("part", ["commands", "recipe", "json", "components", "flow", "python"])
-def test_its_surface_is_still_there(archive, probed, part):
-    then, now = read(archive, "surface")[part], probed.result()[0][part]
-    assert then
-    found = breaks(then, now)
+def test_its_surface_is_still_there(archive, probed):
+    then = read(archive, "surface")
+    assert all(
+        then[part] for part in ("commands", "recipe", "json", "components", "flow", "python")
+    )
+    found = breaks(then, probed.result()[0])
     assert not found, "\n".join(found)
+
+
+def test_its_other_deployments_find_their_flows_and_keep_valid_parameters(archive):
+    for name, stored in read(archive, "deployment").get("others", {}).items():
+        flow = load_flow_from_entrypoint(stored["entrypoint"])
+        days = {"from_day": "2021-03-01", "to_day": "2021-03-02"} if "backfill" in name else {}
+        valid = flow.validate_parameters(stored["parameters"] | days)
+        assert (flow.name, valid["recipe"].name) == (name, "criteo")
 
 
 def test_the_json_of_every_command_is_recorded(archive):
@@ -103,18 +113,18 @@ def test_the_json_of_every_command_is_recorded(archive):
 def test_only_additions_pass(archive):
     then = read(archive, "surface")
     now = deepcopy(then)
-    now["commands"]["sweep"] = {"argument 1": {"required": True}}
-    now["commands"]["run"]["--as-of"] = {"required": False}
+    now["commands"]["new"] = {"argument 1": {"required": True}}
+    now["commands"]["run"]["--new"] = {"required": False}
     now["recipe"]["model.kind"]["takes"].append('"wide"')
     assert breaks(then, now) == []
 
     del now["commands"]["run"]["--promote"]
-    now["commands"]["run"]["--as-of"]["required"] = True
+    now["commands"]["run"]["--new"]["required"] = True
     now["recipe"]["model.kind"]["takes"].remove('"dlrm"')
     now["recipe"]["train.epochs"]["default"] = "2"
     assert breaks(then, now) == [
         "commands run --promote is gone",
-        "commands run --as-of is new and required",
+        "commands run --new is new and required",
         'recipe model.kind takes has lost "dlrm"',
         "recipe train.epochs default was 1 and is 2",
     ]
