@@ -4,6 +4,7 @@ BIN := .venv/bin
 READY := .venv/.ready
 TOOLS := $(CURDIR)/.venv/cluster-tools
 UV_VERSION := 0.13.15
+TWO_WORKERS := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
 .PHONY: demo install test test-gpu test-long test-cluster lint bench bench-checkpoints \
 	bench-ranking bench-release bench-scale bench-serving lock
@@ -14,13 +15,13 @@ demo: $(READY)
 install: $(READY)
 
 test: $(READY)
-	$(BIN)/pytest --numprocesses 2 --dist loadgroup --no-loadscope-reorder $(ARGS)
+	$(BIN)/pytest $(TWO_WORKERS) $(ARGS)
 
 test-gpu: $(READY)
 	$(BIN)/pytest -m gpu $(ARGS)
 
 test-long: $(READY)
-	$(BIN)/pytest -m long $(ARGS)
+	$(BIN)/pytest $(TWO_WORKERS) -m long $(ARGS)
 
 test-cluster: $(READY)
 	infra/install-test-tools "$(TOOLS)"

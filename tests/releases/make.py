@@ -119,7 +119,7 @@ def anonymous(member):
 
 
 def main():
-    if Path(clickmill.__file__).parents[1] != CHECKOUT:
+    if {Path(clickmill.__file__).parents[1], Path(sys.prefix).parent} != {CHECKOUT}:
         sys.exit(f"Clone the project to {CHECKOUT}, install it there, and run this there.")
     WRITTEN_IN.mkdir()
     try:

@@ -124,7 +124,7 @@ def routes():
             for route, methods in client.get("/openapi.json").json()["paths"].items()
         }
         for family in text_string_to_metric_families(client.get("/metrics").text):
-            if family.name.startswith("clickmill_"):
+            if family.name.startswith("clickmill_") and not family.name.endswith("_created"):
                 found[family.name] = sorted({key for each in family.samples for key in each.labels})
     return answers, found
 
