@@ -57,7 +57,8 @@ ENV HOME=/home/clickmill USER=clickmill \
     DO_NOT_TRACK=1 PREFECT_SERVER_ANALYTICS_ENABLED=false MLFLOW_DISABLE_TELEMETRY=true
 USER 10001:10001
 WORKDIR /home/clickmill
-RUN python /opt/clickmill/check.py
+# What the compiler leaves in /tmp would lock other uids out of compiling.
+RUN python /opt/clickmill/check.py && find /tmp -mindepth 1 -delete
 
 # No ENTRYPOINT, because TorchX gives the whole command.
 CMD ["clickmill", "--help"]

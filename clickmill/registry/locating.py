@@ -46,10 +46,6 @@ def checkpoint_at(location: str, workspace: Workspace) -> Iterator[str]:
     """A folder with the checkpoint, here or in S3, for the length of the block."""
     if is_in_mlflow(location):
         with _from_mlflow(location, workspace, "checkpoint") as folder:
-            if not is_checkpoint(folder):
-                raise UserError(
-                    f"{location} is no whole checkpoint. `clickmill show` lists a run's artifacts."
-                )
             yield folder
     elif found := _checkpoint_in(_folder_of(location, INDEX_FILE)):
         yield found
@@ -89,6 +85,7 @@ def _from_mlflow(uri: str, workspace: Workspace, kind: str) -> Iterator[str]:
     run_id, path = place(client, references.resolve(client, uri))
     with tempfile.TemporaryDirectory(prefix="clickmill-") as scratch:
         folder = artifacts.readable(client, run_id, path, Path(scratch, kind))
+        references.check_whole(folder, path, uri)
         try:
             yield str(folder)
         except DamagedError as error:

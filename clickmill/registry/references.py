@@ -2,12 +2,16 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
-from clickmill.core.errors import UserError
+from clickmill.checkpoints.index import INDEX_FILE
+from clickmill.core.errors import DamagedError, UserError
+from clickmill.export.checksums import INPUTS_FILE
+from clickmill.export.runtimes import MODEL_FILE
 from clickmill.registry import artifacts, versions
 from clickmill.registry.aliases import CHALLENGER, CHAMPION
 from clickmill.registry.client import check_format, equals, ignoring
@@ -99,6 +103,17 @@ def export_place(client: MlflowClient, target: Target) -> tuple[str, str]:
     if artifacts.HOLDS + "export" in target.run.data.tags:
         return target.run_id, EXPORT_FILES
     return artifacts.locate(client, target.run, "export"), EXPORT_FILES
+
+
+def check_whole(folder: Path, path: str, of: str) -> None:
+    """Raise unless the artifact at ``path``, now in ``folder``, has the files that list the rest."""
+    names = (INPUTS_FILE, MODEL_FILE) if path == EXPORT_FILES else (INDEX_FILE,)
+    for file in (folder / name for name in names if not (folder / name).is_file()):
+        if path not in (EXPORT_FILES, "checkpoint"):
+            raise UserError(
+                f"{of} is no whole checkpoint. `clickmill show` lists a run's artifacts."
+            )
+        raise artifacts.damaged_copy(DamagedError.missing(str(file)), folder, of)
 
 
 def checkpoint_place(client: MlflowClient, target: Target) -> tuple[str, str]:

@@ -117,9 +117,8 @@ def fetch_checkpoint(run: Run, setting: str, uri: str, events: Events) -> str | 
     folder = run.journal.folder / "downloads" / setting
     shared = storage.join(run.journal.shared_downloads, setting)
     storage.remove(str(folder))
-    artifacts.download(run.client, *references.checkpoint_place(run.client, target), folder)
-    if not (folder / INDEX_FILE).is_file():
-        raise UserError("that is no whole checkpoint. `clickmill show` lists a run's artifacts.")
+    holder, path = references.checkpoint_place(run.client, target)
+    references.check_whole(artifacts.download(run.client, holder, path, folder), path, uri)
     if shared != str(folder):
         for name in index_last(str(folder)):
             storage.copy(str(folder / name), storage.join(shared, name))
