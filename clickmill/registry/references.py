@@ -106,7 +106,7 @@ def export_place(client: MlflowClient, target: Target) -> tuple[str, str]:
 
 
 def check_whole(folder: Path, path: str, of: str) -> None:
-    """Raise unless the artifact at ``path``, now in ``folder``, has the files that list the rest."""
+    """Raise unless the artifact at ``path``, now in ``folder``, has its main files."""
     names = (INPUTS_FILE, MODEL_FILE) if path == EXPORT_FILES else (INDEX_FILE,)
     for file in (folder / name for name in names if not (folder / name).is_file()):
         if path not in (EXPORT_FILES, "checkpoint"):

@@ -205,6 +205,7 @@ def test_another_machine_needs_only_the_tracking_uri(
     hide = ["unshare", "-rm", "sh", "-c", 'mount -t tmpfs none "$0" && exec "$@"', user.workdir]
     if not shutil.which("unshare") or subprocess.run([*hide, "true"]).returncode:
         pytest.skip("mount namespaces are not allowed here")
+    user.run("run", "clicks.toml", "--set", "train.epochs=2")
     other = User(tmp_path, {"MLFLOW_TRACKING_URI": servers.address("MLflow")})
 
     def clickmill(*words: str) -> dict:
