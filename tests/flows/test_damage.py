@@ -100,7 +100,9 @@ def kinds_of_file(workdir):
 
 @pytest.mark.long
 @pytest.mark.parametrize("way", WAYS)
-def test_every_kind_of_file_is_noticed(user, run_flow, data, way):
+def test_every_kind_of_file_is_noticed(user, run_flow, data, way, monkeypatch):
+    # This one process stands for many commands, none of which would hold a deleted database open.
+    monkeypatch.setenv("MLFLOW_SQLALCHEMYSTORE_POOLCLASS", "NullPool")
     expected = scores(run_flow(data, *SMALL)["model_uri"], data, user.workdir)
     shutil.copytree(user.workdir, sound := user.folder / "sound")
     order = [*STAGES, "export"]
