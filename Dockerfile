@@ -58,7 +58,7 @@ ENV HOME=/home/clickmill USER=clickmill \
 USER 10001:10001
 WORKDIR /home/clickmill
 # What the compiler leaves in /tmp would lock other uids out of compiling.
-RUN python /opt/clickmill/check.py && find /tmp -mindepth 1 -delete
+RUN python /opt/clickmill/check.py && find /tmp -mindepth 1 -user clickmill -delete
 
 # No ENTRYPOINT, because TorchX gives the whole command.
 CMD ["clickmill", "--help"]

@@ -18,7 +18,7 @@ from clickmill.evaluation.device_counts import DeviceCounts
 from clickmill.evaluation.sample import SCORES_FILE, held_out_sample, write_scores
 from clickmill.evaluation.scoring import metric_spec, over_all_ranks
 from clickmill.storage.spec import Spec
-from clickmill.training.batches import validation_batches
+from clickmill.training.batches import Batch, validation_batches
 from clickmill.training.learner import Learner
 
 _LEAST_BATCH = 2048
@@ -35,24 +35,32 @@ class Validator:
         self._size = max(-(-learner.plan.batch_size // learner.world.size), _LEAST_BATCH)
         #: By step, the validations that need no repeating if that step is the result.
         self._in_fp32: dict[int, Metrics] = {}
+        self._samples = {split: held_out_sample(spec.manifests, split) for split in self._rows}
+        #: This rank's latest fp32 scores of each split that is small enough to be its own sample.
+        self._scores: dict[str, list[Tensor]] = {}
 
     def validate(self, step: int) -> Metrics:
         """In training's arithmetic, but after the last step in fp32, as the model is exported."""
         plan = self._learner.plan
         fp32 = plan.precision == "fp32" or step == plan.steps
-        metrics = self._count(self._rows["val"], fp32, "val").metrics()
+        metrics = self._count("val", fp32).metrics()
         if fp32:
             self._in_fp32[step] = metrics
         return metrics
 
     def probe(self) -> Metrics:
         """On the same few validation rows each time. It decides nothing."""
-        return self._count(self._probed, fp32=True).metrics()
+        rows, batches = self._probed
+        scored = self._learner.score(iter(batches), fp32=True)
+        return self._count_scored(rows, scored).metrics()
 
     @cached_property
-    def _probed(self) -> RowSet:
-        trained = self._learner.plan.steps * self._learner.plan.batch_size
-        return self._rows["val"].sample(min(max(trained // 500, 2**11), 2**18))
+    def _probed(self) -> tuple[RowSet, list[Batch]]:
+        """The batches are kept, because a sample's few rows lie in many blocks."""
+        learner = self._learner
+        trained = learner.plan.steps * learner.plan.batch_size
+        rows = self._rows["val"].sample(min(max(trained // 500, 2**11), 2**18))
+        return rows, [*validation_batches(rows, self._size, learner.world, learner.targets)]
 
     def measure_result(self, checkpoint: str, step: int, last_step: int) -> EvaluateManifest:
         """The metrics of the kept checkpoint, whose weights the learner holds afterwards."""
@@ -60,28 +68,32 @@ class Validator:
         if compact or step != last_step:
             kept = Checkpoint.open(self._spec.path(checkpoint))
             self._learner.load(kept, with_state=False, events=self._events)
+            self._scores.clear()
         known = None if compact else self._in_fp32.get(step)
-        val = known or self._count(self._rows["val"], True, "val").metrics()
-        test = self._count(self._rows["test"], True, "test")
+        val = known or self._count("val", fp32=True).metrics()
+        test = self._count("test", fp32=True)
         return EvaluateManifest(val, test.metrics(), test.curves())
 
     def save_sample_scores(self) -> str:
         """After ``measure_result``: store scores for later stages, and return the file's name."""
         world, by_split = self._learner.world, {}
-        for split in self._rows:
-            rows = held_out_sample(self._spec.manifests, split)
-            scored = self._scored(rows, fp32=True)
+        for split, rows in self._samples.items():
+            scores = self._scores.get(split) or [each for _, each, _ in self._scored(rows, True)]
             start, stop = rows.share(world.rank, world.size)
-            mine = torch.cat([scores for _, scores, _ in scored])[: stop - start]
+            mine = torch.cat(scores)[: stop - start]
             by_split[split] = np.concatenate(world.gather(mine.cpu().numpy()))
         if world.rank == 0:
             write_scores(self._spec.folder, by_split)
         return SCORES_FILE
 
-    def _count(self, rows: RowSet, fp32: bool, split: str = "") -> ScoreCounts | Meter:
+    def _count(self, split: str, fp32: bool) -> ScoreCounts | Meter:
+        return self._count_scored(self._rows[split], self._scored(self._rows[split], fp32, split))
+
+    def _count_scored(
+        self, rows: RowSet, scored: Iterator[tuple[Tensor, ...]]
+    ) -> ScoreCounts | Meter:
         """One label's counts stay on the device. Anything more is measured on the host."""
-        world = self._learner.world
-        spec, scored = metric_spec(rows, self._spec.recipe), self._scored(rows, fp32, split)
+        world, spec = self._learner.world, metric_spec(rows, self._spec.recipe)
         if spec.is_plain:
             counts = DeviceCounts(world.device, spec.negative_weight)
             for batch in scored:
@@ -101,8 +113,11 @@ class Validator:
     def _scored(self, rows: RowSet, fp32: bool, split: str = "") -> Iterator[tuple[Tensor, ...]]:
         learner, size = self._learner, self._size
         batches = validation_batches(rows, size, learner.world, learner.targets)
+        self._scores.pop(split, None)
         for number, batch in enumerate(learner.score(batches, fp32), 1):
             yield batch
             if split:
+                if fp32 and self._samples[split].rows == rows.rows:
+                    self._scores.setdefault(split, []).append(batch[1])
                 done = min(number * size * learner.world.size, rows.rows)
                 self._events.progress(f"measure ({split})", done, rows.rows)

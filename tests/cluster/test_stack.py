@@ -119,9 +119,9 @@ def test_two_nodes_train_from_s3_through_a_restart_of_its_server(servers, tmp_pa
 
     (trained,) = store.outputs("train")
     shards = storage.files(f"{store.root}/parse")
-    training_bytes = 0.8 * sum(size for name, size in shards.items() if name.endswith(".arrow"))
-    # This counts the validation rows that a node reads against it, too.
-    shares = [meter.shard_bytes[rank] / training_bytes for rank in "01"]
+    stored = sum(size for name, size in shards.items() if name.endswith(".arrow"))
+    # A node also scores half of the test rows. The validation rows that it reads count against it.
+    shares = [(meter.shard_bytes[rank] - 0.05 * stored) / (0.8 * stored) for rank in "01"]
     print("Share of the training shards that each node fetched:", shares)
     assert all(0.45 < share <= 0.6 for share in shares)
 
