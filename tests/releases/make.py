@@ -81,7 +81,7 @@ def write(folder):
 
 
 def write_feed(folder):
-    """Three days of March 2021 are learnt, and the fourth is only scored."""
+    """Three nights of March 2021. The fourth day is only scored."""
     user = User(folder, {"USER": "clickmill", "LOGNAME": "clickmill"})
     for day in range(1, 5):
         rows = feed(500 if day == 4 else 3000, seed=day)

@@ -20,7 +20,6 @@ from tests.commands import User, reused
 from tests.pipeline import checkpoint_of, losses, messages
 from tests.releases.probe import serving
 from tests.releases.surface import ARCHIVES, unpack
-from tests.servers import free_port
 
 
 def test_there_is_a_release():
@@ -83,28 +82,28 @@ def test_the_champion_gives_a_warm_start(stored):
     assert len(losses(trained)) == 10
 
 
-@pytest.fixture(scope="module", params=ARCHIVES[1:], ids=lambda path: path.name)
-def feed(request, tmp_path_factory):
-    """The user of the nightly ranking model, which release 0.1.0 could not make."""
-    return User(unpack(request.param, tmp_path_factory.mktemp("release")).folder / "feed")
+@pytest.fixture(params=ARCHIVES[1:], ids=lambda path: path.name)
+def feed(request, tmp_path):
+    """The user of the nightly ranking model. Its third version was held back."""
+    return User(unpack(request.param, tmp_path).folder / "feed")
 
 
 def test_the_server_starts_from_its_copy_and_scores_every_label_as_it_did(feed):
     then = pd.read_csv(feed.folder / "scores.csv")
-    away = {"MLFLOW_TRACKING_URI": f"http://127.0.0.1:{free_port()}"}
-    with serving("models:/feed@champion", cwd=feed.folder, env=feed.env | away) as address:
+    (feed.workdir / "mlflow.db").unlink()
+    with serving("models:/feed@champion", cwd=feed.folder, env=feed.env) as address:
         answer = httpx.post(
             f"{address}/invocations",
             content=(feed.folder / "day_4.parquet").read_bytes(),
             headers={"Content-Type": "application/vnd.apache.parquet"},
         ).json()
-    assert (answer["version"], then.shape) == (3, (500, 3))
+    assert (answer["version"], then.shape) == (2, (500, 3))
     np.testing.assert_allclose(pd.DataFrame(answer["predictions"])[then.columns], then, atol=1e-5)
 
 
-def test_the_next_night_learns_only_its_own_rows_and_extends_the_champion_s_series(feed):
+def test_the_next_night_learns_what_the_champion_lacks_and_extends_its_series(feed):
     result = feed.json("run", "recipe.toml", "--data", "day_*.parquet")
-    assert sum(result["rows"][split] for split in ("train", "val", "test")) == 500
+    assert sum(result["rows"][split] for split in ("train", "val", "test")) == 3000 + 500
     assert result["model_uri"] == "models:/feed/4"
     series = feed.mlflow.download_artifacts(result["mlflow_run_id"], "champion.json")
     points = json.loads(Path(series).read_text())["points"]
