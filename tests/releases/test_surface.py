@@ -122,9 +122,9 @@ def test_only_additions_pass(archive):
     now["commands"]["run"]["--new"]["required"] = True
     now["recipe"]["model.kind"]["takes"].remove('"dlrm"')
     now["recipe"]["train.epochs"]["default"] = "2"
-    assert breaks(then, now) == [
-        "commands run --promote is gone",
+    assert sorted(breaks(then, now)) == [
         "commands run --new is new and required",
+        "commands run --promote is gone",
         'recipe model.kind takes has lost "dlrm"',
         "recipe train.epochs default was 1 and is 2",
     ]
