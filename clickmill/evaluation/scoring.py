@@ -30,6 +30,9 @@ Score = Callable[[np.ndarray, np.ndarray], np.ndarray]
 BATCH_ROWS = 4096
 #: A whole batch of ``mlperf``'s embeddings takes 450 MB of new pages. These stay in the cache.
 CPU_BLOCK_ROWS = 256
+#: torch rounds the rows after its last whole vector in another way. Equal rows would lose their
+#: tie, which moves a small split's AUC by more than the quantization gate allows.
+_VECTOR_ROWS = 64
 #: Few enough that a sample keeps 64 cores busy, and that their activations stay small.
 _ROWS_PER_THREAD = 512
 _PLAIN = MetricSpec()
@@ -41,10 +44,12 @@ def scores_of(
     """A torch model on a device as a function of numpy arrays."""
 
     def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        rows = CPU_BLOCK_ROWS if device == "cpu" else BATCH_ROWS
+        rows, real = CPU_BLOCK_ROWS if device == "cpu" else BATCH_ROWS, len(dense)
+        if padding := -real % _VECTOR_ROWS:
+            dense, ids = (np.pad(x, ((0, padding), (0, 0)), "edge") for x in (dense, ids))
         blocks = (torch.from_numpy(x).to(device).split(rows) for x in (dense, ids))
         with torch.no_grad():
-            return torch.cat([*map(model, *blocks)]).cpu().numpy()
+            return torch.cat([*map(model, *blocks)])[:real].cpu().numpy()
 
     return score
 
