@@ -8,12 +8,11 @@ from pathlib import Path
 
 from clickmill import storage
 from clickmill.checkpoints.index import INDEX_FILE, is_checkpoint
-from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.errors import UserError
 from clickmill.core.manifests import Header, TrainManifest
+from clickmill.export.runtimes import MODEL_FILE
 from clickmill.storage.store import MANIFEST, load_manifest
 from clickmill.storage.workspace import Workspace
-
-_MODEL_FILE = "model.pt"
 
 
 def is_in_mlflow(location: str) -> bool:
@@ -28,17 +27,17 @@ def export_at(location: str, workspace: Workspace) -> Iterator[str]:
         with _from_mlflow(location, workspace, "export") as folder:
             yield folder
         return
-    folder = _folder_of(location, _MODEL_FILE)
+    folder = _folder_of(location, MODEL_FILE)
     # The second is where an MLflow model's own folder keeps it.
     for place in (folder, storage.join(folder, "artifacts")):
-        if storage.exists(storage.join(place, _MODEL_FILE)):
+        if storage.exists(storage.join(place, MODEL_FILE)):
             with storage.local_copy(place) as path:
                 yield path
             return
     hint = "It is a checkpoint: `clickmill export` makes a model of it."
     if not _checkpoint_in(folder):
         hint = "Give an export's folder, or an MLflow URI such as models:/criteo@champion."
-    raise UserError(f"{location} is not a folder with a {_MODEL_FILE} in it. {hint}")
+    raise UserError(f"{location} is not a folder with a {MODEL_FILE} in it. {hint}")
 
 
 @contextmanager
@@ -85,10 +84,5 @@ def _from_mlflow(uri: str, workspace: Workspace, kind: str) -> Iterator[str]:
     run_id, path = place(client, references.resolve(client, uri))
     with tempfile.TemporaryDirectory(prefix="clickmill-") as scratch:
         folder = artifacts.readable(client, run_id, path, Path(scratch, kind))
-        references.check_whole(folder, path, uri)
-        try:
+        with references.whole_copy(folder, path, uri):
             yield str(folder)
-        except DamagedError as error:
-            if str(folder) not in str(error):
-                raise
-            raise artifacts.damaged_copy(error, folder, uri) from None

@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from mlflow import MlflowClient, MlflowException
 from requests import RequestException
@@ -55,14 +55,16 @@ class Mirror:
     def copy_of(self, version: Version) -> Iterator[str]:
         folder = self._folder / f"{version.number or 0}-{version.run_id}"
         with storage.lock(str(self._folder / "lock")):
+            uri, fetched = self._uri_of(version), None
             if not folder.exists():
                 with self._mlflow() as client, storage.explain_full_disk(str(folder)):
-                    alias = references.alias_of(self._uri)
-                    uri = f"{alias[0]}/{version.number}" if alias else self._uri
-                    place = references.export_place(client, references.resolve(client, uri))
-                    artifacts.download(client, *place, folder)
+                    run_id, fetched = references.export_place(
+                        client, references.resolve(client, uri)
+                    )
+                    artifacts.download(client, run_id, fetched, folder)
             try:
-                yield str(folder)
+                with references.whole_copy(folder, fetched, uri) if fetched else nullcontext():
+                    yield str(folder)
             except (DamagedError, UserError):
                 storage.remove(str(folder))  # The next try fetches it again.
                 raise
@@ -71,6 +73,10 @@ class Mirror:
             for other in self._folder.iterdir():
                 if other.is_dir() and other != folder:
                     storage.remove(str(other))
+
+    def _uri_of(self, version: Version) -> str:
+        alias = references.alias_of(self._uri)
+        return f"models:/{alias[0]}/{version.number}" if alias else self._uri
 
     @contextmanager
     def _mlflow(self) -> Iterator[MlflowClient]:

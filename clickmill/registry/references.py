@@ -1,6 +1,8 @@
 """From what a user types to a run or a version, and to its files."""
 
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -108,12 +110,24 @@ def export_place(client: MlflowClient, target: Target) -> tuple[str, str]:
 def check_whole(folder: Path, path: str, of: str) -> None:
     """Raise unless the artifact at ``path``, now in ``folder``, has its main files."""
     names = (INPUTS_FILE, MODEL_FILE) if path == EXPORT_FILES else (INDEX_FILE,)
-    for file in (folder / name for name in names if not (folder / name).is_file()):
-        if path not in (EXPORT_FILES, "checkpoint"):
-            raise UserError(
-                f"{of} is no whole checkpoint. `clickmill show` lists a run's artifacts."
-            )
-        raise artifacts.damaged_copy(DamagedError.missing(str(file)), folder, of)
+    missing = [folder / name for name in names if not (folder / name).is_file()]
+    if not missing:
+        return
+    if path not in (EXPORT_FILES, "checkpoint"):
+        raise UserError(f"{of} is no whole checkpoint. `clickmill show` lists a run's artifacts.")
+    raise artifacts.damaged_copy(DamagedError.missing(str(missing[0])), folder, of)
+
+
+@contextmanager
+def whole_copy(folder: Path, path: str, of: str) -> Iterator[None]:
+    """A block that reads such a folder. Damage that it finds there is MLflow's."""
+    check_whole(folder, path, of)
+    try:
+        yield
+    except DamagedError as error:
+        if str(folder) not in str(error):
+            raise
+        raise artifacts.damaged_copy(error, folder, of) from None
 
 
 def checkpoint_place(client: MlflowClient, target: Target) -> tuple[str, str]:

@@ -8,6 +8,7 @@ import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from pathlib import Path
 
 import httpx
 import numpy as np
@@ -18,6 +19,7 @@ from prometheus_client.parser import text_string_to_metric_families
 
 import clickmill
 from benchmarks.registered import register_export
+from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events
 from clickmill.core.schema import CRITEO
 from clickmill.export.parity import synthetic_rows
@@ -300,6 +302,18 @@ def test_a_server_whose_registry_is_gone_starts_from_its_copy(exports, tmp_path)
     follower = Follower(Mirror("models:/ctr@champion", Workspace(moved)))
     assert follower.served.version.number == 1
     assert "Started from the cached copy" in follower.problem
+
+
+@pytest.mark.parametrize("harm", [Path.unlink, lambda file: file.write_bytes(b"cut")])
+def test_damage_in_mlflow_gets_a_remedy_that_works_there(exports, tmp_path, harm):
+    copy_empty_databases(tmp_path)
+    workspace = Workspace(tmp_path)
+    register_export(connect(workspace), workspace, "ctr", exports[0])
+    connect(workspace).set_registered_model_alias("ctr", "champion", 1)
+    harm(next(tmp_path.rglob("model.pt")))
+    with pytest.raises(DamagedError, match=r"files of models:/ctr/1, model\.pt .* --redo train"):
+        Follower(Mirror("models:/ctr@champion", workspace))
+    assert not [*tmp_path.glob("serving/*/1-*")]
 
 
 def test_rank_gives_the_scores_of_predict(exports):
