@@ -20,6 +20,8 @@ _PREPROCESS = {
 _BASELINE, _OURS = "benchmarks.baseline.train:train", "benchmarks.product:train"
 #: Both rates are steady long before these. Ours takes in two whole fillings of the reader.
 _BASELINE_STEPS, _OUR_STEPS = 160, 512
+#: With the targets for a CPU that has BF16 instructions.
+_TRAINING_LINES = (("DLRM, dim 64", DLRM.kind, 3), ("DCNv2, dim 16", DCN.kind, 2.5))
 
 Figures = dict[str, list[float]]
 
@@ -39,8 +41,16 @@ def compare(rounds: int, rows: int) -> list[Comparison | Figure]:
 
     lines: list[Comparison | Figure] = [
         line("Raw files to shards and vocabulary", "preprocessing", 40),
-        line("Training DLRM, dim 64", "dlrm", 3 if bf16 else 1.2),
-        line("Training DCNv2, dim 16", "dcn", 2.5 if bf16 else 1.2),
+        *(
+            Comparison(
+                f"Training {name}, {precision}",
+                figures[f"baseline {kind}"],
+                figures[f"clickmill {kind} {precision}"],
+                target if bf16 and precision == "bf16" else 1.2,
+            )
+            for precision in dict.fromkeys((ours.precision, "fp32"))
+            for name, kind, target in _TRAINING_LINES
+        ),
         Figure("Share of training spent waiting for data", figures["waiting"], ".1%", most=0.03),
         Figure("The reader alone, for each core", figures["reader"], ",.0f", least=2e6),
         line("clickmill run, from raw logs to a registered model", "run", 5 if bf16 else 2),
@@ -64,9 +74,14 @@ def _round(workload: Workload, folder: Path, figures: Figures) -> Training:
         baseline = in_new_process(_BASELINE, folder / "baseline", model, _BASELINE_STEPS)
         ours = in_new_process(_OURS, *prepared, model, _OUR_STEPS, {})
         assert baseline.device == ours.device
-        for side, result in (("baseline", baseline), ("clickmill", ours)):
-            figures[f"{side} {model.kind}"].append(result.rate)
-            _describe(side, model, result)
+        figures[f"baseline {model.kind}"].append(baseline.rate)
+        _describe("baseline", model, baseline)
+        results = [ours]
+        if ours.precision != "fp32":
+            results.append(in_new_process(_OURS, *prepared, model, _OUR_STEPS, {}, "fp32"))
+        for result in results:
+            figures[f"clickmill {model.kind} {result.precision}"].append(result.rate)
+            _describe("clickmill", model, result)
 
     # The baseline's side of the whole run is one pass with a network of our default sizes.
     baseline = in_new_process(_BASELINE, folder / "baseline", DEFAULT, None)

@@ -38,10 +38,16 @@ def preprocess(workload: Workload, folder: Path) -> None:
 
 
 def train(
-    workload: Workload, folder: Path, model: Architecture, steps: int, launch: dict[str, Any]
+    workload: Workload,
+    folder: Path,
+    model: Architecture,
+    steps: int,
+    launch: dict[str, Any],
+    precision: str = "auto",
 ) -> Training:
     """Compiled, as a run of the whole workload is. The reader's first filling is in the time."""
     config = {"batch_size": BATCH_SIZE, "max_steps_per_epoch": steps, "compile": "always"}
+    config["precision"] = precision
     settings = {"model": asdict(model) | {"dropout": 0}, "train": config, "launch": launch}
     outputs = _run(workload, folder, settings, "train")
     result = outputs["train"].manifest
