@@ -108,6 +108,8 @@ def train_trial(
 def free(run: Run, key: str) -> None:
     """Delete a beaten trial's checkpoints, unless another run has a use for them."""
     workspace, ours = run.workspace, run.journal.flow_run_id
+    if not workspace.owns_store:  # Runs of other work folders may use it, and are unknown here.
+        return
     lock = workspace.store.lock_path("train", key)
     with storage.lock(workspace.lock("gc")), storage.try_lock(lock) as idle:
         others = (each.read() for each in journals(workspace) if each.flow_run_id != ours)

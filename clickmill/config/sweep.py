@@ -36,11 +36,23 @@ class Range(Section):
         return self
 
 
-def takes_whole_numbers(key: str) -> bool:
-    """Whether the setting of this dotted name does."""
+def takes_whole_numbers(key: str, values: Range) -> bool:
+    """Whether the setting of this dotted name does. Where it takes anything, the ends decide."""
+    if "Any" in (kinds := _kinds(key)):
+        return isinstance(values.low, int) and isinstance(values.high, int)
+    return "int" in kinds and "float" not in kinds
+
+
+def _kinds(key: str) -> set[str]:
+    """The names of the types in a setting's annotation."""
     section, name = key.split(".")[:2]
-    kind = str(_SECTIONS[section].model_fields[name].annotation)
-    return bool(re.search(r"\bint\b", kind)) and "float" not in kind
+    return {*re.findall(r"\w+", str(_SECTIONS[section].model_fields[name].annotation))}
+
+
+def _takes_a_number(key: str) -> bool:
+    kinds, is_entry = _kinds(key), key.count(".") > 1
+    is_single = not kinds & {"list", "tuple"} and ("dict" in kinds) == is_entry
+    return is_single and bool(kinds & {"int", "float", "Any"})
 
 
 DEFAULT_SPACE: dict[str, Range | list[Any]] = {
@@ -72,4 +84,6 @@ class SweepConfig(Section):
                 )
             if values == []:
                 raise ValueError(f"{key!r} has no values to try")
+            if isinstance(values, dict | Range) and not _takes_a_number(key):
+                raise ValueError(f"{key!r} is not one number, so give a list of values to try")
         return space

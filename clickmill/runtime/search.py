@@ -57,7 +57,10 @@ class Trial:
 
 def record_of(workspace: Workspace, recipe: Recipe, sources: Sequence[Source]) -> str:
     """Where the search over this recipe and these files is kept."""
-    space = recipe.sweep.model_dump(mode="json")
+    space = {
+        key: each if isinstance(each, list) else {"range": [each.low, each.high, each.log]}
+        for key, each in _space_of(recipe).items()
+    }
     key = fingerprint(
         [
             recipe.name,
@@ -69,12 +72,20 @@ def record_of(workspace: Workspace, recipe: Recipe, sources: Sequence[Source]) -
     return str(workspace.root / "sweeps" / f"{key}.json")
 
 
+def _space_of(recipe: Recipe) -> dict[str, Range | list[Any]]:
+    # A model that goes on from the champion cannot change its shape.
+    fixed = ("model.",) if recipe.train.warm_start else ()
+    default = {key: each for key, each in DEFAULT_SPACE.items() if not key.startswith(fixed)}
+    return recipe.sweep.space or default
+
+
 def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     """Raises ``UserError`` if they do not go together."""
     values = recipe.model_dump(mode="json", exclude={"sweep"})
     for key, value in settings.items():
         *sections, last = key.split(".", 2)
-        reduce(dict.__getitem__, sections, values)[last] = value
+        if value is not None or len(sections) == 1:  # Else: a table's entry that the recipe lacks.
+            reduce(dict.__getitem__, sections, values)[last] = value
     return parse_recipe(values, "this trial's settings")
 
 
@@ -83,10 +94,7 @@ class Search:
 
     def __init__(self, recipe: Recipe, location: str, trials: int) -> None:
         self._location, self._wanted, self._mutex = location, trials, threading.Lock()
-        # A model that goes on from the champion cannot change its shape.
-        fixed = ("model.",) if recipe.train.warm_start else ()
-        default = {key: each for key, each in DEFAULT_SPACE.items() if not key.startswith(fixed)}
-        self._space = recipe.sweep.space or default
+        self._space = _space_of(recipe)
         self._own = {key: _value(recipe, key) for key in self._space}
         stored = storage.read_optional(location, FORMAT_VERSION).get("trials", [])
         self.trials = [Trial(**each) for each in stored]
@@ -209,7 +217,7 @@ def _distribution(key: str, values: Range | list[Any]) -> BaseDistribution:
     """A list's values may be lists, which Optuna does not take, so it chooses their places."""
     if isinstance(values, list):
         return CategoricalDistribution(range(len(values)))
-    if takes_whole_numbers(key):
+    if takes_whole_numbers(key, values):
         return IntDistribution(math.ceil(values.low), math.floor(values.high), values.log)
     return FloatDistribution(values.low, values.high, values.log)
 

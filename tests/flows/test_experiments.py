@@ -16,8 +16,11 @@ import clickmill
 from clickmill.core.errors import UserError
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe
-from clickmill.runtime.search import Search
+from clickmill.runtime.run import Run
+from clickmill.runtime.search import Search, with_settings
+from clickmill.storage.workspace import Journal, Workspace
 from flows.sweep import sweep
+from tasks.sweep import free
 from tests.commands import PROGRAMS, eventually, reused
 
 NOTEBOOK = Path(__file__).parents[2] / "examples" / "from_logs_to_ranking.ipynb"
@@ -72,6 +75,32 @@ def test_a_ranges_kind_is_its_settings(tmp_path):
     (own := search.ask()).state = "failed"
     search.tell(own)
     assert [*map(type, search.ask().settings.values())] == [float, int]
+
+
+def test_a_table_s_entry_can_be_searched_though_the_recipe_lacks_it(tmp_path):
+    (model := tmp_path / "net.py").write_text("")
+    space = '{"model.params.depth"={low=1, high=4}, "model.params.rate"={low=0, high=0.5}}'
+    recipe = load_recipe(settings=[f"model.import_path={model}:Net", f"sweep.space={space}"])
+    search = Search(recipe, str(tmp_path / "s"), 2)
+    (own := search.ask()).state = "failed"
+    assert with_settings(recipe, own.settings).model.params == {}
+    search.tell(own)
+    drawn = with_settings(recipe, search.ask().settings).model.params
+    assert {key: type(value) for key, value in drawn.items()} == {"depth": int, "rate": float}
+
+
+@pytest.mark.parametrize("key", ["model.top_layers", "train.precision", "train.label_weights"])
+def test_only_a_number_has_a_range(key):
+    with pytest.raises(UserError, match="give a list of values"):
+        load_recipe(settings=[f'sweep.space={{"{key}"={{low=1, high=2}}}}'])
+
+
+def test_a_sweep_frees_nothing_in_a_store_that_others_may_use(tmp_path, monkeypatch):
+    monkeypatch.setenv("CLICKMILL_STORE", str(tmp_path / "store"))
+    workspace = Workspace.current(tmp_path / "work")
+    output = workspace.store.produce("train", "key", lambda folder: {})
+    free(Run(Journal(workspace, "ours"), load_recipe(), (), "", "sweep", None), "key")
+    assert workspace.store.find("train", "key").id == output.id
 
 
 @pytest.mark.parametrize("key", ["launch.image", "model.import_path", "train.nope", "train"])
