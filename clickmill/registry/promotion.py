@@ -1,7 +1,7 @@
 """Which version serves: the verdict on a candidate, moves by hand, and the champion's freshness."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -75,9 +75,20 @@ def with_inputs_in_mind(
     elif given := other_outputs(candidate, champion):
         change = f"has other outputs ({given}); once its callers expect them"
     if limits.allow_new_columns or not (needed or given):
-        return verdict
+        notes = _lesser_changes(candidate, champion) if verdict.promote else ()
+        return Verdict(verdict.promote, "; ".join([verdict.reason, *notes]))
     joint = ", but" if verdict.promote else "; also,"
     return Verdict(False, f"{verdict.reason}{joint} it {change}, set promotion.allow_new_columns")
+
+
+def _lesser_changes(ours: Schema, theirs: Schema) -> Iterator[str]:
+    """What holds no version back, though some of the champion's callers need to hear of it."""
+    if ours.label != theirs.label:
+        yield f"its label is {ours.label}, not {theirs.label}"
+    if dropped := [name for name in theirs.features if name not in ours.features]:
+        yield f"whoever calls model.pt must leave out {', '.join(dropped)}"
+    if ours.slots and ours.id_rule != theirs.id_rule:
+        yield f"whoever hashes ids for model.pt must follow the rule {ours.id_rule}"
 
 
 def incomparable(

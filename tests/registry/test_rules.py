@@ -134,4 +134,22 @@ def test_a_version_that_needs_new_inputs_waits_for_its_callers(
         f"better, but it needs new inputs ({needed})" if needed else "better"
     )
     allowed = PromotionConfig(allow_new_columns=True)
-    assert with_inputs_in_mind(good, candidate, champion, allowed) == good
+    assert with_inputs_in_mind(good, candidate, champion, allowed).promote
+
+
+@pytest.mark.parametrize(
+    ("change", "note"),
+    [
+        ({}, ""),
+        ({"label": "bought"}, "; its label is bought, not label"),
+        ({"sparse": "y"}, "; whoever calls model.pt must leave out x"),
+    ],
+)
+def test_a_promotion_says_what_callers_must_know(change: dict, note: str) -> None:
+    def reason(candidate: Schema, champion: Schema) -> str:
+        good = Verdict(True, "better")
+        return with_inputs_in_mind(good, candidate, champion, PromotionConfig()).reason
+
+    assert reason(columns(**change), columns()) == f"better{note}"
+    new, old = (replace(columns(), id_rule=rule) for rule in ("fnv1a-63-v2", "fnv1a-63"))
+    assert reason(new, old).endswith("must follow the rule fnv1a-63-v2")
