@@ -1,16 +1,16 @@
 """A checkpoint of random weights, for what needs a model's shape and not its skill."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
 
-from clickmill.checkpoints.index import DENSE_FILE, Index, write_index
+from clickmill.checkpoints.index import DENSE_FILE, Chunk, Index, write_index
 from clickmill.checkpoints.tensors import (
     CHUNK_BYTES,
     Checkpoint,
     TablePart,
-    write_tables,
+    write_chunk,
     write_tensors,
 )
 from clickmill.config.recipe import Recipe
@@ -59,3 +59,8 @@ def write_untrained(
     )
     write_index(folder, index)
     return Checkpoint.open(folder)
+
+
+def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:
+    """Write the parts on this thread, yielding each chunk once it is stored."""
+    return (write_chunk(folder, piece) for part in parts for piece in part.chunks())

@@ -15,7 +15,7 @@ from clickmill.dataset.days import describe_splits
 from clickmill.ingest.rejects import REJECTS_FILE
 from clickmill.registry import aliases, artifacts, references, runs, versions
 from clickmill.registry.aliases import CHAMPION
-from clickmill.registry.database import back_up
+from clickmill.registry.database import try_to_back_up
 from clickmill.registry.pages import log_datasets, version_description
 from clickmill.registry.uploads import (
     RESUME,
@@ -184,7 +184,7 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
             decision, highlights(result_of(run)), run.link(), run.link("/artifacts/report.html")
         )
         client.update_model_version(name, str(number), text)
-    back_up(run.workspace)
+    try_to_back_up(run.workspace, Events(listener=watcher).warn)
     watcher.announce("reused" if result.reused else "done", result.seconds)
     return result
 

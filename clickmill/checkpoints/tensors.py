@@ -119,11 +119,6 @@ def write_chunk(folder: str, piece: TablePart) -> Chunk:
     return Chunk(piece.table, piece.rows, piece.columns, name, hashed.hexdigest(), of_weights)
 
 
-def write_tables(folder: str, parts: Iterable[TablePart]) -> Iterator[Chunk]:
-    """Write the parts on this thread, yielding each chunk once it is stored."""
-    return (write_chunk(folder, piece) for part in parts for piece in part.chunks())
-
-
 def write_compact_chunk(source: str, target: str, chunk: Chunk) -> Chunk:
     """Copy a chunk to another checkpoint as int8, without its optimizer state."""
     packed = to_int8(read_tensors(source, chunk.file, chunk.checksum)["weight"])

@@ -9,6 +9,18 @@ class UserError(ClickmillError, ValueError):
     """The user's input is wrong. The message names cause, place and fix. Exit status 2."""
 
 
+class LaterFormat(UserError):
+    """A later release has written what is being read."""
+
+    @classmethod
+    def refuse(cls, what: str, version: int, newest: int) -> None:
+        if version > newest:
+            raise cls(
+                f"{what} has format version {version}, and this release reads up to {newest}. "
+                "Upgrade clickmill."
+            )
+
+
 class GateError(ClickmillError):
     """The model missed a quality limit that the recipe sets."""
 

@@ -13,7 +13,7 @@ import pyarrow as pa
 import xxhash
 
 from clickmill import storage
-from clickmill.core.errors import ClickmillError, DamagedError
+from clickmill.core.errors import ClickmillError, DamagedError, LaterFormat
 from clickmill.core.manifests import Shard
 from clickmill.core.rules import RowRule
 from clickmill.core.schema import Rows, Schema
@@ -28,13 +28,14 @@ _PARALLEL_FETCHES = 16
 _OPEN_SHARDS = 2048
 #: Read around a block's estimated place, and at the end of its shard for the footer.
 _MARGIN_BYTES = 2**15
+_VERSION = b"clickmill.format_version"
 #: In each block's metadata: 16 hex digits for each column, so that one can be verified alone.
 _CHECKSUMS = b"clickmill.checksums"
 
 
 def write_shard(location: str, batch: pa.RecordBatch) -> None:
     """Write rows of raw values as one shard."""
-    header = {"clickmill.format_version": str(FORMAT_VERSION), _CHECKSUMS: "xxh3"}
+    header = {_VERSION: str(FORMAT_VERSION), _CHECKSUMS: "xxh3"}
     schema = batch.schema.with_metadata(header)
     with storage.create(location) as file:
         # Without the buffer, each column of each block would take the GIL and a system call.
@@ -190,10 +191,13 @@ class Shards:
 
 def _open(folder: str, path: str) -> pa.ipc.RecordBatchFileReader:
     location = storage.join(folder, path)
-    if not storage.is_local(location):
-        return pa.ipc.open_file(storage.open_ranges(location))
-    with pa.memory_map(location) as file:  # The mapping outlives the file descriptor.
-        return pa.ipc.open_file(file.read_buffer())
+    if storage.is_local(location):
+        with pa.memory_map(location) as file:  # The mapping outlives the file descriptor.
+            reader = pa.ipc.open_file(file.read_buffer())
+    else:
+        reader = pa.ipc.open_file(storage.open_ranges(location))
+    LaterFormat.refuse(location, int((reader.schema.metadata or {})[_VERSION]), FORMAT_VERSION)
+    return reader
 
 
 def _verify(

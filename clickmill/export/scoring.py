@@ -31,6 +31,7 @@ class Scorer:
     def __init__(
         self,
         folder: str | os.PathLike[str],
+        *,
         device: str = "cpu",
         threads: int | None = None,
         torchscript: bool = False,
@@ -78,22 +79,27 @@ class Scorer:
         return self.probabilities(candidates, shared)[self.labels[0]]
 
     def probabilities(
-        self, table: Any, shared: Mapping[str, Any] | None = None, tally: Tally | None = None
+        self, table: Any, shared: Mapping[str, Any] | None = None
     ) -> dict[str, np.ndarray]:
-        """Every label's probabilities, by its name. A ``tally`` takes the place of the warning."""
+        """Every label's probabilities, by its name. ``shared`` is as for ``rank``."""
         arrays = self._converter.arrays(table, shared)
-        if tally:
-            tally.add(*arrays)
         # One user's missing values say nothing about the logs.
-        elif not shared and len(arrays[0]) >= FEWEST_ROWS and (counts := self.column_counts()):
+        if not shared and len(arrays[0]) >= FEWEST_ROWS and (counts := self.column_counts()):
             counts.add(*arrays)
             if skew := counts.skew_from(self.inputs[SKEW_RECORD]):
                 warnings.warn(skew, stacklevel=3)
-        scores = self._in_batches(self._runtime.score_alike, *arrays).reshape(-1, len(self.labels))
-        return dict(zip(self.labels, np.ascontiguousarray(scores.T), strict=True))
+        return self._by_label(*arrays)
+
+    def tallied(
+        self, tally: Tally, table: Any, shared: Mapping[str, Any] | None = None
+    ) -> dict[str, np.ndarray]:
+        """As ``probabilities``, for the server: the tally takes the place of the warning."""
+        arrays = self._converter.arrays(table, shared)
+        tally.add(*arrays)
+        return self._by_label(*arrays)
 
     def tally(self) -> Tally:
-        """An empty running count of missing values and unknown ids, for ``probabilities``."""
+        """An empty running count of missing values and unknown ids."""
         return Tally(self.inputs, self._runtime.look_up if self._runtime.has_look_up else None)
 
     def column_counts(self) -> ColumnCounts | None:
@@ -101,6 +107,11 @@ class Scorer:
         if SKEW_RECORD in self.inputs and self._runtime.has_look_up:
             return ColumnCounts(self.inputs, self._runtime.look_up)
         return None
+
+    def _by_label(self, dense: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:
+        scores = self._in_batches(self._runtime.score_alike, dense, ids)
+        by_label = np.ascontiguousarray(scores.reshape(-1, len(self.labels)).T)
+        return dict(zip(self.labels, by_label, strict=True))
 
     def _in_batches(self, score: Any, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
         labels = len(self.labels)

@@ -19,10 +19,10 @@ from mlflow.utils.rest_utils import http_request, verify_rest_response
 from requests import HTTPError, Response
 
 from clickmill import storage
-from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.errors import DamagedError, LaterFormat, UserError
 from clickmill.core.records import decode_record, encode_record
 from clickmill.registry import runs
-from clickmill.registry.client import Denied, is_denied, is_served, tag_equals
+from clickmill.registry.client import FORMAT_VERSION, Denied, is_denied, is_served, tag_equals
 
 #: ``HOLDS + kind`` is the id of the output that a run's artifact ``kind`` is a whole copy of.
 HOLDS = "clickmill.holds."
@@ -165,13 +165,17 @@ def read(client: MlflowClient, run_id: str, path: str) -> bytes:
         return download(client, run_id, path, Path(folder, "file")).read_bytes()
 
 
-def read_record(client: MlflowClient, run_id: str, path: str) -> dict[str, Any]:
-    """What ``write_record`` stored. Raises ``UserError`` if it is absent or damaged."""
+def read_record(
+    client: MlflowClient, run_id: str, path: str, newest: int = FORMAT_VERSION
+) -> dict[str, Any]:
+    """What ``write_record`` stored. Raises ``UserError`` if it is absent, damaged or too new."""
     content = read(client, run_id, path)
     try:
-        return decode_record(content)
+        record = decode_record(content)
     except ValueError as error:
         raise UserError(f"runs:/{run_id}/{path} is damaged: {error}. {_REPEAT}") from None
+    LaterFormat.refuse(f"runs:/{run_id}/{path}", record.get("format_version", 1), newest)
+    return record
 
 
 def write_record(client: MlflowClient, run_id: str, path: str, record: dict[str, Any]) -> None:

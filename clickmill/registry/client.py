@@ -12,7 +12,7 @@ from mlflow import MlflowClient, MlflowException
 from mlflow.store.entities import PagedList
 
 from clickmill import storage
-from clickmill.core.errors import UserError
+from clickmill.core.errors import LaterFormat, UserError
 from clickmill.registry import database
 from clickmill.storage.workspace import Workspace, without_password
 
@@ -112,11 +112,7 @@ def is_served(client: MlflowClient) -> bool:
 def check_format(tags: Mapping[str, str], what: str) -> None:
     if FORMAT not in tags:
         raise UserError(f"{what} was not made by clickmill.")
-    if int(tags[FORMAT]) > FORMAT_VERSION:
-        raise UserError(
-            f"{what} has record format {tags[FORMAT]}, and this release reads up to "
-            f"{FORMAT_VERSION}. Upgrade clickmill."
-        )
+    LaterFormat.refuse(what, int(tags[FORMAT]), FORMAT_VERSION)
 
 
 def equals(field: str, value: str) -> str:

@@ -4,9 +4,11 @@ import atexit
 import re
 import shlex
 import shutil
+import sqlite3
 import subprocess
 import sys
 import tempfile
+from collections.abc import Callable
 from contextlib import closing
 from datetime import UTC, datetime
 from importlib.metadata import version
@@ -74,6 +76,14 @@ def back_up(workspace: Workspace) -> None:
         _copy(workspace.root / _FILE, workspace.root / "backups" / name)
         for old in backups(workspace)[:-_KEPT_BACKUPS]:
             old.unlink()
+
+
+def try_to_back_up(workspace: Workspace, warn: Callable[[str], None]) -> None:
+    """After a change that stands, with a backup or without."""
+    try:
+        back_up(workspace)
+    except (ClickmillError, OSError, sqlite3.Error) as error:
+        warn(f"No backup was made. {error}")
 
 
 def backups(workspace: Workspace) -> list[Path]:

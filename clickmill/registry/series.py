@@ -11,7 +11,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric
 
 from clickmill.config.recipe import Recipe
-from clickmill.core.errors import UserError
+from clickmill.core.errors import LaterFormat, UserError
 from clickmill.registry import aliases, artifacts, runs
 from clickmill.registry.client import FORMAT_VERSION, check_format
 
@@ -54,6 +54,8 @@ def read(
         check_format(run.data.tags, f"Run {run.info.run_id}")
         try:
             record = artifacts.read_record(client, run.info.run_id, SERIES)
+        except LaterFormat:
+            raise
         except UserError as error:
             warn(f"The champion's series goes on from an earlier run's. {error}")
         else:

@@ -18,6 +18,7 @@ from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.shards import Shards
 from clickmill.dataset.splits import whole_files
 from clickmill.export.checksums import INPUTS_FILE
+from clickmill.export.scoring import FORMAT_VERSION
 from clickmill.ingest.discovery import find_sources
 from clickmill.registry import references
 from clickmill.registry.client import connect_existing
@@ -82,6 +83,13 @@ def compare(
             )
         if rows.rows < offered:
             events.info(f"{offered - rows.rows:,} rows are left out, which a model has learnt.")
+        label = rows.shards.schema.label
+        for name, model in zip((first, second), models, strict=True):
+            if model.schema.label != label:
+                events.warn(
+                    f"{name} predicts {model.schema.label}, and is measured against {label}. "
+                    "Unless the column was only renamed, that is no fair comparison."
+                )
         paired = compare_models(run, rows.sample(_MOST_ROWS), *models)
     if (auc := paired.difference("auc")) is None:
         raise UserError("These rows are all clicks, or all not. Give files with both.")
@@ -138,15 +146,13 @@ def _rows_of_files(
 ) -> tuple[Run, RowSet]:
     """They become shards, so that learnt rows are known for what they are."""
     schema, store = side.model.schema, journal.workspace.store
-    form = storage.read_json(os.path.join(side.folder, INPUTS_FILE))["files"]
+    form = storage.read_required(os.path.join(side.folder, INPUTS_FILE), FORMAT_VERSION)["files"]
     given: dict[str, Any] = {
         "paths": [f if "://" in f else os.path.abspath(f) for f in files],
         "id_rule": None,
     }
     if clock := schema.clock:
         given |= {"time": clock.column, "time_format": clock.format, "timezone": clock.timezone}
-    if negatives := side.origin.settings.get("data.logged_negatives"):
-        given["logged_negatives"] = negatives
     config = reading_config(schema, form, given, form_settings(settings, "logged_negatives"))
     if schema.format != "torchrec":
         config = config.model_copy(update={"id_rule": schema.id_rule})

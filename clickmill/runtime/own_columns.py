@@ -22,6 +22,7 @@ from clickmill.core.schema import Rows, Schema
 from clickmill.dataset.learnt import perhaps_learnt
 from clickmill.dataset.row_sets import RowSet
 from clickmill.dataset.shards import Shards
+from clickmill.export.checksums import INPUTS_FILE
 from clickmill.export.stored import damage_named
 from clickmill.features.parent import shared_features
 from clickmill.runtime.dask_cluster import cluster_for
@@ -50,8 +51,9 @@ class Model:
         """The model that ships."""
 
         def load() -> "Score":
-            from clickmill.export.scoring import Scorer
+            from clickmill.export.scoring import FORMAT_VERSION, Scorer
 
+            storage.read_required(storage.join(folder, INPUTS_FILE), FORMAT_VERSION)
             with storage.local_copy(folder) as path, damage_named(folder):
                 return Scorer(path, torchscript=True).score
 

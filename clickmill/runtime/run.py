@@ -97,9 +97,7 @@ def champion_profile(run: Run, events: Events) -> dict[str, Any] | None:
         return None
     try:
         target = references.of_version(run.client, run.recipe.name, run.champion)
-        record = artifacts.read_record(run.client, target.run_id, PROFILE)
-        if record["format_version"] > FORMAT_VERSION:
-            raise UserError("A later release wrote its profile.")
+        record = artifacts.read_record(run.client, target.run_id, PROFILE, FORMAT_VERSION)
     except UserError as error:
         events.warn(f"The data cannot be compared with the champion's. {error}")
         return None

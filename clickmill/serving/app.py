@@ -139,7 +139,7 @@ class _Worker:
         served = self._follower.served
         try:
             body = parse(content)
-            scores = served.scorer.probabilities(body.table, body.shared, served.tally)
+            scores = served.scorer.tallied(served.tally, body.table, body.shared)
         except BadInput as error:
             raise HTTPException(413 if isinstance(error, TooLarge) else 400, str(error)) from None
         if body.table:

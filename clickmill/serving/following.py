@@ -63,6 +63,10 @@ class _NeedsColumns(ClickmillError):
         self.columns = columns
 
 
+class _RefusesValues(ClickmillError):
+    """The copy is sound, and another worker may be serving it."""
+
+
 class SentColumns:
     """The columns that all recent requests had."""
 
@@ -124,7 +128,8 @@ class Follower:
                 self.served = self._open(wanted, self.served.scorer)
             except ClickmillError as error:
                 lacking = error.columns if isinstance(error, _NeedsColumns) else set()
-                wait = RETRY_SECONDS if isinstance(error, DamagedError | UserError) else 0
+                is_lasting = isinstance(error, DamagedError | UserError | _RefusesValues)
+                wait = RETRY_SECONDS if is_lasting else 0
                 self._refused = wanted, time.monotonic() + wait, lacking
                 self._complain(f"Version {wanted.number} is not served: {error}")
             else:
@@ -150,10 +155,10 @@ class Follower:
                 if request := self.last_request:
                     scorer.probabilities(request.table, request.shared)
             except BadInput:  # Its message would quote a caller's value.
-                raise UserError("it refuses values that callers are sending.") from None
+                raise _RefusesValues("it refuses values that callers are sending.") from None
             # Runtimes prepare each path, and allocate for it, on its first calls.
             for rows in (examples[:1], examples[:1] * 200, examples * 50) * 2:
-                scorer.probabilities(rows, tally=scorer.tally())
+                scorer.tallied(scorer.tally(), rows)
         return Served(version, scorer, scorer.tally())
 
     def _complain(self, problem: str) -> None:

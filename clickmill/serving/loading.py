@@ -25,12 +25,12 @@ def open_export(export: str, device: str = "cpu", threads: int | None = None) ->
     storage.read_versioned(os.path.join(export, INPUTS_FILE), FORMAT_VERSION)
     try:
         if device == "cpu":
-            return Scorer(export, device, threads)
+            return Scorer(export, device=device, threads=threads)
         from clickmill.evaluation.scoring import explain_full_gpu, require_device
 
         require_device(device)
         with explain_full_gpu():
-            return Scorer(export, device, threads)
+            return Scorer(export, device=device, threads=threads)
     except DamagedExport as error:
         raise DamagedError(str(error)) from None
     except Exception as error:
@@ -47,7 +47,7 @@ def check_examples(scorer: Scorer, export: str) -> list[dict]:
     path = os.path.join(export, _EXAMPLES_FILE)
     try:
         verify_export(export, [_EXAMPLES_FILE])
-        examples = storage.read_json(path)["examples"]
+        examples = storage.read_versioned(path, 1)["examples"]
         rows = [example["raw"] for example in examples]
         found = np.stack([*scorer.probabilities(rows).values()], axis=1)
     except DamagedExport as error:

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.errors import DamagedError, LaterFormat, UserError
 from clickmill.core.records import decode_record, encode_record
 from clickmill.storage import local
 from clickmill.storage.local import explain_full_disk as explain_full_disk
@@ -164,11 +164,7 @@ def read_versioned(location: str, newest: int) -> dict[str, Any]:
     record = read_json(location)
     if not isinstance(record, dict) or not isinstance(record.get("format_version"), int):
         raise DamagedError.at(location, "it has no format_version")
-    if record["format_version"] > newest:
-        raise UserError(
-            f"{location} has format version {record['format_version']}, and this release reads "
-            f"up to {newest}. Upgrade clickmill."
-        )
+    LaterFormat.refuse(location, record["format_version"], newest)
     return record
 
 

@@ -1,6 +1,5 @@
 """The commands for unattended running: up, deploy, status, promote, rollback and gc."""
 
-import sqlite3
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
@@ -165,14 +164,11 @@ def _report_move(
     as_json: bool,
     with_comparison: bool = False,
 ) -> None:
-    from clickmill.registry.database import back_up
+    from clickmill.registry.database import try_to_back_up
     from clickmill.registry.lineage import describe_move
     from clickmill_cli.servers import announce
 
-    try:
-        back_up(terminal.workspace)
-    except (ClickmillError, OSError, sqlite3.Error) as error:
-        terminal.say(f"Warning: no backup was made. {error}", "yellow")
+    try_to_back_up(terminal.workspace, lambda text: terminal.say(f"Warning: {text}", "yellow"))
     message = f"That version is the champion of {name} already."
     if move:
         message = f"The champion of {name} is now version {move.version}"

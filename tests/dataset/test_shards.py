@@ -7,11 +7,11 @@ import pyarrow as pa
 import pytest
 
 from benchmarks.scale.data import link_shards
-from clickmill.core.errors import DamagedError
+from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.rules import RowRule
 from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.sampler import Sampler
-from clickmill.dataset.shards import Shards
+from clickmill.dataset.shards import Shards, write_shard
 from clickmill.storage.store import Manifests
 from tests.pipeline import run_stages
 
@@ -64,3 +64,14 @@ def test_a_shard_that_is_gone_or_cut_off_is_named(real, tmp_path):
         shards.prefetch([0])
         with pytest.raises(DamagedError, match=r"0\.arrow is (missing|damaged)"):
             shards.read(0)
+
+
+def test_a_later_release_s_shard_is_refused(real, tmp_path, monkeypatch):
+    shards = Shards.of(link_shards(real, tmp_path / "one", 1, 1))
+    batch, path = Shards.of(real).read(0), tmp_path / "one" / "0.arrow"
+    path.unlink()
+    with monkeypatch.context() as later:
+        later.setattr("clickmill.dataset.shards.FORMAT_VERSION", 2)
+        write_shard(str(path), batch)
+    with pytest.raises(UserError, match=r"0\.arrow has format version 2"):
+        shards.read(0)

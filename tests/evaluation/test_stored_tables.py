@@ -8,10 +8,10 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from benchmarks.untrained import write_untrained
+from benchmarks.untrained import write_tables, write_untrained
 from clickmill.checkpoints import tensors
 from clickmill.checkpoints.int8 import from_int8, to_int8
-from clickmill.checkpoints.tensors import Checkpoint, TablePart, write_compact_chunk, write_tables
+from clickmill.checkpoints.tensors import Checkpoint, TablePart, write_compact_chunk
 from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events

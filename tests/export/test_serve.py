@@ -9,6 +9,7 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -314,6 +315,21 @@ def test_damage_in_mlflow_gets_a_remedy_that_works_there(exports, tmp_path, harm
     with pytest.raises(DamagedError, match=r"files of models:/ctr/1, model\.pt .* --redo train"):
         Follower(Mirror("models:/ctr@champion", workspace))
     assert not [*tmp_path.glob("serving/*/1-*")]
+
+
+def test_a_worker_that_refuses_a_version_leaves_its_copy_to_the_others(exports, tmp_path):
+    copy_empty_databases(tmp_path)
+    registry = connect(workspace := Workspace(tmp_path))
+    for folder in exports:
+        register_export(registry, workspace, "ctr", folder)
+    registry.set_registered_model_alias("ctr", "champion", 1)
+    first, second = (Follower(Mirror("models:/ctr@champion", workspace)) for _ in range(2))
+    second.last_request = SimpleNamespace(table=[ROW | {"x": "many"}], shared=None)
+    registry.set_registered_model_alias("ctr", "champion", 2)
+    first.poll()
+    second.poll()
+    assert "refuses values" in second.problem
+    assert [copy.name[:2] for copy in tmp_path.glob("serving/*/*-*")] == ["2-"]
 
 
 def test_rank_gives_the_scores_of_predict(exports):

@@ -1,6 +1,7 @@
 """Several labels, weights, groups and segments, from a log to every way of scoring."""
 
 import json
+import shutil
 
 import mlflow
 import numpy as np
@@ -9,6 +10,8 @@ import pytest
 from starlette.testclient import TestClient
 
 import clickmill
+from clickmill import storage
+from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.export.parity import synthetic_rows
 from clickmill.export.scoring import Scorer
@@ -91,3 +94,21 @@ def test_every_label_reaches_mlflow_the_exports_and_promotion(user, run_flow):
     found = {line["title"]: line for line in lines["differences"]}
     assert found["AUC, bought"]["interval"][1] < 0
     assert {"AUC within groups", "AUC, tab = home"} < found.keys()
+
+    def altered(file, change):
+        folder = shutil.copytree(export, user.folder / f"other {file}")
+        change(record := storage.read_json(str(folder / file)))
+        storage.write_json(str(folder / file), record)
+        return str(folder)
+
+    renamed = altered("manifest.json", lambda record: record["schema"].update(label="tap"))
+    thinned = altered(
+        "spec.json", lambda record: record["recipe"]["data"].update(logged_negatives=0.1)
+    )
+    newer = altered("inputs.json", lambda record: record.update(format_version=3))
+    heard, workspace = [], Workspace(user.workdir)
+    again = compare(workspace, renamed, thinned, [str(last)], Events(listener=heard.append))
+    assert again["metrics"][1]["calibration"] == pytest.approx(lines["metrics"][0]["calibration"])
+    assert any("predicts tap, and is measured against click" in str(event) for event in heard)
+    with pytest.raises(UserError, match="Upgrade clickmill"):
+        compare(workspace, newer, export, [str(last)], Events())

@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.untrained import write_untrained
+from benchmarks.untrained import write_tables, write_untrained
 from clickmill.checkpoints.index import write_index
-from clickmill.checkpoints.tensors import Checkpoint, TablePart, write_tables
+from clickmill.checkpoints.tensors import Checkpoint, TablePart
 from clickmill.config.export import QuantizeConfig
 from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import GateError, UserError

@@ -11,7 +11,15 @@ from mlflow import MlflowClient
 
 from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import UserError
-from clickmill.registry import aliases, artifacts, lineage, promotion, references, versions
+from clickmill.registry import (
+    aliases,
+    artifacts,
+    database,
+    lineage,
+    promotion,
+    references,
+    versions,
+)
 from clickmill.registry.client import connect
 from clickmill.registry.promotion import status_of
 from clickmill.storage.workspace import Workspace
@@ -170,3 +178,12 @@ def test_an_interrupted_migration_leaves_no_database(
     with pytest.raises(KeyboardInterrupt):
         connect(Workspace(tmp_path))
     assert not Workspace(tmp_path).has_records
+
+
+def test_a_backup_that_fails_after_a_change_only_warns(
+    client: MlflowClient, workspace: Workspace
+) -> None:
+    shutil.rmtree(workspace.root / "backups", ignore_errors=True)
+    (workspace.root / "backups").touch()
+    database.try_to_back_up(workspace, (warnings := []).append)
+    assert [warning[:19] for warning in warnings] == ["No backup was made."]

@@ -2,8 +2,11 @@
 
 import time
 
+import pytest
+
 from clickmill.config.recipe import parse_recipe
-from clickmill.registry import aliases, runs, series
+from clickmill.core.errors import UserError
+from clickmill.registry import aliases, artifacts, runs, series
 from clickmill.registry.lineage import holder_as_of
 from clickmill.registry.lock import locked
 from clickmill.registry.promotion import rollback, status_of
@@ -61,3 +64,12 @@ def test_status_fails_on_the_newest_day_that_can_be_judged(client, add_version):
     assert status_of(client, recipe)["problems"]
     rollback(client, "ctr", "the feed was at fault")
     assert not status_of(client, recipe)["problems"]
+
+
+def test_a_later_release_s_series_is_refused_and_not_replaced_by_an_older_one(client, add_version):
+    for number in (1, 2):
+        point = Point(f"2030-02-0{number}", 1, 5000, 0.7, 0.01, 1.0, time.time())
+        series.add(client, "ctr", run_id := add_version(str(number)), point)
+    artifacts.write_record(client, run_id, series.SERIES, {"format_version": 2, "days": []})
+    with pytest.raises(UserError, match=r"champion\.json has format version 2"):
+        series.read(client, "ctr")

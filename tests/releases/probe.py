@@ -90,6 +90,7 @@ def printed_of_feed():
         "status, with a champion's series": clickmill(
             "status", recipe, "--set", "schedule.quiet_minutes=0", statuses=(0, 1)
         ),
+        "run, with a time column and catch-up": clickmill("run", recipe),
         "compare": clickmill("compare", "feed/1", "feed/3", "day_4.parquet"),
         "sweep": clickmill("sweep", recipe, "--trials", "2"),
         "backfill": clickmill("backfill", recipe, *days),
@@ -119,6 +120,7 @@ def routes():
             "/ping": client.get("/ping"),
         }
         answers = {route: reply.raise_for_status().json() for route, reply in replies.items()}
+        answers["/rank, refused"] = client.post("/rank", json={}).json()
         found = {
             route: [*methods]
             for route, methods in client.get("/openapi.json").json()["paths"].items()

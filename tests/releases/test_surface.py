@@ -4,7 +4,9 @@ Never rewrite a release's files: when a test here fails, the code has broken a p
 """
 
 import json
+import re
 import subprocess
+import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 
@@ -83,6 +85,15 @@ def test_its_work_folder_reruns_with_every_stage_reused(probed):
     assert reused(result) == [*STAGES, "register"]
     assert (result["model_uri"], result["champion"]) == ("models:/criteo/1", 1)
     assert not result["promoted"]
+
+
+def test_its_sweep_is_found_again(archive, probed):
+    with tarfile.open(archive) as tar:
+        records = [each for each in tar if re.search(r"/sweeps/.*\.json$", each.name)]
+        then = [trial for each in records for trial in json.load(tar.extractfile(each))["trials"]]
+    now = probed.result()[1].get("sweep", {"trials": []})["trials"]
+    assert [each["mlflow_run_id"] for each in now] == [each["mlflow_run_id"] for each in then]
+    assert then or archive.name.startswith("0.1.0")
 
 
 def test_its_surface_is_still_there(archive, probed):
