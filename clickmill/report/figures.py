@@ -17,6 +17,8 @@ MOST_ROWS = 500_000
 _WEIGHTS = 2**22
 _BATCH_ROWS = 256
 _RATE = 0.05
+#: Every run looks up about so many rows of every day.
+_UNSEEN_ROWS = 2**14
 
 
 def fit_baseline(manifests: Manifests, negative_weight: float) -> tuple[Score, int]:
@@ -78,6 +80,7 @@ def unseen_shares(preprocess: str, features: str, config: DataConfig) -> dict[st
     shards, encoder, shares = Shards.of(manifests), load_encoder(features), {}
     for day in days_of(manifests, config):
         ids = sample_of(shards, day).ids
+        ids = ids[:: max(len(ids) // _UNSEEN_ROWS, 1)]
         with torch.no_grad():
             found = np.concatenate([encoder.ids(part) for part in torch.tensor(ids).split(8192)])
         shares[day.key] = float((found[ids >= 0] == 0).sum() / max((ids >= 0).sum(), 1))
