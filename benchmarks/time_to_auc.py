@@ -41,7 +41,9 @@ def compare(rounds: int) -> list[Comparison]:
 
 
 def _ours(logs: Path, auc: float) -> tuple[float, float]:
-    settings = (f"--set=train.target_auc={auc}", "--set=train.validate_every=400")
+    # A run that stops so early does not repay compiling.
+    chosen = (f"target_auc={auc}", "validate_every=200", "compile=never")
+    settings = [f"--set=train.{each}" for each in chosen]
     with tempfile.TemporaryDirectory(dir=logs.parent) as work:
         words = ("--data", logs, "--until=train", "--workdir", work, "--json", *settings)
         took, printed = checkout().command("run", *words)
