@@ -53,7 +53,7 @@ def compare(rounds: int, rows: int) -> list[Comparison | Figure]:
         ),
         Figure("Share of training spent waiting for data", figures["waiting"], ".1%", most=0.03),
         Figure("The reader alone, for each core", figures["reader"], ",.0f", least=2e6),
-        line("clickmill run, from raw logs to a registered model", "run", 5 if bf16 else 2),
+        line("clickmill run, from raw logs to a registered model", "run", 5),
         Figure("Its validation AUC, less the baseline's", figures["auc"], "+.4f", least=0),
     ]
     if cores() > 1:
