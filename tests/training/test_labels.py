@@ -73,9 +73,12 @@ def test_a_weight_of_two_gives_the_loss_of_the_row_twice(train, tmp_path, frame)
 
 
 @pytest.mark.parametrize("kind", ["fcn", "mmoe"])
-def test_every_label_is_learnt_and_stays_calibrated_with_few_negatives(train, log, kind):
+def test_every_label_is_learnt_and_stays_calibrated_with_few_negatives(train, tmp_path, kind):
+    # Only clicked rows have the last label. With a third of these, its AUC depends on the seed.
+    feed.feed(60_000).to_parquet(log := tmp_path / "log.parquet")
     settings = (f"model.kind={kind}", "train.keep_negatives=0.25", "train.batch_size=128")
-    test = train("1x1", *feed.FEATURES, feed.LABELS, *settings, data=log).result["test"]
+    run = train("1x1", *feed.FEATURES, feed.LABELS, *settings, data=log, real_relu=True)
+    test = run.result["test"]
     for metrics in (test, *test["labels"].values()):
         assert metrics["auc"] > 0.66
         assert metrics["calibration"] == pytest.approx(1, abs=0.08)
@@ -106,9 +109,10 @@ def test_a_warm_start_adds_and_moves_labels_and_keeps_the_others_scores(train, l
 
     def after(run, labels, *more):
         start = f"train.warm_start={run.checkpoint.folder}"
-        return train("1x1", *settings, f"data.other_labels={labels}", start, *more, data=log)
+        changed = (f"data.other_labels={labels}", start, *more)
+        return train("1x1", *settings, *changed, data=log, real_relu=True)
 
-    first = train("1x1", *settings, data=log)
+    first = train("1x1", *settings, data=log, real_relu=True)
     assert scores(after(first, ["long"], *still))[:, 0] == pytest.approx(scores(first), abs=1e-6)
     second = after(first, ["long"], still[-1])
     assert second.result["test"]["labels"]["long"]["auc"] > 0.6
@@ -120,7 +124,8 @@ def test_a_model_of_ones_own_may_give_all_labels_itself(train, log, tmp_path):
     settings = (*feed.FEATURES, feed.LABELS, "model.params.gain=3")
     for name, outputs in (("right", "labels"), ("wrong", 2)):
         (tmp_path / f"{name}.py").write_text(MINE.format(labels=", labels: int", outputs=outputs))
-    run = train("1x1", *settings, f"model.import_path={tmp_path}/right.py:Mine", data=log)
+    right = f"model.import_path={tmp_path}/right.py:Mine"
+    run = train("1x1", *settings, right, data=log, real_relu=True)
     assert run.checkpoint.dense("weights.")["model.last.bias"].shape == (3,)
     assert run.result["test"]["labels"]["long"]["auc"] > 0.6
     with pytest.raises(UserError, match=r"return the shape \[rows, 3\]"):

@@ -45,6 +45,7 @@ def test_lists_are_pooled_alike_across_row_shards_and_in_the_plain_model(train, 
     ("column", "least_auc"), [("data.lists.tags=5", 0.66), ('data.numbers=["price"]', 0.56)]
 )
 def test_a_single_column_is_learnt(train, table, column, least_auc):
-    trained, plain = val_aucs(train("1x1", "data.label=clicked", column, data=table))
+    run = train("1x1", "data.label=clicked", column, data=table, real_relu=True)
+    trained, plain = val_aucs(run)
     assert plain == pytest.approx(trained, abs=1e-4)
     assert plain > least_auc

@@ -122,8 +122,9 @@ def test_a_week_of_warm_starts_is_as_good_as_a_fresh_start_at_a_fraction_of_the_
     settings += (f"seed={seed}",)
     for day in range(7):
         drifting_day(logs / f"day_{day}", day, 60_000)
-        run = train("1x1", *settings, *([starting_from(run)] if run else []), data=logs)
-    scratch = train("1x1", *settings, data=logs)
+        start = [starting_from(run)] if run else []
+        run = train("1x1", *settings, *start, data=logs, real_relu=True)
+    scratch = train("1x1", *settings, data=logs, real_relu=True)
 
     drifting_day(tmp_path / "day_7", 7, 100_000)
     outputs = run_stages(
