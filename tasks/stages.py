@@ -80,7 +80,8 @@ def train(run: Run, outputs: Outputs, redo: bool) -> Output:
         for event in EventReader(output.path).poll():
             curves.add(event)
         curves.send()
-        used = ("batch_size", "rehearsals", "steps", "world_size", "device", "backend", "precision")
+        used = ["batch_size", "rehearsals", "steps", "world_size"]
+        used += ["device", "backend", "tables", "precision"]
         runs.log_params(client, run_id, {"used": {key: getattr(manifest, key) for key in used}})
         if not run.recipe.catches_up:
             _publish_checkpoint(run, output, output)

@@ -22,7 +22,7 @@ from clickmill.config.model import HEAD_SIZE, ModelConfig, anchor_import_path, r
 from clickmill.config.operations import PromotionConfig, RetentionConfig, ScheduleConfig
 from clickmill.config.section import Section
 from clickmill.config.sweep import SweepConfig
-from clickmill.config.train import TrainConfig
+from clickmill.config.train import PLANNED_SHARDINGS, TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.schema import Schema
 
@@ -95,6 +95,14 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
+    def _local_tables_suffice(self) -> Self:
+        if self.train.tables == "local" and (reason := self.needs_torchrec()):
+            raise ValueError(
+                f'{reason} needs TorchRec, and train.tables is "local"; change one of the two'
+            )
+        return self
+
+    @model_validator(mode="after")
     def _the_calendar_has_times(self) -> Self:
         if self.features.calendar and not self.data.time:
             raise ValueError("features.calendar needs data.time, the column of event times")
@@ -127,6 +135,17 @@ class Recipe(Section):
         """The schema that a new model gets. A trained one is read for with its own."""
         schema, calendar = self.data.columns, tuple(sorted({*self.features.calendar}))
         return schema.with_clock(schema.clock and replace(schema.clock, calendar=calendar))
+
+    def needs_torchrec(self) -> str | None:
+        """The setting that rules the local back end out, if there is one."""
+        train, ranks = self.train, self.launch.world_size
+        if ranks > 1:
+            return f"Training on {ranks} ranks (launch.nodes, launch.procs_per_node)"
+        if train.host_tables:
+            return "train.host_tables"
+        if kinds := {*train.sharding.values()} - {*PLANNED_SHARDINGS}:
+            return f"{min(kinds)} in train.sharding"
+        return 'train.tables = "torchrec"' if train.tables == "torchrec" else None
 
     def parse_settings(self) -> list[Any]:
         """What a file's shards depend on."""

@@ -9,6 +9,7 @@ from clickmill.config.section import Section
 from clickmill.core.errors import UserError
 
 Sharding = Literal["table_wise", "row_wise", "table_row_wise", "column_wise", "data_parallel"]
+Tables = Literal["local", "torchrec"]
 
 #: The planner may choose among these, because they all learn the same model.
 PLANNED_SHARDINGS = ("table_wise", "row_wise", "table_row_wise")
@@ -27,6 +28,7 @@ class TrainConfig(Section):
             "background_checkpoints",
             "resume_from",
             "warm_start",  # The checkpoint's content enters the key in place of its address.
+            "tables",
             "host_tables",
             "profile_steps",
             "mllog",
@@ -173,6 +175,11 @@ class TrainConfig(Section):
         "ship that model. The files of data.val_paths and data.test_paths are never learnt.",
     )
 
+    tables: Literal["auto", "local", "torchrec"] = Field(
+        default="auto",
+        description="What holds the embedding tables. local: plain torch, on one rank. auto: "
+        "local for one CPU rank, and for one GPU that FBGEMM cannot use; otherwise torchrec.",
+    )
     sharding: dict[str, Sharding] = Field(
         default={},
         description='Sharding type by table name, or "*" for all. Default: the planner chooses.',
@@ -224,6 +231,10 @@ class TrainConfig(Section):
     def table_state_values(self, width: int) -> int:
         """How many values the tables' optimizer keeps for an embedding of that width."""
         return {"sgd": 0, "rowwise_adagrad": 1, "adagrad": width}[self.table_optimizer]
+
+    def sharding_of(self, table: str) -> Sharding | None:
+        """The sharding type that the recipe gives a table, if any."""
+        return self.sharding.get(table, self.sharding.get("*"))
 
     def require_packages(self) -> None:
         """Raise unless the optional packages that these settings need are installed."""

@@ -221,6 +221,8 @@ class TrainManifest:
     train_seconds: float
     data_wait_seconds: float
     profile: str | None
+    #: The back end that held the tables, as in ``train.tables``.
+    tables: str = "torchrec"
     #: Filled in by the launcher.
     restarts: int = 0
     #: As in ``EvaluateManifest``, measured by the job's ranks. Release 0.1.0 stored none.

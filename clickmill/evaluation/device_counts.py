@@ -35,7 +35,7 @@ class DeviceCounts:
     def total(self) -> ScoreCounts:
         """The counts on the host. In a process group every rank must call this, and gets all."""
         self._count_waiting()
-        if dist.is_initialized():
+        if dist.is_initialized() and dist.get_world_size() > 1:
             self._add_other_ranks()
         loss_sum, score_sum = self._sums.tolist()
         if not math.isfinite(loss_sum):

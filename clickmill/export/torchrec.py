@@ -11,9 +11,13 @@ from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.schema import TableSpec
 from clickmill.export.formats import TORCHSCRIPT, Format
 from clickmill.quantization.model import Precisions, first_rows, load_quantized, map_tables
-from clickmill.training.rec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
+from clickmill.training.sharded.rec import (
+    EmbeddingBagCollection,
+    EmbeddingBagConfig,
+    KeyedJaggedTensor,
+)
 
-# These two come after ``training.rec``, which prepares FBGEMM.
+# These two come after ``sharded.rec``, which prepares FBGEMM.
 # isort: split
 from torchrec.fx import symbolic_trace
 from torchrec.inference.modules import quantize_inference_model

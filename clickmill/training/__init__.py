@@ -1,1 +1,1 @@
-"""The distributed training job and its checkpoints."""
+"""The training job: its plan, its two back ends, its loop and its checkpoints."""

@@ -1,6 +1,6 @@
-"""Batches as TorchRec's pipeline takes them, read ahead of training."""
+"""Batches of tensors on the rank's device, read ahead of training."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self, TypeVar
@@ -10,17 +10,22 @@ import torch
 from torch import Tensor
 
 from clickmill.core.schema import Rows
+from clickmill.dataset.reader_pool import pooled_rounds
 from clickmill.dataset.row_sets import RowSet
-from clickmill.dataset.sampler import Sampler
-from clickmill.training.rec import Pipelineable
+from clickmill.dataset.sampler import Sampler, Steps
 from clickmill.training.targets import Targets
 from clickmill.training.world import World
 
 T = TypeVar("T")
+#: Batches go to a GPU together, up to about so many rows.
+_UPLOAD_ROWS = 2**17
+#: Up to this many rows for a rank, a thread has read them all before processes have started.
+_LEAST_POOLED_ROWS = 2**22
+_MOST_READERS = 8
 
 
 @dataclass
-class Batch(Pipelineable):
+class Batch:
     """The sampler's ``Rows`` as tensors of raw values. The model encodes them on the device."""
 
     dense: Tensor
@@ -31,48 +36,78 @@ class Batch(Pipelineable):
     weights: Tensor
 
     @classmethod
-    def of(cls, rows: Rows, real: int, weight: float, targets: Targets | None = None) -> Self:
-        """Without ``targets``, there is one label, and all rows weigh the same."""
-        labels, weights = targets(rows) if targets else (rows.labels, np.ones(len(rows)))
-        weights = (weights * weight).astype(np.float32)
-        weights[real:] = 0
-        arrays = (rows.dense, rows.ids, labels.astype(np.float32), weights)
-        return cls(*map(torch.from_numpy, arrays))
+    def of(cls, rows: Rows, shares: np.ndarray, targets: Targets | None = None) -> Self:
+        """``shares`` scales each row's weights. Without ``targets``, there is one label."""
+        labels, weights = targets(rows) if targets else (rows.labels, np.ones(1))
+        weights = (weights.T * shares).T.astype(np.float32, order="C")
+        return cls(
+            *map(torch.from_numpy, (rows.dense, rows.ids, labels.astype(np.float32), weights))
+        )
 
-    def ready_for(self, world: World) -> "Batch":
-        """Only from one piece of pinned memory does a copy to a GPU leave the host free."""
-        if not world.cuda:
-            return self
-        return Batch(*(tensor.contiguous().pin_memory() for tensor in vars(self).values()))
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.dense, self.ids, self.labels, self.weights
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(*map(change, self.tensors))
+
+    def split(self, count: int) -> list["Batch"]:
+        """So many runs of neighbouring rows, as views."""
+        return [*map(Batch, *(tensor.tensor_split(count) for tensor in self.tensors))]
 
     def parts(self, count: int) -> list["Batch"]:
         """Every ``count``-th row, so that a row's part does not depend on the number of ranks."""
-        return [Batch(*(t[part::count] for t in vars(self).values())) for part in range(count)]
+        if count == 1:
+            return [self]
+        return [Batch(*(t[part::count] for t in self.tensors)) for part in range(count)]
+
+    def uploaded(self, world: World) -> "Batch":
+        """On the rank's device. The calling thread waits for the copy, and no step does."""
+        if not world.streams:
+            return self
+        with torch.cuda.stream(world.streams.upload):
+            batch = self.map(Tensor.pin_memory).to(world.device, non_blocking=True)
+        world.streams.upload.synchronize()
+        batch.record_stream(torch.cuda.default_stream(world.device))
+        return batch
 
     def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
-        return Batch(*(t.to(device, non_blocking=non_blocking) for t in vars(self).values()))
+        return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def record_stream(self, stream: torch.Stream) -> None:
-        for tensor in vars(self).values():
+        for tensor in self.tensors:
             tensor.record_stream(stream)
 
 
 def training_batches(
     sampler: Sampler, start: int, stop: int, world: World, targets: Targets | None = None
 ) -> Iterator[Batch]:
-    count = sampler.micro_batches
-    # Gradients are averaged over the ranks, so each row's weight makes up for their number.
-    rounds = (
-        [
-            part.ready_for(world)
-            for b in batches
-            for whole in [Batch.of(b.rows, b.real, world.size / b.real_on_all_ranks, targets)]
-            for part in whole.parts(count)
-        ]
-        for batches in sampler.rounds(start, stop, world.rank, world.size)
-    )
-    for batches in _read_ahead(rounds, world):
+    """The rank's batches for those steps, or with micro-batches their parts."""
+    if processes := reader_processes(sampler, stop - start, world):
+        rounds = pooled_rounds(sampler, start, stop, world.rank, world.size, processes)
+    else:
+        rounds = sampler.rounds(start, stop, world.rank, world.size)
+
+    def batches_of(steps: Steps) -> list[Batch]:
+        # Gradients are averaged over the ranks, so each row's weight makes up for their number.
+        real = np.arange(steps.batch_size) < steps.real[:, None]
+        shares = real * (world.size / steps.real_on_all_ranks[:, None])
+        batches = Batch.of(steps.rows, shares.ravel(), targets).uploaded(world).split(len(steps))
+        return [part for batch in batches for part in batch.parts(sampler.micro_batches)]
+
+    if world.cuda:
+        count = max(_UPLOAD_ROWS // sampler.rows_per_rank(world.size), 1)
+        rounds = (s.part(n, n + count) for s in rounds for n in range(0, len(s), count))
+    for batches in _read_ahead(map(batches_of, rounds), world):
         yield from batches
+
+
+def reader_processes(sampler: Sampler, steps: int, world: World) -> int:
+    """How many read for this rank. A CPU trains far more slowly than a thread reads, so has none."""
+    if not world.cuda or steps * sampler.rows_per_rank(world.size) <= _LEAST_POOLED_ROWS:
+        return 0
+    lanes = (len(sampler.lane_edges) - 1) // world.size
+    return max(min(world.cores - 1, lanes, _MOST_READERS), 1)
 
 
 def validation_batches(
@@ -86,7 +121,7 @@ def validation_batches(
         for _ in range(-(-rows.rows // (world.size * size))):
             real = next(mine, blank[:0])
             whole = Rows.concatenate([real, blank[len(real) :]])
-            yield Batch.of(whole, len(real), 1.0, targets).ready_for(world)
+            yield Batch.of(whole, np.arange(size) < len(real), targets).uploaded(world)
 
     return _read_ahead(padded(), world)
 

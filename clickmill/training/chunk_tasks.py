@@ -5,7 +5,6 @@ from concurrent import futures
 from typing import Generic, TypeVar
 
 import torch
-import torch.distributed as dist
 
 from clickmill.core.events import Events
 from clickmill.training.world import World
@@ -23,7 +22,7 @@ class ChunkTasks(Generic[T]):
         self._world = world
         if world.cuda:
             torch.cuda.synchronize(world.device)
-        threads = min(max(torch.get_num_threads(), _LEAST_THREADS), _MOST_THREADS)
+        threads = min(max(world.cores, _LEAST_THREADS), _MOST_THREADS)
         pool = futures.ThreadPoolExecutor(threads)
         self._futures = [pool.submit(self._call, call) for call in calls]
         pool.shutdown(wait=False)
@@ -46,20 +45,18 @@ class ChunkTasks(Generic[T]):
                 for future in waiting:
                     future.cancel()
                 raise error
-            counts = torch.tensor([len(waiting), len(self._futures)], device=self._world.device)
-            dist.all_reduce(counts)
-            left, total = counts.tolist()
+            left, total = self._world.sum(len(waiting), len(self._futures))
             if total - left > reported and (left or reported):
                 events.progress(label, reported := total - left, total, "chunks")
             if not left:
                 return [future.result() for future in self._futures]
 
     def _call(self, call: Callable[[], T]) -> T:
-        if not self._world.cuda:
+        if not (streams := self._world.streams):
             return call()
         self._world.select_device()
         # On the default stream, each copy would wait for a step and hold up the next.
-        with torch.cuda.stream(stream := torch.cuda.Stream()):
+        with torch.cuda.stream(streams.chunks):
             result = call()
-        stream.synchronize()
+        streams.chunks.synchronize()
         return result

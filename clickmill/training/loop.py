@@ -12,17 +12,16 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from typing import Final
 
-import torch
-import torch.distributed as dist
 from torch import Tensor, profiler
 
 from clickmill import storage
-from clickmill.core.errors import DivergedError, Preempted
+from clickmill.core.errors import Preempted
 from clickmill.core.events import Events
 from clickmill.core.metrics import metric_key
 from clickmill.storage.spec import Spec
 from clickmill.training.batches import Batch, training_batches
 from clickmill.training.learner import Learner
+from clickmill.training.losses import Losses
 from clickmill.training.mllog import MLLog
 from clickmill.training.plan import TrainingPlan
 from clickmill.training.saving import Progress, Saver
@@ -31,7 +30,7 @@ from clickmill.training.world import World
 
 PROFILE_FOLDER = "profile"
 _CURVE_POINTS = 200
-#: The losses and stop flags are all-reduced this often. In between, nothing waits for the device.
+#: The losses and stop flags are looked at this often. In between, nothing waits for the device.
 _SYNC_STEPS = 10
 _VALIDATION_METRICS: Final = ("auc", "logloss", "normalized_entropy", "calibration")
 _PROBED: Final = ("auc", "logloss")
@@ -49,6 +48,7 @@ class Loop:
     reporter: "Reporter"
     events: Events
     mllog: MLLog
+    losses: Losses
     #: Set on SIGTERM.
     stopping: threading.Event = field(default_factory=threading.Event)
 
@@ -82,26 +82,24 @@ class Loop:
                 whole = stop >= plan.first_epoch_end and not plan.sampler.cut_short
                 progress = replace(progress, step=int(stop), whole_epoch=whole)
                 validate = stop == due and stop > plan.rehearsal_steps and self.validator.has_rows
-                progress = self._between_steps(progress, losses, validate)
+                progress = self._between_steps(progress, losses, validate, stop == end)
             if plan.probe_every and end % plan.probe_every == 0 and self.validator.has_rows:
                 probed = self.validator.probe()
                 self.events.metrics(int(end), {f"val_sample_{key}": probed[key] for key in _PROBED})
         return progress
 
-    def _between_steps(self, progress: Progress, losses: list[Tensor], validate: bool) -> Progress:
+    def _between_steps(
+        self, progress: Progress, losses: list[Tensor], validate: bool, pause: bool
+    ) -> Progress:
+        """``pause`` says that no step follows at once."""
         config, step = self.plan.config, progress.step
         overdue = time.monotonic() - self.saver.last_saved > 60 * config.checkpoint_minutes
-        flags = torch.tensor([self.stopping.is_set(), overdue, self.saver.writing])
-        reduced = torch.cat([torch.stack(losses), flags.to(losses[0])])
-        dist.all_reduce(reduced)
-        *means, stopping, overdue, writing = (reduced / self.learner.world.size).tolist()
-        for number, loss in enumerate(means, step - len(means) + 1):
-            if not math.isfinite(loss):
-                raise DivergedError(f"The loss is {loss} at step {number:,}")
-
+        flags = self.stopping.is_set(), overdue, self.saver.writing
+        stopping, overdue, writing = self.losses.add(step, losses, flags)
         scheduled = config.checkpoint_every is not None and step % config.checkpoint_every == 0
-        save = bool(stopping or scheduled or (overdue and not writing))
-        self.reporter.record(step, means, flush=save or validate)
+        save = stopping or scheduled or (overdue and not writing)
+        for last, means in self.losses.take(wait=save or pause):
+            self.reporter.record(last, means, flush=last == step and (save or validate))
         if not writing:
             self.saver.commit()
         if validate:
@@ -117,7 +115,7 @@ class Loop:
             if config.keep_best and progress.best_step == step:
                 self.saver.hold_best(progress)
             if not writing:
-                self.saver.save_if_due(progress, bool(overdue))
+                self.saver.save_if_due(progress, overdue)
         return progress
 
     def _validate(self, progress: Progress) -> Progress:
@@ -171,7 +169,8 @@ class Reporter:
 
     def record(self, step: int, losses: list[float], flush: bool) -> None:
         """Take the losses up to ``step``. A point of the curve averages all since the last one."""
-        self.seconds += time.monotonic() - self._resumed
+        self.seconds += (now := time.monotonic()) - self._resumed
+        self._resumed = now
         self._losses += losses
         rows = self._plan.sampler.rows_before
         self._events.progress("train", rows(step), rows(self._plan.steps))

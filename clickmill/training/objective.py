@@ -1,4 +1,4 @@
-"""The dense network with its loss. This imports without TorchRec."""
+"""The dense network with its loss."""
 
 import math
 
@@ -22,7 +22,8 @@ class Objective(nn.Module):
         self, dense: Tensor, embeddings: Tensor, labels: Tensor, weights: Tensor
     ) -> tuple[Tensor, Tensor, Tensor]:
         dtype = torch.bfloat16 if self.bf16 else torch.float32
-        with torch.autocast(dense.device.type, torch.bfloat16, enabled=self.bf16):
+        # Autocast's cache of weights is not safe in a CUDA graph, or between threads.
+        with torch.autocast(dense.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             # Left in fp32, the embeddings would draw every sum and product after them into it.
             logits = self.network(dense, embeddings.to(dtype))
         if labels.dim() == 2:

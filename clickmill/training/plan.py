@@ -12,13 +12,14 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from clickmill.checkpoints.index import Index, StoredPlan
-from clickmill.config.train import TrainConfig
+from clickmill.config.train import Tables, TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.schema import TableSpec
 from clickmill.dataset.row_sets import SAMPLED, RowSet
 from clickmill.dataset.sampler import Sampler
 from clickmill.storage.spec import Spec
+from clickmill.training.backend import choose_backend
 from clickmill.training.world import World, has_bf16
 
 PROBES = 8
@@ -45,6 +46,8 @@ class TrainingPlan:
     best_within_epochs: bool
     precision: str
     compiled: bool
+    #: The back end that holds the tables.
+    tables: Tables
     #: Whether the tables give their embeddings, and take their gradients, in bf16.
     bf16_embeddings: bool = False
 
@@ -107,6 +110,7 @@ def resolve_plan(
     sampler = Sampler.of(rows, chosen.batch_size, spec.recipe)
     steps = (chosen.rehearsals + config.epochs) * sampler.steps_per_epoch
     precision = _choose_precision(config, world, events)
+    backend = choose_backend(spec.recipe, world.device.type, world.device if world.cuda else None)
     return TrainingPlan(
         config,
         sampler,
@@ -114,6 +118,7 @@ def resolve_plan(
         chosen.best_within_epochs,
         precision,
         choose_compile(config, steps, chosen.batch_size, world, events),
+        backend,
         # The penalty's small gradient would be lost when it is added to one in bf16.
         bf16_embeddings=world.cuda and precision == "bf16" and not config.embedding_l2,
     )

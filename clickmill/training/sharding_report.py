@@ -42,6 +42,8 @@ class ShardingReport:
     device_bytes: int
     tables: list[dict[str, Any]]
     ranks: list[RankMemory]
+    #: The back end that holds the tables, as in ``train.tables``.
+    held_by: str
     #: The kind of GPU whose bandwidths the planner took.
     gpu: str | None = None
 
@@ -68,6 +70,8 @@ class ShardingReport:
             f"{self.batch_size:,}: the fullest holds {describe_bytes(max(held))} of "
             f"{describe_bytes(self.device_bytes)}."
         ]
+        if self.held_by == "local":
+            lines.append("Plain torch holds the tables (train.tables).")
         if len(self.ranks) > 1:
             lookups = [rank.lookups for rank in self.ranks]
             lines.append(

@@ -9,6 +9,7 @@ from clickmill.core.manifests import TrainManifest
 from clickmill.storage.spec import Spec
 from clickmill.training.learner import Learner
 from clickmill.training.loop import PROFILE_FOLDER, Loop, Reporter, profiled
+from clickmill.training.losses import Losses
 from clickmill.training.mllog import MLLog
 from clickmill.training.plan import TrainingPlan, resolve_plan
 from clickmill.training.restoring import checkpoint_to_resume, restore
@@ -43,7 +44,8 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
     validator = Validator(spec, learner, events)
     mllog.run_started(start.step)
     with profiled(spec, world, plan.steps - start.step) as after_step:
-        end = Loop(plan, learner, validator, saver, reporter, events, mllog).run(start, after_step)
+        loop = Loop(plan, learner, validator, saver, reporter, events, mllog, Losses(world))
+        end = loop.run(start, after_step)
     mllog.run_stopped(end.step)
     if end.stopped:
         events.info(f"Stopped at step {end.step:,} of {plan.steps:,}: {end.stopped}.")
@@ -70,6 +72,7 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         backend=world.backend,
         precision=plan.precision,
         compiled=plan.compiled,
+        tables=plan.tables,
         plan=learner.sharding.tables,
         rows_trained=plan.sampler.rows_before(end.step) - plan.sampler.rows_before(start.step),
         train_seconds=reporter.seconds,
@@ -89,10 +92,11 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
 
 
 def _announce(plan: TrainingPlan, world: World, events: Events) -> None:
+    how = f"{plan.precision}, compiled" if plan.compiled else plan.precision
+    held = "in plain torch" if plan.tables == "local" else f"over {world.backend} with TorchRec"
     events.info(
-        f"Training on {world.size} {world.device.type.upper()} rank(s) over {world.backend}, in "
-        f"{plan.precision}{', compiled' * plan.compiled}: {plan.steps:,} steps of "
-        f"{plan.batch_size:,} rows."
+        f"Training on {world.size} {world.device.type.upper()} rank(s) {held}, in {how}: "
+        f"{plan.steps:,} steps of {plan.batch_size:,} rows."
     )
     events.emit("plan", steps=plan.steps, rehearsal_steps=plan.rehearsal_steps)
     if world.cuda and world.size > 1:

@@ -1,17 +1,18 @@
-"""The embedding tables as TorchRec sees them: their names, widths and optimizer."""
+"""A recipe's embedding tables, and their initial values, which are the same in every back end."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Mapping
 
+import numpy as np
 import torch
 
+from clickmill.checkpoints.tensors import TablePart
 from clickmill.config.recipe import Recipe
-from clickmill.config.train import TrainConfig
+from clickmill.core.hashing import salt
 from clickmill.core.schema import Schema, TableSpec, table_specs
-from clickmill.training import rec
 
-#: The name of the tables within the model, which is how a plan refers to them.
-TABLES = "tables"
+_STD = 0.01
+_VALUES_AT_ONCE = 2**18
 
 
 def tables_of(recipe: Recipe, schema: Schema, rows: Mapping[str, int]) -> tuple[TableSpec, ...]:
@@ -20,58 +21,14 @@ def tables_of(recipe: Recipe, schema: Schema, rows: Mapping[str, int]) -> tuple[
     return table_specs(schema, rows, dim, config.multi_hot_sizes, config.shared_tables)
 
 
-def table_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
-    """TorchRec's name for each table. A column's own name may not be a valid module name."""
-    return {table.name: f"t{number}" for number, table in enumerate(tables)}
-
-
-def feature_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
-    """TorchRec's name for each feature that reads a table."""
-    return {
-        feature: f"{key}_{place}" if place else key
-        for table, key in zip(tables, table_keys(tables).values(), strict=True)
-        for place, feature in enumerate(table.features)
-    }
-
-
-def make_tables(
-    config: TrainConfig, tables: Sequence[TableSpec], epsilon: float
-) -> rec.EmbeddingBagCollection:
-    """The tables, without memory behind them, and with their optimizer fused into backward."""
-    keys, features = table_keys(tables), feature_keys(tables)
-    bags = [
-        rec.EmbeddingBagConfig(
-            name=key,
-            feature_names=[features[name] for name in table.features],
-            num_embeddings=table.rows,
-            embedding_dim=padded_width(table),
-        )
-        for key, table in zip(keys.values(), tables, strict=True)
-    ]
-    collection = rec.EmbeddingBagCollection(bags, device=torch.device("meta"))
-    kind, settings = table_optimizer(config, epsilon)
-    for name, key in keys.items():
-        if chosen_sharding(config, name) != "data_parallel":
-            weights = collection.embedding_bags[key].parameters()
-            rec.apply_optimizer_in_backward(kind, weights, settings)
-    return collection
-
-
-def table_optimizer(
-    config: TrainConfig, epsilon: float
-) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
-    """The class of the tables' optimizer, and its arguments."""
-    if config.table_optimizer == "sgd":
-        return torch.optim.SGD, {"lr": config.table_lr}
-    rowwise = config.table_optimizer == "rowwise_adagrad"
-    kind = rec.RowWiseAdagrad if rowwise else torch.optim.Adagrad
-    return kind, {"lr": config.table_lr, "eps": epsilon}
-
-
-def padded_width(table: TableSpec) -> int:
-    """FBGEMM needs a multiple of 4. The extra columns are never used or saved."""
-    return -(-table.dim // 4) * 4
-
-
-def chosen_sharding(config: TrainConfig, table: str) -> str | None:
-    return config.sharding.get(table, config.sharding.get("*"))
+def initialise(part: TablePart, dim: int, seed: int) -> None:
+    """Fill a rectangle of a table that is ``dim`` wide, and clear its optimizer state."""
+    if part.state is not None:
+        part.state.zero_()
+    stream = np.random.PCG64(salt("table", seed, part.table)).advance(part.first_row * dim)
+    for block in part.weight.split(max(_VALUES_AT_ONCE // dim, 1)):
+        # numpy keeps the raw stream the same in every release, but not its distributions.
+        bits = stream.random_raw(len(block) * dim).view(np.int32)[1::2].reshape(-1, dim)
+        values = bits[:, slice(*part.columns)].astype(np.float32)
+        values *= np.float32(_STD * math.sqrt(3) / 2**31)
+        block.copy_(torch.from_numpy(values))

@@ -18,6 +18,10 @@ _NAMES = {
 }
 
 
+def check_locked_memory() -> None:
+    pass
+
+
 def keep_nccl_log() -> Path | None:
     """Have NCCL log to a file, unless the user has it log elsewhere. Call this before it starts."""
     level = os.environ.get("NCCL_DEBUG", "").upper()

@@ -5,17 +5,16 @@ import os
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
 
-from clickmill import fbgemm
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.resources import bf16_instructions
-from clickmill.training.transport import keep_nccl_log
+from clickmill.training.transport import check_locked_memory, keep_nccl_log
 
 T = TypeVar("T")
 
@@ -58,6 +57,20 @@ def set_cuda_arithmetic(config: TrainConfig) -> None:
         torch.use_deterministic_algorithms(True)
 
 
+class Streams(NamedTuple):
+    """A GPU's streams besides the default one, which are made once, before NCCL makes its own.
+
+    Torch hands out a pool's streams in turn, so whoever keeps asking comes to share another's.
+    """
+
+    #: Batches on their way to the GPU.
+    upload: torch.cuda.Stream
+    #: Tables on their way from and to checkpoints.
+    chunks: torch.cuda.Stream
+    #: Recording the step as a CUDA graph.
+    graph: torch.cuda.Stream
+
+
 @dataclass(frozen=True)
 class World:
     """The job as one rank sees it. Every rank must make the same collective calls."""
@@ -68,6 +81,9 @@ class World:
     #: Differs from ``ranks_per_node`` when the local scheduler puts several nodes on one machine.
     ranks_per_machine: int
     device: torch.device
+    #: The CPU cores that are this rank's.
+    cores: int = 1
+    streams: Streams | None = None
     nccl_log: Path | None = None
 
     @property
@@ -85,12 +101,20 @@ class World:
 
     def any(self, *flags: bool) -> list[bool]:
         """For each flag, whether it is set on any rank."""
-        votes = torch.tensor(flags, dtype=torch.int32, device=self.device)
-        dist.all_reduce(votes)
-        return (votes > 0).tolist()
+        return [count > 0 for count in self.sum(*flags)]
+
+    def sum(self, *counts: int) -> list[int]:
+        """Each count's sum over the ranks. A single rank does not wait for its device."""
+        if self.size == 1:
+            return [*counts]
+        totals = torch.tensor(counts, dtype=torch.int64, device=self.device)
+        dist.all_reduce(totals)
+        return totals.tolist()
 
     def gather(self, value: T) -> list[T]:
         """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
         values: list[Any] = [None] * self.size
         dist.all_gather_object(values, value)
         return values
@@ -111,14 +135,16 @@ def join(launch: LaunchConfig) -> World:
     )
     on_gpu = choose_device(launch, local_size) == "cuda"
     device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
-    if on_gpu:
-        gpu = torch.cuda.get_device_properties(device)
-        if problem := fbgemm.unsupported_gpu(gpu.name, gpu.major, gpu.minor):
-            raise UserError(f"{problem} Use another GPU, or set launch.device=cpu.")
     on_machine = max(ranks_per_machine(launch), local_size)
-    log = keep_nccl_log() if on_gpu and size > 1 else None
-    world = World(rank, size, local_size, on_machine, device, log)
-    world.select_device()
+    streams, log = None, None
+    if on_gpu:
+        torch.cuda.set_device(device)
+        streams = Streams(*(torch.cuda.Stream() for _ in Streams._fields))
+    if on_gpu and size > 1:
+        if size > on_machine:
+            check_locked_memory()
+        log = keep_nccl_log()
+    world = World(rank, size, local_size, on_machine, device, torch.get_num_threads(), streams, log)
     dist.init_process_group(
         world.backend,
         store=dist.HashStore() if size == 1 else None,

@@ -15,7 +15,7 @@ KEYS, ROWS, DIM = ["a", "b"], 50, 8
 
 class Model(nn.Module):
     def __init__(self):
-        from clickmill.training.rec import EmbeddingBagCollection, EmbeddingBagConfig
+        from clickmill.training.sharded.rec import EmbeddingBagCollection, EmbeddingBagConfig
 
         super().__init__()
         tables = [EmbeddingBagConfig(ROWS, DIM, name=key, feature_names=[key]) for key in KEYS]
@@ -35,7 +35,7 @@ def process_group(monkeypatch):
 
 @pytest.mark.filterwarnings("ignore")
 def test_a_sharded_model_becomes_a_scripted_file(tmp_path, monkeypatch, process_group):
-    from clickmill.training.rec import DistributedModelParallel
+    from clickmill.training.sharded.rec import DistributedModelParallel
 
     (tmp_path / "route.py").write_text(re.findall(r"```python\n(.*?)```", PAGE, re.DOTALL)[-1])
     monkeypatch.syspath_prepend(tmp_path)

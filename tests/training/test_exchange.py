@@ -23,9 +23,9 @@ def received(learner, batches):
 
 
 def compare_with_torchrec(world, spec):
-    from clickmill.training import rec
+    from clickmill.training.sharded import rec
     from clickmill.training.batches import training_batches
-    from clickmill.training.sharder import Sharder
+    from clickmill.training.sharded.sharder import Sharder
 
     ours = ranks.learner_of(world, spec)
     with mock.patch.object(Sharder, "shard", rec.EmbeddingBagCollectionSharder.shard):

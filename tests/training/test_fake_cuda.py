@@ -43,8 +43,8 @@ def raw_rows(encoder):
 @pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
 @pytest.mark.parametrize("kind", made_up.KINDS)
 def test_the_head_networks_and_loss(kind, bf16):
-    from clickmill.training.model import Head
-    from clickmill.training.rec import KeyedTensor
+    from clickmill.training.sharded.model import Head
+    from clickmill.training.sharded.rec import KeyedTensor
 
     recipe = made_up.recipe(kind, embedding_l2=0 if bf16 else 0.1)
     network, dim = Network(recipe.model, made_up.DENSE, made_up.TABLES), recipe.model.embedding_dim
@@ -62,7 +62,7 @@ def test_the_head_networks_and_loss(kind, bf16):
 @pytest.mark.parametrize("encoding", made_up.ENCODERS)
 def test_the_encoder_and_its_bags(encoding):
     from clickmill.training.batches import Batch
-    from clickmill.training.model import Inputs
+    from clickmill.training.sharded.model import Inputs
 
     encoder = made_up.encoder(encoding)
     inputs = Inputs(encoder, [f"t{number}" for number in range(made_up.TABLES)])

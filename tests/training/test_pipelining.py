@@ -69,7 +69,7 @@ def observe_unguarded(world, spec):
 
     from torch import nn
 
-    from clickmill.training.model import ClickModel
+    from clickmill.training.sharded.model import ClickModel
 
     with mock.patch.object(ClickModel, "__setattr__", nn.Module.__setattr__):
         return observe(world, spec, load=False)

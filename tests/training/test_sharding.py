@@ -58,6 +58,6 @@ def test_mixed_shardings_an_odd_dimension_and_dlrm(train):
 
 def test_torchrec_still_withholds_row_wise_sharding_on_cpu():
     """When this fails, ``Sharder.sharding_types`` can go."""
-    from clickmill.training.rec import EmbeddingBagCollectionSharder
+    from clickmill.training.sharded.rec import EmbeddingBagCollectionSharder
 
     assert "row_wise" not in EmbeddingBagCollectionSharder().sharding_types("cpu")

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from clickmill.config.train import TrainConfig
-from clickmill.training import rec
-from clickmill.training.exchange import Exchange
+from clickmill.training.sharded import rec
+from clickmill.training.sharded.exchange import Exchange
 
 
 class Sharder(rec.EmbeddingBagCollectionSharder):

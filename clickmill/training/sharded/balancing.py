@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from clickmill.config.launch import LaunchConfig
-from clickmill.training import rec
+from clickmill.training.sharded import rec
 
 #: The most that a rank may have, over the mean: of the tables' values, and of the lookups.
 _MOST = (1.25, 1.45)

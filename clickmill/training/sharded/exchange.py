@@ -12,7 +12,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from clickmill.training import rec
+from clickmill.training.sharded import rec
 
 
 class Exchange(nn.Module):
@@ -61,8 +61,10 @@ class Exchange(nn.Module):
             return _Later(lambda: _Later(lambda: bags))
         rows, lengths, indices = bags.stride(), bags.lengths(), bags.values()
         if self._group_size > 1:
+            # Unless asked for their sequence, FBGEMM places a bag's indices in any order.
+            in_order = torch.are_deterministic_algorithms_enabled()
             lengths, indices, *_ = torch.ops.fbgemm.block_bucketize_sparse_features(
-                lengths, indices, False, False, self._block_rows, self._group_size
+                lengths, indices, False, in_order, self._block_rows, self._group_size
             )
             if self._group_size < self._ranks:
                 lengths, indices = _reorder(self._by_receiver, lengths, indices, rows)

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from clickmill.features.encoder import Averaging, Encoder
 from clickmill.training.batches import Batch
-from clickmill.training.rec import (
+from clickmill.training.sharded.rec import (
     EmbeddingBagCollection,
     KeyedJaggedTensor,
     KeyedTensor,

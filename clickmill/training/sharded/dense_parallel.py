@@ -93,17 +93,10 @@ def release(dense: nn.Module) -> None:
         dense.reshard()
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """All of a weight or its optimizer state. Every rank must call this."""
-    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
-
-
-def like(weight: Tensor, tensor: Tensor) -> Tensor:
-    """A copy of this rank's part of the tensor, laid out as the weight is."""
-    tensor = tensor.to(weight.device, copy=True)
-    if isinstance(weight, DTensor) and tensor.shape == weight.shape:
-        return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
-    return tensor
+def split_like(weight: Tensor, tensor: Tensor) -> Tensor:
+    """This rank's part of a whole tensor, split as a sharded weight is."""
+    assert isinstance(weight, DTensor)
+    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
 def _split_tensors(network: nn.Module, mesh: DeviceMesh, over_tokens: bool) -> None:

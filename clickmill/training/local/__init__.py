@@ -1,0 +1,1 @@
+"""The local back end: all tables on one device, in plain torch."""

@@ -1,0 +1,1 @@
+"""The sharded back end: tables on TorchRec and FBGEMM, over any number of ranks."""
