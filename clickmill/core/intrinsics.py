@@ -77,3 +77,51 @@ def prefetch(typing: Any, address: Any) -> Any:
         builder.call(function, [builder.inttoptr(arguments[0], pointer), *map(number, (1, 3, 1))])
 
     return numba.void(address), generate
+
+
+def _vector_at(context: Any, builder: Any, kind: Any, array: Any, at: Any, lanes: int) -> Any:
+    start = context.make_array(kind)(context, builder, array).data
+    vector = ir.VectorType(context.get_value_type(kind.dtype), lanes)
+    return builder.bitcast(builder.gep(start, [at]), vector.as_pointer())
+
+
+@intrinsic
+def add_scaled(typing: Any, target: Any, to: Any, source: Any, at: Any, by: Any, lanes: Any) -> Any:
+    """``target[to:] += by * source[at:]`` on flat indices, for as many values as ``lanes`` has.
+
+    The target is fp32. The source is fp32, or the bits of bf16 as uint16.
+    """
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        into = _vector_at(context, builder, target, given[0], given[1], len(lanes))
+        place = _vector_at(context, builder, source, given[2], given[3], len(lanes))
+        values, totals = builder.load(place, align=1), builder.load(into, align=1)
+        words = ir.VectorType(ir.IntType(32), len(lanes))
+        if source.dtype == numba.uint16:
+            bits = builder.shl(builder.zext(values, words), words([16] * len(lanes)))
+            values = builder.bitcast(bits, totals.type)
+        factor = builder.insert_element(totals.type(None), given[4], ir.IntType(32)(0))
+        factors = builder.shuffle_vector(factor, factor, words(None))
+        builder.store(builder.fadd(totals, builder.fmul(factors, values)), into, align=1)
+
+    return numba.void(target, numba.intp, source, numba.intp, numba.float32, lanes), generate
+
+
+@intrinsic
+def copy_rounded(typing: Any, target: Any, to: Any, source: Any, at: Any, lanes: Any) -> Any:
+    """``target[to:] = source[at:]`` likewise, from fp32 to either. Ties round to even."""
+
+    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
+        into = _vector_at(context, builder, target, given[0], given[1], len(lanes))
+        place = _vector_at(context, builder, source, given[2], given[3], len(lanes))
+        values = builder.load(place, align=1)
+        if target.dtype == numba.uint16:
+            words, halves = (ir.VectorType(ir.IntType(bits), len(lanes)) for bits in (32, 16))
+            one, half, shift = (words([number] * len(lanes)) for number in (1, 0x7FFF, 16))
+            bits = builder.bitcast(values, words)
+            odd = builder.and_(builder.lshr(bits, shift), one)
+            rounded = builder.add(bits, builder.add(half, odd))
+            values = builder.trunc(builder.lshr(rounded, shift), halves)
+        builder.store(values, into, align=1)
+
+    return numba.void(target, numba.intp, source, numba.intp, lanes), generate

@@ -1,5 +1,6 @@
 """This machine's cores and memory within any container's limits, and how our processes use it."""
 
+import ctypes
 import math
 import os
 from pathlib import Path
@@ -9,6 +10,7 @@ import psutil
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 _CPUINFO = Path("/proc/cpuinfo")
+_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
 _BF16_FLAGS = ("avx512_bf16", "amx_bf16", "bf16")
 
 
@@ -75,6 +77,12 @@ def limit_spinning() -> None:
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+
+
+def keep_freed_memory() -> None:
+    """Have malloc keep what a step frees. Otherwise each step takes thousands of page faults."""
+    for option, size in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**28), (_M_TOP_PAD, 2**26)):
+        ctypes.CDLL(None).mallopt(option, size)
 
 
 def _cgroups() -> list[Path]:

@@ -24,7 +24,7 @@ class DCN(nn.Module):
         features = torch.cat([self.bottom(dense), embeddings.flatten(1)], dim=1)
         crossed = features
         for layer in self.cross:
-            crossed = torch.addcmul(crossed, features, layer(crossed))
+            crossed = _crossed(crossed, features, layer(crossed), self.training)
         return self.top(crossed).squeeze(1)
 
 
@@ -68,4 +68,9 @@ class _Cross(nn.Module):
     def forward(self, crossed: Tensor, anchor: Tensor) -> Tensor:
         half = self.project(crossed)
         both = torch.cat([half, half * self.norm(half).relu()], dim=1)[:, : self.width]
-        return self.dropout(torch.addcmul(crossed, anchor, both + self.bias))
+        return self.dropout(_crossed(crossed, anchor, both + self.bias, self.training))
+
+
+def _crossed(base: Tensor, first: Tensor, second: Tensor, training: bool) -> Tensor:
+    """``base + first * second``. The fused operator's backward makes two needless passes."""
+    return base + first * second if training else torch.addcmul(base, first, second)

@@ -111,6 +111,7 @@ def resolve_plan(
     steps = (chosen.rehearsals + config.epochs) * sampler.steps_per_epoch
     precision = _choose_precision(config, world, events)
     backend = choose_backend(spec.recipe, world.device.type, world.device if world.cuda else None)
+    can_give_bf16 = world.cuda or backend == "local"
     return TrainingPlan(
         config,
         sampler,
@@ -120,7 +121,7 @@ def resolve_plan(
         choose_compile(config, steps, chosen.batch_size, world, events),
         backend,
         # The penalty's small gradient would be lost when it is added to one in bf16.
-        bf16_embeddings=world.cuda and precision == "bf16" and not config.embedding_l2,
+        bf16_embeddings=can_give_bf16 and precision == "bf16" and not config.embedding_l2,
     )
 
 

@@ -1,29 +1,35 @@
-"""The local step on a CPU: two threads, each of which takes half of the batch and of the tables.
+"""The local step on a CPU, on two threads that meet twice.
 
-Splitting the batch, and not each operation, lets the threads meet twice a step. They then wait
-asleep, so another job on the same cores loses nothing to them.
+Each takes half of the batch forward and backward, and then they share the tables' update. Unlike
+OpenMP's threads, which meet after every operation, these can afford to wait asleep, so they take
+nothing from another job on the same cores.
 """
 
-import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial, reduce
-from typing import TypeVar
+from itertools import islice
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from clickmill.config.model import ModelConfig
+from clickmill.core.resources import keep_freed_memory
 from clickmill.core.schema import TableSpec
 from clickmill.features.encoder import Encoder
 from clickmill.training.batches import Batch
-from clickmill.training.local.cpu_update import CpuUpdate
-from clickmill.training.local.model import Gradients, LocalModel, Totals
+from clickmill.training.local.kernels import Kernels
+from clickmill.training.local.model import Encoded, Forward, Gradients, LocalModel, Totals
 from clickmill.training.objective import Objective
 from clickmill.training.plan import TrainingPlan
 from clickmill.training.world import World
 
-T = TypeVar("T")
+
+
+#: A thread encodes about so many rows in one call, at half the cost of a call for each batch.
+_ENCODED_ROWS = 8192
 
 
 class CpuBackend(LocalModel):
@@ -40,13 +46,16 @@ class CpuBackend(LocalModel):
     ) -> None:
         super().__init__(tables, encoder, objective, plan, world.device)
         # A model of the user's own may keep state, which two threads would both change.
-        rows = plan.batch_size // plan.config.micro_batches
-        self._parts = 1 if model.kind == "custom" else max(min(world.cores, rows, 2), 1)
+        rows = plan.sampler.rows_per_rank(1) // plan.config.micro_batches
+        self._parts = 1 if model.kind == "custom" else min(world.cores, rows, 2)
         self._draws = model.dropout > 0
         threads = world.cores // self._parts
         torch.set_num_threads(threads)
+        keep_freed_memory()
         self._second = ThreadPoolExecutor(1, "step", torch.set_num_threads, (threads,))
-        self._update = CpuUpdate(self.tables, plan.table_epsilon, self._parts)
+        self._kernels = Kernels(self.tables, plan.table_epsilon)
+        self._encoded: deque[Encoded] = deque()
+        self._encoded_at_once = max(_ENCODED_ROWS // rows, 1)
         #: The compiler runs within the first pass, and on one thread at a time.
         self._compiling = plan.compiled
         if plan.compiled:
@@ -55,34 +64,64 @@ class CpuBackend(LocalModel):
             self._predict = torch.compile(self.predict, dynamic=False, options=options)
 
     def train(self, batches: Iterator[Batch], table_lr: float) -> Tensor:
-        batches = itertools.islice(batches, self._plan.config.micro_batches)
-        return self.finish(reduce(Totals.plus, (self._learn(b, table_lr) for b in batches)))
+        totals = []
+        for _ in range(self._plan.config.micro_batches):
+            if not self._encoded:
+                self._encode_ahead(batches)
+            halves = self._gradients(self._encoded.popleft())
+            self._share(self._kernels.updates(halves, table_lr))
+            totals += [half.totals for half in halves]
+        return self.finish(reduce(Totals.plus, totals))
 
     def score(self, batches: Iterator[Batch]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        @torch.no_grad()
+        def logits(batch: Batch) -> Tensor:
+            encoded = self.encode(batch)
+            return self.predict(encoded, self._kernels.look_up(encoded.rows, torch.float32))[2]
+
         for batch in batches:
-            logits = self._together([partial(self.logits, b) for b in batch.split(self._parts)])
-            yield batch.labels, torch.cat(logits), batch.weights
+            halves = self._share([partial(logits, half) for half in batch.split(self._parts)])
+            yield batch.labels, torch.cat(halves), batch.weights
 
-    def _learn(self, batch: Batch, table_lr: float) -> Totals:
-        halves = self._gradients(batch)
-        self._together(self._update.calls(halves, table_lr))
-        return reduce(Totals.plus, (half.totals for half in halves))
+    def _encode_ahead(self, batches: Iterator[Batch]) -> None:
+        def encode(some: list[Batch]) -> list[Encoded]:
+            whole = Batch(*map(torch.cat, zip(*(batch.tensors for batch in some), strict=True)))
+            return self.encode(whole).split(len(some))
 
-    def _gradients(self, batch: Batch) -> list[Gradients]:
-        def of(rows: Batch) -> Gradients:
-            return self.backward(self.forward(rows))
+        groups = ([*islice(batches, self._encoded_at_once)] for _ in range(self._parts))
+        for encoded in self._share([partial(encode, some) for some in groups if some]):
+            self._encoded += encoded
+
+    def _gradients(self, batch: Encoded) -> list[Gradients]:
+        def forward(half: Encoded) -> Forward:
+            return self.forward(half, self._kernels.look_up(half.rows, self._dtype))
+
+        def both_passes(half: Encoded) -> Gradients:
+            return self.backward(forward(half))
 
         halves = batch.split(self._parts)
         if self._compiling:
             self._compiling = False
-            return [*map(of, halves)]
-        calls = [partial(of, half) for half in halves]
+            return [*map(both_passes, halves)]
+        calls = [partial(both_passes, half) for half in halves]
         if self._draws:
             # Dropout draws from one generator, so the forward passes take turns.
-            calls[0] = partial(self.backward, self.forward(halves[0]))
-        return self._together(calls)
+            calls[0] = partial(self.backward, forward(halves[0]))
+        return self._share(calls)
 
-    def _together(self, calls: Sequence[Callable[[], T]]) -> list[T]:
-        """Run the first call on this thread, and a second one beside it."""
-        beside = [self._second.submit(call) for call in calls[1:]]
-        return [calls[0](), *(future.result() for future in beside)]
+    def _share(self, calls: Sequence[Callable[[], Any]]) -> list[Any]:
+        """The calls' results. Whichever thread is free takes the next call."""
+        results, waiting = [None] * len(calls), enumerate(calls)
+
+        def work() -> None:
+            for number, call in waiting:
+                results[number] = call()
+
+        if self._parts == 1:
+            work()
+            return results
+        beside = self._second.submit(work)
+        work()
+        if not beside.cancel():
+            beside.result()
+        return results

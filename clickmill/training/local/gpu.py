@@ -10,7 +10,7 @@ from clickmill.config.model import ModelConfig
 from clickmill.core.schema import TableSpec
 from clickmill.features.encoder import Encoder
 from clickmill.training.batches import Batch
-from clickmill.training.local.model import LocalModel, Totals
+from clickmill.training.local.model import Encoded, LocalModel, Totals
 from clickmill.training.local.replay import Replay
 from clickmill.training.local.static_update import StaticUpdate
 from clickmill.training.objective import Objective
@@ -34,6 +34,7 @@ class GpuBackend(LocalModel):
         self._update = StaticUpdate(self.tables, plan.config, plan.table_epsilon, plan.compiled)
         #: A graph would keep the value that a Python number had when it was recorded.
         self._lr = torch.zeros((), device=world.device)
+        self._embed: Callable[[Batch, torch.dtype], tuple[Encoded, Tensor]] = self.embed
         if plan.compiled:
             self._embed = torch.compile(self.embed, dynamic=False)
             self._predict = torch.compile(self.predict, dynamic=False)
@@ -48,12 +49,18 @@ class GpuBackend(LocalModel):
         return self.finish(totals).clone()
 
     def score(self, batches: Iterator[Batch]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        return ((batch.labels, self.logits(batch), batch.weights) for batch in batches)
+        for batch in batches:
+            yield batch.labels, self.predict(*self.embed(batch, torch.float32))[2], batch.weights
+
+    def embed(self, batch: Batch, dtype: torch.dtype) -> tuple[Encoded, Tensor]:
+        """The encoded batch, and each feature's sum of embeddings."""
+        encoded = self.encode(batch)
+        return encoded, self.tables.look_up(encoded.rows).to(dtype)
 
     def _step(self, batches: Sequence[Batch]) -> Totals:
         return reduce(Totals.plus, map(self._learn, batches))
 
     def _learn(self, batch: Batch) -> Totals:
-        gradients = self.backward(self.forward(batch))
+        gradients = self.backward(self.forward(*self._embed(batch, self._dtype)))
         self._update(gradients.rows, gradients.embeddings, self._lr)
         return gradients.totals

@@ -1,7 +1,7 @@
 """The forward and backward pass over local tables, which the CPU's and the GPU's step share."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,6 +13,20 @@ from clickmill.training.batches import Batch
 from clickmill.training.local.tables import LocalTables
 from clickmill.training.objective import Objective
 from clickmill.training.plan import TrainingPlan
+
+
+class Encoded(NamedTuple):
+    """A batch with the dense values scaled, and the rows ``[batch, slots]`` that it reads."""
+
+    dense: Tensor
+    rows: Tensor
+    ids: Tensor
+    labels: Tensor
+    weights: Tensor
+
+    def split(self, count: int) -> list["Encoded"]:
+        """So many runs of neighbouring rows, as views."""
+        return [*map(Encoded, *(tensor.tensor_split(count) for tensor in self))]
 
 
 class Forward(NamedTuple):
@@ -61,30 +75,24 @@ class LocalModel:
         self.tables = LocalTables(plan.config, tables, encoder, device)
         self._encoder, self._objective, self._plan = encoder, objective, plan
         self._trained = [weight for weight in objective.parameters() if weight.requires_grad]
-        #: A back end may put compiled code in place of these two.
-        self._embed: Any = self.embed
-        self._predict: Any = self.predict
+        self._dtype = torch.bfloat16 if plan.bf16_embeddings else torch.float32
+        #: A back end may put compiled code in its place.
+        self._predict: Callable[[Encoded, Tensor], tuple[Tensor, Tensor, Tensor]] = self.predict
 
-    def embed(self, dense: Tensor, ids: Tensor, dtype: torch.dtype) -> tuple[Tensor, ...]:
-        """The scaled dense values, the rows that are read, and each feature's sum of them."""
-        scaled, indices = self._encoder(dense, ids)
-        rows = self.tables.rows(indices)
-        return scaled, rows, self.tables.look_up(rows).to(dtype)
+    def encode(self, batch: Batch) -> Encoded:
+        dense, indices = self._encoder(batch.dense, batch.ids)
+        return Encoded(dense, self.tables.rows(indices), batch.ids, batch.labels, batch.weights)
 
-    def predict(
-        self, scaled: Tensor, sums: Tensor, ids: Tensor, labels: Tensor, weights: Tensor
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        """What ``Objective`` gives."""
+    def predict(self, batch: Encoded, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """What ``Objective`` gives, from each feature's sum of embeddings."""
         if self._encoder.averaging is not None:
-            sums = self._encoder.averaging(sums, ids)
-        return self._objective(scaled, sums, labels, weights)
+            sums = self._encoder.averaging(sums, batch.ids)
+        return self._objective(batch.dense, sums, batch.labels, batch.weights)
 
-    def forward(self, batch: Batch) -> Forward:
-        dtype = torch.bfloat16 if self._plan.bf16_embeddings else torch.float32
-        scaled, rows, sums = self._embed(batch.dense, batch.ids, dtype)
+    def forward(self, batch: Encoded, sums: Tensor) -> Forward:
         sums = sums.detach().requires_grad_()
-        minimised, losses, _ = self._predict(scaled, sums, batch.ids, batch.labels, batch.weights)
-        return Forward(rows, sums, minimised, losses)
+        minimised, losses, _ = self._predict(batch, sums)
+        return Forward(batch.rows, sums, minimised, losses)
 
     def backward(self, forward: Forward) -> Gradients:
         inputs = [forward.embeddings, *self._trained]
@@ -92,11 +100,6 @@ class LocalModel:
         if embeddings is None:
             embeddings = torch.zeros_like(forward.embeddings)
         return Gradients(Totals(forward.losses.sum(), dense), forward.rows, embeddings)
-
-    @torch.no_grad()
-    def logits(self, batch: Batch) -> Tensor:
-        scaled, _, sums = self.embed(batch.dense, batch.ids, torch.float32)
-        return self.predict(scaled, sums, batch.ids, batch.labels, batch.weights)[2]
 
     def finish(self, totals: Totals) -> Tensor:
         """Give the dense weights their gradients, and return the loss."""
