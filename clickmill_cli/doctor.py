@@ -17,11 +17,12 @@ from clickmill.core import resources
 from clickmill.core.errors import ClickmillError
 from clickmill.core.resources import bf16_instructions
 
-_OTHER_PACKAGES = ("torchx", "prefect", "mlflow", "pyarrow")
+_OTHER_PACKAGES = ("torchx", "prefect", "mlflow-skinny", "pyarrow")
 _PCI = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 #: The oldest driver that runs each major release of CUDA.
 _OLDEST_DRIVER = {"12": 525, "13": 580}
+_OLDEST_TORCH = (2, 11)
 _INSTALL_DRIVER = "on Ubuntu:\n  sudo ubuntu-drivers install"
 _ON_CPU = "on the CPU:\n  clickmill run --set launch.device=cpu --data PATH"
 
@@ -56,7 +57,7 @@ def diagnose() -> list[Finding]:
     return [
         Finding("clickmill", __version__),
         Finding("Python", f"{platform.python_version()} on {platform.machine()}, {sys.executable}"),
-        *_trio(),
+        *(_trio() if _has_torchrec() else _own_torch()),
         *map(_package, _OTHER_PACKAGES),
         _import(probe),
         *_devices(probe),
@@ -71,11 +72,15 @@ def _version(name: str) -> str | None:
     return next((found.version for found in metadata.distributions(name=name)), None)
 
 
+def _has_torchrec() -> bool:
+    """Whether any of TorchRec and FBGEMM is there. Without them, one rank trains in plain torch."""
+    return bool(_version("torchrec") or fbgemm.builds())
+
+
 def _pins() -> dict[str, str]:
-    """The exact versions that the package asks for."""
-    requirements = (
-        line.partition(";")[0].split("==") for line in metadata.requires("clickmill") or ()
-    )
+    """The exact versions that the package asks for. A clone that is not installed has none."""
+    lines = (each.requires or () for each in metadata.distributions(name="clickmill"))
+    requirements = (line.partition(";")[0].split("==") for line in next(lines, ()))
     return {parts[0].strip(): parts[1].strip() for parts in requirements if len(parts) == 2}
 
 
@@ -106,6 +111,16 @@ def _trio() -> Iterator[Finding]:
         yield Finding(name, version or "not installed", fix)
 
 
+def _own_torch() -> Iterator[Finding]:
+    version, problem = _version("torch"), None
+    if version is None or tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
+        oldest = "{}.{}".format(*_OLDEST_TORCH)
+        command = f"{fbgemm.pip('install')} 'torch>={oldest}'"
+        problem = f"clickmill needs torch {oldest} or later. Run:\n  {command}"
+    yield Finding("torch", version or "not installed", problem)
+    yield Finding("torchrec", "not installed, so training has one rank")
+
+
 def _package(name: str) -> Finding:
     if version := _version(name):
         return Finding(name, version)
@@ -115,6 +130,11 @@ def _package(name: str) -> Finding:
 
 
 def _import(probe: _Probe) -> Finding:
+    if not _has_torchrec():
+        fix = f"\nInstall it again:\n  {fbgemm.pip('install')} --force-reinstall torch"
+        return Finding(
+            "torch import", "fails" if probe.error else "works", probe.error and probe.error + fix
+        )
     if probe.error is None:
         how = ", with a stand-in for the NVIDIA driver" if probe.stand_in else ""
         return Finding("TorchRec import", f"works{how}")
@@ -144,6 +164,21 @@ def _devices(probe: _Probe) -> Iterator[Finding]:
     explained = problem is not None or probe.error is not None
     unusable = None if explained else _unusable_gpu(probe, driver, hidden)
     yield Finding("devices", ", ".join(["CPU", *probe.gpus]), unusable)
+    if probe.gpus and _has_torchrec():
+        yield _gpu_tables(probe)
+
+
+def _gpu_tables(probe: _Probe) -> Finding:
+    """What holds the tables on these GPUs. Plain torch serves one, and several need TorchRec."""
+    if probe.unsupported:
+        return Finding("GPU tables", f"plain torch, on one GPU. {probe.unsupported}")
+    if fbgemm.CUDA_BUILD in fbgemm.builds():
+        return Finding("GPU tables", "TorchRec")
+    problem = None
+    if len(probe.gpus) > 1 and platform.machine() != "aarch64":
+        command = _repair_command(fbgemm.CUDA_BUILD)
+        problem = f"There are several GPUs, but this FBGEMM is a CPU build. Run:\n  {command}"
+    return Finding("GPU tables", "plain torch, on one GPU. FBGEMM is a CPU build.", problem)
 
 
 def _unusable_gpu(probe: _Probe, driver: str | None, hidden: bool) -> str | None:
@@ -151,20 +186,17 @@ def _unusable_gpu(probe: _Probe, driver: str | None, hidden: bool) -> str | None
         return None
     if hidden:
         return "There is a GPU, but this shell hides it. Run:\n  unset CUDA_VISIBLE_DEVICES"
-    if platform.machine() == "aarch64" and fbgemm.CUDA_BUILD not in fbgemm.builds():
-        return f"There is a GPU, but on Arm FBGEMM has a CPU build only. Train {_ON_CPU}"
     if probe.cuda is None:
-        command = f"{fbgemm.pip('uninstall')} torch && {_repair_command(fbgemm.CUDA_BUILD)}"
+        pinned = _has_torchrec() and platform.machine() != "aarch64"
+        again = _repair_command(fbgemm.CUDA_BUILD) if pinned else f"{fbgemm.pip('install')} torch"
+        command = f"{fbgemm.pip('uninstall')} torch && {again}"
         return f"There is a GPU, but this torch is a CPU build. Run:\n  {command}"
     if not probe.gpus:
         return (
             f"There is a GPU, but torch cannot use it: {probe.gpu_error}\n"
             f"Mend that, or train {_ON_CPU}"
         )
-    if fbgemm.CUDA_BUILD not in fbgemm.builds():
-        command = _repair_command(fbgemm.CUDA_BUILD)
-        return f"There is a GPU, but this FBGEMM is a CPU build. Run:\n  {command}"
-    return probe.unsupported and f"{probe.unsupported} Use another GPU, or train {_ON_CPU}"
+    return None
 
 
 def _driver() -> str | None:
@@ -210,8 +242,9 @@ def _probe() -> _Probe:
                 probe.unsupported = probe.unsupported or unsupported
         except Exception as error:
             probe.gpu_error = str(error).strip().partition("\n")[0]
-        probe.stand_in = fbgemm.prepare()
-        import torchrec  # noqa: F401
+        if _has_torchrec():
+            probe.stand_in = fbgemm.prepare()
+            import torchrec  # noqa: F401
     except ClickmillError as error:
         probe.error, probe.advised = str(error), True
     except Exception as error:

@@ -145,15 +145,16 @@ def _explain(failures: list[Failure], job: Job, work: str) -> str:
         check_room(job.folder)  # Then they could not say so.
         return "its processes ended without a word: they were killed, or could not start"
     first, launch = failures[0], job.launch
+    nccl = f" ({first.nccl})" if first.nccl else ""
     if first.kind == "user":
         raise UserError(first.message)
     if first.damaged:
         raise DamagedError(first.message, first.damaged)
     if first.kind == "fatal":
-        raise (GateError if first.who == GATE else ClickmillError)(first.message)
+        raise (GateError if first.who == GATE else ClickmillError)(first.message + nccl)
     if not first.is_transient:
         raise JobError(
-            f"{work} failed on {first.who}: {first.message}\n"
+            f"{work} failed on {first.who}: {first.message}{nccl}\n"
             f"The traceback is in {storage.join(job.folder, 'failures', first.who)}.json."
         )
     if first.kind == "timeout":
@@ -162,8 +163,8 @@ def _explain(failures: list[Failure], job: Job, work: str) -> str:
         who = ", ".join(silent) if 0 < len(silent) < launch.world_size else "the job"
         return (
             f"{who} hung or was cut off, and made no progress for {launch.timeout_seconds:g} s "
-            "(launch.timeout_seconds)"
+            f"(launch.timeout_seconds){nccl}"
         )
     if first.kind == "peer" and first.who.startswith("rank"):
-        return f"{first.who} lost its connection to the others"
-    return first.message.rstrip(".")
+        return f"{first.who} lost its connection to the others{nccl}"
+    return first.message.rstrip(".") + nccl

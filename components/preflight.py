@@ -33,6 +33,12 @@ def check_launch(recipe: Recipe, store: str) -> None:
             f"The {launch.scheduler} scheduler needs launch.image. Build one from clickmill's "
             "Dockerfile."
         )
+    reason = recipe.needs_torchrec()
+    if reason and launch.scheduler == "local" and util.find_spec("torchrec") is None:
+        raise UserError(
+            f"{reason} needs TorchRec, which is not installed. Do without that, or install "
+            "clickmill in full, in an environment of its own."
+        )
     if launch.scheduler == "kubernetes":
         _check_kubernetes(launch)
     if launch.scheduler == "slurm":

@@ -10,6 +10,7 @@ import time
 
 import pytest
 import torch
+from clickmill.training.dense_parallel import spread
 
 from clickmill.config.train import TrainConfig
 from clickmill.core.metrics import metrics_of
@@ -17,7 +18,6 @@ from clickmill.evaluation.device_counts import DeviceCounts
 from clickmill.export.formats import capture
 from clickmill.models.predictor import Network
 from clickmill.quantization.packing import PRECISIONS
-from clickmill.training.dense_parallel import spread
 from clickmill.training.objective import Objective
 from clickmill.training.world import World, set_cuda_arithmetic
 from tests import made_up

@@ -56,6 +56,11 @@ class ExportConfig(Section):
 
     def require_packages(self) -> None:
         """Refuse a format whose optional packages are not installed."""
+        if "torchrec" in self.formats and find_spec("torchrec") is None:
+            raise UserError(
+                "export.formats has torchrec, and TorchRec is not installed. Remove the format, or "
+                "install clickmill in full, in an environment of its own."
+            )
         needed = ("onnx", "onnxscript", "onnxruntime") if "onnx" in self.formats else ()
         if absent := [name for name in needed if find_spec(name) is None]:
             raise UserError(

@@ -72,16 +72,17 @@ def keep_compiled_code() -> None:
 def limit_spinning() -> None:
     """Unless the user has chosen how torch's idle threads wait. Call this before importing torch.
 
-    They spin for long enough to bridge the gaps within a step: a tenth of this doubles its time.
-    OpenMP's default is ten times as long, and only takes more from other jobs on the same cores.
+    A spinning thread holds a core that its partner may be waiting for. Beside a second job, thirty
+    times this count makes a step ten times slower, and OpenMP's default is higher still.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "30000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def keep_freed_memory() -> None:
     """Have malloc keep what a step frees. Otherwise each step takes thousands of page faults."""
-    for option, size in ((_M_MMAP_THRESHOLD, 2**25), (_M_TRIM_THRESHOLD, 2**28), (_M_TOP_PAD, 2**26)):
+    sizes = {_M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**28, _M_TOP_PAD: 2**26}
+    for option, size in sizes.items():
         ctypes.CDLL(None).mallopt(option, size)
 
 

@@ -75,9 +75,7 @@ class _Reader:
         except (EOFError, ConnectionError):
             self._process.join()
             status = self._process.exitcode
-            raise ChildProcessError(
-                f"a process that reads rows ended with status {status}"
-            ) from None
+            raise ChildProcessError(f"a reader process ended with status {status}") from None
         if error:
             raise error
 

@@ -106,12 +106,14 @@ class _Buckets(nn.Module):
         self.boundaries = nn.Buffer(boundaries)
 
     def forward(self, dense: Tensor) -> Tensor:
-        if not torch.jit.is_scripting() and self.training and dense.is_cpu:
-            # The same count by a binary search, which is ten times quicker but has no ONNX form.
-            known = dense.nan_to_num(-torch.inf, torch.inf, -torch.inf).T.contiguous()
-            return torch.searchsorted(self.boundaries, known).T + ~dense.isnan()
         # Comparing raw values, not their logs, gives the same bucket in every runtime.
-        above = (dense.unsqueeze(2) > self.boundaries).sum(dim=2)
+        if not torch.jit.is_scripting() and self.training and dense.is_cpu:
+            # With floats for an answer, and rows last, a CPU compares many values at once.
+            flags = dense.new_empty(*self.boundaries.shape, len(dense))
+            torch.gt(dense.T.contiguous().unsqueeze(1), self.boundaries.unsqueeze(2), out=flags)
+            above = flags.sum(dim=1).T.long()
+        else:
+            above = (dense.unsqueeze(2) > self.boundaries).sum(dim=2)
         return above + (~torch.isnan(dense)).to(above.dtype)
 
 

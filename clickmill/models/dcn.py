@@ -73,4 +73,4 @@ class _Cross(nn.Module):
 
 def _crossed(base: Tensor, first: Tensor, second: Tensor, training: bool) -> Tensor:
     """``base + first * second``. The fused operator's backward makes two needless passes."""
-    return base + first * second if training else torch.addcmul(base, first, second)
+    return (first * second).add_(base) if training else torch.addcmul(base, first, second)

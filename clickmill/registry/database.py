@@ -106,7 +106,7 @@ def damaged(workspace: Workspace, state: str) -> DamagedError:
 
 
 def _create(workspace: Workspace) -> None:
-    if copy_empty("mlflow", workspace.root / _FILE):
+    if copy_empty("mlflow-skinny", workspace.root / _FILE):
         return
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
@@ -114,7 +114,7 @@ def _create(workspace: Workspace) -> None:
     with tempfile.TemporaryDirectory(prefix="clickmill-") as aside:
         uri = Workspace(Path(aside)).embedded_uri
         SqlAlchemyStore(uri, workspace.artifacts.as_uri()).engine.dispose()
-        keep_empty("mlflow", Path(aside, _FILE))
+        keep_empty("mlflow-skinny", Path(aside, _FILE))
         storage.copy(storage.join(aside, _FILE), str(workspace.root / _FILE))
 
 

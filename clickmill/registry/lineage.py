@@ -28,7 +28,10 @@ REPORT = "report.html"
 PROFILE = "data_profile.json"
 IMPORTANCE = "importance.json"
 _RECIPE_CRC = "clickmill.recipe_crc32"
-_PACKAGES = "clickmill torch torchrec fbgemm-gpu fbgemm-gpu-cpu torchx prefect mlflow pyarrow numpy"
+_PACKAGES = (
+    "clickmill torch torchrec fbgemm-gpu fbgemm-gpu-cpu torchx prefect mlflow mlflow-skinny "
+    "pyarrow numpy"
+)
 
 
 def write_lineage(

@@ -192,7 +192,7 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
             artifacts={name: storage.join(temporary, name) for name in names},
             signature=signature,
             mlflow_model=model,
-            pip_requirements=[f"{name}=={version(name).split('+')[0]}" for name in packages],
+            pip_requirements=[f"{name}=={_version(name)}" for name in packages],
         )
         model.model_size_bytes = storage.size(str(folder)) + sum(sizes[name] for name in names)
         model.save(folder / "MLmodel")
@@ -200,3 +200,8 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
         files |= {f"{EXPORT_FILES}/{name}": storage.join(export.path, name) for name in names}
         with artifacts.patience_for(max(sizes.values())):
             artifacts.upload(client, run_id, files)
+
+
+def _version(package: str) -> str:
+    """MLflow's library is mlflow-skinny, which may be installed without the rest."""
+    return version("mlflow-skinny" if package == "mlflow" else package).split("+")[0]

@@ -7,9 +7,11 @@ import argparse
 import os
 import re
 import sys
+import tempfile
 import time
 import traceback
 from dataclasses import asdict, dataclass
+from pathlib import Path
 from typing import Literal, get_args
 from urllib.parse import quote, unquote
 
@@ -22,6 +24,7 @@ from clickmill.core.process import die_with, lasting_imports
 from clickmill.runtime.stages import stage_function
 from clickmill.storage.event_log import logged_events
 from clickmill.storage.spec import Spec
+from clickmill.training.gpu_faults import gpu_exhaustion, nccl_causes
 
 RESULT_FILE = "result.json"
 #: The author of a failure that is a missed quality limit, on which the flow writes a report.
@@ -50,6 +53,8 @@ class Failure:
     traceback: str = ""
     #: The stored file whose damage is the cause.
     damaged: str | None = None
+    #: What NCCL gave as the cause, and where its log is.
+    nccl: str = ""
 
     @property
     def is_transient(self) -> bool:
@@ -65,15 +70,16 @@ def main() -> None:
     arguments = parser.parse_args()
     die_with(arguments.parent or os.getppid())
 
-    status = 1
+    status, who = 1, f"rank {os.environ['RANK']}"
+    nccl_log = _nccl_log(arguments.job, who)
     try:
-        _run(Spec.read(arguments.spec))
+        _run(Spec.read(arguments.spec), nccl_log)
         status = 0
     except GateError as error:
         record(arguments.job, Failure("fatal", GATE, str(error), time.time()))
     except Exception as error:
         traceback.print_exc()
-        record_exception(arguments.job, f"rank {os.environ['RANK']}", error)
+        record_exception(arguments.job, who, error, nccl_log)
     finally:
         # A normal exit would wait for reader threads, and for ranks that may be gone.
         sys.stdout.flush()
@@ -81,14 +87,20 @@ def main() -> None:
         os._exit(status)
 
 
-def _run(spec: Spec) -> None:
+def _nccl_log(job: str, who: str) -> Path:
+    """In the job's folder if NCCL can write there, so that the log also outlives an abort."""
+    here = job if storage.is_local(job) else f"{tempfile.gettempdir()}/clickmill-{os.getpid()}"
+    return Path(here, "nccl", f"{who.replace(' ', '-')}.log")
+
+
+def _run(spec: Spec, nccl_log: Path) -> None:
     # Imported here, so that a broken installation reaches the user like any other failure.
     with lasting_imports():
         from clickmill.training.world import join
 
         if spec.stage == "train":
             from clickmill.training.stage import run as train
-    world = join(spec.recipe.launch.for_stage(spec.stage))
+    world = join(spec.recipe.launch.for_stage(spec.stage), nccl_log)
     events = logged_events(spec.folder) if world.rank == 0 else Events()
     if spec.stage == "train":
         result = train(spec, events, world)
@@ -99,15 +111,25 @@ def _run(spec: Spec) -> None:
     world.barrier()
 
 
-def record_exception(job: str, who: str, error: BaseException) -> None:
+def record_exception(
+    job: str, who: str, error: BaseException, nccl_log: Path | None = None
+) -> None:
     """Record the failure that an exception stands for."""
-    error = exhaustion(error, job) or error
+    log = nccl_log.read_text(errors="replace") if nccl_log and nccl_log.exists() else ""
+    causes, trace = nccl_causes(error, log), "".join(traceback.format_exception(error))
+    exhausted = gpu_exhaustion(error, causes)
+    nccl = [f"NCCL says: {causes[0]}"] if causes and not exhausted else []
+    if nccl_log and log:
+        kept = storage.join(job, "nccl", nccl_log.name)
+        if kept != str(nccl_log):
+            storage.write_bytes(kept, log.encode())
+        nccl.append(f"NCCL's log is {kept}")
+    error = exhausted or exhaustion(error, job) or error
     kind, message = _kind(error), str(error)
-    if not isinstance(error, ClickmillError | Preempted):
+    if not isinstance(error, ClickmillError | Preempted | ChildProcessError):
         message = f"{type(error).__name__}: {message.strip()[:1000]}"
-    trace = "".join(traceback.format_exception(error))
     damaged = error.location if isinstance(error, DamagedError) else None
-    record(job, Failure(kind, who, message, time.time(), trace, damaged))
+    record(job, Failure(kind, who, message, time.time(), trace, damaged, "; ".join(nccl)))
 
 
 def record(job: str, failure: Failure) -> None:
@@ -128,6 +150,8 @@ def _kind(error: BaseException) -> Kind:
         return "user" if isinstance(error, UserError) else "fatal"
     if isinstance(error, Preempted) or _HARDWARE.search(str(error)):
         return "fault"
+    if isinstance(error, ChildProcessError):
+        return "died"
     if isinstance(error, RuntimeError | OSError):
         if _TIMEOUT.search(str(error)):
             return "timeout"

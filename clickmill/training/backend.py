@@ -44,8 +44,8 @@ def choose_backend(recipe: Recipe, device: str, gpu: torch.device | None = None)
     if not reason:
         return "local"
     raise UserError(
-        f"{reason} needs TorchRec, which cannot train here. {problem} Train on one rank with "
-        "plain torch, or run `clickmill doctor` for the fix."
+        f"{reason} needs TorchRec, which cannot train here. {problem} Do without that, so that "
+        "plain torch trains on one rank, or run `clickmill doctor` for the fix."
     )
 
 

@@ -103,7 +103,7 @@ def training_batches(
 
 
 def reader_processes(sampler: Sampler, steps: int, world: World) -> int:
-    """How many read for this rank. A CPU trains far more slowly than a thread reads, so has none."""
+    """How many read for this rank. None for a CPU, which trains far slower than a thread reads."""
     if not world.cuda or steps * sampler.rows_per_rank(world.size) <= _LEAST_POOLED_ROWS:
         return 0
     lanes = (len(sampler.lane_edges) - 1) // world.size

@@ -186,7 +186,7 @@ def _click_rate(spec: Spec) -> float:
 
 
 def _whole(tensor: Tensor) -> Tensor:
-    """All of a weight or its optimizer state, which FSDP may have split. Every rank must call this."""
+    """All of a tensor that FSDP may have split. Every rank must call this."""
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 

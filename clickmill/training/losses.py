@@ -38,7 +38,7 @@ class Losses:
         return [*flags]
 
     def take(self, wait: bool) -> Iterator[tuple[int, list[float]]]:
-        """Each call's step and losses. Unless told to wait, this leaves a GPU's newest for later."""
+        """Each call's step and losses. Unless told to wait, this leaves a GPU's newest ones."""
         while self._coming:
             step, values, arrived = self._coming[0]
             if arrived is not None:

@@ -9,6 +9,7 @@ import shutil
 import sysconfig
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 from clickmill.checkpoints.index import Index, StoredPlan
@@ -28,10 +29,10 @@ _LEAST_FACTOR = 1e-7
 _MOST_REHEARSALS, _ENOUGH_ROWS, _MOST_TABLE_VALUES = 3, 1_000_000, 2**28
 #: Whoever sets one of these counts steps, and would not expect any before the first epoch.
 _IN_STEPS = ("batch_size", "max_steps_per_epoch", "warmup_steps", "decay_steps")
-#: With a warm cache, compiling takes at most a quarter of a minute, which this many rows on a CPU
-#: rank, or steps on a GPU, repay. The whole run counts, so that a resumed one keeps its
-#: arithmetic.
-_LEAST_CPU_ROWS, _LEAST_GPU_STEPS = 1_250_000, 20_000
+#: What repays compiling with a warm cache: rows on a CPU rank, by back end, and steps or rows on a
+#: GPU. The whole run counts, so that a resumed one keeps its arithmetic.
+_LEAST_CPU_ROWS = {"local": 4_000_000, "torchrec": 1_250_000}
+_LEAST_GPU_STEPS, _LEAST_GPU_ROWS = 20_000, 100_000_000
 
 
 @dataclass(frozen=True)
@@ -118,7 +119,7 @@ def resolve_plan(
         chosen.rehearsals,
         chosen.best_within_epochs,
         precision,
-        choose_compile(config, steps, chosen.batch_size, world, events),
+        choose_compile(config, steps, chosen.batch_size, backend, world, events),
         backend,
         # The penalty's small gradient would be lost when it is added to one in bf16.
         bf16_embeddings=can_give_bf16 and precision == "bf16" and not config.embedding_l2,
@@ -180,19 +181,22 @@ def _choose_precision(config: TrainConfig, world: World, events: Events) -> str:
 
 
 def choose_compile(
-    config: TrainConfig, steps: int, batch_size: int, world: World, events: Events
+    config: TrainConfig, steps: int, batch_size: int, backend: Tables, world: World, events: Events
 ) -> bool:
+    rows = steps * batch_size // world.size
     if world.cuda:
-        repays, compiler = steps >= _LEAST_GPU_STEPS, os.environ.get("CC", "gcc")
+        repays = steps >= _LEAST_GPU_STEPS or rows >= _LEAST_GPU_ROWS
+        compiler = os.environ.get("CC", "gcc")
     else:
-        repays = steps * batch_size >= _LEAST_CPU_ROWS * world.size
-        compiler = os.environ.get("CXX", "g++")
+        repays, compiler = rows >= _LEAST_CPU_ROWS[backend], os.environ.get("CXX", "g++")
     if config.compile == "never" or (config.compile == "auto" and not repays):
         return False
     headers = Path(sysconfig.get_path("include"), "Python.h")
-    (lacking,) = world.any(shutil.which(compiler) is None or not headers.exists())
+    absent = shutil.which(compiler) is None or not headers.exists()
+    (lacking,) = world.any(absent or (world.cuda and find_spec("triton") is None))
     if lacking:
-        problem = f"torch.compile needs {compiler} and Python's headers on every node. Install them"
+        tools = f"{compiler}, Triton" if world.cuda else compiler
+        problem = f"torch.compile needs {tools} and Python's headers on every node. Install them"
         if config.compile == "always":
             raise UserError(f"{problem}, or set train.compile=never.")
         events.warn(f"{problem} to train faster.")

@@ -2,7 +2,6 @@
 
 import os
 import re
-import tempfile
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -18,19 +17,15 @@ _NAMES = {
 }
 
 
-def check_locked_memory() -> None:
-    pass
-
-
-def keep_nccl_log() -> Path | None:
-    """Have NCCL log to a file, unless the user has it log elsewhere. Call this before it starts."""
+def keep_nccl_log(log: Path) -> Path | None:
+    """Have NCCL log there, unless the user has it log elsewhere. Call this before it starts."""
     level = os.environ.get("NCCL_DEBUG", "").upper()
     if level in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in os.environ:
         return None
-    descriptor, path = tempfile.mkstemp(prefix="clickmill-nccl-", suffix=".log")
-    os.close(descriptor)
-    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=path)
-    return Path(path)
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.touch()
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=str(log))
+    return log
 
 
 def report_transport(log: Path | None, gather: Callable[[Any], list[Any]], events: Events) -> None:

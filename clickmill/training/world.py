@@ -14,7 +14,8 @@ from clickmill.config.launch import LaunchConfig
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.resources import bf16_instructions
-from clickmill.training.transport import check_locked_memory, keep_nccl_log
+from clickmill.training.gpu_faults import check_locked_memory
+from clickmill.training.transport import keep_nccl_log
 
 T = TypeVar("T")
 
@@ -128,7 +129,7 @@ def ranks_per_machine(launch: LaunchConfig) -> int:
     return launch.world_size if launch.scheduler == "local" else launch.procs_per_node
 
 
-def join(launch: LaunchConfig) -> World:
+def join(launch: LaunchConfig, nccl_log: Path | None = None) -> World:
     """Join the process group that torchrun's variables describe."""
     rank, size, local_rank, local_size = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
@@ -143,7 +144,7 @@ def join(launch: LaunchConfig) -> World:
     if on_gpu and size > 1:
         if size > on_machine:
             check_locked_memory()
-        log = keep_nccl_log()
+        log = nccl_log and keep_nccl_log(nccl_log)
     world = World(rank, size, local_size, on_machine, device, torch.get_num_threads(), streams, log)
     dist.init_process_group(
         world.backend,

@@ -6,6 +6,7 @@ import socket
 import sqlite3
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, closing
+from importlib import metadata
 from urllib.parse import urlsplit
 
 from clickmill import storage
@@ -13,6 +14,7 @@ from clickmill.config.data import PATH_KEYS
 from clickmill.config.recipe import Recipe
 from clickmill.core import urls
 from clickmill.core.errors import UserError
+from clickmill.fbgemm import pip
 from clickmill.ingest.listing import matches
 from clickmill.runtime import environment
 from clickmill.storage.workspace import Workspace
@@ -42,6 +44,11 @@ def serve(
             for kind, port in ports.items()
             if not _is_elsewhere(workspace, kind, host, port, say)
         }
+        if "mlflow" in listeners and not any(metadata.distributions(name="mlflow")):
+            raise UserError(
+                "MLflow's server and UI are not installed, only its library. Run:\n  "
+                f"{pip('install')} mlflow=={metadata.version('mlflow-skinny')}"
+            )
         if not stack.enter_context(storage.try_lock(workspace.lock("up"))):
             raise UserError(
                 f"`clickmill up` is serving {workspace.root} already, at "

@@ -254,5 +254,3 @@ def _complete_container(container: dict[str, Any], job: Job) -> None:
     if rdma := job.launch.rdma_resource:
         for amounts in container["resources"].values():
             amounts[rdma] = str(job.launch.rdma_devices)
-        # RDMA pins the memory that it sends from.
-        container["securityContext"]["capabilities"]["add"] = ["IPC_LOCK"]

@@ -38,7 +38,7 @@ def main(scratch: Path) -> None:
 
     write_criteo(scratch / "clicks.tsv", 2_000)
     settings = ["launch.device=cpu", "launch.max_restarts=0", "train.batch_size=2000"]
-    settings.append("train.compile=always")
+    settings += ["train.compile=always", "train.tables=torchrec"]
     recipe = load_recipe(None, [str(scratch / "clicks.tsv")], settings)
     store = Store(str(scratch / "stages"))
     sources = find_sources(recipe.data, store.root)

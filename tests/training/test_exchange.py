@@ -23,8 +23,8 @@ def received(learner, batches):
 
 
 def compare_with_torchrec(world, spec):
-    from clickmill.training.sharded import rec
     from clickmill.training.batches import training_batches
+    from clickmill.training.sharded import rec
     from clickmill.training.sharded.sharder import Sharder
 
     ours = ranks.learner_of(world, spec)

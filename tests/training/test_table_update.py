@@ -5,9 +5,9 @@ from unittest import mock
 
 import pytest
 import torch
+from clickmill.training.table_update import replace_cpu_update
 
 from clickmill.core.errors import Preempted
-from clickmill.training.table_update import replace_cpu_update
 from tests.pipeline import weights
 from tests.training import ranks
 from tests.training.conftest import Run

@@ -26,8 +26,6 @@ from clickmill.training.objective import Objective
 from clickmill.training.plan import TrainingPlan
 from clickmill.training.world import World
 
-
-
 #: A thread encodes about so many rows in one call, at half the cost of a call for each batch.
 _ENCODED_ROWS = 8192
 
