@@ -6,8 +6,18 @@ TOOLS := $(CURDIR)/.venv/cluster-tools
 UV_VERSION := 0.13.15
 TWO_WORKERS := --numprocesses 2 --dist loadgroup --no-loadscope-reorder
 
+# With OWN_TORCH=1, the GPU's targets install nothing, and run on the packages that $(PYTHON) has.
+ifdef OWN_TORCH
+GPU_PYTHON := PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON)
+GPU_TESTS := tests/gpu/test_pipeline.py
+else
+GPU_READY := $(READY)
+GPU_PYTHON := $(BIN)/python
+GPU_TESTS := tests/gpu
+endif
+
 .PHONY: demo install test test-gpu test-long test-cluster lint bench bench-checkpoints \
-	bench-ranking bench-release bench-scale bench-serving lock
+	bench-gpu bench-ranking bench-scale bench-serving lock
 
 demo: $(READY)
 	$(BIN)/clickmill demo $(ARGS)
@@ -17,8 +27,8 @@ install: $(READY)
 test: $(READY)
 	$(BIN)/pytest $(TWO_WORKERS) $(ARGS)
 
-test-gpu: $(READY)
-	$(BIN)/pytest -m gpu $(ARGS)
+test-gpu: $(GPU_READY)
+	$(GPU_PYTHON) -m pytest -m gpu $(GPU_TESTS) $(ARGS)
 
 test-long: $(READY)
 	$(BIN)/pytest $(TWO_WORKERS) -m long $(ARGS)
@@ -41,6 +51,9 @@ bench: $(READY)
 bench-checkpoints: $(READY)
 	$(BIN)/python -m benchmarks.checkpoints $(ARGS)
 
+bench-gpu: $(GPU_READY)
+	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
 bench-ranking: $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock catboost
 	$(BIN)/python -m benchmarks.ranking $(ARGS)
@@ -50,9 +63,6 @@ bench-scale: $(READY)
 
 bench-serving: $(READY)
 	$(BIN)/python -m benchmarks.serving $(ARGS)
-
-bench-release: $(READY)
-	$(BIN)/python -m benchmarks.against_release $(ARGS)
 
 # Pins that still fit are kept; ARGS=--upgrade renews them. TorchRec asks for fbgemm-gpu even on
 # Arm, where there is none, so our own line, which has a marker, overrides its requirement.

@@ -13,7 +13,6 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-import torch.distributed as dist
 
 from benchmarks.stages import run_stages
 from clickmill import storage
@@ -81,19 +80,19 @@ def measure(folder: Path) -> Costs:
     folder.mkdir(parents=True, exist_ok=True)
     write_criteo(folder / "clicks", 2000)
     upload, threads = _uploader(folder / "work")
-    with _one_rank() as world:
-        run = partial(_time, folder, world, upload)
-        with mock.patch.object(tensors, "CHUNK_BYTES", 4 * _DIM * _SMALL_CHUNK_ROWS):
-            sizes = [f"features.hash_rows={n * _SMALL_CHUNK_ROWS}" for n in _CHUNKS_A_TABLE]
-            rounds = [[run(time.perf_counter, size)[0] for size in sizes] for _ in range(3)]
-        few, many = (
-            {key: statistics.median(each[key] for each in side) for key in side[0]}
-            for side in zip(*rounds, strict=True)
-        )
-        large = ("features.hash_rows=16", f"features.hash_rows_by_column.C1={_RATE_ROWS}")
-        cpu, size = run(time.process_time, *large)
-        dense = ("features.hash_rows=16", "model.top_layers=[4096, 512]")  # 16M weights too.
-        held = run(time.perf_counter, *dense)[0]["hold"]
+    world = World(0, 1, 1, 1, torch.device("cpu"), torch.get_num_threads())
+    run = partial(_time, folder, world, upload)
+    with mock.patch.object(tensors, "CHUNK_BYTES", 4 * _DIM * _SMALL_CHUNK_ROWS):
+        sizes = [f"features.hash_rows={n * _SMALL_CHUNK_ROWS}" for n in _CHUNKS_A_TABLE]
+        rounds = [[run(time.perf_counter, size)[0] for size in sizes] for _ in range(3)]
+    few, many = (
+        {key: statistics.median(each[key] for each in side) for key in side[0]}
+        for side in zip(*rounds, strict=True)
+    )
+    large = ("features.hash_rows=16", f"features.hash_rows_by_column.C1={_RATE_ROWS}")
+    cpu, size = run(time.process_time, *large)
+    dense = ("features.hash_rows=16", "model.top_layers=[4096, 512]")  # 16M weights too.
+    held = run(time.perf_counter, *dense)[0]["hold"]
     return Costs(
         (_TABLES * _CHUNKS_A_TABLE[0], _TABLES * _CHUNKS_A_TABLE[1]),
         initialise=(few["initialise"], many["initialise"]),
@@ -169,16 +168,6 @@ def _uploader(root: Path) -> tuple[Callable[[str], None], int]:
         upload_checkpoint(client, run_id, checkpoint, f"checkpoint-{next(numbers)}")
 
     return upload, artifacts.UPLOAD_THREADS
-
-
-@contextmanager
-def _one_rank() -> Iterator[World]:
-    with mock.patch.dict(os.environ, GLOO_SOCKET_IFNAME="lo"):
-        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    try:
-        yield World(0, 1, 1, 1, torch.device("cpu"))
-    finally:
-        dist.destroy_process_group()
 
 
 def _time(

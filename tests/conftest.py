@@ -3,11 +3,11 @@ from pathlib import Path
 
 import pytest
 
+from clickmill.core.resources import limit_spinning
 from clickmill.ingest.synthetic import write_criteo
 from tests.pipeline import run_stages
 
-# Idle OpenMP threads would spin, and starve the servers and ranks beside them.
-os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+limit_spinning()
 if "PYTEST_XDIST_WORKER" in os.environ:  # Each core has a worker already.
     os.environ.setdefault("OMP_NUM_THREADS", "1")
 

@@ -78,7 +78,7 @@ def test_this_installation_is_healthy_even_beside_a_users_torch_py(tmp_path, mon
     assert [finding for finding in findings.values() if finding.problem] == []
     assert findings["TorchRec import"].value.startswith("works")
     assert findings["torchrec"].value == PINS["torchrec"]
-    assert {"Python", "prefect", "mlflow", "devices", "cores", "memory"} < findings.keys()
+    assert {"Python", "prefect", "mlflow-skinny", "devices", "cores", "memory"} < findings.keys()
 
 
 @pytest.mark.parametrize(
@@ -143,7 +143,19 @@ def test_an_error_with_its_own_advice_gets_no_other(machine):
 def test_a_gpu_that_fbgemm_has_no_code_for(machine):
     machine.plug_in_gpu("580.65.06")
     machine.probe.gpus, machine.probe.unsupported = [GPU], fbgemm.unsupported_gpu("T4", 7, 5)
-    assert "no code for the T4 (compute capability 7.5)" in problems()["devices"]
+    assert problems() == {}
+    assert values()["GPU tables"].startswith(
+        "plain torch, on one GPU. FBGEMM has no code for the T4"
+    )
+
+
+def test_a_machine_with_its_own_torch_and_no_torchrec(machine):
+    machine.plug_in_gpu("580.65.06")
+    machine.probe.gpus, machine.versions["torch"] = [GPU], "2.11.0+cu130"
+    del machine.versions["torchrec"], machine.versions[fbgemm.CUDA_BUILD]
+    assert problems() == {}
+    machine.versions["torch"] = "2.9.1"
+    assert command(problems()["torch"]) == "pip install 'torch>=2.11'"
 
 
 def test_a_working_gpu(machine):
@@ -180,9 +192,11 @@ def test_a_gpu_that_fbgemm_cannot_use(machine, monkeypatch):
     machine.plug_in_gpu("580.65.06")
     machine.probe.gpus = [GPU]
     machine.use_cpu_build()
-    assert command(problems()["devices"]) == repair("fbgemm-gpu-cpu", "fbgemm-gpu")
+    assert problems() == {}
+    machine.probe.gpus = [GPU, GPU]
+    assert command(problems()["GPU tables"]) == repair("fbgemm-gpu-cpu", "fbgemm-gpu")
     monkeypatch.setattr(platform, "machine", lambda: "aarch64")
-    assert "launch.device=cpu" in command(problems()["devices"])
+    assert problems() == {}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,7 @@ import sys
 import tempfile
 import tomllib
 from contextlib import closing
+from importlib import metadata
 from pathlib import Path
 
 import pytest
@@ -82,6 +83,35 @@ def test_the_lowest_versions_that_we_admit_run_the_demo(scratch):
     run(uv, "pip", "install", *lowest, *extras, "-r", CHECKOUT / "pyproject.toml", cwd=scratch)
     run(uv, "pip", "install", "--no-deps", "--python", environment, CHECKOUT, cwd=scratch)
     check_demo(environment, scratch / "project")
+
+
+@pytest.mark.long
+def test_the_gpus_five_minutes_pass_on_the_oldest_torch_and_the_short_list(scratch):
+    uv, environment = shutil.which("uv", path=Path(sys.executable).parent), scratch / "environment"
+    run(uv, "venv", "--python", sys.executable, environment, cwd=scratch)
+    wanted = ("torch==2.11.0", "pytest", "-r", CHECKOUT / "requirements-own-torch.txt")
+    run(uv, "pip", "install", "--compile-bytecode", "--python", environment, *wanted, cwd=scratch)
+    options = ("OWN_TORCH=1", f"PYTHON={environment}/bin/python", f"ARGS=--basetemp={scratch}/t")
+    variables = {"PATH": os.defpath, "HOME": str(scratch), "TEST_DEVICE": "cpu"}
+    assert "4 passed" in run("make", "test-gpu", *options, cwd=CHECKOUT, env=variables)
+
+
+def test_the_short_list_brings_every_requirement_but_torch_and_torchrec():
+    lines = (CHECKOUT / "requirements-own-torch.txt").read_text().splitlines()
+    listed = {each.name: each.specifier for each in map(Requirement, lines[1:])}
+    brought = {
+        canonicalize_name(each.name)
+        for name in listed
+        for each in map(Requirement, metadata.requires(name) or ())
+        if not each.marker or each.marker.evaluate({"extra": ""})
+    }
+    project = tomllib.loads((CHECKOUT / "pyproject.toml").read_text())["project"]
+    for wanted in map(Requirement, project["dependencies"]):
+        name = "mlflow-skinny" if wanted.name == "mlflow" else wanted.name
+        if name in listed:
+            assert {*wanted.specifier} <= {*listed[name]}, wanted
+        else:
+            assert name in brought or name.startswith(("fbgemm", "torch")), wanted
 
 
 @pytest.mark.parametrize("python", ["3.11", "3.12", "3.13"])

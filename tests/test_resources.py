@@ -24,7 +24,7 @@ def test_limits_are_found_in_a_cgroup_above_our_own(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize(
     ("own", "count"),
-    [({}, "30000"), ({"GOMP_SPINCOUNT": "3k"}, "3k"), ({"OMP_WAIT_POLICY": "active"}, None)],
+    [({}, "1000"), ({"GOMP_SPINCOUNT": "3k"}, "3k"), ({"OMP_WAIT_POLICY": "active"}, None)],
 )
 def test_a_users_choice_of_spinning_wins(monkeypatch, own, count):
     """OpenMP would let our count override the user's policy."""

@@ -107,7 +107,7 @@ class _Buckets(nn.Module):
 
     def forward(self, dense: Tensor) -> Tensor:
         # Comparing raw values, not their logs, gives the same bucket in every runtime.
-        if not torch.jit.is_scripting() and self.training and dense.is_cpu:
+        if not torch.jit.is_scripting() and self._trains_eagerly_on_a_cpu(dense):
             # With floats for an answer, and rows last, a CPU compares many values at once.
             flags = dense.new_empty(*self.boundaries.shape, len(dense))
             torch.gt(dense.T.contiguous().unsqueeze(1), self.boundaries.unsqueeze(2), out=flags)
@@ -115,6 +115,10 @@ class _Buckets(nn.Module):
         else:
             above = (dense.unsqueeze(2) > self.boundaries).sum(dim=2)
         return above + (~torch.isnan(dense)).to(above.dtype)
+
+    @torch.jit.unused
+    def _trains_eagerly_on_a_cpu(self, dense: Tensor) -> bool:
+        return self.training and dense.is_cpu and not torch.compiler.is_compiling()
 
 
 class _Hash(nn.Module):

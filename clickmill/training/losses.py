@@ -20,33 +20,35 @@ class Losses:
 
     def __init__(self, world: World) -> None:
         self._world = world
-        #: The last step, the losses in host memory, and the event after which they are there.
-        self._coming: deque[tuple[int, Tensor, torch.cuda.Event | None]] = deque()
+        #: Each call's step and losses. A GPU's are in a tensor, and there after an event.
+        self._coming: deque[tuple[int, list[float] | tuple[Tensor, torch.cuda.Event]]] = deque()
 
     def add(self, step: int, losses: Sequence[Tensor], flags: Sequence[bool]) -> list[bool]:
         """Take the losses up to ``step``, and return for each flag whether any rank has set it."""
-        values, arrived = torch.stack([*losses]), None
-        if self._world.size > 1:
-            both = torch.cat([values, torch.tensor(flags).to(values)])
-            dist.all_reduce(both)
-            values, votes = (both / self._world.size).cpu().split([len(losses), len(flags)])
-            flags = (votes > 0).numpy().tolist()
-        elif self._world.cuda:
-            values, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()
+        values, world = torch.stack([*losses]), self._world
+        if world.cuda and world.size == 1:
+            copy, arrived = values.to("cpu", non_blocking=True), torch.cuda.Event()
             arrived.record()
-        self._coming.append((step, values, arrived))
-        return [*flags]
+            self._coming.append((step, (copy, arrived)))
+            return [*flags]
+        both = torch.cat([values, torch.tensor(flags).to(values)])
+        if world.size > 1:
+            dist.all_reduce(both)
+        means = (both / world.size).tolist()
+        self._coming.append((step, means[: len(losses)]))
+        return [share > 0 for share in means[len(losses) :]]
 
     def take(self, wait: bool) -> Iterator[tuple[int, list[float]]]:
         """Each call's step and losses. Unless told to wait, this leaves a GPU's newest ones."""
         while self._coming:
-            step, values, arrived = self._coming[0]
-            if arrived is not None:
+            step, losses = self._coming[0]
+            if isinstance(losses, tuple):
                 if len(self._coming) == 1 and not wait:
                     return
+                copy, arrived = losses
                 arrived.synchronize()
+                losses = copy.tolist()
             self._coming.popleft()
-            losses = values.tolist()
             for number, loss in enumerate(losses, step - len(losses) + 1):
                 if not math.isfinite(loss):
                     raise DivergedError(f"The loss is {loss} at step {number:,}")

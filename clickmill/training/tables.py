@@ -21,6 +21,11 @@ def tables_of(recipe: Recipe, schema: Schema, rows: Mapping[str, int]) -> tuple[
     return table_specs(schema, rows, dim, config.multi_hot_sizes, config.shared_tables)
 
 
+def padded_width(table: TableSpec) -> int:
+    """A table's width in FBGEMM, which needs a multiple of 4. The rest is never used or saved."""
+    return -(-table.dim // 4) * 4
+
+
 def initialise(part: TablePart, dim: int, seed: int) -> None:
     """Fill a rectangle of a table that is ``dim`` wide, and clear its optimizer state."""
     if part.state is not None:

@@ -130,7 +130,7 @@ def ranks_per_machine(launch: LaunchConfig) -> int:
 
 
 def join(launch: LaunchConfig, nccl_log: Path | None = None) -> World:
-    """Join the process group that torchrun's variables describe."""
+    """Join the process group that torchrun's variables describe. A single rank has none."""
     rank, size, local_rank, local_size = (
         int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
     )
@@ -146,11 +146,7 @@ def join(launch: LaunchConfig, nccl_log: Path | None = None) -> World:
             check_locked_memory()
         log = nccl_log and keep_nccl_log(nccl_log)
     world = World(rank, size, local_size, on_machine, device, torch.get_num_threads(), streams, log)
-    dist.init_process_group(
-        world.backend,
-        store=dist.HashStore() if size == 1 else None,
-        rank=rank,
-        world_size=size,
-        timeout=timedelta(seconds=launch.timeout_seconds),
-    )
+    if size > 1:
+        timeout = timedelta(seconds=launch.timeout_seconds)
+        dist.init_process_group(world.backend, rank=rank, world_size=size, timeout=timeout)
     return world

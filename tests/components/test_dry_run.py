@@ -140,12 +140,8 @@ def test_only_training_pods_get_rdma_and_its_absence_is_remarked():
     for task in yaml.safe_load(jobs["train"])["spec"]["tasks"]:
         (container,) = task["template"]["spec"]["containers"]
         assert [amounts["rdma/ib"] for amounts in container["resources"].values()] == ["8", "8"]
-        assert container["securityContext"]["capabilities"] == {
-            "drop": ["ALL"],
-            "add": ["IPC_LOCK"],
-        }
+        assert container["securityContext"]["capabilities"] == {"drop": ["ALL"]}
     assert "rdma" not in jobs["export"]
-    assert "IPC_LOCK" not in jobs["export"]
     recipe = str(INFRA / "kubernetes/recipe.toml")
     assert "over TCP" in " ".join(remarks(load_recipe(recipe).launch))
     assert remarks(load_recipe(recipe, [], rdma).launch) == []

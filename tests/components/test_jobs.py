@@ -48,7 +48,8 @@ def test_every_shape_and_plain_torch_have_the_same_losses(tmp_path, clicks, undi
     )
     for output, size in ((alone["train"], 1), (undisturbed, 2), (nodes, 2)):
         assert (output.reused, output.manifest["world_size"]) == (False, size)
-        assert f"Training on {size} CPU rank(s) over gloo" in messages(output.path)[0]
+        how = "in plain torch" if size == 1 else "over gloo with TorchRec"
+        assert f"Training on {size} CPU rank(s) {how}" in messages(output.path)[0]
         mine = losses(output.path)
         assert [mine[n] for n in range(1, 21)] == pytest.approx(
             [plain[n] for n in range(1, 21)], abs=1e-5

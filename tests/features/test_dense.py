@@ -2,11 +2,13 @@ import math
 
 import numpy as np
 import pytest
+import torch
 
 from clickmill.config.recipe import BUILT_IN
 from clickmill.core.errors import UserError
 from clickmill.features.fitting import fit_dense
 from clickmill.runtime.recipes import load_recipe
+from tests import made_up
 
 
 def test_the_kaggle_recipe_has_the_buckets_of_bars():
@@ -25,3 +27,11 @@ def test_log_squared_buckets_are_not_cut_short():
 @pytest.mark.parametrize("name", sorted(path.stem for path in BUILT_IN.glob("*.toml")))
 def test_every_built_in_recipe_loads_under_its_own_name(name):
     assert load_recipe(name).name.endswith(name)
+
+
+@pytest.mark.parametrize("rows", [1, 500])
+def test_training_on_a_cpu_finds_the_buckets_that_exports_do(rows):
+    encoder = made_up.encoder("vocabulary")
+    dense, ids = made_up.raw_rows(rows)
+    dense[0, :3] = torch.tensor([torch.inf, -torch.inf, encoder.buckets.boundaries[2, 4]])
+    assert torch.equal(encoder.train()(dense, ids)[1], encoder.eval()(dense, ids)[1])

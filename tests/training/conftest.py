@@ -55,9 +55,11 @@ class Trainer:
         recipe = load_recipe(None, [str(data)], settings)
         return Spec("train", recipe, str(self._root), str(folder), inputs, fitted.sources)
 
-    def __call__(self, shape, *settings, stop_at=None, real_relu=False, **places):
+    def __call__(
+        self, shape, *settings, stop_at=None, real_relu=False, step="one thread", **places
+    ):
         spec = self.spec(shape, *settings, **places)
-        return Run(spec, self.ranks(shape).call(ranks.train, spec, stop_at, real_relu))
+        return Run(spec, self.ranks(shape).call(ranks.train, spec, stop_at, real_relu, step))
 
     def undisturbed(self, shape, *settings, **options):
         key = (shape, settings, *options.items())

@@ -60,7 +60,8 @@ class _Functions(TorchFunctionMode):
         # The ranks' own device is a torch.device, so the word means the host.
         to_host = any(isinstance(a, str) and a == "cpu" for a in (*args, *kwargs.values()))
         placed = function is Tensor.new_tensor or (kwargs.get("device") and not to_host)
-        if function in _READS or (function is Tensor.to and to_host):
+        downloads = function is Tensor.to and to_host and not kwargs.get("non_blocking")
+        if function in _READS or downloads:
             self._work.record("read")
         elif function in _FROM_PYTHON | _FACTORIES and not placed:
             self._work.record("host")

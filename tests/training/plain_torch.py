@@ -12,7 +12,7 @@ from clickmill.dataset.sampler import Sampler
 from clickmill.features.encoder import load_encoder
 from clickmill.models.predictor import Network
 from clickmill.storage.store import read_manifest
-from clickmill.training.learner import initialise
+from clickmill.training.tables import initialise
 
 
 def plain_losses(preprocess, features, recipe, relu=torch.relu):

@@ -6,6 +6,7 @@ import signal
 import socket
 import traceback
 from contextlib import nullcontext
+from dataclasses import replace
 from unittest import mock
 
 import torch
@@ -82,21 +83,31 @@ def _serve(pipe, rank, nodes, procs, port, parent):
             pipe.send(error)
 
 
-def train(world, spec, stop_at=None, real_relu=False):
-    """The train stage. With ``stop_at``, the last rank gets SIGTERM during that step."""
+def train(world, spec, stop_at=None, real_relu=False, step="one thread"):
+    """The train stage. With ``stop_at``, the last rank gets SIGTERM during that step.
+
+    ``step`` may give one rank "two threads", or the step of a "gpu" or a "gpu without graphs".
+    """
     from clickmill.training import stage
     from clickmill.training.learner import Learner
+    from tests.training.as_on_gpu import Graph, as_on_gpu
 
-    original = Learner.step
+    original, replays = Learner.step, Graph.replays
 
-    def step(self, batches, number):
+    def signalled(self, batches, number):
         if number + 1 == stop_at and world.rank == world.size - 1:
             os.kill(os.getpid(), signal.SIGTERM)
         return original(self, batches, number)
 
     events = logged_events(spec.folder) if world.rank == 0 else Events()
-    with mock.patch.object(Learner, "step", step), nullcontext() if real_relu else without_kinks():
-        return to_record(stage.run(spec, events, world))
+    with (
+        mock.patch.object(Learner, "step", signalled),
+        nullcontext() if real_relu else without_kinks(),
+        as_on_gpu(graphs=step == "gpu") if "gpu" in step else nullcontext(),
+    ):
+        result = stage.run(spec, events, replace(world, cores=2 if step == "two threads" else 1))
+    assert step != "gpu" or Graph.replays - replays == result.steps - result.resumed_from_step - 3
+    return to_record(result)
 
 
 def learner_of(world, spec):

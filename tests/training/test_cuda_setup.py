@@ -3,33 +3,34 @@
 import os
 import subprocess
 import sys
-import tempfile
+from dataclasses import replace
 from pathlib import Path
-from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 
-from clickmill import fbgemm
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.train import TrainConfig
-from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.training import world
+from clickmill.training.chunk_tasks import ChunkTasks
 from clickmill.training.transport import keep_nccl_log, report_transport
 from clickmill.training.world import set_cuda_arithmetic
 
 
-def test_a_job_refuses_a_gpu_that_fbgemm_has_no_code_for(monkeypatch):
-    known = {(7, 5): False, (8, 0): True, (8, 9): True, (9, 0): True, (10, 0): True, (12, 0): False}
-    assert {gpu: fbgemm.unsupported_gpu("GPU", *gpu) is None for gpu in known} == known
-    place = {"RANK": "0", "WORLD_SIZE": "1", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "1"}
+def test_a_rank_makes_its_streams_once_and_before_nccl_does(monkeypatch):
+    place = {"RANK": "0", "WORLD_SIZE": "2", "LOCAL_RANK": "0", "LOCAL_WORLD_SIZE": "2"}
     monkeypatch.setattr(os, "environ", os.environ | place)
     monkeypatch.setattr(world, "choose_device", lambda launch, ranks: "cuda")
-    gpu = SimpleNamespace(name="Tesla T4", major=7, minor=5)
-    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: gpu)
-    with pytest.raises(UserError, match=r"no code for the Tesla T4.*launch\.device=cpu"):
-        world.join(LaunchConfig())
+    calls = mock.MagicMock()
+    monkeypatch.setattr(torch, "cuda", calls.cuda)
+    monkeypatch.setattr(world.dist, "init_process_group", calls.nccl)
+    joined = replace(world.join(LaunchConfig()), size=1)
+    assert ChunkTasks(joined, [lambda: 1] * 40).wait("", Events()) == [1] * 40
+    made = [name for name, _, _ in calls.mock_calls if name in ("cuda.Stream", "nccl")]
+    assert made == ["cuda.Stream"] * 3 + ["nccl"]
+    assert calls.cuda.stream.call_args == mock.call(joined.streams.chunks)
 
 
 def test_tf32_stays_readable_for_the_compiler_and_determinism_is_switched_on(monkeypatch):
@@ -48,14 +49,14 @@ def test_tf32_stays_readable_for_the_compiler_and_determinism_is_switched_on(mon
 
 
 def test_nccl_logs_to_our_file_unless_the_user_reads_its_log(monkeypatch, tmp_path):
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    log = tmp_path / "nccl" / "rank-0.log"
     for theirs in ({}, {"NCCL_DEBUG": "VERSION"}, {"NCCL_DEBUG": "WARN"}):
         monkeypatch.setattr(os, "environ", theirs)
-        assert str(keep_nccl_log()) == theirs["NCCL_DEBUG_FILE"]
+        assert str(keep_nccl_log(log)) == str(log) == theirs["NCCL_DEBUG_FILE"]
         assert theirs["NCCL_DEBUG"] == "INFO"
     for theirs in ({"NCCL_DEBUG": "info"}, {"NCCL_DEBUG_FILE": "nccl.%h.log"}):
         monkeypatch.setattr(os, "environ", dict(theirs))
-        assert keep_nccl_log() is None
+        assert keep_nccl_log(log) is None
         assert os.environ == theirs
 
 
@@ -93,5 +94,5 @@ def test_an_unknown_transport_is_not_passed_over():
 
 def test_the_torch_only_gpu_tests_import_without_the_services():
     absent = ["torchrec", "fbgemm_gpu", "torchx", "prefect", "mlflow", "boto3", "dask"]
-    code = f"import sys; sys.modules |= dict.fromkeys({absent}); import tests.test_gpu_torch_only"
+    code = f"import sys; sys.modules |= dict.fromkeys({absent}); import tests.gpu.test_parts"
     subprocess.run([sys.executable, "-c", code], cwd=Path(__file__).parents[2], check=True)

@@ -6,6 +6,7 @@ from unittest import mock
 import pytest
 import torch
 
+from clickmill.training.batches import training_batches
 from tests.training import ranks
 from tests.training.test_lists import table  # noqa: F401
 from tests.training.test_sharding import SGD, everywhere
@@ -14,7 +15,8 @@ COLUMNS = ("data.label=clicked", 'data.categories=["site"]', 'data.numbers=["pri
 
 
 def received(learner, batches):
-    tables, inputs = learner.model.module.tables, learner.model.module.inputs
+    model = learner.backend.model.module
+    tables, inputs = model.tables, model.inputs
     return [
         (bags.keys(), bags.lengths().tolist(), bags.values().tolist(), bags.length_per_key())
         for batch in batches
@@ -23,7 +25,6 @@ def received(learner, batches):
 
 
 def compare_with_torchrec(world, spec):
-    from clickmill.training.batches import training_batches
     from clickmill.training.sharded import rec
     from clickmill.training.sharded.sharder import Sharder
 
@@ -44,9 +45,29 @@ def test_each_rank_gets_torchrecs_indices(train, table, kind, lists):  # noqa: F
     assert train.ranks("2x2").call(compare_with_torchrec, spec) >= 3 * 2 * 515
 
 
+def compare_deterministically(world, spec):
+    """Whether FBGEMM was asked for the indices' sequence, which fixes their order on a GPU."""
+    learner, asked, name = ranks.learner_of(world, spec), [], "block_bucketize_sparse_features"
+    real = getattr(torch.ops.fbgemm, name)
+    batches = [*training_batches(learner.plan.sampler, 0, 1, world)]
+    with mock.patch.object(torch.ops.fbgemm, name, wraps=real) as called:
+        for deterministic in (True, False):
+            torch.use_deterministic_algorithms(deterministic)
+            asked.append((received(learner, batches), called.call_args.args[3]))
+    return asked
+
+
+def test_deterministic_lists_keep_their_order_across_row_shards(train, table):  # noqa: F811
+    spec = train.spec("1x2", *COLUMNS, "data.lists.tags=4", everywhere("row_wise"), data=table)
+    (indices, in_order), usual = train.ranks("1x2").call(compare_deterministically, spec)
+    assert in_order
+    assert usual == (indices, False)
+
+
 def train_with_bf16_embeddings(world, spec):
-    from clickmill.training import plan, rec
+    from clickmill.training import plan
     from clickmill.training.objective import Objective
+    from clickmill.training.sharded import rec
 
     def resolve(*arguments):
         return replace(plan.resolve_plan(*arguments), bf16_embeddings=True)

@@ -8,9 +8,12 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
+from clickmill.core.schema import TableSpec
 from clickmill.evaluation.device_counts import DeviceCounts
 from clickmill.models.predictor import Network
 from clickmill.quantization.packing import PRECISIONS
+from clickmill.training.local.static_update import StaticUpdate
+from clickmill.training.local.tables import LocalTables
 from clickmill.training.objective import Objective
 from tests import made_up
 
@@ -72,6 +75,26 @@ def test_the_encoder_and_its_bags(encoding):
         dense, bags = inputs(Batch(*raw_rows(encoder), *fake(2, ROWS)))
         assert {each.device for each in (dense, bags.values(), bags.lengths())} == {CUDA}
         assert sum(bags.length_per_key()) == len(bags.values())
+
+
+@pytest.mark.parametrize(
+    ("encoding", "optimizer"),
+    [*zip(made_up.ENCODERS, cycle(("rowwise_adagrad", "adagrad", "sgd")))],
+)
+def test_the_local_lookup_and_update(encoding, optimizer):
+    config, encoder = (
+        made_up.recipe("dcn", table_optimizer=optimizer).train,
+        made_up.encoder(encoding),
+    )
+    specs = [TableSpec("", made_up.TABLE_ROWS, 16, (), slots) for slots in encoder.feature_slots]
+    tables = LocalTables(config, specs, encoder, torch.device("cpu"))
+    with on_fake_cuda(encoder):
+        held = {k: t for k, t in vars(tables).items() if isinstance(t, torch.Tensor)}
+        vars(tables).update({k: fake(*t.shape, dtype=t.dtype) for k, t in held.items()})
+        rows = tables.rows(encoder(*raw_rows(encoder))[1])
+        sums = tables.look_up(rows)
+        StaticUpdate(tables, config, 1e-8, compiled=False)(rows, sums.bfloat16(), fake(1).sum())
+    assert (sums.device, sums.shape) == (CUDA, (ROWS, made_up.TABLES, 16))
 
 
 @pytest.mark.parametrize(

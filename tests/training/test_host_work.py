@@ -19,10 +19,9 @@ ON_THE_HOST = (
     "read in invoke",
 )
 #: Once in ten steps, the stop flags go to the device and come back with the losses.
-LOOP = {"host in Loop._between_steps": 1, "read in Loop._between_steps": 1}
+LOOP = {"host in Losses.add": 1, "read in Losses.add": 1}
 #: How many indices fall into each rank's rows, or fill a multi-hot list, depends on the data.
 EXCHANGE, LISTS = {"read in Exchange.forward": STEPS}, {"read in Inputs.forward": STEPS}
-AS_ON_CUDA = mock.patch("clickmill.training.learner.replace_cpu_update")
 TABLE_WISE = 'train.sharding={"*"="table_wise"}'
 MIXED = 'train.sharding={"*"="table_wise", C1="row_wise", C2="row_wise"}'
 SHORT = ("train.batch_size=200", "train.max_steps_per_epoch=23", "train.checkpoint_minutes=99")
@@ -40,7 +39,7 @@ def summary(world, work):
     return waits, operations / STEPS, collectives / STEPS
 
 
-def watch_steps(world, spec):
+def watch_steps(world, spec, kind="one thread"):
     """Ten steps of the real stage with what lies between them."""
     from clickmill.training.learner import Learner
 
@@ -53,9 +52,9 @@ def watch_steps(world, spec):
             work.close()
         return original(self, batches, number)
 
-    with AS_ON_CUDA, mock.patch.object(Learner, "step", step):
+    with mock.patch.object(Learner, "step", step):
         try:
-            ranks.train(world, spec, real_relu=True)
+            ranks.train(world, spec, real_relu=True, step=kind)
         finally:
             work.close()
     return summary(world, work)
@@ -82,11 +81,18 @@ def test_lists_of_varying_length_wait_twice(train, table):  # noqa: F811
     assert train.ranks("1x2").call(watch_steps, spec)[0] == LOOP | EXCHANGE | LISTS
 
 
+def test_one_gpu_never_waits_even_with_lists(train, table):  # noqa: F811
+    columns = ("data.label=clicked", 'data.categories=["site"]', "data.lists.tags=4")
+    spec = train.spec("1x1", *SHORT, *columns, data=table)
+    waits, _, collectives = train.ranks("1x1").call(watch_steps, spec, "gpu without graphs")
+    # The losses that it reads are those of ten steps before, which it has copied since.
+    assert (waits, collectives) == ({"read in Losses.take": 1}, 0)
+
+
 def watch_validation(world, spec, least_batch):
     from clickmill.training.validation import Validator
 
-    with AS_ON_CUDA:
-        learner = ranks.learner_of(world, spec)
+    learner = ranks.learner_of(world, spec)
     learner.initialise_tables(Events())
     with mock.patch("clickmill.training.validation._LEAST_BATCH", least_batch):
         validator = Validator(spec, learner, Events())

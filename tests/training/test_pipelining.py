@@ -21,22 +21,25 @@ def observe(world, spec, load=True):
     piped, plain = (learner_of(world, spec) for _ in range(2))
     piped.initialise_tables(Events())
     calls = []
-    piped.model.module.inputs.encoder.register_forward_hook(lambda *_: calls.append("encoder"))
+    piped.backend.model.module.inputs.encoder.register_forward_hook(
+        lambda *_: calls.append("encoder")
+    )
     piped.network.register_forward_hook(lambda *_: calls.append("network"))
     sampler = piped.plan.sampler
     with torch.no_grad():  # TorchRec adds a buffer in the first forward, pipelined or not.
-        plain.model(next(training_batches(sampler, 0, 1, world)))
-    before, batches = names(plain.model), training_batches(sampler, 0, 3, world)
+        plain.backend.model(next(training_batches(sampler, 0, 1, world)))
+    before, batches = names(plain.backend.model), training_batches(sampler, 0, 3, world)
     for step in range(3):
         piped.step(batches, step)
     if not load:
-        return before, names(piped.model)
+        return before, names(piped.backend.model)
 
     def same():
         pairs = zip(piped.table_parts(), plain.table_parts(), strict=True)
         dense = zip(piped.network.parameters(), plain.network.parameters(), strict=True)
         vocabularies = (
-            each.model.state_dict()["inputs.encoder.ids.slot_ids"] for each in (piped, plain)
+            each.backend.model.state_dict()["inputs.encoder.ids.slot_ids"]
+            for each in (piped, plain)
         )
         return (
             all(torch.equal(a.weight, b.weight) for a, b in pairs)
@@ -45,15 +48,15 @@ def observe(world, spec, load=True):
         )
 
     equal = [same()]
-    plain.model.load_state_dict(piped.model.state_dict())
+    plain.backend.model.load_state_dict(piped.backend.model.state_dict())
     equal.append(same())
     with torch.no_grad():
         for tensor in (*plain.network.parameters(), *(part.weight for part in plain.table_parts())):
             tensor += 1
     equal.append(same())
-    piped.model.load_state_dict(plain.model.state_dict())
+    piped.backend.model.load_state_dict(plain.backend.model.state_dict())
     equal.append(same())
-    return before, names(piped.model), calls, equal
+    return before, names(piped.backend.model), calls, equal
 
 
 def test_pipelining_runs_ahead_renames_nothing_and_loads_both_ways(train):
@@ -77,5 +80,7 @@ def observe_unguarded(world, spec):
 
 def test_torchrec_still_renames_buffers_by_itself(train):
     """When this fails, ``ClickModel.__setattr__`` can go."""
-    before, after = train.ranks("1x1").call(observe_unguarded, train.spec("1x1"))
+    before, after = train.ranks("1x1").call(
+        observe_unguarded, train.spec("1x1", "train.tables=torchrec")
+    )
     assert after != before

@@ -1,89 +1,108 @@
-"""Our row-wise Adagrad for CPUs, and FBGEMM's own, which GPUs use."""
+"""The local tables' lookups and updates, on a CPU and as on a GPU, beside plain arithmetic."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
-from clickmill.training.table_update import replace_cpu_update
 
-from clickmill.core.errors import Preempted
-from tests.pipeline import weights
-from tests.training import ranks
-from tests.training.conftest import Run
-from tests.training.kinks import relu
-from tests.training.plain_torch import plain_losses
+from clickmill.config.train import TrainConfig
+from clickmill.core.schema import TableSpec
+from clickmill.training.local.kernels import Kernels
+from clickmill.training.local.model import Gradients
+from clickmill.training.local.static_update import StaticUpdate
+from clickmill.training.local.tables import LocalTables
 
-#: The table of each feature.
-READS = [0, 1, 1, 1, 2, 3, 3]
+EPSILON, ROWS = 1e-3, (1, 7, 20_000, 300)
+#: The table that each feature reads.
+READS = (0, 1, 2, 1, 3, 1)
 
 
-def kernel(shapes):
-    from fbgemm_gpu import split_table_batched_embeddings_ops_training as ops
-
-    places = ops.EmbeddingLocation.HOST, ops.ComputeDevice.CPU
-    made = ops.SplitTableBatchedEmbeddingBagsCodegen(
-        [(*shape, *places) for shape in shapes],
-        optimizer=ops.OptimType.EXACT_ROWWISE_ADAGRAD,
-        eps=1e-3,
-        feature_table_map=READS,
+def make_tables(config, dim, slots):
+    features = torch.repeat_interleave(torch.tensor(slots))
+    reads = torch.tensor(READS)[features]
+    encoder = SimpleNamespace(
+        feature_slots=slots,
+        has_lists=max(slots) > 1,
+        slot_features=lambda: features,
+        slot_tables=lambda: reads,
     )
-    for table in made.split_embedding_weights():
-        table.copy_(torch.randn(table.shape, generator=torch.Generator().manual_seed(0)))
-    return made
+    specs = [
+        TableSpec(str(n), rows, dim, (), int((reads == n).sum())) for n, rows in enumerate(ROWS)
+    ]
+    tables = LocalTables(config, specs, encoder, torch.device("cpu"))
+    tables.weights.normal_()
+    return tables
 
 
-@pytest.mark.parametrize("seed", range(4))
-def test_weights_and_state_equal_fbgemms(seed):
-    torch.manual_seed(seed)
-    shapes, size = [(1, 16), (7, 8), (100_000, 16), (300, 8)], [1, 33, 500, 2000][seed]
-    theirs, ours = kernel(shapes), kernel(shapes)
-    replace_cpu_update(SimpleNamespace(_lookups=[ours]), 1e-3)
-    for rate in (0.5, 0.1, 0.3):
-        lengths = torch.randint(0, 4, (len(READS), size))
-        counts = zip([shapes[n] for n in READS], lengths.sum(1).tolist(), strict=True)
-        indices = torch.cat([torch.randint(rows, (count,)) for (rows, _), count in counts])
-        offsets = torch.nn.functional.pad(lengths.flatten().cumsum(0), (1, 0))
-        gradient = torch.randn(size, 72)
-        for each in (theirs, ours):
-            each.set_learning_rate(rate)
-            pooled = each(indices=indices, offsets=offsets, per_sample_weights=None)
-            pooled.backward(gradient)
-        assert "_Lookup" in pooled.grad_fn.name()
-    for part in ("split_embedding_weights", "split_optimizer_states"):
-        torch.testing.assert_close(
-            getattr(ours, part)(), getattr(theirs, part)(), rtol=1e-5, atol=1e-5
-        )
+def random_rows(tables, size):
+    sizes = torch.tensor(ROWS)[tables.slot_tables]
+    indices = torch.randint(2**30, (size, len(sizes))) % sizes
+    if tables.has_lists:
+        indices[torch.rand(indices.shape) < 0.4] = -1
+    return tables.rows(indices)
 
 
-def train_with_fbgemms_update(world, spec, stop_at):
-    with mock.patch("clickmill.training.learner.replace_cpu_update") as left_out:
-        result = ranks.train(world, spec, stop_at)
-    left_out.assert_called_once()
-    return result
+def pooled(tables, weights, rows):
+    members = torch.nn.functional.one_hot(tables.slot_features).T.to(weights.dtype)
+    return members @ (weights[rows] * (rows >= 0).unsqueeze(2))
 
 
-@pytest.mark.parametrize(
-    ("shape", "sharding"),
-    [("1x1", "table_wise"), pytest.param("1x2", "row_wise", marks=pytest.mark.long)],
-)
-def test_fbgemms_update_trains_saves_and_resumes_as_plain_torch(train, shape, sharding):
-    settings = ("train.batch_size=4000", "train.rehearsals=2", "train.epochs=2")
-    settings += (f'train.sharding={{"*"="{sharding}"}}', "train.keep_best=false")
+def with_kernels(tables, config, rows, gradient, lr):
+    halves = map(Gradients, (None, None), rows.tensor_split(2), gradient.tensor_split(2))
+    for call in Kernels(tables, EPSILON).updates([*halves], lr):
+        call()
 
-    def run(spec, stop_at=None):
-        return Run(spec, train.ranks(shape).call(train_with_fbgemms_update, spec, stop_at))
 
-    whole, spec = run(train.spec(shape, *settings)), train.spec(shape, *settings)
-    with pytest.raises(Preempted, match="saved step 10"):
-        run(spec, stop_at=9)
-    resumed = run(spec)
-    assert resumed.result["resumed_from_step"] == 10
-    assert resumed.losses == whole.losses
-    assert resumed.checkpoint.index == whole.checkpoint.index
+def with_fixed_shapes(tables, config, rows, gradient, lr):
+    StaticUpdate(tables, config, EPSILON, compiled=False)(rows, gradient, torch.tensor(lr))
 
-    plain = plain_losses(spec.inputs["preprocess"], spec.inputs["features"], spec.recipe, relu)
-    assert len(plain) == 16
-    assert resumed.losses == pytest.approx(plain, abs=1e-5)
-    ours = train.undisturbed("1x1", *settings[:3], "train.keep_best=false")
-    assert (weights(resumed.checkpoint) - weights(ours.checkpoint)).abs().mean() < 1e-6
+
+CASES = [
+    (16, [1] * 6, 1, torch.float32),
+    (16, [1] * 6, 2000, torch.bfloat16),
+    (7, [1, 1, 1, 4, 2, 9], 33, torch.float32),
+    (32, [1, 1, 5, 1, 1, 3], 700, torch.bfloat16),
+    (1, [2, 1, 1, 1, 1, 1], 500, torch.float32),
+]
+
+
+@pytest.mark.parametrize(("dim", "slots", "size", "dtype"), CASES)
+@pytest.mark.parametrize("optimizer", ["rowwise_adagrad", "adagrad", "sgd"])
+@pytest.mark.parametrize("update", [with_kernels, with_fixed_shapes])
+def test_an_update_equals_autograds_on_whole_tables(update, optimizer, dim, slots, size, dtype):
+    torch.manual_seed(size)
+    config = TrainConfig(table_optimizer=optimizer)
+    tables = make_tables(config, dim, slots)
+    used = slice(tables.starts[-1])
+    expected, sums = tables.weights[used].double(), tables.sums[used].double()
+    for lr in (0.5, 0.1, 0.3):
+        rows, gradient = random_rows(tables, size), torch.randn(size, len(READS), dim).to(dtype)
+        update(tables, config, rows, gradient, lr)
+        leaf = expected.clone().requires_grad_()
+        (change,) = torch.autograd.grad(pooled(tables, leaf, rows), leaf, gradient.double())
+        if optimizer != "sgd":
+            squares = change.square()
+            if optimizer == "rowwise_adagrad":  # As in FBGEMM, which pads a row with zeros.
+                squares = torch.nn.functional.pad(squares, (0, -dim % 4)).mean(dim=1, keepdim=True)
+            sums += squares
+            change /= sums.sqrt() + EPSILON
+        expected -= lr * change
+    torch.testing.assert_close(tables.weights[used], expected.float(), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(tables.sums[used], sums.float(), rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("dim", "slots", "size", "dtype"), CASES)
+def test_both_lookups_add_up_the_filled_slots(dim, slots, size, dtype):
+    torch.manual_seed(size)
+    tables = make_tables(TrainConfig(), dim, slots)
+    rows, kernels = random_rows(tables, size), Kernels(tables, EPSILON)
+    exact = kernels.look_up(rows, torch.float32)
+    for found in (exact, tables.look_up(rows)):
+        torch.testing.assert_close(found, pooled(tables, tables.weights, rows))
+    assert torch.equal(kernels.look_up(rows, dtype), exact.to(dtype))
+
+
+def test_the_kernel_refuses_a_row_outside_the_tables():
+    tables = make_tables(TrainConfig(), 16, [1] * 6)
+    with pytest.raises(IndexError, match="outside the tables"):
+        Kernels(tables, EPSILON).look_up(torch.full((2, 6), len(tables.weights)), torch.float32)

@@ -35,7 +35,7 @@ class Kernels:
         self._shape = int(tables.slot_features[-1]) + 1, tables.dim
         #: Its length, which is compiled in, is the number of values that one instruction takes.
         self._lanes = (0,) * math.gcd(tables.dim, 16)
-        self._sizes, self._epsilon = np.diff(tables.starts), epsilon
+        self._sizes, self._constants = np.diff(tables.starts), (epsilon, tables.divisor)
         # The costliest tables come first, so that no thread is left alone with one at the end.
         order = np.lexsort((self._sizes, np.bincount(self._slots[0])))[::-1].copy()
         self._shares = np.array_split(order, min(_CALLS, len(order)))
@@ -50,7 +50,8 @@ class Kernels:
         """The update from a batch's parts, as calls that share no table and so can overlap."""
         rows = tuple(_array(part.rows) for part in parts)
         gradients = tuple(_array(part.embeddings) for part in parts)
-        rest = (self._sizes, self._lanes, *self._slots, rows, gradients, lr, self._epsilon)
+        settings = np.array([lr, *self._constants], np.float32)
+        rest = (self._sizes, self._lanes, *self._slots, rows, gradients, settings)
         return [partial(_update, self._weights, self._sums, own, *rest) for own in self._shares]
 
 
@@ -95,8 +96,7 @@ def _update(
     slot_features: np.ndarray,
     rows: tuple[np.ndarray, ...],
     gradients: tuple[np.ndarray, ...],
-    lr: float,
-    epsilon: float,
+    settings: np.ndarray,
 ) -> None:
     dim, width = weights.shape[1], gradients[0].shape[1] * weights.shape[1]
     for table in tables:
@@ -114,7 +114,7 @@ def _update(
                         for i in range(0, dim, len(lanes)):
                             add_scaled(totals, to + i, gradient, at + i, 1, lanes)
                         lookup += 1
-        _step(weights, sums, distinct, totals, lanes, np.float32(lr), np.float32(epsilon))
+        _step(weights, sums, distinct, totals, lanes, settings)
 
 
 @_compiled
@@ -124,10 +124,10 @@ def _step(
     rows: np.ndarray,
     gradients: np.ndarray,
     lanes: tuple[int, ...],
-    lr: float,
-    epsilon: float,
+    settings: np.ndarray,
 ) -> None:
     """Update distinct rows, each by its gradient."""
+    lr, epsilon, divisor = settings
     dim, kept = weights.shape[1], sums.shape[1]
     for place in range(len(rows)):
         row, coming, step = rows[place], rows[min(place + _AHEAD, len(rows) - 1)], lr
@@ -137,7 +137,7 @@ def _step(
             squares = np.float32(0)
             for i in range(dim):
                 squares += gradients[place, i] * gradients[place, i]
-            sums[row, 0] += squares / np.float32(dim)
+            sums[row, 0] += squares / divisor
             step /= np.sqrt(sums[row, 0]) + epsilon
         elif kept:
             for i in range(dim):

@@ -43,7 +43,7 @@ class StaticUpdate:
             return updated, weights - lr * totals
         squares = totals.square()
         if self._optimizer == "rowwise_adagrad":
-            squares = squares.mean(dim=1, keepdim=True)
+            squares = squares.sum(dim=1, keepdim=True) / tables.divisor
         sums = tables.sums.index_select(0, updated) + squares
         return updated, weights - lr / (sums.sqrt() + self._epsilon) * totals, sums
 

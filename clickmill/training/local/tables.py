@@ -12,6 +12,7 @@ from clickmill.config.train import TrainConfig
 from clickmill.core.schema import TableSpec
 from clickmill.features.encoder import Encoder
 from clickmill.training.capacity import RESERVED_SHARE, Capacity, Place, Placement
+from clickmill.training.tables import padded_width
 
 #: Rows after the last table, which are written in place of nothing and never read. There are
 #: many, because a GPU's writes to one address wait for each other.
@@ -36,6 +37,8 @@ class LocalTables:
         #: A row has one sum, one for each value, or with SGD none.
         self.sums = _zeros(rows, config.table_state_values(self.dim), device)
         self._rowwise = config.table_optimizer == "rowwise_adagrad"
+        #: What a sum of squared gradients is divided by. FBGEMM's mean counts its padding too.
+        self.divisor = padded_width(tables[0]) if self._rowwise else 1
         #: The table that each of the encoder's slots reads, and the feature that it belongs to.
         self.slot_tables = encoder.slot_tables().to(device)
         self.slot_features = encoder.slot_features().to(device)
@@ -87,11 +90,11 @@ def place_locally(
     """Put every table on the one rank, or raise if they do not fit beside a batch's lookups."""
     dim = tables[0].dim
     stored = dim + config.table_state_values(dim)
-    # An update adds up each distinct row's gradients. A GPU's also holds the new values, and a
-    # copy of the gradient for each lookup.
-    work = most_distinct_rows(tables, batch_size) * dim
+    work = 0
     if capacity.device == "cuda":
-        work = 3 * work + batch_size * sum(table.lookups for table in tables) * dim
+        # The update holds a gradient for each lookup, and three values for each distinct row.
+        lookups = batch_size * sum(table.lookups for table in tables)
+        work = (lookups + 3 * most_distinct_rows(tables, batch_size)) * dim
     pooled = 2 * batch_size * sum(len(table.features) for table in tables) * dim
     needed = 4 * (sum(table.rows for table in tables) * stored + pooled + work)
     if needed > capacity.room * (1 - RESERVED_SHARE):

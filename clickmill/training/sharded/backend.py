@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
 
 from clickmill.checkpoints.tensors import TablePart
@@ -39,6 +40,8 @@ class ShardedBackend:
         world: World,
         placement: rec.ShardingPlan,
     ) -> None:
+        if not dist.is_initialized():  # TorchRec needs a process group even for a single rank.
+            dist.init_process_group(world.backend, store=dist.HashStore(), rank=0, world_size=1)
         config = self._config = plan.config
         self._keys, self._dim, by_feature = table_keys(tables), tables[0].dim, feature_keys(tables)
         keys = [by_feature[name] for name in embedded_features(schema, self._keys)]

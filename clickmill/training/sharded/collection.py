@@ -8,6 +8,7 @@ import torch
 from clickmill.config.train import TrainConfig
 from clickmill.core.schema import TableSpec
 from clickmill.training.sharded import rec
+from clickmill.training.tables import padded_width
 
 #: The name of the tables within the model, which is how a plan refers to them.
 TABLES = "tables"
@@ -59,8 +60,3 @@ def table_optimizer(
     rowwise = config.table_optimizer == "rowwise_adagrad"
     kind = rec.RowWiseAdagrad if rowwise else torch.optim.Adagrad
     return kind, {"lr": config.table_lr, "eps": epsilon}
-
-
-def padded_width(table: TableSpec) -> int:
-    """FBGEMM needs a multiple of 4. The extra columns are never used or saved."""
-    return -(-table.dim // 4) * 4

@@ -10,8 +10,9 @@ from clickmill.config.train import TrainConfig
 from clickmill.core.schema import TableSpec
 from clickmill.training.capacity import RESERVED_SHARE, Capacity, Place, Placement
 from clickmill.training.sharded import balancing, rec
-from clickmill.training.sharded.collection import TABLES, make_tables, padded_width, table_keys
+from clickmill.training.sharded.collection import TABLES, make_tables, table_keys
 from clickmill.training.sharded.sharder import Sharder
+from clickmill.training.tables import padded_width
 
 #: Smaller tables stay whole unless the recipe says otherwise: splitting them only adds traffic.
 #: Between CPU ranks that traffic is so dear that only memory is a reason to split.

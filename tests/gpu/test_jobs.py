@@ -1,4 +1,4 @@
-"""Training, restoring and exporting on CUDA. Without a GPU these fail: `make test-gpu`."""
+"""Training on CUDA with TorchRec, restoring and exporting. Without a GPU these fail."""
 
 import pytest
 import torch
@@ -14,7 +14,8 @@ EXACT = ("train.precision=fp32", "train.batch_size=129", "train.checkpoint_every
 def cuda():
     """Settings for CUDA, on two GPUs where there are that many."""
     assert torch.cuda.is_available(), "these tests need a GPU that torch can use"
-    return ("launch.device=cuda", f"launch.procs_per_node={min(torch.cuda.device_count(), 2)}")
+    ranks = min(torch.cuda.device_count(), 2)
+    return ("launch.device=cuda", "train.tables=torchrec", f"launch.procs_per_node={ranks}")
 
 
 @pytest.fixture(scope="module")

@@ -1,7 +1,6 @@
-"""The CUDA tests that need neither TorchRec, Prefect nor MLflow. Each compares with the CPU.
+"""The encoder, networks, metrics and exports on CUDA, beside the CPU. They need no TorchRec.
 
-``pytest --noconftest -m gpu -s tests/test_gpu_torch_only.py`` runs them alone, and prints rates.
-With ``TEST_DEVICE=cpu`` they check only their own logic, on smaller batches.
+With ``-s`` they print rates. With ``TEST_DEVICE=cpu`` they check only their own logic.
 """
 
 import copy
@@ -10,7 +9,6 @@ import time
 
 import pytest
 import torch
-from clickmill.training.dense_parallel import spread
 
 from clickmill.config.train import TrainConfig
 from clickmill.core.metrics import metrics_of
@@ -19,6 +17,7 @@ from clickmill.export.formats import capture
 from clickmill.models.predictor import Network
 from clickmill.quantization.packing import PRECISIONS
 from clickmill.training.objective import Objective
+from clickmill.training.sharded.dense_parallel import spread
 from clickmill.training.world import World, set_cuda_arithmetic
 from tests import made_up
 
