@@ -51,20 +51,25 @@ def train(
     settings = {"model": asdict(model) | {"dropout": 0}, "train": config, "launch": launch}
     outputs = _run(workload, folder, settings, "train")
     result = outputs["train"].manifest
-    events = [e for e in EventReader(outputs["train"].path).poll() if e["kind"] == "metrics"]
-    first = next(event for event in events if "rows_per_second" in event["values"])
-    assert first["step"] == WARM_UP_STEPS
-    warm_rows = WARM_UP_STEPS * BATCH_SIZE
-    warming = warm_rows / first["values"]["rows_per_second"]
-    warming *= 1 - first["values"]["data_wait_share"]
     return Training(
-        rate=(result["rows_trained"] - warm_rows) / (result["train_seconds"] - warming),
+        rate=steady_rate(outputs["train"].path, result),
         device=result["device"],
         precision=result["precision"],
         table_rows=sum(outputs["features"].manifest["tables"].values()),
         val_auc=result["val_auc"],
         seconds=result["train_seconds"],
     )
+
+
+def steady_rate(folder: str, result: dict[str, Any]) -> float:
+    """Rows a second of a train stage, without the first steps, but with their wait for rows."""
+    events = [e for e in EventReader(folder).poll() if e["kind"] == "metrics"]
+    first = next(event for event in events if "rows_per_second" in event["values"])
+    assert first["step"] >= WARM_UP_STEPS
+    warm_rows = first["step"] * result["batch_size"]
+    warming = warm_rows / first["values"]["rows_per_second"]
+    warming *= 1 - first["values"]["data_wait_share"]
+    return (result["rows_trained"] - warm_rows) / (result["train_seconds"] - warming)
 
 
 def read(workload: Workload, folder: Path) -> float:

@@ -11,7 +11,7 @@ import itertools
 import math
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -20,8 +20,9 @@ import torch.distributed as dist
 from sklearn.metrics import roc_auc_score
 from torch.distributed.optim import _apply_optimizer_in_backward
 from torch.utils.data import DataLoader
-from torchrec import EmbeddingBagCollection, EmbeddingBagConfig
+from torchrec import EmbeddingBagCollection, EmbeddingBagConfig, KeyedJaggedTensor
 from torchrec.datasets import criteo
+from torchrec.datasets.utils import Batch
 from torchrec.distributed import DistributedModelParallel, TrainPipelineSparseDist
 from torchrec.distributed.model_parallel import get_default_sharders
 from torchrec.distributed.planner import EmbeddingShardingPlanner, Topology
@@ -29,6 +30,7 @@ from torchrec.models.dlrm import DLRM, DLRM_DCN, DLRMTrain
 from torchrec.optim.keyed import CombinedOptimizer, KeyedOptimizerWrapper
 from torchrec.optim.optimizers import in_backward_optimizer_filter
 
+from benchmarks.baseline.racing import Race, Rates, race_baseline
 from benchmarks.workload import BATCH_SIZE, DAYS, WARM_UP_STEPS, Architecture, Training
 from clickmill.core.resources import cores
 
@@ -39,21 +41,9 @@ _IDS = "sparse_contig_freq"
 def train(folder: Path, sizes: Architecture, steps: int | None) -> Training:
     """That many steps, or one pass."""
     device = torch.device("cuda:0" if torch.cuda.is_available() else "cpu")
-    torch.manual_seed(0)
-    torch.set_num_threads(cores())
-    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
-    backend = "nccl" if device.type == "cuda" else "gloo"
-    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
-
     largest = [np.load(file).max(axis=0) for file in _files(folder, range(DAYS), _IDS)]
     table_rows = (np.max(largest, axis=0) + 1).tolist()
-    model = _model(sizes, table_rows, device)
-    dense = KeyedOptimizerWrapper(
-        dict(in_backward_optimizer_filter(model.named_parameters())),
-        lambda parameters: torch.optim.Adagrad(parameters, lr=_LEARNING_RATE),
-    )
-    optimizer = CombinedOptimizer([model.fused_optimizer, dense])
-    pipeline = TrainPipelineSparseDist(model, optimizer, device)
+    model, pipeline = _start(sizes, table_rows, device)
 
     # Loading the rows into memory is left out of the time, and they are not shuffled.
     batches = itertools.islice(_reader(folder, "train", range(DAYS - 1), device), steps)
@@ -73,6 +63,43 @@ def train(folder: Path, sizes: Architecture, steps: int | None) -> Training:
     return Training(
         rows / (ended - warm), device.type, "fp32", sum(table_rows), auc, ended - started
     )
+
+
+def measure(race: Race) -> Rates:
+    """For the GPU benchmark, in mixed precision."""
+    _, pipeline = _start(race.model, race.table_rows, torch.device(race.device))
+
+    def as_batch(dense: torch.Tensor, indices: torch.Tensor, labels: torch.Tensor) -> Batch:
+        size, names = len(indices), criteo.DEFAULT_CAT_NAMES
+        lengths = indices.new_ones(indices.numel(), dtype=torch.int32)
+        bags = KeyedJaggedTensor(
+            names, indices.T.flatten(), None, lengths, length_per_key=[size] * len(names)
+        )
+        batch = Batch(dense, bags, labels)
+        return batch.pin_memory() if indices.is_pinned() else batch
+
+    def train(batches: Iterator[Batch]) -> None:
+        with torch.autocast(race.device, torch.bfloat16, race.bf16):
+            pipeline.progress(batches)
+
+    return race_baseline(race, as_batch, train)
+
+
+def _start(
+    sizes: Architecture, table_rows: list[int], device: torch.device
+) -> tuple[DistributedModelParallel, TrainPipelineSparseDist]:
+    torch.manual_seed(0)
+    torch.set_num_threads(cores())
+    os.environ.update(GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo")
+    backend = "nccl" if device.type == "cuda" else "gloo"
+    dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+    model = _model(sizes, table_rows, device)
+    dense = KeyedOptimizerWrapper(
+        dict(in_backward_optimizer_filter(model.named_parameters())),
+        lambda parameters: torch.optim.Adagrad(parameters, lr=_LEARNING_RATE),
+    )
+    optimizer = CombinedOptimizer([model.fused_optimizer, dense])
+    return model, TrainPipelineSparseDist(model, optimizer, device)
 
 
 def _now(device: torch.device) -> float:

@@ -65,6 +65,8 @@ def _measure(root: Path, parts: list[str], rounds: int) -> Iterator[Line]:
             name = f"The reader for one of {ranks} rank(s), batches of {batch_size:,}"
             rate = data.reader_rate(linked[1], batch_size, ranks)
             yield Figure(name, [rate], ",.0f", least=2_000_000)
+        rate = data.pooled_rate(linked[1], cores()) / cores()
+        yield Figure("One GPU's reader processes, for each core", [rate], ",.0f", least=2_000_000)
         slowdown = data.step_slowdown(linked[1], 8, _TRAINING_RATE)
         yield Figure("What the reader adds to a step's host time", [slowdown], ".0%", most=0.1)
     if "model" in parts:

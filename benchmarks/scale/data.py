@@ -3,7 +3,6 @@
 import os
 import statistics
 import tempfile
-import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -14,10 +13,12 @@ from benchmarks.stages import run_stages
 from clickmill import storage
 from clickmill.core.events import Events
 from clickmill.core.manifests import ParsedFile, PreprocessManifest, Shard, to_record
+from clickmill.core.resources import cores
 from clickmill.core.rules import RowRule
 from clickmill.dataset.checks import review
+from clickmill.dataset.reader_pool import pooled_rounds
 from clickmill.dataset.row_sets import RowSet, Selection
-from clickmill.dataset.sampler import Sampler
+from clickmill.dataset.sampler import Sampler, Steps
 from clickmill.dataset.shards import Shards
 from clickmill.features import stage as features
 from clickmill.ingest.synthetic import write_criteo
@@ -104,51 +105,63 @@ def link_shards(real: Manifests, folder: Path, shards: int, files: int) -> Manif
 
 def reader_rate(linked: Manifests, batch_size: int, ranks: int, seconds: float = 3) -> float:
     """Shuffled rows a second for the first rank, after its first window."""
-    windows = _windows(linked, batch_size, ranks)
-    started, rows = time.perf_counter(), 0
-    while time.perf_counter() - started < seconds:
-        rows += next(windows)
-    return rows / (time.perf_counter() - started)
+    sampler = Sampler(_all_rows(linked), batch_size, seed=0)
+    rounds = sampler.rounds(0, sampler.steps_per_epoch, 0, ranks)
+    return _rate(rounds, seconds)
 
 
 def step_slowdown(linked: Manifests, ranks: int, rate: float) -> float:
-    """How much longer a step's host work takes beside a reader that gives so many rows a second.
+    """How much longer a step's host work takes when it also gets so many rows a second.
 
     The step is a loop of small tensor operations, each of which gives the GIL up and takes it back.
+    The batches come as a GPU's do, but are not uploaded.
     """
     import torch
 
-    windows, tensor = _windows(linked, BATCH_SIZE, ranks), torch.zeros(8)
+    from clickmill.training.batches import training_batches
+    from clickmill.training.world import World
 
-    def read(stop: threading.Event) -> None:
-        due = time.perf_counter()
-        while not stop.wait(due - time.perf_counter()):
-            due += next(windows) / rate
+    class AsOnGpu(World):
+        cuda = True
 
-    def operations_a_second() -> float:
-        started, count = time.perf_counter(), 0
-        while time.perf_counter() - started < 0.8:
+        def select_device(self) -> None:
+            """There is none."""
+
+    sampler, tensor = Sampler(_all_rows(linked), BATCH_SIZE, seed=0), torch.zeros(8)
+    world = AsOnGpu(0, ranks, ranks, ranks, torch.device("cpu"), cores())
+    batches = training_batches(sampler, 0, sampler.steps_per_epoch, world)
+    next(batches)
+
+    def operations_a_second(rows_a_second: float) -> float:
+        started, count, rows = time.perf_counter(), 0, 0
+        while (spent := time.perf_counter() - started) < 2:
+            if rows < spent * rows_a_second:
+                rows += len(next(batches).labels)
             for _ in range(300):
                 tensor.add(1)
             count += 300
         return count / (time.perf_counter() - started)
 
     ratios = []
-    for _ in range(3):
-        alone, stop = operations_a_second(), threading.Event()
-        (reader := threading.Thread(target=read, args=[stop])).start()
-        ratios.append(alone / operations_a_second())
-        stop.set()
-        reader.join()
+    for _ in range(5):
+        time.sleep(0.5)  # The reader fills its buffers, and rests.
+        ratios.append(operations_a_second(0) / operations_a_second(rate))
     return statistics.median(ratios) - 1
 
 
-def _windows(linked: Manifests, batch_size: int, ranks: int) -> Iterator[int]:
-    """Reads the first rank's windows, and yields their rows. The first one has been read."""
-    sampler = Sampler(_all_rows(linked), batch_size, seed=0)
-    rounds = sampler.rounds(0, sampler.steps_per_epoch, 0, ranks)
+def pooled_rate(linked: Manifests, processes: int, seconds: float = 3) -> float:
+    """Shuffled rows a second that so many reader processes give a single rank."""
+    sampler = Sampler(_all_rows(linked), BATCH_SIZE, seed=0)
+    rounds = pooled_rounds(sampler, 0, sampler.steps_per_epoch, 0, 1, processes)
+    return _rate(rounds, seconds)
+
+
+def _rate(rounds: Iterator[Steps], seconds: float) -> float:
     next(rounds)
-    return (sum(batch.real for batch in batches) for batches in rounds)
+    started, rows = time.perf_counter(), 0
+    while time.perf_counter() - started < seconds:
+        rows += int(next(rounds).real.sum())
+    return rows / (time.perf_counter() - started)
 
 
 def _all_rows(linked: Manifests) -> RowSet:

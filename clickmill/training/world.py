@@ -131,9 +131,8 @@ def ranks_per_machine(launch: LaunchConfig) -> int:
 
 def join(launch: LaunchConfig, nccl_log: Path | None = None) -> World:
     """Join the process group that torchrun's variables describe. A single rank has none."""
-    rank, size, local_rank, local_size = (
-        int(os.environ[name]) for name in ("RANK", "WORLD_SIZE", "LOCAL_RANK", "LOCAL_WORLD_SIZE")
-    )
+    rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+    size, local_size = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
     on_gpu = choose_device(launch, local_size) == "cuda"
     device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
     on_machine = max(ranks_per_machine(launch), local_size)

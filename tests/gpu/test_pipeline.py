@@ -146,9 +146,7 @@ def test_deterministic_training_gives_the_same_bits_after_a_kill(folder):
 
 
 @pytest.mark.skipif(DEVICE == "cpu", reason="only a GPU can be waited for")
-def test_a_step_never_waits_for_the_gpu(folder, monkeypatch):
-    for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"):
-        monkeypatch.setenv(name, str(int("SIZE" in name)))
+def test_a_step_never_waits_for_the_gpu(folder):
     world, settings = join(LaunchConfig(device=DEVICE)), (*COLUMNS, *ON_DEVICE)
     outputs = run_stages(
         folder / "store", folder / "histories.parquet", *settings, until="features"
