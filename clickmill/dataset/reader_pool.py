@@ -131,7 +131,7 @@ def _buffers(path: str, sampler: Sampler, ranks: int, mode: Literal["w+", "r+"])
 
 def _without_old_padding(steps: Steps) -> Steps:
     """Where a batch is short, the buffer still holds rows of an earlier window."""
-    for step in np.flatnonzero(steps.real < steps.batch_size):
+    for step in np.flatnonzero(steps.real < steps.batch_size).tolist():
         for array in _arrays(steps.part(step, step + 1).rows):
             array[steps.real[step] :] = 0
     return steps

@@ -58,7 +58,7 @@ class CpuBackend(LocalModel):
         self._compiling = plan.compiled
         if plan.compiled:
             # Unlike the Python wrapper, the C++ one runs without the GIL.
-            options = {"cpp_wrapper": self._parts > 1}
+            options: dict[str, Any] = {"cpp_wrapper": self._parts > 1}
             self._predict = torch.compile(self.predict, dynamic=False, options=options)
 
     def train(self, batches: Iterator[Batch], table_lr: float) -> Tensor:
