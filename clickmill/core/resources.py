@@ -10,7 +10,7 @@ import psutil
 _CGROUP = Path("/sys/fs/cgroup")
 _OWN_CGROUP = Path("/proc/self/cgroup")
 _CPUINFO = Path("/proc/cpuinfo")
-_M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = -1, -2, -3
+_M_MXFAST, _M_TRIM_THRESHOLD, _M_TOP_PAD, _M_MMAP_THRESHOLD = 1, -1, -2, -3
 _BF16_FLAGS = ("avx512_bf16", "amx_bf16", "bf16")
 
 
@@ -82,6 +82,7 @@ def limit_spinning() -> None:
 def keep_freed_memory() -> None:
     """Have malloc keep what a step frees. Otherwise each step takes thousands of page faults."""
     sizes = {_M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**28, _M_TOP_PAD: 2**26}
+    sizes[_M_MXFAST] = 0  # Freeing a tensor would otherwise merge all the small blocks again.
     for option, size in sizes.items():
         ctypes.CDLL(None).mallopt(option, size)
 

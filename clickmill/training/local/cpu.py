@@ -1,13 +1,13 @@
 """The local step on a CPU, on two threads that meet twice.
 
-Each takes half of the batch forward and backward, and then they share the tables' update. Unlike
-OpenMP's threads, which meet after every operation, these can afford to wait asleep, so they take
-nothing from another job on the same cores.
+Each takes half of the batch forward and backward. Then one updates the tables, while the other
+steps the dense layers. Unlike OpenMP's threads, which meet after every operation, these can afford
+to wait asleep, so they take nothing from another job on the same cores.
 """
 
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Executor, ThreadPoolExecutor
 from functools import partial, reduce
 from itertools import islice
 from typing import Any
@@ -15,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from clickmill.checkpoints.tensors import TablePart
 from clickmill.config.model import ModelConfig
 from clickmill.core.resources import keep_freed_memory
 from clickmill.core.schema import TableSpec
@@ -52,6 +53,8 @@ class CpuBackend(LocalModel):
         keep_freed_memory()
         self._second = ThreadPoolExecutor(1, "step", torch.set_num_threads, (threads,))
         self._kernels = Kernels(self.tables, plan.table_epsilon)
+        #: The last update of the tables. Whatever reads them must first ask for its results.
+        self._update = _Shared([], None)
         self._encoded: deque[Encoded] = deque()
         self._encoded_at_once = max(_ENCODED_ROWS // rows, 1)
         #: The compiler runs within the first pass, and on one thread at a time.
@@ -67,7 +70,7 @@ class CpuBackend(LocalModel):
             if not self._encoded:
                 self._encode_ahead(batches)
             halves = self._gradients(self._encoded.popleft())
-            self._share(self._kernels.updates(halves, table_lr))
+            self._update = self._start(self._kernels.updates(halves, table_lr))
             totals += [half.totals for half in halves]
         return self.finish(reduce(Totals.plus, totals))
 
@@ -77,9 +80,14 @@ class CpuBackend(LocalModel):
             encoded = self.encode(batch)
             return self.predict(encoded, self._kernels.look_up(encoded.rows, torch.float32))[2]
 
+        self._update.results()
         for batch in batches:
-            halves = self._share([partial(logits, half) for half in batch.split(self._parts)])
-            yield batch.labels, torch.cat(halves), batch.weights
+            halves = self._start([partial(logits, half) for half in batch.split(self._parts)])
+            yield batch.labels, torch.cat(halves.results()), batch.weights
+
+    def table_parts(self, with_replicas: bool) -> list[TablePart]:
+        self._update.results()
+        return super().table_parts(with_replicas)
 
     def _encode_ahead(self, batches: Iterator[Batch]) -> None:
         def encode(some: list[Batch]) -> list[Encoded]:
@@ -87,7 +95,7 @@ class CpuBackend(LocalModel):
             return self.encode(whole).split(len(some))
 
         groups = ([*islice(batches, self._encoded_at_once)] for _ in range(self._parts))
-        for encoded in self._share([partial(encode, some) for some in groups if some]):
+        for encoded in self._start([partial(encode, some) for some in groups if some]).results():
             self._encoded += encoded
 
     def _gradients(self, batch: Encoded) -> list[Gradients]:
@@ -98,6 +106,7 @@ class CpuBackend(LocalModel):
             return self.backward(forward(half))
 
         halves = batch.split(self._parts)
+        self._update.results()
         if self._compiling:
             self._compiling = False
             return [*map(both_passes, halves)]
@@ -105,21 +114,25 @@ class CpuBackend(LocalModel):
         if self._draws:
             # Dropout draws from one generator, so the forward passes take turns.
             calls[0] = partial(self.backward, forward(halves[0]))
-        return self._share(calls)
+        return self._start(calls).results()
 
-    def _share(self, calls: Sequence[Callable[[], Any]]) -> list[Any]:
-        """The calls' results. Whichever thread is free takes the next call."""
-        results, waiting = [None] * len(calls), enumerate(calls)
+    def _start(self, calls: Sequence[Callable[[], Any]]) -> "_Shared":
+        return _Shared(calls, self._second if self._parts > 1 else None)
 
-        def work() -> None:
-            for number, call in waiting:
-                results[number] = call()
 
-        if self._parts == 1:
-            work()
-            return results
-        beside = self._second.submit(work)
-        work()
-        if not beside.cancel():
-            beside.result()
-        return results
+class _Shared:
+    """Calls that the second thread begins at once. The first joins in when it needs the results."""
+
+    def __init__(self, calls: Sequence[Callable[[], Any]], second: Executor | None) -> None:
+        self._results, self._waiting = [None] * len(calls), enumerate(calls)
+        self._beside = second and second.submit(self._work)
+
+    def results(self) -> list[Any]:
+        self._work()
+        if self._beside and not self._beside.cancel():
+            self._beside.result()
+        return self._results
+
+    def _work(self) -> None:
+        for number, call in self._waiting:
+            self._results[number] = call()
