@@ -21,7 +21,7 @@ from clickmill.config.recipe import Recipe, parse_recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.manifests import to_record
-from clickmill.core.resources import cores, keep_compiled_code
+from clickmill.core.resources import cores, keep_compiled_code, total_memory
 from clickmill.core.schema import CRITEO
 from clickmill.features import stage as features
 from clickmill.features.encoder import load_encoder
@@ -48,10 +48,13 @@ def main() -> int:
     parser.add_argument("--device", choices=("cuda", "cpu"), default="cuda")
     parser.add_argument("--batch-size", type=int, default=65_536, help="default: %(default)s")
     parser.add_argument("--epoch-steps", type=int, default=2000, help="default: about %(default)s")
-    parser.add_argument("--table-rows", type=int, default=2_000_000, help="of the largest tables")
+    parser.add_argument("--table-rows", type=int, help="at most; default: by the GPU's memory")
     options = parser.parse_args()
     if options.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no GPU. --device cpu tries the benchmark out, given small sizes")
+    if options.table_rows is None:  # The eager baseline's tables then take a seventh of the GPU.
+        memory = torch.cuda.mem_get_info()[1] if options.device == "cuda" else total_memory()
+        options.table_rows = memory // 40_000
     if options.epoch_steps < _BATCHES or min(options.batch_size, options.table_rows) < 128:
         parser.error(f"give at least {_BATCHES} steps, and 128 rows for a batch and a table")
     keep_compiled_code()

@@ -83,7 +83,7 @@ def read(workload: Workload, folder: Path) -> float:
     for first in (0, order.steps_per_epoch):
         started = time.process_time()
         rounds = order.rounds(first, first + order.steps_per_epoch, 0, 1)
-        count = sum(batch.real for batches in rounds for batch in batches)
+        count = sum(int(steps.real.sum()) for steps in rounds)
     return count / (time.process_time() - started)
 
 

@@ -1,5 +1,7 @@
 """Running the stages for real, without Prefect and MLflow."""
 
+from types import SimpleNamespace
+
 from clickmill.ingest.discovery import find_sources
 from clickmill.runtime.recipes import load_recipe
 from clickmill.runtime.stages import STAGES
@@ -48,3 +50,12 @@ def checkpoint_of(output):
     from clickmill.checkpoints.tensors import Checkpoint
 
     return Checkpoint.open(f"{output.path}/{output.manifest['checkpoint']}")
+
+
+def each_batch(rounds):
+    """The sampler's steps one by one."""
+    for steps in rounds:
+        for n, (real, total) in enumerate(zip(steps.real, steps.real_on_all_ranks, strict=True)):
+            yield SimpleNamespace(
+                rows=steps.part(n, n + 1).rows, real=real, real_on_all_ranks=total
+            )

@@ -89,7 +89,7 @@ def test_the_lowest_versions_that_we_admit_run_the_demo(scratch):
 def test_the_gpus_five_minutes_pass_on_the_oldest_torch_and_the_short_list(scratch):
     uv, environment = shutil.which("uv", path=Path(sys.executable).parent), scratch / "environment"
     run(uv, "venv", "--python", sys.executable, environment, cwd=scratch)
-    wanted = ("torch==2.11.0", "pytest", "-r", CHECKOUT / "requirements-own-torch.txt")
+    wanted = ("torch==2.11.0", "-r", CHECKOUT / "requirements-own-torch.txt")
     run(uv, "pip", "install", "--compile-bytecode", "--python", environment, *wanted, cwd=scratch)
     options = ("OWN_TORCH=1", f"PYTHON={environment}/bin/python", f"ARGS=--basetemp={scratch}/t")
     variables = {"PATH": os.defpath, "HOME": str(scratch), "TEST_DEVICE": "cpu"}
@@ -98,7 +98,8 @@ def test_the_gpus_five_minutes_pass_on_the_oldest_torch_and_the_short_list(scrat
 
 def test_the_short_list_brings_every_requirement_but_torch_and_torchrec():
     lines = (CHECKOUT / "requirements-own-torch.txt").read_text().splitlines()
-    listed = {each.name: each.specifier for each in map(Requirement, lines[1:])}
+    wanted_lines = (line for line in lines if not line.startswith("#"))
+    listed = {each.name: each.specifier for each in map(Requirement, wanted_lines)}
     brought = {
         canonicalize_name(each.name)
         for name in listed

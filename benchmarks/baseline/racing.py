@@ -40,7 +40,7 @@ class Rates:
 
 
 def steps_per_second(step: Callable[[], object], count: int, device: str) -> float:
-    """After the warm-up steps, and until the device has finished the last one."""
+    """Time so many steps, after those of the warm-up, until the device has finished them."""
     times = []
     for steps in (WARM_UP_STEPS, count):
         for _ in range(steps):
@@ -53,7 +53,7 @@ def steps_per_second(step: Callable[[], object], count: int, device: str) -> flo
 def race_baseline(
     race: Race, as_batch: Callable[..., Any], train: Callable[[Iterator[Any]], object]
 ) -> Rates:
-    """Its epoch only uploads: the batches lie ready in pinned memory, and repeat."""
+    """Time a baseline. Its epoch reads nothing: the batches lie in pinned memory, and repeat."""
     stored: Sequence[Sequence[Tensor]] = torch.load(race.batches)
     on_host = [[t.pin_memory() if race.device == "cuda" else t for t in each] for each in stored]
     on_device = [[t.to(race.device) for t in each] for each in stored]

@@ -22,21 +22,11 @@ _MOST_PREFETCHED = 1024
 
 
 @dataclass(frozen=True)
-class LocalBatch:
-    """A rank's part of a step, padded to the same size on every rank and step."""
-
-    rows: Rows
-    #: How many of the rows, the first ones, are no padding.
-    real: int
-    real_on_all_ranks: int
-
-
-@dataclass(frozen=True)
 class Steps:
-    """A rank's batches for consecutive steps, one after the other in the same arrays."""
+    """A rank's batches for consecutive steps, one after the other, all padded to one size."""
 
     rows: Rows
-    #: For each step, as in ``LocalBatch``.
+    #: For each step: how many of its rows, the first ones, are no padding.
     real: np.ndarray
     real_on_all_ranks: np.ndarray
 
@@ -46,10 +36,6 @@ class Steps:
 
     def __len__(self) -> int:
         return len(self.real)
-
-    def __iter__(self) -> Iterator[LocalBatch]:
-        for step, counts in enumerate(zip(self.real, self.real_on_all_ranks, strict=True)):
-            yield LocalBatch(self.part(step, step + 1).rows, *map(int, counts))
 
     def part(self, start: int, stop: int) -> "Steps":
         rows = self.rows[start * self.batch_size : stop * self.batch_size]

@@ -44,7 +44,7 @@ def choose_backend(recipe: Recipe, device: str, gpu: torch.device | None = None)
     if not reason:
         return "local"
     raise UserError(
-        f"{reason} needs TorchRec, which cannot train here. {problem} Do without that, so that "
+        f"{reason} needs TorchRec, which does not work here. {problem} Do without that, so that "
         "plain torch trains on one rank, or run `clickmill doctor` for the fix."
     )
 

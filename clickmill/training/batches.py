@@ -1,7 +1,8 @@
 """Batches of tensors on the rank's device, read ahead of training."""
 
+import itertools
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Self, TypeVar
 
@@ -82,7 +83,7 @@ class Batch:
 def training_batches(
     sampler: Sampler, start: int, stop: int, world: World, targets: Targets | None = None
 ) -> Iterator[Batch]:
-    """The rank's batches for those steps, or with micro-batches their parts."""
+    """The rank's batches for those steps, or with micro-batches their parts. Reading starts now."""
     if processes := reader_processes(sampler, stop - start, world):
         rounds = pooled_rounds(sampler, start, stop, world.rank, world.size, processes)
     else:
@@ -98,12 +99,11 @@ def training_batches(
     if world.cuda:
         count = max(_UPLOAD_ROWS // sampler.rows_per_rank(world.size), 1)
         rounds = (s.part(n, n + count) for s in rounds for n in range(0, len(s), count))
-    for batches in _read_ahead(map(batches_of, rounds), world):
-        yield from batches
+    return itertools.chain.from_iterable(_read_ahead(map(batches_of, rounds), world))
 
 
 def reader_processes(sampler: Sampler, steps: int, world: World) -> int:
-    """How many read for this rank. None for a CPU, which trains far slower than a thread reads."""
+    """How many processes read for this rank. A thread is enough for a CPU, or for few rows."""
     if not world.cuda or steps * sampler.rows_per_rank(world.size) <= _LEAST_POOLED_ROWS:
         return 0
     lanes = (len(sampler.lane_edges) - 1) // world.size
@@ -127,9 +127,13 @@ def validation_batches(
 
 
 def _read_ahead(items: Iterator[T], world: World) -> Iterator[T]:
-    """Produce the next item in a thread while the caller uses this one."""
-    with ThreadPoolExecutor(1, initializer=world.select_device) as reader:
-        coming = reader.submit(next, items, None)
-        while (item := coming.result()) is not None:
-            coming = reader.submit(next, items, None)
-            yield item
+    """Produce the first item in a thread now, and each next one while the caller uses the last."""
+    reader = ThreadPoolExecutor(1, initializer=world.select_device)
+
+    def results(coming: Future[T | None]) -> Iterator[T]:
+        with reader:
+            while (item := coming.result()) is not None:
+                coming = reader.submit(next, items, None)
+                yield item
+
+    return results(reader.submit(next, items, None))

@@ -34,13 +34,13 @@ class Capacity:
         sizes = {table.name: 4 * table.rows * table.dim for table in tables}
         largest, on_gpu = max(sizes, key=sizes.__getitem__), self.device == "cuda"
         whole, alone = describe_bytes(sum(sizes.values())), describe_bytes(sizes[largest])
-        ending = ", or name the largest tables in train.host_tables." if on_gpu else "."
+        hosted = ", or name the largest tables in train.host_tables" if on_gpu else ""
         return UserError(
             f"The model does not fit: its tables take {whole} before optimizer state and batches "
             f"({largest} alone {alone}), and each of {self.ranks} rank(s) has "
             f"{describe_bytes(self.room)} of {'GPU' if on_gpu else 'host'} memory left for them. "
-            "Add nodes, lower train.batch_size, model.embedding_dim or the number of table rows, "
-            f"or loosen train.sharding{ending}"
+            "Lower train.batch_size, model.embedding_dim or the number of table rows. With "
+            f"TorchRec, you can also add nodes or loosen train.sharding{hosted}."
         )
 
 

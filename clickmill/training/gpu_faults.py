@@ -19,11 +19,6 @@ _RAISE_MEMLOCK = (
     "with Slurm also PropagateResourceLimitsExcept=MEMLOCK. To use TCP instead, set "
     'launch.env.NCCL_IB_DISABLE = "1".'
 )
-_GPU_MEMORY = (
-    "A GPU is out of memory",
-    "Lower train.batch_size, raise train.micro_batches, or stop other programs on it. "
-    "`clickmill plan` shows what the model needs.",
-)
 #: By NCCL's own words for it: what has run out, and the remedy.
 _EXHAUSTED = {
     r"ibv_(reg_\w*mr|create_[cq][qp]).*Cannot allocate memory": (
@@ -34,8 +29,13 @@ _EXHAUSTED = {
         "/dev/shm is too small for NCCL",
         "Raise launch.shared_memory_gb, or the --shm-size of the container that runs the job.",
     ),
-    r"out of memory|Failed to CUDA c?alloc": _GPU_MEMORY,
+    r"out of memory|Failed to CUDA c?alloc": (
+        "A GPU is out of memory",
+        "Lower train.batch_size, raise train.micro_batches, or stop other programs on it. "
+        "`clickmill plan` shows what the model needs.",
+    ),
 }
+_TORCHS_OWN = re.compile(r"CUDA (error: )?out of memory(\. Tried to allocate [\d.]+ \w+)?")
 _LAST_ERROR = re.compile(r"Last error:\s*(.*)", re.DOTALL)
 _WARNING = re.compile(r"NCCL WARN (.*)")
 
@@ -65,10 +65,8 @@ def nccl_causes(error: BaseException, log: str) -> list[str]:
 
 def gpu_exhaustion(error: BaseException, causes: list[str]) -> Exhausted | None:
     """What has run out on a GPU or between them, if that is behind the error. No restart helps."""
-    if own := re.search(
-        r"CUDA (error: )?out of memory(\. Tried to allocate [\d.]+ \w+)?", str(error)
-    ):
-        return Exhausted("{0} ({2}). {1}".format(*_GPU_MEMORY, own[0]))
+    if torchs := _TORCHS_OWN.search(str(error)):
+        causes = [torchs[0], *causes]
     for cause in causes:
         for words, (what, remedy) in _EXHAUSTED.items():
             if re.search(words, cause):

@@ -30,7 +30,6 @@ from clickmill.training.objective import Objective
 from clickmill.training.plan import TrainingPlan
 from clickmill.training.sharding import make_sharding
 from clickmill.training.tables import initialise
-from clickmill.training.targets import Targets
 from clickmill.training.world import World
 
 
@@ -46,8 +45,6 @@ class Learner:
         recipe, features = spec.recipe, spec.manifests.features
         schema = features.schema
         self.recipe, self.plan, self.world = recipe, plan, world
-        weighted = schema.weight or len(schema.labels) > 1
-        self.targets = Targets.of(recipe, features) if weighted else None
 
         torch.manual_seed(recipe.seed)
         rates = features.base_rates or [_click_rate(spec)]

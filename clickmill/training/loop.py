@@ -19,8 +19,9 @@ from clickmill.core.errors import Preempted
 from clickmill.core.events import Events
 from clickmill.core.metrics import metric_key
 from clickmill.storage.spec import Spec
-from clickmill.training.batches import Batch, training_batches
+from clickmill.training.batches import Batch
 from clickmill.training.learner import Learner
+from clickmill.training.local.replay import WARM_UP_CALLS
 from clickmill.training.losses import Losses
 from clickmill.training.mllog import MLLog
 from clickmill.training.plan import TrainingPlan
@@ -34,7 +35,8 @@ _CURVE_POINTS = 200
 _SYNC_STEPS = 10
 _VALIDATION_METRICS: Final = ("auc", "logloss", "normalized_entropy", "calibration")
 _PROBED: Final = ("auc", "logloss")
-_SKIPPED_STEPS = 3  # The first steps trace the model and allocate, so they are not typical.
+#: The first steps trace the model, allocate and record a graph, so they are not typical.
+_SKIPPED_STEPS = WARM_UP_CALLS + 1
 
 
 @dataclass(frozen=True)
@@ -52,11 +54,12 @@ class Loop:
     #: Set on SIGTERM.
     stopping: threading.Event = field(default_factory=threading.Event)
 
-    def run(self, progress: Progress, after_step: Callable[[], None]) -> Progress:
+    def run(
+        self, progress: Progress, batches: Iterator[Batch], after_step: Callable[[], None]
+    ) -> Progress:
+        """``batches`` are those from the progress's step to the plan's end."""
         plan, config = self.plan, self.plan.config
-        world, targets = self.learner.world, self.learner.targets
         signal.signal(signal.SIGTERM, lambda *_: self.stopping.set())
-        batches = training_batches(plan.sampler, progress.step, plan.steps, world, targets)
         while progress.step < plan.steps and not progress.stopped:
             self.mllog.training_from(progress.step)
             passes, within = divmod(progress.step, plan.steps_per_epoch)
@@ -98,8 +101,7 @@ class Loop:
         stopping, overdue, writing = self.losses.add(step, losses, flags)
         scheduled = config.checkpoint_every is not None and step % config.checkpoint_every == 0
         save = stopping or scheduled or (overdue and not writing)
-        for last, means in self.losses.take(wait=save or pause):
-            self.reporter.record(last, means, flush=last == step and (save or validate))
+        self.reporter.record(*self.losses.take(wait=save or pause), flush=save or validate)
         if not writing:
             self.saver.commit()
         if validate:
@@ -169,8 +171,9 @@ class Reporter:
 
     def record(self, step: int, losses: list[float], flush: bool) -> None:
         """Take the losses up to ``step``. A point of the curve averages all since the last one."""
-        self.seconds += (now := time.monotonic()) - self._resumed
-        self._resumed = now
+        self.seconds += time.monotonic() - self._resumed
+        if not losses:
+            return
         self._losses += losses
         rows = self._plan.sampler.rows_before
         self._events.progress("train", rows(step), rows(self._plan.steps))

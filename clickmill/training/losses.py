@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 import torch
 import torch.distributed as dist
@@ -38,18 +38,21 @@ class Losses:
         self._coming.append((step, means[: len(losses)]))
         return [share > 0 for share in means[len(losses) :]]
 
-    def take(self, wait: bool) -> Iterator[tuple[int, list[float]]]:
-        """Each call's step and losses. Unless told to wait, this leaves a GPU's newest ones."""
+    def take(self, wait: bool) -> tuple[int, list[float]]:
+        """The losses that have come, and the last one's step. ``wait`` includes a GPU's newest."""
+        step = 0
+        taken: list[float] = []
         while self._coming:
-            step, losses = self._coming[0]
+            last, losses = self._coming[0]
             if isinstance(losses, tuple):
                 if len(self._coming) == 1 and not wait:
-                    return
+                    break
                 copy, arrived = losses
                 arrived.synchronize()
                 losses = copy.tolist()
             self._coming.popleft()
-            for number, loss in enumerate(losses, step - len(losses) + 1):
-                if not math.isfinite(loss):
-                    raise DivergedError(f"The loss is {loss} at step {number:,}")
-            yield step, losses
+            step, taken = last, taken + losses
+        for number, loss in enumerate(taken, step - len(taken) + 1):
+            if not math.isfinite(loss):
+                raise DivergedError(f"The loss is {loss} at step {number:,}")
+        return step, taken

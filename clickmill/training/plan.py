@@ -12,6 +12,8 @@ from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
+import torch
+
 from clickmill.checkpoints.index import Index, StoredPlan
 from clickmill.config.train import Tables, TrainConfig
 from clickmill.core.errors import UserError
@@ -193,11 +195,15 @@ def choose_compile(
         return False
     headers = Path(sysconfig.get_path("include"), "Python.h")
     absent = shutil.which(compiler) is None or not headers.exists()
-    (lacking,) = world.any(absent or (world.cuda and find_spec("triton") is None))
+    (lacking,) = world.any(absent or (world.cuda and not _has_triton()))
     if lacking:
-        tools = f"{compiler}, Triton" if world.cuda else compiler
+        tools = f"{compiler}, Triton, a GPU that it supports" if world.cuda else compiler
         problem = f"torch.compile needs {tools} and Python's headers on every node. Install them"
         if config.compile == "always":
             raise UserError(f"{problem}, or set train.compile=never.")
         events.warn(f"{problem} to train faster.")
     return not lacking
+
+
+def _has_triton() -> bool:
+    return find_spec("triton") is not None and torch.cuda.get_device_capability() >= (7, 0)

@@ -47,9 +47,9 @@ def describe_sharding(
     # A model of the user's own may need real values to run.
     with torch.device("cpu" if recipe.model.import_path else "meta"):
         network = Network.of(recipe.model, schema, tables)
-    return make_sharding(recipe, schema, tables, network, batch_size, device, rehearsals, backend)[
-        1
-    ]
+    choices = batch_size, device, rehearsals, backend
+    _, report = make_sharding(recipe, schema, tables, network, *choices)
+    return report
 
 
 def make_sharding(
@@ -76,6 +76,8 @@ def make_sharding(
         per_row //= 2
     # A tensor-parallel group pools its rows.
     activations = per_row * -(-at_once // launch.world_size) * config.tensor_parallel
+    if backend == "local" and device == "cuda":
+        activations *= 2  # The step's graph keeps its memory, so validation needs its own.
     dense = sum(parameter.nbytes for parameter in network.parameters())
     dense_state = dense * _DENSE_COPIES[recipe.train.dense_optimizer]
     if recipe.train.dense_sharding == "fsdp":

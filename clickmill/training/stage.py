@@ -7,6 +7,7 @@ from clickmill.checkpoints.index import is_checkpoint
 from clickmill.core.events import Events
 from clickmill.core.manifests import TrainManifest
 from clickmill.storage.spec import Spec
+from clickmill.training.batches import training_batches
 from clickmill.training.learner import Learner
 from clickmill.training.loop import PROFILE_FOLDER, Loop, Reporter, profiled
 from clickmill.training.losses import Losses
@@ -15,6 +16,7 @@ from clickmill.training.plan import TrainingPlan, resolve_plan
 from clickmill.training.restoring import checkpoint_to_resume, restore
 from clickmill.training.saving import Saver, checkpoint_name, checkpoint_template
 from clickmill.training.tables import tables_of
+from clickmill.training.targets import targets_of
 from clickmill.training.transport import report_transport
 from clickmill.training.validation import Validator
 from clickmill.training.world import World, set_cuda_arithmetic
@@ -31,6 +33,9 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         set_cuda_arithmetic(config)
     _announce(plan, world, events)
 
+    # The reader starts now, so that its first rows are there when the model is.
+    first = resumed.index.progress["step"] if resumed else 0
+    batches = training_batches(plan.sampler, first, plan.steps, world, targets_of(spec))
     mllog = MLLog(spec, plan, world.rank)
     learner = Learner(spec, tables, plan, world)
     start = restore(spec, learner, resumed, events)
@@ -45,7 +50,7 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
     mllog.run_started(start.step)
     with profiled(spec, world, plan.steps - start.step) as after_step:
         loop = Loop(plan, learner, validator, saver, reporter, events, mllog, Losses(world))
-        end = loop.run(start, after_step)
+        end = loop.run(start, batches, after_step)
     mllog.run_stopped(end.step)
     if end.stopped:
         events.info(f"Stopped at step {end.step:,} of {plan.steps:,}: {end.stopped}.")
@@ -69,7 +74,7 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         rehearsals=plan.rehearsals,
         world_size=world.size,
         device=world.device.type,
-        backend=world.backend,
+        backend="none" if plan.tables == "local" else world.backend,
         precision=plan.precision,
         compiled=plan.compiled,
         tables=plan.tables,

@@ -8,6 +8,7 @@ import numpy as np
 from clickmill.config.recipe import Recipe
 from clickmill.core.manifests import FeaturesManifest
 from clickmill.core.schema import Rows, Schema
+from clickmill.storage.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -42,3 +43,10 @@ class Targets:
         if labels.shape[1] == 1:
             return labels[:, 0], weights[:, 0]
         return labels.clip(min=0), weights
+
+
+def targets_of(spec: Spec) -> Targets | None:
+    """None where there is one label, and all rows weigh the same."""
+    features = spec.manifests.features
+    weighted = features.schema.weight or len(features.schema.labels) > 1
+    return Targets.of(spec.recipe, features) if weighted else None

@@ -20,6 +20,7 @@ from clickmill.evaluation.scoring import metric_spec, over_all_ranks
 from clickmill.storage.spec import Spec
 from clickmill.training.batches import Batch, validation_batches
 from clickmill.training.learner import Learner
+from clickmill.training.targets import targets_of
 
 _LEAST_BATCH = 2048
 
@@ -32,7 +33,9 @@ class Validator:
         self._rows = {split: RowSet.of(spec.manifests, split) for split in ("val", "test")}
         #: A model that catches up learns the held-out rows, and is measured on none.
         self.has_rows = self._rows["val"].rows > 0
-        self._size = max(-(-learner.plan.batch_size // learner.world.size), _LEAST_BATCH)
+        parts = learner.world.size * learner.plan.config.micro_batches
+        self._size = max(-(-learner.plan.batch_size // parts), _LEAST_BATCH)
+        self._targets = targets_of(spec)
         #: By step, the validations that need no repeating if that step is the result.
         self._in_fp32: dict[int, Metrics] = {}
         self._samples = {split: held_out_sample(spec.manifests, split) for split in self._rows}
@@ -60,7 +63,7 @@ class Validator:
         learner = self._learner
         trained = learner.plan.steps * learner.plan.batch_size
         rows = self._rows["val"].sample(min(max(trained // 500, 2**11), 2**18))
-        return rows, [*validation_batches(rows, self._size, learner.world, learner.targets)]
+        return rows, [*validation_batches(rows, self._size, learner.world, self._targets)]
 
     def measure_result(self, checkpoint: str, step: int, last_step: int) -> EvaluateManifest:
         """The metrics of the kept checkpoint, whose weights the learner holds afterwards."""
@@ -112,7 +115,7 @@ class Validator:
 
     def _scored(self, rows: RowSet, fp32: bool, split: str = "") -> Iterator[tuple[Tensor, ...]]:
         learner, size = self._learner, self._size
-        batches = validation_batches(rows, size, learner.world, learner.targets)
+        batches = validation_batches(rows, size, learner.world, self._targets)
         self._scores.pop(split, None)
         for number, batch in enumerate(learner.score(batches, fp32), 1):
             yield batch

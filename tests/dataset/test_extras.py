@@ -91,7 +91,7 @@ def test_batches_have_their_extras(rows):
 def test_shuffled_rows_have_their_extras(rows, ranks):
     sampler = Sampler(rows, 250, seed=0, window_rows=100)
     rounds = (sampler.rounds(0, sampler.steps_per_epoch, rank, ranks) for rank in range(ranks))
-    batches = [batch for own in rounds for batches in own for batch in batches]
+    batches = [batch for own in rounds for batch in each_batch(own)]
     assert numbers_in(batch.rows[: batch.real] for batch in batches) == selected(rows)
 
 

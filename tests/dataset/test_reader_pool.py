@@ -16,7 +16,7 @@ from clickmill.dataset.row_sets import SAMPLED, RowSet
 from clickmill.dataset.sampler import Sampler
 from clickmill.runtime.worker import read_failures, record_exception
 from tests.histories import COLUMNS, write_histories
-from tests.pipeline import run_stages
+from tests.pipeline import each_batch, run_stages
 
 
 @pytest.fixture(scope="module")
@@ -40,8 +40,7 @@ def readers():
 def contents(rounds):
     return [
         (b.real, b.real_on_all_ranks, [np.array(each).tobytes() for each in arrays])
-        for steps in rounds
-        for b in steps
+        for b in each_batch(rounds)
         for arrays in [(b.rows.labels, b.rows.dense, b.rows.ids, *b.rows.extras.values())]
     ]
 

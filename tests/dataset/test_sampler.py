@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from clickmill.dataset.row_sets import SAMPLED, RowSet
 from clickmill.dataset.sampler import Sampler
 from clickmill.runtime.recipes import load_recipe
-from tests.pipeline import run_stages
+from tests.pipeline import each_batch, run_stages
 
 
 @pytest.fixture(scope="module")
@@ -24,10 +24,7 @@ def numbered(tmp_path_factory, clicks):
 
 
 def global_batches(order, start, stop, ranks):
-    per_rank = [
-        [batch for batches in order.rounds(start, stop, rank, ranks) for batch in batches]
-        for rank in range(ranks)
-    ]
+    per_rank = [[*each_batch(order.rounds(start, stop, rank, ranks))] for rank in range(ranks)]
     steps = []
     for batches in zip(*per_rank, strict=True):
         assert len({len(batch.rows) for batch in batches}) == 1

@@ -13,6 +13,7 @@ from clickmill.features.encoder import load_encoder
 from clickmill.models.predictor import Network
 from clickmill.storage.store import read_manifest
 from clickmill.training.tables import initialise
+from tests.pipeline import each_batch
 
 
 def plain_losses(preprocess, features, recipe, relu=torch.relu):
@@ -46,7 +47,7 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
     def factor(step, steps):
         return min((step + 1) / (0.02 * steps + 1), 1, (steps - step) / (0.25 * steps + 1))
 
-    for step, batch in enumerate(b for some in order.rounds(0, steps, 0, 1) for b in some):
+    for step, batch in enumerate(each_batch(order.rounds(0, steps, 0, 1))):
         if step % each == 0 and 0 < step // each <= rehearsals + 1:
             ends.append([table.data for table in tables])
             for i, table in enumerate(tables):

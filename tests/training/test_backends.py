@@ -2,6 +2,7 @@
 
 import sys
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -10,9 +11,12 @@ from clickmill import fbgemm
 from clickmill.core.errors import DivergedError, Preempted, UserError
 from clickmill.runtime.recipes import load_recipe
 from clickmill.training.backend import choose_backend
+from clickmill.training.learner import Learner
 from components.preflight import check_launch
 from tests.histories import COLUMNS, write_histories
 from tests.pipeline import weights
+from tests.training import ranks
+from tests.training.conftest import Run
 from tests.training.kinks import relu
 from tests.training.plain_torch import plain_losses
 
@@ -87,9 +91,9 @@ def test_a_checkpoint_warm_starts_alike_in_both(train, histories, tmp_path, firs
 
 
 @pytest.mark.parametrize("step", ["two threads", "gpu"])
-@pytest.mark.parametrize("dropout", [0, 0.2])
-def test_a_step_resumes_bit_for_bit(train, histories, tmp_path, step, dropout):
-    settings = (*FIFTY_STEPS, "train.precision=bf16", f"model.dropout={dropout}")
+@pytest.mark.parametrize(("precision", "dropout"), [("fp32", 0), ("bf16", 0.2)])
+def test_a_step_resumes_bit_for_bit(train, histories, tmp_path, step, precision, dropout):
+    settings = (*FIFTY_STEPS, f"train.precision={precision}", f"model.dropout={dropout}")
     options = {"data": histories, "step": step, "real_relu": True}
     whole = train("1x1", *settings, **options)
     with pytest.raises(Preempted, match="saved step 20"):
@@ -107,12 +111,79 @@ def test_losses_that_are_read_late_still_stop_a_run_before_it_saves(train, tmp_p
     assert not (tmp_path / "checkpoints").exists()
 
 
+def timed_by_steps(world, spec):
+    """With a clock that only a step advances, by a second."""
+    clock, step = SimpleNamespace(now=0, monotonic=lambda: clock.now), Learner.step
+
+    def slow(*arguments):
+        clock.now += 1
+        return step(*arguments)
+
+    with (
+        mock.patch("clickmill.training.loop.time", clock),
+        mock.patch.object(Learner, "step", slow),
+    ):
+        return ranks.train(world, spec, step="gpu without graphs")
+
+
+def test_every_step_is_timed_though_its_loss_comes_late(train):
+    result = train.ranks("1x1").call(timed_by_steps, train.spec("1x1", "train.validate_every=25"))
+    assert result["train_seconds"] == result["steps"] == 32
+
+
+OWN_MODEL = """
+import torch
+
+class Own(torch.nn.Module):
+    def __init__(self, config, dense_width, tables):
+        super().__init__()
+        self.offsets = torch.nn.Embedding(2, 1, sparse=True)
+        self.unused = torch.nn.Linear(2, 2)
+
+    def forward(self, dense, embeddings):
+        return embeddings.mean((1, 2)) + self.offsets((dense[:, 0] > 0).long())[:, 0]
+"""
+
+
+def test_a_users_model_may_have_sparse_gradients_and_unused_weights(train, histories, tmp_path):
+    (tmp_path / "own.py").write_text(OWN_MODEL)
+    settings = (*FIFTY_STEPS, f"model.import_path={tmp_path}/own.py:Own")
+    settings += ("train.dense_optimizer=adagrad", "train.dense_lr=0.1")
+    expected = train("1x1", *settings, TORCHREC, data=histories)
+    found = train("1x1", *settings, data=histories, step="two threads")
+    assert found.losses == pytest.approx(expected.losses, abs=1e-5)
+
+
+def forget_compiled_code(world):
+    torch.compiler.reset()
+
+
+def train_deterministically(world, spec):
+    torch.compiler.reset()
+    torch.use_deterministic_algorithms(True)
+    try:
+        with torch._dynamo.error_on_graph_break(True):
+            return ranks.train(world, spec, real_relu=True, step="gpu without graphs")
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("kind", ["dcn", "dlrm"])
+def test_the_gpus_step_compiles_whole_in_bf16_and_deterministically(train, kind):
+    settings = ("train.precision=bf16", f"model.kind={kind}")
+    spec = train.spec("1x1", *settings, "train.compile=always")
+    found = Run(spec, train.ranks("1x1").call(train_deterministically, spec))
+    assert found.losses == pytest.approx(train("1x1", *settings, real_relu=True).losses, abs=5e-3)
+
+
 @pytest.mark.long
 @pytest.mark.parametrize("step", ["two threads", "gpu without graphs"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
 def test_a_compiled_step_learns_the_same(train, histories, optimizer, step):
     settings = (*FIFTY_STEPS, *OPTIMIZERS[optimizer])
-    expected = train.undisturbed("1x1", *settings, TORCHREC, data=histories)
+    expected = train("1x1", *settings, data=histories)
+    train.ranks("1x1").call(forget_compiled_code)
     found = train("1x1", *settings, "train.compile=always", data=histories, step=step)
     assert found.result["compiled"]
     assert found.losses == pytest.approx(expected.losses, abs=1e-5)

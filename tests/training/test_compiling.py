@@ -1,6 +1,7 @@
 from types import SimpleNamespace
 
 import pytest
+import torch
 
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
@@ -14,7 +15,8 @@ def choose(setting, steps, ranks=1, heard=None, tables="local", cuda=False, batc
     return choose_compile(TrainConfig(compile=setting), steps, batch_size, tables, world, events)
 
 
-def test_only_a_long_run_compiles_by_itself():
+def test_only_a_long_run_compiles_by_itself(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (7, 5))
     assert [choose("auto", steps) for steps in (1950, 1960)] == [False, True]
     assert [choose("auto", steps, tables="torchrec") for steps in (600, 625)] == [False, True]
     assert not choose("auto", 1000, ranks=2, tables="torchrec")
@@ -25,6 +27,8 @@ def test_only_a_long_run_compiles_by_itself():
     ] * 2
     assert not choose("never", 10**6)
     assert choose("always", 1)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: (6, 0))
+    assert not choose("auto", 10**6, cuda=True)
 
 
 def test_a_missing_compiler_is_named(monkeypatch):

@@ -60,8 +60,8 @@ class CpuBackend(LocalModel):
         #: The compiler runs within the first pass, and on one thread at a time.
         self._compiling = plan.compiled
         if plan.compiled:
-            # Unlike the Python wrapper, the C++ one runs without the GIL.
-            options: dict[str, Any] = {"cpp_wrapper": self._parts > 1}
+            # The C++ wrapper runs without the GIL, and torch's own random numbers are quicker here.
+            options: dict[str, Any] = {"cpp_wrapper": self._parts > 1, "fallback_random": True}
             self._predict = torch.compile(self.predict, dynamic=False, options=options)
 
     def train(self, batches: Iterator[Batch], table_lr: float) -> Tensor:
@@ -100,6 +100,8 @@ class CpuBackend(LocalModel):
 
     def _gradients(self, batch: Encoded) -> list[Gradients]:
         def forward(half: Encoded) -> Forward:
+            # A matrix product's rounding may depend on where in memory its input begins.
+            half = half._replace(dense=half.dense.clone())
             return self.forward(half, self._kernels.look_up(half.rows, self._dtype))
 
         def both_passes(half: Encoded) -> Gradients:

@@ -40,7 +40,7 @@ class GpuBackend(LocalModel):
             self._predict = torch.compile(self.predict, dynamic=False)
         self._run: Callable[[Sequence[Batch]], Totals] = self._step
         # A model of the user's own may branch or count in Python, which a replay would skip.
-        if world.streams and model.kind != "custom":
+        if world.streams and model.kind != "custom" and plan.config.compile != "never":
             self._run = Replay(self._step, world.streams.graph)
 
     def train(self, batches: Iterator[Batch], table_lr: float) -> Tensor:

@@ -105,7 +105,11 @@ class LocalModel:
         """Give the dense weights their gradients, and return the loss."""
         for weight, gradient in zip(self._trained, totals.dense, strict=True):
             # The fused optimizer reads a gradient's memory as if it lay like the weight's.
-            if gradient is not None and gradient.stride() != weight.stride():
+            if (
+                gradient is not None
+                and not gradient.is_sparse
+                and gradient.stride() != weight.stride()
+            ):
                 gradient = torch.empty_like(weight).copy_(gradient)
             weight.grad = gradient
         return totals.loss

@@ -38,7 +38,7 @@ class Replay(Generic[T]):
         return result
 
     def _warm_up(self) -> T:
-        """On the stream of the recording, because cuBLAS allocates for each stream."""
+        """Run the work as usual, but on the recording's stream, for which cuBLAS must allocate."""
         current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
@@ -47,7 +47,7 @@ class Replay(Generic[T]):
         return result
 
     def _record(self) -> tuple[torch.cuda.CUDAGraph, T]:
-        """Nothing runs during this. The reader and the checkpoints' writers go on meanwhile."""
+        """Record the work without running it. Other threads may use the GPU meanwhile."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
             return graph, self._work(self._inputs)

@@ -22,17 +22,19 @@ class StaticUpdate:
 
     @torch.no_grad()
     def __call__(self, rows: Tensor, gradient: Tensor, lr: Tensor) -> None:
-        """Take ``Gradients.rows`` and ``Gradients.embeddings``. The rate is on their device."""
+        """Update the rows of ``Gradients``, given its embeddings' part. ``lr`` is on the device."""
+        updated, slots = self._slots(rows)
         # The writes stay outside the compiled code. To tune a kernel, the compiler first copies
         # whatever it writes to, which here would be all tables.
-        updated, *values = self._new(rows, gradient, lr)
+        values = self._new(updated, slots, gradient, lr)
         for held, new in zip((self._tables.weights, self._tables.sums), values, strict=False):
             held.index_copy_(0, updated, new)
 
-    def _new_values(self, rows: Tensor, gradient: Tensor, lr: Tensor) -> tuple[Tensor, ...]:
-        """For each slot: its row, and that row's new weights and, unless with SGD, sums."""
+    def _new_values(
+        self, updated: Tensor, slots: Tensor, gradient: Tensor, lr: Tensor
+    ) -> list[Tensor]:
+        """The new weights of each slot's row and, unless with SGD, its new sums."""
         tables = self._tables
-        updated, slots = self._slots(rows)
         if tables.has_lists:
             gradient = gradient.index_select(1, tables.slot_features)
         totals = tables.weights.new_zeros(len(updated), tables.dim)
@@ -40,12 +42,12 @@ class StaticUpdate:
         totals.index_add_(0, slots, gradient.reshape(-1, tables.dim).float())
         weights = tables.weights.index_select(0, updated)
         if self._optimizer == "sgd":
-            return updated, weights - lr * totals
+            return [weights - lr * totals]
         squares = totals.square()
         if self._optimizer == "rowwise_adagrad":
             squares = squares.sum(dim=1, keepdim=True) / tables.divisor
         sums = tables.sums.index_select(0, updated) + squares
-        return updated, weights - lr / (sums.sqrt() + self._epsilon) * totals, sums
+        return [weights - lr / (sums.sqrt() + self._epsilon) * totals, sums]
 
     def _slots(self, rows: Tensor) -> tuple[Tensor, Tensor]:
         """Each slot's row, and each lookup's slot."""

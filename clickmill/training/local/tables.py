@@ -92,9 +92,10 @@ def place_locally(
     stored = dim + config.table_state_values(dim)
     work = 0
     if capacity.device == "cuda":
-        # The update holds a gradient for each lookup, and three values for each distinct row.
+        # The update holds a gradient for each lookup, and several copies of each distinct row.
         lookups = batch_size * sum(table.lookups for table in tables)
-        work = (lookups + 3 * most_distinct_rows(tables, batch_size)) * dim
+        copies = 6 if config.table_optimizer == "adagrad" else 4
+        work = (lookups + copies * most_distinct_rows(tables, batch_size)) * dim
     pooled = 2 * batch_size * sum(len(table.features) for table in tables) * dim
     needed = 4 * (sum(table.rows for table in tables) * stored + pooled + work)
     if needed > capacity.room * (1 - RESERVED_SHARE):
