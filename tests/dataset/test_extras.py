@@ -14,6 +14,7 @@ from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.sampler import Sampler
 from clickmill.dataset.shards import Shards, to_rows, write_shard
 from clickmill.storage.store import Manifests
+from tests.pipeline import each_batch
 
 EXTRAS = {"when": Role.TIME, "weight": Role.WEIGHT, "user": Role.GROUP, "tab": Role.SEGMENT}
 SCHEMA = Schema.of(
