@@ -19,6 +19,7 @@ from tests.training import ranks
 from tests.training.conftest import Run
 from tests.training.kinks import relu
 from tests.training.plain_torch import plain_losses
+from tests.training.test_sharding import SGD
 
 TORCHREC = "train.tables=torchrec"
 #: 6,400 training rows make 50 steps, and the last one is short.
@@ -171,10 +172,11 @@ def train_deterministically(world, spec):
 @pytest.mark.long
 @pytest.mark.parametrize("kind", ["dcn", "dlrm"])
 def test_the_gpus_step_compiles_whole_in_bf16_and_deterministically(train, kind):
-    settings = ("train.precision=bf16", f"model.kind={kind}")
+    """With SGD, because Adagrad and Adam would magnify bf16's rounding."""
+    settings = ("train.precision=bf16", f"model.kind={kind}", *SGD)
     spec = train.spec("1x1", *settings, "train.compile=always")
     found = Run(spec, train.ranks("1x1").call(train_deterministically, spec))
-    assert found.losses == pytest.approx(train("1x1", *settings, real_relu=True).losses, abs=5e-3)
+    assert found.losses == pytest.approx(train("1x1", *settings, real_relu=True).losses, abs=2e-4)
 
 
 @pytest.mark.long
