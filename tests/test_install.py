@@ -46,7 +46,8 @@ def check_demo(environment, folder):
     found = run(environment / "bin" / "python", "-P", "-c", where, cwd=folder, env=variables)
     assert [Path(file).is_relative_to(environment) for file in found.splitlines()] == [True, True]
 
-    run(environment / "bin" / "clickmill", "demo", cwd=folder, env=variables)
+    two_ranks = "--set=launch.procs_per_node=2"  # With that, TorchRec has to work too.
+    run(environment / "bin" / "clickmill", "demo", two_ranks, cwd=folder, env=variables)
 
     assert not sprung.exists(), sprung.read_text()
     with closing(sqlite3.connect(folder / ".clickmill" / "mlflow.db")) as registry:

@@ -41,7 +41,7 @@ def inside(images):
 
 
 def test_the_demo_runs_in_the_image(inside):
-    result = json.loads(inside("clickmill", "demo", "--json"))
+    result = json.loads(inside("clickmill", "demo", "--set=launch.procs_per_node=2", "--json"))
     assert result["model_uri"] == "models:/clickmill-demo/1"
     assert result["exported_test"]["auc"] > 0.7
 

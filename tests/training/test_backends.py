@@ -238,6 +238,10 @@ def test_what_needs_torchrec_gets_it_or_is_refused_by_name(choose, monkeypatch, 
         check_launch(load_recipe(settings=[setting]), "store")
 
 
+def test_the_demo_needs_no_torchrec():
+    assert load_recipe("demo").needs_torchrec() is None
+
+
 def test_a_gpu_without_a_working_fbgemm_trains_in_plain_torch(choose, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr(fbgemm, "builds", lambda: {fbgemm.CPU_BUILD: "1.9.0"})
