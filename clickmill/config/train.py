@@ -9,7 +9,7 @@ from clickmill.config.section import Section
 from clickmill.core.errors import UserError
 
 Sharding = Literal["table_wise", "row_wise", "table_row_wise", "column_wise", "data_parallel"]
-Tables = Literal["local", "torchrec"]
+BackendName = Literal["local", "torchrec"]
 
 #: The planner may choose among these, because they all learn the same model.
 PLANNED_SHARDINGS = ("table_wise", "row_wise", "table_row_wise")

@@ -18,7 +18,7 @@ import numpy as np
 
 from clickmill.core.process import die_with
 from clickmill.core.schema import Rows
-from clickmill.dataset.sampler import Sampler, Steps, Window, WindowReader
+from clickmill.dataset.sampler import Sampler, ShuffleWindow, Steps, WindowReader
 
 #: One window is used while the next is read.
 _BUFFERS = 2
@@ -85,7 +85,9 @@ class _Reader:
         self._pipe.close()
 
 
-def _ask(readers: Sequence[_Reader], window: Window | None, buffer: int) -> Window | None:
+def _ask(
+    readers: Sequence[_Reader], window: ShuffleWindow | None, buffer: int
+) -> ShuffleWindow | None:
     for reader in readers if window else ():
         reader.send((window, buffer))
     return window

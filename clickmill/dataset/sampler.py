@@ -43,7 +43,7 @@ class Steps:
 
 
 @dataclass(frozen=True)
-class Window:
+class ShuffleWindow:
     """The steps that are shuffled and read together, of which ``start`` to ``stop`` are wanted."""
 
     epoch: int
@@ -113,7 +113,7 @@ class Sampler:
         """The steps that one window of each lane supplies."""
         return max(self.window_rows // int(np.diff(self.lane_edges).max()), 1)
 
-    def windows(self, start: int, stop: int) -> Iterator[Window]:
+    def windows(self, start: int, stop: int) -> Iterator[ShuffleWindow]:
         """Those that hold the steps from ``start`` to ``stop``."""
         per_epoch, each = self.steps_per_epoch, self.window_steps
         for epoch in range(start // per_epoch, -(-stop // per_epoch)):
@@ -122,7 +122,9 @@ class Sampler:
             for index in range(first // each, -(-last // each)):
                 base = index * each
                 steps = min(each, per_epoch - base)
-                yield Window(epoch, index, steps, max(first - base, 0), min(last - base, steps))
+                yield ShuffleWindow(
+                    epoch, index, steps, max(first - base, 0), min(last - base, steps)
+                )
 
     def rounds(self, start: int, stop: int, rank: int, ranks: int) -> Iterator[Steps]:
         """A rank's batches for the steps from ``start`` to ``stop``, one window at a time."""
@@ -147,7 +149,7 @@ class WindowReader:
         self._own = np.array_split(lanes, readers)[reader].tolist()
         self._lanes: _Lanes | None = None
 
-    def fill(self, window: Window, rows: Rows) -> None:
+    def fill(self, window: ShuffleWindow, rows: Rows) -> None:
         """Put this reader's rows in their places. The places of padding are left as they are."""
         if self._lanes is None or self._lanes.epoch != window.epoch:
             self._lanes = _Lanes(self._sampler, window.epoch)
@@ -171,7 +173,7 @@ class WindowReader:
             shuffle = order.permutation(count, "window", lane, window.index)
             self._sampler.rows.scatter(spans, rows, targets.ravel()[shuffle])
 
-    def steps(self, window: Window, rows: Rows) -> Steps:
+    def steps(self, window: ShuffleWindow, rows: Rows) -> Steps:
         """The wanted steps of a window that every reader has filled."""
         sampler, size = self._sampler, self._sampler.batch_size
         numbers = window.index * sampler.window_steps + np.arange(window.steps)

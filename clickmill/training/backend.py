@@ -10,7 +10,7 @@ from torch import Tensor
 from clickmill import fbgemm
 from clickmill.checkpoints.tensors import TablePart
 from clickmill.config.recipe import Recipe
-from clickmill.config.train import Tables
+from clickmill.config.train import BackendName
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.training.batches import Batch
 
@@ -34,7 +34,7 @@ class Backend(Protocol):
         """Call this after writing to those views."""
 
 
-def choose_backend(recipe: Recipe, device: str, gpu: torch.device | None = None) -> Tables:
+def choose_backend(recipe: Recipe, device: str, gpu: torch.device | None = None) -> BackendName:
     """Resolve ``train.tables``. ``gpu`` is this rank's, and is None when only planning."""
     chosen, reason = recipe.train.tables, recipe.needs_torchrec()
     if chosen == "local" or (not reason and device == "cpu"):

@@ -84,7 +84,7 @@ def training_batches(
     sampler: Sampler, start: int, stop: int, world: World, targets: Targets | None = None
 ) -> Iterator[Batch]:
     """The rank's batches for those steps, or with micro-batches their parts. Reading starts now."""
-    if processes := reader_processes(sampler, stop - start, world):
+    if processes := _reader_processes(sampler, stop - start, world):
         rounds = pooled_rounds(sampler, start, stop, world.rank, world.size, processes)
     else:
         rounds = sampler.rounds(start, stop, world.rank, world.size)
@@ -102,7 +102,7 @@ def training_batches(
     return itertools.chain.from_iterable(_read_ahead(map(batches_of, rounds), world))
 
 
-def reader_processes(sampler: Sampler, steps: int, world: World) -> int:
+def _reader_processes(sampler: Sampler, steps: int, world: World) -> int:
     """How many processes read for this rank. A thread is enough for a CPU, or for few rows."""
     if not world.cuda or steps * sampler.rows_per_rank(world.size) <= _LEAST_POOLED_ROWS:
         return 0

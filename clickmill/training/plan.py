@@ -15,7 +15,7 @@ from pathlib import Path
 import torch
 
 from clickmill.checkpoints.index import Index, StoredPlan
-from clickmill.config.train import Tables, TrainConfig
+from clickmill.config.train import BackendName, TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.schema import TableSpec
@@ -50,7 +50,7 @@ class TrainingPlan:
     precision: str
     compiled: bool
     #: The back end that holds the tables.
-    tables: Tables
+    tables: BackendName
     #: Whether the tables give their embeddings, and take their gradients, in bf16.
     bf16_embeddings: bool = False
 
@@ -183,7 +183,12 @@ def _choose_precision(config: TrainConfig, world: World, events: Events) -> str:
 
 
 def choose_compile(
-    config: TrainConfig, steps: int, batch_size: int, backend: Tables, world: World, events: Events
+    config: TrainConfig,
+    steps: int,
+    batch_size: int,
+    backend: BackendName,
+    world: World,
+    events: Events,
 ) -> bool:
     rows = steps * batch_size // world.size
     if world.cuda:

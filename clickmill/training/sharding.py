@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from clickmill.config.recipe import Recipe
-from clickmill.config.train import Tables, TrainConfig
+from clickmill.config.train import BackendName, TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.resources import describe_bytes, total_memory
 from clickmill.core.schema import Schema, TableSpec
@@ -60,7 +60,7 @@ def make_sharding(
     batch_size: int,
     device: str,
     rehearsals: int,
-    backend: Tables,
+    backend: BackendName,
 ) -> tuple[Placement, ShardingReport]:
     """Place the tables in the memory that the dense layers, a batch and the vocabulary leave.
 
