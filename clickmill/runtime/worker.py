@@ -14,6 +14,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Literal, get_args
 from urllib.parse import quote, unquote
+from uuid import uuid4
 
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, DamagedError, GateError, Preempted, UserError
@@ -89,7 +90,8 @@ def main() -> None:
 
 def _nccl_log(job: str, who: str) -> Path:
     """In the job's folder if NCCL can write there, so that the log also outlives an abort."""
-    here = job if storage.is_local(job) else f"{tempfile.gettempdir()}/clickmill-{os.getpid()}"
+    # Other users share the temporary folder, so the name there must not be predictable.
+    here = job if storage.is_local(job) else f"{tempfile.gettempdir()}/clickmill-{uuid4().hex}"
     return Path(here, "nccl", f"{who.replace(' ', '-')}.log")
 
 
