@@ -54,7 +54,7 @@ def run_job(
     check_launch(spec.recipe, spec.store)
     check_secrets(config)
     for remark in remarks(config) if spec.stage == "train" else []:
-        told.warn(remark)
+        told.note("job", remark)
     relay(replayed=True)
     restarts, left = 0, left_running(spec, told)
     while left or not storage.exists(spec.path(RESULT_FILE)):
@@ -82,8 +82,9 @@ def run_job(
             )
         restarts += 1
         start = " from the last checkpoint" if spec.stage == "train" else ""
-        logged_events(spec.folder).warn(
-            f"{work} failed: {cause}. Restarting{start} ({restarts} of {config.max_restarts})."
+        logged_events(spec.folder).note(
+            "job",
+            f"{work} failed: {cause}. Restarting{start} ({restarts} of {config.max_restarts}).",
         )
         relay()
         time.sleep(min(2 ** (restarts - 1), 60))

@@ -79,7 +79,7 @@ class Launch:
                 if now - self._answered > self.job.launch.timeout_seconds:
                     raise
                 if not self._silent:
-                    self._events.warn(f"No news of {self}; still trying. {error}")
+                    self._events.note("job", f"No news of {self}; still trying. {error}")
                 self._silent = True
             self._asked = time.monotonic()
         return self._status
@@ -166,7 +166,7 @@ def left_running(spec: Spec, events: Events) -> Launch | None:
         ):
             events.info(f"Re-attached to {launch}, which an earlier run left behind.")
             return launch
-        events.warn(f"Cancelling {launch}, which an earlier run left with another [launch].")
+        events.note("job", f"Cancelling {launch}, which an earlier run left with another [launch].")
         launch.let_save(wait=True)
     launch.end_for_sure()
     return None
@@ -185,13 +185,13 @@ def launched(
     except BaseException as cause:
         try:
             if isinstance(cause, Exception) and launch.may_be_left():
-                events.warn(f"{launch} is left running. The next run re-attaches to it.")
+                events.note("job", f"{launch} is left running. The next run re-attaches to it.")
             # A local job dies with this process, so it is waited for.
             elif not launch.let_save(wait=launch.job.launch.scheduler == "local"):
                 launch.end(_PARTING_SECONDS)
         except (OSError, ClickmillError) as error:
             if launch.handle is not None and launch.job.launch.scheduler != "local":
-                events.warn(f"{launch} may still be running: {error}")
+                events.note("job", f"{launch} may still be running: {error}")
         raise
     launch.end_for_sure()
 

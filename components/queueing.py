@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from clickmill.core.errors import JobError
 from clickmill.core.events import Events
+from clickmill.core.findings import Finding
 
 #: A wait is told of after this long, and again each time that it has doubled.
 LONG_WAIT_MINUTES = 30.0
@@ -33,4 +34,4 @@ class Wait:
         if minutes > LONG_WAIT_MINUTES * 2**self._times_told:
             self._times_told += 1
             message = f"{self.job} has been queued for {minutes:.0f} minutes{why}"
-            self.events.emit("log", level="warning", message=message, long_wait=True)
+            self.events.report(Finding("job", "note", message), long_wait=True)

@@ -68,9 +68,10 @@ def _should_retry(task: Any, task_run: Any, state: State) -> bool:
         if isinstance(error, MlflowException):
             cause = explain_failure(error, workspace)
         delay = task.retry_delay_seconds[task_run.run_count - 1]
-        Events(listener=Watcher(task.name)).warn(
+        Events(listener=Watcher(task.name)).note(
+            "services",
             f"Waiting {delay:g} s to try {task.name} again ({task_run.run_count} of "
-            f"{len(DELAYS)}): {cause}"
+            f"{len(DELAYS)}): {cause}",
         )
     return True
 

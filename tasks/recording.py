@@ -148,7 +148,7 @@ def apply_retention(run: Run) -> None:
     try:
         freed = collect(run.client, run.workspace, run.recipe.retention, run.recipe.name)
     except Denied as error:
-        Events(listener=Watcher("retention")).warn(str(error))
+        Events(listener=Watcher("retention")).note("services", str(error))
         return
     size = describe_bytes(sum(item.bytes for item in freed))
     if not run.workspace.owns_store:

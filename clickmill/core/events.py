@@ -2,7 +2,8 @@
 
 Every event has ``kind`` and ``time``. The kinds and their other fields:
 
-- ``log``: ``level`` ("info" or "warning") and ``message``, for the user
+- ``log``: ``level`` ("info" or "warning") and ``message``, for the user. A run's warnings
+  are findings, and have the fields of one as ``finding``.
 - ``progress``: ``label``, ``done``, ``total`` and ``unit``
 - ``metrics``: ``step`` and ``values``, finite numbers by name
 - ``losses``: ``step`` and ``values``, the loss of each step up to and including that one
@@ -16,8 +17,10 @@ import logging
 import math
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
+
+from clickmill.core.findings import Finding, Subject
 
 Event = dict[str, Any]
 Listener = Callable[[Event], None]
@@ -42,7 +45,17 @@ class Events:
     def info(self, message: str) -> None:
         self.emit("log", level="info", message=message)
 
+    def report(self, finding: Finding, **fields: Any) -> None:
+        self.emit(
+            "log", level="warning", message=finding.message, finding=asdict(finding), **fields
+        )
+
+    def note(self, subject: Subject, message: str) -> None:
+        """Report a finding that is harmless to ignore."""
+        self.report(Finding(subject, "note", message))
+
     def warn(self, message: str) -> None:
+        """For commands that make no run, and so no findings, such as ``predict``."""
         self.emit("log", level="warning", message=message)
 
     def progress(self, label: str, done: int, total: int, unit: str = "rows") -> None:

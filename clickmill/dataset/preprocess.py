@@ -59,9 +59,9 @@ def run(spec: Spec, events: Events) -> PreprocessManifest:
     parsed = [(s, o, o.manifest) for s, o in zip(spec.sources, outputs, strict=True)]
     notices = [f"{source.path}: {notice}." for source, _, m in parsed for notice in m["notices"]]
     for notice in notices[:_MOST_NOTICES]:
-        events.warn(notice)
+        events.note("files", notice)
     if len(notices) > _MOST_NOTICES:
-        events.warn(f"There are {len(notices) - _MOST_NOTICES:,} more such notices.")
+        events.note("files", f"There are {len(notices) - _MOST_NOTICES:,} more such notices.")
 
     def rejects() -> Iterator[tuple[str, Reject]]:
         return ((s.path, reject) for s, o, m in parsed for reject in rejects_of(o.path, m))
@@ -74,7 +74,9 @@ def run(spec: Spec, events: Events) -> PreprocessManifest:
         write_rejects(spec.path(REJECTS_FILE), rejects())
         with storage.local_copy(spec.path(REJECTS_FILE)) as path:
             write_checksum(spec.path(REJECTS_FILE), storage.digest(path))
-        events.warn(f"{rejected:,} bad rows were left out. See {spec.path(REJECTS_FILE)}")
+        events.note(
+            "bad rows", f"{rejected:,} bad rows were left out. See {spec.path(REJECTS_FILE)}"
+        )
 
     # Spark writes a part file for an empty partition too, so only a whole day must have rows.
     filled = [entry for entry in parsed if entry[2]["rows"]]

@@ -58,5 +58,5 @@ def _check(
     if checkpoint.config.import_path is None:
         raise DamagedError(f"{finding} Run again with --redo train.")
     # A user's model may have state that differs between ranks, as batch normalisation has.
-    events.warn(f"{finding} It is measured again on all held-out rows, on the CPU.")
+    events.note("metrics", f"{finding} It is measured again on all held-out rows, on the CPU.")
     return None

@@ -35,7 +35,7 @@ def base_rates(train: RowSet, negative_weight: float, events: Events) -> tuple[l
             raise UserError(
                 f"{problem}, so there is nothing to learn. Check the data, or the recipe."
             )
-        events.warn(f"{problem}, which are a sample of {train.rows:,}.")
+        events.note("metrics", f"{problem}, which are a sample of {train.rows:,}.")
         rates.append(0.5 / len(rows) if zeros else 1 - 0.5 / len(rows))
     mean = rows.extras[schema.weight.stored].mean(dtype=np.float64) if schema.weight else 1
     return rates, float(mean)
@@ -63,9 +63,10 @@ def segment_values(splits: list[RowSet], events: Events) -> dict[str, dict[str, 
         order = np.argsort(-counts, kind="stable")[:_MOST_SEGMENTS]
         frequent = ids[order[counts[order] >= max(_FEWEST_ROWS, _LEAST_SHARE * len(rows))]]
         if not len(frequent):
-            events.warn(
+            events.note(
+                "metrics",
                 f"No value of the segment column {column.name} has {_FEWEST_ROWS} held-out rows "
-                f"and {_LEAST_SHARE:.1%} of them, so it gets no metrics. Is it a data.group?"
+                f"and {_LEAST_SHARE:.1%} of them, so it gets no metrics. Is it a data.group?",
             )
         found[column.name] = _named(splits, column, frequent.tolist())
     return found

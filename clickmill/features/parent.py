@@ -56,12 +56,13 @@ def find_parent(spec: Spec, schema: Schema, events: Events) -> Parent | None:
     # When catching up, the checkpoint is this run's own.
     name, own = f"the checkpoint in {folder}", spec.stage == "held_out"
     if not own and (reason := _objection(index, found, *run, spec.recipe, name)):
-        events.warn(f"{reason}, so training starts from scratch.")
+        events.note("warm start", f"{reason}, so training starts from scratch.")
         return None
     if found.late_clicks:
-        events.warn(
+        events.note(
+            "warm start",
             f"{found.late_clicks:,} rows became clicks after they had been learnt, and are not "
-            "learnt again. If that is many, raise data.label_delay_hours."
+            "learnt again. If that is many, raise data.label_delay_hours.",
         )
     theirs = Schema.from_json(index.schema)
     if refused := _differences(index, theirs, spec.recipe, schema):
@@ -71,9 +72,10 @@ def find_parent(spec: Spec, schema: Schema, events: Events) -> Parent | None:
         )
     if change := _column_change(theirs, schema):
         if spec.recipe.model.kind == "custom":
-            events.warn(
+            events.note(
+                "warm start",
                 f"The columns have changed ({change}), and nothing says which weights of "
-                f"{spec.recipe.model.import_path} belong to which, so training starts from scratch."
+                f"{spec.recipe.model.import_path} belong to which, so training starts from scratch.",
             )
             return None
         events.info(f"The columns have changed ({change}). The others keep their weights.")
@@ -188,7 +190,10 @@ def after_warm_start(
 ) -> dict[str, RowRule]:
     """Rows that the parent learnt can no longer be held out, and need not be learnt again."""
     if only_new_rows and not parent.index.progress["whole_epoch"]:
-        events.warn("The checkpoint to start from did not finish an epoch, so no row is skipped.")
+        events.note(
+            "warm start",
+            "The checkpoint to start from did not finish an epoch, so no row is skipped.",
+        )
         only_new_rows = False
     changed = SPLITS if only_new_rows else SPLITS[1:]
     return {name: rules[name].without(parent.learnt) for name in changed}

@@ -165,7 +165,7 @@ def _check(rows: dict[str, int], clicks: dict[str, int], events: Events) -> None
             continue
         problem = f"The {_NAMES[name]} split has {rows[name]:,} rows with {clicks[name]:,} clicks"
         if name == "test" and rows[name]:
-            events.warn(f"{problem}, so it will have no AUC.")
+            events.note("metrics", f"{problem}, so it will have no AUC.")
         else:
             raise UserError(
                 f"{problem}, and needs both clicks and other rows. Give more data, or change "

@@ -109,8 +109,9 @@ class Gate:
                 f"The gate's sample of {size:,} validation rows has only one label. Leave most "
                 "non-clicks out of the logs, and set data.logged_negatives."
             )
-        events.warn(
+        events.note(
+            "gate",
             f"What quantizing costs is too close to a limit for any sample to be sure, so the "
-            f"estimate decides. It comes from {paired.record}."
+            f"estimate decides. It comes from {paired.record}.",
         )
         return cost

@@ -143,9 +143,10 @@ def _plans(
 
 def _keeping_fp32(config: QuantizeConfig, events: Events) -> QuantizeConfig:
     if config.dense_choice != "auto":
-        events.warn(
+        events.note(
+            "speed",
             f"The model has no nn.Linear layer large enough to gain from {config.dense_choice}, "
-            "so its dense layers stay fp32."
+            "so its dense layers stay fp32.",
         )
     return config.model_copy(update={"dense_precision": "fp32"})
 

@@ -34,7 +34,7 @@ def mending(run: Run, work: Callable[[], T], events: Events) -> T:
             if len(parts) < 3 or file in mended or _was_given(run, location):
                 raise
             mended.add(file)
-            events.warn(f"{error} It is made again.")
+            events.note("damage", f"{error} It is made again.")
             _mend(run, events, *parts)
 
 
@@ -48,7 +48,9 @@ def registered_model_spared(run: Run, events: Events) -> Iterator[None]:
         own = [each for each in outputs if (error.location or "").startswith(f"{each.path}/")]
         if not (own and run.journal.read().get("registration")):
             raise
-        events.warn(f"{error} The version is whole, but has no report. Use --redo {own[0].stage}.")
+        events.note(
+            "damage", f"{error} The version is whole, but has no report. Use --redo {own[0].stage}."
+        )
 
 
 def _was_given(run: Run, location: str) -> bool:

@@ -99,7 +99,7 @@ def champion_profile(run: Run, events: Events) -> dict[str, Any] | None:
         target = references.of_version(run.client, run.recipe.name, run.champion)
         record = artifacts.read_record(run.client, target.run_id, PROFILE, FORMAT_VERSION)
     except UserError as error:
-        events.warn(f"The data cannot be compared with the champion's. {error}")
+        events.note("unchecked data", f"The data cannot be compared with the champion's. {error}")
         return None
     return record
 
@@ -167,12 +167,17 @@ def _warm_start(run: Run, given: str, events: Events) -> Target | None:
         try:
             target = references.resolve(run.client, parent)
             if not _objection(run, target, parent):
-                events.warn(f"{news}, so training starts from its ancestor, run {parent}.")
+                events.note(
+                    "warm start", f"{news}, so training starts from its ancestor, run {parent}."
+                )
                 return target
         except UserError:
             # Its checkpoint was freed, but an older one may have been kept.
             continue
-    events.warn(f"{news}, and no unaffected ancestor is left, so training starts from scratch.")
+    events.note(
+        "warm start",
+        f"{news}, and no unaffected ancestor is left, so training starts from scratch.",
+    )
     return None
 
 

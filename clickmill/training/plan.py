@@ -178,7 +178,7 @@ def lr_factor(config: TrainConfig, step: int, steps: int) -> float:
 def _choose_precision(config: TrainConfig, world: World, events: Events) -> str:
     (lacking,) = world.any(not has_bf16(world.device.type))
     if config.precision == "bf16" and lacking:
-        events.warn("This hardware only emulates bf16, which is slower than fp32.")
+        events.note("speed", "This hardware only emulates bf16, which is slower than fp32.")
     return ("fp32" if lacking else "bf16") if config.precision == "auto" else config.precision
 
 
@@ -206,7 +206,7 @@ def choose_compile(
         problem = f"torch.compile needs {tools} and Python's headers on every node. Install them"
         if config.compile == "always":
             raise UserError(f"{problem}, or set train.compile=never.")
-        events.warn(f"{problem} to train faster.")
+        events.note("speed", f"{problem} to train faster.")
     return not lacking
 
 

@@ -54,7 +54,9 @@ def checkpoint_to_resume(
             try:
                 checkpoint = _verified(folder, world, events)
             except DamagedError as error:
-                events.warn(f"A checkpoint is damaged, so training goes back further: {error}")
+                events.note(
+                    "damage", f"A checkpoint is damaged, so training goes back further: {error}"
+                )
             else:
                 _check_resumable(checkpoint, template)
                 if step < given_step:
@@ -88,9 +90,10 @@ def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events
         try:
             _verified(spec.path(checkpoint_name(best)), learner.world, events)
         except DamagedError:
-            events.warn(
+            events.note(
+                "damage",
                 f"The best checkpoint so far, of step {best:,}, is absent or damaged, so the "
-                "result will be the best of those to come."
+                "result will be the best of those to come.",
             )
             progress = replace(progress, best_step=None, best_auc=None)
     return progress

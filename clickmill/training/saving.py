@@ -288,7 +288,7 @@ class Saver:
             try:
                 index = read_index(self._spec.path(checkpoint_name(step)))
             except DamagedError as error:
-                self._events.warn(f"A kept checkpoint is damaged: {error}")
+                self._events.note("damage", f"A kept checkpoint is damaged: {error}")
             else:
                 kept.add(Progress(**index.progress).result_step(config))
         for step in set(whole) - kept:

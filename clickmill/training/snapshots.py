@@ -57,12 +57,13 @@ class Buffers:
             return
         self._most = self._made
         size = f"{describe_bytes(needed)} more memory on a node, which is not free"
-        self._events.warn(
+        self._events.note(
+            "speed",
             f"Holding the best model while a checkpoint is written needs {size}, so training will "
             "wait for that checkpoint."
             if self._made
             else f"A background checkpoint needs {size}, so training will pause for each "
-            "checkpoint."
+            "checkpoint.",
         )
 
     def _add(self, buffer: Tensor) -> None:

@@ -33,16 +33,18 @@ def report_transport(log: Path | None, gather: Callable[[Any], list[Any]], event
     own = _CONNECTION.findall(log.read_text(errors="replace")) if log else []
     found = {(kind, "GDRDMA" in rest) for each in gather({*own}) for kind, rest in each}
     if not found:
-        events.warn(
+        events.note(
+            "speed",
             "NCCL's transport is not known, so TCP between nodes would go unnoticed. Unset "
-            "NCCL_DEBUG and NCCL_DEBUG_FILE, or look for ' via ' in NCCL's own log."
+            "NCCL_DEBUG and NCCL_DEBUG_FILE, or look for ' via ' in NCCL's own log.",
         )
         return
     names = sorted(_NAMES.get(kind, kind) + " with GPUDirect" * direct for kind, direct in found)
     events.info(f"NCCL connects the GPUs by {', and by '.join(names)}. Its own log is {log}.")
     if any(kind == "NET/Socket" for kind, _ in found):
-        events.warn(
+        events.note(
+            "speed",
             "NCCL uses TCP between GPUs, so they will spend much of each step waiting. Give the "
             "job the nodes' InfiniBand or RoCE devices (on Kubernetes, launch.rdma_resource) and "
-            "an image with libibverbs, or your cloud's NCCL plugin."
+            "an image with libibverbs, or your cloud's NCCL plugin.",
         )

@@ -1,0 +1,107 @@
+"""Findings: what a run's checks report, and the verdict that follows from them."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from clickmill.core.errors import ClickmillError, GateError, UserError
+
+#: A stop ends the run. A hold keeps its version from becoming the champion. A note changes nothing.
+Effect = Literal["stop", "hold", "note"]
+Verdict = Literal["stopped", "held", "passed"]
+#: The check that a finding comes from. The table in docs/findings.md describes each.
+Subject = Literal[
+    # The files and their days
+    "input",
+    "undated files",
+    "day order",
+    "files",
+    "bad rows",
+    "missing day",
+    "unfinished day",
+    "repeated rows",
+    "broken day",
+    "uneven days",
+    "columns",
+    "other data",
+    "unchecked data",
+    "late labels",
+    "leak",
+    "lost signal",
+    # The model
+    "warm start",
+    "metrics",
+    "chance",
+    "repeated held-out rows",
+    "gate",
+    "catch-up",
+    # The model beside the champion
+    "label",
+    "inputs and outputs",
+    "older data",
+    "too few rows",
+    "worse",
+    "small losses",
+    "champion",
+    "rolled back",
+    "degraded",
+    # The machines
+    "failure",
+    "damage",
+    "speed",
+    "job",
+    "services",
+]
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One result of a check. The evidence and the remedy are whole sentences."""
+
+    subject: Subject
+    effect: Effect
+    evidence: str
+    remedy: str = ""
+
+    @property
+    def message(self) -> str:
+        separator = "\n" if "\n" in self.evidence else " "
+        return f"{self.evidence}{separator}{self.remedy}".strip()
+
+    def to_json(self) -> dict[str, Any]:
+        """The form that ``--json``, MLflow and the events show."""
+        return {"subject": self.subject, "effect": self.effect, "message": self.message}
+
+
+class Stopped(UserError):
+    """A check has stopped the run."""
+
+    def __init__(self, *findings: Finding) -> None:
+        super().__init__("\n".join(finding.message for finding in findings))
+        self.findings = findings
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Stopped, self.findings
+
+
+def verdict_of(findings: Iterable[Finding]) -> Verdict:
+    """What becomes of a run. Only a version whose run has passed is promoted."""
+    effects = {finding.effect for finding in findings}
+    return "stopped" if "stop" in effects else "held" if "hold" in effects else "passed"
+
+
+def findings_of(error: Exception) -> tuple[Finding, ...]:
+    """The stops that an error stands for."""
+    if isinstance(error, Stopped):
+        return error.findings
+    if isinstance(error, UserError):
+        return (Finding("input", "stop", str(error)),)
+    if isinstance(error, GateError):
+        return (Finding("gate", "stop", str(error)),)
+    kind = "" if isinstance(error, ClickmillError) else f"{type(error).__name__}: "
+    return (Finding("failure", "stop", f"{kind}{error}"),)
+
+
+def describe_finding(record: dict[str, Any]) -> str:
+    """A line for a finding in its JSON form."""
+    return f"{record['effect'].capitalize()} ({record['subject']}): {record['message']}"
