@@ -34,6 +34,20 @@ _THRESHOLD = re.compile(r"([<>]=?)\s*([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+
 Name = Annotated[str, Field(min_length=1)]
 
 
+def label_meaning(positive: str | Sequence[str] | None) -> list[str] | None:
+    """``data.positive`` in one spelling, so that two settings which mean the same are equal."""
+
+    def spelt(value: str) -> str:
+        try:
+            return repr(float(value))
+        except ValueError:
+            return value.strip().casefold()
+
+    if isinstance(positive, str):
+        return [" ".join(map(spelt, positive.split()))]
+    return None if positive is None else sorted({*map(spelt, positive)})
+
+
 class DataConfig(Section):
     """Which rows to read, and how to split them."""
 
