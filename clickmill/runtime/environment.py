@@ -9,6 +9,7 @@ import re
 import subprocess
 import sys
 import tempfile
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote, urlsplit
 
@@ -59,12 +60,32 @@ def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
 def use_embedded_prefect(workspace: Workspace) -> None:
     """Keep Prefect's files in the work folder, whatever profile the user has."""
     home = workspace.root / "prefect"
-    home.mkdir(exist_ok=True)
+    home.mkdir(mode=0o700, exist_ok=True)
+    make_prefect_private(workspace)
     os.environ.pop("PREFECT_PROFILE", None)
     os.environ.pop("PREFECT_API_KEY", None)
     os.environ["PREFECT_HOME"] = str(home)
     os.environ["PREFECT_PROFILES_PATH"] = str(home / "profiles.toml")
     os.environ.setdefault("PREFECT_SERVER_DATABASE_CONNECTION_URL", prefect_database(workspace)[1])
+
+
+def make_prefect_private(workspace: Workspace) -> None:
+    """Let only their owner read Prefect's folder and its database, which holds secrets.
+
+    SQLite gives new -wal and -shm files the database's mode.
+    """
+    database = prefect_database(workspace)[0]
+    home = database.parent
+    if not os.access(home, os.R_OK | os.X_OK):
+        raise UserError(
+            f"Cannot read {home}, which holds Prefect's secrets and is for its owner alone. "
+            "Run as that user, give another --workdir, or set PREFECT_API_URL."
+        )
+    files = home.glob(f"{database.name}*")
+    for path, mode in ({home: 0o700} | dict.fromkeys(files, 0o600)).items():
+        # A server may just have removed its -wal file, and some file systems have no modes.
+        with suppress(FileNotFoundError, PermissionError):
+            path.chmod(mode)
 
 
 def configured_prefect_url() -> str | None:

@@ -8,12 +8,15 @@ import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from http import HTTPStatus
 from typing import Any
 
 import uvicorn
-from starlette.applications import Starlette
+from starlette.responses import JSONResponse
+from starlette.types import ASGIApp
 from uvicorn.supervisors import Multiprocess
 
+from clickmill.core.loopback import listens_on_loopback, with_host_and_origin_check
 from clickmill.core.process import die_with
 from clickmill.registry.locating import export_at, is_in_mlflow
 from clickmill.serving.app import make_app
@@ -37,7 +40,7 @@ def serve(
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
     # Connections inherit this. Without it an answer's body waits 40 ms for its head's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    launch = _Launch(location, workspace, os.getpid())
+    launch = _Launch(location, workspace, os.getpid(), listens_on_loopback(listener))
     # Also before several workers, so that a wrong location is one error and not each one's crash.
     follower = launch.follower()
     on_ready(follower.served.version)
@@ -68,6 +71,7 @@ class _Launch:
     location: str
     workspace: Workspace
     parent: int
+    on_loopback: bool
 
     def follower(self) -> Follower:
         source: Source = _Folder(self.location, self.workspace)
@@ -78,14 +82,22 @@ class _Launch:
         # A request is too small to gain from more threads. Workers use the other cores.
         return Follower(source, threads=1)
 
-    def app(self, follower: Follower) -> Starlette:
+    def app(self, follower: Follower) -> ASGIApp:
         handler, logger = logging.StreamHandler(), logging.getLogger("clickmill")
         handler.setFormatter(logging.Formatter("%(asctime)s [%(process)d] %(message)s"))
         logger.addHandler(handler)
         logger.setLevel(logging.INFO)
-        return make_app(follower, os.environ.get(TOKEN_VARIABLE))
+        if token := os.environ.get(TOKEN_VARIABLE):
+            return make_app(follower, token)
 
-    def in_worker(self) -> Starlette:
+        def refusal(message: str, status: int) -> JSONResponse:
+            # The form of the application's errors. A foreign page is not told the version.
+            body = {"error_code": HTTPStatus(status).name, "message": message, "version": None}
+            return JSONResponse(body, status)
+
+        return with_host_and_origin_check(make_app(follower), refusal, on_loopback=self.on_loopback)
+
+    def in_worker(self) -> ASGIApp:
         die_with(self.parent, signal.SIGTERM)
         return self.app(self.follower())
 

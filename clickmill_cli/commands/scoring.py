@@ -9,6 +9,7 @@ import typer
 
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
+from clickmill.core.loopback import is_loopback
 from clickmill.core.resources import describe_bytes
 from clickmill_cli.commands import Json, Settings, Workdir, new_place
 from clickmill_cli.terminal import session, showing_progress
@@ -89,7 +90,7 @@ def serve(
             # From here on the server's log is what the user came for.
             os.dup2(terminal.err.file.fileno(), 2)
 
-        if not servers.is_loopback(host) and not os.environ.get(server.TOKEN_VARIABLE):
+        if not is_loopback(host) and not os.environ.get(server.TOKEN_VARIABLE):
             raise UserError(
                 f"Others can reach {host}. Set {server.TOKEN_VARIABLE} to a secret, which callers "
                 "send as Authorization: Bearer TOKEN."

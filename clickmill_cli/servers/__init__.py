@@ -4,7 +4,6 @@ Prefect reads its settings on import, so nothing here imports it before they are
 """
 
 import errno
-import ipaddress
 import os
 import secrets
 import socket
@@ -90,6 +89,8 @@ def running(
             pass_fds=[descriptor],
             # Ctrl-C must reach the runs first: they need the server to say how they ended.
             start_new_session=True,
+            # A database that Prefect creates is its owner's alone; -1 keeps the user's mask.
+            umask=-1 if kind == "mlflow" else 0o077,
         )
     try:
         yield Server(kind, process, address, log)
@@ -161,6 +162,7 @@ def prefect_for_one_run(workspace: Workspace) -> Iterator[Callable[[], None]]:
         is_ours = os.environ["PREFECT_SERVER_DATABASE_CONNECTION_URL"] == address
         if is_new := is_ours and not file.exists():
             is_new = not copy_empty("prefect", file)
+            environment.make_prefect_private(workspace)
         with running("temporary", listener, workspace, settings) as server:
 
             def wait() -> None:
@@ -200,10 +202,3 @@ def deliver_messages() -> None:
 
     for sender in (APILogWorker, EventsWorker):
         sender.drain_all(timeout=10)
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        return host == "localhost" or ipaddress.ip_address(host).is_loopback
-    except ValueError:
-        return False

@@ -17,6 +17,7 @@ from starlette.requests import ClientDisconnect, Request
 from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from clickmill.core.loopback import listens_on_loopback, with_host_and_origin_check
 from clickmill.core.process import die_with, lasting_imports
 from clickmill.storage.workspace import Workspace
 
@@ -94,8 +95,11 @@ def main(kind: str, descriptor: int, parent: int) -> None:
     die_with(parent, by=signal.SIGTERM)
     with lasting_imports():
         app = _mlflow_app() if kind == "mlflow" else _prefect_app(temporary=kind == "temporary")
+    listener = socket.socket(fileno=descriptor)
+    on_loopback = listens_on_loopback(listener)
+    app = with_host_and_origin_check(app, PlainTextResponse, on_loopback=on_loopback)
     config = uvicorn.Config(app, log_level="warning", lifespan="on", timeout_graceful_shutdown=3)
-    uvicorn.Server(config).run([socket.socket(fileno=descriptor)])
+    uvicorn.Server(config).run([listener])
 
 
 def _prefect_app(temporary: bool) -> ASGIApp:

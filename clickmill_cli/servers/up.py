@@ -14,6 +14,7 @@ from clickmill.config.data import PATH_KEYS
 from clickmill.config.recipe import Recipe
 from clickmill.core import urls
 from clickmill.core.errors import UserError
+from clickmill.core.loopback import is_loopback
 from clickmill.fbgemm import pip
 from clickmill.ingest.listing import matches
 from clickmill.runtime import environment
@@ -69,7 +70,7 @@ def serve(
 
 def _check(recipes: Sequence[Recipe], host: str, say: Callable[[str], None]) -> None:
     prefect, user, password = (os.environ.get(name, "") for name in _PASSWORDS)
-    if not servers.is_loopback(host) and not (prefect.partition(":")[2] and password):
+    if not is_loopback(host) and not (prefect.partition(":")[2] and password):
         raise UserError(
             f"Anyone who reaches {host} could run code here, so both servers need a password. Set "
             "PREFECT_SERVER_API_AUTH_STRING to USER:PASSWORD, and MLFLOW_TRACKING_USERNAME and "
@@ -94,7 +95,7 @@ def _is_elsewhere(
     if uri := os.environ.get(variable):
         parts = urlsplit(uri)
         name = parts.hostname or ""
-        is_here = name in (host, socket.gethostname()) or servers.is_loopback(name)
+        is_here = name in (host, socket.gethostname()) or is_loopback(name)
         if uri != workspace.embedded_uri and not (is_here and parts.netloc.endswith(f":{port}")):
             say(f"{variable} is set, so that service is used and not started.")
             return True
@@ -136,7 +137,7 @@ def _start(
         if "mlflow" in listeners:
             public = urlsplit(addresses["mlflow"])
             settings = {}
-            if not servers.is_loopback(public.hostname or ""):
+            if not is_loopback(public.hostname or ""):
                 settings["MLFLOW_SERVER_ALLOWED_HOSTS"] = f"{public.netloc},127.0.0.1:*,localhost:*"
                 settings["MLFLOW_SERVER_CORS_ALLOWED_ORIGINS"] = addresses["mlflow"]
             server = servers.running("mlflow", listeners["mlflow"], workspace, settings)

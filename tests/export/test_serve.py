@@ -157,7 +157,7 @@ def test_a_bad_request_is_told_its_fault(server, content, status, words):
 @contextmanager
 def half_sent(client, body):
     """A request that lacks its last byte. Gives a function that sends it and reads the status."""
-    head = "POST /rank HTTP/1.1\r\nHost: here\r\nContent-Type: application/json\r\n"
+    head = "POST /rank HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
     head += f"Expect: 100-continue\r\nContent-Length: {len(body)}\r\n\r\n"
     with socket.create_connection((client.base_url.host, client.base_url.port), 120) as link:
         link.sendall(head.encode())
