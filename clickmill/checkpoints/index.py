@@ -5,16 +5,32 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from clickmill import storage
+from clickmill.config.data import label_meaning
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
+from clickmill.core.schema import Schema
+from clickmill.ingest.partitions import values_named
 
 FORMAT_VERSION = 2
 #: Raise this when the same data and settings would now train another model.
 TRAINING_VERSION = 1
 INDEX_FILE = "checkpoint.json"
 DENSE_FILE = "dense.safetensors"
+
+#: The settings that cannot change the weights: they serve metrics and scoring, or decide whether
+#: a file is refused.
+NOT_LEARNT = (
+    *("data.id_column", "data.group", "data.segments"),
+    *("data.optional_columns", "data.max_bad_rows"),
+)
+#: ``Index.training`` covers the effect of these: which rows are in each split, and what they weigh.
+_ROW_SETTINGS = (
+    *("data.exclude", "data.last_days", "data.split", "data.val_fraction", "data.test_fraction"),
+    *("data.val_days", "data.test_days", "data.max_val_rows", "data.max_test_rows"),
+    "data.logged_negatives",
+)
 
 
 @dataclass(frozen=True)
@@ -43,7 +59,8 @@ class StoredPlan:
 class Index:
     """What a checkpoint holds, and what it was trained on."""
 
-    #: A fingerprint of the data and of the settings that decide what is learnt.
+    #: A hash of the files, the splits, the encoder and ``training_settings``. It lacks how the
+    #: files are read, so a resume compares ``resume_fingerprint``.
     training: str
     recipe: dict[str, Any]
     schema: dict[str, Any]
@@ -73,6 +90,46 @@ class Index:
     @property
     def checksums(self) -> dict[str, str]:
         return self.files | {chunk.file: chunk.checksum for chunk in self.chunks}
+
+    @property
+    def resume_fingerprint(self) -> str:
+        """A hash of all that decides the weights. A checkpoint resumes only under the same.
+
+        It is computed, not stored, so checkpoints of every release have one.
+        """
+        return fingerprint([self.training, self.input_settings])
+
+    @property
+    def input_settings(self) -> dict[str, Any]:
+        """The settings that turn a file's rows into labels and model inputs, each in one spelling.
+
+        A new ``[data]`` setting is among them, unless ``NOT_LEARNT`` or ``_ROW_SETTINGS`` names it.
+        """
+        data, schema = self.recipe["data"], Schema.from_json(self.schema)
+        settings = {f"data.{key}": value for key, value in data.items()} | {
+            "data.paths": self._partition_values(schema),
+            "data.positive": label_meaning(data.get("positive")),
+            # The schema has what the recipe may leave open: Criteo's columns, and the id rule.
+            "data.numbers": schema.dense,
+            "data.categories": [name for name in schema.sparse if name not in schema.calendar],
+            "data.lists": schema.multi_hot,
+            "data.keep_last": schema.keep_last,
+            "data.id_rule": schema.id_rule,
+            "data.timezone": schema.clock.timezone if schema.clock else "UTC",
+            # The encoder's tensors do not say which column a table belongs to.
+            "features.calendar": [*schema.calendar.values()],
+            "features.shared_tables": self.recipe["features"].get("shared_tables", {}),
+        }
+        left_out = (*NOT_LEARNT, *_ROW_SETTINGS)
+        return {key: value for key, value in settings.items() if key not in left_out}
+
+    def _partition_values(self, schema: Schema) -> list[str]:
+        """A hash for each file that may take a learnt column from a ``key=value`` folder."""
+        for_metrics = (schema.group, *schema.segments)
+        columns = [column.name for column in schema.columns if column not in for_metrics]
+        columns.append(self.recipe["data"]["label"])
+        found = ((digest, values_named(path, columns)) for path, digest in self.sources.items())
+        return sorted({fingerprint([digest, values]) for digest, values in found if values})
 
 
 def write_index(folder: str, index: Index) -> None:
@@ -131,7 +188,7 @@ def corrected_files(index: Index, sources: Sequence[Source]) -> list[str]:
 
 
 def training_settings(recipe: Recipe, **overrides: Any) -> Any:
-    """What decides the weights besides the data. A checkpoint resumes only under the same."""
+    """The settings that decide the weights, given the rows and the encoder."""
     train = recipe.train.keyed() | overrides
     return [recipe.seed, recipe.model.keyed(), train, warm_start_checksum(recipe)]
 

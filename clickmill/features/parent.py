@@ -1,5 +1,6 @@
 """The checkpoint that a warm start builds on: whether it applies, and which rows it leaves."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, reduce
@@ -11,7 +12,7 @@ import xxhash
 
 from clickmill import storage
 from clickmill.checkpoints.index import Index, corrected_files, read_index
-from clickmill.config.data import DataConfig
+from clickmill.config.data import DataConfig, label_meaning
 from clickmill.config.recipe import Recipe
 from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, NothingNew, UserError
@@ -75,7 +76,8 @@ def find_parent(spec: Spec, schema: Schema, events: Events) -> Parent | None:
             events.note(
                 "warm start",
                 f"The columns have changed ({change}), and nothing says which weights of "
-                f"{spec.recipe.model.import_path} belong to which, so training starts from scratch.",
+                f"{spec.recipe.model.import_path} belong to which, so training starts from "
+                "scratch.",
             )
             return None
         events.info(f"The columns have changed ({change}). The others keep their weights.")
@@ -168,8 +170,13 @@ def _differences(index: Index, theirs: Schema, recipe: Recipe, ours: Schema) -> 
     found = [f"features.{key}" for key in changed if key not in _FREE_SETTINGS]
     if recipe.features.multi_hot_sizes and [*theirs.slots] != [*ours.slots]:
         found.append("set of columns for features.multi_hot_sizes")
-    if theirs.label != ours.label:
-        found.append(f"data.label ({theirs.label})")
+    # With Criteo's columns, the schema calls the label "label" whichever column it is read from.
+    data = index.recipe.get("data", {})
+    if (label := data.get("label", theirs.label)) != recipe.data.label:
+        found.append(f"data.label ({label})")
+    if label_meaning(positive := data.get("positive")) != label_meaning(recipe.data.positive):
+        shown = "not set" if positive is None else json.dumps(positive, ensure_ascii=False)
+        found.append(f"data.positive ({shown})")
     if theirs.id_rule != ours.id_rule:
         found.append(f"data.id_rule ({theirs.id_rule})")
     return found

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from clickmill import storage
-from clickmill.checkpoints.index import Index, is_checkpoint
+from clickmill.checkpoints.index import NOT_LEARNT, Index, is_checkpoint
 from clickmill.checkpoints.tensors import Checkpoint, read_tensors
 from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
@@ -186,14 +186,24 @@ def _check_resumable(checkpoint: Checkpoint, template: Index) -> None:
             f"{checkpoint.folder} is a compact checkpoint, which has no optimizer state to resume "
             "from. Give it as train.warm_start instead."
         )
-    if checkpoint.index.training != template.training:
-        sections = ("seed", "data", "features", "model", "train")
-        keys = [key for each in sections for key in _differences(checkpoint.index, template, each)]
+    if checkpoint.index.resume_fingerprint != template.resume_fingerprint:
+        keys = _resume_differences(checkpoint.index, template)
         raise UserError(
             f"{checkpoint.folder} is a checkpoint of another recipe: it differs in "
             f"{', '.join(keys) or 'the data, or the weights it started from'}. Use the recipe and "
             "data that it was trained with, or start without it."
         )
+
+
+def _resume_differences(stored: Index, wanted: Index) -> list[str]:
+    """The settings that may be why two trainings have different fingerprints."""
+    theirs, ours = stored.input_settings, wanted.input_settings
+    keys = changed_settings(theirs, ours)
+    if stored.training != wanted.training:
+        sections = ("seed", "data", "features", "model", "train")
+        others = [key for each in sections for key in _differences(stored, wanted, each)]
+        keys += [key for key in others if key not in (*theirs, *ours, *NOT_LEARNT)]
+    return keys
 
 
 def _check_inheritable(parent: Checkpoint, template: Index) -> None:
@@ -206,7 +216,7 @@ def _check_inheritable(parent: Checkpoint, template: Index) -> None:
 
 
 def _differences(stored: Index, wanted: Index, section: str) -> list[str]:
-    """The keys of a section that change what is learnt and have other values."""
+    """The keys of a section that have other values in the two stored recipes."""
     theirs, ours = stored.recipe[section], wanted.recipe[section]
     if not isinstance(ours, dict):
         return [section] if theirs != ours else []

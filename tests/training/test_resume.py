@@ -1,6 +1,8 @@
 import json
 import shutil
 
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
@@ -118,6 +120,27 @@ def test_a_checkpoint_from_elsewhere_resumes_only_its_own_training(train, attemp
     flip_a_bit(attempt / "checkpoints" / "step-10" / "dense.safetensors")
     with pytest.raises(DamagedError, match=r"dense\.safetensors does not match"):
         train("1x1", given)
+
+
+def test_a_checkpoint_of_another_label_is_refused_and_one_of_other_metrics_is_not(train, tmp_path):
+    random = np.random.default_rng(0)
+    names = ("stars", "hearts", "user", "city")
+    table = pd.DataFrame({name: random.integers(1, 6, 2000) for name in names})
+    table.to_csv(logs := tmp_path / "ratings.csv", index=False)
+    rated = ("data.label=stars", "data.positive=>= 4", 'data.categories=["user"]')
+    first = train("1x1", *rated, data=logs)
+    given = (*rated, f"train.resume_from={first.checkpoint.folder}", "data.group=user")
+    given += ('data.segments=["city"]', "data.id_column=city", 'data.exclude=["*.tmp"]')
+
+    with pytest.raises(UserError, match=r"it differs in data\.label\. Use"):
+        train("1x1", *given, "data.label=hearts", data=logs)
+    with pytest.raises(UserError, match=r"it differs in data\.positive\. Use"):
+        train("1x1", *given, "data.positive=>= 3", data=logs)
+    with pytest.raises(UserError, match=r"it differs in data\.label, seed\. Use"):
+        train("1x1", *given, "data.label=hearts", "seed=1", "data.exclude=[]", data=logs)
+    moved = shutil.move(logs, tmp_path / "moved.csv")
+    resumed = train("1x1", *given, "data.positive=>=4.0", data=moved)
+    assert resumed.result["resumed_from_step"] == first.result["steps"]
 
 
 def test_a_finished_checkpoint_becomes_the_result_without_a_step(train):

@@ -1,11 +1,15 @@
 """Each day's model starts from the day before's."""
 
+import re
+
+import numpy as np
+import pandas as pd
 import pytest
 import torch
 
 from clickmill.checkpoints.tensors import TablePart
-from clickmill.core.errors import NothingNew
-from clickmill.core.schema import Rows
+from clickmill.core.errors import NothingNew, UserError
+from clickmill.core.schema import CRITEO, Rows
 from clickmill.dataset.row_sets import RowSet
 from clickmill.evaluation.scoring import measure, scores_of
 from clickmill.evaluation.trained import load_model
@@ -97,6 +101,39 @@ def test_a_corrected_file_means_a_start_from_scratch(train, logs):
 def test_rows_of_an_unfinished_epoch_are_not_skipped(train, logs):
     first = train("1x1", "train.validate_every=2", "train.target_auc=0.01", data=logs)
     assert train("1x1", starting_from(first), data=logs).result["rows_trained"] == 4000
+
+
+@pytest.mark.parametrize(
+    ("label", "first", "same", "other", "shown"),
+    [
+        ("stars", ">= 4", ">=4.0", "> 4", '">= 4"'),
+        ("action", '["cart", "buy"]', '["Buy", "cart", "buy"]', '["buy"]', '["cart", "buy"]'),
+        ("click", None, None, "[0]", "not set"),
+        ("click", "[0]", "[0.0]", None, '["0"]'),
+    ],
+)
+def test_other_positive_values_are_refused(train, tmp_path, label, first, same, other, shown):
+    random = np.random.default_rng(0)
+    values = {"stars": range(1, 6), "action": ["view", "cart", "buy"], "click": [0, 1]}
+    table = {"user": random.integers(9, size=1000), label: random.choice(values[label], 1000)}
+    pd.DataFrame(table).to_csv(logs := tmp_path / "logs.csv", index=False)
+
+    def run(positive, *settings):
+        settings += (f"data.positive={positive}",) if positive else ()
+        return train("1x1", f"data.label={label}", 'data.categories=["user"]', *settings, data=logs)
+
+    warm = (starting_from(run(first)), "train.only_new_rows=false")
+    with pytest.raises(UserError, match=re.escape(f"another data.positive ({shown}). Change")):
+        run(other, *warm)
+    assert "Starting from the weights" in run(same, *warm).messages
+
+
+def test_another_label_beside_criteo_s_columns_is_refused(train, logs):
+    table = pd.read_csv(logs / "day_0", sep="\t", names=CRITEO.names, dtype=str)
+    table.assign(bought=table.label.to_numpy()[::-1]).to_csv(logs / "day_0", index=False)
+    warm = (starting_from(train("1x1", data=logs)), "train.only_new_rows=false")
+    with pytest.raises(UserError, match=r"another data\.label \(label\)\. Change"):
+        train("1x1", *warm, "data.label=bought", data=logs)
 
 
 def drifting_day(path, day, rows):
