@@ -122,6 +122,9 @@ def _summarize(terminal: Terminal, recipe: Recipe, result: dict[str, Any]) -> No
     fields["Next"] = "\n".join(shlex.join(["clickmill", *words, *where]) for words in commands)
     terminal.print()
     terminal.print_fields(fields)
+    if result["findings"]:
+        terminal.print()
+        terminal.print_findings(result["findings"])
 
 
 def _short(path: Any) -> str:
@@ -143,7 +146,7 @@ def print_jobs(terminal: Terminal, recipe: Recipe, until: str, as_json: bool) ->
         raise UserError(f"A run that stops after {until} launches no job to show. Drop --until.")
     jobs = preview_jobs(recipe, terminal.workspace.store.root, until)
     for remark in remarks(recipe.launch):
-        terminal.say(f"Warning: {remark}", "yellow")
+        terminal.say(f"Note: {remark}", "yellow")
     if as_json:
         terminal.print_json({"scheduler": recipe.launch.scheduler, "jobs": jobs})
         return

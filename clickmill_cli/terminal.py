@@ -27,12 +27,14 @@ from rich.text import Text
 from clickmill.core.errors import ClickmillError, DamagedError, UserError
 from clickmill.core.events import WAITING, Event, Listener
 from clickmill.core.exhaustion import exhaustion
+from clickmill.core.findings import describe_finding
 from clickmill.core.resources import describe_bytes
 
 if TYPE_CHECKING:  # `--help` should not wait for pydantic and NumPy.
     from clickmill.storage.workspace import Workspace
 
 _LINE_SECONDS = 15
+_STYLES = {"stop": "red", "hold": "yellow", "note": ""}
 
 
 @dataclass(frozen=True)
@@ -57,6 +59,10 @@ class Terminal:
         for title, value in fields.items():
             lines = value.replace("\n", "\n" + " " * width)
             self.out.print(as_text(title.ljust(width), "bold") + as_text(lines))
+
+    def print_findings(self, findings: Sequence[Mapping[str, Any]]) -> None:
+        for finding in findings:
+            self.print(describe_finding(finding), _STYLES[finding["effect"]])
 
     def print_table(self, titles: Sequence[str], rows: Sequence[Sequence[str]]) -> None:
         widths = [max(map(len, column)) for column in zip(titles, *rows, strict=True)]
@@ -177,6 +183,10 @@ class _View:
     def __call__(self, event: Event) -> None:
         if event["kind"] == "stage":
             self._stage(event)
+        elif "finding" in event:
+            self._terminal.say(
+                f"  {event['finding']['effect'].capitalize()}: {event['message']}", "yellow"
+            )
         elif event["kind"] == "log":
             warning = event["level"] == "warning"
             prefix = "  Warning: " if warning else "  "

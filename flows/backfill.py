@@ -16,6 +16,7 @@ from flows import admission, parse_day
 from flows.pipeline import make_model
 from tasks.backfill import check_last_day, find_first_night, find_outcome, score_next_day, sum_up
 from tasks.base import Watcher
+from tasks.findings import collecting
 from tasks.inputs import find_data
 from tasks.recording import close_record, failure_announced, failure_recorded, open_record
 
@@ -24,7 +25,7 @@ from tasks.recording import close_record, failure_announced, failure_recorded, o
 def backfill(
     *, from_day: date, to_day: date, promote: bool = False, recipe: Recipe
 ) -> dict[str, Any]:
-    """Train on a range of days in order, each model going on from the one before.
+    """Train on a range of days in order, each model going on from the last that passed.
 
     Args:
         from_day: The newest day that the first model may learn from.
@@ -45,9 +46,11 @@ def backfill(
                 outcomes: list[Outcome] = []
                 night = find_first_night(whole, from_day, promote)
                 while night.day <= to_day:
-                    outcome = _run_night(whole, ticket, night)
-                    night = night.followed(outcome.version)
-                    measured = score_next_day(whole, night.previous, night.day, len(outcomes))
+                    with collecting():
+                        outcome = _run_night(whole, ticket, night)
+                    night = night.followed(outcome.passed)
+                    newest = outcome.version or night.previous
+                    measured = score_next_day(whole, newest, night.day, len(outcomes))
                     outcomes.append(replace(outcome, next_day=measured))
                 result = sum_up(whole, outcomes)
                 close_record(whole, None)

@@ -1,6 +1,6 @@
 """The flow: click logs in, a registered model out."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
@@ -20,6 +20,7 @@ from tasks.inputs import check_data, find_checkpoints, find_data, why_nothing_ne
 from tasks.recording import (
     apply_retention,
     close_record,
+    early_failure_recorded,
     failure_announced,
     failure_recorded,
     open_record,
@@ -50,7 +51,8 @@ def pipeline(
             return Completed(name="Collapsed", message="Another scheduled run is already waiting.")
         check_choices(promote, redo, until)
         journal, scheduled = ticket.journal, ticket.trigger == "schedule"
-        sources = find_data(journal, recipe, only_ready=scheduled)
+        with early_failure_recorded(journal, recipe, ticket.link) if scheduled else nullcontext():
+            sources = find_data(journal, recipe, only_ready=scheduled)
         # A retry has begun its records.
         may_skip = scheduled and not (sources and journal.read())
         if may_skip and (why := why_nothing_new(journal.workspace, recipe, sources)):
@@ -68,7 +70,7 @@ def pipeline(
             return Completed(name="NothingNew", message=reason, data=result)
         message = f"Stopped after {until}, as asked."
         if result["model_uri"]:
-            message = f"{result['model_uri']}: {result['decision']}."
+            message = f"{result['model_uri']}: {result['decision'].rstrip('.')}."
         return Completed(message=message, data=result)
 
 
@@ -84,12 +86,14 @@ def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
         return False
     # Before the checks, so that a day which stops the run still shows what it did to the champion.
     watch_champion(run, outputs["preprocess"])
-    check_data(run, outputs["preprocess"])
+    judged = check_data(run, outputs["preprocess"])
     run = find_checkpoints(run)
     catches_up = run.recipe.catches_up
     try:
         for step in (*_MEASURING, *_CATCHING_UP * catches_up, stages.export):
             outputs[step.name] = step(run, dict(outputs), redo=step.name == redo)
+            if step is stages.features:
+                stages.check_features(run, outputs, judged)
             if step.name == until:
                 break
     except NothingNew as reason:
@@ -98,7 +102,7 @@ def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     except GateError as error:
         if catches_up:
             stages.keep_checkpoint(run, outputs)
-        stages.report(run, outputs, failure=str(error))
+        stages.report(run, outputs, failure=error)
         raise
     if catches_up and "train" in outputs:
         stages.keep_checkpoint(run, outputs)

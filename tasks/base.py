@@ -18,9 +18,11 @@ from sqlalchemy.exc import OperationalError
 
 from clickmill.core.events import Event, Events, Listener
 from clickmill.core.exhaustion import exhaustion
+from clickmill.core.findings import Finding
 from clickmill.registry.client import explain_failure
 from clickmill.registry.lock import LockLost
 from clickmill.storage.workspace import Workspace
+from tasks.findings import collected
 
 DELAYS = [2.0, 5.0, 15.0, 30.0, 60.0, 120.0]
 _LASTING = {
@@ -87,12 +89,12 @@ retrying_task = task(
 
 
 class Watcher:
-    """A listener for one stage."""
+    """A listener for one stage. It adds each finding to the run's list, once."""
 
     def __init__(self, stage: str) -> None:
         self._stage = stage
         self._logger = get_run_logger()
-        self._viewer = viewer.get()
+        self._viewer, self._findings = viewer.get(), collected()
         self._logged: dict[str, float] = {}
         self._percent = self._shown = 0.0
         self._bar: UUID | None = None
@@ -100,6 +102,10 @@ class Watcher:
     def __call__(self, event: Event) -> None:
         if event.get("replayed"):
             return
+        if "finding" in event:
+            if (finding := Finding(**event["finding"])) in self._findings:
+                return
+            self._findings.append(finding)
         self._viewer(event | {"stage": self._stage})
         if event["kind"] == "log":
             level = logging.WARNING if event["level"] == "warning" else logging.INFO

@@ -7,9 +7,10 @@ from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
+from clickmill.core.findings import Effect, Finding
 from clickmill.core.manifests import Source
 from clickmill.core.records import encode_record
-from clickmill.dataset.checks import review
+from clickmill.dataset.checks import enforced, review
 from clickmill.ingest.discovery import find_sources
 from clickmill.ingest.sources import is_unchanged
 from clickmill.registry import artifacts, runs
@@ -32,7 +33,7 @@ def find_data(journal: Journal, recipe: Recipe, only_ready: bool) -> tuple[Sourc
     events = Events(listener=Watcher("preprocess"))
     schedule = recipe.schedule if only_ready and recipe.data.paths else None
     root, repaired = journal.workspace.store.root, {source.path for source in known}
-    return find_sources(recipe.data, root, schedule, events.warn, events.info, repaired)
+    return find_sources(recipe.data, root, schedule, events, repaired)
 
 
 @retrying_task
@@ -53,20 +54,27 @@ def why_nothing_new(workspace: Workspace, recipe: Recipe, sources: Sequence[Sour
 
 
 @retrying_task
-def check_data(run: Run, preprocess: Output) -> None:
-    """Compare the days with each other and with the champion's, and stop at a broken one."""
-    events = Events(listener=Watcher("checks"))
-    champion = champion_profile(run, events)
+def check_data(run: Run, preprocess: Output) -> set[str]:
+    """Compare the days with each other and with the champion's. Returns ``Review.judged``."""
+    events, champion, unreadable = Events(listener=Watcher("checks")), None, None
+    try:
+        champion = champion_profile(run)
+    except UserError as error:
+        unreadable = f"The data cannot be compared with the champion's. {error}"
+    name, limits, data = run.recipe.name, run.recipe.checks, run.recipe.data
+    of_champion = f"models:/{name}@champion", f"models:/{name}/{run.champion}"
+    continued = run.sources if run.recipe.train.warm_start in of_champion else ()
     scheduled = run.trigger == "schedule"
-    limits, data = run.recipe.checks, run.recipe.data
-    found = review(run.workspace.store, preprocess.path, limits, champion, scheduled, data)
+    found = review(
+        run.workspace.store, preprocess.path, limits, champion, scheduled, data, continued
+    )
     run.attach(PROFILE, encode_record(found.record).decode())
-    for note in found.notes:
-        events.info(note)
-    for warning in found.warnings:
-        events.warn(warning)
-    if found.error:
-        raise UserError(found.error)
+    if unreadable:
+        # With earlier days of its own, the run's newest day has still been checked.
+        effect: Effect = "note" if len(found.record["days"]) > 1 else "hold"
+        events.report(enforced(Finding("unchecked data", effect, unreadable), limits))
+    events.report_all(found.findings)
+    return found.judged
 
 
 @retrying_task

@@ -2,10 +2,11 @@
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import asdict
 from typing import Any
 
+from mlflow import MlflowException
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
@@ -14,6 +15,7 @@ from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
 from clickmill.core.events import Events
+from clickmill.core.findings import Finding, describe_finding, findings_of
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
 from clickmill.core.resources import describe_bytes
@@ -22,12 +24,13 @@ from clickmill.registry.aliases import CHAMPION
 from clickmill.registry.client import Denied, connect
 from clickmill.registry.database import back_up
 from clickmill.registry.gc import SHARED_STORE, collect
-from clickmill.registry.lineage import holder_as_of, write_lineage, write_recipe
+from clickmill.registry.lineage import holder_as_of, write_findings, write_lineage, write_recipe
 from clickmill.registry.pages import as_text
 from clickmill.runtime.result import highlights
 from clickmill.runtime.run import Run, Trigger
 from clickmill.storage.workspace import Journal
 from tasks.base import Watcher, notify, retrying_task
+from tasks.findings import collected, collecting
 
 _logger = logging.getLogger(__name__)
 
@@ -87,6 +90,7 @@ def open_record(
 def close_record(run: Run, settled: str | None) -> None:
     """``settled`` says to later scheduled runs that these settings and files need no more work."""
     write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
+    _record_findings(run, collected())
     if reason := run.journal.read().get("nothing_new"):
         run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"nothing new: {reason}")
     if settled:
@@ -107,11 +111,13 @@ def failure_recorded(run: Run) -> Iterator[None]:
     except BaseException as error:
         status = "FAILED" if isinstance(error, Exception) else "KILLED"
         try:
-            if status == "FAILED":
+            if isinstance(error, Exception):
                 runs.set_tags(run.client, run.mlflow_run_id, {runs.ERROR: _explain(error)})
             run.client.set_terminated(run.mlflow_run_id, status)
             run.journal.write(state=status.lower())
             write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
+            if isinstance(error, Exception):
+                _record_findings(run, [*collected(), *findings_of(error)])
         except Exception as second:
             # The journal still says "running", so a later run will close this one.
             _logger.warning("Could not record the failure in MLflow: %s", second)
@@ -120,16 +126,36 @@ def failure_recorded(run: Run) -> Iterator[None]:
 
 @contextmanager
 def failure_announced(name: str) -> Iterator[None]:
-    """Emit ``clickmill.run.failed`` if the block raises."""
+    """Collect the block's findings, and emit ``clickmill.run.failed`` if it raises."""
+    with collecting():
+        try:
+            yield
+        except Exception as error:
+            findings = [each.to_json() for each in (*collected(), *findings_of(error))]
+            notify("run.failed", name, _explain(error), flow_run_id=flow_run.id, findings=findings)
+            raise
+
+
+@contextmanager
+def early_failure_recorded(journal: Journal, recipe: Recipe, link: str) -> Iterator[None]:
+    """Record a scheduled run that fails before it has its files, so that ``status`` counts it."""
     try:
         yield
     except Exception as error:
-        notify("run.failed", name, _explain(error), flow_run_id=flow_run.id)
+        with suppress(MlflowException, OSError):
+            run = open_record.fn(journal, recipe, (), "schedule", link)
+            with failure_recorded(run):
+                raise error from None
         raise
 
 
-def _explain(error: BaseException) -> str:
-    return str(error) if isinstance(error, ClickmillError) else f"{type(error).__name__}: {error}"
+def _record_findings(run: Run, findings: Sequence[Finding]) -> None:
+    run.journal.write(findings=[finding.to_json() for finding in findings])
+    write_findings(run.client, run.mlflow_run_id, findings)
+
+
+def _explain(error: Exception) -> str:
+    return str(error) if isinstance(error, ClickmillError) else findings_of(error)[0].message
 
 
 def post_summary(run: Run, result: dict[str, Any]) -> None:
@@ -138,7 +164,10 @@ def post_summary(run: Run, result: dict[str, Any]) -> None:
     if "report" in result:
         links.append(f"[Open the report]({run.link('/artifacts/report.html')})")
     table = [f"| {title} | {as_text(line)} |" for title, line in highlights(result).items()]
-    markdown = "\n".join([" · ".join(links), "", "| Result | |", "|---|---|", *table])
+    findings = [f"- {as_text(describe_finding(finding))}" for finding in result["findings"]]
+    markdown = "\n".join(
+        [" · ".join(links), "", *findings, "", "| Result | |", "|---|---|", *table]
+    )
     create_markdown_artifact(markdown, key="summary", description=as_text(run.recipe.name))
 
 
@@ -152,5 +181,5 @@ def apply_retention(run: Run) -> None:
         return
     size = describe_bytes(sum(item.bytes for item in freed))
     if not run.workspace.owns_store:
-        get_run_logger().warning(SHARED_STORE)
+        Events(listener=Watcher("retention")).note("services", SHARED_STORE)
     get_run_logger().info("Retention freed %s in %d folders.", size, len(freed))

@@ -5,12 +5,15 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import asdict
+from functools import partial
 
 from prefect import get_run_logger
 
 from clickmill import storage
 from clickmill.core import manifests
+from clickmill.core.errors import GateError
 from clickmill.core.events import Event, Events, Listener
+from clickmill.core.findings import findings_of
 from clickmill.dataset.days import describe_splits
 from clickmill.ingest.rejects import REJECTS_FILE
 from clickmill.registry import aliases, artifacts, references, runs, versions
@@ -25,10 +28,10 @@ from clickmill.registry.uploads import (
     upload_checkpoint,
     upload_model,
 )
-from clickmill.runtime.comparison import decide
 from clickmill.runtime.dask_cluster import cluster_for
+from clickmill.runtime.decision import Candidate, decide
 from clickmill.runtime.id_rule import with_id_rule
-from clickmill.runtime.plausibility import no_good, too_good
+from clickmill.runtime.model_checks import find_catch_up_shifts, find_chance, find_leaks
 from clickmill.runtime.reporting import write_report
 from clickmill.runtime.result import Registration, highlights, result_of
 from clickmill.runtime.run import Outputs, Run, with_indexes
@@ -38,6 +41,7 @@ from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Output, load_manifest
 from components.execution import execute
 from tasks.base import Watcher, WorkerOutput, notify, retrying_task
+from tasks.findings import collected
 
 #: A cancelled flow run is killed 30 s after it is asked to stop.
 _PARTING_SECONDS = 15
@@ -65,8 +69,13 @@ def features(run: Run, outputs: Outputs, redo: bool) -> Output:
         run.log_metrics("rows", manifest.rows)
         log_datasets(run.client, run.mlflow_run_id, run.recipe, manifest, run.sources)
         run.log_metrics("table", {"rows": sum(manifest.tables.values())})
-    _warn("features", too_good(run, {**outputs, "features": output}))
     return output
+
+
+@retrying_task
+def check_features(run: Run, outputs: Outputs, judged: set[str]) -> None:
+    """Look for leaks in the rows that will be learnt."""
+    Events(listener=Watcher("features")).report_all([*find_leaks(run, outputs, judged)])
 
 
 @retrying_task
@@ -98,7 +107,7 @@ def evaluate(run: Run, outputs: Outputs, redo: bool) -> Output:
         run.log_metrics("test", manifest.test)
         if manifest.check:
             run.log_metrics("checkpoint_check", asdict(manifest.check))
-    _warn("evaluate", no_good({**outputs, "evaluate": output}))
+    Events(listener=Watcher("evaluate")).report_all([*find_chance({**outputs, "evaluate": output})])
     return output
 
 
@@ -151,6 +160,8 @@ def export(run: Run, outputs: Outputs, redo: bool) -> Output:
             upload_model(run.client, run.mlflow_run_id, output, run.journal.folder)
 
         _publish(run, "export", output, send)
+    shifts = find_catch_up_shifts(run, {"export": output})
+    Events(listener=Watcher("export")).report_all([*shifts])
     return output
 
 
@@ -168,32 +179,38 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
     if "catch_up" in outputs:
         client.set_model_version_tag(name, str(number), runs.METRICS_FROM, runs.BEFORE_CATCH_UP)
 
-    decision = decide(run, outputs, number, may_promote, notify)
-    runs.set_tags(client, run_id, {runs.DECISION: decision})
-    get_run_logger().info("Version %d of %s: %s.", number, name, decision)
+    events = Events(listener=watcher)
+    decision = decide(Candidate(run, outputs, number, (*collected(),)), may_promote, notify)
+    events.report_all(decision.findings)
+    tags = {runs.DECISION: decision.text}
+    if run.trigger == "backfill" and decision.passed:
+        tags[runs.BACKFILL_PASSED] = str(number)
+    runs.set_tags(client, run_id, tags)
+    get_run_logger().info("Version %d of %s: %s.", number, name, decision.text.rstrip("."))
     result = Registration(
         version=number,
         reused=version.tags[versions.REGISTERED_BY] != run_id,
         seconds=time.time() - started,
         promoted=any(move.run_id == run_id for move in aliases.history(client, name, CHAMPION)),
         champion=versions.aliases(client, name).get(CHAMPION),
-        decision=decision,
+        decision=decision.text,
     )
     run.journal.write(registration=asdict(result))
     if not result.reused:
-        text = version_description(
-            decision, highlights(result_of(run)), run.link(), run.link("/artifacts/report.html")
-        )
+        findings = [finding.to_json() for finding in collected()]
+        links = run.link(), run.link("/artifacts/report.html")
+        text = version_description(decision.text, findings, highlights(result_of(run)), *links)
         client.update_model_version(name, str(number), text)
-    try_to_back_up(run.workspace, Events(listener=watcher).warn)
+    try_to_back_up(run.workspace, partial(events.note, "services"))
     watcher.announce("reused" if result.reused else "done", result.seconds)
     return result
 
 
 @retrying_task
-def report(run: Run, outputs: Outputs, failure: str | None = None) -> None:
+def report(run: Run, outputs: Outputs, failure: GateError | None = None) -> None:
     """Write the report of a run that got as far as ``evaluate``."""
-    write_report(run, outputs, failure)
+    findings = [*collected(), *(findings_of(failure) if failure else ())]
+    write_report(run, outputs, findings)
 
 
 def execute_stage(run: Run, stage: str, outputs: Outputs, redo: bool, listener: Listener) -> Output:
@@ -264,6 +281,10 @@ def _stage(
     if output is None or output.header.inputs.items() - inputs:
         output = produce(run, stage, outputs, redo, watcher)
         run.journal.note(output)
+    # A stage that was reused, or went on from an earlier try, has its notes in its log.
+    for event in EventReader(output.path).poll():
+        if "finding" in event:
+            watcher(event)
     yield output
     get_run_logger().info("%s %s", "Reused" if output.reused else "Made", output.path)
     watcher.announce("reused" if output.reused else "done", output.header.seconds)
@@ -281,12 +302,6 @@ def _publish_checkpoint(run: Run, output: Output, profiled: Output) -> None:
 
     _publish(run, "checkpoint", output, send)
     artifacts.delete(client, run_id, RESUME)
-
-
-def _warn(stage: str, warnings: list[str]) -> None:
-    events = Events(listener=Watcher(stage))
-    for warning in warnings:
-        events.warn(warning)
 
 
 def _publish(run: Run, kind: str, output: Output, send: Callable[[], None]) -> None:

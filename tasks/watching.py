@@ -2,6 +2,7 @@
 
 import time
 from dataclasses import asdict
+from functools import partial
 
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
@@ -33,15 +34,15 @@ def watch_champion(run: Run, preprocess: Output) -> None:
         )
         metrics = measure_version(run, number, rows)
     except UserError as error:
-        events.warn(f"The champion cannot be scored on the newest day: {error}")
+        events.note("degraded", f"The champion cannot be scored on the newest day: {error}")
         return
     if not metrics["rows"]:
         return
     figures = metrics["rows"], metrics["auc"], metrics["auc_stderr"], metrics["calibration"]
-    point = series.Point(day, number, *figures, time.time())
+    point = series.Point(day, number, *figures, time.time(), metrics.get("labels", {}))
     events.info(f"The champion, {point.describe()}.")
-    is_newest = series.add(client, name, run.mlflow_run_id, point, events.warn)[-1] == point
-    if is_newest and (breaches := series.breaches(point, run.recipe)):
-        for breach in breaches:
-            events.warn(breach)
-        notify("model.degraded", name, " ".join(breaches), **asdict(point))
+    points = series.add(client, name, run.mlflow_run_id, point, partial(events.note, "damage"))
+    is_newest = series.last_judged(points, run.recipe) == point
+    if is_newest and (breaches := " ".join(series.breaches(point, run.recipe))):
+        events.note("degraded", breaches)
+        notify("model.degraded", name, breaches, **asdict(point))

@@ -9,7 +9,8 @@ class ChecksConfig(Section):
     """How far a day may differ from the days before it."""
 
     enabled: bool = Field(
-        default=True, description="Stop at a broken day. If off, it only gets a warning."
+        default=True,
+        description="If off, a broken day, repeated rows and late labels are only notes.",
     )
     accept: list[str] = Field(
         default=[],
@@ -18,11 +19,15 @@ class ChecksConfig(Section):
     ignore_columns: list[str] = Field(
         default=[], description="Columns that are meant to change from day to day, such as a date."
     )
+    trusted_columns: list[str] = Field(
+        default=[],
+        description="Features that are known before the impression, and so are never a leak.",
+    )
     min_rows_share: float = Field(
         default=0.1, ge=0, le=1, description="Fewest rows, as a share of the baseline profile's."
     )
     max_click_rate_factor: float = Field(
-        default=2, gt=1, description="By what factor the click rate may rise or fall."
+        default=2, gt=1, description="By what factor a label's rate may rise or fall."
     )
     max_missing_change: float = Field(
         default=0.3, gt=0, le=1, description="How far a column's share of missing values may move."

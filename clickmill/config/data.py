@@ -38,10 +38,11 @@ def label_meaning(positive: str | Sequence[str] | None) -> list[str] | None:
     """``data.positive`` in one spelling, so that two settings which mean the same are equal."""
 
     def spelt(value: str) -> str:
+        word = value.strip().casefold()
         try:
-            return repr(float(value))
+            return repr(float({"true": "1", "false": "0"}.get(word, word)))
         except ValueError:
-            return value.strip().casefold()
+            return word
 
     if isinstance(positive, str):
         return [" ".join(map(spelt, positive.split()))]
@@ -269,6 +270,8 @@ class DataConfig(Section):
         later.pop("id_rule", None)
         if schema.id_rule != schema.as_first_released().id_rule:
             later["id_rule"] = schema.id_rule
+        if self.positive:
+            later["label_text"] = True  # The shards then also hold the label as it was written.
         if self.time:
             later["timezone"] = self.timezone
         return [*settings, later] if later else settings

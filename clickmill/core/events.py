@@ -16,11 +16,11 @@ What a listener hears of a job also has ``location``, the full form of any ``pat
 import logging
 import math
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
 
-from clickmill.core.findings import Finding, Subject
+from clickmill.core.findings import Finding, Stopped, Subject, verdict_of
 
 Event = dict[str, Any]
 Listener = Callable[[Event], None]
@@ -49,6 +49,14 @@ class Events:
         self.emit(
             "log", level="warning", message=finding.message, finding=asdict(finding), **fields
         )
+
+    def report_all(self, findings: Sequence[Finding]) -> None:
+        """Report a check's findings, and raise ``Stopped`` if any of them is a stop."""
+        for finding in findings:
+            if finding.effect != "stop":
+                self.report(finding)
+        if verdict_of(findings) == "stopped":
+            raise Stopped(*(finding for finding in findings if finding.effect == "stop"))
 
     def note(self, subject: Subject, message: str) -> None:
         """Report a finding that is harmless to ignore."""

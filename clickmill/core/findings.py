@@ -1,6 +1,7 @@
 """Findings: what a run's checks report, and the verdict that follows from them."""
 
-from collections.abc import Iterable
+import re
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -102,6 +103,11 @@ def findings_of(error: Exception) -> tuple[Finding, ...]:
     return (Finding("failure", "stop", f"{kind}{error}"),)
 
 
-def describe_finding(record: dict[str, Any]) -> str:
+def describe_finding(record: Mapping[str, Any]) -> str:
     """A line for a finding in its JSON form."""
     return f"{record['effect'].capitalize()} ({record['subject']}): {record['message']}"
+
+
+def brief_decision(decision: str) -> str:
+    """A decision without the holds that follow it, for a place that lists the findings too."""
+    return re.sub(r"held back: .*", "held back", decision, flags=re.DOTALL)

@@ -61,11 +61,14 @@ class Source:
     row_hashes: str | None = None
     #: How the paths begin of a table's former files, whose rows this may hold in another form.
     replaces: list[str] = field(default_factory=list, hash=False)
+    #: If it has stray times: the half-open range of times outside which a row is a bad row.
+    times: tuple[int, int] | None = None
 
     @property
     def content(self) -> str:
         """What its rows depend on, for keys."""
-        return fingerprint([self.digest, self.values]) if self.values else self.digest
+        others = [each for each in (self.values, self.times) if each]
+        return fingerprint([self.digest, *others]) if others else self.digest
 
 
 @dataclass(frozen=True)
@@ -116,6 +119,8 @@ class ParsedFile:
     date: str | None = None
     #: With a time column, its rows by day, oldest first.
     days: dict[str, DayRows] = field(default_factory=dict)
+    #: As in ``Source``.
+    times: tuple[int, int] | None = None
 
 
 @dataclass(frozen=True)
@@ -302,6 +307,17 @@ class DataFile:
 
 
 @dataclass(frozen=True)
+class CalibrationShift:
+    """A label's calibration on validation rows, before and after the model caught up."""
+
+    label: str
+    before: float
+    after: float
+    rows: int
+    clicks: int
+
+
+@dataclass(frozen=True)
 class ExportManifest:
     """The exported files, their parity, and what promotion needs to know of the model."""
 
@@ -320,5 +336,7 @@ class ExportManifest:
     newest_time: int | None = None
     #: How many held-out rows the model learnt after it was measured. ``test`` is from before that.
     caught_up_rows: int = 0
+    #: What that did to each label's calibration.
+    catch_up_shifts: list[CalibrationShift] = field(default_factory=list)
     #: What ``test`` was estimated from, unless all test rows were scored.
     sample: SampleRecord | None = None

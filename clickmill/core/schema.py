@@ -52,7 +52,7 @@ class Column:
 
     @property
     def stored_text(self) -> str:
-        """The shards' column with a segment's values as text, by which reports name them."""
+        """The shards' column with the values of a segment or a label as they were written."""
         return f"text({self.name})"
 
 

@@ -1,25 +1,41 @@
-"""How one profile differs from another by more than chance and the recipe's limits."""
+"""How a day's size and columns differ from a baseline by more than chance and the limits."""
 
 import math
 from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from itertools import combinations
+from typing import Literal
 
 import numpy as np
 
 from clickmill.config.checks import ChecksConfig
-from clickmill.dataset.profiles import (
-    ColumnProfile,
-    Profile,
-    median_of,
-)
+from clickmill.dataset.profiles import ColumnProfile, Profile, median_of
 
 #: A difference must also be this many standard errors, so that a small day raises no false alarm.
-_SIGMAS = 5
+SIGMAS = 5
 #: Columns that are closer than this to their baseline are not suspected of a swap.
 _SWAP_DISTANCE = 0.1
 #: Ids that are frequent for less than this share of a column say too little about it.
 _LEAST_FREQUENT_SHARE = 0.05
 _FEWEST_VALUES = 100
+
+Measure = Literal["rows", "rate", "value", "missing", "shift", "ids", "strength", "hours"]
+
+
+@dataclass(frozen=True)
+class Symptom:
+    """One way in which a day differs from the days before it."""
+
+    text: str
+    measure: Measure
+    #: The column or label, and how far its measure has moved, from 0 to 1.
+    name: str = ""
+    distance: float = 1.0
+
+
+def feature_for(feature: str, label: str) -> str:
+    """The name under which a feature's strength for a label is measured."""
+    return f"{feature} for {label}"
 
 
 def coming_or_going(
@@ -36,38 +52,30 @@ def coming_or_going(
     return found
 
 
-def problems_of(
-    day: Profile,
-    baseline: Profile,
-    limits: ChecksConfig,
-    whole_day: bool,
-    optional: Sequence[str] = (),
-) -> list[str]:
-    """``whole_day`` is False for held-out files and unfinished days, which may be of any size."""
-    problems = []
-    if whole_day and day.rows < limits.min_rows_share * baseline.rows:
-        problems.append(
-            f"it has {day.rows:,} rows, against the usual {baseline.rows:,} (checks.min_rows_share)"
-        )
-    rate, expected = day.clicks / day.rows, baseline.clicks / baseline.rows
-    factor = limits.max_click_rate_factor
-    error = math.sqrt(max(rate, expected) * (1 / day.rows + 1 / baseline.rows))
-    beyond_chance = abs(rate - expected) > _SIGMAS * error
-    if beyond_chance and not expected / factor <= rate <= expected * factor:
-        problems.append(
-            f"its click rate is {rate:.2%}, against the usual {expected:.2%} "
-            "(checks.max_click_rate_factor)"
-        )
+def size_symptoms(
+    day: Profile, baseline: Profile, limits: ChecksConfig, passed: float
+) -> list[Symptom]:
+    """``passed`` is the share of the day that is over."""
+    if day.rows >= limits.min_rows_share * passed * baseline.rows:
+        return []
+    text = f"it has {day.rows:,} rows, against the usual {baseline.rows:,} (checks.min_rows_share)"
+    return [Symptom(text, "rows")]
+
+
+def column_symptoms(
+    day: Profile, baseline: Profile, limits: ChecksConfig, optional: Sequence[str] = ()
+) -> list[Symptom]:
+    """At most one for each column."""
     excused = {*limits.ignore_columns, *coming_or_going(day, baseline, limits, optional)}
     names = [name for name in day.columns if name in baseline.columns and name not in excused]
-    swapped = set()
+    found, swapped = [], set()
     for first, second in _swaps(day, baseline, names):
-        problems.append(f"the columns {first} and {second} look swapped")
+        moved = shift(day.columns[first], baseline.columns[first]) or 1
+        text = f"the columns {first} and {second} look swapped"
+        found.append(Symptom(text, "shift", first, moved))
         swapped |= {first, second}
-    for name in names:
-        if name not in swapped and (problem := column_problem(name, day, baseline, limits)):
-            problems.append(problem)
-    return problems
+    others = (column_symptom(name, day, baseline, limits) for name in names if name not in swapped)
+    return [*found, *filter(None, others)]
 
 
 def shift(new: ColumnProfile, old: ColumnProfile) -> float | None:
@@ -84,39 +92,56 @@ def shift(new: ColumnProfile, old: ColumnProfile) -> float | None:
     return 1 - sum(min(s, new.shares.get(id, 0)) for id, s in old.shares.items()) / frequent
 
 
-def column_problem(name: str, day: Profile, baseline: Profile, limits: ChecksConfig) -> str | None:
+def column_symptom(
+    name: str, day: Profile, baseline: Profile, limits: ChecksConfig
+) -> Symptom | None:
+    """The first thing that is wrong with a column, if anything is."""
     new, old = day.columns[name], baseline.columns[name]
-    noise = _noise(day.sampled, baseline.sampled)
+    change = abs(new.missing - old.missing)
     expected_values = day.sampled * (1 - old.missing)
     if new.missing == 1 and old.missing < 0.95 and expected_values >= _FEWEST_VALUES:
-        return (
+        text = (
             f"the column {name} is empty, where usually {1 - old.missing:.0%} of rows have a value"
         )
-    if abs(new.missing - old.missing) > max(limits.max_missing_change, noise):
-        return (
+        return Symptom(text, "missing", name, change)
+    if change > max(limits.max_missing_change, _noise(day.sampled, baseline.sampled)):
+        text = (
             f"{new.missing:.0%} of the column {name} is missing, against the usual "
             f"{old.missing:.0%} (checks.max_missing_change)"
         )
+        return Symptom(text, "missing", name, change)
     values = day.sampled * (1 - new.missing), baseline.sampled * (1 - old.missing)
     if min(values) < _FEWEST_VALUES:
         return None
+    moved = shift(new, old)
     if new.constant and not old.constant and max(old.shares.values(), default=0) < 0.9:
-        return f"the column {name} has one value in every row, where usually it varies"
-    moved = shift(new, old) or 0
+        text = f"the column {name} has one value in every row, where usually it varies"
+        return Symptom(text, "shift", name, moved or 1)
+    if moved is None:
+        return None
     if new.is_number and moved > max(limits.max_number_shift, _noise(*values)):
-        return (
+        text = (
             f"the column {name} has shifted by {moved:.2f}; its median is about "
             f"{median_of(new):.3g}, against the usual {median_of(old):.3g} "
             "(checks.max_number_shift)"
         )
-    # A small sample misses frequent ids by chance, and a small baseline takes rare ones for them.
-    sure = sum(share for share in old.shares.values() if share * min(values) >= 10)
-    if not new.is_number and moved > limits.max_id_shift and sure >= sum(old.shares.values()) / 5:
-        return (
+        return Symptom(text, "shift", name, moved)
+    if not new.is_number and moved > limits.max_id_shift and has_frequent_ids(old, min(values)):
+        text = (
             f"the frequent ids of the column {name} have lost {moved:.0%} of their rows to other "
             "ids (checks.max_id_shift)"
         )
+        return Symptom(text, "ids", name, moved)
     return None
+
+
+def has_frequent_ids(column: ColumnProfile, rows: float) -> bool:
+    """Whether a sample of so many rows should show the column's frequent ids again.
+
+    A small sample misses frequent ids by chance, and a small baseline takes rare ones for them.
+    """
+    sure = sum(share for share in column.shares.values() if share * rows >= 10)
+    return sure >= sum(column.shares.values()) / 5
 
 
 def _swaps(day: Profile, baseline: Profile, names: list[str]) -> Iterator[tuple[str, str]]:
@@ -141,4 +166,4 @@ def _swaps(day: Profile, baseline: Profile, names: list[str]) -> Iterator[tuple[
 
 def _noise(first: float, second: float) -> float:
     """What two samples' shares can differ by through chance."""
-    return _SIGMAS * 0.5 * math.sqrt(1 / first + 1 / second)
+    return SIGMAS * 0.5 * math.sqrt(1 / first + 1 / second)

@@ -21,7 +21,8 @@ def days_covered(manifests: Manifests, config: DataConfig, sources: Sequence[Sou
     """The days of the rows that a run may use, oldest first. Undated files have none."""
     if config.time:
         return [*Window.of(manifests, config).timeline.days]
-    return sorted({source.date for source in sources if source.date and source.role == "data"})
+    filled = {file.digest for file in manifests.preprocess.files if file.role == "data"}
+    return sorted({source.date for source in sources if source.date and source.digest in filled})
 
 
 def rows_of_days(
@@ -83,7 +84,9 @@ def describe_splits(features: FeaturesManifest, sources: Sequence[Source]) -> li
             f"The rows are of {len(times.days):,} day(s), {_span(times.days)}, in {clock.timezone}."
         )
         if times.waiting:
-            lines.append(f"{times.waiting:,} younger rows wait for their labels.")
+            lines.append(
+                f"{times.waiting:,} younger rows wait for their labels, or for their day to end."
+            )
     for name, days in split_days(features, sources).items():
         ends = days or [source.path for source in _files(features, name, sources)]
         if clock and times:

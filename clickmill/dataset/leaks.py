@@ -1,13 +1,13 @@
 """What makes held-out metrics too good: a leaking feature, and rows that training has seen."""
 
 import math
-from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from clickmill.core.hashing import scramble
-from clickmill.core.schema import Rows, Schema
+from clickmill.core.schema import Rows
+from clickmill.dataset.profiles import feature_values, labels_of
+from clickmill.dataset.repeats import LEAST_AGREEMENT, LEAST_REPEATED_SHARE, row_hashes
 from clickmill.dataset.row_sets import RowSet, Selection
 from clickmill.dataset.shards import BLOCK_ROWS, Shards, to_rows
 from clickmill.ingest.leaks import leak_of
@@ -17,18 +17,18 @@ _SAMPLE_ROWS = 2**15
 _PROBES_PER_BLOCK = 128
 _BLOCKS_AT_ONCE = 64
 _FEWEST_REPEATS = 20
-#: Real logs hold a few rows twice.
-_LEAST_REPEATED_SHARE = 0.02
-#: Copies have the same label. Rows that are alike by chance often have another.
-_LEAST_AGREEMENT = 0.85
 
 
-def leaking_features(manifests: Manifests) -> dict[str, str]:
-    """The features that alone give the label away in a sample of training rows, with evidence."""
-    train = RowSet.of(manifests, "train").sample(_SAMPLE_ROWS)
-    rows = Rows.concatenate([*train.batches(_SAMPLE_ROWS)])
-    found = ((name, leak_of(rows.labels, v)) for name, v in _columns(train.shards.schema, rows))
-    return {name: evidence for name, evidence in found if evidence}
+def leaking_features(manifests: Manifests, split: str) -> list[tuple[str, str, str]]:
+    """Each feature that alone gives a label away in a split, with the label and the evidence."""
+    chosen = RowSet.of(manifests, split).sample(_SAMPLE_ROWS)
+    rows, schema = Rows.concatenate([*chosen.batches(_SAMPLE_ROWS)]), chosen.shards.schema
+    return [
+        (name, label, evidence)
+        for label, labels in labels_of(schema, rows).items()
+        for name, values in feature_values(schema, rows)
+        if (evidence := leak_of(labels[labels >= 0], values[labels >= 0]))
+    ]
 
 
 def repeated_share(manifests: Manifests) -> float:
@@ -52,25 +52,17 @@ def repeated_share(manifests: Manifests) -> float:
     twins, agree, held_out = [], [], 0
     for split in (val, RowSet.of(manifests, "test")):
         for rows in _whole_blocks(split, min(max(root, 16), 1024)).batches(4 * BLOCK_ROWS):
-            hashes = _hashes(rows)
+            hashes = row_hashes(rows)
             met = probes[np.searchsorted(probes, hashes) % len(probes)] == hashes
             twins.append(hashes[met])
             agree.append(rows.labels[met] == rare)
             held_out += int(np.count_nonzero(rows.labels == rare))
     distinct, group = np.unique(np.concatenate(twins), return_inverse=True)
     copies = np.count_nonzero(np.bincount(group, ~np.concatenate(agree)) == 0)
-    if copies < max(_FEWEST_REPEATS, _LEAST_AGREEMENT * len(distinct)):
+    if copies < max(_FEWEST_REPEATS, LEAST_AGREEMENT * len(distinct)):
         return 0.0
     share = copies / held_out * max(min(clicks, others) / len(probes), 1)
-    return min(share, 1.0) if share >= _LEAST_REPEATED_SHARE else 0.0
-
-
-def _columns(schema: Schema, rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
-    yield from zip(schema.dense, rows.dense.T, strict=True)
-    start = 0
-    for name, width in schema.slots.items():
-        yield name, rows.ids[:, start]
-        start += width
+    return min(share, 1.0) if share >= LEAST_REPEATED_SHARE else 0.0
 
 
 def _probes(shards: Shards, learnt: Selection, label: int, most_blocks: int) -> np.ndarray:
@@ -85,7 +77,7 @@ def _probes(shards: Shards, learnt: Selection, label: int, most_blocks: int) -> 
             batch = shards.read(block)
             wanted = learnt.mask(shards, block) & (batch[shards.schema.label].to_numpy() == label)
             parts.append(to_rows(batch, shards.schema, _evenly(np.flatnonzero(wanted), most)))
-        hashes.append(_hashes(Rows.concatenate(parts)))
+        hashes.append(row_hashes(Rows.concatenate(parts)))
     return np.sort(np.concatenate(hashes))
 
 
@@ -100,11 +92,3 @@ def _whole_blocks(split: RowSet, full_blocks: int) -> RowSet:
 
 def _evenly(items: np.ndarray, most: int) -> np.ndarray:
     return items[np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
-
-
-def _hashes(rows: Rows) -> np.ndarray:
-    """One for each row's features."""
-    values = np.hstack([rows.dense.view(np.int32), rows.ids]).view(np.uint64)
-    # Small values are spread over all bits first, so that differences do not cancel in the sum.
-    values = values * (scramble(np.arange(values.shape[1]), "columns") | np.uint64(1))
-    return (values ^ (values >> np.uint64(32))).sum(axis=1)

@@ -20,6 +20,9 @@ from clickmill.dataset.shards import Shards, to_rows
 from clickmill.dataset.timeline import Chosen, Timeline, Window, add_up, by_day
 from clickmill.storage.store import Manifests
 
+#: With a larger share of a day's clicks missing, the model has learnt too low a rate.
+_FEW_LATE_CLICKS = 0.1
+
 
 @dataclass(frozen=True)
 class Recalled:
@@ -100,8 +103,9 @@ def perhaps_learnt(manifests: Manifests, learnt: RowRule) -> RowRule:
 
 
 def _same_rows(then: Tally, now: Tally, config: DataConfig) -> bool:
-    """Where labels are said to be late, rows that have only gained clicks are no correction."""
-    matured = config.label_delay_hours > 0 and now.clicks > then.clicks
+    """Where labels are said to be late, rows that have gained a few clicks are no correction."""
+    gained = now.clicks - then.clicks
+    matured = config.label_delay_hours > 0 and 0 < gained <= _FEW_LATE_CLICKS * now.clicks
     return (
         (then.rows, then.times) == (now.rows, now.times)
         and (then.values == now.values or then.columns != now.columns)

@@ -1,24 +1,25 @@
-"""A day's profile: exact counts, and each column's distribution in a bounded sample."""
+"""A day's profile: exact counts of its labels, and each column's distribution in a sample."""
 
-import os
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
-from typing import Any
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property
 
 import numpy as np
 
-from clickmill.config.data import DataConfig
-from clickmill.core.hashing import fingerprint, permutation
-from clickmill.core.manifests import DayRows, ParsedFile, from_record
+from clickmill.core.hashing import fingerprint
+from clickmill.core.manifests import from_record
 from clickmill.core.schema import Rows, Schema
-from clickmill.dataset.shards import BLOCK_ROWS, Shards, to_rows
-from clickmill.dataset.timeline import Timeline, Window, local_time, now_of
-from clickmill.storage.store import Manifests, Store
+from clickmill.dataset.checked_days import Day
+from clickmill.dataset.day_samples import DaySample, label_counts, samples_of
+from clickmill.dataset.shards import Shards
+from clickmill.ingest.columns import label_value
+from clickmill.ingest.leaks import FEWEST_OF_A_CLASS, strength_of
+from clickmill.storage.store import Store
 
-VERSION = 1
-SAMPLE_BLOCKS = 16
-_MOST_BLOCKS = 256
+VERSION = 2
+_STRENGTH_ROWS = 2**15
+_LABEL_VALUES = 64
 _FREQUENT_IDS = 128
 _BINS_PER_OCTAVE = 4
 #: Moves the bins of all positive float32 values above 0, and those of negative ones below.
@@ -37,122 +38,59 @@ class ColumnProfile:
 
 
 @dataclass(frozen=True)
+class LabelProfile:
+    #: By hour, the rows in which the label is known, and those in which it is 1.
+    known: list[int]
+    ones: list[int]
+    #: The AUC that each feature has alone, and the rows of the rarer class that this comes from.
+    strengths: dict[str, float]
+    rarer_rows: int
+
+    @property
+    def rate(self) -> float:
+        return sum(self.ones) / max(sum(self.known), 1)
+
+
+@dataclass(frozen=True)
 class Profile:
     rows: int
     clicks: int
     sampled: int
     columns: dict[str, ColumnProfile]
+    #: The main label comes first. A baseline has none.
+    labels: dict[str, LabelProfile] = field(default_factory=dict)
+    #: With ``data.positive``: the shares of the main label's commonest values.
+    values: dict[str, float] = field(default_factory=dict)
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of its counts and columns, by which stored records know it."""
+        columns = {name: vars(column) for name, column in self.columns.items()}
+        counts = {"rows": self.rows, "clicks": self.clicks, "sampled": self.sampled}
+        return fingerprint(counts | {"columns": columns})
 
 
-@dataclass(frozen=True)
-class Day:
-    """A file, the files of one partition, or the rows whose times lie in one day."""
+def profiles_of(
+    store: Store, shards: Shards, days: Sequence[Day], decimal: str
+) -> dict[Day, Profile]:
+    """The days' profiles. The store keeps each for as long as its rows stay the same."""
 
-    path: str
-    name: str
-    role: str
-    digests: tuple[str, ...]
-    #: The ids of its files' parse outputs. Unlike digests, they change with the parse settings.
-    outputs: tuple[str, ...]
-    rows: int
-    clicks: int
-    date: str | None
-    #: Without a time column: evenly spaced blocks of its shards. With one: its rows.
-    sample: tuple[int, ...] = ()
-    timeline: Timeline | None = None
-    #: How much of the day has passed by its last row. Only the newest can be unfinished.
-    passed: float = 1.0
+    def key(day: Day) -> str:
+        # A parse output holds whole multi-hot lists. The schema says how many of their ids count.
+        span = day.timeline.span if day.timeline else ()
+        return fingerprint([VERSION, day.outputs, shards.schema.to_json(), *span])
 
-    @property
-    def by_time(self) -> bool:
-        """Whether it is a day of the rows' times, and so may share its files with other days."""
-        return self.timeline is not None and self.role == "data"
+    def keep(day: Day, profile: Profile) -> Profile:
+        store.produce("profile", key(day), lambda folder: {"profile": asdict(profile)})
+        return profile
 
-    @property
-    def key(self) -> str:
-        """What records know it by."""
-        return self.name if self.by_time else self.digests[0]
-
-
-def days_of(manifests: Manifests, config: DataConfig) -> list[Day]:
-    """The days in the order of the data. A file of validation or test rows is one too."""
-    manifest = manifests.preprocess
-    grouped: dict[tuple[str, int], list[ParsedFile]] = {}
-    for file in manifest.files:
-        grouped.setdefault((file.role, file.day), []).append(file)
-    if config.time:
-        return _days_by_time(Window.of(manifests, config).timeline, grouped.values(), config)
-    blocks: dict[str, list[int]] = {}
-    end = 0
-    for shard in manifest.shards:
-        start, end = end, end - (-shard.rows // BLOCK_ROWS)
-        blocks.setdefault(shard.digest, []).extend(range(start, end))
-    days = []
-    for files in grouped.values():
-        own = [block for file in files for block in blocks[file.digest]]
-        picks = np.unique(np.linspace(0, len(own) - 1, SAMPLE_BLOCKS).round().astype(int))
-        days.append(replace(_day(files, files), sample=tuple(own[n] for n in picks)))
-    # Where days lie below regions, or side by side in a folder, their path is the whole table's.
-    paths = Counter(day.path for day in days)
-    return [replace(d, name=d.date) if d.date and paths[d.path] > 1 else d for d in days]
-
-
-def _days_by_time(
-    data: Timeline, groups: Iterable[list[ParsedFile]], config: DataConfig
-) -> list[Day]:
-    def of(rows: Timeline) -> Day:
-        return replace(_day([*rows.files.values()], [*rows.days.values()]), timeline=rows)
-
-    days = [replace(of(data.day(date)), name=date, date=date) for date in data.days]
-    if len(days) > 1:
-        # Against the day before, because logs may have office hours, or dates without a time.
-        ends = (local_time(day.last, config.timezone) for day in [*data.days.values()][-2:])
-        before, newest = (end.hour + 1 for end in ends)
-        days[-1] = replace(days[-1], passed=min(newest / before, 1))
-    held_out = (Timeline.of(data.shards, files) for files in groups if files[0].role != "data")
-    seen = (rows.between(0, now_of(config)) for rows in held_out)
-    return [*days, *(of(rows) for rows in seen if rows.rows)]
-
-
-def _day(files: Sequence[ParsedFile], counts: Sequence[ParsedFile | DayRows]) -> Day:
-    digests, outputs = zip(*((file.digest, file.output) for file in files), strict=True)
-    rows, clicks = sum(each.rows for each in counts), sum(each.clicks for each in counts)
-    path, first = os.path.commonpath([file.path for file in files]), files[0]
-    return Day(path, os.path.basename(path), first.role, digests, outputs, rows, clicks, first.date)
-
-
-def sample_of(shards: Shards, day: Day) -> Rows:
-    """The rows that the day's profile describes."""
-    if day.timeline is None:
-        shards.prefetch(day.sample)
-        batches = map(shards.read, day.sample)
-        return Rows.concatenate([to_rows(b, shards.schema, np.arange(len(b))) for b in batches])
-    # A block may hold few of the day's rows or none, so blocks are drawn until there are enough.
-    blocks = day.timeline.blocks()
-    blocks, parts, rows = blocks[permutation(len(blocks), "profile")], [], 0
-    for start in range(0, len(blocks), SAMPLE_BLOCKS):
-        shards.prefetch(some := blocks[start : start + SAMPLE_BLOCKS])
-        for block in some:
-            picks = np.flatnonzero(shards.inside(day.timeline.rule, block))
-            parts.append(to_rows(shards.read(block), shards.schema, picks))
-            rows += len(picks)
-        if rows >= SAMPLE_BLOCKS * BLOCK_ROWS // 2 or (rows and len(parts) >= _MOST_BLOCKS):
-            break
-    return Rows.concatenate(parts)
-
-
-def profile_of(store: Store, shards: Shards, day: Day) -> Profile:
-    """The day's profile, which the store keeps for as long as its rows stay the same."""
-
-    def build(folder: str) -> dict[str, Any]:
-        rows = sample_of(shards, day)
-        profile = Profile(day.rows, day.clicks, len(rows), dict(_columns(shards.schema, rows)))
-        return {"profile": asdict(profile)}
-
-    # A parse output holds whole multi-hot lists. The schema says how many of their ids count.
-    span = day.timeline.span if day.timeline else ()
-    key = fingerprint([VERSION, day.outputs, shards.schema.to_json(), *span])
-    return from_record(Profile, store.produce("profile", key, build).manifest["profile"])
+    stored = ((day, store.find("profile", key(day))) for day in days)
+    found = {day: from_record(Profile, kept.manifest["profile"]) for day, kept in stored if kept}
+    lacking = [day for day in days if day not in found]
+    counts = label_counts(shards, lacking)
+    for day, sample in samples_of(shards, lacking):
+        found[day] = keep(day, _profile(shards.schema, day, sample, counts[day], decimal))
+    return {day: found[day] for day in days}
 
 
 def baseline_profile(profiles: Sequence[Profile]) -> Profile:
@@ -182,6 +120,45 @@ def median_of(column: ColumnProfile) -> float | None:
         if (seen := seen + share) >= 0.5:
             return float(np.sign(key) * 2 ** ((abs(key) - _BIN_OFFSET) / _BINS_PER_OCTAVE))
     return None
+
+
+def feature_values(schema: Schema, rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
+    """Each feature's one value for each row. A list gives its first id, and then its last."""
+    yield from zip(schema.dense, rows.dense.T, strict=True)
+    start = 0
+    for name, width in schema.slots.items():
+        slots, start = rows.ids[:, start : start + width], start + width
+        yield name, slots[:, 0]
+        if width > 1:
+            yield name, slots[np.arange(len(slots)), (slots >= 0).sum(axis=1) - 1]
+
+
+def labels_of(schema: Schema, rows: Rows) -> dict[str, np.ndarray]:
+    """By label: 0, 1, or -1 where it is missing."""
+    return {schema.label: rows.labels} | {name: rows.extras[name] for name in schema.labels[1:]}
+
+
+def _profile(
+    schema: Schema, day: Day, sample: DaySample, counts: np.ndarray, decimal: str
+) -> Profile:
+    rows, labels = sample.rows, {}
+    some = rows[:: -(-len(rows) // _STRENGTH_ROWS)]
+    for (name, values), (known, ones) in zip(
+        labels_of(schema, some).items(), counts.tolist(), strict=True
+    ):
+        rarer = int(min(np.count_nonzero(values == 0), np.count_nonzero(values == 1)))
+        strengths: dict[str, float] = {}
+        for feature, own in feature_values(schema, some) if rarer >= FEWEST_OF_A_CLASS else ():
+            strength = round(strength_of(values[values >= 0], own[values >= 0]), 4)
+            strengths[feature] = max(strength, strengths.get(feature, 0.5))
+        labels[name] = LabelProfile(known, ones, strengths, rarer)
+    written: Counter[str] = Counter()
+    for text, count in sample.written_counts().items():
+        value = label_value(text, decimal)
+        written[value if isinstance(value, str) else f"{value:g}"] += count
+    shares = {value: count / len(rows) for value, count in written.most_common(_LABEL_VALUES)}
+    columns = dict(_columns(schema, rows))
+    return Profile(day.rows, day.clicks, len(rows), columns, labels, shares)
 
 
 def _columns(schema: Schema, rows: Rows) -> Iterator[tuple[str, ColumnProfile]]:

@@ -12,12 +12,14 @@ from clickmill.core.errors import UserError
 from clickmill.core.manifests import ParsedFile
 from clickmill.core.rules import Box, RowRule
 from clickmill.dataset.shards import Shards
-from clickmill.dataset.timeline import Timeline, Window, now_of
+from clickmill.dataset.timeline import Timeline, Window, now_of, typical_day
 from clickmill.storage.store import Manifests
 
 SPLITS = ("train", "val", "test")
 _DEFAULT_FRACTION = 0.1
 _MOST_HELD_OUT = 5_000_000
+#: Half of a smaller day is too little to judge a model by.
+_TINY_DAY = 2000
 
 
 def rules_of_run(manifests: Manifests, config: DataConfig) -> dict[str, RowRule]:
@@ -118,9 +120,12 @@ def _time_edges(
         return [0, day_edges[-2], total - sizes[-1] // 2, total]
     default = min(round(total * _DEFAULT_FRACTION), _MOST_HELD_OUT)
     if len(sizes) > 1:
-        # By the rows' times, the newest day may have only just begun.
-        just_begun = config.time and 2 * sizes[-1] < sizes[-2]
-        default = min(default, sizes[-2 if just_begun else -1] // 2)
+        # By the rows' times, the newest day may be unfinished.
+        unfinished = config.time and 2 * sizes[-1] < sizes[-2]
+        day = sizes[-2 if unfinished else -1]
+        if day < _TINY_DAY and 2 * day < (typical := typical_day(sizes)):
+            day = min(typical, 10 * _TINY_DAY)
+        default = min(default, day // 2)
 
     edges = [total]
     for name in ("test", "val"):

@@ -4,7 +4,7 @@ Parsing notes each file's rows by day, and each shard's first and last time. So 
 nothing to count, and a cut within a day reads only the shards that reach into that day.
 """
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
@@ -27,6 +27,8 @@ T = TypeVar("T")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _BLOCKS_AT_ONCE = 256
 _BUCKETS = 2**20
+#: A day waits while at most this share of it has passed.
+_JUST_BEGUN = 0.25
 
 #: A block's chosen rows: their file's digest, the block, their places in it, and their times.
 Chosen = tuple[str, pa.RecordBatch, np.ndarray, np.ndarray]
@@ -235,11 +237,13 @@ class Window:
     """The rows of ``data.paths`` that a run may use, and those that it must not."""
 
     timeline: Timeline
-    #: Rows from this instant on are unseen, or wait for their labels.
+    #: Rows from this instant on are unseen, or wait for their labels or for the rest of their day.
     until: int
     waiting: int
     #: The time of the newest row before ``data.as_of``.
     newest: int
+    #: The date of the newest rows, if their day has only just begun, so that they wait.
+    unfinished: str | None
 
     @classmethod
     def of(cls, manifests: Manifests, config: DataConfig) -> Self:
@@ -264,8 +268,30 @@ class Window:
                 f"All {past.rows:,} rows are younger than data.label_delay_hours = "
                 f"{config.label_delay_hours:g}, and wait for their labels. Give older data too."
             )
+        unfinished = None
+        if share_passed(ready.days, config.timezone) < _JUST_BEGUN:
+            *_, (_, before), (date, newest) = ready.days.items()
+            if 2 * newest.rows < before.rows:
+                unfinished, until = date, newest.first
+                ready = ready.between(0, until)
         since = [*ready.days.values()][-(config.last_days or 0) :][0].first
-        return cls(ready.between(since, until), until, past.rows - ready.rows, past.span[1])
+        waiting = past.rows - ready.rows
+        return cls(ready.between(since, until), until, waiting, past.span[1], unfinished)
+
+
+def share_passed(days: Mapping[str, DayRows], timezone: str) -> float:
+    """How much of the newest day had passed by its last row.
+
+    The measure is the day before, because logs may have office hours, or dates without a time.
+    """
+    hours = [local_time(day.last, timezone).hour + 1 for day in [*days.values()][-2:]]
+    return min(hours[-1] / hours[0], 1)
+
+
+def typical_day(sizes: Sequence[int]) -> int:
+    """The size of the median row's day, as days of a few rows may outnumber the others."""
+    ordered = np.sort(sizes)
+    return int(ordered[np.searchsorted(np.cumsum(ordered), ordered.sum() / 2)])
 
 
 def now_of(config: DataConfig) -> int:

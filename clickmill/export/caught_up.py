@@ -1,11 +1,12 @@
 """The sanity check of a model that has learnt its held-out rows, and so cannot be measured.
 
 On rows that it has learnt, it should do better than it did before. This is a check, not a
-measurement, and its figures are reported only when it fails.
+measurement, and its figures are reported only in a finding.
 """
 
 from clickmill.core.errors import GateError
 from clickmill.core.events import Events
+from clickmill.core.manifests import CalibrationShift
 from clickmill.core.meter import by_label
 from clickmill.core.metrics import Metrics
 from clickmill.evaluation.scoring import LabelledRows, Score
@@ -21,14 +22,21 @@ _FEWEST_OF_A_CLASS = 200
 
 def check_caught_up(
     before: Score, after: Score, splits: dict[str, LabelledRows], events: Events
-) -> None:
-    """One split at a time, because broken labels in one harm the scores of the other."""
+) -> list[CalibrationShift]:
+    """Raise if the model got worse, and return how its calibration moved on the validation rows.
+
+    It goes one split at a time, because broken labels in one harm the scores of the other.
+    """
+    shifts = []
     for name, whole in splits.items():
         rows = whole.sample(_CHECKED_ROWS)
         old, new = (
             rows.measure(score, events, f"check ({name})").metrics() for score in (before, after)
         )
         for (label, then), (_, now) in zip(by_label(old), by_label(new), strict=True):
+            if name == "validation" and then["calibration"] and now["calibration"]:
+                figures = then["calibration"], now["calibration"], now["rows"], now["clicks"]
+                shifts.append(CalibrationShift(label or whole.spec.schema.label, *figures))
             rare = label and min(then["clicks"], then["rows"] - then["clicks"]) < _FEWEST_OF_A_CLASS
             if not rare and (problem := _problem(then, now)):
                 raise GateError(
@@ -37,6 +45,7 @@ def check_caught_up(
                     "the labels of the newest rows. If they come late, set "
                     "data.label_delay_hours; train.catch_up = false ships the model as measured."
                 )
+    return shifts
 
 
 def _problem(old: Metrics, new: Metrics) -> str | None:

@@ -70,7 +70,7 @@ def _export_caught_up(
     try:
         quantize_like(checkpoint, spec.inputs["quantize"], quantized, val, events)
         after = scores_of(load_quantized(checkpoint, quantized))
-        check_caught_up(before, after, {"validation": val, "test": test}, events)
+        shifts = check_caught_up(before, after, {"validation": val, "test": test}, events)
         del before, after
         manifest = export_checkpoint(
             checkpoint, quantized, spec.recipe, spec.folder, val, events, measured=measured
@@ -78,7 +78,9 @@ def _export_caught_up(
     finally:
         storage.remove(quantized)
     rows = spec.manifests.held_out.rows["train"]
-    return replace(manifest, test=metrics, sample=sample, caught_up_rows=rows)
+    return replace(
+        manifest, test=metrics, sample=sample, caught_up_rows=rows, catch_up_shifts=shifts
+    )
 
 
 def export_checkpoint(

@@ -156,6 +156,12 @@ def shared_features(ours: Schema, theirs: Schema) -> set[str]:
     return {c.name for c in ours.columns if (c.name, c.role) in roles} & {*ours.features}
 
 
+def has_other_calendar(ours: Schema, theirs: Schema) -> bool:
+    """Whether a calendar feature that both have goes by another time zone."""
+    zones = {clock.timezone for clock in (ours.clock, theirs.clock) if clock}
+    return len(zones) > 1 and bool(ours.calendar.keys() & theirs.calendar.keys())
+
+
 def _differences(index: Index, theirs: Schema, recipe: Recipe, ours: Schema) -> list[str]:
     """The settings that a warm start cannot change, and that have changed."""
     shared = shared_features(ours, theirs)
@@ -177,6 +183,8 @@ def _differences(index: Index, theirs: Schema, recipe: Recipe, ours: Schema) -> 
     if label_meaning(positive := data.get("positive")) != label_meaning(recipe.data.positive):
         shown = "not set" if positive is None else json.dumps(positive, ensure_ascii=False)
         found.append(f"data.positive ({shown})")
+    if has_other_calendar(ours, theirs):
+        found.append("data.timezone for features.calendar")
     if theirs.id_rule != ours.id_rule:
         found.append(f"data.id_rule ({theirs.id_rule})")
     return found

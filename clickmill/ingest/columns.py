@@ -151,6 +151,14 @@ def to_labels(
     return labels
 
 
+def label_value(text: str, decimal: str = ".") -> str | float:
+    """A value of the label in the one spelling by which ``data.positive`` knows it."""
+    word = normalized(text).strip().casefold().replace("−", "-")
+    if _NUMBER.fullmatch(number := word.replace(decimal, ".")):
+        return float(number)
+    return {"true": 1.0, "false": 0.0}.get(word, word)
+
+
 def to_other_labels(column: pa.Array) -> np.ndarray:
     """int8, and -1 where missing. A -1 in the file could mean either 0 or missing."""
 
@@ -405,10 +413,7 @@ def _label_test(positive: str | Sequence[str], decimal: str) -> Callable[[str], 
         return _NO_LABEL if math.isnan(number) else _COMPARISONS[sign](number, float(limit))
 
     def key(text: str) -> str | float:
-        word = normalized(text).strip().casefold().replace("−", "-")
-        if _NUMBER.fullmatch(number := word.replace(decimal, ".")):
-            return float(number)
-        return {"true": 1.0, "false": 0.0}.get(word, word)
+        return label_value(text, decimal)
 
     if isinstance(positive, str):
         return passes

@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from itertools import count
 
 from clickmill.config.data import DataConfig
-from clickmill.ingest.listing import File
+from clickmill.core.findings import Effect, Finding
+from clickmill.ingest.listing import File, status
 from clickmill.ingest.partitions import (
     ambiguous_date,
     date_of,
@@ -17,6 +18,11 @@ from clickmill.ingest.partitions import (
     natural,
     partition_values,
 )
+
+#: A day whose hours reach this share of those of the day before counts as whole.
+WHOLE_DAY = 0.9
+#: The share of a day's bytes that undated files may have, and be left out.
+_NEGLIGIBLE = 0.01
 
 
 @dataclass(frozen=True)
@@ -30,24 +36,26 @@ class Day:
 
 def into_days(
     matched: Sequence[Sequence[File]], root: str, by_rows: bool = False
-) -> tuple[list[Day], list[str]]:
-    """The days of each pattern's files, oldest first, and what the user should hear of them.
+) -> tuple[list[Day], list[Finding]]:
+    """The days of each pattern's files, oldest first, and the findings on their paths.
 
     Dates are read below ``root``. With ``by_rows``, a time column will place undated files.
     """
     dates = {file.path: _date(file, root) for files in matched for file in files}
     kept: dict[str, File] = {}
-    notices, left_out = [], []
+    findings: list[Finding] = []
+    left_out: list[File] = []
     for files in matched:
         plain = [file.path for file in files if not partition_values(file.path[len(root) :])]
         dated = [path for path in plain if dates[path]]
         if 0 < len(dated) < len(plain) / 2:
             dates |= dict.fromkeys(dated)
             if not by_rows:
-                notices.append(
+                evidence = (
                     f"{dated[0]} has a date in its path, but most files beside it have none, so "
                     "they are all taken in the order of their names."
                 )
+                findings.append(Finding("day order", "note", evidence))
     any_date = any(dates.values())
     for files in matched:
         has_date = any(dates[file.path] for file in files)
@@ -55,16 +63,47 @@ def into_days(
             below = file.path[len(root) :]
             stray = has_date or (any_date and partition_values(below))
             if not dates[file.path] and (has_null_day(below) or (stray and not by_rows)):
-                left_out.append(file.path)
+                left_out.append(file)
             else:
                 kept.setdefault(file.path, file)
-    if left_out:
-        more = f" and {len(left_out) - 1:,} more files have" if left_out[1:] else " has"
-        notices.append(
-            f"{left_out[0]}{more} no date in the path, and so no day. Such files are left out. "
-            "Name them in data.exclude to silence this."
-        )
-    return _in_order(group([*kept.values()], dates), root), notices
+    days = _in_order(group([*kept.values()], dates), root)
+    return days, [*findings, _undated(left_out, days)] if left_out else findings
+
+
+def unfinished_day(days: Sequence[Day], root: str, today: str | None) -> Finding | None:
+    """A note if the newest day is still being written, going by its hours or else by its size.
+
+    Only a schedule gives ``today``. A small day of that date has just begun.
+    """
+    if len(days) < 2 or not (days[-1].date and days[-2].date):
+        return None
+    newest, before = days[-1], days[-2]
+    ours, theirs = (hour_of(day.files[-1].path[len(root) :]) for day in (newest, before))
+    if ours is not None and theirs is not None and len(before.files) > 1:
+        is_early = ours < theirs if newest.date == today else ours + 1 < WHOLE_DAY * (theirs + 1)
+        evidence = f"Its files end with hour {ours}, and those of {before.date} with {theirs}."
+    else:
+        is_early = newest.date == today and 2 * _bytes(newest.files) < _bytes(before.files)
+        evidence = f"So far it is less than half the size of {before.date}."
+    if not is_early:
+        return None
+    return Finding("unfinished day", "note", f"{newest.date} waits until it is whole. {evidence}")
+
+
+def _undated(files: Sequence[File], days: Sequence[Day]) -> Finding:
+    """Files without a date belong to no day. Unless they are tiny, that would lose rows."""
+    more = f" and {len(files) - 1:,} more files have" if files[1:] else " has"
+    evidence = f"{files[0].path}{more} no date in the path, and so no day."
+    day = max((_bytes(day.files) for day in days[-2:]), default=0)
+    if _bytes(files) <= _NEGLIGIBLE * day:
+        remedy = f"That is under {_NEGLIGIBLE:.0%} of a day's bytes, and is left out."
+        return Finding("undated files", "note", evidence, remedy)
+    remedy = "Put the date in the path, set data.time, or leave it out with data.exclude."
+    return Finding("undated files", "stop", evidence, remedy)
+
+
+def _bytes(files: Sequence[File]) -> int:
+    return sum((file.status or status(file.path)).size for file in files)
 
 
 def group(files: Sequence[File], dates: dict[str, str | None]) -> list[Day]:
@@ -76,18 +115,20 @@ def group(files: Sequence[File], dates: dict[str, str | None]) -> list[Day]:
     return [*days.values()]
 
 
-def doubts(days: Sequence[Day], config: DataConfig) -> list[str]:
+def doubts(days: Sequence[Day], config: DataConfig) -> list[Finding]:
     """Where the order of the days decides something, and the paths do not seem to give it."""
     undated = [day for day in days if not day.date]
     if config.time or not undated or (config.split == "random" and not config.last_days):
         return []
     first, advice = undated[0].files[0], "Put dates such as 2030-02-01 in the paths"
     keys = partition_values(first.path)
+    effect: Effect = "note"
     if len(undated) < len(days):
         place = "before" if days[0] is undated[0] else "after"
         doubt = f"{undated[0].name} has no date, so it is taken to come {place} the dated files"
     elif len(days) > 1 and (spelling := ambiguous_date(undated[0].name.rpartition("/")[2])):
         doubt = f"The date {spelling} has its year last, so the days are in the order of names"
+        effect = "stop" if config.last_days else "note"  # It would keep other days than the last.
     elif len(days) > 1 and keys and not any(map(is_time_key, keys)) and "=" in days[0].name:
         if all((value or "").isdigit() for value in keys.values()):
             return []
@@ -97,7 +138,7 @@ def doubts(days: Sequence[Day], config: DataConfig) -> list[str]:
         advice = "Partition it by date"
     else:
         return []
-    return [f"{doubt}. {advice}, or set data.time."]
+    return [Finding("day order", effect, f"{doubt}.", f"{advice}, or set data.time.")]
 
 
 def _date(file: File, root: str) -> str | None:

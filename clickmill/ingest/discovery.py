@@ -5,7 +5,7 @@ are ready, the recipe chooses among them, and each file that remains gets a dige
 """
 
 import math
-from collections.abc import Callable, Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timedelta
@@ -18,23 +18,25 @@ from clickmill.config.data import DataConfig
 from clickmill.config.operations import ScheduleConfig
 from clickmill.core import urls
 from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.findings import Finding
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
 from clickmill.ingest import remote
 from clickmill.ingest.bucket import Window
-from clickmill.ingest.days import Day, doubts, group, into_days
+from clickmill.ingest.days import Day, doubts, group, into_days, unfinished_day
 from clickmill.ingest.ledger import Ledger
 from clickmill.ingest.listing import File, Lister, common_root, is_named, status
 from clickmill.ingest.partitions import date_of, values_named
 from clickmill.ingest.readiness import Survey, survey_days
-from clickmill.ingest.sources import identify, refuse_copies
+from clickmill.ingest.sources import identify
 from clickmill.ingest.unpacking import Enough
 
 _MOST_NAMED = 10
 #: With a time column, rows may lie this many dates away from their path's, by arriving late or
 #: through another time zone.
 _SLACK_DAYS = 2
-Say = Callable[[str], None]
+_SILENT = Events()
 
 
 @dataclass(frozen=True)
@@ -44,7 +46,9 @@ class Found:
     days: list[Day]
     #: Days before this date may be missing.
     since: str
-    warnings: list[str]
+    findings: list[Finding]
+    #: Dates are read in the paths below this folder.
+    root: str
     survey: Survey = field(default_factory=lambda: Survey({}, {}))
 
 
@@ -52,8 +56,7 @@ def find_sources(
     config: DataConfig,
     store_root: str,
     schedule: ScheduleConfig | None = None,
-    warn: Say = lambda message: None,
-    info: Say = lambda message: None,
+    events: Events = _SILENT,
     repaired: Container[str] = (),
 ) -> tuple[Source, ...]:
     """The recipe's files in order: those of ``data.paths``, then validation, then test.
@@ -67,17 +70,16 @@ def find_sources(
     held_out = _paths(val) | _paths(test)
 
     found = _find(config, held_out, schedule, _window(config), repaired)
-    days = _choose(found, config, store_root)
+    days = _choose(found, config, store_root, schedule is not None)
     if days is None:
         found = _find(config, held_out, schedule, None, repaired)
-        days = _choose(found, config, store_root)
+        days = _choose(found, config, store_root, schedule is not None)
     assert days is not None
-    for warning in (*found.warnings, *doubts(days, config)):
-        warn(warning)
+    events.report_all([*found.findings, *doubts(days, config)])
     for path, reason in [*found.survey.left_out.items()][:_MOST_NAMED]:
-        info(f"Leaving out {path}: {reason}.")
+        events.info(f"Leaving out {path}: {reason}.")
     if len(found.survey.left_out) > _MOST_NAMED:
-        info(f"In all, {len(found.survey.left_out):,} files are left out.")
+        events.info(f"In all, {len(found.survey.left_out):,} files are left out.")
     if not days and schedule:
         return ()
     if not days and found.days:
@@ -86,20 +88,22 @@ def find_sources(
             "data.label_delay_hours leave no whole day. Give a later time, or earlier data."
         )
     if not days:
+        causes = " ".join(finding.evidence for finding in found.findings)
         raise UserError(
             "data.exclude, data.val_paths and data.test_paths leave no file of data.paths to "
-            f"train on. {' '.join(found.warnings) or 'Narrow them.'}"
+            f"train on. {causes or 'Narrow them.'}"
         )
     if not config.time or days[0].date:  # Otherwise only the rows tell the days.
-        info(_describe(days))
+        events.info(_describe(days))
 
     parts = [("data", days), ("val", val), ("test", test)]
     sources = [*_sources([(role, day) for role, own in parts for day in own], config, store_root)]
     mixed = [each for each in sources if each.replaces and not each.date and each.role == "data"]
     if mixed and not config.time and config.split != "random":
-        warn(
+        events.note(
+            "day order",
             f"The table of {mixed[0].path} has rewritten its files, so its last rows, which are "
-            "held out, need not be its newest. Set data.time."
+            "held out, need not be its newest. Set data.time.",
         )
     return tuple(sources)
 
@@ -155,12 +159,12 @@ def _find(
     window: Window | None,
     repaired: Container[str] = (),
 ) -> Found:
-    lister, warnings = Lister(), []
+    lister, notes = Lister(), []
     matched = _match(config.paths, lister, window, may_wait=schedule is not None)
     root = _root(matched)
     if markers := lister.folder_markers:
         more = f" and {len(markers) - 1:,} more like it" if markers[1:] else ""
-        warnings.append(f"Leaving out the folder marker {markers[0]}{more}.")
+        notes.append(f"Leaving out the folder marker {markers[0]}{more}.")
     for pattern in config.exclude:
         kept = {
             given: [
@@ -172,15 +176,16 @@ def _find(
         }
         # No error, because an excluded day is deleted in the end, and a schedule must go on.
         if kept == matched and not lister.since:
-            warnings.append(f"data.exclude has {pattern!r}, which matches no file.")
+            notes.append(f"data.exclude has {pattern!r}, which matches no file.")
         matched = kept
     matched = {p: [f for f in files if f.path not in held_out] for p, files in matched.items()}
-    days, notices = into_days([*matched.values()], root, by_rows=bool(config.time))
+    days, findings = into_days([*matched.values()], root, by_rows=bool(config.time))
     days = [day for day in days if not day.date or day.date >= lister.since]
+    findings += [Finding("files", "note", note) for note in notes]
     if schedule is None:
-        return Found(days, lister.since, warnings + notices)
+        return Found(days, lister.since, findings, root)
     state = survey_days(days, matched, lister, schedule, repaired)
-    return Found(state.of(days), lister.since, warnings + notices, state)
+    return Found(state.of(days), lister.since, findings, root, state)
 
 
 def _is_dated(path: str, pattern: str) -> bool:
@@ -196,7 +201,7 @@ def _window(config: DataConfig) -> Window | None:
     return Window(days + (2 * _SLACK_DAYS + 1 if config.time else 0), until)
 
 
-def _choose(found: Found, config: DataConfig, store_root: str) -> list[Day] | None:
+def _choose(found: Found, config: DataConfig, store_root: str, scheduled: bool) -> list[Day] | None:
     """The days to read. None if some of them may not have been listed."""
     if config.time:
         window = _window(config)
@@ -205,12 +210,18 @@ def _choose(found: Found, config: DataConfig, store_root: str) -> list[Day] | No
             kept = seen[-window.days :]
             if _rows_follow_paths(kept, config, store_root):
                 return [day for day in found.days if not day.date or day.date >= kept[0].name]
-            found.warnings.append(
+            evidence = (
                 f"The times in {config.time} are not those of the dates in the paths, so every "
                 "file is read to find the rows of data.last_days."
             )
+            found.findings.append(Finding("files", "note", evidence))
         return None if found.since else found.days
-    days = _ended(found.days, config)[-(config.last_days or 0) :]
+    days = found.days
+    today = f"{datetime.now(ZoneInfo(config.timezone)):%Y-%m-%d}" if scheduled else None
+    if not config.as_of and (unfinished := unfinished_day(days, found.root, today)):
+        found.findings.append(unfinished)
+        days = days[:-1]
+    days = _ended(days, config)[-(config.last_days or 0) :]
     is_whole = len(days) == config.last_days and days[0].date
     return days if is_whole or not found.since else None
 
@@ -286,9 +297,6 @@ def _sources(
     """The sources of days that come with their roles."""
     files = [file for _, day in days for file in day.files]
     known = identify([file for file in files if not file.table], store_root, config.paths)
-    # Parts without rows are often alike, so parts are compared once they have been parsed.
-    whole = (known.get(day.name) for _, day in days)
-    refuse_copies((source.path, source.digest) for source in whole if source and source.size)
     ledgers = {file.table: Ledger(file.table, store_root) for file in files if file.table}
     columns = [config.label, *config.columns.names, *filter(None, [config.time])]
     for number, (role, day) in enumerate(days):

@@ -7,7 +7,7 @@ import numpy as np
 from clickmill.core.hashing import uniform
 from clickmill.core.metrics import auc_of
 
-_FEWEST_ROWS = 10
+FEWEST_OF_A_CLASS = 10
 _BINS = 32
 _LEAK_AUC = 0.9
 #: Where clicks are rare, the ids of apps or advertisers can honestly come close to this.
@@ -24,17 +24,10 @@ def leak_of(labels: np.ndarray, values: np.ndarray) -> str | None:
     ``values`` are floats for a dense feature, and integers for ids.
     """
     clicked = labels == 1
-    if (fewest := min(clicked.sum(), (~clicked).sum())) < _FEWEST_ROWS:
+    if (fewest := min(clicked.sum(), (~clicked).sum())) < FEWEST_OF_A_CLASS:
         return None
-    is_dense = values.dtype.kind == "f"
-    ranks = np.unique(values, return_inverse=True)[1]
-    groups = _bins(ranks, np.isnan(values)) if is_dense else _frequent(ranks)
-    rates = _rates_from_other_rows(clicked, groups)
-    auc = auc_of(labels, rates)
-    if is_dense:
-        by_order = auc_of(labels, ranks)
-        auc = max(auc, by_order, 1 - by_order)
-    limit = _LEAK_AUC if is_dense or groups.max() <= _FEW_IDS else _LEAK_AUC_OF_IDS
+    auc, groups, rates = _alone(labels, values)
+    limit = _LEAK_AUC if values.dtype.kind == "f" or groups <= _FEW_IDS else _LEAK_AUC_OF_IDS
     if auc - 2 * math.sqrt(max(auc * (1 - auc), 0) / fewest) >= limit:
         return f"AUC {auc:.3f}"
     # A value that only ever follows a click leaks, even if most clicks lack it.
@@ -43,6 +36,11 @@ def leak_of(labels: np.ndarray, values: np.ndarray) -> str | None:
     if clicked.mean() < 0.8 and marked >= _LEAST_MARKED and certain.mean() >= _CERTAIN:
         return f"values that hardly occur without a click mark {marked:.0%} of the clicks"
     return None
+
+
+def strength_of(labels: np.ndarray, values: np.ndarray) -> float:
+    """The AUC that a column has alone."""
+    return _alone(labels, values)[0]
 
 
 def follows_clicks(labels: np.ndarray, values: np.ndarray) -> str | None:
@@ -57,6 +55,19 @@ def follows_clicks(labels: np.ndarray, values: np.ndarray) -> str | None:
     if 1 - rate > (1 - base) / 5 or surprise < 12:
         return None
     return f"{rate:.0%} of the rows where it is set are clicks, against {base:.0%} of all"
+
+
+def _alone(labels: np.ndarray, values: np.ndarray) -> tuple[float, int, np.ndarray]:
+    """A column's AUC, its number of bins or frequent ids, and each row's predicted rate."""
+    is_dense = values.dtype.kind == "f"
+    ranks = np.unique(values, return_inverse=True)[1]
+    groups = _bins(ranks, np.isnan(values)) if is_dense else _frequent(ranks)
+    rates = _rates_from_other_rows(labels == 1, groups)
+    auc = auc_of(labels, rates)
+    if is_dense:
+        by_order = auc_of(labels, ranks)
+        auc = max(auc, by_order, 1 - by_order)
+    return auc, int(groups.max()), rates
 
 
 def _bins(ranks: np.ndarray, missing: np.ndarray) -> np.ndarray:

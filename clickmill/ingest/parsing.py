@@ -52,6 +52,8 @@ class Parser:
     training: bool
     #: Whether the file writes a non-click as 0 or as -1, if its first rows show that.
     negative: int | None = None
+    #: As in ``Source``.
+    times: tuple[int, int] | None = None
 
     def parse(self, piece: Piece) -> Parsed:
         """Bad rows are left out and listed; a fault of the whole file is an error.
@@ -222,6 +224,10 @@ class Parser:
             found = sorted([*fields.rejects, *rejects.values()], key=lambda reject: reject.line)
             rest = Fields(table.take(good), fields.lines[good], found, fields.padded)
             return self._convert(rest)
+        if self.training and self.config.positive and schema.label in table.column_names:
+            # The data checks look for values that earlier days lacked.
+            text = columns.to_text(table[schema.label])
+            arrays[schema.columns[0].stored_text] = text.cast(pa.string())
         carried = None
         if not self.training and self.config.id_column in table.column_names:
             try:
@@ -239,10 +245,21 @@ class Parser:
         if clock.column not in table.column_names:
             raise ValueError("the file has no such column. Correct data.time, or the file")
         times = to_times(table[clock.column], clock.format, clock.timezone, self.training)
+        if self.times:
+            self._refuse_strays(times, *self.times)
         found = {clock.column: _nullable(times, times >= 0)}
         for name, part in self.schema.calendar.items():
             found[name] = _nullable(to_calendar(times, part, clock.timezone), times >= 0)
         return found
+
+    def _refuse_strays(self, times: np.ndarray, since: int, until: int) -> None:
+        reasons = {}
+        for row in np.flatnonzero((times < since) | (times >= until))[: self._most_rejects + 1]:
+            moment = np.datetime_as_string(times[row].astype("datetime64[us]"), "m", "UTC")
+            side = "before" if times[row] < since else "after"
+            reasons[int(row)] = f"the time {moment} lies far {side} the days of the other rows"
+        if reasons:
+            raise columns.BadValues(reasons)
 
     def _for_metrics(self, table: pa.Table, column: Column) -> dict[str, pa.Array]:
         """Another label, the weight, the group or a segment. Scoring needs none of them."""

@@ -40,6 +40,7 @@ _STAGES = (
     "leaks",
     "unseen",
     "profile",
+    "sketch",
     "columns",
     *reversed(STAGE_NAMES),
 )
@@ -140,7 +141,11 @@ def _find_needs(client: MlflowClient, workspace: Workspace, policy: Policy) -> N
 
 
 def _protected_versions(client: MlflowClient, name: str, champions: int) -> set[int]:
-    return {*versions.aliases(client, name).values(), *aliases.champions(client, name)[:champions]}
+    held = versions.aliases(client, name)
+    kept = {*held.values(), *aliases.champions(client, name)[:champions]}
+    if champion := held.get(aliases.CHAMPION):
+        kept.add(versions.best_before(client, name, champion))
+    return kept
 
 
 def _from_mlflow(

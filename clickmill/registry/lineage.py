@@ -16,6 +16,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from clickmill.core.errors import UserError
+from clickmill.core.findings import Finding, verdict_of
 from clickmill.core.manifests import Source
 from clickmill.registry import aliases, artifacts, references, runs, versions
 from clickmill.registry.client import FORMAT, FORMAT_VERSION, every
@@ -25,6 +26,7 @@ from clickmill.storage.store import Manifests, Output
 LINEAGE = "lineage.json"
 RECIPE = "recipe.toml"
 REPORT = "report.html"
+FINDINGS = "findings.json"
 PROFILE = "data_profile.json"
 IMPORTANCE = "importance.json"
 _RECIPE_CRC = "clickmill.recipe_crc32"
@@ -75,6 +77,20 @@ def read_recipe(client: MlflowClient, run: Run) -> str:
     return content.decode()
 
 
+def write_findings(client: MlflowClient, run_id: str, findings: Sequence[Finding]) -> None:
+    """Store the run's findings as its ``findings.json``, and its verdict as a tag."""
+    record = {"format_version": FORMAT_VERSION, "findings": [each.to_json() for each in findings]}
+    artifacts.write_record(client, run_id, FINDINGS, record)
+    client.set_tag(run_id, runs.VERDICT, verdict_of(findings))
+
+
+def read_findings(client: MlflowClient, run: Run) -> list[dict[str, Any]]:
+    """A run's findings in their JSON form. A run that has not ended has none."""
+    if runs.VERDICT not in run.data.tags:
+        return []
+    return artifacts.read_record(client, run.info.run_id, FINDINGS)["findings"]
+
+
 def list_runs(client: MlflowClient, name: str | None, limit: int) -> list[dict[str, Any]]:
     """The newest runs of one name, or of all."""
     names = {e.experiment_id: e.name for e in every(client.search_experiments)}
@@ -120,6 +136,7 @@ def describe(client: MlflowClient, target: Target) -> dict[str, Any]:
         "packages": lineage.get("packages", {}),
         "stages": lineage.get("stages", {}),
         "metrics": dict(sorted(run.data.metrics.items())),
+        "findings": read_findings(client, run),
         "artifacts": uris,
         "moves": [describe_move(move) for move in moves] if record["version"] else [],
     }

@@ -3,11 +3,13 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag
 
 from clickmill.config.recipe import Recipe
+from clickmill.core.findings import describe_finding
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import FeaturesManifest, Source
 from clickmill.dataset.days import split_days
@@ -42,10 +44,15 @@ def log_datasets(
 
 
 def version_description(
-    decision: str, facts: Mapping[str, str], run_link: str, report_link: str
+    decision: str,
+    findings: Sequence[Mapping[str, Any]],
+    facts: Mapping[str, str],
+    run_link: str,
+    report_link: str,
 ) -> str:
     """Markdown with the decision first. The links are relative, so they hold on any port."""
     lines = [f"- **{as_text(k)}:** {as_text(fact)}" for k, fact in facts.items() if k != "Version"]
+    lines[:0] = [f"- {as_text(describe_finding(finding))}" for finding in findings]
     run, report = (link[link.index("#/") :] for link in (run_link, report_link))
     links = f"[Open the report]({report}) · [Open the run]({run})"
     return "\n".join([f"{_DECISION}{as_text(decision)[:1000]}", "", links, "", *lines])[:4000]

@@ -1,7 +1,7 @@
-"""Where a candidate that passes overall is worse than the champion: a label, groups, a segment.
+"""Where a candidate is worse than another version: in a label, within groups, or in a segment.
 
-A part of the rows is noisier than the whole, and there are many parts. So a loss counts only if
-it is beyond both its tolerance and chance, with the chance divided among the tests of its kind.
+A loss counts only if it is beyond both its tolerance and chance. There may be many labels and
+segments, so the chance is divided among the tests of a kind.
 """
 
 from collections.abc import Iterator
@@ -9,11 +9,13 @@ from dataclasses import dataclass
 from statistics import NormalDist
 
 from clickmill.config.operations import PromotionConfig
-from clickmill.core.differences import TITLES, Comparison
+from clickmill.core.differences import TITLES, Comparison, Difference
 from clickmill.core.meter import Segment
 
 #: The most that an equally good candidate is stopped by each kind of test.
-_FALSE_ALARMS = 0.025
+_FALSE_ALARMS = 0.005
+#: By so many standard errors a calibration must differ from 1 before it counts as off.
+CALIBRATION_SIGMAS = 3
 #: With fewer of either class, the standard errors are themselves too uncertain.
 _FEWEST_OF_A_CLASS = 10
 #: Log loss needs no clicks to show that a segment's scores are far too high.
@@ -21,51 +23,71 @@ _FEWEST_ROWS = 100
 
 
 @dataclass(frozen=True)
-class _Test:
+class MetricTest:
+    """One metric of one label, on all rows or on a segment."""
+
     metric: str
     #: The key of ``[promotion]`` with the tolerance.
     limit: str
     label: int = 0
     segment: Segment = None
 
+    def difference(self, comparison: Comparison) -> Difference | None:
+        return comparison.difference(self.metric, self.label, self.segment)
 
-def regressions(comparison: Comparison, limits: PromotionConfig) -> list[str]:
-    """In words, each with the champion's figure and the limit that is passed."""
+    def loss(self, found: Difference) -> float:
+        """How much worse the second model is. Negative if it is better."""
+        if self.metric == "calibration":
+            return abs(found.after - 1) - abs(found.before - 1)
+        return found.change if self.metric == "logloss" else -found.change
+
+
+def regressions(
+    comparison: Comparison, limits: PromotionConfig, rival: str = "the champion"
+) -> dict[MetricTest, str]:
+    """The tests that the candidate fails, each with both figures and the limit in words."""
     others = range(1, len(comparison.spec.schema.labels))
     of_a_label = ("auc", "max_auc_loss"), ("calibration", "max_calibration_loss")
     kinds = [
-        [_Test(*each, label) for label in others for each in of_a_label],
-        [_Test("group_auc", "max_group_auc_loss")],
+        *([MetricTest(*each)] for each in of_a_label),
+        [MetricTest(*each, label) for label in others for each in of_a_label],
+        [MetricTest("group_auc", "max_group_auc_loss")],
         [
-            _Test(metric, "max_segment_loss", segment=segment)
+            MetricTest(metric, "max_segment_loss", segment=segment)
             for segment in comparison.spec.segments
             for metric in ("auc", "logloss")
         ],
     ]
-    return [finding for tests in kinds for finding in _failures(comparison, tests, limits)]
+    return dict(each for tests in kinds for each in _failures(comparison, tests, limits, rival))
 
 
-def _failures(comparison: Comparison, tests: list[_Test], limits: PromotionConfig) -> Iterator[str]:
+def _failures(
+    comparison: Comparison, tests: list[MetricTest], limits: PromotionConfig, rival: str
+) -> Iterator[tuple[MetricTest, str]]:
     named = set()
     for test in tests:
         place = test.label, test.segment
-        counts, found = comparison.paired(*place).before, comparison.difference(test.metric, *place)
+        counts, found = comparison.paired(*place).before, test.difference(comparison)
         clicks, rows = counts["clicks"], counts["rows"]
         rare = min(clicks, rows - clicks) < _FEWEST_OF_A_CLASS
         too_few = rows < _FEWEST_ROWS if test.metric == "logloss" else rare
         if not found or too_few or place in named:
             continue
-        loss, tolerance = -found.change, getattr(limits, test.limit)
-        if test.metric == "logloss":
-            loss, tolerance = found.change, tolerance * found.before
-        elif test.metric == "calibration":
-            loss = abs(found.after - 1) - abs(found.before - 1)
-        by_chance = NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(tests)) * found.stderr
-        if loss > max(tolerance, by_chance):
+        tolerance = getattr(limits, test.limit) * (found.before if test.metric == "logloss" else 1)
+        if test.metric == "calibration":
+            # The error is that of the two calibrations' sum, and so twice that of either.
+            is_real = abs(found.after - 1) > CALIBRATION_SIGMAS * found.stderr / 2
+        else:
+            sigmas = NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(tests))
+            is_real = test.loss(found) > sigmas * found.stderr
+        if is_real and test.loss(found) > tolerance:
             named.add(place)
             where = f" for {comparison.spec.schema.labels[test.label]}" if test.label else ""
             where += " in the segment {} = {}".format(*test.segment) if test.segment else ""
             yield (
-                f"{TITLES[test.metric]} {found.after:.4f} against the champion's "
-                f"{found.before:.4f}{where}, on {rows:,} rows, is past promotion.{test.limit}"
+                test,
+                (
+                    f"{TITLES[test.metric]} {found.after:.4f} against {rival}'s "
+                    f"{found.before:.4f}{where}, on {rows:,} rows, is past promotion.{test.limit}"
+                ),
             )

@@ -32,6 +32,8 @@ DATA = "clickmill.data_fingerprint"
 SETTLED = "clickmill.settled"
 VERSION = "clickmill.version"
 DECISION = "clickmill.decision"
+#: What its findings came to: "stopped", "held" or "passed".
+VERDICT = "clickmill.verdict"
 #: On an old run that has nothing left to free, so that retention does not list it again.
 SWEPT = "clickmill.swept"
 ERROR = "clickmill.error"
@@ -42,6 +44,8 @@ AS_OF = "clickmill.as_of"
 #: The day of a backfill that the run stands for, and a hash of all that it was made from.
 BACKFILL_DAY = "clickmill.backfill_day"
 BACKFILL_KEY = "clickmill.backfill_key"
+#: The version that the next night of the backfill goes on from, or 0 if none has passed yet.
+BACKFILL_PASSED = "clickmill.backfill_passed"
 #: The number of a sweep's trial, or "all" on the sweep's own run.
 TRIAL = "clickmill.trial"
 #: On a run that holds the champion's series: the number of its points.
@@ -101,7 +105,7 @@ def open_run(
         run = client.create_run(experiment, run_name=title, tags=ours | tags)
     else:
         client.update_run(run.info.run_id, status="RUNNING")
-        for outdated in {ERROR, SWEPT} & run.data.tags.keys():
+        for outdated in {ERROR, SWEPT, VERDICT} & run.data.tags.keys():
             client.delete_tag(run.info.run_id, outdated)
     log_params(client, run.info.run_id, recipe.model_dump(mode="json", exclude_none=True))
     return run

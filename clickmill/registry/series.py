@@ -4,20 +4,24 @@ Each run that adds a point stores the whole series, so that its page in MLflow c
 experiment needs no run but those of the pipeline.
 """
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import asdict, dataclass, field
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import LaterFormat, UserError
+from clickmill.core.metrics import Metrics
 from clickmill.registry import aliases, artifacts, runs
 from clickmill.registry.client import FORMAT_VERSION, check_format
 
 SERIES = "champion.json"
 #: A year of nights. With two metrics each, they also fit into one request to MLflow.
 _MOST_POINTS = 400
+#: Another label may be rare, so it must be past a limit by so many standard errors.
+_SIGMAS = 3
 
 
 @dataclass(frozen=True)
@@ -33,15 +37,16 @@ class Point:
     calibration: float | None
     #: When it was measured, in Unix seconds.
     time: float
+    #: The other labels' metrics.
+    labels: dict[str, Metrics] = field(default_factory=dict)
 
     def describe(self) -> str:
-        auc, calibration = (
-            "undefined" if value is None else f"{value:.{digits}f}"
-            for value, digits in ((self.auc, 4), (self.calibration, 3))
+        others = (
+            f"; {name}: {_figures(m['auc'], m['calibration'])}" for name, m in self.labels.items()
         )
         return (
-            f"version {self.version} on {self.day or 'the newest day'}: AUC {auc}, "
-            f"calibration {calibration} on {self.rows:,} rows"
+            f"version {self.version} on {self.day or 'the newest day'}: "
+            f"{_figures(self.auc, self.calibration)} on {self.rows:,} rows{''.join(others)}"
         )
 
 
@@ -99,7 +104,14 @@ def breaches(point: Point, recipe: Recipe) -> list[str]:
         past.append(f"schedule.min_champion_auc is {least:g}")
     if error is not None and (point.calibration is None or abs(point.calibration - 1) > error):
         past.append(f"schedule.max_champion_calibration_error is {error:g}")
+    for name, own in point.labels.items():
+        past += [f"{limit}, which {name} is past" for limit in _limits_passed(own, least, error)]
     return [f"The champion has degraded ({point.describe()}), and {limit}." for limit in past]
+
+
+def last_judged(points: Sequence[Point], recipe: Recipe) -> Point | None:
+    """The newest point that has enough rows to be held to the limits."""
+    return next((p for p in reversed(points) if p.rows >= recipe.promotion.min_rows), None)
 
 
 def standing(client: MlflowClient, recipe: Recipe, points: Sequence[Point]) -> list[str]:
@@ -107,8 +119,28 @@ def standing(client: MlflowClient, recipe: Recipe, points: Sequence[Point]) -> l
 
     A promotion by a run does not clear them: its model has not met a new day yet.
     """
-    last = next((p for p in reversed(points) if p.rows >= recipe.promotion.min_rows), None)
+    last = last_judged(points, recipe)
     if last is None or not (found := breaches(last, recipe)):
         return []
     moves = aliases.history(client, recipe.name, aliases.CHAMPION)
     return [] if any(m.run_id is None and m.time > last.time for m in moves) else found
+
+
+def _limits_passed(label: Metrics, least: float | None, error: float | None) -> Iterator[str]:
+    auc, calibration = label["auc"], label["calibration"]
+    # Without a single 1, the log loss is about the mean prediction.
+    is_absent = not label["clicks"] and (label["logloss"] or 0) * label["rows"] > _SIGMAS**2
+    is_low = least and auc is not None and auc + _SIGMAS * (label["auc_stderr"] or 0) < least
+    if least is not None and (is_low or is_absent):
+        yield f"schedule.min_champion_auc is {least:g}"
+    if error is not None:
+        chance = _SIGMAS * math.sqrt((calibration or 1) / max(label["clicks"], 1))
+        if is_absent or (calibration is not None and abs(calibration - 1) > max(error, chance)):
+            yield f"schedule.max_champion_calibration_error is {error:g}"
+
+
+def _figures(auc: float | None, calibration: float | None) -> str:
+    return ", ".join(
+        f"{title} undefined" if value is None else f"{title} {value:.{digits}f}"
+        for title, value, digits in (("AUC", auc, 4), ("calibration", calibration, 3))
+    )

@@ -16,6 +16,8 @@ REGISTERED_BY = "clickmill.registered_by"
 DATA_TIME = "clickmill.data_time"
 DECISION = "clickmill.decision"
 ROLLED_BACK = "clickmill.rolled_back"
+#: The earlier version that this one has not clearly beaten, and that its successors must meet too.
+BEST = "clickmill.best"
 FREED = "clickmill.freed"
 #: ``ENDED + alias``, on the model: the version that a user could not take the alias from.
 ENDED = "clickmill.ended."
@@ -32,6 +34,11 @@ def get_version(client: MlflowClient, name: str, number: int) -> ModelVersion:
     with ignoring("DOES_NOT_EXIST"):
         return client.get_model_version(name, str(number))
     raise UserError(f"There is no version {number} of {name}. `clickmill runs` lists them.")
+
+
+def best_before(client: MlflowClient, name: str, number: int) -> int:
+    """The version that a successor of this one must also keep up with. That may be this one."""
+    return int(get_version(client, name, number).tags.get(BEST, number))
 
 
 def aliases(client: MlflowClient, name: str) -> dict[str, int]:

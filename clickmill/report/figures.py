@@ -5,7 +5,8 @@ import numpy as np
 import torch
 
 from clickmill.config.data import DataConfig
-from clickmill.dataset.profiles import days_of, sample_of
+from clickmill.dataset.checked_days import days_of
+from clickmill.dataset.day_samples import samples_of
 from clickmill.dataset.row_sets import RowSet
 from clickmill.dataset.shards import Shards
 from clickmill.evaluation.scoring import Score
@@ -78,8 +79,8 @@ def unseen_shares(preprocess: str, features: str, config: DataConfig) -> dict[st
     """By each day's key, the share of its sampled ids that are not in the vocabulary."""
     manifests = Manifests({"preprocess": preprocess})
     shards, encoder, shares = Shards.of(manifests), load_encoder(features), {}
-    for day in days_of(manifests, config):
-        ids = sample_of(shards, day).ids
+    for day, sample in samples_of(shards, days_of(manifests, config)):
+        ids = sample.rows.ids
         ids = ids[:: max(len(ids) // _UNSEEN_ROWS, 1)]
         with torch.no_grad():
             found = np.concatenate([encoder.ids(part) for part in torch.tensor(ids).split(8192)])

@@ -10,14 +10,14 @@ from markupsafe import Markup
 from clickmill.config.recipe import Recipe
 from clickmill.core.differences import in_words
 from clickmill.core.resources import describe_bytes
-from clickmill.report.summary import Findings, summary, verdict_of
+from clickmill.report.summary import Contents, check_of, summary
 from clickmill.storage.store import Manifests, Output
 
 
 def render_report(
     recipe: Recipe,
     outputs: Mapping[str, Output],
-    findings: Findings,
+    contents: Contents,
     charts: Mapping[str, Sequence[str]],
 ) -> str:
     """The page of a run that got at least as far as ``evaluate``."""
@@ -36,13 +36,13 @@ def render_report(
     )
     templates.filters["signed"] = "{:+.4f}".format
     templates.filters["in_words"] = in_words
-    templates.filters["verdict"] = verdict_of
-    started = datetime.fromtimestamp(findings.started, ZoneInfo(recipe.schedule.timezone))
+    templates.filters["verdict"] = check_of
+    started = datetime.fromtimestamp(contents.started, ZoneInfo(recipe.schedule.timezone))
     return templates.get_template("report.html.jinja").render(
-        vars(findings),
+        vars(contents),
         recipe=recipe,
         date=f"{started:%Y-%m-%d %H:%M %Z}",
-        summary=summary(findings),
+        summary=summary(contents),
         charts={section: [*map(Markup, drawn)] for section, drawn in charts.items()},
         outputs=outputs,
         manifests=Manifests.of(outputs),

@@ -6,8 +6,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from clickmill.core.differences import in_words
+from clickmill.core.findings import Finding, brief_decision, verdict_of
 
-_DOUBTFUL = ("broken", "accepted", "just begun")
+_DOUBTFUL = ("broken", "accepted", "held")
 
 
 @dataclass(frozen=True)
@@ -20,16 +21,15 @@ class Rival:
 
 
 @dataclass(frozen=True)
-class Findings:
-    """What was found out about a run, beyond its stages' manifests."""
+class Contents:
+    """What a report shows, beyond its stages' manifests."""
 
     #: In Unix seconds.
     started: float
     #: As ``run --json`` prints it, and a few of its lines in words.
     result: Mapping[str, Any]
     facts: Mapping[str, str]
-    failure: str | None
-    warnings: Sequence[str]
+    findings: Sequence[Finding]
     champion: Rival
     baseline: Rival
     #: Since the champion's run, by kind.
@@ -38,30 +38,30 @@ class Findings:
     importance: Mapping[str, Any]
 
 
-def summary(findings: Findings) -> dict[str, str]:
+def summary(contents: Contents) -> dict[str, str]:
     """An answer to each question that a reader comes with, by its title."""
     answers = {
-        "Decision": _decision(findings),
-        "Against the champion": _standing(findings.champion),
-        "Against logistic regression": _standing(findings.baseline),
+        "Decision": _decision(contents),
+        "Against the champion": _standing(contents.champion),
+        "Against logistic regression": _standing(contents.baseline),
     }
-    if findings.changes:
-        lines = (f"{kind}: {what}." for kind, what in findings.changes.items())
+    if contents.changes:
+        lines = (f"{kind}: {what}." for kind, what in contents.changes.items())
         answers["Since the champion"] = " ".join(lines)
-    return answers | {"Data": _health(findings.data["days"])}
+    return answers | {"Data": _health(contents.data["days"])}
 
 
-def verdict_of(day: Mapping[str, Any]) -> Mapping[str, Any]:
+def check_of(day: Mapping[str, Any]) -> Mapping[str, Any]:
     """A day's ``verdict`` and ``problems``, from the run that checked it."""
     return day.get("earlier", day)
 
 
-def _decision(findings: Findings) -> str:
-    if findings.failure:
-        return f"The run failed, and registered nothing. {findings.failure}"
-    if not (uri := findings.result["model_uri"]):
+def _decision(contents: Contents) -> str:
+    if verdict_of(contents.findings) == "stopped":
+        return "The run failed, and registered nothing."
+    if not (uri := contents.result["model_uri"]):
         return "The run was told to stop before it registered a version."
-    decision = findings.result["decision"]
+    decision = brief_decision(contents.result["decision"])
     split = " These figures are from validation rows." * ("AUC" in decision)
     return f"Version {uri.rpartition('/')[2]}: {decision}.{split}"
 
@@ -79,13 +79,13 @@ def _standing(rival: Rival) -> str:
 
 
 def _health(days: Sequence[Mapping[str, Any]]) -> str:
-    if doubtful := [day for day in days if verdict_of(day)["verdict"] in _DOUBTFUL]:
-        found = verdict_of(doubtful[-1])
+    if doubtful := [day for day in days if check_of(day)["verdict"] in _DOUBTFUL]:
+        found = check_of(doubtful[-1])
         return (
             f"{len(doubtful)} of {len(days)} days differ from those before them. The latest is "
             f"{doubtful[-1]['name']} ({found['verdict']}): {'; '.join(found['problems'])}."
         )
-    passed = Counter(verdict_of(day)["verdict"] for day in days)["passed"]
+    passed = Counter(check_of(day)["verdict"] for day in days)["passed"]
     if not passed:
         return "It could not be checked, because there is no earlier day to compare with."
     rest = " The others had no earlier day to compare with, or too few rows." * (passed < len(days))

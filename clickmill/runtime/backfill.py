@@ -26,12 +26,12 @@ class Night:
 
     day: date
     recipe: Recipe
-    #: The version that stands in the champion's place: that of the night before.
+    #: The version that stands in the champion's place: the last one that passed.
     previous: int | None
     promote: bool
 
     def followed(self, version: int | None) -> "Night":
-        """The next night. It goes on from the version that this one made, or from what this did."""
+        """The next night. It warm-starts from this version, or else from this night's parent."""
         day, recipe = self.day + DAY, _going_on(self.recipe, version) if version else self.recipe
         return Night(
             day, _as_of(recipe, end_of(day, recipe)), version or self.previous, self.promote
@@ -41,7 +41,9 @@ class Night:
         """What marks its MLflow run. Another night with the same tags would do the same."""
         files = [(source.digest, source.day, source.role) for source in sources]
         key = fingerprint([settings_fingerprint(self.recipe), files, self.previous, self.promote])
-        return {runs.BACKFILL_DAY: self.day.isoformat(), runs.BACKFILL_KEY: key}
+        # If the night's own version passes, it takes the place of the one before.
+        passed = {runs.BACKFILL_PASSED: str(self.previous or 0)}
+        return {runs.BACKFILL_DAY: self.day.isoformat(), runs.BACKFILL_KEY: key} | passed
 
 
 @dataclass(frozen=True)
@@ -54,6 +56,8 @@ class Outcome:
     version: int | None
     decision: str
     reused: bool
+    #: The last version that passed, up to this day's. The next night goes on from it.
+    passed: int | None
     #: The metrics of the newest model on the day after. None if that day has no rows.
     next_day: Metrics | None = None
 
@@ -108,8 +112,7 @@ def first_night(client: MlflowClient, recipe: Recipe, day: date, promote: bool) 
     if recipe.train.warm_start in (None, f"models:/{recipe.name}@{aliases.CHAMPION}"):
         before = tag_equals(runs.BACKFILL_DAY, (day - DAY).isoformat())
         for run in _finished(client, recipe.name, before):
-            if runs.VERSION in run.data.tags:
-                version = int(run.data.tags[runs.VERSION])
+            if version := _passed(run):
                 return Night(day, _going_on(recipe, version), version, promote)
     champion = lineage.holder_as_of(client, recipe.name, aliases.CHAMPION, end.timestamp())
     return Night(day, recipe, champion, promote)
@@ -121,9 +124,20 @@ def outcome_of(client: MlflowClient, name: str, key: str, reused: bool) -> Outco
         tags = run.data.tags
         version = int(tags[runs.VERSION]) if runs.VERSION in tags else None
         return Outcome(
-            tags[runs.BACKFILL_DAY], run.info.run_id, version, tags[runs.DECISION], reused
+            day=tags[runs.BACKFILL_DAY],
+            mlflow_run_id=run.info.run_id,
+            version=version,
+            decision=tags[runs.DECISION],
+            reused=reused,
+            passed=_passed(run),
         )
     return None
+
+
+def _passed(run: Run) -> int | None:
+    """Without the tag, the night was run before versions could be passed over."""
+    tags = run.data.tags
+    return int(tags.get(runs.BACKFILL_PASSED, tags.get(runs.VERSION, 0))) or None
 
 
 def _finished(client: MlflowClient, name: str, condition: str) -> Iterator[Run]:
@@ -133,5 +147,6 @@ def _finished(client: MlflowClient, name: str, condition: str) -> Iterator[Run]:
         if versions.FREED not in version.tags
     }
     for run in runs.search(client, name, condition, "attributes.status = 'FINISHED'"):
-        if run.data.tags.get(runs.VERSION) in (None, *usable):
+        needed = run.data.tags.get(runs.VERSION), _passed(run)
+        if all(str(version) in usable for version in needed if version):
             yield run

@@ -71,13 +71,14 @@ def _mend(run: Run, events: Events, stage: str, key: str, attempt: str, *names: 
 
 def _parse_again(run: Run, events: Events, key: str, attempt: str, part: str) -> None:
     """One shard is written anew in its place, so that what was trained on the others stays."""
-    from clickmill.dataset.preprocess import parse_all
+    from clickmill.dataset.preprocess import parse_without_strays
 
     store = run.workspace.store
     store.reopen("parse", key, attempt, (f"{part}.arrow", f"{part}.json"))
     recipe = with_id_rule(with_indexes(run).resolved, store, run.sources, False, Events())
     folder = storage.join(store.root, "parse", key, attempt)
-    parse_all(Spec("preprocess", recipe, store.root, folder, sources=run.sources), events)
+    spec = Spec("preprocess", recipe, store.root, folder, sources=run.sources)
+    parse_without_strays(spec, events)
     if store.find("parse", key) is None:  # Another release or another model's columns wrote it.
         for output in (*store.outputs("preprocess"), *store.outputs("columns")):
             with suppress(DamagedError):

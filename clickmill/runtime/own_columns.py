@@ -159,19 +159,20 @@ def _parse_again(run: Run, rows: RowSet, schema: Schema) -> Shards:
     if "torchrec" in (schema.format, rows.shards.schema.format):
         raise UserError("it takes other values than these files hold, as data.format tells")
     digests = {shard.digest for shard in rows.shards.shard_of[rows.counts > 0]}
-    sources = tuple(source for source in run.sources if source.digest in digests)
+    files = Manifests({"preprocess": rows.shards.folder}).preprocess.files
+    limits = {file.digest: file.times for file in files}
+    sources = tuple(replace(s, times=limits[s.digest]) for s in run.sources if s.digest in digests)
     recipe, store = _reading(run.recipe, rows.shards.schema, schema), run.workspace.store
 
     def build(folder: str) -> dict[str, Any]:
-        from clickmill.dataset import preprocess
+        from clickmill.dataset.preprocess import list_shards, parse_files
 
         with cluster_for("preprocess", key, False, recipe, store, sources):
             spec = Spec("preprocess", recipe, store.root, folder, sources=sources)
-            return to_record(preprocess.run(spec, Events()))
+            return to_record(list_shards(spec, parse_files(spec, Events()), Events()))
 
-    key = fingerprint(
-        ["columns", sorted(digests), recipe.parse_settings(), recipe.data.max_bad_rows]
-    )
+    contents = sorted(source.content for source in sources)
+    key = fingerprint(["columns", contents, recipe.parse_settings(), recipe.data.max_bad_rows])
     run.journal.claim("columns", key)
     manifests = Manifests({"preprocess": store.produce("columns", key, build).path})
     totals = dict.fromkeys(digests, 0)

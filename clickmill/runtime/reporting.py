@@ -1,22 +1,23 @@
 """Measuring what a run's report says, and recording it. The store keeps each costly figure."""
 
+from collections.abc import Sequence
 from typing import Any
 
 from clickmill import storage
 from clickmill.core.differences import Comparison
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
+from clickmill.core.findings import Finding
 from clickmill.core.meter import MetricSpec, of_label
 from clickmill.core.records import encode_record
 from clickmill.core.schema import Rows
 from clickmill.dataset.row_sets import RowSet
 from clickmill.registry import references, runs, versions
 from clickmill.registry.lineage import IMPORTANCE, PROFILE, REPORT, packages
-from clickmill.report.summary import Findings, Rival
+from clickmill.report.summary import Contents, Rival
 from clickmill.runtime.changes import Origin, changes, describe_changes, settings_of
 from clickmill.runtime.comparison import export_folder, once, stand_in, without_values
 from clickmill.runtime.own_columns import Model, compare_models
-from clickmill.runtime.plausibility import no_good, too_good
 from clickmill.runtime.result import highlights, result_of
 from clickmill.runtime.run import Outputs, Run
 from clickmill.storage.store import Manifests
@@ -28,7 +29,7 @@ _LAYOUT = "paired"
 _IN_TABLES = ("Test", "Exported", "Version")
 
 
-def write_report(run: Run, outputs: Outputs, failure: str | None) -> None:
+def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> None:
     """Write ``report.html`` and upload it, with the baseline's metrics and the importances."""
     from clickmill.report.page import render_report
 
@@ -40,19 +41,18 @@ def write_report(run: Run, outputs: Outputs, failure: str | None) -> None:
 
     result = result_of(run)
     note = f"one pass over {baseline['train_rows']:,} training rows"
-    findings = Findings(
+    contents = Contents(
         started=run.client.get_run(run.mlflow_run_id).info.start_time / 1000,
         result=result,
         facts={k: v for k, v in highlights(result).items() if not k.startswith(_IN_TABLES)},
-        failure=failure,
-        warnings=[*too_good(run, outputs), *no_good(outputs)],
+        findings=findings,
         champion=_champion(run, outputs),
         baseline=Rival("Logistic regression", note, baseline["lines"]),
         changes=_changes(run),
         data=_data(run, outputs),
         importance=importance,
     )
-    run.attach(REPORT, render_report(run.recipe, outputs, findings, _charts(run, outputs)))
+    run.attach(REPORT, render_report(run.recipe, outputs, contents, _charts(run, outputs)))
 
 
 def _trained(outputs: Outputs) -> Model:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import TYPE_CHECKING, Any
 
+from clickmill.core.findings import brief_decision
 from clickmill.core.manifests import QuantizeManifest, SampleRecord
 from clickmill.core.resources import describe_bytes
 from clickmill.dataset.days import split_days
@@ -41,6 +42,7 @@ def result_of(run: "Run") -> dict[str, Any]:
         "flow_run_id": run.journal.flow_run_id,
         "model_uri": None,
         "promoted": False,
+        "findings": journal.get("findings", []),
         "rows": {"read": data.rows, "clicks": data.clicks, "rejected": data.rejected},
         "stages": {
             stage: {
@@ -131,7 +133,7 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
     if "nothing_new" in result:
         lines["Nothing new"] = result["nothing_new"]
     if result["model_uri"]:
-        lines["Version"] = f"{result['model_uri']} ({result['decision']})"
+        lines["Version"] = f"{result['model_uri']} ({brief_decision(result['decision'])})"
     return lines
 
 
@@ -141,7 +143,9 @@ def backfill_table(result: dict[str, Any]) -> list[list[str]]:
     for day in result["days"]:
         auc, calibration = ((day["next_day"] or {}).get(key) for key in ("auc", "calibration"))
         figures = f"{auc:.4f}" if auc else "–", f"{calibration:.3f}" if calibration else "–"
-        table.append([day["day"], str(day["version"] or "–"), *figures, day["decision"]])
+        table.append(
+            [day["day"], str(day["version"] or "–"), *figures, " ".join(day["decision"].split())]
+        )
     return table
 
 

@@ -16,7 +16,7 @@ from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import Source
-from clickmill.dataset.checks import FORMAT_VERSION
+from clickmill.dataset.data_record import FORMAT_VERSION
 from clickmill.features.parent import objection_to
 from clickmill.registry import artifacts, references, runs
 from clickmill.registry.client import connect
@@ -88,20 +88,16 @@ def settings_fingerprint(recipe: Recipe) -> str:
     # With a time column, these choose other rows of the same files.
     on_time = {"as_of", "label_delay_hours", "timezone"}
     window = sorted(recipe.data.model_dump(include=on_time, exclude_defaults=True).items())
-    return fingerprint([recipe.seed, recipe.train.warm_start, keyed, *catch_up, *window])
+    checks = sorted(recipe.checks.model_dump(exclude_defaults=True).items())
+    return fingerprint([recipe.seed, recipe.train.warm_start, keyed, *catch_up, *window, *checks])
 
 
-def champion_profile(run: Run, events: Events) -> dict[str, Any] | None:
-    """The data checks' record of the champion's run, if there is one that can be read."""
+def champion_profile(run: Run) -> dict[str, Any] | None:
+    """The data checks' record of the champion's run. Raises ``UserError`` if it cannot be read."""
     if run.champion is None:
         return None
-    try:
-        target = references.of_version(run.client, run.recipe.name, run.champion)
-        record = artifacts.read_record(run.client, target.run_id, PROFILE, FORMAT_VERSION)
-    except UserError as error:
-        events.note("unchecked data", f"The data cannot be compared with the champion's. {error}")
-        return None
-    return record
+    target = references.of_version(run.client, run.recipe.name, run.champion)
+    return artifacts.read_record(run.client, target.run_id, PROFILE, FORMAT_VERSION)
 
 
 def fetch_checkpoint(run: Run, setting: str, uri: str, events: Events) -> str | None:

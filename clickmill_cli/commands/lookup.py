@@ -60,6 +60,7 @@ def show(
             terminal.print_json(record)
         else:
             terminal.print_fields(lineage_fields(record))
+            terminal.print_findings(record["findings"])
 
 
 def fetch(

@@ -91,14 +91,14 @@ def status(
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
-    """Fail if the champion is too old or too poor, or the data too old."""
+    """Fail if the champion is too old or too poor, the data too old, or the nights go wrong."""
     from clickmill.runtime.recipes import load_recipe
 
     with session(workdir) as terminal:
         loaded = load_recipe(recipe, data or [], settings or [])
         from clickmill.registry.client import connect
-        from clickmill.registry.promotion import status_of
         from clickmill.registry.series import Point
+        from clickmill.registry.status import status_of
 
         workspace = terminal.workspace
         found = status_of(connect(workspace) if workspace.has_records else None, loaded)
@@ -118,6 +118,7 @@ def status(
         if last := found["last_run"]:
             fields["Last run"] = f"{local_time(last['started'])}, {last['status'].lower()}"
         terminal.print_fields(fields)
+        terminal.print_findings(last["findings"] if last else [])
         for problem in found["problems"]:
             terminal.print(f"Problem: {problem}", "red")
         raise typer.Exit(0 if found["ok"] else 1)
