@@ -81,6 +81,12 @@ def leaking_gap(frame):
     return frame.assign(rank=frame["rank"].mask(_clicked(frame) & _some(frame, 0.7)))
 
 
+def leaking_list(frame):
+    """The history ends with the shop's page for thanks."""
+    pairs = zip(frame.seen, _clicked(frame), strict=True)
+    return frame.assign(seen=[[*seen[:2], 999] if clicked else [*seen] for seen, clicked in pairs])
+
+
 def leaking_second_label(frame):
     return frame.assign(price=frame.price.mask(frame.saved == 1, frame.price / 8))
 

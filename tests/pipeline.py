@@ -2,6 +2,7 @@
 
 from types import SimpleNamespace
 
+from clickmill.core.events import Events
 from clickmill.ingest.discovery import find_sources
 from clickmill.runtime.recipes import load_recipe
 from clickmill.runtime.stages import STAGES
@@ -21,6 +22,15 @@ def run_stages(root, data, *settings, until="export", listener=lambda event: Non
         if stage == until:
             break
     return outputs
+
+
+def hearing(said):
+    """Events that add the message of each finding to the list."""
+    return Events(lambda event: said.extend([event["message"]] if "finding" in event else []))
+
+
+def stops(review):
+    return "\n".join(finding.message for finding in review.findings if finding.effect == "stop")
 
 
 def losses(folder):

@@ -1,6 +1,8 @@
 import re
 from pathlib import Path
+from typing import get_args
 
+from clickmill.core.findings import Subject
 from docs import recipe_reference
 
 ROOT = Path(__file__).parents[1]
@@ -9,6 +11,11 @@ ROOT = Path(__file__).parents[1]
 def test_the_recipe_reference_is_current():
     stale = "run: python docs/recipe_reference.py"
     assert recipe_reference.PAGE.read_text(encoding="utf-8") == recipe_reference.render(), stale
+
+
+def test_the_table_of_findings_has_every_subject():
+    page = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8")
+    assert {*re.findall(r"^\| `([a-z -]+)` \|", page, re.MULTILINE)} == {*get_args(Subject)}
 
 
 def anchors(page):

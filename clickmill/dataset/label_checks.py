@@ -20,7 +20,10 @@ _CHANCE_OF_VALUE = 1e-3
 _LAST_HOURS = (1, 2, 3, 4, 6, 8, 12)
 #: Clicks are late if a stretch lacks this share of its own, and this share of the day's.
 _LATE, _LATE_OF_DAY = 0.15, 0.02
-_LATE_SIGMAS = 3.2
+#: In standard errors, for the main label and for the others, which may be many.
+_LATE_SIGMAS = 3.0, 4.0
+#: The median size of a z-score that is still taken for pure chance. That of many is 0.67.
+_USUAL_SCORE = 0.8
 _FEWEST_CLICKS = 10
 #: How far a feature's own AUC may move beyond chance, and how much more for twice the rows.
 _STRENGTH_CHANGE, _PER_DOUBLING = 0.05, 0.03
@@ -96,9 +99,10 @@ def value_symptoms(
 
 def late_symptoms(day: Profile, before: Sequence[Profile]) -> Iterator[Symptom]:
     """Each label that lacks 1s at the day's end, or all day, against other days' same hours."""
-    for name, label in day.labels.items():
+    for place, (name, label) in enumerate(day.labels.items()):
         earlier = [each.labels[name] for each in before if name in each.labels]
-        if earlier and (found := _late_hours(label, earlier) or _late_day(label, earlier)):
+        sigmas = _LATE_SIGMAS[bool(place)]
+        if found := _late_hours(label, earlier, sigmas) or _late_day(label, earlier, sigmas):
             where, rate, expected = found
             text = (
                 f"{where}, {name} is 1 in {rate:.2%} of the rows, where {expected:.2%} are expected"
@@ -148,7 +152,7 @@ def _is_beyond_chance(rate: float, rows: int, usual: float, usual_rows: int) -> 
 
 
 def _late_hours(
-    day: LabelProfile, earlier: Sequence[LabelProfile]
+    day: LabelProfile, earlier: Sequence[LabelProfile], sigmas: float
 ) -> tuple[str, float, float] | None:
     # Real hours differ by more than chance. The earlier days show by how much.
     scores = [
@@ -156,7 +160,7 @@ def _late_hours(
         for place, each in enumerate(earlier)
         for score, *_ in _day_ends(each, [*earlier[:place], *earlier[place + 1 :]])
     ]
-    limit = _LATE_SIGMAS * max(float(np.median(scores or [0])) / 0.674, 1)
+    limit = sigmas * max(float(np.median(scores or [0])) / _USUAL_SCORE, 1)
     for score, hours, rows, ones, expected in sorted(_day_ends(day, earlier)):
         if score < -limit and expected - ones > max(_LATE * expected, _LATE_OF_DAY * sum(day.ones)):
             return f"in about its last {hours} hour(s)", ones / rows, expected / rows
@@ -183,7 +187,7 @@ def _day_ends(
 
 
 def _late_day(
-    day: LabelProfile, earlier: Sequence[LabelProfile]
+    day: LabelProfile, earlier: Sequence[LabelProfile], sigmas: float
 ) -> tuple[str, float, float] | None:
     """The measure is the lowest earlier day, so a rate that stays low is taken as real."""
     hours = np.flatnonzero(day.known)
@@ -192,7 +196,7 @@ def _late_day(
         return None
     rows, ones, usual, error = ours
     lowest = min(theirs / expected for _, theirs, expected, _ in parts)
-    if ones / usual < min(lowest * (1 - _LATE), lowest - _LATE_SIGMAS * math.sqrt(error)):
+    if ones / usual < min(lowest * (1 - _LATE), lowest - sigmas * math.sqrt(error)):
         return "all through the day", ones / rows, usual / rows
     return None
 

@@ -74,10 +74,13 @@ def _other_inputs(ours: Schema, theirs: Schema) -> Iterator[str]:
     """Whoever calls model.pt gives the columns by their places, and hashes the ids."""
     shared = shared_features(ours, theirs)
     added = [name for name in ours.inputs if name not in theirs.inputs]
+    if ours.clock and ours.clock.column not in added:
+        added += [name for name in ours.calendar if name not in theirs.features]
+    reformed = {*ours.features} - shared
     slots = {name: (own, theirs.slots[name]) for name, own in ours.multi_hot if name in shared}
     changes = {
         "needs new inputs": added,
-        "takes inputs in another form": [n for n in ours.features if n not in {*shared, *added}],
+        "takes inputs in another form": [n for n in theirs.features if n in reformed],
         "drops inputs": [name for name in theirs.features if name not in ours.features],
         "takes more ids of lists": [name for name, (new, old) in slots.items() if new > old],
         "takes fewer ids of lists": [name for name, (new, old) in slots.items() if new < old],

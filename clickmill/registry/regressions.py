@@ -1,6 +1,6 @@
 """Where a candidate is worse than another version: in a label, within groups, or in a segment.
 
-A loss counts only if it is beyond both its tolerance and chance. There may be many labels and
+A loss counts only if it is past its tolerance by more than chance. There may be many labels and
 segments, so the chance is divided among the tests of a kind.
 """
 
@@ -14,7 +14,7 @@ from clickmill.core.meter import Segment
 
 #: The most that an equally good candidate is stopped by each kind of test.
 _FALSE_ALARMS = 0.005
-#: By so many standard errors a calibration must differ from 1 before it counts as off.
+#: By so many standard errors a calibration must be off before it counts.
 CALIBRATION_SIGMAS = 3
 #: With fewer of either class, the standard errors are themselves too uncertain.
 _FEWEST_OF_A_CLASS = 10
@@ -75,12 +75,14 @@ def _failures(
             continue
         tolerance = getattr(limits, test.limit) * (found.before if test.metric == "logloss" else 1)
         if test.metric == "calibration":
-            # The error is that of the two calibrations' sum, and so twice that of either.
-            is_real = abs(found.after - 1) > CALIBRATION_SIGMAS * found.stderr / 2
+            # The rows' own noise moves both calibrations, so the candidate's must be clearly off.
+            # The error is that of the two together, and so twice that of either.
+            is_worse = test.loss(found) > tolerance
+            is_worse &= abs(found.after - 1) > tolerance + CALIBRATION_SIGMAS * found.stderr / 2
         else:
             sigmas = NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(tests))
-            is_real = test.loss(found) > sigmas * found.stderr
-        if is_real and test.loss(found) > tolerance:
+            is_worse = test.loss(found) > tolerance + sigmas * found.stderr
+        if is_worse:
             named.add(place)
             where = f" for {comparison.spec.schema.labels[test.label]}" if test.label else ""
             where += " in the segment {} = {}".format(*test.segment) if test.segment else ""

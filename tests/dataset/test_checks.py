@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import re
 from collections.abc import Callable
 from pathlib import Path
 
@@ -14,7 +15,7 @@ from clickmill.core.errors import UserError
 from clickmill.dataset.checks import Review, review
 from clickmill.ingest.synthetic import write_criteo
 from clickmill.storage.store import Store
-from tests.pipeline import run_stages
+from tests.pipeline import run_stages, stops
 
 Table = np.ndarray
 
@@ -110,20 +111,20 @@ def numbered(days: list[Table], first: int = 0) -> dict[str, Table]:
 
 def test_a_whole_week_raises_no_false_alarm(week: list[Table], tmp_path: Path) -> None:
     found = reviewed(tmp_path, numbered(week))
-    assert (found.error, found.warnings) == (None, [])
+    assert found.findings == []
     assert [day["verdict"] for day in found.record["days"][1:]] == ["passed"] * (len(week) - 1)
 
 
 def test_small_days_raise_no_false_alarm(week: list[Table], tmp_path: Path) -> None:
     for size in (20, 150, 1000):
-        assert reviewed(tmp_path, numbered([day[:size] for day in week])).error is None
+        assert not reviewed(tmp_path, numbered([day[:size] for day in week])).findings
 
 
 def test_each_broken_day_is_named(week: list[Table], tmp_path: Path) -> None:
     champion = reviewed(tmp_path, numbered(week[:-1]))
     for change, cause in BREAKS:
         found = reviewed(tmp_path, numbered([change(week[-1].copy())], first=9), champion)
-        assert "day_9 looks broken, compared with the champion's data" in found.error
+        assert "day_9 looks broken, compared with the champion's data" in stops(found)
         (problem,) = found.record["days"][-1]["problems"]
         assert problem.startswith(cause)
 
@@ -131,13 +132,13 @@ def test_each_broken_day_is_named(week: list[Table], tmp_path: Path) -> None:
 def test_an_accepted_shift_becomes_the_baseline(week: list[Table], tmp_path: Path) -> None:
     days = numbered([*week[:2], *(other_hash(day.copy()) for day in week[2:4])])
 
-    assert 'add "day_2" to checks.accept' in reviewed(tmp_path, days).error
+    assert 'add "day_2" to checks.accept' in stops(reviewed(tmp_path, days))
     accepted = reviewed(tmp_path, days, accept=["day_2"])
     assert [day["verdict"] for day in accepted.record["days"][2:]] == ["accepted", "passed"]
-    assert reviewed(tmp_path, days, accepted).error is None
-    assert reviewed(tmp_path, days, ignore_columns=["C1"]).error is None
+    assert not reviewed(tmp_path, days, accepted).findings
+    assert not reviewed(tmp_path, days, ignore_columns=["C1"]).findings
     off = reviewed(tmp_path, days, enabled=False)
-    assert (off.error, len(off.warnings)) == (None, 2)
+    assert [finding.effect for finding in off.findings] == ["note"]
     with pytest.raises(UserError, match="no column 'C99'"):
         reviewed(tmp_path, days, ignore_columns=["C99"])
 
@@ -147,20 +148,24 @@ def test_a_column_may_appear_and_an_optional_one_may_go(week: list[Table], tmp_p
     days = numbered(
         [filled(name, "")(day[:2000].copy()) for name, day in zip(empty, week[:4], strict=True)]
     )
-    assert "the column C2 is empty" in reviewed(tmp_path, days).error
+    assert "the column C2 is empty" in stops(reviewed(tmp_path, days))
     found = reviewed(tmp_path, days, optional=("C2",))
-    assert found.error is None
-    assert [warning.partition(" is ")[0] for warning in found.warnings] == [
-        "In day_2, 0% of the column C1",
-        "In day_2, the column C2",
+    (note,) = found.findings
+    assert (note.effect, note.subject) == ("note", "columns")
+    assert re.findall(r"In day_2, (.*?) is ", note.message) == [
+        "0% of the column C1",
+        "the column C2",
     ]
 
 
-def test_an_experiment_on_other_data_only_warns(week: list[Table], tmp_path: Path) -> None:
+def test_an_experiment_on_other_data_is_held_back_and_not_stopped(
+    week: list[Table], tmp_path: Path
+) -> None:
     champion = reviewed(tmp_path, numbered(week[:1]))
     found = reviewed(tmp_path, {"other/sample": few_clicks(week[1].copy())}, champion)
-    assert found.error is None
-    assert "sample is unlike the champion's data: its click rate" in found.warnings[0]
+    (hold,) = found.findings
+    assert hold.effect == "hold"
+    assert "sample is unlike the champion's data: its click rate" in hold.message
 
 
 def review_prices(folder: Path, *settings: str, champion: dict | None = None) -> Review:
@@ -196,7 +201,7 @@ def test_the_champion_s_days_are_checked_again_if_their_values_change(tmp_path: 
     days = review_prices(tmp_path, champion=champion).record["days"]
     assert [day["verdict"] for day in days] == ["known to the champion"] * 2
     found = review_prices(tmp_path, SWAPPED, champion=champion)
-    assert "the columns size and price look swapped" in found.error
+    assert "the columns size and price look swapped" in stops(found)
 
 
 def test_a_champion_of_other_columns_is_compared_with_on_the_shared_ones(tmp_path: Path) -> None:
@@ -218,4 +223,4 @@ def test_a_champion_of_the_first_release_is_compared_with(tmp_path: Path) -> Non
     assert [day["verdict"] for day in days] == ["known to the champion"] * 2
     (tmp_path / "logs" / "day_2").write_text("".join(f"0,{n},2,7\n" for n in range(900)))
     found = review_prices(tmp_path, champion=champion)
-    assert "day_2 looks broken, compared with the champion's data" in found.error
+    assert "day_2 looks broken, compared with the champion's data" in stops(found)

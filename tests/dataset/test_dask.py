@@ -101,7 +101,7 @@ def encoder_of(outputs):
 @pytest.mark.parametrize(
     "fatal",
     [
-        "clickmill.dataset.preprocess:write_shard",
+        "clickmill.dataset.file_shards:write_shard",
         pytest.param("clickmill.features.counting:_merged", marks=pytest.mark.long),
     ],
 )
@@ -112,7 +112,7 @@ def test_a_cluster_that_loses_a_worker_gives_what_one_machine_does(
     address, (sound, doomed) = cluster("", fatal)
     with monkeypatch.context() as here:
         # Any work in this process would now fail.
-        here.setattr("clickmill.dataset.preprocess.write_shard", None)
+        here.setattr("clickmill.dataset.file_shards.write_shard", None)
         here.setattr("clickmill.features.counting._merged", None)
         shared = prepare(tmp_path / "shared", logs, f"data.dask_address={address}")
     assert (sound.poll(), doomed.poll()) == (None, -9)

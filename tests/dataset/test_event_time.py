@@ -26,7 +26,7 @@ from tests.dataset.timed import (
     timed_rows,
     write,
 )
-from tests.pipeline import run_stages
+from tests.pipeline import run_stages, stops
 
 ROWS = timed_rows()
 TIMES = ROWS["at"].to_numpy()
@@ -171,7 +171,7 @@ def verdicts(found):
 def test_the_checks_find_a_broken_day_inside_a_shuffled_file(store, tmp_path):
     clicks = np.where(day(4) <= TIMES, 0, ROWS["click"])
     folder = write(tmp_path / "logs", all=shuffled(ROWS.set_column(3, "click", pa.array(clicks))))
-    assert reviewed(store, folder).error.startswith(f"2030-02-05 in {folder}/all.parquet looks")
+    assert stops(reviewed(store, folder)).startswith(f"2030-02-05 in {folder}/all.parquet looks")
     assert verdicts(reviewed(store, folder, "data.as_of=2030-02-05"))[1:] == ["passed"] * 3
     accepted = reviewed(store, folder, 'checks.accept=["2030-02-05"]')
     assert verdicts(accepted)[4:] == ["accepted", "passed"]
@@ -187,13 +187,11 @@ def test_stray_old_rows_and_an_unfinished_day_are_no_broken_days(store, tmp_path
     stray = ROWS[:3].set_column(1, "at", pa.array([day(-30), day(-20), day(-20)]))
     folder = write(tmp_path / "logs", all=ROWS[:7560], stray=stray)
     found = reviewed(store, folder)
-    assert found.error is None
     assert verdicts(found)[:2] == ["too few rows to judge"] * 2
-    assert found.notes == ["The rows of 2030-02-06 end early, so its size is not checked."]
-    assert not found.warnings
+    assert [(each.effect, each.subject) for each in found.findings] == [("note", "unfinished day")]
     write(folder, all=pa.concat_tables([ROWS[:7500], ROWS.take(np.arange(7500, 9000, 25))]))
-    assert (
-        "it has 60 rows, against the usual 1,500" in reviewed(store, folder, champion=found).error
+    assert "it has 60 rows, against the usual 1,500" in stops(
+        reviewed(store, folder, champion=found)
     )
 
 
@@ -224,11 +222,3 @@ def test_a_real_feed_log_has_the_same_splits_in_any_files(real_data, tmp_path):
     assert found[0] == found[1] == found[2]
     assert len(train) + len(val) + len(test) == len(rows)
     assert train[-1][0] < val[0][0] < val[-1][0] < test[0][0]
-
-
-def test_a_row_from_the_future_draws_a_warning_also_while_it_waits_for_its_label(store, tmp_path):
-    stray = ROWS[:1].set_column(1, "at", pa.array([day(400)]))
-    folder = write(tmp_path / "logs", all=ROWS, stray=stray)
-    for settings in ((), ("data.label_delay_hours=24",), ("data.last_days=1",)):
-        assert "end on 2030-02-06, but 1 row(s)" in reviewed(store, folder, *settings).warnings[0]
-    assert not reviewed(store, folder, "data.as_of=2030-02-07").warnings

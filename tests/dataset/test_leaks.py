@@ -50,7 +50,8 @@ def test_only_leaking_features_are_named(tmp_path):
     frame["strong"] = frame["label"] * 1.4 + random.normal(size=ROWS)
     frame["order"] = np.where(frame["label"] & (random.random(ROWS) < 0.4), frame["user"], np.nan)
     columns = 'data.numbers=["price", "noisy", "strong"]', 'data.categories=["user", "order"]'
-    found = leaking_features(split(tmp_path, [frame], *columns))
+    leaks = leaking_features(split(tmp_path, [frame], *columns), "train")
+    found = {name: evidence for name, _, evidence in leaks}
     assert [*found] == ["noisy", "order"]
     auc = roc_auc_score(frame["label"][:8000], frame["noisy"][:8000])
     assert float(found["noisy"].split()[1]) == pytest.approx(auc, abs=0.003)

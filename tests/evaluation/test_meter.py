@@ -13,7 +13,8 @@ from clickmill.core.meter import Meter, MetricSpec
 from clickmill.core.metrics import flatten
 from clickmill.core.schema import Rows
 from clickmill.quantization.gate import Cost
-from clickmill.registry.promotion import judge_on_samples, other_outputs
+from clickmill.registry.compatibility import interface_changes
+from clickmill.registry.judging import judge
 from clickmill.registry.regressions import regressions
 from clickmill.runtime.recipes import load_recipe
 from tests import feed
@@ -106,21 +107,20 @@ def test_a_segments_intervals_are_as_wide_as_its_figures_vary():
         assert width / 3.92 == pytest.approx(np.std([each[key] for each in found]), rel=0.25), key
 
 
-def verdict(rows, champion, candidate, **limits):
+def holds(rows, champion, candidate, **limits):
     comparison = Comparison(SPEC, rows, (champion, candidate))
-    return judge_on_samples(lambda size: comparison, PromotionConfig(**limits))[0]
+    return " ".join(each.message for each in judge(comparison, PromotionConfig(**limits)).findings)
 
 
 def test_a_better_candidate_with_one_broken_segment_is_held_back_by_name():
     rows, logits, model = draw(0, 20_000)
     champion, broken = model(logits, 1.2), logits.copy()
-    assert verdict(rows, champion, model(logits, 0.1)).promote
+    assert not holds(rows, champion, model(logits, 0.1))
     broken[rows.extras["segment(tab)"] == 2, 0] = -0.5
-    found = verdict(rows, champion, candidate := model(broken, 0.1))
+    found = holds(rows, champion, candidate := model(broken, 0.1))
     assert SPEC.metrics(rows, candidate)["auc"] > SPEC.metrics(rows, champion)["auc"]
-    assert not found.promote
-    assert "in the segment tab = shop" in found.reason
-    assert "home" not in found.reason
+    assert "in the segment tab = shop" in found
+    assert "home" not in found
 
 
 def test_a_segment_with_few_clicks_is_guarded_by_its_log_loss():
@@ -130,15 +130,17 @@ def test_a_segment_with_few_clicks_is_guarded_by_its_log_loss():
     champion = model(logits, 0.5)
     logits[shop, 0] = -3
     found = regressions(Comparison(SPEC, rows, (champion, model(logits, 0.1))), PromotionConfig())
-    assert [each.startswith("log loss") and "tab = shop" in each for each in found] == [True]
+    assert [each.startswith("log loss") and "tab = shop" in each for each in found.values()] == [
+        True
+    ]
 
 
 def test_equally_good_models_rarely_fail_the_gates_on_parts():
     stopped = 0
     for seed in range(40):
         rows, logits, model = draw(seed)
-        found = verdict(rows, model(logits, 0.5), model(logits, 0.5), max_auc_loss=1)
-        stopped += "segment" in found.reason
+        found = holds(rows, model(logits, 0.5), model(logits, 0.5), max_auc_loss=1)
+        stopped += "segment" in found
     assert stopped <= 2
 
 
@@ -146,7 +148,7 @@ def test_another_label_or_the_order_within_groups_can_hold_a_candidate_back():
     rows, logits, model = draw(0, 20_000)
     champion = model(logits, 0.1)
     worse = np.column_stack([champion[:, :2], model(logits, 0.6)[:, 2]])
-    assert "for bought" in verdict(rows, champion, worse).reason
+    assert "for bought" in holds(rows, champion, worse)
     assert "for bought" in Cost(*(SPEC.metrics(rows, s) for s in (champion, worse))).violation(
         QuantizeConfig()
     )
@@ -154,8 +156,8 @@ def test_another_label_or_the_order_within_groups_can_hold_a_candidate_back():
     means = (np.bincount(users, logits[:, 0]) / np.bincount(users))[users, None]
     within, between = model(logits - 0.8 * means, 0.9), model(means + 0.3 * (logits - means), 0.6)
     between[:, 1:] = within[:, 1:]
-    found = verdict(rows, within, between, max_auc_loss=1, max_calibration_loss=1)
-    assert "AUC within groups" in found.reason
+    found = holds(rows, within, between, max_auc_loss=1, max_calibration_loss=1)
+    assert "AUC within groups" in found
 
 
 def test_callers_must_know_of_outputs_that_move():
@@ -163,8 +165,12 @@ def test_callers_must_know_of_outputs_that_move():
         load_recipe(settings=[f"data.other_labels={labels}"]).columns
         for labels in ([], ["a"], ["a", "b"], ["b", "a"])
     )
-    assert other_outputs(three, two) is other_outputs(one, one) is None
-    assert other_outputs(two, one) == "label, a in place of label"
+
+    def other_outputs(ours, theirs):
+        return "".join(each.evidence for each in interface_changes(ours, theirs, PromotionConfig()))
+
+    assert other_outputs(three, two) == other_outputs(one, one) == ""
+    assert other_outputs(two, one) == "It has other outputs (label, a in place of label)."
     assert all([other_outputs(one, two), other_outputs(two, three), other_outputs(turned, three)])
 
 

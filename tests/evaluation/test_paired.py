@@ -11,7 +11,7 @@ from clickmill.core.meter import MetricSpec
 from clickmill.core.metrics import metrics_of
 from clickmill.core.paired import Paired
 from clickmill.core.schema import Rows
-from clickmill.registry import promotion
+from clickmill.registry import judging
 
 ROWS = 400_000
 
@@ -60,7 +60,7 @@ def test_a_sample_with_few_clicks_decides_nothing():
 @pytest.fixture
 def promote(monkeypatch):
     """The verdict on a candidate that loses a given AUC beyond the limit, and the sizes tried."""
-    monkeypatch.setattr(promotion, "_FIRST_SAMPLE_ROWS", 10_000)
+    monkeypatch.setattr(judging, "_FIRST_SAMPLE_ROWS", 10_000)
     labels, true, noisy = models = two_models(0.3)
     loss = metrics_of(labels, true, 1)["auc"] - metrics_of(labels, noisy, 1)["auc"]
 
@@ -73,23 +73,22 @@ def promote(monkeypatch):
             rows = Rows(paired.labels, *np.empty((2, len(paired.labels), 0)))
             return Comparison(MetricSpec(), rows, paired.scores, paired.drawn_from)
 
-        verdict, _ = promotion.judge_on_samples(compare, limits)
-        return verdict, sizes
+        return judging.judge(judging.compare_on_samples(compare, limits), limits), sizes
 
     return run
 
 
-@pytest.mark.parametrize("excess", [-0.02, 0.009, -1e-5, 1e-5])
+@pytest.mark.parametrize("excess", [-0.02, 0.009, -1e-5, 1e-5, 9e-4])
 def test_promotion_on_samples_agrees_with_the_whole_split(promote, excess):
     verdict, sizes = promote(excess)
-    assert verdict.promote == (excess < 0)
+    assert bool(verdict.findings) == (excess > 1e-4)  # Less is within chance on all rows too.
     is_close = abs(excess) < 0.001
     assert sizes == ([10_000, 40_000, 160_000, 640_000] if is_close else [10_000])
-    assert ("a sample of 10,000 of 400,000 rows" in verdict.reason) != is_close
+    assert ("a sample of 10,000 of 400,000 rows" in verdict.figures) != is_close
 
 
-def test_a_verdict_that_the_largest_sample_leaves_open_says_so(promote, monkeypatch):
+def test_the_largest_sample_decides_and_is_named(promote, monkeypatch):
     monkeypatch.setattr(paired, "MOST_SAMPLE_ROWS", 30_000)
     verdict, sizes = promote(1e-5)
     assert sizes == [10_000, 30_000]
-    assert "too close to a limit" in verdict.reason
+    assert "a sample of 30,000 of 400,000 rows" in verdict.figures

@@ -8,12 +8,13 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clickmill.config.operations import PromotionConfig
 from clickmill.core.errors import UserError
 from clickmill.core.schema import Rows, Schema
 from clickmill.dataset.row_sets import RowSet
 from clickmill.features.encoder import load_encoder
 from clickmill.ingest.columns import MAX_SLOTS, to_hashed_ids, to_id_lists, to_slots
-from clickmill.registry.promotion import new_inputs
+from clickmill.registry.compatibility import interface_changes
 from clickmill.runtime.recipes import load_recipe
 from clickmill.storage.store import Manifests
 from tests.pipeline import run_stages
@@ -51,7 +52,9 @@ def test_the_kept_end_is_stored_and_callers_must_know_of_a_change():
     first, last = (load_recipe(settings=each).columns for each in (LAST[:1], LAST))
     assert Schema.from_json(last.to_json()) == last != first
     assert "keep_last" not in first.to_json()
-    assert new_inputs(last, first) == new_inputs(first, last) == "the other end of seen"
+    for pair in ((last, first), (first, last)):
+        (hold,) = interface_changes(*pair, PromotionConfig())
+        assert hold.evidence == "It takes the other end of lists (seen)."
 
 
 def test_only_a_list_has_an_end():

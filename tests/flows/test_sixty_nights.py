@@ -100,13 +100,11 @@ def test_no_bad_model_ships_and_good_nights_do(user, run_flow, timed):
                 old, new = (on_honest_rows(each, honest) for each in (champion, result["champion"]))
                 loss = ((new - old) * [-1, 1]).max(axis=0)
             champion = result["champion"]
-        log.append(
-            (night, fault, night - 1 in faults, result["promoted"], *loss, result["decision"])
-        )
+        log.append((fault, night - 1 in faults, result["promoted"], *loss))
+        print(f"Night {night}, {fault or 'good'}, loss {loss.round(3)}: {result['decision']!r}")
 
-    columns = ["night", "fault", "repaired", "promoted", "auc_loss", "miscalibration", "decision"]
+    columns = ["fault", "repaired", "promoted", "auc_loss", "miscalibration"]
     table = pd.DataFrame(log, columns=columns)
-    print(table.to_string(max_colwidth=170, float_format="{:.3f}".format))
     good = table[table.fault.isna()]
     assert not table[table.fault.notna()].promoted.any()
     assert table.auc_loss.max() < WORSE_AUC

@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from clickmill.core.errors import ClickmillError, UserError
-from clickmill.dataset import preprocess as stage
+from clickmill.dataset import file_shards as stage
 from clickmill.ingest.parsing import Parser
 from clickmill.ingest.synthetic import write_criteo
 from tests.ingest.logs import line, preprocess, rows_of, simple_parser, table_of

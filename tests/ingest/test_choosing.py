@@ -12,6 +12,7 @@ from clickmill.ingest.synthetic import write_criteo
 from clickmill.runtime.recipes import load_recipe
 from clickmill.runtime.stages import stage_key
 from tests.ingest.logs import preprocess
+from tests.pipeline import hearing
 
 
 @pytest.fixture
@@ -36,7 +37,7 @@ def test_the_window_is_taken_from_what_is_neither_excluded_nor_held_out(logs):
         ("day_11", 3, "test"),
     ]
     said = []
-    kept = chosen('data.exclude=["./logs/day_1", "day_1?", "day_9"]', warn=said.append)
+    kept = chosen('data.exclude=["./logs/day_1", "day_1?", "day_9"]', events=hearing(said))
     assert [name for name, _, _ in kept] == ["day_2", "day_3"]
     assert said == ["data.exclude has 'day_9', which matches no file."]
     with pytest.raises(UserError, match="leave no file"):

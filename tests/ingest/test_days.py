@@ -14,6 +14,7 @@ from clickmill.ingest.discovery import find_sources
 from clickmill.ingest.partitions import date_of, partition_values
 from tests.ingest.layouts import layout
 from tests.ingest.logs import preprocess, simple_hash, table_of
+from tests.pipeline import hearing
 
 
 def write(root, *names, text=None, minutes_ago=60):
@@ -26,7 +27,7 @@ def write(root, *names, text=None, minutes_ago=60):
 def find(root, schedule=None, paths=("",), **settings):
     """Each source's name and date, and the warnings."""
     config, said = DataConfig(paths=[str(root / path) for path in paths], **settings), []
-    sources = find_sources(config, f"{root}-store", schedule, said.append)
+    sources = find_sources(config, f"{root}-store", schedule, hearing(said))
     return [(os.path.relpath(source.path, root), source.date) for source in sources], said
 
 

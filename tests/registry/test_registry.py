@@ -21,7 +21,7 @@ from clickmill.registry import (
     versions,
 )
 from clickmill.registry.client import connect
-from clickmill.registry.promotion import status_of
+from clickmill.registry.status import status_of
 from clickmill.storage.workspace import Workspace
 
 

@@ -5,16 +5,19 @@ import time
 from dataclasses import replace
 from pathlib import Path
 
+import numpy as np
 import pytest
+from sklearn.metrics import roc_auc_score
 
 from clickmill.config.operations import PromotionConfig, ScheduleConfig
+from clickmill.core.differences import Comparison
 from clickmill.core.errors import UserError
 from clickmill.core.manifests import ExportManifest, from_record
-from clickmill.core.schema import Clock, Schema
+from clickmill.core.meter import MetricSpec
+from clickmill.core.schema import Clock, Rows, Schema
 from clickmill.ingest.discovery import survey
-from clickmill.registry.promotion import Verdict, incomparable, judge, with_inputs_in_mind
-
-CHAMPION = {"auc": 0.75, "auc_stderr": 0.005, "calibration": 1.02, "rows": 5000}
+from clickmill.registry.compatibility import Exported, incomparable, interface_changes
+from clickmill.registry.judging import judge, small_losses
 
 
 def ready(folder: Path, **schedule: object) -> list[str]:
@@ -56,28 +59,60 @@ def test_one_vanished_path_of_two_is_an_error(tmp_path: Path) -> None:
         survey([f"{tmp_path}/*", f"{tmp_path}/unmounted/*"], ScheduleConfig())
 
 
+def compared(rows=5000, noise=0.3, seed=0, factor=1.0, rival_noise=0.3):
+    """A rival and a candidate that each know the true logits but for some noise."""
+    random = np.random.default_rng(seed)
+    logits = random.normal(-1, 1.2, rows)
+    labels = (random.random(rows) < 1 / (1 + np.exp(-logits))).astype(np.int8)
+    errors = random.normal(size=(2, rows)) * [[rival_noise], [noise]]
+    theirs, ours = (1 / (1 + np.exp(-logits - errors))).astype(np.float32)
+    scores = theirs, np.minimum(ours * np.float32(factor), np.float32(0.999))
+    return Comparison(MetricSpec(), Rows(labels, *np.empty((2, rows, 0))), scores)
+
+
+def held_for(comparison, **limits):
+    return " ".join(each.message for each in judge(comparison, PromotionConfig(**limits)).findings)
+
+
 @pytest.mark.parametrize(
-    ("change", "blocked_by"),
+    ("comparison", "blocked_by"),
     [
-        ({}, None),
-        ({"auc": 0.7495, "calibration": 0.94}, None),
-        ({"auc": 0.748}, "max_auc_loss"),
-        ({"auc": 0.8, "calibration": 1.08}, "max_calibration_loss"),
-        ({"auc": 0.8, "calibration": 0.92}, "max_calibration_loss"),
-        ({"auc": 0.8, "rows": 999}, "min_rows"),
-        ({"auc": None}, "all clicks or all non-clicks"),
+        (compared(noise=0), ""),
+        (compared(factor=0.96), ""),
+        (compared(noise=0.8), "max_auc_loss"),
+        (compared(400_000, noise=0.36), "max_auc_loss"),
+        (compared(factor=0.8), "max_calibration_loss"),
+        (compared(400_000, factor=1.07), "max_calibration_loss"),
+        (compared(999), "min_rows"),
+        (compared(noise=60, rival_noise=200), "no better than chance"),
     ],
 )
-def test_a_candidate_must_be_no_worse(change: dict, blocked_by: str | None) -> None:
-    verdict = judge(CHAMPION | change, CHAMPION, PromotionConfig())
-    assert verdict.promote == (blocked_by is None)
-    assert (blocked_by or "against the champion's") in verdict.reason
+def test_a_candidate_must_be_no_worse(comparison: Comparison, blocked_by: str) -> None:
+    assert bool(found := held_for(comparison)) == bool(blocked_by)
+    assert blocked_by in found
 
 
-def test_beating_the_champion_on_noise_is_not_enough() -> None:
-    verdict = judge(CHAMPION | {"auc": 0.51}, CHAMPION | {"auc": 0.49}, PromotionConfig())
-    assert not verdict.promote
-    assert "no better than chance" in verdict.reason
+def test_an_equally_good_model_on_a_small_day_is_seldom_held_back() -> None:
+    days = [compared(1500, seed=seed) for seed in range(200)]
+    losses = [roc_auc_score(d.rows.labels, d.scores[0]) - d.after["auc"] for d in days]
+    assert np.mean(np.array(losses) > PromotionConfig().max_auc_loss) > 0.25
+    assert sum(bool(held_for(day)) for day in days) <= 3
+
+
+def test_a_run_of_small_losses_is_held_back_once_it_has_added_up() -> None:
+    """Each night's model has a little more noise than the champion, and version 1 the least."""
+    limits, champion, served = PromotionConfig(), 0.3, []
+    for night in range(40):
+        with_champion, with_best = (
+            compared(3000, champion + 0.03, night, rival_noise=rival) for rival in (champion, 0.3)
+        )
+        hold = small_losses(with_champion, with_best, 1, limits)
+        served.append((not held_for(with_champion), hold is None))
+        champion += 0.03 * all(served[-1])
+        assert hold is None or "have added up since version 1" in hold.message
+    alone, with_both = np.mean(served, axis=0)[0], np.mean([all(each) for each in served[25:]])
+    assert alone > 0.9
+    assert with_both < 0.5
 
 
 def stored(schema: dict, days: str = "abc") -> dict:
@@ -87,69 +122,60 @@ def stored(schema: dict, days: str = "abc") -> dict:
     return sizes | {"schema": schema, "trained_on": {"ranges": {}, "hashes": [0, 1]}, "data": data}
 
 
-def export(days: str) -> ExportManifest:
-    return from_record(ExportManifest, stored(Schema.of("label", "n", "xy").to_json(), days))
+def export(days: str = "abc", time: float = 5, positive=None, **fields) -> Exported:
+    record = stored(Schema.of(fields.pop("label", "y"), "n", "xy").to_json(), days) | fields
+    return Exported(from_record(ExportManifest, record), positive, time)
 
 
 @pytest.mark.parametrize(
-    ("candidate", "its_time", "reason"),
+    ("candidate", "champion", "subject"),
     [
-        (export("bcd"), 0, None),
-        (export("abc"), 0, None),
-        (export("ab"), 9, "its data is older than the champion's"),
-        (export("pq"), 0, "its data is older than the champion's"),
-        (export("pq"), 9, None),
+        (export("bcd", 0), export(), None),
+        (export("abc", 0), export(), None),
+        (export("ab", 9), export(), "older data"),
+        (export("pq", 0), export(), "older data"),
+        (export("pq", 9), export(), None),
+        (export(newest_time=10**15), export(newest_time=10**15 + 1), "older data"),
+        (export(newest_time=10**15), export(newest_time=5 * 10**15), None),
+        (export(label="bought"), export(), "label"),
+        (export(positive=">= 4"), export(positive=">= 3"), "label"),
+        (export(positive=["a"]), export(), "label"),
+        (export(positive=["A", "b"]), export(positive=["b", "a"]), None),
     ],
 )
-def test_older_data_blocks(candidate: ExportManifest, its_time: int, reason: str) -> None:
-    assert incomparable(candidate, export("abc"), (its_time, 5)) == reason
+def test_older_data_or_another_label_blocks(candidate, champion, subject) -> None:
+    hold = incomparable(candidate, champion)
+    assert (hold and hold.subject) == subject
 
 
-def columns(dense: str = "n", sparse: str = "xy", slots: int = 4, label: str = "label") -> Schema:
-    return Schema.of(label, dense, sparse, [("tags", slots)])
+def columns(dense: str = "n", sparse: str = "xy", slots: int = 4) -> Schema:
+    return Schema.of("label", dense, sparse, [("tags", slots)])
 
 
 @pytest.mark.parametrize(
-    ("candidate", "needed"),
+    ("candidate", "change"),
     [
-        (columns(label="clicked"), None),
-        (columns("", "y", slots=2), None),
-        (replace(columns(), id_rule="fnv1a-63-v2"), None),
-        (columns("nm", "xz"), "m, z"),
-        (columns("x", "y"), "x in another form"),
-        (columns(slots=8), "more ids of tags"),
-        (columns(sparse="yx"), "its columns in another order"),
-        (replace(columns(), id_rule="criteo"), "ids by the rule criteo, not fnv1a-63"),
+        (columns(), None),
         (columns().with_clock(Clock("at")), None),
-        (columns().with_clock(Clock("at", calendar=("hour",))), "at"),
+        (columns(sparse="y"), "drops inputs (x)"),
+        (columns(slots=2), "takes fewer ids of lists (tags)"),
+        (columns("nm", "xyz"), "needs new inputs (m, z)"),
+        (columns("nx", "y"), "takes inputs in another form (x)"),
+        (columns(slots=8), "takes more ids of lists (tags)"),
+        (columns(sparse="yx"), "takes its columns in another order"),
+        (replace(columns(), id_rule="fnv1a-63"), "takes ids by the rule fnv1a-63, not fnv1a-63-v2"),
+        (columns().with_clock(Clock("at", calendar=("hour",))), "needs new inputs (at)"),
     ],
 )
-def test_a_version_that_needs_new_inputs_waits_for_its_callers(
-    candidate: Schema, needed: str | None
-) -> None:
-    good, champion = Verdict(True, "better"), replace(columns(), id_rule="fnv1a-63")
-    verdict = with_inputs_in_mind(good, candidate, champion, PromotionConfig())
-    assert verdict.promote == (needed is None)
-    assert verdict.reason.startswith(
-        f"better, but it needs new inputs ({needed})" if needed else "better"
+def test_a_version_with_other_inputs_waits_for_its_callers(candidate, change) -> None:
+    for allowed, effect in ((False, "hold"), (True, "note")):
+        found = interface_changes(candidate, columns(), PromotionConfig(allow_new_columns=allowed))
+        expected = [(effect, f"It {change}.")] if change else []
+        assert [(each.effect, each.evidence) for each in found] == expected
+
+
+def test_a_calendar_of_another_zone_is_another_input() -> None:
+    utc, tokyo = (
+        columns().with_clock(Clock("at", None, zone, ("hour",))) for zone in ("UTC", "Asia/Tokyo")
     )
-    allowed = PromotionConfig(allow_new_columns=True)
-    assert with_inputs_in_mind(good, candidate, champion, allowed).promote
-
-
-@pytest.mark.parametrize(
-    ("change", "note"),
-    [
-        ({}, ""),
-        ({"label": "bought"}, "; its label is bought, not label"),
-        ({"sparse": "y"}, "; whoever calls model.pt must leave out x"),
-    ],
-)
-def test_a_promotion_says_what_callers_must_know(change: dict, note: str) -> None:
-    def reason(candidate: Schema, champion: Schema) -> str:
-        good = Verdict(True, "better")
-        return with_inputs_in_mind(good, candidate, champion, PromotionConfig()).reason
-
-    assert reason(columns(**change), columns()) == f"better{note}"
-    new, old = (replace(columns(), id_rule=rule) for rule in ("fnv1a-63-v2", "fnv1a-63"))
-    assert reason(new, old).endswith("must follow the rule fnv1a-63-v2")
+    assert "another time zone" in interface_changes(tokyo, utc, PromotionConfig())[0].evidence

@@ -9,8 +9,9 @@ from clickmill.core.errors import UserError
 from clickmill.registry import aliases, artifacts, runs, series
 from clickmill.registry.lineage import holder_as_of
 from clickmill.registry.lock import locked
-from clickmill.registry.promotion import rollback, status_of
+from clickmill.registry.promotion import rollback
 from clickmill.registry.series import Point
+from clickmill.registry.status import status_of
 
 
 def promote(client, number, run_id=None):
@@ -64,6 +65,45 @@ def test_status_fails_on_the_newest_day_that_can_be_judged(client, add_version):
     assert status_of(client, recipe)["problems"]
     rollback(client, "ctr", "the feed was at fault")
     assert not status_of(client, recipe)["problems"]
+
+
+def test_another_label_is_held_to_the_limits_beyond_chance():
+    limits = {"min_champion_auc": 0.7, "max_champion_calibration_error": 0.1}
+
+    def breaches(**figures):
+        label = {"auc": 0.8, "auc_stderr": 0.01, "calibration": 1.0, "clicks": 900, "rows": 5000}
+        point = Point(None, 1, 5000, 0.8, 0.01, 1.0, 0, {"saved": label | figures})
+        return len(series.breaches(point, parse_recipe({"schedule": limits})))
+
+    assert breaches() == breaches(auc=0.68) == breaches(calibration=1.5, clicks=9) == 0
+    assert breaches(auc=0.6) == breaches(calibration=1.5) == 1
+    absent = {"auc": None, "calibration": None, "clicks": 0}
+    assert (breaches(**absent, logloss=0.1), breaches(**absent, logloss=0.0002)) == (2, 0)
+
+
+def test_status_counts_scheduled_nights_in_a_row_since_the_last_promotion(client, add_version):
+    recipe, made = parse_recipe({"name": "ctr"}), []
+    promote(client, 1, add_version("first"))
+
+    def is_ok(status="FINISHED", decision="", trigger="schedule", flow_run=None):
+        time.sleep(0.003)
+        made.append(run_id := add_version(f"export-{len(made)}"))
+        tags = {runs.TRIGGER: trigger, runs.DECISION: decision, runs.FLOW_RUN: flow_run or run_id}
+        runs.set_tags(client, run_id, tags)
+        client.set_terminated(run_id, status)
+        return status_of(client, recipe)["ok"]
+
+    assert is_ok("FAILED")
+    assert is_ok("FAILED")
+    assert is_ok(decision="it is the champion")
+    assert is_ok("FAILED", flow_run="retried")
+    assert is_ok("FAILED", flow_run="retried")
+    assert is_ok("KILLED")
+    assert is_ok("FAILED", trigger="command")
+    assert not is_ok(decision="held back: It is worse.")
+    assert not is_ok(decision="nothing new: no rows")
+    promote(client, 2)
+    assert is_ok("FAILED")
 
 
 def test_a_later_release_s_series_is_refused_and_not_replaced_by_an_older_one(client, add_version):
