@@ -15,6 +15,7 @@ def test_the_recipe_reference_is_current():
 
 def test_the_table_of_findings_has_every_subject():
     page = (ROOT / "docs" / "findings.md").read_text(encoding="utf-8")
+    page = page.partition("## Every finding")[2]
     assert {*re.findall(r"^\| `([a-z -]+)` \|", page, re.MULTILINE)} == {*get_args(Subject)}
 
 

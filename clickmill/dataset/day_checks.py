@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from itertools import takewhile
 from typing import Any
 
@@ -48,7 +49,6 @@ class DayChecks:
     def __post_init__(self) -> None:
         self._days = [day for day in self.profiles if day.role == "data"]
         self._scraps = _scraps(self._days, self.limits)
-        self._variation = Variation.of(self._usual_days())
         #: What a later run starts from, as in ``History``.
         self.recent, self.values = [*self.history.recent], dict(self.history.values)
         # Late rows change days that the champion's baseline has left behind. These are theirs.
@@ -149,15 +149,16 @@ class DayChecks:
         problems = [symptom.text for symptoms in found.values() for symptom in symptoms]
         self.entries.append(day_entry(day, profile, verdict, problems) | marks)
 
-    def _usual_days(self) -> list[Profile]:
-        """The champion's days where it has enough, so that a lasting fault never becomes usual."""
+    @cached_property
+    def _variation(self) -> Variation:
+        """That of the champion's days if it has enough, so a lasting fault never becomes usual."""
         days = [day for day in self._days if day not in self._scraps]
         known = [self.profiles[day] for day in days if self.history.knows(day, self.profiles[day])]
         theirs = max(known, [*self.history.recent], key=len)
         if len(theirs) >= FEWEST_DAYS:
-            return theirs
+            return Variation.of(theirs)
         new = (day for day in days if not self.history.knows(day, self.profiles[day]))
-        return [*theirs, *(self.profiles[day] for day in new)]
+        return Variation.of([*theirs, *(self.profiles[day] for day in new)])
 
     def _finding(self, subject: Subject, days: list[tuple[Day, list[Symptom]]]) -> Finding:
         (day, symptoms), later = days[0], len(days) - 1

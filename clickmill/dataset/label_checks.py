@@ -162,7 +162,10 @@ def _late_hours(
     ]
     limit = sigmas * max(float(np.median(scores or [0])) / _USUAL_SCORE, 1)
     for score, hours, rows, ones, expected in sorted(_day_ends(day, earlier)):
-        if score < -limit and expected - ones > max(_LATE * expected, _LATE_OF_DAY * sum(day.ones)):
+        lacking = (expected - ones) / max(sum(day.ones), 1)
+        # A small shortfall does little harm, and short stretches are many, so it needs more proof.
+        is_real = score < -limit - (0.5 if lacking < 2 * _LATE_OF_DAY else 0)
+        if is_real and lacking > _LATE_OF_DAY and ones < (1 - _LATE) * expected:
             return f"in about its last {hours} hour(s)", ones / rows, expected / rows
     return None
 

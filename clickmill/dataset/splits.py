@@ -18,8 +18,8 @@ from clickmill.storage.store import Manifests
 SPLITS = ("train", "val", "test")
 _DEFAULT_FRACTION = 0.1
 _MOST_HELD_OUT = 5_000_000
-#: Half of a smaller day is too little to judge a model by.
-_TINY_DAY = 2000
+#: Fewer are too few to judge a model by.
+_USABLE_ROWS = 1000
 
 
 def rules_of_run(manifests: Manifests, config: DataConfig) -> dict[str, RowRule]:
@@ -123,8 +123,8 @@ def _time_edges(
         # By the rows' times, the newest day may be unfinished.
         unfinished = config.time and 2 * sizes[-1] < sizes[-2]
         day = sizes[-2 if unfinished else -1]
-        if day < _TINY_DAY and 2 * day < (typical := typical_day(sizes)):
-            day = min(typical, 10 * _TINY_DAY)
+        if day // 2 < _USABLE_ROWS <= default and 2 * day < (typical := typical_day(sizes)):
+            day = min(typical, 20 * _USABLE_ROWS)
         default = min(default, day // 2)
 
     edges = [total]

@@ -75,7 +75,7 @@ def find_sources(
         found = _find(config, held_out, schedule, None, repaired)
         days = _choose(found, config, store_root, schedule is not None)
     assert days is not None
-    events.report_all([*found.findings, *doubts(days, config)])
+    events.report_all([*found.findings, *doubts(found.days, config)])
     for path, reason in [*found.survey.left_out.items()][:_MOST_NAMED]:
         events.info(f"Leaving out {path}: {reason}.")
     if len(found.survey.left_out) > _MOST_NAMED:

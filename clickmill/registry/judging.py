@@ -71,13 +71,14 @@ def judge(comparison: Comparison, limits: PromotionConfig) -> Judgement:
 def small_losses(
     with_champion: Comparison, with_best: Comparison, best: int, limits: PromotionConfig
 ) -> Finding | None:
-    """A hold if the candidate loses a little to the champion, and clearly to the best version."""
+    """A hold if the candidate is worse than the best version, and no clear gain on the champion."""
     if with_best.spec.schema != with_champion.spec.schema:
         return None
     worse = [
         text
         for test, text in regressions(with_best, limits, f"version {best}").items()
-        if (found := test.difference(with_champion)) and test.loss(found) > 0
+        if (found := test.difference(with_champion))
+        and test.loss(found) > -_CLEARLY_BETTER * found.stderr
     ]
     if not worse:
         return None

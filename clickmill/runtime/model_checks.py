@@ -87,8 +87,10 @@ def find_catch_up_shifts(run: Run, outputs: Outputs) -> Iterator[Finding]:
     """A hold if catching up has cost a label its calibration, as labels that are late make it."""
     for each in Manifests.of(outputs).export.catch_up_shifts:
         miss, error = abs(each.after - 1), math.sqrt(1 / each.clicks - 1 / each.rows)
-        is_worse = miss - abs(each.before - 1) > run.recipe.promotion.max_calibration_loss
-        if is_worse and miss > CALIBRATION_SIGMAS * error:
+        # Late labels may reach into the validation rows, so that both figures are off.
+        moved = math.copysign(1, each.after - 1) * (each.after - each.before)
+        limit = run.recipe.promotion.max_calibration_loss
+        if moved > limit and miss > max(limit, CALIBRATION_SIGMAS * error):
             yield Finding(
                 "catch-up",
                 "hold",

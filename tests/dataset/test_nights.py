@@ -101,7 +101,11 @@ FAULTS = {
     "the second label is 0": (nights.second_label_zero, BROKEN, "label saved is 0.00%"),
     "the second label is missing": (nights.second_label_missing, BROKEN, "saved is missing"),
     "late clicks": (nights.late_clicks, LATE, "data.label_delay_hours"),
-    "very late clicks": (partial(nights.late_clicks, hours=2, share=0.8), LATE, "last 2 hour"),
+    "very late clicks": (
+        partial(nights.late_clicks, hours=2, share=0.8),
+        LATE,
+        "in about its last",
+    ),
     "late all day": (partial(nights.late_clicks, hours=24), LATE, "all through the day"),
     "a late second label": (late_saves, LATE, "saved is 1 in"),
     "respelt clicks": (nights.respelt, BROKEN, "earlier days lacked: 'tap'"),

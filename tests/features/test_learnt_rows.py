@@ -181,14 +181,16 @@ def test_a_correction_is_no_new_export(nights, change):
     assert "all.parquet has been corrected" in nights.said
 
 
-def test_clicks_that_outlast_the_delay_are_reported(nights):
-    early = ROWS["click"].to_numpy()[:2000] * ((np.arange(2000) < 1400) | (np.arange(2000) % 2))
+@pytest.mark.parametrize("share", [0.08, 0.5])
+def test_clicks_that_outlast_the_delay_are_reported_if_few_and_else_a_correction(nights, share):
+    is_late = (np.arange(2000) >= 1400) & (np.arange(2000) % round(1 / share) == 0)
+    early = ROWS["click"].to_numpy()[:2000] * ~is_late
     write(nights.logs, all=ROWS[:2000].set_column(3, "click", [early.astype(np.int8)]))
     nights.run("data.label_delay_hours=2")
     missed = sum((ROWS["click"].to_numpy()[:2000] - early)[[*nights.learnt]])
     write(nights.logs, all=ROWS)
-    assert nights.run("data.label_delay_hours=2")
-    assert f"{missed} rows became clicks after they had been learnt" in nights.said
+    assert nights.run("data.label_delay_hours=2") == (is_few := share < 0.1)
+    assert (f"{missed} rows became clicks" if is_few else "has been corrected") in nights.said
 
 
 def test_a_time_column_can_be_added_to_a_chain_but_not_changed(nights):

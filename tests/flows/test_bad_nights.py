@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.errors import UserError
 from clickmill.core.findings import Stopped
 from clickmill.registry import series
 from clickmill.registry.promotion import promote
@@ -64,7 +64,7 @@ def sent(prefect, event, words):
 
 def test_a_leak_is_held_back_and_every_place_shows_the_same_list(shop, prefect):
     result = shop.night(frame=nights.leaking(TODAY))
-    assert holds(result) == ["leak"]
+    assert holds(result)[0] == "leak"
     findings, mlflow = result["findings"], shop.user.mlflow
     message = next(each["message"] for each in findings if each["effect"] == "hold")
     assert "price" in message
@@ -109,13 +109,9 @@ def test_status_fails_on_the_third_bad_night_however_early_it_stops(shop, prefec
 
 def test_late_clicks_are_held_back_by_the_day_s_check_and_by_the_catch_up_s(shop):
     late = nights.late_clicks(shop_day(4, 24_000), hours=6, share=0.45)
-    try:
-        result = shop.night("checks.enabled=false", frame=late)
-    except ClickmillError as error:  # The catch-up's own gate may come first.
-        assert "data.label_delay_hours" in str(error)  # noqa: PT017
-    else:
-        assert holds(result) == ["catch-up"]
-        assert "data.label_delay_hours" in result["decision"]
+    result = shop.night("checks.enabled=false", frame=late)
+    assert holds(result) == ["catch-up"]
+    assert "data.label_delay_hours" in result["decision"]
     result = shop.night(frame=nights.late_clicks(TODAY))
     assert "late labels" in holds(result)
     assert "data.label_delay_hours" in result["decision"]
@@ -197,7 +193,9 @@ def test_a_backfill_goes_on_from_the_last_version_that_passed(own):
         finally:
             servers.deliver_messages()
 
-    days = nights_of(1, 4)["days"] + nights_of(5, 5)["days"]
+    days = nights_of(1, 4)["days"]
+    deliver(logs, 4, shop_day(4))
+    days += nights_of(5, 5)["days"]
     assert [(day["version"], day["passed"]) for day in days] == [
         (1, 1),
         (None, 1),

@@ -84,6 +84,7 @@ def test_first_run_registers_a_champion_and_records_everything(user: User, first
         "checkpoint",
         "export",
         "data_profile.json",
+        "findings.json",
         "importance.json",
         "lineage.json",
         "recipe.toml",

@@ -73,15 +73,25 @@ def test_which_date_is_the_day(path, day):
     assert date_of(path) == day
 
 
-def test_undated_files_and_folder_markers_are_left_out_with_a_notice(tmp_path):
+def test_last_days_does_not_choose_among_dates_that_have_their_year_last(tmp_path):
+    write(tmp_path, "01-02-2030.csv", "02-01-2030.csv")
+    with pytest.raises(UserError, match="has its year last"):
+        find(tmp_path, last_days=1)
+
+
+def test_undated_files_stop_the_run_and_folder_markers_are_left_out(tmp_path):
     write(tmp_path, "dt=2030-02-01/a", "dt=2030-02-02/a", "dt=__HIVE_DEFAULT_PARTITION__/a")
     write(tmp_path, "dt=unknown/a", "README")
     write(tmp_path, "dt=2030-02-02_$folder$", text="")
-    found, said = find(tmp_path, last_days=1)
+    with pytest.raises(UserError, match="README and 2 more files have no date"):
+        find(tmp_path)
+    undated = ["README", "dt=unknown", "dt=__HIVE*"]
+    found, said = find(tmp_path, last_days=1, exclude=undated)
     assert found == [("dt=2030-02-02/a", "2030-02-02")]
     assert "dt=2030-02-02_$folder$" in said[0]
-    assert "README and 2 more files have no date" in said[1]
-    assert find(tmp_path, exclude=["2030-02-02"])[0] == [("dt=2030-02-01/a", "2030-02-01")]
+    assert find(tmp_path, exclude=["2030-02-02", *undated])[0] == [
+        ("dt=2030-02-01/a", "2030-02-01")
+    ]
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def held_for(comparison, **limits):
         (compared(factor=0.8), "max_calibration_loss"),
         (compared(400_000, factor=1.07), "max_calibration_loss"),
         (compared(999), "min_rows"),
-        (compared(noise=60, rival_noise=200), "no better than chance"),
+        (compared(noise=40, rival_noise=80), "no better than chance"),
     ],
 )
 def test_a_candidate_must_be_no_worse(comparison: Comparison, blocked_by: str) -> None:
@@ -110,9 +110,8 @@ def test_a_run_of_small_losses_is_held_back_once_it_has_added_up() -> None:
         served.append((not held_for(with_champion), hold is None))
         champion += 0.03 * all(served[-1])
         assert hold is None or "have added up since version 1" in hold.message
-    alone, with_both = np.mean(served, axis=0)[0], np.mean([all(each) for each in served[25:]])
-    assert alone > 0.9
-    assert with_both < 0.5
+    assert np.mean([alone for alone, _ in served]) > 0.9
+    assert sum(map(all, served)) < 15
 
 
 def stored(schema: dict, days: str = "abc") -> dict:
