@@ -62,11 +62,15 @@ def review(
     findings += checks.run()
     judged |= checks.leaks if limits.enabled else set()
 
+    if history.recent and len(days) == 1 and not any(day.labels for day in history.recent):
+        evidence = "The champion's record has no profile of the labels to compare this day with."
+        findings.append(Finding("unchecked data", "note", evidence))
+
     used = {digest for day in days for digest in day.digests}
     files = [file for file in manifests.preprocess.files if file.digest in used]
     # With event times, a warm start itself recognises the rows that it has learnt.
     remembers = bool(continued) and not data.time
-    sketches = sketches_of(store, shards, files) if len(files) > 1 or remembers else []
+    sketches = sketches_of(store, shards, files) if files[1:] or remembers or data.time else []
     gone = _gone(history.sketches, continued) if remembers else []
     findings += find_repeats(sketches, gone)
     if data.time and (date := Window.of(manifests, data).unfinished):

@@ -19,6 +19,8 @@ from clickmill.dataset.variation import FEWEST_DAYS, Variation
 from clickmill.ingest.days import WHOLE_DAY
 
 BASELINE_DAYS = 7
+#: Among so many of the newest days, those with late labels set no standard for the hours.
+_LATE_DAYS = 60
 _MOST_SYMPTOMS = 8
 _MOST_VALUES = 256
 _ACCEPT = 'If the change is real, add "{day}" to checks.accept.'
@@ -51,6 +53,7 @@ class DayChecks:
         self._scraps = _scraps(self._days, self.limits)
         #: What a later run starts from, as in ``History``.
         self.recent, self.values = [*self.history.recent], dict(self.history.values)
+        self._punctual = [*self.history.recent]
         # Late rows change days that the champion's baseline has left behind. These are theirs.
         self._preceding: list[Profile] = []
         whole = (key for key, entry in self.history.entries.items() if entry.get("whole"))
@@ -110,7 +113,7 @@ class DayChecks:
             "lost signal": [*label_checks.strength_symptoms(profile, before, ignored, -1)],
         }
         if day is self._days[-1]:
-            found["late labels"] = [*label_checks.late_symptoms(profile, before)]
+            found["late labels"] = [*label_checks.late_symptoms(profile, before, self._punctual)]
         return {subject: left for subject, own in found.items() if (left := unusual(own))}
 
     def _check(self, day: Day) -> None:
@@ -126,13 +129,14 @@ class DayChecks:
             verdict = "passed" if before else "nothing to compare with"
             if found and (shifted or day.is_named(self.limits.accept)):
                 verdict, shifted = "accepted", day.by_time
-                self.recent = [] if whole and not is_old else self.recent
+                if whole and not is_old:
+                    self.recent, self._punctual = [], []
             elif found:
                 verdict = "broken" if "broken day" in found else "held"
                 for subject, symptoms in found.items():
                     self._found.setdefault(subject, []).append((day, symptoms))
             if whole and not is_old and verdict != "broken":
-                self.recent = [*self.recent, profile][-BASELINE_DAYS:]
+                self._add_to_baseline(day)
         if verdict != "broken":
             self.values |= {v: s for v, s in profile.values.items() if s > self.values.get(v, 0)}
             self.values = dict(
@@ -148,6 +152,13 @@ class DayChecks:
             }
         problems = [symptom.text for symptoms in found.values() for symptom in symptoms]
         self.entries.append(day_entry(day, profile, verdict, problems) | marks)
+
+    def _add_to_baseline(self, day: Day) -> None:
+        profile = self.profiles[day]
+        self.recent = [*self.recent, profile][-BASELINE_DAYS:]
+        is_long_ago = day not in self._days[-_LATE_DAYS:]
+        if is_long_ago or not any(label_checks.late_symptoms(profile, (), self._punctual)):
+            self._punctual = [*self._punctual, profile][-BASELINE_DAYS:]
 
     @cached_property
     def _variation(self) -> Variation:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Container, Iterator, Mapping, Sequence
+from statistics import median_low
 
 import numpy as np
 
@@ -97,12 +98,20 @@ def value_symptoms(
         yield Symptom(text, "value", data.label)
 
 
-def late_symptoms(day: Profile, before: Sequence[Profile]) -> Iterator[Symptom]:
-    """Each label that lacks 1s at the day's end, or all day, against other days' same hours."""
+def late_symptoms(
+    day: Profile, before: Sequence[Profile], punctual: Sequence[Profile]
+) -> Iterator[Symptom]:
+    """Each label that lacks 1s all day, or at the day's end.
+
+    The day's end is compared with the ``punctual`` days, so that lateness never becomes usual.
+    """
     for place, (name, label) in enumerate(day.labels.items()):
-        earlier = [each.labels[name] for each in before if name in each.labels]
+        earlier, on_time = (
+            [each.labels[name] for each in days if name in each.labels]
+            for days in (before, punctual)
+        )
         sigmas = _LATE_SIGMAS[bool(place)]
-        if found := _late_hours(label, earlier, sigmas) or _late_day(label, earlier, sigmas):
+        if found := _late_hours(label, on_time, sigmas) or _late_day(label, earlier, sigmas):
             where, rate, expected = found
             text = (
                 f"{where}, {name} is 1 in {rate:.2%} of the rows, where {expected:.2%} are expected"
@@ -130,13 +139,17 @@ def strength_symptoms(
             )
             error = math.sqrt((1 / ours.rarer_rows + 1 / theirs.rarer_rows) / 8)
             is_gone = strength - 0.5 < (theirs.strengths[name] - 0.5) / 3
-            if change > least + 3 * error and (sign > 0 or is_gone):
+            # The median day shows a leak that grows a little each day, as the nearest would not.
+            middle = median_low(each.labels[label].strengths[name] for each in known)
+            has_risen = change > least / 3 and strength - middle > least + 3 * error
+            has_fallen = change > least + 3 * error and is_gone
+            if has_risen if sign > 0 else has_fallen:
                 text = (
                     f"the feature {name} alone has an AUC of {strength:.3f} for {label}, against "
                     f"at {'most' if sign > 0 else 'least'} {theirs.strengths[name]:.3f} on the "
                     "days before"
                 )
-                yield Symptom(text, "strength", feature_for(name, label), change)
+                yield Symptom(text, "strength", feature_for(name, label), abs(strength - middle))
 
 
 def _is_beyond_chance(rate: float, rows: int, usual: float, usual_rows: int) -> bool:

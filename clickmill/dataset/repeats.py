@@ -1,4 +1,4 @@
-"""Finding a file that repeats the rows of another.
+"""Finding a file that repeats rows: those of another, or with event times its own too.
 
 Each day's files leave a sketch: the rows with the smallest hashes, for each class of the label.
 A row and its copy have one hash, so both are in their sketches or neither is.
@@ -28,6 +28,8 @@ _BLOCKS_AT_ONCE = 64
 #: Hashes lie below this, so that any reader of JSON holds them exactly.
 _HASHES = 2**53
 _FEWEST_COPIES = 10
+#: Times are fine if a sketch has this share of distinct ones, and more than a few days' hours.
+_DISTINCT_TIMES, _FEWEST_TIMES = 0.25, 100
 #: Real logs hold a few rows twice.
 LEAST_REPEATED_SHARE = 0.02
 #: Copies have the same label. Rows that are alike by chance often have another.
@@ -44,6 +46,8 @@ class SketchedFile:
     hashes: list[list[int]]
     #: The share of all hashes that the sketch covers.
     covered: list[float]
+    #: Whether the rows have times so fine that no two are alike by chance.
+    is_timed: bool = False
 
 
 def row_hashes(rows: Rows) -> np.ndarray:
@@ -66,9 +70,10 @@ def sketches_of(store: Store, shards: Shards, files: Sequence[ParsedFile]) -> li
         key = fingerprint([_VERSION, [file.output for file in own], shards.schema.to_json()])
         build = partial(_sketch, shards, [blocks[file.digest] for file in own])
         sketch = store.produce("sketch", key, build).manifest
+        extent = sketch["covered"], sketch["is_timed"]
         for file, hashes in zip(own, sketch["hashes"], strict=True):
             rows = [file.rows - file.clicks, file.clicks]
-            found.append(SketchedFile(file.path, file.digest, rows, hashes, sketch["covered"]))
+            found.append(SketchedFile(file.path, file.digest, rows, hashes, *extent))
     return found
 
 
@@ -78,8 +83,9 @@ def find_repeats(files: Sequence[SketchedFile], learnt: Sequence[SketchedFile]) 
     pairs = [(a, b, rows) for a, b, rows in _copies(every) if b >= len(learnt)]
     if not pairs:
         return []
-    first, second, rows = max(pairs, key=lambda pair: (pair[1], pair[2]))
-    evidence = f"About {rows:,} rows of {every[second].path} repeat rows of {every[first].path}"
+    first, second, rows = max(pairs, key=lambda pair: (pair[1], pair[0] != pair[1], pair[2]))
+    source = "the same file" if first == second else every[first].path
+    evidence = f"About {rows:,} rows of {every[second].path} repeat rows of {source}"
     remedy = "Give each row once: export the file again, or leave one out with data.exclude."
     if first < len(learnt):
         evidence += ", which the champion has learnt"
@@ -97,30 +103,30 @@ def _sketch(shards: Shards, blocks: list[list[int]], folder: str) -> dict[str, A
     owners = np.repeat(np.arange(len(blocks)), [*map(len, blocks)])
     starts = range(0, len(every), _BLOCKS_AT_ONCE)
     parts = [shards.part(every[start : start + _BLOCKS_AT_ONCE]) for start in starts]
-    kept = np.empty((0, 3), np.int64)
+    kept = np.empty((0, 4), np.int64)
     with executor() as pool:
         for found in pool.map(_of_blocks, parts, (owners[n : n + _BLOCKS_AT_ONCE] for n in starts)):
             kept = _smallest(np.concatenate([kept, found]))
     hashes: list[list[list[int]]] = [[[], []] for _ in blocks]
-    for value, label, file in kept.tolist():
+    for value, label, file, _ in kept.tolist():
         hashes[file][label].append(value)
     classes = (kept[kept[:, 1] == label, 0] for label in (0, 1))
     covered = [(int(own.max()) + 1) / _HASHES if len(own) == _SKETCH_ROWS else 1 for own in classes]
-    return {"hashes": hashes, "covered": covered}
+    is_timed = len(np.unique(kept[:, 3])) > max(_DISTINCT_TIMES * len(kept), _FEWEST_TIMES)
+    return {"hashes": hashes, "covered": covered, "is_timed": is_timed}
 
 
 def _of_blocks(shards: Shards, owners: np.ndarray) -> np.ndarray:
-    """[rows, 3]: the smallest hashes, each with its label and its file."""
+    """[rows, 4]: the smallest hashes, each with its label, its file and its time."""
     shards.prefetch(range(len(shards)))
     parts = []
     for block, owner in enumerate(owners):
         rows = Rows.blank(shards.schema, shards.block_rows[block])
         copy_rows(shards.read(block), shards.schema, each := np.arange(len(rows)), rows, each)
-        hashes = row_hashes(rows)
-        if clock := shards.schema.clock:
-            hashes += scramble(rows.extras[clock.column], "times")
+        times = shards.times(block) if shards.schema.clock else np.zeros(len(rows), np.int64)
+        hashes = row_hashes(rows) + scramble(times, "times")
         hashes = (scramble(hashes, "sketch") % np.uint64(_HASHES)).astype(np.int64)
-        parts.append(np.stack([hashes, rows.labels, np.full(len(rows), owner)], axis=1))
+        parts.append(np.stack([hashes, rows.labels, np.full(len(rows), owner), times], axis=1))
     return _smallest(np.concatenate(parts))
 
 
@@ -150,17 +156,19 @@ def _copies(files: Sequence[SketchedFile]) -> Iterator[tuple[int, int, int]]:
         return counts[a, label_a, b, label_b] / covered
 
     for (a, label_a, b, label_b), count in [*counts.items()]:
-        if a == b or count < _FEWEST_COPIES or not label_a == label_b == rare:
+        is_timed = files[a].is_timed and files[b].is_timed
+        if count < _FEWEST_COPIES or not label_a == label_b == rare or (a == b and not is_timed):
             continue
         agree, common = estimate(a, rare, b, rare), estimate(a, 1 - rare, b, 1 - rare)
-        # An export with later clicks disagrees in one direction only.
-        disagree = min(estimate(a, rare, b, 1 - rare), estimate(a, 1 - rare, b, rare))
+        # Another export, with later clicks, disagrees in one direction only.
+        directions = estimate(a, rare, b, 1 - rare), estimate(a, 1 - rare, b, rare)
+        disagree = max(directions) if a == b else min(directions)
         # Where features have few values, a row has twins in its own file as often as in another.
         alike = max(estimate(n, rare, n, rare) / files[n].rows[rare] for n in (a, b))
         share = agree / min(files[n].rows[rare] for n in (a, b))
         shares = agree / files[a].rows[rare], common / max(files[a].rows[1 - rare], 1)
         if (
-            share > LEAST_REPEATED_SHARE + 4 * alike
+            share > LEAST_REPEATED_SHARE + (0 if is_timed else 4 * alike)
             and agree >= LEAST_AGREEMENT * (agree + disagree)
             and 2 * shares[0] >= shares[1]
         ):

@@ -18,6 +18,8 @@ _FEW = 0.01
 #: Times that were read in too fine a unit lie in 1970.
 _FIRST_YEAR = 1971
 _USUAL_OF_DAYS = 7
+#: After a pause of a weekend, so many rows are the start of a real day.
+_PAUSE_DAYS, _FIRST_ROWS = 3, 4
 
 
 def stray_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:
@@ -59,12 +61,14 @@ def _end(dates: Sequence[date], rows: np.ndarray, middle: int) -> int:
     tomorrow = date.today() + timedelta(days=1)
     for end in range(middle + 1, len(dates)):
         gap, to_come = gaps[end - 1], dates[end] > tomorrow
-        # A log that thins out has ever longer gaps, and no stray time.
-        if gap <= min(gaps[: end - 1].max(initial=1), YEAR_AHEAD):
-            continue
-        usual = np.median(rows[max(end - _USUAL_OF_DAYS, 0) : end])
-        if after[end] <= _FEW * usual or (to_come and dates[end - 1] <= tomorrow):
+        if gap > 1 and to_come and dates[end - 1] <= tomorrow:
             return end
         if gap > YEAR_AHEAD and (to_come or after[end] <= _FEW * after[0]):
+            return end
+        # A log that thins out has ever longer gaps, and one that has paused begins a new day.
+        is_longest = gap > gaps[middle : end - 1].max(initial=1)
+        has_resumed = gap <= _PAUSE_DAYS and rows[end] >= _FIRST_ROWS
+        usual = np.median(rows[max(end - _USUAL_OF_DAYS, 0) : end])
+        if is_longest and not has_resumed and after[end] <= _FEW * usual:
             return end
     return len(dates)

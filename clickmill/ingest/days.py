@@ -48,7 +48,9 @@ def into_days(
     for files in matched:
         plain = [file.path for file in files if not partition_values(file.path[len(root) :])]
         dated = [path for path in plain if dates[path]]
-        if 0 < len(dated) < len(plain) / 2:
+        # A name may hold a date by chance, but several dates among few files are meant.
+        is_chance = len({dates[path] for path in dated}) == 1 or len(dated) < len(plain) / 10
+        if 0 < len(dated) < len(plain) / 2 and is_chance:
             dates |= dict.fromkeys(dated)
             if not by_rows:
                 evidence = (
@@ -98,7 +100,7 @@ def _undated(files: Sequence[File], days: Sequence[Day]) -> Finding:
     if _bytes(files) <= _NEGLIGIBLE * day:
         remedy = f"That is under {_NEGLIGIBLE:.0%} of a day's bytes, and is left out."
         return Finding("undated files", "note", evidence, remedy)
-    remedy = "Put the date in the path, set data.time, or leave it out with data.exclude."
+    remedy = "Move it to the day of its rows, or leave it out with data.exclude."
     return Finding("undated files", "stop", evidence, remedy)
 
 

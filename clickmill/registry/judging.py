@@ -1,6 +1,6 @@
 """Whether a candidate scores well enough to replace the champion."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import dataclass
 
 from clickmill.config.operations import PromotionConfig
@@ -40,8 +40,10 @@ def compare_on_samples(compare: Callable[[int], Comparison], limits: PromotionCo
     return comparison
 
 
-def judge(comparison: Comparison, limits: PromotionConfig) -> Judgement:
-    """Decide from the champion's and the candidate's scores on the same rows."""
+def judge(
+    comparison: Comparison, limits: PromotionConfig, calibrated: Container[str] = ()
+) -> Judgement:
+    """Decide from both models' scores on the same rows. ``calibrated`` is as in ``regressions``."""
     paired = comparison.paired()
     ours, theirs, rows = paired.after, paired.before, paired.after["rows"]
     if rows < limits.min_rows:
@@ -63,20 +65,24 @@ def judge(comparison: Comparison, limits: PromotionConfig) -> Judgement:
     if ours["auc"] - _ABOVE_CHANCE * (ours["auc_stderr"] or 0) <= 0.5:
         evidence = f"Its AUC of {ours['auc']:.4f} on {rows:,} rows is no better than chance."
         return Judgement((Finding("chance", "hold", evidence, "Check the labels."),), figures)
-    if worse := [*regressions(comparison, limits).values()]:
+    if worse := [*regressions(comparison, limits, calibrated).values()]:
         return Judgement((Finding("worse", "hold", f"Its {_listed(worse)}."),), figures)
     return Judgement((), figures)
 
 
 def small_losses(
-    with_champion: Comparison, with_best: Comparison, best: int, limits: PromotionConfig
+    with_champion: Comparison,
+    with_best: Comparison,
+    best: int,
+    limits: PromotionConfig,
+    calibrated: Container[str] = (),
 ) -> Finding | None:
     """A hold if the candidate is worse than the best version, and no clear gain on the champion."""
     if with_best.spec.schema != with_champion.spec.schema:
         return None
     worse = [
         text
-        for test, text in regressions(with_best, limits, f"version {best}").items()
+        for test, text in regressions(with_best, limits, calibrated, f"version {best}").items()
         if (found := test.difference(with_champion))
         and test.loss(found) > -_CLEARLY_BETTER * found.stderr
     ]

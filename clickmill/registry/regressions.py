@@ -4,18 +4,20 @@ A loss counts only if it is past its tolerance by more than chance. There may be
 segments, so the chance is divided among the tests of a kind.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from statistics import NormalDist
 
 from clickmill.config.operations import PromotionConfig
 from clickmill.core.differences import TITLES, Comparison, Difference
+from clickmill.core.manifests import CalibrationShift
 from clickmill.core.meter import Segment
 
 #: The most that an equally good candidate is stopped by each kind of test.
 _FALSE_ALARMS = 0.005
 #: By so many standard errors a calibration must be off before it counts.
-CALIBRATION_SIGMAS = 3
+_CALIBRATION_SIGMAS = 3
 #: With fewer of either class, the standard errors are themselves too uncertain.
 _FEWEST_OF_A_CLASS = 10
 #: Log loss needs no clicks to show that a segment's scores are far too high.
@@ -43,9 +45,15 @@ class MetricTest:
 
 
 def regressions(
-    comparison: Comparison, limits: PromotionConfig, rival: str = "the champion"
+    comparison: Comparison,
+    limits: PromotionConfig,
+    calibrated: Container[str] = (),
+    rival: str = "the champion",
 ) -> dict[MetricTest, str]:
-    """The tests that the candidate fails, each with both figures and the limit in words."""
+    """The tests that the candidate fails, each with both figures and the limit in words.
+
+    The labels in ``calibrated`` are so in the model that ships, whatever they were when measured.
+    """
     others = range(1, len(comparison.spec.schema.labels))
     of_a_label = ("auc", "max_auc_loss"), ("calibration", "max_calibration_loss")
     kinds = [
@@ -58,7 +66,19 @@ def regressions(
             for metric in ("auc", "logloss")
         ],
     ]
-    return dict(each for tests in kinds for each in _failures(comparison, tests, limits, rival))
+    labels = comparison.spec.schema.labels
+    return {
+        test: text
+        for tests in kinds
+        for test, text in _failures(comparison, tests, limits, rival)
+        if test.metric != "calibration" or labels[test.label] not in calibrated
+    }
+
+
+def is_calibrated(shift: CalibrationShift, limits: PromotionConfig) -> bool:
+    """Whether a label's calibration after catching up is within the tolerance or chance of 1."""
+    error = math.sqrt(1 / shift.clicks - 1 / shift.rows)
+    return abs(shift.after - 1) <= max(limits.max_calibration_loss, _CALIBRATION_SIGMAS * error)
 
 
 def _failures(
@@ -78,7 +98,7 @@ def _failures(
             # The rows' own noise moves both calibrations, so the candidate's must be clearly off.
             # The error is that of the two together, and so twice that of either.
             is_worse = test.loss(found) > tolerance
-            is_worse &= abs(found.after - 1) > tolerance + CALIBRATION_SIGMAS * found.stderr / 2
+            is_worse &= abs(found.after - 1) > tolerance + _CALIBRATION_SIGMAS * found.stderr / 2
         else:
             sigmas = NormalDist().inv_cdf(1 - _FALSE_ALARMS / len(tests))
             is_worse = test.loss(found) > tolerance + sigmas * found.stderr

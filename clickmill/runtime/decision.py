@@ -17,6 +17,7 @@ from clickmill.registry.compatibility import Exported, incomparable, interface_c
 from clickmill.registry.judging import Judgement
 from clickmill.registry.lock import Lock, locked
 from clickmill.registry.pages import record_decision
+from clickmill.registry.regressions import is_calibrated
 from clickmill.runtime.comparison import export_folder, stand_in, without_values
 from clickmill.runtime.own_columns import Model, compare_models
 from clickmill.runtime.run import Outputs, Run
@@ -56,6 +57,14 @@ class Candidate:
         holds = [f.message for f in self.decision("", judgement).findings if f.effect == "hold"]
         figures = [f"It has {judgement.figures}."] if holds and judgement.figures else []
         return (" ".join([*holds, *figures]) or judgement.figures)[:_LONGEST]
+
+    def calibrated(self) -> list[str]:
+        """The labels that catching up has left calibrated."""
+        shifts, limits = (
+            Manifests.of(self.outputs).export.catch_up_shifts,
+            self.run.recipe.promotion,
+        )
+        return [shift.label for shift in shifts if is_calibrated(shift, limits)]
 
     def model(self) -> Model:
         """As it was measured, which is before any catch-up."""
@@ -179,7 +188,7 @@ def _compare(candidate: Candidate, champion: int) -> Judgement:
     if comparison.record:
         run.log_metrics("promotion_sample", vars(comparison.record))
 
-    judgement = judging.judge(comparison, limits)
+    judgement = judging.judge(comparison, limits, candidate.calibrated())
     changes = interface_changes(ours.manifest.schema, theirs.manifest.schema, limits)
     findings, figures = [*judgement.findings, *changes], judgement.figures
     if figures:
@@ -202,7 +211,8 @@ def _keep_up_with_best(
     ):
         with suppress(UserError):  # It has been deleted or freed, so the champion takes its place.
             with_best, best = _beside(candidate, earlier)[0], earlier
-    if hold := judging.small_losses(comparison, with_best, best, run.recipe.promotion):
+    limits, calibrated = run.recipe.promotion, candidate.calibrated()
+    if hold := judging.small_losses(comparison, with_best, best, limits, calibrated):
         return [hold]
     if not judging.is_clearly_better(with_best):
         run.client.set_model_version_tag(name, str(candidate.number), versions.BEST, str(best))

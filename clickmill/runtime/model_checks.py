@@ -8,7 +8,7 @@ from clickmill.core.findings import Finding
 from clickmill.core.hashing import fingerprint
 from clickmill.dataset.anomalies import feature_for
 from clickmill.dataset.checks import enforced
-from clickmill.registry.regressions import CALIBRATION_SIGMAS
+from clickmill.registry.regressions import is_calibrated
 from clickmill.runtime.run import Outputs, Run
 from clickmill.storage.store import Manifests
 
@@ -22,18 +22,17 @@ _SIGMAS = 2.5
 
 def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[Finding]:
     """Why held-out metrics would be too high. ``judged`` is that of the data checks' ``Review``."""
-    # Catching up learns the newest rows too, and a leak may have begun in them.
-    splits = ["train", "test"] if run.recipe.catches_up else ["train"]
 
     def look(folder: str) -> dict[str, Any]:
         # Imported here, because a run with nothing to do reads no rows.
         from clickmill.dataset.leaks import leaking_features, repeated_share
 
         manifests = Manifests.of(outputs)
-        leaks = [leak for split in splits for leak in leaking_features(manifests, split)]
+        # A leak may have begun in the newest rows, which the next night or a catch-up learns.
+        leaks = [leak for split in ("train", "test") for leak in leaking_features(manifests, split)]
         return {"features": leaks, "repeated": repeated_share(manifests)}
 
-    key = fingerprint([_VERSION, outputs["features"].id, splits])
+    key = fingerprint([_VERSION, outputs["features"].id])
     run.journal.claim("leaks", key)
     found, limits = run.workspace.store.produce("leaks", key, look).manifest, run.recipe.checks
     leaks: dict[str, str] = {}
@@ -85,12 +84,11 @@ def find_chance(outputs: Outputs) -> Iterator[Finding]:
 
 def find_catch_up_shifts(run: Run, outputs: Outputs) -> Iterator[Finding]:
     """A hold if catching up has cost a label its calibration, as labels that are late make it."""
+    limits = run.recipe.promotion
     for each in Manifests.of(outputs).export.catch_up_shifts:
-        miss, error = abs(each.after - 1), math.sqrt(1 / each.clicks - 1 / each.rows)
         # Late labels may reach into the validation rows, so that both figures are off.
         moved = math.copysign(1, each.after - 1) * (each.after - each.before)
-        limit = run.recipe.promotion.max_calibration_loss
-        if moved > limit and miss > max(limit, CALIBRATION_SIGMAS * error):
+        if moved > limits.max_calibration_loss and not is_calibrated(each, limits):
             yield Finding(
                 "catch-up",
                 "hold",

@@ -173,6 +173,34 @@ def test_late_clicks_wait_with_a_label_delay_and_a_lasting_fall_is_real(night):
     assert night.check(*TIMED) == []
 
 
+def test_lateness_that_lasts_never_becomes_usual(night):
+    night.promote(*TIMED)
+    for day in range(5, 12):
+        deliver(night.logs, day, nights.late_clicks(shop_day(day), share=0.3))
+        assert night.check(*TIMED) == [LATE]
+
+
+def test_a_leak_that_grows_a_little_each_night_is_found(night):
+    for day, share in enumerate((0.06, 0.12, 0.18, 0.24, 0.3, 0.36), 5):
+        night.promote(*TIMED)
+        deliver(night.logs, day, nights.leaking(shop_day(day), share))
+        if night.check(*TIMED):
+            break
+    assert [finding.subject for finding in night.findings] == ["leak"]
+
+
+def test_with_times_a_file_that_repeats_its_own_rows_is_found(night):
+    deliver(night.logs, 5, pd.concat([TODAY, TODAY]))
+    assert night.check(*TIMED) == [REPEATS]
+    assert "repeat rows of the same file" in night.text
+    deliver(night.logs, 5, pd.concat([YESTERDAY, YESTERDAY, TODAY]))
+    assert night.check(*TIMED) == [REPEATS]
+    assert f"repeat rows of {night.logs / name_of(4)}" in night.text
+    shutil.rmtree(night.logs)
+    deliver(night.logs, 0, pd.concat([*DAYS, DAYS[-2]]))
+    assert night.check(*TIMED) == [REPEATS]
+
+
 def test_a_dip_that_every_evening_has_is_no_lateness(night):
     for day in range(6):
         deliver(night.logs, day, nights.late_clicks(DAYS[day], share=0.4))
@@ -225,8 +253,10 @@ def test_rows_that_are_alike_by_chance_are_no_copies(night, values, is_sure):
         random = np.random.default_rng(day)
         item = random.integers(values, size=6000)
         clicked = item % 3 == 0 if is_sure else random.random(6000) < 0.1 + 0.1 * (item % 3)
-        deliver(night.logs, day, pd.DataFrame({"label": clicked * 1, "item": item}))
-    assert night.check('data.categories=["item"]') == []
+        frame = pd.DataFrame({"label": clicked * 1, "item": item, "at": DAYS[day]["at"]})
+        deliver(night.logs, day, frame.assign(hour=frame["at"].dt.floor("h")))
+    for time in ((), ("data.time=hour",), ("data.time=at",)):
+        assert night.check('data.categories=["item"]', *time) == []
 
 
 @pytest.mark.parametrize("days", [3650, 400, 5, -3650])
@@ -250,8 +280,17 @@ def test_a_whole_file_of_stray_times_is_named(night):
 
 
 def test_a_feed_that_comes_back_after_an_outage_has_no_stray_times(night):
+    deliver(night.logs, 6, DAYS[6][:30])
+    assert night.check(*TIMED) == [("note", "unfinished day")]
     deliver(night.logs, 40, shop_day(40))
     assert night.parse(*TIMED).preprocess.rejected == 0
+
+
+def test_an_old_row_hides_no_stray_one(night):
+    deliver(night.logs, 0, nights.stray_time(DAYS[0], -400))
+    deliver(night.logs, 5, nights.stray_time(TODAY, 200))
+    with pytest.raises(UserError, match="lies far after"):
+        night.parse(*TIMED)
 
 
 def test_an_undated_file_stops_the_run_unless_it_is_excluded_or_tiny(night):
@@ -260,6 +299,12 @@ def test_an_undated_file_stops_the_run_unless_it_is_excluded_or_tiny(night):
         night.parse(*COLUMNS)
     assert night.check(*COLUMNS, 'data.exclude=["extra.parquet"]') == []
     assert night.parse(*TIMED).preprocess.rows == 36_000
+    for number in range(6):
+        TODAY[number::6].to_parquet(night.logs / f"more-{number}.parquet")
+    with pytest.raises(Stopped, match="and 6 more files have no date"):
+        night.parse(*COLUMNS, "data.last_days=3")
+    for file in night.logs.glob("more-*"):
+        file.unlink()
     (night.logs / "extra.parquet").rename(night.logs.parent / "aside")
     (night.logs / "notes.txt").write_text("Exported nightly.\n")
     assert night.check(*COLUMNS) == [("note", "undated files")]

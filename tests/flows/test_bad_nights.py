@@ -178,6 +178,15 @@ def test_a_first_version_at_chance_or_with_a_leak_is_no_champion(own):
     assert promote(user.mlflow, "criteo/1", "a person may")[1].version == 1
 
 
+def test_a_leak_that_begins_in_the_newest_rows_is_found_without_a_catch_up(own):
+    _, logs, run = own
+    for day in range(3):
+        frame = shop_day(day).assign(dwell=lambda rows: (rows.event == "click") * 9.0)
+        deliver(logs, day, frame if day == 2 else frame.drop(columns="dwell"))
+    settings = ('data.numbers=["price", "dwell"]', 'data.optional_columns=["dwell"]')
+    assert holds(run(logs, *TIMED, *settings, until="features")) == ["leak"]
+
+
 def test_a_backfill_goes_on_from_the_last_version_that_passed(own):
     user, logs, _ = own
     for day, frame in enumerate((shop_day(0), shop_day(1), shop_day(2)[:0], shop_day(3))):

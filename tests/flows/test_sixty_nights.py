@@ -72,8 +72,9 @@ def on_honest_rows(version, frame):
 def test_no_bad_model_ships_and_good_nights_do(user, run_flow, timed):
     seed = int(os.environ.get("NIGHTS_SEED", "0"))
     random, logs = np.random.default_rng([seed, timed]), user.folder / "logs"
-    # Without data.time, the rows' times are not read.
-    faults = plan(random, [fault for fault in FAULTS if timed or fault != "stray time"])
+    # With data.time, a file needs no date. Without it, the rows' times are not read.
+    harmless = "undated file" if timed else "stray time"
+    faults = plan(random, [fault for fault in FAULTS if fault != harmless])
     settings = (*TIMED, *CHAIN) if timed else (*COLUMNS, "train.catch_up=true")
     settings += ("data.last_days=7", "schedule.quiet_minutes=0")
     sizes = random.integers(5000, 9000, FIRST_DAYS + NIGHTS)

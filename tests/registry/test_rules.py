@@ -12,12 +12,13 @@ from sklearn.metrics import roc_auc_score
 from clickmill.config.operations import PromotionConfig, ScheduleConfig
 from clickmill.core.differences import Comparison
 from clickmill.core.errors import UserError
-from clickmill.core.manifests import ExportManifest, from_record
+from clickmill.core.manifests import CalibrationShift, ExportManifest, from_record
 from clickmill.core.meter import MetricSpec
 from clickmill.core.schema import Clock, Rows, Schema
 from clickmill.ingest.discovery import survey
 from clickmill.registry.compatibility import Exported, incomparable, interface_changes
 from clickmill.registry.judging import judge, small_losses
+from clickmill.registry.regressions import is_calibrated
 
 
 def ready(folder: Path, **schedule: object) -> list[str]:
@@ -90,6 +91,13 @@ def held_for(comparison, **limits):
 def test_a_candidate_must_be_no_worse(comparison: Comparison, blocked_by: str) -> None:
     assert bool(found := held_for(comparison)) == bool(blocked_by)
     assert blocked_by in found
+
+
+def test_a_calibration_that_catching_up_has_put_right_holds_nothing_back() -> None:
+    off, limits = compared(factor=0.8), PromotionConfig()
+    assert not judge(off, limits, calibrated=["label"]).findings
+    shifts = (CalibrationShift("label", 0.8, after, 5000, 1500) for after in (0.95, 0.9))
+    assert [is_calibrated(shift, limits) for shift in shifts] == [True, False]
 
 
 def test_an_equally_good_model_on_a_small_day_is_seldom_held_back() -> None:
