@@ -141,9 +141,10 @@ def _distances(day: Profile, old: Profile) -> Iterator[tuple[Key, float]]:
                 yield ("ids", name), moved
     for label in day.labels.keys() & old.labels.keys():
         new, before = day.labels[label], old.labels[label]
-        yield ("rate", label), abs(new.rate - before.rate)
+        yield ("rate", label), (rate := abs(new.rate - before.rate))
         for name in new.strengths.keys() & before.strengths.keys():
-            moved = abs(new.strengths[name] - before.strengths[name])
+            # A user's feature seems as strong on a day as that day's users differ in their rates.
+            moved = max(abs(new.strengths[name] - before.strengths[name]), rate)
             yield ("strength", feature_for(name, label)), moved
 
 

@@ -27,13 +27,16 @@ def leak_of(labels: np.ndarray, values: np.ndarray) -> str | None:
     if (fewest := min(clicked.sum(), (~clicked).sum())) < FEWEST_OF_A_CLASS:
         return None
     auc, groups, rates = _alone(labels, values)
-    limit = _LEAK_AUC if values.dtype.kind == "f" or groups <= _FEW_IDS else _LEAK_AUC_OF_IDS
+    has_many_ids = values.dtype.kind != "f" and groups > _FEW_IDS
+    limit = _LEAK_AUC_OF_IDS if has_many_ids else _LEAK_AUC
     if auc - 2 * math.sqrt(max(auc * (1 - auc), 0) / fewest) >= limit:
         return f"AUC {auc:.3f}"
     # A value that only ever follows a click leaks, even if most clicks lack it.
     certain = clicked[rates >= 0.95]
     marked = certain.sum() / clicked.sum()
-    if clicked.mean() < 0.8 and marked >= _LEAST_MARKED and certain.mean() >= _CERTAIN:
+    # Where most rows are clicks, some users honestly click on everything.
+    is_telling = clicked.mean() < (0.5 if has_many_ids else 0.8)
+    if is_telling and marked >= _LEAST_MARKED and certain.mean() >= _CERTAIN:
         return f"values that hardly occur without a click mark {marked:.0%} of the clicks"
     return None
 
