@@ -28,7 +28,7 @@ _ON_CPU = "on the CPU:\n  clickmill run --set launch.device=cpu --data PATH"
 
 
 @dataclass(frozen=True)
-class Finding:
+class Diagnosis:
     name: str
     value: str
     #: What is wrong. Its last line is the command that fixes it.
@@ -49,22 +49,24 @@ class _Probe:
     advised: bool = False
 
 
-def diagnose() -> list[Finding]:
+def diagnose() -> list[Diagnosis]:
     """Takes a few seconds, because it imports TorchRec."""
     probe = _probe_in_child()
     instructions = ", ".join(bf16_instructions()) or "none, so the CPU trains in fp32"
     memory = map(resources.describe_bytes, (resources.total_memory(), resources.available_memory()))
     return [
-        Finding("clickmill", __version__),
-        Finding("Python", f"{platform.python_version()} on {platform.machine()}, {sys.executable}"),
+        Diagnosis("clickmill", __version__),
+        Diagnosis(
+            "Python", f"{platform.python_version()} on {platform.machine()}, {sys.executable}"
+        ),
         *(_trio() if _has_torchrec() else _own_torch()),
         *map(_package, _OTHER_PACKAGES),
         _import(probe),
         *_devices(probe),
-        Finding("BF16 instructions", instructions),
-        Finding("cores", str(resources.cores())),
-        Finding("memory", "{}, {} available".format(*memory)),
-        Finding("C compiler", fbgemm.compiler() or "none"),
+        Diagnosis("BF16 instructions", instructions),
+        Diagnosis("cores", str(resources.cores())),
+        Diagnosis("memory", "{}, {} available".format(*memory)),
+        Diagnosis("C compiler", fbgemm.compiler() or "none"),
     ]
 
 
@@ -97,7 +99,7 @@ def _repair_command(build: str | None = None) -> str:
     return f"{command} && {fbgemm.pip('install')} --no-deps torchrec=={pins['torchrec']}"
 
 
-def _trio() -> Iterator[Finding]:
+def _trio() -> Iterator[Diagnosis]:
     pins, builds = _pins(), fbgemm.builds()
     for name in ("torch", "torchrec", *(builds or [fbgemm.CUDA_BUILD])):
         version = _version(name)
@@ -108,41 +110,41 @@ def _trio() -> Iterator[Finding]:
         elif name == fbgemm.CPU_BUILD and len(builds) > 1:
             problem = "Both builds of FBGEMM are installed, and they overwrite each other."
         fix = problem and f"{problem} Run:\n  {_repair_command()}"
-        yield Finding(name, version or "not installed", fix)
+        yield Diagnosis(name, version or "not installed", fix)
 
 
-def _own_torch() -> Iterator[Finding]:
+def _own_torch() -> Iterator[Diagnosis]:
     version, problem = _version("torch"), None
     if version is None or tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
         oldest = "{}.{}".format(*_OLDEST_TORCH)
         command = f"{fbgemm.pip('install')} 'torch>={oldest}'"
         problem = f"clickmill needs torch {oldest} or later. Run:\n  {command}"
-    yield Finding("torch", version or "not installed", problem)
-    yield Finding("torchrec", "not installed, so training has one rank")
+    yield Diagnosis("torch", version or "not installed", problem)
+    yield Diagnosis("torchrec", "not installed, so training has one rank")
 
 
-def _package(name: str) -> Finding:
+def _package(name: str) -> Diagnosis:
     if version := _version(name):
-        return Finding(name, version)
+        return Diagnosis(name, version)
     wanted = f"{name}=={pin}" if (pin := _pins().get(name)) else name
     fix = f"clickmill needs {name}. Run:\n  {fbgemm.pip('install')} {wanted}"
-    return Finding(name, "not installed", fix)
+    return Diagnosis(name, "not installed", fix)
 
 
-def _import(probe: _Probe) -> Finding:
+def _import(probe: _Probe) -> Diagnosis:
     if not _has_torchrec():
         fix = f"\nInstall it again:\n  {fbgemm.pip('install')} --force-reinstall torch"
-        return Finding(
+        return Diagnosis(
             "torch import", "fails" if probe.error else "works", probe.error and probe.error + fix
         )
     if probe.error is None:
         how = ", with a stand-in for the NVIDIA driver" if probe.stand_in else ""
-        return Finding("TorchRec import", f"works{how}")
+        return Diagnosis("TorchRec import", f"works{how}")
     fix = "" if probe.advised else f"\nReinstall the pinned set:\n  {_repair_command()}"
-    return Finding("TorchRec import", "fails", probe.error + fix)
+    return Diagnosis("TorchRec import", "fails", probe.error + fix)
 
 
-def _devices(probe: _Probe) -> Iterator[Finding]:
+def _devices(probe: _Probe) -> Iterator[Diagnosis]:
     driver = _driver()
     hidden = os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1")
     oldest = _OLDEST_DRIVER.get((probe.cuda or "").partition(".")[0], 0)
@@ -158,27 +160,27 @@ def _devices(probe: _Probe) -> Iterator[Finding]:
                 f"torch is built for CUDA {probe.cuda}, which needs driver {oldest} or later. "
                 f"Upgrade the driver, {_INSTALL_DRIVER}"
             )
-    yield Finding("NVIDIA driver", driver or "none", problem)
+    yield Diagnosis("NVIDIA driver", driver or "none", problem)
 
     # A bad driver or a failed import is the cause, and is reported already.
     explained = problem is not None or probe.error is not None
     unusable = None if explained else _unusable_gpu(probe, driver, hidden)
-    yield Finding("devices", ", ".join(["CPU", *probe.gpus]), unusable)
+    yield Diagnosis("devices", ", ".join(["CPU", *probe.gpus]), unusable)
     if probe.gpus and _has_torchrec():
         yield _gpu_tables(probe)
 
 
-def _gpu_tables(probe: _Probe) -> Finding:
+def _gpu_tables(probe: _Probe) -> Diagnosis:
     """What holds the tables on these GPUs. Plain torch serves one, and several need TorchRec."""
     if probe.unsupported:
-        return Finding("GPU tables", f"plain torch, on one GPU. {probe.unsupported}")
+        return Diagnosis("GPU tables", f"plain torch, on one GPU. {probe.unsupported}")
     if fbgemm.CUDA_BUILD in fbgemm.builds():
-        return Finding("GPU tables", "TorchRec")
+        return Diagnosis("GPU tables", "TorchRec")
     problem = None
     if len(probe.gpus) > 1 and platform.machine() != "aarch64":
         command = _repair_command(fbgemm.CUDA_BUILD)
         problem = f"There are several GPUs, but this FBGEMM is a CPU build. Run:\n  {command}"
-    return Finding("GPU tables", "plain torch, on one GPU. FBGEMM is a CPU build.", problem)
+    return Diagnosis("GPU tables", "plain torch, on one GPU. FBGEMM is a CPU build.", problem)
 
 
 def _unusable_gpu(probe: _Probe, driver: str | None, hidden: bool) -> str | None:

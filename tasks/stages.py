@@ -29,7 +29,7 @@ from clickmill.registry.uploads import (
     upload_model,
 )
 from clickmill.runtime.dask_cluster import cluster_for
-from clickmill.runtime.decision import Candidate, decide
+from clickmill.runtime.decision import NewVersion, decide
 from clickmill.runtime.id_rule import with_id_rule
 from clickmill.runtime.model_checks import find_catch_up_shifts, find_chance, find_leaks
 from clickmill.runtime.reporting import write_report
@@ -180,7 +180,7 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
         client.set_model_version_tag(name, str(number), runs.METRICS_FROM, runs.BEFORE_CATCH_UP)
 
     events = Events(listener=watcher)
-    decision = decide(Candidate(run, outputs, number, (*collected(),)), may_promote, notify)
+    decision = decide(NewVersion(run, outputs, number, (*collected(),)), may_promote, notify)
     events.report_all(decision.findings)
     tags = {runs.DECISION: decision.text}
     if run.trigger == "backfill" and decision.passed:

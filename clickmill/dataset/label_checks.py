@@ -14,8 +14,8 @@ from clickmill.ingest.columns import label_value
 
 #: A value is new if it is this many times as frequent as on any earlier day.
 _NEW_VALUE = 20
-#: A label with more values is a quantity, which has new ones every day.
-_MOST_VALUES = 32
+#: A label with more values has new ones every day: any under a threshold, and else rare ones.
+_MOST_VALUES, _RARE_VALUE = 32, 0.01
 _CHANCE_OF_VALUE = 1e-3
 #: The lengths of the stretches at a day's end in which clicks are missed.
 _LAST_HOURS = (1, 2, 3, 4, 6, 8, 12)
@@ -38,38 +38,29 @@ def rate_symptoms(
     optional: Container[str],
 ) -> Iterator[Symptom]:
     """Each label whose rate, or share of missing values, is past its limit."""
-    for place, (name, label) in enumerate(day.labels.items()):
-        known, ones = sum(label.known), sum(label.ones)
-        if name in limits.ignore_columns and place:
-            continue
+    main, *others = day.labels
+    usual = baseline.clicks / baseline.rows, sum(each.rows for each in before)
+    yield from _rate_change("its click rate", main, day.labels[main], *usual, limits)
+    for name in others:
         days = [each for each in before if name in each.labels and any(each.labels[name].known)]
-        if not place:
-            rows = sum(each.rows for each in before)
-            usual, title = baseline.clicks / baseline.rows, "its click rate"
-        elif days:
-            rows = sum(sum(each.labels[name].known) for each in days)
-            usual = sum(sum(each.labels[name].ones) for each in days) / rows
-            title = f"the rate of its label {name}"
-            share, expected = known / day.rows, rows / sum(each.rows for each in days)
-            is_far = abs(share - expected) > limits.max_missing_change or not known
-            if (
-                is_far
-                and name not in optional
-                and _is_beyond_chance(share, day.rows, expected, baseline.rows)
-            ):
-                text = (
-                    f"its label {name} is missing in {1 - share:.0%} of the rows, against the "
-                    f"usual {1 - expected:.0%} (checks.max_missing_change)"
-                )
-                yield Symptom(text, "missing", name)
-                continue
-        else:
+        if not days or name in limits.ignore_columns:
             continue
-        rate, factor = ones / max(known, 1), limits.max_click_rate_factor
-        is_far = not usual / factor <= rate <= usual * factor
-        if is_far and _is_beyond_chance(rate, known, usual, rows):
-            text = f"{title} is {rate:.2%}, against the usual {usual:.2%}"
-            yield Symptom(f"{text} (checks.max_click_rate_factor)", "rate", name, abs(rate - usual))
+        known = sum(sum(each.labels[name].known) for each in days)
+        share = sum(day.labels[name].known) / day.rows
+        expected = known / sum(each.rows for each in days)
+        is_far = name not in optional and (
+            abs(share - expected) > limits.max_missing_change or not share
+        )
+        if is_far and _is_beyond_chance(share, day.rows, expected, baseline.rows):
+            text = (
+                f"its label {name} is missing in {1 - share:.0%} of the rows, against the usual "
+                f"{1 - expected:.0%} (checks.max_missing_change)"
+            )
+            yield Symptom(text, "missing", name)
+        else:
+            usual = sum(sum(each.labels[name].ones) for each in days) / known, known
+            title = f"the rate of its label {name}"
+            yield from _rate_change(title, name, day.labels[name], *usual, limits)
 
 
 def value_symptoms(
@@ -79,13 +70,14 @@ def value_symptoms(
     positive = data.positive
     if not seen or (isinstance(positive, str) and len(seen) > _MOST_VALUES):
         return
+    least = _RARE_VALUE if len(seen) > _MOST_VALUES else 0
     listed = {label_value(each, data.decimal) for each in positive or ()}
     # The chance that all rows of a value which the feed has always had fall on this day.
     odds = math.log(day.sampled / (day.sampled + baseline.sampled))
     new = [
         (value, share)
         for value, share in day.values.items()
-        if share > _NEW_VALUE * seen.get(value, 0)
+        if share > max(_NEW_VALUE * seen.get(value, 0), least)
         and share * day.sampled * odds < math.log(_CHANCE_OF_VALUE)
         and (isinstance(positive, str) or label_value(value) not in listed)
     ]
@@ -131,25 +123,41 @@ def strength_symptoms(
                 continue
             nearest = max(known, key=lambda each: sign * each.labels[label].strengths[name])
             theirs = nearest.labels[label]
-            change = sign * (strength - theirs.strengths[name])
             # An id's rate is learnt from other rows of the same day, so more rows make it stronger.
             doublings = max(sign * math.log2(ours.rarer_rows / theirs.rarer_rows), 0)
             least = _STRENGTH_CHANGE + (
                 0 if day.columns[name].is_number else _PER_DOUBLING * doublings
             )
-            error = math.sqrt((1 / ours.rarer_rows + 1 / theirs.rarer_rows) / 8)
-            is_gone = strength - 0.5 < (theirs.strengths[name] - 0.5) / 3
-            # The median day shows a leak that grows a little each day, as the nearest would not.
-            middle = median_low(each.labels[label].strengths[name] for each in known)
-            has_risen = change > least / 3 and strength - middle > least + 3 * error
-            has_fallen = change > least + 3 * error and is_gone
-            if has_risen if sign > 0 else has_fallen:
+            least += 3 * math.sqrt((1 / ours.rarer_rows + 1 / theirs.rarer_rows) / 8)
+            earlier = [each.labels[label].strengths[name] for each in known]
+            if _has_moved(sign, strength, earlier, least):
                 text = (
                     f"the feature {name} alone has an AUC of {strength:.3f} for {label}, against "
                     f"at {'most' if sign > 0 else 'least'} {theirs.strengths[name]:.3f} on the "
                     "days before"
                 )
-                yield Symptom(text, "strength", feature_for(name, label), abs(strength - middle))
+                change = abs(strength - median_low(earlier))
+                yield Symptom(text, "strength", feature_for(name, label), change)
+
+
+def _rate_change(
+    title: str, name: str, label: LabelProfile, usual: float, usual_rows: int, limits: ChecksConfig
+) -> Iterator[Symptom]:
+    rate, factor = label.rate, limits.max_click_rate_factor
+    is_far = not usual / factor <= rate <= usual * factor
+    if is_far and _is_beyond_chance(rate, sum(label.known), usual, usual_rows):
+        text = f"{title} is {rate:.2%}, against the usual {usual:.2%}"
+        yield Symptom(f"{text} (checks.max_click_rate_factor)", "rate", name, abs(rate - usual))
+
+
+def _has_moved(sign: int, strength: float, earlier: Sequence[float], least: float) -> bool:
+    """Whether a feature's AUC is ``least`` above the earlier days', or with -1, has gone."""
+    if sign < 0:
+        return min(earlier) - strength > least and strength - 0.5 < (min(earlier) - 0.5) / 3
+    # A leak that grows a little each day shows only against the median day.
+    middle, highest = median_low(earlier), max(earlier)
+    has_crept = highest <= middle + least < strength and strength > highest + _STRENGTH_CHANGE / 3
+    return has_crept or strength - highest > least
 
 
 def _is_beyond_chance(rate: float, rows: int, usual: float, usual_rows: int) -> bool:

@@ -22,7 +22,7 @@ from clickmill.storage.store import Output
 _MOST_NOTICES = 10
 
 #: A file, the output that holds its shards, and that output's manifest.
-Parsed = tuple[Source, Output, dict[str, Any]]
+FileShards = tuple[Source, Output, dict[str, Any]]
 
 
 def run(spec: Spec, events: Events) -> PreprocessManifest:
@@ -30,13 +30,13 @@ def run(spec: Spec, events: Events) -> PreprocessManifest:
     return list_shards(spec, parse_without_strays(spec, events), events)
 
 
-def parse_files(spec: Spec, events: Events) -> list[Parsed]:
+def parse_files(spec: Spec, events: Events) -> list[FileShards]:
     """Each source with its shards, found or made."""
     outputs = parse_all(spec, events)
     return [(s, o, o.manifest) for s, o in zip(spec.sources, outputs, strict=True)]
 
 
-def parse_without_strays(spec: Spec, events: Events) -> list[Parsed]:
+def parse_without_strays(spec: Spec, events: Events) -> list[FileShards]:
     """As ``parse_files``, but a row with a stray time is a bad row.
 
     Only all files together show which times are stray, so a file that has any is parsed twice.
@@ -53,7 +53,7 @@ def parse_without_strays(spec: Spec, events: Events) -> list[Parsed]:
     return [replaced.get(entry[0], entry) for entry in parsed]
 
 
-def list_shards(spec: Spec, parsed: list[Parsed], events: Events) -> PreprocessManifest:
+def list_shards(spec: Spec, parsed: list[FileShards], events: Events) -> PreprocessManifest:
     """The manifest of these files, once their bad rows and copies have been dealt with."""
     notices = [f"{source.path}: {notice}." for source, _, m in parsed for notice in m["notices"]]
     if notices:
@@ -78,7 +78,7 @@ def list_shards(spec: Spec, parsed: list[Parsed], events: Events) -> PreprocessM
     return PreprocessManifest(spec.recipe.columns, rows, clicks, rejected, files, shards)
 
 
-def _record_rejects(spec: Spec, parsed: list[Parsed], events: Events) -> int:
+def _record_rejects(spec: Spec, parsed: list[FileShards], events: Events) -> int:
     """Write the bad rows to a file and return their number, or raise if they are too many."""
 
     def rejects() -> Iterator[tuple[str, Reject]]:
@@ -97,7 +97,7 @@ def _record_rejects(spec: Spec, parsed: list[Parsed], events: Events) -> int:
     return rejected
 
 
-def _with_rows(parsed: list[Parsed], events: Events) -> list[Parsed]:
+def _with_rows(parsed: list[FileShards], events: Events) -> list[FileShards]:
     """The files that have rows. A day that has none is a missing day."""
     filled = [entry for entry in parsed if entry[2]["rows"]]
     roles, days = ({getattr(source, key) for source, _, _ in filled} for key in ("role", "day"))
@@ -129,7 +129,7 @@ def _parsed_file(source: Source, output: Output, manifest: dict[str, Any]) -> Pa
     )
 
 
-def _refuse_ambiguous_times(config: DataConfig, parsed: list[Parsed]) -> None:
+def _refuse_ambiguous_times(config: DataConfig, parsed: list[FileShards]) -> None:
     """A few Unix times look like dates by chance, so only all the rows together can tell."""
     if config.time and (rivals := shared_rivals([m for _, _, m in parsed if m["rows"]])):
         raise UserError(

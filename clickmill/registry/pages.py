@@ -9,7 +9,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Dataset, DatasetInput, InputTag
 
 from clickmill.config.recipe import Recipe
-from clickmill.core.findings import describe_finding
+from clickmill.core.findings import brief_decision, describe_finding
 from clickmill.core.hashing import fingerprint
 from clickmill.core.manifests import FeaturesManifest, Source
 from clickmill.dataset.days import split_days
@@ -55,7 +55,9 @@ def version_description(
     lines[:0] = [f"- {as_text(describe_finding(finding))}" for finding in findings]
     run, report = (link[link.index("#/") :] for link in (run_link, report_link))
     links = f"[Open the report]({report}) · [Open the run]({run})"
-    return "\n".join([f"{_DECISION}{as_text(decision)[:1000]}", "", links, "", *lines])[:4000]
+    return "\n".join(
+        [f"{_DECISION}{as_text(brief_decision(decision))[:1000]}", "", links, "", *lines]
+    )[:4000]
 
 
 def record_decision(client: MlflowClient, name: str, number: int, decision: str) -> None:

@@ -50,8 +50,12 @@ def status_of(client: MlflowClient | None, recipe: Recipe) -> dict[str, Any]:
             "mlflow_run_id": last.info.run_id,
             "status": last.info.status,
             "started": iso(last.info.start_time / 1000),
-            "findings": read_findings(client, last),
+            "findings": [],
         }
+        try:
+            last_run["findings"] = read_findings(client, last)
+        except UserError as error:
+            problems.append(str(error))
     points = series.read(client, recipe.name) if client else []
     if client:
         problems += series.standing(client, recipe, points)

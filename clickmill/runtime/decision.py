@@ -38,7 +38,7 @@ class Decision:
 
 
 @dataclass(frozen=True)
-class Candidate:
+class NewVersion:
     """A run's version, with the findings that the run had before it was registered."""
 
     run: Run
@@ -73,7 +73,7 @@ class Candidate:
         return Model.exported(self.outputs["export"].path)
 
 
-def decide(candidate: Candidate, may_promote: bool, notify: Callable[..., None]) -> Decision:
+def decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None]) -> Decision:
     """Move the aliases as the findings say. ``notify`` hears of a move."""
     run = candidate.run
     if run.trigger != "backfill":
@@ -98,7 +98,7 @@ def decide(candidate: Candidate, may_promote: bool, notify: Callable[..., None])
     return replace(decision, text=f"{decision.text.rstrip('.')}; {beside}", passed=chained.passed)
 
 
-def _decide(candidate: Candidate, may_promote: bool, notify: Callable[..., None]) -> Decision:
+def _decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None]) -> Decision:
     run, number = candidate.run, candidate.number
     client, name = run.client, run.recipe.name
 
@@ -154,7 +154,7 @@ def _no_champion(name: str, number: int) -> Finding:
     )
 
 
-def _apply(lock: Lock, candidate: Candidate, judgement: Judgement) -> Decision:
+def _apply(lock: Lock, candidate: NewVersion, judgement: Judgement) -> Decision:
     number, run_id = candidate.number, candidate.run.mlflow_run_id
     held, reason = versions.aliases(lock.client, lock.name), candidate.reason(judgement)
     decision = candidate.decision("", judgement)
@@ -169,7 +169,7 @@ def _apply(lock: Lock, candidate: Candidate, judgement: Judgement) -> Decision:
     return replace(decision, text=text)
 
 
-def _compare(candidate: Candidate, champion: int) -> Judgement:
+def _compare(candidate: NewVersion, champion: int) -> Judgement:
     """The candidate beside the champion. If it passes, its version remembers the best one."""
     run, limits = candidate.run, candidate.run.recipe.promotion
     try:
@@ -200,7 +200,7 @@ def _compare(candidate: Candidate, champion: int) -> Judgement:
 
 
 def _keep_up_with_best(
-    candidate: Candidate, champion: int, comparison: Comparison
+    candidate: NewVersion, champion: int, comparison: Comparison
 ) -> list[Finding]:
     """Each night may lose less than chance can show. Against the best version, that adds up."""
     run, name = candidate.run, candidate.run.recipe.name
@@ -219,7 +219,7 @@ def _keep_up_with_best(
     return []
 
 
-def _beside(candidate: Candidate, version: int) -> tuple[Comparison, str]:
+def _beside(candidate: NewVersion, version: int) -> tuple[Comparison, str]:
     """Both on the validation rows that the other version has not learnt, and a note on how."""
     run, rows = candidate.run, RowSet.of(Manifests.of(candidate.outputs), "val")
     rival, note = stand_in(run, export_folder(run, version), rows)
