@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 
 from clickmill.config.data import DataConfig
 from clickmill.core.manifests import DayRows, ParsedFile
-from clickmill.dataset.shards import BLOCK_ROWS
+from clickmill.dataset.shards import Shards
 from clickmill.dataset.timeline import Timeline, Window, now_of, share_passed
 from clickmill.storage.store import Manifests
 
@@ -65,12 +65,7 @@ def days_of(manifests: Manifests, config: DataConfig) -> list[Day]:
         grouped.setdefault((file.role, file.day), []).append(file)
     if config.time:
         return _days_by_time(Window.of(manifests, config).timeline, grouped.values(), config)
-    blocks: dict[str, list[int]] = {}
-    end = 0
-    for shard in manifest.shards:
-        start, end = end, end - (-shard.rows // BLOCK_ROWS)
-        blocks.setdefault(shard.digest, []).extend(range(start, end))
-    days = []
+    blocks, days = Shards.of(manifests).blocks_by_file, []
     for files in grouped.values():
         own = (block for file in files for block in blocks[file.digest])
         days.append(replace(_day(files, files), blocks=(*own,)))

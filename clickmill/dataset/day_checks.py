@@ -68,7 +68,9 @@ class DayChecks:
             self._check(day)
         findings = [self._finding(subject, days) for subject, days in self._found.items()]
         if changes := " ".join(self._changed_columns.values()):
-            findings.append(Finding("columns", "note", changes, "A new or optional column may."))
+            findings.append(
+                Finding("columns", "note", changes, "It is new or optional, so the run goes on.")
+            )
         if self._explained:
             evidence = (
                 f"In this feed {self._variation.describe()}. That explains how "

@@ -61,14 +61,11 @@ def row_hashes(rows: Rows) -> np.ndarray:
 
 def sketches_of(store: Store, shards: Shards, files: Sequence[ParsedFile]) -> list[SketchedFile]:
     """The files' sketches. The store keeps each day's for as long as its files stay the same."""
-    blocks: dict[str, list[int]] = {}
-    for block, shard in enumerate(shards.shard_of):
-        blocks.setdefault(shard.digest, []).append(block)
     found = []
     for _, group in groupby(files, key=lambda file: file.day):
         own = [*group]
         key = fingerprint([_VERSION, [file.output for file in own], shards.schema.to_json()])
-        build = partial(_sketch, shards, [blocks[file.digest] for file in own])
+        build = partial(_sketch, shards, [shards.blocks_by_file[file.digest] for file in own])
         sketch = store.produce("sketch", key, build).manifest
         extent = sketch["covered"], sketch["is_timed"]
         for file, hashes in zip(own, sketch["hashes"], strict=True):

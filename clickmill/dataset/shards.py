@@ -116,6 +116,14 @@ class Shards:
         return self.schema.clock.timezone if self.schema.clock else "UTC"
 
     @cached_property
+    def blocks_by_file(self) -> dict[str, list[int]]:
+        """Each file's blocks, by its digest."""
+        found: dict[str, list[int]] = {}
+        for block, shard in enumerate(self.shard_of):
+            found.setdefault(shard.digest, []).append(block)
+        return found
+
+    @cached_property
     def spans(self) -> dict[str, np.ndarray]:
         """By file, a row for each shard: its first and last time, its first block, its blocks."""
         found: dict[str, list[tuple[int, ...]]] = {}

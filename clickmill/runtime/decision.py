@@ -109,7 +109,7 @@ def _decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None
     # Scoring can take long, so it happens outside the lock, and again if the champion changed.
     while True:
         champion, rolled_back = before = standing()
-        moves = aliases.history(client, name, CHAMPION)
+        moves = aliases.history(client, name, CHAMPION) if champion in (None, number) else []
         if champion == number:
             if not moves or moves[-1].run_id != run.mlflow_run_id:
                 return Decision("it is the champion", candidate.findings, True)

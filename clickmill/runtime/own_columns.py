@@ -240,6 +240,6 @@ class _Joined(Shards):
 
     def _blocks_of(self, digest: str) -> tuple[np.ndarray, np.ndarray]:
         if digest not in self._ends:
-            blocks = np.flatnonzero([shard.digest == digest for shard in self.other.shard_of])
+            blocks = np.array(self.other.blocks_by_file[digest])
             self._ends[digest] = blocks, np.cumsum(self.other.block_rows[blocks])
         return self._ends[digest]
