@@ -12,7 +12,7 @@ from benchmarks.comparison import Figure, report
 from benchmarks.processes import in_new_process
 from benchmarks.rivals.rows import Log
 from benchmarks.stages import run_stages
-from clickmill.runtime.recipes import load_recipe
+from clickmill.operations.recipes import load_recipe
 
 SEEDS = 5
 TARGET = 0.003
@@ -66,11 +66,11 @@ def _placements(labels: np.ndarray, scores: np.ndarray) -> tuple[np.ndarray, np.
 
 
 def _default_scores(store: str, data: Path, seed: int, log: Log) -> np.ndarray:
-    from clickmill.checkpoints.tensors import Checkpoint
-    from clickmill.core.schema import Rows
-    from clickmill.dataset.row_sets import RowSet
-    from clickmill.evaluation.scoring import scores_of
-    from clickmill.evaluation.trained import load_model
+    from clickmill.data.shards.row_sets import RowSet
+    from clickmill.modeling.checkpoints.tensors import Checkpoint
+    from clickmill.modeling.evaluation.measuring import scores_of
+    from clickmill.modeling.evaluation.trained import load_model
+    from clickmill.schema.rows import Rows
 
     outputs = run_stages(store, load_recipe(None, [str(data)], [f"seed={seed}"]), "train")
     folders, trained = (outputs["preprocess"].path, outputs["features"].path), outputs["train"]

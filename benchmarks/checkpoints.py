@@ -14,11 +14,11 @@ import psutil
 from benchmarks.stages import run_stages
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Event
-from clickmill.core.schema import CRITEO
-from clickmill.features.fitting import hashed_tables
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.runtime.recipes import load_recipe
-from clickmill.training.sharding import describe_sharding
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.modeling.features.fitting import hashed_tables
+from clickmill.modeling.training.placement.sharding import describe_sharding
+from clickmill.operations.recipes import load_recipe
+from clickmill.schema.columns import CRITEO
 
 _DIM = 128
 _ALLOWANCE_BYTES = 1.5e9

@@ -1,6 +1,6 @@
 """A Prefect flow that opens one MLflow run and does nothing else, on clickmill's own set-up."""
 
-from clickmill.runtime import environment
+from clickmill.operations import environment
 from clickmill_cli.servers import prefect_for_one_run
 
 
@@ -9,7 +9,7 @@ def main() -> None:
     with prefect_for_one_run(workspace) as wait_for_prefect:
         from prefect import flow
 
-        from clickmill.registry.client import connect
+        from clickmill.operations.registry.client import connect
 
         client = connect(workspace)
 

@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 
 from benchmarks.untrained import write_untrained
-from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.events import Events
-from clickmill.core.schema import CRITEO
-from clickmill.evaluation.scoring import LabelledRows
-from clickmill.export.parity import synthetic_rows
-from clickmill.export.stage import export_checkpoint
-from clickmill.quantization.stage import quantize_checkpoint
-from clickmill.runtime.recipes import load_recipe
+from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.modeling.evaluation.measuring import LabelledRows
+from clickmill.modeling.export.parity import synthetic_rows
+from clickmill.modeling.export.stage import export_checkpoint
+from clickmill.modeling.quantization.stage import quantize_checkpoint
+from clickmill.operations.recipes import load_recipe
+from clickmill.schema.columns import CRITEO
 
 _DIM, _GATE_ROWS, _ALLOWANCE_BYTES = 128, 20_000, 1.5e9
 _CASES = ("int8:torchscript", "auto:torchscript", "int8:pt2", "int8:onnx", "int8:torchrec")

@@ -16,14 +16,14 @@ import torch
 
 from benchmarks.comparison import Comparison, report
 from benchmarks.stages import run_stages
-from clickmill.core.schema import Rows
-from clickmill.dataset.row_sets import RowSet
-from clickmill.evaluation.scoring import Score, scores_of
-from clickmill.export import onnx
-from clickmill.export.formats import TORCHSCRIPT
-from clickmill.export.torchrec import TORCHREC
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.runtime.recipes import load_recipe
+from clickmill.data.shards.row_sets import RowSet
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.modeling.evaluation.measuring import Score, scores_of
+from clickmill.modeling.export import onnx
+from clickmill.modeling.export.model_files import TORCHSCRIPT
+from clickmill.modeling.export.torchrec import TORCHREC
+from clickmill.operations.recipes import load_recipe
+from clickmill.schema.rows import Rows
 from clickmill.storage.store import Manifests, Output
 
 _ROWS, _HELD_OUT, _FEWEST_IDS = 480_000, 0.04, 1_000_000

@@ -20,20 +20,20 @@ from clickmill import storage
 from clickmill.config.recipe import Recipe, parse_recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.core.manifests import to_record
 from clickmill.core.resources import cores, keep_compiled_code, total_memory
-from clickmill.core.schema import CRITEO
-from clickmill.features import stage as features
-from clickmill.features.encoder import load_encoder
-from clickmill.ingest.synthetic import CARDINALITIES, write_criteo
+from clickmill.data.sources.synthetic import CARDINALITIES, write_criteo
+from clickmill.formats.manifests import to_record
+from clickmill.modeling.features import stage as features
+from clickmill.modeling.features.encoder import load_encoder
+from clickmill.modeling.training.backend import choose_backend
+from clickmill.modeling.training.batches import training_batches
+from clickmill.modeling.training.initial_tables import tables_of
+from clickmill.modeling.training.learner import Learner
+from clickmill.modeling.training.plan import resolve_plan
+from clickmill.modeling.training.ranks.world import has_bf16, join
+from clickmill.schema.columns import CRITEO
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import FORMAT_VERSION, MANIFEST, Manifests
-from clickmill.training.backend import choose_backend
-from clickmill.training.batches import training_batches
-from clickmill.training.learner import Learner
-from clickmill.training.plan import resolve_plan
-from clickmill.training.tables import tables_of
-from clickmill.training.world import has_bf16, join
 from components.jobs import run_job
 
 NVIDIA = Architecture("dlrm", 128, (512, 256), (1024, 1024, 512, 256))

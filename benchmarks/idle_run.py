@@ -8,7 +8,7 @@ from pathlib import Path
 
 from benchmarks.comparison import Comparison, report
 from benchmarks.processes import CLICKMILL, timed_command
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
 
 _ROWS = 20_000
 _MOST_SLOWDOWN = 1.3

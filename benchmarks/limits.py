@@ -8,8 +8,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workload import Architecture, Training
 from clickmill.config.model import ModelConfig
-from clickmill.core.schema import CRITEO
-from clickmill.models.predictor import Network
+from clickmill.modeling.networks.predictor import Network
+from clickmill.schema.columns import CRITEO
 
 
 def most_rows_per_second(model: Architecture, like: Training) -> float:

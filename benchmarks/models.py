@@ -9,9 +9,9 @@ import torch
 from tabulate import tabulate
 
 from benchmarks.stages import run_stages
-from clickmill.dataset.row_sets import RowSet
-from clickmill.models import MODELS
-from clickmill.runtime.recipes import load_recipe
+from clickmill.data.shards.row_sets import RowSet
+from clickmill.modeling.networks import MODELS
+from clickmill.operations.recipes import load_recipe
 from clickmill.storage.store import Manifests
 
 _BATCH, _CALLS = 1024, 20

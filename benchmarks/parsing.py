@@ -30,7 +30,7 @@ _SIDES = {
 
 
 def compare(rounds: int, rows: int = ROWS) -> list[Comparison]:
-    from clickmill.ingest.synthetic import write_criteo
+    from clickmill.data.sources.synthetic import write_criteo
 
     cpus = sorted(os.sched_getaffinity(0))
     sides = {name: side for name, side in _SIDES.items() if side[2] <= len(cpus)}
@@ -88,8 +88,8 @@ def _limit(log: Path) -> tuple[float, float, int]:
     """Bytes per second of a copy and of the parser, on text too large for the cache."""
     import numpy as np
 
-    from clickmill.ingest.criteo import parse_clean
-    from clickmill.ingest.text import PIECE_BYTES, pieces
+    from clickmill.data.readers.criteo import parse_clean
+    from clickmill.data.readers.text import PIECE_BYTES, pieces
 
     with open(log, "rb") as file:
         texts = [*pieces(file, log.name, PIECE_BYTES, quoted=False)]

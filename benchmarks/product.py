@@ -74,8 +74,8 @@ def steady_rate(folder: str, result: dict[str, Any]) -> float:
 
 def read(workload: Workload, folder: Path) -> float:
     """Shuffled rows per CPU-second, in the second pass over the training rows."""
-    from clickmill.dataset.row_sets import SAMPLED, RowSet
-    from clickmill.dataset.sampler import Sampler
+    from clickmill.data.shards.row_sets import SAMPLED, RowSet
+    from clickmill.data.shards.sampler import Sampler
 
     outputs = _run(workload, folder, {}, "features")
     rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, SAMPLED)

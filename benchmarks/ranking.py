@@ -14,14 +14,14 @@ from benchmarks import kuairand
 from benchmarks.comparison import Figure, report
 from benchmarks.kuairand import HISTORIES, LABELS
 from benchmarks.stages import run_stages
-from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.config.recipe import Recipe
-from clickmill.core.differences import Comparison
 from clickmill.core.events import Events
-from clickmill.core.meter import of_label
-from clickmill.dataset.row_sets import RowSet
-from clickmill.evaluation.scoring import LabelledRows, scores_of
-from clickmill.evaluation.trained import load_model
+from clickmill.data.shards.row_sets import RowSet
+from clickmill.metrics.differences import Comparison
+from clickmill.metrics.meter import of_label
+from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.modeling.evaluation.measuring import LabelledRows, scores_of
+from clickmill.modeling.evaluation.trained import load_model
 from clickmill.storage.store import Manifests
 
 _SEEDS = range(3)

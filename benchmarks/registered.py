@@ -6,7 +6,7 @@ from pathlib import Path
 from mlflow import MlflowClient
 
 from clickmill.config.recipe import Recipe
-from clickmill.registry import artifacts, runs, versions
+from clickmill.operations.registry import artifacts, runs, versions
 from clickmill.storage.workspace import Workspace
 
 

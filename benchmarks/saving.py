@@ -16,22 +16,27 @@ import torch
 
 from benchmarks.stages import run_stages
 from clickmill import storage
-from clickmill.checkpoints import tensors
 from clickmill.core.events import Events
-from clickmill.features.fitting import largest_tables
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.runtime import environment
-from clickmill.runtime.recipes import load_recipe
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.modeling.checkpoints import tensors
+from clickmill.modeling.features.fitting import largest_tables
+from clickmill.modeling.training.checkpointing.restoring import checkpoint_to_resume
+from clickmill.modeling.training.checkpointing.saving import (
+    Progress,
+    Saver,
+    checkpoint_name,
+    checkpoint_template,
+)
+from clickmill.modeling.training.checkpointing.snapshots import SPARE_GPU_SHARE
+from clickmill.modeling.training.initial_tables import tables_of
+from clickmill.modeling.training.learner import Learner
+from clickmill.modeling.training.placement.sharding import describe_sharding
+from clickmill.modeling.training.plan import resolve_plan
+from clickmill.modeling.training.ranks.world import World
+from clickmill.operations import environment
+from clickmill.operations.recipes import load_recipe
 from clickmill.storage.spec import Spec
 from clickmill.storage.workspace import Workspace
-from clickmill.training.learner import Learner
-from clickmill.training.plan import resolve_plan
-from clickmill.training.restoring import checkpoint_to_resume
-from clickmill.training.saving import Progress, Saver, checkpoint_name, checkpoint_template
-from clickmill.training.sharding import describe_sharding
-from clickmill.training.snapshots import SPARE_GPU_SHARE
-from clickmill.training.tables import tables_of
-from clickmill.training.world import World
 
 _DIM, _TABLES, _GPUS_A_NODE = 128, 26, 8
 #: For growth, chunks of few rows, and as many as mlperf has. For rates, a few of the real size.
@@ -155,9 +160,9 @@ def _uploader(root: Path) -> tuple[Callable[[str], None], int]:
     root.mkdir()
     workspace, numbers = Workspace(root), itertools.count()
     os.environ.update(environment.ALWAYS)  # MLflow reads these on import.
-    from clickmill.registry import artifacts
-    from clickmill.registry.client import connect
-    from clickmill.registry.uploads import upload_checkpoint
+    from clickmill.operations.registry import artifacts
+    from clickmill.operations.registry.client import connect
+    from clickmill.operations.registry.uploads import upload_checkpoint
 
     with mock.patch.dict(os.environ, MLFLOW_TRACKING_URI=workspace.embedded_uri):
         client = connect(workspace)

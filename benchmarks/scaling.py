@@ -19,16 +19,16 @@ import psutil
 
 from benchmarks.stages import run_stages
 from clickmill.core.resources import cores
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.runtime.recipes import load_recipe
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.operations.recipes import load_recipe
 
 MOST_TIME_RATIO, MOST_MEMORY_RATIO, MOST_MEMORY = 12, 1.25, 1.5e9
 
 
 def prepare(log: Path, root: Path) -> tuple[float, float]:
     """Seconds and CPU seconds from the raw file to the vocabulary, without the imports."""
-    import clickmill.dataset.preprocess
-    import clickmill.features.stage  # noqa: F401
+    import clickmill.data.shards.preprocess
+    import clickmill.modeling.features.stage  # noqa: F401
 
     recipe = load_recipe(None, [str(log)])
     started, used = time.perf_counter(), time.process_time()

@@ -24,8 +24,8 @@ import psutil
 from benchmarks import kuairand
 from benchmarks.comparison import Comparison, Figure, report
 from benchmarks.release import Source, checkout, release
-from clickmill.core.schema import CRITEO
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.schema.columns import CRITEO
 
 Rows = list[dict[str, Any]]
 _MODEL, _CANDIDATES, _SECONDS, _SWAPS = "models:/bench@champion", 200, 3, 50
@@ -235,7 +235,7 @@ def _predict(old: Trained, new: Trained, work: Path, rounds: range) -> Compariso
 def _swaps(model: Trained, rows: Rows) -> list[Figure]:
     """An alias moves to and fro between two versions, under steady load."""
     from benchmarks.registered import register_export
-    from clickmill.registry.client import connect
+    from clickmill.operations.registry.client import connect
     from clickmill.storage.workspace import Workspace
 
     workspace, name = Workspace(model.workdir), f"swapped-{time.time_ns()}"

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from benchmarks.comparison import Figure
 from benchmarks.processes import CLICKMILL, timed_command
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
 
 _ROWS, _MOST_SLOWDOWN = 2_000_000, 2.5
 

@@ -14,7 +14,7 @@ from benchmarks.comparison import Comparison
 from benchmarks.processes import in_new_process, timed_command
 from benchmarks.release import checkout
 from benchmarks.rivals.rows import NUMBERS, Log
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
 
 _ROWS, _TRAIN, _VAL = 2_000_000, 1_600_000, 200_000
 _RIVALS = {"Vowpal Wabbit": "_wabbit", "LightGBM": "_trees"}

@@ -5,19 +5,19 @@ from collections.abc import Iterable, Iterator, Mapping
 import numpy as np
 import torch
 
-from clickmill.checkpoints.index import DENSE_FILE, Chunk, Index, write_index
-from clickmill.checkpoints.tensors import (
+from clickmill.config.recipe import Recipe
+from clickmill.modeling.checkpoints.index import DENSE_FILE, Chunk, Index, write_index
+from clickmill.modeling.checkpoints.tensors import (
     CHUNK_BYTES,
     Checkpoint,
     TablePart,
     write_chunk,
     write_tensors,
 )
-from clickmill.config.recipe import Recipe
-from clickmill.core.rules import RowRule
-from clickmill.core.schema import Schema
-from clickmill.features import ENCODER_FILE
-from clickmill.models.predictor import Network
+from clickmill.modeling.features import ENCODER_FILE
+from clickmill.modeling.networks.predictor import Network
+from clickmill.schema.columns import Schema
+from clickmill.schema.rules import RowRule
 
 
 def write_untrained(

@@ -4,7 +4,7 @@ from dataclasses import dataclass, fields
 from pathlib import Path
 
 from clickmill.config.model import ModelConfig
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
 
 #: TorchRec's converters want the 24 files of the Terabyte data. Both sides train on the first 23
 #: and validate on the first half of the last.

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 from clickmill.core import __version__ as __version__
 
 if TYPE_CHECKING:
-    from clickmill.export.scoring import Scorer
+    from clickmill.scorer.scorer import Scorer
 
 __all__ = ["load", "run"]
 
@@ -21,7 +21,7 @@ def load(
     looked up at ``MLFLOW_TRACKING_URI``, or else in the work folder: ``workdir``,
     ``CLICKMILL_WORKDIR`` or ``.clickmill``.
     """
-    from clickmill.registry.locating import export_at
+    from clickmill.operations.registry.locating import export_at
     from clickmill.serving.loading import open_export
     from clickmill.storage.workspace import Workspace
 
@@ -42,6 +42,6 @@ def run(
     ``settings`` are ``{"train.epochs": 2}`` or ``["train.epochs=2"]``. A failed run raises its
     message: as a ``ValueError`` if the input is wrong. An interrupt stops the run's workers.
     """
-    from clickmill.runtime.calling import call_run
+    from clickmill.operations.calling import call_run
 
     return call_run(recipe, data, settings, promote, workdir)

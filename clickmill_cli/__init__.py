@@ -12,9 +12,9 @@ from clickmill_cli.commands import (
     experiments,
     lookup,
     operating,
+    predicting,
     preparing,
     running,
-    scoring,
 )
 
 app = typer.Typer(
@@ -29,7 +29,7 @@ app = typer.Typer(
 
 for _command in (
     *(running.demo, running.run, running.backfill, running.plan, running.doctor),
-    *(scoring.predict, scoring.serve, scoring.evaluate, scoring.export),
+    *(predicting.predict, predicting.serve, predicting.evaluate, predicting.export),
     *(experiments.compare, experiments.sweep),
     *(preparing.init, preparing.download),
     *(lookup.runs, lookup.show, lookup.fetch),

@@ -84,7 +84,7 @@ def session(workdir: Path | None, logged: bool = False) -> Iterator[Terminal]:
 
     A ``logged`` command has a work folder and keeps a log in it.
     """
-    from clickmill.runtime import environment
+    from clickmill.operations import environment
 
     out, err = _console(1), _console(2)
     log, workspace = None, None
@@ -139,14 +139,14 @@ def _explain(error: BaseException, workspace: "Workspace | None") -> str | None:
         return "The Prefect server stopped answering. Finished work is kept: run the command again."
     mlflow = sys.modules.get("mlflow")
     if mlflow and workspace and isinstance(error, mlflow.MlflowException):
-        from clickmill.registry.client import explain_failure
+        from clickmill.operations.registry.client import explain_failure
 
         return explain_failure(error, workspace)
     return None
 
 
 def _remedy(location: str, workspace: "Workspace") -> str:
-    from clickmill.runtime.stages import STAGES
+    from clickmill.operations.stages import STAGES
 
     if not (parts := workspace.store.parts_of(location)):
         return "Copy or download it again."

@@ -12,10 +12,10 @@ from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.recipe import Recipe
 from clickmill.core.process import installed_command
-from clickmill.runtime import agent
-from clickmill.runtime.agent import LEAST_GRACE_SECONDS, LOOPBACK
-from clickmill.runtime.stages import STAGES
-from clickmill.runtime.worker import pack
+from clickmill.operations.job import agent
+from clickmill.operations.job.agent import LEAST_GRACE_SECONDS, LOOPBACK
+from clickmill.operations.job.worker import pack
+from clickmill.operations.stages import STAGES
 from clickmill.storage.spec import Spec
 from components.preflight import check_launch
 from components.schedulers import Job, scheduler_for
@@ -80,7 +80,7 @@ def _table_rows(spec: Spec) -> dict[str, int]:
     """A dry run has no features stage, and knows only the sizes that the recipe bounds."""
     if "features" in spec.inputs:
         return spec.manifests.features.tables
-    from clickmill.features.fitting import largest_tables
+    from clickmill.modeling.features.fitting import largest_tables
 
     features = spec.recipe.features
     if features.ids == "vocabulary" and features.max_ids is None:

@@ -7,9 +7,9 @@ from typing import Any
 from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events, Listener
-from clickmill.core.manifests import Source, to_record
-from clickmill.runtime.id_rule import with_id_rule
-from clickmill.runtime.stages import as_run, stage_function, stage_key, stage_needs
+from clickmill.formats.manifests import Source, to_record
+from clickmill.operations.id_rule import with_id_rule
+from clickmill.operations.stages import as_run, stage_function, stage_key, stage_needs
 from clickmill.storage.event_log import logged_events
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Output, Store

@@ -12,16 +12,16 @@ from clickmill import storage
 from clickmill.core.errors import ClickmillError, DamagedError, GateError, JobError, UserError
 from clickmill.core.events import Events, Listener
 from clickmill.core.exhaustion import check_room
-from clickmill.runtime.agent import CLOCK
-from clickmill.runtime.worker import GATE, RESULT_FILE, Failure, read_failures
-from clickmill.runtime.worker import record as record_failure
+from clickmill.operations.job.agent import CLOCK
+from clickmill.operations.job.worker import GATE, RESULT_FILE, Failure, read_failures
+from clickmill.operations.job.worker import record as record_failure
 from clickmill.storage.event_log import EventReader, logged_events
 from clickmill.storage.spec import Spec
 from components.app import stage_app
 from components.launch import Launch, launched, left_running
 from components.preflight import check_launch, check_secrets, remarks
 from components.queueing import Wait
-from components.schedulers import Job, Status
+from components.schedulers import Job, JobStatus
 
 #: After the first failure, the time that the other processes get to record theirs.
 _RECORDING_SECONDS = 3
@@ -99,7 +99,7 @@ def run_job(
 
 def _watch(
     launch: Launch, relay: Callable[[], bool], told: Events, result: str
-) -> tuple[Status, list[Failure]]:
+) -> tuple[JobStatus, list[Failure]]:
     """Wait until the job ends, fails in part or hangs, and return what went wrong."""
     folder, config = launch.job.folder, launch.job.launch
     pause = 0.1 if config.scheduler == "local" and storage.is_local(folder) else 1.0

@@ -16,10 +16,10 @@ from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError, DamagedError, JobError
 from clickmill.core.events import Events
-from clickmill.runtime.agent import LEAST_GRACE_SECONDS
+from clickmill.operations.job.agent import LEAST_GRACE_SECONDS
 from clickmill.storage.spec import Spec
 from components.app import grace_seconds
-from components.schedulers import Job, Status, Unanswered, scheduler_for
+from components.schedulers import Job, JobStatus, Unanswered, scheduler_for
 
 FORMAT_VERSION = 1
 _RECORD = "job.json"
@@ -38,7 +38,7 @@ class Launch:
         self._events = events
         self._scheduler = scheduler_for(job)
         self._local = job.launch.scheduler == "local"
-        self._status = Status("running")
+        self._status = JobStatus("running")
         self._asked = -float("inf")
         self._answered = self._began = time.monotonic()
         self._silent = False
@@ -63,10 +63,10 @@ class Launch:
             self.handle = self._scheduler.find()
         return self.handle is not None
 
-    def ask(self) -> Status:
-        return self._scheduler.status(self.handle) if self.handle else Status("failed")
+    def ask(self) -> JobStatus:
+        return self._scheduler.status(self.handle) if self.handle else JobStatus("failed")
 
-    def status(self, soon: bool = False) -> Status:
+    def status(self, soon: bool = False) -> JobStatus:
         """The latest answer. A scheduler is shared, so the older the job, the less we ask."""
         now = time.monotonic()
         pause = 1 if soon else min(max((now - self._began) / 30, 1), _SLOWEST_POLL_SECONDS)

@@ -22,8 +22,8 @@ from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.recipe import Recipe, is_uri, parse_recipe
 from clickmill.core.errors import ClickmillError, UserError
-from clickmill.runtime import environment
-from clickmill.runtime.run import Trigger, close_abandoned
+from clickmill.operations import environment
+from clickmill.operations.run import Trigger, close_abandoned
 from clickmill.storage.workspace import Journal, Workspace, without_password
 
 #: Settings that a run from the UI may not change: they choose code or where it runs, delete

@@ -9,9 +9,9 @@ from prefect import flow, get_run_logger
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
 from clickmill.core.events import Events
-from clickmill.registry import runs
-from clickmill.runtime.backfill import Night, Outcome, check_backfill
-from clickmill.runtime.run import Run
+from clickmill.operations.backfill import Night, Outcome, check_backfill
+from clickmill.operations.registry import runs
+from clickmill.operations.run import Run
 from flows import admission, parse_day
 from flows.pipeline import make_model
 from tasks.backfill import check_last_day, find_first_night, find_outcome, score_next_day, sum_up

@@ -20,7 +20,7 @@ from pydantic import ValidationError
 from clickmill import __version__
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError, UserError
-from clickmill.runtime import environment
+from clickmill.operations import environment
 from clickmill.storage.workspace import Workspace, without_password
 from flows.admission import ui_address
 from flows.backfill import backfill

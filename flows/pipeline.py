@@ -10,9 +10,9 @@ from prefect.states import Completed, State
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import GateError, NothingNew
 from clickmill.core.events import Events
-from clickmill.runtime.mending import mending, registered_model_spared
-from clickmill.runtime.result import result_of
-from clickmill.runtime.run import Run, settings_fingerprint
+from clickmill.operations.repair import mending, registered_model_spared
+from clickmill.operations.result import result_of
+from clickmill.operations.run import Run, settings_fingerprint
 from flows import Redo, Until, admission, check_choices
 from tasks import stages
 from tasks.base import Watcher

@@ -14,10 +14,10 @@ from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.registry import runs
-from clickmill.runtime.mending import mending
-from clickmill.runtime.run import Run
-from clickmill.runtime.search import Search, record_of
+from clickmill.operations.experiments.sweep import Search, record_of
+from clickmill.operations.registry import runs
+from clickmill.operations.repair import mending
+from clickmill.operations.run import Run
 from components.slots import Slot, slots
 from flows import admission
 from tasks import stages

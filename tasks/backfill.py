@@ -11,16 +11,16 @@ from prefect.artifacts import create_markdown_artifact
 
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.core.metrics import Metrics
-from clickmill.dataset.days import days_covered, rows_of_days
-from clickmill.ingest.discovery import find_sources
-from clickmill.registry.pages import as_text
-from clickmill.runtime import backfill
-from clickmill.runtime.backfill import Night, Outcome
-from clickmill.runtime.comparison import measure_version
-from clickmill.runtime.mending import mending
-from clickmill.runtime.result import FORMAT_VERSION, backfill_table
-from clickmill.runtime.run import Run
+from clickmill.data.shards.days import days_covered, rows_of_days
+from clickmill.data.sources.discovery import find_sources
+from clickmill.metrics.counts import Metrics
+from clickmill.operations import backfill
+from clickmill.operations.backfill import Night, Outcome
+from clickmill.operations.promotion.other_versions import measure_version
+from clickmill.operations.registry.pages import as_text
+from clickmill.operations.repair import mending
+from clickmill.operations.result import FORMAT_VERSION, backfill_table
+from clickmill.operations.run import Run
 from clickmill.storage.store import Manifests
 from tasks.base import Watcher, retrying_task
 from tasks.stages import execute_stage
@@ -82,7 +82,7 @@ def score_next_day(run: Run, version: int | None, day: date, step: int) -> Metri
 @retrying_task
 def sum_up(run: Run, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     """Chart the nights, and show them in Prefect. Returns what ``backfill --json`` prints."""
-    from clickmill.report.charts import draw_days
+    from clickmill.operations.report.charts import draw_days
 
     scored = {o.day: o.next_day for o in outcomes if o.next_day and o.next_day["auc"] is not None}
     aucs = [metrics["auc"] or 0 for metrics in scored.values()]

@@ -19,8 +19,8 @@ from sqlalchemy.exc import OperationalError
 from clickmill.core.events import Event, Events, Listener
 from clickmill.core.exhaustion import exhaustion
 from clickmill.core.findings import Finding
-from clickmill.registry.client import explain_failure
-from clickmill.registry.lock import LockLost
+from clickmill.operations.registry.client import explain_failure
+from clickmill.operations.registry.lock import LockLost
 from clickmill.storage.workspace import Workspace
 from tasks.findings import collected
 

@@ -8,16 +8,16 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.findings import Effect, Finding
-from clickmill.core.manifests import Source
-from clickmill.core.records import encode_record
-from clickmill.dataset.checks import enforced, review
-from clickmill.ingest.discovery import find_sources
-from clickmill.ingest.sources import is_unchanged
-from clickmill.registry import artifacts, runs
-from clickmill.registry.client import connect, tag_equals
-from clickmill.registry.lineage import LINEAGE, PROFILE
-from clickmill.registry.locating import is_in_mlflow
-from clickmill.runtime.run import Run, champion_profile, fetch_checkpoint, settings_fingerprint
+from clickmill.data.quality.data_checks import enforced, review
+from clickmill.data.sources.digests import is_unchanged
+from clickmill.data.sources.discovery import find_sources
+from clickmill.formats.manifests import Source
+from clickmill.operations.registry import artifacts, runs
+from clickmill.operations.registry.client import connect, tag_equals
+from clickmill.operations.registry.lineage import LINEAGE, PROFILE
+from clickmill.operations.registry.locating import is_in_mlflow
+from clickmill.operations.run import Run, champion_profile, fetch_checkpoint, settings_fingerprint
+from clickmill.scorer.records import encode_record
 from clickmill.storage.store import Output
 from clickmill.storage.workspace import Journal, Workspace
 from tasks.base import Watcher, retrying_task

@@ -17,17 +17,22 @@ from clickmill.core.errors import ClickmillError
 from clickmill.core.events import Events
 from clickmill.core.findings import Finding, describe_finding, findings_of
 from clickmill.core.hashing import fingerprint
-from clickmill.core.manifests import Source
 from clickmill.core.resources import describe_bytes
-from clickmill.registry import runs, versions
-from clickmill.registry.aliases import CHAMPION
-from clickmill.registry.client import Denied, connect
-from clickmill.registry.database import back_up
-from clickmill.registry.gc import SHARED_STORE, collect
-from clickmill.registry.lineage import holder_as_of, write_findings, write_lineage, write_recipe
-from clickmill.registry.pages import as_text
-from clickmill.runtime.result import highlights
-from clickmill.runtime.run import Run, Trigger
+from clickmill.formats.manifests import Source
+from clickmill.operations.registry import runs, versions
+from clickmill.operations.registry.aliases import CHAMPION
+from clickmill.operations.registry.client import Denied, connect
+from clickmill.operations.registry.database import back_up
+from clickmill.operations.registry.gc import SHARED_STORE, collect
+from clickmill.operations.registry.lineage import (
+    holder_as_of,
+    write_findings,
+    write_lineage,
+    write_recipe,
+)
+from clickmill.operations.registry.pages import as_text
+from clickmill.operations.result import highlights
+from clickmill.operations.run import Run, Trigger
 from clickmill.storage.workspace import Journal
 from tasks.base import Watcher, notify, retrying_task
 from tasks.findings import collected, collecting

@@ -10,17 +10,25 @@ from functools import partial
 from prefect import get_run_logger
 
 from clickmill import storage
-from clickmill.core import manifests
 from clickmill.core.errors import GateError
 from clickmill.core.events import Event, Events, Listener
 from clickmill.core.findings import findings_of
-from clickmill.dataset.days import describe_splits
-from clickmill.ingest.rejects import REJECTS_FILE
-from clickmill.registry import aliases, artifacts, references, runs, versions
-from clickmill.registry.aliases import CHAMPION
-from clickmill.registry.database import try_to_back_up
-from clickmill.registry.pages import log_datasets, version_description
-from clickmill.registry.uploads import (
+from clickmill.data.readers.rejects import REJECTS_FILE
+from clickmill.data.shards.days import describe_splits
+from clickmill.formats import manifests
+from clickmill.operations.dask_cluster import cluster_for
+from clickmill.operations.id_rule import with_id_rule
+from clickmill.operations.promotion.decision import NewVersion, decide
+from clickmill.operations.promotion.model_checks import (
+    find_catch_up_shifts,
+    find_chance,
+    find_leaks,
+)
+from clickmill.operations.registry import aliases, artifacts, references, runs, versions
+from clickmill.operations.registry.aliases import CHAMPION
+from clickmill.operations.registry.database import try_to_back_up
+from clickmill.operations.registry.pages import log_datasets, version_description
+from clickmill.operations.registry.uploads import (
     RESUME,
     CheckpointRelay,
     MetricRelay,
@@ -28,14 +36,10 @@ from clickmill.registry.uploads import (
     upload_checkpoint,
     upload_model,
 )
-from clickmill.runtime.dask_cluster import cluster_for
-from clickmill.runtime.decision import NewVersion, decide
-from clickmill.runtime.id_rule import with_id_rule
-from clickmill.runtime.model_checks import find_catch_up_shifts, find_chance, find_leaks
-from clickmill.runtime.reporting import write_report
-from clickmill.runtime.result import Registration, highlights, result_of
-from clickmill.runtime.run import Outputs, Run, with_indexes
-from clickmill.runtime.stages import stage_key
+from clickmill.operations.report.measurements import write_report
+from clickmill.operations.result import Registration, highlights, result_of
+from clickmill.operations.run import Outputs, Run, with_indexes
+from clickmill.operations.stages import stage_key
 from clickmill.storage.checksums import checked_copy
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Output, load_manifest
@@ -312,5 +316,5 @@ def _publish(run: Run, kind: str, output: Output, send: Callable[[], None]) -> N
 def _import_later_stages() -> None:
     import mlflow.pyfunc  # noqa: F401
 
-    import clickmill.export.stage
-    import clickmill.report.charts  # noqa: F401
+    import clickmill.modeling.export.stage
+    import clickmill.operations.report.charts  # noqa: F401

@@ -10,13 +10,13 @@ from prefect.artifacts import create_markdown_artifact
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, DamagedError, Exhausted, JobError, UserError
 from clickmill.core.events import Event, Events
-from clickmill.registry import runs
-from clickmill.registry.pages import as_text
-from clickmill.registry.uploads import MetricRelay
-from clickmill.runtime.result import FORMAT_VERSION, sweep_table
-from clickmill.runtime.run import Run
-from clickmill.runtime.search import Search, Trial, with_settings
-from clickmill.runtime.stages import stage_key
+from clickmill.operations.experiments.sweep import Search, Trial, with_settings
+from clickmill.operations.registry import runs
+from clickmill.operations.registry.pages import as_text
+from clickmill.operations.registry.uploads import MetricRelay
+from clickmill.operations.result import FORMAT_VERSION, sweep_table
+from clickmill.operations.run import Run
+from clickmill.operations.stages import stage_key
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import journals
@@ -125,7 +125,7 @@ def free(run: Run, key: str) -> None:
 @retrying_task
 def sum_up(whole: Run, search: Search) -> dict[str, Any]:
     """Write the chart and the best recipe, and return what ``sweep --json`` prints."""
-    from clickmill.report.charts import draw_trials
+    from clickmill.operations.report.charts import draw_trials
 
     if (best := search.best) is None:
         search.forget()

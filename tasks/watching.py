@@ -6,11 +6,11 @@ from functools import partial
 
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.dataset.days import newest_day
-from clickmill.registry import references, runs, series, versions
-from clickmill.registry.aliases import CHAMPION
-from clickmill.runtime.comparison import measure_version
-from clickmill.runtime.run import Run
+from clickmill.data.shards.days import newest_day
+from clickmill.operations.promotion.other_versions import measure_version
+from clickmill.operations.registry import references, runs, series, versions
+from clickmill.operations.registry.aliases import CHAMPION
+from clickmill.operations.run import Run
 from clickmill.storage.store import Manifests, Output
 from tasks.base import Watcher, notify, retrying_task
 

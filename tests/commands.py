@@ -25,11 +25,11 @@ PATIENCE = 600
 T = TypeVar("T")
 _MIGRATE = """
 import asyncio
-from clickmill.runtime import environment
+from clickmill.operations import environment
 workspace = environment.prepare()
 environment.use_embedded_prefect(workspace)
 from prefect.server.database import provide_database_interface
-from clickmill.registry.client import connect
+from clickmill.operations.registry.client import connect
 connect(workspace)
 asyncio.run(provide_database_interface().create_db())
 """

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from clickmill.core.resources import limit_spinning
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
 from tests.pipeline import run_stages
 
 limit_spinning()

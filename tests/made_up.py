@@ -9,13 +9,13 @@ import torch
 from clickmill.config.features import FeaturesConfig
 from clickmill.config.model import MODEL_KINDS
 from clickmill.config.recipe import Recipe
-from clickmill.features.encoder import Encoder
-from clickmill.features.fitting import fit_dense
-from clickmill.features.vocabulary import Vocabulary, build_lookup
-from clickmill.models.predictor import Network, Predictor
-from clickmill.quantization.dense import Int8Linear, calibrate, convert
-from clickmill.quantization.model import tables_module
-from clickmill.quantization.packing import pack
+from clickmill.modeling.features.encoder import Encoder
+from clickmill.modeling.features.fitting import fit_dense
+from clickmill.modeling.features.vocabulary import Vocabulary, build_lookup
+from clickmill.modeling.networks.predictor import Network, Predictor
+from clickmill.modeling.quantization.dense_layers import Int8Linear, calibrate, convert
+from clickmill.modeling.quantization.packing import pack
+from clickmill.modeling.quantization.quantized_model import tables_module
 
 KINDS = [kind for kind in MODEL_KINDS if kind != "custom"]
 ENCODERS = ("vocabulary", "hash", "uniform", "pareto", "lists")

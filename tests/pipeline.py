@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 from clickmill.core.events import Events
-from clickmill.ingest.discovery import find_sources
-from clickmill.runtime.recipes import load_recipe
-from clickmill.runtime.stages import STAGES
+from clickmill.data.sources.discovery import find_sources
+from clickmill.operations.recipes import load_recipe
+from clickmill.operations.stages import STAGES
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Store
 from components.execution import execute
@@ -57,7 +57,7 @@ def weights(checkpoint):
 
 
 def checkpoint_of(output):
-    from clickmill.checkpoints.tensors import Checkpoint
+    from clickmill.modeling.checkpoints.tensors import Checkpoint
 
     return Checkpoint.open(f"{output.path}/{output.manifest['checkpoint']}")
 

@@ -12,14 +12,14 @@ def job_processes(folder):
     for process in psutil.process_iter():
         with suppress(psutil.Error):
             words = process.cmdline()
-            ours = {"clickmill.runtime.agent", "clickmill.runtime.worker"} & {*words}
+            ours = {"clickmill.operations.job.agent", "clickmill.operations.job.worker"} & {*words}
             if ours and any(word.startswith(str(folder)) for word in words):
                 found.append(process)
     return found
 
 
 def workers(folder):
-    return [p for p in job_processes(folder) if "clickmill.runtime.agent" not in p.cmdline()]
+    return [p for p in job_processes(folder) if "clickmill.operations.job.agent" not in p.cmdline()]
 
 
 def worker(folder, rank):

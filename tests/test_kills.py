@@ -10,7 +10,7 @@ import psutil
 import pytest
 import torch
 
-from clickmill.checkpoints.tensors import Checkpoint
+from clickmill.modeling.checkpoints.tensors import Checkpoint
 from tests.commands import User
 from tests.pipeline import weights
 from tests.processes import job_processes, wait_until, workers

@@ -22,7 +22,8 @@ def test_the_week_reaches_the_registry_without_torchrec(tmp_path, real_data):
     (blocked / "sitecustomize.py").write_text(
         "import sys\n"
         "sys.modules |= dict.fromkeys(['torchrec', 'fbgemm_gpu'])\n"
-        "if 'clickmill.runtime.worker' in sys.orig_argv: sys.modules['torch._dynamo'] = None\n"
+        "if 'clickmill.operations.job.worker' in sys.orig_argv:\n"
+        "    sys.modules['torch._dynamo'] = None\n"
     )
     user = User(tmp_path, {"PYTHONPATH": str(blocked), "OMP_NUM_THREADS": "2"})
     result = user.json("run", "--data", real_data / "kaggle_week.tsv.gz", "--set=launch.device=cpu")

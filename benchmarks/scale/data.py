@@ -12,17 +12,17 @@ from benchmarks.scale.growth import Growth, cpu_seconds
 from benchmarks.stages import run_stages
 from clickmill import storage
 from clickmill.core.events import Events
-from clickmill.core.manifests import ParsedFile, PreprocessManifest, Shard, to_record
 from clickmill.core.resources import cores
-from clickmill.core.rules import RowRule
-from clickmill.dataset.checks import review
-from clickmill.dataset.reader_pool import pooled_rounds
-from clickmill.dataset.row_sets import RowSet, Selection
-from clickmill.dataset.sampler import Sampler, Steps
-from clickmill.dataset.shards import Shards
-from clickmill.features import stage as features
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.runtime.recipes import load_recipe
+from clickmill.data.quality.data_checks import review
+from clickmill.data.shards.blocks import Shards
+from clickmill.data.shards.reader_pool import pooled_rounds
+from clickmill.data.shards.row_sets import RowSet, Selection
+from clickmill.data.shards.sampler import Sampler, Steps
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.formats.manifests import ParsedFile, PreprocessManifest, Shard, to_record
+from clickmill.modeling.features import stage as features
+from clickmill.operations.recipes import load_recipe
+from clickmill.schema.rules import RowRule
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import FORMAT_VERSION, MANIFEST, Manifests, Store
 
@@ -118,8 +118,8 @@ def step_slowdown(linked: Manifests, ranks: int, rate: float) -> float:
     """
     import torch
 
-    from clickmill.training.batches import training_batches
-    from clickmill.training.world import World
+    from clickmill.modeling.training.batches import training_batches
+    from clickmill.modeling.training.ranks.world import World
 
     class AsOnGpu(World):
         cuda = True

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from benchmarks.comparison import Comparison
 from benchmarks.release import Source, checkout, release
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
 
 ROWS, _MOST_SHARE = 2_000_000, 0.4
 _STAGES = ("evaluate", "quantize", "export")

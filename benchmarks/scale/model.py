@@ -17,27 +17,31 @@ from benchmarks.comparison import Comparison
 from benchmarks.release import checkout, release
 from benchmarks.scale.growth import Growth, cpu_seconds
 from clickmill import storage
-from clickmill.checkpoints import tensors
-from clickmill.checkpoints.index import INDEX_FILE, write_index
-from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events
 from clickmill.core.resources import cores
-from clickmill.core.schema import CRITEO
-from clickmill.evaluation.scoring import (
+from clickmill.modeling.checkpoints import tensors
+from clickmill.modeling.checkpoints.index import INDEX_FILE, write_index
+from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.modeling.evaluation.measuring import (
     CPU_BLOCK_ROWS,
     LabelledRows,
     ScoredSample,
     measure,
     scores_of,
 )
-from clickmill.evaluation.trained import load_model
-from clickmill.export.formats import TORCHSCRIPT
-from clickmill.export.parity import PARITY_ROWS, synthetic_rows
-from clickmill.export.stage import export_checkpoint
-from clickmill.features.fitting import largest_tables
-from clickmill.quantization.model import Precisions, load_quantized, write_quantized
-from clickmill.runtime.recipes import load_recipe
+from clickmill.modeling.evaluation.trained import load_model
+from clickmill.modeling.export.model_files import TORCHSCRIPT
+from clickmill.modeling.export.parity import PARITY_ROWS, synthetic_rows
+from clickmill.modeling.export.stage import export_checkpoint
+from clickmill.modeling.features.fitting import largest_tables
+from clickmill.modeling.quantization.quantized_model import (
+    Precisions,
+    load_quantized,
+    write_quantized,
+)
+from clickmill.operations.recipes import load_recipe
+from clickmill.schema.columns import CRITEO
 
 _CHUNK_ROWS = 64
 #: The real network's cost does not grow with the chunks, and would hide what does.
@@ -133,7 +137,9 @@ def compare_lookups(checkpoint: Checkpoint) -> Comparison:
     index.write_text(json.dumps(record))
     # Each takes as many rows at once as its own evaluation does.
     sides = {
-        release(): _LOOKUPS.format(module="clickmill.checkpoints.reading", block_rows=4096),
+        release(): _LOOKUPS.format(
+            module="clickmill.modeling.checkpoints.reading", block_rows=4096
+        ),
         checkout(): _LOOKUPS.format(module=load_model.__module__, block_rows=CPU_BLOCK_ROWS),
     }
     (theirs, their_sum), (ours, our_sum) = (

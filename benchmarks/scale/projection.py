@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from benchmarks import saving
 from benchmarks.scale.model import Rates, mlperf_tables
-from clickmill.quantization.packing import row_bytes
+from clickmill.modeling.quantization.packing import row_bytes
 
 CORES, STORAGE_RATE = 64, 2e9
 #: Assumed: an epoch on 8 GPUs, and how much faster than training they score.

@@ -12,8 +12,8 @@ from zoneinfo import ZoneInfo
 from pydantic import Field, field_validator, model_validator
 
 from clickmill.config.section import Section
-from clickmill.core.schema import CRITEO, Clock, Column, Role, Schema
 from clickmill.core.urls import conceal
+from clickmill.schema.columns import CRITEO, Clock, Column, Role, Schema
 
 PATH_KEYS = ("paths", "val_paths", "test_paths")
 #: Besides the columns, these decide what a file's rows are.

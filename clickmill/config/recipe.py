@@ -24,7 +24,7 @@ from clickmill.config.section import Section
 from clickmill.config.sweep import SweepConfig
 from clickmill.config.train import PLANNED_SHARDINGS, TrainConfig
 from clickmill.core.errors import UserError
-from clickmill.core.schema import Schema
+from clickmill.schema.columns import Schema
 
 BUILT_IN = Path(__file__).parents[1] / "recipes"
 _CHECKPOINT_KEYS = ("resume_from", "warm_start")

@@ -13,13 +13,13 @@ import tomli_w
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
-from clickmill.core.schema import CRITEO
+from clickmill.data.files.listing import MULTI_HOT
+from clickmill.data.files.partitions import day_of
+from clickmill.data.sources.discovery import expand
+from clickmill.data.sources.synthetic import write_criteo
 from clickmill.dlrm.flags import NOT_NEEDED
-from clickmill.ingest.discovery import expand
-from clickmill.ingest.listing import MULTI_HOT
-from clickmill.ingest.partitions import day_of
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.runtime.recipes import load_recipe
+from clickmill.operations.recipes import load_recipe
+from clickmill.schema.columns import CRITEO
 
 #: Without the flag. dlrm_main.py's 15 diverges within a few steps of its default batch size.
 _RATES = {"sgd": 0.1, "adagrad": 0.01}

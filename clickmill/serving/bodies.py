@@ -10,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet
 import pydantic_core
 
-from clickmill.export.conversion import BadInput
+from clickmill.scorer.conversion import BadInput
 
 MOST_BYTES, MOST_ROWS = 2**24, 10_000
 #: That of pydantic's JSON parser.

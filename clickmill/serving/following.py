@@ -10,9 +10,9 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from clickmill.core.errors import ClickmillError, DamagedError, UserError
-from clickmill.export.conversion import BadInput
-from clickmill.export.scoring import Scorer
-from clickmill.export.skew import Tally
+from clickmill.scorer.conversion import BadInput
+from clickmill.scorer.scorer import Scorer
+from clickmill.scorer.skew import RunningCounts
 from clickmill.serving.bodies import Body
 from clickmill.serving.loading import check_examples, open_export
 
@@ -32,7 +32,7 @@ class Version:
     run_id: str | None = None
 
 
-class Source(Protocol):
+class ModelSource(Protocol):
     """Where a server's model comes from. Failures are ``ClickmillError``."""
 
     def wanted(self) -> Version:
@@ -51,7 +51,7 @@ class Served:
 
     version: Version
     scorer: Scorer
-    tally: Tally
+    tally: RunningCounts
 
 
 class _NeedsColumns(ClickmillError):
@@ -90,7 +90,7 @@ class SentColumns:
 class Follower:
     """Serves what a source names, or the last version that could be served."""
 
-    def __init__(self, source: Source, threads: int | None = None) -> None:
+    def __init__(self, source: ModelSource, threads: int | None = None) -> None:
         self._source, self._threads = source, threads
         self.sent = SentColumns()
         #: The latest that was scored. A new version must be able to score it too.

@@ -5,18 +5,23 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.config.data import INHERITED_KEYS
 from clickmill.config.recipe import form_settings, parse_recipe, read_values
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.core.manifests import to_record
-from clickmill.core.meter import Meter
-from clickmill.core.metrics import Metrics
-from clickmill.evaluation.scoring import LabelledRows, explain_full_gpu, require_device, scores_of
-from clickmill.evaluation.trained import load_model
-from clickmill.export.stage import export_checkpoint
-from clickmill.quantization.stage import quantize_checkpoint
+from clickmill.formats.manifests import to_record
+from clickmill.metrics.counts import Metrics
+from clickmill.metrics.meter import Meter
+from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.modeling.evaluation.measuring import (
+    LabelledRows,
+    explain_full_gpu,
+    require_device,
+    scores_of,
+)
+from clickmill.modeling.evaluation.trained import load_model
+from clickmill.modeling.export.stage import export_checkpoint
+from clickmill.modeling.quantization.stage import quantize_checkpoint
 from clickmill.serving.streaming import LogFiles, reading_config
 
 _LIMITS = {"max_auc_loss", "max_calibration_shift"}

@@ -6,10 +6,10 @@ import numpy as np
 
 from clickmill import storage
 from clickmill.core.errors import DamagedError, UserError
-from clickmill.export.checksums import INPUTS_FILE, DamagedExport, verify_export
-from clickmill.export.conversion import BadInput
-from clickmill.export.runtimes import MODEL_FILE
-from clickmill.export.scoring import FORMAT_VERSION, Scorer, score_columns
+from clickmill.scorer.conversion import BadInput
+from clickmill.scorer.integrity import INPUTS_FILE, DamagedExport, verify_export
+from clickmill.scorer.runtimes import MODEL_FILE
+from clickmill.scorer.scorer import FORMAT_VERSION, Scorer, score_columns
 
 _EXAMPLES_FILE = "examples.json"
 
@@ -26,7 +26,7 @@ def open_export(export: str, device: str = "cpu", threads: int | None = None) ->
     try:
         if device == "cpu":
             return Scorer(export, device=device, threads=threads)
-        from clickmill.evaluation.scoring import explain_full_gpu, require_device
+        from clickmill.modeling.evaluation.measuring import explain_full_gpu, require_device
 
         require_device(device)
         with explain_full_gpu():

@@ -3,7 +3,7 @@
 from typing import Any
 
 from clickmill.core import __version__
-from clickmill.export.scoring import Scorer, score_columns
+from clickmill.scorer.scorer import Scorer, score_columns
 from clickmill.serving.bodies import MOST_BYTES, MOST_NESTING, MOST_ROWS
 
 _ERRORS = {

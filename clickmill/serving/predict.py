@@ -14,12 +14,12 @@ from clickmill.config.recipe import form_settings
 from clickmill.core import workers
 from clickmill.core.errors import UserError
 from clickmill.core.events import Event, Events
-from clickmill.core.meter import Meter
-from clickmill.core.schema import CRITEO, Clock, Column, Role, Schema
-from clickmill.export.scoring import Scorer, score_columns
-from clickmill.export.skew import SKEW_RECORD, ColumnCounts
-from clickmill.ingest.discovery import expand
-from clickmill.ingest.reader import in_order
+from clickmill.data.readers.reader import in_order
+from clickmill.data.sources.discovery import expand
+from clickmill.metrics.meter import Meter
+from clickmill.schema.columns import CRITEO, Clock, Column, Role, Schema
+from clickmill.scorer.scorer import Scorer, score_columns
+from clickmill.scorer.skew import SKEW_RECORD, ColumnCounts
 from clickmill.serving.loading import open_export
 from clickmill.serving.score_files import Write, check_target, copy_scores, score_file
 from clickmill.serving.streaming import LogFiles, reading_config

@@ -14,7 +14,7 @@ import pyarrow.parquet
 from clickmill import storage
 from clickmill.core import urls
 from clickmill.core.errors import UserError
-from clickmill.ingest.rejects import csv_lines, inert
+from clickmill.data.readers.rejects import csv_lines, inert
 
 #: Takes the rows' ids, and their probabilities as ``[labels, rows]``.
 Write = Callable[[pa.Array, np.ndarray], None]

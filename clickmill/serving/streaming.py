@@ -13,15 +13,16 @@ from clickmill.config.data import DataConfig
 from clickmill.config.recipe import parse_recipe
 from clickmill.core import urls
 from clickmill.core.events import Events
-from clickmill.core.meter import MetricSpec
 from clickmill.core.resources import cores
-from clickmill.core.schema import CRITEO, Rows, Schema
-from clickmill.dataset.shards import to_rows
-from clickmill.evaluation.scoring import BATCH_ROWS, Score, one_thread_per_core
-from clickmill.ingest import remote
-from clickmill.ingest.listing import status
-from clickmill.ingest.parsing import Parsed
-from clickmill.ingest.reader import in_order, open_log
+from clickmill.data.files import remote
+from clickmill.data.files.listing import status
+from clickmill.data.readers.parsing import Parsed
+from clickmill.data.readers.reader import in_order, open_log
+from clickmill.data.shards.blocks import to_rows
+from clickmill.metrics.meter import MetricSpec
+from clickmill.modeling.evaluation.measuring import BATCH_ROWS, Score, one_thread_per_core
+from clickmill.schema.columns import CRITEO, Schema
+from clickmill.schema.rows import Rows
 
 #: A batch from every core of a large machine would not fit in a GPU's memory.
 _BATCHES_ON_A_GPU = 4

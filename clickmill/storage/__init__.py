@@ -13,9 +13,9 @@ from typing import Any, BinaryIO
 import xxhash
 
 from clickmill.core.errors import DamagedError, LaterFormat, UserError
-from clickmill.core.records import decode_record, encode_record
-from clickmill.storage import local
-from clickmill.storage.local import explain_full_disk as explain_full_disk
+from clickmill.scorer.records import decode_record, encode_record
+from clickmill.storage import disk
+from clickmill.storage.disk import explain_full_disk as explain_full_disk
 
 _S3 = "s3://"
 
@@ -27,7 +27,7 @@ def is_local(location: str) -> bool:
 
 def _backend(location: str) -> ModuleType:
     if is_local(location):
-        return local
+        return disk
     try:
         from clickmill.storage import s3
     except ModuleNotFoundError as error:

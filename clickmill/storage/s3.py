@@ -10,10 +10,10 @@ from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO, cast
 
 from clickmill.storage import lease
+from clickmill.storage.disk import explain_full_disk
 from clickmill.storage.lease import checked_request
 from clickmill.storage.lease import lock as lock
 from clickmill.storage.lease import try_lock as try_lock
-from clickmill.storage.local import explain_full_disk
 from clickmill.storage.s3_requests import get, put_if
 from clickmill.storage.s3_transfers import download, upload
 

@@ -6,7 +6,7 @@ from typing import Self
 
 from clickmill import storage
 from clickmill.config.recipe import Recipe, parse_recipe
-from clickmill.core.manifests import Source
+from clickmill.formats.manifests import Source
 from clickmill.storage.store import Manifests
 
 FORMAT_VERSION = 1

@@ -13,9 +13,10 @@ from typing import Any, Self, TypeVar
 from pydantic import ValidationError
 
 from clickmill import storage
-from clickmill.core import __version__, manifests
+from clickmill.core import __version__
 from clickmill.core.errors import DamagedError
-from clickmill.core.manifests import from_record
+from clickmill.formats import manifests
+from clickmill.formats.manifests import from_record
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"

@@ -39,7 +39,7 @@ def compared(
     terminal: Terminal, first: str, second: str, files: list[str], settings: list[str]
 ) -> dict[str, Any]:
     with showing_progress(terminal, "comparing") as listener:
-        from clickmill.runtime.compare import compare
+        from clickmill.operations.experiments.compare import compare
 
         return compare(
             terminal.workspace, first, second, files, Events(listener=listener), settings
@@ -47,8 +47,8 @@ def compared(
 
 
 def print_comparison(terminal: Terminal, found: Mapping[str, Any]) -> None:
-    from clickmill.core.differences import in_words
-    from clickmill.runtime.changes import describe_changes
+    from clickmill.metrics.differences import in_words
+    from clickmill.operations.experiments.changes import describe_changes
 
     first, second = found["models"]
     where = "test rows" if found["split"] == "test" else "rows of the files"
@@ -91,9 +91,9 @@ def sweep(
     workdir: Workdir = None,
 ) -> None:
     """Search for the settings with the best validation AUC. Nothing is registered."""
-    from clickmill.ingest.discovery import expand
-    from clickmill.runtime.recipes import load_recipe
-    from clickmill_cli.pipeline import refuse_hopeless, run_sweep
+    from clickmill.data.sources.discovery import expand
+    from clickmill.operations.recipes import load_recipe
+    from clickmill_cli.flow_calls import refuse_hopeless, run_sweep
 
     with session(workdir, logged=True) as terminal:
         loaded = load_recipe(recipe, data or [], settings or [])

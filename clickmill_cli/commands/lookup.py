@@ -35,8 +35,8 @@ def runs(
 ) -> None:
     """List runs, the newest first."""
     with session(workdir) as terminal:
-        from clickmill.registry.client import connect_existing
-        from clickmill.registry.lineage import list_runs
+        from clickmill.operations.registry.client import connect_existing
+        from clickmill.operations.registry.lineage import list_runs
 
         found = list_runs(connect_existing(terminal.workspace), name, limit)
         if as_json:
@@ -51,8 +51,8 @@ def show(
 ) -> None:
     """Show a run's or a version's lineage."""
     with session(workdir) as terminal:
-        from clickmill.registry.client import connect_existing
-        from clickmill.registry.lineage import describe
+        from clickmill.operations.registry.client import connect_existing
+        from clickmill.operations.registry.lineage import describe
 
         client = connect_existing(terminal.workspace)
         record = describe(client, _target(client, reference, at))
@@ -78,10 +78,10 @@ def fetch(
     """Download a run's or a version's export, checkpoint, recipe or report."""
     with session(workdir) as terminal:
         from clickmill import storage
-        from clickmill.checkpoints.index import verify_checkpoint
-        from clickmill.export.stored import verify_stored
-        from clickmill.registry import artifacts, lineage, references
-        from clickmill.registry.client import connect_existing
+        from clickmill.modeling.checkpoints.index import verify_checkpoint
+        from clickmill.modeling.export.damage import verify_stored
+        from clickmill.operations.registry import artifacts, lineage, references
+        from clickmill.operations.registry.client import connect_existing
 
         file = {"recipe": lineage.RECIPE, "report": lineage.REPORT}.get(artifact)
         path = out or Path(file or artifact)
@@ -120,8 +120,8 @@ def parse_time(text: str) -> float:
 
 
 def _target(client: Any, reference: str, at: str | None) -> Any:
-    from clickmill.registry.lineage import serving_at
-    from clickmill.registry.references import resolve
+    from clickmill.operations.registry.lineage import serving_at
+    from clickmill.operations.registry.references import resolve
 
     return (
         resolve(client, reference) if at is None else serving_at(client, reference, parse_time(at))

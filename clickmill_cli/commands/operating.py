@@ -12,7 +12,7 @@ from clickmill_cli.commands.lookup import local_time
 from clickmill_cli.terminal import Terminal, session
 
 if TYPE_CHECKING:
-    from clickmill.registry.aliases import Move
+    from clickmill.operations.registry.aliases import Move
 
 
 _Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the log of alias moves.")]
@@ -32,7 +32,7 @@ def up(
     workdir: Workdir = None,
 ) -> None:
     """Start Prefect and MLflow, and run recipes on their schedules."""
-    from clickmill.runtime.recipes import load_recipe
+    from clickmill.operations.recipes import load_recipe
     from clickmill_cli.servers.up import serve
 
     with session(workdir, logged=True) as terminal:
@@ -62,7 +62,7 @@ def deploy(
     workdir: Workdir = None,
 ) -> None:
     """Register a recipe with an existing Prefect server and work pool."""
-    from clickmill.runtime.recipes import load_recipe
+    from clickmill.operations.recipes import load_recipe
     from clickmill_cli.servers import join_running_prefect
 
     with session(workdir) as terminal:
@@ -92,13 +92,13 @@ def status(
     workdir: Workdir = None,
 ) -> None:
     """Fail if the champion is too old or too poor, the data too old, or the nights go wrong."""
-    from clickmill.runtime.recipes import load_recipe
+    from clickmill.operations.recipes import load_recipe
 
     with session(workdir) as terminal:
         loaded = load_recipe(recipe, data or [], settings or [])
-        from clickmill.registry.client import connect
-        from clickmill.registry.series import Point
-        from clickmill.registry.status import status_of
+        from clickmill.operations.promotion.status import status_of
+        from clickmill.operations.registry.client import connect
+        from clickmill.operations.registry.series import Point
 
         workspace = terminal.workspace
         found = status_of(connect(workspace) if workspace.has_records else None, loaded)
@@ -135,8 +135,8 @@ def promote(
 ) -> None:
     """Make a version the champion whatever its figures, and show it beside the one before."""
     with session(workdir) as terminal:
-        from clickmill.registry.client import connect_to_change
-        from clickmill.registry.promotion import promote
+        from clickmill.operations.promotion.by_hand import promote
+        from clickmill.operations.registry.client import connect_to_change
 
         name, move = promote(connect_to_change(terminal.workspace), reference, reason)
         _report_move(terminal, "promoted", name, move, as_json, with_comparison=True)
@@ -150,8 +150,8 @@ def rollback(
 ) -> None:
     """Go back to the champion before this one."""
     with session(workdir) as terminal:
-        from clickmill.registry.client import connect_to_change
-        from clickmill.registry.promotion import rollback
+        from clickmill.operations.promotion.by_hand import rollback
+        from clickmill.operations.registry.client import connect_to_change
 
         move = rollback(connect_to_change(terminal.workspace), name, reason)
         _report_move(terminal, "rolled-back", name, move, as_json)
@@ -165,8 +165,8 @@ def _report_move(
     as_json: bool,
     with_comparison: bool = False,
 ) -> None:
-    from clickmill.registry.database import try_to_back_up
-    from clickmill.registry.lineage import describe_move
+    from clickmill.operations.registry.database import try_to_back_up
+    from clickmill.operations.registry.lineage import describe_move
     from clickmill_cli.servers import announce
 
     try_to_back_up(terminal.workspace, lambda text: terminal.say(f"Warning: {text}", "yellow"))
@@ -216,7 +216,7 @@ def gc(
 ) -> None:
     """Free old stage outputs, and MLflow's copies of them."""
     from clickmill.core.resources import describe_bytes
-    from clickmill.runtime.recipes import load_recipe
+    from clickmill.operations.recipes import load_recipe
 
     with session(workdir) as terminal:
         given = {"days": days, "champions": champions}
@@ -226,8 +226,8 @@ def gc(
         retention = loaded.retention
         if retention.days is None:
             retention = retention.model_copy(update={"days": _GC_DAYS})
-        from clickmill.registry.client import connect_to_change
-        from clickmill.registry.gc import SHARED_STORE, collect
+        from clickmill.operations.registry.client import connect_to_change
+        from clickmill.operations.registry.gc import SHARED_STORE, collect
 
         client = connect_to_change(terminal.workspace)
         name = loaded.name if recipe else None

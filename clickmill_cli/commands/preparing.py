@@ -30,7 +30,7 @@ def init(
     with session(None) as terminal:
         from clickmill import storage
         from clickmill.config.recipe import form_settings, parse_recipe
-        from clickmill.ingest.init import TIME_KEYS, draft_recipe
+        from clickmill.data.init import TIME_KEYS, draft_recipe
 
         if os.path.lexists(out):
             raise UserError(f"{out} exists already. Remove it, or choose another with --out.")
@@ -67,7 +67,7 @@ def download(
 ) -> None:
     """Download one of Criteo's public data sets."""
     with session(None) as terminal:
-        from clickmill.ingest.download import TERMS, download, parse_days
+        from clickmill.data.sources.download import TERMS, download, parse_days
 
         chosen = parse_days(name, days)
         terminal.say(TERMS[name])

@@ -24,8 +24,8 @@ CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True, "help_optio
 def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = None) -> None:
     """Run the whole pipeline on generated rows."""
     from clickmill.config.recipe import BUILT_IN
-    from clickmill.runtime.recipes import load_recipe
-    from clickmill_cli.pipeline import run_flow
+    from clickmill.operations.recipes import load_recipe
+    from clickmill_cli.flow_calls import run_flow
 
     with session(workdir, logged=True) as terminal:
         data = terminal.workspace.root / "demo" / "synthetic_clicks.tsv"
@@ -34,7 +34,7 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
             f"The demo's {_DEMO_ROWS:,} rows are synthetic: its scores say nothing about real data."
         )
         if not data.exists():
-            from clickmill.ingest.synthetic import write_criteo
+            from clickmill.data.sources.synthetic import write_criteo
 
             data.parent.mkdir(exist_ok=True)
             write_criteo(data, _DEMO_ROWS)
@@ -67,9 +67,9 @@ def run(
     workdir: Workdir = None,
 ) -> None:
     """Turn click logs into a registered model, reusing finished stages."""
-    from clickmill.ingest.discovery import expand
-    from clickmill.runtime.recipes import load_recipe
-    from clickmill_cli.pipeline import print_jobs, refuse_hopeless, run_flow
+    from clickmill.data.sources.discovery import expand
+    from clickmill.operations.recipes import load_recipe
+    from clickmill_cli.flow_calls import print_jobs, refuse_hopeless, run_flow
 
     with session(workdir, logged=not dry_run) as terminal:
         if context.args:
@@ -105,8 +105,8 @@ def backfill(
     workdir: Workdir = None,
 ) -> None:
     """Train on a range of past days, each going on from the one before."""
-    from clickmill.runtime.recipes import load_recipe
-    from clickmill_cli.pipeline import refuse_hopeless, run_backfill
+    from clickmill.operations.recipes import load_recipe
+    from clickmill_cli.flow_calls import refuse_hopeless, run_backfill
 
     with session(workdir, logged=True) as terminal:
         days = {"from_day": parse_day("--from", from_day), "to_day": parse_day("--to", to_day)}
@@ -123,8 +123,8 @@ def plan(
     workdir: Workdir = None,
 ) -> None:
     """Show how the tables would be sharded, and each rank's memory."""
-    from clickmill.runtime.recipes import load_recipe
-    from clickmill_cli.pipeline import plan_for
+    from clickmill.operations.recipes import load_recipe
+    from clickmill_cli.flow_calls import plan_for
 
     with session(workdir, logged=True) as terminal:
         loaded = load_recipe(recipe, data or [], settings or [])
@@ -174,7 +174,7 @@ def dlrm(context: typer.Context) -> None:
         raise typer.Exit(2) from None
 
     from clickmill.dlrm.translate import generate, translate
-    from clickmill_cli.pipeline import refuse_hopeless, run_flow
+    from clickmill_cli.flow_calls import refuse_hopeless, run_flow
 
     with session(flags.workdir and Path(flags.workdir), logged=not flags.dry_run) as terminal:
         scratch = terminal.workspace.root / "demo"
@@ -204,7 +204,7 @@ def _plan(terminal: Terminal, recipe: "Recipe", shown: bool) -> None:
             terminal.say("A vocabulary's plan depends on the data; `clickmill plan` shows it.")
         return
     from clickmill.core.resources import describe_bytes, total_memory
-    from clickmill.features.fitting import hashed_tables
+    from clickmill.modeling.features.fitting import hashed_tables
 
     schema, launch = recipe.data.columns, recipe.launch
     tables = hashed_tables(recipe.features, schema)
@@ -217,7 +217,7 @@ def _plan(terminal: Terminal, recipe: "Recipe", shown: bool) -> None:
             f"{describe_bytes(memory)} of memory. Cap --num_embeddings_per_feature, at 100000 for "
             "a start, lower --embedding_dim, or use a larger machine."
         )
-    from clickmill.training.sharding import describe_sharding
+    from clickmill.modeling.training.placement.sharding import describe_sharding
 
     report = describe_sharding(recipe, schema, tables)
     if shown:

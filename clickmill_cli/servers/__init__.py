@@ -18,7 +18,7 @@ from typing import Any
 
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, DamagedError, Exhausted, GateError, UserError
-from clickmill.runtime import environment
+from clickmill.operations import environment
 from clickmill.storage.databases import copy_empty, flaw, keep_empty
 from clickmill.storage.workspace import Workspace, is_held
 

@@ -12,8 +12,8 @@ from prefect.runner import Runner
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
-from clickmill.registry.client import connect
-from clickmill.registry.runs import experiment_id
+from clickmill.operations.registry.client import connect
+from clickmill.operations.registry.runs import experiment_id
 from clickmill.storage.workspace import Workspace
 from clickmill_cli import servers
 from flows.admission import mark_crashed_runs, ui_address

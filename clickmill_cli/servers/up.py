@@ -15,9 +15,9 @@ from clickmill.config.recipe import Recipe
 from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.core.loopback import is_loopback
+from clickmill.data.files.listing import matches
 from clickmill.fbgemm import pip
-from clickmill.ingest.listing import matches
-from clickmill.runtime import environment
+from clickmill.operations import environment
 from clickmill.storage.workspace import Workspace
 from clickmill_cli import servers
 
@@ -128,7 +128,7 @@ def _start(
             server = servers.running("prefect", listeners["prefect"], workspace, settings)
             started.append(stack.enter_context(server))
 
-        from clickmill.registry.client import connect
+        from clickmill.operations.registry.client import connect
         from flows.deployments import check_prefect, schedule_of
 
         for recipe in recipes:

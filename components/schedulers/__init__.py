@@ -10,7 +10,7 @@ from torchx.specs import AppDef
 from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError
-from clickmill.runtime.agent import LEAST_GRACE_SECONDS
+from clickmill.operations.job.agent import LEAST_GRACE_SECONDS
 
 #: "broken": it has lost a node, and the others run on. "ending": it was told to stop, and some
 #: process may still be writing.
@@ -35,7 +35,7 @@ class Unanswered(ClickmillError, ConnectionError):
 
 
 @dataclass(frozen=True)
-class Status:
+class JobStatus:
     phase: Phase
     #: The scheduler's reason for a wait or a failure.
     reason: str = ""
@@ -85,7 +85,7 @@ class Scheduler(Protocol):
     def find(self) -> str | None:
         """The handle of the job with this name, if it was ever submitted and is still known."""
 
-    def status(self, handle: str) -> Status: ...
+    def status(self, handle: str) -> JobStatus: ...
 
     def terminate(self, handle: str) -> None:
         """Send SIGTERM and return. The job's agents end their ranks after the grace period."""

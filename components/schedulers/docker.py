@@ -17,7 +17,7 @@ from torchx.specs import AppDef, AppDryRunInfo
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.resources import total_memory
-from components.schedulers import Job, Status, Unanswered
+from components.schedulers import Job, JobStatus, Unanswered
 
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
@@ -57,15 +57,15 @@ class Docker:
     def find(self) -> str | None:
         return self._job.name if self._containers() else None
 
-    def status(self, handle: str) -> Status:
+    def status(self, handle: str) -> JobStatus:
         states = [container.attrs["State"] for container in self._containers()]
         if not states:
-            return Status("cancelled")
+            return JobStatus("cancelled")
         if any(state["Status"] in ("running", "paused") for state in states):
             # Docker has no gangs, so the others would wait for a lost node until they time out.
             lost = len(states) < self._job.launch.nodes or any(map(_has_failed, states))
-            return Status("broken" if lost else "running", _reason(states))
-        return Status("failed" if any(map(_has_failed, states)) else "done", _reason(states))
+            return JobStatus("broken" if lost else "running", _reason(states))
+        return JobStatus("failed" if any(map(_has_failed, states)) else "done", _reason(states))
 
     def terminate(self, handle: str) -> None:
         with self._engine():

@@ -27,7 +27,7 @@ from urllib3.exceptions import HTTPError
 
 from clickmill import storage
 from clickmill.core.errors import UserError
-from components.schedulers import Job, Phase, Status, Unanswered
+from components.schedulers import Job, JobStatus, Phase, Unanswered
 
 _PHASES: dict[str, Phase] = {
     **dict.fromkeys(("Pending", "Inqueue", "Restarting"), "queued"),
@@ -63,17 +63,17 @@ class Kubernetes:
     def find(self) -> str | None:
         return f"{self._namespace}/{self._job.name}" if self._read() or self._pods() else None
 
-    def status(self, handle: str) -> Status:
+    def status(self, handle: str) -> JobStatus:
         found, pods = self._read(), self._pods()
         state = (found or {}).get("status", {}).get("state", {})
         phase = _PHASES.get(state.get("phase", "Pending"), "failed") if found else "cancelled"
         if phase == "running" and any(pod.status.phase == "Pending" for pod in pods):
             phase = "queued"
         reason = _reason(pods) or state.get("reason", "")
-        status = Status(phase, reason or (self._warning() if phase == "queued" else ""))
+        status = JobStatus(phase, reason or (self._warning() if phase == "queued" else ""))
         # Volcano calls a job over as soon as it has asked its pods to go.
         if not status.alive and any(pod.status.phase == "Running" for pod in pods):
-            return Status("ending")
+            return JobStatus("ending")
         return status
 
     def terminate(self, handle: str) -> None:

@@ -12,9 +12,9 @@ import psutil
 from torchx.schedulers.local_scheduler import LocalOpts, create_scheduler
 from torchx.specs import AppDef, AppState, macros
 
-from clickmill.runtime.worker import pack
+from clickmill.operations.job.worker import pack
 from components.app import plain
-from components.schedulers import Job, Status
+from components.schedulers import Job, JobStatus
 
 
 class Local:
@@ -44,12 +44,12 @@ class Local:
     def find(self) -> str | None:
         return self._handle
 
-    def status(self, handle: str) -> Status:
+    def status(self, handle: str) -> JobStatus:
         described = self._torchx.describe(handle)
         state = described.state if described else AppState.FAILED
         if state == AppState.RUNNING:
-            return Status("running")
-        return Status("done" if state == AppState.SUCCEEDED else "failed")
+            return JobStatus("running")
+        return JobStatus("done" if state == AppState.SUCCEEDED else "failed")
 
     def terminate(self, handle: str) -> None:
         # TorchX's own cancel kills after 10 s, and does not tell its processes' ids.

@@ -15,8 +15,8 @@ from torchx.schedulers.slurm_scheduler import SlurmBatchRequest, SlurmReplicaReq
 from torchx.specs import AppDef, macros
 
 from clickmill.core.errors import UserError
-from clickmill.runtime.agent import LEAST_GRACE_SECONDS
-from components.schedulers import Job, Phase, Status, Unanswered
+from clickmill.operations.job.agent import LEAST_GRACE_SECONDS
+from components.schedulers import Job, JobStatus, Phase, Unanswered
 
 _NODE_0 = "CLICKMILL_NODE_0"
 _PHASES: dict[str, Phase] = {
@@ -82,7 +82,7 @@ class Slurm:
                 return f"{row[0]};{cluster}"
         return None
 
-    def status(self, handle: str) -> Status:
+    def status(self, handle: str) -> JobStatus:
         job, where = _parts(handle)
         for number, state, reason in self._queue(*where):
             if number == job:
@@ -93,7 +93,7 @@ class Slurm:
         except Unanswered:
             state = ""
         status = _status(state.split()[0], "") if state.strip() else None
-        return status if status and not status.alive else Status("failed", "Slurm has lost it")
+        return status if status and not status.alive else JobStatus("failed", "Slurm has lost it")
 
     def terminate(self, handle: str) -> None:
         # A plain scancel kills after the cluster's KillWait.
@@ -192,8 +192,8 @@ def _parts(handle: str) -> tuple[str, list[str]]:
     return number, [f"--clusters={cluster}"] if cluster else []
 
 
-def _status(state: str, reason: str) -> Status:
+def _status(state: str, reason: str) -> JobStatus:
     phase = _PHASES.get(state, "failed")
     if phase == "queued":
-        return Status(phase, reason if state == "PENDING" and reason != "None" else "")
-    return Status(phase, state if phase == "failed" and state != "FAILED" else "")
+        return JobStatus(phase, reason if state == "PENDING" and reason != "None" else "")
+    return JobStatus(phase, state if phase == "failed" and state != "FAILED" else "")

@@ -29,9 +29,9 @@ def main(scratch: Path) -> None:
     for module in STACK:
         importlib.import_module(module)
 
-    from clickmill.ingest.discovery import find_sources
-    from clickmill.ingest.synthetic import write_criteo
-    from clickmill.runtime.recipes import load_recipe
+    from clickmill.data.sources.discovery import find_sources
+    from clickmill.data.sources.synthetic import write_criteo
+    from clickmill.operations.recipes import load_recipe
     from clickmill.storage.event_log import EventReader
     from clickmill.storage.store import Output, Store
     from components.execution import execute

@@ -12,9 +12,9 @@ import pytest
 import yaml
 
 from clickmill.core.errors import JobError, UserError
-from clickmill.runtime.recipes import load_recipe
+from clickmill.operations.recipes import load_recipe
 from components.app import preview_jobs
-from components.schedulers import Job, Status, scheduler_for
+from components.schedulers import Job, JobStatus, scheduler_for
 from tests.cluster.daemons import need, output, own_network
 from tests.cluster.kube import api_server
 from tests.components.faults import ODD, crash_after_submitting
@@ -191,12 +191,12 @@ def test_a_pod_says_why_it_waits_and_keeps_a_deleted_job_alive(tmp_path, kube):
     about = {"kind": "Job", "name": name, "namespace": recipe.launch.namespace}
     event = {"apiVersion": "v1", "kind": "Event", "metadata": {"name": name}}
     kube.ctl("create", "-f", "-", send=event | refusal | {"involvedObject": about})
-    assert scheduler.status(name) == Status("queued", "FailedCreate: exceeded quota")
+    assert scheduler.status(name) == JobStatus("queued", "FailedCreate: exceeded quota")
     no_room = {"type": "PodScheduled", "status": "False", "reason": "Unschedulable"}
     conditions = [no_room | {"message": "Insufficient nvidia.com/gpu."}]
     assert report({"conditions": conditions}).reason == "Unschedulable: Insufficient nvidia.com/gpu"
     waiting = {"name": "node-0", "state": {"waiting": {"reason": "ImagePullBackOff"}}}
-    assert report({"containerStatuses": [waiting]}) == Status("queued", "ImagePullBackOff")
+    assert report({"containerStatuses": [waiting]}) == JobStatus("queued", "ImagePullBackOff")
     scheduler.cancel(name)
     assert report({"phase": "Running"}).phase == "ending"
     assert report({"phase": "Failed"}).phase == "cancelled"

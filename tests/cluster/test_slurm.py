@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from clickmill.core.errors import JobError, UserError
-from clickmill.runtime.recipes import load_recipe
+from clickmill.operations.recipes import load_recipe
 from components.app import preview_jobs
 from tests.cluster.daemons import output, own_network
 from tests.cluster.slurm import accounted, cancel_everything, slurm_cluster

@@ -11,8 +11,8 @@ import pytest
 
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, UserError
-from clickmill.core.schema import CRITEO
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.schema.columns import CRITEO
 from clickmill.storage import s3_requests
 from clickmill.storage.store import Store
 from tests.cluster.s3_meter import Meter

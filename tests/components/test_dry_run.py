@@ -13,8 +13,8 @@ import yaml
 
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import UserError
-from clickmill.runtime.recipes import load_recipe
-from clickmill.runtime.worker import unpack
+from clickmill.operations.job.worker import unpack
+from clickmill.operations.recipes import load_recipe
 from clickmill.storage.spec import Spec
 from components.app import grace_seconds, preview_jobs, stage_app
 from components.preflight import check_secrets, remarks
@@ -97,7 +97,7 @@ def test_the_volcano_job_for_4_nodes_of_8_gpus_field_by_field():
             "name": f"node-{node}",
             "image": "registry.example/clickmill:0.2.0",
             "command": [
-                *("python", "-m", "clickmill.runtime.agent"),
+                *("python", "-m", "clickmill.operations.job.agent"),
                 *(f"{folder}/spec.json", f"{folder}/jobs/1", f"--node={node}"),
                 f"--host-in={'VC_NODE_0_HOSTS' if node else 'TORCHX_RANK0_HOST'}",
                 "--port=29500",
@@ -230,7 +230,7 @@ def test_odd_text_stays_text_and_secrets_stay_out(tmp_path, scheduler):
     for store in (f"/nowhere/{ODD}", f"s3://bucket/{ODD}"):
         text = preview(*settings, store=store)["train"]
         words, env = received(scheduler, text, tmp_path)
-        spec = words[words.index("clickmill.runtime.agent") + 1]
+        spec = words[words.index("clickmill.operations.job.agent") + 1]
         assert (unpack(spec), env["ODD"]) == (f"{store}/train/KEY/ATTEMPT/spec.json", ODD)
         assert "$" not in spec
         assert "hunter2" not in text

@@ -10,14 +10,14 @@ import psutil
 import pytest
 import torch
 
-from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.core.errors import ClickmillError, JobError, UserError
-from clickmill.evaluation.trained import load_model
-from clickmill.runtime.recipes import load_recipe
+from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.modeling.evaluation.trained import load_model
+from clickmill.operations.recipes import load_recipe
 from tests.components.faults import ODD, at_checkpoints
+from tests.modeling.training.plain_torch import plain_losses
 from tests.pipeline import checkpoint_of, losses, messages, run_stages, weights
 from tests.processes import job_processes, wait_until, worker
-from tests.training.plain_torch import plain_losses
 
 FP32 = ("train.precision=fp32", "launch.device=cpu", "train.batch_size=129")
 TWO_RANKS = (*FP32, "launch.procs_per_node=2", "train.checkpoint_every=20")

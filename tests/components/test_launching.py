@@ -8,12 +8,12 @@ import pytest
 
 from clickmill import storage
 from clickmill.core.errors import GateError, JobError, UserError
-from clickmill.runtime.agent import CLOCK
-from clickmill.runtime.recipes import load_recipe
-from clickmill.runtime.worker import Failure, read_failures, record
+from clickmill.operations.job.agent import CLOCK
+from clickmill.operations.job.worker import Failure, read_failures, record
+from clickmill.operations.recipes import load_recipe
 from clickmill.storage.spec import Spec
 from components import jobs, launch
-from components.schedulers import Job, Status, Unanswered
+from components.schedulers import Job, JobStatus, Unanswered
 from tests.pipeline import run_stages
 from tests.processes import job_processes, worker
 
@@ -45,7 +45,7 @@ class Scripted:
             answer = "running"
         if answer == "done":
             storage.write_json(self.spec.path("result.json"), {"steps": 1})
-        return Status(answer, "Priority" if answer == "queued" else "")
+        return JobStatus(answer, "Priority" if answer == "queued" else "")
 
     def terminate(self, handle):
         self.calls.append("terminate")
@@ -118,7 +118,7 @@ esac
     spec = Spec("train", recipe, str(tmp_path), str(tmp_path / "attempt"))
     slurm = launch.scheduler_for(Job("ours", recipe.launch, spec.path("jobs", "1")))
     handle = slurm.submit(jobs.stage_app(spec, spec.path("jobs", "1")))
-    assert (slurm.find(), slurm.status(handle)) == (handle, Status("queued", "Resources"))
+    assert (slurm.find(), slurm.status(handle)) == (handle, JobStatus("queued", "Resources"))
     slurm.cancel(handle)
     assert (tmp_path / "calls").read_text().endswith("scancel --clusters=west --quiet 41\n")
 

@@ -8,8 +8,8 @@ from dataclasses import replace
 import pytest
 import torch
 
-from clickmill.checkpoints.tensors import Checkpoint
-from clickmill.runtime.recipes import load_recipe
+from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.operations.recipes import load_recipe
 from clickmill.storage.spec import Spec
 from components.app import stage_app
 from components.jobs import run_job

@@ -5,9 +5,9 @@ import pytest
 
 from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import UserError
+from clickmill.data.sources.discovery import expand
 from clickmill.dlrm.flags import NOT_NEEDED, parse_flags
 from clickmill.dlrm.translate import translate
-from clickmill.ingest.discovery import expand
 
 ONES = ",".join("1" * 26)
 

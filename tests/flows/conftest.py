@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from clickmill.runtime import environment
+from clickmill.operations import environment
 from clickmill.storage.workspace import Workspace
 from clickmill_cli import servers
 from tests.commands import User, copy_empty_databases

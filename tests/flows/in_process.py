@@ -7,7 +7,7 @@ from unittest.mock import patch
 
 from prefect.settings import PREFECT_API_URL, temporary_settings
 
-from clickmill.runtime.recipes import load_recipe
+from clickmill.operations.recipes import load_recipe
 from clickmill_cli import servers
 from flows import admission
 from flows.pipeline import pipeline

@@ -13,9 +13,9 @@ from sklearn.metrics import roc_auc_score
 
 import clickmill
 from clickmill.core.errors import UserError
-from clickmill.runtime.backfill import Night
-from clickmill.runtime.recipes import load_recipe
-from clickmill.runtime.run import settings_fingerprint
+from clickmill.operations.backfill import Night
+from clickmill.operations.recipes import load_recipe
+from clickmill.operations.run import settings_fingerprint
 from clickmill_cli import servers
 from flows.backfill import backfill
 from flows.pipeline import pipeline

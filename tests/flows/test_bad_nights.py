@@ -9,10 +9,10 @@ import pytest
 
 from clickmill.core.errors import UserError
 from clickmill.core.findings import Stopped
-from clickmill.registry import series
-from clickmill.registry.promotion import promote
-from clickmill.registry.status import status_of
-from clickmill.runtime.recipes import load_recipe
+from clickmill.operations.promotion.by_hand import promote
+from clickmill.operations.promotion.status import status_of
+from clickmill.operations.recipes import load_recipe
+from clickmill.operations.registry import series
 from clickmill_cli import servers
 from flows.backfill import backfill
 from tests import nights

@@ -9,9 +9,9 @@ from prefect import flow_engine, get_client
 from prefect.states import Pending
 
 from clickmill.core.errors import UserError
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.registry import series
-from clickmill.registry.promotion import promote
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.operations.promotion.by_hand import promote
+from clickmill.operations.registry import series
 from clickmill_cli import servers
 from flows.pipeline import pipeline
 from tests.commands import User, eventually

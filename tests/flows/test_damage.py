@@ -13,9 +13,9 @@ import pytest
 
 import clickmill
 from clickmill.core.errors import ClickmillError
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.registry import client
-from clickmill.runtime.stages import STAGES
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.operations.registry import client
+from clickmill.operations.stages import STAGES
 from tests.commands import reused
 
 WAYS = ("zeroed", "cut", "deleted")

@@ -18,14 +18,14 @@ from websockets.sync.client import connect
 
 from clickmill.core.errors import UserError
 from clickmill.core.loopback import with_host_and_origin_check
-from clickmill.quantization.model import Precisions
-from clickmill.runtime import environment
+from clickmill.modeling.quantization.quantized_model import Precisions
+from clickmill.operations import environment
 from clickmill.storage.workspace import Workspace
 from clickmill_cli import servers
 from tests.commands import User, copy_empty_databases
-from tests.export.test_formats import MIXED, export, untrained
-from tests.export.test_serve import ROW, serving
+from tests.modeling.export.test_formats import MIXED, export, untrained
 from tests.servers import up
+from tests.serving.test_serve import ROW, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
 FOREIGN = [

@@ -14,10 +14,10 @@ from nbclient import NotebookClient
 
 import clickmill
 from clickmill.core.errors import UserError
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.runtime.recipes import load_recipe
-from clickmill.runtime.run import Run
-from clickmill.runtime.search import Search, with_settings
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.operations.experiments.sweep import Search, with_settings
+from clickmill.operations.recipes import load_recipe
+from clickmill.operations.run import Run
 from clickmill.storage.workspace import Journal, Workspace
 from flows.sweep import sweep
 from tasks.sweep import free

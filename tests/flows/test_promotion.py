@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 from clickmill.core.events import Events
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.runtime.compare import compare
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.operations.experiments.compare import compare
 from clickmill.storage.workspace import Workspace
 from tests.commands import User, eventually, reused
 from tests.servers import Up

@@ -7,7 +7,7 @@ from unittest.mock import patch
 import httpx
 import pytest
 
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
 from tests.commands import User, eventually
 from tests.servers import QUIET, answers, free_port, stopped_after
 

@@ -15,11 +15,11 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import clickmill
-from clickmill.core.schema import CRITEO
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.schema.columns import CRITEO
 from tests.commands import User, reused
+from tests.http_server import probabilities, served
 from tests.servers import Up
-from tests.serving import probabilities, served
 
 STAGES = ["preprocess", "features", "train", "evaluate", "quantize", "export", "register"]
 RUN = ("run", "--data", "my logs/day_0.tsv")

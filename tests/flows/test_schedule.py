@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
 from tests.commands import User, eventually
 from tests.servers import Up, alive, descendants, up
 

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from playwright.sync_api import Page, expect, sync_playwright
 
-from clickmill.runtime.environment import prefect_database
+from clickmill.operations.environment import prefect_database
 from clickmill.storage.workspace import Workspace
 from tests.commands import PROGRAMS, User, eventually, finish
 from tests.servers import Up, alive, answers, descendants, up

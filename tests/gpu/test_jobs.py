@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
 from tests.pipeline import checkpoint_of, losses, messages, run_stages, weights
 
 pytestmark = pytest.mark.gpu

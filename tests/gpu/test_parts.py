@@ -11,14 +11,14 @@ import pytest
 import torch
 
 from clickmill.config.train import TrainConfig
-from clickmill.core.metrics import metrics_of
-from clickmill.evaluation.device_counts import DeviceCounts
-from clickmill.export.formats import capture
-from clickmill.models.predictor import Network
-from clickmill.quantization.packing import PRECISIONS
-from clickmill.training.objective import Objective
-from clickmill.training.sharded.dense_parallel import spread
-from clickmill.training.world import World, set_cuda_arithmetic
+from clickmill.metrics.counts import metrics_of
+from clickmill.modeling.evaluation.device_counts import DeviceCounts
+from clickmill.modeling.export.model_files import capture
+from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.quantization.packing import PRECISIONS
+from clickmill.modeling.training.objective import Objective
+from clickmill.modeling.training.ranks.world import World, set_cuda_arithmetic
+from clickmill.modeling.training.sharded.dense_parallel import spread
 from tests import made_up
 
 pytestmark = pytest.mark.gpu

@@ -13,18 +13,18 @@ import pyarrow.parquet
 import pytest
 import torch
 
-from clickmill.checkpoints.tensors import Checkpoint
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.events import Events
-from clickmill.ingest.synthetic import write_criteo
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.modeling.training.batches import training_batches
+from clickmill.modeling.training.ranks.world import join
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import read_manifest
-from clickmill.training.batches import training_batches
-from clickmill.training.world import join
 from tests.histories import COLUMNS, write_histories
+from tests.modeling.training.ranks import learner_of
 from tests.pipeline import losses, run_stages, weights
 from tests.processes import job_processes, wait_until
-from tests.training.ranks import learner_of
 
 pytestmark = pytest.mark.gpu
 DEVICE = torch.device(os.environ.get("TEST_DEVICE", "cuda")).type

@@ -18,8 +18,8 @@ import pandas as pd
 import tomli_w
 
 import clickmill
-from clickmill.ingest.synthetic import write_criteo
-from clickmill.runtime.recipes import load_recipe
+from clickmill.data.sources.synthetic import write_criteo
+from clickmill.operations.recipes import load_recipe
 from tests.commands import User
 from tests.feed import FEATURES, LABELS, MEASURED, SHARED, feed
 from tests.pipeline import losses, run_stages

@@ -13,8 +13,8 @@ import pandas as pd
 import pytest
 import torch
 
-from clickmill.dataset.row_sets import RowSet
-from clickmill.evaluation.trained import load_model
+from clickmill.data.shards.row_sets import RowSet
+from clickmill.modeling.evaluation.trained import load_model
 from clickmill.storage.store import Store
 from tests.commands import User, reused
 from tests.pipeline import checkpoint_of, losses, messages

@@ -14,7 +14,7 @@ import torch
 
 from clickmill import storage
 from clickmill.core.errors import UserError
-from clickmill.ingest.listing import matches
+from clickmill.data.files.listing import matches
 from clickmill.storage import s3_requests, s3_transfers
 from tests.pipeline import checkpoint_of, run_stages, weights
 from tests.storage.test_s3 import moto

@@ -1,0 +1,1 @@
+"""From input files to checked shards of raw values."""

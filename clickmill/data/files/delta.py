@@ -1,0 +1,130 @@
+"""A Delta table's current files, as the ``deltalake`` library reads them from its log."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+from urllib.parse import unquote
+
+import pyarrow as pa
+
+from clickmill import storage
+from clickmill.core.errors import UserError
+from clickmill.data.files.partitions import natural, partition_values
+from clickmill.data.files.remote import RemoteStatus
+
+#: With these, a current Parquet file still holds what it seems to. The last two only allow what
+#: ``_refusal`` then looks for.
+_READABLE_FEATURES = {
+    *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening"),
+    *("typeWidening-preview", "variantType", "variantType-preview"),
+    *("deletionVectors", "columnMapping"),
+}
+_EXPORT = "Export its rows to a new folder as Parquet, and give that folder."
+
+
+@dataclass(frozen=True, eq=False)
+class Table:
+    """One version of a table."""
+
+    root: str
+    version: int
+    #: By path, with the size and the time that the log gives.
+    files: dict[str, RemoteStatus]
+    partition_columns: list[str]
+    _log: Any
+
+    def operations(self, after: int) -> set[str]:
+        """What was done since a version. Appends are left out, and forgotten commits are "?"."""
+        with _explained(self.root):
+            commits = [*self._log.history(self.version - after)] if self.version > after else []
+        found = set() if commits and len(commits) == self.version - after else {"?"}
+        for commit in commits:
+            details = commit.get("operationParameters") or {}
+            mode = details.get("mode") or details.get("outputMode")
+            if mode not in ("Append", "ErrorIfExists"):
+                found.add(commit.get("operation") or "?")
+        return found
+
+
+def open_table(root: str) -> Table:
+    """The table's newest version. One whose files do not hold its rows as they are is refused."""
+    try:
+        from deltalake import DeltaTable
+    except ModuleNotFoundError:
+        raise UserError(
+            f"{root} is a Delta table, which needs the package deltalake. Install clickmill with "
+            "its delta extra: pip install 'clickmill[delta]'."
+        ) from None
+    options = None if storage.is_local(root) else _s3_options()
+    with _explained(root):
+        log = DeltaTable(root, storage_options=options)
+        added = pa.table(log.get_add_actions())
+    if refusal := _refusal(log, added):
+        raise UserError(f"The Delta table {root} {refusal}")
+    files, keys = {}, log.metadata().partition_columns
+    for file in added.select(["path", "size_bytes", "modification_time"]).to_pylist():
+        name = unquote(file["path"])
+        if ":/" in name or name.startswith("/"):
+            raise UserError(
+                f"The Delta table {root} has files outside its folder, as a shallow clone does. "
+                f"{_EXPORT}"
+            )
+        if [*partition_values(name)] != keys or name.count("/") != len(keys):
+            raise UserError(
+                f"The Delta table {root} keeps files outside its partitions' folders, as with "
+                f"delta.randomizeFilePrefixes. {_EXPORT}"
+            )
+        # A table never writes to a file again, so the name stands for the content.
+        files[f"{root}/{name}"] = RemoteStatus(
+            file["size_bytes"], file["modification_time"] * 10**6, name
+        )
+    ordered = {path: files[path] for path in sorted(files, key=natural)}
+    return Table(root, log.version(), ordered, keys, log)
+
+
+def _refusal(log: Any, added: pa.Table) -> str | None:
+    if log.metadata().configuration.get("delta.columnMapping.mode", "none").lower() != "none":
+        return f"uses column mapping, so its files have other column names than it. {_EXPORT}"
+    if unknown := sorted({*(log.protocol().reader_features or ())} - _READABLE_FEATURES):
+        return f"uses the feature {unknown[0]}, which clickmill does not read. {_EXPORT}"
+    if "deletion_vector" in added.column_names and added["deletion_vector"].null_count < len(added):
+        return (
+            "has deletion vectors, so its files still hold rows that were deleted or updated. "
+            "Run REORG TABLE … APPLY (PURGE), and set delta.enableDeletionVectors to false; or "
+            "export its rows to a new folder as Parquet."
+        )
+    return None
+
+
+def _s3_options() -> dict[str, str]:
+    """boto3's server and credentials, so that the log is read from where the files are."""
+    import boto3
+
+    from clickmill.storage.s3_requests import client
+
+    # The table was found with them, so there are some.
+    session, server = boto3.session.Session(), client().meta.endpoint_url
+    now = session.get_credentials().get_frozen_credentials()
+    options = {
+        "aws_access_key_id": now.access_key,
+        "aws_secret_access_key": now.secret_key,
+        "aws_session_token": now.token,
+        "aws_region": session.region_name or "us-east-1",
+        "aws_endpoint_url": None if server.endswith(".amazonaws.com") else server,
+        "aws_allow_http": str(server.startswith("http://")).lower(),
+    }
+    return {key: value for key, value in options.items() if value}
+
+
+@contextmanager
+def _explained(root: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:  # The library's Rust core raises plain Exception and OSError too.
+        problem = " ".join(str(error).split())[:300].rstrip(".")
+        raise UserError(
+            f"Cannot read the log of the Delta table {root} ({problem}). Check that "
+            f"{os.path.join(root, '_delta_log')} is whole, and may be read."
+        ) from None

@@ -1,0 +1,304 @@
+"""From a path, a folder or a glob to the data files behind it, on a disk, in S3 or in a table."""
+
+import glob
+import os
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from itertools import takewhile
+
+from clickmill.core import urls
+from clickmill.core.errors import UserError
+from clickmill.data.files import bucket, remote
+from clickmill.data.files.delta import Table, open_table
+from clickmill.data.files.partitions import is_hidden, natural, table_root
+
+# TorchRec's converters write three NumPy files for a day, which count as one source.
+MULTI_HOT = "_sparse_multi_hot.npz"
+#: Where a day has several, the first is read.
+_IDS = ("_sparse.npy", "_sparse_contig_freq.npy", MULTI_HOT)
+_OTHERS = ("_dense.npy", "_labels.npy")
+_NAME = re.compile(f"(.*)({'|'.join(map(re.escape, (*_IDS, *_OTHERS)))})", re.DOTALL)
+SUCCESS = "_SUCCESS"
+#: EMR and Glue leave an empty object with this ending beside each folder.
+FOLDER_MARKER = "_$folder$"
+#: The folder that shows a table's format, and what it must hold. A table that can be read as
+#: several is read as the first.
+_FORMATS = {
+    "Delta": ("_delta_log", ".+"),
+    "Hudi": (".hoodie", ".+"),
+    "Iceberg": ("metadata", r".*\.metadata\.json(\.gz)?|snap-.*\.avro|.*-m[0-9]+\.avro"),
+}
+_TABLE_PART = re.compile(r"(.*)/(_delta_log|\.hoodie|metadata)/([^/]*)")
+
+
+@dataclass(frozen=True)
+class ListedFile:
+    """A data file that a pattern matches."""
+
+    path: str
+    #: Where the listing gave it.
+    status: remote.RemoteStatus | None = None
+    #: The Delta table of which it is a current file.
+    table: Table | None = None
+
+
+class Lister:
+    """Expands patterns, and asks only once what it needs to know of the folders on the way."""
+
+    def __init__(self) -> None:
+        #: The ``_$folder$`` objects that were passed over.
+        self.folder_markers: list[str] = []
+        #: Files of earlier dates may be missing, because a window was given.
+        self.since = ""
+        self._tables: dict[str, Table | None] = {}
+        self._objects: bucket.Objects = {}
+        self._listed: set[str] = set()
+        self._inside: dict[str, list[str]] = {}
+        self._markers: dict[str, float | None] = {}
+
+    def files(
+        self, pattern: str, window: bucket.DateWindow | None = None, root: str = ""
+    ) -> list[ListedFile]:
+        """The pattern's files in natural order, less hidden files and markers like _SUCCESS.
+
+        With a window, S3's older folders are not listed. Their dates are read below ``root``.
+        """
+        if urls.is_web(pattern):
+            found = [ListedFile(pattern)]
+        elif table := self._table_at(fixed_folder(pattern)):
+            found = _in_table(table, pattern)
+        else:
+            listed = self._in_s3(pattern, window, root) if urls.is_remote(pattern) else None
+            paths = _on_disk(pattern) if listed is None else listed
+            self.folder_markers += [path for path in paths if path.endswith(FOLDER_MARKER)]
+            paths = [path for path in paths if not path.endswith(FOLDER_MARKER)]
+            tables = {path: self._table_at(path.rpartition("/")[0]) for path in paths}
+            found = [
+                ListedFile(path, self._objects.get(path)) for path in paths if not tables[path]
+            ]
+            for table in filter(None, dict.fromkeys(tables.values())):
+                found += _in_table(table, pattern)
+        if urls.is_remote(pattern) and any(is_array(file.path) for file in found):
+            raise UserError(f"{pattern} has NumPy files, which are read from a disk. Copy them.")
+        return sorted(found, key=lambda file: natural(file.path))
+
+    def success_time(self, folder: str) -> float | None:
+        """When the folder's _SUCCESS was written, if it has one."""
+        if folder not in self._markers:
+            marker = f"{folder}/{SUCCESS}"
+            self._markers[folder] = None
+            # The rights on a bucket may not reach above the data.
+            with suppress(FileNotFoundError, UserError):
+                if known := self._objects.get(marker):
+                    self._markers[folder] = known.mtime_ns / 1e9
+                elif not (urls.is_web(folder) or self._was_listed(folder)):
+                    self._markers[folder] = status(marker).mtime_ns / 1e9
+        return self._markers[folder]
+
+    def _in_s3(self, pattern: str, window: bucket.DateWindow | None, root: str) -> list[str]:
+        folder = fixed_folder(pattern)
+        if window:
+            objects, since = bucket.recent(folder, root, window)
+            self.since = max(self.since, since or "")
+        else:
+            objects = bucket.everything(folder)
+        if not objects and folder == pattern and pattern.count("/") > 2:
+            with suppress(FileNotFoundError):
+                self._objects[pattern] = remote.status(pattern)
+                return [pattern]
+        self._objects |= objects
+        self._listed.add(folder)
+        for match in filter(None, map(_TABLE_PART.match, objects)):
+            self._inside.setdefault(f"{match[1]}/{match[2]}", []).append(match[3] or "/")
+        # As on a disk, a name that exists is no pattern.
+        named = re.compile(f"{re.escape(_in_full(pattern))}(/.*)?", re.DOTALL)
+        wanted = named if any(map(named.fullmatch, objects)) else _as_regex(pattern)
+        return [
+            address
+            for address in filter(wanted.fullmatch, objects)
+            if not any(map(is_hidden, address[len(folder) + 1 :].split("/")))
+        ]
+
+    def _was_listed(self, folder: str) -> bool:
+        return any(each in self._listed for each in folders_up(folder))
+
+    def _table_at(self, folder: str) -> Table | None:
+        """The Delta table that a folder is, or lies in. Other tables are refused."""
+        if folder in ("", "s3:/"):
+            return None
+        if folder not in self._tables:
+            table = self._table_at(folder.rpartition("/")[0])
+            kind = None if table else self._format_of(folder)
+            if kind and kind != "Delta":
+                raise UserError(
+                    f"{folder} is an Apache {kind} table. Its files include rows that were "
+                    "replaced or deleted, so clickmill does not read it. Export its current rows "
+                    "to a new folder, as Parquet or as a Delta table, and give that folder."
+                )
+            self._tables[folder] = open_table(folder) if kind else table
+        return self._tables[folder]
+
+    def _format_of(self, folder: str) -> str | None:
+        for kind, (name, content) in _FORMATS.items():
+            inner = f"{folder}/{name}"
+            names = self._inside.get(inner, [])
+            with suppress(OSError, UserError):  # As above; reading the data reports its own.
+                if not urls.is_remote(folder):
+                    names = os.listdir(inner)
+                elif not self._was_listed(folder):
+                    names = [each[len(inner) + 1 :] for each in bucket.first_page(inner)]
+            if any(re.fullmatch(content, each) for each in names):
+                return kind
+        return None
+
+
+def matches(pattern: str) -> list[str]:
+    """The paths of the data files behind one path, folder or glob."""
+    return [file.path for file in Lister().files(pattern)]
+
+
+def fixed_folder(pattern: str) -> str:
+    """The pattern in full, up to the last slash before its first wildcard."""
+    whole = _in_full(pattern)
+    if urls.is_web(pattern) or os.path.exists(pattern):
+        return whole
+    fixed = re.split(r"[*?[]", pattern)[0]
+    if fixed == pattern:
+        return whole
+    if not urls.is_remote(pattern):
+        return _in_full(os.path.dirname(fixed))
+    if fixed.count("/") < 3:
+        raise UserError(f"{pattern} has a wildcard in the bucket's name. Name one bucket.")
+    return fixed.rpartition("/")[0]
+
+
+def common_root(patterns: Sequence[str], files: Sequence[str] = ()) -> str:
+    """The folder below which paths tell days apart. A date above it is that of a copy or a run."""
+    given = {*files}
+    folders = [fixed_folder(pattern) for pattern in patterns]
+    parts = [folder.split("/")[: -1 if folder in given else None] for folder in folders]
+    shared = takewhile(lambda names: len({*names}) == 1, zip(*parts, strict=False))
+    return table_root("/".join(names[0] for names in shared))
+
+
+def folders_up(folder: str) -> Iterator[str]:
+    """The folder, and those above it."""
+    while folder not in ("", "s3:/"):
+        yield folder
+        folder = folder.rpartition("/")[0]
+
+
+def _in_full(pattern: str) -> str:
+    return (pattern if urls.is_remote(pattern) else os.path.abspath(pattern)).rstrip("/")
+
+
+def _as_regex(pattern: str) -> re.Pattern[str]:
+    """Matches what the pattern names, and everything under that."""
+    folder = fixed_folder(pattern)
+    marks = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
+    words = re.split(r"(\*\*/|\*\*|\*|\?|\[!?[^]/]+\])", _in_full(pattern)[len(folder) :])
+    rest = (
+        marks.get(word) or _as_set(word) if number % 2 else re.escape(word)
+        for number, word in enumerate(words)
+    )
+    return re.compile(f"{re.escape(folder)}{''.join(rest)}(/.*)?", re.DOTALL)
+
+
+def _as_set(word: str) -> str:
+    members = "-".join(map(re.escape, word[1:-1].removeprefix("!").split("-")))
+    return f"[^/{members}]" if word[1] == "!" else f"[{members}]"
+
+
+def _in_table(table: Table, pattern: str) -> list[ListedFile]:
+    """A table names its files as it likes, so a pattern may choose only among its partitions."""
+    chosen = {*filter(_as_regex(pattern).fullmatch, table.files)}
+    folders = {os.path.dirname(path) for path in chosen}
+    is_one_file = _in_full(pattern) in chosen
+    if (not chosen and os.path.isfile(pattern)) or any(
+        not is_one_file and os.path.dirname(path) in folders for path in table.files.keys() - chosen
+    ):
+        raise UserError(
+            f"{pattern} picks files of the Delta table {table.root} by their names, and those are "
+            "not its current rows. Give the table's folder, or whole partitions of it."
+        )
+    return [ListedFile(path, table.files[path], table) for path in chosen]
+
+
+def _on_disk(pattern: str) -> list[str]:
+    hits = [pattern]
+    if not os.path.exists(pattern):
+        hits = glob.glob(pattern, recursive=True)
+        hits = [hit for hit in hits if not is_hidden(os.path.basename(hit.rstrip("/")))]
+    return _one_for_each_day([file for hit in hits for file in _files_under(os.path.abspath(hit))])
+
+
+def _files_under(path: str) -> Iterator[str]:
+    if not os.path.isdir(path):
+        yield path
+        return
+    for name in os.listdir(path):
+        if not is_hidden(name):
+            yield from _files_under(os.path.join(path, name))
+
+
+def _one_for_each_day(files: Sequence[str]) -> list[str]:
+    """The local files, with one name in place of each day's arrays."""
+    given = {*files}
+
+    def name(file: str) -> str:
+        if not (match := _NAME.fullmatch(file)):
+            return file
+        choices = [match[1] + suffix for suffix in _IDS]
+        found = [each for each in choices if each in given] or [*filter(os.path.exists, choices)]
+        # One that is not there yet is reported like any other missing file.
+        return (found or choices)[0]
+
+    return [*dict.fromkeys(map(name, files))]
+
+
+def is_array(path: str) -> bool:
+    """Whether this is the name of one of TorchRec's NumPy files."""
+    return _NAME.fullmatch(path) is not None
+
+
+def members(path: str) -> list[str]:
+    """The files behind a source: itself, or ids, dense values and labels."""
+    if not (match := _NAME.fullmatch(path)):
+        return [path]
+    others = [match[1] + suffix for suffix in _OTHERS]
+    for other in others:
+        if os.path.exists(path) and not os.path.exists(other):
+            raise UserError(f"{path} needs {os.path.basename(other)} beside it. Copy or link it.")
+    return [path, *others]
+
+
+def is_named(file: str, pattern: str) -> bool:
+    """Whether the pattern is the end of the file's path, or of a folder above it."""
+    pattern = pattern.rstrip("/") if "://" in pattern else os.path.normpath(pattern)
+    if f"/{pattern.lstrip('/')}/" in f"/{file}/":
+        return True
+    parts, depth = file.split("/"), pattern.count("/") + 1
+    runs = ("/".join(parts[start : start + depth]) for start in range(len(parts)))
+    return any(fnmatchcase(run, pattern) for run in runs)
+
+
+def status(path: str) -> remote.RemoteStatus:
+    """A local or remote source's size, time and version."""
+    if urls.is_remote(path):
+        return remote.status(path)
+    found = [_stat(file) for file in members(path)]
+    # The change time catches a rewrite that keeps the size and puts the old date back.
+    version = " ".join(str(each.st_ctime_ns) for each in found)
+    size, modified = sum(each.st_size for each in found), max(each.st_mtime_ns for each in found)
+    return remote.RemoteStatus(size, modified, version)
+
+
+def _stat(path: str) -> os.stat_result:
+    if not os.path.isfile(path):
+        raise UserError(f"{path} is gone, or is not a regular file. Give a file that stays put.")
+    if not os.access(path, os.R_OK):
+        raise UserError(f"{path} may not be read by this user. Check its permissions.")
+    return os.stat(path)

@@ -1,0 +1,204 @@
+"""Files in S3 or on a web server, and the one HTTP downloader."""
+
+import logging
+import os
+import re
+import tempfile
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
+from datetime import datetime
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any
+
+import requests
+from requests.adapters import HTTPAdapter, Retry
+from urllib3.exceptions import InvalidHeader
+
+from clickmill import storage
+from clickmill.core import urls
+from clickmill.core.errors import UserError
+from clickmill.core.hashing import file_digest
+
+TIMEOUT_SECONDS = 60
+#: A server may ask for hours, and a run that waits so long looks dead.
+LONGEST_WAIT_SECONDS = 120
+#: Answers in a row that may break off without a new byte.
+_MOST_IDLE = 3
+
+
+class _Retry(Retry):
+    """Waits as long as a server's Retry-After asks, within a bound."""
+
+    def get_retry_after(self, response: Any) -> float | None:
+        with suppress(InvalidHeader, OverflowError, ValueError):
+            return min(super().get_retry_after(response) or 0, LONGEST_WAIT_SECONDS)
+        return None
+
+
+_RETRY = _Retry(
+    total=2, backoff_factor=1, status_forcelist=(429, *range(500, 600)), raise_on_status=False
+)
+
+
+@dataclass(frozen=True)
+class RemoteStatus:
+    """What can be known of a file without reading it."""
+
+    size: int
+    mtime_ns: int
+    #: Changes whenever the content does. None if the server gives no such thing.
+    version: str | None
+
+
+class Refused(Exception):
+    """An address did not give its file. The message quotes no part of the address."""
+
+
+def status(name: str) -> RemoteStatus:
+    if urls.is_web(name):
+        # Not HEAD, which an address that is signed for GET refuses.
+        with _explained(name), _get(name, {}) as answer:
+            headers = answer.headers
+        modified = parsedate_tz(headers.get("Last-Modified", ""))
+        seconds = mktime_tz(modified) if modified else 0
+        return RemoteStatus(
+            int(headers.get("Content-Length", 0)), seconds * 10**9, _version(answer)
+        )
+    storage.require(name)
+    from clickmill.storage.s3_requests import request
+
+    head = request(name, lambda s3, place: s3.head_object(**place))
+    return s3_status(head["ContentLength"], head["LastModified"], head["ETag"])
+
+
+def s3_status(size: int, modified: datetime, etag: str) -> RemoteStatus:
+    """In whole seconds, because some servers' listings are more exact than their headers."""
+    return RemoteStatus(size, int(modified.timestamp()) * 10**9, etag)
+
+
+@contextmanager
+def local_file(name: str, expected: str | None = None) -> Iterator[str]:
+    """A path with the file's content, which for a remote file must have the expected digest."""
+    with ExitStack() as stack:
+        path = name
+        if urls.is_web(name):
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="clickmill-"))
+            with _explained(name):
+                transfer(name, path := os.path.join(folder, "download"))
+        elif urls.is_remote(name):
+            path = stack.enter_context(storage.local_copy(name))
+        if expected and path != name and file_digest(path) != expected:
+            raise changed(name)
+        yield path
+
+
+def changed(name: str) -> UserError:
+    """The error for an input file that was written to during the run."""
+    return UserError(f"{name} changed after this run began. Start a new run once it is complete.")
+
+
+def transfer(
+    address: str,
+    path: str,
+    size: int | None = None,
+    advance: Callable[[int], None] = lambda n: None,
+) -> None:
+    """Download into a file, going on from what it holds. ``advance`` hears its bytes so far.
+
+    urllib3 repeats a failed request, but not an answer that breaks off: that is resumed here.
+    """
+    idle, furthest, version = 0, bytes_in(path), None
+    while idle < _MOST_IDLE:
+        have = bytes_in(path)
+        rest = {"Range": f"bytes={have}-", "If-Range": version} if have else {}
+        with _get(address, rest) as answer:
+            code = answer.status_code
+            if code == 416 and size and have < size:
+                raise Refused(f"it offers no more than {have:,} bytes, not {size:,}")
+            if code == 416 and (size or answer.headers.get("Content-Range") == f"bytes */{have}"):
+                return
+            # Ranges count the bytes as they are sent, and the file holds them decoded.
+            must_restart = code == 416 or _is_encoded(answer)
+            is_usable = code == 200 or not must_restart
+            if is_usable and _save(answer, path, have if code == 206 else 0, size, advance):
+                return
+        version, have = _version(answer), bytes_in(path)
+        if must_restart:
+            os.truncate(path, 0)
+        idle, furthest = (0, have) if have > furthest else (idle + 1, furthest)
+    raise Refused("the connection was cut")
+
+
+def bytes_in(path: str) -> int:
+    return os.path.getsize(path) if os.path.exists(path) else 0
+
+
+def _save(
+    answer: requests.Response,
+    path: str,
+    have: int,
+    size: int | None,
+    advance: Callable[[int], None],
+) -> bool:
+    """False if the answer broke off."""
+    # Before anything is overwritten: a dead link often answers with a web page.
+    length = "" if _is_encoded(answer) else answer.headers.get("Content-Length", "")
+    if size is not None and length.isdigit() and have + int(length) != size:
+        raise Refused(f"it offers {have + int(length):,} bytes, not {size:,}")
+    with (
+        storage.explain_full_disk(path),
+        open(path, "ab" if have else "wb") as out,
+        suppress(requests.RequestException),
+    ):
+        for block in answer.iter_content(2**20):
+            advance(have := have + out.write(block))
+            if size is not None and have > size:
+                return True
+        return not answer.raw.length_remaining
+    return False
+
+
+@contextmanager
+def _get(address: str, headers: Mapping[str, Any]) -> Iterator[requests.Response]:
+    """The libraries' errors and log lines quote the address, so none may leave here as it is."""
+    for module in ("connection", "connectionpool", "util.retry"):
+        logging.getLogger(f"urllib3.{module}").addFilter(_drop_queries)
+    with requests.Session() as session:
+        session.headers["Accept-Encoding"] = "identity"
+        for scheme in ("http://", "https://"):
+            session.mount(scheme, HTTPAdapter(max_retries=_RETRY))
+        try:
+            answer = session.get(
+                urls.reveal(address), headers=headers, stream=True, timeout=TIMEOUT_SECONDS
+            )
+        except (requests.RequestException, ValueError) as error:
+            raise Refused(type(error).__name__) from None
+        with answer:
+            if answer.status_code not in ((200, 206, 416) if "Range" in headers else (200,)):
+                raise Refused(f"HTTP {answer.status_code}")
+            yield answer
+
+
+def _drop_queries(record: logging.LogRecord) -> bool:
+    record.msg, record.args = re.sub(r"\?\S+", "", record.getMessage()), ()
+    return True
+
+
+def _is_encoded(answer: requests.Response) -> bool:
+    return answer.headers.get("Content-Encoding", "identity").lower() not in ("", "identity")
+
+
+def _version(answer: requests.Response) -> str | None:
+    return answer.headers.get("ETag") or answer.headers.get("Last-Modified")
+
+
+@contextmanager
+def _explained(name: str) -> Iterator[None]:
+    try:
+        yield
+    except Refused as refusal:
+        advice = "Check the address and the network, then run the same command again."
+        if str(refusal) in ("HTTP 401", "HTTP 403"):
+            advice = "Give valid credentials in the address, or in ~/.netrc."
+        raise UserError(f"Cannot download {name} ({refusal}). {advice}") from None

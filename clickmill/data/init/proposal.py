@@ -1,0 +1,165 @@
+"""What a sample of a log shows: its label, its event time and each column's role."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from clickmill.config.data import DataConfig
+from clickmill.core.errors import UserError
+from clickmill.data.files import partitions
+from clickmill.data.init import names, roles
+from clickmill.data.init.event_time import DAY, Times, choose_event_time, find_times
+from clickmill.data.init.label import read_labels
+from clickmill.data.init.raw_sample import RawSample
+from clickmill.data.init.roles import Guess, Sampled
+from clickmill.data.init.suggestions import suggest
+from clickmill.data.quality.strength import leak_of
+
+#: By role, the key of ``[data]`` that lists such columns.
+FEATURES = {"dense": "numbers", "sparse": "categories", "multi-hot": "lists"}
+
+
+@dataclass
+class Proposal:
+    """What is known of a log so far."""
+
+    label: str
+    labels: np.ndarray
+    #: The keys of ``[data]`` that say how to read the files.
+    settings: dict[str, Any]
+    warnings: list[str] = field(default_factory=list)
+    time: Times | None = None
+    guesses: dict[str, Guess] = field(default_factory=dict)
+    suggestions: list[tuple[str, Any, str]] = field(default_factory=list)
+
+    def features(self, *wanted: str) -> dict[str, Guess]:
+        """Those that the recipe uses, in these roles or in any."""
+        roles = wanted or FEATURES
+        return {name: g for name, g in self.guesses.items() if g.role in roles and not g.leak}
+
+
+def of_criteo(sample: RawSample, label: str, settings: dict[str, Any], where: str) -> Proposal:
+    """Criteo's columns need no list, and none can be left out of it."""
+    found = Proposal(label, sample.columns["label"].to_numpy(), settings)
+    if np.all(found.labels < 0):
+        raise UserError(f"{where} has Criteo's columns but no label. Give labelled rows.")
+    found.labels = found.labels[known := found.labels >= 0]
+    for name, column in [*sample.columns.items()][1:]:
+        values = column if pa.types.is_floating(column.type) else column.cast("int64").fill_null(-1)
+        if evidence := leak_of(found.labels, values.to_numpy(zero_copy_only=False)[known]):
+            found.warnings.append(
+                f"Column {name} alone gives the label away ({evidence}): is it known only after "
+                "the click? Check the data."
+            )
+    return found
+
+
+def of_own_columns(
+    sample: RawSample, label: str, config: DataConfig, settings: dict[str, Any], where: str
+) -> Proposal:
+    others = [Sampled(name, values) for name, values in sample.columns.items() if name != label]
+    warnings = []
+    if not {"decimal", "list_separator"} & {*settings} and roles.has_decimal_commas(others):
+        settings["decimal"], config = ",", config.model_copy(update={"decimal": ","})
+        warnings.append('Values such as 1,5 are taken as numbers: data.decimal = ",".')
+    mark = config.list_separator or roles.find_list_separator(others, config.decimal)
+    for column in others:
+        column.list_separator, column.decimal = mark, config.decimal
+    labels = read_labels(label, sample.columns[label], config, where)
+    found = Proposal(label, labels, settings, warnings)
+    if "label" not in config.model_fields_set and not names.is_label(label):
+        warnings.append(f"{label} is taken as the label. If it is not, choose one with --label.")
+
+    if config.time and config.time not in sample.columns:
+        raise UserError(f"data.time: {where} has no column {config.time!r}. Check its name.")
+    # Days already go by the paths, so a partition's date is neither a feature nor the event time.
+    keys = {key for file in sample.files for key in partitions.partition_values(file)}
+    keys = {key for key in keys if partitions.is_time_key(key) and key != config.time}
+    inside = [column for column in others if column.name not in keys]
+    times = {each.name: each for each in find_times(inside, config)}
+    found.time = times[config.time] if config.time else _usable_time(inside, times, warnings)
+    days = _days(sample, found.time)
+    for column in others:
+        if found.time and column.name == found.time.name:
+            continue
+        if column.name in keys:
+            guess = Guess("unused", "is the time of a partition")
+        elif column.name in times or _is_unread_time(column):
+            guess = Guess("unused", "is a time, which later rows will not repeat")
+        else:
+            guess = roles.guess_role(column, labels, days)
+        found.guesses[column.name] = guess
+
+    if not found.features():
+        first = [*found.guesses.items()][:5]
+        reasons = "; ".join(f"{name} {guess.leak or guess.why}" for name, guess in first)
+        raise UserError(f"{where} has no column to learn from: {reasons}. Give a file with some.")
+    if any(guess.role == "multi-hot" for guess in found.guesses.values()):
+        settings["list_separator"] = mark
+    if optional := [n for n in found.features() if any(n not in f for f in sample.files.values())]:
+        settings["optional_columns"] = optional
+    warnings += _doubts(found.guesses)
+    single = [
+        name for name, g in found.guesses.items() if g.role not in ("multi-hot", "unreadable")
+    ]
+    found.suggestions += suggest([column for column in others if column.name in single], labels)
+    return found
+
+
+def _doubts(guesses: dict[str, Guess]) -> Iterator[str]:
+    """The warnings on columns that are left out, and that the user may want."""
+    for name, guess in guesses.items():
+        if guess.role == "unreadable":
+            yield f"Column {name} is left out, because it {guess.why}."
+    if leaks := [name for name, guess in guesses.items() if guess.leak]:
+        yield (
+            "Left out, because they seem to be known only after the impression: "
+            f"{', '.join(leaks)}. Is that so? The recipe has the evidence for each."
+        )
+
+
+def _usable_time(
+    sample: list[Sampled], times: dict[str, Times], warnings: list[str]
+) -> Times | None:
+    """The event time, or a warning if there seems to be one that a run could not read."""
+    time = choose_event_time([*times.values()])
+    if time and not time.missing and len(time.formats) == 1:
+        return time
+    if time and time.missing:
+        name, problem = time.name, f"{time.missing:.2%} of its rows lack it"
+        advice = "To use it, set data.time, and data.max_bad_rows for those rows."
+    elif time:
+        name, problem = time.name, f"it can be read as {' or '.join(map(str, time.formats))}"
+        advice = "Set data.time, and data.time_format to the right one."
+    elif unread := [c.name for c in sample if c.name not in times and _is_unread_time(c)]:
+        name, problem = unread[0], "it is written in no usual way"
+        advice = 'Set data.time, and data.time_format to a pattern or a unit such as "s".'
+    else:
+        return None
+    warnings.append(
+        f"{name} seems to be the event time, but {problem}, so the rows are split in the order "
+        f"of the files. {advice}"
+    )
+    return None
+
+
+def _is_unread_time(column: Sampled) -> bool:
+    """An hour of the day has few values, and a duration says what it is the time of."""
+    is_named = names.event_time_rank(column.name) == 3 and not names.is_outcome(column.name, False)
+    return is_named and not names.is_calendar(column.name) and column.distinct > 100
+
+
+def _days(sample: RawSample, time: Times | None) -> np.ndarray | None:
+    """The number of each row's day, as the data checks will take them. None for a single day."""
+    if time:
+        days = time.instants // DAY
+    else:
+        dates = [partitions.date_of(file) for file in sample.files]
+        called = [partitions.day_of(file) for file in sample.files]
+        order = dates if all(dates) else [*map(called.index, called)]
+        days = np.array(order)[sample.file_of_row]
+    numbers = np.unique(days, return_inverse=True)[1]
+    return numbers if numbers.any() else None

@@ -1,0 +1,258 @@
+"""What each column of a sample is for, going by its values and its name."""
+
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clickmill.data.init import names
+from clickmill.data.quality.strength import follows_clicks, leak_of
+from clickmill.scorer.id_lists import to_id_lists, to_slots
+from clickmill.scorer.id_rules import to_hashed_ids
+from clickmill.scorer.values import NO_ID, BadValues, to_numbers, to_text
+
+_MOST_SLOTS = 64
+_DATE = r"^\s*(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{4})($|[ T])"
+#: A column with less than this share of numbers is text.
+_NUMERIC = 0.95
+
+
+@dataclass(frozen=True)
+class Guess:
+    role: Literal["dense", "sparse", "multi-hot", "row id", "unused", "unreadable"]
+    #: The evidence, for the table of decisions and a comment in the recipe.
+    why: str
+    slots: int = 0
+    #: Why a feature is left out as one that is known only after the impression.
+    leak: str | None = None
+    drifts: bool = False
+
+
+@dataclass
+class Sampled:
+    """One column of the sample, with the marks that its text is read by."""
+
+    name: str
+    values: pa.Array
+    list_separator: str = "|"
+    decimal: str = "."
+
+    @cached_property
+    def text(self) -> pa.Array:
+        """The values that are present. None of a column of lists, or of one that has no text."""
+        values = self.values
+        if pa.types.is_floating(values.type) and not names.is_id(self.name):
+            values = values.cast(pa.string())  # As a quantity, a float may be of any size.
+        try:
+            text = to_text(values)
+        except (ValueError, pa.ArrowException):
+            return pa.array([], pa.large_string())
+        words = pc.ascii_lower(pc.ascii_trim_whitespace(text))
+        return text.filter(pc.invert(pc.is_in(words, pa.array(NO_ID))))
+
+    @cached_property
+    def distinct(self) -> int:
+        return len(pc.unique(self.text))
+
+    @cached_property
+    def some(self) -> pa.Array:
+        """A few of the values that are present, from all over the sample."""
+        count = len(self.text)
+        return self.text.take(np.linspace(0, count - 1, min(count, 2000)).astype(int))
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """NaN for what is missing or no number."""
+        try:
+            return to_numbers(self.values, self.decimal)
+        except BadValues as bad:
+            wrong = np.isin(np.arange(len(self.values)), [*bad.reasons])
+            return to_numbers(pc.if_else(wrong, None, self.values), self.decimal)
+
+    @cached_property
+    def lists(self) -> pa.Array:
+        return to_id_lists(self.values, self.list_separator)
+
+    def share(self, pattern: str) -> float:
+        """Of the values that are present, those that match."""
+        return pc.mean(pc.match_substring_regex(self.some, pattern)).as_py() or 0.0
+
+    def share_of_numbers(self, decimal: str) -> float:
+        try:
+            to_numbers(self.some, decimal)
+        except BadValues as bad:
+            return 1 - len(bad.reasons) / len(self.some)
+        return 1.0
+
+    def as_feature(self, role: str) -> np.ndarray:
+        """What a model would be given. Of a list, its first id."""
+        if role == "dense":
+            return self.numbers
+        if role == "multi-hot":
+            return to_slots(self.lists, 1)[:, 0]
+        return to_hashed_ids(self.values)
+
+
+def has_decimal_commas(sample: list[Sampled]) -> bool:
+    return any(
+        column.share(r"^-?0,|,(\d\d?|\d{4,})$") > 0.1 and column.share_of_numbers(",") == 1
+        for column in sample
+    )
+
+
+def find_list_separator(sample: list[Sampled], decimal: str) -> str:
+    """The mark between the items of the lists that are written as text."""
+    texts = [column for column in sample if column.share_of_numbers(decimal) < _NUMERIC]
+    found = (mark for mark in "|;,^" if any(c.share(_joined_by(mark)) > 0.1 for c in texts))
+    return next(found, "|")
+
+
+def guess_role(column: Sampled, labels: np.ndarray, days: np.ndarray | None) -> Guess:
+    """``days`` numbers each row's day in order, if the rows have days."""
+    try:
+        guess = _by_values(column, labels)
+        if guess.role == "unused":
+            return guess
+        values = column.as_feature("sparse" if guess.role == "row id" else guess.role)
+    except (ValueError, pa.ArrowException) as error:
+        return Guess("unreadable", f"cannot be read: {error}")
+    if guess.role == "row id":
+        return guess
+    drifts = names.is_calendar(column.name) or (days is not None and _drifts(values, days))
+    return replace(guess, leak=_leak(column, guess, values, labels), drifts=drifts)
+
+
+def _by_values(column: Sampled, labels: np.ndarray) -> Guess:
+    if pa.types.is_nested(column.values.type):
+        return _as_list(column)
+    text, rows = column.text, len(column.values)
+    if not len(text):
+        to_text(column.values)  # Raises, if that is why there is no text.
+        return Guess("unused", "is empty")
+    example = repr(text[0].as_py()[:30])
+    if column.distinct == 1 and len(text) == rows:
+        return Guess("unused", f"is always {example}")
+    seen = f"{column.distinct:,} distinct, such as {example}"
+    if len(text) < rows:
+        seen += f"; {1 - len(text) / rows:.0%} missing"
+    if column.share(_DATE) > 0.9:
+        return Guess("unused", f"is a time, which later rows will not repeat ({seen})")
+
+    numeric = column.share_of_numbers(column.decimal)
+    is_unique = rows > 100 and column.distinct > 0.999 * rows
+    if numeric < _NUMERIC:
+        listed = rf"^\[.*\]$|^\{{[^:]*\}}$|{_joined_by(column.list_separator)}"
+        if column.share(listed) > 0.05:
+            return _as_list(column)
+        return Guess("row id", "differs in every row") if is_unique else Guess("sparse", seen)
+    if _are_whole(column):
+        code = _sign_of_codes(column, labels)
+        if is_unique and (code or np.all(np.diff(column.numbers) >= 0)):
+            return Guess("row id", "differs in every row")
+        if code:
+            return Guess("sparse", f"codes, {code}; {seen}")
+    if numeric < 1:
+        seen += f"; {1 - numeric:.2%} are not numbers, and make their rows bad"
+    return Guess("dense", seen)
+
+
+def _are_whole(column: Sampled) -> bool:
+    """The text is asked too, because a large float32 has no fraction, and true is no number."""
+    numbers = column.numbers[~np.isnan(column.numbers)]
+    has_fractions = np.any(numbers % 1) or column.share(r"[.,]\d*[1-9]\d*\s*$")
+    return bool(column.share(r"\d")) and not has_fractions
+
+
+def _sign_of_codes(column: Sampled, labels: np.ndarray) -> str | None:
+    """Why whole numbers stand for things, or None if they count or measure something."""
+    if names.is_id(column.name):
+        return "by its name"
+    if names.is_quantity(column.name):
+        return None
+    if names.is_code(column.name) or names.is_calendar(column.name):
+        return "by its name"
+    if column.share(r"^(0\d|-?\d{9})") > 0.05:
+        return "by their digits"
+    present = ~np.isnan(column.numbers)
+    values, ranks, counts = np.unique(
+        column.numbers[present].astype(np.float64), return_inverse=True, return_counts=True
+    )
+    if len(values) < 3:
+        return None
+    # Of a count, 7 is about as frequent as 6 or 8. The two ends may be a default and a cap.
+    gaps = np.diff(values)
+    adjacent = gaps == gaps.min()
+    near = np.maximum(np.append(0, counts[:-1] * adjacent), np.append(counts[1:] * adjacent, 0))
+    stands_out = (counts > 2 * near + 3 * np.sqrt(near) + 2)[1:-1]
+    if counts[1:-1][stands_out].sum() > 0.2 * counts[1:-1].sum():
+        return "as neighbouring values differ in frequency"
+    if _rates_jump(np.bincount(ranks, labels[present] == 1), counts):
+        return "as neighbouring values differ in click rate"
+    return None
+
+
+def _rates_jump(clicks: np.ndarray, counts: np.ndarray) -> bool:
+    """Whether the click rates of rising values lie on no smooth curve."""
+    rate = clicks.sum() / counts.sum()
+    enough = counts * min(rate, 1 - rate) >= 2
+    if enough.sum() < 5:
+        return False
+    # On this scale a rate's variance is one over its rows.
+    angles, variances = 2 * np.arcsin(np.sqrt(clicks / counts))[enough], 1 / counts[enough]
+    bends = np.diff(angles, 2) ** 2 / np.convolve(variances, [1, 4, 1], "valid")
+    # By chance alone the median is 0.45. It ignores a single step, as from 0 to 1.
+    return bool(np.median(bends) > 0.7 + 5 / np.sqrt(len(bends)))
+
+
+def _joined_by(mark: str) -> str:
+    # Prose has a space after its commas, and a range such as (10,50] a bracket in front.
+    return rf"^[^\[({{].*{mark}\S" if mark in (";", ",") else rf"\Q{mark}\E"
+
+
+def _as_list(column: Sampled) -> Guess:
+    lengths = pc.list_value_length(column.lists).to_numpy()
+    if not lengths.any():
+        return Guess("unused", "is empty")
+    slots = int(np.clip(np.quantile(lengths, 0.999, method="higher"), 1, _MOST_SLOTS))
+    why = f"{lengths.mean():.1f} ids on average, at most {lengths.max()}"
+    return Guess("multi-hot", why, slots)
+
+
+def _leak(column: Sampled, guess: Guess, values: np.ndarray, labels: np.ndarray) -> str | None:
+    known = labels >= 0
+    if evidence := leak_of(labels[known], values[known]):
+        return f"alone gives the label away ({evidence})"
+    if evidence := follows_clicks(labels[known], values[known]):
+        return f"looks like an outcome: {evidence}"
+    if guess.role != "multi-hot" and names.is_outcome(column.name, column.distinct <= 2):
+        return "is named like an outcome"
+    return None
+
+
+def _drifts(values: np.ndarray, days: np.ndarray) -> bool:
+    """Whether the column moves on from day to day. A broken day, or a single change, is not so."""
+    values, days = values[days >= 0], days[days >= 0]
+    ranks, count = np.unique(values, return_inverse=True)[1], days.max(initial=0) + 1
+    if count > 1 and len(np.unique(ranks * count + days)) == count < len(values) / 10:
+        return len(np.unique(values)) > 1
+    if count < 3:
+        return False
+    parts = min(count, 4)
+    periods = days * parts // count
+    counts = [np.bincount(ranks[periods == n], minlength=ranks.max() + 1) for n in range(parts)]
+    moved = _has_shifted if values.dtype.kind == "f" else _has_other_ids
+    return all(map(moved, counts, counts[1:]))
+
+
+def _has_shifted(old: np.ndarray, new: np.ndarray) -> bool:
+    gap = np.abs(np.cumsum(old / old.sum() - new / new.sum())).max()
+    return bool(gap > max(0.15, 2.5 * np.sqrt(1 / old.sum() + 1 / new.sum())))
+
+
+def _has_other_ids(old: np.ndarray, new: np.ndarray) -> bool:
+    frequent = (old >= 10) & (old * new.sum() >= 10 * old.sum())
+    before, after = old[frequent] / old.sum(), new[frequent] / new.sum()
+    return bool(before.sum() >= 0.05 and np.minimum(before, after).sum() < before.sum() / 4)

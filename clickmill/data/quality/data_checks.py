@@ -1,0 +1,140 @@
+"""The data checks: what a run's rows show before anything is fitted or trained."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from clickmill.config.checks import ChecksConfig
+from clickmill.config.data import DataConfig
+from clickmill.core.errors import UserError
+from clickmill.core.findings import Finding
+from clickmill.data.quality.anomalies import feature_for
+from clickmill.data.quality.checked_days import CheckedDay, days_of
+from clickmill.data.quality.data_record import History, Record, column_entry, make_record
+from clickmill.data.quality.day_checks import BASELINE_DAYS, DayChecks
+from clickmill.data.quality.profiles import Profile, profiles_of
+from clickmill.data.quality.repeats import SketchedFile, find_repeats, sketches_of
+from clickmill.data.shards.blocks import Shards
+from clickmill.data.shards.timeline import TimeWindow
+from clickmill.formats.manifests import ParsedFile, Source
+from clickmill.schema.columns import Schema
+from clickmill.storage.store import Manifests, Store
+
+#: A feature is at the champion's strength if its own AUC is at most so much higher.
+_SAME_STRENGTH = 0.03
+
+
+@dataclass(frozen=True)
+class Review:
+    """What the checks found."""
+
+    #: What the report shows, and what a later run compares its new days with.
+    record: dict[str, Any]
+    findings: list[Finding]
+    #: The strong features that need no further finding, as ``feature_for`` names them: the
+    #: champion had them at their present strength, or a day is held for them already.
+    judged: set[str]
+
+
+def review(
+    store: Store,
+    preprocess: str,
+    limits: ChecksConfig,
+    champion: Record | None,
+    scheduled: bool,
+    data: DataConfig,
+    continued: Sequence[Source] = (),
+) -> Review:
+    """Check a preprocess output. ``champion`` is the record of the champion's run.
+
+    A run that warm-starts from the champion gives its sources as ``continued``.
+    """
+    manifests = Manifests({"preprocess": preprocess})
+    shards, days = Shards.of(manifests), days_of(manifests, data)
+    _check_names(limits, shards.schema)
+    profiles = profiles_of(store, shards, days, data.decimal)
+    history = History.of(champion, shards.schema, data, [*profiles.values()])
+    judged, findings = _familiar(profiles, history), []
+    if history.recent and not (scheduled or history.has_feed_of(days)):
+        findings += _unlike_champion(DayChecks(profiles, history, limits, data))
+        history = History()
+    checks = DayChecks(profiles, history, limits, data)
+    findings += checks.run()
+    judged |= checks.leaks if limits.enabled else set()
+
+    if history.recent and len(days) == 1 and not any(day.labels for day in history.recent):
+        evidence = "The champion's record has no profile of the labels to compare this day with."
+        findings.append(Finding("unchecked data", "note", evidence))
+
+    used = {digest for day in days for digest in day.digests}
+    files = [file for file in manifests.preprocess.files if file.digest in used]
+    # With event times, a warm start itself recognises the rows that it has learnt.
+    remembers = bool(continued) and not data.time
+    sketches = sketches_of(store, shards, files) if files[1:] or remembers or data.time else []
+    gone = _gone(history.sketches, continued) if remembers else []
+    findings += find_repeats(sketches, gone)
+    if data.time and (date := TimeWindow.of(manifests, data).unfinished):
+        evidence = f"{date} has only just begun, so its rows wait until it is whole."
+        findings.append(Finding("unfinished day", "note", evidence))
+
+    kept = _newest(sketches, files) if remembers else []
+    left = History(recent=checks.recent, values=checks.values, sketches=kept)
+    last = profiles[max(reversed(days), key=lambda day: day.role != "data")]
+    columns = [column_entry(name, last, checks.baseline) for name in last.columns]
+    record = make_record(shards.schema, data, days, checks.entries, columns, left)
+    return Review(record, [enforced(finding, limits) for finding in findings], judged)
+
+
+def enforced(finding: Finding, limits: ChecksConfig) -> Finding:
+    """With ``checks.enabled = false``, a finding on the data is only a note."""
+    return finding if limits.enabled else replace(finding, effect="note")
+
+
+def _check_names(limits: ChecksConfig, schema: Schema) -> None:
+    for setting in ("ignore_columns", "trusted_columns"):
+        if unknown := {*getattr(limits, setting)} - {*schema.names}:
+            raise UserError(f"checks.{setting}: the data has no column {min(unknown)!r}.")
+
+
+def _familiar(profiles: dict[CheckedDay, Profile], history: History) -> set[str]:
+    def strongest(days: Sequence[Profile]) -> dict[str, float]:
+        found: dict[str, float] = {}
+        for label, own in (each for day in days for each in day.labels.items()):
+            for name, strength in own.strengths.items():
+                if name in history.features:
+                    pair = feature_for(name, label)
+                    found[pair] = max(strength, found.get(pair, 0))
+        return found
+
+    known = {day: profile for day, profile in profiles.items() if history.knows(day, profile)}
+    theirs = strongest([*known.values(), *history.recent])
+    ours = strongest([*profiles.values()])
+    return {pair for pair, own in ours.items() if own <= theirs.get(pair, 0) + _SAME_STRENGTH}
+
+
+def _unlike_champion(checks: DayChecks) -> list[Finding]:
+    """An experiment on other files may differ from the champion's, but then does not replace it."""
+    day = [day for day in checks.profiles if day.role == "data"][-1]
+    found = [each for own in checks.symptoms(day, checks.recent).values() for each in own]
+    found = [symptom for symptom in found if symptom.measure != "rows"]
+    if not found or day.is_named(checks.limits.accept):
+        return []
+    evidence = f"{day.name} is unlike the champion's data: {found[0].text}."
+    remedy = f'If its model should serve, add "{day.name}" to checks.accept.'
+    return [Finding("other data", "hold", evidence, remedy)]
+
+
+def _gone(sketches: Sequence[SketchedFile], sources: Sequence[Source]) -> list[SketchedFile]:
+    """The champion's files that this run neither reads nor has in a corrected form."""
+    present = {name for source in sources for name in (source.path, source.digest)}
+    replaced = (*{path for source in sources for path in source.replaces},)
+    return [
+        each
+        for each in sketches
+        if not (present & {each.path, each.digest} or each.path.startswith(replaced))
+    ]
+
+
+def _newest(sketches: Sequence[SketchedFile], files: Sequence[ParsedFile]) -> list[SketchedFile]:
+    days = sorted({file.day for file in files if file.role == "data"})[-BASELINE_DAYS:]
+    return [sketch for sketch, file in zip(sketches, files, strict=True) if file.day in days]

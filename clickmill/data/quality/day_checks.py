@@ -1,0 +1,198 @@
+"""The comparison of each of a run's days with the week before it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import takewhile
+from typing import Any
+
+from clickmill.config.checks import ChecksConfig
+from clickmill.config.data import DataConfig
+from clickmill.core.findings import Finding, Subject
+from clickmill.data.quality import anomalies, label_checks
+from clickmill.data.quality.anomalies import Symptom
+from clickmill.data.quality.checked_days import CheckedDay
+from clickmill.data.quality.data_record import History, day_entry
+from clickmill.data.quality.profiles import Profile, baseline_profile
+from clickmill.data.quality.variation import FEWEST_DAYS, Variation
+from clickmill.data.shards.timeline import typical_day
+from clickmill.data.sources.file_days import WHOLE_DAY
+
+BASELINE_DAYS = 7
+#: Among so many of the newest days, those with late labels set no standard for the hours.
+_LATE_DAYS = 60
+_MOST_SYMPTOMS = 8
+_MOST_VALUES = 256
+_ACCEPT = 'If the change is real, add "{day}" to checks.accept.'
+#: The symptoms that hold a version back, and what to do about each.
+_HOLDS: dict[Subject, str] = {
+    "leak": "If it is known only after the impression, repair the logs or take it out of the "
+    "recipe. If it is known before, add it to checks.trusted_columns.",
+    "lost signal": f"Check that it and the labels belong to their rows. {_ACCEPT}",
+    "late labels": "If labels arrive late, set data.label_delay_hours to the time that they take. "
+    + _ACCEPT,
+}
+
+Symptoms = dict[Subject, list[Symptom]]
+
+
+@dataclass
+class DayChecks:
+    """Goes through a run's days in order. Each one that passes joins the baseline."""
+
+    profiles: dict[CheckedDay, Profile]
+    history: History
+    limits: ChecksConfig
+    data: DataConfig
+    #: The record's line for each day, and the last baseline that a day was compared with.
+    entries: list[dict[str, Any]] = field(default_factory=list)
+    baseline: Profile | None = None
+
+    def __post_init__(self) -> None:
+        self._days = [day for day in self.profiles if day.role == "data"]
+        self._scraps = _scraps(self._days, self.limits)
+        #: What a later run starts from, as in ``History``.
+        self.recent, self.values = [*self.history.recent], dict(self.history.values)
+        self._punctual = [*self.history.recent]
+        # Late rows change days that the champion's baseline has left behind. These are theirs.
+        self._preceding: list[Profile] = []
+        whole = (key for key, entry in self.history.entries.items() if entry.get("whole"))
+        self._judged_to = max(whole, default="")
+        self._found: dict[Subject, list[tuple[CheckedDay, list[Symptom]]]] = {}
+        self._changed_columns: dict[str, str] = {}
+        self._explained: set[CheckedDay] = set()
+
+    def run(self) -> list[Finding]:
+        """One finding for each cause, however many days show it."""
+        for day in sorted(self.profiles, key=lambda day: day.role != "data"):
+            self._check(day)
+        findings = [self._finding(subject, days) for subject, days in self._found.items()]
+        if changes := " ".join(self._changed_columns.values()):
+            findings.append(
+                Finding("columns", "note", changes, "It is new or optional, so the run goes on.")
+            )
+        if self._explained:
+            evidence = (
+                f"In this feed {self._variation.describe()}. That explains how "
+                f"{len(self._explained):,} day(s) differ from the days before them."
+            )
+            findings.append(Finding("uneven days", "note", evidence))
+        return findings
+
+    @property
+    def leaks(self) -> set[str]:
+        """The features that have been found to follow a label, as ``feature_for`` names them."""
+        return {symptom.name for _, symptoms in self._found.get("leak", ()) for symptom in symptoms}
+
+    def symptoms(self, day: CheckedDay, before: Sequence[Profile]) -> Symptoms:
+        """What the feed's usual variation does not explain. A broken day has no other symptoms."""
+        profile, limits, optional = self.profiles[day], self.limits, self.data.optional_columns
+        baseline = self.baseline = baseline_profile(before)
+
+        def unusual(symptoms: list[Symptom]) -> list[Symptom]:
+            left = [s for s in symptoms if not self._variation.explains(s, profile, baseline)]
+            self._explained |= {day} if len(left) < len(symptoms) else set()
+            return left
+
+        changing = anomalies.coming_or_going(profile, baseline, limits, optional)
+        for name in changing:
+            if change := anomalies.column_symptom(name, profile, baseline, limits):
+                self._changed_columns.setdefault(name, f"In {day.name}, {change.text}.")
+        passed = day.passed if day.role == "data" else 0  # Held-out files may be of any size.
+        broken = [
+            *anomalies.size_symptoms(profile, baseline, limits, passed),
+            *label_checks.value_symptoms(profile, baseline, self.values, self.data),
+            *label_checks.rate_symptoms(profile, baseline, before, limits, optional),
+            *anomalies.column_symptoms(profile, baseline, limits, optional),
+        ]
+        if broken := unusual(broken):
+            return {"broken day": broken}
+        trusted, ignored = (
+            {*changing, *own} for own in (limits.trusted_columns, limits.ignore_columns)
+        )
+        found: Symptoms = {
+            "leak": [*label_checks.strength_symptoms(profile, before, trusted, 1)],
+            "lost signal": [*label_checks.strength_symptoms(profile, before, ignored, -1)],
+        }
+        if day is self._days[-1]:
+            found["late labels"] = [*label_checks.late_symptoms(profile, before, self._punctual)]
+        return {subject: left for subject, own in found.items() if (left := unusual(own))}
+
+    def _check(self, day: CheckedDay) -> None:
+        profile, entry = self.profiles[day], self.history.entries.get(day.key, {})
+        is_old, shifted = day.by_time and day.key <= self._judged_to, bool(entry.get("shifted"))
+        whole = day.role == "data" and day.passed >= WHOLE_DAY and day not in self._scraps
+        verdict, found = "known to the champion", Symptoms()
+        if day in self._scraps:
+            verdict = "too few rows to judge"
+        elif not self.history.knows(day, profile):
+            before = self._preceding if is_old else self.recent
+            found = self.symptoms(day, before) if before else {}
+            verdict = "passed" if before else "nothing to compare with"
+            if found and (shifted or day.is_named(self.limits.accept)):
+                verdict, shifted = "accepted", day.by_time
+                if whole and not is_old:
+                    self.recent, self._punctual = [], []
+            elif found:
+                verdict = "broken" if "broken day" in found else "held"
+                for subject, symptoms in found.items():
+                    self._found.setdefault(subject, []).append((day, symptoms))
+            if whole and not is_old and verdict != "broken":
+                self._add_to_baseline(day)
+        if verdict != "broken":
+            self.values |= {v: s for v, s in profile.values.items() if s > self.values.get(v, 0)}
+            self.values = dict(
+                sorted(self.values.items(), key=lambda each: -each[1])[:_MOST_VALUES]
+            )
+            if whole:
+                earlier = [] if shifted else self._preceding
+                self._preceding = [*earlier, profile][-BASELINE_DAYS:]
+        marks: dict[str, Any] = {"whole": whole, "shifted": shifted} if day.by_time else {}
+        if verdict == "known to the champion" and entry:
+            marks["earlier"] = entry.get("earlier") or {
+                k: entry[k] for k in ("verdict", "problems")
+            }
+        problems = [symptom.text for symptoms in found.values() for symptom in symptoms]
+        self.entries.append(day_entry(day, profile, verdict, problems) | marks)
+
+    def _add_to_baseline(self, day: CheckedDay) -> None:
+        profile = self.profiles[day]
+        self.recent = [*self.recent, profile][-BASELINE_DAYS:]
+        is_long_ago = day not in self._days[-_LATE_DAYS:]
+        if is_long_ago or not any(label_checks.late_symptoms(profile, (), self._punctual)):
+            self._punctual = [*self._punctual, profile][-BASELINE_DAYS:]
+
+    @cached_property
+    def _variation(self) -> Variation:
+        """That of the champion's days if it has enough, so a lasting fault never becomes usual."""
+        days = [day for day in self._days if day not in self._scraps]
+        known = [self.profiles[day] for day in days if self.history.knows(day, self.profiles[day])]
+        theirs = max(known, [*self.history.recent], key=len)
+        if len(theirs) >= FEWEST_DAYS:
+            return Variation.of(theirs)
+        new = (day for day in days if not self.history.knows(day, self.profiles[day]))
+        return Variation.of([*theirs, *(self.profiles[day] for day in new)])
+
+    def _finding(self, subject: Subject, days: list[tuple[CheckedDay, list[Symptom]]]) -> Finding:
+        (day, symptoms), later = days[0], len(days) - 1
+        texts = [symptom.text for symptom in symptoms[:_MOST_SYMPTOMS]]
+        if rest := symptoms[_MOST_SYMPTOMS:]:
+            texts.append(f"and {len(rest)} more")
+        others = f"So do {later:,} later day(s), from {days[1][0].name} on." if later else ""
+        if subject in _HOLDS:
+            evidence = f"{day.place} looks wrong: {'; '.join(texts)}. {others}".strip()
+            return Finding(subject, "hold", evidence, _HOLDS[subject].format(day=day.name))
+        source = "the champion's data" if self.history.digests else "the days before it"
+        lines = [f"{day.place} looks broken, compared with {source}:", *(f"  - {t}" for t in texts)]
+        remedy = f"Repair it or leave it out. {_ACCEPT.format(day=day.name)}"
+        if any(symptom.measure in ("ids", "shift") for symptom in symptoms):
+            remedy += " List a column that is meant to change every day in checks.ignore_columns."
+        return Finding(subject, "stop", "\n".join([*lines, others]).strip(), remedy)
+
+
+def _scraps(days: Sequence[CheckedDay], limits: ChecksConfig) -> set[CheckedDay]:
+    """The days before the logs really begin, which hold only a few late rows."""
+    if not days[0].by_time:
+        return set()
+    least = limits.min_rows_share * typical_day([day.rows for day in days])
+    return {*takewhile(lambda day: day.rows < least, days)}

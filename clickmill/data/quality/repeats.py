@@ -1,0 +1,173 @@
+"""Finding a file that repeats rows: those of another, or with event times its own too.
+
+Each day's files leave a sketch: the rows with the smallest hashes, for each class of the label.
+A row and its copy have one hash, so both are in their sketches or neither is.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from clickmill.core.findings import Finding
+from clickmill.core.hashing import fingerprint, scramble
+from clickmill.core.workers import executor
+from clickmill.data.shards.blocks import Shards, copy_rows
+from clickmill.formats.manifests import ParsedFile
+from clickmill.schema.rows import Rows
+from clickmill.storage.store import Store
+
+#: Raise this when the same rows would now give another sketch.
+_VERSION = 1
+_SKETCH_ROWS = 1024
+_BLOCKS_AT_ONCE = 64
+#: Hashes lie below this, so that any reader of JSON holds them exactly.
+_HASHES = 2**53
+_FEWEST_COPIES = 10
+#: Times are fine if a sketch has this share of distinct ones, and more than a few days' hours.
+_DISTINCT_TIMES, _FEWEST_TIMES = 0.25, 100
+#: Real logs hold a few rows twice.
+LEAST_REPEATED_SHARE = 0.02
+#: Copies have the same label. Rows that are alike by chance often have another.
+LEAST_AGREEMENT = 0.85
+
+
+@dataclass(frozen=True)
+class SketchedFile:
+    """A file's part of its day's sketch. Each list has non-clicks first, and then clicks."""
+
+    path: str
+    digest: str
+    rows: list[int]
+    hashes: list[list[int]]
+    #: The share of all hashes that the sketch covers.
+    covered: list[float]
+    #: Whether the rows have times so fine that no two are alike by chance.
+    is_timed: bool = False
+
+
+def row_hashes(rows: Rows) -> np.ndarray:
+    """One for each row's features."""
+    values = np.hstack([rows.dense.view(np.int32), rows.ids]).view(np.uint64)
+    # Small values are spread over all bits first, so that differences do not cancel in the sum.
+    values *= scramble(np.arange(values.shape[1]), "columns") | np.uint64(1)
+    values ^= values >> np.uint64(32)
+    return values.sum(axis=1)
+
+
+def sketches_of(store: Store, shards: Shards, files: Sequence[ParsedFile]) -> list[SketchedFile]:
+    """The files' sketches. The store keeps each day's for as long as its files stay the same."""
+    found = []
+    for _, group in groupby(files, key=lambda file: file.day):
+        own = [*group]
+        key = fingerprint([_VERSION, [file.output for file in own], shards.schema.to_json()])
+        build = partial(_sketch, shards, [shards.blocks_by_file[file.digest] for file in own])
+        sketch = store.produce("sketch", key, build).manifest
+        extent = sketch["covered"], sketch["is_timed"]
+        for file, hashes in zip(own, sketch["hashes"], strict=True):
+            rows = [file.rows - file.clicks, file.clicks]
+            found.append(SketchedFile(file.path, file.digest, rows, hashes, *extent))
+    return found
+
+
+def find_repeats(files: Sequence[SketchedFile], learnt: Sequence[SketchedFile]) -> list[Finding]:
+    """A stop if one of the files repeats another, or one that a warm start has ``learnt``."""
+    every = [*learnt, *files]
+    pairs = [(a, b, rows) for a, b, rows in _copies(every) if b >= len(learnt)]
+    if not pairs:
+        return []
+    first, second, rows = max(pairs, key=lambda pair: (pair[1], pair[0] != pair[1], pair[2]))
+    source = "the same file" if first == second else every[first].path
+    evidence = f"About {rows:,} rows of {every[second].path} repeat rows of {source}"
+    remedy = "Give each row once: export the file again, or leave one out with data.exclude."
+    if first < len(learnt):
+        evidence += ", which the champion has learnt"
+        remedy = "Give each row once, or run once without train.warm_start."
+    others = len({pair[1] for pair in pairs}) - 1
+    more = f" {others:,} more file(s) repeat others." if others else ""
+    return [
+        Finding("repeated rows", "stop", f"{evidence}, and would be learnt twice.{more}", remedy)
+    ]
+
+
+def _sketch(shards: Shards, blocks: list[list[int]], folder: str) -> dict[str, Any]:
+    """``blocks`` has those of each of the day's files."""
+    every = np.concatenate(blocks)
+    owners = np.repeat(np.arange(len(blocks)), [*map(len, blocks)])
+    starts = range(0, len(every), _BLOCKS_AT_ONCE)
+    parts = [shards.part(every[start : start + _BLOCKS_AT_ONCE]) for start in starts]
+    kept = np.empty((0, 4), np.int64)
+    with executor() as pool:
+        for found in pool.map(_of_blocks, parts, (owners[n : n + _BLOCKS_AT_ONCE] for n in starts)):
+            kept = _smallest(np.concatenate([kept, found]))
+    hashes: list[list[list[int]]] = [[[], []] for _ in blocks]
+    for value, label, file, _ in kept.tolist():
+        hashes[file][label].append(value)
+    classes = (kept[kept[:, 1] == label, 0] for label in (0, 1))
+    covered = [(int(own.max()) + 1) / _HASHES if len(own) == _SKETCH_ROWS else 1 for own in classes]
+    is_timed = len(np.unique(kept[:, 3])) > max(_DISTINCT_TIMES * len(kept), _FEWEST_TIMES)
+    return {"hashes": hashes, "covered": covered, "is_timed": is_timed}
+
+
+def _of_blocks(shards: Shards, owners: np.ndarray) -> np.ndarray:
+    """[rows, 4]: the smallest hashes, each with its label, its file and its time."""
+    shards.prefetch(range(len(shards)))
+    parts = []
+    for block, owner in enumerate(owners):
+        rows = Rows.blank(shards.schema, shards.block_rows[block])
+        copy_rows(shards.read(block), shards.schema, each := np.arange(len(rows)), rows, each)
+        times = shards.times(block) if shards.schema.clock else np.zeros(len(rows), np.int64)
+        hashes = row_hashes(rows) + scramble(times, "times")
+        hashes = (scramble(hashes, "sketch") % np.uint64(_HASHES)).astype(np.int64)
+        parts.append(np.stack([hashes, rows.labels, np.full(len(rows), owner), times], axis=1))
+    return _smallest(np.concatenate(parts))
+
+
+def _smallest(entries: np.ndarray) -> np.ndarray:
+    kept = []
+    for own in (entries[entries[:, 1] == label] for label in (0, 1)):
+        if len(own) > _SKETCH_ROWS:
+            own = own[np.argpartition(own[:, 0], _SKETCH_ROWS - 1)[:_SKETCH_ROWS]]
+        kept.append(own)
+    return np.concatenate(kept)
+
+
+def _copies(files: Sequence[SketchedFile]) -> Iterator[tuple[int, int, int]]:
+    """Pairs of files, by their places, with about how many rows the second repeats."""
+    parts = [(own, n, label) for n, f in enumerate(files) for label, own in enumerate(f.hashes)]
+    sizes = [len(own) for own, _, _ in parts]
+    hashes = np.fromiter((value for own, _, _ in parts for value in own), np.int64)
+    order = np.argsort(hashes, kind="stable")
+    places = np.repeat([place for _, *place in parts], sizes, axis=0)[order]
+    twins = np.flatnonzero(np.diff(hashes[order]) == 0)
+    # By the first file and its row's label, then by the second and its row's.
+    counts = Counter(map(tuple, np.hstack([places[twins], places[twins + 1]]).tolist()))
+    rare = int(2 * sum(file.rows[1] for file in files) <= sum(sum(file.rows) for file in files))
+
+    def estimate(a: int, label_a: int, b: int, label_b: int) -> float:
+        covered = min(files[a].covered[label_a], files[b].covered[label_b])
+        return counts[a, label_a, b, label_b] / covered
+
+    for (a, label_a, b, label_b), count in [*counts.items()]:
+        is_timed = files[a].is_timed and files[b].is_timed
+        if count < _FEWEST_COPIES or not label_a == label_b == rare or (a == b and not is_timed):
+            continue
+        agree, common = estimate(a, rare, b, rare), estimate(a, 1 - rare, b, 1 - rare)
+        # Another export, with later clicks, disagrees in one direction only.
+        directions = estimate(a, rare, b, 1 - rare), estimate(a, 1 - rare, b, rare)
+        disagree = max(directions) if a == b else min(directions)
+        # Where features have few values, a row has twins in its own file as often as in another.
+        alike = max(estimate(n, rare, n, rare) / files[n].rows[rare] for n in (a, b))
+        share = agree / min(files[n].rows[rare] for n in (a, b))
+        shares = agree / files[a].rows[rare], common / max(files[a].rows[1 - rare], 1)
+        if (
+            share > LEAST_REPEATED_SHARE + (0 if is_timed else 4 * alike)
+            and agree >= LEAST_AGREEMENT * (agree + disagree)
+            and 2 * shares[0] >= shares[1]
+        ):
+            rows = min(agree + common, *(sum(files[n].rows) for n in (a, b)))
+            yield a, b, int(float(f"{rows:.2g}"))

@@ -1,0 +1,95 @@
+"""Whether one column alone gives the label away, as one that is known only afterwards does."""
+
+import math
+
+import numpy as np
+
+from clickmill.core.hashing import uniform
+from clickmill.metrics.counts import auc_of
+
+FEWEST_OF_A_CLASS = 10
+_BINS = 32
+_LEAK_AUC = 0.9
+#: Where clicks are rare, the ids of apps or advertisers can honestly come close to this.
+_LEAK_AUC_OF_IDS = 0.97
+#: A column with no more ids than this is a flag or a status, and held to the lower limit.
+_FEW_IDS = 5
+#: Values after which so large a share of rows are clicks, if they mark so many of all clicks.
+_CERTAIN, _LEAST_MARKED = 0.98, 0.2
+
+
+def leak_of(labels: np.ndarray, values: np.ndarray) -> str | None:
+    """The evidence that a column gives the labels away, if there is any.
+
+    ``values`` are floats for a dense feature, and integers for ids.
+    """
+    clicked = labels == 1
+    if (fewest := min(clicked.sum(), (~clicked).sum())) < FEWEST_OF_A_CLASS:
+        return None
+    auc, groups, rates = _alone(labels, values)
+    has_many_ids = values.dtype.kind != "f" and groups > _FEW_IDS
+    limit = _LEAK_AUC_OF_IDS if has_many_ids else _LEAK_AUC
+    if auc - 2 * math.sqrt(max(auc * (1 - auc), 0) / fewest) >= limit:
+        return f"AUC {auc:.3f}"
+    # A value that only ever follows a click leaks, even if most clicks lack it.
+    certain = clicked[rates >= 0.95]
+    marked = certain.sum() / clicked.sum()
+    # Where most rows are clicks, some users honestly click on everything.
+    is_telling = clicked.mean() < (0.5 if has_many_ids else 0.8)
+    if is_telling and marked >= _LEAST_MARKED and certain.mean() >= _CERTAIN:
+        return f"values that hardly occur without a click mark {marked:.0%} of the clicks"
+    return None
+
+
+def strength_of(labels: np.ndarray, values: np.ndarray) -> float:
+    """The AUC that a column has alone."""
+    return _alone(labels, values)[0]
+
+
+def follows_clicks(labels: np.ndarray, values: np.ndarray) -> str | None:
+    """The evidence that a column is seldom set but after a click, as a purchase or a like is."""
+    _, ranks, counts = np.unique(values, return_inverse=True, return_counts=True)
+    clicked, base = labels[ranks != counts.argmax()] == 1, np.mean(labels == 1)
+    if not 0 < len(clicked) <= len(labels) / 2 or (rate := clicked.mean()) < 0.9:
+        return None
+    # Chernoff's bound on the chance of so many clicks among rows that are like any others.
+    shares = ((rate, base), (1 - rate, 1 - base))
+    surprise = len(clicked) * sum(own * math.log(own / all_) for own, all_ in shares if own)
+    if 1 - rate > (1 - base) / 5 or surprise < 12:
+        return None
+    return f"{rate:.0%} of the rows where it is set are clicks, against {base:.0%} of all"
+
+
+def _alone(labels: np.ndarray, values: np.ndarray) -> tuple[float, int, np.ndarray]:
+    """A column's AUC, its number of bins or frequent ids, and each row's predicted rate."""
+    is_dense = values.dtype.kind == "f"
+    ranks = np.unique(values, return_inverse=True)[1]
+    groups = _bins(ranks, np.isnan(values)) if is_dense else _frequent(ranks)
+    rates = _rates_from_other_rows(labels == 1, groups)
+    auc = auc_of(labels, rates)
+    if is_dense:
+        by_order = auc_of(labels, ranks)
+        auc = max(auc, by_order, 1 - by_order)
+    return auc, int(groups.max()), rates
+
+
+def _bins(ranks: np.ndarray, missing: np.ndarray) -> np.ndarray:
+    """Equally full bins, in which a frequent value such as 0 is alone."""
+    counts = np.bincount(ranks)
+    ends = np.cumsum(counts) * _BINS // len(ranks)
+    starts = np.append(0, ends[:-1])
+    return np.where(missing, 0, (starts + ends + 1)[ranks])
+
+
+def _frequent(ranks: np.ndarray) -> np.ndarray:
+    """Rare ids are pooled, so that a column which is filled only after a click shows."""
+    frequent = np.bincount(ranks) > 2
+    return (np.cumsum(frequent) * frequent)[ranks]
+
+
+def _rates_from_other_rows(clicked: np.ndarray, groups: np.ndarray) -> np.ndarray:
+    """Each row's group's click rate in the other half of the rows, or any row id would score 1."""
+    cells = 2 * groups + (uniform(np.arange(len(groups)), "halves") < 0.5)
+    size = 2 * groups.max() + 2
+    clicks, seen = np.bincount(cells, clicked, size), np.bincount(cells, minlength=size)
+    return ((clicks + clicked.mean()) / (seen + 1))[cells ^ 1]

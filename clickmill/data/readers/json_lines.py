@@ -1,0 +1,150 @@
+"""JSON Lines: one object to a line. A key that a line lacks is a missing value."""
+
+import io
+import json
+import re
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from itertools import islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from clickmill.core.errors import UserError
+from clickmill.data.readers.layout import Layout
+from clickmill.data.readers.rejects import Reject
+from clickmill.data.readers.text import Fields
+from clickmill.schema.columns import Schema
+from clickmill.scorer.spelling import json_number
+from clickmill.scorer.values import BadValues, from_values
+
+_KEY = r'\s*"(?:[^"\\]|\\.)*"\s*:'
+_TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
+#: The lines of a piece from which its types are guessed. A wrong guess only costs time.
+_TYPED_LINES = 200
+
+
+class _Fraction(str):
+    """A number with a point or an exponent, as it was written: a float would lose digits."""
+
+
+def is_json_lines(lines: Sequence[str], name: str) -> bool:
+    """Whether a file that begins with these lines is. JSON of another shape is an error."""
+    first = next((line.strip() for line in lines if line.strip()), "")
+    if re.match(rf"\{{{_KEY}", first) and not first.endswith(("{", "[", ",")):
+        return True
+    if re.match(rf"\s*(\[\s*)?\{{{_KEY}", "".join(lines[:4])):
+        raise UserError(
+            f"{name} is JSON, but not JSON Lines. Write one object to a line, with no brackets "
+            "around them, as `jq -c '.[]'` or pandas' to_json(orient='records', lines=True) do."
+        )
+    return False
+
+
+def keys_of(lines: Iterable[bytes]) -> dict[str, set[type]]:
+    """The keys of these lines' objects, each with the types of its values."""
+    keys: dict[str, set[type]] = {}
+    for row in _objects(lines):
+        for key, value in row.items():
+            keys.setdefault(key, set()).add(type(value))
+    return keys
+
+
+def is_cut_off(text: bytes) -> bool:
+    """For a piece without a final newline."""
+    last = text.rpartition(b"\n")[2]
+    return bool(last.strip(b" \t\r\x1a")) and not [*_objects([last])]
+
+
+def split_typed(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fields | None:
+    """None unless every line is one object, and each column has one type that loses nothing."""
+    if text.startswith(b"{") + text.count(b"\n{") != lines:
+        return None
+    first, types = [*_objects(islice(io.BytesIO(text), _TYPED_LINES))], {}
+    for name, place in layout.places.items():
+        key, numeric = layout.keys[place], name in _numeric(schema)
+        if (kind := _type_of([row.get(key) for row in first], numeric)) is None:
+            return None
+        if pa.types.is_list(kind) and name not in dict(schema.multi_hot):
+            return None
+        types[key] = kind
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(text),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
+            pyarrow.json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore"),
+        )
+        table.validate(full=True)
+    except pa.ArrowInvalid:
+        return None
+    if table.num_rows != lines:
+        return None
+    columns = {name: table[layout.keys[place]] for name, place in layout.places.items()}
+    return Fields(pa.table(columns), np.arange(lines))
+
+
+def split_untyped(
+    text: bytes, layout: Layout, schema: Schema, decimal: str, most_rejects: int
+) -> Fields:
+    """The slow way, which gives every value as text, and takes blank lines and bad rows."""
+    decoder = json.JSONDecoder(
+        parse_int=str, parse_float=lambda word: _Fraction(json_number(word)), parse_constant=str
+    )
+    keys = [layout.keys[place] for place in layout.places.values()]
+    rows, numbers, rejects = [], [], []
+    for number, line in enumerate(io.BytesIO(text)):
+        if not line.strip(b" \t\r\n\x1a"):
+            continue
+        try:
+            if not isinstance(row := decoder.decode(line.decode()), dict):
+                raise ValueError
+            values = [*map(row.get, keys)]
+            if re.search(rb"\\u[dD]", line):  # Half of a surrogate pair is no text.
+                json.dumps(values, ensure_ascii=False).encode()
+        except (ValueError, RecursionError) as error:
+            wrong = "valid UTF-8" if isinstance(error, UnicodeError) else "one JSON object"
+            rejects.append(Reject(number, None, f"the line is not {wrong}"))
+            if len(rejects) >= most_rejects:
+                break
+        else:
+            rows.append(values)
+            numbers.append(number)
+    columns, lists = {}, dict(schema.multi_hot)
+    wrong_rows: dict[int, Reject] = {}
+    for place, name in enumerate(layout.places):
+        cells = [row[place] for row in rows]
+        if decimal != "." and name in _numeric(schema):
+            cells = [c.replace(".", decimal) if type(c) is _Fraction else c for c in cells]
+        try:
+            columns[name] = from_values(cells, name in lists)
+        except BadValues as bad:
+            for index, reason in bad.reasons.items():
+                wrong_rows.setdefault(index, Reject(numbers[index], name, reason))
+                cells[index] = None
+            columns[name] = from_values(cells, name in lists)
+    good = np.delete(np.arange(len(rows)), [*wrong_rows])
+    rejects = sorted([*rejects, *wrong_rows.values()], key=lambda reject: reject.line)
+    return Fields(pa.table(columns).take(good), np.array(numbers, np.int64)[good], rejects)
+
+
+def _numeric(schema: Schema) -> tuple[str, ...]:
+    return (*schema.labels, *schema.dense, *([schema.weight.name] if schema.weight else []))
+
+
+def _objects(lines: Iterable[bytes]) -> Iterable[dict[str, Any]]:
+    for line in lines:
+        with suppress(ValueError, RecursionError):
+            if line.lstrip().startswith(b"{"):
+                yield json.loads(line)
+
+
+def _type_of(values: list[Any], numeric: bool) -> pa.DataType | None:
+    kinds = {type(value) for value in values if value is not None}
+    if kinds == {list}:
+        items = _type_of([item for value in values for item in value or ()], numeric=False)
+        return pa.list_(items) if items in _TYPES.values() else None
+    if numeric and kinds <= {int, float}:
+        return pa.float64()
+    return _TYPES.get(next(iter(kinds), str)) if len(kinds) < 2 else None

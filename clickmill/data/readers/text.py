@@ -1,0 +1,253 @@
+"""Delimited text: decoded to UTF-8, cut into pieces of whole rows, and split into fields."""
+
+import codecs
+import csv
+import io
+import json
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import chain, islice
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+import pyarrow.csv
+
+from clickmill.config.data import DataConfig
+from clickmill.core.errors import UserError
+from clickmill.data.files.unpacking import head_of, stream_of
+from clickmill.data.readers.layout import Layout, split_line
+from clickmill.data.readers.rejects import Reject
+from clickmill.schema.columns import CRITEO, Schema
+
+PIECE_BYTES = 16 * 2**20
+MAX_LINE_BYTES = 2**20
+_SAMPLE_LINES = 1100
+_UNDECODED = re.compile("[\udc80-\udcff]")
+_LAST_ROWS = 50
+
+
+@dataclass(frozen=True)
+class Span:
+    """A piece that whoever parses it reads from the file."""
+
+    path: str
+    start: int
+    stop: int
+
+    def read(self) -> bytes:
+        with open(self.path, "rb") as file:
+            file.seek(self.start)
+            return file.read(self.stop - self.start)
+
+
+@dataclass
+class Fields:
+    """The columns that the layout places, as the file has them."""
+
+    table: pa.Table
+    #: The line of each row, counted from 0 at the start of the piece.
+    lines: np.ndarray
+    rejects: list[Reject] = field(default_factory=list)
+    padded: int = 0
+
+
+def as_utf8(stream: io.BufferedReader, encoding: str | None, name: str) -> io.BufferedReader:
+    """The text without a byte-order mark, its lines ending in LF or CRLF."""
+    head = stream.peek()
+    found = json.detect_encoding(head)
+    if encoding is None and found == "utf-8" and b"\0" in head[:256]:
+        raise UserError(
+            f"{name} is not text, Parquet or Arrow, plain or in gzip, zstd, bzip2, xz, zip or "
+            "tar. Convert it to one of those; if it is text, set data.encoding."
+        )
+    if found == "utf-8-sig":
+        stream.read(len(codecs.BOM_UTF8))
+        encoding = "utf-8"
+    elif encoding is None or found in ("utf-16", "utf-32"):  # A mark overrules the setting.
+        encoding = found
+    # UTF-8 stays as it is, so that a plain file can be cut into spans.
+    if encoding == "utf-8" and (b"\n" in head or b"\r" not in head[:-1]):
+        return stream
+    decoded = io.TextIOWrapper(stream, encoding)
+
+    def read(count: int) -> bytes:
+        try:
+            return decoded.read(count).encode()
+        except UnicodeError:
+            raise UserError(
+                f"{name} is cut off, or is not {encoding} text. Copy it again, or set "
+                "data.encoding."
+            ) from None
+
+    return stream_of(read)
+
+
+def first_lines(stream: io.BufferedReader, name: str) -> list[str]:
+    """Whole lines from the start, which stay in the stream."""
+    head = head_of(stream)
+    lines = [*islice(io.BytesIO(head), _SAMPLE_LINES)]
+    lines[:1] = [line.removeprefix(codecs.BOM_UTF8) for line in lines[:1]]
+    _check_line(max(map(len, lines), default=0), name)
+    if len(head) > MAX_LINE_BYTES and not lines[-1].endswith(b"\n"):
+        lines.pop()
+    return [line.removesuffix(b"\n").decode(errors="replace") for line in lines]
+
+
+def spans(path: str, start: int, name: str, size: int) -> Iterator[Span]:
+    """The rest of a plain file, found without reading it."""
+    with open(path, "rb") as file:
+        end = os.fstat(file.fileno()).st_size
+        while start < end:
+            file.seek(start + size)
+            stop = min(start + size + len(_line(file, name)), end)
+            yield Span(path, start, stop)
+            start = stop
+
+
+def pieces(stream: Any, name: str, size: int, quoted: bool) -> Iterator[bytes]:
+    """The rest of a stream. Only the last piece can end without a newline."""
+    while start := stream.read(size):
+        parts, extra = [start, _line(stream, name)], 0
+        quotes = sum(part.count(b'"') for part in parts if quoted and b'"' in part)
+        # A quoted field may hold line breaks. The limit is for a stray quote that never closes.
+        while quotes % 2 and extra < MAX_LINE_BYTES and (line := _line(stream, name)):
+            parts.append(line)
+            quotes, extra = quotes + line.count(b'"'), extra + len(line)
+        yield b"".join(parts)
+
+
+def count_lines(text: bytes, name: str) -> int:
+    ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
+    _check_line(int(np.diff(ends, prepend=-1).max()) - 1, name)
+    return len(ends)
+
+
+def split_regular(text: bytes, lines: int, layout: Layout, config: DataConfig) -> Fields | None:
+    """None unless every line is one row of the right width."""
+    # Arrow forgives a quote that is never closed, and would take later rows into its field.
+    if config.quoted and b'"' in text:
+        mark = f"\\x{ord(layout.separator):02x}"
+        pattern = rf'\A(?:(?:"(?:[^"\n]|"")*"|[^"\n{mark}]*)(?:{mark}|\r?\n))*\z'
+        if not pc.match_substring_regex(pa.scalar(text, pa.large_binary()), pattern).as_py():
+            return None
+    used = sorted({str(place) for place in layout.places.values()})
+    try:
+        table = pyarrow.csv.read_csv(
+            pa.BufferReader(text),
+            pyarrow.csv.ReadOptions(
+                column_names=[*map(str, range(layout.width))],
+                use_threads=False,
+                block_size=len(text) + 1,
+            ),
+            pyarrow.csv.ParseOptions(
+                delimiter=layout.separator, quote_char='"' if config.quoted else False
+            ),
+            pyarrow.csv.ConvertOptions(
+                include_columns=used, column_types=dict.fromkeys(used, pa.large_string())
+            ),
+        )
+    except pa.ArrowInvalid:
+        return None
+    if table.num_rows != lines:
+        return None
+    columns = {name: table[str(place)] for name, place in layout.places.items()}
+    return Fields(pa.table(columns), np.arange(lines))
+
+
+def split_any(
+    text: bytes, layout: Layout, config: DataConfig, labelled: bool, most_rejects: int = 2**31
+) -> Fields:
+    """The slow way, which takes blank lines, line breaks within quotes and bad rows."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
+    lines = io.BytesIO(text)
+    name_at = {place: name for name, place in layout.places.items()}
+    rows, numbers = [], []
+    rejects: list[Reject] = []
+    following = padded = 0
+    while len(rejects) < most_rejects and (line := lines.readline()):
+        number, following = following, following + 1
+        try:
+            row, more = _row(line, lines, layout.separator, config.quoted)
+            following += more
+        except csv.Error:
+            advice = "if quotes are ordinary text, set data.quoted = false"
+            if b'\\"' in line:
+                advice = "a quote inside a field must be doubled; give Spark the option escape='\"'"
+            reason = f"a quote is not closed where its field ends ({advice})"
+            rejects.append(Reject(number, None, reason))
+            continue
+        # Without a label, a line of nothing but separators is a row whose values are all missing.
+        if (labelled or len(row) == 1) and not any(each.strip(" \t\x1a") for each in row):
+            continue
+        if layout.stripped and layout.width / 2 < len(row) < layout.width:
+            row += [""] * (layout.width - len(row))
+            padded += 1
+        if len(row) != layout.width:
+            reason = f"expected {layout.width} columns, found {len(row)}"
+            rejects.append(Reject(number, name_at.get(len(row)) if len(row) > 1 else None, reason))
+        elif not (line.isascii() and following == number + 1) and (
+            wrong := [name for place, name in name_at.items() if _UNDECODED.search(row[place])]
+        ):
+            rejects.append(Reject(number, wrong[0], "the text is not UTF-8 (set data.encoding)"))
+        else:
+            rows.append(row)
+            numbers.append(number)
+    columns = {
+        name: pa.array([row[place] for row in rows], pa.large_string())
+        for name, place in layout.places.items()
+    }
+    return Fields(pa.table(columns), np.array(numbers, np.int64), rejects, padded)
+
+
+def how_cut_off(text: bytes, layout: Layout, config: DataConfig, schema: Schema) -> str | None:
+    """For a piece without a final newline: the sign that its last line is not whole, if any."""
+    lines = [line.decode(errors="replace") for line in text.rsplit(b"\n", _LAST_ROWS)[-_LAST_ROWS:]]
+    *earlier, last = (split_line(line, layout.separator, config.quoted) for line in lines)
+    if not lines[-1].strip(" \t\r\x1a") or (config.quoted and '"' in lines[-1]):
+        return None
+    place = len(last) - 1
+    if place in (layout.places.get(name) for name in schema.sparse):
+        lengths = {len(row[place]) for row in earlier if len(row) > place} - {0}
+        if schema.with_extras(()) == CRITEO:
+            if lengths <= {8} and re.fullmatch("[0-9a-fA-F]{1,7}", last[-1]):
+                return "inside an id"
+        elif len(earlier) > 20 and len(lengths) == 1 and 0 < len(last[-1]) < min(lengths):
+            return "inside an id"
+    whole = len(last) >= layout.width or (layout.stripped and last[-1])
+    return None if whole else "in the middle of a row"
+
+
+def _check_line(length: int, name: str) -> None:
+    if length > MAX_LINE_BYTES:
+        raise UserError(
+            f"{name} has a line of over {MAX_LINE_BYTES:,} bytes. Give a text file with one row "
+            "to a line."
+        )
+
+
+def _line(stream: Any, name: str) -> bytes:
+    line = stream.readline(MAX_LINE_BYTES + 1)
+    _check_line(len(line), name)
+    return line
+
+
+def _row(line: bytes, rest: io.BytesIO, separator: str, quoted: bool) -> tuple[list[str], int]:
+    """The row that starts on a line, and how many more lines it took. A bad one takes none."""
+    if not (quoted and b'"' in line):
+        return _decoded(line).split(separator), 0
+    start = rest.tell()
+    onward = (_decoded(each) + "\n" for each in chain([line], rest))
+    reader = csv.reader(onward, delimiter=separator, strict=True, skipinitialspace=separator != " ")
+    try:
+        return next(reader), reader.line_num - 1
+    except csv.Error:
+        rest.seek(start)
+        raise
+
+
+def _decoded(line: bytes) -> str:
+    return line.rstrip(b"\r\n").decode(errors="surrogateescape")

@@ -1,0 +1,74 @@
+"""Stray times: those that lie far outside the days of a log, as a wrong clock or unit makes them.
+
+The log's own days decide, because logs may be of any year.
+"""
+
+from collections.abc import Mapping, Sequence
+from datetime import date, timedelta
+
+import numpy as np
+
+from clickmill.formats.manifests import DayRows
+from clickmill.schema.rules import END
+
+#: A gap of so many days is no outage. Logs may begin thinly, so the one before them is longer.
+YEAR_AHEAD, _YEARS_BEFORE = 300, 1000
+#: Rows beyond a gap are few if they are at most this share of a day's, or of all rows.
+_FEW = 0.01
+#: Times that were read in too fine a unit lie in 1970.
+_FIRST_YEAR = 1971
+_USUAL_OF_DAYS = 7
+#: After a pause of a weekend, so many rows are the start of a real day.
+_PAUSE_DAYS, _FIRST_ROWS = 3, 4
+
+
+def stray_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:
+    """Of a log's days, oldest first, those that lie far before it and those that lie after it."""
+    if len(days) < 2:
+        return set(), set()
+    names, rows = [*days], np.array([day.rows for day in days.values()])
+    dates = [*map(date.fromisoformat, names)]
+    # The search goes outwards from the day of the median row, leaving out what is of 1970.
+    dated = np.where([day.year >= _FIRST_YEAR for day in dates], rows, 0)
+    counted = dated if dated.sum() > _FEW * rows.sum() else rows
+    middle = int(np.searchsorted(np.cumsum(counted), counted.sum() / 2))
+    start = _start(dates, rows, middle)
+    end = start + _end(dates[start:], rows[start:], middle - start)
+    return {*names[:start]}, {*names[end:]}
+
+
+def time_limits(
+    days: Mapping[str, DayRows], early: set[str], late: set[str]
+) -> tuple[int, int] | None:
+    """The half-open range of times that leaves out a file's stray days. None if it has none."""
+    since = max((day.last + 1 for name, day in days.items() if name in early), default=0)
+    until = min((day.first for name, day in days.items() if name in late), default=END)
+    return None if (since, until) == (0, END) else (since, until)
+
+
+def _start(dates: Sequence[date], rows: np.ndarray, middle: int) -> int:
+    for first in range(middle, 0, -1):
+        is_few = rows[:first].sum() <= max(_FEW * rows.sum(), 1)
+        is_far = (dates[first] - dates[first - 1]).days > _YEARS_BEFORE
+        if is_far and (is_few or dates[first - 1].year < _FIRST_YEAR):
+            return first
+    return 0
+
+
+def _end(dates: Sequence[date], rows: np.ndarray, middle: int) -> int:
+    gaps = np.diff([day.toordinal() for day in dates])
+    after = np.cumsum(rows[::-1])[::-1]
+    tomorrow = date.today() + timedelta(days=1)
+    for end in range(middle + 1, len(dates)):
+        gap, to_come = gaps[end - 1], dates[end] > tomorrow
+        if gap > 1 and to_come and dates[end - 1] <= tomorrow:
+            return end
+        if gap > YEAR_AHEAD and (to_come or after[end] <= _FEW * after[0]):
+            return end
+        # A log that thins out has ever longer gaps, and one that has paused begins a new day.
+        is_longest = gap > gaps[middle : end - 1].max(initial=1)
+        has_resumed = gap <= _PAUSE_DAYS and rows[end] >= _FIRST_ROWS
+        usual = np.median(rows[max(end - _USUAL_OF_DAYS, 0) : end])
+        if is_longest and not has_resumed and after[end] <= _FEW * usual:
+            return end
+    return len(dates)

@@ -1,0 +1,299 @@
+"""Rows by their event times, in whatever files and order they lie.
+
+Parsing notes each file's rows by day, and each shard's first and last time. So whole days cost
+nothing to count, and a cut within a day reads only the shards that reach into that day.
+"""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
+from functools import cached_property, partial
+from typing import Any, Self, TypeVar
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import pyarrow as pa
+
+from clickmill.config.data import DataConfig
+from clickmill.core.errors import UserError
+from clickmill.core.workers import executor
+from clickmill.data.shards.blocks import Shards
+from clickmill.formats.manifests import DayRows, ParsedFile
+from clickmill.schema.rules import END, RowRule
+from clickmill.scorer.times import to_days
+from clickmill.storage.store import Manifests
+
+T = TypeVar("T")
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_BLOCKS_AT_ONCE = 256
+_BUCKETS = 2**20
+#: A day waits while at most this share of it has passed.
+_JUST_BEGUN = 0.25
+
+#: A block's chosen rows: their file's digest, the block, their places in it, and their times.
+Chosen = tuple[str, pa.RecordBatch, np.ndarray, np.ndarray]
+
+
+def instant(moment: datetime) -> int:
+    """Microseconds since 1970, as shards hold times."""
+    return (moment - _EPOCH) // timedelta(microseconds=1)
+
+
+def local_time(time: int, timezone: str) -> datetime:
+    """An instant on a zone's clock."""
+    return (_EPOCH + timedelta(microseconds=time)).astimezone(ZoneInfo(timezone))
+
+
+def by_day(times: np.ndarray, timezone: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Each day of these times, oldest first, with the places of its own."""
+    days = to_days(times, timezone)
+    order = np.argsort(days, kind="stable")
+    for places in np.split(order, np.flatnonzero(np.diff(days[order])) + 1) if len(days) else ():
+        yield str(days[places[0]].astype("datetime64[D]")), places
+
+
+def count_days(times: np.ndarray, labels: np.ndarray, timezone: str) -> dict[str, DayRows]:
+    """These rows by day."""
+    return {day: DayRows.of(times[own], labels[own]) for day, own in by_day(times, timezone)}
+
+
+def add_up(parts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
+    """The sum of the values under each key, in the order of the keys."""
+    sums: dict[Any, Any] = {}
+    for part in parts:
+        sums |= {key: sums[key] + value if key in sums else value for key, value in part.items()}
+    return dict(sorted(sums.items()))
+
+
+@dataclass(frozen=True, eq=False)
+class Timeline:
+    """The rows of a rule, counted by file and day."""
+
+    shards: Shards
+    rule: RowRule
+    #: These two are by digest, and have only the files with such rows.
+    files: dict[str, ParsedFile]
+    counted: dict[str, dict[str, DayRows]]
+
+    @classmethod
+    def of(cls, shards: Shards, files: Iterable[ParsedFile]) -> Self:
+        """Every row of these files."""
+        own = {file.digest: file for file in files}
+        rule = RowRule({digest: [[0, file.rows]] for digest, file in own.items()})
+        return cls(shards, rule, own, {digest: file.days for digest, file in own.items()})
+
+    @cached_property
+    def days(self) -> dict[str, DayRows]:
+        """The days that have rows, oldest first."""
+        return add_up(self.counted.values())
+
+    @property
+    def rows(self) -> int:
+        return sum(day.rows for day in self.days.values())
+
+    @property
+    def span(self) -> tuple[int, int]:
+        """The times of the first and the last row."""
+        days = [*self.days.values()]
+        return days[0].first, days[-1].last
+
+    def rule_between(self, since: int, until: int) -> RowRule:
+        """The rows from ``since`` up to, but not including, ``until``."""
+        ranges: dict[str, list[list[Any]]] = {}
+        for digest, file in self.files.items():
+            days = [*file.days.values()]
+            if any(max(day.first, since) < min(day.last + 1, until) for day in days):
+                # With open ends, the parts of a file that several nights learn add up to the whole.
+                times = 0 if since <= days[0].first else since
+                ranges[digest] = [[0, file.rows, times, END if days[-1].last < until else until]]
+        return RowRule(ranges).within(self.rule)
+
+    def between(self, since: int, until: int) -> Self:
+        """As ``rule_between``, with the counts."""
+        return self.only(self.rule_between(since, until))
+
+    def day(self, date: str) -> Self:
+        """The rows of one of ``days``."""
+        own = self._with({digest: {date: self.counted[digest][date]} for digest in self._in[date]})
+        return replace(own, rule=own.rule_between(self.days[date].first, self.days[date].last + 1))
+
+    def only(self, rule: RowRule) -> Self:
+        """The rows that are also in the rule. This reads the days that it cuts through."""
+        whole, cut = self._days_where(rule, True), self._days_where(rule, None)
+        narrowed = replace(self, rule=self.rule.within(rule))
+        found = add_up(narrowed._with(cut).scan(partial(_count, self.shards.timezone)))
+        for (digest, date), day in found.items():
+            if date in cut[digest]:
+                whole.setdefault(digest, {})[date] = day
+        return narrowed._with({digest: dict(sorted(own.items())) for digest, own in whole.items()})
+
+    def reached_by(self, rule: RowRule) -> Self:
+        """As ``only``, for a ``scan``. It reads nothing, so its counts may be too high."""
+        narrowed = replace(self, rule=self.rule.within(rule))
+        return narrowed._with(self._days_where(rule, True, None))
+
+    def time_of(self, row: int) -> tuple[int, int]:
+        """For a row, counted from 0 in time order: a time to cut at, and the rows before that.
+
+        Rows of the same time are never parted, so there may be fewer of those than asked for.
+        """
+        before = 0
+        for date, day in self.days.items():
+            if row < before + day.rows:
+                return self.day(date)._search(row, before)
+            before += day.rows
+        return END, before
+
+    def blocks(self) -> np.ndarray:
+        """The blocks that may hold some of the rows."""
+        found = [np.empty(0, np.int64)]
+        for digest, days in self.counted.items():
+            firsts, lasts = np.array([(day.first, day.last) for day in days.values()]).T
+            first, last, begin, count = self.shards.spans[digest].T
+            met = np.append(firsts, END)[np.searchsorted(lasts, first)] <= last
+            begin, count = begin[met], count[met]
+            shifts = np.repeat(begin - np.cumsum(count) + count, count)
+            found.append(shifts + np.arange(len(shifts)))
+        return np.sort(np.concatenate(found))
+
+    def scan(self, work: Callable[[Iterator[Chosen]], T]) -> Iterator[T]:
+        """What ``work`` makes of each group of blocks. It may run on another machine."""
+        blocks = self.blocks()
+        starts = range(0, len(blocks), _BLOCKS_AT_ONCE)
+        groups = [blocks[start : start + _BLOCKS_AT_ONCE] for start in starts]
+        rules = (self.rule.of_files(s.digest for s in self.shards.shard_of[own]) for own in groups)
+        with executor() as pool:
+            yield from pool.map(partial(_scan, work), map(self.shards.part, groups), rules)
+
+    def _search(self, row: int, before: int) -> tuple[int, int]:
+        """Two histograms find a microsecond in a day, in bounded memory."""
+        low, high = self.span[0], self.span[1] + 1
+        while row > before and high - low > 1:
+            width, counts = -(-(high - low) // _BUCKETS), np.zeros(_BUCKETS, np.int64)
+            near = {
+                digest: {date: replace(day, first=low, last=high - 1) for date, day in own.items()}
+                for digest, own in self.counted.items()
+            }
+            for buckets, sizes in self._with(near).scan(partial(_histogram, low, high, width)):
+                counts[buckets] += sizes
+            bucket = int(np.searchsorted(np.cumsum(counts), row - before, "right"))
+            before += int(counts[:bucket].sum())
+            low, high = low + bucket * width, min(low + (bucket + 1) * width, high)
+        return low, before
+
+    def _days_where(self, rule: RowRule, *answers: bool | None) -> dict[str, dict[str, DayRows]]:
+        """Each file's days for which ``rule.holds`` gives one of the answers."""
+        found: dict[str, dict[str, DayRows]] = {}
+        for digest in filter(rule.ranges.get, self.counted):
+            for date, day in self.counted[digest].items():
+                if rule.holds(digest, 0, self.files[digest].rows, (day.first, day.last)) in answers:
+                    found.setdefault(digest, {})[date] = day
+        return found
+
+    def _with(self, counted: dict[str, dict[str, DayRows]]) -> Self:
+        files = {digest: self.files[digest] for digest in counted}
+        return replace(self, rule=self.rule.of_files(files), files=files, counted=counted)
+
+    @cached_property
+    def _in(self) -> dict[str, list[str]]:
+        """The files that have rows in each day."""
+        digests: dict[str, list[str]] = {}
+        for digest, days in self.counted.items():
+            for date in days:
+                digests.setdefault(date, []).append(digest)
+        return digests
+
+
+def _scan(work: Callable[[Iterator[Chosen]], T], shards: Shards, rule: RowRule) -> T:
+    def chosen() -> Iterator[Chosen]:
+        shards.prefetch(range(len(shards)), all_columns=False)
+        for block in range(len(shards)):
+            if len(picks := np.flatnonzero(shards.inside(rule, block))):
+                digest = shards.shard_of[block].digest
+                yield digest, shards.read(block), picks, shards.times(block)[picks]
+
+    return work(chosen())
+
+
+def _count(timezone: str, blocks: Iterator[Chosen]) -> dict[tuple[str, str], DayRows]:
+    return add_up(
+        {
+            (digest, date): day
+            for date, day in count_days(times, batch[0].to_numpy()[picks], timezone).items()
+        }
+        for digest, batch, picks, times in blocks
+    )
+
+
+def _histogram(
+    low: int, high: int, width: int, blocks: Iterator[Chosen]
+) -> tuple[np.ndarray, np.ndarray]:
+    times = np.concatenate([np.empty(0, np.int64), *(times for *_, times in blocks)])
+    return np.unique((times[(times >= low) & (times < high)] - low) // width, return_counts=True)
+
+
+@dataclass(frozen=True)
+class TimeWindow:
+    """The rows of ``data.paths`` that a run may use, and those that it must not."""
+
+    timeline: Timeline
+    #: Rows from this instant on are unseen, or wait for their labels or for the rest of their day.
+    until: int
+    waiting: int
+    #: The time of the newest row before ``data.as_of``.
+    newest: int
+    #: The date of the newest rows, if their day has only just begun, so that they wait.
+    unfinished: str | None
+
+    @classmethod
+    def of(cls, manifests: Manifests, config: DataConfig) -> Self:
+        """Apply ``as_of``, ``label_delay_hours`` and ``last_days`` to a run with a time column."""
+        files = [file for file in manifests.preprocess.files if file.role == "data"]
+        every = Timeline.of(Shards.of(manifests), files)
+        past = every.between(0, now_of(config))
+        if not past.rows:
+            first = local_time(every.span[0], config.timezone)
+            raise UserError(
+                f"No row is earlier than {config.as_of}: the first is of {first:%Y-%m-%d %H:%M}. "
+                "Give a later --as-of."
+            )
+        until = now_of(config)
+        if config.label_delay_hours:
+            # Labels are as they were when the logs were written, however long ago that is.
+            until = until if config.as_of else past.span[1] + 1
+            until -= round(config.label_delay_hours * 3600e6)
+        ready = past.between(0, until)
+        if not ready.rows:
+            raise UserError(
+                f"All {past.rows:,} rows are younger than data.label_delay_hours = "
+                f"{config.label_delay_hours:g}, and wait for their labels. Give older data too."
+            )
+        unfinished = None
+        if share_passed(ready.days, config.timezone) < _JUST_BEGUN:
+            *_, (_, before), (date, newest) = ready.days.items()
+            if 2 * newest.rows < before.rows:
+                unfinished, until = date, newest.first
+                ready = ready.between(0, until)
+        since = [*ready.days.values()][-(config.last_days or 0) :][0].first
+        waiting = past.rows - ready.rows
+        return cls(ready.between(since, until), until, waiting, past.span[1], unfinished)
+
+
+def share_passed(days: Mapping[str, DayRows], timezone: str) -> float:
+    """How much of the newest day had passed by its last row.
+
+    The measure is the day before, because logs may have office hours, or dates without a time.
+    """
+    hours = [local_time(day.last, timezone).hour + 1 for day in [*days.values()][-2:]]
+    return min(hours[-1] / hours[0], 1)
+
+
+def typical_day(sizes: Sequence[int]) -> int:
+    """The size of the median row's day, as days of a few rows may outnumber the others."""
+    ordered = np.sort(sizes)
+    return int(ordered[np.searchsorted(np.cumsum(ordered), ordered.sum() / 2)])
+
+
+def now_of(config: DataConfig) -> int:
+    """The instant from which rows are unseen."""
+    return instant(moment) if (moment := config.as_of_time) else END

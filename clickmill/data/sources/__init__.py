@@ -1,0 +1,1 @@
+"""A run's input files: finding them, ordering them by day, and knowing them by content."""

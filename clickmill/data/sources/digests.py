@@ -1,0 +1,98 @@
+"""Knowing an input file by its content: its digest, and that it stays as it was."""
+
+from collections.abc import Hashable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import AbstractContextManager
+from typing import Any
+
+from clickmill import storage
+from clickmill.config.data import DataConfig
+from clickmill.core import urls
+from clickmill.core.errors import UserError
+from clickmill.core.hashing import file_digest, fingerprint
+from clickmill.core.resources import cores
+from clickmill.data.files import remote
+from clickmill.data.files.listing import ListedFile, members, status
+from clickmill.data.sources.ledger import gathered
+from clickmill.formats.manifests import Source
+
+
+def identify(files: Sequence[ListedFile], store_root: str, feed: Any) -> dict[str, Source]:
+    """The files' sources, by path. A digest is cached by path, size and modification time.
+
+    Each file has a record in the store. One more repeats those of the ``feed``'s last files, so
+    that a run with nothing new reads only that.
+    """
+
+    def record(name: Any) -> str:
+        return storage.join(store_root, "digests", f"{fingerprint(name)}.json")
+
+    def one(file: ListedFile) -> tuple[Source, dict[str, Any]]:
+        path, now = file.path, file.status or status(file.path)
+        stamp = [now.size, now.mtime_ns, now.version]
+        known = recent.get(fingerprint(_cache_name(path)), {})
+        if known.get("stamp") != stamp:
+            known = storage.read_optional(record(_cache_name(path)), 1)
+        if not (now.version and known.get("stamp") == stamp):
+            known = {"format_version": 1, "stamp": stamp, "digest": _digest(path)}
+            check_unchanged(Source(path, known["digest"], now.size, now.mtime_ns))
+            storage.write_json(record(_cache_name(path)), known)
+        return Source(path, known["digest"], now.size, now.mtime_ns), known
+
+    recent = storage.read_optional(record(["feed", feed]), 1).get("files", {})
+    with ThreadPoolExecutor(cores()) as pool:
+        found = [*pool.map(one, files)]
+    latest = {fingerprint(_cache_name(source.path)): known for source, known in found}
+    if latest != recent:
+        storage.write_json(record(["feed", feed]), {"format_version": 1, "files": latest})
+    return {source.path: source for source, _ in found}
+
+
+def _cache_name(path: str) -> str:
+    """An address's query may choose the file, so it is part of what the cache goes by."""
+    return path + urls.reveal(path).partition("?")[2]
+
+
+def _digest(path: str) -> str:
+    with remote.local_file(path) as local:
+        digests = [file_digest(file) for file in members(local)]
+    return digests[0] if len(digests) == 1 else fingerprint(digests)
+
+
+def local_source(source: Source, config: DataConfig) -> AbstractContextManager[str]:
+    """A path on this machine with the source's rows."""
+    if source.held_in:
+        return gathered(source)
+    return remote.local_file(config.address_of(source.path), source.digest)
+
+
+def is_on_disk(source: Source) -> bool:
+    """Whether the source can be read at its path, with nothing to fetch or gather."""
+    return not (source.held_in or urls.is_remote(source.path))
+
+
+def is_unchanged(source: Source) -> bool:
+    """Whether the file is still there, with the size and time that it had."""
+    try:
+        now = status(source.path)
+    except (UserError, FileNotFoundError):
+        return False
+    return (now.size, now.mtime_ns) == (source.size, source.mtime_ns)
+
+
+def check_unchanged(source: Source) -> None:
+    """Raise if the file has changed. Any other source is checked when it is fetched."""
+    if is_on_disk(source) and not is_unchanged(source):
+        status(source.path)  # It says why a file cannot be read at all.
+        raise remote.changed(source.path)
+
+
+def refuse_copies(files: Iterable[tuple[str, Hashable]]) -> None:
+    """Raise if two of these paths come with the same mark of their content."""
+    first: dict[Hashable, str] = {}
+    for path, content in files:
+        if first.setdefault(content, path) != path:
+            raise UserError(
+                f"{path} has the same content as {first[content]}, so training rows would leak "
+                "into validation. Leave one of them out."
+            )

@@ -1,0 +1,315 @@
+"""From a recipe's patterns to its sources.
+
+Patterns are expanded to files, and those are put together as days. A schedule keeps the days that
+are ready, the recipe chooses among them, and each file that remains gets a digest.
+"""
+
+import math
+from collections.abc import Container, Iterator, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from datetime import date, datetime, timedelta
+from zoneinfo import ZoneInfo
+
+import pyarrow.compute as pc
+
+from clickmill import storage
+from clickmill.config.data import DataConfig
+from clickmill.config.operations import ScheduleConfig
+from clickmill.core import urls
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.findings import Finding
+from clickmill.core.hashing import fingerprint
+from clickmill.data.files import remote
+from clickmill.data.files.bucket import DateWindow
+from clickmill.data.files.listing import ListedFile, Lister, common_root, is_named, status
+from clickmill.data.files.partitions import date_of, values_named
+from clickmill.data.files.unpacking import Enough
+from clickmill.data.sources.digests import identify
+from clickmill.data.sources.file_days import FileDay, doubts, group, into_days, unfinished_day
+from clickmill.data.sources.ledger import Ledger
+from clickmill.data.sources.readiness import Survey, survey_days
+from clickmill.formats.manifests import Source
+
+_MOST_NAMED = 10
+#: With a time column, rows may lie this many dates away from their path's, by arriving late or
+#: through another time zone.
+_SLACK_DAYS = 2
+_SILENT = Events()
+
+
+@dataclass(frozen=True)
+class Found:
+    """The days that patterns match now."""
+
+    days: list[FileDay]
+    #: Days before this date may be missing.
+    since: str
+    findings: list[Finding]
+    #: Dates are read in the paths below this folder.
+    root: str
+    survey: Survey = field(default_factory=lambda: Survey({}, {}))
+
+
+def find_sources(
+    config: DataConfig,
+    store_root: str,
+    schedule: ScheduleConfig | None = None,
+    events: Events = _SILENT,
+    repaired: Container[str] = (),
+) -> tuple[Source, ...]:
+    """The recipe's files in order: those of ``data.paths``, then validation, then test.
+
+    With a schedule, only ready files of ``data.paths`` count, and there may be none to read.
+    Those that are ``repaired`` need not have been quiet.
+    """
+    val, test = (_given_split(paths) for paths in (config.val_paths, config.test_paths))
+    if both := sorted(_paths(val) & _paths(test)):
+        raise UserError(f"{both[0]} is in data.val_paths and data.test_paths. Take it out of one.")
+    held_out = _paths(val) | _paths(test)
+
+    found = _find(config, held_out, schedule, _window(config), repaired)
+    days = _choose(found, config, store_root, schedule is not None)
+    if days is None:
+        found = _find(config, held_out, schedule, None, repaired)
+        days = _choose(found, config, store_root, schedule is not None)
+    assert days is not None
+    events.report_all([*found.findings, *doubts(found.days, config)])
+    for path, reason in [*found.survey.left_out.items()][:_MOST_NAMED]:
+        events.info(f"Leaving out {path}: {reason}.")
+    if len(found.survey.left_out) > _MOST_NAMED:
+        events.info(f"In all, {len(found.survey.left_out):,} files are left out.")
+    if not days and schedule:
+        return ()
+    if not days and found.days:
+        raise UserError(
+            f"The first day of data.paths is {found.days[0].name}, and data.as_of and "
+            "data.label_delay_hours leave no whole day. Give a later time, or earlier data."
+        )
+    if not days:
+        causes = " ".join(finding.evidence for finding in found.findings)
+        raise UserError(
+            "data.exclude, data.val_paths and data.test_paths leave no file of data.paths to "
+            f"train on. {causes or 'Narrow them.'}"
+        )
+    if not config.time or days[0].date:  # Otherwise only the rows tell the days.
+        events.info(_describe(days))
+
+    parts = [("data", days), ("val", val), ("test", test)]
+    sources = [*_sources([(role, day) for role, own in parts for day in own], config, store_root)]
+    mixed = [each for each in sources if each.replaces and not each.date and each.role == "data"]
+    if mixed and not config.time and config.split != "random":
+        events.note(
+            "day order",
+            f"The table of {mixed[0].path} has rewritten its files, so its last rows, which are "
+            "held out, need not be its newest. Set data.time.",
+        )
+    return tuple(sources)
+
+
+def expand(patterns: Sequence[str]) -> list[str]:
+    """The files behind paths, folders and globs. Each pattern's files are in natural order."""
+    matched = _match(patterns, Lister())
+    return [*dict.fromkeys(file.path for files in matched.values() for file in files)]
+
+
+def survey(patterns: Sequence[str], schedule: ScheduleConfig) -> Survey:
+    """Expand the patterns now. No match at all is a feed that has not begun, not an error."""
+    return _find(DataConfig(paths=[*patterns]), set(), schedule, None).survey
+
+
+def _match(
+    patterns: Sequence[str],
+    lister: Lister,
+    window: DateWindow | None = None,
+    may_wait: bool = False,
+) -> dict[str, list[ListedFile]]:
+    if not (patterns or may_wait):
+        raise UserError("There is no data to read. Give --data PATH, or data.paths in the recipe.")
+    patterns = urls.conceal(patterns)
+    root = common_root(patterns)
+    matched = {pattern: lister.files(pattern, window, root) for pattern in patterns}
+    # A pattern whose files are all older than the window is no mistake.
+    if (empty := [p for p, files in matched.items() if not files]) and lister.since:
+        matched |= {pattern: lister.files(pattern) for pattern in empty}
+        empty = [pattern for pattern in empty if not matched[pattern]]
+    if empty and not (may_wait and len(empty) == len(matched)):
+        missing = ", so part of the data is missing" if may_wait else ""
+        raise UserError(f"No file matches {empty[0]}{missing}. Check the path.")
+    return matched
+
+
+def _root(matched: dict[str, list[ListedFile]]) -> str:
+    return common_root([*matched], [file.path for files in matched.values() for file in files])
+
+
+def _given_split(patterns: Sequence[str]) -> list[FileDay]:
+    """Files that are named as a split are all taken, in the order given."""
+    matched = _match(patterns, Lister()) if patterns else {}
+    files, root = {f.path: f for files in matched.values() for f in files}, _root(matched)
+    return group([*files.values()], {path: date_of(path[len(root) :]) for path in files})
+
+
+def _paths(days: Sequence[FileDay]) -> set[str]:
+    return {file.path for day in days for file in day.files}
+
+
+def _find(
+    config: DataConfig,
+    held_out: set[str],
+    schedule: ScheduleConfig | None,
+    window: DateWindow | None,
+    repaired: Container[str] = (),
+) -> Found:
+    lister, notes = Lister(), []
+    matched = _match(config.paths, lister, window, may_wait=schedule is not None)
+    root = _root(matched)
+    if markers := lister.folder_markers:
+        more = f" and {len(markers) - 1:,} more like it" if markers[1:] else ""
+        notes.append(f"Leaving out the folder marker {markers[0]}{more}.")
+    for pattern in config.exclude:
+        kept = {
+            given: [
+                file
+                for file in files
+                if not (is_named(file.path, pattern) or _is_dated(file.path[len(root) :], pattern))
+            ]
+            for given, files in matched.items()
+        }
+        # No error, because an excluded day is deleted in the end, and a schedule must go on.
+        if kept == matched and not lister.since:
+            notes.append(f"data.exclude has {pattern!r}, which matches no file.")
+        matched = kept
+    matched = {p: [f for f in files if f.path not in held_out] for p, files in matched.items()}
+    days, findings = into_days([*matched.values()], root, by_rows=bool(config.time))
+    days = [day for day in days if not day.date or day.date >= lister.since]
+    findings += [Finding("files", "note", note) for note in notes]
+    if schedule is None:
+        return Found(days, lister.since, findings, root)
+    state = survey_days(days, matched, lister, schedule, repaired)
+    return Found(state.of(days), lister.since, findings, root, state)
+
+
+def _is_dated(path: str, pattern: str) -> bool:
+    return len(pattern) == len("YYYY-MM-DD") and date_of(path) == pattern
+
+
+def _window(config: DataConfig) -> DateWindow | None:
+    """The dates that can hold the rows of ``data.last_days``."""
+    if not config.last_days:
+        return None
+    days = config.last_days + math.ceil(config.label_delay_hours / 24)
+    until = config.as_of_time.date().isoformat() if config.as_of_time else None
+    return DateWindow(days + (2 * _SLACK_DAYS + 1 if config.time else 0), until)
+
+
+def _choose(
+    found: Found, config: DataConfig, store_root: str, scheduled: bool
+) -> list[FileDay] | None:
+    """The days to read. None if some of them may not have been listed."""
+    if config.time:
+        window = _window(config)
+        seen = [d for d in found.days if d.date and window and d.date <= (window.until or d.date)]
+        if window and len(seen) >= window.days + (not found.since):
+            kept = seen[-window.days :]
+            if _rows_follow_paths(kept, config, store_root):
+                return [day for day in found.days if not day.date or day.date >= kept[0].name]
+            evidence = (
+                f"The times in {config.time} are not those of the dates in the paths, so every "
+                "file is read to find the rows of data.last_days."
+            )
+            found.findings.append(Finding("files", "note", evidence))
+        return None if found.since else found.days
+    days = found.days
+    today = f"{datetime.now(ZoneInfo(config.timezone)):%Y-%m-%d}" if scheduled else None
+    if not config.as_of and (unfinished := unfinished_day(days, found.root, today)):
+        found.findings.append(unfinished)
+        days = days[:-1]
+    days = _ended(days, config)[-(config.last_days or 0) :]
+    is_whole = len(days) == config.last_days and days[0].date
+    return days if is_whole or not found.since else None
+
+
+def _ended(days: list[FileDay], config: DataConfig) -> list[FileDay]:
+    """The days that had ended, and whose labels had come, at ``as_of`` or the newest one's end."""
+    if not (days and (config.as_of or config.label_delay_hours)):
+        return days
+    if undated := [day for day in days if not day.date]:
+        raise UserError(
+            f"{'--as-of' if config.as_of else 'data.label_delay_hours'} needs to know when rows "
+            f"happened, and {undated[0].files[0].path} has no date in its path. Set data.time to "
+            "the column of event times, or put dates such as 2030-02-01 in the paths."
+        )
+
+    def end(day: FileDay) -> float:
+        start = datetime.fromisoformat(day.name).replace(tzinfo=ZoneInfo(config.timezone))
+        return (start + timedelta(days=1)).timestamp()
+
+    now = config.as_of_time.timestamp() if config.as_of_time else end(days[-1])
+    return [day for day in days if end(day) + config.label_delay_hours * 3600 <= now]
+
+
+def _rows_follow_paths(days: Sequence[FileDay], config: DataConfig, store_root: str) -> bool:
+    """Whether the rows of the first and the last day are about as old as their paths say."""
+    oldest, newest = (_latest_row(day, config, store_root) for day in (days[0], days[-1]))
+    if oldest is None or newest is None:
+        return False
+    return oldest <= days[_SLACK_DAYS].name and newest >= days[-1 - _SLACK_DAYS].name
+
+
+def _latest_row(day: FileDay, config: DataConfig, store_root: str) -> str | None:
+    """The latest date among the first rows of the day's largest file."""
+    from clickmill.data.readers.reader import open_log
+
+    states = {file.path: file.status or status(file.path) for file in day.files}
+    path = max(states, key=lambda each: states[each].size)
+    name = fingerprint(["latest", path, vars(states[path]), config.parse_settings()])
+    cache, latest = storage.join(store_root, "digests", f"{name}.json"), None
+    if known := storage.read_optional(cache, 1):
+        return known["date"]
+    with (
+        suppress(Enough),
+        remote.local_file(config.address_of(path)) as local,
+        open_log(local, path, config, config.columns, training=True) as log,
+    ):
+        for piece, _ in log.pieces:
+            latest = pc.max(log.parser.parse(piece).batch[config.time]).as_py()
+            raise Enough
+    if latest is not None:
+        latest = datetime.fromtimestamp(latest / 1e6, ZoneInfo(config.timezone)).date().isoformat()
+    storage.write_json(cache, {"format_version": 1, "date": latest})
+    return latest
+
+
+def _describe(days: Sequence[FileDay]) -> str:
+    files, dates = len(_paths(days)), [date.fromisoformat(d.date) for d in days if d.date]
+    first, last = (day.name.rpartition("/")[2] for day in (days[0], days[-1]))
+    text = f"Found {len(days):,} day{'s' * (len(days) > 1)} in {files:,} file{'s' * (files > 1)}"
+    text += f": {first} to {last}." if len(days) > 1 else f": {first}."
+    if not dates:
+        return f"{text} The paths have no dates."
+    span = (dates[0] + timedelta(days=n) for n in range((dates[-1] - dates[0]).days))
+    if gaps := sorted({*span} - {*dates}):
+        text += f" There is no file of {gaps[0]}" + f" or {len(gaps) - 1:,} more" * (len(gaps) > 1)
+        return f"{text}."
+    return text
+
+
+def _sources(
+    days: Sequence[tuple[str, FileDay]], config: DataConfig, store_root: str
+) -> Iterator[Source]:
+    """The sources of days that come with their roles."""
+    files = [file for _, day in days for file in day.files]
+    known = identify([file for file in files if not file.table], store_root, config.paths)
+    ledgers = {file.table: Ledger(file.table, store_root) for file in files if file.table}
+    columns = [config.label, *config.columns.names, *filter(None, [config.time])]
+    for number, (role, day) in enumerate(days):
+        for table in dict.fromkeys(file.table for file in day.files):
+            paths = [file.path for file in day.files if file.table is table]
+            own = (
+                ledgers[table].sources(day.name, paths) if table else map(known.__getitem__, paths)
+            )
+            for source in own:
+                values = values_named(source.path, columns)
+                yield replace(source, day=number, role=role, date=day.date, values=values)

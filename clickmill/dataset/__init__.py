@@ -1,1 +1,0 @@
-"""Shards of raw values: writing, splitting, sampling and checking them."""

@@ -1,1 +1,0 @@
-"""Finding input files and parsing them into raw values."""

@@ -1,0 +1,1 @@
+"""Metrics of a model's scores, and paired differences between two models."""

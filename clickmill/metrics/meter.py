@@ -1,0 +1,171 @@
+"""All of a model's metrics: for each label, within groups and by segment, with row weights."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from clickmill.metrics.counts import MOST_SCORES, Metrics, ScoreCounts
+from clickmill.metrics.groups import MOST_GROUPED_ROWS, GroupAucs, GroupSample
+from clickmill.schema.columns import CRITEO, Schema
+from clickmill.schema.rows import Rows
+
+#: Standard errors on each side of a 95% interval.
+Z95 = 1.959964
+#: There may be hundreds of segments and labels. Pooling this finely moves no AUC by 1e-6.
+_MOST_SEGMENT_SCORES = 2**17
+#: A segment's column and value, or None for all rows.
+Segment = tuple[str, str] | None
+
+
+@dataclass(frozen=True)
+class MetricSpec:
+    """What to measure. Labels go by their place in ``schema.labels``, as a model's outputs do."""
+
+    schema: Schema = CRITEO
+    #: How many rows each non-click stands for, where the logs hold only some of them.
+    negative_weight: float = 1.0
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether there is one label, and no weight, group or segment."""
+        return not self.schema.for_metrics
+
+    def shared_with(self, model: Schema) -> "MetricSpec":
+        """Without the other labels that a model has no output for."""
+        lacking = {*self.schema.labels[1:]} - {*model.labels[1:]}
+        kept = (column for column in self.schema.for_metrics if column.name not in lacking)
+        return replace(self, schema=self.schema.with_extras(kept))
+
+    def outputs_of(self, model: Schema, scores: np.ndarray) -> np.ndarray:
+        """Of a model's scores, those of these labels, in their order."""
+        places = [0, *map(model.labels.index, self.schema.labels[1:])]
+        return scores[:, places] if scores.ndim == 2 else scores
+
+    def labels(self, rows: Rows, label: int) -> np.ndarray:
+        """0, 1, or -1 for a row that does not count."""
+        labels = rows.extras[self.schema.labels[label]] if label else rows.labels
+        if weight := self.schema.weight:
+            return np.where(np.isnan(rows.extras[weight.stored]), -1, labels)
+        return labels
+
+    def weights(self, rows: Rows) -> np.ndarray:
+        """How much traffic each row stands for, whichever label is measured."""
+        weights = np.where(rows.labels == 0, self.negative_weight, 1.0)
+        return weights * rows.extras[self.schema.weight.stored] if self.schema.weight else weights
+
+    def groups(self, rows: Rows) -> np.ndarray | None:
+        return rows.extras[self.schema.group.stored] if self.schema.group else None
+
+    @property
+    def segments(self) -> list[tuple[str, str]]:
+        known = self.schema.segment_values
+        return [(c.name, value) for c in self.schema.segments for value in known.get(c.name, ())]
+
+    def counted(self, rows: Rows, label: int, segment: Segment = None) -> np.ndarray:
+        """Which rows count for a label in a segment."""
+        counted = self.labels(rows, label) >= 0
+        if segment:
+            (column,) = (each for each in self.schema.segments if each.name == segment[0])
+            counted &= (
+                rows.extras[column.stored] == self.schema.segment_values[segment[0]][segment[1]]
+            )
+        return counted
+
+    def group_aucs(self, rows: Rows, scores: np.ndarray, label: int, segment: Segment) -> GroupAucs:
+        groups, counted = self.groups(rows), self.counted(rows, label, segment)
+        assert groups is not None
+        columns = groups, self.labels(rows, label), of_label(scores, label), self.weights(rows)
+        return GroupAucs.of(*(column[counted] for column in columns))
+
+    def metrics(self, rows: Rows, scores: np.ndarray) -> Metrics:
+        """Of probabilities that are all in memory."""
+        meter = Meter(self)
+        meter.add(rows, scores)
+        return meter.metrics()
+
+
+def of_label(scores: np.ndarray, label: int = 0) -> np.ndarray:
+    """One label's probabilities. A model gives ``[rows]``, or with several ``[rows, labels]``."""
+    return scores[:, label] if scores.ndim == 2 else scores
+
+
+def by_label(metrics: Metrics) -> Iterator[tuple[str | None, Metrics]]:
+    """The main label's metrics, which go by None, and each other label's."""
+    yield None, metrics
+    yield from metrics.get("labels", {}).items()
+
+
+class Meter:
+    """Takes rows and their scores a batch at a time, in bounded memory."""
+
+    def __init__(self, spec: MetricSpec, most_grouped_rows: int = MOST_GROUPED_ROWS) -> None:
+        self.spec, schema = spec, spec.schema
+        self._groups = schema.group and GroupSample(schema.group.stored, most_grouped_rows)
+        self._counts = {
+            (label, segment): ScoreCounts(
+                spec.negative_weight if spec.is_plain else 1.0,
+                _MOST_SEGMENT_SCORES if segment else MOST_SCORES,
+            )
+            for label in range(len(schema.labels))
+            for segment in (None, *spec.segments)
+        }
+
+    def add(self, rows: Rows, scores: np.ndarray) -> None:
+        """A row without a label is left out of that label's metrics."""
+        spec = self.spec
+        weighted = not spec.is_plain and (spec.schema.weight or spec.negative_weight != 1)
+        weights = spec.weights(rows) if weighted else None
+        for (label, segment), counts in self._counts.items():
+            some = spec.counted(rows, label, segment)
+            own = spec.labels(rows, label)[some], of_label(scores, label)[some]
+            counts.add(*own, None if weights is None else weights[some])
+        if self._groups:
+            self._groups.add(rows, scores)
+
+    def merge(self, other: "Meter") -> None:
+        for key, counts in other._counts.items():
+            self._counts[key] = ScoreCounts.merge([self._counts[key], counts])
+        if self._groups and other._groups:
+            self._groups.merge(other._groups)
+
+    def metrics(self) -> Metrics:
+        grouped = self._groups.rows() if self._groups else None
+
+        def of_labels(segment: Segment) -> Metrics:
+            names = self.spec.schema.labels
+            main, *others = (self._of(label, segment, grouped) for label in range(len(names)))
+            if others:
+                main["labels"] = dict(zip(names[1:], others, strict=True))
+            return main
+
+        metrics = of_labels(None)
+        for column, value in self.spec.segments:
+            segments = metrics.setdefault("segments", {})
+            segments.setdefault(column, {})[value] = of_labels((column, value))
+        return metrics
+
+    def curves(self) -> dict[str, Any]:
+        """As ``ScoreCounts.curves``, for the main label."""
+        return self._counts[0, None].curves()
+
+    def _of(self, label: int, segment: Segment, grouped: tuple[Rows, np.ndarray] | None) -> Metrics:
+        counts = self._counts[label, segment]
+        metrics = counts.metrics()
+        if self._groups and grouped:
+            aucs = self.spec.group_aucs(*grouped, label, segment)
+            metrics["group_auc"], metrics["group_auc_stderr"] = aucs.mean, aucs.stderr
+            metrics["groups"], metrics["group_share"] = len(aucs.aucs), self._groups.share
+        if segment:
+            figures: dict[str, Any] = dict(metrics)
+            errors = {key: figures.get(f"{key}_stderr") for key in ("auc", "group_auc")}
+            metrics["intervals"] = {
+                key: [
+                    max(figures[key] - Z95 * error, 0.0),
+                    min(figures[key] + Z95 * error, 1.0 if key in errors else np.inf),
+                ]
+                for key, error in (errors | counts.standard_errors()).items()
+                if error is not None
+            }
+        return metrics

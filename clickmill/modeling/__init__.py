@@ -1,0 +1,1 @@
+"""From shards to an exported model."""

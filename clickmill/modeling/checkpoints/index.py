@@ -1,0 +1,199 @@
+"""A checkpoint's index. It is written last, so a folder without one is not a checkpoint."""
+
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from clickmill import storage
+from clickmill.config.data import label_meaning
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.hashing import fingerprint
+from clickmill.data.files.partitions import values_named
+from clickmill.formats.manifests import Source
+from clickmill.schema.columns import Schema
+
+FORMAT_VERSION = 2
+#: Raise this when the same data and settings would now train another model.
+TRAINING_VERSION = 1
+INDEX_FILE = "checkpoint.json"
+DENSE_FILE = "dense.safetensors"
+
+#: The settings that cannot change the weights: they serve metrics and scoring, or decide whether
+#: a file is refused.
+NOT_LEARNT = (
+    *("data.id_column", "data.group", "data.segments"),
+    *("data.optional_columns", "data.max_bad_rows"),
+)
+#: ``Index.training`` covers the effect of these: which rows are in each split, and what they weigh.
+_ROW_SETTINGS = (
+    *("data.exclude", "data.last_days", "data.split", "data.val_fraction", "data.test_fraction"),
+    *("data.val_days", "data.test_days", "data.max_val_rows", "data.max_test_rows"),
+    "data.logged_negatives",
+)
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """A rectangle of one table, in a file of its own."""
+
+    table: str
+    rows: tuple[int, int]
+    columns: tuple[int, int]
+    file: str
+    checksum: str
+    #: Of the fp32 weights alone, so that scoring need not read the optimizer's state.
+    weight_checksum: str | None = None
+
+
+@dataclass(frozen=True)
+class StoredPlan:
+    """The choices that fix a training's steps and its result. A resumed run keeps them."""
+
+    batch_size: int
+    rehearsals: int
+    best_within_epochs: bool
+
+
+@dataclass(frozen=True)
+class Index:
+    """What a checkpoint holds, and what it was trained on."""
+
+    #: A hash of the files, the splits, the encoder and ``training_settings``. It lacks how the
+    #: files are read, so a resume compares ``resume_fingerprint``.
+    training: str
+    recipe: dict[str, Any]
+    schema: dict[str, Any]
+    tables: dict[str, int]
+    #: The rows that this model and those it started from learnt, and their files' digests by path.
+    trained_on: dict[str, Any]
+    sources: dict[str, str]
+    #: The step and the validation history. Schedule, data order and randomness follow from them.
+    progress: dict[str, Any]
+    #: Checksums of the files that are not chunks.
+    files: dict[str, str]
+    chunks: tuple[Chunk, ...]
+    #: Tables are int8, and there is no optimizer state.
+    compact: bool = False
+    #: Format version 1 has none.
+    plan: StoredPlan | None = None
+
+    def to_json(self) -> dict[str, Any]:
+        """An absent field is left out, so that an older checkpoint keeps its checksum."""
+        return asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
+
+    @property
+    def checksum(self) -> str:
+        """It enters the stage keys of a warm start."""
+        return fingerprint(self.to_json())
+
+    @property
+    def checksums(self) -> dict[str, str]:
+        return self.files | {chunk.file: chunk.checksum for chunk in self.chunks}
+
+    @property
+    def resume_fingerprint(self) -> str:
+        """A hash of all that decides the weights. A checkpoint resumes only under the same.
+
+        It is computed, not stored, so checkpoints of every release have one.
+        """
+        return fingerprint([self.training, self.input_settings])
+
+    @property
+    def input_settings(self) -> dict[str, Any]:
+        """The settings that turn a file's rows into labels and model inputs, each in one spelling.
+
+        A new ``[data]`` setting is among them, unless ``NOT_LEARNT`` or ``_ROW_SETTINGS`` names it.
+        """
+        data, schema = self.recipe["data"], Schema.from_json(self.schema)
+        settings = {f"data.{key}": value for key, value in data.items()} | {
+            "data.paths": self._partition_values(schema),
+            "data.positive": label_meaning(data.get("positive")),
+            # The schema has what the recipe may leave open: Criteo's columns, and the id rule.
+            "data.numbers": schema.dense,
+            "data.categories": [name for name in schema.sparse if name not in schema.calendar],
+            "data.lists": schema.multi_hot,
+            "data.keep_last": schema.keep_last,
+            "data.id_rule": schema.id_rule,
+            "data.timezone": schema.clock.timezone if schema.clock else "UTC",
+            # The encoder's tensors do not say which column a table belongs to.
+            "features.calendar": [*schema.calendar.values()],
+            "features.shared_tables": self.recipe["features"].get("shared_tables", {}),
+        }
+        left_out = (*NOT_LEARNT, *_ROW_SETTINGS)
+        return {key: value for key, value in settings.items() if key not in left_out}
+
+    def _partition_values(self, schema: Schema) -> list[str]:
+        """A hash for each file that may take a learnt column from a ``key=value`` folder."""
+        for_metrics = (schema.group, *schema.segments)
+        columns = [column.name for column in schema.columns if column not in for_metrics]
+        columns.append(self.recipe["data"]["label"])
+        found = ((digest, values_named(path, columns)) for path, digest in self.sources.items())
+        return sorted({fingerprint([digest, values]) for digest, values in found if values})
+
+
+def write_index(folder: str, index: Index) -> None:
+    """Call this once every other file of the checkpoint is stored."""
+    is_first_format = not (index.plan or any(chunk.weight_checksum for chunk in index.chunks))
+    header = {
+        "format_version": 1 if is_first_format else FORMAT_VERSION,
+        "checksum": index.checksum,
+    }
+    storage.write_json(storage.join(folder, INDEX_FILE), header | index.to_json())
+
+
+def is_checkpoint(folder: str) -> bool:
+    """Whether a checkpoint there was written to its end."""
+    return storage.exists(storage.join(folder, INDEX_FILE))
+
+
+def read_index(folder: str) -> Index:
+    """A checkpoint's index, verified against its checksum."""
+    location = storage.join(folder, INDEX_FILE)
+    if not is_checkpoint(folder):
+        if storage.exists(storage.join(folder, DENSE_FILE)):
+            raise DamagedError.missing(location)
+        raise UserError(
+            f"{folder} is not a checkpoint: it has no {INDEX_FILE}. Give the folder that holds it."
+        )
+    record = storage.read_versioned(location, FORMAT_VERSION)
+    del record["format_version"]
+    if record.pop("checksum", None) != fingerprint(record):
+        raise DamagedError(f"{location} does not match its checksum.", location)
+    record["chunks"] = tuple(
+        Chunk(**chunk | {"rows": tuple(chunk["rows"]), "columns": tuple(chunk["columns"])})
+        for chunk in record["chunks"]
+    )
+    if "plan" in record:
+        record["plan"] = StoredPlan(**record["plan"])
+    return Index(**record)
+
+
+def verify_checkpoint(folder: str) -> None:
+    """Verify every file of a local checkpoint."""
+    for name, checksum in read_index(folder).checksums.items():
+        if not storage.exists(location := storage.join(folder, name)):
+            raise DamagedError.missing(location)
+        if storage.digest(location) != checksum:
+            raise DamagedError.at(location)
+
+
+def corrected_files(index: Index, sources: Sequence[Source]) -> list[str]:
+    """The files that the checkpoint, or one before it, learnt from, and that have changed since."""
+    changed = [s.path for s in sources if index.sources.get(s.path, s.digest) != s.digest]
+    # A table corrects a file by writing its rows to another.
+    replaced = (*{path for s in sources if s.path not in index.sources for path in s.replaces},)
+    gone = index.sources.keys() - {source.path for source in sources}
+    return changed + sorted(path for path in gone if path.startswith(replaced))
+
+
+def training_settings(recipe: Recipe, **overrides: Any) -> Any:
+    """The settings that decide the weights, given the rows and the encoder."""
+    train = recipe.train.keyed() | overrides
+    return [recipe.seed, recipe.model.keyed(), train, warm_start_checksum(recipe)]
+
+
+def warm_start_checksum(recipe: Recipe) -> str | None:
+    """A checkpoint to start from enters keys by its content, and not by its address."""
+    folder = recipe.train.warm_start
+    return None if folder is None else read_index(folder).checksum

@@ -1,0 +1,229 @@
+"""Scoring rows to measure a model, alone or as one rank among several."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Self
+
+import numpy as np
+import torch
+import torch.distributed as dist
+
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.resources import cores
+from clickmill.data.shards.row_sets import RowSet
+from clickmill.metrics.counts import Metrics
+from clickmill.metrics.differences import Comparison
+from clickmill.metrics.meter import Meter, MetricSpec
+from clickmill.modeling.evaluation.stored_scores import held_out_sample, read_scores
+from clickmill.schema.rows import Rows
+from clickmill.storage.spec import Spec
+
+#: From ``Rows.dense`` and ``Rows.ids`` to probabilities: ``[rows]``, or with several labels
+#: ``[rows, labels]``. Several threads may call it at once.
+Score = Callable[[np.ndarray, np.ndarray], np.ndarray]
+BATCH_ROWS = 4096
+#: A whole batch of ``mlperf``'s embeddings takes 450 MB of new pages. These stay in the cache.
+CPU_BLOCK_ROWS = 256
+#: torch rounds the rows after its last whole vector in another way. Equal rows would lose their
+#: tie, which moves a small split's AUC by more than the quantization gate allows.
+_VECTOR_ROWS = 64
+#: Few enough that a sample keeps 64 cores busy, and that their activations stay small.
+_ROWS_PER_THREAD = 512
+_PLAIN = MetricSpec()
+
+
+def scores_of(
+    model: Callable[[torch.Tensor, torch.Tensor], torch.Tensor], device: str = "cpu"
+) -> Score:
+    """A torch model on a device as a function of numpy arrays."""
+
+    def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        rows, real = CPU_BLOCK_ROWS if device == "cpu" else BATCH_ROWS, len(dense)
+        if padding := -real % _VECTOR_ROWS:
+            dense, ids = (np.pad(x, ((0, padding), (0, 0)), "edge") for x in (dense, ids))
+        blocks = (torch.from_numpy(x).to(device).split(rows) for x in (dense, ids))
+        with torch.no_grad():
+            return torch.cat([*map(model, *blocks)])[:real].cpu().numpy()
+
+    return score
+
+
+def require_device(device: str) -> None:
+    """Refuse ``--device cuda`` on a machine where it cannot work."""
+    if device == "cuda" and not torch.cuda.is_available():
+        raise UserError(
+            "--device cuda needs a GPU, and torch finds none that it can use. Run `clickmill "
+            "doctor` and check CUDA_VISIBLE_DEVICES, or leave the flag out to score on the CPU."
+        )
+
+
+@contextmanager
+def explain_full_gpu() -> Iterator[None]:
+    """Turn a GPU's lack of memory into an error for the user."""
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise UserError(
+            "The model does not fit in the GPU's free memory. Leave --device cuda out to score "
+            "on the CPU."
+        ) from None
+
+
+def metric_spec(rows: RowSet, recipe: Recipe) -> MetricSpec:
+    """What a run measures on these rows."""
+    return MetricSpec(rows.shards.schema, 1 / recipe.data.logged_negatives)
+
+
+def measure(score: Score, batches: Iterable[Rows], spec: MetricSpec = _PLAIN) -> Meter:
+    """Score the batches, and count the scores by label."""
+    meter = Meter(spec)
+    for rows, scores in _on_all_cores(score, batches):
+        meter.add(rows, scores)
+    return meter
+
+
+def _on_all_cores(score: Score, batches: Iterable[Rows]) -> Iterator[tuple[Rows, np.ndarray]]:
+    """Each batch, without its features, and its scores, in order."""
+    waiting: deque[tuple[Rows, Iterator[np.ndarray]]] = deque()
+    ahead = 2 * cores() * _ROWS_PER_THREAD // BATCH_ROWS + 1
+
+    def until(left: int) -> Iterator[tuple[Rows, np.ndarray]]:
+        while len(waiting) > left:
+            rows, parts = waiting.popleft()
+            yield rows, np.concatenate([*parts])
+
+    with one_thread_per_core() as pool:
+        for rows in batches:
+            cuts = range(_ROWS_PER_THREAD, len(rows), _ROWS_PER_THREAD)
+            parts = pool.map(score, np.split(rows.dense, cuts), np.split(rows.ids, cuts))
+            waiting.append((rows.without_features(), parts))
+            yield from until(ahead)
+        yield from until(0)
+
+
+@dataclass(frozen=True)
+class ScoredSample:
+    """What training's ranks measured on a large split."""
+
+    rows: "LabelledRows"
+    scores: np.ndarray
+    #: Their metrics on all of its rows.
+    whole: Metrics
+
+
+@dataclass(frozen=True)
+class LabelledRows:
+    """Rows to measure on, which can be read again and again."""
+
+    batches: Callable[[], Iterable[Rows]]
+    spec: MetricSpec = _PLAIN
+    #: For showing progress; 0 where it is not known.
+    rows: int = 0
+    #: Where the rows lie in shards. Only those can be sampled.
+    source: RowSet | None = None
+    scored: ScoredSample | None = None
+
+    @classmethod
+    def of(cls, rows: RowSet, recipe: Recipe) -> Self:
+        batches = partial(rows.batches, BATCH_ROWS)
+        return cls(batches, metric_spec(rows, recipe), rows.rows, rows)
+
+    @classmethod
+    def of_split(cls, spec: Spec, split: str) -> Self:
+        """A held-out split, with the ranks' sample if it is large."""
+        rows, trained = cls.of(RowSet.of(spec.manifests, split), spec.recipe), spec.manifests.train
+        sample, scores = held_out_sample(spec.manifests, split), read_scores(spec.manifests, split)
+        if sample.drawn_from is None or scores is None:
+            return rows
+        scored = ScoredSample(cls.of(sample, spec.recipe), scores, getattr(trained, split))
+        return replace(rows, scored=scored)
+
+    @property
+    def drawn_from(self) -> int | None:
+        """If these are a sample: the number of rows that it was drawn from."""
+        return self.source.drawn_from if self.source else None
+
+    def sample(self, size: int) -> "LabelledRows":
+        """As ``RowSet.sample``. Rows of files stay as they are."""
+        if self.source is None:
+            return self
+        rows = self.source.sample(size)
+        batches = partial(rows.batches, BATCH_ROWS)
+        return LabelledRows(batches, self.spec, rows.rows, rows)
+
+    def first(self, count: int) -> Rows:
+        """So many rows, or all if there are fewer."""
+        parts = []
+        for batch in self.batches():
+            parts.append(batch[:count])
+            if (count := count - len(batch)) <= 0:
+                break
+        if not any(map(len, parts)):
+            raise UserError("There is no row to measure on. Give other files with --data.")
+        return Rows.concatenate(parts)
+
+    def measure(self, score: Score, events: Events, label: str, ranks: int = 1) -> Meter:
+        """Score all rows in bounded memory, and show progress under ``label``."""
+        return measure(score, self._reported(events, label, ranks), self.spec)
+
+    def scores(self, score: Score, events: Events, label: str) -> tuple[Rows, np.ndarray]:
+        """All rows, without their features, and their probabilities."""
+        if not (parts := [*_on_all_cores(score, self._reported(events, label))]):
+            none = Rows.blank(self.spec.schema, 0)
+            return none.without_features(), score(none.dense, none.ids)
+        rows, scores = zip(*parts, strict=True)
+        return Rows.concatenate(rows), np.concatenate(scores)
+
+    def beside(self, known: np.ndarray, score: Score, events: Events, label: str) -> Comparison:
+        """Score the rows, and pair that with another model's scores for them."""
+        rows, scores = self.scores(score, events, label)
+        return Comparison(self.spec, rows, (known, scores), self.drawn_from)
+
+    def _reported(self, events: Events, label: str, ranks: int = 1) -> Iterator[Rows]:
+        done = 0
+        for batch in self.batches():
+            for start in range(0, len(batch), BATCH_ROWS):
+                yield batch[start : start + BATCH_ROWS]
+            done += len(batch)
+            if self.rows:
+                events.progress(label, done * ranks, self.rows * ranks)
+
+
+def measure_split(score: Score, spec: Spec, split: str, events: Events) -> Meter:
+    """Measure on one of the spec's splits. In a process group the ranks share the rows."""
+    rank, ranks = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
+    rows = RowSet.of(spec.manifests, split)
+    start, stop = rows.share(rank, ranks)
+    batches = partial(rows.batches, BATCH_ROWS, (start, stop))
+    share = LabelledRows(batches, metric_spec(rows, spec.recipe), stop - start)
+    return over_all_ranks(share.measure(score, events, f"{spec.stage} ({split})", ranks))
+
+
+def over_all_ranks(meter: Meter) -> Meter:
+    """Every rank's counts together. They arrive one rank at a time, to bound memory."""
+    if not dist.is_initialized() or dist.get_world_size() == 1:
+        return meter
+    total = Meter(meter.spec)
+    for rank in range(dist.get_world_size()):
+        carried = [meter]
+        dist.broadcast_object_list(carried, src=rank)
+        total.merge(carried[0])
+    return total
+
+
+@contextmanager
+def one_thread_per_core() -> Iterator[Executor]:
+    """Whole batches side by side scale better than torch's threads within each operator."""
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(cores(), initializer=torch.set_num_threads, initargs=(1,))
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(threads)

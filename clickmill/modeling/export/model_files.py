@@ -1,0 +1,56 @@
+"""What an export format is, and the two that need only torch."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+
+from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.modeling.evaluation.measuring import Score, scores_of
+from clickmill.modeling.export.ranker import with_rank
+from clickmill.modeling.networks.predictor import Predictor
+from clickmill.modeling.quantization.quantized_model import load_quantized
+from clickmill.scorer.runtimes import MODEL_FILE
+
+
+@dataclass(frozen=True)
+class Format:
+    """A model file, and the packages that it takes to run it."""
+
+    file: str
+    packages: tuple[str, ...]
+    #: Takes the checkpoint, the quantize stage's folder, and the path to write.
+    write: Callable[[Checkpoint, str, str], None]
+    load: Callable[[str], Score]
+
+
+def _write_torchscript(checkpoint: Checkpoint, quantized: str, path: str) -> None:
+    # Given a path, torch streams the tensors. Given a file, it first copies them all.
+    torch.jit.script(with_rank(load_quantized(checkpoint, quantized))).save(path)
+
+
+def _load_torchscript(path: str) -> Score:
+    # The optimizing executor recompiles for new batch sizes, which costs more than it saves.
+    unoptimized = torch.jit.optimized_execution(False)
+    return unoptimized(scores_of(torch.jit.load(path, map_location="cpu")))
+
+
+def _write_pt2(checkpoint: Checkpoint, quantized: str, path: str) -> None:
+    torch.export.save(capture(load_quantized(checkpoint, quantized)), path)
+
+
+def _load_pt2(path: str) -> Score:
+    return scores_of(torch.export.load(path).module())
+
+
+def capture(model: Predictor) -> torch.export.ExportedProgram:
+    """The model as a graph for any batch size."""
+    # torch would take an example's batch size of 0 or 1 for a constant.
+    dense = torch.zeros(7, model.dense_columns)
+    ids = torch.zeros(7, model.id_columns, dtype=torch.int64)
+    batch = {0: torch.export.Dim("batch", min=0)}
+    return torch.export.export(model, (dense, ids), dynamic_shapes=(batch, batch))
+
+
+TORCHSCRIPT = Format(MODEL_FILE, ("torch",), _write_torchscript, _load_torchscript)
+PT2 = Format("model.pt2", ("torch",), _write_pt2, _load_pt2)

@@ -1,0 +1,135 @@
+"""The search for the smallest model that passes the accuracy gate.
+
+Sizes and scores decide, so the choice is a function of the checkpoint and the rows. Time is only
+reported.
+"""
+
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import product
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from clickmill.config.export import QuantizeConfig
+from clickmill.core.events import Events
+from clickmill.metrics.meter import MetricSpec
+from clickmill.modeling.evaluation.trained import CheckpointSample
+from clickmill.modeling.quantization.dense_layers import Int8Linear, convert
+from clickmill.modeling.quantization.gate import Cost
+from clickmill.modeling.quantization.packing import PRECISIONS, pack, row_bytes, unpacker
+from clickmill.modeling.quantization.quantized_model import Precisions, tables_module
+
+#: How many mixtures are tried between the smallest tables and exact ones.
+_MIXTURES = 6
+_TIMED_ROWS = 256
+
+
+@dataclass(frozen=True)
+class Candidate:
+    plan: Precisions
+    weight_bytes: int
+    cost: Cost
+    microseconds_per_row: float
+
+
+def measure_candidates(
+    sample: CheckpointSample,
+    sizes: Sequence[int],
+    peaks: Mapping[str, Tensor],
+    config: QuantizeConfig,
+    spec: MetricSpec,
+    events: Events,
+) -> list[Candidate]:
+    """The plans that the recipe allows, measured on the sample's rows, smallest first."""
+    dim, slot_tables = sample.weight.shape[1], sample.model.encoder.slot_tables()
+    precisions = PRECISIONS if config.precision == "auto" else (config.precision,)
+    packed = {each: pack(sample.weight, each) for each in precisions}
+    costs = np.outer(sizes, [row_bytes(each, dim) for each in precisions])
+    mixtures = [(each,) * len(sizes) for each in precisions]
+    if config.precision == "auto":
+        rounded = [unpacker(each, packed[each], dim) for each in precisions]
+        picks = list_mixtures(_sensitivity(sample, rounded), costs)
+        mixtures += [tuple(precisions[number] for number in pick) for pick in picks]
+    # bf16 is never chosen, because on a CPU without its instructions it is the slowest by far.
+    denses = ("fp32", "int8") if config.dense_choice == "auto" else (config.dense_choice,)
+    networks = {each: convert(sample.model.network, each, peaks, Int8Linear) for each in denses}
+
+    metrics = partial(spec.metrics, sample.rows)
+    before, candidates = metrics(sample.scores()), []
+    plans = [Precisions(*each) for each in product(dict.fromkeys(mixtures), denses)]
+    for done, plan in enumerate(plans, 1):
+        tables = tables_module(packed, [0] * len(sizes), plan.tables, dim, slot_tables)
+        network = networks[plan.dense]
+        size = sum(n * row_bytes(each, dim) for n, each in zip(sizes, plan.tables, strict=True))
+        size += sum(tensor.nbytes for tensor in network.state_dict().values())
+        cost = Cost(before, metrics(sample.scores(tables, network)))
+        candidates.append(Candidate(plan, size, cost, _time(sample, tables, network)))
+        events.progress("quantize (search)", done, len(plans), "candidates")
+    return sorted(candidates, key=lambda candidate: candidate.weight_bytes)
+
+
+def list_mixtures(sensitivity: np.ndarray, costs: np.ndarray) -> list[tuple[int, ...]]:
+    """Choices of a precision for each table, each with about half the error of the one before,
+    and the fewest bytes for it. Both arrays are ``[tables, precisions]``.
+    """
+    mixtures: list[tuple[int, ...]] = []
+    most = np.inf
+    for choice in _upgrades(sensitivity, costs):
+        error = sensitivity[np.arange(len(choice)), choice].sum()
+        if error <= most and len(mixtures) < _MIXTURES:
+            mixtures.append(choice)
+            most = error / 2
+    return mixtures
+
+
+def _upgrades(sensitivity: np.ndarray, costs: np.ndarray) -> Iterator[tuple[int, ...]]:
+    """From the smallest choice on, always the change that removes the most error for its bytes."""
+    tables, choice = np.arange(len(costs)), costs.argmin(axis=1)
+    while True:
+        yield tuple(choice.tolist())
+        removed = sensitivity[tables, choice, None] - sensitivity
+        gains = removed / np.maximum(costs - costs[tables, choice, None], 1)
+        table, precision = np.unravel_index(gains.argmax(), gains.shape)
+        if not gains[table, precision] > 0:
+            return
+        choice[table] = precision
+
+
+def _sensitivity(sample: CheckpointSample, rounded: Sequence[nn.Module]) -> np.ndarray:
+    """How far each table in each precision moves the predictions: their KL divergence, from the
+    gradient. Unlike a change in AUC it needs no labels, so it is steady even for a small table.
+    """
+    slot_tables = sample.model.encoder.slot_tables()
+    sensitivity = torch.zeros(int(slot_tables.max()) + 1, len(rounded), dtype=torch.float64)
+    for part in sample.parts():
+        places = sample.places[part]
+        exact = sample.weight[places].requires_grad_()
+        with torch.enable_grad():
+            by_label = sample.forward(part, exact, sample.model.network).view(len(exact), -1).T
+            gradients = [torch.autograd.grad(s.sum(), exact, retain_graph=True) for s in by_label]
+        exact = exact.detach()
+        errors = [rows(places.flatten()).view_as(exact) - exact for rows in rounded]
+        for scores, (slopes,) in zip(by_label.detach(), gradients, strict=True):
+            variances = (scores * (1 - scores)).clamp(min=1e-9)
+            for column, error in enumerate(errors):
+                moves = torch.zeros(len(exact), len(sensitivity))
+                moves.index_add_(1, slot_tables, (slopes * error).sum(dim=2))
+                sensitivity[:, column] += (moves**2 / (2 * variances[:, None])).sum(dim=0)
+    return sensitivity.numpy()
+
+
+def _time(sample: CheckpointSample, tables: nn.Module, network: nn.Module) -> float:
+    part, threads, times = slice(_TIMED_ROWS), torch.get_num_threads(), []
+    torch.set_num_threads(1)
+    try:
+        for _ in range(7):
+            started = time.thread_time()
+            scores = sample.forward(part, tables(sample.places[part]), network)
+            times.append(time.thread_time() - started)
+    finally:
+        torch.set_num_threads(threads)
+    return 1e6 * min(times) / len(scores)

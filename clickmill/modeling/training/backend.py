@@ -1,0 +1,65 @@
+"""The interface of the two back ends that hold the embedding tables, and the choice of one."""
+
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+from clickmill import fbgemm
+from clickmill.config.recipe import Recipe
+from clickmill.config.train import BackendName
+from clickmill.core.errors import ClickmillError, UserError
+from clickmill.modeling.checkpoints.tensors import TablePart
+from clickmill.modeling.training.batches import Batch
+
+
+class Backend(Protocol):
+    """Holds the tables and their optimizer, and runs batches through them and the dense network."""
+
+    def train(self, batches: Iterator[Batch], table_lr: float) -> Tensor:
+        """Update the tables from one step's batches, and set the dense layers' gradients.
+
+        The result, averaged over the ranks, is the step's loss. It stays on the device.
+        """
+
+    def score(self, batches: Iterator[Batch]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        """Each batch's labels, logits and weights, on the device. Run this to its end."""
+
+    def table_parts(self, with_replicas: bool) -> list[TablePart]:
+        """Views of the rectangles of the tables that this rank holds."""
+
+    def tables_written(self) -> None:
+        """Call this after writing to those views."""
+
+
+def choose_backend(recipe: Recipe, device: str, gpu: torch.device | None = None) -> BackendName:
+    """Resolve ``train.tables``. ``gpu`` is this rank's, and is None when only planning."""
+    chosen, reason = recipe.train.tables, recipe.needs_torchrec()
+    if chosen == "local" or (not reason and device == "cpu"):
+        return "local"
+    if (problem := _torchrec_problem(gpu)) is None:
+        return "torchrec"
+    if not reason:
+        return "local"
+    raise UserError(
+        f"{reason} needs TorchRec, which does not work here. {problem} Do without that, so that "
+        "plain torch trains on one rank, or run `clickmill doctor` for the fix."
+    )
+
+
+def _torchrec_problem(gpu: torch.device | None) -> str | None:
+    if gpu is not None:
+        found = torch.cuda.get_device_properties(gpu)
+        if problem := fbgemm.unsupported_gpu(found.name, found.major, found.minor):
+            return problem
+        if fbgemm.CUDA_BUILD not in fbgemm.builds():
+            return "FBGEMM's CUDA build is not installed."
+    try:
+        import_module("clickmill.modeling.training.sharded.rec")
+    except ClickmillError:
+        raise
+    except Exception as error:  # Beside another release of torch, FBGEMM fails in many ways.
+        return f"Importing it fails ({type(error).__name__}: {error})."
+    return None

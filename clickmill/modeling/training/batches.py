@@ -1,0 +1,139 @@
+"""Batches of tensors on the rank's device, read ahead of training."""
+
+import itertools
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clickmill.data.shards.reader_pool import pooled_rounds
+from clickmill.data.shards.row_sets import RowSet
+from clickmill.data.shards.sampler import Sampler, Steps
+from clickmill.modeling.training.ranks.world import World
+from clickmill.modeling.training.targets import Targets
+from clickmill.schema.rows import Rows
+
+T = TypeVar("T")
+#: Batches go to a GPU together, up to about so many rows.
+_UPLOAD_ROWS = 2**17
+#: Up to this many rows for a rank, a thread has read them all before processes have started.
+_LEAST_POOLED_ROWS = 2**22
+_MOST_READERS = 8
+
+
+@dataclass
+class Batch:
+    """The sampler's ``Rows`` as tensors of raw values. The model encodes them on the device."""
+
+    dense: Tensor
+    ids: Tensor
+    #: These two are ``[rows]``, or with several labels ``[rows, labels]``.
+    labels: Tensor
+    #: Each row's share of the loss. Padding has none, so it changes no weight.
+    weights: Tensor
+
+    @classmethod
+    def of(cls, rows: Rows, shares: np.ndarray, targets: Targets | None = None) -> Self:
+        """``shares`` scales each row's weights. Without ``targets``, there is one label."""
+        labels, weights = targets(rows) if targets else (rows.labels, np.ones(1))
+        weights = (weights.T * shares).T.astype(np.float32, order="C")
+        return cls(
+            *map(torch.from_numpy, (rows.dense, rows.ids, labels.astype(np.float32), weights))
+        )
+
+    @property
+    def tensors(self) -> tuple[Tensor, ...]:
+        return self.dense, self.ids, self.labels, self.weights
+
+    def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
+        return Batch(*map(change, self.tensors))
+
+    def split(self, count: int) -> list["Batch"]:
+        """So many runs of neighbouring rows, as views."""
+        return [*map(Batch, *(tensor.tensor_split(count) for tensor in self.tensors))]
+
+    def parts(self, count: int) -> list["Batch"]:
+        """Every ``count``-th row, so that a row's part does not depend on the number of ranks."""
+        if count == 1:
+            return [self]
+        return [Batch(*(t[part::count] for t in self.tensors)) for part in range(count)]
+
+    def uploaded(self, world: World) -> "Batch":
+        """On the rank's device. The calling thread waits for the copy, and no step does."""
+        if not world.streams:
+            return self
+        with torch.cuda.stream(world.streams.upload):
+            batch = self.map(Tensor.pin_memory).to(world.device, non_blocking=True)
+        world.streams.upload.synchronize()
+        batch.record_stream(torch.cuda.default_stream(world.device))
+        return batch
+
+    def to(self, device: torch.device, non_blocking: bool = False) -> "Batch":
+        return self.map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def record_stream(self, stream: torch.Stream) -> None:
+        for tensor in self.tensors:
+            tensor.record_stream(stream)
+
+
+def training_batches(
+    sampler: Sampler, start: int, stop: int, world: World, targets: Targets | None = None
+) -> Iterator[Batch]:
+    """The rank's batches for those steps, or with micro-batches their parts. Reading starts now."""
+    if processes := _reader_processes(sampler, stop - start, world):
+        rounds = pooled_rounds(sampler, start, stop, world.rank, world.size, processes)
+    else:
+        rounds = sampler.rounds(start, stop, world.rank, world.size)
+
+    def batches_of(steps: Steps) -> list[Batch]:
+        # Gradients are averaged over the ranks, so each row's weight makes up for their number.
+        real = np.arange(steps.batch_size) < steps.real[:, None]
+        shares = real * (world.size / steps.real_on_all_ranks[:, None])
+        batches = Batch.of(steps.rows, shares.ravel(), targets).uploaded(world).split(len(steps))
+        return [part for batch in batches for part in batch.parts(sampler.micro_batches)]
+
+    if world.cuda:
+        count = max(_UPLOAD_ROWS // sampler.rows_per_rank(world.size), 1)
+        rounds = (s.part(n, n + count) for s in rounds for n in range(0, len(s), count))
+    return itertools.chain.from_iterable(_read_ahead(map(batches_of, rounds), world))
+
+
+def _reader_processes(sampler: Sampler, steps: int, world: World) -> int:
+    """How many processes read for this rank. A thread is enough for a CPU, or for few rows."""
+    if not world.cuda or steps * sampler.rows_per_rank(world.size) <= _LEAST_POOLED_ROWS:
+        return 0
+    lanes = (len(sampler.lane_edges) - 1) // world.size
+    return max(min(world.cores - 1, lanes, _MOST_READERS), 1)
+
+
+def validation_batches(
+    rows: RowSet, size: int, world: World, targets: Targets | None = None
+) -> Iterator[Batch]:
+    """The rank's share of the rows. Every rank gets equally many batches, all of one size."""
+    blank = Rows.blank(rows.shards.schema, size)
+    mine = rows.batches(size, rows.share(world.rank, world.size))
+
+    def padded() -> Iterator[Batch]:
+        for _ in range(-(-rows.rows // (world.size * size))):
+            real = next(mine, blank[:0])
+            whole = Rows.concatenate([real, blank[len(real) :]])
+            yield Batch.of(whole, np.arange(size) < len(real), targets).uploaded(world)
+
+    return _read_ahead(padded(), world)
+
+
+def _read_ahead(items: Iterator[T], world: World) -> Iterator[T]:
+    """Produce the first item in a thread now, and each next one while the caller uses the last."""
+    reader = ThreadPoolExecutor(1, initializer=world.select_device)
+
+    def results(coming: Future[T | None]) -> Iterator[T]:
+        with reader:
+            while (item := coming.result()) is not None:
+                coming = reader.submit(next, items, None)
+                yield item
+
+    return results(reader.submit(next, items, None))

@@ -1,0 +1,1 @@
+"""Saving a training's state from all ranks, and restoring it."""

@@ -1,0 +1,223 @@
+"""Where training starts: its own checkpoint, a given one, an earlier model, or fresh weights."""
+
+from dataclasses import replace
+from functools import partial
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from clickmill import storage
+from clickmill.config.section import changed_settings
+from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.events import Events
+from clickmill.modeling.checkpoints.index import NOT_LEARNT, Index, is_checkpoint
+from clickmill.modeling.checkpoints.tensors import Checkpoint, read_tensors
+from clickmill.modeling.features import NEW_ROWS_FILE
+from clickmill.modeling.features.parent import shared_features
+from clickmill.modeling.networks.custom import is_copied
+from clickmill.modeling.networks.relabelling import Relabelling
+from clickmill.modeling.networks.resizing import Resizing
+from clickmill.modeling.training.checkpointing.saving import (
+    Progress,
+    checkpoint_name,
+    discard,
+    stored_steps,
+    warm_checkpoint,
+)
+from clickmill.modeling.training.chunk_tasks import ChunkTasks
+from clickmill.modeling.training.learner import Learner
+from clickmill.modeling.training.ranks.world import World
+from clickmill.schema.table_specs import embedded_features
+from clickmill.storage.checksums import read_checked
+from clickmill.storage.spec import Spec
+
+#: A model's own code may change, as long as its weights keep their names and shapes.
+_KEEP_THE_WEIGHTS = ("model.dropout", "model.import_path", "model.source_code", "model.params")
+_OPTIMIZERS = ("table_optimizer", "dense_optimizer")
+
+
+def checkpoint_to_resume(
+    spec: Spec, template: Index, world: World, events: Events
+) -> Checkpoint | None:
+    """The newest sound checkpoint. Whatever does not suit is refused before tables are built."""
+    given, given_step = spec.recipe.train.resume_from, -1
+    if given is not None:
+        checkpoint = Checkpoint.open(given)
+        _check_resumable(checkpoint, template)
+        given_step = checkpoint.index.progress["step"]
+    if parent := warm_checkpoint(spec):
+        _check_inheritable(parent, template)
+
+    for step in world.gather(stored_steps(spec))[0]:
+        if is_checkpoint(folder := spec.path(checkpoint_name(step))):
+            try:
+                checkpoint = _verified(folder, world, events)
+            except DamagedError as error:
+                events.note(
+                    "damage", f"A checkpoint is damaged, so training goes back further: {error}"
+                )
+            else:
+                _check_resumable(checkpoint, template)
+                if step < given_step:
+                    break
+                return checkpoint
+        world.barrier()
+        if world.rank == 0:
+            discard(folder)
+    return None if given is None else _verified(given, world, events)
+
+
+def restore(spec: Spec, learner: Learner, resumed: Checkpoint | None, events: Events) -> Progress:
+    """Give the learner its first weights, on whatever ranks they were written."""
+    if resumed:
+        return _resume(spec, learner, resumed, events)
+    if parent := warm_checkpoint(spec):
+        _inherit(spec, learner, _verified(parent.folder, learner.world, events), events)
+    else:
+        learner.initialise_tables(events)
+    return Progress()
+
+
+def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events) -> Progress:
+    learner.load(checkpoint, with_state=True, events=events)
+    progress = Progress(**checkpoint.index.progress)
+    if progress.step >= learner.plan.first_epoch_end:
+        learner.rehearsal_sums.clear()
+    events.info(f"Resuming from step {progress.step:,}.")
+    best = progress.result_step(spec.recipe.train)
+    if best != progress.step:
+        try:
+            _verified(spec.path(checkpoint_name(best)), learner.world, events)
+        except DamagedError:
+            events.note(
+                "damage",
+                f"The best checkpoint so far, of step {best:,}, is absent or damaged, so the "
+                "result will be the best of those to come.",
+            )
+            progress = replace(progress, best_step=None, best_auc=None)
+    return progress
+
+
+def _inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -> None:
+    theirs, ours = parent.index.recipe["train"], spec.recipe.train.keyed()
+    with_state = not parent.index.compact and all(theirs[key] == ours[key] for key in _OPTIMIZERS)
+    features = spec.manifests.features
+    shared = shared_features(features.schema, parent.schema)
+    labels = parent.schema.labels[1:], features.schema.labels[1:]
+    model = spec.recipe.model
+    if model.kind == "custom" and not is_copied(model) and labels[0] != labels[1]:
+        raise UserError(
+            f"data.other_labels has changed, and nothing says which weights of {model.import_path} "
+            "belong to which label. Change it back, or run once without train.warm_start."
+        )
+    relabel = Relabelling(*labels, is_copied(spec.recipe.model))
+    learner.load(parent, with_state, events, _resizing(spec, parent, shared), relabel)
+
+    location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
+    new_rows = safetensors.torch.load(read_checked(location))
+    for part in learner.table_parts():
+        # Each new row starts as what its ids or values read until now, which changes no score.
+        rows: Tensor | slice = slice(None)
+        if part.table not in shared:
+            source = None
+        elif part.table in features.first_values:
+            # A missing id has index 1, a missing number index 0, and an empty list reads none.
+            source = 1 if part.table in features.schema.sparse else 0
+            source = None if part.table in dict(features.schema.multi_hot) else source
+        elif part.table in new_rows:
+            own, source = new_rows[part.table], 0
+            rows = own[(own >= part.rows[0]) & (own < part.rows[1])] - part.first_row
+        else:
+            continue
+        start = replace(part, first_row=source or 0, weight=torch.zeros_like(part.weight[:1]))
+        if source is not None:
+            parent.fill(start, with_state=False)
+        part.weight[rows] = start.weight
+        if part.state is not None:
+            part.state[rows] = 0
+    state = "and optimizer state" if with_state else "(the optimizers start afresh)"
+    events.info(f"Starting from the weights {state} of {parent.folder}.")
+
+
+def _resizing(spec: Spec, parent: Checkpoint, shared: set[str]) -> Resizing | None:
+    """None if the dense network stays as it is. A model of one's own always does."""
+    features, theirs = spec.manifests.features, parent.schema
+    dense, tables = features.schema.dense, embedded_features(features.schema, features.tables)
+    embedded = embedded_features(theirs, parent.index.tables)
+    old_tables = [name if name in shared else None for name in embedded]
+    missing = [name for name in features.first_values if name in dense]
+    same = (theirs.dense, old_tables) == (dense, tables) and not missing
+    if same or spec.recipe.model.kind == "custom":
+        return None
+    labels = len(theirs.labels)
+    return Resizing(spec.recipe.model, theirs.dense, dense, old_tables, tables, missing, labels)
+
+
+def _verified(folder: str, world: World, events: Events) -> Checkpoint:
+    """Check every file, a share on each rank. If one is damaged, all ranks raise."""
+
+    def damage(name: str, checksum: str) -> DamagedError | None:
+        try:
+            read_tensors(folder, name, checksum)
+        except DamagedError as error:
+            return error
+        return None
+
+    problems: list[DamagedError | None] = []
+    try:
+        if not is_checkpoint(folder):
+            raise DamagedError(f"{folder} has no index.")
+        checkpoint = Checkpoint.open(folder)
+        mine = [*checkpoint.index.checksums.items()][world.rank :: world.size]
+    except DamagedError as error:
+        mine, problems = [], [error]
+    checks = ChunkTasks(world, [partial(damage, *file) for file in mine])
+    problems += checks.wait("verify checkpoint", events)
+    for problem in world.gather(next(filter(None, problems), None)):
+        if problem:
+            raise problem
+    return checkpoint
+
+
+def _check_resumable(checkpoint: Checkpoint, template: Index) -> None:
+    if checkpoint.index.compact:
+        raise UserError(
+            f"{checkpoint.folder} is a compact checkpoint, which has no optimizer state to resume "
+            "from. Give it as train.warm_start instead."
+        )
+    if checkpoint.index.resume_fingerprint != template.resume_fingerprint:
+        keys = _resume_differences(checkpoint.index, template)
+        raise UserError(
+            f"{checkpoint.folder} is a checkpoint of another recipe: it differs in "
+            f"{', '.join(keys) or 'the data, or the weights it started from'}. Use the recipe and "
+            "data that it was trained with, or start without it."
+        )
+
+
+def _resume_differences(stored: Index, wanted: Index) -> list[str]:
+    """The settings that may be why two trainings have different fingerprints."""
+    theirs, ours = stored.input_settings, wanted.input_settings
+    keys = changed_settings(theirs, ours)
+    if stored.training != wanted.training:
+        sections = ("seed", "data", "features", "model", "train")
+        others = [key for each in sections for key in _differences(stored, wanted, each)]
+        keys += [key for key in others if key not in (*theirs, *ours, *NOT_LEARNT)]
+    return keys
+
+
+def _check_inheritable(parent: Checkpoint, template: Index) -> None:
+    differences = _differences(parent.index, template, "model")
+    if keys := [key for key in differences if key not in _KEEP_THE_WEIGHTS]:
+        raise UserError(
+            f"Cannot warm-start from {parent.folder}: it has another {', '.join(keys)}. "
+            "Change that back, or run once without train.warm_start."
+        )
+
+
+def _differences(stored: Index, wanted: Index, section: str) -> list[str]:
+    """The keys of a section that have other values in the two stored recipes."""
+    theirs, ours = stored.recipe[section], wanted.recipe[section]
+    if not isinstance(ours, dict):
+        return [section] if theirs != ours else []
+    return [f"{section}.{key}" for key in changed_settings(theirs, ours)]

@@ -1,0 +1,295 @@
+"""Saving checkpoints from all ranks, and holding the best model until one is due."""
+
+import re
+import time
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Self
+
+from torch import Tensor
+
+from clickmill import storage
+from clickmill.config.train import TrainConfig
+from clickmill.core.errors import DamagedError
+from clickmill.core.events import Events
+from clickmill.core.hashing import fingerprint
+from clickmill.modeling.checkpoints.index import (
+    DENSE_FILE,
+    INDEX_FILE,
+    TRAINING_VERSION,
+    Chunk,
+    Index,
+    is_checkpoint,
+    read_index,
+    training_settings,
+    write_index,
+)
+from clickmill.modeling.checkpoints.tensors import (
+    Checkpoint,
+    TablePart,
+    write_chunk,
+    write_compact_chunk,
+    write_tensors,
+)
+from clickmill.modeling.features import ENCODER_FILE
+from clickmill.modeling.training.checkpointing.snapshots import Buffers, copy_parts
+from clickmill.modeling.training.chunk_tasks import ChunkTasks
+from clickmill.modeling.training.learner import Learner
+from clickmill.storage.spec import Spec
+
+#: Tables up to this size are so cheap to write that each best model is, without being due.
+_CHEAP_BYTES = 2**30
+
+
+@dataclass(frozen=True)
+class Progress:
+    """How far training has come, as a checkpoint stores it."""
+
+    step: int = 0
+    #: Whether every training row has been learnt at least once.
+    whole_epoch: bool = False
+    last_auc: float | None = None
+    best_step: int | None = None
+    best_auc: float | None = None
+    #: Validations in a row that did not beat the best.
+    misses: int = 0
+    #: Why training ended before its last step.
+    stopped: str | None = None
+
+    def validated(self, auc: float, config: TrainConfig) -> Self:
+        if self.best_auc is None or auc > self.best_auc:
+            after = replace(self, last_auc=auc, best_step=self.step, best_auc=auc, misses=0)
+        else:
+            after = replace(self, last_auc=auc, misses=self.misses + 1)
+        if config.target_auc is not None and auc >= config.target_auc:
+            return replace(after, stopped=f"validation AUC reached {config.target_auc:g}")
+        if config.patience is not None and after.misses >= config.patience:
+            return replace(after, stopped=f"no better AUC in {after.misses} validation(s)")
+        return after
+
+    def result_step(self, config: TrainConfig) -> int:
+        """The step whose checkpoint would be the result, if training ended here."""
+        return self.best_step if config.keep_best and self.best_step else self.step
+
+
+def checkpoint_template(spec: Spec) -> Index:
+    """What all checkpoints of this training have in common."""
+    recipe, features = spec.recipe, spec.manifests.features
+    # How the result is stored does not change what is learnt on the way.
+    uncompacted = {"compact_checkpoint": False}
+    settings = training_settings(recipe, **uncompacted)
+    sections = {name: getattr(recipe, name).keyed() for name in ("data", "features", "model")}
+    learnt = [each for each in spec.sources if each.digest in features.trained_on.ranges]
+    parent = warm_checkpoint(spec)
+    inherited = parent.index.sources if parent else {}
+    return Index(
+        training=fingerprint([TRAINING_VERSION, features.content, settings]),
+        recipe={"seed": recipe.seed, **sections, "train": recipe.train.keyed() | uncompacted},
+        schema=features.schema.to_json(),
+        tables=features.tables,
+        trained_on=features.trained_on.to_json(),
+        sources=inherited | {each.path: each.digest for each in learnt},
+        progress={},
+        files={ENCODER_FILE: features.encoder_checksum},
+        chunks=(),
+    )
+
+
+def warm_checkpoint(spec: Spec) -> Checkpoint | None:
+    """The checkpoint to start from, unless the features stage found that it no longer applies."""
+    folder = spec.recipe.train.warm_start
+    return Checkpoint.open(folder) if folder and spec.manifests.features.warm_start else None
+
+
+def checkpoint_name(step: int) -> str:
+    return f"checkpoints/step-{step}"
+
+
+def stored_steps(spec: Spec) -> list[int]:
+    """The steps that have a folder, whole or not, newest first."""
+    found = (re.fullmatch(r"step-(\d+)", name) for name in storage.names(spec.path("checkpoints")))
+    return sorted((int(match[1]) for match in found if match), reverse=True)
+
+
+def discard(folder: str) -> None:
+    # The index goes first, so that an interruption leaves no half checkpoint that looks whole.
+    storage.remove(storage.join(folder, INDEX_FILE))
+    storage.remove(folder)
+
+
+@dataclass(frozen=True)
+class _Snapshot:
+    """A rank's share of the model at one step."""
+
+    progress: Progress
+    parts: list[TablePart]
+    #: Only the first rank has them.
+    dense: dict[str, Tensor]
+    #: What holds the parts' values. None: they are the learner's own, so training has to wait.
+    buffer: Tensor | None
+    taken: float
+
+
+class Saver:
+    """Every rank must make the same calls at the same steps.
+
+    A checkpoint gets its index only after the best one that it points back to. So training
+    resumes to the same result from any checkpoint, whichever ones there was time to write.
+    """
+
+    def __init__(self, spec: Spec, learner: Learner, template: Index, events: Events) -> None:
+        self._spec, self._learner, self._template, self._events = spec, learner, template, events
+        self._world, self._config = learner.world, spec.recipe.train
+        self._buffers = Buffers(spec.recipe, self._world, events)
+        values = sum(template.tables.values()) * spec.recipe.model.embedding_dim
+        self._cheap = 4 * values <= _CHEAP_BYTES
+        #: The best model so far, while it is in memory alone.
+        self._held: _Snapshot | None = None
+        self._writing: list[tuple[_Snapshot, ChunkTasks[Chunk | dict[str, str]]]] = []
+        self._pruning: ChunkTasks[None] = ChunkTasks(self._world, [])
+        #: The moment of training that the newest checkpoint is of.
+        self.last_saved = time.monotonic()
+        self._newest_step = 0
+
+    @property
+    def writing(self) -> bool:
+        """Whether this rank has files left to write."""
+        return not all(tasks.done for _, tasks in self._writing)
+
+    def save(self, progress: Progress, wait: bool) -> None:
+        """Write this step. With ``wait``, it is a whole checkpoint when any rank returns."""
+        started = time.monotonic()
+        self.commit()
+        self._release_held(write=progress.result_step(self._config) != progress.step)
+        if wait:
+            self.commit()  # If time runs out, one whole checkpoint is better than two halves.
+        self._write(self._snapshot(progress, copy=not wait))
+        if wait:
+            self._wait_for_pruning()
+        self._report_stall(progress, started)
+
+    def hold_best(self, progress: Progress) -> None:
+        """Keep this step in memory, in place of the last best one."""
+        started = time.monotonic()
+        self._release_held(write=False)
+        self._held = self._snapshot(progress, copy=True)
+        if self._held.buffer is None:
+            self._release_held(write=True)
+        self._report_stall(progress, started)
+
+    def save_if_due(self, progress: Progress, overdue: bool) -> None:
+        """Call this when no rank is writing. It leaves a buffer for the next best model."""
+        if self._held and (overdue or self._cheap):
+            self._release_held(write=True)
+        elif overdue and self._newest_step != progress.step:
+            self.save(progress, wait=False)
+
+    def finish(self, progress: Progress) -> None:
+        """Training ends here, and its result becomes a whole checkpoint."""
+        if progress.result_step(self._config) == progress.step:
+            self.save(progress, wait=True)
+        else:
+            self._release_held(write=True)
+            self.commit()
+            self._wait_for_pruning()
+
+    def commit(self) -> None:
+        """Wait for every rank's files, if a save is under way, and then write the index."""
+        writing, self._writing = self._writing, []
+        for snapshot, tasks in writing:
+            mine = tasks.wait("save checkpoint", self._events)
+            self._buffers.give_back(snapshot.buffer)
+            written = [each for some in self._world.gather(mine) for each in some]
+            if self._world.rank == 0:
+                self._write_index(snapshot.progress, written)
+        if writing:
+            self._wait_for_pruning()
+            # Deleting thousands of files takes minutes in S3.
+            self._pruning = ChunkTasks(self._world, [self._prune] * (self._world.rank == 0))
+
+    def compact(self, name: str) -> str:
+        """Store a checkpoint again with int8 tables and no optimizer state, and return its name."""
+        source, target = self._spec.path(name), self._spec.path(f"{name}-int8")
+        index, world = read_index(source), self._world
+        mine = index.chunks[world.rank :: world.size]
+        calls = [partial(write_compact_chunk, source, target, chunk) for chunk in mine]
+        chunks = world.gather(ChunkTasks(world, calls).wait("compact checkpoint", self._events))
+        if world.rank == 0:
+            weights = Checkpoint(source, index).dense("weights.")
+            dense = {f"weights.{key}": tensor for key, tensor in weights.items()}
+            files = index.files | self._write_dense(target, dense)
+            every = tuple(chunk for some in chunks for chunk in some)
+            write_index(target, replace(index, files=files, chunks=every, compact=True))
+        return f"{name}-int8"
+
+    def _snapshot(self, progress: Progress, copy: bool) -> _Snapshot:
+        parts = self._learner.table_parts(with_replicas=self._world.rank == 0)
+        buffer = self._buffers.take(parts) if copy else None
+        if copy and buffer is None:
+            self.commit()
+            buffer = self._buffers.take(parts)
+        if buffer is not None:
+            parts = copy_parts(parts, buffer)
+        return _Snapshot(progress, parts, self._learner.dense_tensors(), buffer, time.monotonic())
+
+    def _release_held(self, write: bool) -> None:
+        held, self._held = self._held, None
+        if held and write:
+            self._write(held)
+        elif held:
+            self._buffers.give_back(held.buffer)
+
+    def _write(self, snapshot: _Snapshot) -> None:
+        folder = self._spec.path(checkpoint_name(snapshot.progress.step))
+        pieces = [piece for part in snapshot.parts for piece in part.chunks()]
+        calls: list[Callable[[], Chunk | dict[str, str]]] = []
+        if snapshot.dense:
+            calls.append(partial(self._write_dense, folder, snapshot.dense))
+        calls += [partial(write_chunk, folder, piece) for piece in pieces]
+        self._writing.append((snapshot, ChunkTasks(self._world, calls)))
+        self.last_saved, self._newest_step = snapshot.taken, snapshot.progress.step
+        if snapshot.buffer is None:
+            self.commit()
+            self.last_saved = time.monotonic()
+
+    def _write_dense(self, folder: str, dense: dict[str, Tensor]) -> dict[str, str]:
+        """All but the tables. Returns the checksums that the template lacks."""
+        checksum = write_tensors(folder, DENSE_FILE, dense)
+        encoder = storage.join(self._spec.inputs["features"], ENCODER_FILE)
+        storage.copy(encoder, storage.join(folder, ENCODER_FILE))
+        return {DENSE_FILE: checksum}
+
+    def _write_index(self, progress: Progress, written: list[Chunk | dict[str, str]]) -> None:
+        (files,) = (each for each in written if isinstance(each, dict))
+        index = replace(
+            self._template,
+            plan=self._learner.plan.stored,
+            progress=asdict(progress),
+            files=self._template.files | files,
+            chunks=tuple(each for each in written if isinstance(each, Chunk)),
+        )
+        name = checkpoint_name(progress.step)
+        write_index(self._spec.path(name), index)
+        self._events.emit("checkpoint", step=progress.step, path=name)
+
+    def _report_stall(self, progress: Progress, since: float) -> None:
+        self._events.metrics(progress.step, {"checkpoint_stall_seconds": time.monotonic() - since})
+
+    def _wait_for_pruning(self) -> None:
+        self._pruning.wait("remove old checkpoints", self._events)
+
+    def _prune(self) -> None:
+        """Keep the newest checkpoints, and the best one that each of them points back to."""
+        config, steps = self._config, stored_steps(self._spec)
+        whole = [step for step in steps if is_checkpoint(self._spec.path(checkpoint_name(step)))]
+        kept = set(whole[: config.keep_checkpoints])
+        for step in [*kept]:
+            try:
+                index = read_index(self._spec.path(checkpoint_name(step)))
+            except DamagedError as error:
+                self._events.note("damage", f"A kept checkpoint is damaged: {error}")
+            else:
+                kept.add(Progress(**index.progress).result_step(config))
+        for step in set(whole) - kept:
+            discard(self._spec.path(checkpoint_name(step)))

@@ -1,0 +1,197 @@
+"""The model and its optimizers: one step, one validation, and their state."""
+
+import copy
+from collections.abc import Iterator, Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.hashing import salt
+from clickmill.modeling.checkpoints.tensors import Checkpoint, TablePart
+from clickmill.modeling.features.encoder import load_encoder
+from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks.relabelling import Relabelling
+from clickmill.modeling.networks.resizing import Resizing
+from clickmill.modeling.training.backend import Backend
+from clickmill.modeling.training.batches import Batch
+from clickmill.modeling.training.chunk_tasks import ChunkTasks
+from clickmill.modeling.training.dense_optimizer import DenseOptimizer
+from clickmill.modeling.training.initial_tables import initialise
+from clickmill.modeling.training.local.cpu import CpuBackend
+from clickmill.modeling.training.local.gpu import GpuBackend
+from clickmill.modeling.training.objective import Objective
+from clickmill.modeling.training.placement.sharding import make_sharding
+from clickmill.modeling.training.plan import TrainingPlan
+from clickmill.modeling.training.ranks.world import World
+from clickmill.schema.table_specs import TableSpec
+from clickmill.storage.spec import Spec
+
+
+class Learner:
+    """Owns the model and its optimizers, and runs one training step.
+
+    Initialise or load the tables first.
+    """
+
+    def __init__(
+        self, spec: Spec, tables: Sequence[TableSpec], plan: TrainingPlan, world: World
+    ) -> None:
+        recipe, features = spec.recipe, spec.manifests.features
+        schema = features.schema
+        self.recipe, self.plan, self.world = recipe, plan, world
+
+        torch.manual_seed(recipe.seed)
+        rates = features.base_rates or [_click_rate(spec)]
+        embeddings = sum(len(table.features) for table in tables)
+        network = Network(recipe.model, len(schema.dense), embeddings, rates[0], rates[1:])
+        # Nodes can differ in memory, so all follow the first rank's placement.
+        planned: Any = None
+        if world.rank == 0:
+            choices = plan.batch_size, world.device.type, plan.rehearsals, plan.tables
+            planned = make_sharding(recipe, schema, tables, copy.deepcopy(network), *choices)
+        placement, self.sharding = world.gather(planned)[0]
+
+        self.network = network.to(world.device)
+        self._objective = Objective(network, recipe, bf16=plan.precision == "bf16")
+        model = load_encoder(spec.inputs["features"]).to(world.device), self._objective
+        self.backend: Backend
+        if plan.tables == "local":
+            local = GpuBackend if world.cuda else CpuBackend
+            self.backend = local(recipe.model, tables, *model, plan, world)
+        else:
+            from clickmill.modeling.training.sharded.backend import ShardedBackend
+
+            self.backend = ShardedBackend(schema, tables, *model, plan, world, placement.plan)
+        self.dense_optimizer = DenseOptimizer(plan.config, network)
+        #: In host memory and in checkpoints, by table, first row and first column.
+        self.rehearsal_sums: dict[tuple[str, int, int], Tensor] = {}
+        for part in self.table_parts() if plan.rehearsals > 1 else ():
+            place = (part.table, part.first_row, part.first_column)
+            self.rehearsal_sums[place] = torch.zeros(part.weight.shape)
+
+    def step(self, batches: Iterator[Batch], step: int) -> Tensor:
+        """Train on the next batch. The result, averaged over the ranks, is its loss."""
+        # With this, the step number is all the random state that a checkpoint needs.
+        generator = torch.default_generator
+        if self.world.cuda:
+            generator = torch.cuda.default_generators[self.world.device.index]
+        # A tensor-parallel group works on the same rows, and must drop the same values out.
+        group_number = self.world.rank // self.plan.config.tensor_parallel
+        generator.manual_seed(salt("step", self.recipe.seed, step, group_number))
+        loss = self.backend.train(batches, self.plan.table_lr(step))
+        self.dense_optimizer.step(self.plan.dense_lr(step))
+        return loss
+
+    def score(self, batches: Iterator[Batch], fp32: bool) -> Iterator[tuple[Tensor, ...]]:
+        """Each batch's labels, probabilities and weights, on the device.
+
+        The back end must have run out of training batches, and this must be run to its end.
+        """
+        bf16 = self._objective.bf16
+        self._objective.eval().bf16 = bf16 and not fp32
+        # Validation's other shapes and mode would each cost a compilation.
+        eager = torch.compiler.set_stance("force_eager") if self.plan.compiled else nullcontext()
+        with torch.no_grad(), eager:
+            for labels, logits, weights in self.backend.score(batches):
+                yield labels, logits.sigmoid(), weights
+        self._objective.train().bf16 = bf16
+
+    def table_parts(self, with_replicas: bool = True) -> list[TablePart]:
+        """Views of the table rectangles that this rank holds."""
+        sums = self.rehearsal_sums
+        return [
+            replace(part, rehearsal_sum=sums.get((part.table, part.first_row, part.first_column)))
+            for part in self.backend.table_parts(with_replicas)
+        ]
+
+    def dense_tensors(self) -> dict[str, Tensor]:
+        """Whole tensors, however the network is sharded. Every rank must call this."""
+        tensors = {f"weights.{name}": t for name, t in self.network.state_dict().items()}
+        tensors |= {f"optimizer.{key}": t for key, t in self.dense_optimizer.state.items()}
+        # One at a time, so that a GPU never holds more than one besides its shards.
+        gathered = ((name, _whole(tensor)) for name, tensor in tensors.items())
+        return {name: t.to("cpu", copy=True) for name, t in gathered if self.world.rank == 0}
+
+    def initialise_tables(self, events: Events) -> None:
+        dim, seed = self.recipe.model.embedding_dim, self.recipe.seed
+        pieces = [piece for part in self.table_parts() for piece in part.chunks()]
+        calls = [partial(initialise, piece, dim, seed) for piece in pieces]
+        ChunkTasks(self.world, calls).wait("initialise tables", events)
+        self.backend.tables_written()
+
+    def end_rehearsal(self, averaged: bool, events: Events) -> None:
+        """Start the tables afresh, and keep them for the average if they count towards it."""
+        for part in self.table_parts() if averaged else ():
+            assert part.rehearsal_sum is not None
+            part.rehearsal_sum.add_(part.weight.cpu())
+        self.initialise_tables(events)
+
+    def average_tables(self) -> None:
+        """Over the first epoch and every rehearsal but the first."""
+        for part in self.table_parts():
+            assert part.rehearsal_sum is not None
+            part.weight.copy_(part.rehearsal_sum.add_(part.weight.cpu()).div_(self.plan.rehearsals))
+        self.rehearsal_sums.clear()
+        self.backend.tables_written()
+
+    def load(
+        self,
+        checkpoint: Checkpoint,
+        with_state: bool,
+        events: Events,
+        resizing: Resizing | None = None,
+        relabel: Relabelling | None = None,
+    ) -> None:
+        """Take a checkpoint's weights, and if asked its optimizers' state."""
+        parts = [p for p in self.table_parts() if not resizing or p.table in resizing.old_tables]
+        pieces = [piece for part in parts for piece in checkpoint.pieces(part)]
+        calls = [partial(checkpoint.fill, piece, with_state) for piece in pieces]
+        ChunkTasks(self.world, calls).wait("load checkpoint", events)
+        self.backend.tables_written()
+        own, stored = self.network.state_dict(), checkpoint.dense("weights.")
+        state = checkpoint.dense("optimizer.") if with_state else {}
+        if resizing:
+            torch.manual_seed(self.recipe.seed)
+            stored, state = resizing.weights(stored), resizing.optimizer_state(state)
+        if relabel:
+            added = {n: _whole(t) for n, t in own.items() if relabel.is_added(n)}
+            stored, state = relabel(stored) | added, relabel(state)
+        for name in sorted(own.keys() | stored.keys()):
+            if name not in own or name not in stored or own[name].shape != stored[name].shape:
+                raise UserError(
+                    f"The weights in {checkpoint.folder} do not fit the model, which differs at "
+                    f"{name}. Change the model back, or start without that checkpoint."
+                )
+        self.network.load_state_dict(
+            {name: _like(own[name], tensor) for name, tensor in stored.items()}
+        )
+        held = self.dense_optimizer.state
+        held |= {key: _like(held[key], tensor) for key, tensor in state.items()}
+
+
+def _click_rate(spec: Spec) -> float:
+    """In the whole traffic, also where the logs hold only some of its non-clicks."""
+    window = spec.manifests.features.window
+    others = (window.rows - window.clicks) / spec.recipe.data.logged_negatives
+    return window.clicks / (window.clicks + others)
+
+
+def _whole(tensor: Tensor) -> Tensor:
+    """All of a tensor that FSDP may have split. Every rank must call this."""
+    return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
+
+
+def _like(held: Tensor, tensor: Tensor) -> Tensor:
+    """A copy of this rank's part of the tensor, laid out as the one that it holds."""
+    tensor = tensor.to(held.device, copy=True)
+    if hasattr(held, "full_tensor"):
+        from clickmill.modeling.training.sharded.dense_parallel import split_like
+
+        return split_like(held, tensor)
+    return tensor

@@ -1,0 +1,146 @@
+"""The local step on a CPU, on two threads that meet twice.
+
+Each takes half of the batch forward and backward. Then one updates the tables, while the other
+steps the dense layers. Unlike OpenMP's threads, which meet after every operation, these can afford
+to wait asleep, so they take nothing from another job on the same cores.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial, reduce
+from itertools import islice
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from clickmill.config.model import ModelConfig
+from clickmill.core.resources import keep_freed_memory
+from clickmill.modeling.checkpoints.tensors import TablePart
+from clickmill.modeling.features.encoder import Encoder
+from clickmill.modeling.training.batches import Batch
+from clickmill.modeling.training.local.kernels import Kernels
+from clickmill.modeling.training.local.local_model import (
+    Encoded,
+    Forward,
+    Gradients,
+    LocalModel,
+    Totals,
+)
+from clickmill.modeling.training.objective import Objective
+from clickmill.modeling.training.plan import TrainingPlan
+from clickmill.modeling.training.ranks.world import World
+from clickmill.schema.table_specs import TableSpec
+
+#: A thread encodes about so many rows in one call, at half the cost of a call for each batch.
+_ENCODED_ROWS = 8192
+
+
+class CpuBackend(LocalModel):
+    """The local ``Backend`` on a CPU. Its result does not depend on which thread is quicker."""
+
+    def __init__(
+        self,
+        model: ModelConfig,
+        tables: Sequence[TableSpec],
+        encoder: Encoder,
+        objective: Objective,
+        plan: TrainingPlan,
+        world: World,
+    ) -> None:
+        super().__init__(tables, encoder, objective, plan, world.device)
+        # A model of the user's own may keep state, which two threads would both change.
+        rows = plan.sampler.rows_per_rank(1) // plan.config.micro_batches
+        self._parts = 1 if model.kind == "custom" else min(world.cores, rows, 2)
+        self._draws = model.dropout > 0
+        threads = world.cores // self._parts
+        torch.set_num_threads(threads)
+        keep_freed_memory()
+        self._second = ThreadPoolExecutor(1, "step", torch.set_num_threads, (threads,))
+        self._kernels = Kernels(self.tables, plan.table_epsilon)
+        #: The last update of the tables. Whatever reads them must first ask for its results.
+        self._update = _Shared([], None)
+        self._encoded: deque[Encoded] = deque()
+        self._encoded_at_once = max(_ENCODED_ROWS // rows, 1)
+        #: The compiler runs within the first pass, and on one thread at a time.
+        self._compiling = plan.compiled
+        if plan.compiled:
+            # The C++ wrapper runs without the GIL, and torch's own random numbers are quicker here.
+            options: dict[str, Any] = {"cpp_wrapper": self._parts > 1, "fallback_random": True}
+            self._predict = torch.compile(self.predict, dynamic=False, options=options)
+
+    def train(self, batches: Iterator[Batch], table_lr: float) -> Tensor:
+        totals = []
+        for _ in range(self._plan.config.micro_batches):
+            if not self._encoded:
+                self._encode_ahead(batches)
+            halves = self._gradients(self._encoded.popleft())
+            self._update = self._start(self._kernels.updates(halves, table_lr))
+            totals += [half.totals for half in halves]
+        return self.finish(reduce(Totals.plus, totals))
+
+    def score(self, batches: Iterator[Batch]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+        @torch.no_grad()
+        def logits(batch: Batch) -> Tensor:
+            encoded = self.encode(batch)
+            return self.predict(encoded, self._kernels.look_up(encoded.rows, torch.float32))[2]
+
+        self._update.results()
+        for batch in batches:
+            halves = self._start([partial(logits, half) for half in batch.split(self._parts)])
+            yield batch.labels, torch.cat(halves.results()), batch.weights
+
+    def table_parts(self, with_replicas: bool) -> list[TablePart]:
+        self._update.results()
+        return super().table_parts(with_replicas)
+
+    def _encode_ahead(self, batches: Iterator[Batch]) -> None:
+        def encode(some: list[Batch]) -> list[Encoded]:
+            whole = Batch(*map(torch.cat, zip(*(batch.tensors for batch in some), strict=True)))
+            return self.encode(whole).split(len(some))
+
+        groups = ([*islice(batches, self._encoded_at_once)] for _ in range(self._parts))
+        for encoded in self._start([partial(encode, some) for some in groups if some]).results():
+            self._encoded += encoded
+
+    def _gradients(self, batch: Encoded) -> list[Gradients]:
+        def forward(half: Encoded) -> Forward:
+            # A matrix product's rounding may depend on where in memory its input begins.
+            half = half._replace(dense=half.dense.clone())
+            return self.forward(half, self._kernels.look_up(half.rows, self._dtype))
+
+        def both_passes(half: Encoded) -> Gradients:
+            return self.backward(forward(half))
+
+        halves = batch.split(self._parts)
+        self._update.results()
+        if self._compiling:
+            self._compiling = False
+            return [*map(both_passes, halves)]
+        calls = [partial(both_passes, half) for half in halves]
+        if self._draws:
+            # Dropout draws from one generator, so the forward passes take turns.
+            calls[0] = partial(self.backward, forward(halves[0]))
+        return self._start(calls).results()
+
+    def _start(self, calls: Sequence[Callable[[], Any]]) -> "_Shared":
+        return _Shared(calls, self._second if self._parts > 1 else None)
+
+
+class _Shared:
+    """Calls that the second thread begins at once. The first joins in when it needs the results."""
+
+    def __init__(self, calls: Sequence[Callable[[], Any]], second: Executor | None) -> None:
+        self._results, self._waiting = [None] * len(calls), enumerate(calls)
+        self._beside = second and second.submit(self._work)
+
+    def results(self) -> list[Any]:
+        self._work()
+        if self._beside and not self._beside.cancel():
+            self._beside.result()
+        return self._results
+
+    def _work(self) -> None:
+        for number, call in self._waiting:
+            self._results[number] = call()

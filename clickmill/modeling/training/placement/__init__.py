@@ -1,0 +1,1 @@
+"""Placing the embedding tables in the ranks' memory."""

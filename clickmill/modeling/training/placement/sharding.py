@@ -1,0 +1,205 @@
+"""Placing the tables within the memory that everything else leaves, and reporting that."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from clickmill.config.recipe import Recipe
+from clickmill.config.train import BackendName, TrainConfig
+from clickmill.core.errors import UserError
+from clickmill.core.resources import describe_bytes, total_memory
+from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.training.backend import choose_backend
+from clickmill.modeling.training.initial_tables import tables_of
+from clickmill.modeling.training.local.tables import place_locally
+from clickmill.modeling.training.placement.capacity import Capacity, Place, Placement
+from clickmill.modeling.training.placement.sharding_report import RankMemory, ShardingReport
+from clickmill.modeling.training.plan import rehearsals_and_batch_size
+from clickmill.modeling.training.ranks.world import choose_device, has_bf16, ranks_per_machine
+from clickmill.schema.columns import Schema
+from clickmill.schema.table_specs import TableSpec
+
+#: What Python, torch and the reader, or the CUDA context, take before any model.
+_RUNTIME_BYTES = 700 * 10**6
+#: 2.2 slots of an int64 id and an int32 row.
+_VOCABULARY_BYTES_PER_ID = 26.4
+#: Copies of the dense weights besides themselves: the gradient, and the optimizer's state.
+_DENSE_COPIES = {"adam": 3, "adagrad": 2, "sgd": 1}
+_CACHED_SHARE = 0.2  # of a host table, on the GPU; TorchRec's default
+
+
+def describe_sharding(
+    recipe: Recipe, schema: Schema, table_rows: Mapping[str, int], train_rows: int | None = None
+) -> ShardingReport:
+    """Plan for the hardware that ``[launch]`` describes, and this machine's where it is silent."""
+    launch, tables = recipe.launch, tables_of(recipe, schema, table_rows)
+    described = launch.gpu_memory_gb is not None and launch.device != "cpu"
+    if launch.device == "cuda" and not described and not torch.cuda.is_available():
+        raise UserError(
+            "There is no GPU here to measure. Set launch.gpu_memory_gb to plan for one."
+        )
+    device = "cuda" if described else choose_device(launch, ranks_per_machine(launch))
+    rehearsals, batch_size = recipe.train.rehearsals or 0, recipe.train.batch_size or 2048
+    if train_rows:
+        rehearsals, batch_size = rehearsals_and_batch_size(recipe.train, train_rows, tables)
+    here = torch.device("cuda", 0) if device == "cuda" and not described else None
+    backend = choose_backend(recipe, device, here)
+    # A model of the user's own may need real values to run.
+    with torch.device("cpu" if recipe.model.import_path else "meta"):
+        network = Network.of(recipe.model, schema, tables)
+    choices = batch_size, device, rehearsals, backend
+    _, report = make_sharding(recipe, schema, tables, network, *choices)
+    return report
+
+
+def make_sharding(
+    recipe: Recipe,
+    schema: Schema,
+    tables: Sequence[TableSpec],
+    network: Network,
+    batch_size: int,
+    device: str,
+    rehearsals: int,
+    backend: BackendName,
+) -> tuple[Placement, ShardingReport]:
+    """Place the tables in the memory that the dense layers, a batch and the vocabulary leave.
+
+    This runs ``network`` to measure it, so give a copy of one that is to be trained.
+    """
+    launch, config = recipe.launch, recipe.train
+    _check_settings(config, [table.name for table in tables], device)
+    at_once = -(-batch_size // config.micro_batches)
+    with network.prior.device:
+        per_row = _activation_bytes(network, len(schema.dense), tables)
+    automatic = config.precision == "auto" and (device == "cuda" or has_bf16(device))
+    if automatic or config.precision == "bf16":
+        per_row //= 2
+    # A tensor-parallel group pools its rows.
+    activations = per_row * -(-at_once // launch.world_size) * config.tensor_parallel
+    if backend == "local" and device == "cuda":
+        activations *= 2  # The step's graph keeps its memory, so validation needs its own.
+    dense = sum(parameter.nbytes for parameter in network.parameters())
+    dense_state = dense * _DENSE_COPIES[recipe.train.dense_optimizer]
+    if recipe.train.dense_sharding == "fsdp":
+        # At most: the weights are gathered for a step, and not every layer is split further.
+        dense_state = (dense + dense_state) * recipe.train.tensor_parallel // launch.world_size
+    vocabulary = 0
+    if recipe.features.ids == "vocabulary":
+        ids = sum(table.rows for table in tables if table.features[0] not in schema.dense)
+        vocabulary = int(ids * _VOCABULARY_BYTES_PER_ID)
+
+    host = total_memory() // ranks_per_machine(launch)
+    if launch.memory_gb is not None:
+        host = int(launch.memory_gb * 1e9) // launch.procs_per_node
+    taken = _RUNTIME_BYTES + dense + dense_state + vocabulary + activations
+    shape = (device, launch.world_size, launch.procs_per_node)
+    averaged = rehearsals > 1
+    if device == "cuda":
+        own = int((launch.gpu_memory_gb or 0) * 1e9) or torch.cuda.mem_get_info()[1]
+        capacity = Capacity(*shape, own, host - _RUNTIME_BYTES, own - taken)
+    else:
+        # The planner knows nothing of the rehearsals' copy, which grows with a rank's weights.
+        dim = recipe.model.embedding_dim
+        stored = dim + config.table_state_values(dim)
+        capacity = Capacity(*shape, host, (host - taken) * stored // (stored + averaged * dim))
+    if backend == "local":
+        placement = place_locally(config, tables, at_once, capacity)
+    else:
+        from clickmill.modeling.training.sharded.planner import plan_sharding
+
+        placement = plan_sharding(recipe, tables, batch_size, capacity)
+
+    placed, ranks = _describe(recipe, tables, placement.places, at_once, averaged)
+    for rank in ranks:
+        if config.background_checkpoints:
+            rank.save_buffer = rank.weights + rank.optimizer + rank.host_tables
+            rank.save_buffer += rank.rehearsal_copy
+        rank.weights += dense + int(rank.host_tables * _CACHED_SHARE)
+        rank.optimizer += dense_state
+        rank.vocabulary = vocabulary
+        rank.activations += activations + placement.work_bytes
+        if averaged and (needed := rank.rehearsal_copy + rank.host_tables) > host:
+            raise UserError(
+                f"With the rehearsals' copy of its tables, rank {rank.rank} needs "
+                f"{describe_bytes(needed)} of host memory, and has {describe_bytes(host)}. Set "
+                "train.rehearsals to 0 or 1, or raise launch.memory_gb."
+            )
+    report = ShardingReport(
+        device, batch_size, capacity.device_bytes, placed, ranks, backend, placement.gpu
+    )
+    return placement, report
+
+
+def _activation_bytes(network: Network, dense_features: int, tables: Sequence[TableSpec]) -> int:
+    """What the dense layers keep for backward of one more example, in fp32."""
+
+    def kept_for_backward(rows: int) -> int:
+        storages = set()
+
+        def keep(tensor: torch.Tensor) -> None:
+            storages.add(tensor.untyped_storage())
+
+        features = sum(len(table.features) for table in tables)
+        embeddings = torch.zeros(rows, features, tables[0].dim, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
+            network(torch.zeros(rows, 2 * dense_features), embeddings)
+        return sum(storage.nbytes() for storage in storages)
+
+    return kept_for_backward(3) - kept_for_backward(2)
+
+
+def _check_settings(config: TrainConfig, tables: Sequence[str], device: str) -> None:
+    named = {"sharding": config.sharding.keys() - {"*"}, "host_tables": set(config.host_tables)}
+    for setting, names in named.items():
+        if unknown := sorted(names - {*tables}):
+            raise UserError(
+                f"train.{setting} names {unknown[0]!r}, which is not a table. "
+                f"Choose from {', '.join(tables)}."
+            )
+    for table in config.host_tables:
+        if config.sharding_of(table) == "data_parallel":
+            raise UserError(
+                f"{table} is both data_parallel and in train.host_tables. Choose one of the two."
+            )
+    if device != "cuda" and (config.host_tables or config.collectives != "fp32"):
+        setting = "host_tables" if config.host_tables else "collectives"
+        raise UserError(f"train.{setting} needs CUDA, and this job is on CPU. Remove the setting.")
+
+
+def _describe(
+    recipe: Recipe,
+    tables: Sequence[TableSpec],
+    places: Sequence[Place],
+    batch_size: int,
+    averaged: bool,
+) -> tuple[list[dict[str, Any]], list[RankMemory]]:
+    """Each table's place, and what the tables alone cost each rank."""
+    placed, held = [], [RankMemory(rank) for rank in range(recipe.launch.world_size)]
+    for table, place in zip(tables, places, strict=True):
+        shards, replicated = place.shards, place.sharding == "data_parallel"
+        values = sum(rows * columns for _, rows, columns in shards)
+        examples = -(-batch_size // len(held)) if replicated else batch_size
+        for rank, rows, columns in shards:
+            memory, state = held[rank], recipe.train.table_state_values(columns)
+            if table.name in recipe.train.host_tables:
+                memory.host_tables += 4 * rows * (columns + state)
+            else:
+                memory.weights += 4 * rows * columns
+                memory.optimizer += 4 * rows * (state + replicated * columns)  # The gradient.
+            memory.rehearsal_copy += averaged * 4 * rows * columns
+            lookups = table.lookups * rows * columns / values
+            memory.lookups += lookups
+            # The pooled embeddings with their gradient, and the indices of two batches.
+            pooled = examples * columns * len(table.features)
+            memory.activations += int(8 * pooled + 16 * batch_size * lookups)
+        placed.append(
+            {
+                "table": table.name,
+                "rows": table.rows,
+                "dim": table.dim,
+                "sharding": place.sharding,
+                "ranks": sorted({rank for rank, _, _ in shards}),
+            }
+        )
+    return placed, held

@@ -1,0 +1,1 @@
+"""A job's ranks: their devices, their connections, and the faults of both."""

@@ -1,0 +1,151 @@
+"""This rank's device and place among the others, and the small collectives between them."""
+
+import glob
+import os
+from dataclasses import dataclass
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from clickmill.config.launch import LaunchConfig
+from clickmill.config.train import TrainConfig
+from clickmill.core.errors import UserError
+from clickmill.core.resources import bf16_instructions
+from clickmill.modeling.training.ranks.gpu_faults import check_locked_memory
+from clickmill.modeling.training.ranks.transport import keep_nccl_log
+
+T = TypeVar("T")
+
+
+def choose_device(launch: LaunchConfig, ranks_here: int) -> str:
+    """``"cuda"`` or ``"cpu"``. GPUs that cannot be used are an error, never a quiet fallback."""
+    if launch.device == "cpu":
+        return "cpu"
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if gpus >= ranks_here:
+        return "cuda"
+    on_cpu = "or set launch.device=cpu to train without them"
+    if gpus:
+        raise UserError(
+            f"{ranks_here} ranks are to run on this machine, which has {gpus} GPU(s). "
+            f"Lower launch.procs_per_node or launch.nodes, {on_cpu}."
+        )
+    if launch.device == "cuda" or glob.glob("/dev/nvidia[0-9]*"):
+        raise UserError(
+            f"Training is meant to use GPUs here, but torch finds none that it can use. Run "
+            f"`clickmill doctor` and check CUDA_VISIBLE_DEVICES, {on_cpu}."
+        )
+    return "cpu"
+
+
+def has_bf16(device: str) -> bool:
+    """Whether the hardware computes in bf16. Emulating it is slower than fp32."""
+    if device == "cuda":
+        return torch.cuda.is_bf16_supported(including_emulation=False)
+    return bool(bf16_instructions())
+
+
+def set_cuda_arithmetic(config: TrainConfig) -> None:
+    """For this process, before its first matrix product."""
+    # After the newer ``fp32_precision``, Inductor's ``get_float32_matmul_precision`` raises.
+    torch.backends.cuda.matmul.allow_tf32 = config.tf32
+    if config.deterministic:
+        os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+        # FBGEMM reads this too. Otherwise it adds a frequent index's gradients in any order.
+        torch.use_deterministic_algorithms(True)
+
+
+class Streams(NamedTuple):
+    """A GPU's streams besides the default one, which are made once, before NCCL makes its own.
+
+    Torch hands out a pool's streams in turn, so whoever keeps asking comes to share another's.
+    """
+
+    #: Batches on their way to the GPU.
+    upload: torch.cuda.Stream
+    #: Tables on their way from and to checkpoints.
+    chunks: torch.cuda.Stream
+    #: Recording the step as a CUDA graph.
+    graph: torch.cuda.Stream
+
+
+@dataclass(frozen=True)
+class World:
+    """The job as one rank sees it. Every rank must make the same collective calls."""
+
+    rank: int
+    size: int
+    ranks_per_node: int
+    #: Differs from ``ranks_per_node`` when the local scheduler puts several nodes on one machine.
+    ranks_per_machine: int
+    device: torch.device
+    #: The CPU cores that are this rank's.
+    cores: int = 1
+    streams: Streams | None = None
+    nccl_log: Path | None = None
+
+    @property
+    def cuda(self) -> bool:
+        return self.device.type == "cuda"
+
+    @property
+    def backend(self) -> str:
+        return "nccl" if self.cuda else "gloo"
+
+    def select_device(self) -> None:
+        """Each thread that touches CUDA must call this, or it would use GPU 0."""
+        if self.cuda:
+            torch.cuda.set_device(self.device)
+
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether it is set on any rank."""
+        return [count > 0 for count in self.sum(*flags)]
+
+    def sum(self, *counts: int) -> list[int]:
+        """Each count's sum over the ranks. A single rank does not wait for its device."""
+        if self.size == 1:
+            return [*counts]
+        totals = torch.tensor(counts, dtype=torch.int64, device=self.device)
+        dist.all_reduce(totals)
+        return totals.tolist()
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        if self.size == 1:
+            return [value]
+        values: list[Any] = [None] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def barrier(self) -> None:
+        self.any(False)
+
+
+def ranks_per_machine(launch: LaunchConfig) -> int:
+    """The local scheduler puts all nodes on one machine."""
+    return launch.world_size if launch.scheduler == "local" else launch.procs_per_node
+
+
+def join(launch: LaunchConfig, nccl_log: Path | None = None) -> World:
+    """Join the process group that torchrun's variables describe. A single rank has none."""
+    rank, local_rank = (int(os.environ.get(name, 0)) for name in ("RANK", "LOCAL_RANK"))
+    size, local_size = (int(os.environ.get(name, 1)) for name in ("WORLD_SIZE", "LOCAL_WORLD_SIZE"))
+    on_gpu = choose_device(launch, local_size) == "cuda"
+    device = torch.device("cuda", local_rank) if on_gpu else torch.device("cpu")
+    on_machine = max(ranks_per_machine(launch), local_size)
+    streams, log = None, None
+    if on_gpu:
+        torch.cuda.set_device(device)
+        streams = Streams(*(torch.cuda.Stream() for _ in Streams._fields))
+    if on_gpu and size > 1:
+        if size > on_machine:
+            check_locked_memory()
+        log = nccl_log and keep_nccl_log(nccl_log)
+    world = World(rank, size, local_size, on_machine, device, torch.get_num_threads(), streams, log)
+    if size > 1:
+        timeout = timedelta(seconds=launch.timeout_seconds)
+        dist.init_process_group(world.backend, rank=rank, world_size=size, timeout=timeout)
+    return world

@@ -1,0 +1,127 @@
+"""What TorchRec's planner is told of a GPU cluster: its bandwidths, and that ranks must be even.
+
+Left alone, the planner minimises a step's time, and leaves one rank with several times the mean
+of the tables. That rank then decides what fits, and how long every save and restart takes.
+"""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from clickmill.config.launch import LaunchConfig
+from clickmill.modeling.training.sharded import rec
+
+#: The most that a rank may have, over the mean: of the tables' values, and of the lookups.
+_MOST = (1.25, 1.45)
+#: Up to this, a rank is never too full. Splitting a table costs every rank about one lookup.
+_NEGLIGIBLE = (2**28, 4)
+#: From the fewest ranks for a table to the most.
+_BY_SPREAD = ("table_wise", "table_row_wise", "row_wise")
+_UNEVEN_MILLISECONDS = 1e9
+_TCP_GB_A_NODE = 3
+
+
+class Gpu(NamedTuple):
+    """Data sheets' figures. Bandwidths are in GB a second for one GPU, in one direction."""
+
+    memory_gb: int
+    memory_bandwidth: int
+    within_node: int
+    between_nodes: int
+
+
+GPUS = {
+    "l40": Gpu(48, 864, 32, 12),
+    "l4": Gpu(24, 300, 32, 3),
+    "a100": Gpu(40, 1555, 300, 25),
+    "a10": Gpu(24, 600, 32, 3),
+    "h100": Gpu(80, 3350, 450, 50),
+    "h200": Gpu(141, 4800, 450, 50),
+    "b200": Gpu(180, 8000, 900, 50),
+}
+
+
+def gpu_of(launch: LaunchConfig, memory: int) -> str:
+    """The kind that ``launch.gpu_type`` names, or else the nearest in bytes of memory."""
+    named = (name for name in GPUS if name in (launch.gpu_type or "").lower())
+    return next(named, min(GPUS, key=lambda name: abs(GPUS[name].memory_gb - memory / 1e9)))
+
+
+def bandwidths(launch: LaunchConfig, memory: int) -> dict[str, float]:
+    """The arguments of TorchRec's ``Topology``, in bytes a millisecond."""
+    gpu = GPUS[gpu_of(launch, memory)]
+    without_rdma = launch.scheduler == "kubernetes" and launch.rdma_resource is None
+    tcp = without_rdma or launch.scheduler == "docker"
+    between = _TCP_GB_A_NODE / launch.procs_per_node if tcp else gpu.between_nodes
+    return {
+        "hbm_mem_bw": gpu.memory_bandwidth * 1e6,
+        "intra_host_bw": gpu.within_node * 1e6,
+        "inter_host_bw": between * 1e6,
+    }
+
+
+class Balanced(rec.PerfModel):
+    """Rates a plan by its slowest rank's time, and an uneven plan behind every even one."""
+
+    def __init__(self, topology: rec.Topology) -> None:
+        self._ranks, self._time = topology.world_size, rec.NoopPerfModel(topology)
+
+    def rate(self, plan: list[rec.ShardingOption]) -> float:
+        excess = max((excess for excess, _ in _overloads(plan, self._ranks)), default=0)
+        return self._time.rate(plan) + _UNEVEN_MILLISECONDS * excess
+
+
+class Spreading(rec.Proposer):
+    """Proposes whole tables first, and then spreads what weighs most on the fullest rank."""
+
+    def __init__(self, ranks: int) -> None:
+        self._ranks = ranks
+        #: For each table, what it has now and then the wider choices.
+        self._choices: dict[str, list[rec.ShardingOption]] = {}
+
+    def load(self, search_space: list[rec.ShardingOption], enumerator: object = None) -> None:
+        self._choices = defaultdict(list)
+        for option in search_space:
+            self._choices[option.name].append(option)
+        for options in self._choices.values():
+            if len(options) > 1:
+                options.sort(key=lambda option: _BY_SPREAD.index(option.sharding_type))
+
+    def propose(self) -> list[rec.ShardingOption] | None:
+        return [options[0] for options in self._choices.values()] or None
+
+    def feedback(
+        self,
+        partitionable: bool,
+        plan: list[rec.ShardingOption] | None = None,
+        perf_rating: float | None = None,
+        storage_constraint: object = None,
+    ) -> None:
+        assert plan is not None
+        if partitionable:
+            culprits = [name for _, names in _overloads(plan, self._ranks) for name in names]
+        else:
+            largest = sorted(plan, key=lambda option: -math.prod(option.shards[0].size))
+            culprits = [option.name for option in largest]
+        for name in culprits:
+            if len(self._choices[name]) > 1:
+                del self._choices[name][0]
+                return
+        self._choices = {}
+
+
+def _overloads(plan: Sequence[rec.ShardingOption], ranks: int) -> Iterator[tuple[float, list[str]]]:
+    """For bytes and for lookups, if a rank has too many: how many times, and its largest tables."""
+    for kind, (most, negligible) in enumerate(zip(_MOST, _NEGLIGIBLE, strict=True)):
+        held: list[dict[str, float]] = [defaultdict(float) for _ in range(ranks)]
+        for option in plan:
+            whole = sum(math.prod(shard.size) for shard in option.shards)
+            for shard in option.shards:
+                values = math.prod(shard.size)
+                load = (values, sum(option.input_lengths) * values / whole)[kind]
+                held[shard.rank][option.name] += load
+        totals = [sum(tables.values()) for tables in held]
+        if (excess := max(totals) / max(most * sum(totals) / ranks, negligible)) > 1:
+            fullest = held[totals.index(max(totals))]
+            yield excess, sorted(fullest, key=lambda name: -fullest[name])

@@ -1,0 +1,164 @@
+"""Spreading the dense part over the ranks: replicated, or sharded by FSDP2 and tensor parallelism.
+
+The ranks of a tensor-parallel group pool their rows at the network's entry, and each takes back
+its own logits, so that nothing outside the network knows about the group.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
+from torch.distributed.fsdp import FSDPModule, fully_shard
+from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.parallel import (
+    ColwiseParallel,
+    ParallelStyle,
+    PrepareModuleInput,
+    PrepareModuleInputOutput,
+    PrepareModuleOutput,
+    RowwiseParallel,
+    SequenceParallel,
+    parallelize_module,
+)
+from torch.nn.parallel import DistributedDataParallel
+
+from clickmill.config.train import TrainConfig
+from clickmill.core.errors import UserError
+from clickmill.modeling.networks.layers import Logit
+from clickmill.modeling.networks.transformer import Block
+from clickmill.modeling.training.objective import Objective
+from clickmill.modeling.training.ranks.world import World
+
+_ROWS, _TOKENS, _WHOLE = Shard(0), Shard(1), Replicate()
+
+
+def spread(objective: Objective, config: TrainConfig, world: World, compiled: bool) -> nn.Module:
+    """The module to call in place of the objective, which keeps its weights' names."""
+    sharded = config.dense_sharding == "fsdp" and world.size > 1
+    blocks = [block for block in objective.modules() if isinstance(block, Block) and sharded]
+    if compiled:
+        mode = "reduce-overhead" if uses_cuda_graphs(config, world) else None
+        # Shapes must be static: symbolic ones break under FSDP with sequence parallelism.
+        for unit in (*blocks, objective):
+            unit.compile(dynamic=False, mode=mode)
+    if world.size == 1:
+        return objective
+    if not sharded:
+        return DistributedDataParallel(
+            objective, forward_sync_buffers=False, gradient_as_bucket_view=True
+        )
+    shape = (world.size // config.tensor_parallel, config.tensor_parallel)
+    mesh = init_device_mesh(world.device.type, shape, mesh_dim_names=("data", "tensor"))
+    if config.tensor_parallel > 1:
+        # Compiled code holds the group's name and this rank's share of uneven splits, and the
+        # cache's key has neither.
+        group = mesh.get_group("tensor").group_name
+        torch.compiler.config.cache_key_tag = f"rank {world.rank} of {shape} in {group}"
+        _split_tensors(objective.network, mesh["tensor"], config.sequence_parallel)
+    for unit in (*blocks, objective):
+        fully_shard(unit, mesh=mesh["data"])
+        assert isinstance(unit, FSDPModule)
+        # A group's gradient is already the sum over its ranks' rows.
+        unit.set_gradient_divide_factor(world.size)
+        # gloo cannot scale while it sums. With a single group, FSDP would then divide twice.
+        unit.set_force_sum_reduction_for_comms(shape[0] > 1)
+    return objective
+
+
+def uses_cuda_graphs(config: TrainConfig, world: World) -> bool:
+    """Whether the compiled dense part is replayed as CUDA graphs.
+
+    A replay overwrites the gradients that micro-batches would add to, and needs weights that stay
+    at one address, which FSDP's do not.
+    """
+    sharded = config.dense_sharding == "fsdp" and world.size > 1
+    return world.cuda and config.micro_batches == 1 and not sharded
+
+
+@contextmanager
+def accumulating(dense: nn.Module) -> Iterator[None]:
+    """Within this, replicas keep their gradients to themselves. Shards have no room to."""
+    if isinstance(dense, DistributedDataParallel):
+        with dense.no_sync():
+            yield
+    else:
+        yield
+
+
+def release(dense: nn.Module) -> None:
+    """FSDP keeps the outermost weights gathered after a forward, and waits for a backward."""
+    if isinstance(dense, FSDPModule):
+        dense.reshard()
+
+
+def split_like(weight: Tensor, tensor: Tensor) -> Tensor:
+    """This rank's part of a whole tensor, split as a sharded weight is."""
+    assert isinstance(weight, DTensor)
+    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
+
+
+def _split_tensors(network: nn.Module, mesh: DeviceMesh, over_tokens: bool) -> None:
+    plan: dict[str, ParallelStyle] = {}
+    for name, module in network.named_modules():
+        if isinstance(module, nn.Sequential):
+            styles = _split_layers(module, mesh.size())
+        else:
+            styles = _split_block(over_tokens) if isinstance(module, Block) else {}
+        plan |= {f"{name}.{child}": style for child, style in styles.items()}
+    if not plan:
+        raise UserError(
+            f"train.tensor_parallel = {mesh.size()} divides none of the model's hidden widths. "
+            "Change the widths, or remove the setting."
+        )
+    parallelize_module(network, mesh, plan)
+    if over_tokens:
+        blocks = [block for block in network.modules() if isinstance(block, Block)]
+        scatter = PrepareModuleInput(input_layouts=_WHOLE, desired_input_layouts=_TOKENS)
+        gather = PrepareModuleOutput(output_layouts=_TOKENS, desired_output_layouts=_WHOLE)
+        parallelize_module(blocks[0], mesh, scatter)
+        parallelize_module(blocks[-1], mesh, gather)
+    pooled = PrepareModuleInputOutput(
+        input_layouts=(_ROWS, _ROWS),
+        desired_input_layouts=(_WHOLE, _WHOLE),
+        use_local_input=True,
+        output_layouts=_WHOLE,
+        desired_output_layouts=_ROWS,
+    )
+    parallelize_module(network, mesh, pooled)
+
+
+def _split_layers(layers: nn.Sequential, ranks: int) -> dict[str, ParallelStyle]:
+    """Pairs of linear layers with only elementwise ones between, split along their inner width."""
+    plan: dict[str, ParallelStyle] = {}
+    first = None
+    for name, layer in layers.named_children():
+        if isinstance(layer, Logit) and len(layer.other_labels):
+            first = None  # The other labels' layers would get a part of their input.
+        elif isinstance(layer, nn.Linear):
+            if first is None:
+                first = name if layer.out_features % ranks == 0 else None
+            else:
+                plan[first], plan[name], first = ColwiseParallel(), RowwiseParallel(), None
+        elif isinstance(layer, nn.ReLU):
+            layer.inplace = False  # Autograd forbids that on a distributed tensor's local part.
+        elif not isinstance(layer, nn.Dropout | nn.GELU | nn.SiLU):
+            first = None
+    return plan
+
+
+def _split_block(over_tokens: bool) -> dict[str, ParallelStyle]:
+    # Between the layers the tokens stay a distributed tensor, which allows an uneven split.
+    between = _TOKENS if over_tokens else _WHOLE
+    plan: dict[str, ParallelStyle] = {
+        "attention": PrepareModuleInput(input_layouts=between, desired_input_layouts=_WHOLE),
+        "up": ColwiseParallel(input_layouts=between),
+    }
+    for name in ("attention.query", "attention.key", "attention.value"):
+        plan[name] = ColwiseParallel()
+    for name in ("attention.output", "down"):
+        plan[name] = RowwiseParallel(output_layouts=between, use_local_output=not over_tokens)
+    if over_tokens:
+        plan |= {name: SequenceParallel() for name in ("attention_norm", "feed_forward_norm")}
+    return plan

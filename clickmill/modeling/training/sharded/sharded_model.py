@@ -1,0 +1,153 @@
+"""The model as it is trained: encoder, TorchRec tables, dense network and loss.
+
+``Inputs`` encodes a ``Batch`` as dense features and embedding indices. The tables look those up,
+``Head`` puts the embeddings in order, and ``Objective`` runs the network and gives the loss.
+"""
+
+import itertools
+from collections.abc import Sequence
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+
+from clickmill.modeling.features.encoder import Averaging, Encoder
+from clickmill.modeling.training.batches import Batch
+from clickmill.modeling.training.sharded.rec import (
+    EmbeddingBagCollection,
+    KeyedJaggedTensor,
+    KeyedTensor,
+    PipelinedPostproc,
+)
+
+
+class ShardedModel(nn.Module):
+    """The pipeline traces this forward, and runs ``inputs`` a step ahead, before the exchange."""
+
+    def __init__(self, inputs: "Inputs", tables: EmbeddingBagCollection, head: "Head") -> None:
+        super().__init__()
+        self.inputs, self.tables, self.head = inputs, tables, head
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        # The pipeline puts a wrapper in place of ``inputs``, and the wrapper's own attribute then
+        # shows in the buffers' names (torchrec#2503). As a plain attribute it gets the calls, and
+        # the tree of modules stays as it was.
+        self.__dict__.pop(name, None)
+        if isinstance(value, PipelinedPostproc):
+            self.__dict__[name] = value
+        else:
+            super().__setattr__(name, value)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
+        encoded = self.inputs(batch)
+        pooled = self.tables(encoded[1])
+        result = self.head(encoded[0], pooled, batch.labels, batch.weights, batch.ids)
+        return result[0], (result[1], result[2], batch.labels, batch.weights)
+
+
+class Inputs(nn.Module):
+    def __init__(self, encoder: Encoder, keys: Sequence[str], compiled: bool = False) -> None:
+        super().__init__()
+        self.encoder, self.keys = encoder, [*keys]
+        #: Whether the bags' lengths vary from row to row.
+        self.ragged = bool(encoder.in_list.any())
+        self._lengths: dict[int, tuple[Tensor, Tensor]] = {}
+        self._encode = torch.compile(self._by_table, dynamic=False) if compiled else self._by_table
+
+    def _by_table(self, dense: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        """The dense features, every slot's index feature by feature, and ragged bags' lengths."""
+        dense, indices = self.encoder(dense, ids)
+        if not self.encoder.has_lists:
+            return dense, indices.T.flatten(), None
+        tables = indices.split(self.encoder.feature_slots, dim=1)
+        values = torch.cat([table.flatten() for table in tables])
+        if not self.ragged:
+            return dense, values, None
+        lengths = [(table >= 0).sum(dim=1, dtype=torch.int32) for table in tables]
+        return dense, values, torch.cat(lengths)
+
+    def forward(self, batch: Batch) -> tuple[Tensor, KeyedJaggedTensor]:
+        """Bags are summed, which, unlike a mean, stays right when a table is split by rows."""
+        dense, values, lengths = self._encode(batch.dense, batch.ids)
+        size, slots = len(dense), self.encoder.feature_slots
+        if lengths is not None:
+            per_key = lengths.view(-1, size).sum(dim=1).tolist()
+            # Given their number, finding the filled slots needs no second wait for the device.
+            filled = (values >= 0).nonzero_static(size=sum(per_key)).squeeze(1)
+            return dense, KeyedJaggedTensor(
+                self.keys, values[filled], lengths=lengths, stride=size, length_per_key=per_key
+            )
+        if size not in self._lengths:
+            lengths = torch.tensor(slots, dtype=torch.int32).repeat_interleave(size)
+            offsets = nn.functional.pad(lengths.cumsum(0), (1, 0))
+            self._lengths[size] = lengths.to(values.device), offsets.to(values.device)
+        lengths, offsets = self._lengths[size]
+        # Sizes that TorchRec is not told, it reads back from the device, which stalls a GPU.
+        per_key = [size * count for count in slots]
+        return dense, KeyedJaggedTensor(
+            keys=self.keys,
+            values=values,
+            lengths=lengths,
+            offsets=offsets,
+            stride=size,
+            length_per_key=per_key,
+            offset_per_key=[0, *itertools.accumulate(per_key)],
+        )
+
+
+class Head(nn.Module):
+    """Hands the pooled embeddings to the objective, in the order of the columns."""
+
+    def __init__(
+        self,
+        network: nn.Module,
+        objective: nn.Module,
+        keys: Sequence[str],
+        dim: int,
+        averaging: Averaging | None = None,
+    ) -> None:
+        super().__init__()
+        self.network, self.keys, self.dim = network, [*keys], dim
+        # TorchRec's own wrapper would replicate the whole model, and broadcast the vocabulary at
+        # every step. Ours stays out of the tree of modules, where it would rename the weights,
+        # and make load_state_dict skip them.
+        self.__dict__["objective"] = objective
+        self.__dict__["averaging"] = averaging  # The encoder holds it.
+        self._key_order: Tensor | None = None
+
+    def train(self, mode: bool = True) -> Self:
+        self.__dict__["objective"].train(mode)
+        return super().train(mode)
+
+    def settle_buckets(self, width: int, labels: int, device: torch.device) -> None:
+        """Make DDP regroup its gradients now, as it does once after its first backward.
+
+        Otherwise the first step after a restart would add three or more ranks' gradients in
+        another order than an undisturbed run, and give other bits.
+        """
+        embeddings = torch.zeros(2, len(self.keys), self.dim, device=device, requires_grad=True)
+        dense = torch.zeros(2, width, device=device)
+        zeros = torch.zeros(2, labels, device=device).squeeze(1)
+        with torch.compiler.set_stance("force_eager"):
+            self.__dict__["objective"](dense, embeddings, zeros, zeros)[0].backward()
+        self.network.zero_grad()
+
+    def forward(
+        self,
+        dense: Tensor,
+        pooled: KeyedTensor,
+        labels: Tensor,
+        weights: Tensor,
+        ids: Tensor | None = None,
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        embeddings = pooled.values().view(len(dense), len(self.keys), -1)
+        if pooled.keys() != self.keys:  # Their order follows the sharding plan.
+            if self._key_order is None:
+                order = [pooled.keys().index(key) for key in self.keys]
+                self._key_order = torch.tensor(order, device=dense.device)
+            embeddings = embeddings.index_select(1, self._key_order)
+        if embeddings.shape[2] != self.dim:
+            embeddings = embeddings[:, :, : self.dim]
+        if averaging := self.__dict__["averaging"]:
+            embeddings = averaging(embeddings, ids)
+        return self.__dict__["objective"](dense, embeddings, labels, weights)

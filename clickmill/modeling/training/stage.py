@@ -1,0 +1,117 @@
+"""The train stage, as each rank runs it: plan, build, restore, loop, and describe the result."""
+
+from dataclasses import replace
+
+from clickmill import storage
+from clickmill.core.events import Events
+from clickmill.formats.manifests import TrainManifest
+from clickmill.modeling.checkpoints.index import is_checkpoint
+from clickmill.modeling.training.batches import training_batches
+from clickmill.modeling.training.checkpointing.restoring import checkpoint_to_resume, restore
+from clickmill.modeling.training.checkpointing.saving import (
+    Saver,
+    checkpoint_name,
+    checkpoint_template,
+)
+from clickmill.modeling.training.initial_tables import tables_of
+from clickmill.modeling.training.learner import Learner
+from clickmill.modeling.training.loop import PROFILE_FOLDER, Loop, Reporter, profiled
+from clickmill.modeling.training.losses import Losses
+from clickmill.modeling.training.mllog import MLLog
+from clickmill.modeling.training.plan import TrainingPlan, resolve_plan
+from clickmill.modeling.training.ranks.transport import report_transport
+from clickmill.modeling.training.ranks.world import World, set_cuda_arithmetic
+from clickmill.modeling.training.targets import targets_of
+from clickmill.modeling.training.validation import Validator
+from clickmill.storage.spec import Spec
+
+
+def run(spec: Spec, events: Events, world: World) -> TrainManifest:
+    """Train to the end, going on from the attempt's newest checkpoint if it has one."""
+    config, features = spec.recipe.train, spec.manifests.features
+    tables = tables_of(spec.recipe, features.schema, features.tables)
+    template = checkpoint_template(spec)
+    resumed = checkpoint_to_resume(spec, template, world, events)
+    plan = resolve_plan(spec, tables, resumed.index if resumed else None, world, events)
+    if world.cuda:
+        set_cuda_arithmetic(config)
+    _announce(plan, world, events)
+
+    # The reader starts now, so that its first rows are there when the model is.
+    first = resumed.index.progress["step"] if resumed else 0
+    batches = training_batches(plan.sampler, first, plan.steps, world, targets_of(spec))
+    mllog = MLLog(spec, plan, world.rank)
+    learner = Learner(spec, tables, plan, world)
+    start = restore(spec, learner, resumed, events)
+    saver = Saver(spec, learner, template, events)
+    # A checkpoint from elsewhere may turn out to be the result, so the attempt needs its own.
+    (lacking,) = world.any(not is_checkpoint(spec.path(checkpoint_name(start.step))))
+    if start.step and lacking:
+        saver.save(start, wait=True)
+
+    reporter = Reporter(events, plan, start.step)
+    validator = Validator(spec, learner, events)
+    mllog.run_started(start.step)
+    with profiled(spec, world, plan.steps - start.step) as after_step:
+        loop = Loop(plan, learner, validator, saver, reporter, events, mllog, Losses(world))
+        end = loop.run(start, batches, after_step)
+    mllog.run_stopped(end.step)
+    if end.stopped:
+        events.info(f"Stopped at step {end.step:,} of {plan.steps:,}: {end.stopped}.")
+
+    result_step = end.result_step(config)
+    checkpoint = checkpoint_name(result_step)
+    world.barrier()
+    if result_step != end.step:
+        events.info(f"The result is the best checkpoint, of step {result_step:,}.")
+    if config.compact_checkpoint:
+        checkpoint = saver.compact(checkpoint)
+        world.barrier()
+    manifest = TrainManifest(
+        checkpoint=checkpoint,
+        steps=end.step,
+        result_step=result_step,
+        stopped=end.stopped,
+        val_auc=end.last_auc if result_step == end.step else end.best_auc,
+        resumed_from_step=start.step,
+        batch_size=plan.batch_size,
+        rehearsals=plan.rehearsals,
+        world_size=world.size,
+        device=world.device.type,
+        backend="none" if plan.tables == "local" else world.backend,
+        precision=plan.precision,
+        compiled=plan.compiled,
+        tables=plan.tables,
+        plan=learner.sharding.tables,
+        rows_trained=plan.sampler.rows_before(end.step) - plan.sampler.rows_before(start.step),
+        train_seconds=reporter.seconds,
+        data_wait_seconds=reporter.waited,
+        profile=PROFILE_FOLDER if storage.exists(spec.path(PROFILE_FOLDER)) else None,
+    )
+    if not validator.has_rows:
+        return manifest
+    measured = validator.measure_result(checkpoint, result_step, end.step)
+    return replace(
+        manifest,
+        val=measured.val,
+        test=measured.test,
+        curves=measured.curves,
+        sample_scores=validator.save_sample_scores(),
+    )
+
+
+def _announce(plan: TrainingPlan, world: World, events: Events) -> None:
+    how = f"{plan.precision}, compiled" if plan.compiled else plan.precision
+    held = "in plain torch" if plan.tables == "local" else f"over {world.backend} with TorchRec"
+    events.info(
+        f"Training on {world.size} {world.device.type.upper()} rank(s) {held}, in {how}: "
+        f"{plan.steps:,} steps of {plan.batch_size:,} rows."
+    )
+    events.emit("plan", steps=plan.steps, rehearsal_steps=plan.rehearsal_steps)
+    if world.cuda and world.size > 1:
+        report_transport(world.nccl_log, world.gather, events)
+    if plan.rehearsals:
+        events.info(
+            f"The first {plan.rehearsal_steps:,} steps are {plan.rehearsals} rehearsal(s), after "
+            "each of which the tables start afresh (train.rehearsals)."
+        )

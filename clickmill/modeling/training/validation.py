@@ -1,0 +1,126 @@
+"""Measuring the sharded model on held-out rows: while it trains, and once it is the result."""
+
+from collections.abc import Iterator
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from clickmill.core.errors import DivergedError
+from clickmill.core.events import Events
+from clickmill.data.shards.row_sets import RowSet
+from clickmill.formats.manifests import EvaluateManifest
+from clickmill.metrics.counts import Metrics, ScoreCounts
+from clickmill.metrics.meter import Meter
+from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.modeling.evaluation.device_counts import DeviceCounts
+from clickmill.modeling.evaluation.measuring import metric_spec, over_all_ranks
+from clickmill.modeling.evaluation.stored_scores import SCORES_FILE, held_out_sample, write_scores
+from clickmill.modeling.training.batches import Batch, validation_batches
+from clickmill.modeling.training.learner import Learner
+from clickmill.modeling.training.targets import targets_of
+from clickmill.storage.spec import Spec
+
+_LEAST_BATCH = 2048
+
+
+class Validator:
+    """Every rank must make the same calls, and gets the metrics of all rows."""
+
+    def __init__(self, spec: Spec, learner: Learner, events: Events) -> None:
+        self._spec, self._learner, self._events = spec, learner, events
+        self._rows = {split: RowSet.of(spec.manifests, split) for split in ("val", "test")}
+        #: A model that catches up learns the held-out rows, and is measured on none.
+        self.has_rows = self._rows["val"].rows > 0
+        parts = learner.world.size * learner.plan.config.micro_batches
+        self._size = max(-(-learner.plan.batch_size // parts), _LEAST_BATCH)
+        self._targets = targets_of(spec)
+        #: By step, the validations that need no repeating if that step is the result.
+        self._in_fp32: dict[int, Metrics] = {}
+        self._samples = {split: held_out_sample(spec.manifests, split) for split in self._rows}
+        #: This rank's latest fp32 scores of each split that is small enough to be its own sample.
+        self._scores: dict[str, list[Tensor]] = {}
+
+    def validate(self, step: int) -> Metrics:
+        """In training's arithmetic, but after the last step in fp32, as the model is exported."""
+        plan = self._learner.plan
+        fp32 = plan.precision == "fp32" or step == plan.steps
+        metrics = self._count("val", fp32).metrics()
+        if fp32:
+            self._in_fp32[step] = metrics
+        return metrics
+
+    def probe(self) -> Metrics:
+        """On the same few validation rows each time. It decides nothing."""
+        rows, batches = self._probed
+        scored = self._learner.score(iter(batches), fp32=True)
+        return self._count_scored(rows, scored).metrics()
+
+    @cached_property
+    def _probed(self) -> tuple[RowSet, list[Batch]]:
+        """The batches are kept, because a sample's few rows lie in many blocks."""
+        learner = self._learner
+        trained = learner.plan.steps * learner.plan.batch_size
+        rows = self._rows["val"].sample(min(max(trained // 500, 2**11), 2**18))
+        return rows, [*validation_batches(rows, self._size, learner.world, self._targets)]
+
+    def measure_result(self, checkpoint: str, step: int, last_step: int) -> EvaluateManifest:
+        """The metrics of the kept checkpoint, whose weights the learner holds afterwards."""
+        compact = self._learner.plan.config.compact_checkpoint
+        if compact or step != last_step:
+            kept = Checkpoint.open(self._spec.path(checkpoint))
+            self._learner.load(kept, with_state=False, events=self._events)
+            self._scores.clear()
+        known = None if compact else self._in_fp32.get(step)
+        val = known or self._count("val", fp32=True).metrics()
+        test = self._count("test", fp32=True)
+        return EvaluateManifest(val, test.metrics(), test.curves())
+
+    def save_sample_scores(self) -> str:
+        """After ``measure_result``: store scores for later stages, and return the file's name."""
+        world, by_split = self._learner.world, {}
+        for split, rows in self._samples.items():
+            scores = self._scores.get(split) or [each for _, each, _ in self._scored(rows, True)]
+            start, stop = rows.share(world.rank, world.size)
+            mine = torch.cat(scores)[: stop - start]
+            by_split[split] = np.concatenate(world.gather(mine.cpu().numpy()))
+        if world.rank == 0:
+            write_scores(self._spec.folder, by_split)
+        return SCORES_FILE
+
+    def _count(self, split: str, fp32: bool) -> ScoreCounts | Meter:
+        return self._count_scored(self._rows[split], self._scored(self._rows[split], fp32, split))
+
+    def _count_scored(
+        self, rows: RowSet, scored: Iterator[tuple[Tensor, ...]]
+    ) -> ScoreCounts | Meter:
+        """One label's counts stay on the device. Anything more is measured on the host."""
+        world, spec = self._learner.world, metric_spec(rows, self._spec.recipe)
+        if spec.is_plain:
+            counts = DeviceCounts(world.device, spec.negative_weight)
+            for batch in scored:
+                counts.add(*batch)
+            return counts.total()
+        # One rank alone must not raise, while the others wait for it.
+        meter, diverged = Meter(spec), False
+        mine = rows.without_features().batches(self._size, rows.share(world.rank, world.size))
+        for _, scores, _ in scored:
+            if real := next(mine, None):
+                meter.add(real, scores[: len(real)].cpu().nan_to_num(0.5).numpy())
+                diverged = diverged or not bool(scores.isfinite().all())
+        if any(world.any(diverged)):
+            raise DivergedError("The model's scores are not finite")
+        return over_all_ranks(meter)
+
+    def _scored(self, rows: RowSet, fp32: bool, split: str = "") -> Iterator[tuple[Tensor, ...]]:
+        learner, size = self._learner, self._size
+        batches = validation_batches(rows, size, learner.world, self._targets)
+        self._scores.pop(split, None)
+        for number, batch in enumerate(learner.score(batches, fp32), 1):
+            yield batch
+            if split:
+                if fp32 and self._samples[split].rows == rows.rows:
+                    self._scores.setdefault(split, []).append(batch[1])
+                done = min(number * size * learner.world.size, rows.rows)
+                self._events.progress(f"measure ({split})", done, rows.rows)

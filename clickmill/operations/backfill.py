@@ -1,0 +1,152 @@
+"""The nights of a backfill: each one's recipe, and finding those that are done already."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, date, datetime, time, timedelta
+from zoneinfo import ZoneInfo
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.core.hashing import fingerprint
+from clickmill.formats.manifests import Source
+from clickmill.metrics.counts import Metrics
+from clickmill.operations.registry import aliases, lineage, runs, versions
+from clickmill.operations.registry.client import tag_equals
+from clickmill.operations.run import settings_fingerprint
+
+DAY = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Night:
+    """The run that follows one day of a backfill."""
+
+    day: date
+    recipe: Recipe
+    #: The version that stands in the champion's place: the last one that passed.
+    previous: int | None
+    promote: bool
+
+    def followed(self, version: int | None) -> "Night":
+        """The next night. It warm-starts from this version, or else from this night's parent."""
+        day, recipe = self.day + DAY, _going_on(self.recipe, version) if version else self.recipe
+        return Night(
+            day, _as_of(recipe, end_of(day, recipe)), version or self.previous, self.promote
+        )
+
+    def tags(self, sources: Sequence[Source]) -> dict[str, str]:
+        """What marks its MLflow run. Another night with the same tags would do the same."""
+        files = [(source.digest, source.day, source.role) for source in sources]
+        key = fingerprint([settings_fingerprint(self.recipe), files, self.previous, self.promote])
+        # If the night's own version passes, it takes the place of the one before.
+        passed = {runs.BACKFILL_PASSED: str(self.previous or 0)}
+        return {runs.BACKFILL_DAY: self.day.isoformat(), runs.BACKFILL_KEY: key} | passed
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What came of a night, as ``backfill --json`` prints it."""
+
+    day: str
+    mlflow_run_id: str
+    #: None if the day brought no new rows.
+    version: int | None
+    decision: str
+    reused: bool
+    #: The last version that passed, up to this day's. The next night goes on from it.
+    passed: int | None
+    #: The metrics of the newest model on the day after. None if that day has no rows.
+    next_day: Metrics | None = None
+
+
+def check_backfill(first: date, last: date, recipe: Recipe) -> None:
+    """Raise ``UserError`` if these days, or the recipe, make no backfill."""
+    if last < first:
+        raise UserError(f"The last day, {last}, is before the first, {first}. Swap them.")
+    if not 1970 < first.year <= last.year < 2199:
+        raise UserError(f"No log has the days {first} to {last}. Check the years.")
+    if is_under_way(last, recipe):
+        raise UserError(f"{last} has not ended yet in {recipe.data.timezone}. Stop a day earlier.")
+    given = {"data.as_of": recipe.data.as_of, "train.resume_from": recipe.train.resume_from}
+    for setting, value in given.items():
+        if value:
+            raise UserError(f"{setting} is for a single run, and not for a backfill. Remove it.")
+
+
+def end_of(day: date, recipe: Recipe) -> datetime:
+    """The next midnight, in UTC, so that hours can be added across a change of the clocks."""
+    return datetime.combine(day + DAY, time(), ZoneInfo(recipe.data.timezone)).astimezone(UTC)
+
+
+def is_under_way(day: date, recipe: Recipe, delay_hours: float = 0) -> bool:
+    """Whether the day has begun by the real clock, and rows or labels of it are still to come."""
+    complete = end_of(day, recipe) + timedelta(hours=delay_hours)
+    return end_of(day - DAY, recipe) <= datetime.now(UTC) < complete
+
+
+def in_hindsight(recipe: Recipe, day: date) -> Recipe:
+    """The recipe as of the first moment at which all of the day's labels have arrived."""
+    return _as_of(recipe, end_of(day, recipe) + timedelta(hours=recipe.data.label_delay_hours))
+
+
+def _as_of(recipe: Recipe, moment: datetime) -> Recipe:
+    local = moment.astimezone(ZoneInfo(recipe.data.timezone)).isoformat()
+    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"as_of": local})})
+
+
+def _going_on(recipe: Recipe, version: int) -> Recipe:
+    train = recipe.train.model_copy(update={"warm_start": f"models:/{recipe.name}/{version}"})
+    return recipe.model_copy(update={"train": train})
+
+
+def first_night(client: MlflowClient, recipe: Recipe, day: date, promote: bool) -> Night:
+    """It goes on from an earlier backfill's day before, unless the recipe names a checkpoint.
+
+    Without one, it starts as a run of the recipe would have on that night.
+    """
+    end = end_of(day, recipe)
+    recipe = _as_of(recipe, end)
+    if recipe.train.warm_start in (None, f"models:/{recipe.name}@{aliases.CHAMPION}"):
+        before = tag_equals(runs.BACKFILL_DAY, (day - DAY).isoformat())
+        for run in _finished(client, recipe.name, before):
+            if version := _passed(run):
+                return Night(day, _going_on(recipe, version), version, promote)
+    champion = lineage.holder_as_of(client, recipe.name, aliases.CHAMPION, end.timestamp())
+    return Night(day, recipe, champion, promote)
+
+
+def outcome_of(client: MlflowClient, name: str, key: str, reused: bool) -> Outcome | None:
+    """That of a finished night with this ``BACKFILL_KEY``, if its files are still there."""
+    for run in _finished(client, name, tag_equals(runs.BACKFILL_KEY, key)):
+        tags = run.data.tags
+        version = int(tags[runs.VERSION]) if runs.VERSION in tags else None
+        return Outcome(
+            day=tags[runs.BACKFILL_DAY],
+            mlflow_run_id=run.info.run_id,
+            version=version,
+            decision=tags[runs.DECISION],
+            reused=reused,
+            passed=_passed(run),
+        )
+    return None
+
+
+def _passed(run: Run) -> int | None:
+    """Without the tag, the night was run before versions could be passed over."""
+    tags = run.data.tags
+    return int(tags.get(runs.BACKFILL_PASSED, tags.get(runs.VERSION, 0))) or None
+
+
+def _finished(client: MlflowClient, name: str, condition: str) -> Iterator[Run]:
+    usable = {
+        str(version.version)
+        for version in versions.list_versions(client, name)
+        if versions.FREED not in version.tags
+    }
+    for run in runs.search(client, name, condition, "attributes.status = 'FINISHED'"):
+        needed = run.data.tags.get(runs.VERSION), _passed(run)
+        if all(str(version) in usable for version in needed if version):
+            yield run

@@ -1,0 +1,1 @@
+"""Comparing finished models, and searching for better settings."""

@@ -1,0 +1,226 @@
+"""A sweep's search: which settings to try next, when to give a trial up, and its record.
+
+Optuna's study lives in memory. What outlives a kill is our own record, from which it is built.
+"""
+
+import math
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import reduce
+from typing import Any, Literal
+
+import optuna
+from optuna.distributions import (
+    BaseDistribution,
+    CategoricalDistribution,
+    FloatDistribution,
+    IntDistribution,
+)
+from optuna.trial import TrialState
+
+from clickmill import storage
+from clickmill.config.recipe import Recipe, parse_recipe
+from clickmill.config.sweep import DEFAULT_SPACE, Range, takes_whole_numbers
+from clickmill.core.hashing import fingerprint
+from clickmill.formats.manifests import Source
+from clickmill.operations.run import settings_fingerprint
+from clickmill.storage.workspace import Workspace
+
+FORMAT_VERSION = 1
+#: So many trials are drawn at random, and are never pruned.
+_FIRST_TRIALS = 3
+#: A failed trial counts as chance, so that the search keeps away from it.
+_FAILED_AUC = 0.5
+
+
+@dataclass
+class Trial:
+    number: int
+    settings: dict[str, Any]
+    state: Literal["running", "finished", "pruned", "failed"] = "running"
+    val: dict[str, Any] | None = None
+    #: The AUC on a sample of validation rows, by the tenths of its training that were done.
+    probes: dict[str, float] = field(default_factory=dict)
+    mlflow_run_id: str | None = None
+    error: str | None = None
+    #: Its key in the train stage, and whether it was the first to work on that.
+    key: str | None = None
+    is_maker: bool = False
+
+    def shown(self) -> dict[str, Any]:
+        """As ``sweep --json`` prints it."""
+        return {
+            name: each for name, each in asdict(self).items() if name not in ("key", "is_maker")
+        }
+
+
+def record_of(workspace: Workspace, recipe: Recipe, sources: Sequence[Source]) -> str:
+    """Where the search over this recipe and these files is kept."""
+    space = {
+        key: each if isinstance(each, list) else {"range": [each.low, each.high, each.log]}
+        for key, each in _space_of(recipe).items()
+    }
+    key = fingerprint(
+        [
+            recipe.name,
+            settings_fingerprint(recipe),
+            space,
+            [[s.content, s.day, s.role] for s in sources],
+        ]
+    )
+    return str(workspace.root / "sweeps" / f"{key}.json")
+
+
+def _space_of(recipe: Recipe) -> dict[str, Range | list[Any]]:
+    # A model that goes on from the champion cannot change its shape.
+    fixed = ("model.",) if recipe.train.warm_start else ()
+    default = {key: each for key, each in DEFAULT_SPACE.items() if not key.startswith(fixed)}
+    return recipe.sweep.space or default
+
+
+def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
+    """Raises ``UserError`` if they do not go together."""
+    values = recipe.model_dump(mode="json", exclude={"sweep"})
+    for key, value in settings.items():
+        *sections, last = key.split(".", 2)
+        if value is not None or len(sections) == 1:  # Else: a table's entry that the recipe lacks.
+            reduce(dict.__getitem__, sections, values)[last] = value
+    return parse_recipe(values, "this trial's settings")
+
+
+class Search:
+    """Several threads may use it at once."""
+
+    def __init__(self, recipe: Recipe, location: str, trials: int) -> None:
+        self._location, self._wanted, self._mutex = location, trials, threading.Lock()
+        self._space = _space_of(recipe)
+        self._own = {key: _value(recipe, key) for key in self._space}
+        stored = storage.read_optional(location, FORMAT_VERSION).get("trials", [])
+        self.trials = [Trial(**each) for each in stored]
+        self._interrupted = [trial for trial in self.trials if trial.state == "running"]
+        self._asked: dict[int, optuna.Trial] = {}
+        optuna.logging.set_verbosity(optuna.logging.WARNING)
+        self._study = optuna.create_study(
+            direction="maximize",
+            sampler=optuna.samplers.TPESampler(
+                n_startup_trials=_FIRST_TRIALS + 1, seed=(recipe.seed + len(stored)) % 2**32
+            ),
+            pruner=optuna.pruners.MedianPruner(_FIRST_TRIALS, n_warmup_steps=2),
+        )
+        for trial in self.trials:
+            if trial.state != "running":
+                self._add(trial)
+
+    @property
+    def best(self) -> Trial | None:
+        finished = [trial for trial in self.trials if trial.val]
+        return max(finished, key=lambda trial: (trial.val or {})["auc"], default=None)
+
+    def beaten(self) -> list[str]:
+        """The train keys that it has made, and no longer needs. Each is given once."""
+        with self._mutex:
+            needed = {t.key for t in self.trials if t.state == "running" or t is self.best}
+            over = [trial for trial in self.trials if trial.is_maker and trial.key not in needed]
+            for trial in over:
+                trial.is_maker = False
+            return [trial.key for trial in over if trial.key]
+
+    def forget(self) -> None:
+        """Have the next search begin anew."""
+        storage.remove(self._location)
+
+    def ask(self) -> Trial | None:
+        """The next trial, if one is wanted. The first has the recipe's own settings."""
+        with self._mutex:
+            if self._interrupted:
+                return self._interrupted.pop(0)
+            if len(self.trials) >= self._wanted:
+                return None
+            trial = Trial(len(self.trials) + 1, self._own)
+            if self.trials:
+                asked = self._asked[trial.number] = self._study.ask(self._distributions)
+                trial.settings = {key: self._decoded(key, v) for key, v in asked.params.items()}
+            self.trials.append(trial)
+            self._save()
+            return trial
+
+    def should_prune(self, trial: Trial, share: float, auc: float) -> bool:
+        """Take a trial's AUC after a share of its steps."""
+        with self._mutex:
+            tenth, asked = round(10 * share), self._asked.get(trial.number)
+            if str(tenth) in trial.probes:
+                return False
+            trial.probes[str(tenth)] = auc
+            if asked is None:
+                return False
+            asked.report(auc, tenth)
+            return share < 0.8 and asked.should_prune()
+
+    def tell(self, trial: Trial) -> None:
+        """Take a trial that has ended."""
+        with self._mutex:
+            if (asked := self._asked.pop(trial.number, None)) is None:
+                self._add(trial)
+            else:
+                self._study.tell(asked, *_outcome(trial))
+            self._save()
+
+    @property
+    def _distributions(self) -> dict[str, BaseDistribution]:
+        return {key: _distribution(key, values) for key, values in self._space.items()}
+
+    def _decoded(self, key: str, drawn: Any) -> Any:
+        values = self._space[key]
+        if isinstance(values, list):
+            return values[drawn]
+        return (
+            drawn
+            if isinstance(drawn, int)
+            else min(max(float(f"{drawn:.3g}"), values.low), values.high)
+        )
+
+    def _add(self, trial: Trial) -> None:
+        params = {}
+        for key, values in self._space.items():
+            value = trial.settings[key]
+            if isinstance(values, list) and value in values:
+                params[key] = values.index(value)
+            elif (
+                isinstance(values, Range)
+                and value is not None
+                and values.low <= value <= values.high
+            ):
+                params[key] = value
+        value, state = _outcome(trial)
+        known = optuna.trial.create_trial(
+            state=state,
+            value=value,
+            params=params,
+            distributions={key: self._distributions[key] for key in params},
+            intermediate_values={int(tenth): auc for tenth, auc in trial.probes.items()},
+        )
+        self._study.add_trial(known)
+
+    def _save(self) -> None:
+        record = {"format_version": FORMAT_VERSION, "trials": [*map(asdict, self.trials)]}
+        storage.write_json(self._location, record)
+
+
+def _outcome(trial: Trial) -> tuple[float | None, TrialState]:
+    if trial.state == "pruned":
+        return None, TrialState.PRUNED
+    return trial.val["auc"] if trial.val else _FAILED_AUC, TrialState.COMPLETE
+
+
+def _distribution(key: str, values: Range | list[Any]) -> BaseDistribution:
+    """A list's values may be lists, which Optuna does not take, so it chooses their places."""
+    if isinstance(values, list):
+        return CategoricalDistribution(range(len(values)))
+    if takes_whole_numbers(key, values):
+        return IntDistribution(math.ceil(values.low), math.floor(values.high), values.log)
+    return FloatDistribution(values.low, values.high, values.log)
+
+
+def _value(recipe: Recipe, key: str) -> Any:
+    return reduce(dict.get, key.split(".", 2), recipe.model_dump(mode="json"))  # type: ignore[arg-type]

@@ -1,0 +1,1 @@
+"""Which version is the champion: the checks, the comparisons and the decision."""

@@ -1,0 +1,241 @@
+"""The decision on a run's version: champion, challenger or neither."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+
+from clickmill import storage
+from clickmill.core.errors import UserError
+from clickmill.core.findings import Finding, verdict_of
+from clickmill.data.shards.row_sets import RowSet
+from clickmill.formats.manifests import ExportManifest
+from clickmill.metrics.differences import Comparison
+from clickmill.operations.promotion import judging
+from clickmill.operations.promotion.compatibility import Exported, incomparable, interface_changes
+from clickmill.operations.promotion.judging import Judgement
+from clickmill.operations.promotion.other_versions import export_folder, stand_in, without_values
+from clickmill.operations.promotion.own_columns import Model, compare_models
+from clickmill.operations.promotion.regressions import is_calibrated
+from clickmill.operations.registry import aliases, versions
+from clickmill.operations.registry.aliases import CHALLENGER, CHAMPION
+from clickmill.operations.registry.lock import Lock, locked
+from clickmill.operations.registry.pages import record_decision
+from clickmill.operations.run import Outputs, Run
+from clickmill.scorer.integrity import INPUTS_FILE
+from clickmill.storage.store import Manifests, load_manifest
+
+#: MLflow refuses longer tags.
+_LONGEST = 4000
+
+
+@dataclass(frozen=True)
+class Decision:
+    """What became of a version, and all of its run's findings."""
+
+    text: str
+    findings: tuple[Finding, ...]
+    #: Whether a backfill's next night goes on from it.
+    passed: bool
+
+
+@dataclass(frozen=True)
+class NewVersion:
+    """A run's version, with the findings that the run had before it was registered."""
+
+    run: Run
+    outputs: Outputs
+    number: int
+    findings: tuple[Finding, ...]
+
+    def decision(self, text: str, judgement: Judgement) -> Decision:
+        subjects = {each.subject for each in self.findings if each.effect == "hold"}
+        new = (each for each in judgement.findings if each.subject not in subjects)
+        findings = (*self.findings, *new)
+        return Decision(text, findings, verdict_of(findings) == "passed")
+
+    def reason(self, judgement: Judgement) -> str:
+        """Its holds, or else the figures that it passed with."""
+        holds = [f.message for f in self.decision("", judgement).findings if f.effect == "hold"]
+        figures = [f"It has {judgement.figures}."] if holds and judgement.figures else []
+        return (" ".join([*holds, *figures]) or judgement.figures)[:_LONGEST]
+
+    def calibrated(self) -> list[str]:
+        """The labels that catching up has left calibrated."""
+        shifts, limits = (
+            Manifests.of(self.outputs).export.catch_up_shifts,
+            self.run.recipe.promotion,
+        )
+        return [shift.label for shift in shifts if is_calibrated(shift, limits)]
+
+    def model(self) -> Model:
+        """As it was measured, which is before any catch-up."""
+        if "catch_up" in self.outputs:
+            return Model.measured(self.outputs["train"].path, self.outputs["quantize"].path)
+        return Model.exported(self.outputs["export"].path)
+
+
+def decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None]) -> Decision:
+    """Move the aliases as the findings say. ``notify`` hears of a move."""
+    run = candidate.run
+    if run.trigger != "backfill":
+        return _decide(candidate, may_promote, notify)
+    champion = versions.aliases(run.client, run.recipe.name).get(CHAMPION) if may_promote else None
+    if may_promote and run.champion == champion:
+        return _decide(candidate, True, notify)
+    # A backfill's chain goes by the night before, whichever version serves today.
+    judgement, beside = Judgement(), "as a first version"
+    if run.champion not in (None, candidate.number):
+        assert run.champion is not None
+        judgement = _compare(candidate, run.champion)
+        beside = f"with version {run.champion} as champion"
+    chained = candidate.decision("", judgement)
+    fate = "promoted" if chained.passed else "held back"
+    beside = ": ".join(filter(None, (f"{beside} it would be {fate}", candidate.reason(judgement))))
+    if not may_promote:
+        return replace(
+            chained, text=f"not considered for champion, which takes --promote; {beside}"
+        )
+    decision = _decide(candidate, True, notify)
+    return replace(decision, text=f"{decision.text.rstrip('.')}; {beside}", passed=chained.passed)
+
+
+def _decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None]) -> Decision:
+    run, number = candidate.run, candidate.number
+    client, name = run.client, run.recipe.name
+
+    def standing() -> tuple[int | None, bool]:
+        rolled_back = versions.ROLLED_BACK in versions.get_version(client, name, number).tags
+        return versions.aliases(client, name).get(CHAMPION), rolled_back
+
+    # Scoring can take long, so it happens outside the lock, and again if the champion changed.
+    while True:
+        champion, rolled_back = before = standing()
+        moves = aliases.history(client, name, CHAMPION) if champion in (None, number) else []
+        if champion == number:
+            if not moves or moves[-1].run_id != run.mlflow_run_id:
+                return Decision("it is the champion", candidate.findings, True)
+            # An earlier try moved the alias, and may have failed before it had told anyone.
+            judgement, champion = Judgement(figures=moves[-1].reason), moves[-1].previous
+        elif not (may_promote or (champion is None and not moves)):
+            text = "not considered for champion, which takes --promote or a schedule"
+            return candidate.decision(text, Judgement())
+        elif rolled_back:
+            evidence = "It was rolled back, so only `clickmill promote` restores it."
+            judgement = Judgement((Finding("rolled back", "hold", evidence),))
+        elif champion is not None:
+            judgement = _compare(candidate, champion)
+        elif verdict_of(candidate.findings) == "passed":
+            judgement = Judgement(
+                figures="there is no champion" if moves else "it is the first version"
+            )
+        else:
+            judgement = Judgement((_no_champion(name, number),))
+        with locked(client, name) as lock:
+            if standing() == before:
+                decision = _apply(lock, candidate, judgement)
+                break
+    notify(
+        "model.promoted" if decision.passed else "model.held-back",
+        name,
+        f"Version {number} was {decision.text.rstrip('.')}.",
+        version=number,
+        previous=champion,
+        findings=[finding.to_json() for finding in decision.findings],
+    )
+    return decision
+
+
+def _no_champion(name: str, number: int) -> Finding:
+    return Finding(
+        "champion",
+        "hold",
+        f"{name} has no champion yet.",
+        "The first version that passes becomes it. To serve this one as it is, run "
+        f"`clickmill promote {name}/{number}`.",
+    )
+
+
+def _apply(lock: Lock, candidate: NewVersion, judgement: Judgement) -> Decision:
+    number, run_id = candidate.number, candidate.run.mlflow_run_id
+    held, reason = versions.aliases(lock.client, lock.name), candidate.reason(judgement)
+    decision = candidate.decision("", judgement)
+    if decision.passed and held.get(CHAMPION) == number:
+        aliases.end_challenge(lock, number, run_id)
+    elif decision.passed:
+        aliases.set_champion(lock, number, reason, run_id)
+    elif held.get(CHALLENGER) != number:
+        aliases.move(lock, CHALLENGER, number, reason, run_id)
+    text = f"{'promoted to champion' if decision.passed else 'held back'}: {reason}"
+    record_decision(lock.client, lock.name, number, text)
+    return replace(decision, text=text)
+
+
+def _compare(candidate: NewVersion, champion: int) -> Judgement:
+    """The candidate beside the champion. If it passes, its version remembers the best one."""
+    run, limits = candidate.run, candidate.run.recipe.promotion
+    try:
+        theirs = _exported(run, champion, export_folder(run, champion))
+        ours = _exported(run, candidate.number, candidate.outputs["export"].path)
+        if hold := incomparable(ours, theirs):
+            return Judgement((hold,))
+        comparison, note = _beside(candidate, champion)
+    except UserError as error:
+        remedy = "Restore its files, or run `clickmill promote` for this version."
+        evidence = f"The champion cannot be scored: {str(error).rstrip('.')}."
+        return Judgement((Finding("champion", "hold", evidence, remedy),))
+    paired = comparison.paired()
+    for side, metrics in (("candidate", paired.after), ("champion", paired.before)):
+        run.log_metrics(f"promotion_{side}", metrics, only=("auc", "calibration", "rows"))
+    if comparison.record:
+        run.log_metrics("promotion_sample", vars(comparison.record))
+
+    judgement = judging.judge(comparison, limits, candidate.calibrated())
+    changes = interface_changes(ours.manifest.schema, theirs.manifest.schema, limits)
+    findings, figures = [*judgement.findings, *changes], judgement.figures
+    if figures:
+        figures += f", before catch-up{note}" if "catch_up" in candidate.outputs else note
+    # A model of other columns begins a line of its own.
+    if not findings and verdict_of(candidate.findings) == "passed":
+        findings += _keep_up_with_best(candidate, champion, comparison)
+    return Judgement((*findings,), figures)
+
+
+def _keep_up_with_best(
+    candidate: NewVersion, champion: int, comparison: Comparison
+) -> list[Finding]:
+    """Each night may lose less than chance can show. Against the best version, that adds up."""
+    run, name = candidate.run, candidate.run.recipe.name
+    best, with_best = champion, comparison
+    if (earlier := versions.best_before(run.client, name, champion)) not in (
+        champion,
+        candidate.number,
+    ):
+        with suppress(UserError):  # It has been deleted or freed, so the champion takes its place.
+            with_best, best = _beside(candidate, earlier)[0], earlier
+    limits, calibrated = run.recipe.promotion, candidate.calibrated()
+    if hold := judging.small_losses(comparison, with_best, best, limits, calibrated):
+        return [hold]
+    if not judging.is_clearly_better(with_best):
+        run.client.set_model_version_tag(name, str(candidate.number), versions.BEST, str(best))
+    return []
+
+
+def _beside(candidate: NewVersion, version: int) -> tuple[Comparison, str]:
+    """Both on the validation rows that the other version has not learnt, and a note on how."""
+    run, rows = candidate.run, RowSet.of(Manifests.of(candidate.outputs), "val")
+    rival, note = stand_in(run, export_folder(run, version), rows)
+    unseen, model = rival.unseen(rows), candidate.model()
+    note += without_values(run, unseen, rival)
+
+    def compare(size: int) -> Comparison:
+        return compare_models(run, unseen.sample(size), rival, model)
+
+    return judging.compare_on_samples(compare, run.recipe.promotion), note
+
+
+def _exported(run: Run, number: int, folder: str) -> Exported:
+    tags = versions.get_version(run.client, run.recipe.name, number).tags
+    positive = storage.read_json(storage.join(folder, INPUTS_FILE))["files"].get("positive")
+    return Exported(
+        load_manifest(folder, ExportManifest), positive, float(tags[versions.DATA_TIME])
+    )

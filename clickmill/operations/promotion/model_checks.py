@@ -1,0 +1,101 @@
+"""The checks of a run's own model that need no champion: leaks, chance, and its catch-up."""
+
+import math
+from collections.abc import Container, Iterator
+from typing import Any
+
+from clickmill.core.findings import Finding
+from clickmill.core.hashing import fingerprint
+from clickmill.data.quality.anomalies import feature_for
+from clickmill.data.quality.data_checks import enforced
+from clickmill.operations.promotion.regressions import is_calibrated
+from clickmill.operations.run import Outputs, Run
+from clickmill.storage.store import Manifests
+
+#: Raise this when the same rows would now give other findings.
+_VERSION = 2
+_MOST_NAMED = 5
+#: On many rows, an AUC below this can be far from chance and still be of no use.
+_LEAST_AUC = 0.51
+_SIGMAS = 2.5
+
+
+def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[Finding]:
+    """Why held-out metrics would be too high. ``judged`` is that of the data checks' ``Review``."""
+
+    def look(folder: str) -> dict[str, Any]:
+        # Imported here, because a run with nothing to do reads no rows.
+        from clickmill.data.quality.leaks import leaking_features, repeated_share
+
+        manifests = Manifests.of(outputs)
+        # A leak may have begun in the newest rows, which the next night or a catch-up learns.
+        leaks = [leak for split in ("train", "test") for leak in leaking_features(manifests, split)]
+        return {"features": leaks, "repeated": repeated_share(manifests)}
+
+    key = fingerprint([_VERSION, outputs["features"].id])
+    run.journal.claim("leaks", key)
+    found, limits = run.workspace.store.produce("leaks", key, look).manifest, run.recipe.checks
+    leaks: dict[str, str] = {}
+    for name, label, evidence in found["features"]:
+        if name not in limits.trusted_columns and feature_for(name, label) not in judged:
+            leaks.setdefault(
+                name, f"The feature {name} alone nearly gives {label} away ({evidence})."
+            )
+    if leaks:
+        more = [f"So do {len(leaks) - _MOST_NAMED:,} more."] if len(leaks) > _MOST_NAMED else []
+        yield Finding(
+            "leak",
+            "hold",
+            " ".join([*[*leaks.values()][:_MOST_NAMED], *more]),
+            "If it is known only after the impression, take it out of the recipe. If it is known "
+            "before, add it to checks.trusted_columns.",
+        )
+    if share := found["repeated"]:
+        evidence = (
+            f"About {share:.0%} of the held-out rows repeat training rows, so the metrics are too "
+            "good."
+        )
+        yield enforced(
+            Finding("repeated held-out rows", "hold", evidence, "Give each row once."), limits
+        )
+
+
+def find_chance(outputs: Outputs) -> Iterator[Finding]:
+    """A hold if the validation and test rows together cannot tell the model from chance."""
+    measured = Manifests.of(outputs).evaluate
+    splits = [
+        (metrics["auc"], metrics["auc_stderr"] or 0.0, metrics["rows"])
+        for metrics in (measured.val, measured.test)
+        if metrics["auc"] is not None
+    ]
+    rows = sum(count for _, _, count in splits)
+    auc = sum(each * count for each, _, count in splits) / rows
+    error = math.hypot(*(each * count for _, each, count in splits)) / rows
+    if auc <= max(_LEAST_AUC, 0.5 + _SIGMAS * error):
+        yield Finding(
+            "chance",
+            "hold",
+            f"The model is no better than chance: its AUC on {rows:,} held-out rows is {auc:.3f} ± "
+            f"{error:.3f}.",
+            "Check that the labels belong to their rows and that the features are the right "
+            "columns, or give more rows.",
+        )
+
+
+def find_catch_up_shifts(run: Run, outputs: Outputs) -> Iterator[Finding]:
+    """A hold if catching up has cost a label its calibration, as labels that are late make it."""
+    limits = run.recipe.promotion
+    for each in Manifests.of(outputs).export.catch_up_shifts:
+        # Late labels may reach into the validation rows, so that both figures are off.
+        moved = math.copysign(1, each.after - 1) * (each.after - each.before)
+        if moved > limits.max_calibration_loss and not is_calibrated(each, limits):
+            yield Finding(
+                "catch-up",
+                "hold",
+                f"Catching up on the newest rows moved the calibration of {each.label} from "
+                f"{each.before:.3f} to {each.after:.3f} on {each.rows:,} validation rows, which is "
+                "past promotion.max_calibration_loss.",
+                "If labels arrive late, set data.label_delay_hours to the time that they take. "
+                "With train.catch_up = false, the model ships as it was measured.",
+            )
+            return

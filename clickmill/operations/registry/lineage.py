@@ -1,0 +1,220 @@
+"""Where a model came from: writing that record, and reading it back with only MLflow at hand."""
+
+import platform
+import re
+import time
+import tomllib
+import zlib
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from importlib.metadata import PackageNotFoundError, version
+from operator import itemgetter
+from typing import Any
+
+from mlflow import MlflowClient
+from mlflow.entities import Run
+
+from clickmill.core.errors import UserError
+from clickmill.core.findings import Finding, verdict_of
+from clickmill.formats.manifests import Source
+from clickmill.operations.registry import aliases, artifacts, references, runs, versions
+from clickmill.operations.registry.client import FORMAT, FORMAT_VERSION, every
+from clickmill.operations.registry.references import Target
+from clickmill.storage.store import Manifests, Output
+
+LINEAGE = "lineage.json"
+RECIPE = "recipe.toml"
+REPORT = "report.html"
+FINDINGS = "findings.json"
+PROFILE = "data_profile.json"
+IMPORTANCE = "importance.json"
+_RECIPE_CRC = "clickmill.recipe_crc32"
+_PACKAGES = (
+    "clickmill torch torchrec fbgemm-gpu fbgemm-gpu-cpu torchx prefect mlflow mlflow-skinny "
+    "pyarrow numpy"
+)
+
+
+def write_lineage(
+    client: MlflowClient, run_id: str, sources: Sequence[Source], outputs: Mapping[str, Output]
+) -> None:
+    """Store the run's files, stage outputs and package versions as its ``lineage.json``."""
+    parsed = Manifests.of(outputs).preprocess.files if "preprocess" in outputs else []
+    rows = {file.digest: file.rows for file in parsed}
+    files = [
+        {
+            "path": source.path,
+            "digest": source.digest,
+            "bytes": source.size,
+            "modified": iso(source.mtime_ns / 1e9),
+            "rows": rows.get(source.digest),
+        }
+        for source in sources
+    ]
+    stages = {
+        stage: {"id": output.id, "reused": output.reused, "seconds": output.header.seconds}
+        for stage, output in outputs.items()
+    }
+    record = {"format_version": FORMAT_VERSION, "files": files, "stages": stages}
+    artifacts.write_record(client, run_id, LINEAGE, record | {"packages": packages()})
+
+
+def write_recipe(client: MlflowClient, run_id: str, text: str) -> None:
+    """Its checksum is a tag: a recipe that is cut short may still be a valid one."""
+    client.log_text(run_id, text, RECIPE)
+    client.set_tag(run_id, _RECIPE_CRC, f"{zlib.crc32(text.encode()):08x}")
+
+
+def read_recipe(client: MlflowClient, run: Run) -> str:
+    """A run's whole recipe as TOML, verified."""
+    content = artifacts.read(client, run.info.run_id, RECIPE)
+    if run.data.tags.get(_RECIPE_CRC) not in (None, f"{zlib.crc32(content):08x}"):
+        raise UserError(
+            f"runs:/{run.info.run_id}/{RECIPE} is damaged: it does not match its checksum. The "
+            "run's parameters in MLflow hold the same settings."
+        )
+    return content.decode()
+
+
+def write_findings(client: MlflowClient, run_id: str, findings: Sequence[Finding]) -> None:
+    """Store the run's findings as its ``findings.json``, and its verdict as a tag."""
+    record = {"format_version": FORMAT_VERSION, "findings": [each.to_json() for each in findings]}
+    artifacts.write_record(client, run_id, FINDINGS, record)
+    client.set_tag(run_id, runs.VERDICT, verdict_of(findings))
+
+
+def read_findings(client: MlflowClient, run: Run) -> list[dict[str, Any]]:
+    """A run's findings in their JSON form. A run that has not ended has none."""
+    if runs.VERDICT not in run.data.tags:
+        return []
+    return artifacts.read_record(client, run.info.run_id, FINDINGS)["findings"]
+
+
+def list_runs(client: MlflowClient, name: str | None, limit: int) -> list[dict[str, Any]]:
+    """The newest runs of one name, or of all."""
+    names = {e.experiment_id: e.name for e in every(client.search_experiments)}
+    wanted = [key for key, known in names.items() if name in (None, known)]
+    if name is not None and not wanted:
+        raise UserError(f"There are no runs named {name}. Leave the name out to list all.")
+    if not wanted:
+        return []
+    # Every format has this tag, so that a record from a later release is listed too.
+    found = client.search_runs(wanted, f"tags.`{FORMAT}` != ''", max_results=limit)
+    held = {
+        n: versions.aliases(client, n) for n in {names[run.info.experiment_id] for run in found}
+    }
+    return [
+        _outline(run, names[run.info.experiment_id], held[names[run.info.experiment_id]])
+        for run in found
+    ]
+
+
+def describe(client: MlflowClient, target: Target) -> dict[str, Any]:
+    """What ``show --json`` prints of a run or a version."""
+    run, run_id = target.run, target.run_id
+    name = client.get_experiment(run.info.experiment_id).name
+    record = _outline(run, name, versions.aliases(client, name), target.version)
+    present = {entry.path for entry in artifacts.listing(client, run_id)}
+    uris = {path: f"runs:/{run_id}/{path}" for path in sorted(present - {"resume"})}
+    for entry in artifacts.listing(client, run_id, "resume") if "resume" in present else []:
+        uris["resume"] = f"runs:/{run_id}/{entry.path}"
+    for kind in ("checkpoint", "export"):
+        used = run.data.tags.get(artifacts.USES + kind)
+        if used and (held_by := artifacts.holder(client, name, kind, used)):
+            uris[kind] = f"runs:/{held_by}/{kind}"
+    lineage = artifacts.read_record(client, run_id, LINEAGE) if LINEAGE in present else {}
+    recipe = read_recipe(client, run) if RECIPE in present else ""
+    moves = [
+        m for m in aliases.history(client, name) if record["version"] in (m.version, m.previous)
+    ]
+    return record | {
+        "flow_run_url": run.data.tags.get(runs.FLOW_RUN_LINK),
+        "data_fingerprint": run.data.tags.get(runs.DATA),
+        "files": lineage.get("files", []),
+        "recipe": tomllib.loads(recipe),
+        "packages": lineage.get("packages", {}),
+        "stages": lineage.get("stages", {}),
+        "metrics": dict(sorted(run.data.metrics.items())),
+        "findings": read_findings(client, run),
+        "artifacts": uris,
+        "moves": [describe_move(move) for move in moves] if record["version"] else [],
+    }
+
+
+def serving_at(client: MlflowClient, reference: str, when: float) -> Target:
+    """The version that ``NAME`` or ``NAME@ALIAS`` meant at a time."""
+    name, _, alias = reference.removeprefix("models:/").partition("@")
+    if "/" in name or re.fullmatch("[0-9a-f]{32}", name):
+        raise UserError("--at looks up an alias, so give NAME or NAME@ALIAS, not a run or version.")
+    alias = alias or aliases.CHAMPION
+    log = aliases.history(client, name, alias)
+    before = [move for move in log if move.time <= when]
+    if not before or before[-1].version is None:
+        first = f" Its log begins at {iso(log[0].time)}." if log else ""
+        raise UserError(f"No version of {name} had the alias {alias} at {iso(when)}.{first}")
+    move, after = before[-1], log[len(before) :]
+    next_known = after[0].previous if after else versions.aliases(client, name).get(alias)
+    if next_known != move.version or (after and after[0].user is None):
+        raise UserError(
+            f"{name}@{alias} became version {move.version} at {iso(move.time)}, but was later "
+            "moved outside clickmill, or a version was deleted, so the log cannot say what it "
+            f"was at {iso(when)}."
+        )
+    return references.of_version(client, name, int(move.version or 0))
+
+
+def holder_as_of(client: MlflowClient, name: str, alias: str, when: float) -> int | None:
+    """The version that an alias names for a run as of that time.
+
+    A move by a run that was itself as of a time counts as made just after that time, and so does
+    a move by hand that follows it. A replay of past nights thus has a history of its own.
+    """
+    replayed = runs.search(client, name, f"tags.`{runs.AS_OF}` != ''")
+    times = {run.info.run_id: float(run.data.tags[runs.AS_OF]) for run in replayed}
+    moves: list[tuple[float, int | None]] = []
+    pretended = None
+    for move in aliases.history(client, name, alias):
+        pretended = times.get(move.run_id) if move.run_id else pretended
+        moves.append((pretended or move.time, move.version))
+    present = versions.aliases(client, name).get(alias)
+    if present != (moves[-1][1] if moves else None):  # It was moved outside clickmill.
+        moves.append((pretended or time.time(), present))
+    earlier = sorted((move for move in moves if move[0] < when), key=itemgetter(0))
+    return earlier[-1][1] if earlier else None
+
+
+def describe_move(move: aliases.Move) -> dict[str, Any]:
+    """A move as ``--json`` prints it."""
+    return vars(move) | {"time": iso(move.time)}
+
+
+def iso(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+
+
+def _outline(run: Run, name: str, held: Mapping[str, int], known: Any = None) -> dict[str, Any]:
+    tags = run.data.tags
+    number = int(known.version if known else tags.get(runs.VERSION, 0)) or None
+    return {
+        "name": name,
+        "mlflow_run_id": run.info.run_id,
+        "run_name": run.info.run_name,
+        "status": run.info.status,
+        "started": iso(run.info.start_time / 1000),
+        "trigger": tags.get(runs.TRIGGER),
+        "user": tags.get("mlflow.user"),
+        "version": number,
+        "aliases": sorted(alias for alias, holder in held.items() if holder == number),
+        "decision": (known.tags if known else tags).get(runs.DECISION),
+        "error": tags.get(runs.ERROR),
+        "test_auc": run.data.metrics.get("test_auc"),
+    }
+
+
+def packages() -> dict[str, str]:
+    found = {"python": platform.python_version()}
+    for package in _PACKAGES.split():
+        with suppress(PackageNotFoundError):
+            found[package] = version(package)
+    return found

@@ -1,0 +1,86 @@
+"""A model in MLflow as a server sees it: what a URI names now, and a copy for outages."""
+
+import hashlib
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
+
+from mlflow import MlflowClient, MlflowException
+from requests import RequestException
+from sqlalchemy.exc import SQLAlchemyError
+
+from clickmill import storage
+from clickmill.core.errors import ClickmillError, DamagedError, UserError
+from clickmill.operations.registry import artifacts, references
+from clickmill.operations.registry.client import connect_existing, explain_failure
+from clickmill.serving.following import Version
+from clickmill.storage.workspace import Workspace, without_password
+
+FORMAT_VERSION = 1
+
+
+class Mirror:
+    """A ``ModelSource``. The workers of a server, and servers of one URI, share its folder."""
+
+    def __init__(self, uri: str, workspace: Workspace) -> None:
+        self._uri, self._workspace = uri, workspace
+        # Not the embedded store's path: a work folder may be moved.
+        embedded = workspace.tracking_uri == workspace.embedded_uri
+        where = "" if embedded else without_password(workspace.tracking_uri)
+        name = hashlib.sha256(f"{where} {uri}".encode()).hexdigest()[:16]
+        self._folder = workspace.root / "serving" / name
+        self._record = str(self._folder / "served.json")
+        self._fixed: Version | None = None
+
+    def wanted(self) -> Version:
+        """For an alias this is one request, however many versions there are."""
+        if self._fixed:
+            return self._fixed
+        with self._mlflow() as client:
+            if alias := references.alias_of(self._uri):
+                version = references.version_with_alias(client, *alias)
+                return Version(int(version.version), version.run_id)
+            target = references.resolve(client, self._uri)
+        self._fixed = Version(
+            int(target.version.version) if target.version else None, target.run_id
+        )
+        return self._fixed
+
+    def last_served(self) -> Version | None:
+        with suppress(FileNotFoundError, DamagedError):
+            record = storage.read_versioned(self._record, FORMAT_VERSION)
+            return Version(record["version"], record["run_id"])
+        return None
+
+    @contextmanager
+    def copy_of(self, version: Version) -> Iterator[str]:
+        folder = self._folder / f"{version.number or 0}-{version.run_id}"
+        with storage.lock(str(self._folder / "lock")):
+            uri, fetched = self._uri_of(version), None
+            if not folder.exists():
+                with self._mlflow() as client, storage.explain_full_disk(str(folder)):
+                    run_id, fetched = references.export_place(
+                        client, references.resolve(client, uri)
+                    )
+                    artifacts.download(client, run_id, fetched, folder)
+            try:
+                with references.whole_copy(folder, fetched, uri) if fetched else nullcontext():
+                    yield str(folder)
+            except (DamagedError, UserError):
+                storage.remove(str(folder))  # The next try fetches it again.
+                raise
+            record = {"version": version.number, "run_id": version.run_id}
+            storage.write_json(self._record, {"format_version": FORMAT_VERSION, **record})
+            for other in self._folder.iterdir():
+                if other.is_dir() and other != folder:
+                    storage.remove(str(other))
+
+    def _uri_of(self, version: Version) -> str:
+        alias = references.alias_of(self._uri)
+        return f"models:/{alias[0]}/{version.number}" if alias else self._uri
+
+    @contextmanager
+    def _mlflow(self) -> Iterator[MlflowClient]:
+        try:
+            yield connect_existing(self._workspace)
+        except (MlflowException, RequestException, SQLAlchemyError) as error:
+            raise ClickmillError(explain_failure(error, self._workspace)) from None

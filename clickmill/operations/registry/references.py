@@ -1,0 +1,137 @@
+"""From what a user types to a run or a version, and to its files."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+
+from mlflow import MlflowClient, MlflowException
+from mlflow.entities import Run
+from mlflow.entities.model_registry import ModelVersion
+
+from clickmill.core.errors import DamagedError, UserError
+from clickmill.modeling.checkpoints.index import INDEX_FILE
+from clickmill.operations.registry import artifacts, versions
+from clickmill.operations.registry.aliases import CHALLENGER, CHAMPION
+from clickmill.operations.registry.client import check_format, equals, ignoring
+from clickmill.scorer.integrity import INPUTS_FILE
+from clickmill.scorer.runtimes import MODEL_FILE
+
+#: Where in a run the export's own files are. The folder above them is the MLflow model.
+EXPORT_FILES = "export/artifacts"
+_RUN = re.compile(r"(?:runs:/)?([0-9a-f]{32})(?:/(.*))?")
+_MODEL = re.compile(r"(?:models:/)?(\w[\w.-]*)(?:@([\w-]+)|/v?([0-9]{1,9})|/(latest))?/?")
+
+
+@dataclass(frozen=True)
+class Target:
+    """What a reference resolves to: an MLflow run, and the model version if it named one."""
+
+    run: Run
+    version: ModelVersion | None = None
+    #: The artifact path that a ``runs:/`` URI ended with.
+    path: str | None = None
+
+    @property
+    def run_id(self) -> str:
+        return self.run.info.run_id
+
+
+def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION) -> Target:
+    """``RUN_ID``, ``NAME`` (its champion), ``NAME/3`` or ``NAME@alias``, or the same as a URI."""
+    if match := _RUN.fullmatch(reference):
+        return Target(get_run(client, match[1]), path=(match[2] or "").strip("/") or None)
+    if not (match := _MODEL.fullmatch(reference)):
+        raise UserError(
+            f"{reference!r} names no run or model. Write a run's id, NAME, NAME/VERSION or "
+            "NAME@ALIAS, or an MLflow URI such as models:/NAME@champion."
+        )
+    name, alias, number, latest = match.groups()
+    if latest:
+        newest = client.search_model_versions(equals("name", name), 1, ["version_number DESC"])
+        if not newest:
+            raise _no_model(name)
+        number = newest[0].version
+    elif number is None:
+        number = version_with_alias(client, name, alias or default_alias).version
+    return of_version(client, name, int(number))
+
+
+def version_with_alias(client: MlflowClient, name: str, alias: str) -> ModelVersion:
+    """Raises ``UserError`` if there is none."""
+    try:
+        if alias != CHALLENGER or alias in versions.aliases(client, name):
+            return client.get_model_version_by_alias(name, alias)
+    except MlflowException as error:
+        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
+            raise
+    if not client.search_model_versions(equals("name", name), 1):
+        raise _no_model(name)
+    raise UserError(f"No version of {name} has the alias {alias}.")
+
+
+def _no_model(name: str) -> UserError:
+    return UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
+
+
+def alias_of(reference: str) -> tuple[str, str] | None:
+    """The model's name and the alias, if the reference goes by one."""
+    match = None if _RUN.fullmatch(reference) else _MODEL.fullmatch(reference)
+    return (match[1], match[2] or CHAMPION) if match and not (match[3] or match[4]) else None
+
+
+def of_version(client: MlflowClient, name: str, number: int) -> Target:
+    """A version, with the run that holds its files."""
+    version = versions.get_version(client, name, number)
+    check_format(version.tags, f"Version {number} of {name}")
+    return Target(get_run(client, str(version.run_id)), version)
+
+
+def get_run(client: MlflowClient, run_id: str) -> Run:
+    """Raises ``UserError`` unless it exists and this release can read it."""
+    with ignoring("DOES_NOT_EXIST"):
+        run = client.get_run(run_id)
+        check_format(run.data.tags, f"Run {run_id}")
+        return run
+    raise UserError(f"There is no run {run_id}. `clickmill runs` lists them.")
+
+
+def export_place(client: MlflowClient, target: Target) -> tuple[str, str]:
+    """The run that holds an export, and the path of its files there."""
+    if target.path not in (None, "export", EXPORT_FILES):
+        raise UserError(f"{target.path!r} is not an export. Use runs:/{target.run_id}/export.")
+    # A version outlives the deletion of its run in MLflow's UI, which hides the run from searches.
+    if artifacts.HOLDS + "export" in target.run.data.tags:
+        return target.run_id, EXPORT_FILES
+    return artifacts.locate(client, target.run, "export"), EXPORT_FILES
+
+
+def check_whole(folder: Path, path: str, of: str) -> None:
+    """Raise unless the artifact at ``path``, now in ``folder``, has its main files."""
+    names = (INPUTS_FILE, MODEL_FILE) if path == EXPORT_FILES else (INDEX_FILE,)
+    missing = [folder / name for name in names if not (folder / name).is_file()]
+    if not missing:
+        return
+    if path not in (EXPORT_FILES, "checkpoint"):
+        raise UserError(f"{of} is no whole checkpoint. `clickmill show` lists a run's artifacts.")
+    raise artifacts.damaged_copy(DamagedError.missing(str(missing[0])), folder, of)
+
+
+@contextmanager
+def whole_copy(folder: Path, path: str, of: str) -> Iterator[None]:
+    """A block that reads such a folder. Damage that it finds there is MLflow's."""
+    check_whole(folder, path, of)
+    try:
+        yield
+    except DamagedError as error:
+        if str(folder) not in str(error):
+            raise
+        raise artifacts.damaged_copy(error, folder, of) from None
+
+
+def checkpoint_place(client: MlflowClient, target: Target) -> tuple[str, str]:
+    """The run that holds a checkpoint, and its path there."""
+    if target.path is None or target.path == "checkpoint":
+        return artifacts.locate(client, target.run, "checkpoint"), "checkpoint"
+    return target.run_id, target.path

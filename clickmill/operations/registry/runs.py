@@ -1,0 +1,155 @@
+"""Opening, finding and filling MLflow runs."""
+
+import json
+import math
+import time
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+from urllib.parse import unquote, urlsplit
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric, Param, Run, RunTag
+
+from clickmill.config.recipe import Recipe
+from clickmill.core.errors import UserError
+from clickmill.metrics.counts import flatten, metric_key
+from clickmill.operations.registry.client import (
+    FORMAT,
+    FORMAT_VERSION,
+    every,
+    ignoring,
+    is_served,
+    tag_equals,
+    user,
+)
+from clickmill.storage.workspace import Workspace
+
+FLOW_RUN = "clickmill.flow_run_id"
+FLOW_RUN_LINK = "clickmill.flow_run_url"
+TRIGGER = "clickmill.trigger"
+DATA = "clickmill.data_fingerprint"
+SETTLED = "clickmill.settled"
+VERSION = "clickmill.version"
+DECISION = "clickmill.decision"
+#: What its findings came to: "stopped", "held" or "passed".
+VERDICT = "clickmill.verdict"
+#: On an old run that has nothing left to free, so that retention does not list it again.
+SWEPT = "clickmill.swept"
+ERROR = "clickmill.error"
+#: On a run and on a version whose model learnt its held-out rows after they were scored.
+METRICS_FROM, BEFORE_CATCH_UP = "clickmill.metrics_from", "before catch-up"
+#: ``data.as_of``, in Unix seconds.
+AS_OF = "clickmill.as_of"
+#: The day of a backfill that the run stands for, and a hash of all that it was made from.
+BACKFILL_DAY = "clickmill.backfill_day"
+BACKFILL_KEY = "clickmill.backfill_key"
+#: The version that the next night of the backfill goes on from, or 0 if none has passed yet.
+BACKFILL_PASSED = "clickmill.backfill_passed"
+#: The number of a sweep's trial, or "all" on the sweep's own run.
+TRIAL = "clickmill.trial"
+#: On a run that holds the champion's series: the number of its points.
+SERIES = "clickmill.series"
+#: The run that a checkpoint was fetched from, by the setting that named it.
+STARTED_FROM = {"resume_from": "clickmill.resume_from", "warm_start": "clickmill.warm_start"}
+_LONGEST_VALUE = 5000
+
+
+def experiment_id(client: MlflowClient, workspace: Workspace, name: str) -> str:
+    """The experiment of that name, created if need be."""
+    if client.get_experiment_by_name(name) is None:
+        # A server chooses the place. With only a file, MLflow would choose the current folder.
+        is_file = client.tracking_uri.startswith("sqlite:")
+        location = (workspace.artifacts / name).as_uri() if is_file else None
+        with ignoring("ALREADY_EXISTS"):
+            client.create_experiment(
+                name, location, {"mlflow.experimentKind": "custom_model_development"}
+            )
+    experiment = client.get_experiment_by_name(name)
+    assert experiment is not None
+    if experiment.lifecycle_stage != "active":
+        raise UserError(
+            f"The MLflow experiment {name} was deleted. Restore it with `mlflow experiments "
+            f"restore -x {experiment.experiment_id}`, or choose another name in the recipe."
+        )
+    location = experiment.artifact_location
+    folder = local_folder(location)
+    if is_served(client) and folder and not folder.parent.is_dir():
+        raise UserError(
+            f"The MLflow server keeps the artifacts of {name} in {location}, which this machine "
+            "cannot reach. Run on the server's machine, or use a server with --serve-artifacts."
+        )
+    return experiment.experiment_id
+
+
+def local_folder(uri: str) -> Path | None:
+    parts = urlsplit(uri)
+    return Path(unquote(parts.path)) if parts.scheme in ("", "file") else None
+
+
+def search(client: MlflowClient, name: str, *filters: str) -> Iterator[Run]:
+    """An experiment's runs, newest first."""
+    if experiment := client.get_experiment_by_name(name):
+        yield from every(client.search_runs, [experiment.experiment_id], " and ".join(filters))
+
+
+def open_run(
+    client: MlflowClient, workspace: Workspace, recipe: Recipe, title: str, tags: dict[str, str]
+) -> Run:
+    """A new MLflow run, or the one that an earlier try of the flow run began on the same files."""
+    experiment = experiment_id(client, workspace, recipe.name)
+    same = [key for key in (FLOW_RUN, DATA, BACKFILL_KEY, TRIAL) if key in tags]
+    run = next(search(client, recipe.name, *(tag_equals(key, tags[key]) for key in same)), None)
+    if run is None:
+        ours = {FORMAT: str(FORMAT_VERSION), "mlflow.user": user()}
+        run = client.create_run(experiment, run_name=title, tags=ours | tags)
+    else:
+        client.update_run(run.info.run_id, status="RUNNING")
+        for outdated in {ERROR, SWEPT, VERDICT} & run.data.tags.keys():
+            client.delete_tag(run.info.run_id, outdated)
+    log_params(client, run.info.run_id, recipe.model_dump(mode="json", exclude_none=True))
+    return run
+
+
+def log_params(client: MlflowClient, run_id: str, values: Mapping[str, Any]) -> None:
+    """Log what the run lacks. MLflow refuses a second value, which a retry might bring."""
+    known = client.get_run(run_id).data.params
+    params = [
+        Param(key, text[:_LONGEST_VALUE]) for key, text in _flatten(values) if key not in known
+    ]
+    client.log_batch(run_id, params=params)
+
+
+def log_metrics(client: MlflowClient, run_id: str, prefix: str, values: Mapping[str, Any]) -> None:
+    """Log final figures as ``PREFIX_KEY``, but for those that are undefined or logged already."""
+    now = int(time.time() * 1000)
+    known = client.get_run(run_id).data.metrics
+    metrics = [
+        Metric(key, value, now, 0)
+        for key, value in flatten(prefix, values)
+        if value is not None and math.isfinite(value) and known.get(key) != value
+    ]
+    client.log_batch(run_id, metrics=metrics)
+
+
+def log_metrics_by_name(
+    client: MlflowClient, run_id: str, prefix: str, values: Mapping[str, float]
+) -> None:
+    """Log figures as ``PREFIX.NAME``, where the names are the user's own."""
+    now = int(time.time() * 1000)
+    metrics = [Metric(metric_key(prefix, name), value, now, 0) for name, value in values.items()]
+    client.log_batch(run_id, metrics=metrics)
+
+
+def set_tags(client: MlflowClient, run_id: str, tags: Mapping[str, str]) -> None:
+    """Values are cut to the length that MLflow takes."""
+    client.log_batch(run_id, tags=[RunTag(k, v[:_LONGEST_VALUE]) for k, v in tags.items()])
+
+
+def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+    """Sections become dotted keys. Deeper keys are users' column names, so they stay in values."""
+    for key, value in values.items():
+        inner = value if isinstance(value, dict) else {"": value}
+        for name, setting in inner.items():
+            text = setting if isinstance(setting, str) else json.dumps(setting)
+            yield f"{key}.{name}".rstrip("."), text

@@ -1,0 +1,207 @@
+"""Sending metrics, checkpoints and exports to MLflow, without ever holding training up."""
+
+import contextvars
+import logging
+import tempfile
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from importlib.metadata import version
+from pathlib import Path
+
+from mlflow import MlflowClient
+from mlflow.entities import Metric
+
+from clickmill import storage
+from clickmill.core.events import Event
+from clickmill.formats.manifests import ExportManifest
+from clickmill.modeling.checkpoints.index import INDEX_FILE
+from clickmill.modeling.export.damage import verify_stored
+from clickmill.operations.registry import artifacts
+from clickmill.operations.registry.references import EXPORT_FILES
+from clickmill.scorer.scorer import score_columns
+from clickmill.storage.store import MANIFEST, Output, load_manifest
+
+RESUME = "resume"
+_BATCH = 1000
+#: The most of training's time in which a checkpoint for resuming is on its way to MLflow.
+_UPLOAD_SHARE = 0.1
+#: Bytes a second, until an upload has been timed.
+_FIRST_RATE = 200e6
+_REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "torch")
+_logger = logging.getLogger(__name__)
+
+
+class Pump:
+    """Calls ``work`` in the background once a second, through any failure, and once at the end."""
+
+    def __init__(self, work: Callable[[bool], None]) -> None:
+        self._work = work
+        self._closing = threading.Event()
+        context = contextvars.copy_context()
+        self._thread = threading.Thread(target=context.run, args=[self._loop], daemon=True)
+        self._thread.start()
+
+    @staticmethod
+    def close_all(pumps: Sequence["Pump"], wait_seconds: float | None) -> None:
+        started = time.monotonic()
+        for pump in pumps:
+            pump._closing.set()
+        for pump in pumps:
+            waited = time.monotonic() - started
+            pump._thread.join(None if wait_seconds is None else max(0, wait_seconds - waited))
+
+    def _loop(self) -> None:
+        last = False
+        while not last:
+            last = self._closing.wait(1)
+            try:
+                self._work(last)
+            except Exception as error:
+                _logger.warning("Could not report in the background: %s", error)
+
+
+class MetricRelay:
+    """Keeps training's metrics until MLflow has taken them."""
+
+    def __init__(self, client: MlflowClient, run_id: str) -> None:
+        self._client, self._run_id = client, run_id
+        self._waiting: deque[Metric] = deque()
+
+    def add(self, event: Event) -> None:
+        """The event's own time goes with each value, so MLflow drops one that is sent twice."""
+        for key, value in event["values"].items() if event["kind"] == "metrics" else ():
+            self._waiting.append(Metric(key, value, int(event["time"] * 1000), event["step"]))
+
+    def send(self, last: bool = True) -> None:
+        while count := min(len(self._waiting), _BATCH):
+            self._client.log_batch(self._run_id, metrics=[self._waiting[i] for i in range(count)])
+            for _ in range(count):
+                self._waiting.popleft()
+
+
+class CheckpointRelay:
+    """Keeps a recent mid-training checkpoint in the run, for resuming on another machine.
+
+    Uploads share the storage and the network with training. So one begins only if, by the rate so
+    far, all of them together will have taken at most a tenth of the time.
+    """
+
+    def __init__(self, client: MlflowClient, run_id: str, every_seconds: float) -> None:
+        self._client, self._run_id, self._every = client, run_id, every_seconds
+        self._newest: tuple[int, str] | None = None
+        self._sent: tuple[int, str] | None = None
+        self._useless = threading.Event()
+        self._began, self._due = time.monotonic(), 0.0
+        self._spent = 0.0
+        #: The seconds that the next upload is expected to take.
+        self._expected = 0.0
+
+    def add(self, step: int, folder: str) -> None:
+        self._newest = (step, folder)
+
+    def discard(self) -> None:
+        """Send no more, and give up a checkpoint that is half sent."""
+        self._useless.set()
+
+    def send(self, last: bool) -> None:
+        newest = self._newest
+        if newest is None or newest == self._sent or self._useless.is_set():
+            return
+        step, folder = newest
+        if last or self._is_due(folder):
+            self._upload(folder, f"{RESUME}/step-{step}")
+            self._sent = newest
+
+    def _is_due(self, folder: str) -> bool:
+        if not self._expected:
+            self._expected = sum(storage.files(folder).values()) / _FIRST_RATE
+        now = time.monotonic()
+        allowed = _UPLOAD_SHARE * (now + self._expected - self._began)
+        return now >= self._due and self._spent + self._expected <= allowed
+
+    def _upload(self, folder: str, target: str) -> None:
+        client, run_id, started = self._client, self._run_id, time.monotonic()
+        try:
+            # Training deletes older checkpoints; a newer one is then on its way here.
+            with suppress(FileNotFoundError):
+                upload_checkpoint(client, run_id, folder, target, self._useless)
+        finally:
+            took = time.monotonic() - started
+            self._spent += took
+        whole = f"{target}/{INDEX_FILE}" in {
+            e.path for e in artifacts.listing(client, run_id, target)
+        }
+        if whole:
+            self._expected, self._due = took, time.monotonic() + self._every
+        # Only one stays: this one, or else the one before it.
+        for entry in artifacts.listing(client, run_id, RESUME):
+            if (entry.path == target) != whole:
+                artifacts.delete(client, run_id, entry.path)
+
+
+def upload_checkpoint(
+    client: MlflowClient, run_id: str, folder: str, target: str, stop: threading.Event | None = None
+) -> None:
+    """The index goes last, so that a copy with an index is whole."""
+    sizes = storage.files(folder)
+    with artifacts.patience_for(max(sizes.values(), default=0)):
+        for names in (sorted(sizes.keys() - {INDEX_FILE}), [INDEX_FILE]):
+            files = {f"{target}/{name}": storage.join(folder, name) for name in names}
+            artifacts.upload(client, run_id, files, stop)
+
+
+def index_last(checkpoint: str) -> list[str]:
+    """A checkpoint's files in the order of copying, so that a copy with an index is whole."""
+    return [*sorted(set(storage.files(checkpoint)) - {INDEX_FILE}), INDEX_FILE]
+
+
+def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Path) -> None:
+    """Upload an export as an MLflow model that takes raw columns."""
+    # Slow to import, and a run that reuses its export uploads none.
+    from mlflow import models, pyfunc
+    from mlflow.types.schema import AnyType, ColSpec, Schema
+
+    verify_stored(export.path)
+    manifest = load_manifest(export.path, ExportManifest)
+    form = storage.read_json(storage.join(export.path, "inputs.json"))["files"]
+    optional = form.get("optional_columns", ())
+    # MLflow drops every column that is not named here, so the time stands for its features.
+    required = {name: name not in optional for name in manifest.schema.inputs}
+    signature = models.ModelSignature(
+        # MLflow refuses int64 for a double and an all-null column for a string, and pandas reads
+        # click logs as both. The scorer checks the values itself.
+        inputs=Schema([ColSpec(AnyType(), name, needed) for name, needed in required.items()]),
+        outputs=Schema([ColSpec("float", name) for name in score_columns(manifest.schema.labels)]),
+    )
+    names, sizes = (*manifest.files, MANIFEST), storage.files(export.path)
+    packages = [*_REQUIREMENTS, *["onnxruntime"] * ("onnx" in manifest.formats)]
+    with tempfile.TemporaryDirectory(dir=scratch) as temporary:
+        # MLflow would copy tens of GB into the model's folder, so it gets empty files to list.
+        folder, model = (
+            Path(temporary, "model"),
+            models.Model(artifact_path="export", run_id=run_id),
+        )
+        for name in names:
+            Path(temporary, name).touch()
+        pyfunc.save_model(
+            folder,
+            python_model=str(Path(__file__).with_name("served_model.py")),
+            artifacts={name: storage.join(temporary, name) for name in names},
+            signature=signature,
+            mlflow_model=model,
+            pip_requirements=[f"{name}=={_version(name)}" for name in packages],
+        )
+        model.model_size_bytes = storage.size(str(folder)) + sum(sizes[name] for name in names)
+        model.save(folder / "MLmodel")
+        files = {f"export/{name}": str(folder / name) for name in storage.files(str(folder))}
+        files |= {f"{EXPORT_FILES}/{name}": storage.join(export.path, name) for name in names}
+        with artifacts.patience_for(max(sizes.values())):
+            artifacts.upload(client, run_id, files)
+
+
+def _version(package: str) -> str:
+    """MLflow's library is mlflow-skinny, which may be installed without the rest."""
+    return version("mlflow-skinny" if package == "mlflow" else package).split("+")[0]

@@ -1,0 +1,87 @@
+"""Making a damaged file of the stage store again, so that the run can go on."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import PurePosixPath
+from typing import TypeVar
+
+from clickmill import storage
+from clickmill.core.errors import DamagedError
+from clickmill.core.events import Events
+from clickmill.formats.manifests import PreprocessManifest
+from clickmill.operations.id_rule import with_id_rule
+from clickmill.operations.run import Run, damaged_start, with_indexes
+from clickmill.storage.spec import Spec
+from clickmill.storage.store import MANIFEST, load_manifest
+
+T = TypeVar("T")
+
+
+def mending(run: Run, work: Callable[[], T], events: Events) -> T:
+    """Call ``work`` until it meets no more damage. A file that is damaged twice ends the run."""
+    mended: set[str] = set()
+    store = run.workspace.store
+    while True:
+        try:
+            return work()
+        except DamagedError as error:
+            location, downloads = error.location or "", run.journal.shared_downloads
+            if location.startswith(f"{downloads}/"):
+                raise damaged_start(error, downloads) from None
+            parts = store.parts_of(location)
+            # Without the attempt, which is another one once a stage has run again.
+            file = "/".join(parts[:2] + parts[3:])
+            if len(parts) < 3 or file in mended or _was_given(run, location):
+                raise
+            mended.add(file)
+            events.note("damage", f"{error} It is made again.")
+            _mend(run, events, *parts)
+
+
+@contextmanager
+def registered_model_spared(run: Run, events: Events) -> Iterator[None]:
+    """Once a run has registered its model, making that again would replace the version's files."""
+    try:
+        yield
+    except DamagedError as error:
+        outputs = run.journal.outputs().values()
+        own = [each for each in outputs if (error.location or "").startswith(f"{each.path}/")]
+        if not (own and run.journal.read().get("registration")):
+            raise
+        events.note(
+            "damage", f"{error} The version is whole, but has no report. Use --redo {own[0].stage}."
+        )
+
+
+def _was_given(run: Run, location: str) -> bool:
+    train = run.recipe.train
+    return any(location.startswith(f"{f}/") for f in (train.warm_start, train.resume_from) if f)
+
+
+def _mend(run: Run, events: Events, stage: str, key: str, attempt: str, *names: str) -> None:
+    store = run.workspace.store
+    folder = storage.join(store.root, stage, key, attempt)
+    if names and stage == "parse":
+        _parse_again(run, events, key, attempt, PurePosixPath(*names).stem)
+    elif storage.exists(storage.join(folder, MANIFEST)):
+        store.discard(folder)
+    else:  # The key's pointer, or a record of an attempt that is not finished.
+        storage.remove(storage.join(folder, *names))
+
+
+def _parse_again(run: Run, events: Events, key: str, attempt: str, part: str) -> None:
+    """One shard is written anew in its place, so that what was trained on the others stays."""
+    from clickmill.data.shards.preprocess import parse_without_strays
+
+    store = run.workspace.store
+    store.reopen("parse", key, attempt, (f"{part}.arrow", f"{part}.json"))
+    recipe = with_id_rule(with_indexes(run).resolved, store, run.sources, False, Events())
+    folder = storage.join(store.root, "parse", key, attempt)
+    spec = Spec("preprocess", recipe, store.root, folder, sources=run.sources)
+    parse_without_strays(spec, events)
+    if store.find("parse", key) is None:  # Another release or another model's columns wrote it.
+        for output in (*store.outputs("preprocess"), *store.outputs("columns")):
+            with suppress(DamagedError):
+                files = load_manifest(output.path, PreprocessManifest).files
+                if any(file.output == attempt for file in files):
+                    store.discard(output.path)

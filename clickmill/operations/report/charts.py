@@ -1,0 +1,181 @@
+"""The report's charts, as SVG text."""
+
+import io
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from clickmill.metrics.counts import Metrics
+from clickmill.storage.event_log import EventReader
+from clickmill.storage.store import Manifests, Output
+
+Series = tuple[Sequence[float], Sequence[float]]
+_COLOURS, _GREY = ("#2563eb", "#ea580c", "#15803d"), "#9ca3af"
+_MOST_POINTS = 400
+
+
+def draw_charts(outputs: Mapping[str, Output]) -> dict[str, list[str]]:
+    """By the section of the page that shows them."""
+    manifests = Manifests.of(outputs)
+    candidates = manifests.quantize.candidates if "quantize" in manifests else []
+    return {
+        "model": _model_charts(outputs["train"], manifests.evaluate.curves),
+        "candidates": _candidate_charts(candidates) if candidates else [],
+    }
+
+
+def draw_days(next_days: Mapping[str, Metrics]) -> str:
+    """Each model's AUC on its next day, with the 95% interval, by the model's own ISO date."""
+
+    def plot(axes: Axes) -> None:
+        days = np.array([*next_days], "datetime64[D]")
+        aucs = [metrics["auc"] or 0 for metrics in next_days.values()]
+        errors = [1.96 * (metrics["auc_stderr"] or 0) for metrics in next_days.values()]
+        axes.errorbar(days, aucs, errors, color=_COLOURS[0], ecolor=_GREY, marker="o", markersize=3)
+        ticks = days[:: -(-len(days) // 6)]
+        axes.set_xticks(ticks, [str(day)[5:] for day in ticks])
+        axes.ticklabel_format(axis="y", useOffset=False)
+
+    across = f"the model's day, from {min(next_days)}"
+    return _chart("Each model on its next day", across, "AUC", plot)
+
+
+def draw_trials(trials: Sequence[Mapping[str, Any]]) -> str:
+    """A sweep's validation AUCs in order. A pruned trial is shown at its last sample's."""
+
+    def plot(axes: Axes) -> None:
+        if done := [(t["number"], t["val"]["auc"]) for t in trials if t["val"]]:
+            numbers, aucs = zip(*done, strict=True)
+            axes.scatter(numbers, aucs, s=16, color=_COLOURS[0], label="finished")
+            best = np.maximum.accumulate(aucs)
+            axes.step(numbers, best, where="post", color=_COLOURS[2], label="best so far")
+        cut = [t for t in trials if t["state"] == "pruned"]
+        if points := [(t["number"], [*t["probes"].values()][-1]) for t in cut]:
+            numbers, aucs = zip(*points, strict=True)
+            axes.scatter(numbers, aucs, s=16, color=_GREY, marker="x", label="pruned")
+        axes.locator_params(axis="x", integer=True)
+        axes.ticklabel_format(axis="y", useOffset=False)
+
+    return _chart("The sweep's trials", "trial", "validation AUC", plot)
+
+
+def _model_charts(train: Output, curves: Mapping[str, Any]) -> list[str]:
+    # After a restart, the steps that were trained again replace their earlier values.
+    history: dict[str, dict[int, float]] = {}
+    rehearsed = 0
+    for event in EventReader(train.path).poll():
+        rehearsed = event.get("rehearsal_steps", rehearsed)
+        if event["kind"] == "metrics":
+            for name, value in event["values"].items():
+                history.setdefault(name, {})[event["step"]] = value
+
+    def series(name: str) -> Series:
+        points = sorted(history.get(name, {}).items())
+        return [step for step, _ in points], [value for _, value in points]
+
+    def validation(metric: str) -> dict[str, Series]:
+        sample, whole = series(f"val_sample_{metric}"), series(f"val_{metric}")
+        return {"validation, a sample": sample, "validation, all rows": whole}
+
+    losses = {"training": series("train_loss"), **validation("logloss")}
+    roc, calibration = curves["roc"], curves["calibration"]
+    charts = [
+        _lines("Learning curve", "step", "log loss", losses, rehearsed=rehearsed),
+        _lines("Validation AUC", "step", "AUC", validation("auc"), rehearsed=rehearsed),
+        _lines(
+            "ROC on the test rows",
+            "false positive rate",
+            "true positive rate",
+            {"": (roc["fpr"], roc["tpr"])},
+            diagonal=True,
+        ),
+        _lines(
+            "Calibration on the test rows",
+            "predicted click rate",
+            "observed click rate",
+            {"": (calibration["predicted"], calibration["observed"])},
+            diagonal=True,
+        ),
+    ]
+    return [*filter(None, charts)]
+
+
+def _candidate_charts(candidates: Sequence[Mapping[str, Any]]) -> list[str]:
+    def plot(key: str, unit: float, axes: Axes) -> None:
+        def points(chosen: Sequence[Mapping[str, Any]]) -> Series:
+            return [each[key] / unit for each in chosen], [each["auc"] for each in chosen]
+
+        for dense, colour in zip(sorted({c["dense"] for c in candidates}), _COLOURS, strict=False):
+            for passes, marker, note in ((True, "o", ""), (False, "x", ", over the limit")):
+                if some := [c for c in candidates if (c["dense"], c["passes"]) == (dense, passes)]:
+                    label = f"{dense} dense{note}"
+                    axes.scatter(*points(some), s=14, color=colour, marker=marker, label=label)
+        chosen = points([each for each in candidates if each["chosen"]])
+        axes.scatter(*chosen, s=110, facecolors="none", edgecolors="#111827", label="chosen")
+        trained = candidates[0]["auc"] + candidates[0]["auc_loss"]
+        axes.axhline(trained, color=_GREY, linestyle="--", linewidth=1, label="trained model")
+        axes.ticklabel_format(axis="y", useOffset=False)
+        axes.set_xlim(left=0)
+        axes.margins(y=0.25)
+
+    sizes = partial(plot, "weight_bytes", 1e6)
+    times = partial(plot, "microseconds_per_row", 1)
+    return [
+        _chart("Size against AUC", "MB of weights", "validation AUC", sizes),
+        _chart("Latency against AUC", "µs a row, on one thread", "validation AUC", times),
+    ]
+
+
+def _lines(
+    title: str,
+    across: str,
+    up: str,
+    lines: Mapping[str, Series],
+    diagonal: bool = False,
+    rehearsed: int = 0,
+) -> str:
+    """Empty if there is no line to draw, as after only a few steps."""
+    if all(len(xs) < 2 for xs, _ in lines.values()):
+        return ""
+
+    def plot(axes: Axes) -> None:
+        for (label, (xs, ys)), colour in zip(lines.items(), _COLOURS[-len(lines) :], strict=True):
+            style = {"color": colour, "label": label, "marker": "o" if len(xs) <= 25 else ""}
+            if xs:
+                axes.plot(_thin(xs), _thin(ys), markersize=3, **style)  # type: ignore[arg-type]
+        if rehearsed:
+            axes.axvspan(0, rehearsed, color=_GREY, alpha=0.15, linewidth=0, label="rehearsals")
+        if diagonal:
+            end = max(max([*xs, *ys], default=1) for xs, ys in lines.values())
+            axes.plot([0, end], [0, end], color=_GREY, linestyle="--", linewidth=1)
+
+    return _chart(title, across, up, plot)
+
+
+def _chart(title: str, across: str, up: str, plot: Callable[[Axes], None]) -> str:
+    style = {"svg.fonttype": "none", "font.size": 9, "svg.hashsalt": title}
+    with matplotlib.rc_context(style):  # type: ignore[arg-type]
+        figure = Figure(figsize=(4.2, 3))
+        figure.subplots_adjust(left=0.2, right=0.97, bottom=0.15, top=0.9)
+        axes = figure.add_subplot()
+        plot(axes)
+        axes.set(title=title, xlabel=across, ylabel=up)
+        axes.spines[["top", "right"]].set_visible(False)
+        if len(axes.get_legend_handles_labels()[1]) > 1:
+            axes.legend(fontsize=8)
+        text = io.StringIO()
+        metadata = dict.fromkeys(["Creator", "Date", "Format", "Type"])
+        figure.savefig(text, format="svg", metadata=metadata)
+    return text.getvalue()[text.getvalue().index("<svg") :]
+
+
+def _thin(values: Sequence[float]) -> list[float]:
+    """Means of neighbours, so that a long run's page stays small."""
+    if len(values) <= _MOST_POINTS:
+        return list(values)
+    return [float(part.mean()) for part in np.array_split(np.asarray(values), _MOST_POINTS)]

@@ -1,0 +1,170 @@
+"""Measuring what a run's report says, and recording it. The store keeps each costly figure."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from clickmill import storage
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.findings import Finding
+from clickmill.data.shards.row_sets import RowSet
+from clickmill.metrics.differences import Comparison
+from clickmill.metrics.meter import MetricSpec, of_label
+from clickmill.operations.experiments.changes import Origin, changes, describe_changes, settings_of
+from clickmill.operations.promotion.other_versions import (
+    export_folder,
+    once,
+    stand_in,
+    without_values,
+)
+from clickmill.operations.promotion.own_columns import Model, compare_models
+from clickmill.operations.registry import references, runs, versions
+from clickmill.operations.registry.lineage import IMPORTANCE, PROFILE, REPORT, packages
+from clickmill.operations.report.summary import Contents, Rival
+from clickmill.operations.result import highlights, result_of
+from clickmill.operations.run import Outputs, Run
+from clickmill.schema.rows import Rows
+from clickmill.scorer.records import encode_record
+from clickmill.storage.store import Manifests
+
+#: The champion is compared with on a sample of so many test rows.
+_COMPARED_ROWS = 2**18
+#: In the keys, because release 0.1.0 kept other figures under the same names.
+_LAYOUT = "paired"
+_IN_TABLES = ("Test", "Exported", "Version")
+
+
+def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> None:
+    """Write ``report.html`` and upload it, with the baseline's metrics and the importances."""
+    from clickmill.operations.report.page import render_report
+
+    baseline, importance = _baseline(run, outputs), _importance(run, outputs)
+    run.log_metrics("baseline_test", baseline["test"], only=("auc", "auc_stderr", "rows"))
+    losses = {name: each["auc_loss"] for name, each in importance["features"].items()}
+    runs.log_metrics_by_name(run.client, run.mlflow_run_id, "importance", losses)
+    run.attach(IMPORTANCE, encode_record({"format_version": 1, **importance}).decode())
+
+    result = result_of(run)
+    note = f"one pass over {baseline['train_rows']:,} training rows"
+    contents = Contents(
+        started=run.client.get_run(run.mlflow_run_id).info.start_time / 1000,
+        result=result,
+        facts={k: v for k, v in highlights(result).items() if not k.startswith(_IN_TABLES)},
+        findings=findings,
+        champion=_champion(run, outputs),
+        baseline=Rival("Logistic regression", note, baseline["lines"]),
+        changes=_changes(run),
+        data=_data(run, outputs),
+        importance=importance,
+    )
+    run.attach(REPORT, render_report(run.recipe, outputs, contents, _charts(run, outputs)))
+
+
+def _trained(outputs: Outputs) -> Model:
+    return Model.measured(outputs["train"].path, None)
+
+
+def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
+    def fit() -> dict[str, Any]:
+        from clickmill.modeling.evaluation.measuring import LabelledRows
+        from clickmill.modeling.evaluation.stored_scores import held_out_sample, read_scores
+        from clickmill.operations.report.figures import fit_baseline
+
+        manifests, weight = Manifests.of(outputs), 1 / run.recipe.data.logged_negatives
+        score, used = fit_baseline(manifests, weight)
+        rows = LabelledRows.of(held_out_sample(manifests, "test"), run.recipe)
+        if (ours := read_scores(manifests, "test")) is None:
+            ours = rows.scores(_trained(outputs).load(), Events(), "")[1]
+        schema = rows.spec.schema
+        spec = MetricSpec(schema.with_extras(filter(None, [schema.weight, schema.group])), weight)
+        scored, theirs = rows.scores(score, Events(), "")
+        paired = Comparison(spec, scored, (theirs, of_label(ours)), rows.drawn_from)
+        return {"train_rows": used, "test": paired.before, "lines": paired.lines()}
+
+    return once(run, "baseline", [outputs["train"].id, _LAYOUT], fit)
+
+
+def _champion(run: Run, outputs: Outputs) -> Rival:
+    """The version that served when the run began."""
+    if (number := run.champion) is None:
+        return Rival("Champion", "there was none when this run began")
+
+    def score() -> dict[str, Any]:
+        rows = RowSet.of(Manifests.of(outputs), "test")
+        model, note = stand_in(run, export_folder(run, number), rows)
+        rows = model.unseen(rows)
+        note += without_values(run, rows, model)
+        paired = compare_models(run, rows.sample(_COMPARED_ROWS), model, _trained(outputs))
+        return {"lines": paired.lines(), "note": note}
+
+    try:
+        theirs = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
+        if "export" in outputs and theirs == outputs["export"].id:
+            return Rival("Champion", f"version {number} is this same model")
+        measured = once(run, "comparison", [outputs["train"].id, theirs or number, _LAYOUT], score)
+    except UserError as error:
+        return Rival("Champion", f"version {number} cannot be scored: {error}")
+    if not measured["lines"]:
+        return Rival("Champion", f"version {number} was trained on all of these test rows")
+    note = f"version {number}, on the rows it was not trained on{measured['note']}"
+    return Rival("Champion", note, measured["lines"])
+
+
+def _importance(run: Run, outputs: Outputs) -> dict[str, Any]:
+    manifests = Manifests.of(outputs)
+
+    def permute() -> dict[str, Any]:
+        from clickmill.modeling.evaluation.importance import importance, rows_to_permute
+        from clickmill.modeling.evaluation.measuring import BATCH_ROWS, metric_spec
+
+        train, rows = manifests.train, RowSet.of(manifests, "val")
+        size = rows_to_permute(train.steps * train.batch_size, len(rows.shards.schema.features))
+        sample = Rows.concatenate([*rows.sample(size).batches(BATCH_ROWS)])
+        found = importance(_trained(outputs).load(), sample, metric_spec(rows, run.recipe))
+        return {"rows": len(sample), "features": found}
+
+    measured = once(run, "importance", [outputs["train"].id], permute)
+    sizes = {table["table"]: 4 * table["rows"] * table["dim"] for table in manifests.train.plan}
+    features = {
+        name: figures | {"table_bytes": sizes.get(name)}
+        for name, figures in measured["features"].items()
+    }
+    return {"split": "val", "rows": measured["rows"], "features": features}
+
+
+def _changes(run: Run) -> dict[str, str]:
+    if run.champion is None:
+        return {}
+    files = {source.path: source.digest for source in run.sources}
+    ours = Origin(settings_of(run.recipe.model_dump(mode="json")), files, packages())
+    try:
+        target = references.of_version(run.client, run.recipe.name, run.champion)
+        return describe_changes(changes(Origin.of_run(run.client, target.run), ours))
+    except UserError as error:
+        return {"Not known": str(error)}
+
+
+def _charts(run: Run, outputs: Outputs) -> dict[str, list[str]]:
+    def draw() -> dict[str, Any]:
+        from clickmill.operations.report.charts import draw_charts
+
+        return {"svg": draw_charts(outputs)}
+
+    return once(run, "charts", [*(output.id for output in outputs.values()), _LAYOUT], draw)["svg"]
+
+
+def _data(run: Run, outputs: Outputs) -> dict[str, Any]:
+    """The data checks' record, with each day's share of ids that the vocabulary lacks."""
+
+    def count() -> dict[str, Any]:
+        from clickmill.operations.report.figures import unseen_shares
+
+        folders = outputs["preprocess"].path, outputs["features"].path
+        return {"shares": unseen_shares(*folders, run.recipe.data)}
+
+    shares = {}
+    if run.recipe.features.ids == "vocabulary":
+        shares = once(run, "unseen", [outputs["features"].id], count)["shares"]
+    record = storage.read_json(str(run.journal.folder / PROFILE))
+    days = [day | {"unseen": shares.get(day["digest"])} for day in record["days"]]
+    return record | {"days": days}

@@ -1,0 +1,140 @@
+"""The table of stages: what each one reads, what enters its key, and the function that runs it."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from clickmill import storage
+from clickmill.config.recipe import Recipe
+from clickmill.core.events import Events
+from clickmill.core.hashing import fingerprint
+from clickmill.formats.manifests import Source
+from clickmill.modeling.checkpoints.index import (
+    TRAINING_VERSION,
+    training_settings,
+    warm_start_checksum,
+)
+from clickmill.storage.spec import Spec
+from clickmill.storage.store import Manifests, Output
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What a stage reads, and the settings that enter its key."""
+
+    needs: tuple[str, ...]
+    settings: Callable[[Recipe], Any]
+    #: Raise this when the same inputs would now give another result.
+    version: int = 1
+
+
+def _preprocess_settings(recipe: Recipe) -> Any:
+    return [recipe.parse_settings(), recipe.data.lists, recipe.data.max_bad_rows]
+
+
+def _features_settings(recipe: Recipe) -> Any:
+    # The rows that downsampling keeps are counted here, so that training can seek to any step.
+    sampled = recipe.train.keep_negatives < 1
+    sampling = [recipe.train.keep_negatives, recipe.seed] if sampled else None
+    start = warm_start_checksum(recipe)
+    inherited = start and [start, recipe.train.only_new_rows]
+    if inherited and recipe.train.catch_up:
+        inherited.append("catch_up")  # It changes which of the new rows are held out.
+    return [recipe.data.split_settings(), recipe.features.keyed(), sampling, inherited]
+
+
+STAGES = {
+    "preprocess": Stage((), _preprocess_settings),
+    "features": Stage(("preprocess",), _features_settings),
+    "train": Stage(("preprocess", "features"), training_settings, TRAINING_VERSION),
+    "evaluate": Stage(("preprocess", "features", "train"), lambda recipe: None),
+    "quantize": Stage(
+        ("preprocess", "features", "train", "evaluate"), lambda recipe: recipe.quantize.keyed()
+    ),
+    "export": Stage(
+        ("preprocess", "features", "train", "quantize"),
+        lambda recipe: [recipe.export.keyed(), recipe.data.id_column],
+    ),
+}
+#: With ``train.catch_up`` these come before the export, which then reads them too. They are the
+#: features and train stages again, as a warm start from the measured model on its held-out rows.
+#: Their settings are in the keys of what they read.
+CATCH_UP_STAGES = {
+    "held_out": Stage(("preprocess", "features", "train"), lambda recipe: None),
+    "catch_up": Stage(("preprocess", "train", "held_out"), lambda recipe: None, TRAINING_VERSION),
+}
+#: One plain pass over every row, with no validation to stop at or to choose by.
+_WHILE_CATCHING_UP = {
+    **dict.fromkeys(("max_steps_per_epoch", "validate_every", "patience", "target_auc")),
+    **dict.fromkeys(("warmup_steps", "decay_start", "decay_steps", "resume_from")),
+    **{"epochs": 1, "drop_last": False, "profile_steps": 0, "mllog": False},
+}
+
+
+def stage_needs(name: str, outputs: Mapping[str, Output]) -> dict[str, Output]:
+    """Of a run's outputs so far, those that the stage reads."""
+    needs = (STAGES | CATCH_UP_STAGES)[name].needs
+    if name == "export" and "catch_up" in outputs:
+        needs += (*CATCH_UP_STAGES,)
+    return {need: outputs[need] for need in needs}
+
+
+def as_run(
+    name: str, recipe: Recipe, needs: Mapping[str, Output]
+) -> tuple[str, Recipe, dict[str, str]]:
+    """The stage, the recipe and the input folders of the spec that makes a stage's output."""
+    inputs = {need: output.path for need, output in needs.items()}
+    if name not in CATCH_UP_STAGES:
+        return name, recipe, inputs
+    measured = Manifests.of(needs).train
+    start = storage.join(inputs["train"], measured.checkpoint)
+    settings = _WHILE_CATCHING_UP | {"warm_start": start, "batch_size": measured.batch_size}
+    if recipe.train.warmup_fraction + recipe.train.decay_fraction > 1:  # Steps replaced one.
+        settings["decay_fraction"] = 1 - recipe.train.warmup_fraction
+    recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update=settings)})
+    if name == "held_out":
+        return name, recipe, inputs
+    return "train", recipe, {"preprocess": inputs["preprocess"], "features": inputs["held_out"]}
+
+
+def stage_function(name: str) -> Callable[[Spec, Events], Any]:
+    """The function from a spec to the stage's manifest. Training has none: it is always a job.
+
+    Each is imported on demand, so that a run with nothing to do never imports torch.
+    """
+    match name:
+        case "preprocess":
+            from clickmill.data.shards import preprocess
+
+            return preprocess.run
+        case "features":
+            from clickmill.modeling.features import stage as features
+
+            return features.run
+        case "held_out":
+            from clickmill.modeling.features import stage as features
+
+            return features.run_held_out
+        case "evaluate":
+            from clickmill.modeling.evaluation import stage as evaluate
+
+            return evaluate.run
+        case "quantize":
+            from clickmill.modeling.quantization import stage as quantize
+
+            return quantize.run
+        case "export":
+            from clickmill.modeling.export import stage as export
+
+            return export.run
+    raise KeyError(name)
+
+
+def stage_key(
+    name: str, recipe: Recipe, outputs: Mapping[str, Output], sources: Sequence[Source]
+) -> str:
+    """A hash of all that the stage's result depends on."""
+    stage = (STAGES | CATCH_UP_STAGES)[name]
+    files = [f"{source.content} {source.day} {source.role}" for source in sources]
+    upstream = [output.id for output in stage_needs(name, outputs).values()] or files
+    return fingerprint([name, stage.version, upstream, stage.settings(recipe)])

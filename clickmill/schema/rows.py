@@ -1,0 +1,51 @@
+"""Examples as arrays of raw values."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from clickmill.schema.columns import EXTRA_TYPES, Schema
+
+
+@dataclass(frozen=True)
+class Rows:
+    """Examples as raw values, the form in which they pass from shards to models."""
+
+    labels: np.ndarray  # int8 [rows]; -1 in a log without labels
+    dense: np.ndarray  # float32 [rows, dense features]; NaN where missing
+    ids: np.ndarray  # int64 [rows, id_width]; -1 where missing, and after a list's end
+    #: The schema's other columns by ``Column.stored``, each [rows]; NaN or -1 where missing.
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, index: slice | np.ndarray) -> "Rows":
+        extras = {name: values[index] for name, values in self.extras.items()}
+        return Rows(self.labels[index], self.dense[index], self.ids[index], extras)
+
+    def without_features(self) -> "Rows":
+        """Only what metrics read, which takes far less memory."""
+        none = np.empty((len(self), 0), np.float32), np.empty((len(self), 0), np.int64)
+        return Rows(self.labels, *none, self.extras)
+
+    @staticmethod
+    def blank(schema: Schema, count: int) -> "Rows":
+        """So many rows of zeros."""
+        return Rows(
+            np.zeros(count, np.int8),
+            np.zeros((count, len(schema.dense)), np.float32),
+            np.zeros((count, schema.id_width), np.int64),
+            {each.stored: np.zeros(count, EXTRA_TYPES[each.role]) for each in schema.extras},
+        )
+
+    @staticmethod
+    def concatenate(parts: Sequence["Rows"]) -> "Rows":
+        """The parts' rows, one after the other."""
+        return Rows(
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.dense for part in parts]),
+            np.concatenate([part.ids for part in parts]),
+            {name: np.concatenate([p.extras[name] for p in parts]) for name in parts[0].extras},
+        )

@@ -1,0 +1,151 @@
+"""The id rules, each of which turns a value into a non-negative 64-bit id."""
+
+import re
+import zlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clickmill.scorer.spelling import usual_spelling
+from clickmill.scorer.values import (
+    MAX_ID_BYTES,
+    MISSING,
+    NO_ID,
+    as_written,
+    decoded,
+    each_distinct,
+    is_text,
+    normalized,
+    refuse_rows,
+    refuse_values,
+    to_text,
+)
+
+_HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
+FNV_START, FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
+_NIBBLES = np.array(
+    [int(chr(byte), 16) if byte in b"0123456789abcdefABCDEF" else 255 for byte in range(256)],
+    np.uint8,
+)
+
+
+def parse_id(text: str) -> int:
+    """The value of eight hex digits, the CRC-32 of any other UTF-8 text, or -1 where missing."""
+    text = normalized(text).strip()
+    if _HEX_ID.fullmatch(text):
+        return int(text, 16)
+    return -1 if text.lower() in MISSING else zlib.crc32(text.encode())
+
+
+def to_criteo_ids(column: pa.Array) -> np.ndarray:
+    """int64 as ``parse_id`` gives them."""
+    column = decoded(column)
+    if column.type == pa.uint32():  # as shards hold them
+        return column.cast(pa.int64()).fill_null(-1).to_numpy()
+    if not is_text(column):
+        # An id such as 00123456 or 1e345678 that was read as a number cannot be recovered.
+        raise ValueError(f"ids must be text, not {column.type}; read the column as strings")
+    text = as_written(column)
+    lengths = pc.binary_length(text).to_numpy()
+    ids, eight = np.full(len(text), -1, np.int64), lengths == 8
+    nibbles = _NIBBLES[_bytes(text.filter(eight))[0]]
+    ids[eight] = (nibbles[0::2] << 4 | nibbles[1::2]).view(">u4")
+    other = (lengths > 0) & ~eight
+    other[eight] = nibbles.view(np.uint64) & np.uint64(0xF0F0F0F0F0F0F0F0) != 0
+    if other.any():
+        ids[other] = each_distinct(text.filter(other), parse_id, np.int64)
+    return ids
+
+
+def to_hashed_ids(column: pa.Array) -> np.ndarray:
+    """int64: the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text, and -1 where missing.
+
+    A value has one text, its ``usual_spelling``, whatever its type and however it was printed.
+    """
+    text, indices = _distinct(column, to_text)
+    too_long = np.flatnonzero(pc.binary_length(text).to_numpy() > MAX_ID_BYTES).tolist()
+    refuse_values(indices, dict.fromkeys(too_long, f"an id has over {MAX_ID_BYTES:,} bytes"))
+    if not pa.types.is_integer(column.type):
+        text, reasons = usual_spelling(_trimmed(text))
+        refuse_values(indices, reasons)
+    return _hash(text, NO_ID)[indices]
+
+
+def to_ids_as_first_released(column: pa.Array) -> np.ndarray:
+    """As ``to_hashed_ids``, but all that is respelt is the ``.0`` of a whole number."""
+    text, indices = _distinct(column, as_written)
+    text = _trimmed(text)
+    if pc.any(pc.match_substring(text, ".0")).as_py():
+        text = pc.replace_substring_regex(text, r"^(-?[0-9]+)\.0+$", r"\1")
+    return _hash(text, MISSING)[indices]
+
+
+def to_torchrec_ids(column: pa.Array) -> np.ndarray:
+    """int64: the whole numbers as they are, a negative int32 as unsigned, and -1 where missing."""
+    column = decoded(column)
+    if not pa.types.is_integer(column.type):
+        text = pc.ascii_trim_whitespace(to_text(column))
+        try:
+            column = pc.if_else(pc.equal(text, ""), None, text).cast(pa.int64())
+        except pa.ArrowInvalid:
+            raise ValueError("ids must be whole numbers, as TorchRec's converters write") from None
+    ids = column.fill_null(0).to_numpy()
+    refuse_rows((ids < -(2**31)) | (ids >= 2**32), "an id has more than 32 bits")
+    missing = column.is_null().to_numpy(zero_copy_only=False)
+    return np.where(missing, -1, ids.astype(np.uint32).astype(np.int64))
+
+
+#: By the name that an export's ``inputs.json`` gives as its ``hash``.
+ID_RULES = {
+    "criteo": to_criteo_ids,
+    "fnv1a-63": to_ids_as_first_released,
+    "fnv1a-63-v2": to_hashed_ids,
+    "torchrec": to_torchrec_ids,
+}
+
+
+def _distinct(column: pa.Array, text_of: Callable[[pa.Array], pa.Array]) -> tuple[pa.Array, Any]:
+    """The text of each distinct value, and each row's index among those."""
+    column = decoded(column)
+    if pa.types.is_integer(column.type):
+        encoded = column.dictionary_encode(null_encoding="encode")
+        return text_of(encoded.dictionary), encoded.indices.to_numpy()
+    encoded = text_of(column).dictionary_encode()
+    return encoded.dictionary, encoded.indices.to_numpy()
+
+
+def _trimmed(text: pa.Array) -> pa.Array:
+    if not pc.all(pc.string_is_ascii(text), min_count=0).as_py():
+        text = pa.array([*map(normalized, text.to_pylist())], text.type)
+    return pc.ascii_trim_whitespace(text)
+
+
+def _hash(text: pa.Array, missing: Sequence[str]) -> np.ndarray:
+    lower = pc.ascii_lower(text)
+    text = pc.if_else(pc.is_in(lower, pa.array(["true", "false"])), lower, text)
+    ids = (_fnv1a(text) & np.uint64(2**63 - 1)).astype(np.int64)
+    ids[pc.is_in(lower, pa.array(missing)).to_numpy(zero_copy_only=False)] = -1
+    return ids
+
+
+def _bytes(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
+    """The bytes of a large_string array without nulls, and where each value starts and ends."""
+    _, offsets, content = text.buffers()
+    edges = np.frombuffer(offsets, np.int64, len(text) + 1, text.offset * 8)
+    return np.frombuffer(content or b"", np.uint8)[edges[0] : edges[-1]], edges - edges[0]
+
+
+def _fnv1a(text: pa.Array) -> np.ndarray:
+    """All values advance together, one byte at a time, the longest first."""
+    content, edges = _bytes(text)
+    order = np.argsort(edges[:-1] - edges[1:], kind="stable")
+    starts, lengths = edges[order], np.diff(edges)[order]
+    hashes = np.full(len(text), FNV_START, np.uint64)
+    unfinished = np.searchsorted(-lengths, -np.arange(lengths.max(initial=0)))
+    for place, count in enumerate(unfinished):
+        hashes[:count] = (hashes[:count] ^ content[starts[:count] + place]) * np.uint64(FNV_PRIME)
+    hashes[order] = hashes.copy()
+    return hashes

@@ -1,0 +1,125 @@
+"""Scoring tables of raw columns with an export: ``Scorer(folder).predict(table)``.
+
+Every export carries a copy of this file, which needs only numpy, pyarrow, and torch or onnxruntime.
+"""
+
+import os
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from clickmill.scorer.conversion import Converter
+from clickmill.scorer.integrity import verify_export
+from clickmill.scorer.runtimes import TorchScriptRuntime, fastest_runtime
+from clickmill.scorer.skew import FEWEST_ROWS, SKEW_RECORD, ColumnCounts, RunningCounts
+
+FORMAT_VERSION = 2
+#: A CPU is quickest while a batch stays in its cache.
+_CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 512, 4096
+
+
+def score_columns(labels: Sequence[str]) -> list[str]:
+    """What files and answers call each label's probabilities."""
+    return ["probability", *(f"probability_{name}" for name in labels[1:])]
+
+
+class Scorer:
+    """The model of an export's folder. Several threads may call it at once."""
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        device: str = "cpu",
+        threads: int | None = None,
+        torchscript: bool = False,
+    ) -> None:
+        """``threads`` is how many one call may use. Default: all cores.
+
+        It runs the export's fastest format, or with ``torchscript`` the one that every export has.
+        """
+        folder = os.fspath(folder)
+        inputs = verify_export(folder, [])
+        if inputs["format_version"] > FORMAT_VERSION:
+            raise ValueError(f"{folder} was exported by a later release. Upgrade clickmill.")
+        self.device = device
+        self.inputs: dict[str, Any] = inputs
+        self.numbers: list[str] = inputs["dense"]["columns"]
+        self.categories: list[str] = inputs["ids"]["columns"]
+        self.lists = {each["name"]: each["slots"] for each in inputs["ids"]["lists"]}
+        self.keep_last = {each["name"] for each in inputs["ids"]["lists"] if each.get("keep_last")}
+        #: The main label first.
+        self.labels: list[str] = [inputs["files"]["label"], *inputs.get("other_labels", ())]
+        self._converter = Converter(inputs)
+        #: Every column that is read, and those of them that a caller must give.
+        self.columns, self.required_columns = [*self._converter.columns], self._converter.required
+        self._runtime = (
+            TorchScriptRuntime(folder, device, threads)
+            if torchscript
+            else fastest_runtime(folder, inputs, device, threads)
+        )
+        self.model = self._runtime.model
+
+    def score(self, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        """The model's output for raw arrays, all laid out as ``inputs.json`` describes."""
+        return self._in_batches(self._runtime.score, dense, ids)
+
+    def predict(self, table: Any) -> np.ndarray:
+        """The main label's probability for each row. Columns that the model lacks are ignored.
+
+        ``table`` is Arrow's, pandas' or Polars', a list of dicts, or a dict of lists. Warns if
+        enough rows are far from the validation rows in their missing or unknown values.
+        """
+        return self.probabilities(table)[self.labels[0]]
+
+    def rank(self, shared: Mapping[str, Any], candidates: Any) -> np.ndarray:
+        """As ``predict``, for candidates that all have the values in ``shared`` too."""
+        return self.probabilities(candidates, shared)[self.labels[0]]
+
+    def probabilities(
+        self, table: Any, shared: Mapping[str, Any] | None = None
+    ) -> dict[str, np.ndarray]:
+        """Every label's probabilities, by its name. ``shared`` is as for ``rank``."""
+        arrays = self._converter.arrays(table, shared)
+        # One user's missing values say nothing about the logs.
+        if not shared and len(arrays[0]) >= FEWEST_ROWS and (counts := self.column_counts()):
+            counts.add(*arrays)
+            if skew := counts.skew_from(self.inputs[SKEW_RECORD]):
+                warnings.warn(skew, stacklevel=3)
+        return self._by_label(*arrays)
+
+    def tallied(
+        self, tally: RunningCounts, table: Any, shared: Mapping[str, Any] | None = None
+    ) -> dict[str, np.ndarray]:
+        """As ``probabilities``, for the server: the tally takes the place of the warning."""
+        arrays = self._converter.arrays(table, shared)
+        tally.add(*arrays)
+        return self._by_label(*arrays)
+
+    def tally(self) -> RunningCounts:
+        """An empty running count of missing values and unknown ids."""
+        return RunningCounts(
+            self.inputs, self._runtime.look_up if self._runtime.has_look_up else None
+        )
+
+    def column_counts(self) -> ColumnCounts | None:
+        """Empty counts to compare with the validation rows, if the export has a record of those."""
+        if SKEW_RECORD in self.inputs and self._runtime.has_look_up:
+            return ColumnCounts(self.inputs, self._runtime.look_up)
+        return None
+
+    def _by_label(self, dense: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:
+        scores = self._in_batches(self._runtime.score_alike, dense, ids)
+        by_label = np.ascontiguousarray(scores.reshape(-1, len(self.labels)).T)
+        return dict(zip(self.labels, by_label, strict=True))
+
+    def _in_batches(self, score: Any, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
+        labels = len(self.labels)
+        scores = np.empty((len(dense), labels) if labels > 1 else len(dense), np.float32)
+        rows = _CPU_BATCH_ROWS if self.device == "cpu" else _GPU_BATCH_ROWS
+        for start in range(0, len(dense), rows):
+            part = slice(start, start + rows)
+            scores[part] = score(dense[part], ids[part])
+        return scores

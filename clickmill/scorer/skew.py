@@ -1,0 +1,173 @@
+"""Noticing inputs that are unlike an export's validation rows, as ids in another spelling are.
+
+Every export carries a copy of this code, so it needs only numpy.
+"""
+
+import math
+import threading
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import numpy as np
+
+#: The key of the record in ``inputs.json``.
+SKEW_RECORD = "validation"
+FEWEST_ROWS = 100
+_MOST_COUNTED = 2048
+#: Cohen's h between two shares: from 0% to 9%, from 1% to 15%, or from 20% to 48%.
+_FAR = 0.6
+_SIGMAS = 5
+#: Up to so many rows may be the candidates of one request, which all have the same user.
+_ONE_REQUEST = 2000
+#: A tally counts so many rows of each call, and looks up so many at once.
+_TALLIED_ROWS, _TALLY_BATCH = 16, 128
+_LookUp = Callable[[np.ndarray], np.ndarray]
+
+
+class ColumnCounts:
+    """How many of each column's values were missing, and how many of its ids unknown."""
+
+    def __init__(self, inputs: Mapping[str, Any], look_up: _LookUp | None) -> None:
+        """``look_up`` gives ids their embedding indices, which are 0 for unknown ones."""
+        self._look_up, self._dense = look_up, [*inputs["dense"]["columns"]]
+        self._slots = {name: (n, n + 1) for n, name in enumerate(inputs["ids"]["columns"])}
+        for each in inputs["ids"]["lists"]:
+            self._slots[each["name"]] = each["first_slot"], each["first_slot"] + each["slots"]
+        #: A weekday that training never saw is no fault of the input.
+        self._calendar = inputs["ids"].get("clock", {}).get("columns", ())
+        #: The rows that were counted, and those that they were drawn from.
+        self.rows = self._all_rows = 0
+        self._missing = np.zeros(len(self._dense), np.int64)
+        self._present, self._unknown = np.zeros((2, inputs["ids"]["width"]), np.int64)
+        self._varies = np.zeros(inputs["ids"]["width"], bool)
+
+    def add(self, dense: np.ndarray, ids: np.ndarray, most: int = _MOST_COUNTED) -> None:
+        """Count a batch, or ``most`` rows from all over a larger one."""
+        self._all_rows += len(ids)
+        if len(ids) > most:
+            # Not every n-th row, which could always be the same position of a page.
+            picks = np.random.default_rng(0).choice(len(ids), most, replace=False)
+            dense, ids = dense[picks], ids[picks]
+        self.rows += len(ids)
+        self._missing += np.isnan(dense).sum(axis=0)
+        self._present += (ids >= 0).sum(axis=0)
+        if self._look_up:
+            self._unknown += ((ids >= 0) & (self._look_up(ids) == 0)).sum(axis=0)
+        self._varies |= (ids != ids[:1]).any(axis=0)
+
+    def merge(self, other: "ColumnCounts") -> None:
+        self.rows, self._all_rows = self.rows + other.rows, self._all_rows + other._all_rows
+        self._missing += other._missing
+        self._present += other._present
+        self._unknown += other._unknown
+        self._varies |= other._varies
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Counts travel between machines without the model."""
+        return vars(self) | {"_look_up": None}
+
+    def totals(self) -> dict[str, dict[str, int]]:
+        """By column: ``rows``, and ``missing`` of them; for ids also ``ids``, and ``unknown``."""
+        present, unknown = self._present.tolist(), self._unknown.tolist()
+        columns = {
+            name: {"rows": self.rows, "missing": missing}
+            for name, missing in zip(self._dense, self._missing.tolist(), strict=True)
+        }
+        for name, (start, stop) in self._slots.items():
+            columns[name] = {"rows": self.rows, "missing": self.rows - present[start]}
+            if self._look_up:
+                columns[name] |= {
+                    "ids": sum(present[start:stop]),
+                    "unknown": sum(unknown[start:stop]),
+                }
+        return columns
+
+    def record(self) -> dict[str, Any]:
+        """The shares. ``unknown`` is of the ids that are present, and None if none is."""
+        columns: dict[str, dict[str, float | None]] = {
+            name: {"missing": float(missing / self.rows)}
+            for name, missing in zip(self._dense, self._missing, strict=True)
+        }
+        for name, (start, stop) in self._slots.items():
+            present, unknown = self._present[start:stop].sum(), self._unknown[start:stop].sum()
+            columns[name] = {
+                "missing": float(1 - self._present[start] / self.rows),
+                "unknown": float(unknown / present) if present else None,
+            }
+        return {"rows": self.rows, "columns": columns}
+
+    def skew_from(self, validation: Mapping[str, Any]) -> str | None:
+        """A warning that names each column which is far from that record, if any is."""
+        if self.rows < FEWEST_ROWS:
+            return None
+        found = []
+        for name, new in self.record()["columns"].items():
+            old, rows = validation["columns"][name], (self.rows, validation["rows"])
+            filled = rows[0] * (1 - new["missing"]), rows[1] * (1 - old["missing"])
+            if abs(_departure(new["missing"], old["missing"], *rows)) > 1:
+                found.append(
+                    f"{name} is missing in {new['missing']:.0%} of rows, "
+                    f"against {old['missing']:.0%}"
+                )
+            elif (
+                None not in (new.get("unknown"), old.get("unknown"))
+                and _departure(new["unknown"], old["unknown"], *filled) > 1
+                and name not in self._calendar
+                and not (old["unknown"] and self._may_be_one_user(name))
+            ):
+                found.append(
+                    f"{name} has {new['unknown']:.0%} unknown ids, against {old['unknown']:.0%}"
+                )
+        if not found:
+            return None
+        return (
+            "These rows are unlike the model's validation rows, so their scores may be wrong: "
+            f"{'; '.join(found)}. Check that they are written as in training. pandas, for one, "
+            "turns 07508 into 7508 unless it reads with dtype=str and keep_default_na=False."
+        )
+
+    def _may_be_one_user(self, name: str) -> bool:
+        start, stop = self._slots[name]
+        return self._all_rows <= _ONE_REQUEST and not self._varies[start:stop].any()
+
+
+class RunningCounts:
+    """Running counts over some rows of each call, cheap enough for every request of a server."""
+
+    def __init__(self, inputs: Mapping[str, Any], look_up: _LookUp | None) -> None:
+        #: By column, the shares ``missing`` and ``unknown`` of the validation rows, as in
+        #: ``ColumnCounts.record``. Empty if the export has no record of them.
+        self.validation: Mapping[str, Any] = inputs.get(SKEW_RECORD, {}).get("columns", {})
+        self._counts, self._lock = ColumnCounts(inputs, look_up), threading.Lock()
+        self._random = np.random.default_rng(0)
+        self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
+        self._waiting_rows = 0
+
+    def add(self, dense: np.ndarray, ids: np.ndarray) -> None:
+        with self._lock:
+            if len(ids) > _TALLIED_ROWS:
+                picks = self._random.integers(len(ids), size=_TALLIED_ROWS)
+                dense, ids = dense[picks], ids[picks]
+            if len(ids):
+                self._waiting.append((dense, ids))
+                self._waiting_rows += len(ids)
+            if self._waiting_rows >= _TALLY_BATCH:
+                self._count()
+
+    def totals(self) -> dict[str, dict[str, int]]:
+        """As ``ColumnCounts.totals``. They only rise."""
+        with self._lock:
+            self._count()
+            return self._counts.totals()
+
+    def _count(self) -> None:
+        if self._waiting:
+            dense, ids = map(np.concatenate, zip(*self._waiting, strict=True))
+            self._counts.add(dense, ids)
+            self._waiting, self._waiting_rows = [], 0
+
+
+def _departure(new: float, old: float, new_rows: float, old_rows: float) -> float:
+    """How far a share has risen, in units of what is both large and beyond chance."""
+    effect = 2 * (math.asin(math.sqrt(new)) - math.asin(math.sqrt(old)))
+    return effect / max(_FAR, _SIGMAS * math.sqrt(1 / new_rows + 1 / old_rows))

@@ -1,0 +1,193 @@
+"""The ASGI application of ``clickmill serve``."""
+
+import asyncio
+import hmac
+import logging
+import threading
+import time
+from collections.abc import AsyncIterator, Callable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from http import HTTPStatus
+from typing import Any
+
+import numpy as np
+import pydantic_core
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.exceptions import HTTPException
+from starlette.requests import ClientDisconnect, Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from clickmill.scorer.conversion import BadInput
+from clickmill.scorer.scorer import score_columns
+from clickmill.serving import bodies, following, openapi
+from clickmill.serving.bodies import MOST_BYTES, Body, TooLarge
+from clickmill.serving.following import Follower
+from clickmill.serving.monitoring import Monitor
+
+#: A worker refuses a request if it has so many under way, or could not begin it within this time.
+MOST_WAITING, MOST_WAIT_SECONDS = 64, 1.0
+BODY_SECONDS = 10
+_Parse = Callable[[bytes], Body]
+_Shape = Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
+_logger = logging.getLogger(__name__)
+
+
+def make_app(follower: Follower, token: str | None = None) -> Starlette:
+    """With a ``token``, every route but the health checks needs it."""
+    worker = _Worker(follower, token)
+    routes = [
+        Route("/rank", worker.rank, methods=["POST"]),
+        Route("/invocations", worker.invocations, methods=["POST"]),
+        Route("/health", worker.health),
+        Route("/ping", worker.health),
+        Route("/metrics", worker.metrics),
+        Route("/openapi.json", worker.description),
+    ]
+    handlers = {HTTPException: worker.refuse}
+    return Starlette(routes=routes, exception_handlers=handlers, lifespan=worker.following)
+
+
+class _Worker:
+    def __init__(self, follower: Follower, token: str | None) -> None:
+        self._follower, self._token, self._monitor = follower, token, Monitor()
+        # Off the event loop, which stays free to refuse requests and to answer probes.
+        self._scoring = ThreadPoolExecutor(1, "scoring")
+        self._under_way = 0
+
+    @asynccontextmanager
+    async def following(self, app: Starlette) -> AsyncIterator[None]:
+        def follow() -> None:
+            while not stopped.wait(following.POLL_SECONDS):
+                try:
+                    self._monitor.refresh(self._follower)
+                    self._follower.poll()
+                except Exception:
+                    self._follower.problem = "Following the alias failed; see the server's log."
+                    _logger.exception("Following the alias failed.")
+
+        stopped = threading.Event()
+        self._monitor.refresh(self._follower)
+        threading.Thread(target=follow, name="following", daemon=True).start()
+        yield
+        stopped.set()
+
+    async def rank(self, request: Request) -> Response:
+        return await self._answer(request, {"application/json": bodies.rank_body}, _ranked)
+
+    async def invocations(self, request: Request) -> Response:
+        parsers = {"application/json": bodies.mlflow_body, "text/csv": bodies.csv_body}
+        parsers["application/vnd.apache.parquet"] = bodies.parquet_body
+        return await self._answer(request, parsers, _predictions)
+
+    async def health(self, request: Request) -> Response:
+        """Always 200: a server that cannot follow its alias still answers, and must stay."""
+        problem = self._follower.problem
+        health = {"status": "stale" if problem else "ok", "version": self._version}
+        return _json(health | ({"problem": problem} if problem and self._allows(request) else {}))
+
+    def metrics(self, request: Request) -> Response:
+        self._authorize(request)
+        self._monitor.refresh(self._follower)
+        return Response(self._monitor.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def description(self, request: Request) -> Response:
+        self._authorize(request)
+        return _json(openapi.describe(self._follower.served.scorer))
+
+    async def refuse(self, request: Request, error: Exception) -> Response:
+        """In the form of MLflow's errors."""
+        assert isinstance(error, HTTPException)
+        code = HTTPStatus(error.status_code).name
+        body = {"error_code": code, "message": error.detail, "version": self._version}
+        return _json(body, error.status_code, error.headers)
+
+    @property
+    def _version(self) -> int | None:
+        return self._follower.served.version.number
+
+    async def _answer(
+        self, request: Request, parsers: Mapping[str, _Parse], shape: _Shape
+    ) -> Response:
+        started, status = time.monotonic(), 500
+        self._under_way += 1
+        try:
+            self._authorize(request)
+            if self._under_way > MOST_WAITING:
+                raise _overloaded()
+            kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
+            if kind not in parsers:
+                raise HTTPException(415, f"Send Content-Type: {' or '.join(parsers)}.")
+            work = (parsers[kind], await _content(request), shape, time.monotonic())
+            loop = asyncio.get_running_loop()
+            response = await loop.run_in_executor(self._scoring, self._score, *work)
+            status = 200
+            return response
+        except HTTPException as refusal:
+            status = refusal.status_code
+            raise
+        finally:
+            self._under_way -= 1
+            self._monitor.answered(request.scope["route"].path, status, time.monotonic() - started)
+
+    def _score(self, parse: _Parse, content: bytes, shape: _Shape, queued: float) -> Response:
+        # Loading a large model holds the GIL, and that wait is no overload.
+        if time.monotonic() - max(queued, self._follower.idle_since) > MOST_WAIT_SECONDS:
+            raise _overloaded()
+        served = self._follower.served
+        try:
+            body = parse(content)
+            scores = served.scorer.tallied(served.tally, body.table, body.shared)
+        except BadInput as error:
+            raise HTTPException(413 if isinstance(error, TooLarge) else 400, str(error)) from None
+        if body.table:
+            self._follower.sent.add(body.columns)
+            self._follower.last_request = body
+        self._monitor.scored(served, scores)
+        return _json({"version": served.version.number, **shape(scores)})
+
+    def _allows(self, request: Request) -> bool:
+        given = request.headers.get("authorization", "").encode("latin-1")
+        return not self._token or hmac.compare_digest(given, f"Bearer {self._token}".encode())
+
+    def _authorize(self, request: Request) -> None:
+        if not self._allows(request):
+            message = "Send the header Authorization: Bearer TOKEN, with the server's token."
+            raise HTTPException(401, message, {"WWW-Authenticate": "Bearer"})
+
+
+async def _content(request: Request) -> bytes:
+    parts: list[bytes] = []
+    size, announced = 0, int(request.headers.get("content-length", 0))
+    try:
+        async with asyncio.timeout(BODY_SECONDS):
+            stream = request.stream()
+            while max(size, announced) <= MOST_BYTES:
+                if (part := await anext(stream, None)) is None:
+                    return b"".join(parts)
+                parts.append(part)
+                size += len(part)
+    except (TimeoutError, ClientDisconnect):
+        raise HTTPException(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
+    raise HTTPException(413, f"A request may have {MOST_BYTES:,} bytes. Split it.")
+
+
+def _overloaded() -> HTTPException:
+    message = "Too many requests are waiting. Try again, or start more workers."
+    return HTTPException(503, message, {"Retry-After": "1"})
+
+
+def _ranked(scores: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    lists = (values.tolist() for values in scores.values())
+    return dict(zip(openapi.rank_keys([*scores]), lists, strict=True))
+
+
+def _predictions(scores: Mapping[str, np.ndarray]) -> dict[str, Any]:
+    names, rows = score_columns([*scores]), np.stack([*scores.values()], axis=1).tolist()
+    return {"predictions": [dict(zip(names, row, strict=True)) for row in rows]}
+
+
+def _json(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
+    return Response(pydantic_core.to_json(body), status, headers, "application/json")

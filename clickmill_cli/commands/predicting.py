@@ -1,0 +1,181 @@
+"""The commands that use a stored model or checkpoint: predict, serve, evaluate and export."""
+
+import os
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import Annotated, Literal
+
+import typer
+
+from clickmill.core.errors import UserError
+from clickmill.core.events import Events
+from clickmill.core.loopback import is_loopback
+from clickmill.core.resources import describe_bytes
+from clickmill_cli.commands import Json, Settings, Workdir, new_place
+from clickmill_cli.terminal import session, showing_progress
+
+StoredCheckpoint = Annotated[
+    str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or an MLflow URI.")
+]
+StoredModel = Annotated[
+    str, typer.Argument(metavar="MODEL", help="An export's folder, or an MLflow URI.")
+]
+Device = Annotated[Literal["cpu", "cuda"], typer.Option(help="Where the model runs.")]
+
+
+def predict(
+    model: StoredModel,
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="The rows to score.")],
+    out: Annotated[
+        str, typer.Option(metavar="FILE", help="The scores: Parquet if it ends so, else CSV.")
+    ],
+    settings: Settings = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+    workdir: Workdir = None,
+    dask_address: Annotated[
+        str | None,
+        typer.Option(metavar="URL", help="Share the files among this cluster's workers."),
+    ] = None,
+) -> None:
+    """Score raw rows with an exported or registered model."""
+    from clickmill.data.sources.discovery import expand
+    from clickmill.operations.registry.locating import export_at
+    from clickmill.operations.result import describe_metrics
+
+    with session(workdir) as terminal:
+        found, target = expand(files), _in_full(out)
+        cluster: AbstractContextManager[None] = nullcontext()
+        if dask_address:
+            from clickmill.operations.dask_cluster import cluster_at
+
+            places = [found[0], os.path.dirname(target)]
+            cluster = cluster_at(dask_address, "--dask-address", places)
+        with (
+            cluster,
+            showing_progress(terminal, "scoring") as listener,
+            export_at(model, terminal.workspace) as folder,
+        ):
+            from clickmill.serving.predict import predict_files
+
+            events = Events(listener=listener)
+            result = predict_files(folder, files, target, events, settings or [], device)
+        if as_json:
+            terminal.print_json({"out": target, **result})
+            return
+        terminal.print(f"Wrote {result['rows']:,} scores to {out}.")
+        if result["metrics"]:
+            terminal.print(f"Against the rows' labels: {describe_metrics(result['metrics'])}.")
+
+
+def serve(
+    model: StoredModel,
+    host: Annotated[
+        str, typer.Option(help="The address to listen on. Any but loopback needs a token.")
+    ] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    workers: Annotated[int, typer.Option(min=1, help="Processes; each uses one core.")] = 1,
+    workdir: Workdir = None,
+) -> None:
+    """Score over HTTP. With models:/NAME@ALIAS, follow the alias without a restart."""
+    from clickmill_cli import servers
+
+    with session(workdir) as terminal:
+        from clickmill.operations import server
+        from clickmill.serving.following import Version
+
+        def announce(version: Version) -> None:
+            number = "" if version.number is None else f" (version {version.number})"
+            terminal.print(f"Serving {model}{number} at {servers.address_of(listener)}")
+            # From here on the server's log is what the user came for.
+            os.dup2(terminal.err.file.fileno(), 2)
+
+        if not is_loopback(host) and not os.environ.get(server.TOKEN_VARIABLE):
+            raise UserError(
+                f"Others can reach {host}. Set {server.TOKEN_VARIABLE} to a secret, which callers "
+                "send as Authorization: Bearer TOKEN."
+            )
+        with servers.listen(host, port, "--port") as listener:
+            server.serve(model, terminal.workspace, listener, workers, announce)
+
+
+def evaluate(
+    checkpoint: StoredCheckpoint,
+    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Labelled rows.")],
+    settings: Settings = None,
+    device: Device = "cpu",
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Measure a stored checkpoint on other data."""
+    from clickmill.data.sources.discovery import expand
+    from clickmill.operations.registry.locating import checkpoint_at
+    from clickmill.operations.result import metric_fields
+
+    with session(workdir) as terminal:
+        found = expand(files)
+        with (
+            showing_progress(terminal, "scoring") as listener,
+            checkpoint_at(checkpoint, terminal.workspace) as folder,
+        ):
+            from clickmill.serving.from_checkpoint import evaluate_files
+
+            events = Events(listener=listener)
+            metrics = evaluate_files(folder, found, events, settings or [], device)
+        if as_json:
+            terminal.print_json({"metrics": metrics})
+        else:
+            terminal.print_fields(metric_fields(metrics))
+
+
+def export(
+    checkpoint: StoredCheckpoint,
+    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The export to write.")],
+    data: Annotated[
+        list[str] | None,
+        typer.Option(
+            "--data", metavar="PATH", help="Labelled rows for the accuracy gate. Repeat for more."
+        ),
+    ] = None,
+    settings: Settings = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Quantize and export a stored checkpoint again, without training."""
+    from clickmill.data.sources.discovery import expand
+    from clickmill.formats.manifests import QuantizeManifest, from_record
+    from clickmill.operations.registry.locating import checkpoint_at
+    from clickmill.operations.result import describe_metrics, quantized_record
+
+    with session(workdir) as terminal:
+        found, target = expand(data) if data else [], new_place(out)
+        with (
+            showing_progress(terminal, "exporting") as listener,
+            checkpoint_at(checkpoint, terminal.workspace) as folder,
+        ):
+            from clickmill.serving.from_checkpoint import export_again
+
+            events = Events(listener=listener)
+            result = export_again(folder, str(target), found, events, settings or [])
+        quantized, metrics = from_record(QuantizeManifest, result["quantized"]), result["metrics"]
+        if as_json:
+            record = {"out": str(target), **result, "quantized": quantized_record(quantized)}
+            terminal.print_json(record)
+            return
+        gate = "not run, so what quantizing cost is unknown; --data measures it"
+        if metrics:
+            gate = f"passed on {metrics['rows']:,} rows; AUC lost: {quantized.auc_loss:.6f}"
+        fields = {"Precision": quantized.summary, "Gate": gate}
+        fields |= {"Quantized": describe_metrics(metrics)} if metrics else {}
+        fields["Model size"] = describe_bytes(result["model_bytes"])
+        terminal.print_fields(fields | {"Export": f"{out}: {', '.join(result['files'])}"})
+
+
+def _in_full(out: str) -> str:
+    from clickmill import storage
+
+    if not storage.is_local(out):
+        return out.rstrip("/")
+    if "://" in out:
+        raise UserError("--out must be a path on this machine, or s3://BUCKET/PATH.")
+    return os.path.abspath(os.path.expanduser(out))

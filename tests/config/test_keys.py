@@ -1,0 +1,95 @@
+"""What enters a stage's key, and that a new setting changes no key of those who leave it alone."""
+
+from typing import Annotated
+
+import pytest
+from pydantic import create_model
+
+from clickmill.config.recipe import Recipe
+from clickmill.config.section import Earlier, changed_settings
+from clickmill.operations.recipes import load_recipe
+from clickmill.operations.stages import STAGES, stage_key
+from clickmill.storage.store import Output
+
+OUTPUTS = {name: Output(name, "key", "id", "path") for name in STAGES}
+#: The stage whose key takes a new setting of each section.
+STAGE_OF = {
+    "data": "preprocess",
+    "features": "features",
+    "model": "train",
+    "train": "train",
+    "quantize": "quantize",
+    "export": "export",
+}
+
+
+def keys(recipe):
+    return {name: stage_key(name, recipe, OUTPUTS, ()) for name in STAGES}
+
+
+def changed_stages(recipe):
+    return [name for name, key in keys(recipe).items() if key != keys(Recipe())[name]]
+
+
+def with_new_setting(section, annotation, default):
+    """The section's class as a later release might have it."""
+    return create_model(
+        "Later", __base__=type(getattr(Recipe(), section)), new=(annotation, default)
+    )
+
+
+def test_the_default_keys_are_those_of_the_first_release():
+    assert keys(Recipe()) == {
+        "preprocess": "c27520290f951a9eaacef953",
+        "features": "9bb92af4f344fc4ca5b59169",
+        "train": "b449bc2c342026d4f1a172fd",
+        "evaluate": "5631a8c31d6be6001a349539",
+        "quantize": "9974575a2716f26735ed03b6",
+        "export": "45bdca57246f47bf5b7f5f27",
+    }
+
+
+@pytest.mark.parametrize(
+    ("setting", "changed"),
+    [
+        ("launch.nodes=4", []),
+        ("name=other", []),
+        ("train.checkpoint_every=7", []),
+        ("train.profile_steps=3", []),
+        ("train.resume_from=somewhere", []),
+        ('train.sharding={"*"="row_wise", C1="table_wise"}', []),
+        ("train.sharding.C1=column_wise", ["train"]),
+        ("train.sharding.C1=data_parallel", ["train"]),
+        ("seed=1", ["train"]),
+        ("train.precision=fp32", ["train"]),
+        ("train.keep_negatives=0.5", ["features", "train"]),
+        ("data.split=random", ["features"]),
+        ("quantize.precision=fp16", ["quantize"]),
+    ],
+)
+def test_what_enters_a_stage_key(setting, changed):
+    assert changed_stages(load_recipe(settings=[setting])) == changed
+
+
+@pytest.mark.parametrize("section", STAGE_OF)
+def test_a_new_setting_enters_a_key_only_when_it_is_used(section):
+    later = with_new_setting(section, int, 3)
+    assert changed_stages(Recipe(**{section: later()})) == []
+    assert changed_stages(Recipe(**{section: later(new=3)})) == []
+    assert changed_stages(Recipe(**{section: later(new=4)})) == [STAGE_OF[section]]
+
+
+def test_a_new_default_that_changes_the_result_changes_the_key():
+    later = with_new_setting("model", Annotated[int, Earlier(0)], 3)
+    assert changed_stages(Recipe(model=later())) == ["train"]
+    assert changed_stages(Recipe(model=later(new=0))) == []
+    # A checkpoint from before the setting is rebuilt as it was trained.
+    assert later.from_keyed(Recipe().model.keyed()).new == 0
+    assert later.from_keyed(later().keyed()).new == 3
+
+
+def test_a_checkpoint_differs_only_in_a_new_setting_that_one_side_uses():
+    later, stored = with_new_setting("model", int | None, None), Recipe().model.keyed()
+    assert changed_settings(stored, later().keyed()) == []
+    assert changed_settings(stored, later(new=1).keyed()) == ["new"]
+    assert changed_settings(later(new=1).keyed(), later().keyed()) == ["new"]

@@ -1,0 +1,137 @@
+"""What gc keeps, on a real stage store and a real MLflow store."""
+
+from collections.abc import Callable
+from pathlib import Path
+
+import pytest
+from mlflow import MlflowClient
+
+from clickmill import storage
+from clickmill.config.operations import RetentionConfig
+from clickmill.formats.manifests import ParsedFile, PreprocessManifest, to_record
+from clickmill.operations.promotion import by_hand
+from clickmill.operations.registry import artifacts, runs
+from clickmill.operations.registry.gc import collect
+from clickmill.schema.columns import CRITEO
+from clickmill.storage.store import Output
+from clickmill.storage.workspace import Journal, Workspace
+
+NOW = RetentionConfig(days=0, champions=2)
+Made = dict[str, Output]
+
+
+@pytest.fixture
+def night(workspace: Workspace, add_version: Callable[..., str]) -> Callable[..., Made]:
+    """Leave what a run on these files leaves, without the training."""
+
+    def run(*files: str, name: str = "ctr", trigger: str = "schedule") -> Made:
+        store, key = workspace.store, "-".join([name, *files])
+        made = {file: store.produce("parse", file, lambda _: {}) for file in files}
+        parsed = [ParsedFile(f, f, 0, "data", 1, 0, 0, made[f].id, True) for f in files]
+        body = to_record(PreprocessManifest(CRITEO, len(files), 0, 0, parsed, []))
+        journal = Journal(workspace, key)
+        journal.write(name=name, trigger=trigger, champion=None)
+        for stage in ("preprocess", "train", "export"):
+            journal.claim(stage, key)
+            made[stage] = store.produce(stage, key, lambda _: body)
+            journal.note(made[stage])
+        add_version(made["export"].id, name)
+        return made
+
+    return run
+
+
+def left(made: Made) -> set[str]:
+    return {name for name, output in made.items() if Path(output.path).exists()}
+
+
+def test_champions_aliases_and_current_shards_stay(
+    client: MlflowClient, workspace: Workspace, night: Callable[..., Made]
+) -> None:
+    nights = [night(f"day{n}", f"day{n + 1}") for n in range(5)]
+    for number in (1, 2, 3):
+        by_hand.promote(client, f"ctr/{number}", "better")
+    client.set_registered_model_alias("ctr", "canary", "4")
+    experiment = night("sample", trigger="command")
+
+    assert collect(client, workspace, RetentionConfig(days=1)) == []
+    freed = collect(client, workspace, NOW)
+
+    model = {"train", "export"}
+    assert [left(made) for made in nights] == [
+        set(),
+        model,
+        model,
+        model | {"day4"},
+        {"day4", "day5", "preprocess"},
+    ]
+    assert left(experiment) == {"sample", "preprocess"}
+    copies = [artifacts.holder(client, "ctr", "export", made["export"].id) for made in nights]
+    assert [bool(copy) for copy in copies] == [False, True, True, True, False]
+    assert len(list(workspace.artifacts.rglob("model.pt"))) == 3
+    assert all(item.bytes > 0 for item in freed)
+    assert collect(client, workspace, NOW) == []
+    assert by_hand.rollback(client, "ctr", "bad").version == 2
+
+
+def test_a_swept_run_is_not_listed_again(client, workspace, night, monkeypatch):
+    night("day0"), night("day1")
+    by_hand.promote(client, "ctr/2", "better")
+    collect(client, workspace, NOW)
+    listed, search = [], runs.search
+    monkeypatch.setattr(runs, "search", lambda *words: listed.extend(search(*words)) or [])
+    collect(client, workspace, NOW)
+    assert [run.info.run_id for run in listed] == [client.get_model_version("ctr", "2").run_id]
+
+
+def test_a_running_flow_keeps_what_it_has_claimed(
+    client: MlflowClient, workspace: Workspace, night: Callable[..., Made]
+) -> None:
+    old, _ = night("day0"), night("day1")
+    journal = Journal(workspace, "running")
+    with journal.running():
+        journal.write(name="ctr", trigger="command", champion=None)
+        journal.claim("train", old["train"].key)
+        collect(client, workspace, NOW)
+        assert left(old) == {"day0", "train"}
+    collect(client, workspace, NOW)
+    assert left(old) == set()
+
+
+def test_one_recipe_s_retention_spares_the_others(
+    client: MlflowClient, workspace: Workspace, night: Callable[..., Made]
+) -> None:
+    theirs, ours = night("shared", name="other"), night("shared", "own")
+    night("later", name="other"), night("later")
+
+    collect(client, workspace, NOW, name="ctr")
+
+    assert left(theirs) == {"shared", "preprocess", "train", "export"}
+    assert left(ours) == {"shared"}
+
+
+def test_a_store_that_others_may_share_is_left_alone(
+    client: MlflowClient,
+    workspace: Workspace,
+    night: Callable[..., Made],
+    monkeypatch: pytest.MonkeyPatch,
+) -> None:
+    monkeypatch.setenv("CLICKMILL_STORE", str(workspace.root.parent / "shared"))
+    old, _ = night("day0"), night("day1")
+
+    assert {item.what for item in collect(client, workspace, NOW)} == {"MLflow export"}
+    assert left(old) == {"day0", "preprocess", "train", "export"}
+
+
+def test_an_unfinished_attempt_goes_unless_someone_works_on_it(
+    client: MlflowClient, workspace: Workspace
+) -> None:
+    def build(folder: str) -> dict:
+        storage.write_bytes(storage.join(folder, "checkpoint"), b"weights")
+        assert collect(client, workspace, NOW) == []
+        raise InterruptedError
+
+    with pytest.raises(InterruptedError):
+        workspace.store.produce("train", "key", build)
+
+    assert [(item.what, item.bytes) for item in collect(client, workspace, NOW)] == [("train", 7)]

@@ -1,0 +1,103 @@
+"""The quick conversion of a request's values gives the reader's values, and its errors."""
+
+from unittest.mock import patch
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from clickmill.scorer import conversion
+from clickmill.scorer.conversion import BadInput, Converter
+from clickmill.scorer.plain_values import plain_ids, plain_lists, plain_numbers
+
+RULES = ("fnv1a-63-v2", "fnv1a-63", "criteo")
+ODD = (
+    *("", " ", " a", "a ", "a b", "007", "7", "7.0", "7.50", "-0", "+7", "1e3", "1,000", "NaN"),
+    *("null", "NULL", "None", "\\N", "True", "TRUE", "é", "e\u0301", "\u00a0a", "\ufeffa", "a\x00"),
+    *("a\n", "a\tb", "'a'", '"a"', "[1, 2]", "{a}", "a|b", "a;b", "a,b", "|", "a||b", "x" * 200),
+    *("68fd1e64", "68FD1E64", "68fd1e6", "68fd 1e6", "2024-01-02", "2024-01-02 03:04:05", "-"),
+    *("123e4567-e89b-12d3-a456-426614174000", "123E4567-E89B-12D3-A456-426614174000"),
+)
+TEXTS = st.sampled_from(ODD) | st.text("0123456789abcdefE.-+ |,", max_size=9) | st.text(max_size=3)
+HEX = st.integers(0, 2**32 - 1).map("{:08x}".format)
+WHOLE = st.integers(-9, 99) | st.integers(-(2**65), 2**65)
+FLOATS = st.floats() | st.integers(-(2**25), 2**25).map(float)
+KINDS = (TEXTS, HEX, WHOLE, FLOATS, st.booleans())
+ANY = st.one_of(*KINDS)
+
+
+def columns(*kinds):
+    """Mostly of one kind, as real columns are."""
+    return st.one_of(*(st.lists(st.none() | kind, min_size=1, max_size=4) for kind in kinds))
+
+
+def converter(rule):
+    lists = [
+        {"name": "first", "first_slot": 2, "slots": 2},
+        {"name": "last", "first_slot": 4, "slots": 2, "keep_last": True},
+    ]
+    ids = {"hash": rule, "list_separator": "|", "width": 6, "columns": ["a", "b"], "lists": lists}
+    files = {"list_separator": "|", "optional_columns": ["x", "a", "b", "first", "last"]}
+    return Converter({"ids": ids, "dense": {"columns": ["x"]}, "files": files})
+
+
+def outcome(rule, table, shared=None):
+    try:
+        dense, ids = converter(rule).arrays(table, shared)
+    except BadInput as error:
+        return str(error)
+    return np.nan_to_num(dense, nan=-123).tolist(), ids.tolist()
+
+
+def readers_outcome(rule, table):
+    never = dict.fromkeys(("plain_ids", "plain_lists", "plain_numbers"), lambda *_, **__: None)
+    with patch.multiple(conversion, **never):
+        return outcome(rule, table)
+
+
+def tables(name, values):
+    """Every kind of table that can hold the values."""
+    yield {name: values}
+    yield [{name: value} for value in values]
+    try:
+        table = pa.table({name: values})
+    except (pa.ArrowException, OverflowError):
+        return
+    yield table
+    yield pd.DataFrame({name: values})
+
+
+LISTS = columns(TEXTS, WHOLE, *(st.lists(st.none() | kind, max_size=4) for kind in (*KINDS, ANY)))
+CASES = {"x": columns(*KINDS, ANY), "a": columns(*KINDS, ANY), "first": LISTS, "last": LISTS}
+
+
+@pytest.mark.parametrize("rule", RULES)
+@pytest.mark.parametrize("name", CASES)
+@settings(max_examples=120, derandomize=True, deadline=None, database=None)
+@given(data=st.data())
+def test_a_column_becomes_what_the_reader_makes_of_it(rule, name, data):
+    for table in tables(name, data.draw(CASES[name])):
+        assert outcome(rule, table) == readers_outcome(rule, table)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_each_odd_text_becomes_what_the_reader_makes_of_it(rule):
+    for text in ODD:
+        for table in ({"a": [text], "b": ["68fd1e64"]}, {"first": [text]}, {"last": [[text]]}):
+            assert outcome(rule, table) == readers_outcome(rule, table), table
+
+
+def test_ordinary_values_take_the_quick_way():
+    assert plain_numbers([1, 2.5, None]) is not None
+    assert plain_ids(["ad-1", 7, 7.0, None, "é"], RULES[0]) is not None
+    assert plain_ids(["68fd1e64", None], "criteo").tolist() == [0x68FD1E64, -1]
+    assert plain_lists(["a|b", None], "|") == [["a", "b"], [""]]
+
+
+def test_shared_values_stand_in_every_row():
+    shared, rows = {"x": 2, "b": "u1", "last": [1, 2, 3]}, [{"a": "p", "first": "7|8"}, {"a": 9}]
+    assert outcome(RULES[0], rows, shared) == outcome(RULES[0], [shared | row for row in rows])
+    assert "a is both shared" in outcome(RULES[0], rows, {"a": 1})
