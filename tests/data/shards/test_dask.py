@@ -36,7 +36,7 @@ asyncio.run(main())
 # The doomed worker dies by SIGKILL in the named function, once it has done some of the work.
 WORKER = """
 import asyncio, itertools, os, pkgutil, sys, distributed
-from clickmill.ingest import text
+from clickmill.data.readers import text
 address, fatal, text.PIECE_BYTES = sys.argv[1], sys.argv[2], int(sys.argv[3])
 if fatal:
     module, name = pkgutil.resolve_name(fatal.partition(":")[0]), fatal.partition(":")[2]
