@@ -11,22 +11,23 @@ import numpy as np
 from typing_extensions import TypedDict  # Before Python 3.12, pydantic needs this one.
 
 from clickmill.core.errors import DivergedError
+from clickmill.metrics.auc import auc_with_stderr
 
 #: Scores are counted exactly up to this many distinct values. Past it, neighbours are pooled.
 MOST_SCORES = 2**21
-#: The log loss takes no probability for closer than this to 0 or 1.
+#: The log loss clips probabilities to this distance from 0 and 1.
 PROBABILITY_CLIP = float(np.finfo(np.float32).eps)
 
 
 class Metrics(TypedDict):
-    """A figure that the rows cannot give, such as AUC without a click, is None."""
+    """A model's metrics on some rows. An undefined one, such as AUC without a click, is None."""
 
     auc: float | None
     auc_stderr: float | None
     logloss: float | None
     normalized_entropy: float | None
     calibration: float | None
-    #: These two count rows, whatever their weights.
+    #: Both counts are unweighted.
     rows: int
     clicks: int
     #: With ``data.group``: how many groups have both classes, and the share of all groups that
@@ -35,16 +36,16 @@ class Metrics(TypedDict):
     group_auc_stderr: NotRequired[float | None]
     groups: NotRequired[int]
     group_share: NotRequired[float]
-    #: By other label, and by segment column and value.
+    #: The other labels' metrics by name, and the segments' by column and value.
     labels: NotRequired[dict[str, "Metrics"]]
     segments: NotRequired[dict[str, dict[str, "Metrics"]]]
-    #: In a segment, the 95% interval of each figure that it has.
+    #: In a segment, the 95% interval of each defined metric.
     intervals: NotRequired[dict[str, list[float]]]
 
 
 @dataclass
 class ScoreCounts:
-    """How many clicks and other rows got each score. Either all rows have weights, or none."""
+    """A histogram of scores by class, which gives the metrics. Weight all rows or none."""
 
     #: How many rows each non-click stands for, where the logs hold only some of them.
     negative_weight: float = 1.0
@@ -53,8 +54,8 @@ class ScoreCounts:
     score_sum: float = 0.0
     # A non-negative float32 sorts as its bits do, so dropping low bits pools close scores.
     _dropped_bits: int = 0
-    # Bits, clicks and other rows. With weights those are sums of weights, and two more such pairs
-    # follow: the sums of their squares, and the numbers of rows.
+    # Each part is the scores' bits, then a pair of columns: clicks and non-clicks. Weighted rows
+    # have three such pairs: sums of weights, sums of squared weights, and numbers of rows.
     _parts: list[tuple[np.ndarray, ...]] = field(default_factory=list)
     _pending: int = 0
 
@@ -88,7 +89,7 @@ class ScoreCounts:
         return merged
 
     def compact(self) -> tuple[np.ndarray, ...]:
-        """The distinct scores' bits in rising order, with their clicks and other rows."""
+        """Merge the parts into one: the distinct scores' bits in rising order, and the counts."""
         nothing = (np.empty(0, np.uint32), np.empty(0), np.empty(0))
         parts = [part for part in self._parts if len(part[0])] or [nothing]
         bits, *columns = map(np.concatenate, zip(*parts, strict=True))
@@ -110,7 +111,7 @@ class ScoreCounts:
         traffic = (float(clicks.sum()), float(others.sum()) * self.negative_weight)
         auc = stderr = entropy = None
         if all(traffic):
-            auc, stderr = _auc(*columns[:4])
+            auc, stderr = auc_with_stderr(*columns[:4])
             entropy = self.loss_sum / -sum(n * math.log(n / sum(traffic)) for n in traffic)
         positives, negatives = (int(column.sum()) for column in columns[-2:])
         return {
@@ -124,7 +125,7 @@ class ScoreCounts:
         }
 
     def standard_errors(self) -> dict[str, float]:
-        """Of the log loss, normalised entropy and calibration, where the rows have both classes."""
+        """The standard errors of all metrics but AUC. Empty unless both classes occur."""
         bits, *columns = self.compact()
         factors = np.array([[1.0], [self.negative_weight]])
         traffic = np.array(columns[:2]) * factors
@@ -134,9 +135,9 @@ class ScoreCounts:
         clicked, scores = np.array([[True], [False]]), bits.view(np.float32)
         losses = log_losses(clicked, scores)
 
-        def of_ratio(above: Any, below: Any) -> float:
-            total = (traffic * below).sum()
-            residuals = above - below * (traffic * above).sum() / total
+        def of_ratio(numerator: Any, denominator: Any) -> float:
+            total = (traffic * denominator).sum()
+            residuals = numerator - denominator * (traffic * numerator).sum() / total
             return float(np.sqrt((squares * residuals**2).sum()) / total)
 
         return {
@@ -167,7 +168,7 @@ class ScoreCounts:
         }
 
     def add_counted(self, bits: np.ndarray, *columns: np.ndarray) -> None:
-        """Take scores as ``compact`` gives them. The sums are left to the caller."""
+        """Add counts in the layout of ``compact``. The caller updates the loss and score sums."""
         self._parts.append((bits, *columns))
         self._pending += len(bits)
         if self._pending > self.most_scores:
@@ -187,7 +188,7 @@ def metrics_of(
 
 
 def metric_key(*parts: str) -> str:
-    """A name that MLflow takes. A user's text that does not fit gets its hash, to stay distinct."""
+    """A valid MLflow metric name. A part that has to be altered gets a hash, to stay distinct."""
 
     def safe(part: str) -> str:
         kept = re.sub(r"[^\w -]", "_", part)[:40]
@@ -197,7 +198,7 @@ def metric_key(*parts: str) -> str:
 
 
 def flatten(prefix: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Figures as ``PREFIX_KEY``, with nested ones as in ``test_segments.tab.1.auc``."""
+    """Metrics as pairs of name and value: ``test_auc``, or nested, ``test_segments.tab.1.auc``."""
 
     def below(path: tuple[str, ...], value: Any) -> Iterator[tuple[str, Any]]:
         if isinstance(value, Mapping):
@@ -211,26 +212,6 @@ def flatten(prefix: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]
 
 
 def log_losses(clicked: np.ndarray, scores: np.ndarray) -> np.ndarray:
+    """Each row's log loss."""
     clipped = scores.astype(np.float64).clip(PROBABILITY_CLIP, 1 - PROBABILITY_CLIP)
     return -np.log(np.where(clicked, clipped, 1 - clipped))
-
-
-def auc_of(labels: np.ndarray, scores: np.ndarray) -> float:
-    """The AUC of any real scores, over the labels 0 and 1. Without both, it is that of chance."""
-    ranks = np.unique(scores, return_inverse=True)[1]
-    clicks, others = (np.bincount(ranks, labels == label) for label in (1, 0))
-    return _auc(clicks, others)[0] if clicks.any() and others.any() else 0.5
-
-
-def _auc(clicks: np.ndarray, others: np.ndarray, *squares: np.ndarray) -> tuple[float, float]:
-    """AUC and DeLong's standard error, from the counts at each score in rising order."""
-    positives, negatives = float(clicks.sum()), float(others.sum())
-    # The share of the other class that each score ranks right; ties count half.
-    beaten = (np.cumsum(others) - others / 2) / negatives
-    beating = 1 - (np.cumsum(clicks) - clicks / 2) / positives
-    auc = float((clicks * beaten).sum() / positives)
-    clicks, others = squares or (clicks, others)
-    return auc, math.sqrt(
-        (clicks * (beaten - auc) ** 2).sum() / positives**2
-        + (others * (beating - auc) ** 2).sum() / negatives**2
-    )

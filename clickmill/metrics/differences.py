@@ -22,7 +22,7 @@ TITLES = {
 
 @dataclass(frozen=True)
 class Difference:
-    """One metric of both models, and the standard error of the second less the first."""
+    """One metric of both models, and the standard error of its change."""
 
     before: float
     after: float
@@ -34,17 +34,17 @@ class Difference:
 
     @property
     def interval(self) -> list[float]:
-        """At 95%."""
+        """The change's 95% confidence interval."""
         return [self.change - Z95 * self.stderr, self.change + Z95 * self.stderr]
 
 
 @dataclass(frozen=True)
 class Comparison:
-    """The rows must be in the order of the data, and the scores have ``spec``'s labels."""
+    """Two models' scores for all of ``spec``'s labels, on the same rows in the data's order."""
 
     spec: MetricSpec
     rows: Rows
-    #: Those of the model to compare with, and then those of the new one.
+    #: The baseline's scores, then the new model's.
     scores: tuple[np.ndarray, np.ndarray]
     #: If the rows are a sample: the number of rows that it was drawn from.
     drawn_from: int | None = None
@@ -52,15 +52,17 @@ class Comparison:
 
     def paired(self, label: int = 0, segment: Segment = None) -> Paired:
         if (label, segment) not in self._paired:
-            spec, scores = self.spec, self.scores
-            some = spec.counted(self.rows, label, segment)
-            rows, (before, after) = self.rows[some], (of_label(s, label)[some] for s in scores)
-            total = self.drawn_from and round(self.drawn_from * some.mean())
-            paired = Paired(spec.labels(rows, label), (before, after), spec.negative_weight, total)
-            if not spec.is_plain:
-                extras = {"weights": spec.weights(rows), "groups": spec.groups(rows)}
-                paired = replace(paired, negative_weight=1.0, **extras)  # type: ignore[arg-type]
-            self._paired[label, segment] = paired
+            spec, counted = self.spec, self.spec.counted(self.rows, label, segment)
+            rows = self.rows[counted]
+            before, after = (of_label(scores, label)[counted] for scores in self.scores)
+            self._paired[label, segment] = Paired(
+                spec.labels(rows, label),
+                (before, after),
+                negative_weight=spec.negative_weight if spec.is_plain else 1.0,
+                drawn_from=self.drawn_from and round(self.drawn_from * counted.mean()),
+                weights=None if spec.is_plain else spec.weights(rows),
+                groups=spec.groups(rows),
+            )
         return self._paired[label, segment]
 
     @cached_property
@@ -73,49 +75,43 @@ class Comparison:
 
     @property
     def record(self) -> SampleRecord | None:
-        """None if the rows are the whole split."""
+        """A description of the sample, or None if the rows are the whole split."""
         return self.paired().record
 
     def difference(self, metric: str, label: int = 0, segment: Segment = None) -> Difference | None:
-        """In "auc", "group_auc", "logloss" or "calibration". None if the rows cannot give it."""
+        """The difference in a metric of ``TITLES``, or None if the rows leave it undefined."""
         if metric == "group_auc":
             return self._within_groups(label, segment) if self.spec.schema.group else None
         paired = self.paired(label, segment)
         both: tuple[Mapping[str, Any], ...] = paired.before, paired.after
         if both[0][metric] is None:
             return None
-        return Difference(both[0][metric], both[1][metric], paired.chance(metric))
+        return Difference(both[0][metric], both[1][metric], paired.population_stderr(metric))
 
     def lines(self) -> list[dict[str, Any]]:
-        """Each difference that the rows can give, as records: overall, by label, by segment."""
-        places: list[tuple[int, Segment]] = [
-            (n, None) for n, _ in enumerate(self.spec.schema.labels)
-        ]
+        """Each defined difference as a record: overall, for each other label, and by segment."""
+        labels = self.spec.schema.labels
+        places: list[tuple[int, Segment]] = [(label, None) for label in range(len(labels))]
         places += [(0, segment) for segment in self.spec.segments]
-        found = []
-        for label, segment in places:
-            for metric in ("auc", "group_auc", "logloss"):
-                if difference := self.difference(metric, label, segment):
-                    where = " = ".join(segment or ()) or self.spec.schema.labels[label] * bool(
-                        label
-                    )
-                    found.append(
-                        {
-                            "title": ", ".join(filter(None, (TITLES[metric], where))),
-                            "metric": metric,
-                            "label": self.spec.schema.labels[label],
-                            "segment": segment and [*segment],
-                            "rows": self.paired(label, segment).before["rows"],
-                            "first": difference.before,
-                            "second": difference.after,
-                            "difference": difference.change,
-                            "interval": difference.interval,
-                        }
-                    )
-        return found
+        return [
+            {
+                "title": self._title(metric, label, segment),
+                "metric": metric,
+                "label": labels[label],
+                "segment": segment and [*segment],
+                "rows": self.paired(label, segment).before["rows"],
+                "first": difference.before,
+                "second": difference.after,
+                "difference": difference.change,
+                "interval": difference.interval,
+            }
+            for label, segment in places
+            for metric in ("auc", "group_auc", "logloss")
+            if (difference := self.difference(metric, label, segment))
+        ]
 
     def estimate(self, whole: Metrics) -> Metrics:
-        """The second model's metrics on the whole split, given those of the first.
+        """Estimate the new model's metrics on the whole split, from the baseline's there.
 
         A sample of rows says too little of groups and segments, so those are left out.
         """
@@ -124,6 +120,11 @@ class Comparison:
             own = self.paired(label).estimate(whole["labels"][name])
             metrics.setdefault("labels", {})[name] = own
         return metrics
+
+    def _title(self, metric: str, label: int, segment: Segment) -> str:
+        if segment:
+            return f"{TITLES[metric]}, {' = '.join(segment)}"
+        return f"{TITLES[metric]}, {self.spec.schema.labels[label]}" if label else TITLES[metric]
 
     def _within_groups(self, label: int, segment: Segment) -> Difference | None:
         before, after = (self.spec.group_aucs(self.rows, s, label, segment) for s in self.scores)

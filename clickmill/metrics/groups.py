@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from clickmill.core.hashing import scramble
+from clickmill.metrics.auc import midranks
 from clickmill.schema.rows import Rows
 
 MOST_GROUPED_ROWS = 2**22
@@ -13,7 +14,7 @@ MOST_GROUPED_ROWS = 2**22
 
 @dataclass(frozen=True)
 class GroupAucs:
-    """Each group that has both classes: its AUC, and its rows' total weight."""
+    """The AUC and the total weight of each group that has both classes."""
 
     aucs: np.ndarray
     weights: np.ndarray
@@ -22,7 +23,7 @@ class GroupAucs:
     def of(
         cls, groups: np.ndarray, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray
     ) -> "GroupAucs":
-        """In the order of the groups' ids. A row without a group has the id -1."""
+        """Measure each group, in the order of their ids. Rows with the id -1 have no group."""
         order = np.lexsort((scores, groups))
         order = order[groups[order] >= 0]
         groups, clicked, scores, weights = (
@@ -33,9 +34,9 @@ class GroupAucs:
         tie, group = np.cumsum(new_score) - 1, (np.cumsum(new_group) - 1)[new_score]
         clicks, others = np.bincount(tie, weights * clicked), np.bincount(tie, weights * ~clicked)
         positives, negatives = np.bincount(group, clicks), np.bincount(group, others)
-        beaten = np.cumsum(others) - others / 2 - (np.cumsum(negatives) - negatives)[group]
+        others_below = midranks(others) - (np.cumsum(negatives) - negatives)[group]
         both = (positives > 0) & (negatives > 0)
-        aucs = np.bincount(group, clicks * beaten)[both] / (positives * negatives)[both]
+        aucs = np.bincount(group, clicks * others_below)[both] / (positives * negatives)[both]
         return cls(aucs, (positives + negatives)[both])
 
     @property
@@ -52,9 +53,10 @@ class GroupAucs:
 
 @dataclass
 class GroupSample:
-    """All rows of as many groups as fit. Which ones depends on neither their order nor the ranks.
+    """A sample of whole groups, with at most ``most_rows`` rows.
 
-    A group is kept if the first ``halvings`` bits of its hash are zero.
+    A group is kept if the first ``halvings`` bits of its hash are zero, so the sample depends on
+    neither the order of the rows nor the number of ranks.
     """
 
     #: The key of the groups in ``Rows.extras``.
@@ -85,7 +87,7 @@ class GroupSample:
             self.add(*part)
 
     def rows(self) -> tuple[Rows, np.ndarray] | None:
-        """With their scores. None if nothing was added."""
+        """The sampled rows and their scores, or None if nothing was added."""
         if not self._parts:
             return None
         rows, scores = zip(*self._parts, strict=True)

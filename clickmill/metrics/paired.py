@@ -1,6 +1,6 @@
-"""Two models' scores on the same rows, and how far a sample's difference may be from its split's.
+"""Paired statistics of two models' scores for one label: differences and their standard errors.
 
-The two models share most of their noise, so a difference is far more exact than either figure.
+The two models share most of their noise, so a difference is far more precise than either metric.
 Errors come from each row's influence on a metric. For AUC, that is DeLong's method.
 """
 
@@ -11,13 +11,14 @@ from functools import cached_property
 
 import numpy as np
 
+from clickmill.metrics.auc import auc_influence
 from clickmill.metrics.counts import Metrics, log_losses, metrics_of
 
-#: A sample decides once its figure is this many standard errors from the limit.
+#: A sample is conclusive once its estimate is this many standard errors from the limit.
 STANDARD_ERRORS = 3
-#: A sample that leaves a decision open grows up to this size. There, its figures decide.
+#: An inconclusive sample grows up to this size, at which its estimates are taken as they are.
 MOST_SAMPLE_ROWS = 2**23
-#: With fewer clicks, or fewer other rows, the errors are themselves too uncertain.
+#: With fewer clicks, or fewer non-clicks, the standard errors are themselves too uncertain.
 _FEWEST_OF_A_LABEL = 256
 _STRETCHES = 128
 
@@ -39,7 +40,7 @@ class SampleRecord:
 
 
 def sample_sizes(first: int) -> Iterator[int]:
-    """The sizes to try in turn."""
+    """The sample sizes to try in turn, until a sample is conclusive."""
     yield first
     while first < MOST_SAMPLE_ROWS:
         yield (first := min(4 * first, MOST_SAMPLE_ROWS))
@@ -47,16 +48,19 @@ def sample_sizes(first: int) -> Iterator[int]:
 
 @dataclass(frozen=True)
 class Paired:
-    """The rows must be in the order of the data."""
+    """Two models' scores for one label, on the same rows in the order of the data.
+
+    The ``*_stderr`` properties say how far a sample's difference may be from its whole split's.
+    """
 
     labels: np.ndarray
-    #: Those of the model to compare with, and then those of the new one.
+    #: The baseline's scores, then the new model's.
     scores: tuple[np.ndarray, np.ndarray]
     negative_weight: float = 1.0
     #: If the rows are a sample: the number of rows that it was drawn from.
     drawn_from: int | None = None
     weights: np.ndarray | None = None
-    #: Rows of one group, such as a user's, are no independent evidence. -1: it has none.
+    #: Rows of one group, such as a user's, are correlated. A row without a group has -1.
     groups: np.ndarray | None = None
 
     @cached_property
@@ -69,45 +73,44 @@ class Paired:
 
     @cached_property
     def auc_stderr(self) -> float:
-        """That of the difference in AUC."""
-        return self._stderr(self._influence_on_auc)
+        """The standard error of the difference in AUC."""
+        return self._sampling_stderr(self._influence_on_auc)
 
     @cached_property
     def shift_stderr(self) -> float:
-        """That of the ratio of the predicted clicks."""
+        """The standard error of the ratio of the two models' predicted clicks."""
         before, after = self._predicted
         if not before.sum():
             return 0.0
-        return self._stderr((after - before * (after.sum() / before.sum())) / before.sum())
+        return self._sampling_stderr((after - before * (after.sum() / before.sum())) / before.sum())
 
     @cached_property
     def calibration_stderr(self) -> float:
-        """That of the difference in the calibrations' distances from 1, on either side of it."""
-        return max(map(self._stderr, self._influences_on_calibration))
+        """The standard error of the change in calibration's distance from 1, on either side."""
+        return max(map(self._sampling_stderr, self._influences_on_calibration))
 
-    def chance(self, metric: str) -> float:
-        """The standard error of a difference, as an estimate of that on traffic like these rows.
+    def population_stderr(self, metric: str) -> float:
+        """The standard error of a difference in "auc", "logloss" or "calibration".
 
-        ``metric`` is "auc", "logloss" or "calibration". The errors above are those of a sample, as
-        an estimate of its split.
+        It treats the rows as a draw from future traffic, not as a sample of their split.
         """
         if metric == "calibration":
-            return max(map(self._chance, self._influences_on_calibration))
+            return max(map(self._clustered_stderr, self._influences_on_calibration))
         if metric == "auc":
-            return self._chance(self._influence_on_auc)
+            return self._clustered_stderr(self._influence_on_auc)
         before, after = (log_losses(self.labels == 1, each) for each in self.scores)
         shares = self._traffic / (self._traffic.sum() or 1)
-        return self._chance(shares * (after - before - (shares * (after - before)).sum()))
+        return self._clustered_stderr(shares * (after - before - (shares * (after - before)).sum()))
 
     @property
     def record(self) -> SampleRecord | None:
-        """None if the rows are the whole split."""
+        """A description of the sample, or None if the rows are the whole split."""
         if self.drawn_from is None:
             return None
         return SampleRecord(len(self.labels), self.drawn_from, self.auc_stderr)
 
     def decides(self, *limits: tuple[float, float]) -> bool:
-        """Whether the whole split would give the same verdict, for all that a sample can say.
+        """Whether the sample is conclusive: the whole split would very likely give its verdict.
 
         Each limit is given as the amount by which the sample exceeds it, and its standard error.
         """
@@ -120,7 +123,7 @@ class Paired:
         )
 
     def estimate(self, whole: Metrics) -> Metrics:
-        """The second model's metrics on the whole split, given those of the first."""
+        """Estimate the new model's metrics on the whole split, from the baseline's there."""
 
         def moved(whole: float | None, before: float | None, after: float | None) -> float | None:
             if whole is None or before is None or after is None:
@@ -147,12 +150,12 @@ class Paired:
 
     @cached_property
     def _predicted(self) -> list[np.ndarray]:
-        """By model, the clicks that each row stands for."""
+        """Each model's predicted clicks for each row, times the row's weight."""
         return [self._traffic * scores for scores in self.scores]
 
     @cached_property
     def _influence_on_auc(self) -> np.ndarray:
-        before, after = (_influence_on_auc(self.labels == 1, s, self._traffic) for s in self.scores)
+        before, after = (auc_influence(self.labels == 1, s, self._traffic) for s in self.scores)
         return after - before
 
     @property
@@ -162,7 +165,7 @@ class Paired:
         before, after = ((p - real * (p.sum() / clicks)) / clicks for p in self._predicted)
         return after - before, after + before
 
-    def _stderr(self, influence: np.ndarray) -> float:
+    def _sampling_stderr(self, influence: np.ndarray) -> float:
         if not (rows := len(influence)):
             return 0.0
         # Neighbours in a log are alike, and a sample takes many rows from one block. The sums over
@@ -171,7 +174,7 @@ class Paired:
         variance = max(np.square(influence).sum(), np.square(stretches).sum())
         return math.sqrt(variance * (1 - rows / (self.drawn_from or rows)))
 
-    def _chance(self, influence: np.ndarray) -> float:
+    def _clustered_stderr(self, influence: np.ndarray) -> float:
         if self.groups is not None:
             alone = self.groups < 0
             group = np.unique(self.groups[~alone], return_inverse=True)[1]
@@ -179,15 +182,3 @@ class Paired:
             # With very few groups, their sums nearly cancel, and would understate the error.
             return math.sqrt(max(np.square(by_group).sum(), np.square(influence).sum()))
         return math.sqrt(np.square(influence).sum())
-
-
-def _influence_on_auc(clicked: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
-    ranks = np.unique(scores, return_inverse=True)[1]
-    clicks, others = np.bincount(ranks, weights * clicked), np.bincount(ranks, weights * ~clicked)
-    if not (clicks.any() and others.any()):
-        return np.zeros(len(scores))
-    beaten = (np.cumsum(others) - others / 2) / others.sum()
-    beating = 1 - (np.cumsum(clicks) - clicks / 2) / clicks.sum()
-    auc = (clicks * beaten).sum() / clicks.sum()
-    of_click, of_other = (beaten - auc) / clicks.sum(), (beating - auc) / others.sum()
-    return weights * np.where(clicked, of_click[ranks], of_other[ranks])

@@ -5,7 +5,8 @@ from hypothesis import strategies as st
 from sklearn.metrics import auc, log_loss, roc_auc_score
 
 from clickmill.core.errors import DivergedError
-from clickmill.metrics.counts import ScoreCounts, auc_of
+from clickmill.metrics.auc import auc_of
+from clickmill.metrics.counts import ScoreCounts
 
 
 def sample(seed, rows, spread=1.0, decimals=12):

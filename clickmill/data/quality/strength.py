@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from clickmill.core.hashing import uniform
-from clickmill.metrics.counts import auc_of
+from clickmill.metrics.auc import auc_of
 
 FEWEST_OF_A_CLASS = 10
 _BINS = 32

@@ -1,0 +1,58 @@
+"""AUC from the ranks of scores, with ties and weights, and DeLong's estimate of its error.
+
+``clicks`` and ``others`` are the total weights of each class at each distinct score, lowest first.
+"""
+
+import math
+
+import numpy as np
+
+
+def midranks(weights: np.ndarray) -> np.ndarray:
+    """The total weight below each score. Ties count half."""
+    return np.cumsum(weights) - weights / 2
+
+
+def auc_of(labels: np.ndarray, scores: np.ndarray) -> float:
+    """The AUC of any real scores, over the rows labelled 0 or 1. It is 0.5 if a class is absent."""
+    _, clicks, others = _by_score(scores, labels == 1, labels == 0)
+    return _placements(clicks, others)[0] if clicks.any() and others.any() else 0.5
+
+
+def auc_with_stderr(
+    clicks: np.ndarray, others: np.ndarray, *squares: np.ndarray
+) -> tuple[float, float]:
+    """AUC and its standard error. Weighted rows also need each class's sums of squared weights."""
+    auc, of_click, of_other = _placements(clicks, others)
+    click_squares, other_squares = squares or (clicks, others)
+    return auc, math.sqrt(
+        (click_squares * of_click**2).sum() / float(clicks.sum()) ** 2
+        + (other_squares * of_other**2).sum() / float(others.sum()) ** 2
+    )
+
+
+def auc_influence(clicked: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
+    """Each row's influence on the AUC. The squares add up to the AUC's variance."""
+    ranks, clicks, others = _by_score(scores, weights * clicked, weights * ~clicked)
+    if not (clicks.any() and others.any()):
+        return np.zeros(len(scores))
+    _, of_click, of_other = _placements(clicks, others)
+    of_click, of_other = of_click / clicks.sum(), of_other / others.sum()
+    return weights * np.where(clicked, of_click[ranks], of_other[ranks])
+
+
+def _by_score(scores: np.ndarray, *columns: np.ndarray) -> tuple[np.ndarray, ...]:
+    """Each row's index among the distinct scores, and each column's sum at each of them."""
+    ranks = np.unique(scores, return_inverse=True)[1]
+    return ranks, *(np.bincount(ranks, column) for column in columns)
+
+
+def _placements(clicks: np.ndarray, others: np.ndarray) -> tuple[float, np.ndarray, np.ndarray]:
+    """The AUC, and by score the placement values of a click and of a non-click, less the AUC.
+
+    A row's placement value is the share of the other class that it is ranked correctly against.
+    """
+    of_click = midranks(others) / others.sum()
+    of_other = 1 - midranks(clicks) / clicks.sum()
+    auc = float((clicks * of_click).sum() / clicks.sum())
+    return auc, of_click - auc, of_other - auc
