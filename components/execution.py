@@ -31,7 +31,7 @@ def execute(
     Another thread can do that with ``stopping``.
     """
     if stage == "preprocess":
-        recipe = with_id_rule(recipe, store, sources, redo is not None, Events(listener=listener))
+        recipe = with_id_rule(recipe, Events(listener=listener))
     needs = stage_needs(stage, outputs)
 
     def build(folder: str) -> dict[str, Any]:

@@ -221,7 +221,7 @@ def execute_stage(run: Run, stage: str, outputs: Outputs, redo: bool, listener: 
     """Reuse or run a stage, without a record in MLflow."""
     store, recipe = run.workspace.store, run.resolved
     if stage == "preprocess":  # The key that is claimed must be the one that is made.
-        recipe = with_id_rule(recipe, store, run.sources, redo, Events(listener=listener))
+        recipe = with_id_rule(recipe, Events(listener=listener))
     key = stage_key(stage, recipe, outputs, run.sources)
     run.journal.claim(stage, key)
     token = run.journal.flow_run_id if redo else None

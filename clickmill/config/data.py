@@ -23,7 +23,9 @@ INHERITED_KEYS = (
     *("label", "id_column", "column_names", "list_separator", "quoted", "decimal"),
     *("positive", "optional_columns"),
 )
-#: A new setting that is neither here nor ``unkeyed`` is taken to change what is parsed.
+#: These leave a file's shards as they are. So do those in ``_SPLIT`` and ``unkeyed``; any other
+#: setting is taken to change them.
+_NOT_PARSED = ("exclude", "last_days", "id_column", "max_bad_rows")
 _SPLIT = (
     *("split", "val_fraction", "test_fraction", "val_days", "test_days"),
     *("max_val_rows", "max_test_rows", "logged_negatives"),
@@ -52,7 +54,6 @@ def label_meaning(positive: str | Sequence[str] | None) -> list[str] | None:
 class DataConfig(Section):
     """Which rows to read, and how to split them."""
 
-    section = "data"
     # The files that the paths choose enter the keys themselves. With a time column,
     # ``parse_settings`` and ``split_settings`` add the settings on time.
     unkeyed = frozenset({*PATH_KEYS, "dask_address", "as_of", "label_delay_hours", "timezone"})
@@ -261,25 +262,22 @@ class DataConfig(Section):
         """A source's path with the credentials that the recipe gave it, which records lack."""
         return {each: each for key in PATH_KEYS for each in getattr(self, key)}.get(path, path)
 
-    def parse_settings(self) -> list[Any]:
+    def parse_settings(self) -> dict[str, Any]:
         """What a file's shards depend on. They hold whole lists, so the slots are not here."""
         schema = self.columns
-        names = [self.label, schema.dense, schema.sparse, [*self.lists], self.format]
-        settings = [names, self.list_separator, *(getattr(self, key) for key in FORM_KEYS)]
-        later = {key: value for key, value in self.keyed_later().items() if key not in _SPLIT}
-        later.pop("id_rule", None)
-        if schema.id_rule != schema.as_first_released().id_rule:
-            later["id_rule"] = schema.id_rule
-        if self.positive:
-            later["label_text"] = True  # The shards then also hold the label as it was written.
-        if self.time:
-            later["timezone"] = self.timezone
-        return [*settings, later] if later else settings
+        settings = self.model_dump(mode="json", exclude={*self.unkeyed, *_SPLIT, *_NOT_PARSED})
+        return settings | {
+            "numbers": schema.dense,
+            "categories": schema.sparse,
+            "lists": [*self.lists],
+            "id_rule": schema.id_rule,
+            "timezone": self.timezone if self.time else None,
+        }
 
     def split_settings(self) -> dict[str, Any]:
         """What decides which rows are held out."""
-        window = self.model_dump(mode="json", include={*_WINDOW}) if self.time else {}
-        return {key: value for key, value in self.keyed().items() if key in _SPLIT} | window
+        keys = {*_SPLIT, *_WINDOW} if self.time else {*_SPLIT}
+        return self.model_dump(mode="json", include=keys)
 
     @field_validator("timezone")
     @classmethod

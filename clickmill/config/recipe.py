@@ -149,7 +149,7 @@ class Recipe(Section):
 
     def parse_settings(self) -> list[Any]:
         """What a file's shards depend on."""
-        return [*self.data.parse_settings(), *self.columns.calendar]
+        return [self.data.parse_settings(), [*self.columns.calendar]]
 
     @property
     def catches_up(self) -> bool:

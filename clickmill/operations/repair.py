@@ -75,7 +75,7 @@ def _parse_again(run: Run, events: Events, key: str, attempt: str, part: str) ->
 
     store = run.workspace.store
     store.reopen("parse", key, attempt, (f"{part}.arrow", f"{part}.json"))
-    recipe = with_id_rule(with_indexes(run).resolved, store, run.sources, False, Events())
+    recipe = with_id_rule(with_indexes(run).resolved, Events())
     folder = storage.join(store.root, "parse", key, attempt)
     spec = Spec("preprocess", recipe, store.root, folder, sources=run.sources)
     parse_without_strays(spec, events)

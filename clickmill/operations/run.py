@@ -15,6 +15,7 @@ from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.data.quality.data_record import FORMAT_VERSION
+from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
 from clickmill.modeling.checkpoints.index import INDEX_FILE, read_index
 from clickmill.modeling.features.parent import objection_to
@@ -97,7 +98,8 @@ def champion_profile(run: Run) -> dict[str, Any] | None:
     if run.champion is None:
         return None
     target = references.of_version(run.client, run.recipe.name, run.champion)
-    return artifacts.read_record(run.client, target.run_id, PROFILE, FORMAT_VERSION)
+    record = artifacts.read_record(run.client, target.run_id, PROFILE, FORMAT_VERSION)
+    return upgrade.data_profile(record)
 
 
 def fetch_checkpoint(run: Run, setting: str, uri: str, events: Events) -> str | None:

@@ -37,9 +37,8 @@ def _features_settings(recipe: Recipe) -> Any:
     sampled = recipe.train.keep_negatives < 1
     sampling = [recipe.train.keep_negatives, recipe.seed] if sampled else None
     start = warm_start_checksum(recipe)
-    inherited = start and [start, recipe.train.only_new_rows]
-    if inherited and recipe.train.catch_up:
-        inherited.append("catch_up")  # It changes which of the new rows are held out.
+    # Catching up changes which of the new rows are held out.
+    inherited = start and [start, recipe.train.only_new_rows, recipe.train.catch_up]
     return [recipe.data.split_settings(), recipe.features.keyed(), sampling, inherited]
 
 

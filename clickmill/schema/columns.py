@@ -210,13 +210,6 @@ class Schema:
         """As ``data.format``. A model of one format would misread the values of the other."""
         return "torchrec" if self.id_rule == "torchrec" else "logs"
 
-    def as_first_released(self) -> Self:
-        """These columns with the id rule that release 0.1.0 gave them."""
-        if self.format == "torchrec":
-            return self
-        theirs = tuple(column for column in self.columns if column.role not in EXTRA_TYPES)
-        return replace(self, id_rule="criteo" if theirs == CRITEO.columns else "fnv1a-63")
-
     def to_json(self) -> dict[str, Any]:
         """The stored form, whose names for the features are the recipe's."""
         record: dict[str, Any] = {
@@ -226,8 +219,6 @@ class Schema:
             "lists": dict(self.multi_hot),
             "id_rule": self.id_rule,
         }
-        if self.id_rule == "torchrec":
-            record["format"] = "torchrec"  # As release 0.1.0 says it.
         if self.keep_last:
             record["keep_last"] = [*self.keep_last]
         if self.extras:
@@ -240,15 +231,12 @@ class Schema:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        """Release 0.1.0 stored no rule: it follows from the format and the columns."""
-        rule = record.get("id_rule", "torchrec" if record.get("format") == "torchrec" else None)
         extras = (Column(name, Role(role)) for name, role in record.get("extras", ()))
         features = record["numbers"], record["categories"], record["lists"].items()
         clock = Clock.from_json(record["clock"]) if "clock" in record else None
-        schema = cls.of(record["label"], *features, rule, extras)
+        schema = cls.of(record["label"], *features, record["id_rule"], extras)
         schema = replace(schema, clock=clock, segment_values=record.get("segment_values", {}))
-        schema = schema.keeping_last(record.get("keep_last", ()))
-        return schema if rule else schema.as_first_released()
+        return schema.keeping_last(record.get("keep_last", ()))
 
     def _named(self, role: Role) -> tuple[str, ...]:
         return tuple(column.name for column in self.columns if column.role == role)

@@ -15,7 +15,7 @@ from pydantic import ValidationError
 from clickmill import storage
 from clickmill.core import __version__
 from clickmill.core.errors import DamagedError
-from clickmill.formats import manifests
+from clickmill.formats import manifests, upgrade
 from clickmill.formats.manifests import from_record
 
 FORMAT_VERSION = 1
@@ -24,12 +24,12 @@ T = TypeVar("T")
 
 
 def read_manifest(folder: str) -> dict[str, Any]:
-    """The manifest of the output in a folder, as it is stored."""
-    return storage.read_required(storage.join(folder, MANIFEST), FORMAT_VERSION)
+    """The manifest of the output in a folder, as plain values."""
+    return upgrade.manifest(storage.read_required(storage.join(folder, MANIFEST), FORMAT_VERSION))
 
 
 def load_manifest(folder: str, kind: type[T]) -> T:
-    """The manifest of the output in a folder, as one of the classes in ``core.manifests``."""
+    """The manifest of the output in a folder, as one of the classes in ``formats.manifests``."""
     try:
         return from_record(kind, read_manifest(folder))
     except ValidationError as error:
@@ -101,7 +101,7 @@ class Output:
 
     @property
     def manifest(self) -> dict[str, Any]:
-        """As it is stored. For a stage of the pipeline, ``Manifests`` gives the typed form."""
+        """As plain values. For a stage of the pipeline, ``Manifests`` gives the typed form."""
         return read_manifest(self.path)
 
 

@@ -2,7 +2,6 @@
 
 import json
 import zlib
-from pathlib import Path
 
 import numpy as np
 import pyarrow.csv
@@ -11,15 +10,12 @@ import torch
 from sklearn.metrics import roc_auc_score
 
 from clickmill.core.events import Events
-from clickmill.data.sources.discovery import find_sources
 from clickmill.modeling.checkpoints.index import Index, write_index
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.stages import stage_key
 from clickmill.schema.columns import CRITEO
 from clickmill.serving.from_checkpoint import evaluate_files, export_again
 from clickmill.serving.predict import predict_files
-from clickmill.storage.store import Store
-from components.execution import execute
 from tests.data.logs import preprocess, simple_hash, table_of
 from tests.pipeline import run_stages
 
@@ -77,27 +73,12 @@ def test_renaming_the_label_leaves_the_ids_alone(
     assert predicted(again, renamed) == pytest.approx(scores_of_training(again), abs=1e-6)
 
 
-def test_shards_of_the_first_release_are_reused_until_they_are_redone(tmp_path):
-    (day := tmp_path / "day").write_text("label,who\n1,7.50\n")
-    recipe, store = load_recipe(None, [str(day)], ['data.categories=["who"]']), Store(str(tmp_path))
-    sources = find_sources(recipe.data, store.root)
+def test_shards_are_keyed_by_the_rule_that_applies():
+    def key(*settings):
+        recipe = load_recipe(settings=['data.categories=["who"]', *settings])
+        return stage_key("preprocess", recipe, {}, ())
 
-    def parsed(redo=None):
-        output = execute(store, "preprocess", recipe, sources, {}, redo=redo)
-        return output.reused, table_of(output)["who"][0].as_py()
-
-    first = preprocess(tmp_path, day, 'data.categories=["who"]', "data.id_rule=fnv1a-63")
-    manifest = json.loads(Path(first.path, "manifest.json").read_text())
-    del manifest["schema"]["id_rule"]
-    Path(first.path, "manifest.json").write_text(json.dumps(manifest))
-    assert parsed() == (True, simple_hash("7.50"))
-    assert parsed(redo="again") == (False, simple_hash("7.5"))
-    assert parsed() == (True, simple_hash("7.5"))
-
-
-def test_the_first_release_s_rule_keeps_its_keys():
-    recipe = load_recipe(settings=['data.categories=["who"]', "data.id_rule=fnv1a-63"])
-    assert stage_key("preprocess", recipe, {}, ()) == "6868591d16317820b19ffc4b"
+    assert key() == key("data.id_rule=fnv1a-63-v2") != key("data.id_rule=fnv1a-63")
 
 
 @pytest.mark.parametrize("setting", ["warm_start", "resume_from"])

@@ -1,7 +1,7 @@
 """A checkpoint's index. It is written last, so a folder without one is not a checkpoint."""
 
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from clickmill import storage
@@ -10,6 +10,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.data.files.partitions import values_named
+from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
 from clickmill.schema.columns import Schema
 
@@ -75,17 +76,10 @@ class Index:
     chunks: tuple[Chunk, ...]
     #: Tables are int8, and there is no optimizer state.
     compact: bool = False
-    #: Format version 1 has none.
     plan: StoredPlan | None = None
-
-    def to_json(self) -> dict[str, Any]:
-        """An absent field is left out, so that an older checkpoint keeps its checksum."""
-        return asdict(self, dict_factory=lambda pairs: {k: v for k, v in pairs if v is not None})
-
-    @property
-    def checksum(self) -> str:
-        """It enters the stage keys of a warm start."""
-        return fingerprint(self.to_json())
+    #: The hash of the index as it is stored, which identifies the checkpoint in a warm start's
+    #: keys. ``read_index`` fills it in.
+    checksum: str = field(default="", compare=False)
 
     @property
     def checksums(self) -> dict[str, str]:
@@ -134,12 +128,10 @@ class Index:
 
 def write_index(folder: str, index: Index) -> None:
     """Call this once every other file of the checkpoint is stored."""
-    is_first_format = not (index.plan or any(chunk.weight_checksum for chunk in index.chunks))
-    header = {
-        "format_version": 1 if is_first_format else FORMAT_VERSION,
-        "checksum": index.checksum,
-    }
-    storage.write_json(storage.join(folder, INDEX_FILE), header | index.to_json())
+    record = asdict(index)
+    del record["checksum"]
+    header = {"format_version": FORMAT_VERSION, "checksum": fingerprint(record)}
+    storage.write_json(storage.join(folder, INDEX_FILE), header | record)
 
 
 def is_checkpoint(folder: str) -> bool:
@@ -158,15 +150,16 @@ def read_index(folder: str) -> Index:
         )
     record = storage.read_versioned(location, FORMAT_VERSION)
     del record["format_version"]
-    if record.pop("checksum", None) != fingerprint(record):
+    if (checksum := record.pop("checksum", None)) != fingerprint(record):
         raise DamagedError(f"{location} does not match its checksum.", location)
+    record = upgrade.checkpoint_index(record)
     record["chunks"] = tuple(
         Chunk(**chunk | {"rows": tuple(chunk["rows"]), "columns": tuple(chunk["columns"])})
         for chunk in record["chunks"]
     )
-    if "plan" in record:
+    if record.get("plan"):
         record["plan"] = StoredPlan(**record["plan"])
-    return Index(**record)
+    return Index(**record, checksum=checksum)
 
 
 def verify_checkpoint(folder: str) -> None:

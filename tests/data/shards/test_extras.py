@@ -102,20 +102,3 @@ def test_shuffled_rows_have_their_extras(rows, ranks):
 )
 def test_a_schema_survives_json(schema):
     assert Schema.from_json(json.loads(json.dumps(schema.to_json()))) == schema
-
-
-@pytest.mark.parametrize(
-    ("changes", "id_rule"),
-    [
-        ({}, "criteo"),
-        ({"format": "torchrec"}, "torchrec"),
-        ({"label": "click"}, "fnv1a-63"),
-        ({"lists": {"tags": 3}}, "fnv1a-63"),
-    ],
-)
-def test_a_schema_of_the_first_release_gets_the_rule_that_it_had(changes, id_rule):
-    dense, sparse = [f"I{i}" for i in range(1, 14)], [f"C{i}" for i in range(1, 27)]
-    stored = {"label": "label", "numbers": dense, "categories": sparse, "lists": {}} | changes
-    schema = Schema.from_json(stored)
-    assert schema == Schema.of(stored["label"], dense, sparse, stored["lists"].items(), id_rule)
-    assert Schema.from_json(schema.to_json()) == schema

@@ -7,7 +7,7 @@ import pytest
 from clickmill.config.features import FeaturesConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.modeling.checkpoints.index import Index, write_index
+from clickmill.modeling.checkpoints.index import Index, read_index, write_index
 from clickmill.modeling.features import ENCODER_FILE, stage
 from clickmill.operations.recipes import load_recipe
 from clickmill.storage.spec import Spec
@@ -42,7 +42,7 @@ def test_only_a_used_setting_that_gives_indices_their_meaning_is_refused(tmp_pat
         spec = Spec("features", later, str(tmp_path / "store"), str(tmp_path / "second"), inputs)
         return stage.run(spec, Events())
 
-    assert warm_start(min_count=5).warm_start == index.checksum
+    assert warm_start(min_count=5).warm_start == read_index(str(tmp_path)).checksum
     with pytest.raises(UserError, match=r"another features\.stemmed\. Change"):
         warm_start(stemmed=["C1"])
     with pytest.raises(UserError, match=r"another features\.number_buckets\. Change"):
