@@ -21,8 +21,8 @@ from clickmill.core.resources import cache_folder
 
 CUDA_BUILD, CPU_BUILD = "fbgemm-gpu", "fbgemm-gpu-cpu"
 
-#: Its wheels hold code for sm_80, 90 and 100, each of which runs within its generation, and no PTX.
-_GENERATIONS = (8, 9, 10)
+#: Major compute capabilities. FBGEMM's wheels have code for sm_80, 90 and 100, and no PTX.
+_SUPPORTED_MAJORS = (8, 9, 10)
 _SONAME = "libnvidia-ml.so.1"
 _DRIVER_NOT_LOADED = 9
 _SYMBOLS = (
@@ -37,7 +37,7 @@ _SYMBOLS = (
 
 @functools.cache
 def prepare() -> bool:
-    """Call before importing torchrec or fbgemm_gpu. Returns whether the stand-in was needed."""
+    """Make torchrec and fbgemm_gpu importable. Returns whether the stand-in was needed."""
     if CUDA_BUILD not in builds():
         return False
     try:
@@ -49,7 +49,7 @@ def prepare() -> bool:
 
 
 def builds() -> dict[str, str]:
-    """The version of each installed build. They write the same files, so two is one too many."""
+    """The version of each installed FBGEMM build. Two builds overwrite each other's files."""
     return {
         name: found.version
         for name in (CUDA_BUILD, CPU_BUILD)
@@ -58,8 +58,8 @@ def builds() -> dict[str, str]:
 
 
 def unsupported_gpu(name: str, major: int, minor: int) -> str | None:
-    """Why a GPU of this compute capability cannot train, if it cannot."""
-    if major in _GENERATIONS:
+    """The reason why FBGEMM cannot run on a GPU of this compute capability, or None."""
+    if major in _SUPPORTED_MAJORS:
         return None
     return (
         f"FBGEMM has no code for the {name} (compute capability {major}.{minor}), only for 8.x "
@@ -68,7 +68,7 @@ def unsupported_gpu(name: str, major: int, minor: int) -> str | None:
 
 
 def pip(verb: Literal["install", "uninstall"]) -> str:
-    """The start of a shell command that changes this environment. Those made by uv have no pip."""
+    """The pip command for this environment, or ``uv pip`` where the environment has no pip."""
     python = shlex.quote(sys.executable)
     if util.find_spec("pip") is None:
         return f"uv pip {verb} --python {python}"
@@ -76,7 +76,7 @@ def pip(verb: Literal["install", "uninstall"]) -> str:
 
 
 def reinstall_command(*requirements: str) -> str:
-    """A shell command that removes FBGEMM first, so that two builds never mix their files."""
+    """A shell command that installs packages, after removing FBGEMM so that builds never mix."""
     removal = f"{pip('uninstall')} {' '.join(builds())} && " if builds() else ""
     return f"{removal}{pip('install')} {' '.join(requirements)}"
 
@@ -87,6 +87,7 @@ def compiler() -> str | None:
 
 
 def _stand_in() -> Path:
+    """The path of the stand-in library, which is compiled on first use."""
     # The environment comes first, so that an image built with a compiler can run without one.
     roots = (Path(sys.prefix, "share", "clickmill"), cache_folder())
     places = [root / "nvml-stand-in.so" for root in roots]
@@ -102,8 +103,8 @@ def _stand_in() -> Path:
             except OSError as error:
                 problem = f"building one failed ({error})"
             except subprocess.CalledProcessError as error:
-                said = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
-                problem = f"{program} could not build one ({said or 'it gave no reason'})"
+                reason = error.stderr.decode(errors="replace").strip().rpartition("\n")[2]
+                problem = f"{program} could not build one ({reason or 'it gave no reason'})"
     command = reinstall_command(f"{CPU_BUILD}=={builds()[CUDA_BUILD]}")
     raise ClickmillError(
         f"FBGEMM's CUDA build needs an NVIDIA driver or a small stand-in for it, and {problem}. "

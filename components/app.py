@@ -1,4 +1,4 @@
-"""The TorchX apps: one that runs a stage on every node, and one that runs a whole command."""
+"""Builds the TorchX apps: one runs a stage on every node, the other a whole command."""
 
 import os
 import random
@@ -13,26 +13,26 @@ from clickmill.config.launch import LaunchConfig
 from clickmill.config.recipe import Recipe
 from clickmill.core.process import installed_command
 from clickmill.operations.job import agent
-from clickmill.operations.job.agent import LEAST_GRACE_SECONDS, LOOPBACK
+from clickmill.operations.job.agent import LOOPBACK, MIN_GRACE_SECONDS
 from clickmill.operations.job.worker import pack
 from clickmill.operations.stages import STAGES
 from clickmill.storage.spec import Spec
 from components.preflight import check_launch
 from components.schedulers import Job, scheduler_for
 
-#: Every container has its own ports. Slurm's jobs share a node's, so they draw one that the
-#: kernel never hands out by itself, and a collision is a fault that the restart cures.
+#: Node 0's rendezvous port. A container has its own ports. Slurm jobs share a node's, so each picks
+#: one at random below the ephemeral range, and a collision only causes a restart.
 _CONTAINER_PORT = 29500
 _SHARED_PORTS = (20000, 29000)
-#: What a node is taken to write even to slow shared storage, in bytes a second.
-_SLOW_WRITING = 200e6
-#: Beyond this many nodes, the storage is taken to be the limit.
-_MOST_WRITERS = 5
+#: The write speed assumed for a node, even on slow shared storage, in bytes a second.
+_WRITE_SPEED = 200e6
+#: With more nodes than this, the storage is assumed to limit the write speed.
+_MAX_WRITERS = 5
 _VOCABULARY_BYTES_PER_ID = 27
 
 
 def stage_app(spec: Spec, job: str) -> specs.AppDef:
-    """Unlike ``dist.ddp`` this builds no shell line, so a path may hold any character."""
+    """The app that runs a stage. Unlike ``dist.ddp`` it uses no shell, so any path is safe."""
     launch = spec.recipe.launch.for_stage(spec.stage)
     # Slurm and Docker count in MiB, and Kubernetes in MB.
     unit = 10**6 if launch.scheduler == "kubernetes" else 2**20
@@ -41,8 +41,9 @@ def stage_app(spec: Spec, job: str) -> specs.AppDef:
     env = {"PYTHONSAFEPATH": "1"}
     if launch.scheduler in ("docker", "kubernetes"):
         env["HOME"] = "/tmp"  # A container may run under our uid, which has no home in the image.
-    grace = grace_seconds(spec)
-    options = [*_meeting(launch), *[f"--grace={grace}"] * (grace > LEAST_GRACE_SECONDS)]
+    options = _rendezvous_options(launch)
+    if (grace := grace_seconds(spec)) > MIN_GRACE_SECONDS:
+        options.append(f"--grace={grace}")
     role = specs.Role(
         name="node",
         image=str(launch.image) if launch.in_containers else sys.prefix,
@@ -62,9 +63,9 @@ def stage_app(spec: Spec, job: str) -> specs.AppDef:
 
 
 def grace_seconds(spec: Spec) -> int:
-    """Time enough after SIGTERM to write two checkpoints: the best model, and the newest."""
+    """How long a job gets after SIGTERM: enough to write its best and its newest checkpoint."""
     if spec.stage != "train":
-        return LEAST_GRACE_SECONDS
+        return MIN_GRACE_SECONDS
     recipe, dim = spec.recipe, spec.recipe.model.embedding_dim
     rows = sum(_table_rows(spec).values())
     rehearsal_sums = dim if (recipe.train.rehearsals or 0) > 1 else 0
@@ -73,11 +74,11 @@ def grace_seconds(spec: Spec) -> int:
         size += rows * _VOCABULARY_BYTES_PER_ID
     # The local and Docker launchers' nodes share one machine's disk.
     writers = recipe.launch.nodes if recipe.launch.scheduler in ("slurm", "kubernetes") else 1
-    return LEAST_GRACE_SECONDS + int(2 * size / (min(writers, _MOST_WRITERS) * _SLOW_WRITING))
+    return MIN_GRACE_SECONDS + int(2 * size / (min(writers, _MAX_WRITERS) * _WRITE_SPEED))
 
 
 def _table_rows(spec: Spec) -> dict[str, int]:
-    """A dry run has no features stage, and knows only the sizes that the recipe bounds."""
+    """Each table's rows. A dry run has no features stage, so it uses the recipe's limits."""
     if "features" in spec.inputs:
         return spec.manifests.features.tables
     from clickmill.modeling.features.fitting import largest_tables
@@ -88,7 +89,7 @@ def _table_rows(spec: Spec) -> dict[str, int]:
     return largest_tables(features, spec.recipe.columns)
 
 
-def _meeting(launch: LaunchConfig) -> list[str]:
+def _rendezvous_options(launch: LaunchConfig) -> list[str]:
     """The agent's arguments that say which node it is, and where to find node 0."""
     node, host = f"--node={specs.macros.replica_id}", f"--host-in={specs.macros.rank0_env}"
     if launch.scheduler == "local":
@@ -115,16 +116,16 @@ def command_app(
         name=command,
         image=image or sys.prefix,
         entrypoint="clickmill" if image else installed_command(),
-        args=[command, *map(plain, args)],
-        env={name: plain(value) for name, value in (env or {}).items()},
+        args=[command, *map(escape_macros, args)],
+        env={name: escape_macros(value) for name, value in (env or {}).items()},
         resource=resource,
         mounts=specs.parse_mounts(mounts) if mounts else [],
     )
     return specs.AppDef(name=f"clickmill-{command}", roles=[role])
 
 
-def plain(text: str) -> str:
-    """TorchX expands ${macros} in arguments and variables; a doubled dollar sign is a plain one."""
+def escape_macros(text: str) -> str:
+    """Double each dollar sign, or TorchX would expand ${macros} in arguments and variables."""
     return text.replace("$", "$$")
 
 

@@ -25,7 +25,7 @@ def run(
     """Run the whole pipeline as one job, from click logs to a registered model.
 
     Args:
-        args: after --, those of `clickmill run`, such as: kaggle --data train.txt
+        args: after --, the arguments of `clickmill run`, such as: kaggle --data train.txt
         procs: training ranks on the node; else one for each GPU, or as the recipe says
         image: a container image with clickmill in it; else this Python environment
         cpu: CPUs of the node
@@ -36,9 +36,9 @@ def run(
         mounts: for containers, such as type=bind,src=/data,dst=/data
     """
     resource = specs.resource(cpu=cpu, gpu=gpu, memMB=memMB, h=h)
-    ranks = resource.gpu or None if procs is None else procs
-    shape = [] if ranks is None else [f"--set=launch.procs_per_node={ranks}"]
-    return command_app("run", [*shape, *args], resource, image, env, mounts)
+    ranks = (resource.gpu or None) if procs is None else procs
+    settings = [] if ranks is None else [f"--set=launch.procs_per_node={ranks}"]
+    return command_app("run", [*settings, *args], resource, image, env, mounts)
 
 
 def predict(
@@ -53,7 +53,7 @@ def predict(
     """Score files with an exported or registered model, on the cores of one node.
 
     Args:
-        args: after --, those of `clickmill predict`: MODEL FILE... --out scores.parquet
+        args: after --, the arguments of `clickmill predict`: MODEL FILE... --out scores.parquet
         image: a container image with clickmill in it; else this Python environment
         cpu: CPUs of the node
         memMB: memory of the node, in MB

@@ -18,16 +18,16 @@ from clickmill.operations.job.worker import record as record_failure
 from clickmill.storage.event_log import EventReader, logged_events
 from clickmill.storage.spec import Spec
 from components.app import stage_app
-from components.launch import Launch, launched, left_running
+from components.launch import Launch, find_orphan, launched
 from components.preflight import check_launch, check_secrets, remarks
-from components.queueing import Wait
+from components.queueing import QueueWait
 from components.schedulers import Job, JobStatus
 
-#: After the first failure, the time that the other processes get to record theirs.
+#: How long the other processes get to record their failures after the first one.
 _RECORDING_SECONDS = 3
-#: The time that a job gets to go by itself, once it has its result or its scheduler is ending it.
-_LEAVING_SECONDS = 120
-#: Starting Python and importing torch on a busy node is no hang, however short the time-out.
+#: How long a job gets to exit by itself, once it has a result or its scheduler is ending it.
+_EXIT_SECONDS = 120
+#: The least time allowed for start-up, since importing torch on a busy node is slow.
 _START_SECONDS = 300
 
 
@@ -39,43 +39,43 @@ def run_job(
 ) -> dict[str, Any]:
     """Run the stage to its end, and return the body of its manifest."""
     config, reader = spec.recipe.launch, EventReader(spec.folder)
-    # While a job lives, it alone writes to the stage's log.
-    told = Events(listener=listener)
+    # These events bypass the stage's log, which only the job may write to while it runs.
+    events = Events(listener=listener)
 
     def relay(**marks: bool) -> bool:
         if stopping and stopping.is_set():
             raise KeyboardInterrupt
-        events = reader.poll()
-        for event in events:
-            place = {"location": spec.path(event["path"])} if "path" in event else {}
-            listener(event | place | marks)
-        return bool(events)
+        new_events = reader.poll()
+        for event in new_events:
+            location = {"location": spec.path(event["path"])} if "path" in event else {}
+            listener(event | location | marks)
+        return bool(new_events)
 
     check_launch(spec.recipe, spec.store)
     check_secrets(config)
     for remark in remarks(config) if spec.stage == "train" else []:
-        told.note("job", remark)
+        events.note("job", remark)
     relay(replayed=True)
-    restarts, left = 0, left_running(spec, told)
-    while left or not storage.exists(spec.path(RESULT_FILE)):
-        with launched(spec, make_app, told, left) as launch:
-            status, failures = _watch(launch, relay, told, spec.path(RESULT_FILE))
+    restarts, orphan = 0, find_orphan(spec, events)
+    while orphan or not storage.exists(spec.path(RESULT_FILE)):
+        with launched(spec, make_app, events, orphan) as launch:
+            status, failures = _watch(launch, relay, events, spec.path(RESULT_FILE))
             if status.alive and not storage.exists(spec.path(RESULT_FILE)):
-                # This tells its agents that no checkpoint is coming.
-                gave_up = Failure("peer", "the launcher", "it was given up", time.time())
+                # This tells the job's agents that no checkpoint is coming.
+                gave_up = Failure("peer", "the launcher", "the launcher gave up", time.time())
                 record_failure(launch.job.folder, gave_up)
-        left = None
+        orphan = None
         relay()
         if storage.exists(spec.path(RESULT_FILE)):
             break
         if status.phase == "cancelled":
-            raise JobError(f"{launch} was cancelled from outside. Run the same command to go on.")
+            raise JobError(f"{launch} was cancelled from outside. Run the same command to retry.")
         work = "Training" if spec.stage == "train" else f"The {spec.stage} job"
         cause = _explain(failures, launch.job, work)
         if status.reason:
             cause += f" ({config.scheduler.capitalize()} says: {status.reason})"
         if restarts == config.max_restarts:
-            goal = "resume from the last checkpoint" if spec.stage == "train" else "go on"
+            goal = "resume from the last checkpoint" if spec.stage == "train" else "retry"
             raise JobError(
                 f"{work} failed after {restarts} restart(s): {cause}. Its logs are in "
                 f"{launch.job.folder}. Run the same command again to {goal}."
@@ -98,24 +98,25 @@ def run_job(
 
 
 def _watch(
-    launch: Launch, relay: Callable[[], bool], told: Events, result: str
+    launch: Launch, relay: Callable[[], bool], events: Events, result: str
 ) -> tuple[JobStatus, list[Failure]]:
     """Wait until the job ends, fails in part or hangs, and return what went wrong."""
     folder, config = launch.job.folder, launch.job.launch
     pause = 0.1 if config.scheduler == "local" and storage.is_local(folder) else 1.0
-    # The ranks time out on each other first, and can say more. This is for when all are stuck.
-    patience = config.timeout_seconds * 1.5 + _RECORDING_SECONDS
-    deadline = time.monotonic() + max(patience, _START_SECONDS)
-    waiting: Wait | None = None
+    # The ranks' own time-outs come first and say more. This one is for when all ranks are stuck.
+    timeout = config.timeout_seconds * 1.5 + _RECORDING_SECONDS
+    deadline = time.monotonic() + max(timeout, _START_SECONDS)
+    waiting: QueueWait | None = None
     while (status := launch.status()).phase in ("queued", "running"):
         if relay():
-            deadline = time.monotonic() + patience
+            deadline = time.monotonic() + timeout
         if status.phase == "queued":
-            deadline = time.monotonic() + max(patience, _START_SECONDS)
-            waiting = waiting or Wait(str(launch), config.max_queue_minutes, told, time.monotonic())
-            waiting.go_on(status.reason, time.monotonic())
+            deadline = time.monotonic() + max(timeout, _START_SECONDS)
+            now = time.monotonic()
+            waiting = waiting or QueueWait(str(launch), config.max_queue_minutes, events, now)
+            waiting.update(status.reason, now)
         elif waiting:
-            told.info(f"{launch} has started.")
+            events.info(f"{launch} has started.")
             waiting = None
         if read_failures(folder) or storage.exists(result):
             break
@@ -126,10 +127,10 @@ def _watch(
     began, finished = time.monotonic(), storage.exists(result)
     while (status := launch.status(soon=True)).alive:
         if finished or status.phase == "ending" or _is_saving(read_failures(folder)):
-            patience = _LEAVING_SECONDS + launch.job.grace_seconds
+            timeout = _EXIT_SECONDS + launch.job.grace_seconds
         else:
-            patience = _RECORDING_SECONDS
-        if time.monotonic() - began > patience:
+            timeout = _RECORDING_SECONDS
+        if time.monotonic() - began > timeout:
             break
         time.sleep(pause)
     return status, read_failures(folder)
@@ -141,10 +142,10 @@ def _is_saving(failures: list[Failure]) -> bool:
 
 
 def _explain(failures: list[Failure], job: Job, work: str) -> str:
-    """The cause of a fault that a restart may cure. Any other failure is raised."""
+    """Describe a failure that a restart may cure, and raise any other as its own error."""
     if not failures:
-        check_room(job.folder)  # Then they could not say so.
-        return "its processes ended without a word: they were killed, or could not start"
+        check_room(job.folder)  # On a full disk the processes could not record a failure.
+        return "its processes reported no error: they were killed, or could not start"
     first, launch = failures[0], job.launch
     nccl = f" ({first.nccl})" if first.nccl else ""
     if first.kind == "user":

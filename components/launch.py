@@ -1,7 +1,7 @@
-"""One job of a stage: submitting it or finding it again, asking after it and ending it.
+"""The life of one job: submitting it or re-attaching to it, polling it and ending it.
 
-A crash of this process leaves a job running, and ``job.json`` in the job's folder lets the next
-run find it. The name is written there before the job is submitted, and the handle after.
+If this process crashes, the job keeps running as an orphan, and ``job.json`` in the job's folder
+lets the next run find it. The name is written there before submission, and the handle after.
 """
 
 import time
@@ -16,114 +16,115 @@ from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError, DamagedError, JobError
 from clickmill.core.events import Events
-from clickmill.operations.job.agent import LEAST_GRACE_SECONDS
+from clickmill.operations.job.agent import MIN_GRACE_SECONDS
 from clickmill.storage.spec import Spec
 from components.app import grace_seconds
-from components.schedulers import Job, JobStatus, Unanswered, scheduler_for
+from components.schedulers import Job, JobStatus, SchedulerUnreachable, scheduler_for
 
 FORMAT_VERSION = 1
 _RECORD = "job.json"
-#: A cancelled flow run is killed after 30 s, and has its own records to close.
-_PARTING_SECONDS = 10
-_ENDING_SECONDS = 600
+#: How long to wait for a job on interruption. A cancelled flow run is killed after 30 s.
+_SHUTDOWN_SECONDS = 10
+_CANCEL_SECONDS = 600
 _SLOWEST_POLL_SECONDS = 30
 
 
 class Launch:
-    """A job, and what this process knows of it."""
+    """Submits, polls and ends one job, and keeps its ``job.json`` up to date."""
 
-    def __init__(self, job: Job, events: Events, sent: bool, handle: str | None = None) -> None:
+    def __init__(
+        self, job: Job, events: Events, submitted: bool, handle: str | None = None
+    ) -> None:
         self.job = job
         self.handle = handle
         self._events = events
         self._scheduler = scheduler_for(job)
-        self._local = job.launch.scheduler == "local"
+        self.is_local = job.launch.scheduler == "local"
         self._status = JobStatus("running")
-        self._asked = -float("inf")
+        self._polled = -float("inf")
         self._answered = self._began = time.monotonic()
-        self._silent = False
-        self._sent = sent
+        self._warned = False
+        self._submitted = submitted
 
     def __str__(self) -> str:
         return f"{self.job.launch.scheduler.capitalize()} job {self.handle or self.job.name}"
 
     def submit(self, app: AppDef) -> None:
-        # A scheduler that is not there fails here, and leaves no record for later runs to doubt.
+        # A missing scheduler fails here, before there is a record that would block later runs.
         self._scheduler.find()
         self.record()
-        self._sent = True
+        self._submitted = True
         self.handle = self._scheduler.submit(app)
         self.record()
-        if not self._local:
+        if not self.is_local:
             self._events.info(f"Submitted {self}.")
 
-    def find(self) -> bool:
-        """Whether the job was ever submitted."""
-        if self._sent and self.handle is None:
+    def find(self) -> str | None:
+        """The job's handle, or None if it was never submitted."""
+        if self._submitted and self.handle is None:
             self.handle = self._scheduler.find()
-        return self.handle is not None
+        return self.handle
 
-    def ask(self) -> JobStatus:
+    def poll(self) -> JobStatus:
         return self._scheduler.status(self.handle) if self.handle else JobStatus("failed")
 
     def status(self, soon: bool = False) -> JobStatus:
-        """The latest answer. A scheduler is shared, so the older the job, the less we ask."""
+        """The job's cached status. To spare a shared scheduler, older jobs are polled less."""
         now = time.monotonic()
         pause = 1 if soon else min(max((now - self._began) / 30, 1), _SLOWEST_POLL_SECONDS)
-        if self._status.alive and (self._local or now - self._asked >= pause):
+        if self._status.alive and (self.is_local or now - self._polled >= pause):
             try:
-                self._status, self._silent = self.ask(), False
+                self._status, self._warned = self.poll(), False
                 self._answered = time.monotonic()
-            except Unanswered as error:
+            except SchedulerUnreachable as error:
                 # Jobs outlive a restart of their scheduler.
                 if now - self._answered > self.job.launch.timeout_seconds:
                     raise
-                if not self._silent:
+                if not self._warned:
                     self._events.note("job", f"No news of {self}; still trying. {error}")
-                self._silent = True
-            self._asked = time.monotonic()
+                self._warned = True
+            self._polled = time.monotonic()
         return self._status
 
-    def let_save(self, wait: bool) -> bool:
-        """Tell a sound job to stop, if its checkpoint takes longer than a cancel would allow.
+    def stop_gracefully(self, wait: bool) -> bool:
+        """Send SIGTERM to a running job that needs longer to save than a cancel allows.
 
-        Returns whether it is still saving, which with ``wait`` it is not.
+        Returns whether the job is still saving its checkpoint. With ``wait``, that is never so.
         """
         grace = self.job.grace_seconds
-        if grace <= LEAST_GRACE_SECONDS or not self.find() or self.ask().phase != "running":
+        handle = self.find() if grace > MIN_GRACE_SECONDS else None
+        if handle is None or self.poll().phase != "running":
             return False
-        assert self.handle is not None
-        self._scheduler.terminate(self.handle)
+        self._scheduler.terminate(handle)
         self._events.info(f"{self} was told to stop, and has up to {grace} s to save a checkpoint.")
-        deadline = time.monotonic() + (grace if wait else _PARTING_SECONDS)
-        while (alive := self.ask().alive) and time.monotonic() < deadline:
+        deadline = time.monotonic() + (grace if wait else _SHUTDOWN_SECONDS)
+        while (alive := self.poll().alive) and time.monotonic() < deadline:
             time.sleep(0.5)
         return alive and not wait
 
-    def end(self, patience: float) -> bool:
-        """Cancel the job if need be, and say whether it has ended in that many seconds."""
-        if self.find():
-            assert self.handle is not None
-            deadline = time.monotonic() + patience
-            if self.ask().alive:
-                self._scheduler.cancel(self.handle)
-                while self.ask().alive:
+    def end(self, timeout: float) -> bool:
+        """Cancel the job if it is alive. Returns whether it ended within ``timeout`` seconds."""
+        if (handle := self.find()) is not None:
+            deadline = time.monotonic() + timeout
+            if self.poll().alive:
+                self._scheduler.cancel(handle)
+                while self.poll().alive:
                     if time.monotonic() > deadline:
                         return False
                     time.sleep(0.5)
-            self._scheduler.collect(self.handle)
+            self._scheduler.collect(handle)
         self.record(over=True)
         return True
 
-    def end_for_sure(self) -> None:
-        if not self.end(patience := _ENDING_SECONDS + self.job.grace_seconds):
+    def end_or_raise(self) -> None:
+        if not self.end(timeout := _CANCEL_SECONDS + self.job.grace_seconds):
             raise JobError(
-                f"{self} was cancelled {patience} s ago and has not ended, so no other job "
+                f"{self} was cancelled {timeout} s ago and has not ended, so no other job "
                 "may write to its folder. Run the same command again once it is gone."
             )
 
     def record(self, over: bool = False) -> None:
-        if not self._local:
+        if not self.is_local:
             record = {
                 "format_version": FORMAT_VERSION,
                 "name": self.job.name,
@@ -133,67 +134,65 @@ class Launch:
             }
             storage.write_json(storage.join(self.job.folder, _RECORD), record)
 
-    def may_be_left(self) -> bool:
-        """Whether the store is away or another run has taken over. Neither is the job's fault."""
+    def should_keep_running(self) -> bool:
+        """Whether the store is unreachable or another run took over, so the job is not at fault."""
         try:
-            _read(self.job.folder)
+            _read_record(self.job.folder)
         except (OSError, ClickmillError):
-            return not self._local
+            return not self.is_local
         return False
 
 
-def left_running(spec: Spec, events: Events) -> Launch | None:
-    """The job of a run that crashed, if it is worth keeping. Any other is ended."""
+def find_orphan(spec: Spec, events: Events) -> Launch | None:
+    """The job that a crashed run left, if this run can re-attach to it. Any other is ended."""
     numbers = [int(name) for name in storage.names(spec.path("jobs")) if name.isdigit()]
     folder = spec.path("jobs", str(max(numbers, default=0)))
-    record = _read(folder)
+    record = _read_record(folder)
     if record.get("over", True):
         return None
-    then, now = LaunchConfig(**record["launch"]), spec.recipe.launch.for_stage(spec.stage)
-    job = Job(record["name"], then, folder, grace_seconds(spec))
-    launch = Launch(job, events, sent=True, handle=record["handle"])
+    old, new = LaunchConfig(**record["launch"]), spec.recipe.launch.for_stage(spec.stage)
+    job = Job(record["name"], old, folder, grace_seconds(spec))
+    launch = Launch(job, events, submitted=True, handle=record["handle"])
     try:
-        active = launch.find() and launch.ask().phase in ("queued", "running")
+        active = launch.find() and launch.poll().phase in ("queued", "running")
     except ClickmillError as error:
         raise type(error)(
             f"An earlier run left {launch}, which may still be running. {error}\nIf you know that "
             f"it has ended, delete {storage.join(folder, _RECORD)}."
         ) from None
     if active:
-        if (
-            then.model_copy(update=now.model_dump(include={"max_restarts", "max_queue_minutes"}))
-            == now
-        ):
+        may_differ = new.model_dump(include={"max_restarts", "max_queue_minutes"})
+        if old.model_copy(update=may_differ) == new:
             events.info(f"Re-attached to {launch}, which an earlier run left behind.")
             return launch
         events.note("job", f"Cancelling {launch}, which an earlier run left with another [launch].")
-        launch.let_save(wait=True)
-    launch.end_for_sure()
+        launch.stop_gracefully(wait=True)
+    launch.end_or_raise()
     return None
 
 
 @contextmanager
 def launched(
-    spec: Spec, make_app: Callable[[Spec, str], AppDef], events: Events, left: Launch | None
+    spec: Spec, make_app: Callable[[Spec, str], AppDef], events: Events, orphan: Launch | None
 ) -> Iterator[Launch]:
-    """Run a new job, or else the one that was left, for the length of the block."""
-    launch = left or Launch(_new_job(spec), events, sent=False)
+    """Submit a new job or adopt the orphan, and end the job when the block ends."""
+    launch = orphan or Launch(_new_job(spec), events, submitted=False)
     try:
-        if left is None:
+        if orphan is None:
             launch.submit(make_app(spec, launch.job.folder))
         yield launch
     except BaseException as cause:
         try:
-            if isinstance(cause, Exception) and launch.may_be_left():
+            if isinstance(cause, Exception) and launch.should_keep_running():
                 events.note("job", f"{launch} is left running. The next run re-attaches to it.")
             # A local job dies with this process, so it is waited for.
-            elif not launch.let_save(wait=launch.job.launch.scheduler == "local"):
-                launch.end(_PARTING_SECONDS)
+            elif not launch.stop_gracefully(wait=launch.is_local):
+                launch.end(_SHUTDOWN_SECONDS)
         except (OSError, ClickmillError) as error:
-            if launch.handle is not None and launch.job.launch.scheduler != "local":
+            if launch.handle is not None and not launch.is_local:
                 events.note("job", f"{launch} may still be running: {error}")
         raise
-    launch.end_for_sure()
+    launch.end_or_raise()
 
 
 def _new_job(spec: Spec) -> Job:
@@ -203,7 +202,7 @@ def _new_job(spec: Spec) -> Job:
     return Job(name, spec.recipe.launch.for_stage(spec.stage), folder, grace_seconds(spec))
 
 
-def _read(folder: str) -> dict[str, Any]:
+def _read_record(folder: str) -> dict[str, Any]:
     location = storage.join(folder, _RECORD)
     try:
         return storage.read_versioned(location, FORMAT_VERSION) if storage.exists(location) else {}

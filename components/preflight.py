@@ -1,4 +1,4 @@
-"""Refusing a launch that cannot work, before any time is spent on it."""
+"""Checks ``[launch]`` before any work is done, and refuses a job that cannot run."""
 
 import os
 import re
@@ -48,7 +48,7 @@ def check_launch(recipe: Recipe, store: str) -> None:
 
 
 def check_secrets(launch: LaunchConfig) -> None:
-    """Apart from the rest, because a dry run needs no secrets."""
+    """Raise if a variable in ``launch.secrets`` is unset. Dry runs skip this check."""
     for number, name in enumerate(launch.secrets, 1):
         if launch.scheduler != "kubernetes" and name not in os.environ:
             shown = name if re.fullmatch(VARIABLE, name) and name.isupper() else f"entry {number}"
@@ -59,15 +59,15 @@ def check_secrets(launch: LaunchConfig) -> None:
 
 
 def remarks(launch: LaunchConfig) -> list[str]:
-    """What the launch does otherwise than its settings might suggest."""
+    """Notes on settings that the scheduler ignores, or that may not do what the user expects."""
     notes, default = [], LaunchConfig()
-    idle = [
+    ignored = [
         f"launch.{name}"
         for name, schedulers in _HONOURED_BY.items()
         if launch.scheduler not in schedulers and getattr(launch, name) != getattr(default, name)
     ]
-    if idle:
-        notes.append(f"The {launch.scheduler} scheduler has no use for {', '.join(idle)}.")
+    if ignored:
+        notes.append(f"The {launch.scheduler} scheduler has no use for {', '.join(ignored)}.")
     if launch.scheduler != "local" and launch.device == "auto" and not launch.gpus:
         notes.append("The job asks for no GPUs. Set launch.device to cuda, or to cpu to say so.")
     if launch.gpu_type and launch.scheduler != "slurm":
@@ -110,7 +110,7 @@ def _check_slurm(launch: LaunchConfig, store: str) -> None:
             "--gpus-per-node. Remove it, and name the kind of GPU in launch.gpu_type."
         )
     if launch.mounts and launch.image is None:
-        raise UserError("With Slurm, launch.mounts needs launch.image. Remove the one or set both.")
+        raise UserError("With Slurm, launch.mounts needs launch.image. Set both, or neither.")
     for mount in launch.mounts:
         if not mount.source.startswith("/") or "," in mount.source + mount.target:
             raise UserError(
@@ -145,11 +145,13 @@ def _check_containers_reach(recipe: Recipe, store: str) -> None:
 
 def _is_mounted(launch: LaunchConfig, path: str, writable: bool) -> bool:
     """Whether containers find the same files under the same path."""
-    around = [mount for mount in launch.mounts if PurePosixPath(path).is_relative_to(mount.target)]
-    if not around:
+    enclosing = [
+        mount for mount in launch.mounts if PurePosixPath(path).is_relative_to(mount.target)
+    ]
+    if not enclosing:
         return False
-    nearest = max(around, key=lambda mount: len(mount.target))
-    # Only with Docker is the source on this machine. A volume may be what we have at the target.
+    nearest = max(enclosing, key=lambda mount: len(mount.target))
+    # Only with Docker is the source on this machine. A volume may be mounted here at the target.
     here = launch.scheduler == "docker" and os.path.isabs(nearest.source)
     if here and os.path.exists(nearest.source) and not _is_same(nearest.source, nearest.target):
         return False

@@ -1,4 +1,4 @@
-"""Sharing this machine among jobs that run side by side."""
+"""Divides this machine's cores and GPUs among jobs that run in parallel."""
 
 import os
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ from clickmill.core.resources import cores
 
 @dataclass(frozen=True)
 class Slot:
-    """The cores and GPUs of one job at a time. Empty where a scheduler hands them out."""
+    """The cores and GPUs for one job at a time. Both are empty if a scheduler assigns them."""
 
     cores: tuple[int, ...] = ()
     gpus: tuple[str, ...] = ()
 
     def take(self, launch: LaunchConfig) -> LaunchConfig:
-        """Bind the calling thread, whose jobs inherit that, and return their ``[launch]``."""
+        """Pin the calling thread, and so its jobs, to the cores. Returns the jobs' settings."""
         if self.cores:
             os.sched_setaffinity(0, self.cores)
         own = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}
@@ -24,7 +24,7 @@ class Slot:
 
 
 def slots(launch: LaunchConfig, count: int) -> list[Slot]:
-    """Raises ``UserError`` if the machine has too little for so many."""
+    """Divide the machine into ``count`` slots. Raises ``UserError`` if it is too small."""
     if count > 1 and launch.scheduler == "docker" and launch.gpus:
         raise UserError("With Docker, every job gets the same GPUs. Leave --parallel out.")
     if count == 1 or launch.scheduler != "local":
@@ -36,9 +36,9 @@ def slots(launch: LaunchConfig, count: int) -> list[Slot]:
             f"{count} trials at a time need {count * launch.world_size} {kind}, and this machine "
             f"has {has}. Lower --parallel."
         )
-    each, ranks = max(cores() // count, 1), launch.world_size
+    per_slot, ranks = max(cores() // count, 1), launch.world_size
     return [
-        Slot(tuple(allowed[n * each :][:each]), tuple(gpus[n * ranks :][:ranks]))
+        Slot(tuple(allowed[n * per_slot :][:per_slot]), tuple(gpus[n * ranks :][:ranks]))
         for n in range(count)
     ]
 

@@ -1,1 +1,1 @@
-"""The command line of Meta's ``torchrec_dlrm``, as a recipe."""
+"""Translates the command line of Meta's ``torchrec_dlrm`` into a recipe."""

@@ -1,4 +1,4 @@
-"""The flags of ``dlrm_main.py``, with its defaults but for the rate, and a few of our own."""
+"""The flags of ``dlrm_main.py`` and a few of ours. Only the learning rate's default differs."""
 
 import argparse
 import math
@@ -42,7 +42,7 @@ def _sizes(text: str) -> list[int]:
 
 
 _COUNT, _STEPS = _at_least(1), _at_least(0)
-#: The kind of value (``bool`` for a switch, a tuple for choices), the default, and the help.
+#: Each flag's type (``bool`` for a switch, a tuple for choices), default and help text.
 _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "in_memory_binary_criteo_path": (str, None, "folder of TorchRec's .npy files, or of raw logs"),
     "synthetic_multi_hot_criteo_path": (str, None, "folder of the multi-hot .npz files"),
@@ -51,9 +51,9 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "epochs": (_COUNT, 1, "passes over the training rows"),
     "batch_size": (_COUNT, 32, "rows per step on each rank"),
     "test_batch_size": (_COUNT, None, "rows in a batch of the two limits below"),
-    "limit_val_batches": (_COUNT, None, "validate on the first so many batches"),
-    "limit_test_batches": (_COUNT, None, "test on the first so many batches"),
-    "limit_train_batches": (_COUNT, None, "end each epoch after so many steps"),
+    "limit_val_batches": (_COUNT, None, "validate on the first N batches"),
+    "limit_test_batches": (_COUNT, None, "test on the first N batches"),
+    "limit_train_batches": (_COUNT, None, "end each epoch after N steps"),
     "drop_last_training_batch": (bool, False, "skip an epoch's last batch if it is short"),
     "shuffle_training_set": (bool, False, "shuffle the rows in each epoch"),
     "seed": (_STEPS, 0, "seed of the weights and the order of rows"),
@@ -69,16 +69,16 @@ _FLAGS: dict[str, tuple[Any, Any, str]] = {
     "interaction_branch2_layer_sizes": (_sizes, "2048,2048", "layers of the second projection"),
     "dcn_num_layers": (_COUNT, 3, "number of cross layers"),
     "dcn_low_rank_dim": (_COUNT, 512, "rank of each cross layer"),
-    "learning_rate": (_positive, None, "of all weights (default: 0.1, or 0.01 with Adagrad)"),
+    "learning_rate": (_positive, None, "rate of all weights (default: 0.1, or 0.01 with Adagrad)"),
     "adagrad": (bool, False, "Adagrad in place of SGD"),
     "eps": (_positive, None, "Adagrad's epsilon (default: 1e-8)"),
     "lr_warmup_steps": (_STEPS, 0, "steps in which the rate rises"),
-    "lr_decay_start": (_STEPS, 0, "step at which it begins to fall"),
-    "lr_decay_steps": (_STEPS, 0, "steps in which it falls to 0"),
+    "lr_decay_start": (_STEPS, 0, "step at which the rate begins to fall"),
+    "lr_decay_steps": (_STEPS, 0, "steps in which the rate falls to 0"),
     "validation_freq_within_epoch": (_STEPS, None, "steps between validations"),
     "validation_auroc": (_positive, None, "stop at this validation AUC"),
     "allow_tf32": (bool, False, "on CUDA, multiply matrices in TF32"),
-    "print_sharding_plan": (bool, False, "show where each table lies"),
+    "print_sharding_plan": (bool, False, "show how the tables are sharded"),
     **{name: (bool, False, f"not needed: {why}") for name, why in NOT_NEEDED.items()},
 }
 
@@ -89,24 +89,24 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse_flags(words: Sequence[str]) -> argparse.Namespace:
-    """A wrong flag is a ``UserError``; ``--help`` prints and exits."""
+    """Parse the command line. A wrong flag raises ``UserError``; ``--help`` prints and exits."""
     parser = _Parser(
         prog="clickmill dlrm",
         usage="%(prog)s [FLAG]...",
         description="Take the flags of torchrec_dlrm's dlrm_main.py, print the equivalent recipe "
         "and run it.",
     )
-    theirs = parser.add_argument_group("flags of dlrm_main.py")
+    original = parser.add_argument_group("flags of dlrm_main.py")
     for name, (kind, default, text) in _FLAGS.items():
         if kind is bool:
-            theirs.add_argument(f"--{name}", action="store_true", help=text)
+            original.add_argument(f"--{name}", action="store_true", help=text)
             continue
         shown = {_positive: "X", str: "PATH", _sizes: "N,N,…"}.get(kind, "N")
         form: dict[str, Any] = (
             {"choices": kind} if isinstance(kind, tuple) else {"type": kind, "metavar": shown}
         )
         text += "" if default is None else f" (default: {default})"
-        theirs.add_argument(f"--{name}", default=default, help=text, **form)
+        original.add_argument(f"--{name}", default=default, help=text, **form)
 
     ours = parser.add_argument_group("flags of clickmill")
     repeated: dict[str, Any] = {"action": "append", "default": []}

@@ -1,4 +1,4 @@
-"""The recipe that does what the flags ask of ``dlrm_main.py``, and how it departs from that."""
+"""Turns the flags of ``dlrm_main.py`` into a recipe, with remarks on where the two differ."""
 
 import glob
 import json
@@ -21,31 +21,30 @@ from clickmill.dlrm.flags import NOT_NEEDED
 from clickmill.operations.recipes import load_recipe
 from clickmill.schema.columns import CRITEO
 
-#: Without the flag. dlrm_main.py's 15 diverges within a few steps of its default batch size.
-_RATES = {"sgd": 0.1, "adagrad": 0.01}
+#: Default learning rates. dlrm_main.py's 15 diverges within a few steps at its default batch size.
+_DEFAULT_RATES = {"sgd": 0.1, "adagrad": 0.01}
 
-_WAYS = ("in_memory_binary_criteo_path", "synthetic_multi_hot_criteo_path", "data", "random_data")
-#: Batches of each split where random data has no limit, as in ``dlrm_main.py``.
+_INPUTS = ("in_memory_binary_criteo_path", "synthetic_multi_hot_criteo_path", "data", "random_data")
+#: Batches of random data in a split that no flag limits, as in ``dlrm_main.py``.
 _RANDOM_BATCHES = 10
 #: With fewer rows, a split could lack clicks.
-_LEAST_RANDOM_ROWS = 2000
+_MIN_RANDOM_ROWS = 2000
 
 
 @dataclass(frozen=True)
 class Translation:
-    """What a command line comes to."""
+    """The recipe for a command line, and remarks to show the user about the flags."""
 
     recipe: Recipe
-    #: What the user should hear about the flags.
     remarks: list[str]
 
     def to_toml(self) -> str:
-        """Only the settings that the flags imply."""
+        """The recipe as TOML, with only the settings that the flags imply."""
         return tomli_w.dumps(self.recipe.model_dump(mode="json", exclude_unset=True))
 
 
 def translate(flags: Namespace, scratch: Path) -> Translation:
-    """``scratch`` is the folder for generated rows."""
+    """Translate parsed flags into a recipe. ``scratch`` is the folder for generated rows."""
     launch = [each for each in flags.set if each.strip().startswith("launch")]
     ranks = load_recipe(settings=launch).launch.world_size
     paths = _data_paths(flags, scratch, ranks)
@@ -85,7 +84,7 @@ def _features(flags: Namespace) -> dict[str, Any]:
         "multi_hot_sizes": flags.multi_hot_sizes,
         "multi_hot_distribution": flags.multi_hot_sizes and flags.multi_hot_distribution_type,
     }
-    # Index 0 is for missing ids. With one more, the same ids share an index as in dlrm_main.py.
+    # Row 0 is for missing ids. With one extra row, ids collide exactly as in dlrm_main.py.
     if not flags.num_embeddings_per_feature:
         return values | {"hash_rows": flags.num_embeddings + 1}
     rows = zip(CRITEO.sparse, flags.num_embeddings_per_feature, strict=True)
@@ -121,7 +120,7 @@ def _model(flags: Namespace) -> dict[str, Any]:
 
 def _train(flags: Namespace, ranks: int) -> dict[str, Any]:
     optimizer = "adagrad" if flags.adagrad else "sgd"
-    rate = flags.learning_rate or _RATES[optimizer]
+    rate = flags.learning_rate or _DEFAULT_RATES[optimizer]
     return {
         "epochs": flags.epochs,
         "batch_size": flags.batch_size * ranks,
@@ -147,8 +146,8 @@ def _train(flags: Namespace, ranks: int) -> dict[str, Any]:
 
 
 def _data_paths(flags: Namespace, scratch: Path, ranks: int) -> list[str]:
-    """Generated files are only named here; ``generate`` writes them."""
-    given = [f"--{way}" for way in _WAYS if getattr(flags, way)]
+    """The recipe's ``data.paths``. Random data is only named here; ``generate`` writes it."""
+    given = [f"--{name}" for name in _INPUTS if getattr(flags, name)]
     if not given:
         raise UserError(
             "There is no data to read. Give --in_memory_binary_criteo_path FOLDER or --data PATH, "
@@ -188,7 +187,7 @@ def generate(flags: Namespace, scratch: Path, ranks: int) -> None:
 
 def _random_days(flags: Namespace, scratch: Path, ranks: int) -> Iterator[tuple[Path, int]]:
     def rows(limit: int | None, size: int) -> int:
-        return max((limit or _RANDOM_BATCHES) * size * ranks, _LEAST_RANDOM_ROWS)
+        return max((limit or _RANDOM_BATCHES) * size * ranks, _MIN_RANDOM_ROWS)
 
     limits = (flags.limit_val_batches, flags.limit_test_batches)
     held_out = max(rows(limit, flags.test_batch_size or flags.batch_size) for limit in limits)

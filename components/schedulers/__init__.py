@@ -1,8 +1,10 @@
-"""What a launch needs from a scheduler. Each module here supplies it for one of TorchX's."""
+"""The interface to a scheduler. Each module here implements it for one of TorchX's schedulers."""
 
 import os
+import shutil
 import tempfile
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Literal, Protocol
 
 from torchx.specs import AppDef
@@ -10,13 +12,14 @@ from torchx.specs import AppDef
 from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError
-from clickmill.operations.job.agent import LEAST_GRACE_SECONDS
+from clickmill.operations.job.agent import MIN_GRACE_SECONDS
 
-#: "broken": it has lost a node, and the others run on. "ending": it was told to stop, and some
-#: process may still be writing.
+#: A "broken" job has lost a node while the other nodes run on. An "ending" job was told to stop,
+#: and some process may still be writing.
 Phase = Literal["queued", "running", "broken", "ending", "done", "failed", "cancelled"]
-#: Not those that name a file, such as AWS_CA_BUNDLE: a container needs a mount and its own path.
-_PLAIN_S3_SETTINGS = (
+#: S3 variables that a job inherits. AWS_CA_BUNDLE and others that name a file are left out, because
+#: a container needs a mount and its own path for the file.
+_INHERITED_S3_SETTINGS = (
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT_URL_S3",
     "AWS_REQUEST_CHECKSUM_CALCULATION",
@@ -30,12 +33,14 @@ _PLAIN_S3_SETTINGS = (
 )
 
 
-class Unanswered(ClickmillError, ConnectionError):
-    """The scheduler cannot be reached. As a ``ConnectionError`` it is worth a retry."""
+class SchedulerUnreachable(ClickmillError, ConnectionError):
+    """The scheduler does not answer. This is a ``ConnectionError``, so that tasks retry it."""
 
 
 @dataclass(frozen=True)
 class JobStatus:
+    """A job's state, as its scheduler reports it."""
+
     phase: Phase
     #: The scheduler's reason for a wait or a failure.
     reason: str = ""
@@ -47,17 +52,19 @@ class JobStatus:
 
 @dataclass(frozen=True)
 class Job:
+    """One launch of a stage: its name, its settings and its folder."""
+
     #: Unique, and chosen before the job is submitted, so that it can always be found again.
     name: str
     launch: LaunchConfig
     #: The job's folder in the stage store.
     folder: str
     #: How long its ranks may take to save a checkpoint after SIGTERM.
-    grace_seconds: int = LEAST_GRACE_SECONDS
+    grace_seconds: int = MIN_GRACE_SECONDS
 
     @property
     def local_folder(self) -> str:
-        """Where the scheduler writes its own files, which it cannot do in S3."""
+        """A folder on this machine for the scheduler's own files, which cannot go to S3."""
         if storage.is_local(self.folder):
             return self.folder
         root = os.environ.get("CLICKMILL_WORKDIR") or tempfile.gettempdir()
@@ -65,22 +72,31 @@ class Job:
 
     @property
     def env(self) -> dict[str, str]:
-        """The job's variables that may be shown."""
-        names = () if storage.is_local(self.folder) else _PLAIN_S3_SETTINGS
+        """The job's environment variables, without secrets."""
+        names = () if storage.is_local(self.folder) else _INHERITED_S3_SETTINGS
         return {name: os.environ[name] for name in names if name in os.environ} | self.launch.env
 
-    def keep_log(self, node: int | str, text: bytes) -> None:
-        storage.write_bytes(storage.join(self.folder, "logs", str(node), "combined.log"), text)
+    def save_log(self, node: str, text: bytes) -> None:
+        storage.write_bytes(storage.join(self.folder, "logs", node, "combined.log"), text)
+
+    def upload_logs(self) -> None:
+        """If the job's folder is in S3, move the logs there from ``local_folder``."""
+        if not storage.is_local(self.folder) and (local := Path(self.local_folder)).exists():
+            for log in local.rglob("combined.log"):
+                self.save_log(log.parent.name, log.read_bytes())
+            for log in local.glob("sbatch.log"):
+                self.save_log("sbatch", log.read_bytes())
+            shutil.rmtree(local)
 
 
 class Scheduler(Protocol):
-    """One job on one scheduler. Any method but ``preview`` may raise ``Unanswered``."""
+    """Controls one job. Any method but ``preview`` may raise ``SchedulerUnreachable``."""
 
     def preview(self, app: AppDef) -> str:
-        """What ``submit`` would send, less any secret. This asks the scheduler nothing."""
+        """The text that ``submit`` would send, without secrets. It contacts no scheduler."""
 
     def submit(self, app: AppDef) -> str:
-        """Returns the job's handle: the id by which the scheduler's own tools know it."""
+        """Submit the job, and return its handle: its id in the scheduler's own tools."""
 
     def find(self) -> str | None:
         """The handle of the job with this name, if it was ever submitted and is still known."""
@@ -91,10 +107,10 @@ class Scheduler(Protocol):
         """Send SIGTERM and return. The job's agents end their ranks after the grace period."""
 
     def cancel(self, handle: str) -> None:
-        """End the job, with no more time to save than the scheduler gives by itself."""
+        """End the job, with only the scheduler's own grace period to save a checkpoint."""
 
     def collect(self, handle: str) -> None:
-        """Bring an ended job's logs into its folder, and free what the scheduler holds of it."""
+        """Move an ended job's logs into its folder, and free the scheduler's resources."""
 
 
 def scheduler_for(job: Job) -> Scheduler:

@@ -1,4 +1,4 @@
-"""Containers on this machine's Docker engine, one for each node."""
+"""Runs a job as containers on this machine's Docker engine, one for each node."""
 
 import functools
 import os
@@ -17,12 +17,14 @@ from torchx.specs import AppDef, AppDryRunInfo
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.resources import total_memory
-from components.schedulers import Job, JobStatus, Unanswered
+from components.schedulers import Job, JobStatus, SchedulerUnreachable
 
 _S3_KEYS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 
 
 class Docker:
+    """The ``Scheduler`` for Docker. A job's containers are found by their label."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._torchx = create_scheduler("clickmill")
@@ -62,7 +64,7 @@ class Docker:
         if not states:
             return JobStatus("cancelled")
         if any(state["Status"] in ("running", "paused") for state in states):
-            # Docker has no gangs, so the others would wait for a lost node until they time out.
+            # Docker has no gang scheduling: the other nodes would wait for a lost one and time out.
             lost = len(states) < self._job.launch.nodes or any(map(_has_failed, states))
             return JobStatus("broken" if lost else "running", _reason(states))
         return JobStatus("failed" if any(map(_has_failed, states)) else "done", _reason(states))
@@ -70,7 +72,7 @@ class Docker:
     def terminate(self, handle: str) -> None:
         with self._engine():
             for container in self._containers():
-                with suppress(APIError):  # It has ended.
+                with suppress(APIError):  # The container has ended already.
                     container.kill("SIGTERM")
 
     def cancel(self, handle: str) -> None:
@@ -81,7 +83,7 @@ class Docker:
     def collect(self, handle: str) -> None:
         with self._engine():
             for container in self._containers():
-                self._job.keep_log(container.labels[LABEL_REPLICA_ID], container.logs())
+                self._job.save_log(container.labels[LABEL_REPLICA_ID], container.logs())
                 container.remove(force=True)
 
     def _request(self, app: AppDef, secrets: dict[str, str]) -> AppDryRunInfo:
@@ -110,9 +112,9 @@ class Docker:
         return [*self._job.launch.secrets, *(key for key in keys if key in os.environ)]
 
     def _containers(self) -> list[Any]:
-        ours = {"label": f"{LABEL_APP_ID}={self._job.name}"}
+        filters = {"label": f"{LABEL_APP_ID}={self._job.name}"}
         with self._engine() as client:
-            return client.containers.list(all=True, filters=ours, ignore_removed=True)
+            return client.containers.list(all=True, filters=filters, ignore_removed=True)
 
     @functools.cached_property
     def _client(self) -> docker.DockerClient:
@@ -129,7 +131,7 @@ class Docker:
         try:
             yield self._client
         except (DockerException, RequestException) as error:
-            raise Unanswered(f"Docker: {error}") from None
+            raise SchedulerUnreachable(f"Docker: {error}") from None
 
 
 def _has_failed(state: dict[str, Any]) -> bool:

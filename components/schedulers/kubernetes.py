@@ -1,7 +1,7 @@
-"""Kubernetes, with Volcano to start a job's pods together.
+"""Runs a job on Kubernetes, with Volcano to start its pods together.
 
 TorchX 0.7 submits the job. It cannot read a pod's own credentials, and fails on a job that is
-"Completing" or deleted, so the connection and the states are ours.
+"Completing" or deleted, so this module makes the connection and reads the job's state itself.
 """
 
 import functools
@@ -27,7 +27,7 @@ from urllib3.exceptions import HTTPError
 
 from clickmill import storage
 from clickmill.core.errors import UserError
-from components.schedulers import Job, JobStatus, Phase, Unanswered
+from components.schedulers import Job, JobStatus, Phase, SchedulerUnreachable
 
 _PHASES: dict[str, Phase] = {
     **dict.fromkeys(("Pending", "Inqueue", "Restarting"), "queued"),
@@ -36,16 +36,18 @@ _PHASES: dict[str, Phase] = {
     "Completed": "done",
     "Aborted": "cancelled",
 }
-_PATIENCE = {"_request_timeout": 30}
+_TIMEOUT = {"_request_timeout": 30}
 _LOG_LINES, _LOG_SECONDS = 10_000, 4
 
-#: How long a job that no flow came back for stays to be looked at.
-_KEPT_SECONDS = 7 * 24 * 3600
-#: A pod has this much longer than its ranks to end.
+#: How long a finished job that no flow run has collected stays for inspection.
+_TTL_SECONDS = 7 * 24 * 3600
+#: A pod's grace period is this much longer than that of its ranks.
 _EXIT_SECONDS = 15
 
 
 class Kubernetes:
+    """The ``Scheduler`` for Kubernetes. A handle is "NAMESPACE/NAME"."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
         self._namespace = job.launch.namespace
@@ -56,7 +58,7 @@ class Kubernetes:
         return yaml.safe_dump(manifest, sort_keys=False, explicit_start=True)
 
     def submit(self, app: AppDef) -> str:
-        with self._explained():
+        with self._api_errors():
             create_scheduler("clickmill", self._client).schedule(self._request(app))
         return f"{self._namespace}/{self._job.name}"
 
@@ -71,22 +73,22 @@ class Kubernetes:
             phase = "queued"
         reason = _reason(pods) or state.get("reason", "")
         status = JobStatus(phase, reason or (self._warning() if phase == "queued" else ""))
-        # Volcano calls a job over as soon as it has asked its pods to go.
+        # Volcano reports a job as ended as soon as it has asked the pods to terminate.
         if not status.alive and any(pod.status.phase == "Running" for pod in pods):
             return JobStatus("ending")
         return status
 
     def terminate(self, handle: str) -> None:
-        self.cancel(handle)  # The pods have the grace period however they are deleted.
+        self.cancel(handle)  # Deleting a pod sends SIGTERM, with the whole grace period.
 
     def cancel(self, handle: str) -> None:
-        logs = self._logs()  # They go with their pods.
-        with self._explained(if_there=True):
+        logs = self._logs()  # Deleting the pods deletes their logs.
+        with self._api_errors(missing_ok=True):
             client.CustomObjectsApi(self._client).delete_namespaced_custom_object(
-                *self._address, propagation_policy="Background", **_PATIENCE
+                *self._address, propagation_policy="Background", **_TIMEOUT
             )
         for node, log in logs.items():
-            self._job.keep_log(node, log)
+            self._job.save_log(node, log)
 
     def collect(self, handle: str) -> None:
         if self._read():
@@ -107,22 +109,22 @@ class Kubernetes:
         return info
 
     def _read(self) -> dict[str, Any] | None:
-        with self._explained(if_there=True):
+        with self._api_errors(missing_ok=True):
             jobs = client.CustomObjectsApi(self._client)
-            return jobs.get_namespaced_custom_object(*self._address, **_PATIENCE)
+            return jobs.get_namespaced_custom_object(*self._address, **_TIMEOUT)
         return None
 
     def _pods(self) -> list[Any]:
-        ours = f"{LABEL_UNIQUE_NAME}={self._job.name}"
-        with self._explained():
+        label = f"{LABEL_UNIQUE_NAME}={self._job.name}"
+        with self._api_errors():
             core = client.CoreV1Api(self._client)
-            return core.list_namespaced_pod(self._namespace, label_selector=ours, **_PATIENCE).items
+            return core.list_namespaced_pod(self._namespace, label_selector=label, **_TIMEOUT).items
 
     def _warning(self) -> str:
         """The latest warning about the job or its pod group: a quota, a queue, a refused pod."""
         try:
             events = client.CoreV1Api(self._client).list_namespaced_event(
-                self._namespace, field_selector="type=Warning", **_PATIENCE
+                self._namespace, field_selector="type=Warning", **_TIMEOUT
             )
         except (ApiException, HTTPError):
             return "its events cannot be read; grant the role in infra/kubernetes/worker.yaml"
@@ -133,7 +135,7 @@ class Kubernetes:
         return f"{ours[-1].reason}: {ours[-1].message}".rstrip(".") if ours else ""
 
     def _logs(self) -> dict[str, bytes]:
-        """What can be had quickly, because a node that is gone must not hold up a cancel."""
+        """The pods' logs that arrive within seconds. A lost node must not delay a cancel."""
         logs, deadline = {}, time.monotonic() + _LOG_SECONDS
         for pod in self._pods():
             if (seconds := math.ceil(deadline - time.monotonic())) <= 0:
@@ -166,25 +168,25 @@ class Kubernetes:
         return client.ApiClient(settings)
 
     @contextmanager
-    def _explained(self, if_there: bool = False) -> Iterator[None]:
+    def _api_errors(self, missing_ok: bool = False) -> Iterator[None]:
         try:
             yield
         except HTTPError as error:
-            raise Unanswered(f"Kubernetes does not answer: {error}") from None
+            raise SchedulerUnreachable(f"Kubernetes does not answer: {error}") from None
         except ApiException as error:
-            said = error.reason
+            reason = error.reason
             with suppress(ValueError, KeyError, TypeError):
-                said = json.loads(error.body)["message"]
+                reason = json.loads(error.body)["message"]
             if not 400 <= error.status < 500 or error.status == 429:
-                raise Unanswered(f"Kubernetes says: {said}") from None
-            if error.status == 404 and if_there:
+                raise SchedulerUnreachable(f"Kubernetes says: {reason}") from None
+            if error.status == 404 and missing_ok:
                 return
             advice = {
                 401: "Renew the credentials that KUBECONFIG names.",
                 403: "Check launch.namespace, and grant the role in infra/kubernetes/worker.yaml.",
                 404: "Check launch.namespace, and that Volcano is installed.",
             }.get(error.status, "Change [launch] to suit the cluster; --dry-run shows the job.")
-            raise UserError(f"Kubernetes refused: {said}. {advice}") from None
+            raise UserError(f"Kubernetes refused: {reason}. {advice}") from None
 
 
 def _reason(pods: list[Any]) -> str:
@@ -206,9 +208,9 @@ def _complete_job(manifest: dict[str, Any], job: Job) -> dict[str, Any]:
     manifest["metadata"] = {"name": job.name, "namespace": job.launch.namespace}
     manifest["spec"] |= {
         "minAvailable": job.launch.nodes,
-        # We restart a job ourselves, so that each try has its own folder and is counted.
+        # We restart a job ourselves, so that each launch has its own folder and is counted.
         "policies": [{"events": ["PodFailed", "PodEvicted"], "action": "TerminateJob"}],
-        "ttlSecondsAfterFinished": _KEPT_SECONDS,
+        "ttlSecondsAfterFinished": _TTL_SECONDS,
     }
     for task in manifest["spec"]["tasks"]:
         task["template"]["metadata"]["labels"][LABEL_UNIQUE_NAME] = job.name
@@ -242,7 +244,7 @@ def _complete_pod(pod: dict[str, Any], job: Job) -> None:
 
 
 def _complete_container(container: dict[str, Any], job: Job) -> None:
-    # Kubernetes expands $(NAME) in variables; a doubled dollar sign is a plain one.
+    # Kubernetes expands $(NAME) in variables; doubling the dollar sign escapes it.
     container["env"] += [
         {"name": name, "value": value.replace("$", "$$")} for name, value in job.env.items()
     ]

@@ -1,26 +1,26 @@
-"""Processes on this machine, which end with the process that launched them."""
+"""Runs a job as processes on this machine, which end with the process that launched them."""
 
 import shlex
-import shutil
 import signal
 import threading
 from contextlib import suppress
 from dataclasses import replace
-from pathlib import Path
 
 import psutil
 from torchx.schedulers.local_scheduler import LocalOpts, create_scheduler
 from torchx.specs import AppDef, AppState, macros
 
 from clickmill.operations.job.worker import pack
-from components.app import plain
+from components.app import escape_macros
 from components.schedulers import Job, JobStatus
 
 
 class Local:
+    """The ``Scheduler`` for TorchX's local processes."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
-        # Making the scheduler replaces the handlers that Ctrl-C and Prefect's Cancel rely on.
+        # create_scheduler replaces the signal handlers that Ctrl-C and Prefect's Cancel rely on.
         handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
         self._torchx = create_scheduler("clickmill")
         if threading.current_thread() is threading.main_thread():
@@ -35,7 +35,7 @@ class Local:
         return "\n".join(shlex.join(["env", *env, node.entrypoint, *node.args]) for node in nodes)
 
     def submit(self, app: AppDef) -> str:
-        env = {name: plain(value) for name, value in self._job.launch.env.items()}
+        env = {name: escape_macros(value) for name, value in self._job.launch.env.items()}
         roles = [replace(role, env=role.env | env) for role in app.roles]
         options = LocalOpts(log_dir=self._job.local_folder)
         self._handle = self._torchx.submit(replace(app, roles=roles), options)
@@ -52,7 +52,7 @@ class Local:
         return JobStatus("done" if state == AppState.SUCCEEDED else "failed")
 
     def terminate(self, handle: str) -> None:
-        # TorchX's own cancel kills after 10 s, and does not tell its processes' ids.
+        # TorchX's own cancel kills after 10 s, and does not expose its process ids.
         for child in psutil.Process().children():
             with suppress(psutil.NoSuchProcess):
                 if pack(self._job.folder) in child.cmdline():
@@ -63,7 +63,4 @@ class Local:
 
     def collect(self, handle: str) -> None:
         self._torchx.close()
-        if self._job.local_folder != self._job.folder:
-            for log in Path(self._job.local_folder).rglob("combined.log"):
-                self._job.keep_log(log.parent.name, log.read_bytes())
-            shutil.rmtree(self._job.local_folder)
+        self._job.upload_logs()

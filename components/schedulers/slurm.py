@@ -1,6 +1,6 @@
-"""Slurm. TorchX writes the batch script, and we talk to Slurm's commands ourselves.
+"""Runs a job on Slurm. TorchX writes the batch script, and this module calls Slurm's commands.
 
-TorchX 0.7 loses sbatch's complaints, leaves a file in the current folder, reads states from the
+TorchX 0.7 loses sbatch's error messages, leaves a file in the current folder, reads states from the
 accounting database, which lags, and fails an assertion on "CANCELLED by 1000".
 """
 
@@ -15,8 +15,8 @@ from torchx.schedulers.slurm_scheduler import SlurmBatchRequest, SlurmReplicaReq
 from torchx.specs import AppDef, macros
 
 from clickmill.core.errors import UserError
-from clickmill.operations.job.agent import LEAST_GRACE_SECONDS
-from components.schedulers import Job, JobStatus, Phase, Unanswered
+from clickmill.operations.job.agent import MIN_GRACE_SECONDS
+from components.schedulers import Job, JobStatus, Phase, SchedulerUnreachable
 
 _NODE_0 = "CLICKMILL_NODE_0"
 _PHASES: dict[str, Phase] = {
@@ -27,15 +27,17 @@ _PHASES: dict[str, Phase] = {
     "COMPLETED": "done",
     "CANCELLED": "cancelled",
 }
-#: Slurm's commands take options from variables, and an allocation around us sets many of them.
-#: The job has no business with Prefect and MLflow, or with their passwords.
+#: Prefixes of variables that Slurm's commands do not inherit. They would read options from those of
+#: an enclosing allocation, and the job should not see Prefect's or MLflow's passwords.
 _WITHHELD = ("SLURM_", "SBATCH_", "SRUN_", "SQUEUE_", "SINFO_", "SCANCEL_", "PREFECT_", "MLFLOW_")
 _KEPT = ("SLURM_CONF", "SLURM_CONF_SERVER", "SLURM_JWT")
-_OUR_OPTIONS = ("job-name", "ntasks", "chdir", "array", "export", "requeue", "wait", "wrap")
-_UNANSWERED = ("Unable to contact slurm controller", "timed out", "Zero Bytes were transmitted")
+_RESERVED_OPTIONS = ("job-name", "ntasks", "chdir", "array", "export", "requeue", "wait", "wrap")
+_UNREACHABLE = ("Unable to contact slurm controller", "timed out", "Zero Bytes were transmitted")
 
 
 class Slurm:
+    """The ``Scheduler`` for Slurm. A handle is sbatch's output: "NUMBER" or "NUMBER;CLUSTER"."""
+
     def __init__(self, job: Job) -> None:
         self._job = job
 
@@ -61,9 +63,9 @@ class Slurm:
         (folder / "job.sbatch").write_text(script)
         try:
             # From the job's folder, so that no path of the user's is in the script's header.
-            answer = self._ask("sbatch", "--parsable", "job.sbatch", folder=folder)
-        except Unanswered as error:
-            if any(words in str(error) for words in _UNANSWERED):
+            answer = self._run("sbatch", "--parsable", "job.sbatch", folder=folder)
+        except SchedulerUnreachable as error:
+            if any(words in str(error) for words in _UNREACHABLE):
                 raise
             raise UserError(
                 f"Slurm refused the job: {error} Change [launch] to suit the cluster; --dry-run "
@@ -75,7 +77,7 @@ class Slurm:
         if not (named := self._job.launch.sbatch.get("clusters")):
             return next((row[0] for row in self._queue()), None)
         if named == "all":
-            listed = self._ask("sacctmgr", "-nP", "list", "clusters", "format=Cluster")
+            listed = self._run("sacctmgr", "-nP", "list", "clusters", "format=Cluster")
             named = ",".join(listed.split())
         for cluster in named.split(","):
             for row in self._queue(f"--clusters={cluster}"):
@@ -83,40 +85,38 @@ class Slurm:
         return None
 
     def status(self, handle: str) -> JobStatus:
-        job, where = _parts(handle)
+        job, where = _split_handle(handle)
         for number, state, reason in self._queue(*where):
             if number == job:
                 return _status(state, reason)
         # The controller forgets a job some minutes after its end.
         try:
-            state = self._ask("sacct", *where, "-nPX", f"--jobs={job}", "--format=State")
-        except Unanswered:
+            state = self._run("sacct", *where, "-nPX", f"--jobs={job}", "--format=State")
+        except SchedulerUnreachable:
             state = ""
         status = _status(state.split()[0], "") if state.strip() else None
-        return status if status and not status.alive else JobStatus("failed", "Slurm has lost it")
+        return (
+            status
+            if status and not status.alive
+            else JobStatus("failed", "Slurm has no record of the job")
+        )
 
     def terminate(self, handle: str) -> None:
         # A plain scancel kills after the cluster's KillWait.
-        job, where = _parts(handle)
-        self._ask("scancel", *where, "--quiet", "--signal=TERM", job)
+        job, where = _split_handle(handle)
+        self._run("scancel", *where, "--quiet", "--signal=TERM", job)
 
     def cancel(self, handle: str) -> None:
-        job, where = _parts(handle)
-        self._ask("scancel", *where, "--quiet", job)
+        job, where = _split_handle(handle)
+        self._run("scancel", *where, "--quiet", job)
 
     def collect(self, handle: str) -> None:
-        folder = Path(self._job.local_folder)
-        if str(folder) != self._job.folder and folder.exists():
-            for log in folder.glob("logs/*/combined.log"):
-                self._job.keep_log(log.parent.name, log.read_bytes())
-            for log in folder.glob("sbatch.log"):
-                self._job.keep_log("sbatch", log.read_bytes())
-            shutil.rmtree(folder)
+        self._job.upload_logs()
 
     def _sbatch_options(self, torchx: dict[str, str | None]) -> dict[str, str | None]:
         launch = self._job.launch
         options: dict[str, str | None] = {"nodes": str(launch.nodes), **torchx}
-        # We restart a job ourselves, so that each try has its own folder and is counted.
+        # We restart a job ourselves, so that each launch has its own folder and is counted.
         del options["requeue"]
         options |= {"no-requeue": None, "output": "sbatch.log"}
         if gpus := options.pop("gpus-per-task", None):
@@ -126,12 +126,12 @@ class Slurm:
         if launch.time_limit_minutes:
             options["time"] = str(launch.time_limit_minutes)
         for name in launch.sbatch:
-            if name in options or name in _OUR_OPTIONS:
+            if name in options or name in _RESERVED_OPTIONS:
                 raise UserError(
                     f"launch.sbatch cannot set --{name}, because clickmill decides that from the "
                     "rest of [launch]. Remove it."
                 )
-        if launch.time_limit_minutes and self._job.grace_seconds > LEAST_GRACE_SECONDS:
+        if launch.time_limit_minutes and self._job.grace_seconds > MIN_GRACE_SECONDS:
             # At the limit itself, Slurm waits only the cluster's KillWait.
             ahead = min(self._job.grace_seconds, launch.time_limit_minutes * 60 // 2, 2**16 - 1)
             options["signal"] = f"TERM@{ahead}"
@@ -140,7 +140,7 @@ class Slurm:
     def _srun_options(self) -> dict[str, str]:
         launch = self._job.launch
         options = {"output": "logs/%n/combined.log", "wait": "60", "kill-on-bad-exit": "1"}
-        if launch.cpus:  # Since Slurm 22.05, srun does not inherit this.
+        if launch.cpus:  # Since Slurm 22.05, srun does not inherit this option.
             options["cpus-per-task"] = str(launch.cpus)
         if launch.image:
             options["container-image"] = launch.image
@@ -154,20 +154,21 @@ class Slurm:
         return options
 
     def _gpu_env(self) -> dict[str, str]:
-        """Enroot shows a container no GPU without this. Slurm still hides those of other jobs.
+        """The variable that lets an Enroot container see GPUs. Slurm still hides other jobs'.
 
-        It is not in the image, where it would show a Kubernetes pod GPUs that it was not given.
+        The image does not set it, because a Kubernetes pod would then see GPUs that it was not
+        given.
         """
         launch = self._job.launch
         return {"NVIDIA_VISIBLE_DEVICES": "all"} if launch.image and launch.gpus else {}
 
     def _queue(self, *where: str) -> list[list[str]]:
         which = ("--me", "--all", "--states=all", f"--name={self._job.name}")
-        rows = self._ask("squeue", *where, *which, "--noheader", "--format=%i|%T|%r")
+        rows = self._run("squeue", *where, *which, "--noheader", "--format=%i|%T|%r")
         # With --clusters, a line "CLUSTER: name" comes first.
         return [row.split("|", 2) for row in rows.splitlines() if "|" in row]
 
-    def _ask(self, *command: str, folder: Path | None = None) -> str:
+    def _run(self, *command: str, folder: Path | None = None) -> str:
         kept = (*_KEPT, *self._job.launch.secrets)
         env = {k: v for k, v in os.environ.items() if k in kept or not k.startswith(_WITHHELD)}
         if shutil.which(command[0]) is None:
@@ -180,14 +181,14 @@ class Slurm:
                 command, cwd=folder, env=env, capture_output=True, text=True, timeout=120
             )
         except subprocess.TimeoutExpired:
-            raise Unanswered(f"{command[0]} timed out.") from None
+            raise SchedulerUnreachable(f"{command[0]} timed out.") from None
         if done.returncode:
-            raise Unanswered("; ".join(done.stderr.strip().splitlines()[-3:]) + ".")
+            raise SchedulerUnreachable("; ".join(done.stderr.strip().splitlines()[-3:]) + ".")
         return done.stdout
 
 
-def _parts(handle: str) -> tuple[str, list[str]]:
-    """A job's number, and the option that leads to its cluster. sbatch prints "NUMBER;CLUSTER"."""
+def _split_handle(handle: str) -> tuple[str, list[str]]:
+    """A job's number, and the command-line option that selects its cluster."""
     number, _, cluster = handle.partition(";")
     return number, [f"--clusters={cluster}"] if cluster else []
 

@@ -13,7 +13,7 @@ from clickmill.operations.job.worker import Failure, read_failures, record
 from clickmill.operations.recipes import load_recipe
 from clickmill.storage.spec import Spec
 from components import jobs, launch
-from components.schedulers import Job, JobStatus, Unanswered
+from components.schedulers import Job, JobStatus, SchedulerUnreachable
 from tests.pipeline import run_stages
 from tests.processes import job_processes, worker
 
@@ -36,7 +36,7 @@ class Scripted:
     def status(self, handle):
         answer = self.answers.pop(0) if len(self.answers) > 1 else self.answers[0]
         if answer == "silence":
-            raise Unanswered("It is restarting.")
+            raise SchedulerUnreachable("It is restarting.")
         if answer == "Ctrl-C":
             raise KeyboardInterrupt
         if answer == "time is up":
@@ -194,7 +194,9 @@ def test_a_left_job_of_another_shape_has_ended_before_the_new_one_starts(run):
 
 
 def test_a_left_job_that_cannot_be_asked_about_is_not_taken_for_dead(run):
-    with pytest.raises(Unanswered, match=r"left Slurm job 6.*\n.*delete .*jobs/1/job\.json"):
+    with pytest.raises(
+        SchedulerUnreachable, match=r"left Slurm job 6.*\n.*delete .*jobs/1/job\.json"
+    ):
         run("silence", left_with=[])
     assert run.scheduler.calls == []
 
@@ -204,7 +206,7 @@ def test_a_scheduler_that_is_not_there_leaves_nothing_in_the_way(tmp_path, monke
     spec = Spec("train", load_recipe(settings=SLURM), str(tmp_path), str(tmp_path / "attempt"))
     with pytest.raises(UserError, match="There is no squeue on this machine"):
         jobs.run_job(spec, lambda event: None)
-    assert launch.left_running(spec, None) is None
+    assert launch.find_orphan(spec, None) is None
 
 
 @pytest.mark.long

@@ -1,4 +1,4 @@
-"""One node of a job. TorchX starts this, and it runs and watches the node's ranks."""
+"""The agent: the process that TorchX starts on each node, to run and watch that node's ranks."""
 
 import argparse
 import os
@@ -28,15 +28,15 @@ from clickmill.operations.job.worker import (
 from clickmill.storage.spec import Spec
 
 LOOPBACK = "127.0.0.1"
-#: The author of the failure that says that the time limit has come.
+#: The start of ``Failure.who`` when the job has reached its time limit.
 CLOCK = "the clock"
-#: What torchrun and Slurm give by default.
-LEAST_GRACE_SECONDS = 30
-_LEAST_JOIN_SECONDS = 120
+#: The time between SIGTERM and SIGKILL that torchrun and Slurm allow by default.
+MIN_GRACE_SECONDS = 30
+_MIN_RENDEZVOUS_SECONDS = 120
 _WATCH_SECONDS = 15
 _ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
 #: The kind and the message of a failure.
-_Ending = tuple[Kind, str]
+_Exit = tuple[Kind, str]
 
 
 def main() -> None:
@@ -45,8 +45,8 @@ def main() -> None:
         die_with(arguments.parent)
     # A container's first process ignores SIGTERM unless it has a handler. torchrun's comes later.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(1))
-    if arguments.grace > LEAST_GRACE_SECONDS:
-        threading.Thread(target=_leave_a_failed_job, args=[arguments.job], daemon=True).start()
+    if arguments.grace > MIN_GRACE_SECONDS:
+        threading.Thread(target=_exit_when_job_fails, args=[arguments.job], daemon=True).start()
 
     keep_compiled_code()
     limit_spinning()
@@ -58,20 +58,20 @@ def main() -> None:
         if launch.time_limit_minutes and launch.scheduler in ("local", "docker"):
             _stop_after(launch.time_limit_minutes, arguments.job, who)
         if launch.world_size == 1:
-            ending = _run_alone(arguments)
+            failed = _run_single_rank(arguments)
         else:
-            ending = _run_under_torchrun(arguments, launch)
+            failed = _run_under_torchrun(arguments, launch)
     except Exception as error:
         record_exception(arguments.job, who, error)
         raise
-    if ending:
-        kind, message = ending
+    if failed:
+        kind, message = failed
         record(arguments.job, Failure(kind, who, message, time.time()))
         raise SystemExit(1)
 
 
-def _run_under_torchrun(arguments: argparse.Namespace, launch: LaunchConfig) -> _Ending | None:
-    # Imported only now, because this takes seconds in which the launcher could die unnoticed.
+def _run_under_torchrun(arguments: argparse.Namespace, launch: LaunchConfig) -> _Exit | None:
+    # A late import: it takes seconds, in which the launcher could otherwise die unnoticed.
     from torch.distributed import run as torchrun
     from torch.distributed.elastic.multiprocessing import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
@@ -82,30 +82,30 @@ def _run_under_torchrun(arguments: argparse.Namespace, launch: LaunchConfig) -> 
     try:
         torchrun.run(torchrun.parse_args(_torchrun_arguments(arguments, launch)))
     except ChildFailedError as error:
-        # torchrun itself sends SIGTERM to the survivors, so that is the least telling ending.
+        # torchrun sends SIGTERM to the surviving ranks, so prefer a rank that ended otherwise.
         rank, ended = min(
             error.failures.items(), key=lambda f: f[1].exitcode in (1, -signal.SIGTERM)
         )
-        return _of_rank(rank, ended.exitcode)
+        return _describe_exit(rank, ended.exitcode)
     except SignalException as error:
         return "peer", f"node {arguments.node} got {error.sigval.name}"
     return None
 
 
-def _run_alone(arguments: argparse.Namespace) -> _Ending | None:
-    """A single rank has nobody to meet, so it is spared the seconds of importing torchrun."""
-    place = dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0")
-    place |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1")
+def _run_single_rank(arguments: argparse.Namespace) -> _Exit | None:
+    """Run the only rank as a subprocess, which saves the seconds of importing torchrun."""
+    env = _ON_LOOPBACK | os.environ | dict.fromkeys(("RANK", "LOCAL_RANK", "GROUP_RANK"), "0")
+    env |= dict.fromkeys(("WORLD_SIZE", "LOCAL_WORLD_SIZE"), "1")
     command = [sys.executable, "-u", "-m", *_worker_arguments(arguments)]
-    rank = subprocess.Popen(command, env=_ON_LOOPBACK | os.environ | place, start_new_session=True)
+    rank = subprocess.Popen(command, env=env, start_new_session=True)
     received: list[signal.Signals] = []
 
-    def pass_on(number: int, _: object) -> None:
+    def forward(number: int, _: object) -> None:
         received.append(signal.Signals(number))
         rank.send_signal(number)
 
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
-        signal.signal(number, pass_on)
+        signal.signal(number, forward)
     while not received and rank.poll() is None:
         time.sleep(0.05)
     try:
@@ -115,7 +115,7 @@ def _run_alone(arguments: argparse.Namespace) -> _Ending | None:
         status = rank.wait()
     if received:
         return "peer", f"node 0 got {received[0].name}"
-    return _of_rank(0, status) if status else None
+    return _describe_exit(0, status) if status else None
 
 
 def _parse_arguments() -> argparse.Namespace:
@@ -128,7 +128,7 @@ def _parse_arguments() -> argparse.Namespace:
     parser.add_argument("--host-in", help="a variable that holds that address")
     parser.add_argument("--port", type=int, default=0, help="where node 0 listens")
     parser.add_argument(
-        "--grace", type=int, default=LEAST_GRACE_SECONDS, help="seconds to save after SIGTERM"
+        "--grace", type=int, default=MIN_GRACE_SECONDS, help="seconds to save after SIGTERM"
     )
     parser.add_argument("--parent", type=int, help="end when this process does")
     arguments = parser.parse_args()
@@ -148,7 +148,7 @@ def _torchrun_arguments(arguments: argparse.Namespace, launch: LaunchConfig) -> 
         f"--nproc-per-node={launch.procs_per_node}",
         f"--node-rank={arguments.node}",
         f"--rdzv-endpoint={arguments.host}:{arguments.port}",
-        f"--rdzv-conf=timeout={max(round(launch.timeout_seconds), _LEAST_JOIN_SECONDS)}",
+        f"--rdzv-conf=timeout={max(round(launch.timeout_seconds), _MIN_RENDEZVOUS_SECONDS)}",
         f"--shutdown-timeout={arguments.grace}",
         "--module",
         *_worker_arguments(arguments),
@@ -160,7 +160,7 @@ def _worker_arguments(arguments: argparse.Namespace) -> list[str]:
 
 
 def _stay_on_loopback(node: int, port: int) -> Any:
-    """Keep a job on one machine off its network. The result must live as long as the job."""
+    """Keep a one-machine job on loopback. Returns node 0's store, which must outlive the job."""
     from torch.distributed import TCPStore
 
     os.environ.update(_ON_LOOPBACK | os.environ)
@@ -173,7 +173,7 @@ def _stay_on_loopback(node: int, port: int) -> Any:
 
 
 def _share_machine(launch: LaunchConfig, node: int) -> None:
-    """Divide the cores among the ranks, and the GPUs among nodes that see the same ones."""
+    """Divide the cores among the ranks, and the GPUs among nodes on the same machine."""
     local = launch.scheduler == "local"
     shared = local or (launch.scheduler == "docker" and launch.cpus is None)
     ranks = launch.world_size if shared else launch.procs_per_node
@@ -185,14 +185,14 @@ def _share_machine(launch: LaunchConfig, node: int) -> None:
     from clickmill.modeling.training.ranks.world import choose_device
 
     if choose_device(launch, launch.world_size) == "cuda":
-        every = ",".join(map(str, range(launch.world_size)))
-        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", every).split(",")
+        all_gpus = ",".join(map(str, range(launch.world_size)))
+        gpus = os.environ.get("CUDA_VISIBLE_DEVICES", all_gpus).split(",")
         mine = gpus[node * launch.procs_per_node :][: launch.procs_per_node]
         os.environ["CUDA_VISIBLE_DEVICES"] = ",".join(mine)
 
 
 def _stop_after(minutes: int, job: str, who: str) -> None:
-    """The time limit, where the scheduler has none."""
+    """Enforce the job's time limit, for schedulers that cannot."""
 
     def stop(*_: object) -> None:
         message = f"it reached launch.time_limit_minutes = {minutes}"
@@ -203,21 +203,22 @@ def _stop_after(minutes: int, job: str, who: str) -> None:
     signal.alarm(minutes * 60)
 
 
-def _leave_a_failed_job(job: str) -> None:
-    """End this node, and with it its ranks, soon after any part of the job has failed.
+def _exit_when_job_fails(job: str) -> None:
+    """End this node and its ranks soon after any process of the job has failed.
 
-    They cannot save without that part, and would wait for it through all of a long grace period.
+    The ranks cannot save a checkpoint without that process, and would wait for it through the whole
+    of a long grace period.
     """
     failed = False
     while not failed:
         time.sleep(_WATCH_SECONDS)
-        with suppress(OSError, ClickmillError):  # The store may be away for a while.
+        with suppress(OSError, ClickmillError):  # The store may be briefly unreachable.
             failed = any(not each.who.startswith(CLOCK) for each in read_failures(job))
     time.sleep(_WATCH_SECONDS)  # For the ranks to record what they saw.
     os._exit(1)
 
 
-def _of_rank(rank: int, status: int) -> _Ending:
+def _describe_exit(rank: int, status: int) -> _Exit:
     if status >= 0:
         return "peer" if status == 1 else "died", f"rank {rank} exited with status {status}"
     hint = ", perhaps for lack of memory" if status == -signal.SIGKILL else ""

@@ -1,4 +1,4 @@
-"""One rank of a job, and the files in which its result or its failure reaches the launcher.
+"""The worker: one rank of a job. It reports its result or its failure to the launcher in files.
 
 The agent runs this module with the arguments ``SPEC JOB``. Importing it loads no torch.
 """
@@ -28,11 +28,11 @@ from clickmill.storage.event_log import logged_events
 from clickmill.storage.spec import Spec
 
 RESULT_FILE = "result.json"
-#: The author of a failure that is a missed quality limit, on which the flow writes a report.
+#: ``Failure.who`` for a ``GateError``, after which the flow still writes a report.
 GATE = "the gate"
 
-#: In the order of how well each explains a failed job. The last four allow a restart: "peer" and
-#: "timeout" are what the other ranks see when one is lost.
+#: Kinds of failure, from the likeliest root cause to the least likely. The last four allow a
+#: restart. "peer" and "timeout" are what the other ranks see when one rank is lost.
 Kind = Literal["user", "fatal", "bug", "fault", "died", "timeout", "peer"]
 _KINDS = get_args(Kind)
 
@@ -52,14 +52,14 @@ class Failure:
     message: str
     time: float
     traceback: str = ""
-    #: The stored file whose damage is the cause.
+    #: The location of the damaged file, if a ``DamagedError`` was the cause.
     damaged: str | None = None
     #: What NCCL gave as the cause, and where its log is.
     nccl: str = ""
 
     @property
     def is_transient(self) -> bool:
-        """Whether a restart may cure it."""
+        """Whether restarting the job may help."""
         return _KINDS.index(self.kind) >= _KINDS.index("fault")
 
 
@@ -89,7 +89,7 @@ def main() -> None:
 
 
 def _nccl_log(job: str, who: str) -> Path:
-    """In the job's folder if NCCL can write there, so that the log also outlives an abort."""
+    """The path for NCCL's log: in the job's folder if that is local, so it survives an abort."""
     # Other users share the temporary folder, so the name there must not be predictable.
     here = job if storage.is_local(job) else f"{tempfile.gettempdir()}/clickmill-{uuid4().hex}"
     return Path(here, "nccl", f"{who.replace(' ', '-')}.log")
@@ -116,7 +116,7 @@ def _run(spec: Spec, nccl_log: Path) -> None:
 def record_exception(
     job: str, who: str, error: BaseException, nccl_log: Path | None = None
 ) -> None:
-    """Record the failure that an exception stands for."""
+    """Classify an exception, and record it as a failure with NCCL's explanation, if any."""
     log = nccl_log.read_text(errors="replace") if nccl_log and nccl_log.exists() else ""
     causes, trace = nccl_causes(error, log), "".join(traceback.format_exception(error))
     exhausted = gpu_exhaustion(error, causes)
@@ -135,12 +135,12 @@ def record_exception(
 
 
 def record(job: str, failure: Failure) -> None:
-    """Leave a failure in the job's folder, for the launcher to find."""
+    """Write a failure into the job's folder, where the launcher reads it."""
     storage.write_json(storage.join(job, "failures", f"{failure.who}.json"), asdict(failure))
 
 
 def read_failures(job: str) -> list[Failure]:
-    """The recorded failures, the most telling first."""
+    """The job's recorded failures, with the likeliest root cause first."""
     folder = storage.join(job, "failures")
     names = [name for name in storage.names(folder) if name.endswith(".json")]
     failures = [Failure(**storage.read_json(storage.join(folder, name))) for name in names]
@@ -163,7 +163,7 @@ def _kind(error: BaseException) -> Kind:
 
 
 def pack(path: str) -> str:
-    """A path as an argument. TorchX, torchrun and Kubernetes each expand "$" in their own way."""
+    """Percent-encode a path as an argument: TorchX, torchrun and Kubernetes each expand "$"."""
     return "".join(
         char if char.isprintable() and char not in "$%" else quote(os.fsencode(char))
         for char in path
@@ -171,7 +171,7 @@ def pack(path: str) -> str:
 
 
 def unpack(argument: str) -> str:
-    """The path that ``pack`` was given."""
+    """Decode a path that ``pack`` encoded."""
     return unquote(argument, errors="surrogateescape")
 
 
