@@ -1,4 +1,4 @@
-"""What makes held-out metrics too good: a leaking feature, and rows that training has seen."""
+"""Finding leakage: features that give a label away, and held-out copies of training rows."""
 
 import math
 from dataclasses import replace
@@ -9,13 +9,12 @@ from clickmill.data.quality.profiles import feature_values, labels_of
 from clickmill.data.quality.repeats import LEAST_AGREEMENT, LEAST_REPEATED_SHARE, row_hashes
 from clickmill.data.quality.strength import leak_of
 from clickmill.data.shards.blocks import BLOCK_ROWS, Shards, to_rows
-from clickmill.data.shards.row_sets import RowSet, Selection
+from clickmill.data.shards.row_sets import RowSet, Selection, evenly_spaced
 from clickmill.schema.rows import Rows
 from clickmill.storage.store import Manifests
 
 _SAMPLE_ROWS = 2**15
 _PROBES_PER_BLOCK = 128
-_BLOCKS_AT_ONCE = 64
 _FEWEST_REPEATS = 20
 
 
@@ -32,12 +31,12 @@ def leaking_features(manifests: Manifests, split: str) -> list[tuple[str, str, s
 
 
 def repeated_share(manifests: Manifests) -> float:
-    """About which share of held-out rows are copies of training rows. 0 if few or none are.
+    """Estimate the share of held-out rows that are copies of training rows. 0 if few are.
 
-    A few rows from each of many training blocks are looked up in whole held-out blocks. So a
-    copied stretch is met as surely as scattered copies are, at a cost that grows with the square
-    root of the rows, up to a limit. Those few rows have the rarer label, because a twin that is
-    alike only by chance seldom shares it.
+    A few rows from each of many training blocks, the probes, are looked up in whole held-out
+    blocks. That finds a copied range as surely as scattered copies, at a cost that grows with the
+    square root of the rows, up to a limit. Probes have the rarer label, because a row whose
+    features match only by chance seldom has that label too.
     """
     features, val = manifests.features, RowSet.of(manifests, "val")
     root = math.isqrt(len(val.shards))
@@ -49,15 +48,15 @@ def repeated_share(manifests: Manifests) -> float:
     if not len(probes):
         return 0.0
 
-    twins, agree, held_out = [], [], 0
+    matches, agree, held_out = [], [], 0
     for split in (val, RowSet.of(manifests, "test")):
         for rows in _whole_blocks(split, min(max(root, 16), 1024)).batches(4 * BLOCK_ROWS):
             hashes = row_hashes(rows)
-            met = probes[np.searchsorted(probes, hashes) % len(probes)] == hashes
-            twins.append(hashes[met])
-            agree.append(rows.labels[met] == rare)
+            matched = probes[np.searchsorted(probes, hashes) % len(probes)] == hashes
+            matches.append(hashes[matched])
+            agree.append(rows.labels[matched] == rare)
             held_out += int(np.count_nonzero(rows.labels == rare))
-    distinct, group = np.unique(np.concatenate(twins), return_inverse=True)
+    distinct, group = np.unique(np.concatenate(matches), return_inverse=True)
     copies = np.count_nonzero(np.bincount(group, ~np.concatenate(agree)) == 0)
     if copies < max(_FEWEST_REPEATS, LEAST_AGREEMENT * len(distinct)):
         return 0.0
@@ -67,17 +66,12 @@ def repeated_share(manifests: Manifests) -> float:
 
 def _probes(shards: Shards, learnt: Selection, label: int, most_blocks: int) -> np.ndarray:
     """The sorted hashes of some learnt rows with this label, from all over the shards."""
-    blocks, hashes = _evenly(np.arange(len(shards)), most_blocks), []
-    # Few blocks can give all their rows.
+    blocks, hashes = evenly_spaced(np.arange(len(shards)), most_blocks), []
+    # The fewer blocks there are, the more rows each one gives.
     most = _PROBES_PER_BLOCK * most_blocks // len(blocks)
-    for some in np.array_split(blocks, -(-len(blocks) // _BLOCKS_AT_ONCE)):
-        shards.prefetch(some)
-        parts = []
-        for block in some:
-            batch = shards.read(block)
-            wanted = learnt.mask(shards, block) & (batch[shards.schema.label].to_numpy() == label)
-            parts.append(to_rows(batch, shards.schema, _evenly(np.flatnonzero(wanted), most)))
-        hashes.append(row_hashes(Rows.concatenate(parts)))
+    for batch, picks in learnt.read(shards, blocks):
+        picks = picks[batch[shards.schema.label].to_numpy()[picks] == label]
+        hashes.append(row_hashes(to_rows(batch, shards.schema, evenly_spaced(picks, most))))
     return np.sort(np.concatenate(hashes))
 
 
@@ -85,10 +79,6 @@ def _whole_blocks(split: RowSet, full_blocks: int) -> RowSet:
     """Evenly spaced blocks that together hold about as many of the split's rows as full ones."""
     blocks = np.flatnonzero(split.counts)
     wanted = full_blocks * BLOCK_ROWS * len(blocks) // max(split.rows, 1)
-    chosen, counts = _evenly(blocks, min(wanted, 4096)), np.zeros_like(split.counts)
+    chosen, counts = evenly_spaced(blocks, min(wanted, 4096)), np.zeros_like(split.counts)
     counts[chosen] = split.counts[chosen]
     return replace(split, counts=counts)
-
-
-def _evenly(items: np.ndarray, most: int) -> np.ndarray:
-    return items[np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]

@@ -1,11 +1,12 @@
 """Shards: Arrow IPC files of raw values, read in blocks of a fixed number of rows."""
 
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
+from itertools import islice
 from typing import Self
 
 import numpy as np
@@ -25,6 +26,8 @@ FORMAT_VERSION = 1
 #: Rows in each record batch but a shard's last. Part of the format: readers seek by it.
 BLOCK_ROWS = 4096
 _PARALLEL_FETCHES = 16
+#: ``Shards.walk`` prefetches this many blocks at a time. Remote ones are held in memory.
+_PREFETCHED_BLOCKS = 128
 #: The sampler's 256 lanes open about 800 shards before the first one comes back to its own.
 _OPEN_SHARDS = 2048
 #: Read around a block's estimated place, and at the end of its shard for the footer.
@@ -43,7 +46,7 @@ def write_shard(location: str, batch: pa.RecordBatch) -> None:
         sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 2**20)
         with pa.ipc.new_file(sink, schema) as writer:
             for start in range(0, batch.num_rows, BLOCK_ROWS):
-                # A slice shares its buffers with other blocks; this has those that readers get.
+                # Checksum the buffers that a reader gets. A slice shares its own with other blocks.
                 message = batch.slice(start, BLOCK_ROWS).serialize()
                 block = pa.ipc.read_record_batch(message, schema)
                 checksums = "".join(map(_checksum, block.columns))
@@ -64,7 +67,7 @@ class Shards:
 
     folder: str
     schema: Schema
-    #: For each block: its ``Shard``, its number within that, and its rows.
+    #: For each block: its ``Shard``, its index within the shard, and its number of rows.
     shard_of: np.ndarray
     index_in_shard: np.ndarray
     block_rows: np.ndarray
@@ -84,32 +87,33 @@ class Shards:
         return len(self.block_rows)
 
     def part(self, blocks: np.ndarray) -> "Shards":
-        """Only these blocks, numbered from 0. That is all a task needs, and is cheap to send."""
+        """A copy with only these blocks, numbered from 0, which is cheap to send to a worker."""
         arrays = self.shard_of, self.index_in_shard, self.block_rows
         return Shards(self.folder, self.schema, *(array[blocks] for array in arrays))
 
     def origin(self, block: int) -> tuple[str, np.ndarray]:
-        """What the block's rows are known by: their file's digest and their positions in it."""
+        """The identity of a block's rows: their file's digest, and their positions in the file."""
         shard: Shard = self.shard_of[block]
         first = shard.position + self.index_in_shard[block] * BLOCK_ROWS
         return shard.digest, np.arange(first, first + self.block_rows[block])
 
     def inside(self, rule: RowRule, block: int) -> np.ndarray:
-        """Which of a block's rows are in the rule."""
+        """A mask of the block's rows that are in the rule."""
         digest, positions = self.origin(block)
         if self.schema.clock and rule.goes_by_time(digest):
             return rule.contains(digest, positions, self.times(block))
         return rule.contains(digest, positions)
 
     def held_by(self, rule: RowRule, block: int) -> bool | None:
-        """As ``RowRule.holds``, for a block's rows. This reads nothing."""
+        """Whether the rule has all of a block's rows or none. None if only reading could tell."""
         shard: Shard = self.shard_of[block]
         first = shard.position + int(self.index_in_shard[block]) * BLOCK_ROWS
         return rule.holds(shard.digest, first, first + int(self.block_rows[block]), shard.times)
 
     def times(self, block: int) -> np.ndarray:
-        """The event times of a block's rows."""
-        assert self.schema.clock is not None
+        """The event times of a block's rows. Without a time column, they are all 0."""
+        if self.schema.clock is None:
+            return np.zeros(self.block_rows[block], np.int64)
         return self.column(block, self.schema.clock.column)
 
     @property
@@ -135,13 +139,13 @@ class Shards:
         return {digest: np.array(rows) for digest, rows in found.items()}
 
     def read(self, block: int) -> pa.RecordBatch:
-        """A block's columns, verified."""
+        """Read a block, and verify its checksums."""
         if (batch := self._fetched.get(block)) is not None:
             return batch
         return self._load(block, None)
 
     def column(self, block: int, name: str) -> np.ndarray:
-        """One column without nulls, verified. From a local disk, no other gets read."""
+        """Read and verify a column that has no nulls. On a local disk, only it is read."""
         batch = self._fetched.get(block)
         return (self._load(block, name) if batch is None else batch)[name].to_numpy()
 
@@ -157,7 +161,7 @@ class Shards:
             location = storage.join(self.folder, path)
             if isinstance(error, FileNotFoundError):
                 raise DamagedError.missing(location) from None
-            # Arrow's own OSError has no number. Any other is the fault of a disk or a network.
+            # Arrow's own OSError has no errno. One that has comes from the disk or the network.
             if isinstance(error, MemoryError | ClickmillError | ConnectionError) or getattr(
                 error, "errno", None
             ):
@@ -166,8 +170,15 @@ class Shards:
         self._verified[block] = only is None and storage.is_local(self.folder)
         return batch
 
+    def walk(self, blocks: Iterable[int], all_columns: bool = True) -> Iterator[int]:
+        """Yield the blocks in order, prefetching them in groups for the caller to read."""
+        remaining = iter(blocks)
+        while group := [*islice(remaining, _PREFETCHED_BLOCKS)]:
+            self.prefetch(group, all_columns)
+            yield from group
+
     def prefetch(self, blocks: Iterable[int], all_columns: bool = True) -> None:
-        """Say which blocks are read next. Remote ones stay in memory, in place of earlier ones."""
+        """Start loading these blocks. Remote blocks stay in memory until the next call."""
         wanted = dict.fromkeys(blocks)
         new = [block for block in wanted if block not in self._fetched]
         self._fetched = {block: self._fetched.get(block) for block in wanted}
@@ -179,7 +190,7 @@ class Shards:
                 self._read_ahead(block)
 
     def _read_ahead(self, block: int) -> None:
-        """Have the kernel start reading. A block's exact place would take a read to find."""
+        """Have the kernel read around the block's estimated offset: the exact one costs a read."""
         shard: Shard = self.shard_of[block]
         with suppress(FileNotFoundError), open(f"{self.folder}/{shard.path}", "rb", 0) as file:
             size = file.seek(0, os.SEEK_END)
@@ -190,7 +201,7 @@ class Shards:
 
     @cached_property
     def _verified(self) -> np.ndarray:
-        """Training comes back to a block many times while it is mapped."""
+        """Which mapped blocks need no second verification. Training reads each many times."""
         return np.zeros(len(self), bool)
 
     @cached_property

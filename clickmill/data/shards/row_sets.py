@@ -1,11 +1,12 @@
 """A split's rows, counted and read in place in the shards."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Self
 
 import numpy as np
+import pyarrow as pa
 import safetensors.numpy
 
 from clickmill import storage
@@ -21,9 +22,8 @@ from clickmill.storage.store import Manifests
 #: The training rows that are left after downsampling negatives.
 SAMPLED = "sampled"
 COUNTS_FILE = "blocks.safetensors"
-#: A sample reads about one block in each of at most so many equal stretches of its split.
+#: A sample reads about one block in each of at most this many equal strata of its split.
 _MOST_STRATA = 1024
-_MOST_HELD = 128
 _BLOCKS_AT_ONCE = 256
 #: A block, and a half-open range among its selected rows.
 Span = tuple[int, int, int]
@@ -38,7 +38,7 @@ class Selection:
     seed: int = 0
 
     def mask(self, shards: Shards, block: int) -> np.ndarray:
-        """Which of a block's rows are selected."""
+        """A mask of the block's selected rows."""
         chosen = shards.inside(self.rule, block)
         if self.keep_negatives < 1:
             digest, positions = shards.origin(block)
@@ -46,8 +46,15 @@ class Selection:
             chosen &= kept | (shards.column(block, shards.schema.label) == 1)
         return chosen
 
+    def read(
+        self, shards: Shards, blocks: Iterable[int]
+    ) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+        """Read each of these blocks, and yield it with the indices of its selected rows."""
+        for block in shards.walk(blocks):
+            yield shards.read(block), np.flatnonzero(self.mask(shards, block))
+
     def within(self, shards: Shards) -> Self:
-        """The same for these shards, without the ranges of all other files."""
+        """The selection cut down to the files of these shards, which is cheap to send."""
         return replace(self, rule=self.rule.of_files(shard.digest for shard in shards.shard_of))
 
 
@@ -59,14 +66,14 @@ class RowSet:
     selection: Selection
     #: The number of selected rows in each block, which is what makes seeking free.
     counts: np.ndarray
-    #: Selected rows that do not count.
+    #: Rows that ``without`` has taken out of the selection.
     excluded: tuple[RowRule, ...] = ()
     #: If this is a sample: the number of rows that it was drawn from.
     drawn_from: int | None = None
 
     @classmethod
     def of(cls, manifests: Manifests, split: str) -> Self:
-        """One of a run's ``SPLITS``, or ``SAMPLED``."""
+        """The rows of one of a run's ``SPLITS``, or of ``SAMPLED``."""
         features = manifests.features
         if split == SAMPLED:
             selection = Selection(features.splits["train"], **features.sampling)
@@ -87,13 +94,13 @@ class RowSet:
         return int(self.counts.sum())
 
     def without_features(self) -> Self:
-        """The same rows with only what metrics read."""
+        """The same rows, with only the columns that metrics need."""
         schema = self.shards.schema
         lean = replace(schema, columns=(schema.columns[0], *schema.extras))
         return replace(self, shards=replace(self.shards, schema=lean))
 
     def share(self, rank: int, world_size: int) -> tuple[int, int]:
-        """A rank's range, when ranks divide the rows in order."""
+        """A rank's range of rows, when the ranks divide the set in order."""
         return self.rows * rank // world_size, self.rows * (rank + 1) // world_size
 
     def without(self, rule: RowRule) -> Self:
@@ -108,7 +115,7 @@ class RowSet:
         return left
 
     def sample(self, size: int) -> Self:
-        """So many rows from all over the set, or the whole set if it has no more.
+        """A stratified sample of ``size`` rows, or the whole set if it is no larger.
 
         Every row has the same chance, and the same set always gives the same sample. Stored scores
         belong to these rows, so the choice can never change.
@@ -129,7 +136,7 @@ class RowSet:
         return replace(self, counts=np.diff(taken, prepend=0), drawn_from=self.rows)
 
     def scatter(self, spans: Sequence[Span], into: Rows, targets: np.ndarray) -> None:
-        """Put each of the spans' rows in its target place, or nowhere if that is negative."""
+        """Copy the spans' rows to ``into[targets]``. A negative target skips its row."""
         done = 0
         for block, start, stop in spans:
             picks, own = np.arange(start, stop), targets[done : done + stop - start]
@@ -147,16 +154,15 @@ class RowSet:
         for start in range(first, last, stride):
             spans = locate(blocks, ends, start, min(start + stride, last))
             rows, done = Rows.blank(self.shards.schema, min(stride, last - start)), 0
-            # A sample takes few rows from each of many blocks, and remote ones are held whole.
-            for some in (spans[n : n + _MOST_HELD] for n in range(0, len(spans), _MOST_HELD)):
-                self.shards.prefetch(block for block, _, _ in some)
-                self.scatter(some, rows, np.arange(done, len(rows)))
-                done += sum(high - low for _, low, high in some)
+            prefetched = self.shards.walk(block for block, _, _ in spans)
+            for block, (_, low, high) in zip(prefetched, spans, strict=True):
+                self.scatter([(block, low, high)], rows, np.arange(done, done + high - low))
+                done += high - low
             for offset in range(0, len(rows), size):
                 yield rows[offset : offset + size]
 
     def _picks(self, block: int) -> np.ndarray:
-        """The places of the set's rows in a block."""
+        """The indices of the set's rows in a block."""
         digest, positions = self.shards.origin(block)
         chosen = self.selection.mask(self.shards, block)
         for rule in self.excluded:
@@ -166,6 +172,11 @@ class RowSet:
             return picks
         draws, count = uniform(positions[picks], "drawn", digest), self.counts[block]
         return picks[np.sort(np.argpartition(draws, count - 1)[:count])]
+
+
+def evenly_spaced(items: np.ndarray, most: int) -> np.ndarray:
+    """At most ``most`` of the items, at equal distances from the first to the last."""
+    return items[np.linspace(0, len(items) - 1, min(most, len(items))).round().astype(int)]
 
 
 def locate(blocks: np.ndarray, ends: np.ndarray, start: int, stop: int) -> list[Span]:
@@ -212,8 +223,7 @@ def _count_blocks(shards: Shards, selections: list[Selection]) -> np.ndarray:
     counts = np.zeros((len(selections), 4, len(shards)), np.int64)
     held = {b: [shards.held_by(each.rule, b) for each in selections] for b in range(len(shards))}
     reached = [block for block, answers in held.items() if {*answers} != {False}]
-    shards.prefetch(reached, all_columns=False)
-    for block in reached:
+    for block in shards.walk(reached, all_columns=False):
         labels = shards.column(block, shards.schema.label)
         times = shards.times(block) if shards.schema.clock else None
         for own, selection, whole in zip(counts, selections, held[block], strict=True):

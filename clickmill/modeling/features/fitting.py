@@ -25,7 +25,6 @@ from clickmill.schema.table_specs import embedded_features, features_by_table
 
 _SAMPLE_BLOCKS = 256
 _SAMPLE_ROWS_PER_BLOCK = 512
-_BLOCKS_AT_ONCE = 32
 _POOLING_POWERS = {"sum": 0.0, "sqrt": 0.5, "mean": 1.0}
 
 Tensors = Mapping[str, np.ndarray]
@@ -175,17 +174,17 @@ def _dense_tensors(
 
 
 def _sample_dense(rows: RowSet) -> np.ndarray:
-    """Rows spread evenly over the training data, as [dense features, rows]."""
+    """The first rows of every n-th block, as [dense features, rows].
+
+    A model's scaling and buckets depend on this choice of rows, so it must not change.
+    """
     blocks = np.flatnonzero(rows.counts)
     blocks = blocks[:: -(-len(blocks) // _SAMPLE_BLOCKS)]
     most = _SAMPLE_BLOCKS * _SAMPLE_ROWS_PER_BLOCK // len(blocks)
-    shards, batches = rows.shards, []
-    for start in range(0, len(blocks), _BLOCKS_AT_ONCE):
-        shards.prefetch(blocks[start : start + _BLOCKS_AT_ONCE])
-        for block in blocks[start : start + _BLOCKS_AT_ONCE]:
-            chosen = np.flatnonzero(rows.selection.mask(shards, block))[:most]
-            batches.append(shards.read(block).select(shards.schema.dense).take(chosen))
-    table = pa.Table.from_batches(batches)
+    table = pa.Table.from_batches(
+        batch.select(rows.shards.schema.dense).take(picks[:most])
+        for batch, picks in rows.selection.read(rows.shards, blocks)
+    )
     return np.array([column.to_numpy() for column in table.columns], np.float32)
 
 
