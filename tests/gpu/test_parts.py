@@ -18,7 +18,7 @@ from clickmill.modeling.networks.predictor import Network
 from clickmill.modeling.quantization.packing import PRECISIONS
 from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.ranks.world import World, set_cuda_arithmetic
-from clickmill.modeling.training.sharded.dense_parallel import spread
+from clickmill.modeling.training.sharded.dense_parallel import parallelize
 from tests import made_up
 
 pytestmark = pytest.mark.gpu
@@ -72,7 +72,7 @@ class Training:
         torch.manual_seed(0)
         self.network = Network(recipe.model, made_up.DENSE, tables).to(device)
         objective = Objective(self.network, recipe, bf16)
-        self._dense = spread(objective, recipe.train, World(0, 1, 1, 1, device), compiled)
+        self._dense = parallelize(objective, recipe.train, World(0, 1, 1, 1, device), compiled)
         self._optimizer = torch.optim.SGD(self.network.parameters(), 0.05)
         dense = torch.randn(ROWS, 2 * made_up.DENSE)
         embeddings = 0.1 * torch.randn(ROWS, tables, recipe.model.embedding_dim)

@@ -1,4 +1,4 @@
-"""The interface of the two back ends that hold the embedding tables, and the choice of one."""
+"""The interface of the two back ends that hold the embedding tables, and choosing between them."""
 
 from collections.abc import Iterator
 from importlib import import_module
@@ -25,13 +25,13 @@ class Backend(Protocol):
         """
 
     def score(self, batches: Iterator[Batch]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """Each batch's labels, logits and weights, on the device. Run this to its end."""
+        """Yield each batch's labels, logits and weights, on the device. Exhaust the iterator."""
 
     def table_parts(self, with_replicas: bool) -> list[TablePart]:
-        """Views of the rectangles of the tables that this rank holds."""
+        """Return views of the table shards that this rank holds."""
 
     def tables_written(self) -> None:
-        """Call this after writing to those views."""
+        """Invalidate any cached rows. Call this after writing to the ``table_parts``."""
 
 
 def choose_backend(recipe: Recipe, device: str, gpu: torch.device | None = None) -> BackendName:
@@ -44,12 +44,13 @@ def choose_backend(recipe: Recipe, device: str, gpu: torch.device | None = None)
     if not reason:
         return "local"
     raise UserError(
-        f"{reason} needs TorchRec, which does not work here. {problem} Do without that, so that "
-        "plain torch trains on one rank, or run `clickmill doctor` for the fix."
+        f"{reason} needs TorchRec, which does not work here. {problem} Change that setting to "
+        "train on one rank in plain torch, or run `clickmill doctor` for the fix."
     )
 
 
 def _torchrec_problem(gpu: torch.device | None) -> str | None:
+    """Say why TorchRec cannot run here, or return None if it can."""
     if gpu is not None:
         found = torch.cuda.get_device_properties(gpu)
         if problem := fbgemm.unsupported_gpu(found.name, found.major, found.minor):

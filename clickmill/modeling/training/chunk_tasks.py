@@ -1,4 +1,4 @@
-"""Work on the tables, a chunk at a time: on each rank's cores, and with the progress of all."""
+"""Running per-chunk work on the tables in threads, and reporting the progress of all ranks."""
 
 from collections.abc import Callable, Iterable
 from concurrent import futures
@@ -11,32 +11,32 @@ from clickmill.modeling.training.ranks.world import World
 
 T = TypeVar("T")
 #: Even one core keeps a few files in flight. Each thread may hold a chunk in memory.
-_LEAST_THREADS, _MOST_THREADS = 3, 16
+_MIN_THREADS, _MAX_THREADS = 3, 16
 _REPORT_SECONDS = 1
 
 
 class ChunkTasks(Generic[T]):
-    """This rank's calls, which start at once. Every rank must make one, and wait for it."""
+    """Runs this rank's calls in a thread pool. Every rank must create one, and wait for it."""
 
     def __init__(self, world: World, calls: Iterable[Callable[[], T]]) -> None:
         self._world = world
         if world.cuda:
             torch.cuda.synchronize(world.device)
-        threads = min(max(world.cores, _LEAST_THREADS), _MOST_THREADS)
+        threads = min(max(world.cores, _MIN_THREADS), _MAX_THREADS)
         pool = futures.ThreadPoolExecutor(threads)
         self._futures = [pool.submit(self._call, call) for call in calls]
         pool.shutdown(wait=False)
 
     @property
     def done(self) -> bool:
-        """On this rank. The calls start in order, so the last ones tell soonest."""
+        """Whether this rank's calls have finished. The last to start are checked first."""
         return all(future.done() for future in reversed(self._futures))
 
     def wait(self, label: str, events: Events) -> list[T]:
-        """This rank's results, in order, once every rank has finished.
+        """Wait until every rank has finished, and return this rank's results in order.
 
-        The ranks meet every second, so none times out on a slower one. Progress is reported only
-        when there is some, so the launcher still takes work that is stuck for a hang.
+        The ranks synchronise every second, so none times out on a slower one. Progress is reported
+        only when it advances, so the launcher still detects stuck work as a hang.
         """
         waiting, reported = set(self._futures), 0
         while True:
@@ -55,7 +55,7 @@ class ChunkTasks(Generic[T]):
         if not (streams := self._world.streams):
             return call()
         self._world.select_device()
-        # On the default stream, each copy would wait for a step and hold up the next.
+        # On the default stream, each copy would wait for one step and delay the next.
         with torch.cuda.stream(streams.chunks):
             result = call()
         streams.chunks.synchronize()

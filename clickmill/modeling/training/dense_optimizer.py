@@ -1,7 +1,7 @@
-"""The dense layers' optimizer: torch's own updates, with their state under the weights' names.
+"""The dense layers' optimizer, with its state keyed by the weights' names.
 
-It calls torch's functional optimizers, because the classes import the compiler, which takes about
-as long as importing torch.
+It calls torch's functional optimizers, because the optimizer classes import the compiler, which
+takes about as long as importing torch.
 """
 
 from typing import Any
@@ -14,7 +14,7 @@ from torch.optim.sgd import sgd
 
 from clickmill.config.train import TrainConfig
 
-#: What each optimizer keeps for every value of a weight, by torch's names.
+#: The state tensors that each optimizer keeps per weight, by torch's names.
 _MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "adagrad": ("sum",), "sgd": ()}
 
 
@@ -26,7 +26,7 @@ class DenseOptimizer:
         self._weights = dict(network.named_parameters())
         # One fused update cannot mix weights that are sharded over different meshes.
         self._groups: dict[Any, list[str]] = {}
-        #: By ``WEIGHT.KIND``, as checkpoints store it.
+        #: The optimizer's state, keyed by ``WEIGHT.KIND`` as in checkpoints.
         self.state: dict[str, Tensor] = {}
         for name, weight in self._weights.items():
             self._groups.setdefault(getattr(weight, "device_mesh", None), []).append(name)
@@ -50,15 +50,16 @@ class DenseOptimizer:
             return [self.state[f"{name}.{kind}"] for name in names]
 
         weights: list[Any] = [self._weights[name] for name in names]
-        given = weights, [weight.grad for weight in weights]
+        grads = [weight.grad for weight in weights]
         options: dict[str, Any] = {"lr": lr, "weight_decay": 0.0, "maximize": False}
         if self._kind == "adam":
             options |= {"beta1": 0.9, "beta2": 0.999, "eps": self._epsilon, "amsgrad": False}
             moments = state("exp_avg"), state("exp_avg_sq")
-            adam(*given, *moments, [], state("step"), fused=True, **options)
+            adam(weights, grads, *moments, [], state("step"), fused=True, **options)
         elif self._kind == "adagrad":
-            sparse = any(gradient.is_sparse for gradient in given[1])
+            sparse = any(grad.is_sparse for grad in grads)
             options |= {"lr_decay": 0.0, "eps": self._epsilon, "has_sparse_grad": sparse}
-            adagrad(*given, state("sum"), state("step"), **options)
+            adagrad(weights, grads, state("sum"), state("step"), **options)
         else:
-            sgd(*given, [None] * len(names), momentum=0, dampening=0, nesterov=False, **options)
+            options |= {"momentum": 0, "dampening": 0, "nesterov": False}
+            sgd(weights, grads, [None] * len(names), **options)

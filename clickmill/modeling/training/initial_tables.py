@@ -17,18 +17,18 @@ _VALUES_AT_ONCE = 2**18
 
 
 def tables_of(recipe: Recipe, schema: Schema, rows: Mapping[str, int]) -> tuple[TableSpec, ...]:
-    """The recipe's tables, given the rows of each."""
+    """Describe the recipe's embedding tables, given each table's number of rows."""
     config, dim = recipe.features, recipe.model.embedding_dim
     return table_specs(schema, rows, dim, config.multi_hot_sizes, config.shared_tables)
 
 
 def padded_width(table: TableSpec) -> int:
-    """A table's width in FBGEMM, which needs a multiple of 4. The rest is never used or saved."""
+    """A table's width rounded up to a multiple of 4, for FBGEMM. The padding is never saved."""
     return -(-table.dim // 4) * 4
 
 
 def initialise(part: TablePart, dim: int, seed: int) -> None:
-    """Fill a rectangle of a table that is ``dim`` wide, and clear its optimizer state."""
+    """Give a shard of a ``dim``-wide table its initial values, and clear its optimizer state."""
     if part.state is not None:
         part.state.zero_()
     stream = np.random.PCG64(salt("table", seed, part.table)).advance(part.first_row * dim)

@@ -31,17 +31,17 @@ from clickmill.storage.spec import Spec
 
 PROFILE_FOLDER = "profile"
 _CURVE_POINTS = 200
-#: The losses and stop flags are looked at this often. In between, nothing waits for the device.
+#: Steps between reads of the losses and stop flags. In between, nothing waits for the device.
 _SYNC_STEPS = 10
 _VALIDATION_METRICS: Final = ("auc", "logloss", "normalized_entropy", "calibration")
-_PROBED: Final = ("auc", "logloss")
+_PROBE_METRICS: Final = ("auc", "logloss")
 #: The first steps trace the model, allocate and record a graph, so they are not typical.
 _SKIPPED_STEPS = WARM_UP_CALLS + 1
 
 
 @dataclass(frozen=True)
 class Loop:
-    """Takes the learner through the plan."""
+    """Runs the plan's steps, and validates, saves and reports between them."""
 
     plan: TrainingPlan
     learner: Learner
@@ -57,7 +57,7 @@ class Loop:
     def run(
         self, progress: Progress, batches: Iterator[Batch], after_step: Callable[[], None]
     ) -> Progress:
-        """``batches`` are those from the progress's step to the plan's end."""
+        """Train from ``progress`` until the plan ends or stops early. ``batches`` starts there."""
         plan, config = self.plan, self.plan.config
         signal.signal(signal.SIGTERM, lambda *_: self.stopping.set())
         while progress.step < plan.steps and not progress.stopped:
@@ -66,35 +66,38 @@ class Loop:
             if not within and 0 < passes <= plan.rehearsals:
                 self.learner.end_rehearsal(averaged=passes > 1, events=self.events)
             # The pipeline reads ahead, so it gets just the batches up to the next validation.
-            due = min(
-                _next(progress.step, plan.steps_per_epoch),
-                _next(max(progress.step, plan.rehearsal_steps), config.validate_every),
+            validation_due = min(
+                _next_multiple(progress.step, plan.steps_per_epoch),
+                _next_multiple(max(progress.step, plan.rehearsal_steps), config.validate_every),
             )
-            end = min(due, _next(progress.step, plan.probe_every))
+            end = min(validation_due, _next_multiple(progress.step, plan.probe_every))
             count = (int(end) - progress.step) * config.micro_batches
-            stretch = self.reporter.timed(itertools.islice(batches, count))
+            next_batches = self.reporter.timed(itertools.islice(batches, count))
             while (start := progress.step) < end:
-                stop = min(end, _next(start, _SYNC_STEPS), _next(start, config.checkpoint_every))
+                sync_due = _next_multiple(start, _SYNC_STEPS)
+                stop = min(end, sync_due, _next_multiple(start, config.checkpoint_every))
                 self.reporter.resume_clock()
                 losses = []
                 for step in range(start, int(stop)):
-                    losses.append(self.learner.step(stretch, step))
+                    losses.append(self.learner.step(next_batches, step))
                     after_step()
                 if stop == plan.first_epoch_end and plan.rehearsals > 1:
                     self.learner.average_tables()
                 whole = stop >= plan.first_epoch_end and not plan.sampler.cut_short
                 progress = replace(progress, step=int(stop), whole_epoch=whole)
-                validate = stop == due and stop > plan.rehearsal_steps and self.validator.has_rows
+                due = stop == validation_due and stop > plan.rehearsal_steps
+                validate = due and self.validator.has_rows
                 progress = self._between_steps(progress, losses, validate, stop == end)
             if plan.probe_every and end % plan.probe_every == 0 and self.validator.has_rows:
                 probed = self.validator.probe()
-                self.events.metrics(int(end), {f"val_sample_{key}": probed[key] for key in _PROBED})
+                values = {f"val_sample_{key}": probed[key] for key in _PROBE_METRICS}
+                self.events.metrics(int(end), values)
         return progress
 
     def _between_steps(
         self, progress: Progress, losses: list[Tensor], validate: bool, pause: bool
     ) -> Progress:
-        """``pause`` says that no step follows at once."""
+        """Report, validate and save as due. ``pause`` says that no step follows at once."""
         config, step = self.plan.config, progress.step
         overdue = time.monotonic() - self.saver.last_saved > 60 * config.checkpoint_minutes
         flags = self.stopping.is_set(), overdue, self.saver.writing
@@ -127,11 +130,11 @@ class Loop:
         assert auc is not None, "the features stage refuses validation rows of one class"
         self.mllog.validated(progress.step, auc)
         values = {f"val_{key}": metrics[key] for key in _VALIDATION_METRICS}
-        if (within := metrics.get("group_auc")) is not None:
-            values["val_group_auc"] = within
-        for name, own in metrics.get("labels", {}).items():
-            if own["auc"] is not None:
-                values[metric_key("val_labels", name, "auc")] = own["auc"]
+        if (group_auc := metrics.get("group_auc")) is not None:
+            values["val_group_auc"] = group_auc
+        for name, label_metrics in metrics.get("labels", {}).items():
+            if label_metrics["auc"] is not None:
+                values[metric_key("val_labels", name, "auc")] = label_metrics["auc"]
         self.events.metrics(progress.step, values)
         self.events.info(
             f"Step {progress.step:,}: validation AUC {auc:.4f}, log loss {metrics['logloss']:.4f}."
@@ -141,7 +144,7 @@ class Loop:
         return progress.validated(auc, self.plan.config)
 
 
-def _next(step: int, every: int | None) -> float:
+def _next_multiple(step: int, every: int | None) -> float:
     """The first multiple of ``every`` after the step."""
     return math.inf if every is None else (step // every + 1) * every
 
@@ -156,10 +159,11 @@ class Reporter:
         self._resumed = time.monotonic()
         #: Time spent on steps, without validation and waiting for checkpoints.
         self.seconds = 0.0
-        #: The part of it in which the reader had no batch ready.
+        #: The part of that time spent waiting for the reader.
         self.waited = 0.0
 
     def timed(self, batches: Iterator[Batch]) -> Iterator[Batch]:
+        """Pass the batches through, adding up the time spent waiting for them."""
         asked = time.monotonic()
         for batch in batches:
             self.waited += time.monotonic() - asked
@@ -170,7 +174,7 @@ class Reporter:
         self._resumed = time.monotonic()
 
     def record(self, step: int, losses: list[float], flush: bool) -> None:
-        """Take the losses up to ``step``. A point of the curve averages all since the last one."""
+        """Record the losses up to ``step``. A curve point averages all since the last point."""
         self.seconds += time.monotonic() - self._resumed
         if not losses:
             return
@@ -192,7 +196,7 @@ class Reporter:
 
 @contextmanager
 def profiled(spec: Spec, world: World, steps_left: int) -> Iterator[Callable[[], None]]:
-    """Yields the function to call after each step."""
+    """Profile ``train.profile_steps`` steps. Yields the function to call after each step."""
     steps = min(spec.recipe.train.profile_steps, steps_left)
     if not steps:
         yield lambda: None

@@ -12,6 +12,8 @@ MLLOG_FILE = "mllog.txt"
 
 
 class _Appender(logging.Handler):
+    """A logging handler that appends to a local or S3 file."""
+
     def __init__(self, location: str) -> None:
         super().__init__()
         self._location = location
@@ -21,7 +23,7 @@ class _Appender(logging.Handler):
 
 
 class MLLog:
-    """Call the methods in their order. Only the first rank writes, and only if the recipe asks."""
+    """Writes a run's MLPerf events, on rank 0 and only with ``train.mllog``."""
 
     def __init__(self, spec: Spec, plan: TrainingPlan, rank: int) -> None:
         self._spec, self._plan, self._log = spec, plan, None
@@ -33,7 +35,7 @@ class MLLog:
             logger = logging.Logger("mllog", logging.INFO)
             logger.handlers = [_Appender(spec.path(MLLOG_FILE)), logging.StreamHandler(sys.stdout)]
             self._log = MLLogger(logger, default_stack_offset=2)
-        # Clearing the system's caches is left to whoever submits.
+        # Clearing the system's caches is left to the MLPerf submitter.
         self._write("event", "cache_clear", False)
         self._write("start", "init_start")
 
@@ -88,7 +90,7 @@ class MLLog:
             self.run_stopped(step, "success")
 
     def run_stopped(self, step: int, status: str = "aborted") -> None:
-        """To MLPerf, a run that has not reached its target is aborted."""
+        """End the log. MLPerf calls a run aborted if it has not reached its target."""
         self._end_epoch()
         self._write("end", "run_stop", status=status, epoch_num=self._epochs(step))
         self._log = None

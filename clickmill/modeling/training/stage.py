@@ -27,7 +27,7 @@ from clickmill.storage.spec import Spec
 
 
 def run(spec: Spec, events: Events, world: World) -> TrainManifest:
-    """Train to the end, going on from the attempt's newest checkpoint if it has one."""
+    """Train to the end, resuming from the attempt's newest checkpoint if it has one."""
     config, features = spec.recipe.train, spec.manifests.features
     tables = tables_of(spec.recipe, features.schema, features.tables)
     template = checkpoint_template(spec)
@@ -35,18 +35,18 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
     plan = resolve_plan(spec, tables, resumed.index if resumed else None, world, events)
     if world.cuda:
         set_cuda_arithmetic(config)
-    _announce(plan, world, events)
+    _announce_plan(plan, world, events)
 
-    # The reader starts now, so that its first rows are there when the model is.
+    # Start the reader first, so that it prefetches while the model is built.
     first = resumed.index.progress["step"] if resumed else 0
     batches = training_batches(plan.sampler, first, plan.steps, world, targets_of(spec))
     mllog = MLLog(spec, plan, world.rank)
     learner = Learner(spec, tables, plan, world)
     start = restore(spec, learner, resumed, events)
     saver = Saver(spec, learner, template, events)
-    # A checkpoint from elsewhere may turn out to be the result, so the attempt needs its own.
-    (lacking,) = world.any(not is_checkpoint(spec.path(checkpoint_name(start.step))))
-    if start.step and lacking:
+    # A checkpoint resumed from another folder may end up as the result, so save a copy here.
+    (missing,) = world.any(not is_checkpoint(spec.path(checkpoint_name(start.step))))
+    if start.step and missing:
         saver.save(start, wait=True)
 
     reporter = Reporter(events, plan, start.step)
@@ -100,7 +100,7 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
     )
 
 
-def _announce(plan: TrainingPlan, world: World, events: Events) -> None:
+def _announce_plan(plan: TrainingPlan, world: World, events: Events) -> None:
     how = f"{plan.precision}, compiled" if plan.compiled else plan.precision
     held = "in plain torch" if plan.tables == "local" else f"over {world.backend} with TorchRec"
     events.info(

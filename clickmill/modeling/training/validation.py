@@ -1,4 +1,4 @@
-"""Measuring the sharded model on held-out rows: while it trains, and once it is the result."""
+"""Measuring the model on held-out rows, during training and at its end."""
 
 from collections.abc import Iterator
 from functools import cached_property
@@ -26,65 +26,65 @@ _LEAST_BATCH = 2048
 
 
 class Validator:
-    """Every rank must make the same calls, and gets the metrics of all rows."""
+    """Scores held-out rows. Every rank makes the same calls, and gets the metrics of all rows."""
 
     def __init__(self, spec: Spec, learner: Learner, events: Events) -> None:
         self._spec, self._learner, self._events = spec, learner, events
         self._rows = {split: RowSet.of(spec.manifests, split) for split in ("val", "test")}
-        #: A model that catches up learns the held-out rows, and is measured on none.
+        #: False during catch-up, which trains on the held-out rows and validates on none.
         self.has_rows = self._rows["val"].rows > 0
         parts = learner.world.size * learner.plan.config.micro_batches
-        self._size = max(-(-learner.plan.batch_size // parts), _LEAST_BATCH)
+        self._batch_size = max(-(-learner.plan.batch_size // parts), _LEAST_BATCH)
         self._targets = targets_of(spec)
-        #: By step, the validations that need no repeating if that step is the result.
-        self._in_fp32: dict[int, Metrics] = {}
+        #: The fp32 validations by step. If one of these steps is the result, they are reused.
+        self._fp32_metrics: dict[int, Metrics] = {}
         self._samples = {split: held_out_sample(spec.manifests, split) for split in self._rows}
         #: This rank's latest fp32 scores of each split that is small enough to be its own sample.
         self._scores: dict[str, list[Tensor]] = {}
 
     def validate(self, step: int) -> Metrics:
-        """In training's arithmetic, but after the last step in fp32, as the model is exported."""
+        """Measure the validation split in training's precision, or after the last step in fp32."""
         plan = self._learner.plan
         fp32 = plan.precision == "fp32" or step == plan.steps
         metrics = self._count("val", fp32).metrics()
         if fp32:
-            self._in_fp32[step] = metrics
+            self._fp32_metrics[step] = metrics
         return metrics
 
     def probe(self) -> Metrics:
-        """On the same few validation rows each time. It decides nothing."""
-        rows, batches = self._probed
+        """Measure a small, fixed sample of validation rows, only for the training curve."""
+        rows, batches = self._probe_sample
         scored = self._learner.score(iter(batches), fp32=True)
         return self._count_scored(rows, scored).metrics()
 
     @cached_property
-    def _probed(self) -> tuple[RowSet, list[Batch]]:
-        """The batches are kept, because a sample's few rows lie in many blocks."""
+    def _probe_sample(self) -> tuple[RowSet, list[Batch]]:
+        """The sample and its batches, cached because its few rows lie in many blocks."""
         learner = self._learner
         trained = learner.plan.steps * learner.plan.batch_size
         rows = self._rows["val"].sample(min(max(trained // 500, 2**11), 2**18))
-        return rows, [*validation_batches(rows, self._size, learner.world, self._targets)]
+        return rows, [*validation_batches(rows, self._batch_size, learner.world, self._targets)]
 
     def measure_result(self, checkpoint: str, step: int, last_step: int) -> EvaluateManifest:
-        """The metrics of the kept checkpoint, whose weights the learner holds afterwards."""
+        """Measure the result checkpoint on both splits. The learner is left with its weights."""
         compact = self._learner.plan.config.compact_checkpoint
         if compact or step != last_step:
             kept = Checkpoint.open(self._spec.path(checkpoint))
             self._learner.load(kept, with_state=False, events=self._events)
             self._scores.clear()
-        known = None if compact else self._in_fp32.get(step)
+        known = None if compact else self._fp32_metrics.get(step)
         val = known or self._count("val", fp32=True).metrics()
         test = self._count("test", fp32=True)
         return EvaluateManifest(val, test.metrics(), test.curves())
 
     def save_sample_scores(self) -> str:
-        """After ``measure_result``: store scores for later stages, and return the file's name."""
+        """Store scores for later stages, after ``measure_result``. Returns the file's name."""
         world, by_split = self._learner.world, {}
         for split, rows in self._samples.items():
             scores = self._scores.get(split) or [each for _, each, _ in self._scored(rows, True)]
             start, stop = rows.share(world.rank, world.size)
-            mine = torch.cat(scores)[: stop - start]
-            by_split[split] = np.concatenate(world.gather(mine.cpu().numpy()))
+            unpadded = torch.cat(scores)[: stop - start]
+            by_split[split] = np.concatenate(world.gather(unpadded.cpu().numpy()))
         if world.rank == 0:
             write_scores(self._spec.folder, by_split)
         return SCORES_FILE
@@ -95,18 +95,19 @@ class Validator:
     def _count_scored(
         self, rows: RowSet, scored: Iterator[tuple[Tensor, ...]]
     ) -> ScoreCounts | Meter:
-        """One label's counts stay on the device. Anything more is measured on the host."""
+        """Accumulate metrics: on the device for one plain label, and otherwise on the host."""
         world, spec = self._learner.world, metric_spec(rows, self._spec.recipe)
         if spec.is_plain:
             counts = DeviceCounts(world.device, spec.negative_weight)
             for batch in scored:
                 counts.add(*batch)
             return counts.total()
-        # One rank alone must not raise, while the others wait for it.
+        # If one rank raised alone, the others would wait for it, so all agree first.
         meter, diverged = Meter(spec), False
-        mine = rows.without_features().batches(self._size, rows.share(world.rank, world.size))
+        share = rows.share(world.rank, world.size)
+        batches = rows.without_features().batches(self._batch_size, share)
         for _, scores, _ in scored:
-            if real := next(mine, None):
+            if real := next(batches, None):
                 meter.add(real, scores[: len(real)].cpu().nan_to_num(0.5).numpy())
                 diverged = diverged or not bool(scores.isfinite().all())
         if any(world.any(diverged)):
@@ -114,7 +115,8 @@ class Validator:
         return over_all_ranks(meter)
 
     def _scored(self, rows: RowSet, fp32: bool, split: str = "") -> Iterator[tuple[Tensor, ...]]:
-        learner, size = self._learner, self._size
+        """Score the rows. Given a ``split``, also report progress and keep its fp32 scores."""
+        learner, size = self._learner, self._batch_size
         batches = validation_batches(rows, size, learner.world, self._targets)
         self._scores.pop(split, None)
         for number, batch in enumerate(learner.score(batches, fp32), 1):

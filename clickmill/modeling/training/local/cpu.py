@@ -1,8 +1,8 @@
-"""The local step on a CPU, on two threads that meet twice.
+"""The local back end's step on a CPU, run by two threads that synchronise twice.
 
-Each takes half of the batch forward and backward. Then one updates the tables, while the other
-steps the dense layers. Unlike OpenMP's threads, which meet after every operation, these can afford
-to wait asleep, so they take nothing from another job on the same cores.
+Each runs forward and backward on half of the batch. Then one updates the tables, while the other
+steps the dense layers. OpenMP's threads synchronise after every operation and must spin. These two
+can sleep while they wait, so they do not slow another job on the same cores.
 """
 
 from collections import deque
@@ -33,7 +33,7 @@ from clickmill.modeling.training.plan import TrainingPlan
 from clickmill.modeling.training.ranks.world import World
 from clickmill.schema.table_specs import TableSpec
 
-#: A thread encodes about so many rows in one call, at half the cost of a call for each batch.
+#: A thread encodes about this many rows per call, at half the cost of one call per batch.
 _ENCODED_ROWS = 8192
 
 
@@ -50,20 +50,20 @@ class CpuBackend(LocalModel):
         world: World,
     ) -> None:
         super().__init__(tables, encoder, objective, plan, world.device)
-        # A model of the user's own may keep state, which two threads would both change.
+        # A custom model may keep state, which two threads would both change.
         rows = plan.sampler.rows_per_rank(1) // plan.config.micro_batches
         self._parts = 1 if model.kind == "custom" else min(world.cores, rows, 2)
-        self._draws = model.dropout > 0
+        self._has_dropout = model.dropout > 0
         threads = world.cores // self._parts
         torch.set_num_threads(threads)
         keep_freed_memory()
-        self._second = ThreadPoolExecutor(1, "step", torch.set_num_threads, (threads,))
+        self._helper = ThreadPoolExecutor(1, "step", torch.set_num_threads, (threads,))
         self._kernels = Kernels(self.tables, plan.table_epsilon)
-        #: The last update of the tables. Whatever reads them must first ask for its results.
-        self._update = _Shared([], None)
+        #: The tables' latest update, perhaps still running. Wait for its results before reading.
+        self._update = _SharedCalls([], None)
         self._encoded: deque[Encoded] = deque()
         self._encoded_at_once = max(_ENCODED_ROWS // rows, 1)
-        #: The compiler runs within the first pass, and on one thread at a time.
+        #: True until the first pass, which compiles and so must run on one thread at a time.
         self._compiling = plan.compiled
         if plan.compiled:
             # The C++ wrapper runs without the GIL, and torch's own random numbers are quicker here.
@@ -96,12 +96,12 @@ class CpuBackend(LocalModel):
         return super().table_parts(with_replicas)
 
     def _encode_ahead(self, batches: Iterator[Batch]) -> None:
-        def encode(some: list[Batch]) -> list[Encoded]:
-            whole = Batch(*map(torch.cat, zip(*(batch.tensors for batch in some), strict=True)))
-            return self.encode(whole).split(len(some))
+        def encode(group: list[Batch]) -> list[Encoded]:
+            whole = Batch(*map(torch.cat, zip(*(batch.tensors for batch in group), strict=True)))
+            return self.encode(whole).split(len(group))
 
         groups = ([*islice(batches, self._encoded_at_once)] for _ in range(self._parts))
-        for encoded in self._start([partial(encode, some) for some in groups if some]).results():
+        for encoded in self._start([partial(encode, group) for group in groups if group]).results():
             self._encoded += encoded
 
     def _gradients(self, batch: Encoded) -> list[Gradients]:
@@ -119,26 +119,26 @@ class CpuBackend(LocalModel):
             self._compiling = False
             return [*map(both_passes, halves)]
         calls = [partial(both_passes, half) for half in halves]
-        if self._draws:
+        if self._has_dropout:
             # Dropout draws from one generator, so the forward passes take turns.
             calls[0] = partial(self.backward, forward(halves[0]))
         return self._start(calls).results()
 
-    def _start(self, calls: Sequence[Callable[[], Any]]) -> "_Shared":
-        return _Shared(calls, self._second if self._parts > 1 else None)
+    def _start(self, calls: Sequence[Callable[[], Any]]) -> "_SharedCalls":
+        return _SharedCalls(calls, self._helper if self._parts > 1 else None)
 
 
-class _Shared:
-    """Calls that the second thread begins at once. The first joins in when it needs the results."""
+class _SharedCalls:
+    """Calls that the helper thread starts at once. The caller joins in at ``results()``."""
 
-    def __init__(self, calls: Sequence[Callable[[], Any]], second: Executor | None) -> None:
+    def __init__(self, calls: Sequence[Callable[[], Any]], helper: Executor | None) -> None:
         self._results, self._waiting = [None] * len(calls), enumerate(calls)
-        self._beside = second and second.submit(self._work)
+        self._future = helper and helper.submit(self._work)
 
     def results(self) -> list[Any]:
         self._work()
-        if self._beside and not self._beside.cancel():
-            self._beside.result()
+        if self._future and not self._future.cancel():
+            self._future.result()
         return self._results
 
     def _work(self) -> None:

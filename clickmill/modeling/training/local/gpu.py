@@ -1,4 +1,4 @@
-"""The local step on a GPU: one CUDA graph from raw values to updated tables."""
+"""The local back end's step on a GPU: one CUDA graph from raw values to updated tables."""
 
 from collections.abc import Callable, Iterator, Sequence
 from functools import reduce
@@ -32,14 +32,14 @@ class GpuBackend(LocalModel):
     ) -> None:
         super().__init__(tables, encoder, objective, plan, world.device)
         self._update = StaticUpdate(self.tables, plan.config, plan.table_epsilon, plan.compiled)
-        #: A graph would keep the value that a Python number had when it was recorded.
+        #: A tensor, because a CUDA graph would freeze a Python number at its captured value.
         self._lr = torch.zeros((), device=world.device)
         self._embed: Callable[[Batch, torch.dtype], tuple[Encoded, Tensor]] = self.embed
         if plan.compiled:
             self._embed = torch.compile(self.embed, dynamic=False)
             self._predict = torch.compile(self.predict, dynamic=False)
         self._run: Callable[[Sequence[Batch]], Totals] = self._step
-        # A model of the user's own may branch or count in Python, which a replay would skip.
+        # A custom model may branch or keep state in Python, which a graph replay would skip.
         if world.streams and model.kind != "custom" and plan.config.compile != "never":
             self._run = Replay(self._step, world.streams.graph)
 
@@ -53,7 +53,7 @@ class GpuBackend(LocalModel):
             yield batch.labels, self.predict(*self.embed(batch, torch.float32))[2], batch.weights
 
     def embed(self, batch: Batch, dtype: torch.dtype) -> tuple[Encoded, Tensor]:
-        """The encoded batch, and each feature's sum of embeddings."""
+        """Encode the batch, and look up each feature's sum of embeddings."""
         encoded = self.encode(batch)
         return encoded, self.tables.look_up(encoded.rows).to(dtype)
 

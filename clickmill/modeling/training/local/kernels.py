@@ -1,7 +1,7 @@
-"""The tables' lookup and optimizers on a CPU, as kernels that run without the GIL.
+"""Numba kernels for the tables' lookup and update on a CPU, which run without the GIL.
 
-They fetch rows ahead, read and write bf16 directly, and add up a row's gradients in a hash table,
-which is several times quicker than sorting them.
+They prefetch rows, read and write bf16 directly, and sum each row's gradients in a hash table,
+which is several times faster than sorting them.
 """
 
 import math
@@ -17,9 +17,9 @@ from clickmill.core.intrinsics import add_scaled, copy_rounded, prefetch
 from clickmill.modeling.training.local.local_model import Gradients
 from clickmill.modeling.training.local.tables import LocalTables
 
-#: Memory is asked for this many rows before they are needed.
-_AHEAD = 12
-#: An update is cut into so many calls, for threads to share.
+#: The prefetch distance, in rows.
+_PREFETCH = 12
+#: An update is split into this many calls, for the threads to share.
 _CALLS = 6
 _compiled = numba.njit(
     nogil=True, cache=True, fastmath={"reassoc", "contract"}, error_model="numpy"
@@ -27,36 +27,36 @@ _compiled = numba.njit(
 
 
 class Kernels:
-    """Its update is SGD, Adagrad or row-wise Adagrad, by the number of sums that a row has."""
+    """Looks up and updates ``LocalTables``. The width of their ``sums`` selects the optimizer."""
 
     def __init__(self, tables: LocalTables, epsilon: float) -> None:
         self._weights, self._sums = tables.weights.numpy(), tables.sums.numpy()
         self._slots = tables.slot_tables.numpy(), tables.slot_features.numpy()
         self._shape = int(tables.slot_features[-1]) + 1, tables.dim
-        #: Its length, which is compiled in, is the number of values that one instruction takes.
+        #: A tuple whose length, a compile-time constant, is the SIMD width in values.
         self._lanes = (0,) * math.gcd(tables.dim, 16)
         self._sizes, self._constants = np.diff(tables.starts), (epsilon, tables.divisor)
         # The costliest tables come first, so that no thread is left alone with one at the end.
         order = np.lexsort((self._sizes, np.bincount(self._slots[0])))[::-1].copy()
-        self._shares = np.array_split(order, min(_CALLS, len(order)))
+        self._groups = np.array_split(order, min(_CALLS, len(order)))
 
     def look_up(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """As ``LocalTables.look_up``."""
+        """Each feature's sum of embeddings, as ``LocalTables.look_up`` gives it."""
         sums = torch.empty(len(rows), *self._shape, dtype=dtype)
         _look_up(self._weights, self._lanes, self._slots[1], _array(rows), _array(sums))
         return sums
 
     def updates(self, parts: Sequence[Gradients], lr: float) -> list[Callable[[], None]]:
-        """The update from a batch's parts, as calls that share no table and so can overlap."""
+        """Build the tables' update as calls that share no table, and so can run concurrently."""
         rows = tuple(_array(part.rows) for part in parts)
         gradients = tuple(_array(part.embeddings) for part in parts)
         settings = np.array([lr, *self._constants], np.float32)
         rest = (self._sizes, self._lanes, *self._slots, rows, gradients, settings)
-        return [partial(_update, self._weights, self._sums, own, *rest) for own in self._shares]
+        return [partial(_update, self._weights, self._sums, group, *rest) for group in self._groups]
 
 
 def _array(tensor: Tensor) -> np.ndarray:
-    """NumPy has no bf16, so the kernels take its bits."""
+    """View a tensor as a NumPy array. NumPy has no bf16, so that is viewed as uint16."""
     tensor = tensor.contiguous()
     return (tensor.view(torch.uint16) if tensor.dtype == torch.bfloat16 else tensor).numpy()
 
@@ -69,6 +69,7 @@ def _look_up(
     rows: np.ndarray,
     sums: np.ndarray,
 ) -> None:
+    """Write each feature's sum of embeddings into ``sums``."""
     dim, slots, flat = weights.shape[1], len(slot_features), rows.reshape(-1)
     if flat.size and flat.max() >= len(weights):
         raise IndexError("an embedding index lies outside the tables")
@@ -77,7 +78,7 @@ def _look_up(
         totals[:] = 0
         for slot in range(slots):
             lookup = example * slots + slot
-            _fetch(weights, flat[min(lookup + 3 * _AHEAD, len(flat) - 1)] * dim, dim)
+            _prefetch_values(weights, flat[min(lookup + 3 * _PREFETCH, len(flat) - 1)] * dim, dim)
             row, start = flat[lookup], slot_features[slot] * dim
             for i in range(0, dim if row >= 0 else 0, len(lanes)):
                 add_scaled(totals, start + i, weights, row * dim + i, 1, lanes)
@@ -98,16 +99,17 @@ def _update(
     gradients: tuple[np.ndarray, ...],
     settings: np.ndarray,
 ) -> None:
+    """Sum the gradients of each distinct row of ``tables``, and apply the optimizer."""
     dim, width = weights.shape[1], gradients[0].shape[1] * weights.shape[1]
     for table in tables:
         slots = np.flatnonzero(slot_tables == table)
         starts = slot_features[slots] * dim
-        distinct, places = _distinct(_filled(rows, slots), sizes[table])
+        distinct, places = _distinct(_filled_rows(rows, slots), sizes[table])
         totals, lookup = np.zeros((len(distinct), dim), np.float32), 0
         for part in range(len(rows)):
             read, gradient = rows[part], gradients[part]
             for example in range(len(read)):
-                _fetch(gradient, (example + _AHEAD) * width + starts[0], dim)
+                _prefetch_values(gradient, (example + _PREFETCH) * width + starts[0], dim)
                 for slot in range(len(slots)):
                     if read[example, slots[slot]] >= 0:
                         to, at = places[lookup] * dim, example * width + starts[slot]
@@ -126,20 +128,20 @@ def _step(
     lanes: tuple[int, ...],
     settings: np.ndarray,
 ) -> None:
-    """Update distinct rows, each by its gradient."""
+    """Apply SGD, row-wise Adagrad or Adagrad to distinct rows, given each row's gradient."""
     lr, epsilon, divisor = settings
-    dim, kept = weights.shape[1], sums.shape[1]
+    dim, state_width = weights.shape[1], sums.shape[1]
     for place in range(len(rows)):
-        row, coming, step = rows[place], rows[min(place + _AHEAD, len(rows) - 1)], lr
-        _fetch(weights, coming * dim, dim)
-        _fetch(sums, coming * kept, kept)
-        if kept == 1:
+        row, upcoming, step = rows[place], rows[min(place + _PREFETCH, len(rows) - 1)], lr
+        _prefetch_values(weights, upcoming * dim, dim)
+        _prefetch_values(sums, upcoming * state_width, state_width)
+        if state_width == 1:
             squares = np.float32(0)
             for i in range(dim):
                 squares += gradients[place, i] * gradients[place, i]
             sums[row, 0] += squares / divisor
             step /= np.sqrt(sums[row, 0]) + epsilon
-        elif kept:
+        elif state_width:
             for i in range(dim):
                 sums[row, i] += gradients[place, i] * gradients[place, i]
                 gradients[place, i] /= np.sqrt(sums[row, i]) + epsilon
@@ -148,8 +150,8 @@ def _step(
 
 
 @_compiled
-def _filled(rows: tuple[np.ndarray, ...], slots: np.ndarray) -> np.ndarray:
-    """The rows in these slots, example by example, without the empty ones."""
+def _filled_rows(rows: tuple[np.ndarray, ...], slots: np.ndarray) -> np.ndarray:
+    """The rows that these slots read, example by example, skipping empty slots."""
     examples = 0
     for read in rows:
         examples += len(read)
@@ -164,7 +166,7 @@ def _filled(rows: tuple[np.ndarray, ...], slots: np.ndarray) -> np.ndarray:
 
 @_compiled
 def _distinct(lookups: np.ndarray, table_rows: int) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct rows, and each lookup's place among them."""
+    """The distinct rows, and each lookup's index among them, found with a hash table."""
     bits = 1
     while 1 << bits < 8 * min(len(lookups), table_rows):
         bits += 1
@@ -172,7 +174,7 @@ def _distinct(lookups: np.ndarray, table_rows: int) -> tuple[np.ndarray, np.ndar
     rows, places, count = np.empty(len(lookups) + 1, np.int64), np.empty(len(lookups), np.uint32), 0
     for lookup, row in enumerate(lookups):
         slot = np.uint64(row) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(64 - bits)
-        # An empty slot's -1 reads the last item. Whether a row is new then takes no branch.
+        # An empty slot holds -1, and so reads the last item: a sentinel that saves a branch.
         rows[-1] = rows[count] = row
         while rows[slots[slot]] != row:
             slot = (slot + np.uint64(1)) & np.uint64(len(slots) - 1)
@@ -183,7 +185,7 @@ def _distinct(lookups: np.ndarray, table_rows: int) -> tuple[np.ndarray, np.ndar
 
 
 @numba.njit(inline="always")
-def _fetch(values: np.ndarray, start: int, count: int) -> None:
-    """By flat index. An address outside the array does no harm."""
+def _prefetch_values(values: np.ndarray, start: int, count: int) -> None:
+    """Prefetch ``count`` values from a flat index. An address outside the array does no harm."""
     for byte in range(start * values.itemsize, (start + count) * values.itemsize, 64):
         prefetch(np.int64(values.ctypes.data) + byte)

@@ -1,4 +1,4 @@
-"""Recording a function's work on a GPU once, as a CUDA graph, and replaying it."""
+"""Capturing a function's GPU work once as a CUDA graph, and replaying it."""
 
 from collections.abc import Callable, Sequence
 from typing import Generic, TypeVar
@@ -9,14 +9,14 @@ from torch import Tensor
 from clickmill.modeling.training.batches import Batch
 
 T = TypeVar("T")
-#: Calls that run as usual first. They compile, tune and allocate, which a recording may not.
+#: Eager calls before the capture. They compile, tune and allocate, which a capture must not do.
 WARM_UP_CALLS = 3
 
 
 class Replay(Generic[T]):
-    """Calls ``work``, which must queue the same operations each time, and never wait for them.
+    """Runs ``work`` as a CUDA graph. Each call overwrites the tensors that the last returned.
 
-    Each call overwrites the tensors that the last one returned.
+    ``work`` must queue the same operations each time, and never wait for the device.
     """
 
     def __init__(self, work: Callable[[Sequence[Batch]], T], stream: torch.cuda.Stream) -> None:
@@ -25,10 +25,10 @@ class Replay(Generic[T]):
         self._recorded: tuple[torch.cuda.CUDAGraph, T] | None = None
 
     def __call__(self, batches: Sequence[Batch]) -> T:
-        # A graph reads the addresses that it was recorded with.
-        self._inputs = self._inputs or [batch.map(_like) for batch in batches]
-        for held, batch in zip(self._inputs, batches, strict=True):
-            for target, source in zip(held.tensors, batch.tensors, strict=True):
+        # A graph reads the addresses that it was captured with, so copy the batches there.
+        self._inputs = self._inputs or [batch.map(_empty_like) for batch in batches]
+        for static, batch in zip(self._inputs, batches, strict=True):
+            for target, source in zip(static.tensors, batch.tensors, strict=True):
                 target.copy_(source)
         self._calls += 1
         if self._calls <= WARM_UP_CALLS:
@@ -38,7 +38,7 @@ class Replay(Generic[T]):
         return result
 
     def _warm_up(self) -> T:
-        """Run the work as usual, but on the recording's stream, for which cuBLAS must allocate."""
+        """Run the work eagerly on the capture's stream, so that cuBLAS allocates for it."""
         current = torch.cuda.current_stream()
         self._stream.wait_stream(current)
         with torch.cuda.stream(self._stream):
@@ -47,11 +47,11 @@ class Replay(Generic[T]):
         return result
 
     def _record(self) -> tuple[torch.cuda.CUDAGraph, T]:
-        """Record the work without running it. Other threads may use the GPU meanwhile."""
+        """Capture the work without running it. Other threads may use the GPU meanwhile."""
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, stream=self._stream, capture_error_mode="thread_local"):
             return graph, self._work(self._inputs)
 
 
-def _like(tensor: Tensor) -> Tensor:
+def _empty_like(tensor: Tensor) -> Tensor:
     return tensor.new_empty(tensor.shape)

@@ -12,7 +12,7 @@ from clickmill.modeling.training.local.tables import SPARE_ROWS, LocalTables, mo
 
 
 class StaticUpdate:
-    """SGD, Adagrad or row-wise Adagrad on any device. It never reads a value back."""
+    """Applies SGD, Adagrad or row-wise Adagrad to the tables, without waiting for the device."""
 
     def __init__(
         self, tables: LocalTables, config: TrainConfig, epsilon: float, compiled: bool
@@ -22,23 +22,23 @@ class StaticUpdate:
 
     @torch.no_grad()
     def __call__(self, rows: Tensor, gradient: Tensor, lr: Tensor) -> None:
-        """Update the rows of ``Gradients``, given its embeddings' part. ``lr`` is on the device."""
+        """Update ``rows``, given the pooled embeddings' gradient. ``lr`` is on the device."""
         updated, slots = self._slots(rows)
         # The writes stay outside the compiled code. To tune a kernel, the compiler first copies
         # whatever it writes to, which here would be all tables.
         values = self._new(updated, slots, gradient, lr)
-        for held, new in zip((self._tables.weights, self._tables.sums), values, strict=False):
-            held.index_copy_(0, updated, new)
+        for target, new in zip((self._tables.weights, self._tables.sums), values, strict=False):
+            target.index_copy_(0, updated, new)
 
     def _new_values(
         self, updated: Tensor, slots: Tensor, gradient: Tensor, lr: Tensor
     ) -> list[Tensor]:
-        """The new weights of each slot's row and, unless with SGD, its new sums."""
+        """Compute each slot's new weights and, for Adagrad, its new sums of squared gradients."""
         tables = self._tables
         if tables.has_lists:
             gradient = gradient.index_select(1, tables.slot_features)
         totals = tables.weights.new_zeros(len(updated), tables.dim)
-        # In the batch's order. Sorted, a frequent row's additions would all come at the same time.
+        # Add in the batch's order. If sorted, a frequent row's atomic additions would collide.
         totals.index_add_(0, slots, gradient.reshape(-1, tables.dim).float())
         weights = tables.weights.index_select(0, updated)
         if self._optimizer == "sgd":
@@ -50,7 +50,7 @@ class StaticUpdate:
         return [weights - lr / (sums.sqrt() + self._epsilon) * totals, sums]
 
     def _slots(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Each slot's row, and each lookup's slot."""
+        """Return the row that each slot updates, and the slot of each lookup's gradient."""
         tables, lookups = self._tables, rows.flatten()
         numbers = torch.arange(len(lookups), device=rows.device)
         spare = tables.starts[-1] + numbers % SPARE_ROWS

@@ -14,18 +14,18 @@ from clickmill.modeling.training.initial_tables import padded_width
 from clickmill.modeling.training.placement.capacity import (
     RESERVED_SHARE,
     Capacity,
-    Place,
     Placement,
+    TablePlacement,
 )
 from clickmill.schema.table_specs import TableSpec
 
-#: Rows after the last table, which are written in place of nothing and never read. There are
-#: many, because a GPU's writes to one address wait for each other.
+#: Dummy rows after the last table, which take the writes of unused slots and are never read. There
+#: are many, because a GPU's writes to one address wait for each other.
 SPARE_ROWS = 1024
 
 
 class LocalTables:
-    """The tables' weights and Adagrad's sums. A *row* counts from the start of the first table."""
+    """All tables' weights and Adagrad's sums. A *row* is an index into the joint matrix."""
 
     def __init__(
         self,
@@ -39,7 +39,7 @@ class LocalTables:
         self.starts = [0, *itertools.accumulate(table.rows for table in tables)]
         rows = self.starts[-1] + SPARE_ROWS
         self.weights = _zeros(rows, self.dim, device)
-        #: A row has one sum, one for each value, or with SGD none.
+        #: Sums of squared gradients: one per row (row-wise Adagrad), one per value, or none (SGD).
         self.sums = _zeros(rows, config.table_state_values(self.dim), device)
         self._rowwise = config.table_optimizer == "rowwise_adagrad"
         #: What a sum of squared gradients is divided by. FBGEMM's mean counts its padding too.
@@ -53,7 +53,7 @@ class LocalTables:
         self._first_slots = torch.tensor(first_slots, device=device)
 
     def rows(self, indices: Tensor) -> Tensor:
-        """The rows of the encoder's indices ``[batch, slots]``. An empty slot stays -1."""
+        """Turn the encoder's indices ``[batch, slots]`` into rows. An empty slot stays -1."""
         rows = indices + self._slot_starts
         return rows.masked_fill(indices < 0, -1) if self.has_lists else rows
 
@@ -78,14 +78,14 @@ class LocalTables:
         sums = self.sums[:, 0] if self._rowwise else self.sums
         parts = []
         for number, table in enumerate(self.specs):
-            own = slice(self.starts[number], self.starts[number + 1])
-            state = sums[own] if sums.numel() else None
-            parts.append(TablePart(table.name, number, 0, 0, self.weights[own], state))
+            rows_of_table = slice(self.starts[number], self.starts[number + 1])
+            state = sums[rows_of_table] if sums.numel() else None
+            parts.append(TablePart(table.name, number, 0, 0, self.weights[rows_of_table], state))
         return parts
 
 
 def most_distinct_rows(tables: Sequence[TableSpec], batch_size: int) -> int:
-    """How many different rows of the tables a batch can read."""
+    """An upper bound on the number of distinct table rows that one batch reads."""
     return sum(min(table.rows, table.lookups * batch_size) for table in tables)
 
 
@@ -103,16 +103,16 @@ def place_locally(
         work = (lookups + copies * most_distinct_rows(tables, batch_size)) * dim
     pooled = 2 * batch_size * sum(len(table.features) for table in tables) * dim
     needed = 4 * (sum(table.rows for table in tables) * stored + pooled + work)
-    if needed > capacity.room * (1 - RESERVED_SHARE):
+    if needed > capacity.free_bytes * (1 - RESERVED_SHARE):
         raise capacity.exceeded_by(tables)
-    places = [Place("table_wise", [(0, table.rows, dim)]) for table in tables]
+    places = [TablePlacement("table_wise", [(0, table.rows, dim)]) for table in tables]
     return Placement(places, work_bytes=4 * work)
 
 
 def _zeros(rows: int, columns: int, device: torch.device) -> Tensor:
     if device.type != "cpu":
         return torch.zeros(rows, columns, device=device)
-    # NumPy asks for huge pages, and torch does not. A row starts where a line of the cache does.
+    # NumPy asks for huge pages, and torch does not. Align the start to a 64-byte cache line.
     values = np.zeros(rows * columns + 16, np.float32)
     start = -values.ctypes.data % 64 // 4
     return torch.from_numpy(values[start : start + rows * columns].reshape(rows, columns))

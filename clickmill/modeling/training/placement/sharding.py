@@ -1,4 +1,4 @@
-"""Placing the tables within the memory that everything else leaves, and reporting that."""
+"""Estimating each rank's memory, and placing the tables in what the rest of the model leaves."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -13,7 +13,7 @@ from clickmill.modeling.networks.predictor import Network
 from clickmill.modeling.training.backend import choose_backend
 from clickmill.modeling.training.initial_tables import tables_of
 from clickmill.modeling.training.local.tables import place_locally
-from clickmill.modeling.training.placement.capacity import Capacity, Place, Placement
+from clickmill.modeling.training.placement.capacity import Capacity, Placement, TablePlacement
 from clickmill.modeling.training.placement.sharding_report import RankMemory, ShardingReport
 from clickmill.modeling.training.plan import rehearsals_and_batch_size
 from clickmill.modeling.training.ranks.world import choose_device, has_bf16, ranks_per_machine
@@ -22,9 +22,9 @@ from clickmill.schema.table_specs import TableSpec
 
 #: What Python, torch and the reader, or the CUDA context, take before any model.
 _RUNTIME_BYTES = 700 * 10**6
-#: 2.2 slots of an int64 id and an int32 row.
+#: The vocabulary's hash table has 2.2 slots per id, each an int64 id and an int32 row.
 _VOCABULARY_BYTES_PER_ID = 26.4
-#: Copies of the dense weights besides themselves: the gradient, and the optimizer's state.
+#: Extra copies of the dense weights: the gradient, and the optimizer's state.
 _DENSE_COPIES = {"adam": 3, "adagrad": 2, "sgd": 1}
 _CACHED_SHARE = 0.2  # of a host table, on the GPU; TorchRec's default
 
@@ -32,7 +32,7 @@ _CACHED_SHARE = 0.2  # of a host table, on the GPU; TorchRec's default
 def describe_sharding(
     recipe: Recipe, schema: Schema, table_rows: Mapping[str, int], train_rows: int | None = None
 ) -> ShardingReport:
-    """Plan for the hardware that ``[launch]`` describes, and this machine's where it is silent."""
+    """Plan the placement without training. What ``[launch]`` omits is taken from this machine."""
     launch, tables = recipe.launch, tables_of(recipe, schema, table_rows)
     described = launch.gpu_memory_gb is not None and launch.device != "cpu"
     if launch.device == "cuda" and not described and not torch.cuda.is_available():
@@ -45,11 +45,12 @@ def describe_sharding(
         rehearsals, batch_size = rehearsals_and_batch_size(recipe.train, train_rows, tables)
     here = torch.device("cuda", 0) if device == "cuda" and not described else None
     backend = choose_backend(recipe, device, here)
-    # A model of the user's own may need real values to run.
+    # A custom model may need real values to run, so it cannot use the meta device.
     with torch.device("cpu" if recipe.model.import_path else "meta"):
         network = Network.of(recipe.model, schema, tables)
-    choices = batch_size, device, rehearsals, backend
-    _, report = make_sharding(recipe, schema, tables, network, *choices)
+    _, report = make_sharding(
+        recipe, schema, tables, network, batch_size, device, rehearsals, backend
+    )
     return report
 
 
@@ -69,21 +70,21 @@ def make_sharding(
     """
     launch, config = recipe.launch, recipe.train
     _check_settings(config, [table.name for table in tables], device)
-    at_once = -(-batch_size // config.micro_batches)
+    micro_batch = -(-batch_size // config.micro_batches)
     with network.prior.device:
         per_row = _activation_bytes(network, len(schema.dense), tables)
     automatic = config.precision == "auto" and (device == "cuda" or has_bf16(device))
     if automatic or config.precision == "bf16":
         per_row //= 2
     # A tensor-parallel group pools its rows.
-    activations = per_row * -(-at_once // launch.world_size) * config.tensor_parallel
+    activations = per_row * -(-micro_batch // launch.world_size) * config.tensor_parallel
     if backend == "local" and device == "cuda":
         activations *= 2  # The step's graph keeps its memory, so validation needs its own.
     dense = sum(parameter.nbytes for parameter in network.parameters())
-    dense_state = dense * _DENSE_COPIES[recipe.train.dense_optimizer]
-    if recipe.train.dense_sharding == "fsdp":
-        # At most: the weights are gathered for a step, and not every layer is split further.
-        dense_state = (dense + dense_state) * recipe.train.tensor_parallel // launch.world_size
+    dense_state = dense * _DENSE_COPIES[config.dense_optimizer]
+    if config.dense_sharding == "fsdp":
+        # An upper bound: the weights are gathered for a step, and some layers stay whole.
+        dense_state = (dense + dense_state) * config.tensor_parallel // launch.world_size
     vocabulary = 0
     if recipe.features.ids == "vocabulary":
         ids = sum(table.rows for table in tables if table.features[0] not in schema.dense)
@@ -93,24 +94,27 @@ def make_sharding(
     if launch.memory_gb is not None:
         host = int(launch.memory_gb * 1e9) // launch.procs_per_node
     taken = _RUNTIME_BYTES + dense + dense_state + vocabulary + activations
-    shape = (device, launch.world_size, launch.procs_per_node)
     averaged = rehearsals > 1
     if device == "cuda":
-        own = int((launch.gpu_memory_gb or 0) * 1e9) or torch.cuda.mem_get_info()[1]
-        capacity = Capacity(*shape, own, host - _RUNTIME_BYTES, own - taken)
+        total = int((launch.gpu_memory_gb or 0) * 1e9) or torch.cuda.mem_get_info()[1]
+        free_host, free_gpu = host - _RUNTIME_BYTES, total - taken
     else:
         # The planner knows nothing of the rehearsals' copy, which grows with a rank's weights.
         dim = recipe.model.embedding_dim
         stored = dim + config.table_state_values(dim)
-        capacity = Capacity(*shape, host, (host - taken) * stored // (stored + averaged * dim))
+        total, free_gpu = host, 0
+        free_host = (host - taken) * stored // (stored + (dim if averaged else 0))
+    capacity = Capacity(
+        device, launch.world_size, launch.procs_per_node, total, free_host, free_gpu
+    )
     if backend == "local":
-        placement = place_locally(config, tables, at_once, capacity)
+        placement = place_locally(config, tables, micro_batch, capacity)
     else:
         from clickmill.modeling.training.sharded.planner import plan_sharding
 
         placement = plan_sharding(recipe, tables, batch_size, capacity)
 
-    placed, ranks = _describe(recipe, tables, placement.places, at_once, averaged)
+    placed, ranks = _describe(recipe, tables, placement.places, micro_batch, averaged)
     for rank in ranks:
         if config.background_checkpoints:
             rank.save_buffer = rank.weights + rank.optimizer + rank.host_tables
@@ -132,7 +136,7 @@ def make_sharding(
 
 
 def _activation_bytes(network: Network, dense_features: int, tables: Sequence[TableSpec]) -> int:
-    """What the dense layers keep for backward of one more example, in fp32."""
+    """Measure the fp32 activations that the dense layers save for backward, per example."""
 
     def kept_for_backward(rows: int) -> int:
         storages = set()
@@ -142,7 +146,7 @@ def _activation_bytes(network: Network, dense_features: int, tables: Sequence[Ta
 
         features = sum(len(table.features) for table in tables)
         embeddings = torch.zeros(rows, features, tables[0].dim, requires_grad=True)
-        with torch.autograd.graph.saved_tensors_hooks(keep, lambda nothing: nothing):
+        with torch.autograd.graph.saved_tensors_hooks(keep, lambda packed: packed):
             network(torch.zeros(rows, 2 * dense_features), embeddings)
         return sum(storage.nbytes() for storage in storages)
 
@@ -170,11 +174,11 @@ def _check_settings(config: TrainConfig, tables: Sequence[str], device: str) -> 
 def _describe(
     recipe: Recipe,
     tables: Sequence[TableSpec],
-    places: Sequence[Place],
+    places: Sequence[TablePlacement],
     batch_size: int,
     averaged: bool,
 ) -> tuple[list[dict[str, Any]], list[RankMemory]]:
-    """Each table's place, and what the tables alone cost each rank."""
+    """Return each table's placement for the report, and each rank's memory for the tables alone."""
     placed, held = [], [RankMemory(rank) for rank in range(recipe.launch.world_size)]
     for table, place in zip(tables, places, strict=True):
         shards, replicated = place.shards, place.sharding == "data_parallel"
@@ -186,8 +190,10 @@ def _describe(
                 memory.host_tables += 4 * rows * (columns + state)
             else:
                 memory.weights += 4 * rows * columns
-                memory.optimizer += 4 * rows * (state + replicated * columns)  # The gradient.
-            memory.rehearsal_copy += averaged * 4 * rows * columns
+                gradient = columns if replicated else 0
+                memory.optimizer += 4 * rows * (state + gradient)
+            if averaged:
+                memory.rehearsal_copy += 4 * rows * columns
             lookups = table.lookups * rows * columns / values
             memory.lookups += lookups
             # The pooled embeddings with their gradient, and the indices of two batches.

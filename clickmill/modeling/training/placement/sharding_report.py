@@ -1,4 +1,4 @@
-"""What ``clickmill plan`` shows: each table's place, and each rank's memory."""
+"""What ``clickmill plan`` shows: each table's placement, and each rank's memory."""
 
 from dataclasses import asdict, dataclass
 from statistics import fmean
@@ -11,7 +11,7 @@ from clickmill.core.resources import describe_bytes
 
 @dataclass
 class RankMemory:
-    """A rank's bytes, and its share of a step's lookups."""
+    """One rank's estimated memory in bytes, and its share of a step's lookups."""
 
     rank: int
     #: On the rank's device.
@@ -24,7 +24,7 @@ class RankMemory:
     rehearsal_copy: int = 0
     #: On the device if there is room, or else in host memory.
     save_buffer: int = 0
-    #: For each example of the batch, if a table's embedding indices are read equally often.
+    #: Lookups per example, assuming that all rows of a table are read equally often.
     lookups: float = 0
 
     @property
@@ -34,7 +34,7 @@ class RankMemory:
 
 @dataclass(frozen=True)
 class ShardingReport:
-    """Where each table lives, and the memory of each rank."""
+    """Each table's placement, and each rank's memory."""
 
     device: str
     batch_size: int
@@ -44,15 +44,15 @@ class ShardingReport:
     ranks: list[RankMemory]
     #: The back end that holds the tables, as in ``train.tables``.
     held_by: str
-    #: The kind of GPU whose bandwidths the planner took.
+    #: The GPU model whose bandwidths the planner assumed.
     gpu: str | None = None
 
     def to_json(self) -> dict[str, Any]:
-        """As ``clickmill plan --json`` prints it."""
+        """The object that ``clickmill plan --json`` prints."""
         return asdict(self)
 
     def text(self) -> str:
-        """As ``clickmill plan`` prints it."""
+        """The text that ``clickmill plan`` prints."""
         placed = [
             [t["table"], f"{t['rows']:,}", t["dim"], t["sharding"], _describe_ranks(t["ranks"])]
             for t in self.tables
@@ -64,7 +64,7 @@ class ShardingReport:
         ]
         columns = ["rank", *(name.replace("_", " ") for name in sizes), "lookups"]
         in_host = self.device == "cpu"
-        held = [rank.on_device + in_host * rank.rehearsal_copy for rank in self.ranks]
+        held = [rank.on_device + (rank.rehearsal_copy if in_host else 0) for rank in self.ranks]
         lines = [
             f"The model fits on {len(self.ranks)} {self.device} rank(s) at batch size "
             f"{self.batch_size:,}: the fullest holds {describe_bytes(max(held))} of "
@@ -79,7 +79,7 @@ class ShardingReport:
                 f"{max(lookups) / fmean(lookups):.2f} times the mean lookups."
             )
         if self.gpu:
-            lines.append(f"The planner took the bandwidths of the {self.gpu.upper()}.")
+            lines.append(f"The planner assumed the bandwidths of the {self.gpu.upper()}.")
         where = "host memory" if in_host else "on the GPU, or else in host memory"
         lines.append(f"The save buffer is {where}, and is used only where it fits.")
         return "\n\n".join(

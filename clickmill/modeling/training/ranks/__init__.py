@@ -1,1 +1,1 @@
-"""A job's ranks: their devices, their connections, and the faults of both."""
+"""A job's ranks: their devices, their process group, and diagnosing GPU and NCCL errors."""

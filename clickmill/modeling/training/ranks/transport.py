@@ -1,4 +1,4 @@
-"""How NCCL carries data between the GPUs. Only its own log says so."""
+"""Reporting which transport NCCL uses between the GPUs, which only its log reveals."""
 
 import os
 import re
@@ -18,7 +18,7 @@ _NAMES = {
 
 
 def keep_nccl_log(log: Path) -> Path | None:
-    """Have NCCL log there, unless the user has it log elsewhere. Call this before it starts."""
+    """Send NCCL's log to ``log``, unless the user has configured it. Call before NCCL starts."""
     level = os.environ.get("NCCL_DEBUG", "").upper()
     if level in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in os.environ:
         return None
@@ -29,9 +29,9 @@ def keep_nccl_log(log: Path) -> Path | None:
 
 
 def report_transport(log: Path | None, gather: Callable[[Any], list[Any]], events: Events) -> None:
-    """Name what the connections use. Every rank must call this, after its first collective."""
-    own = _CONNECTION.findall(log.read_text(errors="replace")) if log else []
-    found = {(kind, "GDRDMA" in rest) for each in gather({*own}) for kind, rest in each}
+    """Report NCCL's transports. Every rank must call this, after its first collective."""
+    local = _CONNECTION.findall(log.read_text(errors="replace")) if log else []
+    found = {(kind, "GDRDMA" in rest) for each in gather({*local}) for kind, rest in each}
     if not found:
         events.note(
             "speed",
@@ -39,7 +39,8 @@ def report_transport(log: Path | None, gather: Callable[[Any], list[Any]], event
             "NCCL_DEBUG and NCCL_DEBUG_FILE, or look for ' via ' in NCCL's own log.",
         )
         return
-    names = sorted(_NAMES.get(kind, kind) + " with GPUDirect" * direct for kind, direct in found)
+    named = [(_NAMES.get(kind, kind), direct) for kind, direct in found]
+    names = sorted(f"{name} with GPUDirect" if direct else name for name, direct in named)
     events.info(f"NCCL connects the GPUs by {', and by '.join(names)}. Its own log is {log}.")
     if any(kind == "NET/Socket" for kind, _ in found):
         events.note(

@@ -1,4 +1,4 @@
-"""This rank's device and place among the others, and the small collectives between them."""
+"""This rank's device and process group, and small collectives between the ranks."""
 
 import glob
 import os
@@ -21,7 +21,7 @@ T = TypeVar("T")
 
 
 def choose_device(launch: LaunchConfig, ranks_here: int) -> str:
-    """``"cuda"`` or ``"cpu"``. GPUs that cannot be used are an error, never a quiet fallback."""
+    """Choose ``"cuda"`` or ``"cpu"``. Unusable GPUs are an error, never a silent fallback."""
     if launch.device == "cpu":
         return "cpu"
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
@@ -49,7 +49,7 @@ def has_bf16(device: str) -> bool:
 
 
 def set_cuda_arithmetic(config: TrainConfig) -> None:
-    """For this process, before its first matrix product."""
+    """Set TF32 and determinism for this process. Call this before its first matrix product."""
     # After the newer ``fp32_precision``, Inductor's ``get_float32_matmul_precision`` raises.
     torch.backends.cuda.matmul.allow_tf32 = config.tf32
     if config.deterministic:
@@ -59,22 +59,22 @@ def set_cuda_arithmetic(config: TrainConfig) -> None:
 
 
 class Streams(NamedTuple):
-    """A GPU's streams besides the default one, which are made once, before NCCL makes its own.
+    """A GPU's side streams, created once and before NCCL creates its own.
 
-    Torch hands out a pool's streams in turn, so whoever keeps asking comes to share another's.
+    Torch hands out pooled streams round-robin, so a stream created later might be NCCL's.
     """
 
-    #: Batches on their way to the GPU.
+    #: For copying batches to the GPU.
     upload: torch.cuda.Stream
-    #: Tables on their way from and to checkpoints.
+    #: For copying tables to and from checkpoints.
     chunks: torch.cuda.Stream
-    #: Recording the step as a CUDA graph.
+    #: For capturing the step as a CUDA graph.
     graph: torch.cuda.Stream
 
 
 @dataclass(frozen=True)
 class World:
-    """The job as one rank sees it. Every rank must make the same collective calls."""
+    """A rank's view of the distributed job. Every rank must make the same collective calls."""
 
     rank: int
     size: int
@@ -82,7 +82,7 @@ class World:
     #: Differs from ``ranks_per_node`` when the local scheduler puts several nodes on one machine.
     ranks_per_machine: int
     device: torch.device
-    #: The CPU cores that are this rank's.
+    #: The number of CPU cores that this rank may use.
     cores: int = 1
     streams: Streams | None = None
     nccl_log: Path | None = None
@@ -96,7 +96,7 @@ class World:
         return "nccl" if self.cuda else "gloo"
 
     def select_device(self) -> None:
-        """Each thread that touches CUDA must call this, or it would use GPU 0."""
+        """Select this rank's GPU. Each thread that uses CUDA must call this, or it gets GPU 0."""
         if self.cuda:
             torch.cuda.set_device(self.device)
 
@@ -113,7 +113,7 @@ class World:
         return totals.tolist()
 
     def gather(self, value: T) -> list[T]:
-        """Every rank's value, on every rank."""
+        """All-gather a picklable value, in the order of the ranks."""
         if self.size == 1:
             return [value]
         values: list[Any] = [None] * self.size
@@ -125,7 +125,7 @@ class World:
 
 
 def ranks_per_machine(launch: LaunchConfig) -> int:
-    """The local scheduler puts all nodes on one machine."""
+    """How many ranks share a machine. The local scheduler puts all nodes on one."""
     return launch.world_size if launch.scheduler == "local" else launch.procs_per_node
 
 

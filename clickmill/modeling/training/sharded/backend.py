@@ -1,4 +1,4 @@
-"""The sharded model with TorchRec's pipeline, and the tables' optimizers."""
+"""The sharded back end: the model in TorchRec's training pipeline, and the tables' optimizers."""
 
 from collections.abc import Iterator, Sequence
 
@@ -29,7 +29,7 @@ rec.Pipelineable.register(Batch)
 
 
 class ShardedBackend:
-    """The ``Backend`` on TorchRec. It also spreads the dense network over the ranks."""
+    """The ``Backend`` on TorchRec. It also parallelises the dense network over the ranks."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class ShardedBackend:
         config = self._config = plan.config
         self._keys, self._dim, by_feature = table_keys(tables), tables[0].dim, feature_keys(tables)
         keys = [by_feature[name] for name in embedded_features(schema, self._keys)]
-        self._dense = dense_parallel.spread(objective, config, world, plan.compiled)
+        self._dense = dense_parallel.parallelize(objective, config, world, plan.compiled)
         self._graphs = plan.compiled and dense_parallel.uses_cuda_graphs(config, world)
         inputs = Inputs(encoder, keys, plan.compiled)
         model = ShardedModel(
@@ -75,9 +75,9 @@ class ShardedBackend:
             kind, settings = table_optimizer(config, plan.table_epsilon)
             self._table_optimizers.append(kind(self._replicas.values(), **settings))
         # The pipeline steps these after each micro-batch. The dense optimizer waits for the last.
-        each_part = _Together(*self._table_optimizers)
+        optimizers = _OptimizerGroup(*self._table_optimizers)
         self.pipeline = rec.TrainPipelineSparseDist(
-            self.model, each_part, world.device, pipeline_postproc=True
+            self.model, optimizers, world.device, pipeline_postproc=True
         )
 
     def train(self, batches: Iterator[Batch], table_lr: float) -> Tensor:
@@ -88,13 +88,13 @@ class ShardedBackend:
         if self._graphs:
             torch.compiler.cudagraph_mark_step_begin()
         earlier = range(self._config.micro_batches - 1)
-        with dense_parallel.accumulating(self._dense):
+        with dense_parallel.no_gradient_sync(self._dense):
             losses = [self.pipeline.progress(batches)[0] for _ in earlier]
         losses.append(self.pipeline.progress(batches)[0])
         return torch.cat(losses).sum()
 
     def score(self, batches: Iterator[Batch]) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-        """The pipeline must have run out of training batches."""
+        """Yield labels, logits and weights. The pipeline must have no training batches left."""
         self.model.eval()
         while True:
             try:
@@ -103,10 +103,10 @@ class ShardedBackend:
                 break
             yield labels, logits, weights
         self.model.train()
-        dense_parallel.release(self._dense)
+        dense_parallel.reshard(self._dense)
 
     def table_parts(self, with_replicas: bool) -> list[TablePart]:
-        """Without the padding columns."""
+        """Return views of this rank's shards, without FBGEMM's padding columns."""
         dim = self._dim
         # This also writes a GPU cache back to its host table.
         weights = self.model.module.tables.state_dict()
@@ -115,38 +115,34 @@ class ShardedBackend:
         for number, (name, key) in enumerate(self._keys.items()):
             if key in self._replicas:
                 state = self._table_optimizers[-1].state[self._replicas[key]].get("sum")
-                held = [((0, 0), self._replicas[key].detach(), state)] if with_replicas else []
+                pieces = [((0, 0), self._replicas[key].detach(), state)] if with_replicas else []
             else:
                 shards = weights[f"embedding_bags.{key}.weight"].local_shards()
-                sums = fused.get(f"{TABLES}.embedding_bags.{key}.weight", {}).get(
-                    f"{key}.momentum1"
-                )
-                states = (
-                    [None] * len(shards)
-                    if sums is None
-                    else [s.tensor for s in sums.local_shards()]
-                )
-                held = [
+                fused_state = fused.get(f"{TABLES}.embedding_bags.{key}.weight", {})
+                states = [None] * len(shards)
+                if (sums := fused_state.get(f"{key}.momentum1")) is not None:
+                    states = [shard.tensor for shard in sums.local_shards()]
+                pieces = [
                     (shard.metadata.shard_offsets, shard.tensor.detach(), state)
                     for shard, state in zip(shards, states, strict=True)
                 ]
-            for (row, column), weight, state in held:
+            for (row, column), weight, state in pieces:
                 if state is not None:
                     rowwise = self._config.table_optimizer == "rowwise_adagrad"
                     state = state.view(len(weight)) if rowwise else state[:, : dim - column]
                 if len(weight):
-                    own = weight[:, : dim - column]
-                    parts.append(TablePart(name, number, row, column, own, state))
+                    unpadded = weight[:, : dim - column]
+                    parts.append(TablePart(name, number, row, column, unpadded, state))
         return parts
 
     def tables_written(self) -> None:
-        """A GPU cache would go on serving the old rows."""
+        """Empty the GPU caches of host tables, which would otherwise serve the old rows."""
         for lookup in self.model.module.tables._lookups:
             getattr(lookup, "module", lookup).purge()
 
 
-class _Together:
-    """Several optimizers behind the two calls that the pipeline makes."""
+class _OptimizerGroup:
+    """Several optimizers as one, with the two methods that the pipeline calls."""
 
     def __init__(self, *members: torch.optim.Optimizer) -> None:
         self.members = members

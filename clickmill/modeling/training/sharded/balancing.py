@@ -1,7 +1,7 @@
-"""What TorchRec's planner is told of a GPU cluster: its bandwidths, and that ranks must be even.
+"""Giving TorchRec's planner a GPU cluster's bandwidths, and making it balance the ranks.
 
-Left alone, the planner minimises a step's time, and leaves one rank with several times the mean
-of the tables. That rank then decides what fits, and how long every save and restart takes.
+Left alone, the planner minimises a step's time, and leaves one rank with several times the mean of
+the tables. That rank then decides what fits, and how long every save and restart takes.
 """
 
 import math
@@ -12,18 +12,18 @@ from typing import NamedTuple
 from clickmill.config.launch import LaunchConfig
 from clickmill.modeling.training.sharded import rec
 
-#: The most that a rank may have, over the mean: of the tables' values, and of the lookups.
-_MOST = (1.25, 1.45)
-#: Up to this, a rank is never too full. Splitting a table costs every rank about one lookup.
+#: The largest allowed ratio of a rank's load to the mean: of table values, and of lookups.
+_MAX_IMBALANCE = (1.25, 1.45)
+#: Loads below these never count as imbalance. Splitting a table costs every rank about one lookup.
 _NEGLIGIBLE = (2**28, 4)
-#: From the fewest ranks for a table to the most.
+#: Sharding types, from the fewest ranks per table to the most.
 _BY_SPREAD = ("table_wise", "table_row_wise", "row_wise")
-_UNEVEN_MILLISECONDS = 1e9
-_TCP_GB_A_NODE = 3
+_IMBALANCE_PENALTY_MS = 1e9
+_TCP_GB_PER_NODE = 3
 
 
 class Gpu(NamedTuple):
-    """Data sheets' figures. Bandwidths are in GB a second for one GPU, in one direction."""
+    """A GPU model's data sheet. Bandwidths are in GB/s for one GPU, in one direction."""
 
     memory_gb: int
     memory_bandwidth: int
@@ -43,17 +43,17 @@ GPUS = {
 
 
 def gpu_of(launch: LaunchConfig, memory: int) -> str:
-    """The kind that ``launch.gpu_type`` names, or else the nearest in bytes of memory."""
+    """The GPU model that ``launch.gpu_type`` names, or else the one nearest in memory size."""
     named = (name for name in GPUS if name in (launch.gpu_type or "").lower())
     return next(named, min(GPUS, key=lambda name: abs(GPUS[name].memory_gb - memory / 1e9)))
 
 
 def bandwidths(launch: LaunchConfig, memory: int) -> dict[str, float]:
-    """The arguments of TorchRec's ``Topology``, in bytes a millisecond."""
+    """The bandwidth arguments of TorchRec's ``Topology``, in bytes per millisecond."""
     gpu = GPUS[gpu_of(launch, memory)]
     without_rdma = launch.scheduler == "kubernetes" and launch.rdma_resource is None
     tcp = without_rdma or launch.scheduler == "docker"
-    between = _TCP_GB_A_NODE / launch.procs_per_node if tcp else gpu.between_nodes
+    between = _TCP_GB_PER_NODE / launch.procs_per_node if tcp else gpu.between_nodes
     return {
         "hbm_mem_bw": gpu.memory_bandwidth * 1e6,
         "intra_host_bw": gpu.within_node * 1e6,
@@ -61,23 +61,23 @@ def bandwidths(launch: LaunchConfig, memory: int) -> dict[str, float]:
     }
 
 
-class Balanced(rec.PerfModel):
-    """Rates a plan by its slowest rank's time, and an uneven plan behind every even one."""
+class BalancedPerfModel(rec.PerfModel):
+    """Rates a plan by its slowest rank's time, plus a penalty that puts unbalanced plans last."""
 
     def __init__(self, topology: rec.Topology) -> None:
         self._ranks, self._time = topology.world_size, rec.NoopPerfModel(topology)
 
     def rate(self, plan: list[rec.ShardingOption]) -> float:
         excess = max((excess for excess, _ in _overloads(plan, self._ranks)), default=0)
-        return self._time.rate(plan) + _UNEVEN_MILLISECONDS * excess
+        return self._time.rate(plan) + _IMBALANCE_PENALTY_MS * excess
 
 
-class Spreading(rec.Proposer):
-    """Proposes whole tables first, and then spreads what weighs most on the fullest rank."""
+class SpreadingProposer(rec.Proposer):
+    """Proposes table-wise sharding first, then splits the fullest rank's largest tables in turn."""
 
     def __init__(self, ranks: int) -> None:
         self._ranks = ranks
-        #: For each table, what it has now and then the wider choices.
+        #: For each table, its current sharding option and then the wider ones.
         self._choices: dict[str, list[rec.ShardingOption]] = {}
 
     def load(self, search_space: list[rec.ShardingOption], enumerator: object = None) -> None:
@@ -100,11 +100,11 @@ class Spreading(rec.Proposer):
     ) -> None:
         assert plan is not None
         if partitionable:
-            culprits = [name for _, names in _overloads(plan, self._ranks) for name in names]
+            to_split = [name for _, names in _overloads(plan, self._ranks) for name in names]
         else:
             largest = sorted(plan, key=lambda option: -math.prod(option.shards[0].size))
-            culprits = [option.name for option in largest]
-        for name in culprits:
+            to_split = [option.name for option in largest]
+        for name in to_split:
             if len(self._choices[name]) > 1:
                 del self._choices[name][0]
                 return
@@ -112,8 +112,8 @@ class Spreading(rec.Proposer):
 
 
 def _overloads(plan: Sequence[rec.ShardingOption], ranks: int) -> Iterator[tuple[float, list[str]]]:
-    """For bytes and for lookups, if a rank has too many: how many times, and its largest tables."""
-    for kind, (most, negligible) in enumerate(zip(_MOST, _NEGLIGIBLE, strict=True)):
+    """For each exceeded limit, yield the factor, and the fullest rank's tables, largest first."""
+    for kind, (limit, negligible) in enumerate(zip(_MAX_IMBALANCE, _NEGLIGIBLE, strict=True)):
         held: list[dict[str, float]] = [defaultdict(float) for _ in range(ranks)]
         for option in plan:
             whole = sum(math.prod(shard.size) for shard in option.shards)
@@ -122,6 +122,6 @@ def _overloads(plan: Sequence[rec.ShardingOption], ranks: int) -> Iterator[tuple
                 load = (values, sum(option.input_lengths) * values / whole)[kind]
                 held[shard.rank][option.name] += load
         totals = [sum(tables.values()) for tables in held]
-        if (excess := max(totals) / max(most * sum(totals) / ranks, negligible)) > 1:
+        if (excess := max(totals) / max(limit * sum(totals) / ranks, negligible)) > 1:
             fullest = held[totals.index(max(totals))]
             yield excess, sorted(fullest, key=lambda name: -fullest[name])

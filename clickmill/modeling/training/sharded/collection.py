@@ -10,7 +10,7 @@ from clickmill.modeling.training.initial_tables import padded_width
 from clickmill.modeling.training.sharded import rec
 from clickmill.schema.table_specs import TableSpec
 
-#: The name of the tables within the model, which is how a plan refers to them.
+#: The tables' module name within the model, by which a sharding plan refers to them.
 TABLES = "tables"
 
 
@@ -31,7 +31,7 @@ def feature_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
 def make_tables(
     config: TrainConfig, tables: Sequence[TableSpec], epsilon: float
 ) -> rec.EmbeddingBagCollection:
-    """The tables, without memory behind them, and with their optimizer fused into backward."""
+    """Build the tables on the meta device, with their optimizer fused into backward."""
     keys, features = table_keys(tables), feature_keys(tables)
     bags = [
         rec.EmbeddingBagConfig(

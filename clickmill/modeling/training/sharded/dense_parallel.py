@@ -1,7 +1,7 @@
-"""Spreading the dense part over the ranks: replicated, or sharded by FSDP2 and tensor parallelism.
+"""Parallelising the dense network: with DDP, or with FSDP2 and tensor parallelism.
 
-The ranks of a tensor-parallel group pool their rows at the network's entry, and each takes back
-its own logits, so that nothing outside the network knows about the group.
+The ranks of a tensor-parallel group all-gather their rows at the network's entry, and each takes
+back its own logits, so that nothing outside the network knows about the group.
 """
 
 from collections.abc import Iterator
@@ -31,11 +31,13 @@ from clickmill.modeling.networks.transformer import Block
 from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.ranks.world import World
 
-_ROWS, _TOKENS, _WHOLE = Shard(0), Shard(1), Replicate()
+_ROWS, _TOKENS, _REPLICATED = Shard(0), Shard(1), Replicate()
 
 
-def spread(objective: Objective, config: TrainConfig, world: World, compiled: bool) -> nn.Module:
-    """The module to call in place of the objective, which keeps its weights' names."""
+def parallelize(
+    objective: Objective, config: TrainConfig, world: World, compiled: bool
+) -> nn.Module:
+    """Compile and distribute the objective, keeping its weights' names. Call the result instead."""
     sharded = config.dense_sharding == "fsdp" and world.size > 1
     blocks = [block for block in objective.modules() if isinstance(block, Block) and sharded]
     if compiled:
@@ -78,8 +80,8 @@ def uses_cuda_graphs(config: TrainConfig, world: World) -> bool:
 
 
 @contextmanager
-def accumulating(dense: nn.Module) -> Iterator[None]:
-    """Within this, replicas keep their gradients to themselves. Shards have no room to."""
+def no_gradient_sync(dense: nn.Module) -> Iterator[None]:
+    """Skip DDP's all-reduce while accumulating. FSDP has no memory for unsharded gradients."""
     if isinstance(dense, DistributedDataParallel):
         with dense.no_sync():
             yield
@@ -87,19 +89,20 @@ def accumulating(dense: nn.Module) -> Iterator[None]:
         yield
 
 
-def release(dense: nn.Module) -> None:
-    """FSDP keeps the outermost weights gathered after a forward, and waits for a backward."""
+def reshard(dense: nn.Module) -> None:
+    """Free the outermost weights, which FSDP keeps gathered after a forward until a backward."""
     if isinstance(dense, FSDPModule):
         dense.reshard()
 
 
 def split_like(weight: Tensor, tensor: Tensor) -> Tensor:
-    """This rank's part of a whole tensor, split as a sharded weight is."""
+    """Return this rank's shard of a whole tensor, sharded like ``weight``."""
     assert isinstance(weight, DTensor)
     return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
 def _split_tensors(network: nn.Module, mesh: DeviceMesh, over_tokens: bool) -> None:
+    """Apply tensor parallelism to the network, and with ``over_tokens`` sequence parallelism."""
     plan: dict[str, ParallelStyle] = {}
     for name, module in network.named_modules():
         if isinstance(module, nn.Sequential):
@@ -115,22 +118,22 @@ def _split_tensors(network: nn.Module, mesh: DeviceMesh, over_tokens: bool) -> N
     parallelize_module(network, mesh, plan)
     if over_tokens:
         blocks = [block for block in network.modules() if isinstance(block, Block)]
-        scatter = PrepareModuleInput(input_layouts=_WHOLE, desired_input_layouts=_TOKENS)
-        gather = PrepareModuleOutput(output_layouts=_TOKENS, desired_output_layouts=_WHOLE)
+        scatter = PrepareModuleInput(input_layouts=_REPLICATED, desired_input_layouts=_TOKENS)
+        gather = PrepareModuleOutput(output_layouts=_TOKENS, desired_output_layouts=_REPLICATED)
         parallelize_module(blocks[0], mesh, scatter)
         parallelize_module(blocks[-1], mesh, gather)
     pooled = PrepareModuleInputOutput(
         input_layouts=(_ROWS, _ROWS),
-        desired_input_layouts=(_WHOLE, _WHOLE),
+        desired_input_layouts=(_REPLICATED, _REPLICATED),
         use_local_input=True,
-        output_layouts=_WHOLE,
+        output_layouts=_REPLICATED,
         desired_output_layouts=_ROWS,
     )
     parallelize_module(network, mesh, pooled)
 
 
 def _split_layers(layers: nn.Sequential, ranks: int) -> dict[str, ParallelStyle]:
-    """Pairs of linear layers with only elementwise ones between, split along their inner width."""
+    """Plan to split pairs of linear layers, with only elementwise ones between, by inner width."""
     plan: dict[str, ParallelStyle] = {}
     first = None
     for name, layer in layers.named_children():
@@ -149,10 +152,11 @@ def _split_layers(layers: nn.Sequential, ranks: int) -> dict[str, ParallelStyle]
 
 
 def _split_block(over_tokens: bool) -> dict[str, ParallelStyle]:
+    """Plan the tensor parallelism of a transformer block."""
     # Between the layers the tokens stay a distributed tensor, which allows an uneven split.
-    between = _TOKENS if over_tokens else _WHOLE
+    between = _TOKENS if over_tokens else _REPLICATED
     plan: dict[str, ParallelStyle] = {
-        "attention": PrepareModuleInput(input_layouts=between, desired_input_layouts=_WHOLE),
+        "attention": PrepareModuleInput(input_layouts=between, desired_input_layouts=_REPLICATED),
         "up": ColwiseParallel(input_layouts=between),
     }
     for name in ("attention.query", "attention.key", "attention.value"):

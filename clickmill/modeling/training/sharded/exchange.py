@@ -1,4 +1,4 @@
-"""Sending each rank the embedding indices of the tables that it holds.
+"""The input all-to-all: sending each rank the embedding indices of the tables that it holds.
 
 TorchRec's own exchange allows for batches of any size, and waits for the device ten times in each
 step for each kind of sharding. Our ranks' batches are equally large, which leaves at most one wait.
@@ -16,10 +16,10 @@ from clickmill.modeling.training.sharded import rec
 
 
 class Exchange(nn.Module):
-    """Each table lies on a group of neighbouring ranks, among which its rows are divided evenly.
+    """Replaces TorchRec's input dist for one sharding type, and gives the same indices.
 
-    A group is one rank for table-wise sharding, a node for table-row-wise, and all for row-wise.
-    The result is TorchRec's, index for index.
+    Each table's rows are divided evenly within a group of neighbouring ranks: one rank for
+    table-wise sharding, a node for table-row-wise, and all ranks for row-wise.
     """
 
     def __init__(
@@ -29,7 +29,7 @@ class Exchange(nn.Module):
         ragged: bool,
         device: torch.device,
     ) -> None:
-        """``table_rows`` follows the keys. ``ragged`` says whether the bags' lengths vary."""
+        """``table_rows`` is in the keys' order. ``ragged`` says whether the bags' lengths vary."""
         super().__init__()
         self._ranks, groups = dist.get_world_size(), len(keys_by_group)
         self._group_size = size = self._ranks // groups
@@ -52,13 +52,13 @@ class Exchange(nn.Module):
         )
         self._block_rows = torch.tensor([-(-rows // size) for rows in table_rows], device=device)
         self._constant = size == 1 and not ragged
-        #: By batch size, what is the same in every step: the received lengths, and the totals.
-        self._known: dict[int, tuple[Tensor, list[int]]] = {}
+        #: With constant bag lengths, the received lengths and their totals, cached by batch size.
+        self._cached: dict[int, tuple[Tensor, list[int]]] = {}
 
-    def forward(self, bags: rec.KeyedJaggedTensor) -> "_Later":
-        """The pipeline waits twice: first the lengths travel, and then the indices."""
+    def forward(self, bags: rec.KeyedJaggedTensor) -> "_Deferred":
+        """Start the exchange. The pipeline waits twice: for the lengths, then for the indices."""
         if self._ranks == 1:
-            return _Later(lambda: _Later(lambda: bags))
+            return _Deferred(lambda: _Deferred(lambda: bags))
         rows, lengths, indices = bags.stride(), bags.lengths(), bags.values()
         if self._group_size > 1:
             # Unless asked for their sequence, FBGEMM places a bag's indices in any order.
@@ -68,24 +68,24 @@ class Exchange(nn.Module):
             )
             if self._group_size < self._ranks:
                 lengths, indices = _reorder(self._by_receiver, lengths, indices, rows)
-        if rows in self._known:
-            return _Later(lambda: self._send_indices(indices, rows, *self._known[rows]))
+        if rows in self._cached:
+            return _Deferred(lambda: self._send_indices(indices, rows, *self._cached[rows]))
         sent = [count * rows for count in self._keys_per_rank]
         received, work = _all_to_all(lengths, sent, [len(self._keys) * rows] * self._ranks)
 
-        def send_indices() -> _Later:
+        def send_indices() -> _Deferred:
             work.wait()
             totals = torch.cat([lengths, received]).view(-1, rows).sum(dim=1).tolist()
             if self._constant:
-                self._known[rows] = received, totals
+                self._cached[rows] = received, totals
             return self._send_indices(indices, rows, received, totals)
 
-        return _Later(send_indices)
+        return _Deferred(send_indices)
 
     def _send_indices(
         self, indices: Tensor, rows: int, lengths: Tensor, totals: list[int]
-    ) -> "_Later":
-        """``totals`` counts the indices of each key for each receiver, then from each sender."""
+    ) -> "_Deferred":
+        """Send the indices. ``totals`` counts them per key: for each receiver, then each sender."""
         keys, counts = len(self._keys), iter(totals)
         sent = [sum(itertools.islice(counts, count)) for count in self._keys_per_rank]
         by_sender = [[*itertools.islice(counts, keys)] for _ in range(self._ranks)]
@@ -93,16 +93,18 @@ class Exchange(nn.Module):
 
         def arrived() -> rec.KeyedJaggedTensor:
             work.wait()
-            own = _reorder(self._by_key, lengths, received, rows) if keys else (lengths, received)
+            bag_lengths, values = lengths, received
+            if keys:
+                bag_lengths, values = _reorder(self._by_key, lengths, received, rows)
             return rec.KeyedJaggedTensor(
                 self._keys,
-                values=own[1],
-                lengths=own[0],
+                values=values,
+                lengths=bag_lengths,
                 stride=rows * self._ranks,
                 length_per_key=[*map(sum, zip(*by_sender, strict=True))],
             )
 
-        return _Later(arrived)
+        return _Deferred(arrived)
 
 
 def _all_to_all(values: Tensor, sent: list[int], received: list[int]) -> tuple[Tensor, Any]:
@@ -118,7 +120,9 @@ def _reorder(order: Tensor, lengths: Tensor, indices: Tensor, rows: int) -> tupl
     return lengths.view(-1), indices
 
 
-class _Later(rec.Awaitable):
+class _Deferred(rec.Awaitable):
+    """An awaitable that calls ``finish`` when it is waited for."""
+
     def __init__(self, finish: Callable[[], Any]) -> None:
         super().__init__()
         self._finish = finish

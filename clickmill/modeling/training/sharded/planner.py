@@ -1,4 +1,4 @@
-"""Asking TorchRec's planner where each table goes."""
+"""Running TorchRec's sharding planner, which decides where each table goes."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -11,8 +11,8 @@ from clickmill.modeling.training.initial_tables import padded_width
 from clickmill.modeling.training.placement.capacity import (
     RESERVED_SHARE,
     Capacity,
-    Place,
     Placement,
+    TablePlacement,
 )
 from clickmill.modeling.training.sharded import balancing, rec
 from clickmill.modeling.training.sharded.collection import TABLES, make_tables, table_keys
@@ -20,14 +20,14 @@ from clickmill.modeling.training.sharded.sharder import Sharder
 from clickmill.schema.table_specs import TableSpec
 
 #: Smaller tables stay whole unless the recipe says otherwise: splitting them only adds traffic.
-#: Between CPU ranks that traffic is so dear that only memory is a reason to split.
+#: Between CPU ranks that traffic is so slow that only memory is a reason to split.
 _SPLIT_ROWS = {"cuda": 128, "cpu": 1_000_000}
 
 
 def plan_sharding(
     recipe: Recipe, tables: Sequence[TableSpec], batch_size: int, capacity: Capacity
 ) -> Placement:
-    """Spread the tables over the ranks."""
+    """Place the tables on the ranks, or raise if they do not fit."""
     gpu, bandwidths = None, {}
     if capacity.device == "cuda":
         gpu = balancing.gpu_of(recipe.launch, capacity.device_bytes)
@@ -40,7 +40,7 @@ def plan_sharding(
             shards = [(rank, table.rows, padded_width(table)) for rank in range(capacity.ranks)]
         else:
             shards = [(s.placement.rank(), *s.shard_sizes) for s in sharding.sharding_spec.shards]
-        places.append(Place(sharding.sharding_type, shards))
+        places.append(TablePlacement(sharding.sharding_type, shards))
     return Placement(places, plan, gpu)
 
 
@@ -64,8 +64,8 @@ def _run_planner(
     )
     search: dict[str, Any] = {}
     if capacity.device == "cuda":
-        proposers = [balancing.Spreading(capacity.ranks), rec.GreedyProposer()]
-        search = {"proposer": proposers, "performance_model": balancing.Balanced(topology)}
+        search["proposer"] = [balancing.SpreadingProposer(capacity.ranks), rec.GreedyProposer()]
+        search["performance_model"] = balancing.BalancedPerfModel(topology)
     planner = rec.EmbeddingShardingPlanner(
         topology=topology,
         batch_size=-(-batch_size // capacity.ranks),
@@ -97,6 +97,6 @@ def _constraints(
         sharding_types=types,
         pooling_factors=[table.lookups / len(table.features)] * len(table.features),
         compute_kernels=["dense" if chosen == "data_parallel" else kernel],
-        # Each column shard has its own Adagrad sums, so its width may not follow the ranks.
+        # Each column shard has its own Adagrad sums, so its width must not depend on the ranks.
         min_partition=min(max(padded_width(table) // 2, 4), 128),
     )

@@ -1,6 +1,6 @@
-"""TorchRec's names, imported after FBGEMM is prepared. Import this before TorchRec itself."""
+"""Re-exports TorchRec's names, after preparing FBGEMM. Import this before TorchRec itself."""
 
-# ruff: noqa: E402
+# ruff: noqa: E402, F401
 
 import logging
 from collections.abc import Callable
@@ -51,8 +51,8 @@ def _without(words: str) -> Callable[[logging.LogRecord], bool]:
     return lambda record: words not in record.getMessage()
 
 
-#: Warnings of every run that do not apply: the planner's topology is ours by design, a CPU has no
-#: streams to race on, and TorchRec itself makes the deprecated call.
+#: Warnings that every run would log, but that do not apply: the planner's topology is ours by
+#: design, a CPU has no streams to race on, and TorchRec itself makes the deprecated call.
 _HARMLESS = {
     "torchrec.distributed.planner.types": "Topology",
     "torchrec.distributed.train_pipeline.postproc": "has no dist stream",
@@ -60,35 +60,3 @@ _HARMLESS = {
 }
 for _logger, _words in _HARMLESS.items():
     logging.getLogger(_logger).addFilter(_without(_words))
-
-__all__ = [
-    "Awaitable",
-    "CommType",
-    "DistributedModelParallel",
-    "EmbeddingBagCollection",
-    "EmbeddingBagCollectionSharder",
-    "EmbeddingBagConfig",
-    "EmbeddingShardingPlanner",
-    "FixedPercentageStorageReservation",
-    "GreedyProposer",
-    "KeyedJaggedTensor",
-    "KeyedTensor",
-    "NoopPerfModel",
-    "ParameterConstraints",
-    "PerfModel",
-    "Pipelineable",
-    "PipelinedPostproc",
-    "PlannerError",
-    "Proposer",
-    "QCommsConfig",
-    "RowWiseAdagrad",
-    "ShardedEmbeddingBagCollection",
-    "ShardingOption",
-    "ShardingPlan",
-    "SparseType",
-    "SplitTableBatchedEmbeddingBagsCodegen",
-    "Topology",
-    "TrainPipelineSparseDist",
-    "apply_optimizer_in_backward",
-    "get_qcomm_codecs_registry",
-]

@@ -1,4 +1,4 @@
-"""What builds the sharded tables: TorchRec's own shardings, with our exchange in front of them."""
+"""The sharder that builds the tables: TorchRec's arguments shardings, with our input exchange."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -12,7 +12,10 @@ from clickmill.modeling.training.sharded.exchange import Exchange
 
 
 class Sharder(rec.EmbeddingBagCollectionSharder):
-    """``ragged`` says whether the bags' lengths vary, and ``bf16`` whether embeddings are bf16."""
+    """Shards the tables with ``Exchange`` as their input dist.
+
+    ``ragged`` says whether the bags' lengths vary, and ``bf16`` whether embeddings are bf16.
+    """
 
     def __init__(self, ragged: bool = True, bf16: bool = False, codecs: Any = None) -> None:
         fused = {"output_dtype": rec.SparseType.BF16} if bf16 else None
@@ -26,12 +29,12 @@ class Sharder(rec.EmbeddingBagCollectionSharder):
     def shard(
         self, module: Any, params: Any, env: Any, device: Any = None, module_fqn: Any = None
     ) -> nn.Module:
-        own = (module, params, env, self.fused_params, device, self.qcomm_codecs_registry)
-        return _ShardedTables(self._ragged, self._bf16, *own, module_fqn=module_fqn)
+        arguments = (module, params, env, self.fused_params, device, self.qcomm_codecs_registry)
+        return _ShardedTables(self._ragged, self._bf16, *arguments, module_fqn=module_fqn)
 
 
 def make_sharder(config: TrainConfig, ragged: bool, bf16: bool, device: torch.device) -> Sharder:
-    """Embeddings that the tables give in bf16 travel as they are."""
+    """Build the sharder for ``train.collectives``. Embeddings already in bf16 need no codec."""
     if bf16 or config.collectives == "fp32":
         return Sharder(ragged, bf16)
     # Gradients are too small for fp16, so they travel as bf16 in either case.
@@ -40,6 +43,8 @@ def make_sharder(config: TrainConfig, ragged: bool, bf16: bool, device: torch.de
 
 
 class _ShardedTables(rec.ShardedEmbeddingBagCollection):
+    """TorchRec's sharded collection, with each sharding wrapped in ``_Sharding``."""
+
     def __init__(self, ragged: bool, bf16: bool, *arguments: Any, **options: Any) -> None:
         self._ragged, self._bf16 = ragged, bf16
         super().__init__(*arguments, **options)
@@ -54,7 +59,7 @@ class _ShardedTables(rec.ShardedEmbeddingBagCollection):
 
 
 class _Sharding:
-    """One of TorchRec's kinds of sharding, with the tables that have it."""
+    """Wraps one of TorchRec's shardings, to replace its input dist and cast its lookup's output."""
 
     def __init__(
         self,
@@ -88,6 +93,6 @@ class _Sharding:
     def create_lookup(self) -> nn.Module:
         lookup = self._inner.create_lookup()
         if self._bf16:
-            # A rank without such a table answers in fp32, and would read the others' bytes as that.
+            # A rank with no table of this type returns fp32, and would misread the others' bf16.
             lookup.register_forward_hook(lambda module, inputs, pooled: pooled.bfloat16())
         return lookup
