@@ -38,6 +38,7 @@ class Trainer:
         self._clicks = clicks
         self._root, self._numbers = factory.mktemp("training"), itertools.count()
         self._ranks, self._done = {}, {}
+        self.smooth_relu = False
 
     def ranks(self, shape):
         if shape not in self._ranks or self._ranks[shape].closed:
@@ -55,14 +56,12 @@ class Trainer:
         recipe = load_recipe(None, [str(data)], settings)
         return Spec("train", recipe, str(self._root), str(folder), inputs, fitted.sources)
 
-    def __call__(
-        self, shape, *settings, stop_at=None, real_relu=False, step="one thread", **places
-    ):
+    def __call__(self, shape, *settings, stop_at=None, step="one thread", **places):
         spec = self.spec(shape, *settings, **places)
-        return Run(spec, self.ranks(shape).call(ranks.train, spec, stop_at, real_relu, step))
+        return Run(spec, self.ranks(shape).call(ranks.train, spec, stop_at, self.smooth_relu, step))
 
     def undisturbed(self, shape, *settings, **options):
-        key = (shape, settings, *options.items())
+        key = (shape, settings, self.smooth_relu, *options.items())
         if key not in self._done:
             self._done[key] = self(shape, *settings, **options)
         return self._done[key]
@@ -77,3 +76,8 @@ def train(tmp_path_factory, clicks):
     trainer = Trainer(tmp_path_factory, clicks)
     yield trainer
     trainer.close()
+
+
+@pytest.fixture
+def with_smooth_relu(train, monkeypatch):
+    monkeypatch.setattr(train, "smooth_relu", True)

@@ -1,14 +1,17 @@
-"""Comparing trainings whose rounding differs.
+"""A ReLU with a smooth gradient, for comparing trainings whose rounding differs.
 
 A ReLU whose input is 0 but for rounding passes its gradient in one training and not in the other,
 and the two then drift apart, on one CPU and not on the next. Plain PyTorch does the same when the
-last digit of its learning rate changes. So these comparisons give ReLU a gradient without a jump.
-Comparisons bit for bit, and tests of how well a model learns, pass ``real_relu=True``.
+last digit of its learning rate changes. So tests that hold other ranks, back ends or kernels to a
+tight tolerance are marked ``compares_roundings``. All other tests train with the real ReLU.
 """
 
 from unittest import mock
 
+import pytest
 from torch import nn
+
+compares_roundings = pytest.mark.usefixtures("with_smooth_relu")
 
 
 def relu(values):

@@ -1,8 +1,10 @@
 """DCNv2 trained in plain PyTorch, as the independent answer for the distributed job.
 
-It shares the inputs (encoded rows and initial weights) with the product, and no arithmetic.
+It shares the inputs (encoded rows and initial weights) with the product, and no arithmetic. It
+covers multi-hot lists, shared tables, several labels and weights, but no sampling of non-clicks.
 """
 
+import numpy as np
 import torch
 from torch.nn import functional
 
@@ -10,36 +12,74 @@ from clickmill.data.shards.row_sets import RowSet
 from clickmill.data.shards.sampler import Sampler
 from clickmill.modeling.checkpoints.tensors import TablePart
 from clickmill.modeling.features.encoder import load_encoder
-from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks import build_model
 from clickmill.modeling.training.initial_tables import initialise
 from clickmill.storage.store import read_manifest
 from tests.pipeline import each_batch
 
 
+def pooled(table, indices, pooling):
+    """One embedding for each row of ``indices``, in which -1 is padding."""
+    present = indices >= 0
+    lengths = present.sum(dim=1)
+    mode = "mean" if pooling == "mean" else "sum"
+    bags = functional.embedding_bag(indices[present], table, lengths.cumsum(0) - lengths, mode=mode)
+    return bags / lengths.clamp(min=1).sqrt()[:, None] if pooling == "sqrt" else bags
+
+
+def labels_and_weights(rows, schema):
+    """The labels as ``[rows, labels]`` with -1 where missing, and the rows' weights."""
+    labels = np.column_stack([rows.labels, *(rows.extras[name] for name in schema.labels[1:])])
+    weights = rows.extras[schema.weight.stored] if schema.weight else np.ones(len(labels))
+    return torch.tensor(labels).float(), torch.tensor(weights).float()
+
+
 def plain_losses(preprocess, features, recipe, relu=torch.relu):
-    config, manifest = recipe.train, read_manifest(features)
-    tables = [torch.empty(rows, recipe.model.embedding_dim) for rows in manifest["tables"].values()]
-    for name, table in zip(manifest["tables"], tables, strict=True):
+    """The main label's loss at each step."""
+    config, sizes = recipe.train, read_manifest(features)["tables"]
+    train = RowSet.open(preprocess, features, "train")
+    schema = train.shards.schema
+    slots = {**schema.slots, **{name: 1 for name in schema.dense if name in sizes}}
+    tables = [torch.empty(rows, recipe.model.embedding_dim) for rows in sizes.values()]
+    by_name = dict(zip(sizes, tables, strict=True))
+    for name, table in by_name.items():
         initialise(TablePart(name, 0, 0, 0, table, None), table.shape[1], recipe.seed)
         table.requires_grad_()
     torch.manual_seed(recipe.seed)
-    w = dict(Network(recipe.model, 13, len(tables)).model.named_parameters())
-    prior = torch.tensor(manifest["clicks"]["train"] / manifest["rows"]["train"]).logit()
+    model = build_model(recipe.model, 2 * len(schema.dense), len(slots), len(schema.labels))
+    w = dict(model.named_parameters())
+    heads = ["top.6", *(f"top.6.other_labels.{n}" for n in range(len(schema.labels) - 1))]
+    labels, weights = labels_and_weights(next(train.batches(train.rows)), schema)
+    prior = (weights @ (labels == 1).float() / (weights @ (labels >= 0).float())).logit()
+    mean_weight = weights.mean()
 
     def layer(name, x):
         return functional.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
 
-    def logits(numbers, rows):
+    def embedding(name, indices):
+        table = by_name[recipe.features.shared_tables.get(name, name)]
+        return pooled(table, indices, recipe.features.pooling.get(name, "sum"))
+
+    def logits(numbers, indices):
         bottom = relu(layer("bottom.3", relu(layer("bottom.0", numbers))))
-        x = x0 = torch.cat([bottom, *(t[rows[:, i]] for i, t in enumerate(tables))], dim=1)
+        embeddings = map(embedding, slots, indices.split([*slots.values()], dim=1))
+        x = x0 = torch.cat([bottom, *embeddings], dim=1)
         for i in range(recipe.model.cross_layers):
             x = x0 * layer(f"cross.{i}.1", layer(f"cross.{i}.0", x)) + x
-        return layer("top.6", relu(layer("top.3", relu(layer("top.0", x)))))[:, 0] + prior
+        top = relu(layer("top.3", relu(layer("top.0", x))))
+        return torch.cat([layer(head, top) for head in heads], dim=1) + prior
+
+    def loss_of(predicted, labels, weights):
+        known = labels >= 0
+        total = functional.binary_cross_entropy_with_logits(
+            predicted[known], labels[known], weights[known], reduction="sum"
+        )
+        return total / mean_weight / len(labels)
 
     kind = torch.optim.SGD if config.dense_optimizer == "sgd" else torch.optim.Adam
     optimizer, sums = kind(w.values(), config.dense_lr), [torch.zeros(len(t), 1) for t in tables]
     encoder = load_encoder(features)
-    order = Sampler(RowSet.open(preprocess, features, "train"), config.batch_size, recipe.seed)
+    order = Sampler(train, config.batch_size, recipe.seed)
     each, rehearsals = order.steps_per_epoch, config.rehearsals or 0
     steps, losses = each * (rehearsals + config.epochs), {}
     initial, ends = [table.detach().clone() for table in tables], []
@@ -59,10 +99,13 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
         table_factor = factor(step - born, each if step // each < rehearsals else steps - born)
         rows = batch.rows[: batch.real]
         predicted = logits(*encoder(torch.from_numpy(rows.dense), torch.from_numpy(rows.ids)))
-        labels = torch.from_numpy(rows.labels).float()
-        loss = functional.binary_cross_entropy_with_logits(predicted, labels)
-        loss.backward()
-        losses[step + 1] = loss.item()
+        labels, weights = labels_and_weights(rows, schema)
+        main, *others = (
+            loss_of(*pair, weights) for pair in zip(predicted.T, labels.T, strict=True)
+        )
+        factors = (config.label_weights.get(name, 1) for name in schema.labels[1:])
+        (main + sum(f * loss for f, loss in zip(factors, others, strict=True))).backward()
+        losses[step + 1] = main.item()
         optimizer.param_groups[0]["lr"] = config.dense_lr * factor(step, steps)
         optimizer.step()
         optimizer.zero_grad()

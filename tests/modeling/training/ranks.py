@@ -83,7 +83,7 @@ def _serve(pipe, rank, nodes, procs, port, parent):
             pipe.send(error)
 
 
-def train(world, spec, stop_at=None, real_relu=False, step="one thread"):
+def train(world, spec, stop_at=None, smooth_relu=False, step="one thread"):
     """The train stage. With ``stop_at``, the last rank gets SIGTERM during that step.
 
     ``step`` may give one rank "two threads", or the step of a "gpu" or a "gpu without graphs".
@@ -102,7 +102,7 @@ def train(world, spec, stop_at=None, real_relu=False, step="one thread"):
     events = logged_events(spec.folder) if world.rank == 0 else Events()
     with (
         mock.patch.object(Learner, "step", signalled),
-        nullcontext() if real_relu else without_kinks(),
+        without_kinks() if smooth_relu else nullcontext(),
         as_on_gpu(graphs=step == "gpu") if "gpu" in step else nullcontext(),
     ):
         result = stage.run(spec, events, replace(world, cores=2 if step == "two threads" else 1))

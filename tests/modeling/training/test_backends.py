@@ -16,7 +16,7 @@ from components.preflight import check_launch
 from tests.histories import COLUMNS, write_histories
 from tests.modeling.training import ranks
 from tests.modeling.training.conftest import Run
-from tests.modeling.training.kinks import relu
+from tests.modeling.training.kinks import compares_roundings, relu
 from tests.modeling.training.plain_torch import plain_losses
 from tests.modeling.training.test_sharding import SGD
 from tests.pipeline import weights
@@ -38,6 +38,7 @@ def histories(tmp_path_factory):
 
 @pytest.mark.parametrize("step", ["one thread", "two threads", "gpu"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@compares_roundings
 def test_each_step_learns_what_torchrec_does(train, histories, optimizer, step):
     settings = (*FIFTY_STEPS, *OPTIMIZERS[optimizer])
     expected = train.undisturbed("1x1", *settings, TORCHREC, data=histories)
@@ -50,6 +51,7 @@ def test_each_step_learns_what_torchrec_does(train, histories, optimizer, step):
 
 
 @pytest.mark.parametrize("step", ["two threads", "gpu"])
+@compares_roundings
 def test_micro_batches_labels_and_an_odd_dimension(train, histories, step):
     settings = (*FIFTY_STEPS, "train.micro_batches=3", 'data.other_labels=["liked"]')
     settings += ("model.kind=dlrm", "model.embedding_dim=7", "train.max_steps_per_epoch=12")
@@ -59,6 +61,7 @@ def test_micro_batches_labels_and_an_odd_dimension(train, histories, step):
 
 
 @pytest.mark.parametrize(("tables", "step"), [("torchrec", "one thread"), ("local", "gpu")])
+@compares_roundings
 def test_rehearsals_follow_plain_torch(train, tables, step):
     settings = ("train.batch_size=4000", "train.rehearsals=2", "train.epochs=2")
     run = train("1x1", *settings, f"train.tables={tables}", step=step)
@@ -70,6 +73,7 @@ def test_rehearsals_follow_plain_torch(train, tables, step):
 
 @pytest.mark.parametrize(("before", "after"), [("local", "torchrec"), ("torchrec", "local")])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@compares_roundings
 def test_a_checkpoint_resumes_in_the_other(train, histories, tmp_path, optimizer, before, after):
     settings, places = (*FIFTY_STEPS, *OPTIMIZERS[optimizer]), {"data": histories}
     whole = train.undisturbed("1x1", *settings, TORCHREC, **places)
@@ -81,6 +85,7 @@ def test_a_checkpoint_resumes_in_the_other(train, histories, tmp_path, optimizer
 
 
 @pytest.mark.parametrize("first", ["local", "torchrec"])
+@compares_roundings
 def test_a_checkpoint_warm_starts_alike_in_both(train, histories, tmp_path, first):
     parent = train.undisturbed("1x1", *FIFTY_STEPS, f"train.tables={first}", data=histories)
     day = write_histories(tmp_path / "day_1.parquet", 2000, seed=1)
@@ -95,7 +100,7 @@ def test_a_checkpoint_warm_starts_alike_in_both(train, histories, tmp_path, firs
 @pytest.mark.parametrize(("precision", "dropout"), [("fp32", 0), ("bf16", 0.2)])
 def test_a_step_resumes_bit_for_bit(train, histories, tmp_path, step, precision, dropout):
     settings = (*FIFTY_STEPS, f"train.precision={precision}", f"model.dropout={dropout}")
-    options = {"data": histories, "step": step, "real_relu": True}
+    options = {"data": histories, "step": step}
     whole = train("1x1", *settings, **options)
     with pytest.raises(Preempted, match="saved step 20"):
         train("1x1", *settings, folder=tmp_path, stop_at=17, **options)
@@ -164,7 +169,7 @@ def train_deterministically(world, spec):
     torch.use_deterministic_algorithms(True)
     try:
         with torch._dynamo.error_on_graph_break(True):
-            return ranks.train(world, spec, real_relu=True, step="gpu without graphs")
+            return ranks.train(world, spec, step="gpu without graphs")
     finally:
         torch.use_deterministic_algorithms(False)
 
@@ -176,12 +181,13 @@ def test_the_gpus_step_compiles_whole_in_bf16_and_deterministically(train, kind)
     settings = ("train.precision=bf16", f"model.kind={kind}", *SGD)
     spec = train.spec("1x1", *settings, "train.compile=always")
     found = Run(spec, train.ranks("1x1").call(train_deterministically, spec))
-    assert found.losses == pytest.approx(train("1x1", *settings, real_relu=True).losses, abs=2e-4)
+    assert found.losses == pytest.approx(train("1x1", *settings).losses, abs=2e-4)
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("step", ["two threads", "gpu without graphs"])
 @pytest.mark.parametrize("optimizer", OPTIMIZERS)
+@compares_roundings
 def test_a_compiled_step_learns_the_same(train, histories, optimizer, step):
     settings = (*FIFTY_STEPS, *OPTIMIZERS[optimizer])
     expected = train("1x1", *settings, data=histories)

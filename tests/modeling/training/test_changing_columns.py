@@ -71,7 +71,7 @@ def test_columns_that_were_empty_start_as_missing_and_are_then_learnt(train, tmp
     for folder in (logs, empty):
         write_day(folder / "day_0.parquet", 0, ADDED)
         write_day(folder / "day_1.parquet", 1, ADDED if folder == empty else ())
-    first = train("1x1", *ALL, small, data=logs / "day_0.parquet", real_relu=True)
+    first = train("1x1", *ALL, small, data=logs / "day_0.parquet")
     still = train("1x1", *ALL, *STILL, starting_from(first), data=logs)
     assert {*still.spec.manifests.features.first_values} == {*ADDED}
     assert still.checkpoint.index.tables["age"] == 33
@@ -79,9 +79,7 @@ def test_columns_that_were_empty_start_as_missing_and_are_then_learnt(train, tmp
     assert scores(still, still.spec) == pytest.approx(expected, abs=1e-6)
 
     without_user = 'data.categories=["city", "site"]'
-    second = train(
-        "1x1", *ALL, without_user, small, starting_from(first), data=logs, real_relu=True
-    )
+    second = train("1x1", *ALL, without_user, small, starting_from(first), data=logs)
     assert "user" not in second.checkpoint.index.tables
     assert second.result["test"]["auc"] > still.result["test"]["auc"] + 0.03
 

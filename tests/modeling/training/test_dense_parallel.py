@@ -13,6 +13,7 @@ from clickmill.modeling.quantization.stage import quantize_checkpoint
 from clickmill.operations.recipes import load_recipe
 from tests.modeling.training import ranks
 from tests.modeling.training.conftest import Run
+from tests.modeling.training.kinks import compares_roundings
 from tests.pipeline import weights
 
 # Adam would hide a gradient that is wrongly scaled. Without buckets there are 27 tokens, which
@@ -53,6 +54,7 @@ def assert_same(run, alone, within=0.1):
 
 @pytest.mark.long
 @each_layout
+@compares_roundings
 def test_four_ranks_match_one(train, layout):
     run = train(
         "2x2", *TRANSFORMER, *SGD, *layout, "train.validate_every=5", "train.keep_best=false"
@@ -61,12 +63,14 @@ def test_four_ranks_match_one(train, layout):
     assert_same(run, train.undisturbed("1x1", *TRANSFORMER, *SGD))
 
 
+@compares_roundings
 def test_the_first_gradient_is_the_same_in_every_tensor(train):
     one_step = (*TRANSFORMER, *SGD, "train.max_steps_per_epoch=1", "train.dense_lr=1000")
     assert_same(train("2x2", *one_step, *SEQUENCE), train("1x1", *one_step), within=1e-3)
 
 
 @pytest.mark.parametrize("kind", ["dcn", "dlrm"])
+@compares_roundings
 def test_one_tensor_parallel_group_matches_one_rank(train, kind):
     model = (f"model.kind={kind}", "model.dropout=0", "train.max_steps_per_epoch=6", *SGD)
     assert_same(train("1x2", *model, *TENSOR), train("1x1", *model))
@@ -82,7 +86,7 @@ def test_a_rank_holds_about_a_quarter_of_the_dense_weights(train, layout):
     assert train.ranks("2x2").call(held_share, train.spec("2x2", *TRANSFORMER, *layout)) < 0.27
 
 
-def train_compiled(world, spec, real_relu):
+def train_compiled(world, spec, smooth_relu):
     """The result, and how many frames had been compiled after each step."""
     from unittest import mock
 
@@ -102,21 +106,22 @@ def train_compiled(world, spec, real_relu):
     # Past the limit, torch would quietly stop compiling, and that would pass for stable.
     limit = torch._dynamo.config.patch(fail_on_recompile_limit_hit=True)
     with mock.patch.object(Learner, "step", step), limit:
-        return ranks.train(world, spec, real_relu=real_relu), graphs
+        return ranks.train(world, spec, smooth_relu=smooth_relu), graphs
 
 
-def check_compiled(train, shape, model, layout, real_relu=False):
+def check_compiled(train, shape, model, layout):
     often = ("train.validate_every=5", "train.keep_best=false", "train.compile=always")
     spec = train.spec(shape, *model, *layout, *often)
-    result, graphs = train.ranks(shape).call(train_compiled, spec, real_relu)
+    result, graphs = train.ranks(shape).call(train_compiled, spec, train.smooth_relu)
     assert result["compiled"]
     assert graphs[0] > 0
     assert set(graphs) == {graphs[0]}
-    assert_same(Run(spec, result), train("1x1", *model, real_relu=real_relu))
+    assert_same(Run(spec, result), train("1x1", *model))
     return Run(spec, result)
 
 
 @pytest.mark.long
+@compares_roundings
 def test_a_compiled_model_learns_the_same(train):
     model = ("model.kind=dlrm", "model.dropout=0", "train.max_steps_per_epoch=12", *SGD)
     check_compiled(train, "1x1", model, ())
@@ -129,15 +134,16 @@ def test_a_compiled_model_learns_the_same(train):
 def test_four_compiled_ranks_match_one_and_compile_once(train, layout):
     """With the real ReLU, also uncompiled, and beside the cached code of other groups."""
     model = (*TRANSFORMER, *SGD)
-    alone = train("1x1", *model, real_relu=True)
-    runs = [check_compiled(train, "2x2", model, layout, real_relu=True) for _ in range(2)]
-    runs.append(train("2x2", *model, *layout, real_relu=True))
+    alone = train("1x1", *model)
+    runs = [check_compiled(train, "2x2", model, layout) for _ in range(2)]
+    runs.append(train("2x2", *model, *layout))
     assert_same(runs[-1], alone)
     print([max(abs(run.losses[n] - loss) for n, loss in alone.losses.items()) for run in runs])
 
 
 @pytest.mark.long
 @pytest.mark.parametrize("layout", [FSDP, TENSOR, SEQUENCE])
+@compares_roundings
 def test_a_checkpoint_moves_between_layouts_and_exports(train, tmp_path, layout):
     model = TRANSFORMER
     for shape, own, step in (("2x2", layout, 3), ("1x1", (), 6), ("2x2", layout, 9)):
@@ -156,6 +162,7 @@ def test_a_checkpoint_moves_between_layouts_and_exports(train, tmp_path, layout)
     torch.testing.assert_close(scripted(*rows), load_model(sharded)(*rows), atol=1e-3, rtol=0)
 
 
+@compares_roundings
 def test_micro_batches_add_up_to_the_whole_batch_on_any_ranks(train):
     model = ("model.dropout=0", "train.max_steps_per_epoch=6", *SGD)
     parts, still = "train.micro_batches=3", "train.table_lr=1e-12"

@@ -8,6 +8,7 @@ import torch
 
 from clickmill.modeling.training.batches import training_batches
 from tests.modeling.training import ranks
+from tests.modeling.training.kinks import compares_roundings
 from tests.modeling.training.test_lists import table  # noqa: F401
 from tests.modeling.training.test_sharding import SGD, everywhere
 
@@ -80,9 +81,10 @@ def train_with_bf16_embeddings(world, spec):
     # FBGEMM's CPU kernel gives only fp32, which the sharder's hook then rounds.
     fp32_kernel = mock.patch.object(rec, "SparseType", mock.Mock(BF16=rec.SparseType.FP32))
     with as_on_cuda, fp32_kernel, mock.patch.object(Objective, "forward", forward):
-        return ranks.train(world, spec)
+        return ranks.train(world, spec, smooth_relu=True)
 
 
+@compares_roundings
 def test_bf16_embeddings_learn_the_same_though_a_rank_has_no_whole_table(train):
     settings = (*SGD, "train.precision=bf16", "train.max_steps_per_epoch=4")
     settings += ('train.sharding={"*"="row_wise", C1="table_wise"}',)

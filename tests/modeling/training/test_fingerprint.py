@@ -361,15 +361,17 @@ class Runs:
             self._specs[settings] = Spec("train", recipe, str(store), folder, inputs, sources)
         return self._specs[settings]
 
-    def train(self, spec):
+    def train(self, spec, smooth_relu=False):
         """The checkpoint of the result, as it is before any compaction."""
         shape = f"1x{spec.recipe.launch.procs_per_node}"
-        result = self._trainer.ranks(shape).call(ranks.train, spec)
+        result = self._trainer.ranks(shape).call(ranks.train, spec, None, smooth_relu)
         return Checkpoint.open(spec.path(checkpoint_name(result["result_step"])))
 
-    def weights(self, spec):
+    def weights(self, spec, smooth_relu=False):
+        if smooth_relu:
+            spec = replace(spec, folder=f"{spec.folder}-smooth")
         if spec.folder not in self._weights:
-            self._weights[spec.folder] = weights(self.train(spec))
+            self._weights[spec.folder] = weights(self.train(spec, smooth_relu))
         return self._weights[spec.folder]
 
     def before_and_after(self, change):
@@ -428,7 +430,8 @@ def test_what_keeps_the_fingerprint_keeps_the_weights(runs, change):
     specs = runs.before_and_after(change)
     before, after = map(checkpoint_template, specs)
     assert before.resume_fingerprint == after.resume_fingerprint
-    torch.testing.assert_close(*map(runs.weights, specs), atol=change.within, rtol=0)
+    both = (runs.weights(spec, smooth_relu=change.within > 0) for spec in specs)
+    torch.testing.assert_close(*both, atol=change.within, rtol=0)
 
 
 @each_of(PROVED_ELSEWHERE)

@@ -54,7 +54,7 @@ def watch_steps(world, spec, kind="one thread"):
 
     with mock.patch.object(Learner, "step", step):
         try:
-            ranks.train(world, spec, real_relu=True, step=kind)
+            ranks.train(world, spec, step=kind)
         finally:
             work.close()
     return summary(world, work)

@@ -9,6 +9,7 @@ from clickmill.modeling.evaluation.measuring import scores_of
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.schema.rows import Rows
 from tests import feed
+from tests.modeling.training.kinks import compares_roundings
 from tests.modeling.training.test_sharding import SGD, everywhere
 from tests.pipeline import weights
 
@@ -44,6 +45,7 @@ def scores(run):
     return scores_of(load_model(run.checkpoint))(rows.dense, rows.ids)
 
 
+@compares_roundings
 def test_one_and_three_ranks_learn_and_measure_alike(train, log, frame):
     alone = train("1x1", *ALL, *SGD, data=log)
     sharded = train("1x3", *ALL, *SGD, everywhere("row_wise"), data=log)
@@ -57,6 +59,7 @@ def test_one_and_three_ranks_learn_and_measure_alike(train, log, frame):
         assert feed.largest_error(run.result["test"], scored) < 1e-4
 
 
+@compares_roundings
 def test_a_weight_of_two_gives_the_loss_of_the_row_twice(train, tmp_path, frame):
     some = frame[:600].assign(w=np.tile([1, 2], 300))
     some.to_parquet(weighted := tmp_path / "weighted.parquet")
@@ -77,7 +80,7 @@ def test_every_label_is_learnt_and_stays_calibrated_with_few_negatives(train, tm
     # Only clicked rows have the last label. With a third of these, its AUC depends on the seed.
     feed.feed(60_000).to_parquet(log := tmp_path / "log.parquet")
     settings = (f"model.kind={kind}", "train.keep_negatives=0.25", "train.batch_size=128")
-    run = train("1x1", *feed.FEATURES, feed.LABELS, *settings, data=log, real_relu=True)
+    run = train("1x1", *feed.FEATURES, feed.LABELS, *settings, data=log)
     test = run.result["test"]
     for metrics in (test, *test["labels"].values()):
         assert metrics["auc"] > 0.66
@@ -110,9 +113,9 @@ def test_a_warm_start_adds_and_moves_labels_and_keeps_the_others_scores(train, l
     def after(run, labels, *more):
         start = f"train.warm_start={run.checkpoint.folder}"
         changed = (f"data.other_labels={labels}", start, *more)
-        return train("1x1", *settings, *changed, data=log, real_relu=True)
+        return train("1x1", *settings, *changed, data=log)
 
-    first = train("1x1", *settings, data=log, real_relu=True)
+    first = train("1x1", *settings, data=log)
     assert scores(after(first, ["long"], *still))[:, 0] == pytest.approx(scores(first), abs=1e-6)
     second = after(first, ["long"], still[-1])
     assert second.result["test"]["labels"]["long"]["auc"] > 0.6
@@ -125,7 +128,7 @@ def test_a_model_of_ones_own_may_give_all_labels_itself(train, log, tmp_path):
     for name, outputs in (("right", "labels"), ("wrong", 2)):
         (tmp_path / f"{name}.py").write_text(MINE.format(labels=", labels: int", outputs=outputs))
     right = f"model.import_path={tmp_path}/right.py:Mine"
-    run = train("1x1", *settings, right, data=log, real_relu=True)
+    run = train("1x1", *settings, right, data=log)
     assert run.checkpoint.dense("weights.")["model.last.bias"].shape == (3,)
     assert run.result["test"]["labels"]["long"]["auc"] > 0.6
     with pytest.raises(UserError, match=r"return the shape \[rows, 3\]"):

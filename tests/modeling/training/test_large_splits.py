@@ -41,7 +41,7 @@ def to_evaluate(train, tmp_path_factory):
     folder = tmp_path_factory.mktemp("large")
     write_criteo(folder / "log", 150_000)
     shares = ("data.val_fraction=0.44", "data.test_fraction=0.44", "train.batch_size=2000")
-    run = train("1x2", *SMALL, *shares, data=folder / "log", real_relu=True)
+    run = train("1x2", *SMALL, *shares, data=folder / "log")
     return finish(run.spec, run.result, "evaluate", folder / "evaluate")
 
 

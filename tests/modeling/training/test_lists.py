@@ -8,6 +8,7 @@ import pytest
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.evaluation.measuring import measure, scores_of
 from clickmill.modeling.evaluation.trained import load_model
+from tests.modeling.training.kinks import compares_roundings
 from tests.modeling.training.test_sharding import SGD, everywhere
 
 
@@ -31,6 +32,7 @@ def val_aucs(run):
     return run.checkpoint.index.progress["best_auc"], plain
 
 
+@compares_roundings
 def test_lists_are_pooled_alike_across_row_shards_and_in_the_plain_model(train, table):
     columns = ('data.numbers=["price"]', 'data.categories=["site"]', "data.lists.tags=4")
     settings = ("data.label=clicked", *columns, *SGD)
@@ -45,7 +47,7 @@ def test_lists_are_pooled_alike_across_row_shards_and_in_the_plain_model(train, 
     ("column", "least_auc"), [("data.lists.tags=5", 0.66), ('data.numbers=["price"]', 0.56)]
 )
 def test_a_single_column_is_learnt(train, table, column, least_auc):
-    run = train("1x1", "data.label=clicked", column, data=table, real_relu=True)
+    run = train("1x1", "data.label=clicked", column, data=table)
     trained, plain = val_aucs(run)
     assert plain == pytest.approx(trained, abs=1e-4)
     assert plain > least_auc

@@ -22,6 +22,7 @@ from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.features.encoder import load_encoder
 from clickmill.operations import stages
 from clickmill.storage.event_log import EventReader
+from tests.modeling.training.kinks import compares_roundings
 from tests.modeling.training.ranks import learner_of
 from tests.pipeline import weights
 
@@ -47,6 +48,7 @@ def measure_on_ranks(world, spec, folder):
     return measure_split(score, spec, "val", Events()).metrics()
 
 
+@compares_roundings
 def test_metrics_over_all_ranks_equal_those_of_one_process(train):
     run = train("1x3", "train.validate_every=10", "train.keep_best=false")
     assert [*validations(run)] == [10, 20, 30, 32]

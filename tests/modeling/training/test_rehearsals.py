@@ -1,7 +1,7 @@
 import pytest
 
 from clickmill.core.errors import Preempted
-from tests.modeling.training.kinks import relu
+from tests.modeling.training.kinks import compares_roundings, relu
 from tests.modeling.training.plain_torch import plain_losses
 
 #: Each pass has 4 steps. The second epoch's losses show the averaged tables.
@@ -9,6 +9,7 @@ REHEARSED = ("train.batch_size=4000", "train.rehearsals=3", "train.epochs=2")
 MIXED = 'train.sharding={C1="column_wise", C2="data_parallel", C3="row_wise"}'
 
 
+@compares_roundings
 def test_they_match_plain_torch_and_are_not_validated(train):
     run = train("1x2", *REHEARSED, "train.validate_every=3")
     inputs = run.spec.inputs
@@ -22,10 +23,10 @@ def test_they_match_plain_torch_and_are_not_validated(train):
 @pytest.mark.parametrize("step", [10, *(pytest.param(n, marks=pytest.mark.long) for n in (8, 16))])
 def test_they_resume_bit_for_bit(train, tmp_path, step):
     settings = (*REHEARSED, MIXED, "train.keep_best=false")
-    whole = train.undisturbed("1x2", *settings, real_relu=True)
+    whole = train.undisturbed("1x2", *settings)
     with pytest.raises(Preempted, match=f"saved step {step}"):
-        train("1x2", *settings, folder=tmp_path, stop_at=step - 1, real_relu=True)
-    resumed = train("1x2", *settings, folder=tmp_path, real_relu=True)
+        train("1x2", *settings, folder=tmp_path, stop_at=step - 1)
+    resumed = train("1x2", *settings, folder=tmp_path)
     assert resumed.losses == whole.losses
     assert resumed.checkpoint.index == whole.checkpoint.index
     assert all(
@@ -33,6 +34,7 @@ def test_they_resume_bit_for_bit(train, tmp_path, step):
     )
 
 
+@compares_roundings
 def test_their_sums_move_to_other_ranks(train, tmp_path):
     with pytest.raises(Preempted, match="saved step 10"):
         train("1x2", *REHEARSED, 'train.sharding={"*"="row_wise"}', folder=tmp_path, stop_at=9)

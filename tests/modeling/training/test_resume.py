@@ -8,6 +8,7 @@ import torch
 
 from clickmill.core.errors import DamagedError, Preempted, UserError
 from clickmill.modeling.checkpoints.index import read_index
+from tests.modeling.training.kinks import compares_roundings
 from tests.pipeline import losses, messages, weights
 
 
@@ -47,9 +48,9 @@ ADAGRAD_MIXED = (
     ids=["dropout-epochs-validation", "adagrad-mixed", "default-precision"],
 )
 def test_the_same_shape_resumes_bit_for_bit(train, tmp_path, shape, settings):
-    whole = train(shape, *settings, real_relu=True)
-    interrupt(train, shape, tmp_path, *settings, at=17, real_relu=True)
-    resumed = train(shape, *settings, folder=tmp_path, real_relu=True)
+    whole = train(shape, *settings)
+    interrupt(train, shape, tmp_path, *settings, at=17)
+    resumed = train(shape, *settings, folder=tmp_path)
     assert resumed.result["resumed_from_step"] == 20
     assert resumed.losses == whole.losses
     assert resumed.checkpoint.index == whole.checkpoint.index
@@ -64,6 +65,7 @@ def test_the_same_shape_resumes_bit_for_bit(train, tmp_path, shape, settings):
         pytest.param("1x2", "1x2", "row_wise", marks=pytest.mark.long),
     ],
 )
+@compares_roundings
 def test_another_shape_goes_on_with_the_same_losses(train, tmp_path, before, after, kind):
     whole = train.undisturbed("1x1")
     interrupt(train, before, tmp_path)
@@ -74,6 +76,7 @@ def test_another_shape_goes_on_with_the_same_losses(train, tmp_path, before, aft
     assert resumed.losses == pytest.approx(whole.losses, abs=1e-5)
 
 
+@compares_roundings
 def test_column_shards_and_replicas_keep_their_state_on_other_ranks(train, tmp_path):
     sharding = 'train.sharding={"*"="column_wise", C1="data_parallel", I1="data_parallel"}'
     interrupt(train, "1x2", tmp_path, sharding)
@@ -112,9 +115,9 @@ def test_a_damaged_checkpoint_is_reported_and_the_one_before_used(train, attempt
 
 def test_a_checkpoint_from_elsewhere_resumes_only_its_own_training(train, attempt):
     given = f"train.resume_from={attempt}/checkpoints/step-10"
-    resumed = train("1x1", given)
+    resumed = train("1x2", given)
     assert min(resumed.losses) == resumed.result["resumed_from_step"] + 1 == 11
-    assert resumed.losses[32] == pytest.approx(train.undisturbed("1x1").losses[32], abs=1e-5)
+    assert resumed.losses[32] == train.undisturbed("1x2").losses[32]
     with pytest.raises(UserError, match=r"another recipe: it differs in seed, train\.dense_lr\."):
         train("1x1", given, "seed=1", "train.dense_lr=0.5")
     flip_a_bit(attempt / "checkpoints" / "step-10" / "dense.safetensors")

@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.modeling.training.kinks import relu
+from tests.modeling.training.kinks import compares_roundings, relu
 from tests.modeling.training.plain_torch import plain_losses
 from tests.pipeline import weights
 
@@ -20,6 +20,7 @@ def everywhere(kind):
 
 
 @pytest.mark.parametrize("settings", [(), SGD], ids=["adagrad", "sgd"])
+@compares_roundings
 def test_one_rank_matches_plain_torch(train, settings):
     run = train.undisturbed("1x1", *settings)
     plain = plain_losses(
@@ -40,6 +41,7 @@ def test_one_rank_matches_plain_torch(train, settings):
         ("2x2", "table_row_wise"),
     ],
 )
+@compares_roundings
 def test_each_sharding_matches_one_rank_with_sgd(train, shape, kind):
     alone, sharded = train.undisturbed("1x1", *SGD), train(shape, *SGD, everywhere(kind))
     assert {table["sharding"] for table in sharded.result["plan"]} == {kind}
@@ -48,6 +50,7 @@ def test_each_sharding_matches_one_rank_with_sgd(train, shape, kind):
     assert (weights(sharded.checkpoint) - weights(alone.checkpoint)).abs().max() < 1e-5
 
 
+@compares_roundings
 def test_mixed_shardings_an_odd_dimension_and_dlrm(train):
     model = ("model.kind=dlrm", "model.embedding_dim=7", *SGD)
     mixed = 'train.sharding={C1="row_wise", C2="column_wise", C3="data_parallel", I1="row_wise"}'

@@ -161,8 +161,8 @@ def test_a_week_of_warm_starts_is_as_good_as_a_fresh_start_at_a_fraction_of_the_
     for day in range(7):
         drifting_day(logs / f"day_{day}", day, 60_000)
         start = [starting_from(run)] if run else []
-        run = train("1x1", *settings, *start, data=logs, real_relu=True)
-    scratch = train("1x1", *settings, data=logs, real_relu=True)
+        run = train("1x1", *settings, *start, data=logs)
+    scratch = train("1x1", *settings, data=logs)
 
     drifting_day(tmp_path / "day_7", 7, 100_000)
     outputs = run_stages(

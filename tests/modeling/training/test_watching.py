@@ -33,29 +33,29 @@ def assert_identical(run, expected):
 
 def test_watching_changes_no_bit_under_the_defaults(train, defaults):
     watching = (OFTEN, "train.checkpoint_every=25", "train.profile_steps=2", "train.mllog=true")
-    watched = train("1x1", *watching, real_relu=True, **defaults)
+    watched = train("1x1", *watching, **defaults)
     assert (watched.result["rehearsals"], watched.result["batch_size"]) == (3, 128)
     assert [*validations(watched)] == [*range(87, 112, 3), 112]
-    assert_identical(watched, train("1x1", real_relu=True, **defaults))
+    assert_identical(watched, train("1x1", **defaults))
 
 
 def test_a_better_validation_within_an_epoch_is_the_result_only_with_a_stopping_rule(train):
     # Without a decay, the last of these 8 steps loses AUC.
     noisy = ("features.min_count=1", "train.batch_size=2000", "model.dropout=0.1")
     noisy += ("train.warmup_fraction=0.04", "train.decay_fraction=0")
-    watched = train("1x2", *noisy, "train.validate_every=1", real_relu=True)
+    watched = train("1x2", *noisy, "train.validate_every=1")
     history = validations(watched)
     best = max(history, key=history.get)
     assert best < 8, "this needs a best step within an epoch"
-    assert_identical(watched, train("1x2", *noisy, real_relu=True))
-    patient = train("1x2", *noisy, "train.validate_every=1", "train.patience=9", real_relu=True)
+    assert_identical(watched, train("1x2", *noisy))
+    patient = train("1x2", *noisy, "train.validate_every=1", "train.patience=9")
     assert patient.result["result_step"] == best
 
 
 def begin_as_release_0_1_0(world, spec):
     plan = StoredPlan(batch_size=64, rehearsals=0, best_within_epochs=True)
     with mock.patch("clickmill.modeling.training.plan._choose_steps", return_value=plan):
-        ranks.train(world, spec, stop_at=12, real_relu=True)
+        ranks.train(world, spec, stop_at=12)
 
 
 def test_a_stopped_run_of_0_1_0_goes_on_under_its_own_plan(train, defaults, tmp_path):
@@ -70,9 +70,9 @@ def test_a_stopped_run_of_0_1_0_goes_on_under_its_own_plan(train, defaults, tmp_
 
     # The second restart finds only checkpoints of this release, which must carry the plan on.
     with pytest.raises(Preempted, match="saved step 30"):
-        train("1x1", OFTEN, folder=tmp_path, stop_at=30, real_relu=True, **defaults)
-    resumed = train("1x1", OFTEN, folder=tmp_path, real_relu=True, **defaults)
+        train("1x1", OFTEN, folder=tmp_path, stop_at=30, **defaults)
+    resumed = train("1x1", OFTEN, folder=tmp_path, **defaults)
     assert (resumed.result["resumed_from_step"], resumed.result["steps"]) == (30, 55)
     assert resumed.checkpoint.index.plan == StoredPlan(64, 0, best_within_epochs=True)
     spelt_out = (OFTEN, "train.batch_size=64", "train.patience=99")
-    assert_identical(resumed, train("1x1", *spelt_out, real_relu=True, **defaults))
+    assert_identical(resumed, train("1x1", *spelt_out, **defaults))
