@@ -1,23 +1,35 @@
-"""Storage in S3, or in any server with its interface and conditional writes."""
+"""The storage back end for S3, and for any server with S3's interface and conditional writes."""
 
 import io
 import os
 import posixpath
 import tempfile
+import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
-from typing import Any, BinaryIO, cast
+from typing import BinaryIO, cast
 
-from clickmill.storage import lease
+from boto3.exceptions import RetriesExceededError
+from boto3.s3.transfer import TransferConfig
+from s3transfer.exceptions import S3DownloadFailedError
+
+from clickmill.core.errors import ClickmillError, UserError
 from clickmill.storage.disk import explain_full_disk
-from clickmill.storage.lease import checked_request
 from clickmill.storage.lease import lock as lock
+from clickmill.storage.lease import put_if
 from clickmill.storage.lease import try_lock as try_lock
-from clickmill.storage.s3_requests import get, put_if
-from clickmill.storage.s3_transfers import download, upload
+from clickmill.storage.s3_requests import client, explained, get, not_served, pages, request, split
 
-#: A larger file waits for its upload on disk.
+TRANSFERS = TransferConfig(
+    multipart_threshold=16 * 2**20,
+    multipart_chunksize=16 * 2**20,
+    max_concurrency=8,
+    num_download_attempts=50,
+    # The other client, CRT, would bypass our waiting and the lease's guard.
+    preferred_transfer_client="classic",
+)
+#: A larger file is kept on disk until it is uploaded.
 _IN_MEMORY_BYTES = 64 * 2**20
 #: The end of a shard holds its table of contents, which Arrow reads in several small steps.
 _TAIL_BYTES = 16 * 2**10
@@ -28,13 +40,14 @@ _log_lengths: dict[str, int] = {}
 
 def exists(location: str) -> bool:
     with suppress(FileNotFoundError):
-        return bool(checked_request(location, lambda s3, place: s3.head_object(**place)))
-    return any(page.get("Contents") for page in _pages(location, PaginationConfig={"MaxItems": 1}))
+        return bool(request(location, "head_object"))
+    first = pages(location.rstrip("/"), PaginationConfig={"MaxItems": 1})
+    return any(page.get("Contents") for page in first)
 
 
 def names(folder: str) -> list[str]:
     found = set()
-    for page in _pages(folder, Delimiter="/"):
+    for page in pages(folder.rstrip("/"), Delimiter="/"):
         keys = [entry["Key"] for entry in page.get("Contents", ())]
         keys += [entry["Prefix"].removesuffix("/") for entry in page.get("CommonPrefixes", ())]
         found |= {posixpath.basename(key) for key in keys}
@@ -42,10 +55,10 @@ def names(folder: str) -> list[str]:
 
 
 def files(folder: str) -> dict[str, int]:
-    prefix = _prefix(folder.removeprefix("s3://").partition("/")[2])
+    prefix = split(folder.rstrip("/") + "/")[1]
     return {
         entry["Key"].removeprefix(prefix): entry["Size"]
-        for page in _pages(folder)
+        for page in pages(folder.rstrip("/"))
         for entry in page.get("Contents", ())
         if not entry["Key"].endswith("/")
     }
@@ -54,25 +67,24 @@ def files(folder: str) -> dict[str, int]:
 def size(location: str) -> int:
     if inside := files(location):
         return sum(inside.values())
-    return checked_request(location, lambda s3, place: s3.head_object(**place))["ContentLength"]
+    return request(location, "head_object")["ContentLength"]
 
 
 def remove(location: str) -> None:
     def delete(each: str) -> None:
         with suppress(FileNotFoundError):
-            checked_request(each, lambda s3, place: s3.delete_object(**place))
+            request(each, "delete_object")
 
     with ThreadPoolExecutor(_DELETES_AT_ONCE) as pool:
         [*pool.map(delete, [*(f"{location}/{name}" for name in files(location)), location])]
 
 
 def read_bytes(location: str) -> bytes:
-    lease.check(location)
-    return get(location)[0]
+    return get(location)["Body"]
 
 
 def open_ranges(location: str) -> BinaryIO:
-    return cast(BinaryIO, _Ranges(location))
+    return cast(BinaryIO, _RangeReader(location))
 
 
 @contextmanager
@@ -84,7 +96,7 @@ def local_copy(location: str) -> Iterator[str]:
         target = os.path.join(folder, posixpath.basename(location))
         inside = {f"{location}/{name}": os.path.join(target, name) for name in files(location)}
         for source, path in (inside or {location: target}).items():
-            download(source, path)
+            _download(source, path)
         yield target
 
 
@@ -95,17 +107,16 @@ def create(location: str) -> Iterator[BinaryIO]:
         tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as file,
     ):
         yield cast(BinaryIO, file)
-        upload(location, cast(BinaryIO, file))
+        file.seek(0)
+        _upload(cast(BinaryIO, file), location)
 
 
 def write_once(location: str, content: bytes) -> None:
-    lease.check(location)
     put_if(location, content, None)
 
 
 def append(log: str, lines: bytes) -> None:
-    """An object cannot grow, so a log is a folder of objects numbered from 0."""
-    lease.check(log)
+    """Add to a log, which is a folder of objects numbered from 0 because no object can grow."""
     number = _log_lengths.get(log) or len(names(log))
     while put_if(f"{log}/{number:08d}", lines, None) is None:
         number = max(number + 1, len(names(log)))
@@ -120,10 +131,39 @@ def read_appended(log: str, cursor: int) -> tuple[bytes, int]:
     return b"".join(parts), cursor + len(parts)
 
 
-class _Ranges(io.RawIOBase):
+def _download(location: str, path: str) -> None:
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    try:
+        with explained(location):
+            client().download_file(*split(location), path, Config=TRANSFERS)
+    except S3DownloadFailedError:
+        raise UserError(f"{location} changed while it was read. Start a new run.") from None
+    except RetriesExceededError:
+        raise not_served(location, "whole (the connection was cut each time)") from None
+
+
+def _upload(file: BinaryIO, location: str) -> None:
+    mark = {"upload": uuid.uuid4().hex}
+    try:
+        with explained(location):
+            client().upload_fileobj(file, *split(location), {"Metadata": mark}, Config=TRANSFERS)
+    except FileNotFoundError:
+        # An earlier attempt may have completed the upload, although its response was lost.
+        with suppress(FileNotFoundError):
+            if request(location, "head_object")["Metadata"] == mark:
+                return
+        raise ClickmillError(
+            f"S3 dropped the upload of {location}. Run the command again."
+        ) from None
+
+
+class _RangeReader(io.RawIOBase):
+    """A seekable file that fetches only the byte ranges that are read."""
+
     def __init__(self, location: str) -> None:
         self._location, self._position = location, 0
-        self._tail, self._size = self._fetch(f"-{_TAIL_BYTES}")
+        tail = get(location, Range=f"bytes=-{_TAIL_BYTES}")
+        self._tail, self._size = tail["Body"], int(tail["ContentRange"].rpartition("/")[2])
 
     def readable(self) -> bool:
         return True
@@ -142,23 +182,4 @@ class _Ranges(io.RawIOBase):
         tail_start = self._size - len(self._tail)
         if start >= tail_start or start == stop:
             return self._tail[start - tail_start : stop - tail_start]
-        return self._fetch(f"{start}-{stop - 1}")[0]
-
-    def _fetch(self, span: str) -> tuple[bytes, int]:
-        def send(s3: Any, place: dict[str, str]) -> tuple[bytes, int]:
-            answer = s3.get_object(**place, Range=f"bytes={span}")
-            return answer["Body"].read(), int(answer["ContentRange"].rpartition("/")[2])
-
-        return checked_request(self._location, send)
-
-
-def _pages(folder: str, **options: Any) -> list[dict[str, Any]]:
-    def send(s3: Any, place: dict[str, str]) -> list[dict[str, Any]]:
-        pages = s3.get_paginator("list_objects_v2")
-        return list(pages.paginate(Bucket=place["Bucket"], Prefix=_prefix(place["Key"]), **options))
-
-    return checked_request(folder, send)
-
-
-def _prefix(key: str) -> str:
-    return f"{key.rstrip('/')}/" if key else ""
+        return get(self._location, Range=f"bytes={start}-{stop - 1}")["Body"]

@@ -1,32 +1,32 @@
-"""Listing input files in S3, at a cost that follows the days that are wanted."""
+"""Lists input files in S3, skipping the dated folders that are too old to be wanted."""
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from functools import partial
+from itertools import islice
 from typing import Any
 
 from clickmill import storage
 from clickmill.data.files.partitions import date_of, is_hidden, period_of
 from clickmill.data.files.remote import RemoteStatus, s3_status
 
-#: Beyond so many folders above the dates, one listing of everything takes fewer requests.
+#: With more undated folders than this, one listing of everything takes fewer requests.
 _MOST_FOLDERS = 40
-#: Days that are listed in case some of the newest are not ready, or are excluded.
+#: Extra days to list, in case some of the newest are not ready, or are excluded.
 _SPARE_DAYS = 3
 
-#: By address. A folder that was not entered is there too, with a slash at its end.
+#: Each object's status, by address. A folder that was not entered ends in a slash, and has None.
 Objects = dict[str, RemoteStatus | None]
 
 
 @dataclass(frozen=True)
 class DateWindow:
-    """So many dates, the last of them no later than ``until``."""
+    """The newest ``days`` dates up to ``until``."""
 
     days: int
     until: str | None = None
 
     def start(self, periods: Iterable[str]) -> str | None:
-        """The date from which these days and months should hold the window. None: all of them."""
+        """The first date to list, given the days and months that have folders. None: list all."""
         days = 0
         for period in sorted({*periods}, reverse=True):
             if self.until is None or period <= self.until:
@@ -44,13 +44,14 @@ def everything(folder: str) -> Objects:
 
 def first_page(folder: str) -> list[str]:
     """The addresses that one request finds in a folder."""
-    return [address for address, _ in _page(folder, Delimiter="/")[0]]
+    return [address for address, _ in _entries(folder, most_pages=1, Delimiter="/")]
 
 
 def recent(folder: str, root: str, window: DateWindow) -> tuple[Objects, str | None]:
-    """The objects under a folder, less old dated folders, and the date from which none is missing.
+    """List a folder without its old dated sub-folders.
 
-    Dates are read from what follows ``root``.
+    Also returns the date from which the listing is complete, or None if nothing was skipped.
+    Dates are read from the part of an address after ``root``.
     """
     found: Objects = {}
     dated: dict[str, dict[str, str]] = {}
@@ -72,7 +73,7 @@ def recent(folder: str, root: str, window: DateWindow) -> tuple[Objects, str | N
     since = window.start(period for children in dated.values() for period in children.values())
     for parent, children in dated.items():
         wanted = {c: period for c, period in children.items() if f"{period}-99" >= (since or "")}
-        for address, status in _stretch(parent, [*wanted]):
+        for address, status in _key_range(parent, [*wanted]):
             name = address[len(parent) + 1 :]
             if (period := wanted.get(f"{parent}/{name.partition('/')[0]}/")) is None:
                 continue
@@ -83,7 +84,7 @@ def recent(folder: str, root: str, window: DateWindow) -> tuple[Objects, str | N
     return found, since
 
 
-def _stretch(parent: str, folders: list[str]) -> Iterator[tuple[str, RemoteStatus | None]]:
+def _key_range(parent: str, folders: list[str]) -> Iterator[tuple[str, RemoteStatus | None]]:
     """The objects from the first of these folders to the last, in the order of their keys."""
     if folders:
         last = max(folders)
@@ -93,30 +94,18 @@ def _stretch(parent: str, folders: list[str]) -> Iterator[tuple[str, RemoteStatu
             yield address, status
 
 
-def _entries(folder: str, **options: Any) -> Iterator[tuple[str, RemoteStatus | None]]:
-    while True:
-        entries, token = _page(folder, **options)
-        yield from entries
-        if not token:
-            return
-        options["ContinuationToken"] = token
-
-
-def _page(folder: str, **options: Any) -> tuple[list[tuple[str, RemoteStatus | None]], str | None]:
+def _entries(
+    folder: str, most_pages: int | None = None, **options: Any
+) -> Iterator[tuple[str, RemoteStatus | None]]:
+    """A listing's objects with their status, and its sub-folders with None."""
     storage.require(folder)
-    from clickmill.storage.s3_requests import request
+    from clickmill.storage.s3_requests import pages
 
-    page = request(folder, partial(_list, options))
     bucket = "/".join(folder.split("/")[:3])
-    entries: list[tuple[str, RemoteStatus | None]] = [
-        (f"{bucket}/{each['Key']}", s3_status(each["Size"], each["LastModified"], each["ETag"]))
-        for each in page.get("Contents", ())
-        if not each["Key"].endswith("/")
-    ]
-    entries += [(f"{bucket}/{each['Prefix']}", None) for each in page.get("CommonPrefixes", ())]
-    return entries, page.get("NextContinuationToken")
-
-
-def _list(options: dict[str, Any], s3: Any, place: dict[str, str]) -> dict[str, Any]:
-    prefix = f"{place['Key']}/" if place["Key"] else ""
-    return s3.list_objects_v2(Bucket=place["Bucket"], Prefix=prefix, **options)
+    for page in islice(pages(folder, **options), most_pages):
+        for each in page.get("Contents", ()):
+            if not each["Key"].endswith("/"):
+                status = s3_status(each["Size"], each["LastModified"], each["ETag"])
+                yield f"{bucket}/{each['Key']}", status
+        for each in page.get("CommonPrefixes", ()):
+            yield f"{bucket}/{each['Prefix']}", None

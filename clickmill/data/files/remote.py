@@ -68,7 +68,7 @@ def status(name: str) -> RemoteStatus:
     storage.require(name)
     from clickmill.storage.s3_requests import request
 
-    head = request(name, lambda s3, place: s3.head_object(**place))
+    head = request(name, "head_object")
     return s3_status(head["ContentLength"], head["LastModified"], head["ETag"])
 
 
