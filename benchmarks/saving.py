@@ -21,11 +21,10 @@ from clickmill.data.sources.synthetic import write_criteo
 from clickmill.modeling.checkpoints import tensors
 from clickmill.modeling.features.fitting import largest_tables
 from clickmill.modeling.training.checkpointing.restoring import checkpoint_to_resume
+from clickmill.modeling.training.checkpointing.resuming import checkpoint_name, checkpoint_template
 from clickmill.modeling.training.checkpointing.saving import (
     Progress,
     Saver,
-    checkpoint_name,
-    checkpoint_template,
 )
 from clickmill.modeling.training.checkpointing.snapshots import SPARE_GPU_SHARE
 from clickmill.modeling.training.initial_tables import tables_of

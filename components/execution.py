@@ -8,6 +8,7 @@ from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events, Listener
 from clickmill.formats.manifests import Source, to_record
+from clickmill.modeling.training.checkpointing.resuming import adopt_stopped_training
 from clickmill.operations.id_rule import with_id_rule
 from clickmill.operations.stages import as_run, stage_function, stage_key, stage_needs
 from clickmill.storage.event_log import logged_events
@@ -37,6 +38,8 @@ def execute(
     def build(folder: str) -> dict[str, Any]:
         name, settings, inputs = as_run(stage, recipe, needs)
         spec = Spec(name, settings, store.root, folder, inputs, tuple(sources), redo)
+        if stage == "train" and redo is None and not storage.exists(spec.location):
+            adopt_stopped_training(spec)
         spec.write()
         if name in ("train", *recipe.launch.jobs):
             from components.jobs import run_job

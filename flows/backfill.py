@@ -10,7 +10,6 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
 from clickmill.core.events import Events
 from clickmill.operations.backfill import Night, Outcome, check_backfill
-from clickmill.operations.registry import runs
 from clickmill.operations.run import Run
 from flows import admission, parse_day
 from flows.pipeline import make_model
@@ -63,7 +62,7 @@ def _run_night(whole: Run, ticket: admission.Ticket, night: Night) -> Outcome:
     try:
         sources = find_data(journal, night.recipe, only_ready=False)
         tags = night.tags(sources) | {"mlflow.parentRunId": whole.mlflow_run_id}
-        if outcome := find_outcome(whole, tags[runs.BACKFILL_KEY], reused=True):
+        if outcome := find_outcome(whole, night.keys(sources), reused=True):
             events.info(f"{night.day} was done by run {outcome.mlflow_run_id}.")
             return outcome
         start = night.recipe.train.warm_start
@@ -79,6 +78,6 @@ def _run_night(whole: Run, ticket: admission.Ticket, night: Night) -> Outcome:
     except ClickmillError as error:
         error.args = (f"The backfill stopped at {night.day}. {error}",)
         raise
-    outcome = find_outcome(whole, tags[runs.BACKFILL_KEY], reused=False)
+    outcome = find_outcome(whole, night.keys(sources), reused=False)
     assert outcome is not None
     return outcome

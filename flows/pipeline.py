@@ -10,7 +10,7 @@ from prefect.states import Completed, State
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import GateError, NothingNew
 from clickmill.core.events import Events
-from clickmill.operations.repair import mending, registered_model_spared
+from clickmill.operations.repair import no_repair_once_registered, with_repair
 from clickmill.operations.result import result_of
 from clickmill.operations.run import Run, settings_fingerprint
 from flows import Redo, Until, admission, check_choices
@@ -77,7 +77,7 @@ def pipeline(
 def make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     """Run the stages. Returns whether the question of this model's promotion is settled."""
     work = partial(_run_stages, run, may_promote, redo, until)
-    return mending(run, work, Events(listener=Watcher("store")))
+    return with_repair(run, work, Events(listener=Watcher("store")))
 
 
 def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
@@ -108,7 +108,7 @@ def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
         stages.keep_checkpoint(run, outputs)
     made = stages.register(run, outputs, may_promote) if until == "register" else None
     if "evaluate" in outputs:
-        with registered_model_spared(run, Events(listener=Watcher("report"))):
+        with no_repair_once_registered(run, Events(listener=Watcher("report"))):
             stages.report(run, outputs)
     if run.recipe.retention.days is not None and run.trigger != "backfill":
         apply_retention(run)

@@ -16,7 +16,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.operations.experiments.sweep import Search, record_of
 from clickmill.operations.registry import runs
-from clickmill.operations.repair import mending
+from clickmill.operations.repair import with_repair
 from clickmill.operations.run import Run
 from components.slots import Slot, slots
 from flows import admission
@@ -51,7 +51,7 @@ def sweep(*, trials: int = 20, parallel: int = 1, recipe: Recipe) -> dict[str, A
             whole = open_record(journal, recipe, sources, "sweep", ticket.link, {runs.TRIAL: "all"})
             get_run_logger().info("MLflow run: %s", whole.link())
             with failure_recorded(whole):
-                result = mending(whole, partial(_search, whole, record, trials, shares), events)
+                result = with_repair(whole, partial(_search, whole, record, trials, shares), events)
                 close_record(whole, None)
     best = result["best"]
     message = f"Trial {best['number']} is best, with a validation AUC of {best['val']['auc']:.4f}."

@@ -18,7 +18,7 @@ from clickmill.operations import backfill
 from clickmill.operations.backfill import Night, Outcome
 from clickmill.operations.promotion.other_versions import measure_version
 from clickmill.operations.registry.pages import as_text
-from clickmill.operations.repair import mending
+from clickmill.operations.repair import with_repair
 from clickmill.operations.result import FORMAT_VERSION, backfill_table
 from clickmill.operations.run import Run
 from clickmill.storage.store import Manifests
@@ -32,7 +32,7 @@ _CHART = "backfill.svg"
 def check_last_day(run: Run, last: date) -> None:
     """A mistake in the range should not show only after all the nights before it."""
     seen, events = _in_hindsight(run, last), Events(listener=Watcher("store"))
-    days = mending(
+    days = with_repair(
         seen, lambda: days_covered(_parsed(seen), seen.recipe.data, seen.sources), events
     )
     if not days:
@@ -51,9 +51,9 @@ def find_first_night(run: Run, day: date, promote: bool) -> Night:
 
 
 @retrying_task
-def find_outcome(run: Run, key: str, reused: bool) -> Outcome | None:
-    """What came of the night with this key, unless it is still to be run."""
-    return backfill.outcome_of(run.client, run.recipe.name, key, reused)
+def find_outcome(run: Run, keys: Sequence[str], reused: bool) -> Outcome | None:
+    """What came of the night with these keys, unless it is still to be run."""
+    return backfill.outcome_of(run.client, run.recipe.name, keys, reused)
 
 
 @retrying_task
@@ -70,7 +70,7 @@ def score_next_day(run: Run, version: int | None, day: date, step: int) -> Metri
         rows, _ = rows_of_days(manifests, seen.recipe.data, seen.sources, day.isoformat())
         return measure_version(seen, version, rows)
 
-    if (metrics := mending(seen, score, Events(listener=Watcher("store")))) is None:
+    if (metrics := with_repair(seen, score, Events(listener=Watcher("store")))) is None:
         return None
     figures = {"auc": metrics["auc"], "calibration": metrics["calibration"]}
     now = int(time.time() * 1000)

@@ -16,7 +16,7 @@ from clickmill.operations.registry import artifacts, runs
 from clickmill.operations.registry.client import connect, tag_equals
 from clickmill.operations.registry.lineage import LINEAGE, PROFILE
 from clickmill.operations.registry.locating import is_in_mlflow
-from clickmill.operations.run import Run, champion_profile, fetch_checkpoint, settings_fingerprint
+from clickmill.operations.run import Run, champion_profile, fetch_checkpoint, known_fingerprints
 from clickmill.scorer.records import encode_record
 from clickmill.storage.store import Output
 from clickmill.storage.workspace import Journal, Workspace
@@ -42,8 +42,9 @@ def why_nothing_new(workspace: Workspace, recipe: Recipe, sources: Sequence[Sour
     if not sources:
         return f"No file is ready in {', '.join(recipe.data.paths)}."
     client = connect(workspace)
-    same_settings = tag_equals(runs.SETTLED, settings_fingerprint(recipe))
-    if last := next(runs.search(client, recipe.name, same_settings), None):
+    conditions = [tag_equals(runs.SETTLED, each) for each in known_fingerprints(recipe)]
+    settled = (run for each in conditions for run in runs.search(client, recipe.name, each))
+    if last := next(settled, None):
         try:
             files = artifacts.read_record(client, last.info.run_id, LINEAGE)["files"]
         except UserError:  # The run then finds in the stage store what is done.

@@ -6,7 +6,7 @@ from clickmill.config.section import Section
 
 
 class ChecksConfig(Section):
-    """How far a day may differ from the days before it."""
+    """The limits of the data checks: how far a day may differ from the days before it."""
 
     enabled: bool = Field(
         default=True,

@@ -10,9 +10,7 @@ from clickmill.core.errors import UserError
 
 
 class QuantizeConfig(Section):
-    """How small the model becomes, and what that may cost."""
-
-    section = "quantize"
+    """The precision of the exported model, and how much accuracy it may lose."""
 
     precision: Literal["int8", "int4", "fp16", "fp32", "auto"] = Field(
         default="int8",
@@ -44,8 +42,6 @@ class QuantizeConfig(Section):
 
 class ExportConfig(Section):
     """Which files are exported."""
-
-    section = "export"
 
     formats: list[Literal["torchscript", "pt2", "onnx", "torchrec"]] = Field(
         default=["torchscript"],

@@ -12,8 +12,6 @@ TableRows = Annotated[int, Field(ge=2, lt=2**31)]
 class FeaturesConfig(Section):
     """How raw values become model inputs."""
 
-    section = "features"
-
     ids: Literal["vocabulary", "hash"] = Field(
         default="vocabulary",
         description="vocabulary: an embedding for each frequent id. hash: ids share a fixed "

@@ -46,9 +46,9 @@ class Mount(Section):
 
 
 class LaunchConfig(Section):
-    """Where training runs. This is in no stage key, though other hardware rounds differently."""
+    """Where training runs. It is in no stage key, though other hardware rounds differently."""
 
-    #: A job's size and patience. Every other field has a say in which code runs, and as whom.
+    #: A job's size and time limits. Every other field affects which code runs, and as which user.
     adjustable: ClassVar[frozenset[str]] = frozenset(
         {"nodes", "procs_per_node", "device", "cpus", "memory_gb", "gpu_memory_gb"}
         | {"shared_memory_gb", "time_limit_minutes", "max_restarts", "timeout_seconds"}
@@ -178,7 +178,7 @@ class LaunchConfig(Section):
 
     @property
     def gpus(self) -> int:
-        """What a job asks of each node."""
+        """The GPUs that a job requests on each node."""
         described = self.device == "auto" and self.gpu_memory_gb is not None
         return self.procs_per_node if self.device == "cuda" or described else 0
 
@@ -187,7 +187,7 @@ class LaunchConfig(Section):
         return self.scheduler != "local" and self.image is not None
 
     def for_stage(self, stage: str) -> Self:
-        """The shape of one stage's job."""
+        """These settings as they apply to one stage's job."""
         changes: dict[str, Any] = {}
         if self.scheduler != "local":
             # A job must not take GPUs that it finds on a node but was not given.

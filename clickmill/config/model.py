@@ -19,14 +19,12 @@ from clickmill.core.errors import UserError
 #: Width of each of the transformer's attention heads.
 HEAD_SIZE = 16
 
-#: The keys of ``models.MODELS``, which reading a recipe cannot import because it needs torch.
+#: The keys of ``MODELS``, which reading a recipe cannot import because it needs torch.
 MODEL_KINDS = ("dcn", "dlrm", "dlrm_projection", "fcn", "transformer", "mmoe", "custom")
 
 
 class ModelConfig(Section):
     """The model's architecture."""
-
-    section = "model"
 
     kind: str = Field(
         default="dcn",
@@ -125,7 +123,7 @@ class ModelConfig(Section):
         return self
 
     def keyed(self) -> dict[str, Any]:
-        # The code counts, and not the folder that it lies in.
+        # Only the code matters, not the folder that holds it.
         name = self.import_path and os.path.basename(self.import_path)
         return super().keyed() | {"import_path": name}
 
@@ -142,7 +140,7 @@ def anchor_import_path(model: Any, folder: Path) -> None:
 
 
 def read_source(model: Any) -> None:
-    """Fill in ``source_code``. A recorded recipe has its own, and so outlives the file."""
+    """Fill in ``source_code``. A recorded recipe already has it, and works without the file."""
     module, _ = _parts(model)
     if not module:
         return

@@ -64,9 +64,7 @@ class ScheduleConfig(Section):
 
 
 class PromotionConfig(Section):
-    """What a new version must show to replace the champion."""
-
-    section = "promotion"
+    """The limits within which a new version replaces the champion."""
 
     max_auc_loss: float = Field(
         default=0.001, ge=0, le=1, description="How far its AUC may be below the champion's."
@@ -101,7 +99,7 @@ class PromotionConfig(Section):
 
 
 class RetentionConfig(Section):
-    """What each run of this recipe frees when it ends."""
+    """Which stored outputs each run of this recipe deletes when it ends."""
 
     days: float | None = Field(
         default=None,

@@ -1,4 +1,4 @@
-"""``[sweep]``: the settings that ``clickmill sweep`` searches. A run takes no notice of it."""
+"""The recipe's ``[sweep]`` section: the settings that ``clickmill sweep`` searches."""
 
 import re
 from typing import Any, Self
@@ -15,7 +15,7 @@ _SECTIONS: dict[str, type[Section]] = {
     "model": ModelConfig,
     "train": TrainConfig,
 }
-#: These choose code or the rows that are judged on, or need other shards.
+#: A sweep cannot vary these: they choose code or the validation rows, or need other shards.
 _NOT_SEARCHED = (
     *("model.import_path", "model.source_code", "features.calendar"),
     *("train.warm_start", "train.resume_from", "train.catch_up", "train.only_new_rows"),
@@ -23,7 +23,7 @@ _NOT_SEARCHED = (
 
 
 class Range(Section):
-    """The values between two ends."""
+    """A range of numbers to search."""
 
     low: int | float = Field(description="The least value.")
     high: int | float = Field(description="The greatest value.")
@@ -37,7 +37,7 @@ class Range(Section):
 
 
 def takes_whole_numbers(key: str, values: Range) -> bool:
-    """Whether the setting of this dotted name does. Where it takes anything, the ends decide."""
+    """Whether a setting takes only integers. If it takes any type, the range's ends decide."""
     if "Any" in (kinds := _kinds(key)):
         return isinstance(values.low, int) and isinstance(values.high, int)
     return "int" in kinds and "float" not in kinds

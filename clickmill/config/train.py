@@ -18,7 +18,6 @@ PLANNED_SHARDINGS = ("table_wise", "row_wise", "table_row_wise")
 class TrainConfig(Section):
     """How the model is trained."""
 
-    section = "train"
     most_changed = ("epochs", "table_lr", "dense_lr", "batch_size", "warm_start")
     unkeyed = frozenset(
         {
@@ -245,6 +244,7 @@ class TrainConfig(Section):
             )
 
     def keyed(self) -> dict[str, Any]:
+        """The keyed settings, with only those shardings that change what is learnt."""
         sharding = {
             table: "planned" if kind in PLANNED_SHARDINGS else kind
             for table, kind in self.sharding.items()

@@ -1,7 +1,7 @@
-"""What each stage says of its output, in the ``manifest.json`` of its folder.
+"""The stages' manifests: the ``manifest.json`` that describes the output in a stage's folder.
 
-The fields' names are those in the stored JSON. A field that is added later needs a default, so
-that older outputs still open.
+The fields' names are those in the stored JSON. A new field needs a default, or a value from
+``upgrade.manifest``, so that stored outputs still open.
 """
 
 from dataclasses import dataclass, field
@@ -36,7 +36,7 @@ def to_record(manifest: Any) -> dict[str, Any]:
 
 
 def from_record(kind: type[T], record: Any) -> T:
-    """Raises pydantic's ``ValidationError`` if a field is absent or of another type."""
+    """A manifest from plain values. Raises ``ValidationError`` for an absent or wrong field."""
     return TypeAdapter(kind).validate_python(record)
 
 
@@ -44,7 +44,7 @@ def from_record(kind: type[T], record: Any) -> T:
 class Source:
     """An input file, as it was when the run began."""
 
-    #: Its lasting name: an absolute path, or an address without credentials.
+    #: Its stable name: an absolute path, or an address without credentials.
     path: str
     digest: str
     size: int
@@ -55,26 +55,26 @@ class Source:
     role: str = "data"
     #: The day that its path names, as YYYY-MM-DD.
     date: str | None = None
-    #: The values of those partitions in its path that the recipe names as columns.
+    #: The values of the ``key=value`` folders in its path that the recipe names as columns.
     values: dict[str, str | None] = field(default_factory=dict, hash=False)
-    #: Where a table has moved its rows: the files that hold them now, and their hashes in order.
+    #: If a Delta table has moved its rows: the files that hold them, and their hashes in order.
     held_in: list[str] = field(default_factory=list, hash=False)
     row_hashes: str | None = None
-    #: How the paths begin of a table's former files, whose rows this may hold in another form.
+    #: The path prefixes of a Delta table's former files, whose rows this file may have rewritten.
     replaces: list[str] = field(default_factory=list, hash=False)
-    #: If it has stray times: the half-open range of times outside which a row is a bad row.
+    #: If it has outliers in time: the half-open range of times outside which a row is a bad row.
     times: tuple[int, int] | None = None
 
     @property
     def content(self) -> str:
-        """What its rows depend on, for keys."""
+        """A hash of all that its rows depend on, for keys."""
         others = [each for each in (self.values, self.times) if each]
         return fingerprint([self.digest, *others]) if others else self.digest
 
 
 @dataclass(frozen=True)
 class Header:
-    """What the manifest of every stage has, beside the fields of its own class."""
+    """The fields that every stage's manifest has, beside those of its own class."""
 
     stage: str
     seconds: float
@@ -113,10 +113,10 @@ class ParsedFile:
     rows: int
     clicks: int
     rejected: int
-    #: The id of the output that holds its shards, and whether this run made that.
+    #: The id of the output that holds its shards, and whether this run parsed the file.
     output: str
     parsed: bool
-    #: As in ``Source``. Like the path, it is in no key, so it is that of the run that made this.
+    #: As in ``Source``. Like the path, it is in no key, so a reused output has the first run's.
     date: str | None = None
     #: With a time column, its rows by day, oldest first.
     days: dict[str, DayRows] = field(default_factory=dict)
@@ -228,10 +228,10 @@ class TrainManifest:
     data_wait_seconds: float
     profile: str | None
     #: The back end that held the tables, as in ``train.tables``.
-    tables: str = "torchrec"
+    tables: str
     #: Filled in by the launcher.
     restarts: int = 0
-    #: As in ``EvaluateManifest``, measured by the job's ranks. Release 0.1.0 stored none.
+    #: As in ``EvaluateManifest``, measured by the job's ranks. None without held-out rows.
     val: Metrics | None = None
     test: Metrics | None = None
     curves: dict[str, Any] | None = None
@@ -256,7 +256,7 @@ class EvaluateManifest:
     val: Metrics
     test: Metrics
     curves: dict[str, Any]
-    #: None where all rows were scored with the checkpoint in its place.
+    #: None if the check failed for a custom model, whose checkpoint then scored all rows.
     check: CheckpointCheck | None = None
 
 
@@ -264,7 +264,7 @@ class EvaluateManifest:
 class QuantizeManifest:
     """The chosen precisions, and what they cost. Without rows for the gate, the costs are None."""
 
-    #: That of all tables, or "mixed".
+    #: The precision of all tables, or "mixed".
     precision: str
     tables: dict[str, str]
     dense_precision: str
@@ -286,7 +286,7 @@ class DataFile:
 
     digest: str
     rows: int
-    #: As in ``Source``. Release 0.1.0 stored neither, so its files of test rows pass for data.
+    #: As in ``Source``.
     role: str = "data"
     date: str | None = None
 
@@ -321,7 +321,7 @@ class ExportManifest:
     newest_time: int | None = None
     #: How many held-out rows the model learnt after it was measured. ``test`` is from before that.
     caught_up_rows: int = 0
-    #: What that did to each label's calibration.
+    #: What catching up did to each label's calibration.
     catch_up_shifts: list[CalibrationShift] = field(default_factory=list)
     #: What ``test`` was estimated from, unless all test rows were scored.
     sample: SampleRecord | None = None

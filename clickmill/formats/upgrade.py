@@ -7,6 +7,8 @@ through unchanged. Only this module, and the scorer for exports, knows the earli
 from collections.abc import Mapping
 from typing import Any
 
+from clickmill.core.hashing import fingerprint
+
 Record = dict[str, Any]
 
 _CRITEO_COLUMNS = {
@@ -14,6 +16,33 @@ _CRITEO_COLUMNS = {
     "numbers": [f"I{i}" for i in range(1, 14)],
     "categories": [f"C{i}" for i in range(1, 27)],
     "lists": {},
+}
+#: The settings that releases 0.1.0 and 0.2.0 hashed even where they had their defaults.
+_HASHED_DEFAULTS = {
+    "data": (
+        "exclude last_days format label numbers categories lists id_column split val_fraction "
+        "test_fraction val_days test_days max_val_rows max_test_rows logged_negatives "
+        "max_bad_rows separator list_separator quoted decimal encoding skip_lines column_names "
+        "member"
+    ),
+    "features": (
+        "ids min_count max_ids max_ids_by_column drop_stale_ids hash_rows hash_rows_by_column "
+        "number_buckets bucket_edges multi_hot_sizes multi_hot_distribution"
+    ),
+    "model": (
+        "kind embedding_dim bottom_layers top_layers cross_layers cross_rank projection_layers_1 "
+        "projection_layers_2 transformer_layers transformer_width dropout import_path source_code"
+    ),
+    "train": (
+        "epochs rehearsals batch_size max_steps_per_epoch drop_last shuffle micro_batches "
+        "precision tf32 table_optimizer table_lr table_damping dense_optimizer dense_lr epsilon "
+        "embedding_l2 warmup_fraction decay_fraction warmup_steps decay_start decay_steps "
+        "keep_negatives validate_every patience target_auc keep_best compact_checkpoint "
+        "only_new_rows sharding collectives"
+    ),
+    "quantize": "precision dense_precision max_auc_loss max_calibration_shift",
+    "export": "formats",
+    "promotion": "max_auc_loss max_calibration_loss min_rows",
 }
 
 
@@ -31,15 +60,45 @@ def schema(record: Mapping[str, Any]) -> Record:
 def manifest(record: Record) -> Record:
     """The manifest of a stage's output, or of an export."""
     if isinstance(record.get("schema"), dict):
-        return record | {"schema": schema(record["schema"])}
+        record = record | {"schema": schema(record["schema"])}
+    if record.get("stage") in ("train", "catch_up"):
+        record = {"tables": "torchrec"} | record  # There was no other back end.
     return record
 
 
 def checkpoint_index(record: Record) -> Record:
-    """A checkpoint's index, once its checksum has been verified."""
+    """A checkpoint's index, once its checksum has been verified.
+
+    Format version 1 has no plan. Today's rules give the same one, unless ``validate_every`` is set:
+    that ruled out automatic rehearsals, and let a validation within an epoch be the best.
+    """
+    train = record["recipe"].get("train", {})
+    if "plan" not in record and train.get("validate_every"):
+        plan = {"batch_size": 0, "rehearsals": train["rehearsals"] or 0, "best_within_epochs": True}
+        record = record | {"plan": plan}
     return record | {"schema": schema(record["schema"])}
 
 
-def data_profile(record: Record) -> Record:
-    """The data checks' record of a run."""
-    return record | {"schema": schema(record["schema"])}
+def data_profile(record: Record, positive: list[str] | None) -> Record:
+    """The data checks' record. One that does not say what its label means gets ``positive``."""
+    added: Record = {"positive": positive, "values": {}, "sketches": []}
+    return added | record | {"schema": schema(record["schema"])}
+
+
+def backfill_tags(tags: Mapping[str, str]) -> dict[str, str]:
+    """The MLflow tags of a backfill's run. In release 0.2.0, every version counted as passed."""
+    return {"clickmill.backfill_passed": tags.get("clickmill.version", "0"), **tags}
+
+
+def former_fingerprint(chosen: Record, keyed: Mapping[str, Record]) -> str:
+    """The hash of a recipe by which releases 0.1.0 and 0.2.0 named runs, backfills and sweeps.
+
+    ``chosen`` is what today's fingerprint hashes, and ``keyed`` has each section's full settings.
+    """
+    sections = [
+        {key: keyed[name][key] for key in keys.split()} | chosen[name]
+        for name, keys in _HASHED_DEFAULTS.items()
+    ]
+    catch_up = ["catch_up"] if chosen["catch_up"] else []
+    others = [*sorted(chosen["time"].items()), *sorted(chosen["checks"].items())]
+    return fingerprint([chosen["seed"], chosen["warm_start"], sections, *catch_up, *others])

@@ -1,1 +1,1 @@
-"""Running stages: their table, a job's processes, and a flow run's state."""
+"""Running the pipeline: stages, jobs, the model registry, promotion, experiments and reports."""

@@ -1,4 +1,4 @@
-"""The nights of a backfill: each one's recipe, and finding those that are done already."""
+"""A backfill replays the nightly run for past days. This gives each run's recipe and outcome."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -11,11 +11,12 @@ from mlflow.entities import Run
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.hashing import fingerprint
+from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
 from clickmill.metrics.counts import Metrics
 from clickmill.operations.registry import aliases, lineage, runs, versions
 from clickmill.operations.registry.client import tag_equals
-from clickmill.operations.run import settings_fingerprint
+from clickmill.operations.run import known_fingerprints
 
 DAY = timedelta(days=1)
 
@@ -31,16 +32,24 @@ class Night:
     promote: bool
 
     def followed(self, version: int | None) -> "Night":
-        """The next night. It warm-starts from this version, or else from this night's parent."""
-        day, recipe = self.day + DAY, _going_on(self.recipe, version) if version else self.recipe
+        """The next night. It warm-starts from ``version``, or else from this night's parent."""
+        day, recipe = (
+            self.day + DAY,
+            _warm_started(self.recipe, version) if version else self.recipe,
+        )
         return Night(
             day, _as_of(recipe, end_of(day, recipe)), version or self.previous, self.promote
         )
 
-    def tags(self, sources: Sequence[Source]) -> dict[str, str]:
-        """What marks its MLflow run. Another night with the same tags would do the same."""
+    def keys(self, sources: Sequence[Source]) -> list[str]:
+        """The ``BACKFILL_KEY`` of any run that did this night's work, that of a new run first."""
         files = [(source.digest, source.day, source.role) for source in sources]
-        key = fingerprint([settings_fingerprint(self.recipe), files, self.previous, self.promote])
+        hashes = known_fingerprints(self.recipe)
+        return [fingerprint([each, files, self.previous, self.promote]) for each in hashes]
+
+    def tags(self, sources: Sequence[Source]) -> dict[str, str]:
+        """The tags of the night's MLflow run."""
+        key = self.keys(sources)[0]
         # If the night's own version passes, it takes the place of the one before.
         passed = {runs.BACKFILL_PASSED: str(self.previous or 0)}
         return {runs.BACKFILL_DAY: self.day.isoformat(), runs.BACKFILL_KEY: key} | passed
@@ -56,7 +65,7 @@ class Outcome:
     version: int | None
     decision: str
     reused: bool
-    #: The last version that passed, up to this day's. The next night goes on from it.
+    #: The last version that passed, up to this day's. The next night warm-starts from it.
     passed: int | None
     #: The metrics of the newest model on the day after. None if that day has no rows.
     next_day: Metrics | None = None
@@ -97,15 +106,16 @@ def _as_of(recipe: Recipe, moment: datetime) -> Recipe:
     return recipe.model_copy(update={"data": recipe.data.model_copy(update={"as_of": local})})
 
 
-def _going_on(recipe: Recipe, version: int) -> Recipe:
+def _warm_started(recipe: Recipe, version: int) -> Recipe:
     train = recipe.train.model_copy(update={"warm_start": f"models:/{recipe.name}/{version}"})
     return recipe.model_copy(update={"train": train})
 
 
 def first_night(client: MlflowClient, recipe: Recipe, day: date, promote: bool) -> Night:
-    """It goes on from an earlier backfill's day before, unless the recipe names a checkpoint.
+    """The first night of a backfill.
 
-    Without one, it starts as a run of the recipe would have on that night.
+    It warm-starts from what an earlier backfill made of the day before, unless the recipe names a
+    checkpoint. Otherwise it starts as a run of the recipe would have on that night.
     """
     end = end_of(day, recipe)
     recipe = _as_of(recipe, end)
@@ -113,14 +123,16 @@ def first_night(client: MlflowClient, recipe: Recipe, day: date, promote: bool) 
         before = tag_equals(runs.BACKFILL_DAY, (day - DAY).isoformat())
         for run in _finished(client, recipe.name, before):
             if version := _passed(run):
-                return Night(day, _going_on(recipe, version), version, promote)
+                return Night(day, _warm_started(recipe, version), version, promote)
     champion = lineage.holder_as_of(client, recipe.name, aliases.CHAMPION, end.timestamp())
     return Night(day, recipe, champion, promote)
 
 
-def outcome_of(client: MlflowClient, name: str, key: str, reused: bool) -> Outcome | None:
-    """That of a finished night with this ``BACKFILL_KEY``, if its files are still there."""
-    for run in _finished(client, name, tag_equals(runs.BACKFILL_KEY, key)):
+def outcome_of(
+    client: MlflowClient, name: str, keys: Sequence[str], reused: bool
+) -> Outcome | None:
+    """The outcome of a finished night with one of these keys, if its files are still there."""
+    for run in _finished(client, name, *(tag_equals(runs.BACKFILL_KEY, key) for key in keys)):
         tags = run.data.tags
         version = int(tags[runs.VERSION]) if runs.VERSION in tags else None
         return Outcome(
@@ -135,18 +147,19 @@ def outcome_of(client: MlflowClient, name: str, key: str, reused: bool) -> Outco
 
 
 def _passed(run: Run) -> int | None:
-    """Without the tag, the night was run before versions could be passed over."""
-    tags = run.data.tags
-    return int(tags.get(runs.BACKFILL_PASSED, tags.get(runs.VERSION, 0))) or None
+    """The last version that had passed at the end of a night."""
+    return int(upgrade.backfill_tags(run.data.tags)[runs.BACKFILL_PASSED]) or None
 
 
-def _finished(client: MlflowClient, name: str, condition: str) -> Iterator[Run]:
+def _finished(client: MlflowClient, name: str, *conditions: str) -> Iterator[Run]:
+    """The finished runs that meet one of the conditions, and whose versions are not freed."""
     usable = {
         str(version.version)
         for version in versions.list_versions(client, name)
         if versions.FREED not in version.tags
     }
-    for run in runs.search(client, name, condition, "attributes.status = 'FINISHED'"):
-        needed = run.data.tags.get(runs.VERSION), _passed(run)
-        if all(str(version) in usable for version in needed if version):
-            yield run
+    for condition in conditions:
+        for run in runs.search(client, name, condition, "attributes.status = 'FINISHED'"):
+            needed = run.data.tags.get(runs.VERSION), _passed(run)
+            if all(str(version) in usable for version in needed if version):
+                yield run

@@ -1,7 +1,7 @@
-"""``clickmill.run``: the command, in a process of its own.
+"""The implementation of ``clickmill.run``, which calls the command in a subprocess.
 
-That keeps the caller's ``flows`` and ``tasks`` modules, Prefect settings and signal handlers apart
-from the run's.
+A subprocess keeps the caller's ``flows`` and ``tasks`` modules, Prefect settings and signal
+handlers apart from the run's.
 """
 
 import json
@@ -25,7 +25,7 @@ def call_run(
     promote: bool,
     workdir: Place | None,
 ) -> dict[str, Any]:
-    """Copy its progress to ``sys.stderr``, and return its result or raise its error."""
+    """Run ``clickmill run``: show its progress, and return its result or raise its error."""
     paths = [data] if isinstance(data, str | os.PathLike) else data or []
     if isinstance(settings, Mapping):
         settings = [f"{key}={_as_toml(key, value)}" for key, value in _dotted(settings)]
@@ -33,9 +33,13 @@ def call_run(
     words += [
         f"--set={each}" for each in ([settings] if isinstance(settings, str) else settings or [])
     ]
-    words += ["--promote"] * promote + [f"--workdir={workdir}"] * (workdir is not None)
-    words += [] if recipe is None else ["--", os.fspath(recipe)]
-    # A worker tells its flow's process which flow run it is, and that is not ours.
+    if promote:
+        words.append("--promote")
+    if workdir is not None:
+        words.append(f"--workdir={workdir}")
+    if recipe is not None:
+        words += ["--", os.fspath(recipe)]
+    # PREFECT__ variables name the caller's flow run, which the subprocess must not join.
     # Jupyter asks every program for colours, which would hide the error from us.
     env = {
         name: value
@@ -43,7 +47,7 @@ def call_run(
         if not name.startswith(("PREFECT__", "FORCE_COLOR", "CLICOLOR_FORCE", "TTY_COMPATIBLE"))
     }
     command = [sys.executable, "-P", "-m", "clickmill_cli", "run", "--json", *words]
-    said: list[str] = []
+    error_lines: list[str] = []
     with tempfile.TemporaryFile() as out:
         # In its own session, it gets one signal from us, and no second one from the terminal.
         process = subprocess.Popen(
@@ -51,8 +55,8 @@ def call_run(
         )
         try:
             for line in process.stderr or ():
-                if said or line.startswith(_ERROR):
-                    said.append(line)
+                if error_lines or line.startswith(_ERROR):
+                    error_lines.append(line)
                 else:
                     print(line, end="", file=sys.stderr, flush=True)
         except BaseException:
@@ -61,7 +65,7 @@ def call_run(
         finally:
             process.communicate()
         if process.returncode:
-            message = "".join(said).removeprefix(_ERROR).strip()
+            message = "".join(error_lines).removeprefix(_ERROR).strip()
             kind = UserError if process.returncode == 2 else ClickmillError
             raise kind(message or f"The run's process ended with status {process.returncode}.")
         out.seek(0)
@@ -69,7 +73,7 @@ def call_run(
 
 
 def _dotted(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """``{"train": {"epochs": 2}}`` changes one setting, and not the whole section."""
+    """Flatten sections, so that ``{"train": {"epochs": 2}}`` changes only ``train.epochs``."""
     for key, value in settings.items():
         if isinstance(value, Mapping) and "." not in key:
             yield from ((f"{key}.{name}", each) for name, each in value.items())

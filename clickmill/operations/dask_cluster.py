@@ -1,4 +1,4 @@
-"""Lending a Dask cluster to the stages that parse and count, and to ``predict``."""
+"""Running the stages that parse and count, and ``predict``, on a Dask cluster."""
 
 import importlib.metadata
 import os
@@ -35,7 +35,7 @@ def cluster_for(
 
 @contextmanager
 def cluster_at(address: str, setting: str, places: Sequence[str]) -> Iterator[None]:
-    """Lend the cluster to the block. Its workers must see those ``places`` that are local."""
+    """Run the block's parallel work on a cluster, whose workers must see the local ``places``."""
     try:
         from distributed import Client, KilledWorker
     except ModuleNotFoundError as error:

@@ -18,7 +18,7 @@ from clickmill.core.exhaustion import check_room, disk_full
 from clickmill.core.resources import keep_compiled_code, limit_spinning
 from clickmill.storage.workspace import Workspace, without_password
 
-#: What every process of ours gets, also on a Prefect worker.
+#: The variables that every clickmill process gets, also on a Prefect worker.
 ALWAYS = {
     "PYTHONSAFEPATH": "1",
     "DO_NOT_TRACK": "1",
@@ -48,7 +48,7 @@ def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
         os.environ["PATH"] = os.pathsep.join([scripts, path])
     keep_compiled_code()
     limit_spinning()
-    _settle_store()
+    _normalise_store()
     _keep_loopback_direct()
     _hide_mlflow_password()
     _refuse_databricks()
@@ -91,7 +91,7 @@ def make_prefect_private(workspace: Workspace) -> None:
 def configured_prefect_url() -> str | None:
     """The server that Prefect's own files name: a project's, or the user's active profile.
 
-    Another process asks, because importing Prefect here would fix its settings for good.
+    A subprocess reads them, because importing Prefect here would fix its settings for good.
     """
     home = os.environ.get("PREFECT_HOME", "~/.prefect")
     profiles = os.environ.get("PREFECT_PROFILES_PATH", f"{home}/profiles.toml")
@@ -116,7 +116,7 @@ def is_prefect_cloud(address: str) -> bool:
 
 
 def prefect_database(workspace: Workspace) -> tuple[Path, str]:
-    """The embedded Prefect's file, and its address."""
+    """The embedded Prefect's database file, and its connection URL."""
     path = workspace.root / "prefect" / "prefect.db"
     return path, f"sqlite+aiosqlite:///{quote(str(path))}"
 
@@ -142,7 +142,8 @@ def _create(root: Path) -> None:
         ) from None
 
 
-def _settle_store() -> None:
+def _normalise_store() -> None:
+    """Check ``CLICKMILL_STORE``, and make a folder's path absolute."""
     if not (store := os.environ.get("CLICKMILL_STORE")):
         return
     if re.fullmatch(r"s3://[^/@:]+(/.*)?", store):
@@ -157,7 +158,7 @@ def _settle_store() -> None:
 
 
 def _keep_loopback_direct() -> None:
-    """A proxy cannot reach this machine's own servers."""
+    """Add loopback to ``no_proxy``, because a proxy cannot reach this machine's own servers."""
     hosts = (os.environ.get("no_proxy") or os.environ.get("NO_PROXY") or "").split(",")
     if hosts != ["*"]:
         direct = ",".join(dict.fromkeys([*filter(None, hosts), "127.0.0.1", "localhost"]))
@@ -165,7 +166,7 @@ def _keep_loopback_direct() -> None:
 
 
 def _hide_mlflow_password() -> None:
-    """MLflow's errors quote the server's address, and they end up in logs."""
+    """Move the password out of MLflow's address, which its errors quote into logs."""
     uri = os.environ.get("MLFLOW_TRACKING_URI", "")
     if uri.startswith(("http://", "https://")) and (parts := urlsplit(uri)).password:
         os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(parts.username or "")

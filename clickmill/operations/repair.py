@@ -1,4 +1,4 @@
-"""Making a damaged file of the stage store again, so that the run can go on."""
+"""Repairing the stage store: a damaged file is made again, so that the run can continue."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
@@ -17,9 +17,9 @@ from clickmill.storage.store import MANIFEST, load_manifest
 T = TypeVar("T")
 
 
-def mending(run: Run, work: Callable[[], T], events: Events) -> T:
-    """Call ``work`` until it meets no more damage. A file that is damaged twice ends the run."""
-    mended: set[str] = set()
+def with_repair(run: Run, work: Callable[[], T], events: Events) -> T:
+    """Call ``work``, and after a damaged file repair that and retry. Each file gets one repair."""
+    repaired: set[str] = set()
     store = run.workspace.store
     while True:
         try:
@@ -29,18 +29,21 @@ def mending(run: Run, work: Callable[[], T], events: Events) -> T:
             if location.startswith(f"{downloads}/"):
                 raise damaged_start(error, downloads) from None
             parts = store.parts_of(location)
-            # Without the attempt, which is another one once a stage has run again.
+            # The file's name leaves out the attempt, which changes when a stage runs again.
             file = "/".join(parts[:2] + parts[3:])
-            if len(parts) < 3 or file in mended or _was_given(run, location):
+            if len(parts) < 3 or file in repaired or _was_given(run, location):
                 raise
-            mended.add(file)
+            repaired.add(file)
             events.note("damage", f"{error} It is made again.")
-            _mend(run, events, *parts)
+            _repair(run, events, *parts)
 
 
 @contextmanager
-def registered_model_spared(run: Run, events: Events) -> Iterator[None]:
-    """Once a run has registered its model, making that again would replace the version's files."""
+def no_repair_once_registered(run: Run, events: Events) -> Iterator[None]:
+    """Only report damage in the outputs of a run that has registered its model.
+
+    A repair would replace the version's files.
+    """
     try:
         yield
     except DamagedError as error:
@@ -58,7 +61,7 @@ def _was_given(run: Run, location: str) -> bool:
     return any(location.startswith(f"{f}/") for f in (train.warm_start, train.resume_from) if f)
 
 
-def _mend(run: Run, events: Events, stage: str, key: str, attempt: str, *names: str) -> None:
+def _repair(run: Run, events: Events, stage: str, key: str, attempt: str, *names: str) -> None:
     store = run.workspace.store
     folder = storage.join(store.root, stage, key, attempt)
     if names and stage == "parse":
@@ -70,7 +73,7 @@ def _mend(run: Run, events: Events, stage: str, key: str, attempt: str, *names: 
 
 
 def _parse_again(run: Run, events: Events, key: str, attempt: str, part: str) -> None:
-    """One shard is written anew in its place, so that what was trained on the others stays."""
+    """Parse one shard again in place, so that the outputs made from the file stay valid."""
     from clickmill.data.shards.preprocess import parse_without_strays
 
     store = run.workspace.store
@@ -79,7 +82,7 @@ def _parse_again(run: Run, events: Events, key: str, attempt: str, part: str) ->
     folder = storage.join(store.root, "parse", key, attempt)
     spec = Spec("preprocess", recipe, store.root, folder, sources=run.sources)
     parse_without_strays(spec, events)
-    if store.find("parse", key) is None:  # Another release or another model's columns wrote it.
+    if store.find("parse", key) is None:  # It was parsed under other settings than this run's.
         for output in (*store.outputs("preprocess"), *store.outputs("columns")):
             with suppress(DamagedError):
                 files = load_manifest(output.path, PreprocessManifest).files

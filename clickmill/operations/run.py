@@ -1,4 +1,4 @@
-"""One flow run: what every task is given, and what it takes over from earlier runs."""
+"""A flow run's state, which every task is given, and the checkpoints that it starts from."""
 
 import tempfile
 from collections.abc import Mapping, Sequence
@@ -10,6 +10,7 @@ from typing import Any, Literal
 from mlflow import MlflowClient, MlflowException
 
 from clickmill import storage
+from clickmill.config.data import label_meaning
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
@@ -31,11 +32,15 @@ from clickmill.storage.workspace import Journal, Workspace, journals
 Trigger = Literal["command", "deployment", "schedule", "backfill", "sweep"]
 #: By stage.
 Outputs = Mapping[str, Output]
+_DECIDING_SECTIONS = (
+    *("data", "checks", "features", "model", "train"),
+    *("quantize", "export", "promotion"),
+)
 
 
 @dataclass(frozen=True)
 class Run:
-    """A flow run's settled inputs, and where it keeps its records."""
+    """A flow run's resolved inputs, and where it keeps its records."""
 
     journal: Journal
     recipe: Recipe
@@ -49,7 +54,7 @@ class Run:
 
     @property
     def resolved(self) -> Recipe:
-        """The recipe as the stages take it."""
+        """The recipe for the stages, with folders in place of checkpoint URIs."""
         train = self.recipe.train.model_copy(update=self.checkpoints)
         return self.recipe.model_copy(update={"train": train})
 
@@ -81,16 +86,30 @@ class Run:
 
 
 def settings_fingerprint(recipe: Recipe) -> str:
-    """A hash of the settings that can change a model, or the decision about it."""
-    sections = ("data", "features", "model", "train", "quantize", "export", "promotion")
-    # warm_start enters as written: a new champion is no reason to train on the same rows again.
-    keyed = [getattr(recipe, section).keyed() for section in sections]
-    catch_up = ["catch_up"] * recipe.train.catch_up
+    """A hash of the settings that can change a model, or the decision about it.
+
+    Finished runs, backfills and sweeps are found by it. It leaves out the settings that have their
+    defaults, so that a new setting loses none of them.
+    """
+    return fingerprint(_chosen_settings(recipe))
+
+
+def known_fingerprints(recipe: Recipe) -> tuple[str, str]:
+    """The hashes under which work on this recipe may be stored, ``settings_fingerprint`` first."""
+    keyed = {name: getattr(recipe, name).keyed() for name in _DECIDING_SECTIONS}
+    return settings_fingerprint(recipe), upgrade.former_fingerprint(_chosen_settings(recipe), keyed)
+
+
+def _chosen_settings(recipe: Recipe) -> dict[str, Any]:
     # With a time column, these choose other rows of the same files.
     on_time = {"as_of", "label_delay_hours", "timezone"}
-    window = sorted(recipe.data.model_dump(include=on_time, exclude_defaults=True).items())
-    checks = sorted(recipe.checks.model_dump(exclude_defaults=True).items())
-    return fingerprint([recipe.seed, recipe.train.warm_start, keyed, *catch_up, *window, *checks])
+    return {name: getattr(recipe, name).non_defaults() for name in _DECIDING_SECTIONS} | {
+        "seed": recipe.seed,
+        # As it is written: a new champion is no reason to train on the same rows again.
+        "warm_start": recipe.train.warm_start,
+        "catch_up": recipe.train.catch_up,
+        "time": recipe.data.model_dump(include=on_time, exclude_defaults=True),
+    }
 
 
 def champion_profile(run: Run) -> dict[str, Any] | None:
@@ -99,7 +118,7 @@ def champion_profile(run: Run) -> dict[str, Any] | None:
         return None
     target = references.of_version(run.client, run.recipe.name, run.champion)
     record = artifacts.read_record(run.client, target.run_id, PROFILE, FORMAT_VERSION)
-    return upgrade.data_profile(record)
+    return upgrade.data_profile(record, label_meaning(run.recipe.data.positive))
 
 
 def fetch_checkpoint(run: Run, setting: str, uri: str, events: Events) -> str | None:
@@ -123,9 +142,10 @@ def fetch_checkpoint(run: Run, setting: str, uri: str, events: Events) -> str | 
 
 
 def with_indexes(run: Run) -> Run:
-    """The run for parsing, which needs only the id rule of the checkpoints that it names.
+    """The run with only the indexes of its checkpoints downloaded, for their id rule.
 
-    Whether a warm start must go back to an ancestor depends on the parsed rows.
+    Parsing needs no more, and comes first: whether a warm start must go back to an ancestor depends
+    on the parsed rows.
     """
     found: dict[str, str | None] = {}
     for setting in runs.STARTED_FROM:
@@ -140,7 +160,7 @@ def with_indexes(run: Run) -> Run:
 
 
 def _named_start(run: Run, uri: str) -> str | None:
-    """An alias names the version that had it at the run's moment. None: there was no champion."""
+    """The URI, with an alias resolved as of the run's time. None: there was no champion."""
     if uri == f"models:/{run.recipe.name}@champion":
         return None if run.champion is None else f"models:/{run.recipe.name}/{run.champion}"
     if (moment := run.recipe.data.as_of_time) and (named := references.alias_of(uri)):
@@ -157,7 +177,7 @@ def _warm_start(run: Run, given: str, events: Events) -> Target | None:
         events.info(f"There is no champion to start from {when}, so training starts from scratch.")
         return None
     target = references.resolve(run.client, uri)
-    if not (news := _objection(run, target, uri)):
+    if not (reason := _objection(run, target, uri)):
         return target
     visited, tag = {target.run_id}, runs.STARTED_FROM["warm_start"]
     while (parent := target.run.data.tags.get(tag)) and parent not in visited:
@@ -166,7 +186,7 @@ def _warm_start(run: Run, given: str, events: Events) -> Target | None:
             target = references.resolve(run.client, parent)
             if not _objection(run, target, parent):
                 events.note(
-                    "warm start", f"{news}, so training starts from its ancestor, run {parent}."
+                    "warm start", f"{reason}, so training starts from its ancestor, run {parent}."
                 )
                 return target
         except UserError:
@@ -174,7 +194,7 @@ def _warm_start(run: Run, given: str, events: Events) -> Target | None:
             continue
     events.note(
         "warm start",
-        f"{news}, and no unaffected ancestor is left, so training starts from scratch.",
+        f"{reason}, and no unaffected ancestor is left, so training starts from scratch.",
     )
     return None
 
@@ -197,6 +217,7 @@ def damaged_start(error: DamagedError, folder: str) -> DamagedError:
 
 
 def _objection(run: Run, target: Target, name: str) -> str | None:
+    """Why the run's rows cannot follow the target's checkpoint, if they cannot."""
     with tempfile.TemporaryDirectory() as folder:
         _download_index(run, target, Path(folder))
         index = read_index(folder)
@@ -204,7 +225,7 @@ def _objection(run: Run, target: Target, name: str) -> str | None:
 
 
 def close_abandoned(workspace: Workspace) -> list[str]:
-    """End the MLflow runs of flow runs that died without a word. Returns those flow runs' ids."""
+    """End the MLflow runs of flow runs that were killed. Returns those flow runs' ids."""
     closed = []
     for journal in journals(workspace):
         if journal.read().get("state") != "running":

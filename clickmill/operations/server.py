@@ -35,13 +35,13 @@ def serve(
     workers: int,
     on_ready: Callable[[Version], None],
 ) -> None:
-    """Return after SIGTERM or SIGINT, when the requests under way have been answered."""
+    """Serve a model until SIGTERM or SIGINT, and answer the requests under way before returning."""
     # A poll that hangs would hide a promotion, and a start that hangs would miss its probes.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
     # Connections inherit this. Without it an answer's body waits 40 ms for its head's ACK.
     listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
     launch = _Launch(location, workspace, os.getpid(), listens_on_loopback(listener))
-    # Also before several workers, so that a wrong location is one error and not each one's crash.
+    # Load the model before any worker does, so that a wrong location gives one error, not crashes.
     follower = launch.follower()
     on_ready(follower.served.version)
     if follower.problem:
@@ -68,6 +68,8 @@ def serve(
 
 @dataclass(frozen=True)
 class _Launch:
+    """What a worker process needs to build its application."""
+
     location: str
     workspace: Workspace
     parent: int
@@ -104,6 +106,8 @@ class _Launch:
 
 @dataclass(frozen=True)
 class _Folder:
+    """An export's folder as a ``ModelSource``, whose version never changes."""
+
     location: str
     workspace: Workspace
 

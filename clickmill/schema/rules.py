@@ -109,7 +109,7 @@ class RowRule:
         return replace(both, tallies=self.tallies)
 
     def to_json(self) -> dict[str, Any]:
-        """Without times, this is what release 0.1.0 stored."""
+        """The stored form, which has ``tallies`` only where there are some."""
         return {key: value for key, value in asdict(self).items() if value or key != "tallies"}
 
     @classmethod

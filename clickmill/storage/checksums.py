@@ -1,4 +1,4 @@
-"""Binary files whose checksum lies beside them, as ``NAME.xxh3``. Release 0.1.0 wrote none."""
+"""Binary files whose checksum lies beside them, as ``NAME.xxh3``."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -24,7 +24,7 @@ def write_checked(location: str, content: bytes) -> None:
 
 @contextmanager
 def checked_copy(location: str) -> Iterator[str]:
-    """As ``storage.local_copy``, once the file is verified."""
+    """As ``storage.local_copy``, once the file is verified. One without a checksum passes."""
     with ExitStack() as stack:
         try:
             path = stack.enter_context(storage.local_copy(location))

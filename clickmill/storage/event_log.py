@@ -24,6 +24,12 @@ def logged_events(folder: str, listener: Listener = lambda event: None) -> Event
     return Events(write) if storage.is_local(folder) else Events(write, progress_seconds=10)
 
 
+def copy_events(source: str, target: str) -> None:
+    """Append one folder's log to another's."""
+    lines, _ = storage.read_appended(storage.join(source, _LOG), 0)
+    storage.append(storage.join(target, _LOG), lines)
+
+
 class EventReader:
     """Follows a folder's log from its start."""
 

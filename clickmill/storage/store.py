@@ -6,6 +6,7 @@
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Self, TypeVar
@@ -14,7 +15,7 @@ from pydantic import ValidationError
 
 from clickmill import storage
 from clickmill.core import __version__
-from clickmill.core.errors import DamagedError
+from clickmill.core.errors import ClickmillError, DamagedError
 from clickmill.formats import manifests, upgrade
 from clickmill.formats.manifests import from_record
 
@@ -121,6 +122,13 @@ class Store:
             for attempt in storage.names(storage.join(self.root, stage, key)):
                 if output := self._finished(stage, key, attempt):
                     yield output
+
+    def unfinished(self, stage: str) -> Iterator[str]:
+        """The folders of the attempts at a stage that have begun and not finished."""
+        for key in storage.names(storage.join(self.root, stage)):
+            with suppress(ClickmillError, FileNotFoundError):  # The key's own run reports it.
+                if attempt := self._pointer(stage, key).get("unfinished"):
+                    yield storage.join(self.root, stage, key, attempt)
 
     def lock_path(self, stage: str, key: str) -> str:
         return storage.join(self.root, stage, key, "lock")

@@ -1,13 +1,12 @@
-"""What enters a stage's key, and that a new setting changes no key of those who leave it alone."""
-
-from typing import Annotated
+"""What enters a stage's key, and that a new setting loses no stored work."""
 
 import pytest
 from pydantic import create_model
 
 from clickmill.config.recipe import Recipe
-from clickmill.config.section import Earlier, changed_settings
+from clickmill.config.section import changed_settings
 from clickmill.operations.recipes import load_recipe
+from clickmill.operations.run import settings_fingerprint
 from clickmill.operations.stages import STAGES, stage_key
 from clickmill.storage.store import Output
 
@@ -67,17 +66,16 @@ def test_a_new_setting_enters_its_stage_s_key(section):
     assert [name for name in STAGES if three[name] != four[name]] == [STAGE_OF[section]]
 
 
-def test_a_new_default_that_changes_the_result_changes_the_key():
-    later = with_new_setting("model", Annotated[int, Earlier(0)], 3)
-    assert changed_stages(Recipe(model=later())) == ["train"]
-    assert changed_stages(Recipe(model=later(new=0))) == []
-    # A checkpoint from before the setting is rebuilt as it was trained.
-    assert later.from_keyed(Recipe().model.keyed()).new == 0
-    assert later.from_keyed(later().keyed()).new == 3
-
-
-def test_a_checkpoint_differs_only_in_a_new_setting_that_one_side_uses():
-    later, stored = with_new_setting("model", int | None, None), Recipe().model.keyed()
+def test_a_stored_section_has_the_default_of_a_setting_that_it_lacks():
+    later = with_new_setting("model", int, 3)
+    stored = later.with_defaults(Recipe().model.keyed())
     assert changed_settings(stored, later().keyed()) == []
     assert changed_settings(stored, later(new=1).keyed()) == ["new"]
-    assert changed_settings(later(new=1).keyed(), later().keyed()) == ["new"]
+    assert later.with_defaults(later(new=1).keyed())["new"] == 1
+
+
+@pytest.mark.parametrize("section", [*STAGE_OF, "promotion", "checks"])
+def test_finished_work_is_found_again_unless_a_new_setting_is_used(section):
+    later, before = with_new_setting(section, int, 3), settings_fingerprint(Recipe())
+    assert settings_fingerprint(Recipe(**{section: later()})) == before
+    assert settings_fingerprint(Recipe(**{section: later(new=4)})) != before

@@ -3,7 +3,20 @@
 import pytest
 
 from clickmill.formats import upgrade
+from clickmill.operations.recipes import load_recipe
+from clickmill.operations.run import known_fingerprints
 from clickmill.schema.columns import Schema
+
+CHOSEN = [
+    "train.catch_up=true",
+    "train.warm_start=models:/a/1",
+    "train.epochs=2",
+    "model.experts=3",
+    "data.time=at",
+    "data.as_of=2021-03-02",
+    "data.timezone=Asia/Tokyo",
+    "checks.max_click_rate_factor=3",
+]
 
 
 @pytest.mark.parametrize(
@@ -22,3 +35,14 @@ def test_a_schema_gets_the_id_rule_that_it_had(changes, id_rule):
     schema = Schema.from_json(upgrade.schema(stored))
     assert schema == Schema.of(stored["label"], dense, sparse, stored["lists"].items(), id_rule)
     assert Schema.from_json(upgrade.schema(schema.to_json())) == schema
+
+
+@pytest.mark.parametrize(
+    ("settings", "stored"),
+    [
+        ([], "190a957a77566173746a24e3"),
+        (CHOSEN, "b7dd8a9bf787373cef04207b"),
+    ],
+)
+def test_a_recipe_is_known_by_the_hash_that_earlier_releases_stored(settings, stored):
+    assert stored in known_fingerprints(load_recipe(settings=settings))

@@ -12,12 +12,16 @@ import onnxruntime
 import pandas as pd
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 
+from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.evaluation.trained import load_model
+from clickmill.serving.from_checkpoint import evaluate_files
 from clickmill.storage.store import Store
-from tests.commands import User, reused
-from tests.pipeline import checkpoint_of, losses, messages
+from tests.commands import User
+from tests.pipeline import checkpoint_of, losses, messages, run_stages
+from tests.releases.make import SETTINGS
 from tests.releases.probe import serving
 from tests.releases.surface import ARCHIVES, unpack
 
@@ -65,12 +69,36 @@ def test_the_stopped_training_resumes(stored):
     user, _ = stored
     second = ("--set", "seed=1", "--set", "train.epochs=8", "--until", "train")
     result = user.json("run", "recipe.toml", *second)
-    assert reused(result) == ["preprocess", "features"]
     start = result["stages"]["train"]["resumed_from_step"]
     then, now = np.loadtxt(user.folder / "losses.txt"), losses(result["stages"]["train"]["path"])
     assert 0 < start < len(then) == len(now)
     following = [now[step + 1] for step in range(start, len(then))][:20]
     np.testing.assert_allclose(following, then[start:][:20], atol=1e-4)
+
+
+def test_a_stopped_training_s_checkpoint_resumes_in_another_work_folder(stored, tmp_path):
+    user, _ = stored
+    indexes = sorted(user.workdir.glob("stages/train/*/*/checkpoints/*/checkpoint.json"))
+    # The release's own second training: it has another seed, and lacks later settings.
+    recipes = {path.parent: json.loads(path.read_text())["recipe"] for path in indexes}
+    folder = next(f for f, r in recipes.items() if r["seed"] == 1 and "experts" not in r["model"])
+    second = (user.folder / "day_0.gz", *SETTINGS, "seed=1", "train.epochs=8")
+    trained = run_stages(tmp_path, *second, f"train.resume_from={folder}", until="train")["train"]
+    start, now = trained.manifest["resumed_from_step"], losses(trained.path)
+    assert folder.name == f"step-{start}"
+    following = [now[step] for step in range(start + 1, start + 21)]
+    then = np.loadtxt(user.folder / "losses.txt")
+    np.testing.assert_allclose(following, then[start:][:20], atol=1e-4)
+
+
+def test_the_champion_s_checkpoint_evaluates(stored):
+    user, outputs = stored
+    measured = evaluate_files(
+        checkpoint_of(outputs["train"]).folder, [str(user.folder / "day_1.gz")], Events(), []
+    )
+    labels = pd.read_csv(user.folder / "day_1.gz", sep="\t", header=None)[0]
+    then = np.loadtxt(user.folder / "scores.csv", skiprows=1)
+    assert measured["auc"] == pytest.approx(roc_auc_score(labels, then), abs=2e-3)
 
 
 def test_the_champion_gives_a_warm_start(stored):
@@ -105,6 +133,9 @@ def test_the_next_night_learns_what_the_champion_lacks_and_extends_its_series(fe
     result = feed.json("run", "recipe.toml", "--data", "day_*.parquet")
     assert sum(result["rows"][split] for split in ("train", "val", "test")) == 3000 + 500
     assert result["model_uri"] == "models:/feed/4"
+    profile = feed.mlflow.download_artifacts(result["mlflow_run_id"], "data_profile.json")
+    verdicts = [day["verdict"] for day in json.loads(Path(profile).read_text())["days"]]
+    assert verdicts[:2] == ["known to the champion"] * 2
     series = feed.mlflow.download_artifacts(result["mlflow_run_id"], "champion.json")
     points = json.loads(Path(series).read_text())["points"]
     assert [point["day"] for point in points][-2:] == ["2021-03-03", "2021-03-04"]

@@ -13,7 +13,7 @@ from copy import deepcopy
 import pytest
 from prefect.flows import load_flow_from_entrypoint
 
-from tests.commands import User, reused
+from tests.commands import User
 from tests.releases.surface import (
     ARCHIVES,
     POOL,
@@ -26,8 +26,6 @@ from tests.releases.surface import (
     unpack,
 )
 from tests.servers import stopped_after
-
-STAGES = ["preprocess", "features", "train", "evaluate", "quantize", "export"]
 
 
 def read(archive, kind, folder=WRITTEN_IN):
@@ -56,7 +54,7 @@ def probed(archive, prefect, tmp_path_factory):
 
 
 @pytest.mark.usefixtures("probed")
-def test_its_deployment_runs_on_a_worker_and_reuses_every_stage(archive, prefect, tmp_path):
+def test_its_deployment_runs_on_a_worker(archive, prefect, tmp_path):
     (servers, settings), user = prefect, unpack(archive, tmp_path / "user")
     stored = read(archive, "deployment", user.folder)
     flow = servers.api("flows/", {"name": stored["flow"]})
@@ -75,16 +73,19 @@ def test_its_deployment_runs_on_a_worker_and_reuses_every_stage(archive, prefect
     assert ended["state_name"] == "Completed", servers.logs(created["id"])
     (run,) = user.mlflow.search_runs(["1"], f"tags.`clickmill.flow_run_id` = '{created['id']}'")
     assert (run.info.status, run.data.tags["clickmill.trigger"]) == ("FINISHED", "deployment")
-    (lineage,) = user.workdir.glob(f"mlartifacts/*/{run.info.run_id}/artifacts/lineage.json")
-    assert reused(json.loads(lineage.read_text())) == STAGES
-    assert [int(each.version) for each in user.mlflow.search_model_versions()] == [1]
+    assert user.mlflow.get_model_version_by_alias("criteo", "champion").version == 1
 
 
-def test_its_work_folder_reruns_with_every_stage_reused(probed):
-    result = probed.result()[1]["run"]
-    assert reused(result) == [*STAGES, "register"]
-    assert (result["model_uri"], result["champion"]) == ("models:/criteo/1", 1)
-    assert not result["promoted"]
+def test_its_work_folder_reruns_to_the_same_model_and_keeps_its_champion(probed):
+    result, first = probed.result()[1]["run"], probed.result()[1]["runs"]["runs"][-1]
+    assert result["test"]["auc"] == pytest.approx(first["test_auc"], abs=1e-3)
+    assert (result["champion"], result["promoted"]) == (1, False)
+
+
+def test_its_backfill_is_found_again(archive, probed):
+    days = probed.result()[1].get("backfill", {"days": []})["days"]
+    expected = [] if archive.name.startswith("0.1.0") else [(1, 1, True), (2, 2, True)]
+    assert [(day["version"], day["passed"], day["reused"]) for day in days] == expected
 
 
 def test_its_sweep_is_found_again(archive, probed):

@@ -43,7 +43,7 @@ class History:
         shared = {column.name for column in {*theirs.columns} & {*schema.columns}}
         shared &= {*(schema.features if theirs.id_rule == schema.id_rule else schema.dense)}
         times = [each.clock and each.clock.column for each in (theirs, schema)]
-        same_label = (theirs.label, record.get("positive", meaning)) == (schema.label, meaning)
+        same_label = (theirs.label, record["positive"]) == (schema.label, meaning)
         if not (shared and same_label and times[0] == times[1]):
             return cls()
         recent = [
@@ -59,8 +59,8 @@ class History:
             entries={day["digest"]: day | unhashed for day in record["days"]},
             recent=[own.get(day.digest, day) for day in from_record(list[Profile], recent)],
             features=frozenset(shared),
-            values=record.get("values", {}),
-            sketches=[SketchedFile(**each) for each in record.get("sketches", ())],
+            values=record["values"],
+            sketches=[SketchedFile(**each) for each in record["sketches"]],
         )
 
     def knows(self, day: CheckedDay, profile: Profile) -> bool:
@@ -70,7 +70,7 @@ class History:
             return False
         if day.by_time and entry.get("rows") != day.rows:
             return False
-        # Other parse settings make other values of the same files. Release 0.1.0 stored no hash.
+        # Other parse settings make other values of the same files. Not every entry has a hash.
         return entry.get("hash") in (None, profile.digest)
 
     def has_feed_of(self, days: Sequence[CheckedDay]) -> bool:

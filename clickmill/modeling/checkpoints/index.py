@@ -1,4 +1,7 @@
-"""A checkpoint's index. It is written last, so a folder without one is not a checkpoint."""
+"""A checkpoint's index, ``checkpoint.json``: its settings, its progress and its files' checksums.
+
+The index is written last, so a folder without one is not a checkpoint.
+"""
 
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -7,6 +10,7 @@ from typing import Any
 from clickmill import storage
 from clickmill.config.data import label_meaning
 from clickmill.config.recipe import Recipe
+from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.data.files.partitions import values_named
@@ -26,7 +30,7 @@ NOT_LEARNT = (
     *("data.id_column", "data.group", "data.segments"),
     *("data.optional_columns", "data.max_bad_rows"),
 )
-#: ``Index.training`` covers the effect of these: which rows are in each split, and what they weigh.
+#: The settings that decide each split's rows and weights. ``Index.training`` covers their effect.
 _ROW_SETTINGS = (
     *("data.exclude", "data.last_days", "data.split", "data.val_fraction", "data.test_fraction"),
     *("data.val_days", "data.test_days", "data.max_val_rows", "data.max_test_rows"),
@@ -43,7 +47,7 @@ class Chunk:
     columns: tuple[int, int]
     file: str
     checksum: str
-    #: Of the fp32 weights alone, so that scoring need not read the optimizer's state.
+    #: The checksum of the fp32 weights alone, so that scoring need not read the optimizer's state.
     weight_checksum: str | None = None
 
 
@@ -51,6 +55,7 @@ class Chunk:
 class StoredPlan:
     """The choices that fix a training's steps and its result. A resumed run keeps them."""
 
+    #: 0: the checkpoint does not say, and it follows from the rows and the rehearsals.
     batch_size: int
     rehearsals: int
     best_within_epochs: bool
@@ -60,13 +65,14 @@ class StoredPlan:
 class Index:
     """What a checkpoint holds, and what it was trained on."""
 
-    #: A hash of the files, the splits, the encoder and ``training_settings``. It lacks how the
-    #: files are read, so a resume compares ``resume_fingerprint``.
+    #: A hash of the files, the splits, the encoder, the warm start, and the seed, ``[model]`` and
+    #: ``[train]`` of ``recipe``. It lacks how the files are read, which is in ``input_settings``.
     training: str
+    #: The seed and each section's ``keyed()``, as they were stored. Read it through ``settings``.
     recipe: dict[str, Any]
     schema: dict[str, Any]
     tables: dict[str, int]
-    #: The rows that this model and those it started from learnt, and their files' digests by path.
+    #: The rows that this model and its ancestors learnt, and their files' digests by path.
     trained_on: dict[str, Any]
     sources: dict[str, str]
     #: The step and the validation history. Schedule, data order and randomness follow from them.
@@ -83,15 +89,20 @@ class Index:
 
     @property
     def checksums(self) -> dict[str, str]:
+        """The checksum of every file, by name."""
         return self.files | {chunk.file: chunk.checksum for chunk in self.chunks}
 
-    @property
-    def resume_fingerprint(self) -> str:
-        """A hash of all that decides the weights. A checkpoint resumes only under the same.
+    def settings(self, section: str) -> dict[str, Any]:
+        """A section of the stored recipe, with the default of each setting that it lacks."""
+        return getattr(Recipe(), section).with_defaults(self.recipe[section])
 
-        It is computed, not stored, so checkpoints of every release have one.
-        """
-        return fingerprint([self.training, self.input_settings])
+    def differences(self, other: "Index", *sections: str) -> list[str]:
+        """The dotted names of the settings in these sections that the other index has otherwise."""
+        return [
+            f"{section}.{key}"
+            for section in sections
+            for key in changed_settings(self.settings(section), other.settings(section))
+        ]
 
     @property
     def input_settings(self) -> dict[str, Any]:
@@ -99,10 +110,10 @@ class Index:
 
         A new ``[data]`` setting is among them, unless ``NOT_LEARNT`` or ``_ROW_SETTINGS`` names it.
         """
-        data, schema = self.recipe["data"], Schema.from_json(self.schema)
+        data, schema = self.settings("data"), Schema.from_json(self.schema)
         settings = {f"data.{key}": value for key, value in data.items()} | {
             "data.paths": self._partition_values(schema),
-            "data.positive": label_meaning(data.get("positive")),
+            "data.positive": label_meaning(data["positive"]),
             # The schema has what the recipe may leave open: Criteo's columns, and the id rule.
             "data.numbers": schema.dense,
             "data.categories": [name for name in schema.sparse if name not in schema.calendar],
@@ -112,7 +123,7 @@ class Index:
             "data.timezone": schema.clock.timezone if schema.clock else "UTC",
             # The encoder's tensors do not say which column a table belongs to.
             "features.calendar": [*schema.calendar.values()],
-            "features.shared_tables": self.recipe["features"].get("shared_tables", {}),
+            "features.shared_tables": self.settings("features")["shared_tables"],
         }
         left_out = (*NOT_LEARNT, *_ROW_SETTINGS)
         return {key: value for key, value in settings.items() if key not in left_out}
@@ -127,7 +138,7 @@ class Index:
 
 
 def write_index(folder: str, index: Index) -> None:
-    """Call this once every other file of the checkpoint is stored."""
+    """Write the index, which completes the checkpoint. Store every other file first."""
     record = asdict(index)
     del record["checksum"]
     header = {"format_version": FORMAT_VERSION, "checksum": fingerprint(record)}
@@ -135,7 +146,7 @@ def write_index(folder: str, index: Index) -> None:
 
 
 def is_checkpoint(folder: str) -> bool:
-    """Whether a checkpoint there was written to its end."""
+    """Whether the folder holds a complete checkpoint."""
     return storage.exists(storage.join(folder, INDEX_FILE))
 
 
@@ -172,7 +183,7 @@ def verify_checkpoint(folder: str) -> None:
 
 
 def corrected_files(index: Index, sources: Sequence[Source]) -> list[str]:
-    """The files that the checkpoint, or one before it, learnt from, and that have changed since."""
+    """The files that the checkpoint or its ancestors learnt from, and that have changed since."""
     changed = [s.path for s in sources if index.sources.get(s.path, s.digest) != s.digest]
     # A table corrects a file by writing its rows to another.
     replaced = (*{path for s in sources if s.path not in index.sources for path in s.replaces},)
@@ -180,13 +191,12 @@ def corrected_files(index: Index, sources: Sequence[Source]) -> list[str]:
     return changed + sorted(path for path in gone if path.startswith(replaced))
 
 
-def training_settings(recipe: Recipe, **overrides: Any) -> Any:
+def training_settings(recipe: Recipe) -> Any:
     """The settings that decide the weights, given the rows and the encoder."""
-    train = recipe.train.keyed() | overrides
-    return [recipe.seed, recipe.model.keyed(), train, warm_start_checksum(recipe)]
+    return [recipe.seed, recipe.model.keyed(), recipe.train.keyed(), warm_start_checksum(recipe)]
 
 
 def warm_start_checksum(recipe: Recipe) -> str | None:
-    """A checkpoint to start from enters keys by its content, and not by its address."""
+    """The checksum of the warm start's checkpoint, which enters keys in place of its address."""
     folder = recipe.train.warm_start
     return None if folder is None else read_index(folder).checksum

@@ -8,7 +8,7 @@ _SMALLEST_HALF = 2.0**-24
 
 
 def to_int8(weight: Tensor, half_ranges: bool = False) -> dict[str, Tensor]:
-    """``codes``, uint8 ``[rows, dim]``, and ``ranges``, each row's step and lowest value.
+    """Quantize to ``codes``, uint8 ``[rows, dim]``, and ``ranges``: each row's step and minimum.
 
     Compact checkpoints have float32 ranges. Exports have fp16 ones, which are rounded outwards so
     that they still hold every value.
@@ -36,7 +36,7 @@ def to_codes(weight: Tensor, ranges: Tensor, top: int) -> Tensor:
 
 
 def to_half(values: Tensor) -> Tensor:
-    """fp16 that saturates and does not overflow."""
+    """Convert to fp16, clamping the values that would overflow."""
     return values.clamp(_HALF.min, _HALF.max).half()
 
 

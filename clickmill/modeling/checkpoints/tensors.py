@@ -80,7 +80,7 @@ class TablePart:
         return {name: tensor for name, tensor in every.items() if tensor is not None}
 
     def cut(self, rows: Iterable[int]) -> list[Self]:
-        """Views of the part, which begin at those of the table's rows that lie within it."""
+        """Split the part into views, at each of these row numbers of the table that it holds."""
         first, stop = self.rows
         inner = sorted({row - first for row in rows if first < row < stop})
         pieces = []
@@ -97,8 +97,8 @@ class TablePart:
 def write_chunk(folder: str, piece: TablePart) -> Chunk:
     """Write one of ``TablePart.chunks``, straight from its memory.
 
-    These are the bytes that safetensors gives, but it copies them first, and holds the GIL, for
-    which the training step and the other writers would wait.
+    The file is what ``safetensors.torch.save`` would write. That function copies the tensors first
+    and holds the GIL, for which the training step and the other writers would wait.
     """
     name = f"tables/{piece.number}-{piece.first_row}-{piece.first_column}.safetensors"
     arrays, header, end = [], {}, 0
@@ -116,8 +116,8 @@ def write_chunk(folder: str, piece: TablePart) -> Chunk:
         for block in (memoryview(len(text).to_bytes(8, "little") + text), *arrays):
             hashed.update(block)
             file.write(block)
-    of_weights = xxhash.xxh3_128_hexdigest(arrays[[*header].index("weight")])
-    return Chunk(piece.table, piece.rows, piece.columns, name, hashed.hexdigest(), of_weights)
+    weight_hash = xxhash.xxh3_128_hexdigest(arrays[[*header].index("weight")])
+    return Chunk(piece.table, piece.rows, piece.columns, name, hashed.hexdigest(), weight_hash)
 
 
 def write_compact_chunk(source: str, target: str, chunk: Chunk) -> Chunk:
@@ -139,7 +139,7 @@ class Checkpoint:
 
     @cached_property
     def config(self) -> ModelConfig:
-        return ModelConfig.from_keyed(self.index.recipe["model"])
+        return ModelConfig.model_validate(self.index.recipe["model"])
 
     @cached_property
     def schema(self) -> Schema:
@@ -147,8 +147,8 @@ class Checkpoint:
 
     @cached_property
     def tables(self) -> tuple[TableSpec, ...]:
-        features, dim = self.index.recipe["features"], self.config.embedding_dim
-        lookups, shared = features["multi_hot_sizes"], features.get("shared_tables")
+        features, dim = self.index.settings("features"), self.config.embedding_dim
+        lookups, shared = features["multi_hot_sizes"], features["shared_tables"]
         return table_specs(self.schema, self.index.tables, dim, lookups, shared)
 
     @cached_property
@@ -167,7 +167,7 @@ class Checkpoint:
         return read_tensors(self.folder, chunk.file, chunk.checksum)
 
     def weights(self, chunk: Chunk) -> dict[str, Tensor]:
-        """As ``chunk``, but perhaps without the optimizer's state, which can be half of a file."""
+        """A chunk's weights. Where it can, this skips the optimizer's state, up to half a file."""
         if chunk.weight_checksum:
             with (
                 suppress(FileNotFoundError, KeyError, safetensors.SafetensorError),
@@ -178,15 +178,15 @@ class Checkpoint:
                 fits = (weight.dtype, weight.shape) == (torch.float32, shape)
                 if fits and xxhash.xxh3_128_hexdigest(weight.numpy().data) == chunk.weight_checksum:
                     return {"weight": weight}
-        return self.chunk(chunk)  # It names whatever damage there is.
+        return self.chunk(chunk)  # Reading the whole file reports any damage.
 
     def dense(self, prefix: str) -> dict[str, Tensor]:
-        """The dense ``"weights."`` or the state of their ``"optimizer."``."""
+        """The dense layers' tensors under a prefix: ``"weights."`` or ``"optimizer."``."""
         tensors = self.file(DENSE_FILE).items()
         return {key.removeprefix(prefix): t for key, t in tensors if key.startswith(prefix)}
 
     def pieces(self, part: TablePart) -> list[TablePart]:
-        """Views of a part that can be filled at the same time, and read each file about once."""
+        """Split a part into views that can be filled in parallel, reading each file about once."""
         bands = self.bands[part.table].values()
         return part.cut(chunk.rows[0] for band in bands for chunk in band)
 

@@ -138,9 +138,9 @@ class LabelledRows:
     def of_split(cls, spec: Spec, split: str) -> Self:
         """A held-out split, with the ranks' sample if it is large."""
         rows, trained = cls.of(RowSet.of(spec.manifests, split), spec.recipe), spec.manifests.train
-        sample, scores = held_out_sample(spec.manifests, split), read_scores(spec.manifests, split)
-        if sample.drawn_from is None or scores is None:
+        if (sample := held_out_sample(spec.manifests, split)).drawn_from is None:
             return rows
+        scores = read_scores(spec.manifests, split)
         scored = ScoredSample(cls.of(sample, spec.recipe), scores, getattr(trained, split))
         return replace(rows, scored=scored)
 

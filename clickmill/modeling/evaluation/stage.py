@@ -39,8 +39,7 @@ def _check(
     spec: Spec, checkpoint: Checkpoint, score: Score, events: Events
 ) -> CheckpointCheck | None:
     """Compare with the ranks' scores row by row. None: their metrics cannot be used."""
-    if (expected := read_scores(spec.manifests, "val")) is None:
-        return None
+    expected = read_scores(spec.manifests, "val")
     sample = LabelledRows.of(held_out_sample(spec.manifests, "val"), spec.recipe)
     some = slice(None, None, -(-len(expected) // _CHECKED_ROWS))
     rows = sample.first(sample.rows)[some]

@@ -32,9 +32,7 @@ def write_scores(folder: str, by_split: dict[str, np.ndarray]) -> None:
     write_checked(storage.join(folder, SCORES_FILE), safetensors.numpy.save(by_split))
 
 
-def read_scores(manifests: Manifests, split: str) -> np.ndarray | None:
-    """None for a model that release 0.1.0 trained."""
-    if (file := manifests.train.sample_scores) is None:
-        return None
-    stored = read_checked(storage.join(manifests.folders["train"], file))
+def read_scores(manifests: Manifests, split: str) -> np.ndarray:
+    """The trained model's probabilities for a split's sample."""
+    stored = read_checked(storage.join(manifests.folders["train"], SCORES_FILE))
     return safetensors.numpy.load(stored)[split]

@@ -165,10 +165,13 @@ def has_other_calendar(ours: Schema, theirs: Schema) -> bool:
 def _differences(index: Index, theirs: Schema, recipe: Recipe, ours: Schema) -> list[str]:
     """The settings that a warm start cannot change, and that have changed."""
     shared = shared_features(ours, theirs)
-    stored, wanted = dict(index.recipe["features"]), recipe.features.keyed()
+    stored, wanted = (
+        recipe.features.with_defaults(index.recipe["features"]),
+        recipe.features.keyed(),
+    )
     for settings in (stored, wanted):
         for key in ("hash_rows_by_column", "pooling"):
-            own = settings.get(key, {}).items()
+            own = settings[key].items()
             settings[key] = {
                 name: value for name, value in own if name in shared and value != "sum"
             }

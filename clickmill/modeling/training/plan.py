@@ -29,17 +29,17 @@ PROBES = 8
 _LEAST_FACTOR = 1e-7
 #: Automatic rehearsals keep a run within these rows, and their copy of the tables within 1 GB.
 _MOST_REHEARSALS, _ENOUGH_ROWS, _MOST_TABLE_VALUES = 3, 1_000_000, 2**28
-#: Whoever sets one of these counts steps, and would not expect any before the first epoch.
+#: A user who sets one of these counts steps, and would not expect rehearsals before the epochs.
 _IN_STEPS = ("batch_size", "max_steps_per_epoch", "warmup_steps", "decay_steps")
-#: What repays compiling with a warm cache: rows on a CPU rank, by back end, and steps or rows on a
-#: GPU. The whole run counts, so that a resumed one keeps its arithmetic.
+#: The work that repays compiling with a warm cache: rows on a CPU rank, by back end, and steps or
+#: rows on a GPU. The whole run counts, so that a resumed one keeps its arithmetic.
 _LEAST_CPU_ROWS = {"local": 4_000_000, "torchrec": 1_250_000}
 _LEAST_GPU_STEPS, _LEAST_GPU_ROWS = 20_000, 100_000_000
 
 
 @dataclass(frozen=True)
 class TrainingPlan:
-    """``[train]`` with nothing left to choose. Steps count from 0, and rehearsals come first."""
+    """``[train]`` with every automatic choice made. Steps count from 0, rehearsals first."""
 
     config: TrainConfig
     #: Gives the rows of each step, at the chosen batch size.
@@ -76,14 +76,15 @@ class TrainingPlan:
 
     @property
     def probe_every(self) -> int | None:
-        """Steps between looks at a few validation rows, which give a default run its curve."""
+        """Steps between validations on a small sample, which give a default run its curve."""
         return None if self.config.validate_every else 10 * -(-self.steps // (10 * PROBES))
 
     @property
     def table_epsilon(self) -> float:
-        """Undamped, Adagrad's first step has full size, and a rare id overfits its one label.
+        """The epsilon of the tables' Adagrad, with ``train.table_damping`` added.
 
-        One row's gradient shrinks with the batch size, and so does the damping.
+        Undamped, Adagrad's first step has full size, and a rare id overfits its one label. One
+        row's gradient shrinks with the batch size, and so does the damping.
         """
         return self.config.epsilon + self.config.table_damping / self.batch_size
 
@@ -95,7 +96,7 @@ class TrainingPlan:
         return self.config.dense_lr * lr_factor(self.config, step, self.steps)
 
     def table_lr(self, step: int) -> float:
-        """The warm-up and decay start again whenever the tables do."""
+        """The tables' learning rate. Its warm-up and decay start again after each rehearsal."""
         if step < (before := self.rehearsal_steps):
             factor = lr_factor(self.config, step % self.steps_per_epoch, self.steps_per_epoch)
         else:
@@ -106,10 +107,10 @@ class TrainingPlan:
 def resolve_plan(
     spec: Spec, tables: Sequence[TableSpec], resumed: Index | None, world: World, events: Events
 ) -> TrainingPlan:
-    """A resumed run keeps the steps that it began with. Its arithmetic follows the hardware."""
+    """Make the plan. A resumed run keeps its steps, but its arithmetic follows the hardware."""
     config = spec.recipe.train
     rows = RowSet.of(spec.manifests, SAMPLED)
-    chosen = (resumed and resumed.plan) or _choose_steps(spec, rows, tables, resumed is not None)
+    chosen = _choose_steps(spec, rows, tables, resumed.plan if resumed else None)
     sampler = Sampler.of(rows, chosen.batch_size, spec.recipe)
     steps = (chosen.rehearsals + config.epochs) * sampler.steps_per_epoch
     precision = _choose_precision(config, world, events)
@@ -129,31 +130,35 @@ def resolve_plan(
 
 
 def _choose_steps(
-    spec: Spec, rows: RowSet, tables: Sequence[TableSpec], begun_by_0_1_0: bool
+    spec: Spec, rows: RowSet, tables: Sequence[TableSpec], stored: StoredPlan | None
 ) -> StoredPlan:
-    """Release 0.1.0 stored no plan. In its runs, ``validate_every`` did more than watch."""
+    """Choose the batch size and the rehearsals, unless a resumed checkpoint has them."""
+    if stored and stored.batch_size:
+        return stored
     config, features = spec.recipe.train, spec.manifests.features
-    old_rules = begun_by_0_1_0 and config.validate_every is not None
+    if stored:
+        config = config.model_copy(update={"rehearsals": stored.rehearsals})
     # A warm start learns from fewer rows, but in batches as large as a fresh start would.
     in_window = features.window.rows * rows.rows // features.rows["train"]
-    rehearsals, batch_size = rehearsals_and_batch_size(config, in_window, tables, not old_rules)
+    rehearsals, batch_size = rehearsals_and_batch_size(config, in_window, tables)
     if features.warm_start:
         rehearsals = 0  # They would throw its tables away.
     stops_early = config.patience is not None or config.target_auc is not None
-    return StoredPlan(batch_size, rehearsals, best_within_epochs=stops_early or old_rules)
+    return StoredPlan(batch_size, rehearsals, stored.best_within_epochs if stored else stops_early)
 
 
 def rehearsals_and_batch_size(
-    config: TrainConfig, rows: int, tables: Sequence[TableSpec], automatic_rehearsals: bool = True
+    config: TrainConfig, rows: int, tables: Sequence[TableSpec]
 ) -> tuple[int, int]:
-    """Those of a fresh start. The batch size grows with the square root of the rows of all passes.
+    """The number of rehearsals and the batch size of a fresh start.
 
-    It is 256 for 100,000 rows, 2,048 for 5M, and 65,536 for 4 billion.
+    The batch size grows with the square root of the rows of all passes. It is 256 for 100,000 rows,
+    2,048 for 5M, and 65,536 for 4 billion.
     """
     rehearsals = config.rehearsals or 0
     chosen = any(getattr(config, key) is not None for key in ("rehearsals", *_IN_STEPS))
     small = sum(table.rows * table.dim for table in tables) <= _MOST_TABLE_VALUES
-    if automatic_rehearsals and small and not chosen:
+    if small and not chosen:
         rehearsals = min(max(_ENOUGH_ROWS // max(rows, 1) - config.epochs, 0), _MOST_REHEARSALS)
     if config.batch_size:
         return rehearsals, config.batch_size
@@ -162,7 +167,7 @@ def rehearsals_and_batch_size(
 
 
 def lr_factor(config: TrainConfig, step: int, steps: int) -> float:
-    """Linear warm-up, a plateau, then decay. No step has a rate of 0."""
+    """The learning rate's multiplier: linear warm-up, a plateau, then decay. It is never 0."""
     if config.warmup_steps is None:
         rising = (step + 1) / (config.warmup_fraction * steps + 1)
     else:
@@ -190,6 +195,7 @@ def choose_compile(
     world: World,
     events: Events,
 ) -> bool:
+    """Whether to ``torch.compile`` the dense layers: it must repay, and its tools be there."""
     rows = steps * batch_size // world.size
     if world.cuda:
         repays = steps >= _LEAST_GPU_STEPS or rows >= _LEAST_GPU_ROWS

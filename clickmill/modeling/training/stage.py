@@ -8,11 +8,8 @@ from clickmill.formats.manifests import TrainManifest
 from clickmill.modeling.checkpoints.index import is_checkpoint
 from clickmill.modeling.training.batches import training_batches
 from clickmill.modeling.training.checkpointing.restoring import checkpoint_to_resume, restore
-from clickmill.modeling.training.checkpointing.saving import (
-    Saver,
-    checkpoint_name,
-    checkpoint_template,
-)
+from clickmill.modeling.training.checkpointing.resuming import checkpoint_name, checkpoint_template
+from clickmill.modeling.training.checkpointing.saving import Saver
 from clickmill.modeling.training.initial_tables import tables_of
 from clickmill.modeling.training.learner import Learner
 from clickmill.modeling.training.loop import PROFILE_FOLDER, Loop, Reporter, profiled

@@ -24,7 +24,7 @@ from clickmill.config.recipe import Recipe, parse_recipe
 from clickmill.config.sweep import DEFAULT_SPACE, Range, takes_whole_numbers
 from clickmill.core.hashing import fingerprint
 from clickmill.formats.manifests import Source
-from clickmill.operations.run import settings_fingerprint
+from clickmill.operations.run import known_fingerprints
 from clickmill.storage.workspace import Workspace
 
 FORMAT_VERSION = 1
@@ -61,15 +61,10 @@ def record_of(workspace: Workspace, recipe: Recipe, sources: Sequence[Source]) -
         key: each if isinstance(each, list) else {"range": [each.low, each.high, each.log]}
         for key, each in _space_of(recipe).items()
     }
-    key = fingerprint(
-        [
-            recipe.name,
-            settings_fingerprint(recipe),
-            space,
-            [[s.content, s.day, s.role] for s in sources],
-        ]
-    )
-    return str(workspace.root / "sweeps" / f"{key}.json")
+    files = [[source.content, source.day, source.role] for source in sources]
+    keys = [fingerprint([recipe.name, each, space, files]) for each in known_fingerprints(recipe)]
+    places = [str(workspace.root / "sweeps" / f"{key}.json") for key in keys]
+    return next(filter(storage.exists, places), places[0])
 
 
 def _space_of(recipe: Recipe) -> dict[str, Range | list[Any]]:

@@ -220,7 +220,7 @@ def test_a_champion_of_other_columns_is_compared_with_on_the_shared_ones(tmp_pat
 
 def test_a_champion_of_the_first_release_is_compared_with(tmp_path: Path) -> None:
     stored = Path(__file__).with_name("data_profile_0.1.0.json").read_text()
-    champion = upgrade.data_profile(json.loads(stored))
+    champion = upgrade.data_profile(json.loads(stored), positive=None)
     days = review_prices(tmp_path, champion=champion).record["days"]
     assert [day["verdict"] for day in days] == ["known to the champion"] * 2
     (tmp_path / "logs" / "day_2").write_text("".join(f"0,{n},2,7\n" for n in range(900)))

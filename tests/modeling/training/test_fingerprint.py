@@ -20,7 +20,11 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events
 from clickmill.data.sources.synthetic import write_criteo
 from clickmill.modeling.checkpoints.tensors import Checkpoint
-from clickmill.modeling.training.checkpointing.saving import checkpoint_name, checkpoint_template
+from clickmill.modeling.training.checkpointing.resuming import (
+    checkpoint_name,
+    checkpoint_template,
+    resume_differences,
+)
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.stages import STAGES, stage_function, stage_key
 from clickmill.storage.spec import Spec
@@ -401,6 +405,11 @@ def each_of(changes):
     return pytest.mark.parametrize("change", cases)
 
 
+def differences(before, after):
+    """Why the second training cannot resume from a checkpoint of the first."""
+    return resume_differences(after, checkpoint_template(before), checkpoint_template(after))
+
+
 def stage_keys(spec):
     outputs = {name: Output(name, "key", "id", "path") for name in STAGES}
     return [stage_key(name, spec.recipe, outputs, spec.sources) for name in (*spec.inputs, "train")]
@@ -420,7 +429,7 @@ def test_what_changes_the_weights_changes_the_fingerprint(runs, change):
     if before.training == after.training:
         # The hash of the rows and the encoder misses this change, so show that it matters.
         assert not torch.allclose(*map(runs.weights, specs), atol=10 * ROUNDING)
-    assert before.resume_fingerprint != after.resume_fingerprint
+    assert differences(*specs)
     # Under the same keys, a run would meet an unfinished attempt that it can never resume.
     assert stage_keys(specs[0]) != stage_keys(specs[1])
 
@@ -428,16 +437,14 @@ def test_what_changes_the_weights_changes_the_fingerprint(runs, change):
 @each_of(ACCEPTED)
 def test_what_keeps_the_fingerprint_keeps_the_weights(runs, change):
     specs = runs.before_and_after(change)
-    before, after = map(checkpoint_template, specs)
-    assert before.resume_fingerprint == after.resume_fingerprint
+    assert not differences(*specs)
     both = (runs.weights(spec, smooth_relu=change.within > 0) for spec in specs)
     torch.testing.assert_close(*both, atol=change.within, rtol=0)
 
 
 @each_of(PROVED_ELSEWHERE)
 def test_where_the_work_is_done_does_not_change_the_fingerprint(runs, change):
-    before, after = map(checkpoint_template, runs.before_and_after(change))
-    assert before.resume_fingerprint == after.resume_fingerprint
+    assert not differences(*runs.before_and_after(change))
 
 
 def test_the_other_sections_are_not_read(runs, tmp_path):

@@ -23,7 +23,6 @@ from clickmill.modeling.quantization import quantized_model
 from clickmill.modeling.quantization import stage as quantize
 from clickmill.modeling.quantization.packing import pack
 from clickmill.scorer.scorer import Scorer
-from clickmill.storage.store import read_manifest
 
 ROWS = 66_000
 SMALL = ("model.kind=dlrm", "model.embedding_dim=4", "model.top_layers=[8]", "train.rehearsals=0")
@@ -92,24 +91,11 @@ def test_a_close_gate_takes_more_rows_and_a_clear_one_does_not(to_quantize, tmp_
         gate()
 
 
-def with_training(spec, folder, **changes):
-    """The spec, with a copy of the train output in which these fields are changed."""
-    shutil.copytree(spec.inputs["train"], folder)
-    storage.write_json(f"{folder}/manifest.json", read_manifest(spec.inputs["train"]) | changes)
-    return replace(spec, inputs=spec.inputs | {"train": str(folder)})
-
-
 def test_a_checkpoint_that_scores_unlike_the_ranks_is_refused(to_evaluate, tmp_path):
-    spec = with_training(to_evaluate, tmp_path / "train")
+    copy = shutil.copytree(to_evaluate.inputs["train"], str(tmp_path / "train"))
+    spec = replace(to_evaluate, inputs=to_evaluate.inputs | {"train": copy})
     scores = stored_scores.read_scores(spec.manifests, "val").copy()
     scores[::4000] *= np.float32(0.9)
     stored_scores.write_scores(spec.inputs["train"], {"val": scores})
     with pytest.raises(DamagedError, match="does not score as the model did in training"):
         evaluate.run(spec, Events())
-
-
-def test_a_training_of_release_0_1_0_is_measured_on_all_rows(to_evaluate, tmp_path):
-    lacking = dict.fromkeys(("val", "test", "curves", "sample_scores"))
-    measured = evaluate.run(with_training(to_evaluate, tmp_path / "train", **lacking), Events())
-    assert measured.check is None
-    assert measured.val == pytest.approx(to_evaluate.manifests.train.val, abs=1e-6)

@@ -1,4 +1,4 @@
-"""Where training starts: its own checkpoint, a given one, an earlier model, or fresh weights."""
+"""Loading a training's first state: from a checkpoint to resume, a warm start, or fresh weights."""
 
 from dataclasses import replace
 from functools import partial
@@ -8,23 +8,21 @@ import torch
 from torch import Tensor
 
 from clickmill import storage
-from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
-from clickmill.modeling.checkpoints.index import NOT_LEARNT, Index, is_checkpoint
+from clickmill.modeling.checkpoints.index import Index, is_checkpoint
 from clickmill.modeling.checkpoints.tensors import Checkpoint, read_tensors
 from clickmill.modeling.features import NEW_ROWS_FILE
 from clickmill.modeling.features.parent import shared_features
 from clickmill.modeling.networks.custom import is_copied
 from clickmill.modeling.networks.relabelling import Relabelling
 from clickmill.modeling.networks.resizing import Resizing
-from clickmill.modeling.training.checkpointing.saving import (
-    Progress,
+from clickmill.modeling.training.checkpointing.resuming import (
     checkpoint_name,
-    discard,
+    resume_differences,
     stored_steps,
-    warm_checkpoint,
 )
+from clickmill.modeling.training.checkpointing.saving import Progress, discard
 from clickmill.modeling.training.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.learner import Learner
 from clickmill.modeling.training.ranks.world import World
@@ -32,24 +30,27 @@ from clickmill.schema.table_specs import embedded_features
 from clickmill.storage.checksums import read_checked
 from clickmill.storage.spec import Spec
 
-#: A model's own code may change, as long as its weights keep their names and shapes.
-_KEEP_THE_WEIGHTS = ("model.dropout", "model.import_path", "model.source_code", "model.params")
+#: The settings that a warm start may change, as long as the weights keep their names and shapes.
+_FREE_IN_WARM_START = ("model.dropout", "model.import_path", "model.source_code", "model.params")
 _OPTIMIZERS = ("table_optimizer", "dense_optimizer")
 
 
 def checkpoint_to_resume(
     spec: Spec, template: Index, world: World, events: Events
 ) -> Checkpoint | None:
-    """The newest sound checkpoint. Whatever does not suit is refused before tables are built."""
+    """The newest undamaged checkpoint of the attempt or of ``train.resume_from``, if there is one.
+
+    A checkpoint or warm start that does not suit the recipe is refused before tables are built.
+    """
     given, given_step = spec.recipe.train.resume_from, -1
     if given is not None:
         checkpoint = Checkpoint.open(given)
-        _check_resumable(checkpoint, template)
+        _check_resumable(spec, checkpoint, template)
         given_step = checkpoint.index.progress["step"]
-    if parent := warm_checkpoint(spec):
-        _check_inheritable(parent, template)
+    if parent := _warm_checkpoint(spec):
+        _check_warm_start(parent, template)
 
-    for step in world.gather(stored_steps(spec))[0]:
+    for step in world.gather(stored_steps(spec.folder))[0]:
         if is_checkpoint(folder := spec.path(checkpoint_name(step))):
             try:
                 checkpoint = _verified(folder, world, events)
@@ -58,7 +59,7 @@ def checkpoint_to_resume(
                     "damage", f"A checkpoint is damaged, so training goes back further: {error}"
                 )
             else:
-                _check_resumable(checkpoint, template)
+                _check_resumable(spec, checkpoint, template)
                 if step < given_step:
                     break
                 return checkpoint
@@ -69,14 +70,20 @@ def checkpoint_to_resume(
 
 
 def restore(spec: Spec, learner: Learner, resumed: Checkpoint | None, events: Events) -> Progress:
-    """Give the learner its first weights, on whatever ranks they were written."""
+    """Give the learner its first weights. A checkpoint may have been written by other ranks."""
     if resumed:
         return _resume(spec, learner, resumed, events)
-    if parent := warm_checkpoint(spec):
-        _inherit(spec, learner, _verified(parent.folder, learner.world, events), events)
+    if parent := _warm_checkpoint(spec):
+        _warm_start(spec, learner, _verified(parent.folder, learner.world, events), events)
     else:
         learner.initialise_tables(events)
     return Progress()
+
+
+def _warm_checkpoint(spec: Spec) -> Checkpoint | None:
+    """The warm start's checkpoint, unless the features stage found that it does not apply."""
+    folder = spec.recipe.train.warm_start
+    return Checkpoint.open(folder) if folder and spec.manifests.features.warm_start else None
 
 
 def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events) -> Progress:
@@ -99,9 +106,9 @@ def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events
     return progress
 
 
-def _inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -> None:
-    theirs, ours = parent.index.recipe["train"], spec.recipe.train.keyed()
-    with_state = not parent.index.compact and all(theirs[key] == ours[key] for key in _OPTIMIZERS)
+def _warm_start(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -> None:
+    stored, wanted = parent.index.settings("train"), spec.recipe.train.keyed()
+    with_state = not parent.index.compact and all(stored[key] == wanted[key] for key in _OPTIMIZERS)
     features = spec.manifests.features
     shared = shared_features(features.schema, parent.schema)
     labels = parent.schema.labels[1:], features.schema.labels[1:]
@@ -117,7 +124,7 @@ def _inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -
     location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
     new_rows = safetensors.torch.load(read_checked(location))
     for part in learner.table_parts():
-        # Each new row starts as what its ids or values read until now, which changes no score.
+        # A new row starts as a copy of the row that its id read before, which changes no score.
         rows: Tensor | slice = slice(None)
         if part.table not in shared:
             source = None
@@ -141,17 +148,17 @@ def _inherit(spec: Spec, learner: Learner, parent: Checkpoint, events: Events) -
 
 
 def _resizing(spec: Spec, parent: Checkpoint, shared: set[str]) -> Resizing | None:
-    """None if the dense network stays as it is. A model of one's own always does."""
-    features, theirs = spec.manifests.features, parent.schema
+    """How the dense network's inputs change. None if they stay, as a custom model's always do."""
+    features, old = spec.manifests.features, parent.schema
     dense, tables = features.schema.dense, embedded_features(features.schema, features.tables)
-    embedded = embedded_features(theirs, parent.index.tables)
+    embedded = embedded_features(old, parent.index.tables)
     old_tables = [name if name in shared else None for name in embedded]
     missing = [name for name in features.first_values if name in dense]
-    same = (theirs.dense, old_tables) == (dense, tables) and not missing
+    same = (old.dense, old_tables) == (dense, tables) and not missing
     if same or spec.recipe.model.kind == "custom":
         return None
-    labels = len(theirs.labels)
-    return Resizing(spec.recipe.model, theirs.dense, dense, old_tables, tables, missing, labels)
+    labels = len(old.labels)
+    return Resizing(spec.recipe.model, old.dense, dense, old_tables, tables, missing, labels)
 
 
 def _verified(folder: str, world: World, events: Events) -> Checkpoint:
@@ -180,44 +187,24 @@ def _verified(folder: str, world: World, events: Events) -> Checkpoint:
     return checkpoint
 
 
-def _check_resumable(checkpoint: Checkpoint, template: Index) -> None:
+def _check_resumable(spec: Spec, checkpoint: Checkpoint, template: Index) -> None:
     if checkpoint.index.compact:
         raise UserError(
             f"{checkpoint.folder} is a compact checkpoint, which has no optimizer state to resume "
             "from. Give it as train.warm_start instead."
         )
-    if checkpoint.index.resume_fingerprint != template.resume_fingerprint:
-        keys = _resume_differences(checkpoint.index, template)
+    if keys := resume_differences(spec, checkpoint.index, template):
         raise UserError(
             f"{checkpoint.folder} is a checkpoint of another recipe: it differs in "
-            f"{', '.join(keys) or 'the data, or the weights it started from'}. Use the recipe and "
-            "data that it was trained with, or start without it."
+            f"{', '.join(keys)}. Use the recipe and data that it was trained with, or start "
+            "without it."
         )
 
 
-def _resume_differences(stored: Index, wanted: Index) -> list[str]:
-    """The settings that may be why two trainings have different fingerprints."""
-    theirs, ours = stored.input_settings, wanted.input_settings
-    keys = changed_settings(theirs, ours)
-    if stored.training != wanted.training:
-        sections = ("seed", "data", "features", "model", "train")
-        others = [key for each in sections for key in _differences(stored, wanted, each)]
-        keys += [key for key in others if key not in (*theirs, *ours, *NOT_LEARNT)]
-    return keys
-
-
-def _check_inheritable(parent: Checkpoint, template: Index) -> None:
-    differences = _differences(parent.index, template, "model")
-    if keys := [key for key in differences if key not in _KEEP_THE_WEIGHTS]:
+def _check_warm_start(parent: Checkpoint, template: Index) -> None:
+    differences = parent.index.differences(template, "model")
+    if keys := [key for key in differences if key not in _FREE_IN_WARM_START]:
         raise UserError(
             f"Cannot warm-start from {parent.folder}: it has another {', '.join(keys)}. "
             "Change that back, or run once without train.warm_start."
         )
-
-
-def _differences(stored: Index, wanted: Index, section: str) -> list[str]:
-    """The keys of a section that have other values in the two stored recipes."""
-    theirs, ours = stored.recipe[section], wanted.recipe[section]
-    if not isinstance(ours, dict):
-        return [section] if theirs != ours else []
-    return [f"{section}.{key}" for key in changed_settings(theirs, ours)]

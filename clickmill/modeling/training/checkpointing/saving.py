@@ -1,6 +1,5 @@
-"""Saving checkpoints from all ranks, and holding the best model until one is due."""
+"""Saving checkpoints from all ranks, and keeping the best model in memory until a save is due."""
 
-import re
 import time
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
@@ -13,16 +12,13 @@ from clickmill import storage
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events
-from clickmill.core.hashing import fingerprint
 from clickmill.modeling.checkpoints.index import (
     DENSE_FILE,
     INDEX_FILE,
-    TRAINING_VERSION,
     Chunk,
     Index,
     is_checkpoint,
     read_index,
-    training_settings,
     write_index,
 )
 from clickmill.modeling.checkpoints.tensors import (
@@ -33,12 +29,13 @@ from clickmill.modeling.checkpoints.tensors import (
     write_tensors,
 )
 from clickmill.modeling.features import ENCODER_FILE
+from clickmill.modeling.training.checkpointing.resuming import checkpoint_name, stored_steps
 from clickmill.modeling.training.checkpointing.snapshots import Buffers, copy_parts
 from clickmill.modeling.training.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.learner import Learner
 from clickmill.storage.spec import Spec
 
-#: Tables up to this size are so cheap to write that each best model is, without being due.
+#: Tables up to this size are so cheap to write that each best model is saved at once.
 _CHEAP_BYTES = 2**30
 
 
@@ -58,6 +55,7 @@ class Progress:
     stopped: str | None = None
 
     def validated(self, auc: float, config: TrainConfig) -> Self:
+        """The progress after a validation with this AUC, which may stop training early."""
         if self.best_auc is None or auc > self.best_auc:
             after = replace(self, last_auc=auc, best_step=self.step, best_auc=auc, misses=0)
         else:
@@ -73,47 +71,8 @@ class Progress:
         return self.best_step if config.keep_best and self.best_step else self.step
 
 
-def checkpoint_template(spec: Spec) -> Index:
-    """What all checkpoints of this training have in common."""
-    recipe, features = spec.recipe, spec.manifests.features
-    # How the result is stored does not change what is learnt on the way.
-    uncompacted = {"compact_checkpoint": False}
-    settings = training_settings(recipe, **uncompacted)
-    sections = {name: getattr(recipe, name).keyed() for name in ("data", "features", "model")}
-    learnt = [each for each in spec.sources if each.digest in features.trained_on.ranges]
-    parent = warm_checkpoint(spec)
-    inherited = parent.index.sources if parent else {}
-    return Index(
-        training=fingerprint([TRAINING_VERSION, features.content, settings]),
-        recipe={"seed": recipe.seed, **sections, "train": recipe.train.keyed() | uncompacted},
-        schema=features.schema.to_json(),
-        tables=features.tables,
-        trained_on=features.trained_on.to_json(),
-        sources=inherited | {each.path: each.digest for each in learnt},
-        progress={},
-        files={ENCODER_FILE: features.encoder_checksum},
-        chunks=(),
-    )
-
-
-def warm_checkpoint(spec: Spec) -> Checkpoint | None:
-    """The checkpoint to start from, unless the features stage found that it no longer applies."""
-    folder = spec.recipe.train.warm_start
-    return Checkpoint.open(folder) if folder and spec.manifests.features.warm_start else None
-
-
-def checkpoint_name(step: int) -> str:
-    return f"checkpoints/step-{step}"
-
-
-def stored_steps(spec: Spec) -> list[int]:
-    """The steps that have a folder, whole or not, newest first."""
-    found = (re.fullmatch(r"step-(\d+)", name) for name in storage.names(spec.path("checkpoints")))
-    return sorted((int(match[1]) for match in found if match), reverse=True)
-
-
 def discard(folder: str) -> None:
-    # The index goes first, so that an interruption leaves no half checkpoint that looks whole.
+    """Delete a checkpoint, the index first, so that a partial one never looks complete."""
     storage.remove(storage.join(folder, INDEX_FILE))
     storage.remove(folder)
 
@@ -124,18 +83,18 @@ class _Snapshot:
 
     progress: Progress
     parts: list[TablePart]
-    #: Only the first rank has them.
+    #: The dense layers' tensors. Empty on all ranks but the first.
     dense: dict[str, Tensor]
-    #: What holds the parts' values. None: they are the learner's own, so training has to wait.
+    #: The memory that holds the copied parts. None: they are not copied, so training has to wait.
     buffer: Tensor | None
     taken: float
 
 
 class Saver:
-    """Every rank must make the same calls at the same steps.
+    """Writes a training's checkpoints, in the background where it can, and prunes old ones.
 
-    A checkpoint gets its index only after the best one that it points back to. So training
-    resumes to the same result from any checkpoint, whichever ones there was time to write.
+    Every rank must make the same calls at the same steps. A checkpoint gets its index only after
+    the best checkpoint that it names has one, so training resumes to the same result from any.
     """
 
     def __init__(self, spec: Spec, learner: Learner, template: Index, events: Events) -> None:
@@ -144,11 +103,11 @@ class Saver:
         self._buffers = Buffers(spec.recipe, self._world, events)
         values = sum(template.tables.values()) * spec.recipe.model.embedding_dim
         self._cheap = 4 * values <= _CHEAP_BYTES
-        #: The best model so far, while it is in memory alone.
+        #: The best model so far, while it is only in memory.
         self._held: _Snapshot | None = None
         self._writing: list[tuple[_Snapshot, ChunkTasks[Chunk | dict[str, str]]]] = []
         self._pruning: ChunkTasks[None] = ChunkTasks(self._world, [])
-        #: The moment of training that the newest checkpoint is of.
+        #: When the state in the newest checkpoint was captured.
         self.last_saved = time.monotonic()
         self._newest_step = 0
 
@@ -158,7 +117,7 @@ class Saver:
         return not all(tasks.done for _, tasks in self._writing)
 
     def save(self, progress: Progress, wait: bool) -> None:
-        """Write this step. With ``wait``, it is a whole checkpoint when any rank returns."""
+        """Save this step. With ``wait``, the checkpoint is complete when any rank returns."""
         started = time.monotonic()
         self.commit()
         self._release_held(write=progress.result_step(self._config) != progress.step)
@@ -179,14 +138,17 @@ class Saver:
         self._report_stall(progress, started)
 
     def save_if_due(self, progress: Progress, overdue: bool) -> None:
-        """Call this when no rank is writing. It leaves a buffer for the next best model."""
+        """Start a save that is due, leaving a buffer for the next best model.
+
+        Call this when no rank is writing.
+        """
         if self._held and (overdue or self._cheap):
             self._release_held(write=True)
         elif overdue and self._newest_step != progress.step:
             self.save(progress, wait=False)
 
     def finish(self, progress: Progress) -> None:
-        """Training ends here, and its result becomes a whole checkpoint."""
+        """At the end of training, make sure that its result is a complete checkpoint."""
         if progress.result_step(self._config) == progress.step:
             self.save(progress, wait=True)
         else:
@@ -254,7 +216,7 @@ class Saver:
             self.last_saved = time.monotonic()
 
     def _write_dense(self, folder: str, dense: dict[str, Tensor]) -> dict[str, str]:
-        """All but the tables. Returns the checksums that the template lacks."""
+        """Write the dense layers and the encoder. Returns the checksum that the template lacks."""
         checksum = write_tensors(folder, DENSE_FILE, dense)
         encoder = storage.join(self._spec.inputs["features"], ENCODER_FILE)
         storage.copy(encoder, storage.join(folder, ENCODER_FILE))
@@ -280,8 +242,8 @@ class Saver:
         self._pruning.wait("remove old checkpoints", self._events)
 
     def _prune(self) -> None:
-        """Keep the newest checkpoints, and the best one that each of them points back to."""
-        config, steps = self._config, stored_steps(self._spec)
+        """Delete all checkpoints but the newest ones, and the best one that each of those names."""
+        config, steps = self._config, stored_steps(self._spec.folder)
         whole = [step for step in steps if is_checkpoint(self._spec.path(checkpoint_name(step)))]
         kept = set(whole[: config.keep_checkpoints])
         for step in [*kept]:

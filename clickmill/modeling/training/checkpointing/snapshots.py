@@ -15,15 +15,15 @@ from clickmill.core.resources import available_memory, describe_bytes
 from clickmill.modeling.checkpoints.tensors import TablePart
 from clickmill.modeling.training.ranks.world import World
 
-#: What a copy must leave free: of the host's memory, and as a share of a GPU's.
+#: The memory that a copy must leave free: in bytes on the host, and as a share of a GPU's.
 _SPARE_BYTES = 10**9
 SPARE_GPU_SHARE = 0.1
 
 
 class Buffers:
-    """Room for one copy that is being written, and one of a better model that comes meanwhile.
+    """Memory for two copies of the tables: one being written, and a better model found meanwhile.
 
-    Each is allocated when it is first needed. Every rank must make the same calls.
+    Each buffer is allocated when it is first needed. Every rank must make the same calls.
     """
 
     def __init__(self, recipe: Recipe, world: World, events: Events) -> None:
@@ -32,7 +32,7 @@ class Buffers:
         self._made, self._most = 0, 2 if recipe.train.background_checkpoints else 0
 
     def take(self, parts: list[TablePart]) -> Tensor | None:
-        """None, on all ranks, if none is free and no other fits."""
+        """A buffer for the parts. None, on all ranks, if none is free and no other fits."""
         if not self._free and self._made < self._most:
             self._allocate(sum(each.numel() for part in parts for each in part.tensors.values()))
         return self._free.pop() if self._free else None
@@ -96,7 +96,10 @@ def copy_parts(parts: list[TablePart], buffer: Tensor) -> list[TablePart]:
 
 
 def _in_huge_pages(values: int) -> Tensor:
-    """NumPy asks for them, and torch does not. Page faults are most of the first copy's time."""
+    """Host memory in huge pages, which NumPy asks for and torch does not.
+
+    Page faults are most of the first copy's time.
+    """
     return torch.from_numpy(np.empty(values, np.float32))
 
 
