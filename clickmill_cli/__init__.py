@@ -36,9 +36,9 @@ for _command in (
     *(operating.up, operating.deploy),
     *(operating.status, operating.promote, operating.rollback, operating.gc),
 ):
-    # A glob that the shell expanded is a common mistake, and `run` has advice for it.
+    # `run` takes extra arguments, to explain a common mistake: a glob that the shell expanded.
     app.command(context_settings={"allow_extra_args": _command is running.run})(_command)
-app.command(context_settings=running.CONTEXT)(running.dlrm)
+app.command(context_settings=running.DLRM_CONTEXT)(running.dlrm)
 
 
 def _print_version(wanted: bool) -> None:

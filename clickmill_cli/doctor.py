@@ -1,4 +1,4 @@
-"""What is installed, what this machine offers, and how to fix what is wrong."""
+"""``clickmill doctor``: what is installed, what the machine has, and how to fix any problem."""
 
 import json
 import os
@@ -15,7 +15,6 @@ from pathlib import Path
 from clickmill import __version__, fbgemm
 from clickmill.core import resources
 from clickmill.core.errors import ClickmillError
-from clickmill.core.resources import bf16_instructions
 
 _OTHER_PACKAGES = ("torchx", "prefect", "mlflow-skinny", "pyarrow")
 _PCI = Path("/sys/bus/pci/devices")
@@ -29,6 +28,8 @@ _ON_CPU = "on the CPU:\n  clickmill run --set launch.device=cpu --data PATH"
 
 @dataclass(frozen=True)
 class Diagnosis:
+    """One line of the doctor's report."""
+
     name: str
     value: str
     #: What is wrong. Its last line is the command that fixes it.
@@ -37,7 +38,7 @@ class Diagnosis:
 
 @dataclass
 class _Probe:
-    """What importing the stack showed."""
+    """What a child process found when it imported torch and TorchRec."""
 
     cuda: str | None = None
     gpus: list[str] = field(default_factory=list)
@@ -45,23 +46,23 @@ class _Probe:
     unsupported: str | None = None
     stand_in: bool = False
     error: str | None = None
-    #: Whether the error already says how to fix it.
+    #: Whether ``error`` already says how to fix the problem.
     advised: bool = False
 
 
 def diagnose() -> list[Diagnosis]:
-    """Takes a few seconds, because it imports TorchRec."""
+    """Run every check. This takes a few seconds, because it imports TorchRec."""
     probe = _probe_in_child()
-    instructions = ", ".join(bf16_instructions()) or "none, so the CPU trains in fp32"
+    instructions = ", ".join(resources.bf16_instructions()) or "none, so the CPU trains in fp32"
     memory = map(resources.describe_bytes, (resources.total_memory(), resources.available_memory()))
     return [
         Diagnosis("clickmill", __version__),
         Diagnosis(
             "Python", f"{platform.python_version()} on {platform.machine()}, {sys.executable}"
         ),
-        *(_trio() if _has_torchrec() else _own_torch()),
+        *(_pinned_packages() if _has_torchrec() else _torch_without_torchrec()),
         *map(_package, _OTHER_PACKAGES),
-        _import(probe),
+        _import_check(probe),
         *_devices(probe),
         Diagnosis("BF16 instructions", instructions),
         Diagnosis("cores", str(resources.cores())),
@@ -75,7 +76,7 @@ def _version(name: str) -> str | None:
 
 
 def _has_torchrec() -> bool:
-    """Whether any of TorchRec and FBGEMM is there. Without them, one rank trains in plain torch."""
+    """Whether TorchRec or FBGEMM is installed. Without them, one rank trains in plain torch."""
     return bool(_version("torchrec") or fbgemm.builds())
 
 
@@ -87,7 +88,7 @@ def _pins() -> dict[str, str]:
 
 
 def _repair_command(build: str | None = None) -> str:
-    """Put the pinned trio in place, by default with the build of FBGEMM that is there now."""
+    """A command that installs the pinned torch, FBGEMM (by default this build) and TorchRec."""
     if build is None:
         cpu_only = platform.machine() == "aarch64" or [*fbgemm.builds()] == [fbgemm.CPU_BUILD]
         build = fbgemm.CPU_BUILD if cpu_only else fbgemm.CUDA_BUILD
@@ -95,11 +96,11 @@ def _repair_command(build: str | None = None) -> str:
     command = fbgemm.reinstall_command(
         f"torch=={pins['torch']}", f"{build}=={pins[fbgemm.CUDA_BUILD]}"
     )
-    # On its own, or TorchRec would bring the CUDA build back.
+    # TorchRec goes without its dependencies, which would bring the CUDA build back.
     return f"{command} && {fbgemm.pip('install')} --no-deps torchrec=={pins['torchrec']}"
 
 
-def _trio() -> Iterator[Diagnosis]:
+def _pinned_packages() -> Iterator[Diagnosis]:
     pins, builds = _pins(), fbgemm.builds()
     for name in ("torch", "torchrec", *(builds or [fbgemm.CUDA_BUILD])):
         version = _version(name)
@@ -113,7 +114,7 @@ def _trio() -> Iterator[Diagnosis]:
         yield Diagnosis(name, version or "not installed", fix)
 
 
-def _own_torch() -> Iterator[Diagnosis]:
+def _torch_without_torchrec() -> Iterator[Diagnosis]:
     version, problem = _version("torch"), None
     if version is None or tuple(map(int, version.split(".")[:2])) < _OLDEST_TORCH:
         oldest = "{}.{}".format(*_OLDEST_TORCH)
@@ -131,7 +132,7 @@ def _package(name: str) -> Diagnosis:
     return Diagnosis(name, "not installed", fix)
 
 
-def _import(probe: _Probe) -> Diagnosis:
+def _import_check(probe: _Probe) -> Diagnosis:
     if not _has_torchrec():
         fix = f"\nInstall it again:\n  {fbgemm.pip('install')} --force-reinstall torch"
         return Diagnosis(
@@ -162,7 +163,7 @@ def _devices(probe: _Probe) -> Iterator[Diagnosis]:
             )
     yield Diagnosis("NVIDIA driver", driver or "none", problem)
 
-    # A bad driver or a failed import is the cause, and is reported already.
+    # A bad driver or a failed import explains an unusable GPU, and is reported already.
     explained = problem is not None or probe.error is not None
     unusable = None if explained else _unusable_gpu(probe, driver, hidden)
     yield Diagnosis("devices", ", ".join(["CPU", *probe.gpus]), unusable)
@@ -171,7 +172,7 @@ def _devices(probe: _Probe) -> Iterator[Diagnosis]:
 
 
 def _gpu_tables(probe: _Probe) -> Diagnosis:
-    """What holds the tables on these GPUs. Plain torch serves one, and several need TorchRec."""
+    """The back end for tables on these GPUs: plain torch can use one, TorchRec several."""
     if probe.unsupported:
         return Diagnosis("GPU tables", f"plain torch, on one GPU. {probe.unsupported}")
     if fbgemm.CUDA_BUILD in fbgemm.builds():
@@ -196,13 +197,13 @@ def _unusable_gpu(probe: _Probe, driver: str | None, hidden: bool) -> str | None
     if not probe.gpus:
         return (
             f"There is a GPU, but torch cannot use it: {probe.gpu_error}\n"
-            f"Mend that, or train {_ON_CPU}"
+            f"Fix that, or train {_ON_CPU}"
         )
     return None
 
 
 def _driver() -> str | None:
-    """The driver's version, if it has a GPU to drive."""
+    """The NVIDIA driver's version, or None if there is no driver or no GPU."""
     if program := shutil.which("nvidia-smi"):
         query = [program, "--query-gpu=driver_version", "--format=csv,noheader"]
         with suppress(OSError, subprocess.SubprocessError):
@@ -225,8 +226,8 @@ def _probe_in_child() -> _Probe:
     child = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if child.returncode == 0:
         return _Probe(**json.loads(child.stdout.splitlines()[-1]))
-    said = child.stderr.strip().rpartition("\n")[2]
-    return _Probe(error=f"Importing it crashed Python, with status {child.returncode}. {said}")
+    reason = child.stderr.strip().rpartition("\n")[2]
+    return _Probe(error=f"Importing it crashed Python, with status {child.returncode}. {reason}")
 
 
 def _probe() -> _Probe:

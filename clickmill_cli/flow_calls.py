@@ -1,11 +1,10 @@
-"""Running a flow from a command, or showing what it would do."""
+"""Runs a flow for a command and prints its result, or shows what the flow would do."""
 
 import os
 import shlex
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from importlib import import_module
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
@@ -27,119 +26,99 @@ if TYPE_CHECKING:
 _BEFORE_ANY_JOB = ("preprocess", "features")
 
 
-def run_flow(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) -> None:
-    with _flow_ready(terminal, recipe, "pipeline") as flow:
-        result = flow(recipe=recipe, **choices)
-    assert isinstance(result, dict)
-    if as_json:
-        terminal.print_json(result)
-    else:
-        _summarize(terminal, recipe, result)
-
-
-def run_backfill(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) -> None:
-    with _flow_ready(terminal, recipe, "backfill") as flow:
-        result = flow(recipe=recipe, **choices)
-    if as_json:
-        terminal.print_json(result)
-        return
-    titles, *rows = backfill_table(result)
-    terminal.print()
-    terminal.print_table(titles, rows)
-    terminal.print()
-    fields = {"Run": result["mlflow_run_id"], "Log": _short(terminal.log)}
-    if result["chart"]:
-        mean = f"{result['mean_next_day_auc']:.4f} on average"
-        fields = {"Next day's AUC": mean, "Chart": _short(result["chart"])} | fields
-    terminal.print_fields(fields)
-
-
-def run_sweep(terminal: Terminal, recipe: Recipe, as_json: bool, **choices: Any) -> None:
-    with _flow_ready(terminal, recipe, "sweep") as flow:
-        result = flow(recipe=recipe, **choices)
-    if as_json:
-        terminal.print_json(result)
-        return
-    titles, *rows = sweep_table(result)
-    terminal.print()
-    terminal.print_table(titles, rows)
-    terminal.print()
-    best, file = result["best"], _short(result["recipe"])
-    terminal.print_fields(
-        {
-            "Best": f"trial {best['number']}, with a validation AUC of {best['val']['auc']:.4f}",
-            "Recipe": file,
-            "Chart": _short(result["chart"]),
-            "Run": result["mlflow_run_id"],
-            "Next": shlex.join(["clickmill", "run", file]),
-        }
-    )
-
-
-@contextmanager
-def _flow_ready(terminal: Terminal, recipe: Recipe, name: str) -> Iterator[Callable[..., Any]]:
-    """Gives the flow of that name. It is imported while the Prefect server starts."""
+def run_flow(
+    terminal: Terminal,
+    name: Literal["pipeline", "backfill", "sweep"],
+    recipe: Recipe,
+    as_json: bool,
+    **parameters: Any,
+) -> None:
+    """Run the named flow and print its result. It is imported while the Prefect server starts."""
     workspace = terminal.workspace
     with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
         with lasting_imports():
             from clickmill.operations.registry.client import connect
             from tasks.base import viewer
 
-            flow = _flow(name)
+            flow = getattr(import_module(f"flows.{name}"), name)
         connect(workspace).get_experiment_by_name(recipe.name)
         wait_for_prefect()
         viewer.set(listener)
-        yield flow
+        result = flow(recipe=recipe, **parameters)
+    assert isinstance(result, dict)
+    if as_json:
+        terminal.print_json(result)
+        return
+    terminal.print()
+    if name == "pipeline":
+        _print_run(terminal, recipe, result)
+    elif name == "backfill":
+        _print_backfill(terminal, result)
+    else:
+        _print_sweep(terminal, result)
 
 
-def _flow(name: str) -> Callable[..., Any]:
-    if name == "sweep":
-        from flows.sweep import sweep
-
-        return sweep
-    if name == "backfill":
-        from flows.backfill import backfill
-
-        return backfill
-    from flows.pipeline import pipeline
-
-    return pipeline
+def _print_backfill(terminal: Terminal, result: dict[str, Any]) -> None:
+    titles, *rows = backfill_table(result)
+    terminal.print_table(titles, rows)
+    terminal.print()
+    fields = {"Run": result["mlflow_run_id"], "Log": _relative(terminal.log)}
+    if result["chart"]:
+        mean = f"{result['mean_next_day_auc']:.4f} on average"
+        fields = {"Next day's AUC": mean, "Chart": _relative(result["chart"])} | fields
+    terminal.print_fields(fields)
 
 
-def _summarize(terminal: Terminal, recipe: Recipe, result: dict[str, Any]) -> None:
+def _print_sweep(terminal: Terminal, result: dict[str, Any]) -> None:
+    titles, *rows = sweep_table(result)
+    terminal.print_table(titles, rows)
+    terminal.print()
+    best, file = result["best"], _relative(result["recipe"])
+    terminal.print_fields(
+        {
+            "Best": f"trial {best['number']}, with a validation AUC of {best['val']['auc']:.4f}",
+            "Recipe": file,
+            "Chart": _relative(result["chart"]),
+            "Run": result["mlflow_run_id"],
+            "Next": shlex.join(["clickmill", "run", file]),
+        }
+    )
+
+
+def _print_run(terminal: Terminal, recipe: Recipe, result: dict[str, Any]) -> None:
     root = terminal.workspace.root
-    where = [] if root == Path(".clickmill").resolve() else ["--workdir", _short(root)]
+    where = [] if root == Path(".clickmill").resolve() else ["--workdir", _relative(root)]
     last = [stage for stage in result["stages"] if stage != "register"][-1]
-    fields = highlights(result) | {last.capitalize(): _short(result["stages"][last]["path"])}
+    fields = highlights(result) | {last.capitalize(): _relative(result["stages"][last]["path"])}
     if "report" in result:
-        fields["Report"] = _short(result["report"])
-    fields["Log"] = _short(terminal.log)
+        fields["Report"] = _relative(result["report"])
+    fields["Log"] = _relative(terminal.log)
     commands = [] if os.environ.get("MLFLOW_TRACKING_URI") else [["up"]]
     if result["model_uri"]:
-        rows = _short(recipe.data.paths[-1])
+        rows = _relative(recipe.data.paths[-1])
         commands.insert(0, ["predict", result["model_uri"], rows, "--out", "scores.csv"])
     commands.append(["show", result["mlflow_run_id"]])
     fields["Next"] = "\n".join(shlex.join(["clickmill", *words, *where]) for words in commands)
-    terminal.print()
     terminal.print_fields(fields)
     if result["findings"]:
         terminal.print()
         terminal.print_findings(result["findings"])
 
 
-def _short(path: Any) -> str:
+def _relative(path: Any) -> str:
     inside = Path(path).is_relative_to(Path.cwd())
     return os.path.relpath(path) if inside else str(path)
 
 
-def refuse_hopeless(terminal: Terminal, recipe: Recipe, until: str) -> None:
-    """A mistake in ``[launch]`` should not have to wait for hours of preprocessing."""
+def check_launch_early(terminal: Terminal, recipe: Recipe, until: str) -> None:
+    """Check ``[launch]`` now, so that a mistake does not show only after preprocessing."""
     if until not in _BEFORE_ANY_JOB:
         check_launch(recipe, terminal.workspace.store.root)
         check_secrets(recipe.launch)
 
 
 def print_jobs(terminal: Terminal, recipe: Recipe, until: str, as_json: bool) -> None:
+    """Print the scripts or manifests of the jobs that a run would launch, for ``--dry-run``."""
     from components.app import preview_jobs
 
     if until in _BEFORE_ANY_JOB:
@@ -156,7 +135,7 @@ def print_jobs(terminal: Terminal, recipe: Recipe, until: str, as_json: bool) ->
 
 
 def plan_for(workspace: Workspace, recipe: Recipe, listener: Listener) -> "ShardingReport":
-    """With data this runs preprocess and features, which a later run then reuses."""
+    """The sharding plan. With data it runs preprocess and features, which later runs reuse."""
     outputs: dict[str, Output] = {}
     if recipe.data.paths:
         sources = find_sources(recipe.data, workspace.store.root)

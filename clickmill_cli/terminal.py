@@ -1,4 +1,4 @@
-"""The user's terminal: our lines and progress go to it, the libraries' noise to a log file."""
+"""Terminal output: messages and progress go to the user, and libraries' output to a log file."""
 
 import json
 import logging
@@ -39,6 +39,8 @@ _STYLES = {"stop": "red", "hold": "yellow", "note": ""}
 
 @dataclass(frozen=True)
 class Terminal:
+    """A command's console. ``print`` writes results to stdout, ``say`` messages to stderr."""
+
     workspace: "Workspace"
     out: Console
     err: Console
@@ -47,6 +49,9 @@ class Terminal:
     def say(self, message: str, style: str = "") -> None:
         self.err.print(as_text(message, style))
 
+    def warn(self, message: str) -> None:
+        self.say(f"Warning: {message}", "yellow")
+
     def print(self, message: str = "", style: str = "") -> None:
         self.out.print(as_text(message, style))
 
@@ -54,7 +59,7 @@ class Terminal:
         print(json.dumps({"format_version": 1, **record}, indent=1), file=self.out.file, flush=True)
 
     def print_fields(self, fields: Mapping[str, str]) -> None:
-        """Lines are never broken, so that paths and commands can be copied."""
+        """Print titles and values, never wrapped, so that paths and commands can be copied."""
         width = max(map(len, fields), default=0) + 2
         for title, value in fields.items():
             lines = value.replace("\n", "\n" + " " * width)
@@ -72,7 +77,7 @@ class Terminal:
 
 
 def as_text(message: str, style: str = "") -> Text:
-    """File names and tags may hold markup or a terminal's control codes; they stay text."""
+    """The message as literal text: markup is not parsed, and control codes are escaped."""
     return Text(
         re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], message), style
     )
@@ -93,10 +98,10 @@ def session(workdir: Path | None, logged: bool = False) -> Iterator[Terminal]:
         workspace = environment.prepare(workdir, create=logged)
         if logged:
             log = workspace.root / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
-        # Descriptors and not sys.stderr: C++ libraries and child processes write there too.
-        with log.open("ab") if log else tempfile.TemporaryFile() as noise:
+        # Redirect the descriptors, not sys.stderr: C++ libraries and child processes write too.
+        with log.open("ab") if log else tempfile.TemporaryFile() as sink:
             for descriptor in (1, 2):
-                os.dup2(noise.fileno(), descriptor)
+                os.dup2(sink.fileno(), descriptor)
         WAITING.handlers = [logging.StreamHandler(err.file)]
         yield Terminal(workspace, out, err, log)
     except (typer.Exit, SystemExit):
@@ -122,7 +127,7 @@ def _console(descriptor: int) -> Console:
 
 
 def _explain(error: BaseException, workspace: "Workspace | None") -> str | None:
-    """The whole message for an error that is no bug."""
+    """The message for an expected error, or None for one that is a bug."""
     if workspace and (cause := exhaustion(error, str(workspace.root))):
         return str(cause)
     if workspace and isinstance(error, DamagedError) and error.location:
@@ -132,7 +137,7 @@ def _explain(error: BaseException, workspace: "Workspace | None") -> str | None:
     if isinstance(error, BrokenPipeError):
         return ""
     if not isinstance(error, Exception):
-        return "Interrupted. Finished work is kept: the same command goes on from here."
+        return "Interrupted. Finished work is kept: the same command resumes from here."
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}."
     if (httpx := sys.modules.get("httpx")) and isinstance(error, httpx.TransportError):
@@ -156,7 +161,7 @@ def _remedy(location: str, workspace: "Workspace") -> str:
 
 @dataclass
 class _Bar:
-    """The first and the latest event of one piece of work. A resumed one does not begin at 0."""
+    """A progress bar's first and latest event. Resumed work does not begin at 0."""
 
     first: Event
     latest: Event
@@ -172,7 +177,9 @@ class _Bar:
         return text
 
 
-class _View:
+class _ProgressView:
+    """A listener that prints a run's events, and draws its spinner or progress bar."""
+
     def __init__(self, terminal: Terminal, title: str) -> None:
         self._terminal = terminal
         self._spinner = Spinner("dots", as_text(title))
@@ -184,9 +191,8 @@ class _View:
         if event["kind"] == "stage":
             self._stage(event)
         elif "finding" in event:
-            self._terminal.say(
-                f"  {event['finding']['effect'].capitalize()}: {event['message']}", "yellow"
-            )
+            effect = event["finding"]["effect"].capitalize()
+            self._terminal.say(f"  {effect}: {event['message']}", "yellow")
         elif event["kind"] == "log":
             warning = event["level"] == "warning"
             prefix = "  Warning: " if warning else "  "
@@ -206,17 +212,13 @@ class _View:
         self._terminal.say(f"{event['stage']:<11}{took}", "green")
 
     def _progress(self, event: Event) -> None:
-        bar = self._bar
-        if (
-            bar is None
-            or bar.latest["label"] != event["label"]
-            or bar.latest["done"] > event["done"]
-        ):
+        bar, label = self._bar, event["label"]
+        if bar is None or bar.latest["label"] != label or bar.latest["done"] > event["done"]:
             bar = self._bar = _Bar(event, event)
         bar.latest = event
         if not self._terminal.err.is_terminal and time.monotonic() - self._printed > _LINE_SECONDS:
             self._printed = time.monotonic()
-            self._terminal.say(f"  {event['label']} {bar.describe()}{self._loss}")
+            self._terminal.say(f"  {label} {bar.describe()}{self._loss}")
 
     def render(self) -> RenderableType:
         if (bar := self._bar) is None:
@@ -229,7 +231,8 @@ class _View:
 
 @contextmanager
 def showing_progress(terminal: Terminal, title: str = "starting") -> Iterator[Listener]:
-    view = _View(terminal, title)
+    """Yield a listener that shows events: as a live bar on a terminal, else as lines."""
+    view = _ProgressView(terminal, title)
     if not terminal.err.is_terminal:
         yield view
         return

@@ -2,6 +2,7 @@
 
 import os
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, cast
 from uuid import UUID
 
@@ -28,58 +29,46 @@ from flows.pipeline import pipeline
 from flows.sweep import sweep
 
 
-def deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
-    """The pipeline with this recipe and its schedule, not yet registered."""
-    return RunnerDeployment.from_flow(
-        pipeline,
-        name=recipe.name,
+def deployments_for(recipe: Recipe, **options: Any) -> list[RunnerDeployment]:
+    """The recipe's pipeline, backfill and sweep deployments, not yet registered."""
+    name, values, schedule = recipe.name, recipe.model_dump(mode="json"), schedule_of(recipe)
+    deploy = partial(
+        RunnerDeployment.from_flow,
         version=__version__,
-        description=f"Turns click logs into a new version of the model `{recipe.name}`.",
-        parameters=parameters_of(recipe),
-        schedules=[] if (schedule := schedule_of(recipe)) is None else [schedule],
-        # The installed package is the code. Nothing is copied from, or found in, a user's folder.
+        # Flows are imported from the installed package, never from a user's folder.
         entrypoint_type=EntrypointType.MODULE_PATH,
         **options,
     )
+    return [
+        deploy(
+            flow=pipeline,
+            name=name,
+            description=f"Turns click logs into a new version of the model `{name}`.",
+            parameters=_pipeline_parameters(recipe),
+            schedules=[] if schedule is None else [schedule],
+        ),
+        deploy(
+            flow=backfill,
+            name=f"{name}-backfill",
+            description=f"Trains `{name}` on a range of past days, one after another.",
+            parameters={"recipe": values, "promote": False},
+        ),
+        deploy(
+            flow=sweep,
+            name=f"{name}-sweep",
+            description=f"Searches for better settings of `{name}`, and registers nothing.",
+            parameters={"recipe": values, "trials": 20, "parallel": 1},
+        ),
+    ]
 
 
-def backfill_deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
-    """The backfill with this recipe, not yet registered. Its form asks for the days."""
-    return RunnerDeployment.from_flow(
-        backfill,
-        name=f"{recipe.name}-backfill",
-        version=__version__,
-        description=f"Trains `{recipe.name}` on a range of past days, one after another.",
-        parameters={"recipe": recipe.model_dump(mode="json"), "promote": False},
-        entrypoint_type=EntrypointType.MODULE_PATH,
-        **options,
-    )
-
-
-def sweep_deployment_for(recipe: Recipe, **options: Any) -> RunnerDeployment:
-    """The sweep with this recipe, not yet registered."""
-    return RunnerDeployment.from_flow(
-        sweep,
-        name=f"{recipe.name}-sweep",
-        version=__version__,
-        description=f"Searches for better settings of `{recipe.name}`, and registers nothing.",
-        parameters={"recipe": recipe.model_dump(mode="json"), "trials": 20, "parallel": 1},
-        entrypoint_type=EntrypointType.MODULE_PATH,
-        **options,
-    )
-
-
-def parameters_of(recipe: Recipe) -> dict[str, Any]:
-    return {
-        "recipe": recipe.model_dump(mode="json"),
-        "promote": False,
-        "redo": "nothing",
-        "until": "register",
-    }
+def _pipeline_parameters(recipe: Recipe) -> dict[str, Any]:
+    values = recipe.model_dump(mode="json")
+    return {"recipe": values, "promote": False, "redo": "nothing", "until": "register"}
 
 
 def schedule_of(recipe: Recipe) -> CronSchedule | None:
-    """Raises ``UserError`` if the recipe's schedule cannot work."""
+    """The recipe's cron schedule, if it has one. Raises ``UserError`` if it cannot work."""
     cron = recipe.schedule.cron
     if cron is None:
         return None
@@ -103,7 +92,7 @@ def deploy_to_pool(
         variables["CLICKMILL_MLFLOW_UI_URL"] = without_password(links)
     if not workspace.owns_store:
         variables["CLICKMILL_STORE"] = workspace.store.root
-    # Prefect shows job variables to everyone, so an address with a secret must be the worker's.
+    # Everyone can see job variables, so an address with a password must be set on the worker.
     if (uri := os.environ.get("MLFLOW_TRACKING_URI")) and uri == without_password(uri):
         variables["MLFLOW_TRACKING_URI"] = uri
     schedule_of(recipe)
@@ -115,23 +104,23 @@ def deploy_to_pool(
             f"There is no work pool {pool!r} (the pools: {', '.join(pools) or 'none'}). Make one "
             "with `prefect work-pool create NAME --type process`."
         )
-    job = {"env": variables} | _container(pools[pool], workspace, image or recipe.launch.image)
-    options: dict[str, Any] = {"work_pool_name": pool, "job_variables": job}
-    made = deployment_for(recipe, **options).apply()
-    drop_old_schedules(cast(UUID, made), recipe)
-    backfills = backfill_deployment_for(recipe, **options).apply()
-    sweeps = sweep_deployment_for(recipe, **options).apply()
+    job = {"env": variables} | _container_variables(
+        pools[pool], workspace, image or recipe.launch.image
+    )
+    deployments = deployments_for(recipe, work_pool_name=pool, job_variables=job)
+    runs, backfills, sweeps = (cast(UUID, each.apply()) for each in deployments)
+    drop_old_schedules(runs, recipe)
     return {
         "deployment": f"{pipeline.name}/{recipe.name}",
-        "id": str(made),
-        "url": deployment_link(workspace, made),
+        "id": str(runs),
+        "url": deployment_link(workspace, runs),
         "backfill_url": deployment_link(workspace, backfills),
         "sweep_url": deployment_link(workspace, sweeps),
         "workdir": str(workspace.root),
     }
 
 
-def _container(pool: WorkPool, workspace: Workspace, image: str | None) -> dict[str, str]:
+def _container_variables(pool: WorkPool, workspace: Workspace, image: str | None) -> dict[str, str]:
     """The job variables of a pool that starts containers. Prefect's own image has no clickmill."""
     offered = pool.base_job_template.get("variables", {}).get("properties", {})
     if "image" not in offered:
@@ -154,20 +143,20 @@ def _container(pool: WorkPool, workspace: Workspace, image: str | None) -> dict[
 
 
 def drop_old_schedules(deployment_id: UUID, recipe: Recipe) -> None:
-    """Prefect takes a deployment without schedules to mean "keep those that it had"."""
+    """Delete the schedules if the recipe has none: redeploying without one keeps the old."""
     if recipe.schedule.cron is None:
         with get_client(sync_client=True) as client:
             for schedule in client.read_deployment_schedules(deployment_id):
                 client.delete_deployment_schedule(deployment_id, schedule.id)
 
 
-def deployment_link(workspace: Workspace, deployment_id: object) -> str:
-    """The deployment's page."""
+def deployment_link(workspace: Workspace, deployment_id: UUID) -> str:
+    """The URL of the deployment's page in Prefect."""
     return f"{ui_address(workspace)}/deployments/deployment/{deployment_id}"
 
 
 def collapse_missed_runs(deployment_id: UUID, recipe: Recipe) -> int:
-    """Leave one of the runs that are due and have not begun, and count them all."""
+    """Cancel all overdue scheduled runs but the newest. Returns how many were overdue."""
     due = FlowRunFilter.model_validate(
         {
             "deployment_id": {"any_": [deployment_id]},
@@ -182,11 +171,9 @@ def collapse_missed_runs(deployment_id: UUID, recipe: Recipe) -> int:
         missed = [run for run in found if run.auto_scheduled and run.run_count == 0]
         for index, run in enumerate(missed):
             if index == 0 and recipe.schedule.cron:
-                client.update_flow_run(run.id, parameters=parameters_of(recipe))
+                client.update_flow_run(run.id, parameters=_pipeline_parameters(recipe))
             else:
-                state: State = Cancelled(
-                    name="Collapsed", message="A later run stands in for this one."
-                )
+                state: State = Cancelled(name="Collapsed", message="A later run replaces this one.")
                 client.set_flow_run_state(run.id, state, force=True)
     return len(missed)
 

@@ -1,11 +1,14 @@
 """The commands, and the arguments that they share. Nothing slow is imported until one runs."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from clickmill.core.errors import UserError
+
+if TYPE_CHECKING:
+    from clickmill.config.recipe import Recipe
 
 RecipeName = Annotated[
     str | None,
@@ -28,8 +31,15 @@ Workdir = Annotated[
 ]
 
 
-def new_place(out: Path) -> Path:
-    """Where ``--out`` may put a file or a folder without overwriting anything."""
+def recipe_from(name: str | None, data: list[str] | None, settings: list[str] | None) -> "Recipe":
+    """Load the recipe that RECIPE, ``--data`` and ``--set`` describe."""
+    from clickmill.operations.recipes import load_recipe
+
+    return load_recipe(name, data or [], settings or [])
+
+
+def unused_path(out: Path) -> Path:
+    """Resolve ``--out``, and refuse a path where anything would be overwritten."""
     if out.parts[:1] and out.parts[0].endswith(":"):
         raise UserError("--out must be a path on this machine.")
     path = out.expanduser().resolve()

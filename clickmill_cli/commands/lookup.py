@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 import typer
 
 from clickmill.core.errors import DamagedError, UserError
-from clickmill_cli.commands import Json, Workdir, new_place
+from clickmill_cli.commands import Json, Workdir, unused_path
 from clickmill_cli.terminal import session
 
 Reference = Annotated[
@@ -22,14 +22,14 @@ At = Annotated[
     typer.Option(metavar="TIME", help='Take the alias as it was then, such as "2030-01-31 14:00".'),
 ]
 
-_MOST_FILES = 10
+_MAX_FILES = 10
 
 
 def runs(
     name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Only this recipe's.")
+        str | None, typer.Argument(metavar="[NAME]", help="Only this recipe's runs.")
     ] = None,
-    limit: Annotated[int, typer.Option(min=1, max=50_000, metavar="N", help="How many.")] = 20,
+    limit: Annotated[int, typer.Option(min=1, max=50_000, metavar="N", help="How many runs.")] = 20,
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
@@ -43,7 +43,7 @@ def runs(
             terminal.print_json({"runs": found})
             return
         titles = ["Run", "Name", "Started", "Trigger", "Status", "Test AUC", "Version"]
-        terminal.print_table(titles, [run_line(run) for run in found])
+        terminal.print_table(titles, [_run_row(run) for run in found])
 
 
 def show(
@@ -55,11 +55,11 @@ def show(
         from clickmill.operations.registry.lineage import describe
 
         client = connect_existing(terminal.workspace)
-        record = describe(client, _target(client, reference, at))
+        record = describe(client, _resolve(client, reference, at))
         if as_json:
             terminal.print_json(record)
         else:
-            terminal.print_fields(lineage_fields(record))
+            terminal.print_fields(_lineage_fields(record))
             terminal.print_findings(record["findings"])
 
 
@@ -85,9 +85,9 @@ def fetch(
 
         file = {"recipe": lineage.RECIPE, "report": lineage.REPORT}.get(artifact)
         path = out or Path(file or artifact)
-        path = new_place(path / file if file and path.is_dir() else path)
+        path = unused_path(path / file if file and path.is_dir() else path)
         client = connect_existing(terminal.workspace)
-        target = _target(client, reference, at)
+        target = _resolve(client, reference, at)
         place = references.export_place if artifact == "export" else references.checkpoint_place
         run_id, source = (target.run_id, file) if file else place(client, target)
         if artifact == "recipe":
@@ -106,7 +106,7 @@ def fetch(
 
 
 def parse_time(text: str) -> float:
-    """Without an offset, the time is local. A date alone is the end of that day."""
+    """Parse ``--at`` to Unix time. Without an offset it is local; a date means the day's end."""
     try:
         when = datetime.fromisoformat(text)
     except ValueError:
@@ -119,13 +119,13 @@ def parse_time(text: str) -> float:
     return when.timestamp()
 
 
-def _target(client: Any, reference: str, at: str | None) -> Any:
+def _resolve(client: Any, reference: str, at: str | None) -> Any:
     from clickmill.operations.registry.lineage import serving_at
     from clickmill.operations.registry.references import resolve
 
-    return (
-        resolve(client, reference) if at is None else serving_at(client, reference, parse_time(at))
-    )
+    if at is None:
+        return resolve(client, reference)
+    return serving_at(client, reference, parse_time(at))
 
 
 def local_time(iso: str) -> str:
@@ -136,21 +136,21 @@ def _version(run: dict[str, Any]) -> str:
     return " ".join([str(run["version"] or ""), *(f"@{alias}" for alias in run["aliases"])])
 
 
-def run_line(run: dict[str, Any]) -> list[str]:
+def _run_row(run: dict[str, Any]) -> list[str]:
     auc = "" if run["test_auc"] is None else f"{run['test_auc']:.4f}"
     when, status = local_time(run["started"]), run["status"].lower()
     trigger = run["trigger"] or ""
     return [run["mlflow_run_id"], run["name"], when, trigger, status, auc, _version(run)]
 
 
-def lineage_fields(record: dict[str, Any]) -> dict[str, str]:
+def _lineage_fields(record: dict[str, Any]) -> dict[str, str]:
     files = [
         f"{file['path']}  {file['digest'][:12]}"
         + (f"  {file['rows']:,} rows" if file["rows"] else "")
         for file in record["files"]
     ]
-    if len(files) > _MOST_FILES:
-        files[1 : 2 - _MOST_FILES] = [f"… {len(files) - _MOST_FILES + 1} more; --json lists all"]
+    if len(files) > _MAX_FILES:
+        files[1 : 2 - _MAX_FILES] = [f"… {len(files) - _MAX_FILES + 1} more; --json lists all"]
     moves = [
         f"{local_time(move['time'])}  @{move['alias']} {move['previous'] or 'none'} → "
         f"{move['version'] or 'none'} by {move['user'] or 'unknown'}: {move['reason']}"

@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clickmill.core.errors import ClickmillError, UserError
-from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir
-from clickmill_cli.commands.experiments import compared, print_comparison
+from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir, recipe_from
+from clickmill_cli.commands.experiments import compare_models, print_comparison
 from clickmill_cli.commands.lookup import local_time
 from clickmill_cli.terminal import Terminal, session
 
@@ -32,7 +32,6 @@ def up(
     workdir: Workdir = None,
 ) -> None:
     """Start Prefect and MLflow, and run recipes on their schedules."""
-    from clickmill.operations.recipes import load_recipe
     from clickmill_cli.servers.up import serve
 
     with session(workdir, logged=True) as terminal:
@@ -41,7 +40,7 @@ def up(
             terminal.print_fields(links | {"Logs": str(terminal.workspace.root / "logs")})
             terminal.print("Ready. Ctrl-C stops everything.")
 
-        loaded = [load_recipe(recipe) for recipe in recipes or []]
+        loaded = [recipe_from(recipe, [], []) for recipe in recipes or []]
         ports = {"prefect": prefect_port, "mlflow": mlflow_port}
         serve(terminal.workspace, loaded, host, ports, terminal.say, announce)
         terminal.say("Stopped.")
@@ -62,11 +61,10 @@ def deploy(
     workdir: Workdir = None,
 ) -> None:
     """Register a recipe with an existing Prefect server and work pool."""
-    from clickmill.operations.recipes import load_recipe
     from clickmill_cli.servers import join_running_prefect
 
     with session(workdir) as terminal:
-        loaded = load_recipe(recipe, data or [], settings or [])
+        loaded = recipe_from(recipe, data, settings)
         if not join_running_prefect(terminal.workspace):
             raise UserError(
                 "There is no Prefect server to deploy to. Set PREFECT_API_URL, or use "
@@ -74,14 +72,14 @@ def deploy(
             )
         from flows.deployments import deploy_to_pool
 
-        made = deploy_to_pool(terminal.workspace, loaded, pool, image)
+        result = deploy_to_pool(terminal.workspace, loaded, pool, image)
         if as_json:
-            terminal.print_json(made)
+            terminal.print_json(result)
         else:
-            terminal.print(f"Deployed {made['deployment']} to the pool {pool}: {made['url']}")
-            terminal.print(f"Backfills start from {made['backfill_url']}")
-            terminal.print(f"Sweeps start from {made['sweep_url']}")
-            terminal.print(f"Its runs will use the work folder {made['workdir']}.")
+            terminal.print(f"Deployed {result['deployment']} to the pool {pool}: {result['url']}")
+            terminal.print(f"Backfills start from {result['backfill_url']}")
+            terminal.print(f"Sweeps start from {result['sweep_url']}")
+            terminal.print(f"Its runs will use the work folder {result['workdir']}.")
 
 
 def status(
@@ -91,11 +89,9 @@ def status(
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
-    """Fail if the champion is too old or too poor, the data too old, or the nights go wrong."""
-    from clickmill.operations.recipes import load_recipe
-
+    """Fail if the champion is stale or degraded, the data is stale, or nightly runs go wrong."""
     with session(workdir) as terminal:
-        loaded = load_recipe(recipe, data or [], settings or [])
+        loaded = recipe_from(recipe, data, settings)
         from clickmill.operations.promotion.status import status_of
         from clickmill.operations.registry.client import connect
         from clickmill.operations.registry.series import Point
@@ -133,7 +129,7 @@ def promote(
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
-    """Make a version the champion whatever its figures, and show it beside the one before."""
+    """Make a version the champion regardless of its metrics, and compare it with the old one."""
     with session(workdir) as terminal:
         from clickmill.operations.promotion.by_hand import promote
         from clickmill.operations.registry.client import connect_to_change
@@ -148,7 +144,7 @@ def rollback(
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
-    """Go back to the champion before this one."""
+    """Restore the previous champion."""
     with session(workdir) as terminal:
         from clickmill.operations.promotion.by_hand import rollback
         from clickmill.operations.registry.client import connect_to_change
@@ -169,7 +165,7 @@ def _report_move(
     from clickmill.operations.registry.lineage import describe_move
     from clickmill_cli.servers import announce
 
-    try_to_back_up(terminal.workspace, lambda text: terminal.say(f"Warning: {text}", "yellow"))
+    try_to_back_up(terminal.workspace, terminal.warn)
     message = f"That version is the champion of {name} already."
     if move:
         message = f"The champion of {name} is now version {move.version}"
@@ -178,17 +174,17 @@ def _report_move(
         if problem := announce(
             terminal.workspace, f"model.{event}", name, f"{message} Reason: {move.reason}", details
         ):
-            terminal.say(f"Warning: no Prefect event was sent. {problem}", "yellow")
+            terminal.warn(f"no Prefect event was sent. {problem}")
     record: dict[str, Any] = {"name": name, "move": describe_move(move) if move else None}
     if not as_json:
         terminal.print(message)
-    # After the move, which in an emergency must not wait for scoring.
+    # Compare only after the alias has moved: an urgent promotion must not wait for scoring.
     if with_comparison and move and move.previous:
         try:
             models = f"{name}/{move.previous}", f"{name}/{move.version}"
-            record["comparison"] = compared(terminal, *models, [], [])
+            record["comparison"] = compare_models(terminal, *models, [], [])
         except ClickmillError as error:
-            terminal.say(f"`clickmill compare` cannot set the two side by side: {error}", "yellow")
+            terminal.say(f"The two versions cannot be compared: {error}", "yellow")
     if as_json:
         terminal.print_json(record)
     elif "comparison" in record:
@@ -210,19 +206,17 @@ def gc(
     champions: Annotated[
         int | None, typer.Option(min=1, metavar="N", help="Recent champions to keep. Else 3.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="Only list what would go.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="List only; free nothing.")] = False,
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
     """Free old stage outputs, and MLflow's copies of them."""
     from clickmill.core.resources import describe_bytes
-    from clickmill.operations.recipes import load_recipe
 
     with session(workdir) as terminal:
         given = {"days": days, "champions": champions}
-        loaded = load_recipe(
-            recipe, [], [f"retention.{k}={v}" for k, v in given.items() if v is not None]
-        )
+        settings = [f"retention.{key}={value}" for key, value in given.items() if value is not None]
+        loaded = recipe_from(recipe, [], settings)
         retention = loaded.retention
         if retention.days is None:
             retention = retention.model_copy(update={"days": _GC_DAYS})
@@ -236,9 +230,8 @@ def gc(
             terminal.say(SHARED_STORE, "yellow")
         total = sum(item.bytes for item in freed)
         if as_json:
-            terminal.print_json(
-                {"dry_run": dry_run, "bytes": total, "freed": [*map(asdict, freed)]}
-            )
+            items = [asdict(item) for item in freed]
+            terminal.print_json({"dry_run": dry_run, "bytes": total, "freed": items})
             return
         if freed:
             lines = [[item.what, describe_bytes(item.bytes), item.location] for item in freed]

@@ -11,7 +11,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.loopback import is_loopback
 from clickmill.core.resources import describe_bytes
-from clickmill_cli.commands import Json, Settings, Workdir, new_place
+from clickmill_cli.commands import Json, Settings, Workdir, unused_path
 from clickmill_cli.terminal import session, showing_progress
 
 StoredCheckpoint = Annotated[
@@ -27,7 +27,7 @@ def predict(
     model: StoredModel,
     files: Annotated[list[str], typer.Argument(metavar="FILE...", help="The rows to score.")],
     out: Annotated[
-        str, typer.Option(metavar="FILE", help="The scores: Parquet if it ends so, else CSV.")
+        str, typer.Option(metavar="FILE", help="The scores: a .parquet file, or else CSV.")
     ],
     settings: Settings = None,
     device: Device = "cpu",
@@ -44,7 +44,7 @@ def predict(
     from clickmill.operations.result import describe_metrics
 
     with session(workdir) as terminal:
-        found, target = expand(files), _in_full(out)
+        found, target = expand(files), _absolute(out)
         cluster: AbstractContextManager[None] = nullcontext()
         if dask_address:
             from clickmill.operations.dask_cluster import cluster_at
@@ -58,8 +58,7 @@ def predict(
         ):
             from clickmill.serving.predict import predict_files
 
-            events = Events(listener=listener)
-            result = predict_files(folder, files, target, events, settings or [], device)
+            result = predict_files(folder, files, target, Events(listener), settings or [], device)
         if as_json:
             terminal.print_json({"out": target, **result})
             return
@@ -73,7 +72,7 @@ def serve(
     host: Annotated[
         str, typer.Option(help="The address to listen on. Any but loopback needs a token.")
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 takes a free one.")] = 8000,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
     workers: Annotated[int, typer.Option(min=1, help="Processes; each uses one core.")] = 1,
     workdir: Workdir = None,
 ) -> None:
@@ -87,7 +86,7 @@ def serve(
         def announce(version: Version) -> None:
             number = "" if version.number is None else f" (version {version.number})"
             terminal.print(f"Serving {model}{number} at {servers.address_of(listener)}")
-            # From here on the server's log is what the user came for.
+            # Once the server is up, its log goes to the terminal.
             os.dup2(terminal.err.file.fileno(), 2)
 
         if not is_loopback(host) and not os.environ.get(server.TOKEN_VARIABLE):
@@ -120,8 +119,7 @@ def evaluate(
         ):
             from clickmill.serving.from_checkpoint import evaluate_files
 
-            events = Events(listener=listener)
-            metrics = evaluate_files(folder, found, events, settings or [], device)
+            metrics = evaluate_files(folder, found, Events(listener), settings or [], device)
         if as_json:
             terminal.print_json({"metrics": metrics})
         else:
@@ -148,15 +146,14 @@ def export(
     from clickmill.operations.result import describe_metrics, quantized_record
 
     with session(workdir) as terminal:
-        found, target = expand(data) if data else [], new_place(out)
+        found, target = expand(data) if data else [], unused_path(out)
         with (
             showing_progress(terminal, "exporting") as listener,
             checkpoint_at(checkpoint, terminal.workspace) as folder,
         ):
             from clickmill.serving.from_checkpoint import export_again
 
-            events = Events(listener=listener)
-            result = export_again(folder, str(target), found, events, settings or [])
+            result = export_again(folder, str(target), found, Events(listener), settings or [])
         quantized, metrics = from_record(QuantizeManifest, result["quantized"]), result["metrics"]
         if as_json:
             record = {"out": str(target), **result, "quantized": quantized_record(quantized)}
@@ -171,7 +168,7 @@ def export(
         terminal.print_fields(fields | {"Export": f"{out}: {', '.join(result['files'])}"})
 
 
-def _in_full(out: str) -> str:
+def _absolute(out: str) -> str:
     from clickmill import storage
 
     if not storage.is_local(out):

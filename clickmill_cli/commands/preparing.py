@@ -41,7 +41,7 @@ def init(
         terminal.print_table(("Column", "Use", "Why"), draft.decisions)
         terminal.print()
         for warning in draft.warnings:
-            terminal.say(f"Warning: {warning}", "yellow")
+            terminal.warn(warning)
         terminal.print(f"Wrote {out}. Check its guesses about the columns, then:")
         terminal.print("  " + shlex.join(["clickmill", "run", str(out)]))
 

@@ -1,13 +1,13 @@
-"""The commands that do the work: demo, run, backfill, dlrm, plan and doctor."""
+"""The commands around a run: demo, run, backfill, dlrm, plan and doctor."""
 
 import os
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
 from clickmill.core.errors import UserError
-from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir
+from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir, recipe_from
 from clickmill_cli.terminal import Terminal, session, showing_progress
 from flows import Stage, Until, check_choices, parse_day
 
@@ -17,19 +17,18 @@ if TYPE_CHECKING:
 
 _DEMO_ROWS = 100_000
 
-#: Every word goes to argparse, which also takes the abbreviations that dlrm_main.py does.
-CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
+#: Typer passes every argument on to argparse, which takes abbreviated flags as dlrm_main.py does.
+DLRM_CONTEXT = {"allow_extra_args": True, "ignore_unknown_options": True, "help_option_names": []}
 
 
 def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = None) -> None:
     """Run the whole pipeline on generated rows."""
     from clickmill.config.recipe import BUILT_IN
-    from clickmill.operations.recipes import load_recipe
     from clickmill_cli.flow_calls import run_flow
 
     with session(workdir, logged=True) as terminal:
         data = terminal.workspace.root / "demo" / "synthetic_clicks.tsv"
-        recipe = load_recipe(str(BUILT_IN / "demo.toml"), [str(data)], settings or [])
+        recipe = recipe_from(str(BUILT_IN / "demo.toml"), [str(data)], settings)
         terminal.say(
             f"The demo's {_DEMO_ROWS:,} rows are synthetic: its scores say nothing about real data."
         )
@@ -39,11 +38,11 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
             data.parent.mkdir(exist_ok=True)
             write_criteo(data, _DEMO_ROWS)
         launch = recipe.launch
-        if launch.device == "auto" and (gpus := count_gpus()) < launch.world_size:
+        if launch.device == "auto" and (gpus := _count_gpus()) < launch.world_size:
             terminal.say(f"It trains on the CPU (ranks: {launch.world_size}, GPUs here: {gpus}).")
             on_cpu = launch.model_copy(update={"device": "cpu"})
             recipe = recipe.model_copy(update={"launch": on_cpu})
-        run_flow(terminal, recipe, as_json)
+        run_flow(terminal, "pipeline", recipe, as_json)
 
 
 def run(
@@ -68,8 +67,7 @@ def run(
 ) -> None:
     """Turn click logs into a registered model, reusing finished stages."""
     from clickmill.data.sources.discovery import expand
-    from clickmill.operations.recipes import load_recipe
-    from clickmill_cli.flow_calls import print_jobs, refuse_hopeless, run_flow
+    from clickmill_cli.flow_calls import check_launch_early, print_jobs, run_flow
 
     with session(workdir, logged=not dry_run) as terminal:
         if context.args:
@@ -77,15 +75,16 @@ def run(
                 f"{context.args[0]} is one argument too many. Each file takes its own --data, and "
                 "a glob needs quotes: --data 'logs/day_*'."
             )
-        check_choices(promote, redo or "nothing", until)
+        choices: dict[str, Any] = {"promote": promote, "redo": redo or "nothing", "until": until}
+        check_choices(**choices)
         moment = [] if as_of is None else [f"data.as_of={as_of}"]
-        loaded = load_recipe(recipe, data or [], [*(settings or []), *moment])
+        loaded = recipe_from(recipe, data, [*(settings or []), *moment])
         if dry_run:
             print_jobs(terminal, loaded, until, as_json)
             return
-        refuse_hopeless(terminal, loaded, until)
-        expand(loaded.data.paths)  # A wrong path should not have to wait for the servers.
-        run_flow(terminal, loaded, as_json, promote=promote, redo=redo or "nothing", until=until)
+        check_launch_early(terminal, loaded, until)
+        expand(loaded.data.paths)  # Refuse a wrong path before the servers start.
+        run_flow(terminal, "pipeline", loaded, as_json, **choices)
 
 
 def backfill(
@@ -104,15 +103,14 @@ def backfill(
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
-    """Train on a range of past days, each going on from the one before."""
-    from clickmill.operations.recipes import load_recipe
-    from clickmill_cli.flow_calls import refuse_hopeless, run_backfill
+    """Train on a range of past days, each warm-starting from the day before."""
+    from clickmill_cli.flow_calls import check_launch_early, run_flow
 
     with session(workdir, logged=True) as terminal:
         days = {"from_day": parse_day("--from", from_day), "to_day": parse_day("--to", to_day)}
-        loaded = load_recipe(recipe, data or [], settings or [])
-        refuse_hopeless(terminal, loaded, "register")
-        run_backfill(terminal, loaded, as_json, promote=promote, **days)
+        loaded = recipe_from(recipe, data, settings)
+        check_launch_early(terminal, loaded, "register")
+        run_flow(terminal, "backfill", loaded, as_json, promote=promote, **days)
 
 
 def plan(
@@ -123,11 +121,10 @@ def plan(
     workdir: Workdir = None,
 ) -> None:
     """Show how the tables would be sharded, and each rank's memory."""
-    from clickmill.operations.recipes import load_recipe
     from clickmill_cli.flow_calls import plan_for
 
     with session(workdir, logged=True) as terminal:
-        loaded = load_recipe(recipe, data or [], settings or [])
+        loaded = recipe_from(recipe, data, settings)
         with showing_progress(terminal, "planning") as listener:
             report = plan_for(terminal.workspace, loaded, listener)
         if as_json:
@@ -141,21 +138,21 @@ def doctor(as_json: Json = False, workdir: Workdir = None) -> None:
     with session(workdir) as terminal:
         from clickmill_cli.doctor import diagnose
 
-        findings = diagnose()
-        problems = [finding for finding in findings if finding.problem]
+        checks = diagnose()
+        problems = [check for check in checks if check.problem]
         if as_json:
-            terminal.print_json({"ok": not problems, "findings": [vars(f) for f in findings]})
+            terminal.print_json({"ok": not problems, "findings": [*map(vars, checks)]})
         else:
-            terminal.print_fields({finding.name: finding.value for finding in findings})
+            terminal.print_fields({check.name: check.value for check in checks})
             terminal.print()
-            for finding in problems:
-                terminal.print(f"Problem with {finding.name}: {finding.problem}", "red")
+            for check in problems:
+                terminal.print(f"Problem with {check.name}: {check.problem}", "red")
             if not problems:
                 terminal.print("No problems found.", "green")
         raise typer.Exit(1 if problems else 0)
 
 
-def count_gpus() -> int:
+def _count_gpus() -> int:
     if not os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/dxg"):
         return 0
     import torch
@@ -174,7 +171,7 @@ def dlrm(context: typer.Context) -> None:
         raise typer.Exit(2) from None
 
     from clickmill.dlrm.translate import generate, translate
-    from clickmill_cli.flow_calls import refuse_hopeless, run_flow
+    from clickmill_cli.flow_calls import check_launch_early, run_flow
 
     with session(flags.workdir and Path(flags.workdir), logged=not flags.dry_run) as terminal:
         scratch = terminal.workspace.root / "demo"
@@ -186,19 +183,19 @@ def dlrm(context: typer.Context) -> None:
             terminal.say(remark, "yellow")
         # A cluster's memory is known only if the recipe describes it.
         if flags.print_sharding_plan or (recipe.launch.scheduler == "local" and not flags.dry_run):
-            _plan(terminal, recipe, flags.print_sharding_plan)
+            _check_plan(terminal, recipe, flags.print_sharding_plan)
         if not flags.dry_run:
-            refuse_hopeless(terminal, recipe, "register")
+            check_launch_early(terminal, recipe, "register")
         if flags.random_data:  # Also in a dry run, whose recipe names these files.
             generate(flags, scratch, recipe.launch.world_size)
         if not flags.dry_run:
-            run_flow(terminal, recipe, flags.json)
+            run_flow(terminal, "pipeline", recipe, flags.json)
         elif flags.json:
             terminal.print_json({"recipe": recipe.model_dump(mode="json", exclude_none=True)})
 
 
-def _plan(terminal: Terminal, recipe: "Recipe", shown: bool) -> None:
-    """Hashed tables have known sizes, so ones that do not fit need not wait for preprocessing."""
+def _check_plan(terminal: Terminal, recipe: "Recipe", shown: bool) -> None:
+    """Plan hashed tables, whose sizes are known, to refuse large ones before preprocessing."""
     if recipe.features.ids != "hash":
         if shown:
             terminal.say("A vocabulary's plan depends on the data; `clickmill plan` shows it.")
@@ -211,7 +208,7 @@ def _plan(terminal: Terminal, recipe: "Recipe", shown: bool) -> None:
     # The planner would say so too, but only after seconds of imports.
     needed, memory = 4 * recipe.model.embedding_dim * sum(tables.values()), total_memory()
     described = launch.memory_gb or launch.gpu_memory_gb
-    if needed > memory and launch.scheduler == "local" and not (described or count_gpus()):
+    if needed > memory and launch.scheduler == "local" and not (described or _count_gpus()):
         raise UserError(
             f"The tables need {describe_bytes(needed)}, and this machine has "
             f"{describe_bytes(memory)} of memory. Cap --num_embeddings_per_feature, at 100000 for "

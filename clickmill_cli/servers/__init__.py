@@ -33,6 +33,8 @@ _PREFECT_SETTINGS = {
 
 @dataclass(frozen=True)
 class Server:
+    """A running Prefect or MLflow server process."""
+
     kind: str
     process: subprocess.Popen
     #: An address that works on this machine.
@@ -57,6 +59,7 @@ class Server:
 
 
 def listen(host: str, port: int, option: str) -> socket.socket:
+    """Bind a listening socket. ``option`` is the flag to suggest if the port is taken."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         return socket.create_server((host, port), family=family, backlog=512)
@@ -76,6 +79,7 @@ def address_of(listener: socket.socket) -> str:
 def running(
     kind: str, listener: socket.socket, workspace: Workspace, settings: Mapping[str, str]
 ) -> Iterator[Server]:
+    """Run a server of this kind on the socket, for the length of the block."""
     log = workspace.root / "logs" / f"{kind}-server.log"
     descriptor, address = listener.fileno(), address_of(listener)
     with listener, log.open("ab") as output:
@@ -87,9 +91,9 @@ def running(
             stdout=output,
             stderr=output,
             pass_fds=[descriptor],
-            # Ctrl-C must reach the runs first: they need the server to say how they ended.
+            # Ctrl-C must reach the runs first: they need the server to record how they ended.
             start_new_session=True,
-            # A database that Prefect creates is its owner's alone; -1 keeps the user's mask.
+            # Only its owner may read a database that Prefect creates. -1 keeps the user's mask.
             umask=-1 if kind == "mlflow" else 0o077,
         )
     try:
@@ -114,12 +118,15 @@ def running(
 
 
 def migration_lock(workspace: Workspace) -> AbstractContextManager[None]:
-    """Two Prefect servers that create the tables at once would both fail."""
+    """The lock for starting Prefect: two servers that create the tables at once both fail."""
     return storage.lock(workspace.lock("prefect"))
 
 
 def join_running_prefect(workspace: Workspace) -> bool:
-    """Choose a server: ``PREFECT_API_URL``, else ``clickmill up``, else Prefect's own files."""
+    """Point this process at an existing Prefect server. Returns whether there is one.
+
+    The order is ``PREFECT_API_URL``, then ``clickmill up``, then Prefect's own settings files.
+    """
     serving = workspace.lock("serving")
     if not os.environ.get("PREFECT_API_URL") and os.path.exists(serving) and is_held(serving):
         environment.use_embedded_prefect(workspace)
@@ -130,15 +137,16 @@ def join_running_prefect(workspace: Workspace) -> bool:
         return False
     os.environ["PREFECT_API_URL"] = address
     if environment.is_prefect_cloud(address):
-        os.environ.pop("PREFECT_API_AUTH_STRING", None)  # It would take the place of the key.
+        os.environ.pop("PREFECT_API_AUTH_STRING", None)  # It would override the API key.
     return True
 
 
 @contextmanager
 def prefect_for_one_run(workspace: Workspace) -> Iterator[Callable[[], None]]:
-    """Have a Prefect server for the block. Call what this gives before the first request.
+    """Provide a Prefect server for the block, and yield a function that waits for it.
 
-    A temporary server starts while the caller does its own slow imports.
+    Call the function before the first request. A temporary server starts in the background while
+    the caller does its slow imports.
     """
     if join_running_prefect(workspace):
         from flows.deployments import check_prefect
@@ -153,7 +161,7 @@ def prefect_for_one_run(workspace: Workspace) -> Iterator[Callable[[], None]]:
         "PREFECT_SERVER_API_AUTH_STRING": password,
         "PREFECT_SERVER_UI_ENABLED": "false",
         "PREFECT_SERVER_REGISTER_BLOCKS_ON_START": "false",
-        # Else it imports every installed integration, to see whether it could skip that step.
+        # Otherwise Prefect imports every installed integration, to see if it can skip that step.
         "PREFECT_SERVER_MEMOIZE_BLOCK_AUTO_REGISTRATION": "false",
     }
     with ExitStack() as starting:
@@ -180,7 +188,7 @@ def prefect_for_one_run(workspace: Workspace) -> Iterator[Callable[[], None]]:
 def announce(
     workspace: Workspace, event: str, name: str, message: str, details: Mapping[str, Any]
 ) -> str | None:
-    """Send an event from outside a flow run, if there is a server. Returns what went wrong."""
+    """Send a Prefect event from outside a flow run, if there is a server. Returns any error."""
     if not join_running_prefect(workspace):
         return None
     from flows.deployments import check_prefect

@@ -26,6 +26,7 @@ _PAUSE_SECONDS = (0.05, 0.1, 0.2, 0.4, 0.8, 1.6, 3.2, 6.4)
 
 
 def with_password(app: ASGIApp, user: str, password: str) -> ASGIApp:
+    """Require HTTP basic authentication on every route but ``/health``."""
     expected = b"Basic " + base64.b64encode(f"{user}:{password}".encode())
 
     async def guarded(scope: Scope, receive: Receive, send: Send) -> None:
@@ -57,19 +58,20 @@ def with_retries(app: ASGIApp) -> ASGIApp:
         except ClientDisconnect:
             return
         for pause in _PAUSE_SECONDS:
-            if await _answered(app, scope, body, receive, send, last_try=False):
+            if await _try_request(app, scope, body, receive, send, last_try=False):
                 return
             await asyncio.sleep(pause)
             if await request.is_disconnected():
                 return
-        await _answered(app, scope, body, receive, send, last_try=True)
+        await _try_request(app, scope, body, receive, send, last_try=True)
 
     return retrying
 
 
-async def _answered(
+async def _try_request(
     app: ASGIApp, scope: Scope, body: bytes, receive: Receive, send: Send, last_try: bool
 ) -> bool:
+    """Run the request once. Returns False, having sent nothing, if it should be retried."""
     unread: list[Message] = [{"type": "http.request", "body": body}]
     busy = False
 
@@ -115,7 +117,7 @@ def _mlflow_app() -> ASGIApp:
     workspace = Workspace.current()
     os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = workspace.embedded_uri
     os.environ[constants.REGISTRY_STORE_URI_ENV_VAR] = workspace.embedded_uri
-    # Plain folders, so that the same records work with and without this server.
+    # Artifacts go to plain folders, so that runs can be read with and without this server.
     os.environ[constants.ARTIFACT_ROOT_ENV_VAR] = workspace.artifacts.as_uri()
     os.environ["MLFLOW_SERVER_ENABLE_JOB_EXECUTION"] = "false"
     os.environ["MLFLOW_ENABLE_AI_GATEWAY"] = "false"

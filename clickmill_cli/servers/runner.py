@@ -1,4 +1,4 @@
-"""The runner of ``clickmill up``: it serves the recipes until it is told to stop."""
+"""The Prefect runner of ``clickmill up``, which executes the recipes' flow runs."""
 
 import asyncio
 import signal
@@ -18,12 +18,10 @@ from clickmill.storage.workspace import Workspace
 from clickmill_cli import servers
 from flows.admission import mark_crashed_runs, ui_address
 from flows.deployments import (
-    backfill_deployment_for,
     collapse_missed_runs,
-    deployment_for,
     deployment_link,
+    deployments_for,
     drop_old_schedules,
-    sweep_deployment_for,
 )
 
 _COLLAPSE_SECONDS = 10
@@ -36,11 +34,12 @@ def run_recipes(
     say: Callable[[str], None],
     announce: Callable[[dict[str, str]], None],
 ) -> None:
+    """Deploy the recipes, and execute their runs until a signal comes or a server dies."""
     mark_crashed_runs(workspace)
-    # For each recipe one run works and one waits. Each is a process that takes seconds to start,
-    # so without a limit a frequent schedule would crowd out its own training.
+    # For each recipe, one run works and one waits. Each is a process that takes seconds to start,
+    # so without a limit a frequent schedule would starve its own training.
     limit = 2 * max(len(recipes), 1)
-    # Schedules stay on while we are away, so that a missed run is made up for.
+    # Schedules stay active while the runner is down, so that a missed run is made up for later.
     runner = Runner(
         "clickmill", query_seconds=2, prefetch_seconds=0, limit=limit, pause_on_shutdown=False
     )
@@ -51,22 +50,21 @@ def run_recipes(
     }
     served = {}
     for recipe in recipes:
-        kinds = deployment_for, backfill_deployment_for, sweep_deployment_for
-        made, backfills, sweeps = (_add(runner, each(recipe)) for each in kinds)
-        served[made] = recipe
-        drop_old_schedules(made, recipe)
-        if missed := collapse_missed_runs(made, recipe):
+        deployment_id, backfills, sweeps = (_add(runner, each) for each in deployments_for(recipe))
+        served[deployment_id] = recipe
+        drop_old_schedules(deployment_id, recipe)
+        if missed := collapse_missed_runs(deployment_id, recipe):
             say(f"{recipe.name} missed {missed} scheduled runs; one run makes up for them.")
-        links[f"Recipe {recipe.name}"] = deployment_link(workspace, made)
+        links[f"Recipe {recipe.name}"] = deployment_link(workspace, deployment_id)
         links[f"Backfill {recipe.name}"] = deployment_link(workspace, backfills)
         links[f"Sweep {recipe.name}"] = deployment_link(workspace, sweeps)
 
     async def collapse_backlog() -> None:
         while True:
             await asyncio.sleep(_COLLAPSE_SECONDS)
-            for made, recipe in served.items() if not runner.has_slots_available() else []:
+            for deployment_id, recipe in served.items() if not runner.has_slots_available() else []:
                 with suppress(httpx.HTTPError):
-                    await asyncio.to_thread(collapse_missed_runs, made, recipe)
+                    await asyncio.to_thread(collapse_missed_runs, deployment_id, recipe)
 
     async def supervise() -> None:
         polling = asyncio.create_task(runner.start())
@@ -93,7 +91,7 @@ def run_recipes(
 
 
 def _runs_page(workspace: Workspace, recipes: Sequence[Recipe]) -> str:
-    """The runs of the first recipe, or else those of the experiment that was made last."""
+    """The runs of the first recipe, or else those of the experiment that was created last."""
     client = connect(workspace)
     if recipes:
         return f"experiments/{experiment_id(client, workspace, recipes[0].name)}/runs"
@@ -102,8 +100,8 @@ def _runs_page(workspace: Workspace, recipes: Sequence[Recipe]) -> str:
 
 
 def _add(runner: Runner, deployment: RunnerDeployment) -> UUID:
-    # Setting these takes the deployment back from a pool that `deploy` gave it to.
+    # Clearing the pool takes the deployment back from one that `clickmill deploy` gave it to.
     deployment.work_pool_name = deployment.work_queue_name = None
-    made = runner.add_deployment(deployment)
-    assert isinstance(made, UUID)
-    return made
+    deployment_id = runner.add_deployment(deployment)
+    assert isinstance(deployment_id, UUID)
+    return deployment_id

@@ -37,13 +37,13 @@ def serve(
     say: Callable[[str], None],
     announce: Callable[[dict[str, str]], None],
 ) -> None:
-    """Return when asked to stop, with everything stopped."""
+    """Start the servers and the runner. Returns after a signal, with everything stopped."""
     _check(recipes, host, say)
     with ExitStack() as stack:
         listeners = {
             kind: stack.enter_context(servers.listen(host, port, f"--{kind}-port"))
             for kind, port in ports.items()
-            if not _is_elsewhere(workspace, kind, host, port, say)
+            if not _is_external(workspace, kind, host, port, say)
         }
         if "mlflow" in listeners and not any(metadata.distributions(name="mlflow")):
             raise UserError(
@@ -60,7 +60,7 @@ def serve(
         # Prefect puts the current folder on the import path of the flow runs that it starts.
         (workspace.root / "empty").mkdir(exist_ok=True)
         os.chdir(workspace.root / "empty")
-        # A deployment holds no credentials, and Prefect starts its runs in this environment.
+        # Deployments hold no credentials, so flow runs inherit them from this environment.
         paths = (path for r in recipes for key in PATH_KEYS for path in getattr(r.data, key))
         os.environ.update(urls.variables_for_children(paths))
         from clickmill_cli.servers.runner import run_recipes
@@ -87,10 +87,10 @@ def _check(recipes: Sequence[Recipe], host: str, say: Callable[[str], None]) -> 
                 say(f"Warning: no file matches {pattern} yet.")
 
 
-def _is_elsewhere(
+def _is_external(
     workspace: Workspace, kind: str, host: str, port: int, say: Callable[[str], None]
 ) -> bool:
-    """Whether the environment names another server than the one that we would start."""
+    """Whether the environment names an external server, so that ours is not started."""
     variable = _ADDRESS_VARIABLES[kind]
     if uri := os.environ.get(variable):
         parts = urlsplit(uri)
@@ -155,7 +155,7 @@ def _start(
 
 
 def _move_links(workspace: Workspace, addresses: Mapping[str, str]) -> None:
-    """Earlier runs link each server to the other, by the addresses that they had then."""
+    """Update the links between Prefect and MLflow in earlier runs to the new addresses."""
     if not {"prefect", "mlflow"} <= addresses.keys():
         return
     places = {
