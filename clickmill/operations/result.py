@@ -119,7 +119,7 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
         )
     if (check := result.get("checkpoint_check")) and sample:
         lines["Checkpoint"] = (
-            f"within {check['max_difference']:.1g} of training's scores on a sample of "
+            f"the saved checkpoint reproduces training's scores on a sample of "
             f"{check['rows']:,} validation rows"
         )
     if tables := result.get("quantized"):

@@ -17,7 +17,7 @@ _TINY = 1e-12
 
 
 def calibrate(network: nn.Module, run: Callable[[], object]) -> dict[str, Tensor]:
-    """Each input's largest magnitude, for the layers worth converting that ``run`` calls."""
+    """Call ``run``, and record each input channel's largest magnitude at each large layer."""
     peaks: dict[str, Tensor] = {}
 
     def record(name: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
@@ -37,7 +37,7 @@ def calibrate(network: nn.Module, run: Callable[[], object]) -> dict[str, Tensor
 def convert(
     network: nn.Module, precision: str, peaks: Mapping[str, Tensor], int8: type["Int8Linear"]
 ) -> nn.Module:
-    """The network in that precision. ``int8`` is the layer's class, which ONNX has its own of."""
+    """The network with its large layers in a precision. ONNX passes its own class as ``int8``."""
     if precision == "fp32":
         return network
     network = copy.deepcopy(network)
@@ -49,7 +49,7 @@ def convert(
 
 
 def large_layers(network: nn.Module) -> list[str]:
-    """The layers worth converting. A subclass may compute something else, so it is not one."""
+    """The layers worth converting. Subclasses are left out, as they may compute anything."""
     return [
         name
         for name, module in network.named_modules()
@@ -60,7 +60,7 @@ def large_layers(network: nn.Module) -> list[str]:
 
 
 class _Converted(nn.Module):
-    """Keeps a layer's attributes, with ``weight`` as a property, for models that read them."""
+    """A stand-in for ``nn.Linear`` that keeps its attributes, for models that read them."""
 
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__()
@@ -70,6 +70,8 @@ class _Converted(nn.Module):
 
 
 class Bf16Linear(_Converted):
+    """A linear layer that multiplies in bf16."""
+
     def __init__(self, linear: nn.Linear) -> None:
         super().__init__(linear)
         self.values = nn.Buffer(linear.weight.detach().bfloat16())
@@ -83,7 +85,7 @@ class Bf16Linear(_Converted):
 
 
 class Int8Linear(_Converted):
-    """Scales are fixed by calibration, so a row's score does not depend on its batch.
+    """A linear layer in int8, with static scales so that no score depends on its batch.
 
     The integers are multiplied as floats, which any device can do. torch's integer product is far
     slower than that on a CPU without VNNI, and an export cannot know where it will run.
@@ -111,5 +113,5 @@ class Int8Linear(_Converted):
 
 
 def _floored(peaks: Tensor) -> Tensor:
-    """Leaves room for an input that calibration never saw active."""
+    """Raise the smallest peaks, to leave room for an input that calibration never saw active."""
     return peaks.clamp(min=max(float(peaks.max()) / 64, _TINY))

@@ -12,14 +12,14 @@ from clickmill.metrics.differences import Comparison
 from clickmill.metrics.paired import sample_sizes
 from clickmill.modeling.evaluation.measuring import LabelledRows, Score
 
-#: A rare label's AUC moves by chance with any rounding. So another label may also lose this many
-#: of its AUC's standard errors.
-_UNNOTICED = 0.1
+#: A rare label's AUC moves by chance with any rounding. So a label other than the main one may
+#: also lose this many of its AUC's standard errors.
+_SLACK = 0.1
 
 
 @dataclass(frozen=True)
 class Cost:
-    """Metrics before and after quantizing, on the same rows, which have both labels."""
+    """Metrics before and after quantizing, on the same rows, which have both classes."""
 
     before: Metrics
     after: Metrics
@@ -35,7 +35,7 @@ class Cost:
         return cast(float, self.after["calibration"]) / cast(float, self.before["calibration"]) - 1
 
     def violation(self, config: QuantizeConfig) -> str | None:
-        """The limit that is exceeded, in words."""
+        """The first limit that is exceeded, in words, or None."""
         record = self.sample and self.sample.record
         basis = f", going by {record}" if record else ""
         for _, name, cost, most in self._by_label(config):
@@ -55,8 +55,8 @@ class Cost:
                 )
         return None
 
-    def is_clear(self, config: QuantizeConfig) -> bool:
-        """Whether more rows would leave the verdict as it is."""
+    def is_conclusive(self, config: QuantizeConfig) -> bool:
+        """Whether more rows would very likely give the same verdict."""
         if self.sample is None:
             return True
         limits = []
@@ -69,11 +69,11 @@ class Cost:
         return self.sample.paired().decides(*limits)
 
     def _by_label(self, config: QuantizeConfig) -> Iterator[tuple[int, str, "Cost", float]]:
-        """Each label that has both classes: its place, its name or "", and the AUC it may lose."""
+        """For each label with both classes: its index, name or "", cost and AUC limit."""
         yield 0, "", self, config.max_auc_loss
         for label, (name, after) in enumerate(self.after.get("labels", {}).items(), 1):
             if (before := self.before["labels"][name])["auc_stderr"] is not None:
-                most = config.max_auc_loss + _UNNOTICED * before["auc_stderr"]
+                most = config.max_auc_loss + _SLACK * before["auc_stderr"]
                 yield label, name, Cost(before, after), most
 
 
@@ -90,7 +90,7 @@ class Gate:
     events: Events
 
     def cost_of(self, quantized: Score) -> Cost:
-        """On all rows, or on a sample that grows while it is within its error of a limit."""
+        """Measure on all rows, or for a large split on a sample that grows until conclusive."""
         val, events, label = self.val, self.events, "quantize (val)"
         if (known := val.scored) is None:
             return Cost(self.before, val.measure(quantized, events, label).metrics())
@@ -102,11 +102,11 @@ class Gate:
             before = known.scores if is_known else rows.scores(self.trained(), events, label)[1]
             paired = rows.beside(before, quantized, events, label)
             cost = Cost(self.before, paired.estimate(known.whole), paired)
-            if cost.after["auc"] is not None and cost.is_clear(self.config):
+            if cost.is_conclusive(self.config):
                 return cost
         if cost.after["auc"] is None:
             raise UserError(
-                f"The gate's sample of {size:,} validation rows has only one label. Leave most "
+                f"The gate's sample of {size:,} validation rows has only one class. Leave most "
                 "non-clicks out of the logs, and set data.logged_negatives."
             )
         events.note(

@@ -1,4 +1,4 @@
-"""Table rows in each precision.
+"""Packing and unpacking embedding rows in each precision.
 
 An int8 or int4 row is its codes, and a step and a lowest value in fp16. Those are the numbers that
 FBGEMM stores too, so every format holds the very model that passed the gate.
@@ -26,7 +26,7 @@ def row_bytes(precision: str, dim: int) -> int:
 
 
 def pack(weight: Tensor, precision: str) -> dict[str, Tensor]:
-    """``values``, or ``codes`` and ``ranges``. A row's result depends on that row alone."""
+    """Quantize each row on its own: to ``values``, or to integer ``codes`` and ``ranges``."""
     if precision == "fp32":
         return {"values": weight}
     if precision == "fp16":
@@ -109,7 +109,7 @@ def _search_int4_ranges(weight: np.ndarray) -> np.ndarray:
 
 @numba.njit(nogil=True, cache=True, error_model="numpy")
 def _refit(row: np.ndarray, step: float, low: float) -> tuple[float, float]:
-    """The line through the values against their codes."""
+    """The step and lowest value that fit the row's codes best, by least squares."""
     codes = squares = values = products = 0.0
     for value in row:
         code = min(max(np.rint((value - low) / step), 0.0), 15.0)

@@ -36,7 +36,7 @@ Packed = Mapping[str, dict[str, Tensor]]
 
 @dataclass(frozen=True)
 class Precisions:
-    """That of each table, in the checkpoint's order, and that of the dense layers."""
+    """The precision of each table, in the checkpoint's order, and of the dense layers."""
 
     tables: tuple[str, ...]
     dense: str
@@ -78,7 +78,7 @@ def write_quantized(
 def load_quantized(
     checkpoint: Checkpoint, folder: str, int8: type[Int8Linear] = Int8Linear
 ) -> Predictor:
-    """The model that ``write_quantized`` stored, with its tables mapped rather than read."""
+    """The model that ``write_quantized`` stored, with its tables memory-mapped."""
     plan = Precisions.read(folder)
     starts = first_rows(checkpoint.tables, plan.tables)
     packed, dim = map_tables(folder, plan.tables), checkpoint.config.embedding_dim
@@ -125,7 +125,7 @@ def _write_tables(
 
 
 def map_tables(folder: str, precisions: Sequence[str]) -> Packed:
-    """The files' arrays, mapped rather than read."""
+    """Memory-map the stored tables of these precisions."""
 
     def mapped(precision: str, name: str) -> Tensor:
         with checked_copy(_location(folder, precision, name)) as path:
@@ -164,8 +164,9 @@ def _location(folder: str, precision: str, name: str) -> str:
     return storage.join(folder, _FOLDER, f"{precision}-{name}.npy")
 
 
-# The encoder only gives indices inside each table, so no lookup can stray into the next one.
 class _Group(nn.Module):
+    """The tables of one precision, end to end. The encoder keeps each index inside its table."""
+
     def __init__(self, rows: nn.Module, offsets: Tensor, dim: int) -> None:
         super().__init__()
         self.rows, self.offsets, self.dim = rows, nn.Buffer(offsets), dim
@@ -181,6 +182,8 @@ class _Group(nn.Module):
 
 
 class _Mixed(nn.Module):
+    """Tables of several precisions: one lookup in each ``_Group``, put back in slot order."""
+
     def __init__(self, groups: Sequence[tuple[Tensor, nn.Module]]) -> None:
         super().__init__()
         self.groups = nn.ModuleList(group for _, group in groups)

@@ -1,7 +1,6 @@
 """The search for the smallest model that passes the accuracy gate.
 
-Sizes and scores decide, so the choice is a function of the checkpoint and the rows. Time is only
-reported.
+Only sizes and scores decide, so the choice is reproducible. Latency is only reported.
 """
 
 import time
@@ -23,13 +22,15 @@ from clickmill.modeling.quantization.gate import Cost
 from clickmill.modeling.quantization.packing import PRECISIONS, pack, row_bytes, unpacker
 from clickmill.modeling.quantization.quantized_model import Precisions, tables_module
 
-#: How many mixtures are tried between the smallest tables and exact ones.
+#: How many mixtures of precisions are tried, from the smallest tables towards exact ones.
 _MIXTURES = 6
 _TIMED_ROWS = 256
 
 
 @dataclass(frozen=True)
 class Candidate:
+    """A choice of precisions, with its size, its cost in accuracy and its latency."""
+
     plan: Precisions
     weight_bytes: int
     cost: Cost
@@ -67,14 +68,17 @@ def measure_candidates(
         size = sum(n * row_bytes(each, dim) for n, each in zip(sizes, plan.tables, strict=True))
         size += sum(tensor.nbytes for tensor in network.state_dict().values())
         cost = Cost(before, metrics(sample.scores(tables, network)))
-        candidates.append(Candidate(plan, size, cost, _time(sample, tables, network)))
+        candidates.append(
+            Candidate(plan, size, cost, _microseconds_per_row(sample, tables, network))
+        )
         events.progress("quantize (search)", done, len(plans), "candidates")
     return sorted(candidates, key=lambda candidate: candidate.weight_bytes)
 
 
 def list_mixtures(sensitivity: np.ndarray, costs: np.ndarray) -> list[tuple[int, ...]]:
-    """Choices of a precision for each table, each with about half the error of the one before,
-    and the fewest bytes for it. Both arrays are ``[tables, precisions]``.
+    """The smallest mixtures of precisions that each about halve the error of the one before.
+
+    Both arrays are ``[tables, precisions]``.
     """
     mixtures: list[tuple[int, ...]] = []
     most = np.inf
@@ -87,7 +91,7 @@ def list_mixtures(sensitivity: np.ndarray, costs: np.ndarray) -> list[tuple[int,
 
 
 def _upgrades(sensitivity: np.ndarray, costs: np.ndarray) -> Iterator[tuple[int, ...]]:
-    """From the smallest choice on, always the change that removes the most error for its bytes."""
+    """Greedy upgrades from the smallest choice: each removes the most error for its bytes."""
     tables, choice = np.arange(len(costs)), costs.argmin(axis=1)
     while True:
         yield tuple(choice.tolist())
@@ -100,8 +104,9 @@ def _upgrades(sensitivity: np.ndarray, costs: np.ndarray) -> Iterator[tuple[int,
 
 
 def _sensitivity(sample: CheckpointSample, rounded: Sequence[nn.Module]) -> np.ndarray:
-    """How far each table in each precision moves the predictions: their KL divergence, from the
-    gradient. Unlike a change in AUC it needs no labels, so it is steady even for a small table.
+    """The KL divergence of the predictions for each table and precision, from the gradient.
+
+    Unlike a change in AUC it needs no labels, so it is steady even for a small table.
     """
     slot_tables = sample.model.encoder.slot_tables()
     sensitivity = torch.zeros(int(slot_tables.max()) + 1, len(rounded), dtype=torch.float64)
@@ -122,7 +127,7 @@ def _sensitivity(sample: CheckpointSample, rounded: Sequence[nn.Module]) -> np.n
     return sensitivity.numpy()
 
 
-def _time(sample: CheckpointSample, tables: nn.Module, network: nn.Module) -> float:
+def _microseconds_per_row(sample: CheckpointSample, tables: nn.Module, network: nn.Module) -> float:
     part, threads, times = slice(_TIMED_ROWS), torch.get_num_threads(), []
     torch.set_num_threads(1)
     try:

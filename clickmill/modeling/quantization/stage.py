@@ -38,7 +38,7 @@ SAMPLE_ROWS = 2**17
 def run(spec: Spec, events: Events) -> QuantizeManifest:
     """Quantize the trained model, or raise ``GateError`` if that costs too much."""
     checkpoint, before = trained_checkpoint(spec), spec.manifests.evaluate.val
-    if checkpoint.index.compact:  # Evaluation saw int8 already, so only training knows the start.
+    if checkpoint.index.compact:  # Evaluation saw int8 tables, so take training's fp32 AUC.
         before = before | {"auc": spec.manifests.train.val_auc}
     val = LabelledRows.of_split(spec, "val")
     if spec.manifests.evaluate.check is None:  # The ranks' scores are not the checkpoint's.
@@ -54,7 +54,10 @@ def quantize_checkpoint(
     events: Events,
     before: Metrics | None = None,
 ) -> QuantizeManifest:
-    """Without ``val`` there is no gate. ``before`` is the checkpoint's metrics on it, if known."""
+    """Write the quantized model to a folder, behind the gate if there are ``val`` rows.
+
+    ``before`` is the checkpoint's metrics on those rows, if they are known.
+    """
     gate = None
     if val is not None:
         before = before or _measure_checkpoint(checkpoint, val, events)
@@ -122,10 +125,10 @@ def _measure_checkpoint(checkpoint: Checkpoint, val: LabelledRows, events: Event
 def _plans(
     checkpoint: Checkpoint, config: QuantizeConfig, val: LabelledRows | None, events: Events
 ) -> tuple[list[Precisions], dict[str, Tensor], list[Candidate]]:
-    """The plans to put to the gate in turn, the calibration for int8, and what the search saw."""
+    """The plans to put to the gate in turn, the peaks for int8, and the search's candidates."""
     sizes = [table.rows for table in checkpoint.tables]
     if config.dense_choice != "fp32" and not large_layers(load_network(checkpoint)):
-        config = _keeping_fp32(config, events)
+        config = _with_fp32_dense(config, events)
     given = Precisions((config.precision,) * len(sizes), config.dense_choice)
     searching = "auto" in (config.precision, given.dense)
     if not searching and given.dense != "int8":
@@ -141,7 +144,7 @@ def _plans(
     sample = CheckpointSample.read(checkpoint, _search_rows(val))
     peaks = calibrate(sample.model.network, sample.scores)
     if not peaks and given.dense in ("int8", "auto"):  # The model calls none of its large layers.
-        config, given = _keeping_fp32(config, events), replace(given, dense="fp32")
+        config, given = _with_fp32_dense(config, events), replace(given, dense="fp32")
     if not searching:
         return [given], peaks, []
     candidates = measure_candidates(sample, sizes, peaks, config, val.spec, events)
@@ -150,7 +153,7 @@ def _plans(
     return [*plans, largest.plan], peaks, candidates
 
 
-def _keeping_fp32(config: QuantizeConfig, events: Events) -> QuantizeConfig:
+def _with_fp32_dense(config: QuantizeConfig, events: Events) -> QuantizeConfig:
     if config.dense_choice != "auto":
         events.note(
             "speed",

@@ -19,7 +19,7 @@ _MOST_NAMED = 4
 
 @dataclass(frozen=True)
 class Origin:
-    """What a model was made from. What is not known is empty."""
+    """The settings, files and packages that a model was made from. Unknown ones are empty."""
 
     settings: Mapping[str, Any]
     #: Each file's digest, by its path.
@@ -34,35 +34,31 @@ class Origin:
 
 
 def settings_of(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe's values by dotted key, with the defaults of those that its release lacked."""
+    """A recipe's values by dotted key, with the defaults of any settings that it lacks."""
     return dict(_flat(Recipe().model_dump(mode="json"))) | dict(_flat(values))
 
 
 def changes(first: Origin, second: Origin) -> dict[str, Any]:
-    """Settings and packages as ``{name: [first, second]}``, and the files that only one has.
+    """The settings and packages that differ, and the files that only one of the runs has.
 
-    What is not known of both is None.
+    A kind is None unless it is known for both runs.
     """
-
-    def differing(ours: Mapping[str, Any], theirs: Mapping[str, Any]) -> Any:
-        both = {key: [ours.get(key), theirs.get(key)] for key in {**ours, **theirs}}
-        return (
-            {k: pair for k, pair in both.items() if pair[0] != pair[1]} if ours and theirs else None
-        )
-
-    def only(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
-        known = {*theirs.values()}
-        return [path for path, digest in ours.items() if digest not in known]
-
-    files = {
-        "only_first": only(first.files, second.files),
-        "only_second": only(second.files, first.files),
-    }
+    files = {"only_first": _only_in(first, second), "only_second": _only_in(second, first)}
     return {
-        "settings": differing(first.settings, second.settings),
+        "settings": _differing(first.settings, second.settings),
         "files": files if first.files and second.files else None,
-        "packages": differing(first.packages, second.packages),
+        "packages": _differing(first.packages, second.packages),
     }
+
+
+def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, list[Any]] | None:
+    pairs = {key: [first.get(key), second.get(key)] for key in {**first, **second}}
+    return {key: [a, b] for key, (a, b) in pairs.items() if a != b} if first and second else None
+
+
+def _only_in(origin: Origin, other: Origin) -> list[str]:
+    digests = {*other.files.values()}
+    return [path for path, digest in origin.files.items() if digest not in digests]
 
 
 def describe_changes(found: Mapping[str, Any]) -> dict[str, str]:
@@ -75,13 +71,15 @@ def describe_changes(found: Mapping[str, Any]) -> dict[str, str]:
             verbs = {"adds": found[kind]["only_second"], "drops": found[kind]["only_first"]}
             parts = [f"{verb} {_named(paths)}" for verb, paths in verbs.items() if paths]
         else:
-            parts = [f"{key} from {shown(a)} to {shown(b)}" for key, (a, b) in found[kind].items()]
+            parts = [
+                f"{key} from {_shown(a)} to {_shown(b)}" for key, (a, b) in found[kind].items()
+            ]
         return "; ".join(parts) or "the same"
 
     return {kind.capitalize(): describe(kind) for kind in ("settings", "files", "packages")}
 
 
-def shown(value: Any) -> str:
+def _shown(value: Any) -> str:
     """A setting's value, short enough for a line."""
     text = "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
     return text if len(text) <= 80 else f"…{text[-79:]}"
@@ -91,8 +89,8 @@ def _named(paths: Sequence[str]) -> str:
     names = [
         "/".join(path.split("/")[-2:]) if "=" in path else os.path.basename(path) for path in paths
     ]
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + f" and {more:,} more" * (more > 0)
+    named, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
+    return f"{named} and {more:,} more" if more > 0 else named
 
 
 def _flat(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:

@@ -10,7 +10,7 @@ from clickmill.operations.registry.pages import record_decision
 
 
 def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Move | None]:
-    """Returns the model's name, and no move if the version is the champion already."""
+    """Make a version the champion. Returns the model's name, and the move if one was needed."""
     target = references.resolve(client, reference, default_alias=aliases.CHALLENGER)
     name = client.get_experiment(target.run.info.experiment_id).name
     number = target.version.version if target.version else target.run.data.tags.get(runs.VERSION)
@@ -27,21 +27,19 @@ def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Mov
 
 
 def rollback(client: MlflowClient, name: str, reason: str) -> Move:
-    """Go back to the champion before this one, and keep this one from returning by itself."""
+    """Restore the previous champion, and bar the current one from automatic promotion."""
     if not versions.list_versions(client, name):
         raise UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
     with locked(client, name) as lock:
-        line = aliases.succession(client, name)
-        if len(line) < 2:
+        if len(champions := aliases.succession(client, name)) < 2:
             raise UserError(f"{name} has no earlier champion to go back to.")
-        *_, former, current = line
+        *_, former, current = champions
         _check_servable(client, name, former)
         lock.renew()
-        # First, so that no crash can leave the version free to come back by itself.
+        # The tag comes first, so that no crash can leave the version open to promotion.
         client.set_model_version_tag(name, str(current), versions.ROLLED_BACK, reason[:2000])
         move = aliases.set_champion(lock, former, reason, rollback=True)
-        decision = f"rolled back by {move.user}: {move.reason}"
-        record_decision(client, name, current, decision)
+        record_decision(client, name, current, f"rolled back by {move.user}: {move.reason}")
     return move
 
 

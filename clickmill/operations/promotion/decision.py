@@ -25,7 +25,7 @@ from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.storage.store import Manifests, load_manifest
 
 #: MLflow refuses longer tags.
-_LONGEST = 4000
+_LONGEST_TAG = 4000
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Decision:
 
     text: str
     findings: tuple[Finding, ...]
-    #: Whether a backfill's next night goes on from it.
+    #: Whether it has no hold. In a backfill, the next day then warm-starts from it.
     passed: bool
 
 
@@ -47,91 +47,91 @@ class NewVersion:
     number: int
     findings: tuple[Finding, ...]
 
-    def decision(self, text: str, judgement: Judgement) -> Decision:
-        subjects = {each.subject for each in self.findings if each.effect == "hold"}
-        new = (each for each in judgement.findings if each.subject not in subjects)
-        findings = (*self.findings, *new)
+    def decision(self, judgement: Judgement, text: str = "") -> Decision:
+        """Add the judgement's findings to the run's, except on subjects that already hold."""
+        held = {each.subject for each in self.findings if each.effect == "hold"}
+        added = (each for each in judgement.findings if each.subject not in held)
+        findings = (*self.findings, *added)
         return Decision(text, findings, verdict_of(findings) == "passed")
 
     def reason(self, judgement: Judgement) -> str:
-        """Its holds, or else the figures that it passed with."""
-        holds = [f.message for f in self.decision("", judgement).findings if f.effect == "hold"]
-        figures = [f"It has {judgement.figures}."] if holds and judgement.figures else []
-        return (" ".join([*holds, *figures]) or judgement.figures)[:_LONGEST]
+        """Why the version is held back, or else the metrics that it passed with."""
+        holds = [f.message for f in self.decision(judgement).findings if f.effect == "hold"]
+        if holds and judgement.figures:
+            holds.append(f"It has {judgement.figures}.")
+        return (" ".join(holds) or judgement.figures)[:_LONGEST_TAG]
 
     def calibrated(self) -> list[str]:
-        """The labels that catching up has left calibrated."""
-        shifts, limits = (
-            Manifests.of(self.outputs).export.catch_up_shifts,
-            self.run.recipe.promotion,
-        )
-        return [shift.label for shift in shifts if is_calibrated(shift, limits)]
+        """The labels that are calibrated after the catch-up."""
+        shifts = Manifests.of(self.outputs).export.catch_up_shifts
+        return [each.label for each in shifts if is_calibrated(each, self.run.recipe.promotion)]
 
     def model(self) -> Model:
-        """As it was measured, which is before any catch-up."""
+        """The model that was measured on the held-out rows: the one before any catch-up."""
         if "catch_up" in self.outputs:
             return Model.measured(self.outputs["train"].path, self.outputs["quantize"].path)
         return Model.exported(self.outputs["export"].path)
 
 
 def decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None]) -> Decision:
-    """Move the aliases as the findings say. ``notify`` hears of a move."""
+    """Move the aliases as the findings say, and call ``notify`` with the outcome."""
     run = candidate.run
-    if run.trigger != "backfill":
+    if run.trigger != "backfill" or (may_promote and run.champion == _champion(run)):
         return _decide(candidate, may_promote, notify)
-    champion = versions.aliases(run.client, run.recipe.name).get(CHAMPION) if may_promote else None
-    if may_promote and run.champion == champion:
-        return _decide(candidate, True, notify)
-    # A backfill's chain goes by the night before, whichever version serves today.
-    judgement, beside = Judgement(), "as a first version"
-    if run.champion not in (None, candidate.number):
-        assert run.champion is not None
-        judgement = _compare(candidate, run.champion)
-        beside = f"with version {run.champion} as champion"
-    chained = candidate.decision("", judgement)
-    fate = "promoted" if chained.passed else "held back"
-    beside = ": ".join(filter(None, (f"{beside} it would be {fate}", candidate.reason(judgement))))
-    if not may_promote:
-        return replace(
-            chained, text=f"not considered for champion, which takes --promote; {beside}"
-        )
-    decision = _decide(candidate, True, notify)
-    return replace(decision, text=f"{decision.text.rstrip('.')}; {beside}", passed=chained.passed)
+    # A backfill judges each day against the day before, whichever version serves today.
+    judgement, basis = Judgement(), "as a first version"
+    if run.champion is not None and run.champion != candidate.number:
+        judgement = _judge(candidate, run.champion)
+        basis = f"with version {run.champion} as champion"
+    in_backfill = candidate.decision(judgement)
+    outcome = f"{basis} it would be {'promoted' if in_backfill.passed else 'held back'}"
+    if reason := candidate.reason(judgement):
+        outcome += f": {reason}"
+    decision = replace(in_backfill, text="not considered for champion, which takes --promote")
+    if may_promote:
+        decision = _decide(candidate, True, notify)
+    return Decision(
+        f"{decision.text.rstrip('.')}; {outcome}", decision.findings, in_backfill.passed
+    )
+
+
+def _champion(run: Run) -> int | None:
+    return versions.aliases(run.client, run.recipe.name).get(CHAMPION)
 
 
 def _decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None]) -> Decision:
     run, number = candidate.run, candidate.number
     client, name = run.client, run.recipe.name
 
-    def standing() -> tuple[int | None, bool]:
+    def state() -> tuple[int | None, bool]:
+        """The champion, and whether the candidate was rolled back."""
         rolled_back = versions.ROLLED_BACK in versions.get_version(client, name, number).tags
-        return versions.aliases(client, name).get(CHAMPION), rolled_back
+        return _champion(run), rolled_back
 
     # Scoring can take long, so it happens outside the lock, and again if the champion changed.
     while True:
-        champion, rolled_back = before = standing()
+        champion, rolled_back = before = state()
         moves = aliases.history(client, name, CHAMPION) if champion in (None, number) else []
         if champion == number:
             if not moves or moves[-1].run_id != run.mlflow_run_id:
                 return Decision("it is the champion", candidate.findings, True)
-            # An earlier try moved the alias, and may have failed before it had told anyone.
+            # An earlier attempt moved the alias, and may have failed before it notified.
             judgement, champion = Judgement(figures=moves[-1].reason), moves[-1].previous
         elif not (may_promote or (champion is None and not moves)):
             text = "not considered for champion, which takes --promote or a schedule"
-            return candidate.decision(text, Judgement())
+            return candidate.decision(Judgement(), text)
         elif rolled_back:
             evidence = "It was rolled back, so only `clickmill promote` restores it."
             judgement = Judgement((Finding("rolled back", "hold", evidence),))
         elif champion is not None:
-            judgement = _compare(candidate, champion)
+            judgement = _judge(candidate, champion)
         elif verdict_of(candidate.findings) == "passed":
-            judgement = Judgement(
-                figures="there is no champion" if moves else "it is the first version"
-            )
+            reason = "there is no champion" if moves else "it is the first version"
+            judgement = Judgement(figures=reason)
         else:
             judgement = Judgement((_no_champion(name, number),))
         with locked(client, name) as lock:
-            if standing() == before:
+            if state() == before:
                 decision = _apply(lock, candidate, judgement)
                 break
     notify(
@@ -150,35 +150,36 @@ def _no_champion(name: str, number: int) -> Finding:
         "champion",
         "hold",
         f"{name} has no champion yet.",
-        "The first version that passes becomes it. To serve this one as it is, run "
+        "The first version that passes becomes the champion. To serve this one as it is, run "
         f"`clickmill promote {name}/{number}`.",
     )
 
 
 def _apply(lock: Lock, candidate: NewVersion, judgement: Judgement) -> Decision:
+    """Make the candidate the champion or the challenger, and record why."""
     number, run_id = candidate.number, candidate.run.mlflow_run_id
-    held, reason = versions.aliases(lock.client, lock.name), candidate.reason(judgement)
-    decision = candidate.decision("", judgement)
-    if decision.passed and held.get(CHAMPION) == number:
+    current, reason = versions.aliases(lock.client, lock.name), candidate.reason(judgement)
+    decision = candidate.decision(judgement)
+    if decision.passed and current.get(CHAMPION) == number:
         aliases.end_challenge(lock, number, run_id)
     elif decision.passed:
         aliases.set_champion(lock, number, reason, run_id)
-    elif held.get(CHALLENGER) != number:
+    elif current.get(CHALLENGER) != number:
         aliases.move(lock, CHALLENGER, number, reason, run_id)
     text = f"{'promoted to champion' if decision.passed else 'held back'}: {reason}"
     record_decision(lock.client, lock.name, number, text)
     return replace(decision, text=text)
 
 
-def _compare(candidate: NewVersion, champion: int) -> Judgement:
-    """The candidate beside the champion. If it passes, its version remembers the best one."""
+def _judge(candidate: NewVersion, champion: int) -> Judgement:
+    """Judge the candidate against the champion, and if it passes, against the best version."""
     run, limits = candidate.run, candidate.run.recipe.promotion
     try:
-        theirs = _exported(run, champion, export_folder(run, champion))
-        ours = _exported(run, candidate.number, candidate.outputs["export"].path)
-        if hold := incomparable(ours, theirs):
+        old = _exported(run, champion, export_folder(run, champion))
+        new = _exported(run, candidate.number, candidate.outputs["export"].path)
+        if hold := incomparable(new, old):
             return Judgement((hold,))
-        comparison, note = _beside(candidate, champion)
+        comparison, note = _compare(candidate, champion)
     except UserError as error:
         remedy = "Restore its files, or run `clickmill promote` for this version."
         evidence = f"The champion cannot be scored: {str(error).rstrip('.')}."
@@ -190,28 +191,29 @@ def _compare(candidate: NewVersion, champion: int) -> Judgement:
         run.log_metrics("promotion_sample", vars(comparison.record))
 
     judgement = judging.judge(comparison, limits, candidate.calibrated())
-    changes = interface_changes(ours.manifest.schema, theirs.manifest.schema, limits)
+    changes = interface_changes(new.manifest.schema, old.manifest.schema, limits)
     findings, figures = [*judgement.findings, *changes], judgement.figures
     if figures:
         figures += f", before catch-up{note}" if "catch_up" in candidate.outputs else note
-    # A model of other columns begins a line of its own.
+    # A model with other columns has a finding, and so is not held to earlier best versions.
     if not findings and verdict_of(candidate.findings) == "passed":
-        findings += _keep_up_with_best(candidate, champion, comparison)
+        findings += _check_against_best(candidate, champion, comparison)
     return Judgement((*findings,), figures)
 
 
-def _keep_up_with_best(
+def _check_against_best(
     candidate: NewVersion, champion: int, comparison: Comparison
 ) -> list[Finding]:
-    """Each night may lose less than chance can show. Against the best version, that adds up."""
+    """Catch nightly losses that are each too small to detect, but add up since the best version.
+
+    A candidate that passes without beating that version is tagged with its number.
+    """
     run, name = candidate.run, candidate.run.recipe.name
     best, with_best = champion, comparison
-    if (earlier := versions.best_before(run.client, name, champion)) not in (
-        champion,
-        candidate.number,
-    ):
-        with suppress(UserError):  # It has been deleted or freed, so the champion takes its place.
-            with_best, best = _beside(candidate, earlier)[0], earlier
+    earlier = versions.best_before(run.client, name, champion)
+    if earlier not in (champion, candidate.number):
+        with suppress(UserError):  # If it was deleted or freed, the champion takes its place.
+            with_best, best = _compare(candidate, earlier)[0], earlier
     limits, calibrated = run.recipe.promotion, candidate.calibrated()
     if hold := judging.small_losses(comparison, with_best, best, limits, calibrated):
         return [hold]
@@ -220,8 +222,8 @@ def _keep_up_with_best(
     return []
 
 
-def _beside(candidate: NewVersion, version: int) -> tuple[Comparison, str]:
-    """Both on the validation rows that the other version has not learnt, and a note on how."""
+def _compare(candidate: NewVersion, version: int) -> tuple[Comparison, str]:
+    """Compare with a version on the validation rows that it has not learnt. Also gives a note."""
     run, rows = candidate.run, RowSet.of(Manifests.of(candidate.outputs), "val")
     rival, note = stand_in(run, export_folder(run, version), rows)
     unseen, model = rival.unseen(rows), candidate.model()

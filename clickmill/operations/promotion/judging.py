@@ -18,16 +18,16 @@ _MOST_NAMED = 3
 
 @dataclass(frozen=True)
 class Judgement:
-    """A candidate beside the champion: the findings, and both models' figures as a clause."""
+    """The result of judging a candidate: findings, and both models' metrics in words."""
 
     findings: tuple[Finding, ...] = ()
     figures: str = ""
 
 
 def compare_on_samples(compare: Callable[[int], Comparison], limits: PromotionConfig) -> Comparison:
-    """Compare on a sample that grows while it is within its error of a limit.
+    """Compare two models on a sample that grows until the result is conclusive.
 
-    ``compare(size)`` scores a sample of that size with the rival, and then the candidate.
+    ``compare(size)`` scores a sample of that size with the baseline and the candidate.
     """
     for size in sample_sizes(max(_FIRST_SAMPLE_ROWS, limits.min_rows)):
         paired = (comparison := compare(size)).paired()
@@ -35,7 +35,7 @@ def compare_on_samples(compare: Callable[[int], Comparison], limits: PromotionCo
         schema = comparison.spec.schema
         has_parts = schema.group or schema.segments or schema.labels[1:]
         needs_more = has_parts and size < MOST_GROUPED_ROWS
-        if paired.drawn_from is None or (not needs_more and _is_clear(paired, limits)):
+        if paired.drawn_from is None or (not needs_more and _is_conclusive(paired, limits)):
             break
     return comparison
 
@@ -43,27 +43,27 @@ def compare_on_samples(compare: Callable[[int], Comparison], limits: PromotionCo
 def judge(
     comparison: Comparison, limits: PromotionConfig, calibrated: Container[str] = ()
 ) -> Judgement:
-    """Decide from both models' scores on the same rows. ``calibrated`` is as in ``regressions``."""
+    """Judge the candidate against the champion. ``calibrated`` is as in ``regressions``."""
     paired = comparison.paired()
-    ours, theirs, rows = paired.after, paired.before, paired.after["rows"]
+    new, old, rows = paired.after, paired.before, paired.after["rows"]
     if rows < limits.min_rows:
         evidence = (
             f"Only {rows:,} validation rows are new to both models, and promotion.min_rows is "
             f"{limits.min_rows:,}."
         )
         return Judgement((Finding("too few rows", "hold", evidence),))
-    if ours["auc"] is None or theirs["auc"] is None:
+    if new["auc"] is None or old["auc"] is None:
         evidence = f"The {rows:,} validation rows are all clicks or all non-clicks."
         return Judgement((Finding("too few rows", "hold", evidence),))
     figures = (
-        f"AUC {ours['auc']:.4f} against the champion's {theirs['auc']:.4f} and calibration "
-        f"{ours['calibration']:.3f} against the champion's {theirs['calibration']:.3f} on "
+        f"AUC {new['auc']:.4f} against the champion's {old['auc']:.4f} and calibration "
+        f"{new['calibration']:.3f} against the champion's {old['calibration']:.3f} on "
         f"{rows:,} rows"
     )
     figures += f" ({paired.record})" if paired.record else ""
     # On rows with broken labels the champion is at chance too, and "no worse" would pass.
-    if ours["auc"] - _ABOVE_CHANCE * (ours["auc_stderr"] or 0) <= 0.5:
-        evidence = f"Its AUC of {ours['auc']:.4f} on {rows:,} rows is no better than chance."
+    if new["auc"] - _ABOVE_CHANCE * (new["auc_stderr"] or 0) <= 0.5:
+        evidence = f"Its AUC of {new['auc']:.4f} on {rows:,} rows is no better than chance."
         return Judgement((Finding("chance", "hold", evidence, "Check the labels."),), figures)
     if worse := [*regressions(comparison, limits, calibrated).values()]:
         return Judgement((Finding("worse", "hold", f"Its {_listed(worse)}."),), figures)
@@ -77,7 +77,7 @@ def small_losses(
     limits: PromotionConfig,
     calibrated: Container[str] = (),
 ) -> Finding | None:
-    """A hold if the candidate is worse than the best version, and no clear gain on the champion."""
+    """A hold if the candidate trails the best version, and does not clearly beat the champion."""
     if with_best.spec.schema != with_champion.spec.schema:
         return None
     worse = [
@@ -93,23 +93,23 @@ def small_losses(
 
 
 def is_clearly_better(comparison: Comparison) -> bool:
-    """Whether the candidate's AUC is above the rival's by more than chance."""
+    """Whether the candidate's AUC is above the baseline's by more than chance."""
     found = comparison.difference("auc")
     return found is not None and found.change > _CLEARLY_BETTER * found.stderr
 
 
 def _listed(losses: list[str]) -> str:
-    more = [f"and {len(losses) - _MOST_NAMED} more"] if losses[_MOST_NAMED:] else []
-    return "; ".join([*losses[:_MOST_NAMED], *more])
+    named, more = "; ".join(losses[:_MOST_NAMED]), len(losses) - _MOST_NAMED
+    return f"{named}; and {more} more" if more > 0 else named
 
 
-def _is_clear(paired: Paired, limits: PromotionConfig) -> bool:
-    ours, theirs = paired.after, paired.before
-    if ours["auc"] is None or theirs["auc"] is None:
+def _is_conclusive(paired: Paired, limits: PromotionConfig) -> bool:
+    new, old = paired.after, paired.before
+    if new["auc"] is None or old["auc"] is None:
         return False
-    our_miss, their_miss = (abs((each["calibration"] or 0) - 1) for each in (ours, theirs))
+    new_miss, old_miss = (abs((each["calibration"] or 0) - 1) for each in (new, old))
     return paired.decides(
-        (0.5 - ours["auc"], ours["auc_stderr"] or 0),
-        (theirs["auc"] - ours["auc"] - limits.max_auc_loss, paired.auc_stderr),
-        (our_miss - their_miss - limits.max_calibration_loss, paired.calibration_stderr),
+        (0.5 - new["auc"], new["auc_stderr"] or 0),
+        (old["auc"] - new["auc"] - limits.max_auc_loss, paired.auc_stderr),
+        (new_miss - old_miss - limits.max_calibration_loss, paired.calibration_stderr),
     )

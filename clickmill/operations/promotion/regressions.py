@@ -1,7 +1,7 @@
 """Where a candidate is worse than another version: in a label, within groups, or in a segment.
 
 A loss counts only if it is past its tolerance by more than chance. There may be many labels and
-segments, so the chance is divided among the tests of a kind.
+segments, so each family of tests gets a Bonferroni correction.
 """
 
 import math
@@ -14,9 +14,9 @@ from clickmill.formats.manifests import CalibrationShift
 from clickmill.metrics.differences import TITLES, Comparison, Difference
 from clickmill.metrics.meter import Segment
 
-#: The most that an equally good candidate is stopped by each kind of test.
+#: The highest probability that one family of tests stops an equally good candidate.
 _FALSE_ALARMS = 0.005
-#: By so many standard errors a calibration must be off before it counts.
+#: A calibration must be off by this many standard errors before it counts.
 _CALIBRATION_SIGMAS = 3
 #: With fewer of either class, the standard errors are themselves too uncertain.
 _FEWEST_OF_A_CLASS = 10
@@ -38,7 +38,7 @@ class MetricTest:
         return comparison.difference(self.metric, self.label, self.segment)
 
     def loss(self, found: Difference) -> float:
-        """How much worse the second model is. Negative if it is better."""
+        """How much worse the candidate is. Negative if it is better."""
         if self.metric == "calibration":
             return abs(found.after - 1) - abs(found.before - 1)
         return found.change if self.metric == "logloss" else -found.change
@@ -50,15 +50,15 @@ def regressions(
     calibrated: Container[str] = (),
     rival: str = "the champion",
 ) -> dict[MetricTest, str]:
-    """The tests that the candidate fails, each with both figures and the limit in words.
+    """The tests that the candidate fails, each with both values and the limit in words.
 
-    The labels in ``calibrated`` are so in the model that ships, whatever they were when measured.
+    Calibration is not tested for the labels in ``calibrated``, which the catch-up has corrected.
     """
-    others = range(1, len(comparison.spec.schema.labels))
+    labels = comparison.spec.schema.labels
     of_a_label = ("auc", "max_auc_loss"), ("calibration", "max_calibration_loss")
-    kinds = [
+    families = [
         *([MetricTest(*each)] for each in of_a_label),
-        [MetricTest(*each, label) for label in others for each in of_a_label],
+        [MetricTest(*each, label) for label in range(1, len(labels)) for each in of_a_label],
         [MetricTest("group_auc", "max_group_auc_loss")],
         [
             MetricTest(metric, "max_segment_loss", segment=segment)
@@ -66,10 +66,9 @@ def regressions(
             for metric in ("auc", "logloss")
         ],
     ]
-    labels = comparison.spec.schema.labels
     return {
         test: text
-        for tests in kinds
+        for tests in families
         for test, text in _failures(comparison, tests, limits, rival)
         if test.metric != "calibration" or labels[test.label] not in calibrated
     }
@@ -84,6 +83,7 @@ def is_calibrated(shift: CalibrationShift, limits: PromotionConfig) -> bool:
 def _failures(
     comparison: Comparison, tests: list[MetricTest], limits: PromotionConfig, rival: str
 ) -> Iterator[tuple[MetricTest, str]]:
+    """The first failed test of each label and segment."""
     named = set()
     for test in tests:
         place = test.label, test.segment
@@ -96,7 +96,7 @@ def _failures(
         tolerance = getattr(limits, test.limit) * (found.before if test.metric == "logloss" else 1)
         if test.metric == "calibration":
             # The rows' own noise moves both calibrations, so the candidate's must be clearly off.
-            # The error is that of the two together, and so twice that of either.
+            # The standard error is of both models together, and so twice that of either.
             is_worse = test.loss(found) > tolerance
             is_worse &= abs(found.after - 1) > tolerance + _CALIBRATION_SIGMAS * found.stderr / 2
         else:
@@ -106,10 +106,6 @@ def _failures(
             named.add(place)
             where = f" for {comparison.spec.schema.labels[test.label]}" if test.label else ""
             where += " in the segment {} = {}".format(*test.segment) if test.segment else ""
-            yield (
-                test,
-                (
-                    f"{TITLES[test.metric]} {found.after:.4f} against {rival}'s "
-                    f"{found.before:.4f}{where}, on {rows:,} rows, is past promotion.{test.limit}"
-                ),
-            )
+            values = f"{found.after:.4f} against {rival}'s {found.before:.4f}{where}"
+            limit = f"promotion.{test.limit}"
+            yield test, f"{TITLES[test.metric]} {values}, on {rows:,} rows, is past {limit}"

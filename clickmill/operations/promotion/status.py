@@ -20,7 +20,7 @@ _BAD_NIGHTS = 3
 def status_of(client: MlflowClient | None, recipe: Recipe) -> dict[str, Any]:
     """What ``status --json`` prints. ``client`` is None before the first run has made a store."""
     limits, problems = recipe.schedule, []
-    champion = data = last_run = None
+    champion = data = last_run = newest_day = None
 
     number = versions.aliases(client, recipe.name).get(CHAMPION) if client else None
     if client and number:
@@ -56,11 +56,10 @@ def status_of(client: MlflowClient | None, recipe: Recipe) -> dict[str, Any]:
             last_run["findings"] = read_findings(client, last)
         except UserError as error:
             problems.append(str(error))
-    points = series.read(client, recipe.name) if client else []
     if client:
-        problems += series.standing(client, recipe, points)
-        problems += _bad_nights(client, recipe.name)
-    newest_day = vars(points[-1]) | {"time": iso(points[-1].time)} if points else None
+        points = series.read(client, recipe.name)
+        problems += series.standing(client, recipe, points) + _bad_nights(client, recipe.name)
+        newest_day = vars(points[-1]) | {"time": iso(points[-1].time)} if points else None
     found = {"champion": champion, "newest_day": newest_day, "data": data, "last_run": last_run}
     return {"name": recipe.name, "ok": not problems, "problems": problems, **found}
 

@@ -20,7 +20,7 @@ _MOST_POINTS = 400
 
 
 def draw_charts(outputs: Mapping[str, Output]) -> dict[str, list[str]]:
-    """By the section of the page that shows them."""
+    """A run's charts, by the section of the page that shows them."""
     manifests = Manifests.of(outputs)
     candidates = manifests.quantize.candidates if "quantize" in manifests else []
     return {
@@ -30,7 +30,7 @@ def draw_charts(outputs: Mapping[str, Output]) -> dict[str, list[str]]:
 
 
 def draw_days(next_days: Mapping[str, Metrics]) -> str:
-    """Each model's AUC on its next day, with the 95% interval, by the model's own ISO date."""
+    """Chart each model's AUC on its next day, with the 95% interval. Keys are ISO dates."""
 
     def plot(axes: Axes) -> None:
         days = np.array([*next_days], "datetime64[D]")
@@ -39,14 +39,13 @@ def draw_days(next_days: Mapping[str, Metrics]) -> str:
         axes.errorbar(days, aucs, errors, color=_COLOURS[0], ecolor=_GREY, marker="o", markersize=3)
         ticks = days[:: -(-len(days) // 6)]
         axes.set_xticks(ticks, [str(day)[5:] for day in ticks])
-        axes.ticklabel_format(axis="y", useOffset=False)
 
-    across = f"the model's day, from {min(next_days)}"
-    return _chart("Each model on its next day", across, "AUC", plot)
+    xlabel = f"the model's day, from {min(next_days)}"
+    return _chart("Each model on its next day", xlabel, "AUC", plot)
 
 
 def draw_trials(trials: Sequence[Mapping[str, Any]]) -> str:
-    """A sweep's validation AUCs in order. A pruned trial is shown at its last sample's."""
+    """Chart a sweep's validation AUCs in order. A pruned trial shows its last AUC on a sample."""
 
     def plot(axes: Axes) -> None:
         if done := [(t["number"], t["val"]["auc"]) for t in trials if t["val"]]:
@@ -54,12 +53,11 @@ def draw_trials(trials: Sequence[Mapping[str, Any]]) -> str:
             axes.scatter(numbers, aucs, s=16, color=_COLOURS[0], label="finished")
             best = np.maximum.accumulate(aucs)
             axes.step(numbers, best, where="post", color=_COLOURS[2], label="best so far")
-        cut = [t for t in trials if t["state"] == "pruned"]
-        if points := [(t["number"], [*t["probes"].values()][-1]) for t in cut]:
+        pruned = [t for t in trials if t["state"] == "pruned"]
+        if points := [(t["number"], [*t["probes"].values()][-1]) for t in pruned]:
             numbers, aucs = zip(*points, strict=True)
             axes.scatter(numbers, aucs, s=16, color=_GREY, marker="x", label="pruned")
         axes.locator_params(axis="x", integer=True)
-        axes.ticklabel_format(axis="y", useOffset=False)
 
     return _chart("The sweep's trials", "trial", "validation AUC", plot)
 
@@ -83,23 +81,15 @@ def _model_charts(train: Output, curves: Mapping[str, Any]) -> list[str]:
         return {"validation, a sample": sample, "validation, all rows": whole}
 
     losses = {"training": series("train_loss"), **validation("logloss")}
-    roc, calibration = curves["roc"], curves["calibration"]
+    roc = {"": (curves["roc"]["fpr"], curves["roc"]["tpr"])}
+    rates = {"": (curves["calibration"]["predicted"], curves["calibration"]["observed"])}
+    by_step, with_diagonal = partial(_lines, rehearsed=rehearsed), partial(_lines, diagonal=True)
     charts = [
-        _lines("Learning curve", "step", "log loss", losses, rehearsed=rehearsed),
-        _lines("Validation AUC", "step", "AUC", validation("auc"), rehearsed=rehearsed),
-        _lines(
-            "ROC on the test rows",
-            "false positive rate",
-            "true positive rate",
-            {"": (roc["fpr"], roc["tpr"])},
-            diagonal=True,
-        ),
-        _lines(
-            "Calibration on the test rows",
-            "predicted click rate",
-            "observed click rate",
-            {"": (calibration["predicted"], calibration["observed"])},
-            diagonal=True,
+        by_step("Learning curve", "step", "log loss", losses),
+        by_step("Validation AUC", "step", "AUC", validation("auc")),
+        with_diagonal("ROC on the test rows", "false positive rate", "true positive rate", roc),
+        with_diagonal(
+            "Calibration on the test rows", "predicted click rate", "observed click rate", rates
         ),
     ]
     return [*filter(None, charts)]
@@ -119,7 +109,6 @@ def _candidate_charts(candidates: Sequence[Mapping[str, Any]]) -> list[str]:
         axes.scatter(*chosen, s=110, facecolors="none", edgecolors="#111827", label="chosen")
         trained = candidates[0]["auc"] + candidates[0]["auc_loss"]
         axes.axhline(trained, color=_GREY, linestyle="--", linewidth=1, label="trained model")
-        axes.ticklabel_format(axis="y", useOffset=False)
         axes.set_xlim(left=0)
         axes.margins(y=0.25)
 
@@ -133,13 +122,13 @@ def _candidate_charts(candidates: Sequence[Mapping[str, Any]]) -> list[str]:
 
 def _lines(
     title: str,
-    across: str,
-    up: str,
+    xlabel: str,
+    ylabel: str,
     lines: Mapping[str, Series],
     diagonal: bool = False,
     rehearsed: int = 0,
 ) -> str:
-    """Empty if there is no line to draw, as after only a few steps."""
+    """A line chart, or "" if no line has two points, as after only a few steps."""
     if all(len(xs) < 2 for xs, _ in lines.values()):
         return ""
 
@@ -154,17 +143,18 @@ def _lines(
             end = max(max([*xs, *ys], default=1) for xs, ys in lines.values())
             axes.plot([0, end], [0, end], color=_GREY, linestyle="--", linewidth=1)
 
-    return _chart(title, across, up, plot)
+    return _chart(title, xlabel, ylabel, plot)
 
 
-def _chart(title: str, across: str, up: str, plot: Callable[[Axes], None]) -> str:
+def _chart(title: str, xlabel: str, ylabel: str, plot: Callable[[Axes], None]) -> str:
     style = {"svg.fonttype": "none", "font.size": 9, "svg.hashsalt": title}
     with matplotlib.rc_context(style):  # type: ignore[arg-type]
         figure = Figure(figsize=(4.2, 3))
         figure.subplots_adjust(left=0.2, right=0.97, bottom=0.15, top=0.9)
         axes = figure.add_subplot()
         plot(axes)
-        axes.set(title=title, xlabel=across, ylabel=up)
+        axes.set(title=title, xlabel=xlabel, ylabel=ylabel)
+        axes.ticklabel_format(axis="y", useOffset=False)
         axes.spines[["top", "right"]].set_visible(False)
         if len(axes.get_legend_handles_labels()[1]) > 1:
             axes.legend(fontsize=8)
@@ -175,7 +165,7 @@ def _chart(title: str, across: str, up: str, plot: Callable[[Axes], None]) -> st
 
 
 def _thin(values: Sequence[float]) -> list[float]:
-    """Means of neighbours, so that a long run's page stays small."""
+    """Downsample by averaging neighbours, so that a long run's page stays small."""
     if len(values) <= _MOST_POINTS:
         return list(values)
     return [float(part.mean()) for part in np.array_split(np.asarray(values), _MOST_POINTS)]

@@ -1,4 +1,4 @@
-"""Measuring what a run's report says, and recording it. The store keeps each costly figure."""
+"""Measures what a run's report shows, and writes the report. Costly results are cached."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -27,10 +27,11 @@ from clickmill.schema.rows import Rows
 from clickmill.scorer.records import encode_record
 from clickmill.storage.store import Manifests
 
-#: The champion is compared with on a sample of so many test rows.
+#: The size of the sample of test rows on which the model is compared with the champion.
 _COMPARED_ROWS = 2**18
 #: In the keys, because release 0.1.0 kept other figures under the same names.
 _LAYOUT = "paired"
+#: The lines of the terminal summary that the report's own tables replace.
 _IN_TABLES = ("Test", "Exported", "Version")
 
 
@@ -65,6 +66,8 @@ def _trained(outputs: Outputs) -> Model:
 
 
 def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
+    """The trained model against a logistic regression, on the stored sample of test rows."""
+
     def fit() -> dict[str, Any]:
         from clickmill.modeling.evaluation.measuring import LabelledRows
         from clickmill.modeling.evaluation.stored_scores import held_out_sample, read_scores
@@ -77,15 +80,15 @@ def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
             ours = rows.scores(_trained(outputs).load(), Events(), "")[1]
         schema = rows.spec.schema
         spec = MetricSpec(schema.with_extras(filter(None, [schema.weight, schema.group])), weight)
-        scored, theirs = rows.scores(score, Events(), "")
-        paired = Comparison(spec, scored, (theirs, of_label(ours)), rows.drawn_from)
+        scored, baseline = rows.scores(score, Events(), "")
+        paired = Comparison(spec, scored, (baseline, of_label(ours)), rows.drawn_from)
         return {"train_rows": used, "test": paired.before, "lines": paired.lines()}
 
     return once(run, "baseline", [outputs["train"].id, _LAYOUT], fit)
 
 
 def _champion(run: Run, outputs: Outputs) -> Rival:
-    """The version that served when the run began."""
+    """The trained model against the version that was the champion when the run began."""
     if (number := run.champion) is None:
         return Rival("Champion", "there was none when this run began")
 
@@ -98,10 +101,10 @@ def _champion(run: Run, outputs: Outputs) -> Rival:
         return {"lines": paired.lines(), "note": note}
 
     try:
-        theirs = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
-        if "export" in outputs and theirs == outputs["export"].id:
+        export = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
+        if "export" in outputs and export == outputs["export"].id:
             return Rival("Champion", f"version {number} is this same model")
-        measured = once(run, "comparison", [outputs["train"].id, theirs or number, _LAYOUT], score)
+        measured = once(run, "comparison", [outputs["train"].id, export or number, _LAYOUT], score)
     except UserError as error:
         return Rival("Champion", f"version {number} cannot be scored: {error}")
     if not measured["lines"]:
@@ -136,10 +139,10 @@ def _changes(run: Run) -> dict[str, str]:
     if run.champion is None:
         return {}
     files = {source.path: source.digest for source in run.sources}
-    ours = Origin(settings_of(run.recipe.model_dump(mode="json")), files, packages())
+    origin = Origin(settings_of(run.recipe.model_dump(mode="json")), files, packages())
     try:
         target = references.of_version(run.client, run.recipe.name, run.champion)
-        return describe_changes(changes(Origin.of_run(run.client, target.run), ours))
+        return describe_changes(changes(Origin.of_run(run.client, target.run), origin))
     except UserError as error:
         return {"Not known": str(error)}
 

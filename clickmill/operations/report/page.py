@@ -14,13 +14,17 @@ from clickmill.operations.report.summary import Contents, check_of, summary
 from clickmill.storage.store import Manifests, Output
 
 
+def _figure(value: float | None, digits: int = 4) -> str:
+    return "–" if value is None else f"{value:.{digits}f}"
+
+
 def render_report(
     recipe: Recipe,
     outputs: Mapping[str, Output],
     contents: Contents,
     charts: Mapping[str, Sequence[str]],
 ) -> str:
-    """The page of a run that got at least as far as ``evaluate``."""
+    """The report as HTML. The run must have finished ``evaluate``."""
     templates = jinja2.Environment(
         loader=jinja2.PackageLoader("clickmill.operations.report", "."),
         autoescape=True,
@@ -28,15 +32,15 @@ def render_report(
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    templates.filters["bytes"] = describe_bytes
-    templates.filters["share"] = lambda value: "–" if value is None else f"{value:.1%}"
-    templates.filters["count"] = "{:,}".format
-    templates.filters["figure"] = lambda value, digits=4: (
-        "–" if value is None else f"{value:.{digits}f}"
-    )
-    templates.filters["signed"] = "{:+.4f}".format
-    templates.filters["in_words"] = in_words
-    templates.filters["verdict"] = check_of
+    templates.filters |= {
+        "bytes": describe_bytes,
+        "share": lambda value: "–" if value is None else f"{value:.1%}",
+        "count": "{:,}".format,
+        "figure": _figure,
+        "signed": "{:+.4f}".format,
+        "in_words": in_words,
+        "verdict": check_of,
+    }
     started = datetime.fromtimestamp(contents.started, ZoneInfo(recipe.schedule.timezone))
     return templates.get_template("report.html.jinja").render(
         vars(contents),

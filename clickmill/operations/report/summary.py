@@ -1,6 +1,5 @@
 """The sentences with which a report opens."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -13,7 +12,7 @@ _DOUBTFUL = ("broken", "accepted", "held")
 
 @dataclass(frozen=True)
 class Rival:
-    """Another model on test rows, as ``Comparison.lines``. Without lines, the note says why."""
+    """Another model's ``Comparison.lines`` with this one. If there are none, the note says why."""
 
     title: str
     note: str
@@ -26,24 +25,24 @@ class Contents:
 
     #: In Unix seconds.
     started: float
-    #: As ``run --json`` prints it, and a few of its lines in words.
+    #: What ``run --json`` prints, and the lines of its terminal summary that no table repeats.
     result: Mapping[str, Any]
     facts: Mapping[str, str]
     findings: Sequence[Finding]
     champion: Rival
     baseline: Rival
-    #: Since the champion's run, by kind.
+    #: The settings, files and packages that have changed since the champion's run.
     changes: Mapping[str, str]
     data: Mapping[str, Any]
     importance: Mapping[str, Any]
 
 
 def summary(contents: Contents) -> dict[str, str]:
-    """An answer to each question that a reader comes with, by its title."""
+    """The report's opening paragraphs, by title."""
     answers = {
         "Decision": _decision(contents),
-        "Against the champion": _standing(contents.champion),
-        "Against logistic regression": _standing(contents.baseline),
+        "Against the champion": _against(contents.champion),
+        "Against logistic regression": _against(contents.baseline),
     }
     if contents.changes:
         lines = (f"{kind}: {what}." for kind, what in contents.changes.items())
@@ -62,11 +61,11 @@ def _decision(contents: Contents) -> str:
     if not (uri := contents.result["model_uri"]):
         return "The run was told to stop before it registered a version."
     decision = brief_decision(contents.result["decision"])
-    split = " These figures are from validation rows." * ("AUC" in decision)
+    split = " These figures are from validation rows." if "AUC" in decision else ""
     return f"Version {uri.rpartition('/')[2]}: {decision}.{split}"
 
 
-def _standing(rival: Rival) -> str:
+def _against(rival: Rival) -> str:
     line = next((line for line in rival.lines if line["metric"] == "auc"), None)
     if line is None:
         return f"No comparison: {rival.note}."
@@ -85,8 +84,9 @@ def _health(days: Sequence[Mapping[str, Any]]) -> str:
             f"{len(doubtful)} of {len(days)} days differ from those before them. The latest is "
             f"{doubtful[-1]['name']} ({found['verdict']}): {'; '.join(found['problems'])}."
         )
-    passed = Counter(check_of(day)["verdict"] for day in days)["passed"]
-    if not passed:
+    if not (passed := sum(check_of(day)["verdict"] == "passed" for day in days)):
         return "It could not be checked, because there is no earlier day to compare with."
-    rest = " The others had no earlier day to compare with, or too few rows." * (passed < len(days))
-    return f"Healthy: {passed} of {len(days)} days passed the checks.{rest}"
+    text = f"Healthy: {passed} of {len(days)} days passed the checks."
+    if passed < len(days):
+        text += " The others had no earlier day to compare with, or too few rows."
+    return text

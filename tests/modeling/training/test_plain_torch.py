@@ -40,4 +40,5 @@ def test_lists_labels_and_weights_match_plain_torch(train, log, backend, optimiz
     inputs = run.spec.inputs
     plain = plain_losses(inputs["preprocess"], inputs["features"], run.spec.recipe, relu)
     assert len(plain) == 8
-    assert run.losses == pytest.approx(plain, abs=1e-5)
+    # With SGD, the wrong pooling for one list moves a loss by only 6e-6.
+    assert run.losses == pytest.approx(plain, abs=2e-6)
