@@ -27,7 +27,7 @@ from clickmill.serving.bodies import MOST_BYTES, Body, TooLarge
 from clickmill.serving.following import Follower
 from clickmill.serving.monitoring import Monitor
 
-#: A worker refuses a request if it has so many under way, or could not begin it within this time.
+#: A worker refuses a request if this many are in flight, or if it queued for longer than this.
 MOST_WAITING, MOST_WAIT_SECONDS = 64, 1.0
 BODY_SECONDS = 10
 _Parse = Callable[[bytes], Body]
@@ -36,7 +36,7 @@ _logger = logging.getLogger(__name__)
 
 
 def make_app(follower: Follower, token: str | None = None) -> Starlette:
-    """With a ``token``, every route but the health checks needs it."""
+    """One worker's application. Every route but the health checks needs the ``token``, if any."""
     worker = _Worker(follower, token)
     routes = [
         Route("/rank", worker.rank, methods=["POST"]),
@@ -51,11 +51,13 @@ def make_app(follower: Follower, token: str | None = None) -> Starlette:
 
 
 class _Worker:
+    """The routes' handlers, and the state that they share in one process."""
+
     def __init__(self, follower: Follower, token: str | None) -> None:
         self._follower, self._token, self._monitor = follower, token, Monitor()
-        # Off the event loop, which stays free to refuse requests and to answer probes.
+        # Scoring runs off the event loop, which stays free to refuse requests and to answer probes.
         self._scoring = ThreadPoolExecutor(1, "scoring")
-        self._under_way = 0
+        self._in_flight = 0
 
     @asynccontextmanager
     async def following(self, app: Starlette) -> AsyncIterator[None]:
@@ -83,7 +85,7 @@ class _Worker:
         return await self._answer(request, parsers, _predictions)
 
     async def health(self, request: Request) -> Response:
-        """Always 200: a server that cannot follow its alias still answers, and must stay."""
+        """The health check. Always 200: a server that cannot follow its alias can still score."""
         problem = self._follower.problem
         health = {"status": "stale" if problem else "ok", "version": self._version}
         return _json(health | ({"problem": problem} if problem and self._allows(request) else {}))
@@ -93,12 +95,13 @@ class _Worker:
         self._monitor.refresh(self._follower)
         return Response(self._monitor.text(), media_type=CONTENT_TYPE_LATEST)
 
-    async def description(self, request: Request) -> Response:
+    def description(self, request: Request) -> Response:
+        """The OpenAPI document. Not async, so that writing it does not block the event loop."""
         self._authorize(request)
         return _json(openapi.describe(self._follower.served.scorer))
 
     async def refuse(self, request: Request, error: Exception) -> Response:
-        """In the form of MLflow's errors."""
+        """The response to a refused request, in the form of MLflow's errors."""
         assert isinstance(error, HTTPException)
         code = HTTPStatus(error.status_code).name
         body = {"error_code": code, "message": error.detail, "version": self._version}
@@ -112,10 +115,10 @@ class _Worker:
         self, request: Request, parsers: Mapping[str, _Parse], shape: _Shape
     ) -> Response:
         started, status = time.monotonic(), 500
-        self._under_way += 1
+        self._in_flight += 1
         try:
             self._authorize(request)
-            if self._under_way > MOST_WAITING:
+            if self._in_flight > MOST_WAITING:
                 raise _overloaded()
             kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
             if kind not in parsers:
@@ -129,7 +132,7 @@ class _Worker:
             status = refusal.status_code
             raise
         finally:
-            self._under_way -= 1
+            self._in_flight -= 1
             self._monitor.answered(request.scope["route"].path, status, time.monotonic() - started)
 
     def _score(self, parse: _Parse, content: bytes, shape: _Shape, queued: float) -> Response:
@@ -159,6 +162,7 @@ class _Worker:
 
 
 async def _content(request: Request) -> bytes:
+    """Read a request's body, within the limits on its size and its time."""
     parts: list[bytes] = []
     size, announced = 0, int(request.headers.get("content-length", 0))
     try:

@@ -1,4 +1,4 @@
-"""What the routes' requests hold, and the limits on them."""
+"""Parses the bodies of scoring requests into rows, within limits on their size."""
 
 import csv
 import io
@@ -13,27 +13,26 @@ import pydantic_core
 from clickmill.scorer.conversion import BadInput
 
 MOST_BYTES, MOST_ROWS = 2**24, 10_000
-#: That of pydantic's JSON parser.
+#: The depth at which pydantic's JSON parser stops.
 MOST_NESTING = 200
 _MOST_UNPACKED = 4 * MOST_BYTES
 _FORMS = ("dataframe_split", "dataframe_records", "instances", "inputs")
 
 
 class TooLarge(BadInput):
-    """Over a limit on a request's size."""
+    """A request is over a limit on its size."""
 
 
 @dataclass(frozen=True)
 class Body:
-    """Rows, as a list of dicts or a dict of lists, and the values that they share."""
+    """A parsed request: its rows, as a list of dicts or a dict of lists, and shared values."""
 
     table: list[Any] | dict[str, Any]
     shared: dict[str, Any] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         columns = [self.table] if isinstance(self.table, list) else self.table.values()
-        if any(isinstance(each, list) and len(each) > MOST_ROWS for each in columns):
-            raise TooLarge(f"A request may have {MOST_ROWS:,} rows. Split it.")
+        _check_row_count(max((len(each) for each in columns if isinstance(each, list)), default=0))
 
     @property
     def columns(self) -> set[str]:
@@ -42,7 +41,7 @@ class Body:
 
 
 def rank_body(content: bytes) -> Body:
-    """``{"shared": {column: value}, "candidates": [{column: value}]}``."""
+    """Parse ``{"shared": {column: value}, "candidates": [{column: value}]}``."""
     body = _json(content)
     shared, candidates = body.get("shared", {}), body.get("candidates")
     if not isinstance(shared, dict) or not isinstance(candidates, list):
@@ -53,14 +52,14 @@ def rank_body(content: bytes) -> Body:
 
 
 def mlflow_body(content: bytes) -> Body:
-    """Any form of JSON that ``mlflow models serve`` takes."""
+    """Parse any form of JSON that ``mlflow models serve`` takes."""
     body = _json(content)
     if len(forms := [form for form in _FORMS if form in body]) != 1:
         raise BadInput(f"Send exactly one of {', '.join(_FORMS)}.")
     given = body[form := forms[0]]
     if form == "dataframe_split":
         split = given if isinstance(given, dict) else {}
-        return _named(split.get("columns"), split.get("data"))
+        return _from_header(split.get("columns"), split.get("data"))
     if isinstance(given, dict) and form != "dataframe_records":
         is_one_row = not all(isinstance(values, list) for values in given.values())
         return Body([given] if is_one_row else given)
@@ -70,22 +69,21 @@ def mlflow_body(content: bytes) -> Body:
 
 
 def csv_body(content: bytes) -> Body:
-    """With a header. Every value stays text, so 007 stays 007."""
+    """Parse CSV with a header. Every value stays text, so 007 stays 007."""
     try:
         lines = csv.reader(io.StringIO(content.decode("utf-8-sig"), newline=""), strict=True)
-        return _named(next(lines, None), [*filter(None, lines)])
+        return _from_header(next(lines, None), [*filter(None, lines)])
     except (UnicodeDecodeError, csv.Error) as error:
         raise BadInput(f"The body is not CSV in UTF-8: {error}.") from None
 
 
 def parquet_body(content: bytes) -> Body:
-    """Read a few rows at a time, because a small file can unpack to any size."""
+    """Parse Parquet, a few rows at a time, because a small file can unpack to any size."""
     try:
         file = pyarrow.parquet.ParquetFile(pa.BufferReader(content))
         groups = [*map(file.metadata.row_group, range(file.num_row_groups))]
         values = sum(g.column(n).num_values for g in groups for n in range(g.num_columns))
-        if file.metadata.num_rows > MOST_ROWS:
-            raise TooLarge(f"A request may have {MOST_ROWS:,} rows. Split it.")
+        _check_row_count(file.metadata.num_rows)
         batches, size = [], max(values, sum(group.total_byte_size for group in groups))
         for batch in file.iter_batches(16) if size <= _MOST_UNPACKED else ():
             batches.append(batch)
@@ -102,12 +100,17 @@ def parquet_body(content: bytes) -> Body:
     return Body(dict(zip(table.column_names, table.columns, strict=True)))
 
 
-def _named(names: Any, rows: Any) -> Body:
+def _check_row_count(count: int) -> None:
+    if count > MOST_ROWS:
+        raise TooLarge(f"A request may have {MOST_ROWS:,} rows. Split it.")
+
+
+def _from_header(names: Any, rows: Any) -> Body:
     if not (isinstance(names, list) and isinstance(rows, list) and {*map(type, names)} == {str}):
         raise BadInput("Send the columns' names, and a list of values for each row.")
     if len({*names}) < len(names):
         raise BadInput("Two columns have the same name. Keep one.")
-    Body(rows)
+    _check_row_count(len(rows))
     for number, row in enumerate(rows, 1):
         if not isinstance(row, list) or len(row) != len(names):
             raise BadInput(f"Row {number} must have {len(names)} values, one for each column.")

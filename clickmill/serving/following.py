@@ -1,4 +1,4 @@
-"""The model that a server answers with, and how another version takes its place."""
+"""Follows a model alias: loads the version that it names, and swaps in each new one."""
 
 import logging
 import math
@@ -17,16 +17,16 @@ from clickmill.serving.bodies import Body
 from clickmill.serving.loading import check_examples, open_export
 
 POLL_SECONDS = 2.0
-#: A version that could not be opened is fetched again after so long.
+#: A version that could not be opened is fetched again after this time.
 RETRY_SECONDS = 60.0
-#: Callers send a column if no request has lacked it for so long.
+#: A column counts as sent by callers once every request has had it for this time.
 COLUMN_SECONDS = 60.0
 _logger = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Version:
-    """What a location names at one time. A folder or a run has no number."""
+    """The model version that a URI resolves to. A folder or a run has no number."""
 
     number: int | None = None
     run_id: str | None = None
@@ -36,18 +36,18 @@ class ModelSource(Protocol):
     """Where a server's model comes from. Failures are ``ClickmillError``."""
 
     def wanted(self) -> Version:
-        """What the location names now."""
+        """The version that the model's URI resolves to at present."""
 
     def last_served(self) -> Version | None:
         """The version of which a copy was kept."""
 
     def copy_of(self, version: Version) -> AbstractContextManager[str]:
-        """A local folder with its export. It counts as served if the block ends well."""
+        """A local copy of the version's export. It counts as served unless the block raises."""
 
 
 @dataclass(frozen=True)
 class Served:
-    """A request reads this once, so its scores are those of the version that it names."""
+    """The loaded model. A request reads it once, so its scores and its version always match."""
 
     version: Version
     scorer: Scorer
@@ -55,6 +55,8 @@ class Served:
 
 
 class _NeedsColumns(ClickmillError):
+    """A new version requires columns that callers do not send."""
+
     def __init__(self, columns: set[str]) -> None:
         super().__init__(
             f"it needs {', '.join(sorted(columns))}, which callers have not been sending. It is "
@@ -64,7 +66,7 @@ class _NeedsColumns(ClickmillError):
 
 
 class _RefusesValues(ClickmillError):
-    """The copy is sound, and another worker may be serving it."""
+    """A new version rejects this worker's last request. Another worker may be serving its copy."""
 
 
 class SentColumns:
@@ -77,7 +79,7 @@ class SentColumns:
     def add(self, names: Collection[str]) -> None:
         with self._lock:
             if self._since.keys() != names:
-                # What the very first request had, no request has lacked.
+                # The very first request's columns count at once: no request has lacked them.
                 now = time.monotonic() if self._since else float("-inf")
                 self._since = {name: self._since.get(name, now) for name in names}
 
@@ -88,17 +90,18 @@ class SentColumns:
 
 
 class Follower:
-    """Serves what a source names, or the last version that could be served."""
+    """Holds the version that a source wants served, or else the last one that could be."""
 
     def __init__(self, source: ModelSource, threads: int | None = None) -> None:
         self._source, self._threads = source, threads
         self.sent = SentColumns()
-        #: The latest that was scored. A new version must be able to score it too.
+        #: The latest request that was scored. A new version must be able to score it too.
         self.last_request: Body | None = None
         #: When the last attempt at a swap ended. During one, it is infinite.
         self.idle_since = 0.0
-        #: Why ``served`` may not be what the source names.
+        #: Why ``served`` may not be the wanted version.
         self.problem: str | None = None
+        #: The version that was last refused, when to try it again, and the columns that it needs.
         self._refused: tuple[Version, float, set[str]] | None = None
         try:
             self.served = self._open(source.wanted(), None)
@@ -156,12 +159,12 @@ class Follower:
                     scorer.probabilities(request.table, request.shared)
             except BadInput:  # Its message would quote a caller's value.
                 raise _RefusesValues("it refuses values that callers are sending.") from None
-            # Runtimes prepare each path, and allocate for it, on its first calls.
+            # Warm up: runtimes compile and allocate during their first calls of each shape.
             for rows in (examples[:1], examples[:1] * 200, examples * 50) * 2:
                 scorer.tallied(scorer.tally(), rows)
         return Served(version, scorer, scorer.tally())
 
     def _complain(self, problem: str) -> None:
         if problem != self.problem:
-            _logger.warning("%s Version %s goes on serving.", problem, self.served.version.number)
+            _logger.warning("%s Version %s is still served.", problem, self.served.version.number)
         self.problem = problem

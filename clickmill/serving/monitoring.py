@@ -21,7 +21,7 @@ from clickmill.serving.following import Follower, Served
 _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
 _SCORES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _SCORES_PER_REQUEST = 8
-#: Each share, and the count that it is a share of.
+#: The denominator of each share.
 _SHARES = {"missing": "rows", "unknown": "ids"}
 
 
@@ -77,7 +77,7 @@ class Monitor:
         self._rows.labels(served.version.number or 0).inc(len(values))
 
     def refresh(self, follower: Follower) -> None:
-        """Publish what is too costly to publish with each request."""
+        """Update the version and column metrics, which cost too much to update per request."""
         with self._lock:
             served = follower.served
             self._version.set(served.version.number or 0)

@@ -1,6 +1,11 @@
-"""The server's description of itself, for the columns of the model that it serves."""
+"""The server's OpenAPI document. Pydantic writes its schemas, from the served model's columns."""
 
-from typing import Any
+from collections.abc import Collection
+from types import GenericAlias
+from typing import Annotated, Any, NotRequired
+
+from pydantic import Field, TypeAdapter
+from typing_extensions import TypedDict  # Before Python 3.12, pydantic needs this one.
 
 from clickmill.core import __version__
 from clickmill.scorer.scorer import Scorer, score_columns
@@ -14,77 +19,84 @@ _ERRORS = {
     415: "Another content type.",
     503: "Too many requests are waiting.",
 }
+_REFERENCE = "#/components/schemas/{model}"
+_TEXT = {"schema": {"type": "string"}}
+_Value = str | float | bool | None
 
 
 def rank_keys(labels: list[str]) -> list[str]:
-    """What ``/rank`` calls each label's probabilities."""
+    """The keys under which ``/rank`` returns each label's probabilities."""
     return ["probabilities", *(f"probabilities_{name}" for name in labels[1:])]
 
 
 def describe(scorer: Scorer) -> dict[str, Any]:
-    """An OpenAPI document."""
-    text, number = {"type": "string"}, {"type": "number"}
-    single = {"type": ["string", "number", "boolean", "null"]}
-    values = dict.fromkeys(scorer.columns, single)
-    values |= dict.fromkeys(scorer.lists, {"anyOf": [single, _array(single)]})  # noqa: RUF024
-    row, whole_row = _object(values, []), _object(values, scorer.required_columns)
-    rows = _array(whole_row) | {"maxItems": MOST_ROWS}
+    """The OpenAPI document of a server that serves this model."""
+    schemas: dict[str, Any] = {}
+
+    def json(*choices: Any) -> dict[str, Any]:
+        """The content of a JSON body that has exactly one of these types."""
+        found = [TypeAdapter(each).json_schema(ref_template=_REFERENCE) for each in choices]
+        for schema in found:
+            schemas.update(schema.pop("$defs", {}))
+        return {"application/json": {"schema": {"oneOf": found} if found[1:] else found[0]}}
+
+    values: dict[str, Any] = dict.fromkeys(scorer.columns, _Value)
+    values |= dict.fromkeys(scorer.lists, _Value | list[_Value])
+    columns = {name: GenericAlias(list, value) for name, value in values.items()}
+    optional = {*values} - {*scorer.required_columns}
+    partial_row: Any = _object("PartialRow", values, optional=values)
+    row: Any = _object("Row", values, optional)
+    scores: Any = _object("Scores", dict.fromkeys(score_columns(scorer.labels), float))
     forms = {
-        "dataframe_records": rows,
-        "dataframe_split": _object({"columns": _array(text), "data": _array({"type": "array"})}),
-        "instances": rows,
-        "inputs": _object({n: _array(v) for n, v in values.items()}, scorer.required_columns),
+        "dataframe_records": Annotated[list[row], Field(max_length=MOST_ROWS)],
+        "dataframe_split": _object("Split", {"columns": list[str], "data": list[list[Any]]}),
+        "instances": Annotated[list[row], Field(max_length=MOST_ROWS)],
+        "inputs": _object("Columns", columns, optional),
     }
-    version = {"version": {"type": ["integer", "null"]}}
+    version = {"version": int | None}
+    error = json(_object("Error", {"error_code": str, "message": str}))
     invocations = _post(
         "Scores rows, as `mlflow models serve` does.",
-        _json({"oneOf": [_object({name: form}) for name, form in forms.items()]})
-        | {"text/csv": {"schema": text}},
-        version
-        | {"predictions": _array(_object(dict.fromkeys(score_columns(scorer.labels), number)))},
+        json(*(_object(name, {name: form}) for name, form in forms.items())) | {"text/csv": _TEXT},
+        json(_object("Predictions", version | {"predictions": list[scores]})),
+        error,
     )
     rank = _post(
         "Scores candidates. Each column is either shared, or in the candidates.",
-        _json(_object({"shared": row, "candidates": _array(row)}, ["candidates"])),
-        version | {key: _array(number) for key in rank_keys(scorer.labels)},
+        json(_object("Rank", {"shared": partial_row, "candidates": list[partial_row]}, ["shared"])),
+        json(_object("Ranked", version | dict.fromkeys(rank_keys(scorer.labels), list[float]))),
+        error,
     )
-    health = _object(version | {"status": text, "problem": text}, ["version", "status"])
+    health = json(_object("Health", version | {"status": str, "problem": str}, ["problem"]))
+    token = {"type": "http", "scheme": "bearer"}
     return {
         "openapi": "3.1.0",
         "info": {"title": "clickmill serve", "version": __version__},
-        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "components": {"schemas": schemas, "securitySchemes": {"token": token}},
         "security": [{}, {"token": []}],
         "paths": {
             "/invocations": invocations,
             "/rank": rank,
-            "/health": _get("The version, and why the alias is not followed.", _json(health)),
-            "/metrics": _get("For Prometheus.", {"text/plain": {"schema": text}}),
+            "/health": _get("The version, and why the alias is not followed.", health),
+            "/metrics": _get("For Prometheus.", {"text/plain": _TEXT}),
         },
     }
 
 
-def _object(properties: dict[str, Any], required: list[str] | None = None) -> dict[str, Any]:
-    needed = [*properties] if required is None else required
-    return {"type": "object", "properties": properties, "required": needed}
-
-
-def _array(items: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "array", "items": items}
-
-
-def _json(schema: dict[str, Any]) -> dict[str, Any]:
-    return {"application/json": {"schema": schema}}
+def _object(name: str, fields: dict[str, Any], optional: Collection[str] = ()) -> Any:
+    """The type of a JSON object. Unlike a model's fields, its keys may be any column names."""
+    keys = {key: NotRequired[kind] if key in optional else kind for key, kind in fields.items()}
+    return TypedDict(name, keys)  # type: ignore[operator]
 
 
 def _get(summary: str, content: dict[str, Any]) -> dict[str, Any]:
     return {"get": {"responses": {"200": {"description": summary, "content": content}}}}
 
 
-def _post(summary: str, body: dict[str, Any], answer: dict[str, Any]) -> dict[str, Any]:
-    error = _json(_object({"error_code": {"type": "string"}, "message": {"type": "string"}}))
-    responses = {"200": {"description": "In the rows' order.", "content": _json(_object(answer))}}
-    responses |= {
-        str(code): {"description": why, "content": error} for code, why in _ERRORS.items()
-    }
+def _post(
+    summary: str, body: dict[str, Any], answer: dict[str, Any], error: dict[str, Any]
+) -> dict[str, Any]:
+    responses = {"200": {"description": "In the rows' order.", "content": answer}}
+    responses |= {str(n): {"description": why, "content": error} for n, why in _ERRORS.items()}
     request = {"required": True, "content": body}
     return {"post": {"summary": summary, "requestBody": request, "responses": responses}}

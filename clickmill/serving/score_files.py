@@ -1,4 +1,4 @@
-"""Writing scores as CSV or Parquet, into a file that appears whole or not at all."""
+"""Writes scores as CSV or Parquet, atomically."""
 
 import os
 import re
@@ -25,7 +25,7 @@ _GROUP_ROWS = 2**20
 
 @contextmanager
 def score_file(out: str, id_column: str | None, names: list[str]) -> Iterator[Write]:
-    """``names`` are those of the probabilities' columns."""
+    """Open a scores file, and yield its writer. ``names`` are the probability columns."""
     writer = _parquet if out.lower().endswith(_PARQUET) else _csv
     with storage.create(out) as sink, writer(sink, id_column, names) as write:
         yield write
@@ -40,6 +40,7 @@ def copy_scores(part: str, id_column: str | None, write: Write) -> None:
 
 
 def check_target(out: str, inputs: Sequence[str]) -> None:
+    """Refuse an ``--out`` of another format, or one that would overwrite an input."""
     if out.lower().endswith(_OTHER_FORMATS):
         raise UserError(f"--out {out}: scores are CSV or Parquet. End it in .csv or .parquet.")
     local = [file for file in inputs if not urls.is_remote(file)]

@@ -56,8 +56,12 @@ def serving():
             for name, value in (headers | site.headers.get(self.path, {})).items():
                 self.send_header(name, value)
             self.end_headers()
+            if self.command == "HEAD":
+                return None
             cut = site.cuts[self.path].pop(0) if site.cuts.get(self.path) else None
             return self.wfile.write(whole[start:][:cut])
+
+        do_HEAD = do_GET
 
         def log_message(self, *details):
             pass

@@ -1,4 +1,4 @@
-"""Files in S3 or on a web server, and the one HTTP downloader."""
+"""Input files in S3 or on a web server: their metadata, and resumable HTTP downloads."""
 
 import logging
 import os
@@ -21,9 +21,9 @@ from clickmill.core.errors import UserError
 from clickmill.core.hashing import file_digest
 
 TIMEOUT_SECONDS = 60
-#: A server may ask for hours, and a run that waits so long looks dead.
+#: The cap on Retry-After. A server may ask for hours, and a run that waits so long looks dead.
 LONGEST_WAIT_SECONDS = 120
-#: Answers in a row that may break off without a new byte.
+#: A download fails once this many responses in a row break off without a new byte.
 _MOST_IDLE = 3
 
 
@@ -43,7 +43,7 @@ _RETRY = _Retry(
 
 @dataclass(frozen=True)
 class RemoteStatus:
-    """What can be known of a file without reading it."""
+    """A file's metadata, which is known without reading the file."""
 
     size: int
     mtime_ns: int
@@ -52,10 +52,11 @@ class RemoteStatus:
 
 
 class Refused(Exception):
-    """An address did not give its file. The message quotes no part of the address."""
+    """A download failed. The message quotes no part of the address, which may hold a secret."""
 
 
 def status(name: str) -> RemoteStatus:
+    """The metadata of a file on a web server or in S3."""
     if urls.is_web(name):
         # Not HEAD, which an address that is signed for GET refuses.
         with _explained(name), _get(name, {}) as answer:
@@ -73,13 +74,13 @@ def status(name: str) -> RemoteStatus:
 
 
 def s3_status(size: int, modified: datetime, etag: str) -> RemoteStatus:
-    """In whole seconds, because some servers' listings are more exact than their headers."""
+    """An object's metadata. Times are whole seconds, so that listings and headers agree."""
     return RemoteStatus(size, int(modified.timestamp()) * 10**9, etag)
 
 
 @contextmanager
 def local_file(name: str, expected: str | None = None) -> Iterator[str]:
-    """A path with the file's content, which for a remote file must have the expected digest."""
+    """A local path with a file's content. A download must have the ``expected`` digest."""
     with ExitStack() as stack:
         path = name
         if urls.is_web(name):
@@ -104,9 +105,10 @@ def transfer(
     size: int | None = None,
     advance: Callable[[int], None] = lambda n: None,
 ) -> None:
-    """Download into a file, going on from what it holds. ``advance`` hears its bytes so far.
+    """Download into a file, resuming after the bytes that it holds.
 
-    urllib3 repeats a failed request, but not an answer that breaks off: that is resumed here.
+    ``advance`` is called with the file's size as it grows. urllib3 retries a failed request, but
+    not a response that breaks off, so that is resumed here.
     """
     idle, furthest, version = 0, bytes_in(path), None
     while idle < _MOST_IDLE:
@@ -141,8 +143,8 @@ def _save(
     size: int | None,
     advance: Callable[[int], None],
 ) -> bool:
-    """False if the answer broke off."""
-    # Before anything is overwritten: a dead link often answers with a web page.
+    """Write a response's body after the first ``have`` bytes. Returns False if it broke off."""
+    # Check the size before anything is overwritten: a dead link often answers with a web page.
     length = "" if _is_encoded(answer) else answer.headers.get("Content-Length", "")
     if size is not None and length.isdigit() and have + int(length) != size:
         raise Refused(f"it offers {have + int(length):,} bytes, not {size:,}")
@@ -161,7 +163,7 @@ def _save(
 
 @contextmanager
 def _get(address: str, headers: Mapping[str, Any]) -> Iterator[requests.Response]:
-    """The libraries' errors and log lines quote the address, so none may leave here as it is."""
+    """Send a GET. The libraries' errors and logs quote the address, so they are redacted."""
     for module in ("connection", "connectionpool", "util.retry"):
         logging.getLogger(f"urllib3.{module}").addFilter(_drop_queries)
     with requests.Session() as session:

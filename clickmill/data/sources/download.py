@@ -1,4 +1,8 @@
-"""Downloading Criteo's public data sets: resumed, verified, and from whichever mirror answers."""
+"""Downloads Criteo's public data sets, from the first mirror that answers.
+
+``huggingface_hub`` lists the files, but does not fetch them: ``hf_hub_download`` discards an
+interrupted download, and verifies no checksum.
+"""
 
 import hashlib
 import os
@@ -43,6 +47,8 @@ _FIRST_DAY, _DAYS = date(2015, 2, 15), 24
 
 @dataclass(frozen=True)
 class DatasetFile:
+    """A file to download, and what it is verified against."""
+
     name: str
     #: In the order to try.
     addresses: tuple[str, ...]
@@ -123,7 +129,7 @@ def _download_days(days: Sequence[int], folder: str, hubs: Sequence[str], events
         events.progress("terabyte", done + count, total, "bytes")
 
     for (partition, files), hidden in zip(missing.items(), begun, strict=True):
-        # A day stays hidden until it is whole, so that no run can take a part of it for all.
+        # A day stays hidden until it is whole, so that no run trains on a part of it.
         target = os.path.join(folder, partition)
         if os.path.exists(target):
             raise UserError(f"{target} was not made by this command. Move it away.")
@@ -135,7 +141,7 @@ def _download_days(days: Sequence[int], folder: str, hubs: Sequence[str], events
 
 
 def _list(partition: str, hubs: Sequence[str]) -> list[DatasetFile]:
-    """Part numbers have gaps, so only the hub can say which files a day has."""
+    """Ask the hub for a day's files. Their names cannot be guessed: part numbers have gaps."""
     problems = []
     for hub in hubs:
         try:
@@ -159,7 +165,7 @@ def _list(partition: str, hubs: Sequence[str]) -> list[DatasetFile]:
 
 
 def _client_of(hub: str) -> huggingface_hub.HfApi:
-    """One that asks only this hub, with its password and without the user's token."""
+    """A client that contacts only this hub, with its password and without the user's token."""
     home = httpx.URL(hub.rstrip("/"))
     signed = requests.Session().prepare_request(requests.Request("GET", urls.reveal(hub)))
     headers = {
@@ -188,7 +194,7 @@ def _part(entry: Any, partition: str, hubs: Sequence[str]) -> DatasetFile:
 
 
 def _fetch(file: DatasetFile, folder: str, events: Events, advance: Callable[[int], None]) -> str:
-    """A file has its own name only once it is verified. ``advance`` hears its bytes so far."""
+    """Download a file from the first address that works. It is hidden until it is verified."""
     target, partial = (os.path.join(folder, name) for name in (file.name, f".{file.name}.partial"))
     if os.path.exists(target):
         if problem := _fault(file, target):
@@ -217,11 +223,12 @@ def _fetch(file: DatasetFile, folder: str, events: Events, advance: Callable[[in
             return target
     raise ClickmillError(
         f"Could not download {file.name}:\n  " + "\n  ".join(problems) + "\nRun the same command "
-        "again to go on from where it stopped, or name another address with --mirror."
+        "again to resume, or name another address with --mirror."
     )
 
 
 def _fault(file: DatasetFile, path: str) -> str | None:
+    """Verify a downloaded file. Returns what is wrong with it, if anything."""
     if file.size not in (None, bytes_in(path)):
         return f"it has {bytes_in(path):,} bytes, not {file.size:,}"
     if file.checksum:

@@ -4,11 +4,16 @@ import json
 import random
 import subprocess
 import tarfile
+import time
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
+from unittest.mock import Mock
 from urllib.parse import quote
 
+import huggingface_hub
 import pytest
+from huggingface_hub.utils import httpx
 
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.events import Events
@@ -129,6 +134,25 @@ def test_a_terabyte_day_appears_only_when_whole(site, tmp_path, monkeypatch):
     fetch()
     assert {Path(file).name: Path(file).read_bytes() for file in matches(pattern)} == PARTS
     assert not [path for path, _ in site.asked if "part-00000" in path]
+
+
+def test_the_hub_s_own_downloader_neither_resumes_nor_verifies(site, tmp_path, monkeypatch):
+    """Once this fails, ``hf_hub_download`` may be able to fetch the files that the hub has."""
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setattr("huggingface_hub.file_download.time", Mock(wraps=time, sleep=Mock()))
+    path, rotten = "/datasets/criteo/logs/resolve/main/part", 4 * CONTENT[::-1]
+    checksum = hashlib.sha256(4 * CONTENT).hexdigest()
+    site.files[path], site.cuts[path] = rotten, [11 * MB, *[0] * 20]
+    site.headers[path] = {"X-Repo-Commit": "0" * 40, "X-Linked-Etag": checksum}
+    where = {"endpoint": site.address, "local_dir": tmp_path, "cache_dir": tmp_path / "cache"}
+    fetch = partial(huggingface_hub.hf_hub_download, "criteo/logs", "part", **where)
+
+    with pytest.raises(httpx.RemoteProtocolError):
+        fetch(repo_type="dataset", token=False)
+    assert site.asked[-1][1] == f"bytes={10 * MB}-"
+    site.cuts.clear()
+    assert Path(fetch(repo_type="dataset", token=False)).read_bytes() == rotten
+    assert site.asked[-1] == (path, None)
 
 
 def test_days_are_chosen_by_number():
