@@ -1,4 +1,4 @@
-"""Counting scores on the device that made them, so that a GPU need not wait for its host."""
+"""Counts scores on the device that made them, so that a GPU need not wait for its host."""
 
 import math
 
@@ -20,13 +20,13 @@ class DeviceCounts:
         self._negative_weight, self._most_scores = negative_weight, most_scores
         self._waiting: list[Tensor] = []
         self._waiting_rows = self._dropped_bits = 0
-        #: A line for each distinct score: its bits, its clicks and its other rows.
+        #: A row for each distinct score: its bits, its clicks and its non-clicks.
         self._table = torch.zeros(0, 3, dtype=torch.int64, device=device)
-        #: Of the log losses, and of the scores.
+        #: The sums of the log losses and of the scores.
         self._sums = torch.zeros(2, dtype=torch.float64, device=device)
 
     def add(self, labels: Tensor, probabilities: Tensor, weights: Tensor) -> None:
-        """Take a batch of float32 values. Rows without weight are padding."""
+        """Count a batch of float32 values. Rows of weight 0 are padding."""
         self._waiting.append(torch.stack([labels, probabilities, weights], dim=1))
         self._waiting_rows += len(labels)
         if self._waiting_rows > self._most_scores:
@@ -74,7 +74,7 @@ class DeviceCounts:
         self._table = table
 
     def _add_other_ranks(self) -> None:
-        """The tables arrive one rank at a time, to bound memory."""
+        """Merge the counts of all ranks. They arrive one rank at a time, to bound memory."""
         own, shapes = self._table, self._table.new_zeros(dist.get_world_size(), 2)
         shapes[dist.get_rank()] = own.new_tensor([len(own), self._dropped_bits])
         dist.all_reduce(shapes)

@@ -1,4 +1,4 @@
-"""Scoring rows to measure a model, alone or as one rank among several."""
+"""Scores labelled rows to measure a model, in one process or over all ranks."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -28,10 +28,10 @@ from clickmill.storage.spec import Spec
 #: ``[rows, labels]``. Several threads may call it at once.
 Score = Callable[[np.ndarray, np.ndarray], np.ndarray]
 BATCH_ROWS = 4096
-#: A whole batch of ``mlperf``'s embeddings takes 450 MB of new pages. These stay in the cache.
+#: A CPU scores blocks that fit its cache. A whole batch of ``mlperf``'s embeddings takes 450 MB.
 CPU_BLOCK_ROWS = 256
-#: torch rounds the rows after its last whole vector in another way. Equal rows would lose their
-#: tie, which moves a small split's AUC by more than the quantization gate allows.
+#: Rows are padded to a multiple of this, since torch rounds those after its last SIMD vector
+#: differently. Equal rows would lose their tie, and move a small split's AUC past the gate's limit.
 _VECTOR_ROWS = 64
 #: Few enough that a sample keeps 64 cores busy, and that their activations stay small.
 _ROWS_PER_THREAD = 512
@@ -76,7 +76,7 @@ def explain_full_gpu() -> Iterator[None]:
 
 
 def metric_spec(rows: RowSet, recipe: Recipe) -> MetricSpec:
-    """What a run measures on these rows."""
+    """The labels, weights, groups and segments that a run measures on these rows."""
     return MetricSpec(rows.shards.schema, 1 / recipe.data.logged_negatives)
 
 
@@ -89,11 +89,11 @@ def measure(score: Score, batches: Iterable[Rows], spec: MetricSpec = _PLAIN) ->
 
 
 def _on_all_cores(score: Score, batches: Iterable[Rows]) -> Iterator[tuple[Rows, np.ndarray]]:
-    """Each batch, without its features, and its scores, in order."""
+    """Score batches on a thread for each core. Yields each without features, with its scores."""
     waiting: deque[tuple[Rows, Iterator[np.ndarray]]] = deque()
     ahead = 2 * cores() * _ROWS_PER_THREAD // BATCH_ROWS + 1
 
-    def until(left: int) -> Iterator[tuple[Rows, np.ndarray]]:
+    def drain(left: int) -> Iterator[tuple[Rows, np.ndarray]]:
         while len(waiting) > left:
             rows, parts = waiting.popleft()
             yield rows, np.concatenate([*parts])
@@ -103,36 +103,35 @@ def _on_all_cores(score: Score, batches: Iterable[Rows]) -> Iterator[tuple[Rows,
             cuts = range(_ROWS_PER_THREAD, len(rows), _ROWS_PER_THREAD)
             parts = pool.map(score, np.split(rows.dense, cuts), np.split(rows.ids, cuts))
             waiting.append((rows.without_features(), parts))
-            yield from until(ahead)
-        yield from until(0)
+            yield from drain(ahead)
+        yield from drain(0)
 
 
 @dataclass(frozen=True)
 class ScoredSample:
-    """What training's ranks measured on a large split."""
+    """A sample of a large split, with the scores that training's ranks stored for it."""
 
     rows: "LabelledRows"
     scores: np.ndarray
-    #: Their metrics on all of its rows.
+    #: The ranks' metrics on the whole split.
     whole: Metrics
 
 
 @dataclass(frozen=True)
 class LabelledRows:
-    """Rows to measure on, which can be read again and again."""
+    """Rows to measure a model on, as batches that can be read repeatedly."""
 
     batches: Callable[[], Iterable[Rows]]
     spec: MetricSpec = _PLAIN
-    #: For showing progress; 0 where it is not known.
+    #: Their number, for showing progress, or 0 if it is not known.
     rows: int = 0
-    #: Where the rows lie in shards. Only those can be sampled.
+    #: The rows in shards, unless they are read straight from files, which cannot be sampled.
     source: RowSet | None = None
     scored: ScoredSample | None = None
 
     @classmethod
     def of(cls, rows: RowSet, recipe: Recipe) -> Self:
-        batches = partial(rows.batches, BATCH_ROWS)
-        return cls(batches, metric_spec(rows, recipe), rows.rows, rows)
+        return cls(partial(rows.batches, BATCH_ROWS), metric_spec(rows, recipe), rows.rows, rows)
 
     @classmethod
     def of_split(cls, spec: Spec, split: str) -> Self:
@@ -150,15 +149,14 @@ class LabelledRows:
         return self.source.drawn_from if self.source else None
 
     def sample(self, size: int) -> "LabelledRows":
-        """As ``RowSet.sample``. Rows of files stay as they are."""
+        """A sample as ``RowSet.sample`` draws it, or all rows if they are read from files."""
         if self.source is None:
             return self
         rows = self.source.sample(size)
-        batches = partial(rows.batches, BATCH_ROWS)
-        return LabelledRows(batches, self.spec, rows.rows, rows)
+        return LabelledRows(partial(rows.batches, BATCH_ROWS), self.spec, rows.rows, rows)
 
     def first(self, count: int) -> Rows:
-        """So many rows, or all if there are fewer."""
+        """The first ``count`` rows, or all if there are fewer."""
         parts = []
         for batch in self.batches():
             parts.append(batch[:count])
@@ -170,22 +168,22 @@ class LabelledRows:
 
     def measure(self, score: Score, events: Events, label: str, ranks: int = 1) -> Meter:
         """Score all rows in bounded memory, and show progress under ``label``."""
-        return measure(score, self._reported(events, label, ranks), self.spec)
+        return measure(score, self._with_progress(events, label, ranks), self.spec)
 
     def scores(self, score: Score, events: Events, label: str) -> tuple[Rows, np.ndarray]:
         """All rows, without their features, and their probabilities."""
-        if not (parts := [*_on_all_cores(score, self._reported(events, label))]):
+        if not (parts := [*_on_all_cores(score, self._with_progress(events, label))]):
             none = Rows.blank(self.spec.schema, 0)
             return none.without_features(), score(none.dense, none.ids)
         rows, scores = zip(*parts, strict=True)
         return Rows.concatenate(rows), np.concatenate(scores)
 
     def beside(self, known: np.ndarray, score: Score, events: Events, label: str) -> Comparison:
-        """Score the rows, and pair that with another model's scores for them."""
+        """Score the rows, and pair the result with another model's ``known`` scores."""
         rows, scores = self.scores(score, events, label)
         return Comparison(self.spec, rows, (known, scores), self.drawn_from)
 
-    def _reported(self, events: Events, label: str, ranks: int = 1) -> Iterator[Rows]:
+    def _with_progress(self, events: Events, label: str, ranks: int = 1) -> Iterator[Rows]:
         done = 0
         for batch in self.batches():
             for start in range(0, len(batch), BATCH_ROWS):
@@ -206,7 +204,7 @@ def measure_split(score: Score, spec: Spec, split: str, events: Events) -> Meter
 
 
 def over_all_ranks(meter: Meter) -> Meter:
-    """Every rank's counts together. They arrive one rank at a time, to bound memory."""
+    """Merge the meters of all ranks. They arrive one rank at a time, to bound memory."""
     if not dist.is_initialized() or dist.get_world_size() == 1:
         return meter
     total = Meter(meter.spec)
@@ -219,7 +217,7 @@ def over_all_ranks(meter: Meter) -> Meter:
 
 @contextmanager
 def one_thread_per_core() -> Iterator[Executor]:
-    """Whole batches side by side scale better than torch's threads within each operator."""
+    """A pool of single-threaded torch workers, which scales better than intra-op threads."""
     threads = torch.get_num_threads()
     pool = ThreadPoolExecutor(cores(), initializer=torch.set_num_threads, initargs=(1,))
     try:

@@ -14,14 +14,14 @@ from clickmill.modeling.evaluation.stored_scores import held_out_sample, read_sc
 from clickmill.modeling.evaluation.trained import load_model, trained_checkpoint
 from clickmill.storage.spec import Spec
 
-#: How far the checkpoint's probabilities may lie from the ranks', for one row and on average, by
-#: training's device. A GPU may round embeddings to bf16, and multiply in TF32.
+#: By training's device, the largest and the mean difference allowed between the checkpoint's
+#: probabilities and the ranks'. A GPU may round embeddings to bf16, and multiply in TF32.
 _TOLERANCES = {"cpu": (1e-3, 1e-5), "cuda": (0.05, 2e-3)}
 _CHECKED_ROWS = 8192
 
 
 def run(spec: Spec, events: Events) -> EvaluateManifest:
-    """A large split has the metrics that training's ranks measured, once the check has passed."""
+    """Measure both held-out splits. If the check passes, a large one keeps training's metrics."""
     checkpoint, trained = trained_checkpoint(spec), spec.manifests.train
     score = scores_of(load_model(checkpoint))
     check = _check(spec, checkpoint, score, events)
@@ -29,16 +29,17 @@ def run(spec: Spec, events: Events) -> EvaluateManifest:
     def measured(split: str) -> tuple[Metrics, dict[str, Any]]:
         if check and held_out_sample(spec.manifests, split).drawn_from:
             return getattr(trained, split), trained.curves or {}
-        counts = measure_split(score, spec, split, events)
-        return counts.metrics(), counts.curves()
+        meter = measure_split(score, spec, split, events)
+        return meter.metrics(), meter.curves()
 
-    return EvaluateManifest(measured("val")[0], *measured("test"), check)
+    (val, _), (test, curves) = measured("val"), measured("test")
+    return EvaluateManifest(val=val, test=test, curves=curves, check=check)
 
 
 def _check(
     spec: Spec, checkpoint: Checkpoint, score: Score, events: Events
 ) -> CheckpointCheck | None:
-    """Compare with the ranks' scores row by row. None: their metrics cannot be used."""
+    """Check that the checkpoint reproduces training's scores. None if a user's model does not."""
     expected = read_scores(spec.manifests, "val")
     sample = LabelledRows.of(held_out_sample(spec.manifests, "val"), spec.recipe)
     some = slice(None, None, -(-len(expected) // _CHECKED_ROWS))

@@ -1,7 +1,7 @@
 """The sample of a held-out split that training's ranks score for the stages after them.
 
-Those stages set their own scores beside the ranks', so they need to score no other rows, and need
-no further pass over the checkpoint.
+Later stages pair their own scores with the stored ones, so they need neither score other rows nor
+read the checkpoint again.
 """
 
 import numpy as np
@@ -13,17 +13,17 @@ from clickmill.storage.checksums import read_checked, write_checked
 from clickmill.storage.store import Manifests
 
 SCORES_FILE = "sample_scores.safetensors"
-# Stored scores belong to the rows that these choose, so other values need another file.
+# These choose the rows that stored scores belong to, so changing them needs a new file name.
 _WHOLE_UP_TO, _FEWEST_ROWS, _MOST_ROWS = 2**16, 2**15, 2**21
-_OF_EACH_LABEL = 1024
+_OF_EACH_CLASS = 1024
 
 
 def held_out_sample(manifests: Manifests, split: str) -> RowSet:
-    """The whole split where it is small. Where clicks are rare, the sample is larger."""
+    """A split's fixed sample: all of a small split, and more rows where clicks are rare."""
     rows, clicks = RowSet.of(manifests, split), manifests.features.clicks[split]
     if rows.rows <= _WHOLE_UP_TO:
         return rows
-    needed = _OF_EACH_LABEL * rows.rows // max(min(clicks, rows.rows - clicks), 1)
+    needed = _OF_EACH_CLASS * rows.rows // max(min(clicks, rows.rows - clicks), 1)
     return rows.sample(min(max(needed, _FEWEST_ROWS), _MOST_ROWS))
 
 

@@ -1,6 +1,6 @@
-"""A sweep's search: which settings to try next, when to give a trial up, and its record.
+"""A sweep's search: which settings to try next, when to prune a trial, and the record of trials.
 
-Optuna's study lives in memory. What outlives a kill is our own record, from which it is built.
+Optuna's study lives in memory. After a restart it is rebuilt from the stored record.
 """
 
 import math
@@ -28,7 +28,7 @@ from clickmill.operations.run import known_fingerprints
 from clickmill.storage.workspace import Workspace
 
 FORMAT_VERSION = 1
-#: So many trials are drawn at random, and are never pruned.
+#: The number of first trials that are drawn at random, and never pruned.
 _FIRST_TRIALS = 3
 #: A failed trial counts as chance, so that the search keeps away from it.
 _FAILED_AUC = 0.5
@@ -36,6 +36,8 @@ _FAILED_AUC = 0.5
 
 @dataclass
 class Trial:
+    """One choice of settings and its outcome, as the record stores it."""
+
     number: int
     settings: dict[str, Any]
     state: Literal["running", "finished", "pruned", "failed"] = "running"
@@ -44,19 +46,17 @@ class Trial:
     probes: dict[str, float] = field(default_factory=dict)
     mlflow_run_id: str | None = None
     error: str | None = None
-    #: Its key in the train stage, and whether it was the first to work on that.
+    #: Its key in the train stage, and whether it created that output, and so may delete it.
     key: str | None = None
     is_maker: bool = False
 
     def shown(self) -> dict[str, Any]:
-        """As ``sweep --json`` prints it."""
-        return {
-            name: each for name, each in asdict(self).items() if name not in ("key", "is_maker")
-        }
+        """The trial as ``sweep --json`` prints it."""
+        return {key: each for key, each in asdict(self).items() if key not in ("key", "is_maker")}
 
 
 def record_of(workspace: Workspace, recipe: Recipe, sources: Sequence[Source]) -> str:
-    """Where the search over this recipe and these files is kept."""
+    """The path of the record of the search over this recipe and these files."""
     space = {
         key: each if isinstance(each, list) else {"range": [each.low, each.high, each.log]}
         for key, each in _space_of(recipe).items()
@@ -68,14 +68,14 @@ def record_of(workspace: Workspace, recipe: Recipe, sources: Sequence[Source]) -
 
 
 def _space_of(recipe: Recipe) -> dict[str, Range | list[Any]]:
-    # A model that goes on from the champion cannot change its shape.
+    # A warm start cannot change the model's shape.
     fixed = ("model.",) if recipe.train.warm_start else ()
     default = {key: each for key, each in DEFAULT_SPACE.items() if not key.startswith(fixed)}
     return recipe.sweep.space or default
 
 
 def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
-    """Raises ``UserError`` if they do not go together."""
+    """The recipe with a trial's settings. Raises ``UserError`` if they do not go together."""
     values = recipe.model_dump(mode="json", exclude={"sweep"})
     for key, value in settings.items():
         *sections, last = key.split(".", 2)
@@ -85,12 +85,13 @@ def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
 
 
 class Search:
-    """Several threads may use it at once."""
+    """Suggests trials with Optuna's TPE, prunes them, and records them. It is thread-safe."""
 
     def __init__(self, recipe: Recipe, location: str, trials: int) -> None:
         self._location, self._wanted, self._mutex = location, trials, threading.Lock()
         self._space = _space_of(recipe)
-        self._own = {key: _value(recipe, key) for key in self._space}
+        self._recipe_settings = {key: _value(recipe, key) for key in self._space}
+        self._distributions = {key: _distribution(key, each) for key, each in self._space.items()}
         stored = storage.read_optional(location, FORMAT_VERSION).get("trials", [])
         self.trials = [Trial(**each) for each in stored]
         self._interrupted = [trial for trial in self.trials if trial.state == "running"]
@@ -113,16 +114,16 @@ class Search:
         return max(finished, key=lambda trial: (trial.val or {})["auc"], default=None)
 
     def beaten(self) -> list[str]:
-        """The train keys that it has made, and no longer needs. Each is given once."""
+        """The train keys that losing trials created, which can be deleted. Each is given once."""
         with self._mutex:
             needed = {t.key for t in self.trials if t.state == "running" or t is self.best}
-            over = [trial for trial in self.trials if trial.is_maker and trial.key not in needed]
-            for trial in over:
+            losers = [trial for trial in self.trials if trial.is_maker and trial.key not in needed]
+            for trial in losers:
                 trial.is_maker = False
-            return [trial.key for trial in over if trial.key]
+            return [trial.key for trial in losers if trial.key]
 
     def forget(self) -> None:
-        """Have the next search begin anew."""
+        """Delete the record, so that the next search starts afresh."""
         storage.remove(self._location)
 
     def ask(self) -> Trial | None:
@@ -132,7 +133,7 @@ class Search:
                 return self._interrupted.pop(0)
             if len(self.trials) >= self._wanted:
                 return None
-            trial = Trial(len(self.trials) + 1, self._own)
+            trial = Trial(len(self.trials) + 1, self._recipe_settings)
             if self.trials:
                 asked = self._asked[trial.number] = self._study.ask(self._distributions)
                 trial.settings = {key: self._decoded(key, v) for key, v in asked.params.items()}
@@ -141,7 +142,7 @@ class Search:
             return trial
 
     def should_prune(self, trial: Trial, share: float, auc: float) -> bool:
-        """Take a trial's AUC after a share of its steps."""
+        """Record a trial's AUC after a share of its steps, and say whether to stop it."""
         with self._mutex:
             tenth, asked = round(10 * share), self._asked.get(trial.number)
             if str(tenth) in trial.probes:
@@ -153,7 +154,7 @@ class Search:
             return share < 0.8 and asked.should_prune()
 
     def tell(self, trial: Trial) -> None:
-        """Take a trial that has ended."""
+        """Record a trial that has ended."""
         with self._mutex:
             if (asked := self._asked.pop(trial.number, None)) is None:
                 self._add(trial)
@@ -161,31 +162,23 @@ class Search:
                 self._study.tell(asked, *_outcome(trial))
             self._save()
 
-    @property
-    def _distributions(self) -> dict[str, BaseDistribution]:
-        return {key: _distribution(key, values) for key, values in self._space.items()}
-
     def _decoded(self, key: str, drawn: Any) -> Any:
         values = self._space[key]
         if isinstance(values, list):
             return values[drawn]
-        return (
-            drawn
-            if isinstance(drawn, int)
-            else min(max(float(f"{drawn:.3g}"), values.low), values.high)
-        )
+        if isinstance(drawn, int):
+            return drawn
+        return min(max(float(f"{drawn:.3g}"), values.low), values.high)
 
     def _add(self, trial: Trial) -> None:
+        """Give the study a trial that it did not suggest, without settings outside the space."""
         params = {}
         for key, values in self._space.items():
             value = trial.settings[key]
-            if isinstance(values, list) and value in values:
-                params[key] = values.index(value)
-            elif (
-                isinstance(values, Range)
-                and value is not None
-                and values.low <= value <= values.high
-            ):
+            if isinstance(values, list):
+                if value in values:
+                    params[key] = values.index(value)
+            elif value is not None and values.low <= value <= values.high:
                 params[key] = value
         value, state = _outcome(trial)
         known = optuna.trial.create_trial(
@@ -209,7 +202,7 @@ def _outcome(trial: Trial) -> tuple[float | None, TrialState]:
 
 
 def _distribution(key: str, values: Range | list[Any]) -> BaseDistribution:
-    """A list's values may be lists, which Optuna does not take, so it chooses their places."""
+    """Optuna's distribution. For a list it is over indices, as Optuna takes no nested lists."""
     if isinstance(values, list):
         return CategoricalDistribution(range(len(values)))
     if takes_whole_numbers(key, values):

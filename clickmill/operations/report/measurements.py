@@ -29,7 +29,7 @@ from clickmill.storage.store import Manifests
 
 #: The size of the sample of test rows on which the model is compared with the champion.
 _COMPARED_ROWS = 2**18
-#: In the keys, because release 0.1.0 kept other figures under the same names.
+#: Part of the cache keys. Change it when the cached results change their form.
 _LAYOUT = "paired"
 #: The lines of the terminal summary that the report's own tables replace.
 _IN_TABLES = ("Test", "Exported", "Version")
@@ -76,12 +76,11 @@ def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
         manifests, weight = Manifests.of(outputs), 1 / run.recipe.data.logged_negatives
         score, used = fit_baseline(manifests, weight)
         rows = LabelledRows.of(held_out_sample(manifests, "test"), run.recipe)
-        if (ours := read_scores(manifests, "test")) is None:
-            ours = rows.scores(_trained(outputs).load(), Events(), "")[1]
         schema = rows.spec.schema
         spec = MetricSpec(schema.with_extras(filter(None, [schema.weight, schema.group])), weight)
         scored, baseline = rows.scores(score, Events(), "")
-        paired = Comparison(spec, scored, (baseline, of_label(ours)), rows.drawn_from)
+        trained = of_label(read_scores(manifests, "test"))
+        paired = Comparison(spec, scored, (baseline, trained), rows.drawn_from)
         return {"train_rows": used, "test": paired.before, "lines": paired.lines()}
 
     return once(run, "baseline", [outputs["train"].id, _LAYOUT], fit)
