@@ -26,10 +26,10 @@ def execute(
     redo: str | None = None,
     stopping: threading.Event | None = None,
 ) -> Output:
-    """Return the stage's output, given the outputs of the stages before it.
+    """Return the stage's output, from the store or by running the stage on earlier outputs.
 
-    The listener is called in this thread. Any exception here, a signal's too, stops the job.
-    Another thread can do that with ``stopping``.
+    The listener is called in this thread. Any exception here, including one from a signal handler,
+    stops the job. Another thread can stop it by setting ``stopping``.
     """
     if stage == "preprocess":
         recipe = with_id_rule(recipe, Events(listener=listener))

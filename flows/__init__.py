@@ -1,4 +1,4 @@
-"""Prefect flows and deployments. Their parameters are here, where `--help` needs no Prefect."""
+"""Prefect flows and deployments. Their parameter types are here, so `--help` needs no Prefect."""
 
 from datetime import date
 from typing import Literal, get_args
@@ -24,7 +24,7 @@ def check_choices(promote: bool, redo: Redo, until: Until) -> None:
 
 
 def parse_day(name: str, day: date | str) -> date:
-    """A day from a flag or a form."""
+    """Parse a date from the flag or form field called ``name``."""
     try:
         return date.fromisoformat(str(day))
     except ValueError:

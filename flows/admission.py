@@ -1,4 +1,4 @@
-"""What happens before a flow run's first task: checking its form, and waiting for its turn."""
+"""Admitting a flow run, before its first task: checking its form, and waiting for its turn."""
 
 import logging
 import os
@@ -26,7 +26,7 @@ from clickmill.operations import environment
 from clickmill.operations.run import Trigger, close_abandoned
 from clickmill.storage.workspace import Journal, Workspace, without_password
 
-#: Settings that a run from the UI may not change: they choose code or where it runs, delete
+#: Settings that a run from the UI may not change, because they choose code or where it runs, delete
 #: other runs' outputs, or belong to the deployment as a whole.
 FIXED = (
     *(f"launch.{key}" for key in LaunchConfig.model_fields if key not in LaunchConfig.adjustable),
@@ -39,15 +39,16 @@ FIXED = (
 
 
 @dataclass(frozen=True)
-class Ticket:
+class Admission:
+    """An admitted flow run: its journal, what triggered it, and its page in Prefect."""
+
     journal: Journal
     trigger: Trigger
-    #: The flow run's page.
     link: str
 
 
 def flow_options(kind: str = "") -> dict[str, Any]:
-    """Those of every flow. Prefect's own check of the form would end in a long traceback."""
+    """The ``@flow`` options. Prefect's validation is off, since it ends in a long traceback."""
 
     def name() -> str:
         given = runtime.flow_run.parameters.get("recipe")
@@ -60,56 +61,58 @@ def flow_options(kind: str = "") -> dict[str, Any]:
 
 
 def read_form(recipe: Recipe | dict[str, Any]) -> Recipe:
-    """A deployment's run gets its recipe as plain values. Call this first."""
+    """Parse the recipe, which a deployment passes as a dict, and filter logs. Call it first."""
     for logger in ("prefect.flow_runs", "prefect.task_runs"):
         logging.getLogger(logger).addFilter(_without_needless_traceback)
         logging.getLogger(logger).addFilter(_without_crash_on_cancel)
     return recipe if isinstance(recipe, Recipe) else parse_recipe(recipe, "the form")
 
 
-def admit(recipe: Recipe) -> Ticket:
-    """Begin the present flow run. Raises ``UserError`` if its form holds what it may not."""
+def admit(recipe: Recipe) -> Admission:
+    """Admit the current flow run. Raises ``UserError`` if its form has a forbidden value."""
     context = FlowRunContext.get()
     assert context is not None
     assert context.flow_run is not None
     flow_run, workspace = context.flow_run, environment.prepare()
     trigger: Trigger = "command"
-    if flow_run.deployment_id is not None:
-        trigger = "schedule" if flow_run.auto_scheduled else "deployment"
-    if flow_run.deployment_id is not None and trigger == "deployment":
+    if flow_run.deployment_id is not None and flow_run.auto_scheduled:
+        trigger = "schedule"
+    elif flow_run.deployment_id is not None:
+        trigger = "deployment"
         with get_client(sync_client=True) as client:
             deployed = client.read_deployment(flow_run.deployment_id).parameters
         check_fixed(recipe, parse_recipe(deployed.get("recipe", {}), "the deployment"))
         _check_absolute(recipe)
     link = f"{ui_address(workspace)}/runs/flow-run/{flow_run.id}"
-    return Ticket(Journal(workspace, str(flow_run.id)), trigger, link)
+    return Admission(Journal(workspace, str(flow_run.id)), trigger, link)
 
 
 @contextmanager
-def turn(ticket: Ticket, recipe: Recipe) -> Iterator[bool]:
-    """Hold the recipe's turn. Gives False to a scheduled run that a waiting one makes needless.
+def turn(admitted: Admission, recipe: Recipe) -> Iterator[bool]:
+    """Wait until no other run of the recipe is working, and hold its lock for the block.
 
-    These are the store's locks and not Prefect's concurrency limits, whose leases outlive a
-    killed run and can lapse under a live one.
+    Yields False, without waiting, to a scheduled run if another is waiting already. Runs from the
+    command line take no lock. These are the store's locks and not Prefect's concurrency limits,
+    whose leases outlive a killed run and can lapse under a live one.
     """
-    workspace = ticket.journal.workspace
+    workspace = admitted.journal.workspace
     with ExitStack() as held:
-        if ticket.trigger != "command":
+        if admitted.trigger != "command":
             with ExitStack() as waiting:
                 queue = storage.try_lock(workspace.lock(f"waiting-{recipe.name}"))
-                if ticket.trigger == "schedule" and not waiting.enter_context(queue):
+                if admitted.trigger == "schedule" and not waiting.enter_context(queue):
                     yield False
                     return
-                held.enter_context(
-                    storage.lock(workspace.lock(f"turn-{recipe.name}"), _say_waiting)
-                )
-        # With MLflow away, a later run tidies up; this one has its own retries.
+                lock = workspace.lock(f"turn-{recipe.name}")
+                held.enter_context(storage.lock(lock, _say_waiting))
+        # If MLflow is unreachable, a later run cleans up. This run's tasks have their own retries.
         with suppress(MlflowException):
-            mark_crashed_runs(workspace, but=ticket.journal.flow_run_id)
+            mark_crashed_runs(workspace, except_for=admitted.journal.flow_run_id)
         yield True
 
 
 def check_fixed(recipe: Recipe, deployed: Recipe) -> None:
+    """Raise ``UserError`` if the recipe changes a ``FIXED`` setting of its deployment."""
     for setting in FIXED:
         if attrgetter(setting)(recipe) != attrgetter(setting)(deployed):
             raise UserError(
@@ -125,14 +128,14 @@ def _check_absolute(recipe: Recipe) -> None:
             raise UserError(f"A run from the UI has no current folder, so write {path} in full.")
 
 
-def mark_crashed_runs(workspace: Workspace, but: str | None = None) -> None:
-    """Runs that SIGKILL or a reboot ended would otherwise look busy for ever."""
+def mark_crashed_runs(workspace: Workspace, except_for: str | None = None) -> None:
+    """Mark runs that SIGKILL or a reboot ended as crashed, or they would look busy for ever."""
     with get_client(sync_client=True) as client:
         for dead in close_abandoned(workspace):
             with suppress(ObjectNotFound):
                 state = client.read_flow_run(UUID(dead)).state
-                if dead != but and state and (state.is_running() or state.is_cancelling()):
-                    crashed: State = Crashed(message="The process ended without a word.")
+                if dead != except_for and state and (state.is_running() or state.is_cancelling()):
+                    crashed: State = Crashed(message="The process died without reporting.")
                     client.set_flow_run_state(UUID(dead), crashed, force=True)
 
 

@@ -1,4 +1,4 @@
-"""The flow: click logs in, a registered model out."""
+"""The main flow, which turns click logs into a registered model."""
 
 from contextlib import ExitStack, nullcontext
 from functools import partial
@@ -9,13 +9,12 @@ from prefect.states import Completed, State
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import GateError, NothingNew
-from clickmill.core.events import Events
 from clickmill.operations.repair import no_repair_once_registered, with_repair
 from clickmill.operations.result import result_of
 from clickmill.operations.run import Run, settings_fingerprint
 from flows import Redo, Until, admission, check_choices
 from tasks import stages
-from tasks.base import Watcher
+from tasks.base import events_for
 from tasks.inputs import check_data, find_checkpoints, find_data, why_nothing_new
 from tasks.recording import (
     apply_retention,
@@ -27,9 +26,6 @@ from tasks.recording import (
     post_summary,
 )
 from tasks.watching import watch_champion
-
-_MEASURING = (stages.features, stages.train, stages.evaluate, stages.quantize)
-_CATCHING_UP = (stages.held_out, stages.catch_up)
 
 
 @flow(name="clickmill", **admission.flow_options())
@@ -46,20 +42,20 @@ def pipeline(
     """
     recipe = admission.read_form(recipe)
     with failure_announced(recipe.name), ExitStack() as held:
-        ticket = admission.admit(recipe)
-        if not held.enter_context(admission.turn(ticket, recipe)):
+        admitted = admission.admit(recipe)
+        if not held.enter_context(admission.turn(admitted, recipe)):
             return Completed(name="Collapsed", message="Another scheduled run is already waiting.")
         check_choices(promote, redo, until)
-        journal, scheduled = ticket.journal, ticket.trigger == "schedule"
-        with early_failure_recorded(journal, recipe, ticket.link) if scheduled else nullcontext():
+        journal, scheduled = admitted.journal, admitted.trigger == "schedule"
+        with early_failure_recorded(journal, recipe, admitted.link) if scheduled else nullcontext():
             sources = find_data(journal, recipe, only_ready=scheduled)
-        # A retry has begun its records.
+        # A retry is never skipped, because its first try has opened an MLflow run.
         may_skip = scheduled and not (sources and journal.read())
         if may_skip and (why := why_nothing_new(journal.workspace, recipe, sources)):
             return Completed(name="NothingNew", message=why)
 
         with journal.running():
-            run = open_record(journal, recipe, sources, ticket.trigger, ticket.link)
+            run = open_record(journal, recipe, sources, admitted.trigger, admitted.link)
             get_run_logger().info("MLflow run: %s", run.link())
             with failure_recorded(run):
                 settled = make_model(run, promote or scheduled, redo, until)
@@ -75,22 +71,25 @@ def pipeline(
 
 
 def make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
-    """Run the stages. Returns whether the question of this model's promotion is settled."""
+    """Run the stages, repairing any damage. Returns whether no promotion is left to decide."""
     work = partial(_run_stages, run, may_promote, redo, until)
-    return with_repair(run, work, Events(listener=Watcher("store")))
+    return with_repair(run, work, events_for("store"))
 
 
 def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     outputs = {"preprocess": stages.preprocess(run, {}, redo=redo == "preprocess")}
     if until == "preprocess":
         return False
-    # Before the checks, so that a day which stops the run still shows what it did to the champion.
+    # Score the champion before the checks, so that a day that stops the run still shows its effect.
     watch_champion(run, outputs["preprocess"])
     judged = check_data(run, outputs["preprocess"])
     run = find_checkpoints(run)
     catches_up = run.recipe.catches_up
+    steps = [stages.features, stages.train, stages.evaluate, stages.quantize]
+    if catches_up:
+        steps += [stages.held_out, stages.catch_up]
     try:
-        for step in (*_MEASURING, *_CATCHING_UP * catches_up, stages.export):
+        for step in (*steps, stages.export):
             outputs[step.name] = step(run, dict(outputs), redo=step.name == redo)
             if step is stages.features:
                 stages.check_features(run, outputs, judged)
@@ -106,10 +105,10 @@ def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
         raise
     if catches_up and "train" in outputs:
         stages.keep_checkpoint(run, outputs)
-    made = stages.register(run, outputs, may_promote) if until == "register" else None
+    registered = stages.register(run, outputs, may_promote) if until == "register" else None
     if "evaluate" in outputs:
-        with no_repair_once_registered(run, Events(listener=Watcher("report"))):
+        with no_repair_once_registered(run, events_for("report")):
             stages.report(run, outputs)
     if run.recipe.retention.days is not None and run.trigger != "backfill":
         apply_retention(run)
-    return made is not None and (may_promote or made.champion == made.version)
+    return registered is not None and (may_promote or registered.champion == registered.version)

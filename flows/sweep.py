@@ -1,4 +1,4 @@
-"""The flow that searches for better settings."""
+"""The sweep flow: a hyperparameter search over the recipe's settings."""
 
 import threading
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
@@ -13,7 +13,6 @@ from prefect.states import Completed, State
 from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
-from clickmill.core.events import Events
 from clickmill.operations.experiments.sweep import Search, record_of
 from clickmill.operations.registry import runs
 from clickmill.operations.repair import with_repair
@@ -21,7 +20,7 @@ from clickmill.operations.run import Run
 from components.slots import Slot, slots
 from flows import admission
 from tasks import stages
-from tasks.base import Watcher
+from tasks.base import events_for
 from tasks.inputs import check_data, find_data
 from tasks.recording import close_record, failure_announced, failure_recorded, open_record
 from tasks.sweep import free, run_trial, sum_up
@@ -32,47 +31,49 @@ def sweep(*, trials: int = 20, parallel: int = 1, recipe: Recipe) -> dict[str, A
     """Search the recipe's [sweep] space for the best validation AUC. Nothing is registered.
 
     Args:
-        trials: Trials in all, with those of an earlier search over the same settings and files.
+        trials: Total trials, counting an earlier search over the same settings and files.
         parallel: Trials at a time, each on its own cores or GPUs.
         recipe: The settings that every trial starts from. Paths must be absolute here.
     """
     recipe = admission.read_form(recipe)
     with failure_announced(recipe.name):
-        ticket = admission.admit(recipe)
+        admitted = admission.admit(recipe)
         if min(trials, parallel) < 1:
             raise UserError("trials and parallel must each be at least 1.")
-        journal, shares = ticket.journal, slots(recipe.launch, parallel)
-        admission.mark_crashed_runs(journal.workspace, but=journal.flow_run_id)
+        journal, shares = admitted.journal, slots(recipe.launch, parallel)
+        admission.mark_crashed_runs(journal.workspace, except_for=journal.flow_run_id)
         sources = find_data(journal, recipe, only_ready=False)
         record = record_of(journal.workspace, recipe, sources)
-        events = Events(listener=Watcher("sweep"))
+        events = events_for("sweep")
         waiting = partial(events.info, "The same sweep is under way; waiting for it to end.")
         with journal.running(), storage.lock(f"{record}.lock", waiting):
-            whole = open_record(journal, recipe, sources, "sweep", ticket.link, {runs.TRIAL: "all"})
-            get_run_logger().info("MLflow run: %s", whole.link())
-            with failure_recorded(whole):
-                result = with_repair(whole, partial(_search, whole, record, trials, shares), events)
-                close_record(whole, None)
+            tags = {runs.TRIAL: "all"}
+            parent = open_record(journal, recipe, sources, "sweep", admitted.link, tags)
+            get_run_logger().info("MLflow run: %s", parent.link())
+            with failure_recorded(parent):
+                search = partial(_search, parent, record, trials, shares)
+                result = with_repair(parent, search, events)
+                close_record(parent, None)
     best = result["best"]
     message = f"Trial {best['number']} is best, with a validation AUC of {best['val']['auc']:.4f}."
     return Completed(message=message, data=result)
 
 
-def _search(whole: Run, record: str, trials: int, shares: list[Slot]) -> dict[str, Any]:
-    shards = stages.preprocess(whole, {}, redo=False)
-    check_data(whole, shards)
-    if whole.recipe.train.warm_start or whole.recipe.train.resume_from:
+def _search(parent: Run, record: str, trials: int, shares: list[Slot]) -> dict[str, Any]:
+    shards = stages.preprocess(parent, {}, redo=False)
+    check_data(parent, shards)
+    if parent.recipe.train.warm_start or parent.recipe.train.resume_from:
         notice = "Trials train from scratch, because the checkpoint may have learnt these rows."
-        Events(listener=Watcher("sweep")).info(notice)
-    whole = replace(whole, checkpoints=dict.fromkeys(runs.STARTED_FROM))
-    search, stopping = Search(whole.recipe, record, trials), threading.Event()
+        events_for("sweep").info(notice)
+    parent = replace(parent, checkpoints=dict.fromkeys(runs.STARTED_FROM))
+    search, stopping = Search(parent.recipe, record, trials), threading.Event()
 
     def work(slot: Slot) -> None:
         while not stopping.is_set() and (trial := search.ask()):
-            run_trial(whole, shards, search, trial, slot, stopping)
+            run_trial(parent, shards, search, trial, slot, stopping)
             search.tell(trial)
             for key in search.beaten():
-                free(whole, key)
+                free(parent, key)
 
     with ThreadPoolExecutor(len(shares)) as pool:
         workers = [pool.submit(copy_context().run, work, slot) for slot in shares]
@@ -81,4 +82,4 @@ def _search(whole: Run, record: str, trials: int, shares: list[Slot]) -> dict[st
                 worker.result()
         finally:
             stopping.set()
-    return sum_up(whole, search)
+    return sum_up(parent, search)

@@ -1,4 +1,4 @@
-"""What every task shares: retries, and the way of its events to Prefect and the terminal."""
+"""What all tasks share: retries, and passing their events to Prefect and the terminal."""
 
 import errno
 import logging
@@ -24,8 +24,8 @@ from clickmill.operations.registry.lock import LockLost
 from clickmill.storage.workspace import Workspace
 from tasks.findings import collected
 
-DELAYS = [2.0, 5.0, 15.0, 30.0, 60.0, 120.0]
-_LASTING = {
+_RETRY_DELAYS = [2.0, 5.0, 15.0, 30.0, 60.0, 120.0]
+_PERMANENT_ERRNOS = {
     errno.EACCES,
     errno.EDQUOT,
     errno.EEXIST,
@@ -37,16 +37,16 @@ _LASTING = {
     errno.EROFS,
 }
 
-#: The command line sets this. Events gain a ``stage``, and one more kind, "stage", with a
-#: ``state`` of "started", "done" or "reused".
+#: The terminal's listener, which the command line sets. Its events also have a ``stage``, and there
+#: is one more kind, "stage", whose ``state`` is "started", "done" or "reused".
 viewer: ContextVar[Listener] = ContextVar("viewer", default=lambda event: None)
 _LOG_SECONDS = 10
-_MOST_OUTPUT_BYTES = 200_000
+_MAX_OUTPUT_BYTES = 200_000
 EVENT_FORMAT_VERSION = 1
 
 
 def is_transient(error: BaseException) -> bool:
-    """Networks, servers and busy databases recover. Mistakes, gates and bugs do not."""
+    """Whether a retry may help: true for network, server and busy-database errors."""
     if isinstance(error, MlflowException):
         status = error.get_http_status_code()
         return status >= 500 or status == 429
@@ -54,7 +54,7 @@ def is_transient(error: BaseException) -> bool:
         # An HTTP error from `requests` is an OSError too.
         response = getattr(error, "response", None)
         status = 500 if response is None else response.status_code
-        return error.errno not in _LASTING and (status >= 500 or status == 429)
+        return error.errno not in _PERMANENT_ERRNOS and (status >= 500 or status == 429)
     return isinstance(error, OperationalError | LockLost)
 
 
@@ -65,15 +65,15 @@ def _should_retry(task: Any, task_run: Any, state: State) -> bool:
     workspace = Workspace.current()
     if exhaustion(error, str(workspace.root)):
         return False
-    if task_run.run_count <= len(DELAYS):
+    if task_run.run_count <= len(_RETRY_DELAYS):
         cause = str(error).strip().partition("\n")[0][:300] or type(error).__name__
         if isinstance(error, MlflowException):
             cause = explain_failure(error, workspace)
         delay = task.retry_delay_seconds[task_run.run_count - 1]
-        Events(listener=Watcher(task.name)).note(
+        events_for(task.name).note(
             "services",
             f"Waiting {delay:g} s to try {task.name} again ({task_run.run_count} of "
-            f"{len(DELAYS)}): {cause}",
+            f"{len(_RETRY_DELAYS)}): {cause}",
         )
     return True
 
@@ -82,14 +82,17 @@ def _should_retry(task: Any, task_run: Any, state: State) -> bool:
 retrying_task = task(
     cache_policy=NO_CACHE,
     persist_result=False,
-    retries=len(DELAYS),
-    retry_delay_seconds=DELAYS,
+    retries=len(_RETRY_DELAYS),
+    retry_delay_seconds=_RETRY_DELAYS,
     retry_condition_fn=_should_retry,
 )
 
 
 class Watcher:
-    """A listener for one stage. It adds each finding to the run's list, once."""
+    """A listener that passes a stage's events to Prefect's log and the terminal.
+
+    It also adds each finding to the run's list, once.
+    """
 
     def __init__(self, stage: str) -> None:
         self._stage = stage
@@ -124,7 +127,7 @@ class Watcher:
         self._viewer({"kind": "stage", "stage": self._stage, "state": state, "seconds": seconds})
 
     def update_bar(self, last: bool) -> None:
-        """This waits for the Prefect server, so it belongs in the background."""
+        """Update Prefect's progress bar. This waits for the server, so call it off-thread."""
         percent = self._percent
         if percent == self._shown or not (last or self._is_due("bar")):
             return
@@ -142,30 +145,35 @@ class Watcher:
         return True
 
 
-class WorkerOutput:
-    """Copies what a training job's processes print from now on into the flow run's log.
+def events_for(stage: str) -> Events:
+    """``Events`` that go to a new ``Watcher`` of the stage."""
+    return Events(listener=Watcher(stage))
 
-    This finds the logs of the local scheduler on a local store; others keep their own.
+
+class WorkerOutput:
+    """Copies new output of a training job's processes into the flow run's log.
+
+    It finds only the local scheduler's logs in a local store. Other schedulers keep their own.
     """
 
     def __init__(self, key_folder: str) -> None:
         self._folder = Path(key_folder)
         self._logger = get_run_logger()
         self._offsets = {log: log.stat().st_size for log in self._logs()}
-        self._allowance = _MOST_OUTPUT_BYTES
+        self._bytes_left = _MAX_OUTPUT_BYTES
 
     def relay(self, last: bool) -> None:
-        for log in self._logs() if self._allowance > 0 else []:
+        for log in self._logs() if self._bytes_left > 0 else []:
             with log.open("rb") as file:
                 file.seek(self._offsets.get(log, 0))
-                text = file.read(self._allowance)
-            if not last and len(text) < self._allowance:
+                text = file.read(self._bytes_left)
+            if not last and len(text) < self._bytes_left:
                 text = text[: text.rfind(b"\n") + 1]
             self._offsets[log] = self._offsets.get(log, 0) + len(text)
-            self._allowance -= len(text)
+            self._bytes_left -= len(text)
             if lines := text.decode(errors="replace").strip():
                 self._logger.info("Node %s: %s", log.parent.name, lines)
-            if self._allowance <= 0:
+            if self._bytes_left <= 0:
                 self._logger.info("The rest of the workers' output is only in %s.", log)
                 return
 
@@ -174,7 +182,7 @@ class WorkerOutput:
 
 
 def notify(event: str, name: str, message: str, **details: Any) -> None:
-    """Emit ``clickmill.<event>`` about the model of that name."""
+    """Emit the Prefect event ``clickmill.<event>`` about the model called ``name``."""
     resource = {"prefect.resource.id": f"clickmill.model.{name}", "prefect.resource.name": name}
     payload = {"format_version": EVENT_FORMAT_VERSION, "name": name, "message": message}
     emit_event(f"clickmill.{event}", resource=resource, payload=payload | details)

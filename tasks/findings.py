@@ -1,4 +1,4 @@
-"""The one list of a run's findings, which every task adds to."""
+"""The current run's list of findings, which every task adds to."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,7 +11,7 @@ _found: ContextVar[list[Finding] | None] = ContextVar("found", default=None)
 
 @contextmanager
 def collecting() -> Iterator[None]:
-    """Begin a new list for the block. A retry runs every check again, and so begins one too."""
+    """Start an empty list for the block. A retry of the flow starts one too, and checks again."""
     token = _found.set([])
     try:
         yield
@@ -20,6 +20,6 @@ def collecting() -> Iterator[None]:
 
 
 def collected() -> list[Finding]:
-    """The list of the run that is under way, to read or to add to."""
+    """The current run's findings, as a list to read or append to."""
     found = _found.get()
     return [] if found is None else found

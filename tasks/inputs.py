@@ -1,4 +1,4 @@
-"""The tasks that settle a run's inputs: its files, their checks, and checkpoints to start from."""
+"""The tasks that find and check a run's inputs: its files, and checkpoints to start from."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -6,7 +6,6 @@ from dataclasses import replace
 from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
-from clickmill.core.events import Events
 from clickmill.core.findings import Effect, Finding
 from clickmill.data.quality.data_checks import enforced, review
 from clickmill.data.sources.digests import is_unchanged
@@ -20,17 +19,17 @@ from clickmill.operations.run import Run, champion_profile, fetch_checkpoint, kn
 from clickmill.scorer.records import encode_record
 from clickmill.storage.store import Output
 from clickmill.storage.workspace import Journal, Workspace
-from tasks.base import Watcher, retrying_task
+from tasks.base import events_for, retrying_task
 
 
 @retrying_task
 def find_data(journal: Journal, recipe: Recipe, only_ready: bool) -> tuple[Source, ...]:
-    """The run's files. A retry keeps the first try's, if they passed the checks and still stand."""
+    """Find the run's files. A retry keeps the first try's files, if checked and unchanged."""
     record = journal.read()
     known = tuple(Source(**source) for source in record.get("sources", ()))
     if "features" in record.get("outputs", {}) and all(map(is_unchanged, known)):
         return known
-    events = Events(listener=Watcher("preprocess"))
+    events = events_for("preprocess")
     schedule = recipe.schedule if only_ready and recipe.data.paths else None
     root, repaired = journal.workspace.store.root, {source.path for source in known}
     return find_sources(recipe.data, root, schedule, events, repaired)
@@ -38,7 +37,7 @@ def find_data(journal: Journal, recipe: Recipe, only_ready: bool) -> tuple[Sourc
 
 @retrying_task
 def why_nothing_new(workspace: Workspace, recipe: Recipe, sources: Sequence[Source]) -> str | None:
-    """None if these files and settings still need a model and a decision about it."""
+    """The reason to skip a scheduled run, or None if these files and settings need a run."""
     if not sources:
         return f"No file is ready in {', '.join(recipe.data.paths)}."
     client = connect(workspace)
@@ -47,7 +46,7 @@ def why_nothing_new(workspace: Workspace, recipe: Recipe, sources: Sequence[Sour
     if last := next(settled, None):
         try:
             files = artifacts.read_record(client, last.info.run_id, LINEAGE)["files"]
-        except UserError:  # The run then finds in the stage store what is done.
+        except UserError:  # Run anyway: the stage store has whatever is finished.
             return None
         if {source.digest for source in sources} <= {file["digest"] for file in files}:
             return f"No file is new since MLflow run {last.info.run_id}."
@@ -57,21 +56,21 @@ def why_nothing_new(workspace: Workspace, recipe: Recipe, sources: Sequence[Sour
 @retrying_task
 def check_data(run: Run, preprocess: Output) -> set[str]:
     """Compare the days with each other and with the champion's. Returns ``Review.judged``."""
-    events, champion, unreadable = Events(listener=Watcher("checks")), None, None
+    events, champion, unreadable = events_for("checks"), None, None
     try:
         champion = champion_profile(run)
     except UserError as error:
         unreadable = f"The data cannot be compared with the champion's. {error}"
     name, limits, data = run.recipe.name, run.recipe.checks, run.recipe.data
-    of_champion = f"models:/{name}@champion", f"models:/{name}/{run.champion}"
-    continued = run.sources if run.recipe.train.warm_start in of_champion else ()
+    champion_uris = f"models:/{name}@champion", f"models:/{name}/{run.champion}"
+    continued = run.sources if run.recipe.train.warm_start in champion_uris else ()
     scheduled = run.trigger == "schedule"
     found = review(
         run.workspace.store, preprocess.path, limits, champion, scheduled, data, continued
     )
     run.attach(PROFILE, encode_record(found.record).decode())
     if unreadable:
-        # With earlier days of its own, the run's newest day has still been checked.
+        # If the run has earlier days, its newest day has still been checked against them.
         effect: Effect = "note" if len(found.record["days"]) > 1 else "hold"
         events.report(enforced(Finding("unchecked data", effect, unreadable), limits))
     events.report_all(found.findings)
@@ -80,8 +79,8 @@ def check_data(run: Run, preprocess: Output) -> set[str]:
 
 @retrying_task
 def find_checkpoints(run: Run) -> Run:
-    """The run, with folders in place of the MLflow URIs of checkpoints."""
-    events = Events(listener=Watcher("checkpoints"))
+    """Download the recipe's checkpoints from MLflow, and return the run with their folders."""
+    events = events_for("checkpoints")
     found = run.journal.read().get("checkpoints", {})
     for setting in runs.STARTED_FROM:
         uri = getattr(run.recipe.train, setting)

@@ -1,4 +1,4 @@
-"""The tasks that begin and end a flow run's records in MLflow and Prefect."""
+"""The tasks that open and close a flow run's records in MLflow and Prefect."""
 
 import logging
 from collections.abc import Iterator, Mapping, Sequence
@@ -14,7 +14,6 @@ from prefect.runtime import flow_run
 from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
-from clickmill.core.events import Events
 from clickmill.core.findings import Finding, describe_finding, findings_of
 from clickmill.core.hashing import fingerprint
 from clickmill.core.resources import describe_bytes
@@ -34,7 +33,7 @@ from clickmill.operations.registry.pages import as_text
 from clickmill.operations.result import highlights
 from clickmill.operations.run import Run, Trigger
 from clickmill.storage.workspace import Journal
-from tasks.base import Watcher, notify, retrying_task
+from tasks.base import events_for, notify, retrying_task
 from tasks.findings import collected, collecting
 
 _logger = logging.getLogger(__name__)
@@ -47,12 +46,12 @@ def open_record(
     sources: Sequence[Source],
     trigger: Trigger,
     link: str,
-    night: Mapping[str, str] | None = None,
+    extra_tags: Mapping[str, str] | None = None,
     previous: int | None = None,
 ) -> Run:
-    """Begin the MLflow run and the journal, or take up those of an earlier try.
+    """Open the MLflow run and the journal, or reopen those of an earlier try.
 
-    A backfill gives its night's tags, and the version that stands in the champion's place.
+    In a backfill, ``previous`` is the previous night's version, which stands in for the champion.
     """
     client, moment = connect(journal.workspace), recipe.data.as_of_time
     tags = {
@@ -63,7 +62,7 @@ def open_record(
         "mlflow.source.name": "clickmill",
         "mlflow.note.content": f"[Open the flow run in Prefect]({link})",
         **({runs.AS_OF: repr(moment.timestamp())} if moment else {}),
-        **(night or {}),
+        **(extra_tags or {}),
     }
     title = f"{flow_run.name} {journal.day}".strip()
     info = runs.open_run(client, journal.workspace, recipe, title, tags).info
@@ -93,7 +92,7 @@ def open_record(
 
 @retrying_task
 def close_record(run: Run, settled: str | None) -> None:
-    """``settled`` says to later scheduled runs that these settings and files need no more work."""
+    """Mark the run finished. Later scheduled runs skip the settings that ``settled`` hashes."""
     write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
     _record_findings(run, collected())
     if reason := run.journal.read().get("nothing_new"):
@@ -168,23 +167,28 @@ def post_summary(run: Run, result: dict[str, Any]) -> None:
     links = [f"[Open the run in MLflow]({run.link()})"]
     if "report" in result:
         links.append(f"[Open the report]({run.link('/artifacts/report.html')})")
-    table = [f"| {title} | {as_text(line)} |" for title, line in highlights(result).items()]
     findings = [f"- {as_text(describe_finding(finding))}" for finding in result["findings"]]
-    markdown = "\n".join(
-        [" · ".join(links), "", *findings, "", "| Result | |", "|---|---|", *table]
-    )
-    create_markdown_artifact(markdown, key="summary", description=as_text(run.recipe.name))
+    table = [("Result", ""), *highlights(result).items()]
+    post_table(run, "summary", [" · ".join(links), "", *findings], table)
+
+
+def post_table(run: Run, key: str, heading: Sequence[str], table: Sequence[Sequence[str]]) -> None:
+    """Post a Prefect artifact: Markdown lines, then a table whose first row holds the titles."""
+    titles, *rows = ([*map(as_text, row)] for row in table)
+    lines = [f"| {' | '.join(row)} |" for row in (titles, ["---"] * len(titles), *rows)]
+    markdown = "\n".join([*heading, "", *lines])
+    create_markdown_artifact(markdown, key=key, description=as_text(run.recipe.name))
 
 
 @retrying_task
 def apply_retention(run: Run) -> None:
-    """Free what this recipe's runs no longer need."""
+    """Free the stored outputs that this recipe's runs are done with, by its ``[retention]``."""
     try:
         freed = collect(run.client, run.workspace, run.recipe.retention, run.recipe.name)
     except Denied as error:
-        Events(listener=Watcher("retention")).note("services", str(error))
+        events_for("retention").note("services", str(error))
         return
     size = describe_bytes(sum(item.bytes for item in freed))
     if not run.workspace.owns_store:
-        Events(listener=Watcher("retention")).note("services", SHARED_STORE)
+        events_for("retention").note("services", SHARED_STORE)
     get_run_logger().info("Retention freed %s in %d folders.", size, len(freed))
