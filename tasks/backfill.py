@@ -11,7 +11,7 @@ from prefect.artifacts import create_markdown_artifact
 
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.data.shards.days import days_covered, rows_of_days
+from clickmill.data.shards.days import RunDays
 from clickmill.data.sources.discovery import find_sources
 from clickmill.metrics.counts import Metrics
 from clickmill.operations import backfill
@@ -32,9 +32,7 @@ _CHART = "backfill.svg"
 def check_last_day(run: Run, last: date) -> None:
     """A mistake in the range should not show only after all the nights before it."""
     seen, events = _in_hindsight(run, last), Events(listener=Watcher("store"))
-    days = with_repair(
-        seen, lambda: days_covered(_parsed(seen), seen.recipe.data, seen.sources), events
-    )
+    days = with_repair(seen, lambda: _days(seen).data.dates, events)
     if not days:
         raise UserError(
             f"No row is dated {last} or earlier. Check the range; and set data.time, or put the "
@@ -64,11 +62,10 @@ def score_next_day(run: Run, version: int | None, day: date, step: int) -> Metri
     seen = _in_hindsight(run, day)
 
     def score() -> Metrics | None:
-        manifests = _parsed(seen)
-        if day.isoformat() not in days_covered(manifests, seen.recipe.data, seen.sources):
+        days = _days(seen)
+        if day.isoformat() not in days.data.dates:
             return None
-        rows, _ = rows_of_days(manifests, seen.recipe.data, seen.sources, day.isoformat())
-        return measure_version(seen, version, rows)
+        return measure_version(seen, version, days.row_set(day.isoformat()))
 
     if (metrics := with_repair(seen, score, Events(listener=Watcher("store")))) is None:
         return None
@@ -116,7 +113,7 @@ def _in_hindsight(run: Run, day: date) -> Run:
     return replace(run, recipe=recipe, sources=find_sources(recipe.data, run.workspace.store.root))
 
 
-def _parsed(run: Run) -> Manifests:
-    """The next night reuses these shards."""
+def _days(run: Run) -> RunDays:
+    """Parse the run's files, and return their days. The next night reuses the shards."""
     output = execute_stage(run, "preprocess", {}, False, lambda event: None)
-    return Manifests({"preprocess": output.path})
+    return RunDays.of(Manifests({"preprocess": output.path}), run.recipe.data, run.sources)

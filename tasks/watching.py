@@ -6,7 +6,7 @@ from functools import partial
 
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.data.shards.days import newest_day
+from clickmill.data.shards.days import RunDays
 from clickmill.operations.promotion.other_versions import measure_version
 from clickmill.operations.registry import references, runs, series, versions
 from clickmill.operations.registry.aliases import CHAMPION
@@ -29,10 +29,10 @@ def watch_champion(run: Run, preprocess: Output) -> None:
             ours.get(k) == theirs.get(k) for k in (runs.DATA, runs.AS_OF)
         ):
             return
-        day, rows = newest_day(
-            Manifests({"preprocess": preprocess.path}), run.recipe.data, run.sources
-        )
-        metrics = measure_version(run, number, rows)
+        manifests = Manifests({"preprocess": preprocess.path})
+        days = RunDays.of(manifests, run.recipe.data, run.sources)
+        day = max(days.data.dates, default=None)
+        metrics = measure_version(run, number, days.row_set(day))
     except UserError as error:
         events.note("degraded", f"The champion cannot be scored on the newest day: {error}")
         return

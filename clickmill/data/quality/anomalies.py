@@ -1,4 +1,4 @@
-"""How a day's size and columns differ from a baseline by more than chance and the limits."""
+"""Finding anomalies in a day's size and columns: differences from a baseline beyond chance."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from clickmill.data.quality.profiles import ColumnProfile, Profile, median_of
 SIGMAS = 5
 #: Columns that are closer than this to their baseline are not suspected of a swap.
 _SWAP_DISTANCE = 0.1
-#: Ids that are frequent for less than this share of a column say too little about it.
+#: A column's frequent ids must cover this share of its values for a shift to be measured.
 _LEAST_FREQUENT_SHARE = 0.05
 _FEWEST_VALUES = 100
 
@@ -38,7 +38,7 @@ def feature_for(feature: str, label: str) -> str:
     return f"{feature} for {label}"
 
 
-def coming_or_going(
+def added_or_dropped(
     day: Profile, baseline: Profile, limits: ChecksConfig, optional: Sequence[str]
 ) -> list[str]:
     """Columns that have their first values, and optional ones that files gain or lose."""
@@ -55,7 +55,7 @@ def coming_or_going(
 def size_symptoms(
     day: Profile, baseline: Profile, limits: ChecksConfig, passed: float
 ) -> list[Symptom]:
-    """``passed`` is the share of the day that is over."""
+    """A symptom if the day has too few rows, given the share of it that has ``passed``."""
     if day.rows >= limits.min_rows_share * passed * baseline.rows:
         return []
     text = f"it has {day.rows:,} rows, against the usual {baseline.rows:,} (checks.min_rows_share)"
@@ -65,8 +65,8 @@ def size_symptoms(
 def column_symptoms(
     day: Profile, baseline: Profile, limits: ChecksConfig, optional: Sequence[str] = ()
 ) -> list[Symptom]:
-    """At most one for each column."""
-    excused = {*limits.ignore_columns, *coming_or_going(day, baseline, limits, optional)}
+    """The symptoms of the columns that are swapped, empty or shifted, at most one for each."""
+    excused = {*limits.ignore_columns, *added_or_dropped(day, baseline, limits, optional)}
     names = [name for name in day.columns if name in baseline.columns and name not in excused]
     found, swapped = [], set()
     for first, second in _swaps(day, baseline, names):
@@ -79,7 +79,11 @@ def column_symptoms(
 
 
 def shift(new: ColumnProfile, old: ColumnProfile) -> float | None:
-    """From 0, the same distribution, to 1, nothing in common. None with too little to go on."""
+    """The distance between two distributions, from 0 to 1. None if there are too few values.
+
+    For a dense feature it is the Kolmogorov-Smirnov statistic. For ids it is the share of their
+    rows that the frequent ids of ``old`` have lost.
+    """
     if not old.shares or new.missing == 1:
         return None
     if old.is_number:
@@ -136,7 +140,7 @@ def column_symptom(
 
 
 def has_frequent_ids(column: ColumnProfile, rows: float) -> bool:
-    """Whether a sample of so many rows should show the column's frequent ids again.
+    """Whether a sample of this size should show the column's frequent ids again.
 
     A small sample misses frequent ids by chance, and a small baseline takes rare ones for them.
     """
@@ -165,5 +169,5 @@ def _swaps(day: Profile, baseline: Profile, names: list[str]) -> Iterator[tuple[
 
 
 def _noise(first: float, second: float) -> float:
-    """What two samples' shares can differ by through chance."""
+    """The most that a share can differ by chance between samples of these two sizes."""
     return SIGMAS * 0.5 * math.sqrt(1 / first + 1 / second)

@@ -1,4 +1,4 @@
-"""The data checks: what a run's rows show before anything is fitted or trained."""
+"""The data checks, which run on the parsed rows before anything is fitted or trained."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -14,19 +14,18 @@ from clickmill.data.quality.data_record import History, Record, column_entry, ma
 from clickmill.data.quality.day_checks import BASELINE_DAYS, DayChecks
 from clickmill.data.quality.profiles import Profile, profiles_of
 from clickmill.data.quality.repeats import SketchedFile, find_repeats, sketches_of
-from clickmill.data.shards.blocks import Shards
-from clickmill.data.shards.timeline import TimeWindow
+from clickmill.data.shards.days import RunDays
 from clickmill.formats.manifests import ParsedFile, Source
 from clickmill.schema.columns import Schema
 from clickmill.storage.store import Manifests, Store
 
-#: A feature is at the champion's strength if its own AUC is at most so much higher.
+#: A feature is at the champion's strength if its own AUC is at most this much higher.
 _SAME_STRENGTH = 0.03
 
 
 @dataclass(frozen=True)
 class Review:
-    """What the checks found."""
+    """The result of the data checks."""
 
     #: What the report shows, and what a later run compares its new days with.
     record: dict[str, Any]
@@ -50,11 +49,12 @@ def review(
     A run that warm-starts from the champion gives its sources as ``continued``.
     """
     manifests = Manifests({"preprocess": preprocess})
-    shards, days = Shards.of(manifests), days_of(manifests, data)
+    run = RunDays.of(manifests, data)
+    shards, days = run.data.shards, days_of(run)
     _check_names(limits, shards.schema)
     profiles = profiles_of(store, shards, days, data.decimal)
     history = History.of(champion, shards.schema, data, [*profiles.values()])
-    judged, findings = _familiar(profiles, history), []
+    judged, findings = _known_strengths(profiles, history), []
     if history.recent and not (scheduled or history.has_feed_of(days)):
         findings += _unlike_champion(DayChecks(profiles, history, limits, data))
         history = History()
@@ -68,25 +68,27 @@ def review(
 
     used = {digest for day in days for digest in day.digests}
     files = [file for file in manifests.preprocess.files if file.digest in used]
-    # With event times, a warm start itself recognises the rows that it has learnt.
-    remembers = bool(continued) and not data.time
-    sketches = sketches_of(store, shards, files) if files[1:] or remembers or data.time else []
-    gone = _gone(history.sketches, continued) if remembers else []
-    findings += find_repeats(sketches, gone)
-    if data.time and (date := TimeWindow.of(manifests, data).unfinished):
-        evidence = f"{date} has only just begun, so its rows wait until it is whole."
+    # With event times, a warm start recognises its learnt rows itself, and a single file can be
+    # checked for repeats within it.
+    keeps_sketches = bool(continued) and not run.data.by_time
+    can_repeat = files[1:] or continued or run.data.by_time
+    sketches = sketches_of(store, shards, files) if can_repeat else []
+    removed = _removed_files(history.sketches, continued) if keeps_sketches else []
+    findings += find_repeats(sketches, removed)
+    if run.unfinished:
+        evidence = f"{run.unfinished} has only just begun, so its rows wait until it is whole."
         findings.append(Finding("unfinished day", "note", evidence))
 
-    kept = _newest(sketches, files) if remembers else []
-    left = History(recent=checks.recent, values=checks.values, sketches=kept)
+    kept = _newest(sketches, files) if keeps_sketches else []
+    for_next_run = History(recent=checks.recent, values=checks.values, sketches=kept)
     last = profiles[max(reversed(days), key=lambda day: day.role != "data")]
     columns = [column_entry(name, last, checks.baseline) for name in last.columns]
-    record = make_record(shards.schema, data, days, checks.entries, columns, left)
+    record = make_record(shards.schema, data, days, checks.entries, columns, for_next_run)
     return Review(record, [enforced(finding, limits) for finding in findings], judged)
 
 
 def enforced(finding: Finding, limits: ChecksConfig) -> Finding:
-    """With ``checks.enabled = false``, a finding on the data is only a note."""
+    """The finding as it applies: with ``checks.enabled = false``, it is only a note."""
     return finding if limits.enabled else replace(finding, effect="note")
 
 
@@ -96,7 +98,9 @@ def _check_names(limits: ChecksConfig, schema: Schema) -> None:
             raise UserError(f"checks.{setting}: the data has no column {min(unknown)!r}.")
 
 
-def _familiar(profiles: dict[CheckedDay, Profile], history: History) -> set[str]:
+def _known_strengths(profiles: dict[CheckedDay, Profile], history: History) -> set[str]:
+    """The features that are no stronger than they were in the champion's data."""
+
     def strongest(days: Sequence[Profile]) -> dict[str, float]:
         found: dict[str, float] = {}
         for label, own in (each for day in days for each in day.labels.items()):
@@ -113,7 +117,7 @@ def _familiar(profiles: dict[CheckedDay, Profile], history: History) -> set[str]
 
 
 def _unlike_champion(checks: DayChecks) -> list[Finding]:
-    """An experiment on other files may differ from the champion's, but then does not replace it."""
+    """A hold if an experiment's data is unlike the champion's: it may train, but not replace it."""
     day = [day for day in checks.profiles if day.role == "data"][-1]
     found = [each for own in checks.symptoms(day, checks.recent).values() for each in own]
     found = [symptom for symptom in found if symptom.measure != "rows"]
@@ -124,7 +128,9 @@ def _unlike_champion(checks: DayChecks) -> list[Finding]:
     return [Finding("other data", "hold", evidence, remedy)]
 
 
-def _gone(sketches: Sequence[SketchedFile], sources: Sequence[Source]) -> list[SketchedFile]:
+def _removed_files(
+    sketches: Sequence[SketchedFile], sources: Sequence[Source]
+) -> list[SketchedFile]:
     """The champion's files that this run neither reads nor has in a corrected form."""
     present = {name for source in sources for name in (source.path, source.digest)}
     replaced = (*{path for source in sources for path in source.replaces},)
@@ -136,5 +142,6 @@ def _gone(sketches: Sequence[SketchedFile], sources: Sequence[Source]) -> list[S
 
 
 def _newest(sketches: Sequence[SketchedFile], files: Sequence[ParsedFile]) -> list[SketchedFile]:
+    """The sketches of the last days, for the next run to compare with."""
     days = sorted({file.day for file in files if file.role == "data"})[-BASELINE_DAYS:]
     return [sketch for sketch, file in zip(sketches, files, strict=True) if file.day in days]

@@ -22,7 +22,7 @@ Record = Mapping[str, Any]
 class History:
     """The champion's record, as far as it applies to a run. Without a champion, it is empty."""
 
-    #: Those of its files, and the entry of each of its days by ``Day.key``.
+    #: Its files' digests, and the entry of each of its days by ``CheckedDay.key``.
     digests: frozenset[str] = frozenset()
     entries: Mapping[str, Record] = field(default_factory=dict)
     #: Its last days that passed, on the features that it reads as the run does.
@@ -36,7 +36,7 @@ class History:
     def of(
         cls, record: Record | None, schema: Schema, data: DataConfig, profiles: Sequence[Profile]
     ) -> Self:
-        """Empty if the champion's label has another meaning, or its days go by another column."""
+        """Read a record. It is ignored if the label's meaning or the time column has changed."""
         if record is None:
             return cls()
         theirs, meaning = Schema.from_json(record["schema"]), label_meaning(data.positive)
@@ -89,7 +89,7 @@ def make_record(
     columns: Sequence[Record],
     history: History,
 ) -> dict[str, Any]:
-    """``history`` is what the run leaves to later ones."""
+    """The record to store. ``history`` is what later runs will compare their days with."""
     return {
         "format_version": FORMAT_VERSION,
         "schema": schema.to_json(),

@@ -19,7 +19,7 @@ from clickmill.data.shards.timeline import typical_day
 from clickmill.data.sources.file_days import WHOLE_DAY
 
 BASELINE_DAYS = 7
-#: Among so many of the newest days, those with late labels set no standard for the hours.
+#: Among this many of the newest days, one with late labels stays out of the hourly baseline.
 _LATE_DAYS = 60
 _MOST_SYMPTOMS = 8
 _MOST_VALUES = 256
@@ -38,7 +38,7 @@ Symptoms = dict[Subject, list[Symptom]]
 
 @dataclass
 class DayChecks:
-    """Goes through a run's days in order. Each one that passes joins the baseline."""
+    """Checks a run's days in order. Each one that passes joins the baseline."""
 
     profiles: dict[CheckedDay, Profile]
     history: History
@@ -50,20 +50,20 @@ class DayChecks:
 
     def __post_init__(self) -> None:
         self._days = [day for day in self.profiles if day.role == "data"]
-        self._scraps = _scraps(self._days, self.limits)
+        self._partial_days = _partial_days(self._days, self.limits)
         #: What a later run starts from, as in ``History``.
         self.recent, self.values = [*self.history.recent], dict(self.history.values)
-        self._punctual = [*self.history.recent]
-        # Late rows change days that the champion's baseline has left behind. These are theirs.
+        self._on_time = [*self.history.recent]
+        # The baseline for a day that late rows have changed since the champion's run checked it.
         self._preceding: list[Profile] = []
         whole = (key for key, entry in self.history.entries.items() if entry.get("whole"))
-        self._judged_to = max(whole, default="")
+        self._checked_until = max(whole, default="")
         self._found: dict[Subject, list[tuple[CheckedDay, list[Symptom]]]] = {}
         self._changed_columns: dict[str, str] = {}
         self._explained: set[CheckedDay] = set()
 
     def run(self) -> list[Finding]:
-        """One finding for each cause, however many days show it."""
+        """Check every day. Each cause gives one finding, however many days show it."""
         for day in sorted(self.profiles, key=lambda day: day.role != "data"):
             self._check(day)
         findings = [self._finding(subject, days) for subject, days in self._found.items()]
@@ -85,16 +85,17 @@ class DayChecks:
         return {symptom.name for _, symptoms in self._found.get("leak", ()) for symptom in symptoms}
 
     def symptoms(self, day: CheckedDay, before: Sequence[Profile]) -> Symptoms:
-        """What the feed's usual variation does not explain. A broken day has no other symptoms."""
+        """A day's symptoms beyond the feed's normal variation. A broken day gets no others."""
         profile, limits, optional = self.profiles[day], self.limits, self.data.optional_columns
         baseline = self.baseline = baseline_profile(before)
 
         def unusual(symptoms: list[Symptom]) -> list[Symptom]:
             left = [s for s in symptoms if not self._variation.explains(s, profile, baseline)]
-            self._explained |= {day} if len(left) < len(symptoms) else set()
+            if len(left) < len(symptoms):
+                self._explained.add(day)
             return left
 
-        changing = anomalies.coming_or_going(profile, baseline, limits, optional)
+        changing = anomalies.added_or_dropped(profile, baseline, limits, optional)
         for name in changing:
             if change := anomalies.column_symptom(name, profile, baseline, limits):
                 self._changed_columns.setdefault(name, f"In {day.name}, {change.text}.")
@@ -115,15 +116,15 @@ class DayChecks:
             "lost signal": [*label_checks.strength_symptoms(profile, before, ignored, -1)],
         }
         if day is self._days[-1]:
-            found["late labels"] = [*label_checks.late_symptoms(profile, before, self._punctual)]
+            found["late labels"] = [*label_checks.late_symptoms(profile, before, self._on_time)]
         return {subject: left for subject, own in found.items() if (left := unusual(own))}
 
     def _check(self, day: CheckedDay) -> None:
         profile, entry = self.profiles[day], self.history.entries.get(day.key, {})
-        is_old, shifted = day.by_time and day.key <= self._judged_to, bool(entry.get("shifted"))
-        whole = day.role == "data" and day.passed >= WHOLE_DAY and day not in self._scraps
+        is_old, shifted = day.by_time and day.key <= self._checked_until, bool(entry.get("shifted"))
+        whole = day.role == "data" and day.passed >= WHOLE_DAY and day not in self._partial_days
         verdict, found = "known to the champion", Symptoms()
-        if day in self._scraps:
+        if day in self._partial_days:
             verdict = "too few rows to judge"
         elif not self.history.knows(day, profile):
             before = self._preceding if is_old else self.recent
@@ -132,7 +133,7 @@ class DayChecks:
             if found and (shifted or day.is_named(self.limits.accept)):
                 verdict, shifted = "accepted", day.by_time
                 if whole and not is_old:
-                    self.recent, self._punctual = [], []
+                    self.recent, self._on_time = [], []
             elif found:
                 verdict = "broken" if "broken day" in found else "held"
                 for subject, symptoms in found.items():
@@ -159,13 +160,13 @@ class DayChecks:
         profile = self.profiles[day]
         self.recent = [*self.recent, profile][-BASELINE_DAYS:]
         is_long_ago = day not in self._days[-_LATE_DAYS:]
-        if is_long_ago or not any(label_checks.late_symptoms(profile, (), self._punctual)):
-            self._punctual = [*self._punctual, profile][-BASELINE_DAYS:]
+        if is_long_ago or not any(label_checks.late_symptoms(profile, (), self._on_time)):
+            self._on_time = [*self._on_time, profile][-BASELINE_DAYS:]
 
     @cached_property
     def _variation(self) -> Variation:
-        """That of the champion's days if it has enough, so a lasting fault never becomes usual."""
-        days = [day for day in self._days if day not in self._scraps]
+        """The feed's variation, from the champion's days if possible, so faults stay unusual."""
+        days = [day for day in self._days if day not in self._partial_days]
         known = [self.profiles[day] for day in days if self.history.knows(day, self.profiles[day])]
         theirs = max(known, [*self.history.recent], key=len)
         if len(theirs) >= FEWEST_DAYS:
@@ -190,7 +191,7 @@ class DayChecks:
         return Finding(subject, "stop", "\n".join([*lines, others]).strip(), remedy)
 
 
-def _scraps(days: Sequence[CheckedDay], limits: ChecksConfig) -> set[CheckedDay]:
+def _partial_days(days: Sequence[CheckedDay], limits: ChecksConfig) -> set[CheckedDay]:
     """The days before the logs really begin, which hold only a few late rows."""
     if not days[0].by_time:
         return set()

@@ -1,6 +1,6 @@
 """Reading days for their profiles: a bounded sample of each, and exact counts of its labels.
 
-Days that go by event times may lie all over one file, so many are read in one pass.
+With event times, a file may hold many days in any order, so those are read in one pass.
 """
 
 from collections import Counter
@@ -12,22 +12,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickmill.core.hashing import permutation
 from clickmill.data.quality.checked_days import CheckedDay
 from clickmill.data.shards.blocks import BLOCK_ROWS, Shards, to_rows
+from clickmill.data.shards.row_sets import Selection
 from clickmill.schema.rows import Rows
-from clickmill.scorer.times import to_calendar
 
 HOURS = 24
 _SAMPLE_BLOCKS, _MOST_BLOCKS = 16, 256
-#: A day of event times with no more rows is its own sample.
+#: A sample stops growing at this many rows.
 _ENOUGH_ROWS = _SAMPLE_BLOCKS * BLOCK_ROWS // 2
 _ROWS_AT_ONCE = 2**19
 
 
 @dataclass(frozen=True)
 class DaySample:
-    """Some of a day's rows."""
+    """A sample of a day's rows."""
 
     rows: Rows
     #: With ``data.positive``: each row's label as it was written.
@@ -48,19 +47,16 @@ def samples_of(
         yield from _whole_days(shards, [day for _, day in batch])
     for day in days:
         if not (day.by_time and day.rows <= _ENOUGH_ROWS):
-            yield day, _joined([*_drawn(shards, day)])
+            yield day, _sample(shards, day)
 
 
 def label_counts(shards: Shards, days: Sequence[CheckedDay]) -> dict[CheckedDay, np.ndarray]:
-    """[labels, 2, hours] for each day: the rows in which a label is known, and those where it is 1.
-
-    Without event times, the hours are equal parts of the day's rows, in their order.
-    """
+    """Each day's counts as [labels, 2, hours]: rows where a label is known, and where it is 1."""
     found: dict[CheckedDay, np.ndarray] = {}
     timed = [day for day in days if day.by_time]
     for group in filter(None, [timed, *([day] for day in days if not day.by_time)]):
         counts = np.zeros((len(group), len(shards.schema.labels), 2, HOURS), np.int64)
-        for block, picks, owners, hours in _placed(shards, group):
+        for block, picks, owners, hours in _rows_by_hour(shards, group):
             for label, name in enumerate(shards.schema.labels):
                 values = shards.column(block, name)[picks]
                 for kind, chosen in enumerate((values >= 0, values == 1)):
@@ -70,36 +66,28 @@ def label_counts(shards: Shards, days: Sequence[CheckedDay]) -> dict[CheckedDay,
     return found
 
 
-def _placed(
+def _rows_by_hour(
     shards: Shards, days: Sequence[CheckedDay]
 ) -> Iterator[tuple[int, np.ndarray, np.ndarray, np.ndarray]]:
-    """Each block of the days, with the places of their rows, and each such row's day and hour."""
-    timelines = [day.timeline for day in days if day.timeline]
-    spans, done = np.array([timeline.span for timeline in timelines]), 0
-    blocks = np.array(days[0].blocks)
-    if timelines:
-        blocks = np.unique(np.concatenate([timeline.blocks() for timeline in timelines]))
-    for start in range(0, len(blocks), _MOST_BLOCKS):
-        shards.prefetch(some := blocks[start : start + _MOST_BLOCKS], all_columns=False)
-        for block in some:
-            if timelines:
-                times = shards.times(block)
-                owners = np.searchsorted(spans[:, 0], times, "right") - 1
-                picks = np.flatnonzero((owners >= 0) & (times <= spans[owners, 1]))
-                hours = to_calendar(times[picks], "hour", shards.timezone)
-                yield block, picks, owners[picks], hours
-            else:
-                picks = np.arange(shards.block_rows[block])
-                yield block, picks, np.zeros_like(picks), (done + picks) * HOURS // days[0].rows
-                done += len(picks)
+    """Each block of the days, with the indices of their rows in it, and those rows' day and hour.
+
+    Several days must be of one timeline, oldest first.
+    """
+    spans, source = np.array([day.source.span for day in days]), days[0].source
+    blocks = np.unique(np.concatenate([day.source.blocks() for day in days]))
+    for block in shards.walk(blocks, all_columns=False):
+        moments = source.moments(block)
+        owners = np.searchsorted(spans[:, 0], moments, "right") - 1
+        picks = np.flatnonzero((owners >= 0) & (moments <= spans[owners, 1]))
+        yield block, picks, owners[picks], source.hours(moments[picks])
 
 
 def _whole_days(
     shards: Shards, days: Sequence[CheckedDay]
 ) -> Iterator[tuple[CheckedDay, DaySample]]:
     parts, owners = [], []
-    for block, picks, own, _ in _placed(shards, days):
-        parts.append(_part(shards, block, picks))
+    for block, picks, own, _ in _rows_by_hour(shards, days):
+        parts.append(_part(shards, shards.read(block), picks))
         owners.append(own)
     every, order = _joined(parts), np.argsort(np.concatenate(owners), kind="stable")
     edges = np.cumsum([day.rows for day in days])[:-1]
@@ -107,27 +95,21 @@ def _whole_days(
         yield day, DaySample(every.rows[own], every.written and every.written.take(own))
 
 
-def _drawn(shards: Shards, day: CheckedDay) -> Iterator[DaySample]:
-    if day.timeline is None:
-        places = np.linspace(0, len(day.blocks) - 1, _SAMPLE_BLOCKS).round().astype(int)
-        shards.prefetch(some := [day.blocks[place] for place in np.unique(places)])
-        yield from (_part(shards, block, np.arange(shards.block_rows[block])) for block in some)
-        return
-    # A block may hold few of the day's rows or none, so blocks are drawn until there are enough.
-    blocks = day.timeline.blocks()
-    blocks, rows = blocks[permutation(len(blocks), "profile")], 0
+def _sample(shards: Shards, day: CheckedDay) -> DaySample:
+    """Read the day's rows from a few blocks at a time, until there are enough of them."""
+    blocks, selection = day.source.blocks_to_sample(_SAMPLE_BLOCKS), Selection(day.source.rule)
+    parts: list[DaySample] = []
     for start in range(0, len(blocks), _SAMPLE_BLOCKS):
-        shards.prefetch(some := blocks[start : start + _SAMPLE_BLOCKS].tolist())
-        for block in some:
-            picks = np.flatnonzero(shards.inside(day.timeline.rule, block))
-            rows += len(picks)
-            yield _part(shards, block, picks)
-        if rows >= _ENOUGH_ROWS or (rows and start + _SAMPLE_BLOCKS >= _MOST_BLOCKS):
+        group = selection.read(shards, blocks[start : start + _SAMPLE_BLOCKS])
+        parts += [_part(shards, batch, picks) for batch, picks in group]
+        rows = sum(len(part.rows) for part in parts)
+        if rows >= _ENOUGH_ROWS or (rows and len(parts) >= _MOST_BLOCKS):
             break
+    return _joined(parts)
 
 
-def _part(shards: Shards, block: int, picks: np.ndarray) -> DaySample:
-    batch, text = shards.read(block), shards.schema.columns[0].stored_text
+def _part(shards: Shards, batch: pa.RecordBatch, picks: np.ndarray) -> DaySample:
+    text = shards.schema.columns[0].stored_text
     written = pa.chunked_array([batch[text].take(picks)]) if text in batch.schema.names else None
     return DaySample(to_rows(batch, shards.schema, picks), written)
 

@@ -14,15 +14,16 @@ from clickmill.labels.binary import label_value
 
 #: A value is new if it is this many times as frequent as on any earlier day.
 _NEW_VALUE = 20
-#: A label with more values has new ones every day: any under a threshold, and else rare ones.
+#: A label with more values has new ones every day. Then only those above this share count, and
+#: none if ``data.positive`` is a threshold.
 _MOST_VALUES, _RARE_VALUE = 32, 0.01
 _CHANCE_OF_VALUE = 1e-3
-#: The lengths of the stretches at a day's end in which clicks are missed.
+#: Missing clicks are looked for in each of these numbers of hours at a day's end.
 _LAST_HOURS = (1, 2, 3, 4, 6, 8, 12)
-#: Clicks are late if a stretch lacks this share of its own, and this share of the day's.
+#: Clicks are late if those hours lack this share of their clicks, and this share of the day's.
 _LATE, _LATE_OF_DAY = 0.15, 0.02
 #: In standard errors, for the main label and for the others, which may be many.
-_LATE_SIGMAS = 3.0, 4.0
+_LATE_SIGMAS, _LATE_SIGMAS_OF_OTHERS = 3.0, 4.0
 #: The median size of a z-score that is still taken for pure chance. That of many is 0.67.
 _USUAL_SCORE = 0.8
 _FEWEST_CLICKS = 10
@@ -91,18 +92,18 @@ def value_symptoms(
 
 
 def late_symptoms(
-    day: Profile, before: Sequence[Profile], punctual: Sequence[Profile]
+    day: Profile, before: Sequence[Profile], on_time_days: Sequence[Profile]
 ) -> Iterator[Symptom]:
-    """Each label that lacks 1s all day, or at the day's end.
+    """Each label that seems to arrive late: it has too few 1s all day, or at the day's end.
 
-    The day's end is compared with the ``punctual`` days, so that lateness never becomes usual.
+    The day's end is compared with the ``on_time_days``, so that lateness never becomes usual.
     """
     for place, (name, label) in enumerate(day.labels.items()):
         earlier, on_time = (
             [each.labels[name] for each in days if name in each.labels]
-            for days in (before, punctual)
+            for days in (before, on_time_days)
         )
-        sigmas = _LATE_SIGMAS[bool(place)]
+        sigmas = _LATE_SIGMAS_OF_OTHERS if place else _LATE_SIGMAS
         if found := _late_hours(label, on_time, sigmas) or _late_day(label, earlier, sigmas):
             where, rate, expected = found
             text = (
@@ -161,7 +162,7 @@ def _has_moved(sign: int, strength: float, earlier: Sequence[float], least: floa
 
 
 def _is_beyond_chance(rate: float, rows: int, usual: float, usual_rows: int) -> bool:
-    """A likelihood-ratio test, which also holds for a label that is seldom 1."""
+    """Whether two rates differ, by a likelihood-ratio test, which also suits a rare label."""
     pooled = (rate * rows + usual * usual_rows) / max(rows + usual_rows, 1)
     surprise = sum(
         count * own * math.log(own / common)
@@ -175,6 +176,7 @@ def _is_beyond_chance(rate: float, rows: int, usual: float, usual_rows: int) -> 
 def _late_hours(
     day: LabelProfile, earlier: Sequence[LabelProfile], sigmas: float
 ) -> tuple[str, float, float] | None:
+    """The last hours that have too few 1s, if any, with their rate and the expected rate."""
     # Real hours differ by more than chance. The earlier days show by how much.
     scores = [
         abs(score)
@@ -213,7 +215,7 @@ def _day_ends(
 def _late_day(
     day: LabelProfile, earlier: Sequence[LabelProfile], sigmas: float
 ) -> tuple[str, float, float] | None:
-    """The measure is the lowest earlier day, so a rate that stays low is taken as real."""
+    """The same for a whole day. It must be below all earlier days, so a lasting drop passes."""
     hours = np.flatnonzero(day.known)
     parts = [part for each in earlier if (part := _against(each, earlier, hours))]
     if len(parts) < 2 or not (ours := _against(day, earlier, hours)):

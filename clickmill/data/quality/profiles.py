@@ -29,6 +29,8 @@ _BIN_OFFSET = 1000
 
 @dataclass(frozen=True)
 class ColumnProfile:
+    """A feature's distribution in a day's sample."""
+
     #: Whether the feature is dense. Stored profiles have this name for it.
     is_number: bool
     missing: float
@@ -40,10 +42,12 @@ class ColumnProfile:
 
 @dataclass(frozen=True)
 class LabelProfile:
+    """A label's counts on one day, and how well each feature predicts it."""
+
     #: By hour, the rows in which the label is known, and those in which it is 1.
     known: list[int]
     ones: list[int]
-    #: The AUC that each feature has alone, and the rows of the rarer class that this comes from.
+    #: The AUC that each feature has alone, and the sample's rows of the rarer class.
     strengths: dict[str, float]
     rarer_rows: int
 
@@ -54,6 +58,8 @@ class LabelProfile:
 
 @dataclass(frozen=True)
 class Profile:
+    """The statistics of a day, or of a baseline of several days."""
+
     rows: int
     clicks: int
     sampled: int
@@ -65,7 +71,7 @@ class Profile:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of its counts and columns, by which stored records know it."""
+        """A hash of its counts and columns, which identifies it in stored records."""
         columns = {name: vars(column) for name, column in self.columns.items()}
         counts = {"rows": self.rows, "clicks": self.clicks, "sampled": self.sampled}
         return fingerprint(counts | {"columns": columns})
@@ -78,8 +84,7 @@ def profiles_of(
 
     def key(day: CheckedDay) -> str:
         # A parse output holds whole multi-hot lists. The schema says how many of their ids count.
-        span = day.timeline.span if day.timeline else ()
-        return fingerprint([VERSION, day.outputs, shards.schema.to_json(), *span])
+        return fingerprint([VERSION, day.outputs, shards.schema.to_json(), *day.source.span])
 
     def keep(day: CheckedDay, profile: Profile) -> Profile:
         store.produce("profile", key(day), lambda folder: {"profile": asdict(profile)})
@@ -135,7 +140,7 @@ def feature_values(schema: Schema, rows: Rows) -> Iterator[tuple[str, np.ndarray
 
 
 def labels_of(schema: Schema, rows: Rows) -> dict[str, np.ndarray]:
-    """By label: 0, 1, or -1 where it is missing."""
+    """Each label's values by its name: 0, 1, or -1 where it is missing."""
     return {schema.label: rows.labels} | {name: rows.extras[name] for name in schema.labels[1:]}
 
 

@@ -1,6 +1,6 @@
-"""Finding a file that repeats rows: those of another, or with event times its own too.
+"""Finding files that repeat rows of another file or, given event times, their own rows.
 
-Each day's files leave a sketch: the rows with the smallest hashes, for each class of the label.
+Each day gets a bottom-k sketch: for each class of the label, the rows with the smallest hashes.
 A row and its copy have one hash, so both are in their sketches or neither is.
 """
 
@@ -21,7 +21,7 @@ from clickmill.formats.manifests import ParsedFile
 from clickmill.schema.rows import Rows
 from clickmill.storage.store import Store
 
-#: Raise this when the same rows would now give another sketch.
+#: Raise this when the same rows would give another sketch.
 _VERSION = 1
 _SKETCH_ROWS = 1024
 _BLOCKS_AT_ONCE = 64
@@ -51,7 +51,7 @@ class SketchedFile:
 
 
 def row_hashes(rows: Rows) -> np.ndarray:
-    """One for each row's features."""
+    """A 64-bit hash of each row's features."""
     values = np.hstack([rows.dense.view(np.int32), rows.ids]).view(np.uint64)
     # Small values are spread over all bits first, so that differences do not cancel in the sum.
     values *= scramble(np.arange(values.shape[1]), "columns") | np.uint64(1)
@@ -95,7 +95,7 @@ def find_repeats(files: Sequence[SketchedFile], learnt: Sequence[SketchedFile]) 
 
 
 def _sketch(shards: Shards, blocks: list[list[int]], folder: str) -> dict[str, Any]:
-    """``blocks`` has those of each of the day's files."""
+    """The sketch of a day, given the blocks of each of its files."""
     every = np.concatenate(blocks)
     owners = np.repeat(np.arange(len(blocks)), [*map(len, blocks)])
     starts = range(0, len(every), _BLOCKS_AT_ONCE)
@@ -115,12 +115,11 @@ def _sketch(shards: Shards, blocks: list[list[int]], folder: str) -> dict[str, A
 
 def _of_blocks(shards: Shards, owners: np.ndarray) -> np.ndarray:
     """[rows, 4]: the smallest hashes, each with its label, its file and its time."""
-    shards.prefetch(range(len(shards)))
     parts = []
-    for block, owner in enumerate(owners):
+    for block, owner in zip(shards.walk(range(len(shards))), owners, strict=True):
         rows = Rows.blank(shards.schema, shards.block_rows[block])
         copy_rows(shards.read(block), shards.schema, each := np.arange(len(rows)), rows, each)
-        times = shards.times(block) if shards.schema.clock else np.zeros(len(rows), np.int64)
+        times = shards.times(block)
         hashes = row_hashes(rows) + scramble(times, "times")
         hashes = (scramble(hashes, "sketch") % np.uint64(_HASHES)).astype(np.int64)
         parts.append(np.stack([hashes, rows.labels, np.full(len(rows), owner), times], axis=1))
@@ -137,15 +136,15 @@ def _smallest(entries: np.ndarray) -> np.ndarray:
 
 
 def _copies(files: Sequence[SketchedFile]) -> Iterator[tuple[int, int, int]]:
-    """Pairs of files, by their places, with about how many rows the second repeats."""
+    """The indices of each pair of files that share rows, with an estimate of how many."""
     parts = [(own, n, label) for n, f in enumerate(files) for label, own in enumerate(f.hashes)]
     sizes = [len(own) for own, _, _ in parts]
     hashes = np.fromiter((value for own, _, _ in parts for value in own), np.int64)
     order = np.argsort(hashes, kind="stable")
     places = np.repeat([place for _, *place in parts], sizes, axis=0)[order]
-    twins = np.flatnonzero(np.diff(hashes[order]) == 0)
+    matches = np.flatnonzero(np.diff(hashes[order]) == 0)
     # By the first file and its row's label, then by the second and its row's.
-    counts = Counter(map(tuple, np.hstack([places[twins], places[twins + 1]]).tolist()))
+    counts = Counter(map(tuple, np.hstack([places[matches], places[matches + 1]]).tolist()))
     rare = int(2 * sum(file.rows[1] for file in files) <= sum(sum(file.rows) for file in files))
 
     def estimate(a: int, label_a: int, b: int, label_b: int) -> float:
@@ -160,7 +159,7 @@ def _copies(files: Sequence[SketchedFile]) -> Iterator[tuple[int, int, int]]:
         # Another export, with later clicks, disagrees in one direction only.
         directions = estimate(a, rare, b, 1 - rare), estimate(a, 1 - rare, b, rare)
         disagree = max(directions) if a == b else min(directions)
-        # Where features have few values, a row has twins in its own file as often as in another.
+        # Where features have few values, a row has matches in its own file as often as in another.
         alike = max(estimate(n, rare, n, rare) / files[n].rows[rare] for n in (a, b))
         share = agree / min(files[n].rows[rare] for n in (a, b))
         shares = agree / files[a].rows[rare], common / max(files[a].rows[1 - rare], 1)

@@ -1,4 +1,4 @@
-"""Whether one column alone gives the label away, as one that is known only afterwards does."""
+"""A column's strength, which is its AUC alone, and whether that shows a leak of the label."""
 
 import math
 
@@ -10,11 +10,11 @@ from clickmill.metrics.auc import auc_of
 FEWEST_OF_A_CLASS = 10
 _BINS = 32
 _LEAK_AUC = 0.9
-#: Where clicks are rare, the ids of apps or advertisers can honestly come close to this.
+#: Where clicks are rare, the ids of apps or advertisers can come close to this without any leak.
 _LEAK_AUC_OF_IDS = 0.97
 #: A column with no more ids than this is a flag or a status, and held to the lower limit.
 _FEW_IDS = 5
-#: Values after which so large a share of rows are clicks, if they mark so many of all clicks.
+#: Values leak if this share of their rows are clicks, and they cover this share of all clicks.
 _CERTAIN, _LEAST_MARKED = 0.98, 0.2
 
 
@@ -34,7 +34,7 @@ def leak_of(labels: np.ndarray, values: np.ndarray) -> str | None:
     # A value that only ever follows a click leaks, even if most clicks lack it.
     certain = clicked[rates >= 0.95]
     marked = certain.sum() / clicked.sum()
-    # Where most rows are clicks, some users honestly click on everything.
+    # Where most rows are clicks, some users really do click on everything.
     is_telling = clicked.mean() < (0.5 if has_many_ids else 0.8)
     if is_telling and marked >= _LEAST_MARKED and certain.mean() >= _CERTAIN:
         return f"values that hardly occur without a click mark {marked:.0%} of the clicks"
@@ -88,7 +88,7 @@ def _frequent(ranks: np.ndarray) -> np.ndarray:
 
 
 def _rates_from_other_rows(clicked: np.ndarray, groups: np.ndarray) -> np.ndarray:
-    """Each row's group's click rate in the other half of the rows, or any row id would score 1."""
+    """Each row's group's click rate, out of fold, as otherwise a row id would have an AUC of 1."""
     cells = 2 * groups + (uniform(np.arange(len(groups)), "halves") < 0.5)
     size = 2 * groups.max() + 2
     clicks, seen = np.bincount(cells, clicked, size), np.bincount(cells, minlength=size)

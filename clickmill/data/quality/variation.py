@@ -1,4 +1,4 @@
-"""How much a feed's days differ by nature, so that the data checks ask only for what is unusual.
+"""A feed's normal variation from day to day, which the data checks must not take for a fault.
 
 Where users come in bursts, a day's rows are far fewer independent pieces of evidence than they
 seem. Its click rate and its columns then swing with whoever came that day.
@@ -21,7 +21,7 @@ from clickmill.data.quality.anomalies import (
 )
 from clickmill.data.quality.profiles import Profile
 
-#: With fewer days, a fault cannot be told from a habit.
+#: With fewer days, a fault cannot be told from normal variation.
 FEWEST_DAYS = 4
 _MOST_DAYS = 30
 #: A column turns over if its frequent ids lose this share of their rows on a typical day.
@@ -30,7 +30,7 @@ _TURNOVER = 0.7
 _UNEVEN = 1.2
 #: A normal variable's standard deviation over the median of the lesser of two absolute values.
 _OF_THE_LESSER = 2.2
-#: So many days on which a column's frequent ids were all new are no accident.
+#: A column also turns over if, on this many days, this share of its frequent ids was new.
 _OFTEN, _ALL_NEW = 3, 0.9
 
 _MEASURED_AS: dict[Measure, Measure] = {"ids": "shift", "hours": "rate"}
@@ -52,7 +52,10 @@ class Variation:
 
     @classmethod
     def of(cls, days: Sequence[Profile]) -> Self:
-        """A day's change is the lesser from either day before it, so a fault counts once."""
+        """Estimate the variation of these days.
+
+        A day's change is the smaller of those from the two days before it, so a fault counts once.
+        """
         sizes = [
             min(abs(math.log(day.rows / old.rows)) for old in two) for day, two in _pairs(days)
         ]
@@ -77,7 +80,7 @@ class Variation:
         return cls(turnover, burst, spread, is_uneven)
 
     def explains(self, symptom: Symptom, day: Profile, baseline: Profile) -> bool:
-        """Whether this feed's days differ so much by themselves."""
+        """Whether the symptom lies within the feed's normal variation."""
         if symptom.measure == "rows":
             return self.is_uneven
         if symptom.measure == "ids" and symptom.name in self.turnover:
@@ -88,16 +91,17 @@ class Variation:
         return symptom.distance < SIGMAS * spread * math.sqrt(bursts)
 
     def describe(self) -> str:
-        """The habits, as a clause."""
-        habits = []
+        """How the feed varies, as a clause for a message."""
+        clauses = []
         if self.turnover:
-            habits.append(f"the frequent ids of {', '.join(self.turnover)} are often new")
+            clauses.append(f"the frequent ids of {', '.join(self.turnover)} are often new")
         if self.is_uneven:
-            habits.append("the days' sizes are uneven")
-        return ", and ".join(habits)
+            clauses.append("the days' sizes are uneven")
+        return ", and ".join(clauses)
 
 
 def _pairs(days: Sequence[Profile]) -> Iterator[tuple[Profile, Sequence[Profile]]]:
+    """Each day but the first, with up to two days before it."""
     return ((day, days[max(place - 2, 0) : place]) for place, day in enumerate(days) if place)
 
 

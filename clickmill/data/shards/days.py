@@ -1,85 +1,135 @@
-"""A run's rows by day, whether the days come from a time column or from the files' paths."""
+"""A run's rows by day. Only this module chooses between event times and the files' paths."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
 from clickmill.config.data import DataConfig
+from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.data.shards.blocks import Shards
+from clickmill.data.shards.file_order import FileOrder
 from clickmill.data.shards.row_sets import RowSet, Selection, count_rows
-from clickmill.data.shards.splits import SPLITS, whole_files
-from clickmill.data.shards.timeline import TimeWindow, local_time
-from clickmill.formats.manifests import FeaturesManifest, RowCounts, Source
-from clickmill.schema.rules import RowRule
+from clickmill.data.shards.timeline import Timeline, local_time, now_of
+from clickmill.formats.manifests import FeaturesManifest, ParsedFile, RowTimes, Source
 from clickmill.storage.store import Manifests
 
-_TITLES = dict(zip(SPLITS, ("Training", "Validation", "Test"), strict=True))
+#: Rows ordered from oldest to newest. Each row has a "moment" in that order: its event time, or
+#: else its number in the files. Both classes have the same members, which ``Timeline`` describes.
+Chronology = Timeline | FileOrder
+
+#: The newest day is left out while at most this share of it has passed.
+_JUST_BEGUN = 0.25
+_TITLES = {"train": "Training", "val": "Validation", "test": "Test"}
 
 
-def days_covered(manifests: Manifests, config: DataConfig, sources: Sequence[Source]) -> list[str]:
-    """The days of the rows that a run may use, oldest first. Undated files have none."""
-    if config.time:
-        return [*TimeWindow.of(manifests, config).timeline.days]
-    filled = {file.digest for file in manifests.preprocess.files if file.role == "data"}
-    return sorted({source.date for source in sources if source.date and source.digest in filled})
+@dataclass(frozen=True)
+class RunDays:
+    """The rows that a run may use, in order and by day."""
+
+    #: The rows of ``data.paths``, and by split those of ``data.val_paths`` and ``test_paths``.
+    data: Chronology
+    held_out: Mapping[str, Chronology]
+    #: The share of the last day that had passed by its last row.
+    passed: float = 1.0
+    #: The number of later rows, which wait for their labels or for the rest of their day.
+    waiting: int = 0
+    #: The date of a day that is left out because it has only just begun.
+    unfinished: str | None = None
+    #: The time of the newest row before ``data.as_of``, if rows have times.
+    newest: int | None = None
+
+    @classmethod
+    def of(cls, manifests: Manifests, config: DataConfig, sources: Sequence[Source] = ()) -> Self:
+        """The days of a preprocess output, which has the dates of the paths that it was made from.
+
+        Give the run's ``sources`` for the dates of files that may have been renamed since.
+        """
+        dates = {source.digest: source.date for source in sources}
+        by_role: dict[str, list[ParsedFile]] = {}
+        for file in manifests.preprocess.files:
+            dated = replace(file, date=dates[file.digest]) if file.digest in dates else file
+            by_role.setdefault(file.role, []).append(dated)
+        shards, files = Shards.of(manifests), by_role.pop("data")
+        if not config.time:
+            # ``find_sources`` has applied as_of, label_delay_hours and last_days to whole files.
+            orders = {role: FileOrder.of(shards, own) for role, own in by_role.items()}
+            return cls(FileOrder.of(shards, files), orders)
+        held_out = {
+            role: Timeline.of(shards, own).between(0, now_of(config))
+            for role, own in by_role.items()
+        }
+        return cls._by_time(Timeline.of(shards, files), held_out, config)
+
+    @classmethod
+    def _by_time(cls, every: Timeline, held_out: dict[str, Timeline], config: DataConfig) -> Self:
+        """Apply ``as_of``, ``label_delay_hours`` and ``last_days`` to the rows' times."""
+        until = now_of(config)
+        past = every.between(0, until)
+        if not past.rows:
+            first = local_time(every.span[0], config.timezone)
+            raise UserError(
+                f"No row is earlier than {config.as_of}: the first is of {first:%Y-%m-%d %H:%M}. "
+                "Give a later --as-of."
+            )
+        if config.label_delay_hours:
+            # Labels are as they were when the logs were written, however long ago that is.
+            until = until if config.as_of else past.span[1] + 1
+            until -= round(config.label_delay_hours * 3600e6)
+        ready = past.between(0, until)
+        if not ready.rows:
+            raise UserError(
+                f"All {past.rows:,} rows are younger than data.label_delay_hours = "
+                f"{config.label_delay_hours:g}, and wait for their labels. Give older data too."
+            )
+        unfinished = None
+        if _share_passed(ready) < _JUST_BEGUN:
+            *_, (_, before), (date, newest) = ready.days.items()
+            if 2 * newest.rows < before.rows:
+                unfinished, until = date, newest.first
+                ready = ready.between(0, until)
+        since = [*ready.days.values()][-(config.last_days or 0) :][0].first
+        data, waiting = ready.between(since, until), past.rows - ready.rows
+        return cls(data, held_out, _share_passed(data), waiting, unfinished, newest=past.span[1])
+
+    def row_set(self, date: str | None) -> RowSet:
+        """The rows of one of ``data.dates``, or with None, those of the last file or partition."""
+        day = self.data.day(date) if date else self.data.by_day()[-1]
+        selection = Selection(day.rule)
+        counted = count_rows(day.shards, {"day": selection}, Events())["day"]
+        return RowSet(day.shards, selection, counted.rows.astype(np.int64))
+
+    def row_times(self, splits: dict[str, tuple[int, int]]) -> RowTimes | None:
+        """The features manifest's record of times, given each split's first and last time."""
+        if self.newest is None:
+            return None
+        return RowTimes(splits, self.data.dates, self.waiting, self.newest)
 
 
-def rows_of_days(
-    manifests: Manifests,
-    config: DataConfig,
-    sources: Sequence[Source],
-    first: str,
-    last: str | None = None,
-) -> tuple[RowSet, RowCounts]:
-    """The rows of some of ``days_covered``, the last one included. Needs only preprocess."""
-    last = last or first
-    if config.time:
-        timeline = TimeWindow.of(manifests, config).timeline
-        days = [day for date, day in timeline.days.items() if first <= date <= last]
-        rule = timeline.rule_between(days[0].first, days[-1].last + 1) if days else RowRule({})
-    else:
-        own = {s.digest for s in sources if s.role == "data" and first <= (s.date or "") <= last}
-        rule = whole_files(file for file in manifests.preprocess.files if file.digest in own)
-    return _counted(Shards.of(manifests), rule)
+def _share_passed(rows: Timeline) -> float:
+    """How much of the newest day had passed by its last row.
 
-
-def newest_day(
-    manifests: Manifests, config: DataConfig, sources: Sequence[Source]
-) -> tuple[str | None, RowSet]:
-    """The last of ``days_covered`` with its rows. Without dates, the last file or partition."""
-    if days := days_covered(manifests, config, sources):
-        return days[-1], rows_of_days(manifests, config, sources, days[-1])[0]
-    files = [file for file in manifests.preprocess.files if file.role == "data"]
-    rule = whole_files(file for file in files if file.day == files[-1].day)
-    return None, _counted(Shards.of(manifests), rule)[0]
-
-
-def _counted(shards: Shards, rule: RowRule) -> tuple[RowSet, RowCounts]:
-    counted = count_rows(shards, {"days": Selection(rule)}, Events())["days"]
-    rows = RowSet(shards, Selection(rule), counted.rows.astype(np.int64))
-    return rows, RowCounts(rows.rows, counted.clicks)
+    It is measured against the day before, because logs may have office hours, or only dates.
+    """
+    last_two = [*rows.days.values()][-2:]
+    hours = [local_time(day.last, rows.shards.timezone).hour + 1 for day in last_two]
+    return min(hours[-1] / hours[0], 1)
 
 
 def split_days(
     features: FeaturesManifest, sources: Sequence[Source]
 ) -> dict[str, list[str] | None]:
     """Each split's first and last day, or None where its rows have no dates."""
-    found: dict[str, list[str] | None] = {}
-    for name in SPLITS:
-        if (clock := features.schema.clock) and features.times:
-            times = features.times.splits.get(name, ())
-            dates = [f"{local_time(time, clock.timezone):%Y-%m-%d}" for time in times]
-        else:
-            dates = [source.date for source in _files(features, name, sources) if source.date]
-        found[name] = [min(dates), max(dates)] if dates else None
-    return found
+    ends = {name: _ends(features, name, sources) for name in _TITLES}
+    return {name: [end.split()[0] for end in both] or None for name, both in ends.items()}
 
 
 def describe_splits(features: FeaturesManifest, sources: Sequence[Source]) -> list[str]:
-    """Where each split begins and ends: in times, or else in days, or else in files."""
-    clock, times, lines = features.schema.clock, features.times, []
-    if clock and times:
+    """Lines that say where each split begins and ends: in times, or else days, or else files."""
+    lines = []
+    if (clock := features.schema.clock) and (times := features.times):
         lines.append(
             f"The rows are of {len(times.days):,} day(s), {_span(times.days)}, in {clock.timezone}."
         )
@@ -87,14 +137,21 @@ def describe_splits(features: FeaturesManifest, sources: Sequence[Source]) -> li
             lines.append(
                 f"{times.waiting:,} younger rows wait for their labels, or for their day to end."
             )
-    for name, days in split_days(features, sources).items():
-        ends = days or [source.path for source in _files(features, name, sources)]
-        if clock and times:
-            moments = (local_time(time, clock.timezone) for time in times.splits.get(name, ()))
-            ends = [f"{moment:%Y-%m-%d %H:%M:%S}" for moment in moments]
-        where = f", {_span(ends)}" if ends else ""
-        lines.append(f"{_TITLES[name]}: {features.rows[name]:,} rows{where}.")
+    for name, title in _TITLES.items():
+        paths = [source.path for source in _files(features, name, sources)]
+        ends = _ends(features, name, sources) or paths
+        where = f", {_span(ends)}" if ends and features.rows[name] else ""
+        lines.append(f"{title}: {features.rows[name]:,} rows{where}.")
     return lines
+
+
+def _ends(features: FeaturesManifest, split: str, sources: Sequence[Source]) -> list[str]:
+    """A split's first and last time, or else its first and last date, if it has either."""
+    if (clock := features.schema.clock) and features.times:
+        times = features.times.splits.get(split, ())
+        return [f"{local_time(time, clock.timezone):%Y-%m-%d %H:%M:%S}" for time in times]
+    dates = [source.date for source in _files(features, split, sources) if source.date]
+    return [min(dates), max(dates)] if dates else []
 
 
 def _files(features: FeaturesManifest, split: str, sources: Sequence[Source]) -> list[Source]:

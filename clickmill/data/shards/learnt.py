@@ -1,8 +1,8 @@
 """The record of the rows that a model has learnt: adding to it, and finding them in new files.
 
 Rows are known by their file's digest, so rewriting a file would make all its rows new. With a time
-column, the record also has a tally for each day. New files whose rows add up to what the day is
-missing hold those same rows.
+column, the record also has a tally for each day: its counts and checksums. If the rows of new
+files add up to what a day's tally is missing, they are the rows that were learnt.
 """
 
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,8 @@ import numpy as np
 from clickmill.config.data import DataConfig
 from clickmill.core.hashing import fingerprint, scramble
 from clickmill.data.shards.blocks import Shards, to_rows
-from clickmill.data.shards.timeline import Chosen, Timeline, TimeWindow, add_up, by_day
+from clickmill.data.shards.days import RunDays
+from clickmill.data.shards.timeline import Chosen, Timeline, add_up, group_by_day
 from clickmill.schema.columns import Schema
 from clickmill.schema.rules import END, DayTally, RowRule
 from clickmill.storage.store import Manifests
@@ -26,20 +27,18 @@ _FEW_LATE_CLICKS = 0.1
 
 @dataclass(frozen=True)
 class Recalled:
-    """What a model has learnt, in terms of a run's files."""
+    """The rows that a model has learnt, as found in a run's files."""
 
     rule: RowRule
-    #: The files that hold other rows in place of ones that it learnt.
+    #: The paths of files that hold different rows in place of learnt ones.
     corrected: tuple[str, ...] = ()
     #: Clicks that reached rows after they had been learnt.
     late_clicks: int = 0
 
 
 def learn(manifests: Manifests, learnt: RowRule, added: RowRule) -> RowRule:
-    """The record of a model that has learnt these rows too."""
+    """Add rows to the record of a model's learnt rows. Only rows with times are tallied."""
     both = learnt.together_with(added)
-    if not manifests.preprocess.schema.clock:
-        return replace(both, tallies={})
     every = Timeline.of(Shards.of(manifests), manifests.preprocess.files)
     uncounted = added.without(learnt) if learnt.tallies else both
     return replace(both, tallies=add_up([learnt.tallies, _tallies(every, uncounted)]))
@@ -50,15 +49,17 @@ def recall(
 ) -> Recalled:
     """Find learnt rows in files that were exported again, renamed, merged or appended to.
 
-    ``replaced`` has, for the digest of each file that has changed, the one that was learnt.
+    ``replaced`` maps the digest of each file that has changed to the digest that was learnt.
     """
     files = [file for file in manifests.preprocess.files if file.role == "data"]
     if learnt.ranges.keys() <= {file.digest for file in files}:
         return Recalled(learnt)
     every = Timeline.of(Shards.of(manifests), files)
     new = [file.digest for file in files if file.digest not in learnt.ranges]
-    met = {date for digest in new for date in every.counted[digest]} & learnt.tallies.keys()
-    spans = {date: learnt.tallies[date] for date in met}
+    shared_dates = {
+        date for digest in new for date in every.counted[digest]
+    } & learnt.tallies.keys()
+    spans = {date: learnt.tallies[date] for date in shared_dates}
     kept = _tallies(every, _during(every, [*every.files], spans).within(learnt))
     spans = {d: each for d, each in spans.items() if d not in kept or kept[d].rows < each.rows}
 
@@ -87,13 +88,13 @@ def recall(
         if changed or 2 * found[date].rows >= missing:
             corrected.append((date, every.files[(changed or own)[0]].path))
     if corrected:
-        first_day = min(TimeWindow.of(manifests, config).timeline.days)
+        first_day = RunDays.of(manifests, config).data.dates[0]
         corrected = [(date, path) for date, path in corrected if date >= first_day]
     return Recalled(rule, tuple(path for _, path in corrected), late_clicks)
 
 
 def perhaps_learnt(manifests: Manifests, learnt: RowRule) -> RowRule:
-    """The rows that cannot measure a model: also those of other files, from the times it learnt."""
+    """The rows to leave out of an evaluation: learnt rows, and new files' rows of their times."""
     if not learnt.tallies:
         return learnt
     files = manifests.preprocess.files
@@ -103,7 +104,7 @@ def perhaps_learnt(manifests: Manifests, learnt: RowRule) -> RowRule:
 
 
 def _same_rows(then: DayTally, now: DayTally, config: DataConfig) -> bool:
-    """Where labels are said to be late, rows that have gained a few clicks are no correction."""
+    """Whether two tallies are of the same rows. With a label delay, a few clicks may be new."""
     gained = now.clicks - then.clicks
     matured = config.label_delay_hours > 0 and 0 < gained <= _FEW_LATE_CLICKS * now.clicks
     return (
@@ -142,7 +143,7 @@ def _tally(schema: Schema, timezone: str, blocks: Iterator[Chosen]) -> dict[str,
         rows, stamps = to_rows(batch, schema, picks), scramble(times, "times")
         values = np.hstack([rows.dense.view(np.uint32), rows.ids.view(np.uint64)]) @ factors
         hashes = np.stack([stamps, stamps * (rows.labels == 1), scramble(stamps + values)])
-        for date, own in by_day(times, timezone):
+        for date, own in group_by_day(times, timezone):
             counts = len(own), int(rows.labels[own].sum())
             span = int(times[own].min()), int(times[own].max())
             of_times, of_labels, of_values = (int(s) % 2**48 for s in hashes[:, own].sum(axis=1))

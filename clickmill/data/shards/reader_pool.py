@@ -55,7 +55,7 @@ def pooled_rounds(
 
 
 class _Reader:
-    """One process, as the rank sees it."""
+    """The rank's handle on one reader process."""
 
     def __init__(self) -> None:
         context = multiprocessing.get_context("spawn")
@@ -69,7 +69,7 @@ class _Reader:
             self._pipe.send(message)
 
     def wait(self) -> None:
-        """Until it has filled the window that it was sent. Raises what it raised."""
+        """Wait until the process has filled its window, and raise any error that it had."""
         try:
             error = self._pipe.recv()
         except (EOFError, ConnectionError):
@@ -98,11 +98,9 @@ def _serve(pipe: Connection, parent: int) -> None:
     # A scheduler signals all of a job's processes, and the rank needs rows until it has saved.
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, signal.SIG_IGN)
-    path, sampler, rank, ranks, *share = pipe.recv()
-    reader, buffers = (
-        WindowReader(sampler, rank, ranks, *share),
-        _buffers(path, sampler, ranks, "r+"),
-    )
+    path, sampler, rank, ranks, index, processes = pipe.recv()
+    reader = WindowReader(sampler, rank, ranks, reader=index, readers=processes)
+    buffers = _buffers(path, sampler, ranks, "r+")
     while True:
         window, buffer = pipe.recv()
         try:
@@ -115,7 +113,7 @@ def _serve(pipe: Connection, parent: int) -> None:
 
 
 def _buffers(path: str, sampler: Sampler, ranks: int, mode: Literal["w+", "r+"]) -> list[Rows]:
-    """Room for the windows, in a file that every process maps."""
+    """The buffers for windows, as views of a file that every process maps."""
     count = min(sampler.window_steps, sampler.steps_per_epoch) * sampler.rows_per_rank(ranks)
     one = Rows.blank(sampler.rows.shards.schema, 1)
     arrays = _arrays(one) * _BUFFERS
@@ -132,7 +130,7 @@ def _buffers(path: str, sampler: Sampler, ranks: int, mode: Literal["w+", "r+"])
 
 
 def _without_old_padding(steps: Steps) -> Steps:
-    """Where a batch is short, the buffer still holds rows of an earlier window."""
+    """Zero the padding of short batches, where the buffer holds rows of an earlier window."""
     for step in np.flatnonzero(steps.real < steps.batch_size).tolist():
         for array in _arrays(steps.part(step, step + 1).rows):
             array[steps.real[step] :] = 0

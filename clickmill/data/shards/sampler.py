@@ -23,10 +23,10 @@ _MOST_PREFETCHED = 1024
 
 @dataclass(frozen=True)
 class Steps:
-    """A rank's batches for consecutive steps, one after the other, all padded to one size."""
+    """A rank's batches for consecutive steps, concatenated and all padded to one size."""
 
     rows: Rows
-    #: For each step: how many of its rows, the first ones, are no padding.
+    #: For each step: the number of its rows that come before the padding.
     real: np.ndarray
     real_on_all_ranks: np.ndarray
 
@@ -114,7 +114,7 @@ class Sampler:
         return max(self.window_rows // int(np.diff(self.lane_edges).max()), 1)
 
     def windows(self, start: int, stop: int) -> Iterator[ShuffleWindow]:
-        """Those that hold the steps from ``start`` to ``stop``."""
+        """The windows that hold the steps from ``start`` to ``stop``."""
         per_epoch, each = self.steps_per_epoch, self.window_steps
         for epoch in range(start // per_epoch, -(-stop // per_epoch)):
             first = max(start - epoch * per_epoch, 0)
@@ -150,7 +150,7 @@ class WindowReader:
         self._lanes: _Lanes | None = None
 
     def fill(self, window: ShuffleWindow, rows: Rows) -> None:
-        """Put this reader's rows in their places. The places of padding are left as they are."""
+        """Copy this reader's lanes of the window into ``rows``. Padding is left as it is."""
         if self._lanes is None or self._lanes.epoch != window.epoch:
             self._lanes = _Lanes(self._sampler, window.epoch)
         order, shards, lanes = self._lanes, self._sampler.rows.shards, self._own

@@ -1,163 +1,130 @@
-"""Which rows are for training, validation and test."""
+"""Splitting a run's rows into training, validation and test."""
 
-from collections.abc import Callable, Container, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from functools import cache
+from functools import cache, reduce
 from itertools import accumulate, pairwise
 
-import numpy as np
-
 from clickmill.config.data import DataConfig
-from clickmill.core.errors import UserError
-from clickmill.data.shards.blocks import Shards
-from clickmill.data.shards.timeline import Timeline, TimeWindow, now_of, typical_day
-from clickmill.formats.manifests import ParsedFile
-from clickmill.schema.rules import Box, RowRule
-from clickmill.storage.store import Manifests
+from clickmill.core.errors import NothingNew, UserError
+from clickmill.data.shards.days import RunDays
+from clickmill.data.shards.file_order import whole_files as whole_files
+from clickmill.data.shards.timeline import typical_day
+from clickmill.schema.rules import RowRule
 
 SPLITS = ("train", "val", "test")
 _DEFAULT_FRACTION = 0.1
 _MOST_HELD_OUT = 5_000_000
-#: Fewer are too few to judge a model by.
+#: A split needs about this many rows to measure a model.
 _USABLE_ROWS = 1000
 
 
-def rules_of_run(manifests: Manifests, config: DataConfig) -> dict[str, RowRule]:
-    """The rule of each split: by the rows' times if they have any, or else by the files' order."""
-    files = manifests.preprocess.files
-    if not config.time:
-        return split_rules(config, files)
-    data = TimeWindow.of(manifests, config).timeline
-    own = {
-        name: Timeline.of(data.shards, its).between(0, now_of(config))
-        for name, its in _own_files(files).items()
-    }
-    if config.split == "random":
-        rules = _by_hash(config, data.rule, own)
-    else:
-        time_of = cache(data.time_of)
-        day_edges = [0, *accumulate(day.rows for day in data.days.values())]
-        edges = _time_edges(config, day_edges, own, lambda row: time_of(row)[1])
-        if not edges[1]:
-            raise UserError(
-                f"The column {config.time} has too few distinct times to split the {data.rows:,} "
-                "rows by, as rows of one time stay together. Give more data, or a finer column."
-            )
-        cuts = pairwise(time_of(edge)[0] for edge in edges)
-        rules = {name: data.rule_between(*cut) for name, cut in zip(SPLITS, cuts, strict=True)}
-    rules |= {name: timeline.rule for name, timeline in own.items()}
-    for name, most in _limits(config).items():
-        if (whole := own.get(name) or data.only(rules[name])).rows > most:
-            rules[name] = whole.rule_between(0, max(whole.time_of(most)[0], whole.span[0] + 1))
+def split_rules(days: RunDays, config: DataConfig) -> dict[str, RowRule]:
+    """The rule of each split. Validation and test may have files of their own."""
+    rules = _by_hash(days, config) if config.split == "random" else _in_order(days, config)
+    rules |= {name: rows.rule for name, rows in days.held_out.items()}
+    for name, most in (("val", config.max_val_rows), ("test", config.max_test_rows)):
+        if most and (rows := days.held_out.get(name) or days.data.only(rules[name])).rows > most:
+            # The rows of the first moment stay, even if they are more than the limit.
+            rules[name] = rows.rule_between(0, max(rows.cut_at(most)[0], rows.span[0] + 1))
     return rules
 
 
-def split_rules(config: DataConfig, files: Sequence[ParsedFile]) -> dict[str, RowRule]:
-    """The rule of each split, given the files oldest first. A split may have files of its own."""
-    data, own = [file for file in files if file.role == "data"], _own_files(files)
+def all_rows(days: RunDays, config: DataConfig) -> RowRule:
+    """The union of the splits that come from ``data.paths``, ignoring their limits on rows."""
     if config.split == "random":
-        rules = _by_hash(config, whole_files(data), own)
-    else:
-        last_file = {file.day: n for n, file in enumerate(data)}
-        ends = [*accumulate(file.rows for file in data)]
-        day_edges = [0, *sorted(ends[n] for n in last_file.values())]
-        cuts = pairwise(_time_edges(config, day_edges, own))
-        rules = {
-            name: _between(whole_files(data), *cut) for name, cut in zip(SPLITS, cuts, strict=True)
-        }
-    rules |= {name: whole_files(its) for name, its in own.items()}
-    return rules | {name: _between(rules[name], 0, most) for name, most in _limits(config).items()}
+        return days.data.rule
+    rules = _in_order(days, config)
+    return reduce(RowRule.together_with, (rules[n] for n in SPLITS if n not in days.held_out))
 
 
-def rows_in(manifests: Manifests, rule: RowRule) -> int:
-    """How many of the run's rows are in a rule that does not go by hashes."""
-    files = manifests.preprocess.files
-    if manifests.preprocess.schema.clock:
-        return Timeline.of(Shards.of(manifests), files).only(rule).rows
-    return sum(box[1] - box[0] for file in files for box in rule.ranges.get(file.digest, ()))
+def split_new_rows(
+    days: RunDays, config: DataConfig, rules: dict[str, RowRule], learnt: RowRule
+) -> dict[str, RowRule] | None:
+    """Splits that hold out fewer rows than ``rules``, if those leave too few new rows to train on.
+
+    A parent that caught up has learnt all but the newest day, which the usual splits hold out
+    entirely. So validation and test each get at most a quarter of the rows that are not ``learnt``.
+    """
+    if config.split == "random":
+        return None
+    every = all_rows(days, config)
+    new = days.data.only(every.without(learnt))
+    names = [name for name in SPLITS[1:] if name not in days.held_out]
+    wanted = [days.data.only(rules[name]).rows for name in names]
+    if max(wanted, default=0) <= new.rows // 4 or not new.rows:
+        return None
+    sizes = [min(count, new.rows // 4) for count in wanted]
+    edges = accumulate(sizes, initial=new.rows - sum(sizes))
+    parts = [new.rule_between(*cut) for cut in pairwise(new.cut_at(edge)[0] for edge in edges)]
+    if not all(new.only(part).rows for part in (*parts, reduce(RowRule.without, parts, new.rule))):
+        raise NothingNew(
+            f"The {new.rows:,} new rows are too few, or have too few distinct times, to hold some "
+            "of them out. They wait for more."
+        )
+    train = reduce(RowRule.without, parts, every)
+    return rules | {"train": train} | dict(zip(names, parts, strict=True))
 
 
-def divide(manifests: Manifests, rule: RowRule, edges: Sequence[int]) -> list[RowRule]:
-    """The parts of such a rule between these row numbers, counted in time order."""
-    files = manifests.preprocess.files
-    if manifests.preprocess.schema.clock:
-        own = Timeline.of(Shards.of(manifests), files).only(rule)
-        return [own.rule_between(*cut) for cut in pairwise(own.time_of(edge)[0] for edge in edges)]
-    rule = rule.of_files(file.digest for file in files)
-    return [_between(rule, *cut) for cut in pairwise(edges)]
-
-
-def _own_files(files: Sequence[ParsedFile]) -> dict[str, list[ParsedFile]]:
-    own = {name: [file for file in files if file.role == name] for name in SPLITS[1:]}
-    return {name: its for name, its in own.items() if its}
-
-
-def _limits(config: DataConfig) -> dict[str, int]:
-    limits = {"val": config.max_val_rows, "test": config.max_test_rows}
-    return {name: most for name, most in limits.items() if most}
-
-
-def _by_hash(config: DataConfig, rows: RowRule, own: Container[str]) -> dict[str, RowRule]:
+def _by_hash(days: RunDays, config: DataConfig) -> dict[str, RowRule]:
     val, test = (
-        0 if name in own else getattr(config, f"{name}_fraction") or _DEFAULT_FRACTION
+        0 if name in days.held_out else getattr(config, f"{name}_fraction") or _DEFAULT_FRACTION
         for name in SPLITS[1:]
     )
-    cuts = pairwise((0.0, 1.0 - test - val, 1.0 - test, 1.0))
-    return {name: replace(rows, hashes=cut) for name, cut in zip(SPLITS, cuts, strict=True)}
+    cuts = zip(SPLITS, pairwise((0.0, 1.0 - test - val, 1.0 - test, 1.0)), strict=True)
+    return {name: replace(days.data.rule, hashes=cut) for name, cut in cuts}
 
 
-def _time_edges(
-    config: DataConfig,
-    day_edges: list[int],
-    own: Container[str],
-    possible: Callable[[int], int] = lambda row: row,
+def _in_order(days: RunDays, config: DataConfig) -> dict[str, RowRule]:
+    """The oldest rows are for training, the next for validation, and the newest for test."""
+    data, cut_at = days.data, cache(days.data.cut_at)
+    edges = _edges(days, config, cut_at)
+    if data.by_time and not edges[1]:
+        raise UserError(
+            f"The column {config.time} has too few distinct times to split the {data.rows:,} "
+            "rows by, as rows of one time stay together. Give more data, or a finer column."
+        )
+    cuts = zip(SPLITS, pairwise(cut_at(edge)[0] for edge in edges), strict=True)
+    return {name: data.rule_between(*cut) for name, cut in cuts}
+
+
+def _edges(
+    days: RunDays, config: DataConfig, cut_at: Callable[[int], tuple[int, int]]
 ) -> list[int]:
-    """Where the splits meet, in rows from the start. ``possible`` moves an edge off a tie."""
-    total, sizes = day_edges[-1], np.diff(day_edges).tolist()
+    """Where the three splits begin and end, as numbers of rows from the start."""
+    sizes = days.data.day_sizes
+    *day_starts, total = accumulate(sizes, initial=0)
     if config.split == "last_day":
         if len(sizes) < 2:
             raise UserError('data.split = "last_day" needs at least two days. Give more data.')
-        return [0, day_edges[-2], total - sizes[-1] // 2, total]
-    default = min(round(total * _DEFAULT_FRACTION), _MOST_HELD_OUT)
-    if len(sizes) > 1:
-        # By the rows' times, the newest day may be unfinished.
-        unfinished = config.time and 2 * sizes[-1] < sizes[-2]
-        day = sizes[-2 if unfinished else -1]
-        if day // 2 < _USABLE_ROWS <= default and 2 * day < (typical := typical_day(sizes)):
-            day = min(typical, 20 * _USABLE_ROWS)
-        default = min(default, day // 2)
-
-    edges = [total]
+        return [0, day_starts[-1], total - sizes[-1] // 2, total]
+    edges, default = [total], _default_rows(sizes, may_end_early=days.data.by_time)
     for name in ("test", "val"):
-        days, fraction = getattr(config, f"{name}_days"), getattr(config, f"{name}_fraction")
-        if name in own:
+        count, fraction = getattr(config, f"{name}_days"), getattr(config, f"{name}_fraction")
+        if name in days.held_out:
             start = edges[0]
-        elif days:
-            earlier = [edge for edge in day_edges if edge < edges[0]]
-            if days >= len(earlier):
+        elif count:
+            earlier = [edge for edge in day_starts if edge < edges[0]]
+            if count >= len(earlier):
                 raise UserError(
-                    f"data.{name}_days = {days} leaves none of the {len(sizes)} day(s) for "
+                    f"data.{name}_days = {count} leaves none of the {len(sizes)} day(s) for "
                     "training. Lower it, or give more data."
                 )
-            start = earlier[-days]
+            start = earlier[-count]
         else:
-            start = possible(max(edges[0] - (round(total * fraction) if fraction else default), 0))
+            rows = round(total * fraction) if fraction else default
+            _, start = cut_at(max(edges[0] - rows, 0))
         edges.insert(0, start)
     return [0, *edges]
 
 
-def whole_files(files: Iterable[ParsedFile]) -> RowRule:
-    """The rule of all their rows."""
-    return RowRule({file.digest: [[0, file.rows]] for file in files})
-
-
-def _between(rule: RowRule, start: int, stop: int) -> RowRule:
-    """A stretch of a rule's positions, counted through its files in their order."""
-    ranges: dict[str, list[Box]] = {}
-    for digest, boxes in rule.ranges.items():
-        for low, high, *others in sorted(boxes):
-            first, last = low + max(start, 0), min(low + stop, high)
-            if first < last:
-                ranges.setdefault(digest, []).append([first, last, *others])
-            start, stop = start - (high - low), stop - (high - low)
-    return RowRule(ranges, rule.hashes)
+def _default_rows(sizes: Sequence[int], may_end_early: bool) -> int:
+    """The default size of a held-out split: a share of all rows, but at most half a recent day."""
+    default = min(round(sum(sizes) * _DEFAULT_FRACTION), _MOST_HELD_OUT)
+    if len(sizes) == 1:
+        return default
+    is_unfinished = may_end_early and 2 * sizes[-1] < sizes[-2]
+    day = sizes[-2 if is_unfinished else -1]
+    if day // 2 < _USABLE_ROWS <= default and 2 * day < (typical := typical_day(sizes)):
+        day = min(typical, 20 * _USABLE_ROWS)
+    return min(default, day // 2)

@@ -1,4 +1,4 @@
-"""Stray times: those that lie far outside the days of a log, as a wrong clock or unit makes them.
+"""Finding event times far outside a log's days, which come from a wrong clock or unit.
 
 The log's own days decide, because logs may be of any year.
 """
@@ -11,24 +11,24 @@ import numpy as np
 from clickmill.formats.manifests import DayRows
 from clickmill.schema.rules import END
 
-#: A gap of so many days is no outage. Logs may begin thinly, so the one before them is longer.
+#: Gaps, in days, too long to be an outage: after a log, and before it, where rows may be sparse.
 YEAR_AHEAD, _YEARS_BEFORE = 300, 1000
 #: Rows beyond a gap are few if they are at most this share of a day's, or of all rows.
 _FEW = 0.01
 #: Times that were read in too fine a unit lie in 1970.
 _FIRST_YEAR = 1971
 _USUAL_OF_DAYS = 7
-#: After a pause of a weekend, so many rows are the start of a real day.
+#: After a pause of a weekend, this many rows are the start of a real day.
 _PAUSE_DAYS, _FIRST_ROWS = 3, 4
 
 
 def stray_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:
-    """Of a log's days, oldest first, those that lie far before it and those that lie after it."""
+    """The dates that lie far before the rest of a log, and those far after it."""
     if len(days) < 2:
         return set(), set()
     names, rows = [*days], np.array([day.rows for day in days.values()])
     dates = [*map(date.fromisoformat, names)]
-    # The search goes outwards from the day of the median row, leaving out what is of 1970.
+    # The search goes outwards from the day of the median row, ignoring rows of 1970.
     dated = np.where([day.year >= _FIRST_YEAR for day in dates], rows, 0)
     counted = dated if dated.sum() > _FEW * rows.sum() else rows
     middle = int(np.searchsorted(np.cumsum(counted), counted.sum() / 2))
@@ -40,13 +40,14 @@ def stray_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:
 def time_limits(
     days: Mapping[str, DayRows], early: set[str], late: set[str]
 ) -> tuple[int, int] | None:
-    """The half-open range of times that leaves out a file's stray days. None if it has none."""
+    """The half-open range of times that leaves out a file's outliers. None if it has none."""
     since = max((day.last + 1 for name, day in days.items() if name in early), default=0)
     until = min((day.first for name, day in days.items() if name in late), default=END)
     return None if (since, until) == (0, END) else (since, until)
 
 
 def _start(dates: Sequence[date], rows: np.ndarray, middle: int) -> int:
+    """The index of the log's first real day."""
     for first in range(middle, 0, -1):
         is_few = rows[:first].sum() <= max(_FEW * rows.sum(), 1)
         is_far = (dates[first] - dates[first - 1]).days > _YEARS_BEFORE
@@ -56,6 +57,7 @@ def _start(dates: Sequence[date], rows: np.ndarray, middle: int) -> int:
 
 
 def _end(dates: Sequence[date], rows: np.ndarray, middle: int) -> int:
+    """The index after the log's last real day."""
     gaps = np.diff([day.toordinal() for day in dates])
     after = np.cumsum(rows[::-1])[::-1]
     tomorrow = date.today() + timedelta(days=1)

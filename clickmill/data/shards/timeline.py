@@ -1,6 +1,6 @@
-"""Rows by their event times, in whatever files and order they lie.
+"""Rows ordered by their event times, whatever their order in the files.
 
-Parsing notes each file's rows by day, and each shard's first and last time. So whole days cost
+Parsing records each file's rows by day, and each shard's first and last time. So whole days cost
 nothing to count, and a cut within a day reads only the shards that reach into that day.
 """
 
@@ -8,29 +8,27 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
-from typing import Any, Self, TypeVar
+from typing import Any, ClassVar, Self, TypeVar
 from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
 
 from clickmill.config.data import DataConfig
-from clickmill.core.errors import UserError
+from clickmill.core.hashing import permutation
 from clickmill.core.workers import executor
 from clickmill.data.shards.blocks import Shards
+from clickmill.data.shards.file_order import whole_files
 from clickmill.formats.manifests import DayRows, ParsedFile
 from clickmill.schema.rules import END, RowRule
-from clickmill.scorer.times import to_days
-from clickmill.storage.store import Manifests
+from clickmill.scorer.times import to_calendar, to_days
 
 T = TypeVar("T")
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _BLOCKS_AT_ONCE = 256
 _BUCKETS = 2**20
-#: A day waits while at most this share of it has passed.
-_JUST_BEGUN = 0.25
 
-#: A block's chosen rows: their file's digest, the block, their places in it, and their times.
+#: A block's selected rows: their file's digest, the block, their indices in it, and their times.
 Chosen = tuple[str, pa.RecordBatch, np.ndarray, np.ndarray]
 
 
@@ -40,12 +38,12 @@ def instant(moment: datetime) -> int:
 
 
 def local_time(time: int, timezone: str) -> datetime:
-    """An instant on a zone's clock."""
+    """Microseconds since 1970 as a datetime in the time zone."""
     return (_EPOCH + timedelta(microseconds=time)).astimezone(ZoneInfo(timezone))
 
 
-def by_day(times: np.ndarray, timezone: str) -> Iterator[tuple[str, np.ndarray]]:
-    """Each day of these times, oldest first, with the places of its own."""
+def group_by_day(times: np.ndarray, timezone: str) -> Iterator[tuple[str, np.ndarray]]:
+    """Each date that the times fall on, oldest first, with the indices of its times."""
     days = to_days(times, timezone)
     order = np.argsort(days, kind="stable")
     for places in np.split(order, np.flatnonzero(np.diff(days[order])) + 1) if len(days) else ():
@@ -53,8 +51,8 @@ def by_day(times: np.ndarray, timezone: str) -> Iterator[tuple[str, np.ndarray]]
 
 
 def count_days(times: np.ndarray, labels: np.ndarray, timezone: str) -> dict[str, DayRows]:
-    """These rows by day."""
-    return {day: DayRows.of(times[own], labels[own]) for day, own in by_day(times, timezone)}
+    """Count rows and clicks by date."""
+    return {day: DayRows.of(times[own], labels[own]) for day, own in group_by_day(times, timezone)}
 
 
 def add_up(parts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
@@ -67,11 +65,12 @@ def add_up(parts: Iterable[Mapping[Any, Any]]) -> dict[Any, Any]:
 
 @dataclass(frozen=True, eq=False)
 class Timeline:
-    """The rows of a rule, counted by file and day."""
+    """A ``Chronology`` in which a row's moment is its event time."""
 
+    by_time: ClassVar[bool] = True
     shards: Shards
     rule: RowRule
-    #: These two are by digest, and have only the files with such rows.
+    #: By digest: the files that have some of the rule's rows, and those rows' counts by date.
     files: dict[str, ParsedFile]
     counted: dict[str, dict[str, DayRows]]
 
@@ -79,8 +78,8 @@ class Timeline:
     def of(cls, shards: Shards, files: Iterable[ParsedFile]) -> Self:
         """Every row of these files."""
         own = {file.digest: file for file in files}
-        rule = RowRule({digest: [[0, file.rows]] for digest, file in own.items()})
-        return cls(shards, rule, own, {digest: file.days for digest, file in own.items()})
+        counted = {digest: file.days for digest, file in own.items()}
+        return cls(shards, whole_files(own.values()), own, counted)
 
     @cached_property
     def days(self) -> dict[str, DayRows]:
@@ -89,16 +88,28 @@ class Timeline:
 
     @property
     def rows(self) -> int:
-        return sum(day.rows for day in self.days.values())
+        return sum(self.day_sizes)
+
+    @property
+    def clicks(self) -> int:
+        return sum(day.clicks for day in self.days.values())
+
+    @property
+    def dates(self) -> list[str]:
+        return [*self.days]
+
+    @property
+    def day_sizes(self) -> list[int]:
+        return [day.rows for day in self.days.values()]
 
     @property
     def span(self) -> tuple[int, int]:
-        """The times of the first and the last row."""
+        """The moments of the first and the last row."""
         days = [*self.days.values()]
         return days[0].first, days[-1].last
 
     def rule_between(self, since: int, until: int) -> RowRule:
-        """The rows from ``since`` up to, but not including, ``until``."""
+        """The rows from the moment ``since`` up to, but not including, ``until``."""
         ranges: dict[str, list[list[Any]]] = {}
         for digest, file in self.files.items():
             days = [*file.days.values()]
@@ -112,13 +123,19 @@ class Timeline:
         """As ``rule_between``, with the counts."""
         return self.only(self.rule_between(since, until))
 
+    def by_day(self) -> list[Self]:
+        """Each day's rows, oldest first."""
+        return [*map(self.day, self.days)]
+
     def day(self, date: str) -> Self:
-        """The rows of one of ``days``."""
-        own = self._with({digest: {date: self.counted[digest][date]} for digest in self._in[date]})
+        """The rows of one of ``dates``."""
+        own = self._with(
+            {digest: {date: self.counted[digest][date]} for digest in self._files_on[date]}
+        )
         return replace(own, rule=own.rule_between(self.days[date].first, self.days[date].last + 1))
 
     def only(self, rule: RowRule) -> Self:
-        """The rows that are also in the rule. This reads the days that it cuts through."""
+        """The rows that are also in the rule. Days that the rule cuts through are read."""
         whole, cut = self._days_where(rule, True), self._days_where(rule, None)
         narrowed = replace(self, rule=self.rule.within(rule))
         found = add_up(narrowed._with(cut).scan(partial(_count, self.shards.timezone)))
@@ -132,10 +149,10 @@ class Timeline:
         narrowed = replace(self, rule=self.rule.within(rule))
         return narrowed._with(self._days_where(rule, True, None))
 
-    def time_of(self, row: int) -> tuple[int, int]:
-        """For a row, counted from 0 in time order: a time to cut at, and the rows before that.
+    def cut_at(self, row: int) -> tuple[int, int]:
+        """The moment of the ``row``-th oldest row, and the number of rows before that moment.
 
-        Rows of the same time are never parted, so there may be fewer of those than asked for.
+        Rows with the same moment stay together, so the number may be less than ``row``.
         """
         before = 0
         for date, day in self.days.items():
@@ -156,8 +173,21 @@ class Timeline:
             found.append(shifts + np.arange(len(shifts)))
         return np.sort(np.concatenate(found))
 
+    def blocks_to_sample(self, count: int) -> np.ndarray:
+        """The blocks to draw a sample from: the first ``count``, and more if they fall short."""
+        blocks = self.blocks()
+        return blocks[permutation(len(blocks), "profile")]
+
+    def moments(self, block: int) -> np.ndarray:
+        """The moment of each row of a block."""
+        return self.shards.times(block)
+
+    def hours(self, moments: np.ndarray) -> np.ndarray:
+        """The hour of the day of each moment."""
+        return to_calendar(moments, "hour", self.shards.timezone)
+
     def scan(self, work: Callable[[Iterator[Chosen]], T]) -> Iterator[T]:
-        """What ``work`` makes of each group of blocks. It may run on another machine."""
+        """Map ``work`` over groups of the rows' blocks, in parallel and perhaps on a cluster."""
         blocks = self.blocks()
         starts = range(0, len(blocks), _BLOCKS_AT_ONCE)
         groups = [blocks[start : start + _BLOCKS_AT_ONCE] for start in starts]
@@ -166,7 +196,7 @@ class Timeline:
             yield from pool.map(partial(_scan, work), map(self.shards.part, groups), rules)
 
     def _search(self, row: int, before: int) -> tuple[int, int]:
-        """Two histograms find a microsecond in a day, in bounded memory."""
+        """``cut_at`` within one day. Two histograms find the microsecond, in bounded memory."""
         low, high = self.span[0], self.span[1] + 1
         while row > before and high - low > 1:
             width, counts = -(-(high - low) // _BUCKETS), np.zeros(_BUCKETS, np.int64)
@@ -195,8 +225,8 @@ class Timeline:
         return replace(self, rule=self.rule.of_files(files), files=files, counted=counted)
 
     @cached_property
-    def _in(self) -> dict[str, list[str]]:
-        """The files that have rows in each day."""
+    def _files_on(self) -> dict[str, list[str]]:
+        """By date, the digests of the files that have rows on it."""
         digests: dict[str, list[str]] = {}
         for digest, days in self.counted.items():
             for date in days:
@@ -206,8 +236,7 @@ class Timeline:
 
 def _scan(work: Callable[[Iterator[Chosen]], T], shards: Shards, rule: RowRule) -> T:
     def chosen() -> Iterator[Chosen]:
-        shards.prefetch(range(len(shards)), all_columns=False)
-        for block in range(len(shards)):
+        for block in shards.walk(range(len(shards)), all_columns=False):
             if len(picks := np.flatnonzero(shards.inside(rule, block))):
                 digest = shards.shard_of[block].digest
                 yield digest, shards.read(block), picks, shards.times(block)[picks]
@@ -232,62 +261,6 @@ def _histogram(
     return np.unique((times[(times >= low) & (times < high)] - low) // width, return_counts=True)
 
 
-@dataclass(frozen=True)
-class TimeWindow:
-    """The rows of ``data.paths`` that a run may use, and those that it must not."""
-
-    timeline: Timeline
-    #: Rows from this instant on are unseen, or wait for their labels or for the rest of their day.
-    until: int
-    waiting: int
-    #: The time of the newest row before ``data.as_of``.
-    newest: int
-    #: The date of the newest rows, if their day has only just begun, so that they wait.
-    unfinished: str | None
-
-    @classmethod
-    def of(cls, manifests: Manifests, config: DataConfig) -> Self:
-        """Apply ``as_of``, ``label_delay_hours`` and ``last_days`` to a run with a time column."""
-        files = [file for file in manifests.preprocess.files if file.role == "data"]
-        every = Timeline.of(Shards.of(manifests), files)
-        past = every.between(0, now_of(config))
-        if not past.rows:
-            first = local_time(every.span[0], config.timezone)
-            raise UserError(
-                f"No row is earlier than {config.as_of}: the first is of {first:%Y-%m-%d %H:%M}. "
-                "Give a later --as-of."
-            )
-        until = now_of(config)
-        if config.label_delay_hours:
-            # Labels are as they were when the logs were written, however long ago that is.
-            until = until if config.as_of else past.span[1] + 1
-            until -= round(config.label_delay_hours * 3600e6)
-        ready = past.between(0, until)
-        if not ready.rows:
-            raise UserError(
-                f"All {past.rows:,} rows are younger than data.label_delay_hours = "
-                f"{config.label_delay_hours:g}, and wait for their labels. Give older data too."
-            )
-        unfinished = None
-        if share_passed(ready.days, config.timezone) < _JUST_BEGUN:
-            *_, (_, before), (date, newest) = ready.days.items()
-            if 2 * newest.rows < before.rows:
-                unfinished, until = date, newest.first
-                ready = ready.between(0, until)
-        since = [*ready.days.values()][-(config.last_days or 0) :][0].first
-        waiting = past.rows - ready.rows
-        return cls(ready.between(since, until), until, waiting, past.span[1], unfinished)
-
-
-def share_passed(days: Mapping[str, DayRows], timezone: str) -> float:
-    """How much of the newest day had passed by its last row.
-
-    The measure is the day before, because logs may have office hours, or dates without a time.
-    """
-    hours = [local_time(day.last, timezone).hour + 1 for day in [*days.values()][-2:]]
-    return min(hours[-1] / hours[0], 1)
-
-
 def typical_day(sizes: Sequence[int]) -> int:
     """The size of the median row's day, as days of a few rows may outnumber the others."""
     ordered = np.sort(sizes)
@@ -295,5 +268,5 @@ def typical_day(sizes: Sequence[int]) -> int:
 
 
 def now_of(config: DataConfig) -> int:
-    """The instant from which rows are unseen."""
+    """``data.as_of`` in microseconds. A run does not see rows from that time on."""
     return instant(moment) if (moment := config.as_of_time) else END

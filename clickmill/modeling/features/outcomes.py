@@ -1,4 +1,4 @@
-"""What the loss and the metrics must know of a run's labels, weights and segments."""
+"""Statistics that the loss and the metrics need: base rates, mean weight and segment values."""
 
 import numpy as np
 import pyarrow as pa
@@ -18,7 +18,7 @@ _NO_VALUE = "(missing)"
 
 
 def base_rates(train: RowSet, negative_weight: float, events: Events) -> tuple[list[float], float]:
-    """Each label's rate in the whole traffic, and the rows' mean weight, going by a sample."""
+    """Estimate each label's rate before any downsampling, and the rows' mean weight."""
     schema = train.shards.schema
     if not schema.weight and len(schema.labels) == 1:
         return [], 1.0
@@ -31,7 +31,8 @@ def base_rates(train: RowSet, negative_weight: float, events: Events) -> tuple[l
             rates.append(ones / (ones + zeros))
             continue
         problem = f"The label {name} is never {int(not ones)} in {len(rows):,} training rows"
-        problem += f" that have a weight in {schema.weight.name}" if schema.weight else ""
+        if schema.weight:
+            problem += f" that have a weight in {schema.weight.name}"
         if not label or len(rows) == train.rows:
             raise UserError(
                 f"{problem}, so there is nothing to learn. Check the data, or the recipe."
@@ -43,7 +44,7 @@ def base_rates(train: RowSet, negative_weight: float, events: Events) -> tuple[l
 
 
 def check_weights(val: RowSet) -> None:
-    """Training goes by the validation AUC, which needs both classes."""
+    """Raise unless both classes have weight in validation, as the AUC needs them."""
     if weight := val.shards.schema.weight:
         rows = _sample(val)
         if len({*rows.labels[rows.extras[weight.stored] > 0].tolist()}) < 2:
@@ -78,6 +79,7 @@ def _sample(rows: RowSet) -> Rows:
 
 
 def _named(splits: list[RowSet], column: Column, wanted: list[int]) -> dict[str, int]:
+    """The wanted ids, each under the text that it was made from."""
     shards, names = splits[0].shards, {-1: _NO_VALUE}
     blocks = np.flatnonzero(sum(split.sample(_SAMPLE_ROWS).counts for split in splits))
     for block in blocks.tolist():

@@ -1,10 +1,9 @@
-"""The checkpoint that a warm start builds on: whether it applies, and which rows it leaves."""
+"""The parent checkpoint of a warm start: whether it can be used, and which rows it has learnt."""
 
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
-from itertools import accumulate
+from functools import cached_property
 
 import numpy as np
 import safetensors.numpy
@@ -14,11 +13,12 @@ from clickmill import storage
 from clickmill.config.data import DataConfig, label_meaning
 from clickmill.config.recipe import Recipe
 from clickmill.config.section import changed_settings
-from clickmill.core.errors import DamagedError, NothingNew, UserError
+from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.data.files.partitions import date_of
+from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.learnt import Recalled, recall
-from clickmill.data.shards.splits import SPLITS, divide, rows_in, rules_of_run
+from clickmill.data.shards.splits import SPLITS, split_rules
 from clickmill.data.shards.timeline import now_of
 from clickmill.formats.manifests import Source
 from clickmill.modeling.checkpoints.index import Index, corrected_files, read_index
@@ -28,7 +28,8 @@ from clickmill.schema.rules import RowRule
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Manifests
 
-#: These only choose the columns and the ids. Any other gives embedding indices their meaning.
+#: The ``[features]`` settings that a warm start may change, as they only choose columns and ids.
+#: Every other setting gives the embedding indices their meaning.
 _FREE_SETTINGS = ("min_count", "max_ids", "max_ids_by_column", "drop_stale_ids", "calendar")
 
 
@@ -38,7 +39,7 @@ class Parent:
 
     index: Index
     tensors: dict[str, np.ndarray]
-    #: The rows that it has learnt, also where this run has them in other files.
+    #: The rows that it has learnt, including those that this run has in rewritten files.
     learnt: RowRule
 
     @cached_property
@@ -46,17 +47,18 @@ class Parent:
         return Schema.from_json(self.index.schema)
 
 
-def find_parent(spec: Spec, schema: Schema, events: Events) -> Parent | None:
+def find_parent(spec: Spec, days: RunDays, events: Events) -> Parent | None:
     """The checkpoint that ``train.warm_start`` names, if there is one and it still applies."""
     folder = spec.recipe.train.warm_start
     if folder is None:
         return None
-    index = read_index(folder)
-    run = spec.manifests, spec.sources
-    found = _recall(index, *run, spec.recipe.data)
+    index, schema = read_index(folder), days.data.shards.schema
+    found = _recall(index, spec.manifests, spec.sources, spec.recipe.data)
+    name = f"the checkpoint in {folder}"
     # When catching up, the checkpoint is this run's own.
-    name, own = f"the checkpoint in {folder}", spec.stage == "held_out"
-    if not own and (reason := _objection(index, found, *run, spec.recipe, name)):
+    if spec.stage != "held_out" and (
+        reason := _objection(index, found, days, spec.sources, spec.recipe, name)
+    ):
         events.note("warm start", f"{reason}, so training starts from scratch.")
         return None
     if found.late_clicks:
@@ -91,14 +93,15 @@ def find_parent(spec: Spec, schema: Schema, events: Events) -> Parent | None:
 def objection_to(
     index: Index, name: str, manifests: Manifests, sources: Sequence[Source], recipe: Recipe
 ) -> str | None:
-    """Why a run on these rows must go back beyond the checkpoint that is called ``name``."""
+    """Why a run on these rows cannot warm-start from the checkpoint, which is called ``name``."""
     found = _recall(index, manifests, sources, recipe.data)
-    return _objection(index, found, manifests, sources, recipe, name)
+    return _objection(index, found, RunDays.of(manifests, recipe.data), sources, recipe, name)
 
 
 def _recall(
     index: Index, manifests: Manifests, sources: Sequence[Source], config: DataConfig
 ) -> Recalled:
+    """Find the rows that the checkpoint has learnt in this run's files."""
     learnt, changed = RowRule.from_json(index.trained_on), corrected_files(index, sources)
     theirs, ours = Schema.from_json(index.schema).clock, config.columns.clock
     if theirs and replace(theirs, calendar=()) != ours:
@@ -118,7 +121,7 @@ def _recall(
 def _objection(
     index: Index,
     found: Recalled,
-    manifests: Manifests,
+    days: RunDays,
     sources: Sequence[Source],
     recipe: Recipe,
     name: str,
@@ -128,22 +131,23 @@ def _objection(
         return f"{found.corrected[0]} has been corrected since {name} learnt from it"
     if config.as_of and _knows_the_future(index, found.rule, sources, config):
         return f"The rows from {config.as_of} on are unseen, and {name} has learnt some of them"
-    rules = rules_of_run(manifests, config)
-    held_out = [rules[split] for split in SPLITS[1:] if not getattr(config, f"{split}_paths")]
+    rules = split_rules(days, config)
+    held_out = [rules[split] for split in SPLITS[1:] if split not in days.held_out]
     if not held_out or any(rule.without(found.rule).ranges for rule in held_out):
         return None
     skips = recipe.train.only_new_rows and index.progress["whole_epoch"]
     if skips and not rules["train"].without(found.rule).ranges:
-        return None  # The run ends as one that has nothing new.
+        return None  # The run will end with `NothingNew`.
     return f"The newest rows are needed for validation, and {name} has already learnt them"
 
 
 def _knows_the_future(
     index: Index, learnt: RowRule, sources: Sequence[Source], config: DataConfig
 ) -> bool:
+    """Whether the checkpoint has learnt rows from ``data.as_of`` or later."""
     if learnt.tallies:
         return any(tally.last >= now_of(config) for tally in learnt.tallies.values())
-    # The checkpoint has only paths, and a date above the table's root would pass for theirs.
+    # The checkpoint has only paths, where a date above the table's root could pass for a file's.
     if config.time or any(date_of(s.path) != s.date for s in sources if s.role == "data"):
         return False
     today = f"{config.as_of_time:%Y-%m-%d}"
@@ -151,13 +155,13 @@ def _knows_the_future(
 
 
 def shared_features(ours: Schema, theirs: Schema) -> set[str]:
-    """The features that both have. One that has changed its kind is another feature."""
+    """The features that both schemas have with the same role."""
     roles = {(column.name, column.role) for column in theirs.columns}
     return {c.name for c in ours.columns if (c.name, c.role) in roles} & {*ours.features}
 
 
 def has_other_calendar(ours: Schema, theirs: Schema) -> bool:
-    """Whether a calendar feature that both have goes by another time zone."""
+    """Whether the schemas share a calendar feature but differ in their time zones."""
     zones = {clock.timezone for clock in (ours.clock, theirs.clock) if clock}
     return len(zones) > 1 and bool(ours.calendar.keys() & theirs.calendar.keys())
 
@@ -194,6 +198,7 @@ def _differences(index: Index, theirs: Schema, recipe: Recipe, ours: Schema) -> 
 
 
 def _column_change(theirs: Schema, ours: Schema) -> str:
+    """A phrase that says how the features have changed. Empty if they have not."""
     shared = shared_features(ours, theirs)
     parts = [
         f"{verb} {', '.join(names)}"
@@ -206,7 +211,7 @@ def _column_change(theirs: Schema, ours: Schema) -> str:
 def after_warm_start(
     rules: dict[str, RowRule], parent: Parent, only_new_rows: bool, events: Events
 ) -> dict[str, RowRule]:
-    """Rows that the parent learnt can no longer be held out, and need not be learnt again."""
+    """Take the parent's rows out of the held-out splits, and with ``only_new_rows`` of training."""
     if only_new_rows and not parent.index.progress["whole_epoch"]:
         events.note(
             "warm start",
@@ -215,41 +220,3 @@ def after_warm_start(
         only_new_rows = False
     changed = SPLITS if only_new_rows else SPLITS[1:]
     return {name: rules[name].without(parent.learnt) for name in changed}
-
-
-def split_new_rows(
-    manifests: Manifests, config: DataConfig, rules: dict[str, RowRule], parent: Parent
-) -> dict[str, RowRule] | None:
-    """Other splits, where the usual ones would leave too few of the new rows for training.
-
-    A parent that caught up has learnt all but the newest day, which those hold out entirely. So
-    validation and test each get at most a quarter of the rows that it has not learnt.
-    """
-    if config.split == "random":
-        return None
-    every = all_rows(manifests, config)
-    new = every.without(parent.learnt)
-    rows = rows_in(manifests, new)
-    held_out = {name: rules[name] for name in SPLITS[1:] if not getattr(config, f"{name}_paths")}
-    wanted = {name: rows_in(manifests, rule) for name, rule in held_out.items()}
-    if max(wanted.values()) <= rows // 4 or not rows:
-        return None
-    sizes = [min(count, rows // 4) for count in wanted.values()]
-    parts = divide(manifests, new, [*accumulate(sizes, initial=rows - sum(sizes))])
-    if not all(rows_in(manifests, part) for part in (*parts, reduce(RowRule.without, parts, new))):
-        raise NothingNew(
-            f"The {rows:,} new rows are too few, or have too few distinct times, to hold some of "
-            "them out. They wait for more."
-        )
-    train = reduce(RowRule.without, parts, every)
-    return rules | {"train": train} | dict(zip(held_out, parts, strict=True))
-
-
-def all_rows(manifests: Manifests, config: DataConfig) -> RowRule:
-    """The rows of the three splits together, but for files that are a split of their own."""
-    unlimited = config.model_copy(update={"max_val_rows": None, "max_test_rows": None})
-    rules = rules_of_run(manifests, unlimited)
-    if config.split == "random":
-        return replace(rules["train"], hashes=(0.0, 1.0))
-    shared = [rules[name] for name in SPLITS[1:] if not getattr(config, f"{name}_paths")]
-    return reduce(RowRule.together_with, shared, rules["train"])

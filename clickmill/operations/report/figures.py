@@ -7,7 +7,7 @@ import torch
 from clickmill.config.data import DataConfig
 from clickmill.data.quality.checked_days import days_of
 from clickmill.data.quality.day_samples import samples_of
-from clickmill.data.shards.blocks import Shards
+from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.evaluation.measuring import Score
 from clickmill.modeling.features.encoder import load_encoder
@@ -77,9 +77,9 @@ def _adagrad(
 
 def unseen_shares(preprocess: str, features: str, config: DataConfig) -> dict[str, float]:
     """By each day's key, the share of its sampled ids that are not in the vocabulary."""
-    manifests = Manifests({"preprocess": preprocess})
-    shards, encoder, shares = Shards.of(manifests), load_encoder(features), {}
-    for day, sample in samples_of(shards, days_of(manifests, config)):
+    days = RunDays.of(Manifests({"preprocess": preprocess}), config)
+    encoder, shares = load_encoder(features), {}
+    for day, sample in samples_of(days.data.shards, days_of(days)):
         ids = sample.rows.ids
         ids = ids[:: max(len(ids) // _UNSEEN_ROWS, 1)]
         with torch.no_grad():

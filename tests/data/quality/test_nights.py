@@ -14,8 +14,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.findings import Finding, Stopped, verdict_of
 from clickmill.data.quality.data_checks import review
-from clickmill.data.shards.days import days_covered
-from clickmill.data.shards.timeline import TimeWindow
+from clickmill.data.shards.days import RunDays
 from clickmill.data.sources.discovery import find_sources
 from clickmill.operations.recipes import load_recipe
 from clickmill.storage.store import Manifests, Store
@@ -326,7 +325,8 @@ def test_an_unfinished_day_waits(night, columns):
     assert sum(night.stage("features").features.rows.values()) == 12_000
     hourly(night.logs, name_of(3), DAYS[3], range(3, 24))
     assert night.check(*settings) == []
-    assert days_covered(night.parse(*settings), night.recipe.data, night.sources)[-1] == name_of(3)
+    days = RunDays.of(night.parse(*settings), night.recipe.data, night.sources)
+    assert days.data.dates[-1] == name_of(3)
 
 
 def test_a_schedule_waits_for_today_s_file_while_it_is_small(night):
@@ -346,7 +346,8 @@ def test_a_day_with_only_a_header_is_a_missing_day(night, columns):
         deliver(night.logs, day, TODAY[:0])
     assert night.check(*columns) == [("note", "missing day")]
     manifests = night.stage("features")
-    assert days_covered(manifests, night.recipe.data, night.sources) == [*map(name_of, (1, 3, 4))]
+    days = RunDays.of(manifests, night.recipe.data, night.sources)
+    assert days.data.dates == [*map(name_of, (1, 3, 4))]
     with pytest.raises(UserError, match="has no rows"):
         night.parse(*columns, f"data.test_paths={night.logs / name_of(5)}.parquet")
 
@@ -376,7 +377,7 @@ def test_users_in_bursts_make_one_note_and_a_usable_split(night, seed):
     (frame := bursts(80, seed)).to_parquet(night.logs / "log.parquet")
     assert {*night.check(*IN_BURSTS)} - {("note", "unfinished day")} == {("note", "uneven days")}
     manifests = night.stage("features")
-    last = [*TimeWindow.of(manifests, night.recipe.data).timeline.days.values()][-1]
+    last = RunDays.of(manifests, night.recipe.data).data.by_day()[-1]
     assert manifests.features.rows["val"] > max(last.rows, 500)
 
     busiest = frame["at"].dt.date == frame["at"].dt.date[frame["at"] > name_of(8)].mode()[0]

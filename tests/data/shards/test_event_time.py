@@ -7,11 +7,10 @@ import pytest
 
 from clickmill.core.errors import UserError
 from clickmill.data.quality.data_checks import review
-from clickmill.data.shards.days import days_covered, describe_splits, rows_of_days, split_days
+from clickmill.data.shards.days import RunDays, describe_splits, split_days
 from clickmill.data.shards.row_sets import RowSet
-from clickmill.data.shards.splits import SPLITS, divide, rows_in
+from clickmill.data.shards.splits import SPLITS
 from clickmill.data.sources.discovery import find_sources
-from clickmill.formats.manifests import RowCounts
 from clickmill.operations.recipes import load_recipe
 from clickmill.storage.store import Manifests, Store
 from tests.data.timed import (
@@ -139,10 +138,12 @@ def test_days_come_from_times_or_from_paths(store, tmp_path, timed):
     manifests = Manifests.of(run_stages(store, folder, *settings, until="features"))
     config = load_recipe(None, [str(folder)], settings).data
     sources = find_sources(config, str(store))
-    assert days_covered(manifests, config, sources) == [*files]
-    rows, counts = rows_of_days(manifests, config, sources, "2030-02-02", "2030-02-03")
-    assert numbers_of(rows) == [*range(1500, 4500)]
-    assert counts == RowCounts(3000, ROWS["click"][1500:4500].to_numpy().sum())
+    days = RunDays.of(manifests, config, sources)
+    assert days.data.dates == [*files]
+    assert numbers_of(days.row_set("2030-02-02")) == [*range(1500, 3000)]
+    assert numbers_of(days.row_set(None)) == [*range(4500, 6000)]
+    clicks = [(1500, table["click"].to_numpy().sum()) for table in files.values()]
+    assert [(day.rows, day.clicks) for day in days.data.by_day()] == clicks
     assert split_days(manifests.features, sources) == {
         "train": ["2030-02-01", "2030-02-02"],
         "val": ["2030-02-03", "2030-02-03"],
@@ -151,9 +152,9 @@ def test_days_come_from_times_or_from_paths(store, tmp_path, timed):
     lines = describe_splits(manifests.features, sources)
     assert lines[-1].startswith("Test: 1,500 rows, 2030-02-04")
     assert (ZONE in lines[0]) == timed
-    _, later = divide(manifests, rows.selection.rule, [0, 1500, 3000])
-    both = later.within(manifests.features.splits["val"])
-    assert rows_in(manifests, later) == rows_in(manifests, both) == 1500
+    third = days.data.rule_between(*(days.data.cut_at(row)[0] for row in (3000, 4500)))
+    both = third.within(manifests.features.splits["val"])
+    assert days.data.only(third).rows == days.data.only(both).rows == 1500
 
 
 def reviewed(store, folder, *settings, champion=None):

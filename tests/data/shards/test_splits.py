@@ -8,21 +8,22 @@ from hypothesis import strategies as st
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
+from clickmill.data.shards.days import RunDays
+from clickmill.data.shards.file_order import FileOrder
 from clickmill.data.shards.splits import SPLITS, split_rules
 from clickmill.formats.manifests import ParsedFile
 from clickmill.schema.rules import RowRule
 from tests.pipeline import run_stages
 
 
-def parsed(name, rows, day):
-    """Files named "val" and "test" have those roles."""
-    return ParsedFile(name, name, day, name if name in SPLITS else "data", rows, 0, 0, name, True)
-
-
 def rules_of(files, days=None, **settings):
-    """By default, each file is a day."""
-    entries = map(parsed, files, files.values(), days or range(len(files)))
-    return split_rules(DataConfig(**settings), [*entries])
+    """By default, each file is a day. Files named "val" and "test" have those roles."""
+    roles = {}
+    for (name, rows), day in zip(files.items(), days or range(len(files)), strict=True):
+        role = name if name in SPLITS else "data"
+        roles.setdefault(role, []).append(ParsedFile(name, name, day, role, rows, 0, 0, name, True))
+    orders = {role: FileOrder.of(None, own) for role, own in roles.items()}
+    return split_rules(RunDays(orders.pop("data"), orders), DataConfig(**settings))
 
 
 def sizes(files, **settings):
@@ -115,10 +116,8 @@ def test_data_that_cannot_be_learnt_from_is_refused(tmp_path, clicks):
 
 
 def test_the_last_day_is_halved_and_limits_take_the_first_rows():
-    files = [parsed(name, 5, day) for name, day in zip("abcd", (0, 1, 1, 1), strict=True)]
-
     def ranges(**settings):
-        rules = split_rules(DataConfig(split="last_day", **settings), files)
+        rules = rules_of(dict.fromkeys("abcd", 5), (0, 1, 1, 1), split="last_day", **settings)
         return [rule.ranges for rule in rules.values()]
 
     train = {"a": [[0, 5]]}
@@ -126,7 +125,7 @@ def test_the_last_day_is_halved_and_limits_take_the_first_rows():
     limited = ranges(max_val_rows=6, max_test_rows=2)
     assert limited == [train, {"b": [[0, 5]], "c": [[0, 1]]}, {"c": [[3, 5]]}]
     with pytest.raises(UserError, match="at least two days"):
-        split_rules(DataConfig(split="last_day"), files[1:])
+        rules_of(dict.fromkeys("bcd", 5), (1, 1, 1), split="last_day")
 
 
 def test_a_rule_holds_whole_stretches_as_it_holds_their_rows():
