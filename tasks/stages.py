@@ -219,11 +219,10 @@ def report(run: Run, outputs: Outputs, failure: GateError | None = None) -> None
 
 def execute_stage(run: Run, stage: str, outputs: Outputs, redo: bool, listener: Listener) -> Output:
     """Reuse or run a stage, without a record in MLflow."""
-    store, recipe = run.workspace.store, run.resolved
-    if stage == "preprocess":  # The key that is claimed must be the one that is made.
+    store, recipe = run.journal.store, run.resolved
+    if stage == "preprocess":  # As ``execute`` does, so that both have the same key.
         recipe = with_id_rule(recipe, Events(listener=listener))
     key = stage_key(stage, recipe, outputs, run.sources)
-    run.journal.claim(stage, key)
     token = run.journal.flow_run_id if redo else None
 
     def listen(event: Event) -> None:

@@ -77,11 +77,11 @@ def train_trial(
         if steps and auc is not None and search.should_prune(trial, event["step"] / steps, auc):
             raise _Pruned
 
-    outputs, store = {"preprocess": shards}, run.workspace.store
+    outputs, store = {"preprocess": shards}, run.journal.store
     run.journal.note(shards)
     try:
         for stage in ("features", "train"):
-            run.journal.claim(stage, key := stage_key(stage, recipe, outputs, run.sources))
+            key = stage_key(stage, recipe, outputs, run.sources)
             if stage == "train" and trial.key is None:
                 trial.key, trial.is_maker = key, not store.find(stage, key)
             outputs[stage] = execute(
@@ -112,14 +112,13 @@ def free(run: Run, key: str) -> None:
         return
     lock = workspace.store.lock_path("train", key)
     with storage.lock(workspace.lock("gc")), storage.try_lock(lock) as idle:
-        others = (each.read() for each in journals(workspace) if each.flow_run_id != ours)
-        used = (r.get("keys", {}).get("train") for r in others if r.get("trigger") != "sweep")
-        if not idle or key in used:
+        others = (each for each in journals(workspace) if each.flow_run_id != ours)
+        users = (each for each in others if ("train", key) in each.claims())
+        if not idle or any(each.read().get("trigger") != "sweep" for each in users):
             return
         folder = storage.join(workspace.store.root, "train", key)
         for attempt in {*storage.names(folder)} - {"lock", "pointer.json"}:
-            workspace.store.discard(storage.join(folder, attempt))
-            storage.remove(storage.join(folder, attempt))
+            workspace.store.delete("train", key, attempt)
 
 
 @retrying_task

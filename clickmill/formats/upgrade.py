@@ -102,3 +102,8 @@ def former_fingerprint(chosen: Record, keyed: Mapping[str, Record]) -> str:
     catch_up = ["catch_up"] if chosen["catch_up"] else []
     others = [*sorted(chosen["time"].items()), *sorted(chosen["checks"].items())]
     return fingerprint([chosen["seed"], chosen["warm_start"], sections, *catch_up, *others])
+
+
+def journal_claims(record: Record) -> set[tuple[str, str]]:
+    """The claims inside a run's journal, where releases up to 0.2.0 kept one for each stage."""
+    return set(record.get("keys", {}).items())

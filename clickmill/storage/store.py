@@ -1,13 +1,15 @@
 """The stage store: immutable outputs, found by key.
 
-``<root>/<stage>/<key>/`` holds a lock, a pointer and one folder for each attempt.
+``<root>/<stage>/<key>/`` holds a lock, a pointer and one folder for each attempt. A "stage"
+here is any kind of output: one of the pipeline's, or a cached result such as a day's profile.
+``<root>/ids/`` gives the keys of the pipeline's outputs, by their ids.
 """
 
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Self, TypeVar
 
@@ -21,6 +23,8 @@ from clickmill.formats.manifests import from_record
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
+#: The kinds of output whose manifests list shards, which are the outputs of ``parse``.
+LISTS_SHARDS = ("preprocess", "columns")
 T = TypeVar("T")
 
 
@@ -111,10 +115,31 @@ class Store:
     """The outputs under one root, a folder or an S3 prefix."""
 
     root: str
+    #: Called with a stage and a key before the key is used. ``Journal.store`` sets it.
+    claim: Callable[[str, str], None] = field(default=lambda stage, key: None, compare=False)
 
     def find(self, stage: str, key: str) -> Output | None:
         """The output that the key points at."""
-        return self._finished(stage, key, self._pointer(stage, key).get("output"))
+        self.claim(stage, key)
+        return self._current(stage, key)
+
+    def locate(self, stage: str, output_id: str) -> str | None:
+        """The folder of the pipeline's output with this id, if the store has it."""
+        entry = self._id_entry(stage, output_id)
+        key = storage.read_optional(entry, FORMAT_VERSION).get("key")
+        # An entry that exists, and gave no key, is damaged.
+        key = key or self._scanned_keys(stage, rescan=storage.exists(entry)).get(output_id)
+        if key is None:
+            return None
+        self.claim(stage, key)
+        output = self._finished(stage, key, output_id)
+        return output.path if output else None
+
+    def keys(self, stage: str) -> Iterator[str]:
+        """The keys of a stage. The root's other folders, such as ``digests``, have none."""
+        for name in storage.names(storage.join(self.root, stage)):
+            if {"lock", "pointer.json"} & {*storage.names(storage.join(self.root, stage, name))}:
+                yield name
 
     def outputs(self, stage: str) -> Iterator[Output]:
         """Every finished attempt at a stage, whether or not its key still points at it."""
@@ -144,12 +169,13 @@ class Store:
         """Reuse the key's output, or publish what ``build(folder)`` writes and returns.
 
         An unfinished attempt is continued in its own folder. ``redo`` forces a new attempt, once
-        for each token, and goes on with a forced attempt that was interrupted.
+        for each token, and resumes a forced attempt that was interrupted.
         """
-        if redo is None and (output := self.find(stage, key)):
+        self.claim(stage, key)
+        if redo is None and (output := self._current(stage, key)):
             return output
         with storage.lock(self.lock_path(stage, key), on_wait):
-            output = self.find(stage, key)
+            output = self._current(stage, key)
             if output and redo in (None, output.header.redo):
                 return output
             pointer = self._pointer(stage, key)
@@ -171,26 +197,51 @@ class Store:
                     "finished": time.time(),
                     "seconds": time.time() - started,
                 }
+                if stage in manifests.STAGE_NAMES:
+                    entry = {"format_version": FORMAT_VERSION, "key": key}
+                    storage.write_json(self._id_entry(stage, attempt), entry)
                 # Even a holder that lost its lease this very moment cannot change an output.
                 storage.write_json(storage.join(folder, MANIFEST), header | result, overwrite=False)
             self._point(stage, key, {"output": attempt})
             return Output(stage, key, attempt, folder, reused=False)
 
     def parts_of(self, location: str) -> list[str]:
-        """A location's stage, key and further names. None of them, if it is not in the store."""
+        """Split a location into its stage, key and further names. Empty if it is elsewhere."""
         inside = location.startswith(f"{self.root}/")
         return storage.relative(location, self.root).split("/") if inside else []
 
     def discard(self, folder: str) -> None:
-        """Make an output no output, so that its key is worked on anew. ``gc`` frees its files."""
+        """Invalidate an output, so that its key is produced again. ``gc`` frees its files."""
         storage.remove(storage.join(folder, MANIFEST))
 
+    def delete(self, stage: str, key: str, attempt: str) -> None:
+        """Delete an attempt's files. The manifest goes first, so that no half output is left."""
+        folder = storage.join(self.root, stage, key, attempt)
+        for location in (storage.join(folder, MANIFEST), folder, self._id_entry(stage, attempt)):
+            storage.remove(location)
+
     def reopen(self, stage: str, key: str, attempt: str, without: Iterable[str]) -> None:
-        """Have ``produce`` go on with a finished attempt, in which these files are to be made."""
+        """Mark an attempt as unfinished and delete these files, for ``produce`` to make again."""
         with storage.lock(self.lock_path(stage, key)):
             self._point(stage, key, {"unfinished": attempt, "redo": None})
             for name in (MANIFEST, *without):
                 storage.remove(storage.join(self.root, stage, key, attempt, name))
+
+    def _id_entry(self, stage: str, output_id: str) -> str:
+        return storage.join(self.root, "ids", stage, f"{output_id}.json")
+
+    def _scanned_keys(self, stage: str, rescan: bool) -> dict[str, str]:
+        """Keys by id, for outputs without an entry. The stage is scanned once, and that is kept."""
+        location = storage.join(self.root, "ids", f"{stage}.json")
+        record = {} if rescan else storage.read_optional(location, FORMAT_VERSION)
+        if not record:
+            record = {"keys": {output.id: output.key for output in self.outputs(stage)}}
+            with suppress(ClickmillError, OSError):  # The store may be read-only to this user.
+                storage.write_json(location, record | {"format_version": FORMAT_VERSION})
+        return record["keys"]
+
+    def _current(self, stage: str, key: str) -> Output | None:
+        return self._finished(stage, key, self._pointer(stage, key).get("output"))
 
     def _finished(self, stage: str, key: str, attempt: str | None) -> Output | None:
         if attempt is None:

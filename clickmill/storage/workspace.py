@@ -10,6 +10,7 @@ from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
 from clickmill import storage
+from clickmill.formats import upgrade
 from clickmill.storage.store import MANIFEST, Output, Store
 
 FORMAT_VERSION = 1
@@ -31,11 +32,12 @@ class Workspace:
 
     @property
     def store(self) -> Store:
+        """The stage store, for looking at. A run uses ``Journal.store``."""
         return Store(os.environ.get("CLICKMILL_STORE") or str(self.root / "stages"))
 
     @property
     def owns_store(self) -> bool:
-        """False for a store elsewhere, which other work folders may be using too."""
+        """Whether the store is inside the work folder. One elsewhere may be shared with others."""
         return self.store.root == str(self.root / "stages")
 
     @property
@@ -48,6 +50,7 @@ class Workspace:
 
     @property
     def embedded_uri(self) -> str:
+        """The address of the work folder's own MLflow database."""
         # SQLAlchemy decodes the path, and reads an unquoted "?" as the start of options.
         return f"sqlite:///{quote(str(self.root / 'mlflow.db'))}"
 
@@ -57,7 +60,7 @@ class Workspace:
 
     @property
     def has_records(self) -> bool:
-        """False while the embedded MLflow store is the one in use, and no run has made it."""
+        """Whether there is an MLflow store to look in: a server, or a database that a run made."""
         made = any((self.root / name).exists() for name in ("mlflow.db", "backups"))
         return made or self.tracking_uri != self.embedded_uri
 
@@ -76,7 +79,7 @@ class Workspace:
         return known.get(service) or f"http://127.0.0.1:{DEFAULT_PORTS[service]}"
 
     def mlflow_link(self, page: str) -> str:
-        """A page of MLflow's UI, safe to show and to store."""
+        """The link to a page of MLflow's UI, without any password."""
         served = self.tracking_uri.startswith(("http://", "https://"))
         base = without_password(self.tracking_uri) if served else self.address("mlflow")
         base = without_password(os.environ.get("CLICKMILL_MLFLOW_UI_URL") or base)
@@ -98,6 +101,11 @@ class Journal:
         return self.workspace.runs / ".".join(filter(None, (self.flow_run_id, self.day)))
 
     @property
+    def store(self) -> Store:
+        """The stage store, which claims for this run every key that is found or produced in it."""
+        return Store(self.workspace.store.root, self.claim)
+
+    @property
     def shared_downloads(self) -> str:
         """Where a job's nodes can read what this run fetched for them."""
         if self.workspace.owns_store:
@@ -117,9 +125,18 @@ class Journal:
         storage.remove(str(self.folder / "journal.json"))
 
     def claim(self, stage: str, key: str) -> None:
-        """Keep ``gc`` away from a key before looking it up."""
+        """Record that the run uses a key. ``gc`` spares it until the run is old, then frees it."""
         with storage.lock(self.workspace.lock("gc")):
-            self.write(keys=self.read().get("keys", {}) | {stage: key})
+            # The first line break ends what a killed writer may have left.
+            storage.append(str(self.folder / "claims.log"), f"\n{stage}/{key}\n".encode())
+
+    def claims(self) -> set[tuple[str, str]]:
+        """Every stage and key that the run has claimed, in any of its tries."""
+        lines = storage.read_appended(str(self.folder / "claims.log"), 0)[0].decode(
+            errors="replace"
+        )
+        logged = {line.partition("/")[::2] for line in lines.split()}
+        return logged | upgrade.journal_claims(self.read())
 
     def note(self, output: Output) -> None:
         """Record that the run uses this output."""
@@ -127,7 +144,7 @@ class Journal:
         self.write(outputs=self.read().get("outputs", {}) | {output.stage: entry})
 
     def outputs(self) -> dict[str, Output]:
-        """The outputs that this run has used, less any that were freed since."""
+        """The outputs that this run has used and that have not been freed, by stage."""
         found = {}
         for stage, entry in self.read().get("outputs", {}).items():
             path = storage.join(self.workspace.store.root, stage, entry["key"], entry["id"])
@@ -137,12 +154,12 @@ class Journal:
 
     @contextmanager
     def running(self) -> Iterator[None]:
-        """Show other processes that this run is alive. The kernel ends that with the process."""
+        """Mark the run as alive, by a lock that the kernel releases if the process dies."""
         with storage.lock(str(self.folder / "lock")):
             yield
 
     def if_idle(self) -> AbstractContextManager[bool]:
-        """Say whether the run is not running, and keep it so for the length of the block."""
+        """Yield whether the run is idle. If so, it cannot start until the block ends."""
         return storage.try_lock(str(self.folder / "lock"))
 
     def is_running(self) -> bool:
@@ -150,7 +167,7 @@ class Journal:
 
 
 def journals(workspace: Workspace) -> list[Journal]:
-    """Those of all flow runs in the work folder."""
+    """The journals of all flow runs in the work folder."""
     return [Journal(workspace, *name.split(".", 1)) for name in storage.names(str(workspace.runs))]
 
 
@@ -161,6 +178,6 @@ def is_held(location: str) -> bool:
 
 
 def without_password(uri: str) -> str:
-    """An address that is safe to show or to store."""
+    """An address without its credentials and query, which is safe to show or to store."""
     parts = urlsplit(uri)
     return uri.replace(parts.netloc, parts.netloc.rpartition("@")[2], 1).partition("?")[0]

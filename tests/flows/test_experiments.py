@@ -98,7 +98,7 @@ def test_only_a_number_has_a_range(key):
 def test_a_sweep_frees_nothing_in_a_store_that_others_may_use(tmp_path, monkeypatch):
     monkeypatch.setenv("CLICKMILL_STORE", str(tmp_path / "store"))
     workspace = Workspace.current(tmp_path / "work")
-    output = workspace.store.produce("train", "key", lambda folder: {})
+    output = Journal(workspace, "ours").store.produce("train", "key", lambda folder: {})
     free(Run(Journal(workspace, "ours"), load_recipe(), (), "", "sweep", None), "key")
     assert workspace.store.find("train", "key").id == output.id
 

@@ -1,4 +1,5 @@
 import json
+import tarfile
 import threading
 from pathlib import Path
 
@@ -8,6 +9,7 @@ from clickmill import storage
 from clickmill.core.errors import UserError
 from clickmill.storage.event_log import EventReader, logged_events
 from clickmill.storage.store import Store
+from tests.releases.surface import ARCHIVES
 
 
 def fail(folder):
@@ -68,3 +70,31 @@ def test_the_event_log_survives_a_writer_killed_in_mid_line(tmp_path):
     assert [event["message"] for event in reader.poll()] == ['a {"kind": "trap"}']
     events.metrics(3, {"good": 1.0, "bad": float("nan")})
     assert [event["values"] for event in reader.poll()] == [{"good": 1.0}]
+
+
+def test_an_output_is_located_by_its_id_without_a_scan(tmp_path, monkeypatch):
+    store = Store(str(tmp_path))
+    assert store.locate("train", "absent") is None
+    first, redone = (store.produce("train", "k", lambda _: {}, redo) for redo in (None, "again"))
+    with monkeypatch.context() as patch:
+        patch.setattr(storage, "names", None)
+        assert [store.locate("train", o.id) for o in (first, redone)] == [first.path, redone.path]
+        store.delete("train", "k", first.id)
+        assert store.locate("train", first.id) is None
+    (tmp_path / "ids" / "train" / f"{redone.id}.json").write_text("{")
+    assert store.locate("train", redone.id) == redone.path
+
+
+@pytest.mark.parametrize("archive", ARCHIVES, ids=lambda path: path.name)
+def test_a_release_s_outputs_are_located_after_one_scan(archive, tmp_path, monkeypatch):
+    with tarfile.open(archive) as tar:
+        tar.extractall(tmp_path, filter="data")
+    (root, *_) = sorted(tmp_path.glob("**/stages"))
+    store, exports = Store(str(root)), [*root.glob("export/*/*/manifest.json")]
+    assert store.locate("export", "absent") is None
+    monkeypatch.setattr(storage, "names", None)
+    assert exports
+    for manifest in exports:
+        assert store.locate("export", json.loads(manifest.read_text())["id"]) == str(
+            manifest.parent
+        )

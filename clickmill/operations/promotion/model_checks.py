@@ -33,8 +33,7 @@ def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[F
         return {"features": leaks, "repeated": repeated_share(manifests)}
 
     key = fingerprint([_VERSION, outputs["features"].id])
-    run.journal.claim("leaks", key)
-    found, limits = run.workspace.store.produce("leaks", key, look).manifest, run.recipe.checks
+    found, limits = run.journal.store.produce("leaks", key, look).manifest, run.recipe.checks
     leaks: dict[str, str] = {}
     for name, label, evidence in found["features"]:
         if name not in limits.trusted_columns and feature_for(name, label) not in judged:

@@ -32,7 +32,7 @@ def stand_in(run: Run, export: str, rows: RowSet) -> tuple[Model, str]:
         return shipped, ""
     inputs = load_manifest(export, Header).inputs
     train, quantize = (
-        stored_output(run.workspace.store, stage, inputs[stage]) for stage in ("train", "quantize")
+        run.journal.store.locate(stage, inputs[stage]) for stage in ("train", "quantize")
     )
     if train is None or quantize is None:
         return shipped, "; the champion caught up on some of these rows, which are left out"
@@ -66,15 +66,14 @@ def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
 def once(run: Run, kind: str, inputs: list[Any], work: Callable[[], dict]) -> dict[str, Any]:
     """A figure that the store keeps for these inputs."""
     key = fingerprint([kind, _VERSION, inputs])
-    run.journal.claim(kind, key)
-    return run.workspace.store.produce(kind, key, lambda folder: work()).manifest
+    return run.journal.store.produce(kind, key, lambda folder: work()).manifest
 
 
 def export_folder(run: Run, number: int) -> str:
     """A version's export: in the stage store, or else fetched from MLflow."""
     target = references.of_version(run.client, run.recipe.name, number)
     assert target.version is not None
-    if stored := stored_output(run.workspace.store, "export", target.version.tags[versions.EXPORT]):
+    if stored := run.journal.store.locate("export", target.version.tags[versions.EXPORT]):
         return stored
     folder = run.journal.folder / "downloads" / f"version-{number}"
     if not folder.exists():
@@ -88,5 +87,4 @@ def export_folder(run: Run, number: int) -> str:
 
 
 def stored_output(store: Store, stage: str, output_id: str) -> str | None:
-    outputs = store.outputs(stage)
-    return next((output.path for output in outputs if output.id == output_id), None)
+    return store.locate(stage, output_id)

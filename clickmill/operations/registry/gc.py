@@ -1,6 +1,6 @@
-"""Freeing old outputs in the stage store and in MLflow: first what must stay, then the sweep.
+"""Garbage collection of the stage store and of MLflow's artifacts, by mark and sweep.
 
-Lineage always stays.
+Journals, runs and versions mark what is needed, and other old outputs are freed. Lineage stays.
 """
 
 import os
@@ -22,7 +22,7 @@ from clickmill.operations.registry.client import FORMAT, Denied, check_format, e
 from clickmill.operations.registry.database import back_up
 from clickmill.operations.registry.lock import locked
 from clickmill.operations.registry.uploads import RESUME
-from clickmill.storage.store import MANIFEST, Store, load_manifest
+from clickmill.storage.store import LISTS_SHARDS, Store, load_manifest
 from clickmill.storage.workspace import Workspace, journals
 
 KINDS = ("checkpoint", "export")
@@ -31,23 +31,12 @@ SHARED_STORE = (
     "The stage store that CLICKMILL_STORE names was left alone, because other work folders may "
     "be using it. Only MLflow's copies are freed."
 )
-#: Later stages first, so that a sweep which is cut short leaves no output without its inputs.
-_STAGES = (
-    "charts",
-    "comparison",
-    "baseline",
-    "importance",
-    "leaks",
-    "unseen",
-    "profile",
-    "sketch",
-    "columns",
-    *reversed(STAGE_NAMES),
-)
 
 
 @dataclass(frozen=True)
 class Policy:
+    """What may be freed."""
+
     #: What was last used before this time is old.
     cutoff: float
     champions: int
@@ -57,6 +46,9 @@ class Policy:
 
 @dataclass
 class Needs:
+    """What the mark phase found."""
+
+    #: The ids of the outputs that stay.
     outputs: set[str] = field(default_factory=set)
     #: Stage keys whose every attempt stays, finished or not.
     keys: set[tuple[str, str]] = field(default_factory=set)
@@ -72,6 +64,8 @@ class Needs:
 
 @dataclass(frozen=True)
 class Freed:
+    """One item that was freed, or that a dry run would free."""
+
     what: str
     location: str
     bytes: int
@@ -111,33 +105,46 @@ def collect(
 
 def _find_needs(client: MlflowClient, workspace: Workspace, policy: Policy) -> Needs:
     needs = Needs()
-    # A journal that was damaged, and written to since, has lost its name.
-    unnamed: dict[str, Any] = dict.fromkeys(("name", "champion", "trigger"))
-    records = [(j, unnamed | r, j.is_running()) for j in journals(workspace) if (r := j.read())]
+    # A command's journal has only claims, and a damaged one has lost its fields.
+    blank: dict[str, Any] = {"name": None, "champion": None, "trigger": None, "written": 0}
+    records = [(j, blank | j.read(), j.is_running()) for j in journals(workspace)]
     compared = {(r["name"], r["champion"]) for _, r, running in records if running}
     serving = _from_mlflow(client, policy, needs, compared)
 
     newest: dict[tuple[str, bool], dict[str, Any]] = {}
     for journal, record, running in sorted(records, key=lambda entry: entry[1]["written"]):
-        ids = {stage: entry["id"] for stage, entry in record.get("outputs", {}).items()}
-        keys = set(record.get("keys", {}).items())
+        outputs = record.get("outputs", {})
+        ids = {stage: entry["id"] for stage, entry in outputs.items()}
+        keys = journal.claims()
         in_scope = policy.name in (None, record["name"])
         if in_scope:
             needs.own_keys |= keys
         if running or not in_scope or record["written"] >= policy.cutoff:
             needs.outputs |= set(ids.values())
-            needs.keys |= {(stage, key) for stage, key in keys if running or stage not in ids}
-            needs.parsing |= running and "preprocess" not in ids
+            # Where a run that has ended noted its output, the key's other attempts may go.
+            noted = {(stage, entry["key"]) for stage, entry in outputs.items()}
+            needs.keys |= keys if running else keys - noted
+            needs.parsing |= running and ("preprocess" not in ids or _is_parsing(workspace, keys))
         else:
             needs.leftovers.append(str(journal.folder / "downloads"))
         if ids.get("export") in serving:
-            # Its shards are not among these: a model can serve and be compared without them.
+            # Its shards need not stay: a model can serve and be compared without them.
             needs.outputs |= {id for stage, id in ids.items() if stage != "preprocess"}
         if "preprocess" in ids:
             # An experiment on other files must not cost the schedule its shards.
             newest[record["name"], record["trigger"] == "schedule"] = ids
     needs.outputs |= {ids["preprocess"] for ids in newest.values()}
     return needs
+
+
+def _is_parsing(workspace: Workspace, keys: set[tuple[str, str]]) -> bool:
+    """Whether any of a run's keys is for a list of shards that is not written yet."""
+    try:
+        return any(
+            stage in LISTS_SHARDS and not workspace.store.find(stage, key) for stage, key in keys
+        )
+    except DamagedError:  # The run makes it again.
+        return True
 
 
 def _protected_versions(client: MlflowClient, name: str, champions: int) -> set[int]:
@@ -212,7 +219,7 @@ def _sweep_mlflow(
 
 
 def _retire(client: MlflowClient, name: str, export_id: str, policy: Policy) -> bool:
-    """Mark an export's versions as without files, unless one has just been promoted."""
+    """Tag an export's versions as freed. Returns False if one has just been promoted."""
     with locked(client, name) as lock:
         found = versions.list_versions(client, name, tag_equals(versions.EXPORT, export_id))
         if _protected_versions(client, name, policy.champions) & {int(v.version) for v in found}:
@@ -224,14 +231,17 @@ def _retire(client: MlflowClient, name: str, export_id: str, policy: Policy) -> 
 
 
 def _sweep_store(store: Store, policy: Policy, needs: Needs, dry_run: bool) -> list[Freed]:
+    """Free outputs of every kind in the store, and then the shards that no output lists."""
     shards = {}
-    for output in (*store.outputs("preprocess"), *store.outputs("columns")):
+    for output in (output for stage in LISTS_SHARDS for output in store.outputs(stage)):
         with suppress(DamagedError):  # The run that needs it makes it again.
             files = load_manifest(output.path, PreprocessManifest).files
             shards[output.path] = {file.output for file in files}
     freed = []
-    for stage in _STAGES:
-        for key in storage.names(storage.join(store.root, stage)):
+    others = sorted({*storage.names(store.root)} - {*STAGE_NAMES, "parse"})
+    # Later stages first, so that a sweep which is cut short leaves no output without its inputs.
+    for stage in (*others, *reversed(STAGE_NAMES)):
+        for key in store.keys(stage):
             in_scope = policy.name is None or (stage, key) in needs.own_keys
             if in_scope and (stage, key) not in needs.keys:
                 freed += _sweep_key(store, stage, key, needs.outputs, policy.cutoff, dry_run)
@@ -250,7 +260,7 @@ def _sweep_store(store: Store, policy: Policy, needs: Needs, dry_run: bool) -> l
 def _sweep_key(
     store: Store, stage: str, key: str, kept: set[str], cutoff: float, dry_run: bool
 ) -> list[Freed]:
-    """The key's lock and pointer stay: another process may be about to open them."""
+    """Free a key's old attempts. Its lock and pointer stay: a process may be opening them."""
     freed = []
     with storage.try_lock(store.lock_path(stage, key)) as idle:
         for attempt in storage.names(storage.join(store.root, stage, key)) if idle else []:
@@ -259,7 +269,5 @@ def _sweep_key(
                 continue
             freed.append(Freed(stage, folder, storage.size(folder)))
             if not dry_run:
-                # Without its manifest, what an interrupted removal leaves is no output.
-                storage.remove(storage.join(folder, MANIFEST))
-                storage.remove(folder)
+                store.delete(stage, key, attempt)
     return freed

@@ -1,5 +1,7 @@
 """What gc keeps, on a real stage store and a real MLflow store."""
 
+import os
+import time
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,11 +15,20 @@ from clickmill.operations.promotion import by_hand
 from clickmill.operations.registry import artifacts, runs
 from clickmill.operations.registry.gc import collect
 from clickmill.schema.columns import CRITEO
-from clickmill.storage.store import Output
+from clickmill.storage.store import Output, Store
 from clickmill.storage.workspace import Journal, Workspace
 
 NOW = RetentionConfig(days=0, champions=2)
 Made = dict[str, Output]
+
+
+def parse(workspace: Workspace, file: str) -> Output:
+    return Store(workspace.store.root).produce("parse", file, lambda _: {})
+
+
+def listing(*shards: Output) -> dict:
+    parsed = [ParsedFile(s.key, s.key, 0, "data", 1, 0, 0, s.id, True) for s in shards]
+    return to_record(PreprocessManifest(CRITEO, len(shards), 0, 0, parsed, []))
 
 
 @pytest.fixture
@@ -25,15 +36,13 @@ def night(workspace: Workspace, add_version: Callable[..., str]) -> Callable[...
     """Leave what a run on these files leaves, without the training."""
 
     def run(*files: str, name: str = "ctr", trigger: str = "schedule") -> Made:
-        store, key = workspace.store, "-".join([name, *files])
-        made = {file: store.produce("parse", file, lambda _: {}) for file in files}
-        parsed = [ParsedFile(f, f, 0, "data", 1, 0, 0, made[f].id, True) for f in files]
-        body = to_record(PreprocessManifest(CRITEO, len(files), 0, 0, parsed, []))
+        key = "-".join([name, *files])
+        made = {file: parse(workspace, file) for file in files}
+        body = listing(*made.values())
         journal = Journal(workspace, key)
         journal.write(name=name, trigger=trigger, champion=None)
         for stage in ("preprocess", "train", "export"):
-            journal.claim(stage, key)
-            made[stage] = store.produce(stage, key, lambda _: body)
+            made[stage] = journal.store.produce(stage, key, lambda _: body)
             journal.note(made[stage])
         add_version(made["export"].id, name)
         return made
@@ -98,6 +107,53 @@ def test_a_running_flow_keeps_what_it_has_claimed(
     assert left(old) == set()
 
 
+@pytest.mark.parametrize("kind", ["profile", "sketch", "comparison", "columns", "of_tomorrow"])
+def test_each_output_of_any_kind_stays_while_its_run_is_kept_and_then_goes(client, workspace, kind):
+    journal, long_ago = Journal(workspace, "ours"), time.time() - 9 * 86_400
+    store = Store(workspace.store.root)
+    made = {key: store.produce(kind, key, lambda _: listing()) for key in ("a", "b", "theirs")}
+    for output in made.values():
+        os.utime(output.path, (long_ago, long_ago))
+    Journal(workspace, "other").write(name="other")
+    Journal(workspace, "other").claim(kind, "theirs")
+    journal.write(name="ctr")
+    with journal.running():
+        journal.store.find(kind, "a")
+        journal.store.produce(kind, "b", lambda _: {})
+        assert collect(client, workspace, NOW, name="ctr") == []
+    assert collect(client, workspace, RetentionConfig(days=1)) == []
+    collect(client, workspace, NOW, name="ctr")
+    assert left(made) == {"theirs"}
+    collect(client, workspace, NOW)
+    assert left(made) == set()
+
+
+def test_shards_stay_while_a_run_lists_them_for_another_model_s_columns(client, workspace, night):
+    made, journal = night("day0"), Journal(workspace, "ctr-day0")
+
+    def build(folder: str) -> dict:
+        made["their_columns"] = parse(workspace, "their_columns")
+        collect(client, workspace, NOW)
+        return listing(made["their_columns"])
+
+    with journal.running():
+        journal.store.produce("columns", "key", build)
+        collect(client, workspace, NOW)
+    assert left(made) == {*made}
+
+
+def test_the_claims_in_a_released_journal_count(client, workspace):
+    output = Store(workspace.store.root).produce("leaks", "key", lambda _: {})
+    Journal(workspace, "old").write(name="ctr", keys={"leaks": "key"})
+    assert [item.location for item in collect(client, workspace, NOW, "ctr")] == [output.path]
+
+
+def test_the_store_s_other_folders_are_left_alone(client, workspace):
+    for name in ("digests/a.json", "tables/b.rows", "ids/train/c.json", "notes/d/e/f"):
+        storage.write_bytes(f"{workspace.store.root}/{name}", b"kept")
+    assert collect(client, workspace, NOW) == []
+
+
 def test_one_recipe_s_retention_spares_the_others(
     client: MlflowClient, workspace: Workspace, night: Callable[..., Made]
 ) -> None:
@@ -132,6 +188,6 @@ def test_an_unfinished_attempt_goes_unless_someone_works_on_it(
         raise InterruptedError
 
     with pytest.raises(InterruptedError):
-        workspace.store.produce("train", "key", build)
+        Store(workspace.store.root).produce("train", "key", build)
 
     assert [(item.what, item.bytes) for item in collect(client, workspace, NOW)] == [("train", 7)]
