@@ -65,9 +65,7 @@ def check_data(run: Run, preprocess: Output) -> set[str]:
     champion_uris = f"models:/{name}@champion", f"models:/{name}/{run.champion}"
     continued = run.sources if run.recipe.train.warm_start in champion_uris else ()
     scheduled = run.trigger == "schedule"
-    found = review(
-        run.workspace.store, preprocess.path, limits, champion, scheduled, data, continued
-    )
+    found = review(run.journal.store, preprocess.path, limits, champion, scheduled, data, continued)
     run.attach(PROFILE, encode_record(found.record).decode())
     if unreadable:
         # If the run has earlier days, its newest day has still been checked against them.

@@ -1,6 +1,6 @@
 """All reading and writing of stage data, on a local disk or in S3.
 
-A location is a path or an ``s3://bucket/key`` URL. A write is whole or absent.
+A location is a path or an ``s3://bucket/key`` URL. Writes are atomic.
 """
 
 import posixpath
@@ -79,12 +79,12 @@ def remove(location: str) -> None:
 
 
 def read_bytes(location: str) -> bytes:
-    """Raises ``FileNotFoundError`` for S3 too."""
+    """A file's content. A missing file raises ``FileNotFoundError``, in S3 too."""
     return _backend(location).read_bytes(location)
 
 
 def open_ranges(location: str) -> BinaryIO:
-    """A file to seek in, of which only the parts that are read get fetched."""
+    """Open a file for seeking and reading. From S3, only the bytes that are read get fetched."""
     return _backend(location).open_ranges(location)
 
 
@@ -97,12 +97,12 @@ def local_copy(location: str) -> AbstractContextManager[str]:
 
 
 def create(location: str) -> AbstractContextManager[BinaryIO]:
-    """Write a file that appears, whole and durable, when the block ends."""
+    """Open a file for writing. It appears, complete and durable, when the block ends."""
     return _backend(location).create(location)
 
 
 def write_bytes(location: str, content: bytes) -> None:
-    """Write a file, whole or not at all."""
+    """Write a file atomically."""
     with create(location) as file:
         file.write(content)
 
@@ -124,12 +124,12 @@ def read_appended(log: str, cursor: int) -> tuple[bytes, int]:
 
 
 def lock(location: str, on_wait: Callable[[], None] = lambda: None) -> AbstractContextManager[None]:
-    """Hold a location alone. The hold of a process that dies passes to the next one."""
+    """Hold an exclusive lock, which is released if its process dies."""
     return _backend(location).lock(location, on_wait)
 
 
 def try_lock(location: str) -> AbstractContextManager[bool]:
-    """Hold a lock if it is free now, and say whether it was."""
+    """Take a lock if it is free, without waiting. Yields whether it was taken."""
     return _backend(location).try_lock(location)
 
 
@@ -143,7 +143,7 @@ def digest(path: str) -> str:
 
 
 def write_json(location: str, value: Any, overwrite: bool = True) -> None:
-    """Without ``overwrite``, a file that is already there stays as it is."""
+    """Write JSON with its checksum. Without ``overwrite``, an existing file stays as it is."""
     content = encode_record(value)
     if overwrite:
         write_bytes(location, content)
@@ -152,7 +152,7 @@ def write_json(location: str, value: Any, overwrite: bool = True) -> None:
 
 
 def read_json(location: str) -> Any:
-    """Raises ``DamagedError`` if it is not as it was written."""
+    """Read JSON, and raise ``DamagedError`` if it does not match its checksum."""
     try:
         return decode_record(read_bytes(location))
     except ValueError as error:
@@ -169,7 +169,7 @@ def read_versioned(location: str, newest: int) -> dict[str, Any]:
 
 
 def read_required(location: str, newest: int) -> dict[str, Any]:
-    """As ``read_versioned``, for a record whose absence is damage."""
+    """Read a versioned record, and raise ``DamagedError`` if it is missing."""
     try:
         return read_versioned(location, newest)
     except FileNotFoundError:
@@ -177,7 +177,7 @@ def read_required(location: str, newest: int) -> dict[str, Any]:
 
 
 def read_optional(location: str, newest: int) -> dict[str, Any]:
-    """As ``read_versioned``, for a record that we can do without. Empty if absent or damaged."""
+    """Read a versioned record that is dispensable. It is empty if missing or damaged."""
     try:
         return read_versioned(location, newest)
     except (FileNotFoundError, DamagedError):

@@ -1,4 +1,7 @@
-"""The embedded servers' SQLite files: checking one, and keeping an empty one for each library."""
+"""The embedded servers' SQLite files: integrity checks, and a cache of empty databases.
+
+Copying an empty database is much quicker than running a library's migrations.
+"""
 
 import sqlite3
 import tempfile
@@ -31,9 +34,9 @@ def flaw(path: Path) -> str | None:
 
 
 def copy_empty(package: str, target: Path) -> bool:
-    """Put the installed package's empty database there, if this machine has made one before."""
+    """Copy the package's cached empty database to ``target``. Returns False if there is none."""
     try:
-        content = read_checked(_place(package))
+        content = read_checked(_cache_path(package))
     except (ClickmillError, OSError):
         return False
     storage.write_bytes(str(target), content)
@@ -41,13 +44,13 @@ def copy_empty(package: str, target: Path) -> bool:
 
 
 def keep_empty(package: str, database: Path) -> None:
-    """Keep a database that has just been migrated. A cache that cannot be written is no fault."""
+    """Cache a database that has just been migrated, unless the cache cannot be written."""
     with suppress(ClickmillError, OSError, sqlite3.Error), tempfile.TemporaryDirectory() as aside:
         with closing(sqlite3.connect(database)) as connection:
             connection.execute("VACUUM INTO ?", [copy := f"{aside}/copy"])
-        with storage.lock(f"{_place(package)}.lock"):
-            write_checked(_place(package), storage.read_bytes(copy))
+        with storage.lock(f"{_cache_path(package)}.lock"):
+            write_checked(_cache_path(package), storage.read_bytes(copy))
 
 
-def _place(package: str) -> str:
+def _cache_path(package: str) -> str:
     return str(cache_folder() / "databases" / f"{package}-{version(package)}.db")

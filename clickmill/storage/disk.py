@@ -1,4 +1,4 @@
-"""Storage on a local or shared file system."""
+"""The storage back end for a local or shared file system."""
 
 import errno
 import os

@@ -1,4 +1,4 @@
-"""A stage's events on disk: a log in its folder, one JSON object to a line."""
+"""A stage's event log: a file in its folder, with one JSON object on each line."""
 
 import json
 from contextlib import suppress
@@ -43,6 +43,6 @@ class EventReader:
         events = []
         for line in text.splitlines():
             # A writer that was killed leaves the start of a line, and the next one writes after it.
-            with suppress(ValueError):  # Damage here costs some points of a curve.
+            with suppress(ValueError):  # A damaged line costs only some points of a curve.
                 events.append(json.loads(line[line.rindex(b'{"kind": ') :]))
         return events

@@ -36,7 +36,7 @@ class Spec:
 
     @cached_property
     def manifests(self) -> Manifests:
-        """Those of the outputs that this stage reads."""
+        """The manifests of the outputs that this stage reads."""
         return Manifests(self.inputs)
 
     def write(self) -> None:

@@ -10,7 +10,7 @@ import pytest
 from clickmill.core.events import Events
 from clickmill.data.sources.synthetic import write_criteo
 from clickmill.operations.experiments.compare import compare
-from clickmill.storage.workspace import Workspace
+from clickmill.storage.workspace import Workspace, journals
 from tests.commands import User, eventually, reused
 from tests.servers import Up
 
@@ -42,6 +42,11 @@ def test_only_a_better_model_is_promoted_and_a_rollback_holds(
 
     weak = run(good, "train.batch_size=8192")
     better = run(good)
+    # A recipe's retention frees only what its runs have claimed. Shards go with their lists.
+    stored = {(path.parts[-3], path.parts[-2]) for path in user.workdir.glob("stages/*/*/lock")}
+    claimed = {key for journal in journals(Workspace(user.workdir)) for key in journal.claims()}
+    assert {kind for kind, _ in stored - claimed} == {"parse"}
+    assert {kind for kind, _ in stored} > {"profile", "comparison"}
     assert better["test"]["auc"] > weak["test"]["auc"]
     assert better["promoted"], better["decision"]
     assert aliases() == {"champion": 2}

@@ -14,8 +14,8 @@ from clickmill.core.errors import UserError
 from clickmill.data.files.partitions import natural, partition_values
 from clickmill.data.files.remote import RemoteStatus
 
-#: With these, a current Parquet file still holds what it seems to. The last two only allow what
-#: ``_refusal`` then looks for.
+#: Table features that leave the Parquet files readable as they are. The last two are harmless
+#: until they are used, which ``_refusal`` checks.
 _READABLE_FEATURES = {
     *("timestampNtz", "v2Checkpoint", "vacuumProtocolCheck", "typeWidening"),
     *("typeWidening-preview", "variantType", "variantType-preview"),
@@ -30,13 +30,13 @@ class Table:
 
     root: str
     version: int
-    #: By path, with the size and the time that the log gives.
+    #: The current files by path, with the size and the time that the log gives.
     files: dict[str, RemoteStatus]
     partition_columns: list[str]
     _log: Any
 
     def operations(self, after: int) -> set[str]:
-        """What was done since a version. Appends are left out, and forgotten commits are "?"."""
+        """The operations since a version, except appends. Commits that the log has lost are "?"."""
         with _explained(self.root):
             commits = [*self._log.history(self.version - after)] if self.version > after else []
         found = set() if commits and len(commits) == self.version - after else {"?"}
@@ -49,7 +49,7 @@ class Table:
 
 
 def open_table(root: str) -> Table:
-    """The table's newest version. One whose files do not hold its rows as they are is refused."""
+    """Open a table's newest version. Refuses a table whose files differ from its rows."""
     try:
         from deltalake import DeltaTable
     except ModuleNotFoundError:
@@ -85,6 +85,7 @@ def open_table(root: str) -> Table:
 
 
 def _refusal(log: Any, added: pa.Table) -> str | None:
+    """Why the table's Parquet files cannot be read as its rows, if they cannot."""
     if log.metadata().configuration.get("delta.columnMapping.mode", "none").lower() != "none":
         return f"uses column mapping, so its files have other column names than it. {_EXPORT}"
     if unknown := sorted({*(log.protocol().reader_features or ())} - _READABLE_FEATURES):
@@ -104,7 +105,7 @@ def _s3_options() -> dict[str, str]:
 
     from clickmill.storage.s3_requests import client
 
-    # The table was found with them, so there are some.
+    # There are credentials, because the table was found with them.
     session, server = boto3.session.Session(), client().meta.endpoint_url
     now = session.get_credentials().get_frozen_credentials()
     options = {

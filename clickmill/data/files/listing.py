@@ -1,4 +1,4 @@
-"""From a path, a folder or a glob to the data files behind it, on a disk, in S3 or in a table."""
+"""Expands a path, a folder or a glob into data files, on a disk, in S3 or in a Delta table."""
 
 import glob
 import os
@@ -17,15 +17,15 @@ from clickmill.data.files.partitions import is_hidden, natural, table_root
 
 # TorchRec's converters write three NumPy files for a day, which count as one source.
 MULTI_HOT = "_sparse_multi_hot.npz"
-#: Where a day has several, the first is read.
+#: The endings of the ids' file. Where a day has several, the first is read.
 _IDS = ("_sparse.npy", "_sparse_contig_freq.npy", MULTI_HOT)
 _OTHERS = ("_dense.npy", "_labels.npy")
 _NAME = re.compile(f"(.*)({'|'.join(map(re.escape, (*_IDS, *_OTHERS)))})", re.DOTALL)
 SUCCESS = "_SUCCESS"
 #: EMR and Glue leave an empty object with this ending beside each folder.
 FOLDER_MARKER = "_$folder$"
-#: The folder that shows a table's format, and what it must hold. A table that can be read as
-#: several is read as the first.
+#: For each table format, its metadata folder and a pattern for a file in that folder. A table in
+#: several formats is read as the first.
 _FORMATS = {
     "Delta": ("_delta_log", ".+"),
     "Hudi": (".hoodie", ".+"),
@@ -39,30 +39,30 @@ class ListedFile:
     """A data file that a pattern matches."""
 
     path: str
-    #: Where the listing gave it.
+    #: The file's metadata, if the listing had it.
     status: remote.RemoteStatus | None = None
-    #: The Delta table of which it is a current file.
+    #: The Delta table that the file belongs to, if any.
     table: Table | None = None
 
 
 class Lister:
-    """Expands patterns, and asks only once what it needs to know of the folders on the way."""
+    """Expands patterns, and caches what it learns about the folders that it visits."""
 
     def __init__(self) -> None:
-        #: The ``_$folder$`` objects that were passed over.
+        #: The ``_$folder$`` objects that were skipped.
         self.folder_markers: list[str] = []
-        #: Files of earlier dates may be missing, because a window was given.
+        #: The date from which the listing is complete, if a window cut it short.
         self.since = ""
         self._tables: dict[str, Table | None] = {}
         self._objects: bucket.Objects = {}
         self._listed: set[str] = set()
-        self._inside: dict[str, list[str]] = {}
+        self._table_metadata: dict[str, list[str]] = {}
         self._markers: dict[str, float | None] = {}
 
     def files(
         self, pattern: str, window: bucket.DateWindow | None = None, root: str = ""
     ) -> list[ListedFile]:
-        """The pattern's files in natural order, less hidden files and markers like _SUCCESS.
+        """The pattern's files in natural order, without hidden files and markers like _SUCCESS.
 
         With a window, S3's older folders are not listed. Their dates are read below ``root``.
         """
@@ -112,9 +112,9 @@ class Lister:
         self._objects |= objects
         self._listed.add(folder)
         for match in filter(None, map(_TABLE_PART.match, objects)):
-            self._inside.setdefault(f"{match[1]}/{match[2]}", []).append(match[3] or "/")
-        # As on a disk, a name that exists is no pattern.
-        named = re.compile(f"{re.escape(_in_full(pattern))}(/.*)?", re.DOTALL)
+            self._table_metadata.setdefault(f"{match[1]}/{match[2]}", []).append(match[3] or "/")
+        # As on a disk, a name that exists is taken literally, and not as a glob.
+        named = re.compile(f"{re.escape(_absolute(pattern))}(/.*)?", re.DOTALL)
         wanted = named if any(map(named.fullmatch, objects)) else _as_regex(pattern)
         return [
             address
@@ -144,8 +144,8 @@ class Lister:
     def _format_of(self, folder: str) -> str | None:
         for kind, (name, content) in _FORMATS.items():
             inner = f"{folder}/{name}"
-            names = self._inside.get(inner, [])
-            with suppress(OSError, UserError):  # As above; reading the data reports its own.
+            names = self._table_metadata.get(inner, [])
+            with suppress(OSError, UserError):  # The rights may not reach above the data.
                 if not urls.is_remote(folder):
                     names = os.listdir(inner)
                 elif not self._was_listed(folder):
@@ -161,22 +161,22 @@ def matches(pattern: str) -> list[str]:
 
 
 def fixed_folder(pattern: str) -> str:
-    """The pattern in full, up to the last slash before its first wildcard."""
-    whole = _in_full(pattern)
+    """The absolute pattern, cut at the last slash before its first wildcard."""
+    whole = _absolute(pattern)
     if urls.is_web(pattern) or os.path.exists(pattern):
         return whole
     fixed = re.split(r"[*?[]", pattern)[0]
     if fixed == pattern:
         return whole
     if not urls.is_remote(pattern):
-        return _in_full(os.path.dirname(fixed))
+        return _absolute(os.path.dirname(fixed))
     if fixed.count("/") < 3:
         raise UserError(f"{pattern} has a wildcard in the bucket's name. Name one bucket.")
     return fixed.rpartition("/")[0]
 
 
 def common_root(patterns: Sequence[str], files: Sequence[str] = ()) -> str:
-    """The folder below which paths tell days apart. A date above it is that of a copy or a run."""
+    """The patterns' common folder. Dates are read below it: one above it dates a copy or a run."""
     given = {*files}
     folders = [fixed_folder(pattern) for pattern in patterns]
     parts = [folder.split("/")[: -1 if folder in given else None] for folder in folders]
@@ -185,21 +185,21 @@ def common_root(patterns: Sequence[str], files: Sequence[str] = ()) -> str:
 
 
 def folders_up(folder: str) -> Iterator[str]:
-    """The folder, and those above it."""
+    """The folder and its ancestors."""
     while folder not in ("", "s3:/"):
         yield folder
         folder = folder.rpartition("/")[0]
 
 
-def _in_full(pattern: str) -> str:
+def _absolute(pattern: str) -> str:
     return (pattern if urls.is_remote(pattern) else os.path.abspath(pattern)).rstrip("/")
 
 
 def _as_regex(pattern: str) -> re.Pattern[str]:
-    """Matches what the pattern names, and everything under that."""
+    """A regex for the paths that the pattern names, and for everything under them."""
     folder = fixed_folder(pattern)
     marks = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
-    words = re.split(r"(\*\*/|\*\*|\*|\?|\[!?[^]/]+\])", _in_full(pattern)[len(folder) :])
+    words = re.split(r"(\*\*/|\*\*|\*|\?|\[!?[^]/]+\])", _absolute(pattern)[len(folder) :])
     rest = (
         marks.get(word) or _as_set(word) if number % 2 else re.escape(word)
         for number, word in enumerate(words)
@@ -213,10 +213,10 @@ def _as_set(word: str) -> str:
 
 
 def _in_table(table: Table, pattern: str) -> list[ListedFile]:
-    """A table names its files as it likes, so a pattern may choose only among its partitions."""
+    """The table's files that a pattern matches. It may choose partitions, but not file names."""
     chosen = {*filter(_as_regex(pattern).fullmatch, table.files)}
     folders = {os.path.dirname(path) for path in chosen}
-    is_one_file = _in_full(pattern) in chosen
+    is_one_file = _absolute(pattern) in chosen
     if (not chosen and os.path.isfile(pattern)) or any(
         not is_one_file and os.path.dirname(path) in folders for path in table.files.keys() - chosen
     ):
@@ -245,7 +245,7 @@ def _files_under(path: str) -> Iterator[str]:
 
 
 def _one_for_each_day(files: Sequence[str]) -> list[str]:
-    """The local files, with one name in place of each day's arrays."""
+    """The files, with one entry for each day's set of TorchRec's NumPy files."""
     given = {*files}
 
     def name(file: str) -> str:
@@ -253,7 +253,7 @@ def _one_for_each_day(files: Sequence[str]) -> list[str]:
             return file
         choices = [match[1] + suffix for suffix in _IDS]
         found = [each for each in choices if each in given] or [*filter(os.path.exists, choices)]
-        # One that is not there yet is reported like any other missing file.
+        # An ids file that is not there yet is reported like any other missing file.
         return (found or choices)[0]
 
     return [*dict.fromkeys(map(name, files))]
@@ -265,7 +265,7 @@ def is_array(path: str) -> bool:
 
 
 def members(path: str) -> list[str]:
-    """The files behind a source: itself, or ids, dense values and labels."""
+    """The files that make up a source: the file itself, or TorchRec's ids, dense and labels."""
     if not (match := _NAME.fullmatch(path)):
         return [path]
     others = [match[1] + suffix for suffix in _OTHERS]
@@ -298,7 +298,9 @@ def status(path: str) -> remote.RemoteStatus:
 
 def _stat(path: str) -> os.stat_result:
     if not os.path.isfile(path):
-        raise UserError(f"{path} is gone, or is not a regular file. Give a file that stays put.")
+        raise UserError(
+            f"{path} is gone, or is not a regular file. Give a file that stays in place."
+        )
     if not os.access(path, os.R_OK):
         raise UserError(f"{path} may not be read by this user. Check its permissions.")
     return os.stat(path)

@@ -1,4 +1,4 @@
-"""What a file's path says of its rows: the values of its Hive partitions, its date and its hour."""
+"""Reads Hive partition values, dates and hours from files' paths."""
 
 import datetime
 import functools
@@ -17,7 +17,7 @@ _UNITS = {
     "day": re.compile(r"d|.*(date|dt)|(.*_)?(day|ds|dd|ymd|yyyymmdd)|(date|dt)_.*"),
     "hour": re.compile(r"h|(.*_)?(hour|hr|hh)"),
 }
-#: Of several keys that hold a date, these are the day of the rows.
+#: Where several partition keys hold a date, these keys give the rows' day.
 _MAIN_KEY = re.compile(r"_?(day|date|dt|ds|event.*)")
 _YEAR_AND_MONTH = r"(?<![0-9])(?:((?:19|20)[0-9]{2})[-_./]([0-9]{1,2})|(20[0-9]{2})([0-9]{2}))"
 _DATE = re.compile(
@@ -25,7 +25,7 @@ _DATE = re.compile(
     r"|(20[0-9]{2})([0-9]{2})/?([0-9]{2}))"
     r"(?:[-_/T ]?([01][0-9]|2[0-3])(?:[0-5][0-9]){0,2})?(?![0-9])"
 )
-#: The UUIDs and hashes in the names of parts hold a date by chance, one in some 100,000.
+#: UUIDs and hashes in file names. About one in 100,000 holds a date by chance.
 _RANDOM = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?=[0-9]*[a-f])[0-9a-f]{20,}")
 _YEAR_LAST = re.compile(r"(?<![0-9])[0-3]?[0-9]([-_./])[0-3]?[0-9]\1(19|20)[0-9]{2}(?![0-9])")
 _NUMBERED_DAY = re.compile(r"(^|/)day[-_=]?[0-9]{1,4}(?![-_.]?[0-9]{2}[-_.]?[0-9]|[0-9])")
@@ -43,7 +43,7 @@ def partition_values(path: str) -> dict[str, str | None]:
 
 
 def values_named(path: str, columns: Iterable[str]) -> dict[str, str | None]:
-    """The partition values that could be read as one of these columns, however it is spelt."""
+    """The partition values whose keys match these columns, ignoring case and separators."""
 
     def letters(name: str) -> str:
         return re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", name).casefold())
@@ -59,12 +59,12 @@ def is_time_key(key: str) -> bool:
 
 
 def is_hidden(name: str) -> bool:
-    """Whether a file or folder of this name holds no data, like _SUCCESS. A partition does."""
+    """Whether a name marks metadata, like _SUCCESS. A partition such as _day=1 is not hidden."""
     return name.startswith(".") or (name.startswith("_") and "=" not in name)
 
 
 def natural(path: str) -> tuple[list[str | int], str]:
-    """A key by which day_2 sorts before day_10."""
+    """A key for natural sorting, in which day_2 comes before day_10."""
     parts = re.split(r"([0-9]+)", path)
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], path
 
@@ -97,7 +97,7 @@ def date_of(path: str) -> str | None:
         spelt = f"{units.get('year')}-{units.get('month')}-{value}"
         if date := next(_dates(value), None) or next(_dates(spelt), None):
             return date
-    # An id that looks like a date is none, and a week's first day yields to a day within it.
+    # An id that looks like a date is ignored. A week's or a month's date is the last resort.
     coarse = [key for key in values if _unit(key) in ("year", "month", "week")]
     others = [key for key in reversed(values) if key not in coarse and not key.endswith("id")]
     if date := next((date for key in others for date in _dates(values[key] or "")), None):
@@ -132,13 +132,13 @@ def has_null_day(path: str) -> bool:
 
 
 def ambiguous_date(path: str) -> str | None:
-    """A date with its year last, which leaves open which number is the month."""
+    """A date in the path whose year is last, so that day and month cannot be told apart."""
     match = _YEAR_LAST.search(unquote(path))
     return match[0] if match else None
 
 
 def day_of(path: str) -> str:
-    """What a day without a date is called: its Hive partition, its Spark folder, or its file."""
+    """The name of an undated file's day: its Hive partition, its Spark folder, or the file."""
     *folders, name = path.split("/")
     partitions = []
     while folders and re.match(r"\w+=", folders[-1]):

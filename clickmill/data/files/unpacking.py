@@ -1,4 +1,4 @@
-"""Opening a file's content through any compression and archive, each known by its first bytes."""
+"""Opens a file through any compression and archive, which are recognised by their magic bytes."""
 
 import bz2
 import io
@@ -45,7 +45,9 @@ class Enough(Exception):
 
 @dataclass(frozen=True)
 class Content:
-    #: It can seek only if these are the file's own bytes.
+    """An unpacked file that is open for reading."""
+
+    #: Seekable only if the file is neither compressed nor an archive.
     stream: io.BufferedReader
     #: How far the file on disk has been read.
     offset: Callable[[], int]
@@ -55,7 +57,7 @@ class Content:
 
 @contextmanager
 def unpacked(path: str, name: str, member: str | None, training: bool) -> Iterator[Content]:
-    """``name`` is what messages call the file."""
+    """Open a file's unpacked content. ``name`` is what messages call the file."""
     with open(path, "rb", _PEEK_BYTES) as file, ExitStack() as stack:
         assert isinstance(file, io.BufferedReader)
         stream, chosen, outer = _decompressed(file, name), None, None
@@ -87,12 +89,12 @@ def is_plain(path: str) -> bool:
 
 
 def stream_of(read: Callable[[int], bytes]) -> io.BufferedReader:
-    """``read(n)`` gives n bytes or more until the end."""
+    """A stream over a function ``read(n)``, which returns at least n bytes until the end."""
     return io.BufferedReader(_Blocks(read), _PEEK_BYTES)
 
 
 def head_of(stream: io.BufferedReader) -> bytes:
-    """The first 2 MiB of one of this module's streams, which does not move."""
+    """The first 2 MiB of one of this module's streams, without moving its position."""
     raw = stream.raw
     return raw.head if isinstance(raw, _Blocks) else os.pread(stream.fileno(), _HEAD_BYTES, 0)
 
@@ -140,7 +142,7 @@ def _decompressed(stream: io.BufferedReader, name: str) -> io.BufferedReader:
 
 
 def _guarded(stream: Any, name: str, kind: str) -> io.BufferedReader:
-    """Only reads are guarded: an OSError elsewhere, such as a full disk, is no damage."""
+    """A stream whose read errors are reported as damage. Others, like a full disk, are not."""
     return stream_of(explain_damage(name, kind)(stream.read))
 
 
@@ -160,7 +162,7 @@ def _open_zipped(archive: zipfile.ZipFile, member: str, name: str) -> Any:
 def _choose(
     names: Iterable[str], name: str, member: str | None, training: bool
 ) -> tuple[str, str | None]:
-    """The file to read, and the same again if the user should hear of the choice."""
+    """The archive's member to read, and its name again if the user should be told the choice."""
     logs = []
     for inner in names:
         if inner in ("[Content_Types].xml", "META-INF/manifest.xml"):
@@ -173,5 +175,5 @@ def _choose(
             logs.append(inner)
     if len(logs) == 1 and member is None:
         return logs[0], None
-    listed = ", ".join(logs[:5]) + ", …" * (len(logs) > 5) or "no data file"
+    listed = ", ".join([*logs[:5], "…"] if logs[5:] else logs) or "no data file"
     raise UserError(f"{name} holds {listed}. Set data.member to the one to read, or unpack it.")

@@ -1,1 +1,1 @@
-"""A run's input files: finding them, ordering them by day, and knowing them by content."""
+"""A run's input files: finding them, ordering them by day, and identifying them by content."""

@@ -1,9 +1,9 @@
-"""Following a Delta table's rows from file to file.
+"""Tracks a Delta table's rows as they move between files.
 
-A model knows the rows that it has learnt by their source's digest and their positions, and
-compacting a table moves rows to other files. So a source keeps the name, digest and order that it
-had when it was first seen. The store holds a hash of each of its rows, and a ledger of the files in
-which those are now. What a new file holds besides such rows is a new source.
+A model records the rows that it has learnt by their source's digest and their positions, but
+compacting a table moves rows to other files. So a source keeps the name, digest and row order that
+it had when it was first seen. The store holds a hash of each of its rows, and a ledger of the files
+that hold those rows now. A new file's other rows become a new source.
 """
 
 import os
@@ -35,14 +35,14 @@ from clickmill.storage.checksums import read_checked, write_checked
 
 FORMAT_VERSION = 1
 _FOLDER = "tables"
-#: These leave every remaining row as it was.
+#: Operations that leave every remaining row as it was.
 _NO_NEW_VALUES = {"DELETE", "OPTIMIZE", "VACUUM START", "VACUUM END", "SET TBLPROPERTIES"}
 _NO_MOVES = {"CREATE TABLE", "CREATE TABLE AS SELECT", "SET TBLPROPERTIES"}
 
 
 @dataclass(frozen=True)
 class Entry:
-    """A source in a ledger."""
+    """The ledger's record of one source."""
 
     name: str
     digest: str
@@ -50,7 +50,7 @@ class Entry:
     mtime_ns: int
     #: The current files that hold its rows.
     files: list[str]
-    #: Its place in the order of the rows: when they, or those that they correct, were written.
+    #: Its sort key: when its rows, or the rows that they correct, were written.
     written: int
     #: As in ``Source``.
     replaces: list[str] = field(default_factory=list)
@@ -67,13 +67,13 @@ class Partition:
 
 @dataclass(frozen=True)
 class Ledger:
-    """The sources of a table's current rows."""
+    """Maps a table's current files to sources, and keeps that mapping in the store."""
 
     table: Table
     store_root: str
 
     def sources(self, day: str, chosen: Sequence[str]) -> list[Source]:
-        """The sources in these files of one day, by their hours and then as they were written."""
+        """The sources in one day's chosen files, ordered by hour and then by time of writing."""
         location = self._location(f"{fingerprint([self.table.root, day])}.json")
         known: dict[str, Partition] = {}
         with suppress(FileNotFoundError):
@@ -102,7 +102,7 @@ class Ledger:
 
     @cached_property
     def was_rewritten(self) -> bool:
-        """Whether the table may have had files that it has no more."""
+        """Whether the table may have replaced or removed files."""
         return self.table.version > 0 and bool(self.table.operations(-1) - _NO_MOVES)
 
     @cached_property
@@ -113,12 +113,13 @@ class Ledger:
         return folders
 
     def _update(self, folder: str, before: Partition | None) -> Partition:
+        """Bring a partition's record up to date with the table's current files."""
         files, version = self._files_by_folder[folder], self.table.version
         if before and {*before.files} == {*files}:
             return before
         entries, known = (before.entries, {*before.files}) if before else ([], set())
         new = [path for path in files if path not in known]
-        # A source that has lost a file is looked for anew, as are those that share its others.
+        # Search again for each source that has lost a file, and for those that share its files.
         unsettled, moved = known - {*files}, entries[:0]
         while len(moved) < len(touched := [e for e in entries if unsettled.intersection(e.files)]):
             moved = touched
@@ -136,7 +137,7 @@ class Ledger:
         return Partition(version, files, kept + added)
 
     def _follow(self, moved: list[Entry], scans: list["_Scan"], before: Partition) -> list[Entry]:
-        """The moved sources that still have all their rows, and new ones for the other rows."""
+        """Locate the moved sources that still have all their rows. Other rows become new ones."""
         found, lost = [], []
         for entry in moved:
             wanted = np.sort(_read_hashes(self._hashes(entry.digest)))
@@ -152,20 +153,26 @@ class Ledger:
                     scan.free[rows] = False
 
         names = {entry.name for entry in before.entries}
-        rests = [scan for scan in scans if scan.free.any()]
+        unclaimed = [scan for scan in scans if scan.free.any()]
         added = [
-            self._enter(scan, scan.path + f"#{self.table.version}" * (scan.path in names))
-            for scan in rests
+            self._enter(
+                scan, f"{scan.path}#{self.table.version}" if scan.path in names else scan.path
+            )
+            for scan in unclaimed
         ]
         may_be_changed = lost and self.table.operations(before.version) - _NO_NEW_VALUES
-        for entry, traces in lost:
-            heirs = [number for number, scan in enumerate(rests) if scan.path in traces]
-            # With no row left as it was, it was either deleted or changed throughout.
-            for number in heirs or range(len(rests) if may_be_changed else 0)[:1]:
-                heir = added[number]
-                replaces = [*dict.fromkeys([*heir.replaces, entry.name, *entry.replaces])]
-                written = min(heir.written, entry.written)
-                added[number] = replace(heir, replaces=replaces, written=written)
+        for entry, remaining_in in lost:
+            descendants = [
+                number for number, scan in enumerate(unclaimed) if scan.path in remaining_in
+            ]
+            # A source with no unchanged row was either deleted, or changed in every row.
+            if not descendants and may_be_changed and unclaimed:
+                descendants = [0]
+            for number in descendants:
+                descendant = added[number]
+                replaces = [*dict.fromkeys([*descendant.replaces, entry.name, *entry.replaces])]
+                written = min(descendant.written, entry.written)
+                added[number] = replace(descendant, replaces=replaces, written=written)
         return found + added
 
     def _scan(self, path: str) -> "_Scan":
@@ -175,13 +182,14 @@ class Ledger:
             return _Scan(path, file_digest(local), hashes, np.ones(len(hashes), bool))
 
     def _enter(self, scan: "_Scan", name: str) -> Entry:
-        """A new source, of the rows that no other has claimed."""
+        """Record a new source, made of the file's rows that no other source has claimed."""
         content, file = scan.hashes[scan.free].tobytes(), self.table.files[scan.path]
         digest, size = scan.digest, file.size
         if not scan.free.all():
             digest = xxhash.xxh3_128_hexdigest(content + os.path.dirname(name).encode())
             size = int(size * scan.free.mean()) + 1
-            name += "#rest" * ("#" not in os.path.basename(name))
+            if "#" not in os.path.basename(name):
+                name += "#rest"
         write_checked(self._hashes(digest), content)
         return Entry(name, digest, size, file.mtime_ns, [scan.path], file.mtime_ns)
 
@@ -217,7 +225,7 @@ class _Scan:
         return np.argsort(self.hashes, kind="stable").astype(np.min_scalar_type(len(self.hashes)))
 
     def find(self, wanted: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """A free row for each of these sorted hashes that has one, and the hashes that do not."""
+        """Match sorted hashes to unclaimed rows. Returns those rows, and the unmatched hashes."""
         rows = self._order[self.free[self._order]] if len(wanted) else self._order[:0]
         own = self.hashes[rows]
         # Equal rows are counted: the second that is wanted takes the second that is free.
@@ -229,7 +237,7 @@ class _Scan:
 
 @contextmanager
 def gathered(source: Source) -> Iterator[str]:
-    """A local Parquet file with the rows of a source that has moved, in their first order."""
+    """A local Parquet file with the rows of a source that has moved, in their original order."""
     assert source.row_hashes is not None
     wanted = _read_hashes(source.row_hashes)
     distinct, inverse = np.unique(wanted, return_inverse=True)
@@ -275,8 +283,8 @@ def _read_hashes(location: str) -> np.ndarray:
 
 
 def _damaged(location: str) -> DamagedError:
-    # Not done unasked: files that the table has compacted since would count as new rows.
+    # Not repaired automatically: files that the table has compacted since would count as new rows.
     return DamagedError(
         f"{location} is missing or damaged. Delete {os.path.dirname(location)}, which the next "
-        "run makes anew."
+        "run makes again."
     )

@@ -28,13 +28,13 @@ _EMPTY = "it is empty"
 class Survey:
     """The files that a scheduled run may read, and those that it must wait for."""
 
-    #: Modification time by path, in the order of reading.
+    #: The ready files' modification times, by path, in the order of reading.
     ready: dict[str, float]
-    #: The reason, by path.
+    #: Why each other file is left out, by path.
     left_out: dict[str, str]
 
     def of(self, days: Sequence[FileDay]) -> list[FileDay]:
-        """The days that have ready files, with only those."""
+        """The days that have ready files, without their other files."""
         kept = (replace(day, files=[f for f in day.files if f.path in self.ready]) for day in days)
         return [day for day in kept if day.files]
 
@@ -46,7 +46,10 @@ def survey_days(
     schedule: ScheduleConfig,
     repaired: Container[str],
 ) -> Survey:
-    """A day is ready when all its files are. ``matched`` has those by their patterns."""
+    """Find the files that are ready to read. A day is ready only when all its files are.
+
+    ``matched`` has the same files as ``days``, by pattern.
+    """
     markers: dict[str, tuple[str, float] | None] = {}
     if schedule.success_marker != "ignored":
         for pattern, files in matched.items():
@@ -60,7 +63,7 @@ def survey_days(
             # A writer may rename its temporary file between the listing and this look.
             with suppress(FileNotFoundError):
                 size, changed = _size_and_time(file)
-                # A commit is whole, so in a table only the newest day can still be growing.
+                # Commits are atomic, so in a table only the newest day can still be growing.
                 may_grow = not file.table or (day.date and day is days[-1])
                 may_grow = may_grow and file.path not in repaired
                 if why := file.path in markers and _unmarked(file, changed, markers[file.path]):
@@ -94,6 +97,7 @@ def _markers(
 
 
 def _unmarked(file: ListedFile, changed: float, marker: tuple[str, float] | None) -> str | None:
+    """Why no _SUCCESS marker covers the file, or None if one does."""
     if marker is None:
         return f"its folder has no {SUCCESS}"
     folder, written = marker

@@ -1,4 +1,4 @@
-"""A hash of each row of a Parquet file, by which the row is known in any other file.
+"""A hash of each row of a Parquet file, which identifies the row in any other file.
 
 It depends on the columns' names and values. It does not depend on their order, on the width of
 their types or on columns that are null, since rewriting a table changes those. Hashes are stored,
@@ -33,7 +33,7 @@ def hashed_batches(
 
 
 def hash_values(values: pa.Array) -> np.ndarray:
-    """0 for a null, so that it adds nothing to a row's hash."""
+    """A uint64 hash of each value. A null's is 0, so that it adds nothing to a row's hash."""
     kind = values.type
     if isinstance(values, pa.ExtensionArray):
         return hash_values(values.storage)

@@ -76,7 +76,7 @@ def set_champion(
     run_id: str | None = None,
     rollback: bool = False,
 ) -> Move:
-    """Make a version the champion. It then no longer challenges."""
+    """Make a version the champion, and take the challenger's alias from it."""
     made = move(lock, CHAMPION, version, reason, run_id, rollback)
     end_challenge(lock, version, run_id)
     return made
@@ -96,7 +96,7 @@ def champions(client: MlflowClient, name: str) -> list[int]:
 
 
 def succession(client: MlflowClient, name: str) -> list[int]:
-    """The champions that rollbacks lead back through, ending with the present one."""
+    """The chain of champions that rollbacks step back through, ending with the present one."""
     line: list[int] = []
     for made in history(client, name, CHAMPION):
         if made.rollback and line[-1:] == [made.previous]:
@@ -110,7 +110,7 @@ def succession(client: MlflowClient, name: str) -> list[int]:
 
 
 def _take_away(client: MlflowClient, name: str, alias: str, version: int | None) -> None:
-    """Deleting an alias takes MANAGE rights. Without them it stays, and we no longer see it."""
+    """Delete an alias. A user without MANAGE rights cannot, so a tag then hides it from us."""
     try:
         client.delete_registered_model_alias(name, alias)
     except MlflowException as error:

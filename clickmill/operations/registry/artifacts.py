@@ -1,4 +1,4 @@
-"""Moving folders to and from MLflow. Each output is uploaded once; later runs link to it."""
+"""Uploads and downloads MLflow's artifacts. An output is uploaded once; later runs link to it."""
 
 import os
 import posixpath
@@ -36,15 +36,16 @@ HOLDS = "clickmill.holds."
 USES = "clickmill.uses."
 LINK = "clickmill.link."
 UPLOAD_THREADS = 8
-#: The least that a server is taken to move between its own disk and its store, in bytes a second.
+#: The lowest speed assumed between a server and its artifact store, in bytes a second.
 _SLOW_SERVER = 10e6
-_REPEAT = (
+_REMEDY = (
     "Restore MLflow's artifacts from a backup, or run the recipe again with --redo train and "
     "`clickmill promote` its version."
 )
 
 
 def holder(client: MlflowClient, name: str, kind: str, output_id: str) -> str | None:
+    """The id of the run whose artifacts hold a copy of this output, if any."""
     found = next(runs.search(client, name, tag_equals(HOLDS + kind, output_id)), None)
     return found.info.run_id if found else None
 
@@ -87,6 +88,7 @@ def locate(client: MlflowClient, run: Run, kind: str) -> str:
 
 
 def listing(client: MlflowClient, run_id: str, path: str | None = None) -> list[FileInfo]:
+    """The artifacts directly under a path of a run."""
     if not _only_server_can_read(client, run_id):
         return client.list_artifacts(run_id, path)
     reply = _get(client, "/api/2.0/mlflow/artifacts/list", run_id, path).json()
@@ -101,9 +103,9 @@ def upload(
     files: Mapping[str, str],
     stop: threading.Event | None = None,
 ) -> None:
-    """Send locations to the artifact paths that are their keys, several at once.
+    """Upload files in parallel. ``files`` maps artifact paths to locations.
 
-    Each keeps its file name. One in S3 is on this machine's disk only while it is sent. Once
+    Each file keeps its name. A file in S3 is on this machine's disk only while it is sent. Once
     ``stop`` is set, no other file is begun.
     """
 
@@ -118,9 +120,9 @@ def upload(
 
 @contextmanager
 def patience_for(largest_file: int) -> Iterator[None]:
-    """Lengthen MLflow's time-out, for which its client has no argument, by a file's bytes.
+    """Lengthen MLflow's time-out to suit a file's size. Its client has no argument for that.
 
-    A server that stands between the client and the store moves a whole file before it answers.
+    A server that proxies its artifact store moves a whole file before it answers.
     """
     name, extra = MLFLOW_HTTP_REQUEST_TIMEOUT.name, int(largest_file / _SLOW_SERVER)
     own = os.environ.get(name)
@@ -158,7 +160,7 @@ def download(client: MlflowClient, run_id: str, path: str, target: Path) -> Path
 
 
 def readable(client: MlflowClient, run_id: str, path: str, scratch: Path) -> Path:
-    """A folder where it lies, if that is on this machine, or else a download."""
+    """A local path to an artifact folder: in place if it is on this machine, else downloaded."""
     root = runs.local_folder(client.get_run(run_id).info.artifact_uri)
     if root and (root / path).is_dir():
         return root / path
@@ -179,7 +181,7 @@ def read_record(
     try:
         record = decode_record(content)
     except ValueError as error:
-        raise UserError(f"runs:/{run_id}/{path} is damaged: {error}. {_REPEAT}") from None
+        raise UserError(f"runs:/{run_id}/{path} is damaged: {error}. {_REMEDY}") from None
     LaterFormat.refuse(f"runs:/{run_id}/{path}", record.get("format_version", 1), newest)
     return record
 
@@ -192,7 +194,7 @@ def write_record(client: MlflowClient, run_id: str, path: str, record: dict[str,
 def damaged_copy(error: DamagedError, folder: Path | str, of: str) -> DamagedError:
     """The error for the user, when a folder that came from MLflow is damaged."""
     finding = str(error).partition(" Copy or download")[0].replace(f"{folder}/", "")
-    return DamagedError(f"In MLflow's files of {of}, {finding} {_REPEAT}")
+    return DamagedError(f"In MLflow's files of {of}, {finding} {_REMEDY}")
 
 
 def size(client: MlflowClient, run_id: str, path: str) -> int:
@@ -203,7 +205,7 @@ def size(client: MlflowClient, run_id: str, path: str) -> int:
 
 
 def delete(client: MlflowClient, run_id: str, path: str) -> bool:
-    """Remove an artifact file or folder, if it is there. False: this user may not delete."""
+    """Remove an artifact file or folder, if it is there. Returns False if that is denied."""
     uri = client.get_run(run_id).info.artifact_uri
     is_there = runs.local_folder(uri) or listing(client, run_id, path)
     return not is_there or _remove(client, uri, path)
@@ -224,7 +226,7 @@ def _remove(client: MlflowClient, uri: str, path: str) -> bool:
 
 
 def check_deletable(client: MlflowClient, run_id: str) -> None:
-    """Find out before a version is marked as freed, by deleting what is not there."""
+    """Raise ``Denied`` unless the user may delete the run's artifacts. Nothing is deleted."""
     if not _remove(client, client.get_run(run_id).info.artifact_uri, "no-such-artifact"):
         raise Denied(
             f"This user may not delete the artifacts of run {run_id}, so MLflow keeps them. "
@@ -233,6 +235,7 @@ def check_deletable(client: MlflowClient, run_id: str) -> None:
 
 
 def check_writable(client: MlflowClient, run_id: str) -> None:
+    """Raise if the run's artifacts are in a folder that only the server can reach."""
     if _only_server_can_read(client, run_id):
         raise UserError(
             f"The artifacts of run {run_id} are in a folder of the MLflow server's machine. Run "

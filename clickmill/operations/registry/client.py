@@ -34,7 +34,7 @@ def connect(workspace: Workspace) -> MlflowClient:
 
 
 def connect_to_change(workspace: Workspace) -> MlflowClient:
-    """As ``connect_existing``, where a change to a read-only folder's copy would be lost."""
+    """Connect for a command that writes. Refuses a read-only work folder."""
     if _is_read_only(workspace):
         raise UserError(
             f"{workspace.root} is read-only, so only look-ups and `predict` work in it."
@@ -54,7 +54,7 @@ def _connect_to_copy(workspace: Workspace, modified: int) -> MlflowClient:
 
 
 def connect_existing(workspace: Workspace) -> MlflowClient:
-    """For looking things up, where a new and empty store would only hide a wrong folder."""
+    """Connect without creating a store, since an empty one would only hide a wrong folder."""
     if not workspace.has_records:
         raise UserError(
             f"There are no runs in {workspace.root}. Give the right folder with --workdir, set "
@@ -85,7 +85,7 @@ def is_denied(error: Exception) -> bool:
 
 
 def explain_failure(error: Exception, workspace: Workspace) -> str:
-    """For the user: what an error of MLflow's client means."""
+    """A message for the user about an error of MLflow's client."""
     address, message = without_password(workspace.tracking_uri), str(error)
     if re.search(r"Max retries exceeded|timeout exception", message):
         return f"No MLflow server answers at {address}. Check it, and MLFLOW_TRACKING_URI."
@@ -106,10 +106,12 @@ def explain_failure(error: Exception, workspace: Workspace) -> str:
 
 
 def is_served(client: MlflowClient) -> bool:
+    """Whether the client talks to a server, and not to a database."""
     return client.tracking_uri.startswith(("http://", "https://"))
 
 
 def check_format(tags: Mapping[str, str], what: str) -> None:
+    """Refuse a run or a version that another tool, or a later release, made."""
     if FORMAT not in tags:
         raise UserError(f"{what} was not made by clickmill.")
     LaterFormat.refuse(what, int(tags[FORMAT]), FORMAT_VERSION)
@@ -128,7 +130,7 @@ def tag_equals(tag: str, value: str) -> str:
 
 
 def every(search: Callable[..., PagedList[T]], *args: Any, **options: Any) -> Iterator[T]:
-    """All pages of a search."""
+    """The results of a paged search, from all its pages."""
     token = None
     while True:
         page = search(*args, page_token=token, **options)
@@ -146,7 +148,7 @@ def user() -> str:
 
 @contextmanager
 def ignoring(code: Literal["DOES_NOT_EXIST", "ALREADY_EXISTS"]) -> Iterator[None]:
-    """Leave the block quietly if MLflow says this of a run, a model or a version."""
+    """Suppress MLflow's error of this code about a run, a model or a version."""
     try:
         yield
     except MlflowException as error:

@@ -33,7 +33,7 @@ _PATH_COLUMNS = {
 
 
 def prepare(workspace: Workspace) -> None:
-    """Leave a sound database of the installed MLflow's schema. The caller holds the lock."""
+    """Create, check or upgrade the database for the installed MLflow. Hold the lock first."""
     path = workspace.root / _FILE
     if not path.exists():
         if backups(workspace) or any(workspace.artifacts.glob("*/*/artifacts")):
@@ -41,12 +41,12 @@ def prepare(workspace: Workspace) -> None:
         _create(workspace)
     elif _is_outdated(workspace):
         _copy(path, workspace.root / "backups" / f"before-mlflow-{version('mlflow')}.db")
-        # On a copy, because MLflow cannot go on with a migration that was interrupted.
-        with tempfile.TemporaryDirectory(prefix="clickmill-") as aside:
-            _copy(path, Path(aside, _FILE))
-            _upgrade(Path(aside), workspace)
+        # Upgrade a copy, because MLflow cannot resume an interrupted migration.
+        with tempfile.TemporaryDirectory(prefix="clickmill-") as scratch:
+            _copy(path, Path(scratch, _FILE))
+            _upgrade(Path(scratch), workspace)
             with (
-                closing(open_database(Path(aside, _FILE))) as new,
+                closing(open_database(Path(scratch, _FILE))) as new,
                 closing(open_database(path, "rw")) as old,
             ):
                 new.backup(old)
@@ -54,16 +54,16 @@ def prepare(workspace: Workspace) -> None:
 
 
 def read_only_copy(workspace: Workspace) -> str:
-    """The address of a database for look-ups in a folder that cannot be written to."""
+    """Copy a read-only work folder's database to a temporary folder, and return its address."""
     if not (workspace.root / _FILE).exists():
         raise damaged(workspace, "has vanished")
-    outdated, aside = _is_outdated(workspace), Path(tempfile.mkdtemp(prefix="clickmill-"))
-    atexit.register(shutil.rmtree, aside, ignore_errors=True)
-    _copy(workspace.root / _FILE, aside / _FILE)
+    outdated, scratch = _is_outdated(workspace), Path(tempfile.mkdtemp(prefix="clickmill-"))
+    atexit.register(shutil.rmtree, scratch, ignore_errors=True)
+    _copy(workspace.root / _FILE, scratch / _FILE)
     if outdated:
-        _upgrade(aside, workspace)
-    _follow_move(aside / _FILE, workspace)
-    return Workspace(aside).embedded_uri
+        _upgrade(scratch, workspace)
+    _follow_move(scratch / _FILE, workspace)
+    return Workspace(scratch).embedded_uri
 
 
 def back_up(workspace: Workspace) -> None:
@@ -71,7 +71,7 @@ def back_up(workspace: Workspace) -> None:
     if workspace.tracking_uri != workspace.embedded_uri:
         return
     with storage.lock(workspace.lock("backup")):
-        _check(workspace)  # A damaged one must not push the sound ones out.
+        _check(workspace)  # A damaged copy must not replace the intact backups.
         name = f"mlflow-{datetime.now(UTC):%Y%m%d-%H%M%S-%f}.db"
         _copy(workspace.root / _FILE, workspace.root / "backups" / name)
         for old in backups(workspace)[:-_KEPT_BACKUPS]:
@@ -79,7 +79,7 @@ def back_up(workspace: Workspace) -> None:
 
 
 def try_to_back_up(workspace: Workspace, warn: Callable[[str], None]) -> None:
-    """After a change that stands, with a backup or without."""
+    """Back the database up after a change. A failure only warns, since the change stands."""
     try:
         back_up(workspace)
     except (ClickmillError, OSError, sqlite3.Error) as error:
@@ -87,12 +87,12 @@ def try_to_back_up(workspace: Workspace, warn: Callable[[str], None]) -> None:
 
 
 def backups(workspace: Workspace) -> list[Path]:
-    """Oldest first."""
+    """The database's backups, oldest first."""
     return sorted((workspace.root / "backups").glob("mlflow-*.db"))
 
 
 def damaged(workspace: Workspace, state: str) -> DamagedError:
-    """The error for the user, with the way back."""
+    """The error for a damaged or missing database, which says how to restore it."""
     path = workspace.root / _FILE
     if sound := next((b for b in reversed(backups(workspace)) if not flaw(b)), None):
         command = shlex.join(["cp", str(sound), str(path)])
@@ -110,12 +110,12 @@ def _create(workspace: Workspace) -> None:
         return
     from mlflow.store.tracking.sqlalchemy_store import SqlAlchemyStore
 
-    # Made aside, because MLflow cannot go on with a migration that was interrupted.
-    with tempfile.TemporaryDirectory(prefix="clickmill-") as aside:
-        uri = Workspace(Path(aside)).embedded_uri
+    # Create it elsewhere, because MLflow cannot resume an interrupted migration.
+    with tempfile.TemporaryDirectory(prefix="clickmill-") as scratch:
+        uri = Workspace(Path(scratch)).embedded_uri
         SqlAlchemyStore(uri, workspace.artifacts.as_uri()).engine.dispose()
-        keep_empty("mlflow-skinny", Path(aside, _FILE))
-        storage.copy(storage.join(aside, _FILE), str(workspace.root / _FILE))
+        keep_empty("mlflow-skinny", Path(scratch, _FILE))
+        storage.copy(storage.join(scratch, _FILE), str(workspace.root / _FILE))
 
 
 def _check(workspace: Workspace) -> None:
@@ -124,7 +124,7 @@ def _check(workspace: Workspace) -> None:
 
 
 def _is_outdated(workspace: Workspace) -> bool:
-    """Raises if the database is damaged, or too new."""
+    """Whether the database needs an upgrade. Raises if it is damaged, or too new."""
     _check(workspace)
     with closing(open_database(workspace.root / _FILE)) as connection:
         (revision,) = connection.execute("SELECT version_num FROM alembic_version").fetchone()
@@ -149,7 +149,7 @@ def _upgrade(folder: Path, workspace: Workspace) -> None:
 
 
 def _copy(source: Path, target: Path) -> None:
-    """A copy that is consistent while others write, and that appears whole."""
+    """Copy a database atomically. The copy is consistent even while others write."""
     target.parent.mkdir(exist_ok=True)
     partial = target.with_suffix(".partial")
     partial.unlink(missing_ok=True)
@@ -165,9 +165,9 @@ def _copy(source: Path, target: Path) -> None:
 
 
 def _follow_move(path: Path, workspace: Workspace) -> None:
-    """Rewrite MLflow's tables, which hold absolute paths that none of its calls can change.
+    """Update the absolute paths in MLflow's tables, which none of its calls can change.
 
-    Left alone, a moved or copied work folder would read, write and delete in its old place.
+    Otherwise a moved or copied work folder would read, write and delete in its old place.
     """
     here = workspace.artifacts.as_uri()
     with closing(open_database(path, "rw")) as connection, connection:

@@ -1,4 +1,4 @@
-"""Where a model came from: writing that record, and reading it back with only MLflow at hand."""
+"""A model's lineage: writes a run's records to MLflow, and reads them back for ``show``."""
 
 import platform
 import re
@@ -61,7 +61,7 @@ def write_lineage(
 
 
 def write_recipe(client: MlflowClient, run_id: str, text: str) -> None:
-    """Its checksum is a tag: a recipe that is cut short may still be a valid one."""
+    """Store the recipe, with its checksum as a tag: a cut-off recipe may still be valid TOML."""
     client.log_text(run_id, text, RECIPE)
     client.set_tag(run_id, _RECIPE_CRC, f"{zlib.crc32(text.encode()):08x}")
 
@@ -165,21 +165,21 @@ def serving_at(client: MlflowClient, reference: str, when: float) -> Target:
 
 
 def holder_as_of(client: MlflowClient, name: str, alias: str, when: float) -> int | None:
-    """The version that an alias names for a run as of that time.
+    """The version that an alias named at a time, for a run with ``--as-of``.
 
-    A move by a run that was itself as of a time counts as made just after that time, and so does
+    A move by an earlier ``--as-of`` run counts as made at that run's simulated time, and so does
     a move by hand that follows it. A replay of past nights thus has a history of its own.
     """
     replayed = runs.search(client, name, f"tags.`{runs.AS_OF}` != ''")
     times = {run.info.run_id: float(run.data.tags[runs.AS_OF]) for run in replayed}
     moves: list[tuple[float, int | None]] = []
-    pretended = None
+    simulated = None
     for move in aliases.history(client, name, alias):
-        pretended = times.get(move.run_id) if move.run_id else pretended
-        moves.append((pretended or move.time, move.version))
+        simulated = times.get(move.run_id) if move.run_id else simulated
+        moves.append((simulated or move.time, move.version))
     present = versions.aliases(client, name).get(alias)
     if present != (moves[-1][1] if moves else None):  # It was moved outside clickmill.
-        moves.append((pretended or time.time(), present))
+        moves.append((simulated or time.time(), present))
     earlier = sorted((move for move in moves if move[0] < when), key=itemgetter(0))
     return earlier[-1][1] if earlier else None
 

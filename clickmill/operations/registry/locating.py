@@ -1,4 +1,4 @@
-"""From a path or an MLflow URI to a folder with an export or a checkpoint in it."""
+"""Resolves a path or an MLflow URI to a folder that holds an export or a checkpoint."""
 
 import os
 import tempfile
@@ -16,7 +16,7 @@ from clickmill.storage.workspace import Workspace
 
 
 def is_in_mlflow(location: str) -> bool:
-    """Whether it is an MLflow URI, and not a path."""
+    """Whether a location is an MLflow URI, and not a path."""
     return location.startswith(("models:/", "runs:/"))
 
 

@@ -1,8 +1,8 @@
-"""The lock under which a name's versions and aliases change, among all machines of a registry.
+"""A distributed lock on a registered model, under which its versions and aliases change.
 
 MLflow has neither locks nor conditional writes, and EDIT rights allow little but tags. So this is
-Lamport's bakery on the registered model's tags: each contender writes only its own, and waits for
-those with a lower ticket. Anyone may strike out a contender whose heartbeat has stopped.
+Lamport's bakery algorithm on the model's tags: each contender writes only its own, and waits for
+those with a lower ticket. Any contender may evict one whose heartbeat has stopped.
 """
 
 import threading
@@ -21,19 +21,19 @@ from clickmill.operations.registry.client import ignoring
 #: A contender without a heartbeat for this long has died.
 LOCK_SECONDS = 30
 _POLL_SECONDS = 0.2
-#: Written once, so that a late heartbeat cannot bring back one who was struck out.
+#: Written once, so that a late heartbeat cannot bring back an evicted contender.
 _CONTENDER = "clickmill.lock."
-#: "NUMBER HEARTBEAT". A contender without one is still choosing.
+#: Holds "NUMBER HEARTBEAT". A contender without this tag is still choosing its number.
 _TICKET = "clickmill.ticket."
 
 
 class LockLost(ClickmillError):
-    """Others took a silent holder for dead. What it decided under the lock may be stale."""
+    """The holder missed its heartbeats and was evicted, so what it decided may be stale."""
 
 
 @contextmanager
 def locked(client: MlflowClient, name: str) -> Iterator["Lock"]:
-    """Hold a name alone. Its registered model is made if need be."""
+    """Hold the lock on a registered model, which is created if need be."""
     lock, done = Lock(client, name), threading.Event()
 
     def beat() -> None:
@@ -51,21 +51,23 @@ def locked(client: MlflowClient, name: str) -> Iterator["Lock"]:
         done.set()
         if heart.ident:
             heart.join()
-        with suppress(MlflowException):  # If MLflow is away, the lock lapses by itself.
+        with suppress(MlflowException):  # If MLflow is down, the lock lapses by itself.
             lock.release()
 
 
 @dataclass
 class Lock:
+    """One contender for a model's lock. Use it through ``locked``."""
+
     client: MlflowClient
-    #: Of the registered model that it guards.
+    #: The name of the registered model.
     name: str
     owner: str = field(default_factory=lambda: uuid.uuid4().hex)
     _ticket: int = field(default=0, init=False)
 
     def acquire(self) -> None:
         self._create_model()
-        # Looks are counted, not seconds: a waiter that was suspended has watched nothing.
+        # Count polls, not seconds: a waiter that was suspended has not seen a heartbeat stop.
         looks: Counter[tuple[str, str]] = Counter()
         while True:
             if self.owner not in (others := self._contenders()):
@@ -78,7 +80,7 @@ class Lock:
             looks.update(ahead)
             for owner, ticket in ahead:
                 if looks[owner, ticket] * _POLL_SECONDS > LOCK_SECONDS:
-                    self._strike_out(owner)
+                    self._evict(owner)
             time.sleep(_POLL_SECONDS)
             self._beat()
 
@@ -92,7 +94,7 @@ class Lock:
             )
 
     def release(self) -> None:
-        self._strike_out(self.owner)
+        self._evict(self.owner)
 
     def _create_model(self) -> None:
         with ignoring("DOES_NOT_EXIST"):
@@ -102,7 +104,7 @@ class Lock:
             self.client.create_registered_model(self.name)
 
     def _queue_up(self) -> None:
-        if self._ticket:  # It was struck out while it waited.
+        if self._ticket:  # It was evicted while it waited.
             self.release()
             self.owner = uuid.uuid4().hex
         self.client.set_registered_model_tag(self.name, _CONTENDER + self.owner, "1")
@@ -114,12 +116,12 @@ class Lock:
         self.client.set_registered_model_tag(self.name, _TICKET + self.owner, ticket)
 
     def _contenders(self) -> dict[str, str]:
-        """Their tickets, by owner."""
+        """Each contender's ticket, by owner."""
         tags = self.client.get_registered_model(self.name).tags
         owners = (key.removeprefix(_CONTENDER) for key in tags if key.startswith(_CONTENDER))
         return {owner: tags.get(_TICKET + owner, "0") for owner in owners}
 
-    def _strike_out(self, owner: str) -> None:
+    def _evict(self, owner: str) -> None:
         for tag in (_CONTENDER, _TICKET):
             self.client.delete_registered_model_tag(self.name, tag + owner)
 

@@ -1,4 +1,4 @@
-"""A model in MLflow as a server sees it: what a URI names now, and a copy for outages."""
+"""Gives the model server its versions from MLflow, and keeps a local copy for outages."""
 
 import hashlib
 from collections.abc import Iterator
@@ -19,7 +19,7 @@ FORMAT_VERSION = 1
 
 
 class Mirror:
-    """A ``ModelSource``. The workers of a server, and servers of one URI, share its folder."""
+    """The ``ModelSource`` of an MLflow URI. All servers and workers of a URI share its folder."""
 
     def __init__(self, uri: str, workspace: Workspace) -> None:
         self._uri, self._workspace = uri, workspace
@@ -32,7 +32,7 @@ class Mirror:
         self._fixed: Version | None = None
 
     def wanted(self) -> Version:
-        """For an alias this is one request, however many versions there are."""
+        """The version that the URI names. An alias costs one request, at any number of versions."""
         if self._fixed:
             return self._fixed
         with self._mlflow() as client:

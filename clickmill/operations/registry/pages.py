@@ -26,7 +26,7 @@ def log_datasets(
     features: FeaturesManifest,
     sources: Sequence[Source],
 ) -> None:
-    """Each split as a dataset, by which MLflow finds the runs that share it."""
+    """Log each split as a dataset, by which MLflow finds the runs that share it."""
     days, inputs = split_days(features, sources), []
     for split, context in _CONTEXTS.items():
         span = " to ".join(dict.fromkeys(days.get(split) or ()))
@@ -50,7 +50,7 @@ def version_description(
     run_link: str,
     report_link: str,
 ) -> str:
-    """Markdown with the decision first. The links are relative, so they hold on any port."""
+    """A version's description in Markdown. Its links are relative, so they work on any port."""
     lines = [f"- **{as_text(k)}:** {as_text(fact)}" for k, fact in facts.items() if k != "Version"]
     lines[:0] = [f"- {as_text(describe_finding(finding))}" for finding in findings]
     run, report = (link[link.index("#/") :] for link in (run_link, report_link))
@@ -61,7 +61,7 @@ def version_description(
 
 
 def record_decision(client: MlflowClient, name: str, number: int, decision: str) -> None:
-    """In the version's tag, and at the head of its description."""
+    """Write a promotion's decision to the version's tag, and at the head of its description."""
     client.set_model_version_tag(name, str(number), versions.DECISION, decision)
     head, _, rest = (versions.get_version(client, name, number).description or "").partition("\n")
     if head.startswith(_DECISION):

@@ -1,4 +1,4 @@
-"""From what a user types to a run or a version, and to its files."""
+"""Resolves a user's reference, such as ``NAME@champion``, to a run, a version and their files."""
 
 import re
 from collections.abc import Iterator
@@ -39,7 +39,7 @@ class Target:
 
 
 def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION) -> Target:
-    """``RUN_ID``, ``NAME`` (its champion), ``NAME/3`` or ``NAME@alias``, or the same as a URI."""
+    """Resolve ``RUN_ID``, ``NAME`` (its champion), ``NAME/3``, ``NAME@alias``, or their URIs."""
     if match := _RUN.fullmatch(reference):
         return Target(get_run(client, match[1]), path=(match[2] or "").strip("/") or None)
     if not (match := _MODEL.fullmatch(reference)):
@@ -59,7 +59,7 @@ def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION)
 
 
 def version_with_alias(client: MlflowClient, name: str, alias: str) -> ModelVersion:
-    """Raises ``UserError`` if there is none."""
+    """The version that has an alias. Raises ``UserError`` if there is none."""
     try:
         if alias != CHALLENGER or alias in versions.aliases(client, name):
             return client.get_model_version_by_alias(name, alias)
@@ -76,7 +76,7 @@ def _no_model(name: str) -> UserError:
 
 
 def alias_of(reference: str) -> tuple[str, str] | None:
-    """The model's name and the alias, if the reference goes by one."""
+    """The model's name and the alias, unless the reference names a run or a version."""
     match = None if _RUN.fullmatch(reference) else _MODEL.fullmatch(reference)
     return (match[1], match[2] or CHAMPION) if match and not (match[3] or match[4]) else None
 
@@ -89,7 +89,7 @@ def of_version(client: MlflowClient, name: str, number: int) -> Target:
 
 
 def get_run(client: MlflowClient, run_id: str) -> Run:
-    """Raises ``UserError`` unless it exists and this release can read it."""
+    """An MLflow run. Raises ``UserError`` unless it exists and this release can read it."""
     with ignoring("DOES_NOT_EXIST"):
         run = client.get_run(run_id)
         check_format(run.data.tags, f"Run {run_id}")
@@ -114,13 +114,15 @@ def check_whole(folder: Path, path: str, of: str) -> None:
     if not missing:
         return
     if path not in (EXPORT_FILES, "checkpoint"):
-        raise UserError(f"{of} is no whole checkpoint. `clickmill show` lists a run's artifacts.")
+        raise UserError(
+            f"{of} is not a complete checkpoint. `clickmill show` lists a run's artifacts."
+        )
     raise artifacts.damaged_copy(DamagedError.missing(str(missing[0])), folder, of)
 
 
 @contextmanager
 def whole_copy(folder: Path, path: str, of: str) -> Iterator[None]:
-    """A block that reads such a folder. Damage that it finds there is MLflow's."""
+    """Guard the reading of a folder from MLflow, so that damage is reported as MLflow's."""
     check_whole(folder, path, of)
     try:
         yield

@@ -1,4 +1,4 @@
-"""Opening, finding and filling MLflow runs."""
+"""Creates and searches MLflow runs, and logs their parameters, metrics and tags."""
 
 import json
 import math
@@ -32,7 +32,7 @@ DATA = "clickmill.data_fingerprint"
 SETTLED = "clickmill.settled"
 VERSION = "clickmill.version"
 DECISION = "clickmill.decision"
-#: What its findings came to: "stopped", "held" or "passed".
+#: The verdict of the run's findings: "stopped", "held" or "passed".
 VERDICT = "clickmill.verdict"
 #: On an old run that has nothing left to free, so that retention does not list it again.
 SWEPT = "clickmill.swept"
@@ -44,7 +44,7 @@ AS_OF = "clickmill.as_of"
 #: The day of a backfill that the run stands for, and a hash of all that it was made from.
 BACKFILL_DAY = "clickmill.backfill_day"
 BACKFILL_KEY = "clickmill.backfill_key"
-#: The version that the next night of the backfill goes on from, or 0 if none has passed yet.
+#: The version that the backfill's next night starts from, or 0 if none has passed yet.
 BACKFILL_PASSED = "clickmill.backfill_passed"
 #: The number of a sweep's trial, or "all" on the sweep's own run.
 TRIAL = "clickmill.trial"
@@ -83,6 +83,7 @@ def experiment_id(client: MlflowClient, workspace: Workspace, name: str) -> str:
 
 
 def local_folder(uri: str) -> Path | None:
+    """The path of an artifact URI, or None if the URI is not a local one."""
     parts = urlsplit(uri)
     return Path(unquote(parts.path)) if parts.scheme in ("", "file") else None
 
@@ -112,7 +113,7 @@ def open_run(
 
 
 def log_params(client: MlflowClient, run_id: str, values: Mapping[str, Any]) -> None:
-    """Log what the run lacks. MLflow refuses a second value, which a retry might bring."""
+    """Log the parameters that the run lacks. MLflow refuses to change one, as a retry might."""
     known = client.get_run(run_id).data.params
     params = [
         Param(key, text[:_LONGEST_VALUE]) for key, text in _flatten(values) if key not in known
@@ -121,7 +122,7 @@ def log_params(client: MlflowClient, run_id: str, values: Mapping[str, Any]) -> 
 
 
 def log_metrics(client: MlflowClient, run_id: str, prefix: str, values: Mapping[str, Any]) -> None:
-    """Log final figures as ``PREFIX_KEY``, but for those that are undefined or logged already."""
+    """Log final metrics as ``PREFIX_KEY``, except those that are undefined or logged already."""
     now = int(time.time() * 1000)
     known = client.get_run(run_id).data.metrics
     metrics = [
@@ -142,12 +143,12 @@ def log_metrics_by_name(
 
 
 def set_tags(client: MlflowClient, run_id: str, tags: Mapping[str, str]) -> None:
-    """Values are cut to the length that MLflow takes."""
+    """Set a run's tags, with values cut to the length that MLflow takes."""
     client.log_batch(run_id, tags=[RunTag(k, v[:_LONGEST_VALUE]) for k, v in tags.items()])
 
 
 def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
-    """Sections become dotted keys. Deeper keys are users' column names, so they stay in values."""
+    """Turn sections into dotted keys. Deeper keys are column names, and stay in the values."""
     for key, value in values.items():
         inner = value if isinstance(value, dict) else {"": value}
         for name, setting in inner.items():

@@ -1,7 +1,7 @@
-"""The champion's metrics on each new day, as MLflow keeps them, and the recipe's limits on them.
+"""The champion's daily metrics in MLflow, and the recipe's limits on them.
 
-Each run that adds a point stores the whole series, so that its page in MLflow charts it, and the
-experiment needs no run but those of the pipeline.
+Each run that adds a point stores the whole series, so that its page in MLflow charts the series
+and no separate monitoring run is needed.
 """
 
 import math
@@ -26,7 +26,7 @@ _SIGMAS = 3
 
 @dataclass(frozen=True)
 class Point:
-    """One version on one day's rows, none of which it had learnt."""
+    """A version's metrics on one day's rows, none of which it had learnt."""
 
     #: The ISO date, or None if neither the paths nor the rows have dates.
     day: str | None
@@ -62,7 +62,7 @@ def read(
         except LaterFormat:
             raise
         except UserError as error:
-            warn(f"The champion's series goes on from an earlier run's. {error}")
+            warn(f"The champion's series continues from an earlier run's copy. {error}")
         else:
             return [Point(**point) for point in record["points"]]
     return []
@@ -105,7 +105,7 @@ def breaches(point: Point, recipe: Recipe) -> list[str]:
     if error is not None and (point.calibration is None or abs(point.calibration - 1) > error):
         past.append(f"schedule.max_champion_calibration_error is {error:g}")
     for name, own in point.labels.items():
-        past += [f"{limit}, which {name} is past" for limit in _limits_passed(own, least, error)]
+        past += [f"{limit}, which {name} is past" for limit in _limits_breached(own, least, error)]
     return [f"The champion has degraded ({point.describe()}), and {limit}." for limit in past]
 
 
@@ -115,9 +115,9 @@ def last_judged(points: Sequence[Point], recipe: Recipe) -> Point | None:
 
 
 def standing(client: MlflowClient, recipe: Recipe, points: Sequence[Point]) -> list[str]:
-    """The breaches of the last point that can be judged, unless someone has acted on them.
+    """The limits that the latest point breaches, unless a user has changed the champion since.
 
-    A promotion by a run does not clear them: its model has not met a new day yet.
+    A promotion by a run does not clear them, because its model has not been measured on a new day.
     """
     last = last_judged(points, recipe)
     if last is None or not (found := breaches(last, recipe)):
@@ -126,7 +126,8 @@ def standing(client: MlflowClient, recipe: Recipe, points: Sequence[Point]) -> l
     return [] if any(m.run_id is None and m.time > last.time for m in moves) else found
 
 
-def _limits_passed(label: Metrics, least: float | None, error: float | None) -> Iterator[str]:
+def _limits_breached(label: Metrics, least: float | None, error: float | None) -> Iterator[str]:
+    """The limits that another label's metrics breach by more than chance explains."""
     auc, calibration = label["auc"], label["calibration"]
     # Without a single 1, the log loss is about the mean prediction.
     is_absent = not label["clicks"] and (label["logloss"] or 0) * label["rows"] > _SIGMAS**2

@@ -1,4 +1,4 @@
-"""Model versions."""
+"""Registers and looks up model versions in MLflow."""
 
 import json
 from datetime import UTC, datetime
@@ -26,7 +26,7 @@ ROLLED_BACK = "clickmill.rolled_back"
 #: The earlier version that this one has not clearly beaten, and that its successors must meet too.
 BEST = "clickmill.best"
 FREED = "clickmill.freed"
-#: ``ENDED + alias``, on the model: the version that a user could not take the alias from.
+#: ``ENDED + alias``, on the model: the version whose alias a user lacked the rights to delete.
 ENDED = "clickmill.ended."
 
 
@@ -37,14 +37,14 @@ def list_versions(client: MlflowClient, name: str, *filters: str) -> list[ModelV
 
 
 def get_version(client: MlflowClient, name: str, number: int) -> ModelVersion:
-    """Raises ``UserError`` if there is none of that number."""
+    """A model's version. Raises ``UserError`` if there is none of that number."""
     with ignoring("DOES_NOT_EXIST"):
         return client.get_model_version(name, str(number))
     raise UserError(f"There is no version {number} of {name}. `clickmill runs` lists them.")
 
 
 def best_before(client: MlflowClient, name: str, number: int) -> int:
-    """The version that a successor of this one must also keep up with. That may be this one."""
+    """The best version up to this one, which a successor must also keep up with."""
     return int(get_version(client, name, number).tags.get(BEST, number))
 
 
