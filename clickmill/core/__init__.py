@@ -1,3 +1,3 @@
-"""What every other package builds on: errors, events, hashing, metrics and the typed core."""
+"""What every other package builds on: errors, events, findings, hashing and machine resources."""
 
 __version__ = "0.2.0"

@@ -1,8 +1,8 @@
-"""Errors whose message is the whole story, so they are shown without a traceback."""
+"""The errors whose message says everything, so that they are shown without a traceback."""
 
 
 class ClickmillError(Exception):
-    """A failure that trying again will not cure. Exit status 1."""
+    """A failure that a retry will not fix. Exit status 1."""
 
 
 class UserError(ClickmillError, ValueError):
@@ -10,10 +10,11 @@ class UserError(ClickmillError, ValueError):
 
 
 class LaterFormat(UserError):
-    """A later release has written what is being read."""
+    """Stored data is in a format that is newer than this release can read."""
 
     @classmethod
     def refuse(cls, what: str, version: int, newest: int) -> None:
+        """Raise if ``version`` is later than ``newest``, the last one that can be read."""
         if version > newest:
             raise cls(
                 f"{what} has format version {version}, and this release reads up to {newest}. "
@@ -26,7 +27,7 @@ class GateError(ClickmillError):
 
 
 class JobError(ClickmillError):
-    """A launched job failed for good, after any restarts that it was allowed."""
+    """A launched job has failed, and has no restarts left."""
 
 
 class DamagedError(ClickmillError):
@@ -34,7 +35,7 @@ class DamagedError(ClickmillError):
 
     def __init__(self, message: str, location: str | None = None) -> None:
         super().__init__(message)
-        #: The file, where one is to blame. A run makes a file of the stage store again.
+        #: The damaged file, if known. If it is in the stage store, the run rebuilds it.
         self.location = location
 
     @classmethod
@@ -51,7 +52,7 @@ class Exhausted(ClickmillError):
 
 
 class DivergedError(ClickmillError):
-    """Training produced numbers that are not finite. Its argument is the symptom."""
+    """Training produced NaN or infinite values. The argument describes the symptom."""
 
     def __str__(self) -> str:
         return (
@@ -61,8 +62,8 @@ class DivergedError(ClickmillError):
 
 
 class NothingNew(ClickmillError):
-    """A warm start has no rows to learn from. The flow ends well, with nothing done."""
+    """A warm start has no new rows to learn from. The flow succeeds, with nothing done."""
 
 
 class Preempted(Exception):
-    """The job saved a checkpoint and stopped, because it was told to."""
+    """The job received SIGTERM, saved a checkpoint and stopped."""

@@ -57,7 +57,7 @@ Subject = Literal[
 
 @dataclass(frozen=True)
 class Finding:
-    """One result of a check. The evidence and the remedy are whole sentences."""
+    """One result of a check. ``evidence`` and ``remedy`` are whole sentences."""
 
     subject: Subject
     effect: Effect
@@ -86,13 +86,13 @@ class Stopped(UserError):
 
 
 def verdict_of(findings: Iterable[Finding]) -> Verdict:
-    """What becomes of a run. Only a version whose run has passed is promoted."""
+    """Decide a run's verdict from its findings. Only a run that has passed is promoted."""
     effects = {finding.effect for finding in findings}
     return "stopped" if "stop" in effects else "held" if "hold" in effects else "passed"
 
 
 def findings_of(error: Exception) -> tuple[Finding, ...]:
-    """The stops that an error stands for."""
+    """Convert an error into the findings that stop the run."""
     if isinstance(error, Stopped):
         return error.findings
     if isinstance(error, UserError):
@@ -104,10 +104,10 @@ def findings_of(error: Exception) -> tuple[Finding, ...]:
 
 
 def describe_finding(record: Mapping[str, Any]) -> str:
-    """A line for a finding in its JSON form."""
+    """Format a finding, given in its JSON form, as a line of text."""
     return f"{record['effect'].capitalize()} ({record['subject']}): {record['message']}"
 
 
 def brief_decision(decision: str) -> str:
-    """A decision without the holds that follow it, for a place that lists the findings too."""
+    """Cut the reasons after "held back" from a decision, where findings are listed anyway."""
     return re.sub(r"held back: .*", "held back", decision, flags=re.DOTALL)

@@ -1,4 +1,4 @@
-"""Operations on memory and many bytes that Numba lacks. LLVM finds each CPU's instructions.
+"""Numba intrinsics for SIMD and raw memory access. LLVM picks each CPU's instructions.
 
 None of them checks bounds. Numba's cache does not notice changes here: touch the caller too.
 """
@@ -9,7 +9,7 @@ import numba
 from llvmlite import ir
 from numba import extending
 
-# Its own annotations would have callers pass the typing context, which Numba supplies.
+# Typed as Any, or mypy would ask callers for the typing context, which Numba supplies.
 intrinsic: Any = extending.intrinsic
 
 
@@ -21,13 +21,13 @@ def _load(kind: Any, context: Any, builder: Any, signature: Any, arguments: Any)
 
 @intrinsic
 def word_at(typing: Any, text: Any, at: Any) -> Any:
-    """The eight bytes from ``at``, the first one lowest."""
-    return numba.uint64(text, numba.uint64), lambda *given: _load(ir.IntType(64), *given)
+    """Load the eight bytes from ``at`` as a little-endian uint64."""
+    return numba.uint64(text, numba.uint64), lambda *arguments: _load(ir.IntType(64), *arguments)
 
 
 @intrinsic
 def matching(typing: Any, text: Any, at: Any, byte: Any) -> Any:
-    """One bit for each of the 64 bytes from ``at``: whether it is ``byte``."""
+    """A bit mask of which of the 64 bytes from ``at`` equal ``byte``."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         vector, places = (ir.VectorType(ir.IntType(bits), 64) for bits in (8, 32))
@@ -41,13 +41,13 @@ def matching(typing: Any, text: Any, at: Any, byte: Any) -> Any:
 
 @intrinsic
 def count_ones(typing: Any, bits: Any) -> Any:
-    """How many bits are set."""
-    return numba.uint64(numba.uint64), lambda context, builder, _, given: builder.ctpop(given[0])
+    """Count the bits that are set (popcount)."""
+    return numba.uint64(numba.uint64), lambda context, builder, _, args: builder.ctpop(args[0])
 
 
 @intrinsic
 def trailing_zeros(typing: Any, bits: Any) -> Any:
-    """64 if no bit is set."""
+    """Count the zero bits below the lowest set bit: 64 if none is set."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         return builder.cttz(arguments[0], ir.IntType(1)(0))
@@ -57,7 +57,7 @@ def trailing_zeros(typing: Any, bits: Any) -> Any:
 
 @intrinsic
 def item_at(typing: Any, address: Any, index: Any, like: Any) -> Any:
-    """An item of the array at an address, whose items have the type of ``like``."""
+    """Load item ``index`` of the array at a raw address. Its type is that of ``like``."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
         start = builder.inttoptr(arguments[0], context.get_value_type(like).as_pointer())
@@ -68,7 +68,7 @@ def item_at(typing: Any, address: Any, index: Any, like: Any) -> Any:
 
 @intrinsic
 def prefetch(typing: Any, address: Any) -> Any:
-    """Fetch an address's line of data into every cache, for writing."""
+    """Prefetch an address's cache line into every cache level, for writing."""
 
     def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
         pointer, number = ir.IntType(8).as_pointer(), ir.IntType(32)
@@ -92,15 +92,15 @@ def add_scaled(typing: Any, target: Any, to: Any, source: Any, at: Any, by: Any,
     The target is fp32. The source is fp32, or the bits of bf16 as uint16.
     """
 
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        into = _vector_at(context, builder, target, given[0], given[1], len(lanes))
-        place = _vector_at(context, builder, source, given[2], given[3], len(lanes))
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        into = _vector_at(context, builder, target, arguments[0], arguments[1], len(lanes))
+        place = _vector_at(context, builder, source, arguments[2], arguments[3], len(lanes))
         values, totals = builder.load(place, align=1), builder.load(into, align=1)
         words = ir.VectorType(ir.IntType(32), len(lanes))
         if source.dtype == numba.uint16:
             bits = builder.shl(builder.zext(values, words), words([16] * len(lanes)))
             values = builder.bitcast(bits, totals.type)
-        factor = builder.insert_element(totals.type(None), given[4], ir.IntType(32)(0))
+        factor = builder.insert_element(totals.type(None), arguments[4], ir.IntType(32)(0))
         factors = builder.shuffle_vector(factor, factor, words(None))
         builder.store(builder.fadd(totals, builder.fmul(factors, values)), into, align=1)
 
@@ -109,11 +109,11 @@ def add_scaled(typing: Any, target: Any, to: Any, source: Any, at: Any, by: Any,
 
 @intrinsic
 def copy_rounded(typing: Any, target: Any, to: Any, source: Any, at: Any, lanes: Any) -> Any:
-    """``target[to:] = source[at:]`` likewise, from fp32 to either. Ties round to even."""
+    """``target[to:] = source[at:]`` on flat indices, from fp32 to fp32 or bf16 (ties to even)."""
 
-    def generate(context: Any, builder: Any, signature: Any, given: Any) -> None:
-        into = _vector_at(context, builder, target, given[0], given[1], len(lanes))
-        place = _vector_at(context, builder, source, given[2], given[3], len(lanes))
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        into = _vector_at(context, builder, target, arguments[0], arguments[1], len(lanes))
+        place = _vector_at(context, builder, source, arguments[2], arguments[3], len(lanes))
         values = builder.load(place, align=1)
         if target.dtype == numba.uint16:
             words, halves = (ir.VectorType(ir.IntType(bits), len(lanes)) for bits in (32, 16))

@@ -56,6 +56,7 @@ def with_host_and_origin_check(
 
 
 def _problem(scope: "Scope", on_loopback: bool) -> str | None:
+    """The reason to refuse a request, or None if its Host and Origin are acceptable."""
     host, origin = _header(scope, b"host") or "", _header(scope, b"origin")
     if on_loopback and not _is_loopback_host(host):
         return _FOREIGN_HOST
@@ -65,7 +66,7 @@ def _problem(scope: "Scope", on_loopback: bool) -> str | None:
 
 
 def _header(scope: "Scope", name: bytes) -> str | None:
-    """A header's value in lower case. A repeated header gives a list, which passes no check."""
+    """A header's value in lower case. Repeats are joined by commas, and then pass no check."""
     values = [value for key, value in scope["headers"] if key == name]
     return b",".join(values).decode("latin-1").lower() if values else None
 

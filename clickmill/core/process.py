@@ -1,4 +1,4 @@
-"""The start and the end of a process of our own."""
+"""Helpers for the start and the exit of clickmill's own processes."""
 
 import ctypes
 import gc
@@ -13,14 +13,14 @@ _PR_SET_PDEATHSIG = 1
 
 
 def installed_command() -> str:
-    """The ``clickmill`` program of this environment, which need not be activated."""
+    """The path of this environment's ``clickmill`` program, even if it is not activated."""
     return shutil.which("clickmill", path=os.path.dirname(sys.executable)) or "clickmill"
 
 
 def die_with(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
     """Have the kernel signal this process when its parent ends, however that happens.
 
-    A job takes SIGKILL: its last checkpoint could collide with the run that takes over the folder.
+    A job gets SIGKILL, because a last checkpoint could collide with the next run in its folder.
     """
     if ctypes.CDLL(None, use_errno=True).prctl(_PR_SET_PDEATHSIG, int(by), 0, 0, 0):
         raise OSError(ctypes.get_errno(), "prctl(PR_SET_PDEATHSIG) failed")
@@ -30,9 +30,9 @@ def die_with(parent: int, by: signal.Signals = signal.SIGKILL) -> None:
 
 @contextmanager
 def lasting_imports() -> Iterator[None]:
-    """Keep the collector off the millions of objects that the block's libraries make.
+    """Exempt the millions of objects that the block's imports create from garbage collection.
 
-    Only for a process of our own, never a caller's.
+    Use this only in clickmill's own processes, never in a library caller's.
     """
     gc.disable()
     try:
@@ -43,5 +43,5 @@ def lasting_imports() -> Iterator[None]:
 
 
 def stop_collecting_old_objects() -> None:
-    """Before an exit, this saves the seconds of collecting what the exit frees anyway."""
+    """Freeze the garbage collector. Before an exit, this saves seconds of needless collection."""
     gc.freeze()

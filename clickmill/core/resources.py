@@ -1,4 +1,4 @@
-"""This machine's cores and memory within any container's limits, and how our processes use it."""
+"""This machine's cores and memory, within any container's limits, and tuning their use."""
 
 import ctypes
 import math
@@ -15,15 +15,15 @@ _BF16_FLAGS = ("avx512_bf16", "amx_bf16", "bf16")
 
 
 def cores() -> int:
-    """The cores that this process may use."""
-    quotas = (_numbers(group / "cpu.max") for group in _cgroups())
+    """The number of cores that this process may use."""
+    quotas = (_read_integers(group / "cpu.max") for group in _cgroups())
     limits = [math.ceil(quota[0] / quota[1]) for quota in quotas if len(quota) == 2]
     return min([len(os.sched_getaffinity(0)), *limits])
 
 
 def total_memory() -> int:
-    """The bytes that this process's machine or container has."""
-    limits = [limit for group in _cgroups() for limit in _numbers(group / "memory.max")]
+    """The total memory, in bytes, of this process's machine or container."""
+    limits = [limit for group in _cgroups() for limit in _read_integers(group / "memory.max")]
     return min([psutil.virtual_memory().total, *limits])
 
 
@@ -31,9 +31,9 @@ def available_memory() -> int:
     """The bytes that could still be allocated."""
     # The first figure in memory.stat is anonymous memory; the page cache can be given back.
     left = [
-        limit - sum(_numbers(group / "memory.stat")[:1])
+        limit - sum(_read_integers(group / "memory.stat")[:1])
         for group in _cgroups()
-        for limit in _numbers(group / "memory.max")
+        for limit in _read_integers(group / "memory.max")
     ]
     return min([psutil.virtual_memory().available, *left])
 
@@ -45,7 +45,7 @@ def bf16_instructions() -> list[str]:
 
 
 def describe_bytes(count: float) -> str:
-    """Such as "1.5 GB", in powers of ten."""
+    """Format a number of bytes in decimal units, such as "1.5 GB"."""
     for unit, scale in (("TB", 1e12), ("GB", 1e9), ("MB", 1e6), ("kB", 1e3)):
         if count >= scale:
             return f"{count / scale:.1f} {unit}"
@@ -53,16 +53,16 @@ def describe_bytes(count: float) -> str:
 
 
 def cache_folder() -> Path:
-    """Where we keep what can be made again. It may not exist yet."""
+    """The user's cache folder for clickmill. It may not exist yet."""
     root = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
     # Without a home, "~" stays as it is, and would name a folder inside the current one.
     return Path("/", root, "clickmill")
 
 
 def keep_compiled_code() -> None:
-    """Torch's own choice is a temporary folder, which a reboot empties.
+    """Move torch.compile's cache from a temporary folder to one that survives a reboot.
 
-    Call this before importing torch, which writes that choice into the environment.
+    Call this before importing torch, which writes its default into the environment.
     """
     existing = next(folder for folder in cache_folder().parents if os.path.exists(folder))
     if os.access(existing, os.W_OK):
@@ -70,17 +70,18 @@ def keep_compiled_code() -> None:
 
 
 def limit_spinning() -> None:
-    """Unless the user has chosen how torch's idle threads wait. Call this before importing torch.
+    """Shorten the spinning of OpenMP's idle threads, unless the user has set a wait policy.
 
-    A spinning thread holds a core that its partner may be waiting for. Beside a second job, thirty
-    times this count makes a step ten times slower, and OpenMP's default is higher still.
+    Call this before importing torch. A spinning thread holds a core that another may be waiting
+    for. Beside a second job, thirty times this count makes a step ten times slower, and OpenMP's
+    default is higher still.
     """
     if "OMP_WAIT_POLICY" not in os.environ:
         os.environ.setdefault("GOMP_SPINCOUNT", "1000")
 
 
 def keep_freed_memory() -> None:
-    """Have malloc keep what a step frees. Otherwise each step takes thousands of page faults."""
+    """Have malloc keep freed memory. Otherwise each step takes thousands of page faults."""
     sizes = {_M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: 2**28, _M_TOP_PAD: 2**26}
     sizes[_M_MXFAST] = 0  # Freeing a tensor would otherwise merge all the small blocks again.
     for option, size in sizes.items():
@@ -88,13 +89,13 @@ def keep_freed_memory() -> None:
 
 
 def _cgroups() -> list[Path]:
-    """This process's cgroup and those above it. Slurm and systemd set limits part of the way up."""
+    """This process's cgroup and its ancestors, where Slurm and systemd may set limits."""
     lines = _OWN_CGROUP.read_text().splitlines() if _OWN_CGROUP.exists() else []
     own = Path(next((line[4:] for line in lines if line.startswith("0::/")), ""))
     return [_CGROUP / each for each in (own, *own.parents)]
 
 
-def _numbers(path: Path) -> list[int]:
+def _read_integers(path: Path) -> list[int]:
     try:
         return [int(word) for word in path.read_text().split() if word.isdigit()]
     except OSError:

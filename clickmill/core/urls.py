@@ -1,4 +1,4 @@
-"""Keeping the passwords and signatures in data addresses out of recipes, logs and records."""
+"""Keeping the passwords and signatures in data URLs out of recipes, logs and records."""
 
 import json
 import os
@@ -7,30 +7,30 @@ from collections.abc import Iterable
 
 from clickmill.core.errors import UserError
 
-_HANDED_ON = "_CLICKMILL_PRIVATE_URLS"
+_PRIVATE_URLS_VARIABLE = "_CLICKMILL_PRIVATE_URLS"
 
 
 class Address(str):
-    """An address without user, password and query. Only ``reveal`` gives the whole of it.
+    """A URL without its user, password and query. Only ``reveal`` gives the full URL.
 
-    Printed or written as JSON, it is the public part. Pickled, as for a Dask worker, it is whole.
+    Printing it or writing it as JSON shows the public part. Pickling, as for Dask, keeps it all.
     """
 
-    _whole: str
+    _full_url: str
 
 
 def is_web(location: str) -> bool:
-    """Whether this is an http(s) address."""
+    """Whether a location is an http(s) URL."""
     return location.lower().startswith(("https://", "http://"))
 
 
 def is_remote(location: str) -> bool:
-    """Whether this is an address of the web or S3, and no path."""
+    """Whether a location is an http(s) or S3 URL, and not a local path."""
     return is_web(location) or location.startswith("s3://")
 
 
 def conceal(locations: Iterable[str]) -> list[str]:
-    """The locations, with an ``Address`` for each that has a private part."""
+    """Replace each location that has credentials or a query with an ``Address``."""
     seen: dict[str, str] = {}
     names = []
     for whole in map(reveal, locations):
@@ -41,25 +41,26 @@ def conceal(locations: Iterable[str]) -> list[str]:
             )
         if name != whole:
             name = Address(name)
-            name._whole = whole
+            name._full_url = whole
         names.append(name)
     return names
 
 
 def reveal(location: str) -> str:
-    """The whole address, for a request and nothing else."""
+    """Return the full URL. Use it only to make a request."""
     if isinstance(location, Address):
-        return location._whole
-    return json.loads(os.environ.get(_HANDED_ON, "{}")).get(location, location)
+        return location._full_url
+    return json.loads(os.environ.get(_PRIVATE_URLS_VARIABLE, "{}")).get(location, location)
 
 
 def variables_for_children(locations: Iterable[str]) -> dict[str, str]:
-    """The environment in which a process that gets only the public parts can reveal these."""
+    """The environment variables that let a child process ``reveal`` these locations."""
     private = {each: reveal(each) for each in locations if isinstance(each, Address)}
-    return {_HANDED_ON: json.dumps(private)} if private else {}
+    return {_PRIVATE_URLS_VARIABLE: json.dumps(private)} if private else {}
 
 
 def _public(location: str) -> str:
+    """Strip a URL's credentials and query, and raise if it is not a usable URL."""
     if not (match := re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", location)):
         return location
     if not is_remote(location):

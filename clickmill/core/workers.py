@@ -1,4 +1,4 @@
-"""Where parsing and counting run: on this machine's cores, or on a cluster given from above."""
+"""The executor for parsing and counting: local threads, or a cluster that a caller installs."""
 
 from collections.abc import Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
@@ -11,7 +11,7 @@ from clickmill.core.resources import cores
 
 @dataclass(frozen=True)
 class Cluster:
-    """Other machines' cores."""
+    """An executor that runs calls on other machines."""
 
     executor: Executor
     #: How many calls it runs at once.
@@ -33,11 +33,11 @@ def installed(cluster: Cluster) -> Iterator[None]:
 
 @contextmanager
 def executor() -> Iterator[Executor]:
-    """Takes picklable top-level functions, which a cluster may run twice if a worker dies."""
+    """Yield the executor. Submit picklable top-level functions, which may be run twice."""
     if cluster := _cluster.get():
         yield cluster.executor
         return
-    pool = ThreadPoolExecutor(cores() + 2)  # More, because each also waits for the disk.
+    pool = ThreadPoolExecutor(cores() + 2)  # Two extra, as threads also wait for the disk.
     try:
         yield pool
     finally:

@@ -1,4 +1,4 @@
-"""Finding the column that holds each row's own time, among all those that hold times."""
+"""Finding the columns that hold times, and choosing the one that is the event time."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
@@ -11,7 +11,7 @@ import pyarrow.compute as pc
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.data.init import names
-from clickmill.data.init.roles import Sampled
+from clickmill.data.init.roles import SampledColumn
 from clickmill.scorer.times import formats_of, to_times
 
 DAY = 86_400 * 10**6
@@ -19,11 +19,11 @@ _YEAR = 365 * DAY
 
 
 @dataclass(frozen=True)
-class Times:
-    """A column of times."""
+class TimeColumn:
+    """A sampled column that holds times."""
 
     name: str
-    #: Each ``time_format`` that reads it, and its instants under the first; -1 where missing.
+    #: Every ``time_format`` that parses it, and its microseconds under the first; -1 where missing.
     formats: list[str | None]
     instants: np.ndarray
 
@@ -33,7 +33,7 @@ class Times:
 
     @property
     def has_hours(self) -> bool:
-        """Whether it is finer than whole days. Midnight moves by an hour in summer."""
+        """Whether it is finer than days. Daylight saving gives midnight two values in UTC."""
         return len(np.unique(self.instants[self.instants >= 0] % DAY)) > 2
 
     @property
@@ -45,32 +45,30 @@ class Times:
         return float(np.mean(self.instants < 0))
 
 
-def find_times(sample: Sequence[Sampled], config: DataConfig) -> Iterator[Times]:
-    """Every column of times."""
+def find_times(sample: Sequence[SampledColumn], config: DataConfig) -> Iterator[TimeColumn]:
+    """Yield every column of the sample that holds times."""
     for column in sample:
         if column.name == config.time:
-            yield _as_given(column, config)
+            yield _parse_configured(column, config)
             continue
         if not len(column.text) or names.is_id(column.name):
             continue
         typed = pa.types.is_temporal(column.values.type)
-        if not (formats := formats_of(column.values if typed else column.some)):
-            continue
-        read = [found for each in formats if (found := _read(column, each, config.timezone))]
-        if read and (typed or names.is_time(column.name) or _needs_no_name(column, read[0])):
-            yield Times(column.name, [each.formats[0] for each in read], read[0].instants)
+        formats = formats_of(column.values if typed else column.examples)
+        times = _parse_times(column, formats, config.timezone)
+        if times and (typed or names.is_time(column.name) or _looks_like_times(column, times)):
+            yield times
 
 
-def choose_event_time(found: Sequence[Times]) -> Times | None:
-    """The likeliest to be the time of the impression, and not that of an upload or a purchase."""
+def choose_event_time(found: Sequence[TimeColumn]) -> TimeColumn | None:
+    """Pick the column likeliest to be the impression's time, not an upload's or a purchase's."""
 
-    def is_likely(times: Times) -> bool:
+    def is_likely(times: TimeColumn) -> bool:
         rank, is_sorted = names.event_time_rank(times.name), np.all(np.diff(times.instants) >= 0)
         if not rank or times.missing > 0.1 or not times.span:
             return False
-        return bool(
-            rank == 3 or is_sorted or (times.span < _YEAR and (rank > 1 or times.has_hours))
-        )
+        is_plausible = times.span < _YEAR and (rank > 1 or times.has_hours)
+        return bool(rank == 3 or is_sorted or is_plausible)
 
     likely = sorted(
         filter(is_likely, found),
@@ -91,26 +89,29 @@ def choose_event_time(found: Sequence[Times]) -> Times | None:
     return next(finer, date)
 
 
-def _as_given(column: Sampled, config: DataConfig) -> Times:
+def _parse_configured(column: SampledColumn, config: DataConfig) -> TimeColumn:
     try:
         instants = to_times(column.values, config.time_format, config.timezone)
     except (ValueError, pa.ArrowException) as error:
         raise UserError(f"data.time, column {column.name}: {error}.") from None
-    return Times(column.name, [config.time_format], instants)
+    return TimeColumn(column.name, [config.time_format], instants)
 
 
-def _read(column: Sampled, time_format: str | None, timezone: str) -> Times | None:
-    with suppress(ValueError, pa.ArrowException):
-        return Times(
-            column.name, [time_format], to_times(column.values, time_format, timezone, False)
-        )
-    return None
+def _parse_times(
+    column: SampledColumn, formats: Sequence[str | None], zone: str
+) -> TimeColumn | None:
+    parsed = {}
+    for time_format in formats:
+        with suppress(ValueError, pa.ArrowException):
+            parsed[time_format] = to_times(column.values, time_format, zone, False)
+    return TimeColumn(column.name, [*parsed], next(iter(parsed.values()))) if parsed else None
 
 
-def _needs_no_name(column: Sampled, times: Times) -> bool:
-    """Ids and amounts can be read as Unix times too, but seldom as those of one log."""
-    if not pc.all(pc.match_substring_regex(column.some, r"^[\d.eE+]+$")).as_py():
+def _looks_like_times(column: SampledColumn, times: TimeColumn) -> bool:
+    """Whether the values alone show times. Ids and amounts can also parse as Unix times."""
+    if not pc.all(pc.match_substring_regex(column.examples, r"^[\d.eE+]+$")).as_py():
         return True
     counts_up = np.ptp(np.diff(times.instants)) == 0 if len(times.instants) > 1 else True
-    has_a_name = names.is_code(column.name) or names.is_quantity(column.name)
-    return not (has_a_name or counts_up) and DAY // 24 <= times.span < _YEAR and times.distinct > 2
+    named_otherwise = names.is_code(column.name) or names.is_quantity(column.name)
+    spans_a_log = DAY // 24 <= times.span < _YEAR
+    return not (named_otherwise or counts_up) and spans_a_log and times.distinct > 2

@@ -1,4 +1,4 @@
-"""Choosing the label, and saying what is wrong with one that cannot be used."""
+"""Choosing the label column, and explaining why one cannot be used."""
 
 import difflib
 from collections.abc import Mapping
@@ -14,14 +14,14 @@ from clickmill.data.init import names
 from clickmill.labels.binary import to_labels
 from clickmill.scorer.values import BadValues, to_numbers, to_text
 
-#: A column with more values than this is no label, unless it is called just that.
-_MOST_VALUES = 12
-#: Fewer faults than this share are a few bad rows, and more are the wrong column.
-_FEW_MISSING, _FEW_WRONG = 0.1, 0.001
+#: A column with more distinct values is taken as the label only if it is named like one.
+_MAX_VALUES = 12
+#: Up to these shares of missing and invalid labels are bad rows. More mean the wrong column.
+_MAX_MISSING, _MAX_INVALID = 0.1, 0.001
 
 
 def find_label(sample: Mapping[str, pa.Array], wanted: str | None, where: str) -> str:
-    """The column that was asked for, or that is named like a label, or the only one of 0 and 1."""
+    """Choose the column asked for, else one named like a label, else the only binary one."""
     if wanted:
         same = [name for name in sample if names.words(name) == names.words(wanted)]
         if wanted in sample or len(same) == 1:
@@ -30,7 +30,7 @@ def find_label(sample: Mapping[str, pa.Array], wanted: str | None, where: str) -
         advice = f"Did you mean {near[0]!r}?" if near else f"It has {_listed([*sample])}."
         raise UserError(f"--label: {where} has no column {wanted!r}. {advice}")
 
-    few = [name for name, column in sample.items() if _count_values(column) <= _MOST_VALUES]
+    few = [name for name, column in sample.items() if _count_values(column) <= _MAX_VALUES]
     named = [name for name in sample if names.is_label(name)]
     if not (choices := [name for name in named if name in few] or named):
         outcomes = [name for name in few if names.is_outcome(name, is_flag=True)]
@@ -50,7 +50,7 @@ def find_label(sample: Mapping[str, pa.Array], wanted: str | None, where: str) -
 
 
 def read_labels(name: str, column: pa.Array, config: DataConfig, where: str) -> np.ndarray:
-    """0, 1, and -1 in the few rows that a run would call bad."""
+    """Convert the column to labels: 0, 1, or -1 for a bad row. Raise if it is unusable."""
 
     def convert(values: pa.Array) -> np.ndarray:
         return to_labels(values, False, config.positive, config.decimal)
@@ -63,25 +63,24 @@ def read_labels(name: str, column: pa.Array, config: DataConfig, where: str) -> 
         labels = convert(column)
     except BadValues as bad:
         wrong = np.isin(np.arange(len(column)), [*bad.reasons])
-        words = [value for value in _values(column.filter(wrong)) if value[:1].isalpha()]
-        # A header that is repeated inside a file is a bad row, but a rare 2 is a kind of label.
-        if wrong.mean() > _FEW_WRONG or not words:
+        words = [value for value in _value_counts(column.filter(wrong)) if value[:1].isalpha()]
+        # A rare word, such as a repeated header, is a bad row. A rare number is a third class.
+        if wrong.mean() > _MAX_INVALID or not words:
             raise refusal(
-                f"holds {_shown(column)}",
+                f"holds {_describe_values(column)}",
                 "Say which values count as a click with data.positive, as in "
-                f"--set 'data.positive={_example(column)}', or {other}",
+                f"--set 'data.positive={_example_positive(column)}', or {other}",
             ) from None
         labels = convert(pc.if_else(wrong, None, column))
     except (ValueError, pa.ArrowException) as error:
         raise refusal(f"cannot be read: {error}", other.capitalize()) from None
-    if (missing := np.mean(labels < 0)) > _FEW_MISSING:
-        advice = f"If those rows are no clicks, write 0 in them; else leave them out, or {other}"
+    if (missing := np.mean(labels < 0)) > _MAX_MISSING:
+        advice = f"If those rows are not clicks, write 0 in them; else leave them out, or {other}"
         raise refusal(f"is missing in {missing:.0%} of the rows", advice)
     if len(found := np.unique(labels[labels >= 0])) < 2:
         under = " under data.positive" if config.positive else ""
-        problem = (
-            f"holds {_shown(column)}, so{under} {'every' if found[0] else 'no'} row is a click"
-        )
+        which = "every" if found[0] else "no"
+        problem = f"holds {_describe_values(column)}, so{under} {which} row is a click"
         raise refusal(problem, f"Give rows of both kinds, or {other}")
     return labels
 
@@ -89,34 +88,31 @@ def read_labels(name: str, column: pa.Array, config: DataConfig, where: str) -> 
 def _is_binary(column: pa.Array) -> bool:
     with suppress(ValueError, pa.ArrowException):
         labels = to_labels(column, required=False)
-        return float(np.mean(labels < 0)) <= _FEW_MISSING and {0, 1} <= {
-            *np.unique(labels).tolist()
-        }
+        return float(np.mean(labels < 0)) <= _MAX_MISSING and 0 in labels and 1 in labels
     return False
 
 
 def _count_values(column: pa.Array) -> float:
     try:
-        return len(_values(column[:20_000]))
+        return len(_value_counts(column[:20_000]))
     except (ValueError, pa.ArrowException):
         return np.inf
 
 
-def _values(column: pa.Array) -> dict[str, int]:
-    """Each value's rows, the commonest first."""
+def _value_counts(column: pa.Array) -> dict[str, int]:
+    """The number of rows with each value, the commonest first."""
     values, counts = (each.to_pylist() for each in to_text(column).value_counts().flatten())
     return dict(sorted(zip(values, counts, strict=True), key=lambda pair: -pair[1]))
 
 
-def _shown(column: pa.Array) -> str:
-    values = _values(column)
-    first = [
-        f"{value[:30]!r} in {rows:,} row{'s' * (rows > 1)}" for value, rows in [*values.items()][:6]
-    ]
+def _describe_values(column: pa.Array) -> str:
+    values = _value_counts(column)
+    commonest = [*values.items()][:6]
+    first = [f"{value[:30]!r} in {n:,} {'rows' if n > 1 else 'row'}" for value, n in commonest]
     return ", ".join(first) + (f" and {len(values) - 6:,} other values" if len(values) > 6 else "")
 
 
-def _example(column: pa.Array) -> str:
+def _example_positive(column: pa.Array) -> str:
     with suppress(ValueError):
         to_numbers(column)
         return '">= 1"'
@@ -124,4 +120,4 @@ def _example(column: pa.Array) -> str:
 
 
 def _listed(choices: list[str]) -> str:
-    return ", ".join(choices[:20]) + ", …" * (len(choices) > 20)
+    return ", ".join(choices[:20]) + (", …" if len(choices) > 20 else "")

@@ -1,4 +1,4 @@
-"""What a column's name says of it, in the words that logs commonly use."""
+"""Guessing a column's meaning from its name, by the words that logs commonly use."""
 
 import re
 
@@ -39,7 +39,7 @@ _ACTION_MEASURES = _set(
     "time ms sec secs seconds minutes duration ratio percent pct progress depth value amount"
 )
 _OUTCOMES = _set("dwell revenue gmv conversion converted attributed reward outcome")
-#: With one of these, a name speaks of earlier rows, of a prediction or of a thing.
+#: These words mark a history, a prediction or an attribute, all known before the impression.
 _KNOWN_BEFORE = (_IDS - {"code"}) | _set(
     "prev previous prior past last before ever recent hist history historical lifetime since seq "
     "avg mean median total count cnt num rate ctr pred predicted expected type category author "
@@ -49,7 +49,7 @@ _KNOWN_BEFORE = (_IDS - {"code"}) | _set(
 _TIMES = _set("time timestamp ts datetime date dt ds day hour when at epoch unixtime")
 _EVENTS = _set("event impression imp request req click log logged served shown view exposure")
 _UNITS = _set("ms us ns s sec millis micros unix utc local of")
-#: A time with one of these is that of something other than the impression.
+#: These words mark the time of something other than the impression.
 _OTHER_EVENTS = _OUTCOMES | _set(
     "upload uploaded publish published release launch birth dob signup register registered "
     "registration join joined install purchase order start end expire expires expiry first last "
@@ -59,33 +59,33 @@ _PROCESSING = _set("updated modified ingest ingested ingestion load loaded etl p
 
 
 def words(name: str) -> list[str]:
-    """``userID_7d`` is user, id and 7d."""
+    """Split a name into lower-case words: ``userID_7d`` gives user, id and 7d."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[^\x00-\x7f])(?=[A-Za-z])", " ", name)
     return re.findall(r"[^\W_]+", spaced.lower())
 
 
 def is_label(name: str) -> bool:
     """Whether the name says "the label", and nothing else."""
-    own = "".join(word for word in words(name) if word not in _FILLERS)
-    return re.sub("^(is|was|has)", "", own) in _LABELS
+    found = "".join(word for word in words(name) if word not in _FILLERS)
+    return re.sub("^(is|was|has)", "", found) in _LABELS
 
 
 def may_be_label(name: str) -> bool:
-    """As ``click_count`` or ``y_true``, which could also be features."""
-    own = {*words(name)} - _FILLERS - _BESIDE_LABELS
-    return bool(own) and own <= _LABELS
+    """Whether the name could be a label's or a feature's, like ``click_count`` or ``y_true``."""
+    found = {*words(name)} - _FILLERS - _BESIDE_LABELS
+    return bool(found) and found <= _LABELS
 
 
 def is_user(name: str) -> bool:
-    """Whether the name is that of who was shown the row, or of the request that it answered."""
-    own = words(name)
-    return own in (["uid"], ["userid"], ["qid"]) or (
-        bool(own) and own[0] in _VIEWERS and {*own[1:]} <= _IDS - {"code", "zip"}
+    """Whether the name identifies the user, session or request."""
+    found = words(name)
+    return found in (["uid"], ["userid"], ["qid"]) or (
+        bool(found) and found[0] in _VIEWERS and {*found[1:]} <= _IDS - {"code", "zip"}
     )
 
 
 def is_surface(name: str) -> bool:
-    """Whether the name is that of where the row was shown, which teams measure separately."""
+    """Whether the name says where the impression was shown, such as a page or a device."""
     return bool(_SURFACES.intersection(words(name)))
 
 
@@ -105,27 +105,27 @@ def is_quantity(name: str) -> bool:
 
 
 def is_calendar(name: str) -> bool:
-    """Whether the name is that of a part of the date or the clock, such as ``day_of_week``."""
-    own = {*words(name)} - _FILLERS - _EVENTS - _UNITS
-    return bool(own) and own <= _CALENDAR
+    """Whether the name is a part of the date or time, such as ``day_of_week``."""
+    found = {*words(name)} - _FILLERS - _EVENTS - _UNITS
+    return bool(found) and found <= _CALENDAR
 
 
 def is_outcome(name: str, is_flag: bool) -> bool:
-    """Whether the name tells of what happened after the impression."""
-    own = {*words(name)}
-    if own & _KNOWN_BEFORE or _has_window(name):
+    """Whether the name describes something that happened after the impression."""
+    found = {*words(name)}
+    if found & _KNOWN_BEFORE or _has_window(name):
         return False
-    return bool(own & _OUTCOMES or (own & _ACTIONS and (is_flag or own & _ACTION_MEASURES)))
+    return bool(found & _OUTCOMES or (found & _ACTIONS and (is_flag or found & _ACTION_MEASURES)))
 
 
 def event_time_rank(name: str) -> int:
-    """3 for the event's time, 2 for some time, 1 for no sign, and 0 for another thing's time."""
-    own = {*words(name)}
-    if (own & _OTHER_EVENTS and not own & _EVENTS) or own & {"last", "prev", "first"}:
+    """Rate a name: 3 for the event time, 2 for some time, 1 for no sign, 0 for another event's."""
+    found = {*words(name)}
+    if (found & _OTHER_EVENTS and not found & _EVENTS) or found & {"last", "prev", "first"}:
         return 0
-    if not is_time(name) or own & _PROCESSING:
+    if not is_time(name) or found & _PROCESSING:
         return 1
-    return 3 if own <= _TIMES | _EVENTS | _UNITS else 2
+    return 3 if found <= _TIMES | _EVENTS | _UNITS else 2
 
 
 def is_time(name: str) -> bool:
@@ -137,5 +137,5 @@ def _stems(name: str) -> list[str]:
 
 
 def _has_window(name: str) -> bool:
-    """As in ``clicks_7d``."""
+    """Whether the name has a time window, like ``clicks_7d``."""
     return any(re.fullmatch(r"\d+(h|d|w|m|days?)", word) for word in words(name))

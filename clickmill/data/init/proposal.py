@@ -1,4 +1,4 @@
-"""What a sample of a log shows: its label, its event time and each column's role."""
+"""Proposing a log's label, event time and column roles from a sample of its rows."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,38 +11,39 @@ from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.data.files import partitions
 from clickmill.data.init import names, roles
-from clickmill.data.init.event_time import DAY, Times, choose_event_time, find_times
+from clickmill.data.init.event_time import DAY, TimeColumn, choose_event_time, find_times
 from clickmill.data.init.label import read_labels
 from clickmill.data.init.raw_sample import RawSample
-from clickmill.data.init.roles import Guess, Sampled
+from clickmill.data.init.roles import Guess, SampledColumn
 from clickmill.data.init.suggestions import suggest
 from clickmill.data.quality.strength import leak_of
 
-#: By role, the key of ``[data]`` that lists such columns.
+#: For each feature role, the key of ``[data]`` that lists its columns.
 FEATURES = {"dense": "numbers", "sparse": "categories", "multi-hot": "lists"}
 
 
 @dataclass
 class Proposal:
-    """What is known of a log so far."""
+    """What ``init`` proposes for a log, before it is written as a recipe."""
 
     label: str
     labels: np.ndarray
     #: The keys of ``[data]`` that say how to read the files.
     settings: dict[str, Any]
     warnings: list[str] = field(default_factory=list)
-    time: Times | None = None
+    time: TimeColumn | None = None
     guesses: dict[str, Guess] = field(default_factory=dict)
     suggestions: list[tuple[str, Any, str]] = field(default_factory=list)
 
-    def features(self, *wanted: str) -> dict[str, Guess]:
-        """Those that the recipe uses, in these roles or in any."""
-        roles = wanted or FEATURES
-        return {name: g for name, g in self.guesses.items() if g.role in roles and not g.leak}
+    def features(self) -> dict[str, Guess]:
+        """The columns that the recipe uses as features."""
+        return {name: g for name, g in self.guesses.items() if g.role in FEATURES and not g.leak}
 
 
-def of_criteo(sample: RawSample, label: str, settings: dict[str, Any], where: str) -> Proposal:
-    """Criteo's columns need no list, and none can be left out of it."""
+def propose_for_criteo(
+    sample: RawSample, label: str, settings: dict[str, Any], where: str
+) -> Proposal:
+    """Propose for Criteo's columns. They are fixed, so a leak only draws a warning."""
     found = Proposal(label, sample.columns["label"].to_numpy(), settings)
     if np.all(found.labels < 0):
         raise UserError(f"{where} has Criteo's columns but no label. Give labelled rows.")
@@ -57,17 +58,18 @@ def of_criteo(sample: RawSample, label: str, settings: dict[str, Any], where: st
     return found
 
 
-def of_own_columns(
+def propose_for_own_columns(
     sample: RawSample, label: str, config: DataConfig, settings: dict[str, Any], where: str
 ) -> Proposal:
-    others = [Sampled(name, values) for name, values in sample.columns.items() if name != label]
+    """Propose the event time and each column's role, for a log with columns of its own."""
+    others = [SampledColumn(name, sample.columns[name]) for name in sample.columns if name != label]
     warnings = []
     if not {"decimal", "list_separator"} & {*settings} and roles.has_decimal_commas(others):
         settings["decimal"], config = ",", config.model_copy(update={"decimal": ","})
         warnings.append('Values such as 1,5 are taken as numbers: data.decimal = ",".')
-    mark = config.list_separator or roles.find_list_separator(others, config.decimal)
+    separator = config.list_separator or roles.find_list_separator(others, config.decimal)
     for column in others:
-        column.list_separator, column.decimal = mark, config.decimal
+        column.list_separator, column.decimal = separator, config.decimal
     labels = read_labels(label, sample.columns[label], config, where)
     found = Proposal(label, labels, settings, warnings)
     if "label" not in config.model_fields_set and not names.is_label(label):
@@ -75,19 +77,19 @@ def of_own_columns(
 
     if config.time and config.time not in sample.columns:
         raise UserError(f"data.time: {where} has no column {config.time!r}. Check its name.")
-    # Days already go by the paths, so a partition's date is neither a feature nor the event time.
+    # A partition's date already gives the days, so it is neither a feature nor the event time.
     keys = {key for file in sample.files for key in partitions.partition_values(file)}
     keys = {key for key in keys if partitions.is_time_key(key) and key != config.time}
-    inside = [column for column in others if column.name not in keys]
-    times = {each.name: each for each in find_times(inside, config)}
-    found.time = times[config.time] if config.time else _usable_time(inside, times, warnings)
-    days = _days(sample, found.time)
+    candidates = [column for column in others if column.name not in keys]
+    times = {each.name: each for each in find_times(candidates, config)}
+    found.time = times[config.time] if config.time else _usable_time(candidates, times, warnings)
+    days = _day_numbers(sample, found.time)
     for column in others:
         if found.time and column.name == found.time.name:
             continue
         if column.name in keys:
             guess = Guess("unused", "is the time of a partition")
-        elif column.name in times or _is_unread_time(column):
+        elif column.name in times or _is_unparsed_time(column):
             guess = Guess("unused", "is a time, which later rows will not repeat")
         else:
             guess = roles.guess_role(column, labels, days)
@@ -98,19 +100,17 @@ def of_own_columns(
         reasons = "; ".join(f"{name} {guess.leak or guess.why}" for name, guess in first)
         raise UserError(f"{where} has no column to learn from: {reasons}. Give a file with some.")
     if any(guess.role == "multi-hot" for guess in found.guesses.values()):
-        settings["list_separator"] = mark
+        settings["list_separator"] = separator
     if optional := [n for n in found.features() if any(n not in f for f in sample.files.values())]:
         settings["optional_columns"] = optional
-    warnings += _doubts(found.guesses)
-    single = [
-        name for name, g in found.guesses.items() if g.role not in ("multi-hot", "unreadable")
-    ]
-    found.suggestions += suggest([column for column in others if column.name in single], labels)
+    warnings += _left_out_warnings(found.guesses)
+    scalars = {n for n, g in found.guesses.items() if g.role not in ("multi-hot", "unreadable")}
+    found.suggestions += suggest([column for column in others if column.name in scalars], labels)
     return found
 
 
-def _doubts(guesses: dict[str, Guess]) -> Iterator[str]:
-    """The warnings on columns that are left out, and that the user may want."""
+def _left_out_warnings(guesses: dict[str, Guess]) -> Iterator[str]:
+    """Yield warnings about columns that are left out, and that the user may want."""
     for name, guess in guesses.items():
         if guess.role == "unreadable":
             yield f"Column {name} is left out, because it {guess.why}."
@@ -122,9 +122,9 @@ def _doubts(guesses: dict[str, Guess]) -> Iterator[str]:
 
 
 def _usable_time(
-    sample: list[Sampled], times: dict[str, Times], warnings: list[str]
-) -> Times | None:
-    """The event time, or a warning if there seems to be one that a run could not read."""
+    sample: list[SampledColumn], times: dict[str, TimeColumn], warnings: list[str]
+) -> TimeColumn | None:
+    """Choose the event time. If a run could not read the likeliest one, add a warning instead."""
     time = choose_event_time([*times.values()])
     if time and not time.missing and len(time.formats) == 1:
         return time
@@ -134,8 +134,8 @@ def _usable_time(
     elif time:
         name, problem = time.name, f"it can be read as {' or '.join(map(str, time.formats))}"
         advice = "Set data.time, and data.time_format to the right one."
-    elif unread := [c.name for c in sample if c.name not in times and _is_unread_time(c)]:
-        name, problem = unread[0], "it is written in no usual way"
+    elif unparsed := [c.name for c in sample if c.name not in times and _is_unparsed_time(c)]:
+        name, problem = unparsed[0], "its format is not recognised"
         advice = 'Set data.time, and data.time_format to a pattern or a unit such as "s".'
     else:
         return None
@@ -146,14 +146,14 @@ def _usable_time(
     return None
 
 
-def _is_unread_time(column: Sampled) -> bool:
-    """An hour of the day has few values, and a duration says what it is the time of."""
+def _is_unparsed_time(column: SampledColumn) -> bool:
+    """Whether a column is named like the event time, and is not a duration or a calendar part."""
     is_named = names.event_time_rank(column.name) == 3 and not names.is_outcome(column.name, False)
     return is_named and not names.is_calendar(column.name) and column.distinct > 100
 
 
-def _days(sample: RawSample, time: Times | None) -> np.ndarray | None:
-    """The number of each row's day, as the data checks will take them. None for a single day."""
+def _day_numbers(sample: RawSample, time: TimeColumn | None) -> np.ndarray | None:
+    """Number each row's day, as the data checks will. Returns None if there is only one day."""
     if time:
         days = time.instants // DAY
     else:

@@ -1,8 +1,8 @@
-"""A bounded sample of raw rows from all over a log's files, whose columns are not yet known."""
+"""Sampling a bounded number of raw rows from across a log's files, before any schema exists."""
 
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -19,43 +19,41 @@ from clickmill.data.readers.reader import Log, open_any, open_log
 from clickmill.schema.columns import CRITEO
 from clickmill.scorer.values import to_text
 
-_MOST_FILES = 16
-_MOST_ROWS, _MOST_BYTES = 200_000, 2**26
-#: Over all files: the pieces that rows are drawn from, and those that are read to reach them.
-_MOST_PARSED, _MOST_READ = 16, 256
-#: A remote file is fetched whole.
-_MOST_FETCHED_BYTES = 2**31
+_MAX_FILES = 16
+_MAX_ROWS, _MAX_BYTES = 200_000, 2**26
+#: Limits over all files: the pieces that are parsed, and the pieces read to reach them.
+_MAX_PARSED, _MAX_READ = 16, 256
+#: Limits the number of remote files, each of which must be downloaded whole.
+_MAX_FETCHED_BYTES = 2**31
 
 
 @dataclass(frozen=True)
 class RawSample:
-    """Rows in the order of their files. A column is null in the rows of a file that lacks it."""
+    """Sampled rows, in the files' order. A column is null in the rows of a file that lacks it."""
 
     columns: dict[str, pa.Array]
-    #: The files that gave rows, with their columns, and the number of each row's file.
+    #: The sampled files with their column names, and each row's index into them.
     files: dict[str, list[str]]
     file_of_row: np.ndarray
-    #: What ``[data]`` must say for the files to be read like this.
+    #: The ``[data]`` settings that a run needs to read the files the same way.
     settings: dict[str, Any]
     is_criteo: bool
     #: The files that were too long to read to their end.
     unfinished: list[str]
 
     def of_files_with(self, name: str) -> "RawSample":
-        """Without the files that lack this column."""
+        """Keep only the files that have this column."""
         kept = np.array([name in names for names in self.files.values()])
         files = {file: names for file, names in self.files.items() if name in names}
         rows, left = kept[self.file_of_row], {each for names in files.values() for each in names}
-        values = {
-            each: column.filter(rows) for each, column in self.columns.items() if each in left
-        }
+        columns = {key: column.filter(rows) for key, column in self.columns.items() if key in left}
         numbers = (np.cumsum(kept) - 1)[self.file_of_row[rows]]
-        return RawSample(values, files, numbers, self.settings, self.is_criteo, self.unfinished)
+        return replace(self, columns=columns, files=files, file_of_row=numbers)
 
 
 @dataclass
-class _Part:
-    """What one file gives."""
+class _FileSample:
+    """The rows sampled from one file, and how the file was read."""
 
     is_criteo: bool
     tables: list[pa.Table] = field(default_factory=list)
@@ -64,17 +62,17 @@ class _Part:
 
 
 def take_sample(files: Sequence[str], config: DataConfig) -> RawSample:
-    """From files that are spread evenly over these, the last one among them."""
+    """Sample rows from evenly spaced files, including the last one."""
     if is_array(files[0]):
         raise UserError(f"{files[0]} needs no recipe. Give its folder to `clickmill run --data`.")
-    count = min(len(files), _MOST_FILES)
+    count = min(len(files), _MAX_FILES)
     if urls.is_remote(files[-1]):
-        count = min(count, max(_MOST_FETCHED_BYTES // max(status(files[-1]).size, 1), 1))
-    parts: dict[str, _Part] = {}
-    for stretch in np.array_split(np.arange(len(files)), count):
-        # Some parts have no rows.
-        for file in (files[number] for number in stretch[::-1][:20]):
-            if (part := _read(file, config, count)).tables:
+        count = min(count, max(_MAX_FETCHED_BYTES // max(status(files[-1]).size, 1), 1))
+    parts: dict[str, _FileSample] = {}
+    for group in np.array_split(np.arange(len(files)), count):
+        # Some files have no rows, so try the earlier ones of the group.
+        for file in (files[number] for number in group[::-1][:20]):
+            if (part := _sample_file(file, config, count)).tables:
                 parts[file] = part
                 break
     if not parts:
@@ -87,50 +85,52 @@ def take_sample(files: Sequence[str], config: DataConfig) -> RawSample:
     sizes = [sum(map(len, part.tables)) for part in parts.values()]
     newest = [*parts.values()][-1]
     return RawSample(
-        {name: _joined(tables, name) for name in names},
-        {file: part.tables[0].column_names for file, part in parts.items()},
-        np.repeat(np.arange(len(parts)), sizes),
-        newest.settings,
-        newest.is_criteo,
-        [file for file, part in parts.items() if not part.is_finished],
+        columns={name: _concat_column(tables, name) for name in names},
+        files={file: part.tables[0].column_names for file, part in parts.items()},
+        file_of_row=np.repeat(np.arange(len(parts)), sizes),
+        settings=newest.settings,
+        is_criteo=newest.is_criteo,
+        unfinished=[file for file, part in parts.items() if not part.is_finished],
     )
 
 
-def _read(file: str, config: DataConfig, files: int) -> _Part:
-    """A file's share of the sample, which ``files`` files divide among themselves."""
+def _sample_file(file: str, config: DataConfig, files: int) -> _FileSample:
+    """Sample one of ``files`` files: as Criteo's format if it parses so, else as any columns."""
     with remote.local_file(file) as path:
         size = status(path).size
         for training in (True, False):
-            part = _Part(is_criteo=True)
-            # Any true fault of the file shows again when it is read as other columns.
+            part = _FileSample(is_criteo=True)
+            # A real fault in the file is raised again below, when it is read as other columns.
             with suppress(Enough, UserError), open_log(path, file, config, CRITEO, training) as log:
-                for piece, share in _spread(log, size, files, part):
+                for piece, share in _spaced_pieces(log, size, files, part):
                     parsed = log.parser.parse(piece)
                     unknown_header = any(reject.line == 0 for reject in parsed.rejects[:1])
                     if unknown_header or len(parsed.rejects) >= parsed.batch.num_rows / 10:
                         break
-                    part.tables.append(_thinned(pa.table(parsed.batch), share / files))
+                    part.tables.append(_subsample(pa.table(parsed.batch), share / files))
                 raise Enough
             if part.tables:
                 return part
-        part = _Part(is_criteo=False)
+        part = _FileSample(is_criteo=False)
         with suppress(Enough), open_any(path, file, config) as log:
             found = log.parser.config
             if found.column_names != config.column_names:
                 part.settings = {"column_names": found.column_names, "skip_lines": found.skip_lines}
-            for piece, share in _spread(log, size, files, part):
+            for piece, share in _spaced_pieces(log, size, files, part):
                 if len(table := log.parser.fields(piece).table):
-                    part.tables.append(_thinned(table, share / files))
+                    part.tables.append(_subsample(table, share / files))
             raise Enough
     return part
 
 
-def _spread(log: Log, size: int, files: int, part: _Part) -> Iterator[tuple[Piece, float]]:
-    """Pieces from a file's start to its end, each with the share of the file that it stands for."""
-    step, done = size / max(_MOST_PARSED // files, 3), 0
+def _spaced_pieces(
+    log: Log, size: int, files: int, part: _FileSample
+) -> Iterator[tuple[Piece, float]]:
+    """Yield evenly spaced pieces of a file, each with the share of the file that it represents."""
+    step, done = size / max(_MAX_PARSED // files, 3), 0
     for number, (piece, offset) in enumerate(log.pieces, 1):
-        # Spans cost nothing to pass over.
-        is_enough = not log.spanned and number >= _MOST_READ // files and offset < size
+        # Skipping a span reads nothing, so only other pieces count towards the limit.
+        is_enough = not log.spanned and number >= _MAX_READ // files and offset < size
         if number == 1 or offset >= min(done + step, size) or is_enough:
             yield piece, max(offset - done, step) / size
             done = offset
@@ -139,21 +139,17 @@ def _spread(log: Log, size: int, files: int, part: _Part) -> Iterator[tuple[Piec
             return
 
 
-def _thinned(table: pa.Table, share: float) -> pa.Table:
-    """Random rows, in order, that take at most this share of the sample's rows and bytes."""
-    most = share * min(_MOST_ROWS, _MOST_BYTES * len(table) / max(table.nbytes, 1))
+def _subsample(table: pa.Table, share: float) -> pa.Table:
+    """Pick random rows, in order, up to this share of the sample's rows and bytes."""
+    most = share * min(_MAX_ROWS, _MAX_BYTES * len(table) / max(table.nbytes, 1))
     picks = np.random.default_rng(0).permutation(len(table))[: max(int(most), 1)]
     return table.take(np.sort(picks))
 
 
-def _joined(tables: Sequence[pa.Table], name: str) -> pa.Array:
-    """A column of all tables. One whose types do not agree is joined as text."""
-    parts = [
-        table.select([name])
-        if name in table.column_names
-        else pa.table({name: pa.nulls(len(table))})
-        for table in tables
-    ]
+def _concat_column(tables: Sequence[pa.Table], name: str) -> pa.Array:
+    """Concatenate a column over all tables, as text if its types do not agree."""
+    columns = (each[name] if name in each.column_names else pa.nulls(len(each)) for each in tables)
+    parts = [pa.table({name: column}) for column in columns]
     try:
         column = pa.concat_tables(parts, promote_options="permissive")[name].combine_chunks()
     except pa.ArrowException:

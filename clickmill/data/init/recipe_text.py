@@ -1,4 +1,4 @@
-"""The findings on a log, as a commented recipe and as a list of decisions."""
+"""Rendering a ``Proposal`` as a commented recipe, and as a table of decisions."""
 
 import os
 import re
@@ -10,12 +10,12 @@ import numpy as np
 import tomli_w
 
 from clickmill.core import urls
-from clickmill.data.init.event_time import DAY, Times
+from clickmill.data.init.event_time import DAY, TimeColumn
 from clickmill.data.init.proposal import FEATURES, Proposal
 from clickmill.data.init.raw_sample import RawSample
 from clickmill.data.init.roles import Guess
 
-#: From so many days on, the training rows hold every hour, and every weekday.
+#: The days that a log must span for its training rows to cover every hour, and every weekday.
 _CALENDAR_DAYS = {"hour": 1.5, "weekday": 9}
 
 _ENDING = """\
@@ -31,68 +31,69 @@ catch_up = true  # Once it is measured, the model also learns the held-out rows.
 """
 
 
-def recipe_text(found: Proposal, sample: RawSample, pattern: str, folder: str) -> str:
+def recipe_text(proposal: Proposal, sample: RawSample, pattern: str, folder: str) -> str:
+    """Render the TOML of a recipe that will be saved in ``folder``."""
     is_fixed = urls.is_remote(pattern) or os.path.isabs(pattern)
     written = pattern if is_fixed else os.path.relpath(pattern, folder)
     files = f"{len(sample.files)} files" if len(sample.files) > 1 else min(sample.files)
     lines = [
-        _comment(f"Guessed from {len(found.labels):,} rows of {os.path.basename(files)}."),
-        *(_comment(f"Warning: {warning}") for warning in found.warnings),
+        _comment(f"Guessed from {len(proposal.labels):,} rows of {os.path.basename(files)}."),
+        *(_comment(f"Warning: {warning}") for warning in proposal.warnings),
         _setting("name", _model_name(pattern)),
         "",
         "[data]",
         f"paths = [{_value(written)}]  # Relative to this file; globs work.",
-        *_data(found),
+        *_data_lines(proposal),
         "",
         "[features]",
     ]
-    if calendar := _calendar(found.time):
+    if proposal.time and (calendar := _calendar(proposal.time)):
         lines.append(f"{_setting('calendar', calendar)}  # Callers must then send the time too.")
     return "\n".join(lines) + "\n" + _ENDING
 
 
-def _calendar(time: Times | None) -> list[str]:
-    parts = [part for part, days in _CALENDAR_DAYS.items() if time and time.span >= days * DAY]
-    return [part for part in parts if part != "hour" or (time and time.has_hours)]
+def _calendar(time: TimeColumn) -> list[str]:
+    parts = [part for part, days in _CALENDAR_DAYS.items() if time.span >= days * DAY]
+    return [part for part in parts if part != "hour" or time.has_hours]
 
 
-def _data(found: Proposal) -> Iterator[str]:
+def _data_lines(proposal: Proposal) -> Iterator[str]:
     """The lines of ``[data]`` after the paths, and of ``[checks]``."""
-    if time := found.time:
+    if time := proposal.time:
         yield f"{_setting('time', time.name)}  # {_span(time)}"
         yield from (_setting("time_format", each) for each in time.formats if each)
-        if "timezone" not in found.settings:
+        if "timezone" not in proposal.settings:
             yield '# timezone = "Europe/Paris"  # Where days begin. Default: UTC.'
         yield 'split = "time"  # The latest rows are held out.'
-    elif _is_sorted_by_label(found.labels):
+    elif _is_sorted_by_label(proposal.labels):
         yield 'split = "random"  # The rows are sorted by their label.'
     else:
         yield 'split = "time"  # The last rows are held out. If they are in no order: "random".'
-    yield from (_setting(key, value) for key, value in found.settings.items())
-    yield f"{_setting('label', found.label)}  # {_clicks(found)}"
-    if not found.guesses:
+    yield from (_setting(key, value) for key, value in proposal.settings.items())
+    yield f"{_setting('label', proposal.label)}  # {_clicks(proposal)}"
+    if not proposal.guesses:
         yield "# The columns are Criteo's."
         return
 
-    for key, value, use in found.suggestions:
+    for key, value, use in proposal.suggestions:
         yield _comment(f"{_setting(key, value)}  # {use}")
-    row_id = _row_id(found)
+    row_id = _row_id(proposal)
     if row_id:
         yield f"{_setting('id_column', row_id)}  # Differs in every row. Copied beside the scores."
-    for name, guess in found.guesses.items():
+    for name, guess in proposal.guesses.items():
         if guess.role not in FEATURES and name != row_id:
             yield _comment(f"Left out: {name!r} {guess.why}")
     yield "# Put a column that is left out back only if it is known before the impression."
     for role in ("dense", "sparse"):
         yield f"{FEATURES[role]} = ["
-        for name, guess in found.guesses.items():
+        for name, guess in proposal.guesses.items():
             if guess.role == role:
                 yield f"    {_entry(f'{_value(name)},', guess)}"
         yield "]"
-    if lists := {name: g for name, g in found.guesses.items() if g.role == "multi-hot"}:
+    if lists := {name: g for name, g in proposal.guesses.items() if g.role == "multi-hot"}:
         yield "\n[data.lists]  # How many of a list's first ids to use."
         yield from (_entry(f"{_value(name)} = {g.slots}", g) for name, g in lists.items())
-    if drifting := [name for name, guess in found.features().items() if guess.drifts]:
+    if drifting := [name for name, guess in proposal.features().items() if guess.drifts]:
         yield "\n[checks]"
         yield f"{_setting('ignore_columns', drifting)}  # They change by the day."
 
@@ -103,40 +104,38 @@ def _entry(text: str, guess: Guess) -> str:
     return f"{text}  {_comment(guess.why)}"
 
 
-def decisions(found: Proposal) -> Iterator[tuple[str, str, str]]:
-    yield found.label, "label", _clicks(found)
-    if found.time:
-        yield found.time.name, "time", _span(found.time)
-    if not found.guesses:
+def decisions(proposal: Proposal) -> Iterator[tuple[str, str, str]]:
+    """Yield each column's name, its use, and the reason."""
+    yield proposal.label, "label", _clicks(proposal)
+    if proposal.time:
+        yield proposal.time.name, "time", _span(proposal.time)
+    if not proposal.guesses:
         yield "I1 to I13", "numbers", "Criteo's columns"
         yield "C1 to C26", "categories", "Criteo's columns"
-    for name, guess in found.features().items():
+    for name, guess in proposal.features().items():
         exempt = "; changes by the day, so the data checks ignore it" if guess.drifts else ""
         yield name, FEATURES[guess.role], guess.why + exempt
-    for name, guess in found.guesses.items():
+    for name, guess in proposal.guesses.items():
         if guess.leak or guess.role not in FEATURES:
-            yield (
-                name,
-                "id_column" if name == _row_id(found) else "left out",
-                guess.leak or guess.why,
-            )
+            use = "id_column" if name == _row_id(proposal) else "left out"
+            yield name, use, guess.leak or guess.why
 
 
-def _row_id(found: Proposal) -> str | None:
-    return next((name for name, guess in found.guesses.items() if guess.role == "row id"), None)
+def _row_id(proposal: Proposal) -> str | None:
+    return next((name for name, guess in proposal.guesses.items() if guess.role == "row id"), None)
 
 
 def _is_sorted_by_label(labels: np.ndarray) -> bool:
-    """Whether the last tenth lacks a label of which it should hold many."""
+    """Whether the last tenth of the rows lacks a class that is common in the whole sample."""
     last = labels[len(labels) * 9 // 10 :]
     return any(np.sum(labels == label) > 100 and label not in last for label in (0, 1))
 
 
-def _clicks(found: Proposal) -> str:
-    return f"{np.mean(found.labels == 1):.1%} clicks"
+def _clicks(proposal: Proposal) -> str:
+    return f"{np.mean(proposal.labels == 1):.1%} clicks"
 
 
-def _span(time: Times) -> str:
+def _span(time: TimeColumn) -> str:
     first = datetime.fromtimestamp(int(time.instants.min()) // 10**6, UTC)
     last = first + timedelta(microseconds=time.span)
     return f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC"
@@ -158,5 +157,5 @@ def _value(value: Any) -> str:
 
 
 def _comment(text: str) -> str:
-    """A name with a line break in it must not become a setting."""
+    """Make a TOML comment. Line breaks are escaped, so that a name cannot become a setting."""
     return "# " + "".join(each if each.isprintable() else repr(each)[1:-1] for each in text)

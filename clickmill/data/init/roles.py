@@ -1,4 +1,4 @@
-"""What each column of a sample is for, going by its values and its name."""
+"""Guessing each sampled column's role from its values and its name."""
 
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -14,7 +14,7 @@ from clickmill.scorer.id_lists import to_id_lists, to_slots
 from clickmill.scorer.id_rules import to_hashed_ids
 from clickmill.scorer.values import NO_ID, BadValues, to_numbers, to_text
 
-_MOST_SLOTS = 64
+_MAX_SLOTS = 64
 _DATE = r"^\s*(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{4})($|[ T])"
 #: A column with less than this share of numbers is text.
 _NUMERIC = 0.95
@@ -22,18 +22,21 @@ _NUMERIC = 0.95
 
 @dataclass(frozen=True)
 class Guess:
+    """A column's guessed role, with the evidence for it."""
+
     role: Literal["dense", "sparse", "multi-hot", "row id", "unused", "unreadable"]
     #: The evidence, for the table of decisions and a comment in the recipe.
     why: str
     slots: int = 0
-    #: Why a feature is left out as one that is known only after the impression.
+    #: The evidence that the column leaks the label, if any. It is then left out.
     leak: str | None = None
+    #: Whether its values change from day to day, so that the data checks must ignore it.
     drifts: bool = False
 
 
 @dataclass
-class Sampled:
-    """One column of the sample, with the marks that its text is read by."""
+class SampledColumn:
+    """One column of the sample, with the list separator and decimal mark to read it by."""
 
     name: str
     values: pa.Array
@@ -42,7 +45,7 @@ class Sampled:
 
     @cached_property
     def text(self) -> pa.Array:
-        """The values that are present. None of a column of lists, or of one that has no text."""
+        """The non-missing values as text. Empty for lists, and for types without a text form."""
         values = self.values
         if pa.types.is_floating(values.type) and not names.is_id(self.name):
             values = values.cast(pa.string())  # As a quantity, a float may be of any size.
@@ -58,14 +61,14 @@ class Sampled:
         return len(pc.unique(self.text))
 
     @cached_property
-    def some(self) -> pa.Array:
-        """A few of the values that are present, from all over the sample."""
+    def examples(self) -> pa.Array:
+        """Up to 2,000 non-missing values, evenly spaced over the sample."""
         count = len(self.text)
         return self.text.take(np.linspace(0, count - 1, min(count, 2000)).astype(int))
 
     @cached_property
     def numbers(self) -> np.ndarray:
-        """NaN for what is missing or no number."""
+        """The values as floats, with NaN for those that are missing or not numbers."""
         try:
             return to_numbers(self.values, self.decimal)
         except BadValues as bad:
@@ -77,18 +80,18 @@ class Sampled:
         return to_id_lists(self.values, self.list_separator)
 
     def share(self, pattern: str) -> float:
-        """Of the values that are present, those that match."""
-        return pc.mean(pc.match_substring_regex(self.some, pattern)).as_py() or 0.0
+        """The share of the non-missing values that match a regular expression."""
+        return pc.mean(pc.match_substring_regex(self.examples, pattern)).as_py() or 0.0
 
     def share_of_numbers(self, decimal: str) -> float:
         try:
-            to_numbers(self.some, decimal)
+            to_numbers(self.examples, decimal)
         except BadValues as bad:
-            return 1 - len(bad.reasons) / len(self.some)
+            return 1 - len(bad.reasons) / len(self.examples)
         return 1.0
 
     def as_feature(self, role: str) -> np.ndarray:
-        """What a model would be given. Of a list, its first id."""
+        """The values that a model would get in this role. For a list, only its first id."""
         if role == "dense":
             return self.numbers
         if role == "multi-hot":
@@ -96,24 +99,24 @@ class Sampled:
         return to_hashed_ids(self.values)
 
 
-def has_decimal_commas(sample: list[Sampled]) -> bool:
+def has_decimal_commas(sample: list[SampledColumn]) -> bool:
     return any(
         column.share(r"^-?0,|,(\d\d?|\d{4,})$") > 0.1 and column.share_of_numbers(",") == 1
         for column in sample
     )
 
 
-def find_list_separator(sample: list[Sampled], decimal: str) -> str:
-    """The mark between the items of the lists that are written as text."""
+def find_list_separator(sample: list[SampledColumn], decimal: str) -> str:
+    """Guess the separator between the items of lists that are written as text."""
     texts = [column for column in sample if column.share_of_numbers(decimal) < _NUMERIC]
-    found = (mark for mark in "|;,^" if any(c.share(_joined_by(mark)) > 0.1 for c in texts))
+    found = (mark for mark in "|;,^" if any(c.share(_list_pattern(mark)) > 0.1 for c in texts))
     return next(found, "|")
 
 
-def guess_role(column: Sampled, labels: np.ndarray, days: np.ndarray | None) -> Guess:
-    """``days`` numbers each row's day in order, if the rows have days."""
+def guess_role(column: SampledColumn, labels: np.ndarray, days: np.ndarray | None) -> Guess:
+    """Guess a column's role, and check it for leaks and drift. ``days`` numbers each row's day."""
     try:
-        guess = _by_values(column, labels)
+        guess = _guess_from_values(column, labels)
         if guess.role == "unused":
             return guess
         values = column.as_feature("sparse" if guess.role == "row id" else guess.role)
@@ -122,12 +125,12 @@ def guess_role(column: Sampled, labels: np.ndarray, days: np.ndarray | None) -> 
     if guess.role == "row id":
         return guess
     drifts = names.is_calendar(column.name) or (days is not None and _drifts(values, days))
-    return replace(guess, leak=_leak(column, guess, values, labels), drifts=drifts)
+    return replace(guess, leak=_leak_evidence(column, guess, values, labels), drifts=drifts)
 
 
-def _by_values(column: Sampled, labels: np.ndarray) -> Guess:
+def _guess_from_values(column: SampledColumn, labels: np.ndarray) -> Guess:
     if pa.types.is_nested(column.values.type):
-        return _as_list(column)
+        return _guess_list(column)
     text, rows = column.text, len(column.values)
     if not len(text):
         to_text(column.values)  # Raises, if that is why there is no text.
@@ -144,12 +147,12 @@ def _by_values(column: Sampled, labels: np.ndarray) -> Guess:
     numeric = column.share_of_numbers(column.decimal)
     is_unique = rows > 100 and column.distinct > 0.999 * rows
     if numeric < _NUMERIC:
-        listed = rf"^\[.*\]$|^\{{[^:]*\}}$|{_joined_by(column.list_separator)}"
+        listed = rf"^\[.*\]$|^\{{[^:]*\}}$|{_list_pattern(column.list_separator)}"
         if column.share(listed) > 0.05:
-            return _as_list(column)
+            return _guess_list(column)
         return Guess("row id", "differs in every row") if is_unique else Guess("sparse", seen)
-    if _are_whole(column):
-        code = _sign_of_codes(column, labels)
+    if _are_integers(column):
+        code = _evidence_of_codes(column, labels)
         if is_unique and (code or np.all(np.diff(column.numbers) >= 0)):
             return Guess("row id", "differs in every row")
         if code:
@@ -159,15 +162,15 @@ def _by_values(column: Sampled, labels: np.ndarray) -> Guess:
     return Guess("dense", seen)
 
 
-def _are_whole(column: Sampled) -> bool:
-    """The text is asked too, because a large float32 has no fraction, and true is no number."""
+def _are_integers(column: SampledColumn) -> bool:
+    """Whether all numbers are integers, in the text too: a large float32 loses its fraction."""
     numbers = column.numbers[~np.isnan(column.numbers)]
     has_fractions = np.any(numbers % 1) or column.share(r"[.,]\d*[1-9]\d*\s*$")
-    return bool(column.share(r"\d")) and not has_fractions
+    return bool(column.share(r"\d")) and not has_fractions  # Booleans have no digits.
 
 
-def _sign_of_codes(column: Sampled, labels: np.ndarray) -> str | None:
-    """Why whole numbers stand for things, or None if they count or measure something."""
+def _evidence_of_codes(column: SampledColumn, labels: np.ndarray) -> str | None:
+    """Say why integers look like category codes, or return None if they look like quantities."""
     if names.is_id(column.name):
         return "by its name"
     if names.is_quantity(column.name):
@@ -182,7 +185,7 @@ def _sign_of_codes(column: Sampled, labels: np.ndarray) -> str | None:
     )
     if len(values) < 3:
         return None
-    # Of a count, 7 is about as frequent as 6 or 8. The two ends may be a default and a cap.
+    # In a count, 7 is about as frequent as 6 or 8. The two ends may be a default and a cap.
     gaps = np.diff(values)
     adjacent = gaps == gaps.min()
     near = np.maximum(np.append(0, counts[:-1] * adjacent), np.append(counts[1:] * adjacent, 0))
@@ -200,28 +203,30 @@ def _rates_jump(clicks: np.ndarray, counts: np.ndarray) -> bool:
     enough = counts * min(rate, 1 - rate) >= 2
     if enough.sum() < 5:
         return False
-    # On this scale a rate's variance is one over its rows.
+    # After the arcsine transform, a rate's variance is one over its number of rows.
     angles, variances = 2 * np.arcsin(np.sqrt(clicks / counts))[enough], 1 / counts[enough]
     bends = np.diff(angles, 2) ** 2 / np.convolve(variances, [1, 4, 1], "valid")
     # By chance alone the median is 0.45. It ignores a single step, as from 0 to 1.
     return bool(np.median(bends) > 0.7 + 5 / np.sqrt(len(bends)))
 
 
-def _joined_by(mark: str) -> str:
+def _list_pattern(mark: str) -> str:
     # Prose has a space after its commas, and a range such as (10,50] a bracket in front.
     return rf"^[^\[({{].*{mark}\S" if mark in (";", ",") else rf"\Q{mark}\E"
 
 
-def _as_list(column: Sampled) -> Guess:
+def _guess_list(column: SampledColumn) -> Guess:
     lengths = pc.list_value_length(column.lists).to_numpy()
     if not lengths.any():
         return Guess("unused", "is empty")
-    slots = int(np.clip(np.quantile(lengths, 0.999, method="higher"), 1, _MOST_SLOTS))
+    slots = int(np.clip(np.quantile(lengths, 0.999, method="higher"), 1, _MAX_SLOTS))
     why = f"{lengths.mean():.1f} ids on average, at most {lengths.max()}"
     return Guess("multi-hot", why, slots)
 
 
-def _leak(column: Sampled, guess: Guess, values: np.ndarray, labels: np.ndarray) -> str | None:
+def _leak_evidence(
+    column: SampledColumn, guess: Guess, values: np.ndarray, labels: np.ndarray
+) -> str | None:
     known = labels >= 0
     if evidence := leak_of(labels[known], values[known]):
         return f"alone gives the label away ({evidence})"
@@ -233,7 +238,7 @@ def _leak(column: Sampled, guess: Guess, values: np.ndarray, labels: np.ndarray)
 
 
 def _drifts(values: np.ndarray, days: np.ndarray) -> bool:
-    """Whether the column moves on from day to day. A broken day, or a single change, is not so."""
+    """Whether the column keeps changing from day to day. One broken day or change is not drift."""
     values, days = values[days >= 0], days[days >= 0]
     ranks, count = np.unique(values, return_inverse=True)[1], days.max(initial=0) + 1
     if count > 1 and len(np.unique(ranks * count + days)) == count < len(values) / 10:
@@ -248,11 +253,13 @@ def _drifts(values: np.ndarray, days: np.ndarray) -> bool:
 
 
 def _has_shifted(old: np.ndarray, new: np.ndarray) -> bool:
+    """Whether two histograms of a number differ, by the Kolmogorov-Smirnov distance."""
     gap = np.abs(np.cumsum(old / old.sum() - new / new.sum())).max()
     return bool(gap > max(0.15, 2.5 * np.sqrt(1 / old.sum() + 1 / new.sum())))
 
 
 def _has_other_ids(old: np.ndarray, new: np.ndarray) -> bool:
+    """Whether the ids that were frequent in ``old`` have mostly gone from ``new``."""
     frequent = (old >= 10) & (old * new.sum() >= 10 * old.sum())
     before, after = old[frequent] / old.sum(), new[frequent] / new.sum()
     return bool(before.sum() >= 0.05 and np.minimum(before, after).sum() < before.sum() / 4)

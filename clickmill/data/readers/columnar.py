@@ -1,4 +1,4 @@
-"""Binary files as batches of Arrow columns: Parquet, Arrow, and TorchRec's NumPy files."""
+"""Reading Parquet, Arrow and TorchRec's NumPy files as Arrow record batches."""
 
 import math
 import shutil
@@ -20,15 +20,15 @@ from clickmill.data.files.listing import MULTI_HOT, members
 from clickmill.data.files.unpacking import explain_damage
 from clickmill.schema.columns import CRITEO
 
-#: A piece ends at whichever it reaches first. Its bytes are those in memory, not in the file.
+#: A piece ends at this many rows or this many decoded bytes, whichever comes first.
 PIECE_ROWS, PIECE_BYTES = 2**16, 2**26
 #: Converting lists takes this many times the memory of other values.
 _LIST_WEIGHT = 4
-#: Parquet tells only a column's total size. Where that could all lie in a few rows and would not
-#: fit, so many rows are decoded at a time.
+#: Parquet records only a column's total size. If a few rows could hold enough of it to overflow a
+#: piece, only this many rows are decoded at a time.
 _CAREFUL_ROWS = 256
-#: A multi-hot row is many times as large as any other.
-_MOST_IDS_AT_ONCE = 2**21
+#: Limits a batch of NumPy rows by its ids, because multi-hot rows are far larger than others.
+_MAX_IDS_PER_BATCH = 2**21
 _STREAM_START, _STREAM_END = b"\xff" * 4, b"\xff" * 4 + b"\0" * 4
 
 
@@ -37,24 +37,25 @@ class Columnar:
     """An open Parquet or Arrow file."""
 
     names: list[str]
-    #: Takes the names to read. Gives each batch with the share of the file read by then.
+    #: Takes the column names to read. Yields each batch, with the share of the file read so far.
     batches: Callable[[Sequence[str]], Iterator[tuple[pa.RecordBatch, float]]]
-    #: Spark's INT96 timestamps, which are in UTC though their type does not say so.
+    #: The columns of Spark's INT96 timestamps, which are in UTC though their type does not say so.
     instants: frozenset[str] = frozenset()
 
 
 @dataclass(frozen=True)
 class Arrays:
-    """The open NumPy files of one day."""
+    """One day's open NumPy files, as TorchRec's converters write them."""
 
-    #: The slots of each column of a multi-hot file; else empty.
+    #: The slots of each column of a multi-hot file. Empty for other files.
     lists: dict[str, int]
     labelled: bool
-    #: Each with the share of the rows read by its end.
+    #: Each batch, with the share of the rows read so far.
     batches: Iterator[tuple[pa.RecordBatch, float]]
 
 
 def kind_of(head: bytes) -> str | None:
+    """Recognise "Parquet" or "Arrow" by a file's first bytes."""
     if head.startswith(b"PAR1\x15"):
         return "Parquet"
     return "Arrow" if head.startswith((b"ARROW1\0", _STREAM_START)) else None
@@ -64,9 +65,9 @@ def kind_of(head: bytes) -> str | None:
 def open_columnar(
     kind: str, stream: IO[bytes], path: str, name: str, most_groups: int | None = None
 ) -> Iterator[Columnar]:
-    """Packed content is first copied to a file, because both formats seek.
+    """Open a Parquet or Arrow file. A stream that cannot seek is first copied to disk.
 
-    ``most_groups`` is for a sample: it reads so many evenly spaced row groups of a Parquet file.
+    ``most_groups`` is for sampling: only that many evenly spaced Parquet row groups are read.
     """
     with ExitStack() as stack:
         if not stream.seekable():
@@ -77,7 +78,7 @@ def open_columnar(
             path = copy.name
         file = stack.enter_context(pa.OSFile(path))
         with explain_damage(name, kind, pa.ArrowException):
-            table = _parquet(file, most_groups) if kind == "Parquet" else _arrow(file)
+            table = _open_parquet(file, most_groups) if kind == "Parquet" else _open_arrow(file)
 
         def batches(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float]]:
             with explain_damage(name, kind, pa.ArrowException):
@@ -88,20 +89,21 @@ def open_columnar(
 
 @contextmanager
 def open_arrays(path: str) -> Iterator[Arrays]:
+    """Open one day's ids, dense values and labels, and check that their shapes agree."""
     with ExitStack() as stack:
         ids_file, dense_file, labels_file = (
             stack.enter_context(open(each, "rb")) for each in members(path)
         )
-        dense = _matrix(dense_file.name, dense_file, len(CRITEO.dense), "f")
-        labels = _matrix(labels_file.name, labels_file, 1, "iuf")
+        dense = _open_matrix(dense_file.name, dense_file, len(CRITEO.dense), "f")
+        labels = _open_matrix(labels_file.name, labels_file, 1, "iuf")
         if path.endswith(MULTI_HOT):
             with explain_damage(path, "NumPy", ValueError, KeyError):
                 archive = stack.enter_context(zipfile.ZipFile(ids_file))
                 inner = [archive.open(f"{n}.npy") for n in range(len(CRITEO.sparse))]
-            ids = [_matrix(path, stack.enter_context(file), None, "iu") for file in inner]
+            ids = [_open_matrix(path, stack.enter_context(file), None, "iu") for file in inner]
             lists = {name: each.width for name, each in zip(CRITEO.sparse, ids, strict=True)}
         else:
-            ids, lists = [_matrix(path, ids_file, len(CRITEO.sparse), "iu")], {}
+            ids, lists = [_open_matrix(path, ids_file, len(CRITEO.sparse), "iu")], {}
         for other in (dense, *ids):
             if other.rows != labels.rows:
                 raise UserError(
@@ -111,10 +113,10 @@ def open_arrays(path: str) -> Iterator[Arrays]:
         # The converter gives Kaggle's unlabelled rows the label -1.
         filler = np.array(-1).astype(labels.dtype).tobytes()
         labelled = not labels_file.peek(len(filler)).startswith(filler)
-        yield Arrays(lists, labelled, _batches(labels, dense, ids, bool(lists)))
+        yield Arrays(lists, labelled, _array_batches(labels, dense, ids, bool(lists)))
 
 
-def _parquet(file: pa.NativeFile, most_groups: int | None) -> Columnar:
+def _open_parquet(file: pa.NativeFile, most_groups: int | None) -> Columnar:
     # Reading ahead would hold on to every row group.
     options = {"pre_buffer": False, "buffer_size": 2**18, "page_checksum_verification": True}
     parquet = pyarrow.parquet.ParquetFile(file, **options)
@@ -122,16 +124,15 @@ def _parquet(file: pa.NativeFile, most_groups: int | None) -> Columnar:
     texts = [leaf.path for leaf in leaves if leaf.physical_type == "BYTE_ARRAY"]
     encoded = pyarrow.parquet.ParquetFile(file, metadata=metadata, read_dictionary=texts, **options)
     count = metadata.num_row_groups
-    groups = (
-        np.linspace(0, count - 1, min(count, most_groups or count)).round().astype(int).tolist()
-    )
+    spaced = np.linspace(0, count - 1, min(count, most_groups or count))
+    groups = spaced.round().astype(int).tolist()
     rows = sum(metadata.row_group(group).num_rows for group in groups)
 
     def slices(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float, float]]:
         done, paths = 0, parquet.reader.column_paths
         used = [index for index, path in enumerate(paths) if path[0] in wanted]
         for group in groups:
-            step = _rows_at_once(encoded, group, used)
+            step = _rows_per_batch(encoded, group, used)
             for batch in parquet.iter_batches(step, [group], [*wanted]):
                 row_bytes = _row_bytes(batch := without_views(batch))
                 # Pieces end where they would without row groups, so the same rows train alike.
@@ -141,12 +142,13 @@ def _parquet(file: pa.NativeFile, most_groups: int | None) -> Columnar:
                     yield part, row_bytes * part.num_rows, done / rows
 
     instants = frozenset(leaf.path for leaf in leaves if leaf.physical_type == "INT96")
-    return Columnar(parquet.schema_arrow.names, lambda wanted: _gathered(slices(wanted)), instants)
+    names = parquet.schema_arrow.names
+    return Columnar(names, lambda wanted: _into_pieces(slices(wanted)), instants)
 
 
-def _rows_at_once(encoded: pyarrow.parquet.ParquetFile, group: int, used: Sequence[int]) -> int:
+def _rows_per_batch(encoded: pyarrow.parquet.ParquetFile, group: int, used: Sequence[int]) -> int:
     """How many rows of a row group fit in a piece once they are decoded."""
-    chunks, most, total = encoded.metadata.row_group(group), PIECE_ROWS, 1
+    chunks, limit, total = encoded.metadata.row_group(group), PIECE_ROWS, 1
     for index in used:
         chunk, leaf = chunks.column(index), encoded.schema.column(index)
         stored, value_bytes = 0, max(leaf.length, 8)
@@ -158,23 +160,23 @@ def _rows_at_once(encoded: pyarrow.parquet.ParquetFile, group: int, used: Sequen
         size = stored + value_bytes * chunk.num_values
         uneven = size if leaf.max_repetition_level else stored
         if uneven > 2 * PIECE_BYTES or "DELTA_BYTE_ARRAY" in chunk.encodings:
-            most = min(most, _CAREFUL_ROWS)
+            limit = min(limit, _CAREFUL_ROWS)
         total += size * (_LIST_WEIGHT if leaf.max_repetition_level else 1)
-    return max(min(most, PIECE_BYTES * chunks.num_rows // total), 1)
+    return max(min(limit, PIECE_BYTES * chunks.num_rows // total), 1)
 
 
 def _longest_in_dictionary(encoded: pyarrow.parquet.ParquetFile, group: int, index: int) -> int:
-    """The first row that has a value comes with the whole dictionary."""
+    """The bytes of a column chunk's longest dictionary value. Any non-null row brings them all."""
     for batch in encoded.reader.iter_batches(_CAREFUL_ROWS, [group], [index], use_threads=False):
         values = batch.column(0)
         while pa.types.is_nested(values.type):
             values = values.field(0) if pa.types.is_struct(values.type) else values.values
         if not pa.types.is_dictionary(values.type) or len(values.dictionary):
-            return _longest(values)
+            return _longest_value(values)
     return 0
 
 
-def _longest(column: pa.Array) -> int:
+def _longest_value(column: pa.Array) -> int:
     """The bytes of the longest value, if the column is a dictionary of text."""
     texts = (pa.string(), pa.large_string(), pa.binary(), pa.large_binary())
     if not (pa.types.is_dictionary(column.type) and column.type.value_type in texts):
@@ -183,7 +185,7 @@ def _longest(column: pa.Array) -> int:
 
 
 def without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
-    """Polars and Delta write text as views, from which Arrow cannot take rows."""
+    """Cast string views, which Polars and Delta write and Arrow cannot ``take``, to plain types."""
 
     def plain(kind: pa.DataType) -> pa.DataType:
         if pa.types.is_dictionary(kind):
@@ -205,10 +207,10 @@ def without_views(batch: pa.RecordBatch) -> pa.RecordBatch:
 
 
 def _row_bytes(batch: pa.RecordBatch) -> float:
-    """What a row takes once its dictionaries are decoded, with lists at their weight."""
+    """Estimate a row's bytes with its dictionaries decoded, and lists weighted."""
     size = 0.0
     for column in batch.columns:
-        if _longest(column):
+        if _longest_value(column):
             lengths = pc.binary_length(column.dictionary).take(column.indices)
             size += (pc.sum(lengths).as_py() or 0) + 8 * len(column)
         else:
@@ -217,10 +219,10 @@ def _row_bytes(batch: pa.RecordBatch) -> float:
     return size / max(batch.num_rows, 1)
 
 
-def _gathered(
+def _into_pieces(
     slices: Iterable[tuple[pa.RecordBatch, float, float]],
 ) -> Iterator[tuple[pa.RecordBatch, float]]:
-    """Pieces, from batches that come with their weight and the share read by their end."""
+    """Concatenate batches into pieces. Each comes with its bytes and the share read so far."""
     held: list[pa.RecordBatch] = []
     rows, size = 0, 0.0
     for batch, weight, share in slices:
@@ -233,9 +235,9 @@ def _gathered(
         yield pa.concat_batches(held), 1.0
 
 
-def _arrow(file: pa.NativeFile) -> Columnar:
+def _open_arrow(file: pa.NativeFile) -> Columnar:
     if file.read_at(4, 0) == _STREAM_START:
-        # A stream that is cut between two batches would otherwise look whole.
+        # Without this check, a stream that is truncated between two batches would look complete.
         if file.size() < 8 or file.read_at(8, file.size() - 8) != _STREAM_END:
             raise pa.ArrowInvalid("it has no end mark")
         file.seek(0)
@@ -256,11 +258,13 @@ def _arrow(file: pa.NativeFile) -> Columnar:
                 part = batch.slice(start, step)
                 yield part, row_bytes * part.num_rows, share
 
-    return Columnar(reader.schema.names, lambda wanted: _gathered(slices(wanted)))
+    return Columnar(reader.schema.names, lambda wanted: _into_pieces(slices(wanted)))
 
 
 @dataclass(frozen=True)
 class _Matrix:
+    """A ``.npy`` array that is read a few rows at a time."""
+
     name: str
     file: IO[bytes]
     dtype: np.dtype
@@ -274,12 +278,12 @@ class _Matrix:
         return values.astype(self.dtype.newbyteorder("="), copy=False)
 
 
-def _matrix(name: str, file: IO[bytes], width: int | None, kinds: str) -> _Matrix:
-    """Only the header is interpreted, so a file never gets to unpickle anything."""
+def _open_matrix(name: str, file: IO[bytes], width: int | None, kinds: str) -> _Matrix:
+    """Read and check a ``.npy`` header. Nothing in the file is ever unpickled."""
     with explain_damage(name, "NumPy", ValueError, KeyError):
-        first = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if first else np.lib.format.read_array_header_2_0
-        shape, by_columns, dtype = read(file)
+        is_v1 = np.lib.format.read_magic(file) == (1, 0)
+        read = np.lib.format.read_array_header_1_0 if is_v1 else np.lib.format.read_array_header_2_0
+        shape, fortran_order, dtype = read(file)
     found = math.prod(shape[1:])
     if len(shape) not in (1, 2) or dtype.kind not in kinds or found != (width or max(found, 1)):
         wanted = "floats" if kinds == "f" else "whole numbers"
@@ -287,15 +291,15 @@ def _matrix(name: str, file: IO[bytes], width: int | None, kinds: str) -> _Matri
             f"{name} holds {dtype} of shape {shape}, where TorchRec's converters write "
             f"{width or 'some'} {wanted} to a row. Check the file's name."
         )
-    if by_columns and min(shape[0], found) > 1:
-        raise UserError(f"{name} is stored by columns. Save it after np.ascontiguousarray.")
+    if fortran_order and min(shape[0], found) > 1:
+        raise UserError(f"{name} is in Fortran order. Save it after np.ascontiguousarray.")
     return _Matrix(name, file, dtype, shape[0], found)
 
 
-def _batches(
+def _array_batches(
     labels: _Matrix, dense: _Matrix, ids: Sequence[_Matrix], multi_hot: bool
 ) -> Iterator[tuple[pa.RecordBatch, float]]:
-    step = min(PIECE_ROWS, max(_MOST_IDS_AT_ONCE // sum(each.width for each in ids), 1))
+    step = min(PIECE_ROWS, max(_MAX_IDS_PER_BATCH // sum(each.width for each in ids), 1))
     for start in range(0, labels.rows, step):
         rows = min(step, labels.rows - start)
         clicks = labels.read(rows)[:, 0]

@@ -1,4 +1,4 @@
-"""The compiled parser of clean Criteo text. It gives up at any line that it is not sure about.
+"""A fast Numba parser for clean Criteo text. Any unusual line makes it give up the piece.
 
 Fields differ in length, so a branch for each character would be mispredicted all the time. Instead
 the ends of all fields of 64 rows are found first. Each column is then converted without branches,
@@ -12,8 +12,8 @@ import pyarrow as pa
 from clickmill.core.intrinsics import count_ones, matching, trailing_zeros, word_at
 from clickmill.schema.columns import CRITEO
 
-#: Rows at a time: as many as one word of a validity bitmap covers.
-GROUP = 64
+#: Rows parsed at a time: as many as one 64-bit word of a validity bitmap covers.
+_GROUP = 64
 _NEWLINE, _RETURN, _MINUS, _POINT, _ZERO, _NINE = b"\n\r-.09"
 _EXACT_DIGITS = 15  # A float64 holds this many, so the result is what float() would give.
 _U = np.uint64  # Numba checks a signed index for being negative, and mixes signs into floats.
@@ -35,13 +35,13 @@ def count_lines(text: np.ndarray) -> int:
 
 @_compiled
 def _find_starts(text: np.ndarray, separator: int, starts: np.ndarray, fields: int) -> bool:
-    """Note where the fields after ``starts[0]`` begin. ``starts`` needs 64 places to spare."""
+    """Record where the fields after ``starts[0]`` begin. ``starts`` needs 64 spare entries."""
     at, found = _U(starts[0]), _U(1)
     while found <= _U(fields) and at + _U(64) <= _U(len(text)):
         bits = matching(text, at, separator) | matching(text, at, _NEWLINE)
         count, place = count_ones(bits), found
         while bits:
-            for _ in range(8):  # Writing too many is faster than asking each time.
+            for _ in range(8):  # Writing too many is faster than a branch for each.
                 starts[place] = at + trailing_zeros(bits) + _U(1)
                 bits, place = bits & (bits - _U(1)), place + _U(1)
         at, found = at + _U(64), found + count
@@ -53,6 +53,7 @@ def _find_starts(text: np.ndarray, separator: int, starts: np.ndarray, fields: i
 
 @_compiled
 def _to_ids(words: np.ndarray, lengths: np.ndarray, ids: np.ndarray) -> bool:
+    """Convert fields of eight hex digits. Returns False if any other field is not empty."""
     wrong = _U(0)
     for row in range(len(ids)):
         word = words[row] if lengths[row] == 8 else (_ZEROS if lengths[row] == 0 else _U(0))
@@ -70,7 +71,7 @@ def _to_ids(words: np.ndarray, lengths: np.ndarray, ids: np.ndarray) -> bool:
 
 @_compiled
 def _to_whole_numbers(words: np.ndarray, lengths: np.ndarray, numbers: np.ndarray) -> bool:
-    """False unless each field is empty, or a whole number of up to eight characters."""
+    """Convert integer fields of up to eight characters. False if any other is not empty."""
     wrong = _U(0)
     for row in range(len(numbers)):
         word, length = words[row], lengths[row]
@@ -87,7 +88,7 @@ def _to_whole_numbers(words: np.ndarray, lengths: np.ndarray, numbers: np.ndarra
 
 @_compiled
 def _to_number(text: np.ndarray, start: np.int64, stop: np.int64) -> float:
-    """NaN unless the field is a plain decimal number."""
+    """Parse a plain decimal number, or return NaN."""
     negative = text[start] == _MINUS
     whole, digits, divisor, fraction = 0, 0, -1.0 if negative else 1.0, False
     for at in range(start + negative, stop):
@@ -116,14 +117,14 @@ def parse_clean_lines(
     ``text`` has one newline for each label, ends with one, and has at least eight bytes.
     """
     width, last_word = labelled + len(valid), _U(len(text) - 8)
-    starts = np.zeros(GROUP * width + 1 + 64, np.uint32)
-    words, lengths = np.empty(GROUP, _U), np.empty(GROUP, _U)
-    for first in range(0, len(labels), GROUP):
-        rows = min(GROUP, len(labels) - first)
+    starts = np.zeros(_GROUP * width + 1 + 64, np.uint32)
+    words, lengths = np.empty(_GROUP, _U), np.empty(_GROUP, _U)
+    for first in range(0, len(labels), _GROUP):
+        rows = min(_GROUP, len(labels) - first)
         if not _find_starts(text, separator, starts, rows * width):
             return False
         for row in range(rows):
-            # That uses up the newlines, so every other field ends at a separator.
+            # These row ends account for all newlines, so every other field ends at a separator.
             if text[starts[(row + 1) * width] - 1] != _NEWLINE:
                 return False
             if labelled:
@@ -143,7 +144,7 @@ def parse_clean_lines(
                     lengths[row] -= _U(text[starts[(row + 1) * width] - 2] == _RETURN)
             for row in range(rows):
                 filled |= _U(lengths[row] != 0) << _U(row)
-            valid[column, first // GROUP] = filled
+            valid[column, first // _GROUP] = filled
             if column >= len(dense):
                 if not _to_ids(words, lengths, ids[column - len(dense), first : first + rows]):
                     return False
@@ -159,7 +160,7 @@ def parse_clean_lines(
 
 
 def parse_clean(piece: bytes, separator: str, labelled: bool) -> pa.RecordBatch | None:
-    """One row for each line, or None if any line needs the general reader."""
+    """Parse one row from each line, or return None if any line needs the general reader."""
     text, features = np.frombuffer(piece, np.uint8), len(CRITEO.names) - 1
     lines = count_lines(text)
     if not piece.endswith(b"\n") or len(text) < lines * features:
@@ -167,7 +168,7 @@ def parse_clean(piece: bytes, separator: str, labelled: bool) -> pa.RecordBatch 
     labels = np.full(lines, -1, np.int8)
     dense = np.empty((len(CRITEO.dense), lines), np.float32)
     ids = np.empty((len(CRITEO.sparse), lines), np.uint32)
-    valid = np.empty((features, -(-lines // GROUP)), np.uint64)
+    valid = np.empty((features, -(-lines // _GROUP)), np.uint64)
     if not parse_clean_lines(text, ord(separator), labelled, labels, dense, ids, valid):
         return None
     columns = [

@@ -1,4 +1,4 @@
-"""JSON Lines: one object to a line. A key that a line lacks is a missing value."""
+"""Parsing JSON Lines: one object per line. A key that a line lacks is a missing value."""
 
 import io
 import json
@@ -22,16 +22,16 @@ from clickmill.scorer.values import BadValues, from_values
 
 _KEY = r'\s*"(?:[^"\\]|\\.)*"\s*:'
 _TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
-#: The lines of a piece from which its types are guessed. A wrong guess only costs time.
+#: How many lines of a piece its types are guessed from. A wrong guess only costs time.
 _TYPED_LINES = 200
 
 
 class _Fraction(str):
-    """A number with a point or an exponent, as it was written: a float would lose digits."""
+    """A number with a point or an exponent, kept as text because a float would lose digits."""
 
 
 def is_json_lines(lines: Sequence[str], name: str) -> bool:
-    """Whether a file that begins with these lines is. JSON of another shape is an error."""
+    """Whether a file that begins with these lines is JSON Lines. Other JSON is an error."""
     first = next((line.strip() for line in lines if line.strip()), "")
     if re.match(rf"\{{{_KEY}", first) and not first.endswith(("{", "[", ",")):
         return True
@@ -53,18 +53,18 @@ def keys_of(lines: Iterable[bytes]) -> dict[str, set[type]]:
 
 
 def is_cut_off(text: bytes) -> bool:
-    """For a piece without a final newline."""
+    """Whether a piece without a final newline ends in an incomplete object."""
     last = text.rpartition(b"\n")[2]
     return bool(last.strip(b" \t\r\x1a")) and not [*_objects([last])]
 
 
 def split_typed(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fields | None:
-    """None unless every line is one object, and each column has one type that loses nothing."""
+    """The fast path, in Arrow. None unless each line is an object and each column has one type."""
     if text.startswith(b"{") + text.count(b"\n{") != lines:
         return None
     first, types = [*_objects(islice(io.BytesIO(text), _TYPED_LINES))], {}
     for name, place in layout.places.items():
-        key, numeric = layout.keys[place], name in _numeric(schema)
+        key, numeric = layout.keys[place], name in _numeric_columns(schema)
         if (kind := _type_of([row.get(key) for row in first], numeric)) is None:
             return None
         if pa.types.is_list(kind) and name not in dict(schema.multi_hot):
@@ -88,12 +88,12 @@ def split_typed(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fiel
 def split_untyped(
     text: bytes, layout: Layout, schema: Schema, decimal: str, most_rejects: int
 ) -> Fields:
-    """The slow way, which gives every value as text, and takes blank lines and bad rows."""
+    """The slow path, in Python. It gives every value as text, and handles blank and bad lines."""
     decoder = json.JSONDecoder(
         parse_int=str, parse_float=lambda word: _Fraction(json_number(word)), parse_constant=str
     )
     keys = [layout.keys[place] for place in layout.places.values()]
-    rows, numbers, rejects = [], [], []
+    rows, line_numbers, rejects = [], [], []
     for number, line in enumerate(io.BytesIO(text)):
         if not line.strip(b" \t\r\n\x1a"):
             continue
@@ -101,7 +101,7 @@ def split_untyped(
             if not isinstance(row := decoder.decode(line.decode()), dict):
                 raise ValueError
             values = [*map(row.get, keys)]
-            if re.search(rb"\\u[dD]", line):  # Half of a surrogate pair is no text.
+            if re.search(rb"\\u[dD]", line):  # A lone surrogate is not valid text.
                 json.dumps(values, ensure_ascii=False).encode()
         except (ValueError, RecursionError) as error:
             wrong = "valid UTF-8" if isinstance(error, UnicodeError) else "one JSON object"
@@ -110,30 +110,31 @@ def split_untyped(
                 break
         else:
             rows.append(values)
-            numbers.append(number)
+            line_numbers.append(number)
     columns, lists = {}, dict(schema.multi_hot)
-    wrong_rows: dict[int, Reject] = {}
+    bad_rows: dict[int, Reject] = {}
     for place, name in enumerate(layout.places):
         cells = [row[place] for row in rows]
-        if decimal != "." and name in _numeric(schema):
+        if decimal != "." and name in _numeric_columns(schema):
             cells = [c.replace(".", decimal) if type(c) is _Fraction else c for c in cells]
         try:
             columns[name] = from_values(cells, name in lists)
         except BadValues as bad:
             for index, reason in bad.reasons.items():
-                wrong_rows.setdefault(index, Reject(numbers[index], name, reason))
+                bad_rows.setdefault(index, Reject(line_numbers[index], name, reason))
                 cells[index] = None
             columns[name] = from_values(cells, name in lists)
-    good = np.delete(np.arange(len(rows)), [*wrong_rows])
-    rejects = sorted([*rejects, *wrong_rows.values()], key=lambda reject: reject.line)
-    return Fields(pa.table(columns).take(good), np.array(numbers, np.int64)[good], rejects)
+    good = np.delete(np.arange(len(rows)), [*bad_rows])
+    rejects = sorted([*rejects, *bad_rows.values()], key=lambda reject: reject.line)
+    return Fields(pa.table(columns).take(good), np.array(line_numbers, np.int64)[good], rejects)
 
 
-def _numeric(schema: Schema) -> tuple[str, ...]:
+def _numeric_columns(schema: Schema) -> tuple[str, ...]:
     return (*schema.labels, *schema.dense, *([schema.weight.name] if schema.weight else []))
 
 
 def _objects(lines: Iterable[bytes]) -> Iterable[dict[str, Any]]:
+    """Parse the lines that hold a JSON object, and skip the others."""
     for line in lines:
         with suppress(ValueError, RecursionError):
             if line.lstrip().startswith(b"{"):
@@ -141,6 +142,7 @@ def _objects(lines: Iterable[bytes]) -> Iterable[dict[str, Any]]:
 
 
 def _type_of(values: list[Any], numeric: bool) -> pa.DataType | None:
+    """The one Arrow type that holds all these values exactly, or None."""
     kinds = {type(value) for value in values if value is not None}
     if kinds == {list}:
         items = _type_of([item for value in values for item in value or ()], numeric=False)

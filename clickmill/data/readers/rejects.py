@@ -17,7 +17,7 @@ _FORMULA = re.compile(r"[=@\t\r]|[+-](?![0-9.]+\Z)")
 class Reject:
     """A bad row: where it is, and why."""
 
-    #: Counted from 0 within a piece, and from 1 once it is placed in its file.
+    #: Counted from 0 within a piece, and from 1 once it is converted to a line of the file.
     line: int
     column: str | None
     reason: str
@@ -26,11 +26,11 @@ class Reject:
     unit: str = "line"
 
     def error(self, file: str, limit: int | None) -> UserError:
-        """``limit`` is None where no row may be left out."""
+        """Build the error that stops at this row. ``limit`` is None where no row may be skipped."""
         column = f", column {self.column}" if self.column else ""
         advice = f"Fix or remove the {self.unit}"
         if self.line == 1 and self.unit == "line":
-            advice += " (data.skip_lines passes over a title)"
+            advice += " (data.skip_lines skips a title line)"
         if limit:
             advice = f"That is more than {limit:,} bad rows. Fix them, or raise data.max_bad_rows"
         elif limit == 0:
@@ -39,12 +39,12 @@ class Reject:
 
 
 def inert(text: str) -> str:
-    """Text that a spreadsheet will not run as a formula."""
+    """Escape text, so that a spreadsheet will not run it as a formula."""
     return f"'{text}" if _FORMULA.match(text) else text
 
 
 def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
-    """CSV in which all text is quoted and inert."""
+    """Format rows as CSV, with all text quoted and formulas escaped."""
     text = io.StringIO()
     cells = ([inert(cell) if isinstance(cell, str) else cell for cell in row] for row in rows)
     csv.writer(text, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC).writerows(cells)
@@ -52,7 +52,7 @@ def csv_lines(rows: Iterable[Iterable[object]]) -> bytes:
 
 
 def write_rejects(location: str, rejects: Iterable[tuple[str, Reject]]) -> None:
-    """List bad rows, each given with its file."""
+    """Write the CSV file of bad rows. Each is given with the name of its input file."""
     with storage.create(location) as out:
         out.write(b"file,line,column,reason,text\n")
         for file, reject in rejects:

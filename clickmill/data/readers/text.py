@@ -1,4 +1,4 @@
-"""Delimited text: decoded to UTF-8, cut into pieces of whole rows, and split into fields."""
+"""Reading delimited text: decoding it, cutting it into pieces of rows, and splitting fields."""
 
 import codecs
 import csv
@@ -32,7 +32,7 @@ _LAST_ROWS = 50
 
 @dataclass(frozen=True)
 class Span:
-    """A piece that whoever parses it reads from the file."""
+    """A byte range of a plain file: a piece that the parsing worker reads by itself."""
 
     path: str
     start: int
@@ -46,17 +46,18 @@ class Span:
 
 @dataclass
 class Fields:
-    """The columns that the layout places, as the file has them."""
+    """A piece's wanted columns, split into fields but not yet converted."""
 
     table: pa.Table
     #: The line of each row, counted from 0 at the start of the piece.
     lines: np.ndarray
     rejects: list[Reject] = field(default_factory=list)
+    #: How many rows lacked their trailing empty fields.
     padded: int = 0
 
 
 def as_utf8(stream: io.BufferedReader, encoding: str | None, name: str) -> io.BufferedReader:
-    """The text without a byte-order mark, its lines ending in LF or CRLF."""
+    """Decode a stream to UTF-8 without a byte-order mark, with lines that end in LF or CRLF."""
     head = stream.peek()
     found = json.detect_encoding(head)
     if encoding is None and found == "utf-8" and b"\0" in head[:256]:
@@ -67,7 +68,7 @@ def as_utf8(stream: io.BufferedReader, encoding: str | None, name: str) -> io.Bu
     if found == "utf-8-sig":
         stream.read(len(codecs.BOM_UTF8))
         encoding = "utf-8"
-    elif encoding is None or found in ("utf-16", "utf-32"):  # A mark overrules the setting.
+    elif encoding is None or found in ("utf-16", "utf-32"):  # A BOM overrules the setting.
         encoding = found
     # UTF-8 stays as it is, so that a plain file can be cut into spans.
     if encoding == "utf-8" and (b"\n" in head or b"\r" not in head[:-1]):
@@ -87,34 +88,34 @@ def as_utf8(stream: io.BufferedReader, encoding: str | None, name: str) -> io.Bu
 
 
 def first_lines(stream: io.BufferedReader, name: str) -> list[str]:
-    """Whole lines from the start, which stay in the stream."""
+    """Peek at the stream's first whole lines, without consuming them."""
     head = head_of(stream)
     lines = [*islice(io.BytesIO(head), _SAMPLE_LINES)]
     lines[:1] = [line.removeprefix(codecs.BOM_UTF8) for line in lines[:1]]
-    _check_line(max(map(len, lines), default=0), name)
+    _check_line_length(max(map(len, lines), default=0), name)
     if len(head) > MAX_LINE_BYTES and not lines[-1].endswith(b"\n"):
         lines.pop()
     return [line.removesuffix(b"\n").decode(errors="replace") for line in lines]
 
 
 def spans(path: str, start: int, name: str, size: int) -> Iterator[Span]:
-    """The rest of a plain file, found without reading it."""
+    """Cut a plain file from ``start`` into spans of whole lines, reading only at the cuts."""
     with open(path, "rb") as file:
         end = os.fstat(file.fileno()).st_size
         while start < end:
             file.seek(start + size)
-            stop = min(start + size + len(_line(file, name)), end)
+            stop = min(start + size + len(_read_line(file, name)), end)
             yield Span(path, start, stop)
             start = stop
 
 
 def pieces(stream: Any, name: str, size: int, quoted: bool) -> Iterator[bytes]:
-    """The rest of a stream. Only the last piece can end without a newline."""
+    """Cut the rest of a stream into pieces of whole rows. Only the last can lack a newline."""
     while start := stream.read(size):
-        parts, extra = [start, _line(stream, name)], 0
+        parts, extra = [start, _read_line(stream, name)], 0
         quotes = sum(part.count(b'"') for part in parts if quoted and b'"' in part)
         # A quoted field may hold line breaks. The limit is for a stray quote that never closes.
-        while quotes % 2 and extra < MAX_LINE_BYTES and (line := _line(stream, name)):
+        while quotes % 2 and extra < MAX_LINE_BYTES and (line := _read_line(stream, name)):
             parts.append(line)
             quotes, extra = quotes + line.count(b'"'), extra + len(line)
         yield b"".join(parts)
@@ -122,13 +123,13 @@ def pieces(stream: Any, name: str, size: int, quoted: bool) -> Iterator[bytes]:
 
 def count_lines(text: bytes, name: str) -> int:
     ends = np.flatnonzero(np.frombuffer(text, np.uint8) == ord("\n"))
-    _check_line(int(np.diff(ends, prepend=-1).max()) - 1, name)
+    _check_line_length(int(np.diff(ends, prepend=-1).max()) - 1, name)
     return len(ends)
 
 
 def split_regular(text: bytes, lines: int, layout: Layout, config: DataConfig) -> Fields | None:
-    """None unless every line is one row of the right width."""
-    # Arrow forgives a quote that is never closed, and would take later rows into its field.
+    """The fast path, in Arrow. Returns None unless every line is one row of the right width."""
+    # Arrow accepts a quote that is never closed, and would take later rows into its field.
     if config.quoted and b'"' in text:
         mark = f"\\x{ord(layout.separator):02x}"
         pattern = rf'\A(?:(?:"(?:[^"\n]|"")*"|[^"\n{mark}]*)(?:{mark}|\r?\n))*\z'
@@ -161,18 +162,18 @@ def split_regular(text: bytes, lines: int, layout: Layout, config: DataConfig) -
 def split_any(
     text: bytes, layout: Layout, config: DataConfig, labelled: bool, most_rejects: int = 2**31
 ) -> Fields:
-    """The slow way, which takes blank lines, line breaks within quotes and bad rows."""
+    """The slow path, in Python. It handles blank lines, quoted line breaks and bad rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
     lines = io.BytesIO(text)
     name_at = {place: name for name, place in layout.places.items()}
     rows, numbers = [], []
     rejects: list[Reject] = []
-    following = padded = 0
+    next_number = padded = 0
     while len(rejects) < most_rejects and (line := lines.readline()):
-        number, following = following, following + 1
+        number, next_number = next_number, next_number + 1
         try:
-            row, more = _row(line, lines, layout.separator, config.quoted)
-            following += more
+            row, more = _read_row(line, lines, layout.separator, config.quoted)
+            next_number += more
         except csv.Error:
             advice = "if quotes are ordinary text, set data.quoted = false"
             if b'\\"' in line:
@@ -189,7 +190,7 @@ def split_any(
         if len(row) != layout.width:
             reason = f"expected {layout.width} columns, found {len(row)}"
             rejects.append(Reject(number, name_at.get(len(row)) if len(row) > 1 else None, reason))
-        elif not (line.isascii() and following == number + 1) and (
+        elif not (line.isascii() and next_number == number + 1) and (
             wrong := [name for place, name in name_at.items() if _UNDECODED.search(row[place])]
         ):
             rejects.append(Reject(number, wrong[0], "the text is not UTF-8 (set data.encoding)"))
@@ -204,7 +205,7 @@ def split_any(
 
 
 def how_cut_off(text: bytes, layout: Layout, config: DataConfig, schema: Schema) -> str | None:
-    """For a piece without a final newline: the sign that its last line is not whole, if any."""
+    """Say where a piece without a final newline was truncated, or None if it looks complete."""
     lines = [line.decode(errors="replace") for line in text.rsplit(b"\n", _LAST_ROWS)[-_LAST_ROWS:]]
     *earlier, last = (split_line(line, layout.separator, config.quoted) for line in lines)
     if not lines[-1].strip(" \t\r\x1a") or (config.quoted and '"' in lines[-1]):
@@ -221,7 +222,7 @@ def how_cut_off(text: bytes, layout: Layout, config: DataConfig, schema: Schema)
     return None if whole else "in the middle of a row"
 
 
-def _check_line(length: int, name: str) -> None:
+def _check_line_length(length: int, name: str) -> None:
     if length > MAX_LINE_BYTES:
         raise UserError(
             f"{name} has a line of over {MAX_LINE_BYTES:,} bytes. Give a text file with one row "
@@ -229,19 +230,19 @@ def _check_line(length: int, name: str) -> None:
         )
 
 
-def _line(stream: Any, name: str) -> bytes:
+def _read_line(stream: Any, name: str) -> bytes:
     line = stream.readline(MAX_LINE_BYTES + 1)
-    _check_line(len(line), name)
+    _check_line_length(len(line), name)
     return line
 
 
-def _row(line: bytes, rest: io.BytesIO, separator: str, quoted: bool) -> tuple[list[str], int]:
-    """The row that starts on a line, and how many more lines it took. A bad one takes none."""
+def _read_row(line: bytes, rest: io.BytesIO, separator: str, quoted: bool) -> tuple[list[str], int]:
+    """Parse the row that starts on ``line``, and count its extra lines. Errors consume none."""
     if not (quoted and b'"' in line):
         return _decoded(line).split(separator), 0
     start = rest.tell()
-    onward = (_decoded(each) + "\n" for each in chain([line], rest))
-    reader = csv.reader(onward, delimiter=separator, strict=True, skipinitialspace=separator != " ")
+    lines = (_decoded(each) + "\n" for each in chain([line], rest))
+    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=separator != " ")
     try:
         return next(reader), reader.line_num - 1
     except csv.Error:

@@ -323,7 +323,7 @@ def test_columns_that_drift_are_exempt_and_a_broken_day_is_not(tmp_path):
 @pytest.mark.parametrize("form", ["csv", "csv.gz", "parquet", "jsonl"])
 def test_the_sample_reaches_the_end_of_a_file(tmp_path, monkeypatch, form):
     monkeypatch.setattr(text, "PIECE_BYTES", 2**12)
-    monkeypatch.setattr(raw_sample, "_MOST_ROWS", 1000)
+    monkeypatch.setattr(raw_sample, "_MAX_ROWS", 1000)
     random, rows = np.random.default_rng(0), 8000
     late = np.arange(rows) >= 6000
     frame = pd.DataFrame({"y": late * 1, "x": random.random(rows)})

@@ -97,7 +97,7 @@ def put(value):
         ("dense", resave(lambda values: values[1:]), "has 1,000 rows and .* has 1,001"),
         ("dense", resave(lambda values: values[:, 1:]), "write 13 floats to a row"),
         ("sparse", resave(lambda values: values.astype(object)), "holds object"),
-        ("sparse", resave(np.asfortranarray), "stored by columns"),
+        ("sparse", resave(np.asfortranarray), "in Fortran order"),
         ("dense", lambda file: file.write_bytes(file.read_bytes()[:-4]), "cut-off or damaged"),
         ("dense", lambda file: file.write_text("1,2,3"), "cut-off or damaged"),
         ("dense", put(-np.inf), "row 5, column I13: a value is infinite"),

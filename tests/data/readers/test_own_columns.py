@@ -13,7 +13,7 @@ from clickmill.core.errors import UserError
 from clickmill.data.shards.blocks import to_rows
 from clickmill.operations.recipes import load_recipe
 from clickmill.schema.columns import Schema
-from clickmill.scorer import values
+from clickmill.scorer import id_lists, id_rules
 from tests.data.logs import preprocess, read, simple_hash, simple_number, table_of
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -61,21 +61,21 @@ def test_reads_back_what_the_csv_module_wrote(
 
 def test_an_id_is_the_same_whatever_its_type():
     # FNV-1a's published value for "foobar".
-    assert values.to_hashed_ids(pa.array(["foobar"]))[0] == 0x85944171F73967E8 % 2**63
+    assert id_rules.to_hashed_ids(pa.array(["foobar"]))[0] == 0x85944171F73967E8 % 2**63
     types = (pa.int8(), pa.uint64(), pa.float32(), pa.float64(), pa.decimal128(5, 2))
     sevens = [pa.array([7, None], kind) for kind in types]
     sevens += [pa.array([" 7.00", "nan"]).dictionary_encode(), pa.array([b"7", b""])]
     for column in sevens:
-        assert values.to_hashed_ids(column).tolist() == [simple_hash("7"), -1]
-    assert len({*values.to_hashed_ids(pa.array(["7", "07", "7.5", "70", "NA", ""]))}) == 6
-    assert len({*values.to_hashed_ids(pa.array(["é 1", "e\u0301\u00a01"]))}) == 1
+        assert id_rules.to_hashed_ids(column).tolist() == [simple_hash("7"), -1]
+    assert len({*id_rules.to_hashed_ids(pa.array(["7", "07", "7.5", "70", "NA", ""]))}) == 6
+    assert len({*id_rules.to_hashed_ids(pa.array(["é 1", "e\u0301\u00a01"]))}) == 1
     with pytest.raises(ValueError, match="has lost digits"):
-        values.to_hashed_ids(pa.array([2.0**60]))
+        id_rules.to_hashed_ids(pa.array([2.0**60]))
 
 
 @pytest.mark.parametrize("written", ["a|7", '["a", null, 7.0]', "['a' '7']", "[a, 7]", "|a| 7|"])
 def test_a_list_can_be_written_in_several_ways(written):
-    lists = values.to_id_lists(pa.array([written, "", "[]"]), "|")
+    lists = id_lists.to_id_lists(pa.array([written, "", "[]"]), "|")
     assert lists.to_pylist() == [[simple_hash("a"), simple_hash("7")], [], []]
 
 
