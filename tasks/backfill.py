@@ -1,4 +1,4 @@
-"""The tasks of a backfill that lie between its nights."""
+"""The backfill's own tasks, which run before, between and after its nights."""
 
 import time
 from collections.abc import Sequence
@@ -7,22 +7,20 @@ from datetime import date
 from typing import Any
 
 from mlflow.entities import Metric
-from prefect.artifacts import create_markdown_artifact
 
 from clickmill.core.errors import UserError
-from clickmill.core.events import Events
 from clickmill.data.shards.days import RunDays
 from clickmill.data.sources.discovery import find_sources
 from clickmill.metrics.counts import Metrics
 from clickmill.operations import backfill
 from clickmill.operations.backfill import Night, Outcome
 from clickmill.operations.promotion.other_versions import measure_version
-from clickmill.operations.registry.pages import as_text
 from clickmill.operations.repair import with_repair
 from clickmill.operations.result import FORMAT_VERSION, backfill_table
 from clickmill.operations.run import Run
 from clickmill.storage.store import Manifests
-from tasks.base import Watcher, retrying_task
+from tasks.base import events_for, retrying_task
+from tasks.recording import post_table
 from tasks.stages import execute_stage
 
 _CHART = "backfill.svg"
@@ -30,9 +28,9 @@ _CHART = "backfill.svg"
 
 @retrying_task
 def check_last_day(run: Run, last: date) -> None:
-    """A mistake in the range should not show only after all the nights before it."""
-    seen, events = _in_hindsight(run, last), Events(listener=Watcher("store"))
-    days = with_repair(seen, lambda: _days(seen).data.dates, events)
+    """Refuse a last day that has no rows, before any night is trained."""
+    past, events = _in_hindsight(run, last), events_for("store")
+    days = with_repair(past, lambda: _days(past).data.dates, events)
     if not days:
         raise UserError(
             f"No row is dated {last} or earlier. Check the range; and set data.time, or put the "
@@ -44,13 +42,13 @@ def check_last_day(run: Run, last: date) -> None:
 
 @retrying_task
 def find_first_night(run: Run, day: date, promote: bool) -> Night:
-    """Choose what the backfill starts from."""
+    """Plan the first night, including the checkpoint that it warm-starts from."""
     return backfill.first_night(run.client, run.recipe, day, promote)
 
 
 @retrying_task
 def find_outcome(run: Run, keys: Sequence[str], reused: bool) -> Outcome | None:
-    """What came of the night with these keys, unless it is still to be run."""
+    """The recorded outcome of the night with these keys, or None if it has yet to run."""
     return backfill.outcome_of(run.client, run.recipe.name, keys, reused)
 
 
@@ -59,15 +57,15 @@ def score_next_day(run: Run, version: int | None, day: date, step: int) -> Metri
     """Measure a version on the day after its own, and add that to the backfill's series."""
     if not version or backfill.is_under_way(day, run.recipe, run.recipe.data.label_delay_hours):
         return None
-    seen = _in_hindsight(run, day)
+    past = _in_hindsight(run, day)
 
     def score() -> Metrics | None:
-        days = _days(seen)
+        days = _days(past)
         if day.isoformat() not in days.data.dates:
             return None
-        return measure_version(seen, version, days.row_set(day.isoformat()))
+        return measure_version(past, version, days.row_set(day.isoformat()))
 
-    if (metrics := with_repair(seen, score, Events(listener=Watcher("store")))) is None:
+    if (metrics := with_repair(past, score, events_for("store"))) is None:
         return None
     figures = {"auc": metrics["auc"], "calibration": metrics["calibration"]}
     now = int(time.time() * 1000)
@@ -98,17 +96,14 @@ def sum_up(run: Run, outcomes: Sequence[Outcome]) -> dict[str, Any]:
         "chart": str(run.journal.folder / _CHART) if scored else None,
     }
     links = [f"[Open the backfill in MLflow]({run.link()})"]
-    links += [f"[Open the chart]({run.link(f'/artifacts/{_CHART}')})"] * bool(scored)
-    titles, *rows = backfill_table(result)
-    lines = (titles, ["---"] * len(titles), *([*map(as_text, row)] for row in rows))
-    table = [f"| {' | '.join(cells)} |" for cells in lines]
-    markdown = "\n".join([" · ".join(links), "", *table])
-    create_markdown_artifact(markdown, key="summary", description=as_text(run.recipe.name))
+    if scored:
+        links.append(f"[Open the chart]({run.link(f'/artifacts/{_CHART}')})")
+    post_table(run, "summary", [" · ".join(links)], backfill_table(result))
     return result
 
 
 def _in_hindsight(run: Run, day: date) -> Run:
-    """With the files up to that day."""
+    """The run with the recipe and the files of a past day."""
     recipe = backfill.in_hindsight(run.recipe, day)
     return replace(run, recipe=recipe, sources=find_sources(recipe.data, run.workspace.store.root))
 

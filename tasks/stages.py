@@ -1,4 +1,4 @@
-"""One task for each stage, which reuses or runs it and records it in MLflow, and the report."""
+"""The stages' tasks. Each reuses or runs its stage, and records the result in MLflow."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -44,11 +44,11 @@ from clickmill.storage.checksums import checked_copy
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Output, load_manifest
 from components.execution import execute
-from tasks.base import Watcher, WorkerOutput, notify, retrying_task
+from tasks.base import Watcher, WorkerOutput, events_for, notify, retrying_task
 from tasks.findings import collected
 
-#: A cancelled flow run is killed 30 s after it is asked to stop.
-_PARTING_SECONDS = 15
+#: How long uploads may go on after an interruption. A cancelled flow run is killed after 30 s.
+_SHUTDOWN_SECONDS = 15
 
 
 @retrying_task
@@ -69,7 +69,7 @@ def features(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "features", outputs, redo) as output:
         manifest = load_manifest(output.path, manifests.FeaturesManifest)
         for line in describe_splits(manifest, run.sources):
-            Events(listener=Watcher("features")).info(line)
+            events_for("features").info(line)
         run.log_metrics("rows", manifest.rows)
         log_datasets(run.client, run.mlflow_run_id, run.recipe, manifest, run.sources)
         run.log_metrics("table", {"rows": sum(manifest.tables.values())})
@@ -79,7 +79,7 @@ def features(run: Run, outputs: Outputs, redo: bool) -> Output:
 @retrying_task
 def check_features(run: Run, outputs: Outputs, judged: set[str]) -> None:
     """Look for leaks in the rows that will be learnt."""
-    Events(listener=Watcher("features")).report_all([*find_leaks(run, outputs, judged)])
+    events_for("features").report_all([*find_leaks(run, outputs, judged)])
 
 
 @retrying_task
@@ -88,7 +88,7 @@ def train(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(run, "train", outputs, redo, _train) as output:
         manifest = load_manifest(output.path, manifests.TrainManifest)
         client, run_id = run.client, run.mlflow_run_id
-        # The log on disk is the truth: this fills any gap, and gives a reused model its curves.
+        # Replay the event log: this fills any gap in the curves, and gives a reused model its own.
         curves = MetricRelay(client, run_id)
         for event in EventReader(output.path).poll():
             curves.add(event)
@@ -106,18 +106,18 @@ def evaluate(run: Run, outputs: Outputs, redo: bool) -> Output:
     """Measure the trained model on the held-out rows."""
     with _stage(run, "evaluate", outputs, redo) as output:
         manifest = load_manifest(output.path, manifests.EvaluateManifest)
-        # Training's own val_* metrics are curves, and these are of the model that it chose.
+        # Training logs val_* as curves. result_val_* are those of the model that it kept.
         run.log_metrics("result_val", manifest.val)
         run.log_metrics("test", manifest.test)
         if manifest.check:
             run.log_metrics("checkpoint_check", asdict(manifest.check))
-    Events(listener=Watcher("evaluate")).report_all([*find_chance({**outputs, "evaluate": output})])
+    events_for("evaluate").report_all([*find_chance({**outputs, "evaluate": output})])
     return output
 
 
 @retrying_task
 def quantize(run: Run, outputs: Outputs, redo: bool) -> Output:
-    """Choose the precisions, behind the accuracy gate."""
+    """Choose each part's precision, within the accuracy gate."""
     with _stage(run, "quantize", outputs, redo) as output:
         manifest = load_manifest(output.path, manifests.QuantizeManifest)
         run.log_metrics("quantized", vars(manifest), only=("auc_loss", "table_bytes"))
@@ -137,7 +137,7 @@ def held_out(run: Run, outputs: Outputs, redo: bool) -> Output:
 
 @retrying_task
 def catch_up(run: Run, outputs: Outputs, redo: bool) -> Output:
-    """Train the measured model on those rows, in a job."""
+    """Train the evaluated model on the held-out rows, in a job."""
     with _stage(run, "catch_up", outputs, redo, _train) as output:
         runs.set_tags(run.client, run.mlflow_run_id, {runs.METRICS_FROM: runs.BEFORE_CATCH_UP})
     return output
@@ -145,7 +145,7 @@ def catch_up(run: Run, outputs: Outputs, redo: bool) -> Output:
 
 @retrying_task
 def keep_checkpoint(run: Run, outputs: Outputs) -> None:
-    """Upload the caught-up checkpoint, or the measured one if no export came of the other."""
+    """Upload the caught-up checkpoint if it was exported, and otherwise the evaluated one."""
     shipped = outputs["catch_up" if "export" in outputs else "train"]
     _publish_checkpoint(run, shipped, outputs["train"])
 
@@ -165,13 +165,13 @@ def export(run: Run, outputs: Outputs, redo: bool) -> Output:
 
         _publish(run, "export", output, send)
     shifts = find_catch_up_shifts(run, {"export": output})
-    Events(listener=Watcher("export")).report_all([*shifts])
+    events_for("export").report_all([*shifts])
     return output
 
 
 @retrying_task
 def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
-    """Make a model version of the export, and decide whether it serves."""
+    """Register the export as a model version, and decide whether it becomes the champion."""
     watcher, started = Watcher("register"), time.time()
     watcher.announce("started")
     client, name, run_id = run.client, run.recipe.name, run.mlflow_run_id
@@ -243,7 +243,7 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
 
     def listen(event: Event) -> None:
         watcher(event)
-        if stage == "catch_up":  # The run's curves and its `resume` are the measured training's.
+        if stage == "catch_up":  # The run's curves and `resume` come from the train stage only.
             return
         metrics.add(event)
         if event["kind"] == "checkpoint":
@@ -255,14 +255,14 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
     try:
         with ThreadPoolExecutor(1) as spare:
             if redo or not run.workspace.store.find(stage, key):
-                import components.jobs  # noqa: F401  # First, or it would wait for the others.
+                import components.jobs  # noqa: F401  # First, or it would wait for the imports below.
 
-                # A job spends its first seconds on one core, and this process only waits.
+                # A job starts on one core while this process only waits, so imports are free.
                 spare.submit(_import_later_stages)
             output = execute_stage(run, stage, outputs, redo, listen)
         checkpoints.discard()
     except BaseException:
-        Pump.close_all(pumps, _PARTING_SECONDS)
+        Pump.close_all(pumps, _SHUTDOWN_SECONDS)
         raise
     Pump.close_all(pumps, None)
     return output
@@ -276,7 +276,7 @@ def _stage(
     redo: bool,
     produce: Callable[[Run, str, Outputs, bool, Watcher], Output] = execute_stage,
 ) -> Iterator[Output]:
-    """Give the block the stage's output to record. A retry goes on with the output it had."""
+    """Yield the stage's output for the block to record. A retry keeps the earlier try's output."""
     watcher = Watcher(stage)
     watcher.announce("started")
     output = run.journal.outputs().get(stage)
@@ -284,7 +284,7 @@ def _stage(
     if output is None or output.header.inputs.items() - inputs:
         output = produce(run, stage, outputs, redo, watcher)
         run.journal.note(output)
-    # A stage that was reused, or went on from an earlier try, has its notes in its log.
+    # A reused or resumed stage has its earlier findings in its event log.
     for event in EventReader(output.path).poll():
         if "finding" in event:
             watcher(event)

@@ -5,14 +5,11 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from prefect.artifacts import create_markdown_artifact
-
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, DamagedError, Exhausted, JobError, UserError
-from clickmill.core.events import Event, Events
+from clickmill.core.events import Event
 from clickmill.operations.experiments.sweep import Search, Trial, with_settings
 from clickmill.operations.registry import runs
-from clickmill.operations.registry.pages import as_text
 from clickmill.operations.registry.uploads import MetricRelay
 from clickmill.operations.result import FORMAT_VERSION, sweep_table
 from clickmill.operations.run import Run
@@ -22,8 +19,8 @@ from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import journals
 from components.execution import execute
 from components.slots import Slot
-from tasks.base import Watcher, retrying_task
-from tasks.recording import close_record, failure_recorded, open_record
+from tasks.base import events_for, retrying_task
+from tasks.recording import close_record, failure_recorded, open_record, post_table
 
 _CHART, _RECIPE = "trials.svg", "best.toml"
 
@@ -33,19 +30,19 @@ class _Pruned(Exception):
 
 
 def run_trial(
-    whole: Run, shards: Output, search: Search, trial: Trial, slot: Slot, stopping: threading.Event
+    parent: Run, shards: Output, search: Search, trial: Trial, slot: Slot, stopping: threading.Event
 ) -> None:
-    """Fill in the trial. A failure that is not its settings' fault ends the sweep."""
+    """Run a trial and store its outcome in it. A failure not due to its settings is raised."""
     try:
-        recipe = with_settings(whole.recipe, trial.settings)
-        journal = replace(whole.journal, day=f"trial-{trial.number}")
-        tags = {runs.TRIAL: str(trial.number), "mlflow.parentRunId": whole.mlflow_run_id}
-        link = whole.client.get_run(whole.mlflow_run_id).data.tags[runs.FLOW_RUN_LINK]
+        recipe = with_settings(parent.recipe, trial.settings)
+        journal = replace(parent.journal, day=f"trial-{trial.number}")
+        tags = {runs.TRIAL: str(trial.number), "mlflow.parentRunId": parent.mlflow_run_id}
+        link = parent.client.get_run(parent.mlflow_run_id).data.tags[runs.FLOW_RUN_LINK]
         with journal.running():
-            run = open_record(journal, recipe, whole.sources, "sweep", link, tags)
+            run = open_record(journal, recipe, parent.sources, "sweep", link, tags)
             trial.mlflow_run_id = run.mlflow_run_id
             with failure_recorded(run):
-                run = replace(run, checkpoints=whole.checkpoints)
+                run = replace(run, checkpoints=parent.checkpoints)
                 train_trial(run, shards, search, trial, slot, stopping)
                 run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"trial {trial.state}")
                 close_record(run, None)
@@ -57,14 +54,14 @@ def run_trial(
         trial.state, trial.error = "failed", str(error)
     outcome = f"validation AUC {trial.val['auc']:.4f}" if trial.val else trial.error or trial.state
     settings = ", ".join(f"{key}={value}" for key, value in trial.settings.items())
-    Events(listener=Watcher("sweep")).info(f"Trial {trial.number} ({settings}): {outcome}")
+    events_for("sweep").info(f"Trial {trial.number} ({settings}): {outcome}")
 
 
 @retrying_task
 def train_trial(
     run: Run, shards: Output, search: Search, trial: Trial, slot: Slot, stopping: threading.Event
 ) -> None:
-    """Train in a job, unless the search gives it up on the way."""
+    """Train in a job, and stop early if the search prunes the trial."""
     recipe = run.resolved.model_copy(update={"launch": slot.take(run.recipe.launch)})
     curves, steps = MetricRelay(run.client, run.mlflow_run_id), 0
 
@@ -106,13 +103,13 @@ def train_trial(
 
 
 def free(run: Run, key: str) -> None:
-    """Delete a beaten trial's checkpoints, unless another run has a use for them."""
-    workspace, ours = run.workspace, run.journal.flow_run_id
-    if not workspace.owns_store:  # Runs of other work folders may use it, and are unknown here.
+    """Delete a beaten trial's checkpoints, unless another run uses them."""
+    workspace, flow_run = run.workspace, run.journal.flow_run_id
+    if not workspace.owns_store:  # Unknown runs from other work folders may use the output.
         return
     lock = workspace.store.lock_path("train", key)
     with storage.lock(workspace.lock("gc")), storage.try_lock(lock) as idle:
-        others = (each for each in journals(workspace) if each.flow_run_id != ours)
+        others = (each for each in journals(workspace) if each.flow_run_id != flow_run)
         users = (each for each in others if ("train", key) in each.claims())
         if not idle or any(each.read().get("trigger") != "sweep" for each in users):
             return
@@ -122,7 +119,7 @@ def free(run: Run, key: str) -> None:
 
 
 @retrying_task
-def sum_up(whole: Run, search: Search) -> dict[str, Any]:
+def sum_up(parent: Run, search: Search) -> dict[str, Any]:
     """Write the chart and the best recipe, and return what ``sweep --json`` prints."""
     from clickmill.operations.report.charts import draw_trials
 
@@ -130,21 +127,19 @@ def sum_up(whole: Run, search: Search) -> dict[str, Any]:
         search.forget()
         raise ClickmillError(f"No trial finished. The last one says: {search.trials[-1].error}")
     trials = [trial.shown() for trial in search.trials]
-    whole.attach(_CHART, draw_trials(trials))
-    whole.attach(_RECIPE, with_settings(whole.recipe, best.settings).to_toml())
-    whole.log_metrics("best_val", best.val or {})
+    parent.attach(_CHART, draw_trials(trials))
+    parent.attach(_RECIPE, with_settings(parent.recipe, best.settings).to_toml())
+    parent.log_metrics("best_val", best.val or {})
     result = {
         "format_version": FORMAT_VERSION,
-        "name": whole.recipe.name,
-        "mlflow_run_id": whole.mlflow_run_id,
-        "mlflow_url": whole.link(),
+        "name": parent.recipe.name,
+        "mlflow_run_id": parent.mlflow_run_id,
+        "mlflow_url": parent.link(),
         "trials": trials,
         "best": best.shown(),
-        "chart": str(whole.journal.folder / _CHART),
-        "recipe": str(whole.journal.folder / _RECIPE),
+        "chart": str(parent.journal.folder / _CHART),
+        "recipe": str(parent.journal.folder / _RECIPE),
     }
-    titles, *rows = ([*map(as_text, row)] for row in sweep_table(result))
-    lines = [f"| {' | '.join(row)} |" for row in (titles, ["---"] * len(titles), *rows)]
-    markdown = "\n".join([f"[Open the sweep in MLflow]({whole.link()})", "", *lines])
-    create_markdown_artifact(markdown, key="sweep", description=as_text(whole.recipe.name))
+    link = f"[Open the sweep in MLflow]({parent.link()})"
+    post_table(parent, "sweep", [link], sweep_table(result))
     return result
