@@ -33,6 +33,11 @@ def timed_command(command: list[str], folder: str | None = None) -> tuple[float,
     return seconds, done.stdout
 
 
+def timed_clickmill(*words: object) -> tuple[float, str]:
+    """The seconds and standard output of ``clickmill WORDS``. A failure ends the benchmark."""
+    return timed_command([CLICKMILL, *map(str, words)])
+
+
 def _call(function: str, arguments: tuple[Any, ...], cores: int | None) -> Any:
     os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
     # TorchRec's warnings about its own internals would bury the results.

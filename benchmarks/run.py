@@ -8,16 +8,7 @@ from pathlib import Path
 
 import psutil
 
-from benchmarks import (
-    accuracy,
-    against_release,
-    idle_run,
-    parsing,
-    pipeline,
-    sharing,
-    sweep,
-    time_to_auc,
-)
+from benchmarks import accuracy, idle_run, parsing, pipeline, sharing, sweep, time_to_auc
 from benchmarks.comparison import Comparison, Figure, report
 from clickmill.core.resources import bf16_instructions, cores
 
@@ -25,7 +16,6 @@ _LEAST_ROWS = 100_000
 _PARTS: dict[str, Callable[[argparse.Namespace], Sequence[Comparison | Figure]]] = {
     "parsing": lambda options: parsing.compare(options.rounds),
     "pipeline": lambda options: pipeline.compare(options.rounds, options.rows),
-    "release": lambda options: against_release.speed(options.rounds, options.real),
     "sharing": lambda options: sharing.compare(options.rounds),
     "rivals": lambda options: time_to_auc.compare(options.rounds),
     "sweep": lambda options: sweep.compare(options.real) if options.real else [],

@@ -1,4 +1,4 @@
-"""Scoring beside release 0.1.0: over HTTP, in process and from files; and memory over swaps."""
+"""Scoring over HTTP beside MLflow's server, in process and from files; and memory over swaps."""
 
 import argparse
 import json
@@ -23,12 +23,14 @@ import psutil
 
 from benchmarks import kuairand
 from benchmarks.comparison import Comparison, Figure, report
-from benchmarks.release import Source, checkout, release
+from benchmarks.processes import CLICKMILL, timed_clickmill, timed_command
 from clickmill.data.sources.synthetic import write_criteo
 from clickmill.schema.columns import CRITEO
 
 Rows = list[dict[str, Any]]
 _MODEL, _CANDIDATES, _SECONDS, _SWAPS = "models:/bench@champion", 200, 3, 50
+#: How many times as fast as ``mlflow models serve`` a request must be.
+_TARGET = 2
 _PARTS = ("http", "process", "predict", "swaps")
 _IN_PROCESS = """
 import json, statistics, sys, time, clickmill, pandas
@@ -37,15 +39,14 @@ for _ in range(1000):
     started = time.perf_counter()
     model.predict(row)
     times.append(time.perf_counter() - started)
-print(1 / statistics.median(times))
+print(statistics.median(times))
 """
 
 
 @dataclass(frozen=True)
 class Trained:
-    """The default model, registered by one source tree in a work folder of its own."""
+    """The default model, registered in a work folder of its own."""
 
-    source: Source
     workdir: Path
     export: str
 
@@ -69,46 +70,34 @@ def main() -> int:
         work.mkdir(exist_ok=True)
         if not (logs := work / "day_0.tsv").exists():
             write_criteo(logs, 200_000)
-        old, new = _train(work / "criteo", "--data", logs)
+        model = _train(work / "criteo", "--data", logs)
         texts = dict.fromkeys(CRITEO.sparse, str)
         frame = pd.read_csv(logs, sep="\t", names=CRITEO.names, dtype=texts, nrows=_CANDIDATES)
         rows = _records(frame.drop(columns=CRITEO.label))
         if "http" in options.only:
-            cases: dict[str, Any] = {"one row": ({}, rows[:1], 12), "200 rows": ({}, rows, 5)}
-            lines += _over_http(old, new, cases, rounds)
+            lines += _over_http(model, {"one row": ({}, rows[:1]), "200 rows": ({}, rows)}, rounds)
             if options.kuairand:
                 lines += _with_histories(options.kuairand, work, rounds)
         if "process" in options.only:
-            words = json.dumps(rows[:1])
-            rates = [
-                [float(each.source.script(_IN_PROCESS, each.export, words)) for each in (old, new)]
-                for _ in rounds
-            ]
-            lines.append(_compare("In process, one row of a DataFrame", rates, 5))
+            script = [sys.executable, "-P", "-c", _IN_PROCESS, model.export, json.dumps(rows[:1])]
+            seconds = np.median([float(timed_command(script)[1]) for _ in rounds])
+            print(f"In process, one row of a DataFrame: {1000 * seconds:.2f} ms")
         if "predict" in options.only:
-            lines.append(_predict(old, new, work, rounds))
+            print(f"predict, 2M rows: {_predict(model, work, rounds):.0f} s")
         if "swaps" in options.only:
-            lines += _swaps(new, rows)
+            lines += _swaps(model, rows)
     return report(lines)
 
 
-def _train(folder: Path, *words: object) -> tuple[Trained, Trained]:
-    def train(source: Source) -> Trained:
-        workdir = folder / source.name
-        if not (result := workdir / "result.json").exists():
-            run = ("run", *words, "--set", "name=bench", "--workdir", workdir, "--json")
-            result.write_text(source.command(*run)[1])
-        return Trained(source, workdir, json.loads(result.read_text())["stages"]["export"]["path"])
-
-    return train(release()), train(checkout())
+def _train(workdir: Path, *words: object) -> Trained:
+    if not (result := workdir / "result.json").exists():
+        run = ("run", *words, "--set", "name=bench", "--workdir", workdir, "--json")
+        result.write_text(timed_clickmill(*run)[1])
+    return Trained(workdir, json.loads(result.read_text())["stages"]["export"]["path"])
 
 
 def _records(frame: pd.DataFrame) -> Rows:
     return json.loads(frame.to_json(orient="records"))
-
-
-def _compare(name: str, rates: list[list[float]], target: float) -> Comparison:
-    return Comparison(name, [pair[0] for pair in rates], [pair[1] for pair in rates], target)
 
 
 def _with_histories(folder: Path, work: Path, rounds: range) -> list[Comparison]:
@@ -116,7 +105,7 @@ def _with_histories(folder: Path, work: Path, rounds: range) -> list[Comparison]
     data: dict[str, Any] = columns | {"label": kuairand.LABELS[0], "list_separator": ","}
     data |= {f"lists.{name}": slots for name, slots in data.pop("lists").items()}
     settings = (f"--set=data.{key}={json.dumps(value)}" for key, value in data.items())
-    old, new = _train(work / "kuairand", "--data", work / "train.parquet", *settings)
+    model = _train(work / "kuairand", "--data", work / "train.parquet", *settings)
     features = test.drop(columns=[*kuairand.LABELS])
     of_video = {
         *pd.read_parquet(folder / "videos.parquet").columns,
@@ -128,30 +117,30 @@ def _with_histories(folder: Path, work: Path, rounds: range) -> list[Comparison]
     longest = features[[*kuairand.HISTORIES]].map(lambda ids: 0 if ids is None else len(ids))
     (user,) = _records(features.drop(columns=own).loc[[longest.sum(axis=1).idxmax()]])
     videos = _records(features[own].drop_duplicates("video_id")[:_CANDIDATES])
-    return _over_http(old, new, {"200 candidates with histories": (user, videos, 10)}, rounds)
+    return _over_http(model, {"200 candidates with histories": (user, videos)}, rounds)
 
 
 def _over_http(
-    old: Trained, new: Trained, cases: dict[str, tuple[dict[str, Any], Rows, float]], rounds: range
+    model: Trained, cases: dict[str, tuple[dict[str, Any], Rows]], rounds: range
 ) -> list[Comparison]:
-    """A case is the shared values, the candidates and the target."""
+    """A case is the shared values and the candidates."""
     lines = []
-    with _mlflow_server(old) as theirs, _our_server(new) as (ours, _):
-        for name, (shared, rows, target) in cases.items():
+    with _mlflow_server(model) as theirs, _our_server(model) as (ours, _):
+        for name, (shared, rows) in cases.items():
             whole = {"dataframe_records": [shared | row for row in rows]}
             calls: list[Any] = [(theirs, "/invocations", whole), (ours, "/invocations", whole)]
             if shared:
                 calls[1] = ours, "/rank", {"shared": shared, "candidates": rows}
             times = [[_latencies(*call) for call in calls] for _ in rounds]
-            for side, trained in enumerate((old, new)):
+            for side, server in enumerate(("MLflow", "clickmill")):
                 seconds = np.concatenate([pair[side] for pair in times])
                 median, tail = np.percentile(seconds, (50, 99)) * 1000
                 print(
-                    f"{name}, {trained.source.name}: median {median:.2f} ms, 99th percentile "
+                    f"{name}, {server}: median {median:.2f} ms, 99th percentile "
                     f"{tail:.2f} ms, {1 / seconds.mean():,.0f} requests/s"
                 )
-            rates = [[len(rows) / float(np.median(side)) for side in pair] for pair in times]
-            lines.append(_compare(f"HTTP, {name}", rates, target))
+            rates = ([len(rows) / float(np.median(pair[n])) for pair in times] for n in (0, 1))
+            lines.append(Comparison(f"HTTP, {name}", next(rates), next(rates), _TARGET))
     return lines
 
 
@@ -217,19 +206,15 @@ def _mlflow_server(model: Trained) -> Iterator[int]:
 
 def _our_server(model: Trained, uri: str = _MODEL) -> Any:
     words = ("serve", uri, "--workdir", model.workdir, "--port")
-    return _server(lambda port: model.source.command_line(*words, port))
+    return _server(lambda port: [CLICKMILL, *words, port])
 
 
-def _predict(old: Trained, new: Trained, work: Path, rounds: range) -> Comparison:
-    rows, logs = 2_000_000, work / "day_1.tsv"
-    if not logs.exists():
-        write_criteo(logs, rows, day=1)
-
-    def rate(model: Trained) -> float:
-        words = ("predict", model.export, logs, "--out", work / "scores.parquet")
-        return rows / model.source.command(*words)[0]
-
-    return _compare("predict, 2M rows", [[rate(old), rate(new)] for _ in rounds], 2)
+def _predict(model: Trained, work: Path, rounds: range) -> float:
+    """The median seconds of ``clickmill predict`` on 2M rows."""
+    if not (logs := work / "day_1.tsv").exists():
+        write_criteo(logs, 2_000_000, day=1)
+    words = ("predict", model.export, logs, "--out", work / "scores.parquet")
+    return float(np.median([timed_clickmill(*words)[0] for _ in rounds]))
 
 
 def _swaps(model: Trained, rows: Rows) -> list[Figure]:

@@ -5,19 +5,19 @@ import tempfile
 from pathlib import Path
 
 from benchmarks.comparison import Comparison, Figure
-from benchmarks.release import checkout
+from benchmarks.processes import timed_clickmill
 
 _TRIALS, _TIMED_RUNS = 12, 2
 
 
 def compare(real: Path) -> list[Comparison | Figure]:
     """Separate runs share a work folder, and so the parsed rows. Two stand for all twelve."""
-    command, data = checkout().command, ("--data", real.resolve(), "--json")
+    data = ("--data", real.resolve(), "--json")
     with tempfile.TemporaryDirectory(prefix="clickmill-bench-") as root:
         apart = (*data, "--workdir", Path(root, "apart"))
-        runs = [command("run", *apart, f"--set=seed={seed}") for seed in range(_TIMED_RUNS)]
+        runs = [timed_clickmill("run", *apart, f"--set=seed={seed}") for seed in range(_TIMED_RUNS)]
         words = (*data, "--workdir", Path(root, "sweep"), "--set=train.table_lr=0.001")
-        took, printed = command("sweep", *words, f"--trials={_TRIALS}")
+        took, printed = timed_clickmill("sweep", *words, f"--trials={_TRIALS}")
     found, default = json.loads(printed), json.loads(runs[0][1])["val"]["auc"]
     for trial in found["trials"]:
         print(trial["settings"], trial["val"]["auc"] if trial["val"] else trial["state"])

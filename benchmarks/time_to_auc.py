@@ -11,8 +11,7 @@ import polars as pl
 from sklearn.metrics import roc_auc_score
 
 from benchmarks.comparison import Comparison
-from benchmarks.processes import in_new_process, timed_command
-from benchmarks.release import checkout
+from benchmarks.processes import in_new_process, timed_clickmill, timed_command
 from benchmarks.rivals.rows import NUMBERS, Log
 from clickmill.data.sources.synthetic import write_criteo
 
@@ -46,7 +45,7 @@ def _ours(logs: Path, auc: float) -> tuple[float, float]:
     settings = [f"--set=train.{each}" for each in chosen]
     with tempfile.TemporaryDirectory(dir=logs.parent) as work:
         words = ("--data", logs, "--until=train", "--workdir", work, "--json", *settings)
-        took, printed = checkout().command("run", *words)
+        took, printed = timed_clickmill("run", *words)
         manifest = Path(json.loads(printed)["stages"]["train"]["path"], "manifest.json")
         return took, json.loads(manifest.read_text())["val"]["auc"]
 

@@ -95,9 +95,8 @@ def train_trial(
             with suppress(_Pruned):
                 listen(event)
         curves.send()
-    if (val := Manifests.of(outputs).train.val) is None:  # Release 0.1.0 trained it.
-        outputs["evaluate"] = execute(store, "evaluate", recipe, run.sources, outputs)
-        val = Manifests.of(outputs).evaluate.val
+    val = Manifests.of(outputs).train.val
+    assert val is not None, "a trial has validation rows"
     trial.state, trial.val = "finished", dict(val)
     run.log_metrics("result_val", val)
 

@@ -13,13 +13,13 @@ from pathlib import Path
 from rich.console import Console
 from rich.table import Column, Table
 
-from benchmarks.comparison import Comparison, Figure, report
-from benchmarks.scale import data, held_out
+from benchmarks.comparison import Figure, report
+from benchmarks.scale import data
 from benchmarks.scale.growth import MOST_GROWTH, Growth
 from clickmill.core.resources import cores
 
-Line = Comparison | Figure | Growth
-_PARTS = ("data", "reader", "model", "projection", "held-out")
+Line = Figure | Growth
+_PARTS = ("data", "reader", "model", "projection")
 #: What one of 8 GPUs takes, if an epoch lasts 8 minutes.
 _TRAINING_RATE = 1_100_000
 
@@ -27,17 +27,14 @@ _TRAINING_RATE = 1_100_000
 def main() -> int:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.scale", description=__doc__)
     parser.add_argument("--only", nargs="+", choices=_PARTS, default=_PARTS)
-    parser.add_argument("--rounds", type=int, default=3, help="runs of each side on 2M rows")
     options = parser.parse_args()
-    if options.rounds < 1:
-        parser.error("give at least one round")
     # The libraries' warnings about their own internals would bury the results.
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
 
     started, lines = time.perf_counter(), []
     with tempfile.TemporaryDirectory(prefix="clickmill-bench-") as root:
-        for line in _measure(Path(root), options.only, options.rounds):
+        for line in _measure(Path(root), options.only):
             if isinstance(line, Growth):
                 costs = zip(line.seconds, line.sizes, strict=True)
                 shown = ", ".join(f"{seconds:.3f} s for {size:,}" for seconds, size in costs)
@@ -53,9 +50,7 @@ def main() -> int:
     return report(lines)
 
 
-def _measure(root: Path, parts: list[str], rounds: int) -> Iterator[Line]:
-    if "held-out" in parts:
-        yield held_out.compare_stages(root / "held-out", rounds)
+def _measure(root: Path, parts: list[str]) -> Iterator[Line]:
     if {"data", "reader"} & {*parts}:
         linked = data.full_shards(root / "shards")
     if "data" in parts:
@@ -74,7 +69,6 @@ def _measure(root: Path, parts: list[str], rounds: int) -> Iterator[Line]:
 
         checkpoints = model.small_chunks(root / "chunks")
         yield from model.measure_growth(root / "model", checkpoints)
-        yield model.compare_lookups(checkpoints[1])
     if "projection" in parts:
         yield from _project(root)
 

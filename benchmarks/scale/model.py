@@ -1,6 +1,5 @@
 """The stages after training, on checkpoints with the ``mlperf`` recipe's tables and chunks."""
 
-import json
 import os
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -13,18 +12,14 @@ from unittest import mock
 import numpy as np
 
 from benchmarks import untrained
-from benchmarks.comparison import Comparison
-from benchmarks.release import checkout, release
 from benchmarks.scale.growth import Growth, cpu_seconds
 from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events
 from clickmill.core.resources import cores
 from clickmill.modeling.checkpoints import tensors
-from clickmill.modeling.checkpoints.index import INDEX_FILE, write_index
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import (
-    CPU_BLOCK_ROWS,
     LabelledRows,
     ScoredSample,
     measure,
@@ -46,20 +41,6 @@ from clickmill.schema.columns import CRITEO
 _CHUNK_ROWS = 64
 #: The real network's cost does not grow with the chunks, and would hide what does.
 _SMALL_NETWORK = ("model.cross_layers=1", "model.cross_rank=8", "model.top_layers=[8]")
-_LOOKUPS = """
-import json, sys, time, torch
-from {module} import Checkpoint, load_model
-model = load_model(Checkpoint.open(sys.argv[1]))
-ids = torch.randint(2**32, (4096, 26), generator=torch.Generator().manual_seed(0))
-indices = model.encoder(torch.zeros(len(ids), 13), ids)[1]
-blocks = indices.split({block_rows})
-model.tables(blocks[0])
-started, rows = time.perf_counter(), 0
-while time.perf_counter() - started < 4:
-    rows += sum(len(model.tables(block)) for block in blocks)
-rate = rows / (time.perf_counter() - started)
-print(json.dumps([rate, torch.cat([*map(model.tables, blocks)]).double().sum().item()]))
-"""
 
 
 @dataclass(frozen=True)
@@ -126,28 +107,6 @@ def measure_growth(folder: Path, checkpoints: list[Checkpoint]) -> Iterator[Grow
         yield Growth(
             work.__name__, "chunks", chunks, cpu_seconds(partial(work, 0), partial(work, 1))
         )
-
-
-def compare_lookups(checkpoint: Checkpoint) -> Comparison:
-    """The same batch of 4,096 rows, from the same files, in release 0.1.0 and in the checkout."""
-    chunks = tuple(replace(chunk, weight_checksum=None) for chunk in checkpoint.index.chunks)
-    write_index(checkpoint.folder, replace(checkpoint.index, chunks=chunks))
-    record = json.loads((index := Path(checkpoint.folder, INDEX_FILE)).read_text())
-    del record["crc32"]  # With that, it is in 0.1.0's format.
-    index.write_text(json.dumps(record))
-    # Each takes as many rows at once as its own evaluation does.
-    sides = {
-        release(): _LOOKUPS.format(
-            module="clickmill.modeling.checkpoints.reading", block_rows=4096
-        ),
-        checkout(): _LOOKUPS.format(module=load_model.__module__, block_rows=CPU_BLOCK_ROWS),
-    }
-    (theirs, their_sum), (ours, our_sum) = (
-        json.loads(source.script(script, checkpoint.folder)) for source, script in sides.items()
-    )
-    if our_sum != their_sum:
-        raise RuntimeError(f"The embeddings add up to {our_sum}, and in 0.1.0 to {their_sum}.")
-    return Comparison(f"Lookups in {len(checkpoint.index.chunks):,} chunks", [theirs], [ours], 30)
 
 
 def measure_rates(folder: Path) -> Rates:

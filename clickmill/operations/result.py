@@ -104,7 +104,7 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
         titled = zip(("train", "validation", "test"), days.values(), strict=True)
         spans = (f"{' to '.join(dict.fromkeys(ends))} {title}" for title, ends in titled if ends)
         lines["Days"] = ", ".join(spans)
-    before = ", before catch-up" * ("catch_up" in result)
+    before = ", before catch-up" if "catch_up" in result else ""
     for title, key in (("Test", "test"), ("Exported", "exported_test")):
         if key in result:
             lines[title] = describe_metrics(result[key]) + before

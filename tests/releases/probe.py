@@ -64,7 +64,7 @@ def printed():
             *("--set", 'export.formats=["torchscript"]'),
         ),
         "runs": clickmill("runs"),
-        "show": clickmill("show", run["mlflow_run_id"]),
+        "show": clickmill("show", champion),
         "fetch": clickmill("fetch", "criteo"),
         "status": clickmill("status", recipe, "--set", "schedule.quiet_minutes=0"),
         "gc": clickmill("gc", "--days", "0", "--dry-run"),

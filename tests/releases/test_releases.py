@@ -4,6 +4,7 @@ Never rewrite an archive: when a test here fails, the code needs a migration.
 """
 
 import json
+import re
 from pathlib import Path
 
 import httpx
@@ -127,6 +128,20 @@ def test_the_server_starts_from_its_copy_and_scores_every_label_as_it_did(feed):
         ).json()
     assert (answer["version"], then.shape) == (2, (500, 3))
     np.testing.assert_allclose(pd.DataFrame(answer["predictions"])[then.columns], then, atol=1e-5)
+
+
+def test_a_backfill_s_finished_days_are_found(feed):
+    days = ("--from", "2021-03-01", "--to", "2021-03-02")
+    nights = feed.json("backfill", "recipe.toml", *days, "--promote")["days"]
+    found = [(night["version"], night["passed"], night["reused"]) for night in nights]
+    assert found == [(1, 1, True), (2, 2, True)]
+
+
+def test_a_champion_that_caught_up_is_compared_with_as_it_was_before(feed):
+    recipe = (feed.folder / "recipe.toml").read_text()
+    (feed.folder / "cold.toml").write_text(re.sub(r"(?m)^warm_start = .*\n", "", recipe))
+    result = feed.json("run", "cold.toml", "--data", "day_[12].parquet", "--promote")
+    assert "as it was before its catch-up" in result["decision"]
 
 
 def test_the_next_night_learns_what_the_champion_lacks_and_extends_its_series(feed):

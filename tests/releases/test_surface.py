@@ -82,12 +82,6 @@ def test_its_work_folder_reruns_to_the_same_model_and_keeps_its_champion(probed)
     assert (result["champion"], result["promoted"]) == (1, False)
 
 
-def test_its_backfill_is_found_again(archive, probed):
-    days = probed.result()[1].get("backfill", {"days": []})["days"]
-    expected = [] if archive.name.startswith("0.1.0") else [(1, 1, True), (2, 2, True)]
-    assert [(day["version"], day["passed"], day["reused"]) for day in days] == expected
-
-
 def test_its_sweep_is_found_again(archive, probed):
     with tarfile.open(archive) as tar:
         records = [each for each in tar if re.search(r"/sweeps/.*\.json$", each.name)]

@@ -29,8 +29,6 @@ from clickmill.storage.store import Manifests
 
 #: The size of the sample of test rows on which the model is compared with the champion.
 _COMPARED_ROWS = 2**18
-#: Part of the cache keys. Change it when the cached results change their form.
-_LAYOUT = "paired"
 #: The lines of the terminal summary that the report's own tables replace.
 _IN_TABLES = ("Test", "Exported", "Version")
 
@@ -83,7 +81,7 @@ def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
         paired = Comparison(spec, scored, (baseline, trained), rows.drawn_from)
         return {"train_rows": used, "test": paired.before, "lines": paired.lines()}
 
-    return once(run, "baseline", [outputs["train"].id, _LAYOUT], fit)
+    return once(run, "baseline", [outputs["train"].id], fit)
 
 
 def _champion(run: Run, outputs: Outputs) -> Rival:
@@ -103,7 +101,7 @@ def _champion(run: Run, outputs: Outputs) -> Rival:
         export = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
         if "export" in outputs and export == outputs["export"].id:
             return Rival("Champion", f"version {number} is this same model")
-        measured = once(run, "comparison", [outputs["train"].id, export or number, _LAYOUT], score)
+        measured = once(run, "comparison", [outputs["train"].id, export or number], score)
     except UserError as error:
         return Rival("Champion", f"version {number} cannot be scored: {error}")
     if not measured["lines"]:
@@ -152,7 +150,7 @@ def _charts(run: Run, outputs: Outputs) -> dict[str, list[str]]:
 
         return {"svg": draw_charts(outputs)}
 
-    return once(run, "charts", [*(output.id for output in outputs.values()), _LAYOUT], draw)["svg"]
+    return once(run, "charts", [output.id for output in outputs.values()], draw)["svg"]
 
 
 def _data(run: Run, outputs: Outputs) -> dict[str, Any]:

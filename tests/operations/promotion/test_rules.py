@@ -124,7 +124,7 @@ def test_a_run_of_small_losses_is_held_back_once_it_has_added_up() -> None:
 
 
 def stored(schema: dict, days: str = "abc") -> dict:
-    """An export's manifest. With a schema that names no id rule, it is as 0.1.0 wrote it."""
+    """An export's manifest."""
     sizes = {"files": [], "model_bytes": 0, "formats": {}, "max_difference": 0, "drift": 0}
     data = [{"digest": day, "rows": 1} for day in days]
     return sizes | {"schema": schema, "trained_on": {"ranges": {}, "hashes": [0, 1]}, "data": data}
