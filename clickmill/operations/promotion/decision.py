@@ -13,7 +13,7 @@ from clickmill.metrics.differences import Comparison
 from clickmill.operations.promotion import judging
 from clickmill.operations.promotion.compatibility import Exported, incomparable, interface_changes
 from clickmill.operations.promotion.judging import Judgement
-from clickmill.operations.promotion.other_versions import export_folder, stand_in, without_values
+from clickmill.operations.promotion.other_versions import export_folder, rival_of
 from clickmill.operations.promotion.own_columns import Model, compare_models
 from clickmill.operations.promotion.regressions import is_calibrated
 from clickmill.operations.registry import aliases, versions
@@ -225,9 +225,8 @@ def _check_against_best(
 def _compare(candidate: NewVersion, version: int) -> tuple[Comparison, str]:
     """Compare with a version on the validation rows that it has not learnt. Also gives a note."""
     run, rows = candidate.run, RowSet.of(Manifests.of(candidate.outputs), "val")
-    rival, note = stand_in(run, export_folder(run, version), rows)
-    unseen, model = rival.unseen(rows), candidate.model()
-    note += without_values(run, unseen, rival)
+    rival, unseen, note = rival_of(run, version, rows)
+    model = candidate.model()
 
     def compare(size: int) -> Comparison:
         return compare_models(run, unseen.sample(size), rival, model)

@@ -12,7 +12,7 @@ from clickmill.operations.promotion.regressions import is_calibrated
 from clickmill.operations.run import Outputs, Run
 from clickmill.storage.store import Manifests
 
-#: Raise this when the same rows would now give other findings.
+#: Part of the cache key. Raise it when the same rows would give other findings.
 _VERSION = 2
 _MOST_NAMED = 5
 #: On many rows, an AUC below this can be far from chance and still be of no use.
@@ -21,9 +21,9 @@ _SIGMAS = 2.5
 
 
 def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[Finding]:
-    """Why held-out metrics would be too high. ``judged`` is that of the data checks' ``Review``."""
+    """Findings on leaking features and repeated rows. It skips the features in ``judged``."""
 
-    def look(folder: str) -> dict[str, Any]:
+    def search(folder: str) -> dict[str, Any]:
         # Imported here, because a run with nothing to do reads no rows.
         from clickmill.data.quality.leaks import leaking_features, repeated_share
 
@@ -33,7 +33,7 @@ def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[F
         return {"features": leaks, "repeated": repeated_share(manifests)}
 
     key = fingerprint([_VERSION, outputs["features"].id])
-    found, limits = run.journal.store.produce("leaks", key, look).manifest, run.recipe.checks
+    found, limits = run.journal.store.produce("leaks", key, search).manifest, run.recipe.checks
     leaks: dict[str, str] = {}
     for name, label, evidence in found["features"]:
         if name not in limits.trusted_columns and feature_for(name, label) not in judged:
@@ -41,11 +41,13 @@ def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[F
                 name, f"The feature {name} alone nearly gives {label} away ({evidence})."
             )
     if leaks:
-        more = [f"So do {len(leaks) - _MOST_NAMED:,} more."] if len(leaks) > _MOST_NAMED else []
+        evidence = " ".join([*leaks.values()][:_MOST_NAMED])
+        if len(leaks) > _MOST_NAMED:
+            evidence += f" So do {len(leaks) - _MOST_NAMED:,} more."
         yield Finding(
             "leak",
             "hold",
-            " ".join([*[*leaks.values()][:_MOST_NAMED], *more]),
+            evidence,
             "If it is known only after the impression, take it out of the recipe. If it is known "
             "before, add it to checks.trusted_columns.",
         )
@@ -82,10 +84,10 @@ def find_chance(outputs: Outputs) -> Iterator[Finding]:
 
 
 def find_catch_up_shifts(run: Run, outputs: Outputs) -> Iterator[Finding]:
-    """A hold if catching up has cost a label its calibration, as labels that are late make it."""
+    """A hold if the catch-up has left a label miscalibrated, as it does when labels are late."""
     limits = run.recipe.promotion
     for each in Manifests.of(outputs).export.catch_up_shifts:
-        # Late labels may reach into the validation rows, so that both figures are off.
+        # Late labels may reach into the validation rows, so that both calibrations are off.
         moved = math.copysign(1, each.after - 1) * (each.after - each.before)
         if moved > limits.max_calibration_loss and not is_calibrated(each, limits):
             yield Finding(

@@ -1,4 +1,4 @@
-"""Other versions beside a run: finding their files, and scoring them on its rows."""
+"""Finds the files of other registered versions, and scores those versions on a run's rows."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,17 +14,17 @@ from clickmill.operations.registry import artifacts, references, versions
 from clickmill.operations.run import Run
 from clickmill.storage.store import Store, load_manifest
 
-#: Raise this when the same rows would now give other figures.
+#: Part of the cache keys. Raise it when the same rows would give other results.
 _VERSION = 1
-#: Other versions are measured on a sample of so many rows.
+#: The size of the sample that another version is measured on.
 _REPORT_ROWS = 2**20
 
 
 def stand_in(run: Run, export: str, rows: RowSet) -> tuple[Model, str]:
-    """The model that stands for the champion on held-out rows, and a note on it.
+    """The model that represents an export on held-out rows, and a note on the choice.
 
-    A champion that caught up on some of them has learnt later rows than the run's model, and may
-    leave none to compare on. It is then taken as it was before, like the run's own.
+    A champion that caught up on some of the rows may leave none to compare on. It is then
+    represented by its model from before the catch-up, as the run's own model is.
     """
     shipped = Model.exported(export)
     caught_up = load_manifest(export, ExportManifest).caught_up_rows
@@ -39,11 +39,13 @@ def stand_in(run: Run, export: str, rows: RowSet) -> tuple[Model, str]:
     return Model.measured(train, quantize), "; the champion as it was before its catch-up"
 
 
-def without_values(run: Run, rows: RowSet, champion: Model) -> str:
-    absent = absent_columns(run, rows, champion.schema)
-    return f"; the champion was scored without {', '.join(absent)}, which the rows lack" * bool(
-        absent
-    )
+def rival_of(run: Run, number: int, rows: RowSet) -> tuple[Model, RowSet, str]:
+    """A version's ``stand_in``, the rows that it has not learnt, and a note on the comparison."""
+    model, note = stand_in(run, export_folder(run, number), rows)
+    unseen = model.unseen(rows)
+    if absent := absent_columns(run, unseen, model.schema):
+        note += f"; the champion was scored without {', '.join(absent)}, which the rows lack"
+    return model, unseen, note
 
 
 def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
@@ -60,17 +62,17 @@ def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
     export = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
     weight = 1 / run.recipe.data.logged_negatives
     inputs = [export or number, rows.shards.folder, to_record(rows.selection.rule), weight]
-    return once(run, "comparison", inputs, score)["metrics"]
+    return cached(run, "comparison", inputs, score)["metrics"]
 
 
-def once(run: Run, kind: str, inputs: list[Any], work: Callable[[], dict]) -> dict[str, Any]:
-    """A figure that the store keeps for these inputs."""
+def cached(run: Run, kind: str, inputs: list[Any], work: Callable[[], dict]) -> dict[str, Any]:
+    """The result of ``work``, which the store keeps under a key of these inputs."""
     key = fingerprint([kind, _VERSION, inputs])
     return run.journal.store.produce(kind, key, lambda folder: work()).manifest
 
 
 def export_folder(run: Run, number: int) -> str:
-    """A version's export: in the stage store, or else fetched from MLflow."""
+    """The folder of a version's export: in the stage store, or else fetched from MLflow."""
     target = references.of_version(run.client, run.recipe.name, number)
     assert target.version is not None
     if stored := run.journal.store.locate("export", target.version.tags[versions.EXPORT]):

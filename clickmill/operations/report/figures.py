@@ -1,4 +1,4 @@
-"""The report's figures that need no trained model: a logistic regression, and unseen ids."""
+"""The report's measurements that need no trained model: a logistic baseline, and unseen ids."""
 
 import numba
 import numpy as np
@@ -18,12 +18,12 @@ MOST_ROWS = 500_000
 _WEIGHTS = 2**22
 _BATCH_ROWS = 256
 _RATE = 0.05
-#: Every run looks up about so many rows of every day.
+#: About how many rows of each day are looked up in the vocabulary.
 _UNSEEN_ROWS = 2**14
 
 
 def fit_baseline(manifests: Manifests, negative_weight: float) -> tuple[Score, int]:
-    """One pass of Adagrad over the last training rows. Returns the model, and their number."""
+    """Fit a logistic regression in one pass over the last training rows. Also counts them."""
     encoder = load_encoder(manifests.folders["features"])
     tables = encoder.slot_features().numpy()
     weights, squares, gradient = np.zeros(_WEIGHTS), np.ones(_WEIGHTS), np.zeros(_WEIGHTS)

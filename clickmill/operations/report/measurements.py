@@ -11,12 +11,7 @@ from clickmill.data.shards.row_sets import RowSet
 from clickmill.metrics.differences import Comparison
 from clickmill.metrics.meter import MetricSpec, of_label
 from clickmill.operations.experiments.changes import Origin, changes, describe_changes, settings_of
-from clickmill.operations.promotion.other_versions import (
-    export_folder,
-    once,
-    stand_in,
-    without_values,
-)
+from clickmill.operations.promotion.other_versions import cached, rival_of
 from clickmill.operations.promotion.own_columns import Model, compare_models
 from clickmill.operations.registry import references, runs, versions
 from clickmill.operations.registry.lineage import IMPORTANCE, PROFILE, REPORT, packages
@@ -81,7 +76,7 @@ def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
         paired = Comparison(spec, scored, (baseline, trained), rows.drawn_from)
         return {"train_rows": used, "test": paired.before, "lines": paired.lines()}
 
-    return once(run, "baseline", [outputs["train"].id], fit)
+    return cached(run, "baseline", [outputs["train"].id], fit)
 
 
 def _champion(run: Run, outputs: Outputs) -> Rival:
@@ -90,10 +85,7 @@ def _champion(run: Run, outputs: Outputs) -> Rival:
         return Rival("Champion", "there was none when this run began")
 
     def score() -> dict[str, Any]:
-        rows = RowSet.of(Manifests.of(outputs), "test")
-        model, note = stand_in(run, export_folder(run, number), rows)
-        rows = model.unseen(rows)
-        note += without_values(run, rows, model)
+        model, rows, note = rival_of(run, number, RowSet.of(Manifests.of(outputs), "test"))
         paired = compare_models(run, rows.sample(_COMPARED_ROWS), model, _trained(outputs))
         return {"lines": paired.lines(), "note": note}
 
@@ -101,7 +93,7 @@ def _champion(run: Run, outputs: Outputs) -> Rival:
         export = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
         if "export" in outputs and export == outputs["export"].id:
             return Rival("Champion", f"version {number} is this same model")
-        measured = once(run, "comparison", [outputs["train"].id, export or number], score)
+        measured = cached(run, "comparison", [outputs["train"].id, export or number], score)
     except UserError as error:
         return Rival("Champion", f"version {number} cannot be scored: {error}")
     if not measured["lines"]:
@@ -123,7 +115,7 @@ def _importance(run: Run, outputs: Outputs) -> dict[str, Any]:
         found = importance(_trained(outputs).load(), sample, metric_spec(rows, run.recipe))
         return {"rows": len(sample), "features": found}
 
-    measured = once(run, "importance", [outputs["train"].id], permute)
+    measured = cached(run, "importance", [outputs["train"].id], permute)
     sizes = {table["table"]: 4 * table["rows"] * table["dim"] for table in manifests.train.plan}
     features = {
         name: figures | {"table_bytes": sizes.get(name)}
@@ -150,7 +142,7 @@ def _charts(run: Run, outputs: Outputs) -> dict[str, list[str]]:
 
         return {"svg": draw_charts(outputs)}
 
-    return once(run, "charts", [output.id for output in outputs.values()], draw)["svg"]
+    return cached(run, "charts", [output.id for output in outputs.values()], draw)["svg"]
 
 
 def _data(run: Run, outputs: Outputs) -> dict[str, Any]:
@@ -164,7 +156,7 @@ def _data(run: Run, outputs: Outputs) -> dict[str, Any]:
 
     shares = {}
     if run.recipe.features.ids == "vocabulary":
-        shares = once(run, "unseen", [outputs["features"].id], count)["shares"]
+        shares = cached(run, "unseen", [outputs["features"].id], count)["shares"]
     record = storage.read_json(str(run.journal.folder / PROFILE))
     days = [day | {"unseen": shares.get(day["digest"])} for day in record["days"]]
     return record | {"days": days}
