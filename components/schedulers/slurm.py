@@ -94,12 +94,9 @@ class Slurm:
             state = self._run("sacct", *where, "-nPX", f"--jobs={job}", "--format=State")
         except SchedulerUnreachable:
             state = ""
-        status = _status(state.split()[0], "") if state.strip() else None
-        return (
-            status
-            if status and not status.alive
-            else JobStatus("failed", "Slurm has no record of the job")
-        )
+        if state.strip() and not (status := _status(state.split()[0], "")).alive:
+            return status
+        return JobStatus("failed", "Slurm has no record of the job")
 
     def terminate(self, handle: str) -> None:
         # A plain scancel kills after the cluster's KillWait.
