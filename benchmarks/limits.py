@@ -8,16 +8,15 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from benchmarks.workload import Architecture, Training
 from clickmill.config.model import ModelConfig
-from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks.network import Network
 from clickmill.schema.columns import CRITEO
 
 
 def most_rows_per_second(model: Architecture, like: Training) -> float:
     numbers, tables = len(CRITEO.dense), len(CRITEO.sparse)
     network = Network(ModelConfig(**asdict(model)), numbers, tables)
-    embeddings = torch.zeros(1, tables, model.embedding_dim, requires_grad=True)
     with FlopCounterMode(display=False) as counter:
-        network(torch.zeros(1, 2 * numbers), embeddings).sum().backward()
+        network(network.zero_inputs(1)).sum().backward()
     return _peak(like) / counter.get_total_flops()
 
 

@@ -15,7 +15,7 @@ from clickmill.modeling.checkpoints.tensors import (
     write_tensors,
 )
 from clickmill.modeling.features import ENCODER_FILE
-from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks.network import Network
 from clickmill.schema.columns import Schema
 from clickmill.schema.rules import RowRule
 

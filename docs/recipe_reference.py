@@ -28,7 +28,8 @@ def render() -> str:
         kind = field.annotation
         if isinstance(kind, type) and issubclass(kind, Section):
             summary = (kind.__doc__ or "").splitlines()[0]
-            sections.append(f"## `[{name}]`\n\n{summary}\n\n{_table(kind.model_fields)}")
+            fields = {key: kind.model_fields[key] for key in kind.model_json_schema()["properties"]}
+            sections.append(f"## `[{name}]`\n\n{summary}\n\n{_table(fields)}")
         else:
             top[name] = field
     return "\n".join([_INTRODUCTION, _table(top), *sections])

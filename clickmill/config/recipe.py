@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Container, Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -14,17 +14,20 @@ import tomli_w
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from clickmill.config.checks import ChecksConfig
-from clickmill.config.data import FORM_KEYS, PATH_KEYS, DataConfig
+from clickmill.config.data import DataConfig
 from clickmill.config.export import ExportConfig, QuantizeConfig
 from clickmill.config.features import FeaturesConfig
+from clickmill.config.file_form import FORM_KEYS
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.model import HEAD_SIZE, ModelConfig, anchor_import_path, read_source
 from clickmill.config.operations import PromotionConfig, RetentionConfig, ScheduleConfig
+from clickmill.config.row_choice import PATH_KEYS
 from clickmill.config.section import Section
 from clickmill.config.sweep import SweepConfig
 from clickmill.config.train import PLANNED_SHARDINGS, TrainConfig
 from clickmill.core.errors import UserError
-from clickmill.schema.columns import Schema
+from clickmill.schema.columns import CRITEO, Schema
+from clickmill.scorer.kinds import KINDS
 
 BUILT_IN = Path(__file__).parents[1] / "recipes"
 _CHECKPOINT_KEYS = ("resume_from", "warm_start")
@@ -132,7 +135,7 @@ class Recipe(Section):
 
     @property
     def columns(self) -> Schema:
-        """The schema that a new model gets. A trained one is read for with its own."""
+        """The schema of a new model. Files for a trained model are read by its own schema."""
         schema, calendar = self.data.columns, tuple(sorted({*self.features.calendar}))
         return schema.with_clock(schema.clock and replace(schema.clock, calendar=calendar))
 
@@ -146,10 +149,6 @@ class Recipe(Section):
         if kinds := {*train.sharding.values()} - {*PLANNED_SHARDINGS}:
             return f"{min(kinds)} in train.sharding"
         return 'train.tables = "torchrec"' if train.tables == "torchrec" else None
-
-    def parse_settings(self) -> list[Any]:
-        """What a file's shards depend on."""
-        return [self.data.parse_settings(), [*self.columns.calendar]]
 
     @property
     def catches_up(self) -> bool:
@@ -199,13 +198,23 @@ def is_uri(location: str) -> bool:
 
 
 def form_settings(settings: Sequence[str], *others: str) -> dict[str, Any]:
-    """The values of ``[data]`` that are given. Only those on a file's form, and ``others``."""
+    """The ``[data]`` values in ``--set`` options. Only a file's form and ``others`` are allowed."""
     keys = (*FORM_KEYS, "list_separator", "label", "positive", *others)
     allowed = [f"data.{key}" for key in keys]
     for setting in settings:
         if (key := setting.partition("=")[0].strip()) not in allowed:
             raise UserError(f"--set {key}: this command takes only {', '.join(allowed)}.")
     return parse_recipe(read_values(settings=settings)).data.model_dump(exclude_unset=True)
+
+
+def reading_config(schema: Schema, *forms: Mapping[str, Any]) -> DataConfig:
+    """The ``[data]`` that reads files for a model. A later form overrides an earlier one."""
+    values = schema.data_settings()
+    if schema.with_clock(None).with_extras(()) == CRITEO:  # Those are what no names stand for.
+        values = {key: values[key] for key in values.keys() - {k.setting for k in KINDS.values()}}
+    for form in forms:
+        values |= form
+    return parse_recipe({"data": values}, "the settings").data
 
 
 def _read(source: str) -> dict[str, Any]:

@@ -1,14 +1,16 @@
-"""Binary labels."""
+"""Binary labels, such as clicks: 0 or 1, predicted as a probability, trained on the log loss."""
 
 import math
 import operator
 import re
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from clickmill.labels import LabelKind
 from clickmill.scorer.values import (
     NO_ID,
     NO_NUMBER,
@@ -23,6 +25,9 @@ from clickmill.scorer.values import (
     refuse_rows,
     to_text,
 )
+
+if TYPE_CHECKING:
+    from torch import nn
 
 _NO_LABEL, _MINUS_ONE = -1, -2
 _LABEL_WORDS = dict.fromkeys(("true", "t", "yes", "y"), 1) | dict.fromkeys(
@@ -39,7 +44,7 @@ def to_labels(
     decimal: str = ".",
     negative: int | None = None,
 ) -> np.ndarray:
-    """int8, and -1 where missing. ``positive`` is ``data.positive``.
+    """The main label's column as int8, with -1 where missing. ``positive`` is ``data.positive``.
 
     ``negative`` is what ``negative_label`` found at the start of the same file.
     """
@@ -74,7 +79,7 @@ def label_value(text: str, decimal: str = ".") -> str | float:
 
 
 def to_other_labels(column: pa.Array) -> np.ndarray:
-    """int8, and -1 where missing. A -1 in the file could mean either 0 or missing."""
+    """A column as int8, with -1 where missing. It refuses -1, which may mean 0 or missing."""
 
     def parse(text: str) -> int:
         if (label := _label_of(text)) is None or label == _MINUS_ONE:
@@ -107,7 +112,7 @@ def _parse_label(text: str, advice: str) -> int:
 
 
 def _label_test(positive: str | Sequence[str], decimal: str) -> Callable[[str], int]:
-    """A threshold is a sign, a space and a number."""
+    """The function from a value to its label. A threshold is a sign, a space and a number."""
 
     def passes(text: str) -> int:
         sign, limit = str(positive).split()
@@ -123,3 +128,33 @@ def _label_test(positive: str | Sequence[str], decimal: str) -> Callable[[str], 
     # Among words, "none" may well be a kind of outcome. Among numbers it is a missing one.
     missing = NO_NUMBER if all(isinstance(each, float) for each in listed) else NO_ID
     return lambda text: _NO_LABEL if key(text) in missing else key(text) in listed
+
+
+def _is_known(labels: np.ndarray) -> np.ndarray:
+    return labels >= 0
+
+
+def _logit(rate: float) -> float:
+    return math.log(rate / (1 - rate))
+
+
+def _sigmoid() -> "nn.Module":
+    from torch import nn
+
+    return nn.Sigmoid()
+
+
+def _log_loss() -> "nn.Module":
+    from torch import nn
+
+    return nn.BCEWithLogitsLoss(reduction="none")
+
+
+KIND = LabelKind(
+    dtype=np.int8,
+    convert=to_other_labels,
+    is_known=_is_known,
+    link=_logit,
+    activation=_sigmoid,
+    loss=_log_loss,
+)

@@ -10,7 +10,7 @@ from typing import Any, Literal
 from mlflow import MlflowClient, MlflowException
 
 from clickmill import storage
-from clickmill.config.data import label_meaning
+from clickmill.config.file_form import label_meaning
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events

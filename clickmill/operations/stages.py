@@ -29,7 +29,8 @@ class Stage:
 
 
 def _preprocess_settings(recipe: Recipe) -> Any:
-    return [recipe.parse_settings(), recipe.data.lists, recipe.data.max_bad_rows]
+    data = recipe.data
+    return [data.parse_key(recipe.columns), data.lists_with_slots, data.max_bad_rows]
 
 
 def _features_settings(recipe: Recipe) -> Any:

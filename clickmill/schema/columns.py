@@ -1,4 +1,4 @@
-"""The columns of a click log, rows of raw values in memory, and the tables that features read."""
+"""The schema of a click log: its columns, each in a role."""
 
 from collections.abc import Container, Iterable, Mapping
 from dataclasses import asdict, dataclass, field, replace
@@ -8,24 +8,30 @@ from typing import Any, Self
 
 import numpy as np
 
+from clickmill.labels import LabelKind, binary
+from clickmill.scorer.feature_layout import FeatureLayout
+from clickmill.scorer.kinds import KINDS, sparse
+from clickmill.scorer.kinds.kind import Feature, FeatureKind
+
+#: A kind's features as the recipe names them: their names, or for lists each one's slots by name.
+Named = Iterable[str] | Mapping[str, int] | Iterable[tuple[str, int]]
+
 
 class Role(StrEnum):
-    """What a column is for. A model reads the dense, sparse and multi-hot ones: its features."""
+    """What a column is for, unless it is a feature. A feature's role is the name of its kind."""
 
     LABEL = "label"
     OTHER_LABEL = "other label"
-    DENSE = "dense"
-    SPARSE = "sparse"
-    MULTI_HOT = "multi-hot"
     TIME = "time"
     WEIGHT = "weight"
     GROUP = "group"
     SEGMENT = "segment"
 
 
-#: The roles that travel in ``Rows.extras``, with the type of their values.
-EXTRA_TYPES: dict[Role, type] = {
-    Role.OTHER_LABEL: np.int8,
+LABEL_KINDS: dict[str, LabelKind] = {Role.LABEL: binary.KIND, Role.OTHER_LABEL: binary.KIND}
+#: The roles whose values are in ``Rows.extras``, each with their type.
+EXTRA_TYPES: dict[str, type] = {
+    **{role: kind.dtype for role, kind in LABEL_KINDS.items() if role != Role.LABEL},
     Role.TIME: np.int64,
     Role.WEIGHT: np.float32,
     Role.GROUP: np.int64,
@@ -38,10 +44,9 @@ class Column:
     """One column of a log, in one role."""
 
     name: str
-    role: Role
-    #: How many of a multi-hot feature's ids are used.
+    role: str
+    #: For a feature that holds lists: as in ``Feature``.
     slots: int = 1
-    #: Whether those are a list's last ids, and not its first.
     keep_last: bool = False
 
     @property
@@ -77,8 +82,7 @@ class Schema:
     """A log's columns, and the rule that turns its text into ids."""
 
     columns: tuple[Column, ...]
-    #: A name in ``scorer.id_rules.ID_RULES``. A model only understands ids of the rule that it was
-    #: trained with, so this is stored with it, and a corrected rule gets a new name.
+    #: A name in ``ID_RULES``. A model understands only the ids of the rule that it was trained on.
     id_rule: str
     clock: Clock | None = None
     #: By segment column, the id of each frequent value. The features stage finds them.
@@ -86,46 +90,54 @@ class Schema:
 
     @classmethod
     def of(
-        cls,
-        label: str,
-        dense: Iterable[str],
-        sparse: Iterable[str],
-        multi_hot: Iterable[tuple[str, int]] = (),
-        id_rule: str | None = None,
-        extras: Iterable[Column] = (),
+        cls, label: str, *features: Named, id_rule: str | None = None, extras: Iterable[Column] = ()
     ) -> Self:
-        """Without ``id_rule``, exactly Criteo's columns get its rule, and others are hashed."""
-        columns = (
-            Column(label, Role.LABEL),
-            *(Column(name, Role.DENSE) for name in dense),
-            *(Column(name, Role.SPARSE) for name in sparse),
-            *(Column(name, Role.MULTI_HOT, slots) for name, slots in multi_hot),
-        )
-        rule = id_rule or ("criteo" if columns == CRITEO.columns else "fnv1a-63-v2")
+        """A schema with the features of each kind, in the order of ``KINDS``.
+
+        Without ``id_rule``, exactly Criteo's columns get its rule, and any others are hashed.
+        """
+        columns = [Column(label, Role.LABEL)]
+        for kind, named in zip(KINDS.values(), features, strict=False):
+            given: Any = named
+            slots = dict(given) if kind.is_list else dict.fromkeys(given, 1)
+            columns += (Column(name, kind.name, count) for name, count in slots.items())
+        rule = id_rule or ("criteo" if (*columns,) == CRITEO.columns else "fnv1a-63-v2")
         return cls((*columns, *extras), rule)
 
     def with_clock(self, clock: Clock | None) -> Self:
-        """With this clock's columns in place of any other's. Derived ones follow the sparse."""
-        derived = {*self.calendar}
-        kept = [c for c in self.columns if c.role != Role.TIME and c.name not in derived]
+        """A copy with this clock's columns in place of any other's."""
+        kept = [c for c in self.columns if c.role != Role.TIME and c.name not in self.calendar]
         if clock is None:
             return replace(self, columns=(*kept,), clock=None)
-        end = sum(column.role in (Role.LABEL, Role.DENSE, Role.SPARSE) for column in kept)
-        added = (Column(name, Role.SPARSE) for name in replace(self, clock=clock).calendar)
+        # The calendar features follow the other sparse ones.
+        end = 1 + sum(c.role in KINDS and not KINDS[c.role].is_list for c in kept)
+        added = (Column(name, sparse.KIND.name) for name in replace(self, clock=clock).calendar)
         columns = (*kept[:end], *added, *kept[end:], Column(clock.column, Role.TIME))
         return replace(self, columns=columns, clock=clock)
 
     def with_extras(self, extras: Iterable[Column]) -> Self:
-        """With these other labels, weight, group and segments in place of its own."""
+        """A copy with these other labels, weight, group and segments in place of its own."""
         kept = (column for column in self.columns if column.role not in EXTRA_TYPES)
         return replace(self, columns=(*kept, *extras)).with_clock(self.clock)
 
     def keeping_last(self, names: Container[str]) -> Self:
-        """With these multi-hot features using their last ids, and the others their first."""
-        columns = (
-            replace(c, keep_last=c.role == Role.MULTI_HOT and c.name in names) for c in self.columns
-        )
+        """A copy in which these lists keep their last items, and the others their first."""
+        columns = (replace(c, keep_last=_truncates(c) and c.name in names) for c in self.columns)
         return replace(self, columns=(*columns,))
+
+    def as_parsed(self) -> Self:
+        """A copy without the slots of lists that shards hold whole, which parsing ignores."""
+        columns = (replace(c, slots=1) if _truncates(c) else c for c in self.columns)
+        return replace(self, columns=(*columns,))
+
+    @cached_property
+    def layout(self) -> FeatureLayout:
+        """The features, each with its slots in ``Rows.dense`` or ``Rows.ids``."""
+        return FeatureLayout.of(
+            Feature(column.name, KINDS[column.role], slots=column.slots, keep_last=column.keep_last)
+            for column in self.columns
+            if column.role in KINDS
+        )
 
     @cached_property
     def keep_last(self) -> tuple[str, ...]:
@@ -145,12 +157,16 @@ class Schema:
 
     @cached_property
     def label(self) -> str:
-        return self._named(Role.LABEL)[0]
+        return next(column.name for column in self.columns if column.role == Role.LABEL)
+
+    @cached_property
+    def label_kinds(self) -> dict[str, LabelKind]:
+        """A model's outputs by name, the main label first."""
+        return {c.name: LABEL_KINDS[c.role] for c in self.columns if c.role in LABEL_KINDS}
 
     @cached_property
     def labels(self) -> tuple[str, ...]:
-        """A model's outputs, the main label first."""
-        return (self.label, *self._named(Role.OTHER_LABEL))
+        return (*self.label_kinds,)
 
     @cached_property
     def weight(self) -> Column | None:
@@ -171,16 +187,18 @@ class Schema:
 
     @cached_property
     def dense(self) -> tuple[str, ...]:
-        return self._named(Role.DENSE)
+        """The features of one number, which the encoder standardises."""
+        return (*self._slots("dense", lists=False),)
 
     @cached_property
     def sparse(self) -> tuple[str, ...]:
-        return self._named(Role.SPARSE)
+        """The features of one id."""
+        return (*self._slots("ids", lists=False),)
 
     @cached_property
     def multi_hot(self) -> tuple[tuple[str, int], ...]:
-        """Each multi-hot feature with its number of slots in ``Rows.ids``."""
-        return tuple((c.name, c.slots) for c in self.columns if c.role == Role.MULTI_HOT)
+        """The features of several ids, each with its number of slots."""
+        return (*self._slots("ids", lists=True).items(),)
 
     @cached_property
     def extras(self) -> tuple[Column, ...]:
@@ -188,8 +206,8 @@ class Schema:
 
     @cached_property
     def features(self) -> tuple[str, ...]:
-        """The model's inputs: dense, then sparse, then multi-hot."""
-        return (*self.dense, *self.slots)
+        """The names of the model's inputs, kind by kind."""
+        return (*self.layout.by_name,)
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -198,27 +216,29 @@ class Schema:
 
     @property
     def slots(self) -> dict[str, int]:
-        """How many columns of ``Rows.ids`` each sparse and multi-hot feature takes, in order."""
+        """The features of ids, in order, each with its number of slots."""
         return dict.fromkeys(self.sparse, 1) | dict(self.multi_hot)
 
     @property
-    def id_width(self) -> int:
-        return sum(self.slots.values())
-
-    @property
     def format(self) -> str:
-        """As ``data.format``. A model of one format would misread the values of the other."""
+        """The ``data.format`` of its files. A model would misread values of the other format."""
         return "torchrec" if self.id_rule == "torchrec" else "logs"
+
+    def data_settings(self) -> dict[str, Any]:
+        """The keys of ``[data]`` that name these columns, without the time and the id rule."""
+        return {
+            "label": self.label,
+            **self.with_clock(None)._features_by_setting(),
+            "keep_last": [*self.keep_last],
+            "other_labels": [*self.labels[1:]],
+            "weight": self.weight and self.weight.name,
+            "group": self.group and self.group.name,
+            "segments": [column.name for column in self.segments],
+        }
 
     def to_json(self) -> dict[str, Any]:
         """The stored form, whose names for the features are the recipe's."""
-        record: dict[str, Any] = {
-            "label": self.label,
-            "numbers": [*self.dense],
-            "categories": [*self.sparse],
-            "lists": dict(self.multi_hot),
-            "id_rule": self.id_rule,
-        }
+        record = {"label": self.label, **self._features_by_setting(), "id_rule": self.id_rule}
         if self.keep_last:
             record["keep_last"] = [*self.keep_last]
         if self.extras:
@@ -232,14 +252,26 @@ class Schema:
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
         extras = (Column(name, Role(role)) for name, role in record.get("extras", ()))
-        features = record["numbers"], record["categories"], record["lists"].items()
+        features = (record.get(kind.setting, ()) for kind in KINDS.values())
         clock = Clock.from_json(record["clock"]) if "clock" in record else None
-        schema = cls.of(record["label"], *features, record["id_rule"], extras)
+        schema = cls.of(record["label"], *features, id_rule=record["id_rule"], extras=extras)
         schema = replace(schema, clock=clock, segment_values=record.get("segment_values", {}))
         return schema.keeping_last(record.get("keep_last", ()))
 
-    def _named(self, role: Role) -> tuple[str, ...]:
-        return tuple(column.name for column in self.columns if column.role == role)
+    def _slots(self, tensor: str, lists: bool) -> dict[str, int]:
+        chosen = (f for f in self.layout.features if f.kind.tensor == tensor)
+        return {feature.name: feature.slots for feature in chosen if feature.kind.is_list == lists}
+
+    def _features_by_setting(self) -> dict[str, Any]:
+        def named(kind: FeatureKind) -> Named:
+            slots = {c.name: c.slots for c in self.columns if c.role == kind.name}
+            return slots if kind.is_list else [*slots]
+
+        return {kind.setting: named(kind) for kind in KINDS.values()}
+
+
+def _truncates(column: Column) -> bool:
+    return column.role in KINDS and KINDS[column.role].truncates
 
 
 CRITEO: Schema = Schema.of(

@@ -6,15 +6,19 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from clickmill.schema.columns import EXTRA_TYPES, Schema
+from clickmill.scorer.kinds.kind import Feature
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Examples as raw values, the form in which they pass from shards to models."""
+    """Examples as raw values, the form in which they pass from shards to models.
 
-    labels: np.ndarray  # int8 [rows]; -1 in a log without labels
-    dense: np.ndarray  # float32 [rows, dense features]; NaN where missing
-    ids: np.ndarray  # int64 [rows, id_width]; -1 where missing, and after a list's end
+    ``Schema.layout`` says which slots of ``dense`` and ``ids`` each feature fills.
+    """
+
+    labels: np.ndarray  # The main label: [rows], and -1 in a log without labels
+    dense: np.ndarray  # float32 [rows, slots]; NaN where missing
+    ids: np.ndarray  # int64 [rows, slots]; -1 where missing, and after a list's end
     #: The schema's other columns by ``Column.stored``, each [rows]; NaN or -1 where missing.
     extras: Mapping[str, np.ndarray] = field(default_factory=dict)
 
@@ -25,20 +29,27 @@ class Rows:
         extras = {name: values[index] for name, values in self.extras.items()}
         return Rows(self.labels[index], self.dense[index], self.ids[index], extras)
 
+    def of(self, feature: Feature) -> np.ndarray:
+        """A view of one feature's values, as ``[rows, slots]``."""
+        return getattr(self, feature.kind.tensor)[:, feature.place]
+
+    def by_label(self, schema: Schema) -> dict[str, np.ndarray]:
+        """Each label's values by its name, the main label first."""
+        return {schema.label: self.labels} | {name: self.extras[name] for name in schema.labels[1:]}
+
     def without_features(self) -> "Rows":
-        """Only what metrics read, which takes far less memory."""
+        """The same rows with only what metrics read, which takes far less memory."""
         none = np.empty((len(self), 0), np.float32), np.empty((len(self), 0), np.int64)
         return Rows(self.labels, *none, self.extras)
 
     @staticmethod
     def blank(schema: Schema, count: int) -> "Rows":
         """So many rows of zeros."""
-        return Rows(
-            np.zeros(count, np.int8),
-            np.zeros((count, len(schema.dense)), np.float32),
-            np.zeros((count, schema.id_width), np.int64),
-            {each.stored: np.zeros(count, EXTRA_TYPES[each.role]) for each in schema.extras},
-        )
+        extras: dict[str, np.ndarray] = {
+            each.stored: np.zeros(count, EXTRA_TYPES[each.role]) for each in schema.extras
+        }
+        labels: np.ndarray = np.zeros(count, schema.label_kinds[schema.label].dtype)
+        return Rows(labels, **schema.layout.zeros(count), extras=extras)
 
     @staticmethod
     def concatenate(parts: Sequence["Rows"]) -> "Rows":

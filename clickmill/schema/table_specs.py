@@ -25,7 +25,7 @@ def table_specs(
     synthetic_lookups: Sequence[int] = (),
     shared: Mapping[str, str] | None = None,
 ) -> tuple[TableSpec, ...]:
-    """The tables with these rows, in that order. A feature reads the table of its own name.
+    """A spec for each table in ``rows``, in that order. A feature reads the table of its own name.
 
     ``synthetic_lookups`` is ``features.multi_hot_sizes``: none, or one for each sparse feature.
     ``shared`` is ``features.shared_tables``, whose features read another's table.
@@ -39,14 +39,14 @@ def table_specs(
 
 
 def embedded_features(schema: Schema, tables: Container[str]) -> list[str]:
-    """Those that a network gets an embedding of, in that order. Dense ones need buckets."""
+    """The features that read a table, in the network's order. Dense ones need buckets."""
     return [*schema.slots, *(name for name in schema.dense if name in tables)]
 
 
 def features_by_table(
     features: Iterable[str], shared: Mapping[str, str]
 ) -> dict[str, tuple[str, ...]]:
-    """Each table is named after the feature that owns it, which comes first among its readers."""
+    """The features that read each table. A table has the name of the first, which owns it."""
     features = [*features]
     return {
         name: (name, *(other for other in features if shared.get(other) == name))

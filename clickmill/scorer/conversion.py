@@ -1,6 +1,7 @@
-"""From a caller's raw columns to ``dense`` and ``ids``. Exports carry a copy of this code."""
+"""Converting a caller's table of raw columns to a model's ``dense`` and ``ids``."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from operator import itemgetter
@@ -9,16 +10,16 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from clickmill.scorer.id_lists import check_separator, into_slots, to_id_lists, to_slots
-from clickmill.scorer.id_rules import ID_RULES
-from clickmill.scorer.plain_values import plain_ids, plain_lists, plain_numbers
-from clickmill.scorer.times import to_calendar, to_times
-from clickmill.scorer.values import BadValues, from_values, to_numbers
+from .feature_layout import FeatureLayout
+from .id_rules import ID_RULES
+from .kinds.kind import Feature, FeatureKind, ValueForm
+from .times import to_calendar, to_times
+from .values import BadValues, from_values
 
 #: Up to so many rows of an Arrow or pandas table are quicker to convert as Python's values.
 _FEW_ROWS = 256
-#: From so many items in one column, Arrow's kernels are the quicker.
-_MANY_ITEMS = 2048
+#: Beyond so many of Python's values in a column, Arrow's kernels are the quicker.
+_MANY_ROWS = 2048
 _SIMPLE_TYPES = {
     *(pa.null(), pa.bool_(), pa.string(), pa.large_string(), pa.float32(), pa.float64()),
     *(pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.uint8(), pa.uint16(), pa.uint64()),
@@ -63,7 +64,7 @@ class Columns:
                     raise BadInput(f"Column {name} is there {count} times. Keep one.")
 
     def convert(self, name: str, convert: Callable[[pa.Array], Any], lists: bool = False) -> Any:
-        """Apply one of the reader's functions. An absent column is all missing."""
+        """Apply a function to a column as an Arrow array. An absent column is all missing."""
         if name not in self.names:
             return convert(pa.nulls(self.rows, pa.string()))
         try:
@@ -75,117 +76,95 @@ class Columns:
 
 
 class Converter:
-    """Lays columns out as an export's ``inputs.json`` describes."""
+    """Lays a table's columns out as an export's ``inputs.json`` describes."""
 
     def __init__(self, inputs: Mapping[str, Any]) -> None:
-        ids, self._files = inputs["ids"], inputs["files"]
-        self._rule, self._separator, self._width = ids["hash"], ids["list_separator"], ids["width"]
-        self._clock = ids.get("clock", {})
-        calendar = self._clock.get("columns", {})
-        self._numbers = {name: place for place, name in enumerate(inputs["dense"]["columns"])}
-        places = {name: place for place, name in enumerate(ids["columns"])}
-        self._calendar = {places.pop(name): part for name, part in calendar.items()}
-        self._categories, self._lists = places, {each["name"]: each for each in ids["lists"]}
+        self.layout, files = FeatureLayout.from_inputs(inputs), inputs["files"]
+        self._form = ValueForm(ID_RULES[inputs["ids"]["hash"]], ".", files["list_separator"])
+        self._decimal_commas = files.get("decimal") == ","
+        self._clock = inputs["ids"].get("clock", {})
+        derived = self._clock.get("columns", {})
         time = [self._clock["column"]] if self._clock else []
         #: Every column that is read, and those of them that a caller must give.
-        self.columns = dict.fromkeys([*self._numbers, *places, *self._lists, *time])
-        optional = self._files.get("optional_columns", ())
+        self.columns = dict.fromkeys([*(n for n in self.layout.by_name if n not in derived), *time])
+        optional = files.get("optional_columns", ())
         self.required = [name for name in self.columns if name not in optional]
 
     def arrays(
         self, table: Any, shared: Mapping[str, Any] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The values in ``shared`` are converted once, and stand in every row."""
+        """``dense`` and ``ids``. The values in ``shared`` are converted once, for every row."""
         own = Columns(table, self.columns)
         common = Columns([shared or {}], self.columns)
         if both := sorted(own.names & common.names):
             raise BadInput(f"Column {both[0]} is both shared and in the candidates. Keep one.")
-        dense = np.empty((own.rows, len(self._numbers)), np.float32)
-        ids = np.empty((own.rows, self._width), np.int64)
+        tensors = self.layout.zeros(own.rows)
         if isinstance(table, list) and not table:  # No row, so no column can be absent.
-            return dense, ids
+            return tensors["dense"], tensors["ids"]
         for name in self.required:
             if name not in own.names and name not in common.names:
                 raise BadInput(
                     f"Column {name} is absent. Add it, with nulls where it has no value."
                 )
-        self._fill(dense, ids, own, self.columns.keys() - common.names)
+        self._fill(tensors, own, self.columns.keys() - common.names)
         if common.names:
-            self._fill(dense, ids, common, common.names)
-        return dense, ids
+            self._fill(tensors, common, common.names)
+        return tensors["dense"], tensors["ids"]
 
     def _fill(
-        self, dense: np.ndarray, ids: np.ndarray, source: Columns, names: Collection[str]
+        self, tensors: Mapping[str, np.ndarray], source: Columns, names: Collection[str]
     ) -> None:
-        numbers = {name: place for name, place in self._numbers.items() if name in names}
-        _fill_single(dense, numbers, source, plain_numbers, self._to_numbers)
+        for kind, features in self.layout.by_kind.items():
+            out, left = tensors[kind.tensor], [f for f in features if f.name in names]
+            if not kind.is_list:
+                left = self._fill_at_once(out, kind, left, source)
+            for feature in left:
+                out[:, feature.place] = self._slots(feature, source)
         if self._clock and self._clock["column"] in names:
             form, zone = self._clock["format"], self._clock["timezone"]
             times = source.convert(
                 self._clock["column"], lambda column: to_times(column, form, zone, required=False)
             )
-            for place, part in self._calendar.items():
-                ids[:, place] = to_calendar(times, part, zone)
-        categories = {name: place for name, place in self._categories.items() if name in names}
-        quick = partial(plain_ids, rule=self._rule)
-        _fill_single(ids, categories, source, quick, ID_RULES[self._rule])
-        for name, each in self._lists.items():
-            if name in names:
-                first, slots, last = each["first_slot"], each["slots"], "keep_last" in each
-                lists = self._plain_id_lists(source.values.get(name), slots, last)
-                if lists is None:
-                    found = source.convert(name, partial(self._to_lists, last=last), lists=True)
-                    lists = to_slots(found, slots, last)
-                ids[:, first : first + slots] = lists
+            for name, part in self._clock["columns"].items():
+                slot = self.layout.by_name[name].first_slot
+                tensors["ids"][:, slot] = to_calendar(times, part, zone)
 
-    def _plain_id_lists(
-        self, values: Sequence[Any] | None, slots: int, last: bool
-    ) -> np.ndarray | None:
-        if values is None or (lists := plain_lists(values, self._separator)) is None:
-            return None
-        lengths = [*map(len, lists)]
-        if sum(lengths) > _MANY_ITEMS:
-            return None
-        if (ids := plain_ids([*chain.from_iterable(lists)], self._rule)) is None:
-            return None
-        edges = np.append(0, np.cumsum(ids >= 0))[np.append(0, np.cumsum(lengths, dtype=int))]
-        return into_slots(ids[ids >= 0], edges, slots, last)
+    def _fill_at_once(
+        self, out: np.ndarray, kind: FeatureKind, features: list[Feature], source: Columns
+    ) -> list[Feature]:
+        """Convert short columns of single values in one call, and return the features left."""
+        given = source.values if source.rows <= _MANY_ROWS else {}
+        if kind.convert_plain and (short := [f for f in features if f.name in given]):
+            values = [*chain(*(given[feature.name] for feature in short))]
+            if (found := kind.convert_plain(values, short[0], self._form)) is not None:
+                out[:, [f.first_slot for f in short]] = found.reshape(len(short), source.rows).T
+                return [feature for feature in features if feature.name not in given]
+        return features
 
-    def _to_numbers(self, column: pa.Array) -> np.ndarray:
-        """Text has decimal points, or else the decimal commas of the model's logs."""
+    def _slots(self, feature: Feature, source: Columns) -> np.ndarray:
+        """A feature's values as ``[rows, slots]``."""
+        kind, found = feature.kind, None
+        if kind.convert_plain and feature.name in source.values and source.rows <= _MANY_ROWS:
+            found = kind.convert_plain(source.values[feature.name], feature, self._form)
+        if found is None:
+            found = source.convert(feature.name, partial(self._convert, feature), kind.is_list)
+            found = kind.to_slots(found, feature) if kind.to_slots else found
+        return found.reshape(source.rows, feature.slots)
+
+    def _convert(self, feature: Feature, column: pa.Array) -> Any:
+        """Convert by the feature's kind. Numbers have decimal points, or the logs' commas."""
+        if feature.kind.check:
+            feature.kind.check(column, self._form)
         try:
-            return to_numbers(column)
+            return feature.kind.convert(column, feature, self._form)
         except BadValues:
-            if self._files.get("decimal") != ",":
+            if not self._decimal_commas:
                 raise
-            return to_numbers(column, ",")
-
-    def _to_lists(self, column: pa.Array, last: bool) -> pa.Array:
-        if self._rule != "fnv1a-63":  # Models of release 0.1.0 keep every score that they gave.
-            check_separator(column, self._files["list_separator"])
-        return to_id_lists(column, self._separator, ID_RULES[self._rule], last)
-
-
-def _fill_single(
-    out: np.ndarray,
-    places: Mapping[str, int],
-    source: Columns,
-    quick: Callable[[Sequence[Any]], np.ndarray | None],
-    reader: Callable[[pa.Array], np.ndarray],
-) -> None:
-    """All columns in one go if every value is plain, and else each in the best way for it."""
-    given = source.values if source.rows <= _MANY_ITEMS else {}
-    at_once = {name: place for name, place in places.items() if name in given}
-    if at_once and (found := quick([*chain(*(given[name] for name in at_once))])) is not None:
-        out[:, [*at_once.values()]] = found.reshape(len(at_once), source.rows).T
-        places = {name: place for name, place in places.items() if name not in at_once}
-    for name, place in places.items():
-        found = quick(given[name]) if name in given else None
-        out[:, place] = source.convert(name, reader) if found is None else found
+            return feature.kind.convert(column, feature, replace(self._form, decimal=","))
 
 
 def _as_lists(table: Any, wanted: Collection[str]) -> dict[str, Sequence[Any]]:
-    """A row may leave a column out, which is then missing there."""
+    """The wanted columns of a list of dicts or a dict of lists. A key that a row lacks is null."""
     if isinstance(table, list):
         for number, row in enumerate(table, 1):
             if type(row) is not dict and not isinstance(row, Mapping):

@@ -3,14 +3,16 @@
 import re
 import zlib
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickmill.scorer.spelling import usual_spelling
-from clickmill.scorer.values import (
+from .plain_ids import FNV_PRIME, FNV_START, plain_hashed_ids, plain_hex_ids
+from .spelling import usual_spelling
+from .values import (
     MAX_ID_BYTES,
     MISSING,
     NO_ID,
@@ -25,7 +27,6 @@ from clickmill.scorer.values import (
 )
 
 _HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
-FNV_START, FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 _NIBBLES = np.array(
     [int(chr(byte), 16) if byte in b"0123456789abcdefABCDEF" else 255 for byte in range(256)],
     np.uint8,
@@ -41,7 +42,7 @@ def parse_id(text: str) -> int:
 
 
 def to_criteo_ids(column: pa.Array) -> np.ndarray:
-    """int64 as ``parse_id`` gives them."""
+    """The int64 ids that ``parse_id`` gives, for a whole column."""
     column = decoded(column)
     if column.type == pa.uint32():  # as shards hold them
         return column.cast(pa.int64()).fill_null(-1).to_numpy()
@@ -74,8 +75,8 @@ def to_hashed_ids(column: pa.Array) -> np.ndarray:
     return _hash(text, NO_ID)[indices]
 
 
-def to_ids_as_first_released(column: pa.Array) -> np.ndarray:
-    """As ``to_hashed_ids``, but all that is respelt is the ``.0`` of a whole number."""
+def to_verbatim_ids(column: pa.Array) -> np.ndarray:
+    """The FNV-1a hash of each value as it is written, but for the ``.0`` of a whole number."""
     text, indices = _distinct(column, as_written)
     text = _trimmed(text)
     if pc.any(pc.match_substring(text, ".0")).as_py():
@@ -98,13 +99,72 @@ def to_torchrec_ids(column: pa.Array) -> np.ndarray:
     return np.where(missing, -1, ids.astype(np.uint32).astype(np.int64))
 
 
-#: By the name that an export's ``inputs.json`` gives as its ``hash``.
+def _no_plain_ids(values: Sequence[Any]) -> None:
+    return None
+
+
+def _example_text(known: int, number: int) -> str:
+    return f"example {number}"
+
+
+def _example_hex(known: int, number: int) -> str:
+    return f"{max(known, 0):08x}"
+
+
+def _example_number(known: int, number: int) -> int:
+    return max(known, 0)
+
+
+@dataclass(frozen=True)
+class IdRule:
+    """A way to turn values into ids. Models depend on it, so any change needs a new name."""
+
+    #: For ``inputs.json``, where callers that compute ids themselves read it.
+    description: str
+    to_ids: Callable[[pa.Array], np.ndarray]
+    plain_ids: Callable[[Sequence[Any]], np.ndarray | None]
+    stored_type: type = np.int64
+    #: A raw value for ``examples.json``: that of a known id if there is a way back, else a new one.
+    example: Callable[[int, int], Any] = _example_text
+    #: Raw values on which other implementations of the rule most often go wrong.
+    tricky: tuple[Any, ...] = ("7", "7.0", "True", "Cafe\u0301", "fffffffe", "00123456")
+    #: Whether values and lists are taken as they are written, and not in their usual spelling.
+    verbatim: bool = False
+
+
+_FNV = "the low 63 bits of the 64-bit FNV-1a hash of the UTF-8 text in NFKC, trimmed"
+#: By the name that a schema stores, and that ``inputs.json`` gives as its ``hash``.
 ID_RULES = {
-    "criteo": to_criteo_ids,
-    "fnv1a-63": to_ids_as_first_released,
-    "fnv1a-63-v2": to_hashed_ids,
-    "torchrec": to_torchrec_ids,
+    "criteo": IdRule(
+        "the value of eight hex digits; otherwise the CRC-32 of the UTF-8 text in NFKC",
+        to_criteo_ids,
+        plain_hex_ids,
+        stored_type=np.uint32,
+        example=_example_hex,
+    ),
+    "fnv1a-63": IdRule(
+        f"{_FNV}, with 7.0 written as 7, and true and false in lower case",
+        to_verbatim_ids,
+        plain_hashed_ids,
+        verbatim=True,
+    ),
+    "fnv1a-63-v2": IdRule(
+        f"{_FNV}; a number has no exponent and no zeros at the end of its fraction, a UUID, true "
+        "and false are in lower case, and a time is in UTC as 2030-02-01 06:30:00, or at midnight "
+        "as its date",
+        to_hashed_ids,
+        plain_hashed_ids,
+    ),
+    "torchrec": IdRule(
+        "not from raw text: the number in TorchRec's file of ids, a negative int32 plus 2**32",
+        to_torchrec_ids,
+        _no_plain_ids,
+        stored_type=np.uint32,
+        example=_example_number,
+        tricky=(-2,),
+    ),
 }
+DEFAULT_RULE = ID_RULES["fnv1a-63-v2"]
 
 
 def _distinct(column: pa.Array, text_of: Callable[[pa.Array], pa.Array]) -> tuple[pa.Array, Any]:
@@ -139,7 +199,7 @@ def _bytes(text: pa.Array) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _fnv1a(text: pa.Array) -> np.ndarray:
-    """All values advance together, one byte at a time, the longest first."""
+    """Each value's 64-bit hash. All advance together, one byte at a time, the longest first."""
     content, edges = _bytes(text)
     order = np.argsort(edges[:-1] - edges[1:], kind="stable")
     starts, lengths = edges[order], np.diff(edges)[order]

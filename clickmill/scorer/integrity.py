@@ -1,14 +1,11 @@
-"""An export's checksums, which ``inputs.json`` holds.
-
-Every export carries a copy of this code, so it needs only the standard library.
-"""
+"""Verifying an export's files against the checksums in its ``inputs.json``."""
 
 import os
 import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from clickmill.scorer.records import decode_record
+from .records import decode_record
 
 INPUTS_FILE = "inputs.json"
 #: The key in ``inputs.json``: the size and CRC-32 of each other file, by name.
@@ -18,12 +15,13 @@ CHECKSUMS = "checksums"
 class DamagedExport(ValueError):
     """A file of an export is not as it was written."""
 
-    def __init__(self, path: str, reason: str) -> None:
-        super().__init__(path, reason)
-        self.path, self.reason = path, reason
+    def __init__(self, folder: str, name: str, reason: str) -> None:
+        super().__init__(folder, name, reason)
+        self.folder, self.name, self.reason = folder, name, reason
 
     def __str__(self) -> str:
-        return f"{self.path} is damaged: {self.reason}. Copy or download the export again."
+        path = os.path.join(self.folder, self.name)
+        return f"{path} is damaged: {self.reason}. Copy or download the export again."
 
 
 def file_checksum(path: str) -> dict[str, Any]:
@@ -40,19 +38,18 @@ def verify_export(
 ) -> dict[str, Any]:
     """``inputs.json``, once it and the named files are verified. Default: all files.
 
-    Raises ``DamagedExport``. An export of release 0.1.0 has no checksums, and passes.
+    Raises ``DamagedExport``. A file for which it lists no checksum passes.
     """
-    path = os.path.join(folder, INPUTS_FILE)
+    folder, name = os.fspath(folder), INPUTS_FILE
     try:
-        with open(path, "rb") as file:
+        with open(os.path.join(folder, name), "rb") as file:
             inputs = decode_record(file.read())
         known = inputs.get(CHECKSUMS, {})
         for name in known if names is None else filter(known.__contains__, names):
-            path = os.path.join(folder, name)
-            if file_checksum(path) != known[name]:
+            if file_checksum(os.path.join(folder, name)) != known[name]:
                 raise ValueError("it does not match its checksum")
     except FileNotFoundError:
-        raise DamagedExport(path, "it is missing") from None
+        raise DamagedExport(folder, name, "it is missing") from None
     except ValueError as error:
-        raise DamagedExport(path, str(error)) from None
+        raise DamagedExport(folder, name, str(error)) from None
     return inputs

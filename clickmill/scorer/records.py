@@ -1,4 +1,4 @@
-"""JSON records that end in their own checksum. Exports carry a copy of this code."""
+"""JSON records that end in their own checksum."""
 
 import json
 import zlib
@@ -8,7 +8,7 @@ _LAST_FIELD, _END = b',\n "crc32": "', b'"\n}\n'
 
 
 def encode_record(value: Any) -> bytes:
-    """JSON. An object gets the last field ``crc32``, of all the bytes before that field."""
+    """A value as JSON. An object ends in the field ``crc32``, of all the bytes before it."""
     if not (value and isinstance(value, dict)):
         return json.dumps(value, indent=1).encode() + b"\n"
     body = json.dumps(value, indent=1).encode().removesuffix(b"\n}")
@@ -16,7 +16,7 @@ def encode_record(value: Any) -> bytes:
 
 
 def decode_record(content: bytes) -> Any:
-    """Raises ``ValueError`` if it is damaged. Release 0.1.0 wrote no checksum."""
+    """The value of a record. Raises ``ValueError`` if it has a checksum, and does not match it."""
     body, sealed, rest = content.rpartition(_LAST_FIELD)
     if sealed and rest[:8] != b"%08x" % zlib.crc32(body):
         raise ValueError("it does not match its checksum")

@@ -1,7 +1,4 @@
-"""Running an export's model on arrays. Exports carry a copy of this code.
-
-Each runtime is imported only if it is used.
-"""
+"""Running an export's model on arrays, in torch or onnxruntime. Each is imported on demand."""
 
 import os
 import warnings
@@ -11,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from clickmill.scorer.integrity import verify_export
+from .integrity import verify_export
 
 MODEL_FILE, ONNX_FILE = "model.pt", "model.onnx"
 #: The value in the ONNX graph that holds the ids' embedding indices.
@@ -26,7 +23,7 @@ _WORTH_SHARING = 2000
 
 
 class TorchScriptRuntime:
-    """``model.pt``, on any device."""
+    """Runs ``model.pt`` on any device."""
 
     has_look_up = True
 
@@ -46,7 +43,7 @@ class TorchScriptRuntime:
         return self._call(self.model.forward, dense, ids)
 
     def score_alike(self, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        """For rows that may have many ids in common, as one user's candidates do."""
+        """Score rows that may have many ids in common, as one user's candidates do."""
         if self._rank and ids.size >= _WORTH_SHARING:
             own = np.flatnonzero((ids != ids[0]).any(axis=0))
             if len(ids) * (ids.shape[1] - len(own)) >= _WORTH_SHARING:
@@ -65,7 +62,7 @@ class TorchScriptRuntime:
 
 
 class OnnxRuntime:
-    """``model.onnx``, on the CPU."""
+    """Runs ``model.onnx`` on the CPU."""
 
     def __init__(self, folder: str, inputs: Mapping[str, Any], threads: int | None) -> None:
         import onnxruntime
@@ -79,9 +76,10 @@ class OnnxRuntime:
         )
         with open(os.path.join(folder, ONNX_FILE), "rb") as file:
             graph = file.read()
-        #: Release 0.1.0 did not name the indices.
+        #: Whether the graph names the indices, without which unknown ids cannot be counted.
         self.has_look_up = INDICES.encode() in graph
-        graph += _INDICES_AS_OUTPUT * self.has_look_up
+        if self.has_look_up:
+            graph += _INDICES_AS_OUTPUT
         self.model = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self._dense_columns = len(inputs["dense"]["columns"])
 

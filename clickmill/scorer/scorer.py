@@ -1,7 +1,4 @@
-"""Scoring tables of raw columns with an export: ``Scorer(folder).predict(table)``.
-
-Every export carries a copy of this file, which needs only numpy, pyarrow, and torch or onnxruntime.
-"""
+"""Scoring tables of raw columns with an export: ``Scorer(folder).predict(table)``."""
 
 import os
 import warnings
@@ -10,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from clickmill.scorer.conversion import Converter
-from clickmill.scorer.integrity import verify_export
-from clickmill.scorer.runtimes import TorchScriptRuntime, fastest_runtime
-from clickmill.scorer.skew import FEWEST_ROWS, SKEW_RECORD, ColumnCounts, RunningCounts
+from .conversion import Converter
+from .integrity import verify_export
+from .runtimes import TorchScriptRuntime, fastest_runtime
+from .skew import FEWEST_ROWS, SKEW_RECORD, ColumnCounts, RunningCounts
 
 FORMAT_VERSION = 2
 #: A CPU is quickest while a batch stays in its cache.
@@ -36,9 +33,9 @@ class Scorer:
         threads: int | None = None,
         torchscript: bool = False,
     ) -> None:
-        """``threads`` is how many one call may use. Default: all cores.
+        """Load the export's fastest format, or with ``torchscript`` the one that every export has.
 
-        It runs the export's fastest format, or with ``torchscript`` the one that every export has.
+        ``threads`` is how many threads one call may use. Default: all cores.
         """
         folder = os.fspath(folder)
         inputs = verify_export(folder, [])
@@ -46,13 +43,10 @@ class Scorer:
             raise ValueError(f"{folder} was exported by a later release. Upgrade clickmill.")
         self.device = device
         self.inputs: dict[str, Any] = inputs
-        self.numbers: list[str] = inputs["dense"]["columns"]
-        self.categories: list[str] = inputs["ids"]["columns"]
-        self.lists = {each["name"]: each["slots"] for each in inputs["ids"]["lists"]}
-        self.keep_last = {each["name"] for each in inputs["ids"]["lists"] if each.get("keep_last")}
         #: The main label first.
         self.labels: list[str] = [inputs["files"]["label"], *inputs.get("other_labels", ())]
         self._converter = Converter(inputs)
+        self.layout = self._converter.layout
         #: Every column that is read, and those of them that a caller must give.
         self.columns, self.required_columns = [*self._converter.columns], self._converter.required
         self._runtime = (
@@ -100,14 +94,13 @@ class Scorer:
 
     def tally(self) -> RunningCounts:
         """An empty running count of missing values and unknown ids."""
-        return RunningCounts(
-            self.inputs, self._runtime.look_up if self._runtime.has_look_up else None
-        )
+        look_up = self._runtime.look_up if self._runtime.has_look_up else None
+        return RunningCounts(self.inputs, self.layout, look_up)
 
     def column_counts(self) -> ColumnCounts | None:
         """Empty counts to compare with the validation rows, if the export has a record of those."""
         if SKEW_RECORD in self.inputs and self._runtime.has_look_up:
-            return ColumnCounts(self.inputs, self._runtime.look_up)
+            return ColumnCounts(self.inputs, self.layout, self._runtime.look_up)
         return None
 
     def _by_label(self, dense: np.ndarray, ids: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,7 +1,4 @@
-"""Noticing inputs that are unlike an export's validation rows, as ids in another spelling are.
-
-Every export carries a copy of this code, so it needs only numpy.
-"""
+"""Skew: inputs that are unlike an export's validation rows, as ids in another spelling are."""
 
 import math
 import threading
@@ -9,6 +6,8 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
+
+from .feature_layout import FeatureLayout
 
 #: The key of the record in ``inputs.json``.
 SKEW_RECORD = "validation"
@@ -19,27 +18,28 @@ _FAR = 0.6
 _SIGMAS = 5
 #: Up to so many rows may be the candidates of one request, which all have the same user.
 _ONE_REQUEST = 2000
-#: A tally counts so many rows of each call, and looks up so many at once.
-_TALLIED_ROWS, _TALLY_BATCH = 16, 128
+#: ``RunningCounts`` takes so many rows of each call, and looks up so many at once.
+_ROWS_PER_CALL, _ROWS_PER_LOOKUP = 16, 128
 _LookUp = Callable[[np.ndarray], np.ndarray]
 
 
 class ColumnCounts:
     """How many of each column's values were missing, and how many of its ids unknown."""
 
-    def __init__(self, inputs: Mapping[str, Any], look_up: _LookUp | None) -> None:
-        """``look_up`` gives ids their embedding indices, which are 0 for unknown ones."""
-        self._look_up, self._dense = look_up, [*inputs["dense"]["columns"]]
-        self._slots = {name: (n, n + 1) for n, name in enumerate(inputs["ids"]["columns"])}
-        for each in inputs["ids"]["lists"]:
-            self._slots[each["name"]] = each["first_slot"], each["first_slot"] + each["slots"]
+    def __init__(
+        self, inputs: Mapping[str, Any], layout: FeatureLayout, look_up: _LookUp | None
+    ) -> None:
+        """``look_up`` maps ids to their embedding indices, which are 0 for unknown ids."""
+        self._look_up = look_up
+        self._dense = {f.name: f.first_slot for f in layout.features if f.kind.tensor == "dense"}
+        self._slots = {f.name: f.place for f in layout.features if f.kind.tensor == "ids"}
         #: A weekday that training never saw is no fault of the input.
         self._calendar = inputs["ids"].get("clock", {}).get("columns", ())
         #: The rows that were counted, and those that they were drawn from.
         self.rows = self._all_rows = 0
-        self._missing = np.zeros(len(self._dense), np.int64)
-        self._present, self._unknown = np.zeros((2, inputs["ids"]["width"]), np.int64)
-        self._varies = np.zeros(inputs["ids"]["width"], bool)
+        self._missing = np.zeros(layout.widths["dense"], np.int64)
+        self._present, self._unknown = np.zeros((2, layout.widths["ids"]), np.int64)
+        self._varies = np.zeros(layout.widths["ids"], bool)
 
     def add(self, dense: np.ndarray, ids: np.ndarray, most: int = _MOST_COUNTED) -> None:
         """Count a batch, or ``most`` rows from all over a larger one."""
@@ -63,37 +63,28 @@ class ColumnCounts:
         self._varies |= other._varies
 
     def __getstate__(self) -> dict[str, Any]:
-        """Counts travel between machines without the model."""
+        """Pickle the counts without the model, so that they can travel between machines."""
         return vars(self) | {"_look_up": None}
 
     def totals(self) -> dict[str, dict[str, int]]:
         """By column: ``rows``, and ``missing`` of them; for ids also ``ids``, and ``unknown``."""
-        present, unknown = self._present.tolist(), self._unknown.tolist()
-        columns = {
-            name: {"rows": self.rows, "missing": missing}
-            for name, missing in zip(self._dense, self._missing.tolist(), strict=True)
-        }
-        for name, (start, stop) in self._slots.items():
-            columns[name] = {"rows": self.rows, "missing": self.rows - present[start]}
+        missing, present, unknown = (
+            each.tolist() for each in (self._missing, self._present, self._unknown)
+        )
+        columns = {n: {"rows": self.rows, "missing": missing[at]} for n, at in self._dense.items()}
+        for name, place in self._slots.items():
+            columns[name] = {"rows": self.rows, "missing": self.rows - present[place.start]}
             if self._look_up:
-                columns[name] |= {
-                    "ids": sum(present[start:stop]),
-                    "unknown": sum(unknown[start:stop]),
-                }
+                columns[name] |= {"ids": sum(present[place]), "unknown": sum(unknown[place])}
         return columns
 
     def record(self) -> dict[str, Any]:
-        """The shares. ``unknown`` is of the ids that are present, and None if none is."""
-        columns: dict[str, dict[str, float | None]] = {
-            name: {"missing": float(missing / self.rows)}
-            for name, missing in zip(self._dense, self._missing, strict=True)
-        }
-        for name, (start, stop) in self._slots.items():
-            present, unknown = self._present[start:stop].sum(), self._unknown[start:stop].sum()
-            columns[name] = {
-                "missing": float(1 - self._present[start] / self.rows),
-                "unknown": float(unknown / present) if present else None,
-            }
+        """The totals as shares. ``unknown`` is of the ids that are present, or None if none is."""
+        columns: dict[str, dict[str, float | None]] = {}
+        for name, total in self.totals().items():
+            columns[name] = {"missing": total["missing"] / self.rows}
+            if name in self._slots:
+                columns[name]["unknown"] = total["unknown"] / n if (n := total.get("ids")) else None
         return {"rows": self.rows, "columns": columns}
 
     def skew_from(self, validation: Mapping[str, Any]) -> str | None:
@@ -127,31 +118,32 @@ class ColumnCounts:
         )
 
     def _may_be_one_user(self, name: str) -> bool:
-        start, stop = self._slots[name]
-        return self._all_rows <= _ONE_REQUEST and not self._varies[start:stop].any()
+        return self._all_rows <= _ONE_REQUEST and not self._varies[self._slots[name]].any()
 
 
 class RunningCounts:
     """Running counts over some rows of each call, cheap enough for every request of a server."""
 
-    def __init__(self, inputs: Mapping[str, Any], look_up: _LookUp | None) -> None:
+    def __init__(
+        self, inputs: Mapping[str, Any], layout: FeatureLayout, look_up: _LookUp | None
+    ) -> None:
         #: By column, the shares ``missing`` and ``unknown`` of the validation rows, as in
         #: ``ColumnCounts.record``. Empty if the export has no record of them.
         self.validation: Mapping[str, Any] = inputs.get(SKEW_RECORD, {}).get("columns", {})
-        self._counts, self._lock = ColumnCounts(inputs, look_up), threading.Lock()
+        self._counts, self._lock = ColumnCounts(inputs, layout, look_up), threading.Lock()
         self._random = np.random.default_rng(0)
         self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
         self._waiting_rows = 0
 
     def add(self, dense: np.ndarray, ids: np.ndarray) -> None:
         with self._lock:
-            if len(ids) > _TALLIED_ROWS:
-                picks = self._random.integers(len(ids), size=_TALLIED_ROWS)
+            if len(ids) > _ROWS_PER_CALL:
+                picks = self._random.integers(len(ids), size=_ROWS_PER_CALL)
                 dense, ids = dense[picks], ids[picks]
             if len(ids):
                 self._waiting.append((dense, ids))
                 self._waiting_rows += len(ids)
-            if self._waiting_rows >= _TALLY_BATCH:
+            if self._waiting_rows >= _ROWS_PER_LOOKUP:
                 self._count()
 
     def totals(self) -> dict[str, dict[str, int]]:

@@ -1,7 +1,6 @@
 """How databases and libraries print a value or a list, and the one spelling that is hashed.
 
-Every export carries a copy of this code, so it needs only numpy and pyarrow. Models depend on what
-it gives: another result for any value needs an id rule with a new name.
+Models depend on these results: another one for any value needs an id rule with a new name.
 """
 
 import ast
@@ -107,7 +106,7 @@ def text_of_value(value: object, may_be_list: bool) -> str:
 
 
 def json_number(text: str) -> str:
-    """In JSON, 1e5 is a number. As text it needs the sign, or it would be hex digits."""
+    """A JSON number as text. 1e5 gets its exponent's sign, or it would pass for hex digits."""
     return re.sub("(?<=[eE])(?=[0-9])", "+", text) if "." not in text else text
 
 
@@ -132,8 +131,8 @@ def parse_list(text: str, separator: str) -> list[str]:
     raise ValueError(f"{text[:40]!r} is not a whole list of single values")
 
 
-def parse_list_as_first_released(text: str, separator: str) -> list[str]:
-    """The items of ``a|b``, or of a list in square brackets, for the models of release 0.1.0."""
+def parse_bracketed_list(text: str, separator: str) -> list[str]:
+    """The items of ``a|b``, or of a list in square brackets, as a verbatim id rule reads them."""
     text = text.strip()
     if not _BRACKETED.fullmatch(text):
         return text.split(separator)
@@ -175,7 +174,7 @@ def _lost_digits(written: Mapping[int, str]) -> list[int]:
 
 
 def _moment_or_bytes(text: str) -> str:
-    """A time is spelt in UTC, and midnight as its date. Text that only looks like either stays."""
+    """Printed bytes as text, or a time in UTC, midnight as its date. Other text is unchanged."""
     try:
         if found := re.fullmatch(_MOMENT, text):
             clock, fraction, sign, hours, minutes = found.groups("0")
@@ -195,7 +194,7 @@ def _spell_bytes(value: bytes) -> str:
 
 
 def _enclosed_items(inner: str, separator: str) -> list[str] | None:
-    """None where the text is no list of single values."""
+    """The items between a list's brackets, or None if they are not all single values."""
     try:
         values = json.loads(f"[{inner}]", parse_int=str, parse_float=json_number)
     except json.JSONDecodeError:

@@ -1,7 +1,6 @@
 """Event times of any spelling as instants, and the calendar features that follow from them.
 
-An instant is a number of microseconds since 1970 began in UTC. Every export carries a copy of this
-code, so it needs only numpy and pyarrow.
+An instant is a number of microseconds since 1970 began in UTC.
 """
 
 import re
@@ -12,7 +11,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickmill.scorer.values import MISSING, BadValues
+from .values import MISSING, BadValues, decoded
 
 _NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 #: Unix seconds from 1990 to 2100. No number is in that range in two units.
@@ -37,15 +36,12 @@ _ABSENT, _UNREADABLE = -1, -2
 def to_times(
     column: pa.Array, time_format: str | None = None, timezone: str = "UTC", required: bool = True
 ) -> np.ndarray:
-    """int64 instants, and -1 where missing. A time without an offset is one in ``timezone``.
+    """A column as int64 instants, -1 where missing. A time without an offset is in ``timezone``.
 
     ``time_format`` is a pattern of ``strptime``, a unit of Unix time, or "UTC", which says that
     times without an offset are in UTC.
     """
-    if isinstance(column, pa.ChunkedArray):
-        column = column.combine_chunks()
-    if pa.types.is_dictionary(column.type):
-        column = column.dictionary_decode()
+    column = decoded(column)
     zone = "UTC" if time_format == "UTC" else timezone
     pattern = time_format if time_format and "%" in time_format else None
     if column.type in (pa.float16(), pa.float32()) and column.null_count < len(column):
@@ -169,7 +165,7 @@ def _of_text(column: pa.Array, unit: str | None, pattern: str | None, zone: str)
 
 
 def _of_uniform_text(text: pa.Array, unit: str | None, zone: str) -> np.ndarray | None:
-    """None unless Arrow reads all values as one type."""
+    """The instants, if Arrow reads all values as one type."""
     for kind in (pa.int64(), pa.float64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
         is_time = pa.types.is_timestamp(kind)
         # BigQuery writes the zone in this way.

@@ -1,8 +1,4 @@
-"""Text and Arrow columns of any type as raw values: labels, dense values, ids and lists of ids.
-
-Reading and serving both go through here. Every export carries a copy of this code, so it needs
-only numpy and pyarrow.
-"""
+"""Reading Arrow columns of any type as text or numbers, and reporting the rows that are wrong."""
 
 import math
 import re
@@ -14,23 +10,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickmill.scorer.spelling import plain_number, text_of_bytes, text_of_value
+from .spelling import plain_number, text_of_bytes, text_of_value
 
 MISSING = ("", "nan", "null", "\\n")
-#: With Snowflake's null, whose backslash is escaped. The first id rules take that as a value.
+#: Adds Snowflake's null, whose backslash is escaped. To criteo and fnv1a-63, that is a value.
 NO_ID = (*MISSING, "\\\\n")
 # As ids these are real values: NA is a country.
 NO_NUMBER = frozenset({*NO_ID, "na", "n/a", "#n/a", "<na>", "none"})
 NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 FLOAT32_MAX = 3.4028234663852886e38
-#: In bytes. They hold in every form, so that no form takes what a line of text could not hold.
+#: Limits in every file format, so that none accepts what a line of text could not hold.
 MAX_ID_BYTES, MAX_LIST_BYTES = 2**16, 2**20
-
-_POSTGRES_BOOLEANS = {"t": "true", "f": "false"}
 
 
 def parse_number(text: str, decimal: str = ".") -> float:
-    """NaN where the value is missing."""
+    """A number written as text, or NaN for a missing value."""
     text = text.strip()
     word = text.lower().replace("−", "-")
     if word in NO_NUMBER:
@@ -56,7 +50,7 @@ def normalized(text: str) -> str:
 
 
 class BadValues(ValueError):
-    """Some rows are wrong. A plain ValueError means that the whole column is."""
+    """Some rows of a column are wrong. A plain ``ValueError`` means that all of it is."""
 
     def __init__(self, reasons: Mapping[int, str]) -> None:
         super().__init__(next(iter(reasons.values())))
@@ -65,7 +59,7 @@ class BadValues(ValueError):
 
 
 class LazyReasons(Mapping[int, str]):
-    """Millions of rows may be bad, and only the first few are asked for their reason."""
+    """Why each bad row is bad, worked out on demand: millions may be, and few are shown."""
 
     def __init__(self, rows: np.ndarray, reason: Callable[[int], str]) -> None:
         self._rows, self._reason = rows, reason
@@ -80,39 +74,8 @@ class LazyReasons(Mapping[int, str]):
         return self._reason(row)
 
 
-def to_weights(column: pa.Array, required: bool, decimal: str = ".") -> np.ndarray:
-    """float32, and NaN where missing."""
-    weights = to_numbers(column, decimal)
-    refuse_rows(weights < 0, "a weight cannot be negative")
-    refuse_rows(np.isnan(weights) & required, "the weight is missing")
-    return weights
-
-
-def to_numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
-    """float32, and NaN where missing."""
-    column = decoded(column)
-    if pa.types.is_temporal(column.type) or pa.types.is_nested(column.type):
-        raise ValueError(f"{column.type} is not a number; convert it to one")
-    if is_text(column):
-        text = as_written(column)
-        try:
-            filled = pc.if_else(pc.equal(text, ""), None, text)
-            values = filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
-            usable = np.count_nonzero(np.abs(values) <= FLOAT32_MAX)
-            if decimal == "." and usable + filled.null_count == len(text):
-                return values.astype(np.float32)
-        except pa.ArrowInvalid:
-            pass
-        return each_distinct(
-            text, lambda v: parse_number(_POSTGRES_BOOLEANS.get(v, v), decimal), np.float32
-        )
-    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    refuse_rows(np.abs(values) > FLOAT32_MAX, "a value is infinite, or too large for float32")
-    return values.astype(np.float32)
-
-
 def to_text(column: pa.Array) -> pa.Array:
-    """Empty where missing. A number or a UUID is written the same whatever its type."""
+    """A column as text, empty where missing. A number or a UUID has one spelling in any type."""
     column = decoded(column)
     if isinstance(column, pa.ExtensionArray):
         if column.type.extension_name == "arrow.uuid":
@@ -159,6 +122,7 @@ def as_written(column: pa.Array) -> pa.Array:
 
 
 def decoded(column: pa.Array) -> pa.Array:
+    """One array without chunks or a dictionary. A column of only nulls becomes one of text."""
     if isinstance(column, pa.ChunkedArray):
         column = column.combine_chunks()
     if pa.types.is_dictionary(column.type):
@@ -184,6 +148,7 @@ def refuse_values(indices: np.ndarray, reasons: dict[int, str]) -> None:
 
 
 def each_distinct(text: pa.Array, parse: Callable[[str], Any], dtype: type) -> np.ndarray:
+    """Parse each distinct value once, and refuse the rows of those that fail."""
     encoded = text.dictionary_encode()
     values: np.ndarray = np.empty(len(encoded.dictionary), dtype)
     reasons, indices = {}, encoded.indices.to_numpy()
@@ -194,3 +159,9 @@ def each_distinct(text: pa.Array, parse: Callable[[str], Any], dtype: type) -> n
             reasons[index] = str(error)
     refuse_values(indices, reasons)
     return values[indices]
+
+
+def with_nulls(values: np.ndarray, valid: np.ndarray) -> pa.Array:
+    """An Arrow array that shares the values' memory, and is null where they are not valid."""
+    buffers = [pa.py_buffer(np.packbits(valid, bitorder="little")), pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)

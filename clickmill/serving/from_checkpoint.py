@@ -5,8 +5,8 @@ import tempfile
 from collections.abc import Sequence
 from typing import Any
 
-from clickmill.config.data import INHERITED_KEYS
-from clickmill.config.recipe import form_settings, parse_recipe, read_values
+from clickmill.config.file_form import INHERITED_KEYS
+from clickmill.config.recipe import form_settings, parse_recipe, read_values, reading_config
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.formats.manifests import to_record
@@ -22,7 +22,7 @@ from clickmill.modeling.evaluation.measuring import (
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.export.stage import export_checkpoint
 from clickmill.modeling.quantization.stage import quantize_checkpoint
-from clickmill.serving.streaming import LogFiles, reading_config
+from clickmill.serving.streaming import LogFiles
 
 _LIMITS = {"max_auc_loss", "max_calibration_shift"}
 

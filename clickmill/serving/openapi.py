@@ -41,7 +41,7 @@ def describe(scorer: Scorer) -> dict[str, Any]:
         return {"application/json": {"schema": {"oneOf": found} if found[1:] else found[0]}}
 
     values: dict[str, Any] = dict.fromkeys(scorer.columns, _Value)
-    values |= dict.fromkeys(scorer.lists, _Value | list[_Value])
+    values |= dict.fromkeys(scorer.layout.lists, _Value | list[_Value])
     columns = {name: GenericAlias(list, value) for name, value in values.items()}
     optional = {*values} - {*scorer.required_columns}
     partial_row: Any = _object("PartialRow", values, optional=values)

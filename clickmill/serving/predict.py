@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from clickmill import storage
-from clickmill.config.recipe import form_settings
+from clickmill.config.recipe import form_settings, reading_config
 from clickmill.core import workers
 from clickmill.core.errors import UserError
 from clickmill.core.events import Event, Events
@@ -22,21 +22,21 @@ from clickmill.scorer.scorer import Scorer, score_columns
 from clickmill.scorer.skew import SKEW_RECORD, ColumnCounts
 from clickmill.serving.loading import open_export
 from clickmill.serving.score_files import Write, check_target, copy_scores, score_file
-from clickmill.serving.streaming import LogFiles, reading_config
+from clickmill.serving.streaming import LogFiles
 
 #: Of each batch, so many rows are looked at for skew.
 _COUNTED_ROWS = 512
 
 
 @dataclass
-class _Seen:
+class _Totals:
     """What the scored rows add up to."""
 
     meter: Meter
     counts: ColumnCounts | None
     rows: int = 0
 
-    def merge(self, other: "_Seen") -> None:
+    def merge(self, other: "_Totals") -> None:
         self.meter.merge(other.meter)
         self.rows += other.rows
         if self.counts and other.counts:
@@ -64,38 +64,44 @@ def predict_files(
     try:
         with score_file(out, config.id_column, score_columns(scorer.labels)) as write:
             if workers.is_remote():
-                seen = _Seen(Meter(logs.metric_spec), scorer.column_counts())
-                _share(export, device, logs, out, write, seen, events)
+                totals = _Totals(Meter(logs.metric_spec), scorer.column_counts())
+                _score_on_cluster(export, device, logs, out, write, totals, events)
             else:
-                seen = _score(scorer, logs, write, events)
+                totals = _score(scorer, logs, write, events)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
         raise UserError(f"Cannot use {error.filename}: {error.strerror}. Check the path.") from None
-    if seen.counts and (skew := seen.counts.skew_from(scorer.inputs[SKEW_RECORD])):
+    if totals.counts and (skew := totals.counts.skew_from(scorer.inputs[SKEW_RECORD])):
         events.warn(skew)
-    metrics = seen.meter.metrics()
-    return {"rows": seen.rows, "metrics": metrics if metrics["rows"] else None}
+    metrics = totals.meter.metrics()
+    return {"rows": totals.rows, "metrics": metrics if metrics["rows"] else None}
 
 
-def _score(scorer: Scorer, logs: LogFiles, write: Write, events: Events) -> _Seen:
-    seen, lock = _Seen(Meter(logs.metric_spec), scorer.column_counts()), threading.Lock()
+def _score(scorer: Scorer, logs: LogFiles, write: Write, events: Events) -> _Totals:
+    totals, lock = _Totals(Meter(logs.metric_spec), scorer.column_counts()), threading.Lock()
 
     def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        if seen.counts:
+        if totals.counts:
             with lock:
-                seen.counts.add(dense, ids, _COUNTED_ROWS)
+                totals.counts.add(dense, ids, _COUNTED_ROWS)
         return scorer.score(dense, ids)
 
     for scored in logs.scored(score, events, scorer.device):
         write(scored.row_ids, scored.probabilities.reshape(-1, len(scorer.labels)).T)
-        seen.meter.add(scored.rows, scored.probabilities)
-        seen.rows += len(scored.rows)
-    return seen
+        totals.meter.add(scored.rows, scored.probabilities)
+        totals.rows += len(scored.rows)
+    return totals
 
 
-def _share(
-    export: str, device: str, logs: LogFiles, out: str, write: Write, seen: _Seen, events: Events
+def _score_on_cluster(
+    export: str,
+    device: str,
+    logs: LogFiles,
+    out: str,
+    write: Write,
+    totals: _Totals,
+    events: Events,
 ) -> None:
-    """Each file's scores pass through a part beside ``out``, where the workers find the model."""
+    """Score a file on each worker. The model and the scores pass through a scratch folder."""
     with _scratch(f"{out}.parts-{secrets.token_hex(4)}") as folder, workers.executor() as pool:
         model = storage.join(folder, "export")
         for name in storage.files(export):
@@ -110,7 +116,7 @@ def _share(
                 events.warn(message)
             copy_scores(parts[number], logs.config.id_column, write)
             storage.remove(parts[number])
-            seen.merge(more)
+            totals.merge(more)
             events.progress("scoring", number + 1, len(parts), "files")
 
 
@@ -122,24 +128,26 @@ def _scratch(folder: str) -> Iterator[str]:
         storage.remove(folder)
 
 
-def _score_part(export: str, device: str, logs: LogFiles, part: str) -> tuple[_Seen, list[str]]:
-    """Runs on a worker. Also returns the warnings."""
+def _score_part(export: str, device: str, logs: LogFiles, part: str) -> tuple[_Totals, list[str]]:
+    """Score one file on a worker, and return its totals and its warnings."""
     said: list[Event] = []
     with storage.local_copy(export) as folder:
         scorer = open_export(folder, device, threads=1)
         with score_file(part, logs.config.id_column, score_columns(scorer.labels)) as write:
-            seen = _score(scorer, logs, write, Events(said.append))
-    return seen, [event["message"] for event in said if event.get("level") == "warning"]
+            totals = _score(scorer, logs, write, Events(said.append))
+    return totals, [event["message"] for event in said if event.get("level") == "warning"]
 
 
 def _schema(scorer: Scorer) -> Schema:
-    rule, label = scorer.inputs["ids"]["hash"], scorer.inputs["files"]["label"]
-    clock = scorer.inputs["ids"].get("clock")
-    sparse = [name for name in scorer.categories if not clock or name not in clock["columns"]]
-    features = scorer.numbers, sparse, scorer.lists.items()
-    is_criteo = Schema.of(CRITEO.label, *features, rule) == CRITEO
-    schema = CRITEO if is_criteo else Schema.of(label, *features, rule)
-    measured = scorer.inputs.get("metrics", {})
+    """The schema that an export's ``inputs.json`` describes."""
+    inputs, measured = scorer.inputs, scorer.inputs.get("metrics", {})
+    features = tuple(
+        Column(f.name, f.kind.name, f.slots, f.keep_last) for f in scorer.layout.features
+    )
+    clock = Clock.from_json(inputs["ids"]["clock"]) if "clock" in inputs["ids"] else None
+    schema = Schema((CRITEO.columns[0], *features), inputs["ids"]["hash"], clock)
+    # With Criteo's columns, the schema calls the label "label" whichever column it is read from.
+    if schema.with_clock(None) != CRITEO:
+        schema = replace(schema, columns=(Column(scorer.labels[0], Role.LABEL), *features))
     schema = schema.with_extras(Column(n, Role(role)) for n, role in measured.get("columns", ()))
-    schema = replace(schema, segment_values=measured.get("segment_values", {}))
-    return schema.with_clock(clock and Clock.from_json(clock)).keeping_last(scorer.keep_last)
+    return replace(schema, segment_values=measured.get("segment_values", {}))

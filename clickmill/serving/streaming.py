@@ -1,16 +1,14 @@
 """Reading files of any form for a trained model, and scoring their rows on all cores."""
 
 import threading
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from clickmill.config.data import DataConfig
-from clickmill.config.recipe import parse_recipe
 from clickmill.core import urls
 from clickmill.core.events import Events
 from clickmill.core.resources import cores
@@ -21,7 +19,7 @@ from clickmill.data.readers.reader import in_order, open_log
 from clickmill.data.shards.blocks import to_rows
 from clickmill.metrics.meter import MetricSpec
 from clickmill.modeling.evaluation.measuring import BATCH_ROWS, Score, one_thread_per_core
-from clickmill.schema.columns import CRITEO, Schema
+from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
 
 #: A batch from every core of a large machine would not fit in a GPU's memory.
@@ -30,27 +28,13 @@ _BATCHES_ON_A_GPU = 4
 
 @dataclass(frozen=True)
 class Scored:
-    #: Without their features.
+    """A batch of rows, with their scores."""
+
+    #: The rows without their features.
     rows: Rows
     probabilities: np.ndarray
     #: The id column as text, with nulls for a file without it.
     row_ids: pa.Array
-
-
-def reading_config(schema: Schema, *forms: Mapping[str, Any]) -> DataConfig:
-    """How to read files for a model with these columns. A later form overrides an earlier one."""
-    plain = replace(schema.with_clock(None).with_extras(()), segment_values={})
-    values = {} if plain == CRITEO else plain.to_json()
-    values.pop("id_rule", None)
-    values |= {
-        "other_labels": [*schema.labels[1:]],
-        "weight": schema.weight and schema.weight.name,
-        "group": schema.group and schema.group.name,
-        "segments": [column.name for column in schema.segments],
-    }
-    for form in forms:
-        values |= form
-    return parse_recipe({"data": values}, "the settings").data
 
 
 @dataclass(frozen=True)
@@ -94,7 +78,7 @@ class LogFiles:
         return to_rows(parsed.batch, self.schema, np.arange(parsed.batch.num_rows))
 
     def _batches(self, events: Events, pool: Executor) -> Iterator[tuple[Parsed, int]]:
-        """Each with the bytes that were read by the end of its piece."""
+        """Batches of parsed rows, each with the bytes that were read by the end of its piece."""
         done = 0
         for file in self.files:
             for parsed, offset in self._pieces(file, events, pool):

@@ -1,6 +1,7 @@
 """The commands that use a stored model or checkpoint: predict, serve, evaluate and export."""
 
 import os
+import re
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Literal
@@ -165,7 +166,8 @@ def export(
         fields = {"Precision": quantized.summary, "Gate": gate}
         fields |= {"Quantized": describe_metrics(metrics)} if metrics else {}
         fields["Model size"] = describe_bytes(result["model_bytes"])
-        terminal.print_fields(fields | {"Export": f"{out}: {', '.join(result['files'])}"})
+        names = dict.fromkeys(re.sub("/.*", "/", file) for file in result["files"])
+        terminal.print_fields(fields | {"Export": f"{out}: {', '.join(names)}"})
 
 
 def _absolute(out: str) -> str:

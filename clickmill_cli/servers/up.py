@@ -10,8 +10,8 @@ from importlib import metadata
 from urllib.parse import urlsplit
 
 from clickmill import storage
-from clickmill.config.data import PATH_KEYS
 from clickmill.config.recipe import Recipe
+from clickmill.config.row_choice import PATH_KEYS
 from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.core.loopback import is_loopback

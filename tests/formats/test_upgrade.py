@@ -33,7 +33,9 @@ def test_a_schema_gets_the_id_rule_that_it_had(changes, id_rule):
     dense, sparse = [f"I{i}" for i in range(1, 14)], [f"C{i}" for i in range(1, 27)]
     stored = {"label": "label", "numbers": dense, "categories": sparse, "lists": {}} | changes
     schema = Schema.from_json(upgrade.schema(stored))
-    assert schema == Schema.of(stored["label"], dense, sparse, stored["lists"].items(), id_rule)
+    assert schema == Schema.of(
+        stored["label"], dense, sparse, stored["lists"].items(), id_rule=id_rule
+    )
     assert Schema.from_json(upgrade.schema(schema.to_json())) == schema
 
 

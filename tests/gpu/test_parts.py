@@ -14,7 +14,7 @@ from clickmill.config.train import TrainConfig
 from clickmill.metrics.counts import metrics_of
 from clickmill.modeling.evaluation.device_counts import DeviceCounts
 from clickmill.modeling.export.model_files import capture
-from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks.network import Network
 from clickmill.modeling.quantization.packing import PRECISIONS
 from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.ranks.world import World, set_cuda_arithmetic
@@ -87,7 +87,7 @@ class Training:
         dense, embeddings, labels, weights = self._batch
         # Other rows in each step show whether a replayed graph reads its inputs anew.
         embeddings = embeddings.roll(number, 0).to(self._dtype).requires_grad_()
-        loss, losses, _ = self._dense(dense, embeddings, labels, weights)
+        loss, losses, _ = self._dense({"dense": dense, "embeddings": embeddings}, labels, weights)
         loss.backward()
         self._optimizer.step()
         self._optimizer.zero_grad()

@@ -1,5 +1,6 @@
 """The quick conversion of a request's values gives the reader's values, and its errors."""
 
+from dataclasses import replace
 from unittest.mock import patch
 
 import numpy as np
@@ -11,7 +12,7 @@ from hypothesis import strategies as st
 
 from clickmill.scorer import conversion
 from clickmill.scorer.conversion import BadInput, Converter
-from clickmill.scorer.plain_values import plain_ids, plain_lists, plain_numbers
+from clickmill.scorer.kinds import KINDS as FEATURE_KINDS
 
 RULES = ("fnv1a-63-v2", "fnv1a-63", "criteo")
 ODD = (
@@ -53,8 +54,8 @@ def outcome(rule, table, shared=None):
 
 
 def readers_outcome(rule, table):
-    never = dict.fromkeys(("plain_ids", "plain_lists", "plain_numbers"), lambda *_, **__: None)
-    with patch.multiple(conversion, **never):
+    slow = {name: replace(kind, convert_plain=None) for name, kind in FEATURE_KINDS.items()}
+    with patch.dict(FEATURE_KINDS, slow):
         return outcome(rule, table)
 
 
@@ -91,10 +92,12 @@ def test_each_odd_text_becomes_what_the_reader_makes_of_it(rule):
 
 
 def test_ordinary_values_take_the_quick_way():
-    assert plain_numbers([1, 2.5, None]) is not None
-    assert plain_ids(["ad-1", 7, 7.0, None, "é"], RULES[0]) is not None
-    assert plain_ids(["68fd1e64", None], "criteo").tolist() == [0x68FD1E64, -1]
-    assert plain_lists(["a|b", None], "|") == [["a", "b"], [""]]
+    hashed = {"x": [1, 2.5, None], "a": ["ad-1", 7.0, "é"], "b": [7, None, None]}
+    lists = {"first": ["a|b", None, ""], "last": [["a"], [], None]}
+    hexes = {"x": [1], "a": ["68fd1e64"], "b": [None], "first": [None], "last": ["68fd1e64"]}
+    with patch.object(conversion.Columns, "convert", side_effect=AssertionError):
+        assert outcome(RULES[0], hashed | lists)[0] == [[1], [2.5], [-123]]
+        assert outcome("criteo", hexes)[1] == [[0x68FD1E64, -1, -1, -1, 0x68FD1E64, -1]]
 
 
 def test_shared_values_stand_in_every_row():

@@ -9,9 +9,10 @@ import pyarrow as pa
 import pytest
 
 from clickmill.labels.binary import to_labels
-from clickmill.scorer.id_lists import other_separator, to_id_lists
-from clickmill.scorer.id_rules import ID_RULES, to_hashed_ids, to_ids_as_first_released
-from clickmill.scorer.values import BadValues, to_numbers
+from clickmill.scorer.id_rules import ID_RULES, to_hashed_ids, to_verbatim_ids
+from clickmill.scorer.kinds.dense import to_numbers
+from clickmill.scorer.kinds.multi_hot import other_separator, to_id_lists
+from clickmill.scorer.values import BadValues
 from tests.data.logs import simple_hash
 
 UUID = uuid.UUID("4521c9b1-2877-17db-4521-c9b1287717db")
@@ -109,15 +110,16 @@ def test_a_null_with_an_escaped_backslash_is_missing():
     column = pa.array([r"\\N"])
     assert to_hashed_ids(column).tolist() == [-1]
     assert np.isnan(to_numbers(column)).all()
-    assert to_ids_as_first_released(column)[0] >= 0
+    assert to_verbatim_ids(column)[0] >= 0
 
 
-def test_the_first_release_s_rule_still_takes_text_as_it_is_written():
+def test_the_verbatim_rule_takes_text_as_it_is_written():
     texts = ["8.3242912E7", "7.9138e+18", "0E-9", "7.50", f"{UUID}".upper(), "2030-01-07T00:00:00"]
-    to_ids = ID_RULES["fnv1a-63"]
+    rule = ID_RULES["fnv1a-63"]
+    to_ids = rule.to_ids
     assert to_ids(pa.array(texts)).tolist() == [*map(simple_hash, texts)]
     assert to_ids(decimals(0)[0]).tolist() == [simple_hash("0E-9")]
-    lists = to_id_lists(pa.array(["{a,b}", "[np.int64(7)]"]), "|", to_ids)
+    lists = to_id_lists(pa.array(["{a,b}", "[np.int64(7)]"]), "|", rule)
     assert lists.to_pylist() == [[simple_hash("{a,b}")], [simple_hash("np.int64(7)")]]
 
 

@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from clickmill.config.data import FORM_KEYS, DataConfig
+from clickmill.config.data import DataConfig
+from clickmill.config.file_form import FORM_KEYS
 from clickmill.core import urls
 from clickmill.data.files.listing import fixed_folder
 from clickmill.data.init.label import find_label

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, Self
 
-from clickmill.config.data import DataConfig, label_meaning
+from clickmill.config.data import DataConfig
+from clickmill.config.file_form import label_meaning
 from clickmill.data.quality.anomalies import shift
 from clickmill.data.quality.checked_days import CheckedDay
 from clickmill.data.quality.profiles import Profile, median_of

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from clickmill.data.quality.profiles import feature_values, labels_of
+from clickmill.data.quality.profiles import feature_values
 from clickmill.data.quality.repeats import LEAST_AGREEMENT, LEAST_REPEATED_SHARE, row_hashes
 from clickmill.data.quality.strength import leak_of
 from clickmill.data.shards.blocks import BLOCK_ROWS, Shards, to_rows
@@ -24,7 +24,7 @@ def leaking_features(manifests: Manifests, split: str) -> list[tuple[str, str, s
     rows, schema = Rows.concatenate([*chosen.batches(_SAMPLE_ROWS)]), chosen.shards.schema
     return [
         (name, label, evidence)
-        for label, labels in labels_of(schema, rows).items()
+        for label, labels in rows.by_label(schema).items()
         for name, values in feature_values(schema, rows)
         if (evidence := leak_of(labels[labels >= 0], values[labels >= 0]))
     ]

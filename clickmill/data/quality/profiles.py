@@ -16,6 +16,7 @@ from clickmill.formats.manifests import from_record
 from clickmill.labels.binary import label_value
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
+from clickmill.scorer.feature_layout import is_missing
 from clickmill.storage.store import Store
 
 VERSION = 2
@@ -129,19 +130,12 @@ def median_of(column: ColumnProfile) -> float | None:
 
 
 def feature_values(schema: Schema, rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
-    """Each feature's one value for each row. A list gives its first id, and then its last."""
-    yield from zip(schema.dense, rows.dense.T, strict=True)
-    start = 0
-    for name, width in schema.slots.items():
-        slots, start = rows.ids[:, start : start + width], start + width
+    """Each feature's one value for each row. A list gives its first item, and then its last."""
+    for name, feature in schema.layout.by_name.items():
+        slots = rows.of(feature)
         yield name, slots[:, 0]
-        if width > 1:
-            yield name, slots[np.arange(len(slots)), (slots >= 0).sum(axis=1) - 1]
-
-
-def labels_of(schema: Schema, rows: Rows) -> dict[str, np.ndarray]:
-    """Each label's values by its name: 0, 1, or -1 where it is missing."""
-    return {schema.label: rows.labels} | {name: rows.extras[name] for name in schema.labels[1:]}
+        if feature.slots > 1:
+            yield name, slots[np.arange(len(slots)), (~is_missing(slots)).sum(axis=1) - 1]
 
 
 def _profile(
@@ -150,7 +144,7 @@ def _profile(
     rows, labels = sample.rows, {}
     some = rows[:: -(-len(rows) // _STRENGTH_ROWS)]
     for (name, values), (known, ones) in zip(
-        labels_of(schema, some).items(), counts.tolist(), strict=True
+        some.by_label(schema).items(), counts.tolist(), strict=True
     ):
         rarer = int(min(np.count_nonzero(values == 0), np.count_nonzero(values == 1)))
         strengths: dict[str, float] = {}
@@ -168,21 +162,18 @@ def _profile(
 
 
 def _columns(schema: Schema, rows: Rows) -> Iterator[tuple[str, ColumnProfile]]:
-    for name, values in zip(schema.dense, rows.dense.T, strict=True):
-        present = values[~np.isnan(values)].astype(np.float64)
-        # Bins that depend on no data, so that any two profiles can be compared.
-        octaves = np.log2(np.abs(present), where=present != 0, out=np.zeros_like(present))
-        bins = np.sign(present) * (np.round(octaves * _BINS_PER_OCTAVE) + _BIN_OFFSET)
-        missing = 1 - len(present) / len(values)
-        yield name, ColumnProfile(True, missing, _shares(bins, None), _is_constant(present))
-    start = 0
-    for name, width in schema.slots.items():
-        slots, start = rows.ids[:, start : start + width], start + width
+    for name, feature in schema.layout.by_name.items():
         if name in schema.calendar:  # It follows from the time, and differs from day to day.
             continue
-        present, missing = slots[slots >= 0], float(np.mean(slots[:, 0] < 0))
-        shares = _shares(present, _FREQUENT_IDS)
-        yield name, ColumnProfile(False, missing, shares, _is_constant(present))
+        absent = is_missing(slots := rows.of(feature))
+        present, missing = slots[~absent], float(absent[:, 0].mean())
+        if numeric := feature.kind.tensor == "dense":
+            # Bins that depend on no data, so that any two profiles can be compared.
+            present = present.astype(np.float64)
+            octaves = np.log2(np.abs(present), where=present != 0, out=np.zeros_like(present))
+            bins = np.sign(present) * (np.round(octaves * _BINS_PER_OCTAVE) + _BIN_OFFSET)
+        shares = _shares(bins, None) if numeric else _shares(present, _FREQUENT_IDS)
+        yield name, ColumnProfile(numeric, missing, shares, _is_constant(present))
 
 
 def _shares(values: np.ndarray, most: int | None) -> dict[int, float]:

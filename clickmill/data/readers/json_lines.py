@@ -67,7 +67,7 @@ def split_typed(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fiel
         key, numeric = layout.keys[place], name in _numeric_columns(schema)
         if (kind := _type_of([row.get(key) for row in first], numeric)) is None:
             return None
-        if pa.types.is_list(kind) and name not in dict(schema.multi_hot):
+        if pa.types.is_list(kind) and name not in schema.layout.lists:
             return None
         types[key] = kind
     try:
@@ -111,7 +111,7 @@ def split_untyped(
         else:
             rows.append(values)
             line_numbers.append(number)
-    columns, lists = {}, dict(schema.multi_hot)
+    columns, lists = {}, schema.layout.lists
     bad_rows: dict[int, Reject] = {}
     for place, name in enumerate(layout.places):
         cells = [row[place] for row in rows]

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
-from clickmill.config.data import DataConfig
+from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.files.partitions import partition_values
 from clickmill.schema.columns import CRITEO, Schema
@@ -29,6 +29,8 @@ _ALIASES = {
 
 @dataclass(frozen=True)
 class Layout:
+    """How one file is laid out, as its first lines show."""
+
     #: The place of each of the schema's columns that the file has.
     places: dict[str, int]
     width: int
@@ -50,12 +52,12 @@ class Layout:
         return replace(self, notices=(*self.notices, *notices))
 
     def describe(self, padded: int) -> list[str]:
-        """What the user should hear of how the file was read."""
+        """The notices for the user on how the file was read."""
         short = f"{padded:,} short rows were padded, because the tabs at line ends are gone"
         return [*self.notices, short] if padded else [*self.notices]
 
 
-def find_layout(lines: Sequence[str], config: DataConfig, schema: Schema, file: str) -> Layout:
+def find_layout(lines: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
     """The layout of a text file that begins with these lines."""
     layout = _with_header(lines, config, schema, file)
     layout = layout or _without_header(lines, config, schema, file)
@@ -67,7 +69,7 @@ def find_layout(lines: Sequence[str], config: DataConfig, schema: Schema, file: 
     return replace(layout, stripped=short >= max(2, len(rows) / 100))
 
 
-def locate_columns(names: Sequence[str], config: DataConfig, schema: Schema, file: str) -> Layout:
+def locate_columns(names: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
     """The layout of a file with these columns.
 
     One that it lacks is taken from its Hive partitions, or is missing if it is optional. Else only
@@ -109,14 +111,14 @@ def locate_columns(names: Sequence[str], config: DataConfig, schema: Schema, fil
     )
 
 
-def locate_keys(keys: Sequence[str], config: DataConfig, schema: Schema, file: str) -> Layout:
+def locate_keys(keys: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
     """The layout of JSON Lines that begin with these keys. An optional one may yet appear."""
     given = _find_columns([*keys, *partition_values(file)], config, schema)
     keys = (*keys, *(name for name in config.optional_columns if name not in given))
     return replace(locate_columns(keys, config, schema, file), keys=keys, top=config.skip_lines)
 
 
-def first_full_row(lines: Sequence[str], config: DataConfig, file: str) -> tuple[int, list[str]]:
+def first_full_row(lines: Sequence[str], config: FileForm, file: str) -> tuple[int, list[str]]:
     """The line number and fields of the header or first row, where the columns are not known."""
     shapes = _shapes(lines, config)
     separator, width = max(shapes, key=lambda shape: (shape[1] > 1, shapes[shape], shape[1]))
@@ -150,7 +152,7 @@ def split_line(line: str, separator: str, quoted: bool = True) -> list[str]:
 
 
 def _with_header(
-    lines: Sequence[str], config: DataConfig, schema: Schema, file: str
+    lines: Sequence[str], config: FileForm, schema: Schema, file: str
 ) -> Layout | None:
     best: tuple[int, int, str, list[str]] = (0, 0, "", [])
     candidates = lines[config.skip_lines : config.skip_lines + _HEADER_WITHIN]
@@ -179,7 +181,7 @@ def _with_header(
     return layout.with_notices(notice) if titles else layout
 
 
-def _without_header(lines: Sequence[str], config: DataConfig, schema: Schema, file: str) -> Layout:
+def _without_header(lines: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
     choices = _by_position(config, schema)
     filled = [line for line in lines[config.skip_lines :] if line.strip()]
     if not choices:
@@ -222,7 +224,7 @@ def _without_header(lines: Sequence[str], config: DataConfig, schema: Schema, fi
     return replace(layout, separator=separator, top=config.skip_lines).with_notices(*notices)
 
 
-def _shapes(lines: Sequence[str], config: DataConfig) -> Counter[tuple[str, int]]:
+def _shapes(lines: Sequence[str], config: FileForm) -> Counter[tuple[str, int]]:
     """How many lines have each width, under each separator that the file could have."""
     filled = [line for line in lines[config.skip_lines :] if line.strip()]
     return Counter(
@@ -233,13 +235,13 @@ def _shapes(lines: Sequence[str], config: DataConfig) -> Counter[tuple[str, int]
     )
 
 
-def _separators(text: str, config: DataConfig) -> list[str]:
-    """The likeliest, and any others that the text holds."""
+def _separators(text: str, config: FileForm) -> list[str]:
+    """The separators to try: the likeliest, and any others that the text holds."""
     first, *others = list(config.separator or _SEPARATORS)
     return [first, *(mark for mark in others if mark in text)]
 
 
-def _find_columns(names: Sequence[str], config: DataConfig, schema: Schema) -> dict[str, list[int]]:
+def _find_columns(names: Sequence[str], config: FileForm, schema: Schema) -> dict[str, list[int]]:
     """Where each of the schema's columns could be. An exact name beats one in another case."""
     wanted, spellings = _spellings(schema, config.label, config.id_column)
     matches: dict[str, list[int]] = {}
@@ -277,7 +279,7 @@ def _fold(name: str) -> str:
     return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
-def _unnumbered(names: Sequence[str], config: DataConfig, schema: Schema) -> Sequence[str]:
+def _unnumbered(names: Sequence[str], config: FileForm, schema: Schema) -> Sequence[str]:
     """The names by position in place of mere numbers, unless the schema itself uses those."""
     if _are_numbered(names) and len(_find_columns(names, config, schema)) < len(schema.inputs):
         return _by_position(config, schema).get(len(names), names)
@@ -292,7 +294,7 @@ def _are_numbered(names: Sequence[str]) -> bool:
     )
 
 
-def _by_position(config: DataConfig, schema: Schema) -> dict[int, list[str]]:
+def _by_position(config: FileForm, schema: Schema) -> dict[int, list[str]]:
     """The names of unnamed columns, by how many there are: with a label and without."""
     names = config.column_names
     if not names and _has_criteo_features(schema):
@@ -302,7 +304,7 @@ def _by_position(config: DataConfig, schema: Schema) -> dict[int, list[str]]:
 
 
 def _has_criteo_features(schema: Schema) -> bool:
-    """Criteo's forms are recognised whatever the label's name and the id rule."""
+    """Whether the features are Criteo's, whatever the label's name and the id rule."""
     return (schema.dense, schema.with_clock(None).features) == (CRITEO.dense, CRITEO.features)
 
 

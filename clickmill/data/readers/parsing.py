@@ -1,8 +1,8 @@
 """Turning one piece of a file into rows as shards hold them."""
 
 import io
-import re
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TypeAlias
@@ -10,7 +10,7 @@ from typing import TypeAlias
 import numpy as np
 import pyarrow as pa
 
-from clickmill.config.data import DataConfig
+from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.readers import json_lines
 from clickmill.data.readers.layout import Layout
@@ -23,12 +23,14 @@ from clickmill.data.readers.text import (
     split_any,
     split_regular,
 )
-from clickmill.labels.binary import negative_label, to_labels, to_other_labels
-from clickmill.schema.columns import CRITEO, Clock, Column, Role, Schema
-from clickmill.scorer.id_lists import check_separator, other_separator, to_id_lists
-from clickmill.scorer.id_rules import ID_RULES, to_hashed_ids
+from clickmill.data.readers.verbatim_ids import refuse_unreadable_lists, spelling_notices
+from clickmill.labels.binary import negative_label, to_labels
+from clickmill.schema.columns import CRITEO, EXTRA_TYPES, LABEL_KINDS, Clock, Column, Role, Schema
+from clickmill.scorer.id_rules import to_hashed_ids
+from clickmill.scorer.kinds.dense import to_numbers
+from clickmill.scorer.kinds.kind import Feature, ValueForm
 from clickmill.scorer.times import to_calendar, to_times
-from clickmill.scorer.values import BadValues, to_numbers, to_text, to_weights
+from clickmill.scorer.values import BadValues, refuse_rows, to_text, with_nulls
 
 Piece: TypeAlias = bytes | Span | pa.RecordBatch
 #: So many rows at a file's start tell how it writes its labels and lists.
@@ -56,18 +58,17 @@ class Parser:
 
     name: str
     layout: Layout
-    #: The file's form. The columns and the id rule are the schema's, whatever this says.
-    config: DataConfig
+    config: FileForm
     schema: Schema
     #: Training needs every label. Scoring needs none, and carries the id column.
     training: bool
     #: Whether the file writes a non-click as 0 or as -1, if its first rows show that.
     negative: int | None = None
-    #: As in ``Source``.
+    #: The range of times outside which a row is bad, as in ``Source``.
     times: tuple[int, int] | None = None
 
     def parse(self, piece: Piece) -> Parsed:
-        """Bad rows are left out and listed; a fault of the whole file is an error.
+        """Convert a piece's good rows, and list its bad ones. A fault of the whole file is raised.
 
         A piece with more bad rows than are allowed may lack its later rows.
         """
@@ -89,11 +90,14 @@ class Parser:
         return regular or self._split_any(text)
 
     def after_opening(self, opening: bytes | pa.RecordBatch) -> "Parser":
-        """The parser that holds the rest of a file to its first rows, which it checks."""
-        schema, layout = self.schema, self.layout
-        first_released = schema.id_rule == "fnv1a-63"
-        wanted = (schema.label, *(schema.slots if first_released else dict(schema.multi_hot)))
-        places = {name: place for name, place in layout.places.items() if name in wanted}
+        """Check a file's first rows, and return the parser that holds the others to them."""
+        schema, layout, form = self.schema, self.layout, self.config.value_form(self.schema)
+        checked = {
+            feature.name: feature
+            for feature in schema.layout.features
+            if feature.kind.check or (form.id_rule.verbatim and feature.kind.tensor == "ids")
+        }
+        places = {n: at for n, at in layout.places.items() if n in checked or n == schema.label}
         if not places:
             return self
         narrow = replace(self, layout=replace(layout, places=places))
@@ -103,51 +107,33 @@ class Parser:
             if name == schema.label:
                 with suppress(ValueError, pa.ArrowException):  # Parsing reports it.
                     negative = negative_label(table[name])
-            elif first_released:
-                notices += self._doubts_of_first_rule(name, table[name])
             else:
-                self._check_separator(name, table[name], self.config.list_separator)
+                with self._naming(name):
+                    notices += self._check(table[name], checked[name], form)
         return replace(self, negative=negative, layout=layout.with_notices(*notices))
 
     @property
     def _most_rejects(self) -> int:
         return self.config.max_bad_rows + _SPARE_REJECTS
 
-    def _check_separator(self, name: str, column: pa.Array, separator: str | None) -> None:
+    @contextmanager
+    def _naming(self, column: str) -> Iterator[None]:
+        """Report a fault of a whole column with the names of the file and the column."""
         try:
-            check_separator(column, separator)
+            yield
         except (ValueError, pa.ArrowException) as error:
-            raise UserError(f"{self.name}, column {name}: {error}.") from None
+            raise UserError(f"{self.name}, column {column}: {error}.") from None
 
-    def _doubts_of_first_rule(self, name: str, column: pa.Array) -> list[str]:
-        """Models of release 0.1.0 keep their scores, so what it took is only remarked on."""
-        given, is_list = self.config.list_separator, name not in self.schema.sparse
-        if is_list and self.layout.separator and self.config.quoted and not given:
-            self._check_separator(name, column, None)
-            if any(re.fullmatch(r"\{[^|]*,[^|]*\}", cell) for cell in column.to_pylist()):
-                raise UserError(
-                    f"{self.name}, column {name}: the id rule fnv1a-63, of release 0.1.0, cannot "
-                    "read PostgreSQL's arrays. Export them with array_to_json, or train anew."
-                )
-
-        def ids(rule: str) -> list:
-            to_ids = ID_RULES[rule]
-            if is_list:
-                return to_id_lists(column, given or "|", to_ids).to_pylist()
-            return to_ids(column).tolist()
-
-        try:
-            then = ids("fnv1a-63")
-        except (ValueError, pa.ArrowException):
-            return []  # Parsing reports it.
-        with suppress(ValueError):
-            if then == ids("fnv1a-63-v2") and not (is_list and other_separator(column, given)):
-                return []
-        return [
-            f"the id rule fnv1a-63, of release 0.1.0, takes the values of column {name} as they "
-            "are written, so they must be written as in training; a model that is trained anew "
-            "reads every spelling"
-        ]
+    def _check(self, column: pa.Array, feature: Feature, form: ValueForm) -> list[str]:
+        """Refuse a feature's first values if they do not fit the form; else return any notices."""
+        if feature.kind.check:
+            feature.kind.check(column, form)
+        if not (form.id_rule.verbatim and feature.kind.tensor == "ids"):
+            return []
+        may_quote = self.layout.separator and self.config.quoted
+        if feature.kind.is_list and may_quote and not form.list_separator:
+            refuse_unreadable_lists(column)
+        return spelling_notices(column, feature, form)
 
     def _parse_text(self, text: bytes) -> Parsed:
         if not text.endswith(b"\n"):
@@ -213,21 +199,14 @@ class Parser:
         rejects: dict[int, Reject] = {}
         arrays: dict[str, pa.Array] = {}
         for column in schema.columns:
-            name = column.name
-            try:
-                if schema.clock and column.role == Role.TIME:
-                    arrays |= self._times(table, schema.clock)
-                elif column in schema.for_metrics:
-                    arrays |= self._for_metrics(table, column)
-                elif name not in schema.calendar:
-                    arrays[name] = self._column(table, name)
-            except BadValues as bad:
-                for row, reason in islice(bad.reasons.items(), self._most_rejects):
-                    rejects.setdefault(row, Reject(int(fields.lines[row]), name, reason))
-                if len(bad.reasons) > self._most_rejects:
-                    table = table.slice(0, row)
-            except (ValueError, pa.ArrowException) as error:
-                raise UserError(f"{self.name}, column {name}: {error}.") from None
+            with self._naming(column.name):
+                try:
+                    arrays |= self._shard_columns(table, column)
+                except BadValues as bad:
+                    for row, reason in islice(bad.reasons.items(), self._most_rejects):
+                        rejects.setdefault(row, Reject(int(fields.lines[row]), column.name, reason))
+                    if len(bad.reasons) > self._most_rejects:
+                        table = table.slice(0, row)
         if rejects:
             good = np.setdiff1d(np.arange(table.num_rows), [*rejects], assume_unique=True)
             found = sorted([*fields.rejects, *rejects.values()], key=lambda reject: reject.line)
@@ -238,14 +217,33 @@ class Parser:
             text = to_text(table[schema.label])
             arrays[schema.columns[0].stored_text] = text.cast(pa.string())
         carried = None
-        if not self.training and self.config.id_column in table.column_names:
-            try:
-                carried = to_text(table[self.config.id_column])
-            except (ValueError, pa.ArrowException) as error:
-                raise UserError(f"{self.name}, column {self.config.id_column}: {error}.") from None
+        if not self.training and (id_column := self.config.id_column) in table.column_names:
+            with self._naming(str(id_column)):
+                carried = to_text(table[id_column])
         names = [*dict.fromkeys([*(column.stored for column in schema.columns), *arrays])]
         batch = pa.record_batch([arrays[name] for name in names], names=names)
         return Parsed(batch, carried, rejects=fields.rejects, padded=fields.padded)
+
+    def _shard_columns(self, table: pa.Table, column: Column) -> dict[str, pa.Array]:
+        """What shards hold for one column of the schema, by name."""
+        schema, config, name = self.schema, self.config, column.name
+        if schema.clock and column.role == Role.TIME:
+            return self._times(table, schema.clock)
+        if column.role in EXTRA_TYPES:
+            return self._for_metrics(table, column)
+        if name in schema.calendar:
+            return {}
+        if column.role != Role.LABEL:
+            feature, form = schema.layout.by_name[name], config.value_form(schema)
+            return {
+                name: feature.kind.store(feature.kind.convert(table[name], feature, form), form)
+            }
+        if name not in table.column_names:
+            return {name: pa.array(np.full(table.num_rows, -1, np.int8))}
+        labels = to_labels(
+            table[name], self.training, config.positive, config.decimal, self.negative
+        )
+        return {name: pa.array(labels)}
 
     def _times(self, table: pa.Table, clock: Clock) -> dict[str, pa.Array]:
         """The time column and the calendar features. Scoring reads times only for those."""
@@ -255,13 +253,13 @@ class Parser:
             raise ValueError("the file has no such column. Correct data.time, or the file")
         times = to_times(table[clock.column], clock.format, clock.timezone, self.training)
         if self.times:
-            self._refuse_strays(times, *self.times)
-        found = {clock.column: _nullable(times, times >= 0)}
+            self._refuse_outliers(times, *self.times)
+        found = {clock.column: with_nulls(times, times >= 0)}
         for name, part in self.schema.calendar.items():
-            found[name] = _nullable(to_calendar(times, part, clock.timezone), times >= 0)
+            found[name] = with_nulls(to_calendar(times, part, clock.timezone), times >= 0)
         return found
 
-    def _refuse_strays(self, times: np.ndarray, since: int, until: int) -> None:
+    def _refuse_outliers(self, times: np.ndarray, since: int, until: int) -> None:
         reasons = {}
         for row in np.flatnonzero((times < since) | (times >= until))[: self._most_rejects + 1]:
             moment = np.datetime_as_string(times[row].astype("datetime64[us]"), "m", "UTC")
@@ -271,7 +269,7 @@ class Parser:
             raise BadValues(reasons)
 
     def _for_metrics(self, table: pa.Table, column: Column) -> dict[str, pa.Array]:
-        """Another label, the weight, the group or a segment. Scoring needs none of them."""
+        """Convert another label, the weight, the group or a segment. Scoring needs none of them."""
         name, rows = column.name, table.num_rows
         if self.training and name not in table.column_names:
             raise ValueError(
@@ -280,39 +278,19 @@ class Parser:
             )
         absent = name not in self.layout.places and self.layout.constants.get(name) is None
         values = pa.nulls(rows, pa.string()) if absent else table[name]
-        if column.role == Role.OTHER_LABEL:
-            return {column.stored: pa.array(to_other_labels(values))}
+        if kind := LABEL_KINDS.get(column.role):
+            return {column.stored: pa.array(kind.convert(values))}
         if column.role == Role.WEIGHT:
             values = pa.array(np.ones(rows)) if absent else values
-            weights = to_weights(values, self.training, self.config.decimal)
+            weights = to_numbers(values, self.config.decimal)
+            refuse_rows(weights < 0, "a weight cannot be negative")
+            refuse_rows(np.isnan(weights) & self.training, "the weight is missing")
             return {column.stored: pa.array(weights)}
         ids = to_hashed_ids(values)
-        found = {column.stored: _nullable(ids, ids >= 0)}
+        found = {column.stored: with_nulls(ids, ids >= 0)}
         if column.role == Role.SEGMENT and self.training:
             found[column.stored_text] = to_text(values).cast(pa.string())
         return found
-
-    def _column(self, table: pa.Table, name: str) -> pa.Array:
-        schema, config = self.schema, self.config
-        if name == schema.label:
-            if name not in table.column_names:
-                return pa.array(np.full(table.num_rows, -1, np.int8))
-            form = config.positive, config.decimal, self.negative
-            return pa.array(to_labels(table[name], self.training, *form))
-        if name in schema.dense:
-            values = to_numbers(table[name], config.decimal)
-            return _nullable(values, values == values)
-        to_ids = ID_RULES[schema.id_rule]
-        stored = np.uint32 if schema.id_rule in ("criteo", "torchrec") else np.int64
-        if name not in schema.sparse:
-            separator = config.list_separator or "|"
-            # The file's first rows may have had no lists. A few last ones are no evidence.
-            if schema.id_rule != "fnv1a-63" and table.num_rows >= OPENING_ROWS:
-                check_separator(table[name], separator)
-            lists = to_id_lists(table[name], separator, to_ids, name in schema.keep_last)
-            return lists.cast(pa.list_(pa.from_numpy_dtype(stored)))
-        ids = to_ids(table[name])
-        return _nullable(ids.astype(stored, copy=False), ids >= 0)
 
 
 def _with_text(parsed: Parsed, text: bytes) -> Parsed:
@@ -324,9 +302,3 @@ def _with_text(parsed: Parsed, text: bytes) -> Parsed:
         rejects.append(replace(reject, text=shown))
         following = reject.line + 1
     return replace(parsed, rejects=rejects)
-
-
-def _nullable(values: np.ndarray, valid: np.ndarray) -> pa.Array:
-    """A column that shares the values' memory."""
-    buffers = [pa.py_buffer(np.packbits(valid, bitorder="little")), pa.py_buffer(values)]
-    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)

@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import pyarrow as pa
 
 from clickmill.config.data import DataConfig
+from clickmill.config.file_form import FileForm
 from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.data.files.listing import MULTI_HOT, is_array, is_named, matches, members
@@ -42,7 +43,7 @@ class Log:
     """An open file: its pieces, and the parser for any of them."""
 
     parser: Parser
-    #: Each with the bytes of the file read by its end. The same on every reading.
+    #: Each piece, with the bytes of the file read by its end. Every reading gives the same pieces.
     pieces: Iterator[tuple[Piece, int]]
     #: Whether the pieces are spans, which another machine can read for itself.
     spanned: bool = False
@@ -50,7 +51,7 @@ class Log:
 
 @contextmanager
 def open_log(
-    path: str, name: str, config: DataConfig, schema: Schema, training: bool
+    path: str, name: str, config: FileForm, schema: Schema, training: bool
 ) -> Iterator[Log]:
     """Read the schema's columns, by its id rule, from a local file whose form ``config`` gives.
 
@@ -68,14 +69,14 @@ def open_log(
 
 
 @contextmanager
-def open_any(path: str, name: str, config: DataConfig) -> Iterator[Log]:
+def open_any(path: str, name: str, config: FileForm) -> Iterator[Log]:
     """Open a file whose columns are not known. Its parser's ``fields`` gives all of them.
 
     Where the file has no header, the parser's config has the ``column_names`` that were made up.
     It is opened for a sample, so of a long Parquet file only some row groups are read.
     """
     config = config.model_copy(update={"label": _NO_LABEL, "optional_columns": []})
-    parser = Parser(name, Layout({}, 0), config, Schema.of(_NO_LABEL, (), ()), training=False)
+    parser = Parser(name, Layout({}, 0), config, Schema.of(_NO_LABEL), training=False)
     with _open(path, parser, training=True) as log:
         yield log
 
@@ -108,7 +109,7 @@ def implied_settings(config: DataConfig) -> dict[str, Any]:
     if not files or not all(map(is_array, files)):
         return {}
     implied: dict[str, Any] = {"format": "torchrec"}
-    if files[0].endswith(MULTI_HOT) and not config.lists:
+    if files[0].endswith(MULTI_HOT) and not config.lists_with_slots:
         with open_arrays(files[0]) as arrays:
             implied["lists"] = arrays.lists
     return implied
@@ -241,7 +242,7 @@ def _with_all_columns(parser: Parser, names: list[str], lists: Sequence[str] = (
     folded = {name.casefold() for name in names}
     names = [*names, *(k for k in partition_values(parser.name) if k.casefold() not in folded)]
     single = dict.fromkeys(name for name in names if name and name not in lists)
-    return replace(parser, schema=Schema.of(_NO_LABEL, (), single, ((name, 1) for name in lists)))
+    return replace(parser, schema=Schema.of(_NO_LABEL, (), single, dict.fromkeys(lists, 1)))
 
 
 def _with_layout(parser: Parser, layout: Layout) -> Parser:

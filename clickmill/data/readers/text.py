@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 import pyarrow.csv
 
-from clickmill.config.data import DataConfig
+from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.files.unpacking import head_of, stream_of
 from clickmill.data.readers.layout import Layout, split_line
@@ -127,7 +127,7 @@ def count_lines(text: bytes, name: str) -> int:
     return len(ends)
 
 
-def split_regular(text: bytes, lines: int, layout: Layout, config: DataConfig) -> Fields | None:
+def split_regular(text: bytes, lines: int, layout: Layout, config: FileForm) -> Fields | None:
     """The fast path, in Arrow. Returns None unless every line is one row of the right width."""
     # Arrow accepts a quote that is never closed, and would take later rows into its field.
     if config.quoted and b'"' in text:
@@ -160,7 +160,7 @@ def split_regular(text: bytes, lines: int, layout: Layout, config: DataConfig) -
 
 
 def split_any(
-    text: bytes, layout: Layout, config: DataConfig, labelled: bool, most_rejects: int = 2**31
+    text: bytes, layout: Layout, config: FileForm, labelled: bool, most_rejects: int = 2**31
 ) -> Fields:
     """The slow path, in Python. It handles blank lines, quoted line breaks and bad rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
@@ -204,7 +204,7 @@ def split_any(
     return Fields(pa.table(columns), np.array(numbers, np.int64), rejects, padded)
 
 
-def how_cut_off(text: bytes, layout: Layout, config: DataConfig, schema: Schema) -> str | None:
+def how_cut_off(text: bytes, layout: Layout, config: FileForm, schema: Schema) -> str | None:
     """Say where a piece without a final newline was truncated, or None if it looks complete."""
     lines = [line.decode(errors="replace") for line in text.rsplit(b"\n", _LAST_ROWS)[-_LAST_ROWS:]]
     *earlier, last = (split_line(line, layout.separator, config.quoted) for line in lines)

@@ -19,7 +19,6 @@ from clickmill.formats.manifests import Shard
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
 from clickmill.schema.rules import RowRule
-from clickmill.scorer.id_lists import to_slots
 from clickmill.storage.store import Manifests
 
 FORMAT_VERSION = 1
@@ -251,13 +250,13 @@ def copy_rows(
     from clickmill.data.shards.gather import gather
 
     batch.validate()
-    gather(batch, schema.dense, picks, into.dense, targets)
-    gather(batch, schema.sparse, picks, into.ids, targets)
     for name, values in ((schema.label, into.labels), *into.extras.items()):
         gather(batch, (name,), picks, values[:, None], targets)
-    start = len(schema.sparse)
-    for name, slots in schema.multi_hot:
-        picks, targets = picks[targets >= 0], targets[targets >= 0]
-        ids = to_slots(batch[name].take(picks), slots, name in schema.keep_last)
-        into.ids[targets, start : start + slots] = ids
-        start += slots
+    # Single values fill the first slots of each tensor.
+    gather(batch, schema.dense, picks, into.dense, targets)
+    gather(batch, schema.sparse, picks, into.ids, targets)
+    for kind, features in schema.layout.by_kind.items():
+        if kind.to_slots:
+            picks, targets = picks[targets >= 0], targets[targets >= 0]
+            for feature in features:
+                into.of(feature)[targets] = kind.to_slots(batch[feature.name].take(picks), feature)

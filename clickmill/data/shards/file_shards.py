@@ -59,15 +59,15 @@ def days_in(record: dict[str, Any]) -> dict[str, DayRows]:
     return {date: DayRows(**day) for date, day in sorted(record.get("days", {}).items())}
 
 
-def parse_all(spec: Spec, events: Events) -> list[Output]:
+def parse_all(spec: Spec, schema: Schema, events: Events) -> list[Output]:
     """Each source's own output, found or made."""
-    recipe, store = spec.recipe, Store(spec.store)
-    config, schema, settings = recipe.data, recipe.columns, recipe.parse_settings()
+    config, store = spec.recipe.data, Store(spec.store)
+    settings = config.parse_key(schema)
     keys = {
         source: fingerprint(["parse", PARSER_VERSION, source.content, settings])
         for source in spec.sources
     }
-    check_space(store, keys, config, spec.redo is not None)
+    check_space(store, keys, config, schema, spec.redo is not None)
     # Gzip can only be unpacked from its start, so several files are read at once. The spare
     # readers keep the cores busy while others wait for the disk to confirm their records.
     readers = min(workers.slots() + 3, len(spec.sources))
@@ -223,10 +223,8 @@ def _write_part(
         # Also the true cause of any error; and a part of other content must never be kept.
         check_unchanged(source)
     batch, schema = parsed.batch, parser.schema
-    # With one slot for each multi-hot feature, because its slots may change after parsing.
-    narrow = replace(schema, columns=tuple(replace(column, slots=1) for column in schema.columns))
     first = batch.slice(0, _OPENING_ROWS)
-    rows = to_rows(first, narrow, np.arange(first.num_rows))
+    rows = to_rows(first, schema.as_parsed(), np.arange(first.num_rows))
     record = {
         "format_version": PART_FORMAT_VERSION,
         "stem": stem,
@@ -259,7 +257,9 @@ def _placed(record: dict[str, Any], first_line: int) -> Reject:
     return Reject(**record | {"line": record["line"] + first_line})
 
 
-def check_space(store: Store, keys: Mapping[Source, str], config: DataConfig, redo: bool) -> None:
+def check_space(
+    store: Store, keys: Mapping[Source, str], config: DataConfig, schema: Schema, redo: bool
+) -> None:
     """Refuse to start on files whose shards would not fit on the local disk."""
     if not storage.is_local(store.root):
         return
@@ -267,7 +267,7 @@ def check_space(store: Store, keys: Mapping[Source, str], config: DataConfig, re
     size, free = sum(source.size for source in waiting), shutil.disk_usage(store.root).free
     if size * _MOST_GROWTH <= free:
         return
-    needed = size * _growth(max(waiting, key=lambda source: source.size), config)
+    needed = size * _growth(max(waiting, key=lambda source: source.size), config, schema)
     for source in [] if redo else waiting:
         if os.path.isdir(begun := storage.join(store.root, "parse", keys[source])):
             needed -= storage.size(begun)
@@ -279,13 +279,13 @@ def check_space(store: Store, keys: Mapping[Source, str], config: DataConfig, re
         )
 
 
-def _growth(source: Source, config: DataConfig) -> float:
+def _growth(source: Source, config: DataConfig, schema: Schema) -> float:
     """Bytes of shards for each byte of the file, going by its first piece."""
     growth = _LEAST_GROWTH
     if is_on_disk(source):
         with (
             suppress(Enough),
-            open_log(source.path, source.path, config, config.columns, training=True) as log,
+            open_log(source.path, source.path, config, schema, training=True) as log,
         ):
             for piece, offset in log.pieces:
                 growth = log.parser.parse(piece).batch.nbytes / max(offset, 1)

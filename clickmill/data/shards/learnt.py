@@ -136,8 +136,9 @@ def _tallies(every: Timeline, rule: RowRule) -> dict[str, DayTally]:
 
 def _tally(schema: Schema, timezone: str, blocks: Iterator[Chosen]) -> dict[str, DayTally]:
     layout = [schema.dense, [*schema.slots.items()], schema.id_rule, *schema.keep_last]
+    layout += [f"{feature.name} {feature.slots}" for feature in schema.layout.own_layer_features]
     columns = fingerprint(layout)[:8]
-    factors = scramble(np.arange(len(schema.dense) + schema.id_width), "columns") | np.uint64(1)
+    factors = scramble(np.arange(sum(schema.layout.widths.values())), "columns") | np.uint64(1)
     parts = []
     for _, batch, picks, times in blocks:
         rows, stamps = to_rows(batch, schema, picks), scramble(times, "times")

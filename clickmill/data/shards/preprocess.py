@@ -6,7 +6,6 @@ from itertools import islice
 from typing import Any
 
 from clickmill import storage
-from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.data.readers.rejects import REJECTS_FILE, Reject, write_rejects
@@ -15,6 +14,7 @@ from clickmill.data.shards.time_outliers import stray_days, time_limits
 from clickmill.data.shards.timeline import add_up
 from clickmill.data.sources.digests import refuse_copies
 from clickmill.formats.manifests import ParsedFile, PreprocessManifest, Shard, Source
+from clickmill.schema.columns import Schema
 from clickmill.storage.checksums import write_checksum
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Output
@@ -27,12 +27,12 @@ FileShards = tuple[Source, Output, dict[str, Any]]
 
 def run(spec: Spec, events: Events) -> PreprocessManifest:
     """Parse the files that the store lacks, and list every file's shards."""
-    return list_shards(spec, parse_without_strays(spec, events), events)
+    return list_shards(spec, spec.recipe.columns, parse_without_strays(spec, events), events)
 
 
-def parse_files(spec: Spec, events: Events) -> list[FileShards]:
+def parse_files(spec: Spec, schema: Schema, events: Events) -> list[FileShards]:
     """Each source with its shards, found or made."""
-    outputs = parse_all(spec, events)
+    outputs = parse_all(spec, schema, events)
     return [(s, o, o.manifest) for s, o in zip(spec.sources, outputs, strict=True)]
 
 
@@ -41,19 +41,22 @@ def parse_without_strays(spec: Spec, events: Events) -> list[FileShards]:
 
     Only all files together show which times are stray, so a file that has any is parsed twice.
     """
-    parsed = parse_files(spec, events)
+    schema = spec.recipe.columns
+    parsed = parse_files(spec, schema, events)
     days = {source: days_in(manifest) for source, _, manifest in parsed if source.role == "data"}
     early, late = stray_days(add_up(days.values()))
     limits = {source: time_limits(own, early, late) for source, own in days.items()}
     if not (limited := {s: replace(s, times=times) for s, times in limits.items() if times}):
         return parsed
-    _refuse_ambiguous_times(spec.recipe.data, parsed)
-    again = parse_files(replace(spec, sources=(*limited.values(),)), events)
+    _refuse_ambiguous_times(schema, parsed)
+    again = parse_files(replace(spec, sources=(*limited.values(),)), schema, events)
     replaced = dict(zip(limited, again, strict=True))
     return [replaced.get(entry[0], entry) for entry in parsed]
 
 
-def list_shards(spec: Spec, parsed: list[FileShards], events: Events) -> PreprocessManifest:
+def list_shards(
+    spec: Spec, schema: Schema, parsed: list[FileShards], events: Events
+) -> PreprocessManifest:
     """The manifest of these files, once their bad rows and copies have been dealt with."""
     notices = [f"{source.path}: {notice}." for source, _, m in parsed for notice in m["notices"]]
     if notices:
@@ -65,7 +68,7 @@ def list_shards(spec: Spec, parsed: list[FileShards], events: Events) -> Preproc
     refuse_copies((source.path, source.digest) for source, _, _ in filled)
     # A file and its compressed or converted copy have different digests.
     refuse_copies((s.path, (m["rows"], m["clicks"], m["opening"])) for s, _, m in filled)
-    _refuse_ambiguous_times(spec.recipe.data, filled)
+    _refuse_ambiguous_times(schema, filled)
     files, shards = [], []
     for source, output, manifest in filled:
         files.append(_parsed_file(source, output, manifest))
@@ -75,7 +78,7 @@ def list_shards(spec: Spec, parsed: list[FileShards], events: Events) -> Preproc
             shards.append(Shard(path, part["rows"], source.digest, position, times))
             position += part["rows"]
     rows, clicks = sum(file.rows for file in files), sum(file.clicks for file in files)
-    return PreprocessManifest(spec.recipe.columns, rows, clicks, rejected, files, shards)
+    return PreprocessManifest(schema, rows, clicks, rejected, files, shards)
 
 
 def _record_rejects(spec: Spec, parsed: list[FileShards], events: Events) -> int:
@@ -129,10 +132,10 @@ def _parsed_file(source: Source, output: Output, manifest: dict[str, Any]) -> Pa
     )
 
 
-def _refuse_ambiguous_times(config: DataConfig, parsed: list[FileShards]) -> None:
+def _refuse_ambiguous_times(schema: Schema, parsed: list[FileShards]) -> None:
     """A few Unix times look like dates by chance, so only all the rows together can tell."""
-    if config.time and (rivals := shared_rivals([m for _, _, m in parsed if m["rows"]])):
+    if schema.clock and (rivals := shared_rivals([m for _, _, m in parsed if m["rows"]])):
         raise UserError(
-            f"Every value in the column {config.time} reads both as Unix seconds and as a date "
-            f'in the form {rivals[0]}. Set data.time_format to "{rivals[0]}", or to "s".'
+            f"Every value in the column {schema.clock.column} reads both as Unix seconds and as a "
+            f'date in the form {rivals[0]}. Set data.time_format to "{rivals[0]}", or to "s".'
         )

@@ -264,7 +264,7 @@ def _latest_row(day: FileDay, config: DataConfig, store_root: str) -> str | None
 
     states = {file.path: file.status or status(file.path) for file in day.files}
     path = max(states, key=lambda each: states[each].size)
-    name = fingerprint(["latest", path, vars(states[path]), config.parse_settings()])
+    name = fingerprint(["latest", path, vars(states[path]), config.parse_key(config.columns)])
     cache, latest = storage.join(store_root, "digests", f"{name}.json"), None
     if known := storage.read_optional(cache, 1):
         return known["date"]

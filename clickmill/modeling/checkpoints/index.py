@@ -8,7 +8,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from clickmill import storage
-from clickmill.config.data import label_meaning
+from clickmill.config.file_form import label_meaning
 from clickmill.config.recipe import Recipe
 from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
@@ -115,10 +115,8 @@ class Index:
             "data.paths": self._partition_values(schema),
             "data.positive": label_meaning(data["positive"]),
             # The schema has what the recipe may leave open: Criteo's columns, and the id rule.
-            "data.numbers": schema.dense,
-            "data.categories": [name for name in schema.sparse if name not in schema.calendar],
-            "data.lists": schema.multi_hot,
-            "data.keep_last": schema.keep_last,
+            **{f"data.{key}": _in_order(value) for key, value in schema.data_settings().items()},
+            "data.label": data["label"],
             "data.id_rule": schema.id_rule,
             "data.timezone": schema.clock.timezone if schema.clock else "UTC",
             # The encoder's tensors do not say which column a table belongs to.
@@ -135,6 +133,11 @@ class Index:
         columns.append(self.recipe["data"]["label"])
         found = ((digest, values_named(path, columns)) for path, digest in self.sources.items())
         return sorted({fingerprint([digest, values]) for digest, values in found if values})
+
+
+def _in_order(value: Any) -> Any:
+    """A setting's value in a form whose hash and comparison depend on the order of its keys."""
+    return [*value.items()] if isinstance(value, dict) else value
 
 
 def write_index(folder: str, index: Index) -> None:

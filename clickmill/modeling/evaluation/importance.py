@@ -26,15 +26,12 @@ def importance(score: Score, rows: Rows, spec: MetricSpec) -> dict[str, dict[str
     def scores(some: Rows) -> np.ndarray:
         return LabelledRows(lambda: [some], spec).scores(score, Events(), "")[1]
 
-    places = {name: ("dense", slice(n, n + 1)) for n, name in enumerate(schema.dense)}
-    ends = np.cumsum([*schema.slots.values()])
-    for (name, slots), end in zip(schema.slots.items(), ends, strict=True):
-        places[name] = ("ids", slice(end - slots, end))
     intact, found = scores(rows), {}
-    for name, (kind, columns) in places.items():
-        values = getattr(rows, kind).copy()
-        values[:, columns] = values[order, columns]
-        both = scores(replace(rows, **{kind: values})), intact
+    for name, feature in schema.layout.by_name.items():
+        tensor = feature.kind.tensor
+        permuted = replace(rows, **{tensor: getattr(rows, tensor).copy()})
+        permuted.of(feature)[:] = rows.of(feature)[order]
+        both = scores(permuted), intact
         if difference := Comparison(spec, rows, both).difference("auc"):
             found[name] = {"auc_loss": difference.change, "stderr": difference.stderr}
     return dict(sorted(found.items(), key=lambda entry: -entry[1]["auc_loss"]))

@@ -20,7 +20,8 @@ from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import one_thread_per_core
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.modeling.features.encoder import Encoder
-from clickmill.modeling.networks.predictor import Network, Predictor, Tables
+from clickmill.modeling.networks.network import Network
+from clickmill.modeling.networks.predictor import Predictor, Tables
 from clickmill.schema.rows import Rows
 from clickmill.storage.spec import Spec
 
@@ -159,12 +160,12 @@ class CheckpointSample:
     def parts(self) -> Iterator[slice]:
         return (slice(at, at + _BATCH_ROWS) for at in range(0, len(self.rows), _BATCH_ROWS))
 
-    def forward(self, part: slice, embeddings: Tensor, network: nn.Module) -> Tensor:
+    def forward(self, part: slice, embeddings: Tensor, network: Network) -> Tensor:
         """The probabilities of some of the rows, given their slots' embeddings."""
         model = Predictor(self.model.encoder, lambda indices: embeddings, network)
         return model(torch.tensor(self.rows.dense[part]), torch.tensor(self.rows.ids[part]))
 
-    def scores(self, tables: Tables | None = None, network: nn.Module | None = None) -> np.ndarray:
+    def scores(self, tables: Tables | None = None, network: Network | None = None) -> np.ndarray:
         """The trained model's, or those with another network or another lookup of ``places``."""
         tables = self.weight.__getitem__ if tables is None else tables
         network = self.model.network if network is None else network

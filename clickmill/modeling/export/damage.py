@@ -1,6 +1,5 @@
 """Damage to an export, as an error that says where the export is kept."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -11,11 +10,11 @@ from clickmill.scorer.integrity import DamagedExport, verify_export
 
 @contextmanager
 def damage_named(export: str) -> Iterator[None]:
-    """For a block that reads the export at this location, or a local copy of it."""
+    """Raise damage that the block finds, perhaps in a local copy, with the stored file's name."""
     try:
         yield
     except DamagedExport as error:
-        location = storage.join(export, os.path.basename(error.path))
+        location = storage.join(export, error.name)
         raise DamagedError.at(location, error.reason) from None
 
 

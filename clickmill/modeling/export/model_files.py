@@ -1,4 +1,4 @@
-"""What an export format is, and the two that need only torch."""
+"""The formats of an export's model files, and the two that need only torch."""
 
 from collections.abc import Callable
 from dataclasses import dataclass

@@ -22,7 +22,7 @@ _UNSEEN = 2**32 - 1
 
 @dataclass(frozen=True)
 class Reference:
-    """Batches of ordinary rows, of missing values and unseen ids, of one row and of none."""
+    """The quantized model's scores on test batches: ordinary rows, odd ones, one row and none."""
 
     cases: tuple[Rows, ...]
     scores: tuple[np.ndarray, ...]
@@ -36,7 +36,7 @@ class Reference:
         return cls(cases, tuple(quantized(case.dense, case.ids) for case in cases), dense)
 
     def check(self, saved: Score, file: str) -> float:
-        """The largest difference, if it is within the limit."""
+        """Refuse a file that scores differently; else return the largest difference."""
         gaps = []
         for case, expected in zip(self.cases, self.scores, strict=True):
             scores = saved(case.dense, case.ids)
@@ -53,7 +53,7 @@ class Reference:
         return largest
 
     def check_drift(self, trained: np.ndarray, plan: Precisions) -> float:
-        """The mean distance from the checkpoint's scores. This catches a wrong table."""
+        """Refuse scores far from the checkpoint's, as a wrong table gives; else return the gap."""
         drift = float(np.abs(self.scores[0] - trained).mean())
         limit = 0.03 if "int4" in plan.tables else 0.01
         if not drift <= limit:
@@ -72,7 +72,9 @@ def synthetic_rows(checkpoint: Checkpoint, count: int) -> Rows:
     spread = 1 / np.maximum(tensors["scale"], 0.1)
     logs = (tensors["mean"] + spread * random.normal(size=(count, len(spread)))).clip(-80, 80)
     dense = (np.sign(logs) * np.expm1(np.abs(logs))).astype(np.float32)
-    ids = random.integers(_UNSEEN, size=(count, schema.id_width))
+    lists = random.normal(size=(count, schema.layout.widths["dense"] - len(spread)))
+    dense = np.hstack([dense, lists.astype(np.float32)])
+    ids = random.integers(_UNSEEN, size=(count, schema.layout.widths["ids"]))
     if "slot_ids" in tensors:
         columns = np.repeat(np.arange(len(schema.slots)), [*schema.slots.values()])
         starts, sizes = tensors["offsets"][columns, 0], tensors["moduli"][columns].sum(axis=1)

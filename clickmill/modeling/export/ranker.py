@@ -24,13 +24,12 @@ class Ranker(Predictor):
         found = self.tables.of_slots(indices.clamp(min=0), own)  # type: ignore[attr-defined]
         embeddings = self.pooling.index_select(1, own) @ (found * (indices >= 0).unsqueeze(2))
         embeddings += self.pooling @ shared
-        if self.encoder.averaging is not None:
-            embeddings = self.encoder.averaging(embeddings, ids)
-        return torch.sigmoid(self.network(self.encoder.numbers(dense), embeddings))
+        inputs = self.encoder.network_inputs(self.encoder.numbers(dense), embeddings, dense, ids)
+        return self.network.outputs(self.network(inputs))
 
 
 def with_rank(model: Predictor) -> Predictor:
-    """Without lists, lookups are too small a part of the work for sharing them to pay."""
+    """The model with the method ``rank``, if it has lists. Other lookups are too cheap to share."""
     if model.has_lists and model.encoder.multi_hot is None:
         return Ranker(model.encoder, model.tables, model.network)
     return model

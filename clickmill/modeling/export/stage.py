@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -62,7 +63,7 @@ def run(spec: Spec, events: Events) -> ExportManifest:
 def _export_caught_up(
     spec: Spec, measured: Checkpoint, val: LabelledRows, test: LabelledRows, events: Events
 ) -> ExportManifest:
-    """The files hold the model that caught up. The metrics are the quantized one's from before."""
+    """Export the model that caught up, with the metrics that it had before, quantized."""
     before = scores_of(load_quantized(measured, spec.inputs["quantize"]))
     metrics, sample = _measure(before, test, events)
     result = storage.join(spec.inputs["catch_up"], spec.manifests.catch_up.checkpoint)
@@ -121,10 +122,11 @@ def export_checkpoint(
             "formats": formats,
             "tolerance": TOLERANCES[plan.dense][0],
         }
-        examples = description.make_examples(schema, synthetic, saved)
+        examples = description.make_examples(schema, recipe.data, synthetic, saved)
         storage.write_json(storage.join(staging, description.EXAMPLES_FILE), examples)
-        scorer = description.standalone().encode()
-        storage.write_bytes(storage.join(staging, description.SCORING_FILE), scorer)
+        for file, code in description.scorer_files().items():
+            Path(staging, file).parent.mkdir(exist_ok=True, parents=True)
+            Path(staging, file).write_bytes(code)
         inputs[CHECKSUMS] = {
             name: file_checksum(storage.join(staging, name)) for name in storage.files(staging)
         }
@@ -147,16 +149,18 @@ def export_checkpoint(
 def _column_shares(
     checkpoint: Checkpoint, inputs: dict[str, Any], rows: LabelledRows
 ) -> dict[str, Any]:
-    """What scoring compares its input with."""
+    """Each column's shares of missing and unknown values, which skew is measured against."""
     encoder = Encoder(checkpoint.file(ENCODER_FILE))
-    counts = ColumnCounts(inputs, lambda ids: encoder.ids(torch.tensor(ids)).numpy())
+    counts = ColumnCounts(
+        inputs, checkpoint.schema.layout, lambda ids: encoder.ids(torch.tensor(ids)).numpy()
+    )
     sample = rows.sample(_SKEW_ROWS).first(_SKEW_ROWS)
     counts.add(sample.dense, sample.ids, _SKEW_ROWS)
     return counts.record()
 
 
 def _parity_rows(checkpoint: Checkpoint, rows: LabelledRows) -> tuple[Rows, np.ndarray]:
-    """The rows, and the trained model's scores for them."""
+    """Rows for the parity check, and the trained model's scores for them."""
     if (known := rows.scored) and checkpoint.config.import_path is None:
         some = np.arange(PARITY_ROWS) * len(known.scores) // PARITY_ROWS
         return known.rows.first(len(known.scores))[some], known.scores[some]
@@ -167,7 +171,7 @@ def _parity_rows(checkpoint: Checkpoint, rows: LabelledRows) -> tuple[Rows, np.n
 def _measure(
     saved: Score, test: LabelledRows, events: Events
 ) -> tuple[Metrics, SampleRecord | None]:
-    """On a large split: the trained model's metrics, moved by the difference on a sample."""
+    """The saved file's metrics. On a large split, they are estimated from a paired sample."""
     if (known := test.scored) is None:
         return test.measure(saved, events, "export (test)").metrics(), None
     paired = known.rows.beside(known.scores, saved, events, "export (test)")
@@ -212,7 +216,7 @@ def _write(
 
 @contextmanager
 def _explaining_custom_model(checkpoint: Checkpoint, name: str) -> Iterator[None]:
-    """A user's model was only tried in TorchScript before it was trained."""
+    """Explain why a user's model fails to export. Before training, it was only scripted."""
     try:
         yield
     except Exception as error:
@@ -241,7 +245,7 @@ def _staged(folder: str) -> Iterator[str]:
                 if shutil.disk_usage(staging).free < 2**20:  # torch's writers give no errno.
                     raise OSError(errno.ENOSPC, staging) from None
                 raise
-            for name in storage.names(staging):
+            for name in storage.files(staging):
                 publish = _move if local else storage.copy
                 publish(storage.join(staging, name), storage.join(folder, name))
     finally:
@@ -251,4 +255,5 @@ def _staged(folder: str) -> Iterator[str]:
 def _move(source: str, target: str) -> None:
     with open(source, "rb") as file:
         os.fsync(file.fileno())
+    os.makedirs(os.path.dirname(target), exist_ok=True)
     os.replace(source, target)

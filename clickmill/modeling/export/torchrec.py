@@ -69,7 +69,7 @@ def _fill(
 
 
 class _Lookup(nn.Module):
-    """Plain tensors in and out. Each slot is a feature, with one index in each bag."""
+    """TorchRec's tables behind plain tensors. Each slot is a feature, with one index in a bag."""
 
     def __init__(self, tables: Sequence[TableSpec], slot_tables: np.ndarray, width: int) -> None:
         super().__init__()

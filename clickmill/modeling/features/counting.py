@@ -15,7 +15,7 @@ from clickmill.core.workers import executor, slots
 from clickmill.data.shards.blocks import Shards
 from clickmill.data.shards.row_sets import RowSet, Selection
 from clickmill.schema.table_specs import features_by_table
-from clickmill.scorer.id_lists import to_slots
+from clickmill.scorer.kinds.multi_hot import to_slots
 
 _BLOCKS_PER_RUN = 128
 _IDS_PER_BATCH = 2**14

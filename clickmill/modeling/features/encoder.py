@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from clickmill import storage
 from clickmill.core.hashing import scramble
 from clickmill.modeling.features import ENCODER_FILE
+from clickmill.scorer.kinds import KINDS
 from clickmill.storage.checksums import checked_copy
 
 
@@ -19,6 +20,9 @@ class Encoder(nn.Module):
     The indices have one slot for each of ``ids``, then one for each dense feature that has buckets.
     Slots after the end of a multi-hot list hold -1. ``multi_hot_sizes`` makes several of one slot.
     """
+
+    #: By kind of feature that has a layer of its own, the range of its slots in ``dense``.
+    unencoded: dict[str, tuple[int, int]]
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -43,6 +47,9 @@ class Encoder(nn.Module):
         self.averaging = None
         if "pooling_powers" in tensors:
             self.averaging = Averaging(tensors["pooling_powers"], [1] * singles + lists)
+        ranges = {name: tensors.get(f"unencoded.{name}") for name in KINDS}
+        self.unencoded = {n: (int(r[0]), int(r[1])) for n, r in ranges.items() if r is not None}
+        self.dense_width = max([len(tensors["mean"]), *(end for _, end in self.unencoded.values())])
 
     def forward(self, dense: Tensor, ids: Tensor) -> tuple[Tensor, Tensor]:
         indices = self.ids(ids)
@@ -53,6 +60,17 @@ class Encoder(nn.Module):
         if self.buckets is not None:
             indices = torch.cat([indices, self.buckets(dense)], dim=1)
         return self.numbers(dense), indices
+
+    def network_inputs(
+        self, scaled: Tensor, sums: Tensor, dense: Tensor, ids: Tensor
+    ) -> dict[str, Tensor]:
+        """A network's named inputs, given the raw values and each feature's sum of embeddings."""
+        if self.averaging is not None:
+            sums = self.averaging(sums, ids)
+        inputs = {"dense": scaled, "embeddings": sums}
+        for name, place in self.unencoded.items():
+            inputs[name] = dense[:, place[0] : place[1]]
+        return inputs
 
     def slot_features(self) -> Tensor:
         """The feature that each slot belongs to."""
@@ -82,17 +100,20 @@ class Averaging(nn.Module):
 
 
 def load_encoder(folder: str) -> Encoder:
-    """Load from a features output."""
+    """The encoder in the features stage's output."""
     with checked_copy(storage.join(folder, ENCODER_FILE)) as path:
         return Encoder(safetensors.torch.load_file(path))
 
 
 class _Dense(nn.Module):
+    """Standardises the signed logarithm of each dense feature, and flags missing values."""
+
     def __init__(self, mean: Tensor, scale: Tensor) -> None:
         super().__init__()
         self.mean, self.scale = nn.Buffer(mean), nn.Buffer(scale)
 
     def forward(self, dense: Tensor) -> Tensor:
+        dense = dense[:, : self.mean.shape[0]]
         missing = torch.isnan(dense)
         logs = torch.sign(dense) * torch.log1p(dense.abs())
         # Far beyond the training range the network's answer means nothing, and could overflow.
@@ -101,11 +122,14 @@ class _Dense(nn.Module):
 
 
 class _Buckets(nn.Module):
+    """Maps each dense feature to its bucket's embedding index, which is 0 for a missing value."""
+
     def __init__(self, boundaries: Tensor) -> None:
         super().__init__()
         self.boundaries = nn.Buffer(boundaries)
 
     def forward(self, dense: Tensor) -> Tensor:
+        dense = dense[:, : self.boundaries.shape[0]]
         # Comparing raw values, not their logs, gives the same bucket in every runtime.
         if not torch.jit.is_scripting() and self._trains_eagerly_on_a_cpu(dense):
             # With floats for an answer, and rows last, a CPU compares many values at once.
@@ -122,6 +146,8 @@ class _Buckets(nn.Module):
 
 
 class _Hash(nn.Module):
+    """Maps ids to embedding indices by their remainders. Index 0 is for a missing id."""
+
     def __init__(self, tensors: Mapping[str, Tensor], slots: Tensor) -> None:
         super().__init__()
         self.moduli = nn.Buffer(tensors["hash_moduli"].repeat_interleave(slots))
@@ -135,7 +161,7 @@ class _Hash(nn.Module):
 
 
 class _Vocabulary(nn.Module):
-    """Reads the table that ``vocabulary.build_lookup`` makes."""
+    """Maps ids to embedding indices by the hash table that ``vocabulary.build_lookup`` makes."""
 
     def __init__(self, tensors: Mapping[str, Tensor], slots: Tensor) -> None:
         super().__init__()

@@ -32,6 +32,8 @@ Tensors = Mapping[str, np.ndarray]
 
 @dataclass(frozen=True)
 class Fitted:
+    """An encoder's tensors, and the tables that it implies."""
+
     tensors: dict[str, np.ndarray]
     #: The rows of each table: sparse features, then multi-hot, then dense.
     tables: dict[str, int]
@@ -74,6 +76,8 @@ def fit_encoder(
             if len(fresh[name]) and each.ids.tolist() == ([-1] if name in schema.sparse else [])
         ]
     tensors["list_slots"] = np.array([slots for _, slots in schema.multi_hot], np.int64)
+    for kind, own in schema.layout.with_layers.items():
+        tensors[f"unencoded.{kind.name}"] = np.array([own[0].place.start, own[-1].place.stop])
     scaling, refitted = dense.result()
     tensors |= scaling
     if config.multi_hot_sizes:

@@ -10,7 +10,8 @@ import safetensors.numpy
 import xxhash
 
 from clickmill import storage
-from clickmill.config.data import DataConfig, label_meaning
+from clickmill.config.data import DataConfig
+from clickmill.config.file_form import label_meaning
 from clickmill.config.recipe import Recipe
 from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
@@ -73,13 +74,15 @@ def find_parent(spec: Spec, days: RunDays, events: Events) -> Parent | None:
             f"Cannot warm-start from {folder}: it has another {', '.join(refused)}. Change that "
             "back, or run once without train.warm_start."
         )
-    if change := _column_change(theirs, schema):
-        if spec.recipe.model.kind == "custom":
+    layered = [[(f.name, f.slots) for f in s.layout.own_layer_features] for s in (theirs, schema)]
+    if (change := _column_change(theirs, schema)) or layered[0] != layered[1]:
+        model = spec.recipe.model
+        if model.kind == "custom" or layered[0] != layered[1]:
             events.note(
                 "warm start",
-                f"The columns have changed ({change}), and nothing says which weights of "
-                f"{spec.recipe.model.import_path} belong to which, so training starts from "
-                "scratch.",
+                f"The columns have changed ({change or 'in their lengths'}), and nothing says "
+                f"which weights of {model.import_path or 'the network'} belong to which, so "
+                "training starts from scratch.",
             )
             return None
         events.info(f"The columns have changed ({change}). The others keep their weights.")

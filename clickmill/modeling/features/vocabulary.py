@@ -70,7 +70,7 @@ def new_indices(vocabulary: Vocabulary, old: Vocabulary) -> np.ndarray:
 
 
 def _assign_indices(ids: np.ndarray, old: Vocabulary) -> Vocabulary:
-    """New ids take the lowest free indices, so those of dropped ids are used again."""
+    """Give each id an embedding index. New ids take the lowest free ones, as of dropped ids."""
     indices, is_known = np.zeros(len(ids), np.int64), np.isin(ids, old.ids)
     indices[is_known] = old.indices[np.searchsorted(old.ids, ids[is_known])]
     free = np.ones(len(ids) + old.table_rows, bool)
@@ -80,7 +80,7 @@ def _assign_indices(ids: np.ndarray, old: Vocabulary) -> Vocabulary:
 
 
 def build_lookup(vocabularies: Sequence[Vocabulary]) -> dict[str, np.ndarray]:
-    """The encoder's tensors. Index 0 marks an empty slot, and is also that of unseen ids."""
+    """The hash table as the encoder's tensors. Index 0 marks an empty slot, and an unseen id."""
     built = [_build_column(vocabulary) for vocabulary in vocabularies]
     sizes = np.array([moduli for moduli, _, _ in built], np.int64).reshape(-1, 2)
     return {

@@ -20,7 +20,7 @@ _ROWS = 5
 
 
 def build(config: ModelConfig, dense_width: int, tables: int, labels: int = 1) -> nn.Module:
-    """The model, tried out first, so that a fault shows before training and not at the export."""
+    """Build a user's model and try it out, so that a fault shows before training."""
     kind, module_name = _class(config)
     name, joint = kind.__name__, {} if is_copied(config) else {"labels": labels}
     with _explained(config, module_name, f"cannot be built as {name}(config, dense_width, tables)"):
@@ -45,7 +45,7 @@ def is_copied(config: ModelConfig) -> bool:
 
 
 class _Copies(nn.Module):
-    """A model that knows of one label, once for each. They share the tables."""
+    """A copy of a single-label model for each label. The copies share the tables."""
 
     def __init__(self, main: nn.Module, others: list[nn.Module]) -> None:
         super().__init__()
@@ -59,7 +59,7 @@ class _Copies(nn.Module):
 
 
 def _class(config: ModelConfig) -> tuple[type[nn.Module], str]:
-    """With the name of its module."""
+    """The user's class, and the name of its module."""
     assert config.import_path is not None
     assert config.source_code is not None
     origin, _, name = config.import_path.rpartition(":")

@@ -8,6 +8,8 @@ from clickmill.modeling.networks.layers import PairProducts, logit_mlp, mlp
 
 
 class DLRM(nn.Module):
+    """The top network reads the dot product of every pair of features."""
+
     def __init__(self, config: ModelConfig, dense_width: int, tables: int) -> None:
         super().__init__()
         self.bottom = mlp([dense_width, *config.bottom_layers, config.embedding_dim])
@@ -22,6 +24,8 @@ class DLRM(nn.Module):
 
 
 class ProjectionDLRM(nn.Module):
+    """The top network reads the dot products of two learnt projections of the features."""
+
     def __init__(self, config: ModelConfig, dense_width: int, tables: int) -> None:
         super().__init__()
         self.dim = dim = config.embedding_dim

@@ -63,7 +63,7 @@ def _products(features: Tensor, places: Tensor) -> Tensor:
 
 
 class _Symmetric(torch.autograd.Function):
-    """Autograd does not see that both factors are one tensor, and would multiply twice."""
+    """``_products`` with one multiplication in backward. Autograd would make two."""
 
     @staticmethod
     def forward(ctx: Any, features: Tensor, places: Tensor, pair: Tensor) -> Tensor:

@@ -8,6 +8,8 @@ from clickmill.modeling.networks.layers import mlp
 
 
 class MMoE(nn.Module):
+    """Shared expert networks, with a gate and a tower for each label."""
+
     def __init__(self, config: ModelConfig, dense_width: int, tables: int) -> None:
         super().__init__()
         width = (tables + 1) * config.embedding_dim

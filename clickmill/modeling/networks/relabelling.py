@@ -13,7 +13,7 @@ _ALONE, _MAIN_COPY = "model.", "model.main_label."
 
 @dataclass(frozen=True)
 class Relabelling:
-    """From a network with the old other labels to one with the new."""
+    """Renames a network's weights for a new list of other labels."""
 
     old: Sequence[str]
     new: Sequence[str]

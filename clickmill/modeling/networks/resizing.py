@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from clickmill.config.model import ModelConfig
-from clickmill.modeling.networks.predictor import Network
+from clickmill.labels import binary
+from clickmill.modeling.networks.network import Network
 from clickmill.modeling.networks.transformer import MUTED
 
 #: For each axis of a weight, the old place of each new one, or -1. None: the axis is unchanged.
@@ -23,7 +24,7 @@ _BOTTOM = "model.bottom.0"
 
 @dataclass(frozen=True)
 class Resizing:
-    """From a network of the old columns to one of the new. Columns are matched by these names."""
+    """Maps a network of the old columns to one of the new, matching columns by these names."""
 
     config: ModelConfig
     old_dense: Sequence[str]
@@ -37,14 +38,15 @@ class Resizing:
     labels: int = 1
 
     def weights(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Those without an old value come from torch's random generator."""
-        rates = [0.5] * (self.labels - 1)
-        fresh = Network(self.config, len(self.dense), len(self.tables), 0.5, rates).state_dict()
-        new = {}
+        """The new network's weights. Added ones come from torch's random generator."""
+        labels = [(binary.KIND, 0.5)] * self.labels  # Every kind has the same shapes.
+        fresh = Network(self.config, len(self.dense), len(self.tables), labels).state_dict()
+        new = dict(old)
         for name, tensor in old.items():
-            axes = self._axes(name)
+            if not (axes := self._axes(name)):
+                continue
             new[name] = _place(tensor, self._filler(name, tensor, fresh[name]), axes)
-            if axes and name.endswith(".norm.weight"):
+            if name.endswith(".norm.weight"):
                 # Added units sit at the others' mean, which lowers the variance by this much.
                 new[name] *= math.sqrt((self._fcn_units() >= 0).float().mean())
         flags = [len(self.old_dense) + self.old_dense.index(name) for name in self.always_missing]
@@ -52,7 +54,7 @@ class Resizing:
         return new
 
     def optimizer_state(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Added weights get the others' mean square, or their first steps would be far larger."""
+        """The new state. Added weights get the others' mean square, so their steps are small."""
         new = dict(old)
         for key, tensor in old.items():
             name, _, kind = key.rpartition(".")
@@ -124,16 +126,16 @@ class Resizing:
         return {f"{_BOTTOM}.weight": (None, inputs)} | {f"model.{k}": v for k, v in layout.items()}
 
     def _features(self) -> Tensor:
-        """The bottom network's vector, then the tables'."""
+        """The old place of each vector: the bottom network's, then the embeddings."""
         return torch.cat([torch.tensor([0]), _shifted(_places(self.old_tables, self.tables), 1)])
 
     def _fcn_inputs(self) -> Tensor:
-        """FCN lays its input out by dimension, and then by feature."""
+        """The old place of each of FCN's inputs, ordered by dimension, then by feature."""
         starts = torch.arange(self.config.embedding_dim)[:, None] * (len(self.old_tables) + 1)
         return _shifted(self._features(), starts).flatten()
 
     def _fcn_units(self) -> Tensor:
-        """A cross layer has a unit for each place in the first half of its input."""
+        """The old place of each unit of a cross layer, which has one for half of its inputs."""
         inputs = self._fcn_inputs()
         units = inputs[: (len(inputs) + 1) // 2]
         old_width = self.config.embedding_dim * (len(self.old_tables) + 1)
@@ -154,7 +156,7 @@ def _blocks(places: Tensor, width: int) -> Tensor:
 
 
 def _pairs(places: Tensor, old_count: int) -> Tensor:
-    """In the order of ``PairProducts``."""
+    """The old place of each pair, in the order of ``PairProducts``."""
     # The last row and column are those that -1 reads.
     numbers = torch.full((old_count + 1, old_count + 1), -1)
     first, second = torch.triu_indices(old_count, old_count, offset=1)

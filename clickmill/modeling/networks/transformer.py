@@ -11,6 +11,8 @@ MUTED = -1e4
 
 
 class Transformer(nn.Module):
+    """Transformer blocks over the features, under the top network."""
+
     def __init__(self, config: ModelConfig, dense_width: int, tables: int) -> None:
         super().__init__()
         dim, width = config.embedding_dim, config.transformer_width
@@ -47,6 +49,8 @@ class Block(nn.Module):
 
 
 class Attention(nn.Module):
+    """Multi-head self-attention."""
+
     def __init__(self, width: int, tokens: int) -> None:
         super().__init__()
         self.head_size = HEAD_SIZE

@@ -8,6 +8,8 @@ from typing import cast
 import torch
 from torch import Tensor, nn
 
+from clickmill.modeling.networks.network import Network
+
 # Converting a smaller layer's inputs and outputs takes more time than its product saves.
 _FEWEST_INPUTS, _FEWEST_OUTPUTS = 64, 32
 _INPUT_LEVELS = 127
@@ -35,8 +37,8 @@ def calibrate(network: nn.Module, run: Callable[[], object]) -> dict[str, Tensor
 
 
 def convert(
-    network: nn.Module, precision: str, peaks: Mapping[str, Tensor], int8: type["Int8Linear"]
-) -> nn.Module:
+    network: Network, precision: str, peaks: Mapping[str, Tensor], int8: type["Int8Linear"]
+) -> Network:
     """The network with its large layers in a precision. ONNX passes its own class as ``int8``."""
     if precision == "fp32":
         return network

@@ -17,6 +17,7 @@ from clickmill.config.export import QuantizeConfig
 from clickmill.core.events import Events
 from clickmill.metrics.meter import MetricSpec
 from clickmill.modeling.evaluation.trained import CheckpointSample
+from clickmill.modeling.networks.network import Network
 from clickmill.modeling.quantization.dense_layers import Int8Linear, convert
 from clickmill.modeling.quantization.gate import Cost
 from clickmill.modeling.quantization.packing import PRECISIONS, pack, row_bytes, unpacker
@@ -127,7 +128,7 @@ def _sensitivity(sample: CheckpointSample, rounded: Sequence[nn.Module]) -> np.n
     return sensitivity.numpy()
 
 
-def _microseconds_per_row(sample: CheckpointSample, tables: nn.Module, network: nn.Module) -> float:
+def _microseconds_per_row(sample: CheckpointSample, tables: nn.Module, network: Network) -> float:
     part, threads, times = slice(_TIMED_ROWS), torch.get_num_threads(), []
     torch.set_num_threads(1)
     try:

@@ -38,7 +38,7 @@ class Batch:
 
     @classmethod
     def of(cls, rows: Rows, shares: np.ndarray, targets: Targets | None = None) -> Self:
-        """``shares`` scales each row's weights. Without ``targets``, there is one label."""
+        """A batch whose weights ``shares`` scales. Without ``targets``, there is one label."""
         labels, weights = targets(rows) if targets else (rows.labels, np.ones(1))
         weights = (weights.T * shares).T.astype(np.float32, order="C")
         return cls(
@@ -53,17 +53,17 @@ class Batch:
         return Batch(*map(change, self.tensors))
 
     def split(self, count: int) -> list["Batch"]:
-        """So many runs of neighbouring rows, as views."""
+        """Split into so many runs of neighbouring rows, as views."""
         return [*map(Batch, *(tensor.tensor_split(count) for tensor in self.tensors))]
 
     def parts(self, count: int) -> list["Batch"]:
-        """Every ``count``-th row, so that a row's part does not depend on the number of ranks."""
+        """Micro-batches of every ``count``-th row, which do not depend on the number of ranks."""
         if count == 1:
             return [self]
         return [Batch(*(t[part::count] for t in self.tensors)) for part in range(count)]
 
     def uploaded(self, world: World) -> "Batch":
-        """On the rank's device. The calling thread waits for the copy, and no step does."""
+        """A copy on the rank's device. The calling thread waits for it, so that no step does."""
         if not world.streams:
             return self
         with torch.cuda.stream(world.streams.upload):

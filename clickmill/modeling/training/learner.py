@@ -15,7 +15,7 @@ from clickmill.core.events import Events
 from clickmill.core.hashing import salt
 from clickmill.modeling.checkpoints.tensors import Checkpoint, TablePart
 from clickmill.modeling.features.encoder import load_encoder
-from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks.network import Network
 from clickmill.modeling.networks.relabelling import Relabelling
 from clickmill.modeling.networks.resizing import Resizing
 from clickmill.modeling.training.backend import Backend
@@ -48,8 +48,7 @@ class Learner:
 
         torch.manual_seed(recipe.seed)
         rates = features.base_rates or [_click_rate(spec)]
-        embeddings = sum(len(table.features) for table in tables)
-        network = Network(recipe.model, len(schema.dense), embeddings, rates[0], rates[1:])
+        network = Network.of(recipe.model, schema, tables, rates)
         # Nodes can differ in memory, so all follow the first rank's placement.
         planned: Any = None
         if world.rank == 0:
@@ -69,7 +68,7 @@ class Learner:
 
             self.backend = ShardedBackend(schema, tables, *model, plan, world, placement.plan)
         self.dense_optimizer = DenseOptimizer(plan.config, network)
-        #: In host memory and in checkpoints, by table, first row and first column.
+        #: The tables' sums over the rehearsals, in host memory, by table, first row and column.
         self.rehearsal_sums: dict[tuple[str, int, int], Tensor] = {}
         for part in self.table_parts() if plan.rehearsals > 1 else ():
             place = (part.table, part.first_row, part.first_column)
@@ -99,7 +98,7 @@ class Learner:
         eager = torch.compiler.set_stance("force_eager") if self.plan.compiled else nullcontext()
         with torch.no_grad(), eager:
             for labels, logits, weights in self.backend.score(batches):
-                yield labels, logits.sigmoid(), weights
+                yield labels, self.network.outputs(logits), weights
         self._objective.train().bf16 = bf16
 
     def table_parts(self, with_replicas: bool = True) -> list[TablePart]:
@@ -111,7 +110,7 @@ class Learner:
         ]
 
     def dense_tensors(self) -> dict[str, Tensor]:
-        """Whole tensors, however the network is sharded. Every rank must call this."""
+        """The dense weights and optimizer state, gathered on rank 0. Every rank must call this."""
         tensors = {f"weights.{name}": t for name, t in self.network.state_dict().items()}
         tensors |= {f"optimizer.{key}": t for key, t in self.dense_optimizer.state.items()}
         # One at a time, so that a GPU never holds more than one besides its shards.
@@ -133,7 +132,7 @@ class Learner:
         self.initialise_tables(events)
 
     def average_tables(self) -> None:
-        """Over the first epoch and every rehearsal but the first."""
+        """Set the tables to their mean over the first epoch and every rehearsal but the first."""
         for part in self.table_parts():
             assert part.rehearsal_sum is not None
             part.weight.copy_(part.rehearsal_sum.add_(part.weight.cpu()).div_(self.plan.rehearsals))
@@ -176,7 +175,7 @@ class Learner:
 
 
 def _click_rate(spec: Spec) -> float:
-    """In the whole traffic, also where the logs hold only some of its non-clicks."""
+    """The click rate of the whole traffic, also where the logs hold only some of its non-clicks."""
     window = spec.manifests.features.window
     others = (window.rows - window.clicks) / spec.recipe.data.logged_negatives
     return window.clicks / (window.clicks + others)

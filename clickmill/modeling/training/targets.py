@@ -1,4 +1,4 @@
-"""What each row counts for in the loss of each label."""
+"""Each row's labels, and its weight in the loss of each."""
 
 from dataclasses import dataclass
 from typing import Self
@@ -22,7 +22,7 @@ class Targets:
 
     @classmethod
     def of(cls, recipe: Recipe, features: FeaturesManifest) -> Self:
-        """Weights are scaled to a mean of 1, so that their unit does not change the rates.
+        """A run's targets. Weights get a mean of 1, so that their unit does not change the rates.
 
         Dropping non-clicks shifts the main label's logit by a constant, which ``Objective`` adds.
         No constant does that for another label, so there a non-click stands for the dropped ones.
@@ -37,17 +37,19 @@ class Targets:
         return cls(schema, factors * chosen / features.mean_weight)
 
     def __call__(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
-        labels = np.column_stack([rows.labels, *(rows.extras[n] for n in self.schema.labels[1:])])
-        weights = self.factors.T[rows.labels] * (labels >= 0)
+        values, kinds = rows.by_label(self.schema), self.schema.label_kinds
+        labels = np.column_stack([*values.values()])
+        known = np.column_stack([kinds[name].is_known(own) for name, own in values.items()])
+        weights = self.factors.T[rows.labels] * known
         if self.schema.weight:
             weights *= rows.extras[self.schema.weight.stored][:, None]
         if labels.shape[1] == 1:
             return labels[:, 0], weights[:, 0]
-        return labels.clip(min=0), weights
+        return np.where(known, labels, 0), weights
 
 
 def targets_of(spec: Spec) -> Targets | None:
-    """None where there is one label, and all rows weigh the same."""
+    """A run's targets, or None if it has one label, and all rows weigh the same."""
     features = spec.manifests.features
     weighted = features.schema.weight or len(features.schema.labels) > 1
     return Targets.of(spec.recipe, features) if weighted else None

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from clickmill import storage
-from clickmill.config.recipe import Recipe, form_settings
+from clickmill.config.recipe import Recipe, form_settings, reading_config
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
@@ -27,7 +27,6 @@ from clickmill.operations.registry.locating import export_at, is_in_mlflow
 from clickmill.operations.run import Run
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.scorer.scorer import FORMAT_VERSION
-from clickmill.serving.streaming import reading_config
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import MANIFEST, Manifests, load_manifest
 from clickmill.storage.workspace import Journal, Workspace
@@ -37,6 +36,8 @@ _MOST_ROWS = 2**21
 
 @dataclass(frozen=True)
 class _Side:
+    """One of the two models: its export, and the run that it came from."""
+
     folder: str
     model: Model
     origin: Origin
@@ -144,7 +145,7 @@ def _test_rows(journal: Journal, side: _Side) -> tuple[Run, RowSet] | None:
 def _rows_of_files(
     journal: Journal, side: _Side, files: Sequence[str], settings: Sequence[str], events: Events
 ) -> tuple[Run, RowSet]:
-    """They become shards, so that learnt rows are known for what they are."""
+    """The files' rows as shards, in which the rows that a model has learnt can be found."""
     schema, store = side.model.schema, journal.workspace.store
     form = storage.read_required(os.path.join(side.folder, INPUTS_FILE), FORMAT_VERSION)["files"]
     given: dict[str, Any] = {
@@ -163,7 +164,9 @@ def _rows_of_files(
         spec = Spec("preprocess", recipe, store.root, folder, sources=sources)
         return to_record(preprocess.run(spec, events))
 
-    key = fingerprint(["compare", [source.content for source in sources], recipe.parse_settings()])
+    key = fingerprint(
+        ["compare", [source.content for source in sources], config.parse_key(config.columns)]
+    )
     journal.claim("columns", key)
     manifests = Manifests({"preprocess": store.produce("columns", key, build).path})
     shards = Shards.of(manifests)

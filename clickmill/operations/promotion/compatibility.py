@@ -4,7 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from clickmill.config.data import label_meaning
+from clickmill.config.file_form import label_meaning
 from clickmill.config.operations import PromotionConfig
 from clickmill.core.findings import Finding
 from clickmill.data.shards.time_outliers import YEAR_AHEAD

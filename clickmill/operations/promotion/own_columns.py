@@ -8,7 +8,6 @@ import numpy as np
 import pyarrow as pa
 
 from clickmill import storage
-from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
@@ -21,13 +20,15 @@ from clickmill.metrics.differences import Comparison
 from clickmill.metrics.meter import MetricSpec
 from clickmill.modeling.checkpoints.index import read_index
 from clickmill.modeling.export.damage import damage_named
-from clickmill.modeling.features.parent import shared_features
+from clickmill.modeling.features.parent import has_other_calendar, shared_features
 from clickmill.operations.dask_cluster import cluster_for
 from clickmill.operations.run import Run
-from clickmill.schema.columns import Schema
+from clickmill.schema.columns import LABEL_KINDS, Schema
 from clickmill.schema.rows import Rows
 from clickmill.schema.rules import RowRule
+from clickmill.scorer.feature_layout import is_missing
 from clickmill.scorer.integrity import INPUTS_FILE
+from clickmill.scorer.kinds import KINDS
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Manifests, load_manifest
 
@@ -49,7 +50,7 @@ class Model:
 
     @classmethod
     def exported(cls, folder: str) -> Self:
-        """The model that ships."""
+        """The model of an export."""
 
         def load() -> "Score":
             from clickmill.scorer.scorer import FORMAT_VERSION, Scorer
@@ -63,7 +64,7 @@ class Model:
 
     @classmethod
     def measured(cls, train: str, quantize: str | None) -> Self:
-        """The model before it caught up, given these outputs' folders. Without one: as trained."""
+        """The model before it caught up, from these outputs. Without ``quantize``: in fp32."""
         folder = storage.join(train, load_manifest(train, TrainManifest).checkpoint)
 
         def load() -> "Score":
@@ -81,7 +82,7 @@ class Model:
         return cls(Schema.from_json(index.schema), RowRule.from_json(index.trained_on), load)
 
     def unseen(self, rows: RowSet) -> RowSet:
-        """Those of the rows that it has not learnt, even from an earlier export of their files."""
+        """The rows that the model has not learnt, even from an earlier version of their files."""
         manifests = Manifests({"preprocess": rows.shards.folder})
         return rows.without(perhaps_learnt(manifests, self.trained_on))
 
@@ -97,14 +98,14 @@ class Model:
         return scored, spec.outputs_of(self.schema, scores)
 
     def metrics(self, run: Run, rows: RowSet) -> Metrics:
-        """Those of the run that it has the labels for."""
+        """The run's metrics for the model, on the labels that it has."""
         spec = MetricSpec(rows.shards.schema, 1 / run.recipe.data.logged_negatives)
         spec = spec.shared_with(self.schema)
         return spec.metrics(*self.scores(run, rows, spec))
 
 
 def compare_models(run: Run, rows: RowSet, first: Model, second: Model) -> Comparison:
-    """On the labels that both have. Neither should have learnt the rows."""
+    """Compare two models on the labels that both have. Neither should have learnt the rows."""
     spec = MetricSpec(rows.shards.schema, 1 / run.recipe.data.logged_negatives)
     spec = spec.shared_with(first.schema).shared_with(second.schema)
     (scored, before), (_, after) = (model.scores(run, rows, spec) for model in (first, second))
@@ -119,7 +120,7 @@ def with_columns(run: Run, rows: RowSet, schema: Schema) -> RowSet:
     shards, ours = rows.shards, rows.shards.schema
     features = [column for column in schema.columns[1:] if column not in schema.extras]
     others = [ours.columns[0], *ours.extras]
-    if _lacking(ours, schema) and rows.rows:
+    if _lacks_values(ours, schema) and rows.rows:
         parsed = _parse_again(run, rows, schema)
         own = [replace(column, name=column.name + _OWN) for column in features]
         blocks = shards.shard_of, shards.index_in_shard, shards.block_rows
@@ -133,26 +134,27 @@ def absent_columns(run: Run, rows: RowSet, schema: Schema) -> list[str]:
     dropped = [name for name in schema.features if name not in rows.shards.schema.features]
     if not (dropped and rows.rows):
         return []
-    (some,) = with_columns(run, rows.sample(_PROBED_ROWS), schema).batches(_PROBED_ROWS)
-    firsts = np.cumsum([0, *schema.slots.values()])[:-1]
-    empty = [
-        column.all() for column in np.hstack([np.isnan(some.dense), some.ids[:, firsts] < 0]).T
-    ]
-    return [
-        name for name, gone in zip(schema.features, empty, strict=True) if gone and name in dropped
-    ]
+    with_own = with_columns(run, rows.sample(_PROBED_ROWS), schema)
+    (some,) = with_own.batches(_PROBED_ROWS)
+    read = with_own.shards.schema.layout.features
+    empty = [is_missing(some.of(feature)[:, 0]).all() for feature in read]
+    return [n for n, gone in zip(schema.features, empty, strict=True) if gone and n in dropped]
 
 
-def _lacking(ours: Schema, theirs: Schema) -> bool:
-    """Whether shards of our columns lack any of their features' values."""
-    shared = shared_features(ours, theirs)
-    if theirs.slots and ours.id_rule != theirs.id_rule:
+def _lacks_values(run: Schema, model: Schema) -> bool:
+    """Whether a run's shards lack any values of a model's features."""
+    shared = shared_features(run, model)
+    if model.slots and run.id_rule != model.id_rule:
         return True
-    if shared & ({*ours.keep_last} ^ {*theirs.keep_last}):  # Shards hold one end of a long list.
+    # Shards hold one end of a long list, and lists of a fixed length in that length.
+    parsed = {c.name: c for c in run.as_parsed().columns if c.role in KINDS}
+    if any(
+        c != parsed[c.name]
+        for c in model.as_parsed().columns
+        if c.role in KINDS and c.name in shared
+    ):
         return True
-    if theirs.calendar and ours.clock and theirs.clock:
-        return ours.clock.timezone != theirs.clock.timezone or shared != {*theirs.features}
-    return shared != {*theirs.features}
+    return has_other_calendar(run, model) or shared != {*model.features}
 
 
 def _parse_again(run: Run, rows: RowSet, schema: Schema) -> Shards:
@@ -163,17 +165,21 @@ def _parse_again(run: Run, rows: RowSet, schema: Schema) -> Shards:
     files = Manifests({"preprocess": rows.shards.folder}).preprocess.files
     limits = {file.digest: file.times for file in files}
     sources = tuple(replace(s, times=limits[s.digest]) for s in run.sources if s.digest in digests)
-    recipe, store = _reading(run.recipe, rows.shards.schema, schema), run.workspace.store
+    own, data, store = rows.shards.schema, run.recipe.data, run.workspace.store
+    both = _both_schemas(own, schema)
+    optional = {*both.with_clock(None).features} - {*own.features}
+    data = data.model_copy(update={"optional_columns": sorted({*data.optional_columns, *optional})})
+    recipe = run.recipe.model_copy(update={"data": data})
 
     def build(folder: str) -> dict[str, Any]:
         from clickmill.data.shards.preprocess import list_shards, parse_files
 
         with cluster_for("preprocess", key, False, recipe, store, sources):
             spec = Spec("preprocess", recipe, store.root, folder, sources=sources)
-            return to_record(list_shards(spec, parse_files(spec, Events()), Events()))
+            return to_record(list_shards(spec, both, parse_files(spec, both, Events()), Events()))
 
     contents = sorted(source.content for source in sources)
-    key = fingerprint(["columns", contents, recipe.parse_settings(), recipe.data.max_bad_rows])
+    key = fingerprint(["columns", contents, data.parse_key(both), data.max_bad_rows])
     run.journal.claim("columns", key)
     manifests = Manifests({"preprocess": store.produce("columns", key, build).path})
     totals = dict.fromkeys(digests, 0)
@@ -185,35 +191,21 @@ def _parse_again(run: Run, rows: RowSet, schema: Schema) -> Shards:
     return Shards.of(manifests)
 
 
-def _reading(recipe: Recipe, ours: Schema, theirs: Schema) -> Recipe:
-    """Both schemas' columns, so that the rows that this run rejected are rejected again."""
-    taken = {*theirs.inputs, *theirs.calendar, *ours.calendar}
-    lists = {name: slots for name, slots in ours.multi_hot if name not in taken}
-    update: dict[str, Any] = {
-        "label": ours.label,
-        "numbers": [*theirs.dense, *(name for name in ours.dense if name not in taken)],
-        "categories": [name for name in theirs.sparse if name not in theirs.calendar]
-        + [name for name in ours.sparse if name not in taken],
-        "lists": dict(theirs.multi_hot) | lists,
-        "keep_last": [*theirs.keep_last, *(name for name in ours.keep_last if name in lists)],
-        "id_rule": theirs.id_rule,
-    }
-    read = [*update["numbers"], *update["categories"], *update["lists"]]
-    required = {*ours.features} - {*recipe.data.optional_columns}
-    spare = [name for name in recipe.data.optional_columns if name not in ours.features]
-    update["optional_columns"] = [*(name for name in read if name not in required), *spare]
-    # A feature of theirs may be a label now, and shards hold one column of a name.
-    update["other_labels"] = [name for name in ours.labels[1:] if name not in read]
-    clock = theirs.clock if theirs.calendar else None
-    if clock and clock.column == recipe.data.time:
-        update["timezone"] = clock.timezone
-    elif clock:
-        update |= {"time": clock.column, "time_format": clock.format, "timezone": clock.timezone}
-    elif recipe.data.time in read:
-        update |= {"time": None, "time_format": None}
-    features = recipe.features.model_copy(update={"calendar": [*theirs.calendar.values()]})
-    data = recipe.data.model_copy(update=update)
-    return recipe.model_copy(update={"data": data, "features": features})
+def _both_schemas(run: Schema, model: Schema) -> Schema:
+    """A model's features, and the run's other columns, so that the same rows are rejected."""
+    taken = {*model.inputs, *model.calendar}
+    features = [c for c in model.with_clock(None).columns if c.role in KINDS]
+    features += (c for c in run.with_clock(None).columns if c.role in KINDS and c.name not in taken)
+    read = {column.name for column in features}
+    # The model's feature may be a label now, and shards hold one column of a name.
+    extras = (c for c in run.for_metrics if c.role not in LABEL_KINDS or c.name not in read)
+    clock = run.clock and replace(run.clock, calendar=())
+    if model.clock and model.calendar:
+        same_column = clock and clock.column == model.clock.column
+        clock = replace(model.clock, format=clock.format) if clock and same_column else model.clock
+    elif clock and clock.column in read:
+        clock = None
+    return Schema((run.columns[0], *features, *extras), model.id_rule).with_clock(clock)
 
 
 @dataclass(eq=False)

@@ -13,14 +13,14 @@ from mlflow.models import set_model
 from mlflow.pyfunc import PythonModel, PythonModelContext
 
 
-def _verify(source: Path) -> None:
-    """The scorer verifies the other files, but cannot vouch for its own code."""
-    path = source.with_name("inputs.json")
+def _verify_code(folder: Path) -> None:
+    """Verify the scorer's code before it is run. The scorer verifies the other files."""
+    path = folder / "inputs.json"
     try:
-        known = json.loads(path.read_bytes()).get("checksums", {}).get(source.name)
-        path = source
-        if known and known["crc32"] != f"{zlib.crc32(source.read_bytes()):08x}":
-            raise ValueError("it does not match its checksum")
+        for name, known in json.loads(path.read_bytes())["checksums"].items():
+            path = folder / name
+            if path.suffix == ".py" and known["crc32"] != f"{zlib.crc32(path.read_bytes()):08x}":
+                raise ValueError("it does not match its checksum")
     except (FileNotFoundError, ValueError) as error:
         raise ValueError(f"{path} is damaged: {error}. Download the model again.") from None
 
@@ -33,7 +33,7 @@ class ClickModel(PythonModel):
 
     def load_context(self, context: PythonModelContext) -> None:
         source = context.artifacts["scoring.py"]
-        _verify(Path(source))
+        _verify_code(Path(source).parent)
         spec = importlib.util.spec_from_file_location(f"clickmill_scoring_{id(self)}", source)
         assert spec is not None
         assert spec.loader is not None

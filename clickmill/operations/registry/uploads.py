@@ -71,7 +71,7 @@ class MetricRelay:
         self._waiting: deque[Metric] = deque()
 
     def add(self, event: Event) -> None:
-        """The event's own time goes with each value, so MLflow drops one that is sent twice."""
+        """Queue an event's metrics. They keep its time, so MLflow drops any that is sent twice."""
         for key, value in event["values"].items() if event["kind"] == "metrics" else ():
             self._waiting.append(Metric(key, value, int(event["time"] * 1000), event["step"]))
 
@@ -145,7 +145,7 @@ class CheckpointRelay:
 def upload_checkpoint(
     client: MlflowClient, run_id: str, folder: str, target: str, stop: threading.Event | None = None
 ) -> None:
-    """The index goes last, so that a copy with an index is whole."""
+    """Upload a checkpoint, its index last, so that a copy with an index is whole."""
     sizes = storage.files(folder)
     with artifacts.patience_for(max(sizes.values(), default=0)):
         for names in (sorted(sizes.keys() - {INDEX_FILE}), [INDEX_FILE]):
@@ -184,18 +184,20 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
             Path(temporary, "model"),
             models.Model(artifact_path="export", run_id=run_id),
         )
-        for name in names:
+        listed = dict.fromkeys(name.partition("/")[0] for name in names)
+        for name in listed:
             Path(temporary, name).touch()
         pyfunc.save_model(
             folder,
             python_model=str(Path(__file__).with_name("served_model.py")),
-            artifacts={name: storage.join(temporary, name) for name in names},
+            artifacts={name: storage.join(temporary, name) for name in listed},
             signature=signature,
             mlflow_model=model,
             pip_requirements=[f"{name}=={_version(name)}" for name in packages],
         )
         model.model_size_bytes = storage.size(str(folder)) + sum(sizes[name] for name in names)
         model.save(folder / "MLmodel")
+        storage.remove(str(folder / "artifacts"))
         files = {f"export/{name}": str(folder / name) for name in storage.files(str(folder))}
         files |= {f"{EXPORT_FILES}/{name}": storage.join(export.path, name) for name in names}
         with artifacts.patience_for(max(sizes.values())):
@@ -203,5 +205,5 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
 
 
 def _version(package: str) -> str:
-    """MLflow's library is mlflow-skinny, which may be installed without the rest."""
+    """A package's version. MLflow's is that of mlflow-skinny, which may be installed alone."""
     return version("mlflow-skinny" if package == "mlflow" else package).split("+")[0]

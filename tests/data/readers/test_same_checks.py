@@ -16,10 +16,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from clickmill import storage
 from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import UserError
 from clickmill.data.readers.reader import open_any, open_log
-from clickmill.modeling.export.description import describe_inputs, standalone
+from clickmill.modeling.export.description import describe_inputs, scorer_files
 from tests.data.logs import preprocess, read, rows_of, simple_hash, table_of
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -62,7 +63,8 @@ def inputs_of(tmp_path_factory):
     form = {"optional_columns": ["price"], "decimal": ","}
     config = parse_recipe({"data": COLUMNS | form}).data
     (folder / "inputs.json").write_text(json.dumps(describe_inputs(config.columns, config)))
-    (folder / "scoring.py").write_text(standalone())
+    for name, code in scorer_files().items():
+        storage.write_bytes(str(folder / name), code)
     torch.jit.script(Nothing()).save(folder / "model.pt")
     scorer = runpy.run_path(str(folder / "scoring.py"))["Scorer"](folder)
     seen = []

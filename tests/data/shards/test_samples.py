@@ -11,7 +11,7 @@ from clickmill.schema.columns import Schema
 from clickmill.schema.rules import RowRule
 
 ROWS = 10 * BLOCK_ROWS
-SCHEMA = Schema.of("y", ["n"], [], [], "fnv1a-63")
+SCHEMA = Schema.of("y", ["n"], id_rule="fnv1a-63")
 EVERY_ROW = RowRule({"log": [[0, ROWS]]})
 
 

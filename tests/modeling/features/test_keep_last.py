@@ -16,8 +16,8 @@ from clickmill.operations.promotion.compatibility import interface_changes
 from clickmill.operations.recipes import load_recipe
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
-from clickmill.scorer.id_lists import MAX_SLOTS, to_id_lists, to_slots
 from clickmill.scorer.id_rules import to_hashed_ids
+from clickmill.scorer.kinds.multi_hot import MAX_SLOTS, to_id_lists, to_slots
 from clickmill.storage.store import Manifests
 from tests.pipeline import run_stages
 

@@ -7,7 +7,7 @@ import torch
 
 from clickmill.core.errors import UserError
 from clickmill.modeling.evaluation.trained import load_model
-from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks.network import Network
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.stages import STAGES
 from tests.pipeline import checkpoint_of, run_stages

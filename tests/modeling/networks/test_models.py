@@ -5,7 +5,7 @@ from torch import nn
 from clickmill import fbgemm
 from clickmill.config.model import ModelConfig
 from clickmill.modeling.networks import MODELS
-from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks.network import Network
 
 BUILT_IN = [kind for kind in MODELS if kind != "custom"]
 NUMBERS, TABLES, DIM = 3, 4, 8
@@ -18,6 +18,10 @@ def network(kind, **settings):
 
 def inputs(rows):
     return torch.randn(rows, 2 * NUMBERS), torch.randn(rows, TABLES, DIM)
+
+
+def named(dense, embeddings):
+    return {"dense": dense, "embeddings": embeddings}
 
 
 @pytest.mark.parametrize("kind", ["dlrm", "dlrm_projection", "dcn"])
@@ -82,18 +86,22 @@ def test_fcn_s_orders_grow_linearly_and_exponentially():
 def test_every_runtime_scores_a_row_alike_in_any_batch(kind):
     model, (dense, embeddings) = network(kind, dropout=0.2), inputs(9)
     batch = {0: torch.export.Dim("batch")}
-    exported = torch.export.export(model, inputs(4), dynamic_shapes=(batch, batch)).module()
-    expected = model(dense, embeddings)
+    exported = torch.export.export(
+        model, (named(*inputs(4)),), dynamic_shapes=(named(batch, batch),)
+    ).module()
+    expected = model(named(dense, embeddings))
     assert expected.shape == (9,)
     for runtime in (model, torch.jit.script(model), exported):
         for rows in (0, 1, 9):
-            torch.testing.assert_close(runtime(dense[:rows], embeddings[:rows]), expected[:rows])
+            torch.testing.assert_close(
+                runtime(named(dense[:rows], embeddings[:rows])), expected[:rows]
+            )
 
 
 @pytest.mark.parametrize("kind", BUILT_IN)
 def test_training_compiles_as_one_graph_that_reaches_every_weight(kind):
     model = network(kind, dropout=0.2).train()
-    torch.compile(model, backend="eager", fullgraph=True)(*inputs(32)).sum().backward()
+    torch.compile(model, backend="eager", fullgraph=True)(named(*inputs(32))).sum().backward()
     assert all(weight.grad.abs().sum() > 0 for weight in model.parameters())
 
 

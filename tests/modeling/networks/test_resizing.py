@@ -4,7 +4,8 @@ import pytest
 import torch
 
 from clickmill.config.model import MODEL_KINDS, ModelConfig
-from clickmill.modeling.networks.predictor import Network
+from clickmill.labels import binary
+from clickmill.modeling.networks.network import Network
 from clickmill.modeling.networks.resizing import Resizing
 
 KINDS = [kind for kind in MODEL_KINDS if kind != "custom"]
@@ -21,13 +22,13 @@ def logits(network, columns, zero=""):
     dense = torch.stack([values(name, 2) for name in columns[0]] or [torch.empty(32, 0)], dim=2)
     embeddings = torch.stack([0.5 * values(name, 16) for name in columns[1]], dim=1)
     with torch.no_grad():
-        return network.eval()(dense.flatten(1), embeddings)
+        return network.eval()({"dense": dense.flatten(1), "embeddings": embeddings})
 
 
 def resized(kind, old_columns, columns):
     config = ModelConfig(kind=kind)
     torch.manual_seed(0)
-    old = Network(config, *map(len, old_columns), click_rate=0.1)
+    old = Network(config, *map(len, old_columns), [(binary.KIND, 0.1)])
     for parameter in old.parameters():
         parameter.data += 0.05 * torch.randn_like(parameter)
     new = Network(config, *map(len, columns))
@@ -49,7 +50,7 @@ def test_added_and_reordered_columns_change_no_score_and_can_be_learnt(kind, old
 
     # Either the table or the weights that read it must get a gradient at once.
     embeddings = torch.randn(8, 6, 16).index_fill(1, torch.tensor([0]), 0).requires_grad_()
-    new(torch.randn(8, 8), embeddings).sum().backward()
+    new({"dense": torch.randn(8, 8), "embeddings": embeddings}).sum().backward()
     first = (
         new.model.top[0].weight.grad[:, 32:64] if kind == "transformer" else embeddings.grad[:, 0]
     )

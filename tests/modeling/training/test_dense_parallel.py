@@ -8,7 +8,7 @@ from clickmill.core.events import Events
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.export.stage import export_checkpoint
-from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks.network import Network
 from clickmill.modeling.quantization.stage import quantize_checkpoint
 from clickmill.operations.recipes import load_recipe
 from tests.modeling.training import ranks

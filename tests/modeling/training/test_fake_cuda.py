@@ -9,7 +9,7 @@ import torch
 from torch._subclasses import FakeTensorMode
 
 from clickmill.modeling.evaluation.device_counts import DeviceCounts
-from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks.network import Network
 from clickmill.modeling.quantization.packing import PRECISIONS
 from clickmill.modeling.training.local.static_update import StaticUpdate
 from clickmill.modeling.training.local.tables import LocalTables
@@ -52,12 +52,15 @@ def test_the_head_networks_and_loss(kind, bf16):
     recipe = made_up.recipe(kind, embedding_l2=0 if bf16 else 0.1)
     network, dim = Network(recipe.model, made_up.DENSE, made_up.TABLES), recipe.model.embedding_dim
     keys = [f"t{number}" for number in range(made_up.TABLES)]
-    head = Head(network, Objective(network, recipe, bf16), keys, dim)
+    encoder = made_up.encoder("vocabulary")
+    head = Head(network, Objective(network, recipe, bf16), encoder, keys, dim)
     with on_fake_cuda(head):
         values = fake(ROWS, len(keys) * dim, dtype=torch.bfloat16 if bf16 else torch.float32)
         pooled = KeyedTensor(keys[::-1], [dim] * len(keys), values)
         for training in (True, False):
-            results = head.train(training)(fake(ROWS, 2 * made_up.DENSE), pooled, *fake(2, ROWS))
+            results = head.train(training)(
+                fake(ROWS, 2 * made_up.DENSE), pooled, *raw_rows(encoder), *fake(2, ROWS)
+            )
             assert {(each.device, each.dtype) for each in results} == {(CUDA, torch.float32)}
         DeviceCounts(CUDA).add(fake(ROWS), results[2].sigmoid(), fake(ROWS))
 

@@ -158,7 +158,10 @@ def _resizing(spec: Spec, parent: Checkpoint, shared: set[str]) -> Resizing | No
     if same or spec.recipe.model.kind == "custom":
         return None
     labels = len(old.labels)
-    return Resizing(spec.recipe.model, old.dense, dense, old_tables, tables, missing, labels)
+    # The features with a layer of their own are unchanged, and their embeddings come last.
+    layered = [feature.name for feature in old.layout.own_layer_features]
+    embeddings = [*old_tables, *layered], [*tables, *layered]
+    return Resizing(spec.recipe.model, old.dense, dense, *embeddings, missing, labels)
 
 
 def _verified(folder: str, world: World, events: Events) -> Checkpoint:

@@ -20,12 +20,13 @@ class Encoded(NamedTuple):
 
     dense: Tensor
     rows: Tensor
+    raw_dense: Tensor
     ids: Tensor
     labels: Tensor
     weights: Tensor
 
     def split(self, count: int) -> list["Encoded"]:
-        """So many runs of neighbouring rows, as views."""
+        """Split into so many runs of neighbouring rows, as views."""
         return [*map(Encoded, *(tensor.tensor_split(count) for tensor in self))]
 
 
@@ -39,7 +40,7 @@ class Forward(NamedTuple):
 
 
 class Totals(NamedTuple):
-    """What adds up over the parts of a step."""
+    """The loss and the dense gradients, which add up over the parts of a step."""
 
     loss: Tensor
     #: The gradient of each dense weight that is trained. None for one that the model did not use.
@@ -52,12 +53,12 @@ class Totals(NamedTuple):
 
 
 class Gradients(NamedTuple):
-    """What a batch gives the optimizers."""
+    """The result of a backward pass, for the optimizers."""
 
     totals: Totals
     #: The rows that were read, as ``[batch, slots]``.
     rows: Tensor
-    #: Of each feature's sum of embeddings, as ``[batch, features, dim]``.
+    #: The gradient of each feature's sum of embeddings, as ``[batch, features, dim]``.
     embeddings: Tensor
 
 
@@ -81,13 +82,12 @@ class LocalModel:
 
     def encode(self, batch: Batch) -> Encoded:
         dense, indices = self._encoder(batch.dense, batch.ids)
-        return Encoded(dense, self.tables.rows(indices), batch.ids, batch.labels, batch.weights)
+        return Encoded(dense, self.tables.rows(indices), *batch.tensors)
 
     def predict(self, batch: Encoded, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """What ``Objective`` gives, from each feature's sum of embeddings."""
-        if self._encoder.averaging is not None:
-            sums = self._encoder.averaging(sums, batch.ids)
-        return self._objective(batch.dense, sums, batch.labels, batch.weights)
+        """Run the ``Objective``, given each feature's sum of embeddings."""
+        inputs = self._encoder.network_inputs(batch.dense, sums, batch.raw_dense, batch.ids)
+        return self._objective(inputs, batch.labels, batch.weights)
 
     def forward(self, batch: Encoded, sums: Tensor) -> Forward:
         sums = sums.detach().requires_grad_()
@@ -118,4 +118,4 @@ class LocalModel:
         return self.tables.parts()
 
     def tables_written(self) -> None:
-        """Every lookup reads the tables themselves, so there is no cache to empty."""
+        """Do nothing: every lookup reads the tables themselves, so there is no cache to empty."""

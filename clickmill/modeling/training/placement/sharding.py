@@ -9,7 +9,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.config.train import BackendName, TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.resources import describe_bytes, total_memory
-from clickmill.modeling.networks.predictor import Network
+from clickmill.modeling.networks.network import Network
 from clickmill.modeling.training.backend import choose_backend
 from clickmill.modeling.training.initial_tables import tables_of
 from clickmill.modeling.training.local.tables import place_locally
@@ -72,7 +72,7 @@ def make_sharding(
     _check_settings(config, [table.name for table in tables], device)
     micro_batch = -(-batch_size // config.micro_batches)
     with network.prior.device:
-        per_row = _activation_bytes(network, len(schema.dense), tables)
+        per_row = _activation_bytes(network)
     automatic = config.precision == "auto" and (device == "cuda" or has_bf16(device))
     if automatic or config.precision == "bf16":
         per_row //= 2
@@ -135,7 +135,7 @@ def make_sharding(
     return placement, report
 
 
-def _activation_bytes(network: Network, dense_features: int, tables: Sequence[TableSpec]) -> int:
+def _activation_bytes(network: Network) -> int:
     """Measure the fp32 activations that the dense layers save for backward, per example."""
 
     def kept_for_backward(rows: int) -> int:
@@ -144,10 +144,8 @@ def _activation_bytes(network: Network, dense_features: int, tables: Sequence[Ta
         def keep(tensor: torch.Tensor) -> None:
             storages.add(tensor.untyped_storage())
 
-        features = sum(len(table.features) for table in tables)
-        embeddings = torch.zeros(rows, features, tables[0].dim, requires_grad=True)
         with torch.autograd.graph.saved_tensors_hooks(keep, lambda packed: packed):
-            network(torch.zeros(rows, 2 * dense_features), embeddings)
+            network(network.zero_inputs(rows))
         return sum(storage.nbytes() for storage in storages)
 
     return kept_for_backward(3) - kept_for_backward(2)

@@ -52,10 +52,10 @@ class ShardedBackend:
         model = ShardedModel(
             inputs,
             make_tables(config, tables, plan.table_epsilon),
-            Head(objective.network, self._dense, keys, self._dim, encoder.averaging),
+            Head(objective.network, self._dense, encoder, keys, self._dim),
         )
         if world.size > 2:
-            model.head.settle_buckets(2 * len(schema.dense), len(schema.labels), world.device)
+            model.head.settle_buckets()
         self.model = rec.DistributedModelParallel(
             model,
             device=world.device,

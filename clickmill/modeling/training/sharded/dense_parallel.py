@@ -16,7 +16,6 @@ from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
     PrepareModuleInput,
-    PrepareModuleInputOutput,
     PrepareModuleOutput,
     RowwiseParallel,
     SequenceParallel,
@@ -122,14 +121,16 @@ def _split_tensors(network: nn.Module, mesh: DeviceMesh, over_tokens: bool) -> N
         gather = PrepareModuleOutput(output_layouts=_TOKENS, desired_output_layouts=_REPLICATED)
         parallelize_module(blocks[0], mesh, scatter)
         parallelize_module(blocks[-1], mesh, gather)
-    pooled = PrepareModuleInputOutput(
-        input_layouts=(_ROWS, _ROWS),
-        desired_input_layouts=(_REPLICATED, _REPLICATED),
-        use_local_input=True,
-        output_layouts=_REPLICATED,
-        desired_output_layouts=_ROWS,
-    )
-    parallelize_module(network, mesh, pooled)
+
+    def pool_rows(_: nn.Module, arguments: tuple[dict[str, Tensor]]) -> dict[str, Tensor]:
+        return {
+            name: DTensor.from_local(own, mesh, [_ROWS]).full_tensor()
+            for name, own in arguments[0].items()
+        }
+
+    network.register_forward_pre_hook(pool_rows)
+    own_rows = PrepareModuleOutput(output_layouts=_REPLICATED, desired_output_layouts=_ROWS)
+    parallelize_module(network, mesh, own_rows)
 
 
 def _split_layers(layers: nn.Sequential, ranks: int) -> dict[str, ParallelStyle]:

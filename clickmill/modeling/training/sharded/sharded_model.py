@@ -11,7 +11,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from clickmill.modeling.features.encoder import Averaging, Encoder
+from clickmill.modeling.features.encoder import Encoder
+from clickmill.modeling.networks.network import Network
 from clickmill.modeling.training.batches import Batch
 from clickmill.modeling.training.sharded.rec import (
     EmbeddingBagCollection,
@@ -22,7 +23,7 @@ from clickmill.modeling.training.sharded.rec import (
 
 
 class ShardedModel(nn.Module):
-    """The pipeline traces this forward, and runs ``inputs`` a step ahead, before the exchange."""
+    """The whole model. TorchRec's pipeline traces its forward, and runs ``inputs`` a step ahead."""
 
     def __init__(self, inputs: "Inputs", tables: EmbeddingBagCollection, head: "Head") -> None:
         super().__init__()
@@ -41,11 +42,13 @@ class ShardedModel(nn.Module):
     def forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
         encoded = self.inputs(batch)
         pooled = self.tables(encoded[1])
-        result = self.head(encoded[0], pooled, batch.labels, batch.weights, batch.ids)
+        result = self.head(encoded[0], pooled, batch.dense, batch.ids, batch.labels, batch.weights)
         return result[0], (result[1], result[2], batch.labels, batch.weights)
 
 
 class Inputs(nn.Module):
+    """Encodes a batch, with its embedding indices as the bags that TorchRec looks up."""
+
     def __init__(self, encoder: Encoder, keys: Sequence[str], compiled: bool = False) -> None:
         super().__init__()
         self.encoder, self.keys = encoder, [*keys]
@@ -67,7 +70,6 @@ class Inputs(nn.Module):
         return dense, values, torch.cat(lengths)
 
     def forward(self, batch: Batch) -> tuple[Tensor, KeyedJaggedTensor]:
-        """Bags are summed, which, unlike a mean, stays right when a table is split by rows."""
         dense, values, lengths = self._encode(batch.dense, batch.ids)
         size, slots = len(dense), self.encoder.feature_slots
         if lengths is not None:
@@ -100,11 +102,11 @@ class Head(nn.Module):
 
     def __init__(
         self,
-        network: nn.Module,
+        network: Network,
         objective: nn.Module,
+        encoder: Encoder,
         keys: Sequence[str],
         dim: int,
-        averaging: Averaging | None = None,
     ) -> None:
         super().__init__()
         self.network, self.keys, self.dim = network, [*keys], dim
@@ -112,33 +114,32 @@ class Head(nn.Module):
         # every step. Ours stays out of the tree of modules, where it would rename the weights,
         # and make load_state_dict skip them.
         self.__dict__["objective"] = objective
-        self.__dict__["averaging"] = averaging  # The encoder holds it.
+        self.__dict__["encoder"] = encoder  # ``Inputs`` holds it.
         self._key_order: Tensor | None = None
 
     def train(self, mode: bool = True) -> Self:
         self.__dict__["objective"].train(mode)
         return super().train(mode)
 
-    def settle_buckets(self, width: int, labels: int, device: torch.device) -> None:
+    def settle_buckets(self) -> None:
         """Make DDP regroup its gradients now, as it does once after its first backward.
 
         Otherwise the first step after a restart would add three or more ranks' gradients in
         another order than an undisturbed run, and give other bits.
         """
-        embeddings = torch.zeros(2, len(self.keys), self.dim, device=device, requires_grad=True)
-        dense = torch.zeros(2, width, device=device)
-        zeros = torch.zeros(2, labels, device=device).squeeze(1)
+        zeros = self.network.prior.new_zeros(2, self.network.labels).squeeze(1)
         with torch.compiler.set_stance("force_eager"):
-            self.__dict__["objective"](dense, embeddings, zeros, zeros)[0].backward()
+            self.__dict__["objective"](self.network.zero_inputs(2), zeros, zeros)[0].backward()
         self.network.zero_grad()
 
     def forward(
         self,
-        dense: Tensor,
+        scaled: Tensor,
         pooled: KeyedTensor,
+        dense: Tensor,
+        ids: Tensor,
         labels: Tensor,
         weights: Tensor,
-        ids: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
         embeddings = pooled.values().view(len(dense), len(self.keys), -1)
         if pooled.keys() != self.keys:  # Their order follows the sharding plan.
@@ -148,6 +149,5 @@ class Head(nn.Module):
             embeddings = embeddings.index_select(1, self._key_order)
         if embeddings.shape[2] != self.dim:
             embeddings = embeddings[:, :, : self.dim]
-        if averaging := self.__dict__["averaging"]:
-            embeddings = averaging(embeddings, ids)
-        return self.__dict__["objective"](dense, embeddings, labels, weights)
+        inputs = self.__dict__["encoder"].network_inputs(scaled, embeddings, dense, ids)
+        return self.__dict__["objective"](inputs, labels, weights)

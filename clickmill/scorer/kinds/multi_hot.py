@@ -1,15 +1,18 @@
-"""Lists of ids: splitting them into items, and putting those into slots."""
+"""Multi-hot features: a list of ids to a row, whose embeddings are pooled."""
 
-from collections.abc import Callable
-from itertools import pairwise
+import re
+from collections.abc import Sequence
+from itertools import chain, pairwise
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from clickmill.scorer.id_rules import to_hashed_ids, to_ids_as_first_released
-from clickmill.scorer.spelling import LIST_START, parse_list, parse_list_as_first_released
-from clickmill.scorer.values import (
+from ..id_rules import DEFAULT_RULE, IdRule
+from ..plain_ids import plain_texts
+from ..spelling import LIST_START, parse_bracketed_list, parse_list
+from ..values import (
     MAX_LIST_BYTES,
     BadValues,
     LazyReasons,
@@ -20,6 +23,7 @@ from clickmill.scorer.values import (
     refuse_rows,
     to_text,
 )
+from .kind import Feature, FeatureKind, ValueForm
 
 #: No multi-hot feature has more slots, so the rest of a list is never used.
 MAX_SLOTS = 1024
@@ -27,17 +31,19 @@ MAX_SLOTS = 1024
 _ITEMS_AT_ONCE = 2**19
 #: In so many different lists, a separator would have shown.
 _MANY_LISTS = 20
+#: A file's first rows may hold no list, so each piece of at least so many rows is checked too.
+_CHECKED_ROWS = 1000
+#: Beyond so many items, or characters of text, Arrow's kernels are quicker than plain Python.
+_MOST_PLAIN_ITEMS, _MOST_PLAIN_CHARACTERS = 2048, 2**16
+_LIST_MARKS = re.compile(r"[,;^|\s]")
 
 
 def to_id_lists(
-    column: pa.Array,
-    separator: str,
-    to_ids: Callable[[pa.Array], np.ndarray] = to_hashed_ids,
-    last: bool = False,
+    column: pa.Array, separator: str, rule: IdRule = DEFAULT_RULE, last: bool = False
 ) -> pa.Array:
-    """list<int64> of each list's first or ``last`` ``MAX_SLOTS`` ids, without missing items.
+    """A column as list<int64>: each list's first or ``last`` ``MAX_SLOTS`` ids.
 
-    A lone value is a list of one.
+    Missing items are left out, and a lone value is a list of one.
     """
     column = decoded(column)
     if pa.types.is_struct(column.type) or pa.types.is_map(column.type):
@@ -46,14 +52,14 @@ def to_id_lists(
         sizes = pc.list_value_length(column).fill_null(0).to_numpy()
         refuse_rows(sizes > MAX_LIST_BYTES // 2, f"a list has over {MAX_LIST_BYTES // 2:,} items")
     else:
-        column = (as_written if to_ids is to_ids_as_first_released else to_text)(column)
+        column = as_written(column) if rule.verbatim else to_text(column)
         sizes = pc.binary_length(column).to_numpy()
         refuse_rows(sizes > MAX_LIST_BYTES, f"a list has over {MAX_LIST_BYTES:,} bytes")
     cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _ITEMS_AT_ONCE)) + 1
     parts = []
     for start, stop in pairwise([0, *cuts.tolist(), len(column)]):
         try:
-            parts.append(_id_lists(column[start:stop], separator, to_ids, last))
+            parts.append(_id_lists(column[start:stop], separator, rule, last))
         except BadValues as bad:
             raise _in_rows(bad, np.arange(start, stop)) from None
     return pa.concat_arrays(parts)
@@ -88,7 +94,7 @@ def other_separator(column: pa.Array, separator: str | None) -> str | None:
 
 
 def check_separator(column: pa.Array, separator: str | None) -> None:
-    """With the wrong separator, each whole list would pass for one id."""
+    """Refuse lists that use another separator. Each whole list would pass for one id."""
     if mark := other_separator(column, separator):
         raise ValueError(
             f"the lists hold {mark!r} but never {separator or '|'!r}. Set data.list_separator to "
@@ -98,11 +104,10 @@ def check_separator(column: pa.Array, separator: str | None) -> None:
 
 def to_slots(lists: pa.Array, slots: int, last: bool = False) -> np.ndarray:
     """The first or ``last`` ids of each list, in order, as int64 [rows, slots], padded with -1."""
-    return into_slots(lists.values.to_numpy(), lists.offsets.to_numpy(), slots, last)
+    return _into_slots(lists.values.to_numpy(), lists.offsets.to_numpy(), slots, last)
 
 
-def into_slots(values: np.ndarray, offsets: np.ndarray, slots: int, last: bool) -> np.ndarray:
-    """As ``to_slots``, for the lists that begin and end at these offsets."""
+def _into_slots(values: np.ndarray, offsets: np.ndarray, slots: int, last: bool) -> np.ndarray:
     starts = np.maximum(offsets[:-1], offsets[1:] - slots) if last else offsets[:-1]
     places = starts[:, None] + np.arange(slots)
     filled = places < offsets[1:, None]
@@ -111,11 +116,9 @@ def into_slots(values: np.ndarray, offsets: np.ndarray, slots: int, last: bool) 
     return ids
 
 
-def _id_lists(
-    column: pa.Array, separator: str, to_ids: Callable[[pa.Array], np.ndarray], last: bool
-) -> pa.Array:
+def _id_lists(column: pa.Array, separator: str, rule: IdRule, last: bool) -> pa.Array:
     if not pa.types.is_nested(column.type):
-        parse = parse_list_as_first_released if to_ids is to_ids_as_first_released else parse_list
+        parse = parse_bracketed_list if rule.verbatim else parse_list
         if pc.any(pc.match_substring_regex(column, rf"\[|{LIST_START}")).as_py():
             lists = each_distinct(column, lambda field: parse(field, separator), object)
             column = pa.array(lists, pa.list_(pa.large_string()))
@@ -123,7 +126,7 @@ def _id_lists(
             column = pc.split_pattern(column, separator)
     edges = np.append(0, np.cumsum(pc.list_value_length(column).fill_null(0).to_numpy()))
     try:
-        ids = to_ids(pc.list_flatten(column))
+        ids = rule.to_ids(pc.list_flatten(column))
     except BadValues as bad:
         raise _in_rows(bad, np.repeat(np.arange(len(column)), np.diff(edges))) from None
     if not (filled := ids >= 0).all():
@@ -142,3 +145,74 @@ def _in_rows(bad: BadValues, owners: np.ndarray) -> BadValues:
     return BadValues(
         LazyReasons(rows, lambda row: bad.reasons[values[first[rows.searchsorted(row)]]])
     )
+
+
+def _plain_lists(values: Sequence[Any], separator: str) -> list[Sequence[Any]] | None:
+    """Each row's items, as ``to_id_lists`` would split them."""
+    kinds = {*map(type, values)} - {type(None)}
+    if kinds <= {list, np.ndarray}:
+        if any(isinstance(each, np.ndarray) and each.ndim != 1 for each in values):
+            return None
+        return [v if type(v) is list else [] if v is None else v.tolist() for v in values]
+    if (texts := plain_texts(values)) is None or bool in kinds:
+        return None
+    joined = "".join(texts)
+    if len(joined) > _MOST_PLAIN_CHARACTERS or any(bracket in joined for bracket in "[{("):
+        return None
+    if not any(separator in text for text in texts) and _LIST_MARKS.search(joined):
+        return None
+    return [text.split(separator) for text in texts]
+
+
+def _convert_plain(values: Sequence[Any], feature: Feature, form: ValueForm) -> np.ndarray | None:
+    if (lists := _plain_lists(values, form.separator)) is None:
+        return None
+    lengths = [*map(len, lists)]
+    if sum(lengths) > _MOST_PLAIN_ITEMS:
+        return None
+    if (ids := form.id_rule.plain_ids([*chain.from_iterable(lists)])) is None:
+        return None
+    edges = np.append(0, np.cumsum(ids >= 0))[np.append(0, np.cumsum(lengths, dtype=int))]
+    return _into_slots(ids[ids >= 0], edges, feature.slots, feature.keep_last)
+
+
+def _convert(column: pa.Array, feature: Feature, form: ValueForm) -> pa.Array:
+    if len(column) >= _CHECKED_ROWS and not form.id_rule.verbatim:
+        check_separator(column, form.separator)
+    return to_id_lists(column, form.separator, form.id_rule, feature.keep_last)
+
+
+def _check(column: pa.Array, form: ValueForm) -> None:
+    if not form.id_rule.verbatim:
+        check_separator(column, form.list_separator)
+
+
+def _store(lists: pa.Array, form: ValueForm) -> pa.Array:
+    return lists.cast(pa.list_(pa.from_numpy_dtype(form.id_rule.stored_type)))
+
+
+def _to_slots(lists: pa.Array, feature: Feature) -> np.ndarray:
+    return to_slots(lists, feature.slots, feature.keep_last)
+
+
+def _examples(feature: Feature, made_up: np.ndarray, form: ValueForm) -> list[Any]:
+    # The second list is too long for its slots, so that the example shows which end is kept.
+    items = [form.id_rule.example(slot, slot) for slot in range(feature.slots)]
+    return [items[:1], [*(items if feature.keep_last else ()), *form.id_rule.tricky], None]
+
+
+KIND = FeatureKind(
+    name="multi-hot",
+    setting="lists",
+    description="Multi-hot features, each with how many ids of its list to use.",
+    tensor="ids",
+    entry="lists",
+    convert=_convert,
+    convert_plain=_convert_plain,
+    check=_check,
+    store=_store,
+    examples=_examples,
+    to_slots=_to_slots,
+    most_slots=MAX_SLOTS,
+    truncates=True,
+)

@@ -1,8 +1,8 @@
-"""A request's ordinary values, converted all at once. Exports carry a copy of this code.
+"""Ids of a small request's ordinary values, computed in plain Python.
 
-The reader's functions cost up to a millisecond for each column, however short it is. These give
-the same results for values that need no second look, and None for any others, which are then the
-reader's to convert or to refuse.
+Arrow's kernels cost up to a millisecond for each column, however short it is. These functions give
+the same ids for values that need no respelling, and None for any others, which ``id_rules`` then
+converts or refuses.
 """
 
 import re
@@ -11,38 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from clickmill.scorer.id_rules import FNV_PRIME, FNV_START
-from clickmill.scorer.spelling import MAY_BE_RESPELT
-from clickmill.scorer.values import FLOAT32_MAX, normalized
+from .spelling import MAY_BE_RESPELT
+from .values import normalized
 
-_NUMBER_TYPES = {int, float, type(None)}
+FNV_START, FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 _WORDS = {"nan": "", "null": "", "true": "true", "false": "false"}
 _LOWER_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\n"
 _NEEDS_A_LOOK = re.compile(rf"\n(?!{_LOWER_UUID})(?:{MAY_BE_RESPELT})(?=\n)")
 #: Text with none of these is not respelt.
 _PUNCTUATION = re.compile(r"""[-+.,:'"]""")
-_LIST_MARKS = re.compile(r"[,;^|\s]")
-_LONGEST_ID, _LONGEST_LIST = 128, 2**16
+_LONGEST_ID = 128
 #: Up to here a whole number is exact in a float of 32 bits.
 _EXACT = 2**24
 
 
-def plain_numbers(values: Sequence[Any]) -> np.ndarray | None:
-    """As ``to_numbers``."""
-    if not _NUMBER_TYPES.issuperset(map(type, values)):
-        return None
-    try:
-        numbers = np.array(values, np.float64)
-    except OverflowError:
-        return None
-    return None if (np.abs(numbers) > FLOAT32_MAX).any() else numbers.astype(np.float32)
-
-
-def plain_ids(values: Sequence[Any], rule: str) -> np.ndarray | None:
-    """As the function of that id rule."""
-    if rule == "criteo":
-        return _hex_ids(values)
-    if rule not in ("fnv1a-63", "fnv1a-63-v2") or (texts := _plain_texts(values)) is None:
+def plain_hashed_ids(values: Sequence[Any]) -> np.ndarray | None:
+    """The ids of either FNV-1a rule."""
+    if (texts := plain_texts(values)) is None:
         return None
     lines = "\n".join(["", *texts, ""])
     if not lines.isascii():
@@ -61,24 +46,8 @@ def plain_ids(values: Sequence[Any], rule: str) -> np.ndarray | None:
     return _fnv_of_short(lines.encode().split(b"\n")[1:-1])
 
 
-def plain_lists(values: Sequence[Any], separator: str) -> list[Sequence[Any]] | None:
-    """Each row's items, as ``to_id_lists`` would split them."""
-    kinds = {*map(type, values)} - {type(None)}
-    if kinds <= {list, np.ndarray}:
-        if any(isinstance(each, np.ndarray) and each.ndim != 1 for each in values):
-            return None
-        return [v if type(v) is list else [] if v is None else v.tolist() for v in values]
-    if (texts := _plain_texts(values)) is None or bool in kinds:
-        return None
-    joined = "".join(texts)
-    if len(joined) > _LONGEST_LIST or any(bracket in joined for bracket in "[{("):
-        return None
-    if not any(separator in text for text in texts) and _LIST_MARKS.search(joined):
-        return None
-    return [text.split(separator) for text in texts]
-
-
-def _plain_texts(values: Sequence[Any]) -> list[str] | None:
+def plain_texts(values: Sequence[Any]) -> list[str] | None:
+    """Text, whole numbers, booleans and missing values as text."""
     texts = []
     for value in values:
         kind = type(value)
@@ -95,7 +64,8 @@ def _plain_texts(values: Sequence[Any]) -> list[str] | None:
     return texts
 
 
-def _hex_ids(values: Sequence[Any]) -> np.ndarray | None:
+def plain_hex_ids(values: Sequence[Any]) -> np.ndarray | None:
+    """The ids of Criteo's rule."""
     if (kinds := {*map(type, values)}) - {str, float, type(None)}:
         return None
     if float in kinds:

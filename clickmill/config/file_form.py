@@ -1,0 +1,124 @@
+"""The settings of ``[data]`` that say how a file is written, whatever its columns."""
+
+import codecs
+import re
+from collections.abc import Sequence
+from typing import Annotated, Any, Literal
+
+from pydantic import Field, field_validator
+
+from clickmill.config.section import Section
+from clickmill.core.hashing import fingerprint
+from clickmill.labels.binary import label_value
+from clickmill.schema.columns import Schema
+from clickmill.scorer.id_rules import ID_RULES
+from clickmill.scorer.kinds.kind import ValueForm
+
+#: The settings that divide a file into rows and fields.
+FORM_KEYS = ("separator", "quoted", "decimal", "encoding", "skip_lines", "column_names", "member")
+#: The settings of training that also apply to the files to score, unless others are given.
+INHERITED_KEYS = (
+    *("label", "id_column", "column_names", "list_separator", "quoted", "decimal"),
+    *("positive", "optional_columns"),
+)
+_THRESHOLD = re.compile(r"([<>]=?)\s*([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)")
+Name = Annotated[str, Field(min_length=1)]
+
+
+def label_meaning(positive: str | Sequence[str] | None) -> list[str] | None:
+    """``data.positive`` in one spelling, so that two settings which mean the same are equal."""
+    if isinstance(positive, str):
+        return [" ".join(str(label_value(word)) for word in positive.split())]
+    return None if positive is None else sorted({str(label_value(value)) for value in positive})
+
+
+class FileForm(Section):
+    """All that the readers need besides a ``Schema``."""
+
+    label: Name = Field(
+        default="label",
+        description="The column that is 1 for a click, else 0. Also read: -1/1, true/false, t/f "
+        "and yes/no.",
+    )
+    positive: str | list[str] | None = Field(
+        default=None,
+        description='Which values of the label count as 1: a threshold such as ">= 4", or a list '
+        "of them. All others count as 0.",
+    )
+    optional_columns: list[Name] = Field(
+        default=[],
+        description="Columns that a file may lack. They are then read as missing, and a weight "
+        "as 1.",
+    )
+    id_column: Name | None = Field(
+        default=None, description="A column that `clickmill predict` copies beside the scores."
+    )
+    max_bad_rows: int = Field(
+        default=0, ge=0, description="So many bad rows go to rejects.csv before the run stops."
+    )
+    separator: str | None = Field(
+        default=None, description="Between fields. Default: a tab, ',', ';' or '|', as found."
+    )
+    list_separator: Name | None = Field(
+        default=None, description="Between the items of a list written as text. Default: '|'."
+    )
+    quoted: bool = Field(default=True, description="false: a double quote is ordinary text.")
+    decimal: Literal[".", ","] = Field(default=".", description="The decimal mark of numbers.")
+    encoding: str | None = Field(
+        default=None, description="Of text files, such as cp1252. Default: UTF-8 or UTF-16."
+    )
+    skip_lines: int = Field(
+        default=0, ge=0, le=1000, description="Lines to pass over at the top of each text file."
+    )
+    column_names: list[str] = Field(
+        default=[], description="The names of all the columns in files without a header."
+    )
+    member: Name | None = Field(
+        default=None, description="Which file to read in a zip or tar archive of several."
+    )
+
+    def value_form(self, schema: Schema) -> ValueForm:
+        """What the kinds of feature need to convert a column."""
+        return ValueForm(ID_RULES[schema.id_rule], self.decimal, self.list_separator)
+
+    def parse_key(self, schema: Schema) -> str:
+        """A hash of all that a file's shards depend on, besides the file."""
+        keys = FileForm.model_fields.keys() - {"id_column", "max_bad_rows"}
+        columns = schema.as_parsed().to_json() | {"order": schema.features, "segment_values": None}
+        return fingerprint([columns, self.model_dump(mode="json", include=keys)])
+
+    @field_validator("positive", mode="before")
+    @classmethod
+    def _is_a_threshold_or_values(cls, given: Any) -> Any:
+        if isinstance(given, str) and given.strip().startswith((*"<>=!≥≤",)):
+            if not (found := _THRESHOLD.fullmatch(given.strip())):
+                raise ValueError(
+                    f'{given!r} is no threshold; write >=, >, <= or < and a number, as in ">= 4", '
+                    "or list the values"
+                )
+            return " ".join(found.groups())
+        if given is None:
+            return None
+        values = given if isinstance(given, list) else [given]
+        if not values or not all(isinstance(v, str | int | float) and v != "" for v in values):
+            raise ValueError('list the values that count as 1, as in ["click", "purchase"]')
+        return [*map(str, values)]
+
+    @field_validator("separator")
+    @classmethod
+    def _is_one_mark(cls, mark: str | None) -> str | None:
+        mark = "\t" if mark in ("\\t", "tab") else mark
+        if mark is None or (
+            len(mark) == 1 and mark.isascii() and not mark.isalnum() and mark not in '\0\r\n".-'
+        ):
+            return mark
+        raise ValueError(f"{mark!r} cannot separate fields; give one mark, such as ';'")
+
+    @field_validator("encoding")
+    @classmethod
+    def _is_known(cls, encoding: str | None) -> str | None:
+        try:
+            "a".encode(encoding or "utf-8")
+        except LookupError:
+            raise ValueError(f"unknown encoding {encoding!r}; try cp1252 or shift_jis") from None
+        return encoding and codecs.lookup(encoding).name
