@@ -17,10 +17,10 @@ from benchmarks.stages import run_stages
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
-from clickmill.metrics.differences import Comparison
-from clickmill.metrics.meter import of_label
 from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.measuring import LabelledRows, scores_of
+from clickmill.modeling.evaluation.meter import of_label
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.storage.store import Manifests
 

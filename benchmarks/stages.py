@@ -6,8 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from clickmill.config.recipe import Recipe
+from clickmill.core.stage_names import STAGES
 from clickmill.data.sources.discovery import find_sources
-from clickmill.operations.stages import STAGES
 from clickmill.storage.store import Output, Store
 from components.execution import execute
 

@@ -29,6 +29,7 @@ from clickmill.core.events import WAITING, Event, Listener
 from clickmill.core.exhaustion import exhaustion
 from clickmill.core.findings import describe_finding
 from clickmill.core.resources import describe_bytes
+from clickmill.core.stage_names import STAGES
 
 if TYPE_CHECKING:  # `--help` should not wait for pydantic and NumPy.
     from clickmill.storage.workspace import Workspace
@@ -151,8 +152,6 @@ def _explain(error: BaseException, workspace: "Workspace | None") -> str | None:
 
 
 def _remedy(location: str, workspace: "Workspace") -> str:
-    from clickmill.operations.stages import STAGES
-
     if not (parts := workspace.store.parts_of(location)):
         return "Copy or download it again."
     stage = parts[0] if parts[0] in STAGES else "preprocess" if parts[0] == "parse" else "train"

@@ -12,10 +12,10 @@ from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.recipe import Recipe
 from clickmill.core.process import installed_command
+from clickmill.core.stage_names import STAGES
 from clickmill.operations.job import agent
 from clickmill.operations.job.agent import LOOPBACK, MIN_GRACE_SECONDS
 from clickmill.operations.job.worker import pack
-from clickmill.operations.stages import STAGES
 from clickmill.storage.spec import Spec
 from components.preflight import check_launch
 from components.schedulers import Job, scheduler_for

@@ -4,10 +4,10 @@ from datetime import date
 from typing import Literal, get_args
 
 from clickmill.core.errors import UserError
+from clickmill.core.stage_names import StageName
 
-Stage = Literal["preprocess", "features", "train", "evaluate", "quantize", "export"]
-Redo = Literal["nothing", Stage]
-Until = Literal[Stage, "register"]
+Redo = Literal["nothing", StageName]
+Until = Literal[StageName, "register"]
 
 
 def check_choices(promote: bool, redo: Redo, until: Until) -> None:

@@ -3,9 +3,9 @@
 from types import SimpleNamespace
 
 from clickmill.core.events import Events
+from clickmill.core.stage_names import STAGES
 from clickmill.data.sources.discovery import find_sources
 from clickmill.operations.recipes import load_recipe
-from clickmill.operations.stages import STAGES
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Store
 from components.execution import execute

@@ -14,7 +14,7 @@ from clickmill.schema.columns import CRITEO, Clock, Column, Role, Schema
 from clickmill.scorer.kinds import KINDS
 from clickmill.scorer.kinds.kind import FeatureKind
 
-_FEATURE_KEYS = tuple(kind.setting for kind in KINDS.values())
+FEATURE_KEYS = tuple(kind.setting for kind in KINDS.values())
 
 
 def _field_of(kind: FeatureKind) -> tuple[Any, Any]:
@@ -37,7 +37,7 @@ class DataConfig(FileForm, RowChoice, _Features):
 
     most_changed = (
         *(*PATH_KEYS, "exclude", "last_days", "format", "label", "positive"),
-        *("other_labels", "weight", "group", "segments", *_FEATURE_KEYS, "keep_last"),
+        *("other_labels", "weight", "group", "segments", *FEATURE_KEYS, "keep_last"),
         *("optional_columns", "id_rule", "id_column"),
     )
     # The files that the paths choose enter the keys themselves. With a time column, the schema

@@ -14,7 +14,7 @@ import tomli_w
 from pydantic import Field, ValidationError, field_validator, model_validator
 
 from clickmill.config.checks import ChecksConfig
-from clickmill.config.data import DataConfig
+from clickmill.config.data import FEATURE_KEYS, DataConfig
 from clickmill.config.export import ExportConfig, QuantizeConfig
 from clickmill.config.features import FeaturesConfig
 from clickmill.config.file_form import FORM_KEYS
@@ -27,7 +27,6 @@ from clickmill.config.sweep import SweepConfig
 from clickmill.config.train import PLANNED_SHARDINGS, TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.schema.columns import CRITEO, Schema
-from clickmill.scorer.kinds import KINDS
 
 BUILT_IN = Path(__file__).parents[1] / "recipes"
 _CHECKPOINT_KEYS = ("resume_from", "warm_start")
@@ -211,7 +210,7 @@ def reading_config(schema: Schema, *forms: Mapping[str, Any]) -> DataConfig:
     """The ``[data]`` that reads files for a model. A later form overrides an earlier one."""
     values = schema.data_settings()
     if schema.with_clock(None).with_extras(()) == CRITEO:  # Those are what no names stand for.
-        values = {key: values[key] for key in values.keys() - {k.setting for k in KINDS.values()}}
+        values = {key: value for key, value in values.items() if key not in FEATURE_KEYS}
     for form in forms:
         values |= form
     return parse_recipe({"data": values}, "the settings").data

@@ -17,16 +17,6 @@ from clickmill.schema.columns import Schema
 from clickmill.schema.rules import RowRule
 
 T = TypeVar("T")
-STAGE_NAMES = (
-    "preprocess",
-    "features",
-    "train",
-    "evaluate",
-    "quantize",
-    "held_out",
-    "catch_up",
-    "export",
-)
 StoredSchema = Annotated[Schema, PlainValidator(Schema.from_json), PlainSerializer(Schema.to_json)]
 
 

@@ -7,6 +7,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 import pyarrow as pa
 
+from clickmill.metrics.counts import ScoreCounts
+
 if TYPE_CHECKING:
     from torch import nn
 
@@ -27,3 +29,5 @@ class LabelKind:
     #: each one's loss.
     activation: Callable[[], "nn.Module"]
     loss: Callable[[], "nn.Module"]
+    #: Builds what accumulates its metrics, given the weight of a non-click and a limit on its size.
+    counts: Callable[[float, int], ScoreCounts]

@@ -11,6 +11,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickmill.labels import LabelKind
+from clickmill.metrics.counts import ScoreCounts
 from clickmill.scorer.values import (
     NO_ID,
     NO_NUMBER,
@@ -157,4 +158,5 @@ KIND = LabelKind(
     link=_logit,
     activation=_sigmoid,
     loss=_log_loss,
+    counts=ScoreCounts,
 )

@@ -1,1 +1,1 @@
-"""Metrics of a model's scores, and paired differences between two models."""
+"""The statistics of scores: AUC, log loss and calibration, and two models' paired differences."""

@@ -1,13 +1,17 @@
 """The table of stages: what each one reads, what enters its key, and the function that runs it."""
 
+import pkgutil
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from clickmill import storage
+from clickmill.config.data import FEATURE_KEYS
 from clickmill.config.recipe import Recipe
+from clickmill.config.row_choice import RowChoice
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
+from clickmill.core.stage_names import CATCH_UP_STAGES
 from clickmill.formats.manifests import Source
 from clickmill.modeling.checkpoints.index import (
     TRAINING_VERSION,
@@ -20,17 +24,22 @@ from clickmill.storage.store import Manifests, Output
 
 @dataclass(frozen=True)
 class Stage:
-    """What a stage reads, and the settings that enter its key."""
+    """What runs a stage, the outputs that it reads, and the settings that enter its key."""
 
+    #: The function from a spec to the manifest. It is imported on demand, so that a run with
+    #: nothing to do never imports torch. Training has none here, since it is always a job.
+    function: str | None
     needs: tuple[str, ...]
-    settings: Callable[[Recipe], Any]
+    settings: Callable[[Recipe], Any] = lambda recipe: None
     #: Raise this when the same inputs would now give another result.
     version: int = 1
 
 
 def _preprocess_settings(recipe: Recipe) -> Any:
     data = recipe.data
-    return [data.parse_key(recipe.columns), data.lists_with_slots, data.max_bad_rows]
+    covered = {*RowChoice.model_fields, *FEATURE_KEYS, "id_rule", "id_column"}
+    others = data.model_dump(mode="json", exclude=covered)
+    return [data.parse_key(recipe.columns), data.lists_with_slots, others]
 
 
 def _features_settings(recipe: Recipe) -> Any:
@@ -43,25 +52,23 @@ def _features_settings(recipe: Recipe) -> Any:
     return [recipe.data.split_settings(), recipe.features.keyed(), sampling, inherited]
 
 
-STAGES = {
-    "preprocess": Stage((), _preprocess_settings),
-    "features": Stage(("preprocess",), _features_settings),
-    "train": Stage(("preprocess", "features"), training_settings, TRAINING_VERSION),
-    "evaluate": Stage(("preprocess", "features", "train"), lambda recipe: None),
+def _export_settings(recipe: Recipe) -> Any:
+    return [recipe.export.keyed(), recipe.data.id_column]
+
+
+_TRAINED = ("preprocess", "features", "train")
+_TABLE = {
+    "preprocess": Stage("data.shards.preprocess:run", (), _preprocess_settings),
+    "features": Stage("modeling.features.stage:run", ("preprocess",), _features_settings),
+    "train": Stage(None, ("preprocess", "features"), training_settings, TRAINING_VERSION),
+    "evaluate": Stage("modeling.evaluation.stage:run", _TRAINED),
     "quantize": Stage(
-        ("preprocess", "features", "train", "evaluate"), lambda recipe: recipe.quantize.keyed()
+        "modeling.quantization.stage:run", (*_TRAINED, "evaluate"), lambda r: r.quantize.keyed()
     ),
-    "export": Stage(
-        ("preprocess", "features", "train", "quantize"),
-        lambda recipe: [recipe.export.keyed(), recipe.data.id_column],
-    ),
-}
-#: With ``train.catch_up`` these come before the export, which then reads them too. They are the
-#: features and train stages again, as a warm start from the measured model on its held-out rows.
-#: Their settings are in the keys of what they read.
-CATCH_UP_STAGES = {
-    "held_out": Stage(("preprocess", "features", "train"), lambda recipe: None),
-    "catch_up": Stage(("preprocess", "train", "held_out"), lambda recipe: None, TRAINING_VERSION),
+    # The settings of these two are in the keys of what they read.
+    "held_out": Stage("modeling.features.stage:run_held_out", _TRAINED),
+    "catch_up": Stage(None, ("preprocess", "train", "held_out"), version=TRAINING_VERSION),
+    "export": Stage("modeling.export.stage:run", (*_TRAINED, "quantize"), _export_settings),
 }
 #: One plain pass over every row, with no validation to stop at or to choose by.
 _WHILE_CATCHING_UP = {
@@ -73,9 +80,9 @@ _WHILE_CATCHING_UP = {
 
 def stage_needs(name: str, outputs: Mapping[str, Output]) -> dict[str, Output]:
     """Of a run's outputs so far, those that the stage reads."""
-    needs = (STAGES | CATCH_UP_STAGES)[name].needs
+    needs = _TABLE[name].needs
     if name == "export" and "catch_up" in outputs:
-        needs += (*CATCH_UP_STAGES,)
+        needs += CATCH_UP_STAGES
     return {need: outputs[need] for need in needs}
 
 
@@ -98,43 +105,15 @@ def as_run(
 
 
 def stage_function(name: str) -> Callable[[Spec, Events], Any]:
-    """The function from a spec to the stage's manifest. Training has none: it is always a job.
-
-    Each is imported on demand, so that a run with nothing to do never imports torch.
-    """
-    match name:
-        case "preprocess":
-            from clickmill.data.shards import preprocess
-
-            return preprocess.run
-        case "features":
-            from clickmill.modeling.features import stage as features
-
-            return features.run
-        case "held_out":
-            from clickmill.modeling.features import stage as features
-
-            return features.run_held_out
-        case "evaluate":
-            from clickmill.modeling.evaluation import stage as evaluate
-
-            return evaluate.run
-        case "quantize":
-            from clickmill.modeling.quantization import stage as quantize
-
-            return quantize.run
-        case "export":
-            from clickmill.modeling.export import stage as export
-
-            return export.run
-    raise KeyError(name)
+    """The function from a spec to the stage's manifest."""
+    return pkgutil.resolve_name(f"clickmill.{_TABLE[name].function}")
 
 
 def stage_key(
     name: str, recipe: Recipe, outputs: Mapping[str, Output], sources: Sequence[Source]
 ) -> str:
     """A hash of all that the stage's result depends on."""
-    stage = (STAGES | CATCH_UP_STAGES)[name]
+    stage = _TABLE[name]
     files = [f"{source.content} {source.day} {source.role}" for source in sources]
     upstream = [output.id for output in stage_needs(name, outputs).values()] or files
     return fingerprint([name, stage.version, upstream, stage.settings(recipe)])

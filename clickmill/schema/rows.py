@@ -37,6 +37,11 @@ class Rows:
         """Each label's values by its name, the main label first."""
         return {schema.label: self.labels} | {name: self.extras[name] for name in schema.labels[1:]}
 
+    def weights(self, schema: Schema, negative_weight: float) -> np.ndarray:
+        """How much traffic each row stands for, if a non-click stands for ``negative_weight``."""
+        weights = np.where(self.labels == 0, negative_weight, 1.0)
+        return weights * self.extras[schema.weight.stored] if schema.weight else weights
+
     def without_features(self) -> "Rows":
         """The same rows with only what metrics read, which takes far less memory."""
         none = np.empty((len(self), 0), np.float32), np.empty((len(self), 0), np.int64)

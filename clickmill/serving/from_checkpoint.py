@@ -11,7 +11,6 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.formats.manifests import to_record
 from clickmill.metrics.counts import Metrics
-from clickmill.metrics.meter import Meter
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import (
     LabelledRows,
@@ -19,6 +18,7 @@ from clickmill.modeling.evaluation.measuring import (
     require_device,
     scores_of,
 )
+from clickmill.modeling.evaluation.meter import Meter
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.export.stage import export_checkpoint
 from clickmill.modeling.quantization.stage import quantize_checkpoint

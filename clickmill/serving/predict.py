@@ -16,7 +16,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Event, Events
 from clickmill.data.readers.reader import in_order
 from clickmill.data.sources.discovery import expand
-from clickmill.metrics.meter import Meter
+from clickmill.modeling.evaluation.meter import Meter
 from clickmill.schema.columns import CRITEO, Clock, Column, Role, Schema
 from clickmill.scorer.scorer import Scorer, score_columns
 from clickmill.scorer.skew import SKEW_RECORD, ColumnCounts

@@ -17,8 +17,8 @@ from clickmill.data.files.listing import status
 from clickmill.data.readers.parsing import Parsed
 from clickmill.data.readers.reader import in_order, open_log
 from clickmill.data.shards.blocks import to_rows
-from clickmill.metrics.meter import MetricSpec
 from clickmill.modeling.evaluation.measuring import BATCH_ROWS, Score, one_thread_per_core
+from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
 

@@ -18,6 +18,7 @@ from pydantic import ValidationError
 from clickmill import storage
 from clickmill.core import __version__
 from clickmill.core.errors import ClickmillError, DamagedError
+from clickmill.core.stage_names import ALL_STAGES
 from clickmill.formats import manifests, upgrade
 from clickmill.formats.manifests import from_record
 
@@ -197,7 +198,7 @@ class Store:
                     "finished": time.time(),
                     "seconds": time.time() - started,
                 }
-                if stage in manifests.STAGE_NAMES:
+                if stage in ALL_STAGES:
                     entry = {"format_version": FORMAT_VERSION, "key": key}
                     storage.write_json(self._id_entry(stage, attempt), entry)
                 # Even a holder that lost its lease this very moment cannot change an output.

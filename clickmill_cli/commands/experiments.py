@@ -45,7 +45,7 @@ def compare_models(
 
 
 def print_comparison(terminal: Terminal, result: Mapping[str, Any]) -> None:
-    from clickmill.metrics.differences import in_words
+    from clickmill.modeling.evaluation.differences import in_words
     from clickmill.operations.experiments.changes import describe_changes
 
     first, second = result["models"]

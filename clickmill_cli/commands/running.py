@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from clickmill.core.errors import UserError
+from clickmill.core.stage_names import StageName
 from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir, recipe_from
 from clickmill_cli.terminal import Terminal, session, showing_progress
-from flows import Stage, Until, check_choices, parse_day
+from flows import Until, check_choices, parse_day
 
 if TYPE_CHECKING:
     from clickmill.config.recipe import Recipe
@@ -51,7 +52,9 @@ def run(
     data: Data = None,
     settings: Settings = None,
     until: Annotated[Until, typer.Option(help="Stop after this stage.")] = "register",
-    redo: Annotated[Stage | None, typer.Option(help="Redo this stage and those after it.")] = None,
+    redo: Annotated[
+        StageName | None, typer.Option(help="Redo this stage and those after it.")
+    ] = None,
     promote: Annotated[
         bool, typer.Option("--promote", help="Replace the champion if this model is no worse.")
     ] = False,

@@ -5,9 +5,10 @@ from pydantic import create_model
 
 from clickmill.config.recipe import Recipe
 from clickmill.config.section import changed_settings
+from clickmill.core.stage_names import STAGES
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.run import settings_fingerprint
-from clickmill.operations.stages import STAGES, stage_key
+from clickmill.operations.stages import stage_key
 from clickmill.storage.store import Output
 
 OUTPUTS = {name: Output(name, "key", "id", "path") for name in STAGES}

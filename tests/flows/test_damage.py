@@ -13,9 +13,9 @@ import pytest
 
 import clickmill
 from clickmill.core.errors import ClickmillError
+from clickmill.core.stage_names import STAGES
 from clickmill.data.sources.synthetic import write_criteo
 from clickmill.operations.registry import client
-from clickmill.operations.stages import STAGES
 from tests.commands import reused
 
 WAYS = ("zeroed", "cut", "deleted")

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from clickmill.core.exhaustion import exhaustion
-from clickmill.operations.stages import STAGES
+from clickmill.core.stage_names import STAGES
 from tests.commands import User, eventually, finish
 
 

@@ -7,9 +7,9 @@ from sklearn.metrics import log_loss, roc_auc_score
 from clickmill.config.operations import PromotionConfig
 from clickmill.metrics import paired
 from clickmill.metrics.counts import metrics_of
-from clickmill.metrics.differences import Comparison
-from clickmill.metrics.meter import MetricSpec
 from clickmill.metrics.paired import Paired
+from clickmill.modeling.evaluation.differences import Comparison
+from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.operations.promotion import judging
 from clickmill.schema.rows import Rows
 

@@ -74,7 +74,7 @@ def first(user):
 
 
 def test_it_is_learnt_registered_and_scored_alike_from_files_and_by_the_export_alone(user, first):
-    assert first["metrics"]["exported_test"]["auc"] > 0.85
+    assert first["exported_test"]["auc"] > 0.85
     scored = user.json("predict", "models:/films@champion", "later.parquet", "--out", "scores.csv")
     assert scored["metrics"]["auc"] > 0.85
     words = (first["stages"]["export"]["path"], user.folder / "later.parquet")

@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from clickmill.core.events import Events
-from clickmill.metrics.differences import Comparison
-from clickmill.metrics.meter import MetricSpec
+from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.measuring import LabelledRows, Score
+from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.schema.rows import Rows
 
 _FEWEST_ROWS, _MOST_ROWS = 2**11, 2**16

@@ -18,8 +18,8 @@ from clickmill.core.events import Events
 from clickmill.core.resources import cores
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.metrics.counts import Metrics
-from clickmill.metrics.differences import Comparison
-from clickmill.metrics.meter import Meter, MetricSpec
+from clickmill.modeling.evaluation.differences import Comparison
+from clickmill.modeling.evaluation.meter import Meter, MetricSpec
 from clickmill.modeling.evaluation.stored_scores import held_out_sample, read_scores
 from clickmill.schema.rows import Rows
 from clickmill.storage.spec import Spec

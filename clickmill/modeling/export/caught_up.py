@@ -8,8 +8,8 @@ from clickmill.core.errors import GateError
 from clickmill.core.events import Events
 from clickmill.formats.manifests import CalibrationShift
 from clickmill.metrics.counts import Metrics
-from clickmill.metrics.meter import by_label
 from clickmill.modeling.evaluation.measuring import LabelledRows, Score
+from clickmill.modeling.evaluation.meter import by_label
 
 _CHECKED_ROWS = 2**16
 #: A share of the log loss. At a click rate of 3%, halving every score adds 4%.

@@ -6,7 +6,6 @@ import pyarrow as pa
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
-from clickmill.metrics.meter import MetricSpec
 from clickmill.schema.columns import Column
 from clickmill.schema.rows import Rows
 from clickmill.scorer.spelling import usual_spelling
@@ -22,10 +21,9 @@ def base_rates(train: RowSet, negative_weight: float, events: Events) -> tuple[l
     schema = train.shards.schema
     if not schema.weight and len(schema.labels) == 1:
         return [], 1.0
-    rows, spec = _sample(train), MetricSpec(schema, negative_weight)
-    weights, rates = spec.weights(rows), []
-    for label, name in enumerate(schema.labels):
-        labels = spec.labels(rows, label)
+    rows = _sample(train)
+    weights, rates = rows.weights(schema, negative_weight), []
+    for name, labels in rows.by_label(schema).items():
         ones, zeros = (float(weights[labels == value].sum()) for value in (1, 0))
         if ones and zeros:
             rates.append(ones / (ones + zeros))
@@ -33,7 +31,7 @@ def base_rates(train: RowSet, negative_weight: float, events: Events) -> tuple[l
         problem = f"The label {name} is never {int(not ones)} in {len(rows):,} training rows"
         if schema.weight:
             problem += f" that have a weight in {schema.weight.name}"
-        if not label or len(rows) == train.rows:
+        if name == schema.label or len(rows) == train.rows:
             raise UserError(
                 f"{problem}, so there is nothing to learn. Check the data, or the recipe."
             )

@@ -8,8 +8,8 @@ from clickmill.config.export import QuantizeConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.metrics.counts import Metrics
-from clickmill.metrics.differences import Comparison
 from clickmill.metrics.paired import sample_sizes
+from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.measuring import LabelledRows, Score
 
 #: A rare label's AUC moves by chance with any rounding. So a label other than the main one may

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from clickmill.config.export import QuantizeConfig
 from clickmill.core.events import Events
-from clickmill.metrics.meter import MetricSpec
+from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.modeling.evaluation.trained import CheckpointSample
 from clickmill.modeling.networks.network import Network
 from clickmill.modeling.quantization.dense_layers import Int8Linear, convert

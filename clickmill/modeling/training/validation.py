@@ -12,10 +12,10 @@ from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.formats.manifests import EvaluateManifest
 from clickmill.metrics.counts import Metrics, ScoreCounts
-from clickmill.metrics.meter import Meter
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.device_counts import DeviceCounts
 from clickmill.modeling.evaluation.measuring import metric_spec, over_all_ranks
+from clickmill.modeling.evaluation.meter import Meter
 from clickmill.modeling.evaluation.stored_scores import SCORES_FILE, held_out_sample, write_scores
 from clickmill.modeling.training.batches import Batch, validation_batches
 from clickmill.modeling.training.learner import Learner

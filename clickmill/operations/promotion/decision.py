@@ -9,7 +9,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.findings import Finding, verdict_of
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.formats.manifests import ExportManifest
-from clickmill.metrics.differences import Comparison
+from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.operations.promotion import judging
 from clickmill.operations.promotion.compatibility import Exported, incomparable, interface_changes
 from clickmill.operations.promotion.judging import Judgement

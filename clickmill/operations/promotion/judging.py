@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 from clickmill.config.operations import PromotionConfig
 from clickmill.core.findings import Finding
-from clickmill.metrics.differences import Comparison
-from clickmill.metrics.groups import MOST_GROUPED_ROWS
 from clickmill.metrics.paired import Paired, sample_sizes
+from clickmill.modeling.evaluation.differences import Comparison
+from clickmill.modeling.evaluation.group_sample import MOST_GROUPED_ROWS
 from clickmill.operations.promotion.regressions import regressions
 
 #: Standard errors by which a candidate's AUC must be above 0.5, and above the best version's.

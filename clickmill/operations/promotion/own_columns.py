@@ -16,9 +16,9 @@ from clickmill.data.shards.learnt import perhaps_learnt
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.formats.manifests import ExportManifest, TrainManifest, to_record
 from clickmill.metrics.counts import Metrics
-from clickmill.metrics.differences import Comparison
-from clickmill.metrics.meter import MetricSpec
 from clickmill.modeling.checkpoints.index import read_index
+from clickmill.modeling.evaluation.differences import Comparison
+from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.modeling.export.damage import damage_named
 from clickmill.modeling.features.parent import has_other_calendar, shared_features
 from clickmill.operations.dask_cluster import cluster_for

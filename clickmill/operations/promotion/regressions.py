@@ -11,8 +11,8 @@ from statistics import NormalDist
 
 from clickmill.config.operations import PromotionConfig
 from clickmill.formats.manifests import CalibrationShift
-from clickmill.metrics.differences import TITLES, Comparison, Difference
-from clickmill.metrics.meter import Segment
+from clickmill.modeling.evaluation.differences import TITLES, Comparison, Difference
+from clickmill.modeling.evaluation.meter import Segment
 
 #: The highest probability that one family of tests stops an equally good candidate.
 _FALSE_ALARMS = 0.005

@@ -16,7 +16,8 @@ from mlflow.entities import Run
 from clickmill import storage
 from clickmill.config.operations import RetentionConfig
 from clickmill.core.errors import DamagedError
-from clickmill.formats.manifests import STAGE_NAMES, PreprocessManifest
+from clickmill.core.stage_names import ALL_STAGES
+from clickmill.formats.manifests import PreprocessManifest
 from clickmill.operations.registry import aliases, artifacts, runs, versions
 from clickmill.operations.registry.client import FORMAT, Denied, check_format, every, tag_equals
 from clickmill.operations.registry.database import back_up
@@ -238,9 +239,9 @@ def _sweep_store(store: Store, policy: Policy, needs: Needs, dry_run: bool) -> l
             files = load_manifest(output.path, PreprocessManifest).files
             shards[output.path] = {file.output for file in files}
     freed = []
-    others = sorted({*storage.names(store.root)} - {*STAGE_NAMES, "parse"})
+    others = sorted({*storage.names(store.root)} - {*ALL_STAGES, "parse"})
     # Later stages first, so that a sweep which is cut short leaves no output without its inputs.
-    for stage in (*others, *reversed(STAGE_NAMES)):
+    for stage in (*others, *reversed(ALL_STAGES)):
         for key in store.keys(stage):
             in_scope = policy.name is None or (stage, key) in needs.own_keys
             if in_scope and (stage, key) not in needs.keys:

@@ -8,8 +8,8 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.findings import Finding
 from clickmill.data.shards.row_sets import RowSet
-from clickmill.metrics.differences import Comparison
-from clickmill.metrics.meter import MetricSpec, of_label
+from clickmill.modeling.evaluation.differences import Comparison
+from clickmill.modeling.evaluation.meter import MetricSpec, of_label
 from clickmill.operations.experiments.changes import Origin, changes, describe_changes, settings_of
 from clickmill.operations.promotion.other_versions import cached, rival_of
 from clickmill.operations.promotion.own_columns import Model, compare_models

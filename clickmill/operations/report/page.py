@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.resources import describe_bytes
-from clickmill.metrics.differences import in_words
+from clickmill.modeling.evaluation.differences import in_words
 from clickmill.operations.report.summary import Contents, check_of, summary
 from clickmill.storage.store import Manifests, Output
 

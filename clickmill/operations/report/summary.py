@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from clickmill.core.findings import Finding, brief_decision, verdict_of
-from clickmill.metrics.differences import in_words
+from clickmill.modeling.evaluation.differences import in_words
 
 _DOUBTFUL = ("broken", "accepted", "held")
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from clickmill.metrics.differences import Comparison
-from clickmill.metrics.meter import MetricSpec
+from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.importance import importance
+from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
 

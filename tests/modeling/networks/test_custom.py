@@ -6,10 +6,10 @@ import pytest
 import torch
 
 from clickmill.core.errors import UserError
+from clickmill.core.stage_names import STAGES
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.networks.network import Network
 from clickmill.operations.recipes import load_recipe
-from clickmill.operations.stages import STAGES
 from tests.pipeline import checkpoint_of, run_stages
 
 PAGE = (Path(__file__).parents[3] / "docs" / "models.md").read_text(encoding="utf-8")

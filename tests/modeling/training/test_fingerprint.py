@@ -18,6 +18,7 @@ import torch
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events
+from clickmill.core.stage_names import STAGES
 from clickmill.data.sources.synthetic import write_criteo
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.training.checkpointing.resuming import (
@@ -26,7 +27,7 @@ from clickmill.modeling.training.checkpointing.resuming import (
     resume_differences,
 )
 from clickmill.operations.recipes import load_recipe
-from clickmill.operations.stages import STAGES, stage_function, stage_key
+from clickmill.operations.stages import stage_function, stage_key
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Output
 from tests.modeling.training import ranks

@@ -13,8 +13,8 @@ from clickmill.config.operations import PromotionConfig, ScheduleConfig
 from clickmill.core.errors import UserError
 from clickmill.data.sources.discovery import survey
 from clickmill.formats.manifests import CalibrationShift, ExportManifest, from_record
-from clickmill.metrics.differences import Comparison
-from clickmill.metrics.meter import MetricSpec
+from clickmill.modeling.evaluation.differences import Comparison
+from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.operations.promotion.compatibility import Exported, incomparable, interface_changes
 from clickmill.operations.promotion.judging import judge, small_losses
 from clickmill.operations.promotion.regressions import is_calibrated

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from clickmill.metrics.counts import Metrics
-from clickmill.metrics.meter import Z95, MetricSpec, Segment, of_label
 from clickmill.metrics.paired import Paired, SampleRecord
+from clickmill.modeling.evaluation.meter import Z95, MetricSpec, Segment, of_label
 from clickmill.schema.rows import Rows
 
 TITLES = {

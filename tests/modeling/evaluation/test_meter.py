@@ -9,8 +9,8 @@ import pytest
 from clickmill.config.export import QuantizeConfig
 from clickmill.config.operations import PromotionConfig
 from clickmill.metrics.counts import flatten
-from clickmill.metrics.differences import Comparison
-from clickmill.metrics.meter import Meter, MetricSpec
+from clickmill.modeling.evaluation.differences import Comparison
+from clickmill.modeling.evaluation.meter import Meter, MetricSpec
 from clickmill.modeling.quantization.gate import Cost
 from clickmill.operations.promotion.compatibility import interface_changes
 from clickmill.operations.promotion.judging import judge

@@ -6,8 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from clickmill.metrics.counts import MOST_SCORES, Metrics, ScoreCounts
-from clickmill.metrics.groups import MOST_GROUPED_ROWS, GroupAucs, GroupSample
+from clickmill.metrics.counts import MOST_SCORES, Metrics
+from clickmill.metrics.groups import GroupAucs
+from clickmill.modeling.evaluation.group_sample import MOST_GROUPED_ROWS, GroupSample
 from clickmill.schema.columns import CRITEO, Schema
 from clickmill.schema.rows import Rows
 
@@ -21,7 +22,7 @@ Segment = tuple[str, str] | None
 
 @dataclass(frozen=True)
 class MetricSpec:
-    """What to measure. Labels go by their place in ``schema.labels``, as a model's outputs do."""
+    """What to measure. A label is known by its place in ``schema.labels``."""
 
     schema: Schema = CRITEO
     #: How many rows each non-click stands for, where the logs hold only some of them.
@@ -33,27 +34,22 @@ class MetricSpec:
         return not self.schema.for_metrics
 
     def shared_with(self, model: Schema) -> "MetricSpec":
-        """Without the other labels that a model has no output for."""
+        """A copy without the other labels that a model has no output for."""
         lacking = {*self.schema.labels[1:]} - {*model.labels[1:]}
         kept = (column for column in self.schema.for_metrics if column.name not in lacking)
         return replace(self, schema=self.schema.with_extras(kept))
 
     def outputs_of(self, model: Schema, scores: np.ndarray) -> np.ndarray:
-        """Of a model's scores, those of these labels, in their order."""
+        """A model's scores for the labels that are measured, in their order."""
         places = [0, *map(model.labels.index, self.schema.labels[1:])]
         return scores[:, places] if scores.ndim == 2 else scores
 
     def labels(self, rows: Rows, label: int) -> np.ndarray:
-        """0, 1, or -1 for a row that does not count."""
-        labels = rows.extras[self.schema.labels[label]] if label else rows.labels
-        if weight := self.schema.weight:
-            return np.where(np.isnan(rows.extras[weight.stored]), -1, labels)
-        return labels
+        return rows.extras[self.schema.labels[label]] if label else rows.labels
 
     def weights(self, rows: Rows) -> np.ndarray:
         """How much traffic each row stands for, whichever label is measured."""
-        weights = np.where(rows.labels == 0, self.negative_weight, 1.0)
-        return weights * rows.extras[self.schema.weight.stored] if self.schema.weight else weights
+        return rows.weights(self.schema, self.negative_weight)
 
     def groups(self, rows: Rows) -> np.ndarray | None:
         return rows.extras[self.schema.group.stored] if self.schema.group else None
@@ -65,7 +61,10 @@ class MetricSpec:
 
     def counted(self, rows: Rows, label: int, segment: Segment = None) -> np.ndarray:
         """Which rows count for a label in a segment."""
-        counted = self.labels(rows, label) >= 0
+        kind = self.schema.label_kinds[self.schema.labels[label]]
+        counted = kind.is_known(self.labels(rows, label))
+        if weight := self.schema.weight:
+            counted &= ~np.isnan(rows.extras[weight.stored])
         if segment:
             (column,) = (each for each in self.schema.segments if each.name == segment[0])
             counted &= (
@@ -80,7 +79,7 @@ class MetricSpec:
         return GroupAucs.of(*(column[counted] for column in columns))
 
     def metrics(self, rows: Rows, scores: np.ndarray) -> Metrics:
-        """Of probabilities that are all in memory."""
+        """The metrics of scores that are all in memory."""
         meter = Meter(self)
         meter.add(rows, scores)
         return meter.metrics()
@@ -98,22 +97,22 @@ def by_label(metrics: Metrics) -> Iterator[tuple[str | None, Metrics]]:
 
 
 class Meter:
-    """Takes rows and their scores a batch at a time, in bounded memory."""
+    """Accumulates a model's metrics a batch at a time, in bounded memory."""
 
     def __init__(self, spec: MetricSpec, most_grouped_rows: int = MOST_GROUPED_ROWS) -> None:
         self.spec, schema = spec, spec.schema
         self._groups = schema.group and GroupSample(schema.group.stored, most_grouped_rows)
         self._counts = {
-            (label, segment): ScoreCounts(
+            (label, segment): kind.counts(
                 spec.negative_weight if spec.is_plain else 1.0,
                 _MOST_SEGMENT_SCORES if segment else MOST_SCORES,
             )
-            for label in range(len(schema.labels))
+            for label, kind in enumerate(schema.label_kinds.values())
             for segment in (None, *spec.segments)
         }
 
     def add(self, rows: Rows, scores: np.ndarray) -> None:
-        """A row without a label is left out of that label's metrics."""
+        """Count a batch. A row without a label is left out of that label's metrics."""
         spec = self.spec
         weighted = not spec.is_plain and (spec.schema.weight or spec.negative_weight != 1)
         weights = spec.weights(rows) if weighted else None
@@ -126,7 +125,7 @@ class Meter:
 
     def merge(self, other: "Meter") -> None:
         for key, counts in other._counts.items():
-            self._counts[key] = ScoreCounts.merge([self._counts[key], counts])
+            self._counts[key] = counts.merge([self._counts[key], counts])
         if self._groups and other._groups:
             self._groups.merge(other._groups)
 
