@@ -74,14 +74,14 @@ def _repair(run: Run, events: Events, stage: str, key: str, attempt: str, *names
 
 def _parse_again(run: Run, events: Events, key: str, attempt: str, part: str) -> None:
     """Parse one shard again in place, so that the outputs made from the file stay valid."""
-    from clickmill.data.shards.preprocess import parse_without_strays
+    from clickmill.data.shards.preprocess import parse_without_outliers
 
     store = run.workspace.store
     store.reopen("parse", key, attempt, (f"{part}.arrow", f"{part}.json"))
     recipe = with_id_rule(with_indexes(run).resolved, Events())
     folder = storage.join(store.root, "parse", key, attempt)
     spec = Spec("preprocess", recipe, store.root, folder, sources=run.sources)
-    parse_without_strays(spec, events)
+    parse_without_outliers(spec, events)
     if store.find("parse", key) is None:  # It was parsed under other settings than this run's.
         for output in (*store.outputs("preprocess"), *store.outputs("columns")):
             with suppress(DamagedError):

@@ -67,10 +67,10 @@ def sketches_of(store: Store, shards: Shards, files: Sequence[ParsedFile]) -> li
         key = fingerprint([_VERSION, [file.output for file in own], shards.schema.to_json()])
         build = partial(_sketch, shards, [shards.blocks_by_file[file.digest] for file in own])
         sketch = store.produce("sketch", key, build).manifest
-        extent = sketch["covered"], sketch["is_timed"]
+        covered, is_timed = sketch["covered"], sketch["is_timed"]
         for file, hashes in zip(own, sketch["hashes"], strict=True):
             rows = [file.rows - file.clicks, file.clicks]
-            found.append(SketchedFile(file.path, file.digest, rows, hashes, *extent))
+            found.append(SketchedFile(file.path, file.digest, rows, hashes, covered, is_timed))
     return found
 
 

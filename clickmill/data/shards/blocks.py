@@ -15,7 +15,7 @@ import xxhash
 
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, DamagedError, LaterFormat
-from clickmill.formats.manifests import Shard
+from clickmill.formats.manifests import PreprocessManifest, Shard
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
 from clickmill.schema.rules import RowRule
@@ -75,7 +75,11 @@ class Shards:
     @classmethod
     def of(cls, manifests: Manifests) -> Self:
         """All the blocks of a run."""
-        folder, manifest = manifests.folders["preprocess"], manifests.preprocess
+        return cls.listed(manifests.folders["preprocess"], manifests.preprocess)
+
+    @classmethod
+    def listed(cls, folder: str, manifest: PreprocessManifest) -> Self:
+        """The blocks of the shards that a manifest lists, relative to its folder."""
         sizes = np.array([shard.rows for shard in manifest.shards])
         blocks = -(-sizes // BLOCK_ROWS)
         index = np.arange(blocks.sum()) - np.repeat(np.cumsum(blocks) - blocks, blocks)

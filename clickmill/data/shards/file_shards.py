@@ -40,12 +40,12 @@ from clickmill.storage.store import Output, Store
 PARSER_VERSION = 2
 PART_FORMAT_VERSION = 1
 _OPENING_ROWS = 1000
-#: No real log grows by more than this, so with such room nothing needs measuring.
+#: No real log's shards are more times its size, so with that much room nothing is measured.
 _MOST_GROWTH = 50
-#: That of Criteo's plain text. It stands in where measuring would take a download.
+#: The same ratio for Criteo's plain text. It is assumed where measuring would take a download.
 _LEAST_GROWTH = 0.65
 
-#: Is told how many of a file's bytes are done.
+#: A progress callback, which gets the number of a file's bytes that have been parsed.
 Advance = Callable[[int], None]
 
 
@@ -60,7 +60,7 @@ def days_in(record: dict[str, Any]) -> dict[str, DayRows]:
 
 
 def parse_all(spec: Spec, schema: Schema, events: Events) -> list[Output]:
-    """Each source's own output, found or made."""
+    """Each source's parse output. Only the files that the store lacks are parsed."""
     config, store = spec.recipe.data, Store(spec.store)
     settings = config.parse_key(schema)
     keys = {
@@ -134,7 +134,7 @@ def _parse_on_cluster(
     ahead: int,
     advance: Advance,
 ) -> dict[str, Any]:
-    """No rows pass through the scheduler: workers take spans of a file, or else all of it."""
+    """Have workers parse spans of a file, or all of it, so no rows pass through the scheduler."""
     manifest = None
     if is_on_disk(source) and is_plain(source.path):
         with open_log(source.path, source.path, config, schema, training=True) as log:
@@ -168,7 +168,7 @@ def _parse_on_worker(
 def write_parts(
     log: Log, source: Source, folder: str, pool: Executor, ahead: int, advance: Advance
 ) -> dict[str, Any]:
-    """Returns the body of the file's manifest."""
+    """Parse a file's pieces into shards, skipping finished ones, and return its manifest."""
     finished, parser = set(storage.names(folder)), replace(log.parser, times=source.times)
 
     def submit(stem: str, piece: Piece) -> Future[dict[str, Any]]:
@@ -181,7 +181,7 @@ def write_parts(
     jobs = ((submit(f"part-{i:05d}", piece), end) for i, (piece, end) in enumerate(log.pieces))
     limit, line = log.parser.config.max_bad_rows, log.parser.layout.top + 1
     totals = dict.fromkeys(("rows", "clicks", "rejected", "padded"), 0)
-    shards, spoilt, opening = [], [], None
+    shards, with_rejects, opening = [], [], None
     timed: dict[str, Any] = {}
     days: dict[str, DayRows] = {}
     for part, offset in in_order(jobs, ahead):
@@ -196,7 +196,7 @@ def write_parts(
             days = add_up([days, days_in(part)])
             timed["rival_formats"] = shared_rivals([timed or part, part])
         if part["rejected"]:
-            spoilt.append({"stem": part["stem"], "line": line})
+            with_rejects.append({"stem": part["stem"], "line": line})
         totals = {name: count + part[name] for name, count in totals.items()}
         line += part["lines"]
         advance(offset)
@@ -204,11 +204,12 @@ def write_parts(
     notices = log.parser.layout.describe(totals.pop("padded"))
     if timed:
         timed["days"] = {date: asdict(day) for date, day in days.items()}
-    found = {"opening": opening, "notices": notices, "shards": shards, "spoilt": spoilt}
+    found = {"opening": opening, "notices": notices, "shards": shards, "spoilt": with_rejects}
     return {**totals, **timed, **found}
 
 
 def rejects_of(folder: str, manifest: dict[str, Any]) -> Iterator[Reject]:
+    """A parsed file's bad rows. The manifest lists the parts that have any under "spoilt"."""
     for part in manifest["spoilt"]:
         for record in _read_record(folder, part["stem"])["rejects"]:
             yield _placed(record, part["line"])
@@ -220,7 +221,7 @@ def _write_part(
     try:
         parsed = parser.parse(piece)
     finally:
-        # Also the true cause of any error; and a part of other content must never be kept.
+        # A file that has changed is the real cause of any error, and its part must not be kept.
         check_unchanged(source)
     batch, schema = parsed.batch, parser.schema
     first = batch.slice(0, _OPENING_ROWS)

@@ -17,6 +17,7 @@ from clickmill.core.hashing import fingerprint, scramble
 from clickmill.data.shards.blocks import Shards, to_rows
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.timeline import Chosen, Timeline, add_up, group_by_day
+from clickmill.formats.manifests import DayRows
 from clickmill.schema.columns import Schema
 from clickmill.schema.rules import END, DayTally, RowRule
 from clickmill.storage.store import Manifests
@@ -145,8 +146,13 @@ def _tally(schema: Schema, timezone: str, blocks: Iterator[Chosen]) -> dict[str,
         values = np.hstack([rows.dense.view(np.uint32), rows.ids.view(np.uint64)]) @ factors
         hashes = np.stack([stamps, stamps * (rows.labels == 1), scramble(stamps + values)])
         for date, own in group_by_day(times, timezone):
-            counts = len(own), int(rows.labels[own].sum())
-            span = int(times[own].min()), int(times[own].max())
             of_times, of_labels, of_values = (int(s) % 2**48 for s in hashes[:, own].sum(axis=1))
-            parts.append({date: DayTally(*counts, *span, of_times, of_labels, of_values, columns)})
+            tally = DayTally(
+                **vars(DayRows.of(times[own], rows.labels[own])),
+                times=of_times,
+                labels=of_labels,
+                values=of_values,
+                columns=columns,
+            )
+            parts.append({date: tally})
     return add_up(parts)

@@ -1,4 +1,4 @@
-"""The preprocess stage: it has every input file parsed, and lists their shards."""
+"""The preprocess stage: parse every input file, and list the files' shards."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,10 +9,11 @@ from clickmill import storage
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.data.readers.rejects import REJECTS_FILE, Reject, write_rejects
+from clickmill.data.shards.blocks import Shards
+from clickmill.data.shards.copies import refuse_copies
 from clickmill.data.shards.file_shards import days_in, parse_all, rejects_of, shared_rivals
-from clickmill.data.shards.time_outliers import stray_days, time_limits
+from clickmill.data.shards.time_outliers import outlier_days, time_limits
 from clickmill.data.shards.timeline import add_up
-from clickmill.data.sources.digests import refuse_copies
 from clickmill.formats.manifests import ParsedFile, PreprocessManifest, Shard, Source
 from clickmill.schema.columns import Schema
 from clickmill.storage.checksums import write_checksum
@@ -27,24 +28,24 @@ FileShards = tuple[Source, Output, dict[str, Any]]
 
 def run(spec: Spec, events: Events) -> PreprocessManifest:
     """Parse the files that the store lacks, and list every file's shards."""
-    return list_shards(spec, spec.recipe.columns, parse_without_strays(spec, events), events)
+    return list_shards(spec, spec.recipe.columns, parse_without_outliers(spec, events), events)
 
 
 def parse_files(spec: Spec, schema: Schema, events: Events) -> list[FileShards]:
-    """Each source with its shards, found or made."""
+    """Each source with its shards. Only the files that the store lacks are parsed."""
     outputs = parse_all(spec, schema, events)
     return [(s, o, o.manifest) for s, o in zip(spec.sources, outputs, strict=True)]
 
 
-def parse_without_strays(spec: Spec, events: Events) -> list[FileShards]:
-    """As ``parse_files``, but a row with a stray time is a bad row.
+def parse_without_outliers(spec: Spec, events: Events) -> list[FileShards]:
+    """As ``parse_files``, but a row whose time is an outlier is a bad row.
 
-    Only all files together show which times are stray, so a file that has any is parsed twice.
+    Only all files together show the outliers, so a file that has any is parsed twice.
     """
     schema = spec.recipe.columns
     parsed = parse_files(spec, schema, events)
     days = {source: days_in(manifest) for source, _, manifest in parsed if source.role == "data"}
-    early, late = stray_days(add_up(days.values()))
+    early, late = outlier_days(add_up(days.values()))
     limits = {source: time_limits(own, early, late) for source, own in days.items()}
     if not (limited := {s: replace(s, times=times) for s, times in limits.items() if times}):
         return parsed
@@ -57,7 +58,7 @@ def parse_without_strays(spec: Spec, events: Events) -> list[FileShards]:
 def list_shards(
     spec: Spec, schema: Schema, parsed: list[FileShards], events: Events
 ) -> PreprocessManifest:
-    """The manifest of these files, once their bad rows and copies have been dealt with."""
+    """The manifest of these files, after checking for bad rows and for copies."""
     notices = [f"{source.path}: {notice}." for source, _, m in parsed for notice in m["notices"]]
     if notices:
         more = len(notices) - _MOST_NOTICES
@@ -65,9 +66,6 @@ def list_shards(
         events.note("files", "\n".join([*notices[:_MOST_NOTICES], *ending]))
     rejected = _record_rejects(spec, parsed, events)
     filled = _with_rows(parsed, events)
-    refuse_copies((source.path, source.digest) for source, _, _ in filled)
-    # A file and its compressed or converted copy have different digests.
-    refuse_copies((s.path, (m["rows"], m["clicks"], m["opening"])) for s, _, m in filled)
     _refuse_ambiguous_times(schema, filled)
     files, shards = [], []
     for source, output, manifest in filled:
@@ -78,7 +76,9 @@ def list_shards(
             shards.append(Shard(path, part["rows"], source.digest, position, times))
             position += part["rows"]
     rows, clicks = sum(file.rows for file in files), sum(file.clicks for file in files)
-    return PreprocessManifest(schema, rows, clicks, rejected, files, shards)
+    listed = PreprocessManifest(schema, rows, clicks, rejected, files, shards)
+    refuse_copies(Shards.listed(spec.folder, listed), files, [m["opening"] for _, _, m in filled])
+    return listed
 
 
 def _record_rejects(spec: Spec, parsed: list[FileShards], events: Events) -> int:
@@ -133,7 +133,7 @@ def _parsed_file(source: Source, output: Output, manifest: dict[str, Any]) -> Pa
 
 
 def _refuse_ambiguous_times(schema: Schema, parsed: list[FileShards]) -> None:
-    """A few Unix times look like dates by chance, so only all the rows together can tell."""
+    """Raise if every time reads both as Unix seconds and as a date. A few may do so by chance."""
     if schema.clock and (rivals := shared_rivals([m for _, _, m in parsed if m["rows"]])):
         raise UserError(
             f"Every value in the column {schema.clock.column} reads both as Unix seconds and as a "

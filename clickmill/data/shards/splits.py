@@ -8,7 +8,6 @@ from itertools import accumulate, pairwise
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import NothingNew, UserError
 from clickmill.data.shards.days import RunDays
-from clickmill.data.shards.file_order import whole_files as whole_files
 from clickmill.data.shards.timeline import typical_day
 from clickmill.schema.rules import RowRule
 

@@ -22,7 +22,7 @@ _USUAL_OF_DAYS = 7
 _PAUSE_DAYS, _FIRST_ROWS = 3, 4
 
 
-def stray_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:
+def outlier_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:
     """The dates that lie far before the rest of a log, and those far after it."""
     if len(days) < 2:
         return set(), set()

@@ -1,6 +1,6 @@
 """Knowing an input file by its content: its digest, and that it stays as it was."""
 
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
@@ -85,14 +85,3 @@ def check_unchanged(source: Source) -> None:
     if is_on_disk(source) and not is_unchanged(source):
         status(source.path)  # It says why a file cannot be read at all.
         raise remote.changed(source.path)
-
-
-def refuse_copies(files: Iterable[tuple[str, Hashable]]) -> None:
-    """Raise if two of these paths come with the same mark of their content."""
-    first: dict[Hashable, str] = {}
-    for path, content in files:
-        if first.setdefault(content, path) != path:
-            raise UserError(
-                f"{path} has the same content as {first[content]}, so training rows would leak "
-                "into validation. Leave one of them out."
-            )

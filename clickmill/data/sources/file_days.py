@@ -63,8 +63,8 @@ def into_days(
         has_date = any(dates[file.path] for file in files)
         for file in files:
             below = file.path[len(root) :]
-            stray = has_date or (any_date and partition_values(below))
-            if not dates[file.path] and (has_null_day(below) or (stray and not by_rows)):
+            needs_date = has_date or (any_date and partition_values(below))
+            if not dates[file.path] and (has_null_day(below) or (needs_date and not by_rows)):
                 left_out.append(file)
             else:
                 kept.setdefault(file.path, file)

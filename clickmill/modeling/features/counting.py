@@ -41,6 +41,8 @@ class Wanted:
 
 @dataclass(frozen=True)
 class _Run:
+    """Sorted counts of one table, stored as consecutive batches of an Arrow file."""
+
     location: str
     batches: range
 
@@ -52,7 +54,7 @@ def count_ids(
     events: Events,
     shared: Mapping[str, str] | None = None,
 ) -> list[Counts]:
-    """The wanted ids of each table. A missing value counts as id -1, and an empty list as none."""
+    """Count each table's wanted ids. A missing value counts as id -1, and an empty list as none."""
     tables = [*features_by_table(rows.shards.schema.slots, shared or {}).values()]
     blocks = np.flatnonzero(rows.counts)
     size = min(_BLOCKS_PER_RUN, -(-len(blocks) // slots()))
@@ -77,7 +79,7 @@ def count_ids(
 
 
 def most_frequent(counted: Counts, most: int | None) -> Counts:
-    """Of ids that are equally frequent the lower ones stay, so the result is always the same."""
+    """The ``most`` commonest ids. Ties go to the lower id, so the result is deterministic."""
     ids, counts = counted
     if most is None or len(ids) <= most:
         return counted
@@ -86,6 +88,7 @@ def most_frequent(counted: Counts, most: int | None) -> Counts:
 
 
 def add_up(parts: Sequence[Counts]) -> Counts:
+    """Merge several counts into one."""
     nothing = np.empty(0, np.int64)
     ids, counts = (np.concatenate(each) for each in zip((nothing, nothing), *parts, strict=True))
     if not len(ids):
@@ -158,7 +161,7 @@ def _choose(runs: Sequence[_Run], wanted: Wanted) -> Counts:
 
 
 def _merged(runs: Sequence[_Run]) -> Iterator[Counts]:
-    """The runs added up, in rising stretches. One batch of each is in memory at a time."""
+    """Merge the runs, yielding counts in order of id. One batch of each run is in memory."""
     readers = [_read(run) for run in runs]
     heads = {reader: head for reader in readers if (head := next(reader, None))}
     while heads:
@@ -210,7 +213,7 @@ def tally(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @numba.njit(nogil=True, cache=True)
 def _bunched(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each id counts up in a slot until another one takes it, so an id may come back twice."""
+    """Pre-count ids in a small hash table. A collision evicts an id, so the result has repeats."""
     held, times = np.zeros(2**_SLOT_BITS, ids.dtype), np.zeros(2**_SLOT_BITS, np.uint32)
     out, counts = np.empty(len(ids) + 1, ids.dtype), np.empty(len(ids) + 1, np.uint32)
     end = np.uint64(0)
@@ -228,7 +231,7 @@ def _bunched(ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 @numba.njit(nogil=True, cache=True)
 def _sorted(ids: np.ndarray, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """A radix sort, which takes the counts along."""
+    """Radix-sort the ids together with their counts."""
     next_ids, next_counts, mask = np.empty_like(ids), np.empty_like(counts), 2**_DIGIT_BITS - 1
     for shift in range(0, 8 * ids.itemsize, _DIGIT_BITS):
         places = np.zeros(mask + 2, np.int64)
