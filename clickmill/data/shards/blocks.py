@@ -229,7 +229,7 @@ def _verify(
     if batch.num_rows != rows:
         raise ValueError("a block has lost rows")
     if _CHECKSUMS not in (batch.schema.metadata or {}) and not metadata:
-        return  # Release 0.1.0 wrote it.
+        return  # The shard has no checksums.
     stored = (metadata or {}).get(_CHECKSUMS, b"").decode()
     if only is None:
         found = "".join(map(_checksum, batch.columns))
