@@ -1,6 +1,7 @@
 """Writes recipe.md from the recipe's own fields: ``python docs/recipe_reference.py``."""
 
 import json
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, get_args, get_origin
 
@@ -22,23 +23,23 @@ run. An unknown key is an error that suggests the nearest one.
 
 
 def render() -> str:
-    top: dict[str, FieldInfo] = {}
-    sections = []
+    top, sections = [], []
     for name, field in Recipe.model_fields.items():
         kind = field.annotation
         if isinstance(kind, type) and issubclass(kind, Section):
             summary = (kind.__doc__ or "").splitlines()[0]
-            fields = {key: kind.model_fields[key] for key in kind.model_json_schema()["properties"]}
-            sections.append(f"## `[{name}]`\n\n{summary}\n\n{_table(fields)}")
+            sections.append(f"## `[{name}]`\n\n{summary}\n\n{_table(kind)}")
         else:
-            top[name] = field
-    return "\n".join([_INTRODUCTION, _table(top), *sections])
+            top.append(name)
+    return "\n".join([_INTRODUCTION, _table(Recipe, top), *sections])
 
 
-def _table(fields: dict[str, FieldInfo]) -> str:
+def _table(section: type[Section], names: Sequence[str] = ()) -> str:
+    """A row for each of the named settings, or else for all in the order of the form."""
+    form = section.model_json_schema()["properties"]
     lines = ["| Key | Default | Meaning |", "|---|---|---|"]
-    for name, field in fields.items():
-        meaning = field.description or ""
+    for name in names or form:
+        field, meaning = section.model_fields[name], form[name]["description"]
         if get_origin(field.annotation) is Literal and len(get_args(field.annotation)) > 1:
             choices = ", ".join(f"`{json.dumps(each)}`" for each in get_args(field.annotation))
             meaning += f" One of {choices}."

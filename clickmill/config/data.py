@@ -44,35 +44,24 @@ class DataConfig(FileForm, RowChoice, _Features):
     # and ``split_settings`` add the settings on time.
     unkeyed = frozenset({*PATH_KEYS, "dask_address", "as_of", "label_delay_hours", "timezone"})
 
-    format: Literal["logs", "torchrec"] = Field(
-        default="logs",
-        description="torchrec: the NumPy files of TorchRec's converters, whose values the model "
-        "then takes in place of raw ones. Default: as the names of the files say.",
-    )
-    other_labels: list[Name] = Field(
-        default=[],
-        description="More columns of 0 and 1 to predict, each with an output of its own. A "
-        "missing value leaves the row out of that label's loss and metrics.",
-    )
-    weight: Name | None = Field(
-        default=None, description="The column of each row's weight, in the loss and all metrics."
-    )
-    group: Name | None = Field(
-        default=None, description="The column, such as the user, for the AUC within groups."
-    )
-    segments: list[Name] = Field(
-        default=[], description="Columns whose frequent values each get metrics of their own."
-    )
-    keep_last: list[Name] = Field(
-        default=[],
-        description="Lists whose last ids are used and not their first, such as a history that "
-        "ends with the newest.",
-    )
-    id_rule: Literal["criteo", "fnv1a-63", "fnv1a-63-v2"] | None = Field(
-        default=None,
-        description="How a value becomes an id, for callers that hash ids themselves. Default: "
-        "that of the model to start from; else criteo for Criteo's columns, else fnv1a-63-v2.",
-    )
+    format: Literal["logs", "torchrec"] = "logs"
+    """torchrec: the NumPy files of TorchRec's converters, whose values the model then takes in
+    place of raw ones. Default: as the names of the files say."""
+    other_labels: list[Name] = Field(default=[])
+    """More columns of 0 and 1 to predict, each with an output of its own. A missing value leaves
+    the row out of that label's loss and metrics."""
+    weight: Name | None = None
+    """The column of each row's weight, in the loss and all metrics."""
+    group: Name | None = None
+    """The column, such as the user, for the AUC within groups."""
+    segments: list[Name] = Field(default=[])
+    """Columns whose frequent values each get metrics of their own."""
+    keep_last: list[Name] = Field(default=[])
+    """Lists whose last ids are used and not their first, such as a history that ends with the
+    newest."""
+    id_rule: Literal["criteo", "fnv1a-63", "fnv1a-63-v2"] | None = None
+    """How a value becomes an id, for callers that hash ids themselves. Default: that of the model
+    to start from; else criteo for Criteo's columns, else fnv1a-63-v2."""
 
     @property
     def features(self) -> dict[FeatureKind, Any]:
@@ -134,17 +123,13 @@ class DataConfig(FileForm, RowChoice, _Features):
         return self
 
     @model_validator(mode="after")
-    def _make_only_features_optional(self) -> Self:
+    def _name_only_known_columns(self) -> Self:
         known = {*self.columns.features, *(column.name for column in self._for_metrics)}
         if others := [name for name in self.optional_columns if name not in known]:
             raise ValueError(
                 f"optional_columns has {others[0]!r}, which is not in numbers, categories or "
                 "lists; add it there, or remove it"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _keep_the_end_of_lists_only(self) -> Self:
         if others := [name for name in self.keep_last if name not in self.columns.keep_last]:
             raise ValueError(
                 f"keep_last has {others[0]!r}, which is not in lists; add it there, or remove it"

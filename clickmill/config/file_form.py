@@ -35,47 +35,33 @@ def label_meaning(positive: str | Sequence[str] | None) -> list[str] | None:
 class FileForm(Section):
     """All that the readers need besides a ``Schema``."""
 
-    label: Name = Field(
-        default="label",
-        description="The column that is 1 for a click, else 0. Also read: -1/1, true/false, t/f "
-        "and yes/no.",
-    )
-    positive: str | list[str] | None = Field(
-        default=None,
-        description='Which values of the label count as 1: a threshold such as ">= 4", or a list '
-        "of them. All others count as 0.",
-    )
-    optional_columns: list[Name] = Field(
-        default=[],
-        description="Columns that a file may lack. They are then read as missing, and a weight "
-        "as 1.",
-    )
-    id_column: Name | None = Field(
-        default=None, description="A column that `clickmill predict` copies beside the scores."
-    )
-    max_bad_rows: int = Field(
-        default=0, ge=0, description="So many bad rows go to rejects.csv before the run stops."
-    )
-    separator: str | None = Field(
-        default=None, description="Between fields. Default: a tab, ',', ';' or '|', as found."
-    )
-    list_separator: Name | None = Field(
-        default=None, description="Between the items of a list written as text. Default: '|'."
-    )
-    quoted: bool = Field(default=True, description="false: a double quote is ordinary text.")
-    decimal: Literal[".", ","] = Field(default=".", description="The decimal mark of numbers.")
-    encoding: str | None = Field(
-        default=None, description="Of text files, such as cp1252. Default: UTF-8 or UTF-16."
-    )
-    skip_lines: int = Field(
-        default=0, ge=0, le=1000, description="Lines to pass over at the top of each text file."
-    )
-    column_names: list[str] = Field(
-        default=[], description="The names of all the columns in files without a header."
-    )
-    member: Name | None = Field(
-        default=None, description="Which file to read in a zip or tar archive of several."
-    )
+    label: Name = "label"
+    """The column that is 1 for a click, else 0. Also read: -1/1, true/false, t/f and yes/no."""
+    positive: str | list[str] | None = None
+    """Which values of the label count as 1: a threshold such as ">= 4", or a list of them. All
+    others count as 0."""
+    optional_columns: list[Name] = Field(default=[])
+    """Columns that a file may lack. They are then read as missing, and a weight as 1."""
+    id_column: Name | None = None
+    """A column that `clickmill predict` copies beside the scores."""
+    max_bad_rows: int = Field(default=0, ge=0)
+    """So many bad rows go to rejects.csv before the run stops."""
+    separator: str | None = None
+    """Between fields. Default: a tab, ',', ';' or '|', as found."""
+    list_separator: Name | None = None
+    """Between the items of a list written as text. Default: '|'."""
+    quoted: bool = True
+    """false: a double quote is ordinary text."""
+    decimal: Literal[".", ","] = "."
+    """The decimal mark of numbers."""
+    encoding: str | None = None
+    """Of text files, such as cp1252. Default: UTF-8 or UTF-16."""
+    skip_lines: int = Field(default=0, ge=0, le=1000)
+    """Lines to pass over at the top of each text file."""
+    column_names: list[str] = Field(default=[])
+    """The names of all the columns in files without a header."""
+    member: Name | None = None
+    """Which file to read in a zip or tar archive of several."""
 
     def value_form(self, schema: Schema) -> ValueForm:
         """What the kinds of feature need to convert a column."""

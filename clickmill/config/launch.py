@@ -26,11 +26,12 @@ _FORMS = {
 class Mount(Section):
     """A folder or volume that a job's containers see."""
 
-    source: str = Field(
-        description="A folder on the host, or the name of a Docker volume or a Kubernetes claim."
-    )
-    target: str = Field(description="Where the container sees it.")
-    read_only: bool = Field(default=False, description="Forbid writing to it.")
+    source: str
+    """A folder on the host, or the name of a Docker volume or a Kubernetes claim."""
+    target: str
+    """Where the container sees it."""
+    read_only: bool = False
+    """Forbid writing to it."""
 
     @field_validator("source", "target")
     @classmethod
@@ -55,85 +56,60 @@ class LaunchConfig(Section):
         | {"max_queue_minutes"}
     )
 
-    scheduler: Literal["local", "docker", "slurm", "kubernetes"] = Field(
-        default="local", description="The TorchX scheduler."
-    )
-    nodes: int = Field(default=1, ge=1, description="Number of nodes.")
-    procs_per_node: int = Field(
-        default=1, ge=1, description="Ranks on each node. With CUDA, one for each GPU."
-    )
-    device: Literal["auto", "cpu", "cuda"] = Field(
-        default="auto",
-        description="cuda: ask for a GPU for each rank. auto: on this machine, CUDA where there "
-        "are GPUs; elsewhere, CUDA if gpu_memory_gb is set.",
-    )
-    cpus: int | None = Field(
-        default=None, ge=1, description="CPUs of a node. Default: the scheduler's default."
-    )
-    memory_gb: float | None = Field(
-        default=None,
-        gt=0,
-        description="Host memory of a node. Default: this machine's, or the scheduler's default.",
-    )
-    gpu_memory_gb: float | None = Field(
-        default=None, gt=0, description="Memory of one GPU. Default: as found."
-    )
-    gpu_type: str | None = Field(
-        default=None, description="Slurm's name for the kind of GPU, such as h100. Default: any."
-    )
-    shared_memory_gb: float | None = Field(
-        default=None, gt=0, description="Size of a container's /dev/shm. Default: its memory."
-    )
-    time_limit_minutes: int | None = Field(
-        default=None, ge=1, description="A job this old saves a checkpoint and is restarted."
-    )
-    max_queue_minutes: float | None = Field(
-        default=None,
-        gt=0,
-        description="A job that waits this long to start is cancelled, and the run fails.",
-    )
-    max_restarts: int = Field(
-        default=3, ge=0, description="Restarts from the last checkpoint after a fault."
-    )
-    timeout_seconds: float = Field(
-        default=900, gt=0, description="A job that makes no progress for this long has hung."
-    )
-    jobs: list[Literal["evaluate", "quantize", "export"]] = Field(
-        default=[], description="Stages besides train that run as jobs. They use no GPU."
-    )
-    queue: str | None = Field(
-        default=None, description="The Slurm partition or Volcano queue. Default: the default one."
-    )
-    cpu_queue: str | None = Field(
-        default=None, description="The same, for the stages in jobs. Default: queue."
-    )
-    image: str | None = Field(
-        default=None, description="The container image. With Slurm it is optional, and needs Pyxis."
-    )
-    mounts: list[Mount] = Field(default=[], description="What the containers see of the host.")
-    env: dict[str, str] = Field(
-        default={}, description="Variables for the job. They are recorded, so none may be secret."
-    )
-    secrets: list[str] = Field(
-        default=[],
-        description="Names, never values: of Kubernetes Secrets, or else of variables to hand on.",
-    )
-    sbatch: dict[str, str] = Field(
-        default={}, description='More options for sbatch, such as account = "ads". "" is a flag.'
-    )
-    namespace: str = Field(default="clickmill", description="The Kubernetes namespace.")
-    service_account: str | None = Field(
-        default=None, description="The pods' service account. Default: the namespace's default."
-    )
-    node_selector: dict[str, str] = Field(
-        default={}, description="Labels of the Kubernetes nodes that may train."
-    )
-    rdma_resource: str | None = Field(
-        default=None,
-        description="The Kubernetes resource that gives a training pod InfiniBand or RoCE, such "
-        "as rdma/ib. Without one, GPU nodes talk over TCP.",
-    )
-    rdma_devices: int = Field(default=1, ge=1, description="How many of it each pod asks for.")
+    scheduler: Literal["local", "docker", "slurm", "kubernetes"] = "local"
+    """The TorchX scheduler."""
+    nodes: int = Field(default=1, ge=1)
+    """Number of nodes."""
+    procs_per_node: int = Field(default=1, ge=1)
+    """Ranks on each node. With CUDA, one for each GPU."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """cuda: ask for a GPU for each rank. auto: on this machine, CUDA where there are GPUs;
+    elsewhere, CUDA if gpu_memory_gb is set."""
+    cpus: int | None = Field(default=None, ge=1)
+    """CPUs of a node. Default: the scheduler's default."""
+    memory_gb: float | None = Field(default=None, gt=0)
+    """Host memory of a node. Default: this machine's, or the scheduler's default."""
+    gpu_memory_gb: float | None = Field(default=None, gt=0)
+    """Memory of one GPU. Default: as found."""
+    gpu_type: str | None = None
+    """Slurm's name for the kind of GPU, such as h100. Default: any."""
+    shared_memory_gb: float | None = Field(default=None, gt=0)
+    """Size of a container's /dev/shm. Default: its memory."""
+    time_limit_minutes: int | None = Field(default=None, ge=1)
+    """A job this old saves a checkpoint and is restarted."""
+    max_queue_minutes: float | None = Field(default=None, gt=0)
+    """A job that waits this long to start is cancelled, and the run fails."""
+    max_restarts: int = Field(default=3, ge=0)
+    """Restarts from the last checkpoint after a fault."""
+    timeout_seconds: float = Field(default=900, gt=0)
+    """A job that makes no progress for this long has hung."""
+    jobs: list[Literal["evaluate", "quantize", "export"]] = Field(default=[])
+    """Stages besides train that run as jobs. They use no GPU."""
+    queue: str | None = None
+    """The Slurm partition or Volcano queue. Default: the default one."""
+    cpu_queue: str | None = None
+    """The same, for the stages in jobs. Default: queue."""
+    image: str | None = None
+    """The container image. With Slurm it is optional, and needs Pyxis."""
+    mounts: list[Mount] = Field(default=[])
+    """What the containers see of the host."""
+    env: dict[str, str] = Field(default={})
+    """Variables for the job. They are recorded, so none may be secret."""
+    secrets: list[str] = Field(default=[])
+    """Names, never values: of Kubernetes Secrets, or else of variables to hand on."""
+    sbatch: dict[str, str] = Field(default={})
+    """More options for sbatch, such as account = "ads". "" is a flag."""
+    namespace: str = "clickmill"
+    """The Kubernetes namespace."""
+    service_account: str | None = None
+    """The pods' service account. Default: the namespace's default."""
+    node_selector: dict[str, str] = Field(default={})
+    """Labels of the Kubernetes nodes that may train."""
+    rdma_resource: str | None = None
+    """The Kubernetes resource that gives a training pod InfiniBand or RoCE, such as rdma/ib.
+    Without one, GPU nodes talk over TCP."""
+    rdma_devices: int = Field(default=1, ge=1)
+    """How many of it each pod asks for."""
 
     @field_validator(*_FORMS)
     @classmethod

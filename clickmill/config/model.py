@@ -26,60 +26,42 @@ MODEL_KINDS = ("dcn", "dlrm", "dlrm_projection", "fcn", "transformer", "mmoe", "
 class ModelConfig(Section):
     """The model's architecture."""
 
-    kind: str = Field(
-        default="dcn",
-        description="dcn: DCNv2, with low-rank cross layers. dlrm: pairwise dot products. "
-        "dlrm_projection: dot products of learnt projections. fcn: FCN (DCNv3). transformer: "
-        "attention between the features. mmoe: experts, with a gate and a tower for each label. "
-        "custom: the class in import_path.",
-        json_schema_extra={"enum": [*MODEL_KINDS]},
-    )
-    embedding_dim: int = Field(default=16, ge=1, le=2048, description="Width of every table.")
-    bottom_layers: list[PositiveInt] = Field(
-        default=[64],
-        description="Hidden widths of the network on the dense features. It ends at embedding_dim.",
-    )
-    top_layers: list[PositiveInt] = Field(
-        default=[128, 64], description="Hidden widths of the network that gives the logit."
-    )
-    cross_layers: int = Field(default=2, ge=1, description="Number of cross layers (dcn, fcn).")
-    cross_rank: int = Field(default=32, ge=1, description="Rank of each cross layer (dcn).")
-    projection_layers_1: list[PositiveInt] = Field(
-        default=[256, 256],
-        min_length=1,
-        description="Widths of the first projection; embedding_dim must divide the last one "
-        "(dlrm_projection).",
-    )
-    projection_layers_2: list[PositiveInt] = Field(
-        default=[256, 256], min_length=1, description="The same for the second projection."
-    )
-    transformer_layers: int = Field(default=2, ge=1, description="Number of blocks (transformer).")
+    kind: str = Field(default="dcn", json_schema_extra={"enum": [*MODEL_KINDS]})
+    """dcn: DCNv2, with low-rank cross layers. dlrm: pairwise dot products. dlrm_projection: dot
+    products of learnt projections. fcn: FCN (DCNv3). transformer: attention between the features.
+    mmoe: experts, with a gate and a tower for each label. custom: the class in import_path."""
+    embedding_dim: int = Field(default=16, ge=1, le=2048)
+    """Width of every table."""
+    bottom_layers: list[PositiveInt] = Field(default=[64])
+    """Hidden widths of the network on the dense features. It ends at embedding_dim."""
+    top_layers: list[PositiveInt] = Field(default=[128, 64])
+    """Hidden widths of the network that gives the logit."""
+    cross_layers: int = Field(default=2, ge=1)
+    """Number of cross layers (dcn, fcn)."""
+    cross_rank: int = Field(default=32, ge=1)
+    """Rank of each cross layer (dcn)."""
+    projection_layers_1: list[PositiveInt] = Field(default=[256, 256], min_length=1)
+    """Widths of the first projection; embedding_dim must divide the last one (dlrm_projection)."""
+    projection_layers_2: list[PositiveInt] = Field(default=[256, 256], min_length=1)
+    """The same for the second projection."""
+    transformer_layers: int = Field(default=2, ge=1)
+    """Number of blocks (transformer)."""
     transformer_width: int = Field(
         default=32,
         ge=HEAD_SIZE,
         multiple_of=HEAD_SIZE,
         description=f"Width of a token; each {HEAD_SIZE} make one attention head (transformer).",
     )
-    experts: int = Field(
-        default=4, ge=1, description="Number of experts, each as wide as top_layers (mmoe)."
-    )
-    dropout: float = Field(
-        default=0.0,
-        ge=0,
-        lt=1,
-        description="Dropout in the top network, fcn's cross layers and the transformer's blocks.",
-    )
-    import_path: str | None = Field(
-        default=None,
-        description="A model of your own: FILE.py:CLASS, relative to the recipe, or MODULE:CLASS.",
-    )
-    params: dict[str, Any] = Field(
-        default={}, description="Values of your own, which that model reads as config.params."
-    )
-    source_code: str | None = Field(
-        default=None,
-        description="The code of that file. Leave it out: loading the recipe fills it in.",
-    )
+    experts: int = Field(default=4, ge=1)
+    """Number of experts, each as wide as top_layers (mmoe)."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """Dropout in the top network, fcn's cross layers and the transformer's blocks."""
+    import_path: str | None = None
+    """A model of your own: FILE.py:CLASS, relative to the recipe, or MODULE:CLASS."""
+    params: dict[str, Any] = Field(default={})
+    """Values of your own, which that model reads as config.params."""
+    source_code: str | None = None
+    """The code of that file. Leave it out: loading the recipe fills it in."""
 
     @model_validator(mode="before")
     @classmethod
@@ -110,13 +92,9 @@ class ModelConfig(Section):
         return self
 
     @model_validator(mode="after")
-    def _experts_have_layers(self) -> Self:
+    def _layers_suit_the_kind(self) -> Self:
         if self.kind == "mmoe" and not self.top_layers:
             raise ValueError("mmoe's experts have the widths of top_layers; give at least one")
-        return self
-
-    @model_validator(mode="after")
-    def _projections_are_whole_vectors(self) -> Self:
         for key in ("projection_layers_1", "projection_layers_2"):
             if self.kind == "dlrm_projection" and getattr(self, key)[-1] % self.embedding_dim:
                 raise ValueError(f"end {key} with a multiple of embedding_dim")

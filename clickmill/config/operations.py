@@ -1,111 +1,60 @@
 """The recipe's ``[schedule]``, ``[promotion]`` and ``[retention]`` sections."""
 
-import zoneinfo
 from typing import Literal
 
-from pydantic import Field, field_validator
+from pydantic import Field
 
+from clickmill.config.row_choice import TimeZone
 from clickmill.config.section import Section
 
 
 class ScheduleConfig(Section):
     """When the recipe runs by itself, and when its champion counts as stale or poor."""
 
-    cron: str | None = Field(
-        default=None,
-        description='When to run, such as "30 2 * * *". Default: only on request.',
-    )
-    timezone: str = Field(default="UTC", description='Time zone of cron, such as "Europe/Paris".')
-    quiet_minutes: float = Field(
-        default=5,
-        ge=0,
-        description="A scheduled run leaves out files that changed this recently.",
-    )
-    success_marker: Literal["auto", "required", "ignored"] = Field(
-        default="auto",
-        description="Whether a scheduled run waits for a _SUCCESS file in each data folder. "
-        "auto: once any of the path's folders has one.",
-    )
-    max_champion_age_hours: float | None = Field(
-        default=None,
-        gt=0,
-        description="`clickmill status` fails once the champion is older than this.",
-    )
-    max_data_age_hours: float | None = Field(
-        default=None,
-        gt=0,
-        description="`clickmill status` fails once the newest ready file is older than this.",
-    )
+    cron: str | None = None
+    """When to run, such as "30 2 * * *". Default: only on request."""
+    timezone: TimeZone = "UTC"
+    """Time zone of cron, such as "Europe/Paris"."""
+    quiet_minutes: float = Field(default=5, ge=0)
+    """A scheduled run leaves out files that changed this recently."""
+    success_marker: Literal["auto", "required", "ignored"] = "auto"
+    """Whether a scheduled run waits for a _SUCCESS file in each data folder. auto: once any of the
+    path's folders has one."""
+    max_champion_age_hours: float | None = Field(default=None, gt=0)
+    """`clickmill status` fails once the champion is older than this."""
+    max_data_age_hours: float | None = Field(default=None, gt=0)
+    """`clickmill status` fails once the newest ready file is older than this."""
 
-    min_champion_auc: float | None = Field(
-        default=None,
-        gt=0,
-        lt=1,
-        description="`clickmill status` fails, and a run sends an event, when the champion's AUC "
-        "on the newest day is below this.",
-    )
-    max_champion_calibration_error: float | None = Field(
-        default=None,
-        gt=0,
-        description="The same when its calibration on that day is further from 1 than this.",
-    )
-
-    @field_validator("timezone")
-    @classmethod
-    def _known_zone(cls, timezone: str) -> str:
-        try:
-            if timezone != "UTC":
-                zoneinfo.ZoneInfo(timezone)
-        except (zoneinfo.ZoneInfoNotFoundError, ValueError, OSError):
-            raise ValueError(
-                f"there is no time zone {timezone!r}; use a name such as 'Europe/Paris' or 'UTC'"
-            ) from None
-        return timezone
+    min_champion_auc: float | None = Field(default=None, gt=0, lt=1)
+    """`clickmill status` fails, and a run sends an event, when the champion's AUC on the newest day
+    is below this."""
+    max_champion_calibration_error: float | None = Field(default=None, gt=0)
+    """The same when its calibration on that day is further from 1 than this."""
 
 
 class PromotionConfig(Section):
     """The limits within which a new version replaces the champion."""
 
-    max_auc_loss: float = Field(
-        default=0.001, ge=0, le=1, description="How far its AUC may be below the champion's."
-    )
-    max_calibration_loss: float = Field(
-        default=0.05,
-        ge=0,
-        description="How much further from 1 its calibration may be than the champion's.",
-    )
-    max_group_auc_loss: float = Field(
-        default=0.002,
-        ge=0,
-        le=1,
-        description="With data.group: how far its AUC within groups may be below the champion's.",
-    )
-    max_segment_loss: float = Field(
-        default=0.01,
-        ge=0,
-        description="With data.segments: how far its AUC may fall in one, and by what share its "
-        "log loss may rise there. These two limits only count a loss that is beyond chance.",
-    )
-    min_rows: int = Field(
-        default=1000,
-        ge=1,
-        description="Fewest validation rows, unseen by both models, on which to decide.",
-    )
-    allow_new_columns: bool = Field(
-        default=False,
-        description="Promote a version that needs inputs which the champion does not. Set this "
-        "once the model's callers send them.",
-    )
+    max_auc_loss: float = Field(default=0.001, ge=0, le=1)
+    """How far its AUC may be below the champion's."""
+    max_calibration_loss: float = Field(default=0.05, ge=0)
+    """How much further from 1 its calibration may be than the champion's."""
+    max_group_auc_loss: float = Field(default=0.002, ge=0, le=1)
+    """With data.group: how far its AUC within groups may be below the champion's."""
+    max_segment_loss: float = Field(default=0.01, ge=0)
+    """With data.segments: how far its AUC may fall in one, and by what share its log loss may rise
+    there. These two limits only count a loss that is beyond chance."""
+    min_rows: int = Field(default=1000, ge=1)
+    """Fewest validation rows, unseen by both models, on which to decide."""
+    allow_new_columns: bool = False
+    """Promote a version that needs inputs which the champion does not. Set this once the model's
+    callers send them."""
 
 
 class RetentionConfig(Section):
     """Which stored outputs each run of this recipe deletes when it ends."""
 
-    days: float | None = Field(
-        default=None,
-        ge=0,
-        description="Free outputs that no run has used for this long. Default: keep everything.",
-    )
-    champions: int = Field(
-        default=3, ge=1, description="Recent champions that stay available for a rollback."
-    )
+    days: float | None = Field(default=None, ge=0)
+    """Free outputs that no run has used for this long. Default: keep everything."""
+    champions: int = Field(default=3, ge=1)
+    """Recent champions that stay available for a rollback."""

@@ -5,7 +5,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
@@ -29,7 +29,6 @@ from clickmill.core.errors import UserError
 from clickmill.schema.columns import CRITEO, Schema
 
 BUILT_IN = Path(__file__).parents[1] / "recipes"
-_CHECKPOINT_KEYS = ("resume_from", "warm_start")
 
 
 class Recipe(Section):
@@ -37,13 +36,12 @@ class Recipe(Section):
 
     most_changed = ("train", "model", "data", "features", "launch")
 
-    version: int = Field(default=1, ge=1, le=1, description="Version of the recipe format.")
-    name: str = Field(
-        default="criteo", description="Name of the MLflow experiment and the registered model."
-    )
-    seed: int = Field(
-        default=0, ge=0, lt=2**32, description="Seed of initial weights, row order and sampling."
-    )
+    version: int = Field(default=1, ge=1, le=1)
+    """Version of the recipe format."""
+    name: str = "criteo"
+    """Name of the MLflow experiment and the registered model."""
+    seed: int = Field(default=0, ge=0, lt=2**32)
+    """Seed of initial weights, row order and sampling."""
     data: DataConfig = Field(default=DataConfig(), title="[data]")
     checks: ChecksConfig = Field(default=ChecksConfig(), title="[checks]")
     features: FeaturesConfig = Field(default=FeaturesConfig(), title="[features]")
@@ -77,7 +75,7 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
-    def _the_ranks_and_the_model_can_be_split(self) -> Self:
+    def _training_suits_the_ranks(self) -> Self:
         group, ranks, model = self.train.tensor_parallel, self.launch.world_size, self.model
         if ranks % group:
             raise ValueError(
@@ -94,10 +92,6 @@ class Recipe(Section):
                 f"train.tensor_parallel = {group} does not divide the transformer's heads; "
                 f"make model.transformer_width a multiple of {group * HEAD_SIZE}"
             )
-        return self
-
-    @model_validator(mode="after")
-    def _local_tables_suffice(self) -> Self:
         if self.train.tables == "local" and (reason := self.needs_torchrec()):
             raise ValueError(
                 f'{reason} needs TorchRec, and train.tables is "local"; change one of the two'
@@ -105,26 +99,18 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
-    def _the_calendar_has_times(self) -> Self:
+    def _settings_name_known_columns(self) -> Self:
         if self.features.calendar and not self.data.time:
             raise ValueError("features.calendar needs data.time, the column of event times")
         if taken := {*self.columns.calendar} & {*self.data.columns.names}:
             raise ValueError(f"features.calendar adds the column {min(taken)!r}; rename yours")
-        return self
-
-    @model_validator(mode="after")
-    def _settings_name_known_columns(self) -> Self:
         schema, shared = self.columns, self.features.shared_tables
-        named: dict[str, tuple[Iterable[str], Container[str], str]] = {
-            "train.label_weights": (self.train.label_weights, schema.labels[1:], "other_labels"),
-            "features.pooling": (self.features.pooling, dict(schema.multi_hot), "lists"),
-            "features.shared_tables": (
-                [*shared, *shared.values()],
-                schema.slots,
-                "categories or lists",
-            ),
-        }
-        for setting, (names, known, where) in named.items():
+        sharing = [*shared, *shared.values()]
+        for setting, names, known, where in (
+            ("train.label_weights", self.train.label_weights, schema.labels[1:], "other_labels"),
+            ("features.pooling", self.features.pooling, dict(schema.multi_hot), "lists"),
+            ("features.shared_tables", sharing, schema.slots, "categories or lists"),
+        ):
             if unknown := [name for name in names if name not in known]:
                 raise ValueError(
                     f"{setting} names {unknown[0]!r}, which is not in data.{where}; add it there, "
@@ -264,7 +250,7 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
             paths = [data[key]] if isinstance(data[key], str) else data[key]
             data[key] = [_anchor_pattern(path, folder) for path in paths]
     if isinstance(train, dict):
-        for key in _CHECKPOINT_KEYS:
+        for key in ("resume_from", "warm_start"):
             if isinstance(train.get(key), str) and not is_uri(train[key]):
                 train[key] = os.path.abspath(folder / os.path.expanduser(train[key]))
 

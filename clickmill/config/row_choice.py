@@ -2,10 +2,10 @@
 
 import re
 from datetime import date, datetime
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from clickmill.config.file_form import Name
 from clickmill.config.section import Section
@@ -20,92 +20,67 @@ _SPLIT = (
 _WINDOW = ("last_days", "as_of", "label_delay_hours", "timezone")
 
 
+def _known_zone(name: str) -> str:
+    try:
+        if name != "UTC":  # The default needs no database of zones.
+            ZoneInfo(name)
+    except (KeyError, ValueError, OSError):
+        raise ValueError(f"there is no time zone {name!r}; try UTC or Europe/Paris") from None
+    return name
+
+
+TimeZone = Annotated[str, AfterValidator(_known_zone)]
+
+
 class RowChoice(Section):
     """Which files to read, when their rows happened, and which rows to hold out."""
 
-    paths: list[str] = Field(
-        default=[],
-        description="Files, folders or globs, relative to the recipe, or s3:// and https:// "
-        "addresses. Taken in natural order.",
-    )
-    val_paths: list[str] = Field(default=[], description="Files that are the validation rows.")
-    test_paths: list[str] = Field(default=[], description="Files that are the test rows.")
-    exclude: list[Name] = Field(
-        default=[], description="Names or globs of files and folders in paths to leave out."
-    )
-    last_days: int | None = Field(
-        default=None,
-        ge=1,
-        description="Read only the last days of paths. A day is a file, or the part files of "
-        "one Hive partition or Spark folder.",
-    )
-    time: Name | None = Field(
-        default=None,
-        description="The column of event times: timestamps, ISO 8601 text, or Unix seconds, ms, "
-        "µs or ns. Splits, days and data checks then go by it, and not by the files.",
-    )
-    time_format: Name | None = Field(
-        default=None,
-        description="For any other spelling of the times: a strptime pattern such as %y%m%d%H, or "
-        "s, ms, us or ns. UTC: times without an offset are in UTC, and not in the timezone.",
-    )
-    timezone: str = Field(
-        default="UTC",
-        description="Where days begin, and the zone of times without an offset, such as "
-        "Asia/Shanghai.",
-    )
-    label_delay_hours: float = Field(
-        default=0,
-        ge=0,
-        le=24 * 366,
-        description="Rows that are younger than this wait for their labels, and are left out.",
-    )
-    as_of: str | None = Field(
-        default=None,
-        description="Run as if it were this date or ISO time: rows from then on are unseen. A "
-        "date means the start of that day. `--as-of` sets it.",
-    )
-    split: Literal["time", "random", "last_day"] = Field(
-        default="time",
-        description="time: the last rows are validation, then test. random: by a hash of the row. "
-        "last_day: its first half is validation and its second half test, as in MLPerf.",
-    )
-    val_fraction: float | None = Field(
-        default=None,
-        gt=0,
-        lt=1,
-        description="Share of rows for validation. Default: 10%; in a time split at most "
-        "5 million rows and, given several files, at most half of the newest.",
-    )
-    test_fraction: float | None = Field(
-        default=None,
-        gt=0,
-        lt=1,
-        description="Share of rows for the test. Default: as for validation.",
-    )
-    val_days: int | None = Field(
-        default=None, ge=1, description="Validate on this many whole days, before the test rows."
-    )
-    test_days: int | None = Field(
-        default=None, ge=1, description="Test on this many whole days, the last ones."
-    )
-    max_val_rows: int | None = Field(
-        default=None, ge=1, description="Use only the first so many validation rows."
-    )
-    max_test_rows: int | None = Field(
-        default=None, ge=1, description="Use only the first so many test rows."
-    )
-    logged_negatives: float = Field(
-        default=1.0,
-        gt=0,
-        le=1,
-        description="Share of the non-clicks that the logs hold, if they were downsampled. "
-        "Probabilities and metrics are then those of the whole traffic.",
-    )
-    dask_address: Name | None = Field(
-        default=None,
-        description="Parse and count on this Dask scheduler's workers, such as tcp://host:8786.",
-    )
+    paths: list[str] = Field(default=[])
+    """Files, folders or globs, relative to the recipe, or s3:// and https:// addresses. Taken in
+    natural order."""
+    val_paths: list[str] = Field(default=[])
+    """Files that are the validation rows."""
+    test_paths: list[str] = Field(default=[])
+    """Files that are the test rows."""
+    exclude: list[Name] = Field(default=[])
+    """Names or globs of files and folders in paths to leave out."""
+    last_days: int | None = Field(default=None, ge=1)
+    """Read only the last days of paths. A day is a file, or the part files of one Hive partition or
+    Spark folder."""
+    time: Name | None = None
+    """The column of event times: timestamps, ISO 8601 text, or Unix seconds, ms, µs or ns. Splits,
+    days and data checks then go by it, and not by the files."""
+    time_format: Name | None = None
+    """For any other spelling of the times: a strptime pattern such as %y%m%d%H, or s, ms, us or ns.
+    UTC: times without an offset are in UTC, and not in the timezone."""
+    timezone: TimeZone = "UTC"
+    """Where days begin, and the zone of times without an offset, such as Asia/Shanghai."""
+    label_delay_hours: float = Field(default=0, ge=0, le=24 * 366)
+    """Rows that are younger than this wait for their labels, and are left out."""
+    as_of: str | None = None
+    """Run as if it were this date or ISO time: rows from then on are unseen. A date means the start
+    of that day. `--as-of` sets it."""
+    split: Literal["time", "random", "last_day"] = "time"
+    """time: the last rows are validation, then test. random: by a hash of the row. last_day: its
+    first half is validation and its second half test, as in MLPerf."""
+    val_fraction: float | None = Field(default=None, gt=0, lt=1)
+    """Share of rows for validation. Default: 10%; in a time split at most 5 million rows and, given
+    several files, at most half of the newest."""
+    test_fraction: float | None = Field(default=None, gt=0, lt=1)
+    """Share of rows for the test. Default: as for validation."""
+    val_days: int | None = Field(default=None, ge=1)
+    """Validate on this many whole days, before the test rows."""
+    test_days: int | None = Field(default=None, ge=1)
+    """Test on this many whole days, the last ones."""
+    max_val_rows: int | None = Field(default=None, ge=1)
+    """Use only the first so many validation rows."""
+    max_test_rows: int | None = Field(default=None, ge=1)
+    """Use only the first so many test rows."""
+    logged_negatives: float = Field(default=1.0, gt=0, le=1)
+    """Share of the non-clicks that the logs hold, if they were downsampled. Probabilities and
+    metrics are then those of the whole traffic."""
+    dask_address: Name | None = None
+    """Parse and count on this Dask scheduler's workers, such as tcp://host:8786."""
 
     @property
     def as_of_time(self) -> datetime | None:
@@ -123,15 +98,6 @@ class RowChoice(Section):
         """What decides which rows are held out."""
         keys = {*_SPLIT, *_WINDOW} if self.time else {*_SPLIT}
         return self.model_dump(mode="json", include=keys)
-
-    @field_validator("timezone")
-    @classmethod
-    def _is_a_zone(cls, name: str) -> str:
-        try:
-            ZoneInfo(name)
-        except (KeyError, ValueError, OSError):
-            raise ValueError(f"unknown time zone {name!r}; try UTC or Asia/Shanghai") from None
-        return name
 
     @field_validator("time_format")
     @classmethod

@@ -1,7 +1,13 @@
 """The base class of the recipe's sections."""
 
+import ast
 import difflib
+import inspect
+import sys
+from collections import defaultdict
 from collections.abc import Mapping
+from functools import cache
+from itertools import pairwise
 from typing import Any, ClassVar
 
 from pydantic import BaseModel, ConfigDict, model_validator
@@ -12,18 +18,38 @@ def changed_settings(stored: Mapping[str, Any], wanted: Mapping[str, Any]) -> li
     return [key for key in {**wanted, **stored} if stored.get(key, ...) != wanted.get(key, ...)]
 
 
-def _order_form(schema: dict[str, Any], section: Any) -> None:
-    """Give each field of a JSON schema the ``position`` by which Prefect's form orders them."""
-    order = [*dict.fromkeys([*section.most_changed, *schema["properties"]])]
+@cache
+def _docstrings(module: str) -> dict[str, dict[str, str]]:
+    """By class and field, the docstring below each field in a module, on one line.
+
+    Pydantic's ``use_attribute_docstrings`` reads them on import, which doubles the time to define
+    the sections in every process. Only a JSON schema needs them.
+    """
+    found: dict[str, dict[str, str]] = defaultdict(dict)
+    for node in ast.parse(inspect.getsource(sys.modules[module])).body:
+        if isinstance(node, ast.ClassDef):
+            for field, below in pairwise(node.body):
+                if isinstance(field, ast.AnnAssign) and isinstance(below, ast.Expr):
+                    text = ast.literal_eval(below.value)
+                    found[node.name][ast.unparse(field.target)] = " ".join(text.split())
+    return found
+
+
+def _complete_form(schema: dict[str, Any], section: Any) -> None:
+    """Give each field of a JSON schema its description, and its position in Prefect's form."""
     fields = schema["properties"]
+    for owner in section.__mro__[: section.__mro__.index(Section)]:
+        for name, text in _docstrings(owner.__module__)[owner.__name__].items():
+            fields[name].setdefault("description", text)
+    order = dict.fromkeys([*section.most_changed, *fields])
     schema["properties"] = {name: fields[name] | {"position": n} for n, name in enumerate(order)}
 
 
 class Section(BaseModel):
-    """Frozen settings that refuse unknown keys."""
+    """Frozen settings that refuse unknown keys. The docstring below each is shown to users."""
 
     model_config = ConfigDict(
-        extra="forbid", frozen=True, allow_inf_nan=False, json_schema_extra=_order_form
+        extra="forbid", frozen=True, allow_inf_nan=False, json_schema_extra=_complete_form
     )
 
     #: Fields that come first in a form.
@@ -47,8 +73,7 @@ class Section(BaseModel):
             if isinstance(field.annotation, type) and issubclass(field.annotation, Section):
                 for inner in field.annotation.model_fields:
                     known.setdefault(inner, f"{name}.{inner}")
-        nearest = difflib.get_close_matches(key.lower(), known, n=1)
-        if nearest:
+        if nearest := difflib.get_close_matches(key.lower(), known, n=1):
             return f"did you mean {known[nearest[0]]!r}?"
         return f"the keys here are {', '.join(cls.model_fields)}"
 

@@ -25,9 +25,12 @@ _NOT_SEARCHED = (
 class Range(Section):
     """A range of numbers to search."""
 
-    low: int | float = Field(description="The least value.")
-    high: int | float = Field(description="The greatest value.")
-    log: bool = Field(default=False, description="Spread the tries evenly over the magnitudes.")
+    low: int | float
+    """The least value."""
+    high: int | float
+    """The greatest value."""
+    log: bool = False
+    """Spread the tries evenly over the magnitudes."""
 
     @model_validator(mode="after")
     def _has_values(self) -> Self:
@@ -65,11 +68,9 @@ DEFAULT_SPACE: dict[str, Range | list[Any]] = {
 class SweepConfig(Section):
     """What `clickmill sweep` searches."""
 
-    space: dict[str, Range | list[Any]] = Field(
-        default={},
-        description="By a setting's dotted name, a list of values or { low, high, log }. Default: "
-        "the two learning rates and the embeddings' width.",
-    )
+    space: dict[str, Range | list[Any]] = Field(default={})
+    """By a setting's dotted name, a list of values or { low, high, log }. Default: the two learning
+    rates and the embeddings' width."""
 
     @field_validator("space", mode="before")
     @classmethod

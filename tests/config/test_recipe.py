@@ -1,7 +1,6 @@
 import pytest
 
 from clickmill.config.recipe import Recipe
-from clickmill.config.section import Section
 from clickmill.core.errors import UserError
 from clickmill.data.sources.discovery import expand
 from clickmill.operations.recipes import load_recipe
@@ -48,11 +47,8 @@ def test_a_log_is_not_taken_for_a_recipe(clicks):
         load_recipe(str(clicks))
 
 
-def test_every_key_has_a_description():
-    for name, field in Recipe.model_fields.items():
-        fields = (
-            field.annotation.model_fields
-            if issubclass(field.annotation, Section)
-            else {name: field}
-        )
-        assert [key for key, each in fields.items() if not each.description] == []
+def test_every_key_has_a_description_on_one_line():
+    schema = Recipe.model_json_schema()
+    for section in (schema, *schema["$defs"].values()):
+        for name, field in section["properties"].items():
+            assert "$ref" in field or len(field.get("description", "").splitlines()) == 1, name
