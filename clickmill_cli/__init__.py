@@ -7,15 +7,7 @@ import typer
 
 from clickmill import __version__
 from clickmill.core.process import stop_collecting_old_objects
-from clickmill_cli.commands import (
-    Workdir,
-    experiments,
-    lookup,
-    operating,
-    predicting,
-    preparing,
-    running,
-)
+from clickmill_cli.commands import Workdir, lookup, operating, predicting, preparing, running
 
 app = typer.Typer(
     help="Raw click logs in; a registered, quantized click-through-rate model out.",
@@ -28,10 +20,9 @@ app = typer.Typer(
 )
 
 for _command in (
-    *(running.demo, running.run, running.backfill, running.plan, running.doctor),
+    *(running.demo, running.run, running.backfill, running.plan, preparing.doctor),
     *(predicting.predict, predicting.serve, predicting.evaluate, predicting.export),
-    *(experiments.compare, experiments.sweep),
-    *(preparing.init, preparing.download),
+    *(predicting.compare, running.sweep, preparing.init, preparing.download),
     *(lookup.runs, lookup.show, lookup.fetch),
     *(operating.up, operating.deploy),
     *(operating.status, operating.promote, operating.rollback, operating.gc),

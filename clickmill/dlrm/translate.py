@@ -4,7 +4,6 @@ import glob
 import json
 import os
 from argparse import Namespace
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -37,18 +36,28 @@ class Translation:
 
     recipe: Recipe
     remarks: list[str]
+    #: The files of ``--random_data``, one for each day, and their numbers of rows.
+    random_days: dict[Path, int]
 
     def to_toml(self) -> str:
         """The recipe as TOML, with only the settings that the flags imply."""
         return tomli_w.dumps(self.recipe.model_dump(mode="json", exclude_unset=True))
+
+    def generate(self) -> None:
+        """Write the files of ``--random_data`` that do not exist yet."""
+        for day, (path, rows) in enumerate(self.random_days.items()):
+            if not path.exists():
+                write_criteo(path, rows, day=day)
 
 
 def translate(flags: Namespace, scratch: Path) -> Translation:
     """Translate parsed flags into a recipe. ``scratch`` is the folder for generated rows."""
     launch = [each for each in flags.set if each.strip().startswith("launch")]
     ranks = load_recipe(settings=launch).launch.world_size
-    paths = _data_paths(flags, scratch, ranks)
-    last_day = _holds_out_last_day(flags, paths)
+    _require_one_input(flags)
+    random_days = _random_days(flags, scratch, ranks) if flags.random_data else {}
+    paths = [*map(str, random_days)] or flags.data or _files_in_folder(flags)
+    last_day = flags.random_data or _holds_out_last_day(flags, paths)
     sections = {
         "data": _data(flags, ranks, last_day),
         "features": _features(flags),
@@ -60,7 +69,7 @@ def translate(flags: Namespace, scratch: Path) -> Translation:
     for section, values in sections.items():
         settings += [f"{section}.{k}={json.dumps(v)}" for k, v in values.items() if v is not None]
     recipe = load_recipe(None, paths, [*settings, *flags.set])
-    return Translation(recipe, _remarks_on(flags, recipe, last_day))
+    return Translation(recipe, _remarks_on(flags, recipe, last_day), random_days)
 
 
 def _data(flags: Namespace, ranks: int, last_day: bool) -> dict[str, Any]:
@@ -145,8 +154,7 @@ def _train(flags: Namespace, ranks: int) -> dict[str, Any]:
     }
 
 
-def _data_paths(flags: Namespace, scratch: Path, ranks: int) -> list[str]:
-    """The recipe's ``data.paths``. Random data is only named here; ``generate`` writes it."""
+def _require_one_input(flags: Namespace) -> None:
     given = [f"--{name}" for name in _INPUTS if getattr(flags, name)]
     if not given:
         raise UserError(
@@ -155,11 +163,9 @@ def _data_paths(flags: Namespace, scratch: Path, ranks: int) -> list[str]:
         )
     if len(given) > 1:
         raise UserError(f"Give either {given[0]} or {given[1]}.")
-    if flags.random_data:
-        return [str(path) for path, _ in _random_days(flags, scratch, ranks)]
-    if flags.data:
-        return flags.data
 
+
+def _files_in_folder(flags: Namespace) -> list[str]:
     # Kaggle's folder also holds its test rows, which have no labels.
     stem = "train" if flags.dataset_name == "criteo_kaggle" else "day_*"
     if folder := flags.synthetic_multi_hot_criteo_path:
@@ -172,27 +178,18 @@ def _data_paths(flags: Namespace, scratch: Path, ranks: int) -> list[str]:
 
 
 def _holds_out_last_day(flags: Namespace, paths: list[str]) -> bool:
-    if flags.random_data:
-        return True
     days = {*map(day_of, expand([os.path.expanduser(path) for path in paths]))}
     return flags.dataset_name == "criteo_1tb" and len(days) > 1
 
 
-def generate(flags: Namespace, scratch: Path, ranks: int) -> None:
-    """Write the files of ``--random_data``."""
-    for day, (path, rows) in enumerate(_random_days(flags, scratch, ranks)):
-        if not path.exists():
-            write_criteo(path, rows, day=day)
-
-
-def _random_days(flags: Namespace, scratch: Path, ranks: int) -> Iterator[tuple[Path, int]]:
+def _random_days(flags: Namespace, scratch: Path, ranks: int) -> dict[Path, int]:
     def rows(limit: int | None, size: int) -> int:
         return max((limit or _RANDOM_BATCHES) * size * ranks, _MIN_RANDOM_ROWS)
 
     limits = (flags.limit_val_batches, flags.limit_test_batches)
     held_out = max(rows(limit, flags.test_batch_size or flags.batch_size) for limit in limits)
-    for day, count in enumerate((rows(flags.limit_train_batches, flags.batch_size), 2 * held_out)):
-        yield scratch / f"day_{day}_{count}_rows.tsv", count
+    counts = rows(flags.limit_train_batches, flags.batch_size), 2 * held_out
+    return {scratch / f"day_{day}_{count}_rows.tsv": count for day, count in enumerate(counts)}
 
 
 def _remarks_on(flags: Namespace, recipe: Recipe, last_day: bool) -> list[str]:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-import typer
+from typer import Argument, Option
 
 from clickmill.core.errors import UserError
 
@@ -12,22 +12,20 @@ if TYPE_CHECKING:
 
 RecipeName = Annotated[
     str | None,
-    typer.Argument(
-        metavar="[RECIPE]", help="A TOML file or a built-in's name.", show_default=False
-    ),
+    Argument(metavar="[RECIPE]", help="A TOML file or a built-in's name.", show_default=False),
 ]
 Data = Annotated[
     list[str] | None,
-    typer.Option("--data", metavar="PATH", help="A file, folder or quoted glob. Repeat for more."),
+    Option("--data", metavar="PATH", help="A file, folder or quoted glob. Repeat for more."),
 ]
 Settings = Annotated[
     list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.epochs=2."),
+    Option("--set", metavar="KEY=VALUE", help="Change a setting, such as train.epochs=2."),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+Json = Annotated[bool, Option("--json", help="Print one JSON object on standard output.")]
 Workdir = Annotated[
     Path | None,
-    typer.Option(metavar="FOLDER", help="The work folder. Else CLICKMILL_WORKDIR, or .clickmill."),
+    Option(metavar="FOLDER", help="The work folder. Else CLICKMILL_WORKDIR, or .clickmill."),
 ]
 
 

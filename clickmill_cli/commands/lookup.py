@@ -5,7 +5,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import typer
+from typer import Argument, Option
 
 from clickmill.core.errors import DamagedError, UserError
 from clickmill_cli.commands import Json, Workdir, unused_path
@@ -13,23 +13,19 @@ from clickmill_cli.terminal import session
 
 Reference = Annotated[
     str,
-    typer.Argument(
-        metavar="WHAT", help="A run's id, NAME (its champion), NAME/VERSION or NAME@ALIAS."
-    ),
+    Argument(metavar="WHAT", help="A run's id, NAME (its champion), NAME/VERSION or NAME@ALIAS."),
 ]
 At = Annotated[
     str | None,
-    typer.Option(metavar="TIME", help='Take the alias as it was then, such as "2030-01-31 14:00".'),
+    Option(metavar="TIME", help='Take the alias as it was then, such as "2030-01-31 14:00".'),
 ]
 
 _MAX_FILES = 10
 
 
 def runs(
-    name: Annotated[
-        str | None, typer.Argument(metavar="[NAME]", help="Only this recipe's runs.")
-    ] = None,
-    limit: Annotated[int, typer.Option(min=1, max=50_000, metavar="N", help="How many runs.")] = 20,
+    name: Annotated[str | None, Argument(metavar="[NAME]", help="Only this recipe's runs.")] = None,
+    limit: Annotated[int, Option(min=1, max=50_000, metavar="N", help="How many runs.")] = 20,
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
@@ -66,10 +62,10 @@ def show(
 def fetch(
     reference: Reference,
     artifact: Annotated[
-        Literal["export", "checkpoint", "recipe", "report"], typer.Argument(help="What to get.")
+        Literal["export", "checkpoint", "recipe", "report"], Argument(help="What to get.")
     ] = "export",
     out: Annotated[
-        Path | None, typer.Option(metavar="PATH", help="Where to put it. Else ./ARTIFACT.")
+        Path | None, Option(metavar="PATH", help="Where to put it. Else ./ARTIFACT.")
     ] = None,
     at: At = None,
     as_json: Json = False,

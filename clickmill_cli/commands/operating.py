@@ -3,31 +3,30 @@
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Argument, Exit, Option
 
 from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.resources import describe_bytes
 from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir, recipe_from
-from clickmill_cli.commands.experiments import compare_models, print_comparison
 from clickmill_cli.commands.lookup import local_time
+from clickmill_cli.commands.predicting import compare_models, print_comparison
 from clickmill_cli.terminal import Terminal, session
 
 if TYPE_CHECKING:
     from clickmill.operations.registry.aliases import Move
 
-
-_Reason = Annotated[str, typer.Option(metavar="TEXT", help="Why, for the log of alias moves.")]
-
+_Reason = Annotated[str, Option(metavar="TEXT", help="Why, for the log of alias moves.")]
 _GC_DAYS = 14
 
 
 def up(
     recipes: Annotated[
-        list[str] | None, typer.Argument(metavar="[RECIPE]...", help="The recipes to serve.")
+        list[str] | None, Argument(metavar="[RECIPE]...", help="The recipes to serve.")
     ] = None,
-    prefect_port: Annotated[int, typer.Option(min=0, max=65535, metavar="N")] = 4200,
-    mlflow_port: Annotated[int, typer.Option(min=0, max=65535, metavar="N")] = 5000,
+    prefect_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 4200,
+    mlflow_port: Annotated[int, Option(min=0, max=65535, metavar="N")] = 5000,
     host: Annotated[
-        str, typer.Option(metavar="ADDRESS", help="Beyond loopback, both servers need passwords.")
+        str, Option(metavar="ADDRESS", help="Beyond loopback, both servers need passwords.")
     ] = "127.0.0.1",
     workdir: Workdir = None,
 ) -> None:
@@ -47,11 +46,11 @@ def up(
 
 
 def deploy(
-    recipe: Annotated[str, typer.Argument(metavar="RECIPE", help="A TOML file.")],
-    pool: Annotated[str, typer.Option(metavar="NAME", help="An existing Prefect work pool.")],
+    recipe: Annotated[str, Argument(metavar="RECIPE", help="A TOML file.")],
+    pool: Annotated[str, Option(metavar="NAME", help="An existing Prefect work pool.")],
     image: Annotated[
         str | None,
-        typer.Option(
+        Option(
             metavar="NAME", help="For a pool of containers. Else launch.image, or the pool's own."
         ),
     ] = None,
@@ -100,7 +99,7 @@ def status(
         found = status_of(connect(workspace) if workspace.has_records else None, loaded)
         if as_json:
             terminal.print_json(found)
-            raise typer.Exit(0 if found["ok"] else 1)
+            raise Exit(0 if found["ok"] else 1)
         fields = {"Name": found["name"]}
         for title, key, subject in (
             ("Champion", "version", "version "),
@@ -117,13 +116,12 @@ def status(
         terminal.print_findings(last["findings"] if last else [])
         for problem in found["problems"]:
             terminal.print(f"Problem: {problem}", "red")
-        raise typer.Exit(0 if found["ok"] else 1)
+        raise Exit(0 if found["ok"] else 1)
 
 
 def promote(
     reference: Annotated[
-        str,
-        typer.Argument(metavar="WHAT", help="NAME (its challenger), NAME/VERSION or a run's id."),
+        str, Argument(metavar="WHAT", help="NAME (its challenger), NAME/VERSION or a run's id.")
     ],
     reason: _Reason = "promoted by hand",
     as_json: Json = False,
@@ -135,11 +133,23 @@ def promote(
         from clickmill.operations.registry.client import connect_to_change
 
         name, move = promote(connect_to_change(terminal.workspace), reference, reason)
-        _report_move(terminal, "promoted", name, move, as_json, with_comparison=True)
+        record = _report_move(terminal, "promoted", name, move, as_json)
+        # Compare only after the alias has moved: an urgent promotion must not wait for scoring.
+        if move and move.previous:
+            try:
+                models = f"{name}/{move.previous}", f"{name}/{move.version}"
+                record["comparison"] = compare_models(terminal, *models, [], [])
+            except ClickmillError as error:
+                terminal.say(f"The two versions cannot be compared: {error}", "yellow")
+        if as_json:
+            terminal.print_json(record)
+        elif "comparison" in record:
+            terminal.print()
+            print_comparison(terminal, record["comparison"])
 
 
 def rollback(
-    name: Annotated[str, typer.Argument(metavar="NAME", help="The registered model.")],
+    name: Annotated[str, Argument(metavar="NAME", help="The registered model.")],
     reason: _Reason = "rolled back by hand",
     as_json: Json = False,
     workdir: Workdir = None,
@@ -150,17 +160,15 @@ def rollback(
         from clickmill.operations.registry.client import connect_to_change
 
         move = rollback(connect_to_change(terminal.workspace), name, reason)
-        _report_move(terminal, "rolled-back", name, move, as_json)
+        record = _report_move(terminal, "rolled-back", name, move, as_json)
+        if as_json:
+            terminal.print_json(record)
 
 
 def _report_move(
-    terminal: Terminal,
-    event: str,
-    name: str,
-    move: "Move | None",
-    as_json: bool,
-    with_comparison: bool = False,
-) -> None:
+    terminal: Terminal, event: str, name: str, move: "Move | None", as_json: bool
+) -> dict[str, Any]:
+    """Back up the registry, tell Prefect and the user, and return the record for ``--json``."""
     from clickmill.operations.registry.database import try_to_back_up
     from clickmill.operations.registry.lineage import describe_move
     from clickmill_cli.servers import announce
@@ -175,44 +183,28 @@ def _report_move(
             terminal.workspace, f"model.{event}", name, f"{message} Reason: {move.reason}", details
         ):
             terminal.warn(f"no Prefect event was sent. {problem}")
-    record: dict[str, Any] = {"name": name, "move": describe_move(move) if move else None}
     if not as_json:
         terminal.print(message)
-    # Compare only after the alias has moved: an urgent promotion must not wait for scoring.
-    if with_comparison and move and move.previous:
-        try:
-            models = f"{name}/{move.previous}", f"{name}/{move.version}"
-            record["comparison"] = compare_models(terminal, *models, [], [])
-        except ClickmillError as error:
-            terminal.say(f"The two versions cannot be compared: {error}", "yellow")
-    if as_json:
-        terminal.print_json(record)
-    elif "comparison" in record:
-        terminal.print()
-        print_comparison(terminal, record["comparison"])
+    return {"name": name, "move": describe_move(move) if move else None}
 
 
 def gc(
     recipe: Annotated[
         str | None,
-        typer.Argument(metavar="[RECIPE]", help="Only this recipe's runs, by its [retention]."),
+        Argument(metavar="[RECIPE]", help="Only this recipe's runs, by its [retention]."),
     ] = None,
     days: Annotated[
         float | None,
-        typer.Option(
-            min=0, metavar="N", help=f"Keep what was used this recently. Else {_GC_DAYS}."
-        ),
+        Option(min=0, metavar="N", help=f"Keep what was used this recently. Else {_GC_DAYS}."),
     ] = None,
     champions: Annotated[
-        int | None, typer.Option(min=1, metavar="N", help="Recent champions to keep. Else 3.")
+        int | None, Option(min=1, metavar="N", help="Recent champions to keep. Else 3.")
     ] = None,
-    dry_run: Annotated[bool, typer.Option("--dry-run", help="List only; free nothing.")] = False,
+    dry_run: Annotated[bool, Option("--dry-run", help="List only; free nothing.")] = False,
     as_json: Json = False,
     workdir: Workdir = None,
 ) -> None:
     """Free old stage outputs, and MLflow's copies of them."""
-    from clickmill.core.resources import describe_bytes
-
     with session(workdir) as terminal:
         given = {"days": days, "champions": champions}
         settings = [f"retention.{key}={value}" for key, value in given.items() if value is not None]

@@ -1,42 +1,41 @@
-"""The commands that use a stored model or checkpoint: predict, serve, evaluate and export."""
+"""The commands on stored models and checkpoints: predict, serve, evaluate, export and compare."""
 
 import os
 import re
+from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
-import typer
+from typer import Argument, Option
 
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.loopback import is_loopback
 from clickmill.core.resources import describe_bytes
 from clickmill_cli.commands import Json, Settings, Workdir, unused_path
-from clickmill_cli.terminal import session, showing_progress
+from clickmill_cli.terminal import Terminal, session, showing_progress
 
 StoredCheckpoint = Annotated[
-    str, typer.Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or an MLflow URI.")
+    str, Argument(metavar="CHECKPOINT", help="A checkpoint's folder, or an MLflow URI.")
 ]
 StoredModel = Annotated[
-    str, typer.Argument(metavar="MODEL", help="An export's folder, or an MLflow URI.")
+    str, Argument(metavar="MODEL", help="An export's folder, or an MLflow URI.")
 ]
-Device = Annotated[Literal["cpu", "cuda"], typer.Option(help="Where the model runs.")]
+Device = Annotated[Literal["cpu", "cuda"], Option(help="Where the model runs.")]
+_MODEL = "NAME/VERSION, NAME@ALIAS, a run's id, or an export's folder."
 
 
 def predict(
     model: StoredModel,
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="The rows to score.")],
-    out: Annotated[
-        str, typer.Option(metavar="FILE", help="The scores: a .parquet file, or else CSV.")
-    ],
+    files: Annotated[list[str], Argument(metavar="FILE...", help="The rows to score.")],
+    out: Annotated[str, Option(metavar="FILE", help="The scores: a .parquet file, or else CSV.")],
     settings: Settings = None,
     device: Device = "cpu",
     as_json: Json = False,
     workdir: Workdir = None,
     dask_address: Annotated[
-        str | None,
-        typer.Option(metavar="URL", help="Share the files among this cluster's workers."),
+        str | None, Option(metavar="URL", help="Share the files among this cluster's workers.")
     ] = None,
 ) -> None:
     """Score raw rows with an exported or registered model."""
@@ -71,10 +70,10 @@ def predict(
 def serve(
     model: StoredModel,
     host: Annotated[
-        str, typer.Option(help="The address to listen on. Any but loopback needs a token.")
+        str, Option(help="The address to listen on. Any but loopback needs a token.")
     ] = "127.0.0.1",
-    port: Annotated[int, typer.Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
-    workers: Annotated[int, typer.Option(min=1, help="Processes; each uses one core.")] = 1,
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free port.")] = 8000,
+    workers: Annotated[int, Option(min=1, help="Processes; each uses one core.")] = 1,
     workdir: Workdir = None,
 ) -> None:
     """Score over HTTP. With models:/NAME@ALIAS, follow the alias without a restart."""
@@ -101,7 +100,7 @@ def serve(
 
 def evaluate(
     checkpoint: StoredCheckpoint,
-    files: Annotated[list[str], typer.Argument(metavar="FILE...", help="Labelled rows.")],
+    files: Annotated[list[str], Argument(metavar="FILE...", help="Labelled rows.")],
     settings: Settings = None,
     device: Device = "cpu",
     as_json: Json = False,
@@ -129,10 +128,10 @@ def evaluate(
 
 def export(
     checkpoint: StoredCheckpoint,
-    out: Annotated[Path, typer.Option(metavar="FOLDER", help="The export to write.")],
+    out: Annotated[Path, Option(metavar="FOLDER", help="The export to write.")],
     data: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             "--data", metavar="PATH", help="Labelled rows for the accuracy gate. Repeat for more."
         ),
     ] = None,
@@ -168,6 +167,61 @@ def export(
         fields["Model size"] = describe_bytes(result["model_bytes"])
         names = dict.fromkeys(re.sub("/.*", "/", file) for file in result["files"])
         terminal.print_fields(fields | {"Export": f"{out}: {', '.join(names)}"})
+
+
+def compare(
+    first: Annotated[str, Argument(metavar="MODEL", help=_MODEL)],
+    second: Annotated[str, Argument(metavar="MODEL", help="The model to compare with it.")],
+    files: Annotated[
+        list[str] | None,
+        Argument(metavar="[FILE]...", help="Labelled rows. Else the models' test rows."),
+    ] = None,
+    settings: Annotated[
+        list[str] | None,
+        Option("--set", metavar="KEY=VALUE", help="Describe the files, as for `evaluate`."),
+    ] = None,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Compare two models on rows that neither has learnt."""
+    with session(workdir, logged=True) as terminal:
+        result = compare_models(terminal, first, second, files or [], settings or [])
+        if as_json:
+            terminal.print_json(result)
+        else:
+            print_comparison(terminal, result)
+
+
+def compare_models(
+    terminal: Terminal, first: str, second: str, files: list[str], settings: list[str]
+) -> dict[str, Any]:
+    with showing_progress(terminal, "comparing") as listener:
+        from clickmill.operations.experiments.compare import compare
+
+        return compare(terminal.workspace, first, second, files, Events(listener), settings)
+
+
+def print_comparison(terminal: Terminal, result: Mapping[str, Any]) -> None:
+    from clickmill.modeling.evaluation.differences import in_words
+    from clickmill.operations.experiments.changes import describe_changes
+
+    first, second = result["models"]
+    where = "test rows" if result["split"] == "test" else "rows of the files"
+    rows = f"{result['rows']:,} {where}, which neither has learnt"
+    if earlier := result["before_catch_up"]:
+        rows += f"; {' and '.join(earlier)} as before catching up"
+    fields = {"First": first, "Second": second, **describe_changes(result), "Rows": rows}
+    terminal.print_fields(fields)
+    table = []
+    for line in result["differences"]:
+        values = [f"{line['first']:.4f}", f"{line['second']:.4f}", f"{line['difference']:+.4f}"]
+        interval = "{:+.4f} to {:+.4f}".format(*line["interval"])
+        table.append([line["title"], *values, interval, in_words(line)])
+    calibrations = [f"{metrics['calibration']:.4f}" for metrics in result["metrics"]]
+    table.append(["calibration", *calibrations, "", "", ""])
+    titles = ["", "First", "Second", "Difference", "95% interval", "The second is"]
+    terminal.print()
+    terminal.print_table(titles, table)
 
 
 def _absolute(out: str) -> str:

@@ -1,4 +1,4 @@
-"""The commands that come before a first run: init and download."""
+"""The commands that come before a first run: doctor, init and download."""
 
 import os
 import shlex
@@ -6,23 +6,42 @@ import sys
 from pathlib import Path
 from typing import Annotated, Literal
 
-import typer
+from typer import Argument, Exit, Option
 
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill_cli.commands import Settings
+from clickmill_cli.commands import Json, Settings, Workdir
 from clickmill_cli.terminal import session, showing_progress
+
+_RECIPE = Path("recipe.toml")
+
+
+def doctor(as_json: Json = False, workdir: Workdir = None) -> None:
+    """Show versions and devices, and what is wrong with them."""
+    with session(workdir) as terminal:
+        from clickmill_cli.doctor import diagnose
+
+        checks = diagnose()
+        problems = [check for check in checks if check.problem]
+        if as_json:
+            terminal.print_json({"ok": not problems, "findings": [*map(vars, checks)]})
+        else:
+            terminal.print_fields({check.name: check.value for check in checks})
+            terminal.print()
+            for check in problems:
+                terminal.print(f"Problem with {check.name}: {check.problem}", "red")
+            if not problems:
+                terminal.print("No problems found.", "green")
+        raise Exit(1 if problems else 0)
 
 
 def init(
     file: Annotated[
-        str, typer.Argument(metavar="FILE", help="Labelled rows: a file, folder or quoted glob.")
+        str, Argument(metavar="FILE", help="Labelled rows: a file, folder or quoted glob.")
     ],
-    out: Annotated[Path, typer.Option(metavar="FILE", help="The recipe to write.")] = Path(
-        "recipe.toml"
-    ),
+    out: Annotated[Path, Option(metavar="FILE", help="The recipe to write.")] = _RECIPE,
     label: Annotated[
-        str | None, typer.Option(metavar="COLUMN", help="The column of clicks, if it is unclear.")
+        str | None, Option(metavar="COLUMN", help="The column of clicks, if it is unclear.")
     ] = None,
     settings: Settings = None,
 ) -> None:
@@ -47,23 +66,21 @@ def init(
 
 
 def download(
-    name: Annotated[
-        Literal["kaggle", "kaggle-sample", "terabyte"], typer.Argument(help="The data set.")
-    ],
+    name: Annotated[Literal["kaggle", "kaggle-sample", "terabyte"], Argument(help="The data set.")],
     days: Annotated[
-        str | None, typer.Option(metavar="LIST", help="Which days of terabyte, such as 0-2,23.")
+        str | None, Option(metavar="LIST", help="Which days of terabyte, such as 0-2,23.")
     ] = None,
-    to: Annotated[Path, typer.Option(metavar="FOLDER", help="Where data sets go.")] = Path("data"),
+    to: Annotated[Path, Option(metavar="FOLDER", help="Where data sets go.")] = Path("data"),
     mirrors: Annotated[
         list[str] | None,
-        typer.Option(
+        Option(
             "--mirror",
             metavar="URL",
             help="Use this address in place of the known ones: the archive's, or for terabyte a "
             "Hugging Face hub's. Repeat for more.",
         ),
     ] = None,
-    yes: Annotated[bool, typer.Option("--yes", help="Accept the data's terms.")] = False,
+    yes: Annotated[bool, Option("--yes", help="Accept the data's terms.")] = False,
 ) -> None:
     """Download one of Criteo's public data sets."""
     with session(None) as terminal:
@@ -77,7 +94,7 @@ def download(
         if not yes:
             raise UserError("Nothing was downloaded. To accept the terms, add --yes.")
         with showing_progress(terminal, "downloading") as listener:
-            path = download(name, str(to), chosen, mirrors or [], Events(listener=listener))
+            path = download(name, str(to), chosen, mirrors or [], Events(listener))
         recipe = name.removesuffix("-sample")
         terminal.print(f"Downloaded and verified {path}. Next:")
         terminal.print("  " + shlex.join(["clickmill", "run", recipe, "--data", path]))

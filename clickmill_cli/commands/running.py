@@ -1,12 +1,13 @@
-"""The commands around a run: demo, run, backfill, dlrm, plan and doctor."""
+"""The commands around a run: demo, run, backfill, sweep, plan and dlrm."""
 
 import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-import typer
+from typer import Context, Exit, Option, echo
 
 from clickmill.core.errors import UserError
+from clickmill.core.resources import describe_bytes, total_memory
 from clickmill.core.stage_names import StageName
 from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir, recipe_from
 from clickmill_cli.terminal import Terminal, session, showing_progress
@@ -14,7 +15,6 @@ from flows import Until, check_choices, parse_day
 
 if TYPE_CHECKING:
     from clickmill.config.recipe import Recipe
-
 
 _DEMO_ROWS = 100_000
 
@@ -47,23 +47,20 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
 
 
 def run(
-    context: typer.Context,
+    context: Context,
     recipe: RecipeName = None,
     data: Data = None,
     settings: Settings = None,
-    until: Annotated[Until, typer.Option(help="Stop after this stage.")] = "register",
-    redo: Annotated[
-        StageName | None, typer.Option(help="Redo this stage and those after it.")
-    ] = None,
+    until: Annotated[Until, Option(help="Stop after this stage.")] = "register",
+    redo: Annotated[StageName | None, Option(help="Redo this stage and those after it.")] = None,
     promote: Annotated[
-        bool, typer.Option("--promote", help="Replace the champion if this model is no worse.")
+        bool, Option("--promote", help="Replace the champion if this model is no worse.")
     ] = False,
     as_of: Annotated[
-        str | None,
-        typer.Option(metavar="TIME", help="Run as if it were then. A date means its start."),
+        str | None, Option(metavar="TIME", help="Run as if it were then. A date means its start.")
     ] = None,
     dry_run: Annotated[
-        bool, typer.Option("--dry-run", help="Print the jobs' scripts or manifests; run nothing.")
+        bool, Option("--dry-run", help="Print the jobs' scripts or manifests; run nothing.")
     ] = False,
     as_json: Json = False,
     workdir: Workdir = None,
@@ -92,16 +89,16 @@ def run(
 
 def backfill(
     from_day: Annotated[
-        str, typer.Option("--from", metavar="DAY", help="The first model learns up to this day.")
+        str, Option("--from", metavar="DAY", help="The first model learns up to this day.")
     ],
     to_day: Annotated[
-        str, typer.Option("--to", metavar="DAY", help="The last model learns up to this day.")
+        str, Option("--to", metavar="DAY", help="The last model learns up to this day.")
     ],
     recipe: RecipeName = None,
     data: Data = None,
     settings: Settings = None,
     promote: Annotated[
-        bool, typer.Option("--promote", help="Let each model that is no worse become champion.")
+        bool, Option("--promote", help="Let each model that is no worse become champion.")
     ] = False,
     as_json: Json = False,
     workdir: Workdir = None,
@@ -114,6 +111,28 @@ def backfill(
         loaded = recipe_from(recipe, data, settings)
         check_launch_early(terminal, loaded, "register")
         run_flow(terminal, "backfill", loaded, as_json, promote=promote, **days)
+
+
+def sweep(
+    recipe: RecipeName = None,
+    data: Data = None,
+    settings: Settings = None,
+    trials: Annotated[
+        int, Option(min=1, metavar="N", help="Total trials, counting those of an earlier search.")
+    ] = 20,
+    parallel: Annotated[int, Option(min=1, metavar="N", help="Trials at a time.")] = 1,
+    as_json: Json = False,
+    workdir: Workdir = None,
+) -> None:
+    """Search for the settings with the best validation AUC. Nothing is registered."""
+    from clickmill.data.sources.discovery import expand
+    from clickmill_cli.flow_calls import check_launch_early, run_flow
+
+    with session(workdir, logged=True) as terminal:
+        loaded = recipe_from(recipe, data, settings)
+        check_launch_early(terminal, loaded, "train")
+        expand(loaded.data.paths)
+        run_flow(terminal, "sweep", loaded, as_json, trials=trials, parallel=parallel)
 
 
 def plan(
@@ -136,25 +155,6 @@ def plan(
             terminal.print(report.text())
 
 
-def doctor(as_json: Json = False, workdir: Workdir = None) -> None:
-    """Show versions and devices, and what is wrong with them."""
-    with session(workdir) as terminal:
-        from clickmill_cli.doctor import diagnose
-
-        checks = diagnose()
-        problems = [check for check in checks if check.problem]
-        if as_json:
-            terminal.print_json({"ok": not problems, "findings": [*map(vars, checks)]})
-        else:
-            terminal.print_fields({check.name: check.value for check in checks})
-            terminal.print()
-            for check in problems:
-                terminal.print(f"Problem with {check.name}: {check.problem}", "red")
-            if not problems:
-                terminal.print("No problems found.", "green")
-        raise typer.Exit(1 if problems else 0)
-
-
 def _count_gpus() -> int:
     if not os.path.exists("/dev/nvidiactl") and not os.path.exists("/dev/dxg"):
         return 0
@@ -163,22 +163,21 @@ def _count_gpus() -> int:
     return torch.cuda.device_count()
 
 
-def dlrm(context: typer.Context) -> None:
+def dlrm(context: Context) -> None:
     """Run with the flags of torchrec_dlrm's dlrm_main.py."""
     from clickmill.dlrm.flags import parse_flags
 
     try:
         flags = parse_flags(context.args)
     except UserError as error:
-        typer.echo(f"Error: {error}", err=True)
-        raise typer.Exit(2) from None
+        echo(f"Error: {error}", err=True)
+        raise Exit(2) from None
 
-    from clickmill.dlrm.translate import generate, translate
+    from clickmill.dlrm.translate import translate
     from clickmill_cli.flow_calls import check_launch_early, run_flow
 
     with session(flags.workdir and Path(flags.workdir), logged=not flags.dry_run) as terminal:
-        scratch = terminal.workspace.root / "demo"
-        translation = translate(flags, scratch)
+        translation = translate(flags, terminal.workspace.root / "demo")
         recipe = translation.recipe
         show = terminal.say if flags.json else terminal.print
         show(translation.to_toml())
@@ -189,8 +188,7 @@ def dlrm(context: typer.Context) -> None:
             _check_plan(terminal, recipe, flags.print_sharding_plan)
         if not flags.dry_run:
             check_launch_early(terminal, recipe, "register")
-        if flags.random_data:  # Also in a dry run, whose recipe names these files.
-            generate(flags, scratch, recipe.launch.world_size)
+        translation.generate()  # Also in a dry run, whose recipe names these files.
         if not flags.dry_run:
             run_flow(terminal, "pipeline", recipe, flags.json)
         elif flags.json:
@@ -203,7 +201,6 @@ def _check_plan(terminal: Terminal, recipe: "Recipe", shown: bool) -> None:
         if shown:
             terminal.say("A vocabulary's plan depends on the data; `clickmill plan` shows it.")
         return
-    from clickmill.core.resources import describe_bytes, total_memory
     from clickmill.modeling.features.fitting import hashed_tables
 
     schema, launch = recipe.data.columns, recipe.launch
