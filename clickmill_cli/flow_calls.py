@@ -12,7 +12,7 @@ from clickmill.core.events import Listener
 from clickmill.core.process import lasting_imports
 from clickmill.data.sources.discovery import find_sources
 from clickmill.operations.result import backfill_table, highlights, sweep_table
-from clickmill.storage.store import Manifests, Output
+from clickmill.storage.store import Manifests, Output, Store
 from clickmill.storage.workspace import Workspace
 from clickmill_cli.servers import prefect_for_one_run
 from clickmill_cli.terminal import Terminal, showing_progress
@@ -138,9 +138,10 @@ def plan_for(workspace: Workspace, recipe: Recipe, listener: Listener) -> "Shard
     """The sharding plan. With data it runs preprocess and features, which later runs reuse."""
     outputs: dict[str, Output] = {}
     if recipe.data.paths:
-        sources = find_sources(recipe.data, workspace.store.root)
+        store = Store(workspace.store.root)  # There is no run to claim these outputs for.
+        sources = find_sources(recipe.data, store.root)
         for stage in ("preprocess", "features"):
-            outputs[stage] = execute(workspace.store, stage, recipe, sources, outputs, listener)
+            outputs[stage] = execute(store, stage, recipe, sources, outputs, listener)
 
     from clickmill.modeling.features.fitting import largest_tables
     from clickmill.modeling.training.placement.sharding import describe_sharding

@@ -1,7 +1,7 @@
-"""From a recipe's patterns to its sources.
+"""Turns a recipe's patterns into its sources.
 
-Patterns are expanded to files, and those are put together as days. A schedule keeps the days that
-are ready, the recipe chooses among them, and each file that remains gets a digest.
+Patterns are expanded to files, which are grouped into days. A schedule keeps the days that are
+ready, the recipe chooses among them, and each file that remains gets a digest.
 """
 
 import math
@@ -41,10 +41,10 @@ _SILENT = Events()
 
 @dataclass(frozen=True)
 class Found:
-    """The days that patterns match now."""
+    """The days that the patterns match, before the recipe chooses among them."""
 
     days: list[FileDay]
-    #: Days before this date may be missing.
+    #: The date from which the listing is complete.
     since: str
     findings: list[Finding]
     #: Dates are read in the paths below this folder.
@@ -62,7 +62,7 @@ def find_sources(
     """The recipe's files in order: those of ``data.paths``, then validation, then test.
 
     With a schedule, only ready files of ``data.paths`` count, and there may be none to read.
-    Those that are ``repaired`` need not have been quiet.
+    Files that are ``repaired`` need not wait for ``schedule.quiet_minutes``.
     """
     val, test = (_given_split(paths) for paths in (config.val_paths, config.test_paths))
     if both := sorted(_paths(val) & _paths(test)):
@@ -115,7 +115,7 @@ def expand(patterns: Sequence[str]) -> list[str]:
 
 
 def survey(patterns: Sequence[str], schedule: ScheduleConfig) -> Survey:
-    """Expand the patterns now. No match at all is a feed that has not begun, not an error."""
+    """Find which files are ready. No match at all is a feed that has not begun, not an error."""
     return _find(DataConfig(paths=[*patterns]), set(), schedule, None).survey
 
 
@@ -145,7 +145,7 @@ def _root(matched: dict[str, list[ListedFile]]) -> str:
 
 
 def _given_split(patterns: Sequence[str]) -> list[FileDay]:
-    """Files that are named as a split are all taken, in the order given."""
+    """The days of ``val_paths`` or ``test_paths``: all their files, in the order given."""
     matched = _match(patterns, Lister()) if patterns else {}
     files, root = {f.path: f for files in matched.values() for f in files}, _root(matched)
     return group([*files.values()], {path: date_of(path[len(root) :]) for path in files})
@@ -177,7 +177,7 @@ def _find(
             ]
             for given, files in matched.items()
         }
-        # No error, because an excluded day is deleted in the end, and a schedule must go on.
+        # No error, because an excluded day is deleted in the end, and a schedule must keep running.
         if kept == matched and not lister.since:
             notes.append(f"data.exclude has {pattern!r}, which matches no file.")
         matched = kept
@@ -207,7 +207,7 @@ def _window(config: DataConfig) -> DateWindow | None:
 def _choose(
     found: Found, config: DataConfig, store_root: str, scheduled: bool
 ) -> list[FileDay] | None:
-    """The days to read. None if some of them may not have been listed."""
+    """The days to read, or None if the listing was cut too short to tell."""
     if config.time:
         window = _window(config)
         seen = [d for d in found.days if d.date and window and d.date <= (window.until or d.date)]
@@ -232,7 +232,7 @@ def _choose(
 
 
 def _ended(days: list[FileDay], config: DataConfig) -> list[FileDay]:
-    """The days that had ended, and whose labels had come, at ``as_of`` or the newest one's end."""
+    """The days whose labels had arrived by ``as_of``, or else by the newest day's end."""
     if not (days and (config.as_of or config.label_delay_hours)):
         return days
     if undated := [day for day in days if not day.date]:
@@ -285,21 +285,22 @@ def _latest_row(day: FileDay, config: DataConfig, store_root: str) -> str | None
 def _describe(days: Sequence[FileDay]) -> str:
     files, dates = len(_paths(days)), [date.fromisoformat(d.date) for d in days if d.date]
     first, last = (day.name.rpartition("/")[2] for day in (days[0], days[-1]))
-    text = f"Found {len(days):,} day{'s' * (len(days) > 1)} in {files:,} file{'s' * (files > 1)}"
+    text = f"Found {len(days):,} {'days' if len(days) > 1 else 'day'}"
+    text += f" in {files:,} {'files' if files > 1 else 'file'}"
     text += f": {first} to {last}." if len(days) > 1 else f": {first}."
     if not dates:
         return f"{text} The paths have no dates."
     span = (dates[0] + timedelta(days=n) for n in range((dates[-1] - dates[0]).days))
     if gaps := sorted({*span} - {*dates}):
-        text += f" There is no file of {gaps[0]}" + f" or {len(gaps) - 1:,} more" * (len(gaps) > 1)
-        return f"{text}."
+        more = f" or {len(gaps) - 1:,} more" if gaps[1:] else ""
+        return f"{text} There is no file of {gaps[0]}{more}."
     return text
 
 
 def _sources(
     days: Sequence[tuple[str, FileDay]], config: DataConfig, store_root: str
 ) -> Iterator[Source]:
-    """The sources of days that come with their roles."""
+    """A source for each file of these days, each of which comes with its role."""
     files = [file for _, day in days for file in day.files]
     known = identify([file for file in files if not file.table], store_root, config.paths)
     ledgers = {file.table: Ledger(file.table, store_root) for file in files if file.table}

@@ -165,7 +165,7 @@ def _parse_again(run: Run, rows: RowSet, schema: Schema) -> Shards:
     files = Manifests({"preprocess": rows.shards.folder}).preprocess.files
     limits = {file.digest: file.times for file in files}
     sources = tuple(replace(s, times=limits[s.digest]) for s in run.sources if s.digest in digests)
-    own, data, store = rows.shards.schema, run.recipe.data, run.workspace.store
+    own, data, store = rows.shards.schema, run.recipe.data, run.journal.store
     both = _both_schemas(own, schema)
     optional = {*both.with_clock(None).features} - {*own.features}
     data = data.model_copy(update={"optional_columns": sorted({*data.optional_columns, *optional})})
@@ -180,7 +180,6 @@ def _parse_again(run: Run, rows: RowSet, schema: Schema) -> Shards:
 
     contents = sorted(source.content for source in sources)
     key = fingerprint(["columns", contents, data.parse_key(both), data.max_bad_rows])
-    run.journal.claim("columns", key)
     manifests = Manifests({"preprocess": store.produce("columns", key, build).path})
     totals = dict.fromkeys(digests, 0)
     for shard, count in zip(rows.shards.shard_of, rows.shards.block_rows, strict=True):
