@@ -30,17 +30,19 @@ def _known_zone(name: str) -> str:
 
 
 TimeZone = Annotated[str, AfterValidator(_known_zone)]
+#: Addresses lose their credentials, which must stay out of records.
+_Paths = Annotated[list[str], AfterValidator(conceal)]
 
 
 class RowChoice(Section):
     """Which files to read, when their rows happened, and which rows to hold out."""
 
-    paths: list[str] = Field(default=[])
+    paths: _Paths = Field(default=[])
     """Files, folders or globs, relative to the recipe, or s3:// and https:// addresses. Taken in
     natural order."""
-    val_paths: list[str] = Field(default=[])
+    val_paths: _Paths = Field(default=[])
     """Files that are the validation rows."""
-    test_paths: list[str] = Field(default=[])
+    test_paths: _Paths = Field(default=[])
     """Files that are the test rows."""
     exclude: list[Name] = Field(default=[])
     """Names or globs of files and folders in paths to leave out."""
@@ -127,11 +129,6 @@ class RowChoice(Section):
         except ValueError:
             pass
         raise ValueError(f"{text!r} is no date or time; write 2030-02-01 or 2030-02-01T06:00")
-
-    @field_validator(*PATH_KEYS)
-    @classmethod
-    def _hold_no_secret(cls, paths: list[str]) -> list[str]:
-        return conceal(paths)
 
     @model_validator(mode="after")
     def _leave_rows_for_training(self) -> Self:
