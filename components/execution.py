@@ -9,8 +9,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.events import Events, Listener
 from clickmill.formats.manifests import Source, to_record
 from clickmill.modeling.training.checkpointing.resuming import adopt_stopped_training
-from clickmill.operations.id_rule import with_id_rule
-from clickmill.operations.stages import as_run, stage_function, stage_key, stage_needs
+from clickmill.operations.stages import as_run, stage_function, stage_key, stage_needs, with_id_rule
 from clickmill.storage.event_log import logged_events
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Output, Store
@@ -45,7 +44,7 @@ def execute(
             from components.jobs import run_job
 
             with storage.explain_full_disk(folder):
-                result = run_job(spec, listener, stopping=stopping)
+                result = run_job(spec, listener, stopping)
         else:
             result = to_record(stage_function(name)(spec, logged_events(folder, listener)))
         return {"inputs": {need: output.id for need, output in needs.items()}, **result}

@@ -6,21 +6,16 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from torchx.specs import AppDef
-
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, DamagedError, GateError, JobError, UserError
 from clickmill.core.events import Events, Listener
 from clickmill.core.exhaustion import check_room
 from clickmill.operations.job.agent import CLOCK
-from clickmill.operations.job.worker import GATE, RESULT_FILE, Failure, read_failures
-from clickmill.operations.job.worker import record as record_failure
+from clickmill.operations.job.worker import GATE, RESULT_FILE, Failure, read_failures, record
 from clickmill.storage.event_log import EventReader, logged_events
 from clickmill.storage.spec import Spec
-from components.app import stage_app
-from components.launch import Launch, find_orphan, launched
+from components.launch import Launch, QueueWait, find_orphan, launched
 from components.preflight import check_launch, check_secrets, remarks
-from components.queueing import QueueWait
 from components.schedulers import Job, JobStatus
 
 #: How long the other processes get to record their failures after the first one.
@@ -32,10 +27,7 @@ _START_SECONDS = 300
 
 
 def run_job(
-    spec: Spec,
-    listener: Listener,
-    make_app: Callable[[Spec, str], AppDef] = stage_app,
-    stopping: threading.Event | None = None,
+    spec: Spec, listener: Listener, stopping: threading.Event | None = None
 ) -> dict[str, Any]:
     """Run the stage to its end, and return the body of its manifest."""
     config, reader = spec.recipe.launch, EventReader(spec.folder)
@@ -58,12 +50,11 @@ def run_job(
     relay(replayed=True)
     restarts, orphan = 0, find_orphan(spec, events)
     while orphan or not storage.exists(spec.path(RESULT_FILE)):
-        with launched(spec, make_app, events, orphan) as launch:
+        with launched(spec, events, orphan) as launch:
             status, failures = _watch(launch, relay, events, spec.path(RESULT_FILE))
             if status.alive and not storage.exists(spec.path(RESULT_FILE)):
                 # This tells the job's agents that no checkpoint is coming.
-                gave_up = Failure("peer", "the launcher", "the launcher gave up", time.time())
-                record_failure(launch.job.folder, gave_up)
+                record(launch.job.folder, Failure("peer", "the launcher", "the launcher gave up"))
         orphan = None
         relay()
         if storage.exists(spec.path(RESULT_FILE)):
@@ -111,9 +102,9 @@ def _watch(
         if relay():
             deadline = time.monotonic() + timeout
         if status.phase == "queued":
-            deadline = time.monotonic() + max(timeout, _START_SECONDS)
             now = time.monotonic()
-            waiting = waiting or QueueWait(str(launch), config.max_queue_minutes, events, now)
+            deadline = now + max(timeout, _START_SECONDS)
+            waiting = waiting or QueueWait(launch, events, now)
             waiting.update(status.reason, now)
         elif waiting:
             events.info(f"{launch} has started.")
@@ -121,15 +112,13 @@ def _watch(
         if read_failures(folder) or storage.exists(result):
             break
         if time.monotonic() > deadline:
-            return status, [Failure("timeout", "the job", "", time.time())]
+            return status, [Failure("timeout", "the job", "")]
         time.sleep(pause)
 
     began, finished = time.monotonic(), storage.exists(result)
     while (status := launch.status(soon=True)).alive:
-        if finished or status.phase == "ending" or _is_saving(read_failures(folder)):
-            timeout = _EXIT_SECONDS + launch.job.grace_seconds
-        else:
-            timeout = _RECORDING_SECONDS
+        patient = finished or status.phase == "ending" or _is_saving(read_failures(folder))
+        timeout = _EXIT_SECONDS + launch.job.grace_seconds if patient else _RECORDING_SECONDS
         if time.monotonic() - began > timeout:
             break
         time.sleep(pause)

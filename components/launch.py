@@ -6,8 +6,9 @@ lets the next run find it. The name is written there before submission, and the 
 
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import Any
 
 from torchx.specs import AppDef
@@ -16,9 +17,10 @@ from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError, DamagedError, JobError
 from clickmill.core.events import Events
+from clickmill.core.findings import Finding
 from clickmill.operations.job.agent import MIN_GRACE_SECONDS
 from clickmill.storage.spec import Spec
-from components.app import grace_seconds
+from components.app import grace_seconds, stage_app
 from components.schedulers import Job, JobStatus, SchedulerUnreachable, scheduler_for
 
 FORMAT_VERSION = 1
@@ -27,6 +29,8 @@ _RECORD = "job.json"
 _SHUTDOWN_SECONDS = 10
 _CANCEL_SECONDS = 600
 _SLOWEST_POLL_SECONDS = 30
+#: A wait in the queue is reported after this long, and again each time it has doubled.
+_LONG_WAIT_MINUTES = 30
 
 
 class Launch:
@@ -143,6 +147,34 @@ class Launch:
         return False
 
 
+@dataclass
+class QueueWait:
+    """One job's wait in its scheduler's queue."""
+
+    launch: Launch
+    events: Events
+    began: float
+    _reason: str | None = None
+    _reports: int = 0
+
+    def update(self, reason: str, now: float) -> None:
+        """Report why the job is queued, and a long wait. Raises ``JobError`` at the time limit."""
+        minutes, why = (now - self.began) / 60, f": {reason}." if reason else "."
+        if reason != self._reason:
+            self.events.info(f"{self.launch} is queued{why}")
+            self._reason = reason
+        if (limit := self.launch.job.launch.max_queue_minutes) is not None and minutes > limit:
+            raise JobError(
+                f"{self.launch} did not start within launch.max_queue_minutes ({limit:g}), and is "
+                f"cancelled{why} Ask for fewer resources, choose another launch.queue, or raise "
+                "the limit."
+            )
+        if minutes > _LONG_WAIT_MINUTES * 2**self._reports:
+            self._reports += 1
+            message = f"{self.launch} has been queued for {minutes:.0f} minutes{why}"
+            self.events.report(Finding("job", "note", message), long_wait=True)
+
+
 def find_orphan(spec: Spec, events: Events) -> Launch | None:
     """The job that a crashed run left, if this run can re-attach to it. Any other is ended."""
     numbers = [int(name) for name in storage.names(spec.path("jobs")) if name.isdigit()]
@@ -172,14 +204,12 @@ def find_orphan(spec: Spec, events: Events) -> Launch | None:
 
 
 @contextmanager
-def launched(
-    spec: Spec, make_app: Callable[[Spec, str], AppDef], events: Events, orphan: Launch | None
-) -> Iterator[Launch]:
+def launched(spec: Spec, events: Events, orphan: Launch | None) -> Iterator[Launch]:
     """Submit a new job or adopt the orphan, and end the job when the block ends."""
     launch = orphan or Launch(_new_job(spec), events, submitted=False)
     try:
         if orphan is None:
-            launch.submit(make_app(spec, launch.job.folder))
+            launch.submit(stage_app(spec, launch.job.folder))
         yield launch
     except BaseException as cause:
         try:

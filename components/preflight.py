@@ -145,18 +145,13 @@ def _check_containers_reach(recipe: Recipe, store: str) -> None:
 
 def _is_mounted(launch: LaunchConfig, path: str, writable: bool) -> bool:
     """Whether containers find the same files under the same path."""
-    enclosing = [
-        mount for mount in launch.mounts if PurePosixPath(path).is_relative_to(mount.target)
-    ]
+    enclosing = [each for each in launch.mounts if PurePosixPath(path).is_relative_to(each.target)]
     if not enclosing:
         return False
     nearest = max(enclosing, key=lambda mount: len(mount.target))
+    source, target = nearest.source, nearest.target
     # Only with Docker is the source on this machine. A volume may be mounted here at the target.
-    here = launch.scheduler == "docker" and os.path.isabs(nearest.source)
-    if here and os.path.exists(nearest.source) and not _is_same(nearest.source, nearest.target):
+    here = launch.scheduler == "docker" and os.path.isabs(source) and os.path.exists(source)
+    if here and not (os.path.exists(target) and os.path.samefile(source, target)):
         return False
     return not (writable and nearest.read_only)
-
-
-def _is_same(one: str, other: str) -> bool:
-    return os.path.exists(other) and os.path.samefile(one, other)

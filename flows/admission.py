@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import date
+from functools import partial
 from operator import attrgetter
 from typing import Any
 from uuid import UUID
@@ -15,7 +16,6 @@ from mlflow import MlflowException
 from prefect import get_client, get_run_logger, runtime
 from prefect.context import FlowRunContext
 from prefect.exceptions import ObjectNotFound
-from prefect.settings import get_current_settings
 from prefect.states import Crashed, State
 
 from clickmill import storage
@@ -24,7 +24,7 @@ from clickmill.config.recipe import Recipe, is_uri, parse_recipe
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.operations import environment
 from clickmill.operations.run import Trigger, close_abandoned
-from clickmill.storage.workspace import Journal, Workspace, without_password
+from clickmill.storage.workspace import Journal, Workspace
 
 #: Settings that a run from the UI may not change, because they choose code or where it runs, delete
 #: other runs' outputs, or belong to the deployment as a whole.
@@ -40,11 +40,10 @@ FIXED = (
 
 @dataclass(frozen=True)
 class Admission:
-    """An admitted flow run: its journal, what triggered it, and its page in Prefect."""
+    """An admitted flow run: its journal, and what triggered it."""
 
     journal: Journal
     trigger: Trigger
-    link: str
 
 
 def flow_options(kind: str = "") -> dict[str, Any]:
@@ -83,8 +82,7 @@ def admit(recipe: Recipe) -> Admission:
             deployed = client.read_deployment(flow_run.deployment_id).parameters
         check_fixed(recipe, parse_recipe(deployed.get("recipe", {}), "the deployment"))
         _check_absolute(recipe)
-    link = f"{ui_address(workspace)}/runs/flow-run/{flow_run.id}"
-    return Admission(Journal(workspace, str(flow_run.id)), trigger, link)
+    return Admission(Journal(workspace, str(flow_run.id)), trigger)
 
 
 @contextmanager
@@ -103,8 +101,9 @@ def turn(admitted: Admission, recipe: Recipe) -> Iterator[bool]:
                 if admitted.trigger == "schedule" and not waiting.enter_context(queue):
                     yield False
                     return
-                lock = workspace.lock(f"turn-{recipe.name}")
-                held.enter_context(storage.lock(lock, _say_waiting))
+                notice = "Another run of this recipe is under way; waiting for it to end."
+                announce = partial(get_run_logger().info, notice)
+                held.enter_context(storage.lock(workspace.lock(f"turn-{recipe.name}"), announce))
         # If MLflow is unreachable, a later run cleans up. This run's tasks have their own retries.
         with suppress(MlflowException):
             mark_crashed_runs(workspace, except_for=admitted.journal.flow_run_id)
@@ -137,19 +136,6 @@ def mark_crashed_runs(workspace: Workspace, except_for: str | None = None) -> No
                 if dead != except_for and state and (state.is_running() or state.is_cancelling()):
                     crashed: State = Crashed(message="The process died without reporting.")
                     client.set_flow_run_state(UUID(dead), crashed, force=True)
-
-
-def ui_address(workspace: Workspace) -> str:
-    """The base of links into Prefect's UI."""
-    if environment.uses_embedded_prefect(workspace):
-        return f"{workspace.address('prefect')}/v2"
-    address = without_password(str(get_current_settings().ui_url)).rstrip("/")
-    # Prefect's own server has its current UI under /v2; Prefect Cloud has only one.
-    return address if "/account/" in address or address.endswith("/v2") else f"{address}/v2"
-
-
-def _say_waiting() -> None:
-    get_run_logger().info("Another run of this recipe is under way; waiting for it to end.")
 
 
 def _without_needless_traceback(record: logging.LogRecord) -> bool:

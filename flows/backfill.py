@@ -4,7 +4,7 @@ from dataclasses import replace
 from datetime import date
 from typing import Any
 
-from prefect import flow, get_run_logger
+from prefect import flow
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
@@ -13,10 +13,9 @@ from clickmill.operations.run import Run
 from flows import admission, parse_day
 from flows.pipeline import make_model
 from tasks.backfill import check_last_day, find_first_night, find_outcome, score_next_day, sum_up
-from tasks.base import events_for
-from tasks.findings import collecting
+from tasks.base import collecting, events_for
 from tasks.inputs import find_data
-from tasks.recording import close_record, failure_announced, failure_recorded, open_record
+from tasks.recording import close_record, failure_announced, recorded
 
 
 @flow(name="clickmill-backfill", **admission.flow_options("backfill"))
@@ -36,44 +35,38 @@ def backfill(
     with failure_announced(recipe.name):
         admitted = admission.admit(recipe)
         check_backfill(from_day, to_day, recipe)
-        with admitted.journal.running():
-            parent = open_record(admitted.journal, recipe, (), "backfill", admitted.link)
-            get_run_logger().info("MLflow run: %s", parent.link())
-            with failure_recorded(parent):
-                check_last_day(parent, to_day)
-                outcomes: list[Outcome] = []
-                night = find_first_night(parent, from_day, promote)
-                while night.day <= to_day:
-                    with collecting():
-                        outcome = _run_night(parent, admitted, night)
-                    night = night.followed(outcome.passed)
-                    newest = outcome.version or night.previous
-                    measured = score_next_day(parent, newest, night.day, len(outcomes))
-                    outcomes.append(replace(outcome, next_day=measured))
-                result = sum_up(parent, outcomes)
-                close_record(parent, None)
+        with admitted.journal.running(), recorded(admitted.journal, recipe, (), "backfill") as run:
+            check_last_day(run, to_day)
+            outcomes: list[Outcome] = []
+            night = find_first_night(run, from_day, promote)
+            while night.day <= to_day:
+                with collecting():
+                    outcome = _run_night(run, admitted, night)
+                night = night.followed(outcome.passed)
+                newest = outcome.version or night.previous
+                measured = score_next_day(run, newest, night.day, len(outcomes))
+                outcomes.append(replace(outcome, next_day=measured))
+            result = sum_up(run, outcomes)
+            close_record(run)
         return result
 
 
 def _run_night(parent: Run, admitted: admission.Admission, night: Night) -> Outcome:
-    events = events_for("backfill")
+    recipe, events = night.recipe, events_for("backfill")
     journal = replace(admitted.journal, day=night.day.isoformat())
     try:
-        sources = find_data(journal, night.recipe, only_ready=False)
+        sources = find_data(journal, recipe, only_ready=False)
         tags = night.tags(sources) | {"mlflow.parentRunId": parent.mlflow_run_id}
         if outcome := find_outcome(parent, night.keys(sources), reused=True):
             events.info(f"{night.day} was done by run {outcome.mlflow_run_id}.")
             return outcome
-        start = night.recipe.train.warm_start
+        start = recipe.train.warm_start
         events.info(f"{night.day}, {f'warm-starting from {start}' if start else 'from scratch'}:")
+        record = recorded(journal, recipe, sources, "backfill", tags=tags, previous=night.previous)
         # The turn is held for one night at a time, so that scheduled runs can go in between.
-        with admission.turn(admitted, night.recipe), journal.running():
-            run = open_record(
-                journal, night.recipe, sources, "backfill", admitted.link, tags, night.previous
-            )
-            with failure_recorded(run):
-                make_model(run, night.promote, "nothing", "register")
-                close_record(run, None)
+        with admission.turn(admitted, recipe), journal.running(), record as run:
+            make_model(run, night.promote, "nothing", "register")
+            close_record(run)
     except ClickmillError as error:
         error.args = (f"The backfill stopped at {night.day}. {error}",)
         raise

@@ -1,9 +1,10 @@
 """A recipe as Prefect deployments: one each for its runs, its backfills and its sweeps."""
 
 import os
+from collections.abc import Callable
 from datetime import UTC, datetime
 from functools import partial
-from typing import Any, cast
+from typing import Any
 from uuid import UUID
 
 import httpx
@@ -23,14 +24,16 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.operations import environment
 from clickmill.storage.workspace import Workspace, without_password
-from flows.admission import ui_address
 from flows.backfill import backfill
 from flows.pipeline import pipeline
 from flows.sweep import sweep
+from tasks.recording import ui_address
 
 
-def deployments_for(recipe: Recipe, **options: Any) -> list[RunnerDeployment]:
-    """The recipe's pipeline, backfill and sweep deployments, not yet registered."""
+def deploy_recipe(
+    recipe: Recipe, register: Callable[[RunnerDeployment], Any], **options: Any
+) -> list[UUID]:
+    """Register the recipe's pipeline, backfill and sweep deployments, and return their ids."""
     name, values, schedule = recipe.name, recipe.model_dump(mode="json"), schedule_of(recipe)
     deploy = partial(
         RunnerDeployment.from_flow,
@@ -39,7 +42,7 @@ def deployments_for(recipe: Recipe, **options: Any) -> list[RunnerDeployment]:
         entrypoint_type=EntrypointType.MODULE_PATH,
         **options,
     )
-    return [
+    deployments = [
         deploy(
             flow=pipeline,
             name=name,
@@ -60,6 +63,12 @@ def deployments_for(recipe: Recipe, **options: Any) -> list[RunnerDeployment]:
             parameters={"recipe": values, "trials": 20, "parallel": 1},
         ),
     ]
+    ids = [register(each) for each in deployments]
+    if schedule is None:  # Redeploying without a schedule keeps the old one.
+        with get_client(sync_client=True) as client:
+            for old in client.read_deployment_schedules(ids[0]):
+                client.delete_deployment_schedule(ids[0], old.id)
+    return ids
 
 
 def _pipeline_parameters(recipe: Recipe) -> dict[str, Any]:
@@ -104,12 +113,9 @@ def deploy_to_pool(
             f"There is no work pool {pool!r} (the pools: {', '.join(pools) or 'none'}). Make one "
             "with `prefect work-pool create NAME --type process`."
         )
-    job = {"env": variables} | _container_variables(
-        pools[pool], workspace, image or recipe.launch.image
-    )
-    deployments = deployments_for(recipe, work_pool_name=pool, job_variables=job)
-    runs, backfills, sweeps = (cast(UUID, each.apply()) for each in deployments)
-    drop_old_schedules(runs, recipe)
+    container = _container_variables(pools[pool], workspace, image or recipe.launch.image)
+    options = {"work_pool_name": pool, "job_variables": {"env": variables} | container}
+    runs, backfills, sweeps = deploy_recipe(recipe, lambda each: each.apply(), **options)
     return {
         "deployment": f"{pipeline.name}/{recipe.name}",
         "id": str(runs),
@@ -140,14 +146,6 @@ def _container_variables(pool: WorkPool, workspace: Workspace, image: str | None
             "CLICKMILL_STORE and MLFLOW_TRACKING_URI."
         )
     return {"image": image}
-
-
-def drop_old_schedules(deployment_id: UUID, recipe: Recipe) -> None:
-    """Delete the schedules if the recipe has none: redeploying without one keeps the old."""
-    if recipe.schedule.cron is None:
-        with get_client(sync_client=True) as client:
-            for schedule in client.read_deployment_schedules(deployment_id):
-                client.delete_deployment_schedule(deployment_id, schedule.id)
 
 
 def deployment_link(workspace: Workspace, deployment_id: UUID) -> str:

@@ -4,7 +4,7 @@ from contextlib import ExitStack, nullcontext
 from functools import partial
 from typing import Any
 
-from prefect import flow, get_run_logger
+from prefect import flow
 from prefect.states import Completed, State
 
 from clickmill.config.recipe import Recipe
@@ -13,19 +13,9 @@ from clickmill.operations.repair import no_repair_once_registered, with_repair
 from clickmill.operations.result import result_of
 from clickmill.operations.run import Run, settings_fingerprint
 from flows import Redo, Until, admission, check_choices
-from tasks import stages
+from tasks import recording, stages
 from tasks.base import events_for
-from tasks.inputs import check_data, find_checkpoints, find_data, why_nothing_new
-from tasks.recording import (
-    apply_retention,
-    close_record,
-    early_failure_recorded,
-    failure_announced,
-    failure_recorded,
-    open_record,
-    post_summary,
-)
-from tasks.watching import watch_champion
+from tasks.inputs import check_data, find_checkpoints, find_data, watch_champion, why_nothing_new
 
 
 @flow(name="clickmill", **admission.flow_options())
@@ -41,13 +31,13 @@ def pipeline(
         recipe: Every setting of the run. Paths must be absolute here.
     """
     recipe = admission.read_form(recipe)
-    with failure_announced(recipe.name), ExitStack() as held:
+    with recording.failure_announced(recipe.name), ExitStack() as held:
         admitted = admission.admit(recipe)
         if not held.enter_context(admission.turn(admitted, recipe)):
             return Completed(name="Collapsed", message="Another scheduled run is already waiting.")
         check_choices(promote, redo, until)
         journal, scheduled = admitted.journal, admitted.trigger == "schedule"
-        with early_failure_recorded(journal, recipe, admitted.link) if scheduled else nullcontext():
+        with recording.early_failure_recorded(journal, recipe) if scheduled else nullcontext():
             sources = find_data(journal, recipe, only_ready=scheduled)
         # A retry is never skipped, because its first try has opened an MLflow run.
         may_skip = scheduled and not (sources and journal.read())
@@ -55,13 +45,11 @@ def pipeline(
             return Completed(name="NothingNew", message=why)
 
         with journal.running():
-            run = open_record(journal, recipe, sources, admitted.trigger, admitted.link)
-            get_run_logger().info("MLflow run: %s", run.link())
-            with failure_recorded(run):
+            with recording.recorded(journal, recipe, sources, admitted.trigger) as run:
                 settled = make_model(run, promote or scheduled, redo, until)
-                close_record(run, settings_fingerprint(recipe) if settled else None)
+                recording.close_record(run, settings_fingerprint(recipe) if settled else None)
             result = result_of(run)
-        post_summary(run, result)
+        recording.post_summary(run, result)
         if reason := result.get("nothing_new"):
             return Completed(name="NothingNew", message=reason, data=result)
         message = f"Stopped after {until}, as asked."
@@ -105,10 +93,10 @@ def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
         raise
     if catches_up and "train" in outputs:
         stages.keep_checkpoint(run, outputs)
-    registered = stages.register(run, outputs, may_promote) if until == "register" else None
+    settled = until == "register" and stages.register(run, outputs, may_promote)
     if "evaluate" in outputs:
         with no_repair_once_registered(run, events_for("report")):
             stages.report(run, outputs)
     if run.recipe.retention.days is not None and run.trigger != "backfill":
-        apply_retention(run)
-    return registered is not None and (may_promote or registered.champion == registered.version)
+        recording.apply_retention(run)
+    return settled

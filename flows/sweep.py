@@ -7,7 +7,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from prefect import flow, get_run_logger
+from prefect import flow
 from prefect.states import Completed, State
 
 from clickmill import storage
@@ -17,13 +17,12 @@ from clickmill.operations.experiments.sweep import Search, record_of
 from clickmill.operations.registry import runs
 from clickmill.operations.repair import with_repair
 from clickmill.operations.run import Run
-from components.slots import Slot, slots
 from flows import admission
 from tasks import stages
 from tasks.base import events_for
 from tasks.inputs import check_data, find_data
-from tasks.recording import close_record, failure_announced, failure_recorded, open_record
-from tasks.sweep import free, run_trial, sum_up
+from tasks.recording import close_record, failure_announced, recorded
+from tasks.sweep import Slot, free, run_trial, slots, sum_up
 
 
 @flow(name="clickmill-sweep", **admission.flow_options("sweep"))
@@ -46,14 +45,13 @@ def sweep(*, trials: int = 20, parallel: int = 1, recipe: Recipe) -> dict[str, A
         record = record_of(journal.workspace, recipe, sources)
         events = events_for("sweep")
         waiting = partial(events.info, "The same sweep is under way; waiting for it to end.")
-        with journal.running(), storage.lock(f"{record}.lock", waiting):
-            tags = {runs.TRIAL: "all"}
-            parent = open_record(journal, recipe, sources, "sweep", admitted.link, tags)
-            get_run_logger().info("MLflow run: %s", parent.link())
-            with failure_recorded(parent):
-                search = partial(_search, parent, record, trials, shares)
-                result = with_repair(parent, search, events)
-                close_record(parent, None)
+        with (
+            journal.running(),
+            storage.lock(f"{record}.lock", waiting),
+            recorded(journal, recipe, sources, "sweep", tags={runs.TRIAL: "all"}) as parent,
+        ):
+            result = with_repair(parent, partial(_search, parent, record, trials, shares), events)
+            close_record(parent)
     best = result["best"]
     message = f"Trial {best['number']} is best, with a validation AUC of {best['val']['auc']:.4f}."
     return Completed(message=message, data=result)

@@ -13,10 +13,10 @@ from clickmill.data.shards.days import RunDays
 from clickmill.data.sources.discovery import find_sources
 from clickmill.metrics.counts import Metrics
 from clickmill.operations import backfill
-from clickmill.operations.backfill import Night, Outcome
+from clickmill.operations.backfill import Outcome
 from clickmill.operations.promotion.other_versions import measure_version
 from clickmill.operations.repair import with_repair
-from clickmill.operations.result import FORMAT_VERSION, backfill_table
+from clickmill.operations.result import backfill_table, result_header
 from clickmill.operations.run import Run
 from clickmill.storage.store import Manifests
 from tasks.base import events_for, retrying_task
@@ -24,6 +24,8 @@ from tasks.recording import post_table
 from tasks.stages import execute_stage
 
 _CHART = "backfill.svg"
+find_first_night = retrying_task(backfill.find_first_night)
+find_outcome = retrying_task(backfill.find_outcome)
 
 
 @retrying_task
@@ -38,18 +40,6 @@ def check_last_day(run: Run, last: date) -> None:
         )
     if days[-1] < last.isoformat():
         raise UserError(f"There are no rows of {last}. The last day before it is {days[-1]}.")
-
-
-@retrying_task
-def find_first_night(run: Run, day: date, promote: bool) -> Night:
-    """Plan the first night, including the checkpoint that it warm-starts from."""
-    return backfill.first_night(run.client, run.recipe, day, promote)
-
-
-@retrying_task
-def find_outcome(run: Run, keys: Sequence[str], reused: bool) -> Outcome | None:
-    """The recorded outcome of the night with these keys, or None if it has yet to run."""
-    return backfill.outcome_of(run.client, run.recipe.name, keys, reused)
 
 
 @retrying_task
@@ -85,11 +75,7 @@ def sum_up(run: Run, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     run.log_metrics("mean_next_day", {"auc": mean})
     if scored:
         run.attach(_CHART, draw_days(scored))
-    result = {
-        "format_version": FORMAT_VERSION,
-        "name": run.recipe.name,
-        "mlflow_run_id": run.mlflow_run_id,
-        "mlflow_url": run.link(),
+    result = result_header(run) | {
         "flow_run_id": run.journal.flow_run_id,
         "days": [*map(asdict, outcomes)],
         "mean_next_day_auc": mean,

@@ -1,8 +1,10 @@
-"""What all tasks share: retries, and passing their events to Prefect and the terminal."""
+"""What all tasks share: retries, the run's findings, and passing events to Prefect."""
 
 import errno
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
@@ -22,7 +24,6 @@ from clickmill.core.findings import Finding
 from clickmill.operations.registry.client import explain_failure
 from clickmill.operations.registry.lock import LockLost
 from clickmill.storage.workspace import Workspace
-from tasks.findings import collected
 
 _RETRY_DELAYS = [2.0, 5.0, 15.0, 30.0, 60.0, 120.0]
 _PERMANENT_ERRNOS = {
@@ -40,6 +41,7 @@ _PERMANENT_ERRNOS = {
 #: The terminal's listener, which the command line sets. Its events also have a ``stage``, and there
 #: is one more kind, "stage", whose ``state`` is "started", "done" or "reused".
 viewer: ContextVar[Listener] = ContextVar("viewer", default=lambda event: None)
+_found: ContextVar[list[Finding]] = ContextVar("found")
 _LOG_SECONDS = 10
 _MAX_OUTPUT_BYTES = 200_000
 EVENT_FORMAT_VERSION = 1
@@ -86,6 +88,21 @@ retrying_task = task(
     retry_delay_seconds=_RETRY_DELAYS,
     retry_condition_fn=_should_retry,
 )
+
+
+@contextmanager
+def collecting() -> Iterator[None]:
+    """Start an empty list of findings for the block. A retry of the flow also checks again."""
+    token = _found.set([])
+    try:
+        yield
+    finally:
+        _found.reset(token)
+
+
+def collected() -> list[Finding]:
+    """The current run's findings, as a list to read or append to."""
+    return _found.get([])
 
 
 class Watcher:

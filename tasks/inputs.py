@@ -1,25 +1,30 @@
-"""The tasks that find and check a run's inputs: its files, and checkpoints to start from."""
+"""The tasks that find and check a run's inputs: its files, the champion, and checkpoints."""
 
+import time
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import asdict, replace
+from functools import partial
 
 from clickmill import storage
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.findings import Effect, Finding
 from clickmill.data.quality.data_checks import enforced, review
+from clickmill.data.shards.days import RunDays
 from clickmill.data.sources.digests import is_unchanged
 from clickmill.data.sources.discovery import find_sources
 from clickmill.formats.manifests import Source
-from clickmill.operations.registry import artifacts, runs
+from clickmill.operations.promotion.other_versions import measure_version
+from clickmill.operations.registry import artifacts, references, runs, series, versions
+from clickmill.operations.registry.aliases import CHAMPION
 from clickmill.operations.registry.client import connect, tag_equals
 from clickmill.operations.registry.lineage import LINEAGE, PROFILE
 from clickmill.operations.registry.locating import is_in_mlflow
 from clickmill.operations.run import Run, champion_profile, fetch_checkpoint, known_fingerprints
 from clickmill.scorer.records import encode_record
-from clickmill.storage.store import Output
+from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import Journal, Workspace
-from tasks.base import events_for, retrying_task
+from tasks.base import events_for, notify, retrying_task
 
 
 @retrying_task
@@ -51,6 +56,46 @@ def why_nothing_new(workspace: Workspace, recipe: Recipe, sources: Sequence[Sour
         if {source.digest for source in sources} <= {file["digest"] for file in files}:
             return f"No file is new since MLflow run {last.info.run_id}."
     return None
+
+
+@retrying_task
+def watch_champion(run: Run, preprocess: Output) -> None:
+    """Add the day's metrics to the champion's series, and report any past the recipe's limits."""
+    client, name, number = run.client, run.recipe.name, run.champion
+    # A replay of the past says nothing about the version that serves today.
+    if number is None or number != versions.aliases(client, name).get(CHAMPION):
+        return
+    events, tags = events_for("champion"), client.get_run(run.mlflow_run_id).data.tags
+    try:
+        champion_tags = references.of_version(client, name, number).run.data.tags
+        same_rows = all(tags.get(key) == champion_tags.get(key) for key in (runs.DATA, runs.AS_OF))
+        if runs.SERIES in tags or same_rows:
+            return
+        manifests = Manifests({"preprocess": preprocess.path})
+        days = RunDays.of(manifests, run.recipe.data, run.sources)
+        day = max(days.data.dates, default=None)
+        metrics = measure_version(run, number, days.row_set(day))
+    except UserError as error:
+        events.note("degraded", f"The champion cannot be scored on the newest day: {error}")
+        return
+    if not metrics["rows"]:
+        return
+    point = series.Point(
+        day=day,
+        version=number,
+        rows=metrics["rows"],
+        auc=metrics["auc"],
+        auc_stderr=metrics["auc_stderr"],
+        calibration=metrics["calibration"],
+        time=time.time(),
+        labels=metrics.get("labels", {}),
+    )
+    events.info(f"The champion, {point.describe()}.")
+    points = series.add(client, name, run.mlflow_run_id, point, partial(events.note, "damage"))
+    is_newest = series.last_judged(points, run.recipe) == point
+    if is_newest and (breaches := " ".join(series.breaches(point, run.recipe))):
+        events.note("degraded", breaches)
+        notify("model.degraded", name, breaches, **asdict(point))
 
 
 @retrying_task

@@ -10,6 +10,7 @@ from mlflow import MlflowException
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
+from prefect.settings import get_current_settings
 
 from clickmill import storage
 from clickmill.config.recipe import Recipe
@@ -18,23 +19,17 @@ from clickmill.core.findings import Finding, describe_finding, findings_of
 from clickmill.core.hashing import fingerprint
 from clickmill.core.resources import describe_bytes
 from clickmill.formats.manifests import Source
-from clickmill.operations.registry import runs, versions
+from clickmill.operations import environment
+from clickmill.operations.registry import lineage, runs, versions
 from clickmill.operations.registry.aliases import CHAMPION
 from clickmill.operations.registry.client import Denied, connect
 from clickmill.operations.registry.database import back_up
 from clickmill.operations.registry.gc import SHARED_STORE, collect
-from clickmill.operations.registry.lineage import (
-    holder_as_of,
-    write_findings,
-    write_lineage,
-    write_recipe,
-)
 from clickmill.operations.registry.pages import as_text
 from clickmill.operations.result import highlights
 from clickmill.operations.run import Run, Trigger
-from clickmill.storage.workspace import Journal
-from tasks.base import events_for, notify, retrying_task
-from tasks.findings import collected, collecting
+from clickmill.storage.workspace import Journal, Workspace, without_password
+from tasks.base import collected, collecting, events_for, notify, retrying_task
 
 _logger = logging.getLogger(__name__)
 
@@ -45,8 +40,7 @@ def open_record(
     recipe: Recipe,
     sources: Sequence[Source],
     trigger: Trigger,
-    link: str,
-    extra_tags: Mapping[str, str] | None = None,
+    tags: Mapping[str, str] | None = None,
     previous: int | None = None,
 ) -> Run:
     """Open the MLflow run and the journal, or reopen those of an earlier try.
@@ -54,6 +48,7 @@ def open_record(
     In a backfill, ``previous`` is the previous night's version, which stands in for the champion.
     """
     client, moment = connect(journal.workspace), recipe.data.as_of_time
+    link = f"{ui_address(journal.workspace)}/runs/flow-run/{journal.flow_run_id}"
     tags = {
         runs.FLOW_RUN: journal.flow_run_id,
         runs.FLOW_RUN_LINK: link,
@@ -62,7 +57,7 @@ def open_record(
         "mlflow.source.name": "clickmill",
         "mlflow.note.content": f"[Open the flow run in Prefect]({link})",
         **({runs.AS_OF: repr(moment.timestamp())} if moment else {}),
-        **(extra_tags or {}),
+        **(tags or {}),
     }
     title = f"{flow_run.name} {journal.day}".strip()
     info = runs.open_run(client, journal.workspace, recipe, title, tags).info
@@ -73,7 +68,7 @@ def open_record(
     elif "champion" in (known := journal.read()):
         champion = known["champion"]
     elif moment:
-        champion = holder_as_of(client, recipe.name, CHAMPION, moment.timestamp())
+        champion = lineage.holder_as_of(client, recipe.name, CHAMPION, moment.timestamp())
     else:
         champion = versions.aliases(client, recipe.name).get(CHAMPION)
     journal.write(
@@ -85,15 +80,15 @@ def open_record(
         mlflow_run_id=info.run_id,
         champion=champion,
     )
-    write_recipe(client, info.run_id, recipe.to_toml())
-    write_lineage(client, info.run_id, sources, journal.outputs())
+    lineage.write_recipe(client, info.run_id, recipe.to_toml())
+    lineage.write_lineage(client, info.run_id, sources, journal.outputs())
     return Run(journal, recipe, tuple(sources), info.run_id, trigger, champion)
 
 
 @retrying_task
-def close_record(run: Run, settled: str | None) -> None:
+def close_record(run: Run, settled: str | None = None) -> None:
     """Mark the run finished. Later scheduled runs skip the settings that ``settled`` hashes."""
-    write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
+    lineage.write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
     _record_findings(run, collected())
     if reason := run.journal.read().get("nothing_new"):
         run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"nothing new: {reason}")
@@ -108,24 +103,34 @@ def close_record(run: Run, settled: str | None) -> None:
 
 
 @contextmanager
-def failure_recorded(run: Run) -> Iterator[None]:
-    """Mark the MLflow run failed if the block raises, or killed if it is interrupted."""
+def recorded(
+    journal: Journal, recipe: Recipe, sources: Sequence[Source], trigger: Trigger, **options: Any
+) -> Iterator[Run]:
+    """Call ``open_record``, and record any failure of the block. The block closes the record."""
+    run = open_record(journal, recipe, sources, trigger, **options)
+    if not journal.day:  # The flow's own run, and not one of its nights or trials.
+        get_run_logger().info("MLflow run: %s", run.link())
     try:
-        yield
+        yield run
     except BaseException as error:
-        status = "FAILED" if isinstance(error, Exception) else "KILLED"
-        try:
-            if isinstance(error, Exception):
-                runs.set_tags(run.client, run.mlflow_run_id, {runs.ERROR: _explain(error)})
-            run.client.set_terminated(run.mlflow_run_id, status)
-            run.journal.write(state=status.lower())
-            write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
-            if isinstance(error, Exception):
-                _record_findings(run, [*collected(), *findings_of(error)])
-        except Exception as second:
-            # The journal still says "running", so a later run will close this one.
-            _logger.warning("Could not record the failure in MLflow: %s", second)
+        _record_failure(run, error)
         raise
+
+
+def _record_failure(run: Run, error: BaseException) -> None:
+    """Mark the MLflow run failed, or killed if it was interrupted."""
+    status = "FAILED" if isinstance(error, Exception) else "KILLED"
+    try:
+        if isinstance(error, Exception):
+            runs.set_tags(run.client, run.mlflow_run_id, {runs.ERROR: _explain(error)})
+        run.client.set_terminated(run.mlflow_run_id, status)
+        run.journal.write(state=status.lower())
+        lineage.write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
+        if isinstance(error, Exception):
+            _record_findings(run, [*collected(), *findings_of(error)])
+    except Exception as second:
+        # The journal still says "running", so a later run will close this one.
+        _logger.warning("Could not record the failure in MLflow: %s", second)
 
 
 @contextmanager
@@ -141,25 +146,32 @@ def failure_announced(name: str) -> Iterator[None]:
 
 
 @contextmanager
-def early_failure_recorded(journal: Journal, recipe: Recipe, link: str) -> Iterator[None]:
+def early_failure_recorded(journal: Journal, recipe: Recipe) -> Iterator[None]:
     """Record a scheduled run that fails before it has its files, so that ``status`` counts it."""
     try:
         yield
     except Exception as error:
         with suppress(MlflowException, OSError):
-            run = open_record.fn(journal, recipe, (), "schedule", link)
-            with failure_recorded(run):
-                raise error from None
+            _record_failure(open_record.fn(journal, recipe, (), "schedule"), error)
         raise
 
 
 def _record_findings(run: Run, findings: Sequence[Finding]) -> None:
     run.journal.write(findings=[finding.to_json() for finding in findings])
-    write_findings(run.client, run.mlflow_run_id, findings)
+    lineage.write_findings(run.client, run.mlflow_run_id, findings)
 
 
 def _explain(error: Exception) -> str:
     return str(error) if isinstance(error, ClickmillError) else findings_of(error)[0].message
+
+
+def ui_address(workspace: Workspace) -> str:
+    """The base of links into Prefect's UI."""
+    if environment.uses_embedded_prefect(workspace):
+        return f"{workspace.address('prefect')}/v2"
+    address = without_password(str(get_current_settings().ui_url)).rstrip("/")
+    # Prefect's own server has its current UI under /v2; Prefect Cloud has only one.
+    return address if "/account/" in address or address.endswith("/v2") else f"{address}/v2"
 
 
 def post_summary(run: Run, result: dict[str, Any]) -> None:

@@ -17,35 +17,22 @@ from clickmill.data.readers.rejects import REJECTS_FILE
 from clickmill.data.shards.days import describe_splits
 from clickmill.formats import manifests
 from clickmill.operations.dask_cluster import cluster_for
-from clickmill.operations.id_rule import with_id_rule
+from clickmill.operations.promotion import model_checks
 from clickmill.operations.promotion.decision import NewVersion, decide
-from clickmill.operations.promotion.model_checks import (
-    find_catch_up_shifts,
-    find_chance,
-    find_leaks,
-)
-from clickmill.operations.registry import aliases, artifacts, references, runs, versions
+from clickmill.operations.registry import aliases, artifacts, references, runs, uploads, versions
 from clickmill.operations.registry.aliases import CHAMPION
 from clickmill.operations.registry.database import try_to_back_up
 from clickmill.operations.registry.pages import log_datasets, version_description
-from clickmill.operations.registry.uploads import (
-    RESUME,
-    CheckpointRelay,
-    MetricRelay,
-    Pump,
-    upload_checkpoint,
-    upload_model,
-)
+from clickmill.operations.registry.uploads import CheckpointRelay, MetricRelay, Pump
 from clickmill.operations.report.measurements import write_report
-from clickmill.operations.result import Registration, highlights, result_of
+from clickmill.operations.result import highlights, result_of
 from clickmill.operations.run import Outputs, Run, with_indexes
-from clickmill.operations.stages import stage_key
+from clickmill.operations.stages import stage_key, with_id_rule
 from clickmill.storage.checksums import checked_copy
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Output, load_manifest
 from components.execution import execute
-from tasks.base import Watcher, WorkerOutput, events_for, notify, retrying_task
-from tasks.findings import collected
+from tasks.base import Watcher, WorkerOutput, collected, events_for, notify, retrying_task
 
 #: How long uploads may go on after an interruption. A cancelled flow run is killed after 30 s.
 _SHUTDOWN_SECONDS = 15
@@ -79,13 +66,13 @@ def features(run: Run, outputs: Outputs, redo: bool) -> Output:
 @retrying_task
 def check_features(run: Run, outputs: Outputs, judged: set[str]) -> None:
     """Look for leaks in the rows that will be learnt."""
-    events_for("features").report_all([*find_leaks(run, outputs, judged)])
+    events_for("features").report_all([*model_checks.find_leaks(run, outputs, judged)])
 
 
 @retrying_task
 def train(run: Run, outputs: Outputs, redo: bool) -> Output:
     """Train in a job, whose metrics and checkpoints reach MLflow while it runs."""
-    with _stage(run, "train", outputs, redo, _train) as output:
+    with _stage(run, "train", outputs, redo) as output:
         manifest = load_manifest(output.path, manifests.TrainManifest)
         client, run_id = run.client, run.mlflow_run_id
         # Replay the event log: this fills any gap in the curves, and gives a reused model its own.
@@ -111,7 +98,7 @@ def evaluate(run: Run, outputs: Outputs, redo: bool) -> Output:
         run.log_metrics("test", manifest.test)
         if manifest.check:
             run.log_metrics("checkpoint_check", asdict(manifest.check))
-    events_for("evaluate").report_all([*find_chance({**outputs, "evaluate": output})])
+    events_for("evaluate").report_all([*model_checks.find_chance({**outputs, "evaluate": output})])
     return output
 
 
@@ -138,7 +125,7 @@ def held_out(run: Run, outputs: Outputs, redo: bool) -> Output:
 @retrying_task
 def catch_up(run: Run, outputs: Outputs, redo: bool) -> Output:
     """Train the evaluated model on the held-out rows, in a job."""
-    with _stage(run, "catch_up", outputs, redo, _train) as output:
+    with _stage(run, "catch_up", outputs, redo) as output:
         runs.set_tags(run.client, run.mlflow_run_id, {runs.METRICS_FROM: runs.BEFORE_CATCH_UP})
     return output
 
@@ -159,19 +146,17 @@ def export(run: Run, outputs: Outputs, redo: bool) -> Output:
         if manifest.sample:
             run.log_metrics("exported_test_sample", asdict(manifest.sample))
         run.log_metrics("model", {"bytes": manifest.model_bytes})
-
-        def send() -> None:
-            upload_model(run.client, run.mlflow_run_id, output, run.journal.folder)
-
+        client, scratch = run.client, run.journal.folder
+        send = partial(uploads.upload_model, client, run.mlflow_run_id, output, scratch)
         _publish(run, "export", output, send)
-    shifts = find_catch_up_shifts(run, {"export": output})
+    shifts = model_checks.find_catch_up_shifts(run, {"export": output})
     events_for("export").report_all([*shifts])
     return output
 
 
 @retrying_task
-def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
-    """Register the export as a model version, and decide whether it becomes the champion."""
+def register(run: Run, outputs: Outputs, may_promote: bool) -> bool:
+    """Register the export as a version, and decide on promotion. False if that is left open."""
     watcher, started = Watcher("register"), time.time()
     watcher.announce("started")
     client, name, run_id = run.client, run.recipe.name, run.mlflow_run_id
@@ -191,23 +176,24 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> Registration:
         tags[runs.BACKFILL_PASSED] = str(number)
     runs.set_tags(client, run_id, tags)
     get_run_logger().info("Version %d of %s: %s.", number, name, decision.text.rstrip("."))
-    result = Registration(
-        version=number,
-        reused=version.tags[versions.REGISTERED_BY] != run_id,
-        seconds=time.time() - started,
-        promoted=any(move.run_id == run_id for move in aliases.history(client, name, CHAMPION)),
-        champion=versions.aliases(client, name).get(CHAMPION),
-        decision=decision.text,
-    )
-    run.journal.write(registration=asdict(result))
-    if not result.reused:
+    reused, seconds = version.tags[versions.REGISTERED_BY] != run_id, time.time() - started
+    registration = {
+        "version": number,
+        "reused": reused,
+        "seconds": seconds,
+        "promoted": any(move.run_id == run_id for move in aliases.history(client, name, CHAMPION)),
+        "champion": versions.aliases(client, name).get(CHAMPION),
+        "decision": decision.text,
+    }
+    run.journal.write(registration=registration)
+    if not reused:
         findings = [finding.to_json() for finding in collected()]
         links = run.link(), run.link("/artifacts/report.html")
         text = version_description(decision.text, findings, highlights(result_of(run)), *links)
         client.update_model_version(name, str(number), text)
     try_to_back_up(run.workspace, partial(events.note, "services"))
-    watcher.announce("reused" if result.reused else "done", result.seconds)
-    return result
+    watcher.announce("reused" if reused else "done", seconds)
+    return may_promote or registration["champion"] == number
 
 
 @retrying_task
@@ -235,11 +221,9 @@ def execute_stage(run: Run, stage: str, outputs: Outputs, redo: bool, listener: 
 
 
 def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher) -> Output:
-    recipe = run.resolved
-    metrics = MetricRelay(run.client, run.mlflow_run_id)
-    checkpoints = CheckpointRelay(
-        run.client, run.mlflow_run_id, recipe.train.checkpoint_minutes * 60
-    )
+    client, run_id, recipe = run.client, run.mlflow_run_id, run.resolved
+    metrics = MetricRelay(client, run_id)
+    checkpoints = CheckpointRelay(client, run_id, recipe.train.checkpoint_minutes * 60)
 
     def listen(event: Event) -> None:
         watcher(event)
@@ -269,19 +253,14 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
 
 
 @contextmanager
-def _stage(
-    run: Run,
-    stage: str,
-    outputs: Outputs,
-    redo: bool,
-    produce: Callable[[Run, str, Outputs, bool, Watcher], Output] = execute_stage,
-) -> Iterator[Output]:
+def _stage(run: Run, stage: str, outputs: Outputs, redo: bool) -> Iterator[Output]:
     """Yield the stage's output for the block to record. A retry keeps the earlier try's output."""
     watcher = Watcher(stage)
     watcher.announce("started")
     output = run.journal.outputs().get(stage)
     inputs = {(name, earlier.id) for name, earlier in outputs.items()}
     if output is None or output.header.inputs.items() - inputs:
+        produce = _train if stage in ("train", "catch_up") else execute_stage
         output = produce(run, stage, outputs, redo, watcher)
         run.journal.note(output)
     # A reused or resumed stage has its earlier findings in its event log.
@@ -297,14 +276,14 @@ def _publish_checkpoint(run: Run, output: Output, profiled: Output) -> None:
     client, run_id = run.client, run.mlflow_run_id
 
     def send() -> None:
-        checkpoint = load_manifest(output.path, manifests.TrainManifest).checkpoint
-        upload_checkpoint(client, run_id, storage.join(output.path, checkpoint), "checkpoint")
+        name = load_manifest(output.path, manifests.TrainManifest).checkpoint
+        uploads.upload_checkpoint(client, run_id, storage.join(output.path, name), "checkpoint")
         if profile := load_manifest(profiled.path, manifests.TrainManifest).profile:
             with storage.local_copy(storage.join(profiled.path, profile)) as traces:
                 client.log_artifacts(run_id, traces, "profile")
 
     _publish(run, "checkpoint", output, send)
-    artifacts.delete(client, run_id, RESUME)
+    artifacts.delete(client, run_id, uploads.RESUME)
 
 
 def _publish(run: Run, kind: str, output: Output, send: Callable[[], None]) -> None:

@@ -1,32 +1,79 @@
-"""The tasks of a sweep: one trial, and the summary of all."""
+"""The tasks of a sweep: one trial on its share of the machine, and the summary of all."""
 
+import os
 import threading
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 from clickmill import storage
+from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError, DamagedError, Exhausted, JobError, UserError
 from clickmill.core.events import Event
+from clickmill.core.resources import cores
 from clickmill.operations.experiments.sweep import Search, Trial, with_settings
 from clickmill.operations.registry import runs
 from clickmill.operations.registry.uploads import MetricRelay
-from clickmill.operations.result import FORMAT_VERSION, sweep_table
+from clickmill.operations.result import result_header, sweep_table
 from clickmill.operations.run import Run
 from clickmill.operations.stages import stage_key
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import journals
 from components.execution import execute
-from components.slots import Slot
 from tasks.base import events_for, retrying_task
-from tasks.recording import close_record, failure_recorded, open_record, post_table
+from tasks.recording import close_record, post_table, recorded
 
 _CHART, _RECIPE = "trials.svg", "best.toml"
 
 
 class _Pruned(Exception):
     """Raised in a job's listener, which stops the job."""
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The cores and GPUs for one job at a time. Both are empty if a scheduler assigns them."""
+
+    cores: tuple[int, ...] = ()
+    gpus: tuple[str, ...] = ()
+
+    def take(self, launch: LaunchConfig) -> LaunchConfig:
+        """Pin the calling thread, and so its jobs, to the cores. Returns the jobs' settings."""
+        if self.cores:
+            os.sched_setaffinity(0, self.cores)
+        own = {"CUDA_VISIBLE_DEVICES": ",".join(self.gpus)} if self.gpus else {}
+        return launch.model_copy(update={"env": launch.env | own})
+
+
+def slots(launch: LaunchConfig, count: int) -> list[Slot]:
+    """Divide the machine into ``count`` slots. Raises ``UserError`` if it is too small."""
+    if count > 1 and launch.scheduler == "docker" and launch.gpus:
+        raise UserError("With Docker, every job gets the same GPUs. Leave --parallel out.")
+    if count == 1 or launch.scheduler != "local":
+        return [Slot()] * count
+    allowed, gpus = sorted(os.sched_getaffinity(0)), _gpus(launch)
+    has, kind = (len(gpus), "GPUs") if gpus else (cores(), "cores")
+    if has < count * launch.world_size:
+        raise UserError(
+            f"{count} trials at a time need {count * launch.world_size} {kind}, and this machine "
+            f"has {has}. Lower --parallel."
+        )
+    per_slot, ranks = max(cores() // count, 1), launch.world_size
+    return [
+        Slot(tuple(allowed[n * per_slot :][:per_slot]), tuple(gpus[n * ranks :][:ranks]))
+        for n in range(count)
+    ]
+
+
+def _gpus(launch: LaunchConfig) -> list[str]:
+    if launch.device == "cpu":
+        return []
+    import torch
+
+    count = torch.cuda.device_count()
+    visible = launch.env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
+    return (visible.split(",") if visible else [*map(str, range(count))])[:count]
 
 
 def run_trial(
@@ -37,15 +84,13 @@ def run_trial(
         recipe = with_settings(parent.recipe, trial.settings)
         journal = replace(parent.journal, day=f"trial-{trial.number}")
         tags = {runs.TRIAL: str(trial.number), "mlflow.parentRunId": parent.mlflow_run_id}
-        link = parent.client.get_run(parent.mlflow_run_id).data.tags[runs.FLOW_RUN_LINK]
-        with journal.running():
-            run = open_record(journal, recipe, parent.sources, "sweep", link, tags)
+        record = recorded(journal, recipe, parent.sources, "sweep", tags=tags)
+        with journal.running(), record as run:
             trial.mlflow_run_id = run.mlflow_run_id
-            with failure_recorded(run):
-                run = replace(run, checkpoints=parent.checkpoints)
-                train_trial(run, shards, search, trial, slot, stopping)
-                run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"trial {trial.state}")
-                close_record(run, None)
+            run = replace(run, checkpoints=parent.checkpoints)
+            train_trial(run, shards, search, trial, slot, stopping)
+            run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"trial {trial.state}")
+            close_record(run)
     except (DamagedError, Exhausted, JobError):
         raise
     except ClickmillError as error:
@@ -81,10 +126,9 @@ def train_trial(
             key = stage_key(stage, recipe, outputs, run.sources)
             if stage == "train" and trial.key is None:
                 trial.key, trial.is_maker = key, not store.find(stage, key)
-            outputs[stage] = execute(
-                store, stage, recipe, run.sources, outputs, listen, None, stopping
-            )
-            run.journal.note(outputs[stage])
+            output = execute(store, stage, recipe, run.sources, outputs, listen, None, stopping)
+            outputs[stage] = output
+            run.journal.note(output)
     except _Pruned:
         trial.state = "pruned"
         return
@@ -129,11 +173,7 @@ def sum_up(parent: Run, search: Search) -> dict[str, Any]:
     parent.attach(_CHART, draw_trials(trials))
     parent.attach(_RECIPE, with_settings(parent.recipe, best.settings).to_toml())
     parent.log_metrics("best_val", best.val or {})
-    result = {
-        "format_version": FORMAT_VERSION,
-        "name": parent.recipe.name,
-        "mlflow_run_id": parent.mlflow_run_id,
-        "mlflow_url": parent.link(),
+    result = result_header(parent) | {
         "trials": trials,
         "best": best.shown(),
         "chart": str(parent.journal.folder / _CHART),

@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from datetime import UTC, date, datetime, time, timedelta
 from zoneinfo import ZoneInfo
 
-from mlflow import MlflowClient
-from mlflow.entities import Run
+from mlflow import entities
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
@@ -16,7 +15,7 @@ from clickmill.formats.manifests import Source
 from clickmill.metrics.counts import Metrics
 from clickmill.operations.registry import aliases, lineage, runs, versions
 from clickmill.operations.registry.client import tag_equals
-from clickmill.operations.run import known_fingerprints
+from clickmill.operations.run import Run, known_fingerprints
 
 DAY = timedelta(days=1)
 
@@ -33,13 +32,10 @@ class Night:
 
     def followed(self, version: int | None) -> "Night":
         """The next night. It warm-starts from ``version``, or else from this night's parent."""
-        day, recipe = (
-            self.day + DAY,
-            _warm_started(self.recipe, version) if version else self.recipe,
-        )
-        return Night(
-            day, _as_of(recipe, end_of(day, recipe)), version or self.previous, self.promote
-        )
+        day = self.day + DAY
+        recipe = _warm_started(self.recipe, version) if version else self.recipe
+        recipe = _as_of(recipe, end_of(day, recipe))
+        return Night(day, recipe, version or self.previous, self.promote)
 
     def keys(self, sources: Sequence[Source]) -> list[str]:
         """The ``BACKFILL_KEY`` of any run that did this night's work, that of a new run first."""
@@ -111,34 +107,31 @@ def _warm_started(recipe: Recipe, version: int) -> Recipe:
     return recipe.model_copy(update={"train": train})
 
 
-def first_night(client: MlflowClient, recipe: Recipe, day: date, promote: bool) -> Night:
+def find_first_night(parent: Run, day: date, promote: bool) -> Night:
     """The first night of a backfill.
 
     It warm-starts from what an earlier backfill made of the day before, unless the recipe names a
     checkpoint. Otherwise it starts as a run of the recipe would have on that night.
     """
-    end = end_of(day, recipe)
-    recipe = _as_of(recipe, end)
+    end = end_of(day, parent.recipe)
+    recipe = _as_of(parent.recipe, end)
     if recipe.train.warm_start in (None, f"models:/{recipe.name}@{aliases.CHAMPION}"):
         before = tag_equals(runs.BACKFILL_DAY, (day - DAY).isoformat())
-        for run in _finished(client, recipe.name, before):
+        for run in _finished(parent, before):
             if version := _passed(run):
                 return Night(day, _warm_started(recipe, version), version, promote)
-    champion = lineage.holder_as_of(client, recipe.name, aliases.CHAMPION, end.timestamp())
+    champion = lineage.holder_as_of(parent.client, recipe.name, aliases.CHAMPION, end.timestamp())
     return Night(day, recipe, champion, promote)
 
 
-def outcome_of(
-    client: MlflowClient, name: str, keys: Sequence[str], reused: bool
-) -> Outcome | None:
+def find_outcome(parent: Run, keys: Sequence[str], reused: bool) -> Outcome | None:
     """The outcome of a finished night with one of these keys, if its files are still there."""
-    for run in _finished(client, name, *(tag_equals(runs.BACKFILL_KEY, key) for key in keys)):
+    for run in _finished(parent, *(tag_equals(runs.BACKFILL_KEY, key) for key in keys)):
         tags = run.data.tags
-        version = int(tags[runs.VERSION]) if runs.VERSION in tags else None
         return Outcome(
             day=tags[runs.BACKFILL_DAY],
             mlflow_run_id=run.info.run_id,
-            version=version,
+            version=int(tags[runs.VERSION]) if runs.VERSION in tags else None,
             decision=tags[runs.DECISION],
             reused=reused,
             passed=_passed(run),
@@ -146,18 +139,16 @@ def outcome_of(
     return None
 
 
-def _passed(run: Run) -> int | None:
+def _passed(run: entities.Run) -> int | None:
     """The last version that had passed at the end of a night."""
     return int(upgrade.backfill_tags(run.data.tags)[runs.BACKFILL_PASSED]) or None
 
 
-def _finished(client: MlflowClient, name: str, *conditions: str) -> Iterator[Run]:
+def _finished(parent: Run, *conditions: str) -> Iterator[entities.Run]:
     """The finished runs that meet one of the conditions, and whose versions are not freed."""
-    usable = {
-        str(version.version)
-        for version in versions.list_versions(client, name)
-        if versions.FREED not in version.tags
-    }
+    client, name = parent.client, parent.recipe.name
+    known = versions.list_versions(client, name)
+    usable = {str(version.version) for version in known if versions.FREED not in version.tags}
     for condition in conditions:
         for run in runs.search(client, name, condition, "attributes.status = 'FINISHED'"):
             needed = run.data.tags.get(runs.VERSION), _passed(run)

@@ -9,8 +9,8 @@ from clickmill import storage
 from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events
 from clickmill.formats.manifests import PreprocessManifest
-from clickmill.operations.id_rule import with_id_rule
 from clickmill.operations.run import Run, damaged_start, with_indexes
+from clickmill.operations.stages import with_id_rule
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import MANIFEST, load_manifest
 
@@ -20,7 +20,8 @@ T = TypeVar("T")
 def with_repair(run: Run, work: Callable[[], T], events: Events) -> T:
     """Call ``work``, and after a damaged file repair that and retry. Each file gets one repair."""
     repaired: set[str] = set()
-    store = run.workspace.store
+    store, train = run.workspace.store, run.recipe.train
+    given = tuple(f"{folder}/" for folder in (train.warm_start, train.resume_from) if folder)
     while True:
         try:
             return work()
@@ -31,7 +32,7 @@ def with_repair(run: Run, work: Callable[[], T], events: Events) -> T:
             parts = store.parts_of(location)
             # The file's name leaves out the attempt, which changes when a stage runs again.
             file = "/".join(parts[:2] + parts[3:])
-            if len(parts) < 3 or file in repaired or _was_given(run, location):
+            if len(parts) < 3 or file in repaired or location.startswith(given):
                 raise
             repaired.add(file)
             events.note("damage", f"{error} It is made again.")
@@ -54,11 +55,6 @@ def no_repair_once_registered(run: Run, events: Events) -> Iterator[None]:
         events.note(
             "damage", f"{error} The version is whole, but has no report. Use --redo {own[0].stage}."
         )
-
-
-def _was_given(run: Run, location: str) -> bool:
-    train = run.recipe.train
-    return any(location.startswith(f"{f}/") for f in (train.warm_start, train.resume_from) if f)
 
 
 def _repair(run: Run, events: Events, stage: str, key: str, attempt: str, *names: str) -> None:

@@ -1,7 +1,7 @@
 """A run's result: the record that ``--json`` prints, and the same in words."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from clickmill.core.findings import brief_decision
@@ -17,17 +17,14 @@ if TYPE_CHECKING:  # It imports MLflow, which a command that only prints metrics
 FORMAT_VERSION = 1
 
 
-@dataclass(frozen=True)
-class Registration:
-    """What the register stage did, as the run's journal keeps it."""
-
-    version: int
-    reused: bool
-    seconds: float
-    #: Whether this run moved the champion alias, and where that alias is now.
-    promoted: bool
-    champion: int | None
-    decision: str
+def result_header(run: "Run") -> dict[str, Any]:
+    """The first keys in the ``--json`` of a run, a backfill and a sweep."""
+    return {
+        "format_version": FORMAT_VERSION,
+        "name": run.recipe.name,
+        "mlflow_run_id": run.mlflow_run_id,
+        "mlflow_url": run.link(),
+    }
 
 
 def result_of(run: "Run") -> dict[str, Any]:
@@ -35,11 +32,7 @@ def result_of(run: "Run") -> dict[str, Any]:
     outputs, journal = run.journal.outputs(), run.journal.read()
     manifests = Manifests.of(outputs)
     data = manifests.preprocess
-    result: dict[str, Any] = {
-        "format_version": FORMAT_VERSION,
-        "name": run.recipe.name,
-        "mlflow_run_id": run.mlflow_run_id,
-        "mlflow_url": run.link(),
+    result: dict[str, Any] = result_header(run) | {
         "flow_run_id": run.journal.flow_run_id,
         "model_uri": None,
         "promoted": False,
@@ -80,11 +73,8 @@ def result_of(run: "Run") -> dict[str, Any]:
     if made := journal.get("registration"):
         result["model_uri"] = f"models:/{run.recipe.name}/{made['version']}"
         result |= {key: made[key] for key in ("promoted", "champion", "decision")}
-        result["stages"]["register"] = {
-            "path": str(run.journal.folder),
-            "reused": made["reused"],
-            "seconds": made["seconds"],
-        }
+        effort = {"reused": made["reused"], "seconds": made["seconds"]}
+        result["stages"]["register"] = {"path": str(run.journal.folder)} | effort
     if (report := run.journal.folder / "report.html").exists():
         result["report"] = str(report)
     return result
@@ -97,9 +87,7 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
     if rows["rejected"]:
         lines["Rows"] += f", {rows['rejected']:,} rejected"
     if "train" in rows:
-        lines["Split"] = (
-            f"{rows['train']:,} train, {rows['val']:,} validation, {rows['test']:,} test"
-        )
+        lines["Split"] = "{train:,} train, {val:,} validation, {test:,} test".format_map(rows)
     if days := result.get("days"):
         titled = zip(("train", "validation", "test"), days.values(), strict=True)
         spans = (f"{' to '.join(dict.fromkeys(ends))} {title}" for title, ends in titled if ends)
@@ -144,9 +132,8 @@ def backfill_table(result: dict[str, Any]) -> list[list[str]]:
     for day in result["days"]:
         auc, calibration = ((day["next_day"] or {}).get(key) for key in ("auc", "calibration"))
         figures = f"{auc:.4f}" if auc else "–", f"{calibration:.3f}" if calibration else "–"
-        table.append(
-            [day["day"], str(day["version"] or "–"), *figures, " ".join(day["decision"].split())]
-        )
+        decision = " ".join(day["decision"].split())
+        table.append([day["day"], str(day["version"] or "–"), *figures, decision])
     return table
 
 
@@ -156,9 +143,8 @@ def sweep_table(result: dict[str, Any]) -> list[list[str]]:
     table = [["Trial", *keys, "Validation AUC"]]
     for trial in result["trials"]:
         outcome = f"{trial['val']['auc']:.4f}" if trial["val"] else trial["state"]
-        table.append(
-            [str(trial["number"]), *(str(trial["settings"][key]) for key in keys), outcome]
-        )
+        settings = [str(trial["settings"][key]) for key in keys]
+        table.append([str(trial["number"]), *settings, outcome])
     return table
 
 

@@ -4,6 +4,7 @@ import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,7 +19,7 @@ from clickmill.core.hashing import fingerprint
 from clickmill.data.quality.data_record import FORMAT_VERSION
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
-from clickmill.modeling.checkpoints.index import INDEX_FILE, read_index
+from clickmill.modeling.checkpoints.index import INDEX_FILE, Index, read_index
 from clickmill.modeling.features.parent import objection_to
 from clickmill.operations.registry import artifacts, references, runs
 from clickmill.operations.registry.client import connect
@@ -80,9 +81,8 @@ class Run:
     def link(self, page: str = "") -> str:
         """The address of the MLflow run's page, or of one below it."""
         experiment = self.journal.read()["experiment_id"]
-        return self.workspace.mlflow_link(
-            f"experiments/{experiment}/runs/{self.mlflow_run_id}{page}"
-        )
+        path = f"experiments/{experiment}/runs/{self.mlflow_run_id}{page}"
+        return self.workspace.mlflow_link(path)
 
 
 def settings_fingerprint(recipe: Recipe) -> str:
@@ -179,31 +179,24 @@ def _warm_start(run: Run, given: str, events: Events) -> Target | None:
     target = references.resolve(run.client, uri)
     if not (reason := _objection(run, target, uri)):
         return target
+    note = partial(events.note, "warm start")
     visited, tag = {target.run_id}, runs.STARTED_FROM["warm_start"]
     while (parent := target.run.data.tags.get(tag)) and parent not in visited:
         visited.add(parent)
-        try:
+        with suppress(UserError):  # Its checkpoint was freed, but an older one may have been kept.
             target = references.resolve(run.client, parent)
             if not _objection(run, target, parent):
-                events.note(
-                    "warm start", f"{reason}, so training starts from its ancestor, run {parent}."
-                )
+                note(f"{reason}, so training starts from its ancestor, run {parent}.")
                 return target
-        except UserError:
-            # Its checkpoint was freed, but an older one may have been kept.
-            continue
-    events.note(
-        "warm start",
-        f"{reason}, and no unaffected ancestor is left, so training starts from scratch.",
-    )
+    note(f"{reason}, and no unaffected ancestor is left, so training starts from scratch.")
     return None
 
 
-def _download_index(run: Run, target: Target, folder: Path) -> None:
+def _download_index(run: Run, target: Target, folder: Path) -> Index:
     held_by, path = references.checkpoint_place(run.client, target)
     artifacts.download(run.client, held_by, f"{path}/{INDEX_FILE}", folder / INDEX_FILE)
     try:
-        read_index(str(folder))
+        return read_index(str(folder))
     except DamagedError as error:
         raise damaged_start(error, str(folder)) from None
 
@@ -219,8 +212,7 @@ def damaged_start(error: DamagedError, folder: str) -> DamagedError:
 def _objection(run: Run, target: Target, name: str) -> str | None:
     """Why the run's rows cannot follow the target's checkpoint, if they cannot."""
     with tempfile.TemporaryDirectory() as folder:
-        _download_index(run, target, Path(folder))
-        index = read_index(folder)
+        index = _download_index(run, target, Path(folder))
     return objection_to(index, name, Manifests.of(run.journal.outputs()), run.sources, run.recipe)
 
 

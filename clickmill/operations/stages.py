@@ -13,11 +13,8 @@ from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.stage_names import CATCH_UP_STAGES
 from clickmill.formats.manifests import Source
-from clickmill.modeling.checkpoints.index import (
-    TRAINING_VERSION,
-    training_settings,
-    warm_start_checksum,
-)
+from clickmill.modeling.checkpoints import index
+from clickmill.modeling.checkpoints.index import TRAINING_VERSION, training_settings
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Manifests, Output
 
@@ -46,7 +43,7 @@ def _features_settings(recipe: Recipe) -> Any:
     # The rows that downsampling keeps are counted here, so that training can seek to any step.
     sampled = recipe.train.keep_negatives < 1
     sampling = [recipe.train.keep_negatives, recipe.seed] if sampled else None
-    start = warm_start_checksum(recipe)
+    start = index.warm_start_checksum(recipe)
     # Catching up changes which of the new rows are held out.
     inherited = start and [start, recipe.train.only_new_rows, recipe.train.catch_up]
     return [recipe.data.split_settings(), recipe.features.keyed(), sampling, inherited]
@@ -76,6 +73,22 @@ _WHILE_CATCHING_UP = {
     **dict.fromkeys(("warmup_steps", "decay_start", "decay_steps", "resume_from")),
     **{"epochs": 1, "drop_last": False, "profile_steps": 0, "mllog": False},
 }
+
+
+def with_id_rule(recipe: Recipe, events: Events) -> Recipe:
+    """The recipe to parse with. If it names no id rule, it takes its starting checkpoint's."""
+    schema = recipe.columns
+    if recipe.data.id_rule or schema.format == "torchrec":
+        return recipe
+    for folder in (recipe.train.resume_from, recipe.train.warm_start):
+        if folder and index.is_checkpoint(folder):
+            rule = index.read_index(folder).schema["id_rule"]
+            if rule in (schema.id_rule, "torchrec"):
+                return recipe
+            events.info(f"Ids follow the rule {rule}, as in the checkpoint to start from.")
+            data = recipe.data.model_copy(update={"id_rule": rule})
+            return recipe.model_copy(update={"data": data})
+    return recipe
 
 
 def stage_needs(name: str, outputs: Mapping[str, Output]) -> dict[str, Output]:

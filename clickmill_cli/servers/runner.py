@@ -4,7 +4,6 @@ import asyncio
 import signal
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from uuid import UUID
 
 import httpx
 from prefect.deployments.runner import RunnerDeployment
@@ -16,13 +15,9 @@ from clickmill.operations.registry.client import connect
 from clickmill.operations.registry.runs import experiment_id
 from clickmill.storage.workspace import Workspace
 from clickmill_cli import servers
-from flows.admission import mark_crashed_runs, ui_address
-from flows.deployments import (
-    collapse_missed_runs,
-    deployment_link,
-    deployments_for,
-    drop_old_schedules,
-)
+from flows.admission import mark_crashed_runs
+from flows.deployments import collapse_missed_runs, deploy_recipe, deployment_link
+from tasks.recording import ui_address
 
 _COLLAPSE_SECONDS = 10
 
@@ -48,11 +43,16 @@ def run_recipes(
         "MLflow": workspace.mlflow_link(_runs_page(workspace, recipes)),
         "Models": workspace.mlflow_link("models"),
     }
+
+    def register(deployment: RunnerDeployment) -> object:
+        # Clearing the pool takes the deployment back from one that `clickmill deploy` gave it to.
+        deployment.work_pool_name = deployment.work_queue_name = None
+        return runner.add_deployment(deployment)
+
     served = {}
     for recipe in recipes:
-        deployment_id, backfills, sweeps = (_add(runner, each) for each in deployments_for(recipe))
+        deployment_id, backfills, sweeps = deploy_recipe(recipe, register)
         served[deployment_id] = recipe
-        drop_old_schedules(deployment_id, recipe)
         if missed := collapse_missed_runs(deployment_id, recipe):
             say(f"{recipe.name} missed {missed} scheduled runs; one run makes up for them.")
         links[f"Recipe {recipe.name}"] = deployment_link(workspace, deployment_id)
@@ -97,11 +97,3 @@ def _runs_page(workspace: Workspace, recipes: Sequence[Recipe]) -> str:
         return f"experiments/{experiment_id(client, workspace, recipes[0].name)}/runs"
     newest = client.search_experiments(max_results=1, order_by=["creation_time DESC"])
     return f"experiments/{newest[0].experiment_id}/runs" if newest else "experiments"
-
-
-def _add(runner: Runner, deployment: RunnerDeployment) -> UUID:
-    # Clearing the pool takes the deployment back from one that `clickmill deploy` gave it to.
-    deployment.work_pool_name = deployment.work_queue_name = None
-    deployment_id = runner.add_deployment(deployment)
-    assert isinstance(deployment_id, UUID)
-    return deployment_id

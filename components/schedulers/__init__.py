@@ -1,6 +1,7 @@
 """The interface to a scheduler. Each module here implements it for one of TorchX's schedulers."""
 
 import os
+import pkgutil
 import shutil
 import tempfile
 from dataclasses import dataclass
@@ -115,20 +116,5 @@ class Scheduler(Protocol):
 
 def scheduler_for(job: Job) -> Scheduler:
     """The job's scheduler, imported on demand because each has its own client library."""
-    match job.launch.scheduler:
-        case "local":
-            from components.schedulers.local import Local
-
-            return Local(job)
-        case "docker":
-            from components.schedulers.docker import Docker
-
-            return Docker(job)
-        case "slurm":
-            from components.schedulers.slurm import Slurm
-
-            return Slurm(job)
-        case "kubernetes":
-            from components.schedulers.kubernetes import Kubernetes
-
-            return Kubernetes(job)
+    name = job.launch.scheduler
+    return pkgutil.resolve_name(f"{__name__}.{name}:{name.capitalize()}")(job)

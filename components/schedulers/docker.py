@@ -63,11 +63,13 @@ class Docker:
         states = [container.attrs["State"] for container in self._containers()]
         if not states:
             return JobStatus("cancelled")
+        failed = any(s["ExitCode"] != 0 or s["Status"] in ("created", "dead") for s in states)
+        reason = "out of memory" if any(state.get("OOMKilled") for state in states) else ""
         if any(state["Status"] in ("running", "paused") for state in states):
             # Docker has no gang scheduling: the other nodes would wait for a lost one and time out.
-            lost = len(states) < self._job.launch.nodes or any(map(_has_failed, states))
-            return JobStatus("broken" if lost else "running", _reason(states))
-        return JobStatus("failed" if any(map(_has_failed, states)) else "done", _reason(states))
+            lost = len(states) < self._job.launch.nodes or failed
+            return JobStatus("broken" if lost else "running", reason)
+        return JobStatus("failed" if failed else "done", reason)
 
     def terminate(self, handle: str) -> None:
         with self._engine():
@@ -132,11 +134,3 @@ class Docker:
             yield self._client
         except (DockerException, RequestException) as error:
             raise SchedulerUnreachable(f"Docker: {error}") from None
-
-
-def _has_failed(state: dict[str, Any]) -> bool:
-    return state["ExitCode"] != 0 or state["Status"] in ("created", "dead")
-
-
-def _reason(states: list[dict[str, Any]]) -> str:
-    return "out of memory" if any(state.get("OOMKilled") for state in states) else ""

@@ -96,14 +96,12 @@ class Kubernetes:
 
     def _request(self, app: AppDef) -> AppDryRunInfo:
         launch = self._job.launch
-        info = create_scheduler("clickmill").submit_dryrun(
-            app,
-            {
-                "queue": launch.queue or "default",
-                "namespace": self._namespace,
-                "service_account": launch.service_account,
-            },
-        )
+        options = {
+            "queue": launch.queue or "default",
+            "namespace": self._namespace,
+            "service_account": launch.service_account,
+        }
+        info = create_scheduler("clickmill").submit_dryrun(app, options)
         manifest: Any = sanitize_for_serialization(info.request.resource)
         info.request.resource = _complete_job(manifest, self._job)
         return info

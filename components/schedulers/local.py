@@ -26,7 +26,6 @@ class Local:
         if threading.current_thread() is threading.main_thread():
             for number, handler in handlers.items():
                 signal.signal(number, handler)
-        self._handle: str | None = None
 
     def preview(self, app: AppDef) -> str:
         (role,) = app.roles
@@ -38,11 +37,10 @@ class Local:
         env = {name: escape_macros(value) for name, value in self._job.launch.env.items()}
         roles = [replace(role, env=role.env | env) for role in app.roles]
         options = LocalOpts(log_dir=self._job.local_folder)
-        self._handle = self._torchx.submit(replace(app, roles=roles), options)
-        return self._handle
+        return self._torchx.submit(replace(app, roles=roles), options)
 
     def find(self) -> str | None:
-        return self._handle
+        return None  # No local job outlives the process that holds its handle.
 
     def status(self, handle: str) -> JobStatus:
         described = self._torchx.describe(handle)

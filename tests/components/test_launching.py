@@ -117,7 +117,7 @@ esac
     recipe = load_recipe(settings=[*SLURM, 'launch.sbatch={clusters="east,west"}'])
     spec = Spec("train", recipe, str(tmp_path), str(tmp_path / "attempt"))
     slurm = launch.scheduler_for(Job("ours", recipe.launch, spec.path("jobs", "1")))
-    handle = slurm.submit(jobs.stage_app(spec, spec.path("jobs", "1")))
+    handle = slurm.submit(launch.stage_app(spec, spec.path("jobs", "1")))
     assert (slurm.find(), slurm.status(handle)) == (handle, JobStatus("queued", "Resources"))
     slurm.cancel(handle)
     assert (tmp_path / "calls").read_text().endswith("scancel --clusters=west --quiet 41\n")

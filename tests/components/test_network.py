@@ -55,7 +55,9 @@ def hosts():
             ip("netns", "delete", name)
 
 
-def test_a_node_that_is_cut_off_and_comes_back_changes_nothing(tmp_path, clicks, hosts):
+def test_a_node_that_is_cut_off_and_comes_back_changes_nothing(
+    tmp_path, clicks, hosts, monkeypatch
+):
     outputs = run_stages(tmp_path, clicks, *SETTINGS, until="train")
     recipe = load_recipe(None, [str(clicks)], [*SETTINGS, "launch.timeout_seconds=15"])
     inputs = {name: outputs[name].path for name in ("preprocess", "features")}
@@ -89,7 +91,8 @@ def test_a_node_that_is_cut_off_and_comes_back_changes_nothing(tmp_path, clicks,
             ip("-n", hosts[1], "link", "set", "eth0", "down")
             mend.start()
 
-    result = run_job(spec, cut, app_in_namespaces)
+    monkeypatch.setattr("components.launch.stage_app", app_in_namespaces)
+    result = run_job(spec, cut)
     assert "hung or was cut off" in "\n".join(messages(spec.folder))
     assert result["restarts"] >= 1
     assert result["resumed_from_step"] >= 20

@@ -16,15 +16,7 @@ from clickmill.core.errors import ClickmillError
 from clickmill.core.process import die_with
 from clickmill.core.resources import cores, keep_compiled_code, limit_spinning
 from clickmill.operations.job import worker
-from clickmill.operations.job.worker import (
-    Failure,
-    Kind,
-    pack,
-    read_failures,
-    record,
-    record_exception,
-    unpack,
-)
+from clickmill.operations.job.worker import Failure, Kind, pack, read_failures, record, unpack
 from clickmill.storage.spec import Spec
 
 LOOPBACK = "127.0.0.1"
@@ -62,11 +54,11 @@ def main() -> None:
         else:
             failed = _run_under_torchrun(arguments, launch)
     except Exception as error:
-        record_exception(arguments.job, who, error)
+        worker.record_exception(arguments.job, who, error)
         raise
     if failed:
         kind, message = failed
-        record(arguments.job, Failure(kind, who, message, time.time()))
+        record(arguments.job, Failure(kind, who, message))
         raise SystemExit(1)
 
 
@@ -79,8 +71,16 @@ def _run_under_torchrun(arguments: argparse.Namespace, launch: LaunchConfig) -> 
     if arguments.host == LOOPBACK:
         store = _stay_on_loopback(arguments.node, arguments.port)
         arguments.port = store.port if store else arguments.port
+    options = [
+        f"--nnodes={launch.nodes}",
+        f"--nproc-per-node={launch.procs_per_node}",
+        f"--node-rank={arguments.node}",
+        f"--rdzv-endpoint={arguments.host}:{arguments.port}",
+        f"--rdzv-conf=timeout={max(round(launch.timeout_seconds), _MIN_RENDEZVOUS_SECONDS)}",
+        f"--shutdown-timeout={arguments.grace}",
+    ]
     try:
-        torchrun.run(torchrun.parse_args(_torchrun_arguments(arguments, launch)))
+        torchrun.run(torchrun.parse_args([*options, "--module", *_worker_arguments(arguments)]))
     except ChildFailedError as error:
         # torchrun sends SIGTERM to the surviving ranks, so prefer a rank that ended otherwise.
         rank, ended = min(
@@ -142,21 +142,8 @@ def _parse_arguments() -> argparse.Namespace:
     return arguments
 
 
-def _torchrun_arguments(arguments: argparse.Namespace, launch: LaunchConfig) -> list[str]:
-    return [
-        f"--nnodes={launch.nodes}",
-        f"--nproc-per-node={launch.procs_per_node}",
-        f"--node-rank={arguments.node}",
-        f"--rdzv-endpoint={arguments.host}:{arguments.port}",
-        f"--rdzv-conf=timeout={max(round(launch.timeout_seconds), _MIN_RENDEZVOUS_SECONDS)}",
-        f"--shutdown-timeout={arguments.grace}",
-        "--module",
-        *_worker_arguments(arguments),
-    ]
-
-
 def _worker_arguments(arguments: argparse.Namespace) -> list[str]:
-    return [worker.__name__, pack(arguments.spec), pack(arguments.job), f"--parent={os.getpid()}"]
+    return [worker.__name__, pack(arguments.spec), pack(arguments.job), str(os.getpid())]
 
 
 def _stay_on_loopback(node: int, port: int) -> Any:
@@ -196,7 +183,7 @@ def _stop_after(minutes: int, job: str, who: str) -> None:
 
     def stop(*_: object) -> None:
         message = f"it reached launch.time_limit_minutes = {minutes}"
-        record(job, Failure("fault", f"{CLOCK} of {who}", message, time.time()))
+        record(job, Failure("fault", f"{CLOCK} of {who}", message))
         signal.raise_signal(signal.SIGTERM)
 
     signal.signal(signal.SIGALRM, stop)

@@ -1,16 +1,15 @@
 """The worker: one rank of a job. It reports its result or its failure to the launcher in files.
 
-The agent runs this module with the arguments ``SPEC JOB``. Importing it loads no torch.
+The agent runs this module with the arguments ``SPEC JOB AGENT_PID``. Importing it loads no torch.
 """
 
-import argparse
 import os
 import re
 import sys
 import tempfile
 import time
 import traceback
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Literal, get_args
 from urllib.parse import quote, unquote
@@ -50,7 +49,7 @@ class Failure:
     #: Such as "rank 1" or "node 0".
     who: str
     message: str
-    time: float
+    time: float = field(default_factory=time.time)
     traceback: str = ""
     #: The location of the damaged file, if a ``DamagedError`` was the cause.
     damaged: str | None = None
@@ -64,23 +63,19 @@ class Failure:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("spec", type=unpack, help="the stage's spec file")
-    parser.add_argument("job", type=unpack, help="the folder of this launch, for its failures")
-    parser.add_argument("--parent", type=int, help="end when this process does")
-    arguments = parser.parse_args()
-    die_with(arguments.parent or os.getppid())
+    spec, job, parent = map(unpack, sys.argv[1:])
+    die_with(int(parent))
 
     status, who = 1, f"rank {os.environ['RANK']}"
-    nccl_log = _nccl_log(arguments.job, who)
+    nccl_log = _nccl_log(job, who)
     try:
-        _run(Spec.read(arguments.spec), nccl_log)
+        _run(Spec.read(spec), nccl_log)
         status = 0
     except GateError as error:
-        record(arguments.job, Failure("fatal", GATE, str(error), time.time()))
+        record(job, Failure("fatal", GATE, str(error)))
     except Exception as error:
         traceback.print_exc()
-        record_exception(arguments.job, who, error, nccl_log)
+        record_exception(job, who, error, nccl_log)
     finally:
         # A normal exit would wait for reader threads, and for ranks that may be gone.
         sys.stdout.flush()
@@ -113,9 +108,7 @@ def _run(spec: Spec, nccl_log: Path) -> None:
     world.barrier()
 
 
-def record_exception(
-    job: str, who: str, error: BaseException, nccl_log: Path | None = None
-) -> None:
+def record_exception(job: str, who: str, error: Exception, nccl_log: Path | None = None) -> None:
     """Classify an exception, and record it as a failure with NCCL's explanation, if any."""
     log = nccl_log.read_text(errors="replace") if nccl_log and nccl_log.exists() else ""
     causes, trace = nccl_causes(error, log), "".join(traceback.format_exception(error))
@@ -147,7 +140,7 @@ def read_failures(job: str) -> list[Failure]:
     return sorted(failures, key=lambda failure: (_KINDS.index(failure.kind), failure.time))
 
 
-def _kind(error: BaseException) -> Kind:
+def _kind(error: Exception) -> Kind:
     if isinstance(error, ClickmillError):
         return "user" if isinstance(error, UserError) else "fatal"
     if isinstance(error, Preempted) or _HARDWARE.search(str(error)):
