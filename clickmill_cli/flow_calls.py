@@ -10,7 +10,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Listener
 from clickmill.core.process import lasting_imports
-from clickmill.data.sources.discovery import find_sources
+from clickmill.data.sources.discovery import expand, find_sources
 from clickmill.operations.result import backfill_table, highlights, sweep_table
 from clickmill.storage.store import Manifests, Output, Store
 from clickmill.storage.workspace import Workspace
@@ -21,7 +21,6 @@ from components.preflight import check_launch, check_secrets, remarks
 
 if TYPE_CHECKING:
     from clickmill.modeling.training.placement.sharding_report import ShardingReport
-
 
 _BEFORE_ANY_JOB = ("preprocess", "features")
 
@@ -35,6 +34,12 @@ def run_flow(
 ) -> None:
     """Run the named flow and print its result. It is imported while the Prefect server starts."""
     workspace = terminal.workspace
+    # Refuse mistakes now, and not once the servers have started or preprocessing is over.
+    if parameters.get("until") not in _BEFORE_ANY_JOB:
+        check_launch(recipe, workspace.store.root)
+        check_secrets(recipe.launch)
+    if name != "backfill":
+        expand(recipe.data.paths)
     with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
         with lasting_imports():
             from clickmill.operations.registry.client import connect
@@ -74,15 +79,14 @@ def _print_sweep(terminal: Terminal, result: dict[str, Any]) -> None:
     terminal.print_table(titles, rows)
     terminal.print()
     best, file = result["best"], _relative(result["recipe"])
-    terminal.print_fields(
-        {
-            "Best": f"trial {best['number']}, with a validation AUC of {best['val']['auc']:.4f}",
-            "Recipe": file,
-            "Chart": _relative(result["chart"]),
-            "Run": result["mlflow_run_id"],
-            "Next": shlex.join(["clickmill", "run", file]),
-        }
-    )
+    fields = {
+        "Best": f"trial {best['number']}, with a validation AUC of {best['val']['auc']:.4f}",
+        "Recipe": file,
+        "Chart": _relative(result["chart"]),
+        "Run": result["mlflow_run_id"],
+        "Next": shlex.join(["clickmill", "run", file]),
+    }
+    terminal.print_fields(fields)
 
 
 def _print_run(terminal: Terminal, recipe: Recipe, result: dict[str, Any]) -> None:
@@ -108,13 +112,6 @@ def _print_run(terminal: Terminal, recipe: Recipe, result: dict[str, Any]) -> No
 def _relative(path: Any) -> str:
     inside = Path(path).is_relative_to(Path.cwd())
     return os.path.relpath(path) if inside else str(path)
-
-
-def check_launch_early(terminal: Terminal, recipe: Recipe, until: str) -> None:
-    """Check ``[launch]`` now, so that a mistake does not show only after preprocessing."""
-    if until not in _BEFORE_ANY_JOB:
-        check_launch(recipe, terminal.workspace.store.root)
-        check_secrets(recipe.launch)
 
 
 def print_jobs(terminal: Terminal, recipe: Recipe, until: str, as_json: bool) -> None:

@@ -34,14 +34,8 @@ def up(
     from clickmill_cli.servers.up import serve
 
     with session(workdir, logged=True) as terminal:
-
-        def announce(links: dict[str, str]) -> None:
-            terminal.print_fields(links | {"Logs": str(terminal.workspace.root / "logs")})
-            terminal.print("Ready. Ctrl-C stops everything.")
-
         loaded = [recipe_from(recipe, [], []) for recipe in recipes or []]
-        ports = {"prefect": prefect_port, "mlflow": mlflow_port}
-        serve(terminal.workspace, loaded, host, ports, terminal.say, announce)
+        serve(terminal, loaded, host, {"prefect": prefect_port, "mlflow": mlflow_port})
         terminal.say("Stopped.")
 
 

@@ -66,8 +66,7 @@ def run(
     workdir: Workdir = None,
 ) -> None:
     """Turn click logs into a registered model, reusing finished stages."""
-    from clickmill.data.sources.discovery import expand
-    from clickmill_cli.flow_calls import check_launch_early, print_jobs, run_flow
+    from clickmill_cli.flow_calls import print_jobs, run_flow
 
     with session(workdir, logged=not dry_run) as terminal:
         if context.args:
@@ -81,10 +80,8 @@ def run(
         loaded = recipe_from(recipe, data, [*(settings or []), *moment])
         if dry_run:
             print_jobs(terminal, loaded, until, as_json)
-            return
-        check_launch_early(terminal, loaded, until)
-        expand(loaded.data.paths)  # Refuse a wrong path before the servers start.
-        run_flow(terminal, "pipeline", loaded, as_json, **choices)
+        else:
+            run_flow(terminal, "pipeline", loaded, as_json, **choices)
 
 
 def backfill(
@@ -104,12 +101,11 @@ def backfill(
     workdir: Workdir = None,
 ) -> None:
     """Train on a range of past days, each warm-starting from the day before."""
-    from clickmill_cli.flow_calls import check_launch_early, run_flow
+    from clickmill_cli.flow_calls import run_flow
 
     with session(workdir, logged=True) as terminal:
         days = {"from_day": parse_day("--from", from_day), "to_day": parse_day("--to", to_day)}
         loaded = recipe_from(recipe, data, settings)
-        check_launch_early(terminal, loaded, "register")
         run_flow(terminal, "backfill", loaded, as_json, promote=promote, **days)
 
 
@@ -125,13 +121,10 @@ def sweep(
     workdir: Workdir = None,
 ) -> None:
     """Search for the settings with the best validation AUC. Nothing is registered."""
-    from clickmill.data.sources.discovery import expand
-    from clickmill_cli.flow_calls import check_launch_early, run_flow
+    from clickmill_cli.flow_calls import run_flow
 
     with session(workdir, logged=True) as terminal:
         loaded = recipe_from(recipe, data, settings)
-        check_launch_early(terminal, loaded, "train")
-        expand(loaded.data.paths)
         run_flow(terminal, "sweep", loaded, as_json, trials=trials, parallel=parallel)
 
 
@@ -174,7 +167,7 @@ def dlrm(context: Context) -> None:
         raise Exit(2) from None
 
     from clickmill.dlrm.translate import translate
-    from clickmill_cli.flow_calls import check_launch_early, run_flow
+    from clickmill_cli.flow_calls import run_flow
 
     with session(flags.workdir and Path(flags.workdir), logged=not flags.dry_run) as terminal:
         translation = translate(flags, terminal.workspace.root / "demo")
@@ -186,8 +179,6 @@ def dlrm(context: Context) -> None:
         # A cluster's memory is known only if the recipe describes it.
         if flags.print_sharding_plan or (recipe.launch.scheduler == "local" and not flags.dry_run):
             _check_plan(terminal, recipe, flags.print_sharding_plan)
-        if not flags.dry_run:
-            check_launch_early(terminal, recipe, "register")
         translation.generate()  # Also in a dry run, whose recipe names these files.
         if not flags.dry_run:
             run_flow(terminal, "pipeline", recipe, flags.json)

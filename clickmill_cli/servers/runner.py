@@ -2,7 +2,7 @@
 
 import asyncio
 import signal
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 
 import httpx
@@ -14,7 +14,8 @@ from clickmill.core.errors import ClickmillError
 from clickmill.operations.registry.client import connect
 from clickmill.operations.registry.runs import experiment_id
 from clickmill.storage.workspace import Workspace
-from clickmill_cli import servers
+from clickmill_cli.servers import Server
+from clickmill_cli.terminal import Terminal
 from flows.admission import mark_crashed_runs
 from flows.deployments import collapse_missed_runs, deploy_recipe, deployment_link
 from tasks.recording import ui_address
@@ -22,14 +23,9 @@ from tasks.recording import ui_address
 _COLLAPSE_SECONDS = 10
 
 
-def run_recipes(
-    workspace: Workspace,
-    recipes: Sequence[Recipe],
-    started: Sequence[servers.Server],
-    say: Callable[[str], None],
-    announce: Callable[[dict[str, str]], None],
-) -> None:
+def run_recipes(terminal: Terminal, recipes: Sequence[Recipe], started: Sequence[Server]) -> None:
     """Deploy the recipes, and execute their runs until a signal comes or a server dies."""
+    workspace = terminal.workspace
     mark_crashed_runs(workspace)
     # For each recipe, one run works and one waits. Each is a process that takes seconds to start,
     # so without a limit a frequent schedule would starve its own training.
@@ -54,7 +50,9 @@ def run_recipes(
         deployment_id, backfills, sweeps = deploy_recipe(recipe, register)
         served[deployment_id] = recipe
         if missed := collapse_missed_runs(deployment_id, recipe):
-            say(f"{recipe.name} missed {missed} scheduled runs; one run makes up for them.")
+            terminal.say(
+                f"{recipe.name} missed {missed} scheduled runs; one run makes up for them."
+            )
         links[f"Recipe {recipe.name}"] = deployment_link(workspace, deployment_id)
         links[f"Backfill {recipe.name}"] = deployment_link(workspace, backfills)
         links[f"Sweep {recipe.name}"] = deployment_link(workspace, sweeps)
@@ -75,8 +73,9 @@ def run_recipes(
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 asyncio.get_running_loop().add_signal_handler(number, stopping.set)
         collapsing = asyncio.create_task(collapse_backlog())
-        announce(links)
-        dead: list[servers.Server] = []
+        terminal.print_fields(links | {"Logs": str(workspace.root / "logs")})
+        terminal.print("Ready. Ctrl-C stops everything.")
+        dead: list[Server] = []
         while not (polling.done() or stopping.is_set() or dead):
             await asyncio.sleep(0.2)
             dead = [server for server in started if server.process.poll() is not None]

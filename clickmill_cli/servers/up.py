@@ -4,7 +4,7 @@ import ipaddress
 import os
 import socket
 import sqlite3
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack, closing
 from importlib import metadata
 from urllib.parse import urlsplit
@@ -20,6 +20,7 @@ from clickmill.fbgemm import pip
 from clickmill.operations import environment
 from clickmill.storage.workspace import Workspace
 from clickmill_cli import servers
+from clickmill_cli.terminal import Terminal
 
 _ADDRESS_VARIABLES = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
 _PASSWORDS = (
@@ -30,20 +31,16 @@ _PASSWORDS = (
 
 
 def serve(
-    workspace: Workspace,
-    recipes: Sequence[Recipe],
-    host: str,
-    ports: Mapping[str, int],
-    say: Callable[[str], None],
-    announce: Callable[[dict[str, str]], None],
+    terminal: Terminal, recipes: Sequence[Recipe], host: str, ports: Mapping[str, int]
 ) -> None:
     """Start the servers and the runner. Returns after a signal, with everything stopped."""
-    _check(recipes, host, say)
+    workspace = terminal.workspace
+    _check(terminal, recipes, host)
     with ExitStack() as stack:
         listeners = {
             kind: stack.enter_context(servers.listen(host, port, f"--{kind}-port"))
             for kind, port in ports.items()
-            if not _is_external(workspace, kind, host, port, say)
+            if not _is_external(terminal, kind, host, port)
         }
         if "mlflow" in listeners and not any(metadata.distributions(name="mlflow")):
             raise UserError(
@@ -55,7 +52,7 @@ def serve(
                 f"`clickmill up` is serving {workspace.root} already, at "
                 f"{workspace.address('prefect')}. Stop it first; one can serve several recipes."
             )
-        say("Starting…")
+        terminal.say("Starting…")
         started = _start(stack, workspace, listeners, recipes)
         # Prefect puts the current folder on the import path of the flow runs that it starts.
         (workspace.root / "empty").mkdir(exist_ok=True)
@@ -65,10 +62,10 @@ def serve(
         os.environ.update(urls.variables_for_children(paths))
         from clickmill_cli.servers.runner import run_recipes
 
-        run_recipes(workspace, recipes, started, say, announce)
+        run_recipes(terminal, recipes, started)
 
 
-def _check(recipes: Sequence[Recipe], host: str, say: Callable[[str], None]) -> None:
+def _check(terminal: Terminal, recipes: Sequence[Recipe], host: str) -> None:
     prefect, user, password = (os.environ.get(name, "") for name in _PASSWORDS)
     if not is_loopback(host) and not (prefect.partition(":")[2] and password):
         raise UserError(
@@ -84,20 +81,19 @@ def _check(recipes: Sequence[Recipe], host: str, say: Callable[[str], None]) -> 
             raise UserError(f"Two recipes are named {recipe.name}. Give each its own name.")
         for pattern in recipe.data.paths:
             if not matches(pattern):
-                say(f"Warning: no file matches {pattern} yet.")
+                terminal.say(f"Warning: no file matches {pattern} yet.")
 
 
-def _is_external(
-    workspace: Workspace, kind: str, host: str, port: int, say: Callable[[str], None]
-) -> bool:
+def _is_external(terminal: Terminal, kind: str, host: str, port: int) -> bool:
     """Whether the environment names an external server, so that ours is not started."""
     variable = _ADDRESS_VARIABLES[kind]
     if uri := os.environ.get(variable):
         parts = urlsplit(uri)
         name = parts.hostname or ""
         is_here = name in (host, socket.gethostname()) or is_loopback(name)
-        if uri != workspace.embedded_uri and not (is_here and parts.netloc.endswith(f":{port}")):
-            say(f"{variable} is set, so that service is used and not started.")
+        is_ours = is_here and parts.netloc.endswith(f":{port}")
+        if not is_ours and uri != terminal.workspace.embedded_uri:
+            terminal.say(f"{variable} is set, so that service is used and not started.")
             return True
         del os.environ[variable]
     return False
