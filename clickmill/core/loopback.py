@@ -58,7 +58,8 @@ def with_host_and_origin_check(
 def _problem(scope: "Scope", on_loopback: bool) -> str | None:
     """The reason to refuse a request, or None if its Host and Origin are acceptable."""
     host, origin = _header(scope, b"host") or "", _header(scope, b"origin")
-    if on_loopback and not _is_loopback_host(host):
+    parts = _HOST.fullmatch(host)
+    if on_loopback and not (parts and is_loopback(parts["name"] or parts["ipv6"])):
         return _FOREIGN_HOST
     if origin is not None and not _is_own_origin(origin, host):
         return _FOREIGN_ORIGIN
@@ -69,11 +70,6 @@ def _header(scope: "Scope", name: bytes) -> str | None:
     """A header's value in lower case. Repeats are joined by commas, and then pass no check."""
     values = [value for key, value in scope["headers"] if key == name]
     return b",".join(values).decode("latin-1").lower() if values else None
-
-
-def _is_loopback_host(host: str) -> bool:
-    parts = _HOST.fullmatch(host)
-    return parts is not None and is_loopback(parts["name"] or parts["ipv6"])
 
 
 def _is_own_origin(origin: str, host: str) -> bool:

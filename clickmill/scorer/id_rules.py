@@ -99,22 +99,6 @@ def to_torchrec_ids(column: pa.Array) -> np.ndarray:
     return np.where(missing, -1, ids.astype(np.uint32).astype(np.int64))
 
 
-def _no_plain_ids(values: Sequence[Any]) -> None:
-    return None
-
-
-def _example_text(known: int, number: int) -> str:
-    return f"example {number}"
-
-
-def _example_hex(known: int, number: int) -> str:
-    return f"{max(known, 0):08x}"
-
-
-def _example_number(known: int, number: int) -> int:
-    return max(known, 0)
-
-
 @dataclass(frozen=True)
 class IdRule:
     """A way to turn values into ids. Models depend on it, so any change needs a new name."""
@@ -124,8 +108,8 @@ class IdRule:
     to_ids: Callable[[pa.Array], np.ndarray]
     plain_ids: Callable[[Sequence[Any]], np.ndarray | None]
     stored_type: type = np.int64
-    #: A raw value for ``examples.json``: that of a known id if there is a way back, else a new one.
-    example: Callable[[int, int], Any] = _example_text
+    #: The format of a raw value in ``examples.json``, given a known id and the number of its slot.
+    example: str = "example {slot}"
     #: Raw values on which other implementations of the rule most often go wrong.
     tricky: tuple[Any, ...] = ("7", "7.0", "True", "Cafe\u0301", "fffffffe", "00123456")
     #: Whether values and lists are taken as they are written, and not in their usual spelling.
@@ -140,7 +124,7 @@ ID_RULES = {
         to_criteo_ids,
         plain_hex_ids,
         stored_type=np.uint32,
-        example=_example_hex,
+        example="{known:08x}",
     ),
     "fnv1a-63": IdRule(
         f"{_FNV}, with 7.0 written as 7, and true and false in lower case",
@@ -158,9 +142,9 @@ ID_RULES = {
     "torchrec": IdRule(
         "not from raw text: the number in TorchRec's file of ids, a negative int32 plus 2**32",
         to_torchrec_ids,
-        _no_plain_ids,
+        lambda values: None,
         stored_type=np.uint32,
-        example=_example_number,
+        example="{known}",
         tricky=(-2,),
     ),
 }

@@ -2,8 +2,8 @@
 
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -102,7 +102,9 @@ def _score_on_cluster(
     events: Events,
 ) -> None:
     """Score a file on each worker. The model and the scores pass through a scratch folder."""
-    with _scratch(f"{out}.parts-{secrets.token_hex(4)}") as folder, workers.executor() as pool:
+    folder = f"{out}.parts-{secrets.token_hex(4)}"
+    with ExitStack() as stack, workers.executor() as pool:
+        stack.callback(storage.remove, folder)
         model = storage.join(folder, "export")
         for name in storage.files(export):
             storage.copy(storage.join(export, name), storage.join(model, name))
@@ -118,14 +120,6 @@ def _score_on_cluster(
             storage.remove(parts[number])
             totals.merge(more)
             events.progress("scoring", number + 1, len(parts), "files")
-
-
-@contextmanager
-def _scratch(folder: str) -> Iterator[str]:
-    try:
-        yield folder
-    finally:
-        storage.remove(folder)
 
 
 def _score_part(export: str, device: str, logs: LogFiles, part: str) -> tuple[_Totals, list[str]]:

@@ -4,10 +4,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import Score, scores_of
-from clickmill.modeling.export.ranker import with_rank
 from clickmill.modeling.networks.predictor import Predictor
 from clickmill.modeling.quantization.quantized_model import load_quantized
 from clickmill.scorer.runtimes import MODEL_FILE
@@ -24,9 +24,37 @@ class Format:
     load: Callable[[str], Score]
 
 
+class Ranker(Predictor):
+    """A model with a second method, for one request's candidates.
+
+    It looks up and pools once the ids that all rows share, such as a user's history.
+    """
+
+    @torch.jit.export
+    def rank(self, dense: Tensor, ids: Tensor, own: Tensor) -> Tensor:
+        """As ``forward``, for rows whose ``ids`` differ only in the slots ``own``."""
+        dense, varying = dense.float(), ids.index_select(1, own)
+        indices = self.encoder.ids.of_slots(varying, own)
+        indices = indices.masked_fill(self.encoder.in_list[own] & (varying < 0), -1)
+        if self.encoder.buckets is not None:
+            indices = torch.cat([indices, self.encoder.buckets(dense)], dim=1)
+            buckets = torch.arange(self.id_columns, self.pooling.shape[1], device=own.device)
+            own = torch.cat([own, buckets])
+        first = self.encoder(dense[:1], ids[:1])[1].index_fill(1, own, -1)
+        shared = self.tables(first.clamp(min=0)) * (first >= 0).unsqueeze(2)
+        found = self.tables.of_slots(indices.clamp(min=0), own)  # type: ignore[attr-defined]
+        embeddings = self.pooling.index_select(1, own) @ (found * (indices >= 0).unsqueeze(2))
+        embeddings += self.pooling @ shared
+        inputs = self.encoder.network_inputs(self.encoder.numbers(dense), embeddings, dense, ids)
+        return self.network.outputs(self.network(inputs))
+
+
 def _write_torchscript(checkpoint: Checkpoint, quantized: str, path: str) -> None:
+    model = load_quantized(checkpoint, quantized)
+    if model.has_lists and model.encoder.multi_hot is None:  # Other lookups are too cheap to share.
+        model = Ranker(model.encoder, model.tables, model.network)
     # Given a path, torch streams the tensors. Given a file, it first copies them all.
-    torch.jit.script(with_rank(load_quantized(checkpoint, quantized))).save(path)
+    torch.jit.script(model).save(path)
 
 
 def _load_torchscript(path: str) -> Score:
