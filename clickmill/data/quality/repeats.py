@@ -102,7 +102,7 @@ def _sketch(shards: Shards, blocks: list[list[int]], folder: str) -> dict[str, A
     parts = [shards.part(every[start : start + _BLOCKS_AT_ONCE]) for start in starts]
     kept = np.empty((0, 4), np.int64)
     with executor() as pool:
-        for found in pool.map(_of_blocks, parts, (owners[n : n + _BLOCKS_AT_ONCE] for n in starts)):
+        for found in pool.map(_of_blocks, parts, [owners[n : n + _BLOCKS_AT_ONCE] for n in starts]):
             kept = _smallest(np.concatenate([kept, found]))
     hashes: list[list[list[int]]] = [[[], []] for _ in blocks]
     for value, label, file, _ in kept.tolist():

@@ -190,10 +190,10 @@ class Timeline:
         """Map ``work`` over groups of the rows' blocks, in parallel and perhaps on a cluster."""
         blocks = self.blocks()
         starts = range(0, len(blocks), _BLOCKS_AT_ONCE)
-        groups = [blocks[start : start + _BLOCKS_AT_ONCE] for start in starts]
-        rules = (self.rule.of_files(s.digest for s in self.shards.shard_of[own]) for own in groups)
-        with executor() as pool:
-            yield from pool.map(partial(_scan, work), map(self.shards.part, groups), rules)
+        parts = [self.shards.part(blocks[start : start + _BLOCKS_AT_ONCE]) for start in starts]
+        rules = [self.rule.of_files(shard.digest for shard in part.shard_of) for part in parts]
+        with executor() as pool:  # Dask maps over lists only.
+            yield from pool.map(partial(_scan, work), parts, rules)
 
     def _search(self, row: int, before: int) -> tuple[int, int]:
         """``cut_at`` within one day. Two histograms find the microsecond, in bounded memory."""

@@ -22,6 +22,7 @@ from clickmill.storage.store import Store
 from components.execution import execute
 from tests.commands import User
 from tests.data.logs import line, table_of
+from tests.data.timed import COLUMNS, timed_rows, write
 from tests.processes import wait_until
 
 SCHEDULER = """
@@ -123,6 +124,14 @@ def test_a_cluster_that_loses_a_worker_gives_what_one_machine_does(
     (tmp_path / "bad").write_bytes(gzip.compress((line() + line(f2="x")).encode()))
     with pytest.raises(UserError, match="bad, line 2, column I2"):
         prepare(tmp_path / "shared", tmp_path / "bad", f"data.dask_address={address}")
+
+
+def test_a_cluster_splits_by_event_time_as_one_machine_does(tmp_path, cluster):
+    logs, (address, _) = write(tmp_path / "logs", all=timed_rows()), cluster("")
+    shared = prepare(tmp_path / "shared", logs, *COLUMNS, f"data.dask_address={address}")
+    local = prepare(tmp_path / "local", logs, *COLUMNS)
+    for key in ("splits", "trained_on"):
+        assert shared["features"].manifest[key] == local["features"].manifest[key]
 
 
 def test_the_scheduler_is_needed_only_when_there_is_work(tmp_path, logs, monkeypatch):
