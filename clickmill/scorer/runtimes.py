@@ -81,7 +81,7 @@ class OnnxRuntime:
         if self.has_look_up:
             graph += _INDICES_AS_OUTPUT
         self.model = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
-        self._dense_columns = len(inputs["dense"]["columns"])
+        self._dense_width = self.model.get_inputs()[0].shape[1]
 
     def score(self, dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
         return self.model.run(["probability"], {"dense": np.float32(dense), "ids": ids})[0]
@@ -89,7 +89,7 @@ class OnnxRuntime:
     score_alike = score
 
     def look_up(self, ids: np.ndarray) -> np.ndarray:
-        dense = np.zeros((len(ids), self._dense_columns), np.float32)
+        dense = np.zeros((len(ids), self._dense_width), np.float32)
         return self.model.run([INDICES], {"dense": dense, "ids": ids})[0]
 
 

@@ -9,7 +9,8 @@ import pytest
 from clickmill.config.recipe import parse_recipe
 from clickmill.data.readers import columnar
 from clickmill.data.readers.reader import open_log
-from clickmill.scorer import id_lists, values
+from clickmill.scorer import values
+from clickmill.scorer.kinds import multi_hot
 from tests.data.logs import read, simple_hash
 
 ROWS, BUDGET = 4000, 2**20
@@ -71,13 +72,13 @@ def test_ordinary_pieces_have_the_same_rows_whatever_the_row_groups(tmp_path, mo
 
 
 def test_long_lists_are_hashed_in_turns_and_cut_at_the_most_slots(monkeypatch):
-    monkeypatch.setattr(id_lists, "_ITEMS_AT_ONCE", 1000)
+    monkeypatch.setattr(multi_hot, "_ITEMS_AT_ONCE", 1000)
     cells = [[None, *range(size)] for size in (3, 1500, 0, 1024, 2)]
     hashes = [simple_hash(str(item)) for item in range(1024)]
-    found = id_lists.to_id_lists(pa.array(cells), "|")
+    found = multi_hot.to_id_lists(pa.array(cells), "|")
     assert found.to_pylist() == [hashes[: len(cell) - 1] for cell in cells]
     with pytest.raises(values.BadValues) as raised:
-        id_lists.to_id_lists(pa.array([*cells, [1, 1e18]], pa.list_(pa.float64())), "|")
+        multi_hot.to_id_lists(pa.array([*cells, [1, 1e18]], pa.list_(pa.float64())), "|")
     assert [*raised.value.reasons] == [5]
 
 

@@ -13,7 +13,8 @@ from clickmill.core.errors import UserError
 from clickmill.data.shards.blocks import to_rows
 from clickmill.operations.recipes import load_recipe
 from clickmill.schema.columns import Schema
-from clickmill.scorer import id_lists, id_rules
+from clickmill.scorer import id_rules
+from clickmill.scorer.kinds import multi_hot
 from tests.data.logs import preprocess, read, simple_hash, simple_number, table_of
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -75,7 +76,7 @@ def test_an_id_is_the_same_whatever_its_type():
 
 @pytest.mark.parametrize("written", ["a|7", '["a", null, 7.0]', "['a' '7']", "[a, 7]", "|a| 7|"])
 def test_a_list_can_be_written_in_several_ways(written):
-    lists = id_lists.to_id_lists(pa.array([written, "", "[]"]), "|")
+    lists = multi_hot.to_id_lists(pa.array([written, "", "[]"]), "|")
     assert lists.to_pylist() == [[simple_hash("a"), simple_hash("7")], [], []]
 
 

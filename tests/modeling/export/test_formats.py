@@ -155,7 +155,7 @@ def test_a_checkpoint_describes_its_columns_and_tables(tmp_path):
 def test_the_folder_s_examples_hold(tmp_path):
     result = export(tmp_path, untrained(tmp_path, "dcn"), Precisions(MIXED, "fp32"), "torchscript")
     folder = tmp_path / "export"
-    assert sorted(path.name for path in folder.iterdir()) == result.files
+    assert sorted(str(p.relative_to(folder)) for p in folder.rglob("*.*")) == sorted(result.files)
     inputs = json.loads((folder / "inputs.json").read_text())
     assert inputs["formats"]["torchscript"]["checked_with"]["torch"] in torch.__version__
     assert inputs["ids"]["lists"] == [{"name": "tags", "first_slot": 4, "slots": 3}]

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from clickmill.core.errors import UserError
-from clickmill.core.stage_names import STAGES
+from clickmill.modeling.checkpoints.index import training_settings
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.networks.network import Network
 from clickmill.operations.recipes import load_recipe
@@ -39,7 +39,7 @@ def test_the_documented_model_trains_and_outlives_its_file(tmp_path, clicks):
 
 def test_the_code_is_in_the_key_and_its_folder_is_not(tmp_path):
     def key(*where):
-        return STAGES["train"].settings(load_recipe(write(*where)))
+        return training_settings(load_recipe(write(*where)))
 
     assert key(tmp_path / "a") == key(tmp_path / "b")
     assert key(tmp_path / "a") != key(tmp_path / "a", CODE.replace("/ 2", "/ 4"))
