@@ -49,11 +49,12 @@ def init(
     with session(None) as terminal:
         from clickmill import storage
         from clickmill.config.recipe import form_settings, parse_recipe
-        from clickmill.data.init import TIME_KEYS, draft_recipe
+        from clickmill.data.init.draft import draft_recipe
 
         if os.path.lexists(out):
             raise UserError(f"{out} exists already. Remove it, or choose another with --out.")
-        given = form_settings(settings or [], *TIME_KEYS) | ({"label": label} if label else {})
+        given = form_settings(settings or [], "time", "time_format", "timezone")
+        given |= {"label": label} if label else {}
         config = parse_recipe({"data": given}, "the settings").data
         draft = draft_recipe(file, str(out.absolute().parent), config)
         storage.write_bytes(str(out.absolute()), draft.text.encode())

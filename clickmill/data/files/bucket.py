@@ -16,6 +16,7 @@ _SPARE_DAYS = 3
 
 #: Each object's status, by address. A folder that was not entered ends in a slash, and has None.
 Objects = dict[str, RemoteStatus | None]
+_Entries = Iterator[tuple[str, RemoteStatus | None]]
 
 
 @dataclass(frozen=True)
@@ -37,16 +38,6 @@ class DateWindow:
         return None
 
 
-def everything(folder: str) -> Objects:
-    """Every object under a folder, a thousand to a request."""
-    return dict(_entries(folder))
-
-
-def first_page(folder: str) -> list[str]:
-    """The addresses that one request finds in a folder."""
-    return [address for address, _ in _entries(folder, most_pages=1, Delimiter="/")]
-
-
 def recent(folder: str, root: str, window: DateWindow) -> tuple[Objects, str | None]:
     """List a folder without its old dated sub-folders.
 
@@ -58,10 +49,10 @@ def recent(folder: str, root: str, window: DateWindow) -> tuple[Objects, str | N
     level, visited = [folder], 0
     while level:
         if (visited := visited + len(level)) > _MOST_FOLDERS:
-            return everything(folder), None
+            return dict(entries(folder)), None
         parents, level = level, []
         for parent in parents:
-            for address, status in _entries(parent, Delimiter="/"):
+            for address, status in entries(parent, Delimiter="/"):
                 child = address.removesuffix("/")
                 if status or is_hidden(child.rpartition("/")[2]):
                     found[address] = status
@@ -80,24 +71,22 @@ def recent(folder: str, root: str, window: DateWindow) -> tuple[Objects, str | N
             found[address] = status
             is_data = since and not any(map(is_hidden, name.split("/")))
             if is_data and not (date_of(address[len(root) :]) or "").startswith(period):
-                return everything(folder), None  # The folders' dates are not their files' days.
+                return dict(entries(folder)), None  # The folders' dates are not their files' days.
     return found, since
 
 
-def _key_range(parent: str, folders: list[str]) -> Iterator[tuple[str, RemoteStatus | None]]:
+def _key_range(parent: str, folders: list[str]) -> _Entries:
     """The objects from the first of these folders to the last, in the order of their keys."""
     if folders:
         last = max(folders)
-        for address, status in _entries(parent, StartAfter=min(folders).split("/", 3)[3]):
+        for address, status in entries(parent, StartAfter=min(folders).split("/", 3)[3]):
             if address > last and not address.startswith(last):
                 return
             yield address, status
 
 
-def _entries(
-    folder: str, most_pages: int | None = None, **options: Any
-) -> Iterator[tuple[str, RemoteStatus | None]]:
-    """A listing's objects with their status, and its sub-folders with None."""
+def entries(folder: str, most_pages: int | None = None, **options: Any) -> _Entries:
+    """List everything under a folder, a thousand to a page. A ``Delimiter`` lists one level."""
     storage.require(folder)
     from clickmill.storage.s3_requests import pages
 

@@ -1,7 +1,7 @@
 """A Delta table's current files, as the ``deltalake`` library reads them from its log."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -61,30 +61,19 @@ def open_table(root: str) -> Table:
     with _explained(root):
         log = DeltaTable(root, storage_options=options)
         added = pa.table(log.get_add_actions())
-    if refusal := _refusal(log, added):
+    rows = added.select(["path", "size_bytes", "modification_time"]).to_pylist()
+    named = {unquote(row["path"]): row for row in rows}
+    if refusal := _refusal(log, added, named):
         raise UserError(f"The Delta table {root} {refusal}")
-    files, keys = {}, log.metadata().partition_columns
-    for file in added.select(["path", "size_bytes", "modification_time"]).to_pylist():
-        name = unquote(file["path"])
-        if ":/" in name or name.startswith("/"):
-            raise UserError(
-                f"The Delta table {root} has files outside its folder, as a shallow clone does. "
-                f"{_EXPORT}"
-            )
-        if [*partition_values(name)] != keys or name.count("/") != len(keys):
-            raise UserError(
-                f"The Delta table {root} keeps files outside its partitions' folders, as with "
-                f"delta.randomizeFilePrefixes. {_EXPORT}"
-            )
+    files = {}
+    for name in sorted(named, key=natural):
+        size, milliseconds = named[name]["size_bytes"], named[name]["modification_time"]
         # A table never writes to a file again, so the name stands for the content.
-        files[f"{root}/{name}"] = RemoteStatus(
-            file["size_bytes"], file["modification_time"] * 10**6, name
-        )
-    ordered = {path: files[path] for path in sorted(files, key=natural)}
-    return Table(root, log.version(), ordered, keys, log)
+        files[f"{root}/{name}"] = RemoteStatus(size, milliseconds * 10**6, name)
+    return Table(root, log.version(), files, log.metadata().partition_columns, log)
 
 
-def _refusal(log: Any, added: pa.Table) -> str | None:
+def _refusal(log: Any, added: pa.Table, names: Iterable[str]) -> str | None:
     """Why the table's Parquet files cannot be read as its rows, if they cannot."""
     if log.metadata().configuration.get("delta.columnMapping.mode", "none").lower() != "none":
         return f"uses column mapping, so its files have other column names than it. {_EXPORT}"
@@ -96,6 +85,13 @@ def _refusal(log: Any, added: pa.Table) -> str | None:
             "Run REORG TABLE … APPLY (PURGE), and set delta.enableDeletionVectors to false; or "
             "export its rows to a new folder as Parquet."
         )
+    keys = log.metadata().partition_columns
+    for name in names:
+        if ":/" in name or name.startswith("/"):
+            return f"has files outside its folder, as a shallow clone does. {_EXPORT}"
+        if [*partition_values(name)] != keys or name.count("/") != len(keys):
+            example = "as with delta.randomizeFilePrefixes"
+            return f"keeps files outside its partitions' folders, {example}. {_EXPORT}"
     return None
 
 

@@ -3,7 +3,7 @@
 import glob
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -66,22 +66,20 @@ class Lister:
 
         With a window, S3's older folders are not listed. Their dates are read below ``root``.
         """
+        is_remote = urls.is_remote(pattern)
         if urls.is_web(pattern):
             found = [ListedFile(pattern)]
         elif table := self._table_at(fixed_folder(pattern)):
             found = _in_table(table, pattern)
         else:
-            listed = self._in_s3(pattern, window, root) if urls.is_remote(pattern) else None
-            paths = _on_disk(pattern) if listed is None else listed
+            paths = self._in_s3(pattern, window, root) if is_remote else _on_disk(pattern)
             self.folder_markers += [path for path in paths if path.endswith(FOLDER_MARKER)]
             paths = [path for path in paths if not path.endswith(FOLDER_MARKER)]
             tables = {path: self._table_at(path.rpartition("/")[0]) for path in paths}
-            found = [
-                ListedFile(path, self._objects.get(path)) for path in paths if not tables[path]
-            ]
+            found = [ListedFile(p, self._objects.get(p)) for p in paths if not tables[p]]
             for table in filter(None, dict.fromkeys(tables.values())):
                 found += _in_table(table, pattern)
-        if urls.is_remote(pattern) and any(is_array(file.path) for file in found):
+        if is_remote and any(is_array(file.path) for file in found):
             raise UserError(f"{pattern} has NumPy files, which are read from a disk. Copy them.")
         return sorted(found, key=lambda file: natural(file.path))
 
@@ -104,7 +102,7 @@ class Lister:
             objects, since = bucket.recent(folder, root, window)
             self.since = max(self.since, since or "")
         else:
-            objects = bucket.everything(folder)
+            objects = dict(bucket.entries(folder))
         if not objects and folder == pattern and pattern.count("/") > 2:
             with suppress(FileNotFoundError):
                 self._objects[pattern] = remote.status(pattern)
@@ -149,7 +147,8 @@ class Lister:
                 if not urls.is_remote(folder):
                     names = os.listdir(inner)
                 elif not self._was_listed(folder):
-                    names = [each[len(inner) + 1 :] for each in bucket.first_page(inner)]
+                    first_page = bucket.entries(inner, most_pages=1, Delimiter="/")
+                    names = [address[len(inner) + 1 :] for address, _ in first_page]
             if any(re.fullmatch(content, each) for each in names):
                 return kind
         return None
@@ -162,12 +161,9 @@ def matches(pattern: str) -> list[str]:
 
 def fixed_folder(pattern: str) -> str:
     """The absolute pattern, cut at the last slash before its first wildcard."""
-    whole = _absolute(pattern)
-    if urls.is_web(pattern) or os.path.exists(pattern):
-        return whole
     fixed = re.split(r"[*?[]", pattern)[0]
-    if fixed == pattern:
-        return whole
+    if fixed == pattern or urls.is_web(pattern) or os.path.exists(pattern):
+        return _absolute(pattern)
     if not urls.is_remote(pattern):
         return _absolute(os.path.dirname(fixed))
     if fixed.count("/") < 3:
@@ -232,7 +228,8 @@ def _on_disk(pattern: str) -> list[str]:
     if not os.path.exists(pattern):
         hits = glob.glob(pattern, recursive=True)
         hits = [hit for hit in hits if not is_hidden(os.path.basename(hit.rstrip("/")))]
-    return _one_for_each_day([file for hit in hits for file in _files_under(os.path.abspath(hit))])
+    files = dict.fromkeys(file for hit in hits for file in _files_under(os.path.abspath(hit)))
+    return [*dict.fromkeys(_source_name(file, files) for file in files)]
 
 
 def _files_under(path: str) -> Iterator[str]:
@@ -244,19 +241,14 @@ def _files_under(path: str) -> Iterator[str]:
             yield from _files_under(os.path.join(path, name))
 
 
-def _one_for_each_day(files: Sequence[str]) -> list[str]:
-    """The files, with one entry for each day's set of TorchRec's NumPy files."""
-    given = {*files}
-
-    def name(file: str) -> str:
-        if not (match := _NAME.fullmatch(file)):
-            return file
-        choices = [match[1] + suffix for suffix in _IDS]
-        found = [each for each in choices if each in given] or [*filter(os.path.exists, choices)]
-        # An ids file that is not there yet is reported like any other missing file.
-        return (found or choices)[0]
-
-    return [*dict.fromkeys(map(name, files))]
+def _source_name(file: str, listed: Container[str]) -> str:
+    """The file itself, or for any of a day's TorchRec files, the one with the ids."""
+    if not (match := _NAME.fullmatch(file)):
+        return file
+    choices = [match[1] + suffix for suffix in _IDS]
+    found = [each for each in choices if each in listed] or [*filter(os.path.exists, choices)]
+    # An ids file that is not there yet is reported like any other missing file.
+    return (found or choices)[0]
 
 
 def is_array(path: str) -> bool:
@@ -298,9 +290,7 @@ def status(path: str) -> remote.RemoteStatus:
 
 def _stat(path: str) -> os.stat_result:
     if not os.path.isfile(path):
-        raise UserError(
-            f"{path} is gone, or is not a regular file. Give a file that stays in place."
-        )
+        raise UserError(f"{path} is gone, or is not a regular file. Give one that stays in place.")
     if not os.access(path, os.R_OK):
         raise UserError(f"{path} may not be read by this user. Check its permissions.")
     return os.stat(path)

@@ -11,7 +11,7 @@ from datetime import datetime
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any
 
-import requests
+from requests import RequestException, Response, Session
 from requests.adapters import HTTPAdapter, Retry
 from urllib3.exceptions import InvalidHeader
 
@@ -25,6 +25,8 @@ TIMEOUT_SECONDS = 60
 LONGEST_WAIT_SECONDS = 120
 #: A download fails once this many responses in a row break off without a new byte.
 _MOST_IDLE = 3
+#: A progress callback, which is given a file's size as it grows.
+Advance = Callable[[int], None]
 
 
 class _Retry(Retry):
@@ -60,12 +62,9 @@ def status(name: str) -> RemoteStatus:
     if urls.is_web(name):
         # Not HEAD, which an address that is signed for GET refuses.
         with _explained(name), _get(name, {}) as answer:
-            headers = answer.headers
-        modified = parsedate_tz(headers.get("Last-Modified", ""))
-        seconds = mktime_tz(modified) if modified else 0
-        return RemoteStatus(
-            int(headers.get("Content-Length", 0)), seconds * 10**9, _version(answer)
-        )
+            size = int(answer.headers.get("Content-Length", 0))
+        modified = parsedate_tz(answer.headers.get("Last-Modified", ""))
+        return RemoteStatus(size, mktime_tz(modified) * 10**9 if modified else 0, _version(answer))
     storage.require(name)
     from clickmill.storage.s3_requests import request
 
@@ -100,15 +99,11 @@ def changed(name: str) -> UserError:
 
 
 def transfer(
-    address: str,
-    path: str,
-    size: int | None = None,
-    advance: Callable[[int], None] = lambda n: None,
+    address: str, path: str, size: int | None = None, advance: Advance = lambda n: None
 ) -> None:
     """Download into a file, resuming after the bytes that it holds.
 
-    ``advance`` is called with the file's size as it grows. urllib3 retries a failed request, but
-    not a response that breaks off, so that is resumed here.
+    urllib3 retries a failed request, but not a response that breaks off, so that is resumed here.
     """
     idle, furthest, version = 0, bytes_in(path), None
     while idle < _MOST_IDLE:
@@ -136,23 +131,14 @@ def bytes_in(path: str) -> int:
     return os.path.getsize(path) if os.path.exists(path) else 0
 
 
-def _save(
-    answer: requests.Response,
-    path: str,
-    have: int,
-    size: int | None,
-    advance: Callable[[int], None],
-) -> bool:
+def _save(answer: Response, path: str, have: int, size: int | None, advance: Advance) -> bool:
     """Write a response's body after the first ``have`` bytes. Returns False if it broke off."""
     # Check the size before anything is overwritten: a dead link often answers with a web page.
     length = "" if _is_encoded(answer) else answer.headers.get("Content-Length", "")
     if size is not None and length.isdigit() and have + int(length) != size:
         raise Refused(f"it offers {have + int(length):,} bytes, not {size:,}")
-    with (
-        storage.explain_full_disk(path),
-        open(path, "ab" if have else "wb") as out,
-        suppress(requests.RequestException),
-    ):
+    mode = "ab" if have else "wb"
+    with storage.explain_full_disk(path), open(path, mode) as out, suppress(RequestException):
         for block in answer.iter_content(2**20):
             advance(have := have + out.write(block))
             if size is not None and have > size:
@@ -162,19 +148,18 @@ def _save(
 
 
 @contextmanager
-def _get(address: str, headers: Mapping[str, Any]) -> Iterator[requests.Response]:
+def _get(address: str, headers: Mapping[str, Any]) -> Iterator[Response]:
     """Send a GET. The libraries' errors and logs quote the address, so they are redacted."""
     for module in ("connection", "connectionpool", "util.retry"):
         logging.getLogger(f"urllib3.{module}").addFilter(_drop_queries)
-    with requests.Session() as session:
+    with Session() as session:
         session.headers["Accept-Encoding"] = "identity"
         for scheme in ("http://", "https://"):
             session.mount(scheme, HTTPAdapter(max_retries=_RETRY))
+        url = urls.reveal(address)
         try:
-            answer = session.get(
-                urls.reveal(address), headers=headers, stream=True, timeout=TIMEOUT_SECONDS
-            )
-        except (requests.RequestException, ValueError) as error:
+            answer = session.get(url, headers=headers, stream=True, timeout=TIMEOUT_SECONDS)
+        except (RequestException, ValueError) as error:
             raise Refused(type(error).__name__) from None
         with answer:
             if answer.status_code not in ((200, 206, 416) if "Range" in headers else (200,)):
@@ -187,11 +172,11 @@ def _drop_queries(record: logging.LogRecord) -> bool:
     return True
 
 
-def _is_encoded(answer: requests.Response) -> bool:
+def _is_encoded(answer: Response) -> bool:
     return answer.headers.get("Content-Encoding", "identity").lower() not in ("", "identity")
 
 
-def _version(answer: requests.Response) -> str | None:
+def _version(answer: Response) -> str | None:
     return answer.headers.get("ETag") or answer.headers.get("Last-Modified")
 
 

@@ -53,11 +53,14 @@ def find_times(sample: Sequence[SampledColumn], config: DataConfig) -> Iterator[
             continue
         if not len(column.text) or names.is_id(column.name):
             continue
-        typed = pa.types.is_temporal(column.values.type)
-        formats = formats_of(column.values if typed else column.examples)
-        times = _parse_times(column, formats, config.timezone)
-        if times and (typed or names.is_time(column.name) or _looks_like_times(column, times)):
-            yield times
+        typed, parsed = pa.types.is_temporal(column.values.type), {}
+        for time_format in formats_of(column.values if typed else column.examples):
+            with suppress(ValueError, pa.ArrowException):
+                parsed[time_format] = to_times(column.values, time_format, config.timezone, False)
+        if parsed:
+            times = TimeColumn(column.name, [*parsed], next(iter(parsed.values())))
+            if typed or names.is_time(column.name) or _looks_like_times(column, times):
+                yield times
 
 
 def choose_event_time(found: Sequence[TimeColumn]) -> TimeColumn | None:
@@ -70,23 +73,16 @@ def choose_event_time(found: Sequence[TimeColumn]) -> TimeColumn | None:
         is_plausible = times.span < _YEAR and (rank > 1 or times.has_hours)
         return bool(rank == 3 or is_sorted or is_plausible)
 
-    likely = sorted(
-        filter(is_likely, found),
-        key=lambda times: (not times.missing, names.event_time_rank(times.name), times.distinct),
-        reverse=True,
-    )
+    likely = [*filter(is_likely, found)]
+    likely.sort(key=lambda t: (t.missing > 0, -names.event_time_rank(t.name), -t.distinct))
     if not likely or likely[0].has_hours:
         return next(iter(likely), None)
     # Where one column has only the date, another may have the same moment in full.
-    date = likely[0]
-    finer = (
-        times
-        for times in likely
-        if times.has_hours
-        and not times.missing
-        and np.mean(np.abs(times.instants - date.instants) < 2 * DAY) > 0.95
-    )
-    return next(finer, date)
+    for times in likely:
+        is_near = np.mean(np.abs(times.instants - likely[0].instants) < 2 * DAY) > 0.95
+        if times.has_hours and not times.missing and is_near:
+            return times
+    return likely[0]
 
 
 def _parse_configured(column: SampledColumn, config: DataConfig) -> TimeColumn:
@@ -95,16 +91,6 @@ def _parse_configured(column: SampledColumn, config: DataConfig) -> TimeColumn:
     except (ValueError, pa.ArrowException) as error:
         raise UserError(f"data.time, column {column.name}: {error}.") from None
     return TimeColumn(column.name, [config.time_format], instants)
-
-
-def _parse_times(
-    column: SampledColumn, formats: Sequence[str | None], zone: str
-) -> TimeColumn | None:
-    parsed = {}
-    for time_format in formats:
-        with suppress(ValueError, pa.ArrowException):
-            parsed[time_format] = to_times(column.values, time_format, zone, False)
-    return TimeColumn(column.name, [*parsed], next(iter(parsed.values()))) if parsed else None
 
 
 def _looks_like_times(column: SampledColumn, times: TimeColumn) -> bool:

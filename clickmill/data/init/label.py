@@ -67,10 +67,14 @@ def read_labels(name: str, column: pa.Array, config: DataConfig, where: str) -> 
         words = [value for value in _value_counts(column.filter(wrong)) if value[:1].isalpha()]
         # A rare word, such as a repeated header, is a bad row. A rare number is a third class.
         if wrong.mean() > _MAX_INVALID or not words:
+            example = '["VALUE"]'
+            with suppress(ValueError):
+                to_numbers(column)
+                example = '">= 1"'
             raise refusal(
                 f"holds {_describe_values(column)}",
                 "Say which values count as a click with data.positive, as in "
-                f"--set 'data.positive={_example_positive(column)}', or {other}",
+                f"--set 'data.positive={example}', or {other}",
             ) from None
         labels = convert(pc.if_else(wrong, None, column))
     except (ValueError, pa.ArrowException) as error:
@@ -111,13 +115,6 @@ def _describe_values(column: pa.Array) -> str:
     commonest = [*values.items()][:6]
     first = [f"{value[:30]!r} in {n:,} {'rows' if n > 1 else 'row'}" for value, n in commonest]
     return ", ".join(first) + (f" and {len(values) - 6:,} other values" if len(values) > 6 else "")
-
-
-def _example_positive(column: pa.Array) -> str:
-    with suppress(ValueError):
-        to_numbers(column)
-        return '">= 1"'
-    return '["VALUE"]'
 
 
 def _listed(choices: list[str]) -> str:

@@ -1,6 +1,7 @@
 """Proposing a log's label, event time and column roles from a sample of its rows."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -8,24 +9,30 @@ import numpy as np
 import pyarrow as pa
 
 from clickmill.config.data import DataConfig
+from clickmill.config.file_form import FORM_KEYS
 from clickmill.core.errors import UserError
 from clickmill.data.files import partitions
+from clickmill.data.files.listing import fixed_folder
 from clickmill.data.init import names, roles
 from clickmill.data.init.event_time import DAY, TimeColumn, choose_event_time, find_times
-from clickmill.data.init.label import read_labels
+from clickmill.data.init.label import find_label, read_labels
 from clickmill.data.init.raw_sample import RawSample
 from clickmill.data.init.roles import Guess, SampledColumn
-from clickmill.data.init.suggestions import suggest
 from clickmill.data.quality.strength import leak_of
+from clickmill.labels.binary import to_other_labels
 
 #: For each feature role, the key of ``[data]`` that lists its columns.
 FEATURES = {"dense": "numbers", "sparse": "categories", "multi-hot": "lists"}
+_MAX_SEGMENT_VALUES = 50
+#: A label with fewer rows of either class in the sample could not be measured.
+_MIN_CLASS_ROWS = 20
 
 
 @dataclass
 class Proposal:
     """What ``init`` proposes for a log, before it is written as a recipe."""
 
+    sample: RawSample
     label: str
     labels: np.ndarray
     #: The keys of ``[data]`` that say how to read the files.
@@ -40,11 +47,43 @@ class Proposal:
         return {name: g for name, g in self.guesses.items() if g.role in FEATURES and not g.leak}
 
 
-def propose_for_criteo(
-    sample: RawSample, label: str, settings: dict[str, Any], where: str
-) -> Proposal:
+def propose(sample: RawSample, config: DataConfig, pattern: str) -> Proposal:
+    """Propose a recipe for the sampled files. ``config`` holds what the user has set."""
+    given = config.model_dump(exclude_unset=True)
+    settings = {key: value for key, value in sample.settings.items() if value}
+    kept = (*FORM_KEYS, "list_separator", "positive", "timezone")
+    settings |= {key: given[key] for key in kept if key in given}
+
+    if sample.is_criteo and not config.time:
+        proposal = _for_criteo(sample, config.label, settings, pattern)
+    else:
+        label = find_label(sample.columns, given.get("label"), pattern)
+        unlabelled = [file for file, columns in sample.files.items() if label not in columns]
+        sample = sample.of_files_with(label)
+        proposal = _for_own_columns(sample, label, config, settings, pattern)
+        if unlabelled:
+            # Keep the folders, because files in other partitions may have the same name.
+            root = f"{fixed_folder(pattern)}/"
+            proposal.settings["exclude"] = [file.removeprefix(root) for file in unlabelled]
+            listed = ", ".join(proposal.settings["exclude"])
+            proposal.warnings.append(f"data.exclude leaves out {listed}, for lack of {label}.")
+    warnings = proposal.warnings
+    if sample.settings:
+        warnings.insert(0, f"{pattern} seems to have no header, so its columns are numbered.")
+    # With three or more files, their starts alone are a fair sample of the log.
+    if sample.unfinished and len(sample.files) < 3:
+        warnings.append(f"Only the start of {sample.unfinished[0]} was read, as it is long.")
+    if bad := np.count_nonzero(proposal.labels < 0):
+        warnings.append(
+            f"{bad:,} of the sample's rows have no label. A run stops at the first such row, "
+            "unless data.max_bad_rows allows for them."
+        )
+    return proposal
+
+
+def _for_criteo(sample: RawSample, label: str, settings: dict[str, Any], where: str) -> Proposal:
     """Propose for Criteo's columns. They are fixed, so a leak only draws a warning."""
-    found = Proposal(label, sample.columns["label"].to_numpy(), settings)
+    found = Proposal(sample, label, sample.columns["label"].to_numpy(), settings)
     if np.all(found.labels < 0):
         raise UserError(f"{where} has Criteo's columns but no label. Give labelled rows.")
     found.labels = found.labels[known := found.labels >= 0]
@@ -58,7 +97,7 @@ def propose_for_criteo(
     return found
 
 
-def propose_for_own_columns(
+def _for_own_columns(
     sample: RawSample, label: str, config: DataConfig, settings: dict[str, Any], where: str
 ) -> Proposal:
     """Propose the event time and each column's role, for a log with columns of its own."""
@@ -71,7 +110,7 @@ def propose_for_own_columns(
     for column in others:
         column.list_separator, column.decimal = separator, config.decimal
     labels = read_labels(label, sample.columns[label], config, where)
-    found = Proposal(label, labels, settings, warnings)
+    found = Proposal(sample, label, labels, settings, warnings)
     if "label" not in config.model_fields_set and not names.is_label(label):
         warnings.append(f"{label} is taken as the label. If it is not, choose one with --label.")
 
@@ -105,7 +144,7 @@ def propose_for_own_columns(
         settings["optional_columns"] = optional
     warnings += _left_out_warnings(found.guesses)
     scalars = {n for n, g in found.guesses.items() if g.role not in ("multi-hot", "unreadable")}
-    found.suggestions += suggest([column for column in others if column.name in scalars], labels)
+    found.suggestions += _suggest([column for column in others if column.name in scalars], labels)
     return found
 
 
@@ -163,3 +202,21 @@ def _day_numbers(sample: RawSample, time: TimeColumn | None) -> np.ndarray | Non
         days = np.array(order)[sample.file_of_row]
     numbers = np.unique(days, return_inverse=True)[1]
     return numbers if numbers.any() else None
+
+
+def _suggest(columns: list[SampledColumn], labels: np.ndarray) -> Iterator[tuple[str, Any, str]]:
+    """Yield keys of ``[data]`` for the recipe's comments, each with its value and what it does."""
+    others: dict[str, np.ndarray] = {}
+    for column in (column for column in columns if names.is_outcome(column.name, is_flag=True)):
+        with suppress(ValueError):
+            values = to_other_labels(column.values)
+            enough = min(np.sum(values == 0), np.sum(values == 1)) >= _MIN_CLASS_ROWS
+            if enough and not any(np.array_equal(values, o) for o in (labels, *others.values())):
+                others[column.name] = values
+    if others:
+        yield "other_labels", [*others], "Predict these too, with the same model."
+    if groups := [c for c in columns if names.is_user(c.name) and 1 < c.distinct < len(labels)]:
+        yield "group", min(groups, key=lambda c: c.distinct).name, "Measure the AUC within each."
+    few = (c.name for c in columns if 1 < c.distinct <= _MAX_SEGMENT_VALUES)
+    if segments := [name for name in few if names.is_surface(name)]:
+        yield "segments", segments, "Measure and gate each frequent value."

@@ -4,9 +4,9 @@ import math
 import shutil
 import tempfile
 import zipfile
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import IO
 
 import numpy as np
@@ -30,6 +30,10 @@ _CAREFUL_ROWS = 256
 #: Limits a batch of NumPy rows by its ids, because multi-hot rows are far larger than others.
 _MAX_IDS_PER_BATCH = 2**21
 _STREAM_START, _STREAM_END = b"\xff" * 4, b"\xff" * 4 + b"\0" * 4
+#: Batches of rows, each with the share of the file that has been read by its end.
+Batches = Iterator[tuple[pa.RecordBatch, float]]
+#: The same, with each batch's decoded bytes before the share.
+_Slices = Iterator[tuple[pa.RecordBatch, float, float]]
 
 
 @dataclass(frozen=True)
@@ -37,8 +41,8 @@ class Columnar:
     """An open Parquet or Arrow file."""
 
     names: list[str]
-    #: Takes the column names to read. Yields each batch, with the share of the file read so far.
-    batches: Callable[[Sequence[str]], Iterator[tuple[pa.RecordBatch, float]]]
+    #: Reads the columns with these names.
+    batches: Callable[[Sequence[str]], Batches]
     #: The columns of Spark's INT96 timestamps, which are in UTC though their type does not say so.
     instants: frozenset[str] = frozenset()
 
@@ -50,8 +54,7 @@ class Arrays:
     #: The slots of each column of a multi-hot file. Empty for other files.
     lists: dict[str, int]
     labelled: bool
-    #: Each batch, with the share of the rows read so far.
-    batches: Iterator[tuple[pa.RecordBatch, float]]
+    batches: Batches
 
 
 def kind_of(head: bytes) -> str | None:
@@ -78,22 +81,17 @@ def open_columnar(
             path = copy.name
         file = stack.enter_context(pa.OSFile(path))
         with explain_damage(name, kind, pa.ArrowException):
-            table = _open_parquet(file, most_groups) if kind == "Parquet" else _open_arrow(file)
-
-        def batches(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float]]:
-            with explain_damage(name, kind, pa.ArrowException):
-                yield from table.batches(wanted)
-
-        yield replace(table, batches=batches)
+            is_arrow = kind == "Arrow"
+            table = _open_arrow(file, name) if is_arrow else _open_parquet(file, name, most_groups)
+        yield table
 
 
 @contextmanager
 def open_arrays(path: str) -> Iterator[Arrays]:
     """Open one day's ids, dense values and labels, and check that their shapes agree."""
     with ExitStack() as stack:
-        ids_file, dense_file, labels_file = (
-            stack.enter_context(open(each, "rb")) for each in members(path)
-        )
+        files = [stack.enter_context(open(each, "rb")) for each in members(path)]
+        ids_file, dense_file, labels_file = files
         dense = _open_matrix(dense_file.name, dense_file, len(CRITEO.dense), "f")
         labels = _open_matrix(labels_file.name, labels_file, 1, "iuf")
         if path.endswith(MULTI_HOT):
@@ -113,10 +111,10 @@ def open_arrays(path: str) -> Iterator[Arrays]:
         # The converter gives Kaggle's unlabelled rows the label -1.
         filler = np.array(-1).astype(labels.dtype).tobytes()
         labelled = not labels_file.peek(len(filler)).startswith(filler)
-        yield Arrays(lists, labelled, _array_batches(labels, dense, ids, bool(lists)))
+        yield Arrays(lists, labelled, _array_batches(labels, dense, ids))
 
 
-def _open_parquet(file: pa.NativeFile, most_groups: int | None) -> Columnar:
+def _open_parquet(file: pa.NativeFile, name: str, most_groups: int | None) -> Columnar:
     # Reading ahead would hold on to every row group.
     options = {"pre_buffer": False, "buffer_size": 2**18, "page_checksum_verification": True}
     parquet = pyarrow.parquet.ParquetFile(file, **options)
@@ -128,7 +126,7 @@ def _open_parquet(file: pa.NativeFile, most_groups: int | None) -> Columnar:
     groups = spaced.round().astype(int).tolist()
     rows = sum(metadata.row_group(group).num_rows for group in groups)
 
-    def slices(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float, float]]:
+    def slices(wanted: Sequence[str]) -> _Slices:
         done, paths = 0, parquet.reader.column_paths
         used = [index for index, path in enumerate(paths) if path[0] in wanted]
         for group in groups:
@@ -143,7 +141,7 @@ def _open_parquet(file: pa.NativeFile, most_groups: int | None) -> Columnar:
 
     instants = frozenset(leaf.path for leaf in leaves if leaf.physical_type == "INT96")
     names = parquet.schema_arrow.names
-    return Columnar(names, lambda wanted: _into_pieces(slices(wanted)), instants)
+    return Columnar(names, lambda wanted: _into_pieces(slices(wanted), name, "Parquet"), instants)
 
 
 def _rows_per_batch(encoded: pyarrow.parquet.ParquetFile, group: int, used: Sequence[int]) -> int:
@@ -219,23 +217,22 @@ def _row_bytes(batch: pa.RecordBatch) -> float:
     return size / max(batch.num_rows, 1)
 
 
-def _into_pieces(
-    slices: Iterable[tuple[pa.RecordBatch, float, float]],
-) -> Iterator[tuple[pa.RecordBatch, float]]:
-    """Concatenate batches into pieces. Each comes with its bytes and the share read so far."""
+def _into_pieces(slices: _Slices, name: str, kind: str) -> Batches:
+    """Concatenate a file's slices into pieces, and report any damage in it."""
     held: list[pa.RecordBatch] = []
     rows, size = 0, 0.0
-    for batch, weight, share in slices:
-        held.append(batch)
-        rows, size = rows + batch.num_rows, size + weight
-        if rows >= PIECE_ROWS or size >= PIECE_BYTES * 0.9:
-            piece, held, rows, size = pa.concat_batches(held) if held[1:] else batch, [], 0, 0.0
-            yield piece, share
-    if held:
-        yield pa.concat_batches(held), 1.0
+    with explain_damage(name, kind, pa.ArrowException):
+        for batch, weight, share in slices:
+            held.append(batch)
+            rows, size = rows + batch.num_rows, size + weight
+            if rows >= PIECE_ROWS or size >= PIECE_BYTES * 0.9:
+                piece, held, rows, size = pa.concat_batches(held) if held[1:] else batch, [], 0, 0.0
+                yield piece, share
+        if held:
+            yield pa.concat_batches(held), 1.0
 
 
-def _open_arrow(file: pa.NativeFile) -> Columnar:
+def _open_arrow(file: pa.NativeFile, name: str) -> Columnar:
     if file.read_at(4, 0) == _STREAM_START:
         # Without this check, a stream that is truncated between two batches would look complete.
         if file.size() < 8 or file.read_at(8, file.size() - 8) != _STREAM_END:
@@ -248,7 +245,7 @@ def _open_arrow(file: pa.NativeFile) -> Columnar:
         count = reader.num_record_batches
         found = ((reader.get_batch(index), (index + 1) / count) for index in range(count))
 
-    def slices(wanted: Sequence[str]) -> Iterator[tuple[pa.RecordBatch, float, float]]:
+    def slices(wanted: Sequence[str]) -> _Slices:
         for batch, share in found:
             batch.validate(full=True)
             batch = without_views(batch.select([*wanted]))
@@ -258,7 +255,7 @@ def _open_arrow(file: pa.NativeFile) -> Columnar:
                 part = batch.slice(start, step)
                 yield part, row_bytes * part.num_rows, share
 
-    return Columnar(reader.schema.names, lambda wanted: _into_pieces(slices(wanted)))
+    return Columnar(reader.schema.names, lambda wanted: _into_pieces(slices(wanted), name, "Arrow"))
 
 
 @dataclass(frozen=True)
@@ -296,19 +293,15 @@ def _open_matrix(name: str, file: IO[bytes], width: int | None, kinds: str) -> _
     return _Matrix(name, file, dtype, shape[0], found)
 
 
-def _array_batches(
-    labels: _Matrix, dense: _Matrix, ids: Sequence[_Matrix], multi_hot: bool
-) -> Iterator[tuple[pa.RecordBatch, float]]:
+def _array_batches(labels: _Matrix, dense: _Matrix, ids: Sequence[_Matrix]) -> Batches:
     step = min(PIECE_ROWS, max(_MAX_IDS_PER_BATCH // sum(each.width for each in ids), 1))
     for start in range(0, labels.rows, step):
         rows = min(step, labels.rows - start)
         clicks = labels.read(rows)[:, 0]
         columns = [pa.array(clicks, mask=clicks == -1), *dense.read(rows).T]
-        if multi_hot:
-            columns += [
-                pa.FixedSizeListArray.from_arrays(each.read(rows).ravel(), each.width)
-                for each in ids
-            ]
-        else:
+        if len(ids) == 1:
             columns += [*ids[0].read(rows).T]
+        else:  # Multi-hot files have a matrix for each column.
+            to_lists = pa.FixedSizeListArray.from_arrays
+            columns += [to_lists(each.read(rows).ravel(), each.width) for each in ids]
         yield pa.record_batch(columns, names=CRITEO.names), (start + rows) / labels.rows

@@ -12,6 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.readers.layout import Layout
 from clickmill.data.readers.rejects import Reject
@@ -52,22 +53,21 @@ def keys_of(lines: Iterable[bytes]) -> dict[str, set[type]]:
     return keys
 
 
-def is_cut_off(text: bytes) -> bool:
-    """Whether a piece without a final newline ends in an incomplete object."""
+def how_cut_off(text: bytes) -> str | None:
+    """Say where a piece without a final newline was truncated, or None if it looks complete."""
     last = text.rpartition(b"\n")[2]
-    return bool(last.strip(b" \t\r\x1a")) and not [*_objects([last])]
+    return "inside an object" if last.strip(b" \t\r\x1a") and not [*_objects([last])] else None
 
 
-def split_typed(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fields | None:
+def split_regular(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fields | None:
     """The fast path, in Arrow. None unless each line is an object and each column has one type."""
     if text.startswith(b"{") + text.count(b"\n{") != lines:
         return None
     first, types = [*_objects(islice(io.BytesIO(text), _TYPED_LINES))], {}
     for name, place in layout.places.items():
         key, numeric = layout.keys[place], name in _numeric_columns(schema)
-        if (kind := _type_of([row.get(key) for row in first], numeric)) is None:
-            return None
-        if pa.types.is_list(kind) and name not in schema.layout.lists:
+        kind = _type_of([row.get(key) for row in first], numeric)
+        if kind is None or (pa.types.is_list(kind) and name not in schema.layout.lists):
             return None
         types[key] = kind
     try:
@@ -85,10 +85,8 @@ def split_typed(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fiel
     return Fields(pa.table(columns), np.arange(lines))
 
 
-def split_untyped(
-    text: bytes, layout: Layout, schema: Schema, decimal: str, most_rejects: int
-) -> Fields:
-    """The slow path, in Python. It gives every value as text, and handles blank and bad lines."""
+def split_any(text: bytes, layout: Layout, config: FileForm, schema: Schema, most: int) -> Fields:
+    """The slow path, in Python. Gives values as text, and handles blank and ``most`` bad lines."""
     decoder = json.JSONDecoder(
         parse_int=str, parse_float=lambda word: _Fraction(json_number(word)), parse_constant=str
     )
@@ -106,7 +104,7 @@ def split_untyped(
         except (ValueError, RecursionError) as error:
             wrong = "valid UTF-8" if isinstance(error, UnicodeError) else "one JSON object"
             rejects.append(Reject(number, None, f"the line is not {wrong}"))
-            if len(rejects) >= most_rejects:
+            if len(rejects) >= most:
                 break
         else:
             rows.append(values)
@@ -115,8 +113,8 @@ def split_untyped(
     bad_rows: dict[int, Reject] = {}
     for place, name in enumerate(layout.places):
         cells = [row[place] for row in rows]
-        if decimal != "." and name in _numeric_columns(schema):
-            cells = [c.replace(".", decimal) if type(c) is _Fraction else c for c in cells]
+        if config.decimal != "." and name in _numeric_columns(schema):
+            cells = [c.replace(".", config.decimal) if type(c) is _Fraction else c for c in cells]
         try:
             columns[name] = from_values(cells, name in lists)
         except BadValues as bad:

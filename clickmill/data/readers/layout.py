@@ -102,13 +102,10 @@ def locate_columns(names: Sequence[str], config: FileForm, schema: Schema, file:
         if len(places) > 1:
             numbers = " and ".join(str(place + 1) for place in places[:2])
             raise UserError(f"In {file}, columns {numbers} are both {name!r}. Rename one of them.")
-    notices = (f"it has no column {_listed(optional)}, so that is read as missing",)
-    return Layout(
-        {name: places[0] for name, places in found.items()},
-        len(names),
-        notices=notices if optional else (),
-        constants=constants | dict.fromkeys(optional),
-    )
+    first = {name: places[0] for name, places in found.items()}
+    layout = Layout(first, len(names), constants=constants | dict.fromkeys(optional))
+    notice = f"it has no column {_listed(optional)}, so that is read as missing"
+    return layout.with_notices(notice) if optional else layout
 
 
 def locate_keys(keys: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
@@ -118,8 +115,10 @@ def locate_keys(keys: Sequence[str], config: FileForm, schema: Schema, file: str
     return replace(locate_columns(keys, config, schema, file), keys=keys, top=config.skip_lines)
 
 
-def first_full_row(lines: Sequence[str], config: FileForm, file: str) -> tuple[int, list[str]]:
-    """The line number and fields of the header or first row, where the columns are not known."""
+def guess_names(lines: Sequence[str], config: FileForm, file: str) -> tuple[list[str], FileForm]:
+    """The column names of a text file that has no schema, and the form to read it by."""
+    if "\ufffd" in "".join(lines):
+        raise UserError(f"{file} is not UTF-8. Name its encoding, as in --set data.encoding=cp1252")
     shapes = _shapes(lines, config)
     separator, width = max(shapes, key=lambda shape: (shape[1] > 1, shapes[shape], shape[1]))
     _check_width(width, file)
@@ -128,11 +127,15 @@ def first_full_row(lines: Sequence[str], config: FileForm, file: str) -> tuple[i
     for number, line in enumerate(lines[config.skip_lines :], config.skip_lines):
         row = split_line(line, separator, config.quoted)
         if len(row) == width and sum(map(bool, row)) > 1:
-            return number, [cell.strip() for cell in row]
+            names = [cell.strip() for cell in row]
+            if not config.column_names and _is_header(names):
+                return names, config
+            names = config.column_names or [f"column_{place + 1}" for place in range(width)]
+            return names, config.model_copy(update={"column_names": names, "skip_lines": number})
     raise UserError(f"{file} has no rows. Give a file with some.")
 
 
-def is_header(fields: Sequence[str]) -> bool:
+def _is_header(fields: Sequence[str]) -> bool:
     """Whether a first row of unknown columns can be their names."""
     for cell in fields:
         with suppress(ValueError):
@@ -144,10 +147,8 @@ def is_header(fields: Sequence[str]) -> bool:
 def split_line(line: str, separator: str, quoted: bool = True) -> list[str]:
     line = line.rstrip("\r")
     if quoted and '"' in line:
-        try:
+        with suppress(csv.Error):
             return next(csv.reader([line], delimiter=separator, skipinitialspace=separator != " "))
-        except csv.Error:
-            pass
     return line.split(separator)
 
 
@@ -321,4 +322,4 @@ def _check_width(width: int, file: str) -> None:
 
 
 def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:6]) + ", …" * (len(names) > 6)
+    return ", ".join(repr(name[:40]) for name in names[:6]) + (", …" if names[6:] else "")

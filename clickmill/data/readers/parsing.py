@@ -1,6 +1,7 @@
 """Turning one piece of a file into rows as shards hold them."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -13,22 +14,16 @@ import pyarrow as pa
 from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.readers import json_lines
+from clickmill.data.readers import text as delimited
 from clickmill.data.readers.layout import Layout
 from clickmill.data.readers.rejects import Reject
-from clickmill.data.readers.text import (
-    Fields,
-    Span,
-    count_lines,
-    how_cut_off,
-    split_any,
-    split_regular,
-)
-from clickmill.data.readers.verbatim_ids import refuse_unreadable_lists, spelling_notices
+from clickmill.data.readers.text import Fields, Span, count_lines
 from clickmill.labels.binary import negative_label, to_labels
 from clickmill.schema.columns import CRITEO, EXTRA_TYPES, LABEL_KINDS, Clock, Column, Role, Schema
-from clickmill.scorer.id_rules import to_hashed_ids
+from clickmill.scorer.id_rules import DEFAULT_RULE, to_hashed_ids
 from clickmill.scorer.kinds.dense import to_numbers
 from clickmill.scorer.kinds.kind import Feature, ValueForm
+from clickmill.scorer.kinds.multi_hot import check_separator
 from clickmill.scorer.times import to_calendar, to_times
 from clickmill.scorer.values import BadValues, refuse_rows, to_text, with_nulls
 
@@ -72,10 +67,8 @@ class Parser:
 
         A piece with more bad rows than are allowed may lack its later rows.
         """
-        if isinstance(piece, Span):
-            piece = piece.read()
-        if isinstance(piece, bytes):
-            return self._parse_text(piece)
+        if not isinstance(piece, pa.RecordBatch):
+            return self._parse_text(piece.read() if isinstance(piece, Span) else piece)
         parsed = self._convert(self.fields(piece))
         rejects = [replace(reject, unit="row") for reject in parsed.rejects]
         return replace(parsed, lines=piece.num_rows, rejects=rejects)
@@ -107,9 +100,12 @@ class Parser:
             if name == schema.label:
                 with suppress(ValueError, pa.ArrowException):  # Parsing reports it.
                     negative = negative_label(table[name])
-            else:
-                with self._naming(name):
-                    notices += self._check(table[name], checked[name], form)
+                continue
+            with self._naming(name):
+                if check := checked[name].kind.check:
+                    check(table[name], form)
+                if form.id_rule.verbatim and checked[name].kind.tensor == "ids":
+                    notices += self._check_verbatim(table[name], checked[name], form)
         return replace(self, negative=negative, layout=layout.with_notices(*notices))
 
     @property
@@ -124,16 +120,35 @@ class Parser:
         except (ValueError, pa.ArrowException) as error:
             raise UserError(f"{self.name}, column {column}: {error}.") from None
 
-    def _check(self, column: pa.Array, feature: Feature, form: ValueForm) -> list[str]:
-        """Refuse a feature's first values if they do not fit the form; else return any notices."""
-        if feature.kind.check:
-            feature.kind.check(column, form)
-        if not (form.id_rule.verbatim and feature.kind.tensor == "ids"):
-            return []
+    def _check_verbatim(self, column: pa.Array, feature: Feature, form: ValueForm) -> list[str]:
+        """Check ids under the rule fnv1a-63, which takes values as they are written.
+
+        Refuses lists that the rule would take for one id each. Returns a notice if the default
+        rule would read the column in another way, or refuse it.
+        """
         may_quote = self.layout.separator and self.config.quoted
         if feature.kind.is_list and may_quote and not form.list_separator:
-            refuse_unreadable_lists(column)
-        return spelling_notices(column, feature, form)
+            check_separator(column, None)
+            if any(re.fullmatch(r"\{[^|]*,[^|]*\}", cell) for cell in column.to_pylist()):
+                raise ValueError(
+                    "the id rule fnv1a-63 cannot read PostgreSQL's arrays. Export them with "
+                    "array_to_json, or train anew"
+                )
+        try:
+            as_written = feature.kind.convert(column, feature, form).tolist()
+        except (ValueError, pa.ArrowException):
+            return []  # Parsing reports it.
+        default = replace(form, id_rule=DEFAULT_RULE)
+        with suppress(ValueError):
+            if feature.kind.check:
+                feature.kind.check(column, default)
+            if as_written == feature.kind.convert(column, feature, default).tolist():
+                return []
+        return [
+            f"the id rule fnv1a-63 takes the values of column {feature.name} as they are written, "
+            "so they must be written as in training; a model that is trained anew reads every "
+            "spelling"
+        ]
 
     def _parse_text(self, text: bytes) -> Parsed:
         if not text.endswith(b"\n"):
@@ -156,22 +171,19 @@ class Parser:
 
     def _how_cut_off(self, text: bytes) -> str | None:
         if self.layout.keys:
-            return "inside an object" if json_lines.is_cut_off(text) else None
-        return how_cut_off(text, self.layout, self.config, self.schema)
+            return json_lines.how_cut_off(text)
+        return delimited.how_cut_off(text, self.layout, self.config, self.schema)
 
     def _split_regular(self, text: bytes, lines: int) -> Fields | None:
         if self.layout.keys:
-            fields = json_lines.split_typed(text, lines, self.layout, self.schema)
+            fields = json_lines.split_regular(text, lines, self.layout, self.schema)
         else:
-            fields = split_regular(text, lines, self.layout, self.config)
+            fields = delimited.split_regular(text, lines, self.layout, self.config)
         return fields and self._with_constants(fields)
 
     def _split_any(self, text: bytes) -> Fields:
-        layout, config, most = self.layout, self.config, self._most_rejects
-        if layout.keys:
-            fields = json_lines.split_untyped(text, layout, self.schema, config.decimal, most)
-        else:
-            fields = split_any(text, layout, config, self.schema.label in layout.places, most)
+        split = json_lines.split_any if self.layout.keys else delimited.split_any
+        fields = split(text, self.layout, self.config, self.schema, self._most_rejects)
         return self._with_constants(fields)
 
     def _with_constants(self, fields: Fields) -> Fields:
@@ -226,7 +238,7 @@ class Parser:
 
     def _shard_columns(self, table: pa.Table, column: Column) -> dict[str, pa.Array]:
         """What shards hold for one column of the schema, by name."""
-        schema, config, name = self.schema, self.config, column.name
+        schema, config, training, name = self.schema, self.config, self.training, column.name
         if schema.clock and column.role == Role.TIME:
             return self._times(table, schema.clock)
         if column.role in EXTRA_TYPES:
@@ -235,14 +247,11 @@ class Parser:
             return {}
         if column.role != Role.LABEL:
             feature, form = schema.layout.by_name[name], config.value_form(schema)
-            return {
-                name: feature.kind.store(feature.kind.convert(table[name], feature, form), form)
-            }
+            values = feature.kind.convert(table[name], feature, form)
+            return {name: feature.kind.store(values, form)}
         if name not in table.column_names:
             return {name: pa.array(np.full(table.num_rows, -1, np.int8))}
-        labels = to_labels(
-            table[name], self.training, config.positive, config.decimal, self.negative
-        )
+        labels = to_labels(table[name], training, config.positive, config.decimal, self.negative)
         return {name: pa.array(labels)}
 
     def _times(self, table: pa.Table, clock: Clock) -> dict[str, pa.Array]:

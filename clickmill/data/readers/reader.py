@@ -5,7 +5,7 @@ import os
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
 from itertools import chain, islice
 from typing import Any, TypeVar
@@ -24,8 +24,7 @@ from clickmill.data.readers.columnar import Columnar, kind_of, open_arrays, open
 from clickmill.data.readers.layout import (
     Layout,
     find_layout,
-    first_full_row,
-    is_header,
+    guess_names,
     locate_columns,
     locate_keys,
 )
@@ -49,10 +48,9 @@ class Log:
     spanned: bool = False
 
 
-@contextmanager
 def open_log(
     path: str, name: str, config: FileForm, schema: Schema, training: bool
-) -> Iterator[Log]:
+) -> AbstractContextManager[Log]:
     """Read the schema's columns, by its id rule, from a local file whose form ``config`` gives.
 
     ``name`` is what messages call the file. Training needs every label; scoring needs none.
@@ -61,15 +59,11 @@ def open_log(
         config = config.model_copy(update={"id_column": None})
     parser = Parser(name, Layout({}, 0), config, schema, training)
     if is_array(name) or schema.format == "torchrec":
-        with _of_arrays(path, parser) as log:
-            yield log
-        return
-    with _open(path, parser, training) as log:
-        yield log
+        return _of_arrays(path, parser)
+    return _open(path, parser, training)
 
 
-@contextmanager
-def open_any(path: str, name: str, config: FileForm) -> Iterator[Log]:
+def open_any(path: str, name: str, config: FileForm) -> AbstractContextManager[Log]:
     """Open a file whose columns are not known. Its parser's ``fields`` gives all of them.
 
     Where the file has no header, the parser's config has the ``column_names`` that were made up.
@@ -77,8 +71,7 @@ def open_any(path: str, name: str, config: FileForm) -> Iterator[Log]:
     """
     config = config.model_copy(update={"label": _NO_LABEL, "optional_columns": []})
     parser = Parser(name, Layout({}, 0), config, Schema.of(_NO_LABEL), training=False)
-    with _open(path, parser, training=True) as log:
-        yield log
+    return _open(path, parser, training=True)
 
 
 @contextmanager
@@ -118,15 +111,13 @@ def implied_settings(config: DataConfig) -> dict[str, Any]:
 def in_order(jobs: Iterable[tuple[Future[T], int]], ahead: int) -> Iterator[tuple[T, int]]:
     """The results of jobs that are submitted as they are drawn, at most ``ahead`` at a time."""
     pending: deque[tuple[Future[T], int]] = deque()
+    jobs = iter(jobs)
     try:
-        for job in jobs:
-            pending.append(job)
-            if len(pending) >= ahead:
-                future, offset = pending.popleft()
-                yield future.result(), offset
+        pending += islice(jobs, ahead)
         while pending:
             future, offset = pending.popleft()
             yield future.result(), offset
+            pending += islice(jobs, 1)
     finally:
         for future, _ in pending:
             future.cancel()
@@ -147,11 +138,9 @@ def _of_arrays(path: str, parser: Parser) -> Iterator[Log]:
         )
     with open_arrays(path) as arrays:
         if arrays.lists.keys() != lists.keys():
-            kinds = ("one-hot", "multi-hot")[:: 1 if lists else -1]
-            raise UserError(
-                f"{name} is {kinds[0]}, and this model or recipe is for {kinds[1]} files. Give "
-                "files of one kind."
-            )
+            found, wanted = ("one-hot", "multi-hot") if lists else ("multi-hot", "one-hot")
+            problem = f"{name} is {found}, and this model or recipe is for {wanted} files"
+            raise UserError(f"{problem}. Give files of one kind.")
         if parser.training and not arrays.labelled:
             raise UserError(f"{name} has no labels. Leave it out, as with data.exclude.")
         layout = Layout({name: n for n, name in enumerate(CRITEO.names)}, len(CRITEO.names))
@@ -166,11 +155,8 @@ def _of_columns(table: Columnar, size: int, parser: Parser) -> Log:
         parser = _with_all_columns(parser, table.names)
     layout = locate_columns(table.names, parser.config, parser.schema, parser.name)
     stored = {name: table.names[place] for name, place in layout.places.items()}
-    instants = {
-        name
-        for name in stored
-        if stored[name] in table.instants and (is_unknown or (clock and name == clock.column))
-    }
+    times = stored.keys() if is_unknown else stored.keys() & {clock and clock.column}
+    instants = [name for name in times if stored[name] in table.instants]
 
     def renamed(batch: pa.RecordBatch) -> pa.RecordBatch:
         found = {name: batch[stored[name]] for name in stored}
@@ -194,48 +180,32 @@ def _of_text(content: Content, path: str, parser: Parser) -> Log:
     if not any(line.strip() for line in lines[config.skip_lines :]) and len(lines) < 1000:
         return Log(parser, iter(()))
     if json_lines.is_json_lines(lines[config.skip_lines :], name):
-        parser, quoted = _for_json_lines(head_of(stream), parser), False
+        # Spark and BigQuery leave out the keys of nulls, so one line does not tell the columns.
+        keys = json_lines.keys_of(islice(io.BytesIO(head_of(stream)), config.skip_lines, None))
+        if not keys:
+            raise UserError(f"{name} begins as JSON Lines, but no line is a whole JSON object.")
+        if parser.schema.label == _NO_LABEL:
+            flat = [key for key, kinds in keys.items() if dict not in kinds]
+            parser = _with_all_columns(parser, flat, [key for key in flat if list in keys[key]])
+        layout = locate_keys([*keys], config, parser.schema, name)
     else:
-        parser, quoted = _for_delimited(lines, parser), config.quoted
-    layout = parser.layout
+        if parser.schema.label == _NO_LABEL:
+            names, config = guess_names(lines, config, name)
+            parser = _with_all_columns(replace(parser, config=config), names)
+        layout = find_layout(lines, config, parser.schema, name)
     if content.chosen:
         layout = replace(layout, notices=(f"{content.chosen} was read", *layout.notices))
     opening = "\n".join(lines[layout.top :]).encode()
     parser = _with_layout(parser, layout).after_opening(opening)
     for _ in range(layout.top):
         stream.readline()
+    quoted = config.quoted and not layout.keys
     # Where fields are quoted, only a reader that comes from the start knows where a row ends.
     if stream.seekable() and not (quoted and any('"' in line for line in lines)):
-        spans = text.spans(path, stream.tell(), name, text.PIECE_BYTES)
+        spans = text.spans(path, stream.tell(), name)
         return Log(parser, ((span, span.stop) for span in spans), spanned=True)
     pieces = text.pieces(stream, name, text.PIECE_BYTES, quoted)
     return Log(parser, ((piece, content.offset()) for piece in pieces))
-
-
-def _for_delimited(lines: list[str], parser: Parser) -> Parser:
-    name, config = parser.name, parser.config
-    if parser.schema.label == _NO_LABEL:
-        if "\ufffd" in "".join(lines):
-            raise UserError(
-                f"{name} is not UTF-8. Name its encoding, as in --set data.encoding=cp1252"
-            )
-        top, names = first_full_row(lines, config, name)
-        if config.column_names or not is_header(names):
-            names = config.column_names or [f"column_{place + 1}" for place in range(len(names))]
-            config = config.model_copy(update={"column_names": names, "skip_lines": top})
-        parser = _with_all_columns(replace(parser, config=config), names)
-    return replace(parser, layout=find_layout(lines, config, parser.schema, name))
-
-
-def _for_json_lines(head: bytes, parser: Parser) -> Parser:
-    # Spark and BigQuery leave out the keys of nulls, so one line does not tell the columns.
-    keys = json_lines.keys_of(islice(io.BytesIO(head), parser.config.skip_lines, None))
-    if not keys:
-        raise UserError(f"{parser.name} begins as JSON Lines, but no line is a whole JSON object.")
-    if parser.schema.label == _NO_LABEL:
-        flat = [key for key, kinds in keys.items() if dict not in kinds]
-        parser = _with_all_columns(parser, flat, [key for key in flat if list in keys[key]])
-    return replace(parser, layout=locate_keys([*keys], parser.config, parser.schema, parser.name))
 
 
 def _with_all_columns(parser: Parser, names: list[str], lists: Sequence[str] = ()) -> Parser:

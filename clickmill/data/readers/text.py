@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
-import pyarrow.csv
+from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 
 from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
@@ -98,13 +98,13 @@ def first_lines(stream: io.BufferedReader, name: str) -> list[str]:
     return [line.removesuffix(b"\n").decode(errors="replace") for line in lines]
 
 
-def spans(path: str, start: int, name: str, size: int) -> Iterator[Span]:
+def spans(path: str, start: int, name: str) -> Iterator[Span]:
     """Cut a plain file from ``start`` into spans of whole lines, reading only at the cuts."""
     with open(path, "rb") as file:
         end = os.fstat(file.fileno()).st_size
         while start < end:
-            file.seek(start + size)
-            stop = min(start + size + len(_read_line(file, name)), end)
+            file.seek(start + PIECE_BYTES)
+            stop = min(start + PIECE_BYTES + len(_read_line(file, name)), end)
             yield Span(path, start, stop)
             start = stop
 
@@ -136,20 +136,14 @@ def split_regular(text: bytes, lines: int, layout: Layout, config: FileForm) -> 
         if not pc.match_substring_regex(pa.scalar(text, pa.large_binary()), pattern).as_py():
             return None
     used = sorted({str(place) for place in layout.places.values()})
+    names, types = [*map(str, range(layout.width))], dict.fromkeys(used, pa.large_string())
+    quote = '"' if config.quoted else False
     try:
-        table = pyarrow.csv.read_csv(
+        table = read_csv(
             pa.BufferReader(text),
-            pyarrow.csv.ReadOptions(
-                column_names=[*map(str, range(layout.width))],
-                use_threads=False,
-                block_size=len(text) + 1,
-            ),
-            pyarrow.csv.ParseOptions(
-                delimiter=layout.separator, quote_char='"' if config.quoted else False
-            ),
-            pyarrow.csv.ConvertOptions(
-                include_columns=used, column_types=dict.fromkeys(used, pa.large_string())
-            ),
+            ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
+            ParseOptions(delimiter=layout.separator, quote_char=quote),
+            ConvertOptions(include_columns=used, column_types=types),
         )
     except pa.ArrowInvalid:
         return None
@@ -159,17 +153,15 @@ def split_regular(text: bytes, lines: int, layout: Layout, config: FileForm) -> 
     return Fields(pa.table(columns), np.arange(lines))
 
 
-def split_any(
-    text: bytes, layout: Layout, config: FileForm, labelled: bool, most_rejects: int = 2**31
-) -> Fields:
-    """The slow path, in Python. It handles blank lines, quoted line breaks and bad rows."""
+def split_any(text: bytes, layout: Layout, config: FileForm, schema: Schema, most: int) -> Fields:
+    """The slow path, in Python. Handles blank lines, quoted line breaks and ``most`` bad rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    lines = io.BytesIO(text)
+    lines, labelled = io.BytesIO(text), schema.label in layout.places
     name_at = {place: name for name, place in layout.places.items()}
     rows, numbers = [], []
     rejects: list[Reject] = []
     next_number = padded = 0
-    while len(rejects) < most_rejects and (line := lines.readline()):
+    while len(rejects) < most and (line := lines.readline()):
         number, next_number = next_number, next_number + 1
         try:
             row, more = _read_row(line, lines, layout.separator, config.quoted)

@@ -24,33 +24,31 @@ def identify(files: Sequence[ListedFile], store_root: str, feed: Any) -> dict[st
     that a run with nothing new reads only that.
     """
 
-    def record(name: Any) -> str:
-        return storage.join(store_root, "digests", f"{fingerprint(name)}.json")
+    def location(key: str) -> str:
+        return storage.join(store_root, "digests", f"{key}.json")
 
-    def one(file: ListedFile) -> tuple[Source, dict[str, Any]]:
+    def one(file: ListedFile) -> Source:
         path, now = file.path, file.status or status(file.path)
-        stamp = [now.size, now.mtime_ns, now.version]
-        known = recent.get(fingerprint(_cache_name(path)), {})
+        # An address's query may choose the file, so it is part of the key.
+        key = fingerprint(path + urls.reveal(path).partition("?")[2])
+        stamp, known = [now.size, now.mtime_ns, now.version], recent.get(key, {})
         if known.get("stamp") != stamp:
-            known = storage.read_optional(record(_cache_name(path)), 1)
+            known = storage.read_optional(location(key), 1)
         if not (now.version and known.get("stamp") == stamp):
             known = {"format_version": 1, "stamp": stamp, "digest": _digest(path)}
             check_unchanged(Source(path, known["digest"], now.size, now.mtime_ns))
-            storage.write_json(record(_cache_name(path)), known)
-        return Source(path, known["digest"], now.size, now.mtime_ns), known
+            storage.write_json(location(key), known)
+        latest[key] = known
+        return Source(path, known["digest"], now.size, now.mtime_ns)
 
-    recent = storage.read_optional(record(["feed", feed]), 1).get("files", {})
+    of_feed = location(fingerprint(["feed", feed]))
+    recent = storage.read_optional(of_feed, 1).get("files", {})
+    latest: dict[str, dict[str, Any]] = {}
     with ThreadPoolExecutor(cores()) as pool:
-        found = [*pool.map(one, files)]
-    latest = {fingerprint(_cache_name(source.path)): known for source, known in found}
+        sources = {source.path: source for source in pool.map(one, files)}
     if latest != recent:
-        storage.write_json(record(["feed", feed]), {"format_version": 1, "files": latest})
-    return {source.path: source for source, _ in found}
-
-
-def _cache_name(path: str) -> str:
-    """An address's query may choose the file, so it is part of what the cache goes by."""
-    return path + urls.reveal(path).partition("?")[2]
+        storage.write_json(of_feed, {"format_version": 1, "files": latest})
+    return sources
 
 
 def _digest(path: str) -> str:

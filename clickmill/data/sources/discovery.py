@@ -26,10 +26,10 @@ from clickmill.data.files.bucket import DateWindow
 from clickmill.data.files.listing import ListedFile, Lister, common_root, is_named, status
 from clickmill.data.files.partitions import date_of, values_named
 from clickmill.data.files.unpacking import Enough
+from clickmill.data.sources import file_days
 from clickmill.data.sources.digests import identify
-from clickmill.data.sources.file_days import FileDay, doubts, group, into_days, unfinished_day
+from clickmill.data.sources.file_days import FileDay, Survey
 from clickmill.data.sources.ledger import Ledger
-from clickmill.data.sources.readiness import Survey, survey_days
 from clickmill.formats.manifests import Source
 
 _MOST_NAMED = 10
@@ -75,7 +75,7 @@ def find_sources(
         found = _find(config, held_out, schedule, None, repaired)
         days = _choose(found, config, store_root, schedule is not None)
     assert days is not None
-    events.report_all([*found.findings, *doubts(found.days, config)])
+    events.report_all([*found.findings, *file_days.doubts(found.days, config)])
     for path, reason in [*found.survey.left_out.items()][:_MOST_NAMED]:
         events.info(f"Leaving out {path}: {reason}.")
     if len(found.survey.left_out) > _MOST_NAMED:
@@ -96,8 +96,7 @@ def find_sources(
     if not config.time or days[0].date:  # Otherwise only the rows tell the days.
         events.info(_describe(days))
 
-    parts = [("data", days), ("val", val), ("test", test)]
-    sources = [*_sources([(role, day) for role, own in parts for day in own], config, store_root)]
+    sources = [*_sources({"data": days, "val": val, "test": test}, config, store_root)]
     mixed = [each for each in sources if each.replaces and not each.date and each.role == "data"]
     if mixed and not config.time and config.split != "random":
         events.note(
@@ -120,22 +119,20 @@ def survey(patterns: Sequence[str], schedule: ScheduleConfig) -> Survey:
 
 
 def _match(
-    patterns: Sequence[str],
-    lister: Lister,
-    window: DateWindow | None = None,
-    may_wait: bool = False,
+    patterns: Sequence[str], lister: Lister, window: DateWindow | None = None, waits: bool = False
 ) -> dict[str, list[ListedFile]]:
-    if not (patterns or may_wait):
+    """Each pattern's files. One without any is an error, unless a schedule ``waits`` for all."""
+    if not (patterns or waits):
         raise UserError("There is no data to read. Give --data PATH, or data.paths in the recipe.")
     patterns = urls.conceal(patterns)
     root = common_root(patterns)
     matched = {pattern: lister.files(pattern, window, root) for pattern in patterns}
     # A pattern whose files are all older than the window is no mistake.
-    if (empty := [p for p, files in matched.items() if not files]) and lister.since:
-        matched |= {pattern: lister.files(pattern) for pattern in empty}
-        empty = [pattern for pattern in empty if not matched[pattern]]
-    if empty and not (may_wait and len(empty) == len(matched)):
-        missing = ", so part of the data is missing" if may_wait else ""
+    if lister.since:
+        matched = {pattern: files or lister.files(pattern) for pattern, files in matched.items()}
+    empty = [pattern for pattern, files in matched.items() if not files]
+    if empty and not (waits and len(empty) == len(matched)):
+        missing = ", so part of the data is missing" if waits else ""
         raise UserError(f"No file matches {empty[0]}{missing}. Check the path.")
     return matched
 
@@ -148,7 +145,7 @@ def _given_split(patterns: Sequence[str]) -> list[FileDay]:
     """The days of ``val_paths`` or ``test_paths``: all their files, in the order given."""
     matched = _match(patterns, Lister()) if patterns else {}
     files, root = {f.path: f for files in matched.values() for f in files}, _root(matched)
-    return group([*files.values()], {path: date_of(path[len(root) :]) for path in files})
+    return file_days.group([*files.values()], {path: date_of(path[len(root) :]) for path in files})
 
 
 def _paths(days: Sequence[FileDay]) -> set[str]:
@@ -163,36 +160,30 @@ def _find(
     repaired: Container[str] = (),
 ) -> Found:
     lister, notes = Lister(), []
-    matched = _match(config.paths, lister, window, may_wait=schedule is not None)
+    matched = _match(config.paths, lister, window, waits=schedule is not None)
     root = _root(matched)
     if markers := lister.folder_markers:
         more = f" and {len(markers) - 1:,} more like it" if markers[1:] else ""
         notes.append(f"Leaving out the folder marker {markers[0]}{more}.")
+    paths = {file.path for files in matched.values() for file in files}
     for pattern in config.exclude:
-        kept = {
-            given: [
-                file
-                for file in files
-                if not (is_named(file.path, pattern) or _is_dated(file.path[len(root) :], pattern))
-            ]
-            for given, files in matched.items()
-        }
+        excluded = {path for path in paths if is_named(path, pattern)}
+        if len(pattern) == len("YYYY-MM-DD"):
+            excluded |= {path for path in paths if date_of(path[len(root) :]) == pattern}
         # No error, because an excluded day is deleted in the end, and a schedule must keep running.
-        if kept == matched and not lister.since:
+        if not (excluded or lister.since):
             notes.append(f"data.exclude has {pattern!r}, which matches no file.")
-        matched = kept
-    matched = {p: [f for f in files if f.path not in held_out] for p, files in matched.items()}
-    days, findings = into_days([*matched.values()], root, by_rows=bool(config.time))
+        paths -= excluded
+    paths -= held_out
+    matched = {p: [file for file in files if file.path in paths] for p, files in matched.items()}
+    days, findings = file_days.into_days([*matched.values()], root, by_rows=bool(config.time))
     days = [day for day in days if not day.date or day.date >= lister.since]
     findings += [Finding("files", "note", note) for note in notes]
     if schedule is None:
         return Found(days, lister.since, findings, root)
-    state = survey_days(days, matched, lister, schedule, repaired)
-    return Found(state.of(days), lister.since, findings, root, state)
-
-
-def _is_dated(path: str, pattern: str) -> bool:
-    return len(pattern) == len("YYYY-MM-DD") and date_of(path) == pattern
+    state = file_days.survey_days(days, matched, lister, schedule, repaired)
+    days = [replace(day, files=[f for f in day.files if f.path in state.ready]) for day in days]
+    return Found([day for day in days if day.files], lister.since, findings, root, state)
 
 
 def _window(config: DataConfig) -> DateWindow | None:
@@ -204,16 +195,14 @@ def _window(config: DataConfig) -> DateWindow | None:
     return DateWindow(days + (2 * _SLACK_DAYS + 1 if config.time else 0), until)
 
 
-def _choose(
-    found: Found, config: DataConfig, store_root: str, scheduled: bool
-) -> list[FileDay] | None:
+def _choose(found: Found, config: DataConfig, store: str, scheduled: bool) -> list[FileDay] | None:
     """The days to read, or None if the listing was cut too short to tell."""
     if config.time:
         window = _window(config)
         seen = [d for d in found.days if d.date and window and d.date <= (window.until or d.date)]
         if window and len(seen) >= window.days + (not found.since):
             kept = seen[-window.days :]
-            if _rows_follow_paths(kept, config, store_root):
+            if _rows_follow_paths(kept, config, store):
                 return [day for day in found.days if not day.date or day.date >= kept[0].name]
             evidence = (
                 f"The times in {config.time} are not those of the dates in the paths, so every "
@@ -223,7 +212,7 @@ def _choose(
         return None if found.since else found.days
     days = found.days
     today = f"{datetime.now(ZoneInfo(config.timezone)):%Y-%m-%d}" if scheduled else None
-    if not config.as_of and (unfinished := unfinished_day(days, found.root, today)):
+    if not config.as_of and (unfinished := file_days.unfinished_day(days, found.root, today)):
         found.findings.append(unfinished)
         days = days[:-1]
     days = _ended(days, config)[-(config.last_days or 0) :]
@@ -250,22 +239,22 @@ def _ended(days: list[FileDay], config: DataConfig) -> list[FileDay]:
     return [day for day in days if end(day) + config.label_delay_hours * 3600 <= now]
 
 
-def _rows_follow_paths(days: Sequence[FileDay], config: DataConfig, store_root: str) -> bool:
+def _rows_follow_paths(days: Sequence[FileDay], config: DataConfig, store: str) -> bool:
     """Whether the rows of the first and the last day are about as old as their paths say."""
-    oldest, newest = (_latest_row(day, config, store_root) for day in (days[0], days[-1]))
+    oldest, newest = (_latest_row(day, config, store) for day in (days[0], days[-1]))
     if oldest is None or newest is None:
         return False
     return oldest <= days[_SLACK_DAYS].name and newest >= days[-1 - _SLACK_DAYS].name
 
 
-def _latest_row(day: FileDay, config: DataConfig, store_root: str) -> str | None:
+def _latest_row(day: FileDay, config: DataConfig, store: str) -> str | None:
     """The latest date among the first rows of the day's largest file."""
     from clickmill.data.readers.reader import open_log
 
     states = {file.path: file.status or status(file.path) for file in day.files}
     path = max(states, key=lambda each: states[each].size)
     name = fingerprint(["latest", path, vars(states[path]), config.parse_key(config.columns)])
-    cache, latest = storage.join(store_root, "digests", f"{name}.json"), None
+    cache, latest = storage.join(store, "digests", f"{name}.json"), None
     if known := storage.read_optional(cache, 1):
         return known["date"]
     with (
@@ -297,20 +286,16 @@ def _describe(days: Sequence[FileDay]) -> str:
     return text
 
 
-def _sources(
-    days: Sequence[tuple[str, FileDay]], config: DataConfig, store_root: str
-) -> Iterator[Source]:
-    """A source for each file of these days, each of which comes with its role."""
+def _sources(by_role: dict[str, list[FileDay]], config: DataConfig, store: str) -> Iterator[Source]:
+    days = [(role, day) for role, own in by_role.items() for day in own]
     files = [file for _, day in days for file in day.files]
-    known = identify([file for file in files if not file.table], store_root, config.paths)
-    ledgers = {file.table: Ledger(file.table, store_root) for file in files if file.table}
+    known = identify([file for file in files if not file.table], store, config.paths)
+    ledgers = {file.table: Ledger(file.table, store) for file in files if file.table}
     columns = [config.label, *config.columns.names, *filter(None, [config.time])]
     for number, (role, day) in enumerate(days):
         for table in dict.fromkeys(file.table for file in day.files):
             paths = [file.path for file in day.files if file.table is table]
-            own = (
-                ledgers[table].sources(day.name, paths) if table else map(known.__getitem__, paths)
-            )
+            own = ledgers[table].sources(day.name, paths) if table else [known[p] for p in paths]
             for source in own:
                 values = values_named(source.path, columns)
                 yield replace(source, day=number, role=role, date=day.date, values=values)

@@ -9,15 +9,15 @@ import os
 import posixpath
 import re
 import shutil
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import date, timedelta
 from typing import Any
 
 import huggingface_hub
 import huggingface_hub.constants
-import huggingface_hub.errors
 import requests
+from huggingface_hub.errors import HfHubHTTPError
 from huggingface_hub.utils import httpx
 
 from clickmill import storage
@@ -25,7 +25,7 @@ from clickmill.core import urls
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.events import Events
 from clickmill.core.resources import describe_bytes
-from clickmill.data.files.remote import TIMEOUT_SECONDS, Refused, bytes_in, transfer
+from clickmill.data.files.remote import TIMEOUT_SECONDS, Advance, Refused, bytes_in, transfer
 from clickmill.data.files.unpacking import unpacked
 
 HUB = "https://huggingface.co"
@@ -142,16 +142,14 @@ def _download_days(days: Sequence[int], folder: str, hubs: Sequence[str], events
 
 def _list(partition: str, hubs: Sequence[str]) -> list[DatasetFile]:
     """Ask the hub for a day's files. Their names cannot be guessed: part numbers have gaps."""
-    problems = []
+    folder, problems = f"data/{partition}", []
     for hub in hubs:
         try:
-            entries = _client_of(hub).list_repo_tree(
-                _TERABYTE, f"data/{partition}", repo_type="dataset"
-            )
+            entries = _client_of(hub).list_repo_tree(_TERABYTE, folder, repo_type="dataset")
             if files := [_part(e, partition, hubs) for e in entries if e.path.endswith(".parquet")]:
                 return files
             problem = "it has no Parquet files"
-        except huggingface_hub.errors.HfHubHTTPError as error:
+        except HfHubHTTPError as error:
             problem = f"HTTP {error.response.status_code}"
         except httpx.HTTPError as error:
             problem = type(error).__name__
@@ -168,9 +166,7 @@ def _client_of(hub: str) -> huggingface_hub.HfApi:
     """A client that contacts only this hub, with its password and without the user's token."""
     home = httpx.URL(hub.rstrip("/"))
     signed = requests.Session().prepare_request(requests.Request("GET", urls.reveal(hub)))
-    headers = {
-        name: str(value) for name, value in signed.headers.items() if name == "Authorization"
-    }
+    headers = {key: str(value) for key, value in signed.headers.items() if key == "Authorization"}
 
     def keep_at_home(request: httpx.Request) -> None:
         # A mirror may pass on the hub's own link to the next page, and the library never times out.
@@ -193,7 +189,7 @@ def _part(entry: Any, partition: str, hubs: Sequence[str]) -> DatasetFile:
     return DatasetFile(name, (*addresses,), int(entry.size), ("sha256", entry.lfs.sha256))
 
 
-def _fetch(file: DatasetFile, folder: str, events: Events, advance: Callable[[int], None]) -> str:
+def _fetch(file: DatasetFile, folder: str, events: Events, advance: Advance) -> str:
     """Download a file from the first address that works. It is hidden until it is verified."""
     target, partial = (os.path.join(folder, name) for name in (file.name, f".{file.name}.partial"))
     if os.path.exists(target):
@@ -206,21 +202,16 @@ def _fetch(file: DatasetFile, folder: str, events: Events, advance: Callable[[in
         if problems:
             events.warn(f"{problems[-1]}. Trying {address}")
         try:
-            resumed = bytes_in(partial) > 0
-            transfer(address, partial, file.size, advance)
-            if (problem := _fault(file, partial)) and resumed:
-                # The fault may lie in the bytes that were there before.
-                os.remove(partial)
+            # A resumed download gets a second try, as its fault may lie in the earlier bytes.
+            for _ in range(2 if bytes_in(partial) else 1):
                 transfer(address, partial, file.size, advance)
-                problem = _fault(file, partial)
-            if problem:
+                if not (problem := _fault(file, partial)):
+                    os.replace(partial, target)
+                    return target
                 os.remove(partial)
-                raise Refused(problem)
         except Refused as refusal:
-            problems.append(f"{address}: {refusal}")
-        else:
-            os.replace(partial, target)
-            return target
+            problem = str(refusal)
+        problems.append(f"{address}: {problem}")
     raise ClickmillError(
         f"Could not download {file.name}:\n  " + "\n  ".join(problems) + "\nRun the same command "
         "again to resume, or name another address with --mirror."

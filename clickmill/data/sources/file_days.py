@@ -1,28 +1,28 @@
-"""Putting files together as days, and those in order."""
+"""Groups files into days, puts the days in order, and tells which are still being written."""
 
 import os
-from collections.abc import Sequence
+import time
+from collections.abc import Container, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import count
 
 from clickmill.config.data import DataConfig
+from clickmill.config.operations import ScheduleConfig
+from clickmill.core import urls
 from clickmill.core.findings import Effect, Finding
-from clickmill.data.files.listing import ListedFile, status
-from clickmill.data.files.partitions import (
-    ambiguous_date,
-    date_of,
-    day_of,
-    has_null_day,
-    hour_of,
-    is_time_key,
-    natural,
-    partition_values,
-)
+from clickmill.data.files import listing, partitions
+from clickmill.data.files.listing import SUCCESS, ListedFile, Lister, status
+from clickmill.data.files.partitions import hour_of, is_time_key, partition_values, table_root
 
 #: A day whose hours reach this share of those of the day before counts as whole.
 WHOLE_DAY = 0.9
 #: The share of a day's bytes that undated files may have, and be left out.
 _NEGLIGIBLE = 0.01
+#: A copy may bring a table's marker a little ahead of its files.
+_MARKER_SLACK_SECONDS = 60
+_EMPTY = "it is empty"
+#: The nearest folder that has a marker, and that marker's time.
+_Marker = tuple[str, float] | None
 
 
 @dataclass(frozen=True)
@@ -34,8 +34,18 @@ class FileDay:
     files: list[ListedFile] = field(default_factory=list)
 
 
+@dataclass(frozen=True)
+class Survey:
+    """The files that a scheduled run may read, and those that it must wait for."""
+
+    #: The ready files' modification times, by path, in the order of reading.
+    ready: dict[str, float]
+    #: Why each other file is left out, by path.
+    left_out: dict[str, str]
+
+
 def into_days(
-    matched: Sequence[Sequence[ListedFile]], root: str, by_rows: bool = False
+    matched: Sequence[Sequence[ListedFile]], root: str, by_rows: bool
 ) -> tuple[list[FileDay], list[Finding]]:
     """The days of each pattern's files, oldest first, and the findings on their paths.
 
@@ -63,8 +73,8 @@ def into_days(
         has_date = any(dates[file.path] for file in files)
         for file in files:
             below = file.path[len(root) :]
-            needs_date = has_date or (any_date and partition_values(below))
-            if not dates[file.path] and (has_null_day(below) or (needs_date and not by_rows)):
+            needs_date = not by_rows and (has_date or (any_date and partition_values(below)))
+            if not dates[file.path] and (needs_date or partitions.has_null_day(below)):
                 left_out.append(file)
             else:
                 kept.setdefault(file.path, file)
@@ -112,7 +122,11 @@ def group(files: Sequence[ListedFile], dates: dict[str, str | None]) -> list[Fil
     """The days, in the order in which the files first name them."""
     days: dict[str, FileDay] = {}
     for file in files:
-        name = (date := dates.get(file.path)) or _undated_name(file)
+        date, table = dates.get(file.path), file.table
+        if table and not any(map(is_time_key, table.partition_columns)):
+            name = date or table.root
+        else:
+            name = date or partitions.day_of(file.path)
         days.setdefault(name, FileDay(name, date)).files.append(file)
     return [*days.values()]
 
@@ -124,11 +138,12 @@ def doubts(days: Sequence[FileDay], config: DataConfig) -> list[Finding]:
         return []
     first, advice = undated[0].files[0], "Put dates such as 2030-02-01 in the paths"
     keys = partition_values(first.path)
+    spelling = partitions.ambiguous_date(undated[0].name.rpartition("/")[2])
     effect: Effect = "note"
     if len(undated) < len(days):
         place = "before" if days[0] is undated[0] else "after"
         doubt = f"{undated[0].name} has no date, so it is taken to come {place} the dated files"
-    elif len(days) > 1 and (spelling := ambiguous_date(undated[0].name.rpartition("/")[2])):
+    elif len(days) > 1 and spelling:
         doubt = f"The date {spelling} has its year last, so the days are in the order of names"
         effect = "stop" if config.last_days else "note"  # It would keep other days than the last.
     elif len(days) > 1 and keys and not any(map(is_time_key, keys)) and "=" in days[0].name:
@@ -145,13 +160,8 @@ def doubts(days: Sequence[FileDay], config: DataConfig) -> list[Finding]:
 
 def _date(file: ListedFile, root: str) -> str | None:
     # A table's files have whatever names its writer liked.
-    return date_of((f"{os.path.dirname(file.path)}/" if file.table else file.path)[len(root) :])
-
-
-def _undated_name(file: ListedFile) -> str:
-    if file.table and not any(map(is_time_key, file.table.partition_columns)):
-        return file.table.root
-    return day_of(file.path)
+    path = f"{os.path.dirname(file.path)}/" if file.table else file.path
+    return partitions.date_of(path[len(root) :])
 
 
 def _in_order(days: list[FileDay], root: str) -> list[FileDay]:
@@ -160,10 +170,84 @@ def _in_order(days: list[FileDay], root: str) -> list[FileDay]:
     if first is None:
         # Days below regions come region by region, and a region may lack one.
         is_split = any(not day.files[0].path.startswith(day.name) for day in days)
-        return sorted(days, key=lambda day: natural(day.name)) if is_split else days
+        return sorted(days, key=lambda day: partitions.natural(day.name)) if is_split else days
     dated = sorted((day for day in days if day.date), key=lambda day: day.name)
     for day in dated:
-        hours = [hour_of(file.path[len(root) :]) for file in day.files]
-        if None not in hours:
-            day.files[:] = [day.files[n] for _, n in sorted(zip(hours, count()))]
+        hours = {file.path: hour_of(file.path[len(root) :]) for file in day.files}
+        if None not in hours.values():
+            day.files.sort(key=lambda file: hours[file.path] or 0)
     return [*days[:first], *dated, *(day for day in days[first:] if not day.date)]
+
+
+def survey_days(
+    days: Sequence[FileDay],
+    matched: dict[str, list[ListedFile]],
+    lister: Lister,
+    schedule: ScheduleConfig,
+    repaired: Container[str],
+) -> Survey:
+    """Find the files that are ready to read. A day is ready only when all its files are.
+
+    ``matched`` has the same files as ``days``, by pattern.
+    """
+    markers: dict[str, _Marker] = {}
+    if schedule.success_marker != "ignored":
+        for pattern, files in matched.items():
+            own = _markers(files, table_root(listing.fixed_folder(pattern)), lister)
+            if schedule.success_marker == "required" or any(own.values()):
+                markers |= own
+    found = Survey({}, {})
+    for day in days:
+        ready, reasons = {}, {}
+        for file in day.files:
+            # A writer may rename its temporary file between the listing and this look.
+            with suppress(FileNotFoundError):
+                size, changed = _size_and_time(file)
+                # Commits are atomic, so in a table only the newest day can still be growing.
+                may_grow = not file.table or (day.date and day is days[-1])
+                may_grow = may_grow and file.path not in repaired
+                if why := file.path in markers and _unmarked(file, changed, markers[file.path]):
+                    reasons[file.path] = why
+                elif may_grow and abs(time.time() - changed) < schedule.quiet_minutes * 60:
+                    reasons[file.path] = f"it changed within {schedule.quiet_minutes:g} minutes"
+                elif size == 0:
+                    reasons[file.path] = _EMPTY
+                else:
+                    ready[file.path] = changed
+        if {*reasons.values()} - {_EMPTY}:
+            reasons |= dict.fromkeys(ready, "another part of its day is not ready")
+        else:
+            found.ready.update(ready)
+        found.left_out.update(reasons)
+    return found
+
+
+def _markers(files: Sequence[ListedFile], root: str, lister: Lister) -> dict[str, _Marker]:
+    """The marker of each file outside a table."""
+    nearest: dict[str, _Marker] = {}
+    folders = {file.path: os.path.dirname(file.path) for file in files if not file.table}
+    for folder in {*folders.values()}:
+        top = table_root(folder) if root.startswith(f"{folder}/") else root
+        chain = (each for each in listing.folders_up(folder) if len(each) >= len(top))
+        times = ((each, lister.success_time(each)) for each in chain)
+        nearest[folder] = next(((each, at) for each, at in times if at is not None), None)
+    return {path: nearest[folder] for path, folder in folders.items()}
+
+
+def _unmarked(file: ListedFile, changed: float, marker: _Marker) -> str | None:
+    """Why no _SUCCESS marker covers the file, or None if one does."""
+    if marker is None:
+        return f"its folder has no {SUCCESS}"
+    folder, written = marker
+    # Last night's marker at the root says nothing of the partition that is being written now.
+    if folder != os.path.dirname(file.path) and changed > written + _MARKER_SLACK_SECONDS:
+        return f"it is newer than {folder}/{SUCCESS} (see schedule.success_marker)"
+    return None
+
+
+def _size_and_time(file: ListedFile) -> tuple[int | None, float]:
+    if not (file.status or urls.is_remote(file.path)):
+        return os.path.getsize(file.path), os.path.getmtime(file.path)
+    found = file.status or status(file.path)
+    # A web server need not say how long a file is.
+    return found.size or (None if urls.is_web(file.path) else 0), found.mtime_ns / 1e9

@@ -27,7 +27,7 @@ from clickmill.core.resources import cores
 from clickmill.data.files import remote
 from clickmill.data.files.delta import Table
 from clickmill.data.files.listing import status
-from clickmill.data.files.partitions import hour_of, partition_values
+from clickmill.data.files.partitions import hour_of
 from clickmill.data.readers.columnar import without_views
 from clickmill.data.sources.row_hashes import hashed_batches
 from clickmill.formats.manifests import Source, from_record, to_record
@@ -74,21 +74,17 @@ class Ledger:
 
     def sources(self, day: str, chosen: Sequence[str]) -> list[Source]:
         """The sources in one day's chosen files, ordered by hour and then by time of writing."""
-        location = self._location(f"{fingerprint([self.table.root, day])}.json")
+        key = fingerprint([self.table.root, day])
+        location = storage.join(self.store_root, _FOLDER, f"{key}.json")
         known: dict[str, Partition] = {}
-        with suppress(FileNotFoundError):
-            try:
-                stored = storage.read_versioned(location, FORMAT_VERSION)["partitions"]
-            except DamagedError:
-                raise _damaged(location) from None
+        with suppress(FileNotFoundError), _explain_damage(location):
+            stored = storage.read_versioned(location, FORMAT_VERSION)["partitions"]
             known = {folder: from_record(Partition, each) for folder, each in stored.items()}
         folders = dict.fromkeys(map(os.path.dirname, chosen))
         now = known | {folder: self._update(folder, known.get(folder)) for folder in folders}
         if now != known:
-            partitions = {folder: to_record(each) for folder, each in now.items()}
-            storage.write_json(
-                location, {"format_version": FORMAT_VERSION, "partitions": partitions}
-            )
+            stored = {folder: to_record(each) for folder, each in now.items()}
+            storage.write_json(location, {"format_version": FORMAT_VERSION, "partitions": stored})
         wanted = {*chosen}
         entries = [e for f in folders for e in now[f].entries if wanted.intersection(e.files)]
         if not all(wanted.issuperset(entry.files) for entry in entries):
@@ -128,9 +124,9 @@ class Ledger:
         with ThreadPoolExecutor(cores()) as pool:
             if before and moved:
                 paths = [*(path for path in files if path in unsettled), *new]
-                scans = [*pool.map(self._scan, paths)]
+                scans = [*pool.map(_scan, paths)]
                 return Partition(version, files, kept + self._follow(moved, scans, before))
-            added = [*pool.map(lambda path: self._enter(self._scan(path), path), new)]
+            added = [*pool.map(lambda path: self._enter(_scan(path)), new)]
         if before is None and self.was_rewritten:
             # A model from another store may have learnt these rows in files that are gone.
             added = [replace(entry, replaces=[f"{folder}/"]) for entry in added]
@@ -154,17 +150,10 @@ class Ledger:
 
         names = {entry.name for entry in before.entries}
         unclaimed = [scan for scan in scans if scan.free.any()]
-        added = [
-            self._enter(
-                scan, f"{scan.path}#{self.table.version}" if scan.path in names else scan.path
-            )
-            for scan in unclaimed
-        ]
+        added = [self._enter(scan, is_name_taken=scan.path in names) for scan in unclaimed]
         may_be_changed = lost and self.table.operations(before.version) - _NO_NEW_VALUES
         for entry, remaining_in in lost:
-            descendants = [
-                number for number, scan in enumerate(unclaimed) if scan.path in remaining_in
-            ]
+            descendants = [n for n, scan in enumerate(unclaimed) if scan.path in remaining_in]
             # A source with no unchanged row was either deleted, or changed in every row.
             if not descendants and may_be_changed and unclaimed:
                 descendants = [0]
@@ -175,16 +164,11 @@ class Ledger:
                 added[number] = replace(descendant, replaces=replaces, written=written)
         return found + added
 
-    def _scan(self, path: str) -> "_Scan":
-        with _opened(path) as local:
-            parts = [hashes for _, hashes in hashed_batches(local, path, partition_values(path))]
-            hashes = np.concatenate([np.zeros(0, np.uint64), *parts])
-            return _Scan(path, file_digest(local), hashes, np.ones(len(hashes), bool))
-
-    def _enter(self, scan: "_Scan", name: str) -> Entry:
+    def _enter(self, scan: "_Scan", is_name_taken: bool = False) -> Entry:
         """Record a new source, made of the file's rows that no other source has claimed."""
         content, file = scan.hashes[scan.free].tobytes(), self.table.files[scan.path]
         digest, size = scan.digest, file.size
+        name = f"{scan.path}#{self.table.version}" if is_name_taken else scan.path
         if not scan.free.all():
             digest = xxhash.xxh3_128_hexdigest(content + os.path.dirname(name).encode())
             size = int(size * scan.free.mean()) + 1
@@ -194,21 +178,16 @@ class Ledger:
         return Entry(name, digest, size, file.mtime_ns, [scan.path], file.mtime_ns)
 
     def _source(self, entry: Entry) -> Source:
-        source = Source(
-            entry.name, entry.digest, entry.size, entry.mtime_ns, replaces=entry.replaces
-        )
-        if entry.files != [entry.name]:
+        is_moved = entry.files != [entry.name]
+        # A file that is read in place is compared with the disk's own size and time.
+        now = entry if is_moved or urls.is_remote(entry.name) else status(entry.name)
+        source = Source(entry.name, entry.digest, now.size, now.mtime_ns, replaces=entry.replaces)
+        if is_moved:
             return replace(source, held_in=entry.files, row_hashes=self._hashes(entry.digest))
-        if urls.is_remote(entry.name):
-            return source
-        now = status(entry.name)
-        return replace(source, size=now.size, mtime_ns=now.mtime_ns)
+        return source
 
     def _hashes(self, digest: str) -> str:
-        return self._location(f"{digest}.rows")
-
-    def _location(self, name: str) -> str:
-        return storage.join(self.store_root, _FOLDER, name)
+        return storage.join(self.store_root, _FOLDER, f"{digest}.rows")
 
 
 @dataclass(frozen=True)
@@ -235,6 +214,13 @@ class _Scan:
         return rows[places[met]], wanted[~met]
 
 
+def _scan(path: str) -> _Scan:
+    with _opened(path) as local:
+        parts = [hashes for _, hashes in hashed_batches(local, path)]
+        hashes = np.concatenate([np.zeros(0, np.uint64), *parts])
+        return _Scan(path, file_digest(local), hashes, np.ones(len(hashes), bool))
+
+
 @contextmanager
 def gathered(source: Source) -> Iterator[str]:
     """A local Parquet file with the rows of a source that has moved, in their original order."""
@@ -244,7 +230,7 @@ def gathered(source: Source) -> Iterator[str]:
     places, tables, count = np.full(len(distinct), -1), [], 0
     for path in source.held_in:
         with _opened(path) as local:
-            for batch, hashes in hashed_batches(local, path, partition_values(path)):
+            for batch, hashes in hashed_batches(local, path):
                 at = np.searchsorted(distinct, hashes).clip(max=len(distinct) - 1)
                 met = distinct[at] == hashes
                 places[at[met]] = count + np.arange(met.sum())
@@ -276,15 +262,15 @@ def _opened(path: str) -> Iterator[str]:
 
 
 def _read_hashes(location: str) -> np.ndarray:
-    try:
+    with _explain_damage(location):
         return np.frombuffer(read_checked(location), np.uint64)
-    except DamagedError:
-        raise _damaged(location) from None
 
 
-def _damaged(location: str) -> DamagedError:
+@contextmanager
+def _explain_damage(location: str) -> Iterator[None]:
     # Not repaired automatically: files that the table has compacted since would count as new rows.
-    return DamagedError(
-        f"{location} is missing or damaged. Delete {os.path.dirname(location)}, which the next "
-        "run makes again."
-    )
+    try:
+        yield
+    except DamagedError:
+        advice = f"Delete {os.path.dirname(location)}, which the next run makes again."
+        raise DamagedError(f"{location} is missing or damaged. {advice}") from None

@@ -5,7 +5,7 @@ their types or on columns that are null, since rewriting a table changes those. 
 so they can never change.
 """
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 import pyarrow as pa
@@ -14,20 +14,20 @@ import pyarrow.parquet
 import xxhash
 
 from clickmill.core.hashing import scramble
+from clickmill.data.files.partitions import partition_values
 from clickmill.data.files.unpacking import explain_damage
 
 _BATCH_ROWS = 2**13
 
 
-def hashed_batches(
-    path: str, name: str, ignored: Collection[str]
-) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
-    """A local file's rows without the ignored columns, and their hashes as uint64."""
+def hashed_batches(path: str, name: str) -> Iterator[tuple[pa.RecordBatch, np.ndarray]]:
+    """A local file's rows without the partition columns in its name, and their hashes as uint64."""
     with (
         explain_damage(name, "Parquet", pa.ArrowException),
         pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=2**18) as file,
     ):
-        names = [column for column in file.schema_arrow.names if column not in ignored]
+        partitions = partition_values(name)
+        names = [column for column in file.schema_arrow.names if column not in partitions]
         for batch in file.iter_batches(_BATCH_ROWS, columns=names):
             yield batch, hash_values(batch.to_struct_array())
 

@@ -53,15 +53,11 @@ def write_criteo(path: str | os.PathLike[str], rows: int, seed: int = 0, day: in
         if value < 0:
             raise UserError(f"Cannot generate {path} with {name}={value}; give 0 or more.")
     location = os.path.abspath(path)
-    with (
-        storage.create(location) as file,
+    with storage.create(location) as file:
+        is_gzip = location.endswith(".gz")
         # Without a name and a time in its header, the gzip file depends on the rows alone.
-        igzip.IGzipFile("", "wb", 1, file, mtime=0)
-        if location.endswith(".gz")
-        else nullcontext(file) as out,
-    ):
-        for block in _blocks(rows, seed, day):
-            out.write(block)
+        with igzip.IGzipFile("", "wb", 1, file, mtime=0) if is_gzip else nullcontext(file) as out:
+            out.writelines(_blocks(rows, seed, day))
 
 
 def _blocks(rows: int, seed: int, day: int) -> Iterator[bytes]:
@@ -80,7 +76,9 @@ def _blocks(rows: int, seed: int, day: int) -> Iterator[bytes]:
 
         logits = _logits(np.tanh(spread / 2) * has_number, ids, has_id)
         clicks = for_clicks[:, 0] < 1 / (1 + np.exp(-logits))
-        yield _text(clicks, numbers.astype(np.int64) + _LOWEST, has_number, ids, has_id)
+        decimals = _decimal(numbers.astype(np.int64) + _LOWEST) * has_number
+        hexadecimals = np.frombuffer(ids.astype(">u4").tobytes().hex().encode(), "<u8")
+        yield _text(clicks, decimals, hexadecimals.reshape(ids.shape) * has_id)
 
 
 def _logits(levels: np.ndarray, ids: np.ndarray, has_id: np.ndarray) -> np.ndarray:
@@ -100,19 +98,12 @@ def _scramble(values: np.ndarray) -> np.ndarray:
     return values ^ (values >> 16)
 
 
-def _text(
-    clicks: np.ndarray,
-    numbers: np.ndarray,
-    has_number: np.ndarray,
-    ids: np.ndarray,
-    has_id: np.ndarray,
-) -> bytes:
-    """Lay every field out in 8 bytes, padded with zeros, then drop the zeros."""
+def _text(clicks: np.ndarray, numbers: np.ndarray, ids: np.ndarray) -> bytes:
+    """Join fields into lines. Each is 8 bytes of text, padded with zeros, which are dropped."""
     fields = np.empty((len(clicks), 1 + _NUMBERS + _IDS), [("text", "<u8"), ("end", "u1")])
     fields["text"][:, 0] = ord("0") + clicks
-    fields["text"][:, 1 : 1 + _NUMBERS] = _decimal(numbers) * has_number
-    hexadecimal = np.frombuffer(ids.astype(">u4").tobytes().hex().encode(), "<u8")
-    fields["text"][:, 1 + _NUMBERS :] = hexadecimal.reshape(ids.shape) * has_id
+    fields["text"][:, 1 : 1 + _NUMBERS] = numbers
+    fields["text"][:, 1 + _NUMBERS :] = ids
     fields["end"] = ord("\t")
     fields["end"][:, -1] = ord("\n")
     return fields.tobytes().translate(None, b"\0")

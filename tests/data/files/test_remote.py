@@ -19,7 +19,7 @@ from clickmill.config.operations import ScheduleConfig
 from clickmill.core.errors import UserError
 from clickmill.data.files import remote
 from clickmill.data.files.listing import status
-from clickmill.data.init import draft_recipe
+from clickmill.data.init.draft import draft_recipe
 from clickmill.data.sources.discovery import expand, find_sources, survey
 from clickmill.formats.manifests import PreprocessManifest
 from clickmill.operations.recipes import load_recipe

@@ -11,7 +11,8 @@ import pytest
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
-from clickmill.data.init import draft_recipe, raw_sample
+from clickmill.data.init import raw_sample
+from clickmill.data.init.draft import draft_recipe
 from clickmill.data.readers import text
 from clickmill.operations.recipes import load_recipe
 from clickmill.schema.columns import CRITEO, Schema

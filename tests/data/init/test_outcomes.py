@@ -5,7 +5,7 @@ import torch
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
-from clickmill.data.init import draft_recipe
+from clickmill.data.init.draft import draft_recipe
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.features.encoder import load_encoder
 from clickmill.operations.recipes import load_recipe

@@ -1,19 +1,22 @@
-"""Rendering a ``Proposal`` as a commented recipe, and as a table of decisions."""
+"""Drafting a recipe for a log: a ``Proposal`` as commented TOML, and as a table of decisions."""
 
 import os
 import re
 from collections.abc import Iterator
+from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import numpy as np
 import tomli_w
 
+from clickmill.config.data import DataConfig
 from clickmill.core import urls
 from clickmill.data.init.event_time import DAY, TimeColumn
-from clickmill.data.init.proposal import FEATURES, Proposal
-from clickmill.data.init.raw_sample import RawSample
+from clickmill.data.init.proposal import FEATURES, Proposal, propose
+from clickmill.data.init.raw_sample import take_sample
 from clickmill.data.init.roles import Guess
+from clickmill.data.sources.discovery import expand
 
 #: The days that a log must span for its training rows to cover every hour, and every weekday.
 _CALENDAR_DAYS = {"hour": 1.5, "weekday": 9}
@@ -31,15 +34,29 @@ catch_up = true  # Once it is measured, the model also learns the held-out rows.
 """
 
 
-def recipe_text(proposal: Proposal, sample: RawSample, pattern: str, folder: str) -> str:
-    """Render the TOML of a recipe that will be saved in ``folder``."""
+@dataclass(frozen=True)
+class Draft:
+    """A proposed recipe's text, and what its user should check."""
+
+    text: str
+    warnings: list[str]
+    #: For each column: its name, its use, and the reason.
+    decisions: list[tuple[str, str, str]]
+
+
+def draft_recipe(pattern: str, folder: str, config: DataConfig) -> Draft:
+    """Propose a recipe to be saved in ``folder``. ``config`` holds what the user has set."""
+    pattern = urls.conceal([pattern])[0]
+    proposal = propose(take_sample(expand([pattern]), config), config, pattern)
     is_fixed = urls.is_remote(pattern) or os.path.isabs(pattern)
     written = pattern if is_fixed else os.path.relpath(pattern, folder)
-    files = f"{len(sample.files)} files" if len(sample.files) > 1 else min(sample.files)
+    sampled = proposal.sample.files
+    files = f"{len(sampled)} files" if len(sampled) > 1 else min(sampled)
+    first_word = re.search(r"\w[\w-]{0,60}", os.path.basename(pattern.rstrip("/")))
     lines = [
         _comment(f"Guessed from {len(proposal.labels):,} rows of {os.path.basename(files)}."),
         *(_comment(f"Warning: {warning}") for warning in proposal.warnings),
-        _setting("name", _model_name(pattern)),
+        _setting("name", first_word[0] if first_word else "clicks"),
         "",
         "[data]",
         f"paths = [{_value(written)}]  # Relative to this file; globs work.",
@@ -47,14 +64,11 @@ def recipe_text(proposal: Proposal, sample: RawSample, pattern: str, folder: str
         "",
         "[features]",
     ]
-    if proposal.time and (calendar := _calendar(proposal.time)):
-        lines.append(f"{_setting('calendar', calendar)}  # Callers must then send the time too.")
-    return "\n".join(lines) + "\n" + _ENDING
-
-
-def _calendar(time: TimeColumn) -> list[str]:
-    parts = [part for part, days in _CALENDAR_DAYS.items() if time.span >= days * DAY]
-    return [part for part in parts if part != "hour" or time.has_hours]
+    if time := proposal.time:
+        spanned = [part for part, days in _CALENDAR_DAYS.items() if time.span >= days * DAY]
+        if parts := [part for part in spanned if part != "hour" or time.has_hours]:
+            lines.append(f"{_setting('calendar', parts)}  # Callers must then send the time too.")
+    return Draft("\n".join([*lines, _ENDING]), proposal.warnings, [*_decisions(proposal)])
 
 
 def _data_lines(proposal: Proposal) -> Iterator[str]:
@@ -104,8 +118,7 @@ def _entry(text: str, guess: Guess) -> str:
     return f"{text}  {_comment(guess.why)}"
 
 
-def decisions(proposal: Proposal) -> Iterator[tuple[str, str, str]]:
-    """Yield each column's name, its use, and the reason."""
+def _decisions(proposal: Proposal) -> Iterator[tuple[str, str, str]]:
     yield proposal.label, "label", _clicks(proposal)
     if proposal.time:
         yield proposal.time.name, "time", _span(proposal.time)
@@ -139,11 +152,6 @@ def _span(time: TimeColumn) -> str:
     first = datetime.fromtimestamp(int(time.instants.min()) // 10**6, UTC)
     last = first + timedelta(microseconds=time.span)
     return f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC"
-
-
-def _model_name(pattern: str) -> str:
-    word = re.search(r"\w[\w-]{0,60}", os.path.basename(pattern.rstrip("/")))
-    return word[0] if word else "clicks"
 
 
 def _setting(key: str, value: Any) -> str:
