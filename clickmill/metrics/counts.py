@@ -94,9 +94,8 @@ class ScoreCounts:
         parts = [part for part in self._parts if len(part[0])] or [nothing]
         bits, *columns = map(np.concatenate, zip(*parts, strict=True))
         while True:
-            bits, group = np.unique(
-                bits >> self._dropped_bits << self._dropped_bits, return_inverse=True
-            )
+            pooled = bits >> self._dropped_bits << self._dropped_bits
+            bits, group = np.unique(pooled, return_inverse=True)
             columns = [np.bincount(group, column) for column in columns]
             if len(bits) <= self.most_scores:
                 break

@@ -8,6 +8,7 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Literal
 
 import numpy as np
 
@@ -125,19 +126,18 @@ class Paired:
     def estimate(self, whole: Metrics) -> Metrics:
         """Estimate the new model's metrics on the whole split, from the baseline's there."""
 
-        def moved(whole: float | None, before: float | None, after: float | None) -> float | None:
-            if whole is None or before is None or after is None:
+        def moved(name: Literal["auc", "logloss", "normalized_entropy"]) -> float | None:
+            known, before, after = whole[name], self.before[name], self.after[name]
+            if known is None or before is None or after is None:
                 return None
-            return whole + (after - before)
+            return known + (after - before)
 
-        before, after = self.before, self.after
         shift = float(self._predicted[1].sum() / (self._predicted[0].sum() or 1))
-        entropies = (each["normalized_entropy"] for each in (whole, before, after))
         return {
-            "auc": moved(whole["auc"], before["auc"], after["auc"]),
+            "auc": moved("auc"),
             "auc_stderr": whole["auc_stderr"] and math.hypot(whole["auc_stderr"], self.auc_stderr),
-            "logloss": moved(whole["logloss"], before["logloss"], after["logloss"]),
-            "normalized_entropy": moved(*entropies),
+            "logloss": moved("logloss"),
+            "normalized_entropy": moved("normalized_entropy"),
             "calibration": whole["calibration"] and whole["calibration"] * shift,
             "rows": whole["rows"],
             "clicks": whole["clicks"],

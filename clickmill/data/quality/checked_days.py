@@ -16,11 +16,7 @@ class CheckedDay:
     path: str
     name: str
     role: str
-    digests: tuple[str, ...]
-    #: The ids of its files' parse outputs. Unlike digests, they change with the parse settings.
-    outputs: tuple[str, ...]
     rows: int
-    clicks: int
     date: str | None
     source: Chronology
     #: Whether it is a day of the rows' event times, which may share its files with other days.
@@ -31,7 +27,7 @@ class CheckedDay:
     @property
     def key(self) -> str:
         """The day's key in stored records."""
-        return self.name if self.by_time else self.digests[0]
+        return self.name if self.by_time else next(iter(self.source.files))
 
     @property
     def place(self) -> str:
@@ -73,10 +69,7 @@ def _checked(rows: Chronology) -> CheckedDay:
         path=path,
         name=os.path.basename(path),
         role=files[0].role,
-        digests=tuple(rows.files),
-        outputs=tuple(file.output for file in files),
         rows=rows.rows,
-        clicks=rows.clicks,
         date=rows.dates[0] if by_time else files[0].date,
         source=rows,
         by_time=by_time,

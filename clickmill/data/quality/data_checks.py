@@ -1,22 +1,22 @@
 """The data checks, which run on the parsed rows before anything is fitted or trained."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 from clickmill.config.checks import ChecksConfig
 from clickmill.config.data import DataConfig
+from clickmill.config.file_form import label_meaning
 from clickmill.core.errors import UserError
 from clickmill.core.findings import Finding
 from clickmill.data.quality.anomalies import feature_for
 from clickmill.data.quality.checked_days import CheckedDay, days_of
-from clickmill.data.quality.data_record import History, Record, column_entry, make_record
+from clickmill.data.quality.data_record import FORMAT_VERSION, History, Record, column_entry
 from clickmill.data.quality.day_checks import BASELINE_DAYS, DayChecks
 from clickmill.data.quality.profiles import Profile, profiles_of
 from clickmill.data.quality.repeats import SketchedFile, find_repeats, sketches_of
 from clickmill.data.shards.days import RunDays
 from clickmill.formats.manifests import ParsedFile, Source
-from clickmill.schema.columns import Schema
 from clickmill.storage.store import Manifests, Store
 
 #: A feature is at the champion's strength if its own AUC is at most this much higher.
@@ -51,7 +51,9 @@ def review(
     manifests = Manifests({"preprocess": preprocess})
     run = RunDays.of(manifests, data)
     shards, days = run.data.shards, days_of(run)
-    _check_names(limits, shards.schema)
+    for setting in ("ignore_columns", "trusted_columns"):
+        if unknown := {*getattr(limits, setting)} - {*shards.schema.names}:
+            raise UserError(f"checks.{setting}: the data has no column {min(unknown)!r}.")
     profiles = profiles_of(store, shards, days, data.decimal)
     history = History.of(champion, shards.schema, data, [*profiles.values()])
     judged, findings = _known_strengths(profiles, history), []
@@ -66,7 +68,7 @@ def review(
         evidence = "The champion's record has no profile of the labels to compare this day with."
         findings.append(Finding("unchecked data", "note", evidence))
 
-    used = {digest for day in days for digest in day.digests}
+    used = dict.fromkeys(digest for day in days for digest in day.source.files)
     files = [file for file in manifests.preprocess.files if file.digest in used]
     # With event times, a warm start recognises its learnt rows itself, and a single file can be
     # checked for repeats within it.
@@ -79,23 +81,24 @@ def review(
         evidence = f"{run.unfinished} has only just begun, so its rows wait until it is whole."
         findings.append(Finding("unfinished day", "note", evidence))
 
-    kept = _newest(sketches, files) if keeps_sketches else []
-    for_next_run = History(recent=checks.recent, values=checks.values, sketches=kept)
     last = profiles[max(reversed(days), key=lambda day: day.role != "data")]
-    columns = [column_entry(name, last, checks.baseline) for name in last.columns]
-    record = make_record(shards.schema, data, days, checks.entries, columns, for_next_run)
+    record = {
+        "format_version": FORMAT_VERSION,
+        "schema": shards.schema.to_json(),
+        "positive": label_meaning(data.positive),
+        "digests": [*used],
+        "days": checks.entries,
+        "columns": [column_entry(name, last, checks.baseline) for name in last.columns],
+        "recent": [*map(asdict, checks.recent)],
+        "values": checks.values,
+        "sketches": [*map(asdict, _newest(sketches, files))] if keeps_sketches else [],
+    }
     return Review(record, [enforced(finding, limits) for finding in findings], judged)
 
 
 def enforced(finding: Finding, limits: ChecksConfig) -> Finding:
     """The finding as it applies: with ``checks.enabled = false``, it is only a note."""
     return finding if limits.enabled else replace(finding, effect="note")
-
-
-def _check_names(limits: ChecksConfig, schema: Schema) -> None:
-    for setting in ("ignore_columns", "trusted_columns"):
-        if unknown := {*getattr(limits, setting)} - {*schema.names}:
-            raise UserError(f"checks.{setting}: the data has no column {min(unknown)!r}.")
 
 
 def _known_strengths(profiles: dict[CheckedDay, Profile], history: History) -> set[str]:

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from typing import Any, Self
 
 from clickmill.config.data import DataConfig
@@ -67,7 +67,7 @@ class History:
     def knows(self, day: CheckedDay, profile: Profile) -> bool:
         """Whether the champion's run had this day, with the same values."""
         entry = self.entries.get(day.key, {})
-        if not self.digests.issuperset(day.digests):
+        if not self.digests.issuperset(day.source.files):
             return False
         if day.by_time and entry.get("rows") != day.rows:
             return False
@@ -76,32 +76,10 @@ class History:
 
     def has_feed_of(self, days: Sequence[CheckedDay]) -> bool:
         """Whether a file is the champion's, or named like one of them but for its digits."""
-        if self.digests.intersection(digest for day in days for digest in day.digests):
+        if self.digests.intersection(digest for day in days for digest in day.source.files):
             return True
         patterns = {re.sub(r"\d+", "#", entry["path"]) for entry in self.entries.values()}
         return any(re.sub(r"\d+", "#", day.path) in patterns for day in days)
-
-
-def make_record(
-    schema: Schema,
-    data: DataConfig,
-    days: Sequence[CheckedDay],
-    entries: Sequence[Record],
-    columns: Sequence[Record],
-    history: History,
-) -> dict[str, Any]:
-    """The record to store. ``history`` is what later runs will compare their days with."""
-    return {
-        "format_version": FORMAT_VERSION,
-        "schema": schema.to_json(),
-        "positive": label_meaning(data.positive),
-        "digests": [*dict.fromkeys(digest for day in days for digest in day.digests)],
-        "days": entries,
-        "columns": columns,
-        "recent": [asdict(profile) for profile in history.recent],
-        "values": history.values,
-        "sketches": [asdict(sketch) for sketch in history.sketches],
-    }
 
 
 def day_entry(
@@ -115,7 +93,7 @@ def day_entry(
         "hash": profile.digest,
         "name": day.name,
         "rows": day.rows,
-        "click_rate": day.clicks / day.rows,
+        "click_rate": day.source.clicks / day.rows,
         "missing": sum(missing) / len(missing),
         "verdict": verdict,
         "problems": problems,

@@ -1,5 +1,6 @@
 """The comparison of each of a run's days with the week before it."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,11 +11,10 @@ from clickmill.config.checks import ChecksConfig
 from clickmill.config.data import DataConfig
 from clickmill.core.findings import Finding, Subject
 from clickmill.data.quality import anomalies, label_checks
-from clickmill.data.quality.anomalies import Symptom
+from clickmill.data.quality.anomalies import FEWEST_DAYS, Symptom, Variation
 from clickmill.data.quality.checked_days import CheckedDay
 from clickmill.data.quality.data_record import History, day_entry
 from clickmill.data.quality.profiles import Profile, baseline_profile
-from clickmill.data.quality.variation import FEWEST_DAYS, Variation
 from clickmill.data.shards.timeline import typical_day
 from clickmill.data.sources.file_days import WHOLE_DAY
 
@@ -68,9 +68,8 @@ class DayChecks:
             self._check(day)
         findings = [self._finding(subject, days) for subject, days in self._found.items()]
         if changes := " ".join(self._changed_columns.values()):
-            findings.append(
-                Finding("columns", "note", changes, "It is new or optional, so the run goes on.")
-            )
+            remedy = "It is new or optional, so the run goes on."
+            findings.append(Finding("columns", "note", changes, remedy))
         if self._explained:
             evidence = (
                 f"In this feed {self._variation.describe()}. That explains how "
@@ -99,18 +98,16 @@ class DayChecks:
         for name in changing:
             if change := anomalies.column_symptom(name, profile, baseline, limits):
                 self._changed_columns.setdefault(name, f"In {day.name}, {change.text}.")
+        trusted, ignored = {*changing, *limits.trusted_columns}, {*changing, *limits.ignore_columns}
         passed = day.passed if day.role == "data" else 0  # Held-out files may be of any size.
         broken = [
             *anomalies.size_symptoms(profile, baseline, limits, passed),
             *label_checks.value_symptoms(profile, baseline, self.values, self.data),
             *label_checks.rate_symptoms(profile, baseline, before, limits, optional),
-            *anomalies.column_symptoms(profile, baseline, limits, optional),
+            *anomalies.column_symptoms(profile, baseline, limits, ignored),
         ]
         if broken := unusual(broken):
             return {"broken day": broken}
-        trusted, ignored = (
-            {*changing, *own} for own in (limits.trusted_columns, limits.ignore_columns)
-        )
         found: Symptoms = {
             "leak": [*label_checks.strength_symptoms(profile, before, trusted, 1)],
             "lost signal": [*label_checks.strength_symptoms(profile, before, ignored, -1)],
@@ -142,17 +139,14 @@ class DayChecks:
                 self._add_to_baseline(day)
         if verdict != "broken":
             self.values |= {v: s for v, s in profile.values.items() if s > self.values.get(v, 0)}
-            self.values = dict(
-                sorted(self.values.items(), key=lambda each: -each[1])[:_MOST_VALUES]
-            )
+            self.values = dict(Counter(self.values).most_common(_MOST_VALUES))
             if whole:
                 earlier = [] if shifted else self._preceding
                 self._preceding = [*earlier, profile][-BASELINE_DAYS:]
         marks: dict[str, Any] = {"whole": whole, "shifted": shifted} if day.by_time else {}
         if verdict == "known to the champion" and entry:
-            marks["earlier"] = entry.get("earlier") or {
-                k: entry[k] for k in ("verdict", "problems")
-            }
+            own = {"verdict": entry["verdict"], "problems": entry["problems"]}
+            marks["earlier"] = entry.get("earlier") or own
         problems = [symptom.text for symptoms in found.values() for symptom in symptoms]
         self.entries.append(day_entry(day, profile, verdict, problems) | marks)
 

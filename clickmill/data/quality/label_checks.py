@@ -99,17 +99,13 @@ def late_symptoms(
     The day's end is compared with the ``on_time_days``, so that lateness never becomes usual.
     """
     for place, (name, label) in enumerate(day.labels.items()):
-        earlier, on_time = (
-            [each.labels[name] for each in days if name in each.labels]
-            for days in (before, on_time_days)
-        )
+        earlier = [each.labels[name] for each in before if name in each.labels]
+        on_time = [each.labels[name] for each in on_time_days if name in each.labels]
         sigmas = _LATE_SIGMAS_OF_OTHERS if place else _LATE_SIGMAS
         if found := _late_hours(label, on_time, sigmas) or _late_day(label, earlier, sigmas):
             where, rate, expected = found
-            text = (
-                f"{where}, {name} is 1 in {rate:.2%} of the rows, where {expected:.2%} are expected"
-            )
-            yield Symptom(text, "hours", name, expected - rate)
+            text = f"{name} is 1 in {rate:.2%} of the rows, where {expected:.2%} are expected"
+            yield Symptom(f"{where}, {text}", "hours", name, expected - rate)
 
 
 def strength_symptoms(
@@ -126,9 +122,8 @@ def strength_symptoms(
             theirs = nearest.labels[label]
             # An id's rate is learnt from other rows of the same day, so more rows make it stronger.
             doublings = max(sign * math.log2(ours.rarer_rows / theirs.rarer_rows), 0)
-            least = _STRENGTH_CHANGE + (
-                0 if day.columns[name].is_number else _PER_DOUBLING * doublings
-            )
+            allowance = 0 if day.columns[name].is_number else _PER_DOUBLING * doublings
+            least = _STRENGTH_CHANGE + allowance
             least += 3 * math.sqrt((1 / ours.rarer_rows + 1 / theirs.rarer_rows) / 8)
             earlier = [each.labels[label].strengths[name] for each in known]
             if _has_moved(sign, strength, earlier, least):

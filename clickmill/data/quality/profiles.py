@@ -84,8 +84,10 @@ def profiles_of(
     """The days' profiles. The store keeps each for as long as its rows stay the same."""
 
     def key(day: CheckedDay) -> str:
+        # Unlike its digest, a file's parse output changes with the parse settings.
+        outputs = [file.output for file in day.source.files.values()]
         # A parse output holds whole multi-hot lists. The schema says how many of their ids count.
-        return fingerprint([VERSION, day.outputs, shards.schema.to_json(), *day.source.span])
+        return fingerprint([VERSION, outputs, shards.schema.to_json(), *day.source.span])
 
     def keep(day: CheckedDay, profile: Profile) -> Profile:
         store.produce("profile", key(day), lambda folder: {"profile": asdict(profile)})
@@ -143,9 +145,8 @@ def _profile(
 ) -> Profile:
     rows, labels = sample.rows, {}
     some = rows[:: -(-len(rows) // _STRENGTH_ROWS)]
-    for (name, values), (known, ones) in zip(
-        some.by_label(schema).items(), counts.tolist(), strict=True
-    ):
+    for place, (name, values) in enumerate(some.by_label(schema).items()):
+        known, ones = counts[place].tolist()
         rarer = int(min(np.count_nonzero(values == 0), np.count_nonzero(values == 1)))
         strengths: dict[str, float] = {}
         for feature, own in feature_values(schema, some) if rarer >= FEWEST_OF_A_CLASS else ():
@@ -158,7 +159,7 @@ def _profile(
         written[value if isinstance(value, str) else f"{value:g}"] += count
     shares = {value: count / len(rows) for value, count in written.most_common(_LABEL_VALUES)}
     columns = dict(_columns(schema, rows))
-    return Profile(day.rows, day.clicks, len(rows), columns, labels, shares)
+    return Profile(day.rows, day.source.clicks, len(rows), columns, labels, shares)
 
 
 def _columns(schema: Schema, rows: Rows) -> Iterator[tuple[str, ColumnProfile]]:
@@ -173,7 +174,8 @@ def _columns(schema: Schema, rows: Rows) -> Iterator[tuple[str, ColumnProfile]]:
             octaves = np.log2(np.abs(present), where=present != 0, out=np.zeros_like(present))
             bins = np.sign(present) * (np.round(octaves * _BINS_PER_OCTAVE) + _BIN_OFFSET)
         shares = _shares(bins, None) if numeric else _shares(present, _FREQUENT_IDS)
-        yield name, ColumnProfile(numeric, missing, shares, _is_constant(present))
+        constant = bool(len(present) and (present == present[0]).all())
+        yield name, ColumnProfile(numeric, missing, shares, constant)
 
 
 def _shares(values: np.ndarray, most: int | None) -> dict[int, float]:
@@ -182,7 +184,3 @@ def _shares(values: np.ndarray, most: int | None) -> dict[int, float]:
     # An id that a sample holds once or twice is not frequent, whatever its rank.
     kept = order if most is None else order[counts[order] >= 3]
     return {int(keys[i]): round(float(counts[i] / len(values)), 6) for i in kept}
-
-
-def _is_constant(values: np.ndarray) -> bool:
-    return bool(len(values) and (values == values[0]).all())

@@ -89,20 +89,18 @@ def find_repeats(files: Sequence[SketchedFile], learnt: Sequence[SketchedFile]) 
         remedy = "Give each row once, or run once without train.warm_start."
     others = len({pair[1] for pair in pairs}) - 1
     more = f" {others:,} more file(s) repeat others." if others else ""
-    return [
-        Finding("repeated rows", "stop", f"{evidence}, and would be learnt twice.{more}", remedy)
-    ]
+    evidence += f", and would be learnt twice.{more}"
+    return [Finding("repeated rows", "stop", evidence, remedy)]
 
 
 def _sketch(shards: Shards, blocks: list[list[int]], folder: str) -> dict[str, Any]:
     """The sketch of a day, given the blocks of each of its files."""
-    every = np.concatenate(blocks)
+    parts = shards.parts(np.concatenate(blocks), _BLOCKS_AT_ONCE)
     owners = np.repeat(np.arange(len(blocks)), [*map(len, blocks)])
-    starts = range(0, len(every), _BLOCKS_AT_ONCE)
-    parts = [shards.part(every[start : start + _BLOCKS_AT_ONCE]) for start in starts]
+    owners_by_part = np.split(owners, range(_BLOCKS_AT_ONCE, len(owners), _BLOCKS_AT_ONCE))
     kept = np.empty((0, 4), np.int64)
     with executor() as pool:
-        for found in pool.map(_of_blocks, parts, [owners[n : n + _BLOCKS_AT_ONCE] for n in starts]):
+        for found in pool.map(_of_blocks, parts, owners_by_part):
             kept = _smallest(np.concatenate([kept, found]))
     hashes: list[list[list[int]]] = [[[], []] for _ in blocks]
     for value, label, file, _ in kept.tolist():

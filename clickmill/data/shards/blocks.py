@@ -89,10 +89,11 @@ class Shards:
     def __len__(self) -> int:
         return len(self.block_rows)
 
-    def part(self, blocks: np.ndarray) -> "Shards":
-        """A copy with only these blocks, numbered from 0, which is cheap to send to a worker."""
+    def parts(self, blocks: np.ndarray, size: int) -> list["Shards"]:
+        """Copies with ``size`` of the blocks each, numbered from 0. They are cheap to send."""
         arrays = self.shard_of, self.index_in_shard, self.block_rows
-        return Shards(self.folder, self.schema, *(array[blocks] for array in arrays))
+        groups = (blocks[start : start + size] for start in range(0, len(blocks), size))
+        return [Shards(self.folder, self.schema, *(a[group] for a in arrays)) for group in groups]
 
     def origin(self, block: int) -> tuple[str, np.ndarray]:
         """The identity of a block's rows: their file's digest, and their positions in the file."""

@@ -4,8 +4,6 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
-import numpy as np
-
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
@@ -13,7 +11,7 @@ from clickmill.data.shards.blocks import Shards
 from clickmill.data.shards.file_order import FileOrder
 from clickmill.data.shards.row_sets import RowSet, Selection, count_rows
 from clickmill.data.shards.timeline import Timeline, local_time, now_of
-from clickmill.formats.manifests import FeaturesManifest, ParsedFile, RowTimes, Source
+from clickmill.formats.manifests import FeaturesManifest, ParsedFile, Source
 from clickmill.storage.store import Manifests
 
 #: Rows ordered from oldest to newest. Each row has a "moment" in that order: its event time, or
@@ -97,15 +95,7 @@ class RunDays:
     def row_set(self, date: str | None) -> RowSet:
         """The rows of one of ``data.dates``, or with None, those of the last file or partition."""
         day = self.data.day(date) if date else self.data.by_day()[-1]
-        selection = Selection(day.rule)
-        counted = count_rows(day.shards, {"day": selection}, Events())["day"]
-        return RowSet(day.shards, selection, counted.rows.astype(np.int64))
-
-    def row_times(self, splits: dict[str, tuple[int, int]]) -> RowTimes | None:
-        """The features manifest's record of times, given each split's first and last time."""
-        if self.newest is None:
-            return None
-        return RowTimes(splits, self.data.dates, self.waiting, self.newest)
+        return count_rows(day.shards, {"day": Selection(day.rule)}, Events())["day"]
 
 
 def _share_passed(rows: Timeline) -> float:

@@ -1,16 +1,8 @@
-"""Parsing input files into shards.
+"""Parsing an input file into shards. Each part leaves a record, so that none is parsed twice."""
 
-Each file has its own output in the store, and each part of a file leaves a record, so nothing is
-parsed twice.
-"""
-
-import os
-import shutil
-import threading
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
-from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,12 +10,9 @@ import xxhash
 
 from clickmill import storage
 from clickmill.config.data import DataConfig
-from clickmill.core import workers
-from clickmill.core.errors import ClickmillError, UserError
-from clickmill.core.events import Events
-from clickmill.core.hashing import fingerprint
-from clickmill.core.resources import cores, describe_bytes
-from clickmill.data.files.unpacking import Enough, is_plain
+from clickmill.core.errors import UserError
+from clickmill.core.resources import cores
+from clickmill.data.files.unpacking import is_plain
 from clickmill.data.readers.parsing import Parser, Piece
 from clickmill.data.readers.reader import Log, in_order, open_log
 from clickmill.data.readers.rejects import Reject
@@ -33,20 +22,24 @@ from clickmill.data.sources.digests import check_unchanged, is_on_disk, local_so
 from clickmill.formats.manifests import DayRows, Source
 from clickmill.schema.columns import Schema
 from clickmill.scorer.times import rival_formats
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import Output, Store
 
 #: Raise this when the same file would give other rows, or be cut into other parts.
 PARSER_VERSION = 2
 PART_FORMAT_VERSION = 1
 _OPENING_ROWS = 1000
-#: No real log's shards are more times its size, so with that much room nothing is measured.
-_MOST_GROWTH = 50
-#: The same ratio for Criteo's plain text. It is assumed where measuring would take a download.
-_LEAST_GROWTH = 0.65
 
 #: A progress callback, which gets the number of a file's bytes that have been parsed.
 Advance = Callable[[int], None]
+
+
+@dataclass(frozen=True)
+class FileJob:
+    """A file to parse, its settings, and the folder for its shards."""
+
+    source: Source
+    config: DataConfig
+    schema: Schema
+    folder: str
 
 
 def shared_rivals(records: list[dict[str, Any]]) -> list[str]:
@@ -59,95 +52,34 @@ def days_in(record: dict[str, Any]) -> dict[str, DayRows]:
     return {date: DayRows(**day) for date, day in sorted(record.get("days", {}).items())}
 
 
-def parse_all(spec: Spec, schema: Schema, events: Events) -> list[Output]:
-    """Each source's parse output. Only the files that the store lacks are parsed."""
-    config, store = spec.recipe.data, Store(spec.store)
-    settings = config.parse_key(schema)
-    keys = {
-        source: fingerprint(["parse", PARSER_VERSION, source.content, settings])
-        for source in spec.sources
-    }
-    check_space(store, keys, config, schema, spec.redo is not None)
-    # Gzip can only be unpacked from its start, so several files are read at once. The spare
-    # readers keep the cores busy while others wait for the disk to confirm their records.
-    readers = min(workers.slots() + 3, len(spec.sources))
-    ahead, on_cluster = (workers.slots() + 1) // readers + 2, workers.is_remote()
-    done = dict.fromkeys(spec.sources, 0)
-    stopping = threading.Event()
-
-    def output_of(source: Source) -> Output:
-        def advance(offset: int) -> None:
-            if stopping.is_set():
-                raise InterruptedError
-            done[source] = offset
-
-        def build(folder: str) -> dict[str, Any]:
-            if on_cluster:
-                return _parse_on_cluster(source, config, schema, folder, parsers, ahead, advance)
-            return _parse(source, config, schema, folder, parsers, ahead, advance)
-
-        output = store.produce("parse", keys[source], build, spec.redo)
-        done[source] = source.size
-        return output
-
-    with workers.executor() as parsers, ThreadPoolExecutor(readers) as pool:
-        futures = [pool.submit(output_of, source) for source in spec.sources]
-        total = sum(source.size for source in spec.sources)
-        try:
-            for future in futures:
-                while wait([future], timeout=0.25).not_done:
-                    events.progress("preprocess", sum(done.values()), total, "bytes")
-                future.result()
-        finally:
-            stopping.set()
-            pool.shutdown(cancel_futures=True)
-    events.progress("preprocess", total, total, "bytes")
-    return [future.result() for future in futures]
-
-
-def _parse(
-    source: Source,
-    config: DataConfig,
-    schema: Schema,
-    folder: str,
-    pool: Executor,
-    ahead: int,
-    advance: Advance,
-) -> dict[str, Any]:
+def parse_here(job: FileJob, pool: Executor, ahead: int, advance: Advance) -> dict[str, Any]:
+    """Read a file in this process, and return its manifest."""
     try:
         with (
-            local_source(source, config) as path,
-            open_log(path, source.path, config, schema, training=True) as log,
+            local_source(job.source, job.config) as path,
+            open_log(path, job.source.path, job.config, job.schema, training=True) as log,
         ):
-            return write_parts(log, source, folder, pool, ahead, advance)
+            return _write_parts(log, job, pool, ahead, advance)
     except (UserError, FileNotFoundError):
-        check_unchanged(source)  # A file that is still being written looks cut off.
+        check_unchanged(job.source)  # A file that is still being written looks cut off.
         raise
 
 
-def _parse_on_cluster(
-    source: Source,
-    config: DataConfig,
-    schema: Schema,
-    folder: str,
-    cluster: Executor,
-    ahead: int,
-    advance: Advance,
-) -> dict[str, Any]:
+def parse_on_cluster(job: FileJob, pool: Executor, ahead: int, advance: Advance) -> dict[str, Any]:
     """Have workers parse spans of a file, or all of it, so no rows pass through the scheduler."""
-    manifest = None
-    if is_on_disk(source) and is_plain(source.path):
-        with open_log(source.path, source.path, config, schema, training=True) as log:
+    manifest, path, folder = None, job.source.path, job.folder
+    if is_on_disk(job.source) and is_plain(path):
+        with open_log(path, path, job.config, job.schema, training=True) as log:
             if log.spanned:
-                manifest = write_parts(log, source, folder, cluster, ahead, advance)
+                manifest = _write_parts(log, job, pool, ahead, advance)
     if manifest is None:
-        job = cluster.submit(_parse_on_worker, source, config, schema, folder)
+        whole = pool.submit(_parse_on_worker, job)
         try:
-            while wait([job], timeout=0.25).not_done:
+            while wait([whole], timeout=0.25).not_done:
                 advance(0)
         finally:
-            job.cancel()
-        manifest = job.result()
+            whole.cancel()
+        manifest = whole.result()
     if {shard["path"] for shard in manifest["shards"]} - set(storage.names(folder)):
         raise UserError(
             f"What the Dask workers wrote to {folder} cannot be seen from here. Put the work "
@@ -156,38 +88,36 @@ def _parse_on_cluster(
     return manifest
 
 
-def _parse_on_worker(
-    source: Source, config: DataConfig, schema: Schema, folder: str
-) -> dict[str, Any]:
+def _parse_on_worker(job: FileJob) -> dict[str, Any]:
     # The cluster gave this call one core; a second thread keeps it busy while the disk works.
     threads = min(cores(), 2)
     with ThreadPoolExecutor(threads) as pool:
-        return _parse(source, config, schema, folder, pool, threads + 1, lambda offset: None)
+        return parse_here(job, pool, threads + 1, lambda offset: None)
 
 
-def write_parts(
-    log: Log, source: Source, folder: str, pool: Executor, ahead: int, advance: Advance
+def _write_parts(
+    log: Log, job: FileJob, pool: Executor, ahead: int, advance: Advance
 ) -> dict[str, Any]:
     """Parse a file's pieces into shards, skipping finished ones, and return its manifest."""
-    finished, parser = set(storage.names(folder)), replace(log.parser, times=source.times)
+    finished, parser = set(storage.names(job.folder)), replace(log.parser, times=job.source.times)
 
     def submit(stem: str, piece: Piece) -> Future[dict[str, Any]]:
         if not {f"{stem}.json", f"{stem}.arrow"} <= finished:
-            return pool.submit(_write_part, parser, piece, source, folder, stem)
+            return pool.submit(_write_part, parser, piece, job, stem)
         kept: Future[dict[str, Any]] = Future()
-        kept.set_result(_read_record(folder, stem))
+        kept.set_result(_read_record(job.folder, stem))
         return kept
 
-    jobs = ((submit(f"part-{i:05d}", piece), end) for i, (piece, end) in enumerate(log.pieces))
-    limit, line = log.parser.config.max_bad_rows, log.parser.layout.top + 1
+    parts = ((submit(f"part-{i:05d}", piece), end) for i, (piece, end) in enumerate(log.pieces))
+    limit, line = parser.config.max_bad_rows, parser.layout.top + 1
     totals = dict.fromkeys(("rows", "clicks", "rejected", "padded"), 0)
     shards, with_rejects, opening = [], [], None
     timed: dict[str, Any] = {}
     days: dict[str, DayRows] = {}
-    for part, offset in in_order(jobs, ahead):
+    for part, offset in in_order(parts, ahead):
         if totals["rejected"] + part["rejected"] > limit:
             reject = _placed(part["rejects"][limit - totals["rejected"]], line)
-            raise reject.error(source.path, limit)
+            raise reject.error(job.source.path, limit)
         if part["rows"]:
             shards.append({"path": f"{part['stem']}.arrow", "rows": part["rows"]})
             opening = opening or part["opening"]
@@ -200,7 +130,7 @@ def write_parts(
         totals = {name: count + part[name] for name, count in totals.items()}
         line += part["lines"]
         advance(offset)
-    check_unchanged(source)
+    check_unchanged(job.source)
     notices = log.parser.layout.describe(totals.pop("padded"))
     if timed:
         timed["days"] = {date: asdict(day) for date, day in days.items()}
@@ -215,14 +145,12 @@ def rejects_of(folder: str, manifest: dict[str, Any]) -> Iterator[Reject]:
             yield _placed(record, part["line"])
 
 
-def _write_part(
-    parser: Parser, piece: Piece, source: Source, folder: str, stem: str
-) -> dict[str, Any]:
+def _write_part(parser: Parser, piece: Piece, job: FileJob, stem: str) -> dict[str, Any]:
     try:
         parsed = parser.parse(piece)
     finally:
         # A file that has changed is the real cause of any error, and its part must not be kept.
-        check_unchanged(source)
+        check_unchanged(job.source)
     batch, schema = parsed.batch, parser.schema
     first = batch.slice(0, _OPENING_ROWS)
     rows = to_rows(first, schema.as_parsed(), np.arange(first.num_rows))
@@ -245,8 +173,8 @@ def _write_part(
         record["days"] = {date: asdict(day) for date, day in days.items()}
         record["rival_formats"] = [] if clock.format else rival_formats(times)
     if record["rejected"] <= parser.config.max_bad_rows:
-        write_shard(storage.join(folder, f"{stem}.arrow"), batch)
-        storage.write_json(storage.join(folder, f"{stem}.json"), record)
+        write_shard(storage.join(job.folder, f"{stem}.arrow"), batch)
+        storage.write_json(storage.join(job.folder, f"{stem}.json"), record)
     return record
 
 
@@ -256,39 +184,3 @@ def _read_record(folder: str, stem: str) -> dict[str, Any]:
 
 def _placed(record: dict[str, Any], first_line: int) -> Reject:
     return Reject(**record | {"line": record["line"] + first_line})
-
-
-def check_space(
-    store: Store, keys: Mapping[Source, str], config: DataConfig, schema: Schema, redo: bool
-) -> None:
-    """Refuse to start on files whose shards would not fit on the local disk."""
-    if not storage.is_local(store.root):
-        return
-    waiting = [source for source, key in keys.items() if redo or not store.find("parse", key)]
-    size, free = sum(source.size for source in waiting), shutil.disk_usage(store.root).free
-    if size * _MOST_GROWTH <= free:
-        return
-    needed = size * _growth(max(waiting, key=lambda source: source.size), config, schema)
-    for source in [] if redo else waiting:
-        if os.path.isdir(begun := storage.join(store.root, "parse", keys[source])):
-            needed -= storage.size(begun)
-    if needed > free:
-        raise ClickmillError(
-            f"The shards need about {describe_bytes(needed)}, and the disk of {store.root} has "
-            f"{describe_bytes(free)} free. Free some space (`clickmill gc`), choose another "
-            "--workdir, or read less with data.last_days."
-        )
-
-
-def _growth(source: Source, config: DataConfig, schema: Schema) -> float:
-    """Bytes of shards for each byte of the file, going by its first piece."""
-    growth = _LEAST_GROWTH
-    if is_on_disk(source):
-        with (
-            suppress(Enough),
-            open_log(source.path, source.path, config, schema, training=True) as log,
-        ):
-            for piece, offset in log.pieces:
-                growth = log.parser.parse(piece).batch.nbytes / max(offset, 1)
-                raise Enough
-    return growth

@@ -57,10 +57,8 @@ def recall(
         return Recalled(learnt)
     every = Timeline.of(Shards.of(manifests), files)
     new = [file.digest for file in files if file.digest not in learnt.ranges]
-    shared_dates = {
-        date for digest in new for date in every.counted[digest]
-    } & learnt.tallies.keys()
-    spans = {date: learnt.tallies[date] for date in shared_dates}
+    new_dates = {date for digest in new for date in every.counted[digest]}
+    spans = {date: learnt.tallies[date] for date in new_dates & learnt.tallies.keys()}
     kept = _tallies(every, _during(every, [*every.files], spans).within(learnt))
     spans = {d: each for d, each in spans.items() if d not in kept or kept[d].rows < each.rows}
 
@@ -144,15 +142,10 @@ def _tally(schema: Schema, timezone: str, blocks: Iterator[Chosen]) -> dict[str,
     for _, batch, picks, times in blocks:
         rows, stamps = to_rows(batch, schema, picks), scramble(times, "times")
         values = np.hstack([rows.dense.view(np.uint32), rows.ids.view(np.uint64)]) @ factors
-        hashes = np.stack([stamps, stamps * (rows.labels == 1), scramble(stamps + values)])
+        of_clicks = stamps * (rows.labels == 1)
+        hashes = {"times": stamps, "labels": of_clicks, "values": scramble(stamps + values)}
         for date, own in group_by_day(times, timezone):
-            of_times, of_labels, of_values = (int(s) % 2**48 for s in hashes[:, own].sum(axis=1))
-            tally = DayTally(
-                **vars(DayRows.of(times[own], rows.labels[own])),
-                times=of_times,
-                labels=of_labels,
-                values=of_values,
-                columns=columns,
-            )
-            parts.append({date: tally})
+            sums = {name: int(each[own].sum()) % 2**48 for name, each in hashes.items()}
+            counts = vars(DayRows.of(times[own], rows.labels[own]))
+            parts.append({date: DayTally(**counts, **sums, columns=columns)})
     return add_up(parts)

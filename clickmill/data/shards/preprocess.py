@@ -1,26 +1,47 @@
-"""The preprocess stage: parse every input file, and list the files' shards."""
+"""The preprocess stage: parse each input file into an output of its own, and list the shards."""
 
-from collections.abc import Iterator
+import os
+import shutil
+import threading
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
+import numpy as np
+import xxhash
+
 from clickmill import storage
-from clickmill.core.errors import UserError
+from clickmill.config.data import DataConfig
+from clickmill.core import workers
+from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.events import Events
-from clickmill.data.readers.rejects import REJECTS_FILE, Reject, write_rejects
-from clickmill.data.shards.blocks import Shards
-from clickmill.data.shards.copies import refuse_copies
-from clickmill.data.shards.file_shards import days_in, parse_all, rejects_of, shared_rivals
-from clickmill.data.shards.time_outliers import outlier_days, time_limits
-from clickmill.data.shards.timeline import add_up
+from clickmill.core.hashing import fingerprint
+from clickmill.core.resources import describe_bytes
+from clickmill.data.files.unpacking import Enough
+from clickmill.data.readers.reader import open_log
+from clickmill.data.readers.rejects import REJECTS_FILE, write_rejects
+from clickmill.data.shards import file_shards
+from clickmill.data.shards.blocks import Shards, to_rows
+from clickmill.data.shards.file_shards import FileJob, days_in, rejects_of, shared_rivals
+from clickmill.data.shards.time_outliers import time_limits
+from clickmill.data.sources.digests import is_on_disk
 from clickmill.formats.manifests import ParsedFile, PreprocessManifest, Shard, Source
 from clickmill.schema.columns import Schema
 from clickmill.storage.checksums import write_checksum
 from clickmill.storage.spec import Spec
-from clickmill.storage.store import Output
+from clickmill.storage.store import Output, Store
 
 _MOST_NOTICES = 10
+#: No real log's shards are more times its size, so with that much room nothing is measured.
+_MOST_GROWTH = 50
+#: The same ratio for Criteo's plain text. It is assumed where measuring would take a download.
+_LEAST_GROWTH = 0.65
+#: Smaller files can have the same rows by chance.
+_FEWEST_ROWS = 10
 
 #: A file, the output that holds its shards, and that output's manifest.
 FileShards = tuple[Source, Output, dict[str, Any]]
@@ -33,8 +54,46 @@ def run(spec: Spec, events: Events) -> PreprocessManifest:
 
 def parse_files(spec: Spec, schema: Schema, events: Events) -> list[FileShards]:
     """Each source with its shards. Only the files that the store lacks are parsed."""
-    outputs = parse_all(spec, schema, events)
-    return [(s, o, o.manifest) for s, o in zip(spec.sources, outputs, strict=True)]
+    config, store = spec.recipe.data, Store(spec.store)
+    settings = config.parse_key(schema)
+    keys = {
+        source: fingerprint(["parse", file_shards.PARSER_VERSION, source.content, settings])
+        for source in spec.sources
+    }
+    _check_space(spec, schema, keys)
+    # Gzip can only be unpacked from its start, so several files are read at once. The spare
+    # readers keep the cores busy while others wait for the disk to confirm their records.
+    readers = min(workers.slots() + 3, len(spec.sources))
+    ahead = (workers.slots() + 1) // readers + 2
+    parse = file_shards.parse_on_cluster if workers.is_remote() else file_shards.parse_here
+    done, stopping = dict.fromkeys(spec.sources, 0), threading.Event()
+
+    def shards_of(source: Source) -> FileShards:
+        def advance(offset: int) -> None:
+            if stopping.is_set():
+                raise InterruptedError
+            done[source] = offset
+
+        def build(folder: str) -> dict[str, Any]:
+            return parse(FileJob(source, config, schema, folder), parsers, ahead, advance)
+
+        output = store.produce("parse", keys[source], build, spec.redo)
+        done[source] = source.size
+        return source, output, output.manifest
+
+    with workers.executor() as parsers, ThreadPoolExecutor(readers) as pool:
+        futures = [pool.submit(shards_of, source) for source in spec.sources]
+        total = sum(source.size for source in spec.sources)
+        try:
+            for future in futures:
+                while wait([future], timeout=0.25).not_done:
+                    events.progress("preprocess", sum(done.values()), total, "bytes")
+                future.result()
+        finally:
+            stopping.set()
+            pool.shutdown(cancel_futures=True)
+    events.progress("preprocess", total, total, "bytes")
+    return [future.result() for future in futures]
 
 
 def parse_without_outliers(spec: Spec, events: Events) -> list[FileShards]:
@@ -45,13 +104,12 @@ def parse_without_outliers(spec: Spec, events: Events) -> list[FileShards]:
     schema = spec.recipe.columns
     parsed = parse_files(spec, schema, events)
     days = {source: days_in(manifest) for source, _, manifest in parsed if source.role == "data"}
-    early, late = outlier_days(add_up(days.values()))
-    limits = {source: time_limits(own, early, late) for source, own in days.items()}
-    if not (limited := {s: replace(s, times=times) for s, times in limits.items() if times}):
+    if not (limits := time_limits(days)):
         return parsed
     _refuse_ambiguous_times(schema, parsed)
-    again = parse_files(replace(spec, sources=(*limited.values(),)), schema, events)
-    replaced = dict(zip(limited, again, strict=True))
+    limited = tuple(replace(source, times=times) for source, times in limits.items())
+    again = parse_files(replace(spec, sources=limited), schema, events)
+    replaced = dict(zip(limits, again, strict=True))
     return [replaced.get(entry[0], entry) for entry in parsed]
 
 
@@ -77,23 +135,20 @@ def list_shards(
             position += part["rows"]
     rows, clicks = sum(file.rows for file in files), sum(file.clicks for file in files)
     listed = PreprocessManifest(schema, rows, clicks, rejected, files, shards)
-    refuse_copies(Shards.listed(spec.folder, listed), files, [m["opening"] for _, _, m in filled])
+    _refuse_copies(Shards.listed(spec.folder, listed), files, [m["opening"] for _, _, m in filled])
     return listed
 
 
 def _record_rejects(spec: Spec, parsed: list[FileShards], events: Events) -> int:
     """Write the bad rows to a file and return their number, or raise if they are too many."""
-
-    def rejects() -> Iterator[tuple[str, Reject]]:
-        return ((s.path, reject) for s, o, m in parsed for reject in rejects_of(o.path, m))
-
+    rejects = ((s.path, reject) for s, o, m in parsed for reject in rejects_of(o.path, m))
     rejected = sum(manifest["rejected"] for _, _, manifest in parsed)
     limit, location = spec.recipe.data.max_bad_rows, spec.path(REJECTS_FILE)
     if rejected > limit:
-        file, reject = next(islice(rejects(), limit, None))
+        file, reject = next(islice(rejects, limit, None))
         raise reject.error(file, limit)
     if rejected:
-        write_rejects(location, rejects())
+        write_rejects(location, rejects)
         with storage.local_copy(location) as path:
             write_checksum(location, storage.digest(path))
         events.note("bad rows", f"{rejected:,} bad rows were left out. See {location}")
@@ -139,3 +194,75 @@ def _refuse_ambiguous_times(schema: Schema, parsed: list[FileShards]) -> None:
             f"Every value in the column {schema.clock.column} reads both as Unix seconds and as a "
             f'date in the form {rivals[0]}. Set data.time_format to "{rivals[0]}", or to "s".'
         )
+
+
+def _check_space(spec: Spec, schema: Schema, keys: Mapping[Source, str]) -> None:
+    """Refuse to start on files whose shards would not fit on the local disk."""
+    store, config, redo = Store(spec.store), spec.recipe.data, spec.redo is not None
+    if not storage.is_local(store.root):
+        return
+    waiting = [source for source, key in keys.items() if redo or not store.find("parse", key)]
+    size, free = sum(source.size for source in waiting), shutil.disk_usage(store.root).free
+    if size * _MOST_GROWTH <= free:
+        return
+    needed = size * _growth(max(waiting, key=lambda source: source.size), config, schema)
+    for source in [] if redo else waiting:
+        if os.path.isdir(begun := storage.join(store.root, "parse", keys[source])):
+            needed -= storage.size(begun)
+    if needed > free:
+        raise ClickmillError(
+            f"The shards need about {describe_bytes(needed)}, and the disk of {store.root} has "
+            f"{describe_bytes(free)} free. Free some space (`clickmill gc`), choose another "
+            "--workdir, or read less with data.last_days."
+        )
+
+
+def _growth(source: Source, config: DataConfig, schema: Schema) -> float:
+    """Bytes of shards for each byte of the file, going by its first piece."""
+    growth = _LEAST_GROWTH
+    if is_on_disk(source):
+        with (
+            suppress(Enough),
+            open_log(source.path, source.path, config, schema, training=True) as log,
+        ):
+            for piece, offset in log.pieces:
+                growth = log.parser.parse(piece).batch.nbytes / max(offset, 1)
+                raise Enough
+    return growth
+
+
+def _refuse_copies(shards: Shards, files: Sequence[ParsedFile], openings: Sequence[str]) -> None:
+    """Raise if two files have the same bytes, or the same rows in every column that is read.
+
+    ``openings`` has the hash that parsing made of each file's first rows. Files are compared in
+    full only if those hashes and their counts agree.
+    """
+    # A row is identified by its file's digest, so even tiny files cannot share one.
+    _refuse_equal((file.path, file.digest) for file in files)
+    marks = [(file.rows, file.clicks, each) for file, each in zip(files, openings, strict=True)]
+    counts = Counter(marks)
+    _refuse_equal(
+        (file.path, _hash_rows(shards, file))
+        for file, mark in zip(files, marks, strict=True)
+        if counts[mark] > 1 and file.rows >= _FEWEST_ROWS
+    )
+
+
+def _hash_rows(shards: Shards, file: ParsedFile) -> tuple[bytes, ...]:
+    """A hash of each array of the file's rows, whichever way the file was cut into blocks."""
+    hashes: dict[int, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+    for block in shards.walk(shards.blocks_by_file[file.digest]):
+        rows = to_rows(shards.read(block), shards.schema, np.arange(shards.block_rows[block]))
+        for index, array in enumerate((rows.labels, rows.dense, rows.ids, *rows.extras.values())):
+            hashes[index].update(array.tobytes())
+    return tuple(hashed.digest() for hashed in hashes.values())
+
+
+def _refuse_equal(contents: Iterable[tuple[str, Hashable]]) -> None:
+    first: dict[Hashable, str] = {}
+    for path, content in contents:
+        if first.setdefault(content, path) != path:
+            raise UserError(
+                f"{path} has the same content as {first[content]}, so training rows would leak "
+                "into validation. Leave one of them out."
+            )

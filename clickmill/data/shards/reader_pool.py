@@ -8,7 +8,7 @@ import multiprocessing
 import os
 import signal
 import traceback
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, suppress
 from dataclasses import replace
 from multiprocessing.connection import Connection
@@ -44,13 +44,20 @@ def pooled_rounds(
         sent = replace(sampler, rows=replace(sampler.rows, shards=shards))
         for number, reader in enumerate(readers):
             reader.send((path, sent, rank, ranks, number, processes))
-        coming, turn = _ask(readers, next(windows, None), 0), 0
+
+        def ask_for_next(buffer: int) -> ShuffleWindow | None:
+            if window := next(windows, None):
+                for reader in readers:
+                    reader.send((window, buffer))
+            return window
+
+        coming, turn = ask_for_next(0), 0
         while window := coming:
             for reader in readers:
                 reader.wait()
             rows = buffers[turn][: window.steps * sampler.rows_per_rank(ranks)]
             turn = (turn + 1) % _BUFFERS
-            coming = _ask(readers, next(windows, None), turn)
+            coming = ask_for_next(turn)
             yield _without_old_padding(whole.steps(window, rows))
 
 
@@ -83,14 +90,6 @@ class _Reader:
         self._process.kill()
         self._process.join()
         self._pipe.close()
-
-
-def _ask(
-    readers: Sequence[_Reader], window: ShuffleWindow | None, buffer: int
-) -> ShuffleWindow | None:
-    for reader in readers if window else ():
-        reader.send((window, buffer))
-    return window
 
 
 def _serve(pipe: Connection, parent: int) -> None:

@@ -189,33 +189,31 @@ def locate(blocks: np.ndarray, ends: np.ndarray, start: int, stop: int) -> list[
 
 
 @dataclass(frozen=True)
-class Counted:
-    """A selection's rows in every block, its clicks, and its first and last time if it has any."""
+class Counted(RowSet):
+    """A whole selection with its clicks, and its first and last time if it has any."""
 
-    rows: np.ndarray
-    clicks: int
-    times: tuple[int, int] | None
+    clicks: int = 0
+    times: tuple[int, int] | None = None
 
 
 def count_rows(
     shards: Shards, selections: Mapping[str, Selection], events: Events
 ) -> dict[str, Counted]:
     """Count all the selections in one pass, which reads only blocks that they reach."""
-    groups = np.split(np.arange(len(shards)), range(_BLOCKS_AT_ONCE, len(shards), _BLOCKS_AT_ONCE))
-    futures, parts, ends = [], [], np.cumsum(shards.block_rows)
+    parts = shards.parts(np.arange(len(shards)), _BLOCKS_AT_ONCE)
+    own = [[selection.within(part) for selection in selections.values()] for part in parts]
+    found, done, total = [], 0, int(shards.block_rows.sum())
     with executor() as pool:
-        for part in map(shards.part, groups):
-            own = [selection.within(part) for selection in selections.values()]
-            futures.append(pool.submit(_count_blocks, part, own))
-        for group, future in zip(groups, futures, strict=True):
-            parts.append(future.result())
-            events.progress("split", int(ends[group[-1]]), int(ends[-1]))
-    counted = {}
-    for name, (rows, clicks, first, last) in zip(selections, np.dstack(parts), strict=True):
+        for part, counts in zip(parts, pool.map(_count_blocks, parts, own), strict=True):
+            found.append(counts)
+            done += int(part.block_rows.sum())
+            events.progress("split", done, total)
+    sets = {}
+    for name, (rows, clicks, first, last) in zip(selections, np.dstack(found), strict=True):
         timed = shards.schema.clock and rows.any()
         times = (int(first[rows > 0].min()), int(last.max())) if timed else None
-        counted[name] = Counted(rows.astype(np.int32), int(clicks.sum()), times)
-    return counted
+        sets[name] = Counted(shards, selections[name], rows, clicks=int(clicks.sum()), times=times)
+    return sets
 
 
 def _count_blocks(shards: Shards, selections: list[Selection]) -> np.ndarray:

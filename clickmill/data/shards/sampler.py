@@ -122,9 +122,8 @@ class Sampler:
             for index in range(first // each, -(-last // each)):
                 base = index * each
                 steps = min(each, per_epoch - base)
-                yield ShuffleWindow(
-                    epoch, index, steps, max(first - base, 0), min(last - base, steps)
-                )
+                low, high = max(first - base, 0), min(last - base, steps)
+                yield ShuffleWindow(epoch, index, steps, low, high)
 
     def rounds(self, start: int, stop: int, rank: int, ranks: int) -> Iterator[Steps]:
         """A rank's batches for the steps from ``start`` to ``stop``, one window at a time."""

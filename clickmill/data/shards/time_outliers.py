@@ -8,7 +8,8 @@ from datetime import date, timedelta
 
 import numpy as np
 
-from clickmill.formats.manifests import DayRows
+from clickmill.data.shards.timeline import add_up
+from clickmill.formats.manifests import DayRows, Source
 from clickmill.schema.rules import END
 
 #: Gaps, in days, too long to be an outage: after a log, and before it, where rows may be sparse.
@@ -22,7 +23,20 @@ _USUAL_OF_DAYS = 7
 _PAUSE_DAYS, _FIRST_ROWS = 3, 4
 
 
-def outlier_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:
+def time_limits(files: Mapping[Source, Mapping[str, DayRows]]) -> dict[Source, tuple[int, int]]:
+    """For each file that has outliers, the half-open range of times that leaves them out."""
+    early, late = _outlier_days(add_up(files.values()))
+    return {
+        source: (
+            max((days[name].last + 1 for name in early & days.keys()), default=0),
+            min((days[name].first for name in late & days.keys()), default=END),
+        )
+        for source, days in files.items()
+        if days.keys() & (early | late)
+    }
+
+
+def _outlier_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:
     """The dates that lie far before the rest of a log, and those far after it."""
     if len(days) < 2:
         return set(), set()
@@ -35,15 +49,6 @@ def outlier_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:
     start = _start(dates, rows, middle)
     end = start + _end(dates[start:], rows[start:], middle - start)
     return {*names[:start]}, {*names[end:]}
-
-
-def time_limits(
-    days: Mapping[str, DayRows], early: set[str], late: set[str]
-) -> tuple[int, int] | None:
-    """The half-open range of times that leaves out a file's outliers. None if it has none."""
-    since = max((day.last + 1 for name, day in days.items() if name in early), default=0)
-    until = min((day.first for name, day in days.items() if name in late), default=END)
-    return None if (since, until) == (0, END) else (since, until)
 
 
 def _start(dates: Sequence[date], rows: np.ndarray, middle: int) -> int:

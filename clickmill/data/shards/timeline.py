@@ -32,11 +32,6 @@ _BUCKETS = 2**20
 Chosen = tuple[str, pa.RecordBatch, np.ndarray, np.ndarray]
 
 
-def instant(moment: datetime) -> int:
-    """Microseconds since 1970, as shards hold times."""
-    return (moment - _EPOCH) // timedelta(microseconds=1)
-
-
 def local_time(time: int, timezone: str) -> datetime:
     """Microseconds since 1970 as a datetime in the time zone."""
     return (_EPOCH + timedelta(microseconds=time)).astimezone(ZoneInfo(timezone))
@@ -129,9 +124,7 @@ class Timeline:
 
     def day(self, date: str) -> Self:
         """The rows of one of ``dates``."""
-        own = self._with(
-            {digest: {date: self.counted[digest][date]} for digest in self._files_on[date]}
-        )
+        own = self._with({each: {date: self.counted[each][date]} for each in self._files_on[date]})
         return replace(own, rule=own.rule_between(self.days[date].first, self.days[date].last + 1))
 
     def only(self, rule: RowRule) -> Self:
@@ -188,12 +181,11 @@ class Timeline:
 
     def scan(self, work: Callable[[Iterator[Chosen]], T]) -> Iterator[T]:
         """Map ``work`` over groups of the rows' blocks, in parallel and perhaps on a cluster."""
-        blocks = self.blocks()
-        starts = range(0, len(blocks), _BLOCKS_AT_ONCE)
-        parts = [self.shards.part(blocks[start : start + _BLOCKS_AT_ONCE]) for start in starts]
+        parts = self.shards.parts(self.blocks(), _BLOCKS_AT_ONCE)
         rules = [self.rule.of_files(shard.digest for shard in part.shard_of) for part in parts]
-        with executor() as pool:  # Dask maps over lists only.
-            yield from pool.map(partial(_scan, work), parts, rules)
+        if parts:  # Dask maps over lists only, and empty ones would cost a call to its scheduler.
+            with executor() as pool:
+                yield from pool.map(partial(_scan, work), parts, rules)
 
     def _search(self, row: int, before: int) -> tuple[int, int]:
         """``cut_at`` within one day. Two histograms find the microsecond, in bounded memory."""
@@ -246,11 +238,9 @@ def _scan(work: Callable[[Iterator[Chosen]], T], shards: Shards, rule: RowRule) 
 
 def _count(timezone: str, blocks: Iterator[Chosen]) -> dict[tuple[str, str], DayRows]:
     return add_up(
-        {
-            (digest, date): day
-            for date, day in count_days(times, batch[0].to_numpy()[picks], timezone).items()
-        }
+        {(digest, date): day}
         for digest, batch, picks, times in blocks
+        for date, day in count_days(times, batch[0].to_numpy()[picks], timezone).items()
     )
 
 
@@ -269,4 +259,5 @@ def typical_day(sizes: Sequence[int]) -> int:
 
 def now_of(config: DataConfig) -> int:
     """``data.as_of`` in microseconds. A run does not see rows from that time on."""
-    return instant(moment) if (moment := config.as_of_time) else END
+    moment = config.as_of_time
+    return (moment - _EPOCH) // timedelta(microseconds=1) if moment else END

@@ -1,8 +1,9 @@
 """Counting ids exactly in bounded memory: sorted runs go to the store, and are merged in passes."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass
+from functools import partial
 
 import numba
 import numpy as np
@@ -14,7 +15,6 @@ from clickmill.core.events import Events
 from clickmill.core.workers import executor, slots
 from clickmill.data.shards.blocks import Shards
 from clickmill.data.shards.row_sets import RowSet, Selection
-from clickmill.schema.table_specs import features_by_table
 from clickmill.scorer.kinds.multi_hot import to_slots
 
 _BLOCKS_PER_RUN = 128
@@ -31,8 +31,9 @@ Counts = tuple[np.ndarray, np.ndarray]
 
 @dataclass(frozen=True)
 class Wanted:
-    """Which of a column's ids to keep."""
+    """The features that read a table, and which of their ids to keep."""
 
+    features: Sequence[str]
     min_count: int
     most: int | None
     #: Sorted ids that are kept if they are seen at all.
@@ -47,31 +48,19 @@ class _Run:
     batches: range
 
 
-def count_ids(
-    rows: RowSet,
-    wanted: Sequence[Wanted],
-    scratch: str,
-    events: Events,
-    shared: Mapping[str, str] | None = None,
-) -> list[Counts]:
+def count_ids(rows: RowSet, wanted: Sequence[Wanted], scratch: str, events: Events) -> list[Counts]:
     """Count each table's wanted ids. A missing value counts as id -1, and an empty list as none."""
-    tables = [*features_by_table(rows.shards.schema.slots, shared or {}).values()]
     blocks = np.flatnonzero(rows.counts)
     size = min(_BLOCKS_PER_RUN, -(-len(blocks) // slots()))
-    groups = [blocks[start : start + size] for start in range(0, len(blocks), size)]
+    parts = rows.shards.parts(blocks, size)
+    selections = [rows.selection.within(part) for part in parts]
+    locations = [f"{scratch}/0/{number}" for number in range(len(parts))]
+    spill, spilled, done = partial(_spill, [each.features for each in wanted]), [], 0
     with executor() as pool:
-        futures, spilled, done = [], [], 0
-        for number, group in enumerate(groups):
-            part, location = rows.shards.part(group), f"{scratch}/0/{number}"
-            futures.append(pool.submit(_spill, part, rows.selection.within(part), tables, location))
-        try:
-            for group, future in zip(groups, futures, strict=True):
-                spilled.append(future.result())
-                done += int(rows.counts[group].sum())
-                events.progress("count ids", done, rows.rows)
-        finally:
-            for future in futures:
-                future.cancel()
+        for number, runs in enumerate(pool.map(spill, parts, selections, locations)):
+            spilled.append(runs)
+            done += int(rows.counts[blocks[number * size :][:size]].sum())
+            events.progress("count ids", done, rows.rows)
         columns = _merge_down(pool, [[*runs] for runs in zip(*spilled, strict=True)], scratch)
         counts = list(pool.map(_choose, columns, wanted))
     storage.remove(scratch)
@@ -100,9 +89,9 @@ def add_up(parts: Sequence[Counts]) -> Counts:
 
 
 def _spill(
-    shards: Shards, selection: Selection, tables: Sequence[Sequence[str]], location: str
+    tables: Sequence[Sequence[str]], shards: Shards, selection: Selection, location: str
 ) -> list[_Run]:
-    blocks = range(len(shards))
+    blocks, widths = range(len(shards)), shards.schema.slots
     shards.prefetch(blocks)
     batches = [shards.read(block) for block in blocks]
     masks = [selection.mask(shards, block) for block in blocks]
@@ -124,7 +113,6 @@ def _spill(
         parts = [part for name in names for part in counted(name, widths[name])]
         return [add_up(parts)] if len(names) > 1 else parts
 
-    widths = shards.schema.slots
     return _write(location, map(of_table, tables))
 
 

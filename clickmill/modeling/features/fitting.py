@@ -1,6 +1,5 @@
 """Fitting the encoder's tensors to the training rows."""
 
-from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import compress
@@ -14,7 +13,6 @@ from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.features.parent import Parent, shared_features
 from clickmill.modeling.features.vocabulary import (
-    Vocabulary,
     build_lookup,
     fit_vocabularies,
     new_indices,
@@ -22,12 +20,11 @@ from clickmill.modeling.features.vocabulary import (
 )
 from clickmill.schema.columns import Schema
 from clickmill.schema.table_specs import embedded_features, features_by_table
+from clickmill.storage.spec import Spec
 
 _SAMPLE_BLOCKS = 256
 _SAMPLE_ROWS_PER_BLOCK = 512
 _POOLING_POWERS = {"sum": 0.0, "sqrt": 0.5, "mean": 1.0}
-
-Tensors = Mapping[str, np.ndarray]
 
 
 @dataclass(frozen=True)
@@ -44,15 +41,10 @@ class Fitted:
 
 
 def fit_encoder(
-    config: FeaturesConfig,
-    rows: RowSet,
-    new_rows: RowSet,
-    parent: Parent | None,
-    scratch: str,
-    events: Events,
+    spec: Spec, rows: RowSet, new_rows: RowSet, parent: Parent | None, events: Events
 ) -> Fitted:
     """Fit to ``rows``. In a warm start, only ``new_rows`` of them are going to be learnt."""
-    schema, fresh, first_values = rows.shards.schema, {}, []
+    config, schema, fresh, first_values = spec.recipe.features, rows.shards.schema, {}, []
     _check_columns(config, schema)
     readers = features_by_table(schema.slots, config.shared_tables)
     owners = [[*readers].index(config.shared_tables.get(name, name)) for name in schema.slots]
@@ -63,9 +55,12 @@ def fit_encoder(
         tables = _hash_rows(config, schema)
         tensors = {"hash_moduli": np.array([*tables.values()], np.int64)[owners] - 1}
     else:
-        old = _inherited_vocabularies(parent, schema) if parent else {}
-        old = {name: each for name, each in old.items() if name in readers}
-        vocabularies = fit_vocabularies(config, rows, old, scratch, events)
+        old = {}
+        if parent:
+            shared = shared_features(schema, parent.schema) & readers.keys()
+            theirs = zip(parent.schema.slots, read_lookup(parent.tensors), strict=True)
+            old = {name: vocabulary for name, vocabulary in theirs if name in shared}
+        vocabularies = fit_vocabularies(config, rows, old, spec.path("counting"), events)
         tables = {name: vocabulary.table_rows for name, vocabulary in vocabularies.items()}
         tensors = build_lookup([*vocabularies.values()])
         tensors |= {key: tensors[key][owners] for key in ("moduli", "offsets")}
@@ -98,12 +93,6 @@ def fit_encoder(
     if any(powers := [_POOLING_POWERS[config.pooling.get(name, "sum")] for name in features]):
         tensors["pooling_powers"] = np.array(powers, np.float32)
     return Fitted(tensors, tables, fresh, [*first_values, *refitted])
-
-
-def _inherited_vocabularies(parent: Parent, schema: Schema) -> dict[str, Vocabulary]:
-    shared = shared_features(schema, parent.schema)
-    theirs = zip(parent.schema.slots, read_lookup(parent.tensors), strict=True)
-    return {name: vocabulary for name, vocabulary in theirs if name in shared}
 
 
 def largest_tables(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
@@ -164,7 +153,7 @@ def _dense_tensors(
         for key in inherited if name in parent.schema.dense else ():
             inherited[key][place] = parent.tensors[key][parent.schema.dense.index(name)]
 
-    def has_values(tensors: Tensors) -> np.ndarray:
+    def has_values(tensors: dict[str, np.ndarray]) -> np.ndarray:
         differences = [tensors[key] != values for key, values in unfitted.items()]
         return np.logical_or.reduce(np.column_stack(differences), axis=1)
 

@@ -74,17 +74,17 @@ def find_parent(spec: Spec, days: RunDays, events: Events) -> Parent | None:
             f"Cannot warm-start from {folder}: it has another {', '.join(refused)}. Change that "
             "back, or run once without train.warm_start."
         )
+    change, model = _column_change(theirs, schema), spec.recipe.model
     layered = [[(f.name, f.slots) for f in s.layout.own_layer_features] for s in (theirs, schema)]
-    if (change := _column_change(theirs, schema)) or layered[0] != layered[1]:
-        model = spec.recipe.model
-        if model.kind == "custom" or layered[0] != layered[1]:
-            events.note(
-                "warm start",
-                f"The columns have changed ({change or 'in their lengths'}), and nothing says "
-                f"which weights of {model.import_path or 'the network'} belong to which, so "
-                "training starts from scratch.",
-            )
-            return None
+    if layered[0] != layered[1] or (change and model.kind == "custom"):
+        events.note(
+            "warm start",
+            f"The columns have changed ({change or 'in their lengths'}), and nothing says which "
+            f"weights of {model.import_path or 'the network'} belong to which, so training starts "
+            "from scratch.",
+        )
+        return None
+    if change:
         events.info(f"The columns have changed ({change}). The others keep their weights.")
     location = storage.join(folder, ENCODER_FILE)
     content = storage.read_bytes(location) if storage.exists(location) else b""
@@ -172,16 +172,11 @@ def has_other_calendar(ours: Schema, theirs: Schema) -> bool:
 def _differences(index: Index, theirs: Schema, recipe: Recipe, ours: Schema) -> list[str]:
     """The settings that a warm start cannot change, and that have changed."""
     shared = shared_features(ours, theirs)
-    stored, wanted = (
-        recipe.features.with_defaults(index.recipe["features"]),
-        recipe.features.keyed(),
-    )
+    stored = recipe.features.with_defaults(index.recipe["features"])
+    wanted = recipe.features.keyed()
     for settings in (stored, wanted):
         for key in ("hash_rows_by_column", "pooling"):
-            own = settings[key].items()
-            settings[key] = {
-                name: value for name, value in own if name in shared and value != "sum"
-            }
+            settings[key] = {n: v for n, v in settings[key].items() if n in shared and v != "sum"}
     changed = changed_settings(stored, wanted)
     found = [f"features.{key}" for key in changed if key not in _FREE_SETTINGS]
     if recipe.features.multi_hot_sizes and [*theirs.slots] != [*ours.slots]:
@@ -209,17 +204,3 @@ def _column_change(theirs: Schema, ours: Schema) -> str:
         if (names := [name for name in schema.features if name not in shared])
     ]
     return "; ".join(parts) or ("in their order" if theirs.features != ours.features else "")
-
-
-def after_warm_start(
-    rules: dict[str, RowRule], parent: Parent, only_new_rows: bool, events: Events
-) -> dict[str, RowRule]:
-    """Take the parent's rows out of the held-out splits, and with ``only_new_rows`` of training."""
-    if only_new_rows and not parent.index.progress["whole_epoch"]:
-        events.note(
-            "warm start",
-            "The checkpoint to start from did not finish an epoch, so no row is skipped.",
-        )
-        only_new_rows = False
-    changed = SPLITS if only_new_rows else SPLITS[1:]
-    return {name: rules[name].without(parent.learnt) for name in changed}

@@ -1,10 +1,11 @@
-"""The features stage: split the rows, and fit the encoder on the training ones."""
+"""The features stage: split the rows, fit the encoder, and find base rates and segment values."""
 
 import tempfile
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import safetensors.numpy
 
 from clickmill import storage
@@ -14,20 +15,33 @@ from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.learnt import learn
-from clickmill.data.shards.row_sets import COUNTS_FILE, SAMPLED, RowSet, Selection, count_rows
+from clickmill.data.shards.row_sets import (
+    COUNTS_FILE,
+    SAMPLED,
+    Counted,
+    RowSet,
+    Selection,
+    count_rows,
+)
 from clickmill.data.shards.splits import SPLITS, all_rows, split_new_rows, split_rules
-from clickmill.formats.manifests import FeaturesManifest, RowCounts
+from clickmill.formats.manifests import FeaturesManifest, RowCounts, RowTimes
 from clickmill.modeling.features import ENCODER_FILE, NEW_ROWS_FILE
 from clickmill.modeling.features.fitting import fit_encoder
-from clickmill.modeling.features.outcomes import base_rates, check_weights, segment_values
-from clickmill.modeling.features.parent import Parent, after_warm_start, find_parent
+from clickmill.modeling.features.parent import Parent, find_parent
+from clickmill.schema.columns import Column
+from clickmill.schema.rows import Rows
 from clickmill.schema.rules import RowRule
+from clickmill.scorer.spelling import usual_spelling
 from clickmill.storage.checksums import write_checksum
 from clickmill.storage.spec import Spec
 
 #: All training rows, also those that a warm start skips. The encoder is fitted on them.
 _WINDOW = "window"
 _NAMES = {_WINDOW: "training", "val": "validation", "test": "test"}
+_SAMPLE_ROWS = 2**20
+#: A segment is one of a column's commonest values, with at least this share and these rows.
+_MOST_SEGMENTS, _LEAST_SHARE, _FEWEST_ROWS = 20, 0.005, 100
+_NO_VALUE = "(missing)"
 
 
 def run(spec: Spec, events: Events) -> FeaturesManifest:
@@ -35,16 +49,18 @@ def run(spec: Spec, events: Events) -> FeaturesManifest:
     recipe, days = spec.recipe, RunDays.of(spec.manifests, spec.recipe.data)
     parent = find_parent(spec, days, events)
     rules = split_rules(days, recipe.data)
-    if (
-        parent
-        and recipe.catches_up
-        and (other := split_new_rows(days, recipe.data, rules, parent.learnt))
-    ):
+    learnt = parent.learnt if parent and recipe.catches_up else None
+    if learnt and (other := split_new_rows(days, recipe.data, rules, learnt)):
         events.info("Validation and test each get at most a quarter of the rows that are new.")
         rules = other
     rules[_WINDOW] = rules["train"]
     if parent:
-        rules |= after_warm_start(rules, parent, recipe.train.only_new_rows, events)
+        rules |= {name: rules[name].without(parent.learnt) for name in SPLITS[1:]}
+        if recipe.train.only_new_rows and parent.index.progress["whole_epoch"]:
+            rules["train"] = rules["train"].without(parent.learnt)
+        elif recipe.train.only_new_rows:
+            note = "The checkpoint to start from did not finish an epoch, so no row is skipped."
+            events.note("warm start", note)
     return _fit(spec, days, rules, parent, events)
 
 
@@ -71,27 +87,22 @@ def _fit(
     selections = {name: Selection(rule) for name, rule in rules.items()}
     selections[SAMPLED] = Selection(rules["train"], **sampling)
 
-    counted = count_rows(shards, selections, events)
-    counts = {name: each.rows for name, each in counted.items()}
-    clicks = {name: each.clicks for name, each in counted.items()}
-    rows = {name: int(counts[name].sum()) for name in selections}
-    if parent and not rows[SAMPLED]:
+    sets = count_rows(shards, selections, events)
+    window = sets[_WINDOW]
+    if parent and not sets[SAMPLED].rows:
         raise NothingNew("The checkpoint to start from has already learnt every training row.")
     if not catching_up:
-        _explain_empty_splits(days, recipe.data, rows, parent)
-        _check_classes(rows, clicks, events)
-    window = RowSet(shards, selections[_WINDOW], counts.pop(_WINDOW))
-    new = RowSet(shards, selections["train"], counts["train"])
-    rates, mean_weight = base_rates(window, 1 / recipe.data.logged_negatives, events)
-    if catching_up:
-        assert parent is not None
+        _explain_empty_splits(days, recipe.data, sets, parent)
+        _check_classes({title: sets[name] for name, title in _NAMES.items()}, events)
+    rates, mean_weight = _base_rates(window, 1 / recipe.data.logged_negatives, events)
+    if parent and catching_up:
         segments = parent.schema.segment_values
     else:
-        held_out = [RowSet(shards, selections[name], counts[name]) for name in SPLITS[1:]]
-        check_weights(held_out[0])
-        segments = segment_values(held_out, events)
-    fitted = fit_encoder(recipe.features, window, new, parent, spec.path("counting"), events)
+        _check_weights(sets["val"])
+        segments = _segment_values([sets["val"], sets["test"]], events)
+    fitted = fit_encoder(spec, window, sets["train"], parent, events)
 
+    counts = {name: sets[name].counts.astype(np.int32) for name in (*SPLITS, SAMPLED)}
     outputs = {ENCODER_FILE: fitted.tensors, COUNTS_FILE: counts, NEW_ROWS_FILE: fitted.new_indices}
     checksums = [_save(tensors, spec.path(name)) for name, tensors in outputs.items()]
     splits = {name: rules[name].to_json() for name in SPLITS}
@@ -101,12 +112,15 @@ def _fit(
     content += [recipe.data.logged_negatives, *schema.keep_last, *schema.labels[1:]]
     if schema.weight:
         content.append(schema.weight.stored)
+    spans = {name: span for name in SPLITS if (span := sets[name].times)}
+    newest = days.newest
+    times = None if newest is None else RowTimes(spans, days.data.dates, days.waiting, newest)
     return FeaturesManifest(
-        schema=replace(shards.schema, segment_values=segments),
-        rows={name: rows[name] for name in SPLITS},
-        clicks={name: clicks[name] for name in SPLITS},
+        schema=replace(schema, segment_values=segments),
+        rows={name: sets[name].rows for name in SPLITS},
+        clicks={name: sets[name].clicks for name in SPLITS},
         splits={name: rules[name] for name in SPLITS},
-        window=RowCounts(rows[_WINDOW], clicks[_WINDOW]),
+        window=RowCounts(window.rows, window.clicks),
         trained_on=learn(spec.manifests, parent.learnt if parent else RowRule({}), rules[_WINDOW]),
         sampling=sampling,
         tables=fitted.tables,
@@ -114,17 +128,17 @@ def _fit(
         encoder_checksum=checksums[0],
         content=fingerprint(content),
         first_values=fitted.first_values,
-        times=days.row_times({name: span for name in SPLITS if (span := counted[name].times)}),
+        times=times,
         base_rates=rates,
         mean_weight=mean_weight,
     )
 
 
 def _explain_empty_splits(
-    days: RunDays, config: DataConfig, rows: dict[str, int], parent: Parent | None
+    days: RunDays, config: DataConfig, sets: dict[str, Counted], parent: Parent | None
 ) -> None:
     """Raise if a warm start or ``data.as_of`` has left a held-out split empty."""
-    for name in (name for name in SPLITS[1:] if not rows[name]):
+    for name in (name for name in SPLITS[1:] if not sets[name].rows):
         if parent and split_rules(days, config)[name].within(parent.learnt).ranges:
             raise UserError(
                 f"The checkpoint to start from has already learnt all of this run's {_NAMES[name]} "
@@ -138,20 +152,21 @@ def _explain_empty_splits(
             )
 
 
-def _check_classes(rows: dict[str, int], clicks: dict[str, int], events: Events) -> None:
+def _check_classes(splits: dict[str, Counted], events: Events) -> None:
     """Raise unless training and validation each have both clicks and other rows."""
-    total_rows, total_clicks = (sum(each[name] for name in _NAMES) for each in (rows, clicks))
+    total_rows = sum(split.rows for split in splits.values())
+    total_clicks = sum(split.clicks for split in splits.values())
     if total_clicks in (0, total_rows):
         kind = "clicks" if total_clicks == 0 else "rows without a click"
         raise UserError(
             f"There are no {kind} in the data's {total_rows:,} rows, so there is nothing to learn. "
             "Check that the label column holds real labels."
         )
-    for name in _NAMES:
-        if 0 < clicks[name] < rows[name]:
+    for title, split in splits.items():
+        if 0 < split.clicks < split.rows:
             continue
-        problem = f"The {_NAMES[name]} split has {rows[name]:,} rows with {clicks[name]:,} clicks"
-        if name == "test" and rows[name]:
+        problem = f"The {title} split has {split.rows:,} rows with {split.clicks:,} clicks"
+        if title == "test" and split.rows:
             events.note("metrics", f"{problem}, so it will have no AUC.")
         else:
             raise UserError(
@@ -167,3 +182,78 @@ def _save(tensors: dict[str, np.ndarray], location: str) -> str:
         storage.copy(path, location)
         write_checksum(location, digest := storage.digest(path))
         return digest
+
+
+def _base_rates(train: RowSet, negative_weight: float, events: Events) -> tuple[list[float], float]:
+    """Estimate each label's rate before any downsampling, and the rows' mean weight."""
+    schema = train.shards.schema
+    if not schema.weight and len(schema.labels) == 1:
+        return [], 1.0
+    rows = _sample(train)
+    weights, rates = rows.weights(schema, negative_weight), []
+    for name, labels in rows.by_label(schema).items():
+        ones, zeros = (float(weights[labels == value].sum()) for value in (1, 0))
+        if ones and zeros:
+            rates.append(ones / (ones + zeros))
+            continue
+        problem = f"The label {name} is never {int(not ones)} in {len(rows):,} training rows"
+        if schema.weight:
+            problem += f" that have a weight in {schema.weight.name}"
+        if name == schema.label or len(rows) == train.rows:
+            raise UserError(
+                f"{problem}, so there is nothing to learn. Check the data, or the recipe."
+            )
+        events.note("metrics", f"{problem}, which are a sample of {train.rows:,}.")
+        rates.append(0.5 / len(rows) if zeros else 1 - 0.5 / len(rows))
+    mean = rows.extras[schema.weight.stored].mean(dtype=np.float64) if schema.weight else 1
+    return rates, float(mean)
+
+
+def _check_weights(val: RowSet) -> None:
+    """Raise unless both classes have weight in validation, as the AUC needs them."""
+    if weight := val.shards.schema.weight:
+        rows = _sample(val)
+        if len({*rows.labels[rows.extras[weight.stored] > 0].tolist()}) < 2:
+            raise UserError(
+                f"The validation rows need both clicks and other rows with a {weight.name} above "
+                "0. Check that column, or give more data."
+            )
+
+
+def _segment_values(splits: list[RowSet], events: Events) -> dict[str, dict[str, int]]:
+    """By segment column, the name and id of each value that is frequent in these rows."""
+    found: dict[str, dict[str, int]] = {}
+    if not (columns := splits[0].shards.schema.segments):
+        return found
+    rows = Rows.concatenate([*map(_sample, splits)])
+    for column in columns:
+        ids, counts = np.unique(rows.extras[column.stored], return_counts=True)
+        order = np.argsort(-counts, kind="stable")[:_MOST_SEGMENTS]
+        frequent = ids[order[counts[order] >= max(_FEWEST_ROWS, _LEAST_SHARE * len(rows))]]
+        if not len(frequent):
+            events.note(
+                "metrics",
+                f"No value of the segment column {column.name} has {_FEWEST_ROWS} held-out rows "
+                f"and {_LEAST_SHARE:.1%} of them, so it gets no metrics. Is it a data.group?",
+            )
+        found[column.name] = _named(splits, column, frequent.tolist())
+    return found
+
+
+def _sample(rows: RowSet) -> Rows:
+    return Rows.concatenate([*rows.without_features().sample(_SAMPLE_ROWS).batches(2**15)])
+
+
+def _named(splits: list[RowSet], column: Column, wanted: list[int]) -> dict[str, int]:
+    """The wanted ids, each under the text that it was made from."""
+    shards, names = splits[0].shards, {-1: _NO_VALUE}
+    blocks = np.flatnonzero(sum(split.sample(_SAMPLE_ROWS).counts for split in splits))
+    for block in blocks.tolist():
+        if names.keys() >= {*wanted}:
+            break
+        batch = shards.read(block)
+        ids = batch[column.stored].fill_null(-1).to_numpy()
+        for each in {*wanted} & {*ids.tolist()} - names.keys():
+            text = batch[column.stored_text][int(np.argmax(ids == each))].as_py().strip()
+            names[each] = usual_spelling(pa.array([text], pa.large_string()))[0][0].as_py()
+    return {names[each]: each for each in wanted}

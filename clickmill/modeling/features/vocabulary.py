@@ -38,27 +38,23 @@ EMPTY = Vocabulary(np.empty(0, np.int64), np.empty(0, np.int64))
 
 
 def fit_vocabularies(
-    config: FeaturesConfig,
-    rows: RowSet,
-    inherited: Mapping[str, Vocabulary],
-    scratch: str,
-    events: Events,
+    config: FeaturesConfig, rows: RowSet, old: dict[str, Vocabulary], scratch: str, events: Events
 ) -> dict[str, Vocabulary]:
-    """The vocabulary of each table of ids. Inherited ids keep their indices."""
+    """The vocabulary of each table of ids. The ids of the ``old`` ones keep their indices."""
     readers = features_by_table(rows.shards.schema.slots, config.shared_tables)
-    known = {name: inherited.get(name, EMPTY) for name in readers}
     # With few rows, rare ids hold much of the signal. With many, they mostly cost memory.
     min_count = config.min_count or min(max(round(rows.rows**0.5 / 200), 2), 10)
+    known = {name: old.get(name, EMPTY) for name in readers}
     wanted = [
-        Wanted(min_count, config.max_ids_by_column.get(name, config.max_ids), old.ids)
-        for name, old in known.items()
+        Wanted(readers[name], min_count, config.max_ids_by_column.get(name, config.max_ids), v.ids)
+        for name, v in known.items()
     ]
-    counts = count_ids(rows, wanted, scratch, events, config.shared_tables) if wanted else []
+    counts = count_ids(rows, wanted, scratch, events) if wanted else []
     vocabularies = {}
-    for (name, old), counted, each in zip(known.items(), counts, wanted, strict=True):
-        if not config.drop_stale_ids and len(old.ids):
-            counted = most_frequent(add_up([counted, (old.ids, np.zeros_like(old.ids))]), each.most)
-        vocabularies[name] = _assign_indices(counted[0], old)
+    for name, counted, each in zip(readers, counts, wanted, strict=True):
+        if not config.drop_stale_ids and len(ids := each.known):
+            counted = most_frequent(add_up([counted, (ids, np.zeros_like(ids))]), each.most)
+        vocabularies[name] = _assign_indices(counted[0], known[name])
     return vocabularies
 
 
