@@ -27,7 +27,6 @@ from clickmill.modeling.features import stage as features
 from clickmill.modeling.features.encoder import load_encoder
 from clickmill.modeling.training.backend import choose_backend
 from clickmill.modeling.training.batches import training_batches
-from clickmill.modeling.training.initial_tables import tables_of
 from clickmill.modeling.training.learner import Learner
 from clickmill.modeling.training.plan import resolve_plan
 from clickmill.modeling.training.ranks.world import has_bf16, join
@@ -118,9 +117,8 @@ def _prepare(root: Path, recipe: Recipe, steps: int) -> Spec:
 
 def step_rate(spec: Spec, race: Race) -> float:
     """Rows a second on raw batches that are on the device. The baselines get them encoded."""
-    fitted, world = spec.manifests.features, join(spec.recipe.launch)
-    tables = tables_of(spec.recipe, fitted.schema, fitted.tables)
-    learner = Learner(spec, tables, resolve_plan(spec, tables, None, world, Events()), world)
+    world = join(spec.recipe.launch)
+    learner = Learner(spec, resolve_plan(spec, None, world, Events()), world)
     learner.initialise_tables(Events())
     batches = [*training_batches(learner.plan.sampler, 0, _BATCHES // 2, world)]
     encoder = load_encoder(spec.inputs["features"])

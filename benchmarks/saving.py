@@ -23,11 +23,10 @@ from clickmill.modeling.features.fitting import largest_tables
 from clickmill.modeling.training.checkpointing.restoring import checkpoint_to_resume
 from clickmill.modeling.training.checkpointing.resuming import checkpoint_name, checkpoint_template
 from clickmill.modeling.training.checkpointing.saving import (
+    SPARE_GPU_SHARE,
     Progress,
     Saver,
 )
-from clickmill.modeling.training.checkpointing.snapshots import SPARE_GPU_SHARE
-from clickmill.modeling.training.initial_tables import tables_of
 from clickmill.modeling.training.learner import Learner
 from clickmill.modeling.training.placement.sharding import describe_sharding
 from clickmill.modeling.training.plan import resolve_plan
@@ -189,12 +188,8 @@ def _time(
     recipe = load_recipe(None, [str(folder / "clicks")], [*common, *settings])
     inputs = {k: v.path for k, v in run_stages(folder / "store", recipe, "features").items()}
     spec = Spec("train", recipe, str(folder / "store"), str(folder / "attempt"), inputs)
-    events, features, seconds = Events(), spec.manifests.features, {}
-    tables, template = (
-        tables_of(recipe, features.schema, features.tables),
-        checkpoint_template(spec),
-    )
-    learner = Learner(spec, tables, resolve_plan(spec, tables, None, world, events), world)
+    events, template, seconds = Events(), checkpoint_template(spec), {}
+    learner = Learner(spec, resolve_plan(spec, None, world, events), world)
     saver = Saver(spec, learner, template, events)
 
     @contextmanager

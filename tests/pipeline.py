@@ -52,8 +52,19 @@ def weights(checkpoint):
     import torch
 
     dense = [tensor for _, tensor in sorted(checkpoint.dense("weights.").items())]
-    tables = (part.weight for part in checkpoint.table_parts())
+    tables = table_blocks(checkpoint)
     return torch.cat([tensor.flatten() for tensor in (*tables, *dense)])
+
+
+def table_blocks(checkpoint):
+    """All tables' weights in order, a block of rows at a time."""
+    return [checkpoint.read_block(*block).weight for block in checkpoint.blocks()]
+
+
+def measure(score, batches):
+    from clickmill.modeling.evaluation.measuring import LabelledRows
+
+    return LabelledRows(lambda: batches).measure(score, Events(), "")
 
 
 def checkpoint_of(output):

@@ -19,12 +19,7 @@ from clickmill.core.events import Events
 from clickmill.core.resources import cores
 from clickmill.modeling.checkpoints import tensors
 from clickmill.modeling.checkpoints.tensors import Checkpoint
-from clickmill.modeling.evaluation.measuring import (
-    LabelledRows,
-    ScoredSample,
-    measure,
-    scores_of,
-)
+from clickmill.modeling.evaluation.measuring import LabelledRows, ScoredSample, scores_of
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.export.model_files import TORCHSCRIPT
 from clickmill.modeling.export.parity import PARITY_ROWS, synthetic_rows
@@ -128,9 +123,10 @@ def measure_rates(folder: Path) -> Rates:
     saving = _seconds(lambda: TORCHSCRIPT.write(checkpoint, quantized, file))
     loading = _seconds(lambda: TORCHSCRIPT.load(file))
     score, rows = TORCHSCRIPT.load(file), synthetic_rows(checkpoint, 2048 * cores())
+    labelled = LabelledRows(lambda: [rows])
     (verifying,) = cpu_seconds(lambda: [checkpoint.chunk(c) for c in checkpoint.index.chunks])
     return Rates(
-        scoring=len(rows) / cores() / _seconds(lambda: measure(score, [rows])),
+        scoring=len(rows) / cores() / _seconds(lambda: labelled.measure(score, Events(), "")),
         verifying=weights / verifying,
         quantizing=weights / cores() / with_all,
         quantizing_efficiency=with_one / with_all / cores(),

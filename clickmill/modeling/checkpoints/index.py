@@ -15,7 +15,7 @@ from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.data.files.partitions import values_named
 from clickmill.formats import upgrade
-from clickmill.formats.manifests import Source
+from clickmill.formats.manifests import Source, from_record
 from clickmill.schema.columns import Schema
 
 FORMAT_VERSION = 2
@@ -166,14 +166,7 @@ def read_index(folder: str) -> Index:
     del record["format_version"]
     if (checksum := record.pop("checksum", None)) != fingerprint(record):
         raise DamagedError(f"{location} does not match its checksum.", location)
-    record = upgrade.checkpoint_index(record)
-    record["chunks"] = tuple(
-        Chunk(**chunk | {"rows": tuple(chunk["rows"]), "columns": tuple(chunk["columns"])})
-        for chunk in record["chunks"]
-    )
-    if record.get("plan"):
-        record["plan"] = StoredPlan(**record["plan"])
-    return Index(**record, checksum=checksum)
+    return from_record(Index, upgrade.checkpoint_index(record) | {"checksum": checksum})
 
 
 def verify_checkpoint(folder: str) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import pairwise, starmap
+from itertools import pairwise
 from typing import Any, Self
 
 import numpy as np
@@ -225,10 +225,6 @@ class Checkpoint:
         part = TablePart(table.name, number, start, 0, torch.empty(stop - start, table.dim), None)
         self.fill(part, with_state=False)
         return part
-
-    def table_parts(self) -> Iterator[TablePart]:
-        """All tables' rows in order, a block at a time."""
-        return starmap(self.read_block, self.blocks())
 
 
 def _overlap(stored: Range, held: Range) -> tuple[slice, slice]:

@@ -1,4 +1,4 @@
-"""Permutation importance: what a model loses when one feature's values change rows."""
+"""Permutation importance: how much AUC a model loses when one feature's values are shuffled."""
 
 from dataclasses import replace
 
@@ -11,27 +11,27 @@ from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.schema.rows import Rows
 
 _FEWEST_ROWS, _MOST_ROWS = 2**11, 2**16
-#: All features together score this share of the rows that training has passed over.
+#: The scoring budget for all features together, as a share of the rows that were trained on.
 _SHARE_OF_TRAINING = 0.1
 
 
 def rows_to_permute(rows_trained: int, features: int) -> int:
+    """How many rows to score for each feature, so that this costs little beside training."""
     return min(max(int(_SHARE_OF_TRAINING * rows_trained / features), _FEWEST_ROWS), _MOST_ROWS)
 
 
 def importance(score: Score, rows: Rows, spec: MetricSpec) -> dict[str, dict[str, float]]:
-    """By feature, the main label's ``auc_loss`` and its ``stderr``, the largest loss first."""
+    """Shuffle each feature, and give the main label's ``auc_loss`` and ``stderr``, worst first."""
     order, schema = np.random.default_rng(0).permutation(len(rows)), spec.schema
 
     def scores(some: Rows) -> np.ndarray:
         return LabelledRows(lambda: [some], spec).scores(score, Events(), "")[1]
 
-    intact, found = scores(rows), {}
+    original, found = scores(rows), {}
     for name, feature in schema.layout.by_name.items():
         tensor = feature.kind.tensor
         permuted = replace(rows, **{tensor: getattr(rows, tensor).copy()})
         permuted.of(feature)[:] = rows.of(feature)[order]
-        both = scores(permuted), intact
-        if difference := Comparison(spec, rows, both).difference("auc"):
+        if difference := Comparison(spec, rows, (scores(permuted), original)).difference("auc"):
             found[name] = {"auc_loss": difference.change, "stderr": difference.stderr}
     return dict(sorted(found.items(), key=lambda entry: -entry[1]["auc_loss"]))

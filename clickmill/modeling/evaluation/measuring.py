@@ -4,7 +4,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Self
 
@@ -35,7 +35,6 @@ CPU_BLOCK_ROWS = 256
 _VECTOR_ROWS = 64
 #: Few enough that a sample keeps 64 cores busy, and that their activations stay small.
 _ROWS_PER_THREAD = 512
-_PLAIN = MetricSpec()
 
 
 def scores_of(
@@ -80,14 +79,6 @@ def metric_spec(rows: RowSet, recipe: Recipe) -> MetricSpec:
     return MetricSpec(rows.shards.schema, 1 / recipe.data.logged_negatives)
 
 
-def measure(score: Score, batches: Iterable[Rows], spec: MetricSpec = _PLAIN) -> Meter:
-    """Score the batches, and count the scores by label."""
-    meter = Meter(spec)
-    for rows, scores in _on_all_cores(score, batches):
-        meter.add(rows, scores)
-    return meter
-
-
 def _on_all_cores(score: Score, batches: Iterable[Rows]) -> Iterator[tuple[Rows, np.ndarray]]:
     """Score batches on a thread for each core. Yields each without features, with its scores."""
     waiting: deque[tuple[Rows, Iterator[np.ndarray]]] = deque()
@@ -122,7 +113,7 @@ class LabelledRows:
     """Rows to measure a model on, as batches that can be read repeatedly."""
 
     batches: Callable[[], Iterable[Rows]]
-    spec: MetricSpec = _PLAIN
+    spec: MetricSpec = field(default_factory=MetricSpec)
     #: Their number, for showing progress, or 0 if it is not known.
     rows: int = 0
     #: The rows in shards, unless they are read straight from files, which cannot be sampled.
@@ -168,7 +159,10 @@ class LabelledRows:
 
     def measure(self, score: Score, events: Events, label: str, ranks: int = 1) -> Meter:
         """Score all rows in bounded memory, and show progress under ``label``."""
-        return measure(score, self._with_progress(events, label, ranks), self.spec)
+        meter = Meter(self.spec)
+        for rows, scores in _on_all_cores(score, self._with_progress(events, label, ranks)):
+            meter.add(rows, scores)
+        return meter
 
     def scores(self, score: Score, events: Events, label: str) -> tuple[Rows, np.ndarray]:
         """All rows, without their features, and their probabilities."""

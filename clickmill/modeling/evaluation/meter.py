@@ -67,9 +67,8 @@ class MetricSpec:
             counted &= ~np.isnan(rows.extras[weight.stored])
         if segment:
             (column,) = (each for each in self.schema.segments if each.name == segment[0])
-            counted &= (
-                rows.extras[column.stored] == self.schema.segment_values[segment[0]][segment[1]]
-            )
+            value = self.schema.segment_values[column.name][segment[1]]
+            counted &= rows.extras[column.stored] == value
         return counted
 
     def group_aucs(self, rows: Rows, scores: np.ndarray, label: int, segment: Segment) -> GroupAucs:

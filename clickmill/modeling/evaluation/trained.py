@@ -1,4 +1,4 @@
-"""A checkpoint as a model in plain torch, without room for its tables in memory."""
+"""Loading a checkpoint as a plain torch model, whose tables need not fit in memory."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -29,28 +29,31 @@ _BATCH_ROWS = 1024
 
 
 def trained_checkpoint(spec: Spec) -> Checkpoint:
-    """The result of the train stage that a spec reads."""
+    """Open the checkpoint that the spec's train stage produced."""
     return Checkpoint.open(storage.join(spec.inputs["train"], spec.manifests.train.checkpoint))
 
 
 def load_model(
     checkpoint: Checkpoint, make_tables: Callable[[Tensor], nn.Module] | None = None
 ) -> Predictor:
-    """The trained model. Its tables are the stored chunks, or made given each slot's table."""
+    """Load the trained model, which reads its embeddings from the checkpoint's files.
+
+    ``make_tables`` builds another lookup module instead, given the table that each slot reads.
+    """
     encoder = Encoder(checkpoint.file(ENCODER_FILE))
     make_tables = make_tables or partial(_StoredTables, checkpoint)
     return Predictor(encoder, make_tables(encoder.slot_tables()), load_network(checkpoint))
 
 
 def load_network(checkpoint: Checkpoint) -> Network:
-    """The trained layers above the tables."""
+    """Load the trained dense network, without the embedding tables."""
     network = Network.of(checkpoint.config, checkpoint.schema, checkpoint.tables)
     network.load_state_dict(checkpoint.dense("weights."))
     return network
 
 
 class _StoredTables(nn.Module):
-    """Looks embeddings up in the mapped chunks, so the tables need not fit in memory."""
+    """Looks embeddings up in the checkpoint's memory-mapped chunks."""
 
     def __init__(self, checkpoint: Checkpoint, slot_tables: Tensor) -> None:
         super().__init__()
@@ -62,24 +65,24 @@ class _StoredTables(nn.Module):
         for number, table in enumerate(checkpoint.tables):
             slots = np.flatnonzero(slot_tables.numpy() == number)
             for columns, chunks in checkpoint.bands[table.name].items():
-                stacks = [_Stack([mapped[chunk][name] for chunk in chunks]) for name in names]
-                self.bands.append((slots, slice(*columns), stacks))
+                matrices = [_ChunkedMatrix([mapped[c][name] for c in chunks]) for name in names]
+                self.bands.append((slots, slice(*columns), matrices))
 
     def forward(self, indices: Tensor) -> Tensor:
-        """The tables stay on the host, wherever the rest of the model is."""
+        """Look the indices up on the host, and return the embeddings on the indices' device."""
         embeddings = torch.empty(*indices.shape, self.dim)
         on_host = indices.cpu().numpy()
-        for slots, columns, stacks in self.bands:
+        for slots, columns, matrices in self.bands:
             wanted = on_host.take(slots, axis=1)
-            if len(stacks) == 1:
-                stacks[0].copy(wanted, embeddings, slots, columns.start)
+            if len(matrices) == 1:
+                matrices[0].copy(wanted, embeddings, slots, columns.start)
             else:
-                embeddings[:, slots, columns] = from_int8(*(each.take(wanted) for each in stacks))
+                embeddings[:, slots, columns] = from_int8(*(m.take(wanted) for m in matrices))
         return embeddings.to(indices.device)
 
 
-class _Stack:
-    """Matrices in separate files, read as one. torch would need a call for each of them."""
+class _ChunkedMatrix:
+    """A table's chunks, indexed as one matrix. In torch, each chunk would need its own call."""
 
     def __init__(self, parts: Sequence[Tensor]) -> None:
         self.parts, self.dtype, self.width = parts, parts[0].dtype, parts[0].shape[1]
@@ -94,7 +97,7 @@ class _Stack:
         return out
 
     def copy(self, indices: np.ndarray, out: Tensor, slots: np.ndarray, column: int) -> None:
-        """Put the rows at ``indices [batch, slots]`` in those slots of ``out``, from a column."""
+        """Copy the rows at ``indices [batch, slots]`` to ``out[:, slots, column:]``."""
         if out.dtype != self.dtype or not 0 <= column <= out.shape[2] - self.width:
             raise DamagedError("The checkpoint is damaged: a chunk does not fit its table.")
         _copy_rows(self.bounds, self.addresses, self.width, indices, out.numpy(), slots, column)
@@ -127,10 +130,10 @@ def _copy_rows(
 
 @dataclass(frozen=True)
 class CheckpointSample:
-    """Some rows with just the embeddings that they read, to try variants of a model on."""
+    """A sample of rows and only the embeddings that it reads, for scoring variants of a model."""
 
     rows: Rows
-    #: Those embeddings, one table after the other.
+    #: The embeddings that the rows read, one table after the other.
     weight: Tensor
     #: The index into ``weight`` for each slot of each row.
     places: Tensor
@@ -138,7 +141,7 @@ class CheckpointSample:
 
     @classmethod
     def read(cls, checkpoint: Checkpoint, rows: Rows) -> Self:
-        """Takes one pass over the tables, a block on each core."""
+        """Gather the rows' embeddings, in one pass over the tables with a block on each core."""
         model = load_model(checkpoint, lambda slot_tables: nn.Identity())
         starts = np.cumsum([0, *(table.rows for table in checkpoint.tables)])
         offsets = torch.from_numpy(starts)[model.encoder.slot_tables()]
@@ -161,12 +164,12 @@ class CheckpointSample:
         return (slice(at, at + _BATCH_ROWS) for at in range(0, len(self.rows), _BATCH_ROWS))
 
     def forward(self, part: slice, embeddings: Tensor, network: Network) -> Tensor:
-        """The probabilities of some of the rows, given their slots' embeddings."""
+        """Score a slice of the rows, given their slots' embeddings."""
         model = Predictor(self.model.encoder, lambda indices: embeddings, network)
         return model(torch.tensor(self.rows.dense[part]), torch.tensor(self.rows.ids[part]))
 
     def scores(self, tables: Tables | None = None, network: Network | None = None) -> np.ndarray:
-        """The trained model's, or those with another network or another lookup of ``places``."""
+        """Score all rows. ``tables`` and ``network`` replace the trained model's own."""
         tables = self.weight.__getitem__ if tables is None else tables
         network = self.model.network if network is None else network
         with torch.no_grad():

@@ -60,21 +60,6 @@ class Precisions:
         return f"{self.table_summary} tables and {self.dense} dense layers"
 
 
-def write_quantized(
-    checkpoint: Checkpoint,
-    plan: Precisions,
-    peaks: Mapping[str, Tensor],
-    folder: str,
-    events: Events,
-) -> int:
-    """Store the model in these precisions, and return the bytes of its tables."""
-    written = _write_tables(checkpoint, plan.tables, folder, events)
-    write_checked(storage.join(folder, _PEAKS_FILE), safetensors.torch.save(dict(peaks)))
-    record = {"format_version": FORMAT_VERSION, "tables": plan.tables, "dense": plan.dense}
-    storage.write_json(storage.join(folder, _PLAN_FILE), record)
-    return written
-
-
 def load_quantized(
     checkpoint: Checkpoint, folder: str, int8: type[Int8Linear] = Int8Linear
 ) -> Predictor:
@@ -88,10 +73,14 @@ def load_quantized(
     return model.eval()
 
 
-def _write_tables(
-    checkpoint: Checkpoint, precisions: Sequence[str], folder: str, events: Events
+def write_quantized(
+    checkpoint: Checkpoint, plan: Precisions, peaks: dict[str, Tensor], folder: str, events: Events
 ) -> int:
-    """Quantize a block on each core, append them to ``.npy`` files, and return the bytes."""
+    """Store the model in these precisions, and return the bytes of its tables.
+
+    Each core quantizes a block of rows at a time, which is appended to ``.npy`` files.
+    """
+    precisions = plan.tables
 
     def quantize(number: int, start: int, stop: int) -> dict[str, Tensor]:
         return pack(checkpoint.read_block(number, start, stop).weight, precisions[number])
@@ -121,6 +110,9 @@ def _write_tables(
             events.progress("quantize", done, rows.total())
     for location, hashed in hashes.items():
         write_checksum(location, hashed.hexdigest())
+    write_checked(storage.join(folder, _PEAKS_FILE), safetensors.torch.save(peaks))
+    record = {"format_version": FORMAT_VERSION, "tables": precisions, "dense": plan.dense}
+    storage.write_json(storage.join(folder, _PLAN_FILE), record)
     return written
 
 

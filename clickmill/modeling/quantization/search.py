@@ -4,7 +4,7 @@ Only sizes and scores decide, so the choice is reproducible. Latency is only rep
 """
 
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
@@ -69,9 +69,8 @@ def measure_candidates(
         size = sum(n * row_bytes(each, dim) for n, each in zip(sizes, plan.tables, strict=True))
         size += sum(tensor.nbytes for tensor in network.state_dict().values())
         cost = Cost(before, metrics(sample.scores(tables, network)))
-        candidates.append(
-            Candidate(plan, size, cost, _microseconds_per_row(sample, tables, network))
-        )
+        latency = _microseconds_per_row(sample, tables, network)
+        candidates.append(Candidate(plan, size, cost, latency))
         events.progress("quantize (search)", done, len(plans), "candidates")
     return sorted(candidates, key=lambda candidate: candidate.weight_bytes)
 
@@ -82,26 +81,19 @@ def list_mixtures(sensitivity: np.ndarray, costs: np.ndarray) -> list[tuple[int,
     Both arrays are ``[tables, precisions]``.
     """
     mixtures: list[tuple[int, ...]] = []
-    most = np.inf
-    for choice in _upgrades(sensitivity, costs):
-        error = sensitivity[np.arange(len(choice)), choice].sum()
-        if error <= most and len(mixtures) < _MIXTURES:
-            mixtures.append(choice)
+    tables, choice, most = np.arange(len(costs)), costs.argmin(axis=1), np.inf
+    while len(mixtures) < _MIXTURES:
+        if (error := sensitivity[tables, choice].sum()) <= most:
+            mixtures.append(tuple(choice.tolist()))
             most = error / 2
-    return mixtures
-
-
-def _upgrades(sensitivity: np.ndarray, costs: np.ndarray) -> Iterator[tuple[int, ...]]:
-    """Greedy upgrades from the smallest choice: each removes the most error for its bytes."""
-    tables, choice = np.arange(len(costs)), costs.argmin(axis=1)
-    while True:
-        yield tuple(choice.tolist())
+        # Greedily make the upgrade that removes the most error for its bytes.
         removed = sensitivity[tables, choice, None] - sensitivity
         gains = removed / np.maximum(costs - costs[tables, choice, None], 1)
         table, precision = np.unravel_index(gains.argmax(), gains.shape)
         if not gains[table, precision] > 0:
-            return
+            break
         choice[table] = precision
+    return mixtures
 
 
 def _sensitivity(sample: CheckpointSample, rounded: Sequence[nn.Module]) -> np.ndarray:

@@ -1,9 +1,11 @@
-"""The interface of the two back ends that hold the embedding tables, and choosing between them."""
+"""The back ends that hold the embedding tables: their interface, choice and initial values."""
 
+import math
 from collections.abc import Iterator
 from importlib import import_module
 from typing import Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,8 +13,13 @@ from clickmill import fbgemm
 from clickmill.config.recipe import Recipe
 from clickmill.config.train import BackendName
 from clickmill.core.errors import ClickmillError, UserError
+from clickmill.core.hashing import salt
 from clickmill.modeling.checkpoints.tensors import TablePart
 from clickmill.modeling.training.batches import Batch
+from clickmill.schema.table_specs import TableSpec
+
+_INITIAL_STD = 0.01
+_VALUES_AT_ONCE = 2**18
 
 
 class Backend(Protocol):
@@ -64,3 +71,21 @@ def _torchrec_problem(gpu: torch.device | None) -> str | None:
     except Exception as error:  # Beside another release of torch, FBGEMM fails in many ways.
         return f"Importing it fails ({type(error).__name__}: {error})."
     return None
+
+
+def padded_width(table: TableSpec) -> int:
+    """A table's width rounded up to a multiple of 4, for FBGEMM. The padding is never saved."""
+    return -(-table.dim // 4) * 4
+
+
+def initialise(part: TablePart, dim: int, seed: int) -> None:
+    """Give a shard of a ``dim``-wide table its initial values, and clear its optimizer state."""
+    if part.state is not None:
+        part.state.zero_()
+    stream = np.random.PCG64(salt("table", seed, part.table)).advance(part.first_row * dim)
+    for block in part.weight.split(max(_VALUES_AT_ONCE // dim, 1)):
+        # numpy keeps the raw stream the same in every release, but not its distributions.
+        bits = stream.random_raw(len(block) * dim).view(np.int32)[1::2].reshape(-1, dim)
+        values = bits[:, slice(*part.columns)].astype(np.float32)
+        values *= np.float32(_INITIAL_STD * math.sqrt(3) / 2**31)
+        block.copy_(torch.from_numpy(values))

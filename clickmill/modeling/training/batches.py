@@ -1,4 +1,4 @@
-"""Batches of tensors on the rank's device, read ahead of training."""
+"""Batches of tensors on the rank's device, with labels and loss weights, read ahead of training."""
 
 import itertools
 from collections.abc import Callable, Iterator
@@ -14,8 +14,9 @@ from clickmill.data.shards.reader_pool import pooled_rounds
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.data.shards.sampler import Sampler, Steps
 from clickmill.modeling.training.ranks.world import World
-from clickmill.modeling.training.targets import Targets
+from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
+from clickmill.storage.spec import Spec
 
 T = TypeVar("T")
 #: Batches go to a GPU together, up to about so many rows.
@@ -23,6 +24,46 @@ _UPLOAD_ROWS = 2**17
 #: Up to this many rows for a rank, a thread has read them all before processes have started.
 _LEAST_POOLED_ROWS = 2**22
 _MOST_READERS = 8
+
+
+@dataclass(frozen=True)
+class Targets:
+    """Gives labels and weights as ``[rows]``, or with several labels as ``[rows, labels]``."""
+
+    schema: Schema
+    #: By label: the weight in the loss of a row without a click, and of one with a click.
+    factors: np.ndarray
+
+    @classmethod
+    def of(cls, spec: Spec) -> Self | None:
+        """A run's targets, or None if it has one label, and all rows weigh the same.
+
+        Weights get a mean of 1, so that their unit does not change the rates.
+        Dropping non-clicks shifts the main label's logit by a constant, which ``Objective`` adds.
+        No constant does that for another label, so there a non-click stands for the dropped ones.
+        """
+        features, config = spec.manifests.features, spec.recipe.train
+        schema, window = features.schema, features.window
+        if not schema.weight and len(schema.labels) == 1:
+            return None
+        others, kept = window.rows - window.clicks, config.keep_negatives
+        logged = spec.recipe.data.logged_negatives
+        mean = (window.clicks + others / logged) / (window.clicks + others * kept)
+        standing_for = np.array([1 / (kept * logged), 1]) / mean
+        factors = np.array([[1, 1], *[standing_for] * (len(schema.labels) - 1)])
+        chosen = np.array([[config.label_weights.get(name, 1)] for name in schema.labels])
+        return cls(schema, factors * chosen / features.mean_weight)
+
+    def __call__(self, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+        values, kinds = rows.by_label(self.schema), self.schema.label_kinds
+        labels = np.column_stack([*values.values()])
+        known = np.column_stack([kinds[name].is_known(own) for name, own in values.items()])
+        weights = self.factors.T[rows.labels] * known
+        if self.schema.weight:
+            weights *= rows.extras[self.schema.weight.stored][:, None]
+        if labels.shape[1] == 1:
+            return labels[:, 0], weights[:, 0]
+        return np.where(known, labels, 0), weights
 
 
 @dataclass
@@ -41,9 +82,8 @@ class Batch:
         """A batch whose weights ``shares`` scales. Without ``targets``, there is one label."""
         labels, weights = targets(rows) if targets else (rows.labels, np.ones(1))
         weights = (weights.T * shares).T.astype(np.float32, order="C")
-        return cls(
-            *map(torch.from_numpy, (rows.dense, rows.ids, labels.astype(np.float32), weights))
-        )
+        arrays = rows.dense, rows.ids, labels.astype(np.float32), weights
+        return cls(*map(torch.from_numpy, arrays))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:

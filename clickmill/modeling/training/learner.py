@@ -1,7 +1,7 @@
 """The model and its optimizers: one step, one validation, and their state."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -18,18 +18,16 @@ from clickmill.modeling.features.encoder import load_encoder
 from clickmill.modeling.networks.network import Network
 from clickmill.modeling.networks.relabelling import Relabelling
 from clickmill.modeling.networks.resizing import Resizing
-from clickmill.modeling.training.backend import Backend
+from clickmill.modeling.training.backend import Backend, initialise
 from clickmill.modeling.training.batches import Batch
 from clickmill.modeling.training.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.dense_optimizer import DenseOptimizer
-from clickmill.modeling.training.initial_tables import initialise
 from clickmill.modeling.training.local.cpu import CpuBackend
 from clickmill.modeling.training.local.gpu import GpuBackend
 from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.placement.sharding import make_sharding
 from clickmill.modeling.training.plan import TrainingPlan
 from clickmill.modeling.training.ranks.world import World
-from clickmill.schema.table_specs import TableSpec
 from clickmill.storage.spec import Spec
 
 
@@ -39,34 +37,31 @@ class Learner:
     Initialise or load the tables first.
     """
 
-    def __init__(
-        self, spec: Spec, tables: Sequence[TableSpec], plan: TrainingPlan, world: World
-    ) -> None:
+    def __init__(self, spec: Spec, plan: TrainingPlan, world: World) -> None:
         recipe, features = spec.recipe, spec.manifests.features
-        schema = features.schema
         self.recipe, self.plan, self.world = recipe, plan, world
 
         torch.manual_seed(recipe.seed)
-        rates = features.base_rates or [_click_rate(spec)]
-        network = Network.of(recipe.model, schema, tables, rates)
+        schema, rates = features.schema, features.base_rates or [_click_rate(spec)]
+        network = Network.of(recipe.model, schema, plan.tables, rates)
         # Nodes can differ in memory, so all follow the first rank's placement.
         planned: Any = None
         if world.rank == 0:
-            choices = plan.batch_size, world.device.type, plan.rehearsals, plan.tables
-            planned = make_sharding(recipe, schema, tables, copy.deepcopy(network), *choices)
-        placement, self.sharding = world.gather(planned)[0]
+            choices = plan.batch_size, world.device.type, plan.rehearsals, plan.backend
+            planned = make_sharding(recipe, schema, plan.tables, copy.deepcopy(network), *choices)
+        placed, self.sharding = world.gather(planned)[0]
 
         self.network = network.to(world.device)
-        self._objective = Objective(network, recipe, bf16=plan.precision == "bf16")
-        model = load_encoder(spec.inputs["features"]).to(world.device), self._objective
+        objective = self._objective = Objective(network, recipe, bf16=plan.precision == "bf16")
+        encoder = load_encoder(spec.inputs["features"]).to(world.device)
         self.backend: Backend
-        if plan.tables == "local":
+        if plan.backend == "local":
             local = GpuBackend if world.cuda else CpuBackend
-            self.backend = local(recipe.model, tables, *model, plan, world)
+            self.backend = local(encoder, objective, plan, world)
         else:
             from clickmill.modeling.training.sharded.backend import ShardedBackend
 
-            self.backend = ShardedBackend(schema, tables, *model, plan, world, placement.plan)
+            self.backend = ShardedBackend(encoder, objective, plan, world, schema, placed.plan)
         self.dense_optimizer = DenseOptimizer(plan.config, network)
         #: The tables' sums over the rehearsals, in host memory, by table, first row and column.
         self.rehearsal_sums: dict[tuple[str, int, int], Tensor] = {}
@@ -167,9 +162,7 @@ class Learner:
                     f"The weights in {checkpoint.folder} do not fit the model, which differs at "
                     f"{name}. Change the model back, or start without that checkpoint."
                 )
-        self.network.load_state_dict(
-            {name: _like(own[name], tensor) for name, tensor in stored.items()}
-        )
+        self.network.load_state_dict({name: _like(own[name], t) for name, t in stored.items()})
         held = self.dense_optimizer.state
         held |= {key: _like(held[key], tensor) for key, tensor in state.items()}
 
@@ -186,11 +179,11 @@ def _whole(tensor: Tensor) -> Tensor:
     return tensor.full_tensor() if hasattr(tensor, "full_tensor") else tensor
 
 
-def _like(held: Tensor, tensor: Tensor) -> Tensor:
+def _like(held: Any, tensor: Tensor) -> Tensor:
     """A copy of this rank's part of the tensor, laid out as the one that it holds."""
     tensor = tensor.to(held.device, copy=True)
     if hasattr(held, "full_tensor"):
-        from clickmill.modeling.training.sharded.dense_parallel import split_like
+        from torch.distributed.tensor import distribute_tensor
 
-        return split_like(held, tensor)
+        return distribute_tensor(tensor, held.device_mesh, held.placements, src_data_rank=None)
     return tensor

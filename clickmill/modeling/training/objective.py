@@ -36,8 +36,7 @@ class Objective(nn.Module):
         losses = self.network.outputs.losses(shifted, labels.unsqueeze(1).expand_as(members))
         losses = losses.mean(dim=1) * weights
         main_losses, main_weights = (losses[:, 0], weights[:, 0]) if several else (losses, weights)
-        total = losses.sum() + self._penalty(embeddings, main_weights)
+        total = losses.sum()
+        if self.l2:
+            total = total + self.l2 / 2 * (embeddings.square().sum((1, 2)) * main_weights).sum()
         return total, main_losses.detach(), members.detach().mean(dim=1)
-
-    def _penalty(self, embeddings: Tensor, weights: Tensor) -> Tensor | int:
-        return self.l2 / 2 * (embeddings.square().sum((1, 2)) * weights).sum() if self.l2 else 0

@@ -7,13 +7,14 @@ import math
 import os
 import shutil
 import sysconfig
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.util import find_spec
 from pathlib import Path
 
 import torch
 
+from clickmill.config.recipe import Recipe
 from clickmill.config.train import BackendName, TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
@@ -22,7 +23,8 @@ from clickmill.data.shards.sampler import Sampler
 from clickmill.modeling.checkpoints.index import Index, StoredPlan
 from clickmill.modeling.training.backend import choose_backend
 from clickmill.modeling.training.ranks.world import World, has_bf16
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import Schema
+from clickmill.schema.table_specs import TableSpec, table_specs
 from clickmill.storage.spec import Spec
 
 PROBES = 8
@@ -41,7 +43,8 @@ _LEAST_GPU_STEPS, _LEAST_GPU_ROWS = 20_000, 100_000_000
 class TrainingPlan:
     """``[train]`` with every automatic choice made. Steps count from 0, rehearsals first."""
 
-    config: TrainConfig
+    recipe: Recipe
+    tables: Sequence[TableSpec]
     #: Gives the rows of each step, at the chosen batch size.
     sampler: Sampler
     rehearsals: int
@@ -49,10 +52,13 @@ class TrainingPlan:
     best_within_epochs: bool
     precision: str
     compiled: bool
-    #: The back end that holds the tables.
-    tables: BackendName
+    backend: BackendName
     #: Whether the tables give their embeddings, and take their gradients, in bf16.
     bf16_embeddings: bool = False
+
+    @property
+    def config(self) -> TrainConfig:
+        return self.recipe.train
 
     @property
     def batch_size(self) -> int:
@@ -104,11 +110,16 @@ class TrainingPlan:
         return self.config.table_lr * factor
 
 
-def resolve_plan(
-    spec: Spec, tables: Sequence[TableSpec], resumed: Index | None, world: World, events: Events
-) -> TrainingPlan:
+def tables_of(recipe: Recipe, schema: Schema, rows: Mapping[str, int]) -> tuple[TableSpec, ...]:
+    """Describe the recipe's embedding tables, given each table's number of rows."""
+    config, dim = recipe.features, recipe.model.embedding_dim
+    return table_specs(schema, rows, dim, config.multi_hot_sizes, config.shared_tables)
+
+
+def resolve_plan(spec: Spec, resumed: Index | None, world: World, events: Events) -> TrainingPlan:
     """Make the plan. A resumed run keeps its steps, but its arithmetic follows the hardware."""
-    config = spec.recipe.train
+    config, features = spec.recipe.train, spec.manifests.features
+    tables = tables_of(spec.recipe, features.schema, features.tables)
     rows = RowSet.of(spec.manifests, SAMPLED)
     chosen = _choose_steps(spec, rows, tables, resumed.plan if resumed else None)
     sampler = Sampler.of(rows, chosen.batch_size, spec.recipe)
@@ -117,7 +128,8 @@ def resolve_plan(
     backend = choose_backend(spec.recipe, world.device.type, world.device if world.cuda else None)
     can_give_bf16 = world.cuda or backend == "local"
     return TrainingPlan(
-        config,
+        spec.recipe,
+        tables,
         sampler,
         chosen.rehearsals,
         chosen.best_within_epochs,
@@ -206,7 +218,9 @@ def choose_compile(
         return False
     headers = Path(sysconfig.get_path("include"), "Python.h")
     absent = shutil.which(compiler) is None or not headers.exists()
-    (lacking,) = world.any(absent or (world.cuda and not _has_triton()))
+    if world.cuda:
+        absent = absent or not find_spec("triton") or torch.cuda.get_device_capability() < (7, 0)
+    (lacking,) = world.any(absent)
     if lacking:
         tools = f"{compiler}, Triton, a GPU that it supports" if world.cuda else compiler
         problem = f"torch.compile needs {tools} and Python's headers on every node. Install them"
@@ -214,7 +228,3 @@ def choose_compile(
             raise UserError(f"{problem}, or set train.compile=never.")
         events.note("speed", f"{problem} to train faster.")
     return not lacking
-
-
-def _has_triton() -> bool:
-    return find_spec("triton") is not None and torch.cuda.get_device_capability() >= (7, 0)

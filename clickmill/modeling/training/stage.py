@@ -6,39 +6,33 @@ from clickmill import storage
 from clickmill.core.events import Events
 from clickmill.formats.manifests import TrainManifest
 from clickmill.modeling.checkpoints.index import is_checkpoint
-from clickmill.modeling.training.batches import training_batches
+from clickmill.modeling.training.batches import Targets, training_batches
 from clickmill.modeling.training.checkpointing.restoring import checkpoint_to_resume, restore
 from clickmill.modeling.training.checkpointing.resuming import checkpoint_name, checkpoint_template
 from clickmill.modeling.training.checkpointing.saving import Saver
-from clickmill.modeling.training.initial_tables import tables_of
 from clickmill.modeling.training.learner import Learner
-from clickmill.modeling.training.loop import PROFILE_FOLDER, Loop, Reporter, profiled
-from clickmill.modeling.training.losses import Losses
+from clickmill.modeling.training.loop import PROFILE_FOLDER, Loop, Losses, Reporter, profiled
 from clickmill.modeling.training.mllog import MLLog
 from clickmill.modeling.training.plan import TrainingPlan, resolve_plan
-from clickmill.modeling.training.ranks.transport import report_transport
-from clickmill.modeling.training.ranks.world import World, set_cuda_arithmetic
-from clickmill.modeling.training.targets import targets_of
+from clickmill.modeling.training.ranks.world import World, report_transport, set_cuda_arithmetic
 from clickmill.modeling.training.validation import Validator
 from clickmill.storage.spec import Spec
 
 
 def run(spec: Spec, events: Events, world: World) -> TrainManifest:
     """Train to the end, resuming from the attempt's newest checkpoint if it has one."""
-    config, features = spec.recipe.train, spec.manifests.features
-    tables = tables_of(spec.recipe, features.schema, features.tables)
-    template = checkpoint_template(spec)
+    config, template = spec.recipe.train, checkpoint_template(spec)
     resumed = checkpoint_to_resume(spec, template, world, events)
-    plan = resolve_plan(spec, tables, resumed.index if resumed else None, world, events)
+    plan = resolve_plan(spec, resumed.index if resumed else None, world, events)
     if world.cuda:
         set_cuda_arithmetic(config)
     _announce_plan(plan, world, events)
 
     # Start the reader first, so that it prefetches while the model is built.
     first = resumed.index.progress["step"] if resumed else 0
-    batches = training_batches(plan.sampler, first, plan.steps, world, targets_of(spec))
+    batches = training_batches(plan.sampler, first, plan.steps, world, Targets.of(spec))
     mllog = MLLog(spec, plan, world.rank)
-    learner = Learner(spec, tables, plan, world)
+    learner = Learner(spec, plan, world)
     start = restore(spec, learner, resumed, events)
     saver = Saver(spec, learner, template, events)
     # A checkpoint resumed from another folder may end up as the result, so save a copy here.
@@ -75,10 +69,10 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         rehearsals=plan.rehearsals,
         world_size=world.size,
         device=world.device.type,
-        backend="none" if plan.tables == "local" else world.backend,
+        backend="none" if plan.backend == "local" else world.backend,
         precision=plan.precision,
         compiled=plan.compiled,
-        tables=plan.tables,
+        tables=plan.backend,
         plan=learner.sharding.tables,
         rows_trained=plan.sampler.rows_before(end.step) - plan.sampler.rows_before(start.step),
         train_seconds=reporter.seconds,
@@ -99,7 +93,7 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
 
 def _announce_plan(plan: TrainingPlan, world: World, events: Events) -> None:
     how = f"{plan.precision}, compiled" if plan.compiled else plan.precision
-    held = "in plain torch" if plan.tables == "local" else f"over {world.backend} with TorchRec"
+    held = "in plain torch" if plan.backend == "local" else f"over {world.backend} with TorchRec"
     events.info(
         f"Training on {world.size} {world.device.type.upper()} rank(s) {held}, in {how}: "
         f"{plan.steps:,} steps of {plan.batch_size:,} rows."

@@ -17,9 +17,8 @@ from clickmill.modeling.evaluation.device_counts import DeviceCounts
 from clickmill.modeling.evaluation.measuring import metric_spec, over_all_ranks
 from clickmill.modeling.evaluation.meter import Meter
 from clickmill.modeling.evaluation.stored_scores import SCORES_FILE, held_out_sample, write_scores
-from clickmill.modeling.training.batches import Batch, validation_batches
+from clickmill.modeling.training.batches import Batch, Targets, validation_batches
 from clickmill.modeling.training.learner import Learner
-from clickmill.modeling.training.targets import targets_of
 from clickmill.storage.spec import Spec
 
 _LEAST_BATCH = 2048
@@ -35,7 +34,7 @@ class Validator:
         self.has_rows = self._rows["val"].rows > 0
         parts = learner.world.size * learner.plan.config.micro_batches
         self._batch_size = max(-(-learner.plan.batch_size // parts), _LEAST_BATCH)
-        self._targets = targets_of(spec)
+        self._targets = Targets.of(spec)
         #: The fp32 validations by step. If one of these steps is the result, they are reused.
         self._fp32_metrics: dict[int, Metrics] = {}
         self._samples = {split: held_out_sample(spec.manifests, split) for split in self._rows}
@@ -54,8 +53,7 @@ class Validator:
     def probe(self) -> Metrics:
         """Measure a small, fixed sample of validation rows, only for the training curve."""
         rows, batches = self._probe_sample
-        scored = self._learner.score(iter(batches), fp32=True)
-        return self._count_scored(rows, scored).metrics()
+        return self._count_scored(rows, self._learner.score(iter(batches), fp32=True)).metrics()
 
     @cached_property
     def _probe_sample(self) -> tuple[RowSet, list[Batch]]:

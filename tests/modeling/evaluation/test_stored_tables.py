@@ -19,6 +19,7 @@ from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.quantization.packing import pack
 from clickmill.modeling.quantization.quantized_model import Precisions, map_tables, write_quantized
 from clickmill.schema.columns import Schema
+from tests.pipeline import table_blocks
 
 SIZES, DIM = {"a": 150, "tags": 61}, 10
 SCHEMA = Schema.of("click", ("x",), ("a",), (("tags", 3),))
@@ -79,7 +80,7 @@ def test_any_rectangle_is_filled(case):
         checkpoint.fill(part, with_state)
         assert torch.equal(part.weight, expected)
         assert torch.equal(part.state, expected.square() * with_state)
-    blocks = [part.weight for part in checkpoint.table_parts()]
+    blocks = table_blocks(checkpoint)
     assert torch.equal(torch.cat(blocks), torch.cat(plain))
 
 

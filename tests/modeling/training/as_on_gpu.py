@@ -14,7 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from clickmill.modeling.training.local.gpu import GpuBackend
-from clickmill.modeling.training.losses import Losses
+from clickmill.modeling.training.loop import Losses
 from clickmill.modeling.training.ranks.world import Streams
 from tests.modeling.training.host_work import HostWork
 

@@ -13,7 +13,7 @@ from clickmill.data.shards.sampler import Sampler
 from clickmill.modeling.checkpoints.tensors import TablePart
 from clickmill.modeling.features.encoder import load_encoder
 from clickmill.modeling.networks import build_model
-from clickmill.modeling.training.initial_tables import initialise
+from clickmill.modeling.training.backend import initialise
 from clickmill.storage.store import read_manifest
 from tests.pipeline import each_batch
 

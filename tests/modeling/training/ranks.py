@@ -112,10 +112,7 @@ def train(world, spec, stop_at=None, smooth_relu=False, step="one thread"):
 
 def learner_of(world, spec):
     """As the stage builds it for a fresh start, before its tables have values."""
-    from clickmill.modeling.training.initial_tables import tables_of
     from clickmill.modeling.training.learner import Learner
     from clickmill.modeling.training.plan import resolve_plan
 
-    features = spec.manifests.features
-    tables = tables_of(spec.recipe, features.schema, features.tables)
-    return Learner(spec, tables, resolve_plan(spec, tables, None, world, Events()), world)
+    return Learner(spec, resolve_plan(spec, None, world, Events()), world)

@@ -15,8 +15,11 @@ from clickmill.config.train import TrainConfig
 from clickmill.core.events import Events
 from clickmill.modeling.training.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.ranks import world
-from clickmill.modeling.training.ranks.transport import keep_nccl_log, report_transport
-from clickmill.modeling.training.ranks.world import set_cuda_arithmetic
+from clickmill.modeling.training.ranks.world import (
+    keep_nccl_log,
+    report_transport,
+    set_cuda_arithmetic,
+)
 
 
 def test_a_rank_makes_its_streams_once_and_before_nccl_does(monkeypatch):

@@ -11,8 +11,9 @@ from torch._subclasses import FakeTensorMode
 from clickmill.modeling.evaluation.device_counts import DeviceCounts
 from clickmill.modeling.networks.network import Network
 from clickmill.modeling.quantization.packing import PRECISIONS
-from clickmill.modeling.training.local.static_update import StaticUpdate
-from clickmill.modeling.training.local.tables import LocalTables
+from clickmill.modeling.training.batches import Batch
+from clickmill.modeling.training.local.gpu import StaticUpdate
+from clickmill.modeling.training.local.local_model import LocalTables
 from clickmill.modeling.training.objective import Objective
 from clickmill.schema.table_specs import TableSpec
 from tests import made_up
@@ -58,16 +59,14 @@ def test_the_head_networks_and_loss(kind, bf16):
         values = fake(ROWS, len(keys) * dim, dtype=torch.bfloat16 if bf16 else torch.float32)
         pooled = KeyedTensor(keys[::-1], [dim] * len(keys), values)
         for training in (True, False):
-            results = head.train(training)(
-                fake(ROWS, 2 * made_up.DENSE), pooled, *raw_rows(encoder), *fake(2, ROWS)
-            )
+            batch = Batch(*raw_rows(encoder), *fake(2, ROWS))
+            results = head.train(training)(batch, fake(ROWS, 2 * made_up.DENSE), pooled)
             assert {(each.device, each.dtype) for each in results} == {(CUDA, torch.float32)}
         DeviceCounts(CUDA).add(fake(ROWS), results[2].sigmoid(), fake(ROWS))
 
 
 @pytest.mark.parametrize("encoding", made_up.ENCODERS)
 def test_the_encoder_and_its_bags(encoding):
-    from clickmill.modeling.training.batches import Batch
     from clickmill.modeling.training.sharded.sharded_model import Inputs
 
     encoder = made_up.encoder(encoding)

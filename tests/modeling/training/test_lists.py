@@ -6,10 +6,11 @@ import pyarrow.parquet
 import pytest
 
 from clickmill.data.shards.row_sets import RowSet
-from clickmill.modeling.evaluation.measuring import measure, scores_of
+from clickmill.modeling.evaluation.measuring import scores_of
 from clickmill.modeling.evaluation.trained import load_model
 from tests.modeling.training.kinks import compares_roundings
 from tests.modeling.training.test_sharding import SGD, everywhere
+from tests.pipeline import measure
 
 
 @pytest.fixture(scope="module")

@@ -17,14 +17,14 @@ from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.data.sources.synthetic import write_criteo
 from clickmill.modeling.checkpoints.tensors import Checkpoint
-from clickmill.modeling.evaluation.measuring import measure, measure_split, scores_of
+from clickmill.modeling.evaluation.measuring import measure_split, scores_of
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.features.encoder import load_encoder
 from clickmill.operations import stages
 from clickmill.storage.event_log import EventReader
 from tests.modeling.training.kinks import compares_roundings
 from tests.modeling.training.ranks import learner_of
-from tests.pipeline import weights
+from tests.pipeline import measure, table_blocks, weights
 
 
 def validations(run):
@@ -114,7 +114,7 @@ def test_embedding_l2_shrinks_each_row_by_how_often_it_is_read(train):
         train("1x2", *one_step, f"train.table_lr={rate}", f"train.embedding_l2={l2}")
         for rate, l2 in ((1e-30, 0), (1, 0), (1, 0.5))
     ]
-    start, plain, shrunk = (next(run.checkpoint.table_parts()).weight for run in runs)
+    start, plain, shrunk = (table_blocks(run.checkpoint)[0] for run in runs)
     inputs = runs[0].spec.inputs
     batch = next(RowSet.open(inputs["preprocess"], inputs["features"], "train").batches(515))
     _, rows = load_encoder(inputs["features"])(torch.tensor(batch.dense), torch.tensor(batch.ids))
@@ -146,7 +146,7 @@ def test_a_compact_checkpoint_is_small_and_restores_into_a_sharded_model(train):
     short = ("train.validate_every=2", "train.target_auc=0.01")
     run = train("1x2", *model, *short, "train.compact_checkpoint=true")
     full = Checkpoint.open(run.spec.path("checkpoints/step-2"))
-    exact = torch.cat([part.weight for part in full.table_parts()])
+    exact = torch.cat(table_blocks(full))
     assert storage.size(f"{run.checkpoint.folder}/tables") <= 0.27 * exact.nbytes
 
     spec = train.spec("1x3", *model, 'train.sharding={"*"="row_wise"}')

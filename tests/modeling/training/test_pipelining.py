@@ -79,7 +79,7 @@ def observe_unguarded(world, spec):
 
 
 def test_torchrec_still_renames_buffers_by_itself(train):
-    """When this fails, ``ClickModel.__setattr__`` can go."""
+    """When this fails, ``ShardedModel.__setattr__`` can go."""
     before, after = train.ranks("1x1").call(
         observe_unguarded, train.spec("1x1", "train.tables=torchrec")
     )

@@ -6,10 +6,9 @@ import pytest
 import torch
 
 from clickmill.config.train import TrainConfig
+from clickmill.modeling.training.local.gpu import StaticUpdate
 from clickmill.modeling.training.local.kernels import Kernels
-from clickmill.modeling.training.local.local_model import Gradients
-from clickmill.modeling.training.local.static_update import StaticUpdate
-from clickmill.modeling.training.local.tables import LocalTables
+from clickmill.modeling.training.local.local_model import Gradients, LocalTables
 from clickmill.schema.table_specs import TableSpec
 
 EPSILON, ROWS = 1e-3, (1, 7, 20_000, 300)

@@ -11,14 +11,14 @@ from clickmill.core.errors import NothingNew, UserError
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.data.sources.synthetic import write_criteo
 from clickmill.modeling.checkpoints.tensors import TablePart
-from clickmill.modeling.evaluation.measuring import measure, scores_of
+from clickmill.modeling.evaluation.measuring import scores_of
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.modeling.features.vocabulary import read_lookup
 from clickmill.schema.columns import CRITEO
 from clickmill.schema.rows import Rows
 from clickmill.storage.store import read_manifest
-from tests.pipeline import messages, run_stages
+from tests.pipeline import measure, messages, run_stages
 
 HELD_OUT = ("data.val_fraction=0.1", "data.test_fraction=0.1")
 STILL = ("train.table_lr=1e-12", "train.dense_lr=1e-12")

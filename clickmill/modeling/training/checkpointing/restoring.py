@@ -48,7 +48,12 @@ def checkpoint_to_resume(
         _check_resumable(spec, checkpoint, template)
         given_step = checkpoint.index.progress["step"]
     if parent := _warm_checkpoint(spec):
-        _check_warm_start(parent, template)
+        differences = parent.index.differences(template, "model")
+        if keys := [key for key in differences if key not in _FREE_IN_WARM_START]:
+            raise UserError(
+                f"Cannot warm-start from {parent.folder}: it has another {', '.join(keys)}. "
+                "Change that back, or run once without train.warm_start."
+            )
 
     for step in world.gather(stored_steps(spec.folder))[0]:
         if is_checkpoint(folder := spec.path(checkpoint_name(step))):
@@ -118,7 +123,7 @@ def _warm_start(spec: Spec, learner: Learner, parent: Checkpoint, events: Events
             f"data.other_labels has changed, and nothing says which weights of {model.import_path} "
             "belong to which label. Change it back, or run once without train.warm_start."
         )
-    relabel = Relabelling(*labels, is_copied(spec.recipe.model))
+    relabel = Relabelling(*labels, is_copied(model))
     learner.load(parent, with_state, events, _resizing(spec, parent, shared), relabel)
 
     location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
@@ -201,13 +206,4 @@ def _check_resumable(spec: Spec, checkpoint: Checkpoint, template: Index) -> Non
             f"{checkpoint.folder} is a checkpoint of another recipe: it differs in "
             f"{', '.join(keys)}. Use the recipe and data that it was trained with, or start "
             "without it."
-        )
-
-
-def _check_warm_start(parent: Checkpoint, template: Index) -> None:
-    differences = parent.index.differences(template, "model")
-    if keys := [key for key in differences if key not in _FREE_IN_WARM_START]:
-        raise UserError(
-            f"Cannot warm-start from {parent.folder}: it has another {', '.join(keys)}. "
-            "Change that back, or run once without train.warm_start."
         )

@@ -1,17 +1,24 @@
-"""Saving checkpoints from all ranks, and keeping the best model in memory until a save is due."""
+"""Saving checkpoints from copies of the tables, and holding the best model until a save is due."""
 
 import time
+import weakref
 from collections.abc import Callable
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Self
+from typing import Any, Self
 
+import numpy as np
+import psutil
+import torch
 from torch import Tensor
 
 from clickmill import storage
+from clickmill.config.recipe import Recipe
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events
+from clickmill.core.resources import available_memory, describe_bytes
+from clickmill.modeling.checkpoints import tensors
 from clickmill.modeling.checkpoints.index import (
     DENSE_FILE,
     INDEX_FILE,
@@ -21,22 +28,100 @@ from clickmill.modeling.checkpoints.index import (
     read_index,
     write_index,
 )
-from clickmill.modeling.checkpoints.tensors import (
-    Checkpoint,
-    TablePart,
-    write_chunk,
-    write_compact_chunk,
-    write_tensors,
-)
+from clickmill.modeling.checkpoints.tensors import Checkpoint, TablePart, write_chunk
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.modeling.training.checkpointing.resuming import checkpoint_name, stored_steps
-from clickmill.modeling.training.checkpointing.snapshots import Buffers, copy_parts
 from clickmill.modeling.training.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.learner import Learner
+from clickmill.modeling.training.ranks.world import World
 from clickmill.storage.spec import Spec
 
+#: The memory that a copy must leave free: in bytes on the host, and as a share of a GPU's.
+_SPARE_BYTES = 10**9
+SPARE_GPU_SHARE = 0.1
 #: Tables up to this size are so cheap to write that each best model is saved at once.
 _CHEAP_BYTES = 2**30
+
+
+class _Buffers:
+    """Memory for two copies of the tables: one being written, and a better model found meanwhile.
+
+    Each buffer is allocated when it is first needed. Every rank must make the same calls.
+    """
+
+    def __init__(self, recipe: Recipe, world: World, events: Events) -> None:
+        self._launch, self._world, self._events = recipe.launch, world, events
+        self._free: list[Tensor] = []
+        self._made, self._most = 0, 2 if recipe.train.background_checkpoints else 0
+
+    def take(self, parts: list[TablePart]) -> Tensor | None:
+        """A buffer for the parts. None, on all ranks, if none is free and no other fits."""
+        if not self._free and self._made < self._most:
+            values = sum(each.numel() for part in parts for each in part.tensors.values())
+            if (buffer := self._allocate(values)) is not None:
+                self._made += 1
+            return buffer
+        return self._free.pop() if self._free else None
+
+    def give_back(self, buffer: Tensor | None) -> None:
+        if buffer is not None:
+            self._free.append(buffer)
+
+    def _allocate(self, values: int) -> Tensor | None:
+        world = self._world
+        if world.cuda:
+            # Some steps have been taken by now, so their memory is not among what is free.
+            free, total = torch.cuda.mem_get_info(world.device)
+            (short,) = world.any(4 * values + SPARE_GPU_SHARE * total > free)
+            if not short:
+                return torch.empty(values, device=world.device)
+        needed = sum(sorted(world.gather(4 * values))[-world.ranks_per_machine :])
+        (short,) = world.any(needed + _SPARE_BYTES > self._free_on_host())
+        if not short:
+            if world.cuda and values:
+                return _page_locked(values)
+            # Page faults are most of the first copy's time. NumPy, unlike torch, uses huge pages.
+            return torch.from_numpy(np.empty(values, np.float32))
+        self._most = self._made
+        size = f"{describe_bytes(needed)} more memory on a node, which is not free"
+        if self._made:
+            needs, effect = "Holding the best model while a checkpoint is written", "wait for that"
+        else:
+            needs, effect = "A background checkpoint", "pause for each"
+        self._events.note("speed", f"{needs} needs {size}, so training will {effect} checkpoint.")
+        return None
+
+    def _free_on_host(self) -> int:
+        world, limit = self._world, self._launch.memory_gb
+        if limit is None:
+            return available_memory()
+        # Not every scheduler enforces its limit in a way that can be seen from inside.
+        held = world.ranks_per_machine * psutil.Process().memory_info().rss
+        nodes_here = world.ranks_per_machine // world.ranks_per_node
+        return min(available_memory(), int(limit * 1e9) * nodes_here - held)
+
+
+def _copy_parts(parts: list[TablePart], buffer: Tensor) -> list[TablePart]:
+    """The same parts, with their values in the buffer."""
+    copies = []
+    for part in parts:
+        views: dict[str, Any] = {}
+        for name, tensor in part.tensors.items():
+            copy = views[name] = buffer[: tensor.numel()].view(tensor.shape)
+            # In blocks, because a GPU first packs a strided tensor in its own memory.
+            for target, source in zip(copy.split(2**18), tensor.split(2**18), strict=True):
+                target.copy_(source)
+            buffer = buffer[tensor.numel() :]
+        copies.append(replace(part, **views))
+    return copies
+
+
+def _page_locked(values: int) -> Tensor:
+    """Host memory that a GPU writes at full speed. ``pin_memory`` rounds up to a power of two."""
+    buffer, runtime = torch.zeros(values), torch.cuda.cudart()
+    torch.cuda.check_error(runtime.cudaHostRegister(buffer.data_ptr(), buffer.nbytes, 0))
+    weakref.finalize(buffer, runtime.cudaHostUnregister, buffer.data_ptr())
+    return buffer
 
 
 @dataclass(frozen=True)
@@ -100,12 +185,12 @@ class Saver:
     def __init__(self, spec: Spec, learner: Learner, template: Index, events: Events) -> None:
         self._spec, self._learner, self._template, self._events = spec, learner, template, events
         self._world, self._config = learner.world, spec.recipe.train
-        self._buffers = Buffers(spec.recipe, self._world, events)
+        self._buffers = _Buffers(spec.recipe, self._world, events)
         values = sum(template.tables.values()) * spec.recipe.model.embedding_dim
         self._cheap = 4 * values <= _CHEAP_BYTES
         #: The best model so far, while it is only in memory.
         self._held: _Snapshot | None = None
-        self._writing: list[tuple[_Snapshot, ChunkTasks[Chunk | dict[str, str]]]] = []
+        self._writing: list[tuple[_Snapshot, ChunkTasks[Chunk | str]]] = []
         self._pruning: ChunkTasks[None] = ChunkTasks(self._world, [])
         #: When the state in the newest checkpoint was captured.
         self.last_saved = time.monotonic()
@@ -168,19 +253,19 @@ class Saver:
         if writing:
             self._wait_for_pruning()
             # Deleting thousands of files takes minutes in S3.
-            self._pruning = ChunkTasks(self._world, [self._prune] * (self._world.rank == 0))
+            self._pruning = ChunkTasks(self._world, [self._prune] if self._world.rank == 0 else [])
 
     def compact(self, name: str) -> str:
         """Store a checkpoint again with int8 tables and no optimizer state, and return its name."""
         source, target = self._spec.path(name), self._spec.path(f"{name}-int8")
         index, world = read_index(source), self._world
         mine = index.chunks[world.rank :: world.size]
-        calls = [partial(write_compact_chunk, source, target, chunk) for chunk in mine]
+        calls = [partial(tensors.write_compact_chunk, source, target, chunk) for chunk in mine]
         chunks = world.gather(ChunkTasks(world, calls).wait("compact checkpoint", self._events))
         if world.rank == 0:
             weights = Checkpoint(source, index).dense("weights.")
             dense = {f"weights.{key}": tensor for key, tensor in weights.items()}
-            files = index.files | self._write_dense(target, dense)
+            files = index.files | {DENSE_FILE: self._write_dense(target, dense)}
             every = tuple(chunk for some in chunks for chunk in some)
             write_index(target, replace(index, files=files, chunks=every, compact=True))
         return f"{name}-int8"
@@ -192,7 +277,7 @@ class Saver:
             self.commit()
             buffer = self._buffers.take(parts)
         if buffer is not None:
-            parts = copy_parts(parts, buffer)
+            parts = _copy_parts(parts, buffer)
         return _Snapshot(progress, parts, self._learner.dense_tensors(), buffer, time.monotonic())
 
     def _release_held(self, write: bool) -> None:
@@ -205,7 +290,7 @@ class Saver:
     def _write(self, snapshot: _Snapshot) -> None:
         folder = self._spec.path(checkpoint_name(snapshot.progress.step))
         pieces = [piece for part in snapshot.parts for piece in part.chunks()]
-        calls: list[Callable[[], Chunk | dict[str, str]]] = []
+        calls: list[Callable[[], Chunk | str]] = []
         if snapshot.dense:
             calls.append(partial(self._write_dense, folder, snapshot.dense))
         calls += [partial(write_chunk, folder, piece) for piece in pieces]
@@ -215,20 +300,19 @@ class Saver:
             self.commit()
             self.last_saved = time.monotonic()
 
-    def _write_dense(self, folder: str, dense: dict[str, Tensor]) -> dict[str, str]:
-        """Write the dense layers and the encoder. Returns the checksum that the template lacks."""
-        checksum = write_tensors(folder, DENSE_FILE, dense)
+    def _write_dense(self, folder: str, dense: dict[str, Tensor]) -> str:
+        """Write the encoder and the dense layers, and return the dense layers' checksum."""
         encoder = storage.join(self._spec.inputs["features"], ENCODER_FILE)
         storage.copy(encoder, storage.join(folder, ENCODER_FILE))
-        return {DENSE_FILE: checksum}
+        return tensors.write_tensors(folder, DENSE_FILE, dense)
 
-    def _write_index(self, progress: Progress, written: list[Chunk | dict[str, str]]) -> None:
-        (files,) = (each for each in written if isinstance(each, dict))
+    def _write_index(self, progress: Progress, written: list[Chunk | str]) -> None:
+        (dense_checksum,) = (each for each in written if isinstance(each, str))
         index = replace(
             self._template,
             plan=self._learner.plan.stored,
             progress=asdict(progress),
-            files=self._template.files | files,
+            files=self._template.files | {DENSE_FILE: dense_checksum},
             chunks=tuple(each for each in written if isinstance(each, Chunk)),
         )
         name = checkpoint_name(progress.step)

@@ -15,23 +15,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from clickmill.config.model import ModelConfig
 from clickmill.core.resources import keep_freed_memory
 from clickmill.modeling.checkpoints.tensors import TablePart
 from clickmill.modeling.features.encoder import Encoder
 from clickmill.modeling.training.batches import Batch
 from clickmill.modeling.training.local.kernels import Kernels
-from clickmill.modeling.training.local.local_model import (
-    Encoded,
-    Forward,
-    Gradients,
-    LocalModel,
-    Totals,
-)
+from clickmill.modeling.training.local.local_model import Encoded, Gradients, LocalModel, Totals
 from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.plan import TrainingPlan
 from clickmill.modeling.training.ranks.world import World
-from clickmill.schema.table_specs import TableSpec
 
 #: A thread encodes about this many rows per call, at half the cost of one call per batch.
 _ENCODED_ROWS = 8192
@@ -41,19 +33,13 @@ class CpuBackend(LocalModel):
     """The local ``Backend`` on a CPU. Its result does not depend on which thread is quicker."""
 
     def __init__(
-        self,
-        model: ModelConfig,
-        tables: Sequence[TableSpec],
-        encoder: Encoder,
-        objective: Objective,
-        plan: TrainingPlan,
-        world: World,
+        self, encoder: Encoder, objective: Objective, plan: TrainingPlan, world: World
     ) -> None:
-        super().__init__(tables, encoder, objective, plan, world.device)
+        super().__init__(encoder, objective, plan, world.device)
         # A custom model may keep state, which two threads would both change.
         rows = plan.sampler.rows_per_rank(1) // plan.config.micro_batches
-        self._parts = 1 if model.kind == "custom" else min(world.cores, rows, 2)
-        self._has_dropout = model.dropout > 0
+        self._parts = 1 if plan.recipe.model.kind == "custom" else min(world.cores, rows, 2)
+        self._has_dropout = plan.recipe.model.dropout > 0
         threads = world.cores // self._parts
         torch.set_num_threads(threads)
         keep_freed_memory()
@@ -105,23 +91,24 @@ class CpuBackend(LocalModel):
             self._encoded += encoded
 
     def _gradients(self, batch: Encoded) -> list[Gradients]:
-        def forward(half: Encoded) -> Forward:
+        def forward(half: Encoded) -> Callable[[], Gradients]:
             # A matrix product's rounding may depend on where in memory its input begins.
             half = half._replace(dense=half.dense.clone())
             return self.forward(half, self._kernels.look_up(half.rows, self._dtype))
 
         def both_passes(half: Encoded) -> Gradients:
-            return self.backward(forward(half))
+            backward = forward(half)
+            return backward()
 
         halves = batch.split(self._parts)
         self._update.results()
         if self._compiling:
             self._compiling = False
             return [*map(both_passes, halves)]
-        calls = [partial(both_passes, half) for half in halves]
+        calls: list[Callable[[], Gradients]] = [partial(both_passes, half) for half in halves]
         if self._has_dropout:
             # Dropout draws from one generator, so the forward passes take turns.
-            calls[0] = partial(self.backward, forward(halves[0]))
+            calls[0] = forward(halves[0])
         return self._start(calls).results()
 
     def _start(self, calls: Sequence[Callable[[], Any]]) -> "_SharedCalls":

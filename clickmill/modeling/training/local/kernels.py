@@ -14,8 +14,7 @@ import torch
 from torch import Tensor
 
 from clickmill.core.intrinsics import add_scaled, copy_rounded, prefetch
-from clickmill.modeling.training.local.local_model import Gradients
-from clickmill.modeling.training.local.tables import LocalTables
+from clickmill.modeling.training.local.local_model import Gradients, LocalTables
 
 #: The prefetch distance, in rows.
 _PREFETCH = 12

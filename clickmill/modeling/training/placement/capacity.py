@@ -45,19 +45,11 @@ class Capacity:
 
 
 @dataclass(frozen=True)
-class TablePlacement:
-    """One table's sharding type and shards."""
-
-    sharding: str
-    #: Each shard's rank, rows and columns.
-    shards: list[tuple[int, int, int]]
-
-
-@dataclass(frozen=True)
 class Placement:
     """The placement of all tables."""
 
-    places: list[TablePlacement]
+    #: Each table's sharding type, and its shards' ranks, rows and columns.
+    places: list[tuple[str, list[tuple[int, int, int]]]]
     #: TorchRec's ``ShardingPlan``, and the GPU model whose bandwidths its planner assumed.
     plan: Any = None
     gpu: str | None = None

@@ -11,11 +11,10 @@ from clickmill.core.errors import UserError
 from clickmill.core.resources import describe_bytes, total_memory
 from clickmill.modeling.networks.network import Network
 from clickmill.modeling.training.backend import choose_backend
-from clickmill.modeling.training.initial_tables import tables_of
-from clickmill.modeling.training.local.tables import place_locally
-from clickmill.modeling.training.placement.capacity import Capacity, Placement, TablePlacement
+from clickmill.modeling.training.local.local_model import most_distinct_rows
+from clickmill.modeling.training.placement.capacity import RESERVED_SHARE, Capacity, Placement
 from clickmill.modeling.training.placement.sharding_report import RankMemory, ShardingReport
-from clickmill.modeling.training.plan import rehearsals_and_batch_size
+from clickmill.modeling.training.plan import rehearsals_and_batch_size, tables_of
 from clickmill.modeling.training.ranks.world import choose_device, has_bf16, ranks_per_machine
 from clickmill.schema.columns import Schema
 from clickmill.schema.table_specs import TableSpec
@@ -48,10 +47,8 @@ def describe_sharding(
     # A custom model may need real values to run, so it cannot use the meta device.
     with torch.device("cpu" if recipe.model.import_path else "meta"):
         network = Network.of(recipe.model, schema, tables)
-    _, report = make_sharding(
-        recipe, schema, tables, network, batch_size, device, rehearsals, backend
-    )
-    return report
+    choices = batch_size, device, rehearsals, backend
+    return make_sharding(recipe, schema, tables, network, *choices)[1]
 
 
 def make_sharding(
@@ -108,13 +105,13 @@ def make_sharding(
         device, launch.world_size, launch.procs_per_node, total, free_host, free_gpu
     )
     if backend == "local":
-        placement = place_locally(config, tables, micro_batch, capacity)
+        placement = _place_locally(config, tables, micro_batch, capacity)
     else:
         from clickmill.modeling.training.sharded.planner import plan_sharding
 
         placement = plan_sharding(recipe, tables, batch_size, capacity)
 
-    placed, ranks = _describe(recipe, tables, placement.places, micro_batch, averaged)
+    placed, ranks = _describe(recipe, tables, placement, micro_batch, averaged)
     for rank in ranks:
         if config.background_checkpoints:
             rank.save_buffer = rank.weights + rank.optimizer + rank.host_tables
@@ -129,10 +126,27 @@ def make_sharding(
                 f"{describe_bytes(needed)} of host memory, and has {describe_bytes(host)}. Set "
                 "train.rehearsals to 0 or 1, or raise launch.memory_gb."
             )
-    report = ShardingReport(
-        device, batch_size, capacity.device_bytes, placed, ranks, backend, placement.gpu
-    )
+    report = ShardingReport(device, batch_size, total, placed, ranks, backend, placement.gpu)
     return placement, report
+
+
+def _place_locally(
+    config: TrainConfig, tables: Sequence[TableSpec], batch_size: int, capacity: Capacity
+) -> Placement:
+    """Put every table on the one rank, or raise if they do not fit beside a batch's lookups."""
+    dim = tables[0].dim
+    stored = dim + config.table_state_values(dim)
+    work = 0
+    if capacity.device == "cuda":
+        # The update holds a gradient for each lookup, and several copies of each distinct row.
+        lookups = batch_size * sum(table.lookups for table in tables)
+        copies = 6 if config.table_optimizer == "adagrad" else 4
+        work = (lookups + copies * most_distinct_rows(tables, batch_size)) * dim
+    pooled = 2 * batch_size * sum(len(table.features) for table in tables) * dim
+    needed = 4 * (sum(table.rows for table in tables) * stored + pooled + work)
+    if needed > capacity.free_bytes * (1 - RESERVED_SHARE):
+        raise capacity.exceeded_by(tables)
+    return Placement([("table_wise", [(0, t.rows, dim)]) for t in tables], work_bytes=4 * work)
 
 
 def _activation_bytes(network: Network) -> int:
@@ -170,16 +184,12 @@ def _check_settings(config: TrainConfig, tables: Sequence[str], device: str) -> 
 
 
 def _describe(
-    recipe: Recipe,
-    tables: Sequence[TableSpec],
-    places: Sequence[TablePlacement],
-    batch_size: int,
-    averaged: bool,
+    recipe: Recipe, tables: Sequence[TableSpec], where: Placement, batch_size: int, averaged: bool
 ) -> tuple[list[dict[str, Any]], list[RankMemory]]:
     """Return each table's placement for the report, and each rank's memory for the tables alone."""
     placed, held = [], [RankMemory(rank) for rank in range(recipe.launch.world_size)]
-    for table, place in zip(tables, places, strict=True):
-        shards, replicated = place.shards, place.sharding == "data_parallel"
+    for table, (sharding, shards) in zip(tables, where.places, strict=True):
+        replicated = sharding == "data_parallel"
         values = sum(rows * columns for _, rows, columns in shards)
         examples = -(-batch_size // len(held)) if replicated else batch_size
         for rank, rows, columns in shards:
@@ -197,13 +207,6 @@ def _describe(
             # The pooled embeddings with their gradient, and the indices of two batches.
             pooled = examples * columns * len(table.features)
             memory.activations += int(8 * pooled + 16 * batch_size * lookups)
-        placed.append(
-            {
-                "table": table.name,
-                "rows": table.rows,
-                "dim": table.dim,
-                "sharding": place.sharding,
-                "ranks": sorted({rank for rank, _, _ in shards}),
-            }
-        )
+        size = {"table": table.name, "rows": table.rows, "dim": table.dim}
+        placed.append(size | {"sharding": sharding, "ranks": sorted({r for r, _, _ in shards})})
     return placed, held

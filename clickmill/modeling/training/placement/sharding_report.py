@@ -82,13 +82,9 @@ class ShardingReport:
             lines.append(f"The planner assumed the bandwidths of the {self.gpu.upper()}.")
         where = "host memory" if in_host else "on the GPU, or else in host memory"
         lines.append(f"The save buffer is {where}, and is used only where it fits.")
-        return "\n\n".join(
-            [
-                tabulate(placed, ["table", "rows", "dim", "sharding", "ranks"], stralign="right"),
-                tabulate(memory, columns, stralign="right", floatfmt=".1f"),
-                "\n".join(lines),
-            ]
-        )
+        by_table = tabulate(placed, ["table", "rows", "dim", "sharding", "ranks"], stralign="right")
+        by_rank = tabulate(memory, columns, stralign="right", floatfmt=".1f")
+        return "\n\n".join([by_table, by_rank, "\n".join(lines)])
 
 
 def _describe_ranks(ranks: list[int]) -> str:

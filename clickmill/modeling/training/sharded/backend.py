@@ -1,6 +1,6 @@
 """The sharded back end: the model in TorchRec's training pipeline, and the tables' optimizers."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import torch
 import torch.distributed as dist
@@ -12,18 +12,11 @@ from clickmill.modeling.training.batches import Batch
 from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.plan import TrainingPlan
 from clickmill.modeling.training.ranks.world import World
-from clickmill.modeling.training.sharded import dense_parallel, rec
-from clickmill.modeling.training.sharded.collection import (
-    TABLES,
-    feature_keys,
-    make_tables,
-    table_keys,
-    table_optimizer,
-)
+from clickmill.modeling.training.sharded import dense_parallel, rec, sharder
 from clickmill.modeling.training.sharded.sharded_model import Head, Inputs, ShardedModel
-from clickmill.modeling.training.sharded.sharder import make_sharder
+from clickmill.modeling.training.sharded.sharder import TABLES, Sharder
 from clickmill.schema.columns import Schema
-from clickmill.schema.table_specs import TableSpec, embedded_features
+from clickmill.schema.table_specs import embedded_features
 
 rec.Pipelineable.register(Batch)
 
@@ -33,34 +26,32 @@ class ShardedBackend:
 
     def __init__(
         self,
-        schema: Schema,
-        tables: Sequence[TableSpec],
         encoder: Encoder,
         objective: Objective,
         plan: TrainingPlan,
         world: World,
+        schema: Schema,
         placement: rec.ShardingPlan,
     ) -> None:
         if not dist.is_initialized():  # TorchRec needs a process group even for a single rank.
             dist.init_process_group(world.backend, store=dist.HashStore(), rank=0, world_size=1)
         config = self._config = plan.config
-        self._keys, self._dim, by_feature = table_keys(tables), tables[0].dim, feature_keys(tables)
+        self._keys, self._dim = sharder.table_keys(plan.tables), plan.tables[0].dim
+        by_feature = sharder.feature_keys(plan.tables)
         keys = [by_feature[name] for name in embedded_features(schema, self._keys)]
         self._dense = dense_parallel.parallelize(objective, config, world, plan.compiled)
         self._graphs = plan.compiled and dense_parallel.uses_cuda_graphs(config, world)
         inputs = Inputs(encoder, keys, plan.compiled)
-        model = ShardedModel(
-            inputs,
-            make_tables(config, tables, plan.table_epsilon),
-            Head(objective.network, self._dense, encoder, keys, self._dim),
-        )
+        tables = sharder.make_tables(config, plan.tables, plan.table_epsilon)
+        head = Head(objective.network, self._dense, encoder, keys, self._dim)
         if world.size > 2:
-            model.head.settle_buckets()
+            head.settle_buckets()
+        table_sharder = Sharder.of(config, inputs.ragged, plan.bf16_embeddings, world.device)
         self.model = rec.DistributedModelParallel(
-            model,
+            ShardedModel(inputs, tables, head),
             device=world.device,
             plan=placement,
-            sharders=[make_sharder(config, inputs.ragged, plan.bf16_embeddings, world.device)],
+            sharders=[table_sharder],
             init_data_parallel=False,
         )
 
@@ -72,7 +63,7 @@ class ShardedBackend:
             if sharding.sharding_type == "data_parallel"
         }
         if self._replicas:
-            kind, settings = table_optimizer(config, plan.table_epsilon)
+            kind, settings = sharder.table_optimizer(config, plan.table_epsilon)
             self._table_optimizers.append(kind(self._replicas.values(), **settings))
         # The pipeline steps these after each micro-batch. The dense optimizer waits for the last.
         optimizers = _OptimizerGroup(*self._table_optimizers)

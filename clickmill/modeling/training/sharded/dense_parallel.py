@@ -4,14 +4,13 @@ The ranks of a tensor-parallel group all-gather their rows at the network's entr
 back its own logits, so that nothing outside the network knows about the group.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, nullcontext
 
 import torch
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from torch.distributed.fsdp import FSDPModule, fully_shard
-from torch.distributed.tensor import DTensor, Replicate, Shard, distribute_tensor
+from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     ParallelStyle,
@@ -78,26 +77,15 @@ def uses_cuda_graphs(config: TrainConfig, world: World) -> bool:
     return world.cuda and config.micro_batches == 1 and not sharded
 
 
-@contextmanager
-def no_gradient_sync(dense: nn.Module) -> Iterator[None]:
+def no_gradient_sync(dense: nn.Module) -> AbstractContextManager[None]:
     """Skip DDP's all-reduce while accumulating. FSDP has no memory for unsharded gradients."""
-    if isinstance(dense, DistributedDataParallel):
-        with dense.no_sync():
-            yield
-    else:
-        yield
+    return dense.no_sync() if isinstance(dense, DistributedDataParallel) else nullcontext()
 
 
 def reshard(dense: nn.Module) -> None:
     """Free the outermost weights, which FSDP keeps gathered after a forward until a backward."""
     if isinstance(dense, FSDPModule):
         dense.reshard()
-
-
-def split_like(weight: Tensor, tensor: Tensor) -> Tensor:
-    """Return this rank's shard of a whole tensor, sharded like ``weight``."""
-    assert isinstance(weight, DTensor)
-    return distribute_tensor(tensor, weight.device_mesh, weight.placements, src_data_rank=None)
 
 
 def _split_tensors(network: nn.Module, mesh: DeviceMesh, over_tokens: bool) -> None:

@@ -14,18 +14,13 @@ from torch import Tensor, nn
 from clickmill.modeling.features.encoder import Encoder
 from clickmill.modeling.networks.network import Network
 from clickmill.modeling.training.batches import Batch
-from clickmill.modeling.training.sharded.rec import (
-    EmbeddingBagCollection,
-    KeyedJaggedTensor,
-    KeyedTensor,
-    PipelinedPostproc,
-)
+from clickmill.modeling.training.sharded import rec
 
 
 class ShardedModel(nn.Module):
     """The whole model. TorchRec's pipeline traces its forward, and runs ``inputs`` a step ahead."""
 
-    def __init__(self, inputs: "Inputs", tables: EmbeddingBagCollection, head: "Head") -> None:
+    def __init__(self, inputs: "Inputs", tables: rec.EmbeddingBagCollection, head: "Head") -> None:
         super().__init__()
         self.inputs, self.tables, self.head = inputs, tables, head
 
@@ -34,15 +29,14 @@ class ShardedModel(nn.Module):
         # shows in the buffers' names (torchrec#2503). As a plain attribute it gets the calls, and
         # the tree of modules stays as it was.
         self.__dict__.pop(name, None)
-        if isinstance(value, PipelinedPostproc):
+        if isinstance(value, rec.PipelinedPostproc):
             self.__dict__[name] = value
         else:
             super().__setattr__(name, value)
 
     def forward(self, batch: Batch) -> tuple[Tensor, tuple[Tensor, ...]]:
         encoded = self.inputs(batch)
-        pooled = self.tables(encoded[1])
-        result = self.head(encoded[0], pooled, batch.dense, batch.ids, batch.labels, batch.weights)
+        result = self.head(batch, encoded[0], self.tables(encoded[1]))
         return result[0], (result[1], result[2], batch.labels, batch.weights)
 
 
@@ -69,14 +63,14 @@ class Inputs(nn.Module):
         lengths = [(table >= 0).sum(dim=1, dtype=torch.int32) for table in tables]
         return dense, values, torch.cat(lengths)
 
-    def forward(self, batch: Batch) -> tuple[Tensor, KeyedJaggedTensor]:
+    def forward(self, batch: Batch) -> tuple[Tensor, rec.KeyedJaggedTensor]:
         dense, values, lengths = self._encode(batch.dense, batch.ids)
         size, slots = len(dense), self.encoder.feature_slots
         if lengths is not None:
             per_key = lengths.view(-1, size).sum(dim=1).tolist()
             # Given their number, finding the filled slots needs no second wait for the device.
             filled = (values >= 0).nonzero_static(size=sum(per_key)).squeeze(1)
-            return dense, KeyedJaggedTensor(
+            return dense, rec.KeyedJaggedTensor(
                 self.keys, values[filled], lengths=lengths, stride=size, length_per_key=per_key
             )
         if size not in self._lengths:
@@ -86,7 +80,7 @@ class Inputs(nn.Module):
         lengths, offsets = self._lengths[size]
         # Sizes that TorchRec is not told, it reads back from the device, which stalls a GPU.
         per_key = [size * count for count in slots]
-        return dense, KeyedJaggedTensor(
+        return dense, rec.KeyedJaggedTensor(
             keys=self.keys,
             values=values,
             lengths=lengths,
@@ -101,15 +95,10 @@ class Head(nn.Module):
     """Hands the pooled embeddings to the objective, in the order of the columns."""
 
     def __init__(
-        self,
-        network: Network,
-        objective: nn.Module,
-        encoder: Encoder,
-        keys: Sequence[str],
-        dim: int,
+        self, network: Network, objective: nn.Module, encoder: Encoder, keys: list[str], dim: int
     ) -> None:
         super().__init__()
-        self.network, self.keys, self.dim = network, [*keys], dim
+        self.network, self.keys, self.dim = network, keys, dim
         # TorchRec's own wrapper would replicate the whole model, and broadcast the vocabulary at
         # every step. Ours stays out of the tree of modules, where it would rename the weights,
         # and make load_state_dict skip them.
@@ -132,22 +121,14 @@ class Head(nn.Module):
             self.__dict__["objective"](self.network.zero_inputs(2), zeros, zeros)[0].backward()
         self.network.zero_grad()
 
-    def forward(
-        self,
-        scaled: Tensor,
-        pooled: KeyedTensor,
-        dense: Tensor,
-        ids: Tensor,
-        labels: Tensor,
-        weights: Tensor,
-    ) -> tuple[Tensor, Tensor, Tensor]:
-        embeddings = pooled.values().view(len(dense), len(self.keys), -1)
+    def forward(self, batch: Batch, scaled: Tensor, pooled: rec.KeyedTensor) -> tuple[Tensor, ...]:
+        embeddings = pooled.values().view(len(scaled), len(self.keys), -1)
         if pooled.keys() != self.keys:  # Their order follows the sharding plan.
             if self._key_order is None:
                 order = [pooled.keys().index(key) for key in self.keys]
-                self._key_order = torch.tensor(order, device=dense.device)
+                self._key_order = torch.tensor(order, device=scaled.device)
             embeddings = embeddings.index_select(1, self._key_order)
         if embeddings.shape[2] != self.dim:
             embeddings = embeddings[:, :, : self.dim]
-        inputs = self.__dict__["encoder"].network_inputs(scaled, embeddings, dense, ids)
-        return self.__dict__["objective"](inputs, labels, weights)
+        inputs = self.__dict__["encoder"].network_inputs(scaled, embeddings, batch.dense, batch.ids)
+        return self.__dict__["objective"](inputs, batch.labels, batch.weights)

@@ -1,14 +1,68 @@
-"""The sharder that builds the tables: TorchRec's arguments shardings, with our input exchange."""
+"""The embedding tables as TorchRec sees them, and the sharder that adds our input exchange."""
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, Self
 
 import torch
 from torch import nn
 
 from clickmill.config.train import TrainConfig
+from clickmill.modeling.training.backend import padded_width
 from clickmill.modeling.training.sharded import rec
 from clickmill.modeling.training.sharded.exchange import Exchange
+from clickmill.schema.table_specs import TableSpec
+
+#: The tables' module name within the model, by which a sharding plan refers to them.
+TABLES = "tables"
+
+
+def table_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
+    """TorchRec's name for each table. A column's own name may not be a valid module name."""
+    return {table.name: f"t{number}" for number, table in enumerate(tables)}
+
+
+def feature_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
+    """TorchRec's name for each feature that reads a table."""
+    return {
+        feature: f"{key}_{place}" if place else key
+        for table, key in zip(tables, table_keys(tables).values(), strict=True)
+        for place, feature in enumerate(table.features)
+    }
+
+
+def make_tables(
+    config: TrainConfig, tables: Sequence[TableSpec], epsilon: float
+) -> rec.EmbeddingBagCollection:
+    """Build the tables on the meta device, with their optimizer fused into backward."""
+    keys, features = table_keys(tables), feature_keys(tables)
+    bags = [
+        rec.EmbeddingBagConfig(
+            name=key,
+            feature_names=[features[name] for name in table.features],
+            num_embeddings=table.rows,
+            embedding_dim=padded_width(table),
+        )
+        for key, table in zip(keys.values(), tables, strict=True)
+    ]
+    collection = rec.EmbeddingBagCollection(bags, device=torch.device("meta"))
+    kind, settings = table_optimizer(config, epsilon)
+    for name, key in keys.items():
+        if config.sharding_of(name) != "data_parallel":
+            weights = collection.embedding_bags[key].parameters()
+            rec.apply_optimizer_in_backward(kind, weights, settings)
+    return collection
+
+
+def table_optimizer(
+    config: TrainConfig, epsilon: float
+) -> tuple[type[torch.optim.Optimizer], dict[str, Any]]:
+    """The class of the tables' optimizer, and its arguments."""
+    if config.table_optimizer == "sgd":
+        return torch.optim.SGD, {"lr": config.table_lr}
+    rowwise = config.table_optimizer == "rowwise_adagrad"
+    kind = rec.RowWiseAdagrad if rowwise else torch.optim.Adagrad
+    return kind, {"lr": config.table_lr, "eps": epsilon}
 
 
 class Sharder(rec.EmbeddingBagCollectionSharder):
@@ -22,6 +76,15 @@ class Sharder(rec.EmbeddingBagCollectionSharder):
         super().__init__(fused_params=fused, qcomm_codecs_registry=codecs)
         self._ragged, self._bf16 = ragged, bf16
 
+    @classmethod
+    def of(cls, config: TrainConfig, ragged: bool, bf16: bool, device: torch.device) -> Self:
+        """The sharder for ``train.collectives``. Embeddings already in bf16 need no codec."""
+        if bf16 or config.collectives == "fp32":
+            return cls(ragged, bf16)
+        # Gradients are too small for fp16, so they travel as bf16 in either case.
+        codecs = rec.QCommsConfig(rec.CommType(config.collectives), rec.CommType.BF16)
+        return cls(ragged, codecs=rec.get_qcomm_codecs_registry(codecs, device=device))
+
     def sharding_types(self, compute_device_type: str) -> list[str]:
         # TorchRec offers the row-wise types on CUDA only, yet they work on gloo as well.
         return super().sharding_types("cuda")
@@ -31,15 +94,6 @@ class Sharder(rec.EmbeddingBagCollectionSharder):
     ) -> nn.Module:
         arguments = (module, params, env, self.fused_params, device, self.qcomm_codecs_registry)
         return _ShardedTables(self._ragged, self._bf16, *arguments, module_fqn=module_fqn)
-
-
-def make_sharder(config: TrainConfig, ragged: bool, bf16: bool, device: torch.device) -> Sharder:
-    """Build the sharder for ``train.collectives``. Embeddings already in bf16 need no codec."""
-    if bf16 or config.collectives == "fp32":
-        return Sharder(ragged, bf16)
-    # Gradients are too small for fp16, so they travel as bf16 in either case.
-    codecs = rec.QCommsConfig(rec.CommType(config.collectives), rec.CommType.BF16)
-    return Sharder(ragged, codecs=rec.get_qcomm_codecs_registry(codecs, device=device))
 
 
 class _ShardedTables(rec.ShardedEmbeddingBagCollection):
@@ -55,24 +109,21 @@ class _ShardedTables(rec.ShardedEmbeddingBagCollection):
         sharding = super().create_embedding_bag_sharding(tables, env, device, **options)
         if tables[0].param_sharding.sharding_type == "data_parallel":
             return sharding
-        return _Sharding(sharding, tables, env.world_size, self._ragged, self._bf16, device)
+        by_key = {key: table for table in tables for key in table.embedding_config.feature_names}
+        return _Sharding(sharding, by_key, env.world_size, self._ragged, self._bf16, device)
 
 
+@dataclass(eq=False)
 class _Sharding:
     """Wraps one of TorchRec's shardings, to replace its input dist and cast its lookup's output."""
 
-    def __init__(
-        self,
-        inner: Any,
-        tables: Sequence[Any],
-        ranks: int,
-        ragged: bool,
-        bf16: bool,
-        device: torch.device,
-    ) -> None:
-        self._inner, self._ranks, self._device = inner, ranks, device
-        self._ragged, self._bf16 = ragged, bf16
-        self._tables = {key: t for t in tables for key in t.embedding_config.feature_names}
+    _inner: Any
+    #: TorchRec's description of the table that each feature reads.
+    _tables: dict[str, Any]
+    _ranks: int
+    _ragged: bool
+    _bf16: bool
+    _device: torch.device
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._inner, name)
