@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from clickmill.metrics.auc import GroupAucs
 from clickmill.metrics.counts import MOST_SCORES, Metrics
-from clickmill.metrics.groups import GroupAucs
 from clickmill.modeling.evaluation.group_sample import MOST_GROUPED_ROWS, GroupSample
 from clickmill.schema.columns import CRITEO, Schema
 from clickmill.schema.rows import Rows
