@@ -4,11 +4,7 @@ import json
 from contextlib import suppress
 
 from clickmill import storage
-from clickmill.core.events import (
-    Event,
-    Events,
-    Listener,
-)
+from clickmill.core.events import Event, Events, Listener
 
 _LOG = "events.jsonl"
 

@@ -8,7 +8,7 @@ import threading
 import time
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.storage.s3_requests import Conflict, client, get, guards, request, split
@@ -91,11 +91,9 @@ def lock(location: str, on_wait: Callable[[], None]) -> Iterator[None]:
 @contextmanager
 def try_lock(location: str) -> Iterator[bool]:
     lease = _Lease(location)
-    if lease.claim(None):
-        with _holding(lease):
-            yield True
-    else:
-        yield False
+    taken = lease.claim(None)
+    with _holding(lease) if taken else nullcontext():
+        yield taken
 
 
 @contextmanager

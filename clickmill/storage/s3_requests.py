@@ -106,9 +106,8 @@ def _refusal(location: str, status: int, code: str) -> Exception:
             "conditional writes, ranges and multipart uploads. Upgrade it, or use a shared folder."
         )
     if code == "NoSuchBucket":
-        return UserError(
-            f"There is no S3 bucket {split(location)[0]!r}. Create it, or name another."
-        )
+        bucket, _ = split(location)
+        return UserError(f"There is no S3 bucket {bucket!r}. Create it, or name another.")
     if status == 404:
         return FileNotFoundError(errno.ENOENT, "No such object", location)
     if status == 412:
@@ -120,9 +119,8 @@ def _refusal(location: str, status: int, code: str) -> Exception:
 
 
 def _status_and_code(response: Any) -> tuple[int, str]:
-    return response["ResponseMetadata"]["HTTPStatusCode"], response.get("Error", {}).get(
-        "Code"
-    ) or ""
+    code = response.get("Error", {}).get("Code") or ""
+    return response["ResponseMetadata"]["HTTPStatusCode"], code
 
 
 class _Outage:

@@ -44,6 +44,10 @@ def load_manifest(folder: str, kind: type[T]) -> T:
         raise DamagedError(f"{location} is damaged at {place}.", location) from None
 
 
+def _manifest_of(stage: str, kind: type[T]) -> cached_property[T]:
+    return cached_property(lambda self: load_manifest(self.folders[stage], kind))
+
+
 @dataclass(frozen=True)
 class Manifests:
     """The typed manifests of a run's outputs, each read once and on demand."""
@@ -51,44 +55,21 @@ class Manifests:
     #: By stage.
     folders: Mapping[str, str]
 
+    preprocess = _manifest_of("preprocess", manifests.PreprocessManifest)
+    features = _manifest_of("features", manifests.FeaturesManifest)
+    train = _manifest_of("train", manifests.TrainManifest)
+    evaluate = _manifest_of("evaluate", manifests.EvaluateManifest)
+    quantize = _manifest_of("quantize", manifests.QuantizeManifest)
+    held_out = _manifest_of("held_out", manifests.FeaturesManifest)
+    catch_up = _manifest_of("catch_up", manifests.TrainManifest)
+    export = _manifest_of("export", manifests.ExportManifest)
+
     @classmethod
     def of(cls, outputs: Mapping[str, "Output"]) -> Self:
         return cls({stage: output.path for stage, output in outputs.items()})
 
     def __contains__(self, stage: str) -> bool:
         return stage in self.folders
-
-    @cached_property
-    def preprocess(self) -> manifests.PreprocessManifest:
-        return load_manifest(self.folders["preprocess"], manifests.PreprocessManifest)
-
-    @cached_property
-    def features(self) -> manifests.FeaturesManifest:
-        return load_manifest(self.folders["features"], manifests.FeaturesManifest)
-
-    @cached_property
-    def train(self) -> manifests.TrainManifest:
-        return load_manifest(self.folders["train"], manifests.TrainManifest)
-
-    @cached_property
-    def evaluate(self) -> manifests.EvaluateManifest:
-        return load_manifest(self.folders["evaluate"], manifests.EvaluateManifest)
-
-    @cached_property
-    def quantize(self) -> manifests.QuantizeManifest:
-        return load_manifest(self.folders["quantize"], manifests.QuantizeManifest)
-
-    @cached_property
-    def held_out(self) -> manifests.FeaturesManifest:
-        return load_manifest(self.folders["held_out"], manifests.FeaturesManifest)
-
-    @cached_property
-    def catch_up(self) -> manifests.TrainManifest:
-        return load_manifest(self.folders["catch_up"], manifests.TrainManifest)
-
-    @cached_property
-    def export(self) -> manifests.ExportManifest:
-        return load_manifest(self.folders["export"], manifests.ExportManifest)
 
 
 @dataclass(frozen=True)
@@ -242,11 +223,10 @@ class Store:
         return record["keys"]
 
     def _current(self, stage: str, key: str) -> Output | None:
-        return self._finished(stage, key, self._pointer(stage, key).get("output"))
+        attempt = self._pointer(stage, key).get("output")
+        return self._finished(stage, key, attempt) if attempt else None
 
-    def _finished(self, stage: str, key: str, attempt: str | None) -> Output | None:
-        if attempt is None:
-            return None
+    def _finished(self, stage: str, key: str, attempt: str) -> Output | None:
         folder = storage.join(self.root, stage, key, attempt)
         finished = storage.exists(storage.join(folder, MANIFEST))
         return Output(stage, key, attempt, folder) if finished else None

@@ -2,14 +2,14 @@
 
 import os
 import time
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 from urllib.parse import quote, urlsplit
 
 from clickmill import storage
+from clickmill.core.urls import is_web
 from clickmill.formats import upgrade
 from clickmill.storage.store import MANIFEST, Output, Store
 
@@ -59,10 +59,15 @@ class Workspace:
         return os.environ.get("MLFLOW_TRACKING_URI") or self.embedded_uri
 
     @property
+    def is_embedded(self) -> bool:
+        """Whether MLflow's records are in the work folder's own database."""
+        return self.tracking_uri == self.embedded_uri
+
+    @property
     def has_records(self) -> bool:
         """Whether there is an MLflow store to look in: a server, or a database that a run made."""
         made = any((self.root / name).exists() for name in ("mlflow.db", "backups"))
-        return made or self.tracking_uri != self.embedded_uri
+        return made or not self.is_embedded
 
     def lock(self, name: str) -> str:
         """The location of a lock among this folder's processes."""
@@ -80,8 +85,7 @@ class Workspace:
 
     def mlflow_link(self, page: str) -> str:
         """The link to a page of MLflow's UI, without any password."""
-        served = self.tracking_uri.startswith(("http://", "https://"))
-        base = without_password(self.tracking_uri) if served else self.address("mlflow")
+        base = self.tracking_uri if is_web(self.tracking_uri) else self.address("mlflow")
         base = without_password(os.environ.get("CLICKMILL_MLFLOW_UI_URL") or base)
         # Without the query, MLflow's UI opens in its mode for language models.
         return f"{base.rstrip('/')}/#/{page}?workflowType=machine_learning"
@@ -132,10 +136,8 @@ class Journal:
 
     def claims(self) -> set[tuple[str, str]]:
         """Every stage and key that the run has claimed, in any of its tries."""
-        lines = storage.read_appended(str(self.folder / "claims.log"), 0)[0].decode(
-            errors="replace"
-        )
-        logged = {line.partition("/")[::2] for line in lines.split()}
+        log, _ = storage.read_appended(str(self.folder / "claims.log"), 0)
+        logged = {line.partition("/")[::2] for line in log.decode(errors="replace").split()}
         return logged | upgrade.journal_claims(self.read())
 
     def note(self, output: Output) -> None:
@@ -152,11 +154,9 @@ class Journal:
                 found[stage] = Output(stage, entry["key"], entry["id"], path, entry["reused"])
         return found
 
-    @contextmanager
-    def running(self) -> Iterator[None]:
+    def running(self) -> AbstractContextManager[None]:
         """Mark the run as alive, by a lock that the kernel releases if the process dies."""
-        with storage.lock(str(self.folder / "lock")):
-            yield
+        return storage.lock(str(self.folder / "lock"))
 
     def if_idle(self) -> AbstractContextManager[bool]:
         """Yield whether the run is idle. If so, it cannot start until the block ends."""

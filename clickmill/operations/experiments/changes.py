@@ -3,7 +3,7 @@
 import json
 import os
 import tomllib
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -13,6 +13,7 @@ from mlflow.entities import Run
 from clickmill.config.recipe import Recipe
 from clickmill.operations.registry import artifacts
 from clickmill.operations.registry.lineage import LINEAGE, read_recipe
+from clickmill.operations.registry.runs import dotted_keys
 
 _MOST_NAMED = 4
 
@@ -35,7 +36,7 @@ class Origin:
 
 def settings_of(values: Mapping[str, Any]) -> dict[str, Any]:
     """A recipe's values by dotted key, with the defaults of any settings that it lacks."""
-    return dict(_flat(Recipe().model_dump(mode="json"))) | dict(_flat(values))
+    return dict(dotted_keys(Recipe().model_dump(mode="json"))) | dict(dotted_keys(values))
 
 
 def changes(first: Origin, second: Origin) -> dict[str, Any]:
@@ -91,11 +92,3 @@ def _named(paths: Sequence[str]) -> str:
     ]
     named, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
     return f"{named} and {more:,} more" if more > 0 else named
-
-
-def _flat(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from ((f"{key}.{name}", each) for name, each in value.items())
-        else:
-            yield key, value

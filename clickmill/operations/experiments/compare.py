@@ -19,7 +19,7 @@ from clickmill.data.shards.row_sets import RowSet, Selection
 from clickmill.data.sources.discovery import find_sources
 from clickmill.formats.manifests import Header, to_record
 from clickmill.operations.experiments.changes import Origin, changes, settings_of
-from clickmill.operations.promotion.other_versions import stand_in, stored_output
+from clickmill.operations.promotion.other_versions import stand_in
 from clickmill.operations.promotion.own_columns import Model, compare_models
 from clickmill.operations.registry import references
 from clickmill.operations.registry.client import connect_existing
@@ -128,17 +128,15 @@ def _side(workspace: Workspace, name: str) -> Iterator[_Side]:
 
 
 def _test_rows(journal: Journal, side: _Side) -> tuple[Run, RowSet] | None:
-    inputs, store = load_manifest(side.folder, Header).inputs, journal.workspace.store
-    shards, features = (
-        stored_output(store, s, inputs.get(s, "")) for s in ("preprocess", "features")
-    )
+    inputs, store = load_manifest(side.folder, Header).inputs, journal.store
+    shards, features = (store.locate(s, inputs.get(s, "")) for s in ("preprocess", "features"))
     if shards is None or features is None:
         return None
     spec = Spec.read(storage.join(shards, "spec.json"))
-    run = Run(journal, spec.recipe, spec.sources, "", "command", None)
     negatives = side.origin.settings.get("data.logged_negatives", spec.recipe.data.logged_negatives)
     data = spec.recipe.data.model_copy(update={"logged_negatives": negatives})
-    run = replace(run, recipe=spec.recipe.model_copy(update={"data": data}))
+    recipe = spec.recipe.model_copy(update={"data": data})
+    run = Run(journal, recipe, spec.sources, "", "command", None)
     return run, RowSet.open(shards, features, "test")
 
 
@@ -146,12 +144,10 @@ def _rows_of_files(
     journal: Journal, side: _Side, files: Sequence[str], settings: Sequence[str], events: Events
 ) -> tuple[Run, RowSet]:
     """The files' rows as shards, in which the rows that a model has learnt can be found."""
-    schema, store = side.model.schema, journal.workspace.store
+    schema, store = side.model.schema, journal.store
     form = storage.read_required(os.path.join(side.folder, INPUTS_FILE), FORMAT_VERSION)["files"]
-    given: dict[str, Any] = {
-        "paths": [f if "://" in f else os.path.abspath(f) for f in files],
-        "id_rule": None,
-    }
+    paths = [file if "://" in file else os.path.abspath(file) for file in files]
+    given: dict[str, Any] = {"paths": paths, "id_rule": None}
     if clock := schema.clock:
         given |= {"time": clock.column, "time_format": clock.format, "timezone": clock.timezone}
     config = reading_config(schema, form, given, form_settings(settings, "logged_negatives"))
@@ -164,10 +160,8 @@ def _rows_of_files(
         spec = Spec("preprocess", recipe, store.root, folder, sources=sources)
         return to_record(preprocess.run(spec, events))
 
-    key = fingerprint(
-        ["compare", [source.content for source in sources], config.parse_key(config.columns)]
-    )
-    journal.claim("columns", key)
+    contents = [source.content for source in sources]
+    key = fingerprint(["compare", contents, config.parse_key(config.columns)])
     manifests = Manifests({"preprocess": store.produce("columns", key, build).path})
     shards = Shards.of(manifests)
     shards.schema = replace(shards.schema, segment_values=schema.segment_values)

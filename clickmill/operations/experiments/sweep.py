@@ -11,12 +11,7 @@ from functools import reduce
 from typing import Any, Literal
 
 import optuna
-from optuna.distributions import (
-    BaseDistribution,
-    CategoricalDistribution,
-    FloatDistribution,
-    IntDistribution,
-)
+from optuna import distributions
 from optuna.trial import TrialState
 
 from clickmill import storage
@@ -90,7 +85,8 @@ class Search:
     def __init__(self, recipe: Recipe, location: str, trials: int) -> None:
         self._location, self._wanted, self._mutex = location, trials, threading.Lock()
         self._space = _space_of(recipe)
-        self._recipe_settings = {key: _value(recipe, key) for key in self._space}
+        values: Any = recipe.model_dump(mode="json")
+        self._recipe_settings = {k: reduce(dict.get, k.split(".", 2), values) for k in self._space}
         self._distributions = {key: _distribution(key, each) for key, each in self._space.items()}
         stored = storage.read_optional(location, FORMAT_VERSION).get("trials", [])
         self.trials = [Trial(**each) for each in stored]
@@ -201,14 +197,11 @@ def _outcome(trial: Trial) -> tuple[float | None, TrialState]:
     return trial.val["auc"] if trial.val else _FAILED_AUC, TrialState.COMPLETE
 
 
-def _distribution(key: str, values: Range | list[Any]) -> BaseDistribution:
+def _distribution(key: str, values: Range | list[Any]) -> distributions.BaseDistribution:
     """Optuna's distribution. For a list it is over indices, as Optuna takes no nested lists."""
     if isinstance(values, list):
-        return CategoricalDistribution(range(len(values)))
+        return distributions.CategoricalDistribution(range(len(values)))
     if takes_whole_numbers(key, values):
-        return IntDistribution(math.ceil(values.low), math.floor(values.high), values.log)
-    return FloatDistribution(values.low, values.high, values.log)
-
-
-def _value(recipe: Recipe, key: str) -> Any:
-    return reduce(dict.get, key.split(".", 2), recipe.model_dump(mode="json"))  # type: ignore[arg-type]
+        low, high = math.ceil(values.low), math.floor(values.high)
+        return distributions.IntDistribution(low, high, values.log)
+    return distributions.FloatDistribution(values.low, values.high, values.log)

@@ -13,23 +13,21 @@ def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Mov
     """Make a version the champion. Returns the model's name, and the move if one was needed."""
     target = references.resolve(client, reference, default_alias=aliases.CHALLENGER)
     name = client.get_experiment(target.run.info.experiment_id).name
-    number = target.version.version if target.version else target.run.data.tags.get(runs.VERSION)
-    if number is None:
+    number = target.number or int(target.run.data.tags.get(runs.VERSION, 0))
+    if not number:
         raise UserError(f"Run {target.run_id} registered no version, so there is none to promote.")
     with locked(client, name) as lock:
-        if versions.aliases(client, name).get(CHAMPION) == int(number):
+        if versions.aliases(client, name).get(CHAMPION) == number:
             return name, None
-        _check_servable(client, name, int(number))
-        move = aliases.set_champion(lock, int(number), reason)
-        decision = f"promoted to champion by {move.user}: {move.reason}"
-        record_decision(client, name, int(number), decision)
+        _check_servable(client, name, number)
+        move = aliases.set_champion(lock, number, reason)
+        record_decision(client, name, number, f"promoted to champion by {move.user}: {move.reason}")
     return name, move
 
 
 def rollback(client: MlflowClient, name: str, reason: str) -> Move:
     """Restore the previous champion, and bar the current one from automatic promotion."""
-    if not versions.list_versions(client, name):
-        raise UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
+    references.newest_version(client, name)  # Locking would create an unknown model.
     with locked(client, name) as lock:
         if len(champions := aliases.succession(client, name)) < 2:
             raise UserError(f"{name} has no earlier champion to go back to.")

@@ -47,7 +47,7 @@ def incomparable(candidate: Exported, champion: Exported) -> Finding | None:
             "scores mean different things.",
             "Change that back, or run `clickmill promote` once the model's callers expect it.",
         )
-    if _is_older(candidate.manifest, champion.manifest, (candidate.data_time, champion.data_time)):
+    if _is_older(candidate, champion):
         return Finding("older data", "hold", "Its data is older than the champion's.")
     return None
 
@@ -56,28 +56,26 @@ def interface_changes(
     candidate: Schema, champion: Schema, limits: PromotionConfig
 ) -> list[Finding]:
     """A hold if the champion's callers could not call the candidate, unless they are ready."""
-    changes = [*_other_inputs(candidate, champion)]
-    if given := _other_outputs(candidate, champion):
-        changes.append(f"has other outputs ({given})")
+    changes = [*_changes(candidate, champion)]
     if not changes:
         return []
     evidence = f"It {', and '.join(changes)}."
     if limits.allow_new_columns:
-        return [
-            Finding("inputs and outputs", "note", evidence, "promotion.allow_new_columns is set.")
-        ]
+        remedy = "promotion.allow_new_columns is set."
+        return [Finding("inputs and outputs", "note", evidence, remedy)]
     remedy = "Once its callers have changed too, set promotion.allow_new_columns."
     return [Finding("inputs and outputs", "hold", evidence, remedy)]
 
 
-def _other_inputs(ours: Schema, theirs: Schema) -> Iterator[str]:
-    """Whoever calls model.pt gives the columns by their places, and hashes the ids."""
+def _changes(ours: Schema, theirs: Schema) -> Iterator[str]:
+    """What callers would notice. Those of model.pt give columns by their places, and hash ids."""
     shared = shared_features(ours, theirs)
     added = [name for name in ours.inputs if name not in theirs.inputs]
     if ours.clock and ours.clock.column not in added:
         added += [name for name in ours.calendar if name not in theirs.features]
     reformed = {*ours.features} - shared
-    slots = {name: (own, theirs.slots[name]) for name, own in ours.multi_hot if name in shared}
+    lists = ours.layout.lists
+    slots = {name: (lists[name], theirs.layout.lists[name]) for name in lists if name in shared}
     changes = {
         "needs new inputs": added,
         "takes inputs in another form": [n for n in theirs.features if n in reformed],
@@ -94,27 +92,22 @@ def _other_inputs(ours: Schema, theirs: Schema) -> Iterator[str]:
         yield "takes the hour and weekday of another time zone"
     if ours.slots and theirs.slots and ours.id_rule != theirs.id_rule:
         yield f"takes ids by the rule {ours.id_rule}, not {theirs.id_rule}"
-
-
-def _other_outputs(ours: Schema, theirs: Schema) -> str | None:
-    """What their callers read, and would not find in the same place. More at the end is fine."""
+    # Callers read the outputs by their places, so a model with several may add more at the end.
     kept = ours.labels[1 : len(theirs.labels)] == theirs.labels[1:]
-    if kept and (len(theirs.labels) > 1 or len(ours.labels) == 1):
-        return None
-    return f"{', '.join(ours.labels)} in place of {', '.join(theirs.labels)}"
+    if not kept or (len(theirs.labels) == 1 and len(ours.labels) > 1):
+        yield f"has other outputs ({', '.join(ours.labels)} in place of {', '.join(theirs.labels)})"
 
 
-def _is_older(
-    candidate: ExportManifest, champion: ExportManifest, data_times: tuple[float, float]
-) -> bool:
-    if candidate.newest_time is not None and champion.newest_time is not None:
+def _is_older(candidate: Exported, champion: Exported) -> bool:
+    new, old = candidate.manifest, champion.manifest
+    if new.newest_time is not None and old.newest_time is not None:
         # A stored champion may have ended its data at a stray time, which no night would reach.
-        never = max(candidate.newest_time / 1e6 + YEAR_AHEAD * _DAY_SECONDS, time.time())
-        return candidate.newest_time < champion.newest_time < never * 1e6
+        never = max(new.newest_time / 1e6 + YEAR_AHEAD * _DAY_SECONDS, time.time())
+        return new.newest_time < old.newest_time < never * 1e6
     # Fixed validation and test files come last, and say nothing about the age of the rest.
-    fixed = {file.digest for file in candidate.data if file.role != "data"}
-    our_files = [file for file in candidate.data if file.role == "data"]
-    their_files = [f for f in champion.data if f.role == "data" and f.digest not in fixed]
+    fixed = {file.digest for file in new.data if file.role != "data"}
+    our_files = [file for file in new.data if file.role == "data"]
+    their_files = [f for f in old.data if f.role == "data" and f.digest not in fixed]
     if not their_files:
         return False
     our_day, their_day = our_files[-1].date, their_files[-1].date
@@ -122,4 +115,5 @@ def _is_older(
         return our_day < their_day
     ours, theirs = ([file.digest for file in files] for files in (our_files, their_files))
     # Where one side's files include the other's newest, content decides; copies get new dates.
-    return theirs[-1] not in ours and (ours[-1] in theirs or data_times[0] < data_times[1])
+    written_earlier = candidate.data_time < champion.data_time
+    return theirs[-1] not in ours and (ours[-1] in theirs or written_earlier)

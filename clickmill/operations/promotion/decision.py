@@ -90,9 +90,8 @@ def decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None]
     decision = replace(in_backfill, text="not considered for champion, which takes --promote")
     if may_promote:
         decision = _decide(candidate, True, notify)
-    return Decision(
-        f"{decision.text.rstrip('.')}; {outcome}", decision.findings, in_backfill.passed
-    )
+    text = f"{decision.text.rstrip('.')}; {outcome}"
+    return Decision(text, decision.findings, in_backfill.passed)
 
 
 def _champion(run: Run) -> int | None:
@@ -129,7 +128,12 @@ def _decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None
             reason = "there is no champion" if moves else "it is the first version"
             judgement = Judgement(figures=reason)
         else:
-            judgement = Judgement((_no_champion(name, number),))
+            evidence = f"{name} has no champion yet."
+            remedy = (
+                "The first version that passes becomes the champion. To serve this one as it is, "
+                f"run `clickmill promote {name}/{number}`."
+            )
+            judgement = Judgement((Finding("champion", "hold", evidence, remedy),))
         with locked(client, name) as lock:
             if state() == before:
                 decision = _apply(lock, candidate, judgement)
@@ -143,16 +147,6 @@ def _decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None
         findings=[finding.to_json() for finding in decision.findings],
     )
     return decision
-
-
-def _no_champion(name: str, number: int) -> Finding:
-    return Finding(
-        "champion",
-        "hold",
-        f"{name} has no champion yet.",
-        "The first version that passes becomes the champion. To serve this one as it is, run "
-        f"`clickmill promote {name}/{number}`.",
-    )
 
 
 def _apply(lock: Lock, candidate: NewVersion, judgement: Judgement) -> Decision:
@@ -237,6 +231,5 @@ def _compare(candidate: NewVersion, version: int) -> tuple[Comparison, str]:
 def _exported(run: Run, number: int, folder: str) -> Exported:
     tags = versions.get_version(run.client, run.recipe.name, number).tags
     positive = storage.read_json(storage.join(folder, INPUTS_FILE))["files"].get("positive")
-    return Exported(
-        load_manifest(folder, ExportManifest), positive, float(tags[versions.DATA_TIME])
-    )
+    manifest = load_manifest(folder, ExportManifest)
+    return Exported(manifest, positive, float(tags[versions.DATA_TIME]))

@@ -37,9 +37,8 @@ def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[F
     leaks: dict[str, str] = {}
     for name, label, evidence in found["features"]:
         if name not in limits.trusted_columns and feature_for(name, label) not in judged:
-            leaks.setdefault(
-                name, f"The feature {name} alone nearly gives {label} away ({evidence})."
-            )
+            sentence = f"The feature {name} alone nearly gives {label} away ({evidence})."
+            leaks.setdefault(name, sentence)
     if leaks:
         evidence = " ".join([*leaks.values()][:_MOST_NAMED])
         if len(leaks) > _MOST_NAMED:
@@ -56,9 +55,8 @@ def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[F
             f"About {share:.0%} of the held-out rows repeat training rows, so the metrics are too "
             "good."
         )
-        yield enforced(
-            Finding("repeated held-out rows", "hold", evidence, "Give each row once."), limits
-        )
+        finding = Finding("repeated held-out rows", "hold", evidence, "Give each row once.")
+        yield enforced(finding, limits)
 
 
 def find_chance(outputs: Outputs) -> Iterator[Finding]:

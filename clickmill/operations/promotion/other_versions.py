@@ -12,7 +12,7 @@ from clickmill.modeling.export.damage import verify_stored
 from clickmill.operations.promotion.own_columns import Model, absent_columns
 from clickmill.operations.registry import artifacts, references, versions
 from clickmill.operations.run import Run
-from clickmill.storage.store import Store, load_manifest
+from clickmill.storage.store import load_manifest
 
 #: Part of the cache keys. Raise it when the same rows would give other results.
 _VERSION = 1
@@ -86,7 +86,3 @@ def export_folder(run: Run, number: int) -> str:
     except DamagedError as error:
         raise UserError(str(artifacts.damaged_copy(error, folder, f"version {number}"))) from None
     return str(folder)
-
-
-def stored_output(store: Store, stage: str, output_id: str) -> str | None:
-    return store.locate(stage, output_id)

@@ -87,8 +87,5 @@ def _bad_nights(client: MlflowClient, name: str) -> list[str]:
 
 
 def _age(since: float, limit_hours: float | None) -> dict[str, Any]:
-    return {
-        "time": iso(since),
-        "age_hours": (time.time() - since) / 3600,
-        "limit_hours": limit_hours,
-    }
+    hours = (time.time() - since) / 3600
+    return {"time": iso(since), "age_hours": hours, "limit_hours": limit_hours}

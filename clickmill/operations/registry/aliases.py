@@ -60,7 +60,13 @@ def move(
         unlogged = Move(now - 0.001, alias, previous, logged, None, "moved outside clickmill")
         _log(client, name, unlogged)
     if version is None:
-        _take_away(client, name, alias, previous)
+        try:
+            client.delete_registered_model_alias(name, alias)
+        except MlflowException as error:
+            if not is_denied(error):
+                raise
+            # Deleting needs MANAGE rights. Without them, a tag hides the alias from us.
+            client.set_registered_model_tag(name, versions.ENDED + alias, str(previous))
     else:
         client.set_registered_model_alias(name, alias, str(version))
         client.delete_registered_model_tag(name, versions.ENDED + alias)
@@ -70,11 +76,7 @@ def move(
 
 
 def set_champion(
-    lock: Lock,
-    version: int,
-    reason: str,
-    run_id: str | None = None,
-    rollback: bool = False,
+    lock: Lock, version: int, reason: str, run_id: str | None = None, rollback: bool = False
 ) -> Move:
     """Make a version the champion, and take the challenger's alias from it."""
     made = move(lock, CHAMPION, version, reason, run_id, rollback)
@@ -107,16 +109,6 @@ def succession(client: MlflowClient, name: str) -> list[int]:
     if current is None:
         return []
     return line if line[-1:] == [current] else [*line, current]
-
-
-def _take_away(client: MlflowClient, name: str, alias: str, version: int | None) -> None:
-    """Delete an alias. A user without MANAGE rights cannot, so a tag then hides it from us."""
-    try:
-        client.delete_registered_model_alias(name, alias)
-    except MlflowException as error:
-        if not is_denied(error):
-            raise
-        client.set_registered_model_tag(name, versions.ENDED + alias, str(version))
 
 
 def _log(client: MlflowClient, name: str, move: Move) -> None:

@@ -20,14 +20,9 @@ from requests import HTTPError, Response
 
 from clickmill import storage
 from clickmill.core.errors import DamagedError, LaterFormat, UserError
+from clickmill.core.urls import is_web
 from clickmill.operations.registry import runs
-from clickmill.operations.registry.client import (
-    FORMAT_VERSION,
-    Denied,
-    is_denied,
-    is_served,
-    tag_equals,
-)
+from clickmill.operations.registry.client import FORMAT_VERSION, Denied, is_denied, tag_equals
 from clickmill.scorer.records import decode_record, encode_record
 
 #: ``HOLDS + kind`` is the id of the output that a run's artifact ``kind`` is a whole copy of.
@@ -91,17 +86,12 @@ def listing(client: MlflowClient, run_id: str, path: str | None = None) -> list[
     """The artifacts directly under a path of a run."""
     if not _only_server_can_read(client, run_id):
         return client.list_artifacts(run_id, path)
-    reply = _get(client, "/api/2.0/mlflow/artifacts/list", run_id, path).json()
-    return [
-        FileInfo(f["path"], f.get("is_dir"), f.get("file_size")) for f in reply.get("files", [])
-    ]
+    files = _get(client, "/api/2.0/mlflow/artifacts/list", run_id, path).json().get("files", [])
+    return [FileInfo(file["path"], file.get("is_dir"), file.get("file_size")) for file in files]
 
 
 def upload(
-    client: MlflowClient,
-    run_id: str,
-    files: Mapping[str, str],
-    stop: threading.Event | None = None,
+    client: MlflowClient, run_id: str, files: Mapping[str, str], stop: threading.Event | None = None
 ) -> None:
     """Upload files in parallel. ``files`` maps artifact paths to locations.
 
@@ -144,7 +134,7 @@ def download(client: MlflowClient, run_id: str, path: str, target: Path) -> Path
     if entry is None:
         raise UserError(f"Run {run_id} has no artifact {path!r}. `clickmill show` lists them.")
     target.parent.mkdir(parents=True, exist_ok=True)
-    files = [*_files(client, run_id, entry)]
+    files = _files_under(client, run_id, path) if entry.is_dir else [entry]
     with (
         patience_for(max((int(file.file_size or 0) for file in files), default=0)),
         tempfile.TemporaryDirectory(dir=target.parent, prefix=".download-") as staging,
@@ -197,21 +187,19 @@ def damaged_copy(error: DamagedError, folder: Path | str, of: str) -> DamagedErr
     return DamagedError(f"In MLflow's files of {of}, {finding} {_REMEDY}")
 
 
-def size(client: MlflowClient, run_id: str, path: str) -> int:
-    return sum(
-        size(client, run_id, entry.path) if entry.is_dir else int(entry.file_size or 0)
-        for entry in listing(client, run_id, path)
-    )
+def size(client: MlflowClient, run_id: str, folder: str) -> int:
+    return sum(int(file.file_size or 0) for file in _files_under(client, run_id, folder))
 
 
-def delete(client: MlflowClient, run_id: str, path: str) -> bool:
-    """Remove an artifact file or folder, if it is there. Returns False if that is denied."""
+def delete(client: MlflowClient, run_id: str, path: str) -> None:
+    """Remove an artifact file or folder, if it is there and the user has the rights."""
     uri = client.get_run(run_id).info.artifact_uri
-    is_there = runs.local_folder(uri) or listing(client, run_id, path)
-    return not is_there or _remove(client, uri, path)
+    if runs.local_folder(uri) or listing(client, run_id, path):
+        _remove(client, uri, path)
 
 
 def _remove(client: MlflowClient, uri: str, path: str) -> bool:
+    """Remove an artifact. Returns False if that is denied."""
     if folder := runs.local_folder(uri):
         # MLflow decodes a local path twice here, and so misses a folder with a "%" in its name.
         storage.remove(str(folder / path))
@@ -226,7 +214,12 @@ def _remove(client: MlflowClient, uri: str, path: str) -> bool:
 
 
 def check_deletable(client: MlflowClient, run_id: str) -> None:
-    """Raise ``Denied`` unless the user may delete the run's artifacts. Nothing is deleted."""
+    """Raise unless the run's artifacts can be deleted from here, by this user. None is deleted."""
+    if _only_server_can_read(client, run_id):
+        raise UserError(
+            f"The artifacts of run {run_id} are in a folder of the MLflow server's machine. Run "
+            "this command there."
+        )
     if not _remove(client, client.get_run(run_id).info.artifact_uri, "no-such-artifact"):
         raise Denied(
             f"This user may not delete the artifacts of run {run_id}, so MLflow keeps them. "
@@ -234,29 +227,19 @@ def check_deletable(client: MlflowClient, run_id: str) -> None:
         )
 
 
-def check_writable(client: MlflowClient, run_id: str) -> None:
-    """Raise if the run's artifacts are in a folder that only the server can reach."""
-    if _only_server_can_read(client, run_id):
-        raise UserError(
-            f"The artifacts of run {run_id} are in a folder of the MLflow server's machine. Run "
-            "this command there."
-        )
-
-
 def _only_server_can_read(client: MlflowClient, run_id: str) -> bool:
     # MLflow's client would look for a file:// artifact on this machine, and find nothing.
-    if not is_served(client):
+    if not is_web(client.tracking_uri):
         return False
     folder = runs.local_folder(client.get_run(run_id).info.artifact_uri)
     return folder is not None and not folder.is_dir()
 
 
-def _files(client: MlflowClient, run_id: str, entry: FileInfo) -> Iterator[FileInfo]:
-    if not entry.is_dir:
-        yield entry
-        return
-    for child in listing(client, run_id, entry.path):
-        yield from _files(client, run_id, child)
+def _files_under(client: MlflowClient, run_id: str, folder: str) -> list[FileInfo]:
+    files = []
+    for entry in listing(client, run_id, folder):
+        files += _files_under(client, run_id, entry.path) if entry.is_dir else [entry]
+    return files
 
 
 def _stream(client: MlflowClient, run_id: str, path: str, folder: Path) -> None:

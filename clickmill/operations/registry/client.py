@@ -18,6 +18,8 @@ from clickmill.storage.workspace import Workspace, without_password
 
 FORMAT_VERSION = 1
 FORMAT = "clickmill.format"
+#: Every run and version that we create has these tags.
+FORMAT_TAGS = {FORMAT: str(FORMAT_VERSION)}
 T = TypeVar("T")
 
 
@@ -43,8 +45,8 @@ def connect_to_change(workspace: Workspace) -> MlflowClient:
 
 
 def _is_read_only(workspace: Workspace) -> bool:
-    embedded = workspace.tracking_uri == workspace.embedded_uri
-    return embedded and workspace.root.exists() and not os.access(workspace.root, os.W_OK)
+    root = workspace.root
+    return workspace.is_embedded and root.exists() and not os.access(root, os.W_OK)
 
 
 @cache
@@ -100,14 +102,9 @@ def explain_failure(error: Exception, workspace: Workspace) -> str:
             f"The MLflow server at {address} denies this to {user()}, who needs EDIT rights on "
             "both the experiment and the registered model."
         )
-    if database.DAMAGE.search(message) and workspace.tracking_uri == workspace.embedded_uri:
+    if database.DAMAGE.search(message) and workspace.is_embedded:
         return str(database.damaged(workspace, "is damaged"))
     return f"MLflow at {address} says: {message[:500]}"
-
-
-def is_served(client: MlflowClient) -> bool:
-    """Whether the client talks to a server, and not to a database."""
-    return client.tracking_uri.startswith(("http://", "https://"))
 
 
 def check_format(tags: Mapping[str, str], what: str) -> None:

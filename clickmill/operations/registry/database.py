@@ -68,7 +68,7 @@ def read_only_copy(workspace: Workspace) -> str:
 
 def back_up(workspace: Workspace) -> None:
     """Keep a copy of the embedded database, if that is the one in use."""
-    if workspace.tracking_uri != workspace.embedded_uri:
+    if not workspace.is_embedded:
         return
     with storage.lock(workspace.lock("backup")):
         _check(workspace)  # A damaged copy must not replace the intact backups.

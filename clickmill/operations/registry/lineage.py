@@ -101,13 +101,9 @@ def list_runs(client: MlflowClient, name: str | None, limit: int) -> list[dict[s
         return []
     # Every format has this tag, so that a record from a later release is listed too.
     found = client.search_runs(wanted, f"tags.`{FORMAT}` != ''", max_results=limit)
-    held = {
-        n: versions.aliases(client, n) for n in {names[run.info.experiment_id] for run in found}
-    }
-    return [
-        _outline(run, names[run.info.experiment_id], held[names[run.info.experiment_id]])
-        for run in found
-    ]
+    named = [(run, names[run.info.experiment_id]) for run in found]
+    held = {each: versions.aliases(client, each) for each in {each for _, each in named}}
+    return [_outline(run, each, held[each]) for run, each in named]
 
 
 def describe(client: MlflowClient, target: Target) -> dict[str, Any]:
@@ -125,9 +121,7 @@ def describe(client: MlflowClient, target: Target) -> dict[str, Any]:
             uris[kind] = f"runs:/{held_by}/{kind}"
     lineage = artifacts.read_record(client, run_id, LINEAGE) if LINEAGE in present else {}
     recipe = read_recipe(client, run) if RECIPE in present else ""
-    moves = [
-        m for m in aliases.history(client, name) if record["version"] in (m.version, m.previous)
-    ]
+    number, log = record["version"], aliases.history(client, name)
     return record | {
         "flow_run_url": run.data.tags.get(runs.FLOW_RUN_LINK),
         "data_fingerprint": run.data.tags.get(runs.DATA),
@@ -138,7 +132,7 @@ def describe(client: MlflowClient, target: Target) -> dict[str, Any]:
         "metrics": dict(sorted(run.data.metrics.items())),
         "findings": read_findings(client, run),
         "artifacts": uris,
-        "moves": [describe_move(move) for move in moves] if record["version"] else [],
+        "moves": [describe_move(m) for m in log if number and number in (m.version, m.previous)],
     }
 
 
@@ -150,18 +144,18 @@ def serving_at(client: MlflowClient, reference: str, when: float) -> Target:
     alias = alias or aliases.CHAMPION
     log = aliases.history(client, name, alias)
     before = [move for move in log if move.time <= when]
-    if not before or before[-1].version is None:
+    if not before or (number := before[-1].version) is None:
         first = f" Its log begins at {iso(log[0].time)}." if log else ""
         raise UserError(f"No version of {name} had the alias {alias} at {iso(when)}.{first}")
     move, after = before[-1], log[len(before) :]
     next_known = after[0].previous if after else versions.aliases(client, name).get(alias)
-    if next_known != move.version or (after and after[0].user is None):
+    if next_known != number or (after and after[0].user is None):
         raise UserError(
-            f"{name}@{alias} became version {move.version} at {iso(move.time)}, but was later "
+            f"{name}@{alias} became version {number} at {iso(move.time)}, but was later "
             "moved outside clickmill, or a version was deleted, so the log cannot say what it "
             f"was at {iso(when)}."
         )
-    return references.of_version(client, name, int(move.version or 0))
+    return references.of_version(client, name, number)
 
 
 def holder_as_of(client: MlflowClient, name: str, alias: str, when: float) -> int | None:

@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from clickmill import storage
@@ -20,39 +20,31 @@ def is_in_mlflow(location: str) -> bool:
     return location.startswith(("models:/", "runs:/"))
 
 
-@contextmanager
-def export_at(location: str, workspace: Workspace) -> Iterator[str]:
+def export_at(location: str, workspace: Workspace) -> AbstractContextManager[str]:
     """A local folder with the export, for the length of the block."""
     if is_in_mlflow(location):
-        with _from_mlflow(location, workspace, "export") as folder:
-            yield folder
-        return
+        return _from_mlflow(location, workspace, "export")
     folder = _folder_of(location, MODEL_FILE)
     # The second is where an MLflow model's own folder keeps it.
     for place in (folder, storage.join(folder, "artifacts")):
         if storage.exists(storage.join(place, MODEL_FILE)):
-            with storage.local_copy(place) as path:
-                yield path
-            return
+            return storage.local_copy(place)
     hint = "It is a checkpoint: `clickmill export` makes a model of it."
     if not _checkpoint_in(folder):
         hint = "Give an export's folder, or an MLflow URI such as models:/criteo@champion."
     raise UserError(f"{location} is not a folder with a {MODEL_FILE} in it. {hint}")
 
 
-@contextmanager
-def checkpoint_at(location: str, workspace: Workspace) -> Iterator[str]:
+def checkpoint_at(location: str, workspace: Workspace) -> AbstractContextManager[str]:
     """A folder with the checkpoint, here or in S3, for the length of the block."""
     if is_in_mlflow(location):
-        with _from_mlflow(location, workspace, "checkpoint") as folder:
-            yield folder
-    elif found := _checkpoint_in(_folder_of(location, INDEX_FILE)):
-        yield found
-    else:
-        raise UserError(
-            f"{location} is not a folder with a {INDEX_FILE} in it. Give a checkpoint's folder, "
-            "the train stage's, or an MLflow URI such as models:/criteo@champion."
-        )
+        return _from_mlflow(location, workspace, "checkpoint")
+    if found := _checkpoint_in(_folder_of(location, INDEX_FILE)):
+        return nullcontext(found)
+    raise UserError(
+        f"{location} is not a folder with a {INDEX_FILE} in it. Give a checkpoint's folder, "
+        "the train stage's, or an MLflow URI such as models:/criteo@champion."
+    )
 
 
 def _folder_of(location: str, main_file: str) -> str:

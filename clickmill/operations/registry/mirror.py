@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, nullcontext
 
 from mlflow import MlflowClient, MlflowException
 from requests import RequestException
@@ -22,10 +22,9 @@ class Mirror:
     """The ``ModelSource`` of an MLflow URI. All servers and workers of a URI share its folder."""
 
     def __init__(self, uri: str, workspace: Workspace) -> None:
-        self._uri, self._workspace = uri, workspace
+        self._uri, self._workspace, self._alias = uri, workspace, references.alias_of(uri)
         # Not the embedded store's path: a work folder may be moved.
-        embedded = workspace.tracking_uri == workspace.embedded_uri
-        where = "" if embedded else without_password(workspace.tracking_uri)
+        where = "" if workspace.is_embedded else without_password(workspace.tracking_uri)
         name = hashlib.sha256(f"{where} {uri}".encode()).hexdigest()[:16]
         self._folder = workspace.root / "serving" / name
         self._record = str(self._folder / "served.json")
@@ -36,31 +35,27 @@ class Mirror:
         if self._fixed:
             return self._fixed
         with self._mlflow() as client:
-            if alias := references.alias_of(self._uri):
-                version = references.version_with_alias(client, *alias)
+            if self._alias:
+                version = references.version_with_alias(client, *self._alias)
                 return Version(int(version.version), version.run_id)
             target = references.resolve(client, self._uri)
-        self._fixed = Version(
-            int(target.version.version) if target.version else None, target.run_id
-        )
+        self._fixed = Version(target.number, target.run_id)
         return self._fixed
 
     def last_served(self) -> Version | None:
-        with suppress(FileNotFoundError, DamagedError):
-            record = storage.read_versioned(self._record, FORMAT_VERSION)
-            return Version(record["version"], record["run_id"])
-        return None
+        record = storage.read_optional(self._record, FORMAT_VERSION)
+        return Version(record["version"], record["run_id"]) if record else None
 
     @contextmanager
     def copy_of(self, version: Version) -> Iterator[str]:
         folder = self._folder / f"{version.number or 0}-{version.run_id}"
+        uri = f"models:/{self._alias[0]}/{version.number}" if self._alias else self._uri
         with storage.lock(str(self._folder / "lock")):
-            uri, fetched = self._uri_of(version), None
+            fetched = None
             if not folder.exists():
                 with self._mlflow() as client, storage.explain_full_disk(str(folder)):
-                    run_id, fetched = references.export_place(
-                        client, references.resolve(client, uri)
-                    )
+                    target = references.resolve(client, uri)
+                    run_id, fetched = references.export_place(client, target)
                     artifacts.download(client, run_id, fetched, folder)
             try:
                 with references.whole_copy(folder, fetched, uri) if fetched else nullcontext():
@@ -73,10 +68,6 @@ class Mirror:
             for other in self._folder.iterdir():
                 if other.is_dir() and other != folder:
                     storage.remove(str(other))
-
-    def _uri_of(self, version: Version) -> str:
-        alias = references.alias_of(self._uri)
-        return f"models:/{alias[0]}/{version.number}" if alias else self._uri
 
     @contextmanager
     def _mlflow(self) -> Iterator[MlflowClient]:

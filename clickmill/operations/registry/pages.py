@@ -30,14 +30,13 @@ def log_datasets(
     days, inputs = split_days(features, sources), []
     for split, context in _CONTEXTS.items():
         span = " to ".join(dict.fromkeys(days.get(split) or ()))
+        profile = {"num_rows": features.rows[split], "clicks": features.clicks[split]}
         dataset = Dataset(
             name=f"{split} {span}".strip(),
             digest=fingerprint(features.splits[split].to_json())[:8],
             source_type="local",
             source=json.dumps({"uri": ", ".join(recipe.data.paths)[:2000]}),
-            profile=json.dumps(
-                {"num_rows": features.rows[split], "clicks": features.clicks[split]}
-            ),
+            profile=json.dumps(profile),
         )
         inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", context)]))
     client.log_inputs(run_id, inputs)
@@ -51,13 +50,12 @@ def version_description(
     report_link: str,
 ) -> str:
     """A version's description in Markdown. Its links are relative, so they work on any port."""
-    lines = [f"- **{as_text(k)}:** {as_text(fact)}" for k, fact in facts.items() if k != "Version"]
-    lines[:0] = [f"- {as_text(describe_finding(finding))}" for finding in findings]
+    lines = [f"- {as_text(describe_finding(finding))}" for finding in findings]
+    lines += [f"- **{as_text(k)}:** {as_text(fact)}" for k, fact in facts.items() if k != "Version"]
     run, report = (link[link.index("#/") :] for link in (run_link, report_link))
     links = f"[Open the report]({report}) · [Open the run]({run})"
-    return "\n".join(
-        [f"{_DECISION}{as_text(brief_decision(decision))[:1000]}", "", links, "", *lines]
-    )[:4000]
+    head = _DECISION + as_text(brief_decision(decision))[:1000]
+    return "\n".join([head, "", links, "", *lines])[:4000]
 
 
 def record_decision(client: MlflowClient, name: str, number: int, decision: str) -> None:
@@ -65,9 +63,8 @@ def record_decision(client: MlflowClient, name: str, number: int, decision: str)
     client.set_model_version_tag(name, str(number), versions.DECISION, decision)
     head, _, rest = (versions.get_version(client, name, number).description or "").partition("\n")
     if head.startswith(_DECISION):
-        client.update_model_version(
-            name, str(number), f"{_DECISION}{as_text(decision)[:1000]}\n{rest}"
-        )
+        head = _DECISION + as_text(decision)[:1000]
+        client.update_model_version(name, str(number), f"{head}\n{rest}")
 
 
 def as_text(text: str) -> str:

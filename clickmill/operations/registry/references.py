@@ -37,6 +37,10 @@ class Target:
     def run_id(self) -> str:
         return self.run.info.run_id
 
+    @property
+    def number(self) -> int | None:
+        return int(self.version.version) if self.version else None
+
 
 def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION) -> Target:
     """Resolve ``RUN_ID``, ``NAME`` (its champion), ``NAME/3``, ``NAME@alias``, or their URIs."""
@@ -49,10 +53,7 @@ def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION)
         )
     name, alias, number, latest = match.groups()
     if latest:
-        newest = client.search_model_versions(equals("name", name), 1, ["version_number DESC"])
-        if not newest:
-            raise _no_model(name)
-        number = newest[0].version
+        number = newest_version(client, name).version
     elif number is None:
         number = version_with_alias(client, name, alias or default_alias).version
     return of_version(client, name, int(number))
@@ -66,13 +67,15 @@ def version_with_alias(client: MlflowClient, name: str, alias: str) -> ModelVers
     except MlflowException as error:
         if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
             raise
-    if not client.search_model_versions(equals("name", name), 1):
-        raise _no_model(name)
+    newest_version(client, name)  # The model itself may be unknown.
     raise UserError(f"No version of {name} has the alias {alias}.")
 
 
-def _no_model(name: str) -> UserError:
-    return UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
+def newest_version(client: MlflowClient, name: str) -> ModelVersion:
+    """A model's newest version. Raises ``UserError`` if it has none."""
+    if found := client.search_model_versions(equals("name", name), 1, ["version_number DESC"]):
+        return found[0]
+    raise UserError(f"There is no registered model {name}. `clickmill runs` lists them.")
 
 
 def alias_of(reference: str) -> tuple[str, str] | None:

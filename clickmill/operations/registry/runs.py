@@ -13,16 +13,9 @@ from mlflow.entities import Metric, Param, Run, RunTag
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
+from clickmill.core.urls import is_web
 from clickmill.metrics.counts import flatten, metric_key
-from clickmill.operations.registry.client import (
-    FORMAT,
-    FORMAT_VERSION,
-    every,
-    ignoring,
-    is_served,
-    tag_equals,
-    user,
-)
+from clickmill.operations.registry.client import FORMAT_TAGS, every, ignoring, tag_equals, user
 from clickmill.storage.workspace import Workspace
 
 FLOW_RUN = "clickmill.flow_run_id"
@@ -61,10 +54,9 @@ def experiment_id(client: MlflowClient, workspace: Workspace, name: str) -> str:
         # A server chooses the place. With only a file, MLflow would choose the current folder.
         is_file = client.tracking_uri.startswith("sqlite:")
         location = (workspace.artifacts / name).as_uri() if is_file else None
+        tags = {"mlflow.experimentKind": "custom_model_development"}
         with ignoring("ALREADY_EXISTS"):
-            client.create_experiment(
-                name, location, {"mlflow.experimentKind": "custom_model_development"}
-            )
+            client.create_experiment(name, location, tags)
     experiment = client.get_experiment_by_name(name)
     assert experiment is not None
     if experiment.lifecycle_stage != "active":
@@ -74,7 +66,7 @@ def experiment_id(client: MlflowClient, workspace: Workspace, name: str) -> str:
         )
     location = experiment.artifact_location
     folder = local_folder(location)
-    if is_served(client) and folder and not folder.parent.is_dir():
+    if is_web(client.tracking_uri) and folder and not folder.parent.is_dir():
         raise UserError(
             f"The MLflow server keeps the artifacts of {name} in {location}, which this machine "
             "cannot reach. Run on the server's machine, or use a server with --serve-artifacts."
@@ -102,7 +94,7 @@ def open_run(
     same = [key for key in (FLOW_RUN, DATA, BACKFILL_KEY, TRIAL) if key in tags]
     run = next(search(client, recipe.name, *(tag_equals(key, tags[key]) for key in same)), None)
     if run is None:
-        ours = {FORMAT: str(FORMAT_VERSION), "mlflow.user": user()}
+        ours = FORMAT_TAGS | {"mlflow.user": user()}
         run = client.create_run(experiment, run_name=title, tags=ours | tags)
     else:
         client.update_run(run.info.run_id, status="RUNNING")
@@ -115,9 +107,8 @@ def open_run(
 def log_params(client: MlflowClient, run_id: str, values: Mapping[str, Any]) -> None:
     """Log the parameters that the run lacks. MLflow refuses to change one, as a retry might."""
     known = client.get_run(run_id).data.params
-    params = [
-        Param(key, text[:_LONGEST_VALUE]) for key, text in _flatten(values) if key not in known
-    ]
+    texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in dotted_keys(values)}
+    params = [Param(key, text[:_LONGEST_VALUE]) for key, text in texts.items() if key not in known]
     client.log_batch(run_id, params=params)
 
 
@@ -147,10 +138,10 @@ def set_tags(client: MlflowClient, run_id: str, tags: Mapping[str, str]) -> None
     client.log_batch(run_id, tags=[RunTag(k, v[:_LONGEST_VALUE]) for k, v in tags.items()])
 
 
-def _flatten(values: Mapping[str, Any]) -> Iterator[tuple[str, str]]:
+def dotted_keys(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
     """Turn sections into dotted keys. Deeper keys are column names, and stay in the values."""
     for key, value in values.items():
-        inner = value if isinstance(value, dict) else {"": value}
-        for name, setting in inner.items():
-            text = setting if isinstance(setting, str) else json.dumps(setting)
-            yield f"{key}.{name}".rstrip("."), text
+        if isinstance(value, dict):
+            yield from ((f"{key}.{name}", each) for name, each in value.items())
+        else:
+            yield key, value

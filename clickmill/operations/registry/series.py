@@ -54,8 +54,7 @@ def read(
     client: MlflowClient, name: str, warn: Callable[[str], None] = lambda message: None
 ) -> list[Point]:
     """The series, oldest day first."""
-    found = runs.search(client, name, f"tags.`{runs.SERIES}` != ''")
-    for run in found:
+    for run in runs.search(client, name, f"tags.`{runs.SERIES}` != ''"):
         check_format(run.data.tags, f"Run {run.info.run_id}")
         try:
             record = artifacts.read_record(client, run.info.run_id, SERIES)

@@ -131,9 +131,8 @@ class CheckpointRelay:
         finally:
             took = time.monotonic() - started
             self._spent += took
-        whole = f"{target}/{INDEX_FILE}" in {
-            e.path for e in artifacts.listing(client, run_id, target)
-        }
+        arrived = {entry.path for entry in artifacts.listing(client, run_id, target)}
+        whole = f"{target}/{INDEX_FILE}" in arrived
         if whole:
             self._expected, self._due = took, time.monotonic() + self._every
         # Only one stays: this one, or else the one before it.
@@ -177,13 +176,11 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
         outputs=Schema([ColSpec("float", name) for name in score_columns(manifest.schema.labels)]),
     )
     names, sizes = (*manifest.files, MANIFEST), storage.files(export.path)
-    packages = [*_REQUIREMENTS, *["onnxruntime"] * ("onnx" in manifest.formats)]
+    packages = (*_REQUIREMENTS, "onnxruntime") if "onnx" in manifest.formats else _REQUIREMENTS
     with tempfile.TemporaryDirectory(dir=scratch) as temporary:
         # MLflow would copy tens of GB into the model's folder, so it gets empty files to list.
-        folder, model = (
-            Path(temporary, "model"),
-            models.Model(artifact_path="export", run_id=run_id),
-        )
+        folder = Path(temporary, "model")
+        model = models.Model(artifact_path="export", run_id=run_id)
         listed = dict.fromkeys(name.partition("/")[0] for name in names)
         for name in listed:
             Path(temporary, name).touch()

@@ -8,14 +8,7 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_MODELS
 
 from clickmill.core.errors import UserError
-from clickmill.operations.registry.client import (
-    FORMAT,
-    FORMAT_VERSION,
-    equals,
-    every,
-    ignoring,
-    tag_equals,
-)
+from clickmill.operations.registry.client import FORMAT_TAGS, equals, every, ignoring, tag_equals
 from clickmill.operations.registry.lock import locked
 
 EXPORT = "clickmill.export_id"
@@ -65,12 +58,7 @@ def register(
         for version in list_versions(client, name, tag_equals(EXPORT, export_id)):
             if FREED not in version.tags and version.run_id == held_by:
                 return version
-        tags = {
-            FORMAT: str(FORMAT_VERSION),
-            EXPORT: export_id,
-            DATA_TIME: repr(data_time),
-            REGISTERED_BY: run_id,
-        }
+        tags = {**FORMAT_TAGS, EXPORT: export_id, DATA_TIME: repr(data_time), REGISTERED_BY: run_id}
         # The table of runs fills its Models column only for a run with this tag.
         logged = {"run_id": held_by, "artifact_path": "export", "flavors": {"python_function": {}}}
         logged["utc_time_created"] = f"{datetime.now(UTC):%Y-%m-%d %H:%M:%S}"

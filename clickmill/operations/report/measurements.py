@@ -15,8 +15,7 @@ from clickmill.operations.promotion.other_versions import cached, rival_of
 from clickmill.operations.promotion.own_columns import Model, compare_models
 from clickmill.operations.registry import references, runs, versions
 from clickmill.operations.registry.lineage import IMPORTANCE, PROFILE, REPORT, packages
-from clickmill.operations.report.summary import Contents, Rival
-from clickmill.operations.result import highlights, result_of
+from clickmill.operations.report.page import Contents, Rival, render_report
 from clickmill.operations.run import Outputs, Run
 from clickmill.schema.rows import Rows
 from clickmill.scorer.records import encode_record
@@ -24,38 +23,27 @@ from clickmill.storage.store import Manifests
 
 #: The size of the sample of test rows on which the model is compared with the champion.
 _COMPARED_ROWS = 2**18
-#: The lines of the terminal summary that the report's own tables replace.
-_IN_TABLES = ("Test", "Exported", "Version")
 
 
 def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> None:
     """Write ``report.html`` and upload it, with the baseline's metrics and the importances."""
-    from clickmill.operations.report.page import render_report
-
     baseline, importance = _baseline(run, outputs), _importance(run, outputs)
     run.log_metrics("baseline_test", baseline["test"], only=("auc", "auc_stderr", "rows"))
     losses = {name: each["auc_loss"] for name, each in importance["features"].items()}
     runs.log_metrics_by_name(run.client, run.mlflow_run_id, "importance", losses)
     run.attach(IMPORTANCE, encode_record({"format_version": 1, **importance}).decode())
 
-    result = result_of(run)
     note = f"one pass over {baseline['train_rows']:,} training rows"
     contents = Contents(
-        started=run.client.get_run(run.mlflow_run_id).info.start_time / 1000,
-        result=result,
-        facts={k: v for k, v in highlights(result).items() if not k.startswith(_IN_TABLES)},
         findings=findings,
         champion=_champion(run, outputs),
         baseline=Rival("Logistic regression", note, baseline["lines"]),
         changes=_changes(run),
         data=_data(run, outputs),
         importance=importance,
+        charts=_charts(run, outputs),
     )
-    run.attach(REPORT, render_report(run.recipe, outputs, contents, _charts(run, outputs)))
-
-
-def _trained(outputs: Outputs) -> Model:
-    return Model.measured(outputs["train"].path, None)
+    run.attach(REPORT, render_report(run, outputs, contents))
 
 
 def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
@@ -86,7 +74,8 @@ def _champion(run: Run, outputs: Outputs) -> Rival:
 
     def score() -> dict[str, Any]:
         model, rows, note = rival_of(run, number, RowSet.of(Manifests.of(outputs), "test"))
-        paired = compare_models(run, rows.sample(_COMPARED_ROWS), model, _trained(outputs))
+        trained = Model.measured(outputs["train"].path, None)
+        paired = compare_models(run, rows.sample(_COMPARED_ROWS), model, trained)
         return {"lines": paired.lines(), "note": note}
 
     try:
@@ -112,7 +101,8 @@ def _importance(run: Run, outputs: Outputs) -> dict[str, Any]:
         train, rows = manifests.train, RowSet.of(manifests, "val")
         size = rows_to_permute(train.steps * train.batch_size, len(rows.shards.schema.features))
         sample = Rows.concatenate([*rows.sample(size).batches(BATCH_ROWS)])
-        found = importance(_trained(outputs).load(), sample, metric_spec(rows, run.recipe))
+        score = Model.measured(outputs["train"].path, None).load()
+        found = importance(score, sample, metric_spec(rows, run.recipe))
         return {"rows": len(sample), "features": found}
 
     measured = cached(run, "importance", [outputs["train"].id], permute)
