@@ -8,9 +8,8 @@ from functools import cached_property
 import numpy as np
 
 from clickmill.core.hashing import fingerprint
-from clickmill.data.quality.checked_days import CheckedDay
-from clickmill.data.quality.day_samples import DaySample, label_counts, samples_of
-from clickmill.data.quality.strength import FEWEST_OF_A_CLASS, strength_of
+from clickmill.data.quality.checked_days import CheckedDay, label_counts, samples_of
+from clickmill.data.quality.strength import FEWEST_OF_A_CLASS, feature_values, strength_of
 from clickmill.data.shards.blocks import Shards
 from clickmill.formats.manifests import from_record
 from clickmill.labels.binary import label_value
@@ -131,20 +130,10 @@ def median_of(column: ColumnProfile) -> float | None:
     return None
 
 
-def feature_values(schema: Schema, rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
-    """Each feature's one value for each row. A list gives its first item, and then its last."""
-    for name, feature in schema.layout.by_name.items():
-        slots = rows.of(feature)
-        yield name, slots[:, 0]
-        if feature.slots > 1:
-            yield name, slots[np.arange(len(slots)), (~is_missing(slots)).sum(axis=1) - 1]
-
-
 def _profile(
-    schema: Schema, day: CheckedDay, sample: DaySample, counts: np.ndarray, decimal: str
+    schema: Schema, day: CheckedDay, rows: Rows, counts: np.ndarray, decimal: str
 ) -> Profile:
-    rows, labels = sample.rows, {}
-    some = rows[:: -(-len(rows) // _STRENGTH_ROWS)]
+    some, labels = rows[:: -(-len(rows) // _STRENGTH_ROWS)], {}
     for place, (name, values) in enumerate(some.by_label(schema).items()):
         known, ones = counts[place].tolist()
         rarer = int(min(np.count_nonzero(values == 0), np.count_nonzero(values == 1)))
@@ -154,7 +143,7 @@ def _profile(
             strengths[feature] = max(strength, strengths.get(feature, 0.5))
         labels[name] = LabelProfile(known, ones, strengths, rarer)
     written: Counter[str] = Counter()
-    for text, count in sample.written_counts().items():
+    for text, count in Counter(rows.extras.get(schema.columns[0].stored_text, ())).items():
         value = label_value(text, decimal)
         written[value if isinstance(value, str) else f"{value:g}"] += count
     shares = {value: count / len(rows) for value, count in written.most_common(_LABEL_VALUES)}

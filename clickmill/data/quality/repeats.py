@@ -1,12 +1,13 @@
-"""Finding files that repeat rows of another file or, given event times, their own rows.
+"""Finding repeated rows: between files, within a file given event times, and across the splits.
 
-Each day gets a bottom-k sketch: for each class of the label, the rows with the smallest hashes.
-A row and its copy have one hash, so both are in their sketches or neither is.
+To compare files, each day gets a bottom-k sketch: for each class of the label, the rows with the
+smallest hashes. A row and its copy have one hash, so both are in their sketches or neither is.
 """
 
+import math
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -16,10 +17,11 @@ import numpy as np
 from clickmill.core.findings import Finding
 from clickmill.core.hashing import fingerprint, scramble
 from clickmill.core.workers import executor
-from clickmill.data.shards.blocks import Shards, copy_rows
+from clickmill.data.shards.blocks import BLOCK_ROWS, Shards, copy_rows, to_rows
+from clickmill.data.shards.row_sets import RowSet, Selection, evenly_spaced
 from clickmill.formats.manifests import ParsedFile
 from clickmill.schema.rows import Rows
-from clickmill.storage.store import Store
+from clickmill.storage.store import Manifests, Store
 
 #: Raise this when the same rows would give another sketch.
 _VERSION = 1
@@ -31,9 +33,11 @@ _FEWEST_COPIES = 10
 #: Times are fine if a sketch has this share of distinct ones, and more than a few days' hours.
 _DISTINCT_TIMES, _FEWEST_TIMES = 0.25, 100
 #: Real logs hold a few rows twice.
-LEAST_REPEATED_SHARE = 0.02
+_LEAST_REPEATED_SHARE = 0.02
 #: Copies have the same label. Rows that are alike by chance often have another.
-LEAST_AGREEMENT = 0.85
+_LEAST_AGREEMENT = 0.85
+_PROBES_PER_BLOCK = 128
+_FEWEST_REPEATS = 20
 
 
 @dataclass(frozen=True)
@@ -50,7 +54,7 @@ class SketchedFile:
     is_timed: bool = False
 
 
-def row_hashes(rows: Rows) -> np.ndarray:
+def _row_hashes(rows: Rows) -> np.ndarray:
     """A 64-bit hash of each row's features."""
     values = np.hstack([rows.dense.view(np.int32), rows.ids]).view(np.uint64)
     # Small values are spread over all bits first, so that differences do not cancel in the sum.
@@ -118,7 +122,7 @@ def _of_blocks(shards: Shards, owners: np.ndarray) -> np.ndarray:
         rows = Rows.blank(shards.schema, shards.block_rows[block])
         copy_rows(shards.read(block), shards.schema, each := np.arange(len(rows)), rows, each)
         times = shards.times(block)
-        hashes = row_hashes(rows) + scramble(times, "times")
+        hashes = _row_hashes(rows) + scramble(times, "times")
         hashes = (scramble(hashes, "sketch") % np.uint64(_HASHES)).astype(np.int64)
         parts.append(np.stack([hashes, rows.labels, np.full(len(rows), owner), times], axis=1))
     return _smallest(np.concatenate(parts))
@@ -162,9 +166,63 @@ def _copies(files: Sequence[SketchedFile]) -> Iterator[tuple[int, int, int]]:
         share = agree / min(files[n].rows[rare] for n in (a, b))
         shares = agree / files[a].rows[rare], common / max(files[a].rows[1 - rare], 1)
         if (
-            share > LEAST_REPEATED_SHARE + (0 if is_timed else 4 * alike)
-            and agree >= LEAST_AGREEMENT * (agree + disagree)
+            share > _LEAST_REPEATED_SHARE + (0 if is_timed else 4 * alike)
+            and agree >= _LEAST_AGREEMENT * (agree + disagree)
             and 2 * shares[0] >= shares[1]
         ):
             rows = min(agree + common, *(sum(files[n].rows) for n in (a, b)))
             yield a, b, int(float(f"{rows:.2g}"))
+
+
+def repeated_share(manifests: Manifests) -> float:
+    """Estimate the share of held-out rows that are copies of training rows. 0 if few are.
+
+    A few rows from each of many training blocks, the probes, are looked up in whole held-out
+    blocks. That finds a copied range as surely as scattered copies, at a cost that grows with the
+    square root of the rows, up to a limit. Probes have the rarer label, because a row whose
+    features match only by chance seldom has that label too.
+    """
+    features, val = manifests.features, RowSet.of(manifests, "val")
+    root = math.isqrt(len(val.shards))
+    clicks, others = features.window.clicks, features.window.rows - features.window.clicks
+    rare = int(clicks <= others)
+    # Not the training split, which lacks the rows that a warm start has learnt before.
+    learnt = Selection(features.trained_on)
+    probes = _probes(val.shards, learnt, rare, min(max(8 * root, 512), 4096))
+    if not len(probes):
+        return 0.0
+
+    matches, agree, held_out = [], [], 0
+    for split in (val, RowSet.of(manifests, "test")):
+        for rows in _whole_blocks(split, min(max(root, 16), 1024)).batches(4 * BLOCK_ROWS):
+            hashes = _row_hashes(rows)
+            matched = probes[np.searchsorted(probes, hashes) % len(probes)] == hashes
+            matches.append(hashes[matched])
+            agree.append(rows.labels[matched] == rare)
+            held_out += int(np.count_nonzero(rows.labels == rare))
+    distinct, group = np.unique(np.concatenate(matches), return_inverse=True)
+    copies = np.count_nonzero(np.bincount(group, ~np.concatenate(agree)) == 0)
+    if copies < max(_FEWEST_REPEATS, _LEAST_AGREEMENT * len(distinct)):
+        return 0.0
+    share = copies / held_out * max(min(clicks, others) / len(probes), 1)
+    return min(share, 1.0) if share >= _LEAST_REPEATED_SHARE else 0.0
+
+
+def _probes(shards: Shards, learnt: Selection, label: int, most_blocks: int) -> np.ndarray:
+    """The sorted hashes of some learnt rows with this label, from all over the shards."""
+    blocks, hashes = evenly_spaced(np.arange(len(shards)), most_blocks), []
+    # The fewer blocks there are, the more rows each one gives.
+    most = _PROBES_PER_BLOCK * most_blocks // len(blocks)
+    for batch, picks in learnt.read(shards, blocks):
+        picks = picks[batch[shards.schema.label].to_numpy()[picks] == label]
+        hashes.append(_row_hashes(to_rows(batch, shards.schema, evenly_spaced(picks, most))))
+    return np.sort(np.concatenate(hashes))
+
+
+def _whole_blocks(split: RowSet, full_blocks: int) -> RowSet:
+    """Evenly spaced blocks that together hold about as many of the split's rows as full ones."""
+    blocks = np.flatnonzero(split.counts)
+    wanted = full_blocks * BLOCK_ROWS * len(blocks) // max(split.rows, 1)
+    chosen, counts = evenly_spaced(blocks, min(wanted, 4096)), np.zeros_like(split.counts)
+    counts[chosen] = split.counts[chosen]
+    return replace(split, counts=counts)

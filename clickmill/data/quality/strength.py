@@ -1,13 +1,20 @@
 """A column's strength, which is its AUC alone, and whether that shows a leak of the label."""
 
 import math
+from collections.abc import Iterator
 
 import numpy as np
 
 from clickmill.core.hashing import uniform
+from clickmill.data.shards.row_sets import RowSet
 from clickmill.metrics.auc import auc_of
+from clickmill.schema.columns import Schema
+from clickmill.schema.rows import Rows
+from clickmill.scorer.feature_layout import is_missing
+from clickmill.storage.store import Manifests
 
 FEWEST_OF_A_CLASS = 10
+_SAMPLE_ROWS = 2**15
 _BINS = 32
 _LEAK_AUC = 0.9
 #: Where clicks are rare, the ids of apps or advertisers can come close to this without any leak.
@@ -16,6 +23,27 @@ _LEAK_AUC_OF_IDS = 0.97
 _FEW_IDS = 5
 #: Values leak if this share of their rows are clicks, and they cover this share of all clicks.
 _CERTAIN, _LEAST_MARKED = 0.98, 0.2
+
+
+def leaking_features(manifests: Manifests, split: str) -> list[tuple[str, str, str]]:
+    """Each feature that alone gives a label away in a split, with the label and the evidence."""
+    chosen = RowSet.of(manifests, split).sample(_SAMPLE_ROWS)
+    rows, schema = Rows.concatenate([*chosen.batches(_SAMPLE_ROWS)]), chosen.shards.schema
+    return [
+        (name, label, evidence)
+        for label, labels in rows.by_label(schema).items()
+        for name, values in feature_values(schema, rows)
+        if (evidence := leak_of(labels[labels >= 0], values[labels >= 0]))
+    ]
+
+
+def feature_values(schema: Schema, rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
+    """Each feature's one value for each row. A list gives its first item, and then its last."""
+    for name, feature in schema.layout.by_name.items():
+        slots = rows.of(feature)
+        yield name, slots[:, 0]
+        if feature.slots > 1:
+            yield name, slots[np.arange(len(slots)), (~is_missing(slots)).sum(axis=1) - 1]
 
 
 def leak_of(labels: np.ndarray, values: np.ndarray) -> str | None:

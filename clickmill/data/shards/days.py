@@ -8,15 +8,10 @@ from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.data.shards.blocks import Shards
-from clickmill.data.shards.file_order import FileOrder
 from clickmill.data.shards.row_sets import RowSet, Selection, count_rows
-from clickmill.data.shards.timeline import Timeline, local_time, now_of
+from clickmill.data.shards.timeline import Chronology, FileOrder, Timeline, local_time, now_of
 from clickmill.formats.manifests import FeaturesManifest, ParsedFile, Source
 from clickmill.storage.store import Manifests
-
-#: Rows ordered from oldest to newest. Each row has a "moment" in that order: its event time, or
-#: else its number in the files. Both classes have the same members, which ``Timeline`` describes.
-Chronology = Timeline | FileOrder
 
 #: The newest day is left out while at most this share of it has passed.
 _JUST_BEGUN = 0.25

@@ -14,8 +14,8 @@ from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.data.shards import preprocess
 from clickmill.data.shards.blocks import Shards
-from clickmill.data.shards.file_order import whole_files
 from clickmill.data.shards.row_sets import RowSet, Selection
+from clickmill.data.shards.timeline import whole_files
 from clickmill.data.sources.discovery import find_sources
 from clickmill.formats.manifests import Header, to_record
 from clickmill.operations.experiments.changes import Origin, changes, settings_of

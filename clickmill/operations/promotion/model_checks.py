@@ -8,6 +8,8 @@ from clickmill.core.findings import Finding
 from clickmill.core.hashing import fingerprint
 from clickmill.data.quality.anomalies import feature_for
 from clickmill.data.quality.data_checks import enforced
+from clickmill.data.quality.repeats import repeated_share
+from clickmill.data.quality.strength import leaking_features
 from clickmill.operations.promotion.regressions import is_calibrated
 from clickmill.operations.run import Outputs, Run
 from clickmill.storage.store import Manifests
@@ -24,9 +26,6 @@ def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[F
     """Findings on leaking features and repeated rows. It skips the features in ``judged``."""
 
     def search(folder: str) -> dict[str, Any]:
-        # Imported here, because a run with nothing to do reads no rows.
-        from clickmill.data.quality.leaks import leaking_features, repeated_share
-
         manifests = Manifests.of(outputs)
         # A leak may have begun in the newest rows, which the next night or a catch-up learns.
         leaks = [leak for split in ("train", "test") for leak in leaking_features(manifests, split)]

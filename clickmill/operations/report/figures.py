@@ -5,8 +5,7 @@ import numpy as np
 import torch
 
 from clickmill.config.data import DataConfig
-from clickmill.data.quality.checked_days import days_of
-from clickmill.data.quality.day_samples import samples_of
+from clickmill.data.quality.checked_days import days_of, samples_of
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.evaluation.measuring import Score
@@ -80,8 +79,7 @@ def unseen_shares(preprocess: str, features: str, config: DataConfig) -> dict[st
     days = RunDays.of(Manifests({"preprocess": preprocess}), config)
     encoder, shares = load_encoder(features), {}
     for day, sample in samples_of(days.data.shards, days_of(days)):
-        ids = sample.rows.ids
-        ids = ids[:: max(len(ids) // _UNSEEN_ROWS, 1)]
+        ids = sample.ids[:: max(len(sample) // _UNSEEN_ROWS, 1)]
         with torch.no_grad():
             found = np.concatenate([encoder.ids(part) for part in torch.tensor(ids).split(8192)])
         shares[day.key] = float((found[ids >= 0] == 0).sum() / max((ids >= 0).sum(), 1))

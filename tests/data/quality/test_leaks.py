@@ -5,7 +5,8 @@ import pandas as pd
 import pytest
 from sklearn.metrics import roc_auc_score
 
-from clickmill.data.quality.leaks import leaking_features, repeated_share
+from clickmill.data.quality.repeats import repeated_share
+from clickmill.data.quality.strength import leaking_features
 from clickmill.storage.store import Manifests
 from tests.pipeline import run_stages
 

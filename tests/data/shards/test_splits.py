@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.data.shards.days import RunDays
-from clickmill.data.shards.file_order import FileOrder
 from clickmill.data.shards.splits import SPLITS, split_rules
+from clickmill.data.shards.timeline import FileOrder
 from clickmill.formats.manifests import ParsedFile
 from clickmill.schema.rules import RowRule
 from tests.pipeline import run_stages
