@@ -23,8 +23,8 @@ from clickmill.operations.registry import aliases, artifacts, references, runs, 
 from clickmill.operations.registry.aliases import CHAMPION
 from clickmill.operations.registry.database import try_to_back_up
 from clickmill.operations.registry.pages import log_datasets, version_description
-from clickmill.operations.registry.uploads import CheckpointRelay, MetricRelay, Pump
-from clickmill.operations.report.measurements import write_report
+from clickmill.operations.registry.uploads import CheckpointRelay, MetricRelay
+from clickmill.operations.report.page import write_report
 from clickmill.operations.result import highlights, result_of
 from clickmill.operations.run import Outputs, Run, with_indexes
 from clickmill.operations.stages import stage_key, with_id_rule
@@ -235,8 +235,8 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
 
     key = stage_key(stage, recipe, outputs, run.sources)
     printed = WorkerOutput(storage.join(run.workspace.store.root, stage, key))
-    pumps = [*map(Pump, (checkpoints.send, metrics.send, watcher.update_bar, printed.relay))]
-    try:
+    reporters = (checkpoints.send, metrics.send, watcher.update_bar, printed.relay)
+    with uploads.in_background(reporters, _SHUTDOWN_SECONDS):
         with ThreadPoolExecutor(1) as spare:
             if redo or not run.workspace.store.find(stage, key):
                 import components.jobs  # noqa: F401  # First, or it would wait for the imports below.
@@ -245,10 +245,6 @@ def _train(run: Run, stage: str, outputs: Outputs, redo: bool, watcher: Watcher)
                 spare.submit(_import_later_stages)
             output = execute_stage(run, stage, outputs, redo, listen)
         checkpoints.discard()
-    except BaseException:
-        Pump.close_all(pumps, _SHUTDOWN_SECONDS)
-        raise
-    Pump.close_all(pumps, None)
     return output
 
 

@@ -152,9 +152,8 @@ def _upload(file: BinaryIO, location: str) -> None:
         with suppress(FileNotFoundError):
             if request(location, "head_object")["Metadata"] == mark:
                 return
-        raise ClickmillError(
-            f"S3 dropped the upload of {location}. Run the command again."
-        ) from None
+        message = f"S3 dropped the upload of {location}. Run the command again."
+        raise ClickmillError(message) from None
 
 
 class _RangeReader(io.RawIOBase):

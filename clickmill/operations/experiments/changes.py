@@ -64,20 +64,17 @@ def _only_in(origin: Origin, other: Origin) -> list[str]:
 
 def describe_changes(found: Mapping[str, Any]) -> dict[str, str]:
     """A line each for the settings, the files and the packages."""
-
-    def describe(kind: str) -> str:
-        if found[kind] is None:
-            return "not known"
-        if kind == "files":
-            verbs = {"adds": found[kind]["only_second"], "drops": found[kind]["only_first"]}
+    lines = {}
+    for kind in ("settings", "files", "packages"):
+        if (changed := found[kind]) is None:
+            parts = ["not known"]
+        elif kind == "files":
+            verbs = {"adds": changed["only_second"], "drops": changed["only_first"]}
             parts = [f"{verb} {_named(paths)}" for verb, paths in verbs.items() if paths]
         else:
-            parts = [
-                f"{key} from {_shown(a)} to {_shown(b)}" for key, (a, b) in found[kind].items()
-            ]
-        return "; ".join(parts) or "the same"
-
-    return {kind.capitalize(): describe(kind) for kind in ("settings", "files", "packages")}
+            parts = [f"{key} from {_shown(a)} to {_shown(b)}" for key, (a, b) in changed.items()]
+        lines[kind.capitalize()] = "; ".join(parts) or "the same"
+    return lines
 
 
 def _shown(value: Any) -> str:
@@ -87,8 +84,6 @@ def _shown(value: Any) -> str:
 
 
 def _named(paths: Sequence[str]) -> str:
-    names = [
-        "/".join(path.split("/")[-2:]) if "=" in path else os.path.basename(path) for path in paths
-    ]
+    names = ["/".join(p.split("/")[-2:]) if "=" in p else os.path.basename(p) for p in paths]
     named, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
     return f"{named} and {more:,} more" if more > 0 else named

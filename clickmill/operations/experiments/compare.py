@@ -71,7 +71,6 @@ def compare(
             a, b = (s.model if files else stand_in(run, s.folder, whole)[0] for s in sides)
             candidates.append((a.unseen(b.unseen(whole)), whole, run, (a, b)))
         rows, whole, run, models = max(candidates, key=lambda each: each[0].rows)
-        offered = whole.rows
         earlier = [
             name
             for name, side, model in zip((first, second), sides, models, strict=True)
@@ -79,11 +78,11 @@ def compare(
         ]
         if not rows.rows:
             raise UserError(
-                f"One of the models has learnt all {offered:,} of these rows. Give files of later "
-                "rows after the two models."
+                f"One of the models has learnt all {whole.rows:,} of these rows. Give files of "
+                "later rows after the two models."
             )
-        if rows.rows < offered:
-            events.info(f"{offered - rows.rows:,} rows are left out, which a model has learnt.")
+        if rows.rows < whole.rows:
+            events.info(f"{whole.rows - rows.rows:,} rows are left out, which a model has learnt.")
         label = rows.shards.schema.label
         for name, model in zip((first, second), models, strict=True):
             if model.schema.label != label:

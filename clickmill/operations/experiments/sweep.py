@@ -93,13 +93,10 @@ class Search:
         self._interrupted = [trial for trial in self.trials if trial.state == "running"]
         self._asked: dict[int, optuna.Trial] = {}
         optuna.logging.set_verbosity(optuna.logging.WARNING)
-        self._study = optuna.create_study(
-            direction="maximize",
-            sampler=optuna.samplers.TPESampler(
-                n_startup_trials=_FIRST_TRIALS + 1, seed=(recipe.seed + len(stored)) % 2**32
-            ),
-            pruner=optuna.pruners.MedianPruner(_FIRST_TRIALS, n_warmup_steps=2),
-        )
+        seed = (recipe.seed + len(stored)) % 2**32
+        sampler = optuna.samplers.TPESampler(n_startup_trials=_FIRST_TRIALS + 1, seed=seed)
+        pruner = optuna.pruners.MedianPruner(_FIRST_TRIALS, n_warmup_steps=2)
+        self._study = optuna.create_study(direction="maximize", sampler=sampler, pruner=pruner)
         for trial in self.trials:
             if trial.state != "running":
                 self._add(trial)

@@ -27,7 +27,7 @@ class Exported:
 
     @property
     def label(self) -> str:
-        """With what counts as 1."""
+        """The label's column, and the values that count as 1."""
         name = self.manifest.schema.label
         if isinstance(self.positive, list):
             return f"{name} in {', '.join(self.positive)}"
@@ -36,10 +36,8 @@ class Exported:
 
 def incomparable(candidate: Exported, champion: Exported) -> Finding | None:
     """The hold for a candidate that should not even be compared with the champion."""
-    ours, theirs = (
-        (each.manifest.schema.label, label_meaning(each.positive)) for each in (candidate, champion)
-    )
-    if ours != theirs:
+    same_column = candidate.manifest.schema.label == champion.manifest.schema.label
+    if not same_column or label_meaning(candidate.positive) != label_meaning(champion.positive):
         return Finding(
             "label",
             "hold",
@@ -85,8 +83,7 @@ def _changes(ours: Schema, theirs: Schema) -> Iterator[str]:
         "takes the other end of lists": sorted(shared & ({*ours.keep_last} ^ {*theirs.keep_last})),
     }
     yield from (f"{what} ({', '.join(names)})" for what, names in changes.items() if names)
-    orders = ([name for name in each.features if name in shared] for each in (ours, theirs))
-    if len({*map(tuple, orders)}) > 1:
+    if [n for n in ours.features if n in shared] != [n for n in theirs.features if n in shared]:
         yield "takes its columns in another order"
     if has_other_calendar(ours, theirs):
         yield "takes the hour and weekday of another time zone"

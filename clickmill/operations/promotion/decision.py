@@ -12,10 +12,9 @@ from clickmill.formats.manifests import ExportManifest
 from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.operations.promotion import judging
 from clickmill.operations.promotion.compatibility import Exported, incomparable, interface_changes
-from clickmill.operations.promotion.judging import Judgement
+from clickmill.operations.promotion.judging import Judgement, is_calibrated
 from clickmill.operations.promotion.other_versions import export_folder, rival_of
 from clickmill.operations.promotion.own_columns import Model, compare_models
-from clickmill.operations.promotion.regressions import is_calibrated
 from clickmill.operations.registry import aliases, versions
 from clickmill.operations.registry.aliases import CHALLENGER, CHAMPION
 from clickmill.operations.registry.lock import Lock, locked

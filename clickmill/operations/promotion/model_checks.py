@@ -10,7 +10,7 @@ from clickmill.data.quality.anomalies import feature_for
 from clickmill.data.quality.data_checks import enforced
 from clickmill.data.quality.repeats import repeated_share
 from clickmill.data.quality.strength import leaking_features
-from clickmill.operations.promotion.regressions import is_calibrated
+from clickmill.operations.promotion.judging import is_calibrated
 from clickmill.operations.run import Outputs, Run
 from clickmill.storage.store import Manifests
 
@@ -42,13 +42,11 @@ def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[F
         evidence = " ".join([*leaks.values()][:_MOST_NAMED])
         if len(leaks) > _MOST_NAMED:
             evidence += f" So do {len(leaks) - _MOST_NAMED:,} more."
-        yield Finding(
-            "leak",
-            "hold",
-            evidence,
+        remedy = (
             "If it is known only after the impression, take it out of the recipe. If it is known "
-            "before, add it to checks.trusted_columns.",
+            "before, add it to checks.trusted_columns."
         )
+        yield Finding("leak", "hold", evidence, remedy)
     if share := found["repeated"]:
         evidence = (
             f"About {share:.0%} of the held-out rows repeat training rows, so the metrics are too "

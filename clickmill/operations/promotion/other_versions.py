@@ -30,10 +30,8 @@ def stand_in(run: Run, export: str, rows: RowSet) -> tuple[Model, str]:
     caught_up = load_manifest(export, ExportManifest).caught_up_rows
     if not caught_up or shipped.unseen(rows).rows == rows.rows:
         return shipped, ""
-    inputs = load_manifest(export, Header).inputs
-    train, quantize = (
-        run.journal.store.locate(stage, inputs[stage]) for stage in ("train", "quantize")
-    )
+    inputs, store = load_manifest(export, Header).inputs, run.journal.store
+    train, quantize = (store.locate(stage, inputs[stage]) for stage in ("train", "quantize"))
     if train is None or quantize is None:
         return shipped, "; the champion caught up on some of these rows, which are left out"
     return Model.measured(train, quantize), "; the champion as it was before its catch-up"

@@ -74,9 +74,8 @@ class Model:
             from clickmill.modeling.quantization.quantized_model import load_quantized
 
             checkpoint = Checkpoint.open(folder)
-            return scores_of(
-                load_quantized(checkpoint, quantize) if quantize else load_model(checkpoint)
-            )
+            model = load_quantized(checkpoint, quantize) if quantize else load_model(checkpoint)
+            return scores_of(model)
 
         index = read_index(folder)
         return cls(Schema.from_json(index.schema), RowRule.from_json(index.trained_on), load)
@@ -148,11 +147,8 @@ def _lacks_values(run: Schema, model: Schema) -> bool:
         return True
     # Shards hold one end of a long list, and lists of a fixed length in that length.
     parsed = {c.name: c for c in run.as_parsed().columns if c.role in KINDS}
-    if any(
-        c != parsed[c.name]
-        for c in model.as_parsed().columns
-        if c.role in KINDS and c.name in shared
-    ):
+    in_both = [c for c in model.as_parsed().columns if c.role in KINDS and c.name in shared]
+    if any(column != parsed[column.name] for column in in_both):
         return True
     return has_other_calendar(run, model) or shared != {*model.features}
 

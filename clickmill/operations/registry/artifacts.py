@@ -177,8 +177,9 @@ def read_record(
 
 
 def write_record(client: MlflowClient, run_id: str, path: str, record: dict[str, Any]) -> None:
-    """Store JSON with its checksum."""
-    client.log_text(run_id, encode_record(record).decode(), path)
+    """Store JSON with its checksum, and with the present format version unless it has its own."""
+    content = encode_record({"format_version": FORMAT_VERSION, **record})
+    client.log_text(run_id, content.decode(), path)
 
 
 def damaged_copy(error: DamagedError, folder: Path | str, of: str) -> DamagedError:

@@ -38,9 +38,8 @@ def connect(workspace: Workspace) -> MlflowClient:
 def connect_to_change(workspace: Workspace) -> MlflowClient:
     """Connect for a command that writes. Refuses a read-only work folder."""
     if _is_read_only(workspace):
-        raise UserError(
-            f"{workspace.root} is read-only, so only look-ups and `predict` work in it."
-        )
+        root = workspace.root
+        raise UserError(f"{root} is read-only, so only look-ups and `predict` work in it.")
     return connect_existing(workspace)
 
 

@@ -45,11 +45,7 @@ def prepare(workspace: Workspace) -> None:
         with tempfile.TemporaryDirectory(prefix="clickmill-") as scratch:
             _copy(path, Path(scratch, _FILE))
             _upgrade(Path(scratch), workspace)
-            with (
-                closing(open_database(Path(scratch, _FILE))) as new,
-                closing(open_database(path, "rw")) as old,
-            ):
-                new.backup(old)
+            _transfer(Path(scratch, _FILE), path, "rw")
     _follow_move(path, workspace)
 
 
@@ -154,14 +150,15 @@ def _copy(source: Path, target: Path) -> None:
     partial = target.with_suffix(".partial")
     partial.unlink(missing_ok=True)
     try:
-        with (
-            closing(open_database(source)) as original,
-            closing(open_database(partial, "rwc")) as copy,
-        ):
-            original.backup(copy)
+        _transfer(source, partial, "rwc")
         partial.rename(target)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _transfer(source: Path, target: Path, mode: str) -> None:
+    with closing(open_database(source)) as original, closing(open_database(target, mode)) as copy:
+        original.backup(copy)
 
 
 def _follow_move(path: Path, workspace: Workspace) -> None:

@@ -19,7 +19,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.findings import Finding, verdict_of
 from clickmill.formats.manifests import Source
 from clickmill.operations.registry import aliases, artifacts, references, runs, versions
-from clickmill.operations.registry.client import FORMAT, FORMAT_VERSION, every
+from clickmill.operations.registry.client import FORMAT, every
 from clickmill.operations.registry.references import Target
 from clickmill.storage.store import Manifests, Output
 
@@ -56,8 +56,8 @@ def write_lineage(
         stage: {"id": output.id, "reused": output.reused, "seconds": output.header.seconds}
         for stage, output in outputs.items()
     }
-    record = {"format_version": FORMAT_VERSION, "files": files, "stages": stages}
-    artifacts.write_record(client, run_id, LINEAGE, record | {"packages": packages()})
+    record = {"files": files, "stages": stages, "packages": packages()}
+    artifacts.write_record(client, run_id, LINEAGE, record)
 
 
 def write_recipe(client: MlflowClient, run_id: str, text: str) -> None:
@@ -79,8 +79,7 @@ def read_recipe(client: MlflowClient, run: Run) -> str:
 
 def write_findings(client: MlflowClient, run_id: str, findings: Sequence[Finding]) -> None:
     """Store the run's findings as its ``findings.json``, and its verdict as a tag."""
-    record = {"format_version": FORMAT_VERSION, "findings": [each.to_json() for each in findings]}
-    artifacts.write_record(client, run_id, FINDINGS, record)
+    artifacts.write_record(client, run_id, FINDINGS, {"findings": [f.to_json() for f in findings]})
     client.set_tag(run_id, runs.VERDICT, verdict_of(findings))
 
 

@@ -117,9 +117,8 @@ def check_whole(folder: Path, path: str, of: str) -> None:
     if not missing:
         return
     if path not in (EXPORT_FILES, "checkpoint"):
-        raise UserError(
-            f"{of} is not a complete checkpoint. `clickmill show` lists a run's artifacts."
-        )
+        hint = "`clickmill show` lists a run's artifacts."
+        raise UserError(f"{of} is not a complete checkpoint. {hint}")
     raise artifacts.damaged_copy(DamagedError.missing(str(missing[0])), folder, of)
 
 

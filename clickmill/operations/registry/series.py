@@ -15,7 +15,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import LaterFormat, UserError
 from clickmill.metrics.counts import Metrics
 from clickmill.operations.registry import aliases, artifacts, runs
-from clickmill.operations.registry.client import FORMAT_VERSION, check_format
+from clickmill.operations.registry.client import check_format
 
 SERIES = "champion.json"
 #: A year of nights. With two metrics each, they also fit into one request to MLflow.
@@ -41,13 +41,11 @@ class Point:
     labels: dict[str, Metrics] = field(default_factory=dict)
 
     def describe(self) -> str:
-        others = (
-            f"; {name}: {_figures(m['auc'], m['calibration'])}" for name, m in self.labels.items()
-        )
-        return (
-            f"version {self.version} on {self.day or 'the newest day'}: "
-            f"{_figures(self.auc, self.calibration)} on {self.rows:,} rows{''.join(others)}"
-        )
+        text = f"version {self.version} on {self.day or 'the newest day'}: "
+        text += f"{_figures(self.auc, self.calibration)} on {self.rows:,} rows"
+        for name, metrics in self.labels.items():
+            text += f"; {name}: {_figures(metrics['auc'], metrics['calibration'])}"
+        return text
 
 
 def read(
@@ -79,8 +77,7 @@ def add(
     if point.day is not None:
         points.sort(key=lambda each: each.day or "")
     points = points[-_MOST_POINTS:]
-    record = {"format_version": FORMAT_VERSION, "points": [*map(asdict, points)]}
-    artifacts.write_record(client, run_id, SERIES, record)
+    artifacts.write_record(client, run_id, SERIES, {"points": [*map(asdict, points)]})
     metrics = [
         Metric(f"champion_{key}", value, int(each.time * 1000), step)
         for step, each in enumerate(points)
@@ -140,7 +137,6 @@ def _limits_breached(label: Metrics, least: float | None, error: float | None) -
 
 
 def _figures(auc: float | None, calibration: float | None) -> str:
-    return ", ".join(
-        f"{title} undefined" if value is None else f"{title} {value:.{digits}f}"
-        for title, value, digits in (("AUC", auc, 4), ("calibration", calibration, 3))
-    )
+    auc_text = "undefined" if auc is None else f"{auc:.4f}"
+    calibration_text = "undefined" if calibration is None else f"{calibration:.3f}"
+    return f"AUC {auc_text}, calibration {calibration_text}"

@@ -1,13 +1,13 @@
 """Sending metrics, checkpoints and exports to MLflow, without ever holding training up."""
 
-import contextvars
 import logging
 import tempfile
 import threading
 import time
 from collections import deque
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from contextvars import copy_context
 from importlib.metadata import version
 from pathlib import Path
 
@@ -34,33 +34,38 @@ _REQUIREMENTS = ("mlflow", "numpy", "pandas", "pyarrow", "torch")
 _logger = logging.getLogger(__name__)
 
 
-class Pump:
-    """Calls ``work`` in the background once a second, through any failure, and once at the end."""
+@contextmanager
+def in_background(reporters: Sequence[Callable[[bool], None]], grace: float) -> Iterator[None]:
+    """Call each reporter in its own thread once a second, through any failure, and once at the end.
 
-    def __init__(self, work: Callable[[bool], None]) -> None:
-        self._work = work
-        self._closing = threading.Event()
-        context = contextvars.copy_context()
-        self._thread = threading.Thread(target=context.run, args=[self._loop], daemon=True)
-        self._thread.start()
+    Its argument says whether the call is the last. If the block raises, the last calls are awaited
+    for only ``grace`` seconds.
+    """
+    closing, deadline = threading.Event(), None
 
-    @staticmethod
-    def close_all(pumps: Sequence["Pump"], wait_seconds: float | None) -> None:
-        started = time.monotonic()
-        for pump in pumps:
-            pump._closing.set()
-        for pump in pumps:
-            waited = time.monotonic() - started
-            pump._thread.join(None if wait_seconds is None else max(0, wait_seconds - waited))
-
-    def _loop(self) -> None:
+    def loop(report: Callable[[bool], None]) -> None:
         last = False
         while not last:
-            last = self._closing.wait(1)
+            last = closing.wait(1)
             try:
-                self._work(last)
+                report(last)
             except Exception as error:
                 _logger.warning("Could not report in the background: %s", error)
+
+    threads = []
+    for report in reporters:
+        thread = threading.Thread(target=copy_context().run, args=[loop, report], daemon=True)
+        thread.start()
+        threads.append(thread)
+    try:
+        yield
+    except BaseException:
+        deadline = time.monotonic() + grace
+        raise
+    finally:
+        closing.set()
+        for thread in threads:
+            thread.join(None if deadline is None else max(0, deadline - time.monotonic()))
 
 
 class MetricRelay:

@@ -84,13 +84,12 @@ def _model_charts(train: Output, curves: Mapping[str, Any]) -> list[str]:
     roc = {"": (curves["roc"]["fpr"], curves["roc"]["tpr"])}
     rates = {"": (curves["calibration"]["predicted"], curves["calibration"]["observed"])}
     by_step, with_diagonal = partial(_lines, rehearsed=rehearsed), partial(_lines, diagonal=True)
+    click_rates = "predicted click rate", "observed click rate"
     charts = [
         by_step("Learning curve", "step", "log loss", losses),
         by_step("Validation AUC", "step", "AUC", validation("auc")),
         with_diagonal("ROC on the test rows", "false positive rate", "true positive rate", roc),
-        with_diagonal(
-            "Calibration on the test rows", "predicted click rate", "observed click rate", rates
-        ),
+        with_diagonal("Calibration on the test rows", *click_rates, rates),
     ]
     return [*filter(None, charts)]
 

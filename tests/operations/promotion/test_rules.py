@@ -16,8 +16,7 @@ from clickmill.formats.manifests import CalibrationShift, ExportManifest, from_r
 from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.operations.promotion.compatibility import Exported, incomparable, interface_changes
-from clickmill.operations.promotion.judging import judge, small_losses
-from clickmill.operations.promotion.regressions import is_calibrated
+from clickmill.operations.promotion.judging import is_calibrated, judge, small_losses
 from clickmill.schema.columns import Clock, Schema
 from clickmill.schema.rows import Rows
 
