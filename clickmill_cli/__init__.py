@@ -1,12 +1,12 @@
 """The ``clickmill`` command. Its modules import nothing slow until a command runs."""
 
+import gc
 import os
 from typing import Annotated
 
 import typer
 
 from clickmill import __version__
-from clickmill.core.process import stop_collecting_old_objects
 from clickmill_cli.commands import Workdir, lookup, operating, predicting, preparing, running
 
 app = typer.Typer(
@@ -54,4 +54,4 @@ def main() -> None:
     try:
         app(prog_name="clickmill")
     finally:
-        stop_collecting_old_objects()
+        gc.freeze()  # Saves seconds of needless collection at the exit.

@@ -21,7 +21,7 @@ from clickmill.operations.registry.client import connect, tag_equals
 from clickmill.operations.registry.lineage import LINEAGE, PROFILE
 from clickmill.operations.registry.locating import is_in_mlflow
 from clickmill.operations.run import Run, champion_profile, fetch_checkpoint, known_fingerprints
-from clickmill.scorer.records import encode_record
+from clickmill.scorer.integrity import encode_record
 from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import Journal, Workspace
 from tasks.base import events_for, notify, retrying_task

@@ -38,10 +38,5 @@ def lasting_imports() -> Iterator[None]:
     try:
         yield
     finally:
-        stop_collecting_old_objects()
+        gc.freeze()
         gc.enable()
-
-
-def stop_collecting_old_objects() -> None:
-    """Freeze the garbage collector. Before an exit, this saves seconds of needless collection."""
-    gc.freeze()

@@ -69,12 +69,12 @@ def _public(location: str) -> str:
     if is_web(location):
         rest = re.split(r"[?#]", rest)[0]
     host, slash, path = rest.partition("/")
+    server = host.rpartition("@")[2]
     # A password with a bare '/' or '?' in it ends up where the port would be.
-    if not re.fullmatch(r"(\[.*\]|[^:]+)(:[0-9]+)?", host.rpartition("@")[2]) or (
-        "@" in host and not is_web(location)
-    ):
+    is_valid = re.fullmatch(r"(\[.*\]|[^:]+)(:[0-9]+)?", server)
+    if not is_valid or ("@" in host and not is_web(location)):
         raise UserError(
             f"an {match[0]} address has no valid host. Percent-encode any password in it; for S3, "
             "set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY instead"
         )
-    return match[0] + host.rpartition("@")[2] + slash + path
+    return match[0] + server + slash + path

@@ -4,6 +4,7 @@ import math
 import operator
 import re
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -31,9 +32,7 @@ if TYPE_CHECKING:
     from torch import nn
 
 _NO_LABEL, _MINUS_ONE = -1, -2
-_LABEL_WORDS = dict.fromkeys(("true", "t", "yes", "y"), 1) | dict.fromkeys(
-    ("false", "f", "no", "n"), 0
-)
+_LABEL_WORDS = {"true": 1, "t": 1, "yes": 1, "y": 1, "false": 0, "f": 0, "no": 0, "n": 0}
 _POSITIVE_ADVICE = 'data.positive says which count as 1, such as ">= 1" or a list of them'
 _COMPARISONS = {">=": operator.ge, ">": operator.gt, "<=": operator.le, "<": operator.lt}
 
@@ -55,8 +54,8 @@ def to_labels(
         labels = each_distinct(text, _label_test(positive, decimal), np.int8)
     else:
         seen = pc.unique(text)[:7].to_pylist()
-        values = ", ".join(repr(value[:20]) for value in sorted(seen[:6])) + ", …" * (len(seen) > 6)
-        advice = f" (its values are {values}; {_POSITIVE_ADVICE})"
+        values = ", ".join(repr(value[:20]) for value in sorted(seen[:6]))
+        advice = f" (its values are {values}{', …' if len(seen) > 6 else ''}; {_POSITIVE_ADVICE})"
         labels = each_distinct(text, lambda field: _parse_label(field, advice), np.int8)
         # Beside 0 and 1, a -1 usually stands for an outcome that is not known.
         if negative == -1 or np.any(labels == _MINUS_ONE):
@@ -120,11 +119,9 @@ def _label_test(positive: str | Sequence[str], decimal: str) -> Callable[[str], 
         number = parse_number(text, decimal)
         return _NO_LABEL if math.isnan(number) else _COMPARISONS[sign](number, float(limit))
 
-    def key(text: str) -> str | float:
-        return label_value(text, decimal)
-
     if isinstance(positive, str):
         return passes
+    key = partial(label_value, decimal=decimal)
     listed = {*map(key, positive)}
     # Among words, "none" may well be a kind of outcome. Among numbers it is a missing one.
     missing = NO_NUMBER if all(isinstance(each, float) for each in listed) else NO_ID

@@ -51,7 +51,7 @@ class Column:
 
     @property
     def stored(self) -> str:
-        """Its name in shards and in ``Rows.extras``. A group, for one, may be a feature too."""
+        """Its name in shards and ``Rows.extras``, with its role if it may also be a feature."""
         shared = self.role in (Role.WEIGHT, Role.GROUP, Role.SEGMENT)
         return f"{self.role}({self.name})" if shared else self.name
 

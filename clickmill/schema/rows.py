@@ -44,12 +44,12 @@ class Rows:
 
     def without_features(self) -> "Rows":
         """The same rows with only what metrics read, which takes far less memory."""
-        none = np.empty((len(self), 0), np.float32), np.empty((len(self), 0), np.int64)
-        return Rows(self.labels, *none, self.extras)
+        dense, ids = np.empty((len(self), 0), np.float32), np.empty((len(self), 0), np.int64)
+        return Rows(self.labels, dense, ids, self.extras)
 
     @staticmethod
     def blank(schema: Schema, count: int) -> "Rows":
-        """So many rows of zeros."""
+        """``count`` rows of zeros."""
         extras: dict[str, np.ndarray] = {
             each.stored: np.zeros(count, EXTRA_TYPES[each.role]) for each in schema.extras
         }

@@ -19,7 +19,7 @@ Box = list[Any]
 
 @dataclass(frozen=True)
 class DayTally:
-    """A day's rows in a form that depends on neither their files nor their order."""
+    """A checksum of a day's rows, which depends on neither their files nor their order."""
 
     rows: int
     clicks: int
@@ -33,12 +33,16 @@ class DayTally:
     columns: str
 
     def __add__(self, other: "DayTally") -> "DayTally":
-        sums = (self.times + other.times, self.labels + other.labels, self.values + other.values)
-        times, labels, values = (each % 2**48 for each in sums)
-        span = min(self.first, other.first), max(self.last, other.last)
-        columns = self.columns if self.columns == other.columns else ""
-        counts = self.rows + other.rows, self.clicks + other.clicks
-        return DayTally(*counts, *span, times, labels, values, columns)
+        return DayTally(
+            rows=self.rows + other.rows,
+            clicks=self.clicks + other.clicks,
+            first=min(self.first, other.first),
+            last=max(self.last, other.last),
+            times=(self.times + other.times) % 2**48,
+            labels=(self.labels + other.labels) % 2**48,
+            values=(self.values + other.values) % 2**48,
+            columns=self.columns if self.columns == other.columns else "",
+        )
 
 
 @dataclass(frozen=True)
@@ -47,15 +51,15 @@ class RowRule:
 
     #: For each file, boxes that share no row.
     ranges: dict[str, list[Box]]
-    #: Of those, only the rows whose hash lies in this part of [0, 1).
+    #: Within the boxes, the set has only the rows whose hash lies in this part of [0, 1).
     hashes: tuple[float, float] = _ALL_HASHES
-    #: In the record of rows learnt, by day: what recognises them once their files are rewritten.
+    #: For the rows that a model learnt, each day's tally, which recognises them in rewritten files.
     tallies: dict[str, DayTally] = field(default_factory=dict)
 
     def contains(
         self, digest: str, positions: np.ndarray, times: np.ndarray | None = None
     ) -> np.ndarray:
-        """Without ``times``, a row is inside if it would be at some time."""
+        """A mask of a file's rows that are in the set. Without ``times``, any time matches."""
         inside, drawn = np.zeros(len(positions), bool), None
         for start, stop, since, until, low, high in self._boxes(digest):
             own = (positions >= start) & (positions < stop)
@@ -71,9 +75,9 @@ class RowRule:
     def holds(
         self, digest: str, start: int, stop: int, times: tuple[int, int] | None = None
     ) -> bool | None:
-        """Whether the set has all of these rows or none. None if that takes a look at each.
+        """True if the set has this whole range, False if none of it, None if it must be tested.
 
-        ``times`` are no later than the first of the rows' times, and no earlier than the last.
+        ``times`` are a lower and an upper bound on the rows' times, both inclusive.
         """
         first, last = times or (0, END - 1)
         rows = [start, stop, first, last + 1, *_ALL_HASHES]
@@ -81,15 +85,15 @@ class RowRule:
         return (True if rows in met else None) if met else False
 
     def goes_by_time(self, digest: str) -> bool:
-        """Whether it takes their times to tell which of a file's rows are in the set."""
+        """Whether the set selects this file's rows by their times."""
         return any(box[2:4] not in ([], [0, END]) for box in self.ranges.get(digest, ()))
 
     def of_files(self, digests: Iterable[str]) -> "RowRule":
-        """The rows of only these files."""
+        """The subset that lies in these files."""
         return RowRule({d: self.ranges[d] for d in digests if d in self.ranges}, self.hashes)
 
     def within(self, other: "RowRule") -> "RowRule":
-        """The rows that are in both."""
+        """The intersection of the two sets."""
         return self._of(
             (digest, [c for a in self._boxes(digest) for b in theirs if (c := _common(a, b))])
             for digest in self.ranges
@@ -97,11 +101,11 @@ class RowRule:
         )
 
     def without(self, other: "RowRule") -> "RowRule":
-        """The rows that are not in the other."""
+        """The rows of this set that are not in the other set."""
         return self._of((digest, self._left(digest, other)) for digest in self.ranges)
 
     def together_with(self, other: "RowRule") -> "RowRule":
-        """The rows that are in either. The tallies stay those of this rule."""
+        """The union of the two sets, with the tallies of this one."""
         both = self._of(
             (digest, _merged([*self._boxes(digest), *other._left(digest, self)]))
             for digest in {**self.ranges, **other.ranges}
@@ -118,7 +122,7 @@ class RowRule:
         return cls(record["ranges"], tuple(record["hashes"]), tallies)
 
     def _boxes(self, digest: str) -> list[Box]:
-        """With all six limits."""
+        """A file's boxes, each filled up to all six limits."""
         whole = [0, END, 0, END, *self.hashes]
         return [[*box, *whole[len(box) :]] for box in self.ranges.get(digest, ())]
 
@@ -129,7 +133,7 @@ class RowRule:
         return left
 
     def _of(self, files: Iterable[tuple[str, list[Box]]]) -> "RowRule":
-        """The rule of boxes with all six limits, in its shortest form."""
+        """Build a rule from full boxes, leaving out the limits that restrict nothing."""
         ranges = {digest: boxes for digest, boxes in files if boxes}
         bands = {(box[4], box[5]) for boxes in ranges.values() for box in boxes} or {self.hashes}
         hashes = bands.pop() if len(bands) == 1 else _ALL_HASHES
@@ -141,11 +145,13 @@ class RowRule:
 
 
 def _common(one: Box, other: Box) -> Box | None:
+    """The intersection of two boxes, or None if it is empty."""
     box = [(min if n % 2 else max)(a, b) for n, (a, b) in enumerate(zip(one, other, strict=True))]
     return box if all(box[n] < box[n + 1] for n in (0, 2, 4)) else None
 
 
 def _outside(box: Box, cut: Box) -> Iterator[Box]:
+    """The parts of ``box`` that lie outside ``cut``."""
     if not (common := _common(box, cut)):
         yield box
         return
@@ -156,7 +162,7 @@ def _outside(box: Box, cut: Box) -> Iterator[Box]:
 
 
 def _merged(boxes: list[Box]) -> list[Box]:
-    """Boxes that lie side by side become one."""
+    """Merge adjacent boxes, and sort the result."""
     for n in (4, 2, 0):
         joined: list[tuple[Box, Box]] = []
         for others, own in sorted(([*box[:n], *box[n + 2 :]], box[n : n + 2]) for box in boxes):

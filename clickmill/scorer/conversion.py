@@ -101,11 +101,10 @@ class Converter:
         tensors = self.layout.zeros(own.rows)
         if isinstance(table, list) and not table:  # No row, so no column can be absent.
             return tensors["dense"], tensors["ids"]
-        for name in self.required:
-            if name not in own.names and name not in common.names:
-                raise BadInput(
-                    f"Column {name} is absent. Add it, with nulls where it has no value."
-                )
+        given = own.names | common.names
+        if absent := [name for name in self.required if name not in given]:
+            advice = "Add it, with nulls where it has no value."
+            raise BadInput(f"Column {absent[0]} is absent. {advice}")
         self._fill(tensors, own, self.columns.keys() - common.names)
         if common.names:
             self._fill(tensors, common, common.names)
@@ -122,9 +121,8 @@ class Converter:
                 out[:, feature.place] = self._slots(feature, source)
         if self._clock and self._clock["column"] in names:
             form, zone = self._clock["format"], self._clock["timezone"]
-            times = source.convert(
-                self._clock["column"], lambda column: to_times(column, form, zone, required=False)
-            )
+            convert = partial(to_times, time_format=form, timezone=zone, required=False)
+            times = source.convert(self._clock["column"], convert)
             for name, part in self._clock["columns"].items():
                 slot = self.layout.by_name[name].first_slot
                 tensors["ids"][:, slot] = to_calendar(times, part, zone)

@@ -27,10 +27,9 @@ from .values import (
 )
 
 _HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
-_NIBBLES = np.array(
-    [int(chr(byte), 16) if byte in b"0123456789abcdefABCDEF" else 255 for byte in range(256)],
-    np.uint8,
-)
+#: The value of each byte that is a hex digit, and 255 for any other.
+_NIBBLES = np.full(256, 255, np.uint8)
+_NIBBLES[[*b"0123456789abcdefABCDEF"]] = [*range(16), *range(10, 16)]
 
 
 def parse_id(text: str) -> int:

@@ -1,15 +1,34 @@
-"""Verifying an export's files against the checksums in its ``inputs.json``."""
+"""Checksums: of a JSON record, at its end, and of an export's files, in its ``inputs.json``."""
 
+import json
 import os
 import zlib
 from collections.abc import Iterable
 from typing import Any
 
-from .records import decode_record
-
-INPUTS_FILE = "inputs.json"
+INPUTS_FILE, EXAMPLES_FILE = "inputs.json", "examples.json"
 #: The key in ``inputs.json``: the size and CRC-32 of each other file, by name.
 CHECKSUMS = "checksums"
+_LAST_FIELD, _END = b',\n "crc32": "', b'"\n}\n'
+
+
+def encode_record(value: Any) -> bytes:
+    """A value as JSON. An object ends in the field ``crc32``, of all the bytes before it."""
+    if not (value and isinstance(value, dict)):
+        return json.dumps(value, indent=1).encode() + b"\n"
+    body = json.dumps(value, indent=1).encode().removesuffix(b"\n}")
+    return b"%b%b%08x%b" % (body, _LAST_FIELD, zlib.crc32(body), _END)
+
+
+def decode_record(content: bytes) -> Any:
+    """The value of a record. Raises ``ValueError`` if it has a checksum, and does not match it."""
+    body, sealed, rest = content.rpartition(_LAST_FIELD)
+    if sealed and rest[:8] != b"%08x" % zlib.crc32(body):
+        raise ValueError("it does not match its checksum")
+    value = json.loads(content)
+    if isinstance(value, dict):
+        value.pop("crc32", None)
+    return value
 
 
 class DamagedExport(ValueError):
@@ -36,7 +55,7 @@ def file_checksum(path: str) -> dict[str, Any]:
 def verify_export(
     folder: str | os.PathLike[str], names: Iterable[str] | None = None
 ) -> dict[str, Any]:
-    """``inputs.json``, once it and the named files are verified. Default: all files.
+    """Verify ``inputs.json`` and the named files, by default all, and return ``inputs.json``.
 
     Raises ``DamagedExport``. A file for which it lists no checksum passes.
     """

@@ -26,7 +26,7 @@ _EXACT = 2**24
 
 
 def plain_hashed_ids(values: Sequence[Any]) -> np.ndarray | None:
-    """The ids of either FNV-1a rule."""
+    """Hash values by either FNV-1a rule. None if any of them may need respelling."""
     if (texts := plain_texts(values)) is None:
         return None
     lines = "\n".join(["", *texts, ""])
@@ -65,7 +65,7 @@ def plain_texts(values: Sequence[Any]) -> list[str] | None:
 
 
 def plain_hex_ids(values: Sequence[Any]) -> np.ndarray | None:
-    """The ids of Criteo's rule."""
+    """Ids by Criteo's rule. None unless each value is missing or has eight hex digits."""
     if (kinds := {*map(type, values)}) - {str, float, type(None)}:
         return None
     if float in kinds:

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Mapping
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -13,11 +12,9 @@ from .integrity import verify_export
 MODEL_FILE, ONNX_FILE = "model.pt", "model.onnx"
 #: The value in the ONNX graph that holds the ids' embedding indices.
 INDICES = "embedding_indices"
-#: A serialized ONNX model whose graph (field 7) has only an output (12) of that name (1).
-#: Protocol buffers merge when they are joined, so this adds the output to any model.
-_INDICES_AS_OUTPUT = bytes([58, len(INDICES) + 4, 98, len(INDICES) + 2, 10, len(INDICES)]) + (
-    INDICES.encode()
-)
+#: With ``INDICES`` after it, a serialized ONNX model whose graph (field 7) has only an output (12)
+#: of that name (1). Protocol buffers merge when joined, so this adds the output to any model.
+_OUTPUT_HEADER = bytes([58, len(INDICES) + 4, 98, len(INDICES) + 2, 10, len(INDICES)])
 #: Looking up once what all rows have in common pays if it saves so many lookups.
 _WORTH_SHARING = 2000
 
@@ -79,7 +76,7 @@ class OnnxRuntime:
         #: Whether the graph names the indices, without which unknown ids cannot be counted.
         self.has_look_up = INDICES.encode() in graph
         if self.has_look_up:
-            graph += _INDICES_AS_OUTPUT
+            graph += _OUTPUT_HEADER + INDICES.encode()
         self.model = onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
         self._dense_width = self.model.get_inputs()[0].shape[1]
 
@@ -91,12 +88,3 @@ class OnnxRuntime:
     def look_up(self, ids: np.ndarray) -> np.ndarray:
         dense = np.zeros((len(ids), self._dense_width), np.float32)
         return self.model.run([INDICES], {"dense": dense, "ids": ids})[0]
-
-
-def fastest_runtime(
-    folder: str, inputs: Mapping[str, Any], device: str, threads: int | None
-) -> TorchScriptRuntime | OnnxRuntime:
-    """ONNX on the CPU, if the export has it and onnxruntime is installed. Else TorchScript."""
-    if device == "cpu" and "onnx" in inputs.get("formats", ()) and find_spec("onnxruntime"):
-        return OnnxRuntime(folder, inputs, threads)
-    return TorchScriptRuntime(folder, device, threads)

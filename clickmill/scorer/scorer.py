@@ -3,13 +3,14 @@
 import os
 import warnings
 from collections.abc import Mapping, Sequence
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 
 from .conversion import Converter
 from .integrity import verify_export
-from .runtimes import TorchScriptRuntime, fastest_runtime
+from .runtimes import OnnxRuntime, TorchScriptRuntime
 from .skew import FEWEST_ROWS, SKEW_RECORD, ColumnCounts, RunningCounts
 
 FORMAT_VERSION = 2
@@ -33,7 +34,7 @@ class Scorer:
         threads: int | None = None,
         torchscript: bool = False,
     ) -> None:
-        """Load the export's fastest format, or with ``torchscript`` the one that every export has.
+        """Load ONNX on a CPU if possible, else TorchScript. ``torchscript`` forces that.
 
         ``threads`` is how many threads one call may use. Default: all cores.
         """
@@ -49,10 +50,11 @@ class Scorer:
         self.layout = self._converter.layout
         #: Every column that is read, and those of them that a caller must give.
         self.columns, self.required_columns = [*self._converter.columns], self._converter.required
+        wants_onnx = not torchscript and device == "cpu" and "onnx" in inputs.get("formats", ())
         self._runtime = (
-            TorchScriptRuntime(folder, device, threads)
-            if torchscript
-            else fastest_runtime(folder, inputs, device, threads)
+            OnnxRuntime(folder, inputs, threads)
+            if wants_onnx and find_spec("onnxruntime")
+            else TorchScriptRuntime(folder, device, threads)
         )
         self.model = self._runtime.model
 

@@ -68,9 +68,8 @@ class ColumnCounts:
 
     def totals(self) -> dict[str, dict[str, int]]:
         """By column: ``rows``, and ``missing`` of them; for ids also ``ids``, and ``unknown``."""
-        missing, present, unknown = (
-            each.tolist() for each in (self._missing, self._present, self._unknown)
-        )
+        missing = self._missing.tolist()
+        present, unknown = self._present.tolist(), self._unknown.tolist()
         columns = {n: {"rows": self.rows, "missing": missing[at]} for n, at in self._dense.items()}
         for name, place in self._slots.items():
             columns[name] = {"rows": self.rows, "missing": self.rows - present[place.start]}
@@ -96,19 +95,16 @@ class ColumnCounts:
             old, rows = validation["columns"][name], (self.rows, validation["rows"])
             filled = rows[0] * (1 - new["missing"]), rows[1] * (1 - old["missing"])
             if abs(_departure(new["missing"], old["missing"], *rows)) > 1:
-                found.append(
-                    f"{name} is missing in {new['missing']:.0%} of rows, "
-                    f"against {old['missing']:.0%}"
-                )
+                shares = f"{new['missing']:.0%} of rows, against {old['missing']:.0%}"
+                found.append(f"{name} is missing in {shares}")
             elif (
                 None not in (new.get("unknown"), old.get("unknown"))
                 and _departure(new["unknown"], old["unknown"], *filled) > 1
                 and name not in self._calendar
                 and not (old["unknown"] and self._may_be_one_user(name))
             ):
-                found.append(
-                    f"{name} has {new['unknown']:.0%} unknown ids, against {old['unknown']:.0%}"
-                )
+                shares = f"{new['unknown']:.0%} unknown ids, against {old['unknown']:.0%}"
+                found.append(f"{name} has {shares}")
         if not found:
             return None
         return (

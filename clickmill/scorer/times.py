@@ -81,7 +81,7 @@ def to_days(times: np.ndarray, timezone: str) -> np.ndarray:
 def formats_of(sample: pa.Array) -> list[str | None]:
     """Each ``time_format`` that reads all of the sample's values, with None for the default.
 
-    No answer means that these are no times. Several mean that the user must choose.
+    The list is empty if the values are not times. If it has several, the user must choose.
     """
     try:
         times = to_times(sample, required=False)

@@ -21,6 +21,7 @@ NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 FLOAT32_MAX = 3.4028234663852886e38
 #: Limits in every file format, so that none accepts what a line of text could not hold.
 MAX_ID_BYTES, MAX_LIST_BYTES = 2**16, 2**20
+_POSTGRES_BOOLEANS = {"t": "true", "f": "false"}
 
 
 def parse_number(text: str, decimal: str = ".") -> float:
@@ -91,6 +92,29 @@ def to_text(column: pa.Array) -> pa.Array:
     if pa.types.is_duration(column.type):
         column = column.cast(pa.duration("ns"))
     return as_written(column)
+
+
+def to_numbers(column: pa.Array, decimal: str = ".") -> np.ndarray:
+    """A column as float32, with NaN where a value is missing."""
+    column = decoded(column)
+    if pa.types.is_temporal(column.type) or pa.types.is_nested(column.type):
+        raise ValueError(f"{column.type} is not a number; convert it to one")
+    if is_text(column):
+        text = as_written(column)
+        try:
+            filled = pc.if_else(pc.equal(text, ""), None, text)
+            values = filled.cast(pa.float64()).to_numpy(zero_copy_only=False)
+            usable = np.count_nonzero(np.abs(values) <= FLOAT32_MAX)
+            if decimal == "." and usable + filled.null_count == len(text):
+                return values.astype(np.float32)
+        except pa.ArrowInvalid:
+            pass
+        return each_distinct(
+            text, lambda v: parse_number(_POSTGRES_BOOLEANS.get(v, v), decimal), np.float32
+        )
+    values = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
+    refuse_rows(np.abs(values) > FLOAT32_MAX, "a value is infinite, or too large for float32")
+    return values.astype(np.float32)
 
 
 def from_values(values: Iterable[object], may_be_lists: bool) -> pa.Array:

@@ -80,13 +80,14 @@ class SentColumns:
         with self._lock:
             if self._since.keys() != names:
                 # The very first request's columns count at once: no request has lacked them.
-                now = time.monotonic() if self._since else float("-inf")
+                now = time.monotonic() if self._since else -math.inf
                 self._since = {name: self._since.get(name, now) for name in names}
 
-    def has(self, names: set[str]) -> bool:
+    def lacking(self, names: set[str]) -> set[str]:
+        """The names that some request of the last ``COLUMN_SECONDS`` did not have."""
         settled = time.monotonic() - COLUMN_SECONDS
         with self._lock:
-            return all(name in self._since and self._since[name] <= settled for name in names)
+            return {name for name in names if self._since.get(name, math.inf) > settled}
 
 
 class Follower:
@@ -145,14 +146,14 @@ class Follower:
         if self._refused is None:
             return True
         version, due, lacking = self._refused
-        return version != wanted or (time.monotonic() >= due and self.sent.has(lacking))
+        return version != wanted or (time.monotonic() >= due and not self.sent.lacking(lacking))
 
     def _open(self, version: Version, current: Scorer | None) -> Served:
         with self._source.copy_of(version) as folder:
             scorer = open_export(folder, threads=self._threads)
             new = {*scorer.required_columns} - {*current.required_columns} if current else set()
-            if not self.sent.has(new):
-                raise _NeedsColumns({name for name in new if not self.sent.has({name})})
+            if lacking := self.sent.lacking(new):
+                raise _NeedsColumns(lacking)
             examples = check_examples(scorer, folder)
             try:
                 if request := self.last_request:

@@ -41,8 +41,8 @@ def evaluate_files(
     meter = Meter(logs.metric_spec)
     with explain_full_gpu():
         score = scores_of(load_model(checkpoint).to(device), device)
-        for scored in logs.scored(score, events, device):
-            meter.add(scored.rows, scored.probabilities)
+        for rows, probabilities, _ in logs.scored(score, events, device):
+            meter.add(rows, probabilities)
     if not (metrics := meter.metrics())["rows"]:
         raise UserError(f"There are no rows in {files[0]}. Give files of labelled rows.")
     return metrics
@@ -84,14 +84,12 @@ def export_again(
 def _open_logs(
     checkpoint: Checkpoint, files: Sequence[str], given: dict[str, Any], events: Events
 ) -> LogFiles:
-    trained = checkpoint.index.recipe["data"]
+    schema, trained = checkpoint.schema, checkpoint.index.recipe["data"]
     inherited = {key: trained[key] for key in ("format", *INHERITED_KEYS) if key in trained}
     # Other data need not have all that training measured by. The reader says what a file lacks.
-    spare = [
-        c.name for c in checkpoint.schema.for_metrics if c.name not in checkpoint.schema.inputs
-    ]
-    config = reading_config(checkpoint.schema, inherited, given)
+    spare = [column.name for column in schema.for_metrics if column.name not in schema.inputs]
+    config = reading_config(schema, inherited, given)
     config = config.model_copy(update={"optional_columns": [*config.optional_columns, *spare]})
     if learnt := [file for file in files if file in checkpoint.index.sources]:
         events.warn(f"The checkpoint learnt from {learnt[0]}, so metrics on it are too optimistic.")
-    return LogFiles(files, config, checkpoint.schema)
+    return LogFiles(files, config, schema)

@@ -1,17 +1,17 @@
-"""Opening an export, with errors for the user. With ONNX, nothing here imports torch."""
+"""Opening and verifying exports, with errors for users. With ONNX, nothing here imports torch."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import numpy as np
 
 from clickmill import storage
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.scorer.conversion import BadInput
-from clickmill.scorer.integrity import INPUTS_FILE, DamagedExport, verify_export
+from clickmill.scorer.integrity import EXAMPLES_FILE, INPUTS_FILE, DamagedExport, verify_export
 from clickmill.scorer.runtimes import MODEL_FILE
 from clickmill.scorer.scorer import FORMAT_VERSION, Scorer, score_columns
-
-_EXAMPLES_FILE = "examples.json"
 
 
 def open_export(export: str, device: str = "cpu", threads: int | None = None) -> Scorer:
@@ -36,17 +36,15 @@ def open_export(export: str, device: str = "cpu", threads: int | None = None) ->
     except Exception as error:
         if not (isinstance(error, RuntimeError) or "onnxruntime" in type(error).__module__):
             raise
-        reason = str(error).splitlines()[0]
-        raise DamagedError(
-            f"The model in {export} is damaged ({reason}). Fetch it again."
-        ) from None
+        problem = f"The model in {export} is damaged ({str(error).splitlines()[0]})."
+        raise DamagedError(f"{problem} Fetch it again.") from None
 
 
 def check_examples(scorer: Scorer, export: str) -> list[dict]:
-    """The raw rows of an export's examples, once the scorer has given their probabilities."""
-    path = os.path.join(export, _EXAMPLES_FILE)
+    """Check that the scorer reproduces the export's examples, and return their raw rows."""
+    path = os.path.join(export, EXAMPLES_FILE)
     try:
-        verify_export(export, [_EXAMPLES_FILE])
+        verify_export(export, [EXAMPLES_FILE])
         examples = storage.read_versioned(path, 1)["examples"]
         rows = [example["raw"] for example in examples]
         found = np.stack([*scorer.probabilities(rows).values()], axis=1)
@@ -56,8 +54,22 @@ def check_examples(scorer: Scorer, export: str) -> list[dict]:
         raise DamagedError(f"{path} cannot be scored: {error}") from None
     expected = [[example[name] for name in score_columns(scorer.labels)] for example in examples]
     if not (gap := np.abs(found - expected).max()) <= scorer.inputs["tolerance"]:
-        raise DamagedError(
-            f"The model in {export} is damaged: it scores its own examples {gap:.2g} off. Fetch "
-            "it again."
-        )
+        problem = f"it scores its own examples {gap:.2g} off"
+        raise DamagedError(f"The model in {export} is damaged: {problem}. Fetch it again.")
     return rows
+
+
+@contextmanager
+def damage_named(export: str) -> Iterator[None]:
+    """Raise damage that the block finds, perhaps in a local copy, with the stored file's name."""
+    try:
+        yield
+    except DamagedExport as error:
+        raise DamagedError.at(storage.join(export, error.name), error.reason) from None
+
+
+def verify_stored(export: str) -> None:
+    """Verify all files of an export on a local disk. S3 looks after its own."""
+    if storage.is_local(export):
+        with damage_named(export):
+            verify_export(export)

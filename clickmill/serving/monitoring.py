@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +19,7 @@ from prometheus_client import (
 
 from clickmill.serving.following import Follower, Served
 
+_PREFIX = "clickmill"
 _SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
 _SCORES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
 _SCORES_PER_REQUEST = 8
@@ -30,38 +32,24 @@ class Monitor:
 
     def __init__(self) -> None:
         self._registry = registry = CollectorRegistry()
-
-        def counter(name: str, text: str, *labels: str) -> Counter:
-            return Counter(f"clickmill_{name}", text, labels, registry=registry)
-
-        def gauge(name: str, text: str, *labels: str) -> Gauge:
-            return Gauge(
-                f"clickmill_{name}", text, labels, registry=registry, multiprocess_mode="liveall"
-            )
+        counter = partial(Counter, namespace=_PREFIX, registry=registry)
+        gauge = partial(Gauge, namespace=_PREFIX, registry=registry, multiprocess_mode="liveall")
 
         def histogram(name: str, text: str, label: str, buckets: tuple[float, ...]) -> Histogram:
-            return Histogram(f"clickmill_{name}", text, [label], registry=registry, buckets=buckets)
+            return Histogram(name, text, [label], _PREFIX, registry=registry, buckets=buckets)
 
-        self._requests = counter("requests", "Answers, errors among them.", "route", "status")
+        self._requests = counter("requests", "Answers, errors among them.", ["route", "status"])
         self._seconds = histogram("request_seconds", "Time to an answer.", "route", _SECONDS)
-        self._rows = counter("rows", "Rows that were scored.", "version")
+        self._rows = counter("rows", "Rows that were scored.", ["version"])
         self._scores = histogram("score", "Up to 8 scores of each request.", "label", _SCORES)
         self._version = gauge("model_version", "The version that is served; 0 if it has none.")
         self._stale = gauge("model_stale", "1 while the alias cannot be followed.")
-        self._counts = counter(
-            "column_values",
-            "Sampled rows, those missing, ids, and those unknown.",
-            "column",
-            "kind",
-        )
-        self._shares = {
-            kind: gauge(
-                f"{kind}_share",
-                f"Share of {kind} values: in this version's requests, and on validation rows.",
-                *("column", "source"),
-            )
-            for kind in _SHARES
-        }
+        about = "Sampled rows, those missing, ids, and those unknown."
+        self._counts = counter("column_values", about, ["column", "kind"])
+        self._shares = {}
+        for kind in _SHARES:
+            about = f"Share of {kind} values: in this version's requests, and on validation rows."
+            self._shares[kind] = gauge(f"{kind}_share", about, ["column", "source"])
         self._lock = threading.Lock()
         self._counted: tuple[object, dict[str, dict[str, int]]] = None, {}
 
@@ -111,6 +99,5 @@ class Monitor:
             if kind in counts or not counts:
                 live = counts[kind] / counts[whole] if counts.get(whole) else None
                 for source, share in (("requests", live), ("validation", validation.get(kind))):
-                    self._shares[kind].labels(column, source).set(
-                        np.nan if share is None else share
-                    )
+                    gauge = self._shares[kind].labels(column, source)
+                    gauge.set(np.nan if share is None else share)

@@ -85,10 +85,10 @@ def _score(scorer: Scorer, logs: LogFiles, write: Write, events: Events) -> _Tot
                 totals.counts.add(dense, ids, _COUNTED_ROWS)
         return scorer.score(dense, ids)
 
-    for scored in logs.scored(score, events, scorer.device):
-        write(scored.row_ids, scored.probabilities.reshape(-1, len(scorer.labels)).T)
-        totals.meter.add(scored.rows, scored.probabilities)
-        totals.rows += len(scored.rows)
+    for rows, probabilities, row_ids in logs.scored(score, events, scorer.device):
+        write(row_ids, probabilities.reshape(-1, len(scorer.labels)).T)
+        totals.meter.add(rows, probabilities)
+        totals.rows += len(rows)
     return totals
 
 
@@ -135,9 +135,7 @@ def _score_part(export: str, device: str, logs: LogFiles, part: str) -> tuple[_T
 def _schema(scorer: Scorer) -> Schema:
     """The schema that an export's ``inputs.json`` describes."""
     inputs, measured = scorer.inputs, scorer.inputs.get("metrics", {})
-    features = tuple(
-        Column(f.name, f.kind.name, f.slots, f.keep_last) for f in scorer.layout.features
-    )
+    features = [Column(f.name, f.kind.name, f.slots, f.keep_last) for f in scorer.layout.features]
     clock = Clock.from_json(inputs["ids"]["clock"]) if "clock" in inputs["ids"] else None
     schema = Schema((CRITEO.columns[0], *features), inputs["ids"]["hash"], clock)
     # With Criteo's columns, the schema calls the label "label" whichever column it is read from.

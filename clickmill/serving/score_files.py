@@ -44,10 +44,8 @@ def check_target(out: str, inputs: Sequence[str]) -> None:
     if out.lower().endswith(_OTHER_FORMATS):
         raise UserError(f"--out {out}: scores are CSV or Parquet. End it in .csv or .parquet.")
     local = [file for file in inputs if not urls.is_remote(file)]
-    if out in inputs or (
-        os.path.exists(out)
-        and (not os.path.isfile(out) or any(os.path.samefile(out, file) for file in local))
-    ):
+    is_input = os.path.isfile(out) and any(os.path.samefile(out, file) for file in local)
+    if out in inputs or is_input or (os.path.exists(out) and not os.path.isfile(out)):
         raise UserError(f"--out {out} is an input or not a regular file. Name a new file.")
 
 

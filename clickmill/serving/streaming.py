@@ -24,17 +24,9 @@ from clickmill.schema.rows import Rows
 
 #: A batch from every core of a large machine would not fit in a GPU's memory.
 _BATCHES_ON_A_GPU = 4
-
-
-@dataclass(frozen=True)
-class Scored:
-    """A batch of rows, with their scores."""
-
-    #: The rows without their features.
-    rows: Rows
-    probabilities: np.ndarray
-    #: The id column as text, with nulls for a file without it.
-    row_ids: pa.Array
+#: A batch's rows without their features, their probabilities, and their id column as text, with
+#: nulls for a file without that column.
+Scored = tuple[Rows, np.ndarray, pa.Array]
 
 
 @dataclass(frozen=True)
@@ -59,7 +51,7 @@ class LogFiles:
             rows, ids = self._rows(parsed), parsed.carried
             ids = pa.nulls(len(rows), pa.large_string()) if ids is None else ids
             with turn:
-                return Scored(rows.without_features(), score(rows.dense, rows.ids), ids)
+                return rows.without_features(), score(rows.dense, rows.ids), ids
 
         total = sum(status(file).size for file in self.files)
         with one_thread_per_core() as pool:

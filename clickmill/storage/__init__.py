@@ -13,7 +13,7 @@ from typing import Any, BinaryIO
 import xxhash
 
 from clickmill.core.errors import DamagedError, LaterFormat, UserError
-from clickmill.scorer.records import decode_record, encode_record
+from clickmill.scorer.integrity import decode_record, encode_record
 from clickmill.storage import disk
 from clickmill.storage.disk import explain_full_disk as explain_full_disk
 

@@ -75,9 +75,9 @@ def fetch(
     with session(workdir) as terminal:
         from clickmill import storage
         from clickmill.modeling.checkpoints.index import verify_checkpoint
-        from clickmill.modeling.export.damage import verify_stored
         from clickmill.operations.registry import artifacts, lineage, references
         from clickmill.operations.registry.client import connect_existing
+        from clickmill.serving.loading import verify_stored
 
         file = {"recipe": lineage.RECIPE, "report": lineage.REPORT}.get(artifact)
         path = out or Path(file or artifact)

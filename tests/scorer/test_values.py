@@ -10,9 +10,8 @@ import pytest
 
 from clickmill.labels.binary import to_labels
 from clickmill.scorer.id_rules import ID_RULES, to_hashed_ids, to_verbatim_ids
-from clickmill.scorer.kinds.dense import to_numbers
 from clickmill.scorer.kinds.multi_hot import other_separator, to_id_lists
-from clickmill.scorer.values import BadValues
+from clickmill.scorer.values import BadValues, to_numbers
 from tests.data.logs import simple_hash
 
 UUID = uuid.UUID("4521c9b1-2877-17db-4521-c9b1287717db")

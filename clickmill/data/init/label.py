@@ -12,8 +12,7 @@ from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.data.init import names
 from clickmill.labels.binary import to_labels
-from clickmill.scorer.kinds.dense import to_numbers
-from clickmill.scorer.values import BadValues, to_text
+from clickmill.scorer.values import BadValues, to_numbers, to_text
 
 #: A column with more distinct values is taken as the label only if it is named like one.
 _MAX_VALUES = 12

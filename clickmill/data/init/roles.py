@@ -11,9 +11,8 @@ import pyarrow.compute as pc
 from clickmill.data.init import names
 from clickmill.data.quality.strength import follows_clicks, leak_of
 from clickmill.scorer.id_rules import to_hashed_ids
-from clickmill.scorer.kinds.dense import to_numbers
 from clickmill.scorer.kinds.multi_hot import to_id_lists, to_slots
-from clickmill.scorer.values import NO_ID, BadValues, to_text
+from clickmill.scorer.values import NO_ID, BadValues, to_numbers, to_text
 
 _MAX_SLOTS = 64
 _DATE = r"^\s*(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{4})($|[ T])"

@@ -21,11 +21,10 @@ from clickmill.data.readers.text import Fields, Span, count_lines
 from clickmill.labels.binary import negative_label, to_labels
 from clickmill.schema.columns import CRITEO, EXTRA_TYPES, LABEL_KINDS, Clock, Column, Role, Schema
 from clickmill.scorer.id_rules import DEFAULT_RULE, to_hashed_ids
-from clickmill.scorer.kinds.dense import to_numbers
 from clickmill.scorer.kinds.kind import Feature, ValueForm
 from clickmill.scorer.kinds.multi_hot import check_separator
 from clickmill.scorer.times import to_calendar, to_times
-from clickmill.scorer.values import BadValues, refuse_rows, to_text, with_nulls
+from clickmill.scorer.values import BadValues, refuse_rows, to_numbers, to_text, with_nulls
 
 Piece: TypeAlias = bytes | Span | pa.RecordBatch
 #: So many rows at a file's start tell how it writes its labels and lists.

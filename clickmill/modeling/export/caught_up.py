@@ -29,10 +29,8 @@ def check_caught_up(
     """
     shifts = []
     for name, whole in splits.items():
-        rows = whole.sample(_CHECKED_ROWS)
-        old, new = (
-            rows.measure(score, events, f"check ({name})").metrics() for score in (before, after)
-        )
+        rows, task = whole.sample(_CHECKED_ROWS), f"check ({name})"
+        old, new = (rows.measure(score, events, task).metrics() for score in (before, after))
         for (label, then), (_, now) in zip(by_label(old), by_label(new), strict=True):
             if name == "validation" and then["calibration"] and now["calibration"]:
                 figures = then["calibration"], now["calibration"], now["rows"], now["clicks"]

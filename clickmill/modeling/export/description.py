@@ -16,7 +16,6 @@ from clickmill.schema.rows import Rows
 from clickmill.scorer import scorer
 from clickmill.scorer.conversion import Converter
 
-EXAMPLES_FILE = "examples.json"
 _DENSE_VALUES = {"logs": "raw", "torchrec": "as in TorchRec's dense file, so logarithms"}
 #: In most zones, one of these lies on another day than in UTC.
 _MOMENTS = (datetime(2030, 2, 1, 23, 30, tzinfo=UTC), datetime(2030, 7, 7, 0, 30, tzinfo=UTC))

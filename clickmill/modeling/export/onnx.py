@@ -2,7 +2,6 @@
 
 import logging
 
-import numpy as np
 import onnxruntime
 import torch
 from onnxscript import ir
@@ -55,11 +54,7 @@ def load(path: str, threads: int | None = None) -> Score:
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = threads or cores()
     session = onnxruntime.InferenceSession(path, options, ["CPUExecutionProvider"])
-
-    def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        return session.run(None, {"dense": dense, "ids": ids})[0]
-
-    return score
+    return lambda dense, ids: session.run(None, {"dense": dense, "ids": ids})[0]
 
 
 def _rank(value: ir.Value | None) -> int:

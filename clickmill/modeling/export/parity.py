@@ -36,7 +36,7 @@ class Reference:
         return cls(cases, tuple(quantized(case.dense, case.ids) for case in cases), dense)
 
     def check(self, saved: Score, file: str) -> float:
-        """Refuse a file that scores differently; else return the largest difference."""
+        """Return the saved file's largest difference in score, and raise if it is too large."""
         gaps = []
         for case, expected in zip(self.cases, self.scores, strict=True):
             scores = saved(case.dense, case.ids)
@@ -53,7 +53,7 @@ class Reference:
         return largest
 
     def check_drift(self, trained: np.ndarray, plan: Precisions) -> float:
-        """Refuse scores far from the checkpoint's, as a wrong table gives; else return the gap."""
+        """Return the mean gap to the checkpoint's scores. Raise if large: a table may be wrong."""
         drift = float(np.abs(self.scores[0] - trained).mean())
         limit = 0.03 if "int4" in plan.tables else 0.01
         if not drift <= limit:

@@ -36,7 +36,7 @@ from clickmill.modeling.quantization.quantized_model import Precisions, load_qua
 from clickmill.modeling.quantization.stage import quantize_like
 from clickmill.schema.rows import Rows
 from clickmill.schema.rules import RowRule
-from clickmill.scorer.integrity import CHECKSUMS, INPUTS_FILE, file_checksum
+from clickmill.scorer.integrity import CHECKSUMS, EXAMPLES_FILE, INPUTS_FILE, file_checksum
 from clickmill.scorer.runtimes import MODEL_FILE
 from clickmill.scorer.skew import SKEW_RECORD, ColumnCounts
 from clickmill.storage.spec import Spec
@@ -66,23 +66,21 @@ def _export_caught_up(
     """Export the model that caught up, with the metrics that it had before, quantized."""
     before = scores_of(load_quantized(measured, spec.inputs["quantize"]))
     metrics, sample = _measure(before, test, events)
-    result = storage.join(spec.inputs["catch_up"], spec.manifests.catch_up.checkpoint)
-    checkpoint, quantized = Checkpoint.open(result), spec.path(_QUANTIZED)
+    folder = storage.join(spec.inputs["catch_up"], spec.manifests.catch_up.checkpoint)
+    checkpoint, quantized = Checkpoint.open(folder), spec.path(_QUANTIZED)
     val = replace(val, scored=None)  # Those scores are the measured model's.
     try:
         quantize_like(checkpoint, spec.inputs["quantize"], quantized, val, events)
         after = scores_of(load_quantized(checkpoint, quantized))
         shifts = check_caught_up(before, after, {"validation": val, "test": test}, events)
         del before, after
-        manifest = export_checkpoint(
+        result = export_checkpoint(
             checkpoint, quantized, spec.recipe, spec.folder, val, events, measured=measured
         )
     finally:
         storage.remove(quantized)
     rows = spec.manifests.held_out.rows["train"]
-    return replace(
-        manifest, test=metrics, sample=sample, caught_up_rows=rows, catch_up_shifts=shifts
-    )
+    return replace(result, test=metrics, sample=sample, caught_up_rows=rows, catch_up_shifts=shifts)
 
 
 def export_checkpoint(
@@ -123,13 +121,12 @@ def export_checkpoint(
             "tolerance": TOLERANCES[plan.dense][0],
         }
         examples = description.make_examples(schema, recipe.data, synthetic, saved)
-        storage.write_json(storage.join(staging, description.EXAMPLES_FILE), examples)
+        storage.write_json(storage.join(staging, EXAMPLES_FILE), examples)
         for file, code in description.scorer_files().items():
             Path(staging, file).parent.mkdir(exist_ok=True, parents=True)
             Path(staging, file).write_bytes(code)
-        inputs[CHECKSUMS] = {
-            name: file_checksum(storage.join(staging, name)) for name in storage.files(staging)
-        }
+        written = storage.files(staging)
+        inputs[CHECKSUMS] = {name: file_checksum(storage.join(staging, name)) for name in written}
         storage.write_json(storage.join(staging, INPUTS_FILE), inputs)
         metrics, sample = _measure(saved, test, events) if test else (None, None)
         files = storage.files(staging)
@@ -150,10 +147,8 @@ def _column_shares(
     checkpoint: Checkpoint, inputs: dict[str, Any], rows: LabelledRows
 ) -> dict[str, Any]:
     """Each column's shares of missing and unknown values, which skew is measured against."""
-    encoder = Encoder(checkpoint.file(ENCODER_FILE))
-    counts = ColumnCounts(
-        inputs, checkpoint.schema.layout, lambda ids: encoder.ids(torch.tensor(ids)).numpy()
-    )
+    encoder, layout = Encoder(checkpoint.file(ENCODER_FILE)), checkpoint.schema.layout
+    counts = ColumnCounts(inputs, layout, lambda ids: encoder.ids(torch.tensor(ids)).numpy())
     sample = rows.sample(_SKEW_ROWS).first(_SKEW_ROWS)
     counts.add(sample.dense, sample.ids, _SKEW_ROWS)
     return counts.record()
@@ -195,16 +190,17 @@ def _write(
     name: str, checkpoint: Checkpoint, quantized: str, staging: str, reference: Reference
 ) -> tuple[dict[str, Any], Score]:
     form, earlier = get_format(name), storage.files(staging)
+    path = storage.join(staging, form.file)
     # torch's writer aborts the whole process if the disk fills under it.
     parts = (quantized, *(storage.join(checkpoint.folder, n) for n in checkpoint.index.files))
     if shutil.disk_usage(staging).free < sum(map(storage.size, parts)):
-        raise disk_full(storage.join(staging, form.file))
+        raise disk_full(path)
     with _explaining_custom_model(checkpoint, name):
-        form.write(checkpoint, quantized, storage.join(staging, form.file))
+        form.write(checkpoint, quantized, path)
     files = {file: size for file, size in storage.files(staging).items() if file not in earlier}
     if sum(files.values()) > _LARGE_BYTES:
         gc.collect()  # Captured graphs hold the tables in cycles.
-    saved = form.load(storage.join(staging, form.file))
+    saved = form.load(path)
     record = {
         "files": [*files],
         "bytes": sum(files.values()),

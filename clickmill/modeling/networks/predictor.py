@@ -38,6 +38,5 @@ class Predictor(nn.Module):
             sums = self.pooling @ (self.tables(indices.clamp(min=0)) * (indices >= 0).unsqueeze(2))
         else:
             sums = self.tables(indices)
-        return self.network.outputs(
-            self.network(self.encoder.network_inputs(scaled, sums, dense, ids))
-        )
+        inputs = self.encoder.network_inputs(scaled, sums, dense, ids)
+        return self.network.outputs(self.network(inputs))

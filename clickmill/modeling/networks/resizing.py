@@ -1,10 +1,11 @@
-"""A built-in network's weights, laid out for other columns.
+"""Adapts a network's weights to other labels, and a built-in network's to other columns.
 
-Every weight of a kept column keeps its value. An added table starts as zeros, so the weights that
-read it can be random, which lets it learn from the first step, and still change no score.
+Every weight of a kept label or column keeps its value. An added table starts as zeros, so the
+weights that read it can be random, which lets it learn at once, and still change no score.
 """
 
 import math
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -20,6 +21,38 @@ from clickmill.modeling.networks.transformer import MUTED
 #: For each axis of a weight, the old place of each new one, or -1. None: the axis is unchanged.
 Axes = tuple[Tensor | None, ...]
 _BOTTOM = "model.bottom.0"
+_OF_A_LABEL = re.compile(r"(?<![^.])other_labels\.(\d+)\.")
+#: A model of one's own moves here once it has a copy for each label.
+_ALONE, _MAIN_COPY = "model.", "model.main_label."
+
+
+@dataclass(frozen=True)
+class Relabelling:
+    """Renames a network's weights for a new list of other labels."""
+
+    old: Sequence[str]
+    new: Sequence[str]
+    #: Whether the network has a whole copy of its model for each label, if it has several.
+    copied: bool = False
+
+    def __call__(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Weights or optimizer state under their new names, without those of dropped labels."""
+        renamed = {}
+        for name, tensor in tensors.items():
+            if found := _OF_A_LABEL.search(name):
+                if (label := self.old[int(found[1])]) not in self.new:
+                    continue
+                name = _OF_A_LABEL.sub(f"other_labels.{self.new.index(label)}.", name, count=1)
+            elif self.copied and name.startswith(_ALONE):
+                inner = name.removeprefix(_MAIN_COPY if self.old else _ALONE)
+                name = (_MAIN_COPY if self.new else _ALONE) + inner
+            renamed[name] = tensor
+        return renamed
+
+    def is_added(self, name: str) -> bool:
+        """Whether a weight of the new network belongs to a label that the old one lacks."""
+        found = _OF_A_LABEL.search(name)
+        return found is not None and self.new[int(found[1])] not in self.old
 
 
 @dataclass(frozen=True)
@@ -68,10 +101,8 @@ class Resizing:
     def _filler(self, name: str, old: Tensor, fresh: Tensor) -> Tensor:
         """The values of a weight's added places."""
         # A dense value and a transformer's token are not zero, so what reads them must be.
-        reads_tokens = self.config.kind == "transformer" and fnmatchcase(
-            name, "model.top.0.*weight"
-        )
-        if name == f"{_BOTTOM}.weight" or reads_tokens:
+        is_top = fnmatchcase(name, "model.top.0.*weight")
+        if name == f"{_BOTTOM}.weight" or (is_top and self.config.kind == "transformer"):
             return torch.zeros_like(fresh)
         if name.endswith(".key_bias"):
             return torch.full_like(fresh, MUTED)

@@ -16,8 +16,7 @@ from clickmill.core.hashing import salt
 from clickmill.modeling.checkpoints.tensors import Checkpoint, TablePart
 from clickmill.modeling.features.encoder import load_encoder
 from clickmill.modeling.networks.network import Network
-from clickmill.modeling.networks.relabelling import Relabelling
-from clickmill.modeling.networks.resizing import Resizing
+from clickmill.modeling.networks.resizing import Relabelling, Resizing
 from clickmill.modeling.training.backend import Backend, initialise
 from clickmill.modeling.training.batches import Batch
 from clickmill.modeling.training.chunk_tasks import ChunkTasks

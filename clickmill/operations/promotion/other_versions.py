@@ -8,10 +8,10 @@ from clickmill.core.hashing import fingerprint
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.formats.manifests import ExportManifest, Header, to_record
 from clickmill.metrics.counts import Metrics
-from clickmill.modeling.export.damage import verify_stored
 from clickmill.operations.promotion.own_columns import Model, absent_columns
 from clickmill.operations.registry import artifacts, references, versions
 from clickmill.operations.run import Run
+from clickmill.serving.loading import verify_stored
 from clickmill.storage.store import load_manifest
 
 #: Part of the cache keys. Raise it when the same rows would give other results.

@@ -19,7 +19,6 @@ from clickmill.metrics.counts import Metrics
 from clickmill.modeling.checkpoints.index import read_index
 from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.meter import MetricSpec
-from clickmill.modeling.export.damage import damage_named
 from clickmill.modeling.features.parent import has_other_calendar, shared_features
 from clickmill.operations.dask_cluster import cluster_for
 from clickmill.operations.run import Run
@@ -29,6 +28,7 @@ from clickmill.schema.rules import RowRule
 from clickmill.scorer.feature_layout import is_missing
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.scorer.kinds import KINDS
+from clickmill.serving.loading import damage_named
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Manifests, load_manifest
 

@@ -23,7 +23,7 @@ from clickmill.core.errors import DamagedError, LaterFormat, UserError
 from clickmill.core.urls import is_web
 from clickmill.operations.registry import runs
 from clickmill.operations.registry.client import FORMAT_VERSION, Denied, is_denied, tag_equals
-from clickmill.scorer.records import decode_record, encode_record
+from clickmill.scorer.integrity import decode_record, encode_record
 
 #: ``HOLDS + kind`` is the id of the output that a run's artifact ``kind`` is a whole copy of.
 HOLDS = "clickmill.holds."

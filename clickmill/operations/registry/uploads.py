@@ -18,10 +18,10 @@ from clickmill import storage
 from clickmill.core.events import Event
 from clickmill.formats.manifests import ExportManifest
 from clickmill.modeling.checkpoints.index import INDEX_FILE
-from clickmill.modeling.export.damage import verify_stored
 from clickmill.operations.registry import artifacts
 from clickmill.operations.registry.references import EXPORT_FILES
 from clickmill.scorer.scorer import score_columns
+from clickmill.serving.loading import verify_stored
 from clickmill.storage.store import MANIFEST, Output, load_manifest
 
 RESUME = "resume"

@@ -22,7 +22,7 @@ from clickmill.operations.registry.lineage import IMPORTANCE, PROFILE, REPORT, p
 from clickmill.operations.result import highlights, result_of
 from clickmill.operations.run import Outputs, Run
 from clickmill.schema.rows import Rows
-from clickmill.scorer.records import encode_record
+from clickmill.scorer.integrity import encode_record
 from clickmill.storage.store import Manifests
 
 #: The size of the sample of test rows on which the model is compared with the champion.

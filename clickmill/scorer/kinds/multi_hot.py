@@ -142,9 +142,8 @@ def _in_rows(bad: BadValues, owners: np.ndarray) -> BadValues:
     """The same faults by row, given the row of each value."""
     values = np.fromiter(bad.reasons, np.int64)
     rows, first = np.unique(owners[values], return_index=True)
-    return BadValues(
-        LazyReasons(rows, lambda row: bad.reasons[values[first[rows.searchsorted(row)]]])
-    )
+    faults = values[first]  # The first bad value of each row.
+    return BadValues(LazyReasons(rows, lambda row: bad.reasons[faults[rows.searchsorted(row)]]))
 
 
 def _plain_lists(values: Sequence[Any], separator: str) -> list[Sequence[Any]] | None:

@@ -8,7 +8,7 @@ import pytest
 
 from clickmill import scorer
 from clickmill.core.errors import DamagedError
-from clickmill.modeling.export.damage import verify_stored
+from clickmill.serving.loading import verify_stored
 
 PACKAGE = Path(scorer.__file__).parent
 

@@ -15,8 +15,7 @@ from clickmill.modeling.checkpoints.tensors import Checkpoint, read_tensors
 from clickmill.modeling.features import NEW_ROWS_FILE
 from clickmill.modeling.features.parent import shared_features
 from clickmill.modeling.networks.custom import is_copied
-from clickmill.modeling.networks.relabelling import Relabelling
-from clickmill.modeling.networks.resizing import Resizing
+from clickmill.modeling.networks.resizing import Relabelling, Resizing
 from clickmill.modeling.training.checkpointing.resuming import (
     checkpoint_name,
     resume_differences,
