@@ -114,11 +114,8 @@ class Lister:
         # As on a disk, a name that exists is taken literally, and not as a glob.
         named = re.compile(f"{re.escape(_absolute(pattern))}(/.*)?", re.DOTALL)
         wanted = named if any(map(named.fullmatch, objects)) else _as_regex(pattern)
-        return [
-            address
-            for address in filter(wanted.fullmatch, objects)
-            if not any(map(is_hidden, address[len(folder) + 1 :].split("/")))
-        ]
+        found = filter(wanted.fullmatch, objects)
+        return [p for p in found if not any(map(is_hidden, p[len(folder) + 1 :].split("/")))]
 
     def _was_listed(self, folder: str) -> bool:
         return any(each in self._listed for each in folders_up(folder))
@@ -196,11 +193,9 @@ def _as_regex(pattern: str) -> re.Pattern[str]:
     folder = fixed_folder(pattern)
     marks = {"**/": "(.*/)?", "**": ".*", "*": "[^/]*", "?": "[^/]"}
     words = re.split(r"(\*\*/|\*\*|\*|\?|\[!?[^]/]+\])", _absolute(pattern)[len(folder) :])
-    rest = (
-        marks.get(word) or _as_set(word) if number % 2 else re.escape(word)
-        for number, word in enumerate(words)
-    )
-    return re.compile(f"{re.escape(folder)}{''.join(rest)}(/.*)?", re.DOTALL)
+    words[::2] = map(re.escape, words[::2])
+    words[1::2] = [marks.get(wildcard) or _as_set(wildcard) for wildcard in words[1::2]]
+    return re.compile(f"{re.escape(folder)}{''.join(words)}(/.*)?", re.DOTALL)
 
 
 def _as_set(word: str) -> str:
@@ -212,10 +207,9 @@ def _in_table(table: Table, pattern: str) -> list[ListedFile]:
     """The table's files that a pattern matches. It may choose partitions, but not file names."""
     chosen = {*filter(_as_regex(pattern).fullmatch, table.files)}
     folders = {os.path.dirname(path) for path in chosen}
+    is_partial = any(os.path.dirname(path) in folders for path in table.files.keys() - chosen)
     is_one_file = _absolute(pattern) in chosen
-    if (not chosen and os.path.isfile(pattern)) or any(
-        not is_one_file and os.path.dirname(path) in folders for path in table.files.keys() - chosen
-    ):
+    if (is_partial and not is_one_file) or (not chosen and os.path.isfile(pattern)):
         raise UserError(
             f"{pattern} picks files of the Delta table {table.root} by their names, and those are "
             "not its current rows. Give the table's folder, or whole partitions of it."

@@ -35,11 +35,7 @@ _SPARK_PART = re.compile(r"part[-_.]([mr]-)?[0-9]")
 def partition_values(path: str) -> dict[str, str | None]:
     """The ``key=value`` folders above a file, unescaped. Hive's null is None."""
     found = (_PARTITION.fullmatch(folder) for folder in path.split("/")[:-1] if "=" in folder)
-    return {
-        unquote(match[1]): None if match[2] in (_NULL, "") else unquote(match[2])
-        for match in found
-        if match
-    }
+    return {unquote(m[1]): None if m[2] in (_NULL, "") else unquote(m[2]) for m in found if m}
 
 
 def values_named(path: str, columns: Iterable[str]) -> dict[str, str | None]:
@@ -100,11 +96,9 @@ def date_of(path: str) -> str | None:
     # An id that looks like a date is ignored. A week's or a month's date is the last resort.
     coarse = [key for key in values if _unit(key) in ("year", "month", "week")]
     others = [key for key in reversed(values) if key not in coarse and not key.endswith("id")]
-    if date := next((date for key in others for date in _dates(values[key] or "")), None):
-        return date
-    if date := min(_dates(_plain_text(path)), default=None):
-        return date
-    return next((date for key in coarse for date in _dates(values[key] or "")), None)
+    date = next((date for key in others for date in _dates(values[key] or "")), None)
+    date = date or min(_dates(_plain_text(path)), default=None)
+    return date or next((date for key in coarse for date in _dates(values[key] or "")), None)
 
 
 def period_of(folder: str) -> str | None:

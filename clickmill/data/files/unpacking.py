@@ -21,12 +21,10 @@ from clickmill.core.errors import UserError
 
 _PEEK_BYTES, _HEAD_BYTES = 2**16, 2 * 2**20
 _ZIP = b"PK\x03\x04"
+_ZSTD = rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18"
 _COMPRESSIONS: dict[str, tuple[bytes, Callable[[Any], Any]]] = {
     "gzip": (rb"\x1f\x8b", lambda stream: igzip.GzipFile(fileobj=stream, mode="rb")),
-    "zstd": (
-        rb"\x28\xb5\x2f\xfd|[\x50-\x5f]\x2a\x4d\x18",
-        lambda stream: pa.CompressedInputStream(stream, "zstd"),
-    ),
+    "zstd": (_ZSTD, lambda stream: pa.CompressedInputStream(stream, "zstd")),
     "bzip2": (rb"BZh[1-9]1AY&SY", bz2.BZ2File),
     "xz": (rb"\xfd7zXZ\x00", lzma.LZMAFile),
 }

@@ -42,25 +42,20 @@ def find_label(sample: Mapping[str, pa.Array], wanted: str | None, where: str) -
             "labelled rows, or name the column with --label."
         )
     if len(choices) > 1:
-        raise UserError(
-            f"{where} has several columns that could be the label. Choose one with --label: "
-            f"{_listed(choices)}."
-        )
+        advice = f"Choose one with --label: {_listed(choices)}."
+        raise UserError(f"{where} has several columns that could be the label. {advice}")
     return choices[0]
 
 
 def read_labels(name: str, column: pa.Array, config: DataConfig, where: str) -> np.ndarray:
     """Convert the column to labels: 0, 1, or -1 for a bad row. Raise if it is unusable."""
 
-    def convert(values: pa.Array) -> np.ndarray:
-        return to_labels(values, False, config.positive, config.decimal)
-
     def refusal(problem: str, advice: str) -> UserError:
         return UserError(f"{where}: the label {name} {problem}. {advice}")
 
     other = "choose another column with --label."
     try:
-        labels = convert(column)
+        labels = to_labels(column, False, config.positive, config.decimal)
     except BadValues as bad:
         wrong = np.isin(np.arange(len(column)), [*bad.reasons])
         words = [value for value in _value_counts(column.filter(wrong)) if value[:1].isalpha()]
@@ -75,7 +70,7 @@ def read_labels(name: str, column: pa.Array, config: DataConfig, where: str) -> 
                 "Say which values count as a click with data.positive, as in "
                 f"--set 'data.positive={example}', or {other}",
             ) from None
-        labels = convert(pc.if_else(wrong, None, column))
+        labels = to_labels(pc.if_else(wrong, None, column), False, config.positive, config.decimal)
     except (ValueError, pa.ArrowException) as error:
         raise refusal(f"cannot be read: {error}", other.capitalize()) from None
     if (missing := np.mean(labels < 0)) > _MAX_MISSING:

@@ -79,9 +79,8 @@ def may_be_label(name: str) -> bool:
 def is_user(name: str) -> bool:
     """Whether the name identifies the user, session or request."""
     found = words(name)
-    return found in (["uid"], ["userid"], ["qid"]) or (
-        bool(found) and found[0] in _VIEWERS and {*found[1:]} <= _IDS - {"code", "zip"}
-    )
+    is_viewer = bool(found) and found[0] in _VIEWERS and {*found[1:]} <= _IDS - {"code", "zip"}
+    return is_viewer or found in (["uid"], ["userid"], ["qid"])
 
 
 def is_surface(name: str) -> bool:

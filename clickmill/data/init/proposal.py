@@ -90,10 +90,8 @@ def _for_criteo(sample: RawSample, label: str, settings: dict[str, Any], where: 
     for name, column in [*sample.columns.items()][1:]:
         values = column if pa.types.is_floating(column.type) else column.cast("int64").fill_null(-1)
         if evidence := leak_of(found.labels, values.to_numpy(zero_copy_only=False)[known]):
-            found.warnings.append(
-                f"Column {name} alone gives the label away ({evidence}): is it known only after "
-                "the click? Check the data."
-            )
+            doubt = f"Column {name} alone gives the label away ({evidence})"
+            found.warnings.append(f"{doubt}: is it known only after the click? Check the data.")
     return found
 
 

@@ -157,7 +157,6 @@ def _concat_column(tables: Sequence[pa.Table], name: str) -> pa.Array:
             column = pa.concat_arrays([to_text(part[name]) for part in parts])
         except (ValueError, pa.ArrowException):
             kinds = " and ".join(sorted({str(part[name].type) for part in parts} - {"null"}))
-            raise UserError(
-                f"The column {name} holds {kinds} in different files. Give files of one form."
-            ) from None
+            problem = f"The column {name} holds {kinds} in different files"
+            raise UserError(f"{problem}. Give files of one form.") from None
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column

@@ -100,10 +100,8 @@ class SampledColumn:
 
 
 def has_decimal_commas(sample: list[SampledColumn]) -> bool:
-    return any(
-        column.share(r"^-?0,|,(\d\d?|\d{4,})$") > 0.1 and column.share_of_numbers(",") == 1
-        for column in sample
-    )
+    with_commas = (column for column in sample if column.share(r"^-?0,|,(\d\d?|\d{4,})$") > 0.1)
+    return any(column.share_of_numbers(",") == 1 for column in with_commas)
 
 
 def find_list_separator(sample: list[SampledColumn], decimal: str) -> str:
@@ -180,9 +178,8 @@ def _evidence_of_codes(column: SampledColumn, labels: np.ndarray) -> str | None:
     if column.share(r"^(0\d|-?\d{9})") > 0.05:
         return "by their digits"
     present = ~np.isnan(column.numbers)
-    values, ranks, counts = np.unique(
-        column.numbers[present].astype(np.float64), return_inverse=True, return_counts=True
-    )
+    numbers = column.numbers[present].astype(np.float64)
+    values, ranks, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     if len(values) < 3:
         return None
     # In a count, 7 is about as frequent as 6 or 8. The two ends may be a default and a cap.

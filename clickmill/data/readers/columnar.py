@@ -104,10 +104,8 @@ def open_arrays(path: str) -> Iterator[Arrays]:
             ids, lists = [_open_matrix(path, ids_file, len(CRITEO.sparse), "iu")], {}
         for other in (dense, *ids):
             if other.rows != labels.rows:
-                raise UserError(
-                    f"{other.name} has {other.rows:,} rows and {labels.name} has "
-                    f"{labels.rows:,}. Give the files of one conversion."
-                )
+                rows = f"{other.name} has {other.rows:,} rows and {labels.name} has {labels.rows:,}"
+                raise UserError(f"{rows}. Give the files of one conversion.")
         # The converter gives Kaggle's unlabelled rows the label -1.
         filler = np.array(-1).astype(labels.dtype).tobytes()
         labelled = not labels_file.peek(len(filler)).startswith(filler)

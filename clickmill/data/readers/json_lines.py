@@ -5,6 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import Any
 
@@ -14,7 +15,8 @@ import pyarrow.json
 
 from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
-from clickmill.data.readers.layout import Layout
+from clickmill.data.files.partitions import partition_values
+from clickmill.data.readers.layout import Layout, find_columns, locate_columns
 from clickmill.data.readers.rejects import Reject
 from clickmill.data.readers.text import Fields
 from clickmill.schema.columns import Schema
@@ -53,6 +55,13 @@ def keys_of(lines: Iterable[bytes]) -> dict[str, set[type]]:
     return keys
 
 
+def locate_keys(keys: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
+    """The layout of JSON Lines that begin with these keys. An optional one may yet appear."""
+    given = find_columns([*keys, *partition_values(file)], config, schema)
+    keys = (*keys, *(name for name in config.optional_columns if name not in given))
+    return replace(locate_columns(keys, config, schema, file), keys=keys, top=config.skip_lines)
+
+
 def how_cut_off(text: bytes) -> str | None:
     """Say where a piece without a final newline was truncated, or None if it looks complete."""
     last = text.rpartition(b"\n")[2]
@@ -70,12 +79,10 @@ def split_regular(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fi
         if kind is None or (pa.types.is_list(kind) and name not in schema.layout.lists):
             return None
         types[key] = kind
+    reading = pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1)
+    parsing = pyarrow.json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore")
     try:
-        table = pyarrow.json.read_json(
-            pa.BufferReader(text),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(text) + 1),
-            pyarrow.json.ParseOptions(pa.schema(types), unexpected_field_behavior="ignore"),
-        )
+        table = pyarrow.json.read_json(pa.BufferReader(text), reading, parsing)
         table.validate(full=True)
     except pa.ArrowInvalid:
         return None

@@ -57,7 +57,7 @@ class Layout:
         return [*self.notices, short] if padded else [*self.notices]
 
 
-def find_layout(lines: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
+def find_layout(lines: list[str], config: FileForm, schema: Schema, file: str) -> Layout:
     """The layout of a text file that begins with these lines."""
     layout = _with_header(lines, config, schema, file)
     layout = layout or _without_header(lines, config, schema, file)
@@ -77,13 +77,10 @@ def locate_columns(names: Sequence[str], config: FileForm, schema: Schema, file:
     """
     _check_width(len(names), file)
     names = _unnumbered(names, config, schema)
-    found = _find_columns(names, config, schema)
+    found = find_columns(names, config, schema)
     partitions = partition_values(file)
-    constants = {
-        name: [*partitions.values()][places[-1]]
-        for name, places in _find_columns([*partitions], config, schema).items()
-        if name not in found
-    }
+    in_path, values = find_columns([*partitions], config, schema), [*partitions.values()]
+    constants = {name: values[places[-1]] for name, places in in_path.items() if name not in found}
     absent = [name for name in schema.names if name not in found and name not in constants]
     optional = [name for name in absent if name in config.optional_columns]
     if absent := [name for name in absent if name in schema.inputs and name not in optional]:
@@ -95,9 +92,8 @@ def locate_columns(names: Sequence[str], config: FileForm, schema: Schema, file:
             advice = "For columns other than Criteo's, `clickmill init FILE` writes a recipe."
         elif near and near[0] not in schema.names:
             advice = f"Did you mean {near[0]!r}?"
-        raise UserError(
-            f"{file} has no column {_listed(absent)}; it has {_listed(names)}. {advice}"
-        )
+        problem = f"{file} has no column {_listed(absent)}; it has {_listed(names)}"
+        raise UserError(f"{problem}. {advice}")
     for name, places in found.items():
         if len(places) > 1:
             numbers = " and ".join(str(place + 1) for place in places[:2])
@@ -108,14 +104,7 @@ def locate_columns(names: Sequence[str], config: FileForm, schema: Schema, file:
     return layout.with_notices(notice) if optional else layout
 
 
-def locate_keys(keys: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
-    """The layout of JSON Lines that begin with these keys. An optional one may yet appear."""
-    given = _find_columns([*keys, *partition_values(file)], config, schema)
-    keys = (*keys, *(name for name in config.optional_columns if name not in given))
-    return replace(locate_columns(keys, config, schema, file), keys=keys, top=config.skip_lines)
-
-
-def guess_names(lines: Sequence[str], config: FileForm, file: str) -> tuple[list[str], FileForm]:
+def guess_names(lines: list[str], config: FileForm, file: str) -> tuple[list[str], FileForm]:
     """The column names of a text file that has no schema, and the form to read it by."""
     if "\ufffd" in "".join(lines):
         raise UserError(f"{file} is not UTF-8. Name its encoding, as in --set data.encoding=cp1252")
@@ -152,16 +141,14 @@ def split_line(line: str, separator: str, quoted: bool = True) -> list[str]:
     return line.split(separator)
 
 
-def _with_header(
-    lines: Sequence[str], config: FileForm, schema: Schema, file: str
-) -> Layout | None:
+def _with_header(lines: list[str], config: FileForm, schema: Schema, file: str) -> Layout | None:
     best: tuple[int, int, str, list[str]] = (0, 0, "", [])
     candidates = lines[config.skip_lines : config.skip_lines + _HEADER_WITHIN]
     for number, line in enumerate(candidates, config.skip_lines):
         for separator in _separators(line, config):
             fields = [cell.strip() for cell in split_line(line, separator, config.quoted)]
             _check_width(len(fields), file)
-            found = len(_find_columns(_unnumbered(fields, config, schema), config, schema))
+            found = len(find_columns(_unnumbered(fields, config, schema), config, schema))
             if found > best[0]:
                 best = found, number, separator, fields
         if best[0] > len(schema.features):
@@ -182,19 +169,18 @@ def _with_header(
     return layout.with_notices(notice) if titles else layout
 
 
-def _without_header(lines: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
+def _without_header(lines: list[str], config: FileForm, schema: Schema, file: str) -> Layout:
     choices = _by_position(config, schema)
     filled = [line for line in lines[config.skip_lines :] if line.strip()]
+    first = filled[0] if filled else ""
     if not choices:
         raise UserError(
-            f"{file} has no header that names the recipe's columns; it begins "
-            f"{''.join(filled[:1])[:60]!r}. Set data.column_names if it has none, or else check "
-            "data.separator and data.encoding."
+            f"{file} has no header that names the recipe's columns; it begins {first[:60]!r}. "
+            "Set data.column_names if it has none, or else check data.separator and data.encoding."
         )
     full = max(choices)
     shapes = _shapes(lines, config).most_common()
     if not (fits := [(shape, n) for shape, n in shapes if shape[1] in (*choices, full + 1)]):
-        first = "".join(filled[:1])
         width = max(len(split_line(first, s, config.quoted)) for s in _separators(first, config))
         raise UserError(
             f"{file}, line {config.skip_lines + 1}: expected a header or {full} columns, found "
@@ -225,7 +211,7 @@ def _without_header(lines: Sequence[str], config: FileForm, schema: Schema, file
     return replace(layout, separator=separator, top=config.skip_lines).with_notices(*notices)
 
 
-def _shapes(lines: Sequence[str], config: FileForm) -> Counter[tuple[str, int]]:
+def _shapes(lines: list[str], config: FileForm) -> Counter[tuple[str, int]]:
     """How many lines have each width, under each separator that the file could have."""
     filled = [line for line in lines[config.skip_lines :] if line.strip()]
     return Counter(
@@ -242,7 +228,7 @@ def _separators(text: str, config: FileForm) -> list[str]:
     return [first, *(mark for mark in others if mark in text)]
 
 
-def _find_columns(names: Sequence[str], config: FileForm, schema: Schema) -> dict[str, list[int]]:
+def find_columns(names: Sequence[str], config: FileForm, schema: Schema) -> dict[str, list[int]]:
     """Where each of the schema's columns could be. An exact name beats one in another case."""
     wanted, spellings = _spellings(schema, config.label, config.id_column)
     matches: dict[str, list[int]] = {}
@@ -252,10 +238,8 @@ def _find_columns(names: Sequence[str], config: FileForm, schema: Schema) -> dic
     found = {}
     for column in sorted(matches, key=wanted.__getitem__):
         name = config.label if column == schema.label else column
-        places = [place for place in matches[column] if names[place] == name] or [
-            place for place in matches[column] if names[place] not in wanted
-        ]
-        if places:
+        exact = [place for place in matches[column] if names[place] == name]
+        if places := exact or [place for place in matches[column] if names[place] not in wanted]:
             found[column] = places
     return found
 
@@ -282,7 +266,7 @@ def _fold(name: str) -> str:
 
 def _unnumbered(names: Sequence[str], config: FileForm, schema: Schema) -> Sequence[str]:
     """The names by position in place of mere numbers, unless the schema itself uses those."""
-    if _are_numbered(names) and len(_find_columns(names, config, schema)) < len(schema.inputs):
+    if _are_numbered(names) and len(find_columns(names, config, schema)) < len(schema.inputs):
         return _by_position(config, schema).get(len(names), names)
     return names
 

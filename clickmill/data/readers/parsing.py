@@ -84,11 +84,9 @@ class Parser:
     def after_opening(self, opening: bytes | pa.RecordBatch) -> "Parser":
         """Check a file's first rows, and return the parser that holds the others to them."""
         schema, layout, form = self.schema, self.layout, self.config.value_form(self.schema)
-        checked = {
-            feature.name: feature
-            for feature in schema.layout.features
-            if feature.kind.check or (form.id_rule.verbatim and feature.kind.tensor == "ids")
-        }
+        features = schema.layout.features
+        verbatim = {f.name for f in features if form.id_rule.verbatim and f.kind.tensor == "ids"}
+        checked = {f.name: f for f in features if f.kind.check or f.name in verbatim}
         places = {n: at for n, at in layout.places.items() if n in checked or n == schema.label}
         if not places:
             return self
@@ -103,7 +101,7 @@ class Parser:
             with self._naming(name):
                 if check := checked[name].kind.check:
                     check(table[name], form)
-                if form.id_rule.verbatim and checked[name].kind.tensor == "ids":
+                if name in verbatim:
                     notices += self._check_verbatim(table[name], checked[name], form)
         return replace(self, negative=negative, layout=layout.with_notices(*notices))
 
@@ -280,10 +278,8 @@ class Parser:
         """Convert another label, the weight, the group or a segment. Scoring needs none of them."""
         name, rows = column.name, table.num_rows
         if self.training and name not in table.column_names:
-            raise ValueError(
-                "the file has no such column. Correct the recipe or the file, or list it in "
-                "data.optional_columns"
-            )
+            advice = "Correct the recipe or the file, or list it in data.optional_columns"
+            raise ValueError(f"the file has no such column. {advice}")
         absent = name not in self.layout.places and self.layout.constants.get(name) is None
         values = pa.nulls(rows, pa.string()) if absent else table[name]
         if kind := LABEL_KINDS.get(column.role):

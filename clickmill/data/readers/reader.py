@@ -21,13 +21,7 @@ from clickmill.data.files.partitions import partition_values
 from clickmill.data.files.unpacking import Content, head_of, unpacked
 from clickmill.data.readers import json_lines, text
 from clickmill.data.readers.columnar import Columnar, kind_of, open_arrays, open_columnar
-from clickmill.data.readers.layout import (
-    Layout,
-    find_layout,
-    guess_names,
-    locate_columns,
-    locate_keys,
-)
+from clickmill.data.readers.layout import Layout, find_layout, guess_names, locate_columns
 from clickmill.data.readers.parsing import OPENING_ROWS, Parser, Piece
 from clickmill.schema.columns import CRITEO, Schema
 
@@ -187,7 +181,7 @@ def _of_text(content: Content, path: str, parser: Parser) -> Log:
         if parser.schema.label == _NO_LABEL:
             flat = [key for key, kinds in keys.items() if dict not in kinds]
             parser = _with_all_columns(parser, flat, [key for key in flat if list in keys[key]])
-        layout = locate_keys([*keys], config, parser.schema, name)
+        layout = json_lines.locate_keys([*keys], config, parser.schema, name)
     else:
         if parser.schema.label == _NO_LABEL:
             names, config = guess_names(lines, config, name)

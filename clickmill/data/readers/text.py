@@ -79,10 +79,8 @@ def as_utf8(stream: io.BufferedReader, encoding: str | None, name: str) -> io.Bu
         try:
             return decoded.read(count).encode()
         except UnicodeError:
-            raise UserError(
-                f"{name} is cut off, or is not {encoding} text. Copy it again, or set "
-                "data.encoding."
-            ) from None
+            advice = "Copy it again, or set data.encoding."
+            raise UserError(f"{name} is cut off, or is not {encoding} text. {advice}") from None
 
     return stream_of(read)
 
@@ -137,14 +135,11 @@ def split_regular(text: bytes, lines: int, layout: Layout, config: FileForm) -> 
             return None
     used = sorted({str(place) for place in layout.places.values()})
     names, types = [*map(str, range(layout.width))], dict.fromkeys(used, pa.large_string())
-    quote = '"' if config.quoted else False
+    reading = ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1)
+    parsing = ParseOptions(delimiter=layout.separator, quote_char='"' if config.quoted else False)
+    converting = ConvertOptions(include_columns=used, column_types=types)
     try:
-        table = read_csv(
-            pa.BufferReader(text),
-            ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1),
-            ParseOptions(delimiter=layout.separator, quote_char=quote),
-            ConvertOptions(include_columns=used, column_types=types),
-        )
+        table = read_csv(pa.BufferReader(text), reading, parsing, converting)
     except pa.ArrowInvalid:
         return None
     if table.num_rows != lines:
@@ -216,10 +211,8 @@ def how_cut_off(text: bytes, layout: Layout, config: FileForm, schema: Schema) -
 
 def _check_line_length(length: int, name: str) -> None:
     if length > MAX_LINE_BYTES:
-        raise UserError(
-            f"{name} has a line of over {MAX_LINE_BYTES:,} bytes. Give a text file with one row "
-            "to a line."
-        )
+        advice = "Give a text file with one row to a line."
+        raise UserError(f"{name} has a line of over {MAX_LINE_BYTES:,} bytes. {advice}")
 
 
 def _read_line(stream: Any, name: str) -> bytes:

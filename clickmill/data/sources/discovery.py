@@ -69,11 +69,10 @@ def find_sources(
         raise UserError(f"{both[0]} is in data.val_paths and data.test_paths. Take it out of one.")
     held_out = _paths(val) | _paths(test)
 
-    found = _find(config, held_out, schedule, _window(config), repaired)
-    days = _choose(found, config, store_root, schedule is not None)
-    if days is None:
-        found = _find(config, held_out, schedule, None, repaired)
-        days = _choose(found, config, store_root, schedule is not None)
+    for window in (_window(config), None):
+        found = _find(config, held_out, schedule, window, repaired)
+        if (days := _choose(found, config, store_root, schedule is not None)) is not None:
+            break
     assert days is not None
     events.report_all([*found.findings, *file_days.doubts(found.days, config)])
     for path, reason in [*found.survey.left_out.items()][:_MOST_NAMED]:

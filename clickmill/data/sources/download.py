@@ -116,11 +116,8 @@ def parse_days(name: str, text: str | None) -> list[int]:
 
 def _download_days(days: Sequence[int], folder: str, hubs: Sequence[str], events: Events) -> None:
     partitions = [f"day={_FIRST_DAY + timedelta(day)}" for day in days]
-    missing = {
-        partition: _list(partition, hubs)
-        for partition in partitions
-        if not os.path.exists(os.path.join(folder, partition, "_SUCCESS"))
-    }
+    pending = [p for p in partitions if not os.path.exists(os.path.join(folder, p, "_SUCCESS"))]
+    missing = {partition: _list(partition, hubs) for partition in pending}
     total, done = sum(file.size or 0 for files in missing.values() for file in files), 0
     begun = [os.path.join(folder, f".{partition}") for partition in missing]
     _check_room(folder, total - sum(storage.size(each) for each in begun if os.path.isdir(each)))
