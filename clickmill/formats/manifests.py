@@ -4,6 +4,7 @@ The fields' names are those in the stored JSON. A new field needs a default, or 
 ``upgrade.manifest``, so that stored outputs still open.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated, Any, Self, TypeVar
 
@@ -60,6 +61,9 @@ class Source:
         """A hash of all that its rows depend on, for keys."""
         others = [each for each in (self.values, self.times) if each]
         return fingerprint([self.digest, *others]) if others else self.digest
+
+
+Sources = Sequence[Source]
 
 
 @dataclass(frozen=True)

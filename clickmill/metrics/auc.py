@@ -26,10 +26,9 @@ def auc_with_stderr(
     """AUC and its standard error. Weighted rows also need each class's sums of squared weights."""
     auc, of_click, of_other = _placements(clicks, others)
     click_squares, other_squares = squares or (clicks, others)
-    return auc, math.sqrt(
-        (click_squares * of_click**2).sum() / float(clicks.sum()) ** 2
-        + (other_squares * of_other**2).sum() / float(others.sum()) ** 2
-    )
+    from_clicks = (click_squares * of_click**2).sum() / float(clicks.sum()) ** 2
+    from_others = (other_squares * of_other**2).sum() / float(others.sum()) ** 2
+    return auc, math.sqrt(from_clicks + from_others)
 
 
 def auc_influence(clicked: np.ndarray, scores: np.ndarray, weights: np.ndarray) -> np.ndarray:
@@ -73,9 +72,8 @@ class GroupAucs:
         """Measure each group, in the order of their ids. Rows with the id -1 have no group."""
         order = np.lexsort((scores, groups))
         order = order[groups[order] >= 0]
-        groups, clicked, scores, weights = (
-            x[order] for x in (groups, labels == 1, scores, weights)
-        )
+        groups, scores, weights = groups[order], scores[order], weights[order]
+        clicked = labels[order] == 1
         new_group = np.diff(groups, prepend=-1) != 0
         new_score = new_group | (np.diff(scores, prepend=-1) != 0)
         tie, group = np.cumsum(new_score) - 1, (np.cumsum(new_group) - 1)[new_score]

@@ -17,6 +17,7 @@ from clickmill.metrics.auc import auc_with_stderr
 MOST_SCORES = 2**21
 #: The log loss clips probabilities to this distance from 0 and 1.
 PROBABILITY_CLIP = float(np.finfo(np.float32).eps)
+Weights = np.ndarray | None
 
 
 class Metrics(TypedDict):
@@ -59,9 +60,7 @@ class ScoreCounts:
     _parts: list[tuple[np.ndarray, ...]] = field(default_factory=list)
     _pending: int = 0
 
-    def add(
-        self, labels: np.ndarray, probabilities: np.ndarray, weights: np.ndarray | None = None
-    ) -> None:
+    def add(self, labels: np.ndarray, probabilities: np.ndarray, weights: Weights = None) -> None:
         """Count a batch. A score outside [0, 1] means that the model has diverged."""
         scores = np.array(probabilities, np.float32)
         if not ((scores >= 0) & (scores <= 1)).all():
@@ -175,10 +174,7 @@ class ScoreCounts:
 
 
 def metrics_of(
-    labels: np.ndarray,
-    scores: np.ndarray,
-    negative_weight: float,
-    weights: np.ndarray | None = None,
+    labels: np.ndarray, scores: np.ndarray, negative_weight: float, weights: Weights = None
 ) -> Metrics:
     """The metrics of probabilities that are all in memory."""
     counts = ScoreCounts(negative_weight)

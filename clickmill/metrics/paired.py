@@ -34,10 +34,8 @@ class SampleRecord:
     auc_stderr: float
 
     def __str__(self) -> str:
-        return (
-            f"a sample of {self.rows:,} of {self.of_rows:,} rows, with a standard error of "
-            f"{self.auc_stderr:.1g} in the difference in AUC"
-        )
+        sample = f"a sample of {self.rows:,} of {self.of_rows:,} rows"
+        return f"{sample}, with a standard error of {self.auc_stderr:.1g} in the difference in AUC"
 
 
 def sample_sizes(first: int) -> Iterator[int]:
@@ -118,10 +116,9 @@ class Paired:
         if self.drawn_from is None:
             return True
         clicks = self.before["clicks"]
-        return min(clicks, len(self.labels) - clicks) >= _FEWEST_OF_A_LABEL and (
-            any(excess > STANDARD_ERRORS * stderr for excess, stderr in limits)
-            or all(excess <= -STANDARD_ERRORS * stderr for excess, stderr in limits)
-        )
+        fails = any(excess > STANDARD_ERRORS * stderr for excess, stderr in limits)
+        passes = all(excess <= -STANDARD_ERRORS * stderr for excess, stderr in limits)
+        return min(clicks, len(self.labels) - clicks) >= _FEWEST_OF_A_LABEL and (fails or passes)
 
     def estimate(self, whole: Metrics) -> Metrics:
         """Estimate the new model's metrics on the whole split, from the baseline's there."""

@@ -11,7 +11,7 @@ from typing import Literal, Self
 import numpy as np
 
 from clickmill.config.checks import ChecksConfig
-from clickmill.data.quality.profiles import ColumnProfile, Profile, median_of
+from clickmill.data.quality.profiles import ColumnProfile, Profile, Profiles, median_of
 
 #: A difference must also be this many standard errors, so that a small day raises no false alarm.
 SIGMAS = 5
@@ -48,6 +48,9 @@ class Symptom:
     distance: float = 1.0
 
 
+Symptoms = Iterator[Symptom]
+
+
 def feature_for(feature: str, label: str) -> str:
     """The name under which a feature's strength for a label is measured."""
     return f"{feature} for {label}"
@@ -67,9 +70,7 @@ def added_or_dropped(
     return found
 
 
-def size_symptoms(
-    day: Profile, baseline: Profile, limits: ChecksConfig, passed: float
-) -> Iterator[Symptom]:
+def size_symptoms(day: Profile, baseline: Profile, limits: ChecksConfig, passed: float) -> Symptoms:
     """A symptom if the day has too few rows, given the share of it that has ``passed``."""
     if day.rows < limits.min_rows_share * passed * baseline.rows:
         text = f"it has {day.rows:,} rows, against the usual {baseline.rows:,}"
@@ -78,7 +79,7 @@ def size_symptoms(
 
 def column_symptoms(
     day: Profile, baseline: Profile, limits: ChecksConfig, excused: Container[str]
-) -> Iterator[Symptom]:
+) -> Symptoms:
     """The symptoms of the columns that are swapped, empty or shifted, at most one for each."""
     names = [name for name in day.columns if name in baseline.columns and name not in excused]
     swapped = set()
@@ -199,7 +200,7 @@ class Variation:
     is_uneven: bool = False
 
     @classmethod
-    def of(cls, days: Sequence[Profile]) -> Self:
+    def of(cls, days: Profiles) -> Self:
         """Estimate the variation of these days.
 
         A day's change is the smaller of those from the two days before it, so a fault counts once.
@@ -211,11 +212,8 @@ class Variation:
         least = sorted(day.rows for day in days)[-_MOST_DAYS:][0]
         largest = [day for day in days if day.rows >= least][-_MOST_DAYS:]
         changes = _changes(largest) if len(days) >= FEWEST_DAYS else {}
-        daily = [
-            name
-            for (measure, name), own in changes.items()
-            if measure == "ids" and median_low(moved for moved, _ in own) > _TURNOVER
-        ]
+        of_ids = {name: own for (measure, name), own in changes.items() if measure == "ids"}
+        daily = [name for name, own in of_ids.items() if median_low(m for m, _ in own) > _TURNOVER]
         turnover = (*sorted({*daily, *_often_replaced(days)}),)
         if not daily:
             return cls(turnover, is_uneven=is_uneven)
@@ -248,12 +246,12 @@ class Variation:
         return ", and ".join(clauses)
 
 
-def _pairs(days: Sequence[Profile]) -> Iterator[tuple[Profile, Sequence[Profile]]]:
+def _pairs(days: Profiles) -> Iterator[tuple[Profile, Profiles]]:
     """Each day but the first, with up to two days before it."""
     return ((day, days[max(place - 2, 0) : place]) for place, day in enumerate(days) if place)
 
 
-def _changes(days: Sequence[Profile]) -> dict[Key, list[tuple[float, float]]]:
+def _changes(days: Profiles) -> dict[Key, list[tuple[float, float]]]:
     """For each measure that most days have: each day's change, and the scale of its rows' error."""
     changes: dict[Key, list[tuple[float, float]]] = defaultdict(list)
     for day, two in _pairs(days):
@@ -264,7 +262,7 @@ def _changes(days: Sequence[Profile]) -> dict[Key, list[tuple[float, float]]]:
     return {key: own for key, own in changes.items() if 2 * len(own) >= len(days)}
 
 
-def _often_replaced(days: Sequence[Profile]) -> list[str]:
+def _often_replaced(days: Profiles) -> list[str]:
     """The id columns that have turned over several times, or on both of only two occasions."""
 
     def is_replaced(name: str, day: Profile, old: Profile) -> bool:
@@ -300,9 +298,6 @@ def _distances(day: Profile, old: Profile) -> Iterator[tuple[Key, float]]:
             yield ("strength", feature_for(name, label)), moved
 
 
-def _burst_rows(days: Sequence[Profile], name: str) -> float:
-    return median_low(
-        max(day.sampled * sum(share**2 for share in day.columns[name].shares.values()), 1)
-        for day in days
-        if name in day.columns
-    )
+def _burst_rows(days: Profiles, name: str) -> float:
+    known = [(day.sampled, day.columns[name].shares) for day in days if name in day.columns]
+    return median_low(max(rows * sum(s**2 for s in shares.values()), 1) for rows, shares in known)

@@ -13,10 +13,10 @@ from clickmill.data.quality.anomalies import feature_for
 from clickmill.data.quality.checked_days import CheckedDay, days_of
 from clickmill.data.quality.data_record import FORMAT_VERSION, History, Record, column_entry
 from clickmill.data.quality.day_checks import BASELINE_DAYS, DayChecks
-from clickmill.data.quality.profiles import Profile, profiles_of
+from clickmill.data.quality.profiles import Profile, Profiles, profiles_of
 from clickmill.data.quality.repeats import SketchedFile, find_repeats, sketches_of
 from clickmill.data.shards.days import RunDays
-from clickmill.formats.manifests import ParsedFile, Source
+from clickmill.formats.manifests import ParsedFile, Sources
 from clickmill.storage.store import Manifests, Store
 
 #: A feature is at the champion's strength if its own AUC is at most this much higher.
@@ -42,7 +42,7 @@ def review(
     champion: Record | None,
     scheduled: bool,
     data: DataConfig,
-    continued: Sequence[Source] = (),
+    continued: Sources = (),
 ) -> Review:
     """Check a preprocess output. ``champion`` is the record of the champion's run.
 
@@ -104,13 +104,12 @@ def enforced(finding: Finding, limits: ChecksConfig) -> Finding:
 def _known_strengths(profiles: dict[CheckedDay, Profile], history: History) -> set[str]:
     """The features that are no stronger than they were in the champion's data."""
 
-    def strongest(days: Sequence[Profile]) -> dict[str, float]:
+    def strongest(days: Profiles) -> dict[str, float]:
         found: dict[str, float] = {}
         for label, own in (each for day in days for each in day.labels.items()):
-            for name, strength in own.strengths.items():
-                if name in history.features:
-                    pair = feature_for(name, label)
-                    found[pair] = max(strength, found.get(pair, 0))
+            for name in own.strengths.keys() & history.features:
+                pair = feature_for(name, label)
+                found[pair] = max(own.strengths[name], found.get(pair, 0))
         return found
 
     known = {day: profile for day, profile in profiles.items() if history.knows(day, profile)}
@@ -131,17 +130,12 @@ def _unlike_champion(checks: DayChecks) -> list[Finding]:
     return [Finding("other data", "hold", evidence, remedy)]
 
 
-def _removed_files(
-    sketches: Sequence[SketchedFile], sources: Sequence[Source]
-) -> list[SketchedFile]:
+def _removed_files(sketches: Sequence[SketchedFile], sources: Sources) -> list[SketchedFile]:
     """The champion's files that this run neither reads nor has in a corrected form."""
     present = {name for source in sources for name in (source.path, source.digest)}
     replaced = (*{path for source in sources for path in source.replaces},)
-    return [
-        each
-        for each in sketches
-        if not (present & {each.path, each.digest} or each.path.startswith(replaced))
-    ]
+    absent = (each for each in sketches if not present & {each.path, each.digest})
+    return [each for each in absent if not each.path.startswith(replaced)]
 
 
 def _newest(sketches: Sequence[SketchedFile], files: Sequence[ParsedFile]) -> list[SketchedFile]:

@@ -9,7 +9,7 @@ from clickmill.config.data import DataConfig
 from clickmill.config.file_form import label_meaning
 from clickmill.data.quality.anomalies import shift
 from clickmill.data.quality.checked_days import CheckedDay
-from clickmill.data.quality.profiles import Profile, median_of
+from clickmill.data.quality.profiles import Profile, Profiles, median_of
 from clickmill.data.quality.repeats import SketchedFile
 from clickmill.formats.manifests import from_record
 from clickmill.schema.columns import Schema
@@ -27,16 +27,14 @@ class History:
     digests: frozenset[str] = frozenset()
     entries: Mapping[str, Record] = field(default_factory=dict)
     #: Its last days that passed, on the features that it reads as the run does.
-    recent: Sequence[Profile] = ()
+    recent: Profiles = ()
     features: frozenset[str] = frozenset()
     #: Each value of the label, with its largest share of a day.
     values: Mapping[str, float] = field(default_factory=dict)
     sketches: Sequence[SketchedFile] = ()
 
     @classmethod
-    def of(
-        cls, record: Record | None, schema: Schema, data: DataConfig, profiles: Sequence[Profile]
-    ) -> Self:
+    def of(cls, record: Record | None, schema: Schema, data: DataConfig, days: Profiles) -> Self:
         """Read a record. It is ignored if the label's meaning or the time column has changed."""
         if record is None:
             return cls()
@@ -52,7 +50,7 @@ class History:
             for day in record["recent"]
         ]
         # The run's own profile of the same day also has the labels that the champion's lacks.
-        own = {profile.digest: profile for profile in profiles}
+        own = {profile.digest: profile for profile in days}
         # A day's hash covers all its columns, so with other columns it would differ for every day.
         unhashed = {} if theirs == schema else {"hash": None}
         return cls(
@@ -67,12 +65,10 @@ class History:
     def knows(self, day: CheckedDay, profile: Profile) -> bool:
         """Whether the champion's run had this day, with the same values."""
         entry = self.entries.get(day.key, {})
-        if not self.digests.issuperset(day.source.files):
-            return False
-        if day.by_time and entry.get("rows") != day.rows:
-            return False
+        same_files = self.digests.issuperset(day.source.files)
+        same_rows = not day.by_time or entry.get("rows") == day.rows
         # Other parse settings make other values of the same files. Not every entry has a hash.
-        return entry.get("hash") in (None, profile.digest)
+        return same_files and same_rows and entry.get("hash") in (None, profile.digest)
 
     def has_feed_of(self, days: Sequence[CheckedDay]) -> bool:
         """Whether a file is the champion's, or named like one of them but for its digits."""

@@ -14,7 +14,7 @@ from clickmill.data.quality import anomalies, label_checks
 from clickmill.data.quality.anomalies import FEWEST_DAYS, Symptom, Variation
 from clickmill.data.quality.checked_days import CheckedDay
 from clickmill.data.quality.data_record import History, day_entry
-from clickmill.data.quality.profiles import Profile, baseline_profile
+from clickmill.data.quality.profiles import Profile, Profiles, baseline_profile
 from clickmill.data.shards.timeline import typical_day
 from clickmill.data.sources.file_days import WHOLE_DAY
 
@@ -33,7 +33,7 @@ _HOLDS: dict[Subject, str] = {
     + _ACCEPT,
 }
 
-Symptoms = dict[Subject, list[Symptom]]
+SymptomsBySubject = dict[Subject, list[Symptom]]
 
 
 @dataclass
@@ -83,7 +83,7 @@ class DayChecks:
         """The features that have been found to follow a label, as ``feature_for`` names them."""
         return {symptom.name for _, symptoms in self._found.get("leak", ()) for symptom in symptoms}
 
-    def symptoms(self, day: CheckedDay, before: Sequence[Profile]) -> Symptoms:
+    def symptoms(self, day: CheckedDay, before: Profiles) -> SymptomsBySubject:
         """A day's symptoms beyond the feed's normal variation. A broken day gets no others."""
         profile, limits, optional = self.profiles[day], self.limits, self.data.optional_columns
         baseline = self.baseline = baseline_profile(before)
@@ -108,7 +108,7 @@ class DayChecks:
         ]
         if broken := unusual(broken):
             return {"broken day": broken}
-        found: Symptoms = {
+        found: SymptomsBySubject = {
             "leak": [*label_checks.strength_symptoms(profile, before, trusted, 1)],
             "lost signal": [*label_checks.strength_symptoms(profile, before, ignored, -1)],
         }
@@ -120,7 +120,7 @@ class DayChecks:
         profile, entry = self.profiles[day], self.history.entries.get(day.key, {})
         is_old, shifted = day.by_time and day.key <= self._checked_until, bool(entry.get("shifted"))
         whole = day.role == "data" and day.passed >= WHOLE_DAY and day not in self._partial_days
-        verdict, found = "known to the champion", Symptoms()
+        verdict, found = "known to the champion", SymptomsBySubject()
         if day in self._partial_days:
             verdict = "too few rows to judge"
         elif not self.history.knows(day, profile):

@@ -1,15 +1,15 @@
 """How a day's labels differ from those of the days before: rates, values, hours and features."""
 
 import math
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_low
 
 import numpy as np
 
 from clickmill.config.checks import ChecksConfig
 from clickmill.config.data import DataConfig
-from clickmill.data.quality.anomalies import SIGMAS, Symptom, feature_for
-from clickmill.data.quality.profiles import LabelProfile, Profile
+from clickmill.data.quality.anomalies import SIGMAS, Symptom, Symptoms, feature_for
+from clickmill.data.quality.profiles import LabelProfile, Profile, Profiles
 from clickmill.labels.binary import label_value
 
 #: A value is new if it is this many times as frequent as on any earlier day.
@@ -29,15 +29,13 @@ _USUAL_SCORE = 0.8
 _FEWEST_CLICKS = 10
 #: How far a feature's own AUC may move beyond chance, and how much more for twice the rows.
 _STRENGTH_CHANGE, _PER_DOUBLING = 0.05, 0.03
+#: The part of a day that has too few 1s, in words, with its rate and the expected rate.
+Lateness = tuple[str, float, float]
 
 
 def rate_symptoms(
-    day: Profile,
-    baseline: Profile,
-    before: Sequence[Profile],
-    limits: ChecksConfig,
-    optional: Container[str],
-) -> Iterator[Symptom]:
+    day: Profile, baseline: Profile, before: Profiles, limits: ChecksConfig, optional: Sequence[str]
+) -> Symptoms:
     """Each label whose rate, or share of missing values, is past its limit."""
     main, *others = day.labels
     usual = baseline.clicks / baseline.rows, sum(each.rows for each in before)
@@ -49,9 +47,8 @@ def rate_symptoms(
         known = sum(sum(each.labels[name].known) for each in days)
         share = sum(day.labels[name].known) / day.rows
         expected = known / sum(each.rows for each in days)
-        is_far = name not in optional and (
-            abs(share - expected) > limits.max_missing_change or not share
-        )
+        has_moved = abs(share - expected) > limits.max_missing_change or not share
+        is_far = has_moved and name not in optional
         if is_far and _is_beyond_chance(share, day.rows, expected, baseline.rows):
             text = (
                 f"its label {name} is missing in {1 - share:.0%} of the rows, against the usual "
@@ -66,7 +63,7 @@ def rate_symptoms(
 
 def value_symptoms(
     day: Profile, baseline: Profile, seen: Mapping[str, float], data: DataConfig
-) -> Iterator[Symptom]:
+) -> Symptoms:
     """Values of the label that earlier days lacked. ``seen`` has each one's largest share."""
     positive = data.positive
     if not seen or (isinstance(positive, str) and len(seen) > _MOST_VALUES):
@@ -91,9 +88,7 @@ def value_symptoms(
         yield Symptom(text, "value", data.label)
 
 
-def late_symptoms(
-    day: Profile, before: Sequence[Profile], on_time_days: Sequence[Profile]
-) -> Iterator[Symptom]:
+def late_symptoms(day: Profile, before: Profiles, on_time_days: Profiles) -> Symptoms:
     """Each label that seems to arrive late: it has too few 1s all day, or at the day's end.
 
     The day's end is compared with the ``on_time_days``, so that lateness never becomes usual.
@@ -108,9 +103,7 @@ def late_symptoms(
             yield Symptom(f"{where}, {text}", "hours", name, expected - rate)
 
 
-def strength_symptoms(
-    day: Profile, before: Sequence[Profile], excused: Container[str], sign: int
-) -> Iterator[Symptom]:
+def strength_symptoms(day: Profile, before: Profiles, excused: set[str], sign: int) -> Symptoms:
     """Features that alone predict a label far better than on any earlier day, or with -1, worse."""
     for label, ours in day.labels.items():
         days = [each for each in before if label in each.labels]
@@ -138,7 +131,7 @@ def strength_symptoms(
 
 def _rate_change(
     title: str, name: str, label: LabelProfile, usual: float, usual_rows: int, limits: ChecksConfig
-) -> Iterator[Symptom]:
+) -> Symptoms:
     rate, factor = label.rate, limits.max_click_rate_factor
     is_far = not usual / factor <= rate <= usual * factor
     if is_far and _is_beyond_chance(rate, sum(label.known), usual, usual_rows):
@@ -168,10 +161,8 @@ def _is_beyond_chance(rate: float, rows: int, usual: float, usual_rows: int) -> 
     return 2 * surprise > SIGMAS**2
 
 
-def _late_hours(
-    day: LabelProfile, earlier: Sequence[LabelProfile], sigmas: float
-) -> tuple[str, float, float] | None:
-    """The last hours that have too few 1s, if any, with their rate and the expected rate."""
+def _late_hours(day: LabelProfile, earlier: list[LabelProfile], sigmas: float) -> Lateness | None:
+    """The last hours that have too few 1s, if any."""
     # Real hours differ by more than chance. The earlier days show by how much.
     scores = [
         abs(score)
@@ -207,9 +198,7 @@ def _day_ends(
             yield score, hours, rows, ones, usual * head / usual_head
 
 
-def _late_day(
-    day: LabelProfile, earlier: Sequence[LabelProfile], sigmas: float
-) -> tuple[str, float, float] | None:
+def _late_day(day: LabelProfile, earlier: list[LabelProfile], sigmas: float) -> Lateness | None:
     """The same for a whole day. It must be below all earlier days, so a lasting drop passes."""
     hours = np.flatnonzero(day.known)
     parts = [part for each in earlier if (part := _against(each, earlier, hours))]

@@ -77,6 +77,9 @@ class Profile:
         return fingerprint(counts | {"columns": columns})
 
 
+Profiles = Sequence[Profile]
+
+
 def profiles_of(
     store: Store, shards: Shards, days: Sequence[CheckedDay], decimal: str
 ) -> dict[CheckedDay, Profile]:
@@ -101,7 +104,7 @@ def profiles_of(
     return {day: found[day] for day in days}
 
 
-def baseline_profile(profiles: Sequence[Profile]) -> Profile:
+def baseline_profile(profiles: Profiles) -> Profile:
     """Several days as one: the median day's rows, and the mean of everything else."""
     columns = {}
     for name in dict.fromkeys(name for profile in profiles for name in profile.columns):

@@ -144,9 +144,8 @@ class Shards:
 
     def read(self, block: int) -> pa.RecordBatch:
         """Read a block, and verify its checksums."""
-        if (batch := self._fetched.get(block)) is not None:
-            return batch
-        return self._load(block, None)
+        batch = self._fetched.get(block)
+        return self._load(block, None) if batch is None else batch
 
     def column(self, block: int, name: str) -> np.ndarray:
         """Read and verify a column that has no nulls. On a local disk, only it is read."""
@@ -160,15 +159,16 @@ class Shards:
             if self._verified[block]:
                 return reader.get_batch(index)
             batch, metadata = reader.get_batch_with_custom_metadata(index)
-            _verify(batch, metadata, self.block_rows[block], only)
+            if batch.num_rows != self.block_rows[block]:
+                raise ValueError("a block has lost rows")
+            _verify(batch, metadata, only)
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
             location = storage.join(self.folder, path)
             if isinstance(error, FileNotFoundError):
                 raise DamagedError.missing(location) from None
             # Arrow's own OSError has no errno. One that has comes from the disk or the network.
-            if isinstance(error, MemoryError | ClickmillError | ConnectionError) or getattr(
-                error, "errno", None
-            ):
+            errno = getattr(error, "errno", None)
+            if errno or isinstance(error, MemoryError | ClickmillError | ConnectionError):
                 raise
             raise DamagedError.at(location, error) from None
         self._verified[block] = only is None and storage.is_local(self.folder)
@@ -224,11 +224,7 @@ def _open(folder: str, path: str) -> pa.ipc.RecordBatchFileReader:
     return reader
 
 
-def _verify(
-    batch: pa.RecordBatch, metadata: pa.KeyValueMetadata | None, rows: int, only: str | None
-) -> None:
-    if batch.num_rows != rows:
-        raise ValueError("a block has lost rows")
+def _verify(batch: pa.RecordBatch, metadata: pa.KeyValueMetadata | None, only: str | None) -> None:
     if _CHECKSUMS not in (batch.schema.metadata or {}) and not metadata:
         return  # The shard has no checksums.
     stored = (metadata or {}).get(_CHECKSUMS, b"").decode()

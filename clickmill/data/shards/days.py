@@ -2,17 +2,21 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from datetime import UTC, datetime, timedelta
 from typing import Self
+from zoneinfo import ZoneInfo
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.data.shards.blocks import Shards
 from clickmill.data.shards.row_sets import RowSet, Selection, count_rows
-from clickmill.data.shards.timeline import Chronology, FileOrder, Timeline, local_time, now_of
-from clickmill.formats.manifests import FeaturesManifest, ParsedFile, Source
+from clickmill.data.shards.timeline import Chronology, FileOrder, Timeline
+from clickmill.formats.manifests import FeaturesManifest, ParsedFile, Source, Sources
+from clickmill.schema.rules import END
 from clickmill.storage.store import Manifests
 
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 #: The newest day is left out while at most this share of it has passed.
 _JUST_BEGUN = 0.25
 _TITLES = {"train": "Training", "val": "Validation", "test": "Test"}
@@ -35,7 +39,7 @@ class RunDays:
     newest: int | None = None
 
     @classmethod
-    def of(cls, manifests: Manifests, config: DataConfig, sources: Sequence[Source] = ()) -> Self:
+    def of(cls, manifests: Manifests, config: DataConfig, sources: Sources = ()) -> Self:
         """The days of a preprocess output, which has the dates of the paths that it was made from.
 
         Give the run's ``sources`` for the dates of files that may have been renamed since.
@@ -43,17 +47,15 @@ class RunDays:
         dates = {source.digest: source.date for source in sources}
         by_role: dict[str, list[ParsedFile]] = {}
         for file in manifests.preprocess.files:
-            dated = replace(file, date=dates[file.digest]) if file.digest in dates else file
+            dated = replace(file, date=dates.get(file.digest, file.date))
             by_role.setdefault(file.role, []).append(dated)
         shards, files = Shards.of(manifests), by_role.pop("data")
         if not config.time:
             # ``find_sources`` has applied as_of, label_delay_hours and last_days to whole files.
             orders = {role: FileOrder.of(shards, own) for role, own in by_role.items()}
             return cls(FileOrder.of(shards, files), orders)
-        held_out = {
-            role: Timeline.of(shards, own).between(0, now_of(config))
-            for role, own in by_role.items()
-        }
+        now = now_of(config)
+        held_out = {role: Timeline.of(shards, own).between(0, now) for role, own in by_role.items()}
         return cls._by_time(Timeline.of(shards, files), held_out, config)
 
     @classmethod
@@ -93,6 +95,17 @@ class RunDays:
         return count_rows(day.shards, {"day": Selection(day.rule)}, Events())["day"]
 
 
+def now_of(config: DataConfig) -> int:
+    """``data.as_of`` in microseconds. A run does not see rows from that time on."""
+    moment = config.as_of_time
+    return (moment - _EPOCH) // timedelta(microseconds=1) if moment else END
+
+
+def local_time(time: int, timezone: str) -> datetime:
+    """Microseconds since 1970 as a datetime in the time zone."""
+    return (_EPOCH + timedelta(microseconds=time)).astimezone(ZoneInfo(timezone))
+
+
 def _share_passed(rows: Timeline) -> float:
     """How much of the newest day had passed by its last row.
 
@@ -103,25 +116,21 @@ def _share_passed(rows: Timeline) -> float:
     return min(hours[-1] / hours[0], 1)
 
 
-def split_days(
-    features: FeaturesManifest, sources: Sequence[Source]
-) -> dict[str, list[str] | None]:
+def split_days(features: FeaturesManifest, sources: Sources) -> dict[str, list[str] | None]:
     """Each split's first and last day, or None where its rows have no dates."""
     ends = {name: _ends(features, name, sources) for name in _TITLES}
     return {name: [end.split()[0] for end in both] or None for name, both in ends.items()}
 
 
-def describe_splits(features: FeaturesManifest, sources: Sequence[Source]) -> list[str]:
+def describe_splits(features: FeaturesManifest, sources: Sources) -> list[str]:
     """Lines that say where each split begins and ends: in times, or else days, or else files."""
     lines = []
     if (clock := features.schema.clock) and (times := features.times):
-        lines.append(
-            f"The rows are of {len(times.days):,} day(s), {_span(times.days)}, in {clock.timezone}."
-        )
-        if times.waiting:
-            lines.append(
-                f"{times.waiting:,} younger rows wait for their labels, or for their day to end."
-            )
+        days, waiting = times.days, times.waiting
+        lines.append(f"The rows are of {len(days):,} day(s), {_span(days)}, in {clock.timezone}.")
+        if waiting:
+            note = f"{waiting:,} younger rows wait for their labels, or for their day to end."
+            lines.append(note)
     for name, title in _TITLES.items():
         paths = [source.path for source in _files(features, name, sources)]
         ends = _ends(features, name, sources) or paths
@@ -130,7 +139,7 @@ def describe_splits(features: FeaturesManifest, sources: Sequence[Source]) -> li
     return lines
 
 
-def _ends(features: FeaturesManifest, split: str, sources: Sequence[Source]) -> list[str]:
+def _ends(features: FeaturesManifest, split: str, sources: Sources) -> list[str]:
     """A split's first and last time, or else its first and last date, if it has either."""
     if (clock := features.schema.clock) and features.times:
         times = features.times.splits.get(split, ())
@@ -139,7 +148,7 @@ def _ends(features: FeaturesManifest, split: str, sources: Sequence[Source]) -> 
     return [min(dates), max(dates)] if dates else []
 
 
-def _files(features: FeaturesManifest, split: str, sources: Sequence[Source]) -> list[Source]:
+def _files(features: FeaturesManifest, split: str, sources: Sources) -> list[Source]:
     return [source for source in sources if source.digest in features.splits[split].ranges]
 
 

@@ -154,6 +154,7 @@ def _write_part(parser: Parser, piece: Piece, job: FileJob, stem: str) -> dict[s
     batch, schema = parsed.batch, parser.schema
     first = batch.slice(0, _OPENING_ROWS)
     rows = to_rows(first, schema.as_parsed(), np.arange(first.num_rows))
+    opening = b"".join(array.tobytes() for array in (rows.labels, rows.dense, rows.ids))
     record = {
         "format_version": PART_FORMAT_VERSION,
         "stem": stem,
@@ -161,9 +162,7 @@ def _write_part(parser: Parser, piece: Piece, job: FileJob, stem: str) -> dict[s
         "clicks": int(np.count_nonzero(batch[schema.label].to_numpy())),
         "lines": parsed.lines,
         "padded": parsed.padded,
-        "opening": xxhash.xxh3_128_hexdigest(
-            b"".join(a.tobytes() for a in (rows.labels, rows.dense, rows.ids))
-        ),
+        "opening": xxhash.xxh3_128_hexdigest(opening),
         "rejected": len(parsed.rejects),
         "rejects": [asdict(reject) for reject in parsed.rejects[: parser.config.max_bad_rows + 1]],
     }

@@ -55,11 +55,8 @@ def run(spec: Spec, events: Events) -> PreprocessManifest:
 def parse_files(spec: Spec, schema: Schema, events: Events) -> list[FileShards]:
     """Each source with its shards. Only the files that the store lacks are parsed."""
     config, store = spec.recipe.data, Store(spec.store)
-    settings = config.parse_key(schema)
-    keys = {
-        source: fingerprint(["parse", file_shards.PARSER_VERSION, source.content, settings])
-        for source in spec.sources
-    }
+    version, settings = file_shards.PARSER_VERSION, config.parse_key(schema)
+    keys = {s: fingerprint(["parse", version, s.content, settings]) for s in spec.sources}
     _check_space(spec, schema, keys)
     # Gzip can only be unpacked from its start, so several files are read at once. The spare
     # readers keep the cores busy while others wait for the disk to confirm their records.
@@ -118,10 +115,10 @@ def list_shards(
 ) -> PreprocessManifest:
     """The manifest of these files, after checking for bad rows and for copies."""
     notices = [f"{source.path}: {notice}." for source, _, m in parsed for notice in m["notices"]]
+    if more := notices[_MOST_NOTICES:]:
+        notices[_MOST_NOTICES:] = [f"There are {len(more):,} more such notices."]
     if notices:
-        more = len(notices) - _MOST_NOTICES
-        ending = [f"There are {more:,} more such notices."] if more > 0 else []
-        events.note("files", "\n".join([*notices[:_MOST_NOTICES], *ending]))
+        events.note("files", "\n".join(notices))
     rejected = _record_rejects(spec, parsed, events)
     filled = _with_rows(parsed, events)
     _refuse_ambiguous_times(schema, filled)
@@ -241,11 +238,8 @@ def _refuse_copies(shards: Shards, files: Sequence[ParsedFile], openings: Sequen
     _refuse_equal((file.path, file.digest) for file in files)
     marks = [(file.rows, file.clicks, each) for file, each in zip(files, openings, strict=True)]
     counts = Counter(marks)
-    _refuse_equal(
-        (file.path, _hash_rows(shards, file))
-        for file, mark in zip(files, marks, strict=True)
-        if counts[mark] > 1 and file.rows >= _FEWEST_ROWS
-    )
+    alike = (file for file, mark in zip(files, marks, strict=True) if counts[mark] > 1)
+    _refuse_equal((f.path, _hash_rows(shards, f)) for f in alike if f.rows >= _FEWEST_ROWS)
 
 
 def _hash_rows(shards: Shards, file: ParsedFile) -> tuple[bytes, ...]:

@@ -17,7 +17,6 @@ from clickmill.core.hashing import permutation
 from clickmill.data.shards.row_sets import RowSet, Span, locate
 from clickmill.schema.rows import Rows
 
-WINDOW_ROWS = 8192
 _MOST_PREFETCHED = 1024
 
 
@@ -60,12 +59,12 @@ class Sampler:
     rows: RowSet
     batch_size: int
     seed: int
-    window_rows: int = WINDOW_ROWS
     shuffle: bool = True
     #: Ends each epoch early.
     most_steps: int | None = None
     #: A rank's part of a batch is padded to a multiple of this.
     micro_batches: int = 1
+    window_rows: int = 8192
 
     @classmethod
     def of(cls, rows: RowSet, batch_size: int, recipe: Recipe) -> Self:
@@ -78,9 +77,7 @@ class Sampler:
                     f"are {rows.rows:,}. Lower train.batch_size."
                 )
             steps = min(rows.rows // batch_size, steps or rows.rows)
-        return cls(
-            rows, batch_size, recipe.seed, WINDOW_ROWS, config.shuffle, steps, config.micro_batches
-        )
+        return cls(rows, batch_size, recipe.seed, config.shuffle, steps, config.micro_batches)
 
     @property
     def steps_per_epoch(self) -> int:

@@ -66,10 +66,8 @@ def split_new_rows(
 
 
 def _by_hash(days: RunDays, config: DataConfig) -> dict[str, RowRule]:
-    val, test = (
-        0 if name in days.held_out else getattr(config, f"{name}_fraction") or _DEFAULT_FRACTION
-        for name in SPLITS[1:]
-    )
+    val = 0 if "val" in days.held_out else config.val_fraction or _DEFAULT_FRACTION
+    test = 0 if "test" in days.held_out else config.test_fraction or _DEFAULT_FRACTION
     cuts = zip(SPLITS, pairwise((0.0, 1.0 - test - val, 1.0 - test, 1.0)), strict=True)
     return {name: replace(days.data.rule, hashes=cut) for name, cut in cuts}
 

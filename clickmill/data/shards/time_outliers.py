@@ -26,14 +26,13 @@ _PAUSE_DAYS, _FIRST_ROWS = 3, 4
 def time_limits(files: Mapping[Source, Mapping[str, DayRows]]) -> dict[Source, tuple[int, int]]:
     """For each file that has outliers, the half-open range of times that leaves them out."""
     early, late = _outlier_days(add_up(files.values()))
-    return {
-        source: (
-            max((days[name].last + 1 for name in early & days.keys()), default=0),
-            min((days[name].first for name in late & days.keys()), default=END),
-        )
-        for source, days in files.items()
-        if days.keys() & (early | late)
-    }
+    limits = {}
+    for source, days in files.items():
+        if days.keys() & (early | late):
+            since = max((days[name].last + 1 for name in early & days.keys()), default=0)
+            until = min((days[name].first for name in late & days.keys()), default=END)
+            limits[source] = since, until
+    return limits
 
 
 def _outlier_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:

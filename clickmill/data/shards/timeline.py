@@ -6,16 +6,13 @@ nothing to count, and a cut within a day reads only the shards that reach into t
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime, timedelta
 from functools import cached_property, partial
 from itertools import accumulate, groupby
 from typing import Any, ClassVar, Self, TypeVar
-from zoneinfo import ZoneInfo
 
 import numpy as np
 import pyarrow as pa
 
-from clickmill.config.data import DataConfig
 from clickmill.core.hashing import permutation
 from clickmill.core.workers import executor
 from clickmill.data.shards.blocks import Shards
@@ -25,17 +22,11 @@ from clickmill.schema.rules import END, Box, RowRule
 from clickmill.scorer.times import to_calendar, to_days
 
 T = TypeVar("T")
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _BLOCKS_AT_ONCE = 256
 _BUCKETS = 2**20
 
 #: A block's selected rows: their file's digest, the block, their indices in it, and their times.
 Chosen = tuple[str, pa.RecordBatch, np.ndarray, np.ndarray]
-
-
-def local_time(time: int, timezone: str) -> datetime:
-    """Microseconds since 1970 as a datetime in the time zone."""
-    return (_EPOCH + timedelta(microseconds=time)).astimezone(ZoneInfo(timezone))
 
 
 def group_by_day(times: np.ndarray, timezone: str) -> Iterator[tuple[str, np.ndarray]]:
@@ -245,9 +236,7 @@ def _count(timezone: str, blocks: Iterator[Chosen]) -> dict[tuple[str, str], Day
     )
 
 
-def _histogram(
-    low: int, high: int, width: int, blocks: Iterator[Chosen]
-) -> tuple[np.ndarray, np.ndarray]:
+def _histogram(low: int, high: int, width: int, blocks: Iterator[Chosen]) -> tuple[np.ndarray, ...]:
     times = np.concatenate([np.empty(0, np.int64), *(times for *_, times in blocks)])
     return np.unique((times[(times >= low) & (times < high)] - low) // width, return_counts=True)
 
@@ -256,12 +245,6 @@ def typical_day(sizes: Sequence[int]) -> int:
     """The size of the median row's day, as days of a few rows may outnumber the others."""
     ordered = np.sort(sizes)
     return int(ordered[np.searchsorted(np.cumsum(ordered), ordered.sum() / 2)])
-
-
-def now_of(config: DataConfig) -> int:
-    """``data.as_of`` in microseconds. A run does not see rows from that time on."""
-    moment = config.as_of_time
-    return (moment - _EPOCH) // timedelta(microseconds=1) if moment else END
 
 
 def whole_files(files: Iterable[ParsedFile]) -> RowRule:

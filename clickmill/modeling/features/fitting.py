@@ -11,13 +11,8 @@ from clickmill.config.features import FeaturesConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
+from clickmill.modeling.features import vocabulary
 from clickmill.modeling.features.parent import Parent, shared_features
-from clickmill.modeling.features.vocabulary import (
-    build_lookup,
-    fit_vocabularies,
-    new_indices,
-    read_lookup,
-)
 from clickmill.schema.columns import Schema
 from clickmill.schema.table_specs import embedded_features, features_by_table
 from clickmill.storage.spec import Spec
@@ -58,18 +53,16 @@ def fit_encoder(
         old = {}
         if parent:
             shared = shared_features(schema, parent.schema) & readers.keys()
-            theirs = zip(parent.schema.slots, read_lookup(parent.tensors), strict=True)
-            old = {name: vocabulary for name, vocabulary in theirs if name in shared}
-        vocabularies = fit_vocabularies(config, rows, old, spec.path("counting"), events)
-        tables = {name: vocabulary.table_rows for name, vocabulary in vocabularies.items()}
-        tensors = build_lookup([*vocabularies.values()])
+            theirs = zip(parent.schema.slots, vocabulary.read_lookup(parent.tensors), strict=True)
+            old = {name: each for name, each in theirs if name in shared}
+        fitted = vocabulary.fit_vocabularies(config, rows, old, spec.path("counting"), events)
+        tables = {name: each.table_rows for name, each in fitted.items()}
+        tensors = vocabulary.build_lookup([*fitted.values()])
         tensors |= {key: tensors[key][owners] for key in ("moduli", "offsets")}
-        fresh = {name: new_indices(vocabularies[name], each) for name, each in old.items()}
-        first_values = [
-            name
-            for name, each in old.items()
-            if len(fresh[name]) and each.ids.tolist() == ([-1] if name in schema.sparse else [])
-        ]
+        fresh = {name: vocabulary.new_indices(fitted[name], each) for name, each in old.items()}
+        for name, each in old.items():
+            if len(fresh[name]) and each.ids.tolist() == ([-1] if name in schema.sparse else []):
+                first_values.append(name)
     tensors["list_slots"] = np.array([slots for _, slots in schema.multi_hot], np.int64)
     for kind, own in schema.layout.with_layers.items():
         tensors[f"unencoded.{kind.name}"] = np.array([own[0].place.start, own[-1].place.stop])

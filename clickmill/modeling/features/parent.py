@@ -1,7 +1,6 @@
 """The parent checkpoint of a warm start: whether it can be used, and which rows it has learnt."""
 
 import json
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -17,11 +16,10 @@ from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.data.files.partitions import date_of
-from clickmill.data.shards.days import RunDays
+from clickmill.data.shards.days import RunDays, now_of
 from clickmill.data.shards.learnt import Recalled, recall
 from clickmill.data.shards.splits import SPLITS, split_rules
-from clickmill.data.shards.timeline import now_of
-from clickmill.formats.manifests import Source
+from clickmill.formats.manifests import Sources
 from clickmill.modeling.checkpoints.index import Index, corrected_files, read_index
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.schema.columns import Schema
@@ -55,13 +53,11 @@ def find_parent(spec: Spec, days: RunDays, events: Events) -> Parent | None:
         return None
     index, schema = read_index(folder), days.data.shards.schema
     found = _recall(index, spec.manifests, spec.sources, spec.recipe.data)
-    name = f"the checkpoint in {folder}"
-    # When catching up, the checkpoint is this run's own.
-    if spec.stage != "held_out" and (
-        reason := _objection(index, found, days, spec.sources, spec.recipe, name)
-    ):
-        events.note("warm start", f"{reason}, so training starts from scratch.")
-        return None
+    if spec.stage != "held_out":  # When catching up, the checkpoint is this run's own.
+        name = f"the checkpoint in {folder}"
+        if reason := _objection(index, found, days, spec.sources, spec.recipe, name):
+            events.note("warm start", f"{reason}, so training starts from scratch.")
+            return None
     if found.late_clicks:
         events.note(
             "warm start",
@@ -94,16 +90,14 @@ def find_parent(spec: Spec, days: RunDays, events: Events) -> Parent | None:
 
 
 def objection_to(
-    index: Index, name: str, manifests: Manifests, sources: Sequence[Source], recipe: Recipe
+    index: Index, name: str, manifests: Manifests, sources: Sources, recipe: Recipe
 ) -> str | None:
     """Why a run on these rows cannot warm-start from the checkpoint, which is called ``name``."""
     found = _recall(index, manifests, sources, recipe.data)
     return _objection(index, found, RunDays.of(manifests, recipe.data), sources, recipe, name)
 
 
-def _recall(
-    index: Index, manifests: Manifests, sources: Sequence[Source], config: DataConfig
-) -> Recalled:
+def _recall(index: Index, manifests: Manifests, sources: Sources, config: DataConfig) -> Recalled:
     """Find the rows that the checkpoint has learnt in this run's files."""
     learnt, changed = RowRule.from_json(index.trained_on), corrected_files(index, sources)
     theirs, ours = Schema.from_json(index.schema).clock, config.columns.clock
@@ -122,12 +116,7 @@ def _recall(
 
 
 def _objection(
-    index: Index,
-    found: Recalled,
-    days: RunDays,
-    sources: Sequence[Source],
-    recipe: Recipe,
-    name: str,
+    index: Index, found: Recalled, days: RunDays, sources: Sources, recipe: Recipe, name: str
 ) -> str | None:
     config = recipe.data
     if found.corrected:
@@ -144,9 +133,7 @@ def _objection(
     return f"The newest rows are needed for validation, and {name} has already learnt them"
 
 
-def _knows_the_future(
-    index: Index, learnt: RowRule, sources: Sequence[Source], config: DataConfig
-) -> bool:
+def _knows_the_future(index: Index, learnt: RowRule, sources: Sources, config: DataConfig) -> bool:
     """Whether the checkpoint has learnt rows from ``data.as_of`` or later."""
     if learnt.tallies:
         return any(tally.last >= now_of(config) for tally in learnt.tallies.values())

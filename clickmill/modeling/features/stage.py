@@ -15,14 +15,7 @@ from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.learnt import learn
-from clickmill.data.shards.row_sets import (
-    COUNTS_FILE,
-    SAMPLED,
-    Counted,
-    RowSet,
-    Selection,
-    count_rows,
-)
+from clickmill.data.shards.row_sets import COUNTS_FILE, SAMPLED, Counted, Selection, count_rows
 from clickmill.data.shards.splits import SPLITS, all_rows, split_new_rows, split_rules
 from clickmill.formats.manifests import FeaturesManifest, RowCounts, RowTimes
 from clickmill.modeling.features import ENCODER_FILE, NEW_ROWS_FILE
@@ -94,7 +87,7 @@ def _fit(
     if not catching_up:
         _explain_empty_splits(days, recipe.data, sets, parent)
         _check_classes({title: sets[name] for name, title in _NAMES.items()}, events)
-    rates, mean_weight = _base_rates(window, 1 / recipe.data.logged_negatives, events)
+    rates, mean_weight = _base_rates(window, recipe.data, events)
     if parent and catching_up:
         segments = parent.schema.segment_values
     else:
@@ -166,13 +159,12 @@ def _check_classes(splits: dict[str, Counted], events: Events) -> None:
         if 0 < split.clicks < split.rows:
             continue
         problem = f"The {title} split has {split.rows:,} rows with {split.clicks:,} clicks"
-        if title == "test" and split.rows:
-            events.note("metrics", f"{problem}, so it will have no AUC.")
-        else:
+        if title != "test" or not split.rows:
             raise UserError(
                 f"{problem}, and needs both clicks and other rows. Give more data, or change "
                 "data.val_fraction and data.test_fraction."
             )
+        events.note("metrics", f"{problem}, so it will have no AUC.")
 
 
 def _save(tensors: dict[str, np.ndarray], location: str) -> str:
@@ -184,13 +176,13 @@ def _save(tensors: dict[str, np.ndarray], location: str) -> str:
         return digest
 
 
-def _base_rates(train: RowSet, negative_weight: float, events: Events) -> tuple[list[float], float]:
+def _base_rates(train: Counted, config: DataConfig, events: Events) -> tuple[list[float], float]:
     """Estimate each label's rate before any downsampling, and the rows' mean weight."""
     schema = train.shards.schema
     if not schema.weight and len(schema.labels) == 1:
         return [], 1.0
     rows = _sample(train)
-    weights, rates = rows.weights(schema, negative_weight), []
+    weights, rates = rows.weights(schema, 1 / config.logged_negatives), []
     for name, labels in rows.by_label(schema).items():
         ones, zeros = (float(weights[labels == value].sum()) for value in (1, 0))
         if ones and zeros:
@@ -200,16 +192,15 @@ def _base_rates(train: RowSet, negative_weight: float, events: Events) -> tuple[
         if schema.weight:
             problem += f" that have a weight in {schema.weight.name}"
         if name == schema.label or len(rows) == train.rows:
-            raise UserError(
-                f"{problem}, so there is nothing to learn. Check the data, or the recipe."
-            )
+            remedy = "Check the data, or the recipe."
+            raise UserError(f"{problem}, so there is nothing to learn. {remedy}")
         events.note("metrics", f"{problem}, which are a sample of {train.rows:,}.")
         rates.append(0.5 / len(rows) if zeros else 1 - 0.5 / len(rows))
     mean = rows.extras[schema.weight.stored].mean(dtype=np.float64) if schema.weight else 1
     return rates, float(mean)
 
 
-def _check_weights(val: RowSet) -> None:
+def _check_weights(val: Counted) -> None:
     """Raise unless both classes have weight in validation, as the AUC needs them."""
     if weight := val.shards.schema.weight:
         rows = _sample(val)
@@ -220,12 +211,11 @@ def _check_weights(val: RowSet) -> None:
             )
 
 
-def _segment_values(splits: list[RowSet], events: Events) -> dict[str, dict[str, int]]:
+def _segment_values(splits: list[Counted], events: Events) -> dict[str, dict[str, int]]:
     """By segment column, the name and id of each value that is frequent in these rows."""
-    found: dict[str, dict[str, int]] = {}
     if not (columns := splits[0].shards.schema.segments):
-        return found
-    rows = Rows.concatenate([*map(_sample, splits)])
+        return {}
+    rows, found = Rows.concatenate([*map(_sample, splits)]), {}
     for column in columns:
         ids, counts = np.unique(rows.extras[column.stored], return_counts=True)
         order = np.argsort(-counts, kind="stable")[:_MOST_SEGMENTS]
@@ -240,11 +230,11 @@ def _segment_values(splits: list[RowSet], events: Events) -> dict[str, dict[str,
     return found
 
 
-def _sample(rows: RowSet) -> Rows:
+def _sample(rows: Counted) -> Rows:
     return Rows.concatenate([*rows.without_features().sample(_SAMPLE_ROWS).batches(2**15)])
 
 
-def _named(splits: list[RowSet], column: Column, wanted: list[int]) -> dict[str, int]:
+def _named(splits: list[Counted], column: Column, wanted: list[int]) -> dict[str, int]:
     """The wanted ids, each under the text that it was made from."""
     shards, names = splits[0].shards, {-1: _NO_VALUE}
     blocks = np.flatnonzero(sum(split.sample(_SAMPLE_ROWS).counts for split in splits))
