@@ -23,7 +23,7 @@ _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 _OLDEST_DRIVER = {"12": 525, "13": 580}
 _OLDEST_TORCH = (2, 11)
 _INSTALL_DRIVER = "on Ubuntu:\n  sudo ubuntu-drivers install"
-_ON_CPU = "on the CPU:\n  clickmill run --set launch.device=cpu --data PATH"
+_USE_CPU = "Fix that, or train on the CPU:\n  clickmill run --set launch.device=cpu --data PATH"
 
 
 @dataclass(frozen=True)
@@ -55,11 +55,10 @@ def diagnose() -> list[Diagnosis]:
     probe = _probe_in_child()
     instructions = ", ".join(resources.bf16_instructions()) or "none, so the CPU trains in fp32"
     memory = map(resources.describe_bytes, (resources.total_memory(), resources.available_memory()))
+    python = f"{platform.python_version()} on {platform.machine()}, {sys.executable}"
     return [
         Diagnosis("clickmill", __version__),
-        Diagnosis(
-            "Python", f"{platform.python_version()} on {platform.machine()}, {sys.executable}"
-        ),
+        Diagnosis("Python", python),
         *(_pinned_packages() if _has_torchrec() else _torch_without_torchrec()),
         *map(_package, _OTHER_PACKAGES),
         _import_check(probe),
@@ -93,9 +92,8 @@ def _repair_command(build: str | None = None) -> str:
         cpu_only = platform.machine() == "aarch64" or [*fbgemm.builds()] == [fbgemm.CPU_BUILD]
         build = fbgemm.CPU_BUILD if cpu_only else fbgemm.CUDA_BUILD
     pins = _pins()
-    command = fbgemm.reinstall_command(
-        f"torch=={pins['torch']}", f"{build}=={pins[fbgemm.CUDA_BUILD]}"
-    )
+    packages = f"torch=={pins['torch']}", f"{build}=={pins[fbgemm.CUDA_BUILD]}"
+    command = fbgemm.reinstall_command(*packages)
     # TorchRec goes without its dependencies, which would bring the CUDA build back.
     return f"{command} && {fbgemm.pip('install')} --no-deps torchrec=={pins['torchrec']}"
 
@@ -135,9 +133,8 @@ def _package(name: str) -> Diagnosis:
 def _import_check(probe: _Probe) -> Diagnosis:
     if not _has_torchrec():
         fix = f"\nInstall it again:\n  {fbgemm.pip('install')} --force-reinstall torch"
-        return Diagnosis(
-            "torch import", "fails" if probe.error else "works", probe.error and probe.error + fix
-        )
+        problem = probe.error and probe.error + fix
+        return Diagnosis("torch import", "fails" if problem else "works", problem)
     if probe.error is None:
         how = ", with a stand-in for the NVIDIA driver" if probe.stand_in else ""
         return Diagnosis("TorchRec import", f"works{how}")
@@ -195,10 +192,7 @@ def _unusable_gpu(probe: _Probe, driver: str | None, hidden: bool) -> str | None
         command = f"{fbgemm.pip('uninstall')} torch && {again}"
         return f"There is a GPU, but this torch is a CPU build. Run:\n  {command}"
     if not probe.gpus:
-        return (
-            f"There is a GPU, but torch cannot use it: {probe.gpu_error}\n"
-            f"Fix that, or train {_ON_CPU}"
-        )
+        return f"There is a GPU, but torch cannot use it: {probe.gpu_error}\n{_USE_CPU}"
     return None
 
 

@@ -57,36 +57,31 @@ def run_flow(
     terminal.print()
     if name == "pipeline":
         _print_run(terminal, recipe, result)
-    elif name == "backfill":
-        _print_backfill(terminal, result)
-    else:
-        _print_sweep(terminal, result)
-
-
-def _print_backfill(terminal: Terminal, result: dict[str, Any]) -> None:
-    titles, *rows = backfill_table(result)
+        return
+    titles, *rows = backfill_table(result) if name == "backfill" else sweep_table(result)
     terminal.print_table(titles, rows)
     terminal.print()
-    fields = {"Run": result["mlflow_run_id"], "Log": _relative(terminal.log)}
-    if result["chart"]:
-        mean = f"{result['mean_next_day_auc']:.4f} on average"
-        fields = {"Next day's AUC": mean, "Chart": _relative(result["chart"])} | fields
+    fields = _backfill_fields(result, terminal.log) if name == "backfill" else _sweep_fields(result)
     terminal.print_fields(fields)
 
 
-def _print_sweep(terminal: Terminal, result: dict[str, Any]) -> None:
-    titles, *rows = sweep_table(result)
-    terminal.print_table(titles, rows)
-    terminal.print()
+def _backfill_fields(result: dict[str, Any], log: Path | None) -> dict[str, str]:
+    fields = {"Run": result["mlflow_run_id"], "Log": _relative(log)}
+    if result["chart"]:
+        mean = f"{result['mean_next_day_auc']:.4f} on average"
+        fields = {"Next day's AUC": mean, "Chart": _relative(result["chart"])} | fields
+    return fields
+
+
+def _sweep_fields(result: dict[str, Any]) -> dict[str, str]:
     best, file = result["best"], _relative(result["recipe"])
-    fields = {
+    return {
         "Best": f"trial {best['number']}, with a validation AUC of {best['val']['auc']:.4f}",
         "Recipe": file,
         "Chart": _relative(result["chart"]),
         "Run": result["mlflow_run_id"],
         "Next": shlex.join(["clickmill", "run", file]),
     }
-    terminal.print_fields(fields)
 
 
 def _print_run(terminal: Terminal, recipe: Recipe, result: dict[str, Any]) -> None:

@@ -79,9 +79,8 @@ class Terminal:
 
 def as_text(message: str, style: str = "") -> Text:
     """The message as literal text: markup is not parsed, and control codes are escaped."""
-    return Text(
-        re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda m: repr(m[0])[1:-1], message), style
-    )
+    escaped = re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]", lambda code: repr(code[0])[1:-1], message)
+    return Text(escaped, style)
 
 
 @contextmanager

@@ -139,10 +139,8 @@ def preview_jobs(recipe: Recipe, store: str, until: str = "export") -> dict[str,
     for stage in STAGES:
         if stage in ("train", *recipe.launch.jobs):
             spec = Spec(stage, recipe, store, storage.join(store, stage, "KEY", "ATTEMPT"))
-            launch = recipe.launch.for_stage(stage)
-            job = Job(
-                f"clickmill-{stage}-dry-run", launch, spec.path("jobs", "1"), grace_seconds(spec)
-            )
+            name, launch = f"clickmill-{stage}-dry-run", recipe.launch.for_stage(stage)
+            job = Job(name, launch, spec.path("jobs", "1"), grace_seconds(spec))
             previews[stage] = scheduler_for(job).preview(stage_app(spec, job.folder)).rstrip("\n")
         if stage == until:
             break

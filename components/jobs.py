@@ -73,10 +73,8 @@ def run_job(
             )
         restarts += 1
         start = " from the last checkpoint" if spec.stage == "train" else ""
-        logged_events(spec.folder).note(
-            "job",
-            f"{work} failed: {cause}. Restarting{start} ({restarts} of {config.max_restarts}).",
-        )
+        restart = f"Restarting{start} ({restarts} of {config.max_restarts})"
+        logged_events(spec.folder).note("job", f"{work} failed: {cause}. {restart}.")
         relay()
         time.sleep(min(2 ** (restarts - 1), 60))
 

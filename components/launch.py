@@ -36,9 +36,7 @@ _LONG_WAIT_MINUTES = 30
 class Launch:
     """Submits, polls and ends one job, and keeps its ``job.json`` up to date."""
 
-    def __init__(
-        self, job: Job, events: Events, submitted: bool, handle: str | None = None
-    ) -> None:
+    def __init__(self, job: Job, events: Events, submitted: bool, handle: str | None) -> None:
         self.job = job
         self.handle = handle
         self._events = events
@@ -206,7 +204,7 @@ def find_orphan(spec: Spec, events: Events) -> Launch | None:
 @contextmanager
 def launched(spec: Spec, events: Events, orphan: Launch | None) -> Iterator[Launch]:
     """Submit a new job or adopt the orphan, and end the job when the block ends."""
-    launch = orphan or Launch(_new_job(spec), events, submitted=False)
+    launch = orphan or Launch(_new_job(spec), events, submitted=False, handle=None)
     try:
         if orphan is None:
             launch.submit(stage_app(spec, launch.job.folder))

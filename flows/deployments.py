@@ -78,8 +78,7 @@ def _pipeline_parameters(recipe: Recipe) -> dict[str, Any]:
 
 def schedule_of(recipe: Recipe) -> CronSchedule | None:
     """The recipe's cron schedule, if it has one. Raises ``UserError`` if it cannot work."""
-    cron = recipe.schedule.cron
-    if cron is None:
+    if (cron := recipe.schedule.cron) is None:
         return None
     if not recipe.data.paths:
         raise UserError(f"The recipe {recipe.name} has a schedule but no data. Set data.paths.")
@@ -136,9 +135,8 @@ def _container_variables(pool: WorkPool, workspace: Workspace, image: str | None
             f"The pool {pool.name} starts containers, and names no image. Give one that holds "
             "clickmill with --image."
         )
-    mounts = offered.get("volumes", {}).get("default") or "volumeMounts" in str(
-        pool.base_job_template.get("job_configuration")
-    )
+    job = str(pool.base_job_template.get("job_configuration"))
+    mounts = offered.get("volumes", {}).get("default") or "volumeMounts" in job
     if not mounts and (workspace.owns_store or workspace.tracking_uri == workspace.embedded_uri):
         raise UserError(
             f"The containers of the pool {pool.name} mount nothing, so each run would lose its "
@@ -149,23 +147,19 @@ def _container_variables(pool: WorkPool, workspace: Workspace, image: str | None
 
 
 def deployment_link(workspace: Workspace, deployment_id: UUID) -> str:
-    """The URL of the deployment's page in Prefect."""
     return f"{ui_address(workspace)}/deployments/deployment/{deployment_id}"
 
 
 def collapse_missed_runs(deployment_id: UUID, recipe: Recipe) -> int:
     """Cancel all overdue scheduled runs but the newest. Returns how many were overdue."""
-    due = FlowRunFilter.model_validate(
-        {
-            "deployment_id": {"any_": [deployment_id]},
-            "state": {"type": {"any_": ["SCHEDULED"]}},
-            "expected_start_time": {"before_": datetime.now(UTC)},
-        }
-    )
+    conditions = {
+        "deployment_id": {"any_": [deployment_id]},
+        "state": {"type": {"any_": ["SCHEDULED"]}},
+        "expected_start_time": {"before_": datetime.now(UTC)},
+    }
+    due, order = FlowRunFilter.model_validate(conditions), FlowRunSort.EXPECTED_START_TIME_DESC
     with get_client(sync_client=True) as client:
-        found = client.read_flow_runs(
-            flow_run_filter=due, sort=FlowRunSort.EXPECTED_START_TIME_DESC
-        )
+        found = client.read_flow_runs(flow_run_filter=due, sort=order)
         missed = [run for run in found if run.auto_scheduled and run.run_count == 0]
         for index, run in enumerate(missed):
             if index == 0 and recipe.schedule.cron:

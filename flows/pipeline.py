@@ -72,9 +72,8 @@ def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     watch_champion(run, outputs["preprocess"])
     judged = check_data(run, outputs["preprocess"])
     run = find_checkpoints(run)
-    catches_up = run.recipe.catches_up
     steps = [stages.features, stages.train, stages.evaluate, stages.quantize]
-    if catches_up:
+    if run.recipe.catches_up:
         steps += [stages.held_out, stages.catch_up]
     try:
         for step in (*steps, stages.export):
@@ -87,11 +86,11 @@ def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
         run.journal.write(nothing_new=str(reason))
         return True
     except GateError as error:
-        if catches_up:
+        if run.recipe.catches_up:
             stages.keep_checkpoint(run, outputs)
         stages.report(run, outputs, failure=error)
         raise
-    if catches_up and "train" in outputs:
+    if run.recipe.catches_up and "train" in outputs:
         stages.keep_checkpoint(run, outputs)
     settled = until == "register" and stages.register(run, outputs, may_promote)
     if "evaluate" in outputs:

@@ -72,11 +72,8 @@ def _should_retry(task: Any, task_run: Any, state: State) -> bool:
         if isinstance(error, MlflowException):
             cause = explain_failure(error, workspace)
         delay = task.retry_delay_seconds[task_run.run_count - 1]
-        events_for(task.name).note(
-            "services",
-            f"Waiting {delay:g} s to try {task.name} again ({task_run.run_count} of "
-            f"{len(_RETRY_DELAYS)}): {cause}",
-        )
+        retry = f"try {task.name} again ({task_run.run_count} of {len(_RETRY_DELAYS)})"
+        events_for(task.name).note("services", f"Waiting {delay:g} s to {retry}: {cause}")
     return True
 
 
@@ -106,10 +103,7 @@ def collected() -> list[Finding]:
 
 
 class Watcher:
-    """A listener that passes a stage's events to Prefect's log and the terminal.
-
-    It also adds each finding to the run's list, once.
-    """
+    """Passes a stage's events to Prefect's log and the terminal, and collects new findings."""
 
     def __init__(self, stage: str) -> None:
         self._stage = stage
@@ -127,6 +121,7 @@ class Watcher:
                 return
             self._findings.append(finding)
         self._viewer(event | {"stage": self._stage})
+        values = event.get("values", {})
         if event["kind"] == "log":
             level = logging.WARNING if event["level"] == "warning" else logging.INFO
             self._logger.log(level, "%s", event["message"])
@@ -134,11 +129,9 @@ class Watcher:
             self._percent = 100 * event["done"] / event["total"]
             if self._is_due("progress"):
                 self._logger.info("{label}: {done:,} of {total:,} {unit}".format_map(event))
-        elif event["kind"] == "metrics" and (
-            "val_auc" in event["values"] or self._is_due("metrics")
-        ):
-            values = ", ".join(f"{name} {value:.5g}" for name, value in event["values"].items())
-            self._logger.info("Step %d: %s", event["step"], values)
+        elif event["kind"] == "metrics" and ("val_auc" in values or self._is_due("metrics")):
+            figures = ", ".join(f"{name} {value:.5g}" for name, value in values.items())
+            self._logger.info("Step %d: %s", event["step"], figures)
 
     def announce(self, state: str, seconds: float = 0.0) -> None:
         self._viewer({"kind": "stage", "stage": self._stage, "state": state, "seconds": seconds})
@@ -163,7 +156,6 @@ class Watcher:
 
 
 def events_for(stage: str) -> Events:
-    """``Events`` that go to a new ``Watcher`` of the stage."""
     return Events(listener=Watcher(stage))
 
 

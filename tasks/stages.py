@@ -149,8 +149,7 @@ def export(run: Run, outputs: Outputs, redo: bool) -> Output:
         client, scratch = run.client, run.journal.folder
         send = partial(uploads.upload_model, client, run.mlflow_run_id, output, scratch)
         _publish(run, "export", output, send)
-    shifts = model_checks.find_catch_up_shifts(run, {"export": output})
-    events_for("export").report_all([*shifts])
+    events_for("export").report_all([*model_checks.find_catch_up_shifts(run, {"export": output})])
     return output
 
 
@@ -199,8 +198,7 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> bool:
 @retrying_task
 def report(run: Run, outputs: Outputs, failure: GateError | None = None) -> None:
     """Write the report of a run that got as far as ``evaluate``."""
-    findings = [*collected(), *(findings_of(failure) if failure else ())]
-    write_report(run, outputs, findings)
+    write_report(run, outputs, [*collected(), *(findings_of(failure) if failure else ())])
 
 
 def execute_stage(run: Run, stage: str, outputs: Outputs, redo: bool, listener: Listener) -> Output:

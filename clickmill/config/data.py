@@ -116,9 +116,8 @@ class DataConfig(FileForm, RowChoice, _Features):
             raise ValueError("time_format needs data.time, the column that it describes")
         if self.id_column in ("probability", *(f"probability_{n}" for n in self.other_labels)):
             raise ValueError(f"id_column cannot be {self.id_column!r}, which is the scores' column")
-        if listed := [
-            name for name in (self.group, *self.segments) if name in self.lists_with_slots
-        ]:
+        lists = self.lists_with_slots
+        if listed := [name for name in (self.group, *self.segments) if name in lists]:
             raise ValueError(f"{listed[0]!r} is a list; a group or segment has one value to a row")
         return self
 

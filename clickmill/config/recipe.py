@@ -140,6 +140,10 @@ class Recipe(Section):
         """Whether ``train.catch_up`` has rows to learn. Files that are a split stay held out."""
         return self.train.catch_up and not (self.data.val_paths and self.data.test_paths)
 
+    def changed(self, section: str, /, **settings: Any) -> Self:
+        """A copy with other settings in one section. They are not validated."""
+        return self.model_copy(update={section: getattr(self, section).model_copy(update=settings)})
+
     def to_toml(self) -> str:
         """Every setting that has a value, as a recipe file."""
         return tomli_w.dumps(self.model_dump(mode="json", exclude_none=True))
@@ -249,10 +253,9 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
         if isinstance(data, dict) and isinstance(data.get(key), str | list):
             paths = [data[key]] if isinstance(data[key], str) else data[key]
             data[key] = [_anchor_pattern(path, folder) for path in paths]
-    if isinstance(train, dict):
-        for key in ("resume_from", "warm_start"):
-            if isinstance(train.get(key), str) and not is_uri(train[key]):
-                train[key] = os.path.abspath(folder / os.path.expanduser(train[key]))
+    for key in ("resume_from", "warm_start"):
+        if isinstance(train, dict) and isinstance(train.get(key), str) and not is_uri(train[key]):
+            train[key] = os.path.abspath(folder / os.path.expanduser(train[key]))
 
 
 def _anchor_pattern(path: Any, folder: Path) -> Any:

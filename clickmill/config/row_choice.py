@@ -1,6 +1,7 @@
 """The settings of ``[data]`` that choose a run's files and rows, and split them."""
 
 import re
+from contextlib import suppress
 from datetime import date, datetime
 from typing import Annotated, Any, Literal, Self
 from zoneinfo import ZoneInfo
@@ -106,12 +107,10 @@ class RowChoice(Section):
     def _names_a_day(cls, pattern: str | None) -> str | None:
         if pattern in (None, "s", "ms", "us", "ns", "UTC"):
             return pattern
-        try:
+        with suppress(ValueError, re.error):
             day = datetime(2030, 11, 23, tzinfo=ZoneInfo("UTC"))
             if datetime.strptime(day.strftime(pattern), pattern).date() == day.date():
                 return pattern
-        except (ValueError, re.error):
-            pass
         raise ValueError(
             f"{pattern!r} is no strptime pattern with a year, month and day, such as "
             "'%Y%m%d%H', and none of s, ms, us, ns and UTC"
@@ -123,11 +122,9 @@ class RowChoice(Section):
         if value is None:
             return None
         text = value.isoformat() if isinstance(value, date) else str(value)  # TOML has dates.
-        try:
+        with suppress(ValueError):
             if 1970 < datetime.fromisoformat(text).year < 2200:
                 return text
-        except ValueError:
-            pass
         raise ValueError(f"{text!r} is no date or time; write 2030-02-01 or 2030-02-01T06:00")
 
     @model_validator(mode="after")

@@ -168,10 +168,6 @@ class TrainConfig(Section):
             table: "planned" if kind in PLANNED_SHARDINGS else kind
             for table, kind in self.sharding.items()
         }
-        others = sharding.get("*", "planned")
-        explicit = {
-            table: kind
-            for table, kind in sharding.items()
-            if kind != ("planned" if table == "*" else others)
-        }
+        implied = dict.fromkeys(sharding, sharding.get("*", "planned")) | {"*": "planned"}
+        explicit = {table: kind for table, kind in sharding.items() if kind != implied[table]}
         return super().keyed() | {"sharding": explicit}

@@ -102,9 +102,8 @@ def parse_flags(words: Sequence[str]) -> argparse.Namespace:
             original.add_argument(f"--{name}", action="store_true", help=text)
             continue
         shown = {_positive: "X", str: "PATH", _sizes: "N,N,…"}.get(kind, "N")
-        form: dict[str, Any] = (
-            {"choices": kind} if isinstance(kind, tuple) else {"type": kind, "metavar": shown}
-        )
+        typed: dict[str, Any] = {"type": kind, "metavar": shown}
+        form = {"choices": kind} if isinstance(kind, tuple) else typed
         text += "" if default is None else f" (default: {default})"
         original.add_argument(f"--{name}", default=default, help=text, **form)
 

@@ -99,12 +99,11 @@ def in_hindsight(recipe: Recipe, day: date) -> Recipe:
 
 def _as_of(recipe: Recipe, moment: datetime) -> Recipe:
     local = moment.astimezone(ZoneInfo(recipe.data.timezone)).isoformat()
-    return recipe.model_copy(update={"data": recipe.data.model_copy(update={"as_of": local})})
+    return recipe.changed("data", as_of=local)
 
 
 def _warm_started(recipe: Recipe, version: int) -> Recipe:
-    train = recipe.train.model_copy(update={"warm_start": f"models:/{recipe.name}/{version}"})
-    return recipe.model_copy(update={"train": train})
+    return recipe.changed("train", warm_start=f"models:/{recipe.name}/{version}")
 
 
 def find_first_night(parent: Run, day: date, promote: bool) -> Night:

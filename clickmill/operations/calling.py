@@ -29,10 +29,10 @@ def call_run(
     paths = [data] if isinstance(data, str | os.PathLike) else data or []
     if isinstance(settings, Mapping):
         settings = [f"{key}={_as_toml(key, value)}" for key, value in _dotted(settings)]
+    elif isinstance(settings, str):
+        settings = [settings]
     words = [f"--data={os.fspath(path)}" for path in paths]
-    words += [
-        f"--set={each}" for each in ([settings] if isinstance(settings, str) else settings or [])
-    ]
+    words += [f"--set={each}" for each in settings or []]
     if promote:
         words.append("--promote")
     if workdir is not None:
@@ -41,11 +41,8 @@ def call_run(
         words += ["--", os.fspath(recipe)]
     # PREFECT__ variables name the caller's flow run, which the subprocess must not join.
     # Jupyter asks every program for colours, which would hide the error from us.
-    env = {
-        name: value
-        for name, value in os.environ.items()
-        if not name.startswith(("PREFECT__", "FORCE_COLOR", "CLICOLOR_FORCE", "TTY_COMPATIBLE"))
-    }
+    withheld = ("PREFECT__", "FORCE_COLOR", "CLICOLOR_FORCE", "TTY_COMPATIBLE")
+    env = {name: value for name, value in os.environ.items() if not name.startswith(withheld)}
     command = [sys.executable, "-P", "-m", "clickmill_cli", "run", "--json", *words]
     error_lines: list[str] = []
     with tempfile.TemporaryFile() as out:

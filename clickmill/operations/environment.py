@@ -39,9 +39,8 @@ _UNLESS_SET = {
 def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
     """Set this process's environment for a work folder, and ``create`` that if need be."""
     workspace = Workspace.current(workdir)
-    os.environ.update(
-        _UNLESS_SET | dict(os.environ) | ALWAYS, CLICKMILL_WORKDIR=str(workspace.root)
-    )
+    os.environ.update(_UNLESS_SET | dict(os.environ) | ALWAYS)
+    os.environ["CLICKMILL_WORKDIR"] = str(workspace.root)
     # TorchX and MLflow look for torchrun and their own programs on the PATH.
     scripts, path = os.path.dirname(sys.executable), os.environ.get("PATH", os.defpath)
     if scripts not in path.split(os.pathsep):
@@ -97,12 +96,8 @@ def configured_prefect_url() -> str | None:
     profiles = os.environ.get("PREFECT_PROFILES_PATH", f"{home}/profiles.toml")
     files = (Path(each).expanduser() for each in (".env", "pyproject.toml", profiles))
     named = re.compile(rb"PREFECT_API_URL|tool\.prefect", re.IGNORECASE)
-    if not (
-        Path("prefect.toml").exists()
-        or any(
-            os.access(f, os.R_OK) and f.is_file() and named.search(f.read_bytes()) for f in files
-        )
-    ):
+    texts = (file.read_bytes() for file in files if os.access(file, os.R_OK) and file.is_file())
+    if not Path("prefect.toml").exists() and not any(map(named.search, texts)):
         return None
     code = "import prefect.settings as s; print(s.get_current_settings().api.url or '')"
     asked = subprocess.run([sys.executable, "-P", "-c", code], capture_output=True, text=True)

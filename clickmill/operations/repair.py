@@ -52,9 +52,8 @@ def no_repair_once_registered(run: Run, events: Events) -> Iterator[None]:
         own = [each for each in outputs if (error.location or "").startswith(f"{each.path}/")]
         if not (own and run.journal.read().get("registration")):
             raise
-        events.note(
-            "damage", f"{error} The version is whole, but has no report. Use --redo {own[0].stage}."
-        )
+        advice = f"The version is whole, but has no report. Use --redo {own[0].stage}."
+        events.note("damage", f"{error} {advice}")
 
 
 def _repair(run: Run, events: Events, stage: str, key: str, attempt: str, *names: str) -> None:

@@ -55,8 +55,7 @@ def result_of(run: "Run") -> dict[str, Any]:
         for key in ("resumed_from_step", "steps", "restarts", "world_size", "device", "precision"):
             result["stages"]["train"][key] = getattr(manifests.train, key)
     if "evaluate" in manifests:
-        result["val"] = manifests.evaluate.val
-        result["test"] = manifests.evaluate.test
+        result |= {"val": manifests.evaluate.val, "test": manifests.evaluate.test}
         if check := manifests.evaluate.check:
             result["checkpoint_check"] = asdict(check)
     if "quantize" in manifests:
@@ -113,10 +112,8 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
     if tables := result.get("quantized"):
         if sample := tables.get("sample"):
             lines["Gate"] = f"AUC lost: {tables['auc_loss']:.6f} (from {SampleRecord(**sample)})"
-        lines["Tables"] = (
-            f"{describe_bytes(tables['table_bytes'])} as {tables['precision']}, "
-            f"{describe_bytes(tables['fp32_table_bytes'])} as fp32"
-        )
+        size, in_fp32 = (describe_bytes(tables[key]) for key in ("table_bytes", "fp32_table_bytes"))
+        lines["Tables"] = f"{size} as {tables['precision']}, {in_fp32} as fp32"
     if "model_bytes" in result:
         lines["Model size"] = describe_bytes(result["model_bytes"])
     if "nothing_new" in result:

@@ -56,8 +56,7 @@ class Run:
     @property
     def resolved(self) -> Recipe:
         """The recipe for the stages, with folders in place of checkpoint URIs."""
-        train = self.recipe.train.model_copy(update=self.checkpoints)
-        return self.recipe.model_copy(update={"train": train})
+        return self.recipe.changed("train", **self.checkpoints)
 
     @property
     def workspace(self) -> Workspace:

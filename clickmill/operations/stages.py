@@ -86,8 +86,7 @@ def with_id_rule(recipe: Recipe, events: Events) -> Recipe:
             if rule in (schema.id_rule, "torchrec"):
                 return recipe
             events.info(f"Ids follow the rule {rule}, as in the checkpoint to start from.")
-            data = recipe.data.model_copy(update={"id_rule": rule})
-            return recipe.model_copy(update={"data": data})
+            return recipe.changed("data", id_rule=rule)
     return recipe
 
 
@@ -111,7 +110,7 @@ def as_run(
     settings = _WHILE_CATCHING_UP | {"warm_start": start, "batch_size": measured.batch_size}
     if recipe.train.warmup_fraction + recipe.train.decay_fraction > 1:  # Steps replaced one.
         settings["decay_fraction"] = 1 - recipe.train.warmup_fraction
-    recipe = recipe.model_copy(update={"train": recipe.train.model_copy(update=settings)})
+    recipe = recipe.changed("train", **settings)
     if name == "held_out":
         return name, recipe, inputs
     return "train", recipe, {"preprocess": inputs["preprocess"], "features": inputs["held_out"]}

@@ -95,10 +95,8 @@ def status(
             terminal.print_json(found)
             raise Exit(0 if found["ok"] else 1)
         fields = {"Name": found["name"]}
-        for title, key, subject in (
-            ("Champion", "version", "version "),
-            ("Data", "newest_file", ""),
-        ):
+        aged = [("Champion", "version", "version "), ("Data", "newest_file", "")]
+        for title, key, subject in aged:
             if age := found[title.lower()]:
                 limit = f"at most {age['limit_hours']:g}" if age["limit_hours"] else "no limit set"
                 fields[title] = f"{subject}{age[key]}, {age['age_hours']:.1f} hours old ({limit})"
@@ -173,9 +171,8 @@ def _report_move(
         message = f"The champion of {name} is now version {move.version}"
         message += f", in place of version {move.previous}." if move.previous else "."
         details = {"version": move.version, "previous": move.previous}
-        if problem := announce(
-            terminal.workspace, f"model.{event}", name, f"{message} Reason: {move.reason}", details
-        ):
+        text = f"{message} Reason: {move.reason}"
+        if problem := announce(terminal.workspace, f"model.{event}", name, text, details):
             terminal.warn(f"no Prefect event was sent. {problem}")
     if not as_json:
         terminal.print(message)
@@ -203,15 +200,14 @@ def gc(
         given = {"days": days, "champions": champions}
         settings = [f"retention.{key}={value}" for key, value in given.items() if value is not None]
         loaded = recipe_from(recipe, [], settings)
-        retention = loaded.retention
-        if retention.days is None:
-            retention = retention.model_copy(update={"days": _GC_DAYS})
+        if loaded.retention.days is None:
+            loaded = loaded.changed("retention", days=_GC_DAYS)
         from clickmill.operations.registry.client import connect_to_change
         from clickmill.operations.registry.gc import SHARED_STORE, collect
 
         client = connect_to_change(terminal.workspace)
         name = loaded.name if recipe else None
-        freed = collect(client, terminal.workspace, retention, name, dry_run)
+        freed = collect(client, terminal.workspace, loaded.retention, name, dry_run)
         if not terminal.workspace.owns_store:
             terminal.say(SHARED_STORE, "yellow")
         total = sum(item.bytes for item in freed)
@@ -224,5 +220,5 @@ def gc(
             terminal.print_table(["What", "Size", "Where"], lines)
         terminal.print(
             f"{'Would free' if dry_run else 'Freed'} {describe_bytes(total)} that no run has used "
-            f"for {retention.days:g} days."
+            f"for {loaded.retention.days:g} days."
         )

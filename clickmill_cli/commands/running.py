@@ -41,8 +41,7 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
         launch = recipe.launch
         if launch.device == "auto" and (gpus := _count_gpus()) < launch.world_size:
             terminal.say(f"It trains on the CPU (ranks: {launch.world_size}, GPUs here: {gpus}).")
-            on_cpu = launch.model_copy(update={"device": "cpu"})
-            recipe = recipe.model_copy(update={"launch": on_cpu})
+            recipe = recipe.changed("launch", device="cpu")
         run_flow(terminal, "pipeline", recipe, as_json)
 
 

@@ -49,9 +49,8 @@ class Server:
             # The socket is listening already, so this request waits for the application.
             httpx.get(self.address + health, timeout=_START_SECONDS).raise_for_status()
         except httpx.HTTPError:
-            raise ClickmillError(
-                f"The {self.title} server did not start. See {self.log}."
-            ) from None
+            message = f"The {self.title} server did not start. See {self.log}."
+            raise ClickmillError(message) from None
 
     @property
     def title(self) -> str:

@@ -23,11 +23,6 @@ from clickmill_cli import servers
 from clickmill_cli.terminal import Terminal
 
 _ADDRESS_VARIABLES = {"prefect": "PREFECT_API_URL", "mlflow": "MLFLOW_TRACKING_URI"}
-_PASSWORDS = (
-    "PREFECT_SERVER_API_AUTH_STRING",
-    "MLFLOW_TRACKING_USERNAME",
-    "MLFLOW_TRACKING_PASSWORD",
-)
 
 
 def serve(
@@ -66,14 +61,15 @@ def serve(
 
 
 def _check(terminal: Terminal, recipes: Sequence[Recipe], host: str) -> None:
-    prefect, user, password = (os.environ.get(name, "") for name in _PASSWORDS)
+    prefect = os.environ.get("PREFECT_SERVER_API_AUTH_STRING", "")
+    password = os.environ.get("MLFLOW_TRACKING_PASSWORD")
     if not is_loopback(host) and not (prefect.partition(":")[2] and password):
         raise UserError(
             f"Anyone who reaches {host} could run code here, so both servers need a password. Set "
             "PREFECT_SERVER_API_AUTH_STRING to USER:PASSWORD, and MLFLOW_TRACKING_USERNAME and "
             "MLFLOW_TRACKING_PASSWORD."
         )
-    if password and not user:
+    if password and not os.environ.get("MLFLOW_TRACKING_USERNAME"):
         raise UserError("MLFLOW_TRACKING_PASSWORD is set, so set MLFLOW_TRACKING_USERNAME too.")
     names = [recipe.name for recipe in recipes]
     for recipe in recipes:
@@ -154,12 +150,10 @@ def _move_links(workspace: Workspace, addresses: Mapping[str, str]) -> None:
     """Update the links between Prefect and MLflow in earlier runs to the new addresses."""
     if not {"prefect", "mlflow"} <= addresses.keys():
         return
+    prefect_file = environment.prefect_database(workspace)[0]
     places = {
         "prefect": (workspace.root / "mlflow.db", ("tags.value",)),
-        "mlflow": (
-            environment.prefect_database(workspace)[0],
-            ("artifact.data", "artifact_collection.data"),
-        ),
+        "mlflow": (prefect_file, ("artifact.data", "artifact_collection.data")),
     }
     for service, (file, columns) in places.items():
         moved = {"old": f"{workspace.address(service)}/", "new": f"{addresses[service]}/"}

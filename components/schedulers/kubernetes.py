@@ -126,9 +126,8 @@ class Kubernetes:
             )
         except (ApiException, HTTPError):
             return "its events cannot be read; grant the role in infra/kubernetes/worker.yaml"
-        ours = [
-            e for e in events.items if (e.involved_object.name or "").startswith(self._job.name)
-        ]
+        name = self._job.name
+        ours = [each for each in events.items if (each.involved_object.name or "").startswith(name)]
         ours.sort(key=lambda event: str(event.last_timestamp or event.event_time or ""))
         return f"{ours[-1].reason}: {ours[-1].message}".rstrip(".") if ours else ""
 
@@ -233,9 +232,8 @@ def _complete_pod(pod: dict[str, Any], job: Job) -> None:
     if launch.time_limit_minutes:
         pod["activeDeadlineSeconds"] = launch.time_limit_minutes * 60
     if launch.gpus:
-        pod["tolerations"] = [
-            {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
-        ]
+        toleration = {"key": "nvidia.com/gpu", "operator": "Exists", "effect": "NoSchedule"}
+        pod["tolerations"] = [toleration]
     if launch.shared_memory_gb:
         (shared,) = (volume["emptyDir"] for volume in pod["volumes"] if "emptyDir" in volume)
         shared["sizeLimit"] = f"{max(round(launch.shared_memory_gb * 1000), 1)}M"
@@ -243,14 +241,11 @@ def _complete_pod(pod: dict[str, Any], job: Job) -> None:
 
 def _complete_container(container: dict[str, Any], job: Job) -> None:
     # Kubernetes expands $(NAME) in variables; doubling the dollar sign escapes it.
-    container["env"] += [
-        {"name": name, "value": value.replace("$", "$$")} for name, value in job.env.items()
-    ]
+    for name, value in job.env.items():
+        container["env"].append({"name": name, "value": value.replace("$", "$$")})
     container["envFrom"] = [{"secretRef": {"name": name}} for name in job.launch.secrets]
-    container["securityContext"] = {
-        "allowPrivilegeEscalation": False,
-        "capabilities": {"drop": ["ALL"]},
-    }
+    security = {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}
+    container["securityContext"] = security
     if rdma := job.launch.rdma_resource:
         for amounts in container["resources"].values():
             amounts[rdma] = str(job.launch.rdma_devices)

@@ -151,11 +151,8 @@ class Slurm:
         return options
 
     def _gpu_env(self) -> dict[str, str]:
-        """The variable that lets an Enroot container see GPUs. Slurm still hides other jobs'.
-
-        The image does not set it, because a Kubernetes pod would then see GPUs that it was not
-        given.
-        """
+        """The variable that lets an Enroot container see GPUs. Slurm still hides other jobs'."""
+        # The image does not set it, or a Kubernetes pod would see GPUs that it was not given.
         launch = self._job.launch
         return {"NVIDIA_VISIBLE_DEVICES": "all"} if launch.image and launch.gpus else {}
 

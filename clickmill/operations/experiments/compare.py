@@ -133,8 +133,7 @@ def _test_rows(journal: Journal, side: _Side) -> tuple[Run, RowSet] | None:
         return None
     spec = Spec.read(storage.join(shards, "spec.json"))
     negatives = side.origin.settings.get("data.logged_negatives", spec.recipe.data.logged_negatives)
-    data = spec.recipe.data.model_copy(update={"logged_negatives": negatives})
-    recipe = spec.recipe.model_copy(update={"data": data})
+    recipe = spec.recipe.changed("data", logged_negatives=negatives)
     run = Run(journal, recipe, spec.sources, "", "command", None)
     return run, RowSet.open(shards, features, "test")
 

@@ -83,10 +83,9 @@ def _run_under_torchrun(arguments: argparse.Namespace, launch: LaunchConfig) -> 
         torchrun.run(torchrun.parse_args([*options, "--module", *_worker_arguments(arguments)]))
     except ChildFailedError as error:
         # torchrun sends SIGTERM to the surviving ranks, so prefer a rank that ended otherwise.
-        rank, ended = min(
-            error.failures.items(), key=lambda f: f[1].exitcode in (1, -signal.SIGTERM)
-        )
-        return _describe_exit(rank, ended.exitcode)
+        statuses = {rank: failure.exitcode for rank, failure in error.failures.items()}
+        rank = min(statuses, key=lambda rank: statuses[rank] in (1, -signal.SIGTERM))
+        return _describe_exit(rank, statuses[rank])
     except SignalException as error:
         return "peer", f"node {arguments.node} got {error.sigval.name}"
     return None
