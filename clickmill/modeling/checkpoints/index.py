@@ -58,6 +58,7 @@ class StoredPlan:
     #: 0: the checkpoint does not say, and it follows from the rows and the rehearsals.
     batch_size: int
     rehearsals: int
+    #: Whether a validation within an epoch can be the best one, or is only reported.
     best_within_epochs: bool
 
 

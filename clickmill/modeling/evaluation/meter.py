@@ -1,14 +1,14 @@
 """All of a model's metrics: for each label, within groups and by segment, with row weights."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
+from clickmill.core.hashing import scramble
 from clickmill.metrics.auc import GroupAucs
 from clickmill.metrics.counts import MOST_SCORES, Metrics
-from clickmill.modeling.evaluation.group_sample import MOST_GROUPED_ROWS, GroupSample
 from clickmill.schema.columns import CRITEO, Schema
 from clickmill.schema.rows import Rows
 
@@ -16,6 +16,7 @@ from clickmill.schema.rows import Rows
 Z95 = 1.959964
 #: There may be hundreds of segments and labels. Pooling this finely moves no AUC by 1e-6.
 _MOST_SEGMENT_SCORES = 2**17
+MOST_GROUPED_ROWS = 2**22
 #: A segment's column and value, or None for all rows.
 Segment = tuple[str, str] | None
 
@@ -95,17 +96,64 @@ def by_label(metrics: Metrics) -> Iterator[tuple[str | None, Metrics]]:
     yield from metrics.get("labels", {}).items()
 
 
+@dataclass
+class GroupSample:
+    """A sample of whole groups, at most ``most_rows`` rows, for the AUC within groups.
+
+    A group is kept if the first ``halvings`` bits of its hash are zero, so the sample depends on
+    neither the order of the rows nor the number of ranks.
+    """
+
+    #: The key of the groups in ``Rows.extras``.
+    column: str
+    most_rows: int = MOST_GROUPED_ROWS
+    halvings: int = 0
+    _parts: list[tuple[Rows, np.ndarray]] = field(default_factory=list)
+    _rows: int = 0
+
+    @property
+    def share(self) -> float:
+        return 0.5**self.halvings
+
+    def add(self, rows: Rows, scores: np.ndarray) -> None:
+        groups = rows.extras[self.column]
+        kept = groups >= 0
+        if self.halvings:
+            kept &= scramble(groups, "groups") >> np.uint64(64 - self.halvings) == 0
+        self._parts.append((rows.without_features()[kept], scores[kept]))
+        self._rows += int(kept.sum())
+        if self._rows > self.most_rows:
+            self._thin(self.halvings + 1)
+
+    def merge(self, other: "GroupSample") -> None:
+        if other.halvings > self.halvings:
+            self._thin(other.halvings)
+        for part in other._parts:
+            self.add(*part)
+
+    def rows(self) -> tuple[Rows, np.ndarray] | None:
+        """The sampled rows and their scores, or None if nothing was added."""
+        if not self._parts:
+            return None
+        rows, scores = zip(*self._parts, strict=True)
+        return Rows.concatenate(rows), np.concatenate(scores)
+
+    def _thin(self, halvings: int) -> None:
+        held = self.rows()
+        self.halvings, self._parts, self._rows = halvings, [], 0
+        if held:
+            self.add(*held)
+
+
 class Meter:
     """Accumulates a model's metrics a batch at a time, in bounded memory."""
 
     def __init__(self, spec: MetricSpec, most_grouped_rows: int = MOST_GROUPED_ROWS) -> None:
         self.spec, schema = spec, spec.schema
         self._groups = schema.group and GroupSample(schema.group.stored, most_grouped_rows)
+        weight = spec.negative_weight if spec.is_plain else 1.0
         self._counts = {
-            (label, segment): kind.counts(
-                spec.negative_weight if spec.is_plain else 1.0,
-                _MOST_SEGMENT_SCORES if segment else MOST_SCORES,
-            )
+            (label, segment): kind.counts(weight, _MOST_SEGMENT_SCORES if segment else MOST_SCORES)
             for label, kind in enumerate(schema.label_kinds.values())
             for segment in (None, *spec.segments)
         }

@@ -132,6 +132,7 @@ def _copy_rows(
 class CheckpointSample:
     """A sample of rows and only the embeddings that it reads, for scoring variants of a model."""
 
+    checkpoint: Checkpoint
     rows: Rows
     #: The embeddings that the rows read, one table after the other.
     weight: Tensor
@@ -158,7 +159,7 @@ class CheckpointSample:
 
         with one_thread_per_core() as pool:
             list(pool.map(read_block, checkpoint.blocks()))
-        return cls(rows, weight, places, model)
+        return cls(checkpoint, rows, weight, places, model)
 
     def parts(self) -> Iterator[slice]:
         return (slice(at, at + _BATCH_ROWS) for at in range(0, len(self.rows), _BATCH_ROWS))

@@ -1,7 +1,7 @@
 """Dense layers in bf16 or int8, put in the place of any network's ``nn.Linear`` modules."""
 
 import copy
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from functools import partial
 from typing import cast
 
@@ -16,11 +16,13 @@ _INPUT_LEVELS = 127
 # CPUs without VNNI add pairs of products in 16 bits, which 8-bit weights would overflow.
 _WEIGHT_LEVELS = 63
 _TINY = 1e-12
+#: By layer: each input channel's largest magnitude.
+Peaks = dict[str, Tensor]
 
 
-def calibrate(network: nn.Module, run: Callable[[], object]) -> dict[str, Tensor]:
-    """Call ``run``, and record each input channel's largest magnitude at each large layer."""
-    peaks: dict[str, Tensor] = {}
+def calibrate(network: nn.Module, run: Callable[[], object]) -> Peaks:
+    """Call ``run``, and record the peaks of each large layer's inputs."""
+    peaks: Peaks = {}
 
     def record(name: str, _: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         peak = arguments[0].abs().reshape(-1, arguments[0].shape[-1]).amax(dim=0)
@@ -36,9 +38,7 @@ def calibrate(network: nn.Module, run: Callable[[], object]) -> dict[str, Tensor
     return peaks
 
 
-def convert(
-    network: Network, precision: str, peaks: Mapping[str, Tensor], int8: type["Int8Linear"]
-) -> Network:
+def convert(network: Network, precision: str, peaks: Peaks, int8: type["Int8Linear"]) -> Network:
     """The network with its large layers in a precision. ONNX passes its own class as ``int8``."""
     if precision == "fp32":
         return network

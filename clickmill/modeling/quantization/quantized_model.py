@@ -22,7 +22,7 @@ from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import one_thread_per_core
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.networks.predictor import Predictor
-from clickmill.modeling.quantization.dense_layers import Int8Linear, convert
+from clickmill.modeling.quantization.dense_layers import Int8Linear, Peaks, convert
 from clickmill.modeling.quantization.packing import PRECISIONS, pack, unpacker
 from clickmill.schema.table_specs import TableSpec
 from clickmill.storage.checksums import checked_copy, read_checked, write_checked, write_checksum
@@ -74,7 +74,7 @@ def load_quantized(
 
 
 def write_quantized(
-    checkpoint: Checkpoint, plan: Precisions, peaks: dict[str, Tensor], folder: str, events: Events
+    checkpoint: Checkpoint, plan: Precisions, peaks: Peaks, folder: str, events: Events
 ) -> int:
     """Store the model in these precisions, and return the bytes of its tables.
 

@@ -4,21 +4,21 @@ Only sizes and scores decide, so the choice is reproducible. Latency is only rep
 """
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import product
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from clickmill.config.export import QuantizeConfig
 from clickmill.core.events import Events
 from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.modeling.evaluation.trained import CheckpointSample
 from clickmill.modeling.networks.network import Network
-from clickmill.modeling.quantization.dense_layers import Int8Linear, convert
+from clickmill.modeling.quantization.dense_layers import Int8Linear, Peaks, convert
 from clickmill.modeling.quantization.gate import Cost
 from clickmill.modeling.quantization.packing import PRECISIONS, pack, row_bytes, unpacker
 from clickmill.modeling.quantization.quantized_model import Precisions, tables_module
@@ -39,14 +39,10 @@ class Candidate:
 
 
 def measure_candidates(
-    sample: CheckpointSample,
-    sizes: Sequence[int],
-    peaks: Mapping[str, Tensor],
-    config: QuantizeConfig,
-    spec: MetricSpec,
-    events: Events,
+    sample: CheckpointSample, peaks: Peaks, config: QuantizeConfig, spec: MetricSpec, events: Events
 ) -> list[Candidate]:
     """The plans that the recipe allows, measured on the sample's rows, smallest first."""
+    sizes = [table.rows for table in sample.checkpoint.tables]
     dim, slot_tables = sample.weight.shape[1], sample.model.encoder.slot_tables()
     precisions = PRECISIONS if config.precision == "auto" else (config.precision,)
     packed = {each: pack(sample.weight, each) for each in precisions}

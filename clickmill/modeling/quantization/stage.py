@@ -5,8 +5,6 @@ from dataclasses import replace
 from functools import cache
 from typing import Any
 
-from torch import Tensor
-
 from clickmill.config.export import QuantizeConfig
 from clickmill.core.errors import GateError, UserError
 from clickmill.core.events import Events
@@ -20,7 +18,7 @@ from clickmill.modeling.evaluation.trained import (
     load_network,
     trained_checkpoint,
 )
-from clickmill.modeling.quantization.dense_layers import calibrate, large_layers
+from clickmill.modeling.quantization.dense_layers import Peaks, calibrate, large_layers
 from clickmill.modeling.quantization.gate import Gate
 from clickmill.modeling.quantization.quantized_model import (
     Precisions,
@@ -124,12 +122,11 @@ def _measure_checkpoint(checkpoint: Checkpoint, val: LabelledRows, events: Event
 
 def _plans(
     checkpoint: Checkpoint, config: QuantizeConfig, val: LabelledRows | None, events: Events
-) -> tuple[list[Precisions], dict[str, Tensor], list[Candidate]]:
+) -> tuple[list[Precisions], Peaks, list[Candidate]]:
     """The plans to put to the gate in turn, the peaks for int8, and the search's candidates."""
-    sizes = [table.rows for table in checkpoint.tables]
     if config.dense_choice != "fp32" and not large_layers(load_network(checkpoint)):
         config = _with_fp32_dense(config, events)
-    given = Precisions((config.precision,) * len(sizes), config.dense_choice)
+    given = Precisions((config.precision,) * len(checkpoint.tables), config.dense_choice)
     searching = "auto" in (config.precision, given.dense)
     if not searching and given.dense != "int8":
         return [given], {}, []
@@ -147,7 +144,7 @@ def _plans(
         config, given = _with_fp32_dense(config, events), replace(given, dense="fp32")
     if not searching:
         return [given], peaks, []
-    candidates = measure_candidates(sample, sizes, peaks, config, val.spec, events)
+    candidates = measure_candidates(sample, peaks, config, val.spec, events)
     *smaller, largest = candidates
     plans = [each.plan for each in smaller if not each.cost.violation(config)]
     return [*plans, largest.plan], peaks, candidates

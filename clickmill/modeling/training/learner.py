@@ -31,10 +31,7 @@ from clickmill.storage.spec import Spec
 
 
 class Learner:
-    """Owns the model and its optimizers, and runs one training step.
-
-    Initialise or load the tables first.
-    """
+    """Owns the model and its optimizers, and runs one step. Initialise or load the tables first."""
 
     def __init__(self, spec: Spec, plan: TrainingPlan, world: World) -> None:
         recipe, features = spec.recipe, spec.manifests.features

@@ -187,7 +187,7 @@ class Loop:
         self.events.info(
             f"Step {progress.step:,}: validation AUC {auc:.4f}, log loss {metrics['logloss']:.4f}."
         )
-        if progress.step % self.plan.steps_per_epoch and not self.plan.best_within_epochs:
+        if progress.step % self.plan.steps_per_epoch and not self.plan.stored.best_within_epochs:
             return progress
         return progress.validated(auc, self.plan.config)
 

@@ -42,6 +42,8 @@ class MLLog:
     def run_started(self, step: int) -> None:
         train, steps = self._plan.config, self._plan.steps
         warmup, decay = train.warmup_steps, train.decay_steps or round(train.decay_fraction * steps)
+        warmup = round(train.warmup_fraction * steps) if warmup is None else warmup
+        decay_start = decay and steps - decay if train.decay_start is None else train.decay_start
         settings: dict[str, Any] = {
             "seed": self._spec.recipe.seed,
             "global_batch_size": self._plan.batch_size,
@@ -51,12 +53,8 @@ class MLLog:
             "opt_name": train.dense_optimizer,
             "opt_base_learning_rate": train.dense_lr,
             "opt_weight_decay": train.embedding_l2,
-            "opt_learning_rate_warmup_steps": (
-                round(train.warmup_fraction * steps) if warmup is None else warmup
-            ),
-            "opt_learning_rate_decay_start_step": (
-                decay and steps - decay if train.decay_start is None else train.decay_start
-            ),
+            "opt_learning_rate_warmup_steps": warmup,
+            "opt_learning_rate_decay_start_step": decay_start,
             "opt_learning_rate_decay_steps": decay,
         }
         if train.dense_optimizer == "adagrad":

@@ -47,9 +47,7 @@ class TrainingPlan:
     tables: Sequence[TableSpec]
     #: Gives the rows of each step, at the chosen batch size.
     sampler: Sampler
-    rehearsals: int
-    #: Whether a validation within an epoch can be the best one, or is only reported.
-    best_within_epochs: bool
+    stored: StoredPlan
     precision: str
     compiled: bool
     backend: BackendName
@@ -63,6 +61,10 @@ class TrainingPlan:
     @property
     def batch_size(self) -> int:
         return self.sampler.batch_size
+
+    @property
+    def rehearsals(self) -> int:
+        return self.stored.rehearsals
 
     @property
     def steps_per_epoch(self) -> int:
@@ -94,10 +96,6 @@ class TrainingPlan:
         """
         return self.config.epsilon + self.config.table_damping / self.batch_size
 
-    @property
-    def stored(self) -> StoredPlan:
-        return StoredPlan(self.batch_size, self.rehearsals, self.best_within_epochs)
-
     def dense_lr(self, step: int) -> float:
         return self.config.dense_lr * lr_factor(self.config, step, self.steps)
 
@@ -126,19 +124,10 @@ def resolve_plan(spec: Spec, resumed: Index | None, world: World, events: Events
     steps = (chosen.rehearsals + config.epochs) * sampler.steps_per_epoch
     precision = _choose_precision(config, world, events)
     backend = choose_backend(spec.recipe, world.device.type, world.device if world.cuda else None)
-    can_give_bf16 = world.cuda or backend == "local"
-    return TrainingPlan(
-        spec.recipe,
-        tables,
-        sampler,
-        chosen.rehearsals,
-        chosen.best_within_epochs,
-        precision,
-        choose_compile(config, steps, chosen.batch_size, backend, world, events),
-        backend,
-        # The penalty's small gradient would be lost when it is added to one in bf16.
-        bf16_embeddings=can_give_bf16 and precision == "bf16" and not config.embedding_l2,
-    )
+    compiled = choose_compile(config, steps, steps * chosen.batch_size, backend, world, events)
+    # The penalty's small gradient would be lost when it is added to one in bf16.
+    bf16 = precision == "bf16" and (world.cuda or backend == "local") and not config.embedding_l2
+    return TrainingPlan(spec.recipe, tables, sampler, chosen, precision, compiled, backend, bf16)
 
 
 def _choose_steps(
@@ -200,20 +189,15 @@ def _choose_precision(config: TrainConfig, world: World, events: Events) -> str:
 
 
 def choose_compile(
-    config: TrainConfig,
-    steps: int,
-    batch_size: int,
-    backend: BackendName,
-    world: World,
-    events: Events,
+    config: TrainConfig, steps: int, rows: int, backend: BackendName, world: World, events: Events
 ) -> bool:
     """Whether to ``torch.compile`` the dense layers: it must repay, and its tools be there."""
-    rows = steps * batch_size // world.size
+    per_rank = rows // world.size
     if world.cuda:
-        repays = steps >= _LEAST_GPU_STEPS or rows >= _LEAST_GPU_ROWS
+        repays = steps >= _LEAST_GPU_STEPS or per_rank >= _LEAST_GPU_ROWS
         compiler = os.environ.get("CC", "gcc")
     else:
-        repays, compiler = rows >= _LEAST_CPU_ROWS[backend], os.environ.get("CXX", "g++")
+        repays, compiler = per_rank >= _LEAST_CPU_ROWS[backend], os.environ.get("CXX", "g++")
     if config.compile == "never" or (config.compile == "auto" and not repays):
         return False
     headers = Path(sysconfig.get_path("include"), "Python.h")

@@ -1,7 +1,5 @@
 """The train stage, as each rank runs it: plan, build, restore, loop, and describe the result."""
 
-from dataclasses import replace
-
 from clickmill import storage
 from clickmill.core.events import Events
 from clickmill.formats.manifests import TrainManifest
@@ -79,16 +77,7 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         data_wait_seconds=reporter.waited,
         profile=PROFILE_FOLDER if storage.exists(spec.path(PROFILE_FOLDER)) else None,
     )
-    if not validator.has_rows:
-        return manifest
-    measured = validator.measure_result(checkpoint, result_step, end.step)
-    return replace(
-        manifest,
-        val=measured.val,
-        test=measured.test,
-        curves=measured.curves,
-        sample_scores=validator.save_sample_scores(),
-    )
+    return validator.measure_result(manifest) if validator.has_rows else manifest
 
 
 def _announce_plan(plan: TrainingPlan, world: World, events: Events) -> None:

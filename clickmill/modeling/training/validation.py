@@ -1,6 +1,7 @@
 """Measuring the model on held-out rows, during training and at its end."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 
 import numpy as np
@@ -10,7 +11,7 @@ from torch import Tensor
 from clickmill.core.errors import DivergedError
 from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
-from clickmill.formats.manifests import EvaluateManifest
+from clickmill.formats.manifests import TrainManifest
 from clickmill.metrics.counts import Metrics, ScoreCounts
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.device_counts import DeviceCounts
@@ -63,20 +64,21 @@ class Validator:
         rows = self._rows["val"].sample(min(max(trained // 500, 2**11), 2**18))
         return rows, [*validation_batches(rows, self._batch_size, learner.world, self._targets)]
 
-    def measure_result(self, checkpoint: str, step: int, last_step: int) -> EvaluateManifest:
-        """Measure the result checkpoint on both splits. The learner is left with its weights."""
+    def measure_result(self, result: TrainManifest) -> TrainManifest:
+        """Add the result's metrics on both splits. The learner is left with its weights."""
         compact = self._learner.plan.config.compact_checkpoint
-        if compact or step != last_step:
-            kept = Checkpoint.open(self._spec.path(checkpoint))
+        if compact or result.result_step != result.steps:
+            kept = Checkpoint.open(self._spec.path(result.checkpoint))
             self._learner.load(kept, with_state=False, events=self._events)
             self._scores.clear()
-        known = None if compact else self._fp32_metrics.get(step)
+        known = None if compact else self._fp32_metrics.get(result.result_step)
         val = known or self._count("val", fp32=True).metrics()
         test = self._count("test", fp32=True)
-        return EvaluateManifest(val, test.metrics(), test.curves())
+        result = replace(result, val=val, test=test.metrics(), curves=test.curves())
+        return replace(result, sample_scores=self._save_sample_scores())
 
-    def save_sample_scores(self) -> str:
-        """Store scores for later stages, after ``measure_result``. Returns the file's name."""
+    def _save_sample_scores(self) -> str:
+        """Store the samples' scores for later stages, and return the file's name."""
         world, by_split = self._learner.world, {}
         for split, rows in self._samples.items():
             scores = self._scores.get(split) or [each for _, each, _ in self._scored(rows, True)]

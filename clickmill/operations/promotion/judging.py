@@ -14,8 +14,7 @@ from clickmill.core.findings import Finding
 from clickmill.formats.manifests import CalibrationShift
 from clickmill.metrics.paired import Paired, sample_sizes
 from clickmill.modeling.evaluation.differences import TITLES, Comparison, Difference
-from clickmill.modeling.evaluation.group_sample import MOST_GROUPED_ROWS
-from clickmill.modeling.evaluation.meter import Segment
+from clickmill.modeling.evaluation.meter import MOST_GROUPED_ROWS, Segment
 
 #: Standard errors by which a candidate's AUC must be above 0.5, and above the best version's.
 _ABOVE_CHANCE, _CLEARLY_BETTER = 3, 2

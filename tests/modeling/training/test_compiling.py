@@ -12,7 +12,8 @@ from clickmill.modeling.training.plan import choose_compile
 def choose(setting, steps, ranks=1, heard=None, tables="local", cuda=False, batch_size=2048):
     world = SimpleNamespace(cuda=cuda, size=ranks, any=lambda *flags: flags)
     events = Events(listener=([] if heard is None else heard).append)
-    return choose_compile(TrainConfig(compile=setting), steps, batch_size, tables, world, events)
+    config = TrainConfig(compile=setting)
+    return choose_compile(config, steps, steps * batch_size, tables, world, events)
 
 
 def test_only_a_long_run_compiles_by_itself(monkeypatch):

@@ -16,11 +16,7 @@ from clickmill.modeling.features import NEW_ROWS_FILE
 from clickmill.modeling.features.parent import shared_features
 from clickmill.modeling.networks.custom import is_copied
 from clickmill.modeling.networks.resizing import Relabelling, Resizing
-from clickmill.modeling.training.checkpointing.resuming import (
-    checkpoint_name,
-    resume_differences,
-    stored_steps,
-)
+from clickmill.modeling.training.checkpointing import resuming
 from clickmill.modeling.training.checkpointing.saving import Progress, discard
 from clickmill.modeling.training.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.learner import Learner
@@ -54,14 +50,13 @@ def checkpoint_to_resume(
                 "Change that back, or run once without train.warm_start."
             )
 
-    for step in world.gather(stored_steps(spec.folder))[0]:
-        if is_checkpoint(folder := spec.path(checkpoint_name(step))):
+    for step in world.gather(resuming.stored_steps(spec.folder))[0]:
+        if is_checkpoint(folder := spec.path(resuming.checkpoint_name(step))):
             try:
                 checkpoint = _verified(folder, world, events)
             except DamagedError as error:
-                events.note(
-                    "damage", f"A checkpoint is damaged, so training goes back further: {error}"
-                )
+                message = f"A checkpoint is damaged, so training goes back further: {error}"
+                events.note("damage", message)
             else:
                 _check_resumable(spec, checkpoint, template)
                 if step < given_step:
@@ -99,7 +94,7 @@ def _resume(spec: Spec, learner: Learner, checkpoint: Checkpoint, events: Events
     best = progress.result_step(spec.recipe.train)
     if best != progress.step:
         try:
-            _verified(spec.path(checkpoint_name(best)), learner.world, events)
+            _verified(spec.path(resuming.checkpoint_name(best)), learner.world, events)
         except DamagedError:
             events.note(
                 "damage",
@@ -161,11 +156,10 @@ def _resizing(spec: Spec, parent: Checkpoint, shared: set[str]) -> Resizing | No
     same = (old.dense, old_tables) == (dense, tables) and not missing
     if same or spec.recipe.model.kind == "custom":
         return None
-    labels = len(old.labels)
     # The features with a layer of their own are unchanged, and their embeddings come last.
     layered = [feature.name for feature in old.layout.own_layer_features]
     embeddings = [*old_tables, *layered], [*tables, *layered]
-    return Resizing(spec.recipe.model, old.dense, dense, *embeddings, missing, labels)
+    return Resizing(spec.recipe.model, old.dense, dense, *embeddings, missing, len(old.labels))
 
 
 def _verified(folder: str, world: World, events: Events) -> Checkpoint:
@@ -200,7 +194,7 @@ def _check_resumable(spec: Spec, checkpoint: Checkpoint, template: Index) -> Non
             f"{checkpoint.folder} is a compact checkpoint, which has no optimizer state to resume "
             "from. Give it as train.warm_start instead."
         )
-    if keys := resume_differences(spec, checkpoint.index, template):
+    if keys := resuming.resume_differences(spec, checkpoint.index, template):
         raise UserError(
             f"{checkpoint.folder} is a checkpoint of another recipe: it differs in "
             f"{', '.join(keys)}. Use the recipe and data that it was trained with, or start "

@@ -223,10 +223,7 @@ class Saver:
         self._report_stall(progress, started)
 
     def save_if_due(self, progress: Progress, overdue: bool) -> None:
-        """Start a save that is due, leaving a buffer for the next best model.
-
-        Call this when no rank is writing.
-        """
+        """Start a due save, leaving a buffer for the next best model. No rank may be writing."""
         if self._held and (overdue or self._cheap):
             self._release_held(write=True)
         elif overdue and self._newest_step != progress.step:

@@ -39,9 +39,9 @@ class LocalTables:
         self.weights = _zeros(rows, self.dim, device)
         #: Sums of squared gradients: one per row (row-wise Adagrad), one per value, or none (SGD).
         self.sums = _zeros(rows, config.table_state_values(self.dim), device)
-        self._rowwise = config.table_optimizer == "rowwise_adagrad"
+        self.rowwise = config.table_optimizer == "rowwise_adagrad"
         #: What a sum of squared gradients is divided by. FBGEMM's mean counts its padding too.
-        self.divisor = padded_width(tables[0]) if self._rowwise else 1
+        self.divisor = padded_width(tables[0]) if self.rowwise else 1
         #: The table that each of the encoder's slots reads, and the feature that it belongs to.
         self.slot_tables = encoder.slot_tables().to(device)
         self.slot_features = encoder.slot_features().to(device)
@@ -61,25 +61,12 @@ class LocalTables:
             return nn.functional.embedding(rows, self.weights)
         size, slots = rows.shape
         offsets = torch.arange(size, device=rows.device).unsqueeze(1) * slots + self._first_slots
-        rows = rows.flatten()
+        rows, offsets = rows.flatten(), offsets.flatten()
+        filled = (rows >= 0).float()
         sums = nn.functional.embedding_bag(
-            rows.clamp(min=0),
-            self.weights,
-            offsets.flatten(),
-            mode="sum",
-            per_sample_weights=(rows >= 0).float(),
+            rows.clamp(min=0), self.weights, offsets, mode="sum", per_sample_weights=filled
         )
         return sums.view(size, -1, self.dim)
-
-    def parts(self) -> list[TablePart]:
-        """A view of each table."""
-        sums = self.sums[:, 0] if self._rowwise else self.sums
-        parts = []
-        for number, table in enumerate(self.specs):
-            rows_of_table = slice(self.starts[number], self.starts[number + 1])
-            state = sums[rows_of_table] if sums.numel() else None
-            parts.append(TablePart(table.name, number, 0, 0, self.weights[rows_of_table], state))
-        return parts
 
 
 def most_distinct_rows(tables: Sequence[TableSpec], batch_size: int) -> int:
@@ -180,7 +167,13 @@ class LocalModel:
         return totals.loss
 
     def table_parts(self, with_replicas: bool) -> list[TablePart]:
-        return self.tables.parts()
+        tables, parts = self.tables, []
+        sums = tables.sums[:, 0] if tables.rowwise else tables.sums
+        for number, table in enumerate(tables.specs):
+            rows = slice(tables.starts[number], tables.starts[number + 1])
+            state = sums[rows] if sums.numel() else None
+            parts.append(TablePart(table.name, number, 0, 0, tables.weights[rows], state))
+        return parts
 
     def tables_written(self) -> None:
         """Do nothing: every lookup reads the tables themselves, so there is no cache to empty."""

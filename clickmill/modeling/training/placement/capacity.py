@@ -18,7 +18,6 @@ class Capacity:
 
     device: str
     ranks: int
-    ranks_per_node: int
     #: The total memory of a rank's device. The next two are what is left for tables.
     device_bytes: int
     host_bytes: int

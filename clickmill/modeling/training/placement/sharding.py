@@ -101,9 +101,7 @@ def make_sharding(
         stored = dim + config.table_state_values(dim)
         total, free_gpu = host, 0
         free_host = (host - taken) * stored // (stored + (dim if averaged else 0))
-    capacity = Capacity(
-        device, launch.world_size, launch.procs_per_node, total, free_host, free_gpu
-    )
+    capacity = Capacity(device, launch.world_size, total, free_host, free_gpu)
     if backend == "local":
         placement = _place_locally(config, tables, micro_batch, capacity)
     else:

@@ -141,7 +141,6 @@ def _split_layers(layers: nn.Sequential, ranks: int) -> dict[str, ParallelStyle]
 
 
 def _split_block(over_tokens: bool) -> dict[str, ParallelStyle]:
-    """Plan the tensor parallelism of a transformer block."""
     # Between the layers the tokens stay a distributed tensor, which allows an uneven split.
     between = _TOKENS if over_tokens else _REPLICATED
     plan: dict[str, ParallelStyle] = {

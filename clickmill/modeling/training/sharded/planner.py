@@ -14,7 +14,6 @@ from torch import nn
 
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.recipe import Recipe
-from clickmill.config.train import TrainConfig
 from clickmill.modeling.training.backend import padded_width
 from clickmill.modeling.training.placement.capacity import RESERVED_SHARE, Capacity, Placement
 from clickmill.modeling.training.sharded import rec
@@ -144,10 +143,10 @@ def plan_sharding(
     """Place the tables on the ranks, or raise if they do not fit."""
     config, keys = recipe.train, table_keys(tables)
     gpu = _gpu_of(recipe.launch, capacity.device_bytes) if capacity.device == "cuda" else None
-    constraints = {keys[table.name]: _constraints(config, table, capacity) for table in tables}
+    constraints = {keys[table.name]: _constraints(recipe, table, capacity) for table in tables}
     topology = rec.Topology(
         world_size=capacity.ranks,
-        local_world_size=capacity.ranks_per_node,
+        local_world_size=recipe.launch.procs_per_node,
         compute_device=capacity.device,
         hbm_cap=max(capacity.gpu_bytes, 1),
         # The reservation below only applies to a GPU's memory.
@@ -182,18 +181,16 @@ def plan_sharding(
     return Placement(places, plan, gpu)
 
 
-def _constraints(
-    config: TrainConfig, table: TableSpec, capacity: Capacity
-) -> rec.ParameterConstraints:
-    if chosen := config.sharding_of(table.name):
+def _constraints(recipe: Recipe, table: TableSpec, capacity: Capacity) -> rec.ParameterConstraints:
+    if chosen := recipe.train.sharding_of(table.name):
         types = [chosen]
     else:
         types = ["table_wise"]
         if capacity.ranks > 1 and table.rows >= _SPLIT_ROWS[capacity.device]:
             types.append("row_wise")
-            if 1 < capacity.ranks_per_node < capacity.ranks:
+            if 1 < recipe.launch.procs_per_node < capacity.ranks:
                 types.append("table_row_wise")
-    kernel = "fused_uvm_caching" if table.name in config.host_tables else "fused"
+    kernel = "fused_uvm_caching" if table.name in recipe.train.host_tables else "fused"
     return rec.ParameterConstraints(
         sharding_types=types,
         pooling_factors=[table.lookups / len(table.features)] * len(table.features),

@@ -3,7 +3,6 @@
 # ruff: noqa: E402, F401
 
 import logging
-from collections.abc import Callable
 
 from clickmill import fbgemm
 
@@ -36,16 +35,12 @@ from torchrec.optim.apply_optimizer_in_backward import apply_optimizer_in_backwa
 from torchrec.streamable import Pipelineable
 
 
-def _without(words: str) -> Callable[[logging.LogRecord], bool]:
-    return lambda record: words not in record.getMessage()
+def _silence(logger: str, words: str) -> None:
+    logging.getLogger(logger).addFilter(lambda record: words not in record.getMessage())
 
 
-#: Warnings that every run would log, but that do not apply: the planner's topology is ours by
-#: design, a CPU has no streams to race on, and TorchRec itself makes the deprecated call.
-_HARMLESS = {
-    "torchrec.distributed.planner.types": "Topology",
-    "torchrec.distributed.train_pipeline.postproc": "has no dist stream",
-    "torch.fx._symbolic_trace": "is_fx_tracing",
-}
-for _logger, _words in _HARMLESS.items():
-    logging.getLogger(_logger).addFilter(_without(_words))
+# Warnings that every run would log, but that do not apply: the planner's topology is ours by
+# design, a CPU has no streams to race on, and TorchRec itself makes the deprecated call.
+_silence("torchrec.distributed.planner.types", "Topology")
+_silence("torchrec.distributed.train_pipeline.postproc", "has no dist stream")
+_silence("torch.fx._symbolic_trace", "is_fx_tracing")
