@@ -124,7 +124,7 @@ def train_trial(
     try:
         for stage in ("features", "train"):
             key = stage_key(stage, recipe, outputs, run.sources)
-            if stage == "train" and trial.key is None:
+            if stage == "train" and trial.key != key:
                 trial.key, trial.is_maker = key, not store.find(stage, key)
             output = execute(store, stage, recipe, run.sources, outputs, listen, None, stopping)
             outputs[stage] = output

@@ -107,8 +107,8 @@ class IdRule:
     to_ids: Callable[[pa.Array], np.ndarray]
     plain_ids: Callable[[Sequence[Any]], np.ndarray | None]
     stored_type: type = np.int64
-    #: The format of a raw value in ``examples.json``, given a known id and the number of its slot.
-    example: str = "example {slot}"
+    #: A made-up raw value for ``examples.json``, given a known id and the number of its slot.
+    example: Callable[[int, int], Any] = lambda known, slot: f"example {slot}"
     #: Raw values on which other implementations of the rule most often go wrong.
     tricky: tuple[Any, ...] = ("7", "7.0", "True", "Cafe\u0301", "fffffffe", "00123456")
     #: Whether values and lists are taken as they are written, and not in their usual spelling.
@@ -123,7 +123,7 @@ ID_RULES = {
         to_criteo_ids,
         plain_hex_ids,
         stored_type=np.uint32,
-        example="{known:08x}",
+        example=lambda known, slot: f"{known:08x}",
     ),
     "fnv1a-63": IdRule(
         f"{_FNV}, with 7.0 written as 7, and true and false in lower case",
@@ -143,7 +143,7 @@ ID_RULES = {
         to_torchrec_ids,
         lambda values: None,
         stored_type=np.uint32,
-        example="{known}",
+        example=lambda known, slot: slot + 2,
         tricky=(-2,),
     ),
 }

@@ -107,8 +107,12 @@ def create(location: str) -> Iterator[BinaryIO]:
         tempfile.SpooledTemporaryFile(_IN_MEMORY_BYTES) as file,
     ):
         yield cast(BinaryIO, file)
+        is_small = file.seek(0, os.SEEK_END) < TRANSFERS.multipart_threshold
         file.seek(0)
-        _upload(cast(BinaryIO, file), location)
+        if is_small:  # A transfer waits out an outage in its threads, where no Ctrl-C reaches it.
+            request(location, "put_object", Body=file.read())
+        else:
+            _upload(cast(BinaryIO, file), location)
 
 
 def write_once(location: str, content: bytes) -> None:

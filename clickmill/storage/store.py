@@ -8,6 +8,7 @@ here is any kind of output: one of the pipeline's, or a cached result such as a 
 import time
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -26,6 +27,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 #: The kinds of output whose manifests list shards, which are the outputs of ``parse``.
 LISTS_SHARDS = ("preprocess", "columns")
+_READS_AT_ONCE = 32
 T = TypeVar("T")
 
 
@@ -130,12 +132,17 @@ class Store:
                 if output := self._finished(stage, key, attempt):
                     yield output
 
-    def unfinished(self, stage: str) -> Iterator[str]:
+    def unfinished(self, stage: str) -> list[str]:
         """The folders of the attempts at a stage that have begun and not finished."""
-        for key in storage.names(storage.join(self.root, stage)):
-            with suppress(ClickmillError, FileNotFoundError):  # The key's own run reports it.
+
+        def of_key(key: str) -> str | None:
+            with suppress(ClickmillError, OSError):  # The key's own run reports it.
                 if attempt := self._pointer(stage, key).get("unfinished"):
-                    yield storage.join(self.root, stage, key, attempt)
+                    return storage.join(self.root, stage, key, attempt)
+            return None
+
+        with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+            return [*filter(None, pool.map(of_key, storage.names(storage.join(self.root, stage))))]
 
     def lock_path(self, stage: str, key: str) -> str:
         return storage.join(self.root, stage, key, "lock")

@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import clickmill
 from tests.commands import User
@@ -81,6 +82,16 @@ def test_it_is_learnt_registered_and_scored_alike_from_files_and_by_the_export_a
     printed = subprocess.check_output([sys.executable, "-I", "-c", BARE, *words], text=True)
     from_file = np.loadtxt(user.folder / "scores.csv", skiprows=1)[:100]
     np.testing.assert_allclose(np.array(printed.split(), float), from_file, atol=1e-5)
+
+
+def test_it_is_read_from_json_lines_too_also_where_every_vector_is_missing(user, first):
+    rows, export = pd.read_parquet(user.folder / "later.parquet")[:100], first["stages"]["export"]
+    rows.to_json(user.folder / "some.jsonl", orient="records", lines=True)
+    rows[:1].to_json(user.folder / "none.jsonl", orient="records", lines=True)
+    user.run("predict", export["path"], "none.jsonl", "some.jsonl", "--out", "lines.csv")
+    alone, *scores = np.loadtxt(user.folder / "lines.csv", skiprows=1)
+    assert alone == pytest.approx(scores[0])
+    assert roc_auc_score(rows["label"], scores) > 0.8
 
 
 @pytest.mark.long

@@ -120,6 +120,13 @@ def test_an_outage_is_waited_out_after_botocore_gives_up(s3, no_pauses, fault):
         assert storage.read_bytes("s3://clickmill/patient") == b"kept"
 
 
+def test_a_small_write_waits_in_its_caller_s_thread_where_ctrl_c_reaches_it(s3, monkeypatch):
+    threads = []
+    monkeypatch.setattr(s3_requests, "guards", {lambda _: threads.append(threading.get_ident())})
+    storage.write_json("s3://clickmill/record.json", {"small": True})
+    assert threads == [threading.get_ident()]
+
+
 def test_botocore_alone_cannot_wait_out_an_outage(s3, no_pauses):
     """Once this fails, its standard mode can replace ``_retry_during_outage``."""
     config = Config(retries={"mode": "standard", "total_max_attempts": 1000})

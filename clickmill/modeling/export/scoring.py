@@ -4,8 +4,8 @@ Every export has a copy of this file. The code is in the package ``scorer`` besi
 only numpy, pyarrow, and torch or onnxruntime.
 """
 
+import hashlib
 import sys
-import uuid
 from importlib import import_module
 from importlib.machinery import ModuleSpec
 from importlib.util import module_from_spec
@@ -14,15 +14,20 @@ from types import ModuleType
 
 
 def _load_scorer() -> ModuleType:
-    """Import the package under a name of its own, so that several exports can share a process."""
-    folder = Path(__file__).resolve().with_name("scorer")
+    """Import the package under a hash of its code, so that several releases can share a process."""
+    folder = Path(__file__).absolute().with_name("scorer")
     if not folder.is_dir():
         raise ImportError(f"{__file__} needs the export's folder {folder}. Copy that too.")
-    spec = ModuleSpec(f"clickmill_scorer_{uuid.uuid4().hex}", None, is_package=True)
+    code = b"".join(path.read_bytes() for path in sorted(folder.rglob("*.py")))
+    spec = ModuleSpec(f"clickmill_scorer_{hashlib.sha256(code).hexdigest()[:16]}", None)
     spec.submodule_search_locations = [str(folder)]
-    sys.modules[spec.name] = module_from_spec(spec)
+    sys.modules.setdefault(spec.name, module_from_spec(spec))
     return import_module(".scorer", spec.name)
 
 
 _scorer = _load_scorer()
-Scorer, score_columns = _scorer.Scorer, _scorer.score_columns
+score_columns = _scorer.score_columns
+
+
+class Scorer(_scorer.Scorer):  # type: ignore[name-defined]
+    """The model of an export's folder. It is defined here, so that pickle can find it by name."""

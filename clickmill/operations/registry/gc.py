@@ -22,7 +22,7 @@ from clickmill.operations.registry.client import FORMAT, Denied, check_format, e
 from clickmill.operations.registry.database import back_up
 from clickmill.operations.registry.lock import locked
 from clickmill.operations.registry.uploads import RESUME
-from clickmill.storage.store import LISTS_SHARDS, load_manifest
+from clickmill.storage.store import FORMAT_VERSION, LISTS_SHARDS, MANIFEST, load_manifest
 from clickmill.storage.workspace import Workspace, journals
 
 KINDS = ("checkpoint", "export")
@@ -238,10 +238,16 @@ class _Collector:
             for attempt in storage.names(storage.join(store.root, stage, key)) if idle else []:
                 path = storage.join(store.root, stage, key, attempt)
                 is_unused = attempt not in kept and os.path.isdir(path)
-                if is_unused and os.path.getmtime(path) < self.cutoff:
+                if is_unused and os.path.getmtime(path) < self.cutoff and _is_of(stage, path):
                     self.freed.append(Freed(stage, path, storage.size(path)))
                     if not self.dry_run:
                         store.delete(stage, key, attempt)
+
+
+def _is_of(stage: str, attempt: str) -> bool:
+    """Whether an attempt lies in its own stage's folder, and not in a user's copy of that."""
+    manifest = storage.read_optional(storage.join(attempt, MANIFEST), FORMAT_VERSION)
+    return manifest.get("stage", stage) == stage
 
 
 def _used_by(run: Run) -> set[str]:

@@ -58,7 +58,8 @@ class FeatureKind:
     #: The key that lists its features in ``inputs.json``, within the tensor's object.
     entry: str
     #: Converts a column of any type: to a NumPy vector, or for lists to an Arrow array. Raises
-    #: ``BadValues`` for wrong rows, and ``ValueError`` if the whole column is wrong.
+    #: ``BadValues`` for wrong rows, and ``ValueError`` if the whole column is wrong. Text files
+    #: give text, and a column that is absent or all null arrives as null text.
     convert: Callable[[pa.Array, Feature, ValueForm], Any]
     #: Turns a converted column into the one that shards hold.
     store: Callable[[Any, ValueForm], pa.Array]

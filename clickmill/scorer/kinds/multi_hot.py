@@ -196,7 +196,7 @@ def _to_slots(lists: pa.Array, feature: Feature) -> np.ndarray:
 
 def _examples(feature: Feature, made_up: np.ndarray, form: ValueForm) -> list[Any]:
     # The second list is too long for its slots, so that the example shows which end is kept.
-    items = [form.id_rule.example.format(known=slot, slot=slot) for slot in range(feature.slots)]
+    items = [form.id_rule.example(slot, slot) for slot in range(feature.slots)]
     return [items[:1], [*(items if feature.keep_last else ()), *form.id_rule.tricky], None]
 
 

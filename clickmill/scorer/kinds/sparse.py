@@ -24,7 +24,7 @@ def _store(ids: np.ndarray, form: ValueForm) -> pa.Array:
 
 def _examples(feature: Feature, made_up: np.ndarray, form: ValueForm) -> list[Any]:
     rule, slot = form.id_rule, feature.first_slot
-    known = rule.example.format(known=max(made_up[0], 0), slot=slot)
+    known = rule.example(max(made_up[0], 0), slot)
     return [known, rule.tricky[slot % len(rule.tricky)], None]
 
 

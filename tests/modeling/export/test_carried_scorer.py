@@ -2,6 +2,8 @@
 
 import runpy
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -50,3 +52,20 @@ def test_damage_to_its_code_is_found_and_named(export):
     model = runpy.run_module("clickmill.operations.registry.served_model")
     with pytest.raises(ValueError, match=r"dense\.py is damaged"):
         model["_verify_code"](export)
+
+
+def test_its_class_and_its_errors_pass_between_processes_and_it_may_be_linked(export, tmp_path):
+    (linked := tmp_path / "linked").mkdir()
+    shutil.move(export / "scoring.py", linked / "blob")
+    (export / "scoring.py").symlink_to(linked / "blob")
+    (export / "use.py").write_text(
+        "import multiprocessing, scoring\n"
+        "def refusal(kind):\n"
+        "    kind('.').predict([{}])\n"
+        "if __name__ == '__main__':\n"
+        "    with multiprocessing.get_context('spawn').Pool(1) as pool:\n"
+        "        try: pool.apply_async(refusal, [scoring.Scorer]).get(100)\n"
+        "        except ValueError as error: print(error)\n"
+    )
+    printed = subprocess.check_output([sys.executable, "-E", "use.py"], cwd=export, text=True)
+    assert printed.startswith("Column I1 is absent.")

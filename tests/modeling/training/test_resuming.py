@@ -13,6 +13,7 @@ from clickmill.modeling.training.checkpointing.resuming import (
     checkpoint_name,
     checkpoint_template,
     resume_differences,
+    stored_steps,
 )
 from clickmill.operations.recipes import load_recipe
 from clickmill.storage.event_log import logged_events
@@ -60,3 +61,38 @@ def test_a_new_attempt_takes_over_only_the_same_stopped_training(spec):
     adopt_stopped_training(spec)
     assert is_checkpoint(spec.path(checkpoint_name(7)))
     assert messages(spec.folder) == ["Begun."]
+
+
+def test_it_takes_the_furthest_attempt_with_its_best_step_even_after_a_cut(spec, monkeypatch):
+    def stop_after(*steps):
+        def build(folder):
+            for step in steps:
+                checkpoint = storage.join(folder, checkpoint_name(step))
+                encoder = storage.join(spec.inputs["features"], ENCODER_FILE)
+                storage.copy(encoder, storage.join(checkpoint, ENCODER_FILE))
+                progress = {"step": step, "best_step": steps[0]}
+                write_index(checkpoint, replace(checkpoint_template(spec), progress=progress))
+            raise InterruptedError
+
+        return build
+
+    def adopt(folder):
+        adopt_stopped_training(replace(spec, folder=folder))
+        held.append(stored_steps(folder))
+        raise InterruptedError
+
+    def cut_copy(source, target, copy=storage.copy):
+        if "step-5" in source:
+            raise InterruptedError
+        copy(source, target)
+
+    held = []
+    for key, build in {"b": stop_after(3), "c": stop_after(5, 7, 9)}.items():
+        with pytest.raises(InterruptedError):
+            Store(spec.store).produce("train", key, build)
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):  # noqa: PT012
+        patch.setattr(storage, "copy", cut_copy)
+        Store(spec.store).produce("train", "a", adopt)
+    with pytest.raises(InterruptedError):
+        Store(spec.store).produce("train", "a", adopt)
+    assert held == [[9, 5]]

@@ -1,6 +1,7 @@
 """What gc keeps, on a real stage store and a real MLflow store."""
 
 import os
+import shutil
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -191,3 +192,12 @@ def test_an_unfinished_attempt_goes_unless_someone_works_on_it(
         Store(workspace.store.root).produce("train", "key", build)
 
     assert [(item.what, item.bytes) for item in collect(client, workspace, NOW)] == [("train", 7)]
+
+
+def test_a_user_s_copy_of_a_stage_s_folder_stays(client, workspace, night):
+    old, _ = night("day0"), night("day1")
+    root = Path(workspace.store.root)
+    shutil.copytree(root / "train", root / "train.bak")
+    collect(client, workspace, NOW)
+    assert not os.path.exists(old["train"].path)
+    assert len([*root.glob("train.bak/*/*/manifest.json")]) == 2

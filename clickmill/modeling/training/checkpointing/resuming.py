@@ -7,7 +7,7 @@ from typing import Any
 
 from clickmill import storage
 from clickmill.config.section import changed_settings
-from clickmill.core.errors import ClickmillError
+from clickmill.core.errors import ClickmillError, DamagedError, UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.modeling.checkpoints.index import (
     INDEX_FILE,
@@ -84,25 +84,26 @@ def adopt_stopped_training(spec: Spec) -> None:
     The stopped attempt lies under another key: an upgrade changes the keys, and so does a setting
     that leaves the weights alone.
     """
-    for attempt in Store(spec.store).unfinished("train"):
-        if checkpoints := _resumable(spec, attempt):
-            # A training that is still running may prune them. An index is copied last, so a
-            # partial copy is no checkpoint.
-            for name, index in checkpoints.items():
-                with suppress(FileNotFoundError):
-                    for file in (*index.checksums, INDEX_FILE):
-                        storage.copy(storage.join(attempt, name, file), spec.path(name, file))
-            copy_events(attempt, spec.folder)
-            return
+    others = {*Store(spec.store).unfinished("train")} - {spec.folder}
+    if not (found := [each for attempt in sorted(others) if (each := _newest(spec, attempt))]):
+        return
+    step, attempt, progress = max(found, key=lambda each: each[0])
+    # The training may still be running, and prune these. An index goes last, so that a partial
+    # copy is no checkpoint.
+    for name in map(checkpoint_name, {step, progress.get("best_step") or step}):
+        with suppress(UserError, DamagedError, FileNotFoundError):
+            for file in (*read_index(storage.join(attempt, name)).checksums, INDEX_FILE):
+                storage.copy(storage.join(attempt, name, file), spec.path(name, file))
+    copy_events(attempt, spec.folder)
 
 
-def _resumable(spec: Spec, attempt: str) -> dict[str, Index]:
-    """An attempt's complete checkpoints by name, or none if they are of another training."""
-    found = {}
-    for name in map(checkpoint_name, stored_steps(attempt)):
-        with suppress(ClickmillError):  # It is incomplete or damaged.
-            index = read_index(storage.join(attempt, name))
-            if resume_differences(spec, index, checkpoint_template(spec)):
-                return {}
-            found[name] = index
-    return found
+def _newest(spec: Spec, attempt: str) -> tuple[int, str, dict[str, Any]] | None:
+    """The step, attempt and progress of an attempt's newest checkpoint of this training."""
+    with suppress(OSError):  # It may be another user's.
+        for step in stored_steps(attempt):
+            with suppress(ClickmillError):  # It is incomplete or damaged.
+                index = read_index(storage.join(attempt, checkpoint_name(step)))
+                if resume_differences(spec, index, checkpoint_template(spec)):
+                    return None
+                return step, attempt, index.progress
+    return None
