@@ -6,16 +6,15 @@ The fields' names are those in the stored JSON. A new field needs a default, or 
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, TypeVar
 
-import numpy as np
 from pydantic import PlainSerializer, PlainValidator, TypeAdapter
 
 from clickmill.core.hashing import fingerprint
 from clickmill.metrics.counts import Metrics
 from clickmill.metrics.paired import SampleRecord
 from clickmill.schema.columns import Schema
-from clickmill.schema.rules import RowRule
+from clickmill.schema.rules import DayRows, RowRule
 
 T = TypeVar("T")
 StoredSchema = Annotated[Schema, PlainValidator(Schema.from_json), PlainSerializer(Schema.to_json)]
@@ -76,24 +75,6 @@ class Header:
     redo: str | None = None
     #: The ids of the outputs that it read, by stage.
     inputs: dict[str, str] = field(default_factory=dict)
-
-
-@dataclass(frozen=True)
-class DayRows:
-    """Rows of one day, with the first and the last of their times."""
-
-    rows: int
-    clicks: int
-    first: int
-    last: int
-
-    @classmethod
-    def of(cls, times: np.ndarray, labels: np.ndarray) -> Self:
-        return cls(len(times), int(np.count_nonzero(labels)), int(times.min()), int(times.max()))
-
-    def __add__(self, other: "DayRows") -> "DayRows":
-        span = min(self.first, other.first), max(self.last, other.last)
-        return DayRows(self.rows + other.rows, self.clicks + other.clicks, *span)
 
 
 @dataclass(frozen=True)

@@ -18,13 +18,27 @@ Box = list[Any]
 
 
 @dataclass(frozen=True)
-class DayTally:
-    """A checksum of a day's rows, which depends on neither their files nor their order."""
+class DayRows:
+    """Rows of one day, with the first and the last of their times."""
 
     rows: int
     clicks: int
     first: int
     last: int
+
+    @classmethod
+    def of(cls, times: np.ndarray, labels: np.ndarray) -> Self:
+        return cls(len(times), int(np.count_nonzero(labels)), int(times.min()), int(times.max()))
+
+    def __add__(self, other: Self) -> "DayRows":
+        span = min(self.first, other.first), max(self.last, other.last)
+        return DayRows(self.rows + other.rows, self.clicks + other.clicks, *span)
+
+
+@dataclass(frozen=True)
+class DayTally(DayRows):
+    """A checksum of a day's rows, which depends on neither their files nor their order."""
+
     #: Sums, modulo 2**48, of a hash of each row's time, of its label, and of its features.
     times: int
     labels: int
@@ -32,12 +46,9 @@ class DayTally:
     #: A fingerprint of the features in ``values``. Empty if they were not always the same.
     columns: str
 
-    def __add__(self, other: "DayTally") -> "DayTally":
+    def __add__(self, other: Self) -> "DayTally":
         return DayTally(
-            rows=self.rows + other.rows,
-            clicks=self.clicks + other.clicks,
-            first=min(self.first, other.first),
-            last=max(self.last, other.last),
+            **vars(super().__add__(other)),
             times=(self.times + other.times) % 2**48,
             labels=(self.labels + other.labels) % 2**48,
             values=(self.values + other.values) % 2**48,

@@ -48,7 +48,7 @@ class LogFiles:
         turn = threading.Semaphore(cores() if device == "cpu" else _BATCHES_ON_A_GPU)
 
         def work(parsed: Parsed) -> Scored:
-            rows, ids = self._rows(parsed), parsed.carried
+            rows, ids = to_rows(parsed.batch, self.schema), parsed.carried
             ids = pa.nulls(len(rows), pa.large_string()) if ids is None else ids
             with turn:
                 return rows.without_features(), score(rows.dense, rows.ids), ids
@@ -64,10 +64,7 @@ class LogFiles:
         """Every row, in order."""
         with ThreadPoolExecutor(cores()) as pool:
             for parsed, _ in self._batches(events, pool):
-                yield self._rows(parsed)
-
-    def _rows(self, parsed: Parsed) -> Rows:
-        return to_rows(parsed.batch, self.schema, np.arange(parsed.batch.num_rows))
+                yield to_rows(parsed.batch, self.schema)
 
     def _batches(self, events: Events, pool: Executor) -> Iterator[tuple[Parsed, int]]:
         """Batches of parsed rows, each with the bytes that were read by the end of its piece."""

@@ -1,4 +1,4 @@
-"""Binary files whose checksum lies beside them, as ``NAME.xxh3``."""
+"""Verified binary files. A checksum that the reader does not give lies in ``NAME.xxh3``."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -23,20 +23,23 @@ def write_checked(location: str, content: bytes) -> None:
 
 
 @contextmanager
-def checked_copy(location: str) -> Iterator[str]:
-    """As ``storage.local_copy``, once the file is verified. One without a checksum passes."""
+def checked_copy(location: str, checksum: str | None = None) -> Iterator[str]:
+    """As ``storage.local_copy``, once the file is verified. One without any checksum passes."""
     with ExitStack() as stack:
         try:
             path = stack.enter_context(storage.local_copy(location))
         except FileNotFoundError:
             raise DamagedError.missing(location) from None
         with suppress(FileNotFoundError):
-            if storage.read_bytes(location + SUFFIX) != storage.digest(path).encode():
+            expected = (
+                storage.read_bytes(location + SUFFIX) if checksum is None else checksum.encode()
+            )
+            if expected != storage.digest(path).encode():
                 raise DamagedError.at(location)
         yield path
 
 
-def read_checked(location: str) -> bytes:
+def read_checked(location: str, checksum: str | None = None) -> bytes:
     """A file's content, verified."""
-    with checked_copy(location) as path:
+    with checked_copy(location, checksum) as path:
         return storage.read_bytes(path)

@@ -25,7 +25,7 @@ TIMEOUT_SECONDS = 60
 LONGEST_WAIT_SECONDS = 120
 #: A download fails once this many responses in a row break off without a new byte.
 _MOST_IDLE = 3
-#: A progress callback, which is given a file's size as it grows.
+#: A progress callback, which gets the number of a file's bytes that are done.
 Advance = Callable[[int], None]
 
 

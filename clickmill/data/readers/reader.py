@@ -18,7 +18,7 @@ from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.data.files.listing import MULTI_HOT, is_array, is_named, matches, members
 from clickmill.data.files.partitions import partition_values
-from clickmill.data.files.unpacking import Content, head_of, unpacked
+from clickmill.data.files.unpacking import Content, Enough, head_of, unpacked
 from clickmill.data.readers import json_lines, text
 from clickmill.data.readers.columnar import Columnar, kind_of, open_arrays, open_columnar
 from clickmill.data.readers.layout import Layout, find_layout, guess_names, locate_columns
@@ -66,6 +66,18 @@ def open_any(path: str, name: str, config: FileForm) -> AbstractContextManager[L
     config = config.model_copy(update={"label": _NO_LABEL, "optional_columns": []})
     parser = Parser(name, Layout({}, 0), config, Schema.of(_NO_LABEL), training=False)
     return _open(path, parser, training=True)
+
+
+def first_piece(
+    path: str, name: str, config: FileForm, schema: Schema
+) -> tuple[pa.RecordBatch, int] | None:
+    """The training rows of a file's first piece, if it has one, and the bytes read by its end."""
+    first = None
+    with suppress(Enough), open_log(path, name, config, schema, training=True) as log:
+        for piece, offset in log.pieces:
+            first = log.parser.parse(piece).batch, offset
+            raise Enough
+    return first
 
 
 @contextmanager

@@ -236,8 +236,9 @@ def _verify(batch: pa.RecordBatch, metadata: pa.KeyValueMetadata | None, only: s
         raise ValueError("it does not match its checksum")
 
 
-def to_rows(batch: pa.RecordBatch, schema: Schema, index: np.ndarray) -> Rows:
-    """The indexed rows, as the arrays that models take."""
+def to_rows(batch: pa.RecordBatch, schema: Schema, index: np.ndarray | None = None) -> Rows:
+    """The indexed rows, or else all, as the arrays that models take."""
+    index = np.arange(len(batch)) if index is None else index
     rows, each = Rows.blank(schema, len(index)), np.arange(len(index))
     copy_rows(batch.take(index), schema, each, rows, each)
     return rows

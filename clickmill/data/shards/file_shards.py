@@ -1,6 +1,6 @@
 """Parsing an input file into shards. Each part leaves a record, so that none is parsed twice."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor, wait
 from dataclasses import asdict, dataclass, replace
 from typing import Any
@@ -12,6 +12,7 @@ from clickmill import storage
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.resources import cores
+from clickmill.data.files.remote import Advance
 from clickmill.data.files.unpacking import is_plain
 from clickmill.data.readers.parsing import Parser, Piece
 from clickmill.data.readers.reader import Log, in_order, open_log
@@ -19,17 +20,15 @@ from clickmill.data.readers.rejects import Reject
 from clickmill.data.shards.blocks import to_rows, write_shard
 from clickmill.data.shards.timeline import add_up, count_days
 from clickmill.data.sources.digests import check_unchanged, is_on_disk, local_source
-from clickmill.formats.manifests import DayRows, Source
+from clickmill.formats.manifests import Source
 from clickmill.schema.columns import Schema
+from clickmill.schema.rules import DayRows
 from clickmill.scorer.times import rival_formats
 
 #: Raise this when the same file would give other rows, or be cut into other parts.
 PARSER_VERSION = 2
 PART_FORMAT_VERSION = 1
 _OPENING_ROWS = 1000
-
-#: A progress callback, which gets the number of a file's bytes that have been parsed.
-Advance = Callable[[int], None]
 
 
 @dataclass(frozen=True)
@@ -152,8 +151,7 @@ def _write_part(parser: Parser, piece: Piece, job: FileJob, stem: str) -> dict[s
         # A file that has changed is the real cause of any error, and its part must not be kept.
         check_unchanged(job.source)
     batch, schema = parsed.batch, parser.schema
-    first = batch.slice(0, _OPENING_ROWS)
-    rows = to_rows(first, schema.as_parsed(), np.arange(first.num_rows))
+    rows = to_rows(batch.slice(0, _OPENING_ROWS), schema.as_parsed())
     opening = b"".join(array.tobytes() for array in (rows.labels, rows.dense, rows.ids))
     record = {
         "format_version": PART_FORMAT_VERSION,

@@ -17,9 +17,8 @@ from clickmill.core.hashing import fingerprint, scramble
 from clickmill.data.shards.blocks import Shards, to_rows
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.timeline import Chosen, Timeline, add_up, group_by_day
-from clickmill.formats.manifests import DayRows
 from clickmill.schema.columns import Schema
-from clickmill.schema.rules import END, DayTally, RowRule
+from clickmill.schema.rules import END, DayRows, DayTally, RowRule
 from clickmill.storage.store import Manifests
 
 #: With a larger share of a day's clicks missing, the model has learnt too low a rate.

@@ -6,12 +6,10 @@ import threading
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from clickmill import storage
@@ -21,8 +19,7 @@ from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.core.resources import describe_bytes
-from clickmill.data.files.unpacking import Enough
-from clickmill.data.readers.reader import open_log
+from clickmill.data.readers.reader import first_piece
 from clickmill.data.readers.rejects import REJECTS_FILE, write_rejects
 from clickmill.data.shards import file_shards
 from clickmill.data.shards.blocks import Shards, to_rows
@@ -216,16 +213,8 @@ def _check_space(spec: Spec, schema: Schema, keys: Mapping[Source, str]) -> None
 
 def _growth(source: Source, config: DataConfig, schema: Schema) -> float:
     """Bytes of shards for each byte of the file, going by its first piece."""
-    growth = _LEAST_GROWTH
-    if is_on_disk(source):
-        with (
-            suppress(Enough),
-            open_log(source.path, source.path, config, schema, training=True) as log,
-        ):
-            for piece, offset in log.pieces:
-                growth = log.parser.parse(piece).batch.nbytes / max(offset, 1)
-                raise Enough
-    return growth
+    first = is_on_disk(source) and first_piece(source.path, source.path, config, schema)
+    return first[0].nbytes / max(first[1], 1) if first else _LEAST_GROWTH
 
 
 def _refuse_copies(shards: Shards, files: Sequence[ParsedFile], openings: Sequence[str]) -> None:
@@ -246,7 +235,7 @@ def _hash_rows(shards: Shards, file: ParsedFile) -> tuple[bytes, ...]:
     """A hash of each array of the file's rows, whichever way the file was cut into blocks."""
     hashes: dict[int, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
     for block in shards.walk(shards.blocks_by_file[file.digest]):
-        rows = to_rows(shards.read(block), shards.schema, np.arange(shards.block_rows[block]))
+        rows = to_rows(shards.read(block), shards.schema)
         for index, array in enumerate((rows.labels, rows.dense, rows.ids, *rows.extras.values())):
             hashes[index].update(array.tobytes())
     return tuple(hashed.digest() for hashed in hashes.values())

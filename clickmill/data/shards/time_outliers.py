@@ -9,8 +9,8 @@ from datetime import date, timedelta
 import numpy as np
 
 from clickmill.data.shards.timeline import add_up
-from clickmill.formats.manifests import DayRows, Source
-from clickmill.schema.rules import END
+from clickmill.formats.manifests import Source
+from clickmill.schema.rules import END, DayRows
 
 #: Gaps, in days, too long to be an outage: after a log, and before it, where rows may be sparse.
 YEAR_AHEAD, _YEARS_BEFORE = 300, 1000

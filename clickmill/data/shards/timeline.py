@@ -17,8 +17,8 @@ from clickmill.core.hashing import permutation
 from clickmill.core.workers import executor
 from clickmill.data.shards.blocks import Shards
 from clickmill.data.shards.row_sets import evenly_spaced
-from clickmill.formats.manifests import DayRows, ParsedFile
-from clickmill.schema.rules import END, Box, RowRule
+from clickmill.formats.manifests import ParsedFile
+from clickmill.schema.rules import END, Box, DayRows, RowRule
 from clickmill.scorer.times import to_calendar, to_days
 
 T = TypeVar("T")

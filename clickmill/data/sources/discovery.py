@@ -6,7 +6,6 @@ ready, the recipe chooses among them, and each file that remains gets a digest.
 
 import math
 from collections.abc import Container, Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from datetime import date, datetime, timedelta
 from zoneinfo import ZoneInfo
@@ -25,7 +24,6 @@ from clickmill.data.files import remote
 from clickmill.data.files.bucket import DateWindow
 from clickmill.data.files.listing import ListedFile, Lister, common_root, is_named, status
 from clickmill.data.files.partitions import date_of, values_named
-from clickmill.data.files.unpacking import Enough
 from clickmill.data.sources import file_days
 from clickmill.data.sources.digests import identify
 from clickmill.data.sources.file_days import FileDay, Survey
@@ -248,22 +246,17 @@ def _rows_follow_paths(days: Sequence[FileDay], config: DataConfig, store: str) 
 
 def _latest_row(day: FileDay, config: DataConfig, store: str) -> str | None:
     """The latest date among the first rows of the day's largest file."""
-    from clickmill.data.readers.reader import open_log
+    from clickmill.data.readers.reader import first_piece
 
     states = {file.path: file.status or status(file.path) for file in day.files}
     path = max(states, key=lambda each: states[each].size)
     name = fingerprint(["latest", path, vars(states[path]), config.parse_key(config.columns)])
-    cache, latest = storage.join(store, "digests", f"{name}.json"), None
+    cache = storage.join(store, "digests", f"{name}.json")
     if known := storage.read_optional(cache, 1):
         return known["date"]
-    with (
-        suppress(Enough),
-        remote.local_file(config.address_of(path)) as local,
-        open_log(local, path, config, config.columns, training=True) as log,
-    ):
-        for piece, _ in log.pieces:
-            latest = pc.max(log.parser.parse(piece).batch[config.time]).as_py()
-            raise Enough
+    with remote.local_file(config.address_of(path)) as local:
+        first = first_piece(local, path, config, config.columns)
+    latest = pc.max(first[0][config.time]).as_py() if first else None
     if latest is not None:
         latest = datetime.fromtimestamp(latest / 1e6, ZoneInfo(config.timezone)).date().isoformat()
     storage.write_json(cache, {"format_version": 1, "date": latest})

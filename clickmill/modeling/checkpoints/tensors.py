@@ -17,11 +17,12 @@ from torch import Tensor
 
 from clickmill import storage
 from clickmill.config.model import ModelConfig
-from clickmill.core.errors import DamagedError, DivergedError
+from clickmill.core.errors import DivergedError
 from clickmill.modeling.checkpoints.index import DENSE_FILE, Chunk, Index, read_index
 from clickmill.modeling.checkpoints.int8 import from_int8, to_int8
 from clickmill.schema.columns import Schema
 from clickmill.schema.table_specs import TableSpec, table_specs
+from clickmill.storage.checksums import checked_copy
 
 CHUNK_BYTES = 32 * 2**20
 _NOT_FINITE = "The weights are no longer finite"
@@ -41,14 +42,8 @@ def write_tensors(folder: str, name: str, tensors: dict[str, Tensor]) -> str:
 
 def read_tensors(folder: str, name: str, checksum: str) -> dict[str, Tensor]:
     """A file's tensors, verified, and mapped into memory rather than read."""
-    location = storage.join(folder, name)
-    try:
-        with storage.local_copy(location) as path:
-            if storage.digest(path) != checksum:
-                raise DamagedError(f"{location} does not match its checksum.", location)
-            return safetensors.torch.load_file(path)
-    except FileNotFoundError:
-        raise DamagedError.missing(location) from None
+    with checked_copy(storage.join(folder, name), checksum) as path:
+        return safetensors.torch.load_file(path)
 
 
 @dataclass(frozen=True)

@@ -2,18 +2,16 @@
 
 import json
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 import safetensors.numpy
-import xxhash
 
 from clickmill import storage
 from clickmill.config.data import DataConfig
 from clickmill.config.file_form import label_meaning
 from clickmill.config.recipe import Recipe
 from clickmill.config.section import changed_settings
-from clickmill.core.errors import DamagedError, UserError
+from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.data.files.partitions import date_of
 from clickmill.data.shards.days import RunDays, now_of
@@ -24,6 +22,7 @@ from clickmill.modeling.checkpoints.index import Index, corrected_files, read_in
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.schema.columns import Schema
 from clickmill.schema.rules import RowRule
+from clickmill.storage.checksums import read_checked
 from clickmill.storage.spec import Spec
 from clickmill.storage.store import Manifests
 
@@ -37,13 +36,10 @@ class Parent:
     """A checkpoint to start from, with its encoder's tensors."""
 
     index: Index
+    schema: Schema
     tensors: dict[str, np.ndarray]
     #: The rows that it has learnt, including those that this run has in rewritten files.
     learnt: RowRule
-
-    @cached_property
-    def schema(self) -> Schema:
-        return Schema.from_json(self.index.schema)
 
 
 def find_parent(spec: Spec, days: RunDays, events: Events) -> Parent | None:
@@ -82,11 +78,8 @@ def find_parent(spec: Spec, days: RunDays, events: Events) -> Parent | None:
         return None
     if change:
         events.info(f"The columns have changed ({change}). The others keep their weights.")
-    location = storage.join(folder, ENCODER_FILE)
-    content = storage.read_bytes(location) if storage.exists(location) else b""
-    if xxhash.xxh3_128_hexdigest(content) != index.files[ENCODER_FILE]:
-        raise DamagedError(f"{location} is missing, or does not match its checksum.", location)
-    return Parent(index, safetensors.numpy.load(content), found.rule)
+    content = read_checked(storage.join(folder, ENCODER_FILE), index.files[ENCODER_FILE])
+    return Parent(index, theirs, safetensors.numpy.load(content), found.rule)
 
 
 def objection_to(
