@@ -16,7 +16,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
-from clickmill.data.quality.data_record import FORMAT_VERSION
+from clickmill.data.quality.data_checks import FORMAT_VERSION
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
 from clickmill.modeling.checkpoints.index import INDEX_FILE, Index, read_index

@@ -11,7 +11,7 @@ from itertools import takewhile
 
 from clickmill.core import urls
 from clickmill.core.errors import UserError
-from clickmill.data.files import bucket, remote
+from clickmill.data.files import remote
 from clickmill.data.files.delta import Table, open_table
 from clickmill.data.files.partitions import is_hidden, natural, table_root
 
@@ -54,13 +54,13 @@ class Lister:
         #: The date from which the listing is complete, if a window cut it short.
         self.since = ""
         self._tables: dict[str, Table | None] = {}
-        self._objects: bucket.Objects = {}
+        self._objects: remote.Objects = {}
         self._listed: set[str] = set()
         self._table_metadata: dict[str, list[str]] = {}
         self._markers: dict[str, float | None] = {}
 
     def files(
-        self, pattern: str, window: bucket.DateWindow | None = None, root: str = ""
+        self, pattern: str, window: remote.DateWindow | None = None, root: str = ""
     ) -> list[ListedFile]:
         """The pattern's files in natural order, without hidden files and markers like _SUCCESS.
 
@@ -96,13 +96,13 @@ class Lister:
                     self._markers[folder] = status(marker).mtime_ns / 1e9
         return self._markers[folder]
 
-    def _in_s3(self, pattern: str, window: bucket.DateWindow | None, root: str) -> list[str]:
+    def _in_s3(self, pattern: str, window: remote.DateWindow | None, root: str) -> list[str]:
         folder = fixed_folder(pattern)
         if window:
-            objects, since = bucket.recent(folder, root, window)
+            objects, since = remote.recent(folder, root, window)
             self.since = max(self.since, since or "")
         else:
-            objects = dict(bucket.entries(folder))
+            objects = dict(remote.entries(folder))
         if not objects and folder == pattern and pattern.count("/") > 2:
             with suppress(FileNotFoundError):
                 self._objects[pattern] = remote.status(pattern)
@@ -144,7 +144,7 @@ class Lister:
                 if not urls.is_remote(folder):
                     names = os.listdir(inner)
                 elif not self._was_listed(folder):
-                    first_page = bucket.entries(inner, most_pages=1, Delimiter="/")
+                    first_page = remote.entries(inner, most_pages=1, Delimiter="/")
                     names = [address[len(inner) + 1 :] for address, _ in first_page]
             if any(re.fullmatch(content, each) for each in names):
                 return kind

@@ -1,14 +1,15 @@
-"""Input files in S3 or on a web server: their metadata, and resumable HTTP downloads."""
+"""Input files in S3 or on a web server: their metadata, listings, and resumable downloads."""
 
 import logging
 import os
 import re
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from datetime import datetime
 from email.utils import mktime_tz, parsedate_tz
+from itertools import islice
 from typing import Any
 
 from requests import RequestException, Response, Session
@@ -19,6 +20,7 @@ from clickmill import storage
 from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.core.hashing import file_digest
+from clickmill.data.files.partitions import date_of, is_hidden, period_of
 
 TIMEOUT_SECONDS = 60
 #: The cap on Retry-After. A server may ask for hours, and a run that waits so long looks dead.
@@ -27,6 +29,10 @@ LONGEST_WAIT_SECONDS = 120
 _MOST_IDLE = 3
 #: A progress callback, which gets the number of a file's bytes that are done.
 Advance = Callable[[int], None]
+#: With more undated folders than this, one listing of everything takes fewer requests.
+_MOST_FOLDERS = 40
+#: Extra days to list, in case some of the newest are not ready, or are excluded.
+_SPARE_DAYS = 3
 
 
 class _Retry(Retry):
@@ -53,6 +59,11 @@ class RemoteStatus:
     version: str | None
 
 
+#: Each object's status, by address. A folder that was not entered ends in a slash, and has None.
+Objects = dict[str, RemoteStatus | None]
+_Entries = Iterator[tuple[str, RemoteStatus | None]]
+
+
 class Refused(Exception):
     """A download failed. The message quotes no part of the address, which may hold a secret."""
 
@@ -69,10 +80,10 @@ def status(name: str) -> RemoteStatus:
     from clickmill.storage.s3_requests import request
 
     head = request(name, "head_object")
-    return s3_status(head["ContentLength"], head["LastModified"], head["ETag"])
+    return _s3_status(head["ContentLength"], head["LastModified"], head["ETag"])
 
 
-def s3_status(size: int, modified: datetime, etag: str) -> RemoteStatus:
+def _s3_status(size: int, modified: datetime, etag: str) -> RemoteStatus:
     """An object's metadata. Times are whole seconds, so that listings and headers agree."""
     return RemoteStatus(size, int(modified.timestamp()) * 10**9, etag)
 
@@ -189,3 +200,84 @@ def _explained(name: str) -> Iterator[None]:
         if str(refusal) in ("HTTP 401", "HTTP 403"):
             advice = "Give valid credentials in the address, or in ~/.netrc."
         raise UserError(f"Cannot download {name} ({refusal}). {advice}") from None
+
+
+@dataclass(frozen=True)
+class DateWindow:
+    """The newest ``days`` dates up to ``until``."""
+
+    days: int
+    until: str | None = None
+
+    def start(self, periods: Iterable[str]) -> str | None:
+        """The first date to list, given the days and months that have folders. None: list all."""
+        days = 0
+        for period in sorted({*periods}, reverse=True):
+            if self.until is None or period <= self.until:
+                is_month = period.count("-") == 1
+                days += 28 if is_month and days else 1
+                if days >= self.days + _SPARE_DAYS:
+                    return f"{period}-01" if is_month else period
+        return None
+
+
+def recent(folder: str, root: str, window: DateWindow) -> tuple[Objects, str | None]:
+    """List a folder in S3 without its old dated sub-folders.
+
+    Also returns the date from which the listing is complete, or None if nothing was skipped.
+    Dates are read from the part of an address after ``root``.
+    """
+    found: Objects = {}
+    dated: dict[str, dict[str, str]] = {}
+    level, visited = [folder], 0
+    while level:
+        if (visited := visited + len(level)) > _MOST_FOLDERS:
+            return dict(entries(folder)), None
+        parents, level = level, []
+        for parent in parents:
+            for address, status in entries(parent, Delimiter="/"):
+                child = address.removesuffix("/")
+                if status or is_hidden(child.rpartition("/")[2]):
+                    found[address] = status
+                elif period := period_of(child[len(root) :]):
+                    dated.setdefault(parent, {})[address] = period
+                else:
+                    level.append(child)
+
+    since = window.start(period for children in dated.values() for period in children.values())
+    for parent, children in dated.items():
+        wanted = {c: period for c, period in children.items() if f"{period}-99" >= (since or "")}
+        for address, status in _key_range(parent, [*wanted]):
+            name = address[len(parent) + 1 :]
+            if (period := wanted.get(f"{parent}/{name.partition('/')[0]}/")) is None:
+                continue
+            found[address] = status
+            is_data = since and not any(map(is_hidden, name.split("/")))
+            if is_data and not (date_of(address[len(root) :]) or "").startswith(period):
+                return dict(entries(folder)), None  # The folders' dates are not their files' days.
+    return found, since
+
+
+def _key_range(parent: str, folders: list[str]) -> _Entries:
+    """The objects from the first of these folders to the last, in the order of their keys."""
+    if folders:
+        last = max(folders)
+        for address, status in entries(parent, StartAfter=min(folders).split("/", 3)[3]):
+            if address > last and not address.startswith(last):
+                return
+            yield address, status
+
+
+def entries(folder: str, most_pages: int | None = None, **options: Any) -> _Entries:
+    """List everything under a folder, a thousand to a page. A ``Delimiter`` lists one level."""
+    storage.require(folder)
+    from clickmill.storage.s3_requests import pages
+
+    bucket = "/".join(folder.split("/")[:3])
+    for page in islice(pages(folder, **options), most_pages):
+        for each in page.get("Contents", ()):
+            if not each["Key"].endswith("/"):
+                status = _s3_status(each["Size"], each["LastModified"], each["ETag"])
+                yield f"{bucket}/{each['Key']}", status
+        for each in page.get("CommonPrefixes", ()):
+            yield f"{bucket}/{each['Prefix']}", None

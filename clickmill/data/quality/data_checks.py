@@ -9,16 +9,16 @@ from clickmill.config.data import DataConfig
 from clickmill.config.file_form import label_meaning
 from clickmill.core.errors import UserError
 from clickmill.core.findings import Finding
-from clickmill.data.quality.anomalies import feature_for
+from clickmill.data.quality.anomalies import feature_for, shift
 from clickmill.data.quality.checked_days import CheckedDay, days_of
-from clickmill.data.quality.data_record import FORMAT_VERSION, History, Record, column_entry
-from clickmill.data.quality.day_checks import BASELINE_DAYS, DayChecks
-from clickmill.data.quality.profiles import Profile, Profiles, profiles_of
+from clickmill.data.quality.day_checks import BASELINE_DAYS, DayChecks, History, Record
+from clickmill.data.quality.profiles import Profile, Profiles, median_of, profiles_of
 from clickmill.data.quality.repeats import SketchedFile, find_repeats, sketches_of
 from clickmill.data.shards.days import RunDays
 from clickmill.formats.manifests import ParsedFile, Sources
 from clickmill.storage.store import Manifests, Store
 
+FORMAT_VERSION = 1
 #: A feature is at the champion's strength if its own AUC is at most this much higher.
 _SAME_STRENGTH = 0.03
 
@@ -88,7 +88,7 @@ def review(
         "positive": label_meaning(data.positive),
         "digests": [*used],
         "days": checks.entries,
-        "columns": [column_entry(name, last, checks.baseline) for name in last.columns],
+        "columns": [_column_entry(name, last, checks.baseline) for name in last.columns],
         "recent": [*map(asdict, checks.recent)],
         "values": checks.values,
         "sketches": [*map(asdict, _newest(sketches, files))] if keeps_sketches else [],
@@ -128,6 +128,19 @@ def _unlike_champion(checks: DayChecks) -> list[Finding]:
     evidence = f"{day.name} is unlike the champion's data: {found[0].text}."
     remedy = f'If its model should serve, add "{day.name}" to checks.accept.'
     return [Finding("other data", "hold", evidence, remedy)]
+
+
+def _column_entry(name: str, day: Profile, baseline: Profile | None) -> dict[str, Any]:
+    """A column's line in the record."""
+    new, old = day.columns[name], baseline.columns.get(name) if baseline else None
+    return {
+        "name": name,
+        "missing": new.missing,
+        "median": median_of(new) if new.is_number else None,
+        "top_share": None if new.is_number else max(new.shares.values(), default=0),
+        "usual_missing": old.missing if old else None,
+        "shift": shift(new, old) if old else None,
+    }
 
 
 def _removed_files(sketches: Sequence[SketchedFile], sources: Sources) -> list[SketchedFile]:

@@ -21,9 +21,9 @@ from clickmill.core.events import Events
 from clickmill.core.findings import Finding
 from clickmill.core.hashing import fingerprint
 from clickmill.data.files import remote
-from clickmill.data.files.bucket import DateWindow
 from clickmill.data.files.listing import ListedFile, Lister, common_root, is_named, status
 from clickmill.data.files.partitions import date_of, values_named
+from clickmill.data.files.remote import DateWindow
 from clickmill.data.sources import file_days
 from clickmill.data.sources.digests import identify
 from clickmill.data.sources.file_days import FileDay, Survey
