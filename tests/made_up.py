@@ -12,8 +12,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.modeling.features.encoder import Encoder
 from clickmill.modeling.features.fitting import fit_dense
 from clickmill.modeling.features.vocabulary import Vocabulary, build_lookup
-from clickmill.modeling.networks.network import Network
-from clickmill.modeling.networks.predictor import Predictor
+from clickmill.modeling.networks.network import Network, Predictor
 from clickmill.modeling.quantization.dense_layers import Int8Linear, calibrate, convert
 from clickmill.modeling.quantization.packing import pack
 from clickmill.modeling.quantization.quantized_model import tables_module

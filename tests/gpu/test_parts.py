@@ -12,13 +12,12 @@ import torch
 
 from clickmill.config.train import TrainConfig
 from clickmill.metrics.counts import metrics_of
-from clickmill.modeling.evaluation.device_counts import DeviceCounts
 from clickmill.modeling.export.model_files import capture
-from clickmill.modeling.networks.network import Network
+from clickmill.modeling.networks.network import Network, Objective
 from clickmill.modeling.quantization.packing import PRECISIONS
-from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.ranks.world import World, set_cuda_arithmetic
 from clickmill.modeling.training.sharded.dense_parallel import parallelize
+from clickmill.modeling.training.validation import DeviceCounts
 from tests import made_up
 
 pytestmark = pytest.mark.gpu

@@ -1,4 +1,4 @@
-"""A checkpoint's tensors: written a chunk at a time, and read back under any sharding."""
+"""A checkpoint's tensors: written in chunks, in fp32 or int8, and read back under any sharding."""
 
 import json
 from bisect import bisect_left, bisect_right, insort
@@ -19,14 +19,14 @@ from clickmill import storage
 from clickmill.config.model import ModelConfig
 from clickmill.core.errors import DivergedError
 from clickmill.modeling.checkpoints.index import DENSE_FILE, Chunk, Index, read_index
-from clickmill.modeling.checkpoints.int8 import from_int8, to_int8
-from clickmill.schema.columns import Schema
-from clickmill.schema.table_specs import TableSpec, table_specs
+from clickmill.schema.columns import Schema, TableSpec, table_specs
 from clickmill.storage.checksums import checked_copy
 
 CHUNK_BYTES = 32 * 2**20
 _NOT_FINITE = "The weights are no longer finite"
 Range = tuple[int, int]
+_HALF = torch.finfo(torch.float16)
+_SMALLEST_HALF = 2.0**-24
 
 
 def write_tensors(folder: str, name: str, tensors: dict[str, Tensor]) -> str:
@@ -226,3 +226,41 @@ def _overlap(stored: Range, held: Range) -> tuple[slice, slice]:
     """The common part of two ranges, as a slice into each."""
     start, stop = max(stored[0], held[0]), min(stored[1], held[1])
     return slice(start - stored[0], stop - stored[0]), slice(start - held[0], stop - held[0])
+
+
+def to_int8(weight: Tensor, half_ranges: bool = False) -> dict[str, Tensor]:
+    """Quantize to ``codes``, uint8 ``[rows, dim]``, and ``ranges``: each row's step and minimum.
+
+    Compact checkpoints have float32 ranges. Exports have fp16 ones, which are rounded outwards so
+    that they still hold every value.
+    """
+    low, high = weight.aminmax(dim=1, keepdim=True)
+    if half_ranges:
+        low = to_half(low - _half_error(low))
+    step = (high - low) / 255
+    if half_ranges:
+        step = to_half(step + _half_error(step))
+    ranges = torch.cat([step, low], dim=1)
+    return {"codes": to_codes(weight, ranges, 255), "ranges": ranges}
+
+
+def from_int8(codes: Tensor, ranges: Tensor) -> Tensor:
+    """Undo ``to_int8``: a value is its row's lowest value plus its code times the row's step."""
+    return torch.addcmul(ranges[..., 1:], codes.float(), ranges[..., :1])
+
+
+def to_codes(weight: Tensor, ranges: Tensor, top: int) -> Tensor:
+    """Each value's nearest code from 0 to ``top``."""
+    step, low = ranges.float().chunk(2, dim=1)
+    codes = (weight - low).div_(torch.where(step > 0, step, _SMALLEST_HALF))
+    return codes.round_().clamp_(0, top).to(torch.uint8)
+
+
+def to_half(values: Tensor) -> Tensor:
+    """Convert to fp16, clamping the values that would overflow."""
+    return values.clamp(_HALF.min, _HALF.max).half()
+
+
+def _half_error(values: Tensor) -> Tensor:
+    """The most that rounding to fp16 can move a value."""
+    return (values.abs() * _HALF.eps).clamp(min=_SMALLEST_HALF) / 2

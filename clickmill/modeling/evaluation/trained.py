@@ -15,13 +15,11 @@ from clickmill import storage
 from clickmill.core.errors import DamagedError
 from clickmill.core.intrinsics import item_at
 from clickmill.core.resources import cores
-from clickmill.modeling.checkpoints.int8 import from_int8
-from clickmill.modeling.checkpoints.tensors import Checkpoint
+from clickmill.modeling.checkpoints.tensors import Checkpoint, from_int8
 from clickmill.modeling.evaluation.measuring import one_thread_per_core
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.modeling.features.encoder import Encoder
-from clickmill.modeling.networks.network import Network
-from clickmill.modeling.networks.predictor import Predictor, Tables
+from clickmill.modeling.networks.network import Network, Predictor, Tables
 from clickmill.schema.rows import Rows
 from clickmill.storage.spec import Spec
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import Score, scores_of
-from clickmill.modeling.networks.predictor import Predictor
+from clickmill.modeling.networks.network import Predictor
 from clickmill.modeling.quantization.quantized_model import load_quantized
 from clickmill.scorer.runtimes import MODEL_FILE
 

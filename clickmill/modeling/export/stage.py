@@ -17,17 +17,17 @@ import torch
 
 from clickmill import storage
 from clickmill.config.recipe import Recipe
-from clickmill.core.errors import UserError
+from clickmill.core.errors import GateError, UserError
 from clickmill.core.events import Events
 from clickmill.core.exhaustion import disk_full
-from clickmill.formats.manifests import DataFile, ExportManifest
+from clickmill.formats.manifests import CalibrationShift, DataFile, ExportManifest
 from clickmill.metrics.counts import Metrics
 from clickmill.metrics.paired import SampleRecord
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import LabelledRows, Score, scores_of
+from clickmill.modeling.evaluation.meter import by_label
 from clickmill.modeling.evaluation.trained import CheckpointSample, trained_checkpoint
 from clickmill.modeling.export import description
-from clickmill.modeling.export.caught_up import check_caught_up
 from clickmill.modeling.export.model_files import PT2, TORCHSCRIPT, Format
 from clickmill.modeling.export.parity import PARITY_ROWS, TOLERANCES, Reference, synthetic_rows
 from clickmill.modeling.features import ENCODER_FILE
@@ -44,6 +44,15 @@ from clickmill.storage.spec import Spec
 _LARGE_BYTES = 2**26
 _SKEW_ROWS = 2**14
 _STAGING, _QUANTIZED = ".staging", ".quantized"
+
+#: The check of a model that caught up reads this many rows of each split. Its limits follow.
+_CHECKED_ROWS = 2**16
+#: A share of the log loss. At a click rate of 3%, halving every score adds 4%.
+_MOST_ADDED_LOSS = 0.01
+#: Beyond one standard error.
+_MOST_LOST_AUC = 0.002
+#: With fewer, another label's log loss moves by more than that share by chance.
+_FEWEST_OF_A_CLASS = 200
 
 
 def run(spec: Spec, events: Events) -> ExportManifest:
@@ -72,7 +81,7 @@ def _export_caught_up(
     try:
         quantize_like(checkpoint, spec.inputs["quantize"], quantized, val, events)
         after = scores_of(load_quantized(checkpoint, quantized))
-        shifts = check_caught_up(before, after, {"validation": val, "test": test}, events)
+        shifts = _check_caught_up(before, after, {"validation": val, "test": test}, events)
         del before, after
         result = export_checkpoint(
             checkpoint, quantized, spec.recipe, spec.folder, val, events, measured=measured
@@ -253,3 +262,40 @@ def _move(source: str, target: str) -> None:
         os.fsync(file.fileno())
     os.makedirs(os.path.dirname(target), exist_ok=True)
     os.replace(source, target)
+
+
+def _check_caught_up(
+    before: Score, after: Score, splits: dict[str, LabelledRows], events: Events
+) -> list[CalibrationShift]:
+    """Raise if the model got worse, and return how its calibration moved on the validation rows.
+
+    It has learnt its held-out rows, so it cannot be measured, but it should do better on them.
+    It goes one split at a time, because broken labels in one harm the scores of the other.
+    """
+    shifts = []
+    for name, whole in splits.items():
+        rows, task = whole.sample(_CHECKED_ROWS), f"check ({name})"
+        old, new = (rows.measure(score, events, task).metrics() for score in (before, after))
+        for (label, then), (_, now) in zip(by_label(old), by_label(new), strict=True):
+            if name == "validation" and then["calibration"] and now["calibration"]:
+                figures = then["calibration"], now["calibration"], now["rows"], now["clicks"]
+                shifts.append(CalibrationShift(label or whole.spec.schema.label, *figures))
+            rare = label and min(then["clicks"], then["rows"] - then["clicks"]) < _FEWEST_OF_A_CLASS
+            if not rare and (problem := _problem(then, now)):
+                raise GateError(
+                    f"Catching up made the model worse: on {rows.rows:,} {name} rows its "
+                    f"{problem}{f' for {label}' if label else ''}. Nothing was published. Check "
+                    "the labels of the newest rows. If they come late, set "
+                    "data.label_delay_hours; train.catch_up = false ships the model as measured."
+                )
+    return shifts
+
+
+def _problem(old: Metrics, new: Metrics) -> str | None:
+    if old["logloss"] is None or new["logloss"] is None:
+        return None
+    if not new["logloss"] <= old["logloss"] * (1 + _MOST_ADDED_LOSS):
+        return f"log loss rose from {old['logloss']:.4f} to {new['logloss']:.4f}"
+    if (old["auc"] or 0) - (new["auc"] or 0) > _MOST_LOST_AUC + (old["auc_stderr"] or 0):
+        return f"AUC fell from {old['auc']:.4f} to {new['auc']:.4f}"
+    return None

@@ -20,7 +20,7 @@ from clickmill.modeling.training.sharded.rec import (
     EmbeddingBagConfig,
     KeyedJaggedTensor,
 )
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import TableSpec
 
 # These two come after ``sharded.rec``, which prepares FBGEMM.
 # isort: split

@@ -13,8 +13,7 @@ from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.features import vocabulary
 from clickmill.modeling.features.parent import Parent, shared_features
-from clickmill.schema.columns import Schema
-from clickmill.schema.table_specs import embedded_features, features_by_table
+from clickmill.schema.columns import Schema, embedded_features, features_by_table
 from clickmill.storage.spec import Spec
 
 _SAMPLE_BLOCKS = 256

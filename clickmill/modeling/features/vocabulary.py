@@ -16,7 +16,7 @@ from clickmill.config.features import FeaturesConfig
 from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.features.counting import Wanted, add_up, count_ids, most_frequent
-from clickmill.schema.table_specs import features_by_table
+from clickmill.schema.columns import features_by_table
 
 _SLOTS_PER_ID = 1.1  # in each half; two choices stop working when half of all slots are full
 _MOST_MOVES = 2000

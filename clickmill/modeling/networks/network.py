@@ -1,17 +1,22 @@
-"""The dense network of a model: from named inputs to an output for each label."""
+"""A model's dense network: alone, with the encoder and tables to score, and with its loss."""
 
-from collections.abc import Mapping, Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
 from itertools import groupby
 
 import torch
 from torch import Tensor, nn
 
 from clickmill.config.model import ModelConfig
+from clickmill.config.recipe import Recipe
 from clickmill.labels import LabelKind, binary
+from clickmill.modeling.features.encoder import Encoder
 from clickmill.modeling.networks import build_model
-from clickmill.schema.columns import Schema
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import Schema, TableSpec
 from clickmill.scorer.kinds.kind import Feature, FeatureKind
+
+#: From embedding indices ``[batch, slots]`` to embeddings ``[batch, slots, dim]``.
+Tables = Callable[[Tensor], Tensor]
 
 
 class Network(nn.Module):
@@ -115,3 +120,66 @@ class _Prior(nn.Module):
     def __init__(self, output: Tensor) -> None:
         super().__init__()
         self.prior = nn.Buffer(output)
+
+
+class Predictor(nn.Module):
+    """Maps raw ``dense`` and ``ids`` to predictions. This is the module that is exported."""
+
+    def __init__(self, encoder: Encoder, tables: Tables, network: Network) -> None:
+        super().__init__()
+        self.encoder, self.tables, self.network = encoder, tables, network
+        self.id_columns, self.dense_columns = len(encoder.in_list), encoder.dense_width
+        self.has_lists = encoder.has_lists
+        #: Multiplying by this adds up the slots of each feature.
+        self.pooling = nn.Buffer(nn.functional.one_hot(encoder.slot_features()).T.float())
+        self.eval().requires_grad_(False)
+
+    def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
+        # Without this, a single column would be broadcast to all of them, and score nonsense.
+        if dense.dim() != 2 or dense.shape[1] != self.dense_columns:
+            raise ValueError(f"dense must have the shape [batch, {self.dense_columns}]")
+        if ids.dim() != 2 or ids.shape[1] != self.id_columns or ids.shape[0] != dense.shape[0]:
+            raise ValueError(f"ids must have the shape [batch, {self.id_columns}]")
+        if ids.dtype != torch.int64:
+            raise ValueError("ids must be int64, because narrower types cannot hold every id")
+        dense = dense.float()
+        scaled, indices = self.encoder(dense, ids)
+        if self.has_lists:
+            sums = self.pooling @ (self.tables(indices.clamp(min=0)) * (indices >= 0).unsqueeze(2))
+        else:
+            sums = self.tables(indices)
+        inputs = self.encoder.network_inputs(scaled, sums, dense, ids)
+        return self.network.outputs(self.network(inputs))
+
+
+class Objective(nn.Module):
+    """Runs the network, and returns the total loss, each row's main loss, and the logits."""
+
+    def __init__(self, network: Network, recipe: Recipe, bf16: bool) -> None:
+        super().__init__()
+        self.network, self.bf16, self.l2 = network, bf16, recipe.train.embedding_l2
+        # Dropping negatives raises the odds of a click by a known factor. Adding it in the loss
+        # alone leaves the model's own logit calibrated on the whole data.
+        self.sampling_shift = -math.log(recipe.train.keep_negatives * recipe.data.logged_negatives)
+
+    def forward(
+        self, inputs: dict[str, Tensor], labels: Tensor, weights: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        embeddings, dtype = inputs["embeddings"], torch.bfloat16 if self.bf16 else torch.float32
+        # Autocast's cache of weights is not safe in a CUDA graph, or between threads.
+        with torch.autocast(labels.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
+            # Left in fp32, the embeddings would draw every sum and product after them into it.
+            logits = self.network({**inputs, "embeddings": embeddings.to(dtype)})
+        # A model may give several logits for a row. Each is trained, and their mean predicts.
+        members = logits if logits.dim() > labels.dim() else logits.unsqueeze(1)
+        if several := labels.dim() == 2:
+            shifted = torch.cat([members[:, :, :1] + self.sampling_shift, members[:, :, 1:]], dim=2)
+        else:
+            shifted = members + self.sampling_shift
+        losses = self.network.outputs.losses(shifted, labels.unsqueeze(1).expand_as(members))
+        losses = losses.mean(dim=1) * weights
+        main_losses, main_weights = (losses[:, 0], weights[:, 0]) if several else (losses, weights)
+        total = losses.sum()
+        if self.l2:
+            total = total + self.l2 / 2 * (embeddings.square().sum((1, 2)) * main_weights).sum()
+        return total, main_losses.detach(), members.detach().mean(dim=1)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from clickmill.modeling.checkpoints.int8 import to_codes, to_half, to_int8
+from clickmill.modeling.checkpoints.tensors import to_codes, to_half, to_int8
 
 #: From the coarsest to the finest.
 PRECISIONS = ("int4", "int8", "fp16", "fp32")

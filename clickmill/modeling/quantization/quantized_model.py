@@ -21,10 +21,10 @@ from clickmill.data.readers.reader import in_order
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import one_thread_per_core
 from clickmill.modeling.evaluation.trained import load_model
-from clickmill.modeling.networks.predictor import Predictor
+from clickmill.modeling.networks.network import Predictor
 from clickmill.modeling.quantization.dense_layers import Int8Linear, Peaks, convert
 from clickmill.modeling.quantization.packing import PRECISIONS, pack, unpacker
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import TableSpec
 from clickmill.storage.checksums import checked_copy, read_checked, write_checked, write_checksum
 
 FORMAT_VERSION = 1

@@ -19,13 +19,12 @@ from clickmill.modeling.evaluation.trained import (
     trained_checkpoint,
 )
 from clickmill.modeling.quantization.dense_layers import Peaks, calibrate, large_layers
-from clickmill.modeling.quantization.gate import Gate
+from clickmill.modeling.quantization.gate import Candidate, Gate, measure_candidates
 from clickmill.modeling.quantization.quantized_model import (
     Precisions,
     load_quantized,
     write_quantized,
 )
-from clickmill.modeling.quantization.search import Candidate, measure_candidates
 from clickmill.schema.rows import Rows
 from clickmill.storage.spec import Spec
 

@@ -16,7 +16,7 @@ from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.hashing import salt
 from clickmill.modeling.checkpoints.tensors import TablePart
 from clickmill.modeling.training.batches import Batch
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import TableSpec
 
 _INITIAL_STD = 0.01
 _VALUES_AT_ONCE = 2**18

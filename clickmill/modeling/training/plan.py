@@ -23,8 +23,7 @@ from clickmill.data.shards.sampler import Sampler
 from clickmill.modeling.checkpoints.index import Index, StoredPlan
 from clickmill.modeling.training.backend import choose_backend
 from clickmill.modeling.training.ranks.world import World, has_bf16
-from clickmill.schema.columns import Schema
-from clickmill.schema.table_specs import TableSpec, table_specs
+from clickmill.schema.columns import Schema, TableSpec, table_specs
 from clickmill.storage.spec import Spec
 
 PROBES = 8

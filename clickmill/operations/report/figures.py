@@ -1,15 +1,21 @@
-"""The report's measurements that need no trained model: a logistic baseline, and unseen ids."""
+"""The report's own measurements: a logistic baseline, unseen ids, and permutation importance."""
+
+from dataclasses import replace
 
 import numba
 import numpy as np
 import torch
 
 from clickmill.config.data import DataConfig
+from clickmill.core.events import Events
 from clickmill.data.quality.checked_days import days_of, samples_of
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.row_sets import RowSet
-from clickmill.modeling.evaluation.measuring import Score
+from clickmill.modeling.evaluation.differences import Comparison
+from clickmill.modeling.evaluation.measuring import LabelledRows, Score
+from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.modeling.features.encoder import load_encoder
+from clickmill.schema.rows import Rows
 from clickmill.storage.store import Manifests
 
 MOST_ROWS = 500_000
@@ -19,6 +25,9 @@ _BATCH_ROWS = 256
 _RATE = 0.05
 #: About how many rows of each day are looked up in the vocabulary.
 _UNSEEN_ROWS = 2**14
+_FEWEST_PERMUTED, _MOST_PERMUTED = 2**11, 2**16
+#: The scoring budget for all features together, as a share of the rows that were trained on.
+_SHARE_OF_TRAINING = 0.1
 
 
 def fit_baseline(manifests: Manifests, negative_weight: float) -> tuple[Score, int]:
@@ -84,3 +93,26 @@ def unseen_shares(preprocess: str, features: str, config: DataConfig) -> dict[st
             found = np.concatenate([encoder.ids(part) for part in torch.tensor(ids).split(8192)])
         shares[day.key] = float((found[ids >= 0] == 0).sum() / max((ids >= 0).sum(), 1))
     return shares
+
+
+def rows_to_permute(rows_trained: int, features: int) -> int:
+    """How many rows to score for each feature, so that this costs little beside training."""
+    rows = int(_SHARE_OF_TRAINING * rows_trained / features)
+    return min(max(rows, _FEWEST_PERMUTED), _MOST_PERMUTED)
+
+
+def importance(score: Score, rows: Rows, spec: MetricSpec) -> dict[str, dict[str, float]]:
+    """The main label's ``auc_loss`` and ``stderr`` when each feature is shuffled, worst first."""
+    order, schema = np.random.default_rng(0).permutation(len(rows)), spec.schema
+
+    def scores(some: Rows) -> np.ndarray:
+        return LabelledRows(lambda: [some], spec).scores(score, Events(), "")[1]
+
+    original, found = scores(rows), {}
+    for name, feature in schema.layout.by_name.items():
+        tensor = feature.kind.tensor
+        permuted = replace(rows, **{tensor: getattr(rows, tensor).copy()})
+        permuted.of(feature)[:] = rows.of(feature)[order]
+        if difference := Comparison(spec, rows, (scores(permuted), original)).difference("auc"):
+            found[name] = {"auc_loss": difference.change, "stderr": difference.stderr}
+    return dict(sorted(found.items(), key=lambda entry: -entry[1]["auc_loss"]))

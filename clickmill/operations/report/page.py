@@ -128,8 +128,8 @@ def _importance(run: Run, outputs: Outputs) -> dict[str, Any]:
     manifests = Manifests.of(outputs)
 
     def permute() -> dict[str, Any]:
-        from clickmill.modeling.evaluation.importance import importance, rows_to_permute
         from clickmill.modeling.evaluation.measuring import BATCH_ROWS, metric_spec
+        from clickmill.operations.report.figures import importance, rows_to_permute
 
         train, rows = manifests.train, RowSet.of(manifests, "val")
         size = rows_to_permute(train.steps * train.batch_size, len(rows.shards.schema.features))

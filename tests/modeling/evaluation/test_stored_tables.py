@@ -13,8 +13,13 @@ from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events
 from clickmill.modeling.checkpoints import tensors
-from clickmill.modeling.checkpoints.int8 import from_int8, to_int8
-from clickmill.modeling.checkpoints.tensors import Checkpoint, TablePart, write_compact_chunk
+from clickmill.modeling.checkpoints.tensors import (
+    Checkpoint,
+    TablePart,
+    from_int8,
+    to_int8,
+    write_compact_chunk,
+)
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.quantization.packing import pack
 from clickmill.modeling.quantization.quantized_model import Precisions, map_tables, write_quantized

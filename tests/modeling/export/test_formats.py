@@ -27,8 +27,7 @@ from clickmill.modeling.quantization.dense_layers import Int8Linear, calibrate
 from clickmill.modeling.quantization.packing import PRECISIONS
 from clickmill.modeling.quantization.quantized_model import Precisions, write_quantized
 from clickmill.operations.recipes import load_recipe
-from clickmill.schema.columns import Schema
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import Schema, TableSpec
 from clickmill.scorer.scorer import Scorer
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")

@@ -9,8 +9,7 @@ from torch import nn
 
 from clickmill.config.recipe import Recipe
 from clickmill.labels import binary
-from clickmill.modeling.networks.network import Network
-from clickmill.modeling.training.objective import Objective
+from clickmill.modeling.networks.network import Network, Objective
 
 SQUARED = replace(
     binary.KIND,

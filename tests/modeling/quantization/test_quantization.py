@@ -10,7 +10,7 @@ from clickmill import storage
 from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import GateError
 from clickmill.core.events import Events
-from clickmill.modeling.checkpoints.int8 import from_int8, to_int8
+from clickmill.modeling.checkpoints.tensors import from_int8, to_int8
 from clickmill.modeling.quantization import quantized_model
 from clickmill.modeling.quantization.packing import pack, row_bytes, unpacker
 from clickmill.schema.columns import Schema

@@ -16,7 +16,7 @@ from clickmill.modeling.checkpoints.tensors import Checkpoint, TablePart
 from clickmill.modeling.evaluation.measuring import LabelledRows, scores_of
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.quantization import stage
-from clickmill.modeling.quantization.search import list_mixtures
+from clickmill.modeling.quantization.gate import list_mixtures
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
 

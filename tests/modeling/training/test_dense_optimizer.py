@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 from clickmill.config.train import TrainConfig
-from clickmill.modeling.training.dense_optimizer import DenseOptimizer
+from clickmill.modeling.training.learner import DenseOptimizer
 
 TORCHS = {
     "adam": lambda weights: torch.optim.Adam(weights, eps=1e-4, fused=True),

@@ -66,8 +66,8 @@ def test_deterministic_lists_keep_their_order_across_row_shards(train, table):  
 
 
 def train_with_bf16_embeddings(world, spec):
+    from clickmill.modeling.networks.network import Objective
     from clickmill.modeling.training import plan
-    from clickmill.modeling.training.objective import Objective
     from clickmill.modeling.training.sharded import rec
 
     def resolve(*arguments):

@@ -8,14 +8,13 @@ import pytest
 import torch
 from torch._subclasses import FakeTensorMode
 
-from clickmill.modeling.evaluation.device_counts import DeviceCounts
-from clickmill.modeling.networks.network import Network
+from clickmill.modeling.networks.network import Network, Objective
 from clickmill.modeling.quantization.packing import PRECISIONS
 from clickmill.modeling.training.batches import Batch
 from clickmill.modeling.training.local.gpu import StaticUpdate
 from clickmill.modeling.training.local.local_model import LocalTables
-from clickmill.modeling.training.objective import Objective
-from clickmill.schema.table_specs import TableSpec
+from clickmill.modeling.training.validation import DeviceCounts
+from clickmill.schema.columns import TableSpec
 from tests import made_up
 
 CUDA, ROWS = torch.device("cuda:0"), 8

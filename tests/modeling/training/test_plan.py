@@ -2,7 +2,7 @@ import pytest
 
 from clickmill.config.train import TrainConfig
 from clickmill.modeling.training.plan import lr_factor, rehearsals_and_batch_size
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import TableSpec
 
 
 def test_automatic_batch_sizes():

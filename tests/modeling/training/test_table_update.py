@@ -9,7 +9,7 @@ from clickmill.config.train import TrainConfig
 from clickmill.modeling.training.local.gpu import StaticUpdate
 from clickmill.modeling.training.local.kernels import Kernels
 from clickmill.modeling.training.local.local_model import Gradients, LocalTables
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import TableSpec
 
 EPSILON, ROWS = 1e-3, (1, 7, 20_000, 300)
 #: The table that each feature reads.

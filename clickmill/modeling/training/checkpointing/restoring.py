@@ -21,7 +21,7 @@ from clickmill.modeling.training.checkpointing.saving import Progress, discard
 from clickmill.modeling.training.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.learner import Learner
 from clickmill.modeling.training.ranks.world import World
-from clickmill.schema.table_specs import embedded_features
+from clickmill.schema.columns import embedded_features
 from clickmill.storage.checksums import read_checked
 from clickmill.storage.spec import Spec
 

@@ -18,10 +18,10 @@ from torch import Tensor
 from clickmill.core.resources import keep_freed_memory
 from clickmill.modeling.checkpoints.tensors import TablePart
 from clickmill.modeling.features.encoder import Encoder
+from clickmill.modeling.networks.network import Objective
 from clickmill.modeling.training.batches import Batch
 from clickmill.modeling.training.local.kernels import Kernels
 from clickmill.modeling.training.local.local_model import Encoded, Gradients, LocalModel, Totals
-from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.plan import TrainingPlan
 from clickmill.modeling.training.ranks.world import World
 

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from clickmill.config.train import TrainConfig
 from clickmill.modeling.features.encoder import Encoder
+from clickmill.modeling.networks.network import Objective
 from clickmill.modeling.training.batches import Batch
 from clickmill.modeling.training.local.local_model import (
     SPARE_ROWS,
@@ -18,7 +19,6 @@ from clickmill.modeling.training.local.local_model import (
     Totals,
     most_distinct_rows,
 )
-from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.plan import TrainingPlan
 from clickmill.modeling.training.ranks.world import World
 

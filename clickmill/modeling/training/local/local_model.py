@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from clickmill.config.train import TrainConfig
 from clickmill.modeling.checkpoints.tensors import TablePart
 from clickmill.modeling.features.encoder import Encoder
+from clickmill.modeling.networks.network import Objective
 from clickmill.modeling.training.backend import padded_width
 from clickmill.modeling.training.batches import Batch
-from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.plan import TrainingPlan
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import TableSpec
 
 #: Dummy rows after the last table, which take the writes of unused slots and are never read. There
 #: are many, because a GPU's writes to one address wait for each other.

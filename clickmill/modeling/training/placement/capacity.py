@@ -6,7 +6,7 @@ from typing import Any
 
 from clickmill.core.errors import UserError
 from clickmill.core.resources import describe_bytes
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import TableSpec
 
 #: The share of a rank's free memory that a placement must leave unused.
 RESERVED_SHARE = 0.1

@@ -16,8 +16,7 @@ from clickmill.modeling.training.placement.capacity import RESERVED_SHARE, Capac
 from clickmill.modeling.training.placement.sharding_report import RankMemory, ShardingReport
 from clickmill.modeling.training.plan import rehearsals_and_batch_size, tables_of
 from clickmill.modeling.training.ranks.world import choose_device, has_bf16, ranks_per_machine
-from clickmill.schema.columns import Schema
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import Schema, TableSpec
 
 #: What Python, torch and the reader, or the CUDA context, take before any model.
 _RUNTIME_BYTES = 700 * 10**6

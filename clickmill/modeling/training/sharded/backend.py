@@ -8,15 +8,14 @@ from torch import Tensor
 
 from clickmill.modeling.checkpoints.tensors import TablePart
 from clickmill.modeling.features.encoder import Encoder
+from clickmill.modeling.networks.network import Objective
 from clickmill.modeling.training.batches import Batch
-from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.plan import TrainingPlan
 from clickmill.modeling.training.ranks.world import World
 from clickmill.modeling.training.sharded import dense_parallel, rec, sharder
 from clickmill.modeling.training.sharded.sharded_model import Head, Inputs, ShardedModel
 from clickmill.modeling.training.sharded.sharder import TABLES, Sharder
-from clickmill.schema.columns import Schema
-from clickmill.schema.table_specs import embedded_features
+from clickmill.schema.columns import Schema, embedded_features
 
 rec.Pipelineable.register(Batch)
 

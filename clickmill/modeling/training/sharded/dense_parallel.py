@@ -25,8 +25,8 @@ from torch.nn.parallel import DistributedDataParallel
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.modeling.networks.layers import Logit
+from clickmill.modeling.networks.network import Objective
 from clickmill.modeling.networks.transformer import Block
-from clickmill.modeling.training.objective import Objective
 from clickmill.modeling.training.ranks.world import World
 
 _ROWS, _TOKENS, _REPLICATED = Shard(0), Shard(1), Replicate()

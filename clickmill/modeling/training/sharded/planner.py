@@ -18,7 +18,7 @@ from clickmill.modeling.training.backend import padded_width
 from clickmill.modeling.training.placement.capacity import RESERVED_SHARE, Capacity, Placement
 from clickmill.modeling.training.sharded import rec
 from clickmill.modeling.training.sharded.sharder import TABLES, Sharder, make_tables, table_keys
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import TableSpec
 
 #: The largest allowed ratio of a rank's load to the mean: of table values, and of lookups.
 _MAX_IMBALANCE = (1.25, 1.45)

@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from clickmill.config.train import TrainConfig
 from clickmill.modeling.training.backend import padded_width
 from clickmill.modeling.training.sharded import rec
-from clickmill.schema.table_specs import TableSpec
+from clickmill.schema.columns import TableSpec
 
 #: The tables' module name within the model, by which a sharding plan refers to them.
 TABLES = "tables"

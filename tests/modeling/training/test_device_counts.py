@@ -4,7 +4,7 @@ import torch
 
 from clickmill.core.errors import DivergedError
 from clickmill.metrics.counts import ScoreCounts
-from clickmill.modeling.evaluation.device_counts import DeviceCounts
+from clickmill.modeling.training.validation import DeviceCounts
 from tests.metrics.test_metrics import sample
 
 

@@ -5,8 +5,8 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 from clickmill.modeling.evaluation.differences import Comparison
-from clickmill.modeling.evaluation.importance import importance
 from clickmill.modeling.evaluation.meter import MetricSpec
+from clickmill.operations.report.figures import importance
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
 
