@@ -20,7 +20,7 @@ from components.execution import execute
 from components.preflight import check_launch, check_secrets, remarks
 
 if TYPE_CHECKING:
-    from clickmill.modeling.training.placement.sharding_report import ShardingReport
+    from clickmill.modeling.training.placement.sharding import ShardingReport
 
 _BEFORE_ANY_JOB = ("preprocess", "features")
 

@@ -12,12 +12,7 @@ from clickmill.core.events import Events
 from clickmill.formats.manifests import to_record
 from clickmill.metrics.counts import Metrics
 from clickmill.modeling.checkpoints.tensors import Checkpoint
-from clickmill.modeling.evaluation.measuring import (
-    LabelledRows,
-    explain_full_gpu,
-    require_device,
-    scores_of,
-)
+from clickmill.modeling.evaluation.measuring import LabelledRows, scores_of, scoring_on
 from clickmill.modeling.evaluation.meter import Meter
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.export.stage import export_checkpoint
@@ -35,11 +30,10 @@ def evaluate_files(
     device: str = "cpu",
 ) -> Metrics:
     """The checkpoint's metrics on every row of the files. ``settings`` describe those."""
-    require_device(device)
-    checkpoint = Checkpoint.open(folder)
-    logs = _open_logs(checkpoint, files, form_settings(settings, "logged_negatives"), events)
-    meter = Meter(logs.metric_spec)
-    with explain_full_gpu():
+    with scoring_on(device):
+        checkpoint = Checkpoint.open(folder)
+        logs = _open_logs(checkpoint, files, form_settings(settings, "logged_negatives"), events)
+        meter = Meter(logs.metric_spec)
         score = scores_of(load_model(checkpoint).to(device), device)
         for rows, probabilities, _ in logs.scored(score, events, device):
             meter.add(rows, probabilities)

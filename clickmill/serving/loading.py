@@ -26,10 +26,9 @@ def open_export(export: str, device: str = "cpu", threads: int | None = None) ->
     try:
         if device == "cpu":
             return Scorer(export, device=device, threads=threads)
-        from clickmill.modeling.evaluation.measuring import explain_full_gpu, require_device
+        from clickmill.modeling.evaluation.measuring import scoring_on
 
-        require_device(device)
-        with explain_full_gpu():
+        with scoring_on(device):
             return Scorer(export, device=device, threads=threads)
     except DamagedExport as error:
         raise DamagedError(str(error)) from None

@@ -75,7 +75,8 @@ def predict_files(
         with _score_file(out, config.id_column, score_columns(scorer.labels)) as write:
             if workers.is_remote():
                 totals = _Totals(Meter(logs.metric_spec), scorer.column_counts())
-                _score_on_cluster(export, device, logs, out, write, totals, events)
+                for more in _score_on_cluster(export, device, logs, out, write, events):
+                    totals.merge(more)
             else:
                 totals = _score(scorer, logs, write, events)
     except (PermissionError, NotADirectoryError, FileExistsError) as error:
@@ -103,15 +104,9 @@ def _score(scorer: Scorer, logs: LogFiles, write: Write, events: Events) -> _Tot
 
 
 def _score_on_cluster(
-    export: str,
-    device: str,
-    logs: LogFiles,
-    out: str,
-    write: Write,
-    totals: _Totals,
-    events: Events,
-) -> None:
-    """Score a file on each worker. The model and the scores pass through a scratch folder."""
+    export: str, device: str, logs: LogFiles, out: str, write: Write, events: Events
+) -> Iterator[_Totals]:
+    """Yield each file's totals from a worker. Model and scores pass through a scratch folder."""
     folder = f"{out}.parts-{secrets.token_hex(4)}"
     with ExitStack() as stack, workers.executor() as pool:
         stack.callback(storage.remove, folder)
@@ -128,7 +123,7 @@ def _score_on_cluster(
                 events.warn(message)
             _copy_scores(parts[number], logs.config.id_column, write)
             storage.remove(parts[number])
-            totals.merge(more)
+            yield more
             events.progress("scoring", number + 1, len(parts), "files")
 
 

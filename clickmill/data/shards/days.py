@@ -19,6 +19,8 @@ from clickmill.storage.store import Manifests
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 #: The newest day is left out while at most this share of it has passed.
 _JUST_BEGUN = 0.25
+#: A gap after a log, in days, that is too long to be an outage.
+YEAR_AHEAD = 300
 _TITLES = {"train": "Training", "val": "Validation", "test": "Test"}
 
 

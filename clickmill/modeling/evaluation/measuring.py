@@ -53,18 +53,14 @@ def scores_of(
     return score
 
 
-def require_device(device: str) -> None:
-    """Refuse ``--device cuda`` on a machine where it cannot work."""
+@contextmanager
+def scoring_on(device: str) -> Iterator[None]:
+    """Refuse ``--device cuda`` where it cannot work, and explain a GPU's lack of memory."""
     if device == "cuda" and not torch.cuda.is_available():
         raise UserError(
             "--device cuda needs a GPU, and torch finds none that it can use. Run `clickmill "
             "doctor` and check CUDA_VISIBLE_DEVICES, or leave the flag out to score on the CPU."
         )
-
-
-@contextmanager
-def explain_full_gpu() -> Iterator[None]:
-    """Turn a GPU's lack of memory into an error for the user."""
     try:
         yield
     except torch.OutOfMemoryError:

@@ -23,12 +23,11 @@ from clickmill.modeling.networks.network import Network, Objective
 from clickmill.modeling.networks.resizing import Relabelling, Resizing
 from clickmill.modeling.training.backend import Backend, initialise
 from clickmill.modeling.training.batches import Batch
-from clickmill.modeling.training.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.local.cpu import CpuBackend
 from clickmill.modeling.training.local.gpu import GpuBackend
 from clickmill.modeling.training.placement.sharding import make_sharding
 from clickmill.modeling.training.plan import TrainingPlan
-from clickmill.modeling.training.ranks.world import World
+from clickmill.modeling.training.ranks.world import ChunkTasks, World
 from clickmill.storage.spec import Spec
 
 #: The state tensors that each optimizer keeps per weight, by torch's names.

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from clickmill.config.file_form import label_meaning
 from clickmill.config.operations import PromotionConfig
 from clickmill.core.findings import Finding
-from clickmill.data.shards.time_outliers import YEAR_AHEAD
+from clickmill.data.shards.days import YEAR_AHEAD
 from clickmill.formats.manifests import ExportManifest
 from clickmill.modeling.features.parent import has_other_calendar, shared_features
 from clickmill.schema.columns import Schema

@@ -13,9 +13,9 @@ import torch
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.train import TrainConfig
 from clickmill.core.events import Events
-from clickmill.modeling.training.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.ranks import world
 from clickmill.modeling.training.ranks.world import (
+    ChunkTasks,
     keep_nccl_log,
     report_transport,
     set_cuda_arithmetic,

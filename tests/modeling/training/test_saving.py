@@ -79,7 +79,7 @@ def test_a_best_model_in_memory_alone_outlives_sigterm(train, tmp_path):
 
 def wait_for_a_slow_rank(world):
     """The last rank's chunks end one at a time, each after three meetings of the ranks."""
-    from clickmill.modeling.training import chunk_tasks
+    from clickmill.modeling.training.ranks.world import ChunkTasks
 
     gates, heard = [threading.Event() for _ in range(3 * world.rank)], []
     meetings, all_reduce = itertools.count(1), torch.distributed.all_reduce
@@ -91,9 +91,9 @@ def wait_for_a_slow_rank(world):
             gates[done - 1].set()
             tasks._futures[done - 1].result()
 
-    tasks = chunk_tasks.ChunkTasks(world, [partial(gate.wait, 60) for gate in gates])
+    tasks = ChunkTasks(world, [partial(gate.wait, 60) for gate in gates])
     with (
-        mock.patch.object(chunk_tasks, "_REPORT_SECONDS", 0.01),
+        mock.patch("clickmill.modeling.training.ranks.world._REPORT_SECONDS", 0.01),
         mock.patch.object(torch.distributed, "all_reduce", meet),
     ):
         tasks.wait("save", Events(heard.append, progress_seconds=0))

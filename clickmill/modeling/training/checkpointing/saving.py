@@ -31,9 +31,8 @@ from clickmill.modeling.checkpoints.index import (
 from clickmill.modeling.checkpoints.tensors import Checkpoint, TablePart, write_chunk
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.modeling.training.checkpointing.resuming import checkpoint_name, stored_steps
-from clickmill.modeling.training.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.learner import Learner
-from clickmill.modeling.training.ranks.world import World
+from clickmill.modeling.training.ranks.world import ChunkTasks, World
 from clickmill.storage.spec import Spec
 
 #: The memory that a copy must leave free: in bytes on the host, and as a share of a GPU's.
