@@ -1,12 +1,9 @@
 """The backfill's own tasks, which run before, between and after its nights."""
 
-import time
 from collections.abc import Sequence
 from dataclasses import asdict, replace
 from datetime import date
 from typing import Any
-
-from mlflow.entities import Metric
 
 from clickmill.core.errors import UserError
 from clickmill.data.shards.days import RunDays
@@ -15,6 +12,7 @@ from clickmill.metrics.counts import Metrics
 from clickmill.operations import backfill
 from clickmill.operations.backfill import Outcome
 from clickmill.operations.promotion.other_versions import measure_version
+from clickmill.operations.registry import runs
 from clickmill.operations.repair import with_repair
 from clickmill.operations.result import backfill_table, result_header
 from clickmill.operations.run import Run
@@ -57,10 +55,8 @@ def score_next_day(run: Run, version: int | None, day: date, step: int) -> Metri
 
     if (metrics := with_repair(past, score, events_for("store"))) is None:
         return None
-    figures = {"auc": metrics["auc"], "calibration": metrics["calibration"]}
-    now = int(time.time() * 1000)
-    points = [Metric(f"next_day_{k}", v, now, step) for k, v in figures.items() if v is not None]
-    run.client.log_batch(run.mlflow_run_id, metrics=points)
+    figures = {"next_day_auc": metrics["auc"], "next_day_calibration": metrics["calibration"]}
+    runs.log_metrics(run.client, run.mlflow_run_id, figures, step)
     return metrics if metrics["rows"] else None
 
 

@@ -16,10 +16,10 @@ from clickmill.data.sources.discovery import find_sources
 from clickmill.formats.manifests import Source
 from clickmill.operations.promotion.other_versions import measure_version
 from clickmill.operations.registry import artifacts, references, runs, series, versions
-from clickmill.operations.registry.aliases import CHAMPION
 from clickmill.operations.registry.client import connect, tag_equals
 from clickmill.operations.registry.lineage import LINEAGE, PROFILE
 from clickmill.operations.registry.locating import is_in_mlflow
+from clickmill.operations.registry.versions import CHAMPION
 from clickmill.operations.run import Run, champion_profile, fetch_checkpoint, known_fingerprints
 from clickmill.scorer.integrity import encode_record
 from clickmill.storage.store import Manifests, Output

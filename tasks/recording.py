@@ -1,5 +1,6 @@
 """The tasks that open and close a flow run's records in MLflow and Prefect."""
 
+import json
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
@@ -7,6 +8,7 @@ from dataclasses import asdict
 from typing import Any
 
 from mlflow import MlflowException
+from mlflow.entities import Dataset, DatasetInput, InputTag
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
 from prefect.runtime import flow_run
@@ -18,19 +20,20 @@ from clickmill.core.errors import ClickmillError
 from clickmill.core.findings import Finding, describe_finding, findings_of
 from clickmill.core.hashing import fingerprint
 from clickmill.core.resources import describe_bytes
-from clickmill.formats.manifests import Source
+from clickmill.data.shards.days import split_days
+from clickmill.formats.manifests import FeaturesManifest, Source
 from clickmill.operations import environment
 from clickmill.operations.registry import lineage, runs, versions
-from clickmill.operations.registry.aliases import CHAMPION
 from clickmill.operations.registry.client import Denied, connect
 from clickmill.operations.registry.database import back_up
 from clickmill.operations.registry.gc import SHARED_STORE, collect
-from clickmill.operations.registry.pages import as_text
+from clickmill.operations.registry.versions import CHAMPION, as_text
 from clickmill.operations.result import highlights
 from clickmill.operations.run import Run, Trigger
 from clickmill.storage.workspace import Journal, Workspace, without_password
 from tasks.base import collected, collecting, events_for, notify, retrying_task
 
+_CONTEXTS = {"train": "training", "val": "validation", "test": "test"}
 _logger = logging.getLogger(__name__)
 
 
@@ -154,6 +157,23 @@ def early_failure_recorded(journal: Journal, recipe: Recipe) -> Iterator[None]:
         with suppress(MlflowException, OSError):
             _record_failure(open_record.fn(journal, recipe, (), "schedule"), error)
         raise
+
+
+def log_datasets(run: Run, features: FeaturesManifest) -> None:
+    """Log each split as a dataset, by which MLflow finds the runs that share it."""
+    days, inputs = split_days(features, run.sources), []
+    for split, context in _CONTEXTS.items():
+        span = " to ".join(dict.fromkeys(days.get(split) or ()))
+        profile = {"num_rows": features.rows[split], "clicks": features.clicks[split]}
+        dataset = Dataset(
+            name=f"{split} {span}".strip(),
+            digest=fingerprint(features.splits[split].to_json())[:8],
+            source_type="local",
+            source=json.dumps({"uri": ", ".join(run.recipe.data.paths)[:2000]}),
+            profile=json.dumps(profile),
+        )
+        inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", context)]))
+    run.client.log_inputs(run.mlflow_run_id, inputs)
 
 
 def _record_findings(run: Run, findings: Sequence[Finding]) -> None:

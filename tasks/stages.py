@@ -20,10 +20,9 @@ from clickmill.operations.dask_cluster import cluster_for
 from clickmill.operations.promotion import model_checks
 from clickmill.operations.promotion.decision import NewVersion, decide
 from clickmill.operations.registry import aliases, artifacts, references, runs, uploads, versions
-from clickmill.operations.registry.aliases import CHAMPION
 from clickmill.operations.registry.database import try_to_back_up
-from clickmill.operations.registry.pages import log_datasets, version_description
 from clickmill.operations.registry.uploads import CheckpointRelay, MetricRelay
+from clickmill.operations.registry.versions import CHAMPION
 from clickmill.operations.report.page import write_report
 from clickmill.operations.result import highlights, result_of
 from clickmill.operations.run import Outputs, Run, with_indexes
@@ -33,6 +32,7 @@ from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Output, load_manifest
 from components.execution import execute
 from tasks.base import Watcher, WorkerOutput, collected, events_for, notify, retrying_task
+from tasks.recording import log_datasets
 
 #: How long uploads may go on after an interruption. A cancelled flow run is killed after 30 s.
 _SHUTDOWN_SECONDS = 15
@@ -58,7 +58,7 @@ def features(run: Run, outputs: Outputs, redo: bool) -> Output:
         for line in describe_splits(manifest, run.sources):
             events_for("features").info(line)
         run.log_metrics("rows", manifest.rows)
-        log_datasets(run.client, run.mlflow_run_id, run.recipe, manifest, run.sources)
+        log_datasets(run, manifest)
         run.log_metrics("table", {"rows": sum(manifest.tables.values())})
     return output
 
@@ -186,9 +186,8 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> bool:
     }
     run.journal.write(registration=registration)
     if not reused:
-        findings = [finding.to_json() for finding in collected()]
-        links = run.link(), run.link("/artifacts/report.html")
-        text = version_description(decision.text, findings, highlights(result_of(run)), *links)
+        facts = highlights(result_of(run))
+        text = versions.description(decision.text, collected(), facts, run.link)
         client.update_model_version(name, str(number), text)
     try_to_back_up(run.workspace, partial(events.note, "services"))
     watcher.announce("reused" if reused else "done", seconds)

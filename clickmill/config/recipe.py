@@ -13,14 +13,18 @@ from typing import Any, Self
 import tomli_w
 from pydantic import Field, ValidationError, field_validator, model_validator
 
-from clickmill.config.checks import ChecksConfig
 from clickmill.config.data import FEATURE_KEYS, DataConfig
 from clickmill.config.export import ExportConfig, QuantizeConfig
 from clickmill.config.features import FeaturesConfig
 from clickmill.config.file_form import FORM_KEYS
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.model import HEAD_SIZE, ModelConfig, anchor_import_path, read_source
-from clickmill.config.operations import PromotionConfig, RetentionConfig, ScheduleConfig
+from clickmill.config.operations import (
+    ChecksConfig,
+    PromotionConfig,
+    RetentionConfig,
+    ScheduleConfig,
+)
 from clickmill.config.row_choice import PATH_KEYS
 from clickmill.config.section import Section
 from clickmill.config.sweep import SweepConfig

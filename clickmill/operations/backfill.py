@@ -13,7 +13,7 @@ from clickmill.core.hashing import fingerprint
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
 from clickmill.metrics.counts import Metrics
-from clickmill.operations.registry import aliases, lineage, runs, versions
+from clickmill.operations.registry import lineage, runs, versions
 from clickmill.operations.registry.client import tag_equals
 from clickmill.operations.run import Run, known_fingerprints
 
@@ -114,12 +114,12 @@ def find_first_night(parent: Run, day: date, promote: bool) -> Night:
     """
     end = end_of(day, parent.recipe)
     recipe = _as_of(parent.recipe, end)
-    if recipe.train.warm_start in (None, f"models:/{recipe.name}@{aliases.CHAMPION}"):
+    if recipe.train.warm_start in (None, f"models:/{recipe.name}@{versions.CHAMPION}"):
         before = tag_equals(runs.BACKFILL_DAY, (day - DAY).isoformat())
         for run in _finished(parent, before):
             if version := _passed(run):
                 return Night(day, _warm_started(recipe, version), version, promote)
-    champion = lineage.holder_as_of(parent.client, recipe.name, aliases.CHAMPION, end.timestamp())
+    champion = lineage.holder_as_of(parent.client, recipe.name, versions.CHAMPION, end.timestamp())
     return Night(day, recipe, champion, promote)
 
 

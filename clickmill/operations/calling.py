@@ -9,9 +9,10 @@ import os
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+from clickmill.config import dotted_keys
 from clickmill.core.errors import ClickmillError, UserError
 
 Place = str | os.PathLike[str]
@@ -28,7 +29,7 @@ def call_run(
     """Run ``clickmill run``: show its progress, and return its result or raise its error."""
     paths = [data] if isinstance(data, str | os.PathLike) else data or []
     if isinstance(settings, Mapping):
-        settings = [f"{key}={_as_toml(key, value)}" for key, value in _dotted(settings)]
+        settings = [f"{key}={_as_toml(key, value)}" for key, value in dotted_keys(settings)]
     elif isinstance(settings, str):
         settings = [settings]
     words = [f"--data={os.fspath(path)}" for path in paths]
@@ -67,15 +68,6 @@ def call_run(
             raise kind(message or f"The run's process ended with status {process.returncode}.")
         out.seek(0)
         return json.load(out)
-
-
-def _dotted(settings: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Flatten sections, so that ``{"train": {"epochs": 2}}`` changes only ``train.epochs``."""
-    for key, value in settings.items():
-        if isinstance(value, Mapping) and "." not in key:
-            yield from ((f"{key}.{name}", each) for name, each in value.items())
-        else:
-            yield key, value
 
 
 def _as_toml(key: str, value: Any) -> str:

@@ -1,5 +1,6 @@
 """A flow run's state, which every task is given, and the checkpoints that it starts from."""
 
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -8,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
-from mlflow import MlflowClient, MlflowException
+from mlflow import MlflowClient
 
 from clickmill import storage
 from clickmill.config.file_form import label_meaning
@@ -19,14 +20,14 @@ from clickmill.core.hashing import fingerprint
 from clickmill.data.quality.data_checks import FORMAT_VERSION
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
+from clickmill.metrics.counts import flatten
 from clickmill.modeling.checkpoints.index import INDEX_FILE, Index, read_index
 from clickmill.modeling.features.parent import objection_to
 from clickmill.operations.registry import artifacts, references, runs
-from clickmill.operations.registry.client import connect
+from clickmill.operations.registry.client import connect, ignoring
 from clickmill.operations.registry.lineage import PROFILE, holder_as_of
 from clickmill.operations.registry.locating import is_in_mlflow
 from clickmill.operations.registry.references import Target
-from clickmill.operations.registry.uploads import index_last
 from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import Journal, Workspace, journals
 
@@ -67,9 +68,11 @@ class Run:
         return connect(self.workspace)
 
     def log_metrics(self, prefix: str, values: Mapping[str, Any], only: Sequence[str] = ()) -> None:
-        """Record figures in the MLflow run as ``PREFIX_KEY``: all of them, or ``only`` some."""
-        chosen = {key: values[key] for key in only or values}
-        runs.log_metrics(self.client, self.mlflow_run_id, prefix, chosen)
+        """Log the new, finite figures in MLflow as ``PREFIX_KEY``: all, or ``only`` some."""
+        known = self.client.get_run(self.mlflow_run_id).data.metrics
+        flat = flatten(prefix, {key: values[key] for key in only or values})
+        new = {k: v for k, v in flat if v is not None and math.isfinite(v) and known.get(k) != v}
+        runs.log_metrics(self.client, self.mlflow_run_id, new)
 
     def attach(self, name: str, text: str) -> None:
         """Keep a file in the run's folder, and among its MLflow artifacts."""
@@ -134,7 +137,8 @@ def fetch_checkpoint(run: Run, setting: str, uri: str, events: Events) -> str | 
     holder, path = references.checkpoint_place(run.client, target)
     references.check_whole(artifacts.download(run.client, holder, path, folder), path, uri)
     if shared != str(folder):
-        for name in index_last(str(folder)):
+        # The index goes last, so that a copy with an index is whole.
+        for name in (*sorted(storage.files(str(folder)).keys() - {INDEX_FILE}), INDEX_FILE):
             storage.copy(str(folder / name), storage.join(shared, name))
         storage.remove(str(folder))
     return shared
@@ -224,12 +228,9 @@ def close_abandoned(workspace: Workspace) -> list[str]:
         with journal.if_idle() as idle:
             if not idle or (record := journal.read())["state"] != "running":
                 continue
-            try:
+            # The run may have been deleted, or belong to another tracking server.
+            with ignoring("DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
                 connect(workspace).set_terminated(record["mlflow_run_id"], "KILLED")
-            except MlflowException as error:
-                # The run may have been deleted, or belong to another tracking server.
-                if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-                    raise
             journal.write(state="killed")
             closed.append(journal.flow_run_id)
     return closed

@@ -121,7 +121,7 @@ def promote(
 ) -> None:
     """Make a version the champion regardless of its metrics, and compare it with the old one."""
     with session(workdir) as terminal:
-        from clickmill.operations.promotion.by_hand import promote
+        from clickmill.operations.registry.aliases import promote
         from clickmill.operations.registry.client import connect_to_change
 
         name, move = promote(connect_to_change(terminal.workspace), reference, reason)
@@ -148,7 +148,7 @@ def rollback(
 ) -> None:
     """Restore the previous champion."""
     with session(workdir) as terminal:
-        from clickmill.operations.promotion.by_hand import rollback
+        from clickmill.operations.registry.aliases import rollback
         from clickmill.operations.registry.client import connect_to_change
 
         move = rollback(connect_to_change(terminal.workspace), name, reason)

@@ -9,10 +9,10 @@ import pytest
 
 from clickmill.core.errors import UserError
 from clickmill.core.findings import Stopped
-from clickmill.operations.promotion.by_hand import promote
 from clickmill.operations.promotion.status import status_of
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.registry import series
+from clickmill.operations.registry.aliases import promote
 from clickmill_cli import servers
 from flows.backfill import backfill
 from tests import nights

@@ -10,8 +10,8 @@ from prefect.states import Pending
 
 from clickmill.core.errors import UserError
 from clickmill.data.sources.synthetic import write_criteo
-from clickmill.operations.promotion.by_hand import promote
 from clickmill.operations.registry import series
+from clickmill.operations.registry.aliases import promote
 from clickmill_cli import servers
 from flows.pipeline import pipeline
 from tests.commands import User, eventually

@@ -10,7 +10,7 @@ from typing import Literal, Self
 
 import numpy as np
 
-from clickmill.config.checks import ChecksConfig
+from clickmill.config.operations import ChecksConfig
 from clickmill.data.quality.profiles import ColumnProfile, Profile, Profiles, median_of
 
 #: A difference must also be this many standard errors, so that a small day raises no false alarm.

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from typing import Any
 
-from clickmill.config.checks import ChecksConfig
 from clickmill.config.data import DataConfig
 from clickmill.config.file_form import label_meaning
+from clickmill.config.operations import ChecksConfig
 from clickmill.core.errors import UserError
 from clickmill.core.findings import Finding
 from clickmill.data.quality.anomalies import feature_for, shift

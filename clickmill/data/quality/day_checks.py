@@ -8,9 +8,9 @@ from functools import cached_property
 from itertools import takewhile
 from typing import Any, Self
 
-from clickmill.config.checks import ChecksConfig
 from clickmill.config.data import DataConfig
 from clickmill.config.file_form import label_meaning
+from clickmill.config.operations import ChecksConfig
 from clickmill.core.findings import Finding, Subject
 from clickmill.data.quality import anomalies, label_checks
 from clickmill.data.quality.anomalies import FEWEST_DAYS, Symptom, Variation

@@ -6,8 +6,8 @@ from statistics import median_low
 
 import numpy as np
 
-from clickmill.config.checks import ChecksConfig
 from clickmill.config.data import DataConfig
+from clickmill.config.operations import ChecksConfig
 from clickmill.data.quality.anomalies import SIGMAS, Symptom, Symptoms, feature_for
 from clickmill.data.quality.profiles import LabelProfile, Profile, Profiles
 from clickmill.labels.binary import label_value

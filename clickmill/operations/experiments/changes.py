@@ -10,10 +10,10 @@ from typing import Any, Self
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
+from clickmill.config import dotted_keys
 from clickmill.config.recipe import Recipe
 from clickmill.operations.registry import artifacts
 from clickmill.operations.registry.lineage import LINEAGE, read_recipe
-from clickmill.operations.registry.runs import dotted_keys
 
 _MOST_NAMED = 4
 

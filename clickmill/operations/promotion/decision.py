@@ -13,12 +13,15 @@ from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.operations.promotion import judging
 from clickmill.operations.promotion.compatibility import Exported, incomparable, interface_changes
 from clickmill.operations.promotion.judging import Judgement, is_calibrated
-from clickmill.operations.promotion.other_versions import export_folder, rival_of
-from clickmill.operations.promotion.own_columns import Model, compare_models
+from clickmill.operations.promotion.other_versions import (
+    Model,
+    compare_models,
+    export_folder,
+    rival_of,
+)
 from clickmill.operations.registry import aliases, versions
-from clickmill.operations.registry.aliases import CHALLENGER, CHAMPION
 from clickmill.operations.registry.lock import Lock, locked
-from clickmill.operations.registry.pages import record_decision
+from clickmill.operations.registry.versions import CHALLENGER, CHAMPION
 from clickmill.operations.run import Outputs, Run
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.storage.store import Manifests, load_manifest
@@ -160,7 +163,7 @@ def _apply(lock: Lock, candidate: NewVersion, judgement: Judgement) -> Decision:
     elif current.get(CHALLENGER) != number:
         aliases.move(lock, CHALLENGER, number, reason, run_id)
     text = f"{'promoted to champion' if decision.passed else 'held back'}: {reason}"
-    record_decision(lock.client, lock.name, number, text)
+    versions.record_decision(lock.client, lock.name, number, text)
     return replace(decision, text=text)
 
 

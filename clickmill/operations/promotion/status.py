@@ -10,9 +10,9 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.data.sources.discovery import survey
 from clickmill.operations.registry import aliases, runs, series, versions
-from clickmill.operations.registry.aliases import CHAMPION
 from clickmill.operations.registry.client import tag_equals
 from clickmill.operations.registry.lineage import iso, read_findings
+from clickmill.operations.registry.versions import CHAMPION
 
 _BAD_NIGHTS = 3
 

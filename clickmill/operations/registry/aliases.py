@@ -1,4 +1,4 @@
-"""Moving aliases, and the log of every move."""
+"""Moving aliases, in a run or by hand, and the log of every move."""
 
 import json
 import time
@@ -6,12 +6,12 @@ from dataclasses import asdict, dataclass
 
 from mlflow import MlflowClient, MlflowException
 
-from clickmill.operations.registry import versions
+from clickmill.core.errors import UserError
+from clickmill.operations.registry import references, runs, versions
 from clickmill.operations.registry.client import FORMAT, check_format, is_denied, user
-from clickmill.operations.registry.lock import Lock
+from clickmill.operations.registry.lock import Lock, locked
+from clickmill.operations.registry.versions import CHALLENGER, CHAMPION, record_decision
 
-CHAMPION = "champion"
-CHALLENGER = "challenger"
 _MOVE = "clickmill.move."
 
 
@@ -115,3 +115,43 @@ def _log(client: MlflowClient, name: str, move: Move) -> None:
     key = f"{_MOVE}{move.alias}.{round(move.time * 1000)}"
     text = json.dumps(asdict(move), ensure_ascii=False)
     client.set_model_version_tag(name, str(move.version or move.previous), key, text)
+
+
+def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Move | None]:
+    """Make a version the champion. Returns the model's name, and the move if one was needed."""
+    target = references.resolve(client, reference, default_alias=CHALLENGER)
+    name = client.get_experiment(target.run.info.experiment_id).name
+    number = target.number or int(target.run.data.tags.get(runs.VERSION, 0))
+    if not number:
+        raise UserError(f"Run {target.run_id} registered no version, so there is none to promote.")
+    with locked(client, name) as lock:
+        if versions.aliases(client, name).get(CHAMPION) == number:
+            return name, None
+        _check_servable(client, name, number)
+        made = set_champion(lock, number, reason)
+        record_decision(client, name, number, f"promoted to champion by {made.user}: {made.reason}")
+    return name, made
+
+
+def rollback(client: MlflowClient, name: str, reason: str) -> Move:
+    """Restore the previous champion, and bar the current one from automatic promotion."""
+    references.newest_version(client, name)  # Locking would create an unknown model.
+    with locked(client, name) as lock:
+        if len(champions := succession(client, name)) < 2:
+            raise UserError(f"{name} has no earlier champion to go back to.")
+        *_, former, current = champions
+        _check_servable(client, name, former)
+        lock.renew()
+        # The tag comes first, so that no crash can leave the version open to promotion.
+        client.set_model_version_tag(name, str(current), versions.ROLLED_BACK, reason[:2000])
+        made = set_champion(lock, former, reason, rollback=True)
+        record_decision(client, name, current, f"rolled back by {made.user}: {made.reason}")
+    return made
+
+
+def _check_servable(client: MlflowClient, name: str, number: int) -> None:
+    if versions.FREED in versions.get_version(client, name, number).tags:
+        raise UserError(
+            f"The files of version {number} of {name} were freed by `clickmill gc`, so it cannot "
+            "serve. Choose another version for `clickmill promote`."
+        )

@@ -20,6 +20,7 @@ FORMAT_VERSION = 1
 FORMAT = "clickmill.format"
 #: Every run and version that we create has these tags.
 FORMAT_TAGS = {FORMAT: str(FORMAT_VERSION)}
+_Code = Literal["DOES_NOT_EXIST", "ALREADY_EXISTS", "INVALID_PARAMETER_VALUE"]
 T = TypeVar("T")
 
 
@@ -143,10 +144,10 @@ def user() -> str:
 
 
 @contextmanager
-def ignoring(code: Literal["DOES_NOT_EXIST", "ALREADY_EXISTS"]) -> Iterator[None]:
-    """Suppress MLflow's error of this code about a run, a model or a version."""
+def ignoring(*codes: _Code) -> Iterator[None]:
+    """Suppress MLflow's errors of these codes about a run, a model or a version."""
     try:
         yield
     except MlflowException as error:
-        if error.error_code != f"RESOURCE_{code}":
+        if error.error_code.removeprefix("RESOURCE_") not in codes:
             raise

@@ -172,7 +172,7 @@ class _Collector:
     def _protected_versions(self, name: str) -> set[int]:
         held = versions.aliases(self.client, name)
         kept = {*held.values(), *aliases.champions(self.client, name)[: self.champions]}
-        if champion := held.get(aliases.CHAMPION):
+        if champion := held.get(versions.CHAMPION):
             kept.add(versions.best_before(self.client, name, champion))
         return kept
 

@@ -140,7 +140,7 @@ def serving_at(client: MlflowClient, reference: str, when: float) -> Target:
     name, _, alias = reference.removeprefix("models:/").partition("@")
     if "/" in name or re.fullmatch("[0-9a-f]{32}", name):
         raise UserError("--at looks up an alias, so give NAME or NAME@ALIAS, not a run or version.")
-    alias = alias or aliases.CHAMPION
+    alias = alias or versions.CHAMPION
     log = aliases.history(client, name, alias)
     before = [move for move in log if move.time <= when]
     if not before or (number := before[-1].version) is None:

@@ -6,15 +6,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from mlflow import MlflowClient, MlflowException
+from mlflow import MlflowClient
 from mlflow.entities import Run
 from mlflow.entities.model_registry import ModelVersion
 
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.modeling.checkpoints.index import INDEX_FILE
 from clickmill.operations.registry import artifacts, versions
-from clickmill.operations.registry.aliases import CHALLENGER, CHAMPION
 from clickmill.operations.registry.client import check_format, equals, ignoring
+from clickmill.operations.registry.versions import CHALLENGER, CHAMPION
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.scorer.runtimes import MODEL_FILE
 
@@ -61,12 +61,9 @@ def resolve(client: MlflowClient, reference: str, default_alias: str = CHAMPION)
 
 def version_with_alias(client: MlflowClient, name: str, alias: str) -> ModelVersion:
     """The version that has an alias. Raises ``UserError`` if there is none."""
-    try:
+    with ignoring("DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
         if alias != CHALLENGER or alias in versions.aliases(client, name):
             return client.get_model_version_by_alias(name, alias)
-    except MlflowException as error:
-        if error.error_code not in ("RESOURCE_DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-            raise
     newest_version(client, name)  # The model itself may be unknown.
     raise UserError(f"No version of {name} has the alias {alias}.")
 

@@ -1,7 +1,6 @@
 """Creates and searches MLflow runs, and logs their parameters, metrics and tags."""
 
 import json
-import math
 import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -11,10 +10,10 @@ from urllib.parse import unquote, urlsplit
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
+from clickmill.config import dotted_keys
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.urls import is_web
-from clickmill.metrics.counts import flatten, metric_key
 from clickmill.operations.registry.client import FORMAT_TAGS, every, ignoring, tag_equals, user
 from clickmill.storage.workspace import Workspace
 
@@ -112,36 +111,15 @@ def log_params(client: MlflowClient, run_id: str, values: Mapping[str, Any]) -> 
     client.log_batch(run_id, params=params)
 
 
-def log_metrics(client: MlflowClient, run_id: str, prefix: str, values: Mapping[str, Any]) -> None:
-    """Log final metrics as ``PREFIX_KEY``, except those that are undefined or logged already."""
-    now = int(time.time() * 1000)
-    known = client.get_run(run_id).data.metrics
-    metrics = [
-        Metric(key, value, now, 0)
-        for key, value in flatten(prefix, values)
-        if value is not None and math.isfinite(value) and known.get(key) != value
-    ]
-    client.log_batch(run_id, metrics=metrics)
-
-
-def log_metrics_by_name(
-    client: MlflowClient, run_id: str, prefix: str, values: Mapping[str, float]
+def log_metrics(
+    client: MlflowClient, run_id: str, values: Mapping[str, float | None], step: int = 0
 ) -> None:
-    """Log figures as ``PREFIX.NAME``, where the names are the user's own."""
+    """Log figures by name, except those that are None."""
     now = int(time.time() * 1000)
-    metrics = [Metric(metric_key(prefix, name), value, now, 0) for name, value in values.items()]
+    metrics = [Metric(key, value, now, step) for key, value in values.items() if value is not None]
     client.log_batch(run_id, metrics=metrics)
 
 
 def set_tags(client: MlflowClient, run_id: str, tags: Mapping[str, str]) -> None:
     """Set a run's tags, with values cut to the length that MLflow takes."""
     client.log_batch(run_id, tags=[RunTag(k, v[:_LONGEST_VALUE]) for k, v in tags.items()])
-
-
-def dotted_keys(values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
-    """Turn sections into dotted keys. Deeper keys are column names, and stay in the values."""
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from ((f"{key}.{name}", each) for name, each in value.items())
-        else:
-            yield key, value

@@ -14,7 +14,7 @@ from mlflow.entities import Metric
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import LaterFormat, UserError
 from clickmill.metrics.counts import Metrics
-from clickmill.operations.registry import aliases, artifacts, runs
+from clickmill.operations.registry import aliases, artifacts, runs, versions
 from clickmill.operations.registry.client import check_format
 
 SERIES = "champion.json"
@@ -118,7 +118,7 @@ def standing(client: MlflowClient, recipe: Recipe, points: Sequence[Point]) -> l
     last = last_judged(points, recipe)
     if last is None or not (found := breaches(last, recipe)):
         return []
-    moves = aliases.history(client, recipe.name, aliases.CHAMPION)
+    moves = aliases.history(client, recipe.name, versions.CHAMPION)
     return [] if any(m.run_id is None and m.time > last.time for m in moves) else found
 
 

@@ -157,11 +157,6 @@ def upload_checkpoint(
             artifacts.upload(client, run_id, files, stop)
 
 
-def index_last(checkpoint: str) -> list[str]:
-    """A checkpoint's files in the order of copying, so that a copy with an index is whole."""
-    return [*sorted(set(storage.files(checkpoint)) - {INDEX_FILE}), INDEX_FILE]
-
-
 def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Path) -> None:
     """Upload an export as an MLflow model that takes raw columns."""
     # Slow to import, and a run that reuses its export uploads none.

@@ -1,6 +1,8 @@
-"""Registers and looks up model versions in MLflow."""
+"""Registers, looks up and describes model versions in MLflow."""
 
 import json
+import re
+from collections.abc import Callable, Mapping, Sequence
 from datetime import UTC, datetime
 
 from mlflow import MlflowClient
@@ -8,9 +10,12 @@ from mlflow.entities.model_registry import ModelVersion
 from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_MODELS
 
 from clickmill.core.errors import UserError
+from clickmill.core.findings import Finding, brief_decision, describe_finding
 from clickmill.operations.registry.client import FORMAT_TAGS, equals, every, ignoring, tag_equals
 from clickmill.operations.registry.lock import locked
 
+CHAMPION = "champion"
+CHALLENGER = "challenger"
 EXPORT = "clickmill.export_id"
 REGISTERED_BY = "clickmill.registered_by"
 DATA_TIME = "clickmill.data_time"
@@ -21,6 +26,7 @@ BEST = "clickmill.best"
 FREED = "clickmill.freed"
 #: ``ENDED + alias``, on the model: the version whose alias a user lacked the rights to delete.
 ENDED = "clickmill.ended."
+_DECISION_HEAD = "**Decision:** "
 
 
 def list_versions(client: MlflowClient, name: str, *filters: str) -> list[ModelVersion]:
@@ -65,3 +71,29 @@ def register(
         client.set_tag(held_by, MLFLOW_LOGGED_MODELS, json.dumps([logged]))
         lock.renew()
         return client.create_model_version(name, f"runs:/{held_by}/export", held_by, tags)
+
+
+def description(
+    decision: str, findings: Sequence[Finding], facts: Mapping[str, str], link: Callable[[str], str]
+) -> str:
+    """A version's description in Markdown. Its links are relative, so they work on any port."""
+    lines = [f"- {as_text(describe_finding(finding.to_json()))}" for finding in findings]
+    lines += [f"- **{as_text(k)}:** {as_text(fact)}" for k, fact in facts.items() if k != "Version"]
+    run, report = (url[url.index("#/") :] for url in (link(""), link("/artifacts/report.html")))
+    links = f"[Open the report]({report}) · [Open the run]({run})"
+    head = _DECISION_HEAD + as_text(brief_decision(decision))[:1000]
+    return "\n".join([head, "", links, "", *lines])[:4000]
+
+
+def record_decision(client: MlflowClient, name: str, number: int, decision: str) -> None:
+    """Write a promotion's decision to the version's tag, and at the head of its description."""
+    client.set_model_version_tag(name, str(number), DECISION, decision)
+    head, _, rest = (get_version(client, name, number).description or "").partition("\n")
+    if head.startswith(_DECISION_HEAD):
+        head = _DECISION_HEAD + as_text(decision)[:1000]
+        client.update_model_version(name, str(number), f"{head}\n{rest}")
+
+
+def as_text(text: str) -> str:
+    """One line of Markdown that shows this text as it is."""
+    return re.sub(r"[\\`*_\[\]<>|&~]", r"\\\g<0>", " ".join(text.split()))

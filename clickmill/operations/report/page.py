@@ -12,11 +12,11 @@ from clickmill.core.events import Events
 from clickmill.core.findings import Finding, brief_decision, verdict_of
 from clickmill.core.resources import describe_bytes
 from clickmill.data.shards.row_sets import RowSet
+from clickmill.metrics.counts import metric_key
 from clickmill.modeling.evaluation.differences import Comparison, in_words
 from clickmill.modeling.evaluation.meter import MetricSpec, of_label
 from clickmill.operations.experiments.changes import Origin, changes, describe_changes, settings_of
-from clickmill.operations.promotion.other_versions import cached, rival_of
-from clickmill.operations.promotion.own_columns import Model, compare_models
+from clickmill.operations.promotion.other_versions import Model, cached, compare_models, rival_of
 from clickmill.operations.registry import references, runs, versions
 from clickmill.operations.registry.lineage import IMPORTANCE, PROFILE, REPORT, packages
 from clickmill.operations.result import highlights, result_of
@@ -45,8 +45,9 @@ def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> Non
     """Write ``report.html`` and upload it, with the baseline's metrics and the importances."""
     baseline, importance = _baseline(run, outputs), _importance(run, outputs)
     run.log_metrics("baseline_test", baseline["test"], only=("auc", "auc_stderr", "rows"))
-    losses = {name: each["auc_loss"] for name, each in importance["features"].items()}
-    runs.log_metrics_by_name(run.client, run.mlflow_run_id, "importance", losses)
+    features = importance["features"].items()
+    losses = {metric_key("importance", name): each["auc_loss"] for name, each in features}
+    runs.log_metrics(run.client, run.mlflow_run_id, losses)
     run.attach(IMPORTANCE, encode_record({"format_version": 1, **importance}).decode())
 
     note = f"one pass over {baseline['train_rows']:,} training rows"

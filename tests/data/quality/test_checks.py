@@ -9,8 +9,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from clickmill.config.checks import ChecksConfig
 from clickmill.config.data import DataConfig
+from clickmill.config.operations import ChecksConfig
 from clickmill.core.errors import UserError
 from clickmill.data.quality.data_checks import Review, review
 from clickmill.data.sources.synthetic import write_criteo

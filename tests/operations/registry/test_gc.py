@@ -12,8 +12,7 @@ from mlflow import MlflowClient
 from clickmill import storage
 from clickmill.config.operations import RetentionConfig
 from clickmill.formats.manifests import ParsedFile, PreprocessManifest, to_record
-from clickmill.operations.promotion import by_hand
-from clickmill.operations.registry import artifacts, runs
+from clickmill.operations.registry import aliases, artifacts, runs
 from clickmill.operations.registry.gc import collect
 from clickmill.schema.columns import CRITEO
 from clickmill.storage.store import Output, Store
@@ -60,7 +59,7 @@ def test_champions_aliases_and_current_shards_stay(
 ) -> None:
     nights = [night(f"day{n}", f"day{n + 1}") for n in range(5)]
     for number in (1, 2, 3):
-        by_hand.promote(client, f"ctr/{number}", "better")
+        aliases.promote(client, f"ctr/{number}", "better")
     client.set_registered_model_alias("ctr", "canary", "4")
     experiment = night("sample", trigger="command")
 
@@ -81,12 +80,12 @@ def test_champions_aliases_and_current_shards_stay(
     assert len(list(workspace.artifacts.rglob("model.pt"))) == 3
     assert all(item.bytes > 0 for item in freed)
     assert collect(client, workspace, NOW) == []
-    assert by_hand.rollback(client, "ctr", "bad").version == 2
+    assert aliases.rollback(client, "ctr", "bad").version == 2
 
 
 def test_a_swept_run_is_not_listed_again(client, workspace, night, monkeypatch):
     night("day0"), night("day1")
-    by_hand.promote(client, "ctr/2", "better")
+    aliases.promote(client, "ctr/2", "better")
     collect(client, workspace, NOW)
     listed, search = [], runs.search
     monkeypatch.setattr(runs, "search", lambda *words: listed.extend(search(*words)) or [])

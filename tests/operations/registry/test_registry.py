@@ -11,7 +11,6 @@ from mlflow import MlflowClient
 
 from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import UserError
-from clickmill.operations.promotion import by_hand
 from clickmill.operations.promotion.status import status_of
 from clickmill.operations.registry import (
     aliases,
@@ -31,7 +30,7 @@ def three(client: MlflowClient, add_version: Callable[..., str]) -> list[float]:
     moments = []
     for number in (1, 2, 3):
         add_version(f"export{number}")
-        by_hand.promote(client, f"ctr/{number}", "better")
+        aliases.promote(client, f"ctr/{number}", "better")
         moments.append(time.time())
     return moments
 
@@ -53,18 +52,18 @@ def test_racing_registrations_of_one_export_make_one_version(
 
 
 def test_rollbacks_walk_back_and_never_forward(client: MlflowClient, three: list[float]) -> None:
-    assert [by_hand.rollback(client, "ctr", "bad").version for _ in range(2)] == [2, 1]
+    assert [aliases.rollback(client, "ctr", "bad").version for _ in range(2)] == [2, 1]
     with pytest.raises(UserError, match="no earlier champion"):
-        by_hand.rollback(client, "ctr", "bad")
+        aliases.rollback(client, "ctr", "bad")
 
-    by_hand.promote(client, "ctr/3", "it was the data")
+    aliases.promote(client, "ctr/3", "it was the data")
     assert champion(client) == 3
     assert versions.ROLLED_BACK in client.get_model_version("ctr", "3").tags
-    assert by_hand.rollback(client, "ctr", "it was not").version == 1
+    assert aliases.rollback(client, "ctr", "it was not").version == 1
 
 
 def test_the_log_says_what_served_when(client: MlflowClient, three: list[float]) -> None:
-    by_hand.rollback(client, "ctr", "it's <slow>")
+    aliases.rollback(client, "ctr", "it's <slow>")
 
     served = [lineage.serving_at(client, "ctr", when) for when in (*three, time.time())]
     assert [int(target.version.version) for target in served] == [1, 2, 3, 2]
@@ -82,7 +81,7 @@ def test_a_move_outside_clickmill_is_not_guessed_at(
     with pytest.raises(UserError, match="moved outside clickmill"):
         lineage.serving_at(client, "ctr", unknown)
 
-    by_hand.promote(client, "ctr/2", "tidying up")
+    aliases.promote(client, "ctr/2", "tidying up")
 
     with pytest.raises(UserError, match="moved outside clickmill"):
         lineage.serving_at(client, "ctr", unknown)
@@ -109,7 +108,7 @@ def test_a_wrong_reference_is_explained(
 
 def test_a_name_cannot_alter_a_search(client: MlflowClient, three: list[float]) -> None:
     with pytest.raises(UserError, match="not a valid name"):
-        by_hand.rollback(client, "x' and name != 'y", "bad")
+        aliases.rollback(client, "x' and name != 'y", "bad")
 
 
 def test_a_later_record_format_is_refused(

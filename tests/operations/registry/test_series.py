@@ -6,9 +6,9 @@ import pytest
 
 from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import UserError
-from clickmill.operations.promotion.by_hand import rollback
 from clickmill.operations.promotion.status import status_of
 from clickmill.operations.registry import aliases, artifacts, runs, series
+from clickmill.operations.registry.aliases import rollback
 from clickmill.operations.registry.lineage import holder_as_of
 from clickmill.operations.registry.lock import locked
 from clickmill.operations.registry.series import Point
