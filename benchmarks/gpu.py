@@ -31,8 +31,7 @@ from clickmill.modeling.training.learner import Learner
 from clickmill.modeling.training.plan import resolve_plan
 from clickmill.modeling.training.ranks.world import has_bf16, join
 from clickmill.schema.columns import CRITEO
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import FORMAT_VERSION, MANIFEST, Manifests
+from clickmill.storage.store import FORMAT_VERSION, MANIFEST, Manifests, Spec
 from components.jobs import run_job
 
 NVIDIA = Architecture("dlrm", 128, (512, 256), (1024, 1024, 512, 256))

@@ -33,7 +33,7 @@ from clickmill.modeling.training.plan import resolve_plan
 from clickmill.modeling.training.ranks.world import World
 from clickmill.operations import environment
 from clickmill.operations.recipes import load_recipe
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 from clickmill.storage.workspace import Workspace
 
 _DIM, _TABLES, _GPUS_A_NODE = 128, 26, 8

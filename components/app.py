@@ -16,7 +16,7 @@ from clickmill.core.stage_names import STAGES
 from clickmill.operations.job import agent
 from clickmill.operations.job.agent import LOOPBACK, MIN_GRACE_SECONDS
 from clickmill.operations.job.worker import pack
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 from components.preflight import check_launch
 from components.schedulers import Job, scheduler_for
 

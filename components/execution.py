@@ -11,8 +11,7 @@ from clickmill.formats.manifests import Source, to_record
 from clickmill.modeling.training.checkpointing.resuming import adopt_stopped_training
 from clickmill.operations.stages import as_run, stage_function, stage_key, stage_needs, with_id_rule
 from clickmill.storage.event_log import logged_events
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import Output, Store
+from clickmill.storage.store import Output, Spec, Store
 
 
 def execute(

@@ -13,7 +13,7 @@ from clickmill.core.exhaustion import check_room
 from clickmill.operations.job.agent import CLOCK
 from clickmill.operations.job.worker import GATE, RESULT_FILE, Failure, read_failures, record
 from clickmill.storage.event_log import EventReader, logged_events
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 from components.launch import Launch, QueueWait, find_orphan, launched
 from components.preflight import check_launch, check_secrets, remarks
 from components.schedulers import Job, JobStatus

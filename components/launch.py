@@ -19,7 +19,7 @@ from clickmill.core.errors import ClickmillError, DamagedError, JobError
 from clickmill.core.events import Events
 from clickmill.core.findings import Finding
 from clickmill.operations.job.agent import MIN_GRACE_SECONDS
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 from components.app import grace_seconds, stage_app
 from components.schedulers import Job, JobStatus, SchedulerUnreachable, scheduler_for
 

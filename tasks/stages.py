@@ -27,7 +27,6 @@ from clickmill.operations.report.page import write_report
 from clickmill.operations.result import highlights, result_of
 from clickmill.operations.run import Outputs, Run, with_indexes
 from clickmill.operations.stages import stage_key, with_id_rule
-from clickmill.storage.checksums import checked_copy
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Output, load_manifest
 from components.execution import execute
@@ -45,7 +44,7 @@ def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
         manifest = load_manifest(output.path, manifests.PreprocessManifest)
         run.log_metrics("data", vars(manifest), only=("rows", "clicks", "rejected"))
         if manifest.rejected:
-            with checked_copy(storage.join(output.path, REJECTS_FILE)) as rejects:
+            with storage.checked_copy(storage.join(output.path, REJECTS_FILE)) as rejects:
                 run.client.log_artifact(run.mlflow_run_id, rejects)
     return output
 

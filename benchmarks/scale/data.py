@@ -23,8 +23,7 @@ from clickmill.formats.manifests import ParsedFile, PreprocessManifest, Shard, t
 from clickmill.modeling.features import stage as features
 from clickmill.operations.recipes import load_recipe
 from clickmill.schema.rules import RowRule
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import FORMAT_VERSION, MANIFEST, Manifests, Store
+from clickmill.storage.store import FORMAT_VERSION, MANIFEST, Manifests, Spec, Store
 
 SHARDS, FILES = (6_500, 65_000), (600, 6_000)
 BATCH_SIZE = 65_536

@@ -11,8 +11,7 @@ from clickmill.core.events import Events
 from clickmill.formats.manifests import PreprocessManifest
 from clickmill.operations.run import Run, damaged_start, with_indexes
 from clickmill.operations.stages import with_id_rule
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import MANIFEST, load_manifest
+from clickmill.storage.store import MANIFEST, Spec, load_manifest
 
 T = TypeVar("T")
 

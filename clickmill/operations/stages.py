@@ -15,8 +15,7 @@ from clickmill.core.stage_names import CATCH_UP_STAGES
 from clickmill.formats.manifests import Source
 from clickmill.modeling.checkpoints import index
 from clickmill.modeling.checkpoints.index import TRAINING_VERSION, training_settings
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import Manifests, Output
+from clickmill.storage.store import Manifests, Output, Spec
 
 
 @dataclass(frozen=True)

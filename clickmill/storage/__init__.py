@@ -3,10 +3,11 @@
 A location is a path or an ``s3://bucket/key`` URL. Writes are atomic.
 """
 
+import hashlib
 import posixpath
 import shutil
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from types import ModuleType
 from typing import Any, BinaryIO
 
@@ -18,6 +19,8 @@ from clickmill.storage import disk
 from clickmill.storage.disk import explain_full_disk as explain_full_disk
 
 _S3 = "s3://"
+#: A binary file's checksum lies beside it with this suffix, unless its reader has it.
+_CHECKSUM = ".xxh3"
 
 
 def is_local(location: str) -> bool:
@@ -135,11 +138,40 @@ def try_lock(location: str) -> AbstractContextManager[bool]:
 
 def digest(path: str) -> str:
     """The checksum of a local file that we stored."""
-    hashed = xxhash.xxh3_128()
     with open(path, "rb") as file:
-        while block := file.read(2**20):
-            hashed.update(block)
-    return hashed.hexdigest()
+        return hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
+
+
+def write_checksum(location: str, checksum: str) -> None:
+    """Keep the ``digest`` of a file that has just been written."""
+    write_bytes(location + _CHECKSUM, checksum.encode())
+
+
+def write_checked(location: str, content: bytes) -> None:
+    """Write a file and its checksum."""
+    write_bytes(location, content)
+    write_checksum(location, xxhash.xxh3_128_hexdigest(content))
+
+
+@contextmanager
+def checked_copy(location: str, checksum: str | None = None) -> Iterator[str]:
+    """As ``local_copy``, once the file is verified. One without any checksum passes."""
+    with ExitStack() as stack:
+        try:
+            path = stack.enter_context(local_copy(location))
+        except FileNotFoundError:
+            raise DamagedError.missing(location) from None
+        with suppress(FileNotFoundError):
+            expected = read_bytes(location + _CHECKSUM) if checksum is None else checksum.encode()
+            if expected != digest(path).encode():
+                raise DamagedError.at(location)
+        yield path
+
+
+def read_checked(location: str, checksum: str | None = None) -> bytes:
+    """A file's content, verified."""
+    with checked_copy(location, checksum) as path:
+        return read_bytes(path)
 
 
 def write_json(location: str, value: Any, overwrite: bool = True) -> None:

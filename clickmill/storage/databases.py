@@ -12,7 +12,6 @@ from pathlib import Path
 from clickmill import storage
 from clickmill.core.errors import ClickmillError
 from clickmill.core.resources import cache_folder
-from clickmill.storage.checksums import read_checked, write_checked
 
 
 def open_database(path: Path, mode: str = "ro") -> sqlite3.Connection:
@@ -36,7 +35,7 @@ def flaw(path: Path) -> str | None:
 def copy_empty(package: str, target: Path) -> bool:
     """Copy the package's cached empty database to ``target``. Returns False if there is none."""
     try:
-        content = read_checked(_cache_path(package))
+        content = storage.read_checked(_cache_path(package))
     except (ClickmillError, OSError):
         return False
     storage.write_bytes(str(target), content)
@@ -49,7 +48,7 @@ def keep_empty(package: str, database: Path) -> None:
         with closing(sqlite3.connect(database)) as connection:
             connection.execute("VACUUM INTO ?", [copy := f"{aside}/copy"])
         with storage.lock(f"{_cache_path(package)}.lock"):
-            write_checked(_cache_path(package), storage.read_bytes(copy))
+            storage.write_checked(_cache_path(package), storage.read_bytes(copy))
 
 
 def _cache_path(package: str) -> str:

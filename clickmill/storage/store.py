@@ -1,4 +1,4 @@
-"""The stage store: immutable outputs, found by key.
+"""The stage store: immutable outputs, found by key, and the specs that they are made from.
 
 ``<root>/<stage>/<key>/`` holds a lock, a pointer and one folder for each attempt. A "stage"
 here is any kind of output: one of the pipeline's, or a cached result such as a day's profile.
@@ -10,9 +10,9 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from functools import cached_property
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from pydantic import ValidationError
 
@@ -21,9 +21,13 @@ from clickmill.core import __version__
 from clickmill.core.errors import ClickmillError, DamagedError
 from clickmill.core.stage_names import ALL_STAGES
 from clickmill.formats import manifests, upgrade
-from clickmill.formats.manifests import from_record
+from clickmill.formats.manifests import Source, from_record
+
+if TYPE_CHECKING:  # A command that only looks at the store does not wait for this import.
+    from clickmill.config.recipe import Recipe
 
 FORMAT_VERSION = 1
+_SPEC_VERSION = 1
 MANIFEST = "manifest.json"
 #: The kinds of output whose manifests list shards, which are the outputs of ``parse``.
 LISTS_SHARDS = ("preprocess", "columns")
@@ -245,3 +249,45 @@ class Store:
     def _point(self, stage: str, key: str, pointer: dict[str, Any]) -> None:
         location = storage.join(self.root, stage, key, "pointer.json")
         storage.write_json(location, pointer | {"format_version": FORMAT_VERSION})
+
+
+@dataclass(frozen=True)
+class Spec:
+    """All that one attempt at a stage needs, so that it can run in any process."""
+
+    stage: str
+    recipe: "Recipe"
+    #: The root of the stage store, and this attempt's folder in it.
+    store: str
+    folder: str
+    #: The folders of the outputs that this stage reads, by stage.
+    inputs: dict[str, str] = field(default_factory=dict)
+    sources: tuple[Source, ...] = ()
+    redo: str | None = None
+
+    @property
+    def location(self) -> str:
+        return self.path("spec.json")
+
+    def path(self, *parts: str) -> str:
+        """A location within the attempt's folder."""
+        return storage.join(self.folder, *parts)
+
+    @cached_property
+    def manifests(self) -> Manifests:
+        """The manifests of the outputs that this stage reads."""
+        return Manifests(self.inputs)
+
+    def write(self) -> None:
+        record = asdict(self) | {"recipe": self.recipe.model_dump(mode="json")}
+        storage.write_json(self.location, {"format_version": _SPEC_VERSION, **record})
+
+    @classmethod
+    def read(cls, location: str) -> Self:
+        from clickmill.config.recipe import parse_recipe
+
+        record = storage.read_versioned(location, _SPEC_VERSION)
+        del record["format_version"]
+        record["recipe"] = parse_recipe(record["recipe"], location)
+        record["sources"] = tuple(Source(**source) for source in record["sources"])
+        return cls(**record)

@@ -15,7 +15,7 @@ from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import UserError
 from clickmill.operations.job.worker import unpack
 from clickmill.operations.recipes import load_recipe
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 from components.app import grace_seconds, preview_jobs, stage_app
 from components.preflight import check_secrets, remarks
 from components.schedulers import Job, scheduler_for

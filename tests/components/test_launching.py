@@ -11,7 +11,7 @@ from clickmill.core.errors import GateError, JobError, UserError
 from clickmill.operations.job.agent import CLOCK
 from clickmill.operations.job.worker import Failure, read_failures, record
 from clickmill.operations.recipes import load_recipe
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 from components import jobs, launch
 from components.schedulers import Job, JobStatus, SchedulerUnreachable
 from tests.pipeline import run_stages

@@ -10,7 +10,7 @@ import torch
 
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.operations.recipes import load_recipe
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 from components.app import stage_app
 from components.jobs import run_job
 from tests.pipeline import checkpoint_of, messages, run_stages, weights

@@ -19,8 +19,7 @@ from clickmill.data.sources.synthetic import write_criteo
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.training.batches import training_batches
 from clickmill.modeling.training.ranks.world import join
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import read_manifest
+from clickmill.storage.store import Spec, read_manifest
 from tests.histories import COLUMNS, write_histories
 from tests.modeling.training.ranks import learner_of
 from tests.pipeline import losses, run_stages, weights

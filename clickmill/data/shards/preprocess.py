@@ -32,9 +32,7 @@ from clickmill.data.sources.digests import is_on_disk
 from clickmill.formats.manifests import ParsedFile, PreprocessManifest, Shard, Source
 from clickmill.schema.columns import Schema
 from clickmill.schema.rules import END, DayRows
-from clickmill.storage.checksums import write_checksum
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import Output, Store
+from clickmill.storage.store import Output, Spec, Store
 
 _MOST_NOTICES = 10
 #: No real log's shards are more times its size, so with that much room nothing is measured.
@@ -158,7 +156,7 @@ def _record_rejects(spec: Spec, parsed: list[FileShards], events: Events) -> int
     if rejected:
         write_rejects(location, rejects)
         with storage.local_copy(location) as path:
-            write_checksum(location, storage.digest(path))
+            storage.write_checksum(location, storage.digest(path))
         events.note("bad rows", f"{rejected:,} bad rows were left out. See {location}")
     return rejected
 

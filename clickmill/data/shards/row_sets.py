@@ -16,7 +16,6 @@ from clickmill.core.workers import executor
 from clickmill.data.shards.blocks import Shards, copy_rows
 from clickmill.schema.rows import Rows
 from clickmill.schema.rules import RowRule
-from clickmill.storage.checksums import read_checked
 from clickmill.storage.store import Manifests
 
 #: The training rows that are left after downsampling negatives.
@@ -79,7 +78,7 @@ class RowSet:
             selection = Selection(features.splits["train"], **features.sampling)
         else:
             selection = Selection(features.splits[split])
-        stored = read_checked(storage.join(manifests.folders["features"], COUNTS_FILE))
+        stored = storage.read_checked(storage.join(manifests.folders["features"], COUNTS_FILE))
         counts = safetensors.numpy.load(stored)[split].astype(np.int64)
         # The features' schema also knows the segments' frequent values.
         return cls(replace(Shards.of(manifests), schema=features.schema), selection, counts)

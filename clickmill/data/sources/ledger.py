@@ -31,7 +31,6 @@ from clickmill.data.files.partitions import hour_of
 from clickmill.data.readers.columnar import without_views
 from clickmill.data.sources.row_hashes import hashed_batches
 from clickmill.formats.manifests import Source, from_record, to_record
-from clickmill.storage.checksums import read_checked, write_checked
 
 FORMAT_VERSION = 1
 _FOLDER = "tables"
@@ -174,7 +173,7 @@ class Ledger:
             size = int(size * scan.free.mean()) + 1
             if "#" not in os.path.basename(name):
                 name += "#rest"
-        write_checked(self._hashes(digest), content)
+        storage.write_checked(self._hashes(digest), content)
         return Entry(name, digest, size, file.mtime_ns, [scan.path], file.mtime_ns)
 
     def _source(self, entry: Entry) -> Source:
@@ -263,7 +262,7 @@ def _opened(path: str) -> Iterator[str]:
 
 def _read_hashes(location: str) -> np.ndarray:
     with _explain_damage(location):
-        return np.frombuffer(read_checked(location), np.uint64)
+        return np.frombuffer(storage.read_checked(location), np.uint64)
 
 
 @contextmanager

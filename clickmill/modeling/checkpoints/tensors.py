@@ -20,7 +20,6 @@ from clickmill.config.model import ModelConfig
 from clickmill.core.errors import DivergedError
 from clickmill.modeling.checkpoints.index import DENSE_FILE, Chunk, Index, read_index
 from clickmill.schema.columns import Schema, TableSpec, table_specs
-from clickmill.storage.checksums import checked_copy
 
 CHUNK_BYTES = 32 * 2**20
 _NOT_FINITE = "The weights are no longer finite"
@@ -42,7 +41,7 @@ def write_tensors(folder: str, name: str, tensors: dict[str, Tensor]) -> str:
 
 def read_tensors(folder: str, name: str, checksum: str) -> dict[str, Tensor]:
     """A file's tensors, verified, and mapped into memory rather than read."""
-    with checked_copy(storage.join(folder, name), checksum) as path:
+    with storage.checked_copy(storage.join(folder, name), checksum) as path:
         return safetensors.torch.load_file(path)
 
 

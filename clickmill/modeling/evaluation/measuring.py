@@ -22,7 +22,7 @@ from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.meter import Meter, MetricSpec
 from clickmill.modeling.evaluation.stored_scores import held_out_sample, read_scores
 from clickmill.schema.rows import Rows
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 #: From ``Rows.dense`` and ``Rows.ids`` to probabilities: ``[rows]``, or with several labels
 #: ``[rows, labels]``. Several threads may call it at once.

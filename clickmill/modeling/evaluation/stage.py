@@ -12,7 +12,7 @@ from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import LabelledRows, Score, measure_split, scores_of
 from clickmill.modeling.evaluation.stored_scores import held_out_sample, read_scores
 from clickmill.modeling.evaluation.trained import load_model, trained_checkpoint
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 #: By training's device, the largest and the mean difference allowed between the checkpoint's
 #: probabilities and the ranks'. A GPU may round embeddings to bf16, and multiply in TF32.

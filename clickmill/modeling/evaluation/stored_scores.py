@@ -9,7 +9,6 @@ import safetensors.numpy
 
 from clickmill import storage
 from clickmill.data.shards.row_sets import RowSet
-from clickmill.storage.checksums import read_checked, write_checked
 from clickmill.storage.store import Manifests
 
 SCORES_FILE = "sample_scores.safetensors"
@@ -29,10 +28,10 @@ def held_out_sample(manifests: Manifests, split: str) -> RowSet:
 
 def write_scores(folder: str, by_split: dict[str, np.ndarray]) -> None:
     """Store the trained model's probabilities for each split's sample, in the order of its rows."""
-    write_checked(storage.join(folder, SCORES_FILE), safetensors.numpy.save(by_split))
+    storage.write_checked(storage.join(folder, SCORES_FILE), safetensors.numpy.save(by_split))
 
 
 def read_scores(manifests: Manifests, split: str) -> np.ndarray:
     """The trained model's probabilities for a split's sample."""
-    stored = read_checked(storage.join(manifests.folders["train"], SCORES_FILE))
+    stored = storage.read_checked(storage.join(manifests.folders["train"], SCORES_FILE))
     return safetensors.numpy.load(stored)[split]

@@ -21,7 +21,7 @@ from clickmill.modeling.features import ENCODER_FILE
 from clickmill.modeling.features.encoder import Encoder
 from clickmill.modeling.networks.network import Network, Predictor, Tables
 from clickmill.schema.rows import Rows
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 _BATCH_ROWS = 1024
 

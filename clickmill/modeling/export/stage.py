@@ -39,7 +39,7 @@ from clickmill.schema.rules import RowRule
 from clickmill.scorer.integrity import CHECKSUMS, EXAMPLES_FILE, INPUTS_FILE, file_checksum
 from clickmill.scorer.runtimes import MODEL_FILE
 from clickmill.scorer.skew import SKEW_RECORD, ColumnCounts
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 _LARGE_BYTES = 2**26
 _SKEW_ROWS = 2**14

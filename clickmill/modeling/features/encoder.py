@@ -11,7 +11,6 @@ from clickmill import storage
 from clickmill.core.hashing import scramble
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.scorer.kinds import KINDS
-from clickmill.storage.checksums import checked_copy
 
 
 class Encoder(nn.Module):
@@ -101,7 +100,7 @@ class Averaging(nn.Module):
 
 def load_encoder(folder: str) -> Encoder:
     """The encoder in the features stage's output."""
-    with checked_copy(storage.join(folder, ENCODER_FILE)) as path:
+    with storage.checked_copy(storage.join(folder, ENCODER_FILE)) as path:
         return Encoder(safetensors.torch.load_file(path))
 
 

@@ -14,7 +14,7 @@ from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.features import vocabulary
 from clickmill.modeling.features.parent import Parent, shared_features
 from clickmill.schema.columns import Schema, embedded_features, features_by_table
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 _SAMPLE_BLOCKS = 256
 _SAMPLE_ROWS_PER_BLOCK = 512

@@ -22,9 +22,7 @@ from clickmill.modeling.checkpoints.index import Index, corrected_files, read_in
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.schema.columns import Schema
 from clickmill.schema.rules import RowRule
-from clickmill.storage.checksums import read_checked
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import Manifests
+from clickmill.storage.store import Manifests, Spec
 
 #: The ``[features]`` settings that a warm start may change, as they only choose columns and ids.
 #: Every other setting gives the embedding indices their meaning.
@@ -78,7 +76,7 @@ def find_parent(spec: Spec, days: RunDays, events: Events) -> Parent | None:
         return None
     if change:
         events.info(f"The columns have changed ({change}). The others keep their weights.")
-    content = read_checked(storage.join(folder, ENCODER_FILE), index.files[ENCODER_FILE])
+    content = storage.read_checked(storage.join(folder, ENCODER_FILE), index.files[ENCODER_FILE])
     return Parent(index, theirs, safetensors.numpy.load(content), found.rule)
 
 

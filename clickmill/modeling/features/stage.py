@@ -25,8 +25,7 @@ from clickmill.schema.columns import Column
 from clickmill.schema.rows import Rows
 from clickmill.schema.rules import RowRule
 from clickmill.scorer.spelling import usual_spelling
-from clickmill.storage.checksums import write_checksum
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 #: All training rows, also those that a warm start skips. The encoder is fitted on them.
 _WINDOW = "window"
@@ -172,7 +171,7 @@ def _save(tensors: dict[str, np.ndarray], location: str) -> str:
     with storage.explain_full_disk(tempfile.gettempdir()), tempfile.TemporaryDirectory() as folder:
         safetensors.numpy.save_file(tensors, path := f"{folder}/tensors")
         storage.copy(path, location)
-        write_checksum(location, digest := storage.digest(path))
+        storage.write_checksum(location, digest := storage.digest(path))
         return digest
 
 

@@ -25,7 +25,6 @@ from clickmill.modeling.networks.network import Predictor
 from clickmill.modeling.quantization.dense_layers import Int8Linear, Peaks, convert
 from clickmill.modeling.quantization.packing import PRECISIONS, pack, unpacker
 from clickmill.schema.columns import TableSpec
-from clickmill.storage.checksums import checked_copy, read_checked, write_checked, write_checksum
 
 FORMAT_VERSION = 1
 _PLAN_FILE, _PEAKS_FILE, _FOLDER = "plan.json", "peaks.safetensors", "tables"
@@ -68,7 +67,7 @@ def load_quantized(
     starts = first_rows(checkpoint.tables, plan.tables)
     packed, dim = map_tables(folder, plan.tables), checkpoint.config.embedding_dim
     model = load_model(checkpoint, partial(tables_module, packed, starts, plan.tables, dim))
-    peaks = safetensors.torch.load(read_checked(storage.join(folder, _PEAKS_FILE)))
+    peaks = safetensors.torch.load(storage.read_checked(storage.join(folder, _PEAKS_FILE)))
     model.network = convert(model.network, plan.dense, peaks, int8)
     return model.eval()
 
@@ -109,8 +108,8 @@ def write_quantized(
             done += len(array)
             events.progress("quantize", done, rows.total())
     for location, hashed in hashes.items():
-        write_checksum(location, hashed.hexdigest())
-    write_checked(storage.join(folder, _PEAKS_FILE), safetensors.torch.save(peaks))
+        storage.write_checksum(location, hashed.hexdigest())
+    storage.write_checked(storage.join(folder, _PEAKS_FILE), safetensors.torch.save(peaks))
     record = {"format_version": FORMAT_VERSION, "tables": precisions, "dense": plan.dense}
     storage.write_json(storage.join(folder, _PLAN_FILE), record)
     return written
@@ -120,7 +119,7 @@ def map_tables(folder: str, precisions: Sequence[str]) -> Packed:
     """Memory-map the stored tables of these precisions."""
 
     def mapped(precision: str, name: str) -> Tensor:
-        with checked_copy(_location(folder, precision, name)) as path:
+        with storage.checked_copy(_location(folder, precision, name)) as path:
             return torch.from_numpy(np.load(path, mmap_mode="c"))
 
     packed = {}

@@ -26,7 +26,7 @@ from clickmill.modeling.quantization.quantized_model import (
     write_quantized,
 )
 from clickmill.schema.rows import Rows
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 #: Calibration and the search read this many rows.
 SAMPLE_ROWS = 2**17

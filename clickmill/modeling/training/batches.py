@@ -16,7 +16,7 @@ from clickmill.data.shards.sampler import Sampler, Steps
 from clickmill.modeling.training.ranks.world import World
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 T = TypeVar("T")
 #: Batches go to a GPU together, up to about so many rows.

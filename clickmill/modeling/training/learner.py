@@ -28,7 +28,7 @@ from clickmill.modeling.training.local.gpu import GpuBackend
 from clickmill.modeling.training.placement.sharding import make_sharding
 from clickmill.modeling.training.plan import TrainingPlan
 from clickmill.modeling.training.ranks.world import ChunkTasks, World
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 #: The state tensors that each optimizer keeps per weight, by torch's names.
 _MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "adagrad": ("sum",), "sgd": ()}

@@ -29,7 +29,7 @@ from clickmill.modeling.training.mllog import MLLog
 from clickmill.modeling.training.plan import TrainingPlan
 from clickmill.modeling.training.ranks.world import World
 from clickmill.modeling.training.validation import Validator
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 PROFILE_FOLDER = "profile"
 _CURVE_POINTS = 200

@@ -6,7 +6,7 @@ from typing import Any
 
 from clickmill import storage
 from clickmill.modeling.training.plan import TrainingPlan
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 MLLOG_FILE = "mllog.txt"
 

@@ -24,7 +24,7 @@ from clickmill.modeling.checkpoints.index import Index, StoredPlan
 from clickmill.modeling.training.backend import choose_backend
 from clickmill.modeling.training.ranks.world import World, has_bf16
 from clickmill.schema.columns import Schema, TableSpec, table_specs
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 PROBES = 8
 _LEAST_FACTOR = 1e-7

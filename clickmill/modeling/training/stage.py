@@ -14,7 +14,7 @@ from clickmill.modeling.training.mllog import MLLog
 from clickmill.modeling.training.plan import TrainingPlan, resolve_plan
 from clickmill.modeling.training.ranks.world import World, report_transport, set_cuda_arithmetic
 from clickmill.modeling.training.validation import Validator
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 
 def run(spec: Spec, events: Events, world: World) -> TrainManifest:

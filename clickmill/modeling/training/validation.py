@@ -21,7 +21,7 @@ from clickmill.modeling.evaluation.meter import Meter
 from clickmill.modeling.evaluation.stored_scores import SCORES_FILE, held_out_sample, write_scores
 from clickmill.modeling.training.batches import Batch, Targets, validation_batches
 from clickmill.modeling.training.learner import Learner
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 _LEAST_BATCH = 2048
 

@@ -26,8 +26,7 @@ from clickmill.operations.registry.locating import export_at, is_in_mlflow
 from clickmill.operations.run import Run
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.scorer.scorer import FORMAT_VERSION
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import MANIFEST, Manifests, load_manifest
+from clickmill.storage.store import MANIFEST, Manifests, Spec, load_manifest
 from clickmill.storage.workspace import Journal, Workspace
 
 _MOST_ROWS = 2**21

@@ -17,7 +17,7 @@ from clickmill.core.process import die_with
 from clickmill.core.resources import cores, keep_compiled_code, limit_spinning
 from clickmill.operations.job import worker
 from clickmill.operations.job.worker import Failure, Kind, pack, read_failures, record, unpack
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 LOOPBACK = "127.0.0.1"
 #: The start of ``Failure.who`` when the job has reached its time limit.

@@ -24,7 +24,7 @@ from clickmill.formats.manifests import to_record
 from clickmill.modeling.training.ranks.gpu_faults import gpu_exhaustion, nccl_causes
 from clickmill.operations.stages import stage_function
 from clickmill.storage.event_log import logged_events
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 RESULT_FILE = "result.json"
 #: ``Failure.who`` for a ``GateError``, after which the flow still writes a report.

@@ -30,8 +30,7 @@ from clickmill.scorer.feature_layout import is_missing
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.scorer.kinds import KINDS
 from clickmill.serving.loading import damage_named, verify_stored
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import Manifests, load_manifest
+from clickmill.storage.store import Manifests, Spec, load_manifest
 
 if TYPE_CHECKING:  # It imports torch.
     from clickmill.modeling.evaluation.measuring import Score

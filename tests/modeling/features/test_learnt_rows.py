@@ -15,8 +15,7 @@ from clickmill.data.shards.row_sets import RowSet
 from clickmill.formats.manifests import to_record
 from clickmill.modeling.checkpoints.index import Index, write_index
 from clickmill.modeling.features import ENCODER_FILE, stage
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import Manifests, Store
+from clickmill.storage.store import Manifests, Spec, Store
 from tests.data.timed import (
     COLUMNS,
     DAY,

@@ -10,7 +10,7 @@ from clickmill.core.events import Events
 from clickmill.modeling.checkpoints.index import Index, read_index, write_index
 from clickmill.modeling.features import ENCODER_FILE, stage
 from clickmill.operations.recipes import load_recipe
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 from tests.pipeline import run_stages
 
 

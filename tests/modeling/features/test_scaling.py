@@ -11,7 +11,7 @@ from clickmill.data.sources.synthetic import write_criteo
 from clickmill.modeling.features import counting, stage
 from clickmill.operations.recipes import load_recipe
 from clickmill.storage import store
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 from tests.pipeline import run_stages
 
 

@@ -5,7 +5,7 @@ import pytest
 
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.operations.recipes import load_recipe
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 from tests.modeling.training import ranks
 from tests.pipeline import losses, messages, run_stages
 

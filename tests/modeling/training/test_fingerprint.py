@@ -28,8 +28,7 @@ from clickmill.modeling.training.checkpointing.resuming import (
 )
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.stages import stage_function, stage_key
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import Output
+from clickmill.storage.store import Output, Spec
 from tests.modeling.training import ranks
 from tests.pipeline import run_stages, weights
 

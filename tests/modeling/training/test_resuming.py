@@ -17,8 +17,7 @@ from clickmill.modeling.training.checkpointing.resuming import (
 )
 from clickmill.operations.recipes import load_recipe
 from clickmill.storage.event_log import logged_events
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import Store
+from clickmill.storage.store import Spec, Store
 from tests.pipeline import messages, run_stages
 
 

@@ -21,8 +21,7 @@ from clickmill.modeling.training.checkpointing.saving import Progress, discard
 from clickmill.modeling.training.learner import Learner
 from clickmill.modeling.training.ranks.world import ChunkTasks, World
 from clickmill.schema.columns import embedded_features
-from clickmill.storage.checksums import read_checked
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 #: The settings that a warm start may change, as long as the weights keep their names and shapes.
 _FREE_IN_WARM_START = ("model.dropout", "model.import_path", "model.source_code", "model.params")
@@ -120,7 +119,7 @@ def _warm_start(spec: Spec, learner: Learner, parent: Checkpoint, events: Events
     learner.load(parent, with_state, events, _resizing(spec, parent, shared), relabel)
 
     location = storage.join(spec.inputs["features"], NEW_ROWS_FILE)
-    new_rows = safetensors.torch.load(read_checked(location))
+    new_rows = safetensors.torch.load(storage.read_checked(location))
     for part in learner.table_parts():
         # A new row starts as a copy of the row that its id read before, which changes no score.
         rows: Tensor | slice = slice(None)

@@ -19,8 +19,7 @@ from clickmill.modeling.checkpoints.index import (
 )
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.storage.event_log import copy_events
-from clickmill.storage.spec import Spec
-from clickmill.storage.store import Store
+from clickmill.storage.store import Spec, Store
 
 
 def checkpoint_name(step: int) -> str:

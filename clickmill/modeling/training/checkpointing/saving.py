@@ -33,7 +33,7 @@ from clickmill.modeling.features import ENCODER_FILE
 from clickmill.modeling.training.checkpointing.resuming import checkpoint_name, stored_steps
 from clickmill.modeling.training.learner import Learner
 from clickmill.modeling.training.ranks.world import ChunkTasks, World
-from clickmill.storage.spec import Spec
+from clickmill.storage.store import Spec
 
 #: The memory that a copy must leave free: in bytes on the host, and as a share of a GPU's.
 _SPARE_BYTES = 10**9
