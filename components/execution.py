@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from clickmill import storage
@@ -29,9 +30,9 @@ def execute(
     The listener is called in this thread. Any exception here, including one from a signal handler,
     stops the job. Another thread can stop it by setting ``stopping``.
     """
+    events, needs = Events(listener=listener), stage_needs(stage, outputs)
     if stage == "preprocess":
-        recipe = with_id_rule(recipe, Events(listener=listener))
-    needs = stage_needs(stage, outputs)
+        recipe = with_id_rule(recipe, events)
 
     def build(folder: str) -> dict[str, Any]:
         name, settings, inputs = as_run(stage, recipe, needs)
@@ -48,8 +49,6 @@ def execute(
             result = to_record(stage_function(name)(spec, logged_events(folder, listener)))
         return {"inputs": {need: output.id for need, output in needs.items()}, **result}
 
-    def announce_wait() -> None:
-        Events(listener=listener).info(f"Another run is working on {stage}; waiting for it.")
-
+    announce_wait = partial(events.info, f"Another run is working on {stage}; waiting for it.")
     key = stage_key(stage, recipe, outputs, sources)
     return store.produce(stage, key, build, redo, announce_wait)

@@ -210,3 +210,8 @@ def log_losses(clicked: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """Each row's log loss."""
     clipped = scores.astype(np.float64).clip(PROBABILITY_CLIP, 1 - PROBABILITY_CLIP)
     return -np.log(np.where(clicked, clipped, 1 - clipped))
+
+
+def describe_figure(value: float | None, digits: int = 4, absent: str = "undefined") -> str:
+    """Format a metric that may have no value."""
+    return absent if value is None else f"{value:.{digits}f}"

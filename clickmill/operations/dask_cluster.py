@@ -4,7 +4,7 @@ import importlib.metadata
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 from clickmill.config.recipe import Recipe
@@ -19,18 +19,15 @@ CONNECT_SECONDS = 30
 _WORKER_SECONDS = 300
 
 
-@contextmanager
 def cluster_for(
     stage: str, key: str, redo: bool, recipe: Recipe, store: Store, sources: Sequence[Source]
-) -> Iterator[None]:
+) -> AbstractContextManager[None]:
     """Within the block the stage works on the recipe's cluster, if it has one and work to do."""
     address = recipe.data.dask_address
     if address is None or stage not in _STAGES or (not redo and store.find(stage, key)):
-        yield
-        return
+        return nullcontext()
     places = [*(source.path for source in sources[:1]), store.root]
-    with cluster_at(address, "data.dask_address", places):
-        yield
+    return cluster_at(address, "data.dask_address", places)
 
 
 @contextmanager

@@ -8,6 +8,7 @@ from clickmill.core.findings import brief_decision
 from clickmill.core.resources import describe_bytes
 from clickmill.data.shards.days import split_days
 from clickmill.formats.manifests import QuantizeManifest
+from clickmill.metrics.counts import describe_figure
 from clickmill.metrics.paired import SampleRecord
 from clickmill.storage.store import Manifests
 
@@ -158,17 +159,14 @@ def describe_metrics(metrics: Mapping[str, Any]) -> str:
     figures = [("AUC", "auc", 4), ("log loss", "logloss", 4), ("calibration", "calibration", 3)]
     if "group_auc" in metrics:
         figures.insert(1, ("within groups", "group_auc", 4))
-    return ", ".join(
-        f"{title} undefined" if metrics[key] is None else f"{title} {metrics[key]:.{digits}f}"
-        for title, key, digits in figures
-    )
+    return ", ".join(f"{title} {describe_figure(metrics[key], n)}" for title, key, n in figures)
 
 
 def metric_fields(metrics: Mapping[str, Any]) -> dict[str, str]:
     """All metrics, by title."""
 
     def figure(key: str) -> str:
-        return "undefined" if metrics[key] is None else f"{metrics[key]:.4f}"
+        return describe_figure(metrics[key])
 
     fields = {
         "Rows": f"{metrics['rows']:,}, with {metrics['clicks']:,} clicks",

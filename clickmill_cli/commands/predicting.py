@@ -203,7 +203,7 @@ def compare_models(
 
 def print_comparison(terminal: Terminal, result: Mapping[str, Any]) -> None:
     from clickmill.modeling.evaluation.differences import in_words
-    from clickmill.operations.experiments.changes import describe_changes
+    from clickmill.operations.registry.lineage import describe_changes
 
     first, second = result["models"]
     where = "test rows" if result["split"] == "test" else "rows of the files"

@@ -10,15 +10,9 @@ from clickmill.core.findings import Finding, verdict_of
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.formats.manifests import ExportManifest
 from clickmill.modeling.evaluation.differences import Comparison
-from clickmill.operations.promotion import judging
-from clickmill.operations.promotion.compatibility import Exported, incomparable, interface_changes
-from clickmill.operations.promotion.judging import Judgement, is_calibrated
-from clickmill.operations.promotion.other_versions import (
-    Model,
-    compare_models,
-    export_folder,
-    rival_of,
-)
+from clickmill.operations.promotion import judging, other_versions
+from clickmill.operations.promotion.judging import Exported, Judgement, is_calibrated
+from clickmill.operations.promotion.other_versions import Model, compare_models
 from clickmill.operations.registry import aliases, versions
 from clickmill.operations.registry.lock import Lock, locked
 from clickmill.operations.registry.versions import CHALLENGER, CHAMPION
@@ -171,9 +165,9 @@ def _judge(candidate: NewVersion, champion: int) -> Judgement:
     """Judge the candidate against the champion, and if it passes, against the best version."""
     run, limits = candidate.run, candidate.run.recipe.promotion
     try:
-        old = _exported(run, champion, export_folder(run, champion))
+        old = _exported(run, champion, other_versions.export_folder(run, champion))
         new = _exported(run, candidate.number, candidate.outputs["export"].path)
-        if hold := incomparable(new, old):
+        if hold := judging.incomparable(new, old):
             return Judgement((hold,))
         comparison, note = _compare(candidate, champion)
     except UserError as error:
@@ -187,7 +181,7 @@ def _judge(candidate: NewVersion, champion: int) -> Judgement:
         run.log_metrics("promotion_sample", vars(comparison.record))
 
     judgement = judging.judge(comparison, limits, candidate.calibrated())
-    changes = interface_changes(new.manifest.schema, old.manifest.schema, limits)
+    changes = judging.interface_changes(new.manifest.schema, old.manifest.schema, limits)
     findings, figures = [*judgement.findings, *changes], judgement.figures
     if figures:
         figures += f", before catch-up{note}" if "catch_up" in candidate.outputs else note
@@ -221,7 +215,7 @@ def _check_against_best(
 def _compare(candidate: NewVersion, version: int) -> tuple[Comparison, str]:
     """Compare with a version on the validation rows that it has not learnt. Also gives a note."""
     run, rows = candidate.run, RowSet.of(Manifests.of(candidate.outputs), "val")
-    rival, unseen, note = rival_of(run, version, rows)
+    rival, unseen, note = other_versions.rival_of(run, version, rows)
     model = candidate.model()
 
     def compare(size: int) -> Comparison:

@@ -100,12 +100,6 @@ class Model:
         scored, scores = own.scores(self.load(), Events(), "")
         return scored, spec.outputs_of(self.schema, scores)
 
-    def metrics(self, run: Run, rows: RowSet) -> Metrics:
-        """The run's metrics for the model, on the labels that it has."""
-        spec = MetricSpec(rows.shards.schema, 1 / run.recipe.data.logged_negatives)
-        spec = spec.shared_with(self.schema)
-        return spec.metrics(*self.scores(run, rows, spec))
-
 
 def compare_models(run: Run, rows: RowSet, first: Model, second: Model) -> Comparison:
     """Compare two models on the labels that both have. Neither should have learnt the rows."""
@@ -268,14 +262,15 @@ def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
 
     Raises ``UserError`` if its files are gone, or its columns cannot be read.
     """
+    weight = 1 / run.recipe.data.logged_negatives
 
     def score() -> dict[str, Any]:
         model = Model.exported(export_folder(run, number))
         unseen = model.unseen(rows).sample(_REPORT_ROWS)
-        return {"metrics": model.metrics(run, unseen)}
+        spec = MetricSpec(unseen.shards.schema, weight).shared_with(model.schema)
+        return {"metrics": spec.metrics(*model.scores(run, unseen, spec))}
 
     export = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
-    weight = 1 / run.recipe.data.logged_negatives
     inputs = [export or number, rows.shards.folder, to_record(rows.selection.rule), weight]
     return cached(run, "comparison", inputs, score)["metrics"]
 

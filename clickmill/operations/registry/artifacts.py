@@ -248,8 +248,7 @@ def _stream(client: MlflowClient, run_id: str, path: str, folder: Path) -> None:
     if not target.is_relative_to(folder.resolve()):
         raise UserError(f"The MLflow server listed the unsafe path {path!r} for run {run_id}.")
     with _get(client, "/get-artifact", run_id, path) as reply, storage.create(str(target)) as file:
-        for block in reply.iter_content(2**20):
-            file.write(block)
+        file.writelines(reply.iter_content(2**20))
 
 
 def _get(client: MlflowClient, endpoint: str, run_id: str, path: str | None) -> Response:

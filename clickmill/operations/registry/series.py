@@ -13,7 +13,7 @@ from mlflow.entities import Metric
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import LaterFormat, UserError
-from clickmill.metrics.counts import Metrics
+from clickmill.metrics.counts import Metrics, describe_figure
 from clickmill.operations.registry import aliases, artifacts, runs, versions
 from clickmill.operations.registry.client import check_format
 
@@ -137,6 +137,4 @@ def _limits_breached(label: Metrics, least: float | None, error: float | None) -
 
 
 def _figures(auc: float | None, calibration: float | None) -> str:
-    auc_text = "undefined" if auc is None else f"{auc:.4f}"
-    calibration_text = "undefined" if calibration is None else f"{calibration:.3f}"
-    return f"AUC {auc_text}, calibration {calibration_text}"
+    return f"AUC {describe_figure(auc)}, calibration {describe_figure(calibration, 3)}"

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from functools import partial
 from typing import Any
 from zoneinfo import ZoneInfo
 
@@ -12,13 +13,12 @@ from clickmill.core.events import Events
 from clickmill.core.findings import Finding, brief_decision, verdict_of
 from clickmill.core.resources import describe_bytes
 from clickmill.data.shards.row_sets import RowSet
-from clickmill.metrics.counts import metric_key
+from clickmill.metrics.counts import describe_figure, metric_key
 from clickmill.modeling.evaluation.differences import Comparison, in_words
 from clickmill.modeling.evaluation.meter import MetricSpec, of_label
-from clickmill.operations.experiments.changes import Origin, changes, describe_changes, settings_of
 from clickmill.operations.promotion.other_versions import Model, cached, compare_models, rival_of
-from clickmill.operations.registry import references, runs, versions
-from clickmill.operations.registry.lineage import IMPORTANCE, PROFILE, REPORT, packages
+from clickmill.operations.registry import lineage, references, runs, versions
+from clickmill.operations.registry.lineage import Origin, changes, describe_changes, settings_of
 from clickmill.operations.result import highlights, result_of
 from clickmill.operations.run import Outputs, Run
 from clickmill.schema.rows import Rows
@@ -48,7 +48,7 @@ def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> Non
     features = importance["features"].items()
     losses = {metric_key("importance", name): each["auc_loss"] for name, each in features}
     runs.log_metrics(run.client, run.mlflow_run_id, losses)
-    run.attach(IMPORTANCE, encode_record({"format_version": 1, **importance}).decode())
+    run.attach(lineage.IMPORTANCE, encode_record({"format_version": 1, **importance}).decode())
 
     note = f"one pass over {baseline['train_rows']:,} training rows"
     regression = Rival("Logistic regression", note, baseline["lines"])
@@ -77,7 +77,7 @@ def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> Non
         outputs=outputs,
         manifests=Manifests.of(outputs),
     )
-    run.attach(REPORT, page)
+    run.attach(lineage.REPORT, page)
 
 
 def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
@@ -152,7 +152,7 @@ def _changes(run: Run) -> dict[str, str]:
     if run.champion is None:
         return {}
     files = {source.path: source.digest for source in run.sources}
-    origin = Origin(settings_of(run.recipe.model_dump(mode="json")), files, packages())
+    origin = Origin(settings_of(run.recipe.model_dump(mode="json")), files, lineage.packages())
     try:
         target = references.of_version(run.client, run.recipe.name, run.champion)
         return describe_changes(changes(Origin.of_run(run.client, target.run), origin))
@@ -181,7 +181,7 @@ def _data(run: Run, outputs: Outputs) -> dict[str, Any]:
     shares = {}
     if run.recipe.features.ids == "vocabulary":
         shares = cached(run, "unseen", [outputs["features"].id], count)["shares"]
-    record = storage.read_json(str(run.journal.folder / PROFILE))
+    record = storage.read_json(str(run.journal.folder / lineage.PROFILE))
     days = [day | {"unseen": shares.get(day["digest"])} for day in record["days"]]
     return record | {"days": days}
 
@@ -203,17 +203,13 @@ def _render(charts: Mapping[str, Sequence[str]], **values: Any) -> str:
         "bytes": describe_bytes,
         "share": lambda value: "–" if value is None else f"{value:.1%}",
         "count": "{:,}".format,
-        "figure": _figure,
+        "figure": partial(describe_figure, absent="–"),
         "signed": "{:+.4f}".format,
         "in_words": in_words,
         "verdict": _check_of,
     }
     drawn = {section: [*map(Markup, svgs)] for section, svgs in charts.items()}
     return templates.get_template("report.html.jinja").render(values, charts=drawn)
-
-
-def _figure(value: float | None, digits: int = 4) -> str:
-    return "–" if value is None else f"{value:.{digits}f}"
 
 
 def _check_of(day: Mapping[str, Any]) -> Mapping[str, Any]:

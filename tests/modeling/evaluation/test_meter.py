@@ -12,8 +12,7 @@ from clickmill.metrics.counts import flatten
 from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.meter import Meter, MetricSpec
 from clickmill.modeling.quantization.gate import Cost
-from clickmill.operations.promotion.compatibility import interface_changes
-from clickmill.operations.promotion.judging import judge, regressions
+from clickmill.operations.promotion.judging import interface_changes, judge, regressions
 from clickmill.operations.recipes import load_recipe
 from clickmill.schema.rows import Rows
 from tests import feed

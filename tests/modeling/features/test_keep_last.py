@@ -12,7 +12,7 @@ from clickmill.config.operations import PromotionConfig
 from clickmill.core.errors import UserError
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.features.encoder import load_encoder
-from clickmill.operations.promotion.compatibility import interface_changes
+from clickmill.operations.promotion.judging import interface_changes
 from clickmill.operations.recipes import load_recipe
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows

@@ -15,8 +15,14 @@ from clickmill.data.sources.discovery import survey
 from clickmill.formats.manifests import CalibrationShift, ExportManifest, from_record
 from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.meter import MetricSpec
-from clickmill.operations.promotion.compatibility import Exported, incomparable, interface_changes
-from clickmill.operations.promotion.judging import is_calibrated, judge, small_losses
+from clickmill.operations.promotion.judging import (
+    Exported,
+    incomparable,
+    interface_changes,
+    is_calibrated,
+    judge,
+    small_losses,
+)
 from clickmill.schema.columns import Clock, Schema
 from clickmill.schema.rows import Rows
 
