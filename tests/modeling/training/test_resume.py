@@ -121,7 +121,7 @@ def test_a_checkpoint_from_elsewhere_resumes_only_its_own_training(train, attemp
     with pytest.raises(UserError, match=r"another recipe: it differs in seed, train\.dense_lr\."):
         train("1x1", given, "seed=1", "train.dense_lr=0.5")
     flip_a_bit(attempt / "checkpoints" / "step-10" / "dense.safetensors")
-    with pytest.raises(DamagedError, match=r"dense\.safetensors does not match"):
+    with pytest.raises(DamagedError, match=r"dense\.safetensors is damaged: it does not match"):
         train("1x1", given)
 
 
