@@ -93,7 +93,7 @@ def listing(client: MlflowClient, run_id: str, path: str | None = None) -> list[
 def upload(
     client: MlflowClient, run_id: str, files: Mapping[str, str], stop: threading.Event | None = None
 ) -> None:
-    """Upload files in parallel. ``files`` maps artifact paths to locations.
+    """Upload files or folders in parallel. ``files`` maps artifact paths to locations.
 
     Each file keeps its name. A file in S3 is on this machine's disk only while it is sent. Once
     ``stop`` is set, no other file is begun.

@@ -196,7 +196,7 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
         model.save(folder / "MLmodel")
         storage.remove(str(folder / "artifacts"))
         files = {f"export/{name}": str(folder / name) for name in storage.files(str(folder))}
-        files |= {f"{EXPORT_FILES}/{name}": storage.join(export.path, name) for name in names}
+        files |= {f"{EXPORT_FILES}/{name}": storage.join(export.path, name) for name in listed}
         with artifacts.patience_for(max(sizes.values())):
             artifacts.upload(client, run_id, files)
 
