@@ -103,7 +103,8 @@ def test_an_interrupted_run_resumes_from_mlflow_in_an_empty_folder(
     port = free_port()
     user.settings["MLFLOW_TRACKING_URI"] = f"http://127.0.0.1:{port}"
     run = ["run", "--data", clicks, "--until", "train"]
-    for setting in ("epochs=12", "batch_size=128", "checkpoint_every=100"):
+    # A checkpoint must outlast its upload, and the next one replaces it.
+    for setting in ("epochs=40", "batch_size=128", "checkpoint_every=1000"):
         run += ["--set", f"train.{setting}"]
 
     with stock_mlflow(user, port):
