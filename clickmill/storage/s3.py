@@ -7,14 +7,14 @@ import tempfile
 import uuid
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, suppress
-from typing import BinaryIO, cast
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, BinaryIO, cast
 
-from boto3.exceptions import RetriesExceededError
-from boto3.s3.transfer import TransferConfig
-from s3transfer.exceptions import S3DownloadFailedError
+from boto3.s3.transfer import TransferConfig, create_transfer_manager
+from s3transfer.exceptions import RetriesExceededError, S3DownloadFailedError
 
 from clickmill.core.errors import ClickmillError, UserError
+from clickmill.storage import s3_requests
 from clickmill.storage.disk import explain_full_disk
 from clickmill.storage.lease import lock as lock
 from clickmill.storage.lease import put_if
@@ -109,7 +109,7 @@ def create(location: str) -> Iterator[BinaryIO]:
         yield cast(BinaryIO, file)
         is_small = file.seek(0, os.SEEK_END) < TRANSFERS.multipart_threshold
         file.seek(0)
-        if is_small:  # A transfer waits out an outage in its threads, where no Ctrl-C reaches it.
+        if is_small:  # One request needs no threads, and Ctrl-C ends it at once.
             request(location, "put_object", Body=file.read())
         else:
             _upload(cast(BinaryIO, file), location)
@@ -135,11 +135,28 @@ def read_appended(log: str, cursor: int) -> tuple[bytes, int]:
     return b"".join(parts), cursor + len(parts)
 
 
+def _transfer(location: str, method: str, **arguments: Any) -> None:
+    """Upload or download in parts. After Ctrl-C, boto3's threads stop waiting out an outage."""
+
+    def give_up(place: str) -> None:
+        if place == location:
+            raise not_served(location, "whole")
+
+    bucket, key = split(location)
+    with ExitStack() as stack, create_transfer_manager(client(), TRANSFERS) as transfers:
+        try:
+            with explained(location):
+                getattr(transfers, method)(bucket=bucket, key=key, **arguments).result()
+        except BaseException:
+            s3_requests.guards.add(give_up)
+            stack.callback(s3_requests.guards.discard, give_up)
+            raise
+
+
 def _download(location: str, path: str) -> None:
     os.makedirs(os.path.dirname(path), exist_ok=True)
     try:
-        with explained(location):
-            client().download_file(*split(location), path, Config=TRANSFERS)
+        _transfer(location, "download", fileobj=path)
     except S3DownloadFailedError:
         raise UserError(f"{location} changed while it was read. Start a new run.") from None
     except RetriesExceededError:
@@ -149,8 +166,7 @@ def _download(location: str, path: str) -> None:
 def _upload(file: BinaryIO, location: str) -> None:
     mark = {"upload": uuid.uuid4().hex}
     try:
-        with explained(location):
-            client().upload_fileobj(file, *split(location), {"Metadata": mark}, Config=TRANSFERS)
+        _transfer(location, "upload", fileobj=file, extra_args={"Metadata": mark})
     except FileNotFoundError:
         # An earlier attempt may have completed the upload, although its response was lost.
         with suppress(FileNotFoundError):

@@ -3,6 +3,7 @@
 import http.client
 import os
 import random
+import signal
 import threading
 import time
 from contextlib import contextmanager
@@ -20,6 +21,7 @@ from botocore.exceptions import ClientError
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.data.files.listing import matches
+from clickmill.data.sources.synthetic import write_criteo
 from clickmill.storage import lease, s3_requests
 from clickmill.storage.s3 import TRANSFERS
 from tests.pipeline import checkpoint_of, run_stages, weights
@@ -43,6 +45,7 @@ class Relay(BaseHTTPRequestHandler):
             fault = (503, "SlowDown")
         if isinstance(fault, tuple):
             status, code = fault
+            server.refused += len(body)
             content = f"<Error><Code>{code}</Code></Error>".encode()
             answer = [("Content-Length", len(content))]
         else:
@@ -83,7 +86,7 @@ def relayed(failing=0.0, conditions="kept", fault=lambda request: None):
     ):
         server.upstream, server.sent = urlsplit(os.environ["AWS_ENDPOINT_URL"]).netloc, 0
         server.failing, server.conditions, server.chance = failing, conditions, random.Random(0)
-        server.fault = fault
+        server.fault, server.refused = fault, 0
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         patch.setenv("AWS_ENDPOINT_URL", f"http://127.0.0.1:{server.server_port}")
         s3_requests.client.cache_clear()
@@ -125,6 +128,32 @@ def test_a_small_write_waits_in_its_caller_s_thread_where_ctrl_c_reaches_it(s3, 
     monkeypatch.setattr(s3_requests, "guards", {lambda _: threads.append(threading.get_ident())})
     storage.write_json("s3://clickmill/record.json", {"small": True})
     assert threads == [threading.get_ident()]
+
+
+@pytest.mark.parametrize("command", ["POST", "PUT", "GET"])
+def test_ctrl_c_ends_a_transfer_s_wait_for_the_server(s3, small_parts, monkeypatch, command):
+    place, content, attempts = "s3://clickmill/interrupted", bytes(PART + 1), []
+    storage.write_bytes(place, content)
+    monkeypatch.setattr(s3_requests, "PATIENCE_SECONDS", 10)
+    signal.siginterrupt(signal.SIGINT, True)  # Polars, which other tests import, turns this off.
+
+    def outage(request):
+        if request.command != command or "/interrupted" not in request.path:
+            return None
+        attempts.append(request)
+        if len(attempts) == 3:
+            signal.pthread_kill(threading.main_thread().ident, signal.SIGINT)
+        return 503, "SlowDown"
+
+    def download():
+        with storage.local_copy(place):
+            pass
+
+    with relayed(fault=outage), pytest.raises(KeyboardInterrupt):
+        download() if command == "GET" else storage.write_bytes(place, content[1:] + b"x")
+    assert len(attempts) <= 4, "Only the attempt of the other part may have been under way."
+    assert storage.read_bytes(place) == content
+    assert "Uploads" not in s3_requests.client().list_multipart_uploads(Bucket="clickmill")
 
 
 def test_botocore_alone_cannot_wait_out_an_outage(s3, no_pauses):
@@ -262,13 +291,18 @@ def test_globs_match_as_on_a_disk(s3, tmp_path):
 
 
 @pytest.mark.long
-def test_a_run_is_the_same_when_one_request_in_ten_fails(s3, clicks):
+def test_a_run_is_the_same_when_one_request_in_ten_fails(s3, tmp_path):
+    # Many small days, so that no one refused file decides the sum of the bytes.
+    days = [tmp_path / f"day_{day}.tsv" for day in range(32)]
+    for day, path in enumerate(days):
+        write_criteo(path, 5_000, day=day)
     sent, models = [], []
     for failing in (0.0, 0.1):
         with relayed(failing) as server:
-            outputs = run_stages(f"s3://clickmill/failing-{failing}", clicks)
+            outputs = run_stages(f"s3://clickmill/failing-{failing}", days)
         sent.append(server.sent)
         models.append(weights(checkpoint_of(outputs["train"])))
-    print(f"{sent[1] / sent[0]:.2f} times the bytes")
+    print(f"{sent[1] / sent[0]:.2f} times the bytes, {server.refused / sent[0]:.2f} refused")
     assert torch.equal(*models)
     assert sent[1] <= 1.3 * sent[0]
+    assert sent[1] - server.refused <= 1.01 * sent[0], "Only a refused request is sent again."
