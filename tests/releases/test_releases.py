@@ -66,6 +66,15 @@ def test_shards_checkpoint_and_every_export_open_and_agree(stored):
     np.testing.assert_allclose(from_onnx, scores, atol=1e-5)
 
 
+@pytest.mark.parametrize("archive", ARCHIVES[1:], ids=lambda path: path.name)
+def test_the_data_checks_know_a_champion_s_day_that_has_missing_numbers(archive, tmp_path):
+    user = unpack(archive, tmp_path)
+    result = user.json("run", "recipe.toml")
+    profile = user.mlflow.download_artifacts(result["mlflow_run_id"], "data_profile.json")
+    (day,) = json.loads(Path(profile).read_text())["days"]
+    assert day["verdict"] == "known to the champion"
+
+
 def test_the_stopped_training_resumes(stored):
     user, _ = stored
     second = ("--set", "seed=1", "--set", "train.epochs=8", "--until", "train")

@@ -161,6 +161,8 @@ def _columns(schema: Schema, rows: Rows) -> Iterator[tuple[str, ColumnProfile]]:
         absent = is_missing(slots := rows.of(feature))
         present, missing = slots[~absent], float(absent[:, 0].mean())
         if numeric := feature.kind.tensor == "dense":
+            # A stored ``Profile.digest`` covers this float, so its rounding must stay the same.
+            missing = 1 - int(np.count_nonzero(~absent[:, 0])) / len(slots)
             # Bins that depend on no data, so that any two profiles can be compared.
             present = present.astype(np.float64)
             octaves = np.log2(np.abs(present), where=present != 0, out=np.zeros_like(present))
