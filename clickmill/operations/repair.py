@@ -1,17 +1,16 @@
 """Repairing the stage store: a damaged file is made again, so that the run can continue."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import TypeVar
 
 from clickmill import storage
 from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events
-from clickmill.formats.manifests import PreprocessManifest
 from clickmill.operations.run import Run, damaged_start, with_indexes
 from clickmill.operations.stages import with_id_rule
-from clickmill.storage.store import MANIFEST, Spec, load_manifest
+from clickmill.storage.store import MANIFEST, Spec
 
 T = TypeVar("T")
 
@@ -77,8 +76,6 @@ def _parse_again(run: Run, events: Events, key: str, attempt: str, part: str) ->
     spec = Spec("preprocess", recipe, store.root, folder, sources=run.sources)
     parse_without_outliers(spec, events)
     if store.find("parse", key) is None:  # It was parsed under other settings than this run's.
-        for output in (*store.outputs("preprocess"), *store.outputs("columns")):
-            with suppress(DamagedError):
-                files = load_manifest(output.path, PreprocessManifest).files
-                if any(file.output == attempt for file in files):
-                    store.discard(output.path)
+        for path, attempts in store.shard_lists().items():
+            if attempt in attempts:
+                store.discard(path)

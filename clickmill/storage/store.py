@@ -125,9 +125,10 @@ class Store:
 
     def keys(self, stage: str) -> Iterator[str]:
         """The keys of a stage. The root's other folders, such as ``digests``, have none."""
-        for name in storage.names(storage.join(self.root, stage)):
-            if {"lock", "pointer.json"} & {*storage.names(storage.join(self.root, stage, name))}:
-                yield name
+        with suppress(PermissionError):  # Not ours, such as lost+found.
+            for name in storage.names(folder := storage.join(self.root, stage)):
+                if {"lock", "pointer.json"} & {*storage.names(storage.join(folder, name))}:
+                    yield name
 
     def outputs(self, stage: str) -> Iterator[Output]:
         """Every finished attempt at a stage, whether or not its key still points at it."""
@@ -135,6 +136,15 @@ class Store:
             for attempt in storage.names(storage.join(self.root, stage, key)):
                 if output := self._finished(stage, key, attempt):
                     yield output
+
+    def shard_lists(self) -> dict[str, set[str]]:
+        """For the folder of each output that lists shards, the ids of their ``parse`` outputs."""
+        lists = {}
+        for output in (output for stage in LISTS_SHARDS for output in self.outputs(stage)):
+            with suppress(DamagedError):  # The run that needs it makes it again.
+                files = load_manifest(output.path, manifests.PreprocessManifest).files
+                lists[output.path] = {file.output for file in files}
+        return lists
 
     def unfinished(self, stage: str) -> list[str]:
         """The folders of the attempts at a stage that have begun and not finished."""

@@ -5,7 +5,6 @@ Journals, runs and versions mark what is needed, and other old outputs are freed
 
 import os
 import time
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -16,13 +15,12 @@ from clickmill import storage
 from clickmill.config.operations import RetentionConfig
 from clickmill.core.errors import DamagedError
 from clickmill.core.stage_names import ALL_STAGES
-from clickmill.formats.manifests import PreprocessManifest
 from clickmill.operations.registry import aliases, artifacts, runs, versions
 from clickmill.operations.registry.client import FORMAT, Denied, check_format, every, tag_equals
 from clickmill.operations.registry.database import back_up
 from clickmill.operations.registry.lock import locked
 from clickmill.operations.registry.uploads import RESUME
-from clickmill.storage.store import FORMAT_VERSION, LISTS_SHARDS, MANIFEST, load_manifest
+from clickmill.storage.store import FORMAT_VERSION, LISTS_SHARDS, MANIFEST
 from clickmill.storage.workspace import Workspace, journals
 
 KINDS = ("checkpoint", "export")
@@ -118,7 +116,8 @@ class _Collector:
             in_scope = self.name in (None, record["name"])
             if in_scope:
                 self.own_keys |= keys
-            if running or not in_scope or record["written"] >= self.cutoff:
+            is_another_s = not in_scope and record["name"] is not None
+            if running or is_another_s or record["written"] >= self.cutoff:
                 self.outputs.update(ids.values())
                 # Where a run that has ended noted its output, the key's other attempts may go.
                 noted = {(stage, entry["key"]) for stage, entry in outputs.items()}
@@ -209,11 +208,8 @@ class _Collector:
 
     def _sweep_store(self) -> None:
         """Free outputs of every kind in the store, and then the shards that no output lists."""
-        store, shards = self.workspace.store, {}
-        for output in (output for stage in LISTS_SHARDS for output in store.outputs(stage)):
-            with suppress(DamagedError):  # The run that needs it makes it again.
-                files = load_manifest(output.path, PreprocessManifest).files
-                shards[output.path] = {file.output for file in files}
+        store = self.workspace.store
+        shards = store.shard_lists()
         others = sorted({*storage.names(store.root)} - {*ALL_STAGES, "parse"})
         # Later stages first, so that a sweep that is cut short leaves no output without its inputs.
         for stage in (*others, *reversed(ALL_STAGES)):
@@ -247,7 +243,7 @@ class _Collector:
 def _is_of(stage: str, attempt: str) -> bool:
     """Whether an attempt lies in its own stage's folder, and not in a user's copy of that."""
     manifest = storage.read_optional(storage.join(attempt, MANIFEST), FORMAT_VERSION)
-    return manifest.get("stage", stage) == stage
+    return stage in (*ALL_STAGES, "parse") or manifest.get("stage") == stage
 
 
 def _used_by(run: Run) -> set[str]:

@@ -196,7 +196,33 @@ def test_an_unfinished_attempt_goes_unless_someone_works_on_it(
 def test_a_user_s_copy_of_a_stage_s_folder_stays(client, workspace, night):
     old, _ = night("day0"), night("day1")
     root = Path(workspace.store.root)
+    unfinished, damaged = (workspace.store.produce("train", k, lambda _: {}) for k in "ab")
+    Path(unfinished.path, "manifest.json").rename(Path(unfinished.path, "checkpoint"))
+    Path(damaged.path, "manifest.json").write_text("{")
     shutil.copytree(root / "train", root / "train.bak")
     collect(client, workspace, NOW)
-    assert not os.path.exists(old["train"].path)
-    assert len([*root.glob("train.bak/*/*/manifest.json")]) == 2
+    assert not any(os.path.exists(each.path) for each in (old["train"], unfinished, damaged))
+    assert len([*root.glob("train.bak/*/*/*")]) == 4
+
+
+@pytest.mark.parametrize("private", ["lost+found", "notes/private"])
+def test_an_unreadable_folder_in_the_store_is_passed_over(
+    client, workspace, night, monkeypatch, private
+):
+    def listdir(folder, real=os.listdir):
+        if str(folder).endswith(private):  # File modes would not stop root.
+            raise PermissionError(folder)
+        return real(folder)
+
+    old, _ = night("day0"), night("day1")
+    Path(workspace.store.root, private).mkdir(parents=True)
+    monkeypatch.setattr(os, "listdir", listdir)
+    collect(client, workspace, NOW, name="ctr")
+    assert left(old) == set()
+
+
+def test_a_killed_command_s_claims_keep_nothing(client, workspace, night):
+    old, _ = night("day0"), night("day1")
+    Journal(workspace, "killed").claim("train", old["train"].key)
+    collect(client, workspace, NOW, name="ctr")
+    assert left(old) == set()
