@@ -62,7 +62,7 @@ def test_a_new_attempt_takes_over_only_the_same_stopped_training(spec):
     assert messages(spec.folder) == ["Begun."]
 
 
-def test_it_takes_the_furthest_attempt_with_its_best_step_even_after_a_cut(spec, monkeypatch):
+def test_it_takes_the_furthest_attempt_with_all_its_checkpoints_even_after_a_cut(spec, monkeypatch):
     def stop_after(*steps):
         def build(folder):
             for step in steps:
@@ -94,4 +94,4 @@ def test_it_takes_the_furthest_attempt_with_its_best_step_even_after_a_cut(spec,
         Store(spec.store).produce("train", "a", adopt)
     with pytest.raises(InterruptedError):
         Store(spec.store).produce("train", "a", adopt)
-    assert held == [[9, 5]]
+    assert held == [[9, 7, 5]]

@@ -86,23 +86,23 @@ def adopt_stopped_training(spec: Spec) -> None:
     others = {*Store(spec.store).unfinished("train")} - {spec.folder}
     if not (found := [each for attempt in sorted(others) if (each := _newest(spec, attempt))]):
         return
-    step, attempt, progress = max(found, key=lambda each: each[0])
+    _, attempt = max(found)
     # The training may still be running, and prune these. An index goes last, so that a partial
     # copy is no checkpoint.
-    for name in map(checkpoint_name, {step, progress.get("best_step") or step}):
+    for name in map(checkpoint_name, stored_steps(attempt)):
         with suppress(UserError, DamagedError, FileNotFoundError):
             for file in (*read_index(storage.join(attempt, name)).checksums, INDEX_FILE):
                 storage.copy(storage.join(attempt, name, file), spec.path(name, file))
     copy_events(attempt, spec.folder)
 
 
-def _newest(spec: Spec, attempt: str) -> tuple[int, str, dict[str, Any]] | None:
-    """The step, attempt and progress of an attempt's newest checkpoint of this training."""
+def _newest(spec: Spec, attempt: str) -> tuple[int, str] | None:
+    """The step of an attempt's newest checkpoint of this training, and the attempt."""
     with suppress(OSError):  # It may be another user's.
         for step in stored_steps(attempt):
             with suppress(ClickmillError):  # It is incomplete or damaged.
                 index = read_index(storage.join(attempt, checkpoint_name(step)))
                 if resume_differences(spec, index, checkpoint_template(spec)):
                     return None
-                return step, attempt, index.progress
+                return step, attempt
     return None
