@@ -137,7 +137,7 @@ def _container_variables(pool: WorkPool, workspace: Workspace, image: str | None
         )
     job = str(pool.base_job_template.get("job_configuration"))
     mounts = offered.get("volumes", {}).get("default") or "volumeMounts" in job
-    if not mounts and (workspace.owns_store or workspace.tracking_uri == workspace.embedded_uri):
+    if not mounts and (workspace.owns_store or workspace.is_embedded):
         raise UserError(
             f"The containers of the pool {pool.name} mount nothing, so each run would lose its "
             f"stages and versions. Mount {workspace.root} in the pool's job template, or set both "

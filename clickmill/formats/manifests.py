@@ -210,8 +210,6 @@ class TrainManifest:
     val: Metrics | None = None
     test: Metrics | None = None
     curves: dict[str, Any] | None = None
-    #: The file with the ranks' scores on a sample of each held-out split.
-    sample_scores: str | None = None
 
 
 @dataclass(frozen=True)

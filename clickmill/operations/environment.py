@@ -16,6 +16,7 @@ from urllib.parse import quote, unquote, urlsplit
 from clickmill.core.errors import UserError
 from clickmill.core.exhaustion import check_room, disk_full
 from clickmill.core.resources import keep_compiled_code, limit_spinning
+from clickmill.core.urls import is_web
 from clickmill.storage.workspace import Workspace, without_password
 
 #: The variables that every clickmill process gets, also on a Prefect worker.
@@ -163,7 +164,7 @@ def _keep_loopback_direct() -> None:
 def _hide_mlflow_password() -> None:
     """Move the password out of MLflow's address, which its errors quote into logs."""
     uri = os.environ.get("MLFLOW_TRACKING_URI", "")
-    if uri.startswith(("http://", "https://")) and (parts := urlsplit(uri)).password:
+    if is_web(uri) and (parts := urlsplit(uri)).password:
         os.environ["MLFLOW_TRACKING_USERNAME"] = unquote(parts.username or "")
         os.environ["MLFLOW_TRACKING_PASSWORD"] = unquote(parts.password)
         os.environ["MLFLOW_TRACKING_URI"] = without_password(uri)

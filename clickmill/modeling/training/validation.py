@@ -18,7 +18,7 @@ from clickmill.metrics.counts import MOST_SCORES, PROBABILITY_CLIP, Metrics, Sco
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import metric_spec, over_all_ranks
 from clickmill.modeling.evaluation.meter import Meter
-from clickmill.modeling.evaluation.stored_scores import SCORES_FILE, held_out_sample, write_scores
+from clickmill.modeling.evaluation.stored_scores import held_out_sample, write_scores
 from clickmill.modeling.training.batches import Batch, Targets, validation_batches
 from clickmill.modeling.training.learner import Learner
 from clickmill.storage.store import Spec
@@ -75,11 +75,11 @@ class Validator:
         known = None if compact else self._fp32_metrics.get(result.result_step)
         val = known or self._count("val", fp32=True).metrics()
         test = self._count("test", fp32=True)
-        result = replace(result, val=val, test=test.metrics(), curves=test.curves())
-        return replace(result, sample_scores=self._save_sample_scores())
+        self._save_sample_scores()
+        return replace(result, val=val, test=test.metrics(), curves=test.curves())
 
-    def _save_sample_scores(self) -> str:
-        """Store the samples' scores for later stages, and return the file's name."""
+    def _save_sample_scores(self) -> None:
+        """Store the samples' scores for later stages."""
         world, by_split = self._learner.world, {}
         for split, rows in self._samples.items():
             scores = self._scores.get(split) or [each for _, each, _ in self._scored(rows, True)]
@@ -88,7 +88,6 @@ class Validator:
             by_split[split] = np.concatenate(world.gather(unpadded.cpu().numpy()))
         if world.rank == 0:
             write_scores(self._spec.folder, by_split)
-        return SCORES_FILE
 
     def _count(self, split: str, fp32: bool) -> ScoreCounts | Meter:
         return self._count_scored(self._rows[split], self._scored(self._rows[split], fp32, split))

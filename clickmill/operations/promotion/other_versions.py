@@ -162,8 +162,9 @@ def _parse_again(run: Run, rows: RowSet, schema: Schema) -> Shards:
     own, data, store = rows.shards.schema, run.recipe.data, run.journal.store
     both = _both_schemas(own, schema)
     optional = {*both.with_clock(None).features} - {*own.features}
-    data = data.model_copy(update={"optional_columns": sorted({*data.optional_columns, *optional})})
-    recipe = run.recipe.model_copy(update={"data": data})
+    recipe = run.recipe.changed(
+        "data", optional_columns=sorted({*data.optional_columns, *optional})
+    )
 
     def build(folder: str) -> dict[str, Any]:
         from clickmill.data.shards.preprocess import list_shards, parse_files
@@ -173,7 +174,7 @@ def _parse_again(run: Run, rows: RowSet, schema: Schema) -> Shards:
             return to_record(list_shards(spec, both, parse_files(spec, both, Events()), Events()))
 
     contents = sorted(source.content for source in sources)
-    key = fingerprint(["columns", contents, data.parse_key(both), data.max_bad_rows])
+    key = fingerprint(["columns", contents, recipe.data.parse_key(both), data.max_bad_rows])
     manifests = Manifests({"preprocess": store.produce("columns", key, build).path})
     totals = dict.fromkeys(digests, 0)
     for shard, count in zip(rows.shards.shard_of, rows.shards.block_rows, strict=True):
