@@ -1,6 +1,6 @@
 import pytest
 
-from clickmill.data.files import remote
+from clickmill.data.files import web
 from clickmill.data.readers import columnar, text
 from tests.data.web import serving
 
@@ -17,6 +17,6 @@ def small_pieces():
 @pytest.fixture
 def site(monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
-    monkeypatch.setattr(remote, "_RETRY", remote._RETRY.new(backoff_factor=0))
+    monkeypatch.setattr(web, "_RETRY", web._RETRY.new(backoff_factor=0))
     with serving() as served:
         yield served

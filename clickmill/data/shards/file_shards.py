@@ -12,8 +12,8 @@ from clickmill import storage
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.core.resources import cores
-from clickmill.data.files.remote import Advance
 from clickmill.data.files.unpacking import is_plain
+from clickmill.data.files.web import Advance
 from clickmill.data.readers.parsing import Parser, Piece
 from clickmill.data.readers.reader import Log, in_order, open_log
 from clickmill.data.readers.rejects import Reject

@@ -25,8 +25,8 @@ from clickmill.core import urls
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.events import Events
 from clickmill.core.resources import describe_bytes
-from clickmill.data.files.remote import TIMEOUT_SECONDS, Advance, Refused, bytes_in, transfer
 from clickmill.data.files.unpacking import unpacked
+from clickmill.data.files.web import TIMEOUT_SECONDS, Advance, Refused, bytes_in, transfer
 
 HUB = "https://huggingface.co"
 _KAGGLE_TERMS = (

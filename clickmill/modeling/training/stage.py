@@ -12,7 +12,8 @@ from clickmill.modeling.training.learner import Learner
 from clickmill.modeling.training.loop import PROFILE_FOLDER, Loop, Losses, Reporter, profiled
 from clickmill.modeling.training.mllog import MLLog
 from clickmill.modeling.training.plan import TrainingPlan, resolve_plan
-from clickmill.modeling.training.ranks.world import World, report_transport, set_cuda_arithmetic
+from clickmill.modeling.training.ranks.gpu_faults import report_transport
+from clickmill.modeling.training.ranks.world import World, set_cuda_arithmetic
 from clickmill.modeling.training.validation import Validator
 from clickmill.storage.store import Spec
 

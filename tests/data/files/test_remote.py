@@ -17,7 +17,7 @@ import pytest
 from clickmill.config.data import DataConfig
 from clickmill.config.operations import ScheduleConfig
 from clickmill.core.errors import UserError
-from clickmill.data.files import remote
+from clickmill.data.files import remote, web
 from clickmill.data.files.listing import status
 from clickmill.data.init.draft import draft_recipe
 from clickmill.data.sources.discovery import expand, find_sources, survey
@@ -78,7 +78,7 @@ def test_a_download_is_resumed_only_while_the_file_is_the_same(tmp_path, site):
     old, new = b"a" * 2**21, b"b" * 2**21
     for name, later in (("same", old), ("replaced", new)):
         site.files["/day"], site.cuts["/day"] = old, [2**20]
-        remote.transfer(
+        web.transfer(
             f"{site.address}/day",
             str(tmp_path / name),
             advance=lambda count, later=later: site.files.update({"/day": later}),
@@ -95,25 +95,25 @@ def test_a_cut_off_download_with_a_content_encoding_starts_again(tmp_path, site,
     packed = gzip.compress(whole, 1)
     site.files["/day"], site.headers["/day"] = packed, {"Content-Encoding": "gzip"}
     site.cuts["/day"] = [len(packed) // 2]
-    remote.transfer(f"{site.address}/day", str(tmp_path / "day"))
+    web.transfer(f"{site.address}/day", str(tmp_path / "day"))
     assert (tmp_path / "day").read_bytes() == whole
 
     # An earlier process left these decoded bytes.
     (tmp_path / "day").write_bytes(whole[: len(whole) // 2])
-    remote.transfer(f"{site.address}/day", str(tmp_path / "day"))
+    web.transfer(f"{site.address}/day", str(tmp_path / "day"))
     assert (tmp_path / "day").read_bytes() == whole
 
     site.cuts["/day"] = [len(packed) // 2] * 9
-    with pytest.raises(remote.Refused, match="cut"):
-        remote.transfer(f"{site.address}/day", str(tmp_path / "other"))
+    with pytest.raises(web.Refused, match="cut"):
+        web.transfer(f"{site.address}/day", str(tmp_path / "other"))
 
 
 @pytest.mark.parametrize(
     ("header", "waits"),
     [
         ("7", [7]),
-        ("86400", [remote.LONGEST_WAIT_SECONDS]),
-        ("Fri, 31 Dec 2100 23:59:59 GMT", [remote.LONGEST_WAIT_SECONDS]),
+        ("86400", [web.LONGEST_WAIT_SECONDS]),
+        ("Fri, 31 Dec 2100 23:59:59 GMT", [web.LONGEST_WAIT_SECONDS]),
         ("soon", []),
     ],
 )

@@ -1,12 +1,15 @@
-"""Diagnosing CUDA and NCCL errors, and naming their remedies. This module imports no torch."""
+"""Diagnoses CUDA's and NCCL's errors and slow transports, with remedies. It imports no torch."""
 
 import glob
 import os
 import re
 import resource
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 from clickmill.core.errors import Exhausted
+from clickmill.core.events import Events
 from clickmill.core.resources import describe_bytes
 
 _RDMA_DEVICES = "/dev/infiniband/uverbs*"
@@ -38,6 +41,13 @@ _EXHAUSTED = {
 _TORCH_OUT_OF_MEMORY = re.compile(r"CUDA (error: )?out of memory(\. Tried to allocate [\d.]+ \w+)?")
 _LAST_ERROR = re.compile(r"Last error:\s*(.*)", re.DOTALL)
 _WARNING = re.compile(r"NCCL WARN (.*)")
+_CONNECTION = re.compile(r" via (P2P|SHM|(?:COLL)?NET/[^/\n]+)(\S*)")
+_TRANSPORTS = {
+    "P2P": "NVLink or PCIe",
+    "SHM": "shared memory",
+    "NET/IB": "InfiniBand or RoCE",
+    "NET/Socket": "TCP",
+}
 
 
 def check_locked_memory() -> None:
@@ -52,6 +62,40 @@ def check_locked_memory() -> None:
         raise Exhausted(
             f"{os.uname().nodename} has RDMA devices, but its memlock limit (ulimit -l) is "
             f"{describe_bytes(limit)}, which is too low for NCCL. {_RAISE_MEMLOCK}"
+        )
+
+
+def keep_nccl_log(log: Path) -> Path | None:
+    """Send NCCL's log to ``log``, unless the user has configured it. Call before NCCL starts."""
+    level = os.environ.get("NCCL_DEBUG", "").upper()
+    if level in ("INFO", "TRACE") or "NCCL_DEBUG_FILE" in os.environ:
+        return None
+    log.parent.mkdir(parents=True, exist_ok=True)
+    log.touch()
+    os.environ.update(NCCL_DEBUG="INFO", NCCL_DEBUG_SUBSYS="INIT", NCCL_DEBUG_FILE=str(log))
+    return log
+
+
+def report_transport(log: Path | None, gather: Callable[[Any], list[Any]], events: Events) -> None:
+    """Report the transports in NCCL's log. Every rank must call this, after a first collective."""
+    local = _CONNECTION.findall(log.read_text(errors="replace")) if log else []
+    found = {(kind, "GDRDMA" in rest) for each in gather({*local}) for kind, rest in each}
+    if not found:
+        events.note(
+            "speed",
+            "NCCL's transport is not known, so TCP between nodes would go unnoticed. Unset "
+            "NCCL_DEBUG and NCCL_DEBUG_FILE, or look for ' via ' in NCCL's own log.",
+        )
+        return
+    named = [(_TRANSPORTS.get(kind, kind), direct) for kind, direct in found]
+    names = sorted(f"{name} with GPUDirect" if direct else name for name, direct in named)
+    events.info(f"NCCL connects the GPUs by {', and by '.join(names)}. Its own log is {log}.")
+    if any(kind == "NET/Socket" for kind, _ in found):
+        events.note(
+            "speed",
+            "NCCL uses TCP between GPUs, so they will spend much of each step waiting. Give the "
+            "job the nodes' InfiniBand or RoCE devices (on Kubernetes, launch.rdma_resource) and "
+            "an image with libibverbs, or your cloud's NCCL plugin.",
         )
 
 

@@ -1,0 +1,103 @@
+"""The server's Prometheus metrics."""
+
+import os
+import threading
+from collections.abc import Mapping
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+import psutil
+from prometheus_client import (
+    CollectorRegistry,
+    Counter,
+    Gauge,
+    Histogram,
+    generate_latest,
+    multiprocess,
+)
+
+from clickmill.serving.following import Follower, Served
+
+_PREFIX = "clickmill"
+_SECONDS = (0.0005, 0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.25, 1, 5)
+_SCORES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.8, 0.9)
+_SCORES_PER_REQUEST = 8
+#: The denominator of each share.
+_SHARES = {"missing": "rows", "unknown": "ids"}
+
+
+class Monitor:
+    """Counts a worker's requests, scores and inputs, shared in ``PROMETHEUS_MULTIPROC_DIR``."""
+
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        counter = partial(Counter, namespace=_PREFIX, registry=registry)
+        gauge = partial(Gauge, namespace=_PREFIX, registry=registry, multiprocess_mode="liveall")
+
+        def histogram(name: str, text: str, label: str, buckets: tuple[float, ...]) -> Histogram:
+            return Histogram(name, text, [label], _PREFIX, registry=registry, buckets=buckets)
+
+        self._requests = counter("requests", "Answers, errors among them.", ["route", "status"])
+        self._seconds = histogram("request_seconds", "Time to an answer.", "route", _SECONDS)
+        self._rows = counter("rows", "Rows that were scored.", ["version"])
+        self._scores = histogram("score", "Up to 8 scores of each request.", "label", _SCORES)
+        self._version = gauge("model_version", "The version that is served; 0 if it has none.")
+        self._stale = gauge("model_stale", "1 while the alias cannot be followed.")
+        about = "Sampled rows, those missing, ids, and those unknown."
+        self._counts = counter("column_values", about, ["column", "kind"])
+        self._shares = {}
+        for kind in _SHARES:
+            about = f"Share of {kind} values: in this version's requests, and on validation rows."
+            self._shares[kind] = gauge(f"{kind}_share", about, ["column", "source"])
+        self._lock = threading.Lock()
+        self._counted: tuple[object, dict[str, dict[str, int]]] = None, {}
+
+    def answered(self, route: str, status: int, seconds: float) -> None:
+        self._requests.labels(route, status).inc()
+        self._seconds.labels(route).observe(seconds)
+
+    def scored(self, served: Served, scores: Mapping[str, np.ndarray]) -> None:
+        for label, values in scores.items():
+            histogram = self._scores.labels(label)
+            for value in values[:: len(values) // _SCORES_PER_REQUEST + 1].tolist():
+                histogram.observe(value)
+        self._rows.labels(served.version.number or 0).inc(len(values))
+
+    def refresh(self, follower: Follower) -> None:
+        """Update the version and column metrics, which cost too much to update per request."""
+        with self._lock:
+            served = follower.served
+            self._version.set(served.version.number or 0)
+            self._stale.set(follower.problem is not None)
+            totals, (tally, before) = served.tally.totals(), self._counted
+            if tally is not served.tally:
+                for column in before:
+                    self._publish_shares(column, {}, {})
+                before = {}
+            for column, counts in totals.items():
+                for kind, count in counts.items():
+                    earlier = before.get(column, {}).get(kind, 0)
+                    self._counts.labels(column, kind).inc(count - earlier)
+                self._publish_shares(column, counts, served.tally.validation.get(column, {}))
+            self._counted = served.tally, totals
+
+    def text(self) -> bytes:
+        """The metrics of all workers."""
+        if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
+            return generate_latest(self._registry)
+        for file in Path(folder).glob("gauge_live*.db"):
+            if not psutil.pid_exists(pid := int(file.stem.rpartition("_")[2])):
+                multiprocess.mark_process_dead(pid)
+        multiprocess.MultiProcessCollector(registry := CollectorRegistry())
+        return generate_latest(registry)
+
+    def _publish_shares(
+        self, column: str, counts: Mapping[str, int], validation: Mapping[str, float | None]
+    ) -> None:
+        for kind, whole in _SHARES.items():
+            if kind in counts or not counts:
+                live = counts[kind] / counts[whole] if counts.get(whole) else None
+                for source, share in (("requests", live), ("validation", validation.get(kind))):
+                    gauge = self._shares[kind].labels(column, source)
+                    gauge.set(np.nan if share is None else share)
