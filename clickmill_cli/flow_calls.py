@@ -29,7 +29,6 @@ def run_flow(
     terminal: Terminal,
     name: Literal["pipeline", "backfill", "sweep"],
     recipe: Recipe,
-    as_json: bool,
     **parameters: Any,
 ) -> None:
     """Run the named flow and print its result. It is imported while the Prefect server starts."""
@@ -51,9 +50,7 @@ def run_flow(
         viewer.set(listener)
         result = flow(recipe=recipe, **parameters)
     assert isinstance(result, dict)
-    if as_json:
-        terminal.print_json(result)
-        return
+    terminal.print_json(result)
     terminal.print()
     if name == "pipeline":
         _print_run(terminal, recipe, result)
@@ -109,7 +106,7 @@ def _relative(path: Any) -> str:
     return os.path.relpath(path) if inside else str(path)
 
 
-def print_jobs(terminal: Terminal, recipe: Recipe, until: str, as_json: bool) -> None:
+def print_jobs(terminal: Terminal, recipe: Recipe, until: str) -> None:
     """Print the scripts or manifests of the jobs that a run would launch, for ``--dry-run``."""
     from components.app import preview_jobs
 
@@ -118,9 +115,7 @@ def print_jobs(terminal: Terminal, recipe: Recipe, until: str, as_json: bool) ->
     jobs = preview_jobs(recipe, terminal.workspace.store.root, until)
     for remark in remarks(recipe.launch):
         terminal.say(f"Note: {remark}", "yellow")
-    if as_json:
-        terminal.print_json({"scheduler": recipe.launch.scheduler, "jobs": jobs})
-        return
+    terminal.print_json({"scheduler": recipe.launch.scheduler, "jobs": jobs})
     for stage, text in jobs.items():
         terminal.say(f"The {stage} job. KEY and ATTEMPT stand for folders that a run chooses.")
         terminal.print(text)

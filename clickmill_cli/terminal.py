@@ -40,7 +40,11 @@ _STYLES = {"stop": "red", "hold": "yellow", "note": ""}
 
 @dataclass(frozen=True)
 class Terminal:
-    """A command's console. ``print`` writes results to stdout, ``say`` messages to stderr."""
+    """A command's console. ``print`` writes results to stdout, ``say`` messages to stderr.
+
+    A command gives its result both ways: ``print_json`` writes only with ``--json``, and the other
+    ``print`` methods only without it.
+    """
 
     workspace: "Workspace"
     out: Console
@@ -57,7 +61,9 @@ class Terminal:
         self.out.print(as_text(message, style))
 
     def print_json(self, record: Mapping[str, Any]) -> None:
-        print(json.dumps({"format_version": 1, **record}, indent=1), file=self.out.file, flush=True)
+        if self.out.quiet:
+            text = json.dumps({"format_version": 1, **record}, indent=1)
+            print(text, file=self.out.file, flush=True)
 
     def print_fields(self, fields: Mapping[str, str]) -> None:
         """Print titles and values, never wrapped, so that paths and commands can be copied."""
@@ -84,7 +90,9 @@ def as_text(message: str, style: str = "") -> Text:
 
 
 @contextmanager
-def session(workdir: Path | None, logged: bool = False) -> Iterator[Terminal]:
+def session(
+    workdir: Path | None, as_json: bool = False, logged: bool = False
+) -> Iterator[Terminal]:
     """Run a command: set the environment, silence libraries, and turn errors into exit statuses.
 
     A ``logged`` command has a work folder and keeps a log in it.
@@ -92,7 +100,7 @@ def session(workdir: Path | None, logged: bool = False) -> Iterator[Terminal]:
     from clickmill.operations import environment
 
     out, err = _console(1), _console(2)
-    log, workspace = None, None
+    log, workspace, out.quiet = None, None, as_json
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         workspace = environment.prepare(workdir, create=logged)

@@ -30,14 +30,12 @@ def runs(
     workdir: Workdir = None,
 ) -> None:
     """List runs, the newest first."""
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         from clickmill.operations.registry.client import connect_existing
         from clickmill.operations.registry.lineage import list_runs
 
         found = list_runs(connect_existing(terminal.workspace), name, limit)
-        if as_json:
-            terminal.print_json({"runs": found})
-            return
+        terminal.print_json({"runs": found})
         titles = ["Run", "Name", "Started", "Trigger", "Status", "Test AUC", "Version"]
         terminal.print_table(titles, [_run_row(run) for run in found])
 
@@ -46,17 +44,15 @@ def show(
     reference: Reference, at: At = None, as_json: Json = False, workdir: Workdir = None
 ) -> None:
     """Show a run's or a version's lineage."""
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         from clickmill.operations.registry.client import connect_existing
         from clickmill.operations.registry.lineage import describe
 
         client = connect_existing(terminal.workspace)
         record = describe(client, _resolve(client, reference, at))
-        if as_json:
-            terminal.print_json(record)
-        else:
-            terminal.print_fields(_lineage_fields(record))
-            terminal.print_findings(record["findings"])
+        terminal.print_json(record)
+        terminal.print_fields(_lineage_fields(record))
+        terminal.print_findings(record["findings"])
 
 
 def fetch(
@@ -72,7 +68,7 @@ def fetch(
     workdir: Workdir = None,
 ) -> None:
     """Download a run's or a version's export, checkpoint, recipe or report."""
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         from clickmill import storage
         from clickmill.modeling.checkpoints.index import verify_checkpoint
         from clickmill.operations.registry import artifacts, lineage, references
@@ -95,10 +91,8 @@ def fetch(
         except DamagedError as error:
             storage.remove(str(path))
             raise artifacts.damaged_copy(error, path, f"run {run_id}") from None
-        if as_json:
-            terminal.print_json({"path": str(path), "mlflow_run_id": target.run_id})
-        else:
-            terminal.print(f"Fetched the {artifact} of run {target.run_id} to {path}")
+        terminal.print_json({"path": str(path), "mlflow_run_id": target.run_id})
+        terminal.print(f"Fetched the {artifact} of run {target.run_id} to {path}")
 
 
 def parse_time(text: str) -> float:

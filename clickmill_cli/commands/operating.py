@@ -56,7 +56,7 @@ def deploy(
     """Register a recipe with an existing Prefect server and work pool."""
     from clickmill_cli.servers import join_running_prefect
 
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         loaded = recipe_from(recipe, data, settings)
         if not join_running_prefect(terminal.workspace):
             raise UserError(
@@ -66,13 +66,11 @@ def deploy(
         from flows.deployments import deploy_to_pool
 
         result = deploy_to_pool(terminal.workspace, loaded, pool, image)
-        if as_json:
-            terminal.print_json(result)
-        else:
-            terminal.print(f"Deployed {result['deployment']} to the pool {pool}: {result['url']}")
-            terminal.print(f"Backfills start from {result['backfill_url']}")
-            terminal.print(f"Sweeps start from {result['sweep_url']}")
-            terminal.print(f"Its runs will use the work folder {result['workdir']}.")
+        terminal.print_json(result)
+        terminal.print(f"Deployed {result['deployment']} to the pool {pool}: {result['url']}")
+        terminal.print(f"Backfills start from {result['backfill_url']}")
+        terminal.print(f"Sweeps start from {result['sweep_url']}")
+        terminal.print(f"Its runs will use the work folder {result['workdir']}.")
 
 
 def status(
@@ -83,7 +81,7 @@ def status(
     workdir: Workdir = None,
 ) -> None:
     """Fail if the champion is stale or degraded, the data is stale, or nightly runs go wrong."""
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         loaded = recipe_from(recipe, data, settings)
         from clickmill.operations.promotion.status import status_of
         from clickmill.operations.registry.client import connect
@@ -91,9 +89,7 @@ def status(
 
         workspace = terminal.workspace
         found = status_of(connect(workspace) if workspace.has_records else None, loaded)
-        if as_json:
-            terminal.print_json(found)
-            raise Exit(0 if found["ok"] else 1)
+        terminal.print_json(found)
         fields = {"Name": found["name"]}
         aged = [("Champion", "version", "version "), ("Data", "newest_file", "")]
         for title, key, subject in aged:
@@ -120,12 +116,12 @@ def promote(
     workdir: Workdir = None,
 ) -> None:
     """Make a version the champion regardless of its metrics, and compare it with the old one."""
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         from clickmill.operations.registry.aliases import promote
         from clickmill.operations.registry.client import connect_to_change
 
         name, move = promote(connect_to_change(terminal.workspace), reference, reason)
-        record = _report_move(terminal, "promoted", name, move, as_json)
+        record = _report_move(terminal, "promoted", name, move)
         # Compare only after the alias has moved: an urgent promotion must not wait for scoring.
         if move and move.previous:
             try:
@@ -133,9 +129,8 @@ def promote(
                 record["comparison"] = compare_models(terminal, *models, [], [])
             except ClickmillError as error:
                 terminal.say(f"The two versions cannot be compared: {error}", "yellow")
-        if as_json:
-            terminal.print_json(record)
-        elif "comparison" in record:
+        terminal.print_json(record)
+        if "comparison" in record:
             terminal.print()
             print_comparison(terminal, record["comparison"])
 
@@ -147,19 +142,16 @@ def rollback(
     workdir: Workdir = None,
 ) -> None:
     """Restore the previous champion."""
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         from clickmill.operations.registry.aliases import rollback
         from clickmill.operations.registry.client import connect_to_change
 
         move = rollback(connect_to_change(terminal.workspace), name, reason)
-        record = _report_move(terminal, "rolled-back", name, move, as_json)
-        if as_json:
-            terminal.print_json(record)
+        record = _report_move(terminal, "rolled-back", name, move)
+        terminal.print_json(record)
 
 
-def _report_move(
-    terminal: Terminal, event: str, name: str, move: "Move | None", as_json: bool
-) -> dict[str, Any]:
+def _report_move(terminal: Terminal, event: str, name: str, move: "Move | None") -> dict[str, Any]:
     """Back up the registry, tell Prefect and the user, and return the record for ``--json``."""
     from clickmill.operations.registry.database import try_to_back_up
     from clickmill.operations.registry.lineage import describe_move
@@ -174,8 +166,7 @@ def _report_move(
         text = f"{message} Reason: {move.reason}"
         if problem := announce(terminal.workspace, f"model.{event}", name, text, details):
             terminal.warn(f"no Prefect event was sent. {problem}")
-    if not as_json:
-        terminal.print(message)
+    terminal.print(message)
     return {"name": name, "move": describe_move(move) if move else None}
 
 
@@ -196,7 +187,7 @@ def gc(
     workdir: Workdir = None,
 ) -> None:
     """Free old stage outputs, and MLflow's copies of them."""
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         given = {"days": days, "champions": champions}
         settings = [f"retention.{key}={value}" for key, value in given.items() if value is not None]
         loaded = recipe_from(recipe, [], settings)
@@ -211,10 +202,7 @@ def gc(
         if not terminal.workspace.owns_store:
             terminal.say(SHARED_STORE, "yellow")
         total = sum(item.bytes for item in freed)
-        if as_json:
-            items = [asdict(item) for item in freed]
-            terminal.print_json({"dry_run": dry_run, "bytes": total, "freed": items})
-            return
+        terminal.print_json({"dry_run": dry_run, "bytes": total, "freed": [*map(asdict, freed)]})
         if freed:
             lines = [[item.what, describe_bytes(item.bytes), item.location] for item in freed]
             terminal.print_table(["What", "Size", "Where"], lines)

@@ -43,7 +43,7 @@ def predict(
     from clickmill.operations.registry.locating import export_at
     from clickmill.operations.result import describe_metrics
 
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         found, target = expand(files), _absolute(out)
         cluster: AbstractContextManager[None] = nullcontext()
         if dask_address:
@@ -59,9 +59,7 @@ def predict(
             from clickmill.serving.predict import predict_files
 
             result = predict_files(folder, files, target, Events(listener), settings or [], device)
-        if as_json:
-            terminal.print_json({"out": target, **result})
-            return
+        terminal.print_json({"out": target, **result})
         terminal.print(f"Wrote {result['rows']:,} scores to {out}.")
         if result["metrics"]:
             terminal.print(f"Against the rows' labels: {describe_metrics(result['metrics'])}.")
@@ -111,7 +109,7 @@ def evaluate(
     from clickmill.operations.registry.locating import checkpoint_at
     from clickmill.operations.result import metric_fields
 
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         found = expand(files)
         with (
             showing_progress(terminal, "scoring") as listener,
@@ -120,10 +118,8 @@ def evaluate(
             from clickmill.serving.from_checkpoint import evaluate_files
 
             metrics = evaluate_files(folder, found, Events(listener), settings or [], device)
-        if as_json:
-            terminal.print_json({"metrics": metrics})
-        else:
-            terminal.print_fields(metric_fields(metrics))
+        terminal.print_json({"metrics": metrics})
+        terminal.print_fields(metric_fields(metrics))
 
 
 def export(
@@ -145,7 +141,7 @@ def export(
     from clickmill.operations.registry.locating import checkpoint_at
     from clickmill.operations.result import describe_metrics, quantized_record
 
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         found, target = expand(data) if data else [], unused_path(out)
         with (
             showing_progress(terminal, "exporting") as listener,
@@ -155,10 +151,8 @@ def export(
 
             result = export_again(folder, str(target), found, Events(listener), settings or [])
         quantized, metrics = from_record(QuantizeManifest, result["quantized"]), result["metrics"]
-        if as_json:
-            record = {"out": str(target), **result, "quantized": quantized_record(quantized)}
-            terminal.print_json(record)
-            return
+        record = {"out": str(target), **result, "quantized": quantized_record(quantized)}
+        terminal.print_json(record)
         gate = "not run, so what quantizing cost is unknown; --data measures it"
         if metrics:
             gate = f"passed on {metrics['rows']:,} rows; AUC lost: {quantized.auc_loss:.6f}"
@@ -184,12 +178,10 @@ def compare(
     workdir: Workdir = None,
 ) -> None:
     """Compare two models on rows that neither has learnt."""
-    with session(workdir, logged=True) as terminal:
+    with session(workdir, as_json, logged=True) as terminal:
         result = compare_models(terminal, first, second, files or [], settings or [])
-        if as_json:
-            terminal.print_json(result)
-        else:
-            print_comparison(terminal, result)
+        terminal.print_json(result)
+        print_comparison(terminal, result)
 
 
 def compare_models(

@@ -18,20 +18,18 @@ _RECIPE = Path("recipe.toml")
 
 def doctor(as_json: Json = False, workdir: Workdir = None) -> None:
     """Show versions and devices, and what is wrong with them."""
-    with session(workdir) as terminal:
+    with session(workdir, as_json) as terminal:
         from clickmill_cli.doctor import diagnose
 
         checks = diagnose()
         problems = [check for check in checks if check.problem]
-        if as_json:
-            terminal.print_json({"ok": not problems, "findings": [*map(vars, checks)]})
-        else:
-            terminal.print_fields({check.name: check.value for check in checks})
-            terminal.print()
-            for check in problems:
-                terminal.print(f"Problem with {check.name}: {check.problem}", "red")
-            if not problems:
-                terminal.print("No problems found.", "green")
+        terminal.print_json({"ok": not problems, "findings": [*map(vars, checks)]})
+        terminal.print_fields({check.name: check.value for check in checks})
+        terminal.print()
+        for check in problems:
+            terminal.print(f"Problem with {check.name}: {check.problem}", "red")
+        if not problems:
+            terminal.print("No problems found.", "green")
         raise Exit(1 if problems else 0)
 
 

@@ -27,7 +27,7 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
     from clickmill.config.recipe import BUILT_IN
     from clickmill_cli.flow_calls import run_flow
 
-    with session(workdir, logged=True) as terminal:
+    with session(workdir, as_json, logged=True) as terminal:
         data = terminal.workspace.root / "demo" / "synthetic_clicks.tsv"
         recipe = recipe_from(str(BUILT_IN / "demo.toml"), [str(data)], settings)
         terminal.say(
@@ -42,7 +42,7 @@ def demo(settings: Settings = None, as_json: Json = False, workdir: Workdir = No
         if launch.device == "auto" and (gpus := _count_gpus()) < launch.world_size:
             terminal.say(f"It trains on the CPU (ranks: {launch.world_size}, GPUs here: {gpus}).")
             recipe = recipe.changed("launch", device="cpu")
-        run_flow(terminal, "pipeline", recipe, as_json)
+        run_flow(terminal, "pipeline", recipe)
 
 
 def run(
@@ -67,7 +67,7 @@ def run(
     """Turn click logs into a registered model, reusing finished stages."""
     from clickmill_cli.flow_calls import print_jobs, run_flow
 
-    with session(workdir, logged=not dry_run) as terminal:
+    with session(workdir, as_json, logged=not dry_run) as terminal:
         if context.args:
             raise UserError(
                 f"{context.args[0]} is one argument too many. Each file takes its own --data, and "
@@ -78,9 +78,9 @@ def run(
         moment = [] if as_of is None else [f"data.as_of={as_of}"]
         loaded = recipe_from(recipe, data, [*(settings or []), *moment])
         if dry_run:
-            print_jobs(terminal, loaded, until, as_json)
+            print_jobs(terminal, loaded, until)
         else:
-            run_flow(terminal, "pipeline", loaded, as_json, **choices)
+            run_flow(terminal, "pipeline", loaded, **choices)
 
 
 def backfill(
@@ -102,10 +102,10 @@ def backfill(
     """Train on a range of past days, each warm-starting from the day before."""
     from clickmill_cli.flow_calls import run_flow
 
-    with session(workdir, logged=True) as terminal:
+    with session(workdir, as_json, logged=True) as terminal:
         days = {"from_day": parse_day("--from", from_day), "to_day": parse_day("--to", to_day)}
         loaded = recipe_from(recipe, data, settings)
-        run_flow(terminal, "backfill", loaded, as_json, promote=promote, **days)
+        run_flow(terminal, "backfill", loaded, promote=promote, **days)
 
 
 def sweep(
@@ -122,9 +122,9 @@ def sweep(
     """Search for the settings with the best validation AUC. Nothing is registered."""
     from clickmill_cli.flow_calls import run_flow
 
-    with session(workdir, logged=True) as terminal:
+    with session(workdir, as_json, logged=True) as terminal:
         loaded = recipe_from(recipe, data, settings)
-        run_flow(terminal, "sweep", loaded, as_json, trials=trials, parallel=parallel)
+        run_flow(terminal, "sweep", loaded, trials=trials, parallel=parallel)
 
 
 def plan(
@@ -137,14 +137,12 @@ def plan(
     """Show how the tables would be sharded, and each rank's memory."""
     from clickmill_cli.flow_calls import plan_for
 
-    with session(workdir, logged=True) as terminal:
+    with session(workdir, as_json, logged=True) as terminal:
         loaded = recipe_from(recipe, data, settings)
         with showing_progress(terminal, "planning") as listener:
             report = plan_for(terminal.workspace, loaded, listener)
-        if as_json:
-            terminal.print_json(report.to_json())
-        else:
-            terminal.print(report.text())
+        terminal.print_json(report.to_json())
+        terminal.print(report.text())
 
 
 def _count_gpus() -> int:
@@ -168,7 +166,8 @@ def dlrm(context: Context) -> None:
     from clickmill.dlrm.translate import translate
     from clickmill_cli.flow_calls import run_flow
 
-    with session(flags.workdir and Path(flags.workdir), logged=not flags.dry_run) as terminal:
+    workdir = flags.workdir and Path(flags.workdir)
+    with session(workdir, flags.json, logged=not flags.dry_run) as terminal:
         translation = translate(flags, terminal.workspace.root / "demo")
         recipe = translation.recipe
         show = terminal.say if flags.json else terminal.print
@@ -180,8 +179,8 @@ def dlrm(context: Context) -> None:
             _check_plan(terminal, recipe, flags.print_sharding_plan)
         translation.generate()  # Also in a dry run, whose recipe names these files.
         if not flags.dry_run:
-            run_flow(terminal, "pipeline", recipe, flags.json)
-        elif flags.json:
+            run_flow(terminal, "pipeline", recipe)
+        else:
             terminal.print_json({"recipe": recipe.model_dump(mode="json", exclude_none=True)})
 
 
