@@ -90,9 +90,7 @@ def as_text(message: str, style: str = "") -> Text:
 
 
 @contextmanager
-def session(
-    workdir: Path | None, as_json: bool = False, logged: bool = False
-) -> Iterator[Terminal]:
+def session(workdir: Path | str | None, as_json: bool, logged: bool = False) -> Iterator[Terminal]:
     """Run a command: set the environment, silence libraries, and turn errors into exit statuses.
 
     A ``logged`` command has a work folder and keeps a log in it.

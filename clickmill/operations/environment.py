@@ -37,7 +37,7 @@ _UNLESS_SET = {
 }
 
 
-def prepare(workdir: Path | None = None, create: bool = True) -> Workspace:
+def prepare(workdir: Path | str | None = None, create: bool = True) -> Workspace:
     """Set this process's environment for a work folder, and ``create`` that if need be."""
     workspace = Workspace.current(workdir)
     os.environ.update(_UNLESS_SET | dict(os.environ) | ALWAYS)

@@ -1,31 +1,41 @@
-"""Scores files with an export, here or file by file on a cluster."""
+"""Scores files with an export, here or file by file on a cluster, and writes CSV or Parquet."""
 
+import os
+import re
 import secrets
 import threading
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.csv
+import pyarrow.parquet
 
 from clickmill import storage
 from clickmill.config.recipe import form_settings, reading_config
-from clickmill.core import workers
+from clickmill.core import urls, workers
 from clickmill.core.errors import UserError
 from clickmill.core.events import Event, Events
 from clickmill.data.readers.reader import in_order
+from clickmill.data.readers.rejects import csv_lines, inert
 from clickmill.data.sources.discovery import expand
 from clickmill.modeling.evaluation.meter import Meter
 from clickmill.schema.columns import CRITEO, Clock, Column, Role, Schema
 from clickmill.scorer.scorer import Scorer, score_columns
 from clickmill.scorer.skew import SKEW_RECORD, ColumnCounts
 from clickmill.serving.loading import open_export
-from clickmill.serving.score_files import Write, check_target, copy_scores, score_file
 from clickmill.serving.streaming import LogFiles
 
 #: Of each batch, so many rows are looked at for skew.
 _COUNTED_ROWS = 512
+#: Takes the rows' ids, and their probabilities as ``[labels, rows]``.
+Write = Callable[[pa.Array, np.ndarray], None]
+_PARQUET = (".parquet", ".pq")
+_OTHER_FORMATS = (".gz", ".bz2", ".xz", ".zst", ".zip", ".json", ".jsonl", ".arrow", ".xlsx")
+_GROUP_ROWS = 2**20
 
 
 @dataclass
@@ -56,13 +66,13 @@ def predict_files(
     ``settings`` are ``data.KEY=VALUE``, and describe the files.
     """
     files, given = expand(patterns), form_settings(settings, "id_column", "logged_negatives")
-    check_target(out, files)
+    _check_target(out, files)
     scorer = open_export(export, "cpu" if workers.is_remote() else device, threads=1)
     schema = _schema(scorer)
     config = reading_config(schema, scorer.inputs["files"], given)
     logs = LogFiles(files, config, schema, labelled=False)
     try:
-        with score_file(out, config.id_column, score_columns(scorer.labels)) as write:
+        with _score_file(out, config.id_column, score_columns(scorer.labels)) as write:
             if workers.is_remote():
                 totals = _Totals(Meter(logs.metric_spec), scorer.column_counts())
                 for more in _score_on_cluster(export, device, logs, out, write, events):
@@ -111,7 +121,7 @@ def _score_on_cluster(
         for (more, said), number in in_order(jobs, 2 * workers.slots()):
             for message in said:
                 events.warn(message)
-            copy_scores(parts[number], logs.config.id_column, write)
+            _copy_scores(parts[number], logs.config.id_column, write)
             storage.remove(parts[number])
             yield more
             events.progress("scoring", number + 1, len(parts), "files")
@@ -122,7 +132,7 @@ def _score_part(export: str, device: str, logs: LogFiles, part: str) -> tuple[_T
     said: list[Event] = []
     with storage.local_copy(export) as folder:
         scorer = open_export(folder, device, threads=1)
-        with score_file(part, logs.config.id_column, score_columns(scorer.labels)) as write:
+        with _score_file(part, logs.config.id_column, score_columns(scorer.labels)) as write:
             totals = _score(scorer, logs, write, Events(said.append))
     return totals, [event["message"] for event in said if event.get("level") == "warning"]
 
@@ -138,3 +148,65 @@ def _schema(scorer: Scorer) -> Schema:
         schema = replace(schema, columns=(Column(scorer.labels[0], Role.LABEL), *features))
     schema = schema.with_extras(Column(n, Role(role)) for n, role in measured.get("columns", ()))
     return replace(schema, segment_values=measured.get("segment_values", {}))
+
+
+@contextmanager
+def _score_file(out: str, id_column: str | None, names: list[str]) -> Iterator[Write]:
+    """Yield the writer of a scores file, which is atomic. ``names`` are the probability columns."""
+    writer = _parquet if out.lower().endswith(_PARQUET) else _csv
+    with storage.create(out) as sink, writer(sink, id_column, names) as write:
+        yield write
+
+
+def _copy_scores(part: str, id_column: str | None, write: Write) -> None:
+    """Append the rows of a Parquet file that ``_score_file`` wrote."""
+    with storage.local_copy(part) as path, pyarrow.parquet.ParquetFile(path) as file:
+        for batch in file.iter_batches():
+            ids, *scores = batch.columns if id_column else [pa.nulls(len(batch)), *batch.columns]
+            write(ids, np.stack(scores))
+
+
+def _check_target(out: str, inputs: Sequence[str]) -> None:
+    """Refuse an ``--out`` of another format, or one that would overwrite an input."""
+    if out.lower().endswith(_OTHER_FORMATS):
+        raise UserError(f"--out {out}: scores are CSV or Parquet. End it in .csv or .parquet.")
+    local = [file for file in inputs if not urls.is_remote(file)]
+    is_input = os.path.isfile(out) and any(os.path.samefile(out, file) for file in local)
+    if out in inputs or is_input or (os.path.exists(out) and not os.path.isfile(out)):
+        raise UserError(f"--out {out} is an input or not a regular file. Name a new file.")
+
+
+@contextmanager
+def _csv(sink: BinaryIO, id_column: str | None, names: list[str]) -> Iterator[Write]:
+    def write(ids: pa.Array, probabilities: np.ndarray) -> None:
+        table = pa.table([*probabilities], names)
+        if id_column:
+            safe = [text and inert(text) for text in ids.to_pylist()]
+            table = table.add_column(0, id_column, pa.array(safe, pa.string()))
+        pyarrow.csv.write_csv(table, sink, pyarrow.csv.WriteOptions(include_header=False))
+
+    header = [csv_lines([[name]])[:-1] for name in (id_column, *names) if name]
+    sink.write(b",".join(re.sub(rb'^"(probability\w*)"$', rb"\1", name) for name in header) + b"\n")
+    yield write
+
+
+@contextmanager
+def _parquet(sink: BinaryIO, id_column: str | None, names: list[str]) -> Iterator[Write]:
+    id_field = [(id_column, pa.string())] if id_column else []
+    schema = pa.schema([*id_field, *((name, pa.float32()) for name in names)])
+    waiting: list[pa.RecordBatch] = []
+
+    def flush() -> None:
+        writer.write_table(pa.Table.from_batches(waiting, schema), 2 * _GROUP_ROWS)
+        waiting.clear()
+
+    def write(ids: pa.Array, probabilities: np.ndarray) -> None:
+        columns = [ids.cast(pa.string())] if id_column else []
+        waiting.append(pa.record_batch([*columns, *probabilities], schema=schema))
+        if sum(map(len, waiting)) >= _GROUP_ROWS:
+            flush()
+
+    with pyarrow.parquet.ParquetWriter(sink, schema, use_dictionary=False) as writer:
+        yield write
+        if waiting:
+            flush()

@@ -9,7 +9,7 @@ from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.resources import describe_bytes
 from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir, recipe_from
 from clickmill_cli.commands.lookup import local_time
-from clickmill_cli.commands.predicting import compare_models, print_comparison
+from clickmill_cli.commands.predicting import show_comparison
 from clickmill_cli.terminal import Terminal, session
 
 if TYPE_CHECKING:
@@ -33,7 +33,7 @@ def up(
     """Start Prefect and MLflow, and run recipes on their schedules."""
     from clickmill_cli.servers.up import serve
 
-    with session(workdir, logged=True) as terminal:
+    with session(workdir, as_json=False, logged=True) as terminal:
         loaded = [recipe_from(recipe, [], []) for recipe in recipes or []]
         serve(terminal, loaded, host, {"prefect": prefect_port, "mlflow": mlflow_port})
         terminal.say("Stopped.")
@@ -124,15 +124,13 @@ def promote(
         record = _report_move(terminal, "promoted", name, move)
         # Compare only after the alias has moved: an urgent promotion must not wait for scoring.
         if move and move.previous:
+            models = f"{name}/{move.previous}", f"{name}/{move.version}"
+            terminal.print()
             try:
-                models = f"{name}/{move.previous}", f"{name}/{move.version}"
-                record["comparison"] = compare_models(terminal, *models, [], [])
+                record["comparison"] = show_comparison(terminal, *models, [], [])
             except ClickmillError as error:
                 terminal.say(f"The two versions cannot be compared: {error}", "yellow")
         terminal.print_json(record)
-        if "comparison" in record:
-            terminal.print()
-            print_comparison(terminal, record["comparison"])
 
 
 def rollback(
@@ -147,8 +145,7 @@ def rollback(
         from clickmill.operations.registry.client import connect_to_change
 
         move = rollback(connect_to_change(terminal.workspace), name, reason)
-        record = _report_move(terminal, "rolled-back", name, move)
-        terminal.print_json(record)
+        terminal.print_json(_report_move(terminal, "rolled-back", name, move))
 
 
 def _report_move(terminal: Terminal, event: str, name: str, move: "Move | None") -> dict[str, Any]:

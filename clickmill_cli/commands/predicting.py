@@ -2,7 +2,6 @@
 
 import os
 import re
-from collections.abc import Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -77,7 +76,7 @@ def serve(
     """Score over HTTP. With models:/NAME@ALIAS, follow the alias without a restart."""
     from clickmill_cli import servers
 
-    with session(workdir) as terminal:
+    with session(workdir, as_json=False) as terminal:
         from clickmill.operations import server
         from clickmill.serving.following import Version
 
@@ -179,25 +178,19 @@ def compare(
 ) -> None:
     """Compare two models on rows that neither has learnt."""
     with session(workdir, as_json, logged=True) as terminal:
-        result = compare_models(terminal, first, second, files or [], settings or [])
-        terminal.print_json(result)
-        print_comparison(terminal, result)
+        terminal.print_json(show_comparison(terminal, first, second, files or [], settings or []))
 
 
-def compare_models(
+def show_comparison(
     terminal: Terminal, first: str, second: str, files: list[str], settings: list[str]
 ) -> dict[str, Any]:
+    """Compare two models, print the result as text, and return it."""
     with showing_progress(terminal, "comparing") as listener:
+        from clickmill.modeling.evaluation.differences import in_words
         from clickmill.operations.experiments.compare import compare
+        from clickmill.operations.registry.lineage import describe_changes
 
-        return compare(terminal.workspace, first, second, files, Events(listener), settings)
-
-
-def print_comparison(terminal: Terminal, result: Mapping[str, Any]) -> None:
-    from clickmill.modeling.evaluation.differences import in_words
-    from clickmill.operations.registry.lineage import describe_changes
-
-    first, second = result["models"]
+        result = compare(terminal.workspace, first, second, files, Events(listener), settings)
     where = "test rows" if result["split"] == "test" else "rows of the files"
     rows = f"{result['rows']:,} {where}, which neither has learnt"
     if earlier := result["before_catch_up"]:
@@ -214,6 +207,7 @@ def print_comparison(terminal: Terminal, result: Mapping[str, Any]) -> None:
     titles = ["", "First", "Second", "Difference", "95% interval", "The second is"]
     terminal.print()
     terminal.print_table(titles, table)
+    return result
 
 
 def _absolute(out: str) -> str:

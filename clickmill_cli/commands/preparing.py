@@ -44,7 +44,7 @@ def init(
     settings: Settings = None,
 ) -> None:
     """Write a commented recipe from a sample of the rows, and show its decisions."""
-    with session(None) as terminal:
+    with session(None, as_json=False) as terminal:
         from clickmill import storage
         from clickmill.config.recipe import form_settings, parse_recipe
         from clickmill.data.init.draft import draft_recipe
@@ -82,7 +82,7 @@ def download(
     yes: Annotated[bool, Option("--yes", help="Accept the data's terms.")] = False,
 ) -> None:
     """Download one of Criteo's public data sets."""
-    with session(None) as terminal:
+    with session(None, as_json=False) as terminal:
         from clickmill.data.sources.download import TERMS, download, parse_days
 
         chosen = parse_days(name, days)

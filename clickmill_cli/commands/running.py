@@ -1,7 +1,6 @@
 """The commands around a run: demo, run, backfill, sweep, plan and dlrm."""
 
 import os
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Context, Exit, Option, echo
@@ -166,8 +165,7 @@ def dlrm(context: Context) -> None:
     from clickmill.dlrm.translate import translate
     from clickmill_cli.flow_calls import run_flow
 
-    workdir = flags.workdir and Path(flags.workdir)
-    with session(workdir, flags.json, logged=not flags.dry_run) as terminal:
+    with session(flags.workdir, flags.json, logged=not flags.dry_run) as terminal:
         translation = translate(flags, terminal.workspace.root / "demo")
         recipe = translation.recipe
         show = terminal.say if flags.json else terminal.print

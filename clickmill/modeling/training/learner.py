@@ -27,8 +27,7 @@ from clickmill.modeling.training.local.cpu import CpuBackend
 from clickmill.modeling.training.local.gpu import GpuBackend
 from clickmill.modeling.training.placement.sharding import make_sharding
 from clickmill.modeling.training.plan import TrainingPlan
-from clickmill.modeling.training.ranks.chunk_tasks import ChunkTasks
-from clickmill.modeling.training.ranks.world import World
+from clickmill.modeling.training.ranks.world import ChunkTasks, World
 from clickmill.storage.store import Spec
 
 #: The state tensors that each optimizer keeps per weight, by torch's names.

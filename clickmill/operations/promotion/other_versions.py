@@ -29,6 +29,7 @@ from clickmill.schema.rules import RowRule
 from clickmill.scorer.feature_layout import is_missing
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.scorer.kinds import KINDS
+from clickmill.scorer.scorer import FORMAT_VERSION, Scorer
 from clickmill.serving.loading import damage_named, verify_stored
 from clickmill.storage.store import Manifests, Spec, load_manifest
 
@@ -57,8 +58,6 @@ class Model:
         """The model of an export."""
 
         def load() -> "Score":
-            from clickmill.scorer.scorer import FORMAT_VERSION, Scorer
-
             storage.read_required(storage.join(folder, INPUTS_FILE), FORMAT_VERSION)
             with storage.local_copy(folder) as path, damage_named(folder):
                 return Scorer(path, torchscript=True).score
@@ -161,10 +160,8 @@ def _parse_again(run: Run, rows: RowSet, schema: Schema) -> Shards:
     sources = tuple(replace(s, times=limits[s.digest]) for s in run.sources if s.digest in digests)
     own, data, store = rows.shards.schema, run.recipe.data, run.journal.store
     both = _both_schemas(own, schema)
-    optional = {*both.with_clock(None).features} - {*own.features}
-    recipe = run.recipe.changed(
-        "data", optional_columns=sorted({*data.optional_columns, *optional})
-    )
+    optional = {*data.optional_columns} | ({*both.with_clock(None).features} - {*own.features})
+    recipe = run.recipe.changed("data", optional_columns=sorted(optional))
 
     def build(folder: str) -> dict[str, Any]:
         from clickmill.data.shards.preprocess import list_shards, parse_files

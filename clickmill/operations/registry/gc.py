@@ -116,8 +116,7 @@ class _Collector:
             in_scope = self.name in (None, record["name"])
             if in_scope:
                 self.own_keys |= keys
-            is_another_s = not in_scope and record["name"] is not None
-            if running or is_another_s or record["written"] >= self.cutoff:
+            if running or (record["name"] and not in_scope) or record["written"] >= self.cutoff:
                 self.outputs.update(ids.values())
                 # Where a run that has ended noted its output, the key's other attempts may go.
                 noted = {(stage, entry["key"]) for stage, entry in outputs.items()}

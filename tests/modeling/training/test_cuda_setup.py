@@ -14,9 +14,9 @@ from clickmill.config.launch import LaunchConfig
 from clickmill.config.train import TrainConfig
 from clickmill.core.events import Events
 from clickmill.modeling.training.ranks import world
-from clickmill.modeling.training.ranks.chunk_tasks import ChunkTasks
 from clickmill.modeling.training.ranks.gpu_faults import keep_nccl_log, report_transport
 from clickmill.modeling.training.ranks.world import (
+    ChunkTasks,
     set_cuda_arithmetic,
 )
 

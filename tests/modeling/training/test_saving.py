@@ -79,7 +79,7 @@ def test_a_best_model_in_memory_alone_outlives_sigterm(train, tmp_path):
 
 def wait_for_a_slow_rank(world):
     """The last rank's chunks end one at a time, each after three meetings of the ranks."""
-    from clickmill.modeling.training.ranks.chunk_tasks import ChunkTasks
+    from clickmill.modeling.training.ranks.world import ChunkTasks
 
     gates, heard = [threading.Event() for _ in range(3 * world.rank)], []
     meetings, all_reduce = itertools.count(1), torch.distributed.all_reduce

@@ -19,8 +19,7 @@ from clickmill.modeling.networks.resizing import Relabelling, Resizing
 from clickmill.modeling.training.checkpointing import resuming
 from clickmill.modeling.training.checkpointing.saving import Progress, discard
 from clickmill.modeling.training.learner import Learner
-from clickmill.modeling.training.ranks.chunk_tasks import ChunkTasks
-from clickmill.modeling.training.ranks.world import World
+from clickmill.modeling.training.ranks.world import ChunkTasks, World
 from clickmill.schema.columns import embedded_features
 from clickmill.storage.store import Spec
 

@@ -1,11 +1,13 @@
-"""This rank's device and process group, and its collectives."""
+"""This rank's device and process group, and the work that all ranks do together."""
 
 import glob
 import os
+from collections.abc import Callable, Iterable
+from concurrent import futures
 from dataclasses import dataclass
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -13,10 +15,14 @@ import torch.distributed as dist
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.train import TrainConfig
 from clickmill.core.errors import UserError
+from clickmill.core.events import Events
 from clickmill.core.resources import bf16_instructions
 from clickmill.modeling.training.ranks.gpu_faults import check_locked_memory, keep_nccl_log
 
 T = TypeVar("T")
+#: Even one core keeps a few files in flight. Each thread may hold a chunk in memory.
+_MIN_THREADS, _MAX_THREADS = 3, 16
+_REPORT_SECONDS = 1
 
 
 def choose_device(launch: LaunchConfig, ranks_here: int) -> str:
@@ -148,3 +154,50 @@ def join(launch: LaunchConfig, nccl_log: Path | None = None) -> World:
         timeout = timedelta(seconds=launch.timeout_seconds)
         dist.init_process_group(world.backend, rank=rank, world_size=size, timeout=timeout)
     return world
+
+
+class ChunkTasks(Generic[T]):
+    """Runs this rank's work on chunks in threads. Every rank must create one, and wait for it."""
+
+    def __init__(self, world: World, calls: Iterable[Callable[[], T]]) -> None:
+        self._world = world
+        if world.cuda:
+            torch.cuda.synchronize(world.device)
+        threads = min(max(world.cores, _MIN_THREADS), _MAX_THREADS)
+        pool = futures.ThreadPoolExecutor(threads)
+        self._futures = [pool.submit(self._call, call) for call in calls]
+        pool.shutdown(wait=False)
+
+    @property
+    def done(self) -> bool:
+        """Whether this rank's calls have finished. The last to start are checked first."""
+        return all(future.done() for future in reversed(self._futures))
+
+    def wait(self, label: str, events: Events) -> list[T]:
+        """Wait until every rank has finished, and return this rank's results in order.
+
+        The ranks synchronise every second, so none times out on a slower one. Progress is reported
+        only when it advances, so the launcher still detects stuck work as a hang.
+        """
+        waiting, reported = set(self._futures), 0
+        while True:
+            ended, waiting = futures.wait(waiting, _REPORT_SECONDS, futures.FIRST_EXCEPTION)
+            if error := next(filter(None, (future.exception() for future in ended)), None):
+                for future in waiting:
+                    future.cancel()
+                raise error
+            left, total = self._world.sum(len(waiting), len(self._futures))
+            if total - left > reported and (left or reported):
+                events.progress(label, reported := total - left, total, "chunks")
+            if not left:
+                return [future.result() for future in self._futures]
+
+    def _call(self, call: Callable[[], T]) -> T:
+        if not (streams := self._world.streams):
+            return call()
+        self._world.select_device()
+        # On the default stream, each copy would wait for one step and delay the next.
+        with torch.cuda.stream(streams.chunks):
+            result = call()
+        streams.chunks.synchronize()
+        return result
