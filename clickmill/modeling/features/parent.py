@@ -150,7 +150,8 @@ def has_other_calendar(ours: Schema, theirs: Schema) -> bool:
 def _differences(index: Index, theirs: Schema, recipe: Recipe, ours: Schema) -> list[str]:
     """The settings that a warm start cannot change, and that have changed."""
     shared = shared_features(ours, theirs)
-    stored, wanted = index.settings("features"), recipe.features.keyed()
+    stored = recipe.features.with_defaults(index.recipe["features"])
+    wanted = recipe.features.keyed()
     for settings in (stored, wanted):
         for key in ("hash_rows_by_column", "pooling"):
             settings[key] = {n: v for n, v in settings[key].items() if n in shared and v != "sum"}
@@ -159,10 +160,10 @@ def _differences(index: Index, theirs: Schema, recipe: Recipe, ours: Schema) -> 
     if recipe.features.multi_hot_sizes and [*theirs.slots] != [*ours.slots]:
         found.append("set of columns for features.multi_hot_sizes")
     # With Criteo's columns, the schema calls the label "label" whichever column it is read from.
-    data = index.settings("data")
-    if data["label"] != recipe.data.label:
-        found.append(f"data.label ({data['label']})")
-    if label_meaning(positive := data["positive"]) != label_meaning(recipe.data.positive):
+    data = index.recipe.get("data", {})
+    if (label := data.get("label", theirs.label)) != recipe.data.label:
+        found.append(f"data.label ({label})")
+    if label_meaning(positive := data.get("positive")) != label_meaning(recipe.data.positive):
         shown = "not set" if positive is None else json.dumps(positive, ensure_ascii=False)
         found.append(f"data.positive ({shown})")
     if has_other_calendar(ours, theirs):
