@@ -152,9 +152,12 @@ def test_a_full_disk_is_named_and_loses_nothing(small_disk, clicks, undisturbed)
 
     with pytest.raises(ClickmillError, match=r"The disk is full.*Free some space"):
         train(small_disk, clicks, *TWO_RANKS, listener=at_checkpoints(fill))
-    (index,) = small_disk.glob("train/*/*/checkpoints/*/checkpoint.json")
-    load_model(Checkpoint.open(str(index.parent)))  # This verifies every file.
+    # The job may save again before the listener hears of its first checkpoint.
+    saved = [index.parent for index in small_disk.glob("train/*/*/checkpoints/*/checkpoint.json")]
+    for folder in saved:
+        load_model(Checkpoint.open(str(folder)))  # This verifies every file.
     (small_disk / "filler").unlink()
     output = train(small_disk, clicks, *TWO_RANKS)
-    assert output.manifest["resumed_from_step"] == 20
+    newest = max(int(folder.name.removeprefix("step-")) for folder in saved)
+    assert output.manifest["resumed_from_step"] == newest
     assert torch.equal(weights(checkpoint_of(output)), weights(checkpoint_of(undisturbed)))
