@@ -130,12 +130,20 @@ def test_a_small_write_waits_in_its_caller_s_thread_where_ctrl_c_reaches_it(s3, 
     assert threads == [threading.get_ident()]
 
 
+@pytest.fixture
+def ctrl_c():
+    """Python's own SIGINT handler: a background job ignores the signal, and Polars delays it."""
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield
+    signal.signal(signal.SIGINT, before)
+
+
+@pytest.mark.usefixtures("ctrl_c")
 @pytest.mark.parametrize("command", ["POST", "PUT", "GET"])
 def test_ctrl_c_ends_a_transfer_s_wait_for_the_server(s3, small_parts, monkeypatch, command):
     place, content, attempts = "s3://clickmill/interrupted", bytes(PART + 1), []
     storage.write_bytes(place, content)
     monkeypatch.setattr(s3_requests, "PATIENCE_SECONDS", 10)
-    signal.siginterrupt(signal.SIGINT, True)  # Polars, which other tests import, turns this off.
 
     def outage(request):
         if request.command != command or "/interrupted" not in request.path:
