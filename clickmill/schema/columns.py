@@ -72,6 +72,11 @@ class Clock:
     #: "hour", "weekday" or both.
     calendar: tuple[str, ...] = ()
 
+    @property
+    def features(self) -> dict[str, str]:
+        """The calendar features' names, each with its part of the time."""
+        return {f"{part}({self.column})": part for part in self.calendar}
+
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
         return cls(record["column"], record["format"], record["timezone"], (*record["calendar"],))
@@ -111,7 +116,7 @@ class Schema:
             return replace(self, columns=(*kept,), clock=None)
         # The calendar features follow the other sparse ones.
         end = 1 + sum(c.role in KINDS and not KINDS[c.role].is_list for c in kept)
-        added = (Column(name, sparse.KIND.name) for name in replace(self, clock=clock).calendar)
+        added = (Column(name, sparse.KIND.name) for name in clock.features)
         columns = (*kept[:end], *added, *kept[end:], Column(clock.column, Role.TIME))
         return replace(self, columns=columns, clock=clock)
 
@@ -146,8 +151,7 @@ class Schema:
     @cached_property
     def calendar(self) -> dict[str, str]:
         """The sparse features that are derived from the time, each with its part of it."""
-        clock = self.clock
-        return {f"{part}({clock.column})": part for part in clock.calendar} if clock else {}
+        return self.clock.features if self.clock else {}
 
     @cached_property
     def inputs(self) -> tuple[str, ...]:

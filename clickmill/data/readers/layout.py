@@ -5,7 +5,6 @@ import difflib
 import functools
 import math
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -15,6 +14,7 @@ from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.files.partitions import partition_values
 from clickmill.schema.columns import CRITEO, Schema
+from clickmill.scorer.names import fold_name
 from clickmill.scorer.values import parse_number
 
 MAX_COLUMNS = 10_000
@@ -233,7 +233,7 @@ def find_columns(names: Sequence[str], config: FileForm, schema: Schema) -> dict
     wanted, spellings = _spellings(schema, config.label, config.id_column)
     matches: dict[str, list[int]] = {}
     for place, name in enumerate(names):
-        for column in spellings.get(_fold(name), ()):
+        for column in spellings.get(fold_name(name), ()):
             matches.setdefault(column, []).append(place)
     found = {}
     for column in sorted(matches, key=wanted.__getitem__):
@@ -254,14 +254,8 @@ def _spellings(
     spellings: dict[str, list[str]] = {}
     for column in wanted:
         for name in (label if column == schema.label else column, *aliases.get(column, ())):
-            spellings.setdefault(_fold(name), []).append(column)
+            spellings.setdefault(fold_name(name), []).append(column)
     return {column: number for number, column in enumerate(wanted)}, spellings
-
-
-def _fold(name: str) -> str:
-    if not name or (name.isascii() and name.isalnum()):
-        return name.lower()
-    return re.sub(r"[\s_-]+", "_", unicodedata.normalize("NFKC", name).strip().casefold())
 
 
 def _unnumbered(names: Sequence[str], config: FileForm, schema: Schema) -> Sequence[str]:

@@ -15,15 +15,15 @@ from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.readers import json_lines
 from clickmill.data.readers import text as delimited
+from clickmill.data.readers.event_times import time_columns
 from clickmill.data.readers.layout import Layout
 from clickmill.data.readers.rejects import Reject
 from clickmill.data.readers.text import Fields, Span, count_lines
 from clickmill.labels.binary import negative_label, to_labels
-from clickmill.schema.columns import CRITEO, EXTRA_TYPES, LABEL_KINDS, Clock, Column, Role, Schema
+from clickmill.schema.columns import CRITEO, EXTRA_TYPES, LABEL_KINDS, Column, Role, Schema
 from clickmill.scorer.id_rules import DEFAULT_RULE, to_hashed_ids
 from clickmill.scorer.kinds.kind import Feature, ValueForm
 from clickmill.scorer.kinds.multi_hot import check_separator
-from clickmill.scorer.times import to_calendar, to_times
 from clickmill.scorer.values import BadValues, refuse_rows, to_numbers, to_text, with_nulls
 
 Piece: TypeAlias = bytes | Span | pa.RecordBatch
@@ -237,7 +237,7 @@ class Parser:
         """What shards hold for one column of the schema, by name."""
         schema, config, training, name = self.schema, self.config, self.training, column.name
         if schema.clock and column.role == Role.TIME:
-            return self._times(table, schema.clock)
+            return time_columns(table, schema.clock, training, self.times)
         if column.role in EXTRA_TYPES:
             return self._for_metrics(table, column)
         if name in schema.calendar:
@@ -250,29 +250,6 @@ class Parser:
             return {name: pa.array(np.full(table.num_rows, -1, np.int8))}
         labels = to_labels(table[name], training, config.positive, config.decimal, self.negative)
         return {name: pa.array(labels)}
-
-    def _times(self, table: pa.Table, clock: Clock) -> dict[str, pa.Array]:
-        """The time column and the calendar features. Scoring reads times only for those."""
-        if not (self.training or clock.calendar):
-            return {clock.column: pa.nulls(table.num_rows, pa.int64())}
-        if clock.column not in table.column_names:
-            raise ValueError("the file has no such column. Correct data.time, or the file")
-        times = to_times(table[clock.column], clock.format, clock.timezone, self.training)
-        if self.times:
-            self._refuse_outliers(times, *self.times)
-        found = {clock.column: with_nulls(times, times >= 0)}
-        for name, part in self.schema.calendar.items():
-            found[name] = with_nulls(to_calendar(times, part, clock.timezone), times >= 0)
-        return found
-
-    def _refuse_outliers(self, times: np.ndarray, since: int, until: int) -> None:
-        reasons = {}
-        for row in np.flatnonzero((times < since) | (times >= until))[: self._most_rejects + 1]:
-            moment = np.datetime_as_string(times[row].astype("datetime64[us]"), "m", "UTC")
-            side = "before" if times[row] < since else "after"
-            reasons[int(row)] = f"the time {moment} lies far {side} the days of the other rows"
-        if reasons:
-            raise BadValues(reasons)
 
     def _for_metrics(self, table: pa.Table, column: Column) -> dict[str, pa.Array]:
         """Convert another label, the weight, the group or a segment. Scoring needs none of them."""

@@ -1,0 +1,35 @@
+"""A piece's event times and calendar features, as shards hold them."""
+
+import numpy as np
+import pyarrow as pa
+
+from clickmill.schema.columns import Clock
+from clickmill.scorer.times import to_calendar, to_times
+from clickmill.scorer.values import BadValues, LazyReasons, with_nulls
+
+
+def time_columns(
+    table: pa.Table, clock: Clock, training: bool, bounds: tuple[int, int] | None
+) -> dict[str, pa.Array]:
+    """The time column and the calendar features. Scoring reads times only for those."""
+    if not (training or clock.calendar):
+        return {clock.column: pa.nulls(table.num_rows, pa.int64())}
+    if clock.column not in table.column_names:
+        raise ValueError("the file has no such column. Correct data.time, or the file")
+    times = to_times(table[clock.column], clock.format, clock.timezone, training)
+    if bounds:
+        _refuse_outliers(times, *bounds)
+    found = {clock.column: with_nulls(times, times >= 0)}
+    for name, part in clock.features.items():
+        found[name] = with_nulls(to_calendar(times, part, clock.timezone), times >= 0)
+    return found
+
+
+def _refuse_outliers(times: np.ndarray, since: int, until: int) -> None:
+    def reason(row: int) -> str:
+        moment = np.datetime_as_string(times[row].astype("datetime64[us]"), "m", "UTC")
+        side = "before" if times[row] < since else "after"
+        return f"the time {moment} lies far {side} the days of the other rows"
+
+    if len(rows := np.flatnonzero((times < since) | (times >= until))):
+        raise BadValues(LazyReasons(rows, reason))
