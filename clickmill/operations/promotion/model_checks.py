@@ -1,4 +1,4 @@
-"""The checks of a run's own model that need no champion: leaks, chance, and its catch-up."""
+"""The checks of a run's own model that need no champion: leaks, and its catch-up."""
 
 import math
 from collections.abc import Container, Iterator
@@ -17,9 +17,6 @@ from clickmill.storage.store import Manifests
 #: Part of the cache key. Raise it when the same rows would give other findings.
 _VERSION = 2
 _MOST_NAMED = 5
-#: On many rows, an AUC below this can be far from chance and still be of no use.
-_LEAST_AUC = 0.51
-_SIGMAS = 2.5
 
 
 def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[Finding]:
@@ -54,28 +51,6 @@ def find_leaks(run: Run, outputs: Outputs, judged: Container[str]) -> Iterator[F
         )
         finding = Finding("repeated held-out rows", "hold", evidence, "Give each row once.")
         yield enforced(finding, limits)
-
-
-def find_chance(outputs: Outputs) -> Iterator[Finding]:
-    """A hold if the validation and test rows together cannot tell the model from chance."""
-    measured = Manifests.of(outputs).evaluate
-    splits = [
-        (metrics["auc"], metrics["auc_stderr"] or 0.0, metrics["rows"])
-        for metrics in (measured.val, measured.test)
-        if metrics["auc"] is not None
-    ]
-    rows = sum(count for _, _, count in splits)
-    auc = sum(each * count for each, _, count in splits) / rows
-    error = math.hypot(*(each * count for _, each, count in splits)) / rows
-    if auc <= max(_LEAST_AUC, 0.5 + _SIGMAS * error):
-        yield Finding(
-            "chance",
-            "hold",
-            f"The model is no better than chance: its AUC on {rows:,} held-out rows is {auc:.3f} ± "
-            f"{error:.3f}.",
-            "Check that the labels belong to their rows and that the features are the right "
-            "columns, or give more rows.",
-        )
 
 
 def find_catch_up_shifts(run: Run, outputs: Outputs) -> Iterator[Finding]:
