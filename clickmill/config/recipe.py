@@ -16,7 +16,7 @@ from pydantic import Field, ValidationError, field_validator, model_validator
 from clickmill.config.data import FEATURE_KEYS, DataConfig
 from clickmill.config.export import ExportConfig, QuantizeConfig
 from clickmill.config.features import FeaturesConfig
-from clickmill.config.file_form import FORM_KEYS
+from clickmill.config.file_form import FORM_KEYS, with_written_decimal
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.model import HEAD_SIZE, ModelConfig, anchor_import_path, read_source
 from clickmill.config.operations import (
@@ -165,6 +165,8 @@ def read_values(
         _apply(values, setting)
     if data and isinstance(values.setdefault("data", {}), dict):
         values["data"]["paths"] = list(data)
+    if isinstance(values.get("data"), dict):
+        values["data"] = with_written_decimal(values["data"])
     _anchor_paths(values, Path.cwd())
     read_source(values.get("model"))
     return values
@@ -192,22 +194,41 @@ def is_uri(location: str) -> bool:
 
 def form_settings(settings: Sequence[str], *others: str) -> dict[str, Any]:
     """The ``[data]`` values in ``--set`` options. Only a file's form and ``others`` are allowed."""
-    keys = (*FORM_KEYS, "list_separator", "label", "positive", *others)
+    keys = (
+        *FORM_KEYS,
+        "list_separator",
+        "label",
+        "positive",
+        "time_format",
+        "optional_columns",
+        *others,
+    )
     allowed = [f"data.{key}" for key in keys]
     for setting in settings:
         if (key := setting.partition("=")[0].strip()) not in allowed:
             raise UserError(f"--set {key}: this command takes only {', '.join(allowed)}.")
-    return parse_recipe(read_values(settings=settings)).data.model_dump(exclude_unset=True)
+    return read_values(settings=settings).get("data", {})
 
 
 def reading_config(schema: Schema, *forms: Mapping[str, Any]) -> DataConfig:
-    """The ``[data]`` that reads files for a model. A later form overrides an earlier one."""
+    """The ``[data]`` that reads files for a model. A later form overrides an earlier one.
+
+    Their ``optional_columns`` add up.
+    """
     values = schema.data_settings()
     if schema.with_clock(None).with_extras(()) == CRITEO:  # Those are what no names stand for.
         values = {key: value for key, value in values.items() if key not in FEATURE_KEYS}
+    if clock := schema.clock:
+        values |= {"time": clock.column, "time_format": clock.format, "timezone": clock.timezone}
     for form in forms:
-        values |= form
-    return parse_recipe({"data": values}, "the settings").data
+        earlier, own = values.get("optional_columns", []), form.get("optional_columns", [])
+        values |= {
+            **form,
+            "optional_columns": [*earlier, *(own if isinstance(own, list) else [own])],
+        }
+    return parse_recipe(
+        {"data": values | ({} if clock else {"time_format": None})}, "the settings"
+    ).data
 
 
 def _read(source: str) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from clickmill.labels import LabelKind, binary
 from clickmill.scorer.feature_layout import FeatureLayout
 from clickmill.scorer.kinds import KINDS, sparse
 from clickmill.scorer.kinds.kind import Feature, FeatureKind
+from clickmill.scorer.times import stored_format
 
 #: A kind's features as the recipe names them: their names, or for lists each one's slots by name.
 Named = Iterable[str] | Mapping[str, int] | Iterable[tuple[str, int]]
@@ -71,6 +72,8 @@ class Clock:
     timezone: str = "UTC"
     #: "hour", "weekday" or both.
     calendar: tuple[str, ...] = ()
+    #: Each ``Trait`` of the rows' times. Parsing finds them, and a model holds later times to them.
+    traits: tuple[str, ...] = field(default=(), compare=False)
 
     @property
     def features(self) -> dict[str, str]:
@@ -79,7 +82,8 @@ class Clock:
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
-        return cls(record["column"], record["format"], record["timezone"], (*record["calendar"],))
+        calendar, traits = (*record["calendar"],), (*record.get("traits", ()),)
+        return cls(record["column"], stored_format(record), record["timezone"], calendar, traits)
 
 
 @dataclass(frozen=True)
@@ -250,7 +254,8 @@ class Schema:
         if self.segment_values:
             record["segment_values"] = {name: dict(v) for name, v in self.segment_values.items()}
         if self.clock:
-            record["clock"] = asdict(self.clock) | {"calendar": [*self.clock.calendar]}
+            lists = {"calendar": [*self.clock.calendar], "traits": [*self.clock.traits]}
+            record["clock"] = asdict(self.clock) | lists
         return record
 
     @classmethod

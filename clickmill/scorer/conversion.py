@@ -1,20 +1,23 @@
 """Converting a caller's table of raw columns to a model's ``dense`` and ``ids``."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence, Sized
-from dataclasses import replace
-from functools import partial
+from contextlib import suppress
+from datetime import date
+from functools import cache, partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from .feature_layout import FeatureLayout
 from .id_rules import ID_RULES
 from .kinds.kind import Feature, FeatureKind, ValueForm
-from .times import to_calendar, to_times
-from .values import BadValues, from_values
+from .names import Names
+from .times import needed_traits, refuse_midnights, stored_format, to_calendar, to_times
+from .values import BadValues, as_written, decoded, from_values, is_text, without_setting
 
 #: Up to so many rows of an Arrow or pandas table are quicker to convert as Python's values.
 _FEW_ROWS = 256
@@ -31,48 +34,50 @@ class BadInput(ValueError):
 
 
 class Columns:
-    """The wanted columns of any kind of table."""
+    """The wanted columns of any kind of table, found by name as in a file."""
 
-    def __init__(self, table: Any, wanted: Collection[str]) -> None:
+    def __init__(self, table: Any, wanted: Names) -> None:
         if hasattr(table, "to_arrow"):  # Polars
-            table = table.select([name for name in table.columns if name in wanted]).to_arrow()
-        self._table = table
+            table = table.select([*filter(wanted.meanings, table.columns)]).to_arrow()
         #: Python's values, of the columns for which that is quick.
         self.values: dict[str, Sequence[Any]] = {}
         if isinstance(table, Mapping | list):
-            self._table = self.values = _as_lists(table, wanted)
-            names = [*self.values]
+            self.values = (
+                _of_rows(table, wanted) if isinstance(table, list) else _of_lists(table, wanted)
+            )
             self.rows = len(table if isinstance(table, list) else next(iter(table.values()), ()))
-        elif isinstance(table, pa.Table | pa.RecordBatch):
-            names, self.rows = table.schema.names, len(table)
-            for name, column in zip(names, table.columns, strict=True):
-                if self.rows <= _FEW_ROWS and name in wanted and _is_simple(column.type):
+            self.names, self._column = {*self.values}, self.values.__getitem__
+            return
+        if isinstance(table, pa.Table | pa.RecordBatch):
+            places = _places(table.schema.names, wanted)
+            self._column = lambda name: table.column(places[name])
+            for name, place in places.items() if len(table) <= _FEW_ROWS else ():
+                if _is_simple((column := table.column(place)).type):
                     self.values[name] = column.to_pylist()
         elif hasattr(table, "iloc") and hasattr(table, "columns"):  # pandas
-            names, self.rows = table.columns.tolist(), len(table)
-            if self.rows <= _FEW_ROWS:
-                self.values = dict(zip(names, table.to_numpy(object).T.tolist(), strict=True))
+            places = _places(table.columns.tolist(), wanted)
+            self._column = lambda name: table.iloc[:, places[name]]
+            if len(table) <= _FEW_ROWS:
+                values = table.to_numpy(object).T.tolist()
+                self.values = {name: values[place] for name, place in places.items()}
         else:
             raise TypeError(
                 "Give an Arrow table, a pandas or Polars DataFrame, a list of dicts or a dict of "
                 f"lists; not {type(table).__name__}."
             )
-        self.names = {name for name in names if name in wanted}
-        if len({*names}) < len(names):
-            for name in self.names:
-                if (count := names.count(name)) > 1:
-                    raise BadInput(f"Column {name} is there {count} times. Keep one.")
+        self.names, self.rows = {*places}, len(table)
 
     def convert(self, name: str, convert: Callable[[pa.Array], Any], lists: bool = False) -> Any:
         """Apply a function to a column as an Arrow array. An absent column is all missing."""
         if name not in self.names:
             return convert(pa.nulls(self.rows, pa.string()))
         try:
-            return convert(_as_arrow(self._table[name], lists))
+            return convert(_as_arrow(self._column(name), lists))
         except BadValues as bad:
-            raise BadInput(f"Column {name}: {bad} (row {min(bad.reasons) + 1}).") from None
+            row = next(iter(bad.reasons)) + 1
+            raise BadInput(f"Column {name}: {without_setting(bad)} (row {row}).") from None
         except (ValueError, pa.ArrowException) as error:
-            raise BadInput(f"Column {name}: {error}.") from None
+            raise BadInput(f"Column {name}: {without_setting(error)}.") from None
 
 
 class Converter:
@@ -87,6 +92,7 @@ class Converter:
         time = [self._clock["column"]] if self._clock else []
         #: Every column that is read, and those of them that a caller must give.
         self.columns = dict.fromkeys([*(n for n in self.layout.by_name if n not in derived), *time])
+        self.names = Names.of(self.columns)
         optional = files.get("optional_columns", ())
         self.required = [name for name in self.columns if name not in optional]
 
@@ -94,8 +100,8 @@ class Converter:
         self, table: Any, shared: Mapping[str, Any] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """``dense`` and ``ids``. The values in ``shared`` are converted once, for every row."""
-        own = Columns(table, self.columns)
-        common = Columns([shared or {}], self.columns)
+        own = Columns(table, self.names)
+        common = Columns([shared or {}], self.names)
         if both := sorted(own.names & common.names):
             raise BadInput(f"Column {both[0]} is both shared and in the candidates. Keep one.")
         tensors = self.layout.zeros(own.rows)
@@ -120,12 +126,19 @@ class Converter:
             for feature in left:
                 out[:, feature.place] = self._slots(feature, source)
         if self._clock and self._clock["column"] in names:
-            form, zone = self._clock["format"], self._clock["timezone"]
-            convert = partial(to_times, time_format=form, timezone=zone, required=False)
-            times = source.convert(self._clock["column"], convert)
+            times = source.convert(self._clock["column"], self._times)
             for name, part in self._clock["columns"].items():
                 slot = self.layout.by_name[name].first_slot
-                tensors["ids"][:, slot] = to_calendar(times, part, zone)
+                tensors["ids"][:, slot] = to_calendar(times, part, self._clock["timezone"])
+
+    def _times(self, column: pa.Array) -> np.ndarray:
+        clock, zone = self._clock, self._clock["timezone"]
+        traits = needed_traits(clock.get("traits", ()), clock["columns"].values())
+        times = to_times(column, stored_format(clock), zone, required=False, traits=traits)
+        # One request's candidates share a time, and that may really be midnight.
+        if (times != times[:1]).any():
+            refuse_midnights(times, zone, traits)
+        return times
 
     def _fill_at_once(
         self, out: np.ndarray, kind: FeatureKind, features: list[Feature], source: Columns
@@ -153,32 +166,56 @@ class Converter:
         """Convert by the feature's kind. Numbers have decimal points, or the logs' commas."""
         if feature.kind.check:
             feature.kind.check(column, self._form)
-        try:
-            return feature.kind.convert(column, feature, self._form)
-        except BadValues:
-            if not self._decimal_commas:
-                raise
-            return feature.kind.convert(column, feature, replace(self._form, decimal=","))
+        is_number = feature.kind.tensor == "dense" and not feature.kind.is_list
+        if self._decimal_commas and is_number and is_text(column := decoded(column)):
+            column = pc.replace_substring(as_written(column), ",", ".")
+        return feature.kind.convert(column, feature, self._form)
 
 
-def _as_lists(table: Any, wanted: Collection[str]) -> dict[str, Sequence[Any]]:
-    """The wanted columns of a list of dicts or a dict of lists. A key that a row lacks is null."""
-    if isinstance(table, list):
-        for number, row in enumerate(table, 1):
-            if type(row) is not dict and not isinstance(row, Mapping):
-                raise BadInput(f"Row {number} is no object of column names and values.")
+def _places(names: Sequence[Any], wanted: Names) -> dict[str, int]:
+    """The place of each wanted column that is among these names."""
+    exact = {name: place for place, name in enumerate(names)}
+    if len(exact) == len(names) and not any(map(wanted.meanings, exact.keys() - wanted.wanted)):
+        return {name: place for name, place in exact.items() if name in wanted.wanted}
+    found = wanted.find(names)
+    for name, places in found.items():
+        if len(places) > 1:
+            raise BadInput(f"Column {name} is there {len(places)} times. Keep one.")
+    return {name: places[0] for name, places in found.items()}
+
+
+def _of_rows(table: list[Any], wanted: Names) -> dict[str, Sequence[Any]]:
+    """The wanted columns of a list of dicts. A key that a row lacks is null."""
+    for number, row in enumerate(table, 1):
+        if type(row) is not dict and not isinstance(row, Mapping):
+            raise BadInput(f"Row {number} is no object of column names and values.")
+    present = set().union(*table)
+    if any(map(wanted.meanings, present.difference(wanted.wanted))):
+        table = _with_own_names(table, wanted)
         present = set().union(*table)
-        names = [name for name in wanted if name in present]
-        if len(names) > 1 and {*map(len, table)} == {len(present)}:  # No row lacks one.
-            columns = zip(*map(itemgetter(*names), table), strict=True)
-            return dict(zip(names, map(list, columns), strict=True))
-        return {name: [row.get(name) for row in table] for name in names}
+    names = [name for name in wanted.wanted if name in present]
+    if len(names) > 1 and {*map(len, table)} == {len(present)}:  # No row lacks one.
+        columns = zip(*map(itemgetter(*names), table), strict=True)
+        return dict(zip(names, map(list, columns), strict=True))
+    return {name: [row.get(name) for row in table] for name in names}
+
+
+def _with_own_names(rows: list[Any], wanted: Names) -> list[dict[str, Any]]:
+    """The rows' wanted values under the model's names. Each row may spell those in its own way."""
+    places = cache(partial(_places, wanted=wanted))
+    cells = ((places((*row,)), [*row.values()]) for row in rows)
+    return [{name: values[place] for name, place in own.items()} for own, values in cells]
+
+
+def _of_lists(table: Mapping[Any, Any], wanted: Names) -> dict[str, Sequence[Any]]:
+    """The wanted columns of a dict of lists."""
     for name, values in table.items():
         if isinstance(values, str | bytes | Mapping) or not isinstance(values, Sized):
             raise BadInput(f"Column {name} must be a list, with a value for each row.")
     if len({*map(len, table.values())}) > 1:
         raise BadInput("The columns differ in length. Give each a value for every row.")
-    return {name: table[name] for name in wanted if name in table}
+    columns = [*table.values()]
+    return {name: columns[place] for name, place in _places([*table], wanted).items()}
 
 
 def _is_simple(kind: pa.DataType) -> bool:
@@ -188,10 +225,16 @@ def _is_simple(kind: pa.DataType) -> bool:
 def _as_arrow(column: Any, may_be_lists: bool) -> pa.Array:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
-    try:
-        # Beside numbers, Arrow would take true for 1.
-        if not (isinstance(column, list) and bool in map(type, column)):
+    if getattr(column, "dtype", object) != np.dtype(object) or not _would_be_altered(column):
+        with suppress(pa.ArrowException, OverflowError, TypeError):
             return pa.array(column, from_pandas=True)
-    except (pa.ArrowException, OverflowError, TypeError):
-        pass
     return from_values(column, may_be_lists)
+
+
+def _would_be_altered(values: Sequence[Any]) -> bool:
+    """Whether Arrow would change some of Python's values to fit the first: true, or a time."""
+    kinds = {*map(type, values)}
+    if not any(issubclass(kind, date) for kind in kinds):
+        return bool in kinds
+    present = (value for value in values if value is not None)
+    return len({(type(value), getattr(value, "tzinfo", None) is None) for value in present}) > 1

@@ -26,7 +26,17 @@ _MOMENT = (
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PRINTED_BYTES = rf"\\x(?:[0-9a-fA-F]{{2}})+|b(?:{_QUOTED})"
-_BY_HAND = rf"{_EXPONENT}|{_LONG_WHOLE}|{_MOMENT}|{_PRINTED_BYTES}"
+#: A float as any library prints it in a list, and what it puts between two.
+_FLOAT = r"(?:np\.float[0-9]*\()?[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\)?"
+_BETWEEN = r"[ \t,;|]+"
+#: Three numbers or more, so that a bin such as [0.5, 1.5] stays an id.
+_VECTOR = rf"[\[{{] *{_FLOAT}(?:{_BETWEEN}{_FLOAT}){{2,}} *[\]}}]"
+_FRACTION = r"\.[0-9]*[1-9][0-9]*(?:[^0-9eE]|$|[eE]\+?00)|[1-9][0-9.]*[eE]-[0-9]"
+FLOATS_ARE_NO_IDS = (
+    "a list of floats is a vector, and cannot be ids. Leave the column out, or give each place a "
+    'dense column; write ids that look like floats as text, as in ["7.5", "8"]'
+)
+_BY_HAND = rf"{_EXPONENT}|{_LONG_WHOLE}|{_MOMENT}|{_PRINTED_BYTES}|{_VECTOR}"
 #: ``usual_spelling`` leaves any other text as it is.
 MAY_BE_RESPELT = rf"{_BY_HAND}|{_UUID}|[-0-9:]+\.[0-9]*0"
 _ZEROS_AT_END = (
@@ -35,8 +45,10 @@ _ZEROS_AT_END = (
     (r"^((?:-?(?:0|[1-9][0-9]*)|[0-9]{2}:[0-9]{2}:[0-9]{2})\.[0-9]*[1-9])0+$", r"\1"),
 )
 _CONTROLS = r"[\x00-\x08\x0e-\x1f\x7f]"
-#: So many numbers that all end in zeros are no accident.
-_MANY_ROUND = 10
+#: R prints a round number as 1.2e+07. A spreadsheet's exponents begin at this one, and round.
+_SPREADSHEET_EXPONENT = 11
+#: Floats are printed with up to six decimals. More are the scale of an exact decimal type.
+_DECIMAL_SCALE = "0" * 7
 
 _BRACKETED = re.compile(rf"""\[(?:{_QUOTED}|[^\[\]'"])*\]""")
 _LITERAL = rf"b?(?:{_QUOTED})"
@@ -69,8 +81,35 @@ def usual_spelling(text: pa.Array) -> tuple[pa.Array, dict[int, str]]:
     for pattern, kept in _ZEROS_AT_END:
         text = pc.replace_substring_regex(text, pattern, kept)
     advice = "has lost digits on its way through a float; export ids as integers or text"
-    lost = {place: f"{numbers[place][:40]} {advice}" for place in _lost_digits(numbers)}
-    return pc.if_else(_matches(text, _UUID), pc.ascii_lower(text), text), lost
+    wrong = {n: f"{v[:40]} {advice}" for n, v in numbers.items() if _has_lost_digits(v)}
+    vectors = (n for n, v in values.items() if v[0] in "[{" and re.search(_FRACTION, v))
+    wrong |= dict.fromkeys(vectors, FLOATS_ARE_NO_IDS)
+    return pc.if_else(_matches(text, _UUID), pc.ascii_lower(text), text), wrong
+
+
+def is_rounded(text: str, enough: int | None = None) -> bool:
+    """Whether a number's exponent hides digits that it had, or some of its first ``enough``.
+
+    Spreadsheets and C print 8.32429E+07 for a hundred numbers. Java prints 8.32429E7, without the
+    sign, and only for 83242900.
+    """
+    number = Decimal(text.replace(",", "."))
+    shown, needed = len(number.as_tuple().digits), number.adjusted() + 1
+    if "+" not in text or not number or (shown <= 2 and needed <= _SPREADSHEET_EXPONENT):
+        return False
+    return shown < min(needed, enough or needed)
+
+
+def are_printed_floats(text: pa.Array, separator: str) -> np.ndarray:
+    """Which values are lists of bare numbers with a fraction among them, as vectors are printed."""
+    if not (found := pc.match_substring_regex(text, _FRACTION)).true_count:
+        return np.zeros(len(text), bool)
+    item = rf"(?:{_FLOAT}|(?i:nan|null|none|-?inf))"
+    marks = "".join(f"\\x{{{ord(mark):x}}}" for mark in separator)
+    more = rf"(?:[\s,;|\x02{marks}]+{item})"
+    enclosed = rf"(?:\w+\()?(?:[\[{{(]|\w+\()\s*{item}{more}*[\s,]*[\]}})](?:,[^\[\]]*)?\)?\s*"
+    found = pc.and_(found, _matches(text, rf"\s*(?:{enclosed}|{item}{more}+\s*)"))
+    return found.to_numpy(zero_copy_only=False)
 
 
 def plain_number(text: str) -> str:
@@ -98,7 +137,9 @@ def text_of_value(value: object, may_be_list: bool) -> str:
     if isinstance(value, list | tuple | np.ndarray):
         if not may_be_list:
             raise ValueError("it holds a list, where a single value is expected")
-        return json.dumps([text_of_value(item, False) for item in value])
+        # Fractions stay bare, so that a vector is still known for one.
+        items = (v if _is_fraction(v) else text_of_value(v, False) for v in value)
+        return json.dumps([*items], default=float)
     if isinstance(value, bytes):
         return _spell_bytes(value)
     text = str(value)
@@ -152,25 +193,19 @@ def _matches(text: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
 
 
-def _lost_digits(written: Mapping[int, str]) -> list[int]:
-    """Which of a column's numbers were rounded, by a float or by whatever printed them."""
-    numbers = {place: Decimal(text.replace(",", ".")) for place, text in written.items()}
-    shown = {place: len(number.as_tuple().digits) for place, number in numbers.items()}
-    needed = {place: number.adjusted() + 1 for place, number in numbers.items()}
-    large = {place: number for place, number in numbers.items() if number.copy_abs() >= 2**53}
-    # An exact decimal this large is a float's value only by chance.
-    if all(n in (Decimal(float(n)), Decimal(repr(float(n)))) for n in large.values()):
-        lost = [*large]
-    else:
-        lost = [place for place in large if shown[place] < needed[place]]
-    # Java prints 8.32429E7, and only for 83242900. Spreadsheets and C print 8.32429E+07 for a
-    # hundred ids, which shows in that no value of the column has more digits.
-    signed = [place for place, text in written.items() if "+" in text]
-    most = max((shown[place] for place in signed), default=0)
-    short = [p for p in signed if needed[p] > most and len(f"{numbers[p]:f}".strip("-0")) > 2]
-    if len(short) >= _MANY_ROUND or 5 <= most <= 7:
-        return [*lost, *short]
-    return [*lost, *(place for place in short if most > 7 and needed[place] > most + 3)]
+def _is_fraction(value: object) -> bool:
+    return isinstance(value, float | np.floating) and np.isfinite(value) and value % 1 != 0
+
+
+def _has_lost_digits(text: str) -> bool:
+    """Whether a number was rounded, by a float or by whatever printed it."""
+    number = Decimal(text.replace(",", "."))
+    if number.copy_abs() < 2**53:
+        return is_rounded(text)
+    if text.endswith(_DECIMAL_SCALE) and text.partition(".")[2].startswith(_DECIMAL_SCALE):
+        return False
+    is_short = len(number.as_tuple().digits) <= number.adjusted()
+    return is_short or number in (Decimal(float(number)), Decimal(repr(float(number))))
 
 
 def _moment_or_bytes(text: str) -> str:

@@ -1,22 +1,27 @@
-"""Event times of any spelling as instants, and the calendar features that follow from them.
+"""Event times of any type as instants, and the calendar features that follow from them.
 
 An instant is a number of microseconds since 1970 began in UTC.
 """
 
-import re
-from datetime import UTC, datetime, timedelta
-from zoneinfo import ZoneInfo
+from collections.abc import Collection, Mapping
+from enum import StrEnum
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .values import MISSING, BadValues, decoded
+from .time_text import (
+    PLAUSIBLE_SECONDS,
+    YEAR_2200,
+    Form,
+    Readings,
+    TimeFormat,
+    read_numbers,
+    read_text,
+)
+from .values import BadValues, LazyReasons, decoded, with_setting
 
-_NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
-#: Unix seconds from 1990 to 2100. No number is in that range in two units.
-_PLAUSIBLE_SECONDS = (631_152_000, 4_102_444_800)
-_YEAR_2200 = 7_258_118_400 * 10**6
 #: Dates written in these ways are also plausible as Unix seconds.
 _TEN_DIGITS = ("%Y%m%d%H", "%y%m%d%H%M")
 _USUAL_FORMATS = (
@@ -28,54 +33,141 @@ _USUAL_FORMATS = (
     ),
     "%d/%b/%Y:%H:%M:%S %z",
 )
-_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
-_HOUR = 3600 * 10**6
-_ABSENT, _UNREADABLE = -1, -2
+_SECOND = 10**6
+_HOUR = 3600 * _SECOND
+#: A spreadsheet keeps six digits of a Unix time, and so rounds it to this.
+_SIX_DIGITS = 10**4 * _SECOND
+#: So many rows that all lack a time of day are no accident, in a log that has seconds.
+MANY_ROWS = 20
+
+
+class Trait(StrEnum):
+    """Something that some of a log's times have. A model refuses times that have lost it."""
+
+    #: An offset or a Unix time, in a log whose clock is not simply UTC.
+    OFFSET = "offset"
+    #: No offset, and no word in ``data.time_format`` on what is meant.
+    NO_OFFSET = "no offset"
+    DATE = "date"
+    HOUR = "hour"
+    SECOND = "second"
+    #: A year from 1990 on, or one before it, as on a clock that begins with the log.
+    MODERN = "modern"
+    EARLY = "early"
 
 
 def to_times(
-    column: pa.Array, time_format: str | None = None, timezone: str = "UTC", required: bool = True
+    column: pa.Array,
+    time_format: str | None = None,
+    timezone: str = "UTC",
+    required: bool = True,
+    traits: Collection[str] = (),
 ) -> np.ndarray:
-    """A column as int64 instants, -1 where missing. A time without an offset is in ``timezone``.
+    """A column as int64 instants, -1 where missing. The arguments are those of ``read_times``."""
+    return read_times(column, time_format, timezone, required, traits)[0]
 
-    ``time_format`` is a pattern of ``strptime``, a unit of Unix time, or "UTC", which says that
-    times without an offset are in UTC.
+
+def read_times(
+    column: pa.Array,
+    time_format: str | None,
+    timezone: str,
+    required: bool,
+    traits: Collection[str],
+) -> Readings:
+    """A column's instants, -1 where missing, and the form that each was written in.
+
+    A time without an offset is in ``timezone``, unless ``time_format`` says "UTC". ``traits`` are
+    those of a model's training rows.
     """
-    column = decoded(column)
-    zone = "UTC" if time_format == "UTC" else timezone
-    pattern = time_format if time_format and "%" in time_format else None
-    if column.type in (pa.float16(), pa.float32()) and column.null_count < len(column):
-        raise ValueError(f"{column.type} has too few digits for a time; give a wider type")
-    if pa.types.is_timestamp(column.type) or pa.types.is_date(column.type):
-        times = _of_timestamps(column, zone)
-    elif pa.types.is_nested(column.type) or pa.types.is_temporal(column.type):
-        raise ValueError(f"it holds {column.type}, where a date and time are expected")
-    elif not pattern and (pa.types.is_integer(column.type) or pa.types.is_floating(column.type)):
-        times = _of_numbers(column, time_format)
-    else:
-        times = _of_text(column, time_format, pattern, zone)
-    wrong = (times < (0 if required else _ABSENT)) | (times >= _YEAR_2200)
+    column, spelling = decoded(column), TimeFormat.of(time_format)
+    times, forms = _read(column, spelling)
+    # Only a unit says that the log's clock may have begun in 1970.
+    may_be_early = spelling.unit and (Trait.EARLY in traits or Trait.MODERN not in traits)
+    low, high = (0, YEAR_2200) if may_be_early else PLAUSIBLE_SECONDS
+    on_wall = (forms == Form.LOCAL) | (forms == Form.DATE)
+    if spelling.zone != "UTC" and timezone != "UTC" and on_wall.any():
+        times[on_wall] = _from_wall_clock(times[on_wall].clip(0, YEAR_2200 * _SECOND), timezone)
+    outside = (times < low * _SECOND) | (times >= high * _SECOND)
+    forms[outside & (forms < Form.ABSENT)] = Form.IMPLAUSIBLE
+    wrong = forms >= (Form.ABSENT if required else Form.UNREADABLE)
+    if Trait.OFFSET in traits and not spelling.zone:
+        wrong |= on_wall
+    if Trait.HOUR in traits:
+        wrong |= forms == Form.DATE
     if wrong.any():
-        rows = np.flatnonzero(wrong)
-        values = column.take(rows).cast(pa.large_string()).to_pylist()
-        reasons = (
-            "the time is missing" if time == _ABSENT else _why(value, time_format)
-            for time, value in zip(times[rows], values, strict=True)
+
+        def reason(row: int) -> str:
+            value = column[row : row + 1].cast(pa.large_string())[0].as_py()
+            return _why(repr((value or "")[:40]), Form(forms[row]), spelling, traits)
+
+        raise BadValues(LazyReasons(np.flatnonzero(wrong), reason))
+    times[forms == Form.ABSENT] = -1
+    return times, forms
+
+
+def traits_of(
+    times: np.ndarray, forms: np.ndarray, time_format: str | None, timezone: str
+) -> set[Trait]:
+    """What any of these times have. None of them is missing."""
+    spelling, seen = TimeFormat.of(time_format), {*np.flatnonzero(np.bincount(forms)).tolist()}
+    on_wall = bool(seen & {Form.LOCAL, Form.DATE})
+    in_utc = Form.UTC in seen or (on_wall and spelling.zone == "UTC")
+    has_hours = spelling.has_hours and has_times_of_day(times, timezone)
+    is_modern = times >= PLAUSIBLE_SECONDS[0] * _SECOND
+    found = {
+        Trait.OFFSET: spelling.has_offsets
+        and (Form.OFFSET in seen or (in_utc and timezone != "UTC")),
+        Trait.NO_OFFSET: on_wall and not spelling.zone,
+        Trait.DATE: Form.DATE in seen,
+        Trait.HOUR: has_hours,
+        Trait.SECOND: has_hours and (times % (60 * _SECOND)).any(),
+        Trait.MODERN: is_modern.any(),
+        Trait.EARLY: not is_modern.all(),
+    }
+    return {trait for trait, is_there in found.items() if is_there}
+
+
+def has_times_of_day(times: np.ndarray, timezone: str) -> bool:
+    """Whether these instants are more than midnights, here or in UTC, or than rounded numbers."""
+    if not (times % _SIX_DIGITS).any() or not (times % (24 * _HOUR)).any():
+        return False
+    return bool(
+        (times % (60 * _SECOND)).any() or (_wall_clock(times, timezone) % (24 * _HOUR)).any()
+    )
+
+
+def refuse_midnights(times: np.ndarray, timezone: str, traits: Collection[str]) -> None:
+    """Raise if many times were all cut to their day, or rounded, and training's had seconds."""
+    times = times[times >= 0]
+    if Trait.SECOND in traits and len(times) >= MANY_ROWS and not has_times_of_day(times, timezone):
+        raise ValueError(
+            "every time is at midnight or is rounded, where training's had hours, minutes and "
+            "seconds. Give each row its whole time; if midnight is meant, write 00:00:01"
         )
-        raise BadValues(dict(zip(rows.tolist(), reasons, strict=True)))
-    return times
+
+
+def needed_traits(traits: Collection[str], calendar: Collection[str]) -> set[str]:
+    """The traits that a model's scores depend on. A weekday needs no time of day."""
+    return {*traits} - (set() if "hour" in calendar else {Trait.HOUR, Trait.SECOND})
+
+
+def stored_format(clock: Mapping[str, Any]) -> str | None:
+    """A stored clock's ``time_format``. Without traits, its model took a pattern's Z for text."""
+    setting = clock["format"]
+    is_plain_text = "traits" not in clock and clock["timezone"] != "UTC" and setting != "UTC"
+    return f"{setting} local" if is_plain_text and TimeFormat.of(setting).zone else setting
 
 
 def to_calendar(times: np.ndarray, part: str, timezone: str) -> np.ndarray:
     """int64: the local "hour", 0 to 23, or "weekday", 0 for Monday to 6. -1 where missing."""
-    hours = _local_hours(times, timezone)
+    hours = _wall_clock(times, timezone) // _HOUR
     # 1970 began on a Thursday.
     return np.where(times < 0, -1, hours % 24 if part == "hour" else (hours // 24 + 3) % 7)
 
 
 def to_days(times: np.ndarray, timezone: str) -> np.ndarray:
     """int64: the local day of each instant, counted from the start of 1970."""
-    return _local_hours(times, timezone) // 24
+    return _wall_clock(times, timezone) // (24 * _HOUR)
 
 
 def formats_of(sample: pa.Array) -> list[str | None]:
@@ -85,7 +177,7 @@ def formats_of(sample: pa.Array) -> list[str | None]:
     """
     try:
         times = to_times(sample, required=False)
-        if (times == _ABSENT).all():
+        if (times < 0).all():
             return []
         return [*rival_formats(times)] or [None]
     except BadValues:
@@ -97,111 +189,87 @@ def formats_of(sample: pa.Array) -> list[str | None]:
 def rival_formats(times: np.ndarray) -> list[str]:
     """The patterns under which all these instants, written as Unix seconds, are dates too."""
     times = times[times >= 0]
-    if (times % 10**6).any():
+    if (times % _SECOND).any():
         return []
-    seconds = pa.array(np.unique(times) // 10**6)
+    seconds = pa.array(np.unique(times) // _SECOND)
     return [each for each in _TEN_DIGITS if _reads(seconds, each)]
 
 
-def _local_hours(times: np.ndarray, timezone: str) -> np.ndarray:
+def _read(column: pa.Array, spelling: TimeFormat) -> Readings:
+    kind = column.type
+    if kind in (pa.float16(), pa.float32()):
+        raise ValueError(f"{kind} has too few digits for a time; give a wider type")
+    if pa.types.is_timestamp(kind) or pa.types.is_date(kind):
+        return _read_timestamps(column)
+    if pa.types.is_nested(kind) or pa.types.is_temporal(kind):
+        raise ValueError(f"it holds {kind}, where a date and time are expected")
+    if not spelling.pattern and (pa.types.is_integer(kind) or pa.types.is_floating(kind)):
+        return read_numbers(column, spelling.unit)
+    if pa.types.is_floating(kind):  # Arrow would print 203002051600.0 with an exponent.
+        column = pa.array([each and f"{each:.1f}" for each in column.to_pylist()], pa.string())
+    return read_text(column, spelling)
+
+
+def _read_timestamps(column: pa.Array) -> Readings:
+    if pa.types.is_date(column.type):
+        column, form = column.cast(pa.timestamp("ms")), Form.DATE
+    elif column.type.tz is None:
+        form = Form.LOCAL
+    else:
+        form = Form.UTC if column.type.tz in ("UTC", "Etc/UTC", "+00:00", "Z") else Form.OFFSET
+    times, forms = read_numbers(column.cast(pa.int64()), column.type.unit)
+    forms[forms == Form.UNREADABLE] = Form.IMPLAUSIBLE
+    forms[forms == Form.UTC] = form
+    return times, forms
+
+
+def _wall_clock(times: np.ndarray, timezone: str) -> np.ndarray:
     if timezone == "UTC":
-        return times // _HOUR
-    local = pc.local_timestamp(pa.array(times, pa.timestamp("us", timezone)))
-    return local.cast(pa.int64()).to_numpy() // _HOUR
+        return times
+    return (
+        pc.local_timestamp(pa.array(times, pa.timestamp("us", timezone))).cast("int64").to_numpy()
+    )
+
+
+def _from_wall_clock(times: np.ndarray, timezone: str) -> np.ndarray:
+    """An hour that the clock repeats is its first one, and one that it skips is the jump's end."""
+    wall = pa.array(times, pa.timestamp("us"))
+    zoned = pc.assume_timezone(wall, timezone, ambiguous="earliest", nonexistent="latest")
+    return zoned.cast(pa.int64()).to_numpy()
 
 
 def _reads(values: pa.Array, pattern: str) -> bool:
     try:
         # The first few values settle it for nearly every wrong pattern.
-        times = [to_times(part, pattern, required=False) for part in (values[:20], values)][-1]
+        for part in (values[:20], values):
+            to_times(part, pattern, required=False)
     except (ValueError, pa.ArrowException):
         return False
-    seconds = times[times >= 0] // 10**6
-    return bool(((seconds >= _PLAUSIBLE_SECONDS[0]) & (seconds < _PLAUSIBLE_SECONDS[1])).all())
+    return True
 
 
-def _why(value: str, time_format: str | None) -> str:
-    if time_format and time_format != "UTC":
-        return f"{value[:40]!r} is no time from 1970 on under data.time_format = {time_format!r}"
-    return (
-        f"{value[:40]!r} is neither ISO 8601 nor a Unix time from 1990 to 2100; say how it is "
-        'written with data.time_format, such as "%y%m%d%H", "%d/%m/%Y %H:%M" or "ms"'
+def _why(value: str, form: Form, spelling: TimeFormat, traits: Collection[str]) -> str:
+    if form == Form.ABSENT:
+        return "the time is missing"
+    if form == Form.ROUNDED:
+        return f"{value} has lost digits, as in a spreadsheet; export times as integers or ISO 8601"
+    if form == Form.DATE and Trait.HOUR in traits:
+        return f"{value} is only a date, and training's times had hours. Give the whole time"
+    if form in (Form.LOCAL, Form.DATE):
+        before = f"{spelling.pattern} " if spelling.pattern else ""
+        return with_setting(
+            f"{value} has no offset, and training's times had one. Add it, as in Z or +08:00",
+            f'data.time_format to "{before}UTC", or to "{before}local" for the model\'s timezone',
+        )
+    if form == Form.IMPLAUSIBLE:
+        problem = f"the time {value} is not from 1990 to 2100. Check its unit where it is written"
+        if spelling.unit or spelling.pattern or Trait.MODERN in traits:
+            return problem
+        return with_setting(problem, 'data.time_format = "s", if the log\'s clock begins in 1970')
+    if given := spelling.pattern or spelling.unit:
+        problem = f"{value} is no time in the format {given!r}. Write it in that"
+        return with_setting(problem, "data.time_format to its own")
+    return with_setting(
+        f"{value} is neither ISO 8601 nor a Unix time from 1990 to 2100. Write it as one of those",
+        'data.time_format to its pattern or unit, such as "%y%m%d%H", "%d/%m/%Y %H:%M" or "ms"',
     )
-
-
-def _of_timestamps(column: pa.Array, zone: str) -> np.ndarray:
-    is_local = getattr(column.type, "tz", None) is None
-    column = column.cast(pa.timestamp("us", None if is_local else "UTC"), safe=False)
-    if is_local and zone != "UTC":
-        column = pc.assume_timezone(column, zone, ambiguous="earliest", nonexistent="latest")
-    return column.cast(pa.int64()).fill_null(_ABSENT).to_numpy()
-
-
-def _of_numbers(column: pa.Array, unit: str | None) -> np.ndarray:
-    rough = column.cast(pa.float64(), safe=False).to_numpy(zero_copy_only=False)
-    exact = column.fill_null(0).to_numpy() if pa.types.is_integer(column.type) else None
-    times = np.where(np.isnan(rough), _ABSENT, _UNREADABLE)
-    given = unit in _NANOSECONDS
-    low, high = (0, _YEAR_2200 // 10**6) if given else _PLAUSIBLE_SECONDS
-    for name, size in _NANOSECONDS.items():
-        if name == unit or not given:
-            own = (rough >= low * (1e9 / size)) & (rough < high * (1e9 / size))
-            if exact is None:
-                times[own] = np.round(rough[own] * (size / 1000))
-            else:
-                times[own] = exact[own].astype(np.int64) * size // 1000
-    return times
-
-
-def _of_text(column: pa.Array, unit: str | None, pattern: str | None, zone: str) -> np.ndarray:
-    encoded = column.cast(pa.large_string()).fill_null("").dictionary_encode()
-    text = pc.ascii_trim_whitespace(encoded.dictionary)
-    text = pc.if_else(pc.is_in(pc.ascii_lower(text), pa.array([*MISSING, "nat"])), None, text)
-    times = None if pattern else _of_uniform_text(text, unit, zone)
-    if times is None:
-        each = (_of_one(value, unit, pattern, zone) for value in text.to_pylist())
-        times = np.fromiter(each, np.int64, len(text))
-    return times[encoded.indices.to_numpy()]
-
-
-def _of_uniform_text(text: pa.Array, unit: str | None, zone: str) -> np.ndarray | None:
-    """The instants, if Arrow reads all values as one type."""
-    for kind in (pa.int64(), pa.float64(), pa.timestamp("ns"), pa.timestamp("ns", "UTC")):
-        is_time = pa.types.is_timestamp(kind)
-        # BigQuery writes the zone in this way.
-        spelt = pc.replace_substring(text, " UTC", "Z") if is_time else text
-        try:
-            spelt[:1].cast(kind)  # A cast that fails is slow, so one value goes first.
-            typed = spelt.cast(kind)
-        except pa.ArrowInvalid:
-            continue
-        return _of_timestamps(typed, zone) if is_time else _of_numbers(typed, unit)
-    return None
-
-
-def _of_one(text: str | None, unit: str | None, pattern: str | None, zone: str) -> int:
-    if text is None:
-        return _ABSENT
-    try:
-        if pattern:
-            moment = _by_pattern(text, pattern)
-        elif re.fullmatch(r"[0-9.]+([eE]\+?[0-9]+)?", text):
-            number = int(text) if text.isdigit() else float(text)
-            return int(_of_numbers(pa.array([number]), unit)[0])
-        else:
-            moment = datetime.fromisoformat(re.sub(r" (UTC|Z)$", "Z", text))
-    except (ValueError, OverflowError):
-        return _UNREADABLE
-    moment = moment if moment.tzinfo else moment.replace(tzinfo=ZoneInfo(zone))
-    return max((moment - _EPOCH) // timedelta(microseconds=1), _UNREADABLE)
-
-
-def _by_pattern(text: str, pattern: str) -> datetime:
-    if re.fullmatch(r"(%[YymdjHMS])+", pattern):
-        # As a number, it may have gained a ".0" or lost a leading zero. strptime would take
-        # fewer digits for a field, and so read other fields than were meant.
-        text, width = re.sub(r"\.0+$", "", text), len(_EPOCH.strftime(pattern))
-        if len(text) not in (width - 1, width):
-            raise ValueError(text)
-        text = text.zfill(width)
-    return datetime.strptime(text, pattern)

@@ -21,6 +21,7 @@ NUMBER = re.compile(r"[+-]?([0-9]+(\.[0-9]*)?|\.[0-9]+)([eE][+-]?[0-9]+)?")
 FLOAT32_MAX = 3.4028234663852886e38
 #: Limits in every file format, so that none accepts what a line of text could not hold.
 MAX_ID_BYTES, MAX_LIST_BYTES = 2**16, 2**20
+_ELSE_SET = "; otherwise set "
 _POSTGRES_BOOLEANS = {"t": "true", "f": "false"}
 
 
@@ -34,15 +35,23 @@ def parse_number(text: str, decimal: str = ".") -> float:
         return float(word == "true")
     other = "," if decimal == "." else "."
     if other in word and NUMBER.fullmatch(word.replace(other, ".")):
-        raise ValueError(
-            f"{text[:40]!r} is not a number, unless {other!r} marks decimals "
-            f'(then set data.decimal = "{other}")'
-        )
+        problem = f"{text[:40]!r} is not a number, as {decimal!r} marks decimals"
+        raise ValueError(with_setting(problem, f'data.decimal = "{other}"'))
     if not NUMBER.fullmatch(word := word.replace(decimal, ".")):
         raise ValueError(f"{text[:40]!r} is not a number")
     if abs(float(word)) > FLOAT32_MAX:
         raise ValueError(f"{text[:40]} is too large for float32")
     return float(word)
+
+
+def with_setting(message: str, setting: str) -> str:
+    """A message, with the setting that is another way out for a command that reads files."""
+    return f"{message}{_ELSE_SET}{setting}"
+
+
+def without_setting(error: Exception) -> str:
+    """An error's message for the caller of a model, who has no settings."""
+    return str(error).rsplit(_ELSE_SET, 1)[0]
 
 
 def normalized(text: str) -> str:

@@ -32,6 +32,8 @@ from clickmill.serving.monitor import Monitor
 #: A worker refuses a request if this many are in flight, or if it queued for longer than this.
 MOST_WAITING, MOST_WAIT_SECONDS = 64, 1.0
 BODY_SECONDS = 10
+#: How gzip and zstd begin.
+_COMPRESSED_STARTS = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")
 _Parse = Callable[[bytes], Body]
 _Shape = Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
 _logger = logging.getLogger(__name__)
@@ -125,6 +127,8 @@ class _Worker:
             kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
             if kind not in parsers:
                 raise HTTPException(415, f"Send Content-Type: {' or '.join(parsers)}.")
+            if request.headers.get("content-encoding", "identity").lower() != "identity":
+                raise _compressed()
             work = (parsers[kind], await _content(request), shape, time.monotonic())
             loop = asyncio.get_running_loop()
             response = await loop.run_in_executor(self._scoring, self._score, *work)
@@ -141,6 +145,8 @@ class _Worker:
         # Loading a large model holds the GIL, and that wait is no overload.
         if time.monotonic() - max(queued, self._follower.idle_since) > MOST_WAIT_SECONDS:
             raise _overloaded()
+        if content.startswith(_COMPRESSED_STARTS):
+            raise _compressed()
         served = self._follower.served
         try:
             body = parse(content)
@@ -183,6 +189,11 @@ async def _content(request: Request) -> bytes:
 def _overloaded() -> HTTPException:
     message = "Too many requests are waiting. Try again, or start more workers."
     return HTTPException(503, message, {"Retry-After": "1"})
+
+
+def _compressed() -> HTTPException:
+    message = "The body is compressed, as with gzip. Send it plain, without Content-Encoding."
+    return HTTPException(415, message, {"Accept-Encoding": "identity"})
 
 
 def _ranked(scores: Mapping[str, np.ndarray]) -> dict[str, Any]:

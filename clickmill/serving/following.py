@@ -11,6 +11,7 @@ from typing import Protocol
 
 from clickmill.core.errors import ClickmillError, DamagedError, UserError
 from clickmill.scorer.conversion import BadInput
+from clickmill.scorer.names import Names
 from clickmill.scorer.scorer import Scorer
 from clickmill.scorer.skew import RunningCounts
 from clickmill.serving.bodies import Body
@@ -87,7 +88,8 @@ class SentColumns:
         """The names that some request of the last ``COLUMN_SECONDS`` did not have."""
         settled = time.monotonic() - COLUMN_SECONDS
         with self._lock:
-            return {name for name in names if self._since.get(name, math.inf) > settled}
+            sent = [name for name, since in self._since.items() if since <= settled]
+        return names - Names.of(names).find(sent).keys()
 
 
 class Follower:

@@ -51,7 +51,7 @@ def export_again(
             raise UserError(f"--set {setting}: only quantize.*, export.* and data.* apply here.")
     of_files = [setting for setting in settings if setting.strip().startswith("data.")]
     given = form_settings(of_files, "id_column", "logged_negatives")
-    chosen = parse_recipe(read_values(settings=settings))
+    chosen = parse_recipe(read_values(settings=[each for each in settings if each not in of_files]))
     if not files and (limits := _LIMITS & chosen.quantize.model_fields_set):
         raise UserError(f"quantize.{min(limits)} needs labelled rows to measure on. Give --data.")
     chosen.export.require_packages()
@@ -86,4 +86,4 @@ def _open_logs(
     config = config.model_copy(update={"optional_columns": [*config.optional_columns, *spare]})
     if learnt := [file for file in files if file in checkpoint.index.sources]:
         events.warn(f"The checkpoint learnt from {learnt[0]}, so metrics on it are too optimistic.")
-    return LogFiles(files, config, schema)
+    return LogFiles.of(files, config, schema, labelled=True)

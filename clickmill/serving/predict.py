@@ -70,7 +70,7 @@ def predict_files(
     scorer = open_export(export, "cpu" if workers.is_remote() else device, threads=1)
     schema = _schema(scorer)
     config = reading_config(schema, scorer.inputs["files"], given)
-    logs = LogFiles(files, config, schema, labelled=False)
+    logs = LogFiles.of(files, config, schema, labelled=False)
     try:
         with _score_file(out, config.id_column, score_columns(scorer.labels)) as write:
             if workers.is_remote():

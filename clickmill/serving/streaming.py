@@ -4,6 +4,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
@@ -37,7 +38,14 @@ class LogFiles:
     config: DataConfig
     schema: Schema
     #: Whether every row needs a label.
-    labelled: bool = True
+    labelled: bool
+
+    @classmethod
+    def of(cls, files: Sequence[str], config: DataConfig, schema: Schema, labelled: bool) -> Self:
+        """Files whose times are in the config's format. They need those only for the calendar."""
+        clock = schema.clock if schema.calendar else None
+        schema = schema.with_clock(clock and replace(clock, format=config.time_format))
+        return cls(files, config, schema, labelled)
 
     @property
     def metric_spec(self) -> MetricSpec:

@@ -137,6 +137,7 @@ def export(
     """Quantize and export a stored checkpoint again, without training."""
     from clickmill.data.sources.discovery import expand
     from clickmill.formats.manifests import QuantizeManifest, from_record
+    from clickmill.metrics.evidence import shortage
     from clickmill.operations.registry.locating import checkpoint_at
     from clickmill.operations.result import describe_metrics, quantized_record
 
@@ -155,6 +156,8 @@ def export(
         gate = "not run, so what quantizing cost is unknown; --data measures it"
         if metrics:
             gate = f"passed on {metrics['rows']:,} rows; AUC lost: {quantized.auc_loss:.6f}"
+            if why := shortage(metrics):
+                gate = f"passed on {metrics['rows']:,} rows, which cannot judge the AUC ({why})"
         fields = {"Precision": quantized.summary, "Gate": gate}
         fields |= {"Quantized": describe_metrics(metrics)} if metrics else {}
         fields["Model size"] = describe_bytes(result["model_bytes"])
@@ -186,7 +189,7 @@ def show_comparison(
 ) -> dict[str, Any]:
     """Compare two models, print the result as text, and return it."""
     with showing_progress(terminal, "comparing") as listener:
-        from clickmill.modeling.evaluation.differences import in_words
+        from clickmill.modeling.evaluation.differences import describe_interval, in_words
         from clickmill.operations.experiments.compare import compare
         from clickmill.operations.registry.lineage import describe_changes
 
@@ -200,8 +203,7 @@ def show_comparison(
     table = []
     for line in result["differences"]:
         values = [f"{line['first']:.4f}", f"{line['second']:.4f}", f"{line['difference']:+.4f}"]
-        interval = "{:+.4f} to {:+.4f}".format(*line["interval"])
-        table.append([line["title"], *values, interval, in_words(line)])
+        table.append([line["title"], *values, describe_interval(line), in_words(line)])
     calibrations = [f"{metrics['calibration']:.4f}" for metrics in result["metrics"]]
     table.append(["calibration", *calibrations, "", "", ""])
     titles = ["", "First", "Second", "Difference", "95% interval", "The second is"]

@@ -4,8 +4,11 @@ import numpy as np
 import pyarrow as pa
 
 from clickmill.schema.columns import Clock
-from clickmill.scorer.times import to_calendar, to_times
+from clickmill.scorer.times import needed_traits, read_times, refuse_midnights, to_calendar
 from clickmill.scorer.values import BadValues, LazyReasons, with_nulls
+
+#: A parsed piece's column of the form that each time was written in. Shards leave it out.
+FORMS = "form(time)"
 
 
 def time_columns(
@@ -15,11 +18,13 @@ def time_columns(
     if not (training or clock.calendar):
         return {clock.column: pa.nulls(table.num_rows, pa.int64())}
     if clock.column not in table.column_names:
-        raise ValueError("the file has no such column. Correct data.time, or the file")
-    times = to_times(table[clock.column], clock.format, clock.timezone, training)
+        raise ValueError("the file has no such column. Correct the recipe's time, or the file")
+    traits = needed_traits(clock.traits, clock.calendar)
+    times, forms = read_times(table[clock.column], clock.format, clock.timezone, training, traits)
+    refuse_midnights(times, clock.timezone, traits)
     if bounds:
         _refuse_outliers(times, *bounds)
-    found = {clock.column: with_nulls(times, times >= 0)}
+    found = {clock.column: with_nulls(times, times >= 0), FORMS: pa.array(forms)}
     for name, part in clock.features.items():
         found[name] = with_nulls(to_calendar(times, part, clock.timezone), times >= 0)
     return found

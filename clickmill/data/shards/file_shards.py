@@ -14,6 +14,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.resources import cores
 from clickmill.data.files.unpacking import is_plain
 from clickmill.data.files.web import Advance
+from clickmill.data.readers.event_times import FORMS
 from clickmill.data.readers.parsing import Parser, Piece
 from clickmill.data.readers.reader import Log, in_order, open_log
 from clickmill.data.readers.rejects import Reject
@@ -23,10 +24,10 @@ from clickmill.data.sources.digests import check_unchanged, is_on_disk, local_so
 from clickmill.formats.manifests import Source
 from clickmill.schema.columns import Schema
 from clickmill.schema.rules import DayRows
-from clickmill.scorer.times import rival_formats
+from clickmill.scorer.times import rival_formats, traits_of
 
 #: Raise this when the same file would give other rows, or be cut into other parts.
-PARSER_VERSION = 2
+PARSER_VERSION = 3
 PART_FORMAT_VERSION = 1
 _OPENING_ROWS = 1000
 
@@ -124,6 +125,7 @@ def _write_parts(
             shards[-1]["times"] = [own[0].first, own[-1].last]
             days = add_up([days, days_in(part)])
             timed["rival_formats"] = shared_rivals([timed or part, part])
+            timed["traits"] = sorted({*timed.get("traits", ()), *part["traits"]})
         if part["rejected"]:
             with_rejects.append({"stem": part["stem"], "line": line})
         totals = {name: count + part[name] for name, count in totals.items()}
@@ -169,6 +171,8 @@ def _write_part(parser: Parser, piece: Piece, job: FileJob, stem: str) -> dict[s
         days = count_days(times, labels, clock.timezone)
         record["days"] = {date: asdict(day) for date, day in days.items()}
         record["rival_formats"] = [] if clock.format else rival_formats(times)
+        traits = traits_of(times, batch[FORMS].to_numpy(), clock.format, clock.timezone)
+        record["traits"], batch = sorted(map(str, traits)), batch.drop_columns([FORMS])
     if record["rejected"] <= parser.config.max_bad_rows:
         write_shard(storage.join(job.folder, f"{stem}.arrow"), batch)
         storage.write_json(storage.join(job.folder, f"{stem}.json"), record)

@@ -7,11 +7,9 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
-from datetime import date, timedelta
 from itertools import islice
 from typing import Any
 
-import numpy as np
 import xxhash
 
 from clickmill import storage
@@ -25,13 +23,11 @@ from clickmill.data.readers.reader import first_piece
 from clickmill.data.readers.rejects import REJECTS_FILE, write_rejects
 from clickmill.data.shards import file_shards
 from clickmill.data.shards.blocks import Shards, to_rows
-from clickmill.data.shards.days import YEAR_AHEAD
-from clickmill.data.shards.file_shards import FileJob, days_in, rejects_of, shared_rivals
-from clickmill.data.shards.timeline import add_up
+from clickmill.data.shards.file_shards import FileJob, days_in, rejects_of
+from clickmill.data.shards.time_checks import outlier_limits, refuse_ambiguous_times, with_traits
 from clickmill.data.sources.digests import is_on_disk
 from clickmill.formats.manifests import ParsedFile, PreprocessManifest, Shard, Source
 from clickmill.schema.columns import Schema
-from clickmill.schema.rules import END, DayRows
 from clickmill.storage.store import Output, Spec, Store
 
 _MOST_NOTICES = 10
@@ -44,16 +40,6 @@ _FEWEST_ROWS = 10
 
 #: A file, the output that holds its shards, and that output's manifest.
 FileShards = tuple[Source, Output, dict[str, Any]]
-
-#: For outliers in time: a gap before a log, in days, that is too long to be an outage.
-_YEARS_BEFORE = 1000
-#: Rows beyond a gap are few if they are at most this share of a day's, or of all rows.
-_FEW = 0.01
-#: Times that were read in too fine a unit lie in 1970.
-_FIRST_YEAR = 1971
-_USUAL_OF_DAYS = 7
-#: After a pause of a weekend, this many rows are the start of a real day.
-_PAUSE_DAYS, _FIRST_ROWS = 3, 4
 
 
 def run(spec: Spec, events: Events) -> PreprocessManifest:
@@ -110,9 +96,9 @@ def parse_without_outliers(spec: Spec, events: Events) -> list[FileShards]:
     schema = spec.recipe.columns
     parsed = parse_files(spec, schema, events)
     days = {source: days_in(manifest) for source, _, manifest in parsed if source.role == "data"}
-    if not (limits := _time_limits(days)):
+    if not (limits := outlier_limits(days)):
         return parsed
-    _refuse_ambiguous_times(schema, parsed)
+    refuse_ambiguous_times(schema.clock, [manifest for _, _, manifest in parsed])
     limited = tuple(replace(source, times=times) for source, times in limits.items())
     again = parse_files(replace(spec, sources=limited), schema, events)
     replaced = dict(zip(limits, again, strict=True))
@@ -130,7 +116,10 @@ def list_shards(
         events.note("files", "\n".join(notices))
     rejected = _record_rejects(spec, parsed, events)
     filled = _with_rows(parsed, events)
-    _refuse_ambiguous_times(schema, filled)
+    if schema.clock:
+        manifests = {source.path: manifest for source, _, manifest in filled}
+        refuse_ambiguous_times(schema.clock, [*manifests.values()])
+        schema = replace(schema, clock=with_traits(schema.clock, manifests))
     files, shards = [], []
     for source, output, manifest in filled:
         files.append(_parsed_file(source, output, manifest))
@@ -193,15 +182,6 @@ def _parsed_file(source: Source, output: Output, manifest: dict[str, Any]) -> Pa
     )
 
 
-def _refuse_ambiguous_times(schema: Schema, parsed: list[FileShards]) -> None:
-    """Raise if every time reads both as Unix seconds and as a date. A few may do so by chance."""
-    if schema.clock and (rivals := shared_rivals([m for _, _, m in parsed if m["rows"]])):
-        raise UserError(
-            f"Every value in the column {schema.clock.column} reads both as Unix seconds and as a "
-            f'date in the form {rivals[0]}. Set data.time_format to "{rivals[0]}", or to "s".'
-        )
-
-
 def _check_space(spec: Spec, schema: Schema, keys: Mapping[Source, str]) -> None:
     """Refuse to start on files whose shards would not fit on the local disk."""
     store, config, redo = Store(spec.store), spec.recipe.data, spec.redo is not None
@@ -261,61 +241,3 @@ def _refuse_equal(contents: Iterable[tuple[str, Hashable]]) -> None:
                 f"{path} has the same content as {first[content]}, so training rows would leak "
                 "into validation. Leave one of them out."
             )
-
-
-def _time_limits(files: Mapping[Source, Mapping[str, DayRows]]) -> dict[Source, tuple[int, int]]:
-    """For each file that has outliers, the half-open range of times that leaves them out."""
-    early, late = _outlier_days(add_up(files.values()))
-    limits = {}
-    for source, days in files.items():
-        if days.keys() & (early | late):
-            since = max((days[name].last + 1 for name in early & days.keys()), default=0)
-            until = min((days[name].first for name in late & days.keys()), default=END)
-            limits[source] = since, until
-    return limits
-
-
-def _outlier_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:
-    """The dates far before the rest of a log, and far after it, as a wrong clock or unit gives.
-
-    The log's own days decide, because logs may be of any year.
-    """
-    if len(days) < 2:
-        return set(), set()
-    names, rows = [*days], np.array([day.rows for day in days.values()])
-    dates = [*map(date.fromisoformat, names)]
-    # The search goes outwards from the day of the median row, ignoring rows of 1970.
-    dated = np.where([day.year >= _FIRST_YEAR for day in dates], rows, 0)
-    counted = dated if dated.sum() > _FEW * rows.sum() else rows
-    middle = int(np.searchsorted(np.cumsum(counted), counted.sum() / 2))
-    start = _first_real_day(dates, rows, middle)
-    end = start + _after_last_real_day(dates[start:], rows[start:], middle - start)
-    return {*names[:start]}, {*names[end:]}
-
-
-def _first_real_day(dates: Sequence[date], rows: np.ndarray, middle: int) -> int:
-    for first in range(middle, 0, -1):
-        is_few = rows[:first].sum() <= max(_FEW * rows.sum(), 1)
-        is_far = (dates[first] - dates[first - 1]).days > _YEARS_BEFORE
-        if is_far and (is_few or dates[first - 1].year < _FIRST_YEAR):
-            return first
-    return 0
-
-
-def _after_last_real_day(dates: Sequence[date], rows: np.ndarray, middle: int) -> int:
-    gaps = np.diff([day.toordinal() for day in dates])
-    after = np.cumsum(rows[::-1])[::-1]
-    tomorrow = date.today() + timedelta(days=1)
-    for end in range(middle + 1, len(dates)):
-        gap, to_come = gaps[end - 1], dates[end] > tomorrow
-        if gap > 1 and to_come and dates[end - 1] <= tomorrow:
-            return end
-        if gap > YEAR_AHEAD and (to_come or after[end] <= _FEW * after[0]):
-            return end
-        # A log that thins out has ever longer gaps, and one that has paused begins a new day.
-        is_longest = gap > gaps[middle : end - 1].max(initial=1)
-        has_resumed = gap <= _PAUSE_DAYS and rows[end] >= _FIRST_ROWS
-        usual = np.median(rows[max(end - _USUAL_OF_DAYS, 0) : end])
-        if is_longest and not has_resumed and after[end] <= _FEW * usual:
-            return end
-    return len(dates)

@@ -15,6 +15,7 @@ from clickmill.schema.columns import Clock, Schema
 from clickmill.schema.rows import Rows
 from clickmill.scorer import scorer
 from clickmill.scorer.conversion import Converter
+from clickmill.scorer.time_text import NANOSECONDS, TimeFormat
 
 _DENSE_VALUES = {"logs": "raw", "torchrec": "as in TorchRec's dense file, so logarithms"}
 #: In most zones, one of these lies on another day than in UTC.
@@ -111,11 +112,13 @@ def make_examples(
 
 
 def _spelt(moment: datetime, clock: Clock) -> str:
-    if clock.format is None or clock.format == "UTC":
-        return moment.isoformat()
-    if "%" in clock.format:
-        return moment.astimezone(ZoneInfo(clock.timezone)).strftime(clock.format)
-    return f"{int(moment.timestamp())}" + "000" * ("s", "ms", "us", "ns").index(clock.format)
+    spelling = TimeFormat.of(clock.format)
+    if spelling.pattern:
+        zone = ZoneInfo("UTC" if spelling.zone == "UTC" else clock.timezone)
+        return moment.astimezone(zone).strftime(spelling.pattern)
+    if spelling.unit:
+        return str(int(moment.timestamp()) * 10**9 // NANOSECONDS[spelling.unit])
+    return moment.isoformat()
 
 
 def scorer_files() -> dict[str, bytes]:

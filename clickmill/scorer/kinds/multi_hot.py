@@ -1,6 +1,7 @@
 """Multi-hot features: a list of ids to a row, whose embeddings are pooled."""
 
 import re
+from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, pairwise
 from typing import Any
@@ -11,7 +12,13 @@ import pyarrow.compute as pc
 
 from ..id_rules import DEFAULT_RULE, IdRule
 from ..plain_ids import plain_texts
-from ..spelling import LIST_START, parse_bracketed_list, parse_list
+from ..spelling import (
+    FLOATS_ARE_NO_IDS,
+    LIST_START,
+    are_printed_floats,
+    parse_bracketed_list,
+    parse_list,
+)
 from ..values import (
     MAX_LIST_BYTES,
     BadValues,
@@ -22,6 +29,7 @@ from ..values import (
     is_text,
     refuse_rows,
     to_text,
+    with_setting,
 )
 from .kind import Feature, FeatureKind, ValueForm
 
@@ -36,6 +44,10 @@ _CHECKED_ROWS = 1000
 #: Beyond so many items, or characters of text, Arrow's kernels are quicker than plain Python.
 _MOST_PLAIN_ITEMS, _MOST_PLAIN_CHARACTERS = 2048, 2**16
 _LIST_MARKS = re.compile(r"[,;^|\s]")
+#: Text with any of these is left to Arrow: brackets, Hive's separator, and a fraction.
+_NOT_PLAIN = re.compile(r"[\[{(\x02]|\.[0-9]|[0-9.][eE]-")
+#: Hive puts this control character between items. No id has it, so it needs no setting.
+_HIVE_SEPARATOR = "\x02"
 
 
 def to_id_lists(
@@ -55,6 +67,8 @@ def to_id_lists(
         column = as_written(column) if rule.verbatim else to_text(column)
         sizes = pc.binary_length(column).to_numpy()
         refuse_rows(sizes > MAX_LIST_BYTES, f"a list has over {MAX_LIST_BYTES:,} bytes")
+        column = column if rule.verbatim else _without_hive_separators(column, separator)
+    refuse_rows(_are_floats(column, separator), FLOATS_ARE_NO_IDS)
     cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _ITEMS_AT_ONCE)) + 1
     parts = []
     for start, stop in pairwise([0, *cuts.tolist(), len(column)]):
@@ -65,6 +79,12 @@ def to_id_lists(
     return pa.concat_arrays(parts)
 
 
+def holds_floats(column: pa.Array) -> bool:
+    """Whether a column has lists of floats, as a type or printed."""
+    column = decoded(column)
+    return bool(_are_floats(to_text(column) if is_text(column) else column, "|").any())
+
+
 def other_separator(column: pa.Array, separator: str | None) -> str | None:
     """The mark that evidently separates the items of lists in text, if it is another one.
 
@@ -72,10 +92,13 @@ def other_separator(column: pa.Array, separator: str | None) -> str | None:
     """
     if not is_text(column := decoded(column)):
         return None
-    text = to_text(column)
+    text = _without_hive_separators(to_text(column), separator or "|")
     if pc.any(pc.match_substring(text, separator or "|")).as_py():
         return None
     text = pc.ascii_trim_whitespace(pc.unique(text))
+    if not pc.any(pc.match_substring_regex(text, r"^[\[{].*[,'\"]")).as_py():
+        # Go prints [a b], which would pass for a list of the one phrase.
+        text = pc.replace_substring_regex(text, r"^\[(.*[A-Za-z].*)\]$", r"\1")
     text = text.filter(pc.invert(pc.match_substring_regex(text, f"{LIST_START}|^$")))
 
     def share(pattern: str) -> float:
@@ -86,8 +109,8 @@ def other_separator(column: pa.Array, separator: str | None) -> str | None:
         code = f"\\x{ord(mark):02x}"
         if share(rf"\S{code}\S") >= 0.1 or (separator is None and share(code)):
             return mark
-    if share(r"^\S*[0-9]\S*( \S*[0-9]\S*)+$") >= 0.1 or (
-        separator is None and len(text) >= _MANY_LISTS and share(" ")
+    if share(r"^\S*[0-9]\S*( +\S*[0-9]\S*)+$") >= 0.1 or (
+        separator is None and share(" ") and (len(text) >= _MANY_LISTS or _words_recur(text))
     ):
         return "," if share(", ") else " "
     return None
@@ -96,15 +119,42 @@ def other_separator(column: pa.Array, separator: str | None) -> str | None:
 def check_separator(column: pa.Array, separator: str | None) -> None:
     """Refuse lists that use another separator. Each whole list would pass for one id."""
     if mark := other_separator(column, separator):
-        raise ValueError(
-            f"the lists hold {mark!r} but never {separator or '|'!r}. Set data.list_separator to "
-            'the mark between their items, or give them as lists, such as ["a", "b"]'
-        )
+        problem = f"the lists hold {mark!r} but never {separator or '|'!r}"
+        advice = 'Give them as lists, such as ["a", "b"]'
+        setting = "data.list_separator to the mark between their items"
+        raise ValueError(with_setting(f"{problem}. {advice}", setting))
 
 
 def to_slots(lists: pa.Array, slots: int, last: bool = False) -> np.ndarray:
     """The first or ``last`` ids of each list, in order, as int64 [rows, slots], padded with -1."""
     return _into_slots(lists.values.to_numpy(), lists.offsets.to_numpy(), slots, last)
+
+
+def _without_hive_separators(text: pa.Array, separator: str) -> pa.Array:
+    if pc.any(pc.match_substring(text, _HIVE_SEPARATOR)).as_py():
+        return pc.replace_substring(text, _HIVE_SEPARATOR, separator)
+    return text
+
+
+def _words_recur(text: pa.Array) -> bool:
+    """Whether some list with spaces is made only of words that other lists have too."""
+    lists = [{*each.split()} for each in text.to_pylist()]
+    counts = Counter(chain.from_iterable(lists))
+    return any(len(words) > 1 and all(counts[word] > 1 for word in words) for words in lists)
+
+
+def _are_floats(column: pa.Array, separator: str) -> np.ndarray:
+    """Which rows are lists of numbers with a fraction among them. Whole floats may be ids."""
+    if column.type == pa.large_string():
+        return are_printed_floats(column, separator)
+    found, kind = np.zeros(len(column), bool), getattr(column.type, "value_type", pa.null())
+    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
+        items = pc.list_flatten(column).cast(pa.float64(), safe=False)
+        fractions = pc.not_equal(items, pc.floor(items)).fill_null(False)
+        fractions = pc.and_kleene(fractions, pc.is_finite(items)).to_numpy(zero_copy_only=False)
+        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
+        found[np.repeat(np.arange(len(column)), lengths)[fractions]] = True
+    return found
 
 
 def _into_slots(values: np.ndarray, offsets: np.ndarray, slots: int, last: bool) -> np.ndarray:
@@ -156,7 +206,7 @@ def _plain_lists(values: Sequence[Any], separator: str) -> list[Sequence[Any]] |
     if (texts := plain_texts(values)) is None or bool in kinds:
         return None
     joined = "".join(texts)
-    if len(joined) > _MOST_PLAIN_CHARACTERS or any(bracket in joined for bracket in "[{("):
+    if len(joined) > _MOST_PLAIN_CHARACTERS or _NOT_PLAIN.search(joined):
         return None
     if not any(separator in text for text in texts) and _LIST_MARKS.search(joined):
         return None
