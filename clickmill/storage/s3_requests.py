@@ -2,6 +2,7 @@
 
 import errno
 import functools
+import os
 import re
 import time
 from collections.abc import Callable, Iterator
@@ -18,7 +19,10 @@ from clickmill.core.events import WAITING
 PATIENCE_SECONDS = 600
 _LONGEST_PAUSE, _FIRST_WARNING_SECONDS, _WARNING_SECONDS = 4, 10, 60
 _NETWORK_ERRORS = (exceptions.ConnectionError, exceptions.HTTPClientError)
-_OUTAGE_CODES = re.compile("Throttl|SlowDown|RequestTimeout|ConditionalRequestConflict")
+_OUTAGE_CODES = re.compile(
+    "Throttl|SlowDown|(Limit|Throughput)Exceeded|TooManyRequests|TransactionInProgress"
+    "|PriorRequestNotComplete|RequestTimeout|ConditionalRequestConflict"
+)
 
 #: Each is called with a request's location before every attempt, and may raise to stop it.
 guards: set[Callable[[str], None]] = set()
@@ -38,7 +42,9 @@ def client() -> Any:
         # Some servers send the whole object's checksum with a range. Our files have their own.
         response_checksum_validation="when_required",
     )
-    s3 = boto3.session.Session().client("s3", config=config)
+    # AWS's other tools prefer AWS_REGION, which botocore ignores.
+    session = boto3.session.Session(region_name=os.environ.get("AWS_REGION") or None)
+    s3 = session.client("s3", config=config)
     s3.meta.events.register("provide-client-params.s3", _start_request)
     s3.meta.events.register_first("request-created.s3", _run_guards)
     s3.meta.events.register_last("needs-retry.s3", _retry_during_outage)
@@ -49,6 +55,17 @@ def split(location: str) -> tuple[str, str]:
     """The bucket and the key of an ``s3://`` address."""
     bucket, _, key = location.removeprefix("s3://").partition("/")
     return bucket, key
+
+
+def bucket_region(location: str) -> str:
+    """The region that the server names for an address's bucket, or else the configured one."""
+    with explained(location):
+        try:
+            response = client().head_bucket(Bucket=split(location)[0])
+        except exceptions.ClientError as error:  # Keys for one folder are refused, but told.
+            response = error.response
+    headers = response["ResponseMetadata"]["HTTPHeaders"]
+    return headers.get("x-amz-bucket-region") or client().meta.region_name
 
 
 def request(location: str, operation: str, **arguments: Any) -> dict[str, Any]:

@@ -17,6 +17,7 @@ import pytest
 import torch
 from botocore.config import Config
 from botocore.exceptions import ClientError
+from botocore.retries.standard import ThrottledRetryableChecker
 
 from clickmill import storage
 from clickmill.core.errors import ClickmillError, UserError
@@ -44,10 +45,10 @@ class Relay(BaseHTTPRequestHandler):
         elif server.chance.random() < server.failing:
             fault = (503, "SlowDown")
         if isinstance(fault, tuple):
-            status, code = fault
+            status, code, *others = fault
             server.refused += len(body)
             content = f"<Error><Code>{code}</Code></Error>".encode()
-            answer = [("Content-Length", len(content))]
+            answer = [("Content-Length", len(content)), *others]
         else:
             for name in ["Expect", *conditions * (server.conditions == "ignored")]:
                 headers.pop(name, None)
@@ -79,7 +80,7 @@ def s3():
 
 @contextmanager
 def relayed(failing=0.0, conditions="kept", fault=lambda request: None):
-    """``fault`` may give a request a status and an error code, or the name of a mishap."""
+    """``fault`` may give a request a status, an error code and headers, or a mishap's name."""
     with (
         ThreadingHTTPServer(("127.0.0.1", 0), Relay) as server,
         pytest.MonkeyPatch.context() as patch,
@@ -121,6 +122,15 @@ def test_an_outage_is_waited_out_after_botocore_gives_up(s3, no_pauses, fault):
     with relayed(fault=in_turn(*[fault] * 45)):
         storage.write_bytes("s3://clickmill/patient", b"kept")
         assert storage.read_bytes("s3://clickmill/patient") == b"kept"
+
+
+def test_every_code_that_botocore_takes_for_throttling_is_waited_out(s3, no_pauses):
+    codes = ThrottledRetryableChecker._THROTTLED_ERROR_CODES
+    assert len(codes) >= 14
+    for code in codes:
+        with relayed(fault=in_turn(*[(400, code)] * 7)):
+            storage.write_bytes("s3://clickmill/throttled", code.encode())
+            assert storage.read_bytes("s3://clickmill/throttled") == code.encode()
 
 
 def test_a_small_write_waits_in_its_caller_s_thread_where_ctrl_c_reaches_it(s3, monkeypatch):
