@@ -13,7 +13,7 @@ from clickmill.data.quality.data_checks import enforced, review
 from clickmill.data.shards.days import RunDays
 from clickmill.data.sources.digests import is_unchanged
 from clickmill.data.sources.discovery import find_sources
-from clickmill.formats.manifests import Source
+from clickmill.formats.manifests import Source, from_record
 from clickmill.operations.promotion.other_versions import measure_version
 from clickmill.operations.registry import artifacts, references, runs, series, versions
 from clickmill.operations.registry.client import connect, tag_equals
@@ -31,7 +31,7 @@ from tasks.base import events_for, notify, retrying_task
 def find_data(journal: Journal, recipe: Recipe, only_ready: bool) -> tuple[Source, ...]:
     """Find the run's files. A retry keeps the first try's files, if checked and unchanged."""
     record = journal.read()
-    known = tuple(Source(**source) for source in record.get("sources", ()))
+    known = from_record(tuple[Source, ...], record.get("sources", ()))
     if "features" in record.get("outputs", {}) and all(map(is_unchanged, known)):
         return known
     events = events_for("preprocess")
@@ -89,6 +89,8 @@ def watch_champion(run: Run, preprocess: Output) -> None:
         calibration=metrics["calibration"],
         time=time.time(),
         labels=metrics.get("labels", {}),
+        clicks=metrics["clicks"],
+        logloss=metrics["logloss"],
     )
     events.info(f"The champion, {point.describe()}.")
     points = series.add(client, name, run.mlflow_run_id, point, partial(events.note, "damage"))

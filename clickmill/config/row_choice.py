@@ -55,7 +55,7 @@ class RowChoice(Section):
     days and data checks then go by it, and not by the files."""
     time_format: Name | None = None
     """For any other spelling of the times: a strptime pattern such as %y%m%d%H, or s, ms, us or ns.
-    UTC: times without an offset are in UTC, and not in the timezone."""
+    UTC or local, alone or after a pattern and a space: the zone of times without an offset."""
     timezone: TimeZone = "UTC"
     """Where days begin, and the zone of times without an offset, such as Asia/Shanghai."""
     label_delay_hours: float = Field(default=0, ge=0, le=24 * 366)
@@ -105,7 +105,7 @@ class RowChoice(Section):
     @field_validator("time_format")
     @classmethod
     def _names_a_day(cls, pattern: str | None) -> str | None:
-        if pattern in (None, "s", "ms", "us", "ns", "UTC"):
+        if pattern in (None, "s", "ms", "us", "ns", "UTC", "local"):
             return pattern
         with suppress(ValueError, re.error):
             day = datetime(2030, 11, 23, tzinfo=ZoneInfo("UTC"))
@@ -113,7 +113,7 @@ class RowChoice(Section):
                 return pattern
         raise ValueError(
             f"{pattern!r} is no strptime pattern with a year, month and day, such as "
-            "'%Y%m%d%H', and none of s, ms, us, ns and UTC"
+            "'%Y%m%d%H', and none of s, ms, us, ns, UTC and local"
         )
 
     @field_validator("as_of", mode="before")

@@ -47,10 +47,7 @@ class Source:
     date: str | None = None
     #: The values of the ``key=value`` folders in its path that the recipe names as columns.
     values: dict[str, str | None] = field(default_factory=dict, hash=False)
-    #: If a Delta table has moved its rows: the files that hold them, and their hashes in order.
-    held_in: list[str] = field(default_factory=list, hash=False)
-    row_hashes: str | None = None
-    #: The path prefixes of a Delta table's former files, whose rows this file may have rewritten.
+    #: In a Delta table: its folder, with a slash. It may hold the rows of any former file there.
     replaces: list[str] = field(default_factory=list, hash=False)
     #: If it has outliers in time: the half-open range of times outside which a row is a bad row.
     times: tuple[int, int] | None = None

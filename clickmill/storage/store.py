@@ -299,5 +299,5 @@ class Spec:
         record = storage.read_versioned(location, _SPEC_VERSION)
         del record["format_version"]
         record["recipe"] = parse_recipe(record["recipe"], location)
-        record["sources"] = tuple(Source(**source) for source in record["sources"])
+        record["sources"] = from_record(tuple[Source, ...], record["sources"])
         return cls(**record)

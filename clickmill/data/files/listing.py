@@ -12,7 +12,7 @@ from itertools import takewhile
 from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.data.files import remote
-from clickmill.data.files.delta import Table, open_table
+from clickmill.data.files.delta import Table, column_names, open_table
 from clickmill.data.files.partitions import is_hidden, natural, table_root
 
 # TorchRec's converters write three NumPy files for a day, which count as one source.
@@ -95,6 +95,12 @@ class Lister:
                 elif not (urls.is_web(folder) or self._was_listed(folder)):
                     self._markers[folder] = status(marker).mtime_ns / 1e9
         return self._markers[folder]
+
+    def table_columns(self, path: str) -> list[str]:
+        """The columns of the Delta table that a file lies in. Empty for any other file."""
+        folders = () if urls.is_web(path) else folders_up(os.path.dirname(_absolute(path)))
+        root = next((each for each in folders if self._format_of(each) == "Delta"), None)
+        return column_names(root) if root else []
 
     def _in_s3(self, pattern: str, window: remote.DateWindow | None, root: str) -> list[str]:
         folder = fixed_folder(pattern)

@@ -5,10 +5,10 @@ column, the record also has a tally for each day: its counts and checksums. If t
 files add up to what a day's tally is missing, they are the rows that were learnt.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from itertools import groupby
 
 import numpy as np
 
@@ -18,7 +18,7 @@ from clickmill.data.shards.blocks import Shards, to_rows
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.timeline import Chosen, Timeline, add_up, group_by_day
 from clickmill.schema.columns import Schema
-from clickmill.schema.rules import END, DayRows, DayTally, RowRule
+from clickmill.schema.rules import END, Box, DayRows, DayTally, RowRule
 from clickmill.storage.store import Manifests
 
 #: With a larger share of a day's clicks missing, the model has learnt too low a rate.
@@ -34,6 +34,8 @@ class Recalled:
     corrected: tuple[str, ...] = ()
     #: Clicks that reached rows after they had been learnt.
     late_clicks: int = 0
+    #: The paths of files in which learnt rows may lie among new ones of the same times.
+    mixed: tuple[str, ...] = ()
 
 
 def learn(manifests: Manifests, learnt: RowRule, added: RowRule) -> RowRule:
@@ -45,30 +47,33 @@ def learn(manifests: Manifests, learnt: RowRule, added: RowRule) -> RowRule:
 
 
 def recall(
-    manifests: Manifests, config: DataConfig, learnt: RowRule, replaced: Mapping[str, str]
+    manifests: Manifests,
+    config: DataConfig,
+    learnt: RowRule,
+    replaced: Mapping[str, str],
+    rewritten: Container[str],
 ) -> Recalled:
     """Find learnt rows in files that were exported again, renamed, merged or appended to.
 
     ``replaced`` maps the digest of each file that has changed to the digest that was learnt.
+    ``rewritten`` has the digests of a table's files that may hold the rows of its former files.
     """
     files = [file for file in manifests.preprocess.files if file.role == "data"]
     if learnt.ranges.keys() <= {file.digest for file in files}:
         return Recalled(learnt)
     every = Timeline.of(Shards.of(manifests), files)
-    new = [file.digest for file in files if file.digest not in learnt.ranges]
-    new_dates = {date for digest in new for date in every.counted[digest]}
-    spans = {date: learnt.tallies[date] for date in new_dates & learnt.tallies.keys()}
+    # Restoring a table brings back files of which the record knows only a part.
+    new = [digest for digest in every.files if digest not in learnt.ranges or digest in rewritten]
+    unknown = every.reached_by(_during(every, new, learnt.tallies).without(learnt))
+    spans = {date: learnt.tallies[date] for date in unknown.days.keys() & learnt.tallies.keys()}
     kept = _tallies(every, _during(every, [*every.files], spans).within(learnt))
     spans = {d: each for d, each in spans.items() if d not in kept or kept[d].rows < each.rows}
+    rule, late_clicks = learnt, 0
 
-    in_place = {digest: learnt.ranges[old] for digest, old in replaced.items() if digest in new}
-    guesses = (
-        RowRule(in_place, learnt.hashes),  # The same rows in the same places, perhaps with more.
-        every.rule.of_files(in_place),  # In another order.
-        every.rule.of_files(new),  # In other files.
-    )
-    rule, late_clicks, found = learnt, 0, {}
-    for guess in guesses:
+    def recognise(guess: RowRule) -> dict[str, DayTally]:
+        """Take the guess for the days that it completes. Returns the tallies of its rows."""
+        nonlocal rule, late_clicks, spans
+        guess = guess.within(unknown.rule)
         found = _tallies(every, _during(every, [*guess.ranges], spans).within(guess))
         now = {date: kept[date] + each if date in kept else each for date, each in found.items()}
         same = {d: each for d, each in now.items() if _same_rows(spans[d], each, config)}
@@ -76,19 +81,54 @@ def recall(
         rule = rule.together_with(_during(every, [*guess.ranges], same).within(guess))
         rule = replace(rule, tallies=rule.tallies | same)
         spans = {date: each for date, each in spans.items() if date not in same}
+        return found
 
-    # What is left are corrections, or late rows of days whose own files have been deleted.
-    corrected = []
+    in_place = {digest: learnt.ranges[old] for digest, old in replaced.items() if digest in new}
+    recognise(RowRule(in_place, learnt.hashes))  # The same rows in their places, perhaps with more.
+    recognise(every.rule.of_files(in_place))  # In another order.
+    found = recognise(every.rule.of_files(new))  # In other files.
+
+    corrected, mixed = [], []
     for date in sorted(found.keys() & spans.keys()):
-        own = [digest for digest in new if date in every.counted[digest]]
-        changed = [digest for digest in own if digest in in_place]
-        missing = spans[date].rows - (kept[date].rows if date in kept else 0)
-        if changed or 2 * found[date].rows >= missing:
-            corrected.append((date, every.files[(changed or own)[0]].path))
-    if corrected:
-        first_day = RunDays.of(manifests, config).data.dates[0]
-        corrected = [(date, path) for date, path in corrected if date >= first_day]
-    return Recalled(rule, tuple(path for _, path in corrected), late_clicks)
+        then, now = spans[date], kept[date] + found[date] if date in kept else found[date]
+        if (late := now.rows - then.rows) > 0:  # In other files, beside late rows.
+            rows = every.reached_by(_during(every, new, {date: then}).within(unknown.rule))
+            recognise(_without_run(rows, late, now.times - then.times))
+        # What is left are corrections, or late rows of days whose own files have been deleted.
+        own = [digest for digest, days in unknown.counted.items() if date in days]
+        changed = [digest for digest in own if digest in in_place or digest in rewritten]
+        if date in spans and (changed or found[date].rows >= -late):
+            (mixed if late > 0 else corrected).append((date, every.files[(changed or own)[0]].path))
+    first_day = RunDays.of(manifests, config).data.dates[0] if corrected or mixed else ""
+    paths = [tuple(path for day, path in each if day >= first_day) for each in (corrected, mixed)]
+    return Recalled(rule, corrected=paths[0], late_clicks=late_clicks, mixed=paths[1])
+
+
+def _without_run(rows: Timeline, length: int, checksum: int) -> RowRule:
+    """The rows but for ``length`` consecutive ones whose times have the checksum, if any do.
+
+    Late rows are appended, and compaction joins whole files, so they tend to stay together. The run
+    may wrap around from the last row to the first.
+    """
+    shards, picked = rows.shards, []
+    for block in shards.walk(rows.blocks().tolist(), all_columns=False):
+        (digest, positions), mask = shards.origin(block), shards.inside(rows.rule, block)
+        picked.append((digest, positions[mask], shards.times(block)[mask]))
+    stamps = scramble(np.concatenate([times for *_, times in picked]), "times")
+    sums = np.cumsum(np.concatenate([stamps, stamps[:length]]))
+    starts = np.flatnonzero((sums[length:] - sums[:-length]) % 2**48 == checksum % 2**48) + 1
+    if not len(starts):
+        return RowRule({})
+    # The run as ranges of the rows' numbers, and then as ranges of positions in each file.
+    start, stop = int(starts[0]), int(starts[0]) + length
+    runs, before = [(start, stop), (0, stop - len(stamps))], 0
+    late: dict[str, list[Box]] = {}
+    for digest, own in groupby(picked, key=lambda each: each[0]):
+        positions = np.concatenate([each[1] for each in own])
+        parts = (positions[max(low - before, 0) : max(high - before, 0)] for low, high in runs)
+        late[digest] = [[int(part[0]), int(part[-1]) + 1] for part in parts if len(part)]
+        before += len(positions)
+    return rows.rule.without(RowRule(late))
 
 
 def perhaps_learnt(manifests: Manifests, learnt: RowRule) -> RowRule:
@@ -114,7 +154,7 @@ def _same_rows(then: DayTally, now: DayTally, config: DataConfig) -> bool:
 
 def _during(every: Timeline, digests: list[str], spans: Mapping[str, DayTally]) -> RowRule:
     """The files' rows from the first to the last time of each of these days."""
-    ranges: dict[str, list[list[Any]]] = {}
+    ranges: dict[str, list[Box]] = {}
     for digest in digests:
         file = every.files[digest]
         # A whole day reaches up to the next, so that the days of a file join into one range.

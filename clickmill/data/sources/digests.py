@@ -1,5 +1,6 @@
 """Knowing an input file by its content: its digest, and that it stays as it was."""
 
+import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
@@ -13,7 +14,6 @@ from clickmill.core.hashing import file_digest, fingerprint
 from clickmill.core.resources import cores
 from clickmill.data.files import remote
 from clickmill.data.files.listing import ListedFile, members, status
-from clickmill.data.sources.ledger import gathered
 from clickmill.formats.manifests import Source
 
 
@@ -28,7 +28,9 @@ def identify(files: Sequence[ListedFile], store_root: str, feed: Any) -> dict[st
         return storage.join(store_root, "digests", f"{key}.json")
 
     def one(file: ListedFile) -> Source:
-        path, now = file.path, file.status or status(file.path)
+        # A table's log has other times than the disk, with which a local file is compared later.
+        path = file.path
+        now = file.status if file.status and urls.is_remote(path) else status(path)
         # An address's query may choose the file, so it is part of the key.
         key = fingerprint(path + urls.reveal(path).partition("?")[2])
         stamp, known = [now.size, now.mtime_ns, now.version], recent.get(key, {})
@@ -39,13 +41,25 @@ def identify(files: Sequence[ListedFile], store_root: str, feed: Any) -> dict[st
             check_unchanged(Source(path, known["digest"], now.size, now.mtime_ns))
             storage.write_json(location(key), known)
         latest[key] = known
-        return Source(path, known["digest"], now.size, now.mtime_ns)
+        replaces = [f"{os.path.dirname(path)}/"] if file.table else []
+        return Source(path, known["digest"], now.size, now.mtime_ns, replaces=replaces)
+
+    def explained(file: ListedFile) -> Source:
+        try:
+            return one(file)
+        except (FileNotFoundError, UserError):
+            if not file.table or storage.exists(file.path):
+                raise
+            raise UserError(
+                f"{file.path} is in its Delta table's log, but is gone. If the table was vacuumed "
+                "just now, start a new run; otherwise restore the file."
+            ) from None
 
     of_feed = location(fingerprint(["feed", feed]))
     recent = storage.read_optional(of_feed, 1).get("files", {})
     latest: dict[str, dict[str, Any]] = {}
     with ThreadPoolExecutor(cores()) as pool:
-        sources = {source.path: source for source in pool.map(one, files)}
+        sources = {source.path: source for source in pool.map(explained, files)}
     if latest != recent:
         storage.write_json(of_feed, {"format_version": 1, "files": latest})
     return sources
@@ -59,14 +73,12 @@ def _digest(path: str) -> str:
 
 def local_source(source: Source, config: DataConfig) -> AbstractContextManager[str]:
     """A path on this machine with the source's rows."""
-    if source.held_in:
-        return gathered(source)
     return remote.local_file(config.address_of(source.path), source.digest)
 
 
 def is_on_disk(source: Source) -> bool:
-    """Whether the source can be read at its path, with nothing to fetch or gather."""
-    return not (source.held_in or urls.is_remote(source.path))
+    """Whether the source can be read at its path, with nothing to fetch."""
+    return not urls.is_remote(source.path)
 
 
 def is_unchanged(source: Source) -> bool:

@@ -27,7 +27,6 @@ from clickmill.data.files.remote import DateWindow
 from clickmill.data.sources import file_days
 from clickmill.data.sources.digests import identify
 from clickmill.data.sources.file_days import FileDay, Survey
-from clickmill.data.sources.ledger import Ledger
 from clickmill.formats.manifests import Source
 
 _MOST_NAMED = 10
@@ -93,15 +92,8 @@ def find_sources(
     if not config.time or days[0].date:  # Otherwise only the rows tell the days.
         events.info(_describe(days))
 
-    sources = [*_sources({"data": days, "val": val, "test": test}, config, store_root)]
-    mixed = [each for each in sources if each.replaces and not each.date and each.role == "data"]
-    if mixed and not config.time and config.split != "random":
-        events.note(
-            "day order",
-            f"The table of {mixed[0].path} has rewritten its files, so its last rows, which are "
-            "held out, need not be its newest. Set data.time.",
-        )
-    return tuple(sources)
+    events.report_all(file_days.rewritten_tables(days, config))
+    return tuple(_sources({"data": days, "val": val, "test": test}, config, store_root))
 
 
 def expand(patterns: Sequence[str]) -> list[str]:
@@ -280,14 +272,9 @@ def _describe(days: Sequence[FileDay]) -> str:
 
 def _sources(by_role: dict[str, list[FileDay]], config: DataConfig, store: str) -> Iterator[Source]:
     days = [(role, day) for role, own in by_role.items() for day in own]
-    files = [file for _, day in days for file in day.files]
-    known = identify([file for file in files if not file.table], store, config.paths)
-    ledgers = {file.table: Ledger(file.table, store) for file in files if file.table}
+    known = identify([file for _, day in days for file in day.files], store, config.paths)
     columns = [config.label, *config.columns.names, *filter(None, [config.time])]
     for number, (role, day) in enumerate(days):
-        for table in dict.fromkeys(file.table for file in day.files):
-            paths = [file.path for file in day.files if file.table is table]
-            own = ledgers[table].sources(day.name, paths) if table else [known[p] for p in paths]
-            for source in own:
-                values = values_named(source.path, columns)
-                yield replace(source, day=number, role=role, date=day.date, values=values)
+        for file in file_days.in_reading_order(day.files):
+            values = values_named(file.path, columns)
+            yield replace(known[file.path], day=number, role=role, date=day.date, values=values)

@@ -10,7 +10,7 @@ from clickmill.config.data import DataConfig
 from clickmill.config.operations import ScheduleConfig
 from clickmill.core import urls
 from clickmill.core.findings import Effect, Finding
-from clickmill.data.files import listing, partitions
+from clickmill.data.files import delta, listing, partitions
 from clickmill.data.files.listing import SUCCESS, ListedFile, Lister, status
 from clickmill.data.files.partitions import hour_of, is_time_key, partition_values, table_root
 
@@ -156,6 +156,32 @@ def doubts(days: Sequence[FileDay], config: DataConfig) -> list[Finding]:
     else:
         return []
     return [Finding("day order", effect, f"{doubt}.", f"{advice}, or set data.time.")]
+
+
+def rewritten_tables(days: Sequence[FileDay], config: DataConfig) -> list[Finding]:
+    """A note on each rewritten table whose held-out rows are chosen by their places in files."""
+    if config.time:
+        return []
+    by_place = (day for day in days if not day.date or config.split == "random")
+    roots = {file.table.root for day in by_place for file in day.files if file.table}
+    doubt = "so the rows that are held out need not be its newest, nor new to the champion"
+    return [
+        Finding("day order", "note", f"{root} has rewritten its files, {doubt}.", "Set data.time.")
+        for root in sorted(filter(delta.was_rewritten, roots))
+    ]
+
+
+def in_reading_order(files: Sequence[ListedFile]) -> list[ListedFile]:
+    """A day's files. A table's have random names, so they go by hour, then by time of writing."""
+    tables = [*dict.fromkeys(file.table for file in files)]
+
+    def key(file: ListedFile) -> tuple[int, ...]:
+        if not (file.table and file.status):
+            return (tables.index(file.table),)
+        hour = hour_of(f"{os.path.dirname(file.path)[len(file.table.root) :]}/")
+        return tables.index(file.table), hour or 0, file.status.mtime_ns
+
+    return sorted(files, key=key)
 
 
 def _date(file: ListedFile, root: str) -> str | None:

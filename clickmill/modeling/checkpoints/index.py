@@ -3,6 +3,7 @@
 The index is written last, so a folder without one is not a checkpoint.
 """
 
+import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -181,11 +182,15 @@ def verify_checkpoint(folder: str) -> None:
 
 def corrected_files(index: Index, sources: Sequence[Source]) -> list[str]:
     """The files that the checkpoint or its ancestors learnt from, and that have changed since."""
-    changed = [s.path for s in sources if index.sources.get(s.path, s.digest) != s.digest]
-    # A table corrects a file by writing its rows to another.
-    replaced = (*{path for s in sources if s.path not in index.sources for path in s.replaces},)
-    gone = index.sources.keys() - {source.path for source in sources}
-    return changed + sorted(path for path in gone if path.startswith(replaced))
+    return [s.path for s in sources if index.sources.get(s.path, s.digest) != s.digest]
+
+
+def rewritten_files(index: Index, sources: Sequence[Source]) -> list[Source]:
+    """A Delta table's files that may hold the rows of a learnt file, which it has since removed."""
+    present = {source.digest for source in sources}
+    gone = (path for path, digest in index.sources.items() if digest not in present)
+    folders = {f"{os.path.dirname(path)}/" for path in gone}
+    return [source for source in sources if folders.intersection(source.replaces)]
 
 
 def training_settings(recipe: Recipe) -> Any:

@@ -1,6 +1,7 @@
 """The parent checkpoint of a warm start: whether it can be used, and which rows it has learnt."""
 
 import json
+import os
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,10 +19,17 @@ from clickmill.data.shards.days import RunDays, now_of
 from clickmill.data.shards.learnt import Recalled, recall
 from clickmill.data.shards.splits import SPLITS, split_rules
 from clickmill.formats.manifests import Sources
-from clickmill.modeling.checkpoints.index import Index, corrected_files, read_index
+from clickmill.modeling.checkpoints.index import (
+    Index,
+    corrected_files,
+    read_index,
+    rewritten_files,
+)
 from clickmill.modeling.features import ENCODER_FILE
-from clickmill.schema.columns import Schema
+from clickmill.schema.columns import Clock, Schema
 from clickmill.schema.rules import RowRule
+from clickmill.scorer.time_text import TimeFormat
+from clickmill.scorer.times import Trait
 from clickmill.storage.store import Manifests, Spec
 
 #: The ``[features]`` settings that a warm start may change, as they only choose columns and ids.
@@ -92,7 +100,7 @@ def _recall(index: Index, manifests: Manifests, sources: Sources, config: DataCo
     """Find the rows that the checkpoint has learnt in this run's files."""
     learnt, changed = RowRule.from_json(index.trained_on), corrected_files(index, sources)
     theirs, ours = Schema.from_json(index.schema).clock, config.columns.clock
-    if theirs and replace(theirs, calendar=()) != ours:
+    if theirs and not (ours and _reads_alike(theirs, ours)):
         if partly := [source.path for source in sources if learnt.goes_by_time(source.digest)]:
             raise UserError(
                 f"Cannot warm-start: the checkpoint has learnt {partly[0]} up to a certain time, "
@@ -100,10 +108,30 @@ def _recall(index: Index, manifests: Manifests, sources: Sources, config: DataCo
                 "without train.warm_start."
             )
         learnt = replace(learnt, tallies={})
-    if not learnt.tallies:
-        return Recalled(learnt, (*changed,))
-    digests = {source.path: source.digest for source in sources}
-    return recall(manifests, config, learnt, {digests[p]: index.sources[p] for p in changed})
+    rewritten = [source for source in rewritten_files(index, sources) if source.role == "data"]
+    if learnt.tallies:
+        replaced = {s.digest: index.sources[s.path] for s in sources if s.path in changed}
+        return recall(manifests, config, learnt, replaced, {s.digest for s in rewritten})
+    unknown = [source.path for source in rewritten if source.digest not in learnt.ranges]
+    if unknown and not config.time:
+        raise UserError(
+            f"Cannot warm-start: the Delta table has rewritten {os.path.dirname(unknown[0])} since "
+            "the checkpoint learnt from it, so rows would be learnt twice. Set data.time to the "
+            "column of event times, or run once without train.warm_start."
+        )
+    return Recalled(learnt, (*changed,), mixed=(*unknown,))
+
+
+def _reads_alike(theirs: Clock, ours: Clock) -> bool:
+    """Whether a run's clock gives the checkpoint's rows the times and days that they had."""
+    then, now = TimeFormat.of(theirs.format), TimeFormat.of(ours.format)
+    all_had_offsets = not then.zone and bool(theirs.traits) and Trait.NO_OFFSET not in theirs.traits
+    same_zone = (then.zone == "UTC") == (now.zone == "UTC") or ours.timezone == "UTC"
+    return (
+        (theirs.column, theirs.timezone) == (ours.column, ours.timezone)
+        and (then.pattern, then.unit) == (now.pattern, now.unit)
+        and (same_zone or all_had_offsets)
+    )
 
 
 def _objection(
@@ -112,6 +140,8 @@ def _objection(
     config = recipe.data
     if found.corrected:
         return f"{found.corrected[0]} has been corrected since {name} learnt from it"
+    if found.mixed:
+        return f"In {found.mixed[0]}, the rows that {name} has learnt cannot be told from new ones"
     if config.as_of and _knows_the_future(index, found.rule, sources, config):
         return f"The rows from {config.as_of} on are unseen, and {name} has learnt some of them"
     rules = split_rules(days, config)

@@ -3,7 +3,9 @@
 import random
 from contextlib import contextmanager
 from datetime import date, timedelta
+from pathlib import Path
 
+import pyarrow as pa
 import pytest
 from deltalake import DeltaTable
 
@@ -13,8 +15,10 @@ from clickmill.core.errors import UserError
 from clickmill.data.sources.discovery import expand, find_sources
 from clickmill.storage.s3_requests import client
 from tests.data.logs import preprocess, table_of
+from tests.data.sources.spark_table import SparkTable
 from tests.data.sources.test_tables import append, rows
 from tests.storage.test_s3 import moto
+from tests.storage.test_s3_faults import relayed
 
 BUCKET = "s3://clickmill"
 SCHEDULE = ScheduleConfig(quiet_minutes=0)
@@ -95,17 +99,58 @@ def test_tables_in_a_bucket(tmp_path, monkeypatch):
     table, column = f"{BUCKET}/lake/t", 'data.numbers=["n"]'
     for start in (0, 40):
         append(table, rows(start), partition_by=["day"])
-    first = preprocess(tmp_path, table, column)
+    assert preprocess(tmp_path, table, column).manifest["rows"] == 80
     append(table, rows(80), partition_by=["day"])
     DeltaTable(table).optimize.compact()
     monkeypatch.delenv("AWS_ALLOW_HTTP")
     for pattern in (table, f"{BUCKET}/lake", f"{table}/day=*/*.parquet"):
         now = preprocess(tmp_path, pattern, column, "data.last_days=1")
         found, written = table_of(now)["n"].to_pylist(), rows(0, 120)["n"].to_pylist()
-        assert (found[:80], sorted(found[80:])) == (written[:80], sorted(written[80:]))
-        assert now.manifest["shards"][0]["digest"] == first.manifest["shards"][0]["digest"]
+        assert sorted(found) == sorted(written)
 
     put(["ice/t/metadata/00001-a.metadata.json", "ice/t/data/a", "hudi/.hoodie/1", "hudi/a/b"])
     for pattern in ("ice", "ice/t/data/*", "ice/t/data/a", "hudi/a"):
         with pytest.raises(UserError, match=r"Apache (Iceberg|Hudi) table"):
             expand([f"{BUCKET}/{pattern}"])
+
+
+def upload(folder, bucket, prefix):
+    for path in filter(Path.is_file, folder.rglob("*")):
+        client().upload_file(str(path), bucket, f"{prefix}/{path.relative_to(folder)}")
+
+
+@pytest.mark.parametrize("name", ["100%", "a b", "a#b+é"])
+def test_a_table_s_name_in_a_bucket_and_a_column_that_its_first_file_lacks(tmp_path, name):
+    table, ones = SparkTable(tmp_path / "t"), pa.array([1] * 40)
+    table.append(rows(0).drop_columns("day"))
+    table.append(rows(40).drop_columns("day").append_column("one", ones))
+    upload(table.root, "clickmill", f"named/{name}")
+    read = preprocess(tmp_path / "store", f"{BUCKET}/named/{name}", 'data.numbers=["n", "one"]')
+    assert table_of(read)["one"].to_pylist() == [None] * 40 + [1] * 40
+
+
+def test_a_table_whose_address_the_library_would_decode_is_refused(tmp_path):
+    SparkTable(tmp_path).append(rows(0).drop_columns("day"))
+    upload(tmp_path, "clickmill", "a%20b")
+    with pytest.raises(UserError, match="a%20b has a % escape"):
+        expand([f"{BUCKET}/a%20b"])
+
+
+@pytest.mark.parametrize("told_by", ["the bucket", "a refusal", "AWS_REGION"])
+def test_a_table_is_read_in_its_bucket_s_region(tmp_path, monkeypatch, told_by):
+    region = "eu-west-3"
+
+    def only_in_region(request):
+        told = [] if told_by == "AWS_REGION" else [("x-amz-bucket-region", region)]
+        if f"/{region}/s3/" not in request.headers["Authorization"]:
+            return 301, "PermanentRedirect", *told
+        if request.command == "HEAD" and request.path.rstrip("/") == "/clickmill":
+            return (200, "", *told) if told_by == "the bucket" else (403, "AccessDenied", *told)
+        return None
+
+    (table := SparkTable(tmp_path / "t")).append(rows(0).drop_columns("day"))
+    upload(table.root, "clickmill", tmp_path.name)
+    address = f"{BUCKET}/{tmp_path.name}"
+    monkeypatch.setenv("AWS_REGION", region if told_by == "AWS_REGION" else "")
+    with relayed(fault=only_in_region):
+        assert expand([address]) == [f"{address}/{name}" for name in table.files]

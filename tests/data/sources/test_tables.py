@@ -3,9 +3,7 @@
 import json
 import random
 import sys
-from datetime import UTC, date, datetime
-from decimal import Decimal
-from types import SimpleNamespace
+from datetime import date
 
 import pyarrow as pa
 import pytest
@@ -14,9 +12,8 @@ from deltalake import DeltaTable, write_deltalake
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.data.sources.discovery import expand, find_sources
-from clickmill.data.sources.row_hashes import hash_values
-from clickmill.modeling.checkpoints.index import corrected_files
 from tests.data.logs import preprocess, simple_hash, table_of
+from tests.pipeline import hearing
 
 
 def rows(start, count=40, day=1):
@@ -37,9 +34,9 @@ def append(table, new, **options):
     write_deltalake(table, new, mode="append", **options)
 
 
-def sources_of(table, store="store", **settings):
+def sources_of(table, **settings):
     config = DataConfig(paths=[str(table)], **settings)
-    return find_sources(config, str(table.with_name(store)))
+    return find_sources(config, str(table.with_name("store")))
 
 
 def numbers_in(table, *settings):
@@ -47,42 +44,24 @@ def numbers_in(table, *settings):
     return table_of(output)["n"].to_pylist()
 
 
-def corrected(learnt, now):
-    return corrected_files(SimpleNamespace(sources={s.path: s.digest for s in learnt}), now)
+def test_files_are_read_as_they_were_written_and_a_rewrite_gets_a_note(tmp_path):
+    def notes(table, **settings):
+        said, config = [], DataConfig(paths=[str(table)], **settings)
+        find_sources(config, str(tmp_path / "store"), events=hearing(said))
+        return said
 
-
-def vacuum(table):
-    DeltaTable(table).vacuum(0, dry_run=False, enforce_retention_duration=False)
-
-
-@pytest.mark.parametrize("how", ["compact", "z_order"])
-def test_compaction_changes_no_source_and_adds_only_the_new_rows(tmp_path, how):
-    table = tmp_path / "t"
-
-    def rewrite():
-        optimize = DeltaTable(table).optimize
-        optimize.compact() if how == "compact" else optimize.z_order(["z"])
-        vacuum(table)
-
-    append(table, rows(0))
-    append(table, rows(40))
-    first, order = sources_of(table), numbers_in(table)
-    assert order == rows(0, 80)["n"].to_pylist()
-    rewrite()
-    assert preprocess(tmp_path / "store", table, 'data.numbers=["n"]').reused
-
-    # These rows are never seen in a file of their own, and bring a column that the others lack.
-    append(table, rows(80).append_column("extra", pa.array(["x"] * 40)), schema_mode="merge")
-    rewrite()
-    now = sources_of(table)
-    assert [(s.path, s.digest) for s in now[:2]] == [(s.path, s.digest) for s in first]
-    assert not corrected(first, now)
-    # Another column makes it parse the rows again, though their first files are gone.
-    again = numbers_in(table, "data.lists={tags=2}")
-    assert again[:80] == order
-    assert sorted(again[80:]) == sorted(rows(80)["n"].to_pylist())
-    # Another store cannot know which rows a model has learnt.
-    assert corrected(first, sources_of(table, "other"))
+    plain, by_day = tmp_path / "t", tmp_path / "by_day"
+    for start in range(0, 160, 40):
+        append(plain, rows(start))
+        append(by_day, rows(start), partition_by=["day"])
+    assert numbers_in(plain) == numbers_in(by_day) == rows(0, 160)["n"].to_pylist()
+    assert not notes(plain)
+    for table in (plain, by_day):
+        DeltaTable(table).optimize.z_order(["z"])
+    for (note,) in (notes(plain), notes(by_day, split="random")):
+        assert "has rewritten its files" in note
+    assert not notes(by_day)
+    assert not notes(plain, time="day", numbers=["n"])
 
 
 @pytest.mark.parametrize("seed", range(3))
@@ -110,27 +89,6 @@ def test_any_history_gives_the_rows_that_the_library_reads(tmp_path, seed):
                 delta.restore(chance.randrange(delta.version()))
         expected = pa.table(DeltaTable(table).scan(columns=["n"]).read_all())["n"].to_pylist()
         assert sorted(numbers_in(table)) == sorted(expected)
-
-
-@pytest.mark.parametrize(
-    ("change", "is_correction"),
-    [
-        (lambda delta: delta.delete("n = 43"), True),
-        (lambda delta: delta.update({"label": "0"}, predicate="n = 43"), True),
-        (lambda delta: delta.update({"z": "z + 1"}, predicate="day = '2030-02-02'"), True),
-        (lambda delta: delta.delete("day = '2030-02-02'"), False),
-    ],
-)
-def test_changed_rows_correct_their_own_source_alone(tmp_path, change, is_correction):
-    table = tmp_path / "t"
-    append(table, rows(0))
-    append(table, rows(40, day=2))
-    learnt = sources_of(table)
-    DeltaTable(table).optimize.compact()
-    sources_of(table)
-    change(DeltaTable(table))
-    append(table, rows(80, day=3))
-    assert corrected(learnt, sources_of(table)) == [learnt[1].path] * is_correction
 
 
 def test_partitions_are_days_and_columns(tmp_path):
@@ -204,22 +162,3 @@ def test_other_tables_are_refused_from_above_and_within(tmp_path, kind, mark):
     for pattern in ("", "t", "t/data", "*/data/*/*.parquet", "t/data/dt=2030-02-01/a.parquet"):
         with pytest.raises(UserError, match=f"/t is an Apache {kind} table.*Export"):
             expand([str(tmp_path / pattern)])
-
-
-def test_a_hash_follows_the_values_and_not_how_they_are_stored():
-    moments = [datetime(2030, 2, day, tzinfo=UTC) for day in (1, 2)]
-    forms = [
-        ([1, 0], pa.int32(), pa.int64()),
-        ([0.5, float("nan")], pa.float32(), pa.float64()),
-        (["a", ""], pa.string(), pa.string_view()),
-        (["a", ""], pa.large_string(), pa.dictionary(pa.int32(), pa.string())),
-        (moments, pa.timestamp("ns"), pa.timestamp("us", "UTC")),
-        ([Decimal("1.5"), Decimal("0.0")], pa.decimal128(5, 1), pa.decimal128(20, 1)),
-        ([[1, 2], [2, 1], [], [None]], pa.list_(pa.int8()), pa.large_list(pa.int64())),
-        ([[("k", 1)], []], pa.map_(pa.string(), pa.int8()), pa.map_(pa.string(), pa.int64())),
-        ([{"a": 1}, {}], pa.struct({"a": pa.int8()}), pa.struct({"b": pa.int8(), "a": pa.int8()})),
-    ]
-    for values, *kinds in forms:
-        one, other = (hash_values(pa.array([None, *values, None], kind)[1:]) for kind in kinds)
-        assert one.tolist() == other.tolist(), kinds
-        assert len({*one}) == len(values) + 1, kinds

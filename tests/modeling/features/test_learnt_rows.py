@@ -202,6 +202,36 @@ def test_a_time_column_can_be_added_to_a_chain_but_not_changed(nights):
         nights.run("data.timezone=UTC")
 
 
+@pytest.mark.parametrize(
+    ("zone", "setting", "goes_on"),
+    [("UTC", "UTC", True), (None, "local", True), (None, "UTC", False)],
+)
+def test_a_chain_can_name_the_zone_of_its_times_if_that_moves_none(nights, zone, setting, goes_on):
+    rows = ROWS.set_column(1, "at", ROWS["at"].cast(pa.timestamp("ms", zone)))
+    write(nights.logs, a=rows[:1200])
+    nights.run()
+    write(nights.logs, b=ROWS.set_column(1, "at", rows["at"].cast(pa.timestamp("ms")))[1200:2000])
+    if goes_on:
+        assert nights.run(f"data.time_format={setting}")
+        assert max(nights.learnt.values()) == 1
+    else:
+        with pytest.raises(UserError, match=r"under another data\.time, time_format"):
+            nights.run(f"data.time_format={setting}")
+
+
+def test_a_day_s_checksum_ignores_the_columns_that_the_model_does_not_read(nights):
+    def with_others(rows, value):
+        others = pa.array(np.arange(len(rows)) % 3 + value)
+        return rows.append_column("visit", others).append_column("unread", others)
+
+    settings = "data.group=visit", 'data.segments=["visit"]'
+    write(nights.logs, all=with_others(ROWS[:2000], 0))
+    nights.run(*settings)
+    write(nights.logs, all=with_others(shuffled(ROWS), 10))
+    assert nights.run(*settings)
+    nights.learnt_once(range(len(ROWS)))
+
+
 def test_a_past_night_does_not_start_from_a_later_one(nights):
     days = {f"day{n}": ROWS[n * 400 : (n + 1) * 400] for n in range(7)}
     write(nights.logs, **days)
