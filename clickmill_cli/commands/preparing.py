@@ -46,15 +46,13 @@ def init(
     """Write a commented recipe from a sample of the rows, and show its decisions."""
     with session(None, as_json=False) as terminal:
         from clickmill import storage
-        from clickmill.config.recipe import form_settings, parse_recipe
         from clickmill.data.init.draft import draft_recipe
+        from clickmill.data.init.given import given_settings
 
         if os.path.lexists(out):
             raise UserError(f"{out} exists already. Remove it, or choose another with --out.")
-        given = form_settings(settings or [], "time", "time_format", "timezone")
-        given |= {"label": label} if label else {}
-        config = parse_recipe({"data": given}, "the settings").data
-        draft = draft_recipe(file, str(out.absolute().parent), config)
+        given = given_settings(settings or [], label)
+        draft = draft_recipe(file, str(out.absolute().parent), *given)
         storage.write_bytes(str(out.absolute()), draft.text.encode())
         terminal.print_table(("Column", "Use", "Why"), draft.decisions)
         terminal.print()

@@ -2,24 +2,35 @@
 
 import os
 import re
+import tomllib
 from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import tomli_w
 
 from clickmill.config.data import DataConfig
+from clickmill.config.operations import ChecksConfig
+from clickmill.config.recipe import parse_recipe
 from clickmill.core import urls
+from clickmill.core.errors import UserError
+from clickmill.data.files.listing import is_named
+from clickmill.data.files.partitions import date_of
+from clickmill.data.init import names
 from clickmill.data.init.event_time import DAY, TimeColumn
 from clickmill.data.init.proposal import FEATURES, Proposal, propose
 from clickmill.data.init.raw_sample import take_sample
 from clickmill.data.init.roles import Guess
+from clickmill.data.init.trial import try_out
 from clickmill.data.sources.discovery import expand
+from clickmill.scorer.values import to_text
 
 #: The days that a log must span for its training rows to cover every hour, and every weekday.
 _CALENDAR_DAYS = {"hour": 1.5, "weekday": 9}
+_FEWEST_GROUPS = 10
 
 _ENDING = """\
 # min_count = 10  # Rarer ids share one embedding. Default: 2 to 10, by the number of rows.
@@ -30,8 +41,26 @@ embedding_dim = 16
 
 [train]
 epochs = 1
-catch_up = true  # Once it is measured, the model also learns the held-out rows.
+{catch_up}
+
+[retention]
+days = 14  # Each run frees the outputs that none has used for so long. Recent champions stay.
+
+# With a schedule, `clickmill up` runs this recipe every night.
+# [schedule]
+# cron = "30 2 * * *"
+# max_data_age_hours = 36  # `clickmill status` fails once the feed has stopped for so long.
 """
+_CATCH_UP = {
+    True: "catch_up = true  # Once it is measured, the model also learns the held-out rows.",
+    False: "catch_up = false  # The next version is compared on rows that this one holds out.",
+}
+_COMMENTS = {
+    "val_fraction": "The default, half of the newest day, is too few rows.",
+    "max_bad_rows": "So many are left out, and listed in rejects.csv. One more stops the run.",
+    "ignore_columns": "They change by the day.",
+    "trusted_columns": "They are known before ranking, and so never a leak.",
+}
 
 
 @dataclass(frozen=True)
@@ -44,10 +73,25 @@ class Draft:
     decisions: list[tuple[str, str, str]]
 
 
-def draft_recipe(pattern: str, folder: str, config: DataConfig) -> Draft:
-    """Propose a recipe to be saved in ``folder``. ``config`` holds what the user has set."""
+def draft_recipe(
+    pattern: str, folder: str, config: DataConfig, checks: ChecksConfig | None = None
+) -> Draft:
+    """Propose and try a recipe to be saved in ``folder``, with the settings that the user gave."""
     pattern = urls.conceal([pattern])[0]
-    proposal = propose(take_sample(expand([pattern]), config), config, pattern)
+    if not (files := _without(expand([pattern]), config.exclude)):
+        raise UserError(f"data.exclude leaves no file of {pattern}. Narrow it.")
+    proposal = propose(take_sample(files, config), config, checks or ChecksConfig(), pattern)
+    values = tomllib.loads(_text(proposal, pattern, folder))
+    recipe = parse_recipe(values, "the proposed recipe").changed("data", paths=[pattern])
+    try_out(proposal, recipe, _without(files, recipe.data.exclude))
+    return Draft(_text(proposal, pattern, folder), proposal.warnings, [*_decisions(proposal)])
+
+
+def _without(files: list[str], exclude: list[str]) -> list[str]:
+    return [file for file in files if not any(is_named(file, each) for each in exclude)]
+
+
+def _text(proposal: Proposal, pattern: str, folder: str) -> str:
     is_fixed = urls.is_remote(pattern) or os.path.isabs(pattern)
     written = pattern if is_fixed else os.path.relpath(pattern, folder)
     sampled = proposal.sample.files
@@ -61,29 +105,28 @@ def draft_recipe(pattern: str, folder: str, config: DataConfig) -> Draft:
         "[data]",
         f"paths = [{_value(written)}]  # Relative to this file; globs work.",
         *_data_lines(proposal),
+        *(["", "[checks]"] if proposal.checks else []),
+        *(_commented(key, value) for key, value in proposal.checks.items()),
         "",
         "[features]",
     ]
-    if time := proposal.time:
+    if (time := proposal.time) and not time.is_relative:
         spanned = [part for part, days in _CALENDAR_DAYS.items() if time.span >= days * DAY]
         if parts := [part for part in spanned if part != "hour" or time.has_hours]:
             lines.append(f"{_setting('calendar', parts)}  # Callers must then send the time too.")
-    return Draft("\n".join([*lines, _ENDING]), proposal.warnings, [*_decisions(proposal)])
+    return "\n".join([*lines, _ENDING.format(catch_up=_CATCH_UP[proposal.catch_up])])
 
 
 def _data_lines(proposal: Proposal) -> Iterator[str]:
-    """The lines of ``[data]`` after the paths, and of ``[checks]``."""
+    """The lines of ``[data]`` after the paths."""
     if time := proposal.time:
         yield f"{_setting('time', time.name)}  # {_span(time)}"
         yield from (_setting("time_format", each) for each in time.formats if each)
         if "timezone" not in proposal.settings:
             yield '# timezone = "Europe/Paris"  # Where days begin. Default: UTC.'
-        yield 'split = "time"  # The latest rows are held out.'
-    elif _is_sorted_by_label(proposal.labels):
-        yield 'split = "random"  # The rows are sorted by their label.'
-    else:
-        yield 'split = "time"  # The last rows are held out. If they are in no order: "random".'
-    yield from (_setting(key, value) for key, value in proposal.settings.items())
+    if "split" not in proposal.settings:
+        yield _split_line(proposal)
+    yield from (_commented(key, value) for key, value in proposal.settings.items())
     yield f"{_setting('label', proposal.label)}  # {_clicks(proposal)}"
     if not proposal.guesses:
         yield "# The columns are Criteo's."
@@ -95,7 +138,7 @@ def _data_lines(proposal: Proposal) -> Iterator[str]:
     if row_id:
         yield f"{_setting('id_column', row_id)}  # Differs in every row. Copied beside the scores."
     for name, guess in proposal.guesses.items():
-        if guess.role not in FEATURES and name != row_id:
+        if guess.role not in FEATURES and name not in (row_id, proposal.settings.get("weight")):
             yield _comment(f"Left out: {name!r} {guess.why}")
     yield "# Put a column that is left out back only if it is known before the impression."
     for role in ("dense", "sparse"):
@@ -107,9 +150,19 @@ def _data_lines(proposal: Proposal) -> Iterator[str]:
     if lists := {name: g for name, g in proposal.guesses.items() if g.role == "multi-hot"}:
         yield "\n[data.lists]  # How many of a list's first ids to use."
         yield from (_entry(f"{_value(name)} = {g.slots}", g) for name, g in lists.items())
-    if drifting := [name for name, guess in proposal.features().items() if guess.drifts]:
-        yield "\n[checks]"
-        yield f"{_setting('ignore_columns', drifting)}  # They change by the day."
+
+
+def _split_line(proposal: Proposal) -> str:
+    if proposal.time:
+        return 'split = "time"  # The latest rows are held out.'
+    if _is_sorted_by_label(proposal.labels):
+        return 'split = "random"  # The rows are sorted by their label.'
+    is_dated = len({*map(date_of, proposal.sample.files)}) > 1
+    for name, guess in {} if is_dated else proposal.features().items():
+        is_owner = guess.role == "sparse" and (names.is_person(name) or names.is_item(name))
+        if is_owner and _is_grouped(proposal.sample.columns[name]):
+            return f'split = "random"  {_comment(f"The rows are sorted by {name}.")}'
+    return 'split = "time"  # The last rows are held out. If they are in no order: "random".'
 
 
 def _entry(text: str, guess: Guess) -> str:
@@ -126,12 +179,16 @@ def _decisions(proposal: Proposal) -> Iterator[tuple[str, str, str]]:
         yield "I1 to I13", "numbers", "Criteo's columns"
         yield "C1 to C26", "categories", "Criteo's columns"
     for name, guess in proposal.features().items():
-        exempt = "; changes by the day, so the data checks ignore it" if guess.drifts else ""
-        yield name, FEATURES[guess.role], guess.why + exempt
+        reasons = [guess.why]
+        if guess.trusted:
+            reasons.append(f"trusted, as it {guess.trusted}")
+        if name in proposal.checks.get("ignore_columns", ()):
+            reasons.append("changes by the day, so the data checks ignore it")
+        yield name, FEATURES[guess.role], "; ".join(reasons)
     for name, guess in proposal.guesses.items():
         if guess.leak or guess.role not in FEATURES:
-            use = "id_column" if name == _row_id(proposal) else "left out"
-            yield name, use, guess.leak or guess.why
+            uses = {_row_id(proposal): "id_column", proposal.settings.get("weight"): "weight"}
+            yield name, uses.get(name, "left out"), guess.leak or guess.why
 
 
 def _row_id(proposal: Proposal) -> str | None:
@@ -144,14 +201,24 @@ def _is_sorted_by_label(labels: np.ndarray) -> bool:
     return any(np.sum(labels == label) > 100 and label not in last for label in (0, 1))
 
 
+def _is_grouped(column: pa.Array) -> bool:
+    """Whether values repeat, and each one's rows lie together."""
+    codes = to_text(column).dictionary_encode().indices.to_numpy()
+    return bool(_FEWEST_GROUPS <= codes[-1] < len(codes) / 2 and np.all(np.diff(codes) >= 0))
+
+
 def _clicks(proposal: Proposal) -> str:
-    return f"{np.mean(proposal.labels == 1):.1%} clicks"
+    return f"{proposal.click_rate:.{1 if proposal.click_rate >= 0.01 else 2}%} clicks"
 
 
 def _span(time: TimeColumn) -> str:
-    first = datetime.fromtimestamp(int(time.instants.min()) // 10**6, UTC)
+    first = datetime.fromtimestamp(int(time.instants[time.instants >= 0].min()) // 10**6, UTC)
     last = first + timedelta(microseconds=time.span)
     return f"{first:%Y-%m-%d %H:%M} to {last:%Y-%m-%d %H:%M} UTC"
+
+
+def _commented(key: str, value: Any) -> str:
+    return _setting(key, value) + (f"  # {_COMMENTS[key]}" if key in _COMMENTS else "")
 
 
 def _setting(key: str, value: Any) -> str:

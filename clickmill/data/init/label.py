@@ -36,6 +36,7 @@ def find_label(sample: Mapping[str, pa.Array], wanted: str | None, where: str) -
         outcomes = [name for name in few if names.is_outcome(name, is_flag=True)]
         flags = outcomes or [name for name in few if _is_binary(sample[name])]
         choices = [name for name in sample if name in flags or names.may_be_label(name)]
+        choices += [name for name in few if names.is_rating(name) and not outcomes + choices]
     if not choices:
         raise UserError(
             f"{where} has no label: no column is named like one, or holds only 0 and 1. Give "
@@ -45,6 +46,16 @@ def find_label(sample: Mapping[str, pa.Array], wanted: str | None, where: str) -
         advice = f"Choose one with --label: {_listed(choices)}."
         raise UserError(f"{where} has several columns that could be the label. {advice}")
     return choices[0]
+
+
+def is_five_stars(name: str, column: pa.Array, decimal: str) -> bool:
+    """Whether the label is a rating of up to five stars, in whole or half stars."""
+    with suppress(ValueError, pa.ArrowException):
+        stars = np.unique(to_numbers(column, decimal))
+        stars = stars[~np.isnan(stars)]
+        is_scale = len(stars) > 2 and stars[-1] == 5 and 0 <= stars[0] < 4
+        return bool(is_scale and not np.any(stars % 0.5) and names.is_rating(name))
+    return False
 
 
 def read_labels(name: str, column: pa.Array, config: DataConfig, where: str) -> np.ndarray:

@@ -10,12 +10,17 @@ def _set(text: str) -> frozenset[str]:
 _FILLERS = _set("is was has had did got if flag")
 _LABELS = _set("label labels target y click clicks clicked clk")
 _BESIDE_LABELS = _set("count counts cnt num n total true value class ad on user")
-_IDS = _set("id ids idx code zip key uid uuid guid hash sku")
-_CODES = _IDS | _set(
+_IDS = _set("id ids idx code zip key uid iid uuid guid hash sku")
+_ITEMS = _set(
+    "item product sku asin goods listing offer ad advert adgroup creative banner video movie film "
+    "episode song track album artist book article news story post pin doc document content job "
+    "hotel restaurant business game course recipe candidate"
+)
+_CODES = (_IDS | _ITEMS) | _set(
     "type kind category cat cate class genre group segment cluster status state mode level tier "
     "source channel campaign creative advertiser publisher brand model os browser app device site "
     "domain ip carrier network country region province city zipcode postcode geo language lang "
-    "gender sex tab page placement slot pos position version user item ad shop"
+    "gender sex tab page placement slot pos position version user shop"
 )
 _QUANTITIES = _set(
     "count counts cnt num n total sum avg mean median min max len length size width height bytes "
@@ -24,6 +29,27 @@ _QUANTITIES = _set(
 )
 _VIEWERS = _set("user member customer visitor viewer session request query search")
 _SURFACES = _set("tab surface placement scene platform os device country market channel page")
+_RATINGS = _set("rating ratings stars star overall")
+#: These words may stand beside an item, a position or a propensity of this very impression.
+_SHOWN = _set("shown displayed display served recommended rec impression imp target current")
+_POSITIONS = _set("position pos posn rank ranking slot")
+_BESIDE_POSITIONS = _set(
+    "ad item product result results list feed search serp carousel row grid in on of index idx "
+    "no num number abs absolute final logged"
+)
+_PROPENSITIES = _set("propensity propensities pscore ips ipw")
+_POLICIES = _set("action logging policy selection exposure behavior behaviour")
+_BESIDE_PROPENSITIES = _set("score prob probability weight inverse inv log logged position pos")
+_IMPRESSIONS = _set(
+    "impressions impression imps imp impr imprs exposures exposure displays shows shown served "
+    "trials"
+)
+_VIEWS = _set("views view pageviews pv pvs show display requests sends sent")
+_COUNTS = _set("count counts cnt num n nb no number of total sum times")
+_WEIGHTS = _set("weight weights wt w freq frequency rows")
+_EXAMPLES = _set("sample sampling row example instance")
+#: RecBole's files give each column's type after its name.
+_TYPE = re.compile(r":(token|float)(_seq)?$")
 _CALENDAR = _set("hour hourmin hhmm minute day weekday dow dayofweek weekend week month holiday")
 
 #: What a user does after an impression.
@@ -46,22 +72,34 @@ _KNOWN_BEFORE = (_IDS - {"code"}) | _set(
     "can enabled auto button"
 )
 
-_TIMES = _set("time timestamp ts datetime date dt ds day hour when at epoch unixtime")
+_TIMES = _set("time timestamp ts datetime date dt ds day hour when at epoch unixtime created")
 _EVENTS = _set("event impression imp request req click log logged served shown view exposure")
 _UNITS = _set("ms us ns s sec millis micros unix utc local of")
-#: These words mark the time of something other than the impression.
-_OTHER_EVENTS = _OUTCOMES | _set(
-    "upload uploaded publish published release launch birth dob signup register registered "
-    "registration join joined install purchase order start end expire expires expiry first last "
-    "prev previous user item video account campaign"
+#: These words mark a date in the life of a user or an item, which is never the row's own time.
+_BIOGRAPHY = _set(
+    "upload uploaded publish published release released launch birth birthday born dob signup "
+    "register registered registration join joined install expire expires expiry since first last "
+    "prev previous account campaign"
 )
+_OWNERS = _ITEMS | {"user"}
+#: These words mark the time of something other than the impression.
+_OTHER_EVENTS = _OUTCOMES | _BIOGRAPHY | _OWNERS | _set("purchase order start end")
 _PROCESSING = _set("updated modified ingest ingested ingestion load loaded etl processed inserted")
 
 
 def words(name: str) -> list[str]:
-    """Split a name into lower-case words: ``userID_7d`` gives user, id and 7d."""
-    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[^\x00-\x7f])(?=[A-Za-z])", " ", name)
-    return re.findall(r"[^\W_]+", spaced.lower())
+    """Split a name, without its type, into lower-case words: ``userID_7d`` gives user, id, 7d."""
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])|(?<=[^\x00-\x7f])(?=[A-Za-z])", " ", _TYPE.sub("", name))
+    found = []
+    for word in re.findall(r"[^\W_]+", spaced.lower()):
+        is_joined = word.endswith("id") and word[:-2] in _ITEMS | _VIEWERS
+        found += [word[:-2], "id"] if is_joined else [word]
+    return found
+
+
+def declared_type(name: str) -> str | None:
+    """The type in a name such as ``item_id:token``: token, float, token_seq or float_seq."""
+    return found[0][1:] if (found := _TYPE.search(name)) else None
 
 
 def is_label(name: str) -> bool:
@@ -80,7 +118,64 @@ def is_user(name: str) -> bool:
     """Whether the name identifies the user, session or request."""
     found = words(name)
     is_viewer = bool(found) and found[0] in _VIEWERS and {*found[1:]} <= _IDS - {"code", "zip"}
-    return is_viewer or found in (["uid"], ["userid"], ["qid"])
+    return is_viewer or found in (["uid"], ["qid"])
+
+
+def is_person(name: str) -> bool:
+    """Whether the name identifies the user, who unlike a session or a request comes back."""
+    return is_user(name) and not {"session", "request", "query", "search", "qid"} & {*words(name)}
+
+
+def is_item(name: str) -> bool:
+    """Whether the name identifies the item that was shown."""
+    found = {*words(name)} - _SHOWN
+    own = found & (_ITEMS | {"iid"})
+    return bool(own) and found - own <= _IDS | {"no", "number"}
+
+
+def is_rating(name: str) -> bool:
+    found = {*words(name)} - {"user", "review", "score", "value"}
+    return bool(found) and found <= _RATINGS
+
+
+def is_position(name: str) -> bool:
+    """Whether the name is the item's place in a ranked list, unlike ``sales_rank``."""
+    found = {*words(name)}
+    if found & {"position", "pos"}:
+        found -= {"page", "id", "click"}
+    return bool(found & _POSITIONS) and found <= _POSITIONS | _BESIDE_POSITIONS | _SHOWN
+
+
+def is_propensity(name: str) -> bool:
+    """Whether the name is the chance that the item was shown, unlike ``churn_propensity``."""
+    found = {*words(name)}
+    is_chance = found & {"prob", "probability"} and found & (_POLICIES | _SHOWN - {"target"})
+    allowed = _PROPENSITIES | _POLICIES | _BESIDE_PROPENSITIES | _SHOWN
+    return bool(found & _PROPENSITIES or is_chance) and found <= allowed
+
+
+def is_impressions(name: str) -> bool:
+    """Whether the name is a number of impressions, and not a user's or an item's earlier ones."""
+    found = {*words(name)} - _COUNTS - {"ad"}
+    return bool(found) and found <= _IMPRESSIONS
+
+
+def may_count_rows(name: str) -> bool:
+    """Whether the name could say how many impressions a row stands for."""
+    found = {*words(name)}
+    return bool(found) and found - {"ad", "page"} <= _IMPRESSIONS | _VIEWS | _COUNTS | _WEIGHTS
+
+
+def is_total(name: str) -> bool:
+    """Whether a label's name is that of a sum or a rate, such as ``clicks``."""
+    plurals = {"clicks", "conversions", "installs", "purchases", "orders", "successes", "ctr"}
+    return bool({*words(name)} & (plurals | _COUNTS - {"no", "of"}))
+
+
+def is_weight(name: str) -> bool:
+    """Whether the name is a row's weight. ``weight`` alone may be a product's."""
+    found = words(name)
+    return len(found) == 2 and found[0] in _EXAMPLES and found[1] in ("weight", "weights")
 
 
 def is_surface(name: str) -> bool:
@@ -117,6 +212,19 @@ def is_outcome(name: str, is_flag: bool) -> bool:
     return bool(found & _OUTCOMES or (found & _ACTIONS and (is_flag or found & _ACTION_MEASURES)))
 
 
+def may_follow_click(name: str) -> bool:
+    """Whether a name hints at what users did next, as ``landing_page`` and ``item_ctr`` do."""
+    later = _ACTIONS | _OUTCOMES | _set("next after exit landing chosen selected clicks ctr rate")
+    return bool(later.intersection(words(name)))
+
+
+def is_attribute_time(name: str) -> bool:
+    """Whether the name is a date of the user or the item, such as a signup or an upload."""
+    found = {*words(name)}
+    is_owned = found & _OWNERS and found <= _OWNERS | _TIMES | _PROCESSING | {"creation", "create"}
+    return bool(found & _BIOGRAPHY or (is_owned and found & {"created", "creation", "create"}))
+
+
 def event_time_rank(name: str) -> int:
     """Rate a name: 3 for the event time, 2 for some time, 1 for no sign, 0 for another event's."""
     found = {*words(name)}
@@ -125,6 +233,11 @@ def event_time_rank(name: str) -> int:
     if not is_time(name) or found & _PROCESSING:
         return 1
     return 3 if found <= _TIMES | _EVENTS | _UNITS else 2
+
+
+def is_timestamp(name: str) -> bool:
+    """Whether the name can only be the event's moment. ``time`` alone may be a duration."""
+    return event_time_rank(name) == 3 and bool({"timestamp", "ts", "epoch"} & {*words(name)})
 
 
 def is_time(name: str) -> bool:

@@ -9,23 +9,28 @@ import numpy as np
 import pyarrow as pa
 
 from clickmill.config.data import DataConfig
-from clickmill.config.file_form import FORM_KEYS
+from clickmill.config.operations import ChecksConfig
 from clickmill.core.errors import UserError
 from clickmill.data.files import partitions
 from clickmill.data.files.listing import fixed_folder
-from clickmill.data.init import names, roles
+from clickmill.data.init import leaks, names, roles
+from clickmill.data.init.aggregated import refuse_aggregated
+from clickmill.data.init.column import SampledColumn
 from clickmill.data.init.event_time import DAY, TimeColumn, choose_event_time, find_times
-from clickmill.data.init.label import find_label, read_labels
+from clickmill.data.init.label import find_label, is_five_stars, read_labels
 from clickmill.data.init.raw_sample import RawSample
-from clickmill.data.init.roles import Guess, SampledColumn
+from clickmill.data.init.roles import Guess
 from clickmill.data.quality.strength import leak_of
 from clickmill.labels.binary import to_other_labels
 
 #: For each feature role, the key of ``[data]`` that lists its columns.
 FEATURES = {"dense": "numbers", "sparse": "categories", "multi-hot": "lists"}
+#: Up to this share of bad rows is left out. More are a fault of the log.
+MOST_BAD_SHARE = 0.01
 _MAX_SEGMENT_VALUES = 50
 #: A label with fewer rows of either class in the sample could not be measured.
 _MIN_CLASS_ROWS = 20
+_GOOD_RATING = ">= 4"
 
 
 @dataclass
@@ -35,24 +40,36 @@ class Proposal:
     sample: RawSample
     label: str
     labels: np.ndarray
-    #: The keys of ``[data]`` that say how to read the files.
+    #: The keys of ``[data]`` that say how to read and split the files.
     settings: dict[str, Any]
     warnings: list[str] = field(default_factory=list)
     time: TimeColumn | None = None
     guesses: dict[str, Guess] = field(default_factory=dict)
     suggestions: list[tuple[str, Any, str]] = field(default_factory=list)
+    #: The keys of ``[checks]``.
+    checks: dict[str, Any] = field(default_factory=dict)
+    catch_up: bool = True
+
+    @property
+    def click_rate(self) -> float:
+        """The sample's share of clicks, by weight if the rows have weights."""
+        known, weights = self.labels >= 0, np.ones(len(self.labels))
+        if (name := self.settings.get("weight")) in self.sample.columns:
+            column = SampledColumn(name, self.sample.columns[name])
+            column.decimal = self.settings.get("decimal", ".")
+            weights = np.nan_to_num(column.numbers).astype(np.float64)
+        return float(weights[self.labels == 1].sum() / (weights[known].sum() or 1))
 
     def features(self) -> dict[str, Guess]:
         """The columns that the recipe uses as features."""
         return {name: g for name, g in self.guesses.items() if g.role in FEATURES and not g.leak}
 
 
-def propose(sample: RawSample, config: DataConfig, pattern: str) -> Proposal:
-    """Propose a recipe for the sampled files. ``config`` holds what the user has set."""
+def propose(sample: RawSample, config: DataConfig, checks: ChecksConfig, pattern: str) -> Proposal:
+    """Propose a recipe for the sampled files. ``config`` and ``checks`` are the user's settings."""
     given = config.model_dump(exclude_unset=True)
     settings = {key: value for key, value in sample.settings.items() if value}
-    kept = (*FORM_KEYS, "list_separator", "positive", "timezone")
-    settings |= {key: given[key] for key in kept if key in given}
+    settings |= {key: given[key] for key in given if key not in ("label", "time", "time_format")}
 
     if sample.is_criteo and not config.time:
         proposal = _for_criteo(sample, config.label, settings, pattern)
@@ -60,12 +77,12 @@ def propose(sample: RawSample, config: DataConfig, pattern: str) -> Proposal:
         label = find_label(sample.columns, given.get("label"), pattern)
         unlabelled = [file for file, columns in sample.files.items() if label not in columns]
         sample = sample.of_files_with(label)
-        proposal = _for_own_columns(sample, label, config, settings, pattern)
+        proposal = _for_own_columns(sample, label, config, checks, settings, pattern)
         if unlabelled:
             # Keep the folders, because files in other partitions may have the same name.
             root = f"{fixed_folder(pattern)}/"
-            proposal.settings["exclude"] = [file.removeprefix(root) for file in unlabelled]
-            listed = ", ".join(proposal.settings["exclude"])
+            excluded = [file.removeprefix(root) for file in unlabelled]
+            proposal.settings["exclude"], listed = config.exclude + excluded, ", ".join(excluded)
             proposal.warnings.append(f"data.exclude leaves out {listed}, for lack of {label}.")
     warnings = proposal.warnings
     if sample.settings:
@@ -73,11 +90,10 @@ def propose(sample: RawSample, config: DataConfig, pattern: str) -> Proposal:
     # With three or more files, their starts alone are a fair sample of the log.
     if sample.unfinished and len(sample.files) < 3:
         warnings.append(f"Only the start of {sample.unfinished[0]} was read, as it is long.")
-    if bad := np.count_nonzero(proposal.labels < 0):
-        warnings.append(
-            f"{bad:,} of the sample's rows have no label. A run stops at the first such row, "
-            "unless data.max_bad_rows allows for them."
-        )
+    proposal.checks = checks.model_dump(exclude_unset=True)
+    for key, mark in (("ignore_columns", "drifts"), ("trusted_columns", "trusted")):
+        if marked := [name for name, guess in proposal.features().items() if getattr(guess, mark)]:
+            proposal.checks[key] = [*dict.fromkeys([*getattr(checks, key), *marked])]
     return proposal
 
 
@@ -96,7 +112,12 @@ def _for_criteo(sample: RawSample, label: str, settings: dict[str, Any], where: 
 
 
 def _for_own_columns(
-    sample: RawSample, label: str, config: DataConfig, settings: dict[str, Any], where: str
+    sample: RawSample,
+    label: str,
+    config: DataConfig,
+    checks: ChecksConfig,
+    settings: dict[str, Any],
+    where: str,
 ) -> Proposal:
     """Propose the event time and each column's role, for a log with columns of its own."""
     others = [SampledColumn(name, sample.columns[name]) for name in sample.columns if name != label]
@@ -107,7 +128,23 @@ def _for_own_columns(
     separator = config.list_separator or roles.find_list_separator(others, config.decimal)
     for column in others:
         column.list_separator, column.decimal = separator, config.decimal
-    labels = read_labels(label, sample.columns[label], config, where)
+    written = SampledColumn(label, sample.columns[label], decimal=config.decimal)
+    weight = config.weight or next((c.name for c in others if names.is_weight(c.name)), None)
+    if weight and weight not in sample.columns:
+        raise UserError(f"data.weight: {where} has no column {weight!r}. Check its name.")
+    if weight:
+        settings["weight"] = weight
+    else:
+        unsure = (each for each in others if each.name not in checks.trusted_columns)
+        refuse_aggregated(written, unsure, where)
+    if not config.positive and is_five_stars(label, written.values, config.decimal):
+        settings["positive"] = _GOOD_RATING
+        config = config.model_copy(update={"positive": _GOOD_RATING})
+        warnings.append(
+            f"{label} is a rating of up to 5 stars, so 4 or more count as a click: data.positive = "
+            f'"{_GOOD_RATING}".'
+        )
+    labels = read_labels(label, written.values, config, where)
     found = Proposal(sample, label, labels, settings, warnings)
     if "label" not in config.model_fields_set and not names.is_label(label):
         warnings.append(f"{label} is taken as the label. If it is not, choose one with --label.")
@@ -124,13 +161,17 @@ def _for_own_columns(
     for column in others:
         if found.time and column.name == found.time.name:
             continue
-        if column.name in keys:
+        if column.name == weight:
+            guess = Guess("unused", "is each row's weight")
+        elif column.name in keys:
             guess = Guess("unused", "is the time of a partition")
         elif column.name in times or _is_unparsed_time(column):
             guess = Guess("unused", "is a time, which later rows will not repeat")
         else:
             guess = roles.guess_role(column, labels, days)
         found.guesses[column.name] = guess
+    features = [(c, found.guesses[c.name]) for c in others if c.name in found.features()]
+    found.guesses |= leaks.judge(features, labels, checks.trusted_columns)
 
     if not found.features():
         first = [*found.guesses.items()][:5]
@@ -139,22 +180,24 @@ def _for_own_columns(
     if any(guess.role == "multi-hot" for guess in found.guesses.values()):
         settings["list_separator"] = separator
     if optional := [n for n in found.features() if any(n not in f for f in sample.files.values())]:
-        settings["optional_columns"] = optional
-    warnings += _left_out_warnings(found.guesses)
+        settings["optional_columns"] = [*dict.fromkeys(config.optional_columns + optional)]
+    warnings += _doubts(found.guesses)
     scalars = {n for n, g in found.guesses.items() if g.role not in ("multi-hot", "unreadable")}
     found.suggestions += _suggest([column for column in others if column.name in scalars], labels)
     return found
 
 
-def _left_out_warnings(guesses: dict[str, Guess]) -> Iterator[str]:
-    """Yield warnings about columns that are left out, and that the user may want."""
+def _doubts(guesses: dict[str, Guess]) -> Iterator[str]:
+    """Yield warnings about the columns that the user should decide on."""
     for name, guess in guesses.items():
         if guess.role == "unreadable":
             yield f"Column {name} is left out, because it {guess.why}."
-    if leaks := [name for name, guess in guesses.items() if guess.leak]:
+        elif guess.trusted == leaks.STRONG:
+            yield f"Column {name} is trusted: it {guess.trusted}. Is it known before ranking?"
+    if later := [name for name, guess in guesses.items() if guess.leak]:
         yield (
-            "Left out, because they seem to be known only after the impression: "
-            f"{', '.join(leaks)}. Is that so? The recipe has the evidence for each."
+            "Left out, because they seem to be known only after ranking or after the impression: "
+            f"{', '.join(later)}. Is that so? The recipe has the evidence for each."
         )
 
 
@@ -162,10 +205,15 @@ def _usable_time(
     sample: list[SampledColumn], times: dict[str, TimeColumn], warnings: list[str]
 ) -> TimeColumn | None:
     """Choose the event time. If a run could not read the likeliest one, add a warning instead."""
-    time = choose_event_time([*times.values()])
-    if time and not time.missing and len(time.formats) == 1:
+    time = choose_event_time([*times.values()], sample)
+    if time and time.missing <= MOST_BAD_SHARE / 2 and len(time.formats) == 1:
+        if time.is_relative and time.formats == ["s"]:
+            warnings.append(
+                f"{time.name} is taken as seconds from a start of its own. If it has another unit, "
+                "set data.time_format."
+            )
         return time
-    if time and time.missing:
+    if time and len(time.formats) == 1:
         name, problem = time.name, f"{time.missing:.2%} of its rows lack it"
         advice = "To use it, set data.time, and data.max_bad_rows for those rows."
     elif time:
@@ -192,7 +240,7 @@ def _is_unparsed_time(column: SampledColumn) -> bool:
 def _day_numbers(sample: RawSample, time: TimeColumn | None) -> np.ndarray | None:
     """Number each row's day, as the data checks will. Returns None if there is only one day."""
     if time:
-        days = time.instants // DAY
+        days = np.where(time.instants < 0, time.instants.max(), time.instants) // DAY
     else:
         dates = [partitions.date_of(file) for file in sample.files]
         called = [partitions.day_of(file) for file in sample.files]

@@ -1,7 +1,6 @@
 """Guessing each sampled column's role from its values and its name."""
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -9,15 +8,16 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickmill.data.init import names
-from clickmill.data.quality.strength import follows_clicks, leak_of
-from clickmill.scorer.id_rules import to_hashed_ids
-from clickmill.scorer.kinds.multi_hot import to_id_lists, to_slots
-from clickmill.scorer.values import NO_ID, BadValues, to_numbers, to_text
+from clickmill.data.init.column import SampledColumn
+from clickmill.scorer.values import to_text
 
 _MAX_SLOTS = 64
 _DATE = r"^\s*(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{4})($|[ T])"
+_CLOCK = r"\d:\d\d"
 #: A column with less than this share of numbers is text.
 _NUMERIC = 0.95
+#: A dense feature needs this share of numbers, because any other value makes a bad row.
+_DENSE = 0.998
 
 
 @dataclass(frozen=True)
@@ -28,75 +28,12 @@ class Guess:
     #: The evidence, for the table of decisions and a comment in the recipe.
     why: str
     slots: int = 0
-    #: The evidence that the column leaks the label, if any. It is then left out.
+    #: The evidence that it is not known before ranking, if any. It is then left out.
     leak: str | None = None
+    #: Why it is known before ranking however strong it is, if it is.
+    trusted: str | None = None
     #: Whether its values change from day to day, so that the data checks must ignore it.
     drifts: bool = False
-
-
-@dataclass
-class SampledColumn:
-    """One column of the sample, with the list separator and decimal mark to read it by."""
-
-    name: str
-    values: pa.Array
-    list_separator: str = "|"
-    decimal: str = "."
-
-    @cached_property
-    def text(self) -> pa.Array:
-        """The non-missing values as text. Empty for lists, and for types without a text form."""
-        values = self.values
-        if pa.types.is_floating(values.type) and not names.is_id(self.name):
-            values = values.cast(pa.string())  # As a quantity, a float may be of any size.
-        try:
-            text = to_text(values)
-        except (ValueError, pa.ArrowException):
-            return pa.array([], pa.large_string())
-        words = pc.ascii_lower(pc.ascii_trim_whitespace(text))
-        return text.filter(pc.invert(pc.is_in(words, pa.array(NO_ID))))
-
-    @cached_property
-    def distinct(self) -> int:
-        return len(pc.unique(self.text))
-
-    @cached_property
-    def examples(self) -> pa.Array:
-        """Up to 2,000 non-missing values, evenly spaced over the sample."""
-        count = len(self.text)
-        return self.text.take(np.linspace(0, count - 1, min(count, 2000)).astype(int))
-
-    @cached_property
-    def numbers(self) -> np.ndarray:
-        """The values as floats, with NaN for those that are missing or not numbers."""
-        try:
-            return to_numbers(self.values, self.decimal)
-        except BadValues as bad:
-            wrong = np.isin(np.arange(len(self.values)), [*bad.reasons])
-            return to_numbers(pc.if_else(wrong, None, self.values), self.decimal)
-
-    @cached_property
-    def lists(self) -> pa.Array:
-        return to_id_lists(self.values, self.list_separator)
-
-    def share(self, pattern: str) -> float:
-        """The share of the non-missing values that match a regular expression."""
-        return pc.mean(pc.match_substring_regex(self.examples, pattern)).as_py() or 0.0
-
-    def share_of_numbers(self, decimal: str) -> float:
-        try:
-            to_numbers(self.examples, decimal)
-        except BadValues as bad:
-            return 1 - len(bad.reasons) / len(self.examples)
-        return 1.0
-
-    def as_feature(self, role: str) -> np.ndarray:
-        """The values that a model would get in this role. For a list, only its first id."""
-        if role == "dense":
-            return self.numbers
-        if role == "multi-hot":
-            return to_slots(self.lists, 1)[:, 0]
-        return to_hashed_ids(self.values)
 
 
 def has_decimal_commas(sample: list[SampledColumn]) -> bool:
@@ -106,16 +43,18 @@ def has_decimal_commas(sample: list[SampledColumn]) -> bool:
 
 def find_list_separator(sample: list[SampledColumn], decimal: str) -> str:
     """Guess the separator between the items of lists that are written as text."""
-    texts = [column for column in sample if column.share_of_numbers(decimal) < _NUMERIC]
-    found = (mark for mark in "|;,^" if any(c.share(_list_pattern(mark)) > 0.1 for c in texts))
+    if any(names.declared_type(column.name) == "token_seq" for column in sample):
+        return " "
+    texts = [c for c in sample if c.share_of_numbers(decimal) < _NUMERIC and _may_be_list(c)]
+    found = (mark for mark in "|;,^ " if any(c.share(_list_pattern(mark)) > 0.1 for c in texts))
     return next(found, "|")
 
 
 def guess_role(column: SampledColumn, labels: np.ndarray, days: np.ndarray | None) -> Guess:
-    """Guess a column's role, and check it for leaks and drift. ``days`` numbers each row's day."""
+    """Guess a column's role, and check it for drift. ``days`` numbers each row's day."""
     try:
         guess = _guess_from_values(column, labels)
-        if guess.role == "unused":
+        if guess.role in ("unused", "unreadable"):
             return guess
         values = column.as_feature("sparse" if guess.role == "row id" else guess.role)
     except (ValueError, pa.ArrowException) as error:
@@ -123,11 +62,14 @@ def guess_role(column: SampledColumn, labels: np.ndarray, days: np.ndarray | Non
     if guess.role == "row id":
         return guess
     drifts = names.is_calendar(column.name) or (days is not None and _drifts(values, days))
-    return replace(guess, leak=_leak_evidence(column, guess, values, labels), drifts=drifts)
+    return replace(guess, drifts=drifts)
 
 
 def _guess_from_values(column: SampledColumn, labels: np.ndarray) -> Guess:
-    if pa.types.is_nested(column.values.type):
+    declared = names.declared_type(column.name)
+    if column.is_vector:
+        return Guess("unreadable", "holds lists of floats, which are not ids; make each a column")
+    if pa.types.is_nested(column.values.type) or declared == "token_seq":
         return _guess_list(column)
     text, rows = column.text, len(column.values)
     if not len(text):
@@ -144,9 +86,9 @@ def _guess_from_values(column: SampledColumn, labels: np.ndarray) -> Guess:
 
     numeric = column.share_of_numbers(column.decimal)
     is_unique = rows > 100 and column.distinct > 0.999 * rows
-    if numeric < _NUMERIC:
-        listed = rf"^\[.*\]$|^\{{[^:]*\}}$|{_list_pattern(column.list_separator)}"
-        if column.share(listed) > 0.05:
+    if numeric < _NUMERIC or declared == "token":
+        listed = rf"\x02|^\[.*\]$|^\{{[^:]*\}}$|{_list_pattern(column.list_separator)}"
+        if _may_be_list(column) and column.share(listed) > 0.05:
             return _guess_list(column)
         return Guess("row id", "differs in every row") if is_unique else Guess("sparse", seen)
     if _are_integers(column):
@@ -155,6 +97,11 @@ def _guess_from_values(column: SampledColumn, labels: np.ndarray) -> Guess:
             return Guess("row id", "differs in every row")
         if code:
             return Guess("sparse", f"codes, {code}; {seen}")
+    if numeric < _DENSE:
+        words = f"{1 - numeric:.1%} of its values are not numbers"
+        if column.distinct < rows / 20:
+            return Guess("sparse", f"{words}; {seen}")
+        return Guess("unreadable", f"is a number, but {words}; leave those empty")
     if numeric < 1:
         seen += f"; {1 - numeric:.2%} are not numbers, and make their rows bad"
     return Guess("dense", seen)
@@ -171,7 +118,7 @@ def _evidence_of_codes(column: SampledColumn, labels: np.ndarray) -> str | None:
     """Say why integers look like category codes, or return None if they look like quantities."""
     if names.is_id(column.name):
         return "by its name"
-    if names.is_quantity(column.name):
+    if names.is_quantity(column.name) or names.declared_type(column.name) == "float":
         return None
     if names.is_code(column.name) or names.is_calendar(column.name):
         return "by its name"
@@ -207,7 +154,15 @@ def _rates_jump(clicks: np.ndarray, counts: np.ndarray) -> bool:
     return bool(np.median(bends) > 0.7 + 5 / np.sqrt(len(bends)))
 
 
+def _may_be_list(column: SampledColumn) -> bool:
+    """Whether a column of text could hold lists of ids. An item's title may have any mark."""
+    is_single = names.declared_type(column.name) == "token" or names.is_item(column.name)
+    return not (is_single or column.is_vector or column.share(_CLOCK) > 0.9)
+
+
 def _list_pattern(mark: str) -> str:
+    if mark == " ":  # Unlike the words of a name, ids have digits.
+        return r"^\S*\d\S*( \S*\d\S*)+$"
     # Prose has a space after its commas, and a range such as (10,50] a bracket in front.
     return rf"^[^\[({{].*{mark}\S" if mark in (";", ",") else rf"\Q{mark}\E"
 
@@ -219,19 +174,6 @@ def _guess_list(column: SampledColumn) -> Guess:
     slots = int(np.clip(np.quantile(lengths, 0.999, method="higher"), 1, _MAX_SLOTS))
     why = f"{lengths.mean():.1f} ids on average, at most {lengths.max()}"
     return Guess("multi-hot", why, slots)
-
-
-def _leak_evidence(
-    column: SampledColumn, guess: Guess, values: np.ndarray, labels: np.ndarray
-) -> str | None:
-    known = labels >= 0
-    if evidence := leak_of(labels[known], values[known]):
-        return f"alone gives the label away ({evidence})"
-    if evidence := follows_clicks(labels[known], values[known]):
-        return f"looks like an outcome: {evidence}"
-    if guess.role != "multi-hot" and names.is_outcome(column.name, column.distinct <= 2):
-        return "is named like an outcome"
-    return None
 
 
 def _drifts(values: np.ndarray, days: np.ndarray) -> bool:

@@ -25,6 +25,8 @@ FEWEST_DAYS = 4
 _MOST_DAYS = 30
 #: A column turns over if its frequent ids lose this share of their rows on a typical day.
 _TURNOVER = 0.7
+#: This share is enough if those ids have many rows each, as with users who stay a few days.
+PARTIAL_TURNOVER = 0.3
 #: Sizes are uneven if a typical day is this factor away from each of the two before it.
 _UNEVEN = 1.2
 #: A normal variable's standard deviation over the median of the lesser of two absolute values.
@@ -213,7 +215,7 @@ class Variation:
         largest = [day for day in days if day.rows >= least][-_MOST_DAYS:]
         changes = _changes(largest) if len(days) >= FEWEST_DAYS else {}
         of_ids = {name: own for (measure, name), own in changes.items() if measure == "ids"}
-        daily = [name for name, own in of_ids.items() if median_low(m for m, _ in own) > _TURNOVER]
+        daily = [name for name, own in of_ids.items() if _turns_over(name, own, largest)]
         turnover = (*sorted({*daily, *_often_replaced(days)}),)
         if not daily:
             return cls(turnover, is_uneven=is_uneven)
@@ -260,6 +262,15 @@ def _changes(days: Profiles) -> dict[Key, list[tuple[float, float]]]:
         for key in moves[0].keys() & moves[-1].keys():
             changes[key].append((min(each[key] for each in moves), error))
     return {key: own for key, own in changes.items() if 2 * len(own) >= len(days)}
+
+
+def _turns_over(name: str, changes: list[tuple[float, float]], days: Profiles) -> bool:
+    """Whether an id column's frequent ids change on a typical day, and not just by chance."""
+    moved = median_low(each for each, _ in changes)
+    sure = [
+        has_frequent_ids(day.columns[name], day.sampled / 2) for day in days if name in day.columns
+    ]
+    return moved > (PARTIAL_TURNOVER if median_low(sure) else _TURNOVER)
 
 
 def _often_replaced(days: Profiles) -> list[str]:

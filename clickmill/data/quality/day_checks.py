@@ -166,6 +166,10 @@ class DayChecks:
         """The features that have been found to follow a label, as ``feature_for`` names them."""
         return {symptom.name for _, symptoms in self._found.get("leak", ()) for symptom in symptoms}
 
+    def days_with(self, *subjects: Subject) -> dict[CheckedDay, list[Symptom]]:
+        """The days that ``run`` has found to show one of the subjects, with their symptoms."""
+        return dict(each for subject in subjects for each in self._found.get(subject, ()))
+
     def symptoms(self, day: CheckedDay, before: Profiles) -> SymptomsBySubject:
         """A day's symptoms beyond the feed's normal variation. A broken day gets no others."""
         profile, limits, optional = self.profiles[day], self.limits, self.data.optional_columns

@@ -10,6 +10,7 @@ import pyarrow.parquet as pq
 import pytest
 
 from clickmill.config.data import DataConfig
+from clickmill.config.operations import ChecksConfig
 from clickmill.core.errors import UserError
 from clickmill.data.init import raw_sample
 from clickmill.data.init.draft import draft_recipe
@@ -27,8 +28,8 @@ def frame():
     return shop_rows(600)[0]
 
 
-def recipe_for(path, **given):
-    draft = draft_recipe(str(path), str(path.parent), DataConfig(**given))
+def recipe_for(path, checks=None, **given):
+    draft = draft_recipe(str(path), str(path.parent), DataConfig(**given), checks)
     (path.parent / "recipe.toml").write_text(draft.text)
     return load_recipe(str(path.parent / "recipe.toml")), draft.warnings
 
@@ -317,7 +318,10 @@ def test_columns_that_drift_are_exempt_and_a_broken_day_is_not(tmp_path):
         "steady": random.random(rows),
         "broken": random.random(rows) * np.where(day == 7, 1000, 1),
     }
-    recipe, _ = recipe_for(saved(tmp_path, y=random.integers(0, 2, rows), time=times, **columns))
+    path = saved(tmp_path, y=random.integers(0, 2, rows), time=times, **columns)
+    with pytest.raises(UserError, match=r"2014-10-28 .* looks broken: the column broken has"):
+        recipe_for(path)
+    recipe, _ = recipe_for(path, ChecksConfig(accept=["2014-10-28"]))
     assert recipe.checks.ignore_columns == ["a", "b", "c"]
 
 

@@ -407,6 +407,6 @@ def test_cases_as_users_have_them(night, real_data, case):
     else:
         night.logs /= "logs"
         with pytest.raises(
-            UserError, match=r"2030-02-05\.parquet, row 1, column ts: the time 1970"
+            UserError, match=r"2030-02-05\.parquet, row 1, column ts: the time .?1970"
         ):
             night.parse("data.label=clicked", 'data.numbers=["price"]', "data.time=ts")

@@ -1,0 +1,97 @@
+"""One column of a log's sample, read as text, as numbers, as ids or as lists."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from clickmill.data.init import names
+from clickmill.scorer.id_rules import to_hashed_ids
+from clickmill.scorer.kinds.multi_hot import holds_floats, to_id_lists, to_slots
+from clickmill.scorer.values import NO_ID, BadValues, to_numbers, to_text
+
+
+@dataclass
+class SampledColumn:
+    """One column of the sample, with the list separator and decimal mark to read it by."""
+
+    name: str
+    values: pa.Array
+    list_separator: str = "|"
+    decimal: str = "."
+
+    @cached_property
+    def text(self) -> pa.Array:
+        """The non-missing values as text. Empty for lists, and for types without a text form."""
+        values = self.values
+        if pa.types.is_floating(values.type) and not names.is_id(self.name):
+            values = values.cast(pa.string())  # As a quantity, a float may be of any size.
+        try:
+            text = to_text(values)
+        except (ValueError, pa.ArrowException):
+            return pa.array([], pa.large_string())
+        words = pc.ascii_lower(pc.ascii_trim_whitespace(text))
+        return text.filter(pc.invert(pc.is_in(words, pa.array(NO_ID))))
+
+    @cached_property
+    def distinct(self) -> int:
+        return len(pc.unique(self.text))
+
+    @cached_property
+    def examples(self) -> pa.Array:
+        """Up to 2,000 non-missing values, evenly spaced over the sample."""
+        count = len(self.text)
+        return self.text.take(np.linspace(0, count - 1, min(count, 2000)).astype(int))
+
+    @cached_property
+    def numbers(self) -> np.ndarray:
+        """The values as floats, with NaN for those that are missing or not numbers."""
+        try:
+            return to_numbers(self.values, self.decimal)
+        except BadValues as bad:
+            wrong = np.isin(np.arange(len(self.values)), [*bad.reasons])
+            return to_numbers(pc.if_else(wrong, None, self.values), self.decimal)
+
+    @cached_property
+    def lists(self) -> pa.Array:
+        return to_id_lists(self.values, self.list_separator)
+
+    @cached_property
+    def is_vector(self) -> bool:
+        """Whether it holds lists of floats, by its type, its values or its header."""
+        declared = names.declared_type(self.name)
+        if declared in ("token", "float_seq"):
+            return declared == "float_seq"
+        if pa.types.is_nested(self.values.type):
+            return holds_floats(self.values)
+        # Free text, such as a query, may look like a vector in a few rows.
+        return self.share(r"\.\d|\d[eE]-") > 0.05 and holds_floats(self.examples)
+
+    def share(self, pattern: str) -> float:
+        """The share of the non-missing values that match a regular expression."""
+        return pc.mean(pc.match_substring_regex(self.examples, pattern)).as_py() or 0.0
+
+    def share_of_numbers(self, decimal: str) -> float:
+        try:
+            to_numbers(self.examples, decimal)
+        except BadValues as bad:
+            return 1 - len(bad.reasons) / len(self.examples)
+        return 1.0
+
+    def determines(self, values: np.ndarray) -> bool:
+        """Whether these ids repeat, and each has the same one of ``values`` in all its rows."""
+        if not 1 < self.distinct < len(values) / 2:
+            return False
+        ids = to_text(self.values).dictionary_encode().indices.to_numpy()
+        ranks, first = np.unique(values, return_inverse=True)[1], np.unique(ids, True)[1]
+        return np.array_equal(ranks, ranks[first][ids])
+
+    def as_feature(self, role: str) -> np.ndarray:
+        """The values that a model would get in this role. For a list, only its first id."""
+        if role == "dense":
+            return self.numbers
+        if role == "multi-hot":
+            return to_slots(self.lists, 1)[:, 0]
+        return to_hashed_ids(self.values)

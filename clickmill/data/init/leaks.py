@@ -1,0 +1,95 @@
+"""Telling the features that are known before ranking from those that are known only afterwards."""
+
+from collections.abc import Container, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from clickmill.data.init import names
+from clickmill.data.init.column import SampledColumn
+from clickmill.data.init.roles import Guess
+from clickmill.data.quality.strength import follows_clicks, leak_of
+
+#: Why a column is trusted for its values alone.
+STRONG = "nearly gives the label away, but like an item's id, with many ids in both classes"
+_SHOWN = "is the item that was shown"
+_LAST_POSITION = 1000
+#: A catalogue's non-clicks have at least this many ids, and none in more than this share of them.
+_CATALOGUE_IDS, _COMMONEST = 50, 0.2
+#: At least this share of a catalogue's clicks are on ids that also occur without a click.
+_IN_BOTH_CLASSES = 0.25
+
+
+def judge(
+    features: Sequence[tuple[SampledColumn, Guess]], labels: np.ndarray, trusted: Container[str]
+) -> dict[str, Guess]:
+    """Mark each feature as trusted, or as a leak with the evidence, or as neither."""
+    found = {column.name: _alone(column, guess, labels, trusted) for column, guess in features}
+    items = [column for column, _ in features if found[column.name].trusted in (_SHOWN, STRONG)]
+    items = [item for item in items if leak_of(labels == 1, item.as_feature("sparse"))]
+    # Where an item's id nearly gives the label away, so may its price or its brand.
+    for column, guess in features:
+        if names.may_follow_click(column.name) or found[column.name].trusted == _SHOWN:
+            continue
+        for item in (each for each in items if found[each.name].trusted in (_SHOWN, STRONG)):
+            if item is not column and item.determines(column.as_feature(guess.role)):
+                found[column.name] = replace(guess, trusted=f"follows from {item.name}")
+    return found
+
+
+def _alone(
+    column: SampledColumn, guess: Guess, labels: np.ndarray, trusted: Container[str]
+) -> Guess:
+    if column.name in trusted:
+        return replace(guess, trusted="is in checks.trusted_columns")
+    if guess.role != "multi-hot" and _is_position(column):
+        return replace(guess, leak="is the item's position, which is not known before ranking")
+    if guess.role != "multi-hot" and names.is_propensity(column.name):
+        return replace(guess, leak="is a propensity, which is not known before ranking")
+    labels, values = labels[labels >= 0], column.as_feature(guess.role)[labels >= 0]
+    evidence = _evidence(labels, values)
+    if guess.role == "sparse" and not _marks_non_clicks(labels, values):
+        # Sampled negatives seldom hold popular items, so an honest id can give the label away.
+        if names.is_item(column.name) and (not evidence or _has_both_classes(labels, values)):
+            return replace(guess, trusted=_SHOWN)
+        if evidence and not names.may_follow_click(column.name) and _is_catalogue(labels, values):
+            return replace(guess, trusted=STRONG)
+    if guess.role != "multi-hot" and names.is_outcome(column.name, column.distinct <= 2):
+        evidence = evidence or "is named like an outcome"
+    return replace(guess, leak=evidence)
+
+
+def _is_position(column: SampledColumn) -> bool:
+    """Whether it is a place in a list. A word such as "sidebar" is known before."""
+    if not names.is_position(column.name) or column.share_of_numbers(column.decimal) < 1:
+        return False
+    places = column.numbers[~np.isnan(column.numbers)]
+    return bool(np.quantile(places, 0.9) <= _LAST_POSITION)
+
+
+def _evidence(labels: np.ndarray, values: np.ndarray) -> str | None:
+    if evidence := leak_of(labels, values):
+        return f"alone gives the label away ({evidence})"
+    if evidence := follows_clicks(labels, values):
+        return f"looks like an outcome: {evidence}"
+    return None
+
+
+def _marks_non_clicks(labels: np.ndarray, ids: np.ndarray) -> bool:
+    """Whether most non-clicks have one value that clicks lack, as a clicked item's column does."""
+    values, counts = np.unique(ids[labels == 0], return_counts=True)
+    is_filler = ids == values[counts.argmax()]
+    return counts.max() > counts.sum() / 2 and bool(_evidence(labels, is_filler.astype(np.int64)))
+
+
+def _has_both_classes(labels: np.ndarray, ids: np.ndarray) -> bool:
+    """Whether the ids are more than a status: some occur in both classes, or they are many."""
+    clicked, others = (np.unique(ids[labels == label]) for label in (1, 0))
+    return bool(np.isin(clicked, others).any() or len(others) >= _CATALOGUE_IDS)
+
+
+def _is_catalogue(labels: np.ndarray, ids: np.ndarray) -> bool:
+    """Whether clicks and non-clicks draw on one large set of ids, as items and users do."""
+    others, counts = np.unique(ids[labels == 0], return_counts=True)
+    is_spread = len(others) >= _CATALOGUE_IDS and counts.max() <= _COMMONEST * counts.sum()
+    return bool(is_spread and np.isin(ids[labels == 1], others).mean() >= _IN_BOTH_CLASSES)
