@@ -102,14 +102,23 @@ def is_rounded(text: str, enough: int | None = None) -> bool:
 
 def are_printed_floats(text: pa.Array, separator: str) -> np.ndarray:
     """Which values are lists of bare numbers with a fraction among them, as vectors are printed."""
-    if not (found := pc.match_substring_regex(text, _FRACTION)).true_count:
+    if not may_hold(text, ".", "e-", "E-"):
         return np.zeros(len(text), bool)
     item = rf"(?:{_FLOAT}|(?i:nan|null|none|-?inf))"
     marks = "".join(f"\\x{{{ord(mark):x}}}" for mark in separator)
     more = rf"(?:[\s,;|\x02{marks}]+{item})"
     enclosed = rf"(?:\w+\()?(?:[\[{{(]|\w+\()\s*{item}{more}*[\s,]*[\]}})](?:,[^\[\]]*)?\)?\s*"
-    found = pc.and_(found, _matches(text, rf"\s*(?:{enclosed}|{item}{more}+\s*)"))
+    found = pc.and_(
+        pc.match_substring_regex(text, _FRACTION),
+        _matches(text, rf"\s*(?:{enclosed}|{item}{more}+\s*)"),
+    )
     return found.to_numpy(zero_copy_only=False)
+
+
+def may_hold(text: pa.Array, *marks: str) -> bool:
+    """Whether any mark is in the values' bytes, taken as one. Far quicker than a search of each."""
+    content = bytes(text.buffers()[2] or b"")
+    return any(mark[-1].encode() in content and mark.encode() in content for mark in marks)
 
 
 def plain_number(text: str) -> str:
@@ -137,9 +146,9 @@ def text_of_value(value: object, may_be_list: bool) -> str:
     if isinstance(value, list | tuple | np.ndarray):
         if not may_be_list:
             raise ValueError("it holds a list, where a single value is expected")
-        # Fractions stay bare, so that a vector is still known for one.
-        items = (v if _is_fraction(v) else text_of_value(v, False) for v in value)
-        return json.dumps([*items], default=float)
+        if any(map(_is_fraction, value)):
+            raise ValueError(FLOATS_ARE_NO_IDS)
+        return json.dumps([text_of_value(item, False) for item in value])
     if isinstance(value, bytes):
         return _spell_bytes(value)
     text = str(value)

@@ -15,7 +15,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .spelling import is_rounded
+from .spelling import is_rounded, may_hold
 from .values import MISSING
 
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
@@ -61,11 +61,13 @@ Readings = tuple[np.ndarray, np.ndarray]
 _ARROW_SPELLINGS = (
     (r"[0-9]{1,18}|[1-8][0-9]{18}", pa.int64(), None),
     (_CLOCK, pa.timestamp("ns"), Form.LOCAL),
-    (_CLOCK + r" ?(?:Z|UTC|\+00(?::?00)?)", pa.timestamp("ns", "UTC"), Form.UTC),
-    (_CLOCK + r" ?[-+][01][0-9](?::?[0-5][0-9])?", pa.timestamp("ns", "UTC"), Form.OFFSET),
+    (_CLOCK + r"(?:Z| UTC| ?[-+]00(?::?00)?)", pa.timestamp("ns", "UTC"), Form.UTC),
+    (_CLOCK + r" ?[-+](?:0[1-9]|1[0-9])(?::?[0-5][0-9])?", pa.timestamp("ns", "UTC"), Form.OFFSET),
     (r"[0-9]+\.[0-9]+(?:E[0-9]{1,2})?|[0-9]\.[0-9]{9,}[eE]\+[0-9]{2}", pa.float64(), None),
     (_DAY, pa.timestamp("ns"), Form.DATE),
 )
+#: Arrow reads no space before an offset.
+_UNSPACED = ((" UTC", "Z"), (" +", "+"), (" -", "-"))
 
 
 @dataclass(frozen=True)
@@ -124,15 +126,19 @@ def read_text(column: pa.Array, spelling: TimeFormat) -> Readings:
     text = pc.ascii_trim_whitespace(encoded.dictionary)
     times, forms = np.zeros(len(text), np.int64), np.full(len(text), Form.ABSENT, np.int8)
     left = ~pc.is_in(pc.ascii_lower(text), _NO_TIME).to_numpy(zero_copy_only=False)
-    for written, kind, form in () if spelling.pattern else _ARROW_SPELLINGS:
-        if np.count_nonzero(left) <= _FEW_VALUES:
-            break
+    untried = [] if spelling.pattern else [*_ARROW_SPELLINGS]
+    while untried and np.count_nonzero(left) > _FEW_VALUES:
+        first = text[int(left.argmax())].as_py()
+        untried.sort(key=lambda each: not re.fullmatch(each[0], first))
+        written, kind, form = untried.pop(0)
         own = left & pc.match_substring_regex(text, f"^(?:{written})$").to_numpy(False)
         with suppress(pa.ArrowInvalid):  # Such as 30 February, which is refused below.
             times[own], forms[own] = _read_alike(text.filter(own), kind, form, spelling.unit)
             left &= ~own
     numbers: dict[type, dict[int, float]] = {int: {}, float: {}}
-    for place, value in zip(np.flatnonzero(left), text.filter(left).to_pylist(), strict=True):
+    for place, value in zip(
+        np.flatnonzero(left).tolist(), text.filter(left).to_pylist(), strict=True
+    ):
         if spelling.pattern or not _NUMBER.fullmatch(value):
             times[place], forms[place] = _read_one(value, spelling)
         elif value.isdigit() and len(value) < 20 and int(value) < 2**63:
@@ -150,9 +156,8 @@ def read_text(column: pa.Array, spelling: TimeFormat) -> Readings:
 def _read_alike(text: pa.Array, kind: pa.DataType, form: Form | None, unit: str | None) -> Readings:
     if form is None:
         return read_numbers(text.cast(kind), unit)
-    if form in (Form.UTC, Form.OFFSET):
-        for spelt, usual in ((" UTC", "Z"), ("UTC", "Z"), (" Z", "Z"), (" +", "+"), (" -", "-")):
-            text = pc.replace_substring(text, spelt, usual)
+    for spelt, usual in _UNSPACED:
+        text = pc.replace_substring(text, spelt, usual) if may_hold(text, spelt) else text
     return text.cast(kind).cast(pa.int64()).to_numpy() // 1000, np.full(len(text), form, np.int8)
 
 

@@ -72,7 +72,9 @@ def csv_body(content: bytes) -> Body:
     """Parse CSV with a header. Every value stays text, so 007 stays 007."""
     try:
         lines = csv.reader(io.StringIO(content.decode("utf-8-sig"), newline=""), strict=True)
-        return _from_header(next(lines, None), [*filter(None, lines)])
+        # As in a file, a line of only separators is blank. A lone "" is one column's null.
+        rows = [row for row in lines if row == [""] or any(cell.strip() for cell in row)]
+        return _from_header(rows[0] if rows else None, rows[1:])
     except (UnicodeDecodeError, csv.Error) as error:
         raise BadInput(f"The body is not CSV in UTF-8: {error}.") from None
 

@@ -16,7 +16,7 @@ _ERRORS = {
     401: "The token is absent or wrong.",
     408: "The body did not arrive in time.",
     413: f"Over {MOST_BYTES:,} bytes or {MOST_ROWS:,} rows.",
-    415: "Another content type.",
+    415: "Another content type, or a compressed body.",
     503: "Too many requests are waiting.",
 }
 _REFERENCE = "#/components/schemas/{model}"

@@ -97,14 +97,17 @@ class LogFiles:
             weight = None if self.labelled else self.config.weight
             if weight and layout.has(self.schema.label) and not layout.has(weight):
                 events.warn(f"{file} has no column {weight}, so in the metrics its rows weigh 1.")
-            line, padded = layout.top + 1, 0
+            line, padded, empty = layout.top + 1, 0, 0
             jobs = ((pool.submit(log.parser.parse, piece), end) for piece, end in log.pieces)
             for parsed, offset in in_order(jobs, cores() // 2 + 1):
                 for reject in parsed.rejects:
                     raise replace(reject, line=line + reject.line).error(file, None)
                 line, padded = line + parsed.lines, padded + parsed.padded
+                empty += parsed.empty
                 yield parsed, offset
         for notice in layout.describe(padded):
             events.warn(f"{file}: {notice}.")
+        if empty:
+            events.warn(f"{file}: {empty:,} lines hold nothing but separators, and get no score.")
         if not urls.is_remote(file) and status(file) != before:
             raise remote.changed(file)

@@ -5,6 +5,7 @@ from unittest.mock import patch
 
 import numpy as np
 import pandas as pd
+import polars as pl
 import pyarrow as pa
 import pytest
 from hypothesis import given, settings
@@ -13,6 +14,7 @@ from hypothesis import strategies as st
 from clickmill.scorer import conversion
 from clickmill.scorer.conversion import BadInput, Converter
 from clickmill.scorer.kinds import KINDS as FEATURE_KINDS
+from clickmill.scorer.names import CRITEO_ALIASES
 
 RULES = ("fnv1a-63-v2", "fnv1a-63", "criteo")
 ODD = (
@@ -104,3 +106,37 @@ def test_shared_values_stand_in_every_row():
     shared, rows = {"x": 2, "b": "u1", "last": [1, 2, 3]}, [{"a": "p", "first": "7|8"}, {"a": 9}]
     assert outcome(RULES[0], rows, shared) == outcome(RULES[0], [shared | row for row in rows])
     assert "a is both shared" in outcome(RULES[0], rows, {"a": 1})
+
+
+def test_names_match_in_any_case_in_every_kind_of_table():
+    expected = outcome(RULES[0], {"x": [1.5, 2], "first": ["p|q", "r"]})
+    upper = {"X": [1.5, 2], " First": ["p|q", "r"], "other": [0, 0]}
+    mixed = [{"x": 1.5, "FIRST": "p|q"}, {"X": 2, "first": "r"}]
+    for table in (upper, mixed, pa.table(upper), pd.DataFrame(upper), pl.DataFrame(upper)):
+        assert outcome(RULES[0], table) == expected
+    assert outcome(RULES[0], upper | {"x": [1.5, 2], "X": [7, 7]}) == expected
+    assert "first is there 2 times" in outcome(RULES[0], [{"First": "p", "FIRST": "q"}])
+    assert "a is both shared" in outcome(RULES[0], [{"a": 1}], {"A": 1})
+
+
+def test_names_may_be_numbers_or_criteo_s_other_names():
+    def numbers(names, table):
+        ids = {"hash": RULES[0], "width": 0, "columns": [], "lists": []}
+        inputs = {"ids": ids, "dense": {"columns": names}, "files": {"list_separator": None}}
+        return Converter(inputs).arrays(table)[0].tolist()
+
+    assert numbers(["301", "7"], pd.DataFrame({7: [1], 301: [2]})) == [[2, 1]]
+    row = {aliases[0]: number for number, aliases in enumerate(CRITEO_ALIASES.values())}
+    assert numbers([*CRITEO_ALIASES], [row]) == [[*range(39)]]
+
+
+@pytest.mark.parametrize("cells", [["0.5|0.25"], [[0.5, 0.25]], [[0.5, 0.25], ["a"]]])
+def test_a_request_s_list_of_floats_is_refused(cells):
+    for table in tables("first", cells):
+        assert "a list of floats is a vector" in outcome(RULES[0], table)
+
+
+def test_a_caller_is_advised_no_setting():
+    for table in ({"x": ["1,5"]}, {"first": ["a,b"]}):
+        assert "data." not in (message := outcome(RULES[0], table))
+        assert message.startswith("Column")

@@ -38,8 +38,9 @@ def outcome(column, *arguments, **named):
     try:
         return int(to_times(column, *arguments, **named)[0])
     except BadValues as bad:
-        assert [*bad.reasons] == [0]
-        return None
+        refused = [*bad.reasons]
+    assert refused == [0]
+    return None
 
 
 def exact_texts(moment, zone):

@@ -7,10 +7,12 @@ from decimal import Decimal
 import numpy as np
 import pyarrow as pa
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from clickmill.labels.binary import to_labels
 from clickmill.scorer.id_rules import ID_RULES, to_hashed_ids, to_verbatim_ids
-from clickmill.scorer.kinds.multi_hot import other_separator, to_id_lists
+from clickmill.scorer.kinds.multi_hot import holds_floats, other_separator, to_id_lists
 from clickmill.scorer.values import BadValues, to_numbers
 from tests.data.logs import simple_hash
 
@@ -58,6 +60,8 @@ SPELLINGS = {
     ],
     "06:30:00": typed(time(6, 30), pa.time32("s"), pa.time32("ms"), pa.time64("ns")),
 }
+#: A list of these as numbers is a vector.
+FRACTIONS = ("7.5", "0.0000001")
 
 
 @pytest.mark.parametrize("usual", SPELLINGS)
@@ -66,8 +70,9 @@ def test_every_spelling_of_a_value_gives_the_hash_of_its_usual_text(usual):
         column = pa.array([spelt]) if isinstance(spelt, str) else spelt
         column = pa.concat_arrays([pa.nulls(1, column.type), column])
         assert to_hashed_ids(column).tolist() == [-1, simple_hash(usual)], spelt
-        lists = to_id_lists(pa.ListArray.from_arrays([0, 2], column), "|")
-        assert lists.to_pylist() == [[simple_hash(usual)]]
+        if usual not in FRACTIONS or isinstance(spelt, str):
+            lists = to_id_lists(pa.ListArray.from_arrays([0, 2], column), "|")
+            assert lists.to_pylist() == [[simple_hash(usual)]]
 
 
 def test_text_that_only_looks_like_a_number_or_a_time_stays_as_it_is():
@@ -100,9 +105,76 @@ def test_exponents_that_lost_nothing_are_read_alone_and_together(digits):
     shortest = [np.format_float_scientific(float(each)) for each in ids]
     java = [text.replace("e+0", "E").replace("e+", "E") for text in shortest]
     expected = [simple_hash(str(each)) for each in ids]
-    for texts in (shortest, java):
+    for texts in ([f"{each:.{digits - 1}e}" for each in ids], java):
         assert to_hashed_ids(pa.array(texts)).tolist() == expected
     assert [to_hashed_ids(pa.array([text]))[0] for text in java[:40]] == expected[:40]
+
+
+def outcome(convert, values):
+    """The first value's result, or None if that one is refused."""
+    try:
+        return np.asarray(convert(pa.array(values))[:1].tolist()).tobytes()
+    except BadValues as bad:
+        kept = [value for row, value in enumerate(values) if row not in {*bad.reasons}]
+        return None if 0 in [*bad.reasons] else outcome(convert, kept)
+
+
+PRINTERS = (repr, "{:.5E}".format, "{:g}".format, "{:.7e}".format, "{:.1f}".format, "{:.9f}".format)
+PRINTED = st.one_of(
+    st.builds(lambda spell, n: spell(float(n)), st.sampled_from(PRINTERS), st.integers(0, 10**9)),
+    st.builds(
+        lambda spell, n: spell(Decimal(n)), st.sampled_from(PRINTERS[1:]), st.integers(0, BIG)
+    ),
+    st.sampled_from(["8.32429E+07", "1.2345678E+07", f"{float(BIG):.1f}", f"{BIG}.0", "", "t"]),
+    st.text("0123456789eEx.-+_ ", max_size=6),
+)
+
+
+@pytest.mark.parametrize("convert", [to_hashed_ids, to_numbers, lambda c: to_id_lists(c, "|")])
+@settings(max_examples=200, derandomize=True, deadline=None, database=None)
+@given(st.lists(PRINTED, min_size=2, max_size=12))
+def test_a_value_has_the_same_outcome_alone_and_beside_others(convert, values):
+    assert outcome(convert, values) == outcome(convert, values[:1])
+
+
+@pytest.mark.parametrize("text", ["8.32429E+07", "1E+11", "1.00E+09", "8.324291e+07"])
+def test_a_rounded_id_is_refused_beside_whole_ones(text):
+    with pytest.raises(BadValues, match="has lost digits") as raised:
+        to_hashed_ids(pa.array(["1.2345678E+07", text, "1e+05", f"{float(BIG):.9f}"]))
+    assert [*raised.value.reasons] == [1]
+
+
+VECTOR = np.array([0.25, -1.5, 3.0, 1e-5], np.float32)
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        *typed(VECTOR.tolist(), pa.list_(pa.float32()), pa.list_(pa.float64(), 4)),
+        pa.LargeListArray.from_arrays([0, 4], pa.array(VECTOR.astype(np.float16))),
+        pa.array([[Decimal("0.5")]]),
+        *(pa.array([spell(VECTOR)]) for spell in (str, repr, lambda v: str([*v]))),
+        *(pa.array([mark.join(map(str, VECTOR))]) for mark in "|, \x02"),
+        *map(pa.array, (["{0.5,1}"], ["WrappedArray(0.5, NaN)"], ["[1e-05, 2e-07]"], ["(.5, 2.)"])),
+    ],
+)
+def test_lists_of_floats_are_never_ids(column):
+    assert holds_floats(column)
+    with pytest.raises(BadValues, match="a list of floats is a vector"):
+        to_id_lists(column, "|")
+
+
+def test_a_printed_vector_is_no_single_id_but_a_bin_is():
+    with pytest.raises(BadValues, match="a list of floats is a vector") as raised:
+        to_hashed_ids(pa.array(["[0.5, 1.5]", str(VECTOR), "[1, 2, 3]", "{0.1,0.2,0.3}"]))
+    assert [*raised.value.reasons] == [1, 3]
+
+
+@pytest.mark.parametrize(
+    "value", [[7.0, 8.0], ["7.5", "8"], '["7.5", "8"]', "7.5", "7.0|8.0", "v1.2|1.3", "1.5E3|7"]
+)
+def test_whole_floats_and_text_stay_ids(value):
+    assert not holds_floats(pa.array([value]))
 
 
 def test_a_null_with_an_escaped_backslash_is_missing():
@@ -152,6 +224,7 @@ def test_the_verbatim_rule_takes_text_as_it_is_written():
         ("[New York, it's, null]", ["New York", "it's"]),
         ("[1e5, true]", [100000, "true"]),
         ("[a|b]", "ab"),
+        ("a\x02b c", ["a", "b c"]),
         ("[new]|[hot]", ["[new]", "[hot]"]),
         ("{x}|(not set)", ["{x}", "(not set)"]),
         ("(not set)", ["(not set)"]),
@@ -194,6 +267,13 @@ def test_structs_and_maps_are_refused_by_their_type(kind):
         (["a, b"], None, ","),
         (["12 57 9"], "|", " "),
         ([f"red {'x' * size}" for size in range(1, 30)], None, " "),
+        (["red", "eco", "red eco"], None, " "),
+        (["[red eco]", "[eco red]"], None, " "),
+        (["[u12 u13]"], "|", " "),
+        (["[7 8]"], None, None),
+        (["[New York]", "[Paris, Lyon]"], None, None),
+        (["New York", "New Jersey", "York"], "|", None),
+        (["New York", "New Jersey"], None, None),
         (["New York"], None, None),
         (["Paris, Texas"], "|", None),
         (["1,5 kg", "a|b"], None, None),

@@ -1,5 +1,6 @@
 """``clickmill serve``: real processes on loopback, following an alias in a real registry."""
 
+import gzip
 import json
 import os
 import shutil
@@ -137,6 +138,19 @@ def test_metrics_show_missing_and_unknown_ids_beside_those_of_training(server, c
     assert trained < live == after[unknown] / after[ids]
 
 
+def test_metrics_show_a_dense_feature_in_another_unit(server, clicks):
+    def sizes(source):
+        found = samples(server)
+        return [found["clickmill_typical_size", *sorted([name, source])] for name in names]
+
+    frame, names = criteo_rows(clicks, 16), CRITEO.dense[:2]
+    for _ in range(40):
+        rank(server, json.loads(frame.assign(**{names[0]: 1e30}).to_json(orient="records")))
+    changed, unchanged = np.divide(sizes("requests"), sizes("validation"))
+    assert changed > 100
+    assert 0.2 < unchanged < 5
+
+
 @pytest.mark.parametrize(
     ("content", "status", "words"),
     [
@@ -146,8 +160,9 @@ def test_metrics_show_missing_and_unknown_ids_beside_those_of_training(server, c
         (b'{"candidates": [1]}', 400, "Row 1"),
         (b'{"candidates": [%s{}]}' % (b"{}," * bodies.MOST_ROWS), 413, "10,000 rows"),
         (b" " * (bodies.MOST_BYTES + 1), 413, "16,777,216 bytes"),
+        (gzip.compress(b'{"candidates": []}', mtime=0), 415, "compressed"),
     ],
-    ids=["cut", "deep", "column", "row", "rows", "bytes"],
+    ids=["cut", "deep", "column", "row", "rows", "bytes", "gzip"],
 )
 def test_a_bad_request_is_told_its_fault(server, content, status, words):
     reply = server.post("/rank", content=content, headers={"content-type": "application/json"})

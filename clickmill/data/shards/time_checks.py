@@ -69,13 +69,23 @@ def _whose(other: str, path: str) -> str:
 def outlier_limits(files: Mapping[Source, Mapping[str, DayRows]]) -> dict[Source, tuple[int, int]]:
     """For each file that has outliers, the half-open range of times that leaves them out."""
     early, late = _outlier_days(add_up(files.values()))
-    limits = {}
+    limits = _misdated(files)
     for source, days in files.items():
         if days.keys() & (early | late):
             since = max((days[name].last + 1 for name in early & days.keys()), default=0)
             until = min((days[name].first for name in late & days.keys()), default=END)
             limits[source] = since, until
     return limits
+
+
+def _misdated(files: Mapping[Source, Mapping[str, DayRows]]) -> dict[Source, tuple[int, int]]:
+    """The files whose rows are years older than their path's date, if most others' are not."""
+    ends = {source: max(days) for source, days in files.items() if days and source.date}
+    lags = {s: date.fromisoformat(s.date or "") - date.fromisoformat(ends[s]) for s in ends}
+    stale = [source for source, lag in lags.items() if lag.days > _YEARS_BEFORE]
+    if 2 * len(stale) > len(lags) or len({source.date for source in lags}) < 2:
+        return {}
+    return {source: (files[source][ends[source]].last + 1, END) for source in stale}
 
 
 def _outlier_days(days: Mapping[str, DayRows]) -> tuple[set[str], set[str]]:

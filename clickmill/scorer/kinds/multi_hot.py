@@ -16,6 +16,7 @@ from ..spelling import (
     FLOATS_ARE_NO_IDS,
     LIST_START,
     are_printed_floats,
+    may_hold,
     parse_bracketed_list,
     parse_list,
 )
@@ -131,7 +132,7 @@ def to_slots(lists: pa.Array, slots: int, last: bool = False) -> np.ndarray:
 
 
 def _without_hive_separators(text: pa.Array, separator: str) -> pa.Array:
-    if pc.any(pc.match_substring(text, _HIVE_SEPARATOR)).as_py():
+    if may_hold(text, _HIVE_SEPARATOR):
         return pc.replace_substring(text, _HIVE_SEPARATOR, separator)
     return text
 
