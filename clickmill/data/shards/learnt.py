@@ -88,7 +88,8 @@ def recall(
     recognise(every.rule.of_files(in_place))  # In another order.
     found = recognise(every.rule.of_files(new))  # In other files.
 
-    corrected, mixed = [], []
+    corrected: list[tuple[str, str]] = []
+    mixed: list[tuple[str, str]] = []
     for date in sorted(found.keys() & spans.keys()):
         then, now = spans[date], kept[date] + found[date] if date in kept else found[date]
         if (late := now.rows - then.rows) > 0:  # In other files, beside late rows.
