@@ -3,9 +3,9 @@
 import codecs
 import re
 from collections.abc import Sequence
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator
+from pydantic import Field, field_validator, model_validator
 
 from clickmill.config.section import Section
 from clickmill.core.hashing import fingerprint
@@ -15,14 +15,19 @@ from clickmill.scorer.id_rules import ID_RULES
 from clickmill.scorer.kinds.kind import ValueForm
 
 #: The settings that divide a file into rows and fields.
-FORM_KEYS = ("separator", "quoted", "decimal", "encoding", "skip_lines", "column_names", "member")
+FORM_KEYS = (
+    *("separator", "quoted", "escapes", "decimal", "thousands", "encoding", "skip_lines"),
+    *("column_names", "member"),
+)
 #: The settings of training that also apply to the files to score, unless others are given.
 INHERITED_KEYS = (
     *("label", "id_column", "column_names", "list_separator", "quoted", "decimal"),
-    *("positive", "optional_columns"),
+    *("thousands", "positive", "optional_columns"),
 )
 _THRESHOLD = re.compile(r"([<>]=?)\s*([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)")
-Name = Annotated[str, Field(min_length=1)]
+#: How users write the separators that they cannot type.
+_SPELT_MARKS = {"tab": "\t", r"\t": "\t"} | dict.fromkeys((r"\x01", r"\001", r"\u0001"), "\x01")
+Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
 
 
 def label_meaning(positive: str | Sequence[str] | None) -> list[str] | None:
@@ -30,6 +35,16 @@ def label_meaning(positive: str | Sequence[str] | None) -> list[str] | None:
     if isinstance(positive, str):
         return [" ".join(str(label_value(word)) for word in positive.split())]
     return None if positive is None else sorted({str(label_value(value)) for value in positive})
+
+
+def with_written_decimal(data: dict[str, Any]) -> dict[str, Any]:
+    """``[data]`` as a user wrote it, where a ``decimal`` also settles what 1.234 is.
+
+    A stored recipe holds ``decimal`` whether it was set or not, so ``thousands`` keeps the choice.
+    """
+    if "decimal" not in data:
+        return data
+    return {"thousands": "none" if data["decimal"] == "." else "auto"} | data
 
 
 class FileForm(Section):
@@ -47,18 +62,24 @@ class FileForm(Section):
     max_bad_rows: int = Field(default=0, ge=0)
     """So many bad rows go to rejects.csv before the run stops."""
     separator: str | None = None
-    """Between fields. Default: a tab, ',', ';' or '|', as found."""
+    """Between fields. Default: a tab, ',', ';', '|' or Hive's Ctrl-A, as found."""
     list_separator: Name | None = None
     """Between the items of a list written as text. Default: '|'."""
     quoted: bool = True
     """false: a double quote is ordinary text."""
+    escapes: bool | None = None
+    """true: a backslash escapes the next character, as in the text of ClickHouse or PostgreSQL.
+    false: it is ordinary text. Default: a value that seems escaped is refused."""
     decimal: Literal[".", ","] = "."
     """The decimal mark of numbers."""
+    thousands: Literal["auto", "none", ".", ","] = "auto"
+    """The mark between thousands. auto: a point in a file with semicolons and decimal commas, and
+    elsewhere an ambiguous number is refused. Writing decimal = "." in a recipe file means none."""
     encoding: str | None = None
     """Of text files, such as cp1252. Default: UTF-8 or UTF-16."""
     skip_lines: int = Field(default=0, ge=0, le=1000)
     """Lines to pass over at the top of each text file."""
-    column_names: list[str] = Field(default=[])
+    column_names: list[Annotated[str, Field(coerce_numbers_to_str=True)]] = Field(default=[])
     """The names of all the columns in files without a header."""
     member: Name | None = None
     """Which file to read in a zip or tar archive of several."""
@@ -72,6 +93,13 @@ class FileForm(Section):
         keys = FileForm.model_fields.keys() - {"id_column", "max_bad_rows"}
         columns = schema.as_parsed().to_json() | {"order": schema.features, "segment_values": None}
         return fingerprint([columns, self.model_dump(mode="json", include=keys)])
+
+    @model_validator(mode="after")
+    def _marks_differ(self) -> Self:
+        if self.thousands == self.decimal:
+            other = "," if self.decimal == "." else "."
+            raise ValueError(f'thousands = "{self.thousands}" needs decimal = "{other}"')
+        return self
 
     @field_validator("positive", mode="before")
     @classmethod
@@ -93,7 +121,7 @@ class FileForm(Section):
     @field_validator("separator")
     @classmethod
     def _is_one_mark(cls, mark: str | None) -> str | None:
-        mark = "\t" if mark in ("\\t", "tab") else mark
+        mark = mark and _SPELT_MARKS.get(mark, mark)
         if mark is None or (
             len(mark) == 1 and mark.isascii() and not mark.isalnum() and mark not in '\0\r\n".-'
         ):

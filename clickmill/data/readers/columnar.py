@@ -1,9 +1,8 @@
-"""Reading Parquet, Arrow and TorchRec's NumPy files as Arrow record batches."""
+"""Reading Parquet, ORC and Arrow files as Arrow record batches."""
 
-import math
+import re
 import shutil
 import tempfile
-import zipfile
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -12,13 +11,12 @@ from typing import IO
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.orc
 import pyarrow.parquet
 
 from clickmill import storage
 from clickmill.core.errors import UserError
-from clickmill.data.files.listing import MULTI_HOT, members
 from clickmill.data.files.unpacking import explain_damage
-from clickmill.schema.columns import CRITEO
 
 #: A piece ends at this many rows or this many decoded bytes, whichever comes first.
 PIECE_ROWS, PIECE_BYTES = 2**16, 2**26
@@ -27,8 +25,14 @@ _LIST_WEIGHT = 4
 #: Parquet records only a column's total size. If a few rows could hold enough of it to overflow a
 #: piece, only this many rows are decoded at a time.
 _CAREFUL_ROWS = 256
-#: Limits a batch of NumPy rows by its ids, because multi-hot rows are far larger than others.
-_MAX_IDS_PER_BATCH = 2**21
+#: ORC does not say how large its rows are, so they are decoded this many at a time.
+_ORC_ROWS = 2048
+#: How the binary formats begin that are not read.
+_UNREAD = {
+    "Avro": rb"(?s)Obj\x01.*avro\.",
+    "Hadoop SequenceFile": rb"SEQ[\x04-\x06]",
+    "Hive RCFile": rb"RCF\x01",
+}
 _STREAM_START, _STREAM_END = b"\xff" * 4, b"\xff" * 4 + b"\0" * 4
 #: Batches of rows, each with the share of the file that has been read by its end.
 Batches = Iterator[tuple[pa.RecordBatch, float]]
@@ -38,7 +42,7 @@ _Slices = Iterator[tuple[pa.RecordBatch, float, float]]
 
 @dataclass(frozen=True)
 class Columnar:
-    """An open Parquet or Arrow file."""
+    """An open Parquet, ORC or Arrow file."""
 
     names: list[str]
     #: Reads the columns with these names.
@@ -47,20 +51,16 @@ class Columnar:
     instants: frozenset[str] = frozenset()
 
 
-@dataclass(frozen=True)
-class Arrays:
-    """One day's open NumPy files, as TorchRec's converters write them."""
-
-    #: The slots of each column of a multi-hot file. Empty for other files.
-    lists: dict[str, int]
-    labelled: bool
-    batches: Batches
-
-
-def kind_of(head: bytes) -> str | None:
-    """Recognise "Parquet" or "Arrow" by a file's first bytes."""
+def kind_of(head: bytes, name: str) -> str | None:
+    """Recognise "Parquet", "ORC" or "Arrow" by a file's first bytes, and refuse Avro by name."""
+    for kind, start in _UNREAD.items():
+        if re.match(start, head):
+            raise UserError(f"{name} is {kind}, which is not read. Export it as Parquet or ORC.")
     if head.startswith(b"PAR1\x15"):
         return "Parquet"
+    # A header may begin with these letters too, but text has no such control characters.
+    if head.startswith(b"ORC") and re.search(rb"[\0\x04-\x08]", head):
+        return "ORC"
     return "Arrow" if head.startswith((b"ARROW1\0", _STREAM_START)) else None
 
 
@@ -68,7 +68,7 @@ def kind_of(head: bytes) -> str | None:
 def open_columnar(
     kind: str, stream: IO[bytes], path: str, name: str, most_groups: int | None = None
 ) -> Iterator[Columnar]:
-    """Open a Parquet or Arrow file. A stream that cannot seek is first copied to disk.
+    """Open a Parquet, ORC or Arrow file. A stream that cannot seek is first copied to disk.
 
     ``most_groups`` is for sampling: only that many evenly spaced Parquet row groups are read.
     """
@@ -81,35 +81,11 @@ def open_columnar(
             path = copy.name
         file = stack.enter_context(pa.OSFile(path))
         with explain_damage(name, kind, pa.ArrowException):
-            is_arrow = kind == "Arrow"
-            table = _open_arrow(file, name) if is_arrow else _open_parquet(file, name, most_groups)
+            if kind == "Parquet":
+                table = _open_parquet(file, name, most_groups)
+            else:
+                table = _open_orc(file, name) if kind == "ORC" else _open_arrow(file, name)
         yield table
-
-
-@contextmanager
-def open_arrays(path: str) -> Iterator[Arrays]:
-    """Open one day's ids, dense values and labels, and check that their shapes agree."""
-    with ExitStack() as stack:
-        files = [stack.enter_context(open(each, "rb")) for each in members(path)]
-        ids_file, dense_file, labels_file = files
-        dense = _open_matrix(dense_file.name, dense_file, len(CRITEO.dense), "f")
-        labels = _open_matrix(labels_file.name, labels_file, 1, "iuf")
-        if path.endswith(MULTI_HOT):
-            with explain_damage(path, "NumPy", ValueError, KeyError):
-                archive = stack.enter_context(zipfile.ZipFile(ids_file))
-                inner = [archive.open(f"{n}.npy") for n in range(len(CRITEO.sparse))]
-            ids = [_open_matrix(path, stack.enter_context(file), None, "iu") for file in inner]
-            lists = {name: each.width for name, each in zip(CRITEO.sparse, ids, strict=True)}
-        else:
-            ids, lists = [_open_matrix(path, ids_file, len(CRITEO.sparse), "iu")], {}
-        for other in (dense, *ids):
-            if other.rows != labels.rows:
-                rows = f"{other.name} has {other.rows:,} rows and {labels.name} has {labels.rows:,}"
-                raise UserError(f"{rows}. Give the files of one conversion.")
-        # The converter gives Kaggle's unlabelled rows the label -1.
-        filler = np.array(-1).astype(labels.dtype).tobytes()
-        labelled = not labels_file.peek(len(filler)).startswith(filler)
-        yield Arrays(lists, labelled, _array_batches(labels, dense, ids))
 
 
 def _open_parquet(file: pa.NativeFile, name: str, most_groups: int | None) -> Columnar:
@@ -124,22 +100,15 @@ def _open_parquet(file: pa.NativeFile, name: str, most_groups: int | None) -> Co
     groups = spaced.round().astype(int).tolist()
     rows = sum(metadata.row_group(group).num_rows for group in groups)
 
-    def slices(wanted: Sequence[str]) -> _Slices:
-        done, paths = 0, parquet.reader.column_paths
-        used = [index for index, path in enumerate(paths) if path[0] in wanted]
+    def batches(wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        used = [n for n, path in enumerate(parquet.reader.column_paths) if path[0] in wanted]
         for group in groups:
             step = _rows_per_batch(encoded, group, used)
-            for batch in parquet.iter_batches(step, [group], [*wanted]):
-                row_bytes = _row_bytes(batch := without_views(batch))
-                # Pieces end where they would without row groups, so the same rows train alike.
-                cut = PIECE_ROWS - done % PIECE_ROWS
-                for part in filter(len, (batch[:cut], batch[cut:])):
-                    done += part.num_rows
-                    yield part, row_bytes * part.num_rows, done / rows
+            yield from map(without_views, parquet.iter_batches(step, [group], [*wanted]))
 
     instants = frozenset(leaf.path for leaf in leaves if leaf.physical_type == "INT96")
     names = parquet.schema_arrow.names
-    return Columnar(names, lambda wanted: _into_pieces(slices(wanted), name, "Parquet"), instants)
+    return Columnar(names, lambda some: _regrouped(batches(some), rows, name, "Parquet"), instants)
 
 
 def _rows_per_batch(encoded: pyarrow.parquet.ParquetFile, group: int, used: Sequence[int]) -> int:
@@ -215,6 +184,20 @@ def _row_bytes(batch: pa.RecordBatch) -> float:
     return size / max(batch.num_rows, 1)
 
 
+def _regrouped(batches: Iterator[pa.RecordBatch], rows: int, name: str, kind: str) -> Batches:
+    """Pieces that end where they would without row groups, so that the same rows train alike."""
+
+    def slices() -> _Slices:
+        done = 0
+        for batch in batches:
+            row_bytes, cut = _row_bytes(batch), PIECE_ROWS - done % PIECE_ROWS
+            for part in filter(len, (batch[:cut], batch[cut:])):
+                done += part.num_rows
+                yield part, row_bytes * part.num_rows, done / max(rows, done)
+
+    return _into_pieces(slices(), name, kind)
+
+
 def _into_pieces(slices: _Slices, name: str, kind: str) -> Batches:
     """Concatenate a file's slices into pieces, and report any damage in it."""
     held: list[pa.RecordBatch] = []
@@ -228,6 +211,23 @@ def _into_pieces(slices: _Slices, name: str, kind: str) -> Batches:
                 yield piece, share
         if held:
             yield pa.concat_batches(held), 1.0
+
+
+def _open_orc(file: pa.NativeFile, name: str) -> Columnar:
+    # Imported here because it takes a moment. ``ORCFile`` alone decodes a whole stripe at once.
+    from pyarrow import dataset
+
+    fragment, rows = dataset.OrcFileFormat().make_fragment(file), pyarrow.orc.ORCFile(file).nrows
+
+    def batches(wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
+        columns = {column: dataset.field(column) for column in wanted}
+        step, options = min(_ORC_ROWS, PIECE_ROWS), {"batch_readahead": 0, "use_threads": False}
+        for batch in fragment.to_batches(columns=columns, batch_size=step, **options):
+            batch.validate(full=True)
+            yield batch
+
+    names = fragment.physical_schema.names
+    return Columnar(names, lambda wanted: _regrouped(batches(wanted), rows, name, "ORC"))
 
 
 def _open_arrow(file: pa.NativeFile, name: str) -> Columnar:
@@ -254,52 +254,3 @@ def _open_arrow(file: pa.NativeFile, name: str) -> Columnar:
                 yield part, row_bytes * part.num_rows, share
 
     return Columnar(reader.schema.names, lambda wanted: _into_pieces(slices(wanted), name, "Arrow"))
-
-
-@dataclass(frozen=True)
-class _Matrix:
-    """A ``.npy`` array that is read a few rows at a time."""
-
-    name: str
-    file: IO[bytes]
-    dtype: np.dtype
-    rows: int
-    width: int
-
-    def read(self, rows: int) -> np.ndarray:
-        with explain_damage(self.name, "NumPy", ValueError):
-            content = self.file.read(rows * self.width * self.dtype.itemsize)
-            values = np.frombuffer(content, self.dtype).reshape(rows, self.width)
-        return values.astype(self.dtype.newbyteorder("="), copy=False)
-
-
-def _open_matrix(name: str, file: IO[bytes], width: int | None, kinds: str) -> _Matrix:
-    """Read and check a ``.npy`` header. Nothing in the file is ever unpickled."""
-    with explain_damage(name, "NumPy", ValueError, KeyError):
-        is_v1 = np.lib.format.read_magic(file) == (1, 0)
-        read = np.lib.format.read_array_header_1_0 if is_v1 else np.lib.format.read_array_header_2_0
-        shape, fortran_order, dtype = read(file)
-    found = math.prod(shape[1:])
-    if len(shape) not in (1, 2) or dtype.kind not in kinds or found != (width or max(found, 1)):
-        wanted = "floats" if kinds == "f" else "whole numbers"
-        raise UserError(
-            f"{name} holds {dtype} of shape {shape}, where TorchRec's converters write "
-            f"{width or 'some'} {wanted} to a row. Check the file's name."
-        )
-    if fortran_order and min(shape[0], found) > 1:
-        raise UserError(f"{name} is in Fortran order. Save it after np.ascontiguousarray.")
-    return _Matrix(name, file, dtype, shape[0], found)
-
-
-def _array_batches(labels: _Matrix, dense: _Matrix, ids: Sequence[_Matrix]) -> Batches:
-    step = min(PIECE_ROWS, max(_MAX_IDS_PER_BATCH // sum(each.width for each in ids), 1))
-    for start in range(0, labels.rows, step):
-        rows = min(step, labels.rows - start)
-        clicks = labels.read(rows)[:, 0]
-        columns = [pa.array(clicks, mask=clicks == -1), *dense.read(rows).T]
-        if len(ids) == 1:
-            columns += [*ids[0].read(rows).T]
-        else:  # Multi-hot files have a matrix for each column.
-            to_lists = pa.FixedSizeListArray.from_arrays
-            columns += [to_lists(each.read(rows).ravel(), each.width) for each in ids]
-        yield pa.record_batch(columns, names=CRITEO.names), (start + rows) / labels.rows

@@ -16,12 +16,18 @@ import pyarrow.json
 from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.files.partitions import partition_values
-from clickmill.data.readers.layout import Layout, find_columns, locate_columns
+from clickmill.data.readers.layout import (
+    Layout,
+    find_columns,
+    locate_columns,
+    names_of,
+    numeric_columns,
+)
 from clickmill.data.readers.rejects import Reject
 from clickmill.data.readers.text import Fields
 from clickmill.schema.columns import Schema
 from clickmill.scorer.spelling import json_number
-from clickmill.scorer.values import BadValues, from_values
+from clickmill.scorer.values import NUMBER, BadValues, from_values
 
 _KEY = r'\s*"(?:[^"\\]|\\.)*"\s*:'
 _TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
@@ -62,6 +68,21 @@ def locate_keys(keys: Sequence[str], config: FileForm, schema: Schema, file: str
     return replace(locate_columns(keys, config, schema, file), keys=keys, top=config.skip_lines)
 
 
+def check_spellings(
+    lines: Sequence[bytes], layout: Layout, config: FileForm, schema: Schema, file: str
+) -> None:
+    """Refuse lines that spell a column's key in another way. They would seem to lack it."""
+    names, used = names_of(schema, config.label, config.id_column), {*layout.places.values()}
+    for place, other in enumerate(layout.keys):
+        for column in () if place in used else layout.places.keys() & names.meanings(other):
+            key = layout.keys[layout.places[column]]
+            if any(other in row and key not in row for row in _objects(lines)):
+                raise UserError(
+                    f"In {file}, some lines have the key {key!r} and others {other!r}. Spell it "
+                    "in one way."
+                )
+
+
 def how_cut_off(text: bytes) -> str | None:
     """Say where a piece without a final newline was truncated, or None if it looks complete."""
     last = text.rpartition(b"\n")[2]
@@ -74,7 +95,7 @@ def split_regular(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fi
         return None
     first, types = [*_objects(islice(io.BytesIO(text), _TYPED_LINES))], {}
     for name, place in layout.places.items():
-        key, numeric = layout.keys[place], name in _numeric_columns(schema)
+        key, numeric = layout.keys[place], name in numeric_columns(schema)
         kind = _type_of([row.get(key) for row in first], numeric)
         if kind is None or (pa.types.is_list(kind) and name not in schema.layout.lists):
             return None
@@ -120,8 +141,10 @@ def split_any(text: bytes, layout: Layout, config: FileForm, schema: Schema, mos
     bad_rows: dict[int, Reject] = {}
     for place, name in enumerate(layout.places):
         cells = [row[place] for row in rows]
-        if config.decimal != "." and name in _numeric_columns(schema):
+        if config.decimal != "." and name in numeric_columns(schema):
             cells = [c.replace(".", config.decimal) if type(c) is _Fraction else c for c in cells]
+        if name in lists:
+            cells = [*map(_bare_numbers, cells)]
         try:
             columns[name] = from_values(cells, name in lists)
         except BadValues as bad:
@@ -134,8 +157,14 @@ def split_any(text: bytes, layout: Layout, config: FileForm, schema: Schema, mos
     return Fields(pa.table(columns).take(good), np.array(line_numbers, np.int64)[good], rejects)
 
 
-def _numeric_columns(schema: Schema) -> tuple[str, ...]:
-    return (*schema.labels, *schema.dense, *([schema.weight.name] if schema.weight else []))
+def _bare_numbers(cell: Any) -> Any:
+    """A list of numbers with a fraction as it was written, so that a vector is known for one."""
+    if type(cell) is not list or _Fraction not in map(type, cell):
+        return cell
+    items = [str(item) for item in cell if item is not None]
+    return (
+        f"[{', '.join(items)}]" if all(NUMBER.fullmatch(v) or v == "NaN" for v in items) else cell
+    )
 
 
 def _objects(lines: Iterable[bytes]) -> Iterable[dict[str, Any]]:

@@ -3,8 +3,6 @@
 import csv
 import difflib
 import functools
-import math
-import re
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import suppress
@@ -13,18 +11,18 @@ from dataclasses import dataclass, field, replace
 from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.files.partitions import partition_values
+from clickmill.data.readers.escapes import UNQUOTED_SEPARATORS, without_escaped_separators
+from clickmill.data.readers.header import are_numbered, is_header
+from clickmill.data.readers.short_rows import Stripped, find_stripped
 from clickmill.schema.columns import CRITEO, Schema
-from clickmill.scorer.names import fold_name
-from clickmill.scorer.values import parse_number
+from clickmill.scorer.names import CRITEO_ALIASES, Names
 
 MAX_COLUMNS = 10_000
-_SEPARATORS = "\t,;|"
+#: The label of a file whose columns are not known. No file has this name.
+NO_LABEL = "\0"
+_HIVE = "\x01"
+_SEPARATORS = f"\t,;|{_HIVE}"
 _HEADER_WITHIN = 30
-# Criteo's columns as its Parquet files and TorchRec name them.
-_ALIASES = {
-    **{f"I{i}": (f"integer_feature_{i}", f"int_{i - 1}") for i in range(1, 14)},
-    **{f"C{i}": (f"categorical_feature_{i}", f"cat_{i - 1}") for i in range(1, 27)},
-}
 
 
 @dataclass(frozen=True)
@@ -37,8 +35,8 @@ class Layout:
     separator: str = ""
     #: Lines before the first row.
     top: int = 0
-    #: Whether an editor has dropped the tabs at line ends.
-    stripped: bool = False
+    #: Set if an editor has evidently dropped the tabs at line ends.
+    stripped: Stripped | None = None
     notices: tuple[str, ...] = ()
     #: The one value of each column that the file lacks: that in its path, or None for missing.
     constants: dict[str, str | None] = field(default_factory=dict)
@@ -61,12 +59,10 @@ def find_layout(lines: list[str], config: FileForm, schema: Schema, file: str) -
     """The layout of a text file that begins with these lines."""
     layout = _with_header(lines, config, schema, file)
     layout = layout or _without_header(lines, config, schema, file)
-    rows = [line for line in lines[layout.top :] if line.strip()]
-    if layout.separator != "\t" or any(row.rstrip("\r").endswith("\t") for row in rows):
+    if layout.separator != "\t":
         return layout
-    # One short row is more likely damage than an editor's work.
-    short = sum(row.count("\t") + 1 < layout.width for row in rows)
-    return replace(layout, stripped=short >= max(2, len(rows) / 100))
+    rows = [split_line(line, "\t", config) for line in filled_lines(lines[layout.top :], config)]
+    return replace(layout, stripped=find_stripped(rows, layout.width))
 
 
 def locate_columns(names: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
@@ -86,6 +82,8 @@ def locate_columns(names: Sequence[str], config: FileForm, schema: Schema, file:
     if absent := [name for name in absent if name in schema.inputs and name not in optional]:
         near = difflib.get_close_matches(absent[0], names, n=1)
         advice = "Correct the recipe's columns or the file, or list it in data.optional_columns."
+        if schema.clock and schema.clock.column in absent:
+            advice = "Give a file that has the event time."
         if any("\ufffd" in name for name in names):
             advice = "Its header is not UTF-8: set data.encoding."
         elif _has_criteo_features(schema):
@@ -109,33 +107,47 @@ def guess_names(lines: list[str], config: FileForm, file: str) -> tuple[list[str
     if "\ufffd" in "".join(lines):
         raise UserError(f"{file} is not UTF-8. Name its encoding, as in --set data.encoding=cp1252")
     shapes = _shapes(lines, config)
-    separator, width = max(shapes, key=lambda shape: (shape[1] > 1, shapes[shape], shape[1]))
+    separator, width = max(shapes, key=lambda s: (s[1] > 1, shapes[s], s[0] == _HIVE, s[1]))
     _check_width(width, file)
     if width == 1:
         raise UserError(f"{file} has only one column. Name its separator: --set data.separator=…")
-    for number, line in enumerate(lines[config.skip_lines :], config.skip_lines):
-        row = split_line(line, separator, config.quoted)
-        if len(row) == width and sum(map(bool, row)) > 1:
+    rows = [split_line(line, separator, config) for line in lines]
+    # Where trailing tabs were stripped, most rows may be narrower than the header.
+    may_be_short = separator == "\t" and all(row[-1] for row in rows if row[1:])
+    for number, row in enumerate(rows[config.skip_lines :], config.skip_lines):
+        if (len(row) == width or (may_be_short and len(row) > width)) and sum(map(bool, row)) > 1:
             names = [cell.strip() for cell in row]
-            if not config.column_names and _is_header(names):
+            if not config.column_names and is_header(names, rows[number + 1 :]):
                 return names, config
+            if may_be_short:
+                width = max([width, *(w for (s, w), n in shapes.items() if s == "\t" and n > 1)])
             names = config.column_names or [f"column_{place + 1}" for place in range(width)]
             return names, config.model_copy(update={"column_names": names, "skip_lines": number})
     raise UserError(f"{file} has no rows. Give a file with some.")
 
 
-def _is_header(fields: Sequence[str]) -> bool:
-    """Whether a first row of unknown columns can be their names."""
-    for cell in fields:
-        with suppress(ValueError):
-            if not math.isnan(parse_number(cell)):
-                return _are_numbered(fields)
-    return True
+def filled_lines(lines: Sequence[str], config: FileForm) -> list[str]:
+    """The lines that hold more than separators, empty quotes and spaces."""
+    blank = blank_characters(config.separator or _SEPARATORS)
+    return [line for line in lines if line.strip(blank)]
 
 
-def split_line(line: str, separator: str, quoted: bool = True) -> list[str]:
+def blank_characters(separator: str) -> str:
+    """All that a blank line can hold. Old editors end a file with Ctrl-Z."""
+    return f' \t\r\n"\x1a{separator}'
+
+
+def is_quoted(config: FileForm, separator: str) -> bool:
+    """Whether a double quote encloses a field."""
+    return config.quoted and not (config.escapes and separator in UNQUOTED_SEPARATORS)
+
+
+def split_line(line: str, separator: str, config: FileForm) -> list[str]:
+    """The fields of one line, for judging a file's layout."""
     line = line.rstrip("\r")
-    if quoted and '"' in line:
+    if config.escapes:
+        line = without_escaped_separators(line, separator)
+    if '"' in line and is_quoted(config, separator):
         with suppress(csv.Error):
             return next(csv.reader([line], delimiter=separator, skipinitialspace=separator != " "))
     return line.split(separator)
@@ -146,20 +158,27 @@ def _with_header(lines: list[str], config: FileForm, schema: Schema, file: str) 
     candidates = lines[config.skip_lines : config.skip_lines + _HEADER_WITHIN]
     for number, line in enumerate(candidates, config.skip_lines):
         for separator in _separators(line, config):
-            fields = [cell.strip() for cell in split_line(line, separator, config.quoted)]
+            fields = [cell.strip() for cell in split_line(line, separator, config)]
             _check_width(len(fields), file)
-            found = len(find_columns(_unnumbered(fields, config, schema), config, schema))
-            if found > best[0]:
-                best = found, number, separator, fields
+            named = find_columns(_unnumbered(fields, config, schema), config, schema)
+            # In a file without a header, a row may hold the numbers that are the columns' names.
+            if all(map(str.isdigit, fields)) and _by_position(config, schema):
+                is_known = are_numbered(fields) or fields in _by_position(config, schema).values()
+                if not is_known or filled_lines(lines[config.skip_lines : number], config):
+                    continue
+            elif config.column_names and all(map(str.isdigit, named)):
+                continue
+            if len(named) > best[0]:
+                best = len(named), number, separator, fields
         if best[0] > len(schema.features):
             break
     found, number, separator, fields = best
     if not found or (_by_position(config, schema) and found <= len(schema.features) // 2):
         return None
     layout = locate_columns(fields, config, schema, file)
-    titles = [line for line in lines[config.skip_lines : number] if line.strip(f" \r{separator}")]
+    titles = filled_lines(lines[config.skip_lines : number], config)
     for title in titles:
-        if sum(map(bool, split_line(title, separator))) > max(2, len(fields) // 2):
+        if sum(map(bool, split_line(title, separator, config))) > max(2, len(fields) // 2):
             raise UserError(
                 f"{file} has its header on line {number + 1}, below what look like rows. Move it "
                 f"up, or set data.skip_lines = {number} to leave them out."
@@ -171,7 +190,7 @@ def _with_header(lines: list[str], config: FileForm, schema: Schema, file: str) 
 
 def _without_header(lines: list[str], config: FileForm, schema: Schema, file: str) -> Layout:
     choices = _by_position(config, schema)
-    filled = [line for line in lines[config.skip_lines :] if line.strip()]
+    filled = filled_lines(lines[config.skip_lines :], config)
     first = filled[0] if filled else ""
     if not choices:
         raise UserError(
@@ -179,9 +198,9 @@ def _without_header(lines: list[str], config: FileForm, schema: Schema, file: st
             "Set data.column_names if it has none, or else check data.separator and data.encoding."
         )
     full = max(choices)
-    shapes = _shapes(lines, config).most_common()
-    if not (fits := [(shape, n) for shape, n in shapes if shape[1] in (*choices, full + 1)]):
-        width = max(len(split_line(first, s, config.quoted)) for s in _separators(first, config))
+    shapes, widths = _shapes(lines, config), (*choices, full + 1)
+    if not (fits := [(shape, n) for shape, n in shapes.most_common() if shape[1] in widths]):
+        width = max(len(split_line(first, s, config)) for s in _separators(first, config))
         raise UserError(
             f"{file}, line {config.skip_lines + 1}: expected a header or {full} columns, found "
             f"{width}. For columns other than Criteo's, `clickmill init FILE` writes a recipe; "
@@ -193,9 +212,11 @@ def _without_header(lines: list[str], config: FileForm, schema: Schema, file: st
             f"In {file}, both {separator!r} and {rivals[0]!r} could separate the columns. "
             "Set data.separator."
         )
+    if separator == "\t" and width < full and shapes[separator, full] >= max(2, count / 10):
+        width = full  # The shorter rows lack their last tab, and not the label.
     notices: tuple[str, ...] = ()
     if (fields := choices.get(width)) is None:
-        rows = [split_line(line, separator, config.quoted) for line in filled]
+        rows = [split_line(line, separator, config) for line in filled]
         rows = [row for row in rows if len(row) == width]
         if _has_criteo_features(schema) and _are_labels(rows, 1) and not _are_labels(rows, 0):
             fields = [config.id_column or "", *choices[full]]
@@ -213,9 +234,9 @@ def _without_header(lines: list[str], config: FileForm, schema: Schema, file: st
 
 def _shapes(lines: list[str], config: FileForm) -> Counter[tuple[str, int]]:
     """How many lines have each width, under each separator that the file could have."""
-    filled = [line for line in lines[config.skip_lines :] if line.strip()]
+    filled = filled_lines(lines[config.skip_lines :], config)
     return Counter(
-        (mark, len(split_line(line, mark, config.quoted)) if '"' in line else line.count(mark) + 1)
+        (mark, len(split_line(line, mark, config)))
         for mark in _separators("".join(filled), config)
         for line in filled
         if mark in line or mark == (config.separator or "\t")  # A lone column is counted once.
@@ -230,47 +251,27 @@ def _separators(text: str, config: FileForm) -> list[str]:
 
 def find_columns(names: Sequence[str], config: FileForm, schema: Schema) -> dict[str, list[int]]:
     """Where each of the schema's columns could be. An exact name beats one in another case."""
-    wanted, spellings = _spellings(schema, config.label, config.id_column)
-    matches: dict[str, list[int]] = {}
-    for place, name in enumerate(names):
-        for column in spellings.get(fold_name(name), ()):
-            matches.setdefault(column, []).append(place)
-    found = {}
-    for column in sorted(matches, key=wanted.__getitem__):
-        name = config.label if column == schema.label else column
-        exact = [place for place in matches[column] if names[place] == name]
-        if places := exact or [place for place in matches[column] if names[place] not in wanted]:
-            found[column] = places
-    return found
+    return names_of(schema, config.label, config.id_column).find(names)
 
 
 @functools.lru_cache(maxsize=16)  # Each of a file's first lines is tried as its header.
-def _spellings(
-    schema: Schema, label: str, id_column: str | None
-) -> tuple[dict[str, int], dict[str, list[str]]]:
-    """The wanted columns, numbered, and those that each folded name could mean."""
-    wanted = dict.fromkeys([*schema.names, *filter(None, [id_column])])
-    aliases = _ALIASES if _has_criteo_features(schema) else {}
-    spellings: dict[str, list[str]] = {}
-    for column in wanted:
-        for name in (label if column == schema.label else column, *aliases.get(column, ())):
-            spellings.setdefault(fold_name(name), []).append(column)
-    return {column: number for number, column in enumerate(wanted)}, spellings
+def names_of(schema: Schema, label: str, id_column: str | None) -> Names:
+    """The names by which a file may call the schema's columns, and the id column."""
+    aliases = CRITEO_ALIASES if _has_criteo_features(schema) else {}
+    columns = [*schema.names, *filter(None, [id_column])]
+    return Names({c: (label if c == schema.label else c, *aliases.get(c, ())) for c in columns})
+
+
+def numeric_columns(schema: Schema) -> tuple[str, ...]:
+    """The columns that are read as numbers."""
+    return (*schema.labels, *schema.dense, *([schema.weight.name] if schema.weight else []))
 
 
 def _unnumbered(names: Sequence[str], config: FileForm, schema: Schema) -> Sequence[str]:
     """The names by position in place of mere numbers, unless the schema itself uses those."""
-    if _are_numbered(names) and len(find_columns(names, config, schema)) < len(schema.inputs):
+    if are_numbered(names) and len(find_columns(names, config, schema)) < len(schema.inputs):
         return _by_position(config, schema).get(len(names), names)
     return names
-
-
-def _are_numbered(names: Sequence[str]) -> bool:
-    """Whether these are the names that Spark, pandas or Polars give to unnamed columns."""
-    first = re.fullmatch(r"([^0-9]*)([01])", names[0].strip()) if len(names) > 3 else None
-    return first is not None and all(
-        name.strip() == f"{first[1]}{number}" for number, name in enumerate(names, int(first[2]))
-    )
 
 
 def _by_position(config: FileForm, schema: Schema) -> dict[int, list[str]]:

@@ -2,8 +2,7 @@
 
 import io
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import TypeAlias
@@ -15,9 +14,10 @@ from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.readers import json_lines
 from clickmill.data.readers import text as delimited
+from clickmill.data.readers.cells import decimal_columns, plain_cells
 from clickmill.data.readers.event_times import time_columns
 from clickmill.data.readers.layout import Layout
-from clickmill.data.readers.rejects import Reject
+from clickmill.data.readers.rejects import Reject, naming
 from clickmill.data.readers.text import Fields, Span, count_lines
 from clickmill.labels.binary import negative_label, to_labels
 from clickmill.schema.columns import CRITEO, EXTRA_TYPES, LABEL_KINDS, Column, Role, Schema
@@ -44,6 +44,8 @@ class Parsed:
     lines: int = 0
     rejects: list[Reject] = field(default_factory=list)
     padded: int = 0
+    #: Lines of nothing but separators, which are no rows.
+    empty: int = 0
 
 
 @dataclass(frozen=True)
@@ -60,6 +62,8 @@ class Parser:
     negative: int | None = None
     #: The range of times outside which a row is bad, as in ``Source``.
     times: tuple[int, int] | None = None
+    #: The columns whose first rows show that 1.234 is a fraction. None until those rows are read.
+    decimals: frozenset[str] | None = None
 
     def parse(self, piece: Piece) -> Parsed:
         """Convert a piece's good rows, and list its bad ones. A fault of the whole file is raised.
@@ -83,6 +87,10 @@ class Parser:
 
     def after_opening(self, opening: bytes | pa.RecordBatch) -> "Parser":
         """Check a file's first rows, and return the parser that holds the others to them."""
+        if self.layout.separator and self.decimals is None:
+            table = self.fields(opening).table
+            decimals = decimal_columns(table, self.layout, self.config, self.schema)
+            return replace(self, decimals=decimals).after_opening(opening)
         schema, layout, form = self.schema, self.layout, self.config.value_form(self.schema)
         features = schema.layout.features
         verbatim = {f.name for f in features if form.id_rule.verbatim and f.kind.tensor == "ids"}
@@ -98,7 +106,7 @@ class Parser:
                 with suppress(ValueError, pa.ArrowException):  # Parsing reports it.
                     negative = negative_label(table[name])
                 continue
-            with self._naming(name):
+            with naming(self.name, name):
                 if check := checked[name].kind.check:
                     check(table[name], form)
                 if name in verbatim:
@@ -108,14 +116,6 @@ class Parser:
     @property
     def _most_rejects(self) -> int:
         return self.config.max_bad_rows + _SPARE_REJECTS
-
-    @contextmanager
-    def _naming(self, column: str) -> Iterator[None]:
-        """Report a fault of a whole column with the names of the file and the column."""
-        try:
-            yield
-        except (ValueError, pa.ArrowException) as error:
-            raise UserError(f"{self.name}, column {column}: {error}.") from None
 
     def _check_verbatim(self, column: pa.Array, feature: Feature, form: ValueForm) -> list[str]:
         """Check ids under the rule fnv1a-63, which takes values as they are written.
@@ -158,13 +158,8 @@ class Parser:
         if (batch := self._parse_clean_criteo(text)) is not None:
             return Parsed(batch, lines=batch.num_rows)
         lines = count_lines(text, self.name)
-        if regular := self._split_regular(text, lines):
-            parsed = _with_text(self._convert(regular), text)
-        # A line of nothing but separators is no bad row, and only the slow way passes over it.
-        blank = f' \t\r"\x1a{self.layout.separator}'
-        if not regular or not all(reject.text.strip(blank) for reject in parsed.rejects):
-            parsed = _with_text(self._convert(self._split_any(text)), text)
-        return replace(parsed, lines=lines)
+        fields = self._split_regular(text, lines) or self._split_any(text)
+        return replace(_with_text(self._convert(fields), text), lines=lines)
 
     def _how_cut_off(self, text: bytes) -> str | None:
         if self.layout.keys:
@@ -176,12 +171,18 @@ class Parser:
             fields = json_lines.split_regular(text, lines, self.layout, self.schema)
         else:
             fields = delimited.split_regular(text, lines, self.layout, self.config)
-        return fields and self._with_constants(fields)
+        return fields and self._with_constants(self._plain(fields))
 
     def _split_any(self, text: bytes) -> Fields:
         split = json_lines.split_any if self.layout.keys else delimited.split_any
         fields = split(text, self.layout, self.config, self.schema, self._most_rejects)
-        return self._with_constants(fields)
+        return self._with_constants(self._plain(fields))
+
+    def _plain(self, fields: Fields) -> Fields:
+        if self.decimals is None:
+            return fields
+        form = self.layout, self.config, self.schema
+        return replace(fields, table=plain_cells(fields.table, *form, self.decimals, self.name))
 
     def _with_constants(self, fields: Fields) -> Fields:
         table, rows = fields.table, len(fields.lines)
@@ -198,17 +199,22 @@ class Parser:
             return None
         if self.config.positive or self.negative == -1:
             return None
+        separator = self.layout.separator
+        if not labelled and separator.encode() * (len(order) - 1) in text:
+            return None  # A line of nothing but separators is no row.
+        if separator == ";" and b"." in text and self.config.thousands == "auto":
+            return None  # 1.234 may be ambiguous.
         # Imported here because loading the compiled parser takes a moment.
         from clickmill.data.readers.criteo import parse_clean
 
-        return parse_clean(text, self.layout.separator, labelled)
+        return parse_clean(text, separator, labelled)
 
     def _convert(self, fields: Fields) -> Parsed:
         table, schema = fields.table, self.schema
         rejects: dict[int, Reject] = {}
         arrays: dict[str, pa.Array] = {}
         for column in schema.columns:
-            with self._naming(column.name):
+            with naming(self.name, column.name):
                 try:
                     arrays |= self._shard_columns(table, column)
                 except BadValues as bad:
@@ -219,7 +225,7 @@ class Parser:
         if rejects:
             good = np.setdiff1d(np.arange(table.num_rows), [*rejects], assume_unique=True)
             found = sorted([*fields.rejects, *rejects.values()], key=lambda reject: reject.line)
-            rest = Fields(table.take(good), fields.lines[good], found, fields.padded)
+            rest = replace(fields, table=table.take(good), lines=fields.lines[good], rejects=found)
             return self._convert(rest)
         if self.training and self.config.positive and schema.label in table.column_names:
             # The data checks look for values that earlier days lacked.
@@ -227,11 +233,13 @@ class Parser:
             arrays[schema.columns[0].stored_text] = text.cast(pa.string())
         carried = None
         if not self.training and (id_column := self.config.id_column) in table.column_names:
-            with self._naming(str(id_column)):
+            with naming(self.name, str(id_column)):
                 carried = to_text(table[id_column])
         names = [*dict.fromkeys([*(column.stored for column in schema.columns), *arrays])]
         batch = pa.record_batch([arrays[name] for name in names], names=names)
-        return Parsed(batch, carried, rejects=fields.rejects, padded=fields.padded)
+        return Parsed(
+            batch, carried, rejects=fields.rejects, padded=fields.padded, empty=fields.empty
+        )
 
     def _shard_columns(self, table: pa.Table, column: Column) -> dict[str, pa.Array]:
         """What shards hold for one column of the schema, by name."""

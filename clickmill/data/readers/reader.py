@@ -16,18 +16,26 @@ from clickmill.config.data import DataConfig
 from clickmill.config.file_form import FileForm
 from clickmill.core import urls
 from clickmill.core.errors import UserError
-from clickmill.data.files.listing import MULTI_HOT, is_array, is_named, matches, members
+from clickmill.data.files.listing import MULTI_HOT, Lister, is_array, is_named, matches, members
 from clickmill.data.files.partitions import partition_values
 from clickmill.data.files.unpacking import Content, Enough, head_of, unpacked
 from clickmill.data.readers import json_lines, text
-from clickmill.data.readers.columnar import Columnar, kind_of, open_arrays, open_columnar
-from clickmill.data.readers.layout import Layout, find_layout, guess_names, locate_columns
+from clickmill.data.readers.arrays import open_arrays
+from clickmill.data.readers.columnar import Columnar, kind_of, open_columnar
+from clickmill.data.readers.layout import (
+    NO_LABEL,
+    Layout,
+    filled_lines,
+    find_columns,
+    find_layout,
+    guess_names,
+    is_quoted,
+    locate_columns,
+)
 from clickmill.data.readers.parsing import OPENING_ROWS, Parser, Piece
 from clickmill.schema.columns import CRITEO, Schema
 
 T = TypeVar("T")
-#: The label of a file whose columns are not known. No file has this name.
-_NO_LABEL = "\0"
 _SAMPLED_GROUPS = 16
 
 
@@ -63,8 +71,8 @@ def open_any(path: str, name: str, config: FileForm) -> AbstractContextManager[L
     Where the file has no header, the parser's config has the ``column_names`` that were made up.
     It is opened for a sample, so of a long Parquet file only some row groups are read.
     """
-    config = config.model_copy(update={"label": _NO_LABEL, "optional_columns": []})
-    parser = Parser(name, Layout({}, 0), config, Schema.of(_NO_LABEL), training=False)
+    config = config.model_copy(update={"label": NO_LABEL, "optional_columns": []})
+    parser = Parser(name, Layout({}, 0), config, Schema.of(NO_LABEL), training=False)
     return _open(path, parser, training=True)
 
 
@@ -90,8 +98,8 @@ def _open(path: str, parser: Parser, training: bool) -> Iterator[Log]:
                 f"{name} is a NumPy file, but not one of X_dense.npy, X_sparse.npy and "
                 "X_labels.npy, as TorchRec's converters name them. Rename it, or leave it out."
             )
-        if kind := kind_of(head):
-            most_groups = _SAMPLED_GROUPS if parser.schema.label == _NO_LABEL else None
+        if kind := kind_of(head, name):
+            most_groups = _SAMPLED_GROUPS if parser.schema.label == NO_LABEL else None
             with open_columnar(kind, content.stream, path, name, most_groups) as table:
                 yield _of_columns(table, os.path.getsize(path), parser)
         else:
@@ -140,7 +148,7 @@ def _of_arrays(path: str, parser: Parser) -> Iterator[Log]:
     if parser.schema.format != "torchrec":
         raise UserError(
             f"{name} holds values that TorchRec converted, and this model or recipe takes raw "
-            'ones. Give the raw logs, or train on such files alone (data.format = "torchrec").'
+            "ones. Give the raw logs, or train on such files alone."
         )
     with open_arrays(path) as arrays:
         if arrays.lists.keys() != lists.keys():
@@ -148,7 +156,7 @@ def _of_arrays(path: str, parser: Parser) -> Iterator[Log]:
             problem = f"{name} is {found}, and this model or recipe is for {wanted} files"
             raise UserError(f"{problem}. Give files of one kind.")
         if parser.training and not arrays.labelled:
-            raise UserError(f"{name} has no labels. Leave it out, as with data.exclude.")
+            raise UserError(f"{name} has no labels. Leave it out.")
         layout = Layout({name: n for n, name in enumerate(CRITEO.names)}, len(CRITEO.names))
         size = sum(map(os.path.getsize, members(path)))
         pieces = ((batch, int(share * size)) for batch, share in arrays.batches)
@@ -156,16 +164,20 @@ def _of_arrays(path: str, parser: Parser) -> Iterator[Log]:
 
 
 def _of_columns(table: Columnar, size: int, parser: Parser) -> Log:
-    clock, is_unknown = parser.schema.clock, parser.schema.label == _NO_LABEL
+    clock, is_unknown = parser.schema.clock, parser.schema.label == NO_LABEL
     if is_unknown:
         parser = _with_all_columns(parser, table.names)
-    layout = locate_columns(table.names, parser.config, parser.schema, parser.name)
-    stored = {name: table.names[place] for name, place in layout.places.items()}
+    names = [*table.names, *_added_to_table(table.names, parser)]
+    layout = locate_columns(names, parser.config, parser.schema, parser.name)
+    stored = {name: names[at] for name, at in layout.places.items() if at < len(table.names)}
     times = stored.keys() if is_unknown else stored.keys() & {clock and clock.column}
     instants = [name for name in times if stored[name] in table.instants]
 
     def renamed(batch: pa.RecordBatch) -> pa.RecordBatch:
-        found = {name: batch[stored[name]] for name in stored}
+        found = {
+            name: batch[stored[name]] if name in stored else pa.nulls(len(batch), pa.string())
+            for name in layout.places
+        }
         for name in instants:
             found[name] = found[name].cast(pa.timestamp(found[name].type.unit, "UTC"))
         return pa.record_batch(found)
@@ -179,23 +191,36 @@ def _of_columns(table: Columnar, size: int, parser: Parser) -> Log:
     return Log(parser, chain(iter(first), pieces))
 
 
+def _added_to_table(names: list[str], parser: Parser) -> list[str]:
+    """The wanted columns that a Delta table gained after this file was written. They are null."""
+    config, schema = parser.config, parser.schema
+    found = find_columns([*names, *partition_values(parser.name)], config, schema)
+    needed = schema.names if parser.training else schema.inputs
+    if {*needed} <= {*found, *config.optional_columns}:
+        return []
+    columns = Lister().table_columns(parser.name)
+    places = find_columns(columns, config, schema)
+    return [columns[at[0]] for name, at in places.items() if name not in found]
+
+
 def _of_text(content: Content, path: str, parser: Parser) -> Log:
     name, config = parser.name, parser.config
     stream = text.as_utf8(content.stream, config.encoding, name)
     lines = text.first_lines(stream, name)
-    if not any(line.strip() for line in lines[config.skip_lines :]) and len(lines) < 1000:
+    if not filled_lines(lines[config.skip_lines :], config) and len(lines) < 1000:
         return Log(parser, iter(()))
     if json_lines.is_json_lines(lines[config.skip_lines :], name):
         # Spark and BigQuery leave out the keys of nulls, so one line does not tell the columns.
-        keys = json_lines.keys_of(islice(io.BytesIO(head_of(stream)), config.skip_lines, None))
-        if not keys:
+        head = [*islice(io.BytesIO(head_of(stream)), config.skip_lines, None)]
+        if not (keys := json_lines.keys_of(head)):
             raise UserError(f"{name} begins as JSON Lines, but no line is a whole JSON object.")
-        if parser.schema.label == _NO_LABEL:
+        if parser.schema.label == NO_LABEL:
             flat = [key for key, kinds in keys.items() if dict not in kinds]
             parser = _with_all_columns(parser, flat, [key for key in flat if list in keys[key]])
         layout = json_lines.locate_keys([*keys], config, parser.schema, name)
+        json_lines.check_spellings(head, layout, config, parser.schema, name)
     else:
-        if parser.schema.label == _NO_LABEL:
+        if parser.schema.label == NO_LABEL:
             names, config = guess_names(lines, config, name)
             parser = _with_all_columns(replace(parser, config=config), names)
         layout = find_layout(lines, config, parser.schema, name)
@@ -205,12 +230,13 @@ def _of_text(content: Content, path: str, parser: Parser) -> Log:
     parser = _with_layout(parser, layout).after_opening(opening)
     for _ in range(layout.top):
         stream.readline()
-    quoted = config.quoted and not layout.keys
-    # Where fields are quoted, only a reader that comes from the start knows where a row ends.
-    if stream.seekable() and not (quoted and any('"' in line for line in lines)):
+    quoted = not layout.keys and is_quoted(config, layout.separator)
+    escapes = not layout.keys and bool(config.escapes)
+    # With quotes or escapes, only a reader that comes from the start knows where a row ends.
+    if stream.seekable() and not (escapes or (quoted and any('"' in line for line in lines))):
         spans = text.spans(path, stream.tell(), name)
         return Log(parser, ((span, span.stop) for span in spans), spanned=True)
-    pieces = text.pieces(stream, name, text.PIECE_BYTES, quoted)
+    pieces = text.pieces(stream, name, text.PIECE_BYTES, quoted, escapes)
     return Log(parser, ((piece, content.offset()) for piece in pieces))
 
 
@@ -218,7 +244,7 @@ def _with_all_columns(parser: Parser, names: list[str], lists: Sequence[str] = (
     folded = {name.casefold() for name in names}
     names = [*names, *(k for k in partition_values(parser.name) if k.casefold() not in folded)]
     single = dict.fromkeys(name for name in names if name and name not in lists)
-    return replace(parser, schema=Schema.of(_NO_LABEL, (), single, dict.fromkeys(lists, 1)))
+    return replace(parser, schema=Schema.of(NO_LABEL, (), single, dict.fromkeys(lists, 1)))
 
 
 def _with_layout(parser: Parser, layout: Layout) -> Parser:

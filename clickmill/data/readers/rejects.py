@@ -3,8 +3,11 @@
 import csv
 import io
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
+
+import pyarrow as pa
 
 from clickmill import storage
 from clickmill.core.errors import UserError
@@ -22,7 +25,7 @@ class Reject:
     column: str | None
     reason: str
     text: str = ""
-    #: Parquet and Arrow files have rows where text has lines.
+    #: Parquet, ORC and Arrow files have rows where text has lines.
     unit: str = "line"
 
     def error(self, file: str, limit: int | None) -> UserError:
@@ -36,6 +39,15 @@ class Reject:
         elif limit == 0:
             advice += ", or set data.max_bad_rows to leave such rows out"
         return UserError(f"{file}, {self.unit} {self.line}{column}: {self.reason}. {advice}.")
+
+
+@contextmanager
+def naming(file: str, column: str) -> Iterator[None]:
+    """Report a fault of a whole column with the names of the file and the column."""
+    try:
+        yield
+    except (ValueError, pa.ArrowException) as error:
+        raise UserError(f"{file}, column {column}: {error}.") from None
 
 
 def inert(text: str) -> str:

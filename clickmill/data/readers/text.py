@@ -19,7 +19,8 @@ from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.files.unpacking import head_of, stream_of
-from clickmill.data.readers.layout import Layout, split_line
+from clickmill.data.readers.escapes import escapes_a_boundary, for_csv_module
+from clickmill.data.readers.layout import Layout, blank_characters, is_quoted, split_line
 from clickmill.data.readers.rejects import Reject
 from clickmill.schema.columns import CRITEO, Schema
 
@@ -54,6 +55,8 @@ class Fields:
     rejects: list[Reject] = field(default_factory=list)
     #: How many rows lacked their trailing empty fields.
     padded: int = 0
+    #: How many lines of nothing but separators were passed over.
+    empty: int = 0
 
 
 def as_utf8(stream: io.BufferedReader, encoding: str | None, name: str) -> io.BufferedReader:
@@ -62,8 +65,8 @@ def as_utf8(stream: io.BufferedReader, encoding: str | None, name: str) -> io.Bu
     found = json.detect_encoding(head)
     if encoding is None and found == "utf-8" and b"\0" in head[:256]:
         raise UserError(
-            f"{name} is not text, Parquet or Arrow, plain or in gzip, zstd, bzip2, xz, zip or "
-            "tar. Convert it to one of those; if it is text, set data.encoding."
+            f"{name} is not text, Parquet, ORC or Arrow, plain or in gzip, zstd, bzip2, xz, zip "
+            "or tar. Convert it to one of those; if it is text, set data.encoding."
         )
     if found == "utf-8-sig":
         stream.read(len(codecs.BOM_UTF8))
@@ -107,15 +110,25 @@ def spans(path: str, start: int, name: str) -> Iterator[Span]:
             start = stop
 
 
-def pieces(stream: Any, name: str, size: int, quoted: bool) -> Iterator[bytes]:
+def pieces(
+    stream: Any, name: str, size: int, quoted: bool, escapes: bool = False
+) -> Iterator[bytes]:
     """Cut the rest of a stream into pieces of whole rows. Only the last can lack a newline."""
+
+    def quotes_in(part: bytes) -> int:
+        if not quoted or b'"' not in part:
+            return 0
+        return (re.sub(rb"\\.", b"", part) if escapes else part).count(b'"')
+
     while start := stream.read(size):
-        parts, extra = [start, _read_line(stream, name)], 0
-        quotes = sum(part.count(b'"') for part in parts if quoted and b'"' in part)
-        # A quoted field may hold line breaks. The limit is for a stray quote that never closes.
-        while quotes % 2 and extra < MAX_LINE_BYTES and (line := _read_line(stream, name)):
+        parts = [start + _read_line(stream, name)]
+        quotes, extra = quotes_in(parts[0]), 0
+        # A field may hold line breaks. The limit is for a stray quote that never closes.
+        while quotes % 2 or (escapes and parts[-1].endswith(b"\\\n")):
+            if extra >= MAX_LINE_BYTES or not (line := _read_line(stream, name)):
+                break
             parts.append(line)
-            quotes, extra = quotes + line.count(b'"'), extra + len(line)
+            quotes, extra = quotes + quotes_in(line), extra + len(line)
         yield b"".join(parts)
 
 
@@ -127,8 +140,11 @@ def count_lines(text: bytes, name: str) -> int:
 
 def split_regular(text: bytes, lines: int, layout: Layout, config: FileForm) -> Fields | None:
     """The fast path, in Arrow. Returns None unless every line is one row of the right width."""
+    quoted = is_quoted(config, layout.separator)
+    if config.escapes and (escapes_a_boundary(text, layout.separator) or b'\\"' in text):
+        return None
     # Arrow accepts a quote that is never closed, and would take later rows into its field.
-    if config.quoted and b'"' in text:
+    if quoted and b'"' in text:
         mark = f"\\x{ord(layout.separator):02x}"
         pattern = rf'\A(?:(?:"(?:[^"\n]|"")*"|[^"\n{mark}]*)(?:{mark}|\r?\n))*\z'
         if not pc.match_substring_regex(pa.scalar(text, pa.large_binary()), pattern).as_py():
@@ -136,13 +152,13 @@ def split_regular(text: bytes, lines: int, layout: Layout, config: FileForm) -> 
     used = sorted({str(place) for place in layout.places.values()})
     names, types = [*map(str, range(layout.width))], dict.fromkeys(used, pa.large_string())
     reading = ReadOptions(column_names=names, use_threads=False, block_size=len(text) + 1)
-    parsing = ParseOptions(delimiter=layout.separator, quote_char='"' if config.quoted else False)
+    parsing = ParseOptions(delimiter=layout.separator, quote_char='"' if quoted else False)
     converting = ConvertOptions(include_columns=used, column_types=types)
     try:
         table = read_csv(pa.BufferReader(text), reading, parsing, converting)
     except pa.ArrowInvalid:
         return None
-    if table.num_rows != lines:
+    if table.num_rows != lines or _has_blank_line(text, table, layout.separator):
         return None
     columns = {name: table[str(place)] for name, place in layout.places.items()}
     return Fields(pa.table(columns), np.arange(lines))
@@ -151,32 +167,45 @@ def split_regular(text: bytes, lines: int, layout: Layout, config: FileForm) -> 
 def split_any(text: bytes, layout: Layout, config: FileForm, schema: Schema, most: int) -> Fields:
     """The slow path, in Python. Handles blank lines, quoted line breaks and ``most`` bad rows."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_LINE_BYTES))
-    lines, labelled = io.BytesIO(text), schema.label in layout.places
+    lines, separator = io.BytesIO(text), layout.separator
+    stripped = None if re.search(rb"\t\r?\n", text) else layout.stripped
     name_at = {place: name for name, place in layout.places.items()}
     rows, numbers = [], []
     rejects: list[Reject] = []
-    next_number = padded = 0
+    next_number = padded = empty = 0
     while len(rejects) < most and (line := lines.readline()):
         number, next_number = next_number, next_number + 1
         try:
-            row, more = _read_row(line, lines, layout.separator, config.quoted)
+            row, more = _read_row(line, lines, separator, config)
             next_number += more
         except csv.Error:
             advice = "if quotes are ordinary text, set data.quoted = false"
             if b'\\"' in line:
                 advice = "a quote inside a field must be doubled; give Spark the option escape='\"'"
+                advice += ", or for a database's backslash escapes set data.escapes = true"
             reason = f"a quote is not closed where its field ends ({advice})"
             rejects.append(Reject(number, None, reason))
             continue
-        # Without a label, a line of nothing but separators is a row whose values are all missing.
-        if (labelled or len(row) == 1) and not any(each.strip(" \t\x1a") for each in row):
+        # A writer gives the missing value of a lone column its quotes, so that it is no blank line.
+        is_lone_value = len(row) == layout.width == 1 and b'"' in line
+        if not (is_lone_value or any(each.strip(" \t\x1a") for each in row)):
+            empty += len(row) > 1
             continue
-        if layout.stripped and layout.width / 2 < len(row) < layout.width:
+        is_short = stripped and layout.width / 2 < len(row) < layout.width
+        if stripped and is_short and not stripped.lost_a_field(row):
             row += [""] * (layout.width - len(row))
             padded += 1
         if len(row) != layout.width:
             reason = f"expected {layout.width} columns, found {len(row)}"
-            rejects.append(Reject(number, name_at.get(len(row)) if len(row) > 1 else None, reason))
+            column = name_at.get(len(row)) if len(row) > 1 and not is_short else None
+            start = lines.tell() - len(line)
+            if is_short:
+                reason += ", and its values show that a field before the last is lost"
+            elif config.escapes is None and escapes_a_boundary(
+                text[max(start - 2, 0) : lines.tell()], separator
+            ):
+                reason += " (if it has backslash escapes, set data.escapes = true)"
+            rejects.append(Reject(number, column, reason))
         elif not (line.isascii() and next_number == number + 1) and (
             wrong := [name for place, name in name_at.items() if _UNDECODED.search(row[place])]
         ):
@@ -188,14 +217,15 @@ def split_any(text: bytes, layout: Layout, config: FileForm, schema: Schema, mos
         name: pa.array([row[place] for row in rows], pa.large_string())
         for name, place in layout.places.items()
     }
-    return Fields(pa.table(columns), np.array(numbers, np.int64), rejects, padded)
+    return Fields(pa.table(columns), np.array(numbers, np.int64), rejects, padded, empty)
 
 
 def how_cut_off(text: bytes, layout: Layout, config: FileForm, schema: Schema) -> str | None:
     """Say where a piece without a final newline was truncated, or None if it looks complete."""
     lines = [line.decode(errors="replace") for line in text.rsplit(b"\n", _LAST_ROWS)[-_LAST_ROWS:]]
-    *earlier, last = (split_line(line, layout.separator, config.quoted) for line in lines)
-    if not lines[-1].strip(" \t\r\x1a") or (config.quoted and '"' in lines[-1]):
+    *earlier, last = (split_line(line, layout.separator, config) for line in lines)
+    is_blank = not lines[-1].strip(blank_characters(layout.separator))
+    if is_blank or (is_quoted(config, layout.separator) and '"' in lines[-1]):
         return None
     place = len(last) - 1
     if place in (layout.places.get(name) for name in schema.sparse):
@@ -207,6 +237,19 @@ def how_cut_off(text: bytes, layout: Layout, config: FileForm, schema: Schema) -
             return "inside an id"
     whole = len(last) >= layout.width or (layout.stripped and last[-1])
     return None if whole else "in the middle of a row"
+
+
+def _has_blank_line(text: bytes, table: pa.Table, separator: str) -> bool:
+    """Whether a line has nothing but separators. The text is searched only if a row is empty."""
+    empty = pa.array(np.ones(table.num_rows, bool))
+    for column in table.columns:
+        blank = pc.equal(pc.ascii_trim(column, " \t\x1a"), "")
+        if not pc.any(empty := pc.and_(empty, blank)).as_py():
+            return False
+    marks = "".join(f"\\x{ord(mark):02x}" for mark in blank_characters(separator) if mark != "\n")
+    return pc.match_substring_regex(
+        pa.scalar(text, pa.large_binary()), rf"(?m)^[{marks}]+$"
+    ).as_py()
 
 
 def _check_line_length(length: int, name: str) -> None:
@@ -221,13 +264,23 @@ def _read_line(stream: Any, name: str) -> bytes:
     return line
 
 
-def _read_row(line: bytes, rest: io.BytesIO, separator: str, quoted: bool) -> tuple[list[str], int]:
+def _read_row(
+    line: bytes, rest: io.BytesIO, separator: str, config: FileForm
+) -> tuple[list[str], int]:
     """Parse the row that starts on ``line``, and count its extra lines. Errors consume none."""
-    if not (quoted and b'"' in line):
+    quoted = b'"' in line and is_quoted(config, separator)
+    if not (quoted or (config.escapes and b"\\" in line)):
         return _decoded(line).split(separator), 0
     start = rest.tell()
     lines = (_decoded(each) + "\n" for each in chain([line], rest))
-    reader = csv.reader(lines, delimiter=separator, strict=True, skipinitialspace=separator != " ")
+    reader = csv.reader(
+        (for_csv_module(each, separator) for each in lines) if config.escapes else lines,
+        delimiter=separator,
+        quoting=csv.QUOTE_MINIMAL if is_quoted(config, separator) else csv.QUOTE_NONE,
+        escapechar="\\" if config.escapes else None,
+        skipinitialspace=quoted and separator != " ",
+        strict=True,
+    )
     try:
         return next(reader), reader.line_num - 1
     except csv.Error:

@@ -54,7 +54,7 @@ def test_matches_a_simple_parser(tmp_path_factory, lines, ending, separator, zip
     path = tmp_path_factory.getbasetemp() / "property"
     content = text.replace("\t", separator).encode()
     path.write_bytes(gzip.compress(content) if zipped else content)
-    assert read(path) == simple_parser(text)
+    assert read(path, thousands="none") == simple_parser(text)
 
 
 @settings(derandomize=True, max_examples=30, deadline=None)

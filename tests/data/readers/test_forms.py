@@ -6,6 +6,7 @@ import tarfile
 import zipfile
 
 import pyarrow as pa
+import pyarrow.orc
 import pyarrow.parquet as pq
 import pytest
 
@@ -64,6 +65,11 @@ def parquet(content):
     return out.getvalue()
 
 
+def orc(content):
+    pyarrow.orc.write_table(content, out := io.BytesIO(), compression="zstd")
+    return out.getvalue()
+
+
 def arrow(content, new=pa.ipc.new_file):
     with new(out := io.BytesIO(), content.schema) as writer:
         writer.write_table(content, max_chunksize=5)
@@ -79,6 +85,7 @@ TEXTS = {
     "crlf": lambda t: (HEADER + t).replace("\n", "\r\n"),
     "cr": lambda t: t.replace("\n", "\r"),
     "semicolons": lambda t: (HEADER + t).replace("\t", ";"),
+    "hive": lambda t: each_row(t, lambda n, row: [f or "\\N" for f in row], "\x01"),
     "quoted": lambda t: each_row(HEADER + t, lambda n, row: [f'"{f}"' for f in row], ","),
     "spaced": lambda t: each_row(HEADER + t, lambda n, row: [f'"{f}"' for f in row], ", "),
     "blank lines": lambda t: "\n" + t.replace("\n", "\n \n") + "\t" * 39 + "\n",
@@ -107,6 +114,8 @@ PACKED = {
     "spark parquet": lambda t: parquet(
         pa.table([*zip(*table(t), strict=True)], [f"_{i}" for i in range(1, 41)])
     ),
+    "orc": lambda t: orc(as_published(t)),
+    "orc in gzip": lambda t: gzip.compress(orc(as_published(t))),
     "arrow": lambda t: arrow(as_published(t)),
     "arrow stream": lambda t: arrow(as_published(t), pa.ipc.new_stream),
 }
@@ -153,9 +162,9 @@ def test_what_is_unclear_names_the_setting_that_settles_it(tmp_path, log):
     [
         (HEADER.replace("C3\t", "") + line(), "has no column 'C3'"),
         (HEADER.replace("\n", "\tc1\tC1\n") + line(), "columns 15 and 42 are both 'C1'"),
-        ("," * 20_000, "20,001 columns, and the limit is 10,000"),
+        ("a," * 20_000, "20,001 columns, and the limit is 10,000"),
         (line() * 9000 + "x" * 2**21 + "\n" + line(), "has a line of over"),
-        ("\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is not text, Parquet or Arrow"),
+        ("\x89PNG\r\n\x1a\n\0\0\0\rIHDR", "is not text, Parquet, ORC or Arrow"),
         (line() * 3 + "1\t2\t3", "ends in the middle of a row"),
     ],
     ids=range(6),

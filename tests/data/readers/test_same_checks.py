@@ -97,7 +97,7 @@ KINDS = [
 
 @st.composite
 def logs(draw):
-    who, tag = draw(st.sampled_from(KINDS)), draw(st.sampled_from(KINDS[:6]))
+    who, tag = draw(st.sampled_from(KINDS)), draw(st.sampled_from(KINDS[:4]))
     row = {"label": st.integers(0, 1), "price": st.floats(-1e9, 1e9), "who": who}
     row["tags"] = st.lists(tag, max_size=4)
     holed = {"label": row["label"]} | {key: st.none() | row[key] for key in [*row][1:]}
@@ -219,11 +219,11 @@ def test_an_optional_key_may_first_appear_late(tmp_path, monkeypatch):
 
 
 def test_spark_s_timestamps_are_instants(tmp_path):
-    table = pa.table({"label": [1], "n": [1], "at": [datetime(1971, 1, 1)]})
+    table = pa.table({"label": [1], "n": [1], "at": [datetime(2030, 1, 1)]})
     pq.write_table(table, path := tmp_path / "day", use_deprecated_int96_timestamps=True)
     config = parse_recipe({"data": {"numbers": ["n"], "time": "at", "timezone": "Asia/Tokyo"}}).data
     with open_log(str(path), "day", config, config.columns, training=True) as log:
-        assert log.parser.parse(next(log.pieces)[0]).batch["at"][0].as_py() == 365 * 86400 * 10**6
+        assert log.parser.parse(next(log.pieces)[0]).batch["at"][0].as_py() == 1_893_456_000 * 10**6
 
 
 @pytest.mark.parametrize(

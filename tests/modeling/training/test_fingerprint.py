@@ -153,6 +153,12 @@ REFUSED = [
     Change("data.list_separator=^", one_file("two_marks.csv")),
     Change("data.quoted=false", one_file("quoted.csv")),
     Change("data.decimal=,", one_file("two_decimals.tsv", *WEIGHTED, f"data.max_bad_rows={ROWS}")),
+    Change(
+        "data.thousands=.",
+        one_file("points.csv", "data.decimal=.", "data.thousands=none"),
+        ("data.decimal=,",),
+    ),
+    Change("data.escapes=true", one_file("escaped.csv", "data.escapes=false")),
     Change("data.encoding=cp1251", one_file("accents.csv", "data.encoding=cp1252")),
     Change("data.skip_lines=1", NO_HEADER),
     Change(column_names("item", "user"), NO_HEADER),
@@ -334,6 +340,8 @@ def write_files_with_two_readings():
     Path("two_tables.csv").write_text("".join(f"{left},x;{right}\n" for left, right in beside))
     Path("two_marks.csv").write_text(first.replace("|i1", "^i1"))
     Path("quoted.csv").write_text(first.replace(",u1,", ',"u1",'))
+    Path("escaped.csv").write_text(first.replace(",u1,", r",u\'1,"))
+    rows.assign(price=["1.234", "50"] * (ROWS // 2)).to_csv("points.csv", sep=";", index=False)
     Path("accents.csv").write_text(first.replace(",u1,", ",é1,"), encoding="cp1252")
     rows.to_csv("bare.tsv", sep="\t", header=False, index=False)
     Path("bad_row.csv").write_text(first + "1,dear,u1,i1,i1,i1\n")
