@@ -11,7 +11,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Listener
 from clickmill.core.process import lasting_imports
 from clickmill.data.sources.discovery import expand, find_sources
-from clickmill.operations.result import backfill_table, highlights, sweep_table
+from clickmill.operations.result import backfill_table, describe_best, highlights, sweep_table
 from clickmill.storage.store import Manifests, Output, Store
 from clickmill.storage.workspace import Workspace
 from clickmill_cli.servers import prefect_for_one_run
@@ -71,9 +71,9 @@ def _backfill_fields(result: dict[str, Any], log: Path | None) -> dict[str, str]
 
 
 def _sweep_fields(result: dict[str, Any]) -> dict[str, str]:
-    best, file = result["best"], _relative(result["recipe"])
+    file = _relative(result["recipe"])
     return {
-        "Best": f"trial {best['number']}, with a validation AUC of {best['val']['auc']:.4f}",
+        "Best": describe_best(result["best"]),
         "Recipe": file,
         "Chart": _relative(result["chart"]),
         "Run": result["mlflow_run_id"],

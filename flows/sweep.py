@@ -16,6 +16,7 @@ from clickmill.core.errors import UserError
 from clickmill.operations.experiments.sweep import Search, record_of
 from clickmill.operations.registry import runs
 from clickmill.operations.repair import with_repair
+from clickmill.operations.result import describe_best
 from clickmill.operations.run import Run
 from flows import admission
 from tasks import stages
@@ -52,9 +53,7 @@ def sweep(*, trials: int = 20, parallel: int = 1, recipe: Recipe) -> dict[str, A
         ):
             result = with_repair(parent, partial(_search, parent, record, trials, shares), events)
             close_record(parent)
-    best = result["best"]
-    message = f"Trial {best['number']} is best, with a validation AUC of {best['val']['auc']:.4f}."
-    return Completed(message=message, data=result)
+    return Completed(message=f"Best: {describe_best(result['best'])}.", data=result)
 
 
 def _search(parent: Run, record: str, trials: int, shares: list[Slot]) -> dict[str, Any]:

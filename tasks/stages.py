@@ -18,6 +18,7 @@ from clickmill.data.shards.days import describe_splits
 from clickmill.formats import manifests
 from clickmill.operations.dask_cluster import cluster_for
 from clickmill.operations.promotion import model_checks
+from clickmill.operations.promotion.chance import check_chance
 from clickmill.operations.promotion.decision import NewVersion, decide
 from clickmill.operations.registry import aliases, artifacts, references, runs, uploads, versions
 from clickmill.operations.registry.database import try_to_back_up
@@ -97,7 +98,7 @@ def evaluate(run: Run, outputs: Outputs, redo: bool) -> Output:
         run.log_metrics("test", manifest.test)
         if manifest.check:
             run.log_metrics("checkpoint_check", asdict(manifest.check))
-    events_for("evaluate").report_all([*model_checks.find_chance({**outputs, "evaluate": output})])
+    events_for("evaluate").report_all([*check_chance(manifest.val, manifest.test)])
     return output
 
 

@@ -170,12 +170,13 @@ def sum_up(parent: Run, search: Search) -> dict[str, Any]:
         search.forget()
         raise ClickmillError(f"No trial finished. The last one says: {search.trials[-1].error}")
     trials = [trial.shown() for trial in search.trials]
-    parent.attach(_CHART, draw_trials(trials))
+    parent.attach(_CHART, draw_trials(trials, are_ranked=not search.shortage))
     parent.attach(_RECIPE, with_settings(parent.recipe, best.settings).to_toml())
     parent.log_metrics("best_val", best.val or {})
     result = result_header(parent) | {
         "trials": trials,
         "best": best.shown(),
+        "shortage": search.shortage,
         "chart": str(parent.journal.folder / _CHART),
         "recipe": str(parent.journal.folder / _RECIPE),
     }

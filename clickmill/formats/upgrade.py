@@ -4,10 +4,12 @@ Each function takes a plain record and returns it in today's format. A current r
 through unchanged. Only this module, and the scorer for exports, knows the earlier formats.
 """
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
 from clickmill.core.hashing import fingerprint
+from clickmill.metrics.evidence import is_enough
 
 Record = dict[str, Any]
 
@@ -63,7 +65,58 @@ def manifest(record: Record) -> Record:
         record = record | {"schema": schema(record["schema"])}
     if record.get("stage") in ("train", "catch_up"):
         record = {"tables": "torchrec"} | record  # There was no other back end.
+    return with_metrics(record)
+
+
+def with_metrics(record: Record) -> Record:
+    """A record that may have metrics as ``val`` and ``test``: a manifest, or a sweep's trial."""
+    measured = (key for key in ("val", "test") if isinstance(record.get(key), dict))
+    return record | {key: metrics(record[key]) for key in measured}
+
+
+def metrics(record: Record) -> Record:
+    """Stored metrics. Up to release 0.2.0 they had standard errors however few the clicks were."""
+    if not record.keys() >= {"rows", "clicks", "auc_stderr"}:
+        return record
+    record, clicks = dict(record), record["clicks"]
+    if record["auc_stderr"] == 0 or not is_enough(min(clicks, record["rows"] - clicks)):
+        record["auc_stderr"] = None
+    if "groups" in record and not (record["auc_stderr"] and is_enough(record["groups"])):
+        record["group_auc_stderr"] = None
+    if "intervals" in record:
+        record["intervals"] = {
+            key: interval
+            for key, interval in record["intervals"].items()
+            if record.get(f"{key}_stderr", record["auc_stderr"]) is not None
+        }
+    if "labels" in record:
+        record["labels"] = {name: metrics(own) for name, own in record["labels"].items()}
+    if "segments" in record:
+        record["segments"] = {
+            column: {value: metrics(own) for value, own in values.items()}
+            for column, values in record["segments"].items()
+        }
     return record
+
+
+def logged_metrics(logged: Mapping[str, float]) -> dict[str, float]:
+    """A run's metrics in MLflow, without the standard errors that ``metrics`` would drop."""
+
+    def is_kept(key: str) -> bool:
+        if not (found := re.fullmatch(r"(?:baseline_)?(.*?)((?:group_)?auc_stderr)", key)):
+            return True
+        prefix, name = found.groups()
+        own = {k.removeprefix(prefix): v for k, v in logged.items() if k.startswith(prefix)}
+        return metrics(own).get(name) is not None
+
+    return {key: value for key, value in logged.items() if is_kept(key)}
+
+
+def series_point(record: Record) -> Record:
+    """A day of the champion's series. Without its clicks, its standard error cannot be trusted."""
+    labels = {name: metrics(own) for name, own in record.get("labels", {}).items()}
+    stderr = None if record.get("clicks") is None else record["auc_stderr"]
+    return record | {"auc_stderr": stderr, "labels": labels}
 
 
 def checkpoint_index(record: Record) -> Record:

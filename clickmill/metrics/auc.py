@@ -8,6 +8,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from clickmill.metrics.evidence import effective_count, is_enough, least_stderr
+
 
 def _midranks(weights: np.ndarray) -> np.ndarray:
     """The total weight below each score. Ties count half."""
@@ -90,7 +92,17 @@ class GroupAucs:
 
     @property
     def stderr(self) -> float | None:
-        if (count := len(self.aucs)) < 2:
+        """The standard error of the mean, or None if too few groups carry its weight."""
+        return self._stderr_of(self.aucs, self)
+
+    def stderr_of_change(self, before: "GroupAucs") -> float | None:
+        """As ``stderr``, for the change from another model's AUCs in the same groups."""
+        return self._stderr_of(self.aucs - before.aucs, before, self)
+
+    def _stderr_of(self, values: np.ndarray, *models: "GroupAucs") -> float | None:
+        groups, total = len(values), self.weights.sum()
+        if not is_enough(count := effective_count(total, np.square(self.weights).sum())):
             return None
-        residuals = self.weights * (self.aucs - self.mean) / self.weights.sum()
-        return math.sqrt(np.square(residuals).sum() * count / (count - 1))
+        residuals = self.weights * (values - np.average(values, weights=self.weights)) / total
+        floors = (least_stderr(model.mean or 0, count) for model in models)
+        return max(math.sqrt(np.square(residuals).sum() * groups / (groups - 1)), *floors)

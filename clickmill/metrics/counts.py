@@ -3,7 +3,7 @@
 import math
 import re
 import zlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NotRequired
 
@@ -12,6 +12,7 @@ from typing_extensions import TypedDict  # Before Python 3.12, pydantic needs th
 
 from clickmill.core.errors import DivergedError
 from clickmill.metrics.auc import auc_with_stderr
+from clickmill.metrics.evidence import effective_count, is_enough, least_stderr
 
 #: Scores are counted exactly up to this many distinct values. Past it, neighbours are pooled.
 MOST_SCORES = 2**21
@@ -24,6 +25,7 @@ class Metrics(TypedDict):
     """A model's metrics on some rows. An undefined one, such as AUC without a click, is None."""
 
     auc: float | None
+    #: None also if the rows are too few for an interval: ``evidence.shortage`` says why.
     auc_stderr: float | None
     logloss: float | None
     normalized_entropy: float | None
@@ -40,7 +42,7 @@ class Metrics(TypedDict):
     #: The other labels' metrics by name, and the segments' by column and value.
     labels: NotRequired[dict[str, "Metrics"]]
     segments: NotRequired[dict[str, dict[str, "Metrics"]]]
-    #: In a segment, the 95% interval of each defined metric.
+    #: In a segment, the 95% interval of each metric that has one.
     intervals: NotRequired[dict[str, list[float]]]
 
 
@@ -109,7 +111,9 @@ class ScoreCounts:
         traffic = (float(clicks.sum()), float(others.sum()) * self.negative_weight)
         auc = stderr = entropy = None
         if all(traffic):
-            auc, stderr = auc_with_stderr(*columns[:4])
+            auc, spread = auc_with_stderr(*columns[:4])
+            if is_enough(count := _rarer_class(columns)):
+                stderr = max(spread, least_stderr(auc, count))
             entropy = self.loss_sum / -sum(n * math.log(n / sum(traffic)) for n in traffic)
         positives, negatives = (int(column.sum()) for column in columns[-2:])
         return {
@@ -123,12 +127,13 @@ class ScoreCounts:
         }
 
     def standard_errors(self) -> dict[str, float]:
-        """The standard errors of all metrics but AUC. Empty unless both classes occur."""
+        """The standard errors of all metrics but AUC. Empty if either class is too rare."""
         bits, *columns = self.compact()
+        if not is_enough(_rarer_class(columns)):
+            return {}
         factors = np.array([[1.0], [self.negative_weight]])
         traffic = np.array(columns[:2]) * factors
-        if not (totals := traffic.sum(axis=1, keepdims=True)).all():
-            return {}
+        totals = traffic.sum(axis=1, keepdims=True)
         squares = np.array(columns[2:4] or columns[:2]) * factors**2
         clicked, scores = np.array([[True], [False]]), bits.view(np.float32)
         losses = log_losses(clicked, scores)
@@ -171,6 +176,11 @@ class ScoreCounts:
         self._pending += len(bits)
         if self._pending > self.most_scores:
             self.compact()
+
+
+def _rarer_class(columns: Sequence[np.ndarray]) -> float:
+    sums = [column.sum() for column in columns]
+    return min(map(effective_count, sums[:2], sums[2:4] or sums[:2]))
 
 
 def metrics_of(

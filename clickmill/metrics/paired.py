@@ -14,6 +14,7 @@ import numpy as np
 
 from clickmill.metrics.auc import auc_influence
 from clickmill.metrics.counts import Metrics, log_losses, metrics_of
+from clickmill.metrics.evidence import effective_count, least_stderr, shortage
 
 #: A sample is conclusive once its estimate is this many standard errors from the limit.
 STANDARD_ERRORS = 3
@@ -30,11 +31,14 @@ class SampleRecord:
 
     rows: int
     of_rows: int
-    #: The standard error of their difference in AUC, as an estimate of that on all rows.
-    auc_stderr: float
+    #: The standard error of their difference in AUC, as an estimate of that on all rows. None
+    #: if the sample is too small for one.
+    auc_stderr: float | None
 
     def __str__(self) -> str:
         sample = f"a sample of {self.rows:,} of {self.of_rows:,} rows"
+        if self.auc_stderr is None:
+            return f"{sample}, with too few clicks for a standard error"
         return f"{sample}, with a standard error of {self.auc_stderr:.1g} in the difference in AUC"
 
 
@@ -70,6 +74,11 @@ class Paired:
     def after(self) -> Metrics:
         return metrics_of(self.labels, self.scores[1], self.negative_weight, self.weights)
 
+    @property
+    def shortage(self) -> str | None:
+        """Why the rows are too few for an interval or a verdict, or None if they are enough."""
+        return shortage(self.before)
+
     @cached_property
     def auc_stderr(self) -> float:
         """The standard error of the difference in AUC."""
@@ -88,25 +97,40 @@ class Paired:
         """The standard error of the change in calibration's distance from 1, on either side."""
         return max(map(self._sampling_stderr, self._influences_on_calibration))
 
-    def population_stderr(self, metric: str) -> float:
+    def population_stderr(self, metric: str) -> float | None:
         """The standard error of a difference in "auc", "logloss" or "calibration".
 
-        It treats the rows as a draw from future traffic, not as a sample of their split.
+        It treats the rows as a draw from future traffic, not as a sample of their split. It is
+        None if they are too few.
         """
+        if self.shortage:
+            return None
         if metric == "calibration":
             return max(map(self._clustered_stderr, self._influences_on_calibration))
         if metric == "auc":
-            return self._clustered_stderr(self._influence_on_auc)
-        before, after = (log_losses(self.labels == 1, each) for each in self.scores)
-        shares = self._traffic / (self._traffic.sum() or 1)
-        return self._clustered_stderr(shares * (after - before - (shares * (after - before)).sum()))
+            return max(self._clustered_stderr(self._influence_on_auc), self._least_auc_stderr)
+        return self._clustered_stderr(self._influence_on_logloss)
+
+    @property
+    def logloss_stderr_bound(self) -> float:
+        """A cautious standard error of the difference in log loss, which holds with few clicks.
+
+        Clicks that did not happen add nothing to the rows' own spread. So this is at least the
+        spread that the labels would have if their true rates lay midway between the two models'.
+        """
+        if_click, if_not = (self._added_loss(np.array(label)) for label in (True, False))
+        swings = np.square(self._shares * (if_click - if_not))
+        rates = (self.scores[0] + self.scores[1]) / 2
+        expected = math.sqrt((swings * rates * (1 - rates)).sum())
+        return max(self._clustered_stderr(self._influence_on_logloss), expected)
 
     @property
     def record(self) -> SampleRecord | None:
         """A description of the sample, or None if the rows are the whole split."""
         if self.drawn_from is None:
             return None
-        return SampleRecord(len(self.labels), self.drawn_from, self.auc_stderr)
+        stderr = None if self.shortage else self.auc_stderr
+        return SampleRecord(len(self.labels), self.drawn_from, stderr)
 
     def decides(self, *limits: tuple[float, float]) -> bool:
         """Whether the sample is conclusive: the whole split would very likely give its verdict.
@@ -115,6 +139,8 @@ class Paired:
         """
         if self.drawn_from is None:
             return True
+        if self.shortage:
+            return False
         clicks = self.before["clicks"]
         fails = any(excess > STANDARD_ERRORS * stderr for excess, stderr in limits)
         passes = all(excess <= -STANDARD_ERRORS * stderr for excess, stderr in limits)
@@ -130,9 +156,10 @@ class Paired:
             return known + (after - before)
 
         shift = float(self._predicted[1].sum() / (self._predicted[0].sum() or 1))
+        stderr = None if self.shortage else whole["auc_stderr"]
         return {
             "auc": moved("auc"),
-            "auc_stderr": whole["auc_stderr"] and math.hypot(whole["auc_stderr"], self.auc_stderr),
+            "auc_stderr": stderr and math.hypot(stderr, self.auc_stderr),
             "logloss": moved("logloss"),
             "normalized_entropy": moved("normalized_entropy"),
             "calibration": whole["calibration"] and whole["calibration"] * shift,
@@ -145,6 +172,10 @@ class Paired:
         traffic = np.where(self.labels == 1, 1.0, self.negative_weight)
         return traffic if self.weights is None else traffic * self.weights
 
+    @property
+    def _shares(self) -> np.ndarray:
+        return self._traffic / (self._traffic.sum() or 1)
+
     @cached_property
     def _predicted(self) -> list[np.ndarray]:
         """Each model's predicted clicks for each row, times the row's weight."""
@@ -154,6 +185,22 @@ class Paired:
     def _influence_on_auc(self) -> np.ndarray:
         before, after = (auc_influence(self.labels == 1, s, self._traffic) for s in self.scores)
         return after - before
+
+    @property
+    def _least_auc_stderr(self) -> float:
+        if np.array_equal(*self.scores):
+            return 0.0
+        classes = (self._traffic[self.labels == label] for label in (0, 1))
+        count = min(effective_count(each.sum(), np.square(each).sum()) for each in classes)
+        return max(least_stderr(each["auc"] or 0, count) for each in (self.before, self.after))
+
+    def _added_loss(self, clicked: np.ndarray) -> np.ndarray:
+        return log_losses(clicked, self.scores[1]) - log_losses(clicked, self.scores[0])
+
+    @property
+    def _influence_on_logloss(self) -> np.ndarray:
+        added, shares = self._added_loss(self.labels == 1), self._shares
+        return shares * (added - (shares * added).sum())
 
     @property
     def _influences_on_calibration(self) -> tuple[np.ndarray, np.ndarray]:

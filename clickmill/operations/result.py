@@ -9,6 +9,7 @@ from clickmill.core.resources import describe_bytes
 from clickmill.data.shards.days import split_days
 from clickmill.formats.manifests import QuantizeManifest
 from clickmill.metrics.counts import describe_figure
+from clickmill.metrics.evidence import shortage
 from clickmill.metrics.paired import SampleRecord
 from clickmill.storage.store import Manifests
 
@@ -128,8 +129,12 @@ def backfill_table(result: dict[str, Any]) -> list[list[str]]:
     """A backfill's days, under a row of titles."""
     table = [["Day", "Version", "Next day's AUC", "Calibration", "Decision"]]
     for day in result["days"]:
-        auc, calibration = ((day["next_day"] or {}).get(key) for key in ("auc", "calibration"))
-        figures = f"{auc:.4f}" if auc else "–", f"{calibration:.3f}" if calibration else "–"
+        metrics = day["next_day"] or {}
+        auc, calibration = (metrics.get(key) for key in ("auc", "calibration"))
+        figures = [
+            "–" if auc is None else f"{auc:.4f}{_caveat(metrics)}",
+            f"{calibration:.3f}" if calibration else "–",
+        ]
         decision = " ".join(day["decision"].split())
         table.append([day["day"], str(day["version"] or "–"), *figures, decision])
     return table
@@ -146,6 +151,16 @@ def sweep_table(result: dict[str, Any]) -> list[list[str]]:
     return table
 
 
+def describe_best(trial: Mapping[str, Any]) -> str:
+    """The trial that a sweep keeps, and on what grounds."""
+    if why := shortage(trial["val"]):
+        return (
+            f"none, as the validation rows cannot rank the trials ({why}); the settings of trial "
+            f"{trial['number']} are kept"
+        )
+    return f"trial {trial['number']}, with a validation AUC of {trial['val']['auc']:.4f}"
+
+
 def quantized_record(manifest: QuantizeManifest) -> dict[str, Any]:
     """What ``--json`` says of quantization."""
     costs = ("auc_loss", "calibration_shift", "table_bytes", "fp32_table_bytes")
@@ -159,7 +174,14 @@ def describe_metrics(metrics: Mapping[str, Any]) -> str:
     figures = [("AUC", "auc", 4), ("log loss", "logloss", 4), ("calibration", "calibration", 3)]
     if "group_auc" in metrics:
         figures.insert(1, ("within groups", "group_auc", 4))
-    return ", ".join(f"{title} {describe_figure(metrics[key], n)}" for title, key, n in figures)
+    text = ", ".join(f"{title} {describe_figure(metrics[key], n)}" for title, key, n in figures)
+    return text + _caveat(metrics)
+
+
+def _caveat(metrics: Mapping[str, Any]) -> str:
+    """What follows an AUC whose rows are too few for an interval."""
+    why = shortage(metrics)
+    return f" (unreliable: {why})" if why and metrics["auc"] is not None else ""
 
 
 def metric_fields(metrics: Mapping[str, Any]) -> dict[str, str]:
@@ -168,16 +190,19 @@ def metric_fields(metrics: Mapping[str, Any]) -> dict[str, str]:
     def figure(key: str) -> str:
         return describe_figure(metrics[key])
 
+    def with_error(key: str) -> str:
+        has_error = metrics[f"{key}_stderr"] is not None
+        return f"{figure(key)} ± {figure(f'{key}_stderr')}" if has_error else figure(key)
+
     fields = {
         "Rows": f"{metrics['rows']:,}, with {metrics['clicks']:,} clicks",
-        "AUC": figure("auc") + ("" if metrics["auc"] is None else f" ± {figure('auc_stderr')}"),
+        "AUC": with_error("auc") + _caveat(metrics),
         "Log loss": figure("logloss"),
         "Normalised entropy": figure("normalized_entropy"),
         "Calibration": figure("calibration"),
     }
     if "group_auc" in metrics:
-        error = f" ± {figure('group_auc_stderr')}" if metrics["group_auc_stderr"] else ""
-        fields["AUC within groups"] = f"{figure('group_auc')}{error}, in {metrics['groups']:,}"
+        fields["AUC within groups"] = f"{with_error('group_auc')}, in {metrics['groups']:,}"
     for name, own in metrics.get("labels", {}).items():
         fields[f"Label {name}"] = describe_metrics(own)
     for column, values in metrics.get("segments", {}).items():

@@ -57,7 +57,7 @@ _TABLE = {
     "preprocess": Stage("data.shards.preprocess:run", (), _preprocess_settings),
     "features": Stage("modeling.features.stage:run", ("preprocess",), _features_settings),
     "train": Stage(None, ("preprocess", "features"), training_settings, TRAINING_VERSION),
-    "evaluate": Stage("modeling.evaluation.stage:run", _TRAINED),
+    "evaluate": Stage("modeling.evaluation.stage:run", _TRAINED, version=2),
     "quantize": Stage(
         "modeling.quantization.stage:run", (*_TRAINED, "evaluate"), lambda r: r.quantize.keyed()
     ),

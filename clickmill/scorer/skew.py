@@ -1,4 +1,4 @@
-"""Skew: inputs that are unlike an export's validation rows, as ids in another spelling are."""
+"""Skew: inputs that are unlike an export's validation rows, as respelt ids or another unit are."""
 
 import math
 import threading
@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .feature_layout import FeatureLayout
+from .magnitudes import Magnitude, Magnitudes, describe_change, is_in_another_unit
 
 #: The key of the record in ``inputs.json``.
 SKEW_RECORD = "validation"
@@ -24,7 +25,7 @@ _LookUp = Callable[[np.ndarray], np.ndarray]
 
 
 class ColumnCounts:
-    """How many of each column's values were missing, and how many of its ids unknown."""
+    """How many of each column's values were missing or unknown ids, and how large its numbers."""
 
     def __init__(
         self, inputs: Mapping[str, Any], layout: FeatureLayout, look_up: _LookUp | None
@@ -40,6 +41,7 @@ class ColumnCounts:
         self._missing = np.zeros(layout.widths["dense"], np.int64)
         self._present, self._unknown = np.zeros((2, layout.widths["ids"]), np.int64)
         self._varies = np.zeros(layout.widths["ids"], bool)
+        self._magnitudes = Magnitudes(layout.widths["dense"])
 
     def add(self, dense: np.ndarray, ids: np.ndarray, most: int = _MOST_COUNTED) -> None:
         """Count a batch, or ``most`` rows from all over a larger one."""
@@ -50,6 +52,7 @@ class ColumnCounts:
             dense, ids = dense[picks], ids[picks]
         self.rows += len(ids)
         self._missing += np.isnan(dense).sum(axis=0)
+        self._magnitudes.add(dense)
         self._present += (ids >= 0).sum(axis=0)
         if self._look_up:
             self._unknown += ((ids >= 0) & (self._look_up(ids) == 0)).sum(axis=0)
@@ -61,6 +64,7 @@ class ColumnCounts:
         self._present += other._present
         self._unknown += other._unknown
         self._varies |= other._varies
+        self._magnitudes.merge(other._magnitudes)
 
     def __getstate__(self) -> dict[str, Any]:
         """Pickle the counts without the model, so that they can travel between machines."""
@@ -77,20 +81,30 @@ class ColumnCounts:
                 columns[name] |= {"ids": sum(present[place]), "unknown": sum(unknown[place])}
         return columns
 
+    def magnitudes(self) -> dict[str, Magnitude | None]:
+        """By dense feature, the size of its values."""
+        by_slot = self._magnitudes.by_slot()
+        return {name: by_slot[at] for name, at in self._dense.items()}
+
     def record(self) -> dict[str, Any]:
-        """The totals as shares. ``unknown`` is of the ids that are present, or None if none is."""
-        columns: dict[str, dict[str, float | None]] = {}
+        """The totals as shares, and each dense feature's ``magnitude``.
+
+        ``unknown`` is of the ids that are present, or None if none is.
+        """
+        columns: dict[str, dict[str, Any]] = {}
         for name, total in self.totals().items():
             columns[name] = {"missing": total["missing"] / self.rows}
             if name in self._slots:
                 columns[name]["unknown"] = total["unknown"] / n if (n := total.get("ids")) else None
+        for name, magnitude in self.magnitudes().items():
+            columns[name]["magnitude"] = magnitude
         return {"rows": self.rows, "columns": columns}
 
     def skew_from(self, validation: Mapping[str, Any]) -> str | None:
         """A warning that names each column which is far from that record, if any is."""
         if self.rows < FEWEST_ROWS:
             return None
-        found = []
+        found, in_other_units = [], []
         for name, new in self.record()["columns"].items():
             old, rows = validation["columns"][name], (self.rows, validation["rows"])
             filled = rows[0] * (1 - new["missing"]), rows[1] * (1 - old["missing"])
@@ -105,13 +119,22 @@ class ColumnCounts:
             ):
                 shares = f"{new['unknown']:.0%} unknown ids, against {old['unknown']:.0%}"
                 found.append(f"{name} has {shares}")
-        if not found:
+            sizes = new.get("magnitude"), old.get("magnitude")
+            if all(sizes) and is_in_another_unit(*sizes):
+                change = describe_change(*sizes)
+                in_other_units.append(f"{name} seems to be in another unit, with {change}")
+        if not (found or in_other_units):
             return None
-        return (
+        warning = (
             "These rows are unlike the model's validation rows, so their scores may be wrong: "
-            f"{'; '.join(found)}. Check that they are written as in training. pandas, for one, "
-            "turns 07508 into 7508 unless it reads with dtype=str and keep_default_na=False."
+            f"{'; '.join(found + in_other_units)}. Check that they are written as in training."
         )
+        if found:
+            warning += (
+                " pandas, for one, turns 07508 into 7508 unless it reads with dtype=str and "
+                "keep_default_na=False."
+            )
+        return warning
 
     def _may_be_one_user(self, name: str) -> bool:
         return self._all_rows <= _ONE_REQUEST and not self._varies[self._slots[name]].any()
@@ -123,8 +146,8 @@ class RunningCounts:
     def __init__(
         self, inputs: Mapping[str, Any], layout: FeatureLayout, look_up: _LookUp | None
     ) -> None:
-        #: By column, the shares ``missing`` and ``unknown`` of the validation rows, as in
-        #: ``ColumnCounts.record``. Empty if the export has no record of them.
+        #: By column, the validation rows' part of ``ColumnCounts.record``. Empty if the export has
+        #: no such record.
         self.validation: Mapping[str, Any] = inputs.get(SKEW_RECORD, {}).get("columns", {})
         self._counts, self._lock = ColumnCounts(inputs, layout, look_up), threading.Lock()
         self._random = np.random.default_rng(0)
@@ -147,6 +170,12 @@ class RunningCounts:
         with self._lock:
             self._count()
             return self._counts.totals()
+
+    def magnitudes(self) -> dict[str, Magnitude | None]:
+        """As ``ColumnCounts.magnitudes``."""
+        with self._lock:
+            self._count()
+            return self._counts.magnitudes()
 
     def _count(self) -> None:
         if self._waiting:

@@ -17,6 +17,7 @@ from prometheus_client import (
     multiprocess,
 )
 
+from clickmill.scorer.skew import RunningCounts
 from clickmill.serving.following import Follower, Served
 
 _PREFIX = "clickmill"
@@ -50,6 +51,9 @@ class Monitor:
         for kind in _SHARES:
             about = f"Share of {kind} values: in this version's requests, and on validation rows."
             self._shares[kind] = gauge(f"{kind}_share", about, ["column", "source"])
+        about = "Geometric mean of a dense feature's non-zero sizes, by source as the shares are."
+        self._sizes = gauge("typical_size", about, ["column", "source"])
+        self._sized: set[str] = set()
         self._lock = threading.Lock()
         self._counted: tuple[object, dict[str, dict[str, int]]] = None, {}
 
@@ -81,6 +85,7 @@ class Monitor:
                     self._counts.labels(column, kind).inc(count - earlier)
                 self._publish_shares(column, counts, served.tally.validation.get(column, {}))
             self._counted = served.tally, totals
+            self._publish_sizes(served.tally)
 
     def text(self) -> bytes:
         """The metrics of all workers."""
@@ -91,6 +96,14 @@ class Monitor:
                 multiprocess.mark_process_dead(pid)
         multiprocess.MultiProcessCollector(registry := CollectorRegistry())
         return generate_latest(registry)
+
+    def _publish_sizes(self, tally: RunningCounts) -> None:
+        live = tally.magnitudes()
+        self._sized |= live.keys()  # An earlier version's columns lose their values.
+        for column in self._sized:
+            recorded = tally.validation.get(column, {}).get("magnitude")
+            for source, found in (("requests", live.get(column)), ("validation", recorded)):
+                self._sizes.labels(column, source).set(found["typical"] if found else np.nan)
 
     def _publish_shares(
         self, column: str, counts: Mapping[str, int], validation: Mapping[str, float | None]

@@ -44,6 +44,27 @@ def test_a_sweep_outlives_a_diverged_trial_and_registers_nothing(user, run_flow)
     assert "train" in reused(run_flow(data, *settings, "train.dense_lr=0.05", until="train"))
 
 
+def test_one_test_click_gives_no_interval_and_no_verdict_anywhere(user, run_flow):
+    write_criteo(data := user.folder / "clicks.tsv", 12_000)
+    lines = data.read_text().splitlines(keepends=True)
+    data.write_text("".join(lines[:-2000]))
+    test = [f"{int(n == 0)}{line[1:]}" for n, line in enumerate(lines[-2000:])]
+    (user.folder / "test.tsv").write_text("".join(test))
+    result = run_flow(data, f'data.test_paths=["{user.folder}/test.tsv"]', "checks.enabled=false")
+    assert result["val"]["auc_stderr"] > 0
+    assert result["test"]["auc_stderr"] is result["exported_test"]["auc_stderr"] is None
+    assert result["promoted"]
+    assert any("only 1 click" in finding["message"] for finding in result["findings"])
+    logged = user.mlflow.get_run(result["mlflow_run_id"]).data.metrics
+    assert [key for key in logged if key.endswith("stderr")] == ["result_val_auc_stderr"]
+    report = Path(result["report"]).read_text()
+    assert "No verdict: the 2,000 test rows cannot rank the two (only 1 click)." in report
+    assert not re.search(r'This model is|class="n (better|worse)', report)
+    export = result["stages"]["export"]["path"]
+    printed = user.run("compare", export, export, "test.tsv").stdout
+    assert printed.count("not judged (only 1 click)") == 2
+
+
 def search_on(recipe, record, trials):
     """Each trial's AUC is a known function of its table_lr, at every look."""
     search = Search(recipe, str(record), trials)
@@ -52,7 +73,7 @@ def search_on(recipe, record, trials):
         if any(search.should_prune(trial, n / 8, auc) for n in range(1, 9)):
             trial.state = "pruned"
         else:
-            trial.state, trial.val = "finished", {"auc": auc}
+            trial.state, trial.val = "finished", {"auc": auc, "auc_stderr": 0.001}
         search.tell(trial)
     return search
 

@@ -3,6 +3,7 @@
 import pytest
 
 from clickmill.formats import upgrade
+from clickmill.metrics.counts import flatten
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.run import known_fingerprints
 from clickmill.schema.columns import Schema
@@ -48,3 +49,27 @@ def test_a_schema_gets_the_id_rule_that_it_had(changes, id_rule):
 )
 def test_a_recipe_is_known_by_the_hash_that_earlier_releases_stored(settings, stored):
     assert stored in known_fingerprints(load_recipe(settings=settings))
+
+
+@pytest.mark.parametrize(
+    ("clicks", "stderr", "is_kept"),
+    [(1, 0.036, False), (997, 0.01, False), (30, 0.0, False), (30, 0.04, True)],
+)
+def test_a_stored_standard_error_on_too_few_clicks_is_dropped(clicks, stderr, is_kept):
+    own = {"auc": 0.16, "auc_stderr": stderr, "rows": 1000, "clicks": clicks}
+    usual = own | {"auc_stderr": 0.01, "clicks": 500, "groups": 3, "group_auc_stderr": 0.001}
+    segment = own | {"intervals": {"auc": [0.1, 0.2], "logloss": [0.1, 0.2]}}
+    stored = {"test": own, "val": usual | {"labels": {"a": own}, "segments": {"t": {"x": segment}}}}
+    read, expected = upgrade.manifest(stored), stderr if is_kept else None
+    val = read["val"]
+    assert read["test"]["auc_stderr"] == val["labels"]["a"]["auc_stderr"] == expected
+    assert bool(val["segments"]["t"]["x"]["intervals"]) == is_kept
+    assert (val["auc_stderr"], val["group_auc_stderr"]) == (0.01, None)
+    assert upgrade.manifest(read) == read
+
+    logged = dict([*flatten("test", own), *flatten("result_val", usual)])
+    logged["baseline_test_auc_stderr"] = 0.02
+    dropped = (
+        logged.keys() - upgrade.logged_metrics(logged).keys() - {"result_val_group_auc_stderr"}
+    )
+    assert dropped == (set() if is_kept else {"test_auc_stderr", "baseline_test_auc_stderr"})

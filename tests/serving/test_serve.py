@@ -144,8 +144,9 @@ def test_metrics_show_a_dense_feature_in_another_unit(server, clicks):
         return [found["clickmill_typical_size", *sorted([name, source])] for name in names]
 
     frame, names = criteo_rows(clicks, 16), CRITEO.dense[:2]
+    frame[names[0]] *= 1e12
     for _ in range(40):
-        rank(server, json.loads(frame.assign(**{names[0]: 1e30}).to_json(orient="records")))
+        rank(server, json.loads(frame.to_json(orient="records")))
     changed, unchanged = np.divide(sizes("requests"), sizes("validation"))
     assert changed > 100
     assert 0.2 < unchanged < 5

@@ -1,15 +1,16 @@
 """Two models on the same rows: their differences for each label, within groups and by segment."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from clickmill.metrics.counts import Metrics
+from clickmill.metrics.evidence import Z95
 from clickmill.metrics.paired import Paired, SampleRecord
-from clickmill.modeling.evaluation.meter import Z95, MetricSpec, Segment, of_label
+from clickmill.modeling.evaluation.meter import MetricSpec, Segment, of_label
 from clickmill.schema.rows import Rows
 
 TITLES = {
@@ -26,15 +27,18 @@ class Difference:
 
     before: float
     after: float
-    stderr: float
+    #: None if the rows are too few for one.
+    stderr: float | None
 
     @property
     def change(self) -> float:
         return self.after - self.before
 
     @property
-    def interval(self) -> list[float]:
-        """The change's 95% confidence interval."""
+    def interval(self) -> list[float] | None:
+        """The change's 95% confidence interval, if the rows are enough for one."""
+        if self.stderr is None:
+            return None
         return [self.change - Z95 * self.stderr, self.change + Z95 * self.stderr]
 
 
@@ -104,6 +108,7 @@ class Comparison:
                 "second": difference.after,
                 "difference": difference.change,
                 "interval": difference.interval,
+                "shortage": self._shortage(label, segment) if difference.stderr is None else None,
             }
             for label, segment in places
             for metric in ("auc", "group_auc", "logloss")
@@ -126,16 +131,29 @@ class Comparison:
             return f"{TITLES[metric]}, {' = '.join(segment)}"
         return f"{TITLES[metric]}, {self.spec.schema.labels[label]}" if label else TITLES[metric]
 
+    def _shortage(self, label: int, segment: Segment) -> str:
+        return self.paired(label, segment).shortage or "too few groups"
+
     def _within_groups(self, label: int, segment: Segment) -> Difference | None:
         before, after = (self.spec.group_aucs(self.rows, s, label, segment) for s in self.scores)
-        stderr = replace(after, aucs=after.aucs - before.aucs).stderr
-        if before.mean is None or after.mean is None or stderr is None:
+        if before.mean is None or after.mean is None:
             return None
+        stderr = None if self.paired(label, segment).shortage else after.stderr_of_change(before)
         return Difference(before.mean, after.mean, stderr)
 
 
+def describe_interval(line: Mapping[str, Any]) -> str:
+    """A line's interval as text, or a dash if it has none."""
+    return "{:+.4f} to {:+.4f}".format(*line["interval"]) if line["interval"] else "–"
+
+
 def in_words(line: Mapping[str, Any]) -> str:
-    """Whether the second model is "better", "worse" or "not clearly different" in a line."""
+    """Whether the second model is "better", "worse" or "not clearly different" in a line.
+
+    Without an interval it is "not judged", with the reason.
+    """
+    if line["interval"] is None:
+        return f"not judged ({line['shortage']})"
     low, high = line["interval"]
     if low <= 0 <= high:
         return "not clearly different"

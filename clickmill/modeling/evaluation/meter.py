@@ -9,11 +9,10 @@ import numpy as np
 from clickmill.core.hashing import scramble
 from clickmill.metrics.auc import GroupAucs
 from clickmill.metrics.counts import MOST_SCORES, Metrics
+from clickmill.metrics.evidence import Z95, shortage
 from clickmill.schema.columns import CRITEO, Schema
 from clickmill.schema.rows import Rows
 
-#: Standard errors on each side of a 95% interval.
-Z95 = 1.959964
 #: There may be hundreds of segments and labels. Pooling this finely moves no AUC by 1e-6.
 _MOST_SEGMENT_SCORES = 2**17
 MOST_GROUPED_ROWS = 2**22
@@ -201,7 +200,8 @@ class Meter:
         metrics = counts.metrics()
         if self._groups and grouped:
             aucs = self.spec.group_aucs(*grouped, label, segment)
-            metrics["group_auc"], metrics["group_auc_stderr"] = aucs.mean, aucs.stderr
+            stderr = None if shortage(metrics) else aucs.stderr
+            metrics["group_auc"], metrics["group_auc_stderr"] = aucs.mean, stderr
             metrics["groups"], metrics["group_share"] = len(aucs.aucs), self._groups.share
         if segment:
             figures: dict[str, Any] = dict(metrics)

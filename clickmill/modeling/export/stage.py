@@ -22,6 +22,7 @@ from clickmill.core.events import Events
 from clickmill.core.exhaustion import disk_full
 from clickmill.formats.manifests import CalibrationShift, DataFile, ExportManifest
 from clickmill.metrics.counts import Metrics
+from clickmill.metrics.evidence import shortage
 from clickmill.metrics.paired import SampleRecord
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import LabelledRows, Score, scores_of
@@ -110,7 +111,7 @@ def export_checkpoint(
     plan, schema = Precisions.read(quantized), checkpoint.schema
     inputs = description.describe_inputs(schema, recipe.data)
     if rows:
-        inputs[SKEW_RECORD] = _column_shares(measured or checkpoint, inputs, rows)
+        inputs[SKEW_RECORD] = _skew_record(measured or checkpoint, inputs, rows)
     synthetic = synthetic_rows(checkpoint, PARITY_ROWS)
     checked, trained = _parity_rows(checkpoint, rows or LabelledRows(lambda: [synthetic]))
     reference = Reference.of(scores_of(load_quantized(checkpoint, quantized)), checked, plan.dense)
@@ -152,10 +153,10 @@ def export_checkpoint(
     )
 
 
-def _column_shares(
+def _skew_record(
     checkpoint: Checkpoint, inputs: dict[str, Any], rows: LabelledRows
 ) -> dict[str, Any]:
-    """Each column's shares of missing and unknown values, which skew is measured against."""
+    """Each column's missing values, unknown ids and magnitude, which skew is measured against."""
     encoder, layout = Encoder(checkpoint.file(ENCODER_FILE)), checkpoint.schema.layout
     counts = ColumnCounts(inputs, layout, lambda ids: encoder.ids(torch.tensor(ids)).numpy())
     sample = rows.sample(_SKEW_ROWS).first(_SKEW_ROWS)
@@ -281,7 +282,7 @@ def _check_caught_up(
                 figures = then["calibration"], now["calibration"], now["rows"], now["clicks"]
                 shifts.append(CalibrationShift(label or whole.spec.schema.label, *figures))
             rare = label and min(then["clicks"], then["rows"] - then["clicks"]) < _FEWEST_OF_A_CLASS
-            if not rare and (problem := _problem(then, now)):
+            if not (rare or shortage(then)) and (problem := _problem(then, now)):
                 raise GateError(
                     f"Catching up made the model worse: on {rows.rows:,} {name} rows its "
                     f"{problem}{f' for {label}' if label else ''}. Nothing was published. Check "

@@ -19,6 +19,7 @@ from clickmill.config.export import QuantizeConfig
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.metrics.counts import Metrics
+from clickmill.metrics.evidence import shortage
 from clickmill.metrics.paired import sample_sizes
 from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.measuring import LabelledRows, Score
@@ -55,13 +56,16 @@ class Cost:
         return cast(float, self.after["calibration"]) / cast(float, self.before["calibration"]) - 1
 
     def violation(self, config: QuantizeConfig) -> str | None:
-        """The first limit that is exceeded, in words, or None."""
+        """The first limit that is exceeded, in words, or None.
+
+        With too few clicks the AUC is not judged. The shift needs no labels, so it always is.
+        """
         record = self.sample and self.sample.record
         basis = f", going by {record}" if record else ""
         for _, name, cost, most in self._by_label(config):
             if cost.after["auc"] is None:
                 continue
-            if cost.auc_loss > most:
+            if cost.auc_loss > most and not shortage(cost.before):
                 return (
                     f"costs {cost.auc_loss:.2g} of validation AUC{name and f' for {name}'} "
                     f"({cost.before['auc']:.6f} to {cost.after['auc']:.6f}), more than "
@@ -92,8 +96,8 @@ class Cost:
         """For each label with both classes: its index, name or "", cost and AUC limit."""
         yield 0, "", self, config.max_auc_loss
         for label, (name, after) in enumerate(self.after.get("labels", {}).items(), 1):
-            if (before := self.before["labels"][name])["auc_stderr"] is not None:
-                most = config.max_auc_loss + _SLACK * before["auc_stderr"]
+            if (before := self.before["labels"][name])["auc"] is not None:
+                most = config.max_auc_loss + _SLACK * (before["auc_stderr"] or 0)
                 yield label, name, Cost(before, after), most
 
 

@@ -10,6 +10,7 @@ from clickmill.core.errors import GateError, UserError
 from clickmill.core.events import Events
 from clickmill.formats.manifests import QuantizeManifest
 from clickmill.metrics.counts import Metrics
+from clickmill.metrics.evidence import shortage
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import LabelledRows, scores_of
 from clickmill.modeling.evaluation.trained import (
@@ -59,6 +60,8 @@ def quantize_checkpoint(
     if val is not None:
         before = before or _measure_checkpoint(checkpoint, val, events)
         gate = Gate(config, val, before, cache(lambda: scores_of(load_model(checkpoint))), events)
+        if why := shortage(before):
+            config = _without_search(config, why, events)
     plans, peaks, candidates = _plans(checkpoint, config, val, events)
     cost, refused = None, []
     for plan in plans:
@@ -147,6 +150,19 @@ def _plans(
     *smaller, largest = candidates
     plans = [each.plan for each in smaller if not each.cost.violation(config)]
     return [*plans, largest.plan], peaks, candidates
+
+
+def _without_search(config: QuantizeConfig, why: str, events: Events) -> QuantizeConfig:
+    """The settings for rows that cannot judge the AUC, where a search would take the smallest."""
+    default = QuantizeConfig()
+    choices = {"precision": config.precision, "dense_precision": config.dense_choice}
+    fixed = {key: getattr(default, key) for key, value in choices.items() if value == "auto"}
+    message = (
+        f"The validation rows cannot show what quantizing costs in AUC ({why}), so the gate "
+        "judges only the shift in predicted clicks"
+    )
+    events.note("gate", f"{message}{', and auto takes the default precision' if fixed else ''}.")
+    return config.model_copy(update=fixed)
 
 
 def _with_fp32_dense(config: QuantizeConfig, events: Events) -> QuantizeConfig:

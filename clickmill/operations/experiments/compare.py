@@ -143,21 +143,23 @@ def _rows_of_files(
     schema, store = side.model.schema, journal.store
     form = storage.read_required(os.path.join(side.folder, INPUTS_FILE), FORMAT_VERSION)["files"]
     paths = [file if "://" in file else os.path.abspath(file) for file in files]
-    given: dict[str, Any] = {"paths": paths, "id_rule": None}
-    if clock := schema.clock:
-        given |= {"time": clock.column, "time_format": clock.format, "timezone": clock.timezone}
-    config = reading_config(schema, form, given, form_settings(settings, "logged_negatives"))
+    chosen = form_settings(settings, "logged_negatives", "max_bad_rows", "exclude")
+    config = reading_config(schema, form, {"paths": paths, "id_rule": None}, chosen)
     if schema.format != "torchrec":
         config = config.model_copy(update={"id_rule": schema.id_rule})
     recipe = Recipe().model_copy(update={"data": config})
     sources = tuple(find_sources(recipe.data, store.root))
+    columns = config.columns
+    if schema.calendar and schema.clock and columns.clock:  # Refuse the times that scoring does.
+        columns = columns.with_clock(replace(columns.clock, traits=schema.clock.traits))
 
     def build(folder: str) -> dict[str, Any]:
         spec = Spec("preprocess", recipe, store.root, folder, sources=sources)
-        return to_record(preprocess.run(spec, events))
+        parsed = preprocess.parse_files(spec, columns, events)
+        return to_record(preprocess.list_shards(spec, columns, parsed, events))
 
     contents = [source.content for source in sources]
-    key = fingerprint(["compare", contents, config.parse_key(config.columns)])
+    key = fingerprint(["compare", contents, config.parse_key(columns), config.max_bad_rows])
     manifests = Manifests({"preprocess": store.produce("columns", key, build).path})
     shards = Shards.of(manifests)
     shards.schema = replace(shards.schema, segment_values=schema.segment_values)

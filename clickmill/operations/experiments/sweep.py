@@ -18,7 +18,9 @@ from clickmill import storage
 from clickmill.config.recipe import Recipe, parse_recipe
 from clickmill.config.sweep import DEFAULT_SPACE, Range, takes_whole_numbers
 from clickmill.core.hashing import fingerprint
+from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
+from clickmill.metrics.evidence import shortage
 from clickmill.operations.run import known_fingerprints
 from clickmill.storage.workspace import Workspace
 
@@ -89,7 +91,7 @@ class Search:
         self._recipe_settings = {k: reduce(dict.get, k.split(".", 2), values) for k in self._space}
         self._distributions = {key: _distribution(key, each) for key, each in self._space.items()}
         stored = storage.read_optional(location, FORMAT_VERSION).get("trials", [])
-        self.trials = [Trial(**each) for each in stored]
+        self.trials = [Trial(**upgrade.with_metrics(each)) for each in stored]
         self._interrupted = [trial for trial in self.trials if trial.state == "running"]
         self._asked: dict[int, optuna.Trial] = {}
         optuna.logging.set_verbosity(optuna.logging.WARNING)
@@ -102,8 +104,16 @@ class Search:
                 self._add(trial)
 
     @property
+    def shortage(self) -> str | None:
+        """Why the validation rows cannot rank the trials, once a trial has shown that."""
+        return next((shortage(trial.val) for trial in self.trials if trial.val), None)
+
+    @property
     def best(self) -> Trial | None:
+        """The trial with the highest validation AUC, or the first if the rows cannot rank them."""
         finished = [trial for trial in self.trials if trial.val]
+        if self.shortage:
+            return finished[0]
         return max(finished, key=lambda trial: (trial.val or {})["auc"], default=None)
 
     def beaten(self) -> list[str]:
@@ -144,7 +154,7 @@ class Search:
             if asked is None:
                 return False
             asked.report(auc, tenth)
-            return share < 0.8 and asked.should_prune()
+            return share < 0.8 and not self.shortage and asked.should_prune()
 
     def tell(self, trial: Trial) -> None:
         """Record a trial that has ended."""

@@ -7,7 +7,7 @@ segments, so each family of tests gets a Bonferroni correction.
 import math
 import time
 from collections.abc import Callable, Container, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from statistics import NormalDist
 
 from clickmill.config.file_form import label_meaning
@@ -15,6 +15,7 @@ from clickmill.config.operations import PromotionConfig
 from clickmill.core.findings import Finding
 from clickmill.data.shards.days import YEAR_AHEAD
 from clickmill.formats.manifests import CalibrationShift, ExportManifest
+from clickmill.metrics.evidence import FEWEST
 from clickmill.metrics.paired import Paired, sample_sizes
 from clickmill.modeling.evaluation.differences import TITLES, Comparison, Difference
 from clickmill.modeling.evaluation.meter import MOST_GROUPED_ROWS, Segment
@@ -29,11 +30,8 @@ _MOST_NAMED = 3
 _FALSE_ALARMS = 0.005
 #: A calibration must be off by this many standard errors before it counts.
 _CALIBRATION_SIGMAS = 3
-#: With fewer of either class, the standard errors are themselves too uncertain.
-_FEWEST_OF_A_CLASS = 10
-#: Log loss needs no clicks to show that a segment's scores are far too high.
-_FEWEST_ROWS = 100
 _DAY_SECONDS = 86_400
+MORE_CLICKS = "Give more data, or hold out more of it."
 
 
 @dataclass(frozen=True)
@@ -55,7 +53,12 @@ class MetricTest:
     segment: Segment = None
 
     def difference(self, comparison: Comparison) -> Difference | None:
-        return comparison.difference(self.metric, self.label, self.segment)
+        found = comparison.difference(self.metric, self.label, self.segment)
+        if found and found.stderr is None and self.metric == "logloss":
+            # Log loss needs no clicks to show that a segment's scores are far too high.
+            paired = comparison.paired(self.label, self.segment)
+            return replace(found, stderr=paired.logloss_stderr_bound)
+        return found
 
     def loss(self, found: Difference) -> float:
         """How much worse the candidate is. Negative if it is better."""
@@ -95,6 +98,14 @@ def judge(
     if new["auc"] is None or old["auc"] is None:
         evidence = f"The {rows:,} validation rows are all clicks or all non-clicks."
         return Judgement((Finding("too few rows", "hold", evidence),))
+    if paired.shortage:
+        evidence = (
+            f"The {rows:,} validation rows that are new to both models cannot rank them "
+            f"({paired.shortage}), so the champion stays. That takes {FEWEST} clicks and {FEWEST} "
+            "non-clicks."
+        )
+        remedy = f"{MORE_CLICKS} `clickmill promote` serves this version as it is."
+        return Judgement((Finding("too few rows", "hold", evidence, remedy),))
     figures = (
         f"AUC {new['auc']:.4f} against the champion's {old['auc']:.4f} and calibration "
         f"{new['calibration']:.3f} against the champion's {old['calibration']:.3f} on "
@@ -124,6 +135,7 @@ def small_losses(
         text
         for test, text in regressions(with_best, limits, calibrated, f"version {best}").items()
         if (found := test.difference(with_champion))
+        and found.stderr is not None
         and test.loss(found) > -_CLEARLY_BETTER * found.stderr
     ]
     if not worse:
@@ -135,7 +147,9 @@ def small_losses(
 def is_clearly_better(comparison: Comparison) -> bool:
     """Whether the candidate's AUC is above the baseline's by more than chance."""
     found = comparison.difference("auc")
-    return found is not None and found.change > _CLEARLY_BETTER * found.stderr
+    if found is None or found.stderr is None:
+        return False
+    return found.change > _CLEARLY_BETTER * found.stderr
 
 
 def regressions(
@@ -170,7 +184,7 @@ def regressions(
 
 def is_calibrated(shift: CalibrationShift, limits: PromotionConfig) -> bool:
     """Whether a label's calibration after catching up is within the tolerance or chance of 1."""
-    error = math.sqrt(1 / shift.clicks - 1 / shift.rows)
+    error = math.sqrt(max(shift.after, 1) * (1 / shift.clicks - 1 / shift.rows))
     return abs(shift.after - 1) <= max(limits.max_calibration_loss, _CALIBRATION_SIGMAS * error)
 
 
@@ -181,11 +195,8 @@ def _failures(
     named = set()
     for test in tests:
         place = test.label, test.segment
-        counts, found = comparison.paired(*place).before, test.difference(comparison)
-        clicks, rows = counts["clicks"], counts["rows"]
-        rare = min(clicks, rows - clicks) < _FEWEST_OF_A_CLASS
-        too_few = rows < _FEWEST_ROWS if test.metric == "logloss" else rare
-        if not found or too_few or place in named:
+        rows, found = comparison.paired(*place).before["rows"], test.difference(comparison)
+        if not found or found.stderr is None or place in named:
             continue
         tolerance = getattr(limits, test.limit) * (found.before if test.metric == "logloss" else 1)
         if test.metric == "calibration":

@@ -40,7 +40,7 @@ _PROBED_ROWS = 4096
 #: Ends the names of columns that were parsed again, which the run may have in another role.
 _OWN = "\0own"
 #: Part of the cache keys. Raise it when the same rows would give other results.
-_VERSION = 1
+_VERSION = 2
 #: The size of the sample that another version is measured on.
 _REPORT_ROWS = 2**20
 

@@ -22,6 +22,7 @@ from clickmill.config import dotted_keys
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.findings import Finding, verdict_of
+from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
 from clickmill.operations.registry import aliases, artifacts, references, runs, versions
 from clickmill.operations.registry.client import FORMAT, every
@@ -134,7 +135,7 @@ def describe(client: MlflowClient, target: Target) -> dict[str, Any]:
         "recipe": tomllib.loads(recipe),
         "packages": lineage.get("packages", {}),
         "stages": lineage.get("stages", {}),
-        "metrics": dict(sorted(run.data.metrics.items())),
+        "metrics": dict(sorted(upgrade.logged_metrics(run.data.metrics).items())),
         "findings": read_findings(client, run),
         "artifacts": uris,
         "moves": [describe_move(m) for m in log if number and number in (m.version, m.previous)],

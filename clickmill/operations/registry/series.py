@@ -5,15 +5,18 @@ and no separate monitoring run is needed.
 """
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric
 
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import LaterFormat, UserError
+from clickmill.formats import upgrade
 from clickmill.metrics.counts import Metrics, describe_figure
+from clickmill.metrics.evidence import is_enough, shortage
 from clickmill.operations.registry import aliases, artifacts, runs, versions
 from clickmill.operations.registry.client import check_format
 
@@ -39,12 +42,22 @@ class Point:
     time: float
     #: The other labels' metrics.
     labels: dict[str, Metrics] = field(default_factory=dict)
+    #: Both are None in a point that was stored without them.
+    clicks: int | None = None
+    logloss: float | None = None
+
+    @property
+    def shortage(self) -> str | None:
+        """Why the day's rows are too few for an interval, or None."""
+        return None if self.clicks is None else shortage(vars(self))
 
     def describe(self) -> str:
         text = f"version {self.version} on {self.day or 'the newest day'}: "
         text += f"{_figures(self.auc, self.calibration)} on {self.rows:,} rows"
+        text += f" ({self.shortage})" if self.shortage else ""
         for name, metrics in self.labels.items():
             text += f"; {name}: {_figures(metrics['auc'], metrics['calibration'])}"
+            text += f" ({why})" if (why := shortage(metrics)) else ""
         return text
 
 
@@ -61,7 +74,7 @@ def read(
         except UserError as error:
             warn(f"The champion's series continues from an earlier run's copy. {error}")
         else:
-            return [Point(**point) for point in record["points"]]
+            return [Point(**upgrade.series_point(point)) for point in record["points"]]
     return []
 
 
@@ -94,20 +107,23 @@ def breaches(point: Point, recipe: Recipe) -> list[str]:
     least, error = recipe.schedule.min_champion_auc, recipe.schedule.max_champion_calibration_error
     if point.rows < recipe.promotion.min_rows:
         return []
-    # A day without a single click has neither figure, and is the worst that a feed can deliver.
-    past = []
-    if least is not None and (point.auc is None or point.auc < least):
-        past.append(f"schedule.min_champion_auc is {least:g}")
-    if error is not None and (point.calibration is None or abs(point.calibration - 1) > error):
-        past.append(f"schedule.max_champion_calibration_error is {error:g}")
+    past: list[str] = []
+    if point.shortage:
+        past += _limits_breached(vars(point), least, error)
+    else:
+        if least is not None and (point.auc is None or point.auc < least):
+            past.append(f"schedule.min_champion_auc is {least:g}")
+        if error is not None and (point.calibration is None or abs(point.calibration - 1) > error):
+            past.append(f"schedule.max_champion_calibration_error is {error:g}")
     for name, own in point.labels.items():
         past += [f"{limit}, which {name} is past" for limit in _limits_breached(own, least, error)]
     return [f"The champion has degraded ({point.describe()}), and {limit}." for limit in past]
 
 
 def last_judged(points: Sequence[Point], recipe: Recipe) -> Point | None:
-    """The newest point that has enough rows to be held to the limits."""
-    return next((p for p in reversed(points) if p.rows >= recipe.promotion.min_rows), None)
+    """The newest point with enough rows. One with too few clicks can breach, but clears nothing."""
+    large = (p for p in reversed(points) if p.rows >= recipe.promotion.min_rows)
+    return next((p for p in large if not p.shortage or breaches(p, recipe)), None)
 
 
 def standing(client: MlflowClient, recipe: Recipe, points: Sequence[Point]) -> list[str]:
@@ -122,17 +138,23 @@ def standing(client: MlflowClient, recipe: Recipe, points: Sequence[Point]) -> l
     return [] if any(m.run_id is None and m.time > last.time for m in moves) else found
 
 
-def _limits_breached(label: Metrics, least: float | None, error: float | None) -> Iterator[str]:
-    """The limits that another label's metrics breach by more than chance explains."""
-    auc, calibration = label["auc"], label["calibration"]
-    # Without a single 1, the log loss is about the mean prediction.
-    is_absent = not label["clicks"] and (label["logloss"] or 0) * label["rows"] > _SIGMAS**2
-    is_low = least and auc is not None and auc + _SIGMAS * (label["auc_stderr"] or 0) < least
+def _limits_breached(
+    label: Mapping[str, Any], least: float | None, error: float | None
+) -> Iterator[str]:
+    """The limits that a label's metrics breach by more than chance explains."""
+    auc, stderr, calibration = label["auc"], label["auc_stderr"], label["calibration"]
+    clicks, rows = label["clicks"], label["rows"]
+    # A day of one class is the worst that a feed can deliver, if the other was to be expected.
+    # The summed log loss is then about the predicted number of rows of the other class.
+    is_absent = clicks in (0, rows) and (label["logloss"] or 0) * rows > _SIGMAS**2
+    is_low = least and None not in (auc, stderr) and auc + _SIGMAS * stderr < least
     if least is not None and (is_low or is_absent):
         yield f"schedule.min_champion_auc is {least:g}"
     if error is not None:
-        chance = _SIGMAS * math.sqrt((calibration or 1) / max(label["clicks"], 1))
-        if is_absent or (calibration is not None and abs(calibration - 1) > max(error, chance)):
+        # Clicks are a Poisson count however few they are, unless a few rows outweigh the rest.
+        is_counted = stderr is not None or not is_enough(min(clicks, rows - clicks))
+        chance = _SIGMAS * math.sqrt(max(calibration or 1, 1) / max(clicks, 1))
+        if is_absent or (is_counted and calibration and abs(calibration - 1) > max(error, chance)):
             yield f"schedule.max_champion_calibration_error is {error:g}"
 
 

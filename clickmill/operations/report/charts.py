@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from clickmill.metrics.counts import Metrics
+from clickmill.metrics.evidence import Z95
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Manifests, Output
 
@@ -30,13 +31,17 @@ def draw_charts(outputs: Mapping[str, Output]) -> dict[str, list[str]]:
 
 
 def draw_days(next_days: Mapping[str, Metrics]) -> str:
-    """Chart each model's AUC on its next day, with the 95% interval. Keys are ISO dates."""
+    """Chart each model's AUC on its next day, with any 95% interval. Keys are ISO dates."""
 
     def plot(axes: Axes) -> None:
         days = np.array([*next_days], "datetime64[D]")
-        aucs = [metrics["auc"] or 0 for metrics in next_days.values()]
-        errors = [1.96 * (metrics["auc_stderr"] or 0) for metrics in next_days.values()]
-        axes.errorbar(days, aucs, errors, color=_COLOURS[0], ecolor=_GREY, marker="o", markersize=3)
+        aucs = np.array([metrics["auc"] for metrics in next_days.values()], float)
+        errors = Z95 * np.array([each["auc_stderr"] for each in next_days.values()], float)
+        few = np.isnan(errors)
+        style: dict[str, Any] = {"color": _COLOURS[0], "marker": "o", "markersize": 3}
+        axes.errorbar(days[~few], aucs[~few], errors[~few], ecolor=_GREY, label="95%", **style)
+        if few.any():
+            axes.scatter(days[few], aucs[few], color=_GREY, marker="x", label="too few clicks")
         ticks = days[:: -(-len(days) // 6)]
         axes.set_xticks(ticks, [str(day)[5:] for day in ticks])
 
@@ -44,15 +49,16 @@ def draw_days(next_days: Mapping[str, Metrics]) -> str:
     return _chart("Each model on its next day", xlabel, "AUC", plot)
 
 
-def draw_trials(trials: Sequence[Mapping[str, Any]]) -> str:
+def draw_trials(trials: Sequence[Mapping[str, Any]], are_ranked: bool = True) -> str:
     """Chart a sweep's validation AUCs in order. A pruned trial shows its last AUC on a sample."""
 
     def plot(axes: Axes) -> None:
         if done := [(t["number"], t["val"]["auc"]) for t in trials if t["val"]]:
             numbers, aucs = zip(*done, strict=True)
             axes.scatter(numbers, aucs, s=16, color=_COLOURS[0], label="finished")
-            best = np.maximum.accumulate(aucs)
-            axes.step(numbers, best, where="post", color=_COLOURS[2], label="best so far")
+            if are_ranked:
+                best = np.maximum.accumulate(aucs)
+                axes.step(numbers, best, where="post", color=_COLOURS[2], label="best so far")
         pruned = [t for t in trials if t["state"] == "pruned"]
         if points := [(t["number"], [*t["probes"].values()][-1]) for t in pruned]:
             numbers, aucs = zip(*points, strict=True)

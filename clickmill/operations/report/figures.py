@@ -1,6 +1,7 @@
 """The report's own measurements: a logistic baseline, unseen ids, and permutation importance."""
 
 from dataclasses import replace
+from typing import Any
 
 import numba
 import numpy as np
@@ -11,6 +12,8 @@ from clickmill.core.events import Events
 from clickmill.data.quality.checked_days import days_of, samples_of
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.row_sets import RowSet
+from clickmill.metrics.counts import Metrics
+from clickmill.metrics.evidence import FEWEST
 from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.measuring import LabelledRows, Score
 from clickmill.modeling.evaluation.meter import MetricSpec
@@ -95,20 +98,25 @@ def unseen_shares(preprocess: str, features: str, config: DataConfig) -> dict[st
     return shares
 
 
-def rows_to_permute(rows_trained: int, features: int) -> int:
-    """How many rows to score for each feature, so that this costs little beside training."""
+def rows_to_permute(rows_trained: int, features: int, val: Metrics) -> int:
+    """How many rows to score for each feature: few beside training, but enough for intervals."""
     rows = int(_SHARE_OF_TRAINING * rows_trained / features)
-    return min(max(rows, _FEWEST_PERMUTED), _MOST_PERMUTED)
+    for_intervals = 2 * FEWEST * val["rows"] // min(val["clicks"], val["rows"] - val["clicks"])
+    return min(max(rows, for_intervals, _FEWEST_PERMUTED), _MOST_PERMUTED)
 
 
-def importance(score: Score, rows: Rows, spec: MetricSpec) -> dict[str, dict[str, float]]:
-    """The main label's ``auc_loss`` and ``stderr`` when each feature is shuffled, worst first."""
+def importance(score: Score, rows: Rows, spec: MetricSpec) -> dict[str, dict[str, Any]]:
+    """The main label's ``auc_loss`` and ``stderr`` when each feature is shuffled, worst first.
+
+    ``stderr`` is None if the rows are too few for one.
+    """
     order, schema = np.random.default_rng(0).permutation(len(rows)), spec.schema
 
     def scores(some: Rows) -> np.ndarray:
         return LabelledRows(lambda: [some], spec).scores(score, Events(), "")[1]
 
-    original, found = scores(rows), {}
+    original = scores(rows)
+    found: dict[str, dict[str, Any]] = {}
     for name, feature in schema.layout.by_name.items():
         tensor = feature.kind.tensor
         permuted = replace(rows, **{tensor: getattr(rows, tensor).copy()})

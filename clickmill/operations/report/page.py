@@ -14,7 +14,8 @@ from clickmill.core.findings import Finding, brief_decision, verdict_of
 from clickmill.core.resources import describe_bytes
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.metrics.counts import describe_figure, metric_key
-from clickmill.modeling.evaluation.differences import Comparison, in_words
+from clickmill.metrics.evidence import FEWEST, Z95, shortage
+from clickmill.modeling.evaluation.differences import Comparison, describe_interval, in_words
 from clickmill.modeling.evaluation.meter import MetricSpec, of_label
 from clickmill.operations.promotion.other_versions import Model, cached, compare_models, rival_of
 from clickmill.operations.registry import lineage, references, runs, versions
@@ -133,7 +134,8 @@ def _importance(run: Run, outputs: Outputs) -> dict[str, Any]:
         from clickmill.operations.report.figures import importance, rows_to_permute
 
         train, rows = manifests.train, RowSet.of(manifests, "val")
-        size = rows_to_permute(train.steps * train.batch_size, len(rows.shards.schema.features))
+        features = len(rows.shards.schema.features)
+        size = rows_to_permute(train.steps * train.batch_size, features, manifests.evaluate.val)
         sample = Rows.concatenate([*rows.sample(size).batches(BATCH_ROWS)])
         score = Model.measured(outputs["train"].path, None).load()
         found = importance(score, sample, metric_spec(rows, run.recipe))
@@ -206,8 +208,11 @@ def _render(charts: Mapping[str, Sequence[str]], **values: Any) -> str:
         "figure": partial(describe_figure, absent="–"),
         "signed": "{:+.4f}".format,
         "in_words": in_words,
+        "interval": describe_interval,
+        "shortage": shortage,
         "verdict": _check_of,
     }
+    templates.globals |= {"FEWEST": FEWEST, "Z95": Z95}
     drawn = {section: [*map(Markup, svgs)] for section, svgs in charts.items()}
     return templates.get_template("report.html.jinja").render(values, charts=drawn)
 
@@ -231,11 +236,12 @@ def _against(rival: Rival) -> str:
     line = next((line for line in rival.lines if line["metric"] == "auc"), None)
     if line is None:
         return f"No comparison: {rival.note}."
-    low, high = line["interval"]
+    if why := line["shortage"]:
+        return f"No verdict: the {line['rows']:,} test rows cannot rank the two ({why})."
     return (
         f"This model is {in_words(line)}. On {line['rows']:,} test rows its AUC is "
         f"{line['second']:.4f} against {line['first']:.4f}, a difference of "
-        f"{line['difference']:+.4f} ({low:+.4f} to {high:+.4f})."
+        f"{line['difference']:+.4f} ({describe_interval(line)})."
     )
 
 

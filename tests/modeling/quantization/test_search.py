@@ -99,6 +99,15 @@ def test_the_gate_overrules_a_sample_that_misleads(quantize, monkeypatch, val):
     assert result.auc_loss <= 0.0008
 
 
+def test_a_few_clicks_neither_fail_the_gate_nor_choose_the_smallest_tables(quantize, val):
+    (rows,) = val.batches()
+    few = LabelledRows(lambda: [rows[(rows.labels == 0) | (np.cumsum(rows.labels) <= 5)]])
+    assert quantize(few, precision="int4", max_calibration_shift=1).auc_loss != 0
+    assert quantize(few, precision="auto", max_calibration_shift=1).precision == "int8"
+    with pytest.raises(GateError, match="max_calibration_shift"):
+        quantize(few, precision="int4", max_calibration_shift=1e-4)
+
+
 def test_without_rows_there_is_no_gate_and_no_search(quantize):
     assert quantize(None, precision="int4").auc_loss is None
     with pytest.raises(UserError, match="needs labelled rows"):
