@@ -65,6 +65,11 @@ def column_names(root: str) -> list[str]:
         return [field.name for field in log.schema().fields]
 
 
+def is_row_tracking(column: str) -> bool:
+    """Whether this is a hidden column, which row tracking adds to the files that it rewrites."""
+    return column.startswith(("_row-id-col-", "_row-commit-version-col-"))
+
+
 def was_rewritten(root: str) -> bool:
     """Whether a table has replaced or removed files, or its log is too short to tell."""
     with _opened(root) as log:
