@@ -9,15 +9,17 @@ from clickmill.data.readers.rejects import naming
 from clickmill.schema.columns import Schema
 
 
-def decimal_columns(
+def find_marks(
     opening: pa.Table, layout: Layout, config: FileForm, schema: Schema
-) -> frozenset[str]:
-    """The columns in which a file's first rows show that 1.234 is a fraction."""
-    mark = thousands.doubtful_mark(config, layout.separator, schema.label == NO_LABEL)
-    names = [name for name in _may_be_numbers(schema) if mark and name in layout.places]
-    return frozenset(
-        n for n in names if thousands.shows_decimals(opening[n].combine_chunks(), mark)
-    )
+) -> dict[str, str]:
+    """By numeric column, the marks that do or may stand between thousands."""
+    is_sample, separator = schema.label == NO_LABEL, layout.separator
+    return {
+        name: thousands.known_mark(config, separator)
+        or thousands.doubtful_marks(opening[name], config, separator, is_sample)
+        for name in (schema.features if is_sample else numeric_columns(schema))
+        if name in layout.places
+    }
 
 
 def plain_cells(
@@ -25,13 +27,11 @@ def plain_cells(
     layout: Layout,
     config: FileForm,
     schema: Schema,
-    decimals: frozenset[str],
+    marks: dict[str, str],
     file: str,
 ) -> pa.Table:
     """A piece's text as the settings have it read. What they leave ambiguous is an error."""
-    is_sample, numeric = schema.label == NO_LABEL, {*_may_be_numbers(schema)}
-    known = thousands.known_mark(config, layout.separator)
-    mark = known or thousands.doubtful_mark(config, layout.separator, is_sample)
+    is_known = thousands.known_mark(config, layout.separator)
     columns = dict(zip(table.column_names, table.columns, strict=True))
     for name, column in columns.items():
         with naming(file, name):
@@ -39,19 +39,14 @@ def plain_cells(
                 columns[name] = escapes.unescaped(column.combine_chunks())
             elif config.escapes is None and _holds(column, "\\"):
                 escapes.refuse_escapes(column, layout.separator)
-            if not (mark and name in numeric and name not in decimals and _holds(column, mark)):
-                continue
-            if is_sample and not thousands.is_numeric(column.combine_chunks(), mark):
-                continue
-            if known:
-                columns[name] = thousands.without_marks(columns[name], mark)
-            else:
-                thousands.refuse_marks(column, mark)
+            for mark in (mark for mark in marks.get(name, "") if _holds(column, mark)):
+                if schema.label == NO_LABEL and not thousands.is_numeric(column, mark):
+                    continue
+                if is_known:
+                    columns[name] = thousands.without_marks(columns[name], mark)
+                else:
+                    thousands.refuse_marks(column, mark)
     return pa.table(columns)
-
-
-def _may_be_numbers(schema: Schema) -> tuple[str, ...]:
-    return schema.features if schema.label == NO_LABEL else numeric_columns(schema)
 
 
 def _holds(column: pa.ChunkedArray, mark: str) -> bool:

@@ -14,7 +14,7 @@ from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.readers import json_lines
 from clickmill.data.readers import text as delimited
-from clickmill.data.readers.cells import decimal_columns, plain_cells
+from clickmill.data.readers.cells import find_marks, plain_cells
 from clickmill.data.readers.event_times import time_columns
 from clickmill.data.readers.layout import Layout
 from clickmill.data.readers.rejects import Reject, naming
@@ -62,8 +62,8 @@ class Parser:
     negative: int | None = None
     #: The range of times outside which a row is bad, as in ``Source``.
     times: tuple[int, int] | None = None
-    #: The columns whose first rows show that 1.234 is a fraction. None until those rows are read.
-    decimals: frozenset[str] | None = None
+    #: In delimited text, what ``find_marks`` made of the first rows. None until those are read.
+    marks: dict[str, str] | None = None
 
     def parse(self, piece: Piece) -> Parsed:
         """Convert a piece's good rows, and list its bad ones. A fault of the whole file is raised.
@@ -87,10 +87,10 @@ class Parser:
 
     def after_opening(self, opening: bytes | pa.RecordBatch) -> "Parser":
         """Check a file's first rows, and return the parser that holds the others to them."""
-        if self.layout.separator and self.decimals is None:
+        if self.layout.separator and self.marks is None:
             table = self.fields(opening).table
-            decimals = decimal_columns(table, self.layout, self.config, self.schema)
-            return replace(self, decimals=decimals).after_opening(opening)
+            marks = find_marks(table, self.layout, self.config, self.schema)
+            return replace(self, marks=marks).after_opening(opening)
         schema, layout, form = self.schema, self.layout, self.config.value_form(self.schema)
         features = schema.layout.features
         verbatim = {f.name for f in features if form.id_rule.verbatim and f.kind.tensor == "ids"}
@@ -179,10 +179,10 @@ class Parser:
         return self._with_constants(self._plain(fields))
 
     def _plain(self, fields: Fields) -> Fields:
-        if self.decimals is None:
+        if self.marks is None:
             return fields
         form = self.layout, self.config, self.schema
-        return replace(fields, table=plain_cells(fields.table, *form, self.decimals, self.name))
+        return replace(fields, table=plain_cells(fields.table, *form, self.marks, self.name))
 
     def _with_constants(self, fields: Fields) -> Fields:
         table, rows = fields.table, len(fields.lines)
@@ -202,7 +202,7 @@ class Parser:
         separator = self.layout.separator
         if not labelled and separator.encode() * (len(order) - 1) in text:
             return None  # A line of nothing but separators is no row.
-        if separator == ";" and b"." in text and self.config.thousands == "auto":
+        if "." in "".join((self.marks or {}).values()) and b"." in text:
             return None  # 1.234 may be ambiguous.
         # Imported here because loading the compiled parser takes a moment.
         from clickmill.data.readers.criteo import parse_clean

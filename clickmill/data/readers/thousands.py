@@ -7,10 +7,15 @@ from clickmill.config.file_form import FileForm
 
 #: In a column of unknown role, so many of the values must be numbers.
 _NUMERIC_SHARE = 0.9
-_ADVICE = {
-    ".": 'Set data.decimal = "," and data.thousands = "." for the first, or data.decimal = "." and '
-    'data.thousands = "none" for the second',
-    ",": 'Set data.thousands = "," for the first, or data.decimal = "," for the second',
+#: So many different values of a kind are no accident.
+_SEVERAL = 3
+#: By mark, the settings under which it stands between thousands, and those for decimals.
+_SETTINGS = {
+    ".": (
+        'data.decimal = "," and data.thousands = "."',
+        'data.decimal = "." and data.thousands = "none"',
+    ),
+    ",": ('data.thousands = ","', 'data.decimal = ","'),
 }
 
 
@@ -21,27 +26,28 @@ def known_mark(config: FileForm, separator: str) -> str:
     return "" if config.thousands == "none" else config.thousands
 
 
-def doubtful_mark(config: FileForm, separator: str, is_sample: bool) -> str:
-    """The mark that could stand between thousands or before decimals, or an empty string.
+def doubtful_marks(opening: pa.Array, config: FileForm, separator: str, is_sample: bool) -> str:
+    """The marks that may stand between thousands, in a column that begins with these values.
 
     Spreadsheets write semicolons where a comma marks decimals, and there a point marks thousands.
+    A value such as 0.125 or 1.5 shows that the mark stands before decimals.
     """
     if config.thousands != "auto" or known_mark(config, separator):
         return ""
+    values = pc.unique(opening)
     if config.decimal == "," or separator == ";":
-        return "."
-    return "" if is_sample and config.list_separator else ","
+        marks = "."
+    else:
+        marks = "" if is_sample and config.list_separator else ","
+        # What prints the fraction 1.234 and never 1.23 would print 999 as 999.000.
+        if all(_matches(values, n).true_count >= _SEVERAL for n in ("[0-9]{1,3}", _grouped("."))):
+            marks += "."
+    return "".join(mark for mark in marks if not _has_plain_fraction(values, mark))
 
 
-def shows_decimals(column: pa.Array, mark: str) -> bool:
-    """Whether a value such as 0.125 or 1.5 shows that the mark stands before decimals."""
-    fractions = column.filter(_matches(column, rf"[0-9]*[{mark}][0-9]+(?:[eE][+-]?[0-9]+)?"))
-    return _matches(fractions, _grouped(mark)).false_count > 0
-
-
-def is_numeric(column: pa.Array, mark: str) -> bool:
+def is_numeric(column: pa.ChunkedArray, mark: str) -> bool:
     """Whether a column of unknown role holds numbers, and not addresses or lists of ids."""
-    column = column.filter(pc.match_substring_regex(column, "[0-9]"))
+    column = column.filter(pc.match_substring_regex(column, "[0-9]")).combine_chunks()
     numbers = _matches(column, rf"[0-9]+(?:[^0-9{mark}][0-9]+)?|{_grouped(mark)}").true_count
     lists = _matches(column, r"[0-9]{3}(?:,[0-9]{3})*").true_count
     return numbers >= _NUMERIC_SHARE * len(column) and lists < len(column)
@@ -56,10 +62,18 @@ def without_marks(column: pa.Array, mark: str) -> pa.Array:
 def refuse_marks(column: pa.Array, mark: str) -> None:
     """Refuse a column with a number in which the mark may stand between thousands."""
     if len(found := column.filter(_matches(column, _grouped(mark)))):
+        value, (grouped, fraction) = found[0].as_py()[:40], _SETTINGS[mark]
+        if value.count(".") + value.count(",") > 1:
+            raise ValueError(f"{value!r} has {mark!r} between thousands. Set {grouped}")
         raise ValueError(
-            f"{found[0].as_py()[:40]!r} is ambiguous: {mark!r} may stand between thousands, or "
-            f"before decimals. {_ADVICE[mark]}"
+            f"{value!r} is ambiguous. If it is {value.replace(mark, '')}, set {grouped}; if it is "
+            f"a fraction, set {fraction}"
         )
+
+
+def _has_plain_fraction(values: pa.Array, mark: str) -> bool:
+    fractions = values.filter(_matches(values, rf"[0-9]*[{mark}][0-9]+(?:[eE][+-]?[0-9]+)?"))
+    return _matches(fractions, _grouped(mark)).false_count > 0
 
 
 def _grouped(mark: str) -> str:

@@ -188,6 +188,15 @@ def test_evident_fractions_need_no_setting(tmp_path, separator, other):
     assert sample(path)["ip"][0] == "10.200.100.101"
 
 
+def test_points_among_whole_numbers_are_refused_with_tabs_too(tmp_path):
+    values = ["7", "81", "999", "1.234", "12.500", "28.092"]
+    path = write(tmp_path / "day", [["label", "n"], *(["1", value] for value in values)])
+    with pytest.raises(UserError, match=r"is ambiguous\. If it is 1234, set data\.decimal"):
+        read(path, numbers=["n"])
+    found = read(path, numbers=["n"], decimal=",", thousands=".")
+    assert [row[1] for row in found] == [7, 81, 999, 1234, 12500, 28092]
+
+
 def test_commas_between_thousands_are_read_by_their_setting(tmp_path):
     rows = [["label", "n", "items"], ["1", "999", "101"], ["0", "1,234", "101,205"]]
     path = write(tmp_path / "day", [*rows, ["0", "-2,000,000.5", "307"]])
