@@ -53,6 +53,16 @@ def test_kuairand(user, run_flow, real_data):
     night_after_night(run_flow, logs, days, 2, *settings)
 
 
+def test_movielens_from_init(user):
+    if not (folder := os.environ.get("MOVIELENS")):
+        pytest.skip("MOVIELENS names no folder with RecBole's ml-1m.inter")
+    user.run("init", f"{folder}/ml-1m.inter", "--label", "rating")
+    result = user.json("run", "recipe.toml")
+    assert result["promoted"], result["decision"]
+    assert result["days"]["train"][1] <= result["days"]["test"][0]
+    assert result["test"]["auc"] >= 0.70
+
+
 def test_movielens_by_time(user, run_flow):
     if not (folder := os.environ.get("MOVIELENS")):
         pytest.skip("MOVIELENS names no folder with RecBole's ml-1m.inter and ml-1m.user")

@@ -13,6 +13,8 @@ from clickmill.data.quality.anomalies import SIGMAS
 
 #: Totals in real reports have a few rows with more clicks than impressions.
 _MOST_EXCESS = 0.01
+#: With so many clicks, it shows whether they grow with a count.
+_MANY_CLICKS = 100
 #: Rows with a click may be this many times heavier, or lighter, without standing for fewer or more.
 _HEAVIER, _LIGHTER = 1.15, 2
 
@@ -43,12 +45,12 @@ def _advice(label: SampledColumn, column: SampledColumn) -> str | None:
     fits = np.mean(clicks > counts) <= _MOST_EXCESS and clicks.min() >= 0
     if is_flag and counts.min() >= 1 and _is_above(counts, clicks == 0, _LIGHTER):
         return f"{size}. To count each row so many times, give --set data.weight={column.name}."
-    if is_flag and not names.is_total(label.name):
-        # More impressions give more chances of a click. Earlier ones seldom do.
-        is_named = names.is_impressions(column.name) and counts.min() >= 1
-        if not (is_named and _is_above(counts, clicks == 1, _HEAVIER)):
-            return None
-    elif not (fits and (names.is_total(label.name) or names.is_impressions(column.name))):
+    is_total, is_named = names.is_total(label.name), names.is_impressions(column.name)
+    if not (fits and (is_total or is_named)):
+        return None
+    # More impressions give more chances of a click. Earlier ones seldom do.
+    needs_proof = is_flag and not (is_total and (is_named or clicks.sum() < _MANY_CLICKS))
+    if needs_proof and (counts.min() < 1 or not _is_above(counts, clicks == 1, _HEAVIER)):
         return None
     total = label.name
     if clicks.max() <= 1 and np.any(clicks % 1):

@@ -13,10 +13,13 @@ from clickmill.core.errors import UserError
 from clickmill.data.init import names
 from clickmill.data.init.column import SampledColumn
 from clickmill.scorer.times import formats_of, to_times
+from clickmill.scorer.values import BadValues
 
 DAY = 86_400 * 10**6
 _YEAR = 365 * DAY
 _MOST_YEARS = 25
+#: The event time may be missing or bad in this share of the rows, which are then left out.
+MOST_UNREAD = 0.005
 _YEAR_1990 = 20 * _YEAR
 
 
@@ -61,20 +64,8 @@ def find_times(sample: Sequence[SampledColumn], config: DataConfig) -> Iterator[
         is_named = names.is_time(column.name)
         if not len(column.text) or (names.is_id(column.name) and not is_named):
             continue
-        typed, parsed = pa.types.is_temporal(column.values.type), {}
-        formats = formats_of(column.values if typed else column.examples)
-        for time_format in [config.time_format, *formats] if config.time_format else formats:
-            with suppress(ValueError, pa.ArrowException):
-                parsed[time_format] = to_times(column.values, time_format, config.timezone, False)
-        if config.time_format and config.time_format in parsed:
-            if is_named or formats:
-                parsed = {config.time_format: parsed[config.time_format]}
-            else:  # Under a unit, any count would pass for a time.
-                continue
-        if not parsed and names.is_timestamp(column.name) and column.distinct > 2:
-            with suppress(ValueError, pa.ArrowException):
-                if (seconds := to_times(column.values, "s", "UTC", False)).max() < _YEAR_1990:
-                    parsed["s"] = seconds
+        typed = pa.types.is_temporal(column.values.type)
+        parsed = _readings(column, typed or is_named, config)
         if parsed:
             times = TimeColumn(column.name, [*parsed], next(iter(parsed.values())))
             if typed or is_named or _looks_like_times(column, times):
@@ -108,6 +99,40 @@ def choose_event_time(
     return likely[0]
 
 
+def _readings(
+    column: SampledColumn, is_likely: bool, config: DataConfig
+) -> dict[str | None, np.ndarray]:
+    """The column's instants under each ``time_format`` that reads it best."""
+    examples = column.values if pa.types.is_temporal(column.values.type) else column.examples
+    formats = formats_of(examples)
+    if is_likely and not formats:  # A few values may be bad.
+        formats = formats_of(examples[1::37]) or formats_of(examples[2::37])
+    # Under a unit, any count would pass for a time.
+    given = config.time_format if formats or is_likely else None
+    if given and (instants := _read(column, given, config)) is not None:
+        return {given: instants}
+    if not formats and names.is_timestamp(column.name) and column.distinct > 2:
+        seconds = _read(column, "s", config)
+        return {"s": seconds} if seconds is not None and seconds.max() < _YEAR_1990 else {}
+    read = {each: own for each in formats if (own := _read(column, each, config)) is not None}
+    fewest = min((np.sum(own < 0) for own in read.values()), default=0)
+    return {each: own for each, own in read.items() if np.sum(own < 0) == fewest}
+
+
+def _read(column: SampledColumn, time_format: str | None, config: DataConfig) -> np.ndarray | None:
+    """The instants, with -1 for a few bad values. None if the format does not fit."""
+    values = column.values
+    with suppress(ValueError, pa.ArrowException):
+        try:
+            return to_times(values, time_format, config.timezone, False)
+        except BadValues as bad:
+            if len(bad.reasons) > MOST_UNREAD * len(values):
+                return None
+            values = pc.if_else(np.isin(np.arange(len(values)), [*bad.reasons]), None, values)
+            return to_times(values, time_format, config.timezone, False)
+    return None
+
+
 def _is_attribute(times: TimeColumn, sample: Sequence[SampledColumn]) -> bool:
     """Whether it is a date of the user or the item: by its name, or as each of them has one."""
     if names.is_attribute_time(times.name):
@@ -121,7 +146,8 @@ def _is_attribute(times: TimeColumn, sample: Sequence[SampledColumn]) -> bool:
 
 def _parse_configured(column: SampledColumn, config: DataConfig) -> TimeColumn:
     try:
-        instants = to_times(column.values, config.time_format, config.timezone, False)
+        if (instants := _read(column, config.time_format, config)) is None:
+            instants = to_times(column.values, config.time_format, config.timezone, False)
     except (ValueError, pa.ArrowException) as error:
         raise UserError(f"data.time, column {column.name}: {error}.") from None
     if np.all(instants < 0):

@@ -74,8 +74,9 @@ def read_labels(name: str, column: pa.Array, config: DataConfig, where: str) -> 
         if wrong.mean() > _MAX_INVALID or not words:
             example = '["VALUE"]'
             with suppress(ValueError):
-                to_numbers(column)
-                example = '">= 1"'
+                numbers = to_numbers(column)
+                least = 1 if np.nanmin(numbers) < 1 else np.nanquantile(numbers, 0.75)
+                example = f'">= {least:g}"'
             raise refusal(
                 f"holds {_describe_values(column)}",
                 "Say which values count as a click with data.positive, as in "

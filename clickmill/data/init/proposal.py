@@ -16,7 +16,13 @@ from clickmill.data.files.listing import fixed_folder
 from clickmill.data.init import leaks, names, roles
 from clickmill.data.init.aggregated import refuse_aggregated
 from clickmill.data.init.column import SampledColumn
-from clickmill.data.init.event_time import DAY, TimeColumn, choose_event_time, find_times
+from clickmill.data.init.event_time import (
+    DAY,
+    MOST_UNREAD,
+    TimeColumn,
+    choose_event_time,
+    find_times,
+)
 from clickmill.data.init.label import find_label, is_five_stars, read_labels
 from clickmill.data.init.raw_sample import RawSample
 from clickmill.data.init.roles import Guess
@@ -25,8 +31,6 @@ from clickmill.labels.binary import to_other_labels
 
 #: For each feature role, the key of ``[data]`` that lists its columns.
 FEATURES = {"dense": "numbers", "sparse": "categories", "multi-hot": "lists"}
-#: Up to this share of bad rows is left out. More are a fault of the log.
-MOST_BAD_SHARE = 0.01
 _MAX_SEGMENT_VALUES = 50
 #: A label with fewer rows of either class in the sample could not be measured.
 _MIN_CLASS_ROWS = 20
@@ -206,7 +210,7 @@ def _usable_time(
 ) -> TimeColumn | None:
     """Choose the event time. If a run could not read the likeliest one, add a warning instead."""
     time = choose_event_time([*times.values()], sample)
-    if time and time.missing <= MOST_BAD_SHARE / 2 and len(time.formats) == 1:
+    if time and time.missing <= MOST_UNREAD and len(time.formats) == 1:
         if time.is_relative and time.formats == ["s"]:
             warnings.append(
                 f"{time.name} is taken as seconds from a start of its own. If it has another unit, "

@@ -46,8 +46,10 @@ def find_list_separator(sample: list[SampledColumn], decimal: str) -> str:
     if any(names.declared_type(column.name) == "token_seq" for column in sample):
         return " "
     texts = [c for c in sample if c.share_of_numbers(decimal) < _NUMERIC and _may_be_list(c)]
-    found = (mark for mark in "|;,^ " if any(c.share(_list_pattern(mark)) > 0.1 for c in texts))
-    return next(found, "|")
+    found = (mark for mark in "|;,^" if any(c.share(_list_pattern(mark)) > 0.1 for c in texts))
+    # Some names look like such lists too, as "S21 5G" does.
+    has_spaces = any(c.share(_list_pattern(" ")) > max(0.1, 0.9 * c.share(" ")) for c in texts)
+    return next(found, " " if has_spaces else "|")
 
 
 def guess_role(column: SampledColumn, labels: np.ndarray, days: np.ndarray | None) -> Guess:

@@ -17,7 +17,7 @@ from clickmill.core.events import Events
 from clickmill.core.findings import Stopped
 from clickmill.data.files.listing import status
 from clickmill.data.init.limits import settle
-from clickmill.data.init.proposal import MOST_BAD_SHARE, Proposal
+from clickmill.data.init.proposal import Proposal
 from clickmill.data.quality.checked_days import days_of
 from clickmill.data.quality.data_checks import review
 from clickmill.data.quality.profiles import profiles_of
@@ -31,7 +31,8 @@ from clickmill.storage.store import Manifests, Spec, Store
 
 #: Of a larger log, only the newest files are tried.
 _MOST_BYTES = 2**29
-_MOST_BAD_ROWS = 50_000
+#: Up to this share of bad rows, and this many, are left out. More are a fault of the log.
+_MOST_BAD_SHARE, _MOST_BAD_ROWS = 0.01, 50_000
 #: Validation and test each need about this many rows of either class to measure a model.
 _CLASS_ROWS = 30
 _SPLIT_KEYS = {"split", "val_fraction", "test_fraction"}
@@ -74,7 +75,7 @@ class _Trial:
             with suppress(UserError):
                 folder = self._preprocess(self.recipe.changed("data", max_bad_rows=_MOST_BAD_ROWS))
                 found = Manifests({"preprocess": folder}).preprocess
-                if found.rejected <= MOST_BAD_SHARE * (found.rows + found.rejected):
+                if found.rejected <= _MOST_BAD_SHARE * (found.rows + found.rejected):
                     self.proposal.settings["max_bad_rows"] = found.rejected
                     left_out = f"data.max_bad_rows leaves out {found.rejected:,} bad row(s)."
                     self.proposal.warnings.append(f"{left_out} The first: {first}")

@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from clickmill.core.findings import Finding
-from clickmill.core.hashing import fingerprint, scramble
+from clickmill.core.hashing import fingerprint, permutation, scramble
 from clickmill.core.workers import executor
 from clickmill.data.shards.blocks import BLOCK_ROWS, Shards, copy_rows, to_rows
 from clickmill.data.shards.row_sets import RowSet, Selection, evenly_spaced
@@ -38,6 +38,7 @@ _LEAST_REPEATED_SHARE = 0.02
 _LEAST_AGREEMENT = 0.85
 _PROBES_PER_BLOCK = 128
 _FEWEST_REPEATS = 20
+_MOSTLY_DISTINCT = 0.9
 
 
 @dataclass(frozen=True)
@@ -56,7 +57,15 @@ class SketchedFile:
 
 def _row_hashes(rows: Rows) -> np.ndarray:
     """A 64-bit hash of each row's features."""
-    values = np.hstack([rows.dense.view(np.int32), rows.ids]).view(np.uint64)
+    return _hashes(_values(rows))
+
+
+def _values(rows: Rows) -> np.ndarray:
+    return np.hstack([rows.dense.view(np.int32), rows.ids]).view(np.uint64)
+
+
+def _hashes(values: np.ndarray) -> np.ndarray:
+    """Hash each row of a matrix, which is overwritten."""
     # Small values are spread over all bits first, so that differences do not cancel in the sum.
     values *= scramble(np.arange(values.shape[1]), "columns") | np.uint64(1)
     values ^= values >> np.uint64(32)
@@ -188,35 +197,55 @@ def repeated_share(manifests: Manifests) -> float:
     rare = int(clicks <= others)
     # Not the training split, which lacks the rows that a warm start has learnt before.
     learnt = Selection(features.trained_on)
-    probes = _probes(val.shards, learnt, rare, min(max(8 * root, 512), 4096))
-    if not len(probes):
+    probed = _probes(val.shards, learnt, rare, min(max(8 * root, 512), 4096))
+    if not len(probes := np.sort(_row_hashes(probed))):
         return 0.0
 
-    matches, agree, held_out = [], [], 0
+    matches, agree, held_out = [], [], []
     for split in (val, RowSet.of(manifests, "test")):
         for rows in _whole_blocks(split, min(max(root, 16), 1024)).batches(4 * BLOCK_ROWS):
             hashes = _row_hashes(rows)
             matched = probes[np.searchsorted(probes, hashes) % len(probes)] == hashes
             matches.append(hashes[matched])
             agree.append(rows.labels[matched] == rare)
-            held_out += int(np.count_nonzero(rows.labels == rare))
+            held_out.append(hashes[rows.labels == rare])
     distinct, group = np.unique(np.concatenate(matches), return_inverse=True)
     copies = np.count_nonzero(np.bincount(group, ~np.concatenate(agree)) == 0)
     if copies < max(_FEWEST_REPEATS, _LEAST_AGREEMENT * len(distinct)):
         return 0.0
-    share = copies / held_out * max(min(clicks, others) / len(probes), 1)
+    theirs = np.concatenate(held_out)
+    # Where a few popular items get most clicks, rows are alike by chance and in their label too.
+    if copies < 2 * len(np.intersect1d(_recombined(probed), theirs)):
+        return 0.0
+    share = copies / len(theirs) * max(min(clicks, others) / len(probes), 1)
     return min(share, 1.0) if share >= _LEAST_REPEATED_SHARE else 0.0
 
 
-def _probes(shards: Shards, learnt: Selection, label: int, most_blocks: int) -> np.ndarray:
-    """The sorted hashes of some learnt rows with this label, from all over the shards."""
-    blocks, hashes = evenly_spaced(np.arange(len(shards)), most_blocks), []
+def _probes(shards: Shards, learnt: Selection, label: int, most_blocks: int) -> Rows:
+    """Some learnt rows with this label, from all over the shards."""
+    blocks, parts = evenly_spaced(np.arange(len(shards)), most_blocks), []
     # The fewer blocks there are, the more rows each one gives.
     most = _PROBES_PER_BLOCK * most_blocks // len(blocks)
     for batch, picks in learnt.read(shards, blocks):
         picks = picks[batch[shards.schema.label].to_numpy()[picks] == label]
-        hashes.append(_row_hashes(to_rows(batch, shards.schema, evenly_spaced(picks, most))))
-    return np.sort(np.concatenate(hashes))
+        parts.append(to_rows(batch, shards.schema, evenly_spaced(picks, most)))
+    return Rows.concatenate(parts)
+
+
+def _recombined(rows: Rows) -> np.ndarray:
+    """The hashes of rows that are no copies: each has one row's user, say, and another's item.
+
+    The slot with the most values is shuffled, together with all that follow from it.
+    """
+    values = _values(rows)
+    distinct = values[np.unique(_row_hashes(rows), return_index=True)[1]]
+    key = max(distinct.T, key=lambda slot: len(np.unique(slot)))
+    _, first, ranks = np.unique(key, return_index=True, return_inverse=True)
+    # A slot that differs in nearly every row, such as a measurement, leaves nothing to chance.
+    if len(first) > _MOSTLY_DISTINCT * len(key) and values.shape[1] > 1:
+        return np.empty(0, np.uint64)
+    follows = (distinct == distinct[first[ranks]]).all(axis=0)
+    return _hashes(np.where(follows, values[permutation(len(values), "recombined")], values))
 
 
 def _whole_blocks(split: RowSet, full_blocks: int) -> RowSet:

@@ -15,7 +15,7 @@ from clickmill.operations.run import Outputs, Run
 from clickmill.storage.store import Manifests
 
 #: Part of the cache key. Raise it when the same rows would give other findings.
-_VERSION = 2
+_VERSION = 3
 _MOST_NAMED = 5
 
 

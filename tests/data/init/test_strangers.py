@@ -12,6 +12,7 @@ from clickmill.data.init import trial
 from clickmill.data.init.draft import draft_recipe
 from clickmill.data.init.given import given_settings
 from clickmill.data.quality.data_checks import review
+from clickmill.data.quality.repeats import repeated_share
 from clickmill.data.quality.strength import leaking_features
 from clickmill.data.sources.discovery import find_sources
 from clickmill.operations.recipes import load_recipe
@@ -54,8 +55,9 @@ class Log:
         manifests = Manifests.of(outputs)
         self.features = manifests.features
         self.strong = {name for name, *_ in leaking_features(manifests, "train")}
-        leaks = ["leak"] if self.strong - {*recipe.checks.trusted_columns} else []
-        return [each.subject for each in found.findings if each.effect != "note"] + leaks
+        held = ["leak"] if self.strong - {*recipe.checks.trusted_columns} else []
+        held += ["repeated held-out rows"] if repeated_share(manifests) else []
+        return [each.subject for each in found.findings if each.effect != "note"] + held
 
 
 @pytest.fixture
@@ -87,10 +89,20 @@ def test_the_item_stays_although_sampled_negatives_make_it_strong(log, random, n
     item = np.where(clicked, random.zipf(1.3, 9000) % 2500, random.integers(2500, size=9000))
     item = random.permutation(2500)[item]
     price, cost = random.random(2500)[item], clicked + random.random(9000)
-    data = log.save({name: item, "label": clicked * 1, "price": price, "cost": cost}).init()
-    assert (data.categories, data.numbers) == ([name], ["price"])
+    user = random.integers(300, size=9000)
+    columns = {name: item, "user": user, "price": price, "age": user % 50, "cost": cost}
+    data = log.save(columns | {"label": clicked * 1}).init()
+    assert (data.categories, data.numbers) == ([name, "user"], ["price", "age"])
     assert log.run() == []
     assert name in log.strong
+
+
+@pytest.mark.parametrize("copied", [[1], [0, 1]], ids=["clicks", "all rows"])
+def test_true_copies_of_users_and_items_still_hold_the_version(log, random, copied):
+    user, item = random.integers(500, size=(2, 6000))
+    frame = pd.DataFrame({"y": (random.random(6000) < 0.15) * 1, "user": user, "item": item})
+    log.save(pd.concat([frame, frame[frame.y.isin(copied)]]).sample(frac=1, random_state=0)).init()
+    assert log.run() == ["repeated held-out rows"]
 
 
 def test_an_item_that_only_clicks_have_is_a_leak(log, random):
@@ -214,6 +226,9 @@ def test_earlier_impressions_and_a_product_s_weight_are_features(log, random):
     frame["user_impressions_7d"] = 1 + random.poisson(5 + frame.clicked)
     data = log.save(frame).init()
     assert (data.numbers, data.weight) == ([*counts, "user_impressions_7d"], "sample_weight")
+    frame = shop(random, views=counts["views"], phone=["S21 5G", "Pixel 7", "Mi 9", "LG"] * 1000)
+    data = log.save(frame.rename(columns={"clicked": "clicks"})).init()
+    assert (data.numbers, data.lists) == (["views"], {})
 
 
 SIZES = {
@@ -270,7 +285,7 @@ def test_a_broken_day_stops_init_unless_it_is_old_or_accepted(log, random, in_bu
 
 def test_a_few_bad_rows_are_allowed_for_and_many_stop_init(log, random):
     frame = shop(random, at=over_days(random, [1] * 3, 4000)).astype("Int64")
-    frame.loc[:4, "clicked"] = frame.loc[7:8, "at"] = None
+    frame.loc[:4, "clicked"], frame.loc[7:8, "at"] = None, [None, 0]
     data = log.save(frame.assign(age=["unknown", *range(20, 59)] * 100)).init()
     assert (data.time, data.max_bad_rows, data.categories[-1]) == ("at", 7, "age")
     assert log.run() == []
