@@ -64,8 +64,8 @@ def describe_change(new: Magnitude, old: Magnitude) -> str:
 def is_in_another_unit(new: Magnitude, old: Magnitude) -> bool:
     """Whether the typical value has moved by a large factor, beyond drift and chance."""
     # The candidates of one request share their user's value, which may be any.
-    is_narrow = new["distinct"] < min(_FEWEST_DISTINCT, 0.6 * old["distinct"])
-    if is_narrow or old["values"] < _FEWEST_RECORDED:
+    fewest = min(2, old["distinct"]) if old["distinct"] < _FEW_DISTINCT else _FEWEST_DISTINCT
+    if new["distinct"] < fewest or old["values"] < _FEWEST_RECORDED:
         return False
     # A user's or an item's value repeats in all its rows, so each distinct value counts once. A
     # column of a few levels repeats them anyway, and if most of them occur, every row counts.
