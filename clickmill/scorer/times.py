@@ -29,7 +29,7 @@ _USUAL_FORMATS = (
     *(
         day + clock
         for day in ("%Y/%m/%d", "%m/%d/%Y", "%d/%m/%Y", "%d.%m.%Y")
-        for clock in ("", " %H:%M", " %H:%M:%S")
+        for clock in ("", " %H:%M", " %H:%M:%S", " %I:%M %p", " %I:%M:%S %p")
     ),
     "%d/%b/%Y:%H:%M:%S %z",
 )
