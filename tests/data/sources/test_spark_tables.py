@@ -11,7 +11,9 @@ import pyarrow.compute as pc
 import pytest
 
 from clickmill import storage
+from clickmill.config.data import DataConfig
 from clickmill.core.errors import NothingNew, UserError
+from clickmill.data.readers.reader import open_any
 from clickmill.data.sources.discovery import expand
 from clickmill.storage.store import Spec
 from tests.data.logs import preprocess, table_of
@@ -201,6 +203,14 @@ def test_a_folder_s_name_is_taken_as_it_is(tmp_path, name):
     SparkTable(tmp_path / "a b").append(days(0))
     (table := SparkTable(tmp_path / name)).append(days(1))
     assert expand([str(table.root)]) == [str(table.root / file) for file in table.files]
+
+
+def test_row_tracking_s_columns_are_not_offered_to_init(table):
+    table.append(rows := days(0))
+    table.optimize()
+    (path,) = expand([str(table.root)])
+    with open_any(path, path, DataConfig()) as log:
+        assert {*log.parser.schema.features} == {*rows.column_names}
 
 
 def test_a_vacuumed_file_is_named(nights):
