@@ -79,6 +79,7 @@ def _beside_catboost(runs: list[tuple[Recipe, Manifests]], theirs: np.ndarray) -
         for metric, found in changes.items():
             difference = comparison.difference(metric)
             assert difference is not None
+            assert difference.interval is not None
             found.append(difference.change)
             print(
                 f"Seed {recipe.seed}, {metric}: {difference.after:.4f} beside CatBoost's "

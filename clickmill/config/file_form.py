@@ -94,6 +94,13 @@ class FileForm(Section):
         columns = schema.as_parsed().to_json() | {"order": schema.features, "segment_values": None}
         return fingerprint([columns, self.model_dump(mode="json", include=keys)])
 
+    def non_defaults(self) -> dict[str, Any]:
+        settings = super().non_defaults()
+        # It only lets an ambiguous number pass, and gives the same rows as the default.
+        if (self.decimal, self.thousands) == (".", "none"):
+            del settings["thousands"]
+        return settings
+
     @model_validator(mode="after")
     def _marks_differ(self) -> Self:
         if self.thousands == self.decimal:

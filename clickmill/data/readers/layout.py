@@ -59,7 +59,7 @@ def find_layout(lines: list[str], config: FileForm, schema: Schema, file: str) -
     """The layout of a text file that begins with these lines."""
     layout = _with_header(lines, config, schema, file)
     layout = layout or _without_header(lines, config, schema, file)
-    if layout.separator != "\t":
+    if layout.separator != "\t" or _has_trailing_tab(lines[layout.top :]):
         return layout
     rows = [split_line(line, "\t", config) for line in filled_lines(lines[layout.top :], config)]
     return replace(layout, stripped=find_stripped(rows, layout.width))
@@ -113,7 +113,7 @@ def guess_names(lines: list[str], config: FileForm, file: str) -> tuple[list[str
         raise UserError(f"{file} has only one column. Name its separator: --set data.separator=…")
     rows = [split_line(line, separator, config) for line in lines]
     # Where trailing tabs were stripped, most rows may be narrower than the header.
-    may_be_short = separator == "\t" and all(row[-1] for row in rows if row[1:])
+    may_be_short = separator == "\t" and not _has_trailing_tab(lines[config.skip_lines :])
     for number, row in enumerate(rows[config.skip_lines :], config.skip_lines):
         if (len(row) == width or (may_be_short and len(row) > width)) and sum(map(bool, row)) > 1:
             names = [cell.strip() for cell in row]
@@ -230,6 +230,10 @@ def _without_header(lines: list[str], config: FileForm, schema: Schema, file: st
             )
     layout = locate_columns(fields, config, schema, file)
     return replace(layout, separator=separator, top=config.skip_lines).with_notices(*notices)
+
+
+def _has_trailing_tab(lines: Sequence[str]) -> bool:
+    return any(line.endswith(("\t", "\t\r")) for line in lines)
 
 
 def _shapes(lines: list[str], config: FileForm) -> Counter[tuple[str, int]]:

@@ -16,6 +16,7 @@ from clickmill.config.data import DataConfig
 from clickmill.config.file_form import FileForm
 from clickmill.core import urls
 from clickmill.core.errors import UserError
+from clickmill.data.files.delta import is_row_tracking
 from clickmill.data.files.listing import MULTI_HOT, Lister, is_array, is_named, matches, members
 from clickmill.data.files.partitions import partition_values
 from clickmill.data.files.unpacking import Content, Enough, head_of, unpacked
@@ -166,7 +167,7 @@ def _of_arrays(path: str, parser: Parser) -> Iterator[Log]:
 def _of_columns(table: Columnar, size: int, parser: Parser) -> Log:
     clock, is_unknown = parser.schema.clock, parser.schema.label == NO_LABEL
     if is_unknown:
-        parser = _with_all_columns(parser, table.names)
+        parser = _with_all_columns(parser, [n for n in table.names if not is_row_tracking(n)])
     names = [*table.names, *_added_to_table(table.names, parser)]
     layout = locate_columns(names, parser.config, parser.schema, parser.name)
     stored = {name: names[at] for name, at in layout.places.items() if at < len(table.names)}

@@ -71,9 +71,7 @@ class Stripped:
 
 
 def find_stripped(rows: Sequence[Sequence[str]], width: int) -> Stripped | None:
-    """Judge a file's first rows. None unless its trailing tabs were evidently stripped."""
-    if any(not row[-1] for row in rows):
-        return None
+    """Judge a file's first rows, of which none ends in a tab. None unless they were stripped."""
     rows = [row for row in rows if width / 2 < len(row) <= width]
     longest = max(map(len, rows), default=0)
     short = [row for row in rows if len(row) < longest]

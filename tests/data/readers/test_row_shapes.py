@@ -11,6 +11,7 @@ from clickmill.data.readers.reader import open_any, open_log
 from clickmill.data.sources.synthetic import write_criteo
 from clickmill.modeling.export.description import describe_inputs
 from clickmill.operations.recipes import load_recipe
+from clickmill.operations.run import known_fingerprints
 from tests.data.logs import line, read, rows_of, simple_hash, simple_number, simple_parser
 
 pytestmark = pytest.mark.usefixtures("small_pieces")
@@ -186,6 +187,12 @@ def test_evident_fractions_need_no_setting(tmp_path, separator, other):
     path = write(tmp_path / "day", rows, separator)
     assert read(path, numbers=["n"]) == [[1, float(other)], *[[0, 1.125]] * 999]
     assert sample(path)["ip"][0] == "10.200.100.101"
+
+
+def test_a_recipe_that_spells_out_the_decimal_point_is_the_same_recipe():
+    given = ([], ["data.decimal=."], ["data.decimal=,"])
+    unset, point, comma = (known_fingerprints(load_recipe(None, (), each)) for each in given)
+    assert unset == point != comma
 
 
 def test_points_among_whole_numbers_are_refused_with_tabs_too(tmp_path):
