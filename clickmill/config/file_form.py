@@ -2,7 +2,7 @@
 
 import codecs
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
@@ -45,6 +45,17 @@ def with_written_decimal(data: dict[str, Any]) -> dict[str, Any]:
     if "decimal" not in data:
         return data
     return {"thousands": "none" if data["decimal"] == "." else "auto"} | data
+
+
+def confirmations(data: Mapping[str, Any]) -> dict[str, Any]:
+    """The settings in ``[data]`` that only let ambiguous text pass, each with its default.
+
+    Where the default reads a file at all, it gives the same rows.
+    """
+    found: dict[str, Any] = {"escapes": None} if data["escapes"] is False else {}
+    if (data["decimal"], data["thousands"]) == (".", "none"):
+        found["thousands"] = "auto"
+    return found
 
 
 class FileForm(Section):
@@ -95,11 +106,8 @@ class FileForm(Section):
         return fingerprint([columns, self.model_dump(mode="json", include=keys)])
 
     def non_defaults(self) -> dict[str, Any]:
-        settings = super().non_defaults()
-        # It only lets an ambiguous number pass, and gives the same rows as the default.
-        if (self.decimal, self.thousands) == (".", "none"):
-            del settings["thousands"]
-        return settings
+        changed = super().non_defaults()
+        return {key: changed[key] for key in changed if key not in confirmations(self.keyed())}
 
     @model_validator(mode="after")
     def _marks_differ(self) -> Self:

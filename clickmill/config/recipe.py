@@ -32,6 +32,8 @@ from clickmill.config.train import PLANNED_SHARDINGS, TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.schema.columns import CRITEO, Schema
 
+#: The settings on columns that describe the files to score, beside ``FORM_KEYS``.
+_COLUMN_KEYS = ("list_separator", "label", "positive", "time_format", "optional_columns")
 BUILT_IN = Path(__file__).parents[1] / "recipes"
 
 
@@ -194,15 +196,7 @@ def is_uri(location: str) -> bool:
 
 def form_settings(settings: Sequence[str], *others: str) -> dict[str, Any]:
     """The ``[data]`` values in ``--set`` options. Only a file's form and ``others`` are allowed."""
-    keys = (
-        *FORM_KEYS,
-        "list_separator",
-        "label",
-        "positive",
-        "time_format",
-        "optional_columns",
-        *others,
-    )
+    keys = (*FORM_KEYS, *_COLUMN_KEYS, *others)
     allowed = [f"data.{key}" for key in keys]
     for setting in settings:
         if (key := setting.partition("=")[0].strip()) not in allowed:
@@ -221,14 +215,13 @@ def reading_config(schema: Schema, *forms: Mapping[str, Any]) -> DataConfig:
     if clock := schema.clock:
         values |= {"time": clock.column, "time_format": clock.format, "timezone": clock.timezone}
     for form in forms:
-        earlier, own = values.get("optional_columns", []), form.get("optional_columns", [])
-        values |= {
-            **form,
-            "optional_columns": [*earlier, *(own if isinstance(own, list) else [own])],
-        }
-    return parse_recipe(
-        {"data": values | ({} if clock else {"time_format": None})}, "the settings"
-    ).data
+        optional = values.get("optional_columns", [])
+        values |= form
+        if isinstance(own := form.get("optional_columns"), list):
+            values["optional_columns"] = [*optional, *own]
+    if not clock:
+        values.pop("time_format", None)
+    return parse_recipe({"data": values}, "the settings").data
 
 
 def _read(source: str) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from clickmill import storage
-from clickmill.config.file_form import label_meaning
+from clickmill.config.file_form import confirmations, label_meaning
 from clickmill.config.recipe import Recipe
 from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
@@ -113,6 +113,7 @@ class Index:
         A new ``[data]`` setting is among them, unless ``NOT_LEARNT`` or ``_ROW_SETTINGS`` names it.
         """
         data, schema = self.settings("data"), Schema.from_json(self.schema)
+        data |= confirmations(data)
         settings = {f"data.{key}": value for key, value in data.items()} | {
             "data.paths": self._partition_values(schema),
             "data.positive": label_meaning(data["positive"]),

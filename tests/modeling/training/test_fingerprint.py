@@ -244,6 +244,8 @@ ACCEPTED = [
         'data.positive=["Buy", "cart", "buy"]',
         ("data.label=action", 'data.positive=["cart", "buy"]'),
     ),
+    Change("data.decimal=."),
+    Change("data.escapes=false"),
     Change("data.group=user"),
     Change('data.segments=["city"]'),
     Change('data.optional_columns=["price", "dwell"]', WEIGHTED),
