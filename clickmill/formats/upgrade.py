@@ -113,10 +113,9 @@ def logged_metrics(logged: Mapping[str, float]) -> dict[str, float]:
 
 
 def series_point(record: Record) -> Record:
-    """A day of the champion's series. Without its clicks, its standard error cannot be trusted."""
+    """A day of the champion's series, with its other labels' metrics."""
     labels = {name: metrics(own) for name, own in record.get("labels", {}).items()}
-    stderr = None if record.get("clicks") is None else record["auc_stderr"]
-    return record | {"auc_stderr": stderr, "labels": labels}
+    return record | {"labels": labels}
 
 
 def checkpoint_index(record: Record) -> Record:

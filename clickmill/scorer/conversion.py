@@ -17,12 +17,25 @@ from .id_rules import ID_RULES
 from .kinds.kind import Feature, FeatureKind, ValueForm
 from .names import Names
 from .times import needed_traits, refuse_midnights, stored_format, to_calendar, to_times
-from .values import BadValues, as_written, decoded, from_values, is_text, without_setting
+from .values import (
+    BadValues,
+    as_written,
+    decoded,
+    from_values,
+    grouped_number,
+    is_text,
+    refuse_rows,
+    without_setting,
+)
 
 #: Up to so many rows of an Arrow or pandas table are quicker to convert as Python's values.
 _FEW_ROWS = 256
 #: Beyond so many of Python's values in a column, Arrow's kernels are the quicker.
 _MANY_ROWS = 2048
+_AMBIGUOUS = (
+    "text such as 1.234 is ambiguous, as the model's logs have decimal commas. Give a number, or "
+    "write it without the point"
+)
 _SIMPLE_TYPES = {
     *(pa.null(), pa.bool_(), pa.string(), pa.large_string(), pa.float32(), pa.float64()),
     *(pa.int8(), pa.int16(), pa.int32(), pa.int64(), pa.uint8(), pa.uint16(), pa.uint64()),
@@ -87,6 +100,7 @@ class Converter:
         self.layout, files = FeatureLayout.from_inputs(inputs), inputs["files"]
         self._form = ValueForm(ID_RULES[inputs["ids"]["hash"]], ".", files["list_separator"])
         self._decimal_commas = files.get("decimal") == ","
+        self._points_may_group = files.get("thousands") != "none"
         self._clock = inputs["ids"].get("clock", {})
         derived = self._clock.get("columns", {})
         time = [self._clock["column"]] if self._clock else []
@@ -137,7 +151,7 @@ class Converter:
         times = to_times(column, stored_format(clock), zone, required=False, traits=traits)
         # One request's candidates share a time, and that may really be midnight.
         if (times != times[:1]).any():
-            refuse_midnights(times, zone, traits)
+            refuse_midnights(column, times, zone, traits)
         return times
 
     def _fill_at_once(
@@ -168,7 +182,11 @@ class Converter:
             feature.kind.check(column, self._form)
         is_number = feature.kind.tensor == "dense" and not feature.kind.is_list
         if self._decimal_commas and is_number and is_text(column := decoded(column)):
-            column = pc.replace_substring(as_written(column), ",", ".")
+            text = as_written(column)
+            if self._points_may_group:
+                grouped = pc.match_substring_regex(text, rf"^\s*[-+]?{grouped_number('.')}\s*$")
+                refuse_rows(grouped.to_numpy(zero_copy_only=False), _AMBIGUOUS)
+            column = pc.replace_substring(text, ",", ".")
         return feature.kind.convert(column, feature, self._form)
 
 

@@ -25,6 +25,7 @@ from .values import (
     refuse_values,
     to_text,
 )
+from .vectors import FLOATS_ARE_NO_IDS, are_printed_floats
 
 _HEX_ID = re.compile(r"[0-9a-fA-F]{8}")
 #: The value of each byte that is a hex digit, and 255 for any other.
@@ -70,7 +71,8 @@ def to_hashed_ids(column: pa.Array) -> np.ndarray:
     refuse_values(indices, dict.fromkeys(too_long, f"an id has over {MAX_ID_BYTES:,} bytes"))
     if not pa.types.is_integer(column.type):
         text, reasons = usual_spelling(_trimmed(text))
-        refuse_values(indices, reasons)
+        vectors = np.flatnonzero(are_printed_floats(text, None)).tolist()
+        refuse_values(indices, reasons | dict.fromkeys(vectors, FLOATS_ARE_NO_IDS))
     return _hash(text, NO_ID)[indices]
 
 

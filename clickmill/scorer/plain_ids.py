@@ -13,11 +13,13 @@ import numpy as np
 
 from .spelling import MAY_BE_RESPELT
 from .values import normalized
+from .vectors import FEWEST_IN_ONE_ID, printed_numbers
 
 FNV_START, FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 _WORDS = {"nan": "", "null": "", "true": "true", "false": "false"}
 _LOWER_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\n"
-_NEEDS_A_LOOK = re.compile(rf"\n(?!{_LOWER_UUID})(?:{MAY_BE_RESPELT})(?=\n)")
+_UNUSUAL = f"{MAY_BE_RESPELT}|{printed_numbers(FEWEST_IN_ONE_ID)}"
+_NEEDS_A_LOOK = re.compile(rf"\n(?!{_LOWER_UUID})(?:{_UNUSUAL})(?=\n)")
 #: Text with none of these is not respelt.
 _PUNCTUATION = re.compile(r"""[-+.,:'"]""")
 _LONGEST_ID = 128

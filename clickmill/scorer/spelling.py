@@ -16,6 +16,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from .vectors import FLOATS_ARE_NO_IDS, are_floats
+
 # A point or a sign tells an exponent from hex digits, such as 12e45678.
 _EXPONENT = r"-?(?:0|[1-9][0-9]*)(?:[.,][0-9]*[eE][+-]?|[eE][+-])[0-9]{1,3}"
 _LONG_WHOLE = r"-?[1-9][0-9]{15,300}\.0+"
@@ -26,17 +28,7 @@ _MOMENT = (
 _UUID = r"[0-9a-fA-F]{8}(?:-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _PRINTED_BYTES = rf"\\x(?:[0-9a-fA-F]{{2}})+|b(?:{_QUOTED})"
-#: A float as any library prints it in a list, and what it puts between two.
-_FLOAT = r"(?:np\.float[0-9]*\()?[-+]?(?:[0-9]+(?:\.[0-9]*)?|\.[0-9]+)(?:[eE][-+]?[0-9]+)?\)?"
-_BETWEEN = r"[ \t,;|]+"
-#: Three numbers or more, so that a bin such as [0.5, 1.5] stays an id.
-_VECTOR = rf"[\[{{] *{_FLOAT}(?:{_BETWEEN}{_FLOAT}){{2,}} *[\]}}]"
-_FRACTION = r"\.[0-9]*[1-9][0-9]*(?:[^0-9eE]|$|[eE]\+?00)|[1-9][0-9.]*[eE]-[0-9]"
-FLOATS_ARE_NO_IDS = (
-    "a list of floats is a vector, and cannot be ids. Leave the column out, or give each place a "
-    'dense column; write ids that look like floats as text, as in ["7.5", "8"]'
-)
-_BY_HAND = rf"{_EXPONENT}|{_LONG_WHOLE}|{_MOMENT}|{_PRINTED_BYTES}|{_VECTOR}"
+_BY_HAND = rf"{_EXPONENT}|{_LONG_WHOLE}|{_MOMENT}|{_PRINTED_BYTES}"
 #: ``usual_spelling`` leaves any other text as it is.
 MAY_BE_RESPELT = rf"{_BY_HAND}|{_UUID}|[-0-9:]+\.[0-9]*0"
 _ZEROS_AT_END = (
@@ -82,8 +74,6 @@ def usual_spelling(text: pa.Array) -> tuple[pa.Array, dict[int, str]]:
         text = pc.replace_substring_regex(text, pattern, kept)
     advice = "has lost digits on its way through a float; export ids as integers or text"
     wrong = {n: f"{v[:40]} {advice}" for n, v in numbers.items() if _has_lost_digits(v)}
-    vectors = (n for n, v in values.items() if v[0] in "[{" and re.search(_FRACTION, v))
-    wrong |= dict.fromkeys(vectors, FLOATS_ARE_NO_IDS)
     return pc.if_else(_matches(text, _UUID), pc.ascii_lower(text), text), wrong
 
 
@@ -98,27 +88,6 @@ def is_rounded(text: str, enough: int | None = None) -> bool:
     if "+" not in text or not number or (shown <= 2 and needed <= _SPREADSHEET_EXPONENT):
         return False
     return shown < min(needed, enough or needed)
-
-
-def are_printed_floats(text: pa.Array, separator: str) -> np.ndarray:
-    """Which values are lists of bare numbers with a fraction among them, as vectors are printed."""
-    if not may_hold(text, ".", "e-", "E-"):
-        return np.zeros(len(text), bool)
-    item = rf"(?:{_FLOAT}|(?i:nan|null|none|-?inf))"
-    marks = "".join(f"\\x{{{ord(mark):x}}}" for mark in separator)
-    more = rf"(?:[\s,;|\x02{marks}]+{item})"
-    enclosed = rf"(?:\w+\()?(?:[\[{{(]|\w+\()\s*{item}{more}*[\s,]*[\]}})](?:,[^\[\]]*)?\)?\s*"
-    found = pc.and_(
-        pc.match_substring_regex(text, _FRACTION),
-        _matches(text, rf"\s*(?:{enclosed}|{item}{more}+\s*)"),
-    )
-    return found.to_numpy(zero_copy_only=False)
-
-
-def may_hold(text: pa.Array, *marks: str) -> bool:
-    """Whether any mark is in the values' bytes, taken as one. Far quicker than a search of each."""
-    content = bytes(text.buffers()[2] or b"")
-    return any(mark[-1].encode() in content and mark.encode() in content for mark in marks)
 
 
 def plain_number(text: str) -> str:
@@ -146,12 +115,13 @@ def text_of_value(value: object, may_be_list: bool) -> str:
     if isinstance(value, list | tuple | np.ndarray):
         if not may_be_list:
             raise ValueError("it holds a list, where a single value is expected")
-        if any(map(_is_fraction, value)):
+        if are_floats(value):
             raise ValueError(FLOATS_ARE_NO_IDS)
         return json.dumps([text_of_value(item, False) for item in value])
     if isinstance(value, bytes):
         return _spell_bytes(value)
-    text = str(value)
+    # Python's 1.7e+18 would look rounded.
+    text = f"{value:.1f}" if type(value) is float and abs(value) >= 1e16 else str(value)
     return "" if text in ("None", "<NA>", "NaT") and not isinstance(value, str) else text
 
 
@@ -200,10 +170,6 @@ def parse_bracketed_list(text: str, separator: str) -> list[str]:
 
 def _matches(text: pa.Array, pattern: str) -> pa.Array:
     return pc.match_substring_regex(text, f"^(?:{pattern})$")
-
-
-def _is_fraction(value: object) -> bool:
-    return isinstance(value, float | np.floating) and np.isfinite(value) and value % 1 != 0
 
 
 def _has_lost_digits(text: str) -> bool:

@@ -15,16 +15,18 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from .spelling import is_rounded, may_hold
-from .values import MISSING
+from .spelling import is_rounded
+from .values import NO_NUMBER
+from .vectors import may_hold
 
 NANOSECONDS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
 #: Unix seconds from 1990 to 2100. No number is in that range in two units.
 PLAUSIBLE_SECONDS = (631_152_000, 4_102_444_800)
 YEAR_2200 = 7_258_118_400
 _EPOCH = datetime(1970, 1, 1)
-_SECONDS_DIGITS = 10
-_NO_TIME = pa.array([*MISSING, "nat"])
+#: Spreadsheets, C and R print six or seven digits of a float. Eight place a time within a minute.
+_ENOUGH_DIGITS = 8
+_NO_TIME = pa.array([*NO_NUMBER, "nat"])
 #: Up to so many distinct values are quicker to parse in Python than in Arrow.
 _FEW_VALUES = 64
 
@@ -63,7 +65,7 @@ _ARROW_SPELLINGS = (
     (_CLOCK, pa.timestamp("ns"), Form.LOCAL),
     (_CLOCK + r"(?:Z| UTC| ?[-+]00(?::?00)?)", pa.timestamp("ns", "UTC"), Form.UTC),
     (_CLOCK + r" ?[-+](?:0[1-9]|1[0-9])(?::?[0-5][0-9])?", pa.timestamp("ns", "UTC"), Form.OFFSET),
-    (r"[0-9]+\.[0-9]+(?:E[0-9]{1,2})?|[0-9]\.[0-9]{9,}[eE]\+[0-9]{2}", pa.float64(), None),
+    (r"[0-9]+\.[0-9]+(?:E[0-9]{1,2})?|[0-9]\.[0-9]{7,}[eE]\+[0-9]{2}", pa.float64(), None),
     (_DAY, pa.timestamp("ns"), Form.DATE),
 )
 #: Arrow reads no space before an offset.
@@ -143,7 +145,7 @@ def read_text(column: pa.Array, spelling: TimeFormat) -> Readings:
             times[place], forms[place] = _read_one(value, spelling)
         elif value.isdigit() and len(value) < 20 and int(value) < 2**63:
             numbers[int][place] = int(value)
-        elif is_rounded(value, _SECONDS_DIGITS):
+        elif is_rounded(value, _ENOUGH_DIGITS):
             forms[place] = Form.ROUNDED
         else:
             numbers[float][place] = float(value.replace(",", "."))

@@ -37,8 +37,12 @@ _SECOND = 10**6
 _HOUR = 3600 * _SECOND
 #: A spreadsheet keeps six digits of a Unix time, and so rounds it to this.
 _SIX_DIGITS = 10**4 * _SECOND
-#: So many rows that all lack a time of day are no accident, in a log that has seconds.
+#: So many rows that all lack a time of day are no accident, in a log that has minutes.
 MANY_ROWS = 20
+QUARTER_HOUR = _HOUR // 4
+#: R writes midnight as a date, so up to this share of dates among whole times has lost nothing.
+_FEW_DATES = 0.1
+_WRITTEN_MIDNIGHT = r"[0-9][T ]0?0:00(:00(\.0+)?)?($|[^:.0-9])"
 
 
 class Trait(StrEnum):
@@ -50,7 +54,8 @@ class Trait(StrEnum):
     NO_OFFSET = "no offset"
     DATE = "date"
     HOUR = "hour"
-    SECOND = "second"
+    #: A time that is on no quarter of an hour, as every midnight is.
+    MINUTE = "minute"
     #: A year from 1990 on, or one before it, as on a clock that begins with the log.
     MODERN = "modern"
     EARLY = "early"
@@ -112,43 +117,42 @@ def traits_of(
     spelling, seen = TimeFormat.of(time_format), {*np.flatnonzero(np.bincount(forms)).tolist()}
     on_wall = bool(seen & {Form.LOCAL, Form.DATE})
     in_utc = Form.UTC in seen or (on_wall and spelling.zone == "UTC")
-    has_hours = spelling.has_hours and has_times_of_day(times, timezone)
+    has_hours = spelling.has_hours and _has_times_of_day(times, timezone)
     is_modern = times >= PLAUSIBLE_SECONDS[0] * _SECOND
     found = {
         Trait.OFFSET: spelling.has_offsets
         and (Form.OFFSET in seen or (in_utc and timezone != "UTC")),
         Trait.NO_OFFSET: on_wall and not spelling.zone,
-        Trait.DATE: Form.DATE in seen,
+        Trait.DATE: np.count_nonzero(forms == Form.DATE) > _FEW_DATES * len(forms),
         Trait.HOUR: has_hours,
-        Trait.SECOND: has_hours and (times % (60 * _SECOND)).any(),
+        Trait.MINUTE: has_hours and (times % QUARTER_HOUR).any(),
         Trait.MODERN: is_modern.any(),
         Trait.EARLY: not is_modern.all(),
     }
     return {trait for trait, is_there in found.items() if is_there}
 
 
-def has_times_of_day(times: np.ndarray, timezone: str) -> bool:
-    """Whether these instants are more than midnights, here or in UTC, or than rounded numbers."""
-    if not (times % _SIX_DIGITS).any() or not (times % (24 * _HOUR)).any():
-        return False
-    return bool(
-        (times % (60 * _SECOND)).any() or (_wall_clock(times, timezone) % (24 * _HOUR)).any()
-    )
-
-
-def refuse_midnights(times: np.ndarray, timezone: str, traits: Collection[str]) -> None:
-    """Raise if many times were all cut to their day, or rounded, and training's had seconds."""
+def refuse_midnights(
+    column: pa.Array, times: np.ndarray, timezone: str, traits: Collection[str]
+) -> None:
+    """Raise if a column's many times were all cut to their day, or rounded, unlike training's."""
     times = times[times >= 0]
-    if Trait.SECOND in traits and len(times) >= MANY_ROWS and not has_times_of_day(times, timezone):
+    if Trait.MINUTE not in traits or len(times) < MANY_ROWS:
+        return
+    is_cut = not _has_times_of_day(times, timezone)
+    if not (is_cut or (times % QUARTER_HOUR).any()):  # At their own offset, they may be midnights.
+        written = pc.match_substring_regex(decoded(column).cast(pa.string()), _WRITTEN_MIDNIGHT)
+        is_cut = written.true_count == len(times)
+    if is_cut:
         raise ValueError(
-            "every time is at midnight or is rounded, where training's had hours, minutes and "
-            "seconds. Give each row its whole time; if midnight is meant, write 00:00:01"
+            "every time is at midnight or is rounded, where training's had hours and minutes. Give "
+            "each row its whole time; if midnight is meant, write 00:01"
         )
 
 
 def needed_traits(traits: Collection[str], calendar: Collection[str]) -> set[str]:
     """The traits that a model's scores depend on. A weekday needs no time of day."""
-    return {*traits} - (set() if "hour" in calendar else {Trait.HOUR, Trait.SECOND})
+    return {*traits} - (set() if "hour" in calendar else {Trait.HOUR, Trait.MINUTE})
 
 
 def stored_format(clock: Mapping[str, Any]) -> str | None:
@@ -221,6 +225,13 @@ def _read_timestamps(column: pa.Array) -> Readings:
     forms[forms == Form.UNREADABLE] = Form.IMPLAUSIBLE
     forms[forms == Form.UTC] = form
     return times, forms
+
+
+def _has_times_of_day(times: np.ndarray, timezone: str) -> bool:
+    """Whether these instants are more than midnights, here or in UTC, or than rounded numbers."""
+    if not (times % _SIX_DIGITS).any() or not (times % (24 * _HOUR)).any():
+        return False
+    return bool((times % QUARTER_HOUR).any() or (_wall_clock(times, timezone) % (24 * _HOUR)).any())
 
 
 def _wall_clock(times: np.ndarray, timezone: str) -> np.ndarray:

@@ -44,6 +44,12 @@ def parse_number(text: str, decimal: str = ".") -> float:
     return float(word)
 
 
+def grouped_number(mark: str) -> str:
+    """The pattern of a number in which a point or a comma may stand between thousands."""
+    decimal = "," if mark == "." else "."
+    return rf"[1-9][0-9]{{0,2}}(?:[{mark}][0-9]{{3}})+(?:[{decimal}][0-9]+)?"
+
+
 def with_setting(message: str, setting: str) -> str:
     """A message, with the setting that is another way out for a command that reads files."""
     return f"{message}{_ELSE_SET}{setting}"

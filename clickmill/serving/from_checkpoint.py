@@ -57,7 +57,10 @@ def export_again(
     chosen.export.require_packages()
     checkpoint = Checkpoint.open(folder)
     logs, rows = _open_logs(checkpoint, files, given, events), None
-    recipe = chosen.model_copy(update={"data": logs.config, "model": checkpoint.config})
+    # What these files may lack, the model's callers may not.
+    optional = checkpoint.index.settings("data")["optional_columns"]
+    data = logs.config.model_copy(update={"optional_columns": optional})
+    recipe = chosen.model_copy(update={"data": data, "model": checkpoint.config})
     if files:
         # A first reading finds any bad row before the work begins, and gives the warnings once.
         count = sum(map(len, logs.rows(events)))

@@ -78,6 +78,24 @@ def json_keys(result):
     return {path: sorted(types) for path, types in found.items() if path}
 
 
+def without_interval(value, path=""):
+    """The breaks that are meant: under 20 clicks, non-clicks or groups give no interval."""
+    if isinstance(value, list):
+        for inner in value:
+            yield from without_interval(inner, f"{path}[]")
+    elif isinstance(value, dict):
+        for key, inner in value.items():
+            yield from without_interval(inner, f"{path}.{key}".lstrip("."))
+        if value.keys() >= {"rows", "clicks", "auc_stderr"}:
+            few_clicks = min(value["clicks"], value["rows"] - value["clicks"]) < 20
+            names = ["auc", "logloss", "normalized_entropy", "calibration"] if few_clicks else []
+            for name in names + (
+                ["group_auc"] if few_clicks or value.get("groups", 0) < 20 else []
+            ):
+                yield f"{path}.{name}_stderr has lost number"
+                yield from (f"{path}.intervals.{name}{end} is gone" for end in ("", "[]"))
+
+
 def breaks(then, now, place=""):
     """What worked then and would not now, in words."""
     if isinstance(then, list) and isinstance(now, list):

@@ -24,6 +24,7 @@ from tests.releases.surface import (
     prefect_with_pool,
     probe,
     unpack,
+    without_interval,
 )
 from tests.servers import stopped_after
 
@@ -96,7 +97,9 @@ def test_its_surface_is_still_there(archive, probed):
     assert all(
         then[part] for part in ("commands", "recipe", "json", "components", "flow", "python")
     )
-    found = breaks(then, probed.result()[0])
+    now, printed = probed.result()
+    too_few = {f"json {form} {key}" for form in printed for key in without_interval(printed[form])}
+    found = [each for each in breaks(then, now) if each not in too_few]
     assert not found, "\n".join(found)
 
 

@@ -136,6 +136,16 @@ def test_a_request_s_list_of_floats_is_refused(cells):
         assert "a list of floats is a vector" in outcome(RULES[0], table)
 
 
+def test_text_for_a_model_of_decimal_commas_is_read_by_itself_or_refused():
+    ids = {"hash": RULES[0], "width": 0, "columns": [], "lists": []}
+    files = {"list_separator": None, "decimal": ",", "thousands": "."}
+    arrays = Converter({"ids": ids, "dense": {"columns": ["x"]}, "files": files}).arrays
+    assert arrays({"x": ["1,5", "2.5", "1250"]})[0].ravel().tolist() == [1.5, 2.5, 1250]
+    for text in ("12.500", "1.234,5"):
+        with pytest.raises(BadInput, match=r"ambiguous.*row 2"):
+            arrays({"x": ["1,5", text]})
+
+
 def test_a_caller_is_advised_no_setting():
     for table in ({"x": ["1,5"]}, {"first": ["a,b"]}):
         assert "data." not in (message := outcome(RULES[0], table))

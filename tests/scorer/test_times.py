@@ -11,12 +11,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from clickmill.scorer.times import Trait, read_times, stored_format, to_times, traits_of
-from clickmill.scorer.values import BadValues
+from clickmill.scorer.values import BadValues, from_values
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 MOMENT = datetime(2030, 2, 5, 0, 5, 55, tzinfo=UTC)
 ZONES = ("UTC", "Asia/Shanghai", "America/Los_Angeles", "Asia/Kolkata")
-ZONED = (Trait.OFFSET, Trait.HOUR, Trait.SECOND, Trait.MODERN)
+ZONED = (Trait.OFFSET, Trait.HOUR, Trait.MINUTE, Trait.MODERN)
 SEEDED = settings(max_examples=60, derandomize=True, deadline=None, database=None)
 #: Enough other values of each spelling for Arrow to parse them, and not Python.
 CROWD = [
@@ -148,6 +148,11 @@ def test_a_format_says_where_a_time_without_an_offset_is(time_format, text):
     assert outcome(pa.array([text]), time_format, "Asia/Shanghai", traits=ZONED) == micros(MOMENT)
 
 
+def test_the_shortest_text_of_a_float_is_read_down_to_eight_digits():
+    assert outcome(pa.array(["1.8964801e+12"])) == 1_896_480_100 * 10**6
+    assert outcome(from_values([1.89648e18, "2030-02-05"], False)) == 1_896_480_000 * 10**6
+
+
 def test_a_stored_model_without_traits_keeps_the_hours_that_it_learnt():
     clock = {"format": "%Y-%m-%dT%H:%M:%SZ", "timezone": "Asia/Shanghai"}
     text = pa.array(["2030-02-05T08:05:55Z"])
@@ -165,10 +170,10 @@ def test_a_clock_that_begins_with_the_log_needs_a_unit_and_a_model_that_knows_it
 @pytest.mark.parametrize(
     ("value", "zone", "traits"),
     [
-        (MOMENT, "UTC", {"hour", "second"}),
-        (MOMENT, "Asia/Shanghai", {"offset", "hour", "second"}),
-        (micros(MOMENT), "Asia/Shanghai", {"offset", "hour", "second"}),
-        (f"{MOMENT.astimezone(timezone(timedelta(hours=8)))}", "UTC", {"offset", "hour", "second"}),
+        (MOMENT, "UTC", {"hour", "minute"}),
+        (MOMENT, "Asia/Shanghai", {"offset", "hour", "minute"}),
+        (micros(MOMENT), "Asia/Shanghai", {"offset", "hour", "minute"}),
+        (f"{MOMENT.astimezone(timezone(timedelta(hours=8)))}", "UTC", {"offset", "hour", "minute"}),
         ("2030-02-05 07:00", "Asia/Shanghai", {"no offset", "hour"}),
         ("2030-02-05 00:00:00", "Asia/Shanghai", {"no offset"}),
         (date(2030, 2, 5), "Asia/Shanghai", {"no offset", "date"}),
@@ -181,7 +186,7 @@ def test_the_traits_of_training_times(value, zone, traits):
 
 def test_missing_times_are_minus_one_unless_they_are_required():
     for column in (
-        pa.array(["", "NaT", None, "\\N"]),
+        pa.array(["", "NaT", None, "\\N", "\\\\N", "NA"]),
         pa.array([np.nan]),
         pa.nulls(1, pa.date32()),
     ):

@@ -13,6 +13,7 @@ from hypothesis import strategies as st
 from clickmill.labels.binary import to_labels
 from clickmill.scorer.id_rules import ID_RULES, to_hashed_ids, to_verbatim_ids
 from clickmill.scorer.kinds.multi_hot import holds_floats, other_separator, to_id_lists
+from clickmill.scorer.plain_ids import plain_hashed_ids
 from clickmill.scorer.values import BadValues, to_numbers
 from tests.data.logs import simple_hash
 
@@ -144,6 +145,10 @@ def test_a_rounded_id_is_refused_beside_whole_ones(text):
     assert [*raised.value.reasons] == [1]
 
 
+PRINTED_VECTORS = (
+    *("0,94|-1,39|0,37", "0.9|-1.3|0.3|", "0.9\x02-1.3\x02\\N\x021", "(8,[0,1],[0.9,-1.3])"),
+    *("[5.708500000000000e+01,\n1.25e+01,1e+01]", str(np.arange(32) / 7), "tensor([1., .5, 2.])"),
+)
 VECTOR = np.array([0.25, -1.5, 3.0, 1e-5], np.float32)
 
 
@@ -153,6 +158,7 @@ VECTOR = np.array([0.25, -1.5, 3.0, 1e-5], np.float32)
         *typed(VECTOR.tolist(), pa.list_(pa.float32()), pa.list_(pa.float64(), 4)),
         pa.LargeListArray.from_arrays([0, 4], pa.array(VECTOR.astype(np.float16))),
         pa.array([[Decimal("0.5")]]),
+        *(pa.array([text]) for text in PRINTED_VECTORS),
         *(pa.array([spell(VECTOR)]) for spell in (str, repr, lambda v: str([*v]))),
         *(pa.array([mark.join(map(str, VECTOR))]) for mark in "|, \x02"),
         *map(pa.array, (["{0.5,1}"], ["WrappedArray(0.5, NaN)"], ["[1e-05, 2e-07]"], ["(.5, 2.)"])),
@@ -168,10 +174,24 @@ def test_a_printed_vector_is_no_single_id_but_a_bin_is():
     with pytest.raises(BadValues, match="a list of floats is a vector") as raised:
         to_hashed_ids(pa.array(["[0.5, 1.5]", str(VECTOR), "[1, 2, 3]", "{0.1,0.2,0.3}"]))
     assert [*raised.value.reasons] == [1, 3]
+    for text in PRINTED_VECTORS:
+        assert plain_hashed_ids([text]) is None
+        assert outcome(to_hashed_ids, [text]) is None, text
 
 
 @pytest.mark.parametrize(
-    "value", [[7.0, 8.0], ["7.5", "8"], '["7.5", "8"]', "7.5", "7.0|8.0", "v1.2|1.3", "1.5E3|7"]
+    "value",
+    [
+        [7.0, 8.0],
+        ["7.5", "8"],
+        '["7.5", "8"]',
+        "7.5",
+        "7.0|8.0",
+        "v1.2|1.3",
+        "1,2|3,4",
+        "10.0.0.1|10.0.0.2",
+        "1.5E3|7",
+    ],
 )
 def test_whole_floats_and_text_stay_ids(value):
     assert not holds_floats(pa.array([value]))
@@ -267,8 +287,9 @@ def test_structs_and_maps_are_refused_by_their_type(kind):
         (["a, b"], None, ","),
         (["12 57 9"], "|", " "),
         ([f"red {'x' * size}" for size in range(1, 30)], None, " "),
-        (["red", "eco", "red eco"], None, " "),
-        (["[red eco]", "[eco red]"], None, " "),
+        (["red", "eco", "red eco", "eco red"] * 5, None, " "),
+        (["red", "wine", "red wine"] * 9, None, None),
+        (["[red eco]", "[eco red]"] * 10, None, " "),
         (["[u12 u13]"], "|", " "),
         (["[7 8]"], None, None),
         (["[New York]", "[Paris, Lyon]"], None, None),

@@ -51,6 +51,7 @@ LOST = {
     "offset": (each(lambda time: time.replace(tzinfo=None)), "offset"),
     "date": (each(datetime.date), "hours"),
     "midnight": (each(lambda time: time.replace(hour=0, minute=0, second=0)), "hours"),
+    "midnight elsewhere": (each(lambda time: f"{time.date()} 00:00:00 -0800"), "hours"),
     "unit": (typed(pa.timestamp("ns", "UTC")), "not from 1990 to 2100"),
     "digits": (lambda ms: pa.array(map("{:.5E}".format, ms)), "lost digits"),
     "rounded": (lambda ms: pa.array(ms.round(-7)), "hours"),
@@ -174,7 +175,9 @@ def test_every_command_takes_the_advised_format(model, expected, tmp_path, patte
     assert scores(model, path, *settings) == expected
     assert evaluate_files(checkpoint, [str(path)], Events(), settings)["rows"] == len(NEW)
     if setting == "UTC":
+        settings.append('data.optional_columns=["item"]')
         export_again(checkpoint, str(tmp_path / "again"), [str(path)], Events(), settings)
+        assert "item" in clickmill.load(str(tmp_path / "again")).required_columns
         with pytest.raises(ValueError, match="has no offset"):
             clickmill.load(str(tmp_path / "again")).predict(table)
 
@@ -212,6 +215,21 @@ def test_a_night_whose_times_are_lost_stops_the_run_and_is_named(tmp_path, loss)
 def test_last_days_drops_no_night_that_is_years_before_its_path(tmp_path, spell, settings):
     with pytest.raises(UserError, match=r"2030-02-04\.parquet.*far before"):
         parse(tmp_path, spell, *settings)
+
+
+def test_a_cut_day_is_found_inside_a_file_of_minutes_but_one_midnight_is_no_loss(tmp_path):
+    def preprocess(last_rows):
+        texts = each(lambda time: f"{time.astimezone(ZoneInfo(ZONE)):%Y-%m-%d %H:%M}")
+        times = texts(ROWS["at"].to_numpy()).to_pylist()
+        rows = ROWS.set_column(1, "at", [times[: -len(last_rows)] + last_rows])
+        outputs = run_stages(
+            tmp_path, write(tmp_path / "logs", all=rows), *COLUMNS, until="preprocess"
+        )
+        return Manifests.of(outputs).preprocess.rows
+
+    assert preprocess(["2030-02-04"]) == preprocess(["2030-02-05 00:00"] * 25) == len(ROWS)
+    with pytest.raises(UserError, match="have lost their hours"):
+        preprocess(["2030-02-04 00:00"] * 500)
 
 
 def test_a_run_takes_the_advised_format_and_a_log_that_has_gained_hours(tmp_path):

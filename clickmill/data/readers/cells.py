@@ -4,9 +4,10 @@ import pyarrow as pa
 
 from clickmill.config.file_form import FileForm
 from clickmill.data.readers import escapes, thousands
-from clickmill.data.readers.layout import NO_LABEL, Layout, numeric_columns
+from clickmill.data.readers.layout import NO_LABEL, Layout, is_quoted, numeric_columns
 from clickmill.data.readers.rejects import naming
 from clickmill.schema.columns import Schema
+from clickmill.scorer.vectors import may_hold
 
 
 def find_marks(
@@ -35,11 +36,13 @@ def plain_cells(
     columns = dict(zip(table.column_names, table.columns, strict=True))
     for name, column in columns.items():
         with naming(file, name):
-            if config.escapes and _holds(column, "\\"):
+            if config.escapes and not is_quoted(config, layout.separator) and may_hold(column, '"'):
+                escapes.refuse_quoted(column)
+            if config.escapes and may_hold(column, "\\"):
                 columns[name] = escapes.unescaped(column.combine_chunks())
-            elif config.escapes is None and _holds(column, "\\"):
+            elif config.escapes is None and may_hold(column, "\\"):
                 escapes.refuse_escapes(column, layout.separator)
-            for mark in (mark for mark in marks.get(name, "") if _holds(column, mark)):
+            for mark in (mark for mark in marks.get(name, "") if may_hold(column, mark)):
                 if schema.label == NO_LABEL and not thousands.is_numeric(column, mark):
                     continue
                 if is_known:
@@ -47,9 +50,3 @@ def plain_cells(
                 else:
                     thousands.refuse_marks(column, mark)
     return pa.table(columns)
-
-
-def _holds(column: pa.ChunkedArray, mark: str) -> bool:
-    """Whether any cell has the mark. Searching all their bytes at once is far quicker."""
-    texts = (chunk.buffers()[2] for chunk in column.chunks)
-    return any(mark.encode() in text.to_pybytes() for text in texts if text)

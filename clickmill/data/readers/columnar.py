@@ -222,9 +222,19 @@ def _open_orc(file: pa.NativeFile, name: str) -> Columnar:
     def batches(wanted: Sequence[str]) -> Iterator[pa.RecordBatch]:
         columns = {column: dataset.field(column) for column in wanted}
         step, options = min(_ORC_ROWS, PIECE_ROWS), {"batch_readahead": 0, "use_threads": False}
-        for batch in fragment.to_batches(columns=columns, batch_size=step, **options):
-            batch.validate(full=True)
-            yield batch
+        try:
+            for batch in fragment.to_batches(columns=columns, batch_size=step, **options):
+                batch.validate(full=True)
+                yield batch
+        except pa.ArrowInvalid as error:
+            if "out of range for nanosecond" not in str(error):
+                raise
+            types = fragment.physical_schema
+            times = [each for each in wanted if pa.types.is_timestamp(types.field(each).type)]
+            raise UserError(
+                f"{name}, column {' or '.join(times)}: ORC's timestamps can be read only from 1678 "
+                "to 2262, and one is not, as 9999-12-31 is. Write it as null, or drop the column."
+            ) from None
 
     names = fragment.physical_schema.names
     return Columnar(names, lambda wanted: _regrouped(batches(wanted), rows, name, "ORC"))

@@ -12,7 +12,8 @@ _MEANINGS = dict(zip("0abfnrtv", "\0\a\b\f\n\r\t\v", strict=True))
 _ARRAY = r"\[(?:(?:'(?:[^'\\]|\\.)*'|NULL), ?)*(?:'(?:[^'\\]|\\.)*'|NULL)\]"
 _AS_WRITTEN = re.compile(rf"\\\\?N|{_ARRAY}", re.DOTALL)
 #: Lists and bytes as JSON and Python print them, which have escapes of their own.
-_PRINTED = re.compile(r"\s*(?:[\[{(]|array\(|b['\"])")
+_PRINTED = re.compile(r"""\s*(?:(?:array\()?[\[{(].*[\]})]|b['"].*['"])\s*\Z""", re.DOTALL)
+SPARK_QUOTES = "a quote inside a field must be doubled; give Spark the option escape='\"'"
 _ESCAPED_TWICE = re.compile(
     r"""(?<!\\)\\\\(?:\\\\|u[0-9a-f]{4}|"[^,\]}\s])|^.\\'|^\{[^:]*(?<!\\)\\[nrt]"""
 )
@@ -31,8 +32,8 @@ def refuse_escapes(column: pa.Array, separator: str) -> None:
 
     A value with a backslash that no database writes, as in ``C:\Users``, is ordinary text.
     """
-    letters = "0bfnrtv" if separator in UNQUOTED_SEPARATORS else ""
-    escaped = re.compile(rf"(?:[^\\]|\\[\\'{letters}])*")
+    letters = "0bfnrtv" if separator in f"{UNQUOTED_SEPARATORS}|" else ""
+    escaped = re.compile(rf"(?:[^\\]|\\[\\'\"{letters}])*")
     for cell in pc.unique(column.filter(pc.match_substring(column, "\\"))).to_pylist():
         if _AS_WRITTEN.fullmatch(cell) or cell == r"\n":  # \N in lower case
             continue
@@ -46,6 +47,12 @@ def refuse_escapes(column: pa.Array, separator: str) -> None:
             )
 
 
+def refuse_quoted(column: pa.Array) -> None:
+    """Refuse Spark's quoted fields in text that is read without quotes. They would keep them."""
+    if pc.any(pc.match_substring_regex(column, r'^"(?:.*\\".*)?"$')).as_py():
+        raise ValueError(f"its values are in quotes, as Spark writes them. There, {SPARK_QUOTES}")
+
+
 def escapes_a_boundary(text: bytes, separator: str) -> bool:
     """Whether a backslash stands before a separator or a line break."""
     boundary = rb"\\[\r\n%b]" % re.escape(separator.encode())
@@ -54,7 +61,8 @@ def escapes_a_boundary(text: bytes, separator: str) -> bool:
 
 def for_csv_module(line: str, separator: str) -> str:
     """A line from which the csv module will take only the escapes of separators and quotes."""
-    others = rf'\\\\|\\(?![{re.escape(separator)}"]|\n)'
+    taken = re.escape(separator if separator in UNQUOTED_SEPARATORS else f'{separator}"')
+    others = rf"\\\\|\\(?![{taken}]|\n)"
     return re.sub(others, r"\g<0>\g<0>", line).replace("\r", r"\\r")
 
 

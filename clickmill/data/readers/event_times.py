@@ -21,7 +21,7 @@ def time_columns(
         raise ValueError("the file has no such column. Correct the recipe's time, or the file")
     traits = needed_traits(clock.traits, clock.calendar)
     times, forms = read_times(table[clock.column], clock.format, clock.timezone, training, traits)
-    refuse_midnights(times, clock.timezone, traits)
+    refuse_midnights(table[clock.column], times, clock.timezone, traits)
     if bounds:
         _refuse_outliers(times, *bounds)
     found = {clock.column: with_nulls(times, times >= 0), FORMS: pa.array(forms)}

@@ -19,7 +19,12 @@ from pyarrow.csv import ConvertOptions, ParseOptions, ReadOptions, read_csv
 from clickmill.config.file_form import FileForm
 from clickmill.core.errors import UserError
 from clickmill.data.files.unpacking import head_of, stream_of
-from clickmill.data.readers.escapes import escapes_a_boundary, for_csv_module
+from clickmill.data.readers.escapes import (
+    SPARK_QUOTES,
+    UNQUOTED_SEPARATORS,
+    escapes_a_boundary,
+    for_csv_module,
+)
 from clickmill.data.readers.layout import Layout, blank_characters, is_quoted, split_line
 from clickmill.data.readers.rejects import Reject
 from clickmill.schema.columns import CRITEO, Schema
@@ -181,8 +186,9 @@ def split_any(text: bytes, layout: Layout, config: FileForm, schema: Schema, mos
         except csv.Error:
             advice = "if quotes are ordinary text, set data.quoted = false"
             if b'\\"' in line:
-                advice = "a quote inside a field must be doubled; give Spark the option escape='\"'"
-                advice += ", or for a database's backslash escapes set data.escapes = true"
+                advice = SPARK_QUOTES
+                if separator not in UNQUOTED_SEPARATORS:
+                    advice += ", or for a database's backslash escapes set data.escapes = true"
             reason = f"a quote is not closed where its field ends ({advice})"
             rejects.append(Reject(number, None, reason))
             continue

@@ -4,6 +4,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickmill.config.file_form import FileForm
+from clickmill.scorer.values import grouped_number
 
 #: In a column of unknown role, so many of the values must be numbers.
 _NUMERIC_SHARE = 0.9
@@ -40,7 +41,9 @@ def doubtful_marks(opening: pa.Array, config: FileForm, separator: str, is_sampl
     else:
         marks = "" if is_sample and config.list_separator else ","
         # What prints the fraction 1.234 and never 1.23 would print 999 as 999.000.
-        if all(_matches(values, n).true_count >= _SEVERAL for n in ("[0-9]{1,3}", _grouped("."))):
+        if all(
+            _matches(values, n).true_count >= _SEVERAL for n in ("[0-9]{1,3}", grouped_number("."))
+        ):
             marks += "."
     return "".join(mark for mark in marks if not _has_plain_fraction(values, mark))
 
@@ -48,7 +51,7 @@ def doubtful_marks(opening: pa.Array, config: FileForm, separator: str, is_sampl
 def is_numeric(column: pa.ChunkedArray, mark: str) -> bool:
     """Whether a column of unknown role holds numbers, and not addresses or lists of ids."""
     column = column.filter(pc.match_substring_regex(column, "[0-9]")).combine_chunks()
-    numbers = _matches(column, rf"[0-9]+(?:[^0-9{mark}][0-9]+)?|{_grouped(mark)}").true_count
+    numbers = _matches(column, rf"[0-9]+(?:[^0-9{mark}][0-9]+)?|{grouped_number(mark)}").true_count
     lists = _matches(column, r"[0-9]{3}(?:,[0-9]{3})*").true_count
     return numbers >= _NUMERIC_SHARE * len(column) and lists < len(column)
 
@@ -56,12 +59,12 @@ def is_numeric(column: pa.ChunkedArray, mark: str) -> bool:
 def without_marks(column: pa.Array, mark: str) -> pa.Array:
     """A text column with the mark taken out of each number that has it between thousands."""
     plain = pc.replace_substring(column, mark, "")
-    return pc.if_else(_matches(column, _grouped(mark)), plain, column)
+    return pc.if_else(_matches(column, grouped_number(mark)), plain, column)
 
 
 def refuse_marks(column: pa.Array, mark: str) -> None:
     """Refuse a column with a number in which the mark may stand between thousands."""
-    if len(found := column.filter(_matches(column, _grouped(mark)))):
+    if len(found := column.filter(_matches(column, grouped_number(mark)))):
         value, (grouped, fraction) = found[0].as_py()[:40], _SETTINGS[mark]
         if value.count(".") + value.count(",") > 1:
             raise ValueError(f"{value!r} has {mark!r} between thousands. Set {grouped}")
@@ -73,12 +76,7 @@ def refuse_marks(column: pa.Array, mark: str) -> None:
 
 def _has_plain_fraction(values: pa.Array, mark: str) -> bool:
     fractions = values.filter(_matches(values, rf"[0-9]*[{mark}][0-9]+(?:[eE][+-]?[0-9]+)?"))
-    return _matches(fractions, _grouped(mark)).false_count > 0
-
-
-def _grouped(mark: str) -> str:
-    decimal = "," if mark == "." else "."
-    return rf"[1-9][0-9]{{0,2}}(?:[{mark}][0-9]{{3}})+(?:[{decimal}][0-9]+)?"
+    return _matches(fractions, grouped_number(mark)).false_count > 0
 
 
 def _matches(column: pa.Array, number: str) -> pa.Array:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from datetime import date, timedelta
+from itertools import dropwhile
 from typing import Any
 
 import numpy as np
@@ -10,11 +11,11 @@ import numpy as np
 from clickmill.core.errors import UserError
 from clickmill.data.shards.days import YEAR_AHEAD
 from clickmill.data.shards.file_shards import days_in, shared_rivals
-from clickmill.data.shards.timeline import add_up
+from clickmill.data.shards.timeline import add_up, typical_day
 from clickmill.formats.manifests import Source
 from clickmill.schema.columns import Clock
 from clickmill.schema.rules import END, DayRows
-from clickmill.scorer.times import MANY_ROWS, Trait
+from clickmill.scorer.times import MANY_ROWS, QUARTER_HOUR, Trait
 
 #: For outliers in time: a gap before a log, in days, that is too long to be an outage.
 _YEARS_BEFORE = 1000
@@ -23,6 +24,8 @@ _FEW = 0.01
 #: Times that were read in too fine a unit lie in 1970.
 _FIRST_YEAR = 1971
 _USUAL_OF_DAYS = 7
+#: So much of a usual day is more than the rows of one instant.
+_PART_OF_DAY = 0.1
 #: After a pause of a weekend, this many rows are the start of a real day.
 _PAUSE_DAYS, _FIRST_ROWS = 3, 4
 
@@ -38,16 +41,18 @@ def refuse_ambiguous_times(clock: Clock | None, manifests: Sequence[dict[str, An
 
 def with_traits(clock: Clock, files: Mapping[str, dict[str, Any]]) -> Clock:
     """The clock with the traits of these parsed files, by path. Raises if one has lost a trait."""
+    days = {path: days_in(manifest) for path, manifest in files.items()}
+    totals = add_up(days.values())
+    # A log that was cut just after midnight has a few rows of that instant alone.
+    many = max(MANY_ROWS, _PART_OF_DAY * typical_day([day.rows for day in totals.values()]))
+    cut_days = _days_of_one_instant(totals, many)
     first_with: dict[str, str] = {}
-    for path in sorted(
-        files, key=lambda path: [day.first for day in days_in(files[path]).values()]
-    ):
+    for path in sorted(files, key=lambda path: [day.first for day in days[path].values()]):
         own = files[path]["traits"]
         first_with = dict.fromkeys(own, path) | first_with
-        is_cut = Trait.HOUR not in own and files[path]["rows"] >= MANY_ROWS
-        if Trait.HOUR in first_with and (
-            Trait.DATE in own or (is_cut and Trait.SECOND in first_with)
-        ):
+        is_cut = (Trait.HOUR not in own and files[path]["rows"] >= many) or cut_days & {*days[path]}
+        has_lost = Trait.DATE in own or (is_cut and Trait.MINUTE in first_with)
+        if has_lost and Trait.HOUR in first_with:
             raise UserError(
                 f"{path}, column {clock.column}: its times have lost their hours, which "
                 f"{_whose(first_with[Trait.HOUR], path)} have. Write it again with the whole "
@@ -60,6 +65,13 @@ def with_traits(clock: Clock, files: Mapping[str, dict[str, Any]]) -> Clock:
             f'data.time_format to "UTC", or to "local" if those times are in {clock.timezone}.'
         )
     return replace(clock, traits=(*sorted(first_with),))
+
+
+def _days_of_one_instant(days: Mapping[str, DayRows], many: float) -> set[str]:
+    """The days whose many rows all have one time that may be a midnight, after a day of several."""
+    later = dropwhile(lambda name: days[name].first == days[name].last, days)
+    single = (name for name in later if days[name].first == days[name].last)
+    return {n for n in single if days[n].rows >= many and days[n].first % QUARTER_HOUR == 0}
 
 
 def _whose(other: str, path: str) -> str:

@@ -12,14 +12,7 @@ import pyarrow.compute as pc
 
 from ..id_rules import DEFAULT_RULE, IdRule
 from ..plain_ids import plain_texts
-from ..spelling import (
-    FLOATS_ARE_NO_IDS,
-    LIST_START,
-    are_printed_floats,
-    may_hold,
-    parse_bracketed_list,
-    parse_list,
-)
+from ..spelling import LIST_START, parse_bracketed_list, parse_list
 from ..values import (
     MAX_LIST_BYTES,
     BadValues,
@@ -32,6 +25,7 @@ from ..values import (
     to_text,
     with_setting,
 )
+from ..vectors import FLOATS_ARE_NO_IDS, are_printed_floats, are_typed_floats, may_hold
 from .kind import Feature, FeatureKind, ValueForm
 
 #: No multi-hot feature has more slots, so the rest of a list is never used.
@@ -46,7 +40,7 @@ _CHECKED_ROWS = 1000
 _MOST_PLAIN_ITEMS, _MOST_PLAIN_CHARACTERS = 2048, 2**16
 _LIST_MARKS = re.compile(r"[,;^|\s]")
 #: Text with any of these is left to Arrow: brackets, Hive's separator, and a fraction.
-_NOT_PLAIN = re.compile(r"[\[{(\x02]|\.[0-9]|[0-9.][eE]-")
+_NOT_PLAIN = re.compile(r"[\[{(\x02]|[.,][0-9]|[0-9.][eE]-")
 #: Hive puts this control character between items. No id has it, so it needs no setting.
 _HIVE_SEPARATOR = "\x02"
 
@@ -111,7 +105,9 @@ def other_separator(column: pa.Array, separator: str | None) -> str | None:
         if share(rf"\S{code}\S") >= 0.1 or (separator is None and share(code)):
             return mark
     if share(r"^\S*[0-9]\S*( +\S*[0-9]\S*)+$") >= 0.1 or (
-        separator is None and share(" ") and (len(text) >= _MANY_LISTS or _words_recur(text))
+        separator is None
+        and share(" ")
+        and (len(text) >= _MANY_LISTS or (len(column) >= _MANY_LISTS and _words_recur(text)))
     ):
         return "," if share(", ") else " "
     return None
@@ -138,24 +134,15 @@ def _without_hive_separators(text: pa.Array, separator: str) -> pa.Array:
 
 
 def _words_recur(text: pa.Array) -> bool:
-    """Whether some list with spaces is made only of words that other lists have too."""
+    """Whether several lists with spaces are made only of words that other lists have too."""
     lists = [{*each.split()} for each in text.to_pylist()]
     counts = Counter(chain.from_iterable(lists))
-    return any(len(words) > 1 and all(counts[word] > 1 for word in words) for words in lists)
+    return sum(len(words) > 1 and all(counts[word] > 1 for word in words) for words in lists) > 1
 
 
 def _are_floats(column: pa.Array, separator: str) -> np.ndarray:
-    """Which rows are lists of numbers with a fraction among them. Whole floats may be ids."""
-    if column.type == pa.large_string():
-        return are_printed_floats(column, separator)
-    found, kind = np.zeros(len(column), bool), getattr(column.type, "value_type", pa.null())
-    if pa.types.is_floating(kind) or pa.types.is_decimal(kind):
-        items = pc.list_flatten(column).cast(pa.float64(), safe=False)
-        fractions = pc.not_equal(items, pc.floor(items)).fill_null(False)
-        fractions = pc.and_kleene(fractions, pc.is_finite(items)).to_numpy(zero_copy_only=False)
-        lengths = pc.list_value_length(column).fill_null(0).to_numpy()
-        found[np.repeat(np.arange(len(column)), lengths)[fractions]] = True
-    return found
+    is_printed = column.type == pa.large_string()
+    return are_printed_floats(column, separator) if is_printed else are_typed_floats(column)
 
 
 def _into_slots(values: np.ndarray, offsets: np.ndarray, slots: int, last: bool) -> np.ndarray:

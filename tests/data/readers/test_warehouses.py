@@ -200,3 +200,26 @@ def test_a_vector_in_json_lines_is_never_ids(tmp_path):
     (path := tmp_path / "day").write_text('{"label": 1, "v": [0.3, -0.8, 1.0]}\n')
     with pytest.raises(UserError, match="line 1, column v: a list of floats"):
         preprocess(tmp_path / "store", path, "data.lists.v=3")
+
+
+@pytest.mark.parametrize("cell", [r"[AD] kid\'s", r"(it\'s) ok", r"[new]|kid\'s", r"5\" disk"])
+def test_an_escape_is_seen_after_a_bracket_and_before_a_quote(tmp_path, cell):
+    (path := tmp_path / "day").write_text(f"label\twho\n1\t{cell}\n")
+    with pytest.raises(UserError, match=r"data.escapes = true|must be doubled"):
+        read(path, categories=["who"])
+    expected = [[1, simple_hash(cell.replace("\\", ""))]]
+    assert read(path, categories=["who"], escapes=True) == expected
+
+
+@pytest.mark.parametrize("cell", [r'"5\" disk"', '""'])
+def test_spark_s_quotes_between_tabs_never_become_part_of_an_id(tmp_path, cell):
+    (path := tmp_path / "day").write_text(f"label\twho\n1\t{cell}\n")
+    with pytest.raises(UserError, match="give Spark the option"):
+        read(path, categories=["who"], escapes=True)
+
+
+def test_an_orc_time_that_arrow_cannot_hold_is_named(tmp_path):
+    table = pa.table({"label": [1], "until": [datetime(9999, 12, 31)]})
+    pyarrow.orc.write_table(table, path := tmp_path / "day")
+    with pytest.raises(UserError, match="column until: ORC's timestamps"):
+        read(path, categories=["until"])
