@@ -47,8 +47,8 @@ class Source:
     date: str | None = None
     #: The values of the ``key=value`` folders in its path that the recipe names as columns.
     values: dict[str, str | None] = field(default_factory=dict, hash=False)
-    #: In a Delta table: its folder, with a slash. It may hold the rows of any former file there.
-    replaces: list[str] = field(default_factory=list, hash=False)
+    #: The root of the Delta table that it belongs to, if any.
+    table: str | None = None
     #: If it has outliers in time: the half-open range of times outside which a row is a bad row.
     times: tuple[int, int] | None = None
 

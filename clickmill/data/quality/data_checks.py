@@ -15,6 +15,7 @@ from clickmill.data.quality.day_checks import BASELINE_DAYS, DayChecks, History,
 from clickmill.data.quality.profiles import Profile, Profiles, median_of, profiles_of
 from clickmill.data.quality.repeats import SketchedFile, find_repeats, sketches_of
 from clickmill.data.shards.days import RunDays
+from clickmill.data.sources.digests import rewritten_folders
 from clickmill.formats.manifests import ParsedFile, Sources
 from clickmill.storage.store import Manifests, Store
 
@@ -146,8 +147,8 @@ def _column_entry(name: str, day: Profile, baseline: Profile | None) -> dict[str
 def _removed_files(sketches: Sequence[SketchedFile], sources: Sources) -> list[SketchedFile]:
     """The champion's files that this run neither reads nor has in a corrected form."""
     present = {name for source in sources for name in (source.path, source.digest)}
-    replaced = (*{path for source in sources for path in source.replaces},)
-    absent = (each for each in sketches if not present & {each.path, each.digest})
+    absent = [each for each in sketches if not present & {each.path, each.digest}]
+    replaced = rewritten_folders((each.path for each in absent), sources)
     return [each for each in absent if not each.path.startswith(replaced)]
 
 

@@ -18,6 +18,7 @@ from clickmill.data.shards.blocks import Shards, to_rows
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.timeline import Chosen, Timeline, add_up, group_by_day
 from clickmill.schema.columns import Schema
+from clickmill.schema.rows import Rows
 from clickmill.schema.rules import END, Box, DayRows, DayTally, RowRule
 from clickmill.storage.store import Manifests
 
@@ -94,7 +95,7 @@ def recall(
         then, now = spans[date], kept[date] + found[date] if date in kept else found[date]
         if (late := now.rows - then.rows) > 0:  # In other files, beside late rows.
             rows = every.reached_by(_during(every, new, {date: then}).within(unknown.rule))
-            recognise(_without_run(rows, late, now.times - then.times))
+            recognise(_without_run(rows, then, now))
         # What is left are corrections, or late rows of days whose own files have been deleted.
         own = [digest for digest, days in unknown.counted.items() if date in days]
         changed = [digest for digest in own if digest in in_place or digest in rewritten]
@@ -105,24 +106,36 @@ def recall(
     return Recalled(rule, corrected=paths[0], late_clicks=late_clicks, mixed=paths[1])
 
 
-def _without_run(rows: Timeline, length: int, checksum: int) -> RowRule:
-    """The rows but for ``length`` consecutive ones whose times have the checksum, if any do.
+def _without_run(rows: Timeline, then: DayTally, now: DayTally) -> RowRule:
+    """The rows but for consecutive ones that account for the tally's growth, if any do.
 
     Late rows are appended, and compaction joins whole files, so they tend to stay together. The run
     may wrap around from the last row to the first.
     """
-    shards, picked = rows.shards, []
+    shards, length, picked, hashes = rows.shards, now.rows - then.rows, [], []
     for block in shards.walk(rows.blocks().tolist(), all_columns=False):
-        (digest, positions), mask = shards.origin(block), shards.inside(rows.rule, block)
-        picked.append((digest, positions[mask], shards.times(block)[mask]))
-    stamps = scramble(np.concatenate([times for *_, times in picked]), "times")
-    sums = np.cumsum(np.concatenate([stamps, stamps[:length]]))
-    starts = np.flatnonzero((sums[length:] - sums[:-length]) % 2**48 == checksum % 2**48) + 1
-    if not len(starts):
+        if len(picks := np.flatnonzero(shards.inside(rows.rule, block))):
+            digest, positions = shards.origin(block)
+            picked.append((digest, positions[picks]))
+            own_rows = to_rows(shards.read(block), shards.schema, picks)
+            hashes.append(_row_hashes(own_rows, shards.times(block)[picks]))
+
+    def matches(name: str) -> np.ndarray:
+        """For each row, whether the run that follows it adds up to this checksum's growth."""
+        column = np.concatenate([each[name] for each in hashes])
+        sums = np.cumsum(np.concatenate([column, column[:length]]))
+        growth = getattr(now, name) - getattr(then, name)
+        return (sums[length:] - sums[:-length]) % 2**48 == growth % 2**48
+
+    # Where times are tied, several runs have the right ones, and only the features tell them apart.
+    comparable = then.columns == now.columns
+    fits = matches("values" if comparable else "times")
+    if not fits.any() or (not comparable and fits.sum() > 1):
         return RowRule({})
+    exact = fits & matches("labels")  # None is, if late clicks have arrived.
+    start = int(np.argmax(exact if exact.any() else fits)) + 1
     # The run as ranges of the rows' numbers, and then as ranges of positions in each file.
-    start, stop = int(starts[0]), int(starts[0]) + length
-    runs, before = [(start, stop), (0, stop - len(stamps))], 0
+    runs, before = [(start, start + length), (0, start + length - len(fits))], 0
     late: dict[str, list[Box]] = {}
     for digest, own in groupby(picked, key=lambda each: each[0]):
         positions = np.concatenate([each[1] for each in own])
@@ -177,15 +190,21 @@ def _tally(schema: Schema, timezone: str, blocks: Iterator[Chosen]) -> dict[str,
     layout = [schema.dense, [*schema.slots.items()], schema.id_rule, *schema.keep_last]
     layout += [f"{feature.name} {feature.slots}" for feature in schema.layout.own_layer_features]
     columns = fingerprint(layout)[:8]
-    factors = scramble(np.arange(sum(schema.layout.widths.values())), "columns") | np.uint64(1)
     parts = []
     for _, batch, picks, times in blocks:
-        rows, stamps = to_rows(batch, schema, picks), scramble(times, "times")
-        values = np.hstack([rows.dense.view(np.uint32), rows.ids.view(np.uint64)]) @ factors
-        of_clicks = stamps * (rows.labels == 1)
-        hashes = {"times": stamps, "labels": of_clicks, "values": scramble(stamps + values)}
+        rows = to_rows(batch, schema, picks)
+        hashes = _row_hashes(rows, times)
         for date, own in group_by_day(times, timezone):
             sums = {name: int(each[own].sum()) % 2**48 for name, each in hashes.items()}
             counts = vars(DayRows.of(times[own], rows.labels[own]))
             parts.append({date: DayTally(**counts, **sums, columns=columns)})
     return add_up(parts)
+
+
+def _row_hashes(rows: Rows, times: np.ndarray) -> dict[str, np.ndarray]:
+    """Each row's share in the checksums of a ``DayTally``, by their names."""
+    features = np.hstack([rows.dense.view(np.uint32), rows.ids.view(np.uint64)])
+    factors = scramble(np.arange(features.shape[1]), "columns") | np.uint64(1)
+    stamps = scramble(times, "times")
+    values = scramble(stamps + features @ factors)
+    return {"times": stamps, "labels": stamps * (rows.labels == 1), "values": values}

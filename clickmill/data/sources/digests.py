@@ -1,7 +1,7 @@
 """Knowing an input file by its content: its digest, and that it stays as it was."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
@@ -14,6 +14,7 @@ from clickmill.core.hashing import file_digest, fingerprint
 from clickmill.core.resources import cores
 from clickmill.data.files import remote
 from clickmill.data.files.listing import ListedFile, members, status
+from clickmill.data.files.partitions import partition_values
 from clickmill.formats.manifests import Source
 
 
@@ -41,8 +42,8 @@ def identify(files: Sequence[ListedFile], store_root: str, feed: Any) -> dict[st
             check_unchanged(Source(path, known["digest"], now.size, now.mtime_ns))
             storage.write_json(location(key), known)
         latest[key] = known
-        replaces = [f"{os.path.dirname(path)}/"] if file.table else []
-        return Source(path, known["digest"], now.size, now.mtime_ns, replaces=replaces)
+        table = file.table.root if file.table else None
+        return Source(path, known["digest"], now.size, now.mtime_ns, table=table)
 
     def explained(file: ListedFile) -> Source:
         try:
@@ -63,6 +64,22 @@ def identify(files: Sequence[ListedFile], store_root: str, feed: Any) -> dict[st
     if latest != recent:
         storage.write_json(of_feed, {"format_version": 1, "files": latest})
     return sources
+
+
+def rewritten_folders(gone: Iterable[str], sources: Sequence[Source]) -> tuple[str, ...]:
+    """The folders of Delta tables, with slashes, whose files may hold the rows of former files.
+
+    Rows stay in their partition, unless the table has since been partitioned by other keys.
+    """
+    in_tables = {f"{os.path.dirname(s.path)}/": f"{s.table}/" for s in sources if s.table}
+    keys = {root: [*partition_values(folder)] for folder, root in in_tables.items()}
+    folders = {f"{os.path.dirname(path)}/" for path in gone}
+    repartitioned = {
+        root
+        for root, now in keys.items()
+        if any(each.startswith(root) and [*partition_values(each)] != now for each in folders)
+    }
+    return (*repartitioned, *(folders & in_tables.keys()))
 
 
 def _digest(path: str) -> str:

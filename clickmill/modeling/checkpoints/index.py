@@ -3,7 +3,6 @@
 The index is written last, so a folder without one is not a checkpoint.
 """
 
-import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any
@@ -15,6 +14,7 @@ from clickmill.config.section import changed_settings
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.data.files.partitions import values_named
+from clickmill.data.sources.digests import rewritten_folders
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source, from_record
 from clickmill.schema.columns import Schema
@@ -190,8 +190,8 @@ def rewritten_files(index: Index, sources: Sequence[Source]) -> list[Source]:
     """A Delta table's files that may hold the rows of a learnt file, which it has since removed."""
     present = {source.digest for source in sources}
     gone = (path for path, digest in index.sources.items() if digest not in present)
-    folders = {f"{os.path.dirname(path)}/" for path in gone}
-    return [source for source in sources if folders.intersection(source.replaces)]
+    folders = rewritten_folders(gone, sources)
+    return [source for source in sources if source.table and source.path.startswith(folders)]
 
 
 def training_settings(recipe: Recipe) -> Any:

@@ -40,6 +40,12 @@ class SparkTable:
     def optimize(self, arrange=lambda rows: rows):
         self._rewrite("OPTIMIZE", [*self.files], arrange)
 
+    def repartition(self, key):
+        """Overwrite the table with its own rows, under another partition key or none."""
+        self.partition = key
+        self._commit("WRITE", self._metadata(self.schema), mode="Overwrite")
+        self._rewrite("WRITE", [*self.files], lambda rows: rows)
+
     def delete(self, condition):
         hit = [name for name, rows in self.files.items() if len(rows.filter(condition))]
         self._rewrite("DELETE", hit, lambda rows: rows.filter(~condition))

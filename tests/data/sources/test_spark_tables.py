@@ -18,7 +18,7 @@ from clickmill.data.sources.discovery import expand
 from clickmill.storage.store import Spec
 from tests.data.logs import preprocess, table_of
 from tests.data.sources.spark_table import SparkTable
-from tests.data.timed import COLUMNS, DAY, START, shuffled, write
+from tests.data.timed import COLUMNS, DAY, START, ZONE, shuffled, write
 from tests.modeling.features.test_learnt_rows import ROWS, TIMES, Nights
 
 UNTIMED = [each for each in COLUMNS if each != "data.time=at"]
@@ -95,6 +95,70 @@ def test_late_rows_beside_compacted_ones(nights, table, late_rows):
     assert nights.run(CATCH_UP) == (late_rows != "scattered")
     assert ("cannot be told from new ones" in nights.said) == (late_rows == "scattered")
     nights.learnt_once(range(1600))
+
+
+@pytest.mark.parametrize("unit", ["hour", "day"])
+@pytest.mark.parametrize("place", ["last", "first", "between"])
+def test_late_rows_that_lie_together_are_found_among_tied_times(nights, table, unit, place):
+    def coarse(chosen):
+        at = (rows := loaded(chosen))["at"].cast(pa.timestamp("us", ZONE))
+        return replaced(rows, at=pc.floor_temporal(at, unit=unit).cast(rows["at"].type))
+
+    numbers = np.arange(len(ROWS))
+    is_late = (DAYS < 3) & (numbers % 9 == 0)
+    for half in (0, 1):
+        table.append(coarse((DAYS < 3) & ~is_late & (numbers % 2 == half)))
+    nights.run(CATCH_UP)
+    learnt = [*table.files]
+    table.append(pa.concat_tables([coarse(is_late), days(3)]))
+    cut = {"last": len(learnt), "first": 0, "between": len(learnt) // 2}[place]
+    order = [*learnt[:cut], *[*table.files][len(learnt) :], *learnt[cut:]]
+    table.files = {name: table.files[name] for name in order}
+    table.optimize()
+    assert nights.run(CATCH_UP)
+    nights.learnt_once(range(1600))
+
+
+def test_late_rows_among_tied_times_are_not_guessed_once_the_features_have_changed(nights, table):
+    def daily(chosen):
+        at = pa.array(1000 * (START + DAY * DAYS[chosen]), pa.timestamp("us", "UTC"))
+        return replaced(loaded(chosen), at=at, city=loaded(chosen)["item"])
+
+    is_late = (DAYS < 3) & (np.arange(len(ROWS)) % 9 == 0) & (ROWS["click"].to_numpy() == 0)
+    table.append(daily((DAYS < 3) & ~is_late))
+    nights.run(CATCH_UP)
+    table.append(daily(is_late))
+    table.append(replaced(days(3), city=days(3)["item"]))
+    table.optimize()
+    assert not nights.run(CATCH_UP, 'data.categories=["item", "city"]')
+    assert "cannot be told from new ones" in nights.said
+    nights.learnt_once(range(1600))
+
+
+@pytest.mark.parametrize("change", ["nothing", "a row", "nothing, without times"])
+@pytest.mark.parametrize("keys", [(None, "dt"), ("dt", None), ("dt", "shop")], ids=str)
+def test_a_repartitioned_table_is_not_learnt_twice(nights, keys, change):
+    def shops(rows):
+        return replaced(rows, shop=[f"s{n % 2}" for n in rows["n"].to_pylist()])
+
+    columns = UNTIMED if "without times" in change else COLUMNS
+    table = SparkTable(nights.logs, keys[0])
+    for day in range(3):
+        table.append(shops(days(day)))
+    nights.run(CATCH_UP, columns=columns)
+    table.repartition(keys[1])
+    if change == "a row":
+        table.delete(pc.field("n") == 500)
+    table.append(shops(days(3)))
+    if columns is UNTIMED:
+        with pytest.raises(UserError, match=r"rewritten .*/logs.* learnt twice\. Set data\.time"):
+            nights.run(CATCH_UP, columns=columns)
+        return
+    assert nights.run(CATCH_UP) == (change == "nothing")
+    assert ("has been corrected" in nights.said) == (change == "a row")
+    table.append(shops(days(4)))
+    assert nights.run(CATCH_UP)
+    nights.learnt_once({*range(2000)} - ({500} if change == "a row" else set()))
 
 
 @pytest.mark.parametrize("change", ["a value", "one row", "most rows"])
