@@ -21,6 +21,7 @@ from clickmill import storage
 from clickmill.core.errors import DivergedError, Preempted
 from clickmill.core.events import Events
 from clickmill.metrics.counts import metric_key
+from clickmill.metrics.evidence import shortage
 from clickmill.modeling.training.batches import Batch
 from clickmill.modeling.training.checkpointing.saving import Progress, Saver
 from clickmill.modeling.training.learner import Learner
@@ -176,7 +177,8 @@ class Loop:
         metrics = self.validator.validate(progress.step)
         auc = metrics["auc"]
         assert auc is not None, "the features stage refuses validation rows of one class"
-        self.mllog.validated(progress.step, auc)
+        conclusive = not shortage(metrics)
+        self.mllog.validated(progress.step, auc, conclusive)
         values = {f"val_{key}": metrics[key] for key in _VALIDATION_METRICS}
         if (group_auc := metrics.get("group_auc")) is not None:
             values["val_group_auc"] = group_auc
@@ -187,6 +189,8 @@ class Loop:
         self.events.info(
             f"Step {progress.step:,}: validation AUC {auc:.4f}, log loss {metrics['logloss']:.4f}."
         )
+        if not conclusive:
+            return replace(progress, last_auc=auc, best_step=None, best_auc=None)
         if progress.step % self.plan.steps_per_epoch and not self.plan.stored.best_within_epochs:
             return progress
         return progress.validated(auc, self.plan.config)

@@ -79,11 +79,11 @@ class MLLog:
     def validating(self, step: int) -> None:
         self._write("start", "eval_start", epoch_num=self._epochs(step))
 
-    def validated(self, step: int, auc: float) -> None:
+    def validated(self, step: int, auc: float, conclusive: bool) -> None:
         self._write("event", "eval_accuracy", auc, epoch_num=self._epochs(step))
         self._write("end", "eval_stop", epoch_num=self._epochs(step))
         target = self._spec.recipe.train.target_auc
-        if target is not None and auc >= target:
+        if conclusive and target is not None and auc >= target:
             # MLPerf's clock stops here, before the checkpoint is written.
             self.run_stopped(step, "success")
 

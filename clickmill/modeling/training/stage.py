@@ -3,6 +3,7 @@
 from clickmill import storage
 from clickmill.core.events import Events
 from clickmill.formats.manifests import TrainManifest
+from clickmill.metrics.evidence import shortage
 from clickmill.modeling.checkpoints.index import is_checkpoint
 from clickmill.modeling.training.batches import Targets, training_batches
 from clickmill.modeling.training.checkpointing.restoring import checkpoint_to_resume, restore
@@ -78,7 +79,16 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         data_wait_seconds=reporter.waited,
         profile=PROFILE_FOLDER if storage.exists(spec.path(PROFILE_FOLDER)) else None,
     )
-    return validator.measure_result(manifest) if validator.has_rows else manifest
+    if not validator.has_rows:
+        return manifest
+    manifest = validator.measure_result(manifest)
+    would_choose = plan.stored.best_within_epochs or (config.keep_best and config.epochs > 1)
+    if would_choose and manifest.val and (why := shortage(manifest.val)):
+        events.info(
+            f"The validation rows cannot choose a checkpoint or stop training ({why}), so the "
+            "result is the last step."
+        )
+    return manifest
 
 
 def _announce_plan(plan: TrainingPlan, world: World, events: Events) -> None:

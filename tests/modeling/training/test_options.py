@@ -20,6 +20,7 @@ from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import measure_split, scores_of
 from clickmill.modeling.evaluation.trained import load_model
 from clickmill.modeling.features.encoder import load_encoder
+from clickmill.modeling.training.mllog import MLLOG_FILE
 from clickmill.operations import stages
 from clickmill.storage.event_log import EventReader
 from tests.modeling.training.kinks import compares_roundings
@@ -74,6 +75,29 @@ def test_training_stops_at_the_target_auc(train):
     *before, last = validations(run).values()
     assert max(before) < 0.7 <= last
     assert run.result["steps"] < 32
+
+
+@pytest.mark.parametrize("rule", ["patience=1", "target_auc=0.01", "keep_best=true"])
+@pytest.mark.parametrize("count", [3, 19, 20])
+def test_too_few_validation_clicks_neither_stop_training_nor_choose_its_result(
+    train, tmp_path, count, rule
+):
+    # The held-out rows contradict the others, so no later epoch beats the first.
+    rows = ["1,liked", "0,ignored"] * 800
+    rows += (["1,ignored"] * count + ["0,liked"] * (100 - count) + ["0,ignored"] * 100) * 2
+    (tmp_path / "log.csv").write_text("\n".join(["click,item", *rows]))
+    settings = ("data.label=click", 'data.categories=["item"]', "train.epochs=4", f"train.{rule}")
+    settings += ("data.val_fraction=0.1", "data.test_fraction=0.1", "train.mllog=true")
+    run = train("1x1", *settings, data=tmp_path / "log.csv")
+    history, result = validations(run), run.result
+    assert result["val"]["clicks"] == count
+    assert max(history, key=history.get) < 16, "this needs a best step before the last"
+    too_few = count < 20
+    assert (result["result_step"] == 16) == too_few
+    assert run.messages.count(f"stop training (only {count} clicks)") == too_few
+    if too_few:
+        assert (result["stopped"], result["val_auc"]) == (None, history[16])
+        assert '"success"' not in Path(run.spec.path(MLLOG_FILE)).read_text()
 
 
 def test_downsampled_training_stays_calibrated(train, tmp_path):
