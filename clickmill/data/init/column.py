@@ -21,6 +21,7 @@ class SampledColumn:
     values: pa.Array
     list_separator: str = "|"
     decimal: str = "."
+    is_separator_given: bool = False
 
     @cached_property
     def text(self) -> pa.Array:
@@ -38,6 +39,11 @@ class SampledColumn:
     @cached_property
     def distinct(self) -> int:
         return len(pc.unique(self.text))
+
+    @property
+    def repeats(self) -> bool:
+        """Whether it has several values, and each in over two rows on average."""
+        return 1 < self.distinct < len(self.values) / 2
 
     @cached_property
     def examples(self) -> pa.Array:
@@ -66,8 +72,11 @@ class SampledColumn:
             return declared == "float_seq"
         if pa.types.is_nested(self.values.type):
             return holds_floats(self.values)
+        if not holds_floats(self.examples):
+            return False
         # Free text, such as a query, may look like a vector in a few rows.
-        return self.share(r"\.\d|\d[eE]-") > 0.05 and holds_floats(self.examples)
+        rows = range(0, len(self.examples), len(self.examples) // 100 + 1)
+        return sum(holds_floats(self.examples[row : row + 1]) for row in rows) > 0.05 * len(rows)
 
     def share(self, pattern: str) -> float:
         """The share of the non-missing values that match a regular expression."""
@@ -82,7 +91,7 @@ class SampledColumn:
 
     def determines(self, values: np.ndarray) -> bool:
         """Whether these ids repeat, and each has the same one of ``values`` in all its rows."""
-        if not 1 < self.distinct < len(values) / 2:
+        if not self.repeats:
             return False
         ids = to_text(self.values).dictionary_encode().indices.to_numpy()
         ranks, first = np.unique(values, return_inverse=True)[1], np.unique(ids, True)[1]

@@ -21,6 +21,10 @@ _MOST_YEARS = 25
 #: The event time may be missing or bad in this share of the rows, which are then left out.
 MOST_UNREAD = 0.005
 _YEAR_1990 = 20 * _YEAR
+#: A column that more rows lack is the time of something else, such as a purchase.
+_MOST_MISSING = 0.1
+#: The dates of users and items seldom all lie within so short a time. A log's days often do.
+_SHORT_LOG = 62 * DAY
 
 
 @dataclass(frozen=True)
@@ -79,7 +83,8 @@ def choose_event_time(
 
     A log's only time is taken whatever its span and order, unless it is a user's or an item's date.
     """
-    own = [t for t in found if t.missing <= 0.1 and t.span and not _is_attribute(t, sample)]
+    usable = [times for times in found if not objection_to(times, sample)]
+    own = [times for times in usable if not names.is_attribute_time(times.name)] or usable
     if len(own) == 1:
         return own[0]
 
@@ -97,6 +102,37 @@ def choose_event_time(
         if times.has_hours and not times.missing and is_near:
             return times
     return likely[0]
+
+
+def objection_to(times: TimeColumn, sample: Sequence[SampledColumn]) -> str | None:
+    """Why a column cannot be the event time, if it cannot."""
+    if times.missing > _MOST_MISSING:
+        return f"is missing in {times.missing:.0%} of the rows"
+    if not times.span:
+        return "never changes"
+    rank, is_short = names.event_time_rank(times.name), times.span < _SHORT_LOG
+    is_named = names.is_attribute_time(times.name)
+    if owner := owner_of(times, sample):
+        # Users may each come once, for a page of items, and news may be shown for only a day.
+        is_plain = rank == 3 and "created" not in names.words(times.name)
+        is_daily = rank >= 2 and names.is_item(owner) and is_short and not times.has_hours
+        if is_named or not (is_plain or is_daily):
+            return f"has one value for each {owner}"
+    # The values overrule a name if they show that one user has several times.
+    users_return = any(names.is_person(c.name) and c.repeats for c in sample)
+    is_varied = is_short or times.distinct > len(times.instants) / 2
+    if is_named and not (users_return and is_varied):
+        return "is named like a date of the user or the item"
+    return None
+
+
+def owner_of(times: TimeColumn, sample: Sequence[SampledColumn]) -> str | None:
+    """The column of users or items that each have only one of these times, if there is one."""
+    kinds = [names.is_person, names.is_item]
+    if names.is_attribute_time(times.name):  # A campaign or a shop may own it too.
+        kinds.append(names.is_code)
+    owners = (c for c in sample if c.name != times.name and any(kind(c.name) for kind in kinds))
+    return next((owner.name for owner in owners if owner.determines(times.instants)), None)
 
 
 def _readings(
@@ -131,17 +167,6 @@ def _read(column: SampledColumn, time_format: str | None, config: DataConfig) ->
             values = pc.if_else(np.isin(np.arange(len(values)), [*bad.reasons]), None, values)
             return to_times(values, time_format, config.timezone, False)
     return None
-
-
-def _is_attribute(times: TimeColumn, sample: Sequence[SampledColumn]) -> bool:
-    """Whether it is a date of the user or the item: by its name, or as each of them has one."""
-    if names.is_attribute_time(times.name):
-        return True
-    rank = names.event_time_rank(times.name)
-    # A user who comes once has one date too, but seldom in a log of years.
-    of_users = rank < 2 and times.span > _YEAR
-    owners = (c for c in sample if names.is_item(c.name) or (of_users and names.is_person(c.name)))
-    return rank < 3 and any(owner.determines(times.instants) for owner in owners)
 
 
 def _parse_configured(column: SampledColumn, config: DataConfig) -> TimeColumn:

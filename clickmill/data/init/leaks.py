@@ -7,15 +7,16 @@ import numpy as np
 
 from clickmill.data.init import names
 from clickmill.data.init.column import SampledColumn
-from clickmill.data.init.roles import Guess
+from clickmill.data.init.roles import NUMERIC, Guess
 from clickmill.data.quality.strength import follows_clicks, leak_of
 
-#: Why a column is trusted for its values alone.
-STRONG = "nearly gives the label away, but like an item's id, with many ids in both classes"
 _SHOWN = "is the item that was shown"
+_LIKE_AN_ITEM = "has many ids in both classes, like an item's id"
 _LAST_POSITION = 1000
 #: A catalogue's non-clicks have at least this many ids, and none in more than this share of them.
 _CATALOGUE_IDS, _COMMONEST = 50, 0.2
+#: Fewer are enough under an item's name.
+_NAMED_IDS = 10
 #: At least this share of a catalogue's clicks are on ids that also occur without a click.
 _IN_BOTH_CLASSES = 0.25
 
@@ -25,16 +26,34 @@ def judge(
 ) -> dict[str, Guess]:
     """Mark each feature as trusted, or as a leak with the evidence, or as neither."""
     found = {column.name: _alone(column, guess, labels, trusted) for column, guess in features}
-    items = [column for column, _ in features if found[column.name].trusted in (_SHOWN, STRONG)]
-    items = [item for item in items if leak_of(labels == 1, item.as_feature("sparse"))]
+    users = [column for column, _ in features if names.is_user(column.name)]
+    shown = (column for column, _ in features if found[column.name].trusted == _SHOWN)
+    plain = [column for column in shown if not found[column.name].despite]
+    items = []
+    for column, guess in (each for each in features if found[each[0].name].despite):
+        if not names.is_user(column.name) and any(_is_rival(each, column, users) for each in plain):
+            found[column.name] = replace(guess, leak=found[column.name].despite)
+        else:
+            items.append(column)
     # Where an item's id nearly gives the label away, so may its price or its brand.
     for column, guess in features:
         if names.may_follow_click(column.name) or found[column.name].trusted == _SHOWN:
             continue
-        for item in (each for each in items if found[each.name].trusted in (_SHOWN, STRONG)):
+        for item in (each for each in items if found[each.name].despite):
             if item is not column and item.determines(column.as_feature(guess.role)):
                 found[column.name] = replace(guess, trusted=f"follows from {item.name}")
     return found
+
+
+def _is_rival(item: SampledColumn, strong: SampledColumn, users: Sequence[SampledColumn]) -> bool:
+    """Whether an id without a sign of a leak is the shown item, so that ``strong`` is not.
+
+    A track's artist is no rival of the track, and neither is a user's job.
+    """
+    ours, theirs = (np.unique(c.as_feature("sparse"), False, True)[1] for c in (item, strong))
+    pairs = len(np.unique(ours * len(ours) + theirs))
+    is_related = pairs == max(ours.max(), theirs.max()) + 1
+    return not (is_related or any(user.determines(ours) for user in users))
 
 
 def _alone(
@@ -50,10 +69,10 @@ def _alone(
     evidence = _evidence(labels, values)
     if guess.role == "sparse" and not _marks_non_clicks(labels, values):
         # Sampled negatives seldom hold popular items, so an honest id can give the label away.
-        if names.is_item(column.name) and (not evidence or _has_both_classes(labels, values)):
-            return replace(guess, trusted=_SHOWN)
+        if names.is_item(column.name) and (not evidence or _is_catalogue(labels, values, True)):
+            return replace(guess, trusted=_SHOWN, despite=evidence)
         if evidence and not names.may_follow_click(column.name) and _is_catalogue(labels, values):
-            return replace(guess, trusted=STRONG)
+            return replace(guess, trusted=_LIKE_AN_ITEM, despite=evidence)
     if guess.role != "multi-hot" and names.is_outcome(column.name, column.distinct <= 2):
         evidence = evidence or "is named like an outcome"
     return replace(guess, leak=evidence)
@@ -61,10 +80,10 @@ def _alone(
 
 def _is_position(column: SampledColumn) -> bool:
     """Whether it is a place in a list. A word such as "sidebar" is known before."""
-    if not names.is_position(column.name) or column.share_of_numbers(column.decimal) < 1:
+    if not names.is_position(column.name) or column.share_of_numbers(column.decimal) < NUMERIC:
         return False
     places = column.numbers[~np.isnan(column.numbers)]
-    return bool(np.quantile(places, 0.9) <= _LAST_POSITION)
+    return bool(len(places) and np.quantile(places, 0.9) <= _LAST_POSITION)
 
 
 def _evidence(labels: np.ndarray, values: np.ndarray) -> str | None:
@@ -82,14 +101,16 @@ def _marks_non_clicks(labels: np.ndarray, ids: np.ndarray) -> bool:
     return counts.max() > counts.sum() / 2 and bool(_evidence(labels, is_filler.astype(np.int64)))
 
 
-def _has_both_classes(labels: np.ndarray, ids: np.ndarray) -> bool:
-    """Whether the ids are more than a status: some occur in both classes, or they are many."""
-    clicked, others = (np.unique(ids[labels == label]) for label in (1, 0))
-    return bool(np.isin(clicked, others).any() or len(others) >= _CATALOGUE_IDS)
-
-
-def _is_catalogue(labels: np.ndarray, ids: np.ndarray) -> bool:
+def _is_catalogue(labels: np.ndarray, ids: np.ndarray, is_named: bool = False) -> bool:
     """Whether clicks and non-clicks draw on one large set of ids, as items and users do."""
     others, counts = np.unique(ids[labels == 0], return_counts=True)
-    is_spread = len(others) >= _CATALOGUE_IDS and counts.max() <= _COMMONEST * counts.sum()
-    return bool(is_spread and np.isin(ids[labels == 1], others).mean() >= _IN_BOTH_CLASSES)
+    fewest = _NAMED_IDS if is_named else _CATALOGUE_IDS
+    if len(others) < fewest or counts.max() > _COMMONEST * counts.sum():
+        return False
+    shared = np.isin(clicked := ids[labels == 1], others).mean()
+    if not is_named:
+        return bool(shared >= _IN_BOTH_CLASSES)
+    # Of a huge catalogue the sample has only a part, which shows in how often non-clicks repeat.
+    covered = 1 - np.sum(counts == 1) / counts.sum()
+    shared = max(shared, np.isin(np.unique(clicked), others).mean())
+    return bool(shared > _IN_BOTH_CLASSES * covered)

@@ -2,7 +2,6 @@
 
 import json
 import math
-from collections import Counter
 from collections.abc import Iterator, Mapping
 from itertools import pairwise
 from statistics import median_low
@@ -58,9 +57,12 @@ def settle(
     for day, symptoms in accepted.items():
         listed = "; ".join(symptom.text for symptom in symptoms[:3])
         if day in days[-BASELINE_DAYS:] and not is_harmless(day, symptoms):
+            ids = [*limits.ignore_columns, *(s.name for s in symptoms if s.measure == "ids")]
+            daily = f" If ids change every day, --set 'checks.ignore_columns={json.dumps(ids)}'."
             raise UserError(
                 f"{day.place} looks broken: {listed}. Repair it or leave it out. If the change is "
                 f"real, give --set 'checks.accept={json.dumps(accept)}'."
+                + (daily if ids != limits.ignore_columns else "")
             )
         reasons.setdefault("accept", f"{day.name} is unlike the days before it: {listed}")
     return tried, reasons
@@ -74,12 +76,13 @@ def _looser(
     if len(small) > 1:
         share = min(small) / max(day.rows for day in days) / 2
         yield "min_rows_share", float(f"{share:.1g}"), f"{len(small):,} days have few rows"
-    symptoms = [each for own in accepted.values() for each in own]
-    times = Counter((each.measure, each.name) for each in symptoms)
-    for each in symptoms:
-        recurs = times[each.measure, each.name] >= _RECURRING
-        if each.measure == "ids":
-            recurs |= each.distance < _ALL_IDS or times["ids", each.name] == len(days) - 1
+    symptoms = [(days.index(day), each) for day, own in accepted.items() for each in own]
+    for _, each in symptoms:
+        places = [n for n, s in symptoms if (s.measure, s.name) == (each.measure, each.name)]
+        recurs = len(places) >= _RECURRING
+        if each.measure == "ids" and len(places) > 1:
+            are_apart = max(places) - min(places) > 1
+            recurs |= (each.distance < _ALL_IDS and are_apart) or len(places) == len(days) - 1
         if recurs and each.measure == "rate":
             factor = 2 * limits.max_click_rate_factor
             yield "max_click_rate_factor", factor, "the click rate often swings"

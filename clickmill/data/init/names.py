@@ -9,7 +9,7 @@ def _set(text: str) -> frozenset[str]:
 
 _FILLERS = _set("is was has had did got if flag")
 _LABELS = _set("label labels target y click clicks clicked clk")
-_BESIDE_LABELS = _set("count counts cnt num n total true value class ad on user")
+_BESIDE_LABELS = _set("count counts cnt num n total true value class ad on user metrics")
 _IDS = _set("id ids idx code zip key uid iid uuid guid hash sku")
 _ITEMS = _set(
     "item product sku asin goods listing offer ad advert adgroup creative banner video movie film "
@@ -33,18 +33,24 @@ _RATINGS = _set("rating ratings stars star overall")
 #: These words may stand beside an item, a position or a propensity of this very impression.
 _SHOWN = _set("shown displayed display served recommended rec impression imp target current")
 _POSITIONS = _set("position pos posn rank ranking slot")
-_BESIDE_POSITIONS = _set(
-    "ad item product result results list feed search serp carousel row grid in on of index idx "
-    "no num number abs absolute final logged"
+_LISTS = _set("list feed sort result results serp carousel grid slate")
+#: These words make a rank or a propensity one of something other than this impression.
+_OTHER_RANKS = _set(
+    "sales seller bestseller popularity popular chart alexa global category brand author user "
+    "customer member player loyalty job company employee team time delivery start scroll cursor "
+    "mouse x y lat lon is has tag type visibility format churn upsell fraud risk"
 )
-_PROPENSITIES = _set("propensity propensities pscore ips ipw")
-_POLICIES = _set("action logging policy selection exposure behavior behaviour")
-_BESIDE_PROPENSITIES = _set("score prob probability weight inverse inv log logged position pos")
+_PROPENSITIES = _set("propensity propensities pscore ipw")
+_POLICIES = _set("action logging policy selection exposure examination behavior behaviour show")
+_HISTORY = _set(
+    "prev previous prior past last before ever recent hist history historical lifetime since "
+    "avg average mean median"
+)
 _IMPRESSIONS = _set(
     "impressions impression imps imp impr imprs exposures exposure displays shows shown served "
     "trials"
 )
-_VIEWS = _set("views view pageviews pv pvs show display requests sends sent")
+_VIEWS = _set("views view pageviews pv pvs show display requests sends sent seen")
 _COUNTS = _set("count counts cnt num n nb no number of total sum times")
 _WEIGHTS = _set("weight weights wt w freq frequency rows")
 _EXAMPLES = _set("sample sampling row example instance")
@@ -66,10 +72,9 @@ _ACTION_MEASURES = _set(
 )
 _OUTCOMES = _set("dwell revenue gmv conversion converted attributed reward outcome")
 #: These words mark a history, a prediction or an attribute, all known before the impression.
-_KNOWN_BEFORE = (_IDS - {"code"}) | _set(
-    "prev previous prior past last before ever recent hist history historical lifetime since seq "
-    "avg mean median total count cnt num rate ctr pred predicted expected type category author "
-    "can enabled auto button"
+_KNOWN_BEFORE = (_IDS - {"code"} | _HISTORY) | _set(
+    "seq total count cnt num rate ctr pred predicted expected type category author can enabled "
+    "auto button"
 )
 
 _TIMES = _set("time timestamp ts datetime date dt ds day hour when at epoch unixtime created")
@@ -141,29 +146,39 @@ def is_rating(name: str) -> bool:
 def is_position(name: str) -> bool:
     """Whether the name is the item's place in a ranked list, unlike ``sales_rank``."""
     found = {*words(name)}
-    if found & {"position", "pos"}:
-        found -= {"page", "id", "click"}
-    return bool(found & _POSITIONS) and found <= _POSITIONS | _BESIDE_POSITIONS | _SHOWN
+    # Avazu's banner_pos and a slot's id are places on the page, which the request has.
+    if words(name) in (["page", "rank"], ["banner", "pos"]) or ("slot" in found and is_id(name)):
+        return False
+    is_order = (found & {"order"} and found & (_LISTS | _SHOWN - {"target", "current"})) or (
+        found & {"index", "idx"} and found & _LISTS
+    )
+    other = _OTHER_RANKS | _QUANTITIES - {"num"}
+    return bool(found & _POSITIONS or is_order) and not (found & other or _is_history(name))
 
 
 def is_propensity(name: str) -> bool:
     """Whether the name is the chance that the item was shown, unlike ``churn_propensity``."""
     found = {*words(name)}
-    is_chance = found & {"prob", "probability"} and found & (_POLICIES | _SHOWN - {"target"})
-    allowed = _PROPENSITIES | _POLICIES | _BESIDE_PROPENSITIES | _SHOWN
-    return bool(found & _PROPENSITIES or is_chance) and found <= allowed
+    is_chance = found & {"p", "prob", "probability"} and found & (_POLICIES | _SHOWN - {"target"})
+    is_inverse = "ips" in found and found <= {"ips", "weight", "score"}
+    other = _OTHER_RANKS | _OUTCOMES | _ACTIONS - {"view"}
+    is_named = found & _PROPENSITIES or is_chance or is_inverse
+    return bool(is_named) and not (found & other or _is_history(name))
 
 
 def is_impressions(name: str) -> bool:
     """Whether the name is a number of impressions, and not a user's or an item's earlier ones."""
-    found = {*words(name)} - _COUNTS - {"ad"}
-    return bool(found) and found <= _IMPRESSIONS
+    found = {*words(name)}
+    other = {"user", "item"} | _TIMES | _QUANTITIES - _COUNTS - _IMPRESSIONS
+    return bool(found & _IMPRESSIONS) and may_count_rows(name) and not found & other
 
 
 def may_count_rows(name: str) -> bool:
     """Whether the name could say how many impressions a row stands for."""
     found = {*words(name)}
-    return bool(found) and found - {"ad", "page"} <= _IMPRESSIONS | _VIEWS | _COUNTS | _WEIGHTS
+    is_bare = found and found <= _COUNTS | _WEIGHTS | _set("ad page row event events records")
+    is_other = _is_history(name) or is_code(name) or is_calendar(name) or is_position(name)
+    return bool(found & (_IMPRESSIONS | _VIEWS) or is_bare) and not is_other
 
 
 def is_total(name: str) -> bool:
@@ -246,6 +261,10 @@ def is_time(name: str) -> bool:
 
 def _stems(name: str) -> list[str]:
     return [stem for word in words(name) if (stem := word.rstrip("0123456789"))]
+
+
+def _is_history(name: str) -> bool:
+    return bool(_HISTORY.intersection(words(name))) or _has_window(name)
 
 
 def _has_window(name: str) -> bool:

@@ -14,7 +14,7 @@ from clickmill.core.errors import UserError
 from clickmill.data.files import partitions
 from clickmill.data.files.listing import fixed_folder
 from clickmill.data.init import leaks, names, roles
-from clickmill.data.init.aggregated import refuse_aggregated
+from clickmill.data.init.aggregated import check_aggregated
 from clickmill.data.init.column import SampledColumn
 from clickmill.data.init.event_time import (
     DAY,
@@ -22,6 +22,8 @@ from clickmill.data.init.event_time import (
     TimeColumn,
     choose_event_time,
     find_times,
+    objection_to,
+    owner_of,
 )
 from clickmill.data.init.label import find_label, is_five_stars, read_labels
 from clickmill.data.init.raw_sample import RawSample
@@ -132,6 +134,7 @@ def _for_own_columns(
     separator = config.list_separator or roles.find_list_separator(others, config.decimal)
     for column in others:
         column.list_separator, column.decimal = separator, config.decimal
+        column.is_separator_given = bool(config.list_separator)
     written = SampledColumn(label, sample.columns[label], decimal=config.decimal)
     weight = config.weight or next((c.name for c in others if names.is_weight(c.name)), None)
     if weight and weight not in sample.columns:
@@ -139,8 +142,7 @@ def _for_own_columns(
     if weight:
         settings["weight"] = weight
     else:
-        unsure = (each for each in others if each.name not in checks.trusted_columns)
-        refuse_aggregated(written, unsure, where)
+        warnings += check_aggregated(written, others, checks.trusted_columns, where)
     if not config.positive and is_five_stars(label, written.values, config.decimal):
         settings["positive"] = _GOOD_RATING
         config = config.model_copy(update={"positive": _GOOD_RATING})
@@ -196,8 +198,11 @@ def _doubts(guesses: dict[str, Guess]) -> Iterator[str]:
     for name, guess in guesses.items():
         if guess.role == "unreadable":
             yield f"Column {name} is left out, because it {guess.why}."
-        elif guess.trusted == leaks.STRONG:
-            yield f"Column {name} is trusted: it {guess.trusted}. Is it known before ranking?"
+        elif guess.despite:
+            yield (
+                f"Column {name} {guess.despite}, but is trusted, as it {guess.trusted}. If it is "
+                "not known before ranking, take it out of the recipe."
+            )
     if later := [name for name, guess in guesses.items() if guess.leak]:
         yield (
             "Left out, because they seem to be known only after ranking or after the impression: "
@@ -216,6 +221,12 @@ def _usable_time(
                 f"{time.name} is taken as seconds from a start of its own. If it has another unit, "
                 "set data.time_format."
             )
+        if (owner := owner_of(time, sample)) or names.is_attribute_time(time.name):
+            doubt = f"each {owner} has only one" if owner else "its name suggests another date"
+            warnings.append(
+                f"{time.name} is taken as the event time, although {doubt}. If it is not the "
+                "impression's time, take data.time out of the recipe."
+            )
         return time
     if time and len(time.formats) == 1:
         name, problem = time.name, f"{time.missing:.2%} of its rows lack it"
@@ -227,6 +238,17 @@ def _usable_time(
         name, problem = unparsed[0], "its format is not recognised"
         advice = 'Set data.time, and data.time_format to a pattern or a unit such as "s".'
     else:
+        dates = (c.name for c in sample if c.distinct > 1 and roles.holds_dates(c))
+        reasons = [
+            f"{name} {objection_to(each, sample) or 'is no likelier than the others'}"
+            for name, each in times.items()
+        ] + [f"{name} cannot be read as one" for name in dates if name not in times]
+        if reasons:
+            warnings.append(
+                f"No column is taken as the event time, so the split does not follow one: "
+                f"{'; '.join(reasons)}. If one is the impression's time, set data.time, and "
+                "data.max_bad_rows for any rows that lack it."
+            )
         return None
     warnings.append(
         f"{name} seems to be the event time, but {problem}, so the rows are split in the order "

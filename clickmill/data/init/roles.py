@@ -1,5 +1,6 @@
 """Guessing each sampled column's role from its values and its name."""
 
+from collections import Counter
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -12,10 +13,13 @@ from clickmill.data.init.column import SampledColumn
 from clickmill.scorer.values import to_text
 
 _MAX_SLOTS = 64
+_MARKS = "|;,^"
+#: In lists of words, this share of the words, and this many, also occur at another place.
+_MOVING_WORDS, _FEWEST_WORDS = 0.6, 6
 _DATE = r"^\s*(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{4})($|[ T])"
 _CLOCK = r"\d:\d\d"
 #: A column with less than this share of numbers is text.
-_NUMERIC = 0.95
+NUMERIC = 0.95
 #: A dense feature needs this share of numbers, because any other value makes a bad row.
 _DENSE = 0.998
 
@@ -32,6 +36,8 @@ class Guess:
     leak: str | None = None
     #: Why it is known before ranking however strong it is, if it is.
     trusted: str | None = None
+    #: The evidence of a leak that the trust overrules.
+    despite: str | None = None
     #: Whether its values change from day to day, so that the data checks must ignore it.
     drifts: bool = False
 
@@ -45,11 +51,13 @@ def find_list_separator(sample: list[SampledColumn], decimal: str) -> str:
     """Guess the separator between the items of lists that are written as text."""
     if any(names.declared_type(column.name) == "token_seq" for column in sample):
         return " "
-    texts = [c for c in sample if c.share_of_numbers(decimal) < _NUMERIC and _may_be_list(c)]
-    found = (mark for mark in "|;,^" if any(c.share(_list_pattern(mark)) > 0.1 for c in texts))
-    # Some names look like such lists too, as "S21 5G" does.
-    has_spaces = any(c.share(_list_pattern(" ")) > max(0.1, 0.9 * c.share(" ")) for c in texts)
-    return next(found, " " if has_spaces else "|")
+    texts = [c for c in sample if c.share_of_numbers(decimal) < NUMERIC and _may_be_list(c)]
+    found = (mark for mark in _MARKS if any(c.share(_list_pattern(mark)) > 0.1 for c in texts))
+    return next(found, " " if any(_has_lists(column, " ") for column in texts) else "|")
+
+
+def holds_dates(column: SampledColumn) -> bool:
+    return column.share(_DATE) > 0.9
 
 
 def guess_role(column: SampledColumn, labels: np.ndarray, days: np.ndarray | None) -> Guess:
@@ -83,15 +91,14 @@ def _guess_from_values(column: SampledColumn, labels: np.ndarray) -> Guess:
     seen = f"{column.distinct:,} distinct, such as {example}"
     if len(text) < rows:
         seen += f"; {1 - len(text) / rows:.0%} missing"
-    if column.share(_DATE) > 0.9:
+    if holds_dates(column):
         return Guess("unused", f"is a time, which later rows will not repeat ({seen})")
 
     numeric = column.share_of_numbers(column.decimal)
     is_unique = rows > 100 and column.distinct > 0.999 * rows
-    if numeric < _NUMERIC or declared == "token":
-        listed = rf"\x02|^\[.*\]$|^\{{[^:]*\}}$|{_list_pattern(column.list_separator)}"
-        if _may_be_list(column) and column.share(listed) > 0.05:
-            return _guess_list(column)
+    if numeric < NUMERIC or declared == "token":
+        if _may_be_list(column) and (guess := _guess_text_list(column)):
+            return guess
         return Guess("row id", "differs in every row") if is_unique else Guess("sparse", seen)
     if _are_integers(column):
         code = _evidence_of_codes(column, labels)
@@ -167,6 +174,34 @@ def _list_pattern(mark: str) -> str:
         return r"^\S*\d\S*( \S*\d\S*)+$"
     # Prose has a space after its commas, and a range such as (10,50] a bracket in front.
     return rf"^[^\[({{].*{mark}\S" if mark in (";", ",") else rf"\Q{mark}\E"
+
+
+def _has_lists(column: SampledColumn, mark: str) -> bool:
+    """Whether the mark evidently separates a list's items, and not the parts of a name."""
+    item, code = rf"[^\s\{mark}]*\d[^\s\{mark}]*", rf"\Q{mark}\E"
+    # Some names look like lists of ids too, as "S21 5G" does.
+    if column.share(rf"^{item}({code}{item})+$") > max(0.1, 0.9 * column.share(code)):
+        return True
+    if column.share(code) <= 0.1 or (mark == " " and column.share("[(),;/|]") > 0.1):
+        return False
+    # An item may stand anywhere in a list. A first name or a brand keeps its place.
+    lists = [each.split(mark) for each in pc.unique(column.examples).to_pylist()]
+    places = Counter(word for word, _ in {(w, n) for own in lists for n, w in enumerate(own)})
+    moves = [places[word] > 1 for own in lists if len(own) > 1 for word in own]
+    return sum(moves) >= max(_MOVING_WORDS * len(moves), _FEWEST_WORDS)
+
+
+def _guess_text_list(column: SampledColumn) -> Guess | None:
+    """Guess for text that holds lists, also with another separator than the recipe's."""
+    own = column.list_separator
+    if column.share(rf"\x02|^\[.*\]$|^\{{[^:]*\}}$|{_list_pattern(own)}") > 0.05:
+        return _guess_list(column)
+    mark = next((mark for mark in f"{_MARKS} " if _has_lists(column, mark)), None)
+    if mark and mark != own:
+        why = f"holds lists with {mark!r} between the items, and data.list_separator is {own!r}"
+        return Guess("unreadable", f"{why}; write all lists alike")
+    is_given = column.is_separator_given and column.share(rf"\S\Q{own}\E\s*\S") > 0.05
+    return _guess_list(column) if mark or is_given else None
 
 
 def _guess_list(column: SampledColumn) -> Guess:
