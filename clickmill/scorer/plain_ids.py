@@ -18,8 +18,8 @@ from .vectors import FEWEST_IN_ONE_ID, printed_numbers
 FNV_START, FNV_PRIME = 0xCBF29CE484222325, 0x100000001B3
 _WORDS = {"nan": "", "null": "", "true": "true", "false": "false"}
 _LOWER_UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}\n"
-_UNUSUAL = f"{MAY_BE_RESPELT}|{printed_numbers(FEWEST_IN_ONE_ID)}"
-_NEEDS_A_LOOK = re.compile(rf"\n(?!{_LOWER_UUID})(?:{_UNUSUAL})(?=\n)")
+_NEEDS_A_LOOK = re.compile(rf"\n(?!{_LOWER_UUID})(?:{MAY_BE_RESPELT})(?=\n)")
+_MAY_BE_VECTOR = re.compile(rf"\n{printed_numbers(FEWEST_IN_ONE_ID)}(?=\n)")
 #: Text with none of these is not respelt.
 _PUNCTUATION = re.compile(r"""[-+.,:'"]""")
 _LONGEST_ID = 128
@@ -40,6 +40,7 @@ def plain_hashed_ids(values: Sequence[Any]) -> np.ndarray | None:
         or not unbroken.isprintable()
         or any(mark in lines for mark in ("\\", "\n ", " \n"))
         or (_PUNCTUATION.search(lines) and _NEEDS_A_LOOK.search(lines))
+        or (any(mark in lines for mark in " ,;|()[]{}") and _MAY_BE_VECTOR.search(lines))
     ):
         return None
     lowered = lines.lower()

@@ -23,6 +23,7 @@ _DEPLOYED = (
     *("work_pool_name", "job_variables", "parameters"),
     *("enforce_parameter_schema", "parameter_openapi_schema"),
 )
+_FEW = 40
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number"}
 #: Objects whose keys come from the data or the machine.
 _OPEN = ("quantized.tables", "packages", "settings", "best.settings", "trials[].settings")
@@ -79,18 +80,21 @@ def json_keys(result):
 
 
 def without_interval(value, path=""):
-    """The breaks that are meant: under 20 clicks, non-clicks or groups give no interval."""
+    """The breaks that are meant: too few clicks, non-clicks or groups give no interval.
+
+    The rule is an effective 20. The output has plain counts, and the stored rows have weights.
+    """
     if isinstance(value, list):
         for inner in value:
             yield from without_interval(inner, f"{path}[]")
     elif isinstance(value, dict):
         for key, inner in value.items():
             yield from without_interval(inner, f"{path}.{key}".lstrip("."))
-        if value.keys() >= {"rows", "clicks", "auc_stderr"}:
-            few_clicks = min(value["clicks"], value["rows"] - value["clicks"]) < 20
+        if "auc_stderr" in value and value.get("clicks") is not None:
+            few_clicks = min(value["clicks"], value["rows"] - value["clicks"]) < _FEW
             names = ["auc", "logloss", "normalized_entropy", "calibration"] if few_clicks else []
             for name in names + (
-                ["group_auc"] if few_clicks or value.get("groups", 0) < 20 else []
+                ["group_auc"] if few_clicks or value.get("groups", 0) < _FEW else []
             ):
                 yield f"{path}.{name}_stderr has lost number"
                 yield from (f"{path}.intervals.{name}{end} is gone" for end in ("", "[]"))
