@@ -31,6 +31,7 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
     """The part of ``inputs.json`` that says how columns become ``dense`` and ``ids``."""
     form, layout = config.value_form(schema), schema.layout
     unset = {key for key in ("positive", "optional_columns") if not getattr(config, key)}
+    unset |= {"thousands"} if config.thousands == "auto" else set()
     order = "the columns, then the first ids of each list in its slots, padded with -1"
     if schema.keep_last:
         order += "; with keep_last, its last ids, in the list's order"
