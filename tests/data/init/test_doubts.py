@@ -5,17 +5,7 @@ import pandas as pd
 import pytest
 
 from clickmill.core.errors import UserError
-from tests.data.init.test_strangers import DAY, START, Log, over_days, shop
-
-
-@pytest.fixture
-def log(tmp_path):
-    return Log(tmp_path)
-
-
-@pytest.fixture
-def random():
-    return np.random.default_rng(0)
+from tests.data.init.test_strangers import DAY, START, over_days, shop
 
 
 @pytest.mark.parametrize("fillers", [2, 3, 100])

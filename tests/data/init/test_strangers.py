@@ -60,16 +60,6 @@ class Log:
         return [each.subject for each in found.findings if each.effect != "note"] + held
 
 
-@pytest.fixture
-def log(tmp_path):
-    return Log(tmp_path)
-
-
-@pytest.fixture
-def random():
-    return np.random.default_rng(0)
-
-
 def shop(random, rows=4000, **more):
     item = random.integers(60, size=rows)
     clicked = (random.random(rows) < 0.15 + 0.3 * (item % 2)) * 1
