@@ -58,7 +58,7 @@ def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> Non
     started = run.client.get_run(run.mlflow_run_id).info.start_time / 1000
     zone = ZoneInfo(run.recipe.schedule.timezone)
     summary = {
-        "Decision": _decision(result, findings),
+        "This run's decision": _decision(result, findings),
         "Against the champion": _against(champion),
         "Against logistic regression": _against(regression),
         "Since the champion": " ".join(f"{kind}: {what}." for kind, what in changed.items()),
@@ -68,6 +68,7 @@ def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> Non
         charts,
         recipe=run.recipe,
         date=f"{datetime.fromtimestamp(started, zone):%Y-%m-%d %H:%M %Z}",
+        state=_state(run, result),
         summary={title: text for title, text in summary.items() if text},
         facts={k: v for k, v in highlights(result).items() if not k.startswith(_IN_TABLES)},
         findings=findings,
@@ -220,6 +221,17 @@ def _render(charts: Mapping[str, Sequence[str]], **values: Any) -> str:
 def _check_of(day: Mapping[str, Any]) -> Mapping[str, Any]:
     """A day's ``verdict`` and ``problems``, from the run that checked it."""
     return day.get("earlier", day)
+
+
+def _state(run: Run, result: Mapping[str, Any]) -> str:
+    """What the run's version is now. The rest of the page is about the time of the run."""
+    if not (uri := result["model_uri"]):
+        return ""
+    number, held = int(uri.rpartition("/")[2]), versions.aliases(run.client, run.recipe.name)
+    if (champion := held.get(versions.CHAMPION)) == number:
+        return f"Version {number} is the champion."
+    serves = "There is no champion" if champion is None else f"The champion is version {champion}"
+    return f"Version {number} is not the champion. {serves}."
 
 
 def _decision(result: Mapping[str, Any], findings: Sequence[Finding]) -> str:
