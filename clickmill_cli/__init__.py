@@ -7,7 +7,15 @@ from typing import Annotated
 import typer
 
 from clickmill import __version__
-from clickmill_cli.commands import Workdir, lookup, operating, predicting, preparing, running
+from clickmill_cli.commands import (
+    Workdir,
+    freeing,
+    lookup,
+    operating,
+    predicting,
+    preparing,
+    running,
+)
 
 app = typer.Typer(
     help="Raw click logs in; a registered, quantized click-through-rate model out.",
@@ -25,7 +33,7 @@ for _command in (
     *(predicting.compare, running.sweep, preparing.init, preparing.download),
     *(lookup.runs, lookup.show, lookup.fetch),
     *(operating.up, operating.deploy),
-    *(operating.status, operating.promote, operating.rollback, operating.gc),
+    *(operating.status, operating.promote, operating.rollback, freeing.gc),
 ):
     # `run` takes extra arguments, to explain a common mistake: a glob that the shell expanded.
     app.command(context_settings={"allow_extra_args": _command is running.run})(_command)

@@ -1,5 +1,6 @@
 """The recipe's ``[schedule]``, ``[promotion]``, ``[retention]`` and ``[checks]`` sections."""
 
+import time
 from typing import Literal
 
 from pydantic import Field
@@ -52,12 +53,19 @@ class PromotionConfig(Section):
 
 
 class RetentionConfig(Section):
-    """Which stored outputs each run of this recipe deletes when it ends."""
+    """Which old outputs, logs and history each run of this recipe deletes when it ends."""
 
     days: float | None = Field(default=None, ge=0)
-    """Free outputs that no run has used for this long. Default: keep everything."""
+    """Free outputs that no run has used for this long, and logs, journals and Prefect's runs of
+    that age. Default: keep everything."""
     champions: int = Field(default=3, ge=1)
-    """Recent champions that stay available for a rollback."""
+    """Recent champions that stay available for a rollback. One that was rolled back does not
+    count."""
+
+    def cutoff(self) -> float:
+        """The Unix time before which things are old. ``days`` must be set."""
+        assert self.days is not None
+        return time.time() - self.days * 86_400
 
 
 class ChecksConfig(Section):

@@ -1,4 +1,4 @@
-"""The embedded servers' SQLite files: integrity checks, and a cache of empty databases.
+"""The embedded servers' SQLite files: integrity checks, compaction, and a cache of empty databases.
 
 Copying an empty database is much quicker than running a library's migrations.
 """
@@ -30,6 +30,16 @@ def flaw(path: Path) -> str | None:
     except sqlite3.DatabaseError as error:
         return str(error)
     return "it is empty" if not tables else None if finding == "ok" else finding.split("\n")[-1]
+
+
+def compact(path: Path) -> None:
+    """Give a database's free pages back to the disk, once they are a quarter of it."""
+    with closing(open_database(path, "rw")) as connection:
+        (free,) = connection.execute("PRAGMA freelist_count").fetchone()
+        (pages,) = connection.execute("PRAGMA page_count").fetchone()
+        if 4 * free > pages:
+            connection.execute("VACUUM")
+            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def copy_empty(package: str, target: Path) -> bool:

@@ -31,6 +31,8 @@ _SPEC_VERSION = 1
 MANIFEST = "manifest.json"
 #: The kinds of output whose manifests list shards, which are the outputs of ``parse``.
 LISTS_SHARDS = ("preprocess", "columns")
+#: What a key's folder holds beside its attempts.
+_KEY_FILES = {"lock", "pointer.json"}
 _READS_AT_ONCE = 32
 T = TypeVar("T")
 
@@ -127,8 +129,12 @@ class Store:
         """The keys of a stage. The root's other folders, such as ``digests``, have none."""
         with suppress(PermissionError):  # Not ours, such as lost+found.
             for name in storage.names(folder := storage.join(self.root, stage)):
-                if {"lock", "pointer.json"} & {*storage.names(storage.join(folder, name))}:
+                if _KEY_FILES & {*storage.names(storage.join(folder, name))}:
                     yield name
+
+    def attempts(self, stage: str, key: str) -> list[str]:
+        """The names of a key's attempts, finished or not."""
+        return sorted({*storage.names(storage.join(self.root, stage, key))} - _KEY_FILES)
 
     def outputs(self, stage: str) -> Iterator[Output]:
         """Every finished attempt at a stage, whether or not its key still points at it."""
@@ -254,7 +260,10 @@ class Store:
 
     def _pointer(self, stage: str, key: str) -> dict[str, Any]:
         location = storage.join(self.root, stage, key, "pointer.json")
-        return storage.read_versioned(location, FORMAT_VERSION) if storage.exists(location) else {}
+        with suppress(FileNotFoundError):  # ``gc`` removes a key that has no attempt left.
+            if storage.exists(location):
+                return storage.read_versioned(location, FORMAT_VERSION)
+        return {}
 
     def _point(self, stage: str, key: str, pointer: dict[str, Any]) -> None:
         location = storage.join(self.root, stage, key, "pointer.json")

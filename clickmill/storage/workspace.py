@@ -11,6 +11,7 @@ from urllib.parse import quote, urlsplit
 from clickmill import storage
 from clickmill.core.urls import is_web
 from clickmill.formats import upgrade
+from clickmill.storage.logs import own_log
 from clickmill.storage.store import MANIFEST, Output, Store
 
 FORMAT_VERSION = 1
@@ -43,6 +44,10 @@ class Workspace:
     @property
     def runs(self) -> Path:
         return self.root / "runs"
+
+    @property
+    def logs(self) -> Path:
+        return self.root / "logs"
 
     @property
     def artifacts(self) -> Path:
@@ -122,7 +127,9 @@ class Journal:
     def write(self, **fields: Any) -> None:
         """Add or replace these fields."""
         header = {"format_version": _JOURNAL_VERSION, "written": time.time()}
-        storage.write_json(str(self.folder / "journal.json"), self.read() | fields | header)
+        # The command's log stays as long as the journal does.
+        record = self.read() or {"log": own_log(self.workspace.logs)}
+        storage.write_json(str(self.folder / "journal.json"), record | fields | header)
 
     def start_over(self) -> None:
         """Forget what an earlier try resolved and finished."""

@@ -1,7 +1,8 @@
 """Knowing an input file by its content: its digest, and that it stays as it was."""
 
 import os
-from collections.abc import Iterable, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence, Set
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
 from typing import Any
@@ -64,6 +65,16 @@ def identify(files: Sequence[ListedFile], store_root: str, feed: Any) -> dict[st
     if latest != recent:
         storage.write_json(of_feed, {"format_version": 1, "files": latest})
     return sources
+
+
+def unused_records(store_root: str, digests: Set[str]) -> Iterator[str]:
+    """The locations of the store's cached records that describe no file with these digests."""
+    for name in storage.names(folder := storage.join(store_root, "digests")):
+        if re.fullmatch(r"[0-9a-f]+\.json", name):
+            record = storage.read_optional(location := storage.join(folder, name), 1)
+            described = [record, *record.get("files", {}).values()]
+            if digests.isdisjoint(each.get("digest") for each in described):
+                yield location
 
 
 def rewritten_folders(gone: Iterable[str], sources: Sequence[Source]) -> tuple[str, ...]:

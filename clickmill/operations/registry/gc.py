@@ -5,6 +5,7 @@ Journals, runs and versions mark what is needed, and other old outputs are freed
 
 import os
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -21,7 +22,7 @@ from clickmill.operations.registry.database import back_up
 from clickmill.operations.registry.lock import locked
 from clickmill.operations.registry.uploads import RESUME
 from clickmill.storage.store import FORMAT_VERSION, LISTS_SHARDS, MANIFEST
-from clickmill.storage.workspace import Workspace, journals
+from clickmill.storage.workspace import Journal, Workspace, journals
 
 KINDS = ("checkpoint", "export")
 _FREEABLE = (*KINDS, RESUME, "profile")
@@ -48,11 +49,21 @@ def collect(
     dry_run: bool = False,
 ) -> list[Freed]:
     """Free what runs of one name, or of all, no longer need. ``retention.days`` must be set."""
-    assert retention.days is not None
     # A run takes this lock to claim a key, so none can find an output that is about to go.
     with storage.lock(workspace.lock("gc")):
-        cutoff = time.time() - retention.days * 86_400
-        return _Collector(client, workspace, name, cutoff, retention.champions, dry_run).run()
+        return _Collector(client, workspace, name, retention, dry_run).run()
+
+
+def collect_nights(
+    client: MlflowClient, retention: RetentionConfig, name: str, nights: Sequence[Journal]
+) -> list[Freed]:
+    """Free the stage outputs that only these past nights of a running backfill have used.
+
+    Their versions stay whole in MLflow, from which the backfill can resume.
+    """
+    workspace = nights[0].workspace
+    with storage.lock(workspace.lock("gc")):
+        return _Collector(client, workspace, name, retention, False, nights).run()
 
 
 @dataclass
@@ -63,10 +74,12 @@ class _Collector:
     workspace: Workspace
     #: Free only what runs of this name alone have used. None: all names.
     name: str | None
-    #: What was last used before this time is old.
-    cutoff: float
-    champions: int
+    retention: RetentionConfig
     dry_run: bool
+    #: If any, only the outputs of these nights of a backfill may go, however recent they are.
+    nights: Sequence[Journal] = ()
+    #: What was last used before this time is old.
+    cutoff: float = field(init=False)
     #: The ids of the outputs that stay.
     outputs: set[str] = field(default_factory=set)
     #: Stage keys whose every attempt stays, finished or not.
@@ -82,6 +95,7 @@ class _Collector:
     freed: list[Freed] = field(default_factory=list)
 
     def run(self) -> list[Freed]:
+        self.cutoff = self.retention.cutoff()
         self._mark()
         denied = None
         try:
@@ -105,6 +119,12 @@ class _Collector:
         # A command's journal has only claims, and a damaged one has lost its fields.
         blank: dict[str, Any] = {"name": None, "champion": None, "trigger": None, "written": 0}
         records = [(j, blank | j.read(), j.is_running()) for j in journals(self.workspace)]
+        if self.nights:
+            # The backfill's own journal has what it used between nights, and is done with.
+            backfill = Journal(self.workspace, self.nights[0].flow_run_id)
+            past = {backfill, *self.nights}
+            self.own_keys = {key for journal in past for key in journal.claims()}
+            records = [entry for entry in records if entry[0] not in past]
         compared = {(r["name"], r["champion"]) for _, r, running in records if running}
         serving = self._mark_mlflow(compared)
 
@@ -114,7 +134,7 @@ class _Collector:
             ids = {stage: entry["id"] for stage, entry in outputs.items()}
             keys = journal.claims()
             in_scope = self.name in (None, record["name"])
-            if in_scope:
+            if in_scope and not self.nights:
                 self.own_keys |= keys
             if running or (record["name"] and not in_scope) or record["written"] >= self.cutoff:
                 self.outputs.update(ids.values())
@@ -152,24 +172,29 @@ class _Collector:
                 found.append((name, run))
             if client.search_runs([experiment.experiment_id], ours, max_results=1):
                 kept = self._protected_versions(name)
-                for version in versions.list_versions(client, name):
-                    number = int(version.version)
-                    if version.run_id and (number in kept or (name, number) in compared):
+                known = {int(each.version): each for each in versions.list_versions(client, name)}
+                for number in known.keys() & {number for of, number in compared if of == name}:
+                    kept |= {number, versions.best_before(client, name, number)}
+                for number, version in known.items():
+                    if version.run_id and number in kept:
                         serving |= _used_by(client.get_run(version.run_id))
         running = [run for _, run in found if run.info.status == "RUNNING"]
         in_use = {run.info.run_id for run in running}
         in_use |= {run.data.tags.get(tag) for run in running for tag in runs.STARTED_FROM.values()}
-        for name, run in found:
+        replayed = {night.read().get("mlflow_run_id") for night in self.nights} - in_use
+        for name, run in (each for each in found if each[1].info.run_id not in replayed):
             recent = (run.info.end_time or run.info.start_time) / 1000 >= self.cutoff
             if recent or run.info.run_id in in_use or self.name not in (None, name):
                 self.outputs |= _used_by(run)
-            else:
+            elif not self.nights:
                 self.old_runs.append((name, run))
         return serving
 
     def _protected_versions(self, name: str) -> set[int]:
         held = versions.aliases(self.client, name)
-        kept = {*held.values(), *aliases.champions(self.client, name)[: self.champions]}
+        # Rollbacks step back through the succession, which a rolled-back version has left.
+        line = aliases.succession(self.client, name)[::-1] or aliases.champions(self.client, name)
+        kept = {*held.values(), *[*dict.fromkeys(line)][: self.retention.champions]}
         if champion := held.get(versions.CHAMPION):
             kept.add(versions.best_before(self.client, name, champion))
         return kept
@@ -213,7 +238,10 @@ class _Collector:
         # Later stages first, so that a sweep that is cut short leaves no output without its inputs.
         for stage in (*others, *reversed(ALL_STAGES)):
             for key in store.keys(stage):
-                in_scope = self.name is None or (stage, key) in self.own_keys
+                # Only its list shows whose a shard is, so that waits until the shard can go too.
+                waits = self.parsing and stage in LISTS_SHARDS
+                is_own = (stage, key) in self.own_keys and not waits
+                in_scope = self.name is None or is_own or not store.attempts(stage, key)
                 if in_scope and (stage, key) not in self.keys:
                     self._sweep_key(stage, key, self.outputs)
         if self.parsing:
@@ -222,21 +250,23 @@ class _Collector:
         kept = {id for path, ids in shards.items() if path not in gone for id in ids}
         released = {id for path, ids in shards.items() if path in gone for id in ids}
         for key in storage.names(storage.join(store.root, "parse")):
-            attempts = storage.names(storage.join(store.root, "parse", key))
-            if self.name is None or released.intersection(attempts):
+            attempts = store.attempts("parse", key)
+            if self.name is None or released.intersection(attempts) or not attempts:
                 self._sweep_key("parse", key, kept)
 
     def _sweep_key(self, stage: str, key: str, kept: set[str]) -> None:
-        """Free a key's old attempts. Its lock and pointer stay: a process may be opening them."""
-        store = self.workspace.store
+        """Free a key's old attempts, and its folder once it has none."""
+        store, cutoff = self.workspace.store, time.time() if self.nights else self.cutoff
         with storage.try_lock(store.lock_path(stage, key)) as idle:
-            for attempt in storage.names(storage.join(store.root, stage, key)) if idle else []:
+            for attempt in store.attempts(stage, key) if idle else []:
                 path = storage.join(store.root, stage, key, attempt)
                 is_unused = attempt not in kept and os.path.isdir(path)
-                if is_unused and os.path.getmtime(path) < self.cutoff and _is_of(stage, path):
+                if is_unused and os.path.getmtime(path) < cutoff and _is_of(stage, path):
                     self.freed.append(Freed(stage, path, storage.size(path)))
                     if not self.dry_run:
                         store.delete(stage, key, attempt)
+            if idle and not (self.dry_run or store.attempts(stage, key)):
+                storage.remove(storage.join(store.root, stage, key))
 
 
 def _is_of(stage: str, attempt: str) -> bool:
