@@ -10,9 +10,8 @@ from clickmill.core.errors import ClickmillError, GateError, UserError
 #: A stop ends the run. A hold keeps its version from becoming the champion. A note changes nothing.
 Effect = Literal["stop", "hold", "note"]
 Verdict = Literal["stopped", "held", "passed"]
-#: The check that a finding comes from. The table in docs/findings.md describes each.
-Subject = Literal[
-    # The files and their days
+#: The checks of the files, their days and their rows.
+DataSubject = Literal[
     "input",
     "undated files",
     "day order",
@@ -29,17 +28,21 @@ Subject = Literal[
     "late labels",
     "leak",
     "lost signal",
+    "repeated held-out rows",
+    "older data",
+]
+#: The check that a finding comes from. The table in docs/findings.md describes each.
+Subject = Literal[
+    DataSubject,
     # The model
     "warm start",
     "metrics",
     "chance",
-    "repeated held-out rows",
     "gate",
     "catch-up",
     # The model beside the champion
     "label",
     "inputs and outputs",
-    "older data",
     "too few rows",
     "worse",
     "small losses",

@@ -4,8 +4,9 @@ Each function takes a plain record and returns it in today's format. A current r
 through unchanged. Only this module, and the scorer for exports, knows the earlier formats.
 """
 
+import json
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 from clickmill.core.hashing import fingerprint
@@ -112,6 +113,33 @@ def logged_metrics(logged: Mapping[str, float]) -> dict[str, float]:
     return {key: value for key, value in logged.items() if is_kept(key)}
 
 
+def comparable_metrics(logged: Mapping[str, float], is_warm: bool) -> dict[str, float]:
+    """A run's metrics in MLflow, without a baseline that learnt fewer rows than the model.
+
+    A baseline without ``baseline_train_rows`` learnt only the run's last 500,000 training rows.
+    """
+    is_equal = "baseline_train_rows" in logged or not (is_warm or logged.get("rows_train", 0) > 5e5)
+    return {k: v for k, v in logged.items() if is_equal or not k.startswith("baseline_")}
+
+
+def lineage(record: Record, describe_chain: Callable[[], Record]) -> Record:
+    """A run's ``lineage.json``, with the files that its warm starts have learnt.
+
+    ``describe_chain`` finds the fields that it may lack. Its ``files`` are all the learnt ones that
+    the run's checkpoint names, or none if that was freed.
+    """
+    if "parent" in record:
+        return record
+    chain, read = describe_chain(), {file["digest"] for file in record["files"]}
+    learnt = {file["digest"]: file for file in chain["files"]}
+    own = [
+        file | {"read": True, "learnt": file["digest"] in learnt if learnt else None}
+        for file in record["files"]
+    ]
+    inherited = [file for digest, file in learnt.items() if digest not in read]
+    return record | chain | {"files": [*inherited, *own]}
+
+
 def series_point(record: Record) -> Record:
     """A day of the champion's series, with its other labels' metrics."""
     labels = {name: metrics(own) for name, own in record.get("labels", {}).items()}
@@ -140,6 +168,44 @@ def data_profile(record: Record, positive: list[str] | None) -> Record:
 def backfill_tags(tags: Mapping[str, str]) -> dict[str, str]:
     """The MLflow tags of a backfill's run. In release 0.2.0, every version counted as passed."""
     return {"clickmill.backfill_passed": tags.get("clickmill.version", "0"), **tags}
+
+
+def version_tags(tags: Mapping[str, str]) -> dict[str, str]:
+    """A model version's tags. Format 1 had one for each field of the record, and for each move."""
+    fields = ("data_time", "best", "decision", "registered_by", "metrics_from")
+    moves = [key for key in tags if key.startswith("clickmill.move.")]
+    folded = {*moves, *(f"clickmill.{field}" for field in fields)}
+    kept = {key: value for key, value in tags.items() if key not in folded}
+    if "clickmill.record" in tags:
+        return kept
+    data_time, best, decision = (tags.get(f"clickmill.{field}") for field in fields[:3])
+    record = {
+        "data_time": float(data_time or 0),
+        "best": int(best) if best else None,
+        "decision": decision,
+        "moves": sorted((json.loads(tags[key]) for key in moves), key=lambda move: move["time"]),
+    }
+    # The reason could be empty, and the tag outlived a later promotion by hand.
+    reason = kept.pop("clickmill.rolled_back", None)
+    if reason is not None and not (decision or "").startswith("promoted to champion by"):
+        kept["clickmill.rolled_back"] = reason or "rolled back by hand"
+    return kept | {"clickmill.record": json.dumps(record)}
+
+
+def description(text: str) -> str:
+    """A run's or a version's description, without the unmarked head that releases to 0.2.0 gave."""
+    head = r"\A\*\*Decision:\*\* .*\n\n\[Open the report\].*\n"
+    text = re.sub(head, "**When it was registered**\n", text)
+    return re.sub(r"\A\[Open the flow run in Prefect\]\(\S*\)", "", text)
+
+
+def report(page: str) -> str:
+    """A stored report. Up to release 0.2.0 it had no block for its version's present state."""
+    if "<!--state-->" in page:
+        return page
+    style = ".state { background: #eff6ff; border-left: 4px solid #2563eb; padding: .4rem .75rem; }"
+    page = page.replace("</style>", f"{style}\n</style>", 1)
+    return page.replace("</h1>", "</h1>\n<!--state--><!--/state-->", 1)
 
 
 def former_fingerprint(chosen: Record, keyed: Mapping[str, Record]) -> str:

@@ -111,7 +111,10 @@ def _day_entry(
         "digest": day.key,
         "hash": profile.digest,
         "name": day.name,
+        "date": day.date,
+        "role": day.role,
         "rows": day.rows,
+        "passed": day.passed,
         "click_rate": day.source.clicks / day.rows,
         "missing": sum(missing) / len(missing),
         "verdict": verdict,
@@ -208,11 +211,13 @@ class DayChecks:
         is_old, shifted = day.by_time and day.key <= self._checked_until, bool(entry.get("shifted"))
         whole = day.role == "data" and day.passed >= WHOLE_DAY and day not in self._partial_days
         verdict, found = "known to the champion", SymptomsBySubject()
+        usual_rows = entry.get("usual_rows")
         if day in self._partial_days:
             verdict = "too few rows to judge"
         elif not self.history.knows(day, profile):
             before = self._preceding if is_old else self.recent
             found = self.symptoms(day, before) if before else {}
+            usual_rows = self.baseline.rows if before and self.baseline else None
             verdict = "passed" if before else "nothing to compare with"
             if found and (shifted or day.is_named(self.limits.accept)):
                 verdict, shifted = "accepted", day.by_time
@@ -231,6 +236,7 @@ class DayChecks:
                 earlier = [] if shifted else self._preceding
                 self._preceding = [*earlier, profile][-BASELINE_DAYS:]
         marks: dict[str, Any] = {"whole": whole, "shifted": shifted} if day.by_time else {}
+        marks["usual_rows"] = usual_rows
         if verdict == "known to the champion" and entry:
             own = {"verdict": entry["verdict"], "problems": entry["problems"]}
             marks["earlier"] = entry.get("earlier") or own

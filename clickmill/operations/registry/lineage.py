@@ -7,10 +7,9 @@ import re
 import time
 import tomllib
 import zlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from operator import itemgetter
 from typing import Any, Self
@@ -25,11 +24,11 @@ from clickmill.core.findings import Finding, verdict_of
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
 from clickmill.operations.registry import aliases, artifacts, references, runs, versions
+from clickmill.operations.registry.chain import LINEAGE, Chain, iso, read_lineage
 from clickmill.operations.registry.client import FORMAT, every
 from clickmill.operations.registry.references import Target
-from clickmill.storage.store import Manifests, Output
+from clickmill.storage.store import Output
 
-LINEAGE = "lineage.json"
 RECIPE = "recipe.toml"
 REPORT = "report.html"
 FINDINGS = "findings.json"
@@ -46,25 +45,15 @@ _MOST_NAMED = 4
 def write_lineage(
     client: MlflowClient, run_id: str, sources: Sequence[Source], outputs: Mapping[str, Output]
 ) -> None:
-    """Store the run's files, stage outputs and package versions as its ``lineage.json``."""
-    parsed = Manifests.of(outputs).preprocess.files if "preprocess" in outputs else []
-    rows = {file.digest: file.rows for file in parsed}
-    files = [
-        {
-            "path": source.path,
-            "digest": source.digest,
-            "bytes": source.size,
-            "modified": iso(source.mtime_ns / 1e9),
-            "rows": rows.get(source.digest),
-        }
-        for source in sources
-    ]
+    """Store the run's ``Chain``, stage outputs and package versions as its ``lineage.json``."""
     stages = {
         stage: {"id": output.id, "reused": output.reused, "seconds": output.header.seconds}
         for stage, output in outputs.items()
     }
-    record = {"files": files, "stages": stages, "packages": packages()}
-    artifacts.write_record(client, run_id, LINEAGE, record)
+    record = vars(Chain.of(client, run_id, sources, outputs))
+    artifacts.write_record(
+        client, run_id, LINEAGE, record | {"stages": stages, "packages": packages()}
+    )
 
 
 def write_recipe(client: MlflowClient, run_id: str, text: str) -> None:
@@ -125,17 +114,19 @@ def describe(client: MlflowClient, target: Target) -> dict[str, Any]:
         used = run.data.tags.get(artifacts.USES + kind)
         if used and (held_by := artifacts.holder(client, name, kind, used)):
             uris[kind] = f"runs:/{held_by}/{kind}"
-    lineage = artifacts.read_record(client, run_id, LINEAGE) if LINEAGE in present else {}
+    lineage = read_lineage(client, run) if LINEAGE in present else {}
     recipe = read_recipe(client, run) if RECIPE in present else ""
     number, log = record["version"], aliases.history(client, name)
+    metrics = upgrade.comparable_metrics(run.data.metrics, bool(lineage.get("parent")))
     return record | {
         "flow_run_url": run.data.tags.get(runs.FLOW_RUN_LINK),
         "data_fingerprint": run.data.tags.get(runs.DATA),
+        "parent": lineage.get("parent"),
         "files": lineage.get("files", []),
         "recipe": tomllib.loads(recipe),
         "packages": lineage.get("packages", {}),
         "stages": lineage.get("stages", {}),
-        "metrics": dict(sorted(upgrade.logged_metrics(run.data.metrics).items())),
+        "metrics": dict(sorted(upgrade.logged_metrics(metrics).items())),
         "findings": read_findings(client, run),
         "artifacts": uris,
         "moves": [describe_move(m) for m in log if number and number in (m.version, m.previous)],
@@ -189,10 +180,6 @@ def describe_move(move: aliases.Move) -> dict[str, Any]:
     return vars(move) | {"time": iso(move.time)}
 
 
-def iso(seconds: float) -> str:
-    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
-
-
 def _outline(run: Run, name: str, held: Mapping[str, int], known: Any = None) -> dict[str, Any]:
     tags = run.data.tags
     number = int(known.version if known else tags.get(runs.VERSION, 0)) or None
@@ -228,12 +215,19 @@ class Origin:
     #: Each file's digest, by its path.
     files: Mapping[str, str]
     packages: Mapping[str, str]
+    #: The digests of the files that the model has learnt, of which ``files`` may lack some.
+    learnt: Container[str] = ()
+
+    @classmethod
+    def of(cls, recipe: Mapping[str, Any], lineage: Mapping[str, Any]) -> Self:
+        """From a recipe's values, and a ``lineage.json``."""
+        files = {file["path"]: file["digest"] for file in lineage["files"]}
+        learnt = {file["digest"] for file in lineage["files"] if file["learnt"]}
+        return cls(settings_of(recipe), files, lineage["packages"], learnt)
 
     @classmethod
     def of_run(cls, client: MlflowClient, run: Run) -> Self:
-        lineage = artifacts.read_record(client, run.info.run_id, LINEAGE)
-        files = {file["path"]: file["digest"] for file in lineage["files"]}
-        return cls(settings_of(tomllib.loads(read_recipe(client, run))), files, lineage["packages"])
+        return cls.of(tomllib.loads(read_recipe(client, run)), read_lineage(client, run))
 
 
 def settings_of(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -261,7 +255,7 @@ def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str,
 
 def _only_in(origin: Origin, other: Origin) -> list[str]:
     digests = {*other.files.values()}
-    return [path for path, digest in origin.files.items() if digest not in digests]
+    return [p for p, d in origin.files.items() if d not in digests and d not in other.learnt]
 
 
 def describe_changes(found: Mapping[str, Any]) -> dict[str, str]:

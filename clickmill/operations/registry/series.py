@@ -7,6 +7,7 @@ and no separate monitoring run is needed.
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field
+from datetime import date, timedelta
 from typing import Any
 
 from mlflow import MlflowClient
@@ -23,6 +24,7 @@ from clickmill.operations.registry.client import check_format
 SERIES = "champion.json"
 #: A year of nights. With two metrics each, they also fit into one request to MLflow.
 _MOST_POINTS = 400
+_RECENT_DAYS = 56
 #: Another label may be rare, so it must be past a limit by so many standard errors.
 _SIGMAS = 3
 
@@ -100,6 +102,14 @@ def add(
     client.log_batch(run_id, metrics=metrics)
     client.set_tag(run_id, runs.SERIES, str(len(points)))
     return points
+
+
+def last_weeks(points: Sequence[Point], until: str | None) -> list[Point]:
+    """The points of the eight weeks up to an ISO date, or without one the last undated points."""
+    if until is None:
+        return [point for point in points if point.day is None][-_RECENT_DAYS:]
+    since = (date.fromisoformat(until) - timedelta(_RECENT_DAYS)).isoformat()
+    return [point for point in points if point.day and since < point.day <= until]
 
 
 def breaches(point: Point, recipe: Recipe) -> list[str]:

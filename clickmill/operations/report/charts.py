@@ -1,7 +1,9 @@
 """The report's charts, as SVG text."""
 
 import io
+import math
 from collections.abc import Callable, Mapping, Sequence
+from datetime import UTC, datetime
 from functools import partial
 from typing import Any
 
@@ -10,13 +12,15 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
+from clickmill.config.operations import ScheduleConfig
 from clickmill.metrics.counts import Metrics
 from clickmill.metrics.evidence import Z95
+from clickmill.operations.registry.series import Point
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Manifests, Output
 
 Series = tuple[Sequence[float], Sequence[float]]
-_COLOURS, _GREY = ("#2563eb", "#ea580c", "#15803d"), "#9ca3af"
+_COLOURS, _GREY, _RED = ("#2563eb", "#ea580c", "#15803d"), "#9ca3af", "#b91c1c"
 _MOST_POINTS = 400
 
 
@@ -47,6 +51,48 @@ def draw_days(next_days: Mapping[str, Metrics]) -> str:
 
     xlabel = f"the model's day, from {min(next_days)}"
     return _chart("Each model on its next day", xlabel, "AUC", plot)
+
+
+def draw_champion(points: Sequence[Point], limits: ScheduleConfig) -> list[str]:
+    """Chart the champion's AUC and calibration by date, with the versions and the recipe's limits.
+
+    Days without dates go by when they were scored.
+    """
+    is_dated = points[-1].day is not None
+    moments = [p.day or f"{datetime.fromtimestamp(p.time, UTC):%Y-%m-%dT%H:%M:%S}" for p in points]
+    days = np.array(moments, "datetime64[s]")
+
+    def plot(key: str, bounds: Sequence[float], axes: Axes) -> None:
+        values = np.array([getattr(point, key) for point in points], float)
+        errors = Z95 * np.array([point.auc_stderr for point in points], float)
+        style: dict[str, Any] = {"color": _COLOURS[0], "marker": "o", "markersize": 3}
+        label = "with its 95% interval" if key == "auc" else "predicted over real clicks"
+        axes.errorbar(
+            days, values, errors if key == "auc" else None, ecolor=_GREY, label=label, **style
+        )
+        for number, bound in enumerate(bounds):
+            label = "" if number else "the recipe's limit"
+            axes.axhline(bound, color=_RED, linestyle="--", linewidth=1, label=label)
+        if key == "calibration":
+            axes.axhline(1, color=_GREY, linewidth=1)
+        ticks = [*range(len(points) - 1, -1, -math.ceil(len(points) / 6))]
+        hours = not is_dated and days[-1] - days[0] < np.timedelta64(3, "D")
+        names = [moments[n][11:16] if hours else moments[n][5:10] for n in ticks]
+        axes.set_xticks(
+            days[ticks], [f"{at}\nv{points[n].version}" for n, at in zip(ticks, names, strict=True)]
+        )
+        axes.margins(0.08, 0.2)
+        axes.figure.subplots_adjust(bottom=0.2)
+
+    least, error = limits.min_champion_auc, limits.max_champion_calibration_error
+    aucs = partial(plot, "auc", [] if least is None else [least])
+    calibrations = partial(plot, "calibration", [] if error is None else [1 - error, 1 + error])
+    span = " to ".join(dict.fromkeys([moments[0][:10], moments[-1][:10]]))
+    xlabel = f"{'day' if is_dated else 'scored (UTC)'} and version, {span}"
+    return [
+        _chart("The champion's AUC on each new day", xlabel, "AUC", aucs),
+        _chart("The champion's calibration", xlabel, "calibration", calibrations),
+    ]
 
 
 def draw_trials(trials: Sequence[Mapping[str, Any]], are_ranked: bool = True) -> str:

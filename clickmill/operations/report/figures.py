@@ -1,9 +1,8 @@
-"""The report's own measurements: a logistic baseline, unseen ids, and permutation importance."""
+"""The report's own measurements: unseen ids, and permutation importance."""
 
 from dataclasses import replace
 from typing import Any
 
-import numba
 import numpy as np
 import torch
 
@@ -11,7 +10,6 @@ from clickmill.config.data import DataConfig
 from clickmill.core.events import Events
 from clickmill.data.quality.checked_days import days_of, samples_of
 from clickmill.data.shards.days import RunDays
-from clickmill.data.shards.row_sets import RowSet
 from clickmill.metrics.counts import Metrics
 from clickmill.metrics.evidence import FEWEST
 from clickmill.modeling.evaluation.differences import Comparison
@@ -21,69 +19,11 @@ from clickmill.modeling.features.encoder import load_encoder
 from clickmill.schema.rows import Rows
 from clickmill.storage.store import Manifests
 
-MOST_ROWS = 500_000
-#: One-hot inputs share this many weights, which bounds memory whatever the tables' size.
-_WEIGHTS = 2**22
-_BATCH_ROWS = 256
-_RATE = 0.05
 #: About how many rows of each day are looked up in the vocabulary.
 _UNSEEN_ROWS = 2**14
 _FEWEST_PERMUTED, _MOST_PERMUTED = 2**11, 2**16
 #: The scoring budget for all features together, as a share of the rows that were trained on.
 _SHARE_OF_TRAINING = 0.1
-
-
-def fit_baseline(manifests: Manifests, negative_weight: float) -> tuple[Score, int]:
-    """Fit a logistic regression in one pass over the last training rows. Also counts them."""
-    encoder = load_encoder(manifests.folders["features"])
-    tables = encoder.slot_features().numpy()
-    weights, squares, gradient = np.zeros(_WEIGHTS), np.ones(_WEIGHTS), np.zeros(_WEIGHTS)
-
-    def inputs(dense: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """Each row's weight indices and their values. A dense value is a table of one row."""
-        with torch.no_grad():
-            scaled, indices = (x.numpy() for x in encoder(torch.tensor(dense), torch.tensor(ids)))
-        values = np.hstack([indices >= 0, scaled, np.ones((len(indices), 1), np.float32)])
-        slots = np.pad(indices, ((0, 0), (0, scaled.shape[1] + 1)))
-        table = np.append(tables, len(tables) + np.arange(scaled.shape[1] + 1))
-        return (slots + table * 2_654_435_761) & (_WEIGHTS - 1), values
-
-    def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
-        slots, values = inputs(dense, ids)
-        logits = (weights[slots] * values).sum(axis=1).clip(-30, 30)
-        return 1 / (1 + negative_weight * np.exp(-logits))
-
-    train = RowSet.of(manifests, "train")
-    used = min(train.rows, MOST_ROWS)
-    for batch in train.batches(32 * _BATCH_ROWS, (train.rows - used, train.rows)):
-        _adagrad(*inputs(batch.dense, batch.ids), batch.labels, weights, squares, gradient)
-    return score, used
-
-
-@numba.njit(nogil=True, cache=True)
-def _adagrad(
-    slots: np.ndarray,
-    values: np.ndarray,
-    labels: np.ndarray,
-    weights: np.ndarray,
-    squares: np.ndarray,
-    gradient: np.ndarray,
-) -> None:
-    """Take a step for each ``_BATCH_ROWS`` rows. ``gradient`` is all zeros before and after."""
-    for start in range(0, len(labels), _BATCH_ROWS):
-        stop = min(start + _BATCH_ROWS, len(labels))
-        for row in range(start, stop):
-            logit = 0.0
-            for column, slot in enumerate(slots[row]):
-                logit += weights[slot] * values[row, column]
-            error = 1 / (1 + np.exp(-min(max(logit, -30.0), 30.0))) - labels[row]
-            for column, slot in enumerate(slots[row]):
-                gradient[slot] += error * values[row, column]
-        for slot in slots[start:stop].ravel():
-            if gradient[slot]:
-                squares[slot] += gradient[slot] ** 2
-                weights[slot] -= _RATE * gradient[slot] / np.sqrt(squares[slot])
-                gradient[slot] = 0
 
 
 def unseen_shares(preprocess: str, features: str, config: DataConfig) -> dict[str, float]:

@@ -1,7 +1,7 @@
 """Measures what a run's report shows, and writes its page. Costly results are cached."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import asdict
 from datetime import datetime
 from functools import partial
 from typing import Any
@@ -9,122 +9,81 @@ from zoneinfo import ZoneInfo
 
 from clickmill import storage
 from clickmill.core.errors import UserError
-from clickmill.core.events import Events
-from clickmill.core.findings import Finding, brief_decision, verdict_of
+from clickmill.core.findings import Finding
 from clickmill.core.resources import describe_bytes
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.metrics.counts import describe_figure, metric_key
 from clickmill.metrics.evidence import FEWEST, Z95, shortage
-from clickmill.modeling.evaluation.differences import Comparison, describe_interval, in_words
-from clickmill.modeling.evaluation.meter import MetricSpec, of_label
-from clickmill.operations.promotion.other_versions import Model, cached, compare_models, rival_of
-from clickmill.operations.registry import lineage, references, runs, versions
-from clickmill.operations.registry.lineage import Origin, changes, describe_changes, settings_of
+from clickmill.modeling.evaluation.differences import describe_interval, in_words
+from clickmill.operations.promotion.other_versions import Model, cached
+from clickmill.operations.registry import lineage, references, runs, series, versions
+from clickmill.operations.registry.chain import Chain
+from clickmill.operations.registry.lineage import Origin, changes, describe_changes
+from clickmill.operations.report import summary
+from clickmill.operations.report.rivals import against_champion, against_regression
 from clickmill.operations.result import highlights, result_of
 from clickmill.operations.run import Outputs, Run
 from clickmill.schema.rows import Rows
 from clickmill.scorer.integrity import encode_record
 from clickmill.storage.store import Manifests
 
-#: The size of the sample of test rows on which the model is compared with the champion.
-_COMPARED_ROWS = 2**18
-_DOUBTFUL = ("broken", "accepted", "held")
 #: The lines of the terminal summary that the report's own tables replace.
 _IN_TABLES = ("Test", "Exported", "Version")
-
-
-@dataclass(frozen=True)
-class Rival:
-    """Another model's ``Comparison.lines`` with this one. If there are none, the note says why."""
-
-    title: str
-    note: str
-    lines: Sequence[Mapping[str, Any]] = ()
+_GRAVEST_FIRST = ("stop", "hold", "note")
 
 
 def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> None:
     """Write ``report.html`` and upload it, with the baseline's metrics and the importances."""
-    baseline, importance = _baseline(run, outputs), _importance(run, outputs)
-    run.log_metrics("baseline_test", baseline["test"], only=("auc", "auc_stderr", "rows"))
+    manifests, chain = (
+        Manifests.of(outputs),
+        Chain.of(run.client, run.mlflow_run_id, run.sources, outputs),
+    )
+    regression, importance = against_regression(run, outputs, chain), _importance(run, outputs)
     features = importance["features"].items()
     losses = {metric_key("importance", name): each["auc_loss"] for name, each in features}
     runs.log_metrics(run.client, run.mlflow_run_id, losses)
     run.attach(lineage.IMPORTANCE, encode_record({"format_version": 1, **importance}).decode())
 
-    note = f"one pass over {baseline['train_rows']:,} training rows"
-    regression = Rival("Logistic regression", note, baseline["lines"])
-    champion, changed, data = _champion(run, outputs), _changes(run), _data(run, outputs)
-    charts, result = _charts(run, outputs), result_of(run)
+    champion, data, result = against_champion(run, outputs), _data(run, outputs), result_of(run)
+    points = _champion_days(run, data["days"])
+    warnings = summary.data_warnings(data["days"], manifests.preprocess.files, findings)
+    lines = {
+        "Data": "" if warnings else summary.describe_checks(data["days"]),
+        "The champion": summary.describe_champion(run, points, findings),
+        f"Against version {run.champion}": summary.describe_rival(champion) if run.champion else "",
+        "Against logistic regression": summary.describe_rival(regression),
+        "Lineage": summary.describe_chain(chain),
+        f"Since version {run.champion}": _changes(run, chain),
+    }
     started = run.client.get_run(run.mlflow_run_id).info.start_time / 1000
     zone = ZoneInfo(run.recipe.schedule.timezone)
-    summary = {
-        "This run's decision": _decision(result, findings),
-        "Against the champion": _against(champion),
-        "Against logistic regression": _against(regression),
-        "Since the champion": " ".join(f"{kind}: {what}." for kind, what in changed.items()),
-        "Data": _health(data["days"]),
-    }
     page = _render(
-        charts,
+        _charts(run, outputs, points),
         recipe=run.recipe,
         date=f"{datetime.fromtimestamp(started, zone):%Y-%m-%d %H:%M %Z}",
         state=_state(run, result),
-        summary={title: text for title, text in summary.items() if text},
+        decision=summary.describe_decision(result, findings),
+        findings=sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.effect)),
+        warnings=warnings,
+        summary={title: text for title, text in lines.items() if text},
         facts={k: v for k, v in highlights(result).items() if not k.startswith(_IN_TABLES)},
-        findings=findings,
         champion=champion,
         baseline=regression,
+        chain=chain,
         data=data,
         importance=importance,
         outputs=outputs,
-        manifests=Manifests.of(outputs),
+        manifests=manifests,
     )
     run.attach(lineage.REPORT, page)
 
 
-def _baseline(run: Run, outputs: Outputs) -> dict[str, Any]:
-    """The trained model against a logistic regression, on the stored sample of test rows."""
-
-    def fit() -> dict[str, Any]:
-        from clickmill.modeling.evaluation.measuring import LabelledRows
-        from clickmill.modeling.evaluation.stored_scores import held_out_sample, read_scores
-        from clickmill.operations.report.figures import fit_baseline
-
-        manifests, weight = Manifests.of(outputs), 1 / run.recipe.data.logged_negatives
-        score, used = fit_baseline(manifests, weight)
-        rows = LabelledRows.of(held_out_sample(manifests, "test"), run.recipe)
-        schema = rows.spec.schema
-        spec = MetricSpec(schema.with_extras(filter(None, [schema.weight, schema.group])), weight)
-        scored, baseline = rows.scores(score, Events(), "")
-        trained = of_label(read_scores(manifests, "test"))
-        paired = Comparison(spec, scored, (baseline, trained), rows.drawn_from)
-        return {"train_rows": used, "test": paired.before, "lines": paired.lines()}
-
-    return cached(run, "baseline", [outputs["train"].id], fit)
-
-
-def _champion(run: Run, outputs: Outputs) -> Rival:
-    """The trained model against the version that was the champion when the run began."""
-    if (number := run.champion) is None:
-        return Rival("Champion", "there was none when this run began")
-
-    def score() -> dict[str, Any]:
-        model, rows, note = rival_of(run, number, RowSet.of(Manifests.of(outputs), "test"))
-        trained = Model.measured(outputs["train"].path, None)
-        paired = compare_models(run, rows.sample(_COMPARED_ROWS), model, trained)
-        return {"lines": paired.lines(), "note": note}
-
-    try:
-        export = versions.get_version(run.client, run.recipe.name, number).tags.get(versions.EXPORT)
-        if "export" in outputs and export == outputs["export"].id:
-            return Rival("Champion", f"version {number} is this same model")
-        measured = cached(run, "comparison", [outputs["train"].id, export or number], score)
-    except UserError as error:
-        return Rival("Champion", f"version {number} cannot be scored: {error}")
-    if not measured["lines"]:
-        return Rival("Champion", f"version {number} was trained on all of these test rows")
-    note = f"version {number}, on the rows it was not trained on{measured['note']}"
-    return Rival("Champion", note, measured["lines"])
+def _champion_days(run: Run, days: Sequence[summary.Day]) -> list[series.Point]:
+    """The last weeks of the champion's series, up to the run's newest day."""
+    if run.champion is None:
+        return []
+    dates = [day["date"] for day in days if day["date"] and day["role"] == "data"]
+    return series.last_weeks(series.read(run.client, run.recipe.name), max(dates, default=None))
 
 
 def _importance(run: Run, outputs: Outputs) -> dict[str, Any]:
@@ -151,25 +110,32 @@ def _importance(run: Run, outputs: Outputs) -> dict[str, Any]:
     return {"split": "val", "rows": measured["rows"], "features": features}
 
 
-def _changes(run: Run) -> dict[str, str]:
+def _changes(run: Run, chain: Chain) -> str:
+    """The settings, files and packages that differ from the champion's."""
     if run.champion is None:
-        return {}
-    files = {source.path: source.digest for source in run.sources}
-    origin = Origin(settings_of(run.recipe.model_dump(mode="json")), files, lineage.packages())
+        return ""
+    record = {"files": chain.files, "packages": lineage.packages()}
+    ours = Origin.of(run.recipe.model_dump(mode="json"), record)
     try:
         target = references.of_version(run.client, run.recipe.name, run.champion)
-        return describe_changes(changes(Origin.of_run(run.client, target.run), origin))
+        found = describe_changes(changes(Origin.of_run(run.client, target.run), ours))
     except UserError as error:
-        return {"Not known": str(error)}
+        return f"Not known: {error}"
+    return " ".join(f"{kind}: {what}." for kind, what in found.items())
 
 
-def _charts(run: Run, outputs: Outputs) -> dict[str, list[str]]:
+def _charts(run: Run, outputs: Outputs, points: Sequence[series.Point]) -> dict[str, list[str]]:
+    limits = run.recipe.schedule
+
     def draw() -> dict[str, Any]:
-        from clickmill.operations.report.charts import draw_charts
+        from clickmill.operations.report.charts import draw_champion, draw_charts
 
-        return {"svg": draw_charts(outputs)}
+        champion = draw_champion(points, limits) if points else []
+        return {"svg": draw_charts(outputs) | {"champion": champion}}
 
-    return cached(run, "charts", [output.id for output in outputs.values()], draw)["svg"]
+    inputs: list[Any] = [*(output.id for output in outputs.values()), [*map(asdict, points)]]
+    inputs += [limits.min_champion_auc, limits.max_champion_calibration_error]
+    return cached(run, "charts", inputs, draw)["svg"]
 
 
 def _data(run: Run, outputs: Outputs) -> dict[str, Any]:
@@ -186,7 +152,7 @@ def _data(run: Run, outputs: Outputs) -> dict[str, Any]:
         shares = cached(run, "unseen", [outputs["features"].id], count)["shares"]
     record = storage.read_json(str(run.journal.folder / lineage.PROFILE))
     days = [day | {"unseen": shares.get(day["digest"])} for day in record["days"]]
-    return record | {"days": days}
+    return record | {"days": summary.with_sizes(days, Manifests.of(outputs).preprocess.files)}
 
 
 def _render(charts: Mapping[str, Sequence[str]], **values: Any) -> str:
@@ -211,16 +177,11 @@ def _render(charts: Mapping[str, Sequence[str]], **values: Any) -> str:
         "in_words": in_words,
         "interval": describe_interval,
         "shortage": shortage,
-        "verdict": _check_of,
+        "verdict": summary.check_of,
     }
-    templates.globals |= {"FEWEST": FEWEST, "Z95": Z95}
+    templates.globals |= {"FEWEST": FEWEST, "Z95": Z95, "SMALL_DAY": summary.SMALL_DAY}
     drawn = {section: [*map(Markup, svgs)] for section, svgs in charts.items()}
     return templates.get_template("report.html.jinja").render(values, charts=drawn)
-
-
-def _check_of(day: Mapping[str, Any]) -> Mapping[str, Any]:
-    """A day's ``verdict`` and ``problems``, from the run that checked it."""
-    return day.get("earlier", day)
 
 
 def _state(run: Run, result: Mapping[str, Any]) -> str:
@@ -232,41 +193,3 @@ def _state(run: Run, result: Mapping[str, Any]) -> str:
         return f"Version {number} is the champion."
     serves = "There is no champion" if champion is None else f"The champion is version {champion}"
     return f"Version {number} is not the champion. {serves}."
-
-
-def _decision(result: Mapping[str, Any], findings: Sequence[Finding]) -> str:
-    if verdict_of(findings) == "stopped":
-        return "The run failed, and registered nothing."
-    if not (uri := result["model_uri"]):
-        return "The run was told to stop before it registered a version."
-    decision = brief_decision(result["decision"])
-    split = " These figures are from validation rows." if "AUC" in decision else ""
-    return f"Version {uri.rpartition('/')[2]}: {decision}.{split}"
-
-
-def _against(rival: Rival) -> str:
-    line = next((line for line in rival.lines if line["metric"] == "auc"), None)
-    if line is None:
-        return f"No comparison: {rival.note}."
-    if why := line["shortage"]:
-        return f"No verdict: the {line['rows']:,} test rows cannot rank the two ({why})."
-    return (
-        f"This model is {in_words(line)}. On {line['rows']:,} test rows its AUC is "
-        f"{line['second']:.4f} against {line['first']:.4f}, a difference of "
-        f"{line['difference']:+.4f} ({describe_interval(line)})."
-    )
-
-
-def _health(days: Sequence[Mapping[str, Any]]) -> str:
-    if doubtful := [day for day in days if _check_of(day)["verdict"] in _DOUBTFUL]:
-        found = _check_of(doubtful[-1])
-        return (
-            f"{len(doubtful)} of {len(days)} days differ from those before them. The latest is "
-            f"{doubtful[-1]['name']} ({found['verdict']}): {'; '.join(found['problems'])}."
-        )
-    if not (passed := sum(_check_of(day)["verdict"] == "passed" for day in days)):
-        return "It could not be checked, because there is no earlier day to compare with."
-    text = f"Healthy: {passed} of {len(days)} days passed the checks."
-    if passed < len(days):
-        text += " The others had no earlier day to compare with, or too few rows."
-    return text
