@@ -23,15 +23,19 @@ from clickmill.core.resources import describe_bytes
 from clickmill.data.shards.days import split_days
 from clickmill.formats.manifests import FeaturesManifest, Source
 from clickmill.operations import environment
-from clickmill.operations.registry import lineage, runs, versions
+from clickmill.operations.promotion import registration
+from clickmill.operations.registry import lineage, pages, runs, versions
 from clickmill.operations.registry.client import Denied, connect
 from clickmill.operations.registry.database import back_up
 from clickmill.operations.registry.gc import SHARED_STORE, collect
-from clickmill.operations.registry.versions import CHAMPION, as_text
-from clickmill.operations.result import highlights
+from clickmill.operations.registry.pages import as_text
+from clickmill.operations.registry.versions import CHAMPION
+from clickmill.operations.report.page import write_report
+from clickmill.operations.result import highlights, result_of
 from clickmill.operations.run import Run, Trigger
 from clickmill.storage.workspace import Journal, Workspace, without_password
-from tasks.base import collected, collecting, events_for, notify, retrying_task
+from tasks.base import collected, collecting, events_for, is_transient, notify, retrying_task
+from tasks.wording import as_shown
 
 _CONTEXTS = {"train": "training", "val": "validation", "test": "test"}
 _logger = logging.getLogger(__name__)
@@ -58,11 +62,12 @@ def open_record(
         runs.TRIGGER: trigger,
         runs.DATA: fingerprint([source.digest for source in sources]),
         "mlflow.source.name": "clickmill",
-        "mlflow.note.content": f"[Open the flow run in Prefect]({link})",
         **({runs.AS_OF: repr(moment.timestamp())} if moment else {}),
         **(tags or {}),
     }
-    title = f"{flow_run.name} {journal.day}".strip()
+    title = flow_run.name or recipe.name  # A crashed run's hook has no flow run.
+    if parent := tags.get("mlflow.parentRunId"):  # MLflow's table shows only a name's beginning.
+        title = f"{journal.day} of {client.get_run(parent).info.run_name}"
     info = runs.open_run(client, journal.workspace, recipe, title, tags).info
     if journal.read().get("mlflow_run_id", info.run_id) != info.run_id:
         journal.start_over()  # The earlier try had other files.
@@ -83,6 +88,7 @@ def open_record(
         mlflow_run_id=info.run_id,
         champion=champion,
     )
+    pages.describe_run(client, recipe.name, info.run_id)
     lineage.write_recipe(client, info.run_id, recipe.to_toml())
     lineage.write_lineage(client, info.run_id, sources, journal.outputs())
     return Run(journal, recipe, tuple(sources), info.run_id, trigger, champion)
@@ -95,9 +101,10 @@ def close_record(run: Run, settled: str | None = None) -> None:
     _record_findings(run, collected())
     if reason := run.journal.read().get("nothing_new"):
         run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"nothing new: {reason}")
-    if settled:
-        run.client.set_tag(run.mlflow_run_id, runs.SETTLED, settled)
     run.client.set_terminated(run.mlflow_run_id, "FINISHED")
+    _update_pages(run)
+    if settled:  # Last, because a schedule that skips its runs would repair none.
+        run.client.set_tag(run.mlflow_run_id, runs.SETTLED, settled)
     run.journal.write(state="finished")
     if run.trigger != "sweep":
         back_up(run.workspace)
@@ -111,13 +118,41 @@ def recorded(
 ) -> Iterator[Run]:
     """Call ``open_record``, and record any failure of the block. The block closes the record."""
     run = open_record(journal, recipe, sources, trigger, **options)
-    if not journal.day:  # The flow's own run, and not one of its nights or trials.
-        get_run_logger().info("MLflow run: %s", run.link())
     try:
+        if not journal.day:  # The flow's own run, and not one of its nights or trials.
+            get_run_logger().info("MLflow run: %s", run.link())
+            _complete_killed_runs(run)
         yield run
     except BaseException as error:
         _record_failure(run, error)
         raise
+
+
+def _complete_killed_runs(run: Run) -> None:
+    """Give the recipe's runs that were killed while they registered a report, and finish them."""
+    for journal in registration.interrupted(run.workspace, run.recipe.name):
+        try:
+            with journal.if_idle() as idle, collecting():
+                if idle and (killed := registration.resume(journal)):
+                    collected().extend(registration.findings_so_far(journal))
+                    write_report(killed, journal.outputs(), collected())
+                    close_record.fn(killed)
+                    get_run_logger().info("Completed the killed run %s.", killed.mlflow_run_id)
+        except Exception as error:  # Tonight's model matters more than an earlier one's report.
+            journal.write(beyond_repair=not is_transient(error))
+            cause = f"The killed run in {journal.folder} gets no report: {_explain(error)}"
+            events_for("report").note("damage", cause)
+
+
+def _update_pages(run: Run) -> None:
+    """Rewrite the pages in MLflow that the run's end changes."""
+    record, facts = run.journal.read(), []
+    if (made := record.get("registration")) and not made["reused"]:
+        facts = [*map(describe_finding, record["findings"])]
+        facts += (
+            f"{k}: {fact}" for k, fact in highlights(result_of(run)).items() if k != "Version"
+        )
+    pages.close_run(run.client, run.recipe.name, run.mlflow_run_id, facts, _logger.warning)
 
 
 def _record_failure(run: Run, error: BaseException) -> None:
@@ -131,6 +166,9 @@ def _record_failure(run: Run, error: BaseException) -> None:
         lineage.write_lineage(run.client, run.mlflow_run_id, run.sources, run.journal.outputs())
         if isinstance(error, Exception):
             _record_findings(run, [*collected(), *findings_of(error)])
+            _update_pages(run)
+        else:  # There is no time to wait for the model's lock.
+            pages.describe_run(run.client, run.recipe.name, run.mlflow_run_id)
     except Exception as second:
         # The journal still says "running", so a later run will close this one.
         _logger.warning("Could not record the failure in MLflow: %s", second)
@@ -143,19 +181,22 @@ def failure_announced(name: str) -> Iterator[None]:
         try:
             yield
         except Exception as error:
-            findings = [each.to_json() for each in (*collected(), *findings_of(error))]
+            found = (*collected(), *findings_of(error))
+            findings = [each.to_json() | {"message": as_shown(each.message)} for each in found]
             notify("run.failed", name, _explain(error), flow_run_id=flow_run.id, findings=findings)
             raise
 
 
 @contextmanager
-def early_failure_recorded(journal: Journal, recipe: Recipe) -> Iterator[None]:
+def early_failure_recorded(
+    journal: Journal, recipe: Recipe, tags: Mapping[str, str] | None = None
+) -> Iterator[None]:
     """Record a scheduled run that fails before it has its files, so that ``status`` counts it."""
     try:
         yield
     except Exception as error:
         with suppress(MlflowException, OSError):
-            _record_failure(open_record.fn(journal, recipe, (), "schedule"), error)
+            _record_failure(open_record.fn(journal, recipe, (), "schedule", tags), error)
         raise
 
 
@@ -182,7 +223,8 @@ def _record_findings(run: Run, findings: Sequence[Finding]) -> None:
 
 
 def _explain(error: Exception) -> str:
-    return str(error) if isinstance(error, ClickmillError) else findings_of(error)[0].message
+    is_ours = isinstance(error, ClickmillError)
+    return as_shown(str(error) if is_ours else findings_of(error)[0].message)
 
 
 def ui_address(workspace: Workspace) -> str:
@@ -199,14 +241,14 @@ def post_summary(run: Run, result: dict[str, Any]) -> None:
     links = [f"[Open the run in MLflow]({run.link()})"]
     if "report" in result:
         links.append(f"[Open the report]({run.link('/artifacts/report.html')})")
-    findings = [f"- {as_text(describe_finding(finding))}" for finding in result["findings"]]
+    findings = [f"- {as_text(as_shown(describe_finding(f)))}" for f in result["findings"]]
     table = [("Result", ""), *highlights(result).items()]
     post_table(run, "summary", [" · ".join(links), "", *findings], table)
 
 
 def post_table(run: Run, key: str, heading: Sequence[str], table: Sequence[Sequence[str]]) -> None:
     """Post a Prefect artifact: Markdown lines, then a table whose first row holds the titles."""
-    titles, *rows = ([*map(as_text, row)] for row in table)
+    titles, *rows = ([as_text(as_shown(cell)) for cell in row] for row in table)
     lines = [f"| {' | '.join(row)} |" for row in (titles, ["---"] * len(titles), *rows)]
     markdown = "\n".join([*heading, "", *lines])
     create_markdown_artifact(markdown, key=key, description=as_text(run.recipe.name))

@@ -20,12 +20,11 @@ from clickmill.operations.dask_cluster import cluster_for
 from clickmill.operations.promotion import model_checks
 from clickmill.operations.promotion.chance import check_chance
 from clickmill.operations.promotion.decision import NewVersion, decide
-from clickmill.operations.registry import aliases, artifacts, references, runs, uploads, versions
+from clickmill.operations.promotion.registration import note_registration
+from clickmill.operations.registry import artifacts, references, runs, uploads, versions
 from clickmill.operations.registry.database import try_to_back_up
 from clickmill.operations.registry.uploads import CheckpointRelay, MetricRelay
-from clickmill.operations.registry.versions import CHAMPION
 from clickmill.operations.report.page import write_report
-from clickmill.operations.result import highlights, result_of
 from clickmill.operations.run import Outputs, Run, with_indexes
 from clickmill.operations.stages import stage_key, with_id_rule
 from clickmill.storage.event_log import EventReader
@@ -33,6 +32,7 @@ from clickmill.storage.store import Output, load_manifest
 from components.execution import execute
 from tasks.base import Watcher, WorkerOutput, collected, events_for, notify, retrying_task
 from tasks.recording import log_datasets
+from tasks.wording import as_shown
 
 #: How long uploads may go on after an interruption. A cancelled flow run is killed after 30 s.
 _SHUTDOWN_SECONDS = 15
@@ -161,37 +161,23 @@ def register(run: Run, outputs: Outputs, may_promote: bool) -> bool:
     client, name, run_id = run.client, run.recipe.name, run.mlflow_run_id
     held_by = artifacts.locate(client, references.get_run(client, run_id), "export")
     data_time = max(source.mtime_ns for source in run.sources if source.role == "data") / 1e9
+    # If this process is killed from here on, a later run completes the record from the journal.
+    run.journal.write(findings=[finding.to_json() for finding in collected()])
     version = versions.register(client, name, outputs["export"].id, held_by, data_time, run_id)
     number = int(version.version)
     runs.set_tags(client, run_id, {runs.VERSION: str(number)})
-    if "catch_up" in outputs:
-        client.set_model_version_tag(name, str(number), runs.METRICS_FROM, runs.BEFORE_CATCH_UP)
 
     events = Events(listener=watcher)
     decision = decide(NewVersion(run, outputs, number, (*collected(),)), may_promote, notify)
     events.report_all(decision.findings)
-    tags = {runs.DECISION: decision.text}
     if run.trigger == "backfill" and decision.passed:
-        tags[runs.BACKFILL_PASSED] = str(number)
-    runs.set_tags(client, run_id, tags)
-    get_run_logger().info("Version %d of %s: %s.", number, name, decision.text.rstrip("."))
-    reused, seconds = version.tags[versions.REGISTERED_BY] != run_id, time.time() - started
-    registration = {
-        "version": number,
-        "reused": reused,
-        "seconds": seconds,
-        "promoted": any(move.run_id == run_id for move in aliases.history(client, name, CHAMPION)),
-        "champion": versions.aliases(client, name).get(CHAMPION),
-        "decision": decision.text,
-    }
-    run.journal.write(registration=registration)
-    if not reused:
-        facts = highlights(result_of(run))
-        text = versions.description(decision.text, collected(), facts, run.link)
-        client.update_model_version(name, str(number), text)
+        runs.set_tags(client, run_id, {runs.BACKFILL_PASSED: str(number)})
+    text = as_shown(decision.text)
+    get_run_logger().info("Version %d of %s: %s.", number, name, text.rstrip("."))
+    made = note_registration(run, version, text, collected(), time.time() - started)
     try_to_back_up(run.workspace, partial(events.note, "services"))
-    watcher.announce("reused" if reused else "done", seconds)
-    return may_promote or registration["champion"] == number
+    watcher.announce("reused" if made["reused"] else "done", made["seconds"])
+    return may_promote or made["champion"] == number
 
 
 @retrying_task

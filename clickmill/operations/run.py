@@ -23,7 +23,7 @@ from clickmill.formats.manifests import Source
 from clickmill.metrics.counts import flatten
 from clickmill.modeling.checkpoints.index import INDEX_FILE, Index, read_index
 from clickmill.modeling.features.parent import objection_to
-from clickmill.operations.registry import artifacts, references, runs
+from clickmill.operations.registry import artifacts, pages, references, runs
 from clickmill.operations.registry.client import connect, ignoring
 from clickmill.operations.registry.lineage import PROFILE, holder_as_of
 from clickmill.operations.registry.locating import is_in_mlflow
@@ -230,7 +230,10 @@ def close_abandoned(workspace: Workspace) -> list[str]:
                 continue
             # The run may have been deleted, or belong to another tracking server.
             with ignoring("DOES_NOT_EXIST", "INVALID_PARAMETER_VALUE"):
-                connect(workspace).set_terminated(record["mlflow_run_id"], "KILLED")
+                client, run_id = connect(workspace), record["mlflow_run_id"]
+                if client.get_run(run_id).info.status == "RUNNING":
+                    client.set_terminated(run_id, "KILLED")
+                pages.describe_run(client, record["name"], run_id)
             journal.write(state="killed")
             closed.append(journal.flow_run_id)
     return closed

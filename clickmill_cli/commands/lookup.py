@@ -47,9 +47,12 @@ def show(
     with session(workdir, as_json) as terminal:
         from clickmill.operations.registry.client import connect_existing
         from clickmill.operations.registry.lineage import describe
+        from clickmill.operations.registry.states import Registry
 
         client = connect_existing(terminal.workspace)
         record = describe(client, _resolve(client, reference, at))
+        number = record["version"]
+        record["state"] = number and Registry.read(client, record["name"]).state(number)
         terminal.print_json(record)
         terminal.print_fields(_lineage_fields(record))
         terminal.print_findings(record["findings"])
@@ -154,6 +157,7 @@ def _lineage_fields(record: dict[str, Any]) -> dict[str, str]:
     fields = {
         "Name": record["name"],
         "Version": _version(record),
+        "Today": record["state"],
         "Decision": record["decision"],
         "Run": f"{record['mlflow_run_id']} ({record['run_name']}), {record['status'].lower()}",
         "Error": record["error"],

@@ -100,13 +100,13 @@ def _decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None
 
     def state() -> tuple[int | None, bool]:
         """The champion, and whether the candidate was rolled back."""
-        rolled_back = versions.ROLLED_BACK in versions.get_version(client, name, number).tags
-        return _champion(run), rolled_back
+        reason = versions.rollback_reason(versions.get_version(client, name, number))
+        return _champion(run), reason is not None
 
     # Scoring can take long, so it happens outside the lock, and again if the champion changed.
     while True:
         champion, rolled_back = before = state()
-        moves = aliases.history(client, name, CHAMPION) if champion in (None, number) else []
+        moves = versions.history(client, name, CHAMPION) if champion in (None, number) else []
         if champion == number:
             if not moves or moves[-1].run_id != run.mlflow_run_id:
                 return Decision("it is the champion", candidate.findings, True)
@@ -157,7 +157,7 @@ def _apply(lock: Lock, candidate: NewVersion, judgement: Judgement) -> Decision:
     elif current.get(CHALLENGER) != number:
         aliases.move(lock, CHALLENGER, number, reason, run_id)
     text = f"{'promoted to champion' if decision.passed else 'held back'}: {reason}"
-    versions.record_decision(lock.client, lock.name, number, text)
+    aliases.record_decision(lock, {number: text})
     return replace(decision, text=text)
 
 
@@ -196,7 +196,7 @@ def _check_against_best(
 ) -> list[Finding]:
     """Catch nightly losses that are each too small to detect, but add up since the best version.
 
-    A candidate that passes without beating that version is tagged with its number.
+    A candidate that passes without beating that version records its number.
     """
     run, name = candidate.run, candidate.run.recipe.name
     best, with_best = champion, comparison
@@ -208,7 +208,8 @@ def _check_against_best(
     if hold := judging.small_losses(comparison, with_best, best, limits, calibrated):
         return [hold]
     if not judging.is_clearly_better(with_best):
-        run.client.set_model_version_tag(name, str(candidate.number), versions.BEST, str(best))
+        with locked(run.client, name) as lock:
+            versions.change_record(lock, candidate.number, best=best)
     return []
 
 
@@ -225,7 +226,7 @@ def _compare(candidate: NewVersion, version: int) -> tuple[Comparison, str]:
 
 
 def _exported(run: Run, number: int, folder: str) -> Exported:
-    tags = versions.get_version(run.client, run.recipe.name, number).tags
+    record = versions.record_of(versions.get_version(run.client, run.recipe.name, number))
     positive = storage.read_json(storage.join(folder, INPUTS_FILE))["files"].get("positive")
     manifest = load_manifest(folder, ExportManifest)
-    return Exported(manifest, positive, float(tags[versions.DATA_TIME]))
+    return Exported(manifest, positive, record.data_time)

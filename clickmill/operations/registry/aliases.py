@@ -1,44 +1,14 @@
-"""Moving aliases, in a run or by hand, and the log of every move."""
+"""Moving aliases, in a run or by hand, and logging every move."""
 
-import json
 import time
-from dataclasses import asdict, dataclass
 
 from mlflow import MlflowClient, MlflowException
 
 from clickmill.core.errors import UserError
 from clickmill.operations.registry import references, runs, versions
-from clickmill.operations.registry.client import FORMAT, check_format, is_denied, user
+from clickmill.operations.registry.client import Warn, is_denied, log_warning, user
 from clickmill.operations.registry.lock import Lock, locked
-from clickmill.operations.registry.versions import CHALLENGER, CHAMPION, record_decision
-
-_MOVE = "clickmill.move."
-
-
-@dataclass(frozen=True)
-class Move:
-    """One change of the version that an alias names, as the log of moves keeps it."""
-
-    time: float
-    alias: str
-    #: None when the alias was taken away.
-    version: int | None
-    previous: int | None
-    #: None for a move that was made outside clickmill; ``time`` is then when it was noticed.
-    user: str | None
-    reason: str
-    run_id: str | None = None
-    rollback: bool = False
-
-
-def history(client: MlflowClient, name: str, alias: str | None = None) -> list[Move]:
-    """The logged moves, oldest first. Each is a tag of the version that it concerns."""
-    moves = []
-    for version in versions.list_versions(client, name):
-        if FORMAT in version.tags:
-            check_format(version.tags, f"Version {version.version} of {name}")
-        moves += [Move(**json.loads(v)) for k, v in version.tags.items() if k.startswith(_MOVE)]
-    return sorted((m for m in moves if alias in (None, m.alias)), key=lambda move: move.time)
+from clickmill.operations.registry.versions import CHALLENGER, CHAMPION, Move, history
 
 
 def move(
@@ -51,14 +21,18 @@ def move(
 ) -> Move:
     """Point an alias of the locked name at a version, or take it away, and log that."""
     client, name = lock.client, lock.name
-    previous = versions.aliases(client, name).get(alias)
-    earlier = history(client, name, alias)
+    previous, log = versions.aliases(client, name).get(alias), history(client, name)
+    earlier = [move for move in log if move.alias == alias]
     # The log's order must not depend on how well the machines' clocks agree.
     now = max([time.time(), *(move.time + 0.002 for move in earlier)])
     lock.renew()
+    for number in {previous, version}:
+        if number and (begun := _record(lock, number).begun) and begun in log:
+            _log(lock, begun)  # Its process was killed between the move and the log.
     if previous != (logged := earlier[-1].version if earlier else None) and previous is not None:
         unlogged = Move(now - 0.001, alias, previous, logged, None, "moved outside clickmill")
-        _log(client, name, unlogged)
+        _log(lock, unlogged)
+    made = Move(now, alias, version, previous, user(), reason[:2000], run_id, rollback)
     if version is None:
         try:
             client.delete_registered_model_alias(name, alias)
@@ -68,18 +42,20 @@ def move(
             # Deleting needs MANAGE rights. Without them, a tag hides the alias from us.
             client.set_registered_model_tag(name, versions.ENDED + alias, str(previous))
     else:
+        versions.change_record(lock, version, begun=made)
         client.set_registered_model_alias(name, alias, str(version))
         client.delete_registered_model_tag(name, versions.ENDED + alias)
-    made = Move(now, alias, version, previous, user(), reason[:2000], run_id, rollback)
-    _log(client, name, made)
+    _log(lock, made)
     return made
 
 
 def set_champion(
     lock: Lock, version: int, reason: str, run_id: str | None = None, rollback: bool = False
 ) -> Move:
-    """Make a version the champion, and take the challenger's alias from it."""
+    """Make a version the champion. It is then neither the challenger nor rolled back."""
     made = move(lock, CHAMPION, version, reason, run_id, rollback)
+    champion = versions.get_version(lock.client, lock.name, version)
+    versions.remove_tag(lock, champion, versions.ROLLED_BACK)
     end_challenge(lock, version, run_id)
     return made
 
@@ -111,13 +87,28 @@ def succession(client: MlflowClient, name: str) -> list[int]:
     return line if line[-1:] == [current] else [*line, current]
 
 
-def _log(client: MlflowClient, name: str, move: Move) -> None:
-    key = f"{_MOVE}{move.alias}.{round(move.time * 1000)}"
-    text = json.dumps(asdict(move), ensure_ascii=False)
-    client.set_model_version_tag(name, str(move.version or move.previous), key, text)
+def _record(lock: Lock, number: int) -> versions.Record:
+    return versions.record_of(versions.get_version(lock.client, lock.name, number))
 
 
-def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Move | None]:
+def _log(lock: Lock, move: Move) -> None:
+    number = move.version or move.previous
+    assert number is not None
+    versions.change_record(lock, number, moves=(*_record(lock, number).moves, move), begun=None)
+
+
+def record_decision(lock: Lock, decisions: dict[int, str], warn: Warn = log_warning) -> None:
+    """End a change of aliases: store each version's decision, and rewrite the pages."""
+    for number, decision in decisions.items():
+        versions.change_record(lock, number, decision=decision)
+    from clickmill.operations.registry import pages
+
+    pages.refresh(lock, warn)
+
+
+def promote(
+    client: MlflowClient, reference: str, reason: str, warn: Warn = log_warning
+) -> tuple[str, Move | None]:
     """Make a version the champion. Returns the model's name, and the move if one was needed."""
     target = references.resolve(client, reference, default_alias=CHALLENGER)
     name = client.get_experiment(target.run.info.experiment_id).name
@@ -126,16 +117,18 @@ def promote(client: MlflowClient, reference: str, reason: str) -> tuple[str, Mov
         raise UserError(f"Run {target.run_id} registered no version, so there is none to promote.")
     with locked(client, name) as lock:
         if versions.aliases(client, name).get(CHAMPION) == number:
+            record_decision(lock, {}, warn)  # The alias may have been moved in MLflow's UI.
             return name, None
         _check_servable(client, name, number)
         made = set_champion(lock, number, reason)
-        record_decision(client, name, number, f"promoted to champion by {made.user}: {made.reason}")
+        record_decision(lock, {number: f"promoted to champion by {made.user}: {made.reason}"}, warn)
     return name, made
 
 
-def rollback(client: MlflowClient, name: str, reason: str) -> Move:
+def rollback(client: MlflowClient, name: str, reason: str, warn: Warn = log_warning) -> Move:
     """Restore the previous champion, and bar the current one from automatic promotion."""
     references.newest_version(client, name)  # Locking would create an unknown model.
+    reason = reason.strip()[:2000] or "rolled back by hand"
     with locked(client, name) as lock:
         if len(champions := succession(client, name)) < 2:
             raise UserError(f"{name} has no earlier champion to go back to.")
@@ -143,9 +136,14 @@ def rollback(client: MlflowClient, name: str, reason: str) -> Move:
         _check_servable(client, name, former)
         lock.renew()
         # The tag comes first, so that no crash can leave the version open to promotion.
-        client.set_model_version_tag(name, str(current), versions.ROLLED_BACK, reason[:2000])
+        versions.change_record(lock, current)  # An earlier format gave the tag another meaning.
+        client.set_model_version_tag(name, str(current), versions.ROLLED_BACK, reason)
         made = set_champion(lock, former, reason, rollback=True)
-        record_decision(client, name, current, f"rolled back by {made.user}: {made.reason}")
+        decisions = {
+            current: f"rolled back by {made.user}: {reason}",
+            former: f"restored when {made.user} rolled back version {current}: {reason}",
+        }
+        record_decision(lock, decisions, warn)
     return made
 
 

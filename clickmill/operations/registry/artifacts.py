@@ -182,6 +182,16 @@ def write_record(client: MlflowClient, run_id: str, path: str, record: dict[str,
     client.log_text(run_id, content.decode(), path)
 
 
+def rewrite(client: MlflowClient, run_id: str, path: str, text: str) -> None:
+    """Replace an artifact file. MLflow would write a local one in place, and a kill cut it."""
+    if _only_server_can_read(client, run_id):
+        raise UserError(f"runs:/{run_id}/{path} is in a folder of the MLflow server's machine.")
+    if folder := runs.local_folder(client.get_run(run_id).info.artifact_uri):
+        storage.write_bytes(str(folder / path), text.encode())
+    else:
+        client.log_text(run_id, text, path)
+
+
 def damaged_copy(error: DamagedError, folder: Path | str, of: str) -> DamagedError:
     """The error for the user, when a folder that came from MLflow is damaged."""
     finding = str(error).partition(" Copy or download")[0].replace(f"{folder}/", "")

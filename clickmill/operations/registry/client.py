@@ -1,6 +1,7 @@
 """Connecting to MLflow, and the rules that all of our records there follow."""
 
 import getpass
+import logging
 import os
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -16,12 +17,15 @@ from clickmill.core.errors import LaterFormat, UserError
 from clickmill.operations.registry import database
 from clickmill.storage.workspace import Workspace, without_password
 
-FORMAT_VERSION = 1
+#: The formats of a run with its artifacts, and of a model version.
+FORMAT_VERSION, VERSION_FORMAT = 1, 2
 FORMAT = "clickmill.format"
-#: Every run and version that we create has these tags.
+#: Every run that we create has these tags.
 FORMAT_TAGS = {FORMAT: str(FORMAT_VERSION)}
 _Code = Literal["DOES_NOT_EXIST", "ALREADY_EXISTS", "INVALID_PARAMETER_VALUE"]
 T = TypeVar("T")
+Warn = Callable[[str], None]
+log_warning: Warn = logging.getLogger(__name__).warning
 
 
 class Denied(UserError):
@@ -107,11 +111,11 @@ def explain_failure(error: Exception, workspace: Workspace) -> str:
     return f"MLflow at {address} says: {message[:500]}"
 
 
-def check_format(tags: Mapping[str, str], what: str) -> None:
+def check_format(tags: Mapping[str, str], what: str, newest: int = FORMAT_VERSION) -> None:
     """Refuse a run or a version that another tool, or a later release, made."""
     if FORMAT not in tags:
         raise UserError(f"{what} was not made by clickmill.")
-    LaterFormat.refuse(what, int(tags[FORMAT]), FORMAT_VERSION)
+    LaterFormat.refuse(what, int(tags[FORMAT]), newest)
 
 
 def equals(field: str, value: str) -> str:

@@ -13,7 +13,7 @@ from mlflow.entities.model_registry import ModelVersion
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.modeling.checkpoints.index import INDEX_FILE
 from clickmill.operations.registry import artifacts, versions
-from clickmill.operations.registry.client import check_format, equals, ignoring
+from clickmill.operations.registry.client import VERSION_FORMAT, check_format, equals, ignoring
 from clickmill.operations.registry.versions import CHALLENGER, CHAMPION
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.scorer.runtimes import MODEL_FILE
@@ -84,7 +84,7 @@ def alias_of(reference: str) -> tuple[str, str] | None:
 def of_version(client: MlflowClient, name: str, number: int) -> Target:
     """A version, with the run that holds its files."""
     version = versions.get_version(client, name, number)
-    check_format(version.tags, f"Version {number} of {name}")
+    check_format(version.tags, f"Version {number} of {name}", VERSION_FORMAT)
     return Target(get_run(client, str(version.run_id)), version)
 
 
@@ -102,8 +102,13 @@ def export_place(client: MlflowClient, target: Target) -> tuple[str, str]:
     if target.path not in (None, "export", EXPORT_FILES):
         raise UserError(f"{target.path!r} is not an export. Use runs:/{target.run_id}/export.")
     # A version outlives the deletion of its run in MLflow's UI, which hides the run from searches.
-    if artifacts.HOLDS + "export" in target.run.data.tags:
-        return target.run_id, EXPORT_FILES
+    holder = target.run
+    source = _RUN.fullmatch(target.version.source or "") if target.version else None
+    if source and source[1] != target.run_id:
+        with ignoring("DOES_NOT_EXIST"):
+            holder = client.get_run(source[1])
+    if artifacts.HOLDS + "export" in holder.data.tags:
+        return holder.info.run_id, EXPORT_FILES
     return artifacts.locate(client, target.run, "export"), EXPORT_FILES
 
 

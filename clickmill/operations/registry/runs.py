@@ -1,8 +1,10 @@
 """Creates and searches MLflow runs, and logs their parameters, metrics and tags."""
 
 import json
+import re
 import time
 from collections.abc import Iterator, Mapping
+from itertools import chain, count
 from pathlib import Path
 from typing import Any
 from urllib.parse import unquote, urlsplit
@@ -10,6 +12,7 @@ from urllib.parse import unquote, urlsplit
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
 
+from clickmill import storage
 from clickmill.config import dotted_keys
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
@@ -29,7 +32,7 @@ VERDICT = "clickmill.verdict"
 #: On an old run that has nothing left to free, so that retention does not list it again.
 SWEPT = "clickmill.swept"
 ERROR = "clickmill.error"
-#: On a run and on a version whose model learnt its held-out rows after they were scored.
+#: On a run whose model learnt its held-out rows after they were scored.
 METRICS_FROM, BEFORE_CATCH_UP = "clickmill.metrics_from", "before catch-up"
 #: ``data.as_of``, in Unix seconds.
 AS_OF = "clickmill.as_of"
@@ -45,6 +48,8 @@ SERIES = "clickmill.series"
 #: The run that a checkpoint was fetched from, by the setting that named it.
 STARTED_FROM = {"resume_from": "clickmill.resume_from", "warm_start": "clickmill.warm_start"}
 _LONGEST_VALUE = 5000
+#: MLflow's column holds 250 characters.
+_LONGEST_NAME = 240
 
 
 def experiment_id(client: MlflowClient, workspace: Workspace, name: str) -> str:
@@ -94,13 +99,25 @@ def open_run(
     run = next(search(client, recipe.name, *(tag_equals(key, tags[key]) for key in same)), None)
     if run is None:
         ours = FORMAT_TAGS | {"mlflow.user": user()}
-        run = client.create_run(experiment, run_name=title, tags=ours | tags)
+        with storage.lock(workspace.lock(f"run-names-{recipe.name}")):
+            name = _unused_name(client, recipe.name, title)
+            run = client.create_run(experiment, run_name=name, tags=ours | tags)
     else:
         client.update_run(run.info.run_id, status="RUNNING")
         for outdated in {ERROR, SWEPT, VERDICT} & run.data.tags.keys():
             client.delete_tag(run.info.run_id, outdated)
     log_params(client, run.info.run_id, recipe.model_dump(mode="json", exclude_none=True))
     return run
+
+
+def _unused_name(client: MlflowClient, experiment: str, title: str) -> str:
+    """The title, with " #2" or the next free number where a run of the experiment has it."""
+    title = title[:_LONGEST_NAME]
+    pattern = re.sub(r"[^A-Za-z0-9 .:-]+", "%", title)  # MLflow's filters have no escapes.
+    alike = search(client, experiment, f"attributes.run_name LIKE '{pattern}%'")
+    taken = {run.info.run_name for run in alike}
+    names = chain([title], (f"{title} #{number}" for number in count(2)))
+    return next(name for name in names if name not in taken)
 
 
 def log_params(client: MlflowClient, run_id: str, values: Mapping[str, Any]) -> None:

@@ -58,8 +58,10 @@ def test_rollbacks_walk_back_and_never_forward(client: MlflowClient, three: list
 
     aliases.promote(client, "ctr/3", "it was the data")
     assert champion(client) == 3
-    assert versions.ROLLED_BACK in client.get_model_version("ctr", "3").tags
+    assert versions.ROLLED_BACK not in client.get_model_version("ctr", "3").tags
     assert aliases.rollback(client, "ctr", "it was not").version == 1
+    reasons = [versions.rollback_reason(client.get_model_version("ctr", n)) for n in "123"]
+    assert reasons == [None, "bad", "it was not"]
 
 
 def test_the_log_says_what_served_when(client: MlflowClient, three: list[float]) -> None:
