@@ -90,12 +90,15 @@ def as_text(message: str, style: str = "") -> Text:
 
 
 @contextmanager
-def session(workdir: Path | str | None, as_json: bool, logged: bool = False) -> Iterator[Terminal]:
+def session(
+    workdir: Path | str | None, as_json: bool, logged: bool = False, log_name: str | None = None
+) -> Iterator[Terminal]:
     """Run a command: set the environment, silence libraries, and turn errors into exit statuses.
 
-    A ``logged`` command has a work folder and keeps a log in it.
+    A ``logged`` command has a work folder and keeps a log in it, by default under a new name.
     """
     from clickmill.operations import environment
+    from clickmill.storage import logs
 
     out, err = _console(1), _console(2)
     log, workspace, out.quiet = None, None, as_json
@@ -103,9 +106,9 @@ def session(workdir: Path | str | None, as_json: bool, logged: bool = False) -> 
     try:
         workspace = environment.prepare(workdir, create=logged)
         if logged:
-            log = workspace.root / "logs" / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+            log = workspace.logs / (log_name or logs.command_log())
         # Redirect the descriptors, not sys.stderr: C++ libraries and child processes write too.
-        with log.open("ab") if log else tempfile.TemporaryFile() as sink:
+        with logs.open_log(log) if log else tempfile.TemporaryFile() as sink:
             for descriptor in (1, 2):
                 os.dup2(sink.fileno(), descriptor)
         WAITING.handlers = [logging.StreamHandler(err.file)]

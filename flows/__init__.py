@@ -25,6 +25,8 @@ def check_choices(promote: bool, redo: Redo, until: Until) -> None:
 
 def parse_day(name: str, day: date | str) -> date:
     """Parse a date from the flag or form field called ``name``."""
+    if not day:
+        raise UserError(f"{name} is missing. Give a day, such as 2030-02-01.")
     try:
         return date.fromisoformat(str(day))
     except ValueError:

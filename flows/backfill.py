@@ -10,17 +10,22 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
 from clickmill.operations.backfill import Night, Outcome, check_backfill
 from clickmill.operations.run import Run
-from flows import admission, parse_day
+from flows import admission, check_choices, parse_day
 from flows.pipeline import make_model
 from tasks.backfill import check_last_day, find_first_night, find_outcome, score_next_day, sum_up
 from tasks.base import collecting, events_for
 from tasks.inputs import find_data
-from tasks.recording import close_record, failure_announced, recorded
+from tasks.recording import close_record, recorded
 
 
 @flow(name="clickmill-backfill", **admission.flow_options("backfill"))
 def backfill(
-    *, from_day: date, to_day: date, promote: bool = False, recipe: Recipe
+    *,
+    from_day: date,
+    to_day: date,
+    promote: bool = False,
+    recipe: Recipe,
+    settings: dict[str, Any] | None = None,
 ) -> dict[str, Any]:
     """Train on a range of days in order, each warm-starting from the last model that passed.
 
@@ -28,11 +33,12 @@ def backfill(
         from_day: The newest day that the first model may learn from.
         to_day: The newest day that the last model may learn from.
         promote: Let each new version replace the champion, if it is no worse.
-        recipe: Every setting of the runs. Paths must be absolute here.
+        recipe: The runs' settings. In a deployment they are laid over the deployed recipe.
+        settings: Changes to the recipe, by their dotted keys.
     """
-    recipe = admission.read_form(recipe)
-    from_day, to_day = parse_day("from_day", from_day), parse_day("to_day", to_day)
-    with failure_announced(recipe.name):
+    with admission.reading_form(recipe, settings) as recipe:
+        from_day, to_day = parse_day("from_day", from_day), parse_day("to_day", to_day)
+        check_choices(promote, "nothing", "register")
         admitted = admission.admit(recipe)
         check_backfill(from_day, to_day, recipe)
         with admitted.journal.running(), recorded(admitted.journal, recipe, (), "backfill") as run:

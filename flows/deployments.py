@@ -1,79 +1,113 @@
 """A recipe as Prefect deployments: one each for its runs, its backfills and its sweeps."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from datetime import UTC, datetime
-from functools import partial
 from typing import Any
 from uuid import UUID
 
 import httpx
-from prefect import get_client
+from prefect import Flow, get_client
+from prefect.client.schemas.actions import DeploymentUpdate
 from prefect.client.schemas.filters import FlowRunFilter
 from prefect.client.schemas.objects import WorkPool
 from prefect.client.schemas.schedules import CronSchedule
 from prefect.client.schemas.sorting import FlowRunSort
 from prefect.deployments.runner import RunnerDeployment
+from prefect.exceptions import ObjectNotFound
 from prefect.settings import get_current_settings
 from prefect.states import Cancelled, State
 from prefect.types.entrypoint import EntrypointType
 from pydantic import ValidationError
 
-from clickmill import __version__
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.operations import environment
 from clickmill.storage.workspace import Workspace, without_password
 from flows.backfill import backfill
+from flows.edits import undone_edits, version_of
+from flows.form import form_schema
 from flows.pipeline import pipeline
 from flows.sweep import sweep
 from tasks.recording import ui_address
 
+#: The settings with a field in every form, and those that a sweep searches instead.
+_SHARED_FIELDS = ("data.last_days", "train.epochs")
+_RATES = ("train.table_lr", "train.dense_lr")
+
 
 def deploy_recipe(
-    recipe: Recipe, register: Callable[[RunnerDeployment], Any], **options: Any
+    recipe: Recipe,
+    register: Callable[[RunnerDeployment], Any],
+    warn: Callable[[str], None],
+    **options: Any,
 ) -> list[UUID]:
-    """Register the recipe's pipeline, backfill and sweep deployments, and return their ids."""
-    name, values, schedule = recipe.name, recipe.model_dump(mode="json"), schedule_of(recipe)
-    deploy = partial(
-        RunnerDeployment.from_flow,
-        version=__version__,
-        # Flows are imported from the installed package, never from a user's folder.
-        entrypoint_type=EntrypointType.MODULE_PATH,
-        **options,
-    )
-    deployments = [
+    """Register the recipe's pipeline, backfill and sweep deployments, and return their ids.
+
+    ``warn`` is told of each edit in Prefect that this undoes.
+    """
+    name, schedule = recipe.name, schedule_of(recipe)
+
+    def deploy(flow: Flow, suffix: str, fields: Sequence[str], **own: Any) -> UUID:
+        deployment = RunnerDeployment.from_flow(
+            flow,
+            name + suffix,
+            version=version_of(recipe),
+            parameters=_parameters(flow, recipe),
+            # The flow checks its form. A refusal by Prefect would leave no run and no event.
+            enforce_parameter_schema=False,
+            # Flows are imported from the installed package, never from a user's folder.
+            entrypoint_type=EntrypointType.MODULE_PATH,
+            **own,
+            **options,
+        )
+        with get_client(sync_client=True) as client:
+            before = None
+            with suppress(ObjectNotFound):
+                before = client.read_deployment_by_name(deployment.full_name)
+                # Prefect would keep these, or refuse to replace them.
+                for old in before.schedules:
+                    if old.slug or not deployment.schedules:
+                        client.delete_deployment_schedule(before.id, old.id)
+            deployment_id = register(deployment)
+            form = form_schema(flow, recipe, fields).model_dump_for_openapi()
+            client.update_deployment(deployment_id, DeploymentUpdate(parameter_openapi_schema=form))
+            after = client.read_deployment(deployment_id)
+        if before and (edits := undone_edits(before, after, has_schedule=flow is pipeline)):
+            warn(
+                f"the recipe file undoes what was edited in Prefect's deployment {after.name}: "
+                f"{'; '.join(edits)}. To keep a change, make it in the file."
+            )
+        return deployment_id
+
+    return [
         deploy(
-            flow=pipeline,
-            name=name,
+            pipeline,
+            "",
+            ("data.as_of", *_SHARED_FIELDS, *_RATES),
             description=f"Turns click logs into a new version of the model `{name}`.",
-            parameters=_pipeline_parameters(recipe),
             schedules=[] if schedule is None else [schedule],
         ),
         deploy(
-            flow=backfill,
-            name=f"{name}-backfill",
+            backfill,
+            "-backfill",
+            (*_SHARED_FIELDS, *_RATES),
             description=f"Trains `{name}` on a range of past days, one after another.",
-            parameters={"recipe": values, "promote": False},
         ),
         deploy(
-            flow=sweep,
-            name=f"{name}-sweep",
+            sweep,
+            "-sweep",
+            ("data.as_of", *_SHARED_FIELDS),
             description=f"Searches for better settings of `{name}`, and registers nothing.",
-            parameters={"recipe": values, "trials": 20, "parallel": 1},
         ),
     ]
-    ids = [register(each) for each in deployments]
-    if schedule is None:  # Redeploying without a schedule keeps the old one.
-        with get_client(sync_client=True) as client:
-            for old in client.read_deployment_schedules(ids[0]):
-                client.delete_deployment_schedule(ids[0], old.id)
-    return ids
 
 
-def _pipeline_parameters(recipe: Recipe) -> dict[str, Any]:
-    values = recipe.model_dump(mode="json")
-    return {"recipe": values, "promote": False, "redo": "nothing", "until": "register"}
+def _parameters(flow: Flow, recipe: Recipe) -> dict[str, Any]:
+    """The flow's defaults, and the recipe. A required parameter is None, which is refused."""
+    defaults = {name: each.get("default") for name, each in flow.parameters.properties.items()}
+    return defaults | {"recipe": recipe.model_dump(mode="json"), "settings": {}}
 
 
 def schedule_of(recipe: Recipe) -> CronSchedule | None:
@@ -92,7 +126,7 @@ def schedule_of(recipe: Recipe) -> CronSchedule | None:
 
 
 def deploy_to_pool(
-    workspace: Workspace, recipe: Recipe, pool: str, image: str | None = None
+    workspace: Workspace, recipe: Recipe, pool: str, image: str | None, warn: Callable[[str], None]
 ) -> dict[str, str]:
     """Register the recipe for a pool's workers. Returns what ``deploy --json`` prints."""
     variables = environment.ALWAYS | {"CLICKMILL_WORKDIR": str(workspace.root)}
@@ -114,7 +148,7 @@ def deploy_to_pool(
         )
     container = _container_variables(pools[pool], workspace, image or recipe.launch.image)
     options = {"work_pool_name": pool, "job_variables": {"env": variables} | container}
-    runs, backfills, sweeps = deploy_recipe(recipe, lambda each: each.apply(), **options)
+    runs, backfills, sweeps = deploy_recipe(recipe, lambda each: each.apply(), warn, **options)
     return {
         "deployment": f"{pipeline.name}/{recipe.name}",
         "id": str(runs),
@@ -150,8 +184,11 @@ def deployment_link(workspace: Workspace, deployment_id: UUID) -> str:
     return f"{ui_address(workspace)}/deployments/deployment/{deployment_id}"
 
 
-def collapse_missed_runs(deployment_id: UUID, recipe: Recipe) -> int:
-    """Cancel all overdue scheduled runs but the newest. Returns how many were overdue."""
+def collapse_missed_runs(deployment_id: UUID, redeployed: Recipe | None = None) -> int:
+    """Cancel all overdue scheduled runs but the newest. Returns how many were overdue.
+
+    The newest gets the ``redeployed`` recipe, or is cancelled too if that has no schedule.
+    """
     conditions = {
         "deployment_id": {"any_": [deployment_id]},
         "state": {"type": {"any_": ["SCHEDULED"]}},
@@ -162,11 +199,11 @@ def collapse_missed_runs(deployment_id: UUID, recipe: Recipe) -> int:
         found = client.read_flow_runs(flow_run_filter=due, sort=order)
         missed = [run for run in found if run.auto_scheduled and run.run_count == 0]
         for index, run in enumerate(missed):
-            if index == 0 and recipe.schedule.cron:
-                client.update_flow_run(run.id, parameters=_pipeline_parameters(recipe))
-            else:
+            if index or (redeployed and not redeployed.schedule.cron):
                 state: State = Cancelled(name="Collapsed", message="A later run replaces this one.")
                 client.set_flow_run_state(run.id, state, force=True)
+            elif redeployed:
+                client.update_flow_run(run.id, parameters=_parameters(pipeline, redeployed))
     return len(missed)
 
 

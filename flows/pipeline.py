@@ -1,6 +1,6 @@
 """The main flow, which turns click logs into a registered model."""
 
-from contextlib import ExitStack, nullcontext
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -16,11 +16,18 @@ from flows import Redo, Until, admission, check_choices
 from tasks import recording, stages
 from tasks.base import events_for
 from tasks.inputs import check_data, find_checkpoints, find_data, watch_champion, why_nothing_new
+from tasks.retention import apply_retention, tidy_history
+from tasks.wording import as_shown
 
 
 @flow(name="clickmill", **admission.flow_options())
 def pipeline(
-    *, promote: bool = False, redo: Redo = "nothing", until: Until = "register", recipe: Recipe
+    *,
+    promote: bool = False,
+    redo: Redo = "nothing",
+    until: Until = "register",
+    recipe: Recipe,
+    settings: dict[str, Any] | None = None,
 ) -> dict[str, Any] | State:
     """Turn click logs into a registered, quantized model.
 
@@ -28,24 +35,27 @@ def pipeline(
         promote: Let the new version replace the champion, if it is no worse.
         redo: Redo this stage and those after it, even if their outputs exist.
         until: Stop after this stage.
-        recipe: Every setting of the run. Paths must be absolute here.
+        recipe: The run's settings. In a deployment they are laid over the deployed recipe.
+        settings: Changes to the recipe, by their dotted keys.
     """
-    recipe = admission.read_form(recipe)
-    with recording.failure_announced(recipe.name), ExitStack() as held:
+    with admission.reading_form(recipe, settings) as recipe, ExitStack() as held:
         admitted = admission.admit(recipe)
+        with admitted.failure_counted(recipe):
+            check_choices(promote, redo, until)
         if not held.enter_context(admission.turn(admitted, recipe)):
             return Completed(name="Collapsed", message="Another scheduled run is already waiting.")
-        check_choices(promote, redo, until)
         journal, scheduled = admitted.journal, admitted.trigger == "schedule"
-        with recording.early_failure_recorded(journal, recipe) if scheduled else nullcontext():
+        with admitted.failure_counted(recipe):
             sources = find_data(journal, recipe, only_ready=scheduled)
         # A retry is never skipped, because its first try has opened an MLflow run.
         may_skip = scheduled and not (sources and journal.read())
         if may_skip and (why := why_nothing_new(journal.workspace, recipe, sources)):
+            tidy_history(journal.workspace, recipe)
             return Completed(name="NothingNew", message=why)
 
         with journal.running():
-            with recording.recorded(journal, recipe, sources, admitted.trigger) as run:
+            trigger, tags = admitted.trigger, admitted.tags
+            with recording.recorded(journal, recipe, sources, trigger, tags=tags) as run:
                 settled = make_model(run, promote or scheduled, redo, until)
                 recording.close_record(run, settings_fingerprint(recipe) if settled else None)
             result = result_of(run)
@@ -55,7 +65,7 @@ def pipeline(
         message = f"Stopped after {until}, as asked."
         if result["model_uri"]:
             message = f"{result['model_uri']}: {result['decision'].rstrip('.')}."
-        return Completed(message=message, data=result)
+        return Completed(message=as_shown(message), data=result)
 
 
 def make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
@@ -96,6 +106,6 @@ def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     if "evaluate" in outputs:
         with no_repair_once_registered(run, events_for("report")):
             stages.report(run, outputs)
-    if run.recipe.retention.days is not None and run.trigger != "backfill":
-        recording.apply_retention(run)
+    if run.recipe.retention.days is not None:
+        apply_retention(run)
     return settled

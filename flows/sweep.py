@@ -22,24 +22,27 @@ from flows import admission
 from tasks import stages
 from tasks.base import events_for
 from tasks.inputs import check_data, find_data
-from tasks.recording import close_record, failure_announced, recorded
-from tasks.sweep import Slot, free, run_trial, slots, sum_up
+from tasks.recording import close_record, recorded
+from tasks.sweep import Progress, Slot, free, run_trial, slots, sum_up
 
 
 @flow(name="clickmill-sweep", **admission.flow_options("sweep"))
-def sweep(*, trials: int = 20, parallel: int = 1, recipe: Recipe) -> dict[str, Any] | State:
+def sweep(
+    *, trials: int = 20, parallel: int = 1, recipe: Recipe, settings: dict[str, Any] | None = None
+) -> dict[str, Any] | State:
     """Search the recipe's [sweep] space for the best validation AUC. Nothing is registered.
 
     Args:
         trials: Total trials, counting an earlier search over the same settings and files.
         parallel: Trials at a time, each on its own cores or GPUs.
-        recipe: The settings that every trial starts from. Paths must be absolute here.
+        recipe: The settings that trials start from. In a deployment they are laid over its recipe.
+        settings: Changes to the recipe, by their dotted keys.
     """
-    recipe = admission.read_form(recipe)
-    with failure_announced(recipe.name):
+    with admission.reading_form(recipe, settings) as recipe:
         admitted = admission.admit(recipe)
-        if min(trials, parallel) < 1:
-            raise UserError("trials and parallel must each be at least 1.")
+        for name, count in (("trials", trials), ("parallel", parallel)):
+            if type(count) is not int or count < 1:
+                raise UserError(f"{name} must be a whole number of at least 1, not {count!r}.")
         journal, shares = admitted.journal, slots(recipe.launch, parallel)
         admission.mark_crashed_runs(journal.workspace, except_for=journal.flow_run_id)
         sources = find_data(journal, recipe, only_ready=False)
@@ -64,11 +67,13 @@ def _search(parent: Run, record: str, trials: int, shares: list[Slot]) -> dict[s
         events_for("sweep").info(notice)
     parent = replace(parent, checkpoints=dict.fromkeys(runs.STARTED_FROM))
     search, stopping = Search(parent.recipe, record, trials), threading.Event()
+    progress = Progress(search)
 
     def work(slot: Slot) -> None:
         while not stopping.is_set() and (trial := search.ask()):
             run_trial(parent, shards, search, trial, slot, stopping)
             search.tell(trial)
+            progress.update()
             for key in search.beaten():
                 free(parent, key)
 

@@ -69,6 +69,10 @@ def sum_up(run: Run, outcomes: Sequence[Outcome]) -> dict[str, Any]:
     aucs = [metrics["auc"] or 0 for metrics in scored.values()]
     mean = sum(aucs) / len(aucs) if aucs else None
     run.log_metrics("mean_next_day", {"auc": mean})
+    decision = f"backfilled {outcomes[0].day} to {outcomes[-1].day}"
+    if mean is not None:
+        decision += f", with a mean next-day AUC of {mean:.4f}"
+    runs.set_tags(run.client, run.mlflow_run_id, {runs.DECISION: decision})
     if scored:
         run.attach(_CHART, draw_days(scored))
     result = result_header(run) | {

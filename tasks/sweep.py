@@ -6,6 +6,10 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
+import httpx
+from prefect import get_run_logger
+from prefect.artifacts import create_progress_artifact, update_progress_artifact
+
 from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.core.errors import ClickmillError, DamagedError, Exhausted, JobError, UserError
@@ -14,7 +18,7 @@ from clickmill.core.resources import cores
 from clickmill.operations.experiments.sweep import Search, Trial, with_settings
 from clickmill.operations.registry import runs
 from clickmill.operations.registry.uploads import MetricRelay
-from clickmill.operations.result import result_header, sweep_table
+from clickmill.operations.result import describe_best, result_header, sweep_table
 from clickmill.operations.run import Run
 from clickmill.operations.stages import stage_key
 from clickmill.storage.event_log import EventReader
@@ -76,6 +80,28 @@ def _gpus(launch: LaunchConfig) -> list[str]:
     return (visible.split(",") if visible else [*map(str, range(count))])[:count]
 
 
+class Progress:
+    """A sweep's progress bar among the flow run's artifacts in Prefect."""
+
+    def __init__(self, search: Search) -> None:
+        self._search, self._mutex = search, threading.Lock()
+        percent, description = self._state()
+        self._bar: Any = create_progress_artifact(percent, "trials", description)
+
+    def update(self) -> None:
+        """Show the trials that have ended. A server that is away does not stop the search."""
+        with self._mutex, suppress(httpx.HTTPError):
+            update_progress_artifact(self._bar, *self._state())
+
+    def _state(self) -> tuple[float, str]:
+        search = self._search
+        done = sum(trial.state != "running" for trial in search.trials)
+        text = f"{done} of {search.total} done"
+        if (best := search.best) and best.val and not search.shortage:
+            text += f", best AUC {best.val['auc']:.4f}"
+        return 100 * done / search.total, text
+
+
 def run_trial(
     parent: Run, shards: Output, search: Search, trial: Trial, slot: Slot, stopping: threading.Event
 ) -> None:
@@ -88,7 +114,10 @@ def run_trial(
         with journal.running(), record as run:
             trial.mlflow_run_id = run.mlflow_run_id
             run = replace(run, checkpoints=parent.checkpoints)
-            train_trial(run, shards, search, trial, slot, stopping)
+            named = train_trial.with_options(
+                task_run_name=f"trial {trial.number} of {search.total}"
+            )
+            named(run, shards, search, trial, slot, stopping)
             run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"trial {trial.state}")
             close_record(run)
     except (DamagedError, Exhausted, JobError):
@@ -99,7 +128,7 @@ def run_trial(
         trial.state, trial.error = "failed", str(error)
     outcome = f"validation AUC {trial.val['auc']:.4f}" if trial.val else trial.error or trial.state
     settings = ", ".join(f"{key}={value}" for key, value in trial.settings.items())
-    events_for("sweep").info(f"Trial {trial.number} ({settings}): {outcome}")
+    events_for("sweep").info(f"Trial {trial.number} of {search.total} ({settings}): {outcome}")
 
 
 @retrying_task
@@ -180,6 +209,12 @@ def sum_up(parent: Run, search: Search) -> dict[str, Any]:
         "chart": str(parent.journal.folder / _CHART),
         "recipe": str(parent.journal.folder / _RECIPE),
     }
-    link = f"[Open the sweep in MLflow]({parent.link()})"
-    post_table(parent, "sweep", [link], sweep_table(result))
+    decision = f"the best is {describe_best(result['best'])}"
+    runs.set_tags(parent.client, parent.mlflow_run_id, {runs.DECISION: decision})
+    links = [f"[Open the sweep in MLflow]({parent.link()})"]
+    for what, file in (("chart", _CHART), ("best recipe", _RECIPE)):
+        link = parent.link(f"/artifacts/{file}")
+        links.append(f"[Open the {what}]({link})")
+        get_run_logger().info("The %s: %s", what, link)
+    post_table(parent, "sweep", [" · ".join(links)], sweep_table(result))
     return result

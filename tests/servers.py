@@ -7,6 +7,7 @@ import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from typing import Any
 
 import httpx
@@ -27,10 +28,32 @@ class Up:
     def address(self, service: str) -> str:
         return re.match(r"http://[^/]+", self.links[service])[0]
 
-    def api(self, path: str, body: dict[str, Any] | None = None) -> Any:
+    def api(self, path: str, body: dict[str, Any] | None = None, method: str = "POST") -> Any:
         url = f"{self.address('Prefect')}/api/{path}"
-        reply = httpx.request("GET" if body is None else "POST", url, json=body, timeout=120)
-        return reply.raise_for_status().json()
+        reply = httpx.request("GET" if body is None else method, url, json=body, timeout=120)
+        return reply.json() if reply.raise_for_status().content else None
+
+    def deployment(self, title: str) -> str:
+        return f"deployments/{self.links[title].rpartition('/')[2]}"
+
+    def start(self, title: str, parameters: dict[str, Any]) -> str:
+        body = {"parameters": parameters}
+        return self.api(f"{self.deployment(title)}/create_flow_run", body)["id"]
+
+    def next_night(self, title: str) -> str:
+        """Have the scheduler plan the deployment's runs, and start the first one now."""
+        path = self.deployment(title)
+        self.api(f"{path}/schedule", {})
+        night = next(
+            run["id"]
+            for run in self.flow_runs()
+            if run["auto_scheduled"] and run["state_name"] == "Scheduled"
+            if path.endswith(run["deployment_id"])
+        )
+        now = {"scheduled_time": datetime.now(UTC).isoformat()}
+        state = {"type": "SCHEDULED", "state_details": now}
+        self.api(f"flow_runs/{night}/set_state", {"state": state, "force": True})
+        return night
 
     def flow_runs(self) -> list[dict[str, Any]]:
         return self.api("flow_runs/filter", {"sort": "EXPECTED_START_TIME_ASC"})

@@ -164,7 +164,7 @@ def read_values(
     """
     values = _read(source) if source is not None else {}
     for setting in settings:
-        _apply(values, setting)
+        apply_setting(values, setting)
     if data and isinstance(values.setdefault("data", {}), dict):
         values["data"]["paths"] = list(data)
     if isinstance(values.get("data"), dict):
@@ -248,7 +248,8 @@ def _read(source: str) -> dict[str, Any]:
     return values
 
 
-def _apply(values: dict[str, Any], setting: str) -> None:
+def apply_setting(values: dict[str, Any], setting: str) -> None:
+    """Put ``KEY=VALUE`` into a recipe's values. The value is TOML, or else plain text."""
     key, equals, text = setting.partition("=")
     *sections, last = key.strip().split(".")
     if not equals or not last:

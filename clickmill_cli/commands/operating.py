@@ -1,22 +1,19 @@
-"""The commands for unattended running: up, deploy, status, promote, rollback and gc."""
+"""The commands for unattended running: up, deploy, status, promote and rollback."""
 
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Annotated, Any
 
 from typer import Argument, Exit, Option
 
 from clickmill.core.errors import ClickmillError, UserError
-from clickmill.core.resources import describe_bytes
 from clickmill_cli.commands import Data, Json, RecipeName, Settings, Workdir, recipe_from
 from clickmill_cli.commands.lookup import local_time
 from clickmill_cli.commands.predicting import show_comparison
 from clickmill_cli.terminal import Terminal, session
 
 if TYPE_CHECKING:
-    from clickmill.operations.registry.aliases import Move
+    from clickmill.operations.registry.versions import Move
 
 _Reason = Annotated[str, Option(metavar="TEXT", help="Why, for the log of alias moves.")]
-_GC_DAYS = 14
 
 
 def up(
@@ -33,7 +30,7 @@ def up(
     """Start Prefect and MLflow, and run recipes on their schedules."""
     from clickmill_cli.servers.up import serve
 
-    with session(workdir, as_json=False, logged=True) as terminal:
+    with session(workdir, as_json=False, logged=True, log_name="up.log") as terminal:
         loaded = [recipe_from(recipe, [], []) for recipe in recipes or []]
         serve(terminal, loaded, host, {"prefect": prefect_port, "mlflow": mlflow_port})
         terminal.say("Stopped.")
@@ -65,7 +62,7 @@ def deploy(
             )
         from flows.deployments import deploy_to_pool
 
-        result = deploy_to_pool(terminal.workspace, loaded, pool, image)
+        result = deploy_to_pool(terminal.workspace, loaded, pool, image, terminal.warn)
         terminal.print_json(result)
         terminal.print(f"Deployed {result['deployment']} to the pool {pool}: {result['url']}")
         terminal.print(f"Backfills start from {result['backfill_url']}")
@@ -120,7 +117,9 @@ def promote(
         from clickmill.operations.registry.aliases import promote
         from clickmill.operations.registry.client import connect_to_change
 
-        name, move = promote(connect_to_change(terminal.workspace), reference, reason)
+        name, move = promote(
+            connect_to_change(terminal.workspace), reference, reason, terminal.warn
+        )
         record = _report_move(terminal, "promoted", name, move)
         # Compare only after the alias has moved: an urgent promotion must not wait for scoring.
         if move and move.previous:
@@ -144,7 +143,7 @@ def rollback(
         from clickmill.operations.registry.aliases import rollback
         from clickmill.operations.registry.client import connect_to_change
 
-        move = rollback(connect_to_change(terminal.workspace), name, reason)
+        move = rollback(connect_to_change(terminal.workspace), name, reason, terminal.warn)
         terminal.print_json(_report_move(terminal, "rolled-back", name, move))
 
 
@@ -165,45 +164,3 @@ def _report_move(terminal: Terminal, event: str, name: str, move: "Move | None")
             terminal.warn(f"no Prefect event was sent. {problem}")
     terminal.print(message)
     return {"name": name, "move": describe_move(move) if move else None}
-
-
-def gc(
-    recipe: Annotated[
-        str | None,
-        Argument(metavar="[RECIPE]", help="Only this recipe's runs, by its [retention]."),
-    ] = None,
-    days: Annotated[
-        float | None,
-        Option(min=0, metavar="N", help=f"Keep what was used this recently. Else {_GC_DAYS}."),
-    ] = None,
-    champions: Annotated[
-        int | None, Option(min=1, metavar="N", help="Recent champions to keep. Else 3.")
-    ] = None,
-    dry_run: Annotated[bool, Option("--dry-run", help="List only; free nothing.")] = False,
-    as_json: Json = False,
-    workdir: Workdir = None,
-) -> None:
-    """Free old stage outputs, and MLflow's copies of them."""
-    with session(workdir, as_json) as terminal:
-        given = {"days": days, "champions": champions}
-        settings = [f"retention.{key}={value}" for key, value in given.items() if value is not None]
-        loaded = recipe_from(recipe, [], settings)
-        if loaded.retention.days is None:
-            loaded = loaded.changed("retention", days=_GC_DAYS)
-        from clickmill.operations.registry.client import connect_to_change
-        from clickmill.operations.registry.gc import SHARED_STORE, collect
-
-        client = connect_to_change(terminal.workspace)
-        name = loaded.name if recipe else None
-        freed = collect(client, terminal.workspace, loaded.retention, name, dry_run)
-        if not terminal.workspace.owns_store:
-            terminal.say(SHARED_STORE, "yellow")
-        total = sum(item.bytes for item in freed)
-        terminal.print_json({"dry_run": dry_run, "bytes": total, "freed": [*map(asdict, freed)]})
-        if freed:
-            lines = [[item.what, describe_bytes(item.bytes), item.location] for item in freed]
-            terminal.print_table(["What", "Size", "Where"], lines)
-        terminal.print(
-            f"{'Would free' if dry_run else 'Freed'} {describe_bytes(total)} that no run has used "
-            f"for {loaded.retention.days:g} days."
-        )

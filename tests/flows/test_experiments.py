@@ -26,7 +26,7 @@ from tests.commands import PROGRAMS, eventually, reused
 NOTEBOOK = Path(__file__).parents[2] / "examples" / "from_logs_to_ranking.ipynb"
 
 
-def test_a_sweep_outlives_a_diverged_trial_and_registers_nothing(user, run_flow):
+def test_a_sweep_outlives_a_diverged_trial_and_registers_nothing(user, run_flow, prefect):
     write_criteo(data := user.folder / "clicks.tsv", 12_000)
     settings = ["train.dense_optimizer=sgd", "train.dense_lr=1e30", "train.rehearsals=0"]
     recipe = load_recipe(None, [str(data)], [*settings, 'sweep.space={"train.dense_lr"=[0.05]}'])
@@ -38,6 +38,13 @@ def test_a_sweep_outlives_a_diverged_trial_and_registers_nothing(user, run_flow)
     assert run.tags["mlflow.parentRunId"] == result["mlflow_run_id"]
     assert run.metrics["result_val_auc"] == best["val"]["auc"]
     assert user.mlflow.search_registered_models() == []
+    flow_run = {"flow_runs": {"id": {"any_": [run.tags["clickmill.flow_run_id"]]}}}
+    shown = {each["key"]: each for each in prefect.api("artifacts/filter", flow_run)}
+    assert shown["trials"]["data"] == 100
+    assert shown["trials"]["description"] == f"2 of 2 done, best AUC {best['val']['auc']:.4f}"
+    linked = re.findall(rf"{result['mlflow_run_id']}/artifacts/([\w.]+)", shown["sweep"]["data"])
+    stored = {each.path for each in user.mlflow.list_artifacts(result["mlflow_run_id"])}
+    assert {*linked} == {"trials.svg", "best.toml"} <= stored
     assert "<svg" in Path(result["chart"]).read_text()
     assert load_recipe(result["recipe"]).train.dense_lr == 0.05
     assert len([*user.workdir.glob("stages/train/*/*/spec.json")]) == 1

@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
+from functools import partial
 from pathlib import Path
 
 import psutil
@@ -24,6 +25,7 @@ RECIPE = """
 name = "clicks"
 data.paths = ["day_0.tsv"]
 launch.max_restarts = 0
+schedule = { cron = "30 2 1 1 *", quiet_minutes = 0 }
 """
 expect.set_options(timeout=120_000)
 
@@ -60,16 +62,21 @@ def page(servers: Up) -> Iterator[Page]:
         yield context.new_page()
 
 
-def custom_run(page: Page, servers: Up, user: User, epochs: int, promote: bool = False) -> str:
-    page.goto(servers.links["Recipe clicks"])
+def open_form(page: Page, link: str) -> None:
+    page.goto(link)
     page.get_by_role("button", name="Run", exact=True).click()
     page.get_by_role("menuitem", name="Custom run").click()
-    expect(page.get_by_text("Passes over the training rows.")).to_be_visible()
-    assert page.get_by_role("spinbutton", name="Epochs").bounding_box()["y"] < 1600
+    expect(page.get_by_text("Passes over the training rows. The recipe has 1.")).to_be_visible()
+
+
+def custom_run(page: Page, servers: Up, user: User, epochs: int, promote: bool = False) -> str:
+    open_form(page, servers.links["Recipe clicks"])
+    page.get_by_role("textbox").first.fill("more-epochs")
     if promote:
         page.get_by_label("promote").click()
     page.screenshot(path=user.folder / "custom-run.png")
-    page.get_by_role("spinbutton", name="Epochs").fill(str(epochs))
+    page.get_by_role("spinbutton", name="train.epochs").fill(str(epochs))
+    page.get_by_role("textbox", name="other").fill("seed=7\nmodel.top_layers = [32, 16]")
     submitted = []
     page.on("request", lambda sent: "create_flow_run" in sent.url and submitted.append(sent))
 
@@ -83,7 +90,7 @@ def custom_run(page: Page, servers: Up, user: User, epochs: int, promote: bool =
     (request,) = eventually(submit, seconds=120)
     assert request.response().ok, request.response().text()
     created = request.response().json()
-    assert created["parameters"]["recipe"]["train"]["epochs"] == epochs
+    assert created["parameters"]["settings"]["train.epochs"] == epochs
     page.goto("about:blank")
     return created["id"]
 
@@ -124,7 +131,9 @@ def test_a_failed_custom_run_is_retried_and_leads_to_its_artifacts(
     assert [run.info.status for run in mlflow_runs(user, flow_run)] == ["FAILED"]
     assert "Traceback" not in servers.logs(flow_run)
     (event,) = eventually(lambda: servers.events("clickmill.run.failed"), seconds=60)
-    assert "Training failed" in event["payload"]["message"]
+    last_line = servers.logs(flow_run).splitlines()[-1]
+    for text in (event["payload"]["message"], failed["state"]["message"], last_line):
+        assert re.search("Training failed .* Choose Retry to resume", text)
 
     open_flow_run(page, servers, flow_run)
     choose(page, "Retry")
@@ -133,9 +142,11 @@ def test_a_failed_custom_run_is_retried_and_leads_to_its_artifacts(
     page.goto("about:blank")
     ended = servers.ended(flow_run, tries=2)
     assert ended["state"]["message"].startswith("models:/clicks/1: promoted to champion")
-    assert re.fullmatch(r"clicks \d{4}-\d\d-\d\d", ended["name"])
+    assert ended["name"] == "more-epochs"
     (run,) = mlflow_runs(user, flow_run)
     assert (run.info.status, run.data.params["train.epochs"]) == ("FINISHED", "2")
+    assert (run.data.params["seed"], run.data.params["model.top_layers"]) == ("7", "[32, 16]")
+    assert run.info.run_name == "more-epochs"
     assert "train_loss" in servers.logs(flow_run)
 
     open_flow_run(page, servers, flow_run)
@@ -163,7 +174,7 @@ def test_a_failed_custom_run_is_retried_and_leads_to_its_artifacts(
     page.screenshot(path=user.folder / "checkpoint.png")
 
 
-def test_the_printed_links_lead_to_the_runs_the_versions_and_the_sweep(
+def test_the_printed_links_lead_to_the_runs_and_the_versions(
     page: Page, servers: Up, user: User
 ) -> None:
     page.goto(servers.links["MLflow"])
@@ -180,21 +191,67 @@ def test_the_printed_links_lead_to_the_runs_the_versions_and_the_sweep(
     expect(opened.value.frame_locator("iframe").first.get_by_text("Decision.")).to_be_visible()
     opened.value.close()
 
-    page.goto(servers.links["Sweep clicks"])
-    page.get_by_role("button", name="Run", exact=True).click()
-    page.get_by_role("menuitem", name="Custom run").click()
-    expect(page.get_by_role("spinbutton", name="trials")).to_have_value("20")
-    page.screenshot(path=user.folder / "sweep-form.png")
+
+@pytest.mark.parametrize("kind", ["Recipe", "Backfill", "Sweep"])
+def test_a_form_fits_in_two_screens(page: Page, servers: Up, user: User, kind: str) -> None:
+    open_form(page, servers.links[f"{kind} clicks"])
+    submit = page.get_by_role("button", name="Submit").bounding_box()
+    assert submit["y"] + submit["height"] <= 1600
+    assert not re.search("launch|schedule|retention|import_path", page.inner_text("form"), re.I)
+    page.screenshot(path=user.folder / f"{kind.lower()}-form.png")
 
 
-def test_a_mistake_in_the_form_is_one_message(servers: Up) -> None:
-    deployment = f"deployments/{servers.links['Sweep clicks'].rpartition('/')[2]}"
-    parameters = servers.api(deployment)["parameters"]
-    parameters["recipe"]["train"]["decay_start"] = 5
-    created = servers.api(f"{deployment}/create_flow_run", {"parameters": parameters})
-    message = servers.ended(created["id"])["state"]["message"]
-    assert message.endswith("train: decay_start and decay_steps go together; set both or neither")
-    assert "Traceback" not in servers.logs(created["id"])
+def test_a_schedule_that_was_edited_runs_the_deployed_recipe(
+    page: Page, servers: Up, user: User
+) -> None:
+    path = servers.deployment("Recipe clicks")
+    page.goto(servers.links["Recipe clicks"])
+    page.get_by_role("button", name="Open menu").last.click()
+    page.get_by_role("menuitem", name="Edit").click()
+    dialog = page.get_by_role("dialog")
+    expect(dialog.get_by_role("textbox").first).to_have_value("30 2 1 1 *")
+    dialog.get_by_role("textbox").first.fill("* * * * *")
+    dialog.get_by_role("textbox", name="other").fill("seed=7\nmodel.top_layers=[32, 16]")
+    dialog.get_by_role("spinbutton", name="train.epochs").fill("2")
+    page.screenshot(path=user.folder / "schedule.png")
+    dialog.get_by_role("button", name="Save").click()
+    expect(page.get_by_text("Every minute")).to_be_visible()
+    page.goto("about:blank")
+
+    night = servers.ended(servers.next_night("Recipe clicks"))
+    (schedule,) = servers.api(path)["schedules"]
+    servers.api(f"{path}/schedules/{schedule['id']}", {"active": False}, "PATCH")
+    assert night["state_type"] == "COMPLETED", night["state"]["message"]
+    assert re.fullmatch(r"clicks \d{4}-\d\d-\d\d", night["name"])
+    # The champion has the recipe's files and these settings, and no others.
+    assert night["state_name"] == "NothingNew"
+    assert user.mlflow.get_experiment_by_name("criteo") is None
+
+
+def test_a_refused_form_is_one_message_and_an_event(servers: Up) -> None:
+    forms = {
+        "train: decay_start and decay_steps go together; set both or neither": (
+            "Sweep",
+            {"recipe": {"train": {"decay_start": 5}}},
+        ),
+        "from_day is missing. Give a day, such as 2030-02-01.": ("Backfill", {}),
+        "there is no parameter 'epochs'": ("Recipe", {"epochs": 2}),
+    }
+    started = {
+        cause: servers.start(f"{kind} clicks", form) for cause, (kind, form) in forms.items()
+    }
+
+    def announced() -> dict | None:
+        found = {e["payload"]["flow_run_id"]: e for e in servers.events("clickmill.run.failed")}
+        return found if found.keys() >= {*started.values()} else None
+
+    events = eventually(announced, every=1)
+    for cause, flow_run in started.items():
+        assert cause in servers.ended(flow_run)["state"]["message"]
+        assert cause in events[flow_run]["payload"]["message"]
+        assert events[flow_run]["resource"]["prefect.resource.id"] == "clickmill.model.clicks"
+        assert cause in eventually(partial(servers.logs, flow_run)).splitlines()[-1]
+        assert "Traceback" not in servers.logs(flow_run)
 
 
 @pytest.mark.long

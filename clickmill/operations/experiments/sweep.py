@@ -116,6 +116,11 @@ class Search:
             return finished[0]
         return max(finished, key=lambda trial: (trial.val or {})["auc"], default=None)
 
+    @property
+    def total(self) -> int:
+        """The number of trials that there will be at the end."""
+        return max(self._wanted, len(self.trials))
+
     def beaten(self) -> list[str]:
         """The train keys that losing trials created, which can be deleted. Each is given once."""
         with self._mutex:

@@ -1,6 +1,8 @@
 """Whether a nightly model is in good health: its champion, its data and its last runs."""
 
+import heapq
 import time
+from collections.abc import Iterator
 from typing import Any
 
 from mlflow import MlflowClient
@@ -10,10 +12,12 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.data.sources.discovery import survey
 from clickmill.operations.registry import aliases, runs, series, versions
-from clickmill.operations.registry.client import tag_equals
+from clickmill.operations.registry.client import every, tag_equals
 from clickmill.operations.registry.lineage import iso, read_findings
 from clickmill.operations.registry.versions import CHAMPION
 
+#: The tag of a scheduled run whose schedule gave it another name: the name that was deployed.
+DEPLOYMENT = "clickmill.deployment"
 _BAD_NIGHTS = 3
 
 
@@ -69,7 +73,7 @@ def _bad_nights(client: MlflowClient, name: str) -> list[str]:
     moves = aliases.history(client, name, CHAMPION)
     promoted = max((move.time for move in moves if not move.rollback), default=0)
     nights: dict[str, Run] = {}
-    for run in runs.search(client, name, tag_equals(runs.TRIGGER, "schedule")):
+    for run in _scheduled_runs(client, name):
         decision = run.data.tags.get(runs.DECISION, "")
         if run.info.status == "RUNNING" or decision.startswith("nothing new"):
             continue
@@ -84,6 +88,14 @@ def _bad_nights(client: MlflowClient, name: str) -> list[str]:
                 f"{_BAD_NIGHTS} scheduled runs in a row failed or were held back. The last: {cause}"
             ]
     return []
+
+
+def _scheduled_runs(client: MlflowClient, name: str) -> Iterator[Run]:
+    """The scheduled runs of this name, and of its deployment under other names, newest first."""
+    others = [each.experiment_id for each in every(client.search_experiments) if each.name != name]
+    renamed = every(client.search_runs, others, tag_equals(DEPLOYMENT, name)) if others else ()
+    own = runs.search(client, name, tag_equals(runs.TRIGGER, "schedule"))
+    return heapq.merge(own, renamed, key=lambda run: -run.info.start_time)
 
 
 def _age(since: float, limit_hours: float | None) -> dict[str, Any]:
