@@ -73,3 +73,14 @@ def test_a_stored_standard_error_on_too_few_clicks_is_dropped(clicks, stderr, is
         logged.keys() - upgrade.logged_metrics(logged).keys() - {"result_val_group_auc_stderr"}
     )
     assert dropped == (set() if is_kept else {"test_auc_stderr", "baseline_test_auc_stderr"})
+
+
+def test_a_stored_baseline_is_kept_only_if_it_learnt_the_model_s_rows():
+    def is_kept(is_warm, **logged):
+        logged["baseline_test_auc"] = 0.7
+        return "baseline_test_auc" in upgrade.comparable_metrics(logged, is_warm)
+
+    assert is_kept(False, rows_train=3000)
+    assert is_kept(True, rows_train=3000, baseline_train_rows=21_000)
+    assert not is_kept(True, rows_train=3000)
+    assert not is_kept(False, rows_train=600_000)
