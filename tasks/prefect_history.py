@@ -5,7 +5,7 @@ folder, or belongs to the deployment of a run that has. Prefect's own vacuum kno
 """
 
 import os
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from contextlib import closing, suppress
 from datetime import UTC, datetime
 from itertools import count
@@ -41,12 +41,13 @@ def free_flow_runs(expiry: Expiry, spent: Sequence[Journal]) -> tuple[list[Freed
     with get_client(sync_client=True) as client:
         found = {str(run.id): run for run in _own_flow_runs(client, own, expiry.cutoff)}
         live = {id for id, run in found.items() if not _ended_before(run, expiry.cutoff)}
-        old = [run for id, run in sorted(found.items()) if id not in live | staying]
+        ended = [run for id, run in sorted(found.items()) if id not in live]
+        old = [run for run in ended if str(run.id) not in staying]
         for run in old if not expiry.dry_run else []:
             _delete(client.delete_artifact, _artifacts(client, flow_run_id={"any_": [run.id]}))
-            _delete(client.delete_flow_run, [run])
-    if old and not expiry.dry_run:
-        _purge(expiry.workspace, "flow", old)
+            _delete(client.delete_flow_run, [run.id])
+    if not expiry.dry_run:
+        _purge(expiry.workspace, "flow", [run.id for run in ended], {run.id for run in old})
     freed = [Freed("Prefect run", f"{run.name} ({run.id})", 0) for run in old]
     return freed, [journal for journal in spent if journal.flow_run_id not in live]
 
@@ -56,11 +57,11 @@ def free_task_runs(night: Journal, before: float) -> None:
     of_flow = FlowRunFilter.model_validate({"id": {"any_": [night.flow_run_id]}})
     with get_client(sync_client=True) as client:
         found = _every(client.read_task_runs, flow_run_filter=of_flow, sort=TaskRunSort.ID_DESC)
-        old = [run for run in found if _ended_before(run, before)]
-        for ids in _pages([run.id for run in old]):
+        old = [run.id for run in found if _ended_before(run, before)]
+        for ids in _pages(old):
             _delete(client.delete_artifact, _artifacts(client, task_run_id={"any_": ids}))
         _delete(client.delete_task_run, old)
-    _purge(night.workspace, "task", old)
+    _purge(night.workspace, "task", old, {*old})
 
 
 def _own_flow_runs(client: SyncPrefectClient, ids: Iterable[str], cutoff: float) -> list[FlowRun]:
@@ -86,9 +87,10 @@ def _ended_before(run: FlowRun | TaskRun, moment: float) -> bool:
     return bool(run.state and run.state.is_final() and run.state.timestamp.timestamp() < moment)
 
 
-def _artifacts(client: SyncPrefectClient, **conditions: Any) -> list[Any]:
+def _artifacts(client: SyncPrefectClient, **conditions: Any) -> list[UUID]:
     wanted = ArtifactFilter.model_validate(conditions)
-    return _every(client.read_artifacts, artifact_filter=wanted, sort=ArtifactSort.ID_DESC)
+    found = _every(client.read_artifacts, artifact_filter=wanted, sort=ArtifactSort.ID_DESC)
+    return [artifact.id for artifact in found if artifact.id]
 
 
 def _every(read: Callable[..., list[T]], **query: Any) -> list[T]:
@@ -104,28 +106,29 @@ def _pages(items: list[T]) -> Iterator[list[T]]:
     return (items[start : start + _PAGE] for start in range(0, len(items), _PAGE))
 
 
-def _delete(delete: Callable[[UUID], None], objects: Iterable[Any]) -> None:
-    for each in objects:
+def _delete(delete: Callable[[UUID], None], ids: Iterable[UUID]) -> None:
+    for id in ids:
         with suppress(ObjectNotFound):
-            delete(each.id)
+            delete(id)
 
 
-def _purge(workspace: Workspace, kind: str, runs: Sequence[FlowRun] | Sequence[TaskRun]) -> None:
-    """Delete the events and logs of deleted runs from the embedded database, and compact it.
+def _purge(workspace: Workspace, kind: str, old: Sequence[UUID], deleted: Container[UUID]) -> None:
+    """Remove old runs' events and deleted runs' logs from the embedded database, and compact it.
 
     Prefect has no call that deletes events. It deletes logs in the background, which a temporary
     server may not live to finish.
     """
-    if not os.path.exists(file := prefect_database(workspace)[0]):
+    if not (old and os.path.exists(file := prefect_database(workspace)[0])):
         return
     events = "SELECT event_id FROM event_resources WHERE resource_id = ?"
     with closing(open_database(file, "rw")) as database:
-        for run in runs:
-            resource = [f"prefect.{kind}-run.{run.id}"]
+        for id in old:
+            resource = [f"prefect.{kind}-run.{id}"]
             with database:
                 database.execute(f"DELETE FROM events WHERE id IN ({events})", resource)
                 database.execute(
                     f"DELETE FROM event_resources WHERE event_id IN ({events})", resource
                 )
-                database.execute(f"DELETE FROM log WHERE {kind}_run_id = ?", [str(run.id)])
+                if id in deleted:
+                    database.execute(f"DELETE FROM log WHERE {kind}_run_id = ?", [str(id)])
     compact(file)

@@ -33,13 +33,13 @@ def flaw(path: Path) -> str | None:
 
 
 def compact(path: Path) -> None:
-    """Give a database's free pages back to the disk, once they are a quarter of it."""
+    """Empty a database's write-ahead log, and drop its free pages once they are a tenth of it."""
     with closing(open_database(path, "rw")) as connection:
         (free,) = connection.execute("PRAGMA freelist_count").fetchone()
         (pages,) = connection.execute("PRAGMA page_count").fetchone()
-        if 4 * free > pages:
+        if 10 * free > pages:
             connection.execute("VACUUM")
-            connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
+        connection.execute("PRAGMA wal_checkpoint(TRUNCATE)")
 
 
 def copy_empty(package: str, target: Path) -> bool:

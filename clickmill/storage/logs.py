@@ -13,7 +13,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-UP = "up.log"
 _STANDING = re.compile(r"(up|[a-z]+-server)\.log")
 _DATED = re.compile(r"(\d{8}-\d{6}-\d+|(up|[a-z]+-server)\.\d{8}-\d{6})\.log")
 _STAMP = "%Y%m%d-%H%M%S"
@@ -84,7 +83,9 @@ def _piece(path: Path, cutoff: float) -> Path:
 def _empty(path: Path, piece: Path | None) -> None:
     """Truncate a log in place, where its writers go on appending. ``piece`` gets the lines."""
     with path.open("r+b") as log:
+        written = path.stat().st_mtime
         if piece:
             with piece.open("ab") as target:
                 shutil.copyfileobj(log, target)
+            os.utime(piece, (written, written))
         log.truncate(0)

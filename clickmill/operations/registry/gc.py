@@ -16,7 +16,7 @@ from clickmill import storage
 from clickmill.config.operations import RetentionConfig
 from clickmill.core.errors import DamagedError
 from clickmill.core.stage_names import ALL_STAGES
-from clickmill.operations.registry import aliases, artifacts, runs, versions
+from clickmill.operations.registry import aliases, artifacts, pages, runs, versions
 from clickmill.operations.registry.client import FORMAT, Denied, check_format, every, tag_equals
 from clickmill.operations.registry.database import back_up
 from clickmill.operations.registry.lock import locked
@@ -122,9 +122,8 @@ class _Collector:
         if self.nights:
             # The backfill's own journal has what it used between nights, and is done with.
             backfill = Journal(self.workspace, self.nights[0].flow_run_id)
-            past = {backfill, *self.nights}
-            self.own_keys = {key for journal in past for key in journal.claims()}
-            records = [entry for entry in records if entry[0] not in past]
+            self.own_keys = {key for each in (backfill, *self.nights) for key in each.claims()}
+            records = [entry for entry in records if entry[0] != backfill]
         compared = {(r["name"], r["champion"]) for _, r, running in records if running}
         serving = self._mark_mlflow(compared)
 
@@ -136,7 +135,8 @@ class _Collector:
             in_scope = self.name in (None, record["name"])
             if in_scope and not self.nights:
                 self.own_keys |= keys
-            if running or (record["name"] and not in_scope) or record["written"] >= self.cutoff:
+            recent = record["written"] >= self.cutoff and journal not in self.nights
+            if running or recent or (record["name"] and not in_scope):
                 self.outputs.update(ids.values())
                 # Where a run that has ended noted its output, the key's other attempts may go.
                 noted = {(stage, entry["key"]) for stage, entry in outputs.items()}
@@ -228,6 +228,7 @@ class _Collector:
             lock.renew()
             for version in found:
                 self.client.set_model_version_tag(name, version.version, versions.FREED, "true")
+            pages.refresh(lock)
         return True
 
     def _sweep_store(self) -> None:

@@ -13,7 +13,7 @@ from clickmill import storage
 from clickmill.config.operations import RetentionConfig
 from clickmill.formats.manifests import ParsedFile, PreprocessManifest, to_record
 from clickmill.operations.registry import aliases, artifacts, runs
-from clickmill.operations.registry.gc import collect
+from clickmill.operations.registry.gc import collect, collect_nights
 from clickmill.schema.columns import CRITEO
 from clickmill.storage.store import Output, Store
 from clickmill.storage.workspace import Journal, Workspace
@@ -226,3 +226,57 @@ def test_a_killed_command_s_claims_keep_nothing(client, workspace, night):
     Journal(workspace, "killed").claim("train", old["train"].key)
     collect(client, workspace, NOW, name="ctr")
     assert left(old) == set()
+
+
+def test_a_rolled_back_version_does_not_count_among_the_champions(client, workspace, night):
+    nights = [night(f"day{n}") for n in range(5)]
+    for number in (1, 2, 3, 4):
+        aliases.promote(client, f"ctr/{number}", "better")
+    for _ in range(2):
+        aliases.rollback(client, "ctr", "bad")
+    aliases.promote(client, "ctr/5", "better")
+
+    collect(client, workspace, RetentionConfig(days=0, champions=3))
+
+    assert [{"train", "export"} <= left(made) for made in nights] == [1, 1, 0, 0, 1]
+    assert [aliases.rollback(client, "ctr", "bad").version for _ in range(2)] == [2, 1]
+    assert len(list(workspace.artifacts.rglob("model.pt"))) == 3
+
+
+def test_a_freed_key_leaves_no_folder_and_can_be_made_again(client, workspace, night):
+    old, _ = night("day0"), night("day1")
+    workspace.store.produce("train", "emptied", lambda _: {})
+    workspace.store.delete("train", "emptied", *workspace.store.attempts("train", "emptied"))
+    collect(client, workspace, NOW, name="ctr")
+    keys = {str(key.relative_to(workspace.root)) for key in workspace.root.glob("stages/[pte]*/*")}
+    assert keys == {"stages/parse/day1", "stages/preprocess/ctr-day1"}
+    assert not workspace.store.produce("train", old["train"].key, lambda _: {}).reused
+
+
+def test_shards_that_another_run_s_parsing_spared_go_the_next_time(client, workspace, night):
+    old, _ = night("day0"), night("day1")
+    with Journal(workspace, "parsing").running():
+        collect(client, workspace, NOW, name="ctr")
+        assert "day0" in left(old)
+    collect(client, workspace, NOW, name="ctr")
+    assert left(old) == set()
+
+
+def test_a_backfill_frees_only_its_past_nights_outputs_and_no_version(client, workspace, night):
+    before, made, days = night("before"), [], []
+    backfill = Journal(workspace, "backfill")
+    for number in range(4):
+        made.append(night(f"day{number}", trigger="backfill"))
+        days.append(Journal(workspace, "backfill", f"2030-01-0{number + 1}"))
+        Journal(workspace, f"ctr-day{number}").folder.rename(days[-1].folder)
+        run_id = client.get_model_version("ctr", str(number + 2)).run_id
+        days[-1].write(mlflow_run_id=run_id, champion=3)
+        backfill.claim("export", made[-1]["export"].key)
+    backfill.write(name="ctr", trigger="backfill")
+
+    with backfill.running(), days[3].running():
+        collect_nights(client, RetentionConfig(days=14), "ctr", days[:3])
+
+    # The night under way goes on from version 3, which the second night made.
+    assert [len(left(each)) for each in (before, *made)] == [4, 0, 2, 0, 4]
+    assert len(list(workspace.artifacts.rglob("model.pt"))) == 5
