@@ -2,12 +2,14 @@
 
 import json
 import logging
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import asdict
+from datetime import date
 from typing import Any
 
-from mlflow import MlflowException
+from mlflow import MlflowClient, MlflowException
 from mlflow.entities import Dataset, DatasetInput, InputTag
 from prefect import get_run_logger
 from prefect.artifacts import create_markdown_artifact
@@ -19,15 +21,13 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
 from clickmill.core.findings import Finding, describe_finding, findings_of
 from clickmill.core.hashing import fingerprint
-from clickmill.core.resources import describe_bytes
 from clickmill.data.shards.days import split_days
 from clickmill.formats.manifests import FeaturesManifest, Source
 from clickmill.operations import environment
 from clickmill.operations.promotion import registration
-from clickmill.operations.registry import lineage, pages, runs, versions
-from clickmill.operations.registry.client import Denied, connect
+from clickmill.operations.registry import chain, lineage, pages, runs, versions
+from clickmill.operations.registry.client import connect
 from clickmill.operations.registry.database import back_up
-from clickmill.operations.registry.gc import SHARED_STORE, collect
 from clickmill.operations.registry.pages import as_text
 from clickmill.operations.registry.versions import CHAMPION
 from clickmill.operations.report.page import write_report
@@ -65,10 +65,8 @@ def open_record(
         **({runs.AS_OF: repr(moment.timestamp())} if moment else {}),
         **(tags or {}),
     }
-    title = flow_run.name or recipe.name  # A crashed run's hook has no flow run.
-    if parent := tags.get("mlflow.parentRunId"):  # MLflow's table shows only a name's beginning.
-        title = f"{journal.day} of {client.get_run(parent).info.run_name}"
-    info = runs.open_run(client, journal.workspace, recipe, title, tags).info
+    title, suffix = _run_name(client, journal, recipe, tags.get("mlflow.parentRunId"))
+    info = runs.open_run(client, journal.workspace, recipe, title, tags, suffix).info
     if journal.read().get("mlflow_run_id", info.run_id) != info.run_id:
         journal.start_over()  # The earlier try had other files.
     if trigger == "backfill":
@@ -92,6 +90,19 @@ def open_record(
     lineage.write_recipe(client, info.run_id, recipe.to_toml())
     lineage.write_lineage(client, info.run_id, sources, journal.outputs())
     return Run(journal, recipe, tuple(sources), info.run_id, trigger, champion)
+
+
+def _run_name(
+    client: MlflowClient, journal: Journal, recipe: Recipe, parent: str | None
+) -> tuple[str, str]:
+    """What tells the run apart, and the rest of its name. MLflow's table shows 20 characters."""
+    if parent:
+        return journal.day, f" of {client.get_run(parent).info.run_name}"
+    name = flow_run.name or f"{recipe.name} {date.today()}"  # A crashed run's hook has none.
+    ours = re.fullmatch(
+        rf"({re.escape(recipe.name)}(?: sweep| backfill)?) (\d{{4}}-\d\d-\d\d)", name
+    )
+    return (ours[2], f" {ours[1]}") if ours else (name, "")
 
 
 @retrying_task
@@ -121,6 +132,7 @@ def recorded(
     try:
         if not journal.day:  # The flow's own run, and not one of its nights or trials.
             get_run_logger().info("MLflow run: %s", run.link())
+        if trigger != "sweep":
             _complete_killed_runs(run)
         yield run
     except BaseException as error:
@@ -130,29 +142,35 @@ def recorded(
 
 def _complete_killed_runs(run: Run) -> None:
     """Give the recipe's runs that were killed while they registered a report, and finish them."""
+    events = events_for("report")
     for journal in registration.interrupted(run.workspace, run.recipe.name):
-        try:
-            with journal.if_idle() as idle, collecting():
-                if idle and (killed := registration.resume(journal)):
+        with journal.if_idle() as idle, collecting():
+            if not idle or journal.read()["state"] != "killed":  # It is being retried.
+                continue
+            try:
+                if killed := registration.resume(journal):
                     collected().extend(registration.findings_so_far(journal))
                     write_report(killed, journal.outputs(), collected())
                     close_record.fn(killed)
-                    get_run_logger().info("Completed the killed run %s.", killed.mlflow_run_id)
-        except Exception as error:  # Tonight's model matters more than an earlier one's report.
-            journal.write(beyond_repair=not is_transient(error))
-            cause = f"The killed run in {journal.folder} gets no report: {_explain(error)}"
-            events_for("report").note("damage", cause)
+                    events.info(f"The killed run {killed.mlflow_run_id} now has its report.")
+                    continue
+            except Exception as error:  # Tonight's model matters more than an earlier report.
+                where = f"The killed run in {journal.folder}"
+                events.note("damage", f"{where} cannot be given a report: {_explain(error)}")
+                if is_transient(error):
+                    continue
+            journal.write(state="abandoned")
 
 
 def _update_pages(run: Run) -> None:
     """Rewrite the pages in MLflow that the run's end changes."""
-    record, facts = run.journal.read(), []
+    client, record, facts = run.client, run.journal.read(), []
     if (made := record.get("registration")) and not made["reused"]:
-        facts = [*map(describe_finding, record["findings"])]
-        facts += (
-            f"{k}: {fact}" for k, fact in highlights(result_of(run)).items() if k != "Version"
-        )
-    pages.close_run(run.client, run.recipe.name, run.mlflow_run_id, facts, _logger.warning)
+        lines = {key: line for key, line in highlights(result_of(run)).items() if key != "Version"}
+        if parent := chain.read_lineage(client, client.get_run(run.mlflow_run_id))["parent"]:
+            lines = {"Parent": chain.describe_parent(parent), **lines}
+        facts = [*map(describe_finding, record["findings"]), *map(": ".join, lines.items())]
+    pages.close_run(client, run.recipe.name, run.mlflow_run_id, facts, _logger.warning)
 
 
 def _record_failure(run: Run, error: BaseException) -> None:
@@ -252,17 +270,3 @@ def post_table(run: Run, key: str, heading: Sequence[str], table: Sequence[Seque
     lines = [f"| {' | '.join(row)} |" for row in (titles, ["---"] * len(titles), *rows)]
     markdown = "\n".join([*heading, "", *lines])
     create_markdown_artifact(markdown, key=key, description=as_text(run.recipe.name))
-
-
-@retrying_task
-def apply_retention(run: Run) -> None:
-    """Free the stored outputs that this recipe's runs are done with, by its ``[retention]``."""
-    try:
-        freed = collect(run.client, run.workspace, run.recipe.retention, run.recipe.name)
-    except Denied as error:
-        events_for("retention").note("services", str(error))
-        return
-    size = describe_bytes(sum(item.bytes for item in freed))
-    if not run.workspace.owns_store:
-        events_for("retention").note("services", SHARED_STORE)
-    get_run_logger().info("Retention freed %s in %d folders.", size, len(freed))

@@ -136,12 +136,20 @@ def _run_row(run: dict[str, Any]) -> list[str]:
     return [run["mlflow_run_id"], run["name"], when, trigger, status, auc, _version(run)]
 
 
+def _file_line(file: dict[str, Any], is_trained: bool) -> str:
+    line = f"{file['path']}  {file['digest'][:12]}"
+    if file["rows"]:
+        line += f"  {file['rows']:,} rows"
+    if not file["read"]:
+        return f"{line}  (learnt by an ancestor)"
+    return f"{line}  (not learnt)" if is_trained and file["learnt"] is False else line
+
+
 def _lineage_fields(record: dict[str, Any]) -> dict[str, str]:
-    files = [
-        f"{file['path']}  {file['digest'][:12]}"
-        + (f"  {file['rows']:,} rows" if file["rows"] else "")
-        for file in record["files"]
-    ]
+    from clickmill.operations.registry.chain import describe_parent
+
+    is_trained = any(file["learnt"] for file in record["files"])
+    files = [_file_line(file, is_trained) for file in record["files"]]
     if len(files) > _MAX_FILES:
         files[1 : 2 - _MAX_FILES] = [f"… {len(files) - _MAX_FILES + 1} more; --json lists all"]
     moves = [
@@ -163,6 +171,7 @@ def _lineage_fields(record: dict[str, Any]) -> dict[str, str]:
         "Error": record["error"],
         "Started": f"{local_time(record['started'])} by {record['user']} ({record['trigger']})",
         "Prefect": record["flow_run_url"],
+        "Parent": record["parent"] and describe_parent(record["parent"]),
         "Files": "\n".join(files),
         "Recipe": "\n".join(_changed_settings(record["recipe"])) or "the defaults",
         "Packages": ", ".join(f"{name} {version}" for name, version in record["packages"].items()),

@@ -1,7 +1,7 @@
 """A run's record of its registration, and completing that record for a run that was killed."""
 
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from mlflow.entities.model_registry import ModelVersion
@@ -37,14 +37,13 @@ def note_registration(
     return made
 
 
-def interrupted(workspace: Workspace, name: str) -> list[Journal]:
-    """The journals of a name's runs that got as far as the export, and have not ended."""
-    return [journal for journal in journals(workspace) if _is_interrupted(journal.read(), name)]
-
-
-def _is_interrupted(record: dict[str, Any], name: str) -> bool:
-    is_open = record.get("state") in ("running", "killed") and not record.get("beyond_repair")
-    return is_open and record["name"] == name and "export" in record.get("outputs", {})
+def interrupted(workspace: Workspace, name: str) -> Iterator[Journal]:
+    """The journals of a name's runs that were killed once they had their export."""
+    for journal in journals(workspace):
+        record = journal.read()
+        is_killed = record.get("state") == "killed" and record.get("name") == name
+        if is_killed and "export" in record.get("outputs", {}):
+            yield journal
 
 
 def resume(journal: Journal) -> Run | None:
@@ -56,7 +55,7 @@ def resume(journal: Journal) -> Run | None:
     name, run_id = record["name"], record["mlflow_run_id"]
     with ignoring("DOES_NOT_EXIST"):  # It may belong to another tracking server.
         stored = client.get_run(run_id)
-    if not (_is_interrupted(record, name) and stored and stored.info.lifecycle_stage == "active"):
+    if stored is None or stored.info.lifecycle_stage != "active":
         return None
     registry = Registry.read(client, name)
     moved = next((m for m in registry.moves if m.run_id == run_id and m.version), None)

@@ -5,7 +5,7 @@ import time
 from mlflow import MlflowClient, MlflowException
 
 from clickmill.core.errors import UserError
-from clickmill.operations.registry import references, runs, versions
+from clickmill.operations.registry import pages, references, runs, versions
 from clickmill.operations.registry.client import Warn, is_denied, log_warning, user
 from clickmill.operations.registry.lock import Lock, locked
 from clickmill.operations.registry.versions import CHALLENGER, CHAMPION, Move, history
@@ -101,8 +101,6 @@ def record_decision(lock: Lock, decisions: dict[int, str], warn: Warn = log_warn
     """End a change of aliases: store each version's decision, and rewrite the pages."""
     for number, decision in decisions.items():
         versions.change_record(lock, number, decision=decision)
-    from clickmill.operations.registry import pages
-
     pages.refresh(lock, warn)
 
 
@@ -117,7 +115,7 @@ def promote(
         raise UserError(f"Run {target.run_id} registered no version, so there is none to promote.")
     with locked(client, name) as lock:
         if versions.aliases(client, name).get(CHAMPION) == number:
-            record_decision(lock, {}, warn)  # The alias may have been moved in MLflow's UI.
+            pages.refresh(lock, warn)  # The alias may have been moved in MLflow's UI.
             return name, None
         _check_servable(client, name, number)
         made = set_champion(lock, number, reason)

@@ -23,7 +23,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.findings import Finding, verdict_of
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
-from clickmill.operations.registry import aliases, artifacts, references, runs, versions
+from clickmill.operations.registry import artifacts, references, runs, versions
 from clickmill.operations.registry.chain import LINEAGE, Chain, iso, read_lineage
 from clickmill.operations.registry.client import FORMAT, every
 from clickmill.operations.registry.references import Target
@@ -116,7 +116,7 @@ def describe(client: MlflowClient, target: Target) -> dict[str, Any]:
             uris[kind] = f"runs:/{held_by}/{kind}"
     lineage = read_lineage(client, run) if LINEAGE in present else {}
     recipe = read_recipe(client, run) if RECIPE in present else ""
-    number, log = record["version"], aliases.history(client, name)
+    number, log = record["version"], versions.history(client, name)
     metrics = upgrade.comparable_metrics(run.data.metrics, bool(lineage.get("parent")))
     return record | {
         "flow_run_url": run.data.tags.get(runs.FLOW_RUN_LINK),
@@ -139,7 +139,7 @@ def serving_at(client: MlflowClient, reference: str, when: float) -> Target:
     if "/" in name or re.fullmatch("[0-9a-f]{32}", name):
         raise UserError("--at looks up an alias, so give NAME or NAME@ALIAS, not a run or version.")
     alias = alias or versions.CHAMPION
-    log = aliases.history(client, name, alias)
+    log = versions.history(client, name, alias)
     before = [move for move in log if move.time <= when]
     if not before or (number := before[-1].version) is None:
         first = f" Its log begins at {iso(log[0].time)}." if log else ""
@@ -165,7 +165,7 @@ def holder_as_of(client: MlflowClient, name: str, alias: str, when: float) -> in
     times = {run.info.run_id: float(run.data.tags[runs.AS_OF]) for run in replayed}
     moves: list[tuple[float, int | None]] = []
     simulated = None
-    for move in aliases.history(client, name, alias):
+    for move in versions.history(client, name, alias):
         simulated = times.get(move.run_id) if move.run_id else simulated
         moves.append((simulated or move.time, move.version))
     present = versions.aliases(client, name).get(alias)
@@ -175,7 +175,7 @@ def holder_as_of(client: MlflowClient, name: str, alias: str, when: float) -> in
     return earlier[-1][1] if earlier else None
 
 
-def describe_move(move: aliases.Move) -> dict[str, Any]:
+def describe_move(move: versions.Move) -> dict[str, Any]:
     """A move as ``--json`` prints it."""
     return vars(move) | {"time": iso(move.time)}
 
@@ -193,7 +193,7 @@ def _outline(run: Run, name: str, held: Mapping[str, int], known: Any = None) ->
         "user": tags.get("mlflow.user"),
         "version": number,
         "aliases": sorted(alias for alias, holder in held.items() if holder == number),
-        "decision": (known.tags if known else tags).get(runs.DECISION),
+        "decision": versions.record_of(known).decision if known else tags.get(runs.DECISION),
         "error": tags.get(runs.ERROR),
         "test_auc": run.data.metrics.get("test_auc"),
     }

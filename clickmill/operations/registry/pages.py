@@ -20,7 +20,7 @@ from clickmill.metrics.counts import describe_figure
 from clickmill.operations.registry import artifacts, lineage, runs, series
 from clickmill.operations.registry.client import Warn, log_warning, tag_equals
 from clickmill.operations.registry.lock import Lock, locked
-from clickmill.operations.registry.states import Registry, cause, sentence, when
+from clickmill.operations.registry.states import Registry, sentence
 from clickmill.operations.registry.versions import CHALLENGER, CHAMPION
 from clickmill.storage.workspace import Workspace
 
@@ -31,7 +31,7 @@ _BLOCK = re.compile(rf"^[^\n]*{_BEGIN}.*?{_END}", re.MULTILINE | re.DOTALL)
 _FACTS = "**When it was registered**"
 #: MLflow's descriptions hold 5,000 characters.
 _LONGEST_FACTS, _LONGEST_OUTCOME = 2500, 1000
-_DAYS_SHOWN, _MOVES_SHOWN = 7, 2
+_DAYS_SHOWN = 7
 _LINKED = {
     "report.html": "Open the report",
     "trials.svg": "Open the chart",
@@ -183,20 +183,13 @@ def _write_report(client: MlflowClient, run: Run, block: str) -> None:
 
 
 def _write_model(client: MlflowClient, registry: Registry) -> None:
-    """Write what serves and why, the challenger, the champion's last days, and earlier changes."""
-    name, moves = registry.name, registry.moves_of(CHAMPION)
-    paragraphs = [f"No version serves: {as_text(name)} has no champion."]
+    """Write what serves and why, how the champion has been doing, and the challenger."""
+    name, paragraphs = registry.name, ["No version serves, as there is no champion."]
     if champion := registry.held.get(CHAMPION):
         paragraphs = [f"Version {champion} serves. {as_text(registry.state(champion))}"]
         paragraphs += _last_days(client, registry, champion)
-        moves = moves[:-1] if moves and moves[-1].version == champion else moves
-    others = [
-        f"- Version {move.version} served from {when(move)}. {as_text(cause(move))}"
-        for move in reversed(moves[-_MOVES_SHOWN:])
-    ]
-    if challenger := registry.held.get(CHALLENGER):
-        others.insert(0, f"- Version {challenger}: {as_text(registry.state(challenger))}")
-    paragraphs += ["\n".join(others)] if others else []
+    if (challenger := registry.held.get(CHALLENGER)) and challenger != champion:
+        paragraphs.insert(1, f"Version {challenger}: {as_text(registry.state(challenger))}")
     old = client.get_registered_model(name).description
     if (text := _with_block(old, *paragraphs)) != old:
         client.update_registered_model(name, text)
@@ -215,13 +208,14 @@ def _last_days(client: MlflowClient, registry: Registry, champion: int) -> list[
         notes = (f for f in lineage.read_findings(client, measured) if f["subject"] == "degraded")
         paragraphs += (f"**{as_text(sentence(note['message']))}**" for note in notes)
     rows = [
-        ["The champion on", *(point.day or "a new day" for point in points)],
-        ["---"] * (len(points) + 1),
+        ["The champion on", *(point.day[5:] if point.day else "–" for point in points)],
         ["Version", *(str(point.version) for point in points)],
         ["AUC", *(describe_figure(point.auc) + r"\*" * bool(point.shortage) for point in points)],
         ["Calibration", *(describe_figure(point.calibration, 3) for point in points)],
     ]
-    paragraphs.append("\n".join(f"| {' | '.join(row)} |" for row in rows))
+    # MLflow's tables have no padding.
+    head, *body = (f"|{''.join(f' {cell}&emsp; |' for cell in row)}" for row in rows)
+    paragraphs.append("\n".join([head, "|" + " --- |" * len(rows[0]), *body]))
     if any(point.shortage for point in points):
         paragraphs.append(r"\* Unreliable: too few clicks or non-clicks.")
     return paragraphs

@@ -48,8 +48,8 @@ SERIES = "clickmill.series"
 #: The run that a checkpoint was fetched from, by the setting that named it.
 STARTED_FROM = {"resume_from": "clickmill.resume_from", "warm_start": "clickmill.warm_start"}
 _LONGEST_VALUE = 5000
-#: MLflow's column holds 250 characters.
-_LONGEST_NAME = 240
+#: A run's name holds 250 characters.
+_LONGEST_TITLE = 120
 
 
 def experiment_id(client: MlflowClient, workspace: Workspace, name: str) -> str:
@@ -91,16 +91,26 @@ def search(client: MlflowClient, name: str, *filters: str) -> Iterator[Run]:
 
 
 def open_run(
-    client: MlflowClient, workspace: Workspace, recipe: Recipe, title: str, tags: dict[str, str]
+    client: MlflowClient,
+    workspace: Workspace,
+    recipe: Recipe,
+    title: str,
+    tags: dict[str, str],
+    suffix: str = "",
 ) -> Run:
-    """A new MLflow run, or the one that an earlier try of the flow run began on the same files."""
+    """A new MLflow run, or the one that an earlier try of the flow run began on the same files.
+
+    Its name is the title, a number such as " #2" if the name is taken without, and the suffix.
+    """
     experiment = experiment_id(client, workspace, recipe.name)
     same = [key for key in (FLOW_RUN, DATA, BACKFILL_KEY, TRIAL) if key in tags]
     run = next(search(client, recipe.name, *(tag_equals(key, tags[key]) for key in same)), None)
     if run is None:
         ours = FORMAT_TAGS | {"mlflow.user": user()}
         with storage.lock(workspace.lock(f"run-names-{recipe.name}")):
-            name = _unused_name(client, recipe.name, title)
+            name = _unused_name(
+                client, recipe.name, title[:_LONGEST_TITLE], suffix[:_LONGEST_TITLE]
+            )
             run = client.create_run(experiment, run_name=name, tags=ours | tags)
     else:
         client.update_run(run.info.run_id, status="RUNNING")
@@ -110,14 +120,12 @@ def open_run(
     return run
 
 
-def _unused_name(client: MlflowClient, experiment: str, title: str) -> str:
-    """The title, with " #2" or the next free number where a run of the experiment has it."""
-    title = title[:_LONGEST_NAME]
+def _unused_name(client: MlflowClient, experiment: str, title: str, suffix: str) -> str:
     pattern = re.sub(r"[^A-Za-z0-9 .:-]+", "%", title)  # MLflow's filters have no escapes.
     alike = search(client, experiment, f"attributes.run_name LIKE '{pattern}%'")
     taken = {run.info.run_name for run in alike}
-    names = chain([title], (f"{title} #{number}" for number in count(2)))
-    return next(name for name in names if name not in taken)
+    titles = chain([title], (f"{title} #{number}" for number in count(2)))
+    return next(each + suffix for each in titles if each + suffix not in taken)
 
 
 def log_params(client: MlflowClient, run_id: str, values: Mapping[str, Any]) -> None:

@@ -18,7 +18,7 @@ from clickmill.core.errors import LaterFormat, UserError
 from clickmill.formats import upgrade
 from clickmill.metrics.counts import Metrics, describe_figure
 from clickmill.metrics.evidence import is_enough, shortage
-from clickmill.operations.registry import aliases, artifacts, runs, versions
+from clickmill.operations.registry import artifacts, runs, versions
 from clickmill.operations.registry.client import check_format
 
 SERIES = "champion.json"
@@ -144,7 +144,7 @@ def standing(client: MlflowClient, recipe: Recipe, points: Sequence[Point]) -> l
     last = last_judged(points, recipe)
     if last is None or not (found := breaches(last, recipe)):
         return []
-    moves = aliases.history(client, recipe.name, versions.CHAMPION)
+    moves = versions.history(client, recipe.name, versions.CHAMPION)
     return [] if any(m.run_id is None and m.time > last.time for m in moves) else found
 
 

@@ -58,7 +58,7 @@ class Registry:
         last = next(reversed(self.moves_of(CHAMPION)), None)
         if last is None or last.version != number or last.user is None:
             return "Champion, by a move that was made outside clickmill."
-        return f"Champion {'again ' if last.rollback else ''}since {when(last)}. {cause(last)}"
+        return f"Champion {'again ' if last.rollback else ''}since {_when(last)}. {_cause(last)}"
 
     def _since_serving(self, version: ModelVersion) -> str | None:
         number = int(version.version)
@@ -68,10 +68,10 @@ class Registry:
         if (last := moves[-1]).version == number or last.user is None:
             state = "Former champion, replaced by a move outside clickmill."
         elif last.rollback:
-            state = f"Rolled back on {when(last)} by {last.user}: {sentence(last.reason)}"
+            state = f"Rolled back on {_when(last)} by {last.user}: {sentence(last.reason)}"
             state += f" Version {last.version} took its place."
         else:
-            state = f"Replaced by version {last.version} as the champion on {when(last)}."
+            state = f"Replaced by version {last.version} as the champion on {_when(last)}."
         if self.held.get(CHALLENGER) == number:
             state += " It is the challenger, as a later run held it back."
         return state
@@ -85,20 +85,18 @@ class Registry:
             return "Never the champion. No run has put it forward, and nobody has chosen it."
         reason = sentence(moves[-1].reason)
         if is_challenger:
-            return f"Challenger since {when(moves[-1])}. It was held back: {reason}"
-        return f"Held back on {when(moves[-1])}, and no longer the challenger: {reason}"
+            return f"Challenger since {_when(moves[-1])}. It was held back: {reason}"
+        return f"Held back on {_when(moves[-1])}, and no longer the challenger: {reason}"
 
 
-def cause(move: Move) -> str:
+def _cause(move: Move) -> str:
     """Who made a version the champion, and why."""
-    if move.user is None:
-        return "The alias was moved outside clickmill."
     if move.rollback:
         return f"Version {move.previous} was rolled back by {move.user}: {sentence(move.reason)}"
     return f"It was promoted by {'a run' if move.run_id else move.user}: {sentence(move.reason)}"
 
 
-def when(move: Move) -> str:
+def _when(move: Move) -> str:
     return f"{datetime.fromtimestamp(move.time, UTC):%Y-%m-%d %H:%M} UTC"
 
 
