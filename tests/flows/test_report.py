@@ -13,10 +13,11 @@ from sklearn.metrics import roc_auc_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import KBinsDiscretizer, OneHotEncoder
 
+from clickmill.modeling.evaluation import baseline
 from clickmill.operations.registry import artifacts, lineage, references
 from tests.commands import User
 from tests.flows.in_process import flows_of
-from tests.nights import CHAIN, deliver, name_of, shop_day
+from tests.nights import CHAIN, deliver, leaking, name_of, shop_day
 
 IDS, NUMBERS = ["user", "item", "city"], ["price", "rank"]
 SETTINGS = (
@@ -119,6 +120,35 @@ def test_the_report_shows_every_finding_the_small_day_and_the_champion_s_days(ch
     assert "passed the checks" not in text
     assert "5 of 6 days passed the checks" in text_of(first)
     assert "Version 2 was the champion when this run began" in text
-    assert re.search(f"{name_of(6)[5:]} v1|{name_of(7)[5:]} v2", text)
+    assert f"{name_of(6)[5:]} v1 {name_of(7)[5:]} v2" in text
     assert f"day and version, {name_of(6)} to {name_of(7)}" in text
     assert "last weeks" not in text_of(first)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("settings", "why"),
+    [
+        ("train.keep_negatives=0.5", "this model's ancestors had another train.keep_negatives"),
+        ("train.max_steps_per_epoch=1", "this model did not finish an epoch"),
+        ("seed=1", "it is fitted on at most 10,000 rows, and this model learnt 24,750"),
+    ],
+)
+def test_there_is_no_baseline_on_other_rows(chain, prefect, monkeypatch, settings, why):
+    user = chain[0]
+    monkeypatch.setattr(baseline, "_MOST_INPUTS", 100_000)
+    deliver(user.folder / "logs", 8, shop_day(8, ROWS))
+    with flows_of(user, prefect) as run:
+        result = run(user.folder / "logs", *SETTINGS, settings, until="evaluate")
+    assert f"Against logistic regression. No comparison: {why}" in text_of(result)
+    assert "baseline_test_auc" not in user.mlflow.get_run(result["mlflow_run_id"]).data.metrics
+
+
+def test_a_leak_gets_no_verdict_against_the_champion(chain, prefect):
+    user = chain[0]
+    deliver(user.folder / "logs", 8, leaking(shop_day(8, ROWS)))
+    with flows_of(user, prefect) as run:
+        text = text_of(run(user.folder / "logs", *SETTINGS, until="evaluate"))
+    assert text.count("No verdict, as the rows are in doubt (leak).") == 2
+    assert "This model is" not in text
+    assert "See the findings above: leak." in text

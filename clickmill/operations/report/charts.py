@@ -66,16 +66,12 @@ def draw_champion(points: Sequence[Point], limits: ScheduleConfig) -> list[str]:
         values = np.array([getattr(point, key) for point in points], float)
         errors = Z95 * np.array([point.auc_stderr for point in points], float)
         style: dict[str, Any] = {"color": _COLOURS[0], "marker": "o", "markersize": 3}
-        label = "with its 95% interval" if key == "auc" else "predicted over real clicks"
-        axes.errorbar(
-            days, values, errors if key == "auc" else None, ecolor=_GREY, label=label, **style
-        )
-        for number, bound in enumerate(bounds):
-            label = "" if number else "the recipe's limit"
-            axes.axhline(bound, color=_RED, linestyle="--", linewidth=1, label=label)
+        axes.errorbar(days, values, errors if key == "auc" else None, ecolor=_GREY, **style)
+        for bound in bounds:
+            axes.axhline(bound, color=_RED, linestyle="--", linewidth=1)
         if key == "calibration":
             axes.axhline(1, color=_GREY, linewidth=1)
-        ticks = [*range(len(points) - 1, -1, -math.ceil(len(points) / 6))]
+        ticks = sorted(range(len(points) - 1, -1, -math.ceil(len(points) / 6)))
         hours = not is_dated and days[-1] - days[0] < np.timedelta64(3, "D")
         names = [moments[n][11:16] if hours else moments[n][5:10] for n in ticks]
         axes.set_xticks(

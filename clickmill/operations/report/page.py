@@ -16,7 +16,7 @@ from clickmill.metrics.counts import describe_figure, metric_key
 from clickmill.metrics.evidence import FEWEST, Z95, shortage
 from clickmill.modeling.evaluation.differences import describe_interval, in_words
 from clickmill.operations.promotion.other_versions import Model, cached
-from clickmill.operations.registry import lineage, references, runs, series, versions
+from clickmill.operations.registry import lineage, references, runs, series
 from clickmill.operations.registry.chain import Chain
 from clickmill.operations.registry.lineage import Origin, changes, describe_changes
 from clickmill.operations.report import summary
@@ -47,11 +47,14 @@ def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> Non
     champion, data, result = against_champion(run, outputs), _data(run, outputs), result_of(run)
     points = _champion_days(run, data["days"])
     warnings = summary.data_warnings(data["days"], manifests.preprocess.files, findings)
+    doubts = summary.doubts_of(findings)
     lines = {
         "Data": "" if warnings else summary.describe_checks(data["days"]),
         "The champion": summary.describe_champion(run, points, findings),
-        f"Against version {run.champion}": summary.describe_rival(champion) if run.champion else "",
-        "Against logistic regression": summary.describe_rival(regression),
+        f"Against version {run.champion}": summary.describe_rival(champion, doubts)
+        if run.champion
+        else "",
+        "Against logistic regression": summary.describe_rival(regression, doubts),
         "Lineage": summary.describe_chain(chain),
         f"Since version {run.champion}": _changes(run, chain),
     }
@@ -61,7 +64,7 @@ def write_report(run: Run, outputs: Outputs, findings: Sequence[Finding]) -> Non
         _charts(run, outputs, points),
         recipe=run.recipe,
         date=f"{datetime.fromtimestamp(started, zone):%Y-%m-%d %H:%M %Z}",
-        state=_state(run, result),
+        doubts=doubts,
         decision=summary.describe_decision(result, findings),
         findings=sorted(findings, key=lambda finding: _GRAVEST_FIRST.index(finding.effect)),
         warnings=warnings,
@@ -182,14 +185,3 @@ def _render(charts: Mapping[str, Sequence[str]], **values: Any) -> str:
     templates.globals |= {"FEWEST": FEWEST, "Z95": Z95, "SMALL_DAY": summary.SMALL_DAY}
     drawn = {section: [*map(Markup, svgs)] for section, svgs in charts.items()}
     return templates.get_template("report.html.jinja").render(values, charts=drawn)
-
-
-def _state(run: Run, result: Mapping[str, Any]) -> str:
-    """What the run's version is now. The rest of the page is about the time of the run."""
-    if not (uri := result["model_uri"]):
-        return ""
-    number, held = int(uri.rpartition("/")[2]), versions.aliases(run.client, run.recipe.name)
-    if (champion := held.get(versions.CHAMPION)) == number:
-        return f"Version {number} is the champion."
-    serves = "There is no champion" if champion is None else f"The champion is version {champion}"
-    return f"Version {number} is not the champion. {serves}."

@@ -21,6 +21,11 @@ SMALL_DAY = 0.85
 #: A file is named if it lost this share of its rows as bad rows.
 _MANY_REJECTED = 0.01
 _DOUBTFUL = ("broken", "accepted", "held")
+#: After a finding on one of these, a higher AUC on the test rows need not mean a better model.
+_SPOIL_METRICS = (
+    *("leak", "lost signal", "late labels", "broken day"),
+    *("repeated rows", "repeated held-out rows"),
+)
 _MOST_NAMED = 3
 #: A day's AUC is called low if it is under the earlier days' by this much, and by so many errors.
 _LOW_AUC, _SIGMAS = 0.02, 3
@@ -37,15 +42,23 @@ def describe_decision(result: Mapping[str, Any], findings: Sequence[Finding]) ->
     return f"Version {uri.rpartition('/')[2]}: {decision}.{split}"
 
 
-def describe_rival(rival: Rival) -> str:
+def doubts_of(findings: Sequence[Finding]) -> str:
+    """The subjects of the findings that put the run's metrics in doubt, or ""."""
+    return ", ".join(dict.fromkeys(f.subject for f in findings if f.subject in _SPOIL_METRICS))
+
+
+def describe_rival(rival: Rival, doubts: str) -> str:
     """How the model's test AUC compares with a rival's, or why it was not compared."""
     line = next((line for line in rival.lines if line["metric"] == "auc"), None)
     if line is None:
         return f"No comparison: {'the test rows have no AUC' if rival.lines else rival.note}."
     if why := line["shortage"]:
         return f"No verdict: the {line['rows']:,} test rows cannot rank the two ({why})."
+    verdict = f"This model is {in_words(line)}"
+    if doubts:
+        verdict = f"No verdict, as the rows are in doubt ({doubts})"
     return (
-        f"This model is {in_words(line)}. On {line['rows']:,} test rows its AUC is "
+        f"{verdict}. On {line['rows']:,} test rows its AUC is "
         f"{line['second']:.4f} against {line['first']:.4f}, a difference of "
         f"{line['difference']:+.4f} ({describe_interval(line)})."
     )
@@ -61,14 +74,18 @@ def describe_champion(run: Run, points: Sequence[series.Point], findings: Sequen
     if not points:
         return f"{parts[0]} It had not been scored on a new day."
     *earlier, last = points
-    parts.append(f"The latest score on a new day is that of {last.describe()}.")
+    parts.append(f"Last scored: {last.describe()}.")
     aucs = [point.auc for point in earlier[-7:] if point.auc is not None and not point.shortage]
     if aucs and last.auc is not None and last.auc_stderr is not None:
         usual = median(aucs)
         is_low = usual - last.auc > max(_LOW_AUC, _SIGMAS * last.auc_stderr)
-        before = f"the median of the {len(aucs)} days before" if aucs[1:] else "the day before"
-        opening = "That is well below the AUC of" if is_low else "Compare the AUC of"
-        parts.append(f"{opening} {before}, {usual:.4f}.")
+        before = (
+            f"median AUC of the {len(aucs)} days before" if aucs[1:] else "AUC of the day before"
+        )
+        if is_low:
+            parts.append(f"That is well below the {before}, {usual:.4f}.")
+        else:
+            parts.append(f"The {before} was {usual:.4f}.")
     # An earlier run may have scored the day, and so have the finding.
     if not any(finding.subject == "degraded" for finding in findings):
         parts += series.standing(run.client, run.recipe, points)
@@ -116,13 +133,15 @@ def data_warnings(
 ) -> list[str]:
     """A sentence for each thing about the data that an operator should look at."""
     warnings = [*_lost_rows(days, files)]
-    if doubtful := [day for day in days if check_of(day)["verdict"] in _DOUBTFUL]:
-        found = check_of(doubtful[-1])
-        warnings.append(
-            f"{len(doubtful)} of {len(days)} days differ from those before them. The latest is "
-            f"{doubtful[-1]['name']} ({found['verdict']}): {'; '.join(found['problems'])}."
-        )
     subjects = dict.fromkeys(f.subject for f in findings if f.subject in get_args(DataSubject))
+    if doubtful := [day for day in days if check_of(day)["verdict"] in _DOUBTFUL]:
+        day, found = doubtful[-1], check_of(doubtful[-1])
+        has_finding = day["verdict"] in ("broken", "held")
+        problems = "" if has_finding else f": {'; '.join(found['problems'])}"
+        warnings.append(
+            f"{len(doubtful)} of {len(days)} days did not pass the checks. The latest is "
+            f"{day['name']} ({found['verdict']}){problems}."
+        )
     if subjects:
         warnings.append(f"See the findings above: {', '.join(subjects)}.")
     return warnings
