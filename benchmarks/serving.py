@@ -1,4 +1,4 @@
-"""Scoring over HTTP beside MLflow's server, in process and from files; and memory over swaps."""
+"""Scoring over HTTP beside MLflow's server, in process and from files; swaps; and faults."""
 
 import argparse
 import json
@@ -11,7 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass
 from http.client import HTTPConnection
 from pathlib import Path
@@ -31,7 +31,7 @@ Rows = list[dict[str, Any]]
 _MODEL, _CANDIDATES, _SECONDS, _SWAPS = "models:/bench@champion", 200, 3, 50
 #: How many times as fast as ``mlflow models serve`` a request must be.
 _TARGET = 2
-_PARTS = ("http", "process", "predict", "swaps")
+_PARTS = ("http", "process", "predict", "swaps", "faults")
 _IN_PROCESS = """
 import json, statistics, sys, time, clickmill, pandas
 model, row, times = clickmill.load(sys.argv[1]), pandas.DataFrame(json.loads(sys.argv[2])), []
@@ -70,7 +70,7 @@ def main() -> int:
         work.mkdir(exist_ok=True)
         if not (logs := work / "day_0.tsv").exists():
             write_criteo(logs, 200_000)
-        model = _train(work / "criteo", "--data", logs)
+        model = train(work / "criteo", "--data", logs)
         texts = dict.fromkeys(CRITEO.sparse, str)
         frame = pd.read_csv(logs, sep="\t", names=CRITEO.names, dtype=texts, nrows=_CANDIDATES)
         rows = _records(frame.drop(columns=CRITEO.label))
@@ -86,10 +86,12 @@ def main() -> int:
             print(f"predict, 2M rows: {_predict(model, work, rounds):.0f} s")
         if "swaps" in options.only:
             lines += _swaps(model, rows)
+        if "faults" in options.only:
+            lines += _faults(model, rows[:1])
     return report(lines)
 
 
-def _train(workdir: Path, *words: object) -> Trained:
+def train(workdir: Path, *words: object) -> Trained:
     if not (result := workdir / "result.json").exists():
         run = ("run", *words, "--set", "name=bench", "--workdir", workdir, "--json")
         result.write_text(timed_clickmill(*run)[1])
@@ -105,7 +107,7 @@ def _with_histories(folder: Path, work: Path, rounds: range) -> list[Comparison]
     data: dict[str, Any] = columns | {"label": kuairand.LABELS[0], "list_separator": ","}
     data |= {f"lists.{name}": slots for name, slots in data.pop("lists").items()}
     settings = (f"--set=data.{key}={json.dumps(value)}" for key, value in data.items())
-    model = _train(work / "kuairand", "--data", work / "train.parquet", *settings)
+    model = train(work / "kuairand", "--data", work / "train.parquet", *settings)
     features = test.drop(columns=[*kuairand.LABELS])
     of_video = {
         *pd.read_parquet(folder / "videos.parquet").columns,
@@ -125,7 +127,7 @@ def _over_http(
 ) -> list[Comparison]:
     """A case is the shared values and the candidates."""
     lines = []
-    with _mlflow_server(model) as theirs, _our_server(model) as (ours, _):
+    with _mlflow_server(model) as theirs, our_server(model) as (ours, _):
         for name, (shared, rows) in cases.items():
             whole = {"dataframe_records": [shared | row for row in rows]}
             calls: list[Any] = [(theirs, "/invocations", whole), (ours, "/invocations", whole)]
@@ -204,7 +206,7 @@ def _mlflow_server(model: Trained) -> Iterator[int]:
         yield port
 
 
-def _our_server(model: Trained, uri: str = _MODEL) -> Any:
+def our_server(model: Trained, uri: str = _MODEL) -> Any:
     words = ("serve", uri, "--workdir", model.workdir, "--port")
     return _server(lambda port: [CLICKMILL, *words, port])
 
@@ -237,7 +239,7 @@ def _swaps(model: Trained, rows: Rows) -> list[Figure]:
 
     seconds, sizes = [], []
     with (
-        _our_server(model, f"models:/{name}@champion") as (port, pid),
+        our_server(model, f"models:/{name}@champion") as (port, pid),
         _caller(port, "/rank", {"candidates": rows}) as call,
         ThreadPoolExecutor(1) as load,
     ):
@@ -247,13 +249,42 @@ def _swaps(model: Trained, rows: Rows) -> list[Figure]:
             registry.set_registered_model_alias(name, "champion", str(version))
             swapped.result()
             seconds.append(time.perf_counter() - started)
-            sizes.append(psutil.Process(pid).memory_info().rss / 2**20)
+            sizes.append(_worker(pid).memory_info().rss / 2**20)
     early, late = np.median(sizes[5:15]), np.median(sizes[-10:])
     print(f"Memory: {early:.0f} MiB around the 10th swap, {late:.0f} MiB over the last ten")
     return [
         Figure("Slowest swap under load, seconds", [max(seconds)], ".1f", most=30),
         Figure("Memory over the last ten swaps, to the 10th", [late / early], ".3f", most=1.05),
     ]
+
+
+def _faults(model: Trained, rows: Rows) -> list[Figure]:
+    """One worker beside 200 stalled connections, and then killed 20 times."""
+    head = b"POST /rank HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json\r\n"
+    starts = (b"", head, head + b"Content-Length: 99\r\n\r\n{", head + b"Padding: ")
+    body, waits = {"candidates": rows}, []
+    with our_server(model) as (port, pid):
+        alone = np.median(_latencies(port, "/rank", body))
+        with ExitStack() as stack:
+            for start in starts * 50:
+                stack.enter_context(socket.create_connection(("127.0.0.1", port))).sendall(start)
+            beside = np.median(_latencies(port, "/rank", body))
+        for _ in range(20):
+            (worker := _worker(pid)).kill()
+            killed = time.perf_counter()
+            worker.wait()
+            with _caller(port, "/rank", body) as call:
+                call()
+            waits.append(time.perf_counter() - killed)
+    print(f"From a worker's kill to the next answer: median {np.median(waits):.2f} s")
+    return [
+        Figure("Latency beside 200 stalled connections, to alone", [beside / alone], ".2f", most=2),
+        Figure("Longest wait after a worker's kill, seconds", [max(waits)], ".1f", most=10),
+    ]
+
+
+def _worker(server: int) -> psutil.Process:
+    return psutil.Process(server).children()[0]
 
 
 if __name__ == "__main__":

@@ -1,31 +1,30 @@
-"""The processes of ``clickmill serve``: uvicorn, with a follower of the model in each worker."""
+"""``clickmill serve``: supervised workers, each with uvicorn and a follower of the model."""
 
+import asyncio
 import logging
 import os
-import signal
 import socket
 import tempfile
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, ExitStack
 from dataclasses import dataclass
-from http import HTTPStatus
-from typing import Any
+from typing import TYPE_CHECKING
 
 import uvicorn
 from starlette.responses import JSONResponse
-from starlette.types import ASGIApp
-from uvicorn.supervisors import Multiprocess
 
 from clickmill.core.loopback import listens_on_loopback, with_host_and_origin_check
-from clickmill.core.process import die_with
+from clickmill.core.process import lasting_imports
 from clickmill.operations.registry.locating import export_at, is_in_mlflow
-from clickmill.serving.asgi import make_app
 from clickmill.serving.following import Follower, ModelSource, Version
+from clickmill.serving.supervisor import GRACE_SECONDS, Supervisor, SupervisorLink
 from clickmill.storage.workspace import Workspace
 
+if TYPE_CHECKING:
+    from clickmill.serving.connections import OpenConnections
+
 TOKEN_VARIABLE = "CLICKMILL_SERVE_TOKEN"
-#: Within the 30 s that Kubernetes waits after SIGTERM.
-_SHUTDOWN_SECONDS = 20
+_BEAT_SECONDS = 0.25
 
 
 def serve(
@@ -34,74 +33,95 @@ def serve(
     listener: socket.socket,
     workers: int,
     on_ready: Callable[[Version], None],
+    log: int,
 ) -> None:
-    """Serve a model until SIGTERM or SIGINT, and answer the requests under way before returning."""
+    """Serve a model until SIGTERM or SIGINT, and answer the requests under way before returning.
+
+    Once a process is up, its standard error goes to the file descriptor ``log``.
+    """
     # A poll that hangs would hide a promotion, and a start that hangs would miss its probes.
     os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "10")
-    # Connections inherit this. Without it an answer's body waits 40 ms for its head's ACK.
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    launch = _Launch(location, workspace, os.getpid(), listens_on_loopback(listener))
-    # Load the model before any worker does, so that a wrong location gives one error, not crashes.
-    follower = launch.follower()
-    on_ready(follower.served.version)
-    if follower.problem:
-        logging.getLogger(__name__).warning(follower.problem)
-    options: dict[str, Any] = {
-        "log_level": "warning",
-        "access_log": False,
-        "server_header": False,
-        "proxy_headers": False,
-        "timeout_keep_alive": 75,  # Longer than load balancers keep an idle connection.
-        "timeout_graceful_shutdown": _SHUTDOWN_SECONDS,
-    }
-    with suppress(KeyboardInterrupt):  # uvicorn raises the signal again when it is done.
-        if workers == 1:
-            uvicorn.Server(uvicorn.Config(launch.app(follower), **options)).run([listener])
-            return
-        del follower
-        with tempfile.TemporaryDirectory(prefix="clickmill-") as metrics:
+
+    def announce(version: Version) -> None:
+        on_ready(version)
+        _log_to(log)
+
+    with ExitStack() as stack:
+        if workers > 1:
+            metrics = stack.enter_context(tempfile.TemporaryDirectory(prefix="clickmill-"))
             os.environ["PROMETHEUS_MULTIPROC_DIR"] = metrics
-            options["timeout_worker_healthcheck"] = 120  # Loading a large model holds the GIL.
-            config = uvicorn.Config(launch.in_worker, factory=True, workers=workers, **options)
-            Multiprocess(config, sockets=[listener]).run()
+        with lasting_imports():
+            # Not earlier, because prometheus_client reads that variable as it is imported.
+            from clickmill.serving.connections import tune_listener
+
+            source = _source(location, workspace)
+        tune_listener(listener)
+        Supervisor(lambda link: _work(link, source, listener, log), workers, announce).run(listener)
 
 
-@dataclass(frozen=True)
-class _Launch:
-    """What a worker process needs to build its application."""
+def _source(location: str, workspace: Workspace) -> ModelSource:
+    if not is_in_mlflow(location):
+        return _Folder(location, workspace)
+    from clickmill.operations.registry import database
+    from clickmill.operations.registry.mirror import Mirror
 
-    location: str
-    workspace: Workspace
-    parent: int
-    on_loopback: bool
+    database.reopen_for_each_call(workspace)
+    return Mirror(location, workspace)
 
-    def follower(self) -> Follower:
-        source: ModelSource = _Folder(self.location, self.workspace)
-        if is_in_mlflow(self.location):
-            from clickmill.operations.registry.mirror import Mirror
 
-            source = Mirror(self.location, self.workspace)
-        # A request is too small to gain from more threads. Workers use the other cores.
-        return Follower(source, threads=1)
+def _work(link: SupervisorLink, source: ModelSource, listener: socket.socket, log: int) -> None:
+    """One worker's life: load the model, and answer requests until a signal comes."""
+    from clickmill.serving import connections
+    from clickmill.serving.asgi import make_app
 
-    def app(self, follower: Follower) -> ASGIApp:
-        handler, logger = logging.StreamHandler(), logging.getLogger("clickmill")
-        handler.setFormatter(logging.Formatter("%(asctime)s [%(process)d] %(message)s"))
-        logger.addHandler(handler)
-        logger.setLevel(logging.INFO)
-        if token := os.environ.get(TOKEN_VARIABLE):
-            return make_app(follower, token)
+    def refusal(message: str, status: int) -> JSONResponse:
+        return JSONResponse(connections.error_body(message, status), status)
 
-        def refusal(message: str, status: int) -> JSONResponse:
-            # The form of the application's errors. A foreign page is not told the version.
-            body = {"error_code": HTTPStatus(status).name, "message": message, "version": None}
-            return JSONResponse(body, status)
+    # A request is too small to gain from more threads. Workers use the other cores.
+    follower = Follower(source, threads=1, resume=link.is_replacement)
+    if not link.is_replacement:
+        _log_to(log)
+        follower.log_problem()
+    token = os.environ.get(TOKEN_VARIABLE)
+    app = make_app(follower, token)
+    on_loopback = listens_on_loopback(listener)
+    guarded = app if token else with_host_and_origin_check(app, refusal, on_loopback=on_loopback)
+    opened = connections.OpenConnections()
+    config = uvicorn.Config(
+        connections.reporting_answers(guarded),
+        http=opened.protocol,  # type: ignore[arg-type]
+        ws="none",
+        log_level="warning",
+        access_log=False,
+        server_header=False,
+        proxy_headers=False,
+        timeout_keep_alive=connections.IDLE_SECONDS,
+        timeout_graceful_shutdown=GRACE_SECONDS,
+    )
+    link.ready(follower.served.version)
+    asyncio.run(_answer(uvicorn.Server(config), listener, opened, link))
 
-        return with_host_and_origin_check(make_app(follower), refusal, on_loopback=self.on_loopback)
 
-    def in_worker(self) -> ASGIApp:
-        die_with(self.parent, signal.SIGTERM)
-        return self.app(self.follower())
+async def _answer(
+    server: uvicorn.Server, listener: socket.socket, opened: "OpenConnections", link: SupervisorLink
+) -> None:
+    serving = asyncio.create_task(server.serve([listener]))
+    while not serving.done():
+        if server.should_exit:
+            link.leave()
+        else:
+            link.beat()
+        opened.close_overdue()
+        await asyncio.wait([serving], timeout=_BEAT_SECONDS)
+    await serving
+
+
+def _log_to(descriptor: int) -> None:
+    os.dup2(descriptor, 2)
+    handler, logger = logging.StreamHandler(), logging.getLogger("clickmill")
+    handler.setFormatter(logging.Formatter("%(asctime)s [%(process)d] %(message)s"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
 
 
 @dataclass(frozen=True)
@@ -113,6 +133,9 @@ class _Folder:
 
     def wanted(self) -> Version:
         return Version()
+
+    def rollback_reason(self, version: Version) -> None:
+        return None
 
     def last_served(self) -> None:
         return None

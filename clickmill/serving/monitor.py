@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
@@ -45,6 +46,7 @@ class Monitor:
         self._scores = histogram("score", "Up to 8 scores of each request.", "label", _SCORES)
         self._version = gauge("model_version", "The version that is served; 0 if it has none.")
         self._stale = gauge("model_stale", "1 while the alias cannot be followed.")
+        self._rolled_back = gauge("model_rolled_back", "1 if the served version was rolled back.")
         about = "Sampled rows, those missing, ids, and those unknown."
         self._counts = counter("column_values", about, ["column", "kind"])
         self._shares = {}
@@ -74,6 +76,7 @@ class Monitor:
             served = follower.served
             self._version.set(served.version.number or 0)
             self._stale.set(follower.problem is not None)
+            self._rolled_back.set(follower.rolled_back is not None)
             totals, (tally, before) = served.tally.totals(), self._counted
             if tally is not served.tally:
                 for column in before:
@@ -91,9 +94,12 @@ class Monitor:
         """The metrics of all workers."""
         if not (folder := os.environ.get("PROMETHEUS_MULTIPROC_DIR")):
             return generate_latest(self._registry)
-        for file in Path(folder).glob("gauge_live*.db"):
-            if not psutil.pid_exists(pid := int(file.stem.rpartition("_")[2])):
-                multiprocess.mark_process_dead(pid)
+        for file in Path(folder).glob("*.db"):
+            # A dead worker's counts stay, unless it was killed just as it made their file.
+            is_dead = not psutil.pid_exists(int(file.stem.rpartition("_")[2]))
+            with suppress(FileNotFoundError):  # Another worker has removed it.
+                if is_dead and (file.name.startswith("gauge_") or not file.stat().st_size):
+                    file.unlink()
         multiprocess.MultiProcessCollector(registry := CollectorRegistry())
         return generate_latest(registry)
 

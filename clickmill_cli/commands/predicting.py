@@ -83,8 +83,6 @@ def serve(
         def announce(version: Version) -> None:
             number = "" if version.number is None else f" (version {version.number})"
             terminal.print(f"Serving {model}{number} at {servers.address_of(listener)}")
-            # Once the server is up, its log goes to the terminal.
-            os.dup2(terminal.err.file.fileno(), 2)
 
         if not is_loopback(host) and not os.environ.get(server.TOKEN_VARIABLE):
             raise UserError(
@@ -92,7 +90,8 @@ def serve(
                 "send as Authorization: Bearer TOKEN."
             )
         with servers.listen(host, port, "--port") as listener:
-            server.serve(model, terminal.workspace, listener, workers, announce)
+            log = terminal.err.file.fileno()
+            server.serve(model, terminal.workspace, listener, workers, announce, log)
 
 
 def evaluate(

@@ -114,7 +114,10 @@ def _mlflow_app() -> ASGIApp:
     """MLflow's own application in one process, where `mlflow server` would start six."""
     from mlflow.server import constants
 
+    from clickmill.operations.registry import database
+
     workspace = Workspace.current()
+    database.reopen_for_each_call(workspace)
     os.environ[constants.BACKEND_STORE_URI_ENV_VAR] = workspace.embedded_uri
     os.environ[constants.REGISTRY_STORE_URI_ENV_VAR] = workspace.embedded_uri
     # Artifacts go to plain folders, so that runs can be read with and without this server.

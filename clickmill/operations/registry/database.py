@@ -1,6 +1,8 @@
 """The embedded MLflow database: making it, checking it, upgrading it and backing it up."""
 
 import atexit
+import logging
+import os
 import re
 import shlex
 import shutil
@@ -47,6 +49,24 @@ def prepare(workspace: Workspace) -> None:
             _upgrade(Path(scratch), workspace)
             _transfer(Path(scratch, _FILE), path, "rw")
     _follow_move(path, workspace)
+
+
+def reopen_for_each_call(workspace: Workspace) -> None:
+    """Let a long-lived process see an SQLite database that is restored. Call before connecting.
+
+    A pooled connection would go on reading a replaced file, or its cache of an overwritten one.
+    """
+    if workspace.tracking_uri.startswith("sqlite:"):
+        os.environ["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"
+        for option in ("POOL_SIZE", "MAX_OVERFLOW"):  # That class refuses them.
+            os.environ.pop(f"MLFLOW_SQLALCHEMYSTORE_{option}", None)
+        logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
+
+
+def check_present(workspace: Workspace) -> None:
+    """Raise if the embedded database has gone, where a connection would make an empty file."""
+    if workspace.is_embedded and not (workspace.root / _FILE).exists():
+        raise damaged(workspace, "has vanished")
 
 
 def read_only_copy(workspace: Workspace) -> str:
