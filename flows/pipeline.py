@@ -11,10 +11,10 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import GateError, NothingNew
 from clickmill.operations.repair import no_repair_once_registered, with_repair
 from clickmill.operations.result import result_of
-from clickmill.operations.run import Run, settings_fingerprint
+from clickmill.operations.run import Outputs, Run, settings_fingerprint
 from flows import Redo, Until, admission, check_choices
 from tasks import recording, stages
-from tasks.base import events_for
+from tasks.base import collected, events_for
 from tasks.inputs import check_data, find_checkpoints, find_data, watch_champion, why_nothing_new
 from tasks.retention import apply_retention, tidy_history
 from tasks.wording import as_shown
@@ -103,9 +103,16 @@ def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     if run.recipe.catches_up and "train" in outputs:
         stages.keep_checkpoint(run, outputs)
     settled = until == "register" and stages.register(run, outputs, may_promote)
+    _report(run, outputs)
+    if run.recipe.retention.days is not None:
+        shown = len(collected())
+        apply_retention(run)
+        if len(collected()) > shown:
+            _report(run, outputs)
+    return settled
+
+
+def _report(run: Run, outputs: Outputs) -> None:
     if "evaluate" in outputs:
         with no_repair_once_registered(run, events_for("report")):
             stages.report(run, outputs)
-    if run.recipe.retention.days is not None:
-        apply_retention(run)
-    return settled

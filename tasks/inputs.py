@@ -69,7 +69,11 @@ def watch_champion(run: Run, preprocess: Output) -> None:
     try:
         champion_tags = references.of_version(client, name, number).run.data.tags
         same_rows = all(tags.get(key) == champion_tags.get(key) for key in (runs.DATA, runs.AS_OF))
-        if runs.SERIES in tags or same_rows:
+        if runs.SERIES in tags:  # A retry: its first try has added the point, and sent the event.
+            if standing := series.standing(client, run.recipe, series.read(client, name)):
+                events.note("degraded", " ".join(standing))
+            return
+        if same_rows:
             return
         manifests = Manifests({"preprocess": preprocess.path})
         days = RunDays.of(manifests, run.recipe.data, run.sources)

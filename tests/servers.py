@@ -43,7 +43,7 @@ class Up:
     def next_night(self, title: str) -> str:
         """Have the scheduler plan the deployment's runs, and start the first one now."""
         path = self.deployment(title)
-        self.api(f"{path}/schedule", {})
+        self.api(f"{path}/schedule", {"min_runs": 5})
         night = next(
             run["id"]
             for run in self.flow_runs()

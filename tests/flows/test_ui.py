@@ -9,7 +9,6 @@ import subprocess
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import closing
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -108,6 +107,17 @@ def mlflow_runs(user: User, flow_run_id: str) -> list:
     return user.mlflow.search_runs(["1"], f"tags.`clickmill.flow_run_id` = '{flow_run_id}'")
 
 
+def assert_log_ends_with(servers: Up, flow_run_id: str, cause: str) -> None:
+    def is_complete() -> bool:
+        only_servers = len(alive(descendants(servers.process))) == 2
+        return only_servers and cause in servers.logs(flow_run_id)
+
+    eventually(is_complete, every=1)
+    log = servers.logs(flow_run_id)
+    assert cause in log.splitlines()[-1]
+    assert "Traceback" not in log
+
+
 def test_earlier_runs_show_up(servers: Up, user: User, earlier: dict) -> None:
     assert servers.api(f"flow_runs/{earlier['flow_run_id']}")["state_name"] == "Completed"
     tasks = servers.api("task_runs/filter", {})
@@ -129,11 +139,10 @@ def test_a_failed_custom_run_is_retried_and_leads_to_its_artifacts(
     assert failed["state_name"] == "Failed"
     assert failed["parameters"]["promote"] is True
     assert [run.info.status for run in mlflow_runs(user, flow_run)] == ["FAILED"]
-    assert "Traceback" not in servers.logs(flow_run)
     (event,) = eventually(lambda: servers.events("clickmill.run.failed"), seconds=60)
-    last_line = servers.logs(flow_run).splitlines()[-1]
-    for text in (event["payload"]["message"], failed["state"]["message"], last_line):
+    for text in (event["payload"]["message"], failed["state"]["message"]):
         assert re.search("Training failed .* Choose Retry to resume", text)
+    assert_log_ends_with(servers, flow_run, "Choose Retry to resume")
 
     open_flow_run(page, servers, flow_run)
     choose(page, "Retry")
@@ -247,11 +256,10 @@ def test_a_refused_form_is_one_message_and_an_event(servers: Up) -> None:
 
     events = eventually(announced, every=1)
     for cause, flow_run in started.items():
-        assert cause in servers.ended(flow_run)["state"]["message"]
+        assert cause in servers.ended(flow_run, tries=0)["state"]["message"]
         assert cause in events[flow_run]["payload"]["message"]
         assert events[flow_run]["resource"]["prefect.resource.id"] == "clickmill.model.clicks"
-        assert cause in eventually(partial(servers.logs, flow_run)).splitlines()[-1]
-        assert "Traceback" not in servers.logs(flow_run)
+        assert_log_ends_with(servers, flow_run, cause)
 
 
 @pytest.mark.long

@@ -121,7 +121,8 @@ def _side(workspace: Workspace, name: str) -> Iterator[_Side]:
             spec = storage.read_optional(os.path.join(folder, "spec.json"), 1)
             files = {source["path"]: source["digest"] for source in spec.get("sources", ())}
             origin = Origin(settings_of(spec["recipe"]) if spec else {}, files, {})
-        yield _Side(folder, Model.exported(folder), origin)
+        model = Model.exported(folder)
+        yield _Side(folder, model, replace(origin, learnt=model.trained_on.ranges))
 
 
 def _test_rows(journal: Journal, side: _Side) -> tuple[Run, RowSet] | None:
