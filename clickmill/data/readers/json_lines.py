@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +12,7 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 import pyarrow.json
 
 from clickmill.config.file_form import FileForm
@@ -26,6 +28,7 @@ from clickmill.data.readers.layout import (
 from clickmill.data.readers.rejects import Reject
 from clickmill.data.readers.text import Fields
 from clickmill.schema.columns import Schema
+from clickmill.scorer.row_keys import misspelt_column, shown
 from clickmill.scorer.spelling import json_number
 from clickmill.scorer.values import NUMBER, BadValues, from_values
 
@@ -33,6 +36,8 @@ _KEY = r'\s*"(?:[^"\\]|\\.)*"\s*:'
 _TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 #: How many lines of a piece its types are guessed from. A wrong guess only costs time.
 _TYPED_LINES = 200
+#: Gives an object as a tuple of all its keys and values.
+_PAIRS = json.JSONDecoder(object_pairs_hook=tuple, parse_int=bool, parse_float=bool)
 
 
 class _Fraction(str):
@@ -81,6 +86,52 @@ def check_spellings(
                     f"In {file}, some lines have the key {key!r} and others {other!r}. Spell it "
                     "in one way."
                 )
+
+
+def unscorable_lines(text: bytes, layout: Layout, is_regular: bool) -> list[Reject]:
+    """The lines that are empty objects, or that repeat or misspell a column's key.
+
+    ``is_regular`` says that ``split_regular`` took the text, so that no key is repeated.
+    """
+    used = {layout.keys[place]: name for name, place in layout.places.items()}
+    rejects: list[Reject] = []
+    # For each other key: its first line, and the columns' keys that are in none of its lines.
+    others: dict[str, tuple[int, set[str]]] = {}
+    lines = _unusual_lines(text, layout) if is_regular else enumerate(io.BytesIO(text))
+    for number, line in lines:
+        try:
+            pairs = _PAIRS.decode(line.decode())
+        except (ValueError, RecursionError):
+            continue  # Parsing reports it.
+        if type(pairs) is not tuple:
+            continue
+        if not (row := dict(pairs)):
+            rejects.append(Reject(number, None, "the object is empty"))
+        elif len(row) < len(pairs):
+            counts = Counter(key for key, _ in pairs)
+            twice = [name for key, name in used.items() if counts[key] > 1]
+            rejects += [Reject(number, name, "its key is there twice") for name in twice]
+        for key in row.keys() - used.keys():
+            if key not in others:
+                others[key] = number, {*used}
+            others[key][1].difference_update(row)
+    for key, (number, lacked) in others.items():
+        if misspelt := misspelt_column(sorted(lacked), [key]):
+            reason = f"the line lacks its key, and has {shown(key)} in its place"
+            rejects.append(Reject(number, used[misspelt[1]], reason))
+    return rejects
+
+
+def _unusual_lines(text: bytes, layout: Layout) -> Iterable[tuple[int, bytes]]:
+    """The lines with no key, or with one that is new or is close to a column's, by number."""
+    used = [layout.keys[place] for place in layout.places.values()]
+    usual = [key for key in layout.keys if key in used or not misspelt_column(used, [key])]
+    key = '"(?:{})"\\s*:'.format("|".join(re.escape(json.dumps(key)[1:-1]) for key in usual))
+    value = r'"(?:[^"\\]|\\.)*"\s*[,\]}]'
+    lines = pc.split_pattern(pa.scalar(text, pa.large_binary()), "\n").values
+    is_usual = pc.match_substring_regex(lines, f'^[^"]*{key}(?:[^"]|{key}|{value})*$')
+    numbers = np.flatnonzero(~is_usual.to_numpy(zero_copy_only=False))
+    return zip(numbers.tolist(), lines.take(numbers).to_pylist(), strict=True)
 
 
 def how_cut_off(text: bytes) -> str | None:

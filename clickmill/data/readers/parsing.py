@@ -158,7 +158,19 @@ class Parser:
         if (batch := self._parse_clean_criteo(text)) is not None:
             return Parsed(batch, lines=batch.num_rows)
         lines = count_lines(text, self.name)
-        fields = self._split_regular(text, lines) or self._split_any(text)
+        regular = self._split_regular(text, lines)
+        fields = regular or self._split_any(text)
+        if not self.training:
+            # A caller who is given a wrong score cannot tell. Scoring stops at the first bad row.
+            more = (
+                json_lines.unscorable_lines(text, self.layout, regular is not None)
+                if self.layout.keys
+                else delimited.empty_values(text, self.layout, fields)
+            )
+            if more:
+                found = [*self._convert(fields).rejects, *more]
+                first = min(found, key=lambda reject: reject.line)
+                fields = Fields(fields.table[:0], fields.lines[:0], [first])
         return replace(_with_text(self._convert(fields), text), lines=lines)
 
     def _how_cut_off(self, text: bytes) -> str | None:

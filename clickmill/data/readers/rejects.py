@@ -13,7 +13,9 @@ from clickmill import storage
 from clickmill.core.errors import UserError
 
 REJECTS_FILE = "rejects.csv"
-_FORMULA = re.compile(r"[=@\t\r]|[+-](?![0-9.]+\Z)")
+#: Spreadsheets may strip white space and invisible marks, and some take full-width signs for these.
+_INVISIBLE = r"[\s\x00-\x1f\u00ad\u200b-\u200f\u202a-\u202e\u2060-\u2069\ufeff]"
+_FORMULA = re.compile(rf"[\t\r]|{_INVISIBLE}*+(?:[=@\uff1d\uff20\uff0b\uff0d]|[+-](?![0-9.]+\Z))")
 
 
 @dataclass(frozen=True)

@@ -226,6 +226,18 @@ def split_any(text: bytes, layout: Layout, config: FileForm, schema: Schema, mos
     return Fields(pa.table(columns), np.array(numbers, np.int64), rejects, padded, empty)
 
 
+def empty_values(text: bytes, layout: Layout, fields: Fields) -> list[Reject]:
+    """The first empty line of a file with one column. Left out, it would shift later scores."""
+    if layout.width > 1 or len(fields.lines) == text.count(b"\n"):
+        return []
+    in_quotes = False
+    for number, line in enumerate(io.BytesIO(text)):
+        if not (in_quotes or line.strip()):
+            return [Reject(number, None, 'the line is empty; write a missing value as ""')]
+        in_quotes ^= (in_quotes or line.startswith(b'"')) and line.count(b'"') % 2 == 1
+    return []
+
+
 def how_cut_off(text: bytes, layout: Layout, config: FileForm, schema: Schema) -> str | None:
     """Say where a piece without a final newline was truncated, or None if it looks complete."""
     lines = [line.decode(errors="replace") for line in text.rsplit(b"\n", _LAST_ROWS)[-_LAST_ROWS:]]

@@ -130,9 +130,8 @@ def test_a_row_of_separators_is_not_scored_as_criteo_s(tmp_path):
 def test_a_row_with_any_value_is_scored(tmp_path):
     (path := tmp_path / "day").write_text("note,price\nx,\n,\n,2\n")
     assert read(path, False, numbers=["price"]) == [[-1, None], [-1, 2]]
-    for blank in ("", "\n"):
-        path.write_text(f'price\n1\n""\n{blank}2\n')
-        assert read(path, False, numbers=["price"]) == [[-1, 1], [-1, None], [-1, 2]]
+    path.write_text('price\n1\n""\n2\n')
+    assert read(path, False, numbers=["price"]) == [[-1, 1], [-1, None], [-1, 2]]
 
 
 @pytest.mark.parametrize("before", [0, 1500])
