@@ -1,6 +1,6 @@
 """Converting a caller's table of raw columns to a model's ``dense`` and ``ids``."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence, Sized
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence, Sized
 from contextlib import suppress
 from datetime import date
 from functools import cache, partial
@@ -16,6 +16,7 @@ from .feature_layout import FeatureLayout
 from .id_rules import ID_RULES
 from .kinds.kind import Feature, FeatureKind, ValueForm
 from .names import Names
+from .row_keys import misplaced_key, misspelt_column, shown
 from .times import needed_traits, refuse_midnights, stored_format, to_calendar, to_times
 from .values import (
     BadValues,
@@ -32,6 +33,10 @@ from .values import (
 _FEW_ROWS = 256
 #: Beyond so many of Python's values in a column, Arrow's kernels are the quicker.
 _MANY_ROWS = 2048
+#: Laying lists out takes several times the memory of their slots, so it goes a few at a time.
+_SLOTS_AT_ONCE = 2**17
+#: Arrow's messages quote a value whole.
+_LONGEST_REASON = 500
 _AMBIGUOUS = (
     "text such as 1.234 is ambiguous, as the model's logs have decimal commas. Give a number, or "
     "write it without the point"
@@ -50,25 +55,29 @@ class Columns:
     """The wanted columns of any kind of table, found by name as in a file."""
 
     def __init__(self, table: Any, wanted: Names) -> None:
+        #: The caller's names that stand for no wanted column.
+        self.unknown: Collection[Any] = ()
         if hasattr(table, "to_arrow"):  # Polars
+            self.unknown = _unknown(table.columns, wanted)
             table = table.select([*filter(wanted.meanings, table.columns)]).to_arrow()
         #: Python's values, of the columns for which that is quick.
         self.values: dict[str, Sequence[Any]] = {}
         if isinstance(table, Mapping | list):
-            self.values = (
-                _of_rows(table, wanted) if isinstance(table, list) else _of_lists(table, wanted)
-            )
+            if isinstance(table, list):
+                self.values, self.unknown = _of_rows(table, wanted)
+            else:
+                self.values, self.unknown = _of_lists(table, wanted), _unknown(table, wanted)
             self.rows = len(table if isinstance(table, list) else next(iter(table.values()), ()))
             self.names, self._column = {*self.values}, self.values.__getitem__
             return
         if isinstance(table, pa.Table | pa.RecordBatch):
-            places = _places(table.schema.names, wanted)
+            places = _places(names := table.schema.names, wanted)
             self._column = lambda name: table.column(places[name])
             for name, place in places.items() if len(table) <= _FEW_ROWS else ():
                 if _is_simple((column := table.column(place)).type):
                     self.values[name] = column.to_pylist()
         elif hasattr(table, "iloc") and hasattr(table, "columns"):  # pandas
-            places = _places(table.columns.tolist(), wanted)
+            places = _places(names := table.columns.tolist(), wanted)
             self._column = lambda name: table.iloc[:, places[name]]
             if len(table) <= _FEW_ROWS:
                 values = table.to_numpy(object).T.tolist()
@@ -79,6 +88,8 @@ class Columns:
                 f"lists; not {type(table).__name__}."
             )
         self.names, self.rows = {*places}, len(table)
+        if len(places) < len(names):
+            self.unknown = _unknown(names, wanted)
 
     def convert(self, name: str, convert: Callable[[pa.Array], Any], lists: bool = False) -> Any:
         """Apply a function to a column as an Arrow array. An absent column is all missing."""
@@ -89,16 +100,19 @@ class Columns:
         except BadValues as bad:
             row = next(iter(bad.reasons)) + 1
             raise BadInput(f"Column {name}: {without_setting(bad)} (row {row}).") from None
+        except MemoryError:  # Arrow's is an ArrowException too.
+            raise
         except (ValueError, pa.ArrowException) as error:
-            raise BadInput(f"Column {name}: {without_setting(error)}.") from None
+            raise BadInput(f"Column {name}: {without_setting(error)[:_LONGEST_REASON]}.") from None
 
 
 class Converter:
     """Lays a table's columns out as an export's ``inputs.json`` describes."""
 
-    def __init__(self, inputs: Mapping[str, Any]) -> None:
+    def __init__(self, inputs: Mapping[str, Any], saves_memory: bool = False) -> None:
         self.layout, files = FeatureLayout.from_inputs(inputs), inputs["files"]
-        self._form = ValueForm(ID_RULES[inputs["ids"]["hash"]], ".", files["list_separator"])
+        rule = ID_RULES[inputs["ids"]["hash"]]
+        self._form = ValueForm(rule, ".", files["list_separator"], saves_memory)
         self._decimal_commas = files.get("decimal") == ","
         self._points_may_group = files.get("thousands") != "none"
         self._clock = inputs["ids"].get("clock", {})
@@ -115,20 +129,29 @@ class Converter:
     ) -> tuple[np.ndarray, np.ndarray]:
         """``dense`` and ``ids``. The values in ``shared`` are converted once, for every row."""
         own = Columns(table, self.names)
-        common = Columns([shared or {}], self.names)
+        common = Columns([shared] if shared else [], self.names)
         if both := sorted(own.names & common.names):
             raise BadInput(f"Column {both[0]} is both shared and in the candidates. Keep one.")
         tensors = self.layout.zeros(own.rows)
         if isinstance(table, list) and not table:  # No row, so no column can be absent.
             return tensors["dense"], tensors["ids"]
-        given = own.names | common.names
-        if absent := [name for name in self.required if name not in given]:
-            advice = "Add it, with nulls where it has no value."
-            raise BadInput(f"Column {absent[0]} is absent. {advice}")
+        if len(given := own.names | common.names) < len(self.columns):
+            self._check_absent(given, [*own.unknown, *common.unknown])
         self._fill(tensors, own, self.columns.keys() - common.names)
         if common.names:
             self._fill(tensors, common, common.names)
         return tensors["dense"], tensors["ids"]
+
+    def _check_absent(self, given: set[str], unknown: Collection[Any]) -> None:
+        """Refuse to do without a required column, or without an optional one that is misspelt."""
+        absent = [name for name in self.columns if name not in given]
+        nulls = "with nulls where it has no value."
+        if misspelt := misspelt_column(absent, unknown):
+            key, name = misspelt
+            advice = f"If {shown(key)} is meant as that, rename it. Otherwise add {name}, {nulls}"
+            raise BadInput(f"Column {name} is absent. {advice}")
+        if required := [name for name in absent if name in self.required]:
+            raise BadInput(f"Column {required[0]} is absent. Add it, {nulls}")
 
     def _fill(
         self, tensors: Mapping[str, np.ndarray], source: Columns, names: Collection[str]
@@ -138,7 +161,7 @@ class Converter:
             if not kind.is_list:
                 left = self._fill_at_once(out, kind, left, source)
             for feature in left:
-                out[:, feature.place] = self._slots(feature, source)
+                self._fill_feature(out[:, feature.place], feature, source)
         if self._clock and self._clock["column"] in names:
             times = source.convert(self._clock["column"], self._times)
             for name, part in self._clock["columns"].items():
@@ -166,15 +189,19 @@ class Converter:
                 return [feature for feature in features if feature.name not in given]
         return features
 
-    def _slots(self, feature: Feature, source: Columns) -> np.ndarray:
-        """A feature's values as ``[rows, slots]``."""
+    def _fill_feature(self, out: np.ndarray, feature: Feature, source: Columns) -> None:
+        """Write a feature's values into its ``[rows, slots]``. One shared row fills all of them."""
         kind, found = feature.kind, None
         if kind.convert_plain and feature.name in source.values and source.rows <= _MANY_ROWS:
             found = kind.convert_plain(source.values[feature.name], feature, self._form)
         if found is None:
             found = source.convert(feature.name, partial(self._convert, feature), kind.is_list)
+            if kind.to_slots and source.rows > (step := _SLOTS_AT_ONCE // feature.slots):
+                for part in (slice(start, start + step) for start in range(0, source.rows, step)):
+                    out[part] = kind.to_slots(found[part], feature)
+                return
             found = kind.to_slots(found, feature) if kind.to_slots else found
-        return found.reshape(source.rows, feature.slots)
+        out[:] = found.reshape(source.rows, feature.slots)
 
     def _convert(self, feature: Feature, column: pa.Array) -> Any:
         """Convert by the feature's kind. Numbers have decimal points, or the logs' commas."""
@@ -202,34 +229,60 @@ def _places(names: Sequence[Any], wanted: Names) -> dict[str, int]:
     return {name: places[0] for name, places in found.items()}
 
 
-def _of_rows(table: list[Any], wanted: Names) -> dict[str, Sequence[Any]]:
-    """The wanted columns of a list of dicts. A key that a row lacks is null."""
+def _unknown(names: Iterable[Any], wanted: Names) -> list[Any]:
+    return [name for name in names if name not in wanted.wanted and not wanted.meanings(name)]
+
+
+def _of_rows(table: list[Any], wanted: Names) -> tuple[dict[str, Sequence[Any]], list[Any]]:
+    """The wanted columns of a list of dicts, and its other keys. A key that a row lacks is null."""
     for number, row in enumerate(table, 1):
         if type(row) is not dict and not isinstance(row, Mapping):
             raise BadInput(f"Row {number} is no object of column names and values.")
+        if not row:
+            raise BadInput(f"Row {number} is empty. Give its columns, with null where missing.")
     present = set().union(*table)
-    if any(map(wanted.meanings, present.difference(wanted.wanted))):
+    others = present.difference(wanted.wanted)
+    unknown = sorted(_unknown(others, wanted), key=str)
+    # A key that every row has is in the place of no column that some row has.
+    if not all(key in row for key in unknown for row in table):
+        _check_keys(table, wanted)
+    if len(unknown) < len(others):
         table = _with_own_names(table, wanted)
         present = set().union(*table)
     names = [name for name in wanted.wanted if name in present]
     if len(names) > 1 and {*map(len, table)} == {len(present)}:  # No row lacks one.
         columns = zip(*map(itemgetter(*names), table), strict=True)
-        return dict(zip(names, map(list, columns), strict=True))
-    return {name: [row.get(name) for row in table] for name in names}
+        return dict(zip(names, map(list, columns), strict=True)), unknown
+    return {name: [row.get(name) for row in table] for name in names}, unknown
+
+
+def _check_keys(rows: list[Any], wanted: Names) -> None:
+    if misplaced := misplaced_key(rows, wanted):
+        index, key, column = misplaced
+        raise BadInput(
+            f"Row {index + 1} lacks {column}, and has the unknown key {shown(key)} in its place. "
+            f"Rename the key, or give {column} as null."
+        )
 
 
 def _with_own_names(rows: list[Any], wanted: Names) -> list[dict[str, Any]]:
     """The rows' wanted values under the model's names. Each row may spell those in its own way."""
     places = cache(partial(_places, wanted=wanted))
-    cells = ((places((*row,)), [*row.values()]) for row in rows)
-    return [{name: values[place] for name, place in own.items()} for own, values in cells]
+    renamed: list[dict[str, Any]] = []
+    try:
+        for row in rows:
+            values = [*row.values()]
+            renamed.append({name: values[place] for name, place in places((*row,)).items()})
+    except BadInput as error:
+        raise BadInput(f"Row {len(renamed) + 1}: {error}") from None
+    return renamed
 
 
 def _of_lists(table: Mapping[Any, Any], wanted: Names) -> dict[str, Sequence[Any]]:
     """The wanted columns of a dict of lists."""
     for name, values in table.items():
         if isinstance(values, str | bytes | Mapping) or not isinstance(values, Sized):
-            raise BadInput(f"Column {name} must be a list, with a value for each row.")
+            raise BadInput(f"Column {str(name)[:100]} must be a list, with a value for each row.")
     if len({*map(len, table.values())}) > 1:
         raise BadInput("The columns differ in length. Give each a value for every row.")
     columns = [*table.values()]

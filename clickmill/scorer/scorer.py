@@ -1,5 +1,6 @@
 """Scoring tables of raw columns with an export: ``Scorer(folder).predict(table)``."""
 
+import json
 import os
 import warnings
 from collections.abc import Mapping, Sequence
@@ -44,6 +45,8 @@ class Scorer:
             raise ValueError(f"{folder} was exported by a later release. Upgrade clickmill.")
         self.device = device
         self.inputs: dict[str, Any] = inputs
+        #: The same as text, from which another process can make a ``Converter``.
+        self.inputs_json = json.dumps({k: v for k, v in inputs.items() if k != SKEW_RECORD})
         #: The main label first.
         self.labels: list[str] = [inputs["files"]["label"], *inputs.get("other_labels", ())]
         self._converter = Converter(inputs)
@@ -78,7 +81,7 @@ class Scorer:
         self, table: Any, shared: Mapping[str, Any] | None = None
     ) -> dict[str, np.ndarray]:
         """Every label's probabilities, by its name. ``shared`` is as for ``rank``."""
-        arrays = self._converter.arrays(table, shared)
+        arrays = self.arrays(table, shared)
         # One user's missing values say nothing about the logs.
         if not shared and len(arrays[0]) >= FEWEST_ROWS and (counts := self.column_counts()):
             counts.add(*arrays)
@@ -86,13 +89,18 @@ class Scorer:
                 warnings.warn(skew, stacklevel=3)
         return self._by_label(*arrays)
 
+    def arrays(
+        self, table: Any, shared: Mapping[str, Any] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The model's ``dense`` and ``ids`` for these rows."""
+        return self._converter.arrays(table, shared)
+
     def tallied(
-        self, tally: RunningCounts, table: Any, shared: Mapping[str, Any] | None = None
+        self, tally: RunningCounts, dense: np.ndarray, ids: np.ndarray
     ) -> dict[str, np.ndarray]:
-        """As ``probabilities``, for the server: the tally takes the place of the warning."""
-        arrays = self._converter.arrays(table, shared)
-        tally.add(*arrays)
-        return self._by_label(*arrays)
+        """Every label's probabilities, for the server: the tally takes the place of the warning."""
+        tally.add(dense, ids)
+        return self._by_label(dense, ids)
 
     def tally(self) -> RunningCounts:
         """An empty running count of missing values and unknown ids."""

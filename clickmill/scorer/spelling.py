@@ -210,7 +210,7 @@ def _enclosed_items(inner: str, separator: str) -> list[str] | None:
     except json.JSONDecodeError:
         pass
     else:
-        return [text_of_value(value, False) for value in values]
+        return [each if type(each) is str else text_of_value(each, False) for each in values]
     words = re.findall(rf"{_WRAPPED}|{_LITERAL}|\S+", inner)
     if not all(map(_NUMPY_WORD.fullmatch, words)):
         words = [word.rstrip() for word in _COMMA_ITEM.findall(inner)]

@@ -2,12 +2,14 @@
 
 import asyncio
 import hmac
+import io
 import logging
 import threading
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, closing
+from functools import partial
 from http import HTTPStatus
 from typing import Any
 
@@ -25,16 +27,17 @@ from starlette.routing import Route
 from clickmill.scorer.conversion import BadInput
 from clickmill.scorer.scorer import score_columns
 from clickmill.serving import bodies, following, openapi
-from clickmill.serving.bodies import MOST_BYTES, Body, TooLarge
+from clickmill.serving.bodies import MOST_BYTES, Parse, TooLarge
 from clickmill.serving.following import Follower
 from clickmill.serving.monitor import Monitor
+from clickmill.serving.reading import Reader
 
-#: A worker refuses a request if this many are in flight, or if it queued for longer than this.
-MOST_WAITING, MOST_WAIT_SECONDS = 64, 1.0
+#: A worker refuses a request if this many have arrived whole and are not answered yet, or if it
+#: queued for longer than this. One costly body alone does not take so long.
+MOST_WAITING, MOST_WAIT_SECONDS = 64, 2.0
 BODY_SECONDS = 10
 #: How gzip and zstd begin.
 _COMPRESSED_STARTS = (b"\x1f\x8b", b"\x28\xb5\x2f\xfd")
-_Parse = Callable[[bytes], Body]
 _Shape = Callable[[Mapping[str, np.ndarray]], dict[str, Any]]
 _logger = logging.getLogger(__name__)
 
@@ -57,6 +60,8 @@ def make_app(follower: Follower, token: str | None = None) -> Starlette:
 class _Worker:
     """The routes' handlers, and the state that they share in one process."""
 
+    _reader: Reader
+
     def __init__(self, follower: Follower, token: str | None) -> None:
         self._follower, self._token, self._monitor = follower, token, Monitor()
         # Scoring runs off the event loop, which stays free to refuse requests and to answer probes.
@@ -76,9 +81,10 @@ class _Worker:
 
         stopped = threading.Event()
         self._monitor.refresh(self._follower)
-        threading.Thread(target=follow, name="following", daemon=True).start()
-        yield
-        stopped.set()
+        with closing(Reader()) as self._reader:
+            threading.Thread(target=follow, name="following", daemon=True).start()
+            yield
+            stopped.set()
 
     async def rank(self, request: Request) -> Response:
         return await self._answer(request, {"application/json": bodies.rank_body}, _ranked)
@@ -92,6 +98,7 @@ class _Worker:
         """The health check. Always 200: a server that cannot follow its alias can still score."""
         problem = self._follower.problem
         health = {"status": "stale" if problem else "ok", "version": self._version}
+        health |= {"rolled_back": True} if self._follower.rolled_back else {}
         return _json(health | ({"problem": problem} if problem and self._allows(request) else {}))
 
     def metrics(self, request: Request) -> Response:
@@ -116,46 +123,51 @@ class _Worker:
         return self._follower.served.version.number
 
     async def _answer(
-        self, request: Request, parsers: Mapping[str, _Parse], shape: _Shape
+        self, request: Request, parsers: Mapping[str, Parse], shape: _Shape
     ) -> Response:
         started, status = time.monotonic(), 500
-        self._in_flight += 1
         try:
             self._authorize(request)
-            if self._in_flight > MOST_WAITING:
-                raise _overloaded()
             kind = request.headers.get("content-type", "").partition(";")[0].strip().lower()
             if kind not in parsers:
                 raise HTTPException(415, f"Send Content-Type: {' or '.join(parsers)}.")
             if request.headers.get("content-encoding", "identity").lower() != "identity":
                 raise _compressed()
-            work = (parsers[kind], await _content(request), shape, time.monotonic())
-            loop = asyncio.get_running_loop()
-            response = await loop.run_in_executor(self._scoring, self._score, *work)
+            response = await self._in_turn(parsers[kind], await _content(request), shape)
             status = 200
             return response
         except HTTPException as refusal:
             status = refusal.status_code
             raise
         finally:
-            self._in_flight -= 1
             self._monitor.answered(request.scope["route"].path, status, time.monotonic() - started)
 
-    def _score(self, parse: _Parse, content: bytes, shape: _Shape, queued: float) -> Response:
+    async def _in_turn(self, parse: Parse, content: bytes, shape: _Shape) -> Response:
+        """Queue a request whose body has arrived. One that stalls holds no place."""
+        if self._in_flight >= MOST_WAITING:
+            raise _overloaded()
+        self._in_flight += 1
+        try:
+            loop, work = asyncio.get_running_loop(), (parse, content, shape, time.monotonic())
+            return await loop.run_in_executor(self._scoring, self._score, *work)
+        finally:
+            self._in_flight -= 1
+
+    def _score(self, parse: Parse, content: bytes, shape: _Shape, queued: float) -> Response:
         # Loading a large model holds the GIL, and that wait is no overload.
         if time.monotonic() - max(queued, self._follower.idle_since) > MOST_WAIT_SECONDS:
             raise _overloaded()
         if content.startswith(_COMPRESSED_STARTS):
             raise _compressed()
-        served = self._follower.served
+        served, read = self._follower.served, partial(self._reader.read, parse, content)
         try:
-            body = parse(content)
-            scores = served.scorer.tallied(served.tally, body.table, body.shared)
+            rows = read(served.scorer)
         except BadInput as error:
             raise HTTPException(413 if isinstance(error, TooLarge) else 400, str(error)) from None
-        if body.table:
-            self._follower.sent.add(body.columns)
-            self._follower.last_request = body
+        scores = served.scorer.tallied(served.tally, rows.dense, rows.ids)
+        if len(rows.ids):
+            self._follower.sent.add(rows.columns)
+            self._follower.last_request = read
         self._monitor.scored(served, scores)
         return _json({"version": served.version.number, **shape(scores)})
 
@@ -171,16 +183,14 @@ class _Worker:
 
 async def _content(request: Request) -> bytes:
     """Read a request's body, within the limits on its size and its time."""
-    parts: list[bytes] = []
-    size, announced = 0, int(request.headers.get("content-length", 0))
+    content, announced = io.BytesIO(), int(request.headers.get("content-length", 0))
     try:
         async with asyncio.timeout(BODY_SECONDS):
             stream = request.stream()
-            while max(size, announced) <= MOST_BYTES:
+            while max(content.tell(), announced) <= MOST_BYTES:
                 if (part := await anext(stream, None)) is None:
-                    return b"".join(parts)
-                parts.append(part)
-                size += len(part)
+                    return content.getvalue()
+                content.write(part)
     except (TimeoutError, ClientDisconnect):
         raise HTTPException(408, f"The body did not arrive within {BODY_SECONDS} s.") from None
     raise HTTPException(413, f"A request may have {MOST_BYTES:,} bytes. Split it.")

@@ -15,7 +15,7 @@ _ERRORS = {
     400: f"The rows cannot be scored, or the JSON is nested more than {MOST_NESTING} deep.",
     401: "The token is absent or wrong.",
     408: "The body did not arrive in time.",
-    413: f"Over {MOST_BYTES:,} bytes or {MOST_ROWS:,} rows.",
+    413: f"Over {MOST_BYTES:,} bytes or {MOST_ROWS:,} rows, or too costly to decode.",
     415: "Another content type, or a compressed body.",
     503: "Too many requests are waiting.",
 }
@@ -67,7 +67,8 @@ def describe(scorer: Scorer) -> dict[str, Any]:
         json(_object("Ranked", version | dict.fromkeys(rank_keys(scorer.labels), list[float]))),
         error,
     )
-    health = json(_object("Health", version | {"status": str, "problem": str}, ["problem"]))
+    faults = {"problem": str, "rolled_back": bool}
+    health = json(_object("Health", version | {"status": str} | faults, faults))
     token = {"type": "http", "scheme": "bearer"}
     return {
         "openapi": "3.1.0",

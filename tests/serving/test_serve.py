@@ -10,7 +10,6 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
-from types import SimpleNamespace
 
 import httpx
 import numpy as np
@@ -183,12 +182,15 @@ def half_sent(client, body):
 
 
 def test_overload_is_refused_and_probes_are_still_answered(server):
-    with ExitStack() as stack:
-        for _ in range(MOST_WAITING):
-            stack.enter_context(half_sent(server, b'{"candidates": []}'))
-        refused = server.post("/rank", json={"candidates": []})
-        assert (refused.status_code, refused.headers["retry-after"]) == (503, "1")
+    # Each of these keys takes the sandbox's whole time to normalise.
+    slow = {"candidates": [{"a" + "\u0301" * 50_000 + "\u0316" * 50_000: 1}]}
+    with ThreadPoolExecutor(count := MOST_WAITING + 6) as pool:
+        calls = [pool.submit(server.post, "/rank", json=slow) for _ in range(count)]
         assert server.get("/health").json()["status"] == "ok"
+    statuses = [call.result().status_code for call in calls]
+    assert {*statuses} == {413, 503}
+    assert statuses.count(503) >= MOST_WAITING
+    assert calls[statuses.index(503)].result().headers["retry-after"] == "1"
     eventually(lambda: server.post("/rank", json={"candidates": []}).is_success)
 
 
@@ -340,7 +342,7 @@ def test_a_worker_that_refuses_a_version_leaves_its_copy_to_the_others(exports, 
         register_export(registry, workspace, "ctr", folder)
     registry.set_registered_model_alias("ctr", "champion", 1)
     first, second = (Follower(Mirror("models:/ctr@champion", workspace)) for _ in range(2))
-    second.last_request = SimpleNamespace(table=[ROW | {"x": "many"}], shared=None)
+    second.last_request = lambda scorer: scorer.arrays([ROW | {"x": "many"}])
     registry.set_registered_model_alias("ctr", "champion", 2)
     first.poll()
     second.poll()

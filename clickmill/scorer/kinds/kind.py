@@ -18,6 +18,8 @@ class ValueForm:
     decimal: str = "."
     #: ``data.list_separator``, if it is set.
     list_separator: str | None = None
+    #: Whether memory counts for more than speed, as in the server.
+    saves_memory: bool = False
 
     @property
     def separator(self) -> str:

@@ -31,7 +31,7 @@ from .kind import Feature, FeatureKind, ValueForm
 #: No multi-hot feature has more slots, so the rest of a list is never used.
 MAX_SLOTS = 1024
 #: Hashing takes many times the memory of its input, so long lists go a few at a time.
-_ITEMS_AT_ONCE = 2**19
+_ITEMS_AT_ONCE, _ITEMS_TO_SAVE_MEMORY = 2**19, 2**17
 #: In so many different lists, a separator would have shown.
 _MANY_LISTS = 20
 #: A file's first rows may hold no list, so each piece of at least so many rows is checked too.
@@ -46,7 +46,11 @@ _HIVE_SEPARATOR = "\x02"
 
 
 def to_id_lists(
-    column: pa.Array, separator: str, rule: IdRule = DEFAULT_RULE, last: bool = False
+    column: pa.Array,
+    separator: str,
+    rule: IdRule = DEFAULT_RULE,
+    last: bool = False,
+    saves_memory: bool = False,
 ) -> pa.Array:
     """A column as list<int64>: each list's first or ``last`` ``MAX_SLOTS`` ids.
 
@@ -64,7 +68,8 @@ def to_id_lists(
         refuse_rows(sizes > MAX_LIST_BYTES, f"a list has over {MAX_LIST_BYTES:,} bytes")
         column = column if rule.verbatim else _without_hive_separators(column, separator)
     refuse_rows(_are_floats(column, separator), FLOATS_ARE_NO_IDS)
-    cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // _ITEMS_AT_ONCE)) + 1
+    at_once = _ITEMS_TO_SAVE_MEMORY if saves_memory else _ITEMS_AT_ONCE
+    cuts = np.flatnonzero(np.diff(np.cumsum(sizes) // at_once)) + 1
     parts = []
     for start, stop in pairwise([0, *cuts.tolist(), len(column)]):
         try:
@@ -216,7 +221,7 @@ def _convert_plain(values: Sequence[Any], feature: Feature, form: ValueForm) -> 
 def _convert(column: pa.Array, feature: Feature, form: ValueForm) -> pa.Array:
     if len(column) >= _CHECKED_ROWS and not form.id_rule.verbatim:
         check_separator(column, form.separator)
-    return to_id_lists(column, form.separator, form.id_rule, feature.keep_last)
+    return to_id_lists(column, form.separator, form.id_rule, feature.keep_last, form.saves_memory)
 
 
 def _check(column: pa.Array, form: ValueForm) -> None:
