@@ -99,7 +99,7 @@ def free_files(expiry: Expiry, spent: Sequence[Journal]) -> list[Freed]:
             for location in unused_records(workspace.store.root, digests):
                 if os.path.getmtime(location) < expiry.cutoff:
                     freed.append(_free("digest", location, expiry))
-        kept = {record.get("log") for record in staying}
+        kept = {record["log"] for record in staying if record.get("log")}
         old_logs = free_logs(workspace.logs, expiry.cutoff, kept, expiry.dry_run)
         return freed + [Freed("log", str(path), size) for path, size in old_logs]
 

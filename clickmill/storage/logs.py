@@ -25,8 +25,9 @@ def command_log() -> str:
 
 def open_log(path: Path) -> BinaryIO:
     """Open a log for appending. It counts as in use while any copy of its descriptor is open."""
-    file = path.open("ab")
-    fcntl.flock(file, fcntl.LOCK_SH)
+    file = path.open("a+b")  # NFS gives a shared lock only to a reader.
+    with suppress(OSError):  # On a file system without locks, every log counts as in use.
+        fcntl.flock(file, fcntl.LOCK_SH)
     return file
 
 
@@ -65,10 +66,10 @@ def free_logs(
 
 
 def _is_in_use(path: Path) -> bool:
-    with path.open("ab") as file:
+    with path.open("r+b") as file:
         try:
             fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
+        except OSError:
             return True
     return False
 

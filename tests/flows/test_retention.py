@@ -19,6 +19,7 @@ from flows.pipeline import pipeline
 from tasks import prefect_history
 from tasks.retention import free_history
 from tests.commands import User, eventually
+from tests.flows.in_process import as_scheduled
 from tests.nights import CHAIN, TIMED, deliver, name_of, shop_day
 from tests.servers import free_port
 
@@ -114,6 +115,17 @@ def test_journals_wait_for_a_server_that_is_away(tmp_path):
         freed = free_history(Expiry(workspace, "ctr", time.time()), warnings.append, ())
     assert ([item.what for item in freed], journals(workspace)) == (["log"], [journal])
     assert "did not answer" in warnings[0]
+
+
+def test_a_night_with_nothing_new_frees_history_only_with_retention(user, run_flow):
+    (user.workdir / "logs").mkdir()
+    (log := user.workdir / "logs" / "20200101-000000-1.log").write_text("old")
+    fresh = deliver(user.folder / "logs", 0, shop_day(0))  # Too fresh for a scheduled run.
+    with as_scheduled():
+        run_flow(fresh, *TIMED)
+        assert log.exists()
+        run_flow(fresh, *TIMED, "retention.days=0")
+    assert not log.exists()
 
 
 def test_gc_frees_a_run_from_the_embedded_prefect_and_from_the_work_folder(user):
