@@ -209,7 +209,7 @@ def sum_up(parent: Run, search: Search) -> dict[str, Any]:
         "chart": str(parent.journal.folder / _CHART),
         "recipe": str(parent.journal.folder / _RECIPE),
     }
-    decision = f"the best is {describe_best(result['best'])}"
+    decision = f"the best is {describe_best(best.shown())}"
     runs.set_tags(parent.client, parent.mlflow_run_id, {runs.DECISION: decision})
     links = [f"[Open the sweep in MLflow]({parent.link()})"]
     for what, file in (("chart", _CHART), ("best recipe", _RECIPE)):
