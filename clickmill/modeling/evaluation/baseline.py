@@ -81,7 +81,8 @@ def fit_baseline(encoder: Encoder, learnt: RowSet, val: RowSet, logged_negatives
     losses, best = [], weights
     for number, step in enumerate(_RATES):
         order = np.random.default_rng(number).permutation(learnt.rows)
-        _adagrad(*vars(train).values(), order, step, weights, squares)
+        examples = train.slots, train.dense, train.labels, train.importances
+        _adagrad(*examples, order, step, weights, squares)
         losses.append(held_out.loss(weights))
         if (since_best := number - int(np.argmin(losses))) == 0:
             best = weights.copy()

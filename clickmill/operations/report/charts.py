@@ -71,6 +71,7 @@ def draw_champion(points: Sequence[Point], limits: ScheduleConfig) -> list[str]:
             axes.axhline(bound, color=_RED, linestyle="--", linewidth=1)
         if key == "calibration":
             axes.axhline(1, color=_GREY, linewidth=1)
+            axes.update_datalim([(0, 0.9), (0, 1.1)], updatex=False)  # Or noise fills the chart.
         ticks = sorted(range(len(points) - 1, -1, -math.ceil(len(points) / 6)))
         hours = not is_dated and days[-1] - days[0] < np.timedelta64(3, "D")
         names = [moments[n][11:16] if hours else moments[n][5:10] for n in ticks]

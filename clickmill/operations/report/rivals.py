@@ -71,7 +71,7 @@ def against_regression(run: Run, outputs: Outputs, chain: Chain) -> Rival:
         return Rival(_REGRESSION, why)
     run.log_metrics("baseline_test", found["test"], only=("auc", "auc_stderr", "rows"))
     run.log_metrics("baseline_train", {"rows": rows})
-    return Rival(_REGRESSION, f"both learnt the same {rows:,} rows", found["lines"])
+    return Rival(_REGRESSION, f"Both learnt the same {rows:,} rows", found["lines"])
 
 
 def _unequal_rows(run: Run, manifests: Manifests, chain: Chain) -> str | None:

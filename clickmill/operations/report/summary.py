@@ -113,13 +113,14 @@ def with_sizes(days: Sequence[Day], files: Sequence[ParsedFile]) -> list[Day]:
     by_date: Counter[str] = Counter()
     for file in (file for file in files if file.role == "data"):
         by_date.update({name: day.rows for name, day in file.days.items()})
-    sized = []
+    sized: list[Day] = []
     for number, day in enumerate(days):
         later = [each["rows"] for each in days[number + 1 : number + 8] if each["role"] == "data"]
         usual = day["usual_rows"] or round(median(later or [0]))
         rows = by_date.get(day["digest"], day["rows"])
         share = rows / usual if usual and day["role"] == "data" else None
-        sized.append({**day, "delivered": rows, "usual_rows": usual, "share": share})
+        sizes = {"delivered": rows, "waits": rows > day["rows"], "usual_rows": usual}
+        sized.append({**day, **sizes, "share": share})
     return sized
 
 
@@ -176,7 +177,7 @@ def _lost_rows(days: Sequence[Day], files: Sequence[ParsedFile]) -> Iterator[str
 def _small(day: Day) -> str:
     text = f"{day['name']} has {day['delivered']:,} rows, {1 - day['share']:.0%} fewer than the "
     text += f"usual {day['usual_rows']:,}"
-    if day["passed"] < SMALL_DAY and day["delivered"] == day["rows"]:
+    if day["passed"] < SMALL_DAY and not day["waits"]:
         text += f", and they end {day['passed']:.0%} into the day"
     return text
 
