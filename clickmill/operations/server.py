@@ -66,6 +66,8 @@ def _source(location: str, workspace: Workspace) -> ModelSource:
     from clickmill.operations.registry.mirror import Mirror
 
     database.reopen_for_each_call(workspace)
+    # It would log a traceback at every failed poll. The follower says the cause once.
+    logging.getLogger("mlflow.store.db.utils").setLevel(logging.CRITICAL)
     return Mirror(location, workspace)
 
 

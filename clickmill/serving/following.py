@@ -141,7 +141,7 @@ class Follower:
 
     def log_problem(self) -> None:
         if problem := self.problem:
-            _logger.warning("%s Version %s is still served.", problem, self.served.version.number)
+            _logger.warning("Still serving version %s. %s", self.served.version.number, problem)
 
     def poll(self) -> None:
         """Swap in the version that the source names now, if it can be served."""

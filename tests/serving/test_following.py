@@ -72,6 +72,9 @@ def test_it_follows_a_registry_that_is_restored_in_any_way(user, tmp_path):
         database.unlink()
         health(client, status="stale")
         assert not database.exists()
+        with closing(sqlite3.connect(database)) as connection:
+            connection.execute("CREATE TABLE other (x)")
+        eventually(lambda: "no such table" in health(client, status="stale")["problem"], 60)
 
         shutil.rmtree(user.folder)
         shutil.copytree(backup, user.folder)
@@ -81,6 +84,8 @@ def test_it_follows_a_registry_that_is_restored_in_any_way(user, tmp_path):
         user.run("rollback", "ctr")
         health(client, status="ok", version=1)
         assert rank(client, [ROW])["version"] == 1
+        process.terminate()
+        assert "Traceback" not in process.communicate(timeout=120)[1]
 
 
 @pytest.mark.long

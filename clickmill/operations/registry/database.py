@@ -1,7 +1,6 @@
 """The embedded MLflow database: making it, checking it, upgrading it and backing it up."""
 
 import atexit
-import logging
 import os
 import re
 import shlex
@@ -60,12 +59,12 @@ def reopen_for_each_call(workspace: Workspace) -> None:
         os.environ["MLFLOW_SQLALCHEMYSTORE_POOLCLASS"] = "NullPool"
         for option in ("POOL_SIZE", "MAX_OVERFLOW"):  # That class refuses them.
             os.environ.pop(f"MLFLOW_SQLALCHEMYSTORE_{option}", None)
-        logging.getLogger("mlflow.store.db.utils").setLevel(logging.WARNING)
 
 
 def check_present(workspace: Workspace) -> None:
     """Raise if the embedded database has gone, where a connection would make an empty file."""
-    if workspace.is_embedded and not (workspace.root / _FILE).exists():
+    path = workspace.root / _FILE
+    if workspace.is_embedded and not (path.exists() and path.stat().st_size):
         raise damaged(workspace, "has vanished")
 
 
