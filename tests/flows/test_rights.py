@@ -8,6 +8,7 @@ import httpx
 import pytest
 
 from clickmill.data.sources.synthetic import write_criteo
+from clickmill.operations.registry import versions
 from tests.commands import User, eventually
 from tests.servers import QUIET, answers, free_port, stopped_after
 
@@ -58,6 +59,13 @@ def test_two_editors_register_promote_and_roll_back(tmp_path, address):
     shown = one.json("show", "criteo")
     assert (shown["version"], shown["moves"][-1]["user"]) == (1, "other")
     assert "has the alias challenger" in one.run("promote", "criteo", status=2).stderr
+    assert "out of date" not in one.run("promote", "criteo/2").stderr
+    assert "out of date" not in other.run("promote", "criteo/1").stderr
+    one.run("fetch", "criteo/2", "report")
+    assert "today.</b> Replaced by version 1" in (one.folder / "report.html").read_text()
     with patch.dict(os.environ, one.settings):
         (model,) = one.mlflow.search_registered_models()
+        second = one.mlflow.get_model_version("criteo", "2")
+    assert model.description.startswith("Version 1 serves.")
+    assert (second.tags["clickmill.rolled_back"], versions.rollback_reason(second)) == ("", None)
     assert [*model.tags] == ["clickmill.ended.challenger"]

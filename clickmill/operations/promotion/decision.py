@@ -121,7 +121,7 @@ def _decide(candidate: NewVersion, may_promote: bool, notify: Callable[..., None
         elif champion is not None:
             judgement = _judge(candidate, champion)
         elif verdict_of(candidate.findings) == "passed":
-            reason = "there is no champion" if moves else "it is the first version"
+            reason = "there is no champion" if moves or number > 1 else "it is the first version"
             judgement = Judgement(figures=reason)
         else:
             evidence = f"{name} has no champion yet."

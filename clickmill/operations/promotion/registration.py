@@ -60,7 +60,8 @@ def resume(journal: Journal) -> Run | None:
     registry = Registry.read(client, name)
     moved = next((m for m in registry.moves if m.run_id == run_id and m.version), None)
     made = (number for number, version in registry.known.items() if version.run_id == run_id)
-    if (number := moved.version if moved else next(made, None)) not in registry.known:
+    number = moved.version if moved else next(made, None)
+    if number is None or number not in registry.known:
         return None
     recipe = parse_recipe(tomllib.loads(lineage.read_recipe(client, stored)))
     run = Run(

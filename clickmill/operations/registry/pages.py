@@ -61,7 +61,7 @@ def close_run(
         _refresh(lock, registry, warn, skipped=number)
         with _warning(warn, f"run {run_id}"):
             _write_run(client, registry, run)
-        if number in registry.known:
+        if number and number in registry.known:
             _write_version(client, registry, number, warn, facts)
 
 
@@ -116,7 +116,7 @@ def _write_version(
         links = []
         # The report of the run that decided says why. Another run's would say "not considered".
         for run_id in (registry.deciding_run(number), version.run_id, *own):
-            if run_id in own and lineage.REPORT in _files(client, run_id):
+            if run_id and run_id in own and lineage.REPORT in _files(client, run_id):
                 links.append(_link("Open the report", _path(own[run_id], lineage.REPORT)))
                 links.append(_link("Open its run", _path(own[run_id])))
                 break
@@ -140,7 +140,7 @@ def _write_run(client: MlflowClient, registry: Registry | None, run: Run) -> Non
     links = [_link(title, _path(run, file)) for file, title in _LINKED.items() if file in files]
     paragraphs, block = [as_text(_outcome(run))], ""
     if registry and number:
-        title, state = f"Version {number} today.", registry.state(number)
+        title, state = f"Version {number} today.", registry.state(number, run_id)
         paragraphs.insert(0, f"{title} {as_text(state)}")
         links.append(_link(f"Open version {number}", f"models/{registry.name}/versions/{number}"))
         block = f'<p class="state"><b>{title}</b> {html.escape(state)}</p>'

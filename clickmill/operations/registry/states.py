@@ -39,26 +39,30 @@ class Registry:
         moves = [*self.moves_of(CHALLENGER), *self.moves_of(CHAMPION)]
         return next((m.run_id for m in reversed(moves) if m.version == number and m.run_id), None)
 
-    def state(self, number: int) -> str:
+    def state(self, number: int, run_id: str = "") -> str:
         """A version's state and its cause. It changes only with what happens to that version.
 
-        The first 32 characters, which MLflow's table of versions shows, hold no user's text.
+        The first 32 characters, which MLflow's table of versions shows, hold no user's text. On a
+        page of the run ``run_id``, that run's own reasons follow anyway, and are left out.
         """
         version = self.known.get(number)
         if self.held.get(CHAMPION) == number:
-            return self._as_champion(number)
+            return self._as_champion(number, run_id)
         if version is None:
             return "Deleted from the registry, or not made by clickmill."
-        state = self._since_serving(version) or self._without_serving(number)
+        state = self._since_serving(version) or self._without_serving(number, run_id)
         if versions.FREED in version.tags:
             state += " Retention has freed its files, so it can no longer serve."
         return state
 
-    def _as_champion(self, number: int) -> str:
+    def _as_champion(self, number: int, run_id: str) -> str:
         last = next(reversed(self.moves_of(CHAMPION)), None)
         if last is None or last.version != number or last.user is None:
             return "Champion, by a move that was made outside clickmill."
-        return f"Champion {'again ' if last.rollback else ''}since {_when(last)}. {_cause(last)}"
+        if last.rollback:
+            cause = f"Version {last.previous} was rolled back {_by(last, run_id)}"
+            return f"Champion again since {_when(last)}. {cause}"
+        return f"Champion since {_when(last)}. It was promoted {_by(last, run_id)}"
 
     def _since_serving(self, version: ModelVersion) -> str | None:
         number = int(version.version)
@@ -68,7 +72,7 @@ class Registry:
         if (last := moves[-1]).version == number or last.user is None:
             state = "Former champion, replaced by a move outside clickmill."
         elif last.rollback:
-            state = f"Rolled back on {_when(last)} by {last.user}: {sentence(last.reason)}"
+            state = f"Rolled back on {_when(last)} {_by(last)}"
             state += f" Version {last.version} took its place."
         else:
             state = f"Replaced by version {last.version} as the champion on {_when(last)}."
@@ -76,24 +80,24 @@ class Registry:
             state += " It is the challenger, as a later run held it back."
         return state
 
-    def _without_serving(self, number: int) -> str:
+    def _without_serving(self, number: int, run_id: str) -> str:
         moves = [m for m in self.moves_of(CHALLENGER) if m.version == number and m.user]
         is_challenger = self.held.get(CHALLENGER) == number
         if not moves:
             if is_challenger:
                 return "Challenger, by a move that was made outside clickmill."
             return "Never the champion. No run has put it forward, and nobody has chosen it."
-        reason = sentence(moves[-1].reason)
+        when, by = _when(moves[-1]), _by(moves[-1], run_id)
         if is_challenger:
-            return f"Challenger since {_when(moves[-1])}. It was held back: {reason}"
-        return f"Held back on {_when(moves[-1])}, and no longer the challenger: {reason}"
+            return f"Challenger since {when}, and not serving. It was held back {by}"
+        return f"Held back on {when} {by} It is no longer the challenger."
 
 
-def _cause(move: Move) -> str:
-    """Who made a version the champion, and why."""
-    if move.rollback:
-        return f"Version {move.previous} was rolled back by {move.user}: {sentence(move.reason)}"
-    return f"It was promoted by {'a run' if move.run_id else move.user}: {sentence(move.reason)}"
+def _by(move: Move, run_id: str = "") -> str:
+    """Who made a move, and why."""
+    if move.run_id == run_id:
+        return "by this run."
+    return f"by {'a run' if move.run_id else move.user}: {sentence(move.reason)}"
 
 
 def _when(move: Move) -> str:
@@ -104,5 +108,5 @@ def sentence(text: str, longest: int = _LONGEST_REASON) -> str:
     """The text on one line, cut to a length, and with a full stop."""
     text = " ".join(text.split()) or "no reason was given"
     if len(text) > longest:
-        return f"{text[:longest]}…"
+        return text[:longest].rsplit(" ", 1)[0] + " …"
     return text if text.endswith((".", "!", "?")) else f"{text}."

@@ -16,6 +16,7 @@ from clickmill.operations.registry.lock import locked
 from clickmill.operations.registry.references import export_place, resolve
 
 REPORT = "<style></style><h1>ctr</h1>\n<!--state--><!--/state-->\n<p>As of the run</p>"
+NOTE = "mlflow.note.content"
 TIME = r"\d{4}-\d\d-\d\d \d\d:\d\d UTC"
 
 
@@ -35,7 +36,7 @@ def finish(client, run_id, number, decision):
     pages.close_run(client, "ctr", run_id, ["Rows: 1,000"], pytest.fail)
 
 
-def by_run(client, alias, number, reason, run_id):
+def by_run(client, alias, number, reason, run_id="another"):
     with locked(client, "ctr") as lock:
         if alias == "champion":
             aliases.set_champion(lock, number, reason, run_id)
@@ -52,7 +53,7 @@ def state(client, number):
     """What a version's page says first. Its run and its report must begin with the same."""
     version = client.get_model_version("ctr", str(number))
     said = first_line(version.description)
-    note = client.get_run(version.run_id).data.tags["mlflow.note.content"]
+    note = client.get_run(version.run_id).data.tags[NOTE]
     assert first_line(note) == f"Version {number} today. {said}"
     report = artifacts.read(client, version.run_id, lineage.REPORT).decode()
     shown = re.search(r'</h1>\n<!--state--><p class="state">(.*)</p><!--/state-->\n', report)[1]
@@ -70,16 +71,20 @@ def test_every_change_of_state_reaches_every_page(client, made):
     assert state(client, 1).startswith("Never the champion.")
     assert first_line(model_page(client)) == "No version serves, as there is no champion."
 
-    by_run(client, "champion", 1, "it is the first version", made[1])
-    by_run(client, "challenger", 2, "It is worse.", made[2])
+    by_run(client, "champion", 1, "it is the first version")
+    by_run(client, "challenger", 2, "It is worse.")
     assert (
         state(client, 1) == "Champion since T. It was promoted by a run: it is the first version."
     )
-    assert state(client, 2) == "Challenger since T. It was held back: It is worse."
+    assert state(client, 2) == (
+        "Challenger since T, and not serving. It was held back by a run: It is worse."
+    )
     assert "Version 2: Challenger since" in model_page(client)
 
-    by_run(client, "challenger", 3, "It leaks.", made[3])
-    assert state(client, 2) == "Held back on T, and no longer the challenger: It is worse."
+    by_run(client, "challenger", 3, "It leaks.")
+    assert (
+        state(client, 2) == "Held back on T by a run: It is worse. It is no longer the challenger."
+    )
 
     aliases.promote(client, "ctr/2", "fine")
     aliases.promote(client, "ctr/3", "no leak")
@@ -112,6 +117,7 @@ def test_a_version_links_to_the_report_of_the_run_that_promoted_it(client, works
     assert state(client, 2) == "Champion since T. It was promoted by a run: better."
     description = client.get_model_version("ctr", "2").description
     assert f"/runs/{later.info.run_id}/artifacts/report.html" in description
+    assert "It was promoted by this run." in client.get_run(later.info.run_id).data.tags[NOTE]
 
 
 def test_a_move_in_mlflow_s_own_ui_shows_at_the_next_refresh(client, made):
