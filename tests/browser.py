@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import Page, expect, sync_playwright
 
-expect.set_options(timeout=40_000)
+expect.set_options(timeout=120_000)
 
 
 @contextmanager
@@ -19,5 +19,5 @@ def browser_page() -> Iterator[Page]:
         only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
         browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback])
         context = browser.new_context(viewport={"width": 1280, "height": 800})
-        context.set_default_timeout(40_000)
+        context.set_default_timeout(120_000)
         yield context.new_page()

@@ -193,7 +193,7 @@ def test_the_printed_links_lead_to_the_runs_and_the_versions(
     page.goto(servers.links["Models"])
     page.get_by_role("button", name="Try it now").click()  # MLflow greets each new browser.
     page.get_by_role("link", name="Version 1").first.click()
-    expect(page.get_by_text("promoted to champion").first).to_be_visible()
+    expect(page.get_by_text("Champion since").first).to_be_visible()
     page.screenshot(path=user.folder / "version.png")
     with page.expect_popup() as opened:
         page.get_by_role("link", name="Open the report").click()
