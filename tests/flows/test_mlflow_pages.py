@@ -101,6 +101,7 @@ def look_around(page, address, user, promoting):
         return first.locator("..")
 
     def follow(page, link):
+        expect(page.get_by_role("link", name=link)).to_be_in_viewport()
         with page.expect_popup() as opened:
             page.get_by_role("link", name=link).click()
         return opened.value

@@ -146,7 +146,8 @@ def _write_run(client: MlflowClient, registry: Registry | None, run: Run) -> Non
         block = f'<p class="state"><b>{title}</b> {html.escape(state)}</p>'
     if flow_run := tags.get(runs.FLOW_RUN_LINK):
         links.append(f"[Open the flow run in Prefect]({flow_run})")
-    note = _with_block(tags.get(MLFLOW_RUN_NOTE), *paragraphs, " · ".join(links))
+    paragraphs.insert(1, " · ".join(links))  # MLflow folds all but the first four lines away.
+    note = _with_block(tags.get(MLFLOW_RUN_NOTE), *paragraphs)
     if note != tags.get(MLFLOW_RUN_NOTE):
         client.set_tag(run_id, MLFLOW_RUN_NOTE, note)
     if block and lineage.REPORT in files:
