@@ -47,7 +47,7 @@ def show(
     with session(workdir, as_json) as terminal:
         from clickmill.operations.registry.client import connect_existing
         from clickmill.operations.registry.lineage import describe
-        from clickmill.operations.registry.states import Registry
+        from clickmill.operations.registry.pages.states import Registry
 
         client = connect_existing(terminal.workspace)
         record = describe(client, _resolve(client, reference, at))

@@ -11,7 +11,7 @@ from clickmill.core.findings import Finding
 from clickmill.formats.manifests import Source, from_record
 from clickmill.operations.registry import lineage, runs, versions
 from clickmill.operations.registry.client import connect, ignoring
-from clickmill.operations.registry.states import Registry
+from clickmill.operations.registry.pages.states import Registry
 from clickmill.operations.registry.versions import CHAMPION
 from clickmill.operations.run import Run
 from clickmill.storage.workspace import Journal, Workspace, journals

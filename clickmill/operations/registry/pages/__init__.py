@@ -20,7 +20,7 @@ from clickmill.metrics.counts import describe_figure
 from clickmill.operations.registry import artifacts, lineage, runs, series
 from clickmill.operations.registry.client import Warn, log_warning, tag_equals
 from clickmill.operations.registry.lock import Lock, locked
-from clickmill.operations.registry.states import Registry, sentence
+from clickmill.operations.registry.pages.states import Registry, sentence
 from clickmill.operations.registry.versions import CHALLENGER, CHAMPION
 from clickmill.storage.workspace import Workspace
 
