@@ -174,10 +174,10 @@ def test_status_counts_nights_that_are_refused_or_fail_under_another_name(user, 
     refused = night_with(servers, {"settings": {"other": "retention.days=0"}})
     assert "retention cannot be changed" in refused["state"]["message"]
     assert status_of(user.mlflow, load_recipe(str(user.folder / "nightly.toml")))["ok"]
-    night_with(servers, {"recipe": {"name": "other", "data": {"paths": ["/no/such/log"]}}})
+    night_with(servers, {"recipe": {"name": "other"}, "redo": "train", "until": "features"})
     (problem,) = user.json("status", "nightly.toml", status=1)["problems"]
     assert problem.startswith("3 scheduled runs in a row failed")
-    assert "/no/such/log" in problem
+    assert "before it could redo train" in problem
 
 
 @pytest.mark.long

@@ -13,10 +13,11 @@ from pathlib import Path
 
 import psutil
 import pytest
-from playwright.sync_api import Page, expect, sync_playwright
+from playwright.sync_api import Page, expect
 
 from clickmill.operations.environment import prefect_database
 from clickmill.storage.workspace import Workspace
+from tests.browser import browser_page
 from tests.commands import PROGRAMS, User, eventually, finish
 from tests.servers import Up, alive, answers, descendants, up
 
@@ -26,7 +27,6 @@ data.paths = ["day_0.tsv"]
 launch.max_restarts = 0
 schedule = { cron = "30 2 1 1 *", quiet_minutes = 0 }
 """
-expect.set_options(timeout=120_000)
 
 
 @pytest.fixture(scope="module")
@@ -50,15 +50,8 @@ def servers(user: User, earlier: dict) -> Iterator[Up]:
 
 @pytest.fixture
 def page(servers: Up) -> Iterator[Page]:
-    chromium = shutil.which("chromium") or shutil.which("chromium-browser")
-    if chromium is None:
-        pytest.skip("no chromium on the PATH")
-    with sync_playwright() as playwright:
-        only_loopback = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-        browser = playwright.chromium.launch(executable_path=chromium, args=[only_loopback])
-        context = browser.new_context(viewport={"width": 1280, "height": 800})
-        context.set_default_timeout(120_000)
-        yield context.new_page()
+    with browser_page() as opened:
+        yield opened
 
 
 def open_form(page: Page, link: str) -> None:
