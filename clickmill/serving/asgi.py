@@ -212,8 +212,12 @@ def _ranked(scores: Mapping[str, np.ndarray]) -> dict[str, Any]:
 
 
 def _predictions(scores: Mapping[str, np.ndarray]) -> dict[str, Any]:
-    names, rows = score_columns([*scores]), np.stack([*scores.values()], axis=1).tolist()
-    return {"predictions": [dict(zip(names, row, strict=True)) for row in rows]}
+    (main, first), *others = zip(score_columns([*scores]), scores.values(), strict=True)
+    rows = [{main: value} for value in first.tolist()]
+    for name, values in others:
+        for row, value in zip(rows, values.tolist(), strict=True):
+            row[name] = value
+    return {"predictions": rows}
 
 
 def _json(body: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:

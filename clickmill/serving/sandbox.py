@@ -6,6 +6,7 @@ helper imports the libraries once and forks the process that takes the calls, so
 costs milliseconds. Both end when their sockets close.
 """
 
+import gc
 import os
 import pickle
 import resource
@@ -15,7 +16,6 @@ import socket
 import subprocess
 import sys
 import threading
-import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,8 +34,8 @@ MOST_MEMORY, MOST_SECONDS = 240 * 10**6, 1.25
 _WATCH_MILLISECONDS, _MOST_ADDRESSES = 2, 3 * MOST_MEMORY
 #: A call that has hung is ended after so many seconds on the clock.
 _HUNG_SECONDS = 20
-#: After a call of so many seconds the process is replaced, which frees the memory that it kept.
-_LONG_CALL = 0.1
+#: A process that keeps so much after a call is replaced, so that the next has the whole limit.
+_MOST_KEPT = MOST_MEMORY // 4
 #: Arrow's own allocator reserves a gigabyte of addresses, in which the limit would not be felt.
 _ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"}
 
@@ -60,13 +60,12 @@ class Sandbox:
             except ConnectionError:  # It was killed before it had the call.
                 self._replace_runner()
                 _write(self._runner.link, (function, arguments))
-            started = time.monotonic()
             try:
                 result, error = self._runner.outcome()
             except (EOFError, ConnectionError, pickle.UnpicklingError, psutil.NoSuchProcess):
                 self._replace_runner()
                 raise OverLimit from None
-            if time.monotonic() - started > _LONG_CALL:
+            if self._runner.is_bloated():
                 self._replace_runner()
         if error:
             raise error
@@ -114,14 +113,26 @@ class _Runner:
             self._answered = select.poll()
             self._answered.register(ours, select.POLLIN)
         self._process = psutil.Process(pickle.load(self.link))
-        self._most = self._process.memory_info().rss + MOST_MEMORY
+        self._at_start = self._process.memory_info().rss
+        #: The most growth that was seen since the memory that it keeps was last looked at.
+        self._peak = 0
 
     def outcome(self) -> Any:
         """Wait for the end of a call. The process is killed if it takes too much memory."""
         while not self._answered.poll(_WATCH_MILLISECONDS):
-            if self._process.memory_info().rss > self._most:
+            self._peak = max(self._peak, self._growth())
+            if self._peak > MOST_MEMORY:
                 self._process.kill()
         return pickle.load(self.link)
+
+    def is_bloated(self) -> bool:
+        peak, self._peak = self._peak, 0
+        with suppress(psutil.NoSuchProcess):
+            return peak > _MOST_KEPT and self._growth() > _MOST_KEPT
+        return True
+
+    def _growth(self) -> int:
+        return self._process.memory_info().rss - self._at_start
 
     def end(self) -> None:
         """Kill the process, and wait until its memory is free."""
@@ -162,6 +173,7 @@ def _take_calls(link: BinaryIO) -> None:
     most = psutil.Process().memory_info().vms + _MOST_ADDRESSES
     with suppress(ValueError):  # The whole server has a lower limit.
         resource.setrlimit(resource.RLIMIT_AS, (most, resource.getrlimit(resource.RLIMIT_AS)[1]))
+    gc.set_threshold(50_000)  # Parsing makes many objects, and no cycles.
     _write(link, os.getpid())
     while True:
         _write(link, _outcome(*pickle.load(link)))

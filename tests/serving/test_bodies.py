@@ -5,7 +5,6 @@ import io
 import json
 import os
 import signal
-import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 
@@ -240,7 +239,6 @@ def test_the_sandbox_outlasts_its_limits_and_the_death_of_its_processes():
             assert sandbox.call(abs, -2) == 2
         with ThreadPoolExecutor(4) as pool:
             assert [*pool.map(lambda n: sandbox.call(abs, -n), range(50))] == [*range(50)]
-        sandbox.call(time.sleep, 0.2)
         family = [psutil.Process(sandbox.call(each)) for each in (os.getppid, os.getpid)]
     eventually(lambda: all(map(has_ended, family)), 30, 0.01)
 
