@@ -84,6 +84,16 @@ def _stored(journal: Journal, record: dict[str, Any], gone: Container[str]) -> s
     return found
 
 
+def journal_sizes(workspace: Workspace) -> dict[str, int]:
+    """The bytes in each journal's folder, but for its downloads, which ``gc`` lists apart."""
+    sizes = {}
+    for journal in journals(workspace):
+        with suppress(FileNotFoundError, NotADirectoryError):
+            files = (path for path in journal.folder.iterdir() if path.is_file())
+            sizes[str(journal.folder)] = sum(path.stat().st_size for path in files)
+    return sizes
+
+
 def free_files(expiry: Expiry, spent: Sequence[Journal]) -> list[Freed]:
     """Free these journals, and the old digests and logs that no other journal names."""
     workspace, freed = expiry.workspace, []

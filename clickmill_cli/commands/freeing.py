@@ -1,6 +1,6 @@
 """The command ``gc``, which frees old outputs and history."""
 
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
@@ -40,16 +40,19 @@ def gc(
         loaded = recipe_from(recipe, [], settings)
         if loaded.retention.days is None:
             loaded = loaded.changed("retention", days=_DAYS)
-        from clickmill.operations.history import Expiry
+        from clickmill.operations.history import Expiry, journal_sizes
         from clickmill.operations.registry.client import connect_to_change
         from clickmill.operations.registry.gc import SHARED_STORE, collect
 
         workspace, name = terminal.workspace, loaded.name if recipe else None
+        # Freeing a version rewrites its report, and a dry run must give the same sizes.
+        sizes = journal_sizes(workspace)
         freed = collect(connect_to_change(workspace), workspace, loaded.retention, name, dry_run)
         if not workspace.owns_store:
             terminal.say(SHARED_STORE, "yellow")
         expiry = Expiry(workspace, name, loaded.retention.cutoff(), dry_run)
         freed += _free_history(terminal, expiry, {item.location for item in freed})
+        freed = [replace(item, bytes=sizes.get(item.location, item.bytes)) for item in freed]
         total = sum(item.bytes for item in freed)
         terminal.print_json({"dry_run": dry_run, "bytes": total, "freed": [*map(asdict, freed)]})
         if freed:
