@@ -27,7 +27,8 @@ from clickmill.serving.reading import SMALL_BYTES
 Request = tuple[str, str, bytes]
 _CAP, _MOST_MEGABYTES, _MOST_SECONDS = 1_500_000_000, 300, 2
 _SLOTS = 490
-_ROW = {"price": 2.5, "user": "u1", "item": "i1", "history": ["i2"], "at": "2030-02-01T06:30:00Z"}
+_ROW: dict[str, Any] = {"price": 2.5, "user": "u1", "item": "i1", "history": ["i2"]}
+_ROW["at"] = "2030-02-01T06:30:00Z"
 #: NFKC makes 18 letters of the first. It sorts the marks of the second in quadratic time.
 _EXPANDING, _UNSORTED_MARKS = "\ufdfa", ("\u0301", "\u0316")
 
@@ -144,8 +145,8 @@ def _ordinary() -> Iterator[tuple[str, Request]]:
     yield "Ordinary: JSON, histories of 120 texts", _rank(texts)
     lines = (f"2.5,u1,i1,{'|'.join(map(str, row['history']))},1896000000\n" for row in rows)
     yield "Ordinary: CSV, histories of 200", _csv(f"{','.join(_ROW)}\n{''.join(lines)}")
-    lines = (f'2.5,u1,i1,"{row["history"][:190]}",1896000000\n' for row in rows)
-    yield "Ordinary: CSV, printed lists of 190", _csv(f"{','.join(_ROW)}\n{''.join(lines)}")
+    lines = (f'2.5,u1,i1,"{row["history"][:100]}",1896000000\n' for row in rows)
+    yield "Ordinary: CSV, printed lists of 100", _csv(f"{','.join(_ROW)}\n{''.join(lines)}")
     yield "Ordinary: Parquet, histories of 200", _parquet(MOST_ROWS, {"history": ids.tolist()})
     full = np.random.default_rng(0).integers(10**4, size=(MOST_ROWS, _SLOTS)).tolist()
     yield "Ordinary: Parquet, every slot filled", _parquet(MOST_ROWS, {"history": full})
@@ -164,6 +165,8 @@ def _costly() -> Iterator[tuple[str, Request]]:
     yield "CSV: 16M cells in a line", _csv(head + "," * 16_000_000)
     yield "CSV: 2M columns", _csv(",".join(map(str, range(2_000_000))))
     yield "CSV: 5M cells", _csv(",".join(map(str, range(500))) + f"\n{'ab,' * 499}a" * MOST_ROWS)
+    lines = (f'2.5,u1,i1,"{[*range(n, n + 190)]}",1896000000\n' for n in range(10**5, 110_000))
+    yield "CSV: 1.9M items in printed lists", _csv(head + "".join(lines))
     yield "JSON: 5M empty rows", _json(b'{"instances":[', b"{},", b"{}]}")
     yield "JSON: 8M numbers", _json(b'{"instances":[', b"1,", b"1]}")
     nested = b'{"a":' * 190 + b"1" + b"}" * 190 + b","
