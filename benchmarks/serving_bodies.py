@@ -139,7 +139,7 @@ def _parquet(rows: int, columns: dict[str, Any], **options: Any) -> Request:
 
 def _ordinary() -> Iterator[tuple[str, Request]]:
     ids = np.random.default_rng(0).integers(10**5, 10**6, (MOST_ROWS, 200))
-    rows = [_ROW | {"item": int(each[0]), "history": each.tolist()} for each in ids]
+    rows: list[Any] = [_ROW | {"item": int(each[0]), "history": each.tolist()} for each in ids]
     yield "Ordinary: JSON, histories of 200 numbers", _rank(rows)
     texts = [row | {"history": [f"i{n}" for n in row["history"][:120]]} for row in rows]
     yield "Ordinary: JSON, histories of 120 texts", _rank(texts)
