@@ -127,7 +127,7 @@ def look_around(page, address, user, promoting):
 
     run = follow(page, "Open its run")
     assert promoting in run.url
-    outcome = begins(run, rf"Version 2 today\. {rolled_back}", "run")
+    outcome = begins(run, rf"Version 2 today \(open the report\)\. {rolled_back}", "run")
     expect(outcome).to_contain_text("This run's outcome: promoted to champion")
     report = follow(run, "Open the report")
     state = report.frame_locator("iframe").first.locator("p").first

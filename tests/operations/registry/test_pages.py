@@ -54,7 +54,8 @@ def state(client, number):
     version = client.get_model_version("ctr", str(number))
     said = first_line(version.description)
     note = client.get_run(version.run_id).data.tags[NOTE]
-    assert first_line(note) == f"Version {number} today. {said}"
+    link = rf"\[open the report\]\(#/\S+/{version.run_id}/artifacts/report.html\S+\)"
+    assert re.fullmatch(rf"Version {number} today \({link}\)\. {re.escape(said)}", first_line(note))
     report = artifacts.read(client, version.run_id, lineage.REPORT).decode()
     shown = re.search(r'</h1>\n<!--state--><p class="state">(.*)</p><!--/state-->\n', report)[1]
     assert html.unescape(shown) == f"<b>Version {number} today.</b> {said}"

@@ -33,10 +33,10 @@ _FACTS = "**When it was registered**"
 _LONGEST_FACTS, _LONGEST_OUTCOME = 2500, 1000
 _DAYS_SHOWN = 7
 _LINKED = {
-    "report.html": "Open the report",
-    "trials.svg": "Open the chart",
-    "best.toml": "Open the best recipe",
-    "backfill.svg": "Open the chart",
+    "report.html": "open the report",
+    "trials.svg": "open the chart",
+    "best.toml": "open the best recipe",
+    "backfill.svg": "open the chart",
 }
 
 
@@ -137,8 +137,7 @@ def _write_run(client: MlflowClient, registry: Registry | None, run: Run) -> Non
     """Write a run's description, and the state in its report."""
     run_id, tags, number = run.info.run_id, run.data.tags, _version_of(run)
     files = _files(client, run_id)
-    links = [_link(title, _path(run, file)) for file, title in _LINKED.items() if file in files]
-    paragraphs, block = [as_text(_outcome(run))], ""
+    paragraphs, links, block = [as_text(_outcome(run))], [], ""
     if registry and number:
         title, state = f"Version {number} today.", registry.state(number, run_id)
         paragraphs.insert(0, f"{title} {as_text(state)}")
@@ -146,8 +145,11 @@ def _write_run(client: MlflowClient, registry: Registry | None, run: Run) -> Non
         block = f'<p class="state"><b>{title}</b> {html.escape(state)}</p>'
     if flow_run := tags.get(runs.FLOW_RUN_LINK):
         links.append(f"[Open the flow run in Prefect]({flow_run})")
-    paragraphs.insert(1, " · ".join(links))  # MLflow folds all but the first four lines away.
-    note = _with_block(tags.get(MLFLOW_RUN_NOTE), *paragraphs)
+    # MLflow folds a long description away, and only its first two lines still take a click.
+    if shown := [_link(text, _path(run, file)) for file, text in _LINKED.items() if file in files]:
+        lead, mark, rest = re.split("([.:])", paragraphs[0], maxsplit=1)
+        paragraphs[0] = f"{lead} ({', '.join(shown)}){mark}{rest}"
+    note = _with_block(tags.get(MLFLOW_RUN_NOTE), *paragraphs, " · ".join(links))
     if note != tags.get(MLFLOW_RUN_NOTE):
         client.set_tag(run_id, MLFLOW_RUN_NOTE, note)
     if block and lineage.REPORT in files:
