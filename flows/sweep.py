@@ -23,7 +23,7 @@ from tasks import stages
 from tasks.base import events_for
 from tasks.inputs import check_data, find_data
 from tasks.recording import close_record, recorded
-from tasks.sweep import Progress, Slot, free, run_trial, slots, sum_up
+from tasks.sweep import Slot, SweepProgress, free, run_trial, slots, sum_up
 
 
 @flow(name="clickmill-sweep", **admission.flow_options("sweep"))
@@ -67,7 +67,7 @@ def _search(parent: Run, record: str, trials: int, shares: list[Slot]) -> dict[s
         events_for("sweep").info(notice)
     parent = replace(parent, checkpoints=dict.fromkeys(runs.STARTED_FROM))
     search, stopping = Search(parent.recipe, record, trials), threading.Event()
-    progress = Progress(search)
+    progress = SweepProgress(search)
 
     def work(slot: Slot) -> None:
         while not stopping.is_set() and (trial := search.ask()):

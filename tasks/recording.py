@@ -25,7 +25,7 @@ from clickmill.data.shards.days import split_days
 from clickmill.formats.manifests import FeaturesManifest, Source
 from clickmill.operations import environment
 from clickmill.operations.promotion import registration
-from clickmill.operations.registry import chain, lineage, pages, runs, versions
+from clickmill.operations.registry import lineage, pages, runs, versions
 from clickmill.operations.registry.client import connect
 from clickmill.operations.registry.database import back_up
 from clickmill.operations.registry.pages import as_text
@@ -167,8 +167,8 @@ def _update_pages(run: Run) -> None:
     client, record, facts = run.client, run.journal.read(), []
     if (made := record.get("registration")) and not made["reused"]:
         lines = {key: line for key, line in highlights(result_of(run)).items() if key != "Version"}
-        if parent := chain.read_lineage(client, client.get_run(run.mlflow_run_id))["parent"]:
-            lines = {"Parent": chain.describe_parent(parent), **lines}
+        if parent := lineage.read_lineage(client, client.get_run(run.mlflow_run_id))["parent"]:
+            lines = {"Parent": lineage.describe_parent(parent), **lines}
         facts = [*map(describe_finding, record["findings"]), *map(": ".join, lines.items())]
     pages.close_run(client, run.recipe.name, run.mlflow_run_id, facts, _logger.warning)
 

@@ -80,7 +80,7 @@ def _gpus(launch: LaunchConfig) -> list[str]:
     return (visible.split(",") if visible else [*map(str, range(count))])[:count]
 
 
-class Progress:
+class SweepProgress:
     """A sweep's progress bar among the flow run's artifacts in Prefect."""
 
     def __init__(self, search: Search) -> None:

@@ -146,7 +146,7 @@ def _file_line(file: dict[str, Any], is_trained: bool) -> str:
 
 
 def _lineage_fields(record: dict[str, Any]) -> dict[str, str]:
-    from clickmill.operations.registry.chain import describe_parent
+    from clickmill.operations.registry.lineage import describe_parent
 
     is_trained = any(file["learnt"] for file in record["files"])
     files = [_file_line(file, is_trained) for file in record["files"]]

@@ -190,7 +190,7 @@ def show_comparison(
     with showing_progress(terminal, "comparing") as listener:
         from clickmill.modeling.evaluation.differences import describe_interval, in_words
         from clickmill.operations.experiments.compare import compare
-        from clickmill.operations.registry.lineage import describe_changes
+        from clickmill.operations.experiments.origins import describe_changes
 
         result = compare(terminal.workspace, first, second, files, Events(listener), settings)
     where = "test rows" if result["split"] == "test" else "rows of the files"

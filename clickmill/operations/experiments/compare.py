@@ -18,10 +18,10 @@ from clickmill.data.shards.row_sets import RowSet, Selection
 from clickmill.data.shards.timeline import whole_files
 from clickmill.data.sources.discovery import find_sources
 from clickmill.formats.manifests import Header, to_record
+from clickmill.operations.experiments.origins import Origin, changes, settings_of
 from clickmill.operations.promotion.other_versions import Model, compare_models, stand_in
 from clickmill.operations.registry import references
 from clickmill.operations.registry.client import connect_existing
-from clickmill.operations.registry.lineage import Origin, changes, settings_of
 from clickmill.operations.registry.locating import export_at, is_in_mlflow
 from clickmill.operations.run import Run
 from clickmill.scorer.integrity import INPUTS_FILE

@@ -1,15 +1,15 @@
-"""A model's lineage: a run's records in MLflow, and what differs between those of two runs."""
+"""A model's lineage: a run's records in MLflow, with the files its warm starts have learnt."""
 
 import json
-import os
 import platform
 import re
 import time
 import tomllib
 import zlib
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
 from importlib.metadata import PackageNotFoundError, version
 from operator import itemgetter
 from typing import Any, Self
@@ -17,17 +17,16 @@ from typing import Any, Self
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from clickmill.config import dotted_keys
-from clickmill.config.recipe import Recipe
-from clickmill.core.errors import UserError
+from clickmill import storage
+from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.findings import Finding, verdict_of
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
+from clickmill.modeling.checkpoints.index import INDEX_FILE, read_index
 from clickmill.operations.registry import artifacts, references, runs, versions
-from clickmill.operations.registry.chain import LINEAGE, Chain, iso, read_lineage
 from clickmill.operations.registry.client import FORMAT, every
 from clickmill.operations.registry.references import Target
-from clickmill.storage.store import Output
+from clickmill.storage.store import Manifests, Output
 
 RECIPE = "recipe.toml"
 REPORT = "report.html"
@@ -39,7 +38,130 @@ _PACKAGES = (
     "clickmill torch torchrec fbgemm-gpu fbgemm-gpu-cpu torchx prefect mlflow mlflow-skinny "
     "pyarrow numpy"
 )
-_MOST_NAMED = 4
+LINEAGE = "lineage.json"
+_WARM_START = runs.STARTED_FROM["warm_start"]
+#: What is known of a file that only a checkpoint names.
+_UNKNOWN = dict.fromkeys(["path", "digest", "bytes", "modified", "rows"])
+
+
+@dataclass(frozen=True)
+class Chain:
+    """The part of ``lineage.json`` that says what a model was made from."""
+
+    #: The files that only its ancestors read, then the run's own. Each says whether this run has
+    #: ``read`` it, and whether the model has ``learnt`` any of its rows.
+    files: list[dict[str, Any]]
+    #: In a warm start: ``checkpoint`` as the recipe names it, and its ``mlflow_run_id``, ``name``
+    #: and ``version`` where it has them.
+    parent: dict[str, Any] | None = None
+    #: Each value that ``train.keep_negatives`` has had in the chain.
+    keep_negatives: list[float] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        client: MlflowClient,
+        run_id: str,
+        sources: Sequence[Source],
+        outputs: Mapping[str, Output],
+    ) -> Self:
+        """The chain of a run that has these outputs so far."""
+        manifests = Manifests.of(outputs)
+        parsed = manifests.preprocess.files if "preprocess" in outputs else []
+        rows, run = {file.digest: file.rows for file in parsed}, client.get_run(run_id)
+        learnt: Mapping[str, Any] = {}
+        if "train" in outputs:
+            caught_up = {"catch_up", "export"} <= outputs.keys()
+            learnt = (manifests.held_out if caught_up else manifests.features).trained_on.ranges
+        own = [
+            _entry(source, rows.get(source.digest), source.digest in learnt) for source in sources
+        ]
+        if not learnt or manifests.features.warm_start is None:
+            return cls(own, None, _kept(run) if learnt else [])
+
+        parent, earlier = _parent(client, run)
+        known = {file["digest"]: file for file in earlier.files}
+        absent = learnt.keys() - {source.digest for source in sources}
+        if absent - known.keys():
+            with suppress(DamagedError):  # The record of a failure must still be written.
+                index = read_index(storage.join(outputs["train"].path, manifests.train.checkpoint))
+                known = _named(index.sources) | known
+        files = _inherited([file for digest, file in known.items() if digest in absent])
+        return cls([*files, *own], parent, sorted({*_kept(run), *earlier.keep_negatives}))
+
+
+def read_lineage(client: MlflowClient, run: Run) -> dict[str, Any]:
+    """A run's ``lineage.json``. Raises ``UserError`` if it cannot be read."""
+
+    def from_checkpoint() -> dict[str, Any]:
+        paths: dict[str, str] = {}
+        with suppress(UserError, ValueError):  # It may have been freed.
+            holder = artifacts.locate(client, run, "checkpoint")
+            index = artifacts.read(client, holder, f"checkpoint/{INDEX_FILE}")
+            paths = json.loads(index)["sources"]
+        parent = _named_parent(client, run)[0] if _WARM_START in run.data.tags else None
+        return vars(Chain(_inherited([*_named(paths).values()]), parent, _kept(run)))
+
+    return upgrade.lineage(artifacts.read_record(client, run.info.run_id, LINEAGE), from_checkpoint)
+
+
+def describe_parent(parent: Mapping[str, Any]) -> str:
+    """A warm start's parent in words."""
+    if parent["version"]:
+        return f"version {parent['version']} of {parent['name']}"
+    return f"run {parent['mlflow_run_id']}" if parent["mlflow_run_id"] else parent["checkpoint"]
+
+
+def iso(seconds: float) -> str:
+    return datetime.fromtimestamp(seconds, UTC).isoformat(timespec="milliseconds")
+
+
+def _entry(source: Source, rows: int | None, learnt: bool) -> dict[str, Any]:
+    return {
+        "path": source.path,
+        "digest": source.digest,
+        "bytes": source.size,
+        "modified": iso(source.mtime_ns / 1e9),
+        "rows": rows,
+        "read": True,
+        "learnt": learnt,
+    }
+
+
+def _named(digests: Mapping[str, str]) -> dict[str, dict[str, Any]]:
+    """By digest, the entries of a checkpoint's files, of which it has only the paths."""
+    return {digest: _UNKNOWN | {"path": path, "digest": digest} for path, digest in digests.items()}
+
+
+def _inherited(files: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [file | {"read": False, "learnt": True} for file in files]
+
+
+def _kept(run: Run) -> list[float]:
+    return [float(run.data.params.get("train.keep_negatives", 1))]
+
+
+def _named_parent(client: MlflowClient, run: Run) -> tuple[dict[str, Any], Run | None]:
+    """``Chain.parent``, and the parent's run if MLflow has it."""
+    run_id, named = run.data.tags.get(_WARM_START), run.data.params.get("train.warm_start")
+    parent = {"checkpoint": named, "mlflow_run_id": run_id, "name": None, "version": None}
+    if run_id:
+        with suppress(UserError):
+            theirs = references.get_run(client, run_id)
+            name = client.get_experiment(theirs.info.experiment_id).name
+            version = int(theirs.data.tags.get(runs.VERSION, 0)) or None
+            return parent | {"name": name, "version": version}, theirs
+    return parent, None
+
+
+def _parent(client: MlflowClient, run: Run) -> tuple[dict[str, Any], Chain]:
+    """``Chain.parent``, and the parent's own chain, which is empty if it cannot be read."""
+    parent, theirs = _named_parent(client, run)
+    if theirs:
+        with suppress(UserError):
+            record = read_lineage(client, theirs)
+            return parent, Chain(record["files"], record["parent"], record["keep_negatives"])
+    return parent, Chain([])
 
 
 def write_lineage(
@@ -205,81 +327,3 @@ def packages() -> dict[str, str]:
         with suppress(PackageNotFoundError):
             found[package] = version(package)
     return found
-
-
-@dataclass(frozen=True)
-class Origin:
-    """The settings, files and packages that a model was made from. Unknown ones are empty."""
-
-    settings: Mapping[str, Any]
-    #: Each file's digest, by its path.
-    files: Mapping[str, str]
-    packages: Mapping[str, str]
-    #: The digests of the files that the model has learnt, of which ``files`` may lack some.
-    learnt: Container[str] = ()
-
-    @classmethod
-    def of(cls, recipe: Mapping[str, Any], lineage: Mapping[str, Any]) -> Self:
-        """From a recipe's values, and a ``lineage.json``."""
-        files = {file["path"]: file["digest"] for file in lineage["files"]}
-        learnt = {file["digest"] for file in lineage["files"] if file["learnt"]}
-        return cls(settings_of(recipe), files, lineage["packages"], learnt)
-
-    @classmethod
-    def of_run(cls, client: MlflowClient, run: Run) -> Self:
-        return cls.of(tomllib.loads(read_recipe(client, run)), read_lineage(client, run))
-
-
-def settings_of(values: Mapping[str, Any]) -> dict[str, Any]:
-    """A recipe's values by dotted key, with the defaults of any settings that it lacks."""
-    return dict(dotted_keys(Recipe().model_dump(mode="json"))) | dict(dotted_keys(values))
-
-
-def changes(first: Origin, second: Origin) -> dict[str, Any]:
-    """The settings and packages that differ, and the files that only one of the runs has.
-
-    A kind is None unless it is known for both runs.
-    """
-    files = {"only_first": _only_in(first, second), "only_second": _only_in(second, first)}
-    return {
-        "settings": _differing(first.settings, second.settings),
-        "files": files if first.files and second.files else None,
-        "packages": _differing(first.packages, second.packages),
-    }
-
-
-def _differing(first: Mapping[str, Any], second: Mapping[str, Any]) -> dict[str, list[Any]] | None:
-    pairs = {key: [first.get(key), second.get(key)] for key in {**first, **second}}
-    return {key: [a, b] for key, (a, b) in pairs.items() if a != b} if first and second else None
-
-
-def _only_in(origin: Origin, other: Origin) -> list[str]:
-    digests = {*other.files.values()}
-    return [p for p, d in origin.files.items() if d not in digests and d not in other.learnt]
-
-
-def describe_changes(found: Mapping[str, Any]) -> dict[str, str]:
-    """A line each for the settings, the files and the packages."""
-    lines = {}
-    for kind in ("settings", "files", "packages"):
-        if (changed := found[kind]) is None:
-            parts = ["not known"]
-        elif kind == "files":
-            verbs = {"adds": changed["only_second"], "drops": changed["only_first"]}
-            parts = [f"{verb} {_named(paths)}" for verb, paths in verbs.items() if paths]
-        else:
-            parts = [f"{key} from {_shown(a)} to {_shown(b)}" for key, (a, b) in changed.items()]
-        lines[kind.capitalize()] = "; ".join(parts) or "the same"
-    return lines
-
-
-def _shown(value: Any) -> str:
-    """A setting's value, short enough for a line."""
-    text = "unset" if value is None else value if isinstance(value, str) else json.dumps(value)
-    return text if len(text) <= 80 else f"…{text[-79:]}"
-
-
-def _named(paths: Sequence[str]) -> str:
-    names = ["/".join(p.split("/")[-2:]) if "=" in p else os.path.basename(p) for p in paths]
-    named, more = ", ".join(names[:_MOST_NAMED]), len(names) - _MOST_NAMED
-    return f"{named} and {more:,} more" if more > 0 else named

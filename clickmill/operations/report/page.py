@@ -15,10 +15,10 @@ from clickmill.data.shards.row_sets import RowSet
 from clickmill.metrics.counts import describe_figure, metric_key
 from clickmill.metrics.evidence import FEWEST, Z95, shortage
 from clickmill.modeling.evaluation.differences import describe_interval, in_words
+from clickmill.operations.experiments.origins import Origin, changes, describe_changes
 from clickmill.operations.promotion.other_versions import Model, cached
 from clickmill.operations.registry import lineage, references, runs, series
-from clickmill.operations.registry.chain import Chain
-from clickmill.operations.registry.lineage import Origin, changes, describe_changes
+from clickmill.operations.registry.lineage import Chain
 from clickmill.operations.report import summary
 from clickmill.operations.report.rivals import against_champion, against_regression
 from clickmill.operations.result import highlights, result_of

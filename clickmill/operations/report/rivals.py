@@ -13,7 +13,7 @@ from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.meter import MetricSpec, of_label
 from clickmill.operations.promotion.other_versions import Model, cached, compare_models, rival_of
 from clickmill.operations.registry import versions
-from clickmill.operations.registry.chain import Chain
+from clickmill.operations.registry.lineage import Chain
 from clickmill.operations.run import Outputs, Run
 from clickmill.storage.store import Manifests
 

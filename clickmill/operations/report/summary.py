@@ -11,7 +11,7 @@ from clickmill.core.findings import DataSubject, Finding, brief_decision, verdic
 from clickmill.formats.manifests import ParsedFile
 from clickmill.modeling.evaluation.differences import describe_interval, in_words
 from clickmill.operations.registry import series
-from clickmill.operations.registry.chain import Chain, describe_parent
+from clickmill.operations.registry.lineage import Chain, describe_parent
 from clickmill.operations.report.rivals import Rival
 from clickmill.operations.run import Run
 
