@@ -16,7 +16,7 @@ from .feature_layout import FeatureLayout
 from .id_rules import ID_RULES
 from .kinds.kind import Feature, FeatureKind, ValueForm
 from .names import Names
-from .row_keys import misplaced_key, misspelt_column, shown
+from .row_keys import misplaced_key, misspellings, shown
 from .times import needed_traits, refuse_midnights, stored_format, to_calendar, to_times
 from .values import (
     BadValues,
@@ -144,13 +144,12 @@ class Converter:
 
     def _check_absent(self, given: set[str], unknown: Collection[Any]) -> None:
         """Refuse to do without a required column, or without an optional one that is misspelt."""
-        absent = [name for name in self.columns if name not in given]
         nulls = "with nulls where it has no value."
-        if misspelt := misspelt_column(absent, unknown):
-            key, name = misspelt
-            advice = f"If {shown(key)} is meant as that, rename it. Otherwise add {name}, {nulls}"
-            raise BadInput(f"Column {name} is absent. {advice}")
-        if required := [name for name in absent if name in self.required]:
+        for key, name in misspellings(self.columns, unknown):
+            if name not in given:
+                meant = f"If {shown(key)} is meant as that, rename it"
+                raise BadInput(f"Column {name} is absent. {meant}. Otherwise add {name}, {nulls}")
+        if required := [name for name in self.required if name not in given]:
             raise BadInput(f"Column {required[0]} is absent. Add it, {nulls}")
 
     def _fill(

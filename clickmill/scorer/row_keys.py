@@ -4,9 +4,10 @@ A row may leave out a missing value, and it may carry keys that the model does n
 only where one such key has evidently taken the place of a column.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from functools import lru_cache
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache, reduce
+from operator import or_
 from typing import Any
 
 from .names import Names, fold_name
@@ -22,13 +23,13 @@ def shown(key: object) -> str:
     return repr(str(key)[:_LONGEST_KEY])
 
 
-def misspelt_column(columns: Iterable[str], keys: Collection[Any]) -> tuple[Any, str] | None:
-    """The first of the columns whose name one of the keys misspells, after that key."""
-    for column in columns:
-        for key in keys:
-            if _is_misspelling(str(key)[:_LONGEST_KEY], column):
-                return key, column
-    return None
+def misspellings(columns: Iterable[str], keys: Iterable[Any]) -> Iterator[tuple[Any, str]]:
+    """Each key that misspells the name of one of the columns, with that column."""
+    by_stem = _by_stem((*columns,))
+    for key in keys:
+        letters = _letters(str(key)[:_LONGEST_KEY])
+        near = {column for stem in _stems(letters) for column in by_stem.get(stem, ())}
+        yield from ((key, c) for c in sorted(near) if _is_misspelling(letters, _letters(c)))
 
 
 def misplaced_key(rows: Sequence[Mapping[Any, Any]], wanted: Names) -> tuple[int, Any, str] | None:
@@ -42,40 +43,55 @@ def misplaced_key(rows: Sequence[Mapping[Any, Any]], wanted: Names) -> tuple[int
     for index, row in enumerate(rows):
         shapes[(*row,)].append(index)
     meanings = {key: wanted.meanings(key) for key in set().union(*shapes)}
-    given = {column for columns in meanings.values() for column in columns}
-    rows_without = dict.fromkeys(given, 0)
-    # For each unknown key: its rows, and the columns that all of those lack.
-    rows_with: dict[Any, list[int]] = defaultdict(list)
-    never_with: dict[Any, set[str]] = {}
+    # A set of columns is the bits of a number, which stays small for a wide model.
+    bits = {column: 1 << number for number, column in enumerate(wanted.wanted)}
+    rows_with: Counter[str] = Counter()
+    # For each unknown key: its first row, and the columns that some row with it has.
+    first: dict[Any, int] = {}
+    beside: dict[Any, int] = defaultdict(int)
     for keys, indices in shapes.items():
-        lacked = given.difference(*map(meanings.__getitem__, keys))
-        for column in lacked:
-            rows_without[column] += len(indices)
-        for key in keys:
-            if not meanings[key]:
-                rows_with[key] += indices
-                never_with[key] = never_with.get(key, lacked) & lacked
-    stand_ins = {
-        column: [key for key in rows_with if column in never_with[key]]
-        for column in sorted(given, key=lambda column: (rows_without[column], column))
-    }
-    for column, others in stand_ins.items():
-        if misspelt := misspelt_column([column], others):
-            return rows_with[misspelt[0]][0], *misspelt
-    for column, others in stand_ins.items():
-        replaced = {index for key in others for index in rows_with[key]}
-        if replaced and 2 * len(replaced) >= rows_without[column]:
-            return rows_with[others[0]][0], others[0], column
+        columns = {column for key in keys for column in meanings[key]}
+        rows_with.update(dict.fromkeys(columns, len(indices)))
+        had = sum(map(bits.__getitem__, columns))
+        for key in (key for key in keys if not meanings[key]):
+            first.setdefault(key, indices[0])
+            beside[key] |= had
+    for key, column in misspellings(wanted.wanted, first):
+        if rows_with[column] and not beside[key] & bits[column]:
+            return first[key], key, column
+    # The rows, counted by the columns that some key of theirs is never beside.
+    apart: Counter[int] = Counter()
+    for keys, indices in shapes.items():
+        apart[reduce(or_, (~beside[key] for key in keys if key in first), 0)] += len(indices)
+    for column in sorted(rows_with, key=lambda column: (-rows_with[column], column)):
+        replaced = sum(count for columns, count in apart.items() if columns & bits[column])
+        if replaced and 2 * replaced >= len(rows) - rows_with[column]:
+            key = next(key for key in first if not beside[key] & bits[column])
+            return first[key], key, column
     return None
 
 
-@lru_cache(4096)  # Callers send the same keys in every request.
+@lru_cache(8)
+def _by_stem(columns: tuple[str, ...]) -> dict[str, list[str]]:
+    found = defaultdict(list)
+    for column in columns:
+        for stem in _stems(_letters(column)):
+            found[stem].append(column)
+    return found
+
+
+def _letters(name: str) -> str:
+    return fold_name(name).replace("_", "")[:_LONGEST_KEY]
+
+
+def _stems(name: str) -> set[str]:
+    """The name, and what is left of it without any one letter. A misspelling shares one of them."""
+    # Digits stay, as price_2 is another column than price_1.
+    return {name, *(name[:at] + name[at + 1 :] for at, c in enumerate(name) if not c.isdigit())}
+
+
 def _is_misspelling(key: str, column: str) -> bool:
-    """Whether one letter is lost, added or changed, or two have changed places."""
-    key, column = (fold_name(name).replace("_", "") for name in (key, column))
-    # price_2 is another column than price_1.
-    if [*filter(str.isdigit, key)] != [*filter(str.isdigit, column)]:
-        return False
+    """Of names that share a stem: whether one letter is lost, added or changed, or two swapped."""
     if len(column) < _FEWEST_LETTERS:
         return key == column
     while key and key[0] == column[:1]:

@@ -4,7 +4,7 @@ import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
@@ -28,7 +28,7 @@ from clickmill.data.readers.layout import (
 from clickmill.data.readers.rejects import Reject
 from clickmill.data.readers.text import Fields
 from clickmill.schema.columns import Schema
-from clickmill.scorer.row_keys import misspelt_column, shown
+from clickmill.scorer.row_keys import misspellings, shown
 from clickmill.scorer.spelling import json_number
 from clickmill.scorer.values import NUMBER, BadValues, from_values
 
@@ -36,6 +36,8 @@ _KEY = r'\s*"(?:[^"\\]|\\.)*"\s*:'
 _TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 #: How many lines of a piece its types are guessed from. A wrong guess only costs time.
 _TYPED_LINES = 200
+#: Beyond so many keys that the model does not read, a search for them all would be slow.
+_MOST_OTHER_KEYS = 1000
 #: Gives an object as a tuple of all its keys and values.
 _PAIRS = json.JSONDecoder(object_pairs_hook=tuple, parse_int=bool, parse_float=bool)
 
@@ -88,16 +90,41 @@ def check_spellings(
                 )
 
 
-def unscorable_lines(text: bytes, layout: Layout, is_regular: bool) -> list[Reject]:
+def with_usual_keys(lines: Sequence[bytes], layout: Layout) -> Layout:
+    """Add the keys that a file's first lines show to stand in no column's place, at any depth."""
+    used = {layout.keys[place] for place in layout.places.values()}
+    keys = {*layout.keys, *_all_keys([*_objects(lines[:_TYPED_LINES])])} - used
+    doubtful = {
+        key
+        for key, column in misspellings(sorted(used), keys)
+        if not any(key in row and column in row for row in _objects(lines))
+    }
+    usual = sorted(keys - doubtful)[:_MOST_OTHER_KEYS]
+    return replace(layout, usual_keys=frozenset({*used, *usual}))
+
+
+def _all_keys(value: Any) -> Iterator[str]:
+    left = [value]
+    while left:
+        if type(value := left.pop()) is dict:
+            yield from value
+            left += value.values()
+        elif type(value) is list:
+            left += value
+
+
+def unscorable_lines(text: bytes, layout: Layout, regular: Fields | None) -> list[Reject]:
     """The lines that are empty objects, or that repeat or misspell a column's key.
 
-    ``is_regular`` says that ``split_regular`` took the text, so that no key is repeated.
+    ``regular`` is what ``split_regular`` gave. If it took the text, no key is repeated.
     """
+    if regular and not any(column.null_count for column in regular.table.columns):
+        return []
     used = {layout.keys[place]: name for name, place in layout.places.items()}
     rejects: list[Reject] = []
     # For each other key: its first line, and the columns' keys that are in none of its lines.
     others: dict[str, tuple[int, set[str]]] = {}
-    lines = _unusual_lines(text, layout) if is_regular else enumerate(io.BytesIO(text))
+    lines = _unusual_lines(text, layout) if regular else enumerate(io.BytesIO(text))
     for number, line in lines:
         try:
             pairs = _PAIRS.decode(line.decode())
@@ -111,23 +138,23 @@ def unscorable_lines(text: bytes, layout: Layout, is_regular: bool) -> list[Reje
             counts = Counter(key for key, _ in pairs)
             twice = [name for key, name in used.items() if counts[key] > 1]
             rejects += [Reject(number, name, "its key is there twice") for name in twice]
-        for key in row.keys() - used.keys():
+        for key in row.keys() - layout.usual_keys:
             if key not in others:
                 others[key] = number, {*used}
             others[key][1].difference_update(row)
-    for key, (number, lacked) in others.items():
-        if misspelt := misspelt_column(sorted(lacked), [key]):
+    for key, column in misspellings(used, others):
+        number, lacked = others[key]
+        if column in lacked:
             reason = f"the line lacks its key, and has {shown(key)} in its place"
-            rejects.append(Reject(number, used[misspelt[1]], reason))
+            rejects.append(Reject(number, used[column], reason))
     return rejects
 
 
 def _unusual_lines(text: bytes, layout: Layout) -> Iterable[tuple[int, bytes]]:
-    """The lines with no key, or with one that is new or is close to a column's, by number."""
-    used = [layout.keys[place] for place in layout.places.values()]
-    usual = [key for key in layout.keys if key in used or not misspelt_column(used, [key])]
-    key = '"(?:{})"\\s*:'.format("|".join(re.escape(json.dumps(key)[1:-1]) for key in usual))
-    value = r'"(?:[^"\\]|\\.)*"\s*[,\]}]'
+    """The lines with no key, or with one that is not among the usual ones, by number."""
+    written = {json.dumps(key, ensure_ascii=a) for key in layout.usual_keys for a in (True, False)}
+    known = "|".join(re.escape(key) for key in sorted(written) if key.isprintable())
+    key, value = rf"(?:{known})\s*:", r'"(?:[^"\\]|\\.)*"\s*[,\]}]'
     lines = pc.split_pattern(pa.scalar(text, pa.large_binary()), "\n").values
     is_usual = pc.match_substring_regex(lines, f'^[^"]*{key}(?:[^"]|{key}|{value})*$')
     numbers = np.flatnonzero(~is_usual.to_numpy(zero_copy_only=False))

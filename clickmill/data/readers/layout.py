@@ -42,6 +42,8 @@ class Layout:
     constants: dict[str, str | None] = field(default_factory=dict)
     #: In JSON Lines, the key at each place.
     keys: tuple[str, ...] = ()
+    #: In JSON Lines that are scored, the keys that are known to be no misspelling.
+    usual_keys: frozenset[str] = frozenset()
 
     def has(self, column: str) -> bool:
         return column in self.places or column in self.constants

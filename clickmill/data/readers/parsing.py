@@ -163,7 +163,7 @@ class Parser:
         if not self.training:
             # A caller who is given a wrong score cannot tell. Scoring stops at the first bad row.
             more = (
-                json_lines.unscorable_lines(text, self.layout, regular is not None)
+                json_lines.unscorable_lines(text, self.layout, regular)
                 if self.layout.keys
                 else delimited.empty_values(text, self.layout, fields)
             )

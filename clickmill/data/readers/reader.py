@@ -220,6 +220,7 @@ def _of_text(content: Content, path: str, parser: Parser) -> Log:
             parser = _with_all_columns(parser, flat, [key for key in flat if list in keys[key]])
         layout = json_lines.locate_keys([*keys], config, parser.schema, name)
         json_lines.check_spellings(head, layout, config, parser.schema, name)
+        layout = layout if parser.training else json_lines.with_usual_keys(head, layout)
     else:
         if parser.schema.label == NO_LABEL:
             names, config = guess_names(lines, config, name)
