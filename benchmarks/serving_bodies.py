@@ -21,7 +21,7 @@ import pyarrow.parquet
 from benchmarks.comparison import Figure, report
 from benchmarks.serving import Trained, our_server, train
 from clickmill.serving.bodies import MOST_BYTES, MOST_ROWS
-from clickmill.serving.reading import SMALL_BYTES
+from clickmill.serving.reading import PLAIN_BYTES, SMALL_BYTES
 
 #: A request's route, content type and body.
 Request = tuple[str, str, bytes]
@@ -42,9 +42,9 @@ def main() -> int:
         model = _trained(options.keep or Path(temporary))
         with our_server(model, model.export) as (port, pid):
             server = psutil.Process(pid)
-            for process in (server, *server.children()):
-                # Above what it has at rest: Arrow alone reserves a gigabyte that it does not use.
-                process.rlimit(resource.RLIMIT_AS, (process.memory_info().vms + _CAP,) * 2)
+            for process in (server, *server.children(recursive=True)):
+                # As ulimit -d does. A cap on addresses would count the gigabytes of torch's code.
+                process.rlimit(resource.RLIMIT_DATA, (_CAP, _CAP))
             ordinary = [_measure(server, port, *case) for case in _ordinary()]
             costly = [_measure(server, port, *case) for case in _costly()]
     statuses, megabytes, seconds = zip(*ordinary, *costly, strict=True)
@@ -158,6 +158,7 @@ def _ordinary() -> Iterator[tuple[str, Request]]:
 
 
 def _costly() -> Iterator[tuple[str, Request]]:
+    """Bodies that may be refused, and must stay within the same memory and time."""
     yield from _costly_parquet()
     head = f"{','.join(_ROW)}\n"
     yield "CSV: 8M lines", _csv("price\n" + "1\n" * 8_000_000)
@@ -165,7 +166,8 @@ def _costly() -> Iterator[tuple[str, Request]]:
     yield "CSV: 16M cells in a line", _csv(head + "," * 16_000_000)
     yield "CSV: 2M columns", _csv(",".join(map(str, range(2_000_000))))
     yield "CSV: 5M cells", _csv(",".join(map(str, range(500))) + f"\n{'ab,' * 499}a" * MOST_ROWS)
-    lines = (f'2.5,u1,i1,"{[*range(n, n + 190)]}",1896000000\n' for n in range(10**5, 110_000))
+    ids = np.random.default_rng(0).integers(10**5, 10**6, (MOST_ROWS, 190)).tolist()
+    lines = (f'2.5,u1,i1,"{each}",1896000000\n' for each in ids)
     yield "CSV: 1.9M items in printed lists", _csv(head + "".join(lines))
     yield "JSON: 5M empty rows", _json(b'{"instances":[', b"{},", b"{}]}")
     yield "JSON: 8M numbers", _json(b'{"instances":[', b"1,", b"1]}")
@@ -176,14 +178,23 @@ def _costly() -> Iterator[tuple[str, Request]]:
     yield "JSON: 1M keys", _rank([_ROW | dict.fromkeys(map(str, range(10**6)), 1)])
     yield "JSON: an unknown key in each row", _rank([{f"k{n}": 1} for n in range(9999)] + [_ROW])
     yield "JSON: a list of 8M items", _rank([_ROW | {"history": [1] * 8_000_000}])
-    texts = [f"i{n}" for n in range(10**5, 10**5 + 150)]
-    yield "JSON: 1.5M texts in lists", _rank([_ROW | {"history": texts}] * MOST_ROWS)
+    texts = ([f"{n:06x}" for n in range(at, at + 150)] for at in range(0, 150 * MOST_ROWS, 150))
+    yield "JSON: 1.5M distinct texts in lists", _rank([_ROW | {"history": each} for each in texts])
+    yield from _costly_plain()
     for size in (SMALL_BYTES - 200, 60_000, 1_000_000):
         rows = 1 if size < SMALL_BYTES else 15_000_000 // size
         for name, column, value in _slow_values(size):
             # Values that differ, because each distinct one is converted once.
             candidates = [_ROW | {column: f"{value[:-1]}{n}{value[-1]}"} for n in range(rows)]
             yield f"{name}, {rows} of {size:,} bytes", _rank(candidates)
+
+
+def _costly_plain() -> Iterator[tuple[str, Request]]:
+    """The longest bodies that a worker reads itself."""
+    items: list[Any] = [f"{n}.e999" for n in range(1, PLAIN_BYTES // 13)]
+    yield "Plain JSON: exponents", _rank([_ROW | {"history": items}])
+    items = [dict.fromkeys(map(str, range(PLAIN_BYTES // 20)), 1), *[None] * (PLAIN_BYTES // 11)]
+    yield "Plain JSON: an object among nulls", _rank([_ROW | {"history": items}])
 
 
 def _slow_values(size: int) -> Iterator[tuple[str, str, str]]:

@@ -30,10 +30,10 @@ from clickmill.serving import bodies, following, openapi
 from clickmill.serving.bodies import MOST_BYTES, Parse, TooLarge
 from clickmill.serving.following import Follower
 from clickmill.serving.monitor import Monitor
-from clickmill.serving.reading import Reader
+from clickmill.serving.reading import Reader, Size, size_of
 
-#: A worker refuses a request if this many have arrived whole and are not answered yet, or if it
-#: queued for longer than this. One costly body alone does not take so long.
+#: A worker refuses a request if this many of its size have arrived whole and are not answered yet,
+#: or if it queued for longer than this. One costly body alone does not take so long.
 MOST_WAITING, MOST_WAIT_SECONDS = 64, 2.0
 BODY_SECONDS = 10
 #: How gzip and zstd begin.
@@ -65,8 +65,8 @@ class _Worker:
     def __init__(self, follower: Follower, token: str | None) -> None:
         self._follower, self._token, self._monitor = follower, token, Monitor()
         # Scoring runs off the event loop, which stays free to refuse requests and to answer probes.
-        self._scoring = ThreadPoolExecutor(1, "scoring")
-        self._in_flight = 0
+        self._scoring = {size: ThreadPoolExecutor(1, "scoring") for size in Size}
+        self._in_flight = dict.fromkeys(Size, 0)
 
     @asynccontextmanager
     async def following(self, app: Starlette) -> AsyncIterator[None]:
@@ -144,22 +144,24 @@ class _Worker:
 
     async def _in_turn(self, parse: Parse, content: bytes, shape: _Shape) -> Response:
         """Queue a request whose body has arrived. One that stalls holds no place."""
-        if self._in_flight >= MOST_WAITING:
+        if self._in_flight[size := size_of(parse, content)] >= MOST_WAITING:
             raise _overloaded()
-        self._in_flight += 1
+        self._in_flight[size] += 1
         try:
-            loop, work = asyncio.get_running_loop(), (parse, content, shape, time.monotonic())
-            return await loop.run_in_executor(self._scoring, self._score, *work)
+            loop, work = asyncio.get_running_loop(), (size, parse, content, shape, time.monotonic())
+            return await loop.run_in_executor(self._scoring[size], self._score, *work)
         finally:
-            self._in_flight -= 1
+            self._in_flight[size] -= 1
 
-    def _score(self, parse: Parse, content: bytes, shape: _Shape, queued: float) -> Response:
+    def _score(
+        self, size: Size, parse: Parse, content: bytes, shape: _Shape, queued: float
+    ) -> Response:
         # Loading a large model holds the GIL, and that wait is no overload.
         if time.monotonic() - max(queued, self._follower.idle_since) > MOST_WAIT_SECONDS:
             raise _overloaded()
         if content.startswith(_COMPRESSED_STARTS):
             raise _compressed()
-        served, read = self._follower.served, partial(self._reader.read, parse, content)
+        served, read = self._follower.served, partial(self._reader.read, size, parse, content)
         try:
             rows = read(served.scorer)
         except BadInput as error:

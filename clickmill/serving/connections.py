@@ -21,6 +21,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 
 from clickmill.serving.asgi import BODY_SECONDS
+from clickmill.serving.reading import MEDIUM_BYTES
 
 #: The time for a request's head to arrive, and for a client to read an answer.
 HEAD_SECONDS = ANSWER_SECONDS = 10
@@ -29,6 +30,8 @@ IDLE_SECONDS = 620
 #: For each worker: the bytes of all unanswered requests and unread answers, and its connections.
 MOST_HELD_BYTES, MOST_CONNECTIONS = 2**27, 4096
 MOST_HEAD_BYTES, MOST_HEADERS, MOST_PIPELINED = 2**16, 200, 32
+#: Requests of up to ``MEDIUM_BYTES`` get so much more, so that large ones cannot shut them out.
+_SPARE_BYTES = 2**24
 #: The time for a refused client to stop sending.
 _LINGER_SECONDS = 2
 _LONG_HEAD = f"A request's head may have {MOST_HEADERS} headers and {MOST_HEAD_BYTES:,} bytes."
@@ -90,6 +93,8 @@ class OpenConnections:
             if not (stalled := [each for each in self.members if each.held and each.awaits_client]):
                 return
             worst = max(stalled, key=lambda each: each.held * (now - each.since))
+            if worst.held <= MEDIUM_BYTES and self.held <= MOST_HELD_BYTES + _SPARE_BYTES:
+                return
             worst.refuse(503, "Too many bytes are arriving. Try again, or start more workers.")
 
 

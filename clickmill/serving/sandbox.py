@@ -2,8 +2,8 @@
 
 A few bytes of Parquet can unpack to any size, whatever its metadata says, and some text takes
 minutes to normalise. Neither can be told in advance, and only a process can be stopped halfway. A
-helper imports the libraries once and forks the process that takes the calls, so that a new one
-costs milliseconds. Both end when their sockets close.
+helper imports the libraries once and forks the processes that take the calls, so that a new one
+costs milliseconds. All end when their sockets close.
 """
 
 import gc
@@ -16,10 +16,12 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from importlib import import_module
+from queue import LifoQueue
 from typing import Any, BinaryIO, TypeVar, cast
 
 import psutil
@@ -34,10 +36,13 @@ MOST_MEMORY, MOST_SECONDS = 240 * 10**6, 1.25
 _WATCH_MILLISECONDS, _MOST_ADDRESSES = 2, 3 * MOST_MEMORY
 #: A call that has hung is ended after so many seconds on the clock.
 _HUNG_SECONDS = 20
+#: A call whose process dies sooner than this, and not by the caller's hand, is tried once more.
+_RETRY_SECONDS = 0.25
 #: A process that keeps so much after a call is replaced, so that the next has the whole limit.
 _MOST_KEPT = MOST_MEMORY // 4
 #: Arrow's own allocator reserves a gigabyte of addresses, in which the limit would not be felt.
 _ENVIRONMENT = {"ARROW_DEFAULT_MEMORY_POOL": "system", "OPENBLAS_NUM_THREADS": "1"}
+_DEATHS = (EOFError, ConnectionError, pickle.UnpicklingError, psutil.NoSuchProcess)
 
 
 class OverLimit(Exception):
@@ -45,45 +50,51 @@ class OverLimit(Exception):
 
 
 class Sandbox:
-    """Runs the functions of one module, one call at a time. Any thread may call it."""
+    """Runs the functions of one module, one call at a time in each process. It is thread-safe."""
 
-    def __init__(self, module: str) -> None:
-        self._module, self._lock = module, threading.Lock()
+    def __init__(self, module: str, processes: int = 1) -> None:
+        self._module, self._processes, self._forking = module, processes, threading.Lock()
         self._start_helper()
-        self._runner = _Runner(self._control)
+        # The process that was used last has the warmest caches.
+        self._idle: LifoQueue[_Runner] = LifoQueue()
+        for _ in range(processes):
+            self._idle.put(_Runner(self._control))
 
     def call(self, function: Callable[..., T], *arguments: Any) -> T:
         """The function's result or its ``ValueError``. Raises ``OverLimit`` if it is stopped."""
-        with self._lock:
-            try:
-                _write(self._runner.link, (function, arguments))
-            except ConnectionError:  # It was killed before it had the call.
-                self._replace_runner()
-                _write(self._runner.link, (function, arguments))
-            try:
-                result, error = self._runner.outcome()
-            except (EOFError, ConnectionError, pickle.UnpicklingError, psutil.NoSuchProcess):
-                self._replace_runner()
-                raise OverLimit from None
-            if self._runner.is_bloated():
-                self._replace_runner()
+        runner = self._idle.get()
+        try:
+            for _ in range(2):
+                started = time.monotonic()
+                outcome = runner.outcome(function, arguments)
+                is_over = runner.peak > MOST_MEMORY or time.monotonic() - started > _RETRY_SECONDS
+                if not outcome or runner.is_bloated():
+                    runner = self._replacement(runner)
+                if outcome or is_over:
+                    break
+        finally:
+            self._idle.put(runner)
+        result, error = outcome or (None, OverLimit())
         if error:
             raise error
-        return result
+        return cast(T, result)
 
     def close(self) -> None:
-        with self._lock:
-            self._runner.end()
-            self._end_helper()
+        """End the processes, once the calls under way have returned."""
+        runners = [self._idle.get() for _ in range(self._processes)]
+        for runner in runners:
+            runner.end()
+        self._end_helper()
 
-    def _replace_runner(self) -> None:
-        self._runner.end()
-        try:
-            self._runner = _Runner(self._control)
-        except (EOFError, ConnectionError):  # The helper was killed.
-            self._end_helper()
-            self._start_helper()
-            self._runner = _Runner(self._control)
+    def _replacement(self, runner: "_Runner") -> "_Runner":
+        runner.end()
+        with self._forking:
+            try:
+                return _Runner(self._control)
+            except _DEATHS:  # The helper was killed.
+                self._end_helper()
+                self._start_helper()
+                return _Runner(self._control)
 
     def _start_helper(self) -> None:
         self._control, theirs = socket.socketpair()
@@ -103,7 +114,7 @@ class Sandbox:
 
 
 class _Runner:
-    """The caller's side of the process that takes the calls. Making one has the helper fork it."""
+    """The caller's side of a process that takes calls. Making one has the helper fork it."""
 
     def __init__(self, control: socket.socket) -> None:
         ours, theirs = socket.socketpair()
@@ -114,21 +125,27 @@ class _Runner:
             self._answered.register(ours, select.POLLIN)
         self._process = psutil.Process(pickle.load(self.link))
         self._at_start = self._process.memory_info().rss
-        #: The most growth that was seen since the memory that it keeps was last looked at.
-        self._peak = 0
+        #: The most growth that was seen during the latest call.
+        self.peak = 0
 
-    def outcome(self) -> Any:
-        """Wait for the end of a call. The process is killed if it takes too much memory."""
-        while not self._answered.poll(_WATCH_MILLISECONDS):
-            self._peak = max(self._peak, self._growth())
-            if self._peak > MOST_MEMORY:
-                self._process.kill()
-        return pickle.load(self.link)
+    def outcome(self, *call: Any) -> tuple[Any, Exception | None] | None:
+        """A call's result and error, or None if the process ends. Too much memory ends it."""
+        self.peak = 0
+        if self.link.closed:  # Its replacement could not be started.
+            return None
+        try:
+            _write(self.link, call)
+            while not self._answered.poll(_WATCH_MILLISECONDS):
+                self.peak = max(self.peak, self._growth())
+                if self.peak > MOST_MEMORY:
+                    self._process.kill()
+            return pickle.load(self.link)
+        except _DEATHS:
+            return None
 
     def is_bloated(self) -> bool:
-        peak, self._peak = self._peak, 0
         with suppress(psutil.NoSuchProcess):
-            return peak > _MOST_KEPT and self._growth() > _MOST_KEPT
+            return self.peak > _MOST_KEPT and self._growth() > _MOST_KEPT
         return True
 
     def _growth(self) -> int:

@@ -74,6 +74,8 @@ def serve(
     workdir: Workdir = None,
 ) -> None:
     """Score over HTTP. With models:/NAME@ALIAS, follow the alias without a restart."""
+    # Arrow's own allocator reserves a gigabyte, which ulimit counts. Arrow reads this on import.
+    os.environ.setdefault("ARROW_DEFAULT_MEMORY_POOL", "system")
     from clickmill_cli import servers
 
     with session(workdir, as_json=False) as terminal:

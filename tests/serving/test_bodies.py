@@ -3,13 +3,9 @@
 import csv
 import io
 import json
-import os
-import signal
-from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing
+from unittest.mock import Mock
 
 import numpy as np
-import psutil
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
@@ -17,11 +13,11 @@ import pytest
 import clickmill
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
+from clickmill.scorer import row_keys
 from clickmill.serving import bodies
 from clickmill.serving.predict import predict_files
-from clickmill.serving.reading import SMALL_BYTES
-from clickmill.serving.sandbox import MOST_MEMORY, OverLimit, Sandbox
-from tests.commands import User, eventually
+from clickmill.serving.reading import Size, size_of
+from tests.commands import User
 from tests.pipeline import run_stages
 from tests.serving.test_serve import serving
 
@@ -94,7 +90,7 @@ def gigabytes():
 )
 def test_a_wrong_row_is_refused_with_its_place(post, model, rows, words, before):
     rows, words = [*[ROW] * before, *rows, ROW], f"Row {before + 1} {words}"
-    assert (len(json.dumps(rows)) > SMALL_BYTES) == (before > 1)
+    assert (size_of(bodies.rank_body, json.dumps(rows).encode()) is Size.SMALL) == (before == 1)
     for route, key in (("/rank", "candidates"), ("/invocations", "dataframe_records")):
         status, message = post(json.dumps({key: rows}), route=route)
         assert (status, words in message) == (400, True), message
@@ -109,6 +105,7 @@ def test_a_wrong_row_is_refused_with_its_place(post, model, rows, words, before)
         [ROW, ROW | {"note": 1, "prcie": 2}],
         [ROW | {"trace": 1}, without("price", trace=2)],
         [ROW | {"users": 1}, without("user", users=2), ROW],
+        [{name: value, "title": "a"} for name, value in ROW.items()],
         [ROW, *[without("item")] * 3, without("item", note=1)],
         [without("coupon", trace=1, coupon2=1, coupon_name="a")],
         [ROW, without("price", Price=None), dict.fromkeys(ROW)],
@@ -213,6 +210,31 @@ def test_a_costly_body_is_refused_and_the_next_is_scored(post, model, name):
     assert post(json.dumps({"instances": rows})) == (200, expected)
 
 
+@pytest.mark.parametrize(
+    ("value", "rows", "size"),
+    [
+        ("a" * 200, 127, Size.SMALL),
+        ("a" * 250, 127, Size.MEDIUM),
+        ("a" * 60, 200, Size.MEDIUM),
+        ("a" * 20_000, 1, Size.MEDIUM),
+        ('a"' * 5000, 1, Size.MEDIUM),
+        ("\ufdfa" * 50, 100, Size.MEDIUM),
+        ("a" * 200, 5000, Size.LARGE),
+    ],
+    ids=lambda value: str(value)[:11],
+)
+def test_a_worker_itself_reads_only_what_cannot_be_costly(value, rows, size):
+    assert size_of(bodies.mlflow_body, with_item(value, rows).encode()) is size
+
+
+def test_a_key_is_compared_only_with_the_columns_that_are_near_it(monkeypatch):
+    compare = Mock(wraps=row_keys._is_misspelling)
+    monkeypatch.setattr(row_keys, "_is_misspelling", compare)
+    columns, keys = ([f"{name}_{n}" for n in range(1000)] for name in ("price", "other"))
+    assert [*row_keys.misspellings(columns, [*keys, "Prcie 7"])] == [("Prcie 7", "price_7")]
+    assert compare.call_count == 1
+
+
 def test_the_most_rows_with_long_lists_get_the_scores_of_single_rows(post, model):
     random = np.random.default_rng(0)
     rows = [ROW | {"history": random.integers(9, size=n % 200).tolist()} for n in range(5000)]
@@ -221,33 +243,6 @@ def test_the_most_rows_with_long_lists_get_the_scores_of_single_rows(post, model
     expected = [model.predict([row])[0] for row in rows[::37]]
     assert np.std(expected) > 0
     assert scores[::37] == pytest.approx(expected, abs=1e-5)
-
-
-def test_the_sandbox_outlasts_its_limits_and_the_death_of_its_processes():
-    with closing(Sandbox(bodies.__name__)) as sandbox:
-        with pytest.raises(OverLimit):
-            sandbox.call(os.urandom, 2 * MOST_MEMORY)
-        with pytest.raises(ValueError, match="invalid literal"):
-            sandbox.call(int, "a")
-        with pytest.raises(RuntimeError, match="ZeroDivisionError"):
-            sandbox.call(divmod, 1, 0)
-        for victims in ([os.getpid], [os.getppid, os.getpid]):
-            processes = [psutil.Process(sandbox.call(each)) for each in victims]
-            for process in processes:
-                process.send_signal(signal.SIGKILL)
-            eventually(lambda runner=processes[-1]: has_ended(runner), 30, 0.01)
-            assert sandbox.call(abs, -2) == 2
-        with ThreadPoolExecutor(4) as pool:
-            assert [*pool.map(lambda n: sandbox.call(abs, -n), range(50))] == [*range(50)]
-        family = [psutil.Process(sandbox.call(each)) for each in (os.getppid, os.getpid)]
-    eventually(lambda: all(map(has_ended, family)), 30, 0.01)
-
-
-def has_ended(process):
-    try:
-        return process.status() == psutil.STATUS_ZOMBIE
-    except psutil.NoSuchProcess:
-        return True
 
 
 @pytest.mark.parametrize("slow", ["", "\n"], ids=["regular", "with a blank line"])
@@ -270,6 +265,17 @@ def test_predict_holds_json_lines_to_the_same_rules(export, tmp_path, line, word
         return
     with pytest.raises(UserError, match=words):
         predict_files(*arguments)
+
+
+@pytest.mark.parametrize("slow", ["", "\n"], ids=["regular", "with a blank line"])
+def test_predict_takes_a_key_for_no_misspelling_once_it_was_beside_the_column(
+    export, tmp_path, monkeypatch, slow
+):
+    monkeypatch.setattr("clickmill.data.readers.text.PIECE_BYTES", 2**12)
+    row = {"price": 1, "users": 3, "größe": {"a": [{"b": "c"}]}}
+    lines = (json.dumps(each, ensure_ascii=False) for each in [row | {"user": 1}, *[row] * 500])
+    (path := tmp_path / "day.jsonl").write_text("\n".join([*lines, slow]))
+    assert predict_files(export, [str(path)], str(tmp_path / "out.csv"), Events())["rows"] == 501
 
 
 def test_predict_refuses_an_empty_line_in_a_file_of_one_column(export, tmp_path):

@@ -2,6 +2,7 @@
 
 import json
 import resource
+import select
 import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -122,6 +123,20 @@ def test_stalled_bodies_hold_bounded_memory_and_give_way_to_a_good_one(server):
         head, _, body = everything(links[0]).partition(b"\r\n\r\n")
         assert b"retry-after: 1" in head
         assert json.loads(body)["error_code"] == "SERVICE_UNAVAILABLE"
+
+
+def test_large_requests_that_fill_the_worker_do_not_hold_up_smaller_ones(server):
+    _, client = server
+    # This key takes the sandbox's whole time to normalise.
+    slow = '{"candidates": [{"a%s": 1}]}' % ("\u0301" * 10**6 + "\u0316" * 10**6)
+    request = announcing(MOST_BYTES) + slow.encode().ljust(MOST_BYTES)
+    with ExitStack() as stack:
+        count = connections.MOST_HELD_BYTES // MOST_BYTES
+        links = [connect(stack, client, request) for _ in range(count)]
+        for rows in (1, 1000):
+            assert len(rank(client, [ROW] * rows)["probabilities"]) == rows
+        assert len(select.select(links, [], [], 0)[0]) < count
+        assert {link.recv(12)[-3:] for link in links} == {b"413", b"503"}
 
 
 @pytest.mark.parametrize(

@@ -7,7 +7,7 @@ import shutil
 import socket
 import subprocess
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
@@ -181,12 +181,14 @@ def half_sent(client, body):
         yield lambda: link.sendall(body[-1:]) or int(link.recv(4096).split()[1])
 
 
-def test_overload_is_refused_and_probes_are_still_answered(server):
+def test_overload_is_refused_and_probes_and_small_requests_are_still_answered(server):
     # Each of these keys takes the sandbox's whole time to normalise.
     slow = {"candidates": [{"a" + "\u0301" * 50_000 + "\u0316" * 50_000: 1}]}
     with ThreadPoolExecutor(count := MOST_WAITING + 6) as pool:
         calls = [pool.submit(server.post, "/rank", json=slow) for _ in range(count)]
         assert server.get("/health").json()["status"] == "ok"
+        next(as_completed(calls))
+        assert server.post("/rank", json={"candidates": []}).is_success
     statuses = [call.result().status_code for call in calls]
     assert {*statuses} == {413, 503}
     assert statuses.count(503) >= MOST_WAITING

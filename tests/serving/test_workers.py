@@ -1,17 +1,20 @@
 """Workers that are killed, stopped or hung, in a real server on loopback."""
 
+import os
 import shutil
 import signal
 import subprocess
 import sys
+from contextlib import ExitStack
 
+import httpx
 import psutil
 import pytest
 
 from clickmill.serving.supervisor import GRACE_SECONDS
-from tests.commands import User, eventually
+from tests.commands import PROGRAMS, User, eventually
 from tests.servers import alive, descendants, stopped_after
-from tests.serving.test_connections import model  # noqa: F401
+from tests.serving.test_connections import HEAD, announcing, connect, model  # noqa: F401
 from tests.serving.test_serve import ROW, rank, samples, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*")
@@ -45,22 +48,31 @@ def supervised(statement, silent_seconds=120):
 
 @pytest.mark.parametrize("count", [pytest.param(1, marks=pytest.mark.long), 2])
 def test_through_twenty_killed_workers_good_requests_are_answered(model, tmp_path, count):  # noqa: F811
-    with serving(User(tmp_path), model, "--workers", count) as (process, client):
+    with (
+        serving(User(tmp_path), model, "--workers", count) as (process, client),
+        ExitStack() as stalled,
+    ):
         client.headers["connection"] = "close"
-        expected, known = rank(client, [ROW]), set()
+        expected, known, family = rank(client, [ROW]), set(), []
         for number in range(20):
             # Every other one is killed while it starts.
             worker = new_worker(process, known)
             if number % 2:
+                for start in (HEAD, announcing(100)) * 100:
+                    connect(stalled, client, start)
                 assert rank(client, [ROW]) == expected
+            family += descendants(process)
+            if number == 7:  # SIGTERM would wait for the stalled bodies.
+                stalled.close()
             worker.send_signal({5: signal.SIGSTOP, 7: signal.SIGTERM}.get(number, signal.SIGKILL))
             eventually(lambda worker=worker: not alive([worker]), 30, 0.005)
+            stalled.close()
         assert rank(client, [ROW]) == expected
         eventually(lambda: len(workers(process)) == count, 30)
         versions = lambda: [key for key in samples(client) if key[0] == "clickmill_model_version"]  # noqa: E731
         eventually(lambda: len(versions()) == count, 30)
 
-        family = descendants(process)
+        family += descendants(process)
         workers(process)[0].suspend()
         process.terminate()
         log = process.communicate(timeout=GRACE_SECONDS)[1]
@@ -83,6 +95,18 @@ def test_a_worker_that_cannot_start_is_tried_again_and_dies_with_the_server(mode
         family = descendants(process)
         process.kill()
         eventually(lambda: not alive(family), 30)
+
+
+def test_it_serves_under_ulimit_d_of_one_and_a_half_gigabytes(model, tmp_path):  # noqa: F811
+    command = ["prlimit", "--data=1500000000", PROGRAMS / "clickmill", "serve", model, "--port=0"]
+    # Each thread's stack counts too, and libraries start one for each core.
+    threads = os.environ | {"OMP_NUM_THREADS": "2"}
+    started = subprocess.Popen(
+        command, stdout=subprocess.PIPE, text=True, cwd=tmp_path, env=threads
+    )
+    with stopped_after(started) as process, httpx.Client(timeout=120) as client:
+        client.base_url = process.stdout.readline().split()[-1]
+        assert len(rank(client, [ROW] * 10_000)["probabilities"]) == 10_000
 
 
 def test_a_wrong_model_is_one_error(tmp_path):
