@@ -21,15 +21,17 @@ from prefect.states import Crashed, Failed, State
 
 from clickmill import storage
 from clickmill.config.launch import LaunchConfig
-from clickmill.config.recipe import Recipe, is_uri
+from clickmill.config.recipe import Recipe, is_uri, parse_recipe
 from clickmill.config.row_choice import PATH_KEYS
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.findings import findings_of
+from clickmill.core.urls import without_secrets
 from clickmill.operations import environment
 from clickmill.operations.promotion.status import DEPLOYMENT
 from clickmill.operations.run import Trigger, close_abandoned
 from clickmill.storage.workspace import Journal, Workspace
-from flows.form import is_whole, merged
+from flows.edits import is_as_deployed
+from flows.form import merged
 from flows.logs import filter_logs
 from tasks.base import notify
 from tasks.recording import early_failure_recorded, failure_announced
@@ -98,8 +100,9 @@ def reading_form(given: Any, settings: Any) -> Iterator[Recipe]:
             recipe = merged(deployed, values, settings, flow_run.auto_scheduled)
             if flow_run.deployment_id:
                 # A scheduled run may hold the recipe from before the last `deploy`.
-                base = values if flow_run.auto_scheduled and is_whole(values) else {}
-                _check_changes(recipe, merged(deployed, base, None, scheduled=False))
+                version = flow_run.deployment_version
+                own = flow_run.auto_scheduled and is_as_deployed(values, version)
+                _check_changes(recipe, parse_recipe(values if own else deployed, "the deployment"))
     with failure_announced(recipe.name), _reworded():
         yield recipe
 
@@ -145,6 +148,7 @@ def _refusal_announced(flow_run: FlowRun, deployed: dict[str, Any]) -> Iterator[
     try:
         yield
     except UserError as error:
+        error.args = (without_secrets(str(error)),)  # It may quote what was typed.
         name, run_id = deployed.get("name") or Recipe().name, str(flow_run.id)
         findings = [each.to_json() for each in findings_of(error)]
         notify("run.failed", name, str(error), flow_run_id=run_id, findings=findings)

@@ -13,6 +13,7 @@ from clickmill.config import dotted_keys
 from clickmill.config.recipe import Recipe, parse_recipe
 from clickmill.core.errors import UserError
 from clickmill.core.hashing import fingerprint
+from clickmill.core.urls import without_secrets
 from flows.form import without_blanks
 
 _DETAILS = ("description", "tags", "paused", "global_concurrency_limit")
@@ -23,14 +24,22 @@ def version_of(recipe: Recipe) -> str:
     return f"{__version__}+{_hash(recipe)}"
 
 
+def is_as_deployed(values: Any, version: str | None) -> bool:
+    """Whether these are the values of the recipe that was deployed as this version."""
+    with suppress(UserError):
+        return (version or "").endswith(f"+{_hash(parse_recipe(values))}")
+    return False
+
+
 def undone_edits(
     before: DeploymentResponse, after: DeploymentResponse, has_schedule: bool
 ) -> list[str]:
     """The edits that a deployment had before it was registered again, and has lost, in words."""
     then, now = without_blanks(before.parameters), without_blanks(after.parameters)
     stored, recipe = then.pop("recipe", {}), now.pop("recipe")
-    edits = [f"{key} was {value}" for key, value in then.items() if value != now.get(key)]
-    if not _is_as_deployed(before):
+    lost = (f"{key} was {value}" for key, value in then.items() if value != now.get(key))
+    edits = [*map(without_secrets, lost)]
+    if not is_as_deployed(before.parameters.get("recipe"), before.version):
         wanted = dict(dotted_keys(recipe))
         # Values may be long, or hold the password of an address.
         if keys := [key for key, value in dotted_keys(stored) if value != wanted.get(key)]:
@@ -43,13 +52,6 @@ def undone_edits(
 
 def _hash(recipe: Recipe) -> str:
     return fingerprint(recipe.model_dump(mode="json", exclude_defaults=True))[:8]
-
-
-def _is_as_deployed(deployment: DeploymentResponse) -> bool:
-    with suppress(UserError):
-        recipe = parse_recipe(deployment.parameters.get("recipe", {}))
-        return (deployment.version or "").endswith(f"+{_hash(recipe)}")
-    return False
 
 
 def _schedule_edits(

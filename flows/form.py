@@ -10,6 +10,7 @@ from prefect import Flow
 from prefect.utilities.callables import ParameterSchema
 
 from clickmill.config.recipe import Recipe, apply_setting, parse_recipe
+from clickmill.config.row_choice import PATH_KEYS
 from clickmill.core.errors import UserError
 
 #: The key in the parameter ``settings`` that holds lines of ``KEY=VALUE``.
@@ -58,11 +59,6 @@ def form_schema(flow: Flow, recipe: Recipe, fields: Sequence[str]) -> ParameterS
     return ParameterSchema(properties=properties, required=required)
 
 
-def is_whole(given: Any) -> bool:
-    """Whether the parameter ``recipe`` began as a copy of a deployment's, which has a version."""
-    return isinstance(given, dict) and given.get("version") is not None
-
-
 def without_blanks(values: Mapping[str, Any]) -> dict[str, Any]:
     """Nested values without their nulls, and without empty tables."""
     pruned = {k: without_blanks(v) if isinstance(v, dict) else v for k, v in values.items()}
@@ -76,8 +72,8 @@ def merged(deployed: Mapping[str, Any], given: Any, settings: Any, scheduled: bo
     """
     given, settings = _table("recipe", given), _table("settings", settings)
     # A schedule's dialog that shows the recipe saves null for every field that was left empty, also
-    # in [schedule]. "Copy to new run" passes those nulls on.
-    if not is_whole(given) and (scheduled or "schedule" in given):
+    # in [schedule]. "Copy to new run" passes those nulls on. A whole recipe has a version.
+    if given.get("version") is None and (scheduled or "schedule" in given):
         given = without_blanks(given)
     values = deepcopy(dict(deployed))
     _lay_over(values, given)
@@ -87,6 +83,8 @@ def merged(deployed: Mapping[str, Any], given: Any, settings: Any, scheduled: bo
             _lay_over(values, {section: {name: value}} if dot else {key: value})
     for line in _lines(settings.get(OTHER) or ""):
         _apply(values, line)
+    if isinstance(data := values.get("data"), dict):  # As in a file, one path needs no brackets.
+        data |= {key: [data[key]] for key in PATH_KEYS if isinstance(data.get(key), str)}
     return parse_recipe(values, "the form")
 
 

@@ -16,7 +16,7 @@ from flows import Redo, Until, admission, check_choices
 from tasks import recording, stages
 from tasks.base import collected, events_for
 from tasks.inputs import check_data, find_checkpoints, find_data, watch_champion, why_nothing_new
-from tasks.retention import apply_retention, tidy_history
+from tasks.retention import apply_retention, tidy_after_failure, tidy_history
 from tasks.wording import as_shown
 
 
@@ -71,7 +71,11 @@ def pipeline(
 def make_model(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:
     """Run the stages, repairing any damage. Returns whether no promotion is left to decide."""
     work = partial(_run_stages, run, may_promote, redo, until)
-    return with_repair(run, work, events_for("store"))
+    try:
+        return with_repair(run, work, events_for("store"))
+    except Exception:
+        tidy_after_failure(run)
+        raise
 
 
 def _run_stages(run: Run, may_promote: bool, redo: Redo, until: Until) -> bool:

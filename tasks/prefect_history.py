@@ -20,7 +20,7 @@ from prefect.client.schemas.sorting import ArtifactSort, FlowRunSort, TaskRunSor
 from prefect.exceptions import ObjectNotFound
 
 from clickmill.operations.environment import prefect_database
-from clickmill.operations.history import Expiry
+from clickmill.operations.history import Expiry, drop_links
 from clickmill.operations.registry.gc import Freed
 from clickmill.storage.databases import compact, open_database
 from clickmill.storage.workspace import Journal, Workspace, journals
@@ -44,6 +44,7 @@ def free_flow_runs(expiry: Expiry, spent: Sequence[Journal]) -> tuple[list[Freed
         ended = [run for id, run in sorted(found.items()) if id not in live]
         old = [run for run in ended if str(run.id) not in staying]
         for run in old if not expiry.dry_run else []:
+            drop_links([journal for journal in known if journal.flow_run_id == str(run.id)])
             _delete(client.delete_artifact, _artifacts(client, flow_run_id={"any_": [run.id]}))
             _delete(client.delete_flow_run, [run.id])
     if not expiry.dry_run:

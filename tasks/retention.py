@@ -2,7 +2,7 @@
 
 import sqlite3
 from collections.abc import Callable, Container, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from datetime import date
 
@@ -14,6 +14,7 @@ from clickmill.core.resources import describe_bytes
 from clickmill.operations.history import Expiry, free_files, spent_journals
 from clickmill.operations.registry.client import Denied
 from clickmill.operations.registry.gc import SHARED_STORE, Freed, collect, collect_nights
+from clickmill.operations.registry.references import alias_of
 from clickmill.operations.run import Run
 from clickmill.storage.workspace import Journal, Workspace, journals
 from tasks.base import events_for, retrying_task
@@ -50,6 +51,19 @@ def tidy_history(workspace: Workspace, recipe: Recipe) -> None:
     """Free only old history, if retention is set. It is for a run that has nothing else to do."""
     if recipe.retention.days is not None:
         _log(free_history(_expiry(workspace, recipe), _note, ()))
+
+
+def tidy_after_failure(run: Run) -> None:
+    """Apply retention, if it is set, so that nights that keep failing do not fill the disk.
+
+    The run may have failed before it claimed what it needs. So the last day's work stays, and
+    nothing goes if it starts from a checkpoint that no alias protects.
+    """
+    starts = filter(None, (run.recipe.train.warm_start, run.recipe.train.resume_from))
+    if (days := run.recipe.retention.days) is not None and all(map(alias_of, starts)):
+        recipe = run.recipe.changed("retention", days=max(days, 1))
+        with suppress(Exception):  # The run's own error is the one to report.
+            apply_retention.fn(replace(run, recipe=recipe))
 
 
 def _free_past_nights(run: Run) -> list[Freed]:

@@ -18,6 +18,7 @@ _IN_THE_UI = {
     "--workdir": "work folder when you deploy",
     "Run the same command again": "Choose Retry",
     "Run the same command": "Choose Retry",
+    "run the same command again": "choose Retry",
 }
 #: A command in backquotes is for a terminal, so the first alternative passes over it.
 _PHRASE = re.compile(

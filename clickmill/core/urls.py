@@ -59,6 +59,11 @@ def variables_for_children(locations: Iterable[str]) -> dict[str, str]:
     return {_PRIVATE_URLS_VARIABLE: json.dumps(private)} if private else {}
 
 
+def without_secrets(text: str) -> str:
+    """A message without the credentials and the query of any URL in it."""
+    return re.sub(r"://(?:\S*@)?([^\s?]*)(?:\?[^\s'\"]*)?", r"://\1", text)
+
+
 def _public(location: str) -> str:
     """Strip a URL's credentials and query, and raise if it is not a usable URL."""
     if not (match := re.match(r"([A-Za-z][A-Za-z0-9+.-]*)://", location)):

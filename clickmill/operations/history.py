@@ -8,6 +8,8 @@ from typing import Any
 
 from clickmill import storage
 from clickmill.data.sources.digests import unused_records
+from clickmill.operations.registry import pages, runs
+from clickmill.operations.registry.client import connect, tag_equals
 from clickmill.operations.registry.gc import Freed
 from clickmill.storage.logs import free_logs
 from clickmill.storage.workspace import Journal, Workspace, journals
@@ -82,6 +84,18 @@ def _stored(journal: Journal, record: dict[str, Any], gone: Container[str]) -> s
             owner = (record.get("name", ""), str(record.get("trigger") == "schedule"))
             found.add((output.path, "noted", *(owner if stage == "preprocess" else ())))
     return found
+
+
+def drop_links(of_flow_run: Sequence[Journal]) -> None:
+    """Take the link to these journals' flow run out of its MLflow runs, before it is deleted."""
+    for journal in of_flow_run:
+        if "mlflow_run_id" in (record := journal.read()):
+            client, name = connect(journal.workspace), record["name"]
+            for run in runs.search(client, name, tag_equals(runs.FLOW_RUN, journal.flow_run_id)):
+                if runs.FLOW_RUN_LINK in run.data.tags:
+                    client.delete_tag(run.info.run_id, runs.FLOW_RUN_LINK)
+                    pages.describe_run(client, name, run.info.run_id)
+            return
 
 
 def journal_sizes(workspace: Workspace) -> dict[str, int]:

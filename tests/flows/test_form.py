@@ -2,14 +2,17 @@
 
 import json
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
+from prefect.client.schemas import FlowRun
 
 from clickmill.config.recipe import parse_recipe
 from clickmill.core.errors import UserError
 from clickmill.data.sources.synthetic import write_criteo
 from clickmill.operations.promotion.status import status_of
 from clickmill.operations.recipes import load_recipe
+from flows import admission
 from flows.deployments import deploy_recipe
 from flows.form import merged
 from flows.pipeline import pipeline
@@ -67,6 +70,7 @@ def test_a_recipe_of_nulls_changes_only_what_was_typed(scheduled):
         (VALUES, {"other": "train.warm_start="}, "train", {"warm_start": None}),
         ({"data": {"lists": {"a": 4}}}, None, "data", {"lists": {"a": 4}}),
         (VALUES, {"other": "data.lists.a=4"}, "data", {"lists": {"a": 4, "b": 3}}),
+        (VALUES, {"other": "data.paths=/new/*.gz"}, "data", {"paths": ["/new/*.gz"]}),
         (VALUES, {"other": "data.as_of=2030-02-04"}, "data", {"as_of": "2030-02-04"}),
     ],
 )
@@ -102,6 +106,7 @@ def test_messages_for_the_ui_name_fields_and_leave_commands_and_paths_alone():
     assert with_fields("Give a later --as-of.") == "Give a later data.as_of."
     assert with_fields("Run again with --redo train.") == "Run again with redo = train."
     assert with_fields("as in --set data.encoding=cp1252") == "as in data.encoding=cp1252"
+    assert with_fields("Free some, then run the same command again.").endswith("choose Retry.")
     same = "See /logs/a--data, --data-dir and `clickmill run --data x`."
     assert with_fields(same) == same
 
@@ -136,8 +141,53 @@ def test_deploying_again_names_each_edit_that_it_undoes(run_flow, prefect):
     edited = DEPLOYED.changed("data", last_days=2).model_dump(mode="json")
     prefect.api(path, {"parameters": {"recipe": edited, "until": "train"}}, "PATCH")
     assert "until was train; its recipe had another data.last_days. " in deploy()[1]
+    secret = {"other": "data.paths=https://me:hunter2@logs.example/a.gz"}
+    prefect.api(path, {"parameters": {"recipe": VALUES, "settings": secret}}, "PATCH")
+    assert "data.paths=https://logs.example/a.gz" in deploy()[1]
     assert deploy(DEPLOYED.changed("schedule", cron=None))[1] == ""
     assert prefect.api(path)["schedules"] == []
+
+
+@pytest.fixture
+def read_night(run_flow, prefect):
+    """Gives a function that plans a night of ``DEPLOYED``, and reads its form as the flow does."""
+
+    def deploy(recipe):
+        return f"deployments/{deploy_recipe(recipe, lambda each: each.apply(), print)[0]}"
+
+    def read(overrides, redeployed=None):
+        (schedule,) = prefect.api(path)["schedules"]
+        prefect.api(f"{path}/schedules/{schedule['id']}", {"parameters": overrides}, "PATCH")
+        prefect.api(f"{path}/schedule", {"min_runs": 1})
+        of_it = {"deployments": {"id": {"any_": [path.rpartition("/")[2]]}}}
+        night = FlowRun.model_validate(prefect.api("flow_runs/filter", of_it)[0])
+        if redeployed:
+            deploy(redeployed)
+        given = (night.parameters[name] for name in ("recipe", "settings"))
+        with (
+            patch.object(admission, "_flow_run", lambda: night),
+            admission.reading_form(*given) as recipe,
+        ):
+            return recipe
+
+    path = deploy(DEPLOYED)
+    yield read
+    prefect.api(path, {}, "DELETE")
+
+
+def test_a_schedule_cannot_change_what_a_custom_run_cannot(read_night):
+    with pytest.raises(UserError, match="retention cannot be changed"):
+        read_night({"recipe": VALUES | {"retention": {"days": 0}}})
+    # A night that was due before the last deploy still runs.
+    assert read_night({}, redeployed=DEPLOYED.changed("retention", days=3)) == DEPLOYED
+
+
+def test_a_refusal_quotes_no_password(read_night, user):
+    with pytest.raises(UserError, match=r"not 'https://logs\.example/a\.gz'") as refusal:
+        read_night({"settings": {"other": "https://me:hunter2@logs.example/a.gz?hunter2"}})
+    (run,) = user.mlflow.search_runs(["1"])
+    assert run.data.tags["clickmill.error"] == str(refusal.value)
+    assert "hunter2" not in str(refusal.value)
 
 
 NIGHTLY = """

@@ -1,5 +1,6 @@
 """Retention in real runs: Prefect's history, and the size of the work folder."""
 
+import json
 import os
 import sqlite3
 import time
@@ -13,6 +14,7 @@ from prefect.client.schemas.actions import ArtifactCreate, LogCreate
 from prefect.settings import PREFECT_API_URL, temporary_settings
 from prefect.states import Cancelled, Completed, Failed, Running, Scheduled
 
+from clickmill.core.errors import UserError
 from clickmill.operations.history import Expiry
 from clickmill.storage.workspace import Journal, Workspace, journals
 from flows.pipeline import pipeline
@@ -128,6 +130,24 @@ def test_a_night_with_nothing_new_frees_history_only_with_retention(user, run_fl
     assert not log.exists()
 
 
+def test_a_run_that_fails_frees_what_is_old_but_not_the_last_day_s_work(user, run_flow):
+    def trained(days_ago):
+        journal, moment = Journal(Workspace(user.workdir), str(uuid4())), time.time()
+        moment -= days_ago * 86_400
+        output = journal.store.produce("train", journal.flow_run_id, lambda _: {})
+        record = {"format_version": 1, "name": "criteo", "written": moment}
+        (journal.folder / "journal.json").write_text(json.dumps(record))
+        os.utime(output.path, (moment, moment))
+        return output.path
+
+    old, recent = trained(1.5), trained(0.5)
+    (broken := user.folder / "day.tsv").write_text("no\tclicks\n")
+    for start, stays in (("models:/criteo/1", True), ("models:/criteo@champion", False)):
+        with pytest.raises(UserError, match=r"day\.tsv"):
+            run_flow(broken, "retention.days=0", f"train.warm_start={start}")
+        assert [*map(os.path.exists, (old, recent))] == [stays, True]
+
+
 def test_gc_frees_a_run_from_the_embedded_prefect_and_from_the_work_folder(user):
     def night(day):
         path = deliver(user.folder / "logs", day, shop_day(day))
@@ -142,7 +162,9 @@ def test_gc_frees_a_run_from_the_embedded_prefect_and_from_the_work_folder(user)
             c for c in columns if id in str(query(user, f"SELECT {c} FROM {c.split('.')[0]}"))
         }
         logs = {"logs" for log in user.workdir.glob("logs/*") if id_of(result) in log.read_text()}
-        return tables | logs | {"journal" for _ in user.workdir.glob(f"runs/{id}")}
+        tags = user.mlflow.get_run(id_of(result)).data.tags
+        links = {key for key, value in tags.items() if f"flow-run/{id}" in value}
+        return tables | logs | links | {"journal" for _ in user.workdir.glob(f"runs/{id}")}
 
     def id_of(result):
         return result["mlflow_run_id"]
@@ -150,6 +172,7 @@ def test_gc_frees_a_run_from_the_embedded_prefect_and_from_the_work_folder(user)
     first, second = night(0), night(1)
     before = traces(second)
     assert traces(first) >= {"flow_run.id", "log.flow_run_id", "events.related", "logs", "journal"}
+    assert traces(first) >= {"clickmill.flow_run_url", "mlflow.note.content"}
 
     freed = user.json("gc", "--days", 0)["freed"]
 

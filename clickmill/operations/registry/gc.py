@@ -179,12 +179,16 @@ class _Collector:
                     if version.run_id and number in kept:
                         serving |= _used_by(client.get_run(version.run_id))
         running = [run for _, run in found if run.info.status == "RUNNING"]
-        in_use = {run.info.run_id for run in running}
-        in_use |= {run.data.tags.get(tag) for run in running for tag in runs.STARTED_FROM.values()}
+        running_ids = {run.info.run_id for run in running}
+        starts = {run.data.tags.get(tag) for run in running for tag in runs.STARTED_FROM.values()}
+        in_use = starts | running_ids
         replayed = {night.read().get("mlflow_run_id") for night in self.nights} - in_use
         for name, run in (each for each in found if each[1].info.run_id not in replayed):
             recent = (run.info.end_time or run.info.start_time) / 1000 >= self.cutoff
-            if recent or run.info.run_id in in_use or self.name not in (None, name):
+            tags = run.data.tags
+            # A running backfill goes on from one of its nights, also after a scheduled run's turn.
+            is_night = runs.BACKFILL_DAY in tags and tags.get("mlflow.parentRunId") in running_ids
+            if recent or is_night or run.info.run_id in in_use or self.name not in (None, name):
                 self.outputs |= _used_by(run)
             elif not self.nights:
                 self.old_runs.append((name, run))

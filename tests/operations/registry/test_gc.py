@@ -11,6 +11,7 @@ from mlflow import MlflowClient
 
 from clickmill import storage
 from clickmill.config.operations import RetentionConfig
+from clickmill.config.recipe import Recipe
 from clickmill.formats.manifests import ParsedFile, PreprocessManifest, to_record
 from clickmill.operations.registry import aliases, artifacts, runs
 from clickmill.operations.registry.gc import collect, collect_nights
@@ -260,6 +261,21 @@ def test_shards_that_another_run_s_parsing_spared_go_the_next_time(client, works
         assert "day0" in left(old)
     collect(client, workspace, NOW, name="ctr")
     assert left(old) == set()
+
+
+def test_a_night_of_a_backfill_stays_until_the_backfill_has_ended(client, workspace, night):
+    night("day0", trigger="backfill")
+    run_id = client.get_model_version("ctr", "1").run_id
+    backfill = runs.open_run(client, workspace, Recipe(name="ctr"), "all", {runs.FLOW_RUN: "all"})
+    tags = {"mlflow.parentRunId": backfill.info.run_id, runs.BACKFILL_DAY: "2030-01-01"}
+    runs.set_tags(client, run_id, tags)
+
+    collect(client, workspace, NOW, "ctr")
+    assert list(workspace.artifacts.rglob("model.pt"))
+
+    client.set_terminated(backfill.info.run_id)
+    collect(client, workspace, NOW, "ctr")
+    assert not list(workspace.artifacts.rglob("model.pt"))
 
 
 def test_a_backfill_frees_only_its_past_nights_outputs_and_no_version(client, workspace, night):
