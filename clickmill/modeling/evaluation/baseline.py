@@ -16,11 +16,11 @@ from clickmill.storage.store import Manifests
 
 #: The rows are held in memory, with this many inputs in all: about 500,000 of Criteo's rows.
 _MOST_INPUTS = 2**25
-#: One-hot inputs share this many weights, which bounds memory whatever the tables' size.
-_WEIGHTS = 2**22
+#: One-hot inputs share this many weights, which bounds memory whatever the number of ids. A prime.
+_WEIGHTS = 2**22 - 3
 #: Adagrad's rate in each pass. Each pass fits rare ids more closely, as a weaker penalty would, so
 #: the validation rows choose the pass in place of a penalty.
-_RATES = 0.02 * 1.6 ** np.arange(11)
+_RATES = 0.02 * 1.6 ** np.arange(12)
 _VALIDATION_ROWS = 2**15
 #: Fitting ends after this many passes in a row without a lower validation loss.
 _PATIENCE = 2
@@ -70,7 +70,7 @@ def most_rows(encoder: Encoder, rows: RowSet) -> int:
 
 
 def fit_baseline(encoder: Encoder, learnt: RowSet, val: RowSet, logged_negatives: float) -> Score:
-    """Fit the main label on the model's own inputs, with each id and each bucket one-hot."""
+    """Fit the main label on the model's dense inputs, with each raw id and each bucket one-hot."""
     kept = learnt.selection.keep_negatives
     train = _Examples.of(encoder, learnt, 1)
     # Validation rows have all their non-clicks, so those count as if they had been sampled too.
@@ -78,14 +78,16 @@ def fit_baseline(encoder: Encoder, learnt: RowSet, val: RowSet, logged_negatives
     weights = np.zeros(_WEIGHTS + train.dense.shape[1], np.float32)
     squares, rate = np.ones_like(weights), train.importances @ train.labels / learnt.rows
     weights[-1] = np.log((rate + 1e-9) / (1 - rate + 1e-9))
-    losses, best = [], weights
+    losses, best, mean = [], weights, weights
     for number, step in enumerate(_RATES):
         order = np.random.default_rng(number).permutation(learnt.rows)
         examples = train.slots, train.dense, train.labels, train.importances
         _adagrad(*examples, order, step, weights, squares)
-        losses.append(held_out.loss(weights))
+        # Where a pass ends depends on its last rows. A running mean of the passes does less.
+        mean = (mean + weights) / 2 if number else weights.copy()
+        losses.append(held_out.loss(mean))
         if (since_best := number - int(np.argmin(losses))) == 0:
-            best = weights.copy()
+            best = mean
         elif since_best == _PATIENCE:
             break
 
@@ -97,12 +99,20 @@ def fit_baseline(encoder: Encoder, learnt: RowSet, val: RowSet, logged_negatives
 
 
 def _inputs(encoder: Encoder, dense: np.ndarray, ids: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """``_Examples.slots`` and ``dense``, whose last column is the intercept's."""
+    """``_Examples.slots`` and ``dense``, whose last column is the intercept's.
+
+    The ids are raw, because on few rows those that the vocabulary lacks are worth 0.02 of AUC.
+    """
     with torch.no_grad():
-        scaled, indices = (x.numpy() for x in encoder(torch.tensor(dense), torch.tensor(ids)))
-    slots = (indices + encoder.slot_features().numpy() * 2_654_435_761) & (_WEIGHTS - 1)
-    with_ones = np.pad(scaled, ((0, 0), (0, 1)), constant_values=1)
-    return np.where(indices < 0, -1, slots).astype(np.int32), with_ones
+        scaled = encoder.numbers(torch.tensor(dense)).numpy()
+        buckets = encoder.buckets(torch.tensor(dense)).numpy() if encoder.buckets else ids[:, :0]
+    in_list = encoder.in_list.numpy()
+    singles = int((~in_list).sum())
+    sizes = [1] * singles + encoder.feature_slots[singles:]
+    features = np.repeat(np.arange(len(sizes)), sizes)
+    slots = ((np.hstack([ids, buckets]) + features * 2_654_435_761) % _WEIGHTS).astype(np.int32)
+    slots[:, : len(in_list)][in_list & (ids < 0)] = -1
+    return slots, np.pad(scaled, ((0, 0), (0, 1)), constant_values=1)
 
 
 def _blank(encoder: Encoder, rows: RowSet) -> tuple[np.ndarray, np.ndarray]:

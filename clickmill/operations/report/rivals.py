@@ -20,7 +20,7 @@ from clickmill.storage.store import Manifests
 #: The size of the sample of test rows on which the model is compared with the champion.
 _COMPARED_ROWS = 2**18
 #: Part of the baseline's cache key. Raise it when the same model would get another baseline.
-_BASELINE_VERSION = 2
+_BASELINE_VERSION = 3
 _REGRESSION = "Logistic regression"
 
 

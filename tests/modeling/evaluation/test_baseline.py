@@ -18,10 +18,10 @@ from tests.pipeline import run_stages
 IDS = ["user", "item"]
 
 
-def drawn(spread, offset=-1.0, rows=30_000):
+def drawn(spread, offset=-1.0, rows=30_000, users=1000):
     random = np.random.default_rng(0)
-    user, item = random.integers(1000, size=rows), random.integers(300, size=rows)
-    logits = spread * (random.normal(size=1000)[user] + random.normal(size=300)[item]) + offset
+    user, item = random.integers(users, size=rows), random.integers(300, size=rows)
+    logits = spread * (random.normal(size=users)[user] + random.normal(size=300)[item]) + offset
     clicked = random.random(rows) < 1 / (1 + np.exp(-logits))
     return pd.DataFrame({"clicked": clicked.astype(int), "user": user, "item": item, "w": 1.0})
 
@@ -50,6 +50,21 @@ def best_of_scikit_learn(frame):
 def test_it_is_as_good_with_weak_ids_strong_ids_and_rare_clicks(tmp_path, spread, offset):
     found = fitted(tmp_path, frame := drawn(spread, offset))
     assert found.rows == 24_000
+    auc = roc_auc_score(found.labels, found.scores)
+    assert auc == pytest.approx(best_of_scikit_learn(frame), abs=0.01)
+
+
+def test_it_learns_the_ids_that_are_too_rare_for_the_model_s_vocabulary(tmp_path):
+    found = fitted(tmp_path, frame := drawn(2, users=20_000))
+    auc = roc_auc_score(found.labels, found.scores)
+    assert auc == pytest.approx(best_of_scikit_learn(frame), abs=0.01)
+
+
+def test_it_learns_a_list_s_items_in_any_place_beside_synthetic_indices(tmp_path):
+    frame, random = drawn(1), np.random.default_rng(1)
+    seen = [[*random.integers(50, size=random.integers(3)), f"i{item}"] for item in frame.item]
+    listed = frame.assign(item=0, seen=[[*map(str, items)] for items in seen])
+    found = fitted(tmp_path, listed, "data.lists.seen=4", "features.multi_hot_sizes=[2, 3]")
     auc = roc_auc_score(found.labels, found.scores)
     assert auc == pytest.approx(best_of_scikit_learn(frame), abs=0.01)
 
