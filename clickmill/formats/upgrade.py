@@ -172,22 +172,22 @@ def backfill_tags(tags: Mapping[str, str]) -> dict[str, str]:
 
 def version_tags(tags: Mapping[str, str]) -> dict[str, str]:
     """A model version's tags. Format 1 had one for each field of the record, and for each move."""
-    fields = ("data_time", "best", "decision", "registered_by", "metrics_from")
-    moves = [key for key in tags if key.startswith("clickmill.move.")]
+    fields = ("data_time", "best", "registered_by", "metrics_from")
+    moves = {key: value for key, value in tags.items() if key.startswith("clickmill.move.")}
     folded = {*moves, *(f"clickmill.{field}" for field in fields)}
     kept = {key: value for key, value in tags.items() if key not in folded}
-    if "clickmill.record" in tags:
+    if tags.get("clickmill.record"):
         return kept
-    data_time, best, decision = (tags.get(f"clickmill.{field}") for field in fields[:3])
+    data_time, best = (tags.get(f"clickmill.{field}") for field in fields[:2])
+    logged = map(json.loads, filter(None, moves.values()))  # Those who may not delete, empty.
     record = {
         "data_time": float(data_time or 0),
         "best": int(best) if best else None,
-        "decision": decision,
-        "moves": sorted((json.loads(tags[key]) for key in moves), key=lambda move: move["time"]),
+        "moves": sorted(logged, key=lambda move: move["time"]),
     }
     # The reason could be empty, and the tag outlived a later promotion by hand.
-    reason = kept.pop("clickmill.rolled_back", None)
-    if reason is not None and not (decision or "").startswith("promoted to champion by"):
+    reason, decision = kept.pop("clickmill.rolled_back", None), tags.get("clickmill.decision", "")
+    if reason is not None and not decision.startswith("promoted to champion by"):
         kept["clickmill.rolled_back"] = reason or "rolled back by hand"
     return kept | {"clickmill.record": json.dumps(record)}
 

@@ -117,7 +117,8 @@ def look_around(page, address, user, promoting):
     rows = page.get_by_test_id("model-version-table").get_by_role("row")
     for row, state in ((rows.nth(1), "Rolled back on"), (rows.nth(2), "Champion again")):
         expect(row.get_by_text(re.compile(f"^{state}"))).to_be_in_viewport()
-        assert row.bounding_box()["height"] < 150
+        # Each tag takes 24 px, and a rolled-back version has a fifth.
+        assert row.bounding_box()["height"] < 150 + 24 * state.startswith("Rolled")
 
     page.get_by_role("link", name="Version 1").click()
     begins(page, restored, "restored")
@@ -165,6 +166,7 @@ def kill_and_run_again(user, prefect, night, name, sent, nth, methods, next_day)
         assert re.search(rf"(?s)Version {version.version} today.</b> {state}.*</html>", report)
         assert re.match(rf"(?s){state}.*Open the report.*Rows: ", version.description)
         assert "This run's outcome" in run.data.tags["mlflow.note.content"]
+    assert known[-1].tags["clickmill.decision"].startswith("promoted to champion")
     assert all(move.user for move in versions.history(client, name))
     runs = client.search_runs([run.info.experiment_id])
     assert {each.info.status for each in runs} <= {"FINISHED", "KILLED"}

@@ -139,6 +139,16 @@ def test_the_server_starts_from_its_copy_and_scores_every_label_as_it_did(feed):
     np.testing.assert_allclose(pd.DataFrame(answer["predictions"])[then.columns], then, atol=1e-5)
 
 
+def test_a_rollback_gives_the_stored_pages_today_s_state(feed):
+    assert "out of date" not in feed.run("rollback", "feed", "--reason", "slow").stderr
+    for number, state in enumerate(("Champion again", "Rolled back", "Challenger since"), 1):
+        version = feed.mlflow.get_model_version("feed", str(number))
+        report = Path(feed.mlflow.download_artifacts(version.run_id, "report.html")).read_text()
+        assert re.match(rf"(?s){state}.*Open the report.*9,000 read", version.description)
+        assert f"Version {number} today.</b> {state}" in report
+        assert ("Ignore the logistic regression" in report) == (number > 1)
+
+
 def test_a_backfill_s_finished_days_are_found(feed):
     days = ("--from", "2021-03-01", "--to", "2021-03-02")
     nights = feed.json("backfill", "recipe.toml", *days, "--promote")["days"]

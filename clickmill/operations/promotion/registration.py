@@ -80,6 +80,8 @@ def resume(journal: Journal) -> Run | None:
         if moved:
             outcome = "promoted to champion" if moved.alias == CHAMPION else "held back"
             decision = f"{outcome}: {moved.reason}"
+            if registry.latest_move(number) == moved:
+                versions.set_decision(client, name, number, decision)
         # A backfill must not take this night for done.
         for tag in {runs.BACKFILL_DAY, runs.BACKFILL_KEY} & stored.data.tags.keys():
             client.delete_tag(run_id, tag)

@@ -100,7 +100,7 @@ def _log(lock: Lock, move: Move) -> None:
 def record_decision(lock: Lock, decisions: dict[int, str], warn: Warn = log_warning) -> None:
     """End a change of aliases: store each version's decision, and rewrite the pages."""
     for number, decision in decisions.items():
-        versions.change_record(lock, number, decision=decision)
+        versions.set_decision(lock.client, lock.name, number, decision)
     pages.refresh(lock, warn)
 
 

@@ -113,8 +113,10 @@ def explain_failure(error: Exception, workspace: Workspace) -> str:
 
 def check_format(tags: Mapping[str, str], what: str, newest: int = FORMAT_VERSION) -> None:
     """Refuse a run or a version that another tool, or a later release, made."""
-    if FORMAT not in tags:
-        raise UserError(f"{what} was not made by clickmill.")
+    if not tags.get(FORMAT, "").isdecimal():
+        raise UserError(
+            f"{what} was not made by clickmill. If it was, set its tag {FORMAT} back to {newest}."
+        )
     LaterFormat.refuse(what, int(tags[FORMAT]), newest)
 
 

@@ -315,7 +315,7 @@ def _outline(run: Run, name: str, held: Mapping[str, int], known: Any = None) ->
         "user": tags.get("mlflow.user"),
         "version": number,
         "aliases": sorted(alias for alias, holder in held.items() if holder == number),
-        "decision": versions.record_of(known).decision if known else tags.get(runs.DECISION),
+        "decision": known.tags.get(versions.DECISION) if known else tags.get(runs.DECISION),
         "error": tags.get(runs.ERROR),
         "test_auc": run.data.metrics.get("test_auc"),
     }

@@ -9,6 +9,7 @@ from typing import Any
 from mlflow import MlflowClient, MlflowException
 from mlflow.entities.model_registry import ModelVersion
 from mlflow.utils.mlflow_tags import MLFLOW_LOGGED_MODELS
+from pydantic import TypeAdapter
 
 from clickmill.core.errors import UserError
 from clickmill.formats import upgrade
@@ -27,6 +28,7 @@ from clickmill.operations.registry.lock import Lock, locked
 CHAMPION = "champion"
 CHALLENGER = "challenger"
 EXPORT = "clickmill.export_id"
+DECISION = "clickmill.decision"
 #: Holds the version's ``Record``. MLflow's table of versions gives every tag a line.
 RECORD = "clickmill.record"
 #: Read it with ``rollback_reason``.
@@ -62,7 +64,6 @@ class Record:
     data_time: float
     #: The earlier version that this one has not clearly beaten, and that its successors must meet.
     best: int | None = None
-    decision: str | None = None
     #: The moves that gave it an alias, or took one away for good.
     moves: tuple[Move, ...] = ()
     #: A move to it that was begun and not logged. It was made if the alias names this version.
@@ -74,6 +75,9 @@ class Record:
         while len((text := json.dumps(fields, ensure_ascii=False)).encode()) > _MOST_RECORD_BYTES:
             fields["moves"] = fields["moves"][1:]
         return text
+
+
+_RECORDS = TypeAdapter(Record)
 
 
 def list_versions(client: MlflowClient, name: str, *filters: str) -> list[ModelVersion]:
@@ -130,13 +134,11 @@ def record_of(version: ModelVersion) -> Record:
     if FORMAT in version.tags:
         check_format(version.tags, what, VERSION_FORMAT)
     try:
-        fields = json.loads(upgrade.version_tags(version.tags)[RECORD])
-        moves, begun = tuple(Move(**move) for move in fields["moves"]), fields.get("begun")
-        return Record(**fields | {"moves": moves, "begun": begun and Move(**begun)})
+        return _RECORDS.validate_json(upgrade.version_tags(version.tags)[RECORD])
     except (ValueError, TypeError, KeyError):
         raise UserError(
-            f"{what} has a damaged tag {RECORD}. Undo the edit in MLflow, or delete the tag, "
-            "which loses that version's log of alias moves."
+            f"{what} has a damaged tag {RECORD}. Undo the edit in MLflow, or empty the tag, "
+            "which loses that version's log of alias moves: rollbacks will step over it."
         ) from None
 
 
@@ -152,6 +154,11 @@ def change_record(lock: Lock, number: int, **fields: Any) -> None:
             lock.client.set_model_version_tag(lock.name, str(number), key, value)
     for key in version.tags.keys() - tags.keys():
         remove_tag(lock, version, key)
+
+
+def set_decision(client: MlflowClient, name: str, number: int, decision: str) -> None:
+    """Store the latest decision about a version."""
+    client.set_model_version_tag(name, str(number), DECISION, decision)
 
 
 def remove_tag(lock: Lock, version: ModelVersion, key: str) -> None:

@@ -107,7 +107,8 @@ def test_every_change_of_state_reaches_every_page(client, made):
     aliases.promote(client, "ctr/1", "caution")
     assert state(client, 3) == "Replaced by version 1 as the champion on T."
     known = versions.list_versions(client, "ctr")
-    assert [len(version.tags) for version in known] == [3, 4, 3]
+    assert [len(version.tags) for version in known] == [4, 5, 4]
+    assert known[1].tags["clickmill.decision"].startswith("rolled back by")
 
 
 def test_a_version_links_to_the_report_of_the_run_that_promoted_it(client, workspace, made):
@@ -140,7 +141,7 @@ def test_what_users_wrote_in_a_description_stays(client, made):
     assert state(client, 1) == "Replaced by version 2 as the champion on T."
     assert re.search("(?s)-->\n\nAbove.*Rows.*Below$", description)
     assert model_page(client).endswith("-->\n\nOwned by the ads team")
-    assert description.count("<!--") == model_page(client).count("<!--") == 2
+    assert description.count("<!--") == model_page(client).count("<!--") == 3
 
 
 def test_a_page_that_cannot_be_written_stops_no_rollback_and_is_written_later(
@@ -221,15 +222,51 @@ def test_a_version_with_a_tag_for_each_field_keeps_its_record_and_gets_today_s_p
     assert [move.version for move in versions.history(client, "ctr")] == [1, 2, 1]
     assert (versions.record_of(second).data_time, versions.record_of(second).best) == (12.5, 1)
     assert (versions.rollback_reason(first), versions.rollback_reason(second)) == (None, "slow")
-    assert first.tags.keys() == {"clickmill.format", "clickmill.record"}
+    assert first.tags.keys() == {"clickmill.format", "clickmill.decision", "clickmill.record"}
     assert "promoted" not in second.description
     assert second.description.endswith("**When it was registered**\n\n- Rows")
 
 
-def test_a_damaged_record_is_named(client, made):
-    client.set_model_version_tag("ctr", "2", versions.RECORD, "{")
-    with pytest.raises(UserError, match=r"Version 2 of ctr has a damaged tag clickmill\.record"):
+def test_a_move_rewrites_its_own_versions_first_and_a_run_the_rest(client, made, monkeypatch):
+    for number in (1, 2):
+        aliases.promote(client, f"ctr/{number}", "better")
+    described = client.get_model_version("ctr", "3").description
+    client.update_model_version("ctr", "3", stale := f"Stale {described}")
+    monkeypatch.setattr(pages, "_MOST_AT_A_MOVE", 2)
+    aliases.rollback(client, "ctr", "slow")
+    assert (state(client, 1)[:14], state(client, 2)[:11]) == ("Champion again", "Rolled back")
+    assert client.get_model_version("ctr", "3").description == stale
+    pages.close_run(client, "ctr", made[1], [], pytest.fail)
+    assert client.get_model_version("ctr", "3").description == described
+
+
+def test_a_stored_report_disowns_a_baseline_that_learnt_fewer_rows(client, made):
+    for number, logged in ((1, {}), (2, {}), (3, {"baseline_train_rows": 21_000})):
+        runs.log_metrics(client, made[number], {"baseline_test_auc": 0.6, **logged})
+        if number > 1:
+            client.set_tag(made[number], "clickmill.warm_start", made[1])
+        aliases.promote(client, f"ctr/{number}", "better")
+    reports = [artifacts.read(client, run_id, lineage.REPORT) for run_id in made.values()]
+    assert [report.count(b"Ignore the logistic regression") for report in reports] == [0, 1, 0]
+
+
+@pytest.mark.parametrize(
+    ("tag", "edited", "advice", "mended"),
+    [
+        ("record", "{", "empty the tag", ""),
+        ("record", '{"data_time": "today", "moves": []}', "empty the tag", ""),
+        ("format", "two", "set its tag clickmill.format back to 2", "2"),
+    ],
+)
+def test_the_advice_on_an_edited_tag_works(client, add_version, tag, edited, advice, mended):
+    add_version("export")
+    # This is how a user without the right to delete has left an earlier format's tag.
+    client.set_model_version_tag("ctr", "1", "clickmill.move.champion.1000", "")
+    client.set_model_version_tag("ctr", "1", f"clickmill.{tag}", edited)
+    with pytest.raises(UserError, match=f"Version 1 of ctr .*{advice}"):
         aliases.promote(client, "ctr/1", "better")
+    client.set_model_version_tag("ctr", "1", f"clickmill.{tag}", mended)
+    assert aliases.promote(client, "ctr/1", "better")[1].version == 1
 
 
 def test_a_version_belongs_to_its_run_and_outlives_the_one_that_holds_its_files(client, workspace):

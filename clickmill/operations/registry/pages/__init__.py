@@ -28,10 +28,14 @@ _BEGIN, _END = "<!--state-->", "<!--/state-->"
 #: In a description, the block begins with the line that ends in its mark, because MLflow's tables
 #: show the raw text of the first line.
 _BLOCK = re.compile(rf"^[^\n]*{_BEGIN}.*?{_END}", re.MULTILINE | re.DOTALL)
+_HINT = "<!--Your own notes stay if you write them below this line.-->"
 _FACTS = "**When it was registered**"
 #: MLflow's descriptions hold 5,000 characters.
 _LONGEST_FACTS, _LONGEST_OUTCOME = 2500, 1000
 _DAYS_SHOWN = 7
+#: A move rewrites the pages of at most so many versions, and the next run those of the rest.
+_MOST_AT_A_MOVE = 10
+_UNEQUAL = "Ignore the logistic regression below: it learnt fewer rows than this model."
 _LINKED = {
     "report.html": "open the report",
     "trials.svg": "open the chart",
@@ -45,7 +49,7 @@ def refresh(lock: Lock, warn: Warn = log_warning) -> None:
 
     Whatever changes a version's state calls this. A failure only warns, since the change stands.
     """
-    _refresh(lock, Registry.read(lock.client, lock.name), warn)
+    _refresh(lock, Registry.read(lock.client, lock.name), warn, most=_MOST_AT_A_MOVE)
 
 
 def close_run(
@@ -80,11 +84,15 @@ def as_text(text: str) -> str:
     return re.sub(r"[<>&~@]|:(?=[\w\\+-]+:)", lambda found: f"&#{ord(found[0])};", text)
 
 
-def _refresh(lock: Lock, registry: Registry, warn: Warn, skipped: int | None = None) -> None:
+def _refresh(
+    lock: Lock, registry: Registry, warn: Warn, skipped: int | None = None, most: int | None = None
+) -> None:
     with _warning(warn, registry.name):
         _write_model(lock.client, registry)
-    for number in reversed([*registry.known]):
-        if number != skipped and not _is_current(registry, number):
+    stale = [n for n in reversed([*registry.known]) if not _is_current(registry, n)]
+    stale.sort(key=lambda number: -move.time if (move := registry.latest_move(number)) else 0)
+    for number in stale[:most]:
+        if number != skipped:
             _write_version(lock.client, registry, number, warn)
 
 
@@ -143,6 +151,9 @@ def _write_run(client: MlflowClient, registry: Registry | None, run: Run) -> Non
         paragraphs.insert(0, f"{title} {as_text(state)}")
         links.append(_link(f"Open version {number}", f"models/{registry.name}/versions/{number}"))
         block = f'<p class="state"><b>{title}</b> {html.escape(state)}</p>'
+        is_warm = runs.STARTED_FROM["warm_start"] in tags
+        if len(upgrade.comparable_metrics(run.data.metrics, is_warm)) < len(run.data.metrics):
+            block += f'<p class="state">{_UNEQUAL}</p>'
     if flow_run := tags.get(runs.FLOW_RUN_LINK):
         links.append(f"[Open the flow run in Prefect]({flow_run})")
     # MLflow folds a long description away, and only its first two lines still take a click.
@@ -227,7 +238,7 @@ def _last_days(client: MlflowClient, registry: Registry, champion: int) -> list[
 def _with_block(description: str | None, head: str, *paragraphs: str) -> str:
     """The description, with our block first and the rest as it was."""
     rest = _BLOCK.sub("", upgrade.description(description or "")).strip("\r\n")
-    return "\n\n".join(filter(None, (f"{head} {_BEGIN}", *paragraphs, _END, rest)))
+    return "\n\n".join(filter(None, (f"{head} {_BEGIN}", *paragraphs, _HINT + _END, rest)))
 
 
 def _version_of(run: Run) -> int | None:

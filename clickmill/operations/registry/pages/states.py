@@ -34,6 +34,13 @@ class Registry:
     def moves_of(self, alias: str) -> list[Move]:
         return [move for move in self.moves if move.alias == alias]
 
+    def latest_move(self, number: int) -> Move | None:
+        """The last move that gave the version an alias, or took the champion's from it."""
+        for move in reversed(self.moves):
+            if move.version == number or (move.alias, move.previous) == (CHAMPION, number):
+                return move
+        return None
+
     def deciding_run(self, number: int) -> str | None:
         """The run that last promoted the version, or else the one that last held it back."""
         moves = [*self.moves_of(CHALLENGER), *self.moves_of(CHAMPION)]
