@@ -68,4 +68,4 @@ def test_its_class_and_its_errors_pass_between_processes_and_it_may_be_linked(ex
         "        except ValueError as error: print(error)\n"
     )
     printed = subprocess.check_output([sys.executable, "-E", "use.py"], cwd=export, text=True)
-    assert printed.startswith("Column I1 is absent.")
+    assert printed.startswith("Row 1 is empty.")
