@@ -4,6 +4,7 @@ import html
 import json
 import re
 from pathlib import Path
+from unittest.mock import patch
 
 import pandas as pd
 import pytest
@@ -15,6 +16,7 @@ from sklearn.preprocessing import KBinsDiscretizer, OneHotEncoder
 
 from clickmill.modeling.evaluation import baseline
 from clickmill.operations.registry import artifacts, lineage, references
+from clickmill.operations.report import rivals
 from tests.commands import User
 from tests.flows.in_process import flows_of
 from tests.nights import CHAIN, deliver, leaking, name_of, shop_day
@@ -33,6 +35,11 @@ def text_of(result):
     return " ".join(html.unescape(re.sub("<[^>]*>", " ", page)).split())
 
 
+def with_few_test_rows():
+    """Gives these small nights a baseline."""
+    return patch.object(rivals, "_LEAST_WARM_TEST_ROWS", 0)
+
+
 def shown(user, result):
     target = references.resolve(user.mlflow, result["model_uri"])
     return lineage.describe(user.mlflow, target)
@@ -45,7 +52,7 @@ def chain(prefect, tmp_path_factory):
     logs, days = user.folder / "logs", [shop_day(day, ROWS) for day in range(7)]
     for day in range(6):
         deliver(logs, day, days[day])
-    with flows_of(user, prefect) as run:
+    with flows_of(user, prefect) as run, with_few_test_rows():
         first = run(logs, *SETTINGS, promote=True)
         deliver(logs, 6, days[6])
         warm = run(logs, *SETTINGS, promote=True)
@@ -138,8 +145,18 @@ def test_there_is_no_baseline_on_other_rows(chain, prefect, monkeypatch, setting
     user = chain[0]
     monkeypatch.setattr(baseline, "_MOST_INPUTS", 100_000)
     deliver(user.folder / "logs", 8, shop_day(8, ROWS))
-    with flows_of(user, prefect) as run:
+    with flows_of(user, prefect) as run, with_few_test_rows():
         result = run(user.folder / "logs", *SETTINGS, settings, until="evaluate")
+    assert f"Against logistic regression. No comparison: {why}" in text_of(result)
+    assert "baseline_test_auc" not in user.mlflow.get_run(result["mlflow_run_id"]).data.metrics
+
+
+def test_a_warm_night_with_few_test_rows_has_no_baseline(chain, prefect):
+    user = chain[0]
+    deliver(user.folder / "logs", 8, shop_day(8, ROWS))
+    with flows_of(user, prefect) as run:
+        result = run(user.folder / "logs", *SETTINGS, until="evaluate")
+    why = f"a warm start needs 2,000 test rows for it, and has {result['rows']['test']}"
     assert f"Against logistic regression. No comparison: {why}" in text_of(result)
     assert "baseline_test_auc" not in user.mlflow.get_run(result["mlflow_run_id"]).data.metrics
 
@@ -147,7 +164,7 @@ def test_there_is_no_baseline_on_other_rows(chain, prefect, monkeypatch, setting
 def test_a_leak_gets_no_verdict_against_the_champion(chain, prefect):
     user = chain[0]
     deliver(user.folder / "logs", 8, leaking(shop_day(8, ROWS)))
-    with flows_of(user, prefect) as run:
+    with flows_of(user, prefect) as run, with_few_test_rows():
         text = text_of(run(user.folder / "logs", *SETTINGS, until="evaluate"))
     assert text.count("No verdict, as the rows are in doubt (leak).") == 2
     assert "This model is" not in text

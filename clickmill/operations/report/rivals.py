@@ -22,6 +22,9 @@ _COMPARED_ROWS = 2**18
 #: Part of the baseline's cache key. Raise it when the same model would get another baseline.
 _BASELINE_VERSION = 3
 _REGRESSION = "Logistic regression"
+#: A warm start tests on a share of its new rows. On fewer, two fits of one regression can differ
+#: by over 0.01 of AUC.
+_LEAST_WARM_TEST_ROWS = 2000
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,9 @@ def against_regression(run: Run, outputs: Outputs, chain: Chain) -> Rival:
     """The trained model against a logistic regression on the same rows, whose metrics it logs."""
     manifests = Manifests.of(outputs)
     if why := _unequal_rows(run, manifests, chain):
+        return Rival(_REGRESSION, why)
+    if chain.parent and (tested := manifests.features.rows["test"]) < _LEAST_WARM_TEST_ROWS:
+        why = f"a warm start needs {_LEAST_WARM_TEST_ROWS:,} test rows for it, and has {tested:,}"
         return Rival(_REGRESSION, why)
     key = [outputs["train"].id, _BASELINE_VERSION]
     found = cached(run, "baseline", key, lambda: _measure_regression(run, manifests))
