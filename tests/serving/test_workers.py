@@ -1,10 +1,12 @@
 """Workers that are killed, stopped or hung, in a real server on loopback."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 from contextlib import ExitStack
 
 import httpx
@@ -40,6 +42,11 @@ def new_worker(process, known):
     return found
 
 
+def replaced(log):
+    """The pids of the workers that the log says were replaced."""
+    return sorted(map(int, re.findall(r"Worker (\d+) ended .* Another takes", "".join(log))))
+
+
 def supervised(statement, silent_seconds=120):
     command = [sys.executable, "-c", SUPERVISED, statement, str(silent_seconds)]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
@@ -53,7 +60,16 @@ def test_through_twenty_killed_workers_good_requests_are_answered(model, tmp_pat
         ExitStack() as stalled,
     ):
         client.headers["connection"] = "close"
-        expected, known, family = rank(client, [ROW]), set(), []
+        expected, log = rank(client, [ROW]), []
+        reader = threading.Thread(target=log.extend, args=[process.stderr], daemon=True)
+        reader.start()
+        # For its first replacement the supervisor imports torch, whose ldconfig is no worker.
+        known, family = {*workers(process)}, descendants(process)
+        for worker in known:
+            worker.kill()
+        eventually(lambda: not alive(known), 30)
+        assert rank(client, [ROW]) == expected
+
         for number in range(20):
             # Every other one is killed while it starts.
             worker = new_worker(process, known)
@@ -68,6 +84,7 @@ def test_through_twenty_killed_workers_good_requests_are_answered(model, tmp_pat
             eventually(lambda worker=worker: not alive([worker]), 30, 0.005)
             stalled.close()
         assert rank(client, [ROW]) == expected
+        eventually(lambda: replaced(log) == sorted(worker.pid for worker in known), 30)
         eventually(lambda: len(workers(process)) == count, 30)
         versions = lambda: [key for key in samples(client) if key[0] == "clickmill_model_version"]  # noqa: E731
         eventually(lambda: len(versions()) == count, 30)
@@ -75,11 +92,11 @@ def test_through_twenty_killed_workers_good_requests_are_answered(model, tmp_pat
         family += descendants(process)
         workers(process)[0].suspend()
         process.terminate()
-        log = process.communicate(timeout=GRACE_SECONDS)[1]
-        assert process.returncode == 0
-        assert log.count("Another takes its place") == 20
-        assert "Traceback" not in log
+        assert process.wait(GRACE_SECONDS) == 0
         eventually(lambda: not alive(family), 30)
+        reader.join(30)
+        assert len(replaced(log)) == count + 20
+        assert "Traceback" not in "".join(log)
 
 
 def test_a_worker_that_cannot_start_is_tried_again_and_dies_with_the_server(model, tmp_path):  # noqa: F811
