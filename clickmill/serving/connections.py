@@ -7,6 +7,7 @@ headers and pipelined requests. Its ``http`` option takes a protocol, so ours st
 import asyncio
 import json
 import math
+import re
 import resource
 import socket
 import time
@@ -35,6 +36,8 @@ _SPARE_BYTES = 2**24
 #: The time for a refused client to stop sending.
 _LINGER_SECONDS = 2
 _LONG_HEAD = f"A request's head may have {MOST_HEADERS} headers and {MOST_HEAD_BYTES:,} bytes."
+#: An offer of HTTP/2, which Java's client makes by default. httptools skips such a request's body.
+_UPGRADE = re.compile(rb"((?:[^\r\n]++\r\n)+?)upgrade:[^\r\n]*+\r\n", re.IGNORECASE)
 
 
 def tune_listener(listener: socket.socket) -> None:
@@ -115,7 +118,7 @@ class _Connection(asyncio.Protocol):
         #: When the latest request began, and when the client must have sent its head or its body.
         self.since = time.monotonic()
         self._due: float | None = self.since + HEAD_SECONDS
-        self._in_head = self._is_answering = False
+        self._in_head = self._in_request = self._is_answering = False
         self._idle_until = self._read_by = math.inf
 
     @property
@@ -165,6 +168,8 @@ class _Connection(asyncio.Protocol):
     def data_received(self, data: bytes) -> None:
         if not (http := self._http):
             return
+        if not self._in_request and (offer := _UPGRADE.match(data, 0, MOST_HEAD_BYTES)):
+            data = offer[1] + data[offer.end() :]
         self._unparsed += len(data)
         # uvicorn's parser meets the same errors, and answers them.
         with suppress(httptools.HttpParserError, httptools.HttpParserUpgrade):
@@ -196,6 +201,7 @@ class _Connection(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         self._requests.append(0)
+        self._in_request = True
         self._headers, self._in_head, self.since = 0, True, time.monotonic()
         self._due = self.since + HEAD_SECONDS
         if len(self._requests) > MOST_PIPELINED:
@@ -220,7 +226,7 @@ class _Connection(asyncio.Protocol):
         self._add(len(body))
 
     def on_message_complete(self) -> None:
-        self._due, self._unparsed = None, 0
+        self._due, self._unparsed, self._in_request = None, 0, False
 
     def _add(self, size: int) -> None:
         if self._requests:  # uvicorn discards the rest of a request that has its answer.

@@ -67,6 +67,32 @@ def held_by(worker, links):
     return [each for each in worker.net_connections() if each.raddr and each.raddr.port in ports]
 
 
+def test_a_client_that_offers_http_2_is_answered_in_http_1(server):
+    _, client = server
+    offer = {
+        "Connection": "Upgrade, HTTP2-Settings",
+        "HTTP2-Settings": "AAEAAEAA",
+        "Upgrade": "h2c",
+    }
+    for rows in ([ROW], [ROW] * 2000, [ROW]):
+        answer = client.post("/rank", json={"candidates": rows}, headers=offer)
+        assert answer.json() == rank(client, rows)
+
+
+def test_lines_of_a_body_are_not_taken_for_an_offer_of_http_2(server):
+    _, client = server
+    body = b"a,b,c,d,x,y,z,tags\r\nupgrade: h2c,b,c,d,1,2,3,k\r\na,b,c,d,1,2,3,k\r\n"
+    head = announcing(len(body)).replace(b"rank", b"invocations")
+    head = head.replace(b"application/json", b"text/csv\r\nConnection: close")
+    with ExitStack() as stack:
+        whole = everything(connect(stack, client, head + body))
+        link = connect(stack, client, head.replace(b"Host", b"Expect: 100-continue\r\nHost"))
+        assert link.recv(100).startswith(b"HTTP/1.1 100")
+        link.sendall(body)
+        for answer in (whole, everything(link)):
+            assert len(json.loads(answer.partition(b"\r\n\r\n")[2])["predictions"]) == 2
+
+
 def test_beside_stalled_connections_it_answers_and_then_closes_all_but_an_idle_one(server):
     worker, client = server
     body = json.dumps({"candidates": [ROW] * MOST_ROWS}).encode()
