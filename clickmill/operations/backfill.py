@@ -130,7 +130,7 @@ def find_outcome(parent: Run, keys: Sequence[str], reused: bool) -> Outcome | No
         return Outcome(
             day=tags[runs.BACKFILL_DAY],
             mlflow_run_id=run.info.run_id,
-            version=int(tags[runs.VERSION]) if runs.VERSION in tags else None,
+            version=runs.version_of(run),
             decision=tags[runs.DECISION],
             reused=reused,
             passed=_passed(run),

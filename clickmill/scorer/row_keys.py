@@ -4,6 +4,7 @@ A row may leave out a missing value, and it may carry keys that the model does n
 only where one such key has evidently taken the place of a column.
 """
 
+import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import lru_cache, reduce
@@ -16,6 +17,8 @@ from .names import Names, fold_name
 _LONGEST_KEY = 100
 #: Shorter names, such as x and y, are all one letter apart.
 _FEWEST_LETTERS = 3
+#: Gives a JSON object as a tuple of all its keys and values, repeated keys too. It skips numbers.
+PAIRS = json.JSONDecoder(object_pairs_hook=tuple, parse_int=bool, parse_float=bool)
 
 
 def shown(key: object) -> str:

@@ -17,7 +17,7 @@ import pydantic_core
 
 from clickmill.scorer.conversion import BadInput, Converter
 from clickmill.scorer.names import Names
-from clickmill.scorer.row_keys import shown
+from clickmill.scorer.row_keys import PAIRS, shown
 
 MOST_BYTES, MOST_ROWS, MOST_COLUMNS = 2**24, 10_000, 20_000
 #: The rows times the model's slots. A list fills all its slots, however short or shared it is.
@@ -207,15 +207,14 @@ def _objects(body: dict[str, Any]) -> Iterator[dict[str, Any]]:
 
 
 def _check_keys(content: bytes) -> None:
-    """Refuse a key that one of the ``_objects`` has twice. This parser gives objects as tuples."""
+    """Refuse a key that one of the ``_objects`` has twice."""
 
     def check(pairs: Any, place: str) -> None:
         if type(pairs) is tuple and len(dict(pairs)) < len(pairs):
             key = shown(_repeated(key for key, _ in pairs))
             raise BadInput(f"{place} has the key {key} twice. Keep one.")
 
-    # The values are not needed, so numbers are left unparsed.
-    body = json.loads(content, object_pairs_hook=tuple, parse_int=bool, parse_float=bool)
+    body = PAIRS.decode(content.decode())
     check(body, "The body")
     for name, part in body:
         check(part, f"The object {shown(name)}")

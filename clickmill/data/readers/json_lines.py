@@ -28,7 +28,7 @@ from clickmill.data.readers.layout import (
 from clickmill.data.readers.rejects import Reject
 from clickmill.data.readers.text import Fields
 from clickmill.schema.columns import Schema
-from clickmill.scorer.row_keys import misspellings, shown
+from clickmill.scorer.row_keys import PAIRS, misspellings, shown
 from clickmill.scorer.spelling import json_number
 from clickmill.scorer.values import NUMBER, BadValues, from_values
 
@@ -38,8 +38,6 @@ _TYPES = {str: pa.string(), int: pa.int64(), bool: pa.bool_()}
 _TYPED_LINES = 200
 #: Beyond so many keys that the model does not read, a search for them all would be slow.
 _MOST_OTHER_KEYS = 1000
-#: Gives an object as a tuple of all its keys and values.
-_PAIRS = json.JSONDecoder(object_pairs_hook=tuple, parse_int=bool, parse_float=bool)
 
 
 class _Fraction(str):
@@ -127,7 +125,7 @@ def unscorable_lines(text: bytes, layout: Layout, regular: Fields | None) -> lis
     lines = _unusual_lines(text, layout) if regular else enumerate(io.BytesIO(text))
     for number, line in lines:
         try:
-            pairs = _PAIRS.decode(line.decode())
+            pairs = PAIRS.decode(line.decode())
         except (ValueError, RecursionError):
             continue  # Parsing reports it.
         if type(pairs) is not tuple:

@@ -110,7 +110,7 @@ def promote(
     """Make a version the champion. Returns the model's name, and the move if one was needed."""
     target = references.resolve(client, reference, default_alias=CHALLENGER)
     name = client.get_experiment(target.run.info.experiment_id).name
-    number = target.number or int(target.run.data.tags.get(runs.VERSION, 0))
+    number = target.number or runs.version_of(target.run)
     if not number:
         raise UserError(f"Run {target.run_id} registered no version, so there is none to promote.")
     with locked(client, name) as lock:

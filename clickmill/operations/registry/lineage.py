@@ -149,8 +149,7 @@ def _named_parent(client: MlflowClient, run: Run) -> tuple[dict[str, Any], Run |
         with suppress(UserError):
             theirs = references.get_run(client, run_id)
             name = client.get_experiment(theirs.info.experiment_id).name
-            version = int(theirs.data.tags.get(runs.VERSION, 0)) or None
-            return parent | {"name": name, "version": version}, theirs
+            return parent | {"name": name, "version": runs.version_of(theirs)}, theirs
     return parent, None
 
 
@@ -304,7 +303,7 @@ def describe_move(move: versions.Move) -> dict[str, Any]:
 
 def _outline(run: Run, name: str, held: Mapping[str, int], known: Any = None) -> dict[str, Any]:
     tags = run.data.tags
-    number = int(known.version if known else tags.get(runs.VERSION, 0)) or None
+    number = int(known.version) if known else runs.version_of(run)
     return {
         "name": name,
         "mlflow_run_id": run.info.run_id,

@@ -90,6 +90,11 @@ def search(client: MlflowClient, name: str, *filters: str) -> Iterator[Run]:
         yield from every(client.search_runs, [experiment.experiment_id], " and ".join(filters))
 
 
+def version_of(run: Run) -> int | None:
+    """The number of the version that a run registered, or found registered."""
+    return int(run.data.tags.get(VERSION, 0)) or None
+
+
 def open_run(
     client: MlflowClient,
     workspace: Workspace,

@@ -22,13 +22,15 @@ from clickmill.operations.registry.client import Warn, log_warning, tag_equals
 from clickmill.operations.registry.lock import Lock, locked
 from clickmill.operations.registry.pages.states import Registry, sentence
 from clickmill.operations.registry.versions import CHALLENGER, CHAMPION
-from clickmill.storage.workspace import Workspace
+from clickmill.storage.workspace import Journal, Workspace
 
 _BEGIN, _END = "<!--state-->", "<!--/state-->"
 #: In a description, the block begins with the line that ends in its mark, because MLflow's tables
 #: show the raw text of the first line.
 _BLOCK = re.compile(rf"^[^\n]*{_BEGIN}.*?{_END}", re.MULTILINE | re.DOTALL)
 _HINT = "<!--Your own notes stay if you write them below this line.-->"
+#: In a version's block: a page of one of its runs could not be written, and is tried again.
+_UNFINISHED = "<!--unfinished-->"
 _FACTS = "**When it was registered**"
 #: MLflow's descriptions hold 5,000 characters.
 _LONGEST_FACTS, _LONGEST_OUTCOME = 2500, 1000
@@ -61,7 +63,7 @@ def close_run(
         describe_run(client, name, run_id)
         return
     with locked(client, name) as lock:
-        registry, number = Registry.read(client, name), _version_of(run)
+        registry, number = Registry.read(client, name), runs.version_of(run)
         _refresh(lock, registry, warn, skipped=number)
         with _warning(warn, f"run {run_id}"):
             _write_run(client, registry, run)
@@ -72,7 +74,7 @@ def close_run(
 def describe_run(client: MlflowClient, name: str, run_id: str) -> None:
     """Write the description of a run that has begun, or that has changed no other page."""
     run = client.get_run(run_id)
-    _write_run(client, Registry.read(client, name) if _version_of(run) else None, run)
+    _write_run(client, Registry.read(client, name) if runs.version_of(run) else None, run)
 
 
 def as_text(text: str) -> str:
@@ -99,7 +101,8 @@ def _refresh(
 def _is_current(registry: Registry, number: int) -> bool:
     """Whether the version's runs and reports show its state. Its own page is written after them."""
     head = f"{as_text(registry.state(number))} {_BEGIN}\n"
-    return (registry.known[number].description or "").startswith(head)
+    description = registry.known[number].description or ""
+    return description.startswith(head) and _UNFINISHED not in description
 
 
 @contextmanager
@@ -129,9 +132,8 @@ def _write_version(
                 links.append(_link("Open its run", _path(own[run_id])))
                 break
         links.append(_link("See what serves", f"models/{name}"))
-        # With the second space, the next refresh takes the version's pages for out of date.
-        head = as_text(registry.state(number)) + (" " if problems else "")
-        text = _with_block(version.description, head, " · ".join(links))
+        line = " · ".join(links) + (_UNFINISHED if problems else "")
+        text = _with_block(version.description, as_text(registry.state(number)), line)
         if facts and _FACTS not in text:
             listed = "".join(f"\n- {as_text(sentence(fact).rstrip('.'))}" for fact in facts)
             text += f"\n\n{_FACTS}\n" + f"{listed}\n"[:_LONGEST_FACTS].rpartition("\n")[0]
@@ -143,7 +145,7 @@ def _write_version(
 
 def _write_run(client: MlflowClient, registry: Registry | None, run: Run) -> None:
     """Write a run's description, and the state in its report."""
-    run_id, tags, number = run.info.run_id, run.data.tags, _version_of(run)
+    run_id, tags, number = run.info.run_id, run.data.tags, runs.version_of(run)
     files = _files(client, run_id)
     paragraphs, links, block = [as_text(_outcome(run))], [], ""
     if registry and number:
@@ -190,8 +192,8 @@ def _write_report(client: MlflowClient, run: Run, block: str) -> None:
     if not is_whole or page.encode() == stored:
         return
     artifacts.rewrite(client, run.info.run_id, lineage.REPORT, page)
-    folder = ".".join(filter(None, map(run.data.tags.get, (runs.FLOW_RUN, runs.BACKFILL_DAY))))
-    copy = Workspace.current().runs / folder / lineage.REPORT
+    flow_run, day = (run.data.tags.get(tag, "") for tag in (runs.FLOW_RUN, runs.BACKFILL_DAY))
+    copy = Journal(Workspace.current(), flow_run, day).folder / lineage.REPORT
     if copy.is_file() and copy.read_bytes() == stored:
         storage.write_bytes(str(copy), page.encode())
 
@@ -239,10 +241,6 @@ def _with_block(description: str | None, head: str, *paragraphs: str) -> str:
     """The description, with our block first and the rest as it was."""
     rest = _BLOCK.sub("", upgrade.description(description or "")).strip("\r\n")
     return "\n\n".join(filter(None, (f"{head} {_BEGIN}", *paragraphs, _HINT + _END, rest)))
-
-
-def _version_of(run: Run) -> int | None:
-    return int(run.data.tags.get(runs.VERSION, 0)) or None
 
 
 def _files(client: MlflowClient, run_id: str) -> set[str]:
