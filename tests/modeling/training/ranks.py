@@ -37,12 +37,16 @@ class Ranks:
 
     def call(self, function, *arguments):
         """Run ``function(world, *arguments)`` on every rank. Returns or raises as rank 0 does."""
-        for pipe in self._pipes:
-            pipe.send((function, arguments))
         answers = []
-        for pipe in self._pipes:
-            assert pipe.poll(300), "a rank hangs"
-            answers.append(pipe.recv())
+        try:
+            for pipe in self._pipes:
+                pipe.send((function, arguments))
+            for pipe in self._pipes:
+                assert pipe.poll(300), "a rank hangs"
+                answers.append(pipe.recv())
+        except (EOFError, ConnectionError):
+            self.close()  # A rank has died, which would fail later tests too.
+            raise
         for answer in answers:
             if isinstance(answer, Exception):
                 if len(answers) > 1 and not isinstance(answer, ClickmillError):
