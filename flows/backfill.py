@@ -9,6 +9,7 @@ from prefect import flow
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import ClickmillError
 from clickmill.operations.backfill import Night, Outcome, check_backfill
+from clickmill.operations.registry import runs
 from clickmill.operations.run import Run
 from flows import admission, check_choices, parse_day
 from flows.pipeline import make_model
@@ -62,7 +63,7 @@ def _run_night(parent: Run, admitted: admission.Admission, night: Night) -> Outc
     journal = replace(admitted.journal, day=night.day.isoformat())
     try:
         sources = find_data(journal, recipe, only_ready=False)
-        tags = night.tags(sources) | {"mlflow.parentRunId": parent.mlflow_run_id}
+        tags = night.tags(sources) | {runs.PARENT: parent.mlflow_run_id}
         if outcome := find_outcome(parent, night.keys(sources), reused=True):
             events.info(f"{night.day} was done by run {outcome.mlflow_run_id}.")
             return outcome

@@ -65,7 +65,7 @@ def open_record(
         **({runs.AS_OF: repr(moment.timestamp())} if moment else {}),
         **(tags or {}),
     }
-    title, suffix = _run_name(client, journal, recipe, tags.get("mlflow.parentRunId"))
+    title, suffix = _run_name(client, journal, recipe, tags.get(runs.PARENT))
     info = runs.open_run(client, journal.workspace, recipe, title, tags, suffix).info
     if journal.read().get("mlflow_run_id", info.run_id) != info.run_id:
         journal.start_over()  # The earlier try had other files.

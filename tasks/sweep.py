@@ -109,7 +109,7 @@ def run_trial(
     try:
         recipe = with_settings(parent.recipe, trial.settings)
         journal = replace(parent.journal, day=f"trial-{trial.number}")
-        tags = {runs.TRIAL: str(trial.number), "mlflow.parentRunId": parent.mlflow_run_id}
+        tags = {runs.TRIAL: str(trial.number), runs.PARENT: parent.mlflow_run_id}
         record = recorded(journal, recipe, parent.sources, "sweep", tags=tags)
         with journal.running(), record as run:
             trial.mlflow_run_id = run.mlflow_run_id

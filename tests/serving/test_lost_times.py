@@ -89,7 +89,7 @@ def scores(model, path, *settings):
 def expected(model):
     """From the bare model, with hours by Python's own calendar."""
     scorer = clickmill.load(model["export"].path)
-    dense, ids = scorer._converter.arrays(NEW)
+    dense, ids = scorer.arrays(NEW)
     ids[:, 1] = hours_of(NEW["at"].to_numpy())
     return pytest.approx(scorer.score(dense, ids), abs=1e-6)
 
@@ -142,7 +142,7 @@ def test_a_time_has_one_value_or_one_refusal_across_formats(model, second, ms, s
             found.append(parsed.batch["at"].to_pylist())
     for frame in (table, table.to_pandas(), table.to_pylist()):
         with nullcontext() if spelling in WHOLE else pytest.raises(ValueError, match="Column at"):
-            hours = scorer._converter.arrays(frame)[1][:, 1].tolist()
+            hours = scorer.arrays(frame)[1][:, 1].tolist()
             assert hours == hours_of(times)
     assert found == [(times * 1000).tolist() if spelling in WHOLE else []] * len(found)
 

@@ -187,7 +187,7 @@ class _Collector:
             recent = (run.info.end_time or run.info.start_time) / 1000 >= self.cutoff
             tags = run.data.tags
             # A running backfill goes on from one of its nights, also after a scheduled run's turn.
-            is_night = runs.BACKFILL_DAY in tags and tags.get("mlflow.parentRunId") in running_ids
+            is_night = runs.BACKFILL_DAY in tags and tags.get(runs.PARENT) in running_ids
             if recent or is_night or run.info.run_id in in_use or self.name not in (None, name):
                 self.outputs |= _used_by(run)
             elif not self.nights:

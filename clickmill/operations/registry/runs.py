@@ -11,6 +11,7 @@ from urllib.parse import unquote, urlsplit
 
 from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, Run, RunTag
+from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID
 
 from clickmill import storage
 from clickmill.config import dotted_keys
@@ -26,6 +27,7 @@ TRIGGER = "clickmill.trigger"
 DATA = "clickmill.data_fingerprint"
 SETTLED = "clickmill.settled"
 VERSION = "clickmill.version"
+PARENT = MLFLOW_PARENT_RUN_ID
 DECISION = "clickmill.decision"
 #: The verdict of the run's findings: "stopped", "held" or "passed".
 VERDICT = "clickmill.verdict"
