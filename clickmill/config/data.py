@@ -7,7 +7,9 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal, Self
 
 from pydantic import Field, create_model, model_validator
 
+from clickmill.config.conditions import Test
 from clickmill.config.file_form import FileForm, Name
+from clickmill.config.joins import JoinConfig
 from clickmill.config.row_choice import PATH_KEYS, RowChoice
 from clickmill.config.section import Section
 from clickmill.schema.columns import CRITEO, Clock, Column, Role, Schema
@@ -56,6 +58,14 @@ class DataConfig(FileForm, RowChoice, _Features):
     """The column, such as the user, for the AUC within groups."""
     segments: list[Name] = Field(default=[])
     """Columns whose frequent values each get metrics of their own."""
+    position: Name | None = None
+    """The column of the place at which an item was shown. Its effect is learnt as a bias, which the
+    export leaves out."""
+    where: dict[Name, Test] = Field(default={})
+    """Keep only the rows that meet all these tests, as in { rating = "!= 3", country = ["fr",
+    "de"] }. A missing value meets none."""
+    joins: list[JoinConfig] = Field(default=[])
+    """Side tables, each under [[data.joins]]."""
     keep_last: list[Name] = Field(default=[])
     """Lists whose last ids are used and not their first, such as a history that ends with the
     newest."""
@@ -95,6 +105,7 @@ class DataConfig(FileForm, RowChoice, _Features):
             Role.WEIGHT: [self.weight],
             Role.GROUP: [self.group],
             Role.SEGMENT: self.segments,
+            Role.POSITION: [self.position],
         }
         return [Column(name, role) for role, names in named.items() for name in names if name]
 

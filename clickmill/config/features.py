@@ -1,12 +1,32 @@
 """The recipe's ``[features]`` section."""
 
-from typing import Annotated, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt, model_validator
 
+from clickmill.config.conditions import Test
+from clickmill.config.file_form import Name
 from clickmill.config.section import Section
+from clickmill.schema.derived import Condition, History, Past
+from clickmill.scorer.kinds.multi_hot import MAX_SLOTS
 
 TableRows = Annotated[int, Field(ge=2, lt=2**31)]
+
+
+class HistoryConfig(Section):
+    """A list feature from the log's earlier events, newest first."""
+
+    of: Name
+    """The category whose ids it lists, and whose table it shares."""
+    by: Name
+    """The column of ids, such as the user, whose events are listed."""
+    where: dict[Name, Test] = Field(default={})
+    """List only the events that meet these tests, spelt as in data.where."""
+    last: int = Field(default=30, ge=1, le=MAX_SLOTS)
+    """How many events it holds at most."""
+    fresh: bool = False
+    """false: a row sees the events before its day began, less the label delay. true: all strictly
+    earlier events, and callers then send the history."""
 
 
 class FeaturesConfig(Section):
@@ -35,23 +55,46 @@ class FeaturesConfig(Section):
     benchmark; needs number_buckets = 256, the last of which takes all above."""
     calendar: list[Literal["hour", "weekday"]] = Field(default=[])
     """Sparse features to derive from data.time, on the clock of data.timezone."""
+    click_rates: list[Name] = Field(default=[])
+    """Columns of ids that each get two dense features: the id's impressions before the row's day
+    began, less the label delay, and their click rate."""
+    histories: dict[Name, HistoryConfig] = Field(default={})
+    """Lists of earlier events' ids, each under [features.histories.NAME]."""
     shared_tables: dict[str, str] = Field(default={})
     """Columns that use another's vocabulary and table, as in { watch_seq = "video_id" }."""
-    pooling: dict[str, Literal["sum", "mean", "sqrt"]] = Field(default={})
+    pooling: dict[str, Literal["sum", "mean", "sqrt", "attention"]] = Field(default={})
     """By list, how its embeddings become one. sqrt: their sum over the square root of their number.
-    Default: sum."""
+    attention: the category whose table the list shares attends over it. Default: sum."""
     multi_hot_sizes: list[Annotated[int, Field(ge=1, le=1000)]] = Field(default=[])
     """MLPerf's synthetic load: for each sparse feature, how many embedding indices an id looks
     up."""
     multi_hot_distribution: Literal["uniform", "pareto"] = "uniform"
     """How those further indices are spread over the table."""
 
+    @property
+    def table_owners(self) -> dict[str, str]:
+        """By feature, the other one whose table it reads: ``shared_tables``, and the histories."""
+        shared = self.shared_tables
+        return shared | {name: shared.get(h.of, h.of) for name, h in self.histories.items()}
+
+    def keyed(self) -> dict[str, Any]:
+        return super().keyed() | {"shared_tables": self.table_owners}
+
+    def past(self, delay_hours: float) -> Past | None:
+        """The histories and click rates, if there are any."""
+        histories = tuple(
+            History(name, each.of, each.by, each.last, Condition.all_of(each.where), each.fresh)
+            for name, each in self.histories.items()
+        )
+        rates = (*dict.fromkeys(self.click_rates),)
+        return Past(histories, rates, delay_hours) if histories or rates else None
+
     @model_validator(mode="after")
     def _settings_fit_together(self) -> Self:
         if self.bucket_edges == "log_squared" and self.number_buckets not in (0, 256):
             raise ValueError("log_squared makes some 200 buckets, so set number_buckets = 256")
-        for name, owner in self.shared_tables.items():
-            if owner in self.shared_tables:
+        for name, owner in self.table_owners.items():
+            if owner in self.table_owners:
                 raise ValueError(
                     f"in shared_tables, {name!r} uses the table of {owner!r}, which has none of "
                     "its own; name the same owner for all that share a table"

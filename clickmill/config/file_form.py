@@ -1,12 +1,12 @@
 """The settings of ``[data]`` that say how a file is written, whatever its columns."""
 
 import codecs
-import re
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, field_validator, model_validator
 
+from clickmill.config.conditions import threshold_or_values
 from clickmill.config.section import Section
 from clickmill.core.hashing import fingerprint
 from clickmill.labels.binary import label_value
@@ -24,7 +24,6 @@ INHERITED_KEYS = (
     *("label", "id_column", "column_names", "list_separator", "quoted", "decimal"),
     *("thousands", "positive", "optional_columns"),
 )
-_THRESHOLD = re.compile(r"([<>]=?)\s*([+-]?(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][+-]?[0-9]+)?)")
 #: How users write the separators that they cannot type.
 _SPELT_MARKS = {"tab": "\t", r"\t": "\t"} | dict.fromkeys((r"\x01", r"\001", r"\u0001"), "\x01")
 Name = Annotated[str, Field(min_length=1, coerce_numbers_to_str=True)]
@@ -119,19 +118,7 @@ class FileForm(Section):
     @field_validator("positive", mode="before")
     @classmethod
     def _is_a_threshold_or_values(cls, given: Any) -> Any:
-        if isinstance(given, str) and given.strip().startswith((*"<>=!≥≤",)):
-            if not (found := _THRESHOLD.fullmatch(given.strip())):
-                raise ValueError(
-                    f'{given!r} is no threshold; write >=, >, <= or < and a number, as in ">= 4", '
-                    "or list the values"
-                )
-            return " ".join(found.groups())
-        if given is None:
-            return None
-        values = given if isinstance(given, list) else [given]
-        if not values or not all(isinstance(v, str | int | float) and v != "" for v in values):
-            raise ValueError('list the values that count as 1, as in ["click", "purchase"]')
-        return [*map(str, values)]
+        return None if given is None else threshold_or_values(given)
 
     @field_validator("separator")
     @classmethod

@@ -31,6 +31,7 @@ from clickmill.config.sweep import SweepConfig
 from clickmill.config.train import PLANNED_SHARDINGS, TrainConfig
 from clickmill.core.errors import UserError
 from clickmill.schema.columns import CRITEO, Schema
+from clickmill.schema.derived import Past
 
 #: The settings on columns that describe the files to score, beside ``FORM_KEYS``.
 _COLUMN_KEYS = ("list_separator", "label", "positive", "time_format", "optional_columns")
@@ -108,6 +109,8 @@ class Recipe(Section):
     def _settings_name_known_columns(self) -> Self:
         if self.features.calendar and not self.data.time:
             raise ValueError("features.calendar needs data.time, the column of event times")
+        if past := self.features.past(0):
+            self._check_past(past)
         if taken := {*self.columns.calendar} & {*self.data.columns.names}:
             raise ValueError(f"features.calendar adds the column {min(taken)!r}; rename yours")
         schema, shared = self.columns, self.features.shared_tables
@@ -124,10 +127,24 @@ class Recipe(Section):
                 )
         return self
 
+    def _check_past(self, past: Past) -> None:
+        own, setting = self.data.columns, "histories" if past.histories else "click_rates"
+        if not self.data.time:
+            raise ValueError(f"features.{setting} needs data.time, the column of event times")
+        if taken := {*past.features} & {*own.names}:
+            raise ValueError(f"{min(taken)!r} is both a column and a derived feature; rename one")
+        for history in past.histories:
+            if history.of not in own.sparse:
+                raise ValueError(
+                    f"features.histories.{history.name} lists {history.of!r}, which is not in "
+                    "data.categories; add it there"
+                )
+
     @property
     def columns(self) -> Schema:
         """The schema of a new model. Files for a trained model are read by its own schema."""
         schema, calendar = self.data.columns, tuple(sorted({*self.features.calendar}))
+        schema = schema.with_past(self.features.past(self.data.label_delay_hours))
         return schema.with_clock(schema.clock and replace(schema.clock, calendar=calendar))
 
     def needs_torchrec(self) -> str | None:
@@ -269,12 +286,19 @@ def _anchor_paths(values: dict[str, Any], folder: Path) -> None:
     anchor_import_path(values.get("model"), folder)
     data, train = values.get("data"), values.get("train")
     for key in PATH_KEYS:
-        if isinstance(data, dict) and isinstance(data.get(key), str | list):
-            paths = [data[key]] if isinstance(data[key], str) else data[key]
-            data[key] = [_anchor_pattern(path, folder) for path in paths]
+        _anchor_patterns(data, key, folder)
+    joins = data.get("joins") if isinstance(data, dict) else None
+    for join in joins if isinstance(joins, list) else ():
+        _anchor_patterns(join, "paths", folder)
     for key in ("resume_from", "warm_start"):
         if isinstance(train, dict) and isinstance(train.get(key), str) and not is_uri(train[key]):
             train[key] = os.path.abspath(folder / os.path.expanduser(train[key]))
+
+
+def _anchor_patterns(section: Any, key: str, folder: Path) -> None:
+    if isinstance(section, dict) and isinstance(section.get(key), str | list):
+        paths = [section[key]] if isinstance(section[key], str) else section[key]
+        section[key] = [_anchor_pattern(path, folder) for path in paths]
 
 
 def _anchor_pattern(path: Any, folder: Path) -> Any:

@@ -32,18 +32,18 @@ def _known_zone(name: str) -> str:
 
 TimeZone = Annotated[str, AfterValidator(_known_zone)]
 #: Addresses lose their credentials, which must stay out of records.
-_Paths = Annotated[list[str], AfterValidator(conceal)]
+Paths = Annotated[list[str], AfterValidator(conceal)]
 
 
 class RowChoice(Section):
     """Which files to read, when their rows happened, and which rows to hold out."""
 
-    paths: _Paths = Field(default=[])
+    paths: Paths = Field(default=[])
     """Files, folders or globs, relative to the recipe, or s3:// and https:// addresses. Taken in
     natural order."""
-    val_paths: _Paths = Field(default=[])
+    val_paths: Paths = Field(default=[])
     """Files that are the validation rows."""
-    test_paths: _Paths = Field(default=[])
+    test_paths: Paths = Field(default=[])
     """Files that are the test rows."""
     exclude: list[Name] = Field(default=[])
     """Names or globs of files and folders in paths to leave out."""

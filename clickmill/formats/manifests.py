@@ -41,7 +41,8 @@ class Source:
     mtime_ns: int
     #: Counted from 0 over the run's files.
     day: int = 0
-    #: "data", or "val" or "test" for a file that is given as that split.
+    #: "data"; "val" or "test" for a file that is given as that split; "past" for one before
+    #: ``data.last_days``, which only histories read; "join" for one of the side table ``day``.
     role: str = "data"
     #: The day that its path names, as YYYY-MM-DD.
     date: str | None = None
@@ -108,6 +109,8 @@ class Shard:
     position: int
     #: With a time column, the first and the last time of its rows.
     times: tuple[int, int] | None = None
+    #: Shards with further columns of the same rows: those of joins, and those from the past.
+    added: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -120,6 +123,8 @@ class PreprocessManifest:
     rejected: int
     files: list[ParsedFile]
     shards: list[Shard]
+    #: By kind, the ids of the outputs that it needs beside those of its files.
+    uses: dict[str, list[str]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

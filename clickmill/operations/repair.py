@@ -74,7 +74,7 @@ def _parse_again(run: Run, events: Events, key: str, attempt: str, part: str) ->
     recipe = with_id_rule(with_indexes(run).resolved, Events())
     folder = storage.join(store.root, "parse", key, attempt)
     spec = Spec("preprocess", recipe, store.root, folder, sources=run.sources)
-    parse_without_outliers(spec, events)
+    parse_without_outliers(spec, recipe.columns.to_read(), events)
     if store.find("parse", key) is None:  # It was parsed under other settings than this run's.
         for path, attempts in store.shard_lists().items():
             if attempt in attempts:

@@ -54,7 +54,7 @@ def _export_settings(recipe: Recipe) -> Any:
 
 _TRAINED = ("preprocess", "features", "train")
 _TABLE = {
-    "preprocess": Stage("data.shards.preprocess:run", (), _preprocess_settings),
+    "preprocess": Stage("data.preprocessing:run", (), _preprocess_settings),
     "features": Stage("modeling.features.stage:run", ("preprocess",), _features_settings),
     "train": Stage(None, ("preprocess", "features"), training_settings, TRAINING_VERSION),
     "evaluate": Stage("modeling.evaluation.stage:run", _TRAINED, version=2),

@@ -7,15 +7,19 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from clickmill.labels import LabelKind, binary
+from clickmill.schema.derived import Condition, Joined, Past
 from clickmill.scorer.feature_layout import FeatureLayout
-from clickmill.scorer.kinds import KINDS, sparse
+from clickmill.scorer.kinds import KINDS, dense, multi_hot, sparse
 from clickmill.scorer.kinds.kind import Feature, FeatureKind
 from clickmill.scorer.times import stored_format
 
 #: A kind's features as the recipe names them: their names, or for lists each one's slots by name.
 Named = Iterable[str] | Mapping[str, int] | Iterable[tuple[str, int]]
+_PAST = TypeAdapter(Past)
+_JOINED = TypeAdapter(tuple[Joined, ...])
 
 
 class Role(StrEnum):
@@ -27,6 +31,10 @@ class Role(StrEnum):
     WEIGHT = "weight"
     GROUP = "group"
     SEGMENT = "segment"
+    POSITION = "position"
+    #: These two are read only for joins, histories and filters. No model's schema has them.
+    KEY = "key"
+    CONDITION = "condition"
 
 
 LABEL_KINDS: dict[str, LabelKind] = {Role.LABEL: binary.KIND, Role.OTHER_LABEL: binary.KIND}
@@ -37,6 +45,7 @@ EXTRA_TYPES: dict[str, type] = {
     Role.WEIGHT: np.float32,
     Role.GROUP: np.int64,
     Role.SEGMENT: np.int64,
+    Role.POSITION: np.int64,
 }
 
 
@@ -49,11 +58,15 @@ class Column:
     #: For a feature that holds lists: as in ``Feature``.
     slots: int = 1
     keep_last: bool = False
+    #: Only in the role of that name.
+    condition: Condition | None = None
 
     @property
     def stored(self) -> str:
         """Its name in shards and ``Rows.extras``, with its role if it may also be a feature."""
-        shared = self.role in (Role.WEIGHT, Role.GROUP, Role.SEGMENT)
+        if self.condition:
+            return self.condition.stored
+        shared = self.role in (Role.WEIGHT, Role.GROUP, Role.SEGMENT, Role.POSITION, Role.KEY)
         return f"{self.role}({self.name})" if shared else self.name
 
     @property
@@ -96,6 +109,10 @@ class Schema:
     clock: Clock | None = None
     #: By segment column, the id of each frequent value. The features stage finds them.
     segment_values: Mapping[str, Mapping[str, int]] = field(default_factory=dict, compare=False)
+    #: How those of its features are computed that come from the log's earlier events.
+    past: Past | None = None
+    #: The columns that come from side tables. The preprocess stage finds them.
+    joined: tuple[Joined, ...] = field(default=(), compare=False)
 
     @classmethod
     def of(
@@ -128,6 +145,35 @@ class Schema:
         """A copy with these other labels, weight, group and segments in place of its own."""
         kept = (column for column in self.columns if column.role not in EXTRA_TYPES)
         return replace(self, columns=(*kept, *extras)).with_clock(self.clock)
+
+    def with_past(self, past: Past | None) -> Self:
+        """A copy with these derived features in place of its own, each last of its kind."""
+        own = self.past.features if self.past else ()
+        columns = [column for column in self.with_clock(None).columns if column.name not in own]
+        if past:
+            columns += (Column(name, dense.KIND.name) for name in past.dense)
+            columns += (
+                Column(each.name, multi_hot.KIND.name, each.last) for each in past.histories
+            )
+            order = {role: place for place, role in enumerate((Role.LABEL, *KINDS))}
+            columns.sort(key=lambda column: order.get(column.role, len(order)))
+        return replace(self, columns=(*columns,), past=past).with_clock(self.clock)
+
+    def to_read(self, keys: Iterable[str] = (), conditions: Iterable[Condition] = ()) -> Self:
+        """The columns to read from files: no derived feature, but what those are computed from.
+
+        ``keys`` and ``conditions`` are read as well.
+        """
+        schema, past = self.with_past(None), self.past or Past()
+        named = sorted({*keys, *past.keys} - {*self.sparse})
+        tests = sorted({*conditions, *past.conditions}, key=str)
+        added = [Column(name, Role.KEY) for name in named]
+        added += (Column(each.column, Role.CONDITION, condition=each) for each in tests)
+        return replace(schema, columns=(*schema.columns, *added), joined=())
+
+    def key_column(self, name: str) -> str:
+        """The shards' column with the ids of a key, which are null where missing."""
+        return name if name in self.sparse else Column(name, Role.KEY).stored
 
     def keeping_last(self, names: Container[str]) -> Self:
         """A copy in which these lists keep their last items, and the others their first."""
@@ -185,13 +231,19 @@ class Schema:
         return next((column for column in self.columns if column.role == Role.GROUP), None)
 
     @cached_property
+    def position(self) -> Column | None:
+        return next((column for column in self.columns if column.role == Role.POSITION), None)
+
+    @cached_property
     def segments(self) -> tuple[Column, ...]:
         return tuple(column for column in self.columns if column.role == Role.SEGMENT)
 
     @cached_property
     def for_metrics(self) -> tuple[Column, ...]:
         """The other labels, the weight, the group and the segments."""
-        return tuple(column for column in self.extras if column.role != Role.TIME)
+        return tuple(
+            column for column in self.extras if column.role not in (Role.TIME, Role.POSITION)
+        )
 
     @cached_property
     def dense(self) -> tuple[str, ...]:
@@ -256,6 +308,12 @@ class Schema:
         if self.clock:
             lists = {"calendar": [*self.clock.calendar], "traits": [*self.clock.traits]}
             record["clock"] = asdict(self.clock) | lists
+        if self.past:
+            record["past"] = _PAST.dump_python(self.past, mode="json")
+        if self.joined:
+            record["joined"] = _JOINED.dump_python(self.joined, mode="json")
+        if read := [c.stored for c in self.columns if c.role in (Role.KEY, Role.CONDITION)]:
+            record["also_read"] = read
         return record
 
     @classmethod
@@ -265,6 +323,10 @@ class Schema:
         clock = Clock.from_json(record["clock"]) if "clock" in record else None
         schema = cls.of(record["label"], *features, id_rule=record["id_rule"], extras=extras)
         schema = replace(schema, clock=clock, segment_values=record.get("segment_values", {}))
+        if "past" in record:
+            schema = replace(schema, past=_PAST.validate_python(record["past"]))
+        if "joined" in record:
+            schema = replace(schema, joined=_JOINED.validate_python(record["joined"]))
         return schema.keeping_last(record.get("keep_last", ()))
 
     def _slots(self, tensor: str, lists: bool) -> dict[str, int]:

@@ -15,13 +15,13 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.core.findings import Stopped
+from clickmill.data import preprocessing
 from clickmill.data.files.listing import status
 from clickmill.data.init.limits import settle
 from clickmill.data.init.proposal import Proposal
 from clickmill.data.quality.checked_days import days_of
 from clickmill.data.quality.data_checks import review
 from clickmill.data.quality.profiles import profiles_of
-from clickmill.data.shards import preprocess
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.row_sets import Selection, count_rows
 from clickmill.data.shards.splits import split_rules
@@ -130,7 +130,7 @@ class _Trial:
 
         def build(folder: str) -> dict[str, Any]:
             spec = Spec("preprocess", recipe, self.store.root, folder, sources=sources)
-            return to_record(preprocess.run(spec, Events()))
+            return to_record(preprocessing.run(spec, Events()))
 
         return self.store.produce("preprocess", str(recipe.data.max_bad_rows), build).path
 

@@ -19,7 +19,7 @@ from clickmill.data.readers.event_times import time_columns
 from clickmill.data.readers.layout import Layout
 from clickmill.data.readers.rejects import Reject, naming
 from clickmill.data.readers.text import Fields, Span, count_lines
-from clickmill.labels.binary import negative_label, to_labels
+from clickmill.labels.binary import meets, negative_label, to_labels
 from clickmill.schema.columns import CRITEO, EXTRA_TYPES, LABEL_KINDS, Column, Role, Schema
 from clickmill.scorer.id_rules import DEFAULT_RULE, to_hashed_ids
 from clickmill.scorer.kinds.kind import Feature, ValueForm
@@ -260,6 +260,12 @@ class Parser:
             return time_columns(table, schema.clock, training, self.times)
         if column.role in EXTRA_TYPES:
             return self._for_metrics(table, column)
+        if column.condition:
+            met = meets(table[name], column.condition.test, config.decimal)
+            return {column.stored: pa.array(met.astype(np.int8))}
+        if column.role == Role.KEY:
+            ids = config.value_form(schema).id_rule.to_ids(table[name])
+            return {column.stored: with_nulls(ids, ids >= 0)}
         if name in schema.calendar:
             return {}
         if column.role != Role.LABEL:
@@ -287,6 +293,12 @@ class Parser:
             refuse_rows(weights < 0, "a weight cannot be negative")
             refuse_rows(np.isnan(weights) & self.training, "the weight is missing")
             return {column.stored: pa.array(weights)}
+        if column.role == Role.POSITION:
+            places = to_numbers(values, self.config.decimal)
+            refuse_rows((places < 0) | (places % 1 > 0), "a position must be a whole number from 0")
+            return {
+                column.stored: pa.array(np.nan_to_num(places.clip(0, 2**31), nan=-1).astype(int))
+            }
         ids = to_hashed_ids(values)
         found = {column.stored: with_nulls(ids, ids >= 0)}
         if column.role == Role.SEGMENT and self.training:

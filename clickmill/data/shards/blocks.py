@@ -153,7 +153,19 @@ class Shards:
         return (self._load(block, name) if batch is None else batch)[name].to_numpy()
 
     def _load(self, block: int, only: str | None) -> pa.RecordBatch:
-        path, index = self.shard_of[block].path, self.index_in_shard[block]
+        shard: Shard = self.shard_of[block]
+        batch = self._load_file(block, shard.path, only)
+        for path in shard.added:
+            if only in batch.schema.names:
+                break
+            more = self._load_file(block, path, only)
+            names = [*batch.schema.names, *more.schema.names]
+            batch = pa.record_batch([*batch.columns, *more.columns], names)
+        self._verified[block] |= only is None and storage.is_local(self.folder)
+        return batch
+
+    def _load_file(self, block: int, path: str, only: str | None) -> pa.RecordBatch:
+        index = self.index_in_shard[block]
         try:
             reader = self._reader(path)
             if self._verified[block]:
@@ -161,7 +173,8 @@ class Shards:
             batch, metadata = reader.get_batch_with_custom_metadata(index)
             if batch.num_rows != self.block_rows[block]:
                 raise ValueError("a block has lost rows")
-            _verify(batch, metadata, only)
+            if only is None or only in batch.schema.names:
+                _verify(batch, metadata, only)
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
             location = storage.join(self.folder, path)
             if isinstance(error, FileNotFoundError):
@@ -171,7 +184,6 @@ class Shards:
             if errno or isinstance(error, MemoryError | ClickmillError | ConnectionError):
                 raise
             raise DamagedError.at(location, error) from None
-        self._verified[block] = only is None and storage.is_local(self.folder)
         return batch
 
     def walk(self, blocks: Iterable[int], all_columns: bool = True) -> Iterator[int]:
@@ -196,12 +208,13 @@ class Shards:
     def _read_ahead(self, block: int) -> None:
         """Have the kernel read around the block's estimated offset: the exact one costs a read."""
         shard: Shard = self.shard_of[block]
-        with suppress(FileNotFoundError), open(f"{self.folder}/{shard.path}", "rb", 0) as file:
-            size = file.seek(0, os.SEEK_END)
-            length = size * BLOCK_ROWS // shard.rows
-            for start, count in ((size, 0), (int(self.index_in_shard[block]) * length, length)):
-                stretch = max(start - _MARGIN_BYTES, 0), count + 2 * _MARGIN_BYTES
-                os.posix_fadvise(file.fileno(), *stretch, os.POSIX_FADV_WILLNEED)
+        for path in (shard.path, *shard.added):
+            with suppress(FileNotFoundError), open(f"{self.folder}/{path}", "rb", 0) as file:
+                size = file.seek(0, os.SEEK_END)
+                length = size * BLOCK_ROWS // shard.rows
+                for start, count in ((size, 0), (int(self.index_in_shard[block]) * length, length)):
+                    stretch = max(start - _MARGIN_BYTES, 0), count + 2 * _MARGIN_BYTES
+                    os.posix_fadvise(file.fileno(), *stretch, os.POSIX_FADV_WILLNEED)
 
     @cached_property
     def _verified(self) -> np.ndarray:

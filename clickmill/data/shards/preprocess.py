@@ -1,4 +1,4 @@
-"""The preprocess stage: parse each input file into an output of its own, and list the shards."""
+"""Parsing each input file into an output of its own, and listing the shards."""
 
 import os
 import shutil
@@ -42,11 +42,6 @@ _FEWEST_ROWS = 10
 FileShards = tuple[Source, Output, dict[str, Any]]
 
 
-def run(spec: Spec, events: Events) -> PreprocessManifest:
-    """Parse the files that the store lacks, and list every file's shards."""
-    return list_shards(spec, spec.recipe.columns, parse_without_outliers(spec, events), events)
-
-
 def parse_files(spec: Spec, schema: Schema, events: Events) -> list[FileShards]:
     """Each source with its shards. Only the files that the store lacks are parsed."""
     config, store = spec.recipe.data, Store(spec.store)
@@ -88,12 +83,11 @@ def parse_files(spec: Spec, schema: Schema, events: Events) -> list[FileShards]:
     return [future.result() for future in futures]
 
 
-def parse_without_outliers(spec: Spec, events: Events) -> list[FileShards]:
+def parse_without_outliers(spec: Spec, schema: Schema, events: Events) -> list[FileShards]:
     """As ``parse_files``, but a row whose time is an outlier is a bad row.
 
     Only all files together show the outliers, so a file that has any is parsed twice.
     """
-    schema = spec.recipe.columns
     parsed = parse_files(spec, schema, events)
     days = {source: days_in(manifest) for source, _, manifest in parsed if source.role == "data"}
     if not (limits := outlier_limits(days)):

@@ -40,8 +40,8 @@ def fit_encoder(
     """Fit to ``rows``. In a warm start, only ``new_rows`` of them are going to be learnt."""
     config, schema, fresh, first_values = spec.recipe.features, rows.shards.schema, {}, []
     _check_columns(config, schema)
-    readers = features_by_table(schema.slots, config.shared_tables)
-    owners = [[*readers].index(config.shared_tables.get(name, name)) for name in schema.slots]
+    readers = features_by_table(schema.slots, config.table_owners)
+    owners = [[*readers].index(config.table_owners.get(name, name)) for name in schema.slots]
     aside = ThreadPoolExecutor(1)  # Dense features are fitted while the ids are counted.
     dense = aside.submit(_dense_tensors, config, new_rows, parent)
     aside.shutdown(wait=False)
@@ -79,8 +79,8 @@ def fit_encoder(
         buckets = np.isfinite(tensors["boundaries"]).sum(axis=1) + 2
         tables |= dict(zip(schema.dense, buckets.tolist(), strict=True))
     features = embedded_features(schema, tables)
-    if config.shared_tables:
-        read = [[*tables].index(config.shared_tables.get(name, name)) for name in features]
+    if config.table_owners:
+        read = [[*tables].index(config.table_owners.get(name, name)) for name in features]
         tensors["feature_tables"] = np.array(read, np.int64)
     if any(powers := [_POOLING_POWERS[config.pooling.get(name, "sum")] for name in features]):
         tensors["pooling_powers"] = np.array(powers, np.float32)
@@ -109,7 +109,7 @@ def hashed_tables(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
 
 
 def _hash_rows(config: FeaturesConfig, schema: Schema) -> dict[str, int]:
-    owners = features_by_table(schema.slots, config.shared_tables)
+    owners = features_by_table(schema.slots, config.table_owners)
     return dict.fromkeys(owners, config.hash_rows) | config.hash_rows_by_column
 
 

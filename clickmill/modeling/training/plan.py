@@ -110,7 +110,7 @@ class TrainingPlan:
 def tables_of(recipe: Recipe, schema: Schema, rows: Mapping[str, int]) -> tuple[TableSpec, ...]:
     """Describe the recipe's embedding tables, given each table's number of rows."""
     config, dim = recipe.features, recipe.model.embedding_dim
-    return table_specs(schema, rows, dim, config.multi_hot_sizes, config.shared_tables)
+    return table_specs(schema, rows, dim, config.multi_hot_sizes, config.table_owners)
 
 
 def resolve_plan(spec: Spec, resumed: Index | None, world: World, events: Events) -> TrainingPlan:

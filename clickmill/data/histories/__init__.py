@@ -1,0 +1,1 @@
+"""Features from a log's earlier events: histories and click rates."""

@@ -1,0 +1,1 @@
+"""Joining side tables to a log's rows."""
