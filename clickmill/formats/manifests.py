@@ -95,6 +95,10 @@ class ParsedFile:
     days: dict[str, DayRows] = field(default_factory=dict)
     #: As in ``Source``.
     times: tuple[int, int] | None = None
+    #: The rows that ``data.where`` left out. If there are any, the others have other positions,
+    #: and ``kept`` is a hash that changes with the set of rows that are left.
+    dropped: int = 0
+    kept: str = ""
 
 
 @dataclass(frozen=True)
@@ -125,6 +129,8 @@ class PreprocessManifest:
     shards: list[Shard]
     #: By kind, the ids of the outputs that it needs beside those of its files.
     uses: dict[str, list[str]] = field(default_factory=dict)
+    #: By ``Joined.name``, the share of the rows that have a match in that side table.
+    matched: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
