@@ -91,12 +91,14 @@ class Columns:
         if len(places) < len(names):
             self.unknown = _unknown(names, wanted)
 
-    def convert(self, name: str, convert: Callable[[pa.Array], Any], lists: bool = False) -> Any:
+    def convert(
+        self, name: str, convert: Callable[[pa.Array], Any], kind: FeatureKind | None = None
+    ) -> Any:
         """Apply a function to a column as an Arrow array. An absent column is all missing."""
         if name not in self.names:
             return convert(pa.nulls(self.rows, pa.string()))
         try:
-            return convert(_as_arrow(self._column(name), lists))
+            return convert(_as_arrow(self._column(name), kind))
         except BadValues as bad:
             row = next(iter(bad.reasons)) + 1
             raise BadInput(f"Column {name}: {without_setting(bad)} (row {row}).") from None
@@ -194,7 +196,7 @@ class Converter:
         if kind.convert_plain and feature.name in source.values and source.rows <= _MANY_ROWS:
             found = kind.convert_plain(source.values[feature.name], feature, self._form)
         if found is None:
-            found = source.convert(feature.name, partial(self._convert, feature), kind.is_list)
+            found = source.convert(feature.name, partial(self._convert, feature), kind)
             if kind.to_slots and source.rows > (step := _SLOTS_AT_ONCE // feature.slots):
                 for part in (slice(start, start + step) for start in range(0, source.rows, step)):
                     out[part] = kind.to_slots(found[part], feature)
@@ -292,13 +294,15 @@ def _is_simple(kind: pa.DataType) -> bool:
     return kind in _SIMPLE_TYPES or (pa.types.is_list(kind) and kind.value_type in _SIMPLE_TYPES)
 
 
-def _as_arrow(column: Any, may_be_lists: bool) -> pa.Array:
+def _as_arrow(column: Any, kind: FeatureKind | None) -> pa.Array:
     if isinstance(column, pa.Array | pa.ChunkedArray):
         return column
+    if kind and kind.to_arrow:
+        return kind.to_arrow(column)
     if getattr(column, "dtype", object) != np.dtype(object) or not _would_be_altered(column):
         with suppress(pa.ArrowException, OverflowError, TypeError):
             return pa.array(column, from_pandas=True)
-    return from_values(column, may_be_lists)
+    return from_values(column, kind is not None and kind.is_list)
 
 
 def _would_be_altered(values: Sequence[Any]) -> bool:

@@ -8,8 +8,8 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 FLOATS_ARE_NO_IDS = (
-    "a list of floats is a vector, and cannot be ids. Leave the column out, or give each place a "
-    'dense column; write ids that look like floats as text, as in ["7.5", "8"]'
+    "a list of floats is a vector, and cannot be ids. Name the column in data.vectors, with its "
+    'length; write ids that look like floats as text, as in ["7.5", "8"]'
 )
 #: One id may have two numbers, as the bin [0.5, 1.5] has.
 FEWEST_IN_ONE_ID = 3

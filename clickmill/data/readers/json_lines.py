@@ -172,7 +172,8 @@ def split_regular(text: bytes, lines: int, layout: Layout, schema: Schema) -> Fi
     first, types = [*_objects(islice(io.BytesIO(text), _TYPED_LINES))], {}
     for name, place in layout.places.items():
         key, numeric = layout.keys[place], name in numeric_columns(schema)
-        kind = _type_of([row.get(key) for row in first], numeric)
+        is_vector = any(feature.name == name for feature in schema.layout.own_layer_features)
+        kind = _type_of([row.get(key) for row in first], numeric or is_vector)
         if kind is None or (pa.types.is_list(kind) and name not in schema.layout.lists):
             return None
         types[key] = kind
@@ -237,7 +238,7 @@ def _bare_numbers(cell: Any) -> Any:
     """A list of numbers with a fraction as it was written, so that a vector is known for one."""
     if type(cell) is not list or _Fraction not in map(type, cell):
         return cell
-    items = [str(item) for item in cell if item is not None]
+    items = ["NaN" if item is None else str(item) for item in cell]
     return (
         f"[{', '.join(items)}]" if all(NUMBER.fullmatch(v) or v == "NaN" for v in items) else cell
     )
@@ -255,8 +256,8 @@ def _type_of(values: list[Any], numeric: bool) -> pa.DataType | None:
     """The one Arrow type that holds all these values exactly, or None."""
     kinds = {type(value) for value in values if value is not None}
     if kinds == {list}:
-        items = _type_of([item for value in values for item in value or ()], numeric=False)
-        return pa.list_(items) if items in _TYPES.values() else None
+        items = _type_of([item for value in values for item in value or ()], numeric)
+        return pa.list_(items) if items in (*_TYPES.values(), pa.float64()) else None
     if numeric and kinds <= {int, float}:
         return pa.float64()
     return _TYPES.get(next(iter(kinds), str)) if len(kinds) < 2 else None

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from clickmill import storage
 from clickmill.core.hashing import scramble
 from clickmill.modeling.features import ENCODER_FILE
+from clickmill.modeling.features.vector_scaling import MEAN, VectorScaling
 from clickmill.scorer.kinds import KINDS
 
 
@@ -46,6 +47,7 @@ class Encoder(nn.Module):
         self.averaging = None
         if "pooling_powers" in tensors:
             self.averaging = Averaging(tensors["pooling_powers"], [1] * singles + lists)
+        self.vectors = VectorScaling(tensors) if MEAN in tensors else None
         ranges = {name: tensors.get(f"unencoded.{name}") for name in KINDS}
         self.unencoded = {n: (int(r[0]), int(r[1])) for n, r in ranges.items() if r is not None}
         self.dense_width = max([len(tensors["mean"]), *(end for _, end in self.unencoded.values())])
@@ -69,6 +71,8 @@ class Encoder(nn.Module):
         inputs = {"dense": scaled, "embeddings": sums}
         for name, place in self.unencoded.items():
             inputs[name] = dense[:, place[0] : place[1]]
+        if self.vectors is not None:
+            inputs["vector"] = self.vectors(inputs["vector"])
         return inputs
 
     def slot_features(self) -> Tensor:

@@ -13,6 +13,7 @@ from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.modeling.features import vocabulary
 from clickmill.modeling.features.parent import Parent, shared_features
+from clickmill.modeling.features.vector_scaling import fit_vectors
 from clickmill.schema.columns import Schema, embedded_features, features_by_table
 from clickmill.storage.store import Spec
 
@@ -66,7 +67,7 @@ def fit_encoder(
     for kind, own in schema.layout.with_layers.items():
         tensors[f"unencoded.{kind.name}"] = np.array([own[0].place.start, own[-1].place.stop])
     scaling, refitted = dense.result()
-    tensors |= scaling
+    tensors |= scaling | fit_vectors(new_rows, parent.tensors if parent else {})
     if config.multi_hot_sizes:
         sizes = np.array([*tables.values()], np.int64)
         # An id keeps its synthetic indices in a warm start, though its table grows.

@@ -69,6 +69,8 @@ class FeatureKind:
     examples: Callable[[Feature, np.ndarray, ValueForm], list[Any]]
     #: A quicker way from a few of Python's values to their slots. None leaves them to ``convert``.
     convert_plain: Callable[[Sequence[Any], Feature, ValueForm], np.ndarray | None] | None = None
+    #: Makes a column for ``convert`` of Python's values, if Arrow's own way would not do.
+    to_arrow: Callable[[Any], pa.Array] | None = None
     #: Raises ``ValueError`` if a file's first rows, or a caller's rows, do not fit the form.
     check: Callable[[pa.Array, ValueForm], None] | None = None
 
