@@ -9,29 +9,44 @@ import pyarrow.compute as pc
 
 from ..values import FLOAT32_MAX, BadValues, LazyReasons, decoded, is_text
 from .kind import Feature, FeatureKind, ValueForm
-from .vector_text import from_sparse, parse_vectors, wrong_length
+from .vector_text import MOST_SLOTS, from_sparse, parse_vectors, wrong_length
 
-_MOST_SLOTS = 8192
 _SPARK_FIELDS = ["type", "size", "indices", "values"]
 
 
-def _convert(column: pa.Array, feature: Feature, form: ValueForm) -> pa.Array:
-    """A column as lists of float32. One that is empty, or has only NaN, is missing and so null."""
+def vector_length(column: pa.Array, form: ValueForm) -> int | None:
+    """The most common length of a column's vectors, or None if it cannot be read as vectors."""
+    try:
+        lengths = pc.list_value_length(_as_lists(column, None, form)).fill_null(0).to_numpy()
+    except ValueError:
+        return None
+    lengths = lengths[(lengths > 0) & (lengths <= MOST_SLOTS)]
+    return int(np.bincount(lengths).argmax()) if len(lengths) else None
+
+
+def _as_lists(column: pa.Array, slots: int | None, form: ValueForm) -> pa.Array:
+    """A column as lists of numbers, of any length."""
     column = decoded(column)
     if isinstance(column, pa.ExtensionArray):  # Such as Arrow's tensors.
         column = column.storage
     if is_text(column):
-        column = parse_vectors(column, feature.slots, form)
-    elif pa.types.is_struct(column.type) and column.type.names == _SPARK_FIELDS:
-        column = _from_spark(column, feature.slots)
+        return parse_vectors(column, slots, form)
+    if pa.types.is_struct(column.type) and column.type.names == _SPARK_FIELDS:
+        return _from_spark(column, slots)
     item_type = getattr(column.type, "value_type", None)
     if item_type is None or pa.types.is_nested(item_type) or pa.types.is_temporal(item_type):
         raise ValueError(f"it holds {column.type}, where lists of numbers are expected")
     if is_text(pa.nulls(0, item_type)):
-        return _convert(pc.binary_join(column.cast(pa.list_(pa.string())), " "), feature, form)
+        return parse_vectors(_to_arrow(column.to_pylist()), slots, form)
+    return column
+
+
+def _convert(column: pa.Array, feature: Feature, form: ValueForm) -> pa.Array:
+    """A column as lists of float32. One that is empty, or has only NaN, is missing and so null."""
+    column = _as_lists(column, feature.slots, form)
     lengths = pc.list_value_length(column).fill_null(0).to_numpy()
     items = pc.list_flatten(column)
-    if not pa.types.is_floating(item_type):
+    if not pa.types.is_floating(items.type):
         items = items.cast(pa.float64(), safe=False)
     return _checked(items.to_numpy(zero_copy_only=False), lengths, feature.slots)
 
@@ -65,7 +80,7 @@ def _fault(vector: np.ndarray, slots: int) -> str:
     return f"value {place + 1} of the vector is infinite, or too large for float32"
 
 
-def _from_spark(column: pa.Array, slots: int) -> pa.Array:
+def _from_spark(column: pa.Array, slots: int | None) -> pa.Array:
     """Spark ML's vectors as lists. A sparse one has a size, and the indices of its values."""
     _, sizes, indices, values = column.flatten()
     if sizes.null_count == len(column):
@@ -161,6 +176,6 @@ KIND = FeatureKind(
     store=_store,
     examples=_examples,
     to_slots=_to_slots,
-    most_slots=_MOST_SLOTS,
+    most_slots=MOST_SLOTS,
     layer=_layer,
 )

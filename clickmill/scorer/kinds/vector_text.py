@@ -9,6 +9,7 @@ import pyarrow.compute as pc
 from ..values import MAX_LIST_BYTES, NO_NUMBER, as_written, parse_number, refuse_values
 from .kind import ValueForm
 
+MOST_SLOTS = 8192
 _BRACKETS = {"[": "]", "{": "}", "(": ")"}
 _SEPARATORS = ("|", ";", "\x02", ",")
 #: What is printed around a list: array([1.], dtype=float32), c(1, 2), or PostgreSQL's bounds.
@@ -19,7 +20,7 @@ _AROUND_ITEMS = re.compile(r"""(?:np\.\w+|Decimal|tensor)\(['"]?([^()'"]*)['"]?\
 _SPARK_SPARSE = re.compile(r"\(([0-9]{1,9}),\[([0-9,]*)\],\[([^\[\]]*)\]\)")
 
 
-def parse_vectors(column: pa.Array, slots: int, form: ValueForm) -> pa.Array:
+def parse_vectors(column: pa.Array, slots: int | None, form: ValueForm) -> pa.Array:
     """A column of text as lists of floats, of any length. A missing vector is empty."""
     encoded = as_written(column).dictionary_encode()  # An item's vector is in many rows.
     text, rows = encoded.dictionary, encoded.indices
@@ -68,7 +69,7 @@ def _separator(text: str, form: ValueForm) -> str | None:
     return next((mark for mark in marks if mark in text), None)
 
 
-def _parse(text: str, slots: int, form: ValueForm) -> np.ndarray:
+def _parse(text: str, slots: int | None, form: ValueForm) -> np.ndarray:
     if len(text) > MAX_LIST_BYTES:
         raise ValueError(f"a vector has over {MAX_LIST_BYTES:,} bytes")
     if "..." in text or "…" in text:
@@ -112,10 +113,10 @@ def _inside_brackets(text: str) -> str:
     return inner.strip()
 
 
-def from_sparse(size: int, places: list[int], values: np.ndarray, slots: int) -> np.ndarray:
+def from_sparse(size: int, places: list[int], values: np.ndarray, slots: int | None) -> np.ndarray:
     """One of Spark's sparse vectors in full."""
-    if size != slots:
-        raise ValueError(wrong_length(size, slots))
+    if size != slots and (slots or size > MOST_SLOTS):
+        raise ValueError(wrong_length(size, slots or MOST_SLOTS))
     if len(places) != len(values) or not all(0 <= place < size for place in places):
         raise ValueError("the sparse vector's indices do not fit its values or its size")
     vector = np.zeros(size)
