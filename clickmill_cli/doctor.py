@@ -16,7 +16,7 @@ from clickmill import __version__, fbgemm
 from clickmill.core import resources
 from clickmill.core.errors import ClickmillError
 
-_OTHER_PACKAGES = ("torchx", "prefect", "mlflow-skinny", "pyarrow")
+_OTHER_PACKAGES = ("torchx", "prefect", "mlflow-skinny", "pyarrow", "duckdb")
 _PCI = Path("/sys/bus/pci/devices")
 _NVIDIA_VENDOR, _DISPLAY_CLASS = "0x10de", "0x03"
 #: The oldest driver that runs each major release of CUDA.

@@ -22,7 +22,6 @@ from prefect.states import Crashed, Failed, State
 from clickmill import storage
 from clickmill.config.launch import LaunchConfig
 from clickmill.config.recipe import Recipe, is_uri, parse_recipe
-from clickmill.config.row_choice import PATH_KEYS
 from clickmill.core.errors import ClickmillError, UserError
 from clickmill.core.findings import findings_of
 from clickmill.core.urls import without_secrets
@@ -210,8 +209,7 @@ def check_fixed(recipe: Recipe, deployed: Recipe) -> None:
 
 def _check_changes(recipe: Recipe, deployed: Recipe) -> None:
     check_fixed(recipe, deployed)
-    places = {f"data.{key}": getattr(recipe.data, key) for key in PATH_KEYS}
-    places |= {
+    places = recipe.data.all_paths | {
         f"train.{key}": [getattr(recipe.train, key)] for key in ("resume_from", "warm_start")
     }
     for setting, paths in places.items():

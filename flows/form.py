@@ -9,7 +9,7 @@ from typing import Any
 from prefect import Flow
 from prefect.utilities.callables import ParameterSchema
 
-from clickmill.config.recipe import Recipe, apply_setting, parse_recipe
+from clickmill.config.recipe import Recipe, apply_setting, parse_recipe, put_setting
 from clickmill.config.row_choice import PATH_KEYS
 from clickmill.core.errors import UserError
 
@@ -79,12 +79,16 @@ def merged(deployed: Mapping[str, Any], given: Any, settings: Any, scheduled: bo
     _lay_over(values, given)
     for key, value in settings.items():
         section, dot, name = key.partition(".")
-        if key != OTHER:
+        if "." in name:  # An entry of a table, such as a history's setting.
+            put_setting(values, key, value)
+        elif key != OTHER:
             _lay_over(values, {section: {name: value}} if dot else {key: value})
     for line in _lines(settings.get(OTHER) or ""):
         _apply(values, line)
     if isinstance(data := values.get("data"), dict):  # As in a file, one path needs no brackets.
-        data |= {key: [data[key]] for key in PATH_KEYS if isinstance(data.get(key), str)}
+        joins = data["joins"] if isinstance(data.get("joins"), list) else []
+        for own in (each for each in (data, *joins) if isinstance(each, dict)):
+            own |= {key: [own[key]] for key in PATH_KEYS if isinstance(own.get(key), str)}
     return parse_recipe(values, "the form")
 
 
@@ -117,6 +121,8 @@ def _apply(values: dict[str, Any], line: str) -> None:
         )
     table: Any = values
     for section in sections:
+        if isinstance(table, list):
+            table = {str(place): each for place, each in enumerate(table)}
         table = table.get(section) if isinstance(table, dict) else None
     if not text and isinstance(table, dict) and last in table:
         del table[last]

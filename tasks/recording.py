@@ -219,7 +219,7 @@ def early_failure_recorded(
 
 
 def log_datasets(run: Run, features: FeaturesManifest) -> None:
-    """Log each split as a dataset, by which MLflow finds the runs that share it."""
+    """Log each split and side table as a dataset, by which MLflow finds the runs that share it."""
     days, inputs = split_days(features, run.sources), []
     for split, context in _CONTEXTS.items():
         span = " to ".join(dict.fromkeys(days.get(split) or ()))
@@ -232,6 +232,16 @@ def log_datasets(run: Run, features: FeaturesManifest) -> None:
             profile=json.dumps(profile),
         )
         inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", context)]))
+    for number, join in enumerate(run.recipe.data.joins):
+        files = [each for each in run.sources if (each.role, each.day) == ("join", number)]
+        dataset = Dataset(
+            name=f"side table {number}",
+            digest=fingerprint([file.content for file in files])[:8],
+            source_type="local",
+            source=json.dumps({"uri": ", ".join(join.paths)[:2000]}),
+            profile=json.dumps({"files": len(files), "bytes": sum(file.size for file in files)}),
+        )
+        inputs.append(DatasetInput(dataset, [InputTag("mlflow.data.context", "join")]))
     run.client.log_inputs(run.mlflow_run_id, inputs)
 
 

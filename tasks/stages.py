@@ -44,6 +44,10 @@ def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
     with _stage(with_indexes(run), "preprocess", outputs, redo) as output:
         manifest = load_manifest(output.path, manifests.PreprocessManifest)
         run.log_metrics("data", vars(manifest), only=("rows", "clicks", "rejected"))
+        if run.recipe.data.where:
+            run.log_metrics("data", {"dropped": sum(file.dropped for file in manifest.files)})
+        if manifest.matched:
+            run.log_metrics("data", {"matched": manifest.matched})
         if manifest.rejected:
             with storage.checked_copy(storage.join(output.path, REJECTS_FILE)) as rejects:
                 run.client.log_artifact(run.mlflow_run_id, rejects)

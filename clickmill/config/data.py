@@ -73,10 +73,29 @@ class DataConfig(FileForm, RowChoice, _Features):
     """How a value becomes an id, for callers that hash ids themselves. Default: that of the model
     to start from; else criteo for Criteo's columns, else fnv1a-63-v2."""
 
+    def keyed(self) -> dict[str, Any]:
+        return super().keyed() | {"joins": [join.keyed() for join in self.joins]}
+
+    @property
+    def all_paths(self) -> dict[str, list[str]]:
+        """The paths of the log and of its side tables, by the dotted name of their setting."""
+        sides = {f"data.joins.{n}.paths": join.paths for n, join in enumerate(self.joins)}
+        return {f"data.{key}": getattr(self, key) for key in PATH_KEYS} | sides
+
     @property
     def features(self) -> dict[FeatureKind, Any]:
         """By kind, the value of the setting that names its features."""
         return {kind: getattr(self, kind.setting) for kind in KINDS.values()}
+
+    @property
+    def addresses(self) -> list[str]:
+        """The paths of the log and the side tables, with the credentials that they were given."""
+        own = (path for key in PATH_KEYS for path in getattr(self, key))
+        return [*own, *(path for join in self.joins for path in join.paths)]
+
+    def address_of(self, path: str) -> str:
+        """A source's path with the credentials that the recipe gave it, which records lack."""
+        return {each: each for each in self.addresses}.get(path, path)
 
     @property
     def lists_with_slots(self) -> dict[str, int]:

@@ -12,6 +12,9 @@ from clickmill.config.section import Section
 class JoinConfig(Section):
     """A side table. Its columns are used by name, like the log's own."""
 
+    # The files enter the keys by their content.
+    unkeyed = frozenset({"paths"})
+
     paths: Annotated[Paths, Field(min_length=1)]
     """Its files, given like data.paths, in any format."""
     on: Annotated[list[Name], Field(min_length=1)]

@@ -268,17 +268,33 @@ def _read(source: str) -> dict[str, Any]:
 def apply_setting(values: dict[str, Any], setting: str) -> None:
     """Put ``KEY=VALUE`` into a recipe's values. The value is TOML, or else plain text."""
     key, equals, text = setting.partition("=")
-    *sections, last = key.strip().split(".")
-    if not equals or not last:
+    if not equals or not key.strip().rpartition(".")[2]:
         raise UserError(f"--set {setting}: write KEY=VALUE, such as --set train.epochs=2.")
-    for section in sections:
-        values = values.setdefault(section, {})
-        if not isinstance(values, dict):
-            raise UserError(f"--set {setting}: {section} is a value, not a section.")
     try:
-        (values[last],) = tomllib.loads(f"value = {text}").values()
+        (value,) = tomllib.loads(f"value = {text}").values()
     except ValueError:
-        values[last] = text
+        value = text
+    put_setting(values, key.strip(), value, f"--set {setting}")
+
+
+def put_setting(values: dict[str, Any], key: str, value: Any, origin: str = "") -> None:
+    """Put a value under a dotted key. A number in it chooses one of ``data.joins``, from 0."""
+    *sections, last = key.split(".")
+    table: Any = values
+    for place, section in enumerate(sections):
+        table = table.setdefault(section, [] if sections[: place + 1] == ["data", "joins"] else {})
+        if isinstance(table, list) and section == "joins":
+            if sections[place + 1 : place + 2] == [str(len(table))]:
+                table.append({})
+            table = {str(number): join for number, join in enumerate(table)}
+            if not table.keys() & sections[place + 1 : place + 2]:
+                raise UserError(
+                    f"{origin or key}: the recipe has {len(table)} join(s). Name one by its number "
+                    "from 0, and then its setting, as in data.joins.0.paths."
+                )
+        if not isinstance(table, dict):
+            raise UserError(f"{origin or key}: {section} is a value, not a section.")
+    table[last] = value
 
 
 def _anchor_paths(values: dict[str, Any], folder: Path) -> None:

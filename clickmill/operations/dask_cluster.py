@@ -26,7 +26,8 @@ def cluster_for(
     address = recipe.data.dask_address
     if address is None or stage not in _STAGES or (not redo and store.find(stage, key)):
         return nullcontext()
-    places = [*(source.path for source in sources[:1]), store.root]
+    sides = {source.day: source.path for source in sources if source.role == "join"}
+    places = [*(source.path for source in sources[:1]), *sides.values(), store.root]
     return cluster_at(address, "data.dask_address", places)
 
 

@@ -34,7 +34,7 @@ class Stage:
 def _preprocess_settings(recipe: Recipe) -> Any:
     data = recipe.data
     covered = {*RowChoice.model_fields, *FEATURE_KEYS, "id_rule", "id_column"}
-    others = data.model_dump(mode="json", exclude=covered)
+    others = data.model_dump(mode="json", exclude=covered) | {"joins": data.keyed()["joins"]}
     return [data.parse_key(recipe.columns), data.lists_with_slots, others]
 
 

@@ -66,6 +66,8 @@ class RowRule:
     hashes: tuple[float, float] = _ALL_HASHES
     #: For the rows that a model learnt, each day's tally, which recognises them in rewritten files.
     tallies: dict[str, DayTally] = field(default_factory=dict)
+    #: For those rows too, each file's ``ParsedFile.kept`` if it has one. Positions depend on it.
+    kept: dict[str, str] = field(default_factory=dict)
 
     def contains(
         self, digest: str, positions: np.ndarray, times: np.ndarray | None = None
@@ -116,21 +118,21 @@ class RowRule:
         return self._of((digest, self._left(digest, other)) for digest in self.ranges)
 
     def together_with(self, other: "RowRule") -> "RowRule":
-        """The union of the two sets, with the tallies of this one."""
+        """The union of the two sets, with the ``tallies`` and ``kept`` of this one."""
         both = self._of(
             (digest, _merged([*self._boxes(digest), *other._left(digest, self)]))
             for digest in {**self.ranges, **other.ranges}
         )
-        return replace(both, tallies=self.tallies)
+        return replace(both, tallies=self.tallies, kept=self.kept)
 
     def to_json(self) -> dict[str, Any]:
-        """The stored form, which has ``tallies`` only where there are some."""
-        return {key: value for key, value in asdict(self).items() if value or key != "tallies"}
+        """The stored form, which has ``tallies`` and ``kept`` only where there are some."""
+        return {key: value for key, value in asdict(self).items() if value or key == "ranges"}
 
     @classmethod
     def from_json(cls, record: Mapping[str, Any]) -> Self:
         tallies = {day: DayTally(**tally) for day, tally in record.get("tallies", {}).items()}
-        return cls(record["ranges"], tuple(record["hashes"]), tallies)
+        return cls(record["ranges"], tuple(record["hashes"]), tallies, record.get("kept", {}))
 
     def _boxes(self, digest: str) -> list[Box]:
         """A file's boxes, each filled up to all six limits."""

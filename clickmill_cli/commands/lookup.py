@@ -142,6 +142,8 @@ def _file_line(file: dict[str, Any], is_trained: bool) -> str:
         line += f"  {file['rows']:,} rows"
     if not file["read"]:
         return f"{line}  (learnt by an ancestor)"
+    if role := {"join": "side table", "past": "read for histories"}.get(file.get("role", "")):
+        return f"{line}  ({role})"
     return f"{line}  (not learnt)" if is_trained and file["learnt"] is False else line
 
 

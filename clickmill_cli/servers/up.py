@@ -11,7 +11,6 @@ from urllib.parse import urlsplit
 
 from clickmill import storage
 from clickmill.config.recipe import Recipe
-from clickmill.config.row_choice import PATH_KEYS
 from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.core.loopback import is_loopback
@@ -53,7 +52,7 @@ def serve(
         (workspace.root / "empty").mkdir(exist_ok=True)
         os.chdir(workspace.root / "empty")
         # Deployments hold no credentials, so flow runs inherit them from this environment.
-        paths = (path for r in recipes for key in PATH_KEYS for path in getattr(r.data, key))
+        paths = (path for r in recipes for own in r.data.all_paths.values() for path in own)
         os.environ.update(urls.variables_for_children(paths))
         from clickmill_cli.servers.runner import run_recipes
 
@@ -75,7 +74,7 @@ def _check(terminal: Terminal, recipes: Sequence[Recipe], host: str) -> None:
     for recipe in recipes:
         if names.count(recipe.name) > 1:
             raise UserError(f"Two recipes are named {recipe.name}. Give each its own name.")
-        for pattern in recipe.data.paths:
+        for pattern in (*recipe.data.paths, *(p for j in recipe.data.joins for p in j.paths)):
             if not matches(pattern):
                 terminal.say(f"Warning: no file matches {pattern} yet.")
 

@@ -56,7 +56,8 @@ def review(
         if unknown := {*getattr(limits, setting)} - {*shards.schema.names}:
             raise UserError(f"checks.{setting}: the data has no column {min(unknown)!r}.")
     profiles = profiles_of(store, shards, days, data.decimal)
-    history = History.of(champion, shards.schema, data, [*profiles.values()])
+    schema = shards.schema.with_past(None)
+    history = History.of(champion, schema, data, [*profiles.values()])
     judged, findings = _known_strengths(profiles, history), []
     if history.recent and not (scheduled or history.has_feed_of(days)):
         findings += _unlike_champion(DayChecks(profiles, history, limits, data))
@@ -85,7 +86,7 @@ def review(
     last = profiles[max(reversed(days), key=lambda day: day.role != "data")]
     record = {
         "format_version": FORMAT_VERSION,
-        "schema": shards.schema.to_json(),
+        "schema": schema.to_json(),
         "positive": label_meaning(data.positive),
         "digests": [*used],
         "days": checks.entries,
@@ -105,17 +106,20 @@ def enforced(finding: Finding, limits: ChecksConfig) -> Finding:
 def _known_strengths(profiles: dict[CheckedDay, Profile], history: History) -> set[str]:
     """The features that are no stronger than they were in the champion's data."""
 
-    def strongest(days: Profiles) -> dict[str, float]:
+    def strongest(days: Profiles, names: frozenset[str]) -> dict[str, float]:
         found: dict[str, float] = {}
         for label, own in (each for day in days for each in day.labels.items()):
-            for name in own.strengths.keys() & history.features:
+            for name in own.strengths.keys() & names:
                 pair = feature_for(name, label)
                 found[pair] = max(own.strengths[name], found.get(pair, 0))
         return found
 
     known = {day: profile for day, profile in profiles.items() if history.knows(day, profile)}
-    theirs = strongest([*known.values(), *history.recent])
-    ours = strongest([*profiles.values()])
+    # A side table may have changed since, and have given the champion's days a leak that it lacked.
+    theirs = strongest([*known.values()], history.features - history.joined)
+    for pair, strength in strongest(history.recent, history.features).items():
+        theirs[pair] = max(strength, theirs.get(pair, 0))
+    ours = strongest([*profiles.values()], history.features)
     return {pair for pair, own in ours.items() if own <= theirs.get(pair, 0) + _SAME_STRENGTH}
 
 

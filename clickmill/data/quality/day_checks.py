@@ -17,6 +17,7 @@ from clickmill.data.quality.anomalies import FEWEST_DAYS, Symptom, Variation
 from clickmill.data.quality.checked_days import CheckedDay
 from clickmill.data.quality.profiles import Profile, Profiles, baseline_profile
 from clickmill.data.quality.repeats import SketchedFile
+from clickmill.data.shards.learnt import joined_columns
 from clickmill.data.shards.timeline import typical_day
 from clickmill.data.sources.file_days import WHOLE_DAY
 from clickmill.formats.manifests import from_record
@@ -55,6 +56,8 @@ class History:
     #: Each value of the label, with its largest share of a day.
     values: Mapping[str, float] = field(default_factory=dict)
     sketches: Sequence[SketchedFile] = ()
+    #: The run's columns from side tables, which may change on the champion's days too.
+    joined: frozenset[str] = frozenset()
 
     @classmethod
     def of(cls, record: Record | None, schema: Schema, data: DataConfig, days: Profiles) -> Self:
@@ -83,15 +86,24 @@ class History:
             features=frozenset(shared),
             values=record["values"],
             sketches=[SketchedFile(**each) for each in record["sketches"]],
+            joined=frozenset(joined_columns(schema)),
         )
 
     def knows(self, day: CheckedDay, profile: Profile) -> bool:
-        """Whether the champion's run had this day, with the same values."""
+        """Whether the champion's run had this day, with the same values in the log's columns."""
         entry = self.entries.get(day.key, {})
         same_files = self.digests.issuperset(day.source.files)
         same_rows = not day.by_time or entry.get("rows") == day.rows
         # Other parse settings make other values of the same files. Not every entry has a hash.
-        return same_files and same_rows and entry.get("hash") in (None, profile.digest)
+        same_values = entry.get("hash") in (None, profile.digest)
+        return same_files and same_rows and (same_values or self.is_rejoined(day, profile))
+
+    def is_rejoined(self, day: CheckedDay, profile: Profile) -> bool:
+        """Whether the day differs from the champion's only in its columns from side tables."""
+        entry = self.entries.get(day.key, {})
+        if not self.joined or entry.get("hash") in (None, profile.digest):
+            return False
+        return entry.get("log_hash") == profile.without(self.joined).digest
 
     def has_feed_of(self, days: Sequence[CheckedDay]) -> bool:
         """Whether a file is the champion's, or named like one of them but for its digits."""
@@ -137,6 +149,8 @@ class DayChecks:
     def __post_init__(self) -> None:
         self._days = [day for day in self.profiles if day.role == "data"]
         self._partial_days = _partial_days(self._days, self.limits)
+        self._schema = self._days[0].source.shards.schema
+        self._joined = joined_columns(self._schema)
         #: What a later run starts from, as in ``History``.
         self.recent, self.values = [*self.history.recent], dict(self.history.values)
         self._on_time = [*self.history.recent]
@@ -196,6 +210,13 @@ class DayChecks:
             *label_checks.rate_symptoms(profile, baseline, before, limits, optional),
             *anomalies.column_symptoms(profile, baseline, limits, ignored),
         ]
+        # A side table with times has few rows at first, and matches more events as it fills.
+        filling = {
+            name
+            for name in self._joined & profile.columns.keys() & baseline.columns.keys()
+            if profile.columns[name].missing < baseline.columns[name].missing
+        }
+        broken = [each for each in broken if each.measure != "missing" or each.name not in filling]
         if broken := unusual(broken):
             return {"broken day": broken}
         found: SymptomsBySubject = {
@@ -212,10 +233,12 @@ class DayChecks:
         whole = day.role == "data" and day.passed >= WHOLE_DAY and day not in self._partial_days
         verdict, found = "known to the champion", SymptomsBySubject()
         usual_rows = entry.get("usual_rows")
+        # A broken snapshot breaks all days alike, so it shows only beside the champion's record.
+        is_rejoined = day is self._days[-1] and self.history.is_rejoined(day, profile)
         if day in self._partial_days:
             verdict = "too few rows to judge"
-        elif not self.history.knows(day, profile):
-            before = self._preceding if is_old else self.recent
+        elif is_rejoined or not self.history.knows(day, profile):
+            before = self._preceding if is_old and not is_rejoined else self.recent
             found = self.symptoms(day, before) if before else {}
             usual_rows = self.baseline.rows if before and self.baseline else None
             verdict = "passed" if before else "nothing to compare with"
@@ -237,6 +260,8 @@ class DayChecks:
                 self._preceding = [*earlier, profile][-BASELINE_DAYS:]
         marks: dict[str, Any] = {"whole": whole, "shifted": shifted} if day.by_time else {}
         marks["usual_rows"] = usual_rows
+        if self._joined:
+            marks["log_hash"] = profile.without(self._joined).digest
         if verdict == "known to the champion" and entry:
             own = {"verdict": entry["verdict"], "problems": entry["problems"]}
             marks["earlier"] = entry.get("earlier") or own
@@ -273,6 +298,9 @@ class DayChecks:
         source = "the champion's data" if self.history.digests else "the days before it"
         lines = [f"{day.place} looks broken, compared with {source}:", *(f"  - {t}" for t in texts)]
         remedy = f"Repair it or leave it out. {_ACCEPT.format(day=day.name)}"
+        for join in self._schema.joined:
+            if names := [symptom.name for symptom in symptoms if symptom.name in join.columns]:
+                remedy = f"The side table {join.name} gives {', '.join(names)}. {remedy}"
         if any(symptom.measure in ("ids", "shift") for symptom in symptoms):
             remedy += " List a column that is meant to change every day in checks.ignore_columns."
         return Finding(subject, "stop", "\n".join([*lines, others]).strip(), remedy)

@@ -1,8 +1,8 @@
 """A day's profile: exact counts of its labels, and each column's distribution in a sample."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass, field
+from collections.abc import Container, Iterator, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
@@ -76,6 +76,10 @@ class Profile:
         counts = {"rows": self.rows, "clicks": self.clicks, "sampled": self.sampled}
         return fingerprint(counts | {"columns": columns})
 
+    def without(self, names: Container[str]) -> "Profile":
+        """The profile without the distributions of these columns."""
+        return replace(self, columns={n: c for n, c in self.columns.items() if n not in names})
+
 
 Profiles = Sequence[Profile]
 
@@ -83,11 +87,18 @@ Profiles = Sequence[Profile]
 def profiles_of(
     store: Store, shards: Shards, days: Sequence[CheckedDay], decimal: str
 ) -> dict[CheckedDay, Profile]:
-    """The days' profiles. The store keeps each for as long as its rows stay the same."""
+    """The days' profiles. The store keeps each for as long as its rows stay the same.
+
+    Histories and click rates are left out. They start empty and grow, and what they are computed
+    from is checked.
+    """
+    shards = replace(shards, schema=shards.schema.with_past(None))
+    added = shards_added(shards) if shards.schema.joined else {}
 
     def key(day: CheckedDay) -> str:
         # Unlike its digest, a file's parse output changes with the parse settings.
-        outputs = [file.output for file in day.source.files.values()]
+        outputs = [file.output + file.kept for file in day.source.files.values()]
+        outputs += (path for digest in day.source.files for path in added.get(digest, ()))
         # A parse output holds whole multi-hot lists. The schema says how many of their ids count.
         return fingerprint([VERSION, outputs, shards.schema.to_json(), *day.source.span])
 
@@ -102,6 +113,14 @@ def profiles_of(
     for day, sample in samples_of(shards, lacking):
         found[day] = keep(day, _profile(shards.schema, day, sample, counts[day], decimal))
     return {day: found[day] for day in days}
+
+
+def shards_added(shards: Shards) -> dict[str, list[str]]:
+    """By file, the paths of its added shards, which name the outputs that hold them."""
+    found: dict[str, list[str]] = {}
+    for shard in shards.shard_of[shards.index_in_shard == 0]:
+        found.setdefault(shard.digest, []).extend(shard.added)
+    return found
 
 
 def baseline_profile(profiles: Profiles) -> Profile:

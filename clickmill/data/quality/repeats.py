@@ -17,7 +17,9 @@ import numpy as np
 from clickmill.core.findings import Finding
 from clickmill.core.hashing import fingerprint, permutation, scramble
 from clickmill.core.workers import executor
+from clickmill.data.quality.profiles import shards_added
 from clickmill.data.shards.blocks import BLOCK_ROWS, Shards, copy_rows, to_rows
+from clickmill.data.shards.learnt import as_logged, joined_columns
 from clickmill.data.shards.row_sets import RowSet, Selection, evenly_spaced
 from clickmill.formats.manifests import ParsedFile
 from clickmill.schema.rows import Rows
@@ -74,10 +76,13 @@ def _hashes(values: np.ndarray) -> np.ndarray:
 
 def sketches_of(store: Store, shards: Shards, files: Sequence[ParsedFile]) -> list[SketchedFile]:
     """The files' sketches. The store keeps each day's for as long as its files stay the same."""
-    found = []
+    added = shards_added(shards) if shards.schema.label in joined_columns(shards.schema) else {}
+    shards, found = replace(shards, schema=as_logged(shards.schema)), []
     for _, group in groupby(files, key=lambda file: file.day):
         own = [*group]
-        key = fingerprint([_VERSION, [file.output for file in own], shards.schema.to_json()])
+        outputs = [file.output + file.kept for file in own]
+        outputs += (path for file in own for path in added.get(file.digest, ()))
+        key = fingerprint([_VERSION, outputs, shards.schema.to_json()])
         build = partial(_sketch, shards, [shards.blocks_by_file[file.digest] for file in own])
         sketch = store.produce("sketch", key, build).manifest
         covered, is_timed = sketch["covered"], sketch["is_timed"]

@@ -38,8 +38,14 @@ def leaking_features(manifests: Manifests, split: str) -> list[tuple[str, str, s
 
 
 def feature_values(schema: Schema, rows: Rows) -> Iterator[tuple[str, np.ndarray]]:
-    """Each feature's one value for each row. A list gives its first item, and then its last."""
+    """Each feature's one value for each row. A list gives its first item, and then its last.
+
+    Histories and click rates are left out, as they hold only earlier events.
+    """
+    derived = schema.past.features if schema.past else ()
     for name, feature in schema.layout.by_name.items():
+        if name in derived:
+            continue
         slots = rows.of(feature)
         yield name, slots[:, 0]
         if feature.slots > 1:

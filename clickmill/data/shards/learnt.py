@@ -5,7 +5,7 @@ column, the record also has a tally for each day: its counts and checksums. If t
 files add up to what a day's tally is missing, they are the rows that were learnt.
 """
 
-from collections.abc import Container, Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -17,9 +17,11 @@ from clickmill.core.hashing import fingerprint, scramble
 from clickmill.data.shards.blocks import Shards, to_rows
 from clickmill.data.shards.days import RunDays
 from clickmill.data.shards.timeline import Chosen, Timeline, add_up, group_by_day
-from clickmill.schema.columns import Schema
+from clickmill.formats.manifests import ParsedFile
+from clickmill.schema.columns import Column, Schema
 from clickmill.schema.rows import Rows
 from clickmill.schema.rules import END, Box, DayRows, DayTally, RowRule
+from clickmill.scorer.kinds import KINDS, sparse
 from clickmill.storage.store import Manifests
 
 #: With a larger share of a day's clicks missing, the model has learnt too low a rate.
@@ -37,14 +39,54 @@ class Recalled:
     late_clicks: int = 0
     #: The paths of files in which learnt rows may lie among new ones of the same times.
     mixed: tuple[str, ...] = ()
+    #: The days whose labels a side table has changed by more than a few late clicks.
+    relabelled: tuple[str, ...] = ()
+
+
+def joined_columns(schema: Schema) -> set[str]:
+    """The names of the columns that come from side tables."""
+    return {name for join in schema.joined for name in join.columns}
+
+
+def as_logged(schema: Schema) -> Schema:
+    """The schema whose features are the log's own, and its keys into side tables.
+
+    These identify a row. Joined and derived features can change while the log stays the same.
+    """
+    if not (schema.joined or schema.past):
+        return schema
+    own, joined = schema.with_past(None), joined_columns(schema)
+    keys = sorted({key for join in schema.joined for key in join.on} - joined - {*own.sparse})
+    columns = [c for c in own.columns if c.role not in KINDS or c.name not in joined]
+    columns += (Column(schema.key_column(key), sparse.KIND.name) for key in keys)
+    return replace(own, columns=(*columns,), joined=())
+
+
+def refiltered(learnt: RowRule, files: Sequence[ParsedFile]) -> list[ParsedFile]:
+    """The learnt files of which ``data.where`` now keeps other rows, at other positions."""
+    known = (file for file in files if file.digest in learnt.ranges)
+    return [file for file in known if learnt.kept.get(file.digest, "") != file.kept]
+
+
+def aligned(learnt: RowRule, files: Sequence[ParsedFile]) -> RowRule:
+    """The record for these files. In a refiltered one, it has every row of the learnt times."""
+    for file in refiltered(learnt, files):
+        others = {digest: boxes for digest, boxes in learnt.ranges.items() if digest != file.digest}
+        boxes, kept = learnt.ranges[file.digest], learnt.kept | {file.digest: file.kept}
+        learnt = replace(learnt, ranges=others, kept=kept)
+        for box in boxes:
+            learnt = learnt.together_with(RowRule({file.digest: [[0, file.rows, *box[2:4]]]}))
+    return learnt
 
 
 def learn(manifests: Manifests, learnt: RowRule, added: RowRule) -> RowRule:
     """Add rows to the record of a model's learnt rows. Only rows with times are tallied."""
-    both = learnt.together_with(added)
-    every = Timeline.of(Shards.of(manifests), manifests.preprocess.files)
+    both, files = learnt.together_with(added), manifests.preprocess.files
+    every = Timeline.of(Shards.of(manifests), files)
     uncounted = added.without(learnt) if learnt.tallies else both
-    return replace(both, tallies=add_up([learnt.tallies, _tallies(every, uncounted)]))
+    tallies = add_up([learnt.tallies, _tallies(every, uncounted)])
+    kept = {file.digest: file.kept for file in files if file.kept and file.digest in both.ranges}
+    return replace(both, tallies=tallies, kept=learnt.kept | kept)
 
 
 def recall(
@@ -60,8 +102,10 @@ def recall(
     ``rewritten`` has the digests of a table's files that may hold the rows of its former files.
     """
     files = [file for file in manifests.preprocess.files if file.role == "data"]
-    if learnt.ranges.keys() <= {file.digest for file in files}:
-        return Recalled(learnt)
+    before = _with_joined_labels(manifests, config, learnt, files)
+    if before.relabelled or learnt.ranges.keys() <= {file.digest for file in files}:
+        return before
+    learnt, matures = before.rule, _labels_mature(manifests.preprocess.schema, config)
     every = Timeline.of(Shards.of(manifests), files)
     # Restoring a table brings back files of which the record knows only a part.
     new = [digest for digest in every.files if digest not in learnt.ranges or digest in rewritten]
@@ -69,7 +113,7 @@ def recall(
     spans = {date: learnt.tallies[date] for date in unknown.days.keys() & learnt.tallies.keys()}
     kept = _tallies(every, _during(every, [*every.files], spans).within(learnt))
     spans = {d: each for d, each in spans.items() if d not in kept or kept[d].rows < each.rows}
-    rule, late_clicks = learnt, 0
+    rule, late_clicks = learnt, before.late_clicks
 
     def recognise(guess: RowRule) -> dict[str, DayTally]:
         """Take the guess for the days that it completes. Returns the tallies of its rows."""
@@ -77,7 +121,7 @@ def recall(
         guess = guess.within(unknown.rule)
         found = _tallies(every, _during(every, [*guess.ranges], spans).within(guess))
         now = {date: kept[date] + each if date in kept else each for date, each in found.items()}
-        same = {d: each for d, each in now.items() if _same_rows(spans[d], each, config)}
+        same = {d: each for d, each in now.items() if _same_rows(spans[d], each, matures)}
         late_clicks += sum(each.clicks - spans[date].clicks for date, each in same.items())
         rule = rule.together_with(_during(every, [*guess.ranges], same).within(guess))
         rule = replace(rule, tallies=rule.tallies | same)
@@ -106,6 +150,35 @@ def recall(
     return Recalled(rule, corrected=paths[0], late_clicks=late_clicks, mixed=paths[1])
 
 
+def _with_joined_labels(
+    manifests: Manifests, config: DataConfig, learnt: RowRule, files: Sequence[ParsedFile]
+) -> Recalled:
+    """Find what has become of the learnt rows' labels, if those come from a side table."""
+    schema = manifests.preprocess.schema
+    if schema.label not in joined_columns(schema):
+        return Recalled(learnt)
+    every = Timeline.of(Shards.of(manifests), files)
+    spans = {
+        date: then
+        for date in RunDays.of(manifests, config).data.dates
+        if (then := learnt.tallies.get(date))
+        and (then.rows, then.clicks) != (every.days[date].rows, every.days[date].clicks)
+    }
+    found = _tallies(every, _during(every, [*every.files], spans).within(learnt))
+    same_rows = {d: now for d, now in found.items() if d in spans and now.times == spans[d].times}
+    late = {d: now for d, now in same_rows.items() if _same_rows(spans[d], now, matures=True)}
+    return Recalled(
+        replace(learnt, tallies=learnt.tallies | late),
+        late_clicks=sum(now.clicks - spans[date].clicks for date, now in late.items()),
+        relabelled=(*sorted(same_rows.keys() - late.keys()),),
+    )
+
+
+def _labels_mature(schema: Schema, config: DataConfig) -> bool:
+    """Whether late clicks are to be expected: with a label delay, or from a table of their own."""
+    return config.label_delay_hours > 0 or schema.label in joined_columns(schema)
+
+
 def _without_run(rows: Timeline, then: DayTally, now: DayTally) -> RowRule:
     """The rows but for consecutive ones that account for the tally's growth, if any do.
 
@@ -113,11 +186,12 @@ def _without_run(rows: Timeline, then: DayTally, now: DayTally) -> RowRule:
     may wrap around from the last row to the first.
     """
     shards, length, picked, hashes = rows.shards, now.rows - then.rows, [], []
+    schema = as_logged(shards.schema)
     for block in shards.walk(rows.blocks().tolist(), all_columns=False):
         if len(picks := np.flatnonzero(shards.inside(rows.rule, block))):
             digest, positions = shards.origin(block)
             picked.append((digest, positions[picks]))
-            own_rows = to_rows(shards.read(block), shards.schema, picks)
+            own_rows = to_rows(shards.read(block), schema, picks)
             hashes.append(_row_hashes(own_rows, shards.times(block)[picks]))
 
     def matches(name: str) -> np.ndarray:
@@ -147,18 +221,18 @@ def _without_run(rows: Timeline, then: DayTally, now: DayTally) -> RowRule:
 
 def perhaps_learnt(manifests: Manifests, learnt: RowRule) -> RowRule:
     """The rows to leave out of an evaluation: learnt rows, and new files' rows of their times."""
-    if not learnt.tallies:
-        return learnt
     files = manifests.preprocess.files
+    if not (learnt := aligned(learnt, files)).tallies:
+        return learnt
     new = [file for file in files if file.role == "data" and file.digest not in learnt.ranges]
     every = Timeline.of(Shards.of(manifests), new)
     return learnt.together_with(_during(every, [*every.files], learnt.tallies))
 
 
-def _same_rows(then: DayTally, now: DayTally, config: DataConfig) -> bool:
-    """Whether two tallies are of the same rows. With a label delay, a few clicks may be new."""
+def _same_rows(then: DayTally, now: DayTally, matures: bool) -> bool:
+    """Whether two tallies are of the same rows. With ``matures``, a few clicks may be new."""
     gained = now.clicks - then.clicks
-    matured = config.label_delay_hours > 0 and 0 < gained <= _FEW_LATE_CLICKS * now.clicks
+    matured = matures and 0 < gained <= _FEW_LATE_CLICKS * now.clicks
     return (
         (then.rows, then.times) == (now.rows, now.times)
         and (then.values == now.values or then.columns != now.columns)
@@ -182,7 +256,7 @@ def _during(every: Timeline, digests: list[str], spans: Mapping[str, DayTally]) 
 
 
 def _tallies(every: Timeline, rule: RowRule) -> dict[str, DayTally]:
-    work = partial(_tally, every.shards.schema, every.shards.timezone)
+    work = partial(_tally, as_logged(every.shards.schema), every.shards.timezone)
     return add_up(every.reached_by(rule).scan(work))
 
 

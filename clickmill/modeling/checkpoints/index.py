@@ -18,6 +18,7 @@ from clickmill.data.sources.digests import rewritten_folders
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source, from_record
 from clickmill.schema.columns import Schema
+from clickmill.schema.derived import Past
 
 FORMAT_VERSION = 2
 #: Raise this when the same data and settings would now train another model.
@@ -114,6 +115,7 @@ class Index:
         """
         data, schema = self.settings("data"), Schema.from_json(self.schema)
         data |= confirmations(data)
+        past = schema.past or Past()
         settings = {f"data.{key}": value for key, value in data.items()} | {
             "data.paths": self._partition_values(schema),
             "data.positive": label_meaning(data["positive"]),
@@ -125,6 +127,9 @@ class Index:
             # The encoder's tensors do not say which column a table belongs to.
             "features.calendar": [*schema.calendar.values()],
             "features.shared_tables": self.settings("features")["shared_tables"],
+            "features.histories": [*past.histories],
+            "features.click_rates": [*past.click_rates],
+            "data.label_delay_hours": past.delay_hours,
         }
         left_out = (*NOT_LEARNT, *_ROW_SETTINGS)
         return {key: value for key, value in settings.items() if key not in left_out}

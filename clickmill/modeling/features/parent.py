@@ -16,7 +16,7 @@ from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.data.files.partitions import date_of
 from clickmill.data.shards.days import RunDays, now_of
-from clickmill.data.shards.learnt import Recalled, recall
+from clickmill.data.shards.learnt import Recalled, aligned, recall, refiltered
 from clickmill.data.shards.splits import SPLITS, split_rules
 from clickmill.formats.manifests import Sources
 from clickmill.modeling.checkpoints.index import (
@@ -27,6 +27,7 @@ from clickmill.modeling.checkpoints.index import (
 )
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.schema.columns import Clock, Schema
+from clickmill.schema.derived import Past
 from clickmill.schema.rules import RowRule
 from clickmill.scorer.time_text import TimeFormat
 from clickmill.scorer.times import Trait
@@ -34,7 +35,10 @@ from clickmill.storage.store import Manifests, Spec
 
 #: The ``[features]`` settings that a warm start may change, as they only choose columns and ids.
 #: Every other setting gives the embedding indices their meaning.
-_FREE_SETTINGS = ("min_count", "max_ids", "max_ids_by_column", "drop_stale_ids", "calendar")
+_FREE_SETTINGS = (
+    *("min_count", "max_ids", "max_ids_by_column", "drop_stale_ids"),
+    *("calendar", "click_rates", "histories"),
+)
 
 
 @dataclass(frozen=True)
@@ -84,6 +88,8 @@ def find_parent(spec: Spec, days: RunDays, events: Events) -> Parent | None:
         return None
     if change:
         events.info(f"The columns have changed ({change}). The others keep their weights.")
+    if names := redefined(schema, theirs):
+        events.info(f"The definition of {', '.join(names)} has changed. Training adapts to it.")
     content = storage.read_checked(storage.join(folder, ENCODER_FILE), index.files[ENCODER_FILE])
     return Parent(index, theirs, safetensors.numpy.load(content), found.rule)
 
@@ -98,7 +104,9 @@ def objection_to(
 
 def _recall(index: Index, manifests: Manifests, sources: Sources, config: DataConfig) -> Recalled:
     """Find the rows that the checkpoint has learnt in this run's files."""
-    learnt, changed = RowRule.from_json(index.trained_on), corrected_files(index, sources)
+    sources = [source for source in sources if source.role not in ("join", "past")]
+    learnt = aligned(RowRule.from_json(index.trained_on), manifests.preprocess.files)
+    changed = corrected_files(index, sources)
     theirs, ours = Schema.from_json(index.schema).clock, config.columns.clock
     if theirs and not (ours and _reads_alike(theirs, ours)):
         if partly := [source.path for source in sources if learnt.goes_by_time(source.digest)]:
@@ -140,6 +148,13 @@ def _objection(
     config = recipe.data
     if found.corrected:
         return f"{found.corrected[0]} has been corrected since {name} learnt from it"
+    if found.relabelled:
+        return f"The labels of {found.relabelled[0]} have changed since {name} learnt them"
+    other_filter = index.settings("data")["where"] != config.keyed()["where"]
+    if other_filter and refiltered(
+        RowRule.from_json(index.trained_on), [*days.data.files.values()]
+    ):
+        return f"data.where keeps other rows than when {name} learnt them"
     if found.mixed:
         return f"In {found.mixed[0]}, the rows that {name} has learnt cannot be told from new ones"
     if config.as_of and _knows_the_future(index, found.rule, sources, config):
@@ -166,9 +181,27 @@ def _knows_the_future(index: Index, learnt: RowRule, sources: Sources, config: D
 
 
 def shared_features(ours: Schema, theirs: Schema) -> set[str]:
-    """The features that both schemas have with the same role."""
+    """The features that both schemas have with the same role. Histories must list one column."""
     roles = {(column.name, column.role) for column in theirs.columns}
-    return {c.name for c in ours.columns if (c.name, c.role) in roles} & {*ours.features}
+    shared = {c.name for c in ours.columns if (c.name, c.role) in roles} & {*ours.features}
+    listed = [{h.name: h.of for h in (each.past or Past()).histories} for each in (ours, theirs)]
+    return shared - {name for name, of in listed[0].items() if listed[1].get(name, of) != of}
+
+
+def redefined(ours: Schema, theirs: Schema) -> list[str]:
+    """The shared features that one of the schemas derives, and the other does not derive alike."""
+    definitions, shared = [*map(_definitions, (ours, theirs))], shared_features(ours, theirs)
+    differing = (n for n in ours.features if definitions[0].get(n) != definitions[1].get(n))
+    return [name for name in differing if name in shared]
+
+
+def _definitions(schema: Schema) -> dict[str, object]:
+    """By derived feature, all that its values depend on, besides the log."""
+    if not (schema.past and schema.clock):
+        return {}
+    past, nights = schema.past, (schema.past.delay_hours, schema.clock.timezone)
+    found: dict[str, object] = dict.fromkeys(past.dense, nights)
+    return found | {each.name: each if each.fresh else (each, nights) for each in past.histories}
 
 
 def has_other_calendar(ours: Schema, theirs: Schema) -> bool:
@@ -185,6 +218,9 @@ def _differences(index: Index, theirs: Schema, recipe: Recipe, ours: Schema) -> 
     for settings in (stored, wanted):
         for key in ("hash_rows_by_column", "pooling"):
             settings[key] = {n: v for n, v in settings[key].items() if n in shared and v != "sum"}
+        # A list that is added or dropped has no rows of its own in the table that it shares.
+        tables = settings["shared_tables"].items()
+        settings["shared_tables"] = {name: owner for name, owner in tables if name in shared}
     changed = changed_settings(stored, wanted)
     found = [f"features.{key}" for key in changed if key not in _FREE_SETTINGS]
     if recipe.features.multi_hot_sizes and [*theirs.slots] != [*ours.slots]:

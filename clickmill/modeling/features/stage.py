@@ -104,6 +104,8 @@ def _fit(
     content += [recipe.data.logged_negatives, *schema.keep_last, *schema.labels[1:]]
     if schema.weight:
         content.append(schema.weight.stored)
+    if schema.joined or schema.past or recipe.data.where:
+        content += [[s.content, s.role, s.role == "join" and s.day] for s in spec.sources]
     spans = {name: span for name in SPLITS if (span := sets[name].times)}
     newest = days.newest
     times = None if newest is None else RowTimes(spans, days.data.dates, days.waiting, newest)

@@ -10,7 +10,7 @@ from typing import Any, Self
 from mlflow import MlflowClient
 from mlflow.entities import Run
 
-from clickmill.config import dotted_keys
+from clickmill.config import shown_settings
 from clickmill.config.recipe import Recipe
 from clickmill.operations.registry.lineage import read_lineage, read_recipe
 
@@ -42,7 +42,7 @@ class Origin:
 
 def settings_of(values: Mapping[str, Any]) -> dict[str, Any]:
     """A recipe's values by dotted key, with the defaults of any settings that it lacks."""
-    return dict(dotted_keys(Recipe().model_dump(mode="json"))) | dict(dotted_keys(values))
+    return dict(shown_settings(Recipe().model_dump(mode="json"))) | dict(shown_settings(values))
 
 
 def changes(first: Origin, second: Origin) -> dict[str, Any]:

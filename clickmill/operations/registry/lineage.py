@@ -36,7 +36,7 @@ IMPORTANCE = "importance.json"
 _RECIPE_CRC = "clickmill.recipe_crc32"
 _PACKAGES = (
     "clickmill torch torchrec fbgemm-gpu fbgemm-gpu-cpu torchx prefect mlflow mlflow-skinny "
-    "pyarrow numpy"
+    "pyarrow numpy duckdb"
 )
 LINEAGE = "lineage.json"
 _WARM_START = runs.STARTED_FROM["warm_start"]
@@ -49,7 +49,8 @@ class Chain:
     """The part of ``lineage.json`` that says what a model was made from."""
 
     #: The files that only its ancestors read, then the run's own. Each says whether this run has
-    #: ``read`` it, and whether the model has ``learnt`` any of its rows.
+    #: ``read`` it, and whether the model has ``learnt`` any of its rows. A side table's
+    #: file has the ``role`` "join", and one that only histories have read has "past".
     files: list[dict[str, Any]]
     #: In a warm start: ``checkpoint`` as the recipe names it, and its ``mlflow_run_id``, ``name``
     #: and ``version`` where it has them.
@@ -125,6 +126,7 @@ def _entry(source: Source, rows: int | None, learnt: bool) -> dict[str, Any]:
         "rows": rows,
         "read": True,
         "learnt": learnt,
+        **({"role": source.role} if source.role in ("join", "past") else {}),
     }
 
 

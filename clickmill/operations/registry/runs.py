@@ -14,7 +14,7 @@ from mlflow.entities import Metric, Param, Run, RunTag
 from mlflow.utils.mlflow_tags import MLFLOW_PARENT_RUN_ID
 
 from clickmill import storage
-from clickmill.config import dotted_keys
+from clickmill.config import shown_settings
 from clickmill.config.recipe import Recipe
 from clickmill.core.errors import UserError
 from clickmill.core.urls import is_web
@@ -138,7 +138,7 @@ def _unused_name(client: MlflowClient, experiment: str, title: str, suffix: str)
 def log_params(client: MlflowClient, run_id: str, values: Mapping[str, Any]) -> None:
     """Log the parameters that the run lacks. MLflow refuses to change one, as a retry might."""
     known = client.get_run(run_id).data.params
-    texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in dotted_keys(values)}
+    texts = {k: v if isinstance(v, str) else json.dumps(v) for k, v in shown_settings(values)}
     params = [Param(key, text[:_LONGEST_VALUE]) for key, text in texts.items() if key not in known]
     client.log_batch(run_id, params=params)
 
