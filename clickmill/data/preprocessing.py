@@ -1,7 +1,8 @@
 """The preprocess stage: parse the files, join the side tables, and add features of the past."""
 
 from clickmill.core.events import Events
-from clickmill.data.histories.deriving import newest_past, with_past
+from clickmill.data.histories.deriving import with_past
+from clickmill.data.histories.newest import newest_past
 from clickmill.data.joins.joining import joined_rows, newest_side_rows
 from clickmill.data.joins.lookup import Lookup
 from clickmill.data.shards.days import RunDays, now_of

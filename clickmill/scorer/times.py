@@ -91,7 +91,7 @@ def read_times(
     low, high = (0, YEAR_2200) if may_be_early else PLAUSIBLE_SECONDS
     on_wall = (forms == Form.LOCAL) | (forms == Form.DATE)
     if spelling.zone != "UTC" and timezone != "UTC" and on_wall.any():
-        times[on_wall] = _from_wall_clock(times[on_wall].clip(0, YEAR_2200 * _SECOND), timezone)
+        times[on_wall] = from_wall_clock(times[on_wall].clip(0, YEAR_2200 * _SECOND), timezone)
     outside = (times < low * _SECOND) | (times >= high * _SECOND)
     forms[outside & (forms < Form.ABSENT)] = Form.IMPLAUSIBLE
     wrong = forms >= (Form.ABSENT if required else Form.UNREADABLE)
@@ -242,7 +242,7 @@ def _wall_clock(times: np.ndarray, timezone: str) -> np.ndarray:
     )
 
 
-def _from_wall_clock(times: np.ndarray, timezone: str) -> np.ndarray:
+def from_wall_clock(times: np.ndarray, timezone: str) -> np.ndarray:
     """An hour that the clock repeats is its first one, and one that it skips is the jump's end."""
     wall = pa.array(times, pa.timestamp("us"))
     zoned = pc.assume_timezone(wall, timezone, ambiguous="earliest", nonexistent="latest")

@@ -1,12 +1,12 @@
 """Shards: Arrow IPC files of raw values, read in blocks of a fixed number of rows."""
 
 import os
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Self
 
 import numpy as np
@@ -36,20 +36,23 @@ _VERSION = b"clickmill.format_version"
 _CHECKSUMS = b"clickmill.checksums"
 
 
-def write_shard(location: str, batch: pa.RecordBatch) -> None:
-    """Write rows of raw values as one shard."""
+def write_shard(location: str, rows: pa.RecordBatch | Iterable[pa.RecordBatch]) -> None:
+    """Write rows of raw values as one shard. Each batch but the last must fill whole blocks."""
     header = {_VERSION: str(FORMAT_VERSION), _CHECKSUMS: "xxh3"}
-    schema = batch.schema.with_metadata(header)
+    batches = iter([rows] if isinstance(rows, pa.RecordBatch) else rows)
+    first = next(batches)
+    schema = first.schema.with_metadata(header)
     with storage.create(location) as file:
         # Without the buffer, each column of each block would take the GIL and a system call.
         sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 2**20)
         with pa.ipc.new_file(sink, schema) as writer:
-            for start in range(0, batch.num_rows, BLOCK_ROWS):
-                # Checksum the buffers that a reader gets. A slice shares its own with other blocks.
-                message = batch.slice(start, BLOCK_ROWS).serialize()
-                block = pa.ipc.read_record_batch(message, schema)
-                checksums = "".join(map(_checksum, block.columns))
-                writer.write_batch(block, custom_metadata={_CHECKSUMS: checksums})
+            for batch in chain([first], batches):
+                for start in range(0, batch.num_rows, BLOCK_ROWS):
+                    # Checksum the buffers that a reader gets. A slice shares its own with others.
+                    message = batch.slice(start, BLOCK_ROWS).serialize()
+                    block = pa.ipc.read_record_batch(message, schema)
+                    checksums = "".join(map(_checksum, block.columns))
+                    writer.write_batch(block, custom_metadata={_CHECKSUMS: checksums})
         sink.detach()
 
 
@@ -150,13 +153,18 @@ class Shards:
     def column(self, block: int, name: str) -> np.ndarray:
         """Read and verify a column that has no nulls. On a local disk, only it is read."""
         batch = self._fetched.get(block)
-        return (self._load(block, name) if batch is None else batch)[name].to_numpy()
+        return (self._load(block, [name]) if batch is None else batch)[name].to_numpy()
 
-    def _load(self, block: int, only: str | None) -> pa.RecordBatch:
+    def columns(self, block: int, names: Sequence[str]) -> pa.RecordBatch:
+        """Read and verify some of a block's columns. On a local disk, only they are read."""
+        batch = self._fetched.get(block)
+        return (self._load(block, names) if batch is None else batch).select(names)
+
+    def _load(self, block: int, only: Sequence[str] | None) -> pa.RecordBatch:
         shard: Shard = self.shard_of[block]
         batch = self._load_file(block, shard.path, only)
         for path in shard.added:
-            if only in batch.schema.names:
+            if only and {*only} <= {*batch.schema.names}:
                 break
             more = self._load_file(block, path, only)
             names = [*batch.schema.names, *more.schema.names]
@@ -164,7 +172,7 @@ class Shards:
         self._verified[block] |= only is None and storage.is_local(self.folder)
         return batch
 
-    def _load_file(self, block: int, path: str, only: str | None) -> pa.RecordBatch:
+    def _load_file(self, block: int, path: str, only: Sequence[str] | None) -> pa.RecordBatch:
         index = self.index_in_shard[block]
         try:
             reader = self._reader(path)
@@ -173,8 +181,8 @@ class Shards:
             batch, metadata = reader.get_batch_with_custom_metadata(index)
             if batch.num_rows != self.block_rows[block]:
                 raise ValueError("a block has lost rows")
-            if only is None or only in batch.schema.names:
-                _verify(batch, metadata, only)
+            for name in [None] if only is None else {*only} & {*batch.schema.names}:
+                _verify(batch, metadata, name)
         except (pa.ArrowException, OSError, ValueError, KeyError) as error:
             location = storage.join(self.folder, path)
             if isinstance(error, FileNotFoundError):
@@ -224,6 +232,16 @@ class Shards:
     @cached_property
     def _reader(self) -> Callable[[str], pa.ipc.RecordBatchFileReader]:
         return lru_cache(_OPEN_SHARDS)(partial(_open, self.folder))
+
+
+def column_names(folder: str, path: str) -> list[str]:
+    """The columns that one file of a shard holds."""
+    try:
+        return _open(folder, path).schema.names
+    except FileNotFoundError:
+        raise DamagedError.missing(storage.join(folder, path)) from None
+    except (pa.ArrowException, KeyError) as error:
+        raise DamagedError.at(storage.join(folder, path), error) from None
 
 
 def _open(folder: str, path: str) -> pa.ipc.RecordBatchFileReader:
