@@ -19,7 +19,7 @@ from clickmill.operations.experiments.sweep import Search, Trial, with_settings
 from clickmill.operations.registry import runs
 from clickmill.operations.registry.uploads import MetricRelay
 from clickmill.operations.result import describe_best, result_header, sweep_table
-from clickmill.operations.run import Run
+from clickmill.operations.run import Run, sources_with_past
 from clickmill.operations.stages import stage_key
 from clickmill.storage.event_log import EventReader
 from clickmill.storage.store import Manifests, Output
@@ -27,6 +27,7 @@ from clickmill.storage.workspace import journals
 from components.execution import execute
 from tasks.base import events_for, retrying_task
 from tasks.recording import close_record, post_table, recorded
+from tasks.stages import execute_stage
 
 _CHART, _RECIPE = "trials.svg", "best.toml"
 
@@ -110,13 +111,16 @@ def run_trial(
         recipe = with_settings(parent.recipe, trial.settings)
         journal = replace(parent.journal, day=f"trial-{trial.number}")
         tags = {runs.TRIAL: str(trial.number), runs.PARENT: parent.mlflow_run_id}
-        record = recorded(journal, recipe, parent.sources, "sweep", tags=tags)
+        sources = sources_with_past(parent, recipe.columns.past)
+        record = recorded(journal, recipe, sources, "sweep", tags=tags)
         with journal.running(), record as run:
             trial.mlflow_run_id = run.mlflow_run_id
             run = replace(run, checkpoints=parent.checkpoints)
             named = train_trial.with_options(
                 task_run_name=f"trial {trial.number} of {search.total}"
             )
+            if recipe.columns != parent.recipe.columns:  # It has other histories or click rates.
+                shards = execute_stage(run, "preprocess", {}, False, lambda event: None)
             named(run, shards, search, trial, slot, stopping)
             run.client.set_tag(run.mlflow_run_id, runs.DECISION, f"trial {trial.state}")
             close_record(run)

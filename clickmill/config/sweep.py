@@ -5,7 +5,7 @@ from typing import Any, Self
 
 from pydantic import Field, field_validator, model_validator
 
-from clickmill.config.features import FeaturesConfig
+from clickmill.config.features import FeaturesConfig, HistoryConfig
 from clickmill.config.model import ModelConfig
 from clickmill.config.section import Section
 from clickmill.config.train import TrainConfig
@@ -46,14 +46,25 @@ def takes_whole_numbers(key: str, values: Range) -> bool:
     return "int" in kinds and "float" not in kinds
 
 
+def key_parts(key: str) -> list[str]:
+    """A dotted key's section, its setting, and perhaps an entry, whose name may hold dots."""
+    parts = key.split(".", 2)
+    if parts[:2] == ["features", "histories"] and parts[2:]:
+        name, _, setting = parts[2].rpartition(".")
+        if name and setting in HistoryConfig.model_fields:
+            return [*parts[:2], name, setting]
+    return parts
+
+
 def _kinds(key: str) -> set[str]:
     """The names of the types in a setting's annotation."""
-    section, name = key.split(".")[:2]
-    return {*re.findall(r"\w+", str(_SECTIONS[section].model_fields[name].annotation))}
+    section, name, *entry = key_parts(key)
+    field = HistoryConfig.model_fields[entry[1]] if entry[1:] else None
+    return {*re.findall(r"\w+", str((field or _SECTIONS[section].model_fields[name]).annotation))}
 
 
 def _takes_a_number(key: str) -> bool:
-    kinds, is_entry = _kinds(key), key.count(".") > 1
+    kinds, is_entry = _kinds(key), len(key_parts(key)) == 3
     is_single = not kinds & {"list", "tuple"} and ("dict" in kinds) == is_entry
     return is_single and bool(kinds & {"int", "float", "Any"})
 

@@ -1,6 +1,7 @@
 """Repairing the stage store: a damaged file is made again, so that the run can continue."""
 
-from collections.abc import Callable, Iterator
+import uuid
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import PurePosixPath
 from typing import TypeVar
@@ -10,7 +11,7 @@ from clickmill.core.errors import DamagedError
 from clickmill.core.events import Events
 from clickmill.operations.run import Run, damaged_start, with_indexes
 from clickmill.operations.stages import with_id_rule
-from clickmill.storage.store import MANIFEST, Spec
+from clickmill.storage.store import LISTED, MANIFEST, SUMMARY, Spec, Store
 
 T = TypeVar("T")
 
@@ -18,10 +19,14 @@ T = TypeVar("T")
 def with_repair(run: Run, work: Callable[[], T], events: Events) -> T:
     """Call ``work``, and after a damaged file repair that and retry. Each file gets one repair."""
     repaired: set[str] = set()
+    reopened: list[list[str]] = []
     store, train = run.workspace.store, run.recipe.train
     given = tuple(f"{folder}/" for folder in (train.warm_start, train.resume_from) if folder)
     while True:
         try:
+            if reopened:
+                _complete(run, reopened)
+                reopened.clear()
             return work()
         except DamagedError as error:
             location, downloads = error.location or "", run.journal.shared_downloads
@@ -34,7 +39,8 @@ def with_repair(run: Run, work: Callable[[], T], events: Events) -> T:
                 raise
             repaired.add(file)
             events.note("damage", f"{error} It is made again.")
-            _repair(run, events, *parts)
+            if _invalidate(store, *parts):
+                reopened.append(parts[:3])
 
 
 @contextmanager
@@ -54,28 +60,34 @@ def no_repair_once_registered(run: Run, events: Events) -> Iterator[None]:
         events.note("damage", f"{error} {advice}")
 
 
-def _repair(run: Run, events: Events, stage: str, key: str, attempt: str, *names: str) -> None:
-    store = run.workspace.store
+def _invalidate(store: Store, stage: str, key: str, attempt: str, *names: str) -> bool:
+    """Take a damaged file out of use. Returns whether its output must be completed in place."""
     folder = storage.join(store.root, stage, key, attempt)
-    if names and stage == "parse":
-        _parse_again(run, events, key, attempt, PurePosixPath(*names).stem)
-    elif storage.exists(storage.join(folder, MANIFEST)):
+    if names and stage in LISTED and stage != SUMMARY:  # No list needs its summary.
+        part = PurePosixPath(*names).stem
+        store.reopen(stage, key, attempt, (f"{part}.arrow", f"{part}.json"))
+        return True
+    if storage.exists(storage.join(folder, MANIFEST)):
         store.discard(folder)
     else:  # The key's pointer, or a record of an attempt that is not finished.
         storage.remove(storage.join(folder, *names))
+    return False
 
 
-def _parse_again(run: Run, events: Events, key: str, attempt: str, part: str) -> None:
-    """Parse one shard again in place, so that the outputs made from the file stay valid."""
-    from clickmill.data.shards.preprocess import parse_without_outliers
+def _complete(run: Run, reopened: Sequence[Sequence[str]]) -> None:
+    """Make lost shards again in their places, so that the outputs made from them stay valid."""
+    from clickmill.data import preprocessing
 
     store = run.workspace.store
-    store.reopen("parse", key, attempt, (f"{part}.arrow", f"{part}.json"))
     recipe = with_id_rule(with_indexes(run).resolved, Events())
-    folder = storage.join(store.root, "parse", key, attempt)
-    spec = Spec("preprocess", recipe, store.root, folder, sources=run.sources)
-    parse_without_outliers(spec, recipe.columns.to_read(), events)
-    if store.find("parse", key) is None:  # It was parsed under other settings than this run's.
-        for path, attempts in store.shard_lists().items():
-            if attempt in attempts:
-                store.discard(path)
+    scratch = storage.join(store.root, "repair", uuid.uuid4().hex)
+    spec = Spec("preprocess", recipe, store.root, f"{scratch}/list", sources=run.sources)
+    try:
+        preprocessing.run(spec, Events())
+    finally:
+        storage.remove(scratch)
+    # These were made under other settings than this run's.
+    left = {attempt for kind, key, attempt in reopened if store.find(kind, key) is None}
+    for path, attempts in store.shard_lists().items() if left else ():
+        if left & attempts:
+            store.discard(path)

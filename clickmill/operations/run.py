@@ -18,6 +18,7 @@ from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.data.quality.data_checks import FORMAT_VERSION
+from clickmill.data.sources.discovery import find_sources
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
 from clickmill.metrics.counts import flatten
@@ -28,6 +29,7 @@ from clickmill.operations.registry.client import connect, ignoring
 from clickmill.operations.registry.lineage import PROFILE, holder_as_of
 from clickmill.operations.registry.locating import is_in_mlflow
 from clickmill.operations.registry.references import Target
+from clickmill.schema.derived import Past
 from clickmill.storage.store import Manifests, Output
 from clickmill.storage.workspace import Journal, Workspace, journals
 
@@ -112,6 +114,16 @@ def _chosen_settings(recipe: Recipe) -> dict[str, Any]:
         "catch_up": recipe.train.catch_up,
         "time": recipe.data.model_dump(include=on_time, exclude_defaults=True),
     }
+
+
+def sources_with_past(run: Run, past: Past | None) -> tuple[Source, ...]:
+    """The run's files for other derived features, which need those before ``data.last_days``."""
+    if not past:
+        return (*(source for source in run.sources if source.role != "past"),)
+    if run.recipe.columns.past or not run.recipe.data.last_days:
+        return run.sources
+    found = find_sources(run.recipe.data, run.workspace.store.root, past=past)
+    return (*(source for source in found if source.role == "past"), *run.sources)
 
 
 def champion_profile(run: Run) -> dict[str, Any] | None:

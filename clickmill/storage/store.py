@@ -29,8 +29,13 @@ if TYPE_CHECKING:  # A command that only looks at the store does not wait for th
 FORMAT_VERSION = 1
 _SPEC_VERSION = 1
 MANIFEST = "manifest.json"
-#: The kinds of output whose manifests list shards, which are the outputs of ``parse``.
+#: The kinds of output whose manifests list shards.
 LISTS_SHARDS = ("preprocess", "columns")
+#: The kind of output that has each id's past at one instant. It only saves time.
+SUMMARY = "past_summary"
+#: The kinds of output that those list: parsed files, and what joins and histories make of them.
+#: No run claims one, so each is needed for as long as a list names it.
+LISTED = ("parse", "side", "matches", "joined", "kept", "past", SUMMARY)
 #: What a key's folder holds beside its attempts.
 _KEY_FILES = {"lock", "pointer.json"}
 _READS_AT_ONCE = 32
@@ -144,12 +149,13 @@ class Store:
                     yield output
 
     def shard_lists(self) -> dict[str, set[str]]:
-        """For the folder of each output that lists shards, the ids of their ``parse`` outputs."""
+        """For the folder of each output that lists shards, the ids of the outputs that it needs."""
         lists = {}
         for output in (output for stage in LISTS_SHARDS for output in self.outputs(stage)):
             with suppress(DamagedError):  # The run that needs it makes it again.
-                files = load_manifest(output.path, manifests.PreprocessManifest).files
-                lists[output.path] = {file.output for file in files}
+                listed = load_manifest(output.path, manifests.PreprocessManifest)
+                parsed = {file.output for file in listed.files}
+                lists[output.path] = parsed.union(*listed.uses.values())
         return lists
 
     def unfinished(self, stage: str) -> list[str]:

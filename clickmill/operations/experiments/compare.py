@@ -11,22 +11,22 @@ from clickmill import storage
 from clickmill.config.recipe import Recipe, form_settings, reading_config
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
-from clickmill.core.hashing import fingerprint
-from clickmill.data.shards import preprocess
 from clickmill.data.shards.blocks import Shards
 from clickmill.data.shards.row_sets import RowSet, Selection
 from clickmill.data.shards.timeline import whole_files
+from clickmill.data.sources.digests import is_unchanged
 from clickmill.data.sources.discovery import find_sources
-from clickmill.formats.manifests import Header, to_record
+from clickmill.formats.manifests import Header, Source
 from clickmill.operations.experiments.origins import Origin, changes, settings_of
-from clickmill.operations.promotion.other_versions import Model, compare_models, stand_in
+from clickmill.operations.promotion.other_versions import Model, compare_models, spec_of, stand_in
+from clickmill.operations.promotion.own_columns import absent_columns, shards_with
 from clickmill.operations.registry import references
 from clickmill.operations.registry.client import connect_existing
 from clickmill.operations.registry.locating import export_at, is_in_mlflow
 from clickmill.operations.run import Run
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.scorer.scorer import FORMAT_VERSION
-from clickmill.storage.store import MANIFEST, Manifests, Spec, load_manifest
+from clickmill.storage.store import MANIFEST, Spec, load_manifest
 from clickmill.storage.workspace import Journal, Workspace
 
 _MOST_ROWS = 2**21
@@ -56,7 +56,7 @@ def compare(
         stack.callback(storage.remove, str(journal.folder))
         stack.enter_context(journal.running())
         if files:
-            choices = [_rows_of_files(journal, sides[1], files, settings, events)]
+            choices = [_rows_of_files(journal, sides, files, settings, events)]
         else:
             choices = [*filter(None, (_test_rows(journal, side) for side in sides[::-1]))]
         if not choices:
@@ -88,6 +88,9 @@ def compare(
                     f"{name} predicts {model.schema.label}, and is measured against {label}. "
                     "Unless the column was only renamed, that is no fair comparison."
                 )
+        for name, model in zip((first, second), models, strict=True):
+            if absent := absent_columns(run, rows, model.schema, model.joins):
+                events.warn(f"{name} is scored without {', '.join(absent)}, which the rows lack.")
         paired = compare_models(run, rows.sample(_MOST_ROWS), *models)
     if (auc := paired.difference("auc")) is None:
         raise UserError("These rows are all clicks, or all not. Give files with both.")
@@ -138,31 +141,51 @@ def _test_rows(journal: Journal, side: _Side) -> tuple[Run, RowSet] | None:
 
 
 def _rows_of_files(
-    journal: Journal, side: _Side, files: Sequence[str], settings: Sequence[str], events: Events
+    journal: Journal,
+    sides: Sequence[_Side],
+    files: Sequence[str],
+    settings: Sequence[str],
+    events: Events,
 ) -> tuple[Run, RowSet]:
-    """The files' rows as shards, in which the rows that a model has learnt can be found."""
+    """The files' rows as shards, filtered and joined as in the second model's recipe."""
+    side = sides[1]
     schema, store = side.model.schema, journal.store
     form = storage.read_required(os.path.join(side.folder, INPUTS_FILE), FORMAT_VERSION)["files"]
     paths = [file if "://" in file else os.path.abspath(file) for file in files]
     chosen = form_settings(settings, "logged_negatives", "max_bad_rows", "exclude")
-    config = reading_config(schema, form, {"paths": paths, "id_rule": None}, chosen)
+    config = reading_config(schema.with_past(None), form, {"paths": paths, "id_rule": None}, chosen)
     if schema.format != "torchrec":
         config = config.model_copy(update={"id_rule": schema.id_rule})
+    if spec := spec_of(side.folder):
+        own = spec.recipe.data
+        config = config.model_copy(update={"joins": own.joins, "where": own.where})
     recipe = Recipe().model_copy(update={"data": config})
-    sources = tuple(find_sources(recipe.data, store.root))
-    columns = config.columns
+    given = find_sources(config, store.root)
+    sources = (*_earlier_events(sides, given, events), *given)
+    columns = config.columns.with_past(schema.past)
     if schema.calendar and schema.clock and columns.clock:  # Refuse the times that scoring does.
         columns = columns.with_clock(replace(columns.clock, traits=schema.clock.traits))
 
-    def build(folder: str) -> dict[str, Any]:
-        spec = Spec("preprocess", recipe, store.root, folder, sources=sources)
-        parsed = preprocess.parse_files(spec, columns, events)
-        return to_record(preprocess.list_shards(spec, columns, parsed, events))
-
-    contents = [source.content for source in sources]
-    key = fingerprint(["compare", contents, config.parse_key(columns), config.max_bad_rows])
-    manifests = Manifests({"preprocess": store.produce("columns", key, build).path})
+    read = sources if schema.past else given
+    manifests = shards_with(store, columns, recipe, read, events)
     shards = Shards.of(manifests)
     shards.schema = replace(shards.schema, segment_values=schema.segment_values)
     rows = RowSet(shards, Selection(whole_files(manifests.preprocess.files)), shards.block_rows)
     return Run(journal, recipe, sources, "", "command", None), rows
+
+
+def _earlier_events(
+    sides: Sequence[_Side], given: Sequence[Source], events: Events
+) -> list[Source]:
+    """The files of the models' own logs, with which the given rows' histories begin."""
+    specs = filter(None, (spec_of(side.folder) for side in sides if side.model.schema.past))
+    logs = {each.digest: each for spec in specs for each in spec.sources if each.role != "join"}
+    digests, paths = {each.digest for each in given}, {each.path for each in given}
+    others = [each for each in logs.values() if not (each.digest in digests or each.path in paths)]
+    found = [each for each in others if is_unchanged(each)]
+    if gone := sorted({each.path for each in others} - {each.path for each in found}):
+        events.warn(
+            f"{len(gone):,} file(s) of the models' log have changed or are gone, such as "
+            f"{gone[0]}, so histories and click rates lack their events. Give the whole log."
+        )
+    return [replace(each, role="past") for each in found]

@@ -16,7 +16,8 @@ from optuna.trial import TrialState
 
 from clickmill import storage
 from clickmill.config.recipe import Recipe, parse_recipe
-from clickmill.config.sweep import DEFAULT_SPACE, Range, takes_whole_numbers
+from clickmill.config.sweep import DEFAULT_SPACE, Range, key_parts, takes_whole_numbers
+from clickmill.core.errors import UserError
 from clickmill.core.hashing import fingerprint
 from clickmill.formats import upgrade
 from clickmill.formats.manifests import Source
@@ -75,7 +76,7 @@ def with_settings(recipe: Recipe, settings: Mapping[str, Any]) -> Recipe:
     """The recipe with a trial's settings. Raises ``UserError`` if they do not go together."""
     values = recipe.model_dump(mode="json", exclude={"sweep"})
     for key, value in settings.items():
-        *sections, last = key.split(".", 2)
+        *sections, last = key_parts(key)
         if value is not None or len(sections) == 1:  # Else: a table's entry that the recipe lacks.
             reduce(dict.__getitem__, sections, values)[last] = value
     return parse_recipe(values, "this trial's settings")
@@ -88,7 +89,7 @@ class Search:
         self._location, self._wanted, self._mutex = location, trials, threading.Lock()
         self._space = _space_of(recipe)
         values: Any = recipe.model_dump(mode="json")
-        self._recipe_settings = {k: reduce(dict.get, k.split(".", 2), values) for k in self._space}
+        self._recipe_settings = {key: _value_of(values, key) for key in self._space}
         self._distributions = {key: _distribution(key, each) for key, each in self._space.items()}
         stored = storage.read_optional(location, FORMAT_VERSION).get("trials", [])
         self.trials = [Trial(**upgrade.with_metrics(each)) for each in stored]
@@ -201,6 +202,17 @@ class Search:
     def _save(self) -> None:
         record = {"format_version": FORMAT_VERSION, "trials": [*map(asdict, self.trials)]}
         storage.write_json(self._location, record)
+
+
+def _value_of(values: dict[str, Any], key: str) -> Any:
+    *sections, last = key_parts(key)
+    try:
+        return reduce(dict.__getitem__, sections, values).get(last)
+    except KeyError as error:
+        raise UserError(
+            f"sweep.space has {key}, and the recipe has no history {error}. Add it under "
+            "[features.histories]."
+        ) from None
 
 
 def _outcome(trial: Trial) -> tuple[float | None, TrialState]:

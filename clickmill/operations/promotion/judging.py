@@ -14,13 +14,15 @@ from clickmill.config.file_form import label_meaning
 from clickmill.config.operations import PromotionConfig
 from clickmill.core.findings import Finding
 from clickmill.data.shards.days import YEAR_AHEAD
+from clickmill.data.shards.learnt import joined_columns
 from clickmill.formats.manifests import CalibrationShift, ExportManifest
 from clickmill.metrics.evidence import FEWEST
 from clickmill.metrics.paired import Paired, sample_sizes
-from clickmill.modeling.evaluation.differences import TITLES, Comparison, Difference
+from clickmill.modeling.evaluation.differences import Comparison, Difference
 from clickmill.modeling.evaluation.meter import MOST_GROUPED_ROWS, Segment
-from clickmill.modeling.features.parent import has_other_calendar, shared_features
+from clickmill.modeling.features.parent import has_other_calendar, redefined, shared_features
 from clickmill.schema.columns import Schema
+from clickmill.schema.derived import Past
 
 #: Standard errors by which a candidate's AUC must be above 0.5, and above the best version's.
 _ABOVE_CHANCE, _CLEARLY_BETTER = 3, 2
@@ -213,7 +215,8 @@ def _failures(
             where += " in the segment {} = {}".format(*test.segment) if test.segment else ""
             values = f"{found.after:.4f} against {rival}'s {found.before:.4f}{where}"
             limit = f"promotion.{test.limit}"
-            yield test, f"{TITLES[test.metric]} {values}, on {rows:,} rows, is past {limit}"
+            title = comparison.name_of(test.metric)
+            yield test, f"{title} {values}, on {rows:,} rows, is past {limit}"
 
 
 def _listed(losses: list[str]) -> str:
@@ -289,12 +292,15 @@ def _changes(ours: Schema, theirs: Schema) -> Iterator[str]:
     added = [name for name in ours.inputs if name not in theirs.inputs]
     if ours.clock and ours.clock.column not in added:
         added += [name for name in ours.calendar if name not in theirs.features]
+    # The export gives joined and derived features by their keys, which callers must send.
+    added += sorted(_to_send(ours) - _to_send(theirs) - {*added})
     reformed = {*ours.features} - shared
     lists = ours.layout.lists
     slots = {name: (lists[name], theirs.layout.lists[name]) for name in lists if name in shared}
     changes = {
         "needs new inputs": added,
         "takes inputs in another form": [n for n in theirs.features if n in reformed],
+        "derives inputs in another way": redefined(ours, theirs),
         "drops inputs": [name for name in theirs.features if name not in ours.features],
         "takes more ids of lists": [name for name, (new, old) in slots.items() if new > old],
         "takes fewer ids of lists": [name for name, (new, old) in slots.items() if new < old],
@@ -311,6 +317,14 @@ def _changes(ours: Schema, theirs: Schema) -> Iterator[str]:
     kept = ours.labels[1 : len(theirs.labels)] == theirs.labels[1:]
     if not kept or (len(theirs.labels) == 1 and len(ours.labels) > 1):
         yield f"has other outputs ({', '.join(ours.labels)} in place of {', '.join(theirs.labels)})"
+
+
+def _to_send(schema: Schema) -> set[str]:
+    """The features and keys that a model's export cannot look up."""
+    past = schema.past or Past()
+    keys = {*past.keys, *(key for join in schema.joined for key in join.on)}
+    stored = {*past.dense, *(each.name for each in past.histories if not each.fresh)}
+    return ({*schema.inputs} | keys) - stored - joined_columns(schema)
 
 
 def _is_older(candidate: Exported, champion: Exported) -> bool:

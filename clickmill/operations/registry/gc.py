@@ -21,7 +21,7 @@ from clickmill.operations.registry.client import FORMAT, Denied, check_format, e
 from clickmill.operations.registry.database import back_up
 from clickmill.operations.registry.lock import locked
 from clickmill.operations.registry.uploads import RESUME
-from clickmill.storage.store import FORMAT_VERSION, LISTS_SHARDS, MANIFEST
+from clickmill.storage.store import FORMAT_VERSION, LISTED, LISTS_SHARDS, MANIFEST
 from clickmill.storage.workspace import Journal, Workspace, journals
 
 KINDS = ("checkpoint", "export")
@@ -239,7 +239,7 @@ class _Collector:
         """Free outputs of every kind in the store, and then the shards that no output lists."""
         store = self.workspace.store
         shards = store.shard_lists()
-        others = sorted({*storage.names(store.root)} - {*ALL_STAGES, "parse"})
+        others = sorted({*storage.names(store.root)} - {*ALL_STAGES, *LISTED})
         # Later stages first, so that a sweep that is cut short leaves no output without its inputs.
         for stage in (*others, *reversed(ALL_STAGES)):
             for key in store.keys(stage):
@@ -254,10 +254,11 @@ class _Collector:
         gone = {item.location for item in self.freed}
         kept = {id for path, ids in shards.items() if path not in gone for id in ids}
         released = {id for path, ids in shards.items() if path in gone for id in ids}
-        for key in storage.names(storage.join(store.root, "parse")):
-            attempts = store.attempts("parse", key)
-            if self.name is None or released.intersection(attempts) or not attempts:
-                self._sweep_key("parse", key, kept)
+        for kind in reversed(LISTED):
+            for key in storage.names(storage.join(store.root, kind)):
+                attempts = store.attempts(kind, key)
+                if self.name is None or released.intersection(attempts) or not attempts:
+                    self._sweep_key(kind, key, kept)
 
     def _sweep_key(self, stage: str, key: str, kept: set[str]) -> None:
         """Free a key's old attempts, and its folder once it has none."""
@@ -277,7 +278,7 @@ class _Collector:
 def _is_of(stage: str, attempt: str) -> bool:
     """Whether an attempt lies in its own stage's folder, and not in a user's copy of that."""
     manifest = storage.read_optional(storage.join(attempt, MANIFEST), FORMAT_VERSION)
-    return stage in (*ALL_STAGES, "parse") or manifest.get("stage") == stage
+    return stage in (*ALL_STAGES, *LISTED) or manifest.get("stage") == stage
 
 
 def _used_by(run: Run) -> set[str]:
