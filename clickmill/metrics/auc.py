@@ -69,14 +69,24 @@ class GroupAucs:
 
     @classmethod
     def of(
-        cls, groups: np.ndarray, labels: np.ndarray, scores: np.ndarray, weights: np.ndarray
+        cls,
+        groups: np.ndarray,
+        labels: np.ndarray,
+        scores: np.ndarray,
+        weights: np.ndarray,
+        days: np.ndarray | None = None,
     ) -> "GroupAucs":
-        """Measure each group, in the order of their ids. Rows with the id -1 have no group."""
-        order = np.lexsort((scores, groups))
+        """Measure each group, in the order of their ids. Rows with the id -1 have no group.
+
+        Given ``days``, a group's AUC is the weighted mean over its days that have both classes.
+        """
+        order = np.lexsort((scores, groups) if days is None else (scores, days, groups))
         order = order[groups[order] >= 0]
         groups, scores, weights = groups[order], scores[order], weights[order]
         clicked = labels[order] == 1
         new_group = np.diff(groups, prepend=-1) != 0
+        if days is not None:
+            new_group |= np.diff(days[order], prepend=0) != 0
         new_score = new_group | (np.diff(scores, prepend=-1) != 0)
         tie, group = np.cumsum(new_score) - 1, (np.cumsum(new_group) - 1)[new_score]
         clicks, others = np.bincount(tie, weights * clicked), np.bincount(tie, weights * ~clicked)
@@ -84,7 +94,13 @@ class GroupAucs:
         others_below = _midranks(others) - (np.cumsum(negatives) - negatives)[group]
         both = (positives > 0) & (negatives > 0)
         aucs = np.bincount(group, clicks * others_below)[both] / (positives * negatives)[both]
-        return cls(aucs, (positives + negatives)[both])
+        totals = (positives + negatives)[both]
+        if days is None:
+            return cls(aucs, totals)
+        # A group's days are alike, so the standard error still counts the group once.
+        owner = np.unique(groups[new_group][both], return_inverse=True)[1]
+        sums = np.bincount(owner, totals)
+        return cls(np.bincount(owner, aucs * totals) / sums, sums)
 
     @property
     def mean(self) -> float | None:

@@ -39,9 +39,13 @@ class Metrics(TypedDict):
     group_auc_stderr: NotRequired[float | None]
     groups: NotRequired[int]
     group_share: NotRequired[float]
+    #: Present and true if only rows of the same group and day were compared.
+    groups_by_day: NotRequired[bool]
     #: The other labels' metrics by name, and the segments' by column and value.
     labels: NotRequired[dict[str, "Metrics"]]
     segments: NotRequired[dict[str, dict[str, "Metrics"]]]
+    #: By column, the main label's metrics on the rows whose id the vocabulary lacks.
+    unseen: NotRequired[dict[str, "Metrics"]]
     #: In a segment, the 95% interval of each metric that has one.
     intervals: NotRequired[dict[str, list[float]]]
 
@@ -210,7 +214,7 @@ def flatten(prefix: str, values: Mapping[str, Any]) -> Iterator[tuple[str, Any]]
             for key, inner in value.items():
                 yield from below((*path, key), inner)
         elif not isinstance(value, list):  # Intervals are in the report.
-            yield metric_key(*path), value
+            yield metric_key(*path), int(value) if isinstance(value, bool) else value
 
     for key, value in values.items():
         yield from below((f"{prefix}_{key}",), value)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:  # It imports MLflow, which a command that only prints metrics
     from clickmill.operations.run import Run
 
 FORMAT_VERSION = 1
+_SHOWN_UNSEEN = 2
 
 
 def result_header(run: "Run") -> dict[str, Any]:
@@ -99,6 +100,8 @@ def highlights(result: dict[str, Any]) -> dict[str, str]:
             lines[title] = describe_metrics(result[key]) + before
     for name, metrics in result.get("test", {}).get("labels", {}).items():
         lines[f"Test, {name}"] = describe_metrics(metrics) + before
+    if unseen := describe_unseen(result.get("test", {})):
+        lines["Test, unseen ids"] = unseen
     if sample := result.get("exported_test_sample"):
         lines["Exported"] += f" (from {SampleRecord(**sample)})"
     if caught_up := result.get("catch_up"):
@@ -173,9 +176,24 @@ def describe_metrics(metrics: Mapping[str, Any]) -> str:
     """The main metrics in one line."""
     figures = [("AUC", "auc", 4), ("log loss", "logloss", 4), ("calibration", "calibration", 3)]
     if "group_auc" in metrics:
-        figures.insert(1, ("within groups", "group_auc", 4))
+        figures.insert(1, (_within(metrics), "group_auc", 4))
     text = ", ".join(f"{title} {describe_figure(metrics[key], n)}" for title, key, n in figures)
     return text + _caveat(metrics)
+
+
+def describe_unseen(metrics: Mapping[str, Any]) -> str:
+    """The AUC on rows with an unseen id, for the first few columns that have enough of them."""
+    return "; ".join(
+        [
+            f"{name}: AUC {own['auc']:.4f} on {own['rows']:,} rows"
+            for name, own in metrics.get("unseen", {}).items()
+            if not shortage(own)
+        ][:_SHOWN_UNSEEN]
+    )
+
+
+def _within(metrics: Mapping[str, Any]) -> str:
+    return "within groups and days" if metrics.get("groups_by_day") else "within groups"
 
 
 def _caveat(metrics: Mapping[str, Any]) -> str:
@@ -202,10 +220,12 @@ def metric_fields(metrics: Mapping[str, Any]) -> dict[str, str]:
         "Calibration": figure("calibration"),
     }
     if "group_auc" in metrics:
-        fields["AUC within groups"] = f"{with_error('group_auc')}, in {metrics['groups']:,}"
+        fields[f"AUC {_within(metrics)}"] = f"{with_error('group_auc')}, in {metrics['groups']:,}"
     for name, own in metrics.get("labels", {}).items():
         fields[f"Label {name}"] = describe_metrics(own)
     for column, values in metrics.get("segments", {}).items():
         for value, own in values.items():
             fields[f"{column} = {value}"] = f"{describe_metrics(own)}, on {own['rows']:,} rows"
+    for column, own in metrics.get("unseen", {}).items():
+        fields[f"Unseen {column}"] = f"{describe_metrics(own)}, on {own['rows']:,} rows"
     return fields

@@ -32,9 +32,11 @@ class Role(StrEnum):
     GROUP = "group"
     SEGMENT = "segment"
     POSITION = "position"
-    #: These two are read only for joins, histories and filters. No model's schema has them.
+    #: These three are read only for joins, histories and filters. No model's schema has them.
     KEY = "key"
     CONDITION = "condition"
+    #: The parser drops the rows that fail its condition, and shards do not hold it.
+    FILTER = "filter"
 
 
 LABEL_KINDS: dict[str, LabelKind] = {Role.LABEL: binary.KIND, Role.OTHER_LABEL: binary.KIND}
@@ -58,7 +60,7 @@ class Column:
     #: For a feature that holds lists: as in ``Feature``.
     slots: int = 1
     keep_last: bool = False
-    #: Only in the role of that name.
+    #: Only for a condition or a filter.
     condition: Condition | None = None
 
     @property
@@ -113,6 +115,9 @@ class Schema:
     past: Past | None = None
     #: The columns that come from side tables. The preprocess stage finds them.
     joined: tuple[Joined, ...] = field(default=(), compare=False)
+    #: Whether a timed join or a list of the log's own may hold a group's earlier labels, as the
+    #: features of ``past`` do. The features stage finds that.
+    other_histories: bool = field(default=False, compare=False)
 
     @classmethod
     def of(
@@ -235,6 +240,10 @@ class Schema:
         return next((column for column in self.columns if column.role == Role.POSITION), None)
 
     @cached_property
+    def filters(self) -> tuple[Condition, ...]:
+        return tuple(c.condition for c in self.columns if c.condition and c.role == Role.FILTER)
+
+    @cached_property
     def segments(self) -> tuple[Column, ...]:
         return tuple(column for column in self.columns if column.role == Role.SEGMENT)
 
@@ -303,6 +312,8 @@ class Schema:
             record["keep_last"] = [*self.keep_last]
         if self.extras:
             record["extras"] = [[column.name, str(column.role)] for column in self.extras]
+        if self.other_histories:
+            record["other_histories"] = True
         if self.segment_values:
             record["segment_values"] = {name: dict(v) for name, v in self.segment_values.items()}
         if self.clock:
@@ -323,6 +334,7 @@ class Schema:
         clock = Clock.from_json(record["clock"]) if "clock" in record else None
         schema = cls.of(record["label"], *features, id_rule=record["id_rule"], extras=extras)
         schema = replace(schema, clock=clock, segment_values=record.get("segment_values", {}))
+        schema = replace(schema, other_histories="other_histories" in record)
         if "past" in record:
             schema = replace(schema, past=_PAST.validate_python(record["past"]))
         if "joined" in record:
@@ -360,6 +372,17 @@ class TableSpec:
     features: tuple[str, ...]
     #: The most embedding indices that one example looks up in it.
     lookups: int = 1
+    #: The lists that its first feature attends over, each with its number of slots.
+    attended: tuple[tuple[str, int], ...] = ()
+
+    @property
+    def bags(self) -> dict[str, int]:
+        """By feature, how many sums of embeddings it gets: one, or for attention one for a slot."""
+        return dict.fromkeys(self.features, 1) | dict(self.attended)
+
+    @property
+    def bag_count(self) -> int:
+        return sum(self.bags.values())
 
 
 def table_specs(
@@ -368,6 +391,7 @@ def table_specs(
     dim: int,
     synthetic_lookups: Sequence[int] = (),
     shared: Mapping[str, str] | None = None,
+    pooling: Mapping[str, str] | None = None,
 ) -> tuple[TableSpec, ...]:
     """A spec for each table in ``rows``, in that order. A feature reads the table of its own name.
 
@@ -376,10 +400,13 @@ def table_specs(
     """
     lookups = schema.slots | dict(zip(schema.sparse, synthetic_lookups, strict=False))
     readers = features_by_table(embedded_features(schema, rows), shared or {})
-    return tuple(
-        TableSpec(name, count, dim, readers[name], sum(lookups.get(f, 1) for f in readers[name]))
-        for name, count in rows.items()
-    )
+
+    def spec(name: str, count: int) -> TableSpec:
+        own = {feature: lookups.get(feature, 1) for feature in readers[name]}
+        attended = (each for each in own.items() if (pooling or {}).get(each[0]) == "attention")
+        return TableSpec(name, count, dim, readers[name], sum(own.values()), (*attended,))
+
+    return tuple(spec(name, count) for name, count in rows.items())
 
 
 def embedded_features(schema: Schema, tables: Container[str]) -> list[str]:

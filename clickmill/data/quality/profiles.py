@@ -22,6 +22,8 @@ VERSION = 2
 _STRENGTH_ROWS = 2**15
 _LABEL_VALUES = 64
 _FREQUENT_IDS = 128
+#: So many of a vector's values stand for all of them.
+_VECTOR_SLOTS = 16
 _BINS_PER_OCTAVE = 4
 #: Moves the bins of all positive float32 values above 0, and those of negative ones below.
 _BIN_OFFSET = 1000
@@ -177,7 +179,8 @@ def _columns(schema: Schema, rows: Rows) -> Iterator[tuple[str, ColumnProfile]]:
     for name, feature in schema.layout.by_name.items():
         if name in schema.calendar:  # It follows from the time, and differs from day to day.
             continue
-        absent = is_missing(slots := rows.of(feature))
+        step = -(-feature.slots // _VECTOR_SLOTS) if feature.kind.layer else 1
+        absent = is_missing(slots := rows.of(feature)[:, ::step])
         present, missing = slots[~absent], float(absent[:, 0].mean())
         if numeric := feature.kind.tensor == "dense":
             # A stored ``Profile.digest`` covers this float, so its rounding must stay the same.

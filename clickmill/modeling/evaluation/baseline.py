@@ -106,6 +106,9 @@ def _inputs(encoder: Encoder, dense: np.ndarray, ids: np.ndarray) -> tuple[np.nd
     with torch.no_grad():
         scaled = encoder.numbers(torch.tensor(dense)).numpy()
         buckets = encoder.buckets(torch.tensor(dense)).numpy() if encoder.buckets else ids[:, :0]
+        if encoder.vectors is not None:
+            vectors = encoder.vectors(torch.tensor(dense[:, len(encoder.numbers.mean) :]))
+            scaled = np.hstack([scaled, vectors.nan_to_num().numpy() * vectors.shape[1] ** -0.5])
     in_list = encoder.in_list.numpy()
     singles = int((~in_list).sum())
     sizes = [1] * singles + encoder.feature_slots[singles:]

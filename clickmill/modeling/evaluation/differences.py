@@ -126,10 +126,16 @@ class Comparison:
             metrics.setdefault("labels", {})[name] = own
         return metrics
 
+    def name_of(self, metric: str) -> str:
+        """A metric of ``TITLES`` in words, which say how the rows are grouped."""
+        by_day = metric == "group_auc" and self.spec.by_day
+        return f"{TITLES[metric]} and days" if by_day else TITLES[metric]
+
     def _title(self, metric: str, label: int, segment: Segment) -> str:
+        title = self.name_of(metric)
         if segment:
-            return f"{TITLES[metric]}, {' = '.join(segment)}"
-        return f"{TITLES[metric]}, {self.spec.schema.labels[label]}" if label else TITLES[metric]
+            return f"{title}, {' = '.join(segment)}"
+        return f"{title}, {self.spec.schema.labels[label]}" if label else title
 
     def _shortage(self, label: int, segment: Segment) -> str:
         return self.paired(label, segment).shortage or "too few groups"

@@ -12,9 +12,10 @@ from clickmill.metrics.counts import MOST_SCORES, Metrics
 from clickmill.metrics.evidence import Z95, shortage
 from clickmill.schema.columns import CRITEO, Schema
 from clickmill.schema.rows import Rows
+from clickmill.scorer.times import to_days
 
 #: There may be hundreds of segments and labels. Pooling this finely moves no AUC by 1e-6.
-_MOST_SEGMENT_SCORES = 2**17
+MOST_SEGMENT_SCORES = 2**17
 MOST_GROUPED_ROWS = 2**22
 #: A segment's column and value, or None for all rows.
 Segment = tuple[str, str] | None
@@ -33,11 +34,23 @@ class MetricSpec:
         """Whether there is one label, and no weight, group or segment."""
         return not self.schema.for_metrics
 
+    @property
+    def by_day(self) -> bool:
+        """Whether only a group's rows of one day are compared, as a history changes between days.
+
+        A later history holds the group's earlier labels. That lowers the AUC across its days,
+        although no ranking is worse.
+        """
+        return bool(self.schema.group and self.schema.clock and _has_histories(self.schema))
+
     def shared_with(self, model: Schema) -> "MetricSpec":
-        """A copy without the other labels that a model has no output for."""
+        """A copy that is fair to a model: without the other labels that it has no output for, and
+        with groups by day if it has histories."""
         lacking = {*self.schema.labels[1:]} - {*model.labels[1:]}
         kept = (column for column in self.schema.for_metrics if column.name not in lacking)
-        return replace(self, schema=self.schema.with_extras(kept))
+        schema = self.schema.with_extras(kept)
+        histories = schema.other_histories or _has_histories(model)
+        return replace(self, schema=replace(schema, other_histories=histories))
 
     def outputs_of(self, model: Schema, scores: np.ndarray) -> np.ndarray:
         """A model's scores for the labels that are measured, in their order."""
@@ -75,13 +88,20 @@ class MetricSpec:
         groups, counted = self.groups(rows), self.counted(rows, label, segment)
         assert groups is not None
         columns = groups, self.labels(rows, label), of_label(scores, label), self.weights(rows)
-        return GroupAucs.of(*(column[counted] for column in columns))
+        days = None
+        if self.by_day and (clock := self.schema.clock):
+            days = to_days(rows.extras[clock.column][counted], clock.timezone)
+        return GroupAucs.of(*(column[counted] for column in columns), days=days)
 
     def metrics(self, rows: Rows, scores: np.ndarray) -> Metrics:
         """The metrics of scores that are all in memory."""
         meter = Meter(self)
         meter.add(rows, scores)
         return meter.metrics()
+
+
+def _has_histories(schema: Schema) -> bool:
+    return schema.past is not None or schema.other_histories
 
 
 def of_label(scores: np.ndarray, label: int = 0) -> np.ndarray:
@@ -152,7 +172,7 @@ class Meter:
         self._groups = schema.group and GroupSample(schema.group.stored, most_grouped_rows)
         weight = spec.negative_weight if spec.is_plain else 1.0
         self._counts = {
-            (label, segment): kind.counts(weight, _MOST_SEGMENT_SCORES if segment else MOST_SCORES)
+            (label, segment): kind.counts(weight, MOST_SEGMENT_SCORES if segment else MOST_SCORES)
             for label, kind in enumerate(schema.label_kinds.values())
             for segment in (None, *spec.segments)
         }
@@ -203,6 +223,8 @@ class Meter:
             stderr = None if shortage(metrics) else aucs.stderr
             metrics["group_auc"], metrics["group_auc_stderr"] = aucs.mean, stderr
             metrics["groups"], metrics["group_share"] = len(aucs.aucs), self._groups.share
+            if self.spec.by_day:
+                metrics["groups_by_day"] = True
         if segment:
             figures: dict[str, Any] = dict(metrics)
             errors = {key: figures.get(f"{key}_stderr") for key in ("auc", "group_auc")}

@@ -30,7 +30,10 @@ def run(spec: Spec, events: Events) -> EvaluateManifest:
         if check and held_out_sample(spec.manifests, split).drawn_from:
             return getattr(trained, split), trained.curves or {}
         meter = measure_split(score, spec, split, events)
-        return meter.metrics(), meter.curves()
+        metrics = meter.metrics()
+        if check and (unseen := (getattr(trained, split) or {}).get("unseen")):
+            metrics["unseen"] = unseen
+        return metrics, meter.curves()
 
     (val, _), (test, curves) = measured("val"), measured("test")
     return EvaluateManifest(val=val, test=test, curves=curves, check=check)

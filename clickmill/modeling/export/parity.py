@@ -9,6 +9,7 @@ from clickmill.core.errors import GateError
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import Score
 from clickmill.modeling.features import ENCODER_FILE
+from clickmill.modeling.features.vector_scaling import MEAN, SCALE
 from clickmill.modeling.quantization.quantized_model import Precisions
 from clickmill.schema.rows import Rows
 
@@ -72,8 +73,6 @@ def synthetic_rows(checkpoint: Checkpoint, count: int) -> Rows:
     spread = 1 / np.maximum(tensors["scale"], 0.1)
     logs = (tensors["mean"] + spread * random.normal(size=(count, len(spread)))).clip(-80, 80)
     dense = (np.sign(logs) * np.expm1(np.abs(logs))).astype(np.float32)
-    lists = random.normal(size=(count, schema.layout.widths["dense"] - len(spread)))
-    dense = np.hstack([dense, lists.astype(np.float32)])
     ids = random.integers(_UNSEEN, size=(count, schema.layout.widths["ids"]))
     if "slot_ids" in tensors:
         columns = np.repeat(np.arange(len(schema.slots)), [*schema.slots.values()])
@@ -82,4 +81,9 @@ def synthetic_rows(checkpoint: Checkpoint, count: int) -> Rows:
             places = starts + random.integers(sizes, size=ids.shape)
             ids = np.where(tensors["slot_rows"][places] > 0, tensors["slot_ids"][places], ids)
     dense[random.random(dense.shape) < 0.1], ids[random.random(ids.shape) < 0.1] = np.nan, -1
+    if MEAN in tensors:
+        spread = 1 / np.where(tensors[SCALE], tensors[SCALE], np.inf)
+        vectors = tensors[MEAN] + spread * random.normal(size=(count, len(spread)))
+        vectors[random.random(count) < 0.1] = np.nan
+        dense = np.hstack([dense, vectors.astype(np.float32)])
     return Rows(np.full(count, -1, np.int8), dense, ids)

@@ -20,6 +20,7 @@ from clickmill.data.shards.splits import SPLITS, all_rows, split_new_rows, split
 from clickmill.formats.manifests import FeaturesManifest, RowCounts, RowTimes
 from clickmill.modeling.features import ENCODER_FILE, NEW_ROWS_FILE
 from clickmill.modeling.features.fitting import fit_encoder
+from clickmill.modeling.features.own_histories import has_changing_history
 from clickmill.modeling.features.parent import Parent, find_parent
 from clickmill.schema.columns import Column
 from clickmill.schema.rows import Rows
@@ -88,10 +89,12 @@ def _fit(
         _check_classes({title: sets[name] for name, title in _NAMES.items()}, events)
     rates, mean_weight = _base_rates(window, recipe.data, events)
     if parent and catching_up:
-        segments = parent.schema.segment_values
+        segments, histories = parent.schema.segment_values, parent.schema.other_histories
     else:
         _check_weights(sets["val"])
         segments = _segment_values([sets["val"], sets["test"]], events)
+        timed = any(join.time for join in recipe.data.joins)
+        histories = timed or any(has_changing_history(sets[name]) for name in SPLITS[1:])
     fitted = fit_encoder(spec, window, sets["train"], parent, events)
 
     counts = {name: sets[name].counts.astype(np.int32) for name in (*SPLITS, SAMPLED)}
@@ -110,7 +113,7 @@ def _fit(
     newest = days.newest
     times = None if newest is None else RowTimes(spans, days.data.dates, days.waiting, newest)
     return FeaturesManifest(
-        schema=replace(schema, segment_values=segments),
+        schema=replace(schema, segment_values=segments, other_histories=histories),
         rows={name: sets[name].rows for name in SPLITS},
         clicks={name: sets[name].clicks for name in SPLITS},
         splits={name: rules[name] for name in SPLITS},

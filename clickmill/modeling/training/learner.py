@@ -19,6 +19,7 @@ from clickmill.core.events import Events
 from clickmill.core.hashing import salt
 from clickmill.modeling.checkpoints.tensors import Checkpoint, TablePart
 from clickmill.modeling.features.encoder import load_encoder
+from clickmill.modeling.networks import attention, position
 from clickmill.modeling.networks.network import Network, Objective
 from clickmill.modeling.networks.resizing import Relabelling, Resizing
 from clickmill.modeling.training.backend import Backend, initialise
@@ -53,7 +54,7 @@ class Learner:
 
         self.network = network.to(world.device)
         objective = self._objective = Objective(network, recipe, bf16=plan.precision == "bf16")
-        encoder = load_encoder(spec.inputs["features"]).to(world.device)
+        encoder = self.encoder = load_encoder(spec.inputs["features"]).to(world.device)
         self.backend: Backend
         if plan.backend == "local":
             local = GpuBackend if world.cuda else CpuBackend
@@ -62,7 +63,7 @@ class Learner:
             from clickmill.modeling.training.sharded.backend import ShardedBackend
 
             self.backend = ShardedBackend(encoder, objective, plan, world, schema, placed.plan)
-        self.dense_optimizer = DenseOptimizer(plan.config, network)
+        self.dense_optimizer = DenseOptimizer(plan.config, network, plan.table_epsilon)
         #: The tables' sums over the rehearsals, in host memory, by table, first row and column.
         self.rehearsal_sums: dict[tuple[str, int, int], Tensor] = {}
         for part in self.table_parts() if plan.rehearsals > 1 else ():
@@ -79,7 +80,7 @@ class Learner:
         group_number = self.world.rank // self.plan.config.tensor_parallel
         generator.manual_seed(salt("step", self.recipe.seed, step, group_number))
         loss = self.backend.train(batches, self.plan.table_lr(step))
-        self.dense_optimizer.step(self.plan.dense_lr(step))
+        self.dense_optimizer.step(self.plan.dense_lr(step), self.plan.position_lr(step))
         return loss
 
     def score(self, batches: Iterator[Batch], fp32: bool) -> Iterator[tuple[Tensor, ...]]:
@@ -150,12 +151,21 @@ class Learner:
         self.backend.tables_written()
         own, stored = self.network.state_dict(), checkpoint.dense("weights.")
         state = checkpoint.dense("optimizer.") if with_state else {}
+        if relabel and self.network.position is None:
+            stored = position.without_biases(stored)
         if resizing:
             torch.manual_seed(self.recipe.seed)
             stored, state = resizing.weights(stored), resizing.optimizer_state(state)
         if relabel:
             added = {n: _whole(t) for n, t in own.items() if relabel.is_added(n)}
             stored, state = relabel(stored) | added, relabel(state)
+            # A warm start may also add or drop the position, or a list with its attention.
+            optional = (attention.PREFIX, position.PREFIX)
+            fresh = {n: _whole(t) for n, t in own.items() if n.startswith(optional)}
+            stored = fresh | {
+                n: t for n, t in stored.items() if n in own or not n.startswith(optional)
+            }
+            state = {key: t for key, t in state.items() if key in self.dense_optimizer.state}
         for name in sorted(own.keys() | stored.keys()):
             if name not in own or name not in stored or own[name].shape != stored[name].shape:
                 raise UserError(
@@ -193,47 +203,59 @@ class DenseOptimizer:
     """Adam, Adagrad or SGD on a network's weights, which may be sharded.
 
     It calls torch's functional optimizers, because the optimizer classes import the compiler, which
-    takes about as long as importing torch.
+    takes about as long as importing torch. Position biases are like a table's rows, of which some
+    are rare, so they always get Adagrad, with a rate and an epsilon of their own.
     """
 
-    def __init__(self, config: TrainConfig, network: nn.Module) -> None:
+    def __init__(
+        self, config: TrainConfig, network: nn.Module, position_epsilon: float = 1e-8
+    ) -> None:
         self._kind, self._epsilon = config.dense_optimizer, config.epsilon
-        self._weights = dict(network.named_parameters())
+        self._weights, self._position_epsilon = dict(network.named_parameters()), position_epsilon
         # One fused update cannot mix weights that are sharded over different meshes.
-        self._groups: dict[Any, list[str]] = {}
+        self._groups: dict[tuple[bool, Any], list[str]] = {}
         #: The optimizer's state, keyed by ``WEIGHT.KIND`` as in checkpoints.
         self.state: dict[str, Tensor] = {}
         for name, weight in self._weights.items():
-            self._groups.setdefault(getattr(weight, "device_mesh", None), []).append(name)
-            for kind in _MOMENTS[self._kind]:
+            of_position, mesh = (
+                name.startswith(position.PREFIX),
+                getattr(weight, "device_mesh", None),
+            )
+            self._groups.setdefault((of_position, mesh), []).append(name)
+            optimizer = "adagrad" if of_position else self._kind
+            for kind in _MOMENTS[optimizer]:
                 self.state[f"{name}.{kind}"] = torch.zeros_like(weight)
-            if self._kind != "sgd":
+            if optimizer != "sgd":
                 # Only the fused Adam counts its steps on the device.
-                device = weight.device if self._kind == "adam" else "cpu"
+                device = weight.device if optimizer == "adam" else "cpu"
                 self.state[f"{name}.step"] = torch.zeros((), device=device)
 
     @torch.no_grad()
-    def step(self, lr: float) -> None:
+    def step(self, lr: float, position_lr: float = 0.0) -> None:
         """Update the weights that have a gradient, and clear the gradients."""
-        for group in self._groups.values():
-            self._update([name for name in group if self._weights[name].grad is not None], lr)
+        for (of_position, _), group in self._groups.items():
+            names = [name for name in group if self._weights[name].grad is not None]
+            if of_position:
+                self._update(names, "adagrad", position_lr, self._position_epsilon)
+            else:
+                self._update(names, self._kind, lr, self._epsilon)
         for weight in self._weights.values():
             weight.grad = None
 
-    def _update(self, names: list[str], lr: float) -> None:
+    def _update(self, names: list[str], optimizer: str, lr: float, epsilon: float) -> None:
         def state(kind: str) -> list[Tensor]:
             return [self.state[f"{name}.{kind}"] for name in names]
 
         weights: list[Any] = [self._weights[name] for name in names]
         grads = [weight.grad for weight in weights]
         options: dict[str, Any] = {"lr": lr, "weight_decay": 0.0, "maximize": False}
-        if self._kind == "adam":
-            options |= {"beta1": 0.9, "beta2": 0.999, "eps": self._epsilon, "amsgrad": False}
+        if optimizer == "adam":
+            options |= {"beta1": 0.9, "beta2": 0.999, "eps": epsilon, "amsgrad": False}
             moments = state("exp_avg"), state("exp_avg_sq")
             adam(weights, grads, *moments, [], state("step"), fused=True, **options)
-        elif self._kind == "adagrad":
+        elif optimizer == "adagrad":
             sparse = any(grad.is_sparse for grad in grads)
-            options |= {"lr_decay": 0.0, "eps": self._epsilon, "has_sparse_grad": sparse}
+            options |= {"lr_decay": 0.0, "eps": epsilon, "has_sparse_grad": sparse}
             adagrad(weights, grads, state("sum"), state("step"), **options)
         else:
             options |= {"momentum": 0, "dampening": 0, "nesterov": False}

@@ -19,6 +19,7 @@ from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.modeling.evaluation.measuring import metric_spec, over_all_ranks
 from clickmill.modeling.evaluation.meter import Meter
 from clickmill.modeling.evaluation.stored_scores import held_out_sample, write_scores
+from clickmill.modeling.evaluation.unseen import UnseenMeter, sliced_columns, unseen_metrics
 from clickmill.modeling.training.batches import Batch, Targets, validation_batches
 from clickmill.modeling.training.learner import Learner
 from clickmill.storage.store import Spec
@@ -47,7 +48,7 @@ class Validator:
         """Measure the validation split in training's precision, or after the last step in fp32."""
         plan = self._learner.plan
         fp32 = plan.precision == "fp32" or step == plan.steps
-        metrics = self._count("val", fp32).metrics()
+        metrics, _ = self._measure("val", fp32)
         if fp32:
             self._fp32_metrics[step] = metrics
         return metrics
@@ -73,10 +74,10 @@ class Validator:
             self._learner.load(kept, with_state=False, events=self._events)
             self._scores.clear()
         known = None if compact else self._fp32_metrics.get(result.result_step)
-        val = known or self._count("val", fp32=True).metrics()
-        test = self._count("test", fp32=True)
+        val = known or self._measure("val", fp32=True)[0]
+        test, counts = self._measure("test", fp32=True)
         self._save_sample_scores()
-        return replace(result, val=val, test=test.metrics(), curves=test.curves())
+        return replace(result, val=val, test=test, curves=counts.curves())
 
     def _save_sample_scores(self) -> None:
         """Store the samples' scores for later stages."""
@@ -89,8 +90,22 @@ class Validator:
         if world.rank == 0:
             write_scores(self._spec.folder, by_split)
 
-    def _count(self, split: str, fp32: bool) -> ScoreCounts | Meter:
-        return self._count_scored(self._rows[split], self._scored(self._rows[split], fp32, split))
+    def _measure(self, split: str, fp32: bool) -> tuple[Metrics, ScoreCounts | Meter]:
+        """A split's metrics and their counts. In fp32, they have the slices of unseen ids."""
+        rows, world = self._rows[split], self._learner.world
+        columns, spec = sliced_columns(self._spec), metric_spec(rows, self._spec.recipe)
+        share = rows.share(world.rank, world.size)
+        unseen = UnseenMeter(columns if fp32 else [], self._learner.encoder, spec, rows, share)
+
+        def scored() -> Iterator[tuple[Tensor, ...]]:
+            for batch in self._scored(rows, fp32, split):
+                unseen.add(batch[1])
+                yield batch
+
+        metrics = (counts := self._count_scored(rows, scored())).metrics()
+        if slices := unseen_metrics(world.gather(unseen.counts())):
+            metrics["unseen"] = slices
+        return metrics, counts
 
     def _count_scored(
         self, rows: RowSet, scored: Iterator[tuple[Tensor, ...]]

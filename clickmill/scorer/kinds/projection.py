@@ -18,7 +18,7 @@ class Projection(nn.Module):
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         vectors, embeddings = inputs["vector"].split(self.lengths, dim=1), []
         for number, linear in enumerate(self.linears):
-            absent = torch.isnan(vectors[number][:, :1])
+            absent = torch.isnan(vectors[number].sum(dim=1, keepdim=True))
             values = vectors[number].masked_fill(absent, 0.0) * self.lengths[number] ** -0.5
             embeddings.append(linear(values) + absent * self.missing[number])
         return torch.stack(embeddings, dim=1)
