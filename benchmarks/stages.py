@@ -20,7 +20,7 @@ def run_stages(
     retrain: bool = False,
 ) -> dict[str, Output]:
     store = Store(str(root))
-    sources = find_sources(recipe.data, store.root)
+    sources = find_sources(recipe.data, store.root, past=recipe.columns.past)
     outputs: dict[str, Output] = {}
     for stage in [*STAGES][: [*STAGES].index(until) + 1]:
         redo = str(time.time()) if retrain and stage == "train" else None

@@ -126,7 +126,7 @@ def plan_for(workspace: Workspace, recipe: Recipe, listener: Listener) -> "Shard
     outputs: dict[str, Output] = {}
     if recipe.data.paths:
         store = Store(workspace.store.root)  # There is no run to claim these outputs for.
-        sources = find_sources(recipe.data, store.root)
+        sources = find_sources(recipe.data, store.root, past=recipe.columns.past)
         for stage in ("preprocess", "features"):
             outputs[stage] = execute(store, stage, recipe, sources, outputs, listener)
 

@@ -91,7 +91,8 @@ def sum_up(run: Run, outcomes: Sequence[Outcome]) -> dict[str, Any]:
 def _in_hindsight(run: Run, day: date) -> Run:
     """The run with the recipe and the files of a past day."""
     recipe = backfill.in_hindsight(run.recipe, day)
-    return replace(run, recipe=recipe, sources=find_sources(recipe.data, run.workspace.store.root))
+    sources = find_sources(recipe.data, run.workspace.store.root, past=recipe.columns.past)
+    return replace(run, recipe=recipe, sources=sources)
 
 
 def _days(run: Run) -> RunDays:

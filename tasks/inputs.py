@@ -37,7 +37,7 @@ def find_data(journal: Journal, recipe: Recipe, only_ready: bool) -> tuple[Sourc
     events = events_for("preprocess")
     schedule = recipe.schedule if only_ready and recipe.data.paths else None
     root, repaired = journal.workspace.store.root, {source.path for source in known}
-    return find_sources(recipe.data, root, schedule, events, repaired)
+    return find_sources(recipe.data, root, schedule, events, repaired, recipe.columns.past)
 
 
 @retrying_task

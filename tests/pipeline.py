@@ -15,7 +15,7 @@ def run_stages(root, data, *settings, until="export", listener=lambda event: Non
     paths = [str(path) for path in (data if isinstance(data, list) else [data])]
     recipe = load_recipe(None, paths, settings)
     store = Store(str(root))
-    sources = find_sources(recipe.data, store.root)
+    sources = find_sources(recipe.data, store.root, past=recipe.columns.past)
     outputs = {}
     for stage in STAGES:
         outputs[stage] = execute(store, stage, recipe, sources, outputs, listener)

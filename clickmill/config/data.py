@@ -87,15 +87,9 @@ class DataConfig(FileForm, RowChoice, _Features):
         """By kind, the value of the setting that names its features."""
         return {kind: getattr(self, kind.setting) for kind in KINDS.values()}
 
-    @property
-    def addresses(self) -> list[str]:
-        """The paths of the log and the side tables, with the credentials that they were given."""
-        own = (path for key in PATH_KEYS for path in getattr(self, key))
-        return [*own, *(path for join in self.joins for path in join.paths)]
-
     def address_of(self, path: str) -> str:
         """A source's path with the credentials that the recipe gave it, which records lack."""
-        return {each: each for each in self.addresses}.get(path, path)
+        return {each: each for own in self.all_paths.values() for each in own}.get(path, path)
 
     @property
     def lists_with_slots(self) -> dict[str, int]:
@@ -142,6 +136,10 @@ class DataConfig(FileForm, RowChoice, _Features):
                 f"the column {self.time!r} is data.time, so it cannot be a feature or the label; "
                 "features.calendar derives the hour and the weekday from it"
             )
+        if not self.time and any(join.time for join in self.joins):
+            raise ValueError("a join with a time needs data.time, the column of event times")
+        if self.positive and any(join.matched == self.label for join in self.joins):
+            raise ValueError(f"the label {self.label!r} is a join's matched; remove positive")
         if self.time_format and not self.time:
             raise ValueError("time_format needs data.time, the column that it describes")
         if self.id_column in ("probability", *(f"probability_{n}" for n in self.other_labels)):
@@ -174,6 +172,8 @@ class DataConfig(FileForm, RowChoice, _Features):
         if (
             (self.label, (*fixed.slots,)) != (CRITEO.label, CRITEO.sparse)
             or self.time
+            or self.joins
+            or self.where
             or self._for_metrics
             or any(given and given != own[kind.setting] for kind, given in self.features.items())
         ):

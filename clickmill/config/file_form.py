@@ -4,7 +4,7 @@ import codecs
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, field_validator, model_validator
+from pydantic import AfterValidator, Field, field_validator, model_validator
 
 from clickmill.config.conditions import threshold_or_values
 from clickmill.config.section import Section
@@ -57,6 +57,27 @@ def confirmations(data: Mapping[str, Any]) -> dict[str, Any]:
     return found
 
 
+def _is_one_mark(mark: str | None) -> str | None:
+    mark = mark and _SPELT_MARKS.get(mark, mark)
+    if mark is None or (
+        len(mark) == 1 and mark.isascii() and not mark.isalnum() and mark not in '\0\r\n".-'
+    ):
+        return mark
+    raise ValueError(f"{mark!r} cannot separate fields; give one mark, such as ';'")
+
+
+def _is_known(encoding: str | None) -> str | None:
+    try:
+        "a".encode(encoding or "utf-8")
+    except LookupError:
+        raise ValueError(f"unknown encoding {encoding!r}; try cp1252 or shift_jis") from None
+    return encoding and codecs.lookup(encoding).name
+
+
+Separator = Annotated[str | None, AfterValidator(_is_one_mark)]
+Encoding = Annotated[str | None, AfterValidator(_is_known)]
+
+
 class FileForm(Section):
     """All that the readers need besides a ``Schema``."""
 
@@ -71,7 +92,7 @@ class FileForm(Section):
     """A column that `clickmill predict` copies beside the scores."""
     max_bad_rows: int = Field(default=0, ge=0)
     """So many bad rows go to rejects.csv before the run stops."""
-    separator: str | None = None
+    separator: Separator = None
     """Between fields. Default: a tab, ',', ';', '|' or Hive's Ctrl-A, as found."""
     list_separator: Name | None = None
     """Between the items of a list written as text. Default: '|'."""
@@ -85,7 +106,7 @@ class FileForm(Section):
     thousands: Literal["auto", "none", ".", ","] = "auto"
     """The mark between thousands. auto: a point in a file with semicolons and decimal commas, and
     elsewhere an ambiguous number is refused. Writing decimal = "." in a recipe file means none."""
-    encoding: str | None = None
+    encoding: Encoding = None
     """Of text files, such as cp1252. Default: UTF-8 or UTF-16."""
     skip_lines: int = Field(default=0, ge=0, le=1000)
     """Lines to pass over at the top of each text file."""
@@ -102,6 +123,8 @@ class FileForm(Section):
         """A hash of all that a file's shards depend on, besides the file."""
         keys = FileForm.model_fields.keys() - {"id_column", "max_bad_rows"}
         columns = schema.as_parsed().to_json() | {"order": schema.features, "segment_values": None}
+        if schema.filters:
+            columns["filters"] = [*map(str, schema.filters)]
         return fingerprint([columns, self.model_dump(mode="json", include=keys)])
 
     def non_defaults(self) -> dict[str, Any]:
@@ -119,22 +142,3 @@ class FileForm(Section):
     @classmethod
     def _is_a_threshold_or_values(cls, given: Any) -> Any:
         return None if given is None else threshold_or_values(given)
-
-    @field_validator("separator")
-    @classmethod
-    def _is_one_mark(cls, mark: str | None) -> str | None:
-        mark = mark and _SPELT_MARKS.get(mark, mark)
-        if mark is None or (
-            len(mark) == 1 and mark.isascii() and not mark.isalnum() and mark not in '\0\r\n".-'
-        ):
-            return mark
-        raise ValueError(f"{mark!r} cannot separate fields; give one mark, such as ';'")
-
-    @field_validator("encoding")
-    @classmethod
-    def _is_known(cls, encoding: str | None) -> str | None:
-        try:
-            "a".encode(encoding or "utf-8")
-        except LookupError:
-            raise ValueError(f"unknown encoding {encoding!r}; try cp1252 or shift_jis") from None
-        return encoding and codecs.lookup(encoding).name

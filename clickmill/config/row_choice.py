@@ -30,6 +30,20 @@ def _known_zone(name: str) -> str:
     return name
 
 
+def _names_a_day(pattern: str | None) -> str | None:
+    if pattern in (None, "s", "ms", "us", "ns", "UTC", "local"):
+        return pattern
+    with suppress(ValueError, re.error):
+        day = datetime(2030, 11, 23, tzinfo=ZoneInfo("UTC"))
+        if datetime.strptime(day.strftime(pattern), pattern).date() == day.date():
+            return pattern
+    raise ValueError(
+        f"{pattern!r} is no strptime pattern with a year, month and day, such as "
+        "'%Y%m%d%H', and none of s, ms, us, ns, UTC and local"
+    )
+
+
+TimeFormatName = Annotated[Name | None, AfterValidator(_names_a_day)]
 TimeZone = Annotated[str, AfterValidator(_known_zone)]
 #: Addresses lose their credentials, which must stay out of records.
 Paths = Annotated[list[str], AfterValidator(conceal)]
@@ -53,7 +67,7 @@ class RowChoice(Section):
     time: Name | None = None
     """The column of event times: timestamps, ISO 8601 text, or Unix seconds, ms, µs or ns. Splits,
     days and data checks then go by it, and not by the files."""
-    time_format: Name | None = None
+    time_format: TimeFormatName = None
     """For any other spelling of the times: a strptime pattern such as %y%m%d%H, or s, ms, us or ns.
     UTC or local, alone or after a pattern and a space: the zone of times without an offset."""
     timezone: TimeZone = "UTC"
@@ -93,28 +107,10 @@ class RowChoice(Section):
         moment, zone = datetime.fromisoformat(self.as_of), ZoneInfo(self.timezone)
         return moment.astimezone(zone) if moment.tzinfo else moment.replace(tzinfo=zone)
 
-    def address_of(self, path: str) -> str:
-        """A source's path with the credentials that the recipe gave it, which records lack."""
-        return {each: each for key in PATH_KEYS for each in getattr(self, key)}.get(path, path)
-
     def split_settings(self) -> dict[str, Any]:
         """What decides which rows are held out."""
         keys = {*_SPLIT, *_WINDOW} if self.time else {*_SPLIT}
         return self.model_dump(mode="json", include=keys)
-
-    @field_validator("time_format")
-    @classmethod
-    def _names_a_day(cls, pattern: str | None) -> str | None:
-        if pattern in (None, "s", "ms", "us", "ns", "UTC", "local"):
-            return pattern
-        with suppress(ValueError, re.error):
-            day = datetime(2030, 11, 23, tzinfo=ZoneInfo("UTC"))
-            if datetime.strptime(day.strftime(pattern), pattern).date() == day.date():
-                return pattern
-        raise ValueError(
-            f"{pattern!r} is no strptime pattern with a year, month and day, such as "
-            "'%Y%m%d%H', and none of s, ms, us, ns, UTC and local"
-        )
 
     @field_validator("as_of", mode="before")
     @classmethod

@@ -23,6 +23,7 @@ DataSubject = Literal[
     "broken day",
     "uneven days",
     "columns",
+    "matches",
     "other data",
     "unchecked data",
     "late labels",

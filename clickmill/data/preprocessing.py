@@ -3,8 +3,9 @@
 from clickmill.core.events import Events
 from clickmill.data.histories.deriving import with_past
 from clickmill.data.histories.newest import newest_past
-from clickmill.data.joins.joining import joined_rows, newest_side_rows
+from clickmill.data.joins.joining import joined_rows
 from clickmill.data.joins.lookup import Lookup
+from clickmill.data.joins.newest import newest_side_rows
 from clickmill.data.shards.days import RunDays, now_of
 from clickmill.formats.manifests import PreprocessManifest
 from clickmill.schema.columns import Schema

@@ -99,6 +99,8 @@ class ParsedFile:
     #: and ``kept`` is a hash that changes with the set of rows that are left.
     dropped: int = 0
     kept: str = ""
+    #: By side table and date, its rows and those with a match. Without times, the date is "".
+    matches: dict[str, dict[str, tuple[int, int]]] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,21 @@ class Shard:
 
 
 @dataclass(frozen=True)
+class SideTable:
+    """The parsed rows of one of ``data.joins``."""
+
+    name: str
+    shards: list[Shard]
+    #: The shards' columns of the keys, and of the time since which a row holds.
+    keys: tuple[str, ...]
+    time: str | None
+    #: For each column that it adds to the log's shards, its own. That is "" for ``matched``.
+    columns: dict[str, str]
+    #: A shard of two rows: the added columns without a match, and ``matched`` with one.
+    unmatched: str
+
+
+@dataclass(frozen=True)
 class PreprocessManifest:
     """The parsed rows, in the order of the data."""
 
@@ -131,6 +148,10 @@ class PreprocessManifest:
     uses: dict[str, list[str]] = field(default_factory=dict)
     #: By ``Joined.name``, the share of the rows that have a match in that side table.
     matched: dict[str, float] = field(default_factory=dict)
+    #: In the order of ``schema.joined``.
+    sides: list[SideTable] = field(default_factory=list)
+    #: The rows that ``data.where`` left out, also those of files that have none left.
+    dropped: int = 0
 
 
 @dataclass(frozen=True)

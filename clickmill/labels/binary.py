@@ -70,13 +70,6 @@ def to_labels(
     return labels
 
 
-def meets(column: pa.Array, test: str | Sequence[str], decimal: str = ".") -> np.ndarray:
-    """Which values meet the test of a ``Condition``. A missing one does not."""
-    if isinstance(test, str) and test.startswith("!= "):
-        return to_labels(column, False, [test.removeprefix("!= ")], decimal) == 0
-    return to_labels(column, False, test, decimal) == 1
-
-
 def label_value(text: str, decimal: str = ".") -> str | float:
     """A value of the label in the one spelling by which ``data.positive`` knows it."""
     word = normalized(text).strip().casefold().replace("−", "-")

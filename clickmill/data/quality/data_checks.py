@@ -12,6 +12,7 @@ from clickmill.core.findings import Finding
 from clickmill.data.quality.anomalies import feature_for, shift
 from clickmill.data.quality.checked_days import CheckedDay, days_of
 from clickmill.data.quality.day_checks import BASELINE_DAYS, DayChecks, History, Record
+from clickmill.data.quality.matches import falling_matches
 from clickmill.data.quality.profiles import Profile, Profiles, median_of, profiles_of
 from clickmill.data.quality.repeats import SketchedFile, find_repeats, sketches_of
 from clickmill.data.shards.days import RunDays
@@ -79,6 +80,7 @@ def review(
     sketches = sketches_of(store, shards, files) if can_repeat else []
     removed = _removed_files(history.sketches, continued) if keeps_sketches else []
     findings += find_repeats(sketches, removed)
+    findings += falling_matches(manifests.preprocess, days, limits)
     if run.unfinished:
         evidence = f"{run.unfinished} has only just begun, so its rows wait until it is whole."
         findings.append(Finding("unfinished day", "note", evidence))

@@ -14,8 +14,8 @@ FORMS = "form(time)"
 def time_columns(
     table: pa.Table, clock: Clock, training: bool, bounds: tuple[int, int] | None
 ) -> dict[str, pa.Array]:
-    """The time column and the calendar features. Scoring reads times only for those."""
-    if not (training or clock.calendar):
+    """The time column and the calendar features. Scoring needs times only for those."""
+    if not (training or clock.calendar or clock.column in table.column_names):
         return {clock.column: pa.nulls(table.num_rows, pa.int64())}
     if clock.column not in table.column_names:
         raise ValueError("the file has no such column. Correct the recipe's time, or the file")

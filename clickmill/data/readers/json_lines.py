@@ -69,8 +69,9 @@ def keys_of(lines: Iterable[bytes]) -> dict[str, set[type]]:
 def locate_keys(keys: Sequence[str], config: FileForm, schema: Schema, file: str) -> Layout:
     """The layout of JSON Lines that begin with these keys. An optional one may yet appear."""
     given = find_columns([*keys, *partition_values(file)], config, schema)
-    keys = (*keys, *(name for name in config.optional_columns if name not in given))
-    return replace(locate_columns(keys, config, schema, file), keys=keys, top=config.skip_lines)
+    every = (*keys, *(name for name in config.optional_columns if name not in given))
+    layout = locate_columns(every, config, schema, file)
+    return replace(layout, keys=every, names=(*keys,), top=config.skip_lines)
 
 
 def check_spellings(

@@ -20,6 +20,8 @@ from clickmill.scorer.names import CRITEO_ALIASES, Names
 MAX_COLUMNS = 10_000
 #: The label of a file whose columns are not known. No file has this name.
 NO_LABEL = "\0"
+#: The label of a file that is read without one, such as a side table. It is 0 in every row.
+UNLABELLED = "label(none)"
 _HIVE = "\x01"
 _SEPARATORS = f"\t,;|{_HIVE}"
 _HEADER_WITHIN = 30
@@ -44,6 +46,8 @@ class Layout:
     keys: tuple[str, ...] = ()
     #: In JSON Lines that are scored, the keys that are known to be no misspelling.
     usual_keys: frozenset[str] = frozenset()
+    #: All the file's own names for columns. In JSON Lines, those of its first lines.
+    names: tuple[str, ...] = field(default=(), compare=False)
 
     def has(self, column: str) -> bool:
         return column in self.places or column in self.constants
@@ -78,6 +82,7 @@ def locate_columns(names: Sequence[str], config: FileForm, schema: Schema, file:
     found = find_columns(names, config, schema)
     partitions = partition_values(file)
     in_path, values = find_columns([*partitions], config, schema), [*partitions.values()]
+    constants: dict[str, str | None]
     constants = {name: values[places[-1]] for name, places in in_path.items() if name not in found}
     absent = [name for name in schema.names if name not in found and name not in constants]
     optional = [name for name in absent if name in config.optional_columns]
@@ -99,7 +104,8 @@ def locate_columns(names: Sequence[str], config: FileForm, schema: Schema, file:
             numbers = " and ".join(str(place + 1) for place in places[:2])
             raise UserError(f"In {file}, columns {numbers} are both {name!r}. Rename one of them.")
     first = {name: places[0] for name, places in found.items()}
-    layout = Layout(first, len(names), constants=constants | dict.fromkeys(optional))
+    constants |= dict.fromkeys(optional)
+    layout = Layout(first, len(names), constants=constants, names=(*names,))
     notice = f"it has no column {_listed(optional)}, so that is read as missing"
     return layout.with_notices(notice) if optional else layout
 
@@ -175,7 +181,8 @@ def _with_header(lines: list[str], config: FileForm, schema: Schema, file: str) 
         if best[0] > len(schema.features):
             break
     found, number, separator, fields = best
-    if not found or (_by_position(config, schema) and found <= len(schema.features) // 2):
+    needed = {*schema.features} - {*config.optional_columns}
+    if not found or (_by_position(config, schema) and found <= len(needed) // 2):
         return None
     layout = locate_columns(fields, config, schema, file)
     titles = filled_lines(lines[config.skip_lines : number], config)

@@ -16,10 +16,11 @@ from clickmill.data.readers import json_lines
 from clickmill.data.readers import text as delimited
 from clickmill.data.readers.cells import find_marks, plain_cells
 from clickmill.data.readers.event_times import time_columns
-from clickmill.data.readers.layout import Layout
+from clickmill.data.readers.layout import UNLABELLED, Layout
 from clickmill.data.readers.rejects import Reject, naming
 from clickmill.data.readers.text import Fields, Span, count_lines
-from clickmill.labels.binary import meets, negative_label, to_labels
+from clickmill.labels.binary import negative_label, to_labels
+from clickmill.labels.conditions import meets, meets_or_faults
 from clickmill.schema.columns import CRITEO, EXTRA_TYPES, LABEL_KINDS, Column, Role, Schema
 from clickmill.scorer.id_rules import DEFAULT_RULE, to_hashed_ids
 from clickmill.scorer.kinds.kind import Feature, ValueForm
@@ -46,6 +47,8 @@ class Parsed:
     padded: int = 0
     #: Lines of nothing but separators, which are no rows.
     empty: int = 0
+    #: Rows that fail one of the schema's filters.
+    dropped: int = 0
 
 
 @dataclass(frozen=True)
@@ -72,7 +75,7 @@ class Parser:
         """
         if not isinstance(piece, pa.RecordBatch):
             return self._parse_text(piece.read() if isinstance(piece, Span) else piece)
-        parsed = self._convert(self.fields(piece))
+        parsed = self.convert(self.fields(piece))
         rejects = [replace(reject, unit="row") for reject in parsed.rejects]
         return replace(parsed, lines=piece.num_rows, rejects=rejects)
 
@@ -95,13 +98,15 @@ class Parser:
         features = schema.layout.features
         verbatim = {f.name for f in features if form.id_rule.verbatim and f.kind.tensor == "ids"}
         checked = {f.name: f for f in features if f.kind.check or f.name in verbatim}
-        places = {n: at for n, at in layout.places.items() if n in checked or n == schema.label}
-        if not places:
+        names = [name for name in layout.places if name in checked or name == schema.label]
+        if not names:
             return self
+        wanted = {*names, *(condition.column for condition in schema.filters)}
+        places = {name: at for name, at in layout.places.items() if name in wanted}
         narrow = replace(self, layout=replace(layout, places=places))
-        table = narrow.fields(opening).table.slice(0, OPENING_ROWS)
+        table = self._kept(narrow.fields(opening))[0].table.slice(0, OPENING_ROWS)
         negative, notices = None, []
-        for name in places:
+        for name in names:
             if name == schema.label:
                 with suppress(ValueError, pa.ArrowException):  # Parsing reports it.
                     negative = negative_label(table[name])
@@ -112,6 +117,37 @@ class Parser:
                 if name in verbatim:
                     notices += self._check_verbatim(table[name], checked[name], form)
         return replace(self, negative=negative, layout=layout.with_notices(*notices))
+
+    def convert(self, fields: Fields) -> Parsed:
+        """Convert the rows that pass the schema's filters. No other row can be a bad one."""
+        kept, dropped = self._kept(fields)
+        return replace(self._convert(kept), dropped=dropped)
+
+    def _kept(self, fields: Fields) -> tuple[Fields, int]:
+        """The rows that pass every filter, and the number that fail one."""
+        if not self.schema.filters:
+            return fields, 0
+        passes, readable = np.ones((2, len(fields.lines)), bool)
+        faults = []
+        for each in self.schema.filters:
+            with naming(self.name, each.column):
+                column = self._values(fields.table, each.column)
+                met, reasons = meets_or_faults(column, each.test, self.config.decimal)
+            met[[*reasons]], readable[[*reasons]] = True, False
+            passes &= met
+            faults.append((each.column, reasons))
+        rejects: dict[int, Reject] = {}
+        for name, reasons in faults:
+            for row in islice((row for row in reasons if passes[row]), self._most_rejects):
+                rejects.setdefault(row, Reject(int(fields.lines[row]), name, reasons[row]))
+        found = sorted([*fields.rejects, *rejects.values()], key=lambda reject: reject.line)
+        table, lines = fields.table.filter(passes & readable), fields.lines[passes & readable]
+        return replace(fields, table=table, lines=lines, rejects=found), int((~passes).sum())
+
+    def _values(self, table: pa.Table, name: str) -> pa.Array:
+        if name not in table.column_names:
+            raise ValueError("the file has no such column. Correct the recipe or the file")
+        return table[name]
 
     @property
     def _most_rejects(self) -> int:
@@ -171,7 +207,7 @@ class Parser:
                 found = [*self._convert(fields).rejects, *more]
                 first = min(found, key=lambda reject: reject.line)
                 fields = Fields(fields.table[:0], fields.lines[:0], [first])
-        return replace(_with_text(self._convert(fields), text), lines=lines)
+        return replace(_with_text(self.convert(fields), text), lines=lines)
 
     def _how_cut_off(self, text: bytes) -> str | None:
         if self.layout.keys:
@@ -225,7 +261,8 @@ class Parser:
         table, schema = fields.table, self.schema
         rejects: dict[int, Reject] = {}
         arrays: dict[str, pa.Array] = {}
-        for column in schema.columns:
+        columns = [column for column in schema.columns if column.role != Role.FILTER]
+        for column in columns:
             with naming(self.name, column.name):
                 try:
                     arrays |= self._shard_columns(table, column)
@@ -247,7 +284,7 @@ class Parser:
         if not self.training and (id_column := self.config.id_column) in table.column_names:
             with naming(self.name, str(id_column)):
                 carried = to_text(table[id_column])
-        names = [*dict.fromkeys([*(column.stored for column in schema.columns), *arrays])]
+        names = [*dict.fromkeys([*(column.stored for column in columns), *arrays])]
         batch = pa.record_batch([arrays[name] for name in names], names=names)
         return Parsed(
             batch, carried, rejects=fields.rejects, padded=fields.padded, empty=fields.empty
@@ -261,10 +298,10 @@ class Parser:
         if column.role in EXTRA_TYPES:
             return self._for_metrics(table, column)
         if column.condition:
-            met = meets(table[name], column.condition.test, config.decimal)
+            met = meets(self._values(table, name), column.condition.test, config.decimal)
             return {column.stored: pa.array(met.astype(np.int8))}
         if column.role == Role.KEY:
-            ids = config.value_form(schema).id_rule.to_ids(table[name])
+            ids = config.value_form(schema).id_rule.to_ids(self._values(table, name))
             return {column.stored: with_nulls(ids, ids >= 0)}
         if name in schema.calendar:
             return {}
@@ -273,7 +310,8 @@ class Parser:
             values = feature.kind.convert(table[name], feature, form)
             return {name: feature.kind.store(values, form)}
         if name not in table.column_names:
-            return {name: pa.array(np.full(table.num_rows, -1, np.int8))}
+            label = 0 if name == UNLABELLED else -1
+            return {name: pa.array(np.full(table.num_rows, label, np.int8))}
         labels = to_labels(table[name], training, config.positive, config.decimal, self.negative)
         return {name: pa.array(labels)}
 

@@ -25,6 +25,7 @@ from clickmill.data.readers.arrays import open_arrays
 from clickmill.data.readers.columnar import Columnar, kind_of, open_columnar
 from clickmill.data.readers.layout import (
     NO_LABEL,
+    UNLABELLED,
     Layout,
     filled_lines,
     find_columns,
@@ -197,7 +198,7 @@ def _added_to_table(names: list[str], parser: Parser) -> list[str]:
     config, schema = parser.config, parser.schema
     found = find_columns([*names, *partition_values(parser.name)], config, schema)
     needed = schema.names if parser.training else schema.inputs
-    if {*needed} <= {*found, *config.optional_columns}:
+    if {*needed} <= {*found, *config.optional_columns, UNLABELLED}:
         return []
     columns = Lister().table_columns(parser.name)
     places = find_columns(columns, config, schema)
@@ -250,7 +251,8 @@ def _with_all_columns(parser: Parser, names: list[str], lists: Sequence[str] = (
 
 
 def _with_layout(parser: Parser, layout: Layout) -> Parser:
-    if parser.training and not layout.has(parser.schema.label):
+    label = parser.schema.label
+    if parser.training and label != UNLABELLED and not layout.has(label):
         raise UserError(
             f"{parser.name} has no label: none of its {layout.width} columns is "
             f"{parser.config.label!r}. Train on labelled rows, or set data.label; this file can "

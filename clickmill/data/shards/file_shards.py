@@ -110,7 +110,7 @@ def _write_parts(
 
     parts = ((submit(f"part-{i:05d}", piece), end) for i, (piece, end) in enumerate(log.pieces))
     limit, line = parser.config.max_bad_rows, parser.layout.top + 1
-    totals = dict.fromkeys(("rows", "clicks", "rejected", "padded"), 0)
+    totals = dict.fromkeys(("rows", "clicks", "rejected", "padded", "dropped"), 0)
     shards, with_rejects, opening = [], [], None
     timed: dict[str, Any] = {}
     days: dict[str, DayRows] = {}
@@ -128,7 +128,7 @@ def _write_parts(
             timed["traits"] = sorted({*timed.get("traits", ()), *part["traits"]})
         if part["rejected"]:
             with_rejects.append({"stem": part["stem"], "line": line})
-        totals = {name: count + part[name] for name, count in totals.items()}
+        totals = {name: count + part.get(name, 0) for name, count in totals.items()}
         line += part["lines"]
         advance(offset)
     check_unchanged(job.source)
@@ -162,6 +162,7 @@ def _write_part(parser: Parser, piece: Piece, job: FileJob, stem: str) -> dict[s
         "clicks": int(np.count_nonzero(batch[schema.label].to_numpy())),
         "lines": parsed.lines,
         "padded": parsed.padded,
+        "dropped": parsed.dropped,
         "opening": xxhash.xxh3_128_hexdigest(opening),
         "rejected": len(parsed.rejects),
         "rejects": [asdict(reject) for reject in parsed.rejects[: parser.config.max_bad_rows + 1]],

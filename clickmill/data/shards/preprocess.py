@@ -4,7 +4,7 @@ import os
 import shutil
 import threading
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
 from dataclasses import replace
 from itertools import islice
@@ -27,10 +27,12 @@ from clickmill.data.shards.file_shards import FileJob, days_in, rejects_of
 from clickmill.data.shards.time_checks import outlier_limits, refuse_ambiguous_times, with_traits
 from clickmill.data.sources.digests import is_on_disk
 from clickmill.formats.manifests import ParsedFile, PreprocessManifest, Shard, Source
-from clickmill.schema.columns import Schema
+from clickmill.schema.columns import Role, Schema
+from clickmill.schema.derived import Condition
 from clickmill.storage.store import Output, Spec, Store
 
 _MOST_NOTICES = 10
+_BY_DAY = ("data", "past")
 #: No real log's shards are more times its size, so with that much room nothing is measured.
 _MOST_GROWTH = 50
 #: The same ratio for Criteo's plain text. It is assumed where measuring would take a download.
@@ -89,7 +91,7 @@ def parse_without_outliers(spec: Spec, schema: Schema, events: Events) -> list[F
     Only all files together show the outliers, so a file that has any is parsed twice.
     """
     parsed = parse_files(spec, schema, events)
-    days = {source: days_in(manifest) for source, _, manifest in parsed if source.role == "data"}
+    days = {source: days_in(manifest) for source, _, manifest in parsed if source.role in _BY_DAY}
     if not (limits := outlier_limits(days)):
         return parsed
     refuse_ambiguous_times(schema.clock, [manifest for _, _, manifest in parsed])
@@ -100,32 +102,54 @@ def parse_without_outliers(spec: Spec, schema: Schema, events: Events) -> list[F
 
 
 def list_shards(
-    spec: Spec, schema: Schema, parsed: list[FileShards], events: Events
+    spec: Spec,
+    schema: Schema,
+    parsed: list[FileShards],
+    events: Events,
+    sides: Sequence[FileShards] = (),
 ) -> PreprocessManifest:
-    """The manifest of these files, after checking for bad rows and for copies."""
-    notices = [f"{source.path}: {notice}." for source, _, m in parsed for notice in m["notices"]]
+    """The manifest of these files, after checking for bad rows and for copies.
+
+    The files of ``sides`` are not listed, but their notices and bad rows count.
+    """
+    every = [*parsed, *sides]
+    notices = [f"{source.path}: {notice}." for source, _, m in every for notice in m["notices"]]
     if more := notices[_MOST_NOTICES:]:
         notices[_MOST_NOTICES:] = [f"There are {len(more):,} more such notices."]
     if notices:
         events.note("files", "\n".join(notices))
-    rejected = _record_rejects(spec, parsed, events)
-    filled = _with_rows(parsed, events)
+    rejected = _record_rejects(spec, every, events)
+    filled = _with_rows(parsed, spec.recipe.data, events)
     if schema.clock:
         manifests = {source.path: manifest for source, _, manifest in filled}
         refuse_ambiguous_times(schema.clock, [*manifests.values()])
         schema = replace(schema, clock=with_traits(schema.clock, manifests))
-    files, shards = [], []
-    for source, output, manifest in filled:
-        files.append(_parsed_file(source, output, manifest))
-        folder, position = storage.relative(output.path, spec.folder), 0
-        for part in manifest["shards"]:
-            path, times = f"{folder}/{part['path']}", tuple(part.get("times", ())) or None
-            shards.append(Shard(path, part["rows"], source.digest, position, times))
-            position += part["rows"]
+    files = [_parsed_file(*entry, schema) for entry in filled]
+    shards = [shard for entry in filled for shard in shards_in(entry, spec.folder)]
     rows, clicks = sum(file.rows for file in files), sum(file.clicks for file in files)
-    listed = PreprocessManifest(schema, rows, clicks, rejected, files, shards)
+    dropped = sum(m.get("dropped", 0) for source, _, m in parsed if source.role != "past")
+    listed = PreprocessManifest(schema, rows, clicks, rejected, files, shards, dropped=dropped)
     _refuse_copies(Shards.listed(spec.folder, listed), files, [m["opening"] for _, _, m in filled])
     return listed
+
+
+def shards_in(entry: FileShards, folder: str) -> Iterator[Shard]:
+    """A parsed file's shards, with paths that are relative to a folder."""
+    source, output, manifest = entry
+    own, position = storage.relative(output.path, folder), 0
+    for part in manifest["shards"]:
+        path, times = f"{own}/{part['path']}", tuple(part.get("times", ())) or None
+        yield Shard(path, part["rows"], source.digest, position, times)
+        position += part["rows"]
+
+
+def none_kept(path: str, config: DataConfig) -> UserError:
+    """The error for a split of which ``data.where`` leaves nothing."""
+    tests = " and ".join(map(str, Condition.all_of(config.where)))
+    return UserError(
+        f"data.where drops every row of {path}, and of any files beside it: none has {tests}. "
+        "Check it against the values as they are written."
+    )
 
 
 def _record_rejects(spec: Spec, parsed: list[FileShards], events: Events) -> int:
@@ -144,22 +168,29 @@ def _record_rejects(spec: Spec, parsed: list[FileShards], events: Events) -> int
     return rejected
 
 
-def _with_rows(parsed: list[FileShards], events: Events) -> list[FileShards]:
+def _with_rows(parsed: list[FileShards], config: DataConfig, events: Events) -> list[FileShards]:
     """The files that have rows. A day that has none is a missing day."""
     filled = [entry for entry in parsed if entry[2]["rows"]]
     roles, days = ({getattr(source, key) for source, _, _ in filled} for key in ("role", "day"))
     # Spark writes a part file for an empty partition too, so only whole days are remarked on.
-    empty = {source.day: source for source, _, _ in parsed if source.day not in days}
-    for source in empty.values():
+    without = [entry for entry in parsed if entry[0].day not in days and entry[0].role != "past"]
+    filtered = {source.day for source, _, manifest in without if manifest.get("dropped")}
+    for source, _, _ in sorted(without, key=lambda entry: not entry[2].get("dropped")):
         if source.role not in roles:
+            if source.day in filtered:
+                raise none_kept(source.path, config)
             raise UserError(f"{source.path} has no rows. Leave it out, or fill it.")
+    empty = {source.day: source for source, _, _ in without if source.day not in filtered}
     if paths := [source.path for source in empty.values()]:
         more = f" So do {len(paths) - 1:,} earlier day(s)." if paths[1:] else ""
         events.note("missing day", f"{paths[-1]} has no rows, and counts as a missing day.{more}")
     return filled
 
 
-def _parsed_file(source: Source, output: Output, manifest: dict[str, Any]) -> ParsedFile:
+def _parsed_file(
+    source: Source, output: Output, manifest: dict[str, Any], schema: Schema
+) -> ParsedFile:
+    dropped = manifest.get("dropped", 0)
     return ParsedFile(
         path=source.path,
         digest=source.digest,
@@ -173,6 +204,8 @@ def _parsed_file(source: Source, output: Output, manifest: dict[str, Any]) -> Pa
         date=source.date,
         days=days_in(manifest),
         times=source.times,
+        dropped=dropped,
+        kept=fingerprint([*map(str, schema.filters)]) if dropped else "",
     )
 
 
@@ -220,9 +253,12 @@ def _refuse_copies(shards: Shards, files: Sequence[ParsedFile], openings: Sequen
 def _hash_rows(shards: Shards, file: ParsedFile) -> tuple[bytes, ...]:
     """A hash of each array of the file's rows, whichever way the file was cut into blocks."""
     hashes: dict[int, xxhash.xxh3_128] = defaultdict(xxhash.xxh3_128)
+    keys = [column.stored for column in shards.schema.columns if column.role == Role.KEY]
     for block in shards.walk(shards.blocks_by_file[file.digest]):
-        rows = to_rows(shards.read(block), shards.schema)
-        for index, array in enumerate((rows.labels, rows.dense, rows.ids, *rows.extras.values())):
+        rows = to_rows(batch := shards.read(block), shards.schema)
+        arrays = [rows.labels, rows.dense, rows.ids, *rows.extras.values()]
+        arrays += (batch[name].fill_null(-1).to_numpy() for name in keys)
+        for index, array in enumerate(arrays):
             hashes[index].update(array.tobytes())
     return tuple(hashed.digest() for hashed in hashes.values())
 

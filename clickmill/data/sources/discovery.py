@@ -14,6 +14,7 @@ import pyarrow.compute as pc
 
 from clickmill import storage
 from clickmill.config.data import DataConfig
+from clickmill.config.joins import JoinConfig
 from clickmill.config.operations import ScheduleConfig
 from clickmill.core import urls
 from clickmill.core.errors import UserError
@@ -22,12 +23,14 @@ from clickmill.core.findings import Finding
 from clickmill.core.hashing import fingerprint
 from clickmill.data.files import remote
 from clickmill.data.files.listing import ListedFile, Lister, common_root, is_named, status
-from clickmill.data.files.partitions import date_of, values_named
+from clickmill.data.files.partitions import date_of, partition_values, values_named
 from clickmill.data.files.remote import DateWindow
 from clickmill.data.sources import file_days
 from clickmill.data.sources.digests import identify
 from clickmill.data.sources.file_days import FileDay, Survey
 from clickmill.formats.manifests import Source
+from clickmill.schema.columns import Schema
+from clickmill.schema.derived import Past
 
 _MOST_NAMED = 10
 #: With a time column, rows may lie this many dates away from their path's, by arriving late or
@@ -55,8 +58,11 @@ def find_sources(
     schedule: ScheduleConfig | None = None,
     events: Events = _SILENT,
     repaired: Container[str] = (),
+    past: Past | None = None,
 ) -> tuple[Source, ...]:
     """The recipe's files in order: those of ``data.paths``, then validation, then test.
+
+    If the recipe has a ``past``, the files before ``data.last_days`` follow. Side tables are last.
 
     With a schedule, only ready files of ``data.paths`` count, and there may be none to read.
     Files that are ``repaired`` need not wait for ``schedule.quiet_minutes``.
@@ -64,10 +70,16 @@ def find_sources(
     val, test = (_given_split(paths) for paths in (config.val_paths, config.test_paths))
     if both := sorted(_paths(val) & _paths(test)):
         raise UserError(f"{both[0]} is in data.val_paths and data.test_paths. Take it out of one.")
-    held_out = _paths(val) | _paths(test)
+    sides = [_side_table(join, schedule, repaired) for join in config.joins]
+    # A log may be its own side table. Any other table's files are no part of it.
+    apart = (
+        s for s, j in zip(sides, config.joins, strict=True) if {*j.paths}.isdisjoint(config.paths)
+    )
+    held_out = _paths(val) | _paths(test) | {path for s in apart for path in _paths(s.days)}
 
-    for window in (_window(config), None):
+    for window in (None if past else _window(config), None):
         found = _find(config, held_out, schedule, window, repaired)
+        found = _with_ready_sides(found, sides)
         if (days := _choose(found, config, store_root, schedule is not None)) is not None:
             break
     assert days is not None
@@ -93,7 +105,10 @@ def find_sources(
         events.info(_describe(days))
 
     events.report_all(file_days.rewritten_tables(days, config))
-    return tuple(_sources({"data": days, "val": val, "test": test}, config, store_root))
+    chosen = {day.name for day in days}
+    older = [day for day in found.days if day.name not in chosen] if past else []
+    by_role = {"data": days, "val": val, "test": test, "past": older}
+    return (*_sources(by_role, config, store_root, past), *_side_sources(sides, config, store_root))
 
 
 def expand(patterns: Sequence[str]) -> list[str]:
@@ -139,6 +154,40 @@ def _given_split(patterns: Sequence[str]) -> list[FileDay]:
 
 def _paths(days: Sequence[FileDay]) -> set[str]:
     return {file.path for day in days for file in day.files}
+
+
+def _side_table(
+    join: JoinConfig, schedule: ScheduleConfig | None, repaired: Container[str]
+) -> Found:
+    """All of a side table's files. With a schedule, its survey says which are ready."""
+    lister = Lister()
+    matched = _match(join.paths, lister, waits=schedule is not None)
+    root = _root(matched)
+    files = {file.path: file for files in matched.values() for file in files}
+    days = file_days.group([*files.values()], {p: file_days.date_in(files[p], root) for p in files})
+    if schedule is None:
+        return Found(days, "", [], root, Survey(dict.fromkeys(files, 0.0), {}))
+    state = file_days.survey_days(days, matched, lister, schedule, repaired)
+    if not (state.ready or state.left_out):
+        state.left_out[join.paths[0]] = "it matches no file yet"
+    return Found(days, "", [], root, state)
+
+
+def _with_ready_sides(found: Found, sides: Sequence[Found]) -> Found:
+    """The days whose side rows are ready. Joined without those, their rows would be wrong.
+
+    A dated part that is not ready keeps back the days from its date on, and any other all days.
+    """
+    days, left_out = found.days, dict(found.survey.left_out)
+    for side in sides:
+        waiting = [day.date or "" for day in side.days if file_days.is_awaited(day, side.survey)]
+        if waiting or not side.survey.ready:
+            first = min(waiting) if side.survey.ready else ""
+            days = [day for day in days if day.date and day.date < first]
+            left_out |= side.survey.left_out
+    for path in sorted(_paths(found.days) - _paths(days)):
+        left_out[path] = "a side table is not ready"
+    return replace(found, days=days, survey=replace(found.survey, left_out=left_out))
 
 
 def _find(
@@ -238,16 +287,21 @@ def _rows_follow_paths(days: Sequence[FileDay], config: DataConfig, store: str) 
 
 def _latest_row(day: FileDay, config: DataConfig, store: str) -> str | None:
     """The latest date among the first rows of the day's largest file."""
+    from clickmill.data.readers.layout import UNLABELLED
     from clickmill.data.readers.reader import first_piece
 
     states = {file.path: file.status or status(file.path) for file in day.files}
     path = max(states, key=lambda each: states[each].size)
-    name = fingerprint(["latest", path, vars(states[path]), config.parse_key(config.columns)])
+    schema = config.columns
+    if config.joins or config.where:  # The file may lack the other columns, or their values.
+        schema = Schema.of(UNLABELLED).with_clock(schema.clock)
+        config = config.model_copy(update={"label": UNLABELLED, "positive": None})
+    name = fingerprint(["latest", path, vars(states[path]), config.parse_key(schema)])
     cache = storage.join(store, "digests", f"{name}.json")
     if known := storage.read_optional(cache, 1):
         return known["date"]
     with remote.local_file(config.address_of(path)) as local:
-        first = first_piece(local, path, config, config.columns)
+        first = first_piece(local, path, config, schema)
     latest = pc.max(first[0][config.time]).as_py() if first else None
     if latest is not None:
         latest = datetime.fromtimestamp(latest / 1e6, ZoneInfo(config.timezone)).date().isoformat()
@@ -270,11 +324,24 @@ def _describe(days: Sequence[FileDay]) -> str:
     return text
 
 
-def _sources(by_role: dict[str, list[FileDay]], config: DataConfig, store: str) -> Iterator[Source]:
+def _sources(
+    by_role: dict[str, list[FileDay]], config: DataConfig, store: str, past: Past | None
+) -> Iterator[Source]:
     days = [(role, day) for role, own in by_role.items() for day in own]
     known = identify([file for _, day in days for file in day.files], store, config.paths)
-    columns = [config.label, *config.columns.names, *filter(None, [config.time])]
+    columns = [config.label, *config.columns.names, *config.where]
+    columns += (key for join in config.joins for key in join.on)
+    columns += [*past.keys, *(each.column for each in past.conditions)] if past else []
     for number, (role, day) in enumerate(days):
         for file in file_days.in_reading_order(day.files):
             values = values_named(file.path, columns)
             yield replace(known[file.path], day=number, role=role, date=day.date, values=values)
+
+
+def _side_sources(sides: Sequence[Found], config: DataConfig, store: str) -> Iterator[Source]:
+    for number, (side, join) in enumerate(zip(sides, config.joins, strict=True)):
+        dates = {file.path: day.date for day in side.days for file in day.files}
+        files = [file for day in side.days for file in day.files if file.path in side.survey.ready]
+        for path, source in identify(files, store, join.paths).items():
+            values = partition_values(path)
+            yield replace(source, day=number, role="join", date=dates[path], values=values)

@@ -51,7 +51,7 @@ def into_days(
 
     Dates are read below ``root``. With ``by_rows``, a time column will place undated files.
     """
-    dates = {file.path: _date(file, root) for files in matched for file in files}
+    dates = {file.path: date_in(file, root) for files in matched for file in files}
     kept: dict[str, ListedFile] = {}
     findings: list[Finding] = []
     left_out: list[ListedFile] = []
@@ -184,7 +184,8 @@ def in_reading_order(files: Sequence[ListedFile]) -> list[ListedFile]:
     return sorted(files, key=key)
 
 
-def _date(file: ListedFile, root: str) -> str | None:
+def date_in(file: ListedFile, root: str) -> str | None:
+    """The date that a file's path names below the root."""
     # A table's files have whatever names its writer liked.
     path = f"{os.path.dirname(file.path)}/" if file.table else file.path
     return partitions.date_of(path[len(root) :])
@@ -246,6 +247,11 @@ def survey_days(
             found.ready.update(ready)
         found.left_out.update(reasons)
     return found
+
+
+def is_awaited(day: FileDay, survey: Survey) -> bool:
+    """Whether a day is still being written. An empty file is not waited for."""
+    return any(survey.left_out.get(file.path, _EMPTY) != _EMPTY for file in day.files)
 
 
 def _markers(files: Sequence[ListedFile], root: str, lister: Lister) -> dict[str, _Marker]:
