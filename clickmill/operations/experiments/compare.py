@@ -2,13 +2,13 @@
 
 import os
 import uuid
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from clickmill import storage
-from clickmill.config.recipe import Recipe, form_settings, reading_config
+from clickmill.config.recipe import Recipe, form_settings, parse_recipe, reading_config
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
 from clickmill.data.shards.blocks import Shards
@@ -17,13 +17,16 @@ from clickmill.data.shards.timeline import whole_files
 from clickmill.data.sources.digests import is_unchanged
 from clickmill.data.sources.discovery import find_sources
 from clickmill.formats.manifests import Header, Source
-from clickmill.operations.experiments.origins import Origin, changes, settings_of
-from clickmill.operations.promotion.other_versions import Model, compare_models, spec_of, stand_in
+from clickmill.operations.experiments.origins import Origin, changes
+from clickmill.operations.promotion.other_versions import Model, compare_models, stand_in
 from clickmill.operations.promotion.own_columns import absent_columns, shards_with
 from clickmill.operations.registry import references
 from clickmill.operations.registry.client import connect_existing
+from clickmill.operations.registry.lineage import read_data
 from clickmill.operations.registry.locating import export_at, is_in_mlflow
 from clickmill.operations.run import Run
+from clickmill.schema.columns import Schema
+from clickmill.schema.derived import Past
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.scorer.scorer import FORMAT_VERSION
 from clickmill.storage.store import MANIFEST, Spec, load_manifest
@@ -39,6 +42,8 @@ class _Side:
     folder: str
     model: Model
     origin: Origin
+    #: With its ``[data]``, if that is known.
+    spec: Spec | None
 
 
 def compare(
@@ -66,7 +71,7 @@ def compare(
             )
         candidates = []
         for run, whole in choices:
-            a, b = (s.model if files else stand_in(run, s.folder, whole)[0] for s in sides)
+            a, b = (side.model if files else _stand_in(run, side, whole) for side in sides)
             candidates.append((a.unseen(b.unseen(whole)), whole, run, (a, b)))
         rows, whole, run, models = max(candidates, key=lambda each: each[0].rows)
         earlier = [
@@ -109,23 +114,44 @@ def compare(
 
 @contextmanager
 def _side(workspace: Workspace, name: str) -> Iterator[_Side]:
-    origin, place = None, name
+    origin, place, recorded = None, name, None
     if is_in_mlflow(name) or not (os.path.exists(name) or name.startswith(("s3:", ".", "/"))):
         client = connect_existing(workspace)
         target = references.resolve(client, name)
         origin, place = Origin.of_run(client, target.run), f"runs:/{target.run_id}/export"
+        recorded = read_data(client, target.run)
     with export_at(place, workspace) as folder:
         if not os.path.exists(os.path.join(folder, MANIFEST)):
             raise UserError(
                 f"{name} has no {MANIFEST}, which says what it has learnt. Give an export that a "
                 "run has made."
             )
+        model, spec = Model.exported(folder), None
         if origin is None:
-            spec = storage.read_optional(os.path.join(folder, "spec.json"), 1)
-            files = {source["path"]: source["digest"] for source in spec.get("sources", ())}
-            origin = Origin(settings_of(spec["recipe"]) if spec else {}, files, {})
-        model = Model.exported(folder)
-        yield _Side(folder, model, replace(origin, learnt=model.trained_on.ranges))
+            own = storage.read_optional(os.path.join(folder, "spec.json"), 1)
+            origin = Origin.of_spec(own) if own else Origin({}, {}, {})
+            recorded = parse_recipe({"data": own["recipe"]["data"]}) if own else None
+        if recorded:
+            spec = Spec("preprocess", recorded, workspace.store.root, "")
+            model = replace(model, joins=recorded.data.joins)
+        yield _Side(folder, model, replace(origin, learnt=model.trained_on.ranges), spec)
+
+
+def _with_log(spec: Spec, origin: Origin, past: Past) -> Spec:
+    """The spec with its log's files. One that has changed or is gone gets a size that none has."""
+    found: dict[str, Source] = {}
+    with suppress(UserError):
+        found = {each.path: each for each in find_sources(spec.recipe.data, spec.store, past=past)}
+    sources = (
+        own if (own := found.get(path)) and own.digest == digest else Source(path, digest, -1, 0)
+        for path, digest in origin.files.items()
+        if path not in origin.side_files
+    )
+    return replace(spec, sources=(*sources,))
+
+
+def _stand_in(run: Run, side: _Side, rows: RowSet) -> Model:
+    return replace(stand_in(run, side.folder, rows)[0], joins=side.model.joins)
 
 
 def _test_rows(journal: Journal, side: _Side) -> tuple[Run, RowSet] | None:
@@ -149,19 +175,35 @@ def _rows_of_files(
 ) -> tuple[Run, RowSet]:
     """The files' rows as shards, filtered and joined as in the second model's recipe."""
     side = sides[1]
-    schema, store = side.model.schema, journal.store
     form = storage.read_required(os.path.join(side.folder, INPUTS_FILE), FORMAT_VERSION)["files"]
+    forms = [form, form_settings(settings, "logged_negatives", "max_bad_rows", "exclude")]
+    logs = [
+        _with_log(s.spec, s.origin, past) for s in sides if s.spec and (past := s.model.schema.past)
+    ]
+    return rows_of_files(journal, side.model.schema, forms, side.spec, logs, files, events)
+
+
+def rows_of_files(
+    journal: Journal,
+    schema: Schema,
+    forms: Sequence[Mapping[str, Any]],
+    spec: Spec | None,
+    logs: Sequence[Spec],
+    files: Sequence[str],
+    events: Events,
+) -> tuple[Run, RowSet]:
+    """A model's columns of the files, joined as in ``spec``. Their past begins with ``logs``."""
+    store = journal.store
     paths = [file if "://" in file else os.path.abspath(file) for file in files]
-    chosen = form_settings(settings, "logged_negatives", "max_bad_rows", "exclude")
-    config = reading_config(schema.with_past(None), form, {"paths": paths, "id_rule": None}, chosen)
+    config = reading_config(schema.with_past(None), *forms, {"paths": paths, "id_rule": None})
     if schema.format != "torchrec":
         config = config.model_copy(update={"id_rule": schema.id_rule})
-    if spec := spec_of(side.folder):
+    if spec:
         own = spec.recipe.data
         config = config.model_copy(update={"joins": own.joins, "where": own.where})
     recipe = Recipe().model_copy(update={"data": config})
     given = find_sources(config, store.root)
-    sources = (*_earlier_events(sides, given, events), *given)
+    sources = (*_earlier_events(logs, given, events), *given)
     columns = config.columns.with_past(schema.past)
     if schema.calendar and schema.clock and columns.clock:  # Refuse the times that scoring does.
         columns = columns.with_clock(replace(columns.clock, traits=schema.clock.traits))
@@ -174,11 +216,8 @@ def _rows_of_files(
     return Run(journal, recipe, sources, "", "command", None), rows
 
 
-def _earlier_events(
-    sides: Sequence[_Side], given: Sequence[Source], events: Events
-) -> list[Source]:
+def _earlier_events(specs: Sequence[Spec], given: Sequence[Source], events: Events) -> list[Source]:
     """The files of the models' own logs, with which the given rows' histories begin."""
-    specs = filter(None, (spec_of(side.folder) for side in sides if side.model.schema.past))
     logs = {each.digest: each for spec in specs for each in spec.sources if each.role != "join"}
     digests, paths = {each.digest for each in given}, {each.path for each in given}
     others = [each for each in logs.values() if not (each.digest in digests or each.path in paths)]

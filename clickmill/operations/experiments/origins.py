@@ -27,13 +27,22 @@ class Origin:
     packages: Mapping[str, str]
     #: The digests of the files that the model has learnt, of which ``files`` may lack some.
     learnt: Container[str] = ()
+    #: The paths of the files that belong to side tables.
+    side_files: Container[str] = ()
 
     @classmethod
     def of(cls, recipe: Mapping[str, Any], lineage: Mapping[str, Any]) -> Self:
         """From a recipe's values, and a ``lineage.json``."""
         files = {file["path"]: file["digest"] for file in lineage["files"]}
         learnt = {file["digest"] for file in lineage["files"] if file["learnt"]}
-        return cls(settings_of(recipe), files, lineage["packages"], learnt)
+        sides = {file["path"] for file in lineage["files"] if file.get("role") == "join"}
+        return cls(settings_of(recipe), files, lineage["packages"], learnt, sides)
+
+    @classmethod
+    def of_spec(cls, spec: Mapping[str, Any]) -> Self:
+        """From a stage's ``spec.json``."""
+        made = {"files": [each | {"learnt": False} for each in spec["sources"]], "packages": {}}
+        return cls.of(spec["recipe"], made)
 
     @classmethod
     def of_run(cls, client: MlflowClient, run: Run) -> Self:

@@ -9,7 +9,7 @@ import numpy as np
 
 from clickmill import storage
 from clickmill.config.joins import JoinConfig
-from clickmill.core.errors import ClickmillError, DamagedError, UserError
+from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.data.shards.learnt import perhaps_learnt
@@ -20,7 +20,7 @@ from clickmill.modeling.checkpoints.index import read_index
 from clickmill.modeling.evaluation.differences import Comparison
 from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.operations.promotion.own_columns import absent_columns, with_columns
-from clickmill.operations.registry import artifacts, references, versions
+from clickmill.operations.registry import artifacts, lineage, references, versions
 from clickmill.operations.run import Run
 from clickmill.schema.columns import Schema
 from clickmill.schema.rows import Rows
@@ -28,7 +28,7 @@ from clickmill.schema.rules import RowRule
 from clickmill.scorer.integrity import INPUTS_FILE
 from clickmill.scorer.scorer import FORMAT_VERSION, Scorer
 from clickmill.serving.loading import damage_named, verify_stored
-from clickmill.storage.store import Manifests, Spec, load_manifest
+from clickmill.storage.store import Manifests, load_manifest
 
 if TYPE_CHECKING:  # It imports torch.
     from clickmill.modeling.evaluation.measuring import Score
@@ -59,10 +59,7 @@ class Model:
                 return Scorer(path, torchscript=True).score
 
         manifest = load_manifest(folder, ExportManifest)
-        spec = spec_of(folder) if manifest.schema.joined else None
-        return cls(
-            manifest.schema, manifest.trained_on, load, spec.recipe.data.joins if spec else ()
-        )
+        return cls(manifest.schema, manifest.trained_on, load)
 
     @classmethod
     def measured(cls, train: str, quantize: str | None) -> Self:
@@ -99,13 +96,6 @@ class Model:
         return scored, spec.outputs_of(self.schema, scores)
 
 
-def spec_of(export: str) -> Spec | None:
-    """The spec that an export was made from, if it still has one."""
-    with suppress(ClickmillError, FileNotFoundError):
-        return Spec.read(storage.join(export, "spec.json"))
-    return None
-
-
 def compare_models(run: Run, rows: RowSet, first: Model, second: Model) -> Comparison:
     """Compare two models on the labels that both have. Neither should have learnt the rows."""
     spec = MetricSpec(rows.shards.schema, 1 / run.recipe.data.logged_negatives)
@@ -128,17 +118,25 @@ def stand_in(run: Run, export: str, rows: RowSet) -> tuple[Model, str]:
     train, quantize = (store.locate(stage, inputs[stage]) for stage in ("train", "quantize"))
     if train is None or quantize is None:
         return shipped, "; the champion caught up on some of these rows, which are left out"
-    earlier = replace(Model.measured(train, quantize), joins=shipped.joins)
-    return earlier, "; the champion as it was before its catch-up"
+    return Model.measured(train, quantize), "; the champion as it was before its catch-up"
 
 
 def rival_of(run: Run, number: int, rows: RowSet) -> tuple[Model, RowSet, str]:
     """A version's ``stand_in``, the rows that it has not learnt, and a note on the comparison."""
     model, note = stand_in(run, export_folder(run, number), rows)
-    unseen = model.unseen(rows)
+    model, unseen = _with_joins(run, number, model), model.unseen(rows)
     if absent := absent_columns(run, unseen, model.schema, model.joins):
         note += f"; the champion was scored without {', '.join(absent)}, which the rows lack"
     return model, unseen, note
+
+
+def _with_joins(run: Run, number: int, model: Model) -> Model:
+    """A version's model, with the joins of its recipe if that can be read."""
+    with suppress(UserError):
+        if model.schema.joined:
+            theirs = references.of_version(run.client, run.recipe.name, number).run
+            return replace(model, joins=lineage.read_data(run.client, theirs).data.joins)
+    return model
 
 
 def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
@@ -149,7 +147,7 @@ def measure_version(run: Run, number: int, rows: RowSet) -> Metrics:
     weight = 1 / run.recipe.data.logged_negatives
 
     def score() -> dict[str, Any]:
-        model = Model.exported(export_folder(run, number))
+        model = _with_joins(run, number, Model.exported(export_folder(run, number)))
         unseen = model.unseen(rows).sample(_REPORT_ROWS)
         spec = MetricSpec(unseen.shards.schema, weight).shared_with(model.schema)
         return {"metrics": spec.metrics(*model.scores(run, unseen, spec))}

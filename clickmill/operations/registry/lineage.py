@@ -18,6 +18,7 @@ from mlflow import MlflowClient
 from mlflow.entities import Run
 
 from clickmill import storage
+from clickmill.config.recipe import Recipe, parse_recipe
 from clickmill.core.errors import DamagedError, UserError
 from clickmill.core.findings import Finding, verdict_of
 from clickmill.formats import upgrade
@@ -194,6 +195,11 @@ def read_recipe(client: MlflowClient, run: Run) -> str:
             "run's parameters in MLflow hold the same settings."
         )
     return content.decode()
+
+
+def read_data(client: MlflowClient, run: Run) -> Recipe:
+    """A recipe with only the ``[data]`` of a run's."""
+    return parse_recipe({"data": tomllib.loads(read_recipe(client, run))["data"]})
 
 
 def write_findings(client: MlflowClient, run_id: str, findings: Sequence[Finding]) -> None:

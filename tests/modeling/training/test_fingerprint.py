@@ -54,6 +54,9 @@ WARM = (*VOCABULARY, "train.warm_start=parent")
 CRITEO = (*FRACTIONS, "data.paths=criteo", "data.label=label", "data.numbers=[]")
 CRITEO += ("data.categories=[]", "data.lists={}")
 CUSTOM = ("model.import_path=own.py:First",)
+JOINED = ("data.joins=[{paths='sides/a.csv', on=['item']}]", 'data.numbers=["price", "size"]')
+PAST = (*TIMED, "features.histories.before={of='item', by='user', last=3}")
+RATES = (*TIMED, 'features.click_rates=["user"]')
 DECAY = ("train.decay_start=2", "train.decay_steps=8")
 TWO_RANKS = ("launch.procs_per_node=2",)
 FSDP = (*TWO_RANKS, "train.dense_sharding=fsdp")
@@ -130,6 +133,14 @@ REFUSED = [
     Change("data.lists={seen=3, tags=2}"),
     Change("data.lists={tags=2, seen=2}"),
     Change('data.keep_last=["seen"]'),
+    Change("data.vectors={look=2}"),
+    Change("data.position=stars", ("data.position=dwell",)),
+    Change("data.where={stars='!= 3'}"),
+    Change("data.joins=[{paths='sides/b.csv', on=['item']}]", JOINED),
+    Change("data.joins.0.fill={size=2}", JOINED),
+    Change("features.histories={before={of='item', by='city', last=3}}", PAST),
+    Change("features.histories.before.fresh=true", PAST),
+    Change('features.click_rates=["city"]', RATES),
     Change("data.id_rule=criteo"),
     Change("data.time=shown", HOURS),
     Change(
@@ -237,6 +248,7 @@ ACCEPTED = [
     Change("name=other"),
     Change("data.paths=copies"),
     Change("data.paths=parts/site=b", one_file("parts/site=a")),
+    Change("data.joins.0.paths=sides/copy.csv", JOINED),
     Change('data.exclude=["*.tmp"]'),
     Change("data.last_days=9"),
     Change("data.positive=>=4.0", RATED),
@@ -310,17 +322,22 @@ def day_of_rows(number):
     # A day's first and last time read the same with the hour and the minute swapped.
     clocks = [(0, 0), *random.integers(1, 23, (ROWS - 2, 2)), (23, 23)]
     table["text"] = [f"{DAYS[number]} {hour:02}:{minute:02}" for hour, minute in clocks]
+    table["look"] = [f"[{price}, 1]" for price in table["age"]]
     return pd.DataFrame(table)
 
 
 def write_logs():
     """Into the current folder."""
-    for name in ("logs", "copies", "parts/site=a", "parts/site=b", "arrays"):
+    for name in ("logs", "copies", "parts/site=a", "parts/site=b", "arrays", "sides"):
         Path(name).mkdir(parents=True)
     for (number, day), name in itertools.product(enumerate(DAYS), ("logs", "copies")):
         day_of_rows(number).to_csv(f"{name}/{day}.csv", index=False)
     for site in "ab":
         day_of_rows(0).to_csv(f"parts/site={site}/rows.csv", index=False)
+    # The second differs only in an item that the last training day alone has.
+    for name, last in (("a", 1), ("copy", 1), ("b", 2)):
+        sizes = {"item": [f"i{n}" for n in range(1, 18)], "size": [1, 2] * 8 + [last]}
+        pd.DataFrame(sizes).to_csv(f"sides/{name}.csv", index=False)
     Path("own.py").write_text(OWN_MODELS)
 
     write_criteo(Path("criteo"), ROWS)
