@@ -33,6 +33,7 @@ from clickmill.core.errors import UserError
 from clickmill.schema.columns import CRITEO, Schema
 from clickmill.schema.derived import Past
 
+_LISTS = "lists or features.histories"
 #: The settings on columns that describe the files to score, beside ``FORM_KEYS``.
 _COLUMN_KEYS = ("list_separator", "label", "positive", "time_format", "optional_columns")
 BUILT_IN = Path(__file__).parents[1] / "recipes"
@@ -117,7 +118,7 @@ class Recipe(Section):
         sharing = [*shared, *shared.values()]
         for setting, names, known, where in (
             ("train.label_weights", self.train.label_weights, schema.labels[1:], "other_labels"),
-            ("features.pooling", self.features.pooling, dict(schema.multi_hot), "lists"),
+            ("features.pooling", self.features.pooling, dict(schema.multi_hot), _LISTS),
             ("features.shared_tables", sharing, schema.slots, "categories or lists"),
         ):
             if unknown := [name for name in names if name not in known]:
@@ -127,11 +128,39 @@ class Recipe(Section):
                 )
         return self
 
+    @model_validator(mode="after")
+    def _attention_has_a_candidate(self) -> Self:
+        for name, pooling in self.features.pooling.items():
+            owner = self.features.table_owners.get(name)
+            if pooling == "attention" and owner not in self.columns.sparse:
+                raise ValueError(
+                    f"features.pooling gives {name!r} attention, which needs a candidate: in "
+                    "features.shared_tables, let the list use the table of one of data.categories, "
+                    f'as in {{ {name} = "item_id" }}'
+                )
+        return self
+
+    @model_validator(mode="after")
+    def _position_is_no_input(self) -> Self:
+        data, past = self.data, self.features.past(0) or Past()
+        for role, names in (
+            ("a feature", self.columns.features),
+            ("a label", (data.label, *data.other_labels)),
+            ("data.time", (data.time,)),
+            ("a key of features.histories or click_rates", past.keys),
+        ):
+            if data.position and data.position in names:
+                raise ValueError(
+                    f"{data.position!r} is data.position, so it cannot also be {role}: scores must "
+                    "not depend on it. Remove it from one of the two"
+                )
+        return self
+
     def _check_past(self, past: Past) -> None:
         own, setting = self.data.columns, "histories" if past.histories else "click_rates"
         if not self.data.time:
             raise ValueError(f"features.{setting} needs data.time, the column of event times")
-        if taken := {*past.features} & {*own.names}:
+        if taken := {*past.features} & {*own.names, *(each.column for each in past.conditions)}:
             raise ValueError(f"{min(taken)!r} is both a column and a derived feature; rename one")
         for history in past.histories:
             if history.of not in own.sparse:
@@ -139,6 +168,22 @@ class Recipe(Section):
                     f"features.histories.{history.name} lists {history.of!r}, which is not in "
                     "data.categories; add it there"
                 )
+        keys = [(f"features.histories.{each.name}.by", each.by) for each in past.histories]
+        for setting, name in [*keys, *(("features.click_rates", n) for n in past.click_rates)]:
+            if what := self._no_key(name, past):
+                raise ValueError(
+                    f"{setting} names {name!r}, which is {what}; name a column with one id to a "
+                    "row, such as the user"
+                )
+
+    def _no_key(self, name: str, past: Past) -> str | None:
+        """What a column is, if events cannot be grouped by it."""
+        data = self.data
+        kinds = {f"in data.{kind.setting}": names for kind, names in data.features.items()}
+        del kinds["in data.categories"]
+        others = {"a label": (data.label, *data.other_labels), "data.time": (data.time,)}
+        others |= {"data.weight": (data.weight,), "itself derived": past.features}
+        return next((what for what, names in (kinds | others).items() if name in names), None)
 
     @property
     def columns(self) -> Schema:

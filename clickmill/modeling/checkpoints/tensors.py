@@ -143,7 +143,9 @@ class Checkpoint:
     def tables(self) -> tuple[TableSpec, ...]:
         features, dim = self.index.settings("features"), self.config.embedding_dim
         lookups, shared = features["multi_hot_sizes"], features["shared_tables"]
-        return table_specs(self.schema, self.index.tables, dim, lookups, shared)
+        return table_specs(
+            self.schema, self.index.tables, dim, lookups, shared, features["pooling"]
+        )
 
     @cached_property
     def bands(self) -> dict[str, dict[Range, list[Chunk]]]:

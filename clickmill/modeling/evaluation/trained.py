@@ -20,6 +20,7 @@ from clickmill.modeling.evaluation.measuring import one_thread_per_core
 from clickmill.modeling.features import ENCODER_FILE
 from clickmill.modeling.features.encoder import Encoder
 from clickmill.modeling.networks.network import Network, Predictor, Tables
+from clickmill.modeling.networks.position import without_biases
 from clickmill.schema.rows import Rows
 from clickmill.storage.store import Spec
 
@@ -44,9 +45,10 @@ def load_model(
 
 
 def load_network(checkpoint: Checkpoint) -> Network:
-    """Load the trained dense network, without the embedding tables."""
+    """Load the trained dense network, without the embedding tables and the position biases."""
     network = Network.of(checkpoint.config, checkpoint.schema, checkpoint.tables)
-    network.load_state_dict(checkpoint.dense("weights."))
+    network.position = None
+    network.load_state_dict(without_biases(checkpoint.dense("weights.")))
     return network
 
 

@@ -33,6 +33,9 @@ class Ranker(Predictor):
     @torch.jit.export
     def rank(self, dense: Tensor, ids: Tensor, own: Tensor) -> Tensor:
         """As ``forward``, for rows whose ``ids`` differ only in the slots ``own``."""
+        for _, start, stop in self.encoder.attended:
+            if bool(((own >= start) & (own < stop)).any()):
+                return self.forward(dense, ids)
         dense, varying = dense.float(), ids.index_select(1, own)
         indices = self.encoder.ids.of_slots(varying, own)
         indices = indices.masked_fill(self.encoder.in_list[own] & (varying < 0), -1)
@@ -46,6 +49,8 @@ class Ranker(Predictor):
         embeddings = self.pooling.index_select(1, own) @ (found * (indices >= 0).unsqueeze(2))
         embeddings += self.pooling @ shared
         inputs = self.encoder.network_inputs(self.encoder.numbers(dense), embeddings, dense, ids)
+        items = [shared[0, start:stop] for _, start, stop in self.encoder.attended]
+        self.encoder.add_items(inputs, items, ids[:1])
         return self.network.outputs(self.network(inputs))
 
 

@@ -1,6 +1,7 @@
 """The encoder: raw values to model inputs, the same module in training and in every export."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 
 import numpy as np
 import safetensors.torch
@@ -23,6 +24,8 @@ class Encoder(nn.Module):
 
     #: By kind of feature that has a layer of its own, the range of its slots in ``dense``.
     unencoded: dict[str, tuple[int, int]]
+    #: For each list with attention: its place among the features, and the range of its slots.
+    attended: list[tuple[int, int, int]]
 
     def __init__(self, tensors: Mapping[str, Tensor]) -> None:
         super().__init__()
@@ -44,6 +47,16 @@ class Encoder(nn.Module):
         self.feature_tables = [*range(len(self.feature_slots))]
         if "feature_tables" in tensors:
             self.feature_tables = tensors["feature_tables"].tolist()
+        starts = [0, *accumulate(self.feature_slots)]
+        attended = tensors["attended"].tolist() if "attended" in tensors else []
+        self.attended = [(place, starts[place], starts[place + 1]) for place in attended]
+        #: How many slots each bag has. Training's tables give a sum of embeddings for each bag,
+        #: which is a feature, or one slot of a list that is pooled by attention.
+        self.bag_slots = [
+            size
+            for place, count in enumerate(self.feature_slots)
+            for size in ([1] * count if place in attended else [count])
+        ]
         self.averaging = None
         if "pooling_powers" in tensors:
             self.averaging = Averaging(tensors["pooling_powers"], [1] * singles + lists)
@@ -74,6 +87,34 @@ class Encoder(nn.Module):
         if self.vectors is not None:
             inputs["vector"] = self.vectors(inputs["vector"])
         return inputs
+
+    def inputs_of_bags(
+        self, scaled: Tensor, bags: Tensor, dense: Tensor, ids: Tensor
+    ) -> dict[str, Tensor]:
+        """As ``network_inputs``, given each bag's sum, and with the inputs of attention."""
+        if not self.attended:
+            return self.network_inputs(scaled, bags, dense, ids)
+        widths, next_place = [], 0
+        for place, start, stop in self.attended:
+            widths += [place - next_place, stop - start]
+            next_place = place + 1
+        # One split has one concatenation for its backward. Each slice would fill a whole tensor.
+        parts = [*bags.split([*widths, len(self.feature_slots) - next_place], dim=1)]
+        items = parts[1::2]
+        parts[1::2] = [bags.new_zeros(len(bags), 1, bags.shape[2])] * len(items)
+        inputs = self.network_inputs(scaled, torch.cat(parts, dim=1), dense, ids)
+        self.add_items(inputs, items, ids)
+        return inputs
+
+    def add_items(self, inputs: dict[str, Tensor], items: list[Tensor], ids: Tensor) -> None:
+        """Add the inputs of attention, given the embeddings of each attended list's slots."""
+        for number, (place, start, stop) in enumerate(self.attended):
+            inputs[f"items {place}"] = items[number]
+            inputs[f"filled {place}"] = (ids[:, start:stop] >= 0).float()
+
+    def slot_bags(self) -> Tensor:
+        """The bag that each slot belongs to."""
+        return torch.repeat_interleave(torch.tensor(self.bag_slots))
 
     def slot_features(self) -> Tensor:
         """The feature that each slot belongs to."""

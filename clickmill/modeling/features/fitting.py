@@ -19,7 +19,7 @@ from clickmill.storage.store import Spec
 
 _SAMPLE_BLOCKS = 256
 _SAMPLE_ROWS_PER_BLOCK = 512
-_POOLING_POWERS = {"sum": 0.0, "sqrt": 0.5, "mean": 1.0}
+_POOLING_POWERS = {"sum": 0.0, "sqrt": 0.5, "mean": 1.0, "attention": 0.0}
 
 
 @dataclass(frozen=True)
@@ -85,6 +85,8 @@ def fit_encoder(
         tensors["feature_tables"] = np.array(read, np.int64)
     if any(powers := [_POOLING_POWERS[config.pooling.get(name, "sum")] for name in features]):
         tensors["pooling_powers"] = np.array(powers, np.float32)
+    if any(attended := [config.pooling.get(name) == "attention" for name in features]):
+        tensors["attended"] = np.flatnonzero(attended)
     return Fitted(tensors, tables, fresh, [*first_values, *refitted])
 
 

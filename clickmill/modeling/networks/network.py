@@ -12,7 +12,9 @@ from clickmill.config.recipe import Recipe
 from clickmill.labels import LabelKind, binary
 from clickmill.modeling.features.encoder import Encoder
 from clickmill.modeling.networks import build_model
-from clickmill.schema.columns import Schema, TableSpec
+from clickmill.modeling.networks.attention import AttendedList, TargetAttention
+from clickmill.modeling.networks.position import PositionBias
+from clickmill.schema.columns import Schema, TableSpec, embedded_features
 from clickmill.scorer.kinds.kind import Feature, FeatureKind
 
 #: From embedding indices ``[batch, slots]`` to embeddings ``[batch, slots, dim]``.
@@ -24,7 +26,8 @@ class Network(nn.Module):
 
     Its inputs, from ``Encoder.network_inputs``, are ``dense``, ``embeddings``, and under its name
     the raw values of each kind of feature that has a layer. That layer's embeddings follow those of
-    the tables, so every model takes just ``(dense, embeddings)``.
+    the tables, so every model takes just ``(dense, embeddings)``. A list with attention has zeros
+    for its embedding, and two more inputs, from which its ``TargetAttention`` computes one.
 
     The model's outputs are added to those that predict each label's mean, so that training starts
     out calibrated. With several labels, they have a last axis of labels.
@@ -37,6 +40,7 @@ class Network(nn.Module):
         embeddings: int,
         labels: Sequence[tuple[LabelKind, float]] = ((binary.KIND, 0.5),),
         with_layers: Mapping[FeatureKind, Sequence[Feature]] = {},
+        attended: Sequence[AttendedList] = (),
     ) -> None:
         """``embeddings`` counts the features that read a table. ``labels`` has each one's mean."""
         super().__init__()
@@ -51,6 +55,13 @@ class Network(nn.Module):
             self.layers[kind.name] = kind.layer(features, config.embedding_dim)
             self.input_shapes[kind.name] = [sum(feature.slots for feature in features)]
             embeddings += len(features)
+        self.attention = nn.ModuleDict()
+        for each in attended:
+            attention = self.attention[each.key] = TargetAttention(each, config.embedding_dim)
+            self.input_shapes[attention.items] = [each.slots, config.embedding_dim]
+            self.input_shapes[attention.filled] = [each.slots]
+        #: Only training has one.
+        self.position: PositionBias | None = None
         self.labels = len(labels)
         self.model = build_model(config, 2 * dense_features, embeddings, self.labels)
         main, *others = (torch.tensor(kind.link(mean)) for kind, mean in labels)
@@ -67,16 +78,33 @@ class Network(nn.Module):
         """The network for a schema. The labels' means matter only if it is to be trained."""
         kinds, embeddings = schema.label_kinds.values(), sum(len(t.features) for t in tables)
         labels = [*zip(kinds, means or [0.5] * len(kinds), strict=True)]
-        return Network(config, len(schema.dense), embeddings, labels, schema.layout.with_layers)
+        place = embedded_features(schema, [table.name for table in tables]).index
+        attended = [
+            AttendedList(name, slots, place(name), place(table.name))
+            for table in tables
+            for name, slots in table.attended
+        ]
+        layers = schema.layout.with_layers
+        network = Network(config, len(schema.dense), embeddings, labels, layers, attended)
+        network.position = PositionBias(len(labels)) if schema.position else None
+        return network
 
     def zero_inputs(self, rows: int) -> dict[str, Tensor]:
         """Inputs for a trial of the forward and backward pass."""
         inputs = {n: self.prior.new_zeros(rows, *shape) for n, shape in self.input_shapes.items()}
-        inputs["embeddings"].requires_grad_()
+        for name in ("embeddings", *(attention.items for attention in self.attention.values())):
+            inputs[name].requires_grad_()  # type: ignore[index]
         return inputs
 
     def forward(self, inputs: dict[str, Tensor]) -> Tensor:
         embeddings = inputs["embeddings"]
+        matches: list[Tensor] = []
+        for attention in self.attention.values():
+            pooled, match = attention(inputs)
+            place: int = attention.place  # type: ignore[assignment]
+            parts = [embeddings[:, :place], pooled.unsqueeze(1), embeddings[:, place + 1 :]]
+            embeddings = torch.cat(parts, dim=1)
+            matches.append(match)
         for layer in self.layers.values():
             embeddings = torch.cat([embeddings, layer(inputs).to(embeddings.dtype)], dim=1)
         logits = self.model(inputs["dense"], embeddings).float()
@@ -84,8 +112,14 @@ class Network(nn.Module):
         if self.labels > 1:
             logits = logits.unflatten(1, (logits.shape[1] // self.labels, self.labels))
             prior = torch.stack([prior] + [other.prior for other in self.other_labels])  # type: ignore[misc]
+        for match in matches:
+            if self.labels > 1:
+                match = nn.functional.pad(match.unsqueeze(1), (0, self.labels - 1))
+            logits = logits + (match.unsqueeze(1) if logits.dim() > 1 else match)
         if logits.dim() > 1 and not self.training:
             logits = logits.mean(dim=1)
+        if self.position is not None:
+            return self.position(logits + prior, inputs.get("positions"))
         return logits + prior
 
 
@@ -130,8 +164,9 @@ class Predictor(nn.Module):
         self.encoder, self.tables, self.network = encoder, tables, network
         self.id_columns, self.dense_columns = len(encoder.in_list), encoder.dense_width
         self.has_lists = encoder.has_lists
-        #: Multiplying by this adds up the slots of each feature.
+        #: Multiplying by this adds up the slots of each feature, unless attention pools them.
         self.pooling = nn.Buffer(nn.functional.one_hot(encoder.slot_features()).T.float())
+        self.pooling[[place for place, _, _ in encoder.attended]] = 0
         self.eval().requires_grad_(False)
 
     def forward(self, dense: Tensor, ids: Tensor) -> Tensor:
@@ -145,10 +180,12 @@ class Predictor(nn.Module):
         dense = dense.float()
         scaled, indices = self.encoder(dense, ids)
         if self.has_lists:
-            sums = self.pooling @ (self.tables(indices.clamp(min=0)) * (indices >= 0).unsqueeze(2))
+            found = self.tables(indices.clamp(min=0)) * (indices >= 0).unsqueeze(2)
+            inputs = self.encoder.network_inputs(scaled, self.pooling @ found, dense, ids)
+            items = [found[:, start:stop] for _, start, stop in self.encoder.attended]
+            self.encoder.add_items(inputs, items, ids)
         else:
-            sums = self.tables(indices)
-        inputs = self.encoder.network_inputs(scaled, sums, dense, ids)
+            inputs = self.encoder.network_inputs(scaled, self.tables(indices), dense, ids)
         return self.network.outputs(self.network(inputs))
 
 
@@ -163,13 +200,22 @@ class Objective(nn.Module):
         self.sampling_shift = -math.log(recipe.train.keep_negatives * recipe.data.logged_negatives)
 
     def forward(
-        self, inputs: dict[str, Tensor], labels: Tensor, weights: Tensor
+        self,
+        inputs: dict[str, Tensor],
+        labels: Tensor,
+        weights: Tensor,
+        positions: Tensor | None = None,
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """With ``positions``, the indices of the rows' biases, the logits include those."""
+        if positions is not None:
+            inputs = {**inputs, "positions": positions}
         embeddings, dtype = inputs["embeddings"], torch.bfloat16 if self.bf16 else torch.float32
         # Autocast's cache of weights is not safe in a CUDA graph, or between threads.
         with torch.autocast(labels.device.type, torch.bfloat16, self.bf16, cache_enabled=False):
             # Left in fp32, the embeddings would draw every sum and product after them into it.
             logits = self.network({**inputs, "embeddings": embeddings.to(dtype)})
+        if positions is not None:
+            logits, without_position = logits.unbind(-1)
         # A model may give several logits for a row. Each is trained, and their mean predicts.
         members = logits if logits.dim() > labels.dim() else logits.unsqueeze(1)
         if several := labels.dim() == 2:
@@ -181,5 +227,25 @@ class Objective(nn.Module):
         main_losses, main_weights = (losses[:, 0], weights[:, 0]) if several else (losses, weights)
         total = losses.sum()
         if self.l2:
-            total = total + self.l2 / 2 * (embeddings.square().sum((1, 2)) * main_weights).sum()
-        return total, main_losses.detach(), members.detach().mean(dim=1)
+            items = (inputs[each.items] for each in self.network.attention.values())  # type: ignore[index]
+            for read in (embeddings, *items):
+                total = total + self.l2 / 2 * (read.square().sum((1, 2)) * main_weights).sum()
+        mean = members.detach().mean(dim=1)
+        if positions is not None:
+            scored = without_position.view_as(members).mean(dim=1)
+            total = total + self._calibration_loss(scored, mean, labels, weights)
+        return total, main_losses.detach(), mean
+
+    def _calibration_loss(
+        self, scored: Tensor, shown: Tensor, labels: Tensor, weights: Tensor
+    ) -> Tensor:
+        """A loss that is least where the scores predict as many clicks as the rows as shown do.
+
+        Those predictions stand in for the labels, since they are far less noisy.
+        """
+        outputs = self.network.outputs
+        losses = (outputs.losses(scored, outputs(shown)) * weights).view(len(labels), -1)
+        # Without the position no shift makes up for dropped non-clicks, so the others count more.
+        main = labels.view(len(labels), -1)[:, 0]
+        counts_for = main + (1 - main) * math.exp(self.sampling_shift)
+        return (losses[:, 0] * counts_for).sum() + losses[:, 1:].sum()

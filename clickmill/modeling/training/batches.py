@@ -13,8 +13,9 @@ from torch import Tensor
 from clickmill.data.shards.reader_pool import pooled_rounds
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.data.shards.sampler import Sampler, Steps
+from clickmill.modeling.networks.position import bias_indices
 from clickmill.modeling.training.ranks.world import World
-from clickmill.schema.columns import Schema
+from clickmill.schema.columns import Column, Schema
 from clickmill.schema.rows import Rows
 from clickmill.storage.store import Spec
 
@@ -76,18 +77,29 @@ class Batch:
     labels: Tensor
     #: Each row's share of the loss. Padding has none, so it changes no weight.
     weights: Tensor
+    #: The index of each row's position bias. Only training batches with ``data.position`` have it.
+    positions: Tensor | None = None
 
     @classmethod
-    def of(cls, rows: Rows, shares: np.ndarray, targets: Targets | None = None) -> Self:
+    def of(
+        cls,
+        rows: Rows,
+        shares: np.ndarray,
+        targets: Targets | None = None,
+        position: Column | None = None,
+    ) -> Self:
         """A batch whose weights ``shares`` scales. Without ``targets``, there is one label."""
         labels, weights = targets(rows) if targets else (rows.labels, np.ones(1))
         weights = (weights.T * shares).T.astype(np.float32, order="C")
-        arrays = rows.dense, rows.ids, labels.astype(np.float32), weights
+        arrays = [rows.dense, rows.ids, labels.astype(np.float32), weights]
+        if position:
+            arrays.append(bias_indices(rows.extras[position.stored]))
         return cls(*map(torch.from_numpy, arrays))
 
     @property
     def tensors(self) -> tuple[Tensor, ...]:
-        return self.dense, self.ids, self.labels, self.weights
+        always = self.dense, self.ids, self.labels, self.weights
+        return always if self.positions is None else (*always, self.positions)
 
     def map(self, change: Callable[[Tensor], Tensor]) -> "Batch":
         return Batch(*map(change, self.tensors))
@@ -133,7 +145,8 @@ def training_batches(
         # Gradients are averaged over the ranks, so each row's weight makes up for their number.
         real = np.arange(steps.batch_size) < steps.real[:, None]
         shares = real * (world.size / steps.real_on_all_ranks[:, None])
-        batches = Batch.of(steps.rows, shares.ravel(), targets).uploaded(world).split(len(steps))
+        whole = Batch.of(steps.rows, shares.ravel(), targets, sampler.rows.shards.schema.position)
+        batches = whole.uploaded(world).split(len(steps))
         return [part for batch in batches for part in batch.parts(sampler.micro_batches)]
 
     if world.cuda:

@@ -28,6 +28,8 @@ from clickmill.storage.store import Spec
 
 PROBES = 8
 _LEAST_FACTOR = 1e-7
+#: Adagrad's rate for the position biases, which must settle before the network learns their effect.
+_POSITION_LR = 0.3
 #: Automatic rehearsals keep a run within these rows, and their copy of the tables within 1 GB.
 _MOST_REHEARSALS, _ENOUGH_ROWS, _MOST_TABLE_VALUES = 3, 1_000_000, 2**28
 #: A user who sets one of these counts steps, and would not expect rehearsals before the epochs.
@@ -98,6 +100,9 @@ class TrainingPlan:
     def dense_lr(self, step: int) -> float:
         return self.config.dense_lr * lr_factor(self.config, step, self.steps)
 
+    def position_lr(self, step: int) -> float:
+        return _POSITION_LR * lr_factor(self.config, step, self.steps)
+
     def table_lr(self, step: int) -> float:
         """The tables' learning rate. Its warm-up and decay start again after each rehearsal."""
         if step < (before := self.rehearsal_steps):
@@ -110,7 +115,9 @@ class TrainingPlan:
 def tables_of(recipe: Recipe, schema: Schema, rows: Mapping[str, int]) -> tuple[TableSpec, ...]:
     """Describe the recipe's embedding tables, given each table's number of rows."""
     config, dim = recipe.features, recipe.model.embedding_dim
-    return table_specs(schema, rows, dim, config.multi_hot_sizes, config.table_owners)
+    return table_specs(
+        schema, rows, dim, config.multi_hot_sizes, config.table_owners, config.pooling
+    )
 
 
 def resolve_plan(spec: Spec, resumed: Index | None, world: World, events: Events) -> TrainingPlan:

@@ -1,7 +1,8 @@
 """DCNv2 trained in plain PyTorch, as the independent answer for the distributed job.
 
 It shares the inputs (encoded rows and initial weights) with the product, and no arithmetic. It
-covers multi-hot lists, shared tables, several labels and weights, but no sampling of non-clicks.
+covers multi-hot lists, shared tables, attention, positions, several labels and weights, but no
+sampling of non-clicks.
 """
 
 import numpy as np
@@ -25,6 +26,26 @@ def pooled(table, indices, pooling):
     mode = "mean" if pooling == "mean" else "sum"
     bags = functional.embedding_bag(indices[present], table, lengths.cumsum(0) - lengths, mode=mode)
     return bags / lengths.clamp(min=1).sqrt()[:, None] if pooling == "sqrt" else bags
+
+
+class Attention:
+    """One list's attention, computed for the rows of each length in turn."""
+
+    def __init__(self, slots, dim):
+        starts = torch.eye(dim), torch.zeros(slots), torch.zeros(slots), torch.ones(())
+        self.weights, self.scale = [each.requires_grad_() for each in starts], 16 / dim
+
+    def __call__(self, table, indices, candidates):
+        """The list's embedding, and its term of the main label's logit."""
+        query, from_first, from_last, match = self.weights
+        lengths, result = (indices >= 0).sum(dim=1), torch.zeros_like(candidates)
+        for length in {*lengths.tolist()} - {0}:
+            rows = lengths == length
+            items = table[indices[rows, :length]]
+            scores = self.scale * torch.einsum("ri,ij,rpj->rp", candidates[rows], query, items)
+            scores = scores + 10 * (from_first[:length] + from_last[:length].flip(0))
+            result[rows] = length**0.5 * torch.einsum("rp,rpj->rj", scores.softmax(1), items)
+        return result, match * self.scale * (result * candidates).sum(dim=1)
 
 
 def labels_and_weights(rows, schema):
@@ -56,18 +77,26 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
     def layer(name, x):
         return functional.linear(x, w[f"{name}.weight"], w.get(f"{name}.bias"))
 
-    def embedding(name, indices):
-        table = by_name[recipe.features.shared_tables.get(name, name)]
-        return pooled(table, indices, recipe.features.pooling.get(name, "sum"))
+    owners, poolings = recipe.features.shared_tables, recipe.features.pooling
+    dim = recipe.model.embedding_dim
+    attention = {n: Attention(slots[n], dim) for n in poolings if poolings[n] == "attention"}
+    biases = torch.zeros(100, len(heads), requires_grad=True)  # The last is for a missing position.
 
     def logits(numbers, indices):
         bottom = relu(layer("bottom.3", relu(layer("bottom.0", numbers))))
-        embeddings = map(embedding, slots, indices.split([*slots.values()], dim=1))
-        x = x0 = torch.cat([bottom, *embeddings], dim=1)
+        embeddings, matches = {}, torch.zeros(len(indices), len(heads))
+        for name, own in zip(slots, indices.split([*slots.values()], dim=1), strict=True):
+            table = by_name[owners.get(name, name)]
+            if name in attention:
+                embeddings[name], match = attention[name](table, own, embeddings[owners[name]])
+                matches[:, 0] += match
+            else:
+                embeddings[name] = pooled(table, own, poolings.get(name, "sum"))
+        x = x0 = torch.cat([bottom, *embeddings.values()], dim=1)
         for i in range(recipe.model.cross_layers):
             x = x0 * layer(f"cross.{i}.1", layer(f"cross.{i}.0", x)) + x
         top = relu(layer("top.3", relu(layer("top.0", x))))
-        return torch.cat([layer(head, top) for head in heads], dim=1) + prior
+        return torch.cat([layer(head, top) for head in heads], dim=1) + prior + matches
 
     def loss_of(predicted, labels, weights):
         known = labels >= 0
@@ -77,7 +106,9 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
         return total / mean_weight / len(labels)
 
     kind = torch.optim.SGD if config.dense_optimizer == "sgd" else torch.optim.Adam
-    optimizer, sums = kind(w.values(), config.dense_lr), [torch.zeros(len(t), 1) for t in tables]
+    dense = [*w.values(), *(weight for each in attention.values() for weight in each.weights)]
+    optimizer, sums = kind(dense, config.dense_lr), [torch.zeros(len(t), 1) for t in tables]
+    of_biases = torch.optim.Adagrad([biases], eps=1e-8 + 0.025 / config.batch_size)
     encoder = load_encoder(features)
     order = Sampler(train, config.batch_size, recipe.seed)
     each, rehearsals = order.steps_per_epoch, config.rehearsals or 0
@@ -99,6 +130,8 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
         table_factor = factor(step - born, each if step // each < rehearsals else steps - born)
         rows = batch.rows[: batch.real]
         predicted = logits(*encoder(torch.from_numpy(rows.dense), torch.from_numpy(rows.ids)))
+        if schema.position:
+            predicted = predicted + biases[rows.extras[schema.position.stored]]
         labels, weights = labels_and_weights(rows, schema)
         main, *others = (
             loss_of(*pair, weights) for pair in zip(predicted.T, labels.T, strict=True)
@@ -107,8 +140,10 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
         (main + sum(f * loss for f, loss in zip(factors, others, strict=True))).backward()
         losses[step + 1] = main.item()
         optimizer.param_groups[0]["lr"] = config.dense_lr * factor(step, steps)
-        optimizer.step()
-        optimizer.zero_grad()
+        of_biases.param_groups[0]["lr"] = 0.3 * factor(step, steps)
+        for stepped in (optimizer, of_biases):
+            stepped.step()
+            stepped.zero_grad()
         for table, total in zip(tables, sums, strict=True):
             change, table.grad = table.grad, None
             if config.table_optimizer == "rowwise_adagrad":

@@ -20,9 +20,9 @@ def make_tables(config, dim, slots):
     features = torch.repeat_interleave(torch.tensor(slots))
     reads = torch.tensor(READS)[features]
     encoder = SimpleNamespace(
-        feature_slots=slots,
+        bag_slots=slots,
         has_lists=max(slots) > 1,
-        slot_features=lambda: features,
+        slot_bags=lambda: features,
         slot_tables=lambda: reads,
     )
     specs = [
@@ -42,7 +42,7 @@ def random_rows(tables, size):
 
 
 def pooled(tables, weights, rows):
-    members = torch.nn.functional.one_hot(tables.slot_features).T.to(weights.dtype)
+    members = torch.nn.functional.one_hot(tables.slot_bags).T.to(weights.dtype)
     return members @ (weights[rows] * (rows >= 0).unsqueeze(2))
 
 

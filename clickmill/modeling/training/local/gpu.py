@@ -56,7 +56,7 @@ class GpuBackend(LocalModel):
             yield batch.labels, self.predict(*self.embed(batch, torch.float32))[2], batch.weights
 
     def embed(self, batch: Batch, dtype: torch.dtype) -> tuple[Encoded, Tensor]:
-        """Encode the batch, and look up each feature's sum of embeddings."""
+        """Encode the batch, and look up each bag's sum of embeddings."""
         encoded = self.encode(batch)
         return encoded, self.tables.look_up(encoded.rows).to(dtype)
 
@@ -99,7 +99,7 @@ class StaticUpdate:
         """Compute each slot's new weights and, for Adagrad, its new sums of squared gradients."""
         tables = self._tables
         if tables.has_lists:
-            gradient = gradient.index_select(1, tables.slot_features)
+            gradient = gradient.index_select(1, tables.slot_bags)
         totals = tables.weights.new_zeros(len(updated), tables.dim)
         # Add in the batch's order. If sorted, a frequent row's atomic additions would collide.
         totals.index_add_(0, slots, gradient.reshape(-1, tables.dim).float())

@@ -30,8 +30,8 @@ class Kernels:
 
     def __init__(self, tables: LocalTables, epsilon: float) -> None:
         self._weights, self._sums = tables.weights.numpy(), tables.sums.numpy()
-        self._slots = tables.slot_tables.numpy(), tables.slot_features.numpy()
-        self._shape = int(tables.slot_features[-1]) + 1, tables.dim
+        self._slots = tables.slot_tables.numpy(), tables.slot_bags.numpy()
+        self._shape = int(tables.slot_bags[-1]) + 1, tables.dim
         #: A tuple whose length, a compile-time constant, is the SIMD width in values.
         self._lanes = (0,) * math.gcd(tables.dim, 16)
         self._sizes, self._constants = np.diff(tables.starts), (epsilon, tables.divisor)
@@ -40,7 +40,7 @@ class Kernels:
         self._groups = np.array_split(order, min(_CALLS, len(order)))
 
     def look_up(self, rows: Tensor, dtype: torch.dtype) -> Tensor:
-        """Each feature's sum of embeddings, as ``LocalTables.look_up`` gives it."""
+        """Each bag's sum of embeddings, as ``LocalTables.look_up`` gives it."""
         sums = torch.empty(len(rows), *self._shape, dtype=dtype)
         _look_up(self._weights, self._lanes, self._slots[1], _array(rows), _array(sums))
         return sums
@@ -64,12 +64,12 @@ def _array(tensor: Tensor) -> np.ndarray:
 def _look_up(
     weights: np.ndarray,
     lanes: tuple[int, ...],
-    slot_features: np.ndarray,
+    slot_bags: np.ndarray,
     rows: np.ndarray,
     sums: np.ndarray,
 ) -> None:
-    """Write each feature's sum of embeddings into ``sums``."""
-    dim, slots, flat = weights.shape[1], len(slot_features), rows.reshape(-1)
+    """Write each bag's sum of embeddings into ``sums``."""
+    dim, slots, flat = weights.shape[1], len(slot_bags), rows.reshape(-1)
     if flat.size and flat.max() >= len(weights):
         raise IndexError("an embedding index lies outside the tables")
     totals = np.empty(sums.shape[1] * dim, np.float32)
@@ -78,7 +78,7 @@ def _look_up(
         for slot in range(slots):
             lookup = example * slots + slot
             _prefetch_values(weights, flat[min(lookup + 3 * _PREFETCH, len(flat) - 1)] * dim, dim)
-            row, start = flat[lookup], slot_features[slot] * dim
+            row, start = flat[lookup], slot_bags[slot] * dim
             for i in range(0, dim if row >= 0 else 0, len(lanes)):
                 add_scaled(totals, start + i, weights, row * dim + i, 1, lanes)
         for i in range(0, len(totals), len(lanes)):
@@ -93,7 +93,7 @@ def _update(
     sizes: np.ndarray,
     lanes: tuple[int, ...],
     slot_tables: np.ndarray,
-    slot_features: np.ndarray,
+    slot_bags: np.ndarray,
     rows: tuple[np.ndarray, ...],
     gradients: tuple[np.ndarray, ...],
     settings: np.ndarray,
@@ -102,7 +102,7 @@ def _update(
     dim, width = weights.shape[1], gradients[0].shape[1] * weights.shape[1]
     for table in tables:
         slots = np.flatnonzero(slot_tables == table)
-        starts = slot_features[slots] * dim
+        starts = slot_bags[slots] * dim
         distinct, places = _distinct(_filled_rows(rows, slots), sizes[table])
         totals, lookup = np.zeros((len(distinct), dim), np.float32), 0
         for part in range(len(rows)):

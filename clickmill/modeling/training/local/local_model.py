@@ -42,12 +42,12 @@ class LocalTables:
         self.rowwise = config.table_optimizer == "rowwise_adagrad"
         #: What a sum of squared gradients is divided by. FBGEMM's mean counts its padding too.
         self.divisor = padded_width(tables[0]) if self.rowwise else 1
-        #: The table that each of the encoder's slots reads, and the feature that it belongs to.
+        #: The table that each of the encoder's slots reads, and the bag that it belongs to.
         self.slot_tables = encoder.slot_tables().to(device)
-        self.slot_features = encoder.slot_features().to(device)
+        self.slot_bags = encoder.slot_bags().to(device)
         self.has_lists = encoder.has_lists
         self._slot_starts = torch.tensor(self.starts, device=device)[self.slot_tables]
-        first_slots = [0, *itertools.accumulate(encoder.feature_slots)][:-1]
+        first_slots = [0, *itertools.accumulate(encoder.bag_slots)][:-1]
         self._first_slots = torch.tensor(first_slots, device=device)
 
     def rows(self, indices: Tensor) -> Tensor:
@@ -56,7 +56,7 @@ class LocalTables:
         return rows.masked_fill(indices < 0, -1) if self.has_lists else rows
 
     def look_up(self, rows: Tensor) -> Tensor:
-        """Each feature's sum of embeddings, as ``[batch, features, dim]``."""
+        """Each bag's sum of embeddings, as ``[batch, bags, dim]``."""
         if not self.has_lists:
             return nn.functional.embedding(rows, self.weights)
         size, slots = rows.shape
@@ -92,10 +92,11 @@ class Encoded(NamedTuple):
     ids: Tensor
     labels: Tensor
     weights: Tensor
+    positions: Tensor | None = None
 
     def split(self, count: int) -> list["Encoded"]:
         """Split into so many runs of neighbouring rows, as views."""
-        return [*map(Encoded, *(tensor.tensor_split(count) for tensor in self))]
+        return [*map(Encoded, *(each.tensor_split(count) for each in self if each is not None))]
 
 
 class Totals(NamedTuple):
@@ -117,7 +118,7 @@ class Gradients(NamedTuple):
     totals: Totals
     #: The rows that were read, as ``[batch, slots]``.
     rows: Tensor
-    #: The gradient of each feature's sum of embeddings, as ``[batch, features, dim]``.
+    #: The gradient of each bag's sum of embeddings, as ``[batch, bags, dim]``.
     embeddings: Tensor
 
 
@@ -139,9 +140,9 @@ class LocalModel:
         return Encoded(dense, self.tables.rows(indices), *batch.tensors)
 
     def predict(self, batch: Encoded, sums: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """Run the ``Objective``, given each feature's sum of embeddings."""
-        inputs = self._encoder.network_inputs(batch.dense, sums, batch.raw_dense, batch.ids)
-        return self._objective(inputs, batch.labels, batch.weights)
+        """Run the ``Objective``, given each bag's sum of embeddings."""
+        inputs = self._encoder.inputs_of_bags(batch.dense, sums, batch.raw_dense, batch.ids)
+        return self._objective(inputs, batch.labels, batch.weights, batch.positions)
 
     def forward(self, batch: Encoded, sums: Tensor) -> Callable[[], Gradients]:
         """Run the forward pass, and return the function that runs its backward pass."""

@@ -225,7 +225,7 @@ def _place_locally(
         lookups = batch_size * sum(table.lookups for table in tables)
         copies = 6 if config.table_optimizer == "adagrad" else 4
         work = (lookups + copies * most_distinct_rows(tables, batch_size)) * dim
-    pooled = 2 * batch_size * sum(len(table.features) for table in tables) * dim
+    pooled = 2 * batch_size * sum(table.bag_count for table in tables) * dim
     needed = 4 * (sum(table.rows for table in tables) * stored + pooled + work)
     if needed > capacity.free_bytes * (1 - RESERVED_SHARE):
         raise capacity.exceeded_by(tables)
@@ -288,7 +288,7 @@ def _describe(
             lookups = table.lookups * rows * columns / values
             memory.lookups += lookups
             # The pooled embeddings with their gradient, and the indices of two batches.
-            pooled = examples * columns * len(table.features)
+            pooled = examples * columns * table.bag_count
             memory.activations += int(8 * pooled + 16 * batch_size * lookups)
         size = {"table": table.name, "rows": table.rows, "dim": table.dim}
         placed.append(size | {"sharding": sharding, "ranks": sorted({r for r, _, _ in shards})})

@@ -36,8 +36,8 @@ class ShardedBackend:
             dist.init_process_group(world.backend, store=dist.HashStore(), rank=0, world_size=1)
         config = self._config = plan.config
         self._keys, self._dim = sharder.table_keys(plan.tables), plan.tables[0].dim
-        by_feature = sharder.feature_keys(plan.tables)
-        keys = [by_feature[name] for name in embedded_features(schema, self._keys)]
+        by_feature = sharder.bag_keys(plan.tables)
+        keys = [key for name in embedded_features(schema, self._keys) for key in by_feature[name]]
         self._dense = dense_parallel.parallelize(objective, config, world, plan.compiled)
         self._graphs = plan.compiled and dense_parallel.uses_cuda_graphs(config, world)
         inputs = Inputs(encoder, keys, plan.compiled)

@@ -193,7 +193,7 @@ def _constraints(recipe: Recipe, table: TableSpec, capacity: Capacity) -> rec.Pa
     kernel = "fused_uvm_caching" if table.name in recipe.train.host_tables else "fused"
     return rec.ParameterConstraints(
         sharding_types=types,
-        pooling_factors=[table.lookups / len(table.features)] * len(table.features),
+        pooling_factors=[table.lookups / table.bag_count] * table.bag_count,
         compute_kernels=["dense" if chosen == "data_parallel" else kernel],
         # Each column shard has its own Adagrad sums, so its width must not depend on the ranks.
         min_partition=min(max(padded_width(table) // 2, 4), 128),

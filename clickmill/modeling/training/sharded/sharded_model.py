@@ -52,11 +52,11 @@ class Inputs(nn.Module):
         self._encode = torch.compile(self._by_table, dynamic=False) if compiled else self._by_table
 
     def _by_table(self, dense: Tensor, ids: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
-        """The dense features, every slot's index feature by feature, and ragged bags' lengths."""
+        """The dense features, every slot's index bag by bag, and ragged bags' lengths."""
         dense, indices = self.encoder(dense, ids)
         if not self.encoder.has_lists:
             return dense, indices.T.flatten(), None
-        tables = indices.split(self.encoder.feature_slots, dim=1)
+        tables = indices.split(self.encoder.bag_slots, dim=1)
         values = torch.cat([table.flatten() for table in tables])
         if not self.ragged:
             return dense, values, None
@@ -65,7 +65,7 @@ class Inputs(nn.Module):
 
     def forward(self, batch: Batch) -> tuple[Tensor, rec.KeyedJaggedTensor]:
         dense, values, lengths = self._encode(batch.dense, batch.ids)
-        size, slots = len(dense), self.encoder.feature_slots
+        size, slots = len(dense), self.encoder.bag_slots
         if lengths is not None:
             per_key = lengths.view(-1, size).sum(dim=1).tolist()
             # Given their number, finding the filled slots needs no second wait for the device.
@@ -117,8 +117,10 @@ class Head(nn.Module):
         another order than an undisturbed run, and give other bits.
         """
         zeros = self.network.prior.new_zeros(2, self.network.labels).squeeze(1)
+        positions = None if self.network.position is None else zeros.new_zeros(2, dtype=torch.int64)
         with torch.compiler.set_stance("force_eager"):
-            self.__dict__["objective"](self.network.zero_inputs(2), zeros, zeros)[0].backward()
+            inputs = self.network.zero_inputs(2)
+            self.__dict__["objective"](inputs, zeros, zeros, positions)[0].backward()
         self.network.zero_grad()
 
     def forward(self, batch: Batch, scaled: Tensor, pooled: rec.KeyedTensor) -> tuple[Tensor, ...]:
@@ -130,5 +132,5 @@ class Head(nn.Module):
             embeddings = embeddings.index_select(1, self._key_order)
         if embeddings.shape[2] != self.dim:
             embeddings = embeddings[:, :, : self.dim]
-        inputs = self.__dict__["encoder"].network_inputs(scaled, embeddings, batch.dense, batch.ids)
-        return self.__dict__["objective"](inputs, batch.labels, batch.weights)
+        inputs = self.__dict__["encoder"].inputs_of_bags(scaled, embeddings, batch.dense, batch.ids)
+        return self.__dict__["objective"](inputs, batch.labels, batch.weights, batch.positions)

@@ -27,24 +27,24 @@ def table_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
     return {table.name: f"t{number}" for number, table in enumerate(tables)}
 
 
-def feature_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
-    """TorchRec's name for each feature that reads a table."""
-    return {
-        feature: f"{key}_{place}" if place else key
-        for table, key in zip(tables, table_keys(tables).values(), strict=True)
-        for place, feature in enumerate(table.features)
-    }
+def bag_keys(tables: Sequence[TableSpec]) -> dict[str, list[str]]:
+    """By feature, TorchRec's name for each of its bags. TorchRec calls a bag a feature."""
+    keys = {}
+    for table, key in zip(tables, table_keys(tables).values(), strict=True):
+        names = (f"{key}_{place}" if place else key for place in itertools.count())
+        keys |= {feature: [*itertools.islice(names, n)] for feature, n in table.bags.items()}
+    return keys
 
 
 def make_tables(
     config: TrainConfig, tables: Sequence[TableSpec], epsilon: float
 ) -> rec.EmbeddingBagCollection:
     """Build the tables on the meta device, with their optimizer fused into backward."""
-    keys, features = table_keys(tables), feature_keys(tables)
+    keys, by_feature = table_keys(tables), bag_keys(tables)
     bags = [
         rec.EmbeddingBagConfig(
             name=key,
-            feature_names=[features[name] for name in table.features],
+            feature_names=[bag for name in table.features for bag in by_feature[name]],
             num_embeddings=table.rows,
             embedding_dim=padded_width(table),
         )

@@ -1,0 +1,80 @@
+"""Target attention: a candidate weighs the items of a list, such as a user's history.
+
+Each item's score is its dot product with a linear map of the candidate, plus a bias for its place.
+The list's embedding is the items' mean under the softmax of these scores, times the square root of
+their number. With equal scores, that is the ``sqrt`` pooling.
+
+The embedding's dot product with the candidate also goes straight into the main label's logit. A
+network takes most of a pass to find that product by itself, and the table learns little until then.
+"""
+
+from dataclasses import dataclass
+
+import torch
+import xxhash
+from torch import Tensor, nn
+
+from clickmill.scorer.kinds.multi_hot import MAX_SLOTS
+
+#: The start of the weights' names within a network.
+PREFIX = "attention."
+#: The places' biases are stored this many times smaller, so that they learn as many times faster.
+_PLACE_GAIN = 10.0
+#: Dot products are scaled to those of embeddings of this width.
+_USUAL_DIM = 16
+
+
+@dataclass(frozen=True)
+class AttendedList:
+    """A list with ``pooling = "attention"``."""
+
+    name: str
+    slots: int
+    #: Its place among a network's embeddings, and that of its candidate.
+    place: int
+    candidate: int
+
+    @property
+    def key(self) -> str:
+        """Its module's name, which survives a change of the other columns."""
+        return f"list_{xxhash.xxh3_64_hexdigest(self.name.encode())}"
+
+
+class TargetAttention(nn.Module):
+    """Pools one list. The weights' shapes do not depend on its number of slots."""
+
+    def __init__(self, attended: AttendedList, dim: int) -> None:
+        super().__init__()
+        self.place, self.candidate = attended.place, attended.candidate
+        #: The names of its inputs: the items' embeddings, and which slots are filled.
+        self.items, self.filled = f"items {self.place}", f"filled {self.place}"
+        self.place_gain, self.scale = _PLACE_GAIN, _USUAL_DIM / dim
+        self.query = nn.Parameter(torch.eye(dim))
+        # Places count from both ends, so either may be the newest.
+        self.from_first = nn.Parameter(torch.zeros(MAX_SLOTS))
+        self.from_last = nn.Parameter(torch.zeros(MAX_SLOTS))
+        self.match_weight = nn.Parameter(torch.ones(1))
+        self.slots = nn.Buffer(torch.arange(attended.slots), persistent=False)
+
+    def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """The list's embedding ``[batch, dim]``, and its term of the logit ``[batch]``.
+
+        The items are ``[batch, slots, dim]``, or ``[slots, dim]`` if all rows have the same ones.
+        """
+        candidate = inputs["embeddings"][:, self.candidate]
+        items, filled = inputs[self.items].to(candidate.dtype), inputs[self.filled]
+        lengths = filled.sum(dim=1, keepdim=True)
+        query = candidate @ (self.query * self.scale)
+        shared = items.dim() == 2
+        scores = query @ items.T if shared else (query.unsqueeze(1) @ items.mT).squeeze(1)
+        shares = (scores + self._biases(filled, lengths)).softmax(dim=1) * lengths.sqrt()
+        pooled = shares @ items if shared else (shares.unsqueeze(1) @ items).squeeze(1)
+        return pooled, (pooled * candidate).float().sum(dim=1) * (self.match_weight * self.scale)
+
+    def _biases(self, filled: Tensor, lengths: Tensor) -> Tensor:
+        """The bias of each slot's place. That of an empty slot leaves it no share."""
+        count = self.slots.shape[0]
+        # No place occurs twice in a row, so no two of the gradient's additions collide.
+        places = (lengths.long() + (count - 1) - self.slots) % count
+        from_last = self.from_last[:count].expand(places.shape[0], -1).gather(1, places)
+        return (self.from_first[:count] + from_last) * self.place_gain + (filled - 1) * 1e9

@@ -1,0 +1,60 @@
+"""Position bias: a logit for each place at which an item was shown, which only training adds.
+
+The network then learns what the position does not explain. Alone, its scores would be too high or
+too low by a constant, so an offset is fitted beside the biases that keeps them calibrated on the
+logged rows. Scores have that offset, and no position.
+"""
+
+from collections.abc import Mapping
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+#: The start of the weights' names within a network.
+PREFIX = "position."
+#: Positions below this have a bias each. Above it, each doubling has so many, up to 2^31.
+_SINGLE, _PER_DOUBLING = 128, 8
+_WIDER = _SINGLE * 2 ** (np.arange(24 * _PER_DOUBLING + 1) / _PER_DOUBLING)
+#: The first position that each bias is for. The first bias is for a missing position.
+FIRST_POSITIONS = np.concatenate([np.arange(-1, _SINGLE), np.ceil(_WIDER)]).astype(np.int64)
+
+
+def bias_indices(positions: np.ndarray) -> np.ndarray:
+    """The index of each position's bias. A missing position is -1."""
+    return FIRST_POSITIONS.searchsorted(positions, side="right") - 1
+
+
+def without_biases(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The weights of a network without a position that gives the same scores."""
+    kept = {name: each for name, each in weights.items() if not name.startswith(PREFIX)}
+    for name in weights.keys() - kept.keys():
+        if name.endswith(".offset"):
+            prior = name.removeprefix(PREFIX).removesuffix("offset") + "prior"
+            kept[prior] = kept[prior] + weights[name][0]
+    return kept
+
+
+class PositionBias(nn.Module):
+    """The biases and the offset of the main label, and of the others."""
+
+    def __init__(self, labels: int = 1) -> None:
+        super().__init__()
+        self.biases = nn.Parameter(torch.zeros(len(FIRST_POSITIONS)))
+        self.offset = nn.Parameter(torch.zeros(1))
+        self.other_labels = nn.ModuleList(PositionBias() for _ in range(labels - 1))
+
+    def by_label(self, name: str) -> Tensor:
+        """The ``biases`` or ``offset``. With several labels, they have a last axis of labels."""
+        each = [getattr(module, name) for module in (self, *self.other_labels)]
+        return torch.stack(each, dim=-1).squeeze(-1)
+
+    def forward(self, logits: Tensor, indices: Tensor | None) -> Tensor:
+        """The scores' logits, without ``indices``. With them, a pair along a new last axis: the
+        logits of the rows as they were shown, and the scores', which only teach the offset.
+        """
+        if indices is None:
+            return logits + self.by_label("offset")
+        biases = self.by_label("biases").index_select(0, indices)
+        shown = logits + (biases if biases.dim() == logits.dim() else biases.unsqueeze(1))
+        return torch.stack([shown, logits.detach() + self.by_label("offset")], dim=-1)
