@@ -174,7 +174,9 @@ def _latencies(port: int, route: str, body: Any) -> np.ndarray:
 
 
 @contextmanager
-def _server(command: Callable[[int], list[Any]], **settings: str) -> Iterator[tuple[int, int]]:
+def running_server(
+    command: Callable[[int], list[Any]], **settings: str
+) -> Iterator[tuple[int, int]]:
     """Its port and its process id, once it answers."""
     with socket.create_server(("127.0.0.1", 0)) as listener:
         port = listener.getsockname()[1]
@@ -202,13 +204,13 @@ def _server(command: Callable[[int], list[Any]], **settings: str) -> Iterator[tu
 def _mlflow_server(model: Trained) -> Iterator[int]:
     command = ["mlflow", "models", "serve", "-m", _MODEL, "--env-manager", "local", "--port"]
     settings = {"MLFLOW_TRACKING_URI": model.tracking_uri, "MLFLOW_DISABLE_TELEMETRY": "true"}
-    with _server(lambda port: [*command, port], **settings) as (port, _):
+    with running_server(lambda port: [*command, port], **settings) as (port, _):
         yield port
 
 
 def our_server(model: Trained, uri: str = _MODEL) -> Any:
     words = ("serve", uri, "--workdir", model.workdir, "--port")
-    return _server(lambda port: [CLICKMILL, *words, port])
+    return running_server(lambda port: [CLICKMILL, *words, port])
 
 
 def _predict(model: Trained, work: Path, rounds: range) -> float:

@@ -38,7 +38,8 @@ def write_untrained(
                 weight = torch.empty(min(step, size - first), dim).normal_(std=spread)
                 yield TablePart(name, number, first, 0, weight, None)
 
-    network = Network(recipe.model, len(schema.dense), len(tables))
+    with_layers = schema.layout.with_layers
+    network = Network(recipe.model, len(schema.dense), len(tables), with_layers=with_layers)
     contents = {
         ENCODER_FILE: {name: torch.tensor(array) for name, array in encoder.items()},
         DENSE_FILE: {f"weights.{name}": each for name, each in network.state_dict().items()},

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 import uvicorn
 from starlette.responses import JSONResponse
 
+from clickmill import storage
 from clickmill.core.loopback import listens_on_loopback, with_host_and_origin_check
 from clickmill.core.process import lasting_imports
 from clickmill.operations.registry.locating import export_at, is_in_mlflow
@@ -54,13 +55,15 @@ def serve(
             # Not earlier, because prometheus_client reads that variable as it is imported.
             from clickmill.serving.connections import tune_listener
 
-            source = _source(location, workspace)
+            source = _source(location, workspace, stack)
         tune_listener(listener)
         Supervisor(lambda link: _work(link, source, listener, log), workers, announce).run(listener)
 
 
-def _source(location: str, workspace: Workspace) -> ModelSource:
+def _source(location: str, workspace: Workspace, stack: ExitStack) -> ModelSource:
     if not is_in_mlflow(location):
+        if not storage.is_local(location):  # Workers that map one copy share its lookup tables.
+            location = stack.enter_context(export_at(location, workspace))
         return _Folder(location, workspace)
     from clickmill.operations.registry import database
     from clickmill.operations.registry.mirror import Mirror

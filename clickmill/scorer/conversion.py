@@ -14,7 +14,9 @@ import pyarrow.compute as pc
 
 from .feature_layout import FeatureLayout
 from .id_rules import ID_RULES
+from .kinds import sparse
 from .kinds.kind import Feature, FeatureKind, ValueForm
+from .lookups import ALL_ROWS, GivenRows, KeyNeeds, Picks, absent_key
 from .names import Names
 from .row_keys import misplaced_key, misspellings, shown
 from .times import needed_traits, refuse_midnights, stored_format, to_calendar, to_times
@@ -57,6 +59,7 @@ class Columns:
     def __init__(self, table: Any, wanted: Names) -> None:
         #: The caller's names that stand for no wanted column.
         self.unknown: Collection[Any] = ()
+        self._uneven: list[Any] = []
         if hasattr(table, "to_arrow"):  # Polars
             self.unknown = _unknown(table.columns, wanted)
             table = table.select([*filter(wanted.meanings, table.columns)]).to_arrow()
@@ -64,7 +67,7 @@ class Columns:
         self.values: dict[str, Sequence[Any]] = {}
         if isinstance(table, Mapping | list):
             if isinstance(table, list):
-                self.values, self.unknown = _of_rows(table, wanted)
+                self.values, self.unknown, self._uneven = _of_rows(table, wanted)
             else:
                 self.values, self.unknown = _of_lists(table, wanted), _unknown(table, wanted)
             self.rows = len(table if isinstance(table, list) else next(iter(table.values()), ()))
@@ -90,6 +93,14 @@ class Columns:
         self.names, self.rows = {*places}, len(table)
         if len(places) < len(names):
             self.unknown = _unknown(names, wanted)
+
+    def omissions(self, names: Collection[str]) -> dict[str, Picks]:
+        """By column, the rows of a list of dicts that leave its key out, where others have it."""
+        found: dict[str, Picks] = {}
+        for name in self.names.intersection(names) if self._uneven else ():
+            if rows := [index for index, row in enumerate(self._uneven) if name not in row]:
+                found[name] = np.array(rows)
+        return found
 
     def convert(
         self, name: str, convert: Callable[[pa.Array], Any], kind: FeatureKind | None = None
@@ -120,39 +131,69 @@ class Converter:
         self._clock = inputs["ids"].get("clock", {})
         derived = self._clock.get("columns", {})
         time = [self._clock["column"]] if self._clock else []
-        #: Every column that is read, and those of them that a caller must give.
-        self.columns = dict.fromkeys([*(n for n in self.layout.by_name if n not in derived), *time])
+        self.needs = KeyNeeds(inputs, self.layout)
+        self._inputs = dict.fromkeys([*(n for n in self.layout.by_name if n not in derived), *time])
+        #: Every column that is read.
+        self.columns = self._inputs | self.needs.keys
         self.names = Names.of(self.columns)
-        optional = files.get("optional_columns", ())
-        self.required = [name for name in self.columns if name not in optional]
+        self._optional = {*files.get("optional_columns", ()), *self.needs.stored}
+
+    def required(self, left_out: Collection[str] | None = None) -> list[str]:
+        """What a caller must give, who leaves out these stored columns, or by default all."""
+        _, keys = self.needs.of(self.needs.stored if left_out is None else left_out)
+        return [name for name in self._inputs | keys if name not in self._optional]
 
     def arrays(
         self, table: Any, shared: Mapping[str, Any] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """``dense`` and ``ids``. The values in ``shared`` are converted once, for every row."""
+        """``dense`` and ``ids``, without any stored value."""
+        given = self.read(table, shared)
+        return given.dense, given.ids
+
+    def read(self, table: Any, shared: Mapping[str, Any] | None = None) -> GivenRows:
+        """Convert a caller's rows. The values in ``shared`` are converted once, for every row."""
         own = Columns(table, self.names)
         common = Columns([shared] if shared else [], self.names)
         if both := sorted(own.names & common.names):
             raise BadInput(f"Column {both[0]} is both shared and in the candidates. Keep one.")
         tensors = self.layout.zeros(own.rows)
         if isinstance(table, list) and not table:  # No row, so no column can be absent.
-            return tensors["dense"], tensors["ids"]
-        if len(given := own.names | common.names) < len(self.columns):
-            self._check_absent(given, [*own.unknown, *common.unknown])
-        self._fill(tensors, own, self.columns.keys() - common.names)
+            return GivenRows(tensors["dense"], tensors["ids"])
+        given, stored = own.names | common.names, self.needs.stored
+        gaps: dict[str, Picks] = {name: ALL_ROWS for name in stored if name not in given}
+        unfilled = self.columns.keys() - common.names - gaps.keys()
+        gaps |= own.omissions(stored)
+        looked_up, needed = self.needs.of(gaps)
+        if len(given) < len(self.columns):
+            self._check_absent(given, [*own.unknown, *common.unknown], needed)
+        self._fill(tensors, own, unfilled)
         if common.names:
             self._fill(tensors, common, common.names)
-        return tensors["dense"], tensors["ids"]
+        keys = {name: np.full(own.rows, -1) for name in self.needs.apart}
+        for name in given.intersection(needed, keys):
+            source = common if name in common.names else own
+            self._fill_feature(keys[name][:, None], Feature(name, sparse.KIND), source)
+        gaps = {name: gaps[name] for name in looked_up}
+        return GivenRows(tensors["dense"], tensors["ids"], keys, gaps, common.names)
 
-    def _check_absent(self, given: set[str], unknown: Collection[Any]) -> None:
-        """Refuse to do without a required column, or without an optional one that is misspelt."""
+    def _check_absent(
+        self, given: set[str], unknown: Collection[Any], keys: Mapping[str, Sequence[str]]
+    ) -> None:
+        """Refuse to do without a required column, or without any other that is misspelt."""
         nulls = "with nulls where it has no value."
-        for key, name in misspellings(self.columns, unknown):
+        unknown = [key for key in unknown if key not in self.needs.log_columns]
+        for key, name in misspellings(self._inputs | self.needs.stored | keys, unknown):
             if name not in given:
                 meant = f"If {shown(key)} is meant as that, rename it"
-                raise BadInput(f"Column {name} is absent. {meant}. Otherwise add {name}, {nulls}")
-        if required := [name for name in self.required if name not in given]:
-            raise BadInput(f"Column {required[0]} is absent. Add it, {nulls}")
+                other = f"add {name}, {nulls}"
+                if name in self.needs.stored:
+                    other = f"leave it out, and {name} gets its stored value."
+                raise BadInput(f"Column {name} is absent. {meant}. Otherwise {other}")
+        for name in self._inputs | keys:
+            if name not in given and name not in self._optional:
+                if name in self._inputs:
+                    raise BadInput(f"Column {name} is absent. Add it, {nulls}")
+                raise BadInput(f"Column {name} is absent. {absent_key(name, keys[name])}.")
 
     def _fill(
         self, tensors: Mapping[str, np.ndarray], source: Columns, names: Collection[str]
@@ -234,8 +275,13 @@ def _unknown(names: Iterable[Any], wanted: Names) -> list[Any]:
     return [name for name in names if name not in wanted.wanted and not wanted.meanings(name)]
 
 
-def _of_rows(table: list[Any], wanted: Names) -> tuple[dict[str, Sequence[Any]], list[Any]]:
-    """The wanted columns of a list of dicts, and its other keys. A key that a row lacks is null."""
+def _of_rows(
+    table: list[Any], wanted: Names
+) -> tuple[dict[str, Sequence[Any]], list[Any], list[Any]]:
+    """The wanted columns of a list of dicts, its other keys, and its rows unless all are alike.
+
+    A key that a row lacks is null.
+    """
     for number, row in enumerate(table, 1):
         if type(row) is not dict and not isinstance(row, Mapping):
             raise BadInput(f"Row {number} is no object of column names and values.")
@@ -251,10 +297,12 @@ def _of_rows(table: list[Any], wanted: Names) -> tuple[dict[str, Sequence[Any]],
         table = _with_own_names(table, wanted)
         present = set().union(*table)
     names = [name for name in wanted.wanted if name in present]
-    if len(names) > 1 and {*map(len, table)} == {len(present)}:  # No row lacks one.
-        columns = zip(*map(itemgetter(*names), table), strict=True)
-        return dict(zip(names, map(list, columns), strict=True)), unknown
-    return {name: [row.get(name) for row in table] for name in names}, unknown
+    if {*map(len, table)} != {len(present)}:
+        return {name: [row.get(name) for row in table] for name in names}, unknown, table
+    if len(names) < 2:
+        return {name: [*map(itemgetter(name), table)] for name in names}, unknown, []
+    columns = zip(*map(itemgetter(*names), table), strict=True)
+    return dict(zip(names, map(list, columns), strict=True)), unknown, []
 
 
 def _check_keys(rows: list[Any], wanted: Names) -> None:

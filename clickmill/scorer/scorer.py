@@ -3,7 +3,7 @@
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from importlib.util import find_spec
 from typing import Any
 
@@ -11,10 +11,12 @@ import numpy as np
 
 from .conversion import Converter
 from .integrity import verify_export
+from .lookups import GivenRows, LookupTables
 from .runtimes import OnnxRuntime, TorchScriptRuntime
 from .skew import FEWEST_ROWS, SKEW_RECORD, ColumnCounts, RunningCounts
 
-FORMAT_VERSION = 2
+#: An export without lookup tables or vectors says 2, so that an older server can still follow it.
+FORMAT_VERSION = 3
 #: A CPU is quickest while a batch stays in its cache.
 _CPU_BATCH_ROWS, _GPU_BATCH_ROWS = 512, 4096
 
@@ -51,8 +53,12 @@ class Scorer:
         self.labels: list[str] = [inputs["files"]["label"], *inputs.get("other_labels", ())]
         self._converter = Converter(inputs)
         self.layout = self._converter.layout
-        #: Every column that is read, and those of them that a caller must give.
-        self.columns, self.required_columns = [*self._converter.columns], self._converter.required
+        #: Every column that is read, and those that a caller gives who leaves out all stored ones.
+        self.columns = [*self._converter.columns]
+        self.required_columns = self._converter.required()
+        #: The columns that the export holds by key.
+        self.stored_columns = [*self._converter.needs.stored]
+        self.lookups = LookupTables(folder, inputs, self.layout)
         wants_onnx = not torchscript and device == "cpu" and "onnx" in inputs.get("formats", ())
         self._runtime = (
             OnnxRuntime(folder, inputs, threads)
@@ -68,8 +74,9 @@ class Scorer:
     def predict(self, table: Any) -> np.ndarray:
         """The main label's probability for each row. Columns that the model lacks are ignored.
 
-        ``table`` is Arrow's, pandas' or Polars', a list of dicts, or a dict of lists. Warns if
-        enough rows are far from the validation rows in their missing or unknown values.
+        ``table`` is Arrow's, pandas' or Polars', a list of dicts, or a dict of lists. A stored
+        column that a row leaves out is looked up by its key, and a null is a missing value. Warns
+        if enough rows are far from the validation rows in their missing or unknown values.
         """
         return self.probabilities(table)[self.labels[0]]
 
@@ -81,26 +88,31 @@ class Scorer:
         self, table: Any, shared: Mapping[str, Any] | None = None
     ) -> dict[str, np.ndarray]:
         """Every label's probabilities, by its name. ``shared`` is as for ``rank``."""
-        arrays = self.arrays(table, shared)
+        given = self._converter.read(table, shared)
+        if given.gaps and (fallback := self.lookups.fill(given).fallback_warning()):
+            warnings.warn(fallback, stacklevel=3)
         # One user's missing values say nothing about the logs.
-        if not shared and len(arrays[0]) >= FEWEST_ROWS and (counts := self.column_counts()):
-            counts.add(*arrays)
+        if not shared and len(given.ids) >= FEWEST_ROWS and (counts := self.column_counts()):
+            counts.add(given.dense, given.ids, stored=given.gaps)
             if skew := counts.skew_from(self.inputs[SKEW_RECORD]):
                 warnings.warn(skew, stacklevel=3)
-        return self._by_label(*arrays)
+        return self._by_label(given.dense, given.ids)
 
     def arrays(
         self, table: Any, shared: Mapping[str, Any] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The model's ``dense`` and ``ids`` for these rows."""
-        return self._converter.arrays(table, shared)
+        """The model's ``dense`` and ``ids`` for these rows, with the stored values."""
+        self.lookups.fill(given := self._converter.read(table, shared))
+        return given.dense, given.ids
 
-    def tallied(
-        self, tally: RunningCounts, dense: np.ndarray, ids: np.ndarray
-    ) -> dict[str, np.ndarray]:
-        """Every label's probabilities, for the server: the tally takes the place of the warning."""
-        tally.add(dense, ids)
-        return self._by_label(dense, ids)
+    def columns_needed(self, left_out: Collection[str]) -> list[str]:
+        """As ``required_columns``, for a caller who leaves out only these stored columns."""
+        return self._converter.required(left_out)
+
+    def tallied(self, tally: RunningCounts, given: GivenRows) -> dict[str, np.ndarray]:
+        """Every label's probabilities for filled rows. The tally takes the warning's place."""
+        tally.add(given.dense, given.ids, given.gaps)
+        return self._by_label(given.dense, given.ids)
 
     def tally(self) -> RunningCounts:
         """An empty running count of missing values and unknown ids."""

@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
 import numpy as np
@@ -31,25 +32,39 @@ class ColumnCounts:
         self, inputs: Mapping[str, Any], layout: FeatureLayout, look_up: _LookUp | None
     ) -> None:
         """``look_up`` maps ids to their embedding indices, which are 0 for unknown ids."""
-        self._look_up = look_up
+        self._look_up, self._places = look_up, {f.name: f.place for f in layout.features}
         self._dense = {f.name: f.first_slot for f in layout.features if f.kind.tensor == "dense"}
         self._slots = {f.name: f.place for f in layout.features if f.kind.tensor == "ids"}
         #: A weekday that training never saw is no fault of the input.
         self._calendar = inputs["ids"].get("clock", {}).get("columns", ())
         #: The rows that were counted, and those that they were drawn from.
         self.rows = self._all_rows = 0
+        #: By feature, the rows in which it was not counted.
+        self._skipped: Counter[str] = Counter()
         self._missing = np.zeros(layout.widths["dense"], np.int64)
         self._present, self._unknown = np.zeros((2, layout.widths["ids"]), np.int64)
         self._varies = np.zeros(layout.widths["ids"], bool)
         self._magnitudes = Magnitudes(layout.widths["dense"])
 
-    def add(self, dense: np.ndarray, ids: np.ndarray, most: int = _MOST_COUNTED) -> None:
-        """Count a batch, or ``most`` rows from all over a larger one."""
+    def add(
+        self,
+        dense: np.ndarray,
+        ids: np.ndarray,
+        most: int = _MOST_COUNTED,
+        stored: Collection[str] = (),
+    ) -> None:
+        """Count a batch, or ``most`` rows from all over a larger one.
+
+        The ``stored`` columns are not counted. The export gave their values, of a later time than
+        the validation rows', and no caller can have written them wrongly.
+        """
         self._all_rows += len(ids)
         if len(ids) > most:
             # Not every n-th row, which could always be the same position of a page.
             picks = np.random.default_rng(0).choice(len(ids), most, replace=False)
             dense, ids = dense[picks], ids[picks]
+        if stored:
+            dense, ids = self._without(stored, dense.copy(), ids.copy())
         self.rows += len(ids)
         self._missing += np.isnan(dense).sum(axis=0)
         self._magnitudes.add(dense)
@@ -58,7 +73,19 @@ class ColumnCounts:
             self._unknown += ((ids >= 0) & (self._look_up(ids) == 0)).sum(axis=0)
         self._varies |= (ids != ids[:1]).any(axis=0)
 
+    def _without(
+        self, names: Collection[str], dense: np.ndarray, ids: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        for name in self._places.keys() & names:
+            self._skipped[name] += len(ids)
+            if name in self._slots:
+                ids[:, self._slots[name]] = -1
+            else:
+                dense[:, self._places[name]] = np.nan
+        return dense, ids
+
     def merge(self, other: "ColumnCounts") -> None:
+        self._skipped.update(other._skipped)
         self.rows, self._all_rows = self.rows + other.rows, self._all_rows + other._all_rows
         self._missing += other._missing
         self._present += other._present
@@ -79,6 +106,9 @@ class ColumnCounts:
             columns[name] = {"rows": self.rows, "missing": self.rows - present[place.start]}
             if self._look_up:
                 columns[name] |= {"ids": sum(present[place]), "unknown": sum(unknown[place])}
+        for name, rows in self._skipped.items():
+            columns[name]["rows"] -= rows
+            columns[name]["missing"] -= rows
         return columns
 
     def magnitudes(self) -> dict[str, Magnitude | None]:
@@ -93,7 +123,7 @@ class ColumnCounts:
         """
         columns: dict[str, dict[str, Any]] = {}
         for name, total in self.totals().items():
-            columns[name] = {"missing": total["missing"] / self.rows}
+            columns[name] = {"missing": total["missing"] / (total["rows"] or 1)}
             if name in self._slots:
                 columns[name]["unknown"] = total["unknown"] / n if (n := total.get("ids")) else None
         for name, magnitude in self.magnitudes().items():
@@ -106,7 +136,9 @@ class ColumnCounts:
             return None
         found, in_other_units = [], []
         for name, new in self.record()["columns"].items():
-            old, rows = validation["columns"][name], (self.rows, validation["rows"])
+            if (counted := self.rows - self._skipped[name]) < FEWEST_ROWS:
+                continue
+            old, rows = validation["columns"][name], (counted, validation["rows"])
             filled = rows[0] * (1 - new["missing"]), rows[1] * (1 - old["missing"])
             if abs(_departure(new["missing"], old["missing"], *rows)) > 1:
                 shares = f"{new['missing']:.0%} of rows, against {old['missing']:.0%}"
@@ -151,16 +183,17 @@ class RunningCounts:
         self.validation: Mapping[str, Any] = inputs.get(SKEW_RECORD, {}).get("columns", {})
         self._counts, self._lock = ColumnCounts(inputs, layout, look_up), threading.Lock()
         self._random = np.random.default_rng(0)
-        self._waiting: list[tuple[np.ndarray, np.ndarray]] = []
+        #: By the columns that took stored values.
+        self._waiting: dict[tuple[str, ...], list[tuple[np.ndarray, ...]]] = defaultdict(list)
         self._waiting_rows = 0
 
-    def add(self, dense: np.ndarray, ids: np.ndarray) -> None:
+    def add(self, dense: np.ndarray, ids: np.ndarray, stored: Collection[str] = ()) -> None:
         with self._lock:
             if len(ids) > _ROWS_PER_CALL:
                 picks = self._random.integers(len(ids), size=_ROWS_PER_CALL)
                 dense, ids = dense[picks], ids[picks]
             if len(ids):
-                self._waiting.append((dense, ids))
+                self._waiting[(*stored,)].append((dense, ids))
                 self._waiting_rows += len(ids)
             if self._waiting_rows >= _ROWS_PER_LOOKUP:
                 self._count()
@@ -178,10 +211,11 @@ class RunningCounts:
             return self._counts.magnitudes()
 
     def _count(self) -> None:
-        if self._waiting:
-            dense, ids = map(np.concatenate, zip(*self._waiting, strict=True))
-            self._counts.add(dense, ids)
-            self._waiting, self._waiting_rows = [], 0
+        for stored, batches in self._waiting.items():
+            dense, ids = map(np.concatenate, zip(*batches, strict=True))
+            self._counts.add(dense, ids, stored=stored)
+        self._waiting.clear()
+        self._waiting_rows = 0
 
 
 def _departure(new: float, old: float, new_rows: float, old_rows: float) -> float:

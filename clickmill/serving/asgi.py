@@ -163,12 +163,13 @@ class _Worker:
             raise _compressed()
         served, read = self._follower.served, partial(self._reader.read, size, parse, content)
         try:
-            rows = read(served.scorer)
+            request = read(served.scorer)
         except BadInput as error:
             raise HTTPException(413 if isinstance(error, TooLarge) else 400, str(error)) from None
-        scores = served.scorer.tallied(served.tally, rows.dense, rows.ids)
-        if len(rows.ids):
-            self._follower.sent.add(rows.columns)
+        self._monitor.looked_up(served.scorer.lookups.fill(request.rows))
+        scores = served.scorer.tallied(served.tally, request.rows)
+        if len(request.rows.ids):
+            self._follower.sent.add(request.columns)
             self._follower.last_request = read
         self._monitor.scored(served, scores)
         return _json({"version": served.version.number, **shape(scores)})

@@ -16,6 +16,7 @@ import pyarrow.parquet
 import pydantic_core
 
 from clickmill.scorer.conversion import BadInput, Converter
+from clickmill.scorer.lookups import GivenRows
 from clickmill.scorer.names import Names
 from clickmill.scorer.row_keys import PAIRS, shown
 
@@ -47,10 +48,9 @@ class Body:
 
 @dataclass(frozen=True)
 class Converted:
-    """A request's rows as a model takes them, and the names of all the columns that it had."""
+    """A request's rows before any lookup, and the names of all the columns that it had."""
 
-    dense: np.ndarray
-    ids: np.ndarray
+    rows: GivenRows
     columns: set[str]
 
 
@@ -67,7 +67,7 @@ def convert(parse: Parse, content: bytes, inputs: str) -> Converted:
     rows = body.table if isinstance(body.table, list) else [body.table]
     columns = set(body.shared).union(*(row for row in rows if type(row) is dict))
     _check_column_count(columns)
-    return Converted(*converter.arrays(body.table, body.shared), columns)
+    return Converted(converter.read(body.table, body.shared), columns)
 
 
 def rank_body(content: bytes, wanted: Names) -> Body:

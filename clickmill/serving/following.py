@@ -11,6 +11,7 @@ from typing import Protocol
 
 from clickmill.core.errors import ClickmillError, DamagedError, UserError
 from clickmill.scorer.conversion import BadInput
+from clickmill.scorer.lookups import GivenRows
 from clickmill.scorer.names import Names
 from clickmill.scorer.scorer import Scorer
 from clickmill.scorer.skew import RunningCounts
@@ -226,7 +227,7 @@ class Follower:
     def _open(self, version: Version, current: Scorer | None) -> Served:
         with self._source.copy_of(version) as folder:
             scorer = open_export(folder, threads=self._threads)
-            new = {*scorer.required_columns} - {*current.required_columns} if current else set()
+            new = self._needs(scorer) - self._needs(current) if current else set()
             if lacking := self.sent.lacking(new):
                 raise _NeedsColumns(lacking)
             examples = check_examples(scorer, folder)
@@ -237,5 +238,9 @@ class Follower:
                 raise _RefusesValues("it refuses values that callers are sending.") from None
             # Warm up: runtimes compile and allocate during their first calls of each shape.
             for rows in (examples[:1], examples[:1] * 200, examples * 50) * 2:
-                scorer.tallied(scorer.tally(), *scorer.arrays(rows))
+                scorer.tallied(scorer.tally(), GivenRows(*scorer.arrays(rows)))
         return Served(version, scorer, scorer.tally())
+
+    def _needs(self, scorer: Scorer) -> set[str]:
+        """The columns that a model needs of today's callers, who may send some stored ones."""
+        return {*scorer.columns_needed(self.sent.lacking({*scorer.stored_columns}))}

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -18,6 +19,7 @@ from prometheus_client import (
     multiprocess,
 )
 
+from clickmill.scorer.lookups import LookupCounts, LookupEntry
 from clickmill.scorer.skew import RunningCounts
 from clickmill.serving.following import Follower, Served
 
@@ -56,6 +58,13 @@ class Monitor:
         about = "Geometric mean of a dense feature's non-zero sizes, by source as the shares are."
         self._sizes = gauge("typical_size", about, ["column", "source"])
         self._sized: set[str] = set()
+        self._lookups = counter("lookups", "Rows that took stored values.", ["table"])
+        self._misses = counter("lookup_misses", "Those whose key the table lacks.", ["table"])
+        about = "Rows that did not send a fresh history, and got the stored one."
+        self._fallbacks = counter("history_fallbacks", about, ["column"])
+        about = "Time since the moment up to which a table holds events."
+        self._ages = gauge("lookup_age_seconds", about, ["table"])
+        self._aged: set[str] = set()
         self._lock = threading.Lock()
         self._counted: tuple[object, dict[str, dict[str, int]]] = None, {}
 
@@ -69,6 +78,14 @@ class Monitor:
             for value in values[:: len(values) // _SCORES_PER_REQUEST + 1].tolist():
                 histogram.observe(value)
         self._rows.labels(served.version.number or 0).inc(len(values))
+
+    def looked_up(self, counts: LookupCounts) -> None:
+        for table, rows in counts.rows.items():
+            self._lookups.labels(table).inc(rows)
+            if misses := counts.misses[table]:
+                self._misses.labels(table).inc(misses)
+        for column, rows in counts.fallbacks.items():
+            self._fallbacks.labels(column).inc(rows)
 
     def refresh(self, follower: Follower) -> None:
         """Update the version and column metrics, which cost too much to update per request."""
@@ -89,6 +106,7 @@ class Monitor:
                 self._publish_shares(column, counts, served.tally.validation.get(column, {}))
             self._counted = served.tally, totals
             self._publish_sizes(served.tally)
+            self._publish_tables(served.scorer.lookups.entries)
 
     def text(self) -> bytes:
         """The metrics of all workers."""
@@ -102,6 +120,17 @@ class Monitor:
                     file.unlink()
         multiprocess.MultiProcessCollector(registry := CollectorRegistry())
         return generate_latest(registry)
+
+    def _publish_tables(self, tables: Sequence[LookupEntry]) -> None:
+        for table in tables:  # A rate needs the counter's zero before its first rise.
+            self._lookups.labels(table.name)
+            self._misses.labels(table.name)
+            for column in table.fresh:
+                self._fallbacks.labels(column)
+        ages = {t.name: time.time() - t.until / 1e6 for t in tables if t.until is not None}
+        self._aged |= ages.keys()  # An earlier version's tables lose their values.
+        for name in self._aged:
+            self._ages.labels(name).set(ages.get(name, np.nan))
 
     def _publish_sizes(self, tally: RunningCounts) -> None:
         live = tally.magnitudes()

@@ -43,7 +43,9 @@ def describe(scorer: Scorer) -> dict[str, Any]:
     values: dict[str, Any] = dict.fromkeys(scorer.columns, _Value)
     values |= dict.fromkeys(scorer.layout.lists, _Value | list[_Value])
     columns = {name: GenericAlias(list, value) for name, value in values.items()}
-    optional = {*values} - {*scorer.required_columns}
+    for name, about in _lookup_notes(scorer).items():
+        values[name] = Annotated[values[name], Field(description=about)]
+    optional = {*values} - {*scorer.columns_needed(())}
     partial_row: Any = _object("PartialRow", values, optional=values)
     row: Any = _object("Row", values, optional)
     scores: Any = _object("Scores", dict.fromkeys(score_columns(scorer.labels), float))
@@ -82,6 +84,17 @@ def describe(scorer: Scorer) -> dict[str, Any]:
             "/metrics": _get("For Prometheus.", {"text/plain": _TEXT}),
         },
     }
+
+
+def _lookup_notes(scorer: Scorer) -> dict[str, str]:
+    """A description of each stored column, and of each key that only lookups read."""
+    keys = {*scorer.required_columns} - {*scorer.columns_needed(())}
+    notes = dict.fromkeys(keys, "A key. It is needed unless all that it finds is sent.")
+    for table in scorer.lookups.entries:
+        stored = f"Left out, it is looked up by {' and '.join(table.keys)}; null is missing."
+        notes |= dict.fromkeys(table.columns, stored)
+        notes |= dict.fromkeys(table.fresh, f"A fresh history: send it, newest first. {stored}")
+    return notes
 
 
 def _object(name: str, fields: dict[str, Any], optional: Collection[str] = ()) -> Any:

@@ -6,7 +6,7 @@ import secrets
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -26,6 +26,7 @@ from clickmill.modeling.evaluation.meter import Meter
 from clickmill.schema.columns import CRITEO, Clock, Column, Role, Schema
 from clickmill.scorer.scorer import Scorer, score_columns
 from clickmill.scorer.skew import SKEW_RECORD, ColumnCounts
+from clickmill.serving.keyed_files import KeyedReader, StoredUse, event_clock
 from clickmill.serving.loading import open_export
 from clickmill.serving.streaming import LogFiles
 
@@ -45,10 +46,12 @@ class _Totals:
     meter: Meter
     counts: ColumnCounts | None
     rows: int = 0
+    stored: StoredUse = field(default_factory=StoredUse)
 
     def merge(self, other: "_Totals") -> None:
         self.meter.merge(other.meter)
         self.rows += other.rows
+        self.stored.merge(other.stored)
         if self.counts and other.counts:
             self.counts.merge(other.counts)
 
@@ -69,7 +72,8 @@ def predict_files(
     _check_target(out, files)
     scorer = open_export(export, "cpu" if workers.is_remote() else device, threads=1)
     schema = _schema(scorer)
-    config = reading_config(schema, scorer.inputs["files"], given)
+    clock = schema.clock or event_clock(scorer)
+    config = reading_config(schema.with_clock(clock), scorer.inputs["files"], given)
     logs = LogFiles.of(files, config, schema, labelled=False)
     try:
         with _score_file(out, config.id_column, score_columns(scorer.labels)) as write:
@@ -83,17 +87,25 @@ def predict_files(
         raise UserError(f"Cannot use {error.filename}: {error.strerror}. Check the path.") from None
     if totals.counts and (skew := totals.counts.skew_from(scorer.inputs[SKEW_RECORD])):
         events.warn(skew)
-    metrics = totals.meter.metrics()
-    return {"rows": totals.rows, "metrics": metrics if metrics["rows"] else None}
+    for warning in totals.stored.warnings(config.timezone):
+        events.warn(warning)
+    metrics, counts = totals.meter.metrics(), totals.stored.counts
+    lookups = {name: {"rows": n, "misses": counts.misses[name]} for name, n in counts.rows.items()}
+    result = {"rows": totals.rows, "metrics": metrics if metrics["rows"] else None}
+    return result | ({"lookups": lookups} if lookups else {})
 
 
 def _score(scorer: Scorer, logs: LogFiles, write: Write, events: Events) -> _Totals:
     totals, lock = _Totals(Meter(logs.metric_spec), scorer.column_counts()), threading.Lock()
+    if scorer.stored_columns:
+        logs = replace(
+            logs, own_reader=KeyedReader(logs.config, logs.schema, scorer, totals.stored)
+        )
 
     def score(dense: np.ndarray, ids: np.ndarray) -> np.ndarray:
         if totals.counts:
             with lock:
-                totals.counts.add(dense, ids, _COUNTED_ROWS)
+                totals.counts.add(dense, ids, _COUNTED_ROWS, totals.stored.columns)
         return scorer.score(dense, ids)
 
     for rows, probabilities, row_ids in logs.scored(score, events, scorer.device):

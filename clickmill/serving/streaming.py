@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -15,8 +16,8 @@ from clickmill.core.events import Events
 from clickmill.core.resources import cores
 from clickmill.data.files import remote
 from clickmill.data.files.listing import status
-from clickmill.data.readers.parsing import Parsed
-from clickmill.data.readers.reader import in_order, open_log
+from clickmill.data.readers.parsing import Parsed, Parser, Piece
+from clickmill.data.readers.reader import Log, in_order, open_log
 from clickmill.data.shards.blocks import to_rows
 from clickmill.modeling.evaluation.measuring import BATCH_ROWS, Score, one_thread_per_core
 from clickmill.modeling.evaluation.meter import MetricSpec
@@ -30,6 +31,22 @@ _BATCHES_ON_A_GPU = 4
 Scored = tuple[Rows, np.ndarray, pa.Array]
 
 
+class RowReader:
+    """Turns a file that has all of a model's inputs into its ``Rows``."""
+
+    def __init__(self, config: DataConfig, schema: Schema, labelled: bool) -> None:
+        self.config, self.schema, self._labelled = config, schema, labelled
+
+    def open(self, path: str, file: str) -> AbstractContextManager[Log]:
+        return open_log(path, file, self.config, self.schema, training=self._labelled)
+
+    def parse(self, parser: Parser, piece: Piece) -> Parsed:
+        return parser.parse(piece)
+
+    def rows(self, batch: pa.RecordBatch) -> Rows:
+        return to_rows(batch, self.schema)
+
+
 @dataclass(frozen=True)
 class LogFiles:
     """Files that are read for a model with this schema. A bad row is an error."""
@@ -39,6 +56,8 @@ class LogFiles:
     schema: Schema
     #: Whether every row needs a label.
     labelled: bool
+    #: What reads them, if not a plain ``RowReader``.
+    own_reader: RowReader | None = None
 
     @classmethod
     def of(cls, files: Sequence[str], config: DataConfig, schema: Schema, labelled: bool) -> Self:
@@ -46,6 +65,10 @@ class LogFiles:
         clock = schema.clock if schema.calendar else None
         schema = schema.with_clock(clock and replace(clock, format=config.time_format))
         return cls(files, config, schema, labelled)
+
+    @property
+    def reader(self) -> RowReader:
+        return self.own_reader or RowReader(self.config, self.schema, self.labelled)
 
     @property
     def metric_spec(self) -> MetricSpec:
@@ -56,7 +79,7 @@ class LogFiles:
         turn = threading.Semaphore(cores() if device == "cpu" else _BATCHES_ON_A_GPU)
 
         def work(parsed: Parsed) -> Scored:
-            rows, ids = to_rows(parsed.batch, self.schema), parsed.carried
+            rows, ids = self.reader.rows(parsed.batch), parsed.carried
             ids = pa.nulls(len(rows), pa.large_string()) if ids is None else ids
             with turn:
                 return rows.without_features(), score(rows.dense, rows.ids), ids
@@ -72,7 +95,7 @@ class LogFiles:
         """Every row, in order."""
         with ThreadPoolExecutor(cores()) as pool:
             for parsed, _ in self._batches(events, pool):
-                yield to_rows(parsed.batch, self.schema)
+                yield self.reader.rows(parsed.batch)
 
     def _batches(self, events: Events, pool: Executor) -> Iterator[tuple[Parsed, int]]:
         """Batches of parsed rows, each with the bytes that were read by the end of its piece."""
@@ -86,11 +109,8 @@ class LogFiles:
             done += status(file).size
 
     def _pieces(self, file: str, events: Events, pool: Executor) -> Iterator[tuple[Parsed, int]]:
-        before = status(file)
-        with (
-            remote.local_file(file) as path,
-            open_log(path, file, self.config, self.schema, training=self.labelled) as log,
-        ):
+        before, reader = status(file), self.reader
+        with remote.local_file(file) as path, reader.open(path, file) as log:
             layout, wanted = log.parser.layout, None if self.labelled else self.config.id_column
             if wanted and layout.places and not layout.has(wanted):
                 events.warn(f"{file} has no column {wanted}, so its scores get no id.")
@@ -98,7 +118,7 @@ class LogFiles:
             if weight and layout.has(self.schema.label) and not layout.has(weight):
                 events.warn(f"{file} has no column {weight}, so in the metrics its rows weigh 1.")
             line, padded, empty = layout.top + 1, 0, 0
-            jobs = ((pool.submit(log.parser.parse, piece), end) for piece, end in log.pieces)
+            jobs = ((pool.submit(reader.parse, log.parser, each), end) for each, end in log.pieces)
             for parsed, offset in in_order(jobs, cores() // 2 + 1):
                 for reject in parsed.rejects:
                     raise replace(reject, line=line + reject.line).error(file, None)

@@ -60,6 +60,9 @@ def predict(
             result = predict_files(folder, files, target, Events(listener), settings or [], device)
         terminal.print_json({"out": target, **result})
         terminal.print(f"Wrote {result['rows']:,} scores to {out}.")
+        for table, counts in result.get("lookups", {}).items():
+            share = f"{counts['misses'] / counts['rows']:.1%} of {counts['rows']:,} rows"
+            terminal.print(f"Looked up in {table}: {share} have a key that it lacks.")
         if result["metrics"]:
             terminal.print(f"Against the rows' labels: {describe_metrics(result['metrics'])}.")
 
@@ -115,9 +118,12 @@ def evaluate(
             showing_progress(terminal, "scoring") as listener,
             checkpoint_at(checkpoint, terminal.workspace) as folder,
         ):
+            from clickmill.operations.experiments.own_run import own_run
             from clickmill.serving.from_checkpoint import evaluate_files
 
-            metrics = evaluate_files(folder, found, Events(listener), settings or [], device)
+            events = Events(listener)
+            with own_run(terminal.workspace, checkpoint, folder, events) as run:
+                metrics = evaluate_files(folder, found, events, settings or [], device, run)
         terminal.print_json({"metrics": metrics})
         terminal.print_fields(metric_fields(metrics))
 
@@ -148,9 +154,12 @@ def export(
             showing_progress(terminal, "exporting") as listener,
             checkpoint_at(checkpoint, terminal.workspace) as folder,
         ):
+            from clickmill.operations.experiments.own_run import own_run
             from clickmill.serving.from_checkpoint import export_again
 
-            result = export_again(folder, str(target), found, Events(listener), settings or [])
+            events = Events(listener)
+            with own_run(terminal.workspace, checkpoint, folder, events) as run:
+                result = export_again(folder, str(target), found, events, settings or [], run)
         quantized, metrics = from_record(QuantizeManifest, result["quantized"]), result["metrics"]
         record = {"out": str(target), **result, "quantized": quantized_record(quantized)}
         terminal.print_json(record)

@@ -29,7 +29,7 @@ def newest_past(spec: Spec, until: int) -> list[Lookup]:
             columns=(*grouping.columns.names,),
             batches=partial(_batches, Store(spec.store), log, number, until),
             unmatched=grouping.unmatched(),
-            until=until - log.cuts.delay,
+            until=until if any(h.fresh for h in grouping.histories) else until - log.cuts.delay,
         )
         for number, grouping in enumerate(log.groupings)
     ]

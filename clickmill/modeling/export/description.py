@@ -18,6 +18,8 @@ from clickmill.scorer.conversion import Converter
 from clickmill.scorer.time_text import NANOSECONDS, TimeFormat
 
 _DENSE_VALUES = {"logs": "raw", "torchrec": "as in TorchRec's dense file, so logarithms"}
+#: The format of an export that has neither vectors nor lookup tables.
+_PLAIN_VERSION = 2
 #: In most zones, one of these lies on another day than in UTC.
 _MOMENTS = (datetime(2030, 2, 1, 23, 30, tzinfo=UTC), datetime(2030, 7, 7, 0, 30, tzinfo=UTC))
 
@@ -36,7 +38,7 @@ def describe_inputs(schema: Schema, config: DataConfig) -> dict[str, Any]:
     if schema.keep_last:
         order += "; with keep_last, its last ids, in the list's order"
     return {
-        "format_version": scorer.FORMAT_VERSION,
+        "format_version": scorer.FORMAT_VERSION if layout.with_layers else _PLAIN_VERSION,
         "call": "probability = model(dense, ids)",
         "torch": runtime_version("torch"),
         "dense": {

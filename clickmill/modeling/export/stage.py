@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +21,7 @@ from clickmill.config.recipe import Recipe
 from clickmill.core.errors import GateError, UserError
 from clickmill.core.events import Events
 from clickmill.core.exhaustion import disk_full
+from clickmill.data.preprocessing import newest_lookups
 from clickmill.formats.manifests import CalibrationShift, DataFile, ExportManifest
 from clickmill.metrics.counts import Metrics
 from clickmill.metrics.evidence import shortage
@@ -29,6 +31,7 @@ from clickmill.modeling.evaluation.measuring import LabelledRows, Score, scores_
 from clickmill.modeling.evaluation.meter import by_label
 from clickmill.modeling.evaluation.trained import CheckpointSample, trained_checkpoint
 from clickmill.modeling.export import description
+from clickmill.modeling.export.lookup_files import WriteLookups, write_lookups
 from clickmill.modeling.export.model_files import PT2, TORCHSCRIPT, Format
 from clickmill.modeling.export.parity import PARITY_ROWS, TOLERANCES, Reference, synthetic_rows
 from clickmill.modeling.features import ENCODER_FILE
@@ -38,7 +41,9 @@ from clickmill.modeling.quantization.stage import quantize_like
 from clickmill.schema.rows import Rows
 from clickmill.schema.rules import RowRule
 from clickmill.scorer.integrity import CHECKSUMS, EXAMPLES_FILE, INPUTS_FILE, file_checksum
+from clickmill.scorer.lookups import LOOKUPS
 from clickmill.scorer.runtimes import MODEL_FILE
+from clickmill.scorer.scorer import FORMAT_VERSION
 from clickmill.scorer.skew import SKEW_RECORD, ColumnCounts
 from clickmill.storage.store import Spec
 
@@ -60,18 +65,25 @@ def run(spec: Spec, events: Events) -> ExportManifest:
     """Export the quantized model, and measure the saved file on the test rows."""
     checkpoint, quantized = trained_checkpoint(spec), spec.inputs["quantize"]
     val, test = LabelledRows.of_split(spec, "val"), LabelledRows.of_split(spec, "test")
+    lookups = partial(write_lookups, newest_lookups(spec), checkpoint.schema)
     if "catch_up" in spec.manifests:
-        result = _export_caught_up(spec, checkpoint, val, test, events)
+        result = _export_caught_up(spec, checkpoint, val, test, lookups, events)
     else:
-        recipe, folder = spec.recipe, spec.folder
-        result = export_checkpoint(checkpoint, quantized, recipe, folder, val, events, test)
+        result = export_checkpoint(
+            checkpoint, quantized, spec.recipe, spec.folder, val, events, test, lookups=lookups
+        )
     files, times = spec.manifests.preprocess.files, spec.manifests.features.times
     data = [DataFile(file.digest, file.rows, file.role, file.date) for file in files]
     return replace(result, data=data, newest_time=times.newest if times else None)
 
 
 def _export_caught_up(
-    spec: Spec, measured: Checkpoint, val: LabelledRows, test: LabelledRows, events: Events
+    spec: Spec,
+    measured: Checkpoint,
+    val: LabelledRows,
+    test: LabelledRows,
+    lookups: WriteLookups,
+    events: Events,
 ) -> ExportManifest:
     """Export the model that caught up, with the metrics that it had before, quantized."""
     before = scores_of(load_quantized(measured, spec.inputs["quantize"]))
@@ -85,7 +97,7 @@ def _export_caught_up(
         shifts = _check_caught_up(before, after, {"validation": val, "test": test}, events)
         del before, after
         result = export_checkpoint(
-            checkpoint, quantized, spec.recipe, spec.folder, val, events, measured=measured
+            checkpoint, quantized, spec.recipe, spec.folder, val, events, None, measured, lookups
         )
     finally:
         storage.remove(quantized)
@@ -102,10 +114,12 @@ def export_checkpoint(
     events: Events,
     test: LabelledRows | None = None,
     measured: Checkpoint | None = None,
+    lookups: WriteLookups | None = None,
 ) -> ExportManifest:
     """Write every format. Parity is checked on some of ``rows``, or on synthetic ones.
 
-    ``measured`` is the model as it was before it learnt ``rows``, if it has learnt them.
+    ``measured`` is the model as it was before it learnt ``rows``, if it has learnt them. No check
+    or metric reads the ``lookups``: those hold a later state than the rows' own.
     """
     recipe.export.require_packages()
     plan, schema = Precisions.read(quantized), checkpoint.schema
@@ -121,6 +135,8 @@ def export_checkpoint(
     formats: dict[str, dict[str, Any]] = {}
     # The exporters warn of their own internals, and of TorchScript's deprecation.
     with _staged(folder) as staging, warnings.catch_warnings(action="ignore"):
+        if lookups and (record := lookups(staging)):
+            inputs |= {"format_version": FORMAT_VERSION, LOOKUPS: record}
         for name in names:
             saved = None  # Frees the last format's tables before the next one is written.
             formats[name], saved = _write(name, checkpoint, quantized, staging, reference)

@@ -1,5 +1,6 @@
 """Sending metrics, checkpoints and exports to MLflow, without ever holding training up."""
 
+import json
 import logging
 import tempfile
 import threading
@@ -20,12 +21,15 @@ from clickmill.formats.manifests import ExportManifest
 from clickmill.modeling.checkpoints.index import INDEX_FILE
 from clickmill.operations.registry import artifacts
 from clickmill.operations.registry.references import EXPORT_FILES
+from clickmill.scorer.integrity import EXAMPLES_FILE
+from clickmill.scorer.lookups import KeyNeeds
 from clickmill.scorer.scorer import score_columns
 from clickmill.serving.loading import verify_stored
 from clickmill.storage.store import MANIFEST, Output, load_manifest
 
 RESUME = "resume"
 _BATCH = 1000
+_EXAMPLE_FILE = "input_example.json"
 #: The most of training's time in which a checkpoint for resuming is on its way to MLflow.
 _UPLOAD_SHARE = 0.1
 #: Bytes a second, until an upload has been timed.
@@ -165,10 +169,12 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
 
     verify_stored(export.path)
     manifest = load_manifest(export.path, ExportManifest)
-    form = storage.read_json(storage.join(export.path, "inputs.json"))["files"]
-    optional = form.get("optional_columns", ())
+    inputs = storage.read_json(storage.join(export.path, "inputs.json"))
+    needs = KeyNeeds(inputs, manifest.schema.layout)
+    optional = {*inputs["files"].get("optional_columns", ()), *needs.stored}
     # MLflow drops every column that is not named here, so the time stands for its features.
     required = {name: name not in optional for name in manifest.schema.inputs}
+    required |= {key: False for key in needs.keys if key not in required}
     signature = models.ModelSignature(
         # MLflow refuses int64 for a double and an all-null column for a string, and pandas reads
         # click logs as both. The scorer checks the values itself.
@@ -192,6 +198,8 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
             mlflow_model=model,
             pip_requirements=[f"{name}=={_version(name)}" for name in packages],
         )
+        if needs.tables:
+            model.saved_input_example_info = _write_example(export, required, needs, folder)
         model.model_size_bytes = storage.size(str(folder)) + sum(sizes[name] for name in names)
         model.save(folder / "MLmodel")
         storage.remove(str(folder / "artifacts"))
@@ -199,6 +207,20 @@ def upload_model(client: MlflowClient, run_id: str, export: Output, scratch: Pat
         files |= {f"{EXPORT_FILES}/{name}": storage.join(export.path, name) for name in listed}
         with artifacts.patience_for(max(sizes.values())):
             artifacts.upload(client, run_id, files)
+
+
+def _write_example(
+    export: Output, required: dict[str, bool], needs: KeyNeeds, folder: Path
+) -> dict[str, str]:
+    """Write a made-up row of keys as MLflow's input example, and return its record.
+
+    Given the example itself, MLflow would load the model, whose files are not in its folder.
+    """
+    raw = storage.read_json(storage.join(export.path, EXAMPLES_FILE))["examples"][0]["raw"]
+    names = [n for n in required if required[n] or (n in needs.keys and n not in needs.stored)]
+    split = {"columns": names, "data": [[raw.get(name, "example") for name in names]]}
+    (folder / _EXAMPLE_FILE).write_text(json.dumps(split))
+    return {"artifact_path": _EXAMPLE_FILE, "type": "dataframe", "pandas_orient": "split"}
 
 
 def _version(package: str) -> str:
