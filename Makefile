@@ -17,7 +17,7 @@ GPU_TESTS := tests/gpu
 endif
 
 .PHONY: demo install test test-gpu test-long test-cluster lint bench bench-checkpoints \
-	bench-gpu bench-ranking bench-scale bench-serving lock
+	bench-gpu bench-histories bench-ranking bench-scale bench-serving lock
 
 demo: $(READY)
 	$(BIN)/clickmill demo $(ARGS)
@@ -53,6 +53,9 @@ bench-checkpoints: $(READY)
 
 bench-gpu: $(GPU_READY)
 	$(GPU_PYTHON) -m benchmarks.gpu $(ARGS)
+
+bench-histories: $(READY)
+	$(BIN)/python -m benchmarks.histories $(ARGS)
 
 bench-ranking: $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock catboost

@@ -7,7 +7,7 @@ from pydantic import Field, PositiveInt, model_validator
 from clickmill.config.conditions import Test
 from clickmill.config.file_form import Name
 from clickmill.config.section import Section
-from clickmill.schema.derived import Condition, History, Past
+from clickmill.schema.derived import Condition, HistorySpec, Past
 from clickmill.scorer.kinds.multi_hot import MAX_SLOTS
 
 TableRows = Annotated[int, Field(ge=2, lt=2**31)]
@@ -83,7 +83,7 @@ class FeaturesConfig(Section):
     def past(self, delay_hours: float) -> Past | None:
         """The histories and click rates, if there are any."""
         histories = tuple(
-            History(name, each.of, each.by, each.last, Condition.all_of(each.where), each.fresh)
+            HistorySpec(name, each.of, each.by, each.last, Condition.all_of(each.where), each.fresh)
             for name, each in self.histories.items()
         )
         rates = (*dict.fromkeys(self.click_rates),)
@@ -93,6 +93,17 @@ class FeaturesConfig(Section):
     def _settings_fit_together(self) -> Self:
         if self.bucket_edges == "log_squared" and self.number_buckets not in (0, 256):
             raise ValueError("log_squared makes some 200 buckets, so set number_buckets = 256")
+        for name in {*self.shared_tables, *self.shared_tables.values()} & {*self.histories}:
+            raise ValueError(
+                f"shared_tables names the history {name!r}, which always uses the table of "
+                f"{self.histories[name].of!r}; take it out of shared_tables"
+            )
+        for name, history in self.histories.items():
+            if history.of in self.histories:
+                raise ValueError(
+                    f"histories.{name} lists {history.of!r}, which is a history's name; list a "
+                    "category, and give the history a name that no column has"
+                )
         for name, owner in self.table_owners.items():
             if owner in self.table_owners:
                 raise ValueError(

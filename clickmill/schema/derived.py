@@ -32,7 +32,7 @@ class Condition:
 
 
 @dataclass(frozen=True)
-class History:
+class HistorySpec:
     """A multi-hot feature: the ``of`` of the last events with the same ``by``, newest first."""
 
     name: str
@@ -48,7 +48,7 @@ class History:
 class Past:
     """The features that are computed from a log's earlier events."""
 
-    histories: tuple[History, ...] = ()
+    histories: tuple[HistorySpec, ...] = ()
     #: The columns whose ids each get two dense features, which ``rate_features`` names.
     click_rates: tuple[str, ...] = ()
     #: A row sees the events that happened more than so long before its day began.

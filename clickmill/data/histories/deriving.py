@@ -14,9 +14,9 @@ from typing import Any, Self
 from clickmill import storage
 from clickmill.core.events import Events
 from clickmill.data.histories import summaries
-from clickmill.data.histories.event_log import EventLog, LogFile, by_file
+from clickmill.data.histories.event_log import EventLog, FileEvents, by_file
 from clickmill.data.histories.partitions import partitioned, pool_of_workers
-from clickmill.data.histories.rows import Job, Pieces, compute, write_features
+from clickmill.data.histories.rows import PassPlan, Pieces, compute, write_features
 from clickmill.formats.manifests import PreprocessManifest, Shard
 from clickmill.storage.store import Output, Spec, Store
 
@@ -52,9 +52,9 @@ class _Pass:
 
     spec: Spec
     log: EventLog
-    pending: Sequence[LogFile]
+    pending: Sequence[FileEvents]
     pieces: Pieces
-    job: Job
+    job: PassPlan
     pool: Executor
     events: Events
 
@@ -64,7 +64,7 @@ class _Pass:
         cls,
         spec: Spec,
         log: EventLog,
-        pending: Sequence[LogFile],
+        pending: Sequence[FileEvents],
         start: summaries.Summary | None,
         events: Events,
         until: int,
@@ -77,7 +77,7 @@ class _Pass:
             with pool_of_workers() as pool:
                 parts = partitioned(log, start, until, pieces.first_rows, scratch, pool)
                 yield cls(
-                    spec, log, pending, pieces, Job(parts, pieces.edges, scratch), pool, events
+                    spec, log, pending, pieces, PassPlan(parts, pieces.edges, scratch), pool, events
                 )
         finally:
             storage.remove(scratch)
@@ -103,7 +103,7 @@ class _Pass:
         """Store each pending file's features. The outputs are by the files' digests."""
         shards, store, outputs = by_file([*self.pieces.of_shard]), Store(self.spec.store), {}
 
-        def produce(file: LogFile) -> Output:
+        def produce(file: FileEvents) -> Output:
             build = partial(self._write, shards[file.digest])
             return store.produce(KIND, self.log.key_of(file), build, self.spec.redo)
 
@@ -117,7 +117,7 @@ class _Pass:
             writers.shutdown(wait=False, cancel_futures=True)
         return outputs
 
-    def _run(self, job: Job) -> list[summaries.SummaryFile]:
+    def _run(self, job: PassPlan) -> list[summaries.SummaryFile]:
         made, tasks, parts = [], job.events.tasks(), job.events
         for task, files in zip(tasks, self.pool.map(partial(compute, job), tasks), strict=True):
             made += files

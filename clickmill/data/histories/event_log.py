@@ -24,7 +24,7 @@ _USUAL_LATENESS = 7 * DAY
 
 
 @dataclass(frozen=True)
-class LogFile:
+class FileEvents:
     """One file's events."""
 
     digest: str
@@ -42,7 +42,7 @@ class EventLog:
     folder: str
     rows: PreprocessManifest
     #: In the order of their first events.
-    files: tuple[LogFile, ...]
+    files: tuple[FileEvents, ...]
 
     @classmethod
     def of(cls, folder: str, rows: PreprocessManifest) -> Self:
@@ -71,7 +71,7 @@ class EventLog:
         assert past
         return Cuts(clock.timezone, round(past.delay_hours * HOUR))
 
-    def reach(self, file: LogFile) -> int:
+    def reach(self, file: FileEvents) -> int:
         """The time from which on no row of the file sees any event."""
         fresh = any(history.fresh for each in self.groupings for history in each.histories)
         return file.last if fresh else self.cuts.at(file.last)
@@ -80,7 +80,7 @@ class EventLog:
         """A hash of the features' definitions, and of the files that hold events before a time."""
         return self._keys[bisect_left(self.files, time, key=lambda file: file.first)]
 
-    def key_of(self, file: LogFile) -> str:
+    def key_of(self, file: FileEvents) -> str:
         """A hash of all that the features of a file's rows depend on."""
         return fingerprint([self.key_before(self.reach(file)), file.outputs])
 
@@ -116,10 +116,10 @@ def span_of(shard: Shard) -> tuple[int, int]:
     return shard.times
 
 
-def _log_file(folder: str, shards: Sequence[Shard], read: Container[str]) -> LogFile:
+def _log_file(folder: str, shards: Sequence[Shard], read: Container[str]) -> FileEvents:
     # A join that gives none of the columns may change without any effect on the events.
     one = shards[0]
     joined = (path for path in one.added if any(n in read for n in column_names(folder, path)))
     outputs = tuple(posixpath.basename(posixpath.dirname(path)) for path in (one.path, *joined))
     firsts, lasts = zip(*map(span_of, shards), strict=True)
-    return LogFile(one.digest, outputs, min(firsts), max(lasts))
+    return FileEvents(one.digest, outputs, min(firsts), max(lasts))

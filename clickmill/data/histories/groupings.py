@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from clickmill.schema.columns import Schema
-from clickmill.schema.derived import History, rate_features
+from clickmill.schema.derived import HistorySpec, rate_features
 from clickmill.scorer.id_rules import ID_RULES
 
 
@@ -16,7 +16,7 @@ class Grouping:
     """One column of ids, with the histories by it and its click rate."""
 
     name: str
-    histories: tuple[History, ...]
+    histories: tuple[HistorySpec, ...]
     has_rate: bool
     #: By part, the shards' columns that its events are read from.
     reads: dict[str, str]

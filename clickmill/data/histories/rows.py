@@ -50,7 +50,7 @@ class Pieces:
 
 
 @dataclass(frozen=True)
-class Job:
+class PassPlan:
     """One pass over partitioned events. It writes the pending rows' features to scratch files."""
 
     events: Partitions
@@ -60,7 +60,7 @@ class Job:
     summary: tuple[int, str] | None = None
 
 
-def compute(job: Job, partitions: range) -> list[SummaryFile]:
+def compute(job: PassPlan, partitions: range) -> list[SummaryFile]:
     """Compute some partitions of every grouping."""
     groupings = range(len(job.events.groupings))
     with connected(threads=1) as engine:
@@ -68,7 +68,7 @@ def compute(job: Job, partitions: range) -> list[SummaryFile]:
     return [*filter(None, made)]
 
 
-def write_features(job: Job, pieces: range, location: str) -> None:
+def write_features(job: PassPlan, pieces: range, location: str) -> None:
     """Write the shard that holds the features of these pieces."""
     columns = pa.unify_schemas([grouping.columns for grouping in job.events.groupings])
     each = [_in_order(job, number, pieces) for number in range(len(job.events.groupings))]
@@ -77,7 +77,7 @@ def write_features(job: Job, pieces: range, location: str) -> None:
 
 
 def _compute(
-    engine: "DuckDBPyConnection", job: Job, number: int, partition: int
+    engine: "DuckDBPyConnection", job: PassPlan, number: int, partition: int
 ) -> SummaryFile | None:
     grouping = job.events.groupings[number]
     events, earlier = job.events.events(number, partition), job.events.earlier(number, partition)
@@ -101,7 +101,7 @@ def _compute(
     return write_totals(folder, number, partition, totals)
 
 
-def _in_order(job: Job, number: int, pieces: range) -> Iterator[list[pa.Array]]:
+def _in_order(job: PassPlan, number: int, pieces: range) -> Iterator[list[pa.Array]]:
     """Each piece's columns of one grouping. No partition has the rows whose key is missing."""
     unmatched = job.events.groupings[number].unmatched()
     files = [_scratch_file(job, number, partition) for partition in range(job.events.count)]
@@ -117,5 +117,5 @@ def _in_order(job: Job, number: int, pieces: range) -> Iterator[list[pa.Array]]:
         ]
 
 
-def _scratch_file(job: Job, grouping: int, partition: int) -> str:
+def _scratch_file(job: PassPlan, grouping: int, partition: int) -> str:
     return storage.join(job.scratch, f"features-{grouping}-{partition}")

@@ -66,9 +66,11 @@ def make_day(random, day, rows=60, late=0.0):
 
 def write_events(path, events):
     table = pa.Table.from_pylist(events)
-    times = table["at"].cast(pa.timestamp("us", "UTC"))
+    if "at" in table.column_names:
+        times = table["at"].cast(pa.timestamp("us", "UTC"))
+        table = table.drop_columns("at").append_column("at", times)
     path.parent.mkdir(exist_ok=True, parents=True)
-    pyarrow.parquet.write_table(table.drop_columns("at").append_column("at", times), path)
+    pyarrow.parquet.write_table(table, path)
 
 
 def cut_of(time, timezone="UTC", delay=0):
@@ -109,7 +111,7 @@ def expected(events, timezone="UTC", delay=0, weighted=False):
 def preprocess(root, paths, *settings, redo=None, listener=None):
     """Run the stage in this process. Returns the spec of a stage that would follow."""
     recipe, store = load_recipe(None, [str(path) for path in paths], settings), Store(str(root))
-    sources = (*find_sources(recipe.data, store.root),)
+    sources = (*find_sources(recipe.data, store.root, past=recipe.columns.past),)
 
     def build(folder):
         spec = Spec("preprocess", recipe, store.root, folder, sources=sources, redo=redo)

@@ -1,10 +1,14 @@
 """Histories and click rates, against a plain loop."""
 
 import numpy as np
+import pyarrow as pa
 import pytest
 
+from clickmill.core.errors import UserError
 from clickmill.data.histories import partitions
 from clickmill.data.histories.newest import newest_past
+from clickmill.data.shards.blocks import BLOCK_ROWS, Shards
+from clickmill.operations.recipes import load_recipe
 from tests.data.histories.plain_loop import (
     DAY,
     HOUR,
@@ -18,6 +22,7 @@ from tests.data.histories.plain_loop import (
     preprocess,
     write_events,
 )
+from tests.pipeline import run_stages
 
 
 def assert_newest_is_right(spec, events, until, delay=0, weighted=False):
@@ -65,3 +70,113 @@ def test_each_night_gives_what_a_plain_loop_does(
         START - 9 * DAY,
     ):
         assert_newest_is_right(spec, events, until, delay, weighted)
+
+
+def test_the_order_of_files_and_rows_does_not_matter(tmp_path):
+    random = np.random.default_rng(4)
+    events = [event for day in range(5) for event in make_day(random, day)]
+    for number, part in enumerate(np.array_split(random.permutation(events), 4)):
+        write_events(tmp_path / "logs" / f"{number}.parquet", [*part])
+    held_out = [
+        f'data.{s}_paths=["{tmp_path}/logs/{n}.parquet"]' for n, s in enumerate(("val", "test"))
+    ]
+    spec = preprocess(tmp_path / "store", [tmp_path / "logs"], *SETTINGS, *held_out)
+    assert computed(spec) == expected(events)
+
+
+def test_a_joined_item_key_and_label_give_the_same_features(tmp_path):
+    for days in (range(3), [3]):
+        for day in days:
+            write_in_three_tables(
+                tmp_path, day, make_day(np.random.default_rng(day), day, late=0.1)
+            )
+        events = [
+            e for d in range(day + 1) for e in make_day(np.random.default_rng(d), d, late=0.1)
+        ]
+        joins = (
+            f'{{paths=["{tmp_path}/shown"], on=["impression"]}}',
+            f'{{paths=["{tmp_path}/clicks"], on=["impression"], fill={{click=0}}}}',
+        )
+        settings = (*SETTINGS, f"data.joins=[{', '.join(joins)}]")
+        assert computed(preprocess(tmp_path / "store", [tmp_path / "logs"], *settings)) == expected(
+            events
+        )
+
+
+def write_in_three_tables(folder, day, events):
+    def rows(chosen, *names):
+        return [{"impression": e["serial"]} | {name: e[name] for name in names} for e in chosen]
+
+    write_events(folder / "logs" / f"{day}.parquet", rows(events, "serial", "at", "shop"))
+    write_events(folder / "shown" / f"{day}.parquet", rows(events, "user", "item", "stars"))
+    write_events(
+        folder / "clicks" / f"{day}.parquet", rows([e for e in events if e["click"]], "click")
+    )
+
+
+def test_long_lists_are_written_a_few_blocks_at_a_time(tmp_path):
+    """One user has every event. Criteo's rule for ids stores them in 32 bits."""
+    count = 2 * BLOCK_ROWS + 5
+    events = [
+        {"serial": n, "at": START + n * HOUR // 50, "user": "a", "item": f"{n:08x}", "click": n % 2}
+        for n in range(count)
+    ]
+    write_events(tmp_path / "log.parquet", events[::-1])
+    history = 'features.histories.all={of="item", by="user", last=1024, fresh=true}'
+    spec = preprocess(
+        tmp_path / "s", [tmp_path / "log.parquet"], *SETTINGS[:4], history, "data.id_rule=criteo"
+    )
+    shards = Shards.of(spec.manifests)
+    for block in range(3):
+        rows = shards.read(block)
+        assert rows["all"].type.value_type == rows["item"].type
+        for row in rows.take([0, 1, len(rows) - 1]).to_pylist():
+            assert row["all"] == [*range(row["item"] - 1, -1, -1)][:1024]
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        (
+            'features.histories.seen.by="serial"',
+            "histories.seen.by names 'serial', which is in data.numbers",
+        ),
+        ('features.histories.seen.by="at"', "which is data.time"),
+        ('features.histories.seen.of="user"', "lists 'user', which is not in data.categories"),
+        ('features.histories.seen.of="liked"', "lists 'liked', which is a history's name"),
+        ('features.click_rates=["click"]', "click_rates names 'click', which is a label"),
+        ('features.click_rates=["seen"]', "which is itself derived"),
+        ("data.lists.user=3", "which is in data.lists"),
+        ('features.histories.item={of="item", by="user"}', "a name that no column has"),
+        (
+            'features.histories.serial={of="item", by="user"}',
+            "'serial' is both a column and a derived",
+        ),
+        (
+            'features.histories.stars={of="item", by="user"}',
+            "'stars' is both a column and a derived",
+        ),
+        ("features.shared_tables.seen=item", "always uses the table of 'item'"),
+        ("features.pooling.sen=mean", "not in data.lists or features.histories"),
+    ],
+)
+def test_a_wrong_recipe_is_refused(setting, message):
+    with pytest.raises(UserError, match=message):
+        load_recipe(None, ["logs"], [*SETTINGS, setting])
+
+
+@pytest.mark.long
+def test_shuffled_labels_leave_the_auc_at_chance(tmp_path):
+    """Each item is rare and each instant has many events, so any leak of a label would show."""
+    random, rows = np.random.default_rng(0), 60_000
+    table = {
+        "at": START + np.sort(random.integers(20 * 24, size=rows)) * HOUR,
+        "serial": np.zeros(rows),
+        **{name: random.integers(n, size=rows) for name, n in (("user", 3000), ("item", 5000))},
+        **{name: random.integers(1, 6, size=rows) for name in ("shop", "stars")},
+        "click": random.integers(2, size=rows),
+    }
+    write_events(tmp_path / "log.parquet", pa.table(table).to_pylist())
+    fresh = "features.histories.liked.fresh=true"
+    outputs = run_stages(tmp_path / "s", tmp_path / "log.parquet", *SETTINGS, fresh, until="train")
+    assert outputs["train"].manifest["test"]["auc"] == pytest.approx(0.5, abs=0.025)
