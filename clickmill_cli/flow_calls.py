@@ -38,7 +38,8 @@ def run_flow(
         check_launch(recipe, workspace.store.root)
         check_secrets(recipe.launch)
     if name != "backfill":
-        expand(recipe.data.paths)
+        for paths in (recipe.data.paths, *(join.paths for join in recipe.data.joins)):
+            expand(paths)
     with showing_progress(terminal) as listener, prefect_for_one_run(workspace) as wait_for_prefect:
         with lasting_imports():
             from clickmill.operations.registry.client import connect

@@ -44,7 +44,8 @@ def find_data(journal: Journal, recipe: Recipe, only_ready: bool) -> tuple[Sourc
 def why_nothing_new(workspace: Workspace, recipe: Recipe, sources: Sequence[Source]) -> str | None:
     """The reason to skip a scheduled run, or None if these files and settings need a run."""
     if not sources:
-        return f"No file is ready in {', '.join(recipe.data.paths)}."
+        sides = ", or its side tables are not" if recipe.data.joins else ""
+        return f"No file is ready in {', '.join(recipe.data.paths)}{sides}."
     client = connect(workspace)
     conditions = [tag_equals(runs.SETTLED, each) for each in known_fingerprints(recipe)]
     settled = (run for each in conditions for run in runs.search(client, recipe.name, each))

@@ -45,7 +45,7 @@ def preprocess(run: Run, outputs: Outputs, redo: bool) -> Output:
         manifest = load_manifest(output.path, manifests.PreprocessManifest)
         run.log_metrics("data", vars(manifest), only=("rows", "clicks", "rejected"))
         if run.recipe.data.where:
-            run.log_metrics("data", {"dropped": sum(file.dropped for file in manifest.files)})
+            run.log_metrics("data", {"dropped": manifest.dropped})
         if manifest.matched:
             run.log_metrics("data", {"matched": manifest.matched})
         if manifest.rejected:

@@ -142,18 +142,24 @@ def _file_line(file: dict[str, Any], is_trained: bool) -> str:
         line += f"  {file['rows']:,} rows"
     if not file["read"]:
         return f"{line}  (learnt by an ancestor)"
-    if role := {"join": "side table", "past": "read for histories"}.get(file.get("role", "")):
-        return f"{line}  ({role})"
+    if role := file.get("role"):
+        return f"{line}  (read for histories)" if role == "past" else line
     return f"{line}  (not learnt)" if is_trained and file["learnt"] is False else line
+
+
+def _file_lines(files: list[dict[str, Any]], is_trained: bool) -> str:
+    lines = [_file_line(file, is_trained) for file in files]
+    if len(lines) > _MAX_FILES:
+        lines[1 : 2 - _MAX_FILES] = [f"… {len(lines) - _MAX_FILES + 1} more; --json lists all"]
+    return "\n".join(lines)
 
 
 def _lineage_fields(record: dict[str, Any]) -> dict[str, str]:
     from clickmill.operations.registry.lineage import describe_parent
 
     is_trained = any(file["learnt"] for file in record["files"])
-    files = [_file_line(file, is_trained) for file in record["files"]]
-    if len(files) > _MAX_FILES:
-        files[1 : 2 - _MAX_FILES] = [f"… {len(files) - _MAX_FILES + 1} more; --json lists all"]
+    # The files that only histories read are the oldest.
+    files = sorted(record["files"], key=lambda file: file.get("role") != "past")
     moves = [
         f"{local_time(move['time'])}  @{move['alias']} {move['previous'] or 'none'} → "
         f"{move['version'] or 'none'} by {move['user'] or 'unknown'}: {move['reason']}"
@@ -174,7 +180,8 @@ def _lineage_fields(record: dict[str, Any]) -> dict[str, str]:
         "Started": f"{local_time(record['started'])} by {record['user']} ({record['trigger']})",
         "Prefect": record["flow_run_url"],
         "Parent": record["parent"] and describe_parent(record["parent"]),
-        "Files": "\n".join(files),
+        "Files": _file_lines([f for f in files if f.get("role") != "join"], is_trained),
+        "Side tables": _file_lines([f for f in files if f.get("role") == "join"], is_trained),
         "Recipe": "\n".join(_changed_settings(record["recipe"])) or "the defaults",
         "Packages": ", ".join(f"{name} {version}" for name, version in record["packages"].items()),
         "Metrics": "\n".join(metrics),
@@ -185,12 +192,19 @@ def _lineage_fields(record: dict[str, Any]) -> dict[str, str]:
 
 
 def _changed_settings(recipe: dict[str, Any]) -> list[str]:
+    from clickmill.config import shown_settings
+    from clickmill.config.features import HistoryConfig
+    from clickmill.config.joins import JoinConfig
     from clickmill.config.recipe import Recipe
 
-    defaults = Recipe().model_dump(mode="json")
-    lines = [f"seed = {recipe['seed']}"] if recipe.get("seed") else []
-    for section, values in recipe.items():
-        for key, value in values.items() if isinstance(values, dict) else []:
-            if value != defaults.get(section, {}).get(key):
-                lines.append(f"{section}.{key} = {json.dumps(value, ensure_ascii=False)}")
+    defaults = dict(shown_settings(Recipe().model_dump(mode="json")))
+    tables = {"data.joins.": JoinConfig, "features.histories.": HistoryConfig}
+    lines = []
+    for key, value in shown_settings(recipe):
+        default = defaults.get(key)
+        for prefix, kind in tables.items():
+            if key.startswith(prefix) and (field := kind.model_fields.get(key.rpartition(".")[2])):
+                default = field.default
+        if value != default and key not in ("name", "version"):
+            lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")
     return lines

@@ -59,7 +59,7 @@ def test_nights_go_on_from_each_other_in_a_folder_that_stops_growing(user, run_f
     assert [parent_of(user, r) for r in results[1:]] == [r["mlflow_run_id"] for r in results[:-1]]
     assert all(each["rows"]["train"] < feed.rows for each in results[1:])
     assert [point.auc > 0.65 for point in series.read(user.mlflow, "feed")] == [True] * 3
-    assert run().name == "NothingNew"
+    assert run() is None, "nothing is new"
 
     last = user.mlflow.get_run(result["mlflow_run_id"])
     dropped = sum((feed.events(day).user == "u7").sum() for day in range(6))
@@ -125,7 +125,7 @@ def test_a_backfill_ends_in_the_weights_of_real_nights(user, run_flow, feed):
 def test_a_sweep_over_a_historys_length(user, run_flow, feed):
     space = "sweep.space={'features.histories.liked.last' = {low=10, high=20}}"
     recipe = load_recipe(None, [str(feed.logs)], feed.settings(HISTORY, space))
-    trials = sweep(trials=2, recipe=recipe).result()["trials"]
+    trials = sweep(trials=2, recipe=recipe)["trials"]
     lengths = {each["settings"]["features.histories.liked.last"] for each in trials}
     trained = Workspace(user.workdir).store.outputs("features")
     assert {each.manifest["schema"]["lists"]["liked"] for each in trained} == lengths

@@ -16,6 +16,7 @@ from clickmill.data.shards.learnt import perhaps_learnt
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.operations.promotion.judging import interface_changes
 from clickmill.operations.promotion.own_columns import absent_columns, with_columns
+from clickmill.operations.promotion.status import status_of
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.registry.gc import collect
 from clickmill.operations.repair import with_repair
@@ -224,6 +225,15 @@ def test_profiles_follow_a_joined_label(nights):
     nights.feed.write_clicks(2, events)
     after = nights.review().record["recent"][-1]["labels"]["clicked"]["ones"]
     assert sum(after) == sum(before) + 7
+
+
+def test_status_fails_while_a_side_table_is_gone(nights):
+    settings = nights.feed.settings("schedule.quiet_minutes=0")
+    recipe = load_recipe(None, [str(nights.feed.logs)], settings)
+    before = status_of(None, recipe)["problems"]
+    (items := nights.feed.folder / "items.parquet").unlink()
+    expected = [*before, f"No file is ready in the side table {items}."]
+    assert status_of(None, recipe)["problems"] == expected
 
 
 def test_gc_keeps_what_tonight_needs_and_nothing_else(tmp_path, workspace, client):

@@ -40,6 +40,9 @@ def status_of(client: MlflowClient | None, recipe: Recipe) -> dict[str, Any]:
             data = {"newest_file": newest, **_age(ready[newest], limits.max_data_age_hours)}
         elif recipe.data.paths or limits.max_data_age_hours:
             problems.append(f"No file is ready in {', '.join(recipe.data.paths) or 'data.paths'}.")
+        for join in recipe.data.joins:
+            if not survey(join.paths, limits).ready:
+                problems.append(f"No file is ready in the side table {', '.join(join.paths)}.")
     except UserError as error:
         problems.append(str(error))
 
