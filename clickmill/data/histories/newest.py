@@ -4,13 +4,12 @@ import tempfile
 from collections.abc import Iterator
 from functools import partial
 
-import numpy as np
 import pyarrow as pa
 
+from clickmill.data.histories.earlier import Earlier, Moment
 from clickmill.data.histories.event_log import EventLog
 from clickmill.data.histories.partitions import local_threads, partitioned
 from clickmill.data.histories.summaries import newest_summary
-from clickmill.data.histories.windows import Asked, Seen, every_key
 from clickmill.data.joins.engine import connected
 from clickmill.data.joins.lookup import Lookup
 from clickmill.storage.store import Spec, Store
@@ -38,14 +37,14 @@ def newest_past(spec: Spec, until: int) -> list[Lookup]:
 def _batches(store: Store, log: EventLog, number: int, until: int) -> Iterator[pa.RecordBatch]:
     grouping, cut = log.groupings[number], until - log.cuts.delay
     end = until if any(history.fresh for history in grouping.histories) else cut
+    moment = Moment(cut, end)
     is_category = grouping.name in log.rows.schema.sparse
-    key_type = np.dtype(grouping.id_type if is_category else np.int64)
+    key_type = grouping.id_type if is_category else "int64"
     with tempfile.TemporaryDirectory(prefix="clickmill-") as scratch, connected() as engine:
         with local_threads() as pool:
             parts = partitioned(log, newest_summary(store, log, cut), end, {}, scratch, pool)
         for partition in range(parts.count):
-            events, earlier = parts.events(number, partition), parts.earlier(number, partition)
-            if len(keys := every_key(earlier, events, end)):
-                seen = Seen.of(engine, grouping, earlier, events, Asked.at(keys, cut, until))
-                features = grouping.features(seen.totals(slice(None)))
-                yield features.add_column(0, grouping.name, pa.array(keys.astype(key_type)))
+            totals = Earlier.of(engine, parts, number, partition, moment).totals_at(moment)
+            if len(totals):
+                features = grouping.features(totals)
+                yield features.add_column(0, grouping.name, totals["key"].cast(key_type))

@@ -50,11 +50,18 @@ class Partitions:
         """The partitions, in bunches for one worker each."""
         return bunches([-(-self.rows // self.count)] * self.count)
 
-    def events(self, grouping: int, partition: int) -> dict[str, np.ndarray]:
-        """A partition's events in the order of the shards, with each one's ``row`` number."""
-        files = (f"{stem}-{grouping}" for stem in self.files)
-        table = pa.Table.from_batches(b for file in files for b in read_batches(file, [partition]))
-        return {name: table[name].to_numpy() for name in table.column_names}
+    def chunks(self, grouping: int, partition: int) -> Iterator[tuple[dict[str, np.ndarray], bool]]:
+        """A partition's events in the order of the shards, with each one's ``row`` number.
+
+        They come in one chunk, which says that it is all, unless some key has very many.
+        """
+        batches: list[pa.RecordBatch] = []
+        for number, stem in enumerate(self.files, 1):
+            batches += read_batches(f"{stem}-{grouping}", [partition])
+            if number == len(self.files) or sum(map(len, batches)) > 1.25 * EVENTS_AT_ONCE:
+                chunk, is_all = pa.concat_batches(batches), len(batches) == len(self.files)
+                batches = []
+                yield {name: chunk[name].to_numpy() for name in chunk.column_names}, is_all
 
     def earlier(self, grouping: int, partition: int) -> pa.RecordBatch | None:
         """The summary's totals for a partition's keys."""

@@ -1,24 +1,22 @@
 """The features of the rows that lack them: computed by key, and put back in the rows' order."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
-from typing import TYPE_CHECKING, Self
+from itertools import pairwise, repeat, starmap
+from typing import Self
 
 import numpy as np
 import pyarrow as pa
 
 from clickmill import storage
+from clickmill.data.histories.earlier import Earlier, Moment
 from clickmill.data.histories.groupings import Grouping
 from clickmill.data.histories.partitions import UNASKED, Partitions, read_batches, write_batches
 from clickmill.data.histories.summaries import SummaryFile, write_totals
-from clickmill.data.histories.windows import Asked, Seen, every_key
+from clickmill.data.histories.windows import Engine
 from clickmill.data.joins.engine import connected
 from clickmill.data.shards.blocks import BLOCK_ROWS, write_shard
 from clickmill.formats.manifests import Shard
-
-if TYPE_CHECKING:
-    from duckdb import DuckDBPyConnection
 
 #: The lists of a piece hold at most so many ids, unless one block's do.
 _IDS_AT_ONCE = 2**23
@@ -76,29 +74,33 @@ def write_features(job: PassPlan, pieces: range, location: str) -> None:
     write_shard(location, (pa.record_batch(arrays, schema=columns) for arrays in whole))
 
 
-def _compute(
-    engine: "DuckDBPyConnection", job: PassPlan, number: int, partition: int
-) -> SummaryFile | None:
-    grouping = job.events.groupings[number]
-    events, earlier = job.events.events(number, partition), job.events.earlier(number, partition)
-    pending = events["row"] != UNASKED
-    rows, time = events["row"][pending], events["time"][pending]
-    asked = Asked(events["key"][pending], job.events.cuts.of(time), time)
-    if job.summary:
-        until, folder = job.summary
-        keys = every_key(earlier, events, until)
-        asked = asked.followed_by(Asked.at(keys, until, until))
-    seen = Seen.of(engine, grouping, earlier, events, asked)
-    schema = grouping.columns.append(_ROW)
-    batches = (
-        grouping.features(seen.totals(slice(start, end))).append_column(_ROW, rows[start:end])
-        for start, end in pairwise(np.searchsorted(rows, job.edges))
-    )
+def _compute(engine: Engine, job: PassPlan, number: int, partition: int) -> SummaryFile | None:
+    moment = Moment(job.summary[0], job.summary[0]) if job.summary else None
+    earlier = Earlier.of(engine, job.events, number, partition, moment)
+    batches = _features(job, earlier, job.events.chunks(number, partition))
+    schema = earlier.grouping.columns.append(_ROW)
     write_batches(_scratch_file(job, number, partition), batches, schema)
-    if not job.summary:
-        return None
-    totals = seen.totals(slice(len(rows), None)).append_column("key", pa.array(keys))
-    return write_totals(folder, number, partition, totals)
+    if job.summary and moment:
+        return write_totals(job.summary[1], number, partition, earlier.totals_at(moment))
+    return None
+
+
+def _features(
+    job: PassPlan, earlier: Earlier, chunks: Iterable[tuple[dict[str, np.ndarray], bool]]
+) -> Iterator[pa.RecordBatch]:
+    """For each piece, the features and the numbers of its rows in one partition."""
+    done, grouping = 0, earlier.grouping
+    for events, _ in chunks:
+        pending = events["row"] != UNASKED
+        keys, times, rows = (events[name][pending] for name in ("key", "time", "row"))
+        if len(rows):
+            seen = earlier.seen_by(keys, job.events.cuts.of(times), times)
+            end = int(np.searchsorted(job.edges, rows[-1], "right"))
+            for own in starmap(slice, pairwise(np.searchsorted(rows, job.edges[done : end + 1]))):
+                yield grouping.features(seen.totals(own)).append_column(_ROW, rows[own])
+            done = end
+    nothing = pa.RecordBatch.from_pylist([], grouping.columns.append(_ROW))
+    yield from repeat(nothing, len(job.edges) - 1 - done)
 
 
 def _in_order(job: PassPlan, number: int, pieces: range) -> Iterator[list[pa.Array]]:
