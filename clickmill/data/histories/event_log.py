@@ -2,7 +2,7 @@
 
 import posixpath
 from bisect import bisect_left
-from collections.abc import Container, Sequence
+from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from itertools import accumulate
@@ -12,7 +12,7 @@ from clickmill import storage
 from clickmill.core.hashing import fingerprint
 from clickmill.data.histories.cuts import DAY, HOUR, Cuts
 from clickmill.data.histories.groupings import Grouping, groupings_of
-from clickmill.data.shards.blocks import column_names
+from clickmill.data.joins.added import FOR_PAST
 from clickmill.formats.manifests import PreprocessManifest, Shard, from_record, to_record
 
 #: Raise this when the same events would give other features, or other summaries.
@@ -28,8 +28,8 @@ class FileEvents:
     """One file's events."""
 
     digest: str
-    #: The ids of the store's outputs that hold them.
-    outputs: tuple[str, ...]
+    #: A hash of the ids of the store's outputs that hold them.
+    outputs: str
     first: int
     last: int
 
@@ -46,8 +46,7 @@ class EventLog:
 
     @classmethod
     def of(cls, folder: str, rows: PreprocessManifest) -> Self:
-        read = {name for each in groupings_of(rows.schema) for name in each.reads.values()}
-        files = [_log_file(folder, own, read) for own in by_file(rows.shards).values()]
+        files = map(_events_of, by_file(rows.shards).values())
         return cls(folder, rows, (*sorted(files, key=lambda file: (file.first, file.outputs)),))
 
     @classmethod
@@ -116,10 +115,10 @@ def span_of(shard: Shard) -> tuple[int, int]:
     return shard.times
 
 
-def _log_file(folder: str, shards: Sequence[Shard], read: Container[str]) -> FileEvents:
-    # A join that gives none of the columns may change without any effect on the events.
-    one = shards[0]
-    joined = (path for path in one.added if any(n in read for n in column_names(folder, path)))
-    outputs = tuple(posixpath.basename(posixpath.dirname(path)) for path in (one.path, *joined))
+def _events_of(shards: Sequence[Shard]) -> FileEvents:
+    # Joins keep the columns that histories read apart, so a change in the others costs nothing.
+    joined = (path for shard in shards for path in shard.added if path.endswith(f"/{FOR_PAST}"))
+    paths = (*(shard.path for shard in shards), *joined)
+    outputs = fingerprint([posixpath.basename(posixpath.dirname(path)) for path in paths])
     firsts, lasts = zip(*map(span_of, shards), strict=True)
-    return FileEvents(one.digest, outputs, min(firsts), max(lasts))
+    return FileEvents(shards[0].digest, outputs, min(firsts), max(lasts))

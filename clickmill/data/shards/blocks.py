@@ -234,16 +234,6 @@ class Shards:
         return lru_cache(_OPEN_SHARDS)(partial(_open, self.folder))
 
 
-def column_names(folder: str, path: str) -> list[str]:
-    """The columns that one file of a shard holds."""
-    try:
-        return _open(folder, path).schema.names
-    except FileNotFoundError:
-        raise DamagedError.missing(storage.join(folder, path)) from None
-    except (pa.ArrowException, KeyError) as error:
-        raise DamagedError.at(storage.join(folder, path), error) from None
-
-
 def _open(folder: str, path: str) -> pa.ipc.RecordBatchFileReader:
     location = storage.join(folder, path)
     if storage.is_local(location):

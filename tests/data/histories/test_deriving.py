@@ -85,22 +85,19 @@ def test_the_order_of_files_and_rows_does_not_matter(tmp_path):
 
 
 def test_a_joined_item_key_and_label_give_the_same_features(tmp_path):
-    for days in (range(3), [3]):
-        for day in days:
-            write_in_three_tables(
-                tmp_path, day, make_day(np.random.default_rng(day), day, late=0.1)
-            )
-        events = [
-            e for d in range(day + 1) for e in make_day(np.random.default_rng(d), d, late=0.1)
-        ]
-        joins = (
-            f'{{paths=["{tmp_path}/shown"], on=["impression"]}}',
-            f'{{paths=["{tmp_path}/clicks"], on=["impression"], fill={{click=0}}}}',
-        )
-        settings = (*SETTINGS, f"data.joins=[{', '.join(joins)}]")
-        assert computed(preprocess(tmp_path / "store", [tmp_path / "logs"], *settings)) == expected(
-            events
-        )
+    random, days = np.random.default_rng(5), {}
+    shown = f'{{paths=["{tmp_path}/shown"], on=["impression"]}}'
+    clicks = f'{{paths=["{tmp_path}/clicks"], on=["impression"], fill={{click=0}}}}'
+    settings = (*SETTINGS, f"data.joins=[{shown}, {clicks}]")
+    for night in range(3):
+        if night < 2:
+            days |= {day: make_day(random, day, late=0.1) for day in (2 * night, 2 * night + 1)}
+        else:  # Late clicks, which change no file of the log.
+            days[1] = [event | {"click": 1} for event in days[1]]
+        for day, events in days.items():
+            write_in_three_tables(tmp_path, day, events)
+        spec = preprocess(tmp_path / "store", [tmp_path / "logs"], *settings)
+        assert computed(spec) == expected([event for own in days.values() for event in own])
 
 
 def write_in_three_tables(folder, day, events):
