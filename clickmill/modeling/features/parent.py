@@ -150,7 +150,7 @@ def _objection(
         return f"{found.corrected[0]} has been corrected since {name} learnt from it"
     if found.relabelled:
         return f"The labels of {found.relabelled[0]} have changed since {name} learnt them"
-    other_filter = index.settings("data")["where"] != config.keyed()["where"]
+    other_filter = index.recipe.get("data", {}).get("where", {}) != config.where
     if other_filter and refiltered(
         RowRule.from_json(index.trained_on), [*days.data.files.values()]
     ):
