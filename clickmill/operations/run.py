@@ -116,14 +116,14 @@ def _chosen_settings(recipe: Recipe) -> dict[str, Any]:
     }
 
 
-def sources_with_past(run: Run, past: Past | None) -> tuple[Source, ...]:
+def sources_with_past(run: Run, past: Past | None) -> Sequence[Source]:
     """The run's files for other derived features, which need those before ``data.last_days``."""
     if not past:
-        return (*(source for source in run.sources if source.role != "past"),)
+        return [source for source in run.sources if source.role != "past"]
     if run.recipe.columns.past or not run.recipe.data.last_days:
         return run.sources
     found = find_sources(run.recipe.data, run.workspace.store.root, past=past)
-    return (*(source for source in found if source.role == "past"), *run.sources)
+    return [*run.sources, *(source for source in found if source.role == "past")]
 
 
 def champion_profile(run: Run) -> dict[str, Any] | None:

@@ -4,22 +4,27 @@ import json
 from datetime import date
 from functools import partial
 
+import numpy as np
 import pandas as pd
 import pytest
 import torch
 
 from clickmill import storage
 from clickmill.core.events import Events
+from clickmill.data.shards.blocks import Shards, to_rows
 from clickmill.modeling.checkpoints.tensors import Checkpoint
 from clickmill.operations.experiments.compare import compare
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.registry import lineage, series
+from clickmill.storage.store import Manifests
 from clickmill.storage.workspace import Workspace
 from flows.backfill import backfill
 from flows.sweep import sweep
 from tests.flows.in_process import as_scheduled
 from tests.pipeline import weights
 from tests.raw_feed import HISTORY, RATES, Feed, day_name
+from tests.servers import up
+from tests.storage.test_s3 import moto
 
 pytestmark = pytest.mark.long
 CHAIN = (
@@ -130,6 +135,44 @@ def test_a_sweep_over_a_historys_length(user, run_flow, feed):
     trained = Workspace(user.workdir).store.outputs("features")
     assert {each.manifest["schema"]["lists"]["liked"] for each in trained} == lengths
     assert len(lengths) == 2
+
+
+def test_nights_with_the_store_in_s3_survive_damage_and_a_redo(user, run_flow, feed, monkeypatch):
+    with moto():
+        monkeypatch.setenv("CLICKMILL_STORE", root := "s3://clickmill/store")
+        first = night(run_flow, feed, HISTORY, RATES, *RANKING)
+        for kind in ("past", "past_summary", "joined"):
+            name = min(name for name in storage.files(f"{root}/{kind}") if name.endswith(".arrow"))
+            storage.write_bytes(f"{root}/{kind}/{name}", b"zeros")
+        feed.deliver(3)
+        feed.write("items", feed.items(2))
+        second = night(run_flow, feed, HISTORY, RATES, *RANKING)
+        assert second["promoted"], second["decision"]
+        assert parent_of(user, second) == first["mlflow_run_id"]
+        assert "damage" in [each["subject"] for each in second["findings"]]
+
+        lists = [second["stages"]["preprocess"]["path"]]
+        settings = feed.settings(*CHAIN, HISTORY, RATES, *RANKING)
+        again = run_flow(feed.logs, *settings, redo="preprocess", until="preprocess")
+        lists.append(again["stages"]["preprocess"]["path"])
+        before, after = (Shards.of(Manifests({"preprocess": each})) for each in lists)
+        paths = [{p for s in each.shard_of for p in (s.path, *s.added)} for each in (before, after)]
+        assert paths[0].isdisjoint(paths[1])
+        rows = [to_rows(each.read(len(each) - 1), each.schema) for each in (before, after)]
+        np.testing.assert_equal(*map(vars, rows))
+
+
+def test_a_deployment_takes_another_side_table_from_its_form(user, feed):
+    recipe = load_recipe(None, [str(feed.logs)], feed.settings("name=feed", HISTORY, *RANKING))
+    (user.folder / "feed.toml").write_text(recipe.to_toml())
+    feed.write("other", feed.items(9))
+    other = f"data.joins.2.paths={feed.folder}/other.parquet\nfeatures.histories.liked.last=3"
+    with up(user, "feed.toml") as servers:
+        form = {"until": "features", "settings": {"other": other}}
+        assert servers.ended(servers.start("Recipe feed", form))["state_name"] == "Completed"
+    (run,) = user.mlflow.search_runs(["1"])
+    assert run.data.params["features.histories.liked.last"] == "3"
+    assert run.data.metrics["data_matched.other"] == 1
 
 
 def test_kuairand_from_its_own_files(user, run_flow, real_data):

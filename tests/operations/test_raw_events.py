@@ -35,17 +35,14 @@ class Nights:
 
     def __init__(self, folder, workspace=None):
         self.feed, self.workspace = Feed(folder / "feed", 600), workspace or Workspace(folder / "w")
-        self.store, self.said = self.workspace.store, []
+        self.store, self.events = self.workspace.store, []
         self.feed.deliver(0, 1, 2)
 
     def stages(self, *settings, until="features", items=True):
         given = self.feed.settings(*settings, items=items)
-        self.said.clear()
-
-        def listen(event):
-            self.said.append(event.get("message", ""))
-
-        return run_stages(self.store.root, self.feed.logs, *given, until=until, listener=listen)
+        self.events.clear()
+        root, listen = self.store.root, self.events.append
+        return run_stages(root, self.feed.logs, *given, until=until, listener=listen)
 
     def run_of(self, outputs):
         spec = Spec.read(f"{outputs['preprocess'].path}/spec.json")
@@ -76,9 +73,10 @@ def next_night(first_night):
     nights, _, checkpoint = first_night
     nights.feed.deliver(0, 1, 2, 3)
 
-    def run(*settings):
+    def run(*settings, until="features"):
         given = (*DERIVED, "data.where={slot='!= 3'}", f"train.warm_start={checkpoint}", *settings)
-        return Manifests.of(nights.stages(*given)), " ".join(nights.said)
+        manifests = Manifests.of(nights.stages(*given, until=until))
+        return manifests, " ".join(event.get("message", "") for event in nights.events)
 
     return run
 
@@ -105,6 +103,24 @@ def test_rewritten_rows_stay_learnt_when_their_features_change(first_night, next
     features = manifests.features
     assert features.warm_start, said
     assert features.rows["train"] == features.window.rows - parent.window.rows
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "change",
+    [
+        "data.position=slot",
+        "features.histories={}",
+        "features.histories.liked.of=genre",
+        "features.histories.liked.last=2",
+        "features.histories.seen={of='genre', by='user', fresh=true}",
+        "features.click_rates=['user']",
+    ],
+)
+def test_a_warm_start_trains_on_with_other_derived_features(next_night, change):
+    manifests, said = next_night(change, until="train")
+    assert "Starting from the weights" in said
+    assert manifests.train.rows_trained < manifests.features.window.rows
 
 
 @pytest.mark.parametrize(("late", "is_warm"), [(3, True), (80, False)])
@@ -153,6 +169,17 @@ def test_a_rival_gets_the_columns_of_its_own_definitions(nights, ours, items):
     if not items:
         (nights.feed.folder / "items.parquet").unlink()
         assert absent_columns(run, rows, schema, joins) == ["stock", "genre"]
+
+
+def test_a_rival_is_said_to_lack_what_the_log_no_longer_gives(nights):
+    by_slot = "features.histories.liked={of='item', by='slot', where={slot='>= 1'}}"
+    theirs = Manifests.of(nights.stages(by_slot, until="preprocess")).preprocess.schema
+    for day in range(3):
+        events = nights.feed.events(day).drop(columns=["slot", "clicked"])
+        nights.feed.write(f"impressions/{day_name(day)}", events)
+    outputs = nights.stages()
+    rows = RowSet.of(Manifests.of(outputs), "test")
+    assert absent_columns(nights.run_of(outputs), rows, theirs, ()) == ["liked"]
 
 
 def test_a_rivals_histories_reach_back_before_last_days(nights):
@@ -218,6 +245,11 @@ def test_a_snapshot_of_later_clicks_is_a_leak_on_the_champions_days_too(nights):
     assert [name for name, *_ in leaks] == ["stock"]
 
 
+def test_a_replay_says_which_tables_are_todays(nights):
+    (note,) = nights.review(settings=[f"data.as_of={day_name(2)}"]).findings
+    assert "the side table(s) items are joined as they are today" in note.evidence
+
+
 def test_profiles_follow_a_joined_label(nights):
     before = nights.review().record["recent"][-1]["labels"]["clicked"]["ones"]
     events = nights.feed.events(2)
@@ -255,6 +287,8 @@ def test_gc_keeps_what_tonight_needs_and_nothing_else(tmp_path, workspace, clien
         assert sum(len(shards.read(block)) for block in range(len(shards))) == 600 * (day + 1)
         made = {each.id for each in nights.store.outputs("past")} - before
         assert len(made) == (1 if before else 4)
+        read = max(each["total"] for each in nights.events if each.get("label") == "histories")
+        assert (read <= 2 * 600 * 2) == bool(before), "two days' events, by user and by item"
 
 
 def test_damaged_shards_of_any_kind_are_made_again_in_place(nights):

@@ -6,6 +6,7 @@ from typing import Any
 
 from clickmill.config.data import DataConfig
 from clickmill.config.file_form import label_meaning
+from clickmill.config.joins import table_names
 from clickmill.config.operations import ChecksConfig
 from clickmill.core.errors import UserError
 from clickmill.core.findings import Finding
@@ -18,6 +19,7 @@ from clickmill.data.quality.repeats import SketchedFile, find_repeats, sketches_
 from clickmill.data.shards.days import RunDays
 from clickmill.data.sources.digests import rewritten_folders
 from clickmill.formats.manifests import ParsedFile, Sources
+from clickmill.schema.columns import Schema
 from clickmill.storage.store import Manifests, Store
 
 FORMAT_VERSION = 1
@@ -81,6 +83,7 @@ def review(
     removed = _removed_files(history.sketches, continued) if keeps_sketches else []
     findings += find_repeats(sketches, removed)
     findings += falling_matches(manifests.preprocess, days, limits)
+    findings += _snapshots_of_today(schema, data)
     if run.unfinished:
         evidence = f"{run.unfinished} has only just begun, so its rows wait until it is whole."
         findings.append(Finding("unfinished day", "note", evidence))
@@ -135,6 +138,22 @@ def _unlike_champion(checks: DayChecks) -> list[Finding]:
     evidence = f"{day.name} is unlike the champion's data: {found[0].text}."
     remedy = f'If its model should serve, add "{day.name}" to checks.accept.'
     return [Finding("other data", "hold", evidence, remedy)]
+
+
+def _snapshots_of_today(schema: Schema, data: DataConfig) -> list[Finding]:
+    """A note if a run as of a past time takes features from side tables that have no past."""
+    timeless = {
+        name for name, j in zip(table_names(data.joins), data.joins, strict=True) if not j.time
+    }
+    used = (join.name for join in schema.joined if {*join.columns} & {*schema.features})
+    if not (data.as_of and (names := [name for name in used if name in timeless])):
+        return []
+    evidence = (
+        f"Without a time, the side table(s) {', '.join(names)} are joined as they are today, and "
+        f"not as of {data.as_of}."
+    )
+    remedy = "If their values follow from later clicks, the metrics are too good."
+    return [Finding("files", "note", evidence, remedy)]
 
 
 def _column_entry(name: str, day: Profile, baseline: Profile | None) -> dict[str, Any]:

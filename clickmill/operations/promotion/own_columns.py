@@ -53,8 +53,9 @@ def with_columns(run: Run, rows: RowSet, schema: Schema, joins: Sequence[JoinCon
 def absent_columns(
     run: Run, rows: RowSet, schema: Schema, joins: Sequence[JoinConfig]
 ) -> list[str]:
-    """A model's features that the run does not read, and that have no value in its rows."""
-    dropped = {*schema.with_past(None).features} - {*rows.shards.schema.with_past(None).features}
+    """A model's features that the run lacks, and that have no value in its rows."""
+    ours = rows.shards.schema
+    dropped = {*schema.features}.difference(ours.features).union(redefined(ours, schema))
     if not (dropped and rows.rows):
         return []
     with_own = with_columns(run, rows.sample(_PROBED_ROWS), schema, joins)
@@ -85,7 +86,8 @@ def _made_again(run: Run, rows: RowSet, schema: Schema, joins: Sequence[JoinConf
     both, files = _both_schemas(own, schema), Manifests({"preprocess": rows.shards.folder})
     digests = {shard.digest for shard in rows.shards.shard_of[rows.counts > 0]}
     wanted = {file.digest: file for file in files.preprocess.files if file.digest in digests}
-    unread = {*both.with_past(None).with_clock(None).features} - {*own.with_past(None).features}
+    theirs, ours = (each.to_read().with_clock(None) for each in (both, own))
+    unread = {*theirs.features}.difference(ours.features) | {*theirs.names}.difference(ours.names)
     recipe = run.recipe.changed("data", optional_columns=sorted({*data.optional_columns, *unread}))
     sources, made = sources_with_past(run, both.past), None
     if unread & joined_columns(schema):
@@ -93,9 +95,9 @@ def _made_again(run: Run, rows: RowSet, schema: Schema, joins: Sequence[JoinConf
             made = shards_with(store, both, *_with_joins(recipe, sources, joins, store))
     if made is None:
         if is_plain(recipe, both):
-            sources = (
-                *(replace(s, times=wanted[s.digest].times) for s in sources if s.digest in wanted),
-            )
+            sources = [
+                replace(s, times=wanted[s.digest].times) for s in sources if s.digest in wanted
+            ]
         made = shards_with(store, both, recipe, sources)
     found = {file.digest: (file.rows, file.kept) for file in made.preprocess.files}
     if any(found.get(digest) != (file.rows, file.kept) for digest, file in wanted.items()):
