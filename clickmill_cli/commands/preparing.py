@@ -37,6 +37,10 @@ def init(
     file: Annotated[
         str, Argument(metavar="FILE", help="Labelled rows: a file, folder or quoted glob.")
     ],
+    more: Annotated[
+        list[str] | None,
+        Argument(metavar="[FILE]...", help="More of the log, and side tables to join to it."),
+    ] = None,
     out: Annotated[Path, Option(metavar="FILE", help="The recipe to write.")] = _RECIPE,
     label: Annotated[
         str | None, Option(metavar="COLUMN", help="The column of clicks, if it is unclear.")
@@ -52,7 +56,7 @@ def init(
         if os.path.lexists(out):
             raise UserError(f"{out} exists already. Remove it, or choose another with --out.")
         given = given_settings(settings or [], label)
-        draft = draft_recipe(file, str(out.absolute().parent), *given)
+        draft = draft_recipe([file, *(more or [])], str(out.absolute().parent), *given)
         storage.write_bytes(str(out.absolute()), draft.text.encode())
         terminal.print_table(("Column", "Use", "Why"), draft.decisions)
         terminal.print()

@@ -61,6 +61,25 @@ class SampledColumn:
             return to_numbers(pc.if_else(wrong, None, self.values), self.decimal)
 
     @cached_property
+    def ids(self) -> np.ndarray:
+        """The ids that a run would make of the values, with -1 where missing."""
+        return to_hashed_ids(self.values)
+
+    @cached_property
+    def distinct_ids(self) -> pa.Array:
+        return pc.unique(pa.array(self.ids[self.ids >= 0]))
+
+    @cached_property
+    def may_be_key(self) -> bool:
+        """Whether it holds ids that another table could share, and not fractions or lists."""
+        if not len(self.text) or self.share(r"^-?\d*[.,]\d*[1-9]") > 0.1 or self.is_vector:
+            return False
+        try:
+            return len(self.distinct_ids) > 0
+        except (ValueError, pa.ArrowException):
+            return False
+
+    @cached_property
     def lists(self) -> pa.Array:
         return to_id_lists(self.values, self.list_separator)
 
@@ -103,4 +122,4 @@ class SampledColumn:
             return self.numbers
         if role == "multi-hot":
             return to_slots(self.lists, 1)[:, 0]
-        return to_hashed_ids(self.values)
+        return self.ids

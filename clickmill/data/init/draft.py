@@ -3,7 +3,7 @@
 import os
 import re
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
 from typing import Any
@@ -16,25 +16,26 @@ from clickmill.config.data import DataConfig
 from clickmill.config.operations import ChecksConfig
 from clickmill.config.recipe import parse_recipe
 from clickmill.core import urls
-from clickmill.core.errors import UserError
-from clickmill.data.files.listing import is_named
 from clickmill.data.files.partitions import date_of
 from clickmill.data.init import names
 from clickmill.data.init.event_time import DAY, TimeColumn
+from clickmill.data.init.past import ProposedPast
 from clickmill.data.init.proposal import FEATURES, Proposal, propose
 from clickmill.data.init.raw_sample import take_sample
 from clickmill.data.init.roles import Guess
+from clickmill.data.init.side_tables import ProposedJoin
+from clickmill.data.init.tables import sort_inputs, without
 from clickmill.data.init.trial import try_out
-from clickmill.data.sources.discovery import expand
 from clickmill.scorer.values import to_text
 
 #: The days that a log must span for its training rows to cover every hour, and every weekday.
 _CALENDAR_DAYS = {"hour": 1.5, "weekday": 9}
 _FEWEST_GROUPS = 10
 
+_MIN_COUNT = (
+    "# min_count = 10  # Rarer ids share one embedding. Default: 2 to 10, by the number of rows."
+)
 _ENDING = """\
-# min_count = 10  # Rarer ids share one embedding. Default: 2 to 10, by the number of rows.
-
 [model]
 kind = "dcn"
 embedding_dim = 16
@@ -55,7 +56,12 @@ _CATCH_UP = {
     True: "catch_up = true  # Once it is measured, the model also learns the held-out rows.",
     False: "catch_up = false  # The next version is compared on rows that this one holds out.",
 }
+_SLOTS = {
+    "multi-hot": "How many of a list's first ids to use.",
+    "vector": "Each one's length.",
+}
 _COMMENTS = {
+    "position": "Learnt as a bias, which the export leaves out.",
     "val_fraction": "The default, half of the newest day, is too few rows.",
     "max_bad_rows": "So many are left out, and listed in rejects.csv. One more stops the run.",
     "ignore_columns": "They change by the day.",
@@ -74,37 +80,36 @@ class Draft:
 
 
 def draft_recipe(
-    pattern: str, folder: str, config: DataConfig, checks: ChecksConfig | None = None
+    given: str | Sequence[str], folder: str, config: DataConfig, checks: ChecksConfig | None = None
 ) -> Draft:
-    """Propose and try a recipe to be saved in ``folder``, with the settings that the user gave."""
-    pattern = urls.conceal([pattern])[0]
-    if not (files := _without(expand([pattern]), config.exclude)):
-        raise UserError(f"data.exclude leaves no file of {pattern}. Narrow it.")
-    proposal = propose(take_sample(files, config), config, checks or ChecksConfig(), pattern)
-    values = tomllib.loads(_text(proposal, pattern, folder))
-    recipe = parse_recipe(values, "the proposed recipe").changed("data", paths=[pattern])
-    try_out(proposal, recipe, _without(files, recipe.data.exclude))
-    return Draft(_text(proposal, pattern, folder), proposal.warnings, [*_decisions(proposal)])
+    """Propose and try a recipe to be saved in ``folder``, for a log and any side tables."""
+    inputs = sort_inputs(urls.conceal([given] if isinstance(given, str) else [*given]), config)
+    proposal = propose(take_sample(inputs.files, config), config, checks or ChecksConfig(), inputs)
+    values = tomllib.loads(_text(proposal, inputs.patterns, os.getcwd()))
+    recipe = parse_recipe(values, "the proposed recipe")
+    try_out(proposal, recipe, without(inputs.files, recipe.data.exclude))
+    text = _text(proposal, inputs.patterns, folder)
+    return Draft(text, proposal.warnings, [*_decisions(proposal)])
 
 
-def _without(files: list[str], exclude: list[str]) -> list[str]:
-    return [file for file in files if not any(is_named(file, each) for each in exclude)]
+def _paths(patterns: Sequence[str], folder: str) -> str:
+    fixed = {each for each in patterns if urls.is_remote(each) or os.path.isabs(each)}
+    return _setting("paths", [p if p in fixed else os.path.relpath(p, folder) for p in patterns])
 
 
-def _text(proposal: Proposal, pattern: str, folder: str) -> str:
-    is_fixed = urls.is_remote(pattern) or os.path.isabs(pattern)
-    written = pattern if is_fixed else os.path.relpath(pattern, folder)
+def _text(proposal: Proposal, patterns: Sequence[str], folder: str) -> str:
     sampled = proposal.sample.files
     files = f"{len(sampled)} files" if len(sampled) > 1 else min(sampled)
-    first_word = re.search(r"\w[\w-]{0,60}", os.path.basename(pattern.rstrip("/")))
+    first_word = re.search(r"\w[\w-]{0,60}", os.path.basename(patterns[0].rstrip("/")))
     lines = [
         _comment(f"Guessed from {len(proposal.labels):,} rows of {os.path.basename(files)}."),
         *(_comment(f"Warning: {warning}") for warning in proposal.warnings),
         _setting("name", first_word[0] if first_word else "clicks"),
         "",
         "[data]",
-        f"paths = [{_value(written)}]  # Relative to this file; globs work.",
+        f"{_paths(patterns, folder)}  # Relative to this file; globs work.",
         *_data_lines(proposal),
+        *(line for join in proposal.joins for line in _join_lines(join, folder)),
         *(["", "[checks]"] if proposal.checks else []),
         *(_commented(key, value) for key, value in proposal.checks.items()),
         "",
@@ -114,7 +119,8 @@ def _text(proposal: Proposal, pattern: str, folder: str) -> str:
         spanned = [part for part, days in _CALENDAR_DAYS.items() if time.span >= days * DAY]
         if parts := [part for part in spanned if part != "hour" or time.has_hours]:
             lines.append(f"{_setting('calendar', parts)}  # Callers must then send the time too.")
-    return "\n".join([*lines, _ENDING.format(catch_up=_CATCH_UP[proposal.catch_up])])
+    lines += [_MIN_COUNT, *(_past_lines(proposal.past, proposal.label) if proposal.past else ())]
+    return "\n".join([*lines, "", _ENDING.format(catch_up=_CATCH_UP[proposal.catch_up])])
 
 
 def _data_lines(proposal: Proposal) -> Iterator[str]:
@@ -138,7 +144,7 @@ def _data_lines(proposal: Proposal) -> Iterator[str]:
     if row_id:
         yield f"{_setting('id_column', row_id)}  # Differs in every row. Copied beside the scores."
     for name, guess in proposal.guesses.items():
-        if guess.role not in FEATURES and name not in (row_id, proposal.settings.get("weight")):
+        if guess.role not in FEATURES and name not in _other_uses(proposal):
             yield _comment(f"Left out: {name!r} {guess.why}")
     yield "# Put a column that is left out back only if it is known before the impression."
     for role in ("dense", "sparse"):
@@ -147,9 +153,48 @@ def _data_lines(proposal: Proposal) -> Iterator[str]:
             if guess.role == role:
                 yield f"    {_entry(f'{_value(name)},', guess)}"
         yield "]"
-    if lists := {name: g for name, g in proposal.guesses.items() if g.role == "multi-hot"}:
-        yield "\n[data.lists]  # How many of a list's first ids to use."
-        yield from (_entry(f"{_value(name)} = {g.slots}", g) for name, g in lists.items())
+    for role, meaning in _SLOTS.items():
+        if lists := {name: g for name, g in proposal.guesses.items() if g.role == role}:
+            yield f"\n[data.{FEATURES[role]}]  # {meaning}"
+            yield from (_entry(f"{_value(name)} = {g.slots}", g) for name, g in lists.items())
+
+
+def _join_lines(join: ProposedJoin, folder: str) -> Iterator[str]:
+    yield f"\n[[data.joins]]  {_comment(_matches(join))}"
+    yield _paths(join.table.patterns, folder)
+    yield from (_setting(key, value) for key, value in join.form.items())
+    if join.rename:
+        yield _setting("rename", join.rename)
+    yield _setting("on", join.key.on)
+    if join.time:
+        yield f"{_setting('time', join.time)}  # Each event gets the newest row from before it."
+    if join.label in join.columns:
+        yield f"{_setting('fill', {join.label: 0})}  # Without a row, there was no click."
+    elif join.label:
+        yield f"{_setting('matched', join.label)}  # 1 with a row in this table, and else 0."
+
+
+def _matches(join: ProposedJoin) -> str:
+    return f"{join.key.matched:.1%} of the events have a row"
+
+
+def _past_lines(past: ProposedPast, label: str) -> Iterator[str]:
+    yield "# These come from the log's earlier days. The export then holds its users' histories."
+    yield "# If clicks are logged late, set data.label_delay_hours."
+    lines = [_setting("click_rates", [past.user, past.item])]
+    for name, test in past.histories.items():
+        lines += [
+            f"\n[features.histories.{name}]",
+            _setting("of", past.item),
+            _setting("by", past.user),
+            _setting("where", {label: test}),
+            "last = 30",
+            "# fresh = true  # Also the same day's events. Callers must then send this list.",
+        ]
+    if past.objection:
+        yield f"# They are off, because {past.objection}."
+        lines = [line and f"# {line}" for line in "\n".join(lines).split("\n")]
+    yield from lines
 
 
 def _split_line(proposal: Proposal) -> str:
@@ -160,7 +205,7 @@ def _split_line(proposal: Proposal) -> str:
     is_dated = len({*map(date_of, proposal.sample.files)}) > 1
     for name, guess in {} if is_dated else proposal.features().items():
         is_owner = guess.role == "sparse" and (names.is_person(name) or names.is_item(name))
-        if is_owner and _is_grouped(proposal.sample.columns[name]):
+        if is_owner and name in (own := proposal.sample.columns) and _is_grouped(own[name]):
             return f'split = "random"  {_comment(f"The rows are sorted by {name}.")}'
     return 'split = "time"  # The last rows are held out. If they are in no order: "random".'
 
@@ -175,6 +220,9 @@ def _decisions(proposal: Proposal) -> Iterator[tuple[str, str, str]]:
     yield proposal.label, "label", _clicks(proposal)
     if proposal.time:
         yield proposal.time.name, "time", _span(proposal.time)
+    for join in proposal.joins:
+        since = f", from before it by {join.time}" if join.time else ""
+        yield ", ".join(join.key.on), "join", f"{_matches(join)} in {join.table.name}{since}"
     if not proposal.guesses:
         yield "I1 to I13", "numbers", "Criteo's columns"
         yield "C1 to C26", "categories", "Criteo's columns"
@@ -185,10 +233,20 @@ def _decisions(proposal: Proposal) -> Iterator[tuple[str, str, str]]:
         if name in proposal.checks.get("ignore_columns", ()):
             reasons.append("changes by the day, so the data checks ignore it")
         yield name, FEATURES[guess.role], "; ".join(reasons)
+    if (past := proposal.past) and not past.objection:
+        for name, kind in zip(past.histories, ("clicked", "not clicked"), strict=False):
+            yield name, "histories", f"each {past.user}'s {past.item}s of earlier days, {kind}"
+        yield f"{past.user}, {past.item}", "click_rates", "impressions and clicks of earlier days"
+    uses = _other_uses(proposal)
     for name, guess in proposal.guesses.items():
         if guess.leak or guess.role not in FEATURES:
-            uses = {_row_id(proposal): "id_column", proposal.settings.get("weight"): "weight"}
             yield name, uses.get(name, "left out"), guess.leak or guess.why
+
+
+def _other_uses(proposal: Proposal) -> dict[str | None, str]:
+    """By column, the setting that uses it as something other than a feature."""
+    named = {proposal.settings.get(key): key for key in ("weight", "position")}
+    return {_row_id(proposal): "id_column"} | named
 
 
 def _row_id(proposal: Proposal) -> str | None:
@@ -222,12 +280,15 @@ def _commented(key: str, value: Any) -> str:
 
 
 def _setting(key: str, value: Any) -> str:
-    if isinstance(value, list):
-        return f"{key} = [{', '.join(map(_value, value))}]"
     return f"{key} = {_value(value)}"
 
 
 def _value(value: Any) -> str:
+    if isinstance(value, list):
+        return f"[{', '.join(map(_value, value))}]"
+    if isinstance(value, dict):
+        keys = (key if re.fullmatch(r"[\w-]+", key, re.ASCII) else _value(key) for key in value)
+        return f"{{ {', '.join(map(_setting, keys, value.values()))} }}"
     return tomli_w.dumps({"key": value}).removeprefix("key = ").removesuffix("\n")
 
 

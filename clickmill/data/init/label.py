@@ -48,6 +48,15 @@ def find_label(sample: Mapping[str, pa.Array], wanted: str | None, where: str) -
     return choices[0]
 
 
+def named_label(columns: Mapping[str, pa.Array], config: DataConfig) -> str | None:
+    """The column that the user chose, or else one that its name makes the label, if any."""
+    if "label" in config.model_fields_set:
+        return next((n for n in columns if names.words(n) == names.words(config.label)), None)
+    kinds = (names.is_label, names.is_rating)
+    named = (name for kind in kinds for name in columns if kind(name))
+    return next((name for name in named if _count_values(columns[name]) <= _MAX_VALUES), None)
+
+
 def is_five_stars(name: str, column: pa.Array, decimal: str) -> bool:
     """Whether the label is a rating of up to five stars, in whole or half stars."""
     with suppress(ValueError, pa.ArrowException):

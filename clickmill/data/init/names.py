@@ -2,6 +2,8 @@
 
 import re
 
+from clickmill.scorer.names import fold_name
+
 
 def _set(text: str) -> frozenset[str]:
     return frozenset(text.split())
@@ -90,6 +92,26 @@ _OWNERS = _ITEMS | {"user"}
 #: These words mark the time of something other than the impression.
 _OTHER_EVENTS = _OUTCOMES | _BIOGRAPHY | _OWNERS | _set("purchase order start end")
 _PROCESSING = _set("updated modified ingest ingested ingestion load loaded etl processed inserted")
+
+#: Words in the names of files that say nothing of what their rows are.
+_FILE_WORDS = _set(
+    "csv tsv txt json jsonl ndjson parquet pq orc arrow feather gz zip zst bz xz snappy dat data "
+    "dim fact tbl table raw export dump snapshot info meta metadata feature features attribute "
+    "attributes profile profiles detail details log logs all part chunk c ml m k"
+)
+_OUTCOME_TABLES = _set(
+    "click clicked clk tap conversion purchase order install like positive label outcome reward "
+    "feedback engagement"
+)
+_VALIDITY = _set("from since updated update modified changed effective asof as snapshot valid")
+#: What a table of users or items may have summed up over the events.
+_TOTALS = (_OUTCOMES | _IMPRESSIONS | _RATINGS) | _set(
+    "click clicked clk ctr cvr like liked dislike view viewed play played watch watched show "
+    "purchase purchased order ordered sale sold bought spent spend review vote share comment "
+    "favorite favourite download install engagement popularity"
+)
+#: How well the names of two tables' columns agree: in what they identify, or at least in kind.
+SAME, RELATED = 3, 2
 
 
 def words(name: str) -> list[str]:
@@ -257,6 +279,84 @@ def is_timestamp(name: str) -> bool:
 
 def is_time(name: str) -> bool:
     return any(word in _TIMES or word.endswith(("time", "stamp")) for word in words(name))
+
+
+def plain(name: str) -> str:
+    """A column's name as the readers match it."""
+    return fold_name(name)
+
+
+def subject(table: str) -> list[str]:
+    """What a table's rows are, in the singular: ``dim_users.csv`` gives user."""
+    found = re.findall(r"[^\W\d_]+", " ".join(words(table)))
+    return [_singular(word) for word in found if word not in _FILE_WORDS]
+
+
+def is_part(file: str) -> bool:
+    """Whether a file's name, such as ``part-0.parquet``, leaves it to its folder to name it."""
+    return not {*subject(re.sub(r"[0-9a-f]{8}[-0-9a-f]*", "", file))} - {"day", "dt", "date"}
+
+
+def are_clicks(table: str) -> bool:
+    """Whether a table is named for what follows an impression, such as ``clicks.csv``."""
+    found = {*subject(table)}
+    other = _QUANTITIES | _set("stat statistic history impression")
+    return bool(found & _OUTCOME_TABLES) and not found & other
+
+
+def are_impressions(table: str) -> bool:
+    found = {*subject(table)}
+    return bool(found & _set("impression imp exposure shown")) and not found & _OUTCOME_TABLES
+
+
+def is_identifier(name: str) -> bool:
+    return is_id(name) or is_user(name) or is_item(name)
+
+
+def affinity(ours: str, our_table: str, theirs: str, their_table: str) -> int:
+    """Rate two tables' columns as a key: ``SAME``, ``RELATED``, 1 if both are just ``id``, or 0.
+
+    A column called ``id`` identifies what its table is named for.
+    """
+    own = [{*words(name)} - _IDS - {"no", "number"} for name in (ours, theirs)]
+    if own[0] and {*words(ours)} == {*words(theirs)}:
+        return SAME
+    meant = [
+        each or ({*subject(table)} if _is_bare(name) else {*words(name)})
+        for each, name, table in zip(own, (ours, theirs), (our_table, their_table), strict=True)
+    ]
+    if meant[0] and meant[0] == meant[1]:
+        return SAME
+    if all(is_identifier(name) or is_code(name) for name in (ours, theirs)):
+        kinds = (_set("user member customer visitor viewer uid"), _ITEMS | {"iid", "catalog"})
+        if meant[0] & meant[1] or any(meant[0] & kind and meant[1] & kind for kind in kinds):
+            return RELATED
+    return int(words(ours) == words(theirs))
+
+
+def validity_rank(name: str) -> int:
+    """Rate a side table's time: 2 for since when a row holds, 1 for any time, 0 for another."""
+    found = {*words(name)}
+    if found & _set("to until till end expire expires expiry deleted"):
+        return 0
+    return 2 if found & _VALIDITY else int(not found & (_BIOGRAPHY - {"last"}))
+
+
+def is_running_total(name: str) -> bool:
+    """Whether a user's or an item's number sums up events, as ``total_clicks`` or ``ctr`` does."""
+    found = {*map(_singular, words(name))}
+    other = _IDS | _set("price pred predicted expected age type limit before prior")
+    return bool(found & _TOTALS) and not found & other
+
+
+def _is_bare(name: str) -> bool:
+    return {*words(name)} <= _IDS - {"uid", "iid", "zip", "sku"}
+
+
+def _singular(word: str) -> str:
+    if word.endswith("ies") and word != "movies":
+        return f"{word[:-3]}y"
+    return word if word.endswith("ss") else word.removesuffix("s") or word
 
 
 def _stems(name: str) -> list[str]:

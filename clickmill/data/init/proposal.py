@@ -1,8 +1,8 @@
 """Proposing a log's label, event time and column roles from a sample of its rows."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -26,17 +26,21 @@ from clickmill.data.init.event_time import (
     owner_of,
 )
 from clickmill.data.init.label import find_label, is_five_stars, read_labels
+from clickmill.data.init.past import ProposedPast, propose_past
 from clickmill.data.init.raw_sample import RawSample
 from clickmill.data.init.roles import Guess
+from clickmill.data.init.side_tables import JoinPlanner, ProposedJoin, guess_roles
+from clickmill.data.init.tables import Inputs
 from clickmill.data.quality.strength import leak_of
 from clickmill.labels.binary import to_other_labels
 
 #: For each feature role, the key of ``[data]`` that lists its columns.
-FEATURES = {"dense": "numbers", "sparse": "categories", "multi-hot": "lists"}
+FEATURES = {"dense": "numbers", "sparse": "categories", "multi-hot": "lists", "vector": "vectors"}
 _MAX_SEGMENT_VALUES = 50
 #: A label with fewer rows of either class in the sample could not be measured.
 _MIN_CLASS_ROWS = 20
 _GOOD_RATING = ">= 4"
+_NOT_SCALAR = ("multi-hot", "vector", "unreadable")
 
 
 @dataclass
@@ -55,6 +59,8 @@ class Proposal:
     #: The keys of ``[checks]``.
     checks: dict[str, Any] = field(default_factory=dict)
     catch_up: bool = True
+    joins: list[ProposedJoin] = field(default_factory=list)
+    past: ProposedPast | None = None
 
     @property
     def click_rate(self) -> float:
@@ -71,22 +77,36 @@ class Proposal:
         return {name: g for name, g in self.guesses.items() if g.role in FEATURES and not g.leak}
 
 
-def propose(sample: RawSample, config: DataConfig, checks: ChecksConfig, pattern: str) -> Proposal:
-    """Propose a recipe for the sampled files. ``config`` and ``checks`` are the user's settings."""
+def propose(
+    sample: RawSample, config: DataConfig, checks: ChecksConfig, inputs: Inputs
+) -> Proposal:
+    """Propose a recipe for the log's sample. ``config`` and ``checks`` are the user's settings."""
+    pattern = inputs.patterns[0] + (", …" if inputs.patterns[1:] else "")
     given = config.model_dump(exclude_unset=True)
     settings = {key: value for key, value in sample.settings.items() if value}
     settings |= {key: given[key] for key in given if key not in ("label", "time", "time_format")}
 
     if sample.is_criteo and not config.time:
         proposal = _for_criteo(sample, config.label, settings, pattern)
+        if inputs.sides:
+            raise UserError(
+                f"{inputs.sides[0].name} cannot be joined: {pattern} has Criteo's columns, which "
+                "are fixed. Leave it out."
+            )
     else:
-        label = find_label(sample.columns, given.get("label"), pattern)
-        unlabelled = [file for file, columns in sample.files.items() if label not in columns]
-        sample = sample.of_files_with(label)
-        proposal = _for_own_columns(sample, label, config, checks, settings, pattern)
+        (planner := JoinPlanner(inputs, config)).read(sample)
+        if (clicks := planner.join_label(sample)) and (label := clicks.label):
+            sample, unlabelled = sample.with_column(label, clicks.labels()), []
+        else:
+            label = find_label(sample.columns, given.get("label"), pattern)
+            unlabelled = [file for file, columns in sample.files.items() if label not in columns]
+            sample = sample.of_files_with(label)
+        planner.join_others(sample, label)
+        proposal = _for_own_columns(sample, label, config, checks, settings, pattern, planner.joins)
+        proposal.warnings[:0] = planner.warnings
         if unlabelled:
             # Keep the folders, because files in other partitions may have the same name.
-            root = f"{fixed_folder(pattern)}/"
+            root = f"{fixed_folder(inputs.patterns[0])}/"
             excluded = [file.removeprefix(root) for file in unlabelled]
             proposal.settings["exclude"], listed = config.exclude + excluded, ", ".join(excluded)
             proposal.warnings.append(f"data.exclude leaves out {listed}, for lack of {label}.")
@@ -124,6 +144,7 @@ def _for_own_columns(
     checks: ChecksConfig,
     settings: dict[str, Any],
     where: str,
+    joins: list[ProposedJoin],
 ) -> Proposal:
     """Propose the event time and each column's role, for a log with columns of its own."""
     others = [SampledColumn(name, sample.columns[name]) for name in sample.columns if name != label]
@@ -131,9 +152,14 @@ def _for_own_columns(
     if not {"decimal", "list_separator"} & {*settings} and roles.has_decimal_commas(others):
         settings["decimal"], config = ",", config.model_copy(update={"decimal": ","})
         warnings.append('Values such as 1,5 are taken as numbers: data.decimal = ",".')
-    separator = config.list_separator or roles.find_list_separator(others, config.decimal)
     for column in others:
-        column.list_separator, column.decimal = separator, config.decimal
+        column.decimal = config.decimal
+    for join in joins:
+        join.find_decimal(config.decimal, has_comma_lists=config.list_separator == ",")
+    every = [*others, *(c for join in joins if not join.label for c in join.columns.values())]
+    separator = config.list_separator or roles.find_list_separator(every)
+    for column in every:
+        column.list_separator = separator
         column.is_separator_given = bool(config.list_separator)
     written = SampledColumn(label, sample.columns[label], decimal=config.decimal)
     weight = config.weight or next((c.name for c in others if names.is_weight(c.name)), None)
@@ -152,7 +178,8 @@ def _for_own_columns(
         )
     labels = read_labels(label, written.values, config, where)
     found = Proposal(sample, label, labels, settings, warnings)
-    if "label" not in config.model_fields_set and not names.is_label(label):
+    is_joined = any(join.label for join in joins)
+    if "label" not in config.model_fields_set and not (names.is_label(label) or is_joined):
         warnings.append(f"{label} is taken as the label. If it is not, choose one with --label.")
 
     if config.time and config.time not in sample.columns:
@@ -176,8 +203,12 @@ def _for_own_columns(
         else:
             guess = roles.guess_role(column, labels, days)
         found.guesses[column.name] = guess
-    features = [(c, found.guesses[c.name]) for c in others if c.name in found.features()]
-    found.guesses |= leaks.judge(features, labels, checks.trusted_columns)
+    columns = _add_joined_columns(found, joins, others, days, config)
+    _find_leaks(found, columns, joins, checks.trusted_columns)
+    _keep_useful_joins(found, joins)
+    ids = [c for c in others if c.name in found.features()]
+    ids = [c for c in ids if found.guesses[c.name].role == "sparse"]
+    found.past = propose_past(ids, found.time, config.positive, written, [label, *found.guesses])
 
     if not found.features():
         first = [*found.guesses.items()][:5]
@@ -185,12 +216,69 @@ def _for_own_columns(
         raise UserError(f"{where} has no column to learn from: {reasons}. Give a file with some.")
     if any(guess.role == "multi-hot" for guess in found.guesses.values()):
         settings["list_separator"] = separator
-    if optional := [n for n in found.features() if any(n not in f for f in sample.files.values())]:
+    used = [c.name for c in others if c.name in (*found.features(), settings.get("position"))]
+    if optional := [name for name in used if any(name not in f for f in sample.files.values())]:
         settings["optional_columns"] = [*dict.fromkeys(config.optional_columns + optional)]
     warnings += _doubts(found.guesses)
-    scalars = {n for n, g in found.guesses.items() if g.role not in ("multi-hot", "unreadable")}
+    scalars = {n for n, g in found.guesses.items() if g.role not in _NOT_SCALAR}
     found.suggestions += _suggest([column for column in others if column.name in scalars], labels)
     return found
+
+
+def _add_joined_columns(
+    found: Proposal,
+    joins: list[ProposedJoin],
+    own: list[SampledColumn],
+    days: np.ndarray | None,
+    config: DataConfig,
+) -> dict[str, SampledColumn]:
+    """Guess the joined columns' roles. Returns them with the log's own columns, by name."""
+    columns = {column.name: column for column in own}
+    for join in joins:
+        for column, guess in guess_roles(join, own, found.labels, days, config):
+            columns[column.name], found.guesses[column.name] = column, guess
+    return columns
+
+
+def _find_leaks(
+    found: Proposal,
+    columns: dict[str, SampledColumn],
+    joins: list[ProposedJoin],
+    trusted: Sequence[str],
+) -> None:
+    """Mark the features that are not known before ranking, and take the position out of them."""
+    features = [(columns[n], g) for n, g in found.features().items() if g.role != "vector"]
+    found.guesses |= leaks.judge(features, found.labels, trusted)
+    own = [(c, found.guesses[c.name]) for c, _ in features if c.name in found.sample.columns]
+    for name, guess in leaks.find_position(own, found.labels).items():
+        found.guesses[name], found.settings["position"] = guess, name
+    shown = (c for c, guess in own if guess.role == "sparse" and names.is_item(c.name))
+    item = max(shown, key=lambda column: column.distinct, default=None)
+    for join in joins:
+        for column, guess in features:
+            if column.name not in join.columns or column.name in trusted:
+                continue
+            leak = leaks.counted_later(
+                column, guess.role, join.key.rows, found.labels, item and item.ids
+            )
+            is_number = guess.role == "dense" or column.share_of_numbers(column.decimal) == 1
+            if is_number and guess.role != "multi-hot" and names.is_running_total(column.name):
+                leak = leak or join.doubt_about_totals
+            if leak and not found.guesses[column.name].leak:
+                found.guesses[column.name] = replace(guess, leak=leak)
+
+
+def _keep_useful_joins(found: Proposal, joins: list[ProposedJoin]) -> None:
+    """Give the proposal the joins that add the label, a feature, or the key of another such."""
+    needed = {*found.features()}
+    for join in reversed(joins):
+        if join.label or needed & join.columns.keys():
+            found.joins.insert(0, join)
+            needed |= {*join.key.on}
+        else:
+            reasons = [f"{n} {(g := found.guesses.pop(n)).leak or g.why}" for n in join.columns]
+            listed = "; ".join(reasons[:5]) or "it has only its key"
+            found.warnings.append(f"{join.table.name} is not joined, as it adds nothing: {listed}.")
 
 
 def _doubts(guesses: dict[str, Guess]) -> Iterator[str]:

@@ -9,14 +9,16 @@ import numpy as np
 import pyarrow as pa
 
 from clickmill.config.data import DataConfig
+from clickmill.config.file_form import FileForm
 from clickmill.core import urls
 from clickmill.core.errors import UserError
 from clickmill.data.files import remote
 from clickmill.data.files.listing import is_array, status
 from clickmill.data.files.unpacking import Enough
+from clickmill.data.init.column import SampledColumn
 from clickmill.data.readers.parsing import Piece
 from clickmill.data.readers.reader import Log, open_any, open_log
-from clickmill.schema.columns import CRITEO
+from clickmill.schema.columns import CRITEO, Schema
 from clickmill.scorer.values import to_text
 
 _MAX_FILES = 16
@@ -25,6 +27,11 @@ _MAX_ROWS, _MAX_BYTES = 200_000, 2**26
 _MAX_PARSED, _MAX_READ = 16, 256
 #: Limits the number of remote files, each of which must be downloaded whole.
 _MAX_FETCHED_BYTES = 2**31
+_OPENING_ROWS = 20_000
+#: The settings that a side table does not take from the log.
+_LAYOUT_KEYS = {"separator", "column_names", "skip_lines", "member"}
+#: Of a side table, so many rows are read at most, and so many bytes of its files.
+_MAX_SIDE_ROWS, _MAX_SIDE_BYTES = 5_000_000, 2**29
 
 
 @dataclass(frozen=True)
@@ -49,6 +56,22 @@ class RawSample:
         columns = {key: column.filter(rows) for key, column in self.columns.items() if key in left}
         numbers = (np.cumsum(kept) - 1)[self.file_of_row[rows]]
         return replace(self, columns=columns, files=files, file_of_row=numbers)
+
+    def with_column(self, name: str, values: pa.Array) -> "RawSample":
+        return replace(self, columns=self.columns | {name: values})
+
+
+@dataclass(frozen=True)
+class Opening:
+    """A file's first rows."""
+
+    columns: dict[str, SampledColumn]
+    rows_per_byte: float
+    has_header: bool
+    #: The columns that JSON Lines has as arrays.
+    lists: tuple[str, ...]
+    #: The settings of ``_LAYOUT_KEYS`` that it was read with.
+    layout: dict[str, Any]
 
 
 @dataclass
@@ -92,6 +115,77 @@ def take_sample(files: Sequence[str], config: DataConfig) -> RawSample:
         is_criteo=newest.is_criteo,
         unfinished=[file for file, part in parts.items() if not part.is_finished],
     )
+
+
+def opening_of(files: Sequence[str], config: DataConfig) -> Opening:
+    """The first rows of the first of these files that has any.
+
+    The user's settings on the layout may be meant for another table, so they are tried last.
+    """
+    if layout := config.model_dump(include=_LAYOUT_KEYS, exclude_defaults=True):
+        with suppress(UserError):
+            if (found := _opening_of(files, config, {})).has_header:
+                return found
+    return _opening_of(files, config, layout)
+
+
+def _form_of(config: DataConfig, layout: dict[str, Any]) -> FileForm:
+    shared = FileForm.model_fields.keys() - _LAYOUT_KEYS
+    return FileForm().model_copy(update={key: getattr(config, key) for key in shared} | layout)
+
+
+def _opening_of(files: Sequence[str], config: DataConfig, layout: dict[str, Any]) -> Opening:
+    form = _form_of(config, layout)
+    for file in files[:20]:
+        found = None
+        with remote.local_file(file) as path, suppress(Enough), open_any(path, file, form) as log:
+            for piece, offset in log.pieces:
+                if len(table := log.parser.fields(piece).table):
+                    first = [table[:_OPENING_ROWS]]
+                    found = Opening(
+                        {n: SampledColumn(n, _concat_column(first, n)) for n in table.column_names},
+                        rows_per_byte=len(table) / max(offset, 1),
+                        has_header=log.parser.config.column_names == form.column_names,
+                        lists=(*dict(log.parser.schema.multi_hot),),
+                        layout=layout,
+                    )
+                    raise Enough
+        if found:
+            return found
+    raise UserError(f"{files[0]} has no rows. Give a file with some.")
+
+
+def read_columns(
+    files: Sequence[str],
+    opening: Opening,
+    wanted: Sequence[str],
+    config: DataConfig,
+    rows: np.ndarray | None = None,
+) -> tuple[dict[str, pa.Array], int | None]:
+    """A side table's columns, in all rows or in the sorted ``rows``, from its newest file back.
+
+    Also returns the number of rows that were read, if the table is too large to read them all.
+    """
+    lists = dict.fromkeys((name for name in wanted if name in opening.lists), 1)
+    schema = Schema.of("\1", (), [name for name in wanted if name not in lists], lists)
+    form = _form_of(config, opening.layout)
+    form = form.model_copy(update={"label": schema.label, "optional_columns": [*wanted]})
+    tables, count, size = [], 0, 0
+    for file in reversed(files if wanted else ()):
+        with remote.local_file(file) as path, suppress(Enough):
+            with open_log(path, file, form, schema, training=False) as log:
+                for piece, offset in log.pieces:
+                    if count >= _MAX_SIDE_ROWS or (count and size + offset > _MAX_SIDE_BYTES):
+                        raise Enough
+                    table = log.parser.fields(piece).table
+                    start, count = count, count + len(table)
+                    if rows is not None:
+                        table = table.take(rows[(start <= rows) & (rows < count)] - start)
+                    tables.append(table)
+            size += status(path).size
+            continue
+        return {name: _concat_column(tables, name) for name in wanted}, count
+    return {name: _concat_column(tables, name) for name in wanted}, None
 
 
 def _sample_file(file: str, config: DataConfig, files: int) -> _FileSample:

@@ -10,7 +10,11 @@ import pyarrow.compute as pc
 
 from clickmill.data.init import names
 from clickmill.data.init.column import SampledColumn
-from clickmill.scorer.values import to_text
+from clickmill.scorer.id_rules import DEFAULT_RULE
+from clickmill.scorer.kinds import KINDS
+from clickmill.scorer.kinds.kind import Feature, ValueForm
+from clickmill.scorer.kinds.vector import vector_length
+from clickmill.scorer.values import BadValues, to_text
 
 _MAX_SLOTS = 64
 _MARKS = "|;,^"
@@ -18,17 +22,22 @@ _MARKS = "|;,^"
 _MOVING_WORDS, _FEWEST_WORDS = 0.6, 6
 _DATE = r"^\s*(\d{4}[-/]\d\d?[-/]\d\d?|\d\d?[./]\d\d?[./]\d{4})($|[ T])"
 _CLOCK = r"\d:\d\d"
+_RANGE = r"^(\([^,]*,[^,]*\]|\[[^,]*,[^,]*\))$"
 #: A column with less than this share of numbers is text.
 NUMERIC = 0.95
 #: A dense feature needs this share of numbers, because any other value makes a bad row.
 _DENSE = 0.998
+#: So many of a column's vectors are read.
+_VECTORS = 2000
 
 
 @dataclass(frozen=True)
 class Guess:
     """A column's guessed role, with the evidence for it."""
 
-    role: Literal["dense", "sparse", "multi-hot", "row id", "unused", "unreadable"]
+    role: Literal[
+        "dense", "sparse", "multi-hot", "vector", "position", "row id", "unused", "unreadable"
+    ]
     #: The evidence, for the table of decisions and a comment in the recipe.
     why: str
     slots: int = 0
@@ -47,11 +56,11 @@ def has_decimal_commas(sample: list[SampledColumn]) -> bool:
     return any(column.share_of_numbers(",") == 1 for column in with_commas)
 
 
-def find_list_separator(sample: list[SampledColumn], decimal: str) -> str:
+def find_list_separator(sample: list[SampledColumn]) -> str:
     """Guess the separator between the items of lists that are written as text."""
     if any(names.declared_type(column.name) == "token_seq" for column in sample):
         return " "
-    texts = [c for c in sample if c.share_of_numbers(decimal) < NUMERIC and _may_be_list(c)]
+    texts = [c for c in sample if c.share_of_numbers(c.decimal) < NUMERIC and _may_be_list(c)]
     found = (mark for mark in _MARKS if any(c.share(_list_pattern(mark)) > 0.1 for c in texts))
     return next(found, " " if any(_has_lists(column, " ") for column in texts) else "|")
 
@@ -64,21 +73,24 @@ def guess_role(column: SampledColumn, labels: np.ndarray, days: np.ndarray | Non
     """Guess a column's role, and check it for drift. ``days`` numbers each row's day."""
     try:
         guess = _guess_from_values(column, labels)
-        if guess.role in ("unused", "unreadable"):
+        if guess.role in ("unused", "unreadable", "vector"):
             return guess
-        values = column.as_feature("sparse" if guess.role == "row id" else guess.role)
+        column.as_feature("sparse" if guess.role == "row id" else guess.role)
     except (ValueError, pa.ArrowException) as error:
         return Guess("unreadable", f"cannot be read: {error}")
-    if guess.role == "row id":
-        return guess
-    drifts = names.is_calendar(column.name) or (days is not None and _drifts(values, days))
-    return replace(guess, drifts=drifts)
+    return guess if guess.role == "row id" else with_drift(column, guess, days)
+
+
+def with_drift(column: SampledColumn, guess: Guess, days: np.ndarray | None) -> Guess:
+    """Mark a feature whose values change from day to day."""
+    drifts = days is not None and _drifts(column.as_feature(guess.role), days)
+    return replace(guess, drifts=drifts or names.is_calendar(column.name))
 
 
 def _guess_from_values(column: SampledColumn, labels: np.ndarray) -> Guess:
     declared = names.declared_type(column.name)
     if column.is_vector:
-        return Guess("unreadable", "holds lists of floats, which are not ids; make each a column")
+        return _guess_vector(column)
     if pa.types.is_nested(column.values.type) or declared == "token_seq":
         return _guess_list(column)
     text, rows = column.text, len(column.values)
@@ -114,6 +126,20 @@ def _guess_from_values(column: SampledColumn, labels: np.ndarray) -> Guess:
     if numeric < 1:
         seen += f"; {1 - numeric:.2%} are not numbers, and make their rows bad"
     return Guess("dense", seen)
+
+
+def _guess_vector(column: SampledColumn) -> Guess:
+    form = ValueForm(DEFAULT_RULE, column.decimal, column.list_separator)
+    rows = np.linspace(0, len(column.values) - 1, min(len(column.values), _VECTORS)).astype(int)
+    values = column.values.take(rows)
+    if length := vector_length(values, form):
+        try:
+            KINDS["vector"].convert(values, Feature(column.name, KINDS["vector"], 0, length), form)
+            return Guess("vector", f"lists of {length:,} floats", length)
+        except BadValues as bad:
+            if len(bad.reasons) <= (1 - _DENSE) * len(values):
+                return Guess("vector", f"lists of {length:,} floats, and a few bad ones", length)
+    return Guess("unreadable", "holds lists of floats of no one length, so neither ids nor vectors")
 
 
 def _are_integers(column: SampledColumn) -> bool:
@@ -166,7 +192,8 @@ def _rates_jump(clicks: np.ndarray, counts: np.ndarray) -> bool:
 def _may_be_list(column: SampledColumn) -> bool:
     """Whether a column of text could hold lists of ids. An item's title may have any mark."""
     is_single = names.declared_type(column.name) == "token" or names.is_item(column.name)
-    return not (is_single or column.is_vector or column.share(_CLOCK) > 0.9)
+    is_single = is_single or column.share(_CLOCK) > 0.9 or column.share(_RANGE) > 0.05
+    return not (is_single or column.is_vector)
 
 
 def _list_pattern(mark: str) -> str:

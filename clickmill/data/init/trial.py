@@ -40,6 +40,10 @@ _SPLIT_KEYS = {"split", "val_fraction", "test_fraction"}
 
 def try_out(proposal: Proposal, recipe: Recipe, files: Sequence[str]) -> None:
     """Add to the proposal the settings that its recipe needs to run, and the warnings."""
+    sides = sum(status(file).size for join in proposal.joins for file in join.table.files)
+    if sides > _MOST_BYTES:
+        proposal.warnings.append("As the side tables are large, the data checks were not tried.")
+        return
     sizes = accumulate(status(file).size for file in reversed(files))
     count = len([*takewhile(lambda size: size <= _MOST_BYTES, sizes)])
     if count < len(files):
@@ -126,7 +130,7 @@ class _Trial:
         self.proposal.catch_up = not (best and sizes[best][0] >= least)
 
     def _preprocess(self, recipe: Recipe) -> str:
-        sources = find_sources(recipe.data, self.store.root)
+        sources = find_sources(recipe.data, self.store.root, past=recipe.columns.past)
 
         def build(folder: str) -> dict[str, Any]:
             spec = Spec("preprocess", recipe, self.store.root, folder, sources=sources)

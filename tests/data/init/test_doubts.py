@@ -131,11 +131,18 @@ def test_lists_with_spaces_are_lists_or_left_out_by_name(log, random):
 
 
 @pytest.mark.parametrize(
-    "form", ["0,{}|-1,{}", "0.{}|-1.{}|", "[5.{}e+01,1.{}e-01]", "(8,[0,1],[0.{},-1.{}])"]
+    ("form", "length"),
+    [
+        ("0.{}|-1.{}|", 2),
+        ("[5.{}e+01,1.{}e-01]", 2),
+        ("(8,[0,1],[0.{},-1.{}])", 8),
+        ("0,{}|-1,{}", 0),
+    ],
 )
-def test_vectors_in_other_notations_are_left_out(log, random, form):
+def test_vectors_in_other_notations_are_never_ids(log, random, form, length):
     taste = [form.format(*each) for each in random.integers(11, 99, (500, 2))]
     query = ["0.5 1.5", *["shoes", "hats", "socks"] * 33] * 5
-    features = log.save(shop(random, 500, taste=taste, query=query)).init().columns.features
-    assert features == ("user_id", "item_id", "query")
-    assert "Column taste is left out, because it holds lists of floats" in log.warnings
+    data = log.save(shop(random, 500, taste=taste, query=query)).init()
+    assert (data.categories, data.lists) == (["user_id", "item_id", "query"], {})
+    assert data.vectors == ({"taste": length} if length else {})
+    assert length or "Column taste is left out, because it holds lists of floats" in log.warnings

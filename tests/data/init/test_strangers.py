@@ -32,8 +32,9 @@ class Log:
         pd.DataFrame(frame).to_csv(self.path, index=False, **form)
         return self
 
-    def init(self, *settings, label=None):
-        draft = draft_recipe(str(self.path), str(self.folder), *given_settings(settings, label))
+    def init(self, *settings, label=None, files=None):
+        paths = [str(self.folder / each) for each in files or [self.path]]
+        draft = draft_recipe(paths, str(self.folder), *given_settings(settings, label))
         (self.folder / "recipe.toml").write_text(draft.text)
         self.recipe = load_recipe(str(self.folder / "recipe.toml"))
         self.warnings = " ".join(draft.warnings)
@@ -48,11 +49,11 @@ class Log:
     def run(self):
         """The subjects of the stops and holds. ``features`` then has the splits."""
         store, recipe, outputs = Store(str(self.folder / "store")), self.recipe, {}
-        sources = find_sources(recipe.data, store.root)
+        sources = find_sources(recipe.data, store.root, past=recipe.columns.past)
         for stage in ("preprocess", "features"):
             outputs[stage] = execute(store, stage, recipe, sources, outputs)
         found = review(store, outputs["preprocess"].path, recipe.checks, None, False, recipe.data)
-        manifests = Manifests.of(outputs)
+        self.manifests = manifests = Manifests.of(outputs)
         self.features = manifests.features
         self.strong = {name for name, *_ in leaking_features(manifests, "train")}
         held = ["leak"] if self.strong - {*recipe.checks.trusted_columns} else []
@@ -148,14 +149,14 @@ def test_typed_headers_and_a_rating(log, random):
     assert "4 or more count as a click" in log.warnings
     assert (data.categories, data.numbers) == ([*columns][:2], ["level:float"])
     assert (data.lists, data.list_separator) == ({"genre:token_seq": 3}, " ")
-    assert "lists of floats" in log.uses["taste:float_seq"]
+    assert data.vectors == {"taste:float_seq": 3}
     assert log.run() == []
     assert sum(log.features.clicks.values()) == np.sum(stars >= 4)
     assert log.init("data.positive=>= 3", label="rating").positive == ">= 3"
 
 
 @pytest.mark.parametrize("form", ["typed", "[{}, {}]", "[{} {}]", "{},{}", "{} {}", "{}|{}"])
-def test_a_list_of_floats_is_left_out_and_lists_of_ids_stay(log, random, form):
+def test_a_list_of_floats_is_a_vector_and_lists_of_ids_stay(log, random, form):
     frame = shop(random, 500, seen=[f"N{n} N{n + 1} N7" for n in range(50)] * 10)
     vectors = random.normal(size=(500, 2)).round(4).tolist()
     if form == "typed":
@@ -163,8 +164,15 @@ def test_a_list_of_floats_is_left_out_and_lists_of_ids_stay(log, random, form):
     else:
         log.save(frame.assign(taste=[form.format(*each) for each in vectors]))
     data = log.init()
-    assert (data.columns.features, data.lists) == (("user_id", "item_id", "seen"), {"seen": 3})
-    assert "Column taste is left out, because it holds lists of floats" in log.warnings
+    assert (data.categories, data.lists) == (["user_id", "item_id"], {"seen": 3})
+    assert data.vectors == {"taste": 2}
+
+
+def test_lists_of_floats_of_several_lengths_are_left_out(log, random):
+    prices = [random.random(size).tolist() for size in random.integers(1, 5, 500)]
+    shop(random, 500, prices=prices).to_parquet(log.path)
+    assert log.init().columns.features == ("user_id", "item_id")
+    assert "Column prices is left out, because it holds lists of floats" in log.warnings
 
 
 def test_a_position_and_a_propensity_are_not_known_before_ranking(log, random):
@@ -174,8 +182,21 @@ def test_a_position_and_a_propensity_are_not_known_before_ranking(log, random):
     frame = shop(random, **columns, ad_position=random.choice(["top", "side"], 4000))
     features = log.save(frame).init().columns.features
     assert {*features} == {"user_id", "item_id", "ad_position", *before}
-    assert all("not known before ranking" in log.uses[name] for name in later)
+    assert log.recipe.data.position == "position"
+    assert all("not known before ranking" in log.uses[name] for name in later[1:])
     assert "slot" in log.init('checks.trusted_columns=["slot"]').columns.features
+
+
+@pytest.mark.parametrize("fault", ["fractions", "negative", "only in clicks"])
+def test_a_position_that_no_bias_can_be_learnt_for_is_left_out(log, random, fault):
+    frame, places = shop(random), random.integers(1, 9, 4000)
+    frame["position"] = {
+        "fractions": places / 2,
+        "negative": places - 2,
+        "only in clicks": places * frame.clicked,
+    }[fault]
+    data = log.save(frame).init()
+    assert (data.position, data.columns.features) == (None, ("user_id", "item_id"))
 
 
 @pytest.mark.parametrize(
