@@ -187,13 +187,12 @@ class JoinPlanner:
                 f"{key.repeated:.0%} of the matched impressions share those with another. Log an "
                 "id of the impression or the request in both."
             )
-        label = own
+        is_chosen = "label" in self.config.model_fields_set and not own
         if own and side.table.columns[own].distinct == 1 and not key.is_unique:
             own = None  # Only a table that gives no column may hold a double click.
-        elif not own and "label" in self.config.model_fields_set:
-            label = self.config.label
-        label = label or _free_name("clicked", name, [*sample.columns])
-        join = self._add(side, key, sample, label, is_own=bool(own))
+        taken = [*sample.columns, *side.table.columns]
+        label = own or _free_name(self.config.label if is_chosen else "clicked", name, taken)
+        join = self._add(side, key, sample, label)
         meaning = f"without a row in {name} has {label} = 0" if own else f"with a row in {name}"
         self.warnings.append(
             f"An impression {meaning}{'' if own else ' is taken as a click'}, by {on}. Is that so?"
@@ -217,11 +216,10 @@ class JoinPlanner:
             self.warnings.append(f"Only {key.matched:.0%} of the events have a row in {name}.")
 
     def _add(
-        self, side: SideKeys, key: Key, sample: RawSample, label: str = "", is_own: bool = False
+        self, side: SideKeys, key: Key, sample: RawSample, label: str | None = None
     ) -> ProposedJoin:
         table, keys = side.table, {pair.theirs.name: pair.ours.name for pair in key.pairs}
         taken = [*sample.columns, *(n for j in self.joins for n in (*j.columns, j.time) if n)]
-        taken += [label] if label and not is_own else []
         called = dict(keys)
         for name in (name for name in table.columns if name not in keys):
             others = (each for each in table.columns if each != name and each not in keys)
@@ -239,8 +237,8 @@ class JoinPlanner:
         rename = {own: name for own, name in called.items() if own != name}
         time_format = key.time and key.time.formats[0]
         form = table.opening.layout | ({"time_format": time_format} if time_format else {})
-        label = called[label] if is_own else label
-        self.joins.append(ProposedJoin(table, key, rename, columns, label or None, form))
+        label = label and called.get(label, label)
+        self.joins.append(ProposedJoin(table, key, rename, columns, label, form))
         return self.joins[-1]
 
     def _leave_out_outcomes(self, table: InputTable) -> None:
