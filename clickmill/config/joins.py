@@ -88,7 +88,7 @@ def table_names(joins: Sequence[JoinConfig]) -> list[str]:
     for join in joins:
         parts = (part for part in reversed(join.paths[0].split("/")) if "=" not in part)
         stems = (re.split(r"[.*?[]|[0-9]{4}", part)[0] for part in parts)
-        words = (re.sub(r"\W+", "_", stem).strip("_") for stem in stems)
+        words = (re.sub(r"\W+", "_", stem).strip("_").lstrip("0123456789_") for stem in stems)
         word = next((each for each in words if each not in ("", "part")), "table")[:60]
         numbered = (f"{word}_{number}" for number in count(2))
         names.append(next(name for name in chain([word], numbered) if name not in names))

@@ -10,8 +10,8 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from functools import partial
-from itertools import accumulate, islice
+from functools import cached_property, partial
+from itertools import accumulate, islice, starmap
 from typing import Any, TypeVar
 
 import numpy as np
@@ -20,7 +20,6 @@ import xxhash
 
 from clickmill import storage
 from clickmill.core import workers
-from clickmill.core.errors import ClickmillError
 from clickmill.core.events import Events
 from clickmill.core.hashing import fingerprint
 from clickmill.data.joins import spreading
@@ -51,56 +50,106 @@ class LogFile:
     uses: tuple[Output, ...] = ()
 
 
+@dataclass(frozen=True)
+class _Added:
+    """A shard's added shards by their names, and by date its rows and those with a match."""
+
+    outputs: dict[str, Output]
+    rows: Counter[str]
+    matched: Counter[str]
+
+
 def with_side(
     spec: Spec, schema: Schema, side: Side, for_past: set[str], logs: list[LogFile], events: Events
 ) -> list[LogFile]:
     """The files with the side table's columns. One that only histories read gets ``for_past``."""
-    store, table = Store(spec.store), side.rows.table
     keys = [schema.key_column(name) for name in side.join.settings.on]
-    settings = [JOIN_VERSION, keys, table.keys, table.columns, _hash([side.rows.unmatched])]
-    side_before = _versions(table.shards)
+    records = _Records(spec, side, keys, for_past)
+    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
+        stored = [*pool.map(records.find, logs)]
+        waiting = [log for log, found in zip(logs, stored, strict=True) if found is None]
+        jobs = [(shard, records.groups(log)) for log in waiting for shard in log.shards]
+        adder = _Adder(spec.store, spec.redo, side.rows, side.most_picks, schema.clock)
+        parts = _joined_shards(adder, keys, jobs, events)
+        made = pool.map(records.add, waiting, ([*islice(parts, len(w.shards))] for w in waiting))
+        return [found or next(made) for found in stored]
 
-    def groups_of(log: LogFile) -> Groups:
-        others = [] if log.file.role == "past" else [n for n in table.columns if n not in for_past]
-        groups = {FOR_PAST: [name for name in table.columns if name in for_past], OTHERS: others}
+
+@dataclass(frozen=True)
+class _Records:
+    """The ``matches`` outputs of one join."""
+
+    spec: Spec
+    side: Side
+    #: The log's columns of the keys, and the added columns that histories need.
+    keys: list[str]
+    for_past: set[str]
+
+    def groups(self, log: LogFile) -> Groups:
+        """The columns to add to a file's shards."""
+        names = [*self.side.rows.table.columns]
+        groups = {FOR_PAST: [name for name in names if name in self.for_past]}
+        if log.file.role != "past":
+            groups[OTHERS] = [name for name in names if name not in self.for_past]
         return {name: columns for name, columns in groups.items() if columns}
 
-    def key_of(log: LogFile) -> str:
-        paths = [[s.path, *(s.added if side.join.is_chained else ())] for s in log.shards]
-        last = max(shard.times[1] for shard in log.shards if shard.times) if table.time else None
-        return fingerprint([settings, groups_of(log), paths, side_before(last)])
-
-    def stored(log: LogFile) -> LogFile | None:
-        if not groups_of(log):
+    def find(self, log: LogFile) -> LogFile | None:
+        """The file with its added shards, if the store has them all."""
+        if not self.groups(log):
             return log
-        output = None if spec.redo else store.find("matches", key_of(log))
-        return output and _with_added(spec, table.name, log, output)
+        store = Store(self.spec.store)
+        if self.spec.redo or not (output := store.find("matches", self._key(log))):
+            return None
+        manifest, shards = output.manifest, []
+        for keys in manifest["shards"]:
+            found = {name: store.find("joined", key) for name, key in keys.items()}
+            if not all(found.values()):
+                store.discard(output.path)
+                return None
+            shards.append({name: each for name, each in found.items() if each})
+        return self._with_added(log, output, shards, manifest["days"])
 
-    def record(log: LogFile, parts: list[dict[str, Any]]) -> LogFile | None:
-        output = store.produce("matches", key_of(log), lambda _: _summary(parts), spec.redo)
-        if output.manifest["shards"] != (summary := _summary(parts))["shards"]:
-            store.discard(output.path)  # Another release of Arrow may give other bytes.
-            output = store.produce("matches", key_of(log), lambda _: summary)
-        return _with_added(spec, table.name, log, output)
+    def add(self, log: LogFile, parts: Sequence[_Added]) -> LogFile:
+        """Record what was added to each of a file's shards."""
+        rows = sum((part.rows for part in parts), Counter[str]())
+        matched = sum((part.matched for part in parts), Counter[str]())
+        days = {date: [rows[date], matched[date]] for date in sorted(rows)}
+        keys = [{name: each.key for name, each in part.outputs.items()} for part in parts]
+        output = Store(self.spec.store).produce(
+            "matches", self._key(log), lambda _: {"shards": keys, "days": days}, self.spec.redo
+        )
+        return self._with_added(log, output, [part.outputs for part in parts], days)
 
-    with ThreadPoolExecutor(_READS_AT_ONCE) as pool:
-        found = [*pool.map(stored, logs)]
-        waiting = {number: log for number, log in enumerate(logs) if found[number] is None}
-        jobs = [(shard, groups_of(log)) for log in waiting.values() for shard in log.shards]
-        adder = _Adder(store.root, spec.redo, side.rows, side.most_picks, schema.clock)
-        parts = _joined_shards(adder, keys, jobs, events)
-        done = {
-            n: pool.submit(record, log, [*islice(parts, len(log.shards))])
-            for n, log in waiting.items()
-        }
-        found = [
-            done[number].result() if number in done else log for number, log in enumerate(found)
+    def _with_added(
+        self, log: LogFile, record: Output, added: Sequence[Mapping[str, Output]], days: Any
+    ) -> LogFile:
+        def path(name: str, output: Output) -> str:
+            return f"{storage.relative(output.path, self.spec.folder)}/{name}"
+
+        shards = [
+            replace(shard, added=(*shard.added, *starmap(path, sorted(own.items()))))
+            for shard, own in zip(log.shards, added, strict=True)
         ]
-    return [log or _lost(spec, table.name) for log in found]
+        counts = {date: (rows, matched) for date, (rows, matched) in days.items()}
+        file = replace(log.file, matches=log.file.matches | {self.side.join.name: counts})
+        return LogFile(
+            file, shards, (*log.uses, record, *(o for own in added for o in own.values()))
+        )
 
+    def _key(self, log: LogFile) -> str:
+        paths = [[s.path, *(s.added if self.side.join.is_chained else ())] for s in log.shards]
+        is_timed = self.side.rows.table.time is not None
+        last = max(shard.times[1] for shard in log.shards if shard.times) if is_timed else None
+        return fingerprint([self._settings, self.groups(log), paths, self._side_before(last)])
 
-def _lost(spec: Spec, name: str) -> LogFile:
-    raise ClickmillError(f"The join of {name} was deleted from {spec.store} just now. Run again.")
+    @cached_property
+    def _settings(self) -> str:
+        table, unmatched = self.side.rows.table, _hash([self.side.rows.unmatched])
+        return fingerprint([JOIN_VERSION, self.keys, table.keys, table.columns, unmatched])
+
+    @cached_property
+    def _side_before(self) -> Callable[[int | None], str]:
+        return _versions(self.side.rows.table.shards)
 
 
 def _versions(shards: Sequence[Shard]) -> Callable[[int | None], str]:
@@ -108,29 +157,6 @@ def _versions(shards: Sequence[Shard]) -> Callable[[int | None], str]:
     ordered = sorted((shard.times[0] if shard.times else 0, shard.path) for shard in shards)
     hashes = [*accumulate(ordered, lambda *both: fingerprint(both), initial="")]
     return lambda time: hashes[-1 if time is None else bisect_left(ordered, (time, ""))]
-
-
-def _summary(parts: Sequence[dict[str, Any]]) -> dict[str, Any]:
-    """The manifest of a ``matches`` output, from the results for a file's shards."""
-    rows, matched = (sum((part[n] for part in parts), Counter[str]()) for n in ("rows", "matched"))
-    days = {date: [rows[date], matched[date]] for date in sorted(rows)}
-    return {"shards": [part["keys"] for part in parts], "days": days}
-
-
-def _with_added(spec: Spec, table: str, log: LogFile, matches: Output) -> LogFile | None:
-    """The file with the added shards that the output lists. None if one of them is gone."""
-    store, manifest = Store(spec.store), matches.manifest
-    shards, uses = [], [*log.uses, matches]
-    for shard, keys in zip(log.shards, manifest["shards"], strict=True):
-        added = [*shard.added]
-        for name, key in sorted(keys.items()):
-            if not (output := store.find("joined", key)):
-                return None
-            uses.append(output)
-            added.append(f"{storage.relative(output.path, spec.folder)}/{name}")
-        shards.append(replace(shard, added=(*added,)))
-    days = {date: (rows, matched) for date, (rows, matched) in manifest["days"].items()}
-    return LogFile(replace(log.file, matches=log.file.matches | {table: days}), shards, (*uses,))
 
 
 @dataclass(frozen=True)
@@ -143,8 +169,8 @@ class _Adder:
     most_picks: int
     clock: Clock | None
 
-    def add(self, jobs: Sequence[tuple[Shard, Groups, np.ndarray]]) -> list[dict[str, Any]]:
-        """For each shard and its events' side rows: its outputs' keys, and its counts by date."""
+    def add(self, jobs: Sequence[tuple[Shard, Groups, np.ndarray]]) -> list[_Added]:
+        """Write the added shards of each shard, given the number of each event's side row."""
         names = [*dict.fromkeys(n for _, groups, _ in jobs for own in groups.values() for n in own)]
         every = np.concatenate([rows for _, _, rows in jobs])
         # A task has several shards only if all their side rows fit in memory together.
@@ -161,34 +187,32 @@ class _Adder:
         results, start = [], 0
         for shard, groups, rows in jobs:
             own = partial(batches, start, start := start + shard.rows)
-            keys = {name: self._write(name, partial(own, each)) for name, each in groups.items()}
-            results.append({"keys": keys, **self._count(shard, rows != NO_MATCH)})
+            outputs = {name: self._write(name, partial(own, each)) for name, each in groups.items()}
+            results.append(_Added(outputs, *self._count(shard, rows != NO_MATCH)))
         return results
 
-    def _write(self, name: str, batches: Callable[[], Iterator[pa.RecordBatch]]) -> str:
+    def _write(self, name: str, batches: Callable[[], Iterator[pa.RecordBatch]]) -> Output:
         def build(folder: str) -> dict[str, Any]:
             write_shard(storage.join(folder, name), batches())
             return {}
 
         key = fingerprint([JOIN_VERSION, name, _hash(batches())])
-        return Store(self.store).produce("joined", key, build, self.redo).key
+        return Store(self.store).produce("joined", key, build, self.redo)
 
-    def _count(self, shard: Shard, matched: np.ndarray) -> dict[str, Counter[str]]:
+    def _count(self, shard: Shard, matched: np.ndarray) -> tuple[Counter[str], Counter[str]]:
         days: Mapping[str, Any] = {"": slice(None)}
         if self.clock:
             blocks = blocks_of(self.side.folder, [replace(shard, added=())])
             each = blocks.walk(range(len(blocks)), all_columns=False)
             times = np.concatenate([blocks.column(block, self.clock.column) for block in each])
             days = dict(group_by_day(times, self.clock.timezone))
-        return {
-            "rows": Counter({date: len(matched[own]) for date, own in days.items()}),
-            "matched": Counter({date: int(matched[own].sum()) for date, own in days.items()}),
-        }
+        rows = Counter({date: len(matched[own]) for date, own in days.items()})
+        return rows, Counter({date: int(matched[own].sum()) for date, own in days.items()})
 
 
 def _joined_shards(
     adder: _Adder, keys: list[str], jobs: Sequence[tuple[Shard, Groups]], events: Events
-) -> Iterator[dict[str, Any]]:
+) -> Iterator[_Added]:
     """What ``_Adder.add`` gives for each shard. Many shards are matched in one query."""
     side, total, done = adder.side, sum(shard.rows for shard, _ in jobs), 0
     time = adder.clock.column if adder.clock and side.table.time else None
@@ -200,7 +224,7 @@ def _joined_shards(
         matched = [(*job, rows) for job, rows in zip(wave, each, strict=True)]
         size = min(adder.most_picks, max(len(found) // workers.slots(), _STEP_ROWS))
         with workers.executor() as pool:
-            results = [*pool.map(adder.add, _runs(matched, size, lambda job: job[0].rows))]
+            results = [*pool.map(adder.add, [*_runs(matched, size, lambda job: job[0].rows)])]
         events.progress(f"join {side.table.name}", done := done + len(found), total)
         yield from (result for own in results for result in own)
 

@@ -48,7 +48,8 @@ class KeyedRows:
             batch = blocks.columns(block, stored)
             arrays = (batch[name].cast(pa.int64()).fill_null(-1).to_numpy() for name in stored)
             values = np.array([np.arange(first, first + blocks.block_rows[block]), *arrays])
-            kept.append(values[:, (values >= 0).all(0) & part.holds(values[1])])
+            has_key = (values[1 : 1 + len(self.keys)] >= 0).all(axis=0)
+            kept.append(values[:, has_key & part.holds(values[1])])
             first += blocks.block_rows[block]
         return pa.table([*np.concatenate(kept, axis=1)], names)
 

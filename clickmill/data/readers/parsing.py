@@ -15,7 +15,7 @@ from clickmill.core.errors import UserError
 from clickmill.data.readers import json_lines
 from clickmill.data.readers import text as delimited
 from clickmill.data.readers.cells import find_marks, plain_cells
-from clickmill.data.readers.event_times import time_columns
+from clickmill.data.readers.event_times import side_time_columns, time_columns
 from clickmill.data.readers.layout import UNLABELLED, Layout
 from clickmill.data.readers.rejects import Reject, naming
 from clickmill.data.readers.text import Fields, Span, count_lines
@@ -65,6 +65,8 @@ class Parser:
     negative: int | None = None
     #: The range of times outside which a row is bad, as in ``Source``.
     times: tuple[int, int] | None = None
+    #: Whether the file belongs to a side table, whose times may be of any age.
+    is_side: bool = False
     #: In delimited text, what ``find_marks`` made of the first rows. None until those are read.
     marks: dict[str, str] | None = None
 
@@ -294,6 +296,8 @@ class Parser:
         """What shards hold for one column of the schema, by name."""
         schema, config, training, name = self.schema, self.config, self.training, column.name
         if schema.clock and column.role == Role.TIME:
+            if self.is_side:
+                return side_time_columns(table, schema.clock)
             return time_columns(table, schema.clock, training, self.times)
         if column.role in EXTRA_TYPES:
             return self._for_metrics(table, column)

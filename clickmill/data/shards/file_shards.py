@@ -99,7 +99,8 @@ def _write_parts(
     log: Log, job: FileJob, pool: Executor, ahead: int, advance: Advance
 ) -> dict[str, Any]:
     """Parse a file's pieces into shards, skipping finished ones, and return its manifest."""
-    finished, parser = set(storage.names(job.folder)), replace(log.parser, times=job.source.times)
+    finished = set(storage.names(job.folder))
+    parser = replace(log.parser, times=job.source.times, is_side=job.source.role == "join")
 
     def submit(stem: str, piece: Piece) -> Future[dict[str, Any]]:
         if not {f"{stem}.json", f"{stem}.arrow"} <= finished:

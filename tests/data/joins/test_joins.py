@@ -167,7 +167,7 @@ def nightly(folder, **more):
 
 @pytest.fixture
 def matched_rows(monkeypatch):
-    """By the side table's number of keys' rows, the numbers of events that were matched."""
+    """The number of events in each query that matches them."""
     counts, match = [], added.match
     monkeypatch.setattr(added, "match", lambda e, side: counts.append(len(e)) or match(e, side))
     return counts
