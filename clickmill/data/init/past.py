@@ -10,7 +10,7 @@ from clickmill.data.init.event_time import DAY, TimeColumn
 #: A row sees only earlier days, so in a shorter log too few training rows would have a past.
 _FEWEST_DAYS = 3
 _OPPOSITES = {">=": "<", ">": "<=", "<=": ">", "<": ">="}
-Test = str | list[str | int]
+LabelTest = int | str | list[str | int]
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class ProposedPast:
     user: str
     item: str
     #: By history, the test of the label that its events meet.
-    histories: Mapping[str, Test]
+    histories: Mapping[str, LabelTest]
     #: Why the recipe has them only as comments, if it does.
     objection: str | None
 
@@ -55,7 +55,9 @@ def propose_past(
     return ProposedPast(users[0].name, item.name, histories, objection)
 
 
-def _tests(positive: str | list[str] | None, labels: SampledColumn) -> tuple[Test, Test | None]:
+def _tests(
+    positive: str | list[str] | None, labels: SampledColumn
+) -> tuple[LabelTest, LabelTest | None]:
     """The tests that the label meets in clicks, and in the other rows."""
     if isinstance(positive, str):
         sign, limit = positive.split()
@@ -64,4 +66,4 @@ def _tests(positive: str | list[str] | None, labels: SampledColumn) -> tuple[Tes
         return [*positive], f"!= {positive[0]}" if len(positive) == 1 else None
     if labels.share(r"(?i)^\s*(t|f|y|n|yes|no)\s*$") > 0:
         return ["t", "y", "yes", 1], ["f", "n", "no", 0]
-    return [1], "!= 1"
+    return 1, "!= 1"
