@@ -27,11 +27,23 @@ def render() -> str:
     for name, field in Recipe.model_fields.items():
         kind = field.annotation
         if isinstance(kind, type) and issubclass(kind, Section):
-            summary = (kind.__doc__ or "").splitlines()[0]
-            sections.append(f"## `[{name}]`\n\n{summary}\n\n{_table(kind)}")
+            sections += _sections(name, f"[{name}]", kind)
         else:
             top.append(name)
     return "\n".join([_INTRODUCTION, _table(Recipe, top), *sections])
+
+
+def _sections(name: str, title: str, kind: type[Section]) -> list[str]:
+    """A section's text, and that of each list or table of sections within it."""
+    summary = (kind.__doc__ or "").splitlines()[0]
+    found = [f"## `{title}`\n\n{summary}\n\n{_table(kind)}"]
+    for key, field in kind.model_fields.items():
+        for inner in get_args(field.annotation):
+            if isinstance(inner, type) and issubclass(inner, Section):
+                is_list = get_origin(field.annotation) is list
+                own = f"[[{name}.{key}]]" if is_list else f"[{name}.{key}.NAME]"
+                found += _sections(f"{name}.{key}", own, inner)
+    return found
 
 
 def _table(section: type[Section], names: Sequence[str] = ()) -> str:
@@ -49,6 +61,8 @@ def _table(section: type[Section], names: Sequence[str] = ()) -> str:
 
 
 def _default(field: FieldInfo) -> str:
+    if field.is_required():
+        return "required"
     value = field.get_default(call_default_factory=True)
     if value is None:
         return ""

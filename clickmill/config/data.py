@@ -138,6 +138,11 @@ class DataConfig(FileForm, RowChoice, _Features):
             )
         if not self.time and any(join.time for join in self.joins):
             raise ValueError("a join with a time needs data.time, the column of event times")
+        for join in self.joins:
+            if join.thousands == (join.decimal or self.decimal):
+                raise ValueError(
+                    f'a join\'s thousands = "{join.thousands}" needs the other decimal'
+                )
         if self.positive and any(join.matched == self.label for join in self.joins):
             raise ValueError(f"the label {self.label!r} is a join's matched; remove positive")
         if self.time_format and not self.time:

@@ -13,7 +13,7 @@ from clickmill.config.row_choice import Paths, TimeFormatName
 from clickmill.config.section import Section
 from clickmill.scorer.time_text import TimeFormat
 
-_INHERITED = ("encoding", "decimal")
+_INHERITED = ("encoding", "decimal", "thousands", "quoted", "escapes")
 #: The settings of a join that stand in for those of ``[data]`` with the same names.
 OWN_FORM = ("time_format", "separator", "column_names", "skip_lines", "member", *_INHERITED)
 
@@ -53,6 +53,13 @@ class JoinConfig(Section):
     """Of its text files. Default: data.encoding."""
     decimal: Literal[".", ","] | None = None
     """The decimal mark of its numbers. Default: data.decimal."""
+    thousands: Literal["auto", "none", ".", ","] | None = None
+    """The mark between thousands in its numbers. Default: data.thousands, or what its own decimal
+    implies."""
+    quoted: bool | None = None
+    """Whether a double quote encloses a field in its files. Default: data.quoted."""
+    escapes: bool | None = None
+    """Whether a backslash escapes the next character in its files. Default: data.escapes."""
 
     def own_name(self, column: str) -> str:
         """The table's own name for one of the recipe's columns."""
@@ -61,13 +68,13 @@ class JoinConfig(Section):
     def form(self, log_time_format: str | None) -> dict[str, Any]:
         """The settings of ``[data]`` that differ for this table's files."""
         form = {key: getattr(self, key) for key in OWN_FORM}
-        if self.decimal:
+        if self.decimal and not self.thousands:
             form["thousands"] = with_written_decimal({"decimal": self.decimal})["thousands"]
         # Read in another zone than the log's, a row could seem older than it is.
         own, zone = TimeFormat.of(self.time_format), TimeFormat.of(log_time_format).zone
         if zone and not (own.zone or own.unit):
             form["time_format"] = f"{own.pattern} {zone}" if own.pattern else zone
-        return {key: value for key, value in form.items() if value or key not in _INHERITED}
+        return {k: value for k, value in form.items() if value is not None or k not in _INHERITED}
 
     @model_validator(mode="after")
     def _name_each_column_once(self) -> Self:

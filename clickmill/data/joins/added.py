@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import accumulate, islice, starmap
+from itertools import accumulate, chain, islice, starmap
 from typing import Any, TypeVar
 
 import numpy as np
@@ -38,6 +38,7 @@ FOR_PAST, OTHERS = "past.arrow", "joined.arrow"
 #: By those names, the columns of each file.
 Groups = Mapping[str, list[str]]
 _STEP_ROWS = 4 * BLOCK_ROWS
+_HELD_BYTES = 2**25
 _READS_AT_ONCE = 16
 
 
@@ -192,16 +193,26 @@ class _Adder:
         return results
 
     def _write(self, name: str, batches: Callable[[], Iterator[pa.RecordBatch]]) -> Output:
+        """Hash the values, and write them if the store lacks them. Large ones are made twice."""
+        rest, held, size = batches(), [], 0
+        while size < _HELD_BYTES and (batch := next(rest, None)) is not None:
+            held.append(batch)
+            size += batch.get_total_buffer_size()
+
         def build(folder: str) -> dict[str, Any]:
-            write_shard(storage.join(folder, name), batches())
+            write_shard(storage.join(folder, name), held if size < _HELD_BYTES else batches())
             return {}
 
-        key = fingerprint([JOIN_VERSION, name, _hash(batches())])
+        key = fingerprint([JOIN_VERSION, name, _hash(chain(held, rest))])
         return Store(self.store).produce("joined", key, build, self.redo)
 
     def _count(self, shard: Shard, matched: np.ndarray) -> tuple[Counter[str], Counter[str]]:
         days: Mapping[str, Any] = {"": slice(None)}
-        if self.clock:
+        if self.clock and shard.times:
+            days = {
+                d: slice(None) for d, _ in group_by_day(np.array(shard.times), self.clock.timezone)
+            }
+        if self.clock and len(days) > 1:
             blocks = blocks_of(self.side.folder, [replace(shard, added=())])
             each = blocks.walk(range(len(blocks)), all_columns=False)
             times = np.concatenate([blocks.column(block, self.clock.column) for block in each])

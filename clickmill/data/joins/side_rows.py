@@ -12,6 +12,8 @@ from clickmill.data.joins.matching import NO_MATCH, KeyedRows, blocks_of
 from clickmill.data.shards.blocks import Shards
 from clickmill.formats.manifests import Shard, SideTable
 
+_DENSE = 16
+
 
 @dataclass(frozen=True)
 class SideRows:
@@ -51,7 +53,7 @@ class SideRows:
 
     def pick(self, rows: np.ndarray, names: list[str]) -> tuple[pa.RecordBatch, np.ndarray]:
         """These added columns of the distinct rows, and the place of each row among those."""
-        distinct, places = np.unique(np.append(rows, NO_MATCH), return_inverse=True)
+        distinct, places = _distinct(np.append(rows, NO_MATCH))
         found = self.scan(distinct[1:], {name: self.table.columns[name] for name in names})
         return pa.concat_batches([self.unmatched.select(names), *found]), places[:-1]
 
@@ -65,3 +67,13 @@ class SideRows:
 
     def __reduce__(self) -> tuple[type, tuple[str, SideTable]]:
         return SideRows, (self.folder, self.table)  # Open files cannot go to another machine.
+
+
+def _distinct(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """``np.unique`` with its inverse. Numbers that lie close together need no sort."""
+    low, high = rows.min(), rows.max()
+    if high - low > _DENSE * len(rows):
+        return np.unique(rows, return_inverse=True)
+    present = np.zeros(high - low + 1, bool)
+    present[rows - low] = True
+    return np.flatnonzero(present) + low, np.cumsum(present, dtype=np.int32)[rows - low] - 1

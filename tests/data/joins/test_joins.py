@@ -115,6 +115,7 @@ def test_joins_and_filters_give_what_a_plain_loop_does(tmp_path, monkeypatch, se
 
 def test_long_shards_and_wide_tables_are_joined_a_part_at_a_time(tmp_path, monkeypatch):
     monkeypatch.setattr(sides, "_PICKED_BYTES", 1000)
+    monkeypatch.setattr(added, "_HELD_BYTES", 1000)
     items = [n * 7919 % 9001 for n in range(40_000)]
     log = write(tmp_path / "log.parquet", {"click": [0, 1] * 20_000, "item": items})
     table = {"item": range(9000), "size": range(9000), "vec": [[n, -n / 2] for n in range(9000)]}
@@ -143,6 +144,20 @@ def test_the_export_gets_each_keys_newest_row_and_no_labels(tmp_path):
     assert users.unmatched.to_pylist() == [{"age": -1, "likes": []}]
     assert (users.until, items.until) == (None, until * 10**6)
     assert newest_side_rows(run.spec, END)[1].until < END
+
+
+def test_a_match_may_be_a_feature_and_a_number_a_key(tmp_path):
+    log = write(tmp_path / "log.csv", {"click": [0, 1], "user": [7, 8]})
+    ages = write(tmp_path / "ages.csv", {"user": [7, 8], "age": [17, 40]})
+    minors = write(tmp_path / "minors.csv", {"age": [17, 17, 16]})
+    joins = [{"paths": [ages], "on": ["user"]}, {"paths": [minors], "on": ["age"], "matched": "m"}]
+    run = preprocess(tmp_path, log, numbers=["age", "m"], joins=joins)
+    assert run.columns["m"] == [1, 0]
+    first, second = newest_side_rows(run.spec, END)
+    assert pa.Table.from_batches(first.batches())["key(age)"].to_pylist() == [id_of(17), id_of(40)]
+    found = pa.Table.from_batches(second.batches()).to_pydict()
+    assert found == {"age": [id_of(17), id_of(16)], "m": [1, 1]}
+    assert second.unmatched.to_pylist() == [{"m": 0}]
 
 
 def day_of_events(folder, day):

@@ -72,10 +72,16 @@ def test_any_role_may_come_from_a_join(tmp_path):
 def test_the_logs_form_is_not_the_side_tables(tmp_path):
     (tmp_path / "log.txt").write_text("exported\n0|7|2030020110\n1|8|2030020110\n")
     with zipfile.ZipFile(tmp_path / "side.zip", "w") as archive:
-        archive.writestr("a.dat", "x\n7:1,5:31.01.2030\n8:2,5:02.02.2030\n".encode("cp1252"))
+        archive.writestr("a.dat", "x\n7:1.001,5:31.01.2030\n8:2,5:02.02.2030\n".encode("cp1252"))
         archive.writestr("b.dat", "other")
     own = {"column_names": ["user", "age", "at"], "separator": ":", "skip_lines": 1}
-    own |= {"member": "a.dat", "decimal": ",", "time": "at", "time_format": "%d.%m.%Y"}
+    own |= {
+        "member": "a.dat",
+        "decimal": ",",
+        "thousands": ".",
+        "time": "at",
+        "time_format": "%d.%m.%Y",
+    }
     plain = write(tmp_path / "plain.csv", {"user": [8], "size": [4], "at": ["2030-02-01"]})
     joins = [{"paths": [str(tmp_path / "side.zip")], **own}, {"paths": [plain], "time": "at"}]
     run = preprocess(
@@ -85,7 +91,7 @@ def test_the_logs_form_is_not_the_side_tables(tmp_path):
         **{"time": "ts", "time_format": "%Y%m%d%H", "numbers": ["age", "size"]},
         joins=[join | {"on": ["user"]} for join in joins],
     )
-    assert (run.columns["age"], run.columns["size"]) == ([1.5, None], [None, 4])
+    assert (run.columns["age"], run.columns["size"]) == ([1001.5, None], [None, 4])
 
 
 def test_times_without_an_offset_are_in_the_logs_zone(tmp_path):
@@ -133,6 +139,7 @@ def test_a_time_in_the_wrong_unit_does_not_precede_every_event(tmp_path):
         ("user,age\n7,1\n", {"fill": {"age": "old"}}, {}, "fill of users, column age: 'old' is no"),
         ("user,age\n7,x\n", {}, {}, "users.csv, line 2, column age: 'x' is not a number"),
         ("7,1\n8,2\n", {}, {}, "has no header .* Set the join's column_names"),
+        ("user,age\n7,1\n", {"thousands": "."}, {}, "needs the other decimal"),
         ("user,age\n", {}, {}, "users.csv has no rows"),
         ("user,age\nu7,1\n", {}, {}, "No row of the log has a match in .*users.csv"),
         ("user,age,y\n7,1,1\n", {}, {"label": "y"}, r"2 rows of .*log.csv .* fill = \{ y = 0 \}"),
