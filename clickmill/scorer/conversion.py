@@ -200,7 +200,7 @@ class Converter:
     ) -> None:
         for kind, features in self.layout.by_kind.items():
             out, left = tensors[kind.tensor], [f for f in features if f.name in names]
-            if not kind.is_list:
+            if left[1:] and not kind.is_list:
                 left = self._fill_at_once(out, kind, left, source)
             for feature in left:
                 self._fill_feature(out[:, feature.place], feature, source)
@@ -339,7 +339,9 @@ def _of_lists(table: Mapping[Any, Any], wanted: Names) -> dict[str, Sequence[Any
 
 
 def _is_simple(kind: pa.DataType) -> bool:
-    return kind in _SIMPLE_TYPES or (pa.types.is_list(kind) and kind.value_type in _SIMPLE_TYPES)
+    if pa.types.is_list(kind):  # Vectors are far quicker in Arrow.
+        return kind.value_type in _SIMPLE_TYPES and not pa.types.is_floating(kind.value_type)
+    return kind in _SIMPLE_TYPES
 
 
 def _as_arrow(column: Any, kind: FeatureKind | None) -> pa.Array:

@@ -153,12 +153,14 @@ def _schema(scorer: Scorer) -> Schema:
     """The schema that an export's ``inputs.json`` describes."""
     inputs, measured = scorer.inputs, scorer.inputs.get("metrics", {})
     features = [Column(f.name, f.kind.name, f.slots, f.keep_last) for f in scorer.layout.features]
-    clock = Clock.from_json(inputs["ids"]["clock"]) if "clock" in inputs["ids"] else None
+    record = inputs["ids"].get("clock") or measured.get("groups_by_day")
+    clock = Clock.from_json(record) if record else None
     schema = Schema((CRITEO.columns[0], *features), inputs["ids"]["hash"], clock)
     # With Criteo's columns, the schema calls the label "label" whichever column it is read from.
     if schema.with_clock(None) != CRITEO:
         schema = replace(schema, columns=(Column(scorer.labels[0], Role.LABEL), *features))
     schema = schema.with_extras(Column(n, Role(role)) for n, role in measured.get("columns", ()))
+    schema = replace(schema, other_histories="groups_by_day" in measured)
     return replace(schema, segment_values=measured.get("segment_values", {}))
 
 

@@ -61,8 +61,8 @@ class LogFiles:
 
     @classmethod
     def of(cls, files: Sequence[str], config: DataConfig, schema: Schema, labelled: bool) -> Self:
-        """Files whose times are in the config's format. They need those only for the calendar."""
-        clock = schema.clock if schema.calendar else None
+        """Files whose times are in the config's format. Only the calendar and groups use those."""
+        clock = schema.clock if schema.calendar or MetricSpec(schema).by_day else None
         schema = schema.with_clock(clock and replace(clock, format=config.time_format))
         return cls(files, config, schema, labelled)
 

@@ -20,6 +20,8 @@ from clickmill.scorer.conversion import BadInput, Converter
 from clickmill.scorer.id_rules import DEFAULT_RULE
 from clickmill.scorer.kinds.kind import ValueForm
 from clickmill.scorer.kinds.vector import vector_length
+from clickmill.scorer.names import Names
+from clickmill.serving.bodies import rank_body
 from clickmill.serving.streaming import LogFiles
 
 VECTORS = [[0.5, -1.25, 300.0], None, [0.0, 0.0, 0.0], [2.0**-14, 7.0, -0.125]]
@@ -125,6 +127,8 @@ def test_sparks_vectors_tensors_and_integers_are_read():
     )
     tensors = pa.FixedShapeTensorArray.from_numpy_ndarray(EXPECTED)
     np.testing.assert_array_equal(convert(pa.table({"v": tensors})), EXPECTED)
+    texts = [each and [*map(str, each)] for each in VECTORS]
+    np.testing.assert_array_equal(convert(pa.table({"v": texts * 100}))[:4], EXPECTED)
     codes = pa.array([[-128, 0, 127]], pa.list_(pa.int8()))
     assert convert(pa.table({"v": codes})).tolist() == [[-128, 0, 127]]
 
@@ -179,6 +183,11 @@ def test_a_bad_vector_is_refused_with_its_row(bad, message, tmp_path):
 def test_a_column_of_another_type_is_refused(column):
     with pytest.raises(BadInput, match="where lists of numbers are expected"):
         convert(pa.table({"v": column}))
+
+
+def test_a_requests_body_is_read():
+    body = json.dumps({"shared": {}, "candidates": [{"v": each} for each in VECTORS]}).encode()
+    np.testing.assert_array_equal(convert(rank_body(body, Names.of(["v"])).table), EXPECTED)
 
 
 def test_the_usual_length_is_found():

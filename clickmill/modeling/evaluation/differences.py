@@ -128,8 +128,9 @@ class Comparison:
 
     def name_of(self, metric: str) -> str:
         """A metric of ``TITLES`` in words, which say how the rows are grouped."""
-        by_day = metric == "group_auc" and self.spec.by_day
-        return f"{TITLES[metric]} and days" if by_day else TITLES[metric]
+        if metric == "group_auc" and self.spec.by_day:
+            return f"{TITLES[metric]} and {'instants' if self.spec.by_instant else 'days'}"
+        return TITLES[metric]
 
     def _title(self, metric: str, label: int, segment: Segment) -> str:
         title = self.name_of(metric)

@@ -28,6 +28,8 @@ class MetricSpec:
     schema: Schema = CRITEO
     #: How many rows each non-click stands for, where the logs hold only some of them.
     negative_weight: float = 1.0
+    #: Whether only a group's rows of the same instant are compared, and not those of a day.
+    by_instant: bool = False
 
     @property
     def is_plain(self) -> bool:
@@ -51,6 +53,16 @@ class MetricSpec:
         schema = self.schema.with_extras(kept)
         histories = schema.other_histories or _has_histories(model)
         return replace(self, schema=replace(schema, other_histories=histories))
+
+    def between(self, first: Schema, second: Schema) -> "MetricSpec":
+        """A copy that is fair to both models.
+
+        A fresh history changes within a day too. If only one model has any, grouping by day would
+        favour the other.
+        """
+        spec = self.shared_with(first).shared_with(second)
+        fresh = [bool(s.past and any(h.fresh for h in s.past.histories)) for s in (first, second)]
+        return replace(spec, by_instant=spec.by_day and fresh[0] != fresh[1])
 
     def outputs_of(self, model: Schema, scores: np.ndarray) -> np.ndarray:
         """A model's scores for the labels that are measured, in their order."""
@@ -90,7 +102,8 @@ class MetricSpec:
         columns = groups, self.labels(rows, label), of_label(scores, label), self.weights(rows)
         days = None
         if self.by_day and (clock := self.schema.clock):
-            days = to_days(rows.extras[clock.column][counted], clock.timezone)
+            times = rows.extras[clock.column][counted]
+            days = times if self.by_instant else to_days(times, clock.timezone)
         return GroupAucs.of(*(column[counted] for column in columns), days=days)
 
     def metrics(self, rows: Rows, scores: np.ndarray) -> Metrics:
@@ -215,6 +228,11 @@ class Meter:
         """As ``ScoreCounts.curves``, for the main label."""
         return self._counts[0, None].curves()
 
+    def _has_times(self, rows: Rows) -> bool:
+        """Files that are only scored may lack the time."""
+        clock = self.spec.schema.clock
+        return clock is not None and bool((rows.extras[clock.column] >= 0).any())
+
     def _of(self, label: int, segment: Segment, grouped: tuple[Rows, np.ndarray] | None) -> Metrics:
         counts = self._counts[label, segment]
         metrics = counts.metrics()
@@ -223,7 +241,7 @@ class Meter:
             stderr = None if shortage(metrics) else aucs.stderr
             metrics["group_auc"], metrics["group_auc_stderr"] = aucs.mean, stderr
             metrics["groups"], metrics["group_share"] = len(aucs.aucs), self._groups.share
-            if self.spec.by_day:
+            if self.spec.by_day and not self.spec.by_instant and self._has_times(grouped[0]):
                 metrics["groups_by_day"] = True
         if segment:
             figures: dict[str, Any] = dict(metrics)

@@ -11,6 +11,7 @@ import numpy as np
 from clickmill.config.data import DataConfig
 from clickmill.config.file_form import INHERITED_KEYS
 from clickmill.modeling.evaluation.measuring import Score
+from clickmill.modeling.evaluation.meter import MetricSpec
 from clickmill.schema.columns import Clock, Schema
 from clickmill.schema.rows import Rows
 from clickmill.scorer import scorer
@@ -73,6 +74,8 @@ def _describe_outcomes(schema: Schema) -> dict[str, Any]:
     if schema.for_metrics:
         columns = [[column.name, str(column.role)] for column in schema.for_metrics]
         described["metrics"] = {"columns": columns, "segment_values": schema.segment_values}
+        if MetricSpec(schema).by_day:
+            described["metrics"]["groups_by_day"] = schema.to_json()["clock"]
     return described
 
 

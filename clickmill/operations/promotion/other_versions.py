@@ -99,7 +99,7 @@ class Model:
 def compare_models(run: Run, rows: RowSet, first: Model, second: Model) -> Comparison:
     """Compare two models on the labels that both have. Neither should have learnt the rows."""
     spec = MetricSpec(rows.shards.schema, 1 / run.recipe.data.logged_negatives)
-    spec = spec.shared_with(first.schema).shared_with(second.schema)
+    spec = spec.between(first.schema, second.schema)
     (scored, before), (_, after) = (model.scores(run, rows, spec) for model in (first, second))
     return Comparison(spec, scored, (before, after), rows.drawn_from)
 

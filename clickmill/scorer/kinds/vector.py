@@ -37,7 +37,7 @@ def _as_lists(column: pa.Array, slots: int | None, form: ValueForm) -> pa.Array:
     if item_type is None or pa.types.is_nested(item_type) or pa.types.is_temporal(item_type):
         raise ValueError(f"it holds {column.type}, where lists of numbers are expected")
     if is_text(pa.nulls(0, item_type)):
-        return parse_vectors(_to_arrow(column.to_pylist()), slots, form)
+        return _as_lists(_to_arrow(column.to_pylist()), slots, form)
     return column
 
 

@@ -8,6 +8,8 @@ import pytest
 import torch
 from sklearn.metrics import roc_auc_score
 
+from clickmill.config.features import HistoryConfig
+from clickmill.core.events import Events
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.metrics.counts import flatten
 from clickmill.modeling.evaluation import unseen
@@ -17,8 +19,10 @@ from clickmill.modeling.features.encoder import load_encoder
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.result import describe_metrics, metric_fields
 from clickmill.schema.rows import Rows
+from clickmill.serving.from_checkpoint import evaluate_files
+from clickmill.serving.predict import predict_files
 from clickmill.storage.store import Manifests, Spec
-from tests.pipeline import run_stages
+from tests.pipeline import checkpoint_of, run_stages
 
 ZONE = "Asia/Shanghai"
 COLUMNS = ('data.categories=["user", "item"]', "data.group=user", "data.time=at")
@@ -77,18 +81,35 @@ def test_a_nightly_history_is_not_punished():
         MetricSpec(recipe.columns).metrics(rows_of(log), nightly_rates(log))
         for recipe in (PLAIN, WITH_PAST)
     )
-    assert plain["group_auc"] < 0.42 and "groups_by_day" not in plain
+    assert plain["group_auc"] < 0.42
+    assert "groups_by_day" not in plain
     assert by_day["group_auc"] == pytest.approx(0.5)
 
 
 @pytest.mark.parametrize("models", [(PLAIN, WITH_PAST), (WITH_PAST, PLAIN)])
 def test_two_models_are_compared_by_day_if_either_has_histories(models):
-    log, spec = draw(), MetricSpec(PLAIN.columns)
-    for recipe in models:
-        spec = spec.shared_with(recipe.columns)
+    log, spec = draw(), MetricSpec(PLAIN.columns).between(*(each.columns for each in models))
     scores = np.full(len(log), 0.5, np.float32), nightly_rates(log)
     lines = {line["title"]: line for line in Comparison(spec, rows_of(log), scores).lines()}
     assert lines["AUC within groups and days"]["difference"] == pytest.approx(0)
+
+
+def test_a_fresh_history_is_compared_with_none_within_instants():
+    log = draw(8000, 100)
+    log["at"] = log["at"].dt.floor("8h")
+    history = HistoryConfig(of="item", by="user", fresh=True)
+    fresh = PLAIN.changed("features", histories={"seen": history}).columns
+    pages = log.groupby(["user", "at"])["label"].agg(["sum", "size"])
+    before = pages.groupby("user").shift(fill_value=0)
+    rates = ((before["sum"] + 1) / (before["size"] + 2))[[*zip(log.user, log["at"], strict=True)]]
+    scores = np.full(len(log), 0.5, np.float32), rates.to_numpy(np.float32)
+
+    def change(other, title):
+        paired = Comparison(MetricSpec(fresh).between(other, fresh), rows_of(log), scores)
+        return next(line["difference"] for line in paired.lines() if line["title"] == title)
+
+    assert change(fresh, "AUC within groups and days") < -0.03
+    assert change(WITH_PAST.columns, "AUC within groups and instants") == pytest.approx(0)
 
 
 def listed(log, kind):
@@ -115,6 +136,27 @@ def test_a_history_in_the_log_is_told_from_other_lists(kind, tmp_path):
     outputs = run_stages(tmp_path, path, *settings, until="features")
     schema = Manifests.of(outputs).features.schema
     assert MetricSpec(schema).by_day == (kind in ("fresh", "nightly"))
+
+
+@pytest.mark.long
+def test_scored_files_are_grouped_as_the_runs_rows_were(tmp_path):
+    log = draw(users=100)
+    log = log.assign(items=listed(log, "nightly"))
+    log.to_parquet(path := tmp_path / "log.parquet")
+    settings = *COLUMNS, "data.lists={items=10}", "data.val_days=1", "data.test_days=3"
+    outputs = run_stages(tmp_path / "store", path, *settings, f"data.timezone={ZONE}")
+    log[log["at"].dt.day > 5].to_parquet(test := tmp_path / "test.parquet")
+    log[log["at"].dt.day > 5].drop(columns="at").to_csv(undated := tmp_path / "undated.csv")
+
+    def predicted(file):
+        out = str(tmp_path / "scores.csv")
+        return predict_files(outputs["export"].path, [str(file)], out, Events())["metrics"]
+
+    evaluated = evaluate_files(checkpoint_of(outputs["train"]).folder, [str(test)], Events())
+    for stage, found in (("export", predicted(test)), ("evaluate", evaluated)):
+        assert found["groups_by_day"]
+        assert found["group_auc"] == pytest.approx(outputs[stage].manifest["test"]["group_auc"])
+    assert "groups_by_day" not in predicted(undated)
 
 
 def test_unseen_rows_are_found_whatever_the_ranks_and_batches(tmp_path, monkeypatch):

@@ -85,7 +85,8 @@ def test_a_missing_vector_is_neither_zeros_nor_the_mean(outputs, log, torchscrip
     mean = load_encoder(outputs["features"].path).vectors.mean.numpy()
     titles = [None, [0] * LENGTH, mean, [3e38] * LENGTH]
     scores = scorer.predict({"user": [1] * 4, "item": ["new"] * 4, "title": titles})
-    assert np.isfinite(scores).all() and len({*scores}) == 4
+    assert np.isfinite(scores).all()
+    assert len({*scores}) == 4
     dense, ids = scorer.arrays([{"user": 1, "item": "new", "title": mean}])
     dense[0, 5] = np.nan
     assert scorer.score(dense, ids)[0] == pytest.approx(scores[0], abs=1e-6)
@@ -118,7 +119,8 @@ def test_a_warm_start_keeps_the_scaling(outputs, log, tmp_path):
     warm = run_stages(tmp_path, tmp_path / "day_1.parquet", *COLUMNS, parent, until="features")
     old, new = (load_encoder(run["features"].path).vectors for run in (outputs, warm))
     assert warm["features"].manifest["warm_start"]
-    assert old.mean.equal(new.mean) and old.scale.equal(new.scale)
+    assert old.mean.equal(new.mean)
+    assert old.scale.equal(new.scale)
 
 
 @pytest.mark.long
