@@ -51,7 +51,7 @@ def propose_past(
     if time.span < _FEWEST_DAYS * DAY:
         objection = f"the log spans less than {_FEWEST_DAYS} days"
     elif users[0].distinct > 0.99 * len(users[0].text):
-        objection = "hardly any user comes back"
+        objection = "hardly any user occurs twice in the sample"
     return ProposedPast(users[0].name, item.name, histories, objection)
 
 

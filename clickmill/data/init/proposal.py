@@ -191,6 +191,8 @@ def _for_own_columns(
     times = {each.name: each for each in find_times(candidates, config)}
     found.time = times[config.time] if config.time else _usable_time(candidates, times, warnings)
     days = _day_numbers(sample, found.time)
+    for join in (join for join in joins if join.label):
+        labels[join.unread_events(found.time)] = -1
     for column in others:
         if found.time and column.name == found.time.name:
             continue
@@ -237,6 +239,10 @@ def _add_joined_columns(
     for join in joins:
         for column, guess in guess_roles(join, own, found.labels, days, config):
             columns[column.name], found.guesses[column.name] = column, guess
+        for name in join.key.on:
+            if (guess := found.guesses[name]).role == "dense":
+                why = f"codes, as it is a key; {guess.why}"
+                found.guesses[name] = replace(guess, role="sparse", why=why)
     return columns
 
 

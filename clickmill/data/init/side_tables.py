@@ -14,7 +14,7 @@ from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.data.init import names, roles
 from clickmill.data.init.column import SampledColumn
-from clickmill.data.init.event_time import choose_event_time, find_times
+from clickmill.data.init.event_time import TimeColumn, choose_event_time, find_times
 from clickmill.data.init.keys import (
     EventColumns,
     Key,
@@ -32,6 +32,7 @@ from clickmill.scorer.values import is_text, to_text
 #: A click's key may fit several impressions in this share of the clicks.
 _MOST_AMBIGUOUS = 0.01
 _FEW_MATCHES = 0.5
+_FEWEST_NAMES = 10
 
 
 @dataclass(frozen=True)
@@ -47,6 +48,8 @@ class ProposedJoin:
     label: str | None = None
     #: The settings that say how its files are written.
     form: dict[str, Any] = field(default_factory=dict)
+    #: Whether the table was too large to be read to its end.
+    is_cut: bool = False
 
     @property
     def time(self) -> str | None:
@@ -83,6 +86,13 @@ class ProposedJoin:
         self.form.update({} if mark == usual else {"decimal": mark})
         for column in columns:
             column.decimal = mark
+
+    def unread_events(self, time: TimeColumn | None) -> np.ndarray:
+        """Which events may have their row in the part of a large table that was not read."""
+        if not (self.is_cut and time and self.key.matched):
+            return np.zeros(len(self.key.rows), bool)
+        matched = time.instants[self.key.rows >= 0]
+        return (time.instants < matched.min()) | (time.instants > matched.max())
 
     def labels(self) -> pa.Array:
         """Each sampled event's label, which is 0 without a match."""
@@ -126,7 +136,8 @@ class JoinPlanner:
                 key = find_event_key(side, events)
             except Unjoinable as why:
                 if is_named:
-                    raise UserError(f"{side.table.name} cannot give the label: {why}.") from None
+                    problem = f"{side.table.name} cannot give the label: {why}"
+                    raise UserError(f"{problem}, or name the log's own with --label.") from None
                 continue
             if is_named or (_is_by_event(key) and (own or key.matched < _FEW_MATCHES)):
                 self.pending.remove(side)
@@ -238,7 +249,7 @@ class JoinPlanner:
         time_format = key.time and key.time.formats[0]
         form = table.opening.layout | ({"time_format": time_format} if time_format else {})
         label = label and called.get(label, label)
-        self.joins.append(ProposedJoin(table, key, rename, columns, label, form))
+        self.joins.append(ProposedJoin(table, key, rename, columns, label, form, bool(side.cut_at)))
         return self.joins[-1]
 
     def _leave_out_outcomes(self, table: InputTable) -> None:
@@ -290,7 +301,7 @@ def guess_roles(
 def _is_a_name(column: SampledColumn, guess: Guess, join: ProposedJoin) -> bool:
     """Whether it tells no more than the key does, like a title or an e-mail address."""
     rows = len(join.first_events)
-    is_distinct = guess.role == "sparse" and rows > 100 and column.distinct > 0.95 * rows
+    is_distinct = guess.role == "sparse" and column.distinct > max(0.95 * rows, _FEWEST_NAMES)
     return is_distinct or guess.role == "row id"
 
 

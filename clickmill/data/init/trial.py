@@ -29,7 +29,7 @@ from clickmill.data.sources.discovery import find_sources
 from clickmill.formats.manifests import to_record
 from clickmill.storage.store import Manifests, Spec, Store
 
-#: Of a larger log, only the newest files are tried.
+#: Of a larger log, counting what joins add to it, only the newest files are tried.
 _MOST_BYTES = 2**29
 #: Up to this share of bad rows, and this many, are left out. More are a fault of the log.
 _MOST_BAD_SHARE, _MOST_BAD_ROWS = 0.01, 50_000
@@ -44,8 +44,11 @@ def try_out(proposal: Proposal, recipe: Recipe, files: Sequence[str]) -> None:
     if sides > _MOST_BYTES:
         proposal.warnings.append("As the side tables are large, the data checks were not tried.")
         return
-    sizes = accumulate(status(file).size for file in reversed(files))
-    count = len([*takewhile(lambda size: size <= _MOST_BYTES, sizes)])
+    sizes = [*accumulate(status(file).size for file in reversed(files))]
+    if sizes[-1] * _growth(proposal, recipe) > _MOST_BYTES:
+        recipe = _without_wide_features(proposal, recipe)
+    most = _MOST_BYTES / _growth(proposal, recipe)
+    count = len([*takewhile(lambda size: size <= most, sizes)])
     if count < len(files):
         tried = f"only on its newest {count:,} file(s)" if count else "not on it"
         proposal.warnings.append(f"As the log is large, the data checks were tried {tried}.")
@@ -59,6 +62,21 @@ def try_out(proposal: Proposal, recipe: Recipe, files: Sequence[str]) -> None:
         trial.check(parsed, days)
         if count == len(files):
             trial.choose_split(days)
+
+
+def _growth(proposal: Proposal, recipe: Recipe) -> float:
+    """How many times wider joins and histories make the log's rows."""
+    own, features = proposal.sample.columns, recipe.columns.layout.by_name
+    added = (f.slots for n, f in features.items() if n not in (*own, *recipe.columns.calendar))
+    slots = sum(features[name].slots if name in features else 1 for name in own)
+    return 1 + sum(added) / slots if proposal.guesses else 1
+
+
+def _without_wide_features(proposal: Proposal, recipe: Recipe) -> Recipe:
+    """The recipe without its histories and joined vectors, which could fill the disk."""
+    vectors = recipe.data.model_dump()["vectors"]
+    own = {name: slots for name, slots in vectors.items() if name in proposal.sample.columns}
+    return recipe.changed("features", histories={}, click_rates=[]).changed("data", vectors=own)
 
 
 @dataclass

@@ -5,7 +5,7 @@ import pandas as pd
 import pytest
 
 from clickmill.core.errors import UserError
-from clickmill.data.init import raw_sample
+from clickmill.data.init import raw_sample, trial
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.operations.recipes import load_recipe
 from clickmill.schema.rows import Rows
@@ -109,6 +109,15 @@ def test_a_key_without_a_telling_name_is_found_by_its_values_but_not_by_small_nu
     assert "for their values alone" in log.warnings
     with pytest.raises(UserError, match=r"stores\.csv cannot be joined: none of its columns"):
         log.init(files=save(log, events_csv=events, stores_csv=users(random, "id", 900)))
+
+
+def test_a_key_is_a_category_though_its_values_look_like_counts(log, random):
+    events = shop(random, ROWS, filiale=random.integers(8, size=ROWS))
+    files = save(log, events_csv=events, filialen_csv={"filiale": range(8), "m2": random.random(8)})
+    assert (log.init(files=files[:1]).numbers, log.init(files=files).numbers) == (
+        ["filiale"],
+        ["m2"],
+    )
 
 
 def test_a_composite_key_and_a_key_that_needs_a_time(log, random):
@@ -243,6 +252,28 @@ def test_a_key_that_repeats_late_in_a_table_is_found_and_a_large_table_is_cut(
     monkeypatch.setattr(raw_sample, "_MAX_SIDE_ROWS", 1000)
     log.init(files=save(log, users_parquet=table[:-1]) + files[:1])
     assert "As users.parquet is large, only" in log.warnings
+
+
+def test_a_large_table_of_clicks_still_shows_the_leaks(log, random, monkeypatch):
+    monkeypatch.setattr(raw_sample, "_MAX_SIDE_ROWS", 100)
+    shown, clicked = pages(random)
+    shown["x"] = shown.index.isin(clicked.index[::8]) * 1
+    parts = {f"clicks/{n}_csv": rows for n, rows in clicked.groupby(clicked.request_id // 150)}
+    save(log, **{name: rows[["request_id", "item_id"]] for name, rows in parts.items()})
+    log.init(files=["clicks", *save(log, impressions_csv=shown)])
+    assert "looks like an outcome" in log.uses["x"]
+
+
+def test_a_wide_join_is_tried_without_its_vectors(log, random, monkeypatch):
+    texts = {"item_id": range(60), "text": random.normal(size=(60, 200)).astype("f4").tolist()}
+    events = shop(random, ROWS, ts=over_days(random, [1] * 4, ROWS))
+    files = save(log, events_csv=events, items_parquet=texts, users_csv=users(random))
+    monkeypatch.setattr(trial, "_MOST_BYTES", 500_000)
+    assert log.init(files=files).vectors == {"text": 200}
+    assert (log.warnings, len(log.recipe.features.histories)) == ("", 2)
+    monkeypatch.setattr(trial, "_MOST_BYTES", 1000)
+    log.init(files=files)
+    assert "As the side tables are large" in log.warnings
 
 
 def test_each_table_is_read_in_its_own_form(log, random):
