@@ -260,18 +260,11 @@ def _find_leaks(
         found.guesses[name], found.settings["position"] = guess, name
     shown = (c for c, guess in own if guess.role == "sparse" and names.is_item(c.name))
     item = max(shown, key=lambda column: column.distinct, default=None)
-    for join in joins:
-        for column, guess in features:
-            if column.name not in join.columns or column.name in trusted:
-                continue
-            leak = leaks.counted_later(
-                column, guess.role, join.key.rows, found.labels, item and item.ids
-            )
-            is_number = guess.role == "dense" or column.share_of_numbers(column.decimal) == 1
-            if is_number and guess.role != "multi-hot" and names.is_running_total(column.name):
-                leak = leak or join.doubt_about_totals
-            if leak and not found.guesses[column.name].leak:
-                found.guesses[column.name] = replace(guess, leak=leak)
+    for column, guess in features:
+        join = next((each for each in joins if column.name in each.columns), None)
+        is_open = column.name not in trusted and not found.guesses[column.name].leak
+        if join and is_open and (leak := join.leak_of(column, guess.role, found.labels, item)):
+            found.guesses[column.name] = replace(guess, leak=leak)
 
 
 def _keep_useful_joins(found: Proposal, joins: list[ProposedJoin]) -> None:

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
-from clickmill.data.init import names, roles
+from clickmill.data.init import leaks, names, roles
 from clickmill.data.init.column import SampledColumn
 from clickmill.data.init.event_time import TimeColumn, choose_event_time, find_times
 from clickmill.data.init.keys import (
@@ -55,15 +55,6 @@ class ProposedJoin:
     def time(self) -> str | None:
         return self.key.time and self.rename.get(self.key.time.name, self.key.time.name)
 
-    @property
-    def doubt_about_totals(self) -> str | None:
-        """Why the table's totals of clicks or likes may include the events' own, if they may."""
-        if not (time := self.key.time):
-            return "is a total in a snapshot, which may have been counted after the events"
-        return (
-            None if time.has_hours else "is a total with a date, and may include that day's events"
-        )
-
     @cached_property
     def first_events(self) -> np.ndarray:
         """For each row of ``columns``, the first event that matches it."""
@@ -86,6 +77,21 @@ class ProposedJoin:
         self.form.update({} if mark == usual else {"decimal": mark})
         for column in columns:
             column.decimal = mark
+
+    def leak_of(
+        self, column: SampledColumn, role: str, labels: np.ndarray, item: SampledColumn | None
+    ) -> str | None:
+        """The evidence that a feature from this table holds the events' own labels, if any."""
+        if evidence := leaks.counted_later(column, role, self.key.rows, labels, item and item.ids):
+            return evidence
+        is_number = role == "dense" or column.share_of_numbers(column.decimal) == 1
+        if role == "multi-hot" or not (is_number and names.is_running_total(column.name)):
+            return None
+        if not self.key.time:
+            return "is a total in a snapshot, which may have been counted after the events"
+        if not self.key.time.has_hours:
+            return "is a total with a date, and may include that day's events"
+        return None
 
     def unread_events(self, time: TimeColumn | None) -> np.ndarray:
         """Which events may have their row in the part of a large table that was not read."""

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
+from statistics import fmean
 
 from clickmill.config.data import DataConfig
 from clickmill.core import urls
@@ -202,7 +203,7 @@ def _likeness_to_log(
     has_label = label is not None and table.columns[label].distinct > 1
     has_pairs = all(any(map(kind, table.columns)) for kind in (names.is_user, names.is_item))
     is_lookup = any(_refers_to(other, table) for other in tables if other is not table)
-    size = sum(status(file).size for file in table.files[-1000:])
+    size = fmean(status(file).size for file in table.files[-_FEW_FILES:]) * len(table.files)
     return (
         names.are_impressions(table.name) and not is_lookup,
         has_label and has_time,

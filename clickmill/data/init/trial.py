@@ -40,15 +40,14 @@ _SPLIT_KEYS = {"split", "val_fraction", "test_fraction"}
 
 def try_out(proposal: Proposal, recipe: Recipe, files: Sequence[str]) -> None:
     """Add to the proposal the settings that its recipe needs to run, and the warnings."""
-    sides = sum(status(file).size for join in proposal.joins for file in join.table.files)
-    if sides > _MOST_BYTES:
+    sides = [file for join in proposal.joins for file in join.table.files]
+    if _newest_within(sides, _MOST_BYTES) < len(sides):
         proposal.warnings.append("As the side tables are large, the data checks were not tried.")
         return
-    sizes = [*accumulate(status(file).size for file in reversed(files))]
-    if sizes[-1] * _growth(proposal, recipe) > _MOST_BYTES:
+    count = _newest_within(files, _MOST_BYTES / (growth := _growth(proposal, recipe)))
+    if count < len(files) and growth > 1:
         recipe = _without_wide_features(proposal, recipe)
-    most = _MOST_BYTES / _growth(proposal, recipe)
-    count = len([*takewhile(lambda size: size <= most, sizes)])
+        count = _newest_within(files, _MOST_BYTES / _growth(proposal, recipe))
     if count < len(files):
         tried = f"only on its newest {count:,} file(s)" if count else "not on it"
         proposal.warnings.append(f"As the log is large, the data checks were tried {tried}.")
@@ -62,6 +61,12 @@ def try_out(proposal: Proposal, recipe: Recipe, files: Sequence[str]) -> None:
         trial.check(parsed, days)
         if count == len(files):
             trial.choose_split(days)
+
+
+def _newest_within(files: Sequence[str], most: float) -> int:
+    """How many of the last files fit into so many bytes."""
+    sizes = accumulate(status(file).size for file in reversed(files))
+    return len([*takewhile(lambda size: size <= most, sizes)])
 
 
 def _growth(proposal: Proposal, recipe: Recipe) -> float:
