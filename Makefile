@@ -17,7 +17,7 @@ GPU_TESTS := tests/gpu
 endif
 
 .PHONY: demo install test test-gpu test-long test-cluster lint bench bench-checkpoints \
-	bench-gpu bench-histories bench-ranking bench-scale bench-serving lock
+	bench-attention bench-position bench-gpu bench-histories bench-ranking bench-scale bench-serving lock
 
 demo: $(READY)
 	$(BIN)/clickmill demo $(ARGS)
@@ -47,6 +47,12 @@ lint: $(READY)
 bench: $(READY)
 	$(BIN)/uv pip install --quiet --python $(BIN)/python --constraint requirements.lock vowpalwabbit
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-attention: $(READY)
+	$(BIN)/python -m benchmarks.attention $(ARGS)
+
+bench-position: $(READY)
+	$(BIN)/python -m benchmarks.position $(ARGS)
 
 bench-checkpoints: $(READY)
 	$(BIN)/python -m benchmarks.checkpoints $(ARGS)

@@ -9,10 +9,13 @@ import torch
 from clickmill.config.features import FeaturesConfig
 from clickmill.config.model import MODEL_KINDS
 from clickmill.config.recipe import Recipe
+from clickmill.labels import binary
 from clickmill.modeling.features.encoder import Encoder
 from clickmill.modeling.features.fitting import fit_dense
 from clickmill.modeling.features.vocabulary import Vocabulary, build_lookup
+from clickmill.modeling.networks.attention import AttendedList
 from clickmill.modeling.networks.network import Network, Predictor
+from clickmill.modeling.networks.position import PositionBias
 from clickmill.modeling.quantization.dense_layers import Int8Linear, calibrate, convert
 from clickmill.modeling.quantization.packing import pack
 from clickmill.modeling.quantization.quantized_model import tables_module
@@ -42,9 +45,11 @@ def raw_rows(count, slots=SPARSE):
 
 
 def encoder(kind):
-    """With ``lists``, the last sparse feature has four slots."""
+    """With ``lists`` or ``attention``, the last sparse feature has four slots."""
     tensors = fit_dense(raw_rows(500)[0].numpy().T, FeaturesConfig())
-    tensors["list_slots"] = np.array([4] * (kind == "lists"), np.int64)
+    tensors["list_slots"] = np.array([4] * (kind in ("lists", "attention")), np.int64)
+    if kind == "attention":
+        tensors["attended"] = np.array([SPARSE - 1])
     if kind == "hash":
         tensors["hash_moduli"] = np.full(SPARSE, TABLE_ROWS - 1)
     else:
@@ -55,6 +60,15 @@ def encoder(kind):
         tensors["multi_hot_sizes"] = np.arange(SPARSE) % 16 + 1
         tensors["multi_hot_pareto"] = np.array([kind == "pareto"])
     return Encoder({name: torch.from_numpy(array) for name, array in tensors.items()})
+
+
+def attending(kind, labels=1):
+    """An encoder whose list has attention, and a network for it with position biases."""
+    ids, kinds = encoder("attention"), [(binary.KIND, 0.5)] * labels
+    attended = [AttendedList("seen", slots=4, place=SPARSE - 1, candidate=0)]
+    network = Network(recipe(kind, dropout=0).model, DENSE, TABLES, kinds, attended=attended)
+    network.position = PositionBias(labels)
+    return ids, network
 
 
 def predictor(kind, encoding="vocabulary", tables=("fp32",), dense="fp32"):

@@ -20,7 +20,7 @@ from clickmill.formats.manifests import Source, from_record
 from clickmill.schema.columns import Schema
 from clickmill.schema.derived import Past
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 #: Raise this when the same data and settings would now train another model.
 TRAINING_VERSION = 1
 INDEX_FILE = "checkpoint.json"
@@ -152,8 +152,17 @@ def write_index(folder: str, index: Index) -> None:
     """Write the index, which completes the checkpoint. Store every other file first."""
     record = asdict(index)
     del record["checksum"]
-    header = {"format_version": FORMAT_VERSION, "checksum": fingerprint(record)}
+    header = {"format_version": _version_needed(index), "checksum": fingerprint(record)}
     storage.write_json(storage.join(folder, INDEX_FILE), header | record)
+
+
+def _version_needed(index: Index) -> int:
+    """The oldest format that holds the checkpoint. A release that would misread it refuses it."""
+    schema, data = Schema.from_json(index.schema), index.recipe.get("data", {})
+    since_3 = [schema.past, schema.position, schema.layout.with_layers]
+    since_3 += [data.get("joins"), data.get("where")]
+    since_3.append("attention" in index.recipe.get("features", {}).get("pooling", {}).values())
+    return 3 if any(since_3) else 2
 
 
 def is_checkpoint(folder: str) -> bool:

@@ -18,8 +18,9 @@ from clickmill.scorer.kinds.multi_hot import MAX_SLOTS
 
 #: The start of the weights' names within a network.
 PREFIX = "attention."
-#: The places' biases are stored this many times smaller, so that they learn as many times faster.
-_PLACE_GAIN = 10.0
+#: The places' biases and the weight of the logit's term are stored this many times smaller, so that
+#: they learn as many times faster.
+_PLACE_GAIN, _MATCH_GAIN = 10.0, 3.0
 #: Dot products are scaled to those of embeddings of this width.
 _USUAL_DIM = 16
 
@@ -43,17 +44,19 @@ class AttendedList:
 class TargetAttention(nn.Module):
     """Pools one list. The weights' shapes do not depend on its number of slots."""
 
-    def __init__(self, attended: AttendedList, dim: int) -> None:
+    def __init__(self, attended: AttendedList, dim: int, lists: int) -> None:
+        """``lists`` counts the model's lists with attention, whose terms start as their mean."""
         super().__init__()
         self.place, self.candidate = attended.place, attended.candidate
         #: The names of its inputs: the items' embeddings, and which slots are filled.
         self.items, self.filled = f"items {self.place}", f"filled {self.place}"
         self.place_gain, self.scale = _PLACE_GAIN, _USUAL_DIM / dim
+        self.match_gain = _MATCH_GAIN * self.scale
         self.query = nn.Parameter(torch.eye(dim))
         # Places count from both ends, so either may be the newest.
         self.from_first = nn.Parameter(torch.zeros(MAX_SLOTS))
         self.from_last = nn.Parameter(torch.zeros(MAX_SLOTS))
-        self.match_weight = nn.Parameter(torch.ones(1))
+        self.match_weight = nn.Parameter(torch.full((1,), 1 / (lists * _MATCH_GAIN)))
         self.slots = nn.Buffer(torch.arange(attended.slots), persistent=False)
 
     def forward(self, inputs: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -62,14 +65,16 @@ class TargetAttention(nn.Module):
         The items are ``[batch, slots, dim]``, or ``[slots, dim]`` if all rows have the same ones.
         """
         candidate = inputs["embeddings"][:, self.candidate]
-        items, filled = inputs[self.items].to(candidate.dtype), inputs[self.filled]
+        items, filled = inputs[self.items].float(), inputs[self.filled]
         lengths = filled.sum(dim=1, keepdim=True)
-        query = candidate @ (self.query * self.scale)
+        query = (candidate @ (self.query * self.scale)).float()
+        # Products of so many small matrices are slower than these sums, above all in bf16.
         shared = items.dim() == 2
-        scores = query @ items.T if shared else (query.unsqueeze(1) @ items.mT).squeeze(1)
+        scores = query @ items.T if shared else (query.unsqueeze(1) * items).sum(dim=2)
         shares = (scores + self._biases(filled, lengths)).softmax(dim=1) * lengths.sqrt()
-        pooled = shares @ items if shared else (shares.unsqueeze(1) @ items).squeeze(1)
-        return pooled, (pooled * candidate).float().sum(dim=1) * (self.match_weight * self.scale)
+        pooled = shares @ items if shared else (shares.unsqueeze(2) * items).sum(dim=1)
+        match = (pooled * candidate).sum(dim=1) * (self.match_weight * self.match_gain)
+        return pooled.to(candidate.dtype), match
 
     def _biases(self, filled: Tensor, lengths: Tensor) -> Tensor:
         """The bias of each slot's place. That of an empty slot leaves it no share."""

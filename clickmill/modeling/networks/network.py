@@ -57,7 +57,8 @@ class Network(nn.Module):
             embeddings += len(features)
         self.attention = nn.ModuleDict()
         for each in attended:
-            attention = self.attention[each.key] = TargetAttention(each, config.embedding_dim)
+            attention = TargetAttention(each, config.embedding_dim, len(attended))
+            self.attention[each.key] = attention
             self.input_shapes[attention.items] = [each.slots, config.embedding_dim]
             self.input_shapes[attention.filled] = [each.slots]
         #: Only training has one.

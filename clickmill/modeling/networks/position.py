@@ -18,11 +18,27 @@ _SINGLE, _PER_DOUBLING = 128, 8
 _WIDER = _SINGLE * 2 ** (np.arange(24 * _PER_DOUBLING + 1) / _PER_DOUBLING)
 #: The first position that each bias is for. The first bias is for a missing position.
 FIRST_POSITIONS = np.concatenate([np.arange(-1, _SINGLE), np.ceil(_WIDER)]).astype(np.int64)
+#: How many of the first positions a message lists.
+_DESCRIBED = 10
 
 
 def bias_indices(positions: np.ndarray) -> np.ndarray:
     """The index of each position's bias. A missing position is -1."""
     return FIRST_POSITIONS.searchsorted(positions, side="right") - 1
+
+
+def describe_biases(biases: np.ndarray, label: str) -> str:
+    """A sentence with a label's learnt biases: of the first positions, and of some later ones."""
+    seen = np.flatnonzero(biases[1:]) + 1
+    if not len(seen):
+        return f"No training row with a {label} has a position, so it has no position bias."
+    later = np.geomspace(_DESCRIBED, len(seen), 4).round() if len(seen) > _DESCRIBED else ()
+    shown = seen[np.union1d(np.arange(min(len(seen), _DESCRIBED)), np.int64(later) - 1)]
+    names = {index: f"{FIRST_POSITIONS[index]:,}" for index in shown}
+    if biases[0]:
+        names[0] = "missing"
+    odds = (f"{name}: {np.exp(biases[at] - biases[seen[0]]):.2f}" for at, name in names.items())
+    return f"The learnt position bias, as a factor on the odds of {label}: {', '.join(odds)}."
 
 
 def without_biases(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:

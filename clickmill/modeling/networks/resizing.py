@@ -1,13 +1,14 @@
 """Adapts a network's weights to other labels, and a built-in network's to other columns.
 
 Every weight of a kept label or column keeps its value. An added table starts as zeros, so the
-weights that read it can be random, which lets it learn at once, and still change no score.
+weights that read it can be random, which lets it learn at once, and still change no score. An
+added feature that shares an old table is not zeros, so the weights that read it are.
 """
 
 import math
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 
 import torch
@@ -69,6 +70,8 @@ class Resizing:
     always_missing: Sequence[str] = ()
     #: How many labels the old network has.
     labels: int = 1
+    #: The added features that read an old table.
+    sharing: Sequence[str] = ()
 
     def weights(self, old: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The new network's weights. Added ones come from torch's random generator."""
@@ -79,6 +82,10 @@ class Resizing:
             if not (axes := self._axes(name)):
                 continue
             new[name] = _place(tensor, self._filler(name, tensor, fresh[name]), axes)
+            if self.sharing and len(axes) == 2 and axes[1] is not None:
+                as_old = replace(self, old_tables=[*self.old_tables, *self.sharing])._axes(name)[1]
+                assert as_old is not None
+                new[name][:, (as_old >= 0) & (axes[1] < 0)] = 0
             if name.endswith(".norm.weight"):
                 # Added units sit at the others' mean, which lowers the variance by this much.
                 new[name] *= math.sqrt((self._fcn_units() >= 0).float().mean())

@@ -113,6 +113,12 @@ class Learner:
         gathered = ((name, _whole(tensor)) for name, tensor in tensors.items())
         return {name: t.to("cpu", copy=True) for name, t in gathered if self.world.rank == 0}
 
+    def position_biases(self) -> list[Tensor]:
+        """Each label's position biases, if there are any. Every rank must call this."""
+        found = self.network.position
+        labels = () if found is None else (found, *found.other_labels)
+        return [_whole(each.get_parameter("biases").detach()).cpu() for each in labels]
+
     def initialise_tables(self, events: Events) -> None:
         dim, seed = self.recipe.model.embedding_dim, self.recipe.seed
         pieces = [piece for part in self.table_parts() for piece in part.chunks()]
@@ -159,12 +165,7 @@ class Learner:
         if relabel:
             added = {n: _whole(t) for n, t in own.items() if relabel.is_added(n)}
             stored, state = relabel(stored) | added, relabel(state)
-            # A warm start may also add or drop the position, or a list with its attention.
-            optional = (attention.PREFIX, position.PREFIX)
-            fresh = {n: _whole(t) for n, t in own.items() if n.startswith(optional)}
-            stored = fresh | {
-                n: t for n, t in stored.items() if n in own or not n.startswith(optional)
-            }
+            stored = _with_optional_layers(stored, own)
             state = {key: t for key, t in state.items() if key in self.dense_optimizer.state}
         for name in sorted(own.keys() | stored.keys()):
             if name not in own or name not in stored or own[name].shape != stored[name].shape:
@@ -175,6 +176,18 @@ class Learner:
         self.network.load_state_dict({name: _like(own[name], t) for name, t in stored.items()})
         held = self.dense_optimizer.state
         held |= {key: _like(held[key], tensor) for key, tensor in state.items()}
+
+
+def _with_optional_layers(stored: dict[str, Tensor], own: dict[str, Tensor]) -> dict[str, Tensor]:
+    """A parent's weights with this network's attention and position biases, which may be others.
+
+    An added layer starts so that it changes no score.
+    """
+    optional = (attention.PREFIX, position.PREFIX)
+    fresh = {name: _whole(each) for name, each in own.items() if name.startswith(optional)}
+    fresh |= {name: 0 * each for name, each in fresh.items() if name.endswith(".match_weight")}
+    kept = (name for name in stored if name in own or not name.startswith(optional))
+    return fresh | {name: stored[name] for name in kept}
 
 
 def _click_rate(spec: Spec) -> float:
@@ -217,10 +230,8 @@ class DenseOptimizer:
         #: The optimizer's state, keyed by ``WEIGHT.KIND`` as in checkpoints.
         self.state: dict[str, Tensor] = {}
         for name, weight in self._weights.items():
-            of_position, mesh = (
-                name.startswith(position.PREFIX),
-                getattr(weight, "device_mesh", None),
-            )
+            of_position = name.startswith(position.PREFIX)
+            mesh = getattr(weight, "device_mesh", None)
             self._groups.setdefault((of_position, mesh), []).append(name)
             optimizer = "adagrad" if of_position else self._kind
             for kind in _MOMENTS[optimizer]:

@@ -5,6 +5,7 @@ from clickmill.core.events import Events
 from clickmill.formats.manifests import TrainManifest
 from clickmill.metrics.evidence import shortage
 from clickmill.modeling.checkpoints.index import is_checkpoint
+from clickmill.modeling.networks.position import describe_biases
 from clickmill.modeling.training.batches import Targets, training_batches
 from clickmill.modeling.training.checkpointing.restoring import checkpoint_to_resume, restore
 from clickmill.modeling.training.checkpointing.resuming import checkpoint_name, checkpoint_template
@@ -79,9 +80,11 @@ def run(spec: Spec, events: Events, world: World) -> TrainManifest:
         data_wait_seconds=reporter.waited,
         profile=PROFILE_FOLDER if storage.exists(spec.path(PROFILE_FOLDER)) else None,
     )
-    if not validator.has_rows:
-        return manifest
-    manifest = validator.measure_result(manifest)
+    if validator.has_rows:
+        manifest = validator.measure_result(manifest)
+    labels = spec.manifests.features.schema.labels
+    for label, biases in zip(labels, learner.position_biases(), strict=False):
+        events.info(describe_biases(biases.numpy(), label))
     would_choose = plan.stored.best_within_epochs or (config.keep_best and config.epochs > 1)
     if would_choose and manifest.val and (why := shortage(manifest.val)):
         events.info(

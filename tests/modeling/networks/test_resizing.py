@@ -1,5 +1,7 @@
 """A network's weights for other columns, against the network that they come from."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
@@ -25,7 +27,7 @@ def logits(network, columns, zero=""):
         return network.eval()({"dense": dense.flatten(1), "embeddings": embeddings})
 
 
-def resized(kind, old_columns, columns):
+def resized(kind, old_columns, columns, sharing=()):
     config = ModelConfig(kind=kind)
     torch.manual_seed(0)
     old = Network(config, *map(len, old_columns), [(binary.KIND, 0.1)])
@@ -33,6 +35,7 @@ def resized(kind, old_columns, columns):
         parameter.data += 0.05 * torch.randn_like(parameter)
     new = Network(config, *map(len, columns))
     resizing = Resizing(config, old_columns[0], columns[0], old_columns[1], columns[1])
+    resizing = replace(resizing, sharing=sharing)
     new.load_state_dict(resizing.weights(old.state_dict()))
     return old, new
 
@@ -73,3 +76,11 @@ def test_dropping_keeps_every_other_weight_and_its_optimizer_state(kind):
     for name, parameter in new.named_parameters():
         assert torch.isin(parameter, old.get_parameter(name)).all()
         assert torch.equal(state[f"{name}.exp_avg"], parameter)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_an_added_feature_on_an_old_table_changes_no_score(kind):
+    columns = (OLD[0], "yxuzvw")
+    sharing, *others = sorted({*columns[1]} - {*OLD[1]})
+    old, new = resized(kind, OLD, columns, [sharing])
+    torch.testing.assert_close(logits(new, columns, others), logits(old, OLD), atol=1e-4, rtol=0)

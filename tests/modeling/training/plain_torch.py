@@ -31,8 +31,8 @@ def pooled(table, indices, pooling):
 class Attention:
     """One list's attention, computed for the rows of each length in turn."""
 
-    def __init__(self, slots, dim):
-        starts = torch.eye(dim), torch.zeros(slots), torch.zeros(slots), torch.ones(())
+    def __init__(self, slots, dim, lists):
+        starts = torch.eye(dim), torch.zeros(slots), torch.zeros(slots), torch.tensor(1 / 3 / lists)
         self.weights, self.scale = [each.requires_grad_() for each in starts], 16 / dim
 
     def __call__(self, table, indices, candidates):
@@ -45,7 +45,7 @@ class Attention:
             scores = self.scale * torch.einsum("ri,ij,rpj->rp", candidates[rows], query, items)
             scores = scores + 10 * (from_first[:length] + from_last[:length].flip(0))
             result[rows] = length**0.5 * torch.einsum("rp,rpj->rj", scores.softmax(1), items)
-        return result, match * self.scale * (result * candidates).sum(dim=1)
+        return result, 3 * match * self.scale * (result * candidates).sum(dim=1)
 
 
 def labels_and_weights(rows, schema):
@@ -79,7 +79,8 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
 
     owners, poolings = recipe.features.shared_tables, recipe.features.pooling
     dim = recipe.model.embedding_dim
-    attention = {n: Attention(slots[n], dim) for n in poolings if poolings[n] == "attention"}
+    attended = [name for name in poolings if poolings[name] == "attention"]
+    attention = {name: Attention(slots[name], dim, len(attended)) for name in attended}
     biases = torch.zeros(100, len(heads), requires_grad=True)  # The last is for a missing position.
 
     def logits(numbers, indices):

@@ -64,6 +64,17 @@ def test_the_head_networks_and_loss(kind, bf16):
         DeviceCounts(CUDA).add(fake(ROWS), results[2].sigmoid(), fake(ROWS))
 
 
+@pytest.mark.parametrize("bf16", [False, True], ids=["fp32", "bf16"])
+def test_attention_and_position_biases(bf16):
+    encoder, network = made_up.attending("dcn")
+    objective = Objective(network, made_up.recipe("dcn", embedding_l2=0.1), bf16)
+    with on_fake_cuda(torch.nn.ModuleList([encoder, objective])):
+        rows, bags = raw_rows(encoder), fake(ROWS, len(encoder.bag_slots), 16)
+        inputs = encoder.inputs_of_bags(encoder(*rows)[0], bags, *rows)
+        results = objective(inputs, *fake(2, ROWS), fake(ROWS, dtype=torch.int64))
+    assert {(each.device, each.dtype) for each in results} == {(CUDA, torch.float32)}
+
+
 @pytest.mark.parametrize("encoding", made_up.ENCODERS)
 def test_the_encoder_and_its_bags(encoding):
     from clickmill.modeling.training.sharded.sharded_model import Inputs

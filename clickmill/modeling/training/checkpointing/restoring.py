@@ -157,7 +157,10 @@ def _resizing(spec: Spec, parent: Checkpoint, shared: set[str]) -> Resizing | No
     # The features with a layer of their own are unchanged, and their embeddings come last.
     layered = [feature.name for feature in old.layout.own_layer_features]
     embeddings = [*old_tables, *layered], [*tables, *layered]
-    return Resizing(spec.recipe.model, old.dense, dense, *embeddings, missing, len(old.labels))
+    owners = spec.recipe.features.table_owners
+    sharing = [name for name, owner in owners.items() if name not in shared and owner in shared]
+    model, labels = spec.recipe.model, len(old.labels)
+    return Resizing(model, old.dense, dense, *embeddings, missing, labels, sharing)
 
 
 def _verified(folder: str, world: World, events: Events) -> Checkpoint:
