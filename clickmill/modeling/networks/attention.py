@@ -68,13 +68,18 @@ class TargetAttention(nn.Module):
         items, filled = inputs[self.items].float(), inputs[self.filled]
         lengths = filled.sum(dim=1, keepdim=True)
         query = (candidate @ (self.query * self.scale)).float()
-        # Products of so many small matrices are slower than these sums, above all in bf16.
-        shared = items.dim() == 2
-        scores = query @ items.T if shared else (query.unsqueeze(1) * items).sum(dim=2)
-        shares = (scores + self._biases(filled, lengths)).softmax(dim=1) * lengths.sqrt()
-        pooled = shares @ items if shared else (shares.unsqueeze(2) * items).sum(dim=1)
+        scores = self._product(query, items.mT) + self._biases(filled, lengths)
+        pooled = self._product(scores.softmax(dim=1) * lengths.sqrt(), items)
         match = (pooled * candidate).sum(dim=1) * (self.match_weight * self.match_gain)
         return pooled.to(candidate.dtype), match
+
+    def _product(self, vectors: Tensor, matrices: Tensor) -> Tensor:
+        """Each row's vector times its matrix, or times the one matrix of all rows."""
+        if matrices.dim() == 2:
+            return vectors @ matrices
+        if self.training:  # So many small products have a slow backward, above all in bf16.
+            return (vectors.unsqueeze(2) * matrices).sum(dim=1)
+        return torch.bmm(vectors.unsqueeze(1), matrices).squeeze(1)
 
     def _biases(self, filled: Tensor, lengths: Tensor) -> Tensor:
         """The bias of each slot's place. That of an empty slot leaves it no share."""
