@@ -17,6 +17,8 @@ from benchmarks.stages import run_stages
 from clickmill.config.recipe import parse_recipe
 
 _DAYS, _EVENTS_PER_USER, _ITEMS = 20, 20, 100_000
+#: Only some nights renew the summary, so the figure is a mean over several.
+_NIGHTS = 6
 _FIRST_DAY = np.datetime64("2030-01-01")
 _HISTORIES = {
     "seen": {"of": "item", "by": "user", "last": 30},
@@ -31,12 +33,13 @@ def main() -> int:
     arguments = parser.parse_args()
     growth, memory, night = [], [], []
     for _ in range(arguments.rounds):
-        small, _, _ = _first_run_and_night(arguments.events // 10)
-        large, next_night, peak = _first_run_and_night(arguments.events)
-        print(f"A tenth: {small:.1f} s. All: {large:.1f} s. One more night: {next_night:.2f} s.")
+        small, _, _ = _first_run_and_nights(arguments.events // 10, 0)
+        large, nights, peak = _first_run_and_nights(arguments.events, _NIGHTS)
+        each = ", ".join(f"{seconds:.2f}" for seconds in nights)
+        print(f"A tenth: {small:.1f} s. All: {large:.1f} s. Further nights: {each} s.")
         growth.append(large / small)
         memory.append(peak / 1e9)
-        night.append(next_night / (large / _DAYS))
+        night.append(float(np.mean(nights)) / (large / _DAYS))
     return report(
         [
             Figure(f"Time of {arguments.events:,} events over a tenth's", growth, ".1f", most=12),
@@ -80,15 +83,19 @@ def _run(work: Path) -> None:
     run_stages(work / "store", recipe, "preprocess")
 
 
-def _first_run_and_night(events: int) -> tuple[float, float, int]:
+def _first_run_and_nights(events: int, nights_wanted: int) -> tuple[float, list[float], int]:
     with tempfile.TemporaryDirectory() as temporary:
         work = Path(temporary)
         for day in range(_DAYS):
             write_day(work / "logs", day, events)
         first, peak = in_new_process("benchmarks.histories:preprocess", work)
-        write_day(work / "logs", _DAYS, events)
-        night, nights_peak = in_new_process("benchmarks.histories:preprocess", work)
-    return first, night, max(peak, nights_peak)
+        nights = []
+        for day in range(_DAYS, _DAYS + nights_wanted):
+            write_day(work / "logs", day, events)
+            seconds, nights_peak = in_new_process("benchmarks.histories:preprocess", work)
+            nights.append(seconds)
+            peak = max(peak, nights_peak)
+    return first, nights, peak
 
 
 if __name__ == "__main__":

@@ -26,7 +26,7 @@ class HistoryConfig(Section):
     """How many events it holds at most."""
     fresh: bool = False
     """false: a row sees the events before its day began, less the label delay. true: all strictly
-    earlier events, and callers then send the history."""
+    earlier events, also in the click rate of `by`, and callers then send both."""
 
 
 class FeaturesConfig(Section):
@@ -64,7 +64,8 @@ class FeaturesConfig(Section):
     """Columns that use another's vocabulary and table, as in { watch_seq = "video_id" }."""
     pooling: dict[str, Literal["sum", "mean", "sqrt", "attention"]] = Field(default={})
     """By list, how its embeddings become one. sqrt: their sum over the square root of their number.
-    attention: the category whose table the list shares attends over it. Default: sum."""
+    attention: the category whose table the list shares attends over it. Default: sum, and for a
+    history sqrt."""
     multi_hot_sizes: list[Annotated[int, Field(ge=1, le=1000)]] = Field(default=[])
     """MLPerf's synthetic load: for each sparse feature, how many embedding indices an id looks
     up."""
@@ -77,8 +78,13 @@ class FeaturesConfig(Section):
         shared = self.shared_tables
         return shared | {name: shared.get(h.of, h.of) for name, h in self.histories.items()}
 
+    @property
+    def poolings(self) -> dict[str, str]:
+        """``pooling``, with the histories' default. Any other list's is the sum."""
+        return dict.fromkeys(self.histories, "sqrt") | self.pooling
+
     def keyed(self) -> dict[str, Any]:
-        return super().keyed() | {"shared_tables": self.table_owners}
+        return super().keyed() | {"shared_tables": self.table_owners, "pooling": self.poolings}
 
     def past(self, delay_hours: float) -> Past | None:
         """The histories and click rates, if there are any."""

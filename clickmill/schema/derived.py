@@ -63,6 +63,13 @@ class Past:
         return (*self.dense, *(history.name for history in self.histories))
 
     @property
+    def fresh(self) -> tuple[str, ...]:
+        """The features that reach up to the event: fresh histories, and the rates of their keys."""
+        own = [history for history in self.histories if history.fresh]
+        rated = (name for name in self.click_rates if name in {history.by for history in own})
+        return (*(n for name in rated for n in rate_features(name)), *(each.name for each in own))
+
+    @property
     def keys(self) -> tuple[str, ...]:
         """The columns of ids by which events are grouped."""
         return tuple(dict.fromkeys([*(each.by for each in self.histories), *self.click_rates]))

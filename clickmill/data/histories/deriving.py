@@ -34,14 +34,15 @@ def with_past(spec: Spec, joined: PreprocessManifest, events: Events) -> Preproc
         found = pool.map(lambda file: _finished(spec, KIND, log.key_of(file)), files)
         outputs = {file.digest: each for file, each in zip(files, found, strict=True) if each}
     pending = [file for file in files if file.digest not in outputs]
-    coming = log.next_cut()
-    summary, start = _finished(spec, summaries.KIND, summaries.summary_key(log, coming)), None
-    if pending or not summary:
-        cuts = [log.cuts.at(file.first) for file in pending] + ([] if summary else [coming])
-        if spec.redo is None:
-            start = summaries.newest_summary(Store(spec.store), log, min(cuts))
-        with _Pass.begun(spec, log, pending, start, events, 0 if summary else coming) as work:
-            summary = work.compute(None if summary else coming) or summary
+    coming, start = log.next_cut(), None
+    summary = _finished(spec, summaries.KIND, summaries.summary_key(log, coming))
+    cuts = [log.cuts.at(file.first) for file in pending] + ([] if summary else [coming])
+    if cuts and spec.redo is None:
+        start = summaries.newest_summary(Store(spec.store), log, min(cuts))
+    renews = not summary and (start is None or start.is_due(log))
+    if pending or renews:
+        with _Pass.begun(spec, log, pending, start, events, coming if renews else 0) as work:
+            summary = work.compute(coming if renews else None) or summary
             outputs |= work.publish()
     return _listed(spec, joined, outputs, [summary, start and start.output])
 

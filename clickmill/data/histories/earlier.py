@@ -1,6 +1,6 @@
 """A partition's events and its summary, arranged to tell any key's past at a cut.
 
-The cuts divide time into periods. Only a fresh history needs to know more of an event than its
+The cuts divide time into periods. Only a fresh feature needs to know more of an event than its
 period, so a key with very many events is thinned out to a few rows for each period.
 """
 
@@ -20,7 +20,7 @@ from clickmill.data.histories.windows import SUMS, Engine, Entries
 
 @dataclass(frozen=True)
 class Moment:
-    """A time at which every key is going to be asked for. Only fresh histories pass its cut."""
+    """A time at which every key is going to be asked for. Only fresh features pass its cut."""
 
     cut: int
     time: int
@@ -89,7 +89,9 @@ class Earlier:
             lists.append((history.last, newer, older))
         if self.sums is None:
             return Seen(lists, {})
-        sums = windows.newest_before(engine, self.sums, keys, cuts)
+        sums = windows.newest_before(
+            engine, self.sums, keys, times if self.grouping.is_fresh else cuts
+        )
         if summary:
             sums = {name: sums[name] + np.append(summary[name], 0)[places] for name in SUMS}
         return Seen(lists, sums)
@@ -113,7 +115,8 @@ def _tables(
     if grouping.has_rate:
         shown = events["weight"].astype(np.float64) if "weight" in events else np.ones(len(key))
         sums = {"impressions": shown, "clicks": shown * events["label"]}
-        tables.append(pa.table({"key": key, "period": period} | sums))
+        start = events["time"] if grouping.is_fresh else period
+        tables.append(pa.table({"key": key, "period": start} | sums))
     return tables
 
 

@@ -72,7 +72,7 @@ class EventLog:
 
     def reach(self, file: FileEvents) -> int:
         """The time from which on no row of the file sees any event."""
-        fresh = any(history.fresh for each in self.groupings for history in each.histories)
+        fresh = any(grouping.is_fresh for grouping in self.groupings)
         return file.last if fresh else self.cuts.at(file.last)
 
     def key_before(self, time: int) -> str:

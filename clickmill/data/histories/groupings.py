@@ -24,6 +24,11 @@ class Grouping:
     id_type: str
 
     @property
+    def is_fresh(self) -> bool:
+        """Whether any of its histories is fresh. Its click rate then is too."""
+        return any(history.fresh for history in self.histories)
+
+    @property
     def columns(self) -> pa.Schema:
         """Its features, as shards hold them."""
         rates = [(name, pa.float32()) for name in rate_features(self.name) if self.has_rate]

@@ -18,7 +18,7 @@ from clickmill.storage.store import Spec, Store
 def newest_past(spec: Spec, until: int) -> list[Lookup]:
     """Each id's histories and click rate, from the events before a time less the label delay.
 
-    A fresh history reaches up to the time itself.
+    Fresh features reach up to the time itself.
     """
     log = EventLog.load(spec.inputs["preprocess"])
     return [
@@ -28,7 +28,7 @@ def newest_past(spec: Spec, until: int) -> list[Lookup]:
             columns=(*grouping.columns.names,),
             batches=partial(_batches, Store(spec.store), log, number, until),
             unmatched=grouping.unmatched(),
-            until=until if any(h.fresh for h in grouping.histories) else until - log.cuts.delay,
+            until=until if grouping.is_fresh else until - log.cuts.delay,
         )
         for number, grouping in enumerate(log.groupings)
     ]
@@ -36,7 +36,7 @@ def newest_past(spec: Spec, until: int) -> list[Lookup]:
 
 def _batches(store: Store, log: EventLog, number: int, until: int) -> Iterator[pa.RecordBatch]:
     grouping, cut = log.groupings[number], until - log.cuts.delay
-    end = until if any(history.fresh for history in grouping.histories) else cut
+    end = until if grouping.is_fresh else cut
     moment = Moment(cut, end)
     is_category = grouping.name in log.rows.schema.sparse
     key_type = grouping.id_type if is_category else "int64"

@@ -10,10 +10,12 @@ import pyarrow as pa
 import xxhash
 
 from clickmill import storage
-from clickmill.data.histories.event_log import EventLog
+from clickmill.data.histories.event_log import EventLog, span_of
 from clickmill.storage.store import Output, Store
 
 KIND = "past_summary"
+#: Reading an event again on each of a few nights costs about as much as rewriting so many ids.
+_IDS_PER_EVENT = 12
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,11 @@ class Summary:
     def of(cls, output: Output) -> Self:
         record = output.manifest
         return cls(output, *(record[key] for key in ("until", "partitions", "size", "checksums")))
+
+    def is_due(self, log: EventLog) -> bool:
+        """Whether to store a newer one. Until then, reading the later events again costs less."""
+        later = sum(shard.rows for shard in log.rows.shards if span_of(shard)[1] >= self.until)
+        return later * _IDS_PER_EVENT >= self.size
 
     def read(self, grouping: int, partition: int) -> pa.RecordBatch:
         """The totals of a partition's keys. If there are now more partitions, of others' too."""

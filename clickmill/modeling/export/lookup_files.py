@@ -66,7 +66,7 @@ class _TableWriter:
     def write(self, export: str, folder: str) -> LookupEntry:
         lookup, past = self._lookup, self._schema.past
         os.makedirs(os.path.join(export, folder))
-        fresh = [each.name for each in (past.histories if past else ()) if each.fresh]
+        fresh = past.fresh if past else ()
         with tempfile.TemporaryDirectory(dir=export) as scratch:
             spilled = self._spill(scratch)
             order = np.append(np.argsort(spilled["keys"][:-1]), len(spilled["keys"]) - 1)

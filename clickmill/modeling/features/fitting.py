@@ -83,7 +83,7 @@ def fit_encoder(
     if config.table_owners:
         read = [[*tables].index(config.table_owners.get(name, name)) for name in features]
         tensors["feature_tables"] = np.array(read, np.int64)
-    if any(powers := [_POOLING_POWERS[config.pooling.get(name, "sum")] for name in features]):
+    if any(powers := [_POOLING_POWERS[config.poolings.get(name, "sum")] for name in features]):
         tensors["pooling_powers"] = np.array(powers, np.float32)
     if any(attended := [config.pooling.get(name) == "attention" for name in features]):
         tensors["attended"] = np.flatnonzero(attended)

@@ -200,7 +200,7 @@ def _definitions(schema: Schema) -> dict[str, object]:
     if not (schema.past and schema.clock):
         return {}
     past, nights = schema.past, (schema.past.delay_hours, schema.clock.timezone)
-    found: dict[str, object] = dict.fromkeys(past.dense, nights)
+    found: dict[str, object] = {n: "fresh" if n in past.fresh else nights for n in past.dense}
     return found | {each.name: each if each.fresh else (each, nights) for each in past.histories}
 
 

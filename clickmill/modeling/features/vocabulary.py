@@ -41,7 +41,9 @@ def fit_vocabularies(
     config: FeaturesConfig, rows: RowSet, old: dict[str, Vocabulary], scratch: str, events: Events
 ) -> dict[str, Vocabulary]:
     """The vocabulary of each table of ids. The ids of the ``old`` ones keep their indices."""
-    readers = features_by_table(rows.shards.schema.slots, config.table_owners)
+    # A history repeats an event for many rows, and that event's own row has counted its id.
+    counted_in = [name for name in rows.shards.schema.slots if name not in config.histories]
+    readers = features_by_table(counted_in, config.table_owners)
     # With few rows, rare ids hold much of the signal. With many, they mostly cost memory.
     min_count = config.min_count or min(max(round(rows.rows**0.5 / 200), 2), 10)
     known = {name: old.get(name, EMPTY) for name in readers}

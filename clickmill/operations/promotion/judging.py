@@ -323,7 +323,7 @@ def _to_send(schema: Schema) -> set[str]:
     """The features and keys that a model's export cannot look up."""
     past = schema.past or Past()
     keys = {*past.keys, *(key for join in schema.joined for key in join.on)}
-    stored = {*past.dense, *(each.name for each in past.histories if not each.fresh)}
+    stored = {*past.features} - {*past.fresh}
     return ({*schema.inputs} | keys) - stored - joined_columns(schema)
 
 

@@ -27,7 +27,7 @@ SETTINGS = (
     'features.histories.liked={of="item", by="user", last=3, where={click=1, stars=">= 3"}}',
     'features.histories.recent={of="item", by="user", last=5, fresh=true}',
     'features.histories.in_shop={of="item", by="shop", last=2, where={stars="!= 2"}}',
-    'features.click_rates=["user", "item"]',
+    'features.click_rates=["user", "item", "shop"]',
 )
 HISTORIES = {
     "seen": ("user", 4, False, lambda event: True),
@@ -92,8 +92,8 @@ def features_of(row, events, cut, time, weighted=False):
         listed = [e for e in earlier(by, time if fresh else cut) if e["item"] and counts(e)]
         newest = sorted(((e["at"], ID_OF[e["item"]]) for e in listed), reverse=True)
         found[name] = [item for _, item in newest[:last]]
-    for by in ("user", "item"):
-        weights = [(e["worth"] if weighted else 1, e["click"]) for e in earlier(by, cut)]
+    for by, until in (("user", time), ("item", cut), ("shop", cut)):  # A user has a fresh history.
+        weights = [(e["worth"] if weighted else 1, e["click"]) for e in earlier(by, until)]
         shown, clicks = sum(w for w, _ in weights), sum(w * click for w, click in weights)
         found[f"impressions({by})"] = shown
         found[f"click_rate({by})"] = float(np.float32(clicks / shown)) if shown else None

@@ -162,6 +162,17 @@ def test_a_wrong_recipe_is_refused(setting, message):
         load_recipe(None, ["logs"], [*SETTINGS, setting])
 
 
+def test_entries_of_histories_do_not_count_towards_min_count(tmp_path):
+    events = [e for day in range(3) for e in make_day(np.random.default_rng(day), day)]
+    events[0] |= {"item": "once", "user": "u0", "at": START + DAY - 1}
+    write_events(logs := tmp_path / "log.parquet", events)
+    plain, derived = (
+        run_stages(tmp_path / "s", logs, *own, "features.min_count=2", until="features")["features"]
+        for own in (SETTINGS[:4], SETTINGS)
+    )
+    assert derived.manifest["tables"]["item"] == plain.manifest["tables"]["item"] == 14
+
+
 @pytest.mark.long
 def test_shuffled_labels_leave_the_auc_at_chance(tmp_path):
     """Each item is rare and each instant has many events, so any leak of a label would show."""

@@ -54,13 +54,13 @@ def days_read(monkeypatch):
 
 @pytest.mark.parametrize(
     ("late", "setting", "most_days"),
-    [(0, "data.last_days=3", 1), (0, "data.label_delay_hours=5", 2), (0.3, "seed=0", 6)],
+    [(0, "data.last_days=3", 2), (0, "data.label_delay_hours=5", 3), (0.3, "seed=0", 7)],
 )
 def test_a_night_reads_only_the_newest_files(tmp_path, days_read, late, setting, most_days):
     log = Log(tmp_path, late)
     log.add(*range(9))
     log.run(setting)
-    for day in (9, 10):
+    for day in (9, 10, 11):
         log.add(day)
         days_read.clear()
         spec = log.run(setting)
@@ -71,7 +71,7 @@ def test_a_night_reads_only_the_newest_files(tmp_path, days_read, late, setting,
     assert manifest.rows == len(found)
     assert (len(found) < len(right)) == ("last_days" in setting)
     parsed = {file.output for file in manifest.files} | {*manifest.uses.get("parse", ())}
-    assert len(parsed) == 11
+    assert len(parsed) == 12
 
 
 def test_a_pass_that_is_cut_short_keeps_its_finished_files(tmp_path, monkeypatch):
