@@ -73,6 +73,7 @@ bench-scale: $(READY)
 bench-serving: $(READY)
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 	$(BIN)/python -m benchmarks.serving_bodies
+	$(BIN)/python -m benchmarks.serving_lookups
 
 # Pins that still fit are kept; ARGS=--upgrade renews them. TorchRec asks for fbgemm-gpu even on
 # Arm, where there is none, so our own line, which has a marker, overrides its requirement.
