@@ -1,7 +1,6 @@
 """An export's lookup tables: side rows and histories by key, for callers who send only the keys."""
 
 import os
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -32,7 +31,7 @@ class LookupEntry:
     dense: Sequence[str]
     ids: Sequence[str]
     lists: Sequence[str]
-    #: The histories that callers should send, because training saw them up to each event.
+    #: The features that callers should send, because training saw them up to each event.
     fresh: Sequence[str]
     #: If it goes by time: it holds what had happened before this time, in microseconds.
     until: int | None
@@ -73,23 +72,22 @@ class LookupCounts:
     """The rows that took stored values."""
 
     #: By table: the rows that were looked up, and those of them whose key it lacks.
-    rows: Counter[str] = field(default_factory=Counter)
-    misses: Counter[str] = field(default_factory=Counter)
-    #: By fresh history, the rows that did not send it.
-    fallbacks: Counter[str] = field(default_factory=Counter)
+    rows: dict[str, int] = field(default_factory=dict)
+    misses: dict[str, int] = field(default_factory=dict)
+    #: By fresh feature, the rows that did not send it.
+    fallbacks: dict[str, int] = field(default_factory=dict)
 
     def merge(self, other: "LookupCounts") -> None:
-        self.rows.update(other.rows)
-        self.misses.update(other.misses)
-        self.fallbacks.update(other.fallbacks)
+        for own, more in zip(vars(self).values(), vars(other).values(), strict=True):
+            own |= {name: own.get(name, 0) + count for name, count in more.items()}
 
     def fallback_warning(self) -> str | None:
         if not self.fallbacks:
             return None
         return (
-            f"Rows without {', '.join(self.fallbacks)} got the stored history, which lacks the "
-            "events since the model was made. The model learnt it with fresh = true, so send it, "
-            "newest first."
+            f"Rows without {', '.join(self.fallbacks)} got the stored values, which lack the "
+            "events since the model was made. It learnt from fresh ones, so send them, and a "
+            "history newest first."
         )
 
 
@@ -152,63 +150,89 @@ class _Table:
 
     def __init__(self, folder: str, entry: LookupEntry, layout: FeatureLayout) -> None:
         verify_export(folder, entry.files.values())
-        self._entry, self._layout = entry, layout
+        self._entry = entry
         self._arrays = {
             name: np.asarray(np.load(os.path.join(folder, path), mmap_mode="r"))
             for name, path in entry.files.items()
         }
         self._slots = {name: _slot(layout, name) for name in (*entry.keys, *entry.ids)}
-        ends = np.cumsum([layout.by_name[name].slots for name in entry.dense]).tolist()
-        self._dense = {
-            name: (layout.by_name[name].place, slice(end - layout.by_name[name].slots, end))
-            for name, end in zip(entry.dense, ends, strict=True)
-        }
+        starts = np.cumsum([0, *(layout.by_name[name].slots for name in entry.dense)]).tolist()
+        #: Each column's slots in the model's tensor, and in the table's own array.
+        self._dense = [
+            (name, layout.by_name[name].place, slice(*starts[at : at + 2]))
+            for at, name in enumerate(entry.dense)
+        ]
+        self._lists = [
+            (layout.by_name[name], self._arrays[f"starts_{at}"], self._arrays[f"items_{at}"])
+            for at, name in enumerate(entry.lists)
+        ]
 
     def fill(self, given: GivenRows, shared: set[str], counts: LookupCounts) -> None:
+        """Fill this table's columns in. ``shared`` gains those that are alike in all rows."""
         entry, size = self._entry, len(given.ids)
         if not (gaps := {name: given.gaps[name] for name in entry.columns if name in given.gaps}):
             return
-        is_whole = all(picks is ALL_ROWS for picks in gaps.values())
-        once = is_whole and shared.issuperset(entry.keys)
-        found = self._find([self._ids_of(given, key)[: 1 if once else size] for key in entry.keys])
-        self._copy(given, gaps, found)
-        if once:
+        is_whole = all(isinstance(picks, slice) for picks in gaps.values())
+        keys = [self._ids_of(given, key) for key in entry.keys]
+        if is_whole and (size == 1 or shared.issuperset(entry.keys)):
+            row = self._find_one(sortable([ids[:1] for ids in keys])[0])
+            self._copy_one(given, gaps, row)
             shared.update(gaps)
-        used = found if is_whole else found[_union(gaps.values(), size)]
-        each = size if once else 1
-        counts.rows[entry.name] += len(used) * each
-        counts.misses[entry.name] += int(np.count_nonzero(used == entry.rows)) * each
-        for name in gaps.keys() & entry.fresh if entry.fresh else ():
-            counts.fallbacks[name] += len(given.ids[gaps[name], 0])
+            rows, misses = size, size if row == entry.rows else 0
+        else:
+            found = self._find(sortable(keys))
+            self._copy(given, gaps, found)
+            used = found if is_whole else found[_union(gaps.values(), size)]
+            rows, misses = len(used), int(np.count_nonzero(used == entry.rows))
+        counts.rows[entry.name] = counts.rows.get(entry.name, 0) + rows
+        counts.misses[entry.name] = counts.misses.get(entry.name, 0) + misses
+        for name in entry.fresh:
+            if name in gaps:
+                counts.fallbacks[name] = len(keys[0][gaps[name]])
 
-    def _find(self, keys: Sequence[np.ndarray]) -> np.ndarray:
+    def _find(self, wanted: np.ndarray) -> np.ndarray:
         """The table's row for each key."""
-        known, wanted = self._arrays["keys"], sortable(keys)
+        known = self._arrays["keys"]
         rows = known[:-1].searchsorted(wanted)
         rows[known.take(rows) != wanted] = self._entry.rows
         return rows
 
+    def _find_one(self, wanted: np.generic) -> int:
+        known = self._arrays["keys"]
+        row = int(known[:-1].searchsorted(wanted))
+        return row if known[row] == wanted else self._entry.rows
+
     def _copy(self, given: GivenRows, gaps: Mapping[str, Picks], found: np.ndarray) -> None:
-        """Copy the found rows' values into the gaps. A single row fills all of them."""
-        entry, arrays = self._entry, self._arrays
-        dense = arrays["dense"].take(found, axis=0) if entry.dense else found
-        for name, (target, source) in self._dense.items():
+        """Copy the found rows' values into the gaps."""
+        dense = self._arrays["dense"].take(found, axis=0) if self._dense else found
+        for name, target, source in self._dense:
             if (picks := gaps.get(name)) is not None:
                 given.dense[picks, target] = dense[picks, source]
-        ids = arrays["ids"].take(found, axis=0) if entry.ids else found
-        for place, name in enumerate(entry.ids):
+        ids = self._arrays["ids"].take(found, axis=0) if self._entry.ids else found
+        for place, name in enumerate(self._entry.ids):
             if (picks := gaps.get(name)) is not None:
                 self._ids_of(given, name)[picks] = ids[picks, place]
-        for number, name in enumerate(entry.lists):
-            if (picks := gaps.get(name)) is not None:
-                feature = self._layout.by_name[name]
-                given.ids[picks, feature.place] = self._lists(number, found[picks], feature.slots)
+        for feature, starts, items in self._lists:
+            if (picks := gaps.get(feature.name)) is not None:
+                rows = found[picks]
+                places = starts.take(rows)[:, None] + np.arange(feature.slots)
+                places[places >= starts[1:].take(rows)[:, None]] = -1  # The last item is -1.
+                given.ids[picks, feature.place] = items.take(places)
 
-    def _lists(self, number: int, rows: np.ndarray, slots: int) -> np.ndarray:
-        starts = self._arrays[f"starts_{number}"]
-        places = starts.take(rows)[:, None] + np.arange(slots)
-        places[places >= starts[1:].take(rows)[:, None]] = -1  # The last item is -1.
-        return self._arrays[f"items_{number}"].take(places)
+    def _copy_one(self, given: GivenRows, names: Collection[str], row: int) -> None:
+        """Copy one row's values into all rows, as a user's go to each candidate."""
+        for name, target, source in self._dense:
+            if name in names:
+                given.dense[:, target] = self._arrays["dense"][row, source]
+        for place, name in enumerate(self._entry.ids):
+            if name in names:
+                self._ids_of(given, name)[:] = self._arrays["ids"][row, place]
+        for feature, starts, items in self._lists:
+            if feature.name in names:
+                own = items[starts[row] : starts[row + 1]]
+                end = feature.first_slot + len(own)
+                given.ids[:, feature.first_slot : end] = own
+                given.ids[:, end : feature.place.stop] = -1
 
     def _ids_of(self, given: GivenRows, name: str) -> np.ndarray:
         slot = self._slots[name]

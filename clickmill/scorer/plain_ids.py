@@ -23,12 +23,16 @@ _MAY_BE_VECTOR = re.compile(rf"\n{printed_numbers(FEWEST_IN_ONE_ID)}(?=\n)")
 #: Text with none of these is not respelt.
 _PUNCTUATION = re.compile(r"""[-+.,:'"]""")
 _LONGEST_ID = 128
+#: Up to so many values are quicker to hash one by one.
+_FEW_TEXTS = 12
 #: Up to here a whole number is exact in a float of 32 bits.
 _EXACT = 2**24
 
 
 def plain_hashed_ids(values: Sequence[Any]) -> np.ndarray | None:
     """Hash values by either FNV-1a rule. None if any of them may need respelling."""
+    if {*map(type, values)} == {int} and min(values) >= 0 and max(values) < 2**64:
+        return _fnv_of_short((b"%d " * len(values) % (*values,)).split())
     if (texts := plain_texts(values)) is None:
         return None
     lines = "\n".join(["", *texts, ""])
@@ -88,9 +92,10 @@ def plain_hex_ids(values: Sequence[Any]) -> np.ndarray | None:
 
 
 def _fnv_of_short(encoded: list[bytes]) -> np.ndarray | None:
-    lengths = np.fromiter(map(len, encoded), np.int64, len(encoded))
-    if (width := lengths.max(initial=1)) > _LONGEST_ID:
+    if (width := max(map(len, encoded), default=0) or 1) > _LONGEST_ID:
         return None
+    if len(encoded) <= _FEW_TEXTS:
+        return np.array([*map(_fnv, encoded)], np.int64)
     content = np.array(encoded, f"S{width}").view(np.uint8).reshape(len(encoded), width)
     # The zeros after a text's end leave its hash as it is, if they multiply it by 1.
     places = np.ascontiguousarray(content.T, np.uint64)
@@ -99,4 +104,11 @@ def _fnv_of_short(encoded: list[bytes]) -> np.ndarray | None:
     for byte, factor in zip(places, factors, strict=True):
         hashes ^= byte
         hashes *= factor
-    return np.where(lengths > 0, (hashes & np.uint64(2**63 - 1)).view(np.int64), -1)
+    return np.where(places[0] > 0, (hashes & np.uint64(2**63 - 1)).view(np.int64), -1)
+
+
+def _fnv(text: bytes) -> int:
+    found = FNV_START
+    for byte in text:
+        found = (found ^ byte) * FNV_PRIME & 0x7FFFFFFFFFFFFFFF
+    return found if text else -1

@@ -25,6 +25,7 @@ from clickmill.modeling.export.lookup_files import WriteLookups
 from clickmill.modeling.export.stage import export_checkpoint
 from clickmill.modeling.quantization.stage import quantize_checkpoint
 from clickmill.schema.columns import Schema
+from clickmill.scorer.lookups import LOOKUPS
 from clickmill.serving.streaming import LogFiles
 
 _LIMITS = {"max_auc_loss", "max_calibration_shift"}
@@ -103,9 +104,9 @@ def export_again(
         exported = export_checkpoint(
             checkpoint, scratch, recipe, out, rows, events, lookups=run.lookups
         )
-    if not run.lookups and (
-        features := [n for n in _not_in_logs(logs.schema) if n in logs.schema.features]
-    ):
+    has_tables = any(name.startswith(f"{LOOKUPS}/") for name in exported.files)
+    features = [name for name in _not_in_logs(logs.schema) if name != logs.schema.label]
+    if features and not has_tables:
         events.warn(
             "The run of this checkpoint was not found, so the export has no lookup tables, and its "
             f"callers must send {', '.join(features)}. Export a version, such as "

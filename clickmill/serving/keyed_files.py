@@ -89,6 +89,8 @@ class KeyedReader(RowReader):
         self._clock = clock and replace(clock, format=config.time_format)
         keys = (Column(name, Role.KEY) for name in self._needs.apart)
         self._widest = replace(schema, columns=(*schema.columns, *keys))
+        #: The stored columns that the user has said a file may lack, beside a name like theirs.
+        self._excused = [name for name in self._needs.stored if name in config.optional_columns]
         #: The columns that a file may lack.
         self._spare = {*self._needs.stored} | self._needs.keys.keys() - schema.inputs
 
@@ -117,7 +119,8 @@ class KeyedReader(RowReader):
         if not (layout := parser.layout).keys or isinstance(piece, pa.RecordBatch):
             return parser.parse(piece)
         text = piece.read() if isinstance(piece, Span) else piece
-        usual = layout.usual_keys | self._needs.log_columns
+        excused = misspellings(self._excused, layout.names)
+        usual = layout.usual_keys | self._needs.log_columns | {key for key, _ in excused}
         parsed = replace(parser, layout=replace(layout, usual_keys=usual)).parse(text)
         if parsed.rejects:
             return parsed
@@ -156,7 +159,7 @@ class KeyedReader(RowReader):
         absent = [name for name in self._needs.stored if name not in had]
         unknown = [name for name in others if name not in self._needs.log_columns]
         for key, name in misspellings(absent, unknown):
-            if name not in self.config.optional_columns:
+            if name not in self._excused:
                 raise UserError(
                     f"{file} has no column {name!r}. If {shown(key)} is meant as that, rename it. "
                     f"Otherwise list {name} in data.optional_columns, and it gets its stored value."

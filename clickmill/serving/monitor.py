@@ -60,7 +60,7 @@ class Monitor:
         self._sized: set[str] = set()
         self._lookups = counter("lookups", "Rows that took stored values.", ["table"])
         self._misses = counter("lookup_misses", "Those whose key the table lacks.", ["table"])
-        about = "Rows that did not send a fresh history, and got the stored one."
+        about = "Rows that did not send a fresh feature, and got the stored one."
         self._fallbacks = counter("history_fallbacks", about, ["column"])
         about = "Time since the moment up to which a table holds events."
         self._ages = gauge("lookup_age_seconds", about, ["table"])

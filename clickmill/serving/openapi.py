@@ -93,7 +93,7 @@ def _lookup_notes(scorer: Scorer) -> dict[str, str]:
     for table in scorer.lookups.entries:
         stored = f"Left out, it is looked up by {' and '.join(table.keys)}; null is missing."
         notes |= dict.fromkeys(table.columns, stored)
-        notes |= dict.fromkeys(table.fresh, f"A fresh history: send it, newest first. {stored}")
+        notes |= dict.fromkeys(table.fresh, f"Fresh: send it, and a history newest first. {stored}")
     return notes
 
 

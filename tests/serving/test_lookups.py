@@ -1,8 +1,10 @@
 """Requests of keys get exactly the scores of the same rows spelt out, through every interface."""
 
+import gzip
 import importlib.util
 import json
 import shutil
+import tarfile
 import warnings
 from contextlib import nullcontext
 from dataclasses import replace
@@ -41,6 +43,7 @@ from clickmill.serving.predict import predict_files
 from clickmill.storage.store import MANIFEST, Output
 from clickmill.storage.workspace import Workspace
 from tests.commands import User, copy_empty_databases
+from tests.releases.surface import ARCHIVES
 from tests.serving.test_serve import rank, samples, scores_by_route, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*torch.jit.*", "ignore:Rows without liked")
@@ -155,6 +158,12 @@ def write(path, rows):
     return path
 
 
+def imported(path):
+    spec = importlib.util.spec_from_file_location(f"scoring_{path.parent.name}", path)
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
 def same(found, wanted):
     np.testing.assert_array_equal(np.float32(found), wanted)
 
@@ -187,12 +196,10 @@ def test_a_value_overrides_the_stored_one_in_its_own_row_and_column(scorer, rows
 
 
 def test_python_and_the_exports_own_scorer_need_only_the_keys(export, scorer, expected):
-    spec = importlib.util.spec_from_file_location("scoring_with_lookups", export / "scoring.py")
-    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
     assert scorer.required_columns == ["item", "user"]
     for table in (IDS, pd.DataFrame(IDS), pa.Table.from_pylist(IDS), pd.DataFrame(IDS, dtype=str)):
         same(scorer.predict(table), expected)
-    same(module.Scorer(export).predict(IDS), expected)
+    same(imported(export / "scoring.py").Scorer(export).predict(IDS), expected)
     for shared, name in (({"user": 3}, "item"), ({"item": 3}, "user"), ({"user": 99}, "item")):
         candidates = [{name: n} for n in range(200)]
         wanted = scorer.predict([spelt(shared | row) for row in candidates])
@@ -203,7 +210,7 @@ def test_rows_that_spell_everything_out_ignore_their_keys(scorer, expected):
     other_user = [spelt(row) | {"user": 1, "author": 1} for row in IDS]
     with warnings.catch_warnings(action="error"):
         same(scorer.predict(other_user), expected)
-    with pytest.warns(UserWarning, match="Rows without liked got the stored history"):
+    with pytest.warns(UserWarning, match="Rows without liked got the stored values"):
         scorer.predict(IDS[:1])
 
 
@@ -247,6 +254,21 @@ def test_files_need_only_the_keys(export, scorer, expected, tmp_path, suffix):
     with pytest.raises(UserError, match=r"no column 'price'\. If 'prcie' is meant as that"):
         predicted(export, write(file, [row | {"prcie": 1} for row in IDS]))
     same(predicted(export, file, 'data.optional_columns=["price"]')[0], expected)
+
+
+def test_a_file_of_keys_may_have_any_form(export, expected, tmp_path):
+    lines = [f"{row['item']};{row['user']}" for row in IDS]
+    (file := tmp_path / "rows.csv.gz").write_bytes(gzip.compress("\n".join([*lines, ""]).encode()))
+    same(predicted(export, file, 'data.column_names=["item", "user"]')[0], expected)
+    (file := tmp_path / "rows.csv").write_text("\r\n".join(["Item;USER", *lines, ""]))
+    same(predicted(export, file)[0], expected)
+    same(predicted(export, file, 'data.column_names=["click", "user", "item"]')[0], expected)
+    (file := tmp_path / "user=1/rows.parquet").parent.mkdir()
+    same(
+        predicted(export, write(file, [{"item": IDS[1]["item"]}]))[0][0].round(5),
+        expected[1].round(5),
+    )
+    assert predicted(export, write(tmp_path / "none.jsonl", []))[1]["rows"] == 0
 
 
 def test_a_json_line_overrides_only_the_keys_that_it_has(export, scorer, tmp_path):
@@ -305,8 +327,15 @@ def test_only_what_callers_send_is_checked_for_skew(export):
         scorer.predict([*map(spelt, IDS)])
 
 
-def test_the_tables_are_mapped_checksummed_and_refused_by_older_scorers(export, scorer, tmp_path):
-    assert scorer.inputs["format_version"] == 3
+def test_a_released_scorer_refuses_the_export(export, tmp_path):
+    with tarfile.open(ARCHIVES[-1]) as archive:
+        code = next(each for each in archive if each.name.endswith("/scoring.py"))
+        (tmp_path / "scoring.py").write_bytes(archive.extractfile(code).read())
+    with pytest.raises(ValueError, match="later release"):
+        imported(tmp_path / "scoring.py").Scorer(str(export))
+
+
+def test_the_tables_are_mapped_and_checksummed(export, scorer, tmp_path):
     with open("/proc/self/maps") as maps:
         assert f"{export}/lookups/3/items_0.npy" in maps.read()
     # Lists are cut to their slots, and not padded. The last item is a mark.

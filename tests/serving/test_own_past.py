@@ -91,6 +91,9 @@ def test_keys_get_the_newest_side_rows_and_histories(outputs):
         np.testing.assert_array_equal(found, wanted)
     with warnings.catch_warnings(action="error"):
         scorer.predict(rows[:150])
+    sizes = {n: each.get("magnitude") for n, each in scorer.inputs["validation"]["columns"].items()}
+    assert sizes["price"]
+    assert sizes["impressions(user)"] is None
 
 
 def test_the_exports_metrics_and_evaluate_use_each_rows_own_past(root, outputs, tmp_path):

@@ -38,6 +38,7 @@ from clickmill.modeling.features import ENCODER_FILE
 from clickmill.modeling.features.encoder import Encoder
 from clickmill.modeling.quantization.quantized_model import Precisions, load_quantized
 from clickmill.modeling.quantization.stage import quantize_like
+from clickmill.schema.derived import rate_features
 from clickmill.schema.rows import Rows
 from clickmill.schema.rules import RowRule
 from clickmill.scorer.integrity import CHECKSUMS, EXAMPLES_FILE, INPUTS_FILE, file_checksum
@@ -177,7 +178,11 @@ def _skew_record(
     counts = ColumnCounts(inputs, layout, lambda ids: encoder.ids(torch.tensor(ids)).numpy())
     sample = rows.sample(_SKEW_ROWS).first(_SKEW_ROWS)
     counts.add(sample.dense, sample.ids, _SKEW_ROWS)
-    return counts.record()
+    record, past = counts.record(), checkpoint.schema.past
+    for column in past.click_rates if past else ():
+        impressions, _ = rate_features(column)
+        record["columns"][impressions]["magnitude"] = None  # A count grows, in the same unit.
+    return record
 
 
 def _parity_rows(checkpoint: Checkpoint, rows: LabelledRows) -> tuple[Rows, np.ndarray]:

@@ -2,7 +2,7 @@
 
 import os
 import uuid
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any
@@ -137,12 +137,11 @@ def _side(workspace: Workspace, name: str) -> Iterator[_Side]:
         yield _Side(folder, model, replace(origin, learnt=model.trained_on.ranges), spec)
 
 
-@contextmanager
-def run_of(workspace: Workspace, name: str) -> Iterator[tuple[str, Callable[[], Spec | None]]]:
-    """A model's export, and a function that gives its run's ``[data]`` and the files of its log."""
+def spec_of_run(workspace: Workspace, name: str) -> Spec | None:
+    """A spec with the ``[data]`` of a model's run, and with its log's files if it has a past."""
     with _side(workspace, name) as side:
         spec, past = side.spec, side.model.schema.past
-        yield side.folder, lambda: _with_log(spec, side.origin, past) if spec and past else spec
+        return _with_log(spec, side.origin, past) if spec and past else spec
 
 
 def _with_log(spec: Spec, origin: Origin, past: Past) -> Spec:

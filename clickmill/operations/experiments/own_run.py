@@ -13,7 +13,7 @@ from clickmill.data.preprocessing import newest_lookups
 from clickmill.modeling.checkpoints.index import read_index
 from clickmill.modeling.evaluation.measuring import LabelledRows
 from clickmill.modeling.export.lookup_files import WriteLookups, copy_lookups, write_lookups
-from clickmill.operations.registry.locating import is_in_mlflow
+from clickmill.operations.registry.locating import export_at, is_in_mlflow
 from clickmill.schema.columns import Schema
 from clickmill.serving.from_checkpoint import OwnRun
 from clickmill.serving.loading import damage_named
@@ -34,26 +34,33 @@ def own_run(workspace: Workspace, location: str, folder: str, events: Events) ->
     with ExitStack() as stack:
         rows = partial(_rows, workspace, stack, schema, events)
         if is_in_mlflow(location):
-            yield _of_version(workspace, location, stack, rows)
+            find_spec = partial(_recorded_spec, workspace, location)
+            yield OwnRun(partial(rows, find_spec), partial(_copy, workspace, location))
         elif spec := _spec_above(folder):
             yield OwnRun(partial(rows, lambda: spec), _newest(spec, schema))
         else:
             yield OwnRun()
 
 
-def _of_version(workspace: Workspace, uri: str, stack: ExitStack, rows: Callable) -> OwnRun:
-    from clickmill.operations.experiments.compare import run_of  # It imports MLflow.
+def _recorded_spec(workspace: Workspace, uri: str) -> Spec | None:
+    from clickmill.operations.experiments.compare import spec_of_run  # It imports MLflow.
 
-    try:
-        export, find_spec = stack.enter_context(run_of(workspace, uri))
-    except UserError:  # The run ended before its export.
-        return OwnRun()
+    with suppress(UserError):  # The run ended before its export.
+        return spec_of_run(workspace, uri)
+    return None
 
-    def copy(target: str) -> dict[str, Any] | None:
+
+def _copy(workspace: Workspace, uri: str, target: str) -> dict[str, Any] | None:
+    """Copy the lookup tables of a version's or a run's export, if it has one."""
+    if uri.startswith("runs:/"):
+        uri = "/".join([*uri.split("/")[:2], "export"])
+    with ExitStack() as stack:
+        try:
+            export = stack.enter_context(export_at(uri, workspace))
+        except UserError:
+            return None
         with damage_named(export):
             return copy_lookups(export, target)
-
-    return OwnRun(partial(rows, find_spec), copy)
 
 
 def _spec_above(folder: str) -> Spec | None:
