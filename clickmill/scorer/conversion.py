@@ -177,7 +177,7 @@ class Converter:
         return GivenRows(tensors["dense"], tensors["ids"], keys, gaps, common.names)
 
     def _check_absent(
-        self, given: set[str], unknown: Collection[Any], keys: Mapping[str, Sequence[str]]
+        self, given: set[str], unknown: Collection[Any], keys: dict[str, list[str]]
     ) -> None:
         """Refuse to do without a required column, or without any other that is misspelt."""
         nulls = "with nulls where it has no value."

@@ -24,7 +24,7 @@ _SLOTS_AT_ONCE = 2**21
 
 def write_lookups(lookups: Sequence[Lookup], schema: Schema, export: str) -> dict[str, Any] | None:
     """Write each lookup, sorted by key. Only the keys and their order are held in memory."""
-    entries = []
+    entries: list[LookupEntry] = []
     for number, lookup in enumerate(lookups):
         later_keys = {key for later in lookups[number + 1 :] for key in later.keys}
         table = _TableWriter(lookup, schema, later_keys)
