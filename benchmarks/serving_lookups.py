@@ -82,7 +82,7 @@ def untrained_export(
         "list_slots": np.array([slots for _, slots in schema.multi_hot]),
         "mean": np.ones(dense, np.float32),
         "scale": np.ones(dense, np.float32),
-        "boundaries": np.float32([[0, 2, 9]] * dense),
+        "boundaries": np.array([[0, 2, 9]] * dense, np.float32),
     }
     for kind, own in schema.layout.with_layers.items():
         encoder[f"unencoded.{kind.name}"] = np.array([own[0].place.start, own[-1].place.stop])

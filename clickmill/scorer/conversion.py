@@ -182,14 +182,15 @@ class Converter:
         """Refuse to do without a required column, or without any other that is misspelt."""
         nulls = "with nulls where it has no value."
         unknown = [key for key in unknown if key not in self.needs.log_columns]
-        for key, name in misspellings(self._inputs | self.needs.stored | keys, unknown):
+        read = self._inputs | keys
+        for key, name in misspellings(read | self.needs.stored, unknown) if unknown else ():
             if name not in given:
                 meant = f"If {shown(key)} is meant as that, rename it"
                 other = f"add {name}, {nulls}"
                 if name in self.needs.stored:
                     other = f"leave it out, and {name} gets its stored value."
                 raise BadInput(f"Column {name} is absent. {meant}. Otherwise {other}")
-        for name in self._inputs | keys:
+        for name in read:
             if name not in given and name not in self._optional:
                 if name in self._inputs:
                     raise BadInput(f"Column {name} is absent. Add it, {nulls}")

@@ -12,8 +12,10 @@ import clickmill
 from benchmarks.registered import register_export
 from clickmill.core.errors import UserError
 from clickmill.core.events import Events
+from clickmill.data.shards.row_sets import RowSet
 from clickmill.data.sources.discovery import find_sources
 from clickmill.operations.experiments.own_run import own_run
+from clickmill.operations.promotion.other_versions import Model
 from clickmill.operations.recipes import load_recipe
 from clickmill.operations.registry.client import connect
 from clickmill.operations.stages import stage_key
@@ -115,6 +117,18 @@ def test_the_exports_metrics_and_evaluate_use_each_rows_own_past(root, outputs, 
     _, result, notes = predicted(outputs["export"].path, file)
     assert result["metrics"]["rows"] == 200
     assert notes.startswith("600 labelled rows are in no metric")
+
+
+def test_promotion_scores_rows_with_their_own_past_and_not_the_stored_one(outputs):
+    export = outputs["export"]
+    rows = RowSet.open(outputs["preprocess"].path, outputs["features"].path, "test")
+    (batch,) = rows.batches(10_000)
+    scores = Model.exported(export.path).load()(batch.dense, batch.ids)
+    earlier, held_out = [e for day in DAYS[:4] for e in day], DAYS[4][-len(batch) :]
+    scorer = clickmill.load(export.path)
+    own = scorer.score(*scorer.arrays([spelt(event, earlier) for event in held_out]))
+    np.testing.assert_array_equal(scores, own)
+    assert (scorer.score(*scorer.arrays(held_out)) != own).all()
 
 
 def test_exporting_again_keeps_the_tables_or_says_what_callers_must_send(root, outputs, tmp_path):
