@@ -67,6 +67,11 @@ def measure(score, batches):
     return LabelledRows(lambda: batches).measure(score, Events(), "")
 
 
+def overall(metrics):
+    """Metrics without the slices of unseen ids, in whose few rows rounding moves an AUC."""
+    return {key: value for key, value in metrics.items() if key != "unseen"}
+
+
 def checkpoint_of(output):
     from clickmill.modeling.checkpoints.tensors import Checkpoint
 

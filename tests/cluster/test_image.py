@@ -12,7 +12,7 @@ from clickmill import __version__
 from tests.cluster.daemons import daemon, need, own_network
 from tests.cluster.images import CHECKOUT, IMAGE, Images
 from tests.components.faults import ODD, at_checkpoints, crash_after_submitting
-from tests.pipeline import checkpoint_of, messages, run_stages, weights
+from tests.pipeline import checkpoint_of, messages, overall, run_stages, weights
 from tests.processes import worker, workers
 
 pytestmark = pytest.mark.cluster
@@ -110,7 +110,8 @@ def test_two_containers_train_through_a_fault_and_are_cleared_away(
     assert len([*tmp_path.glob("*/train/*/*/jobs/*/logs/*/combined.log")]) == 4
     here = run_stages(tmp_path / "here", clicks, *base, until="evaluate")
     assert torch.equal(*(weights(checkpoint_of(each["train"])) for each in (outputs, here)))
-    assert outputs["evaluate"].manifest["test"] == pytest.approx(here["evaluate"].manifest["test"])
+    theirs, ours = (overall(run["evaluate"].manifest["test"]) for run in (outputs, here))
+    assert theirs == pytest.approx(ours)
     assert engine.containers.list(all=True) == []
 
 

@@ -19,6 +19,7 @@ from clickmill.data.sources.synthetic import write_criteo
 from clickmill.schema.columns import CRITEO
 from tests.commands import User, reused
 from tests.http_server import probabilities, served
+from tests.pipeline import overall
 from tests.servers import Up
 
 STAGES = ["preprocess", "features", "train", "evaluate", "quantize", "export", "register"]
@@ -164,7 +165,7 @@ def test_a_version_s_checkpoint_is_evaluated_and_exported_again(user: User, firs
     uri, half = f"runs:/{first['mlflow_run_id']}/checkpoint", "quantize.precision=fp16"
     exported = user.json("export", uri, "--out", "half", "--set", half)
 
-    assert measured["metrics"] == pytest.approx(first["test"], abs=1e-5)
+    assert measured["metrics"] == pytest.approx(overall(first["test"]), abs=1e-5)
     assert exported["quantized"]["table_bytes"] * 2 == first["quantized"]["fp32_table_bytes"]
     assert (user.folder / "half" / "model.pt").stat().st_size == exported["model_bytes"]
     assert "exists already" in user.run("export", uri, "--out", "half", status=2).stderr

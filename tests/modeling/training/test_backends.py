@@ -19,7 +19,7 @@ from tests.modeling.training.conftest import Run
 from tests.modeling.training.kinks import compares_roundings, relu
 from tests.modeling.training.plain_torch import plain_losses
 from tests.modeling.training.test_sharding import SGD
-from tests.pipeline import weights
+from tests.pipeline import overall, weights
 
 TORCHREC = "train.tables=torchrec"
 #: 6,400 training rows make 50 steps, and the last one is short.
@@ -47,7 +47,9 @@ def test_each_step_learns_what_torchrec_does(train, histories, optimizer, step):
     assert len(found.losses) == 50
     assert found.losses == pytest.approx(expected.losses, abs=1e-5)
     assert (weights(found.checkpoint) - weights(expected.checkpoint)).abs().mean() < 1e-6
-    assert found.result["test"] == pytest.approx(expected.result["test"], abs=1e-4)
+    assert overall(found.result["test"]) == pytest.approx(
+        overall(expected.result["test"]), abs=1e-4
+    )
 
 
 @pytest.mark.parametrize("step", ["two threads", "gpu"])

@@ -11,6 +11,7 @@ from tests.modeling.training import ranks
 from tests.modeling.training.kinks import compares_roundings
 from tests.modeling.training.test_lists import table  # noqa: F401
 from tests.modeling.training.test_sharding import SGD, everywhere
+from tests.pipeline import overall
 
 COLUMNS = ("data.label=clicked", 'data.categories=["site"]', 'data.numbers=["price"]')
 
@@ -93,4 +94,4 @@ def test_bf16_embeddings_learn_the_same_though_a_rank_has_no_whole_table(train):
     result = train.ranks("1x2").call(train_with_bf16_embeddings, spec)
     found = replace(expected, spec=spec, result=result)
     assert found.losses == pytest.approx(expected.losses, abs=1e-4)
-    assert result["test"] == pytest.approx(expected.result["test"], abs=1e-3)
+    assert overall(result["test"]) == pytest.approx(overall(expected.result["test"]), abs=1e-3)
