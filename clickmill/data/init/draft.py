@@ -189,7 +189,7 @@ def _past_lines(past: ProposedPast, label: str) -> Iterator[str]:
             _setting("by", past.user),
             _setting("where", {label: test}),
             "last = 30",
-            "# fresh = true  # Also the same day's events. Callers must then send this list.",
+            "# fresh = true  # Up to the event itself. Callers then send it, and the user's rate.",
         ]
     if past.objection:
         yield f"# They are off, because {past.objection}."

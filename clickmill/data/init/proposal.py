@@ -30,7 +30,7 @@ from clickmill.data.init.past import ProposedPast, propose_past
 from clickmill.data.init.raw_sample import RawSample
 from clickmill.data.init.roles import Guess
 from clickmill.data.init.side_tables import JoinPlanner, ProposedJoin, guess_roles
-from clickmill.data.init.tables import Inputs
+from clickmill.data.init.tables import GivenTables
 from clickmill.data.quality.strength import leak_of
 from clickmill.labels.binary import to_other_labels
 
@@ -78,7 +78,7 @@ class Proposal:
 
 
 def propose(
-    sample: RawSample, config: DataConfig, checks: ChecksConfig, inputs: Inputs
+    sample: RawSample, config: DataConfig, checks: ChecksConfig, inputs: GivenTables
 ) -> Proposal:
     """Propose a recipe for the log's sample. ``config`` and ``checks`` are the user's settings."""
     pattern = inputs.patterns[0] + (", …" if inputs.patterns[1:] else "")

@@ -26,7 +26,7 @@ from clickmill.data.init.keys import (
 from clickmill.data.init.label import named_label
 from clickmill.data.init.raw_sample import RawSample, read_columns
 from clickmill.data.init.roles import Guess
-from clickmill.data.init.tables import Inputs, InputTable
+from clickmill.data.init.tables import GivenTables, InputTable
 from clickmill.scorer.values import is_text, to_text
 
 #: A click's key may fit several impressions in this share of the clicks.
@@ -110,7 +110,7 @@ class ProposedJoin:
 class JoinPlanner:
     """Joins the side tables to a log's sample one by one, so that a key may come from another."""
 
-    def __init__(self, inputs: Inputs, config: DataConfig) -> None:
+    def __init__(self, inputs: GivenTables, config: DataConfig) -> None:
         self.inputs, self.config = inputs, config
         self.joins: list[ProposedJoin] = []
         self.warnings: list[str] = []

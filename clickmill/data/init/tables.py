@@ -62,7 +62,7 @@ class InputTable:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class GivenTables:
     """The log's patterns and files, and the tables beside it."""
 
     patterns: list[str]
@@ -72,7 +72,7 @@ class Inputs:
     sides: Sequence[InputTable] = ()
 
 
-def sort_inputs(patterns: Sequence[str], config: DataConfig) -> Inputs:
+def sort_inputs(patterns: Sequence[str], config: DataConfig) -> GivenTables:
     """Find the log and the side tables behind these paths, folders and globs."""
     matched = {pattern: without(expand([pattern]), config.exclude) for pattern in patterns}
     if empty := [pattern for pattern, files in matched.items() if not files]:
@@ -81,7 +81,7 @@ def sort_inputs(patterns: Sequence[str], config: DataConfig) -> Inputs:
     shapes: dict[str, list[str]] = {}
     for file in files:
         shapes.setdefault(_shape(file), []).append(file)
-    one_log = Inputs(_in_order([*matched]), files)
+    one_log = GivenTables(_in_order([*matched]), files)
     is_alike = len(shapes) == 1 and (len(matched) == 1 or len(files) > _FEW_FILES)
     if is_alike or (len(matched) == 1 and len(shapes) > _MOST_SHAPES) or is_array(files[0]):
         return one_log
@@ -95,7 +95,7 @@ def sort_inputs(patterns: Sequence[str], config: DataConfig) -> Inputs:
     tables = [_with_patterns(table, matched) for table in tables]
     log = max(tables, key=lambda table: _likeness_to_log(table, tables, config))
     sides = sorted((table for table in tables if table is not log), key=lambda t: t.name)
-    return Inputs([*log.patterns], log.files, log.name, sides)
+    return GivenTables([*log.patterns], log.files, log.name, sides)
 
 
 def without(files: list[str], exclude: list[str]) -> list[str]:
