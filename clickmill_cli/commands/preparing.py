@@ -39,7 +39,7 @@ def init(
     ],
     more: Annotated[
         list[str] | None,
-        Argument(metavar="[FILE]...", help="More of the log, and side tables to join to it."),
+        Argument(metavar="MORE", help="More of the log, and side tables to join to it."),
     ] = None,
     out: Annotated[Path, Option(metavar="FILE", help="The recipe to write.")] = _RECIPE,
     label: Annotated[
