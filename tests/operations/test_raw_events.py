@@ -288,7 +288,7 @@ def test_gc_keeps_what_tonight_needs_and_nothing_else(tmp_path, workspace, clien
         made = {each.id for each in nights.store.outputs("past")} - before
         assert len(made) == (1 if before else 4)
         read = max(each["total"] for each in nights.events if each.get("label") == "histories")
-        assert (read <= 2 * 600 * 2) == bool(before), "two days' events, by user and by item"
+        assert (read <= 2 * 600) == bool(before), "it goes on from the summary"
 
 
 def test_damaged_shards_of_any_kind_are_made_again_in_place(nights):
