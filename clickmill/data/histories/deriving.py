@@ -28,6 +28,7 @@ def with_past(spec: Spec, joined: PreprocessManifest, events: Events) -> Preproc
     """The manifest with the features of its schema's ``past`` added to each shard."""
     log = EventLog.of(spec.folder, joined)
     log.save()
+    storage.remove(spec.path(KIND))  # The scratch files of an attempt that was killed.
     used = {file.digest for file in joined.files if file.role != "past"}
     files = [file for file in log.files if file.digest in used]
     with ThreadPoolExecutor(_FILES_AT_ONCE) as pool:
@@ -44,7 +45,7 @@ def with_past(spec: Spec, joined: PreprocessManifest, events: Events) -> Preproc
         with _Pass.begun(spec, log, pending, start, events, coming if renews else 0) as work:
             summary = work.compute(coming if renews else None) or summary
             outputs |= work.publish()
-    return _listed(spec, joined, outputs, [summary, start and start.output])
+    return _listed(spec, joined, outputs, [summary, start.output if start else None])
 
 
 @dataclass(frozen=True)
@@ -126,8 +127,8 @@ class _Pass:
         return made
 
     def _write(self, shards: Sequence[Shard], folder: str) -> dict[str, Any]:
-        pieces = (self.pieces.of_shard[shard] for shard in shards)
-        locations = (storage.join(folder, _name(shard)) for shard in shards)
+        pieces = [self.pieces.of_shard[shard] for shard in shards]
+        locations = [storage.join(folder, _name(shard)) for shard in shards]
         for _ in self.pool.map(partial(write_features, self.job), pieces, locations):
             pass
         return {"rows": sum(shard.rows for shard in shards)}

@@ -109,9 +109,9 @@ def partitioned(
     rows = sum(shard.rows for shard in shards)
     plan = Partitions(log.groupings, log.cuts, summary, since, until, _count(summary, rows), rows)
     groups = [shards[each.start : each.stop] for each in bunches([s.rows for s in shards])]
-    blocks = (Shards.listed(log.folder, replace(log.rows, shards=group)) for group in groups)
-    firsts = ([first_rows.get(shard, UNASKED) for shard in group] for group in groups)
-    stems = (storage.join(scratch, f"events-{number}") for number in range(len(groups)))
+    blocks = [Shards.listed(log.folder, replace(log.rows, shards=group)) for group in groups]
+    firsts = [[first_rows.get(shard, UNASKED) for shard in group] for group in groups]
+    stems = [storage.join(scratch, f"events-{number}") for number in range(len(groups))]
     return replace(plan, files=(*pool.map(partial(_scatter, plan), blocks, firsts, stems),))
 
 

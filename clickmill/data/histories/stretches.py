@@ -33,34 +33,30 @@ class Stretches:
         """Each row's stretch and then its older one, as a list of at most so many ids."""
         offsets = np.append(0, np.cumsum(np.minimum(self.count + older.count, most)))
         values = np.empty(offsets[-1], np.int64)
-        arrays = self.ids, self.first, self.count, older.ids, older.first, older.count
-        _concatenate(*map(_read_only, arrays), offsets, values)
+        _concatenate(self._arrays(), older._arrays(), offsets, values)
         return pa.ListArray.from_arrays(offsets.astype(np.int32), values)
 
-
-def _read_only(values: np.ndarray) -> np.ndarray:
-    """A view of one type for Numba, which would compile anew for each mix of writable arrays."""
-    view = values.view()
-    view.flags.writeable = False
-    return view
+    def _arrays(self) -> tuple[np.ndarray, ...]:
+        """Read-only views, as Numba would compile anew for each mix with writable arrays."""
+        views = self.ids.view(), self.first.view(), self.count.view()
+        for view in views:
+            view.flags.writeable = False
+        return views
 
 
 @numba.njit(nogil=True, cache=True)
 def _concatenate(
-    newer: np.ndarray,
-    newer_first: np.ndarray,
-    newer_count: np.ndarray,
-    older: np.ndarray,
-    older_first: np.ndarray,
-    older_count: np.ndarray,
+    newer: tuple[np.ndarray, ...],
+    older: tuple[np.ndarray, ...],
     offsets: np.ndarray,
     values: np.ndarray,
 ) -> None:
     """Fill each list with its newer stretch and then its older one, as far as there is room."""
+    (newer_ids, newer_first, newer_count), (older_ids, older_first, older_count) = newer, older
     for row in range(len(offsets) - 1):
         at, room = offsets[row], offsets[row + 1] - offsets[row]
         taken = min(newer_count[row], room)
         for step in range(taken):
-            values[at + step] = newer[newer_first[row] + step]
+            values[at + step] = newer_ids[newer_first[row] + step]
         for step in range(min(older_count[row], room - taken)):
-            values[at + taken + step] = older[older_first[row] + step]
+            values[at + taken + step] = older_ids[older_first[row] + step]
