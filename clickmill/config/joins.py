@@ -13,6 +13,12 @@ from clickmill.config.row_choice import Paths, TimeFormatName
 from clickmill.config.section import Section
 from clickmill.scorer.time_text import TimeFormat
 
+#: Where a table's name ends in a path: at a wildcard, a year, or the ending of a format.
+_NO_NAME = re.compile(
+    r"[*?[]|[0-9]{4}|\.([ct]sv|txt|dat|(nd)?jsonl?|parquet|orc|arrow|feather|"
+    r"snappy|t?gz|zstd?|bz2|xz|zip|tar)\b",
+    re.IGNORECASE,
+)
 _INHERITED = ("encoding", "decimal", "thousands", "quoted", "escapes")
 #: The settings of a join that stand in for those of ``[data]`` with the same names.
 OWN_FORM = ("time_format", "separator", "column_names", "skip_lines", "member", *_INHERITED)
@@ -94,7 +100,7 @@ def table_names(joins: Sequence[JoinConfig]) -> list[str]:
     names: list[str] = []
     for join in joins:
         parts = (part for part in reversed(join.paths[0].split("/")) if "=" not in part)
-        stems = (re.split(r"[.*?[]|[0-9]{4}", part)[0] for part in parts)
+        stems = (_NO_NAME.split(part)[0] for part in parts)
         words = (re.sub(r"\W+", "_", stem).strip("_").lstrip("0123456789_") for stem in stems)
         word = next((each for each in words if each not in ("", "part")), "table")[:60]
         numbered = (f"{word}_{number}" for number in count(2))

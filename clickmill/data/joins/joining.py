@@ -61,9 +61,9 @@ def _with_sides(
     outputs = [output for log in logs for output in log.uses] + [side.check for side in sides]
     outputs += (output for side in sides for _, output, _ in side.parsed)
     files = [log.file for log in logs if log.file.rows]
-    for log in logs:
-        if log.file.role not in ("past", *(file.role for file in files)) and not log.file.rows:
-            raise none_kept(log.file.path, spec.recipe.data)
+    roles = {"past", *(file.role for file in files)}
+    if emptied := [log.file.path for log in logs if log.file.role not in roles]:
+        raise none_kept(emptied[0], spec.recipe.data)
     return replace(
         listed,
         rows=sum(file.rows for file in files),

@@ -226,6 +226,30 @@ def test_files_before_last_days_are_joined_only_for_the_histories(tmp_path, matc
         assert len({*new.added} - {*old.added}) == 1  # The views alone: no history is made again.
 
 
+def test_a_history_may_take_all_its_columns_from_a_join(tmp_path):
+    rows = {"click": [0, 1, 0, 1], "n": [0, 1, 2, 3], "ts": [START + 61 + n for n in range(4)]}
+    details = {"n": range(4), "who": [7, 7, 8, 7], "what": [*"abcd"], "secs": [9, 1, 9, 9]}
+    join = {"paths": [write(tmp_path / "details.csv", details)], "on": ["n"]}
+    join["rename"] = {"who": "user", "what": "item", "secs": "watched"}
+    history = {"of": "item", "by": "user", "where": {"watched": "> 5"}, "fresh": True}
+    log, features = write(tmp_path / "log.csv", rows), {"histories": {"seen": history}}
+    run = preprocess(tmp_path, log, features, time="ts", categories=["item"], joins=[join])
+    assert run.columns["seen"] == [[], [id_of("a")], [], [id_of("a")]]
+    assert newest_side_rows(run.spec, END)[0].columns == ("item", "user")
+
+
+def test_an_added_shard_that_is_gone_is_made_again(tmp_path):
+    log = write(tmp_path / "log.csv", {"click": [0, 1], "user": [7, 8]})
+    joins = [{"paths": [write(tmp_path / "u.csv", {"user": [7], "age": [3]})], "on": ["user"]}]
+    first = preprocess(tmp_path, log, numbers=["age"], joins=joins)
+    for output in (first.output, *first.store.outputs("joined")):
+        first.store.discard(output.path)
+    again = preprocess(tmp_path, log, numbers=["age"], joins=joins)
+    assert again.columns["age"] == [3, None]
+    assert again.manifest.uses["joined"] != first.manifest.uses["joined"]
+    assert again.manifest.uses["parse"] == first.manifest.uses["parse"]
+
+
 def test_changing_the_joins_parses_no_log_again(tmp_path):
     rows = {"click": [0, 1, 1], "user": [1, 2, 3], "item": [7, 8, 9], "ts": [START + 61] * 3}
     log = write(tmp_path / "log.csv", rows)

@@ -230,8 +230,9 @@ def test_a_schedule_waits_for_a_side_table_that_is_being_written(tmp_path):
 
 def test_tables_have_distinct_names_that_dates_do_not_change():
     paths = ["/a/users-2030-02-01.csv.gz", "s3://b/users/dt=*/part-*.parquet", "/v 1/2030/02*"]
+    paths.append("/a/ml.user.TSV")
     assert table_names([JoinConfig(paths=[path], on=["k"]) for path in paths]) == [
-        *("users", "users_2", "v_1")
+        *("users", "users_2", "v_1", "ml_user")
     ]
 
 
