@@ -1,11 +1,13 @@
 """Histories and click rates, against a plain loop."""
 
+from unittest.mock import Mock
+
 import numpy as np
 import pyarrow as pa
 import pytest
 
 from clickmill.core.errors import UserError
-from clickmill.data.histories import partitions
+from clickmill.data.histories import earlier, partitions
 from clickmill.data.histories.newest import newest_past
 from clickmill.data.shards.blocks import BLOCK_ROWS, Shards
 from clickmill.operations.recipes import load_recipe
@@ -70,6 +72,22 @@ def test_each_night_gives_what_a_plain_loop_does(
         START - 9 * DAY,
     ):
         assert_newest_is_right(spec, events, until, delay, weighted)
+
+
+def test_an_id_with_very_many_events_is_read_in_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr(partitions, "EVENTS_AT_ONCE", 70)
+    monkeypatch.setattr(earlier, "_thinned", thinned := Mock(wraps=earlier._thinned))
+    random, events = np.random.default_rng(6), []
+    for day in range(4):
+        own = [e | {"user": "u0", "shop": "s0"} for e in make_day(random, day, 50, late=0.2)]
+        write_events(tmp_path / "logs" / f"{day}.parquet", own)
+        events += own
+    settings = (*SETTINGS, "data.label_delay_hours=3", "data.weight=worth")
+    spec = preprocess(tmp_path / "store", [tmp_path / "logs"], *settings)
+    assert thinned.called
+    assert computed(spec) == expected(events, delay=3, weighted=True)
+    for until in (START + 2 * DAY + 13 * HOUR, START + 4 * DAY):
+        assert_newest_is_right(spec, events, until, delay=3, weighted=True)
 
 
 def test_the_order_of_files_and_rows_does_not_matter(tmp_path):
