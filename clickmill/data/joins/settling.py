@@ -107,7 +107,7 @@ class _Settler:
                 days.append(count_days(own, labels, clock.timezone))
                 times = [int(own.min()), int(own.max())]
             shards.append(
-                {"rows": len(labels), "mask": xxhash.xxh3_128_hexdigest(mask), "times": times}
+                {"rows": len(labels), "mask": xxhash.xxh3_128_hexdigest(mask.data), "times": times}
             )
         by_day = {date: asdict(day) for date, day in add_up(days).items()}
         return {"shards": shards, "clicks": clicks, "days": by_day, "missing": missing}
