@@ -27,7 +27,9 @@ class Design:
     """How a page's items are ordered, and how their places change their clicks."""
 
     places: int = 10
-    #: The logging policy sorts a page by relevance, after adding noise of this spread.
+    #: The logging policy sorts a page by relevance plus two errors, which have these spreads: one
+    #: that it always makes about an item, and one that it draws for each impression.
+    error: float = 0.8
     noise: float = 1.0
     #: The place n, from 0, is looked at with a chance of (n + 1) to the minus this.
     steepness: float = 1.0
@@ -38,7 +40,7 @@ class Design:
 DESIGNS = {
     "odds fall as 1/n": Design(),
     "probabilities fall as 1/n": Design(on_odds=False),
-    "a nearly perfect policy": Design(noise=0.3),
+    "little shuffling": Design(noise=0.5),
     "a mild bias": Design(steepness=0.4),
     "50 places": Design(places=50, steepness=0.7, on_odds=False),
 }
@@ -52,7 +54,10 @@ def impressions(rows: int, design: Design, seed: int) -> pd.DataFrame:
     item, price = random.integers(_ITEMS, size=shape), random.random(shape)
     user = random.integers(_USERS, size=(shape[0], 1)).repeat(design.places, axis=1)
     relevance = 0.8 * quality[item] + 0.4 * traits[item] * tastes[user] - price
-    slot = (-relevance - design.noise * random.normal(size=shape)).argsort().argsort()
+    errors = design.error * world.normal(size=_ITEMS)[item] + design.noise * random.normal(
+        size=shape
+    )
+    slot = (-relevance - errors).argsort().argsort()
     seen, odds = (slot + 1.0) ** -design.steepness, np.exp(relevance)
     chance = seen * odds / (1 + (seen * odds if design.on_odds else odds))
     columns = {"label": (random.random(shape) < chance).astype(int), "user": user, "item": item}

@@ -1,7 +1,7 @@
 """The model and its optimizers: one step, one validation, and their state."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import partial
@@ -80,7 +80,7 @@ class Learner:
         group_number = self.world.rank // self.plan.config.tensor_parallel
         generator.manual_seed(salt("step", self.recipe.seed, step, group_number))
         loss = self.backend.train(batches, self.plan.table_lr(step))
-        self.dense_optimizer.step(self.plan.dense_lr(step), self.plan.position_lr(step))
+        self.dense_optimizer.step(self.plan.dense_lr(step), self.plan.position_lrs(step))
         return loss
 
     def score(self, batches: Iterator[Batch], fp32: bool) -> Iterator[tuple[Tensor, ...]]:
@@ -217,7 +217,7 @@ class DenseOptimizer:
 
     It calls torch's functional optimizers, because the optimizer classes import the compiler, which
     takes about as long as importing torch. Position biases are like a table's rows, of which some
-    are rare, so they always get Adagrad, with a rate and an epsilon of their own.
+    are rare, so they always get Adagrad, with rates and an epsilon of their own.
     """
 
     def __init__(
@@ -226,11 +226,11 @@ class DenseOptimizer:
         self._kind, self._epsilon = config.dense_optimizer, config.epsilon
         self._weights, self._position_epsilon = dict(network.named_parameters()), position_epsilon
         # One fused update cannot mix weights that are sharded over different meshes.
-        self._groups: dict[tuple[bool, Any], list[str]] = {}
+        self._groups: dict[tuple[str | None, Any], list[str]] = {}
         #: The optimizer's state, keyed by ``WEIGHT.KIND`` as in checkpoints.
         self.state: dict[str, Tensor] = {}
         for name, weight in self._weights.items():
-            of_position = name.startswith(position.PREFIX)
+            of_position = name.rpartition(".")[2] if name.startswith(position.PREFIX) else None
             mesh = getattr(weight, "device_mesh", None)
             self._groups.setdefault((of_position, mesh), []).append(name)
             optimizer = "adagrad" if of_position else self._kind
@@ -242,12 +242,12 @@ class DenseOptimizer:
                 self.state[f"{name}.step"] = torch.zeros((), device=device)
 
     @torch.no_grad()
-    def step(self, lr: float, position_lr: float = 0.0) -> None:
+    def step(self, lr: float, position_lrs: Mapping[str, float] = {}) -> None:
         """Update the weights that have a gradient, and clear the gradients."""
         for (of_position, _), group in self._groups.items():
             names = [name for name in group if self._weights[name].grad is not None]
             if of_position:
-                self._update(names, "adagrad", position_lr, self._position_epsilon)
+                self._update(names, "adagrad", position_lrs[of_position], self._position_epsilon)
             else:
                 self._update(names, self._kind, lr, self._epsilon)
         for weight in self._weights.values():

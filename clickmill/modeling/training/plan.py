@@ -28,8 +28,8 @@ from clickmill.storage.store import Spec
 
 PROBES = 8
 _LEAST_FACTOR = 1e-7
-#: Adagrad's rate for the position biases, which must settle before the network learns their effect.
-_POSITION_LR = 0.3
+#: Adagrad's rates for the position biases, at the most, and for their offset.
+_POSITION_LR, _OFFSET_LR = 0.3, 0.5
 #: Automatic rehearsals keep a run within these rows, and their copy of the tables within 1 GB.
 _MOST_REHEARSALS, _ENOUGH_ROWS, _MOST_TABLE_VALUES = 3, 1_000_000, 2**28
 #: A user who sets one of these counts steps, and would not expect rehearsals before the epochs.
@@ -100,8 +100,17 @@ class TrainingPlan:
     def dense_lr(self, step: int) -> float:
         return self.config.dense_lr * lr_factor(self.config, step, self.steps)
 
-    def position_lr(self, step: int) -> float:
-        return _POSITION_LR * lr_factor(self.config, step, self.steps)
+    def position_lrs(self, step: int) -> dict[str, float]:
+        """The learning rates of the position biases and their offset, by those weights' names.
+
+        The biases settle early in a single pass, however many steps it has. While the tables are
+        fresh, though, they also take up that better items are shown higher. So where the tables
+        start afresh several times, the biases learn late in each pass.
+        """
+        factor, rate = lr_factor(self.config, step, self.steps), 4 / math.sqrt(self.steps)
+        if self.rehearsals:
+            rate = _POSITION_LR * ((step % self.steps_per_epoch + 1) / self.steps_per_epoch) ** 2
+        return {"biases": min(rate, _POSITION_LR) * factor, "offset": _OFFSET_LR * factor}
 
     def table_lr(self, step: int) -> float:
         """The tables' learning rate. Its warm-up and decay start again after each rehearsal."""

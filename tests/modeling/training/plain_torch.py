@@ -141,7 +141,8 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
         (main + sum(f * loss for f, loss in zip(factors, others, strict=True))).backward()
         losses[step + 1] = main.item()
         optimizer.param_groups[0]["lr"] = config.dense_lr * factor(step, steps)
-        of_biases.param_groups[0]["lr"] = 0.3 * factor(step, steps)
+        rate = 0.3 * ((step % each + 1) / each) ** 2 if rehearsals else min(4 / steps**0.5, 0.3)
+        of_biases.param_groups[0]["lr"] = rate * factor(step, steps)
         for stepped in (optimizer, of_biases):
             stepped.step()
             stepped.zero_grad()
