@@ -87,6 +87,12 @@ def draft_recipe(
     proposal = propose(take_sample(inputs.files, config), config, checks or ChecksConfig(), inputs)
     values = tomllib.loads(_text(proposal, inputs.patterns, os.getcwd()))
     recipe = parse_recipe(values, "the proposed recipe")
+    # The text has lost any credentials in the addresses.
+    joins = [
+        written.model_copy(update={"paths": [*join.table.patterns]})
+        for written, join in zip(recipe.data.joins, proposal.joins, strict=True)
+    ]
+    recipe = recipe.changed("data", paths=inputs.patterns, joins=joins)
     try_out(proposal, recipe, without(inputs.files, recipe.data.exclude))
     text = _text(proposal, inputs.patterns, folder)
     return Draft(text, proposal.warnings, [*_decisions(proposal)])

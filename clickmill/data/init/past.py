@@ -40,7 +40,7 @@ def propose_past(
     # Of a track, its album and its artist, the track is what was shown.
     item = max(items, key=lambda column: column.distinct)
     used = {*map(names.plain, taken)}
-    histories = {}
+    histories: dict[str, LabelTest] = {}
     for name, test in zip(
         ("clicked_items", "skipped_items"), _tests(positive, labels), strict=True
     ):

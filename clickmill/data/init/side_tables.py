@@ -53,7 +53,7 @@ class ProposedJoin:
 
     @property
     def time(self) -> str | None:
-        return self.key.time and self.rename.get(self.key.time.name, self.key.time.name)
+        return self.rename.get(time.name, time.name) if (time := self.key.time) else None
 
     @cached_property
     def first_events(self) -> np.ndarray:
@@ -82,7 +82,8 @@ class ProposedJoin:
         self, column: SampledColumn, role: str, labels: np.ndarray, item: SampledColumn | None
     ) -> str | None:
         """The evidence that a feature from this table holds the events' own labels, if any."""
-        if evidence := leaks.counted_later(column, role, self.key.rows, labels, item and item.ids):
+        items = item.ids if item else None
+        if evidence := leaks.counted_later(column, role, self.key.rows, labels, items):
             return evidence
         is_number = role == "dense" or column.share_of_numbers(column.decimal) == 1
         if role == "multi-hot" or not (is_number and names.is_running_total(column.name)):

@@ -1,11 +1,15 @@
 """``init`` on several tables: it must find the log, each join, and the leaks that joins bring."""
 
+import tomllib
+
 import numpy as np
 import pandas as pd
 import pytest
 
+from clickmill.config.data import DataConfig
 from clickmill.core.errors import UserError
 from clickmill.data.init import raw_sample, trial
+from clickmill.data.init.draft import draft_recipe
 from clickmill.data.shards.row_sets import RowSet
 from clickmill.operations.recipes import load_recipe
 from clickmill.schema.rows import Rows
@@ -286,6 +290,14 @@ def test_each_table_is_read_in_its_own_form(log, random):
     form = {"time_format": "%d.%m.%Y %H:%M", "decimal": ","}
     assert joins_of(log) == {"prices.csv": {"on": ["item_id"], "time": "since", **form}}
     assert (data.numbers, data.decimal) == (["bid", "price"], ".")
+
+
+def test_a_side_table_s_signature_is_used_and_not_written(log, random, site):
+    site.files["/users.csv?signature=hunter2"] = pd.DataFrame(users(random)).to_csv().encode()
+    given = [str(log.save(shop(random, 500)).path), f"{site.address}/users.csv?signature=hunter2"]
+    draft = draft_recipe(given, str(log.folder), DataConfig())
+    assert tomllib.loads(draft.text)["data"]["joins"][0]["paths"] == [f"{site.address}/users.csv"]
+    assert "hunter" not in str(draft)
 
 
 def test_parts_of_one_log_under_other_names_are_not_joined(log, random):
