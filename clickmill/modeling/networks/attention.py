@@ -18,9 +18,9 @@ from clickmill.scorer.kinds.multi_hot import MAX_SLOTS
 
 #: The start of the weights' names within a network.
 PREFIX = "attention."
-#: The places' biases and the weight of the logit's term are stored this many times smaller, so that
-#: they learn as many times faster.
-_PLACE_GAIN, _MATCH_GAIN = 10.0, 3.0
+#: Weights are stored divided by their gain, which multiplies their pace of learning. The weight of
+#: the logit's term is slow: it would fall while the table is fresh, and the table then learn less.
+_PLACE_GAIN, _MATCH_GAIN = 10.0, 1 / 3
 #: Dot products are scaled to those of embeddings of this width.
 _USUAL_DIM = 16
 

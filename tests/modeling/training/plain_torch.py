@@ -32,7 +32,7 @@ class Attention:
     """One list's attention, computed for the rows of each length in turn."""
 
     def __init__(self, slots, dim, lists):
-        starts = torch.eye(dim), torch.zeros(slots), torch.zeros(slots), torch.tensor(1 / 3 / lists)
+        starts = torch.eye(dim), torch.zeros(slots), torch.zeros(slots), torch.tensor(3 / lists)
         self.weights, self.scale = [each.requires_grad_() for each in starts], 16 / dim
 
     def __call__(self, table, indices, candidates):
@@ -45,7 +45,7 @@ class Attention:
             scores = self.scale * torch.einsum("ri,ij,rpj->rp", candidates[rows], query, items)
             scores = scores + 10 * (from_first[:length] + from_last[:length].flip(0))
             result[rows] = length**0.5 * torch.einsum("rp,rpj->rj", scores.softmax(1), items)
-        return result, 3 * match * self.scale * (result * candidates).sum(dim=1)
+        return result, match / 3 * self.scale * (result * candidates).sum(dim=1)
 
 
 def labels_and_weights(rows, schema):

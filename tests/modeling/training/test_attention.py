@@ -64,7 +64,8 @@ def test_attention_finds_the_newest_item_where_a_sum_cannot(train, tmp_path):
 
 def cases():
     every = ("pt2", "torchrec", "onnx")
-    yield pytest.param("dcn", "int8", every, id="dcn-int8-every format")
+    yield pytest.param("dcn", "int8", ("onnx",), id="dcn-int8-onnx")
+    yield pytest.param("dcn", "int8", every, id="dcn-int8-every format", marks=pytest.mark.long)
     for kind in MODELS:
         if kind in ("fcn", "custom"):
             yield pytest.param(kind, "fp32", (), id=kind)
