@@ -87,7 +87,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--amazon", type=Path, required=True)
     parser.add_argument("--kuairand", type=Path)
-    parser.add_argument("--seeds", type=int, default=1)
+    parser.add_argument("--seeds", type=int, default=3)
     given, lines = parser.parse_args(), []
     with tempfile.TemporaryDirectory() as folder:
         splits, root = Path(folder), Path(folder, "store")
