@@ -1,10 +1,13 @@
 """Sorting a log's events into partitions by key, through scratch files."""
 
+import os
+import uuid
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import BinaryIO
 
 import numpy as np
 import pyarrow as pa
@@ -125,7 +128,7 @@ def bunches(sizes: Sequence[int]) -> list[range]:
 
 def write_batches(location: str, batches: Iterable[pa.RecordBatch], schema: pa.Schema) -> None:
     """Write a scratch file."""
-    with storage.create(location) as file:
+    with _created(location) as file:
         sink = pa.BufferedOutputStream(pa.PythonFile(file, "w"), 2**20)
         with pa.ipc.new_file(sink, schema) as writer:
             for batch in batches:
@@ -138,6 +141,21 @@ def read_batches(location: str, numbers: Iterable[int]) -> Iterator[pa.RecordBat
     opened = pa.OSFile if storage.is_local(location) else storage.open_ranges
     with opened(location) as file:
         yield from map(pa.ipc.open_file(file).get_batch, numbers)
+
+
+@contextmanager
+def _created(location: str) -> Iterator[BinaryIO]:
+    """As ``storage.create``, without waiting for the disk: no scratch file outlives a crash."""
+    if not storage.is_local(location):
+        with storage.create(location) as file:
+            yield file
+        return
+    unfinished = f"{location}.{uuid.uuid4().hex[:8]}"  # A cluster may run a call twice.
+    with storage.explain_full_disk(location):
+        os.makedirs(os.path.dirname(location), exist_ok=True)
+        with open(unfinished, "wb") as file:
+            yield file
+        os.replace(unfinished, location)
 
 
 def _scatter(plan: Partitions, shards: Shards, firsts: Sequence[int], location: str) -> str:
