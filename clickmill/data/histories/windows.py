@@ -33,6 +33,14 @@ _NEWEST_BEFORE = """
     SELECT asked.place, instants.* EXCLUDE (key, time)
     FROM asked ASOF JOIN instants ON asked.key = instants.key AND asked.until > instants.time
 """
+#: The same, several times as fast, for rows that share one cut, as a night's do.
+_NEWEST_BEFORE_ONE = """
+    SELECT asked.place, newest.* EXCLUDE (key)
+    FROM asked JOIN (
+        SELECT key, arg_max(COLUMNS(* EXCLUDE (key, time)), time)
+        FROM instants WHERE time < {until:d} GROUP BY key
+    ) AS newest USING (key)
+"""
 
 
 @dataclass(frozen=True)
@@ -79,7 +87,10 @@ def newest_before(
 ) -> dict[str, np.ndarray]:
     """For each key, the values of its newest instant before its time, or else zeros."""
     asked = pa.table({"key": keys, "until": until, "place": np.arange(len(keys))})
-    found = _query(engine, _NEWEST_BEFORE, asked=asked, instants=instants)
+    query = _NEWEST_BEFORE
+    if len(until) and until.min() == until.max():
+        query = _NEWEST_BEFORE_ONE.format(until=int(until[0]))
+    found = _query(engine, query, asked=asked, instants=instants)
     places, values = found["place"].to_numpy(), {}
     for field in [*found.schema][1:]:
         values[field.name] = np.zeros(len(keys), field.type.to_pandas_dtype())
