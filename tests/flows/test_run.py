@@ -96,6 +96,15 @@ def test_first_run_registers_a_champion_and_records_everything(user: User, first
     assert {path.name for path in user.folder.iterdir()} == ours
 
 
+def test_rows_with_unseen_ids_are_measured_in_mlflow_and_the_report(
+    user: User, first: dict
+) -> None:
+    column, own = next(iter(first["test"]["unseen"].items()))
+    logged = user.mlflow.get_run(first["mlflow_run_id"]).data.metrics
+    assert logged[f"test_unseen.{column}.rows"] == own["rows"] < first["test"]["rows"]
+    assert f"Test, unseen {column}" in Path(first["report"]).read_text()
+
+
 def test_predict_bare_torch_and_mlflow_give_the_same_scores(user: User, first: dict) -> None:
     export = first["stages"]["export"]["path"]
     script = [sys.executable, "-P", "-c", SCORE_WITHOUT_CLICKMILL, export]
