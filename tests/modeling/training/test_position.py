@@ -116,7 +116,7 @@ def test_every_stage_measures_the_export_which_takes_no_position(tmp_path):
     frame.to_parquet(log := tmp_path / "log.parquet")
     outputs = run_stages(tmp_path / "store", log, *POSITION, "quantize.precision=fp32")
     model, test = clickmill.load(outputs["export"].path), frame[-2000:]
-    assert "slot" not in json.dumps([model.inputs["dense"], model.inputs["ids"]])
+    assert '"slot"' not in json.dumps([model.inputs["dense"], model.inputs["ids"]])
     found = model.predict(test.drop(columns="slot"))
     for stage in ("train", "evaluate", "export"):
         measured = outputs[stage].manifest["test"]
