@@ -198,12 +198,15 @@ def _changed_settings(recipe: dict[str, Any]) -> list[str]:
     from clickmill.config.recipe import Recipe
 
     defaults = dict(shown_settings(Recipe().model_dump(mode="json")))
-    tables = {"data.joins.": JoinConfig, "features.histories.": HistoryConfig}
+    tables = {
+        "data.joins.": JoinConfig.model_fields,
+        "features.histories.": HistoryConfig.model_fields,
+    }
     lines = []
     for key, value in shown_settings(recipe):
         default = defaults.get(key)
-        for prefix, kind in tables.items():
-            if key.startswith(prefix) and (field := kind.model_fields.get(key.rpartition(".")[2])):
+        for prefix, fields in tables.items():
+            if key.startswith(prefix) and (field := fields.get(key.rpartition(".")[2])):
                 default = field.default
         if value != default and key not in ("name", "version"):
             lines.append(f"{key} = {json.dumps(value, ensure_ascii=False)}")

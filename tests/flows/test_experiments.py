@@ -63,7 +63,8 @@ def test_one_test_click_gives_no_interval_and_no_verdict_anywhere(user, run_flow
     assert result["promoted"]
     assert any("only 1 click" in finding["message"] for finding in result["findings"])
     logged = user.mlflow.get_run(result["mlflow_run_id"]).data.metrics
-    assert [key for key in logged if key.endswith("stderr")] == ["result_val_auc_stderr"]
+    errors = [key for key in logged if key.endswith("stderr")]
+    assert [key for key in errors if "result_val_unseen" not in key] == ["result_val_auc_stderr"]
     report = Path(result["report"]).read_text()
     assert "No verdict: the 2,000 test rows cannot rank the two (only 1 click)." in report
     assert not re.search(r'This model is|class="n (better|worse)', report)

@@ -159,7 +159,7 @@ def write_index(folder: str, index: Index) -> None:
 def _version_needed(index: Index) -> int:
     """The oldest format that holds the checkpoint. A release that would misread it refuses it."""
     schema, data = Schema.from_json(upgrade.schema(index.schema)), index.recipe.get("data", {})
-    since_3 = [schema.past, schema.position, schema.layout.with_layers]
+    since_3: list[Any] = [schema.past, schema.position, schema.layout.with_layers]
     since_3 += [data.get("joins"), data.get("where")]
     since_3.append("attention" in index.recipe.get("features", {}).get("pooling", {}).values())
     return 3 if any(since_3) else 2
