@@ -104,7 +104,8 @@ class MetricSpec:
         if self.by_day and (clock := self.schema.clock):
             times = rows.extras[clock.column][counted]
             days = times if self.by_instant else to_days(times, clock.timezone)
-        return GroupAucs.of(*(column[counted] for column in columns), days=days)
+        groups, labels, own, weights = (column[counted] for column in columns)
+        return GroupAucs.of(groups, labels, own, weights, days)
 
     def metrics(self, rows: Rows, scores: np.ndarray) -> Metrics:
         """The metrics of scores that are all in memory."""
