@@ -33,7 +33,7 @@ def describe_biases(biases: np.ndarray, label: str) -> str:
     if not len(seen):
         return f"No training row with a {label} has a position, so it has no position bias."
     later = np.geomspace(_DESCRIBED, len(seen), 4).round() if len(seen) > _DESCRIBED else ()
-    shown = seen[np.union1d(np.arange(min(len(seen), _DESCRIBED)), np.int64(later) - 1)]
+    shown = seen[np.union1d(np.arange(min(len(seen), _DESCRIBED)), np.array(later, int) - 1)]
     names = {index: f"{FIRST_POSITIONS[index]:,}" for index in shown}
     if biases[0]:
         names[0] = "missing"
