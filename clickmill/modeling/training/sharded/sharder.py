@@ -29,7 +29,7 @@ def table_keys(tables: Sequence[TableSpec]) -> dict[str, str]:
 
 def bag_keys(tables: Sequence[TableSpec]) -> dict[str, list[str]]:
     """By feature, TorchRec's name for each of its bags. TorchRec calls a bag a feature."""
-    keys = {}
+    keys: dict[str, list[str]] = {}
     for table, key in zip(tables, table_keys(tables).values(), strict=True):
         names = (f"{key}_{place}" if place else key for place in itertools.count())
         keys |= {feature: [*itertools.islice(names, n)] for feature, n in table.bags.items()}
