@@ -50,8 +50,8 @@ class Nights:
 
     def review(self, champion=None, settings=DERIVED):
         outputs = self.stages(*settings, until="preprocess")
-        recipe, record = self.run_of(outputs).recipe, champion and champion.record
-        path = outputs["preprocess"].path
+        recipe = load_recipe(None, [str(self.feed.logs)], self.feed.settings(*settings))
+        path, record = outputs["preprocess"].path, champion and champion.record
         return review(self.store, path, recipe.checks, record, True, recipe.data)
 
 
@@ -132,6 +132,24 @@ def test_late_clicks_in_a_side_table(first_night, next_night, late, is_warm):
     manifests, said = next_night()
     assert bool(manifests.features.warm_start) == is_warm
     assert ("3 rows became clicks" if is_warm else f"labels of {day_name(1)} have changed") in said
+
+
+@pytest.mark.long
+def test_a_filter_on_a_snapshot_that_changes_is_no_correction(nights):
+    feed, settings = nights.feed, ("data.where={stock='> 10'}",)
+    checkpoint = checkpoint_of(nights.stages(*settings, until="train")["train"]).folder
+    feed.deliver(3)
+    (feed.logs / f"{day_name(0)}.parquet").unlink()
+    log = feed.events(1).drop(columns="clicked")
+    late = log[:200].assign(id=[f"late-{n}" for n in range(200)], at=log["at"][:200] + 1)
+    feed.write(f"impressions/{day_name(3)}-late", late)
+    feed.write("items", feed.items(2).assign(stock=lambda items: items.stock - 8))
+    settings += (f"train.warm_start={checkpoint}",)
+    features = Manifests.of(nights.stages(*settings)).features
+    assert features.warm_start
+    assert feed.rows / 2 < features.rows["train"] < 1.3 * feed.rows
+    feed.write(f"impressions/{day_name(1)}", log.assign(user=log.user[::-1].to_numpy()))
+    assert not Manifests.of(nights.stages(*settings)).features.warm_start
 
 
 @pytest.mark.parametrize("where", ["{}", "{slot='!= 0'}"])
@@ -224,6 +242,44 @@ def test_a_snapshot_that_went_blank_stops_the_run(nights, new_day):
     assert stop.effect == "stop"
     assert "the column stock is empty" in stop.evidence
     assert "The side table items" in stop.remedy
+
+
+def falls_in(review):
+    return [each for each in review.findings if each.subject == "matches"]
+
+
+@pytest.mark.parametrize("window", [(), ("data.last_days=1",)])
+def test_a_snapshot_that_was_cut_short_is_held_until_it_is_accepted(nights, window):
+    def night(day, champion, *settings):
+        nights.feed.deliver(day)
+        nights.feed.write("items", nights.feed.items(day)[:60])
+        return nights.review(champion, (*window, *settings))
+
+    champion = nights.review(settings=window)
+    (fall,) = falls_in(held := night(3, champion))
+    assert fall.effect == "hold"
+    assert "side table items, against 100.0% on the champion's nights" in fall.evidence
+    accept = f"checks.accept=['{day_name(3)}']"
+    accepted = night(3, champion, accept)
+    assert not falls_in(accepted)
+    assert not falls_in(night(4, accepted))
+    assert not falls_in(night(4, held)), "it was promoted by hand"
+
+
+def test_a_snapshot_that_always_lacks_the_newest_ids_is_usual(nights):
+    def night(day, champion, unknown):
+        feed = nights.feed
+        feed.deliver(day)
+        older = [feed.events(each).id for each in range(day)]
+        ids = np.concatenate([*older, feed.events(day).id[unknown:]])
+        feed.write("items", {"id": ids, "genre": "g", "stock": np.arange(len(ids)) % 7})
+        return nights.review(champion, ["data.joins.2.on=['id']"])
+
+    champion = night(2, None, 40)
+    for day in (3, 4):
+        champion = night(day, champion, 80)
+        assert champion.findings == []
+    assert [each.effect for each in night(5, champion, 170).findings] == ["hold"]
 
 
 def test_a_snapshot_of_later_clicks_is_a_leak_on_the_champions_days_too(nights):

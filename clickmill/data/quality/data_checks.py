@@ -82,8 +82,8 @@ def review(
     sketches = sketches_of(store, shards, files) if can_repeat else []
     removed = _removed_files(history.sketches, continued) if keeps_sketches else []
     findings += find_repeats(sketches, removed)
-    findings += falling_matches(manifests.preprocess, days, limits)
-    findings += _snapshots_of_today(schema, data)
+    falls, matches = falling_matches(schema, days, history, limits)
+    findings += [*falls, *_snapshots_of_today(schema, data)]
     if run.unfinished:
         evidence = f"{run.unfinished} has only just begun, so its rows wait until it is whole."
         findings.append(Finding("unfinished day", "note", evidence))
@@ -99,6 +99,7 @@ def review(
         "recent": [*map(asdict, checks.recent)],
         "values": checks.values,
         "sketches": [*map(asdict, _newest(sketches, files))] if keeps_sketches else [],
+        "matches": matches,
     }
     return Review(record, [enforced(finding, limits) for finding in findings], judged)
 

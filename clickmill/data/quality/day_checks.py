@@ -58,6 +58,8 @@ class History:
     sketches: Sequence[SketchedFile] = ()
     #: The run's columns from side tables, which may change on the champion's days too.
     joined: frozenset[str] = frozenset()
+    #: By join and day, the rows and the matches of its nights' newest days.
+    matches: Mapping[str, Mapping[str, Sequence[int]]] = field(default_factory=dict)
 
     @classmethod
     def of(cls, record: Record | None, schema: Schema, data: DataConfig, days: Profiles) -> Self:
@@ -87,6 +89,7 @@ class History:
             values=record["values"],
             sketches=[SketchedFile(**each) for each in record["sketches"]],
             joined=frozenset(joined_columns(schema)),
+            matches=record.get("matches", {}),
         )
 
     def knows(self, day: CheckedDay, profile: Profile) -> bool:
