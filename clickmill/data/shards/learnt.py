@@ -5,7 +5,8 @@ column, the record also has a tally for each day: its counts and checksums. If t
 files add up to what a day's tally is missing, they are the rows that were learnt.
 """
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import groupby
@@ -94,7 +95,7 @@ def recall(
     config: DataConfig,
     learnt: RowRule,
     replaced: Mapping[str, str],
-    rewritten: Container[str],
+    rewritten: Collection[str],
 ) -> Recalled:
     """Find learnt rows in files that were exported again, renamed, merged or appended to.
 
@@ -102,6 +103,7 @@ def recall(
     ``rewritten`` has the digests of a table's files that may hold the rows of its former files.
     """
     files = [file for file in manifests.preprocess.files if file.role == "data"]
+    learnt = _retallied(manifests, learnt, files, {*replaced, *rewritten})
     before = _with_joined_labels(manifests, config, learnt, files)
     if before.relabelled or learnt.ranges.keys() <= {file.digest for file in files}:
         return before
@@ -148,6 +150,32 @@ def recall(
     first_day = RunDays.of(manifests, config).data.dates[0] if corrected or mixed else ""
     paths = [tuple(path for day, path in each if day >= first_day) for each in (corrected, mixed)]
     return Recalled(rule, corrected=paths[0], late_clicks=late_clicks, mixed=paths[1])
+
+
+def _retallied(
+    manifests: Manifests, learnt: RowRule, files: Sequence[ParsedFile], changed: Collection[str]
+) -> RowRule:
+    """The ``aligned`` record, with new tallies for the days that only the filter has changed.
+
+    With ``data.where`` on a snapshot's column, that happens on most nights.
+    """
+    own, learnt = refiltered(learnt, files), aligned(learnt, manifests.preprocess.files)
+    dropped: Counter[str] = Counter()
+    for file in own:
+        dropped.update(dict.fromkeys(file.days, file.dropped))
+    corrected = {date for file in files if file.digest in changed for date in file.days}
+    spans = {d: learnt.tallies[d] for d in dropped.keys() & learnt.tallies.keys() - corrected}
+    if not spans:
+        return learnt
+    every = Timeline.of(Shards.of(manifests), files)
+    found = _tallies(every, _during(every, [*every.files], spans).within(learnt))
+    explained = {
+        date: now
+        for date, now in found.items()
+        if (then := spans.get(date)) and then.times != now.times
+        if then.rows - now.rows <= dropped[date]
+    }
+    return replace(learnt, tallies=learnt.tallies | explained)
 
 
 def _with_joined_labels(

@@ -105,8 +105,7 @@ def objection_to(
 def _recall(index: Index, manifests: Manifests, sources: Sources, config: DataConfig) -> Recalled:
     """Find the rows that the checkpoint has learnt in this run's files."""
     sources = [source for source in sources if source.role not in ("join", "past")]
-    learnt = aligned(RowRule.from_json(index.trained_on), manifests.preprocess.files)
-    changed = corrected_files(index, sources)
+    learnt, changed = RowRule.from_json(index.trained_on), corrected_files(index, sources)
     theirs, ours = Schema.from_json(index.schema).clock, config.columns.clock
     if theirs and not (ours and _reads_alike(theirs, ours)):
         if partly := [source.path for source in sources if learnt.goes_by_time(source.digest)]:
@@ -127,7 +126,7 @@ def _recall(index: Index, manifests: Manifests, sources: Sources, config: DataCo
             "the checkpoint learnt from it, so rows would be learnt twice. Set data.time to the "
             "column of event times, or run once without train.warm_start."
         )
-    return Recalled(learnt, (*changed,), mixed=(*unknown,))
+    return Recalled(aligned(learnt, manifests.preprocess.files), (*changed,), mixed=(*unknown,))
 
 
 def _reads_alike(theirs: Clock, ours: Clock) -> bool:
