@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from .feature_layout import FeatureLayout
+from .lookups import LookupEntry
 from .magnitudes import Magnitude, Magnitudes, describe_change, is_in_another_unit
 
 #: The key of the record in ``inputs.json``.
@@ -37,6 +38,7 @@ class ColumnCounts:
         self._slots = {f.name: f.place for f in layout.features if f.kind.tensor == "ids"}
         #: A weekday that training never saw is no fault of the input.
         self._calendar = inputs["ids"].get("clock", {}).get("columns", ())
+        self._stored = {name for table in LookupEntry.all_of(inputs) for name in table.columns}
         #: The rows that were counted, and those that they were drawn from.
         self.rows = self._all_rows = 0
         #: By feature, the rows in which it was not counted.
@@ -134,7 +136,7 @@ class ColumnCounts:
         """A warning that names each column which is far from that record, if any is."""
         if self.rows < FEWEST_ROWS:
             return None
-        found, in_other_units = [], []
+        found, in_other_units, blanked = [], [], []
         for name, new in self.record()["columns"].items():
             if (counted := self.rows - self._skipped[name]) < FEWEST_ROWS:
                 continue
@@ -143,6 +145,8 @@ class ColumnCounts:
             if abs(_departure(new["missing"], old["missing"], *rows)) > 1:
                 shares = f"{new['missing']:.0%} of rows, against {old['missing']:.0%}"
                 found.append(f"{name} is missing in {shares}")
+                if name in self._stored and new["missing"] == 1:
+                    blanked.append(name)
             elif (
                 None not in (new.get("unknown"), old.get("unknown"))
                 and _departure(new["unknown"], old["unknown"], *filled) > 1
@@ -161,7 +165,12 @@ class ColumnCounts:
             "These rows are unlike the model's validation rows, so their scores may be wrong: "
             f"{'; '.join(found + in_other_units)}. Check that they are written as in training."
         )
-        if found:
+        if blanked:
+            warning += (
+                f" An empty column replaces the stored values: leave out {', '.join(blanked)} to "
+                "get those."
+            )
+        if len(found) > len(blanked):
             warning += (
                 " pandas, for one, turns 07508 into 7508 unless it reads with dtype=str and "
                 "keep_default_na=False."

@@ -325,6 +325,10 @@ def test_only_what_callers_send_is_checked_for_skew(export):
         scorer.predict([row | {"liked": spelt(row)["liked"]} for row in IDS])
     with pytest.warns(UserWarning, match="price seems to be in another unit"):
         scorer.predict([*map(spelt, IDS)])
+    with pytest.warns(
+        UserWarning, match="price is missing in 100%.*leave out price to get those.$"
+    ):
+        scorer.predict([row | {"price": None} for row in IDS])
 
 
 def test_a_released_scorer_refuses_the_export(export, tmp_path):
@@ -393,7 +397,7 @@ def test_a_swap_asks_callers_only_for_what_they_leave_out(export, tmp_path):
     assert "it needs affinity, fame, genre, liked, price, tags, text" in follower.problem
 
 
-def test_mlflows_model_needs_only_the_keys(export, expected, tmp_path):
+def test_mlflows_model_needs_only_the_keys(export, scorer, expected, tmp_path):
     folder = shutil.copytree(export, tmp_path / "export")
     manifest = ExportManifest([*storage.files(str(folder))], 0, {}, 0.0, 0.0, SCHEMA, RowRule({}))
     storage.write_json(str(folder / MANIFEST), {"format_version": 1, **to_record(manifest)})
@@ -409,3 +413,9 @@ def test_mlflows_model_needs_only_the_keys(export, expected, tmp_path):
     assert len(model.predict(model.input_example)) == 1
     for rows in (IDS, [*map(spelt, IDS)]):
         same(model.predict(pd.DataFrame(rows))["probability"], expected)
+    blank = spelt(IDS[1]) | {"price": None, "author": 1}
+    for rows in (
+        [IDS[1], IDS[2] | {"price": 7.0}, IDS[3] | {"liked": [4, 2], "genre": 1}],
+        [IDS[2], IDS[1] | blank],
+    ):
+        same(model.predict(pd.DataFrame(rows))["probability"], scorer.predict(rows))

@@ -25,6 +25,23 @@ def _verify_code(folder: Path) -> None:
         raise ValueError(f"{path} is damaged: {error}. Download the model again.") from None
 
 
+def _without_gaps(frame: pd.DataFrame, stored: list[str]) -> pd.DataFrame | list[dict]:
+    """The rows without their nulls in stored columns, except in rows that spell everything out.
+
+    MLflow makes a DataFrame of the records, in which a key that one of them left out is a null.
+    """
+    gaps = frame[[name for name in stored if name in frame]].isna()
+    if len(gaps.columns) == len(stored):
+        gaps.loc[~gaps.all(axis=1).to_numpy()] = False
+    if not gaps.any(axis=None):
+        return frame
+    rows = frame.to_dict("records")
+    for name in gaps:
+        for index in gaps[name].to_numpy().nonzero()[0]:
+            del rows[index][name]
+    return rows
+
+
 class ClickModel(PythonModel):
     """Takes raw columns, and gives each row a ``probability``, and one for each other label."""
 
@@ -45,8 +62,11 @@ class ClickModel(PythonModel):
     def predict(
         self, context: PythonModelContext, model_input: pd.DataFrame, params: dict | None = None
     ) -> pd.DataFrame:
+        # The scorer of an export from before lookup tables does not list stored columns.
+        stored = getattr(self._scorer, "stored_columns", None)
         try:
-            probabilities = self._scorer.probabilities(model_input)
+            rows = _without_gaps(model_input, stored) if stored else model_input
+            probabilities = self._scorer.probabilities(rows)
         except ValueError as error:
             # The server would answer any other exception with a traceback in place of the cause.
             raise MlflowException.invalid_parameter_value(str(error)) from None
