@@ -106,7 +106,11 @@ def _paths(patterns: Sequence[str], folder: str) -> str:
 def _text(proposal: Proposal, patterns: Sequence[str], folder: str) -> str:
     sampled = proposal.sample.files
     files = f"{len(sampled)} files" if len(sampled) > 1 else min(sampled)
-    first_word = re.search(r"\w[\w-]{0,60}", os.path.basename(patterns[0].rstrip("/")))
+    # Of several paths, the first may be a part such as test.parquet, and their folder is the log.
+    log = patterns[0].rstrip("/")
+    first_word = re.search(
+        r"\w[\w-]{0,60}", os.path.basename(os.path.dirname(log) if patterns[1:] else log)
+    )
     lines = [
         _comment(f"Guessed from {len(proposal.labels):,} rows of {os.path.basename(files)}."),
         *(_comment(f"Warning: {warning}") for warning in proposal.warnings),

@@ -35,6 +35,8 @@ _MOST_BYTES = 2**29
 _MOST_BAD_SHARE, _MOST_BAD_ROWS = 0.01, 50_000
 #: Validation and test each need about this many rows of either class to measure a model.
 _CLASS_ROWS = 30
+#: With under half as many rows, an AUC's standard error is over about 0.003.
+_ROWS_TO_COMPARE_ON = 50_000
 _SPLIT_KEYS = {"split", "val_fraction", "test_fraction"}
 
 
@@ -149,6 +151,9 @@ class _Trial:
                 "both clicks and other rows. The metrics may be better than serving will be."
             )
         self.proposal.settings |= ways[best]
+        if ways[1:] and not best and 2 * sizes[0][0] < min(sizes[2][0], _ROWS_TO_COMPARE_ON):
+            why = f"Now only {sizes[0][0]:,} rows. Hold out more to compare similar models."
+            self.proposal.suggestions += [(key, value, why) for key, value in ways[2].items()]
         # Once a champion has learnt the held-out days, no rows would be left to compare it on.
         self.proposal.catch_up = not (best and sizes[best][0] >= least)
 

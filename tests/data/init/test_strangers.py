@@ -318,6 +318,17 @@ def test_small_days_keep_rows_on_which_the_next_night_is_compared(log, random):
     assert log.recipe.promotion.min_rows <= log.features.rows["val"] < 3000
 
 
+def test_a_small_share_of_held_out_rows_is_said_with_the_way_to_more(log, random):
+    frame = shop(random, 45_000, at=np.sort(over_days(random, [1] * 20, 45_000)))
+    (log.folder / "shown").mkdir()
+    frame[:20_000].to_parquet(log.folder / "shown/train.parquet")
+    frame[20_000:].to_parquet(log.folder / "shown/test.parquet")
+    assert log.init(files=["shown/test.parquet", "shown/train.parquet"]).test_fraction is None
+    assert (log.recipe.name, log.recipe.train.catch_up) == ("shown", True)
+    text = (log.folder / "recipe.toml").read_text()
+    assert re.search(r"\n# test_fraction = 0.1  # Now only 1,1\d\d rows", text)
+
+
 def test_of_a_large_log_only_the_newest_files_are_tried(log, random, monkeypatch):
     log.path.mkdir()
     for day in range(1, 6):
