@@ -30,6 +30,11 @@ AMAZON: dict[str, tuple[list[str], dict[str, str], dict[str, Any]]] = {
     "items": (["item"], {"items": "item"}, {}),
     "items, users and attributes": (["user", "item", "kind"], {"items": "item"}, {}),
     "items and their attributes": (["item", "kind"], {"items": "item", "kinds": "kind"}, {}),
+    "items, users and attributes, two epochs": (
+        ["user", "item", "kind"],
+        {"items": "item"},
+        {"epochs": 2},
+    ),
     "items, three epochs": (["item"], {"items": "item"}, {"epochs": 3}),
 }
 

@@ -65,7 +65,7 @@ def encoder(kind):
 def attending(kind, labels=1):
     """An encoder whose list has attention, and a network for it with position biases."""
     ids, kinds = encoder("attention"), [(binary.KIND, 0.5)] * labels
-    attended = [AttendedList("seen", slots=4, place=SPARSE - 1, candidate=0)]
+    attended = [AttendedList("seen", slots=4, place=SPARSE - 1, candidate=0, others=(1,))]
     network = Network(recipe(kind, dropout=0).model, DENSE, TABLES, kinds, attended=attended)
     network.position = PositionBias(labels)
     return ids, network

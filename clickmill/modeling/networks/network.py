@@ -49,7 +49,7 @@ class Network(nn.Module):
             "dense": [2 * dense_features],
             "embeddings": [embeddings, config.embedding_dim],
         }
-        self.layers = nn.ModuleDict()
+        self.layers, of_tables = nn.ModuleDict(), embeddings
         for kind, features in with_layers.items():
             assert kind.layer is not None
             self.layers[kind.name] = kind.layer(features, config.embedding_dim)
@@ -57,7 +57,7 @@ class Network(nn.Module):
             embeddings += len(features)
         self.attention = nn.ModuleDict()
         for each in attended:
-            attention = TargetAttention(each, config.embedding_dim, len(attended))
+            attention = TargetAttention(each, of_tables, config.embedding_dim, len(attended))
             self.attention[each.key] = attention
             self.input_shapes[attention.items] = [each.slots, config.embedding_dim]
             self.input_shapes[attention.filled] = [each.slots]
@@ -80,9 +80,10 @@ class Network(nn.Module):
         kinds, embeddings = schema.label_kinds.values(), sum(len(t.features) for t in tables)
         labels = [*zip(kinds, means or [0.5] * len(kinds), strict=True)]
         place = embedded_features(schema, [table.name for table in tables]).index
+        owners = [place(table.name) for table in tables]
         attended = [
-            AttendedList(name, slots, place(name), place(table.name))
-            for table in tables
+            AttendedList(name, slots, place(name), own, tuple(o for o in owners if o != own))
+            for table, own in zip(tables, owners, strict=True)
             for name, slots in table.attended
         ]
         layers = schema.layout.with_layers

@@ -34,6 +34,9 @@ from clickmill.storage.store import Spec
 #: The state tensors that each optimizer keeps per weight, by torch's names.
 _MOMENTS = {"adam": ("exp_avg", "exp_avg_sq"), "adagrad": ("sum",), "sgd": ()}
 
+#: The passes of a table with attention are averaged only above this cosine.
+_LEAST_COSINE = 0.4
+
 
 class Learner:
     """Owns the model and its optimizers, and runs one step. Initialise or load the tables first."""
@@ -134,12 +137,29 @@ class Learner:
         self.initialise_tables(events)
 
     def average_tables(self) -> None:
-        """Set the tables to their mean over the first epoch and every rehearsal but the first."""
-        for part in self.table_parts():
+        """Set the tables to their mean over the first epoch and every rehearsal but the first.
+
+        Attention learns products of embeddings, which no rotation changes. Where it does most of
+        the teaching, each pass ends with the tables turned another way, and their mean would lose
+        what they learnt. Then they stay as they are. Every rank must call this.
+        """
+        attended = [table.name for table in self.plan.tables if table.attended]
+        alike = all(self._cosine_with_rehearsals(name) > _LEAST_COSINE for name in attended)
+        for part in self.table_parts() if alike else ():
             assert part.rehearsal_sum is not None
             part.weight.copy_(part.rehearsal_sum.add_(part.weight.cpu()).div_(self.plan.rehearsals))
         self.rehearsal_sums.clear()
         self.backend.tables_written()
+
+    def _cosine_with_rehearsals(self, table: str) -> float:
+        """The cosine between a whole table and its sum over the rehearsals."""
+        products = torch.zeros(2, 2)
+        for part in self.table_parts():
+            if part.table == table and part.rehearsal_sum is not None:
+                both = torch.stack([part.weight.cpu(), part.rehearsal_sum]).flatten(1)
+                products += both @ both.T
+        products = torch.tensor(self.world.gather(products.tolist())).sum(dim=0)
+        return float(products[0, 1] / products.diagonal().prod().sqrt())
 
     def load(
         self,

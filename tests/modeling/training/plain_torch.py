@@ -32,7 +32,7 @@ class Attention:
     """One list's attention, computed for the rows of each length in turn."""
 
     def __init__(self, slots, dim, lists):
-        starts = torch.eye(dim), torch.zeros(slots), torch.zeros(slots), torch.tensor(3 / lists)
+        starts = torch.eye(dim), torch.zeros(slots), torch.zeros(slots), torch.tensor(0.5 / lists)
         self.weights, self.scale = [each.requires_grad_() for each in starts], 16 / dim
 
     def __call__(self, table, indices, candidates):
@@ -45,7 +45,7 @@ class Attention:
             scores = self.scale * torch.einsum("ri,ij,rpj->rp", candidates[rows], query, items)
             scores = scores + 10 * (from_first[:length] + from_last[:length].flip(0))
             result[rows] = length**0.5 * torch.einsum("rp,rpj->rj", scores.softmax(1), items)
-        return result, match / 3 * self.scale * (result * candidates).sum(dim=1)
+        return result, 2 * match * self.scale * (result * candidates).sum(dim=1)
 
 
 def labels_and_weights(rows, schema):
@@ -86,10 +86,14 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
     def logits(numbers, indices):
         bottom = relu(layer("bottom.3", relu(layer("bottom.0", numbers))))
         embeddings, matches = {}, torch.zeros(len(indices), len(heads))
-        for name, own in zip(slots, indices.split([*slots.values()], dim=1), strict=True):
+        columns = dict(zip(slots, indices.split([*slots.values()], dim=1), strict=True))
+        of_owners = {n: pooled(t, columns[n], poolings.get(n, "sum")) for n, t in by_name.items()}
+        for name, own in columns.items():
             table = by_name[owners.get(name, name)]
             if name in attention:
-                embeddings[name], match = attention[name](table, own, embeddings[owners[name]])
+                others = [of_owners[other] for other in by_name if other != owners[name]]
+                candidate = of_owners[owners[name]] + sum(others) / len(others) ** 0.5
+                embeddings[name], match = attention[name](table, own, candidate)
                 matches[:, 0] += match
             else:
                 embeddings[name] = pooled(table, own, poolings.get(name, "sum"))

@@ -10,6 +10,7 @@ import torch
 from safetensors.numpy import load_file
 
 from clickmill.core.errors import Preempted, UserError
+from clickmill.core.events import Events
 from clickmill.modeling.evaluation.measuring import scores_of
 from clickmill.modeling.evaluation.stored_scores import SCORES_FILE
 from clickmill.modeling.evaluation.trained import load_model
@@ -17,8 +18,13 @@ from clickmill.modeling.export.parity import TOLERANCES
 from clickmill.modeling.export.stage import get_format
 from clickmill.modeling.networks import MODELS
 from clickmill.modeling.quantization.quantized_model import Precisions
+from clickmill.modeling.training.learner import Learner
+from clickmill.modeling.training.plan import resolve_plan
+from clickmill.modeling.training.ranks.world import World
 from clickmill.operations.recipes import load_recipe
 from tests.modeling.export.test_formats import CUSTOM, export
+from tests.modeling.training.kinks import compares_roundings
+from tests.modeling.training.test_backends import forget_compiled_code
 from tests.modeling.training.test_changing_columns import STILL, scores, starting_from
 from tests.modeling.training.test_warm_start import rows_of
 from tests.pipeline import weights
@@ -60,6 +66,21 @@ def test_attention_finds_the_newest_item_where_a_sum_cannot(train, tmp_path):
     runs = attending, summing
     indexes = (Path(run.checkpoint.folder, "checkpoint.json").read_text() for run in runs)
     assert [json.loads(each)["format_version"] for each in indexes] == [3, 2]
+
+
+@pytest.mark.parametrize(("sign", "averaged"), [(1, True), (-1, False)])
+def test_rehearsals_are_averaged_only_if_the_attended_table_is_turned_alike(
+    train, log, sign, averaged
+):
+    spec = train.spec("1x1", *ATTENTION, "train.rehearsals=2", data=log)
+    world = World(0, 1, 1, 1, torch.device("cpu"))
+    learner = Learner(spec, resolve_plan(spec, None, world, Events()), world)
+    for part in learner.table_parts():
+        part.weight.fill_(1)
+        part.rehearsal_sum.fill_(3 * sign if part.table == "item" else 3)
+    learner.average_tables()
+    values = torch.cat([part.weight.flatten() for part in learner.table_parts()])
+    assert values.unique().tolist() == [2 if averaged else 1]
 
 
 def cases():
@@ -107,6 +128,17 @@ def test_every_export_scores_as_training_did(train, log, tmp_path, kind, dense, 
             )
 
 
+@pytest.mark.long
+@compares_roundings
+def test_compiled_attention_learns_the_same(train, log):
+    settings = (*ATTENTION, "train.batch_size=256")
+    expected = train("1x1", *settings, data=log)
+    train.ranks("1x1").call(forget_compiled_code)
+    found = train("1x1", *settings, "train.compile=always", data=log)
+    assert found.result["compiled"]
+    assert found.losses == pytest.approx(expected.losses, abs=1e-5)
+
+
 def test_a_resumed_run_gives_the_same_bits(train, log, tmp_path):
     settings = (*ATTENTION, "data.position=slot", "train.batch_size=64", "train.precision=auto")
     with pytest.raises(Preempted):
@@ -133,6 +165,10 @@ def test_a_warm_start_may_add_lengthen_and_drop_the_list(train, tmp_path):
     found = scores(lengthened, lengthened.spec)
     assert found[fitted] == pytest.approx(expected[fitted], abs=1e-6)
     assert np.abs(found - expected).max() > 1e-3
+
+    wider = ('data.categories=["tab", "item", "slot"]', *STILL, starting_from(attending))
+    widened = train("1x1", *ATTENTION, *wider, data=logs)
+    assert scores(widened, widened.spec) == pytest.approx(expected, abs=1e-6)
 
     dropped = train("1x1", *PLAIN, starting_from(attending), data=logs)
     assert dropped.spec.manifests.features.warm_start
