@@ -27,8 +27,9 @@ class Design:
     """How a page's items are ordered, and how their places change their clicks."""
 
     places: int = 10
-    #: The logging policy sorts a page by relevance plus two errors, which have these spreads: one
-    #: that it always makes about an item, and one that it draws for each impression.
+    #: The logging policy sorts a page by this share of the relevance, plus two errors.
+    knowledge: float = 1.0
+    #: The errors' spreads: one that it always makes about an item, and one for each impression.
     error: float = 0.8
     noise: float = 1.0
     #: The place n, from 0, is looked at with a chance of (n + 1) to the minus this.
@@ -43,6 +44,9 @@ DESIGNS = {
     "little shuffling": Design(noise=0.5),
     "a mild bias": Design(steepness=0.4),
     "50 places": Design(places=50, steepness=0.7, on_odds=False),
+    "no lasting errors": Design(error=0, on_odds=False),
+    "sorted by popularity": Design(knowledge=0, error=1, on_odds=False),
+    "a random order": Design(knowledge=0, error=0, on_odds=False),
 }
 
 
@@ -57,7 +61,7 @@ def impressions(rows: int, design: Design, seed: int) -> pd.DataFrame:
     errors = design.error * world.normal(size=_ITEMS)[item] + design.noise * random.normal(
         size=shape
     )
-    slot = (-relevance - errors).argsort().argsort()
+    slot = (-design.knowledge * relevance - errors).argsort().argsort()
     seen, odds = (slot + 1.0) ** -design.steepness, np.exp(relevance)
     chance = seen * odds / (1 + (seen * odds if design.on_odds else odds))
     columns = {"label": (random.random(shape) < chance).astype(int), "user": user, "item": item}

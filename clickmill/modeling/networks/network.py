@@ -236,6 +236,9 @@ class Objective(nn.Module):
         if positions is not None:
             scored = without_position.view_as(members).mean(dim=1)
             total = total + self._calibration_loss(scored, mean, labels, weights)
+            assert self.network.position is not None
+            placement = self.network.position.placement_losses(embeddings, positions)
+            total = total + (placement * main_weights).sum()
         return total, main_losses.detach(), mean
 
     def _calibration_loss(

@@ -3,6 +3,11 @@
 The network then learns what the position does not explain. Alone, its scores would be too high or
 too low by a constant, so an offset is fitted beside the biases that keeps them calibrated on the
 logged rows. Scores have that offset, and no position.
+
+Better items tend to be shown higher, and while the tables are fresh the biases would take that up
+too. So the embeddings also learn to predict the position, and the clicks teach the network how far
+to trust that prediction. The biases are left with what a change of position does to the same item.
+This is Mundlak's correction for random effects.
 """
 
 from collections.abc import Mapping
@@ -20,6 +25,8 @@ _WIDER = _SINGLE * 2 ** (np.arange(24 * _PER_DOUBLING + 1) / _PER_DOUBLING)
 FIRST_POSITIONS = np.concatenate([np.arange(-1, _SINGLE), np.ceil(_WIDER)]).astype(np.int64)
 #: How many of the first positions a message lists.
 _DESCRIBED = 10
+#: The weight of the loss of predicting positions, and the factor on the embeddings that predict.
+_PLACEMENT_WEIGHT, _PLACEMENT_SCALE = 0.3, 0.5
 
 
 def bias_indices(positions: np.ndarray) -> np.ndarray:
@@ -51,14 +58,30 @@ def without_biases(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return kept
 
 
-class PositionBias(nn.Module):
+class _LabelBias(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.biases = nn.Parameter(torch.zeros(len(FIRST_POSITIONS)))
+        self.offset = nn.Parameter(torch.zeros(1))
+
+
+class PositionBias(_LabelBias):
     """The biases and the offset of the main label, and of the others."""
 
     def __init__(self, labels: int = 1) -> None:
         super().__init__()
-        self.biases = nn.Parameter(torch.zeros(len(FIRST_POSITIONS)))
-        self.offset = nn.Parameter(torch.zeros(1))
-        self.other_labels = nn.ModuleList(PositionBias() for _ in range(labels - 1))
+        self.other_labels = nn.ModuleList(_LabelBias() for _ in range(labels - 1))
+        logs = torch.tensor(np.log1p(FIRST_POSITIONS.clip(min=0)), dtype=torch.float32)
+        self.log_positions = nn.Buffer(logs, persistent=False)
+        #: The log position that is predicted for a row of which the tables know nothing.
+        self.usual = nn.Parameter(torch.zeros(1))
+
+    def placement_losses(self, embeddings: Tensor, indices: Tensor) -> Tensor:
+        """Each row's loss of predicting its log position from its embeddings' first values."""
+        predicted = self.usual - _PLACEMENT_SCALE * embeddings[:, :, 0].float().sum(dim=1)
+        actual = self.log_positions.index_select(0, indices)
+        losses = nn.functional.huber_loss(predicted, actual, reduction="none", delta=2.0)
+        return _PLACEMENT_WEIGHT * losses * (indices > 0)
 
     def by_label(self, name: str) -> Tensor:
         """The ``biases`` or ``offset``. With several labels, they have a last axis of labels."""

@@ -28,8 +28,8 @@ from clickmill.storage.store import Spec
 
 PROBES = 8
 _LEAST_FACTOR = 1e-7
-#: Adagrad's rates for the position biases, at the most, and for their offset.
-_POSITION_LR, _OFFSET_LR = 0.3, 0.5
+#: Adagrad's rates for the position biases, at the most, their offset, and the usual position.
+_POSITION_LR, _OFFSET_LR, _USUAL_LR = 0.3, 0.5, 1.0
 #: Automatic rehearsals keep a run within these rows, and their copy of the tables within 1 GB.
 _MOST_REHEARSALS, _ENOUGH_ROWS, _MOST_TABLE_VALUES = 3, 1_000_000, 2**28
 #: A user who sets one of these counts steps, and would not expect rehearsals before the epochs.
@@ -101,16 +101,14 @@ class TrainingPlan:
         return self.config.dense_lr * lr_factor(self.config, step, self.steps)
 
     def position_lrs(self, step: int) -> dict[str, float]:
-        """The learning rates of the position biases and their offset, by those weights' names.
+        """The learning rates of ``PositionBias``'s weights, by their names.
 
-        The biases settle early in a single pass, however many steps it has. While the tables are
-        fresh, though, they also take up that better items are shown higher. So where the tables
-        start afresh several times, the biases learn late in each pass.
+        The biases settle early in the run, however many steps it has.
         """
-        factor, rate = lr_factor(self.config, step, self.steps), 4 / math.sqrt(self.steps)
-        if self.rehearsals:
-            rate = _POSITION_LR * ((step % self.steps_per_epoch + 1) / self.steps_per_epoch) ** 2
-        return {"biases": min(rate, _POSITION_LR) * factor, "offset": _OFFSET_LR * factor}
+        biases = min(4 / math.sqrt(self.steps), _POSITION_LR)
+        rates = {"biases": biases, "offset": _OFFSET_LR, "usual": _USUAL_LR}
+        factor = lr_factor(self.config, step, self.steps)
+        return {name: rate * factor for name, rate in rates.items()}
 
     def table_lr(self, step: int) -> float:
         """The tables' learning rate. Its warm-up and decay start again after each rehearsal."""

@@ -82,6 +82,7 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
     attended = [name for name in poolings if poolings[name] == "attention"]
     attention = {name: Attention(slots[name], dim, len(attended)) for name in attended}
     biases = torch.zeros(100, len(heads), requires_grad=True)  # The last is for a missing position.
+    usual = torch.zeros(1, requires_grad=True)
 
     def logits(numbers, indices):
         bottom = relu(layer("bottom.3", relu(layer("bottom.0", numbers))))
@@ -101,7 +102,13 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
         for i in range(recipe.model.cross_layers):
             x = x0 * layer(f"cross.{i}.1", layer(f"cross.{i}.0", x)) + x
         top = relu(layer("top.3", relu(layer("top.0", x))))
-        return torch.cat([layer(head, top) for head in heads], dim=1) + prior + matches
+        firsts = sum(own[:, 0] for name, own in embeddings.items() if name not in attention)
+        return torch.cat([layer(head, top) for head in heads], dim=1) + prior + matches, firsts
+
+    def placement_loss(firsts, positions, weights):
+        errors = (usual - firsts / 2 - positions.clamp(min=0).log1p()).abs()
+        losses = torch.where(errors < 2, errors**2 / 2, 2 * errors - 2)
+        return 0.3 * (losses * weights)[positions >= 0].sum() / mean_weight / len(weights)
 
     def loss_of(predicted, labels, weights):
         known = labels >= 0
@@ -113,7 +120,9 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
     kind = torch.optim.SGD if config.dense_optimizer == "sgd" else torch.optim.Adam
     dense = [*w.values(), *(weight for each in attention.values() for weight in each.weights)]
     optimizer, sums = kind(dense, config.dense_lr), [torch.zeros(len(t), 1) for t in tables]
-    of_biases = torch.optim.Adagrad([biases], eps=1e-8 + 0.025 / config.batch_size)
+    of_biases = torch.optim.Adagrad(
+        [{"params": [biases]}, {"params": [usual]}], eps=1e-8 + 0.025 / config.batch_size
+    )
     encoder = load_encoder(features)
     order = Sampler(train, config.batch_size, recipe.seed)
     each, rehearsals = order.steps_per_epoch, config.rehearsals or 0
@@ -134,10 +143,13 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
         born = min(step // each, rehearsals) * each
         table_factor = factor(step - born, each if step // each < rehearsals else steps - born)
         rows = batch.rows[: batch.real]
-        predicted = logits(*encoder(torch.from_numpy(rows.dense), torch.from_numpy(rows.ids)))
-        if schema.position:
-            predicted = predicted + biases[rows.extras[schema.position.stored]]
+        encoded = encoder(torch.from_numpy(rows.dense), torch.from_numpy(rows.ids))
+        predicted, firsts = logits(*encoded)
         labels, weights = labels_and_weights(rows, schema)
+        if schema.position:
+            positions = torch.tensor(rows.extras[schema.position.stored]).long()
+            predicted = predicted + biases[positions]
+            placement_loss(firsts, positions, weights).backward(retain_graph=True)
         main, *others = (
             loss_of(*pair, weights) for pair in zip(predicted.T, labels.T, strict=True)
         )
@@ -145,8 +157,8 @@ def plain_losses(preprocess, features, recipe, relu=torch.relu):
         (main + sum(f * loss for f, loss in zip(factors, others, strict=True))).backward()
         losses[step + 1] = main.item()
         optimizer.param_groups[0]["lr"] = config.dense_lr * factor(step, steps)
-        rate = 0.3 * ((step % each + 1) / each) ** 2 if rehearsals else min(4 / steps**0.5, 0.3)
-        of_biases.param_groups[0]["lr"] = rate * factor(step, steps)
+        for group, rate in zip(of_biases.param_groups, (min(4 / steps**0.5, 0.3), 1), strict=True):
+            group["lr"] = rate * factor(step, steps)
         for stepped in (optimizer, of_biases):
             stepped.step()
             stepped.zero_grad()

@@ -8,7 +8,7 @@ import pytest
 from sklearn.metrics import roc_auc_score
 
 import clickmill
-from benchmarks.position import Design, agreements, impressions
+from benchmarks.position import DESIGNS, Design, agreements, impressions
 from clickmill.core.errors import UserError
 from clickmill.modeling.evaluation.measuring import scores_of
 from clickmill.modeling.evaluation.trained import load_model
@@ -71,9 +71,18 @@ def test_one_pass_learns_the_bias_and_scores_stay_calibrated(train, tmp_path, mo
     assert found == pytest.approx([rows.labels.mean(), rows.extras["other"].mean()], rel=0.1)
 
 
-@pytest.mark.parametrize("seed", [0, *(pytest.param(n, marks=pytest.mark.long) for n in (1, 2))])
-def test_scores_follow_relevance_better_than_with_a_feature_or_without(train, tmp_path, seed):
-    design = Design(error=1.2)
+@pytest.mark.parametrize(
+    ("design", "seed"),
+    [
+        # Here a model without the position inherits what the old ranker knew, and no fault.
+        (DESIGNS["no lasting errors"], 0),
+        pytest.param(Design(error=1.2), 1, marks=pytest.mark.long),
+        pytest.param(DESIGNS["sorted by popularity"], 2, marks=pytest.mark.long),
+    ],
+)
+def test_scores_follow_relevance_better_than_with_a_feature_or_without(
+    train, tmp_path, design, seed
+):
     impressions(40_000, design, seed).to_parquet(log := tmp_path / "log.parquet")
 
     def trained(data):
