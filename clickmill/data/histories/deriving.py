@@ -17,6 +17,7 @@ from clickmill.data.histories import summaries
 from clickmill.data.histories.event_log import EventLog, FileEvents, by_file
 from clickmill.data.histories.partitions import partitioned, pool_of_workers
 from clickmill.data.histories.rows import PassPlan, Pieces, compute, write_features
+from clickmill.data.shards.blocks import Shards
 from clickmill.formats.manifests import PreprocessManifest, Shard
 from clickmill.storage.store import Output, Spec, Store
 
@@ -28,6 +29,7 @@ def with_past(spec: Spec, joined: PreprocessManifest, events: Events) -> Preproc
     """The manifest with the features of its schema's ``past`` added to each shard."""
     log = EventLog.of(spec.folder, joined)
     log.save()
+    _note_empty_histories(log, events)
     storage.remove(spec.path(KIND))  # The scratch files of an attempt that was killed.
     used = {file.digest for file in joined.files if file.role != "past"}
     files = [file for file in log.files if file.digest in used]
@@ -132,6 +134,27 @@ class _Pass:
         for _ in self.pool.map(partial(write_features, self.job), pieces, locations):
             pass
         return {"rows": sum(shard.rows for shard in shards)}
+
+
+def _note_empty_histories(log: EventLog, events: Events) -> None:
+    """Note each history of which no event is an entry. Reading ends with the first entries."""
+    shards = Shards.listed(log.folder, log.rows)
+    for grouping in log.groupings:
+        empty, names = dict(enumerate(grouping.histories)), sorted({*grouping.reads.values()})
+        for block in shards.walk(reversed(range(len(shards) if empty else 0)), all_columns=False):
+            found = grouping.events(shards.columns(block, names))
+            has_key = found["key"] >= 0
+            empty = {n: h for n, h in empty.items() if (found[f"ids_{n}"][has_key] < 0).all()}
+            if not empty:
+                break
+        for history in empty.values():
+            tests = " and ".join(map(str, history.where))
+            needs = f"{history.by} and {history.of}" + (f" with {tests}" if tests else "")
+            events.note(
+                "columns",
+                f"The history {history.name} is always empty: no event has {needs}. Check "
+                f"features.histories.{history.name} against the values as they are written.",
+            )
 
 
 def _finished(spec: Spec, kind: str, key: str) -> Output | None:

@@ -10,7 +10,7 @@ import pytest
 from clickmill.core.errors import UserError
 from clickmill.data.readers.reader import open_log
 from clickmill.labels.conditions import meets
-from tests.data.joins.tables import preprocess, write
+from tests.data.joins.tables import START, preprocess, write
 
 SIGNS = {
     ">=": operator.ge,
@@ -85,3 +85,15 @@ def test_a_filter_may_empty_a_file_but_not_the_log(tmp_path):
         preprocess(tmp_path, logs, numbers=["n"], where={"n": "> 2"})
     with pytest.raises(UserError, match=r"1\.csv, column m: the file has no such column"):
         preprocess(tmp_path, logs, numbers=["n"], where={"m": "> 2"})
+
+
+def test_a_history_that_no_event_enters_draws_a_note(tmp_path):
+    rows = {"click": [1, -1], "user": [7, 7], "item": [1, 2], "ts": [START + 61, START + 3662]}
+    histories = {
+        name: {"of": "item", "by": "user", "where": {"click": value}}
+        for name, value in (("liked", 1), ("skipped", 0))
+    }
+    log, data = write(tmp_path / "log.csv", rows), {"time": "ts", "categories": ["user", "item"]}
+    said = preprocess(tmp_path, log, features={"histories": histories}, **data).said
+    assert "skipped is always empty: no event has user and item with click in ['0']." in said
+    assert "liked" not in said
