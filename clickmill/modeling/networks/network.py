@@ -121,7 +121,7 @@ class Network(nn.Module):
         if logits.dim() > 1 and not self.training:
             logits = logits.mean(dim=1)
         if self.position is not None:
-            return self.position(logits + prior, inputs.get("positions"))
+            return self.position(logits + prior, inputs)
         return logits + prior
 
 
@@ -217,7 +217,7 @@ class Objective(nn.Module):
             # Left in fp32, the embeddings would draw every sum and product after them into it.
             logits = self.network({**inputs, "embeddings": embeddings.to(dtype)})
         if positions is not None:
-            logits, without_position = logits.unbind(-1)
+            logits, without_position, placement = logits.unbind(-1)
         # A model may give several logits for a row. Each is trained, and their mean predicts.
         members = logits if logits.dim() > labels.dim() else logits.unsqueeze(1)
         if several := labels.dim() == 2:
@@ -236,9 +236,7 @@ class Objective(nn.Module):
         if positions is not None:
             scored = without_position.view_as(members).mean(dim=1)
             total = total + self._calibration_loss(scored, mean, labels, weights)
-            assert self.network.position is not None
-            placement = self.network.position.placement_losses(embeddings, positions)
-            total = total + (placement * main_weights).sum()
+            total = total + (placement.reshape(len(labels), -1)[:, 0] * main_weights).sum()
         return total, main_losses.detach(), mean
 
     def _calibration_loss(

@@ -76,7 +76,7 @@ class PositionBias(_LabelBias):
         #: The log position that is predicted for a row of which the tables know nothing.
         self.usual = nn.Parameter(torch.zeros(1))
 
-    def placement_losses(self, embeddings: Tensor, indices: Tensor) -> Tensor:
+    def _placement_losses(self, embeddings: Tensor, indices: Tensor) -> Tensor:
         """Each row's loss of predicting its log position from its embeddings' first values."""
         predicted = self.usual - _PLACEMENT_SCALE * embeddings[:, :, 0].float().sum(dim=1)
         actual = self.log_positions.index_select(0, indices)
@@ -88,12 +88,15 @@ class PositionBias(_LabelBias):
         each = [getattr(module, name) for module in (self, *self.other_labels)]
         return torch.stack(each, dim=-1).squeeze(-1)
 
-    def forward(self, logits: Tensor, indices: Tensor | None) -> Tensor:
-        """The scores' logits, without ``indices``. With them, a pair along a new last axis: the
-        logits of the rows as they were shown, and the scores', which only teach the offset.
+    def forward(self, logits: Tensor, inputs: dict[str, Tensor]) -> Tensor:
+        """The scores' logits. With ``positions`` among the inputs, three along a new last axis: the
+        logits of the rows as they were shown, the scores', which only teach the offset, and the
+        placement losses. Tensor parallelism keeps only the weights that a forward uses in step.
         """
-        if indices is None:
+        if (indices := inputs.get("positions")) is None:
             return logits + self.by_label("offset")
         biases = self.by_label("biases").index_select(0, indices)
         shown = logits + (biases if biases.dim() == logits.dim() else biases.unsqueeze(1))
-        return torch.stack([shown, logits.detach() + self.by_label("offset")], dim=-1)
+        losses = self._placement_losses(inputs["embeddings"], indices)
+        losses = losses.view(-1, *[1] * (logits.dim() - 1)).expand_as(logits)
+        return torch.stack([shown, logits.detach() + self.by_label("offset"), losses], dim=-1)

@@ -47,15 +47,13 @@ def test_lists_labels_and_weights_match_plain_torch(train, log, backend, optimiz
 
 
 FSDP = ("train.dense_sharding=fsdp", "train.tensor_parallel=2")
-#: At a higher rate the loss of predicting positions overshoots, which magnifies roundings.
-SLOW_SGD = (*SGD, "train.table_lr=5")
 LAYOUTS = [
     *(pytest.param(*each, (), id=name) for name, each in BACKENDS.items()),
-    pytest.param("1x2", "one thread", everywhere("table_wise"), (*FSDP, *SLOW_SGD), id="tensor"),
+    pytest.param("1x2", "one thread", everywhere("table_wise"), (*FSDP, *SGD), id="tensor"),
     *(
         pytest.param(shape, "one thread", everywhere(kind), more, id=kind, marks=pytest.mark.long)
         for shape, kind, more in [
-            ("1x2", "column_wise", SLOW_SGD),
+            ("1x2", "column_wise", SGD),
             ("1x2", "data_parallel", ()),
             ("1x3", "table_wise", ()),
             ("2x2", "table_row_wise", FSDP),
