@@ -114,6 +114,7 @@ def test_free_text_in_the_form_is_only_ever_data() -> None:
         if takes_text(field) and not {section, f"{section}.{name}"} & set(FIXED)
     }
     names_and_places = {"train.resume_from", "train.warm_start", "train.host_tables"}
+    names_and_places.add("features.click_rates")
     assert {name for name in free if not name.startswith(("data.", "checks."))} == names_and_places
     with pytest.raises(UserError, match="retention cannot be changed for one run"):
         check_fixed(parse_recipe({"retention": {"days": 0}}), Recipe())

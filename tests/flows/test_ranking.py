@@ -105,7 +105,7 @@ def test_every_label_reaches_mlflow_the_exports_and_promotion(user, run_flow):
     thinned = altered(
         "spec.json", lambda record: record["recipe"]["data"].update(logged_negatives=0.1)
     )
-    newer = altered("inputs.json", lambda record: record.update(format_version=3))
+    newer = altered("inputs.json", lambda record: record.update(format_version=99))
     heard, workspace = [], Workspace(user.workdir)
     again = compare(workspace, renamed, thinned, [str(last)], Events(listener=heard.append))
     assert again["metrics"][1]["calibration"] == pytest.approx(lines["metrics"][0]["calibration"])

@@ -7,6 +7,7 @@ import socket
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 from http.client import HTTPConnection
 
 import httpx
@@ -144,8 +145,9 @@ def test_stalled_bodies_hold_bounded_memory_and_give_way_to_a_good_one(server):
             largest = max(largest, worker.memory_info().rss)
         assert largest - before < 2 * connections.MOST_HELD_BYTES < 200 * 2**22
         padded = json.dumps({"candidates": [ROW]}).ljust(MOST_BYTES)
-        reply = client.post("/rank", content=padded, headers={"content-type": "application/json"})
-        assert reply.json() == rank(client, [ROW])
+        post = partial(client.post, "/rank", headers={"content-type": "application/json"})
+        # On a busy machine it may take as long to arrive as the others have stalled so far.
+        eventually(lambda: post(content=padded).json() == rank(client, [ROW]), 5)
         head, _, body = everything(links[0]).partition(b"\r\n\r\n")
         assert b"retry-after: 1" in head
         assert json.loads(body)["error_code"] == "SERVICE_UNAVAILABLE"

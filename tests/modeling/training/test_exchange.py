@@ -74,9 +74,9 @@ def train_with_bf16_embeddings(world, spec):
     def resolve(*arguments):
         return replace(plan.resolve_plan(*arguments), bf16_embeddings=True)
 
-    def forward(self, inputs, labels, weights, original=Objective.forward):
+    def forward(self, inputs, *others, original=Objective.forward):
         assert inputs["embeddings"].dtype == torch.bfloat16
-        return original(self, inputs, labels, weights)
+        return original(self, inputs, *others)
 
     as_on_cuda = mock.patch("clickmill.modeling.training.stage.resolve_plan", resolve)
     # FBGEMM's CPU kernel gives only fp32, which the sharder's hook then rounds.

@@ -25,7 +25,7 @@ from clickmill.operations import stages
 from clickmill.storage.event_log import EventReader
 from tests.modeling.training.kinks import compares_roundings
 from tests.modeling.training.ranks import learner_of
-from tests.pipeline import measure, table_blocks, weights
+from tests.pipeline import measure, overall, table_blocks, weights
 
 
 def validations(run):
@@ -41,7 +41,7 @@ def measured(run, split="val"):
 
 def assert_measured_on_the_kept_weights(run):
     for split in ("val", "test"):
-        assert run.result[split] == pytest.approx(measured(run, split), abs=1e-5)
+        assert overall(run.result[split]) == pytest.approx(measured(run, split), abs=1e-5)
 
 
 def measure_on_ranks(world, spec, folder):
