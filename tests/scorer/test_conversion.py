@@ -37,28 +37,28 @@ def columns(*kinds):
     return st.one_of(*(st.lists(st.none() | kind, min_size=1, max_size=4) for kind in kinds))
 
 
-def converter(rule):
+def converter(rule, separator="|"):
     lists = [
         {"name": "first", "first_slot": 2, "slots": 2},
         {"name": "last", "first_slot": 4, "slots": 2, "keep_last": True},
     ]
     ids = {"hash": rule, "list_separator": "|", "width": 6, "columns": ["a", "b"], "lists": lists}
-    files = {"list_separator": "|", "optional_columns": ["x", "a", "b", "first", "last"]}
+    files = {"list_separator": separator, "optional_columns": ["x", "a", "b", "first", "last"]}
     return Converter({"ids": ids, "dense": {"columns": ["x"]}, "files": files})
 
 
-def outcome(rule, table, shared=None):
+def outcome(rule, table, shared=None, separator="|"):
     try:
-        dense, ids = converter(rule).arrays(table, shared)
+        dense, ids = converter(rule, separator).arrays(table, shared)
     except BadInput as error:
         return str(error)
     return np.nan_to_num(dense, nan=-123).tolist(), ids.tolist()
 
 
-def readers_outcome(rule, table):
+def readers_outcome(rule, table, separator="|"):
     slow = {name: replace(kind, convert_plain=None) for name, kind in FEATURE_KINDS.items()}
     with patch.dict(FEATURE_KINDS, slow):
-        return outcome(rule, table)
+        return outcome(rule, table, separator=separator)
 
 
 def tables(name, values):
@@ -100,6 +100,17 @@ def test_ordinary_values_take_the_quick_way():
     with patch.object(conversion.Columns, "convert", side_effect=AssertionError):
         assert outcome(RULES[0], hashed | lists)[0] == [[1], [2.5], [-123]]
         assert outcome("criteo", hexes)[1] == [[0x68FD1E64, -1, -1, -1, 0x68FD1E64, -1]]
+
+
+def test_whole_numbers_between_commas_take_the_quick_way():
+    for text in (*ODD, "0,25", "1,,2,", "0.5,1.5", "0,25;0,75", "²,3", "1e3,nan,2"):
+        table = {"first": ["25,26", text]}
+        assert outcome(RULES[0], table, separator=",") == readers_outcome(RULES[0], table, ",")
+    absent = {name: [None] * 3 for name in ("x", "a", "b", "last")}
+    table = absent | {"first": ["25,26,3", "007,unknown", None]}
+    with patch.object(conversion.Columns, "convert", side_effect=AssertionError):
+        found = outcome(RULES[0], table, separator=",")
+    assert found == outcome(RULES[0], {"first": [[25, 26], ["007", "unknown"], []]})
 
 
 def test_shared_values_stand_in_every_row():

@@ -199,7 +199,10 @@ def _plain_lists(values: Sequence[Any], separator: str) -> list[Sequence[Any]] |
     if (texts := plain_texts(values)) is None or bool in kinds:
         return None
     joined = "".join(texts)
-    if len(joined) > _MOST_PLAIN_CHARACTERS or _NOT_PLAIN.search(joined):
+    if len(joined) > _MOST_PLAIN_CHARACTERS:
+        return None
+    # Where commas part the items and there is no other mark, 25,26 holds no fraction.
+    if not (separator == "," and joined.replace(",", "").isalnum()) and _NOT_PLAIN.search(joined):
         return None
     if not any(separator in text for text in texts) and _LIST_MARKS.search(joined):
         return None
