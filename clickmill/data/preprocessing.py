@@ -2,11 +2,12 @@
 
 from clickmill.core.events import Events
 from clickmill.data.histories.deriving import with_past
+from clickmill.data.histories.event_log import span_of
 from clickmill.data.histories.newest import newest_past
 from clickmill.data.joins.joining import joined_rows
 from clickmill.data.joins.lookup import Lookup
 from clickmill.data.joins.newest import newest_side_rows
-from clickmill.data.shards.days import RunDays, now_of
+from clickmill.data.shards.days import now_of
 from clickmill.formats.manifests import PreprocessManifest
 from clickmill.schema.columns import Schema
 from clickmill.storage.store import Spec
@@ -31,8 +32,10 @@ def newest_lookups(spec: Spec) -> list[Lookup]:
     schema, config = spec.manifests.preprocess.schema, spec.recipe.data
     if not (schema.joined or schema.past):
         return []
-    now, newest = now_of(config), RunDays.of(spec.manifests, config).newest
+    now = now_of(config)
     lookups = newest_side_rows(spec, now)
-    if schema.past and newest is not None:
+    if schema.past:
+        # The events of data.val_paths and data.test_paths have happened too.
+        newest = max(span_of(shard)[1] for shard in spec.manifests.preprocess.shards)
         lookups += newest_past(spec, now if config.as_of else newest + 1)
     return lookups

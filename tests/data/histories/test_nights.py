@@ -8,6 +8,7 @@ import pytest
 from clickmill.core.errors import DamagedError
 from clickmill.data.histories import deriving, partitions
 from clickmill.data.histories.newest import newest_past
+from clickmill.data.preprocessing import newest_lookups
 from clickmill.storage.store import Spec, Store
 from tests.data.histories.plain_loop import (
     DAY,
@@ -146,3 +147,13 @@ def test_a_cluster_that_loses_a_worker_shares_the_keys(tmp_path, cluster, monkey
     assert computed(Spec("export", None, "", "", {"preprocess": output.path})) == expected(
         log.events
     )
+
+
+def test_the_export_s_histories_include_the_events_of_held_out_files(tmp_path):
+    log, held_out = Log(tmp_path), tmp_path / "test.parquet"
+    log.add(0, 1)
+    write_events(held_out, later := make_day(np.random.default_rng(0), 2))
+    lookups = newest_lookups(log.run(f'data.test_paths=["{held_out}"]'))
+    (users,) = (each for each in lookups if each.keys == ("user",))
+    counted = sum(sum(batch["impressions(user)"].to_pylist()) for batch in users.batches())
+    assert counted == sum(event["user"] is not None for event in (*log.events, *later))
